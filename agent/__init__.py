@@ -1,0 +1,27 @@
+"""Stayer runs an LLM agent for days or months and survives being stopped at any instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from agent.errors import UsageError
+    from agent.run.agent import Agent
+    from agent.run.outcome import Outcome
+    from agent.tools.declare import ToolContext, tool
+
+__all__ = ["Agent", "Outcome", "ToolContext", "UsageError", "tool"]
+
+_HOMES = {
+    "Agent": "run.agent",
+    "Outcome": "run.outcome",
+    "ToolContext": "tools.declare",
+    "UsageError": "errors",
+    "tool": "tools.declare",
+}
+
+
+def __getattr__(name: str) -> object:
+    # Lazy, so that the command line has its signal handlers in place before the slow imports.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'agent' has no attribute {name!r}")
+    return getattr(import_module(f"agent.{_HOMES[name]}"), name)

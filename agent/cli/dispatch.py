@@ -1,0 +1,50 @@
+"""From arguments to an exit code. Only a bug of ours is ever more than a line or two."""
+
+import sys
+import tempfile
+import traceback
+from argparse import Namespace
+
+from agent.cli.parser import RUNS, parse
+from agent.cli.signals import Signals
+from agent.cli.text import printable
+from agent.errors import UsageError
+
+
+def dispatch(argv: list[str], signals: Signals) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
+    action, args = parse(argv)
+    try:
+        return _act(action, args, signals)
+    except UsageError as error:
+        return _complain(str(error), 2)
+    except BrokenPipeError:  # `stayer --list | head`
+        return 0
+    except ModuleNotFoundError as error:
+        return _complain(f"{error}. Run: pip install -r requirements.txt", 2)
+    except Exception as error:  # outside a run, so there is no agent's log to write to
+        with tempfile.NamedTemporaryFile("w", prefix="stayer-", suffix=".log", delete=False) as log:
+            traceback.print_exc(file=log)
+        return _complain(f"A bug in Stayer: {error!r}. The traceback is in {log.name}.", 70)
+
+
+def _act(action: str, args: Namespace, signals: Signals) -> int:
+    # Each action imports just what it needs: --list should not wait for the run's libraries.
+    if action in RUNS:
+        from agent.cli.running import run
+
+        return run(args, signals)
+    signals.exit_on_any()
+    if action in ("list", "health"):
+        from agent.cli.listing import show_health, show_list
+
+        return show_list(args) if action == "list" else show_health(args)
+    from agent.cli.reaching import reach
+
+    return reach(action, args)
+
+
+def _complain(message: str, code: int) -> int:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return code

@@ -1,0 +1,69 @@
+"""--list and --health."""
+
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from agent.cli.terminal import Terminal
+from agent.cli.text import command, print_json
+from agent.settings import load_settings
+from agent.state.clean import one_line
+from agent.state.durations import say_duration
+from agent.store.catalog import Summary, summaries
+from agent.store.health import examine
+
+_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "interrupted": "yellow"}
+
+
+def show_list(args: Namespace) -> int:
+    dir = load_settings().folder(args.dir)
+    agents = summaries(dir)
+    if args.json:
+        print_json([asdict(agent) for agent in agents])
+    elif agents:
+        _table(Terminal(sys.stdout), agents)
+    else:
+        print(f"There is no agent in {dir}. Start one with: {command(args, '--goal', 'your goal')}")
+    return 0
+
+
+def _table(out: Terminal, agents: list[Summary]) -> None:
+    # Padded by hand: an id must never be cut or wrapped, and rich lays out 1,000 rows slowly.
+    now = datetime.now(UTC)
+    rows = [("ID", "AGE", "STATUS", "TASKS", "GOAL")]
+    for agent in agents:
+        explained = agent.status in ("paused", "interrupted") and agent.reason
+        rows.append(
+            (
+                agent.id,
+                say_duration((now - agent.updated_at).total_seconds()),
+                f"{agent.status} ({agent.reason})" if explained else agent.status,
+                f"{agent.tasks_done}/{agent.tasks_total}",
+                agent.goal or agent.detail,
+            )
+        )
+    widths = [max(len(row[column]) for row in rows) + 2 for column in range(4)]
+    room = max(out.console.width - sum(widths), 20) if out.console.is_terminal else 200
+    parts: list[tuple[str, str]] = []
+    colours = (("", "", _COLOURS.get(agent.status, "red"), "") for agent in agents)
+    for row, styles in zip(rows, [("bold",) * 4, *colours], strict=True):
+        parts += zip(map(str.ljust, row, widths), styles, strict=True)
+        parts.append((one_line(row[4], room) + "\n", styles[0]))
+    out.say(*parts, end="")
+
+
+def show_health(args: Namespace) -> int:
+    dir = load_settings().folder(args.dir, must_exist=True)
+    agents = examine(dir)
+    if args.json:
+        print_json([asdict(agent) for agent in agents])
+    else:
+        out = Terminal(sys.stdout)
+        for agent in agents:
+            out.say(f"{agent.id}: ", ("fault", "red") if agent.faults else ("ok", "green"))
+            for fault in agent.faults:
+                out.say(f"  {fault}")
+        if not agents:
+            out.say(f"There is no agent in {dir}.")
+    return int(any(agent.faults for agent in agents))

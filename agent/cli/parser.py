@@ -1,0 +1,98 @@
+"""The flags."""
+
+import argparse
+import sys
+
+RUNS = ("goal", "plan", "resume")
+ACTIONS = (*RUNS, "list", "health", "tell", "approve", "deny", "stop")
+
+
+def program() -> str:
+    """How the person started us, for the commands that we suggest."""
+    script = sys.argv[0]
+    return f"python {script}" if script.endswith(".py") else "stayer"
+
+
+def build() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=program(),
+        usage=(
+            '%(prog)s --goal "TEXT"   start an agent; Ctrl+C at any moment loses nothing\n'
+            "       %(prog)s --list          see your agents\n"
+            "       %(prog)s --resume [ID]   carry on where it stopped"
+        ),
+        description="Stayer runs an LLM agent for days or months, and survives being stopped.",
+        epilog=(
+            "exit codes: 0 completed, 1 failed, 2 bad usage, 3 needs a person, 70 a bug, "
+            "75 try again later, 128+n stopped by signal n"
+        ),
+        allow_abbrev=False,
+        add_help=False,
+    )
+
+    add = parser.add_argument_group("run (ID may be a unique prefix or suffix)").add_argument
+    add("-g", "--goal", metavar="TEXT", help="the model plans the goal into tasks, and they run")
+    add("--plan", metavar="FILE", help="run the tasks of a YAML or JSON file")
+    add(
+        "-r", "--resume", metavar="ID", nargs="?", const=True, help="continue (default: the latest)"
+    )
+
+    add = parser.add_argument_group("look").add_argument
+    add("-l", "--list", action="store_const", const=True, help="list the agents")
+    add("--health", action="store_const", const=True, help="verify all that is stored")
+    add("--json", action="store_true", help="print the result as JSON")
+    add("-h", "--help", action="help", help="show this help")
+
+    add = parser.add_argument_group("reach an agent, running or not").add_argument
+    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="give it a direction, or a further goal")
+    add("--approve", metavar="ID", help="say yes to what it waits for")
+    add("--deny", nargs="+", metavar=("ID", "REASON"), help="say no")
+    add("--request", type=int, metavar="N", help="which request, where several wait")
+    add("--stop", metavar="ID", help="stop it, and end its commands")
+
+    add = parser.add_argument_group("where and who").add_argument
+    add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
+    add("--workspace", metavar="DIR", help="where tools work (default: the current folder)")
+    add("--keep", type=int, metavar="N", help="backups to keep (default: 5)")
+    add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
+    add("--user", metavar="NAME", help="whose agent it is (default: the login name)")
+    add("--instructions", metavar="FILE", help="standing instructions for the model")
+
+    add = parser.add_argument_group("model").add_argument
+    add("--provider", choices=("openai", "first", "ollama", "mock"), help="default: the first set")
+    add("--model", help="the model's name")
+    add("--api", choices=("responses", "chat"), help="the wire format")
+    add("--tool-calls", choices=("auto", "native", "schema"), help="how the model calls tools")
+    add(
+        "--context-tokens", type=int, metavar="N", help="the model's window, if it cannot be learnt"
+    )
+    add("--mock-delay", type=float, metavar="SECONDS", help="for each mock reply (default: 0.5)")
+
+    add = parser.add_argument_group("tools").add_argument
+    add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
+    add("--without", action="append", metavar="TOOL", help="leave a tool out")
+    add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
+    add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
+    add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
+
+    add = parser.add_argument_group("limits, counted over the agent's life").add_argument
+    add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
+    add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
+    return parser
+
+
+def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    parser = build()
+    args = parser.parse_args(argv)
+    actions = [name for name in ACTIONS if getattr(args, name) is not None]
+    if actions == ["goal", "plan"] or (not actions and args.id):
+        actions = ["plan"]
+    if not actions:
+        parser.print_help(sys.stderr)
+        parser.exit(2)
+    if len(actions) > 1:
+        parser.error(f"one action per call: --{actions[0]} and --{actions[1]} do not go together")
+    for name in (*ACTIONS, "dir"):
+        if isinstance(value := getattr(args, name), str) and not value.strip():
+            parser.error(f"--{name} is empty")
+    return actions[0], args

@@ -1,0 +1,79 @@
+"""--goal, --plan and --resume: run an agent, and say how it ended and what continues it."""
+
+import inspect
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from functools import partial
+from textwrap import indent
+
+from agent.cli.asking import ask, is_attended
+from agent.cli.progress import Progress
+from agent.cli.signals import Signals
+from agent.cli.terminal import Terminal
+from agent.cli.text import command, print_json
+from agent.run.agent import Agent
+from agent.run.outcome import Outcome
+from agent.state.clean import as_text, one_line, shorten
+
+SHOWN = 40  # results and findings; the report has them all
+
+
+def run(args: Namespace, signals: Signals) -> int:
+    errors = Terminal(sys.stderr)
+    progress = Progress(errors, lambda: agent._state)
+    keywords = inspect.signature(Agent).parameters
+    given = {name: v for name, v in vars(args).items() if name in keywords and v is not None}
+    agent: Agent = Agent(**given, on_event=progress)
+    if is_attended():
+        agent._asker = partial(ask, errors, progress)
+    signals.hand_to(agent.interrupt)
+    with progress.live(), redirect_stdout(sys.stderr):  # what a tool prints is no result
+        outcome = agent.run()
+    if args.json:
+        print_json(asdict(outcome))
+    elif outcome.report:
+        _results(Terminal(sys.stdout), outcome)
+    _ending(errors, outcome, args)
+    if progress.provider == "mock":
+        switch = f"resume with {command(args, '--resume', outcome.id or '')} --provider NAME"
+        errors.say(
+            (
+                "No language model worked on this goal: the mock only surveys and searches. "
+                "For a real one, set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL, and "
+                f"{'start again' if outcome.exit_code == 0 else switch}.",
+                "yellow",
+            )
+        )
+    return outcome.exit_code
+
+
+def _results(out: Terminal, outcome: Outcome) -> None:
+    ended = [task for task in outcome.tasks if task["result"] is not None]
+    results = [(f"{one_line(t['description'], 100)} ({t['status']})", t["result"]) for t in ended]
+    findings = [(key, as_text(value)) for key, value in outcome.findings.items()]
+    for title, entries in (("Results", results), ("Findings", findings)):
+        if entries:
+            left_out = f" (the last {SHOWN} of {len(entries)})" if len(entries) > SHOWN else ""
+            out.say((f"\n{title}{left_out}", "bold"))
+        for name, text in entries[-SHOWN:]:
+            out.say((f"  {name}", "cyan"), f"\n{indent(shorten(text, 4000), '    ')}".rstrip())
+    out.say(("\nReport: ", "bold"), str(outcome.report))
+
+
+def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
+    if outcome.id is None:
+        start = f" Start one with: {command(args, '--goal', 'your goal')}"
+        return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
+    if outcome.status == "completed":
+        return errors.say((f"Completed: {outcome.id}", "bold green"))
+    title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")
+    saved = "Checkpoint saved. " if outcome.status == "interrupted" else ""
+    errors.say(title, saved, "" if outcome.reason == "approval" else outcome.detail)
+    for request in outcome.requests:
+        which = ("--request", str(request["number"])) if len(outcome.requests) > 1 else ()
+        errors.say(request["question"])
+        errors.say("  Yes: ", (command(args, "--approve", outcome.id, *which), "bold"))
+        errors.say("  No:  ", (command(args, "--deny", outcome.id, *which), "bold"))
+    return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))

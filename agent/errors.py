@@ -1,0 +1,38 @@
+"""The two ways in which work is refused or put off. Anything else that is raised is a bug."""
+
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
+
+PauseReason = Literal[
+    "approval", "budget", "stuck", "credit", "login", "model", "provider", "disk", "held"
+]
+
+
+class UsageError(Exception):
+    """Bad usage, input or settings, or damage beyond repair. Nothing was changed."""
+
+
+class Pause(Exception):
+    """The run cannot go on now, and can be resumed."""
+
+    def __init__(self, reason: PauseReason, detail: str) -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+    @property
+    def exit_code(self) -> int:
+        passes_with_time = self.reason in ("provider", "disk", "held")
+        return 75 if passes_with_time else 3
+
+
+def explain(error: "ValidationError") -> str:
+    """The first few faults on one line, each with its field and without the value."""
+    faults = []
+    for fault in error.errors()[:5]:
+        field = ".".join(str(part) for part in fault["loc"])
+        cause = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
+        cause = cause.removeprefix("Value error, ")
+        faults.append(f"{field}: {cause}" if field else cause)
+    return "; ".join(faults)

@@ -1,0 +1,77 @@
+"""Writes that survive a power cut. What they make is private to its owner by default."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# On macOS too, Python's fsync is the plain call; docs/guarantees.md has what follows from that.
+_sync_data = getattr(os, "fdatasync", os.fsync)
+
+
+class Disk:
+    """File operations, passed in so that a test can fail each one in turn."""
+
+    def create(self, path: Path, mode: int = 0o600) -> int:
+        """Open a file that must not exist yet."""
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+
+    def write(self, descriptor: int, data: bytes) -> None:
+        while data:
+            data = data[os.write(descriptor, data) :]
+
+    def sync(self, descriptor: int) -> None:
+        _sync_data(descriptor)
+
+    def close(self, descriptor: int) -> None:
+        os.close(descriptor)
+
+    def rename(self, source: Path, target: Path) -> None:
+        source.replace(target)
+
+    def remove(self, path: Path) -> None:
+        path.unlink(missing_ok=True)
+
+    def sync_folder(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+    def make_folder(self, folder: Path, *, exclusive: bool = False) -> None:
+        if not exclusive and folder.is_dir():
+            return
+        self.make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=not exclusive)
+        self.sync_folder(folder.parent)
+
+    def replace(self, path: Path, chunks: Iterable[bytes], mode: int = 0o600) -> None:
+        """Write a file whole or not at all."""
+        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+        try:
+            with naming(path):
+                self.make_folder(path.parent)
+                descriptor = self.create(draft, mode)
+                try:
+                    for chunk in chunks:
+                        self.write(descriptor, chunk)
+                    self.sync(descriptor)
+                finally:
+                    self.close(descriptor)
+                self.rename(draft, path)
+                self.sync_folder(path.parent)
+        except OSError:
+            with suppress(OSError):
+                self.remove(draft)
+            raise
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the path on an error: one from a write or a sync has none."""
+    try:
+        yield
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None
+        raise

@@ -1,0 +1,123 @@
+"""The Chat Completions wire format."""
+
+import json
+import re
+
+from pydantic import BaseModel, Field
+
+from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.providers import is_openai_itself
+from agent.state.clean import as_text
+from agent.state.model import Message, Native
+from agent.state.options import Connection
+
+PATH = "/chat/completions"
+# Servers that send one of these refuse a later request that lacks it, and others refuse it.
+_REASONING = ("reasoning", "reasoning_content", "reasoning_details")
+_TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")
+
+
+def request(ask: Ask, connection: Connection) -> Json:
+    history = (_message(message, connection.origin) for message in ask.messages)
+    body: Json = {
+        "model": connection.model,
+        "messages": [{"role": "system", "content": ask.system}, *history],
+    }
+    if ask.tools:
+        body["tools"] = [{"type": "function", "function": tool} for tool in ask.tools]
+        if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
+            body["reasoning_effort"] = "none"
+    if ask.schema:
+        # A tool's optional arguments do not fit the strict subset of JSON Schema.
+        schema = {"name": ask.purpose, "schema": ask.schema, "strict": not ask.schema_calls}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if ask.max_output:
+        own = is_openai_itself(connection.base_url)
+        body["max_completion_tokens" if own else "max_tokens"] = ask.max_output
+    if connection.provider == "ollama":
+        body["temperature"] = 0  # its /v1 would use 1.0, at which small models garble calls
+    return body
+
+
+def _message(message: Message, origin: str) -> Json:
+    sent: Json = {"role": message.role, "content": message.content}
+    if message.call_id:
+        sent["tool_call_id"] = message.call_id
+    if message.calls:
+        sent["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": as_text(call.arguments)},
+            }
+            for call in message.calls
+        ]
+    if message.native and message.native.origin == origin:
+        of_message, *of_calls = message.native.items
+        sent |= of_message
+        for call, extras in zip(sent.get("tool_calls", ()), of_calls, strict=False):
+            call |= extras
+    return sent
+
+
+class _Function(BaseModel):
+    name: str | None = None
+    arguments: object = None
+
+
+class _Call(BaseModel):
+    function: _Function
+    extra_content: object = None
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Message(BaseModel, extra="allow"):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+
+
+def reply(body: object, connection: Connection) -> Reply:
+    completion = _Completion.model_validate(body)
+    choice, usage = completion.choices[0], completion.usage or _Usage()
+    if choice.finish_reason in ("error", "abort"):
+        raise ValueError(f"the reply ended with {choice.finish_reason!r}")
+    message = choice.message
+    text = message.content or message.refusal or ""
+    calls = message.tool_calls or []
+    extras = message.model_extra or {}
+    items: list[Json] = [
+        {name: extras[name] for name in _REASONING if extras.get(name) is not None},
+        *({"extra_content": call.extra_content} if call.extra_content else {} for call in calls),
+    ]
+    return Reply(
+        text=text if isinstance(text, str) else "".join(part.text for part in text),
+        calls=[RawCall(call.function.name or "", _as_json(call.function)) for call in calls],
+        cut_off=choice.finish_reason == "length",
+        native=Native(origin=connection.origin, items=tuple(items)) if any(items) else None,
+        input_tokens=usage.prompt_tokens,
+        output_tokens=usage.completion_tokens,
+    )
+
+
+def _as_json(function: _Function) -> str:
+    arguments = function.arguments
+    return arguments if isinstance(arguments, str) else json.dumps(arguments or {})

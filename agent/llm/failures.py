@@ -1,0 +1,70 @@
+"""What a server's refusal means: try again, shrink, call tools another way, or fetch a person."""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+
+from agent.errors import Pause
+from agent.llm.interface import ContextOverflowError, ToolsRejectedError
+from agent.state.clean import one_line
+
+_NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded")
+_OVERFLOW = re.compile(
+    r"context_length_exceeded|exceed_context_size|maximum context length|context (is )?too long"
+    r"|exceeds the (\w+ )?context|prompt is too long|maximum model length",
+    re.IGNORECASE,
+)
+_WINDOW = re.compile(r'(?:maximum (?:context|model) length (?:is|of) |"n_ctx":\s*)(\d+)')
+_NO_TOOLS = re.compile(
+    r"not support(ed)?\W+(\w+\W+)?(tool|function)|enable-auto-tool-choice|requires --jinja"
+    r"|(tool|function)[\w ]{0,14}\W+((is|are) )?(not supported|unsupported)"
+    r"|(unsupported|unknown|unrecognized)[\w ]*\W+tools\b",
+    re.IGNORECASE,
+)
+# ALCF's Sophia passes on vLLM's refusals inside a 500.
+_WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
+
+
+class TransientError(Exception):
+    def __init__(self, detail: str, retry_after: float = 0, *, unreachable: bool = False) -> None:
+        super().__init__(detail)
+        self.retry_after, self.unreachable = retry_after, unreachable
+
+
+class SchemaRejectedError(Exception):
+    """The server cannot constrain its output; the prompt asks for the same JSON in words."""
+
+
+def interpret(status: int, text: str, retry_after: float, body: Mapping[str, object]) -> Exception:
+    if wrapped := _WRAPPED.search(text):
+        status = int(wrapped[1])
+    said = f"{status}: {one_line(text, 400)}"
+    if status == 402 or _NO_CREDIT.search(text):
+        return Pause("credit", f"The account has no credit left ({said}). Top it up.")
+    if status in (401, 403):
+        return Pause("login", f"The key was refused ({said}). Log in again, or set a new key.")
+    if status == 413 or _OVERFLOW.search(text):
+        window = _WINDOW.search(text)
+        return ContextOverflowError(int(window[1]) if window else None)
+    if "reasoning_effort" in text and status == 400:
+        return Pause("model", f"The request was refused ({said}). Try --api responses.")
+    if "tools" in body and _NO_TOOLS.search(text):
+        return ToolsRejectedError()
+    if status in (200, 408, 409, 425, 429) or status >= 500:
+        return TransientError(said, retry_after)
+    if status == 404:
+        return Pause("model", f"The model or URL was not found ({said}). Check --model.")
+    if body.keys() & {"response_format", "text"} and re.search("response_format|json.schema", text):
+        return SchemaRejectedError()
+    return Pause("model", f"The request was refused ({said}).")
+
+
+def retry_after(headers: Mapping[str, str], now: datetime) -> float:
+    given = headers.get("retry-after", "")
+    if re.fullmatch(r"\d{1,9}(\.\d+)?", given):
+        return float(given)
+    with suppress(ValueError, TypeError):
+        return max((parsedate_to_datetime(given) - now).total_seconds(), 0)
+    return 0

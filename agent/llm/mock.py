@@ -1,0 +1,106 @@
+"""A rule-based stand-in for a model. It calls the real tools, so every figure it gives is true."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Generator
+
+from agent.clock import Clock
+from agent.llm.interface import Ask, RawCall, Reply
+from agent.state.clean import one_line
+
+# A script yields a call and is sent its result. It is played again from the top for each reply.
+Script = Generator[RawCall, str, str]
+
+_COMMON = {"the", "and", "for", "with", "from", "that", "this", "into", "all", "are", "what"}
+_MATCHING_FILE = re.compile(r"^(\S.*): (\d+) matching lines?$", re.MULTILINE)
+
+
+class MockModel:
+    def __init__(self, delay: float, clock: Clock) -> None:
+        self._delay, self._clock = delay, clock
+
+    async def ask(self, ask: Ask) -> Reply:
+        await self._clock.sleep(self._delay)
+        reply = Reply(input_tokens=0, output_tokens=0)
+        if ask.purpose == "plan":
+            reply.text = json.dumps({"tasks": [{"description": task} for task in TASKS]})
+        elif ask.purpose == "step":
+            reply.calls = [_next_call(ask)]
+        return reply
+
+    async def window(self) -> int:
+        return 1_000_000
+
+    async def close(self) -> None:
+        pass
+
+
+def _next_call(ask: Ask) -> RawCall:
+    script = TASKS[ask.task](ask.goal)
+    results = [message.content for message in ask.messages if message.role == "tool"]
+    try:
+        call = next(script)
+        while results:
+            result = results.pop(0)
+            if result.startswith("Error:") and call.name != "read_file":
+                return _call("mark_task_failed", reason=f"{call.name} failed. {result}")
+            call = script.send(result)
+    except StopIteration as end:
+        if results:
+            return _call("mark_task_failed", reason="The check failed, and a mock cannot mend it.")
+        return _call("mark_task_complete", result=end.value)
+    return call
+
+
+def _call(name: str, **arguments: object) -> RawCall:
+    return RawCall(name, json.dumps(arguments))
+
+
+def _words(goal: str) -> list[str]:
+    words = dict.fromkeys(re.findall(r"\w+", goal.lower()))
+    telling = [word for word in words if len(word) > 2 and word not in _COMMON]
+    return (telling or list(words))[:3]
+
+
+def _survey(goal: str) -> Script:
+    listing = yield _call("list_files")
+    summary = f"The workspace holds {listing.splitlines()[0]}"
+    yield _call("remember_finding", key="workspace", value=summary)
+    return summary
+
+
+def _search(goal: str) -> Script:
+    lines: Counter[str] = Counter()
+    reports = []
+    for word in _words(goal):
+        found = yield _call("search_files", text=word)
+        reports.append(f"{word!r}: {found.splitlines()[0]}")
+        lines.update({path: int(count) for path, count in _MATCHING_FILE.findall(found)})
+    yield _call("remember_finding", key="best_matches", value=[p for p, _ in lines.most_common(2)])
+    return " ".join(reports) or "The goal has no words to search for."
+
+
+def _read(goal: str) -> Script:
+    paths = json.loads((yield _call("recall_finding", key="best_matches")))
+    for path in paths:
+        lines = (yield _call("read_file", path=path)).splitlines()
+        telling = (line for line in lines if any(word in line.lower() for word in _words(goal)))
+        quote = one_line(next(telling, lines[0] if lines else ""), 160)
+        yield _call("remember_finding", key=path, value=quote)
+    return f"Stored a line from {' and '.join(paths)}." if paths else "No file matches the goal."
+
+
+def _sum_up(goal: str) -> Script:
+    workspace = yield _call("recall_finding", key="workspace")
+    paths = json.loads((yield _call("recall_finding", key="best_matches")))
+    verdict = f"The best matches are {' and '.join(paths)}." if paths else "None matches the goal."
+    return f"{workspace} {verdict}"
+
+
+TASKS: dict[str, Callable[[str], Script]] = {
+    "Survey the workspace": _survey,
+    "Search the workspace for the goal's words": _search,
+    "Read the best matches and store findings": _read,
+    "Sum up what was found": _sum_up,
+}

@@ -1,0 +1,91 @@
+"""A model behind an OpenAI-compatible server. Importing this loads the SDK, which is slow."""
+
+import asyncio
+import json
+import time
+from dataclasses import replace
+from functools import partial
+
+import openai
+from pydantic_core import to_json
+
+from agent.llm import chat, responses, schema_calls
+from agent.llm.failures import SchemaRejectedError, TransientError, interpret, retry_after
+from agent.llm.interface import Ask, Json, Reply
+from agent.llm.providers import Choice
+from agent.llm.retries import Patience
+from agent.llm.windows import learn_window
+from agent.state.clean import Cleaner
+
+
+class _ForeignClient(openai.AsyncOpenAI):
+    """Leaves out the headers that the SDK takes from OPENAI_* variables for any server."""
+
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        kind = "application/json"
+        return {"Accept": kind, "Content-Type": kind, "User-Agent": "stayer"}
+
+
+class RemoteModel:
+    def __init__(
+        self, choice: Choice, patience: Patience, cleaner: Cleaner, deadline: float
+    ) -> None:
+        self._connection = connection = choice.connection
+        self._patience, self._cleaner, self._deadline = patience, cleaner, deadline
+        self._wire = responses if connection.api == "responses" else chat
+        self._takes_schemas = True
+        client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
+        self._client = client(
+            api_key=choice.key or "none",  # given none, the SDK would send OPENAI_API_KEY
+            base_url=connection.base_url,
+            max_retries=0,
+            timeout=openai.Timeout(None, connect=15),
+        )
+
+    async def ask(self, ask: Ask) -> Reply:
+        by_schema = ask.schema_calls and bool(ask.tools)
+        sent = schema_calls.rewrite(ask) if by_schema else ask
+        if not self._takes_schemas:
+            sent = replace(sent, schema=None)
+        body = self._wire.request(sent, self._connection)
+        try:
+            reply: Reply = await self._patience.persist(partial(self._post, body))
+        except SchemaRejectedError:
+            self._takes_schemas = False
+            return await self.ask(ask)
+        return schema_calls.read(reply) if by_schema else reply
+
+    async def window(self) -> int | None:
+        return await learn_window(self._client, self._connection)
+
+    async def close(self) -> None:
+        await self._client.close()
+
+    async def _post(self, body: Json) -> Reply:
+        began = time.monotonic()
+        # The SDK's typed methods cost more CPU for each message sent; its plain `post` does not.
+        try:
+            async with asyncio.timeout(self._deadline):  # its own timeout restarts with each byte
+                raw = await self._client.post(self._wire.PATH, content=to_json(body), cast_to=bytes)
+        except TimeoutError:
+            raise TransientError(f"no reply within {self._deadline:g} s") from None
+        except openai.APIConnectionError as error:
+            cause = f"{self._connection.base_url}: {error.__cause__ or error}"
+            raise TransientError(cause, unreachable=_never_connected(error)) from None
+        except openai.APIStatusError as error:
+            wait = retry_after(error.response.headers, self._patience.clock.now())
+            said = self._cleaner.text(error.response.text)
+            raise interpret(error.status_code, said, wait, body) from None
+        text = raw.decode(errors="replace")
+        try:
+            reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
+        except (ValueError, RecursionError):
+            said = f"not a usable reply: {self._cleaner.text(text)}"
+            raise interpret(200, said, 0, body) from None
+        reply.seconds = time.monotonic() - began
+        return reply
+
+
+def _never_connected(error: openai.APIConnectionError) -> bool:
+    return type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")

@@ -1,0 +1,99 @@
+"""The Responses wire format. Nothing is stored on the server, so every output item is resent."""
+
+from collections.abc import Iterator
+
+from pydantic import BaseModel
+
+from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.state.clean import as_text
+from agent.state.model import Call, Message, Native
+from agent.state.options import Connection
+
+PATH = "/responses"
+
+
+def request(ask: Ask, connection: Connection) -> Json:
+    history = (item for message in ask.messages for item in _items(message, connection.origin))
+    body: Json = {
+        "model": connection.model,
+        "store": False,
+        "input": [{"role": "system", "content": ask.system}, *history],
+    }
+    if ask.tools:
+        body["tools"] = [{"type": "function", **tool, "strict": False} for tool in ask.tools]
+    if ask.schema:
+        schema = {"name": ask.purpose, "schema": ask.schema, "strict": not ask.schema_calls}
+        body["text"] = {"format": {"type": "json_schema", **schema}}
+    if ask.max_output:
+        body["max_output_tokens"] = ask.max_output
+    return body
+
+
+def _items(message: Message, origin: str) -> Iterator[Json]:
+    if message.role == "tool":
+        yield {
+            "type": "function_call_output",
+            "call_id": message.call_id,
+            "output": message.content,
+        }
+    elif message.native and message.native.origin == origin:
+        calls = iter(message.calls)
+        for item in message.native.items:
+            if item["type"] != "function_call":
+                yield item
+            elif call := next(calls, None):
+                yield item | _call(call)
+    else:
+        if message.content or not message.calls:
+            yield {"role": message.role, "content": message.content}
+        yield from map(_call, message.calls)
+
+
+def _call(call: Call) -> Json:
+    arguments = as_text(call.arguments)
+    return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
+
+
+class _Part(BaseModel):
+    text: str = ""
+    refusal: str = ""
+
+
+class _Item(BaseModel):
+    type: str
+    name: str = ""
+    arguments: str = ""
+    content: list[_Part] | None = None
+
+
+class _Usage(BaseModel):
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+
+
+class _Response(BaseModel):
+    status: str | None = None
+    output: list[Json]
+    usage: _Usage | None = None
+
+
+def reply(body: object, connection: Connection) -> Reply:
+    response = _Response.model_validate(body)
+    if response.status not in (None, "completed", "incomplete"):
+        raise ValueError(f"the response has the status {response.status!r}")
+    items = [_Item.model_validate(item) for item in response.output]
+    parts = (part for item in items if item.type == "message" for part in item.content or ())
+    kept = [{k: v for k, v in item.items() if k != "arguments"} for item in response.output]
+    while kept and kept[-1]["type"] == "reasoning":  # it is refused without the item that follows
+        kept.pop()
+    usage = response.usage or _Usage()
+    return Reply(
+        text="".join(part.text or part.refusal for part in parts),
+        calls=[
+            RawCall(item.name, item.arguments) for item in items if item.type == "function_call"
+        ],
+        cut_off=response.status == "incomplete",
+        native=Native(origin=connection.origin, items=tuple(kept)) if kept else None,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+    )

@@ -1,0 +1,87 @@
+"""Tool calls for a model that has no native ones: the reply itself is the call, as JSON."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.state.clean import as_text
+from agent.state.model import Message
+
+_FENCE = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?\s*", re.DOTALL)
+_INSTRUCTION = (
+    'Reply with one tool call as JSON and nothing else: {"call": {"name": ..., "arguments": {...}}}'
+)
+
+
+def rewrite(ask: Ask) -> Ask:
+    listing = "\n".join(map(_signature, ask.tools))
+    options = [
+        _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
+        for tool in ask.tools
+    ]
+    return replace(
+        ask,
+        system=f"{ask.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
+        messages=list(_as_prose(ask.messages)),
+        tools=(),
+        schema=_object(call={"anyOf": options}),
+    )
+
+
+def read(reply: Reply) -> Reply:
+    reply = replace(reply, native=None)
+    try:
+        found = loads_reply(reply.text)
+    except ValueError:
+        return reply
+    match found.get("call", found) if isinstance(found, dict) else None:
+        case {"name": str(name), **rest} if not reply.calls:
+            return replace(
+                reply, text="", calls=[RawCall(name, as_text(rest.get("arguments", {})))]
+            )
+    return reply
+
+
+def loads_reply(text: str) -> object:
+    """The JSON that a reply consists of, which some models fence or think aloud before."""
+    bare = _FENCE.fullmatch(text)
+    try:
+        return json.loads(bare[1] if bare else text, strict=False)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+
+
+def looks_like_a_call(text: str, tools: Sequence[Json]) -> bool:
+    names = "|".join(re.escape(tool["name"]) for tool in tools)
+    return bool(re.search(rf"""<tool_call|["'=]({names})["'>]|\b({names})\s*[({{]""", text))
+
+
+def _signature(tool: Json) -> str:
+    parameters = tool["parameters"]
+    required = parameters.get("required", ())
+    names = (name if name in required else f"{name}?" for name in parameters.get("properties", ()))
+    return f"- {tool['name']}({', '.join(names)}): {' '.join(tool['description'].split())}"
+
+
+def _object(**properties: Json) -> Json:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _as_prose(messages: Sequence[Message]) -> Iterator[Message]:
+    calls = {call.id: call for message in messages for call in message.calls}
+    for message in messages:
+        if message.call_id in calls:
+            call = calls[message.call_id]
+            asked = as_text({"call": {"name": call.name, "arguments": call.arguments}})
+            yield Message(task_id=message.task_id, role="assistant", content=asked)
+            result = f"Result of {call.name}:\n{message.content}"
+            yield Message(task_id=message.task_id, role="user", content=result)
+        elif not message.calls:
+            yield message.but(native=None)

@@ -1,0 +1,53 @@
+"""Ask a server for the context size that it really serves. Each kind tells it its own way."""
+
+import asyncio
+from typing import Any
+
+import openai
+
+from agent.llm.providers import is_openai_itself
+from agent.state.options import Connection
+
+OLLAMA_DEFAULT = 4096
+OPENAI_AT_LEAST = 128_000
+
+
+async def learn_window(client: openai.AsyncOpenAI, connection: Connection) -> int | None:
+    if is_openai_itself(connection.base_url):
+        return OPENAI_AT_LEAST
+    try:
+        if connection.provider == "ollama":
+            return await _of_ollama(client, connection)
+        async with asyncio.timeout(5):
+            return await _from_model_list(client, connection)
+    except (openai.APIError, TimeoutError, LookupError, TypeError, ValueError, AttributeError):
+        return None  # not every server tells, and one that is down is met by the next request
+
+
+async def _of_ollama(client: openai.AsyncOpenAI, connection: Connection) -> int | None:
+    root = connection.base_url.removesuffix("/v1")
+    names = (connection.model, f"{connection.model}:latest")
+    async with asyncio.timeout(300):
+        await client.get(f"{root}/api/ps", cast_to=object)  # fails unless this is Ollama itself
+        # Only a loaded model has a size, and a request with no prompt loads it.
+        await client.post(f"{root}/api/generate", body={"model": names[0]}, cast_to=object)
+        loaded: Any = await client.get(f"{root}/api/ps", cast_to=object)
+    sizes = (int(model["context_length"]) for model in loaded["models"] if model["name"] in names)
+    return next(sizes, OLLAMA_DEFAULT)
+
+
+async def _from_model_list(client: openai.AsyncOpenAI, connection: Connection) -> int | None:
+    url = connection.base_url
+    if connection.provider == "first":  # .../{cluster}/{framework}/v1 has no list of its own
+        url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
+    listing: Any = await client.get(f"{url}/models", cast_to=object)
+    models = listing["data"] if isinstance(listing, dict) else listing
+    for model in models:
+        if len(models) == 1 or model.get("id") == connection.model:
+            size = (
+                model.get("max_model_len")
+                or (model.get("meta") or {}).get("n_ctx")
+                or (model.get("capabilities") or {}).get("context_window_tokens")
+            )
+            return int(size) if size else None
+    return None

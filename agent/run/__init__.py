@@ -1,0 +1,1 @@
+"""The run itself: from options to a stop, one recorded step at a time."""

@@ -1,0 +1,234 @@
+"""The library's front door. The command line is built on it."""
+
+import asyncio
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from agent.errors import UsageError
+from agent.run.launch import Launch
+from agent.run.ledger import Observer
+from agent.run.outcome import Outcome
+from agent.run.remote_control import RemoteControl
+from agent.run.session import Asker
+from agent.run.setup import Given
+from agent.run.stopping import StopRequest
+from agent.run.world import World
+from agent.settings import load_settings
+from agent.state.clean import Cleaner
+from agent.state.model import AgentState
+from agent.state.options import Api, Provider
+from agent.store import catalog, health
+from agent.store.layout import Home, check_id
+
+PathLike = str | os.PathLike[str]
+
+
+class Agent:
+    """An agent that is checkpointed as it works. It installs no signal handlers and prints nothing.
+
+    The keywords are the command line's options. One that is left out keeps the value that the agent
+    remembers. `resume` is an id or part of one, or True for the latest agent. `tools` takes
+    functions and files. `on_event` is called with each event, once that is on disk.
+    """
+
+    _world: ClassVar[World] = World()
+    _asker: Asker | None = None
+
+    def __init__(
+        self,
+        goal: str | None = None,
+        *,
+        plan: PathLike | None = None,
+        resume: str | bool = False,
+        id: str | None = None,
+        dir: PathLike | None = None,
+        workspace: PathLike | None = None,
+        keep: int | None = None,
+        user: str | None = None,
+        instructions: PathLike | None = None,
+        provider: Provider | None = None,
+        model: str | None = None,
+        api: Api | None = None,
+        tool_calls: Literal["auto", "native", "schema"] | None = None,
+        context_tokens: int | None = None,
+        mock_delay: float | None = None,
+        tools: Iterable[Callable[..., Any] | PathLike] | PathLike = (),
+        without: Iterable[str] | None = None,
+        allow: Iterable[str] | None = None,
+        yes: bool | None = None,
+        check: str | None = None,
+        max_steps: int | None = None,
+        max_tokens: int | None = None,
+        on_event: Observer | None = None,
+    ) -> None:
+        if resume and (goal or plan or id):
+            raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
+        if id is not None:
+            check_id(id)
+        tools = _listed(tools) or []
+        options = {
+            "plan": _absolute(plan),
+            "workspace": _absolute(workspace),
+            "keep": keep,
+            "instructions": _absolute(instructions),
+            "model": model,
+            "api": api,
+            "tool_calls": tool_calls,
+            "context_tokens": context_tokens,
+            "mock_delay": mock_delay,
+            "tools": [_absolute(one) for one in tools if not callable(one)] or None,
+            "without": _listed(without),
+            "allow": _listed(allow),
+            "yes": yes,
+            "check": check,
+            "max_steps": max_steps,
+            "max_tokens": max_tokens,
+        }
+        given = {name: value for name, value in options.items() if value is not None}
+        self.id = id
+        self._given = Given(goal, user, provider, given, list(filter(callable, tools)))
+        self._resume, self._on_event = resume, on_event
+        self._settings = load_settings()
+        self._dir = self._settings.folder(dir, must_exist=bool(resume))
+        self._stop = StopRequest()
+        self._launch: Launch | None = None
+
+    def run(self) -> Outcome:
+        """Work until the goal is reached or something stops the run. A second call resumes.
+
+        KeyboardInterrupt saves a checkpoint and is then raised again.
+        """
+        # In a thread of its own: asyncio.run would take over SIGINT, and fail inside a notebook.
+        outcome: Future[Outcome] = Future()
+
+        async def work() -> None:
+            try:
+                outcome.set_result(await self.arun())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=asyncio.run, args=[work()], daemon=True).start()
+        interrupted = False
+        while not outcome.done():
+            try:
+                wait([outcome], timeout=0.1)
+            except KeyboardInterrupt:
+                interrupted = True
+                self.interrupt()
+        if interrupted:
+            raise KeyboardInterrupt
+        return outcome.result()
+
+    async def arun(self) -> Outcome:
+        """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
+        if self._launch:
+            raise UsageError("This Agent is running already.")
+        if self._resume is True and not self.id and (refusal := self._take_latest()):
+            return refusal
+        self._launch = launch = Launch(
+            self._dir,
+            self._home().id if self._resume else self.id,
+            self._given,
+            bool(self._resume),
+            self._settings,
+            self._world,
+            self._stop,
+            self._on_event,
+            self._asker,
+        )
+        try:
+            return await launch.run()
+        finally:
+            self._launch, self._stop = None, StopRequest()
+            if launch.ledger:
+                self.id = self._resume = launch.ledger.state.identity.id
+
+    def tell(self, text: str) -> None:
+        """Reach the model before its next call. Told to a completed agent, it is a further goal."""
+        self._control().tell(text)
+
+    def approve(self, request: int | None = None) -> str:
+        """Say yes to the request that waits, or the one of this number. Returns its question."""
+        return self._control().answer(request, approved=True).question
+
+    def deny(self, reason: str = "", request: int | None = None) -> str:
+        """Say no, as `approve` says yes. The reason reaches the model."""
+        return self._control().answer(request, approved=False, reason=reason).question
+
+    def stop(self) -> bool:
+        """Stop the agent, in whichever process it runs, and end its commands.
+
+        Returns whether it has stopped: a run of this very object is asked, and not waited for.
+        """
+        if self._launch:
+            self._stop.by_person()
+            return False
+        return self._control().stop()
+
+    def interrupt(self, signal_number: int = signal.SIGINT) -> None:
+        """Do what that signal does to the command line: save and stop, and leave commands running.
+
+        It is safe to call from any thread or signal handler.
+        """
+        self._stop.by_signal(signal_number)
+
+    @staticmethod
+    def list(dir: PathLike | None = None) -> "_Summaries":
+        """The agents in a folder, newest first."""
+        return catalog.summaries(load_settings().folder(dir))
+
+    @staticmethod
+    def health(dir: PathLike | None = None) -> "_Healths":
+        """Verify all that is stored of each agent in a folder."""
+        return health.examine(load_settings().folder(dir, must_exist=True))
+
+    @property
+    def _state(self) -> AgentState | None:
+        return self._launch.ledger.state if self._launch and self._launch.ledger else None
+
+    def _take_latest(self) -> Outcome | None:
+        agents = catalog.summaries(self._dir)
+        if not agents:
+            return Outcome("completed", "nothing", f"There is no agent in {self._dir}.", 0)
+        others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
+        if agents[0].status == "completed" and others:
+            detail = (
+                f"The latest agent, {agents[0].id}, is complete. These are not: "
+                f"{', '.join(others)}. Name one with --resume ID."
+            )
+            return Outcome("paused", "choice", detail, 3)
+        self.id = agents[0].id
+        return None
+
+    def _home(self) -> Home:
+        if name := self.id or (self._launch and self._launch.id):
+            return Home(self._dir, name)
+        if isinstance(self._resume, str):
+            self.id = catalog.find(self._dir, self._resume).id
+        elif self._resume and (agents := catalog.summaries(self._dir)):
+            self.id = agents[0].id
+        if not self.id:
+            raise UsageError(f"There is no such agent yet in {self._dir}.")
+        return Home(self._dir, self.id)
+
+    def _control(self) -> RemoteControl:
+        return RemoteControl(self._home(), self._world.disk, Cleaner(self._settings.secrets))
+
+
+_Summaries = list[catalog.Summary]  # inside the class, `list` is the method
+_Healths = list[health.Health]
+
+
+def _absolute(path: PathLike | None) -> str | None:
+    return None if path is None else str(Path(path).expanduser().resolve())
+
+
+def _listed(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
+    if given is None:
+        return None
+    return [given] if isinstance(given, str | os.PathLike) else list(given)

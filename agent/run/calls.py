@@ -1,0 +1,209 @@
+"""Carry out a reply's tool calls in order. Requested, approved, started and finished stay apart."""
+
+import asyncio
+import hashlib
+import json
+import time
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from agent.errors import explain
+from agent.run.approvals import MOST_CRASHES, asking, command_request, is_permitted, wait_for_answer
+from agent.run.commands import await_job, how_it_ended, start_job
+from agent.run.session import OutOfTimeError, Session
+from agent.run.steps import check_for_a_loop
+from agent.run.stopping import GRACE_SECONDS, Interrupted
+from agent.state import events as ev
+from agent.state.clean import as_text
+from agent.state.model import Call, Job, Task, Work
+from agent.tools.declare import Tool, ToolContext, ToolError
+from agent.tools.invoke import error_text, invoke, result_text
+from agent.tools.scene import Scene
+from agent.tools.workflow import Change, Command
+
+UNKNOWN = (
+    "outcome unknown: {what} was cut off, and may or may not have taken effect. "
+    "It was not run again. Find out what it did before you repeat it."
+)
+
+
+async def advance_calls(session: Session, task: Task, work: Work, calls: list[Call]) -> None:
+    call = calls[0]
+    if work.job:
+        return await _collect(session, task, call, work.job)
+    if work.call in ("started", "abandoned"):
+        return _settle_cut_off(session, task, work, call)
+    for waiting in calls if work.call == "new" else ():  # all at once, to be answered together
+        _ask_if_gated(session, task, waiting)
+    if requests := [request for request in session.state.requests if request.call_id == call.id]:
+        request = requests[-1]
+        if request.approved is None:
+            return await wait_for_answer(session, request)
+        if not request.approved:
+            earlier = UNKNOWN.format(what=call.name) if request.kind == "rerun" else ""
+            text = f"The person denied this call. {request.reason} {earlier}".strip()
+            return _finish(session, task, call, text, "unknown" if earlier else "error")
+        if request.kind == "rerun":
+            return session.record(ev.AnswerUsed(number=request.number))
+    try:
+        tool, arguments = _resolve(session, call)
+    except ToolError as error:
+        return _finish(session, task, call, error_text(error), "error")
+    arguments |= _injected(session, task, call, tool)
+    if tool.inline:
+        return _run_inline(session, task, call, tool, arguments)
+    return await _run(session, task, call, tool, arguments)
+
+
+def time_left(task: Task) -> float | None:
+    return task.timeout and max(task.timeout - (task.work.seconds if task.work else 0), 0.001)
+
+
+def _resolve(session: Session, call: Call) -> tuple[Tool, dict[str, Any]]:
+    if (tool := session.tools.get(call.name)) is None:
+        raise ToolError(f"there is no tool {call.name}. The tools are: {', '.join(session.tools)}.")
+    if call.fault:
+        raise ToolError(f"{call.fault}, so the tool was not run. Call it again.")
+    try:
+        stored = call.stored and session.outputs.path_of(call.stored)
+        return tool, tool.validate(json.loads(stored.read_bytes()) if stored else call.arguments)
+    except ValidationError as error:
+        raise ToolError(f"bad arguments for {call.name}: {explain(error)}") from None
+    except Exception as error:  # their file is damaged, or a validator of the user's broke
+        raise ToolError(f"the arguments could not be read ({error!r}). Call it again.") from None
+
+
+def _ask_if_gated(session: Session, task: Task, call: Call) -> None:
+    state, tool = session.state, session.tools.get(call.name)
+    if not (tool and tool.approval) or any(r.call_id == call.id for r in state.requests):
+        return
+    try:
+        _, arguments = _resolve(session, call)
+    except ToolError:
+        return  # it will not run
+    if call.name == "run_command":
+        fields = command_request(state, arguments["command"])
+    elif is_permitted(state, call.name):
+        fields = None
+    else:
+        whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
+        question = f"Call this tool?\n{call.name}({as_text(call.arguments)}){whole}"
+        fields = {"question": question, "scope": call.name}
+    if fields:
+        session.record(asking(state, kind="call", task_id=task.id, call_id=call.id, **fields))
+
+
+def _injected(session: Session, task: Task, call: Call, tool: Tool) -> dict[str, object]:
+    if not tool.injected:
+        return {}
+    identity = session.state.identity
+    key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
+    values = {
+        Scene: Scene(
+            session.state, task, session.workspace, session.outputs, session.ledger.cleaner
+        ),
+        ToolContext: ToolContext(session.root, identity.user, key.hexdigest()[:32]),
+    }
+    return {name: values[kind] for name, kind in tool.injected.items()}
+
+
+def _run_inline(
+    session: Session, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]
+) -> None:
+    try:
+        result = tool.function(**arguments)
+    except ToolError as error:
+        return _finish(session, task, call, error_text(error), "error")
+    if isinstance(result, Command):
+        timeout = min(filter(None, (result.timeout, time_left(task))), default=None)
+        return start_job(session, task, result.line, timeout)
+    if isinstance(result, Change):
+        session.record(*result.events)
+        result = result.text
+    return _finish(session, task, call, session.outputs.clip(result))
+
+
+async def _run(
+    session: Session, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]
+) -> None:
+    async def outcome() -> tuple[str, Literal["ok", "error"]]:
+        try:
+            return result_text(await invoke(tool.function, arguments), session.ledger.cleaner), "ok"
+        except (Exception, asyncio.CancelledError) as error:
+            if not isinstance(error, ToolError | asyncio.CancelledError):
+                session.ledger.log.warning("tool_raised", tool=call.name, exc_info=True)
+            return error_text(error), "error"
+
+    session.record(ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name))
+    session.ledger.before_effect()
+    began = time.monotonic()
+    grace = f"Stopping. {call.name} has {GRACE_SECONDS} s to finish."
+    try:
+        text, how = await session.attend(outcome(), grace=grace, timeout=time_left(task))
+    except (Interrupted, asyncio.CancelledError):
+        session.record(ev.CallAbandoned(task_id=task.id, name=call.name))
+        fate = "it runs again on resume" if tool.repeatable else "outcome unknown"
+        session.ledger.notice(f"{call.name} was cut off: {fate}.")
+        raise
+    except OutOfTimeError:
+        text = UNKNOWN.format(what=call.name)
+        return _finish(session, task, call, text, "unknown", time.monotonic() - began)
+    return _finish(session, task, call, _clip(session, text), how, time.monotonic() - began)
+
+
+def _clip(session: Session, text: str) -> str:
+    try:
+        return session.outputs.clip(text)
+    except OSError as error:  # the result matters more than its full text
+        start = session.ledger.cleaner.text(text[: 2 * session.outputs.limit])
+        return f"{start[: session.outputs.limit]}\n[The rest could not be saved: {error.strerror}]"
+
+
+async def _collect(session: Session, task: Task, call: Call, job: Job) -> None:
+    exit, folder = await await_job(session, task, job)
+    output = session.outputs.excerpt(folder.output)
+    if exit.cut_off:
+        text = f"{UNKNOWN.format(what='the command')} It {how_it_ended(exit, job)}.\n{output}"
+        return _finish(session, task, call, text, "unknown", exit.seconds)
+    text = f"{how_it_ended(exit, job)}\n{output}"
+    return _finish(session, task, call, text, "ok" if exit.succeeded else "error", exit.seconds)
+
+
+def _settle_cut_off(session: Session, task: Task, work: Work, call: Call) -> None:
+    tool = session.tools.get(call.name)
+    if not (tool and tool.repeatable):
+        return _finish(session, task, call, UNKNOWN.format(what=call.name), "unknown")
+    crashed = work.call == "started"
+    held = work.crashes + crashed >= MOST_CRASHES
+    session.record(ev.CutOff(task_id=task.id, what=call.name, crashed=crashed, repeating=not held))
+    if held:
+        question = (
+            f"The process died {MOST_CRASHES} times in this call, so it is held. Try it again?\n"
+            f"{call.name}({as_text(call.arguments)})"
+        )
+        session.record(
+            asking(session.state, kind="rerun", task_id=task.id, call_id=call.id, question=question)
+        )
+    return None
+
+
+def _finish(
+    session: Session,
+    task: Task,
+    call: Call,
+    content: str,
+    outcome: Literal["ok", "error", "unknown"] = "ok",
+    seconds: float = 0,
+) -> None:
+    session.record(
+        ev.CallFinished(
+            task_id=task.id,
+            call_id=call.id,
+            name=call.name,
+            content=content,
+            outcome=outcome,
+            seconds=round(seconds, 3),
+        )
+    )
+    check_for_a_loop(session, task)

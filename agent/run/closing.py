@@ -1,0 +1,86 @@
+"""Drive an opened run to its end, whatever that is, and store the stop under its name."""
+
+import asyncio
+from contextlib import suppress
+
+from agent.errors import Pause
+from agent.run import report
+from agent.run.loop import drive
+from agent.run.session import Session
+from agent.run.stopping import Interrupted
+from agent.state import events as ev
+from agent.state.model import Stop
+from agent.state.queries import live_jobs
+from agent.store.recovery import Trouble
+from agent.tools.jobs import JobFolder
+
+
+async def see_through(session: Session, trouble: Trouble) -> Stop:
+    try:
+        stop = await _until_it_stops(session, trouble)
+        _close(session, stop)
+    except OSError as error:
+        stop = disk_trouble(error)
+        with suppress(OSError):
+            session.ledger.salvage(ev.Stopped(stop=stop))
+            session.ledger.checkpoint()
+    finally:
+        if session.model:
+            await session.model.close()
+    return stop
+
+
+def paused(pause: Pause) -> Stop:
+    return Stop(status="paused", reason=pause.reason, detail=str(pause), exit_code=pause.exit_code)
+
+
+def disk_trouble(error: OSError) -> Stop:
+    return paused(Pause("disk", f"Cannot write {error.filename}: {error.strerror}."))
+
+
+async def _until_it_stops(session: Session, trouble: Trouble) -> Stop:
+    ledger = session.ledger
+    try:
+        ledger.sync()
+        ledger.writer.keep_evidence(trouble)
+        ledger.checkpoint()  # so that the last stop's checkpoint is never taken for a current one
+        ledger.writer.tidy()
+        return await drive(session)
+    except Pause as pause:
+        if pause.reason == "held":  # the agent is another's now, so nothing more is written
+            raise
+        return paused(pause)
+    except Interrupted:
+        return await _interrupted(session)
+    except asyncio.CancelledError:
+        _close(session, Stop(status="interrupted", reason="cancelled", exit_code=130))
+        raise
+    except OSError:
+        raise
+    except Exception as error:
+        ledger.log.error("bug", exc_info=True)
+        detail = f"A bug in Stayer: {error!r}. The traceback is in {session.home.folder}/log.jsonl."
+        return Stop(
+            status="crashed", reason="bug", detail=ledger.cleaner.text(detail), exit_code=70
+        )
+
+
+async def _interrupted(session: Session) -> Stop:
+    stop = session.stop.stop
+    assert stop is not None
+    for job in live_jobs(session.state):
+        folder = JobFolder(session.home.folder, job)
+        if session.stop.ends_commands:
+            await folder.end()
+        elif folder.is_claimed and not folder.has_ended:
+            stop = stop.but(detail="A command keeps running: --resume collects it, --stop ends it.")
+    return stop
+
+
+def _close(session: Session, stop: Stop) -> None:
+    if stop.status in ("completed", "failed"):
+        session.ledger.before_effect()
+        text = report.markdown(session.state, stop)
+        session.world.disk.replace(session.home.folder / "report.md", [text.encode()])
+    session.record(ev.Stopped(stop=stop))
+    session.ledger.checkpoint()

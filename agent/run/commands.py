@@ -1,0 +1,56 @@
+"""A command as a step: its job is recorded first, so that any later run can find it again."""
+
+import hashlib
+
+from agent.run.session import Session
+from agent.run.stopping import GRACE_SECONDS, Interrupted
+from agent.state import events as ev
+from agent.state.clean import one_line
+from agent.state.model import Job, Task
+from agent.tools.jobs import Exit, JobFolder
+
+
+def start_job(session: Session, task: Task, command: str, timeout: float | None) -> None:
+    # Not random: if this record is lost, the same step finds the same job and does not repeat it.
+    state = session.state
+    mark = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
+    job = Job(name=f"{state.jobs_made + 1}-{mark[:16]}", command=command, timeout=timeout)
+    session.record(ev.JobStarted(task_id=task.id, job=job))
+
+
+async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFolder]:
+    folder = JobFolder(session.home.folder, job)
+    shown = one_line(job.command, 80)
+    session.ledger.before_effect()
+    if folder.is_claimed:
+        session.ledger.notice(f"Re-attached to `{shown}`.")
+    elif not job.claimed:
+        await folder.launch(session.world.disk, session.root, session.ledger.cleaner.secrets)
+    if not job.claimed:
+        session.record(ev.JobClaimed(task_id=task.id))
+    grace = (
+        f"Stopping. `{shown}` has {GRACE_SECONDS} s to finish; after that it keeps running, and "
+        "--resume collects its result. A second Ctrl+C ends it."
+    )
+    try:
+        return await session.attend(folder.wait(), grace=grace), folder
+    except Interrupted:
+        if session.stop.ends_commands:
+            await folder.end()
+            session.ledger.notice(f"Ended `{shown}`.")
+        raise
+
+
+def how_it_ended(exit: Exit, job: Job) -> str:
+    match exit.ended:
+        case "timeout":
+            return f"timed out after {job.timeout:g} s"
+        case "cancelled":
+            return "was ended before it finished"
+        case "lost":
+            return "left no record of its end"
+    return (
+        f"killed by signal {-exit.code}"
+        if exit.code and exit.code < 0
+        else f"exit code {exit.code}"
+    )

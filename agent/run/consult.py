@@ -1,0 +1,87 @@
+"""One call to the model: within the limits, cancelled by a stop, and counted."""
+
+import json
+from dataclasses import replace
+
+from agent.errors import Pause
+from agent.llm.interface import Ask, Model, RawCall, Reply
+from agent.run.context import size_of
+from agent.run.session import Session
+from agent.state import events as ev
+from agent.state.clean import as_text, shorten
+from agent.state.model import Call, Message, Usage
+
+LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
+LARGEST_NATIVE = 200_000
+MOST_CALLS = 64  # in one reply
+
+
+async def connect(session: Session) -> Model:
+    """Late, since a run that needs no model should not pay for one."""
+    if session.model is None:
+        session.ledger.sync()
+        session.model = model = session.connect()
+        stated = session.state.options.context_tokens
+        session.context.stated = stated or await session.attend(model.window())
+    session.outputs.limit = session.context.excerpt
+    return session.model
+
+
+async def consult(session: Session, ask: Ask) -> tuple[Reply, Usage]:
+    _check_limits(session)
+    model = await connect(session)
+    session.ledger.before_effect()
+    context, size = session.context, size_of(ask)
+    reply = await session.attend(model.ask(replace(ask, max_output=context.max_output)))
+    context.answered(size, reply.input_tokens)
+    if not session.state.quirks.answered:
+        session.record(ev.QuirksLearnt(quirks=session.state.quirks.but(answered=True)))
+    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+    return reply, Usage(
+        steps=1,
+        input_tokens=_reported_or(reply.input_tokens, context.tokens(size)),
+        output_tokens=_reported_or(reply.output_tokens, context.tokens(written)),
+    )
+
+
+def _reported_or(reported: int | None, estimate: int) -> int:
+    return estimate if reported is None or reported < 0 else reported
+
+
+def _check_limits(session: Session) -> None:
+    options, usage = session.state.options, session.state.usage
+    for flag, limit, used in (
+        ("--max-steps", options.max_steps, usage.steps),
+        ("--max-tokens", options.max_tokens, usage.tokens),
+    ):
+        if limit is not None and used >= limit:
+            raise Pause("budget", f"{used:,} used of {flag} {limit}. Resume with a higher {flag}.")
+
+
+def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -> ev.Replied:
+    """The reply in a form that is bounded, and that any provider will take back."""
+    first = session.state.calls_made + 1
+    raw_calls = reply.calls[:MOST_CALLS] if task_id else []
+    calls = tuple(_call(session, first + place, raw) for place, raw in enumerate(raw_calls))
+    native = reply.native
+    if len(raw_calls) < len(reply.calls) or len(str(native)) > LARGEST_NATIVE:
+        native = None
+    text = session.outputs.clip(reply.text) or ("" if calls else "(no reply)")
+    message = Message(task_id=task_id, role="assistant", content=text, calls=calls, native=native)
+    return ev.Replied(message=message, usage=usage, seconds=reply.seconds)
+
+
+def _call(session: Session, number: int, raw: RawCall) -> Call:
+    # Nine letters and digits: the strictest rule for ids that any server has.
+    name = "".join(c if c.isascii() and (c.isalnum() or c in "_-") else "_" for c in raw.name[:64])
+    call = Call(id=f"c{number:08d}", name=name or "unnamed", arguments={})
+    try:
+        arguments = session.ledger.cleaner.value(json.loads(raw.arguments or "{}", strict=False))
+    except (ValueError, RecursionError) as error:
+        return call.but(fault=f"the arguments were cut off or are not JSON ({error})")
+    if not isinstance(arguments, dict):
+        return call.but(fault="the arguments are not a JSON object")
+    if len(whole := as_text(arguments)) <= LARGEST_ARGUMENTS:
+        return call.but(arguments=arguments)
+    excerpt = {shorten(k, 100): shorten(as_text(v), 1000) for k, v in list(arguments.items())[:10]}
+    return call.but(arguments=excerpt, stored=session.outputs.save(whole, ".json"))

@@ -1,0 +1,57 @@
+"""Give a run its workspace and its model."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.errors import Pause
+from agent.llm.interface import Model
+from agent.llm.mock import MockModel
+from agent.llm.providers import Choice
+from agent.llm.retries import Patience
+from agent.run.ledger import Ledger
+from agent.run.setup import Setup
+from agent.run.world import World
+from agent.settings import Settings
+from agent.store.catalog import is_agent
+from agent.store.layout import Home, owner_of, survey
+from agent.tools.workspace import Workspace
+
+
+def workspace_of(setup: Setup, dir: Path) -> Workspace:
+    options = setup.options
+    root = Path(options.workspace)
+    ours = (options.plan, options.instructions, *options.tools)
+    return Workspace(root, _stored_state(dir, root), tuple(setup.path(n) for n in ours if n))
+
+
+def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
+    folded = Path(str(dir).casefold())  # macOS takes a name in any letter case
+
+    def is_stored_state(path: Path) -> bool:
+        path = Path(str(path).casefold())
+        if not root.is_relative_to(dir):
+            return path.is_relative_to(folded)
+        # Agents are kept in the workspace itself, or above it: only their own files are private.
+        top = next(iter(path.relative_to(folded).parts), "")
+        name = owner_of(top)
+        return top == "users" or bool(name and is_agent(Home(dir, name), survey(dir).get(name, [])))
+
+    return is_stored_state
+
+
+def open_model(choice: Choice | None, ledger: Ledger, settings: Settings, world: World) -> Model:
+    if choice is None:
+        raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
+    if world.model:
+        return world.model
+    if choice.connection.provider == "mock":
+        return MockModel(ledger.state.options.mock_delay, world.clock)
+    from agent.llm.remote import RemoteModel  # the SDK takes most of a second to import
+
+    patience = Patience(
+        settings.stayer_retry_seconds,
+        world.clock,
+        announce=ledger.notice,
+        has_answered=lambda: ledger.state.quirks.answered,
+    )
+    return RemoteModel(choice, patience, ledger.cleaner, settings.stayer_request_seconds)

@@ -1,0 +1,154 @@
+"""Begin a run: find or found the agent, take its lease, load it, and open a session on it."""
+
+import asyncio
+import errno
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from agent.errors import Pause, UsageError
+from agent.run import opening
+from agent.run.closing import disk_trouble, paused, see_through
+from agent.run.equip import open_model, workspace_of
+from agent.run.ledger import Ledger, Observer
+from agent.run.log import open_log
+from agent.run.outcome import Outcome, outcome_of
+from agent.run.session import Asker, Session
+from agent.run.setup import Given, Setup, prepare
+from agent.run.stopping import Interrupted, StopRequest
+from agent.run.world import World
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.clean import Cleaner
+from agent.state.model import AgentState, Stop
+from agent.state.queries import is_finished
+from agent.store.catalog import is_agent
+from agent.store.inbox import Inbox
+from agent.store.layout import Home, claim_new_id
+from agent.store.lease import Lease
+from agent.store.recovery import Loaded, Trouble, audit, load, unborn
+from agent.store.writer import Writer
+from agent.tools.outputs import Outputs
+
+_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+
+
+@dataclass
+class Launch:
+    dir: Path
+    id: str | None  # None for a new agent that is named for the time
+    given: Given
+    retry_failed: bool
+    settings: Settings
+    world: World
+    stop: StopRequest
+    observer: Observer | None
+    asker: Asker | None
+    ledger: Ledger | None = None
+
+    def __post_init__(self) -> None:
+        self._cleaner = Cleaner(self.settings.secrets)
+
+    async def run(self) -> Outcome:
+        try:
+            with ExitStack() as held:
+                return await self._run(held)
+        except Pause as pause:
+            stop = paused(pause)
+        except Interrupted:
+            assert self.stop.stop is not None
+            stop = self.stop.stop
+        except OSError as error:
+            if error.errno in _WRONG_PLACE:
+                raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+            stop = disk_trouble(error)
+        home = Home(self.dir, self.id) if self.id else None
+        return outcome_of(stop, home if home and home.checkpoint.exists() else None)
+
+    async def _run(self, held: ExitStack) -> Outcome:
+        home, setup = self._find_or_found()
+        lease = await self._take(home, held)
+        loaded = load(home)
+        mail = [letter for _, letter in Inbox(home, self.world.disk).waiting()]
+        if loaded or not setup:
+            setup = self._prepare(loaded.state if loaded else None, list(filter(None, mail)))
+        if loaded:
+            audit(home, loaded)
+            if not mail and (stop := _nothing_to_do(home, loaded, setup)):
+                return outcome_of(stop, home, loaded.state)
+        writer = Writer(home, self.world.disk, lease, loaded or unborn(home, setup.state))
+        held.callback(writer.close)
+        session = self._open(home, writer, setup, loaded.trouble if loaded else None)
+        stop = await see_through(session, loaded.trouble if loaded else Trouble())
+        return outcome_of(stop, home, session.state)
+
+    def _prepare(self, earlier: AgentState | None, mail: Sequence[ev.Event] = ()) -> Setup:
+        now = self.world.clock.now()
+        return prepare(self.given, earlier, mail, self.settings, self._cleaner, now)
+
+    def _find_or_found(self) -> tuple[Home, Setup | None]:
+        """A new agent's setup is checked before its folder is made."""
+        home = Home(self.dir, self.id) if self.id else None
+        if home and (home.journal.is_dir() or home.checkpoint.exists() or home.backups()):
+            if not is_agent(home, home.backups()):
+                raise UsageError(f"{home.checkpoint} is not Stayer's. Choose another --id.")
+            return home, None
+        setup = self._prepare(None)
+        home = home or claim_new_id(self.world.disk, self.dir, self.world.clock.now())
+        self.id = home.id
+        return home, setup
+
+    async def _take(self, home: Home, held: ExitStack) -> Lease:
+        self.world.disk.make_folder(home.folder)
+        held.callback(_remove_if_empty, home.folder)
+        lease = Lease(home, self.settings.stayer_lease_seconds)
+        announced = False
+        while not lease.try_to_take():
+            self.stop.check()
+            if lease.watched and self.observer and not announced:
+                announced = True
+                text = f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s."
+                self.observer(ev.Notice(text=text, at=self.world.clock.now()))
+            await asyncio.sleep(0.05)
+        held.callback(lease.release)
+        return lease
+
+    def _open(self, home: Home, writer: Writer, setup: Setup, trouble: Trouble | None) -> Session:
+        state = setup.state.but(identity=setup.state.identity.but(id=home.id))
+        log = open_log(home.folder, self._cleaner)
+        ledger = self.ledger = Ledger(
+            state, writer, self.world.clock, self._cleaner, log, self.observer
+        )
+        ledger.record(*opening.repairs(state, trouble) if trouble else [ev.Snapshot(state=state)])
+        ledger.record(*setup.plan_read, opening.run_started(setup))
+        failed = tuple(task.id for task in ledger.state.tasks.values() if task.status == "failed")
+        if failed and self.retry_failed:
+            ledger.record(ev.TasksReopened(task_ids=failed))
+        return Session(
+            home,
+            self.world,
+            ledger,
+            self.stop,
+            workspace_of(setup, self.dir),
+            Outputs(home.folder, self.world.disk, self._cleaner),
+            setup.tools,
+            partial(open_model, setup.choice, ledger, self.settings, self.world),
+            self.asker,
+        )
+
+
+def _nothing_to_do(home: Home, loaded: Loaded, setup: Setup) -> Stop | None:
+    """A completed agent is left byte for byte as it is, however often a scheduler asks."""
+    state, trouble = loaded.state, loaded.trouble
+    untouched = loaded.settled and not (trouble.faults or trouble.remarks)
+    unchanged = setup.options == state.options and not setup.plan_read
+    completed = state.stop and state.stop.status == "completed" and is_finished(state)
+    reported = (home.folder / "report.md").exists()
+    return state.stop if untouched and unchanged and completed and reported else None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()

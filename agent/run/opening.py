@@ -1,0 +1,68 @@
+"""The events that a run opens with: what was mended, what has changed, and that it has begun."""
+
+from collections.abc import Iterator
+
+from agent.run.approvals import asking
+from agent.run.setup import Setup
+from agent.state import events as ev
+from agent.state.model import AgentState
+from agent.state.queries import next_task
+from agent.store.recovery import Trouble
+
+UNRECORDED = (
+    "Part of the journal is lost, so tools or commands may have run with no record of them: "
+    "outcome unknown. Look over the workspace. Go on from the last recorded step?"
+)
+
+
+def repairs(state: AgentState, trouble: Trouble) -> Iterator[ev.Event]:
+    if trouble.edited or trouble.bad_segments:
+        yield ev.Snapshot(state=state)
+    for note in (*trouble.faults, *trouble.remarks):
+        yield ev.Repaired(note=note)
+    if trouble.unrecorded:
+        task = next_task(state)
+        question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
+        yield asking(state, kind="unrecorded", task_id=task and task.id, question=question)
+        yield ev.Noted(
+            text="Some of your latest steps were lost from the record: outcome unknown. "
+            "Check what has been done already before you do anything that must not happen twice."
+        )
+
+
+def run_started(setup: Setup) -> ev.RunStarted:
+    return ev.RunStarted(
+        options=setup.options,
+        connection=setup.choice.connection if setup.choice else None,
+        why=setup.choice.why if setup.choice else "no task needs a model",
+        instructions=setup.instructions,
+        tool_names=tuple(setup.tools),
+        changes=(*setup.remarks, *_changes(setup)),
+    )
+
+
+def _changes(setup: Setup) -> Iterator[str]:
+    state, tool_names = setup.state, setup.tools
+    if not state.tool_names:  # it has never run
+        return
+    before, after = state.options.model_dump(), setup.options.model_dump()
+    if state.connection and setup.choice:
+        before |= state.connection.model_dump(exclude={"keyed"})
+        after |= setup.choice.connection.model_dump(exclude={"keyed"})
+    for name, value in after.items():
+        if value != before[name]:
+            yield f"Changed {name.replace('_', '-')}: {_say(before[name])} -> {_say(value)}"
+    if added := [name for name in tool_names if name not in state.tool_names]:
+        yield f"Tools added: {', '.join(added)}"
+    if removed := [name for name in state.tool_names if name not in tool_names]:
+        yield f"Tools removed: {', '.join(removed)}"
+    if setup.instructions != state.instructions:
+        yield "The instructions have changed."
+    if setup.plan_read:
+        yield "The plan file has changed; tasks that have not run follow it."
+
+
+def _say(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(value) or "none"
+    return "none" if value in (None, "") else str(value)

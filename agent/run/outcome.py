@@ -1,0 +1,40 @@
+"""How a run ended."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from agent.state.model import AgentState, Stop
+from agent.state.queries import unanswered
+from agent.store.layout import Home
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # completed, failed, paused, interrupted or crashed
+    reason: str  # one word, such as approval, budget or SIGINT
+    detail: str
+    exit_code: int
+    id: str | None = None
+    result: str | None = None  # of the last task that has one
+    tasks: list[dict[str, Any]] = field(default_factory=list)
+    findings: dict[str, Any] = field(default_factory=dict)
+    requests: list[dict[str, Any]] = field(default_factory=list)  # those that await an answer
+    report: Path | None = None
+
+
+def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
+    how = (stop.status, stop.reason, stop.detail, stop.exit_code)
+    if home is None or state is None:
+        return Outcome(*how, id=home.id if home else None)
+    tasks = state.tasks.values()
+    shown = {"id", "description", "status", "result", "attempts"}
+    return Outcome(
+        *how,
+        id=home.id,
+        result=next((task.result for task in reversed(tasks) if task.result is not None), None),
+        tasks=[task.model_dump(include=shown) for task in tasks],
+        findings={key: finding.value for key, finding in state.findings.items()},
+        requests=[r.model_dump(include={"number", "question"}) for r in unanswered(state)],
+        report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
+    )

@@ -1,0 +1,104 @@
+"""The model plans a goal as structured output. A plan that is wrong goes back with its fault."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
+
+from agent.errors import Pause, explain
+from agent.llm.interface import Ask, ContextOverflowError, Reply
+from agent.llm.schema_calls import loads_reply
+from agent.run import prompt
+from agent.run.compaction import too_large
+from agent.run.consult import connect, consult, replied
+from agent.run.session import Session
+from agent.state import events as ev
+from agent.state.model import AgentState, Task
+from agent.state.queries import messages_of, unused_id
+
+TRIES = 4
+MOST_TASKS = 200
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "tasks": {
+            "type": "array",
+            "minItems": 1,
+            "items": {
+                "type": "object",
+                "properties": {"description": {"type": "string"}},
+                "required": ["description"],
+                "additionalProperties": False,
+            },
+        }
+    },
+    "required": ["tasks"],
+    "additionalProperties": False,
+}
+
+
+class _Step(BaseModel):
+    description: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4000)
+    ]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_string(cls, given: Any) -> Any:
+        return {"description": given} if isinstance(given, str) else given
+
+
+class _Plan(BaseModel):
+    tasks: list[_Step] = Field(min_length=1, max_length=MOST_TASKS)
+
+
+async def plan(session: Session) -> None:
+    await connect(session)
+    if not messages_of(session.state, None):
+        now, room = session.world.clock.now(), session.context.room
+        request = prompt.planning_request(session.state, session.workspace, now, room)
+        session.record(ev.Prompted(task_id=None, text=request))
+    state = session.state
+    request_message, *corrections = messages_of(state, None)
+    ask = Ask(
+        "plan",
+        prompt.planning_system(state, session.tools),
+        [request_message, *corrections[-2:]],
+        schema=SCHEMA,
+        goal=state.goals[state.goals_planned],
+    )
+    try:
+        reply, usage = await consult(session, ask)
+    except ContextOverflowError:
+        raise too_large() from None
+    session.record(replied(session, None, reply, usage))
+    try:
+        session.record(ev.Planned(tasks=_tasks(session.state, _read(session, reply))))
+    except ValueError as error:
+        fault = explain(error) if isinstance(error, ValidationError) else str(error)
+        text = f"That plan cannot be used: {fault}. Reply with the corrected JSON alone."
+        session.record(ev.Prompted(task_id=None, text=text))
+        if (len(corrections) // 2 + 1) % TRIES == 0:
+            raise Pause(
+                "stuck", f"The model gave no valid plan in {TRIES} tries: {fault}"
+            ) from None
+
+
+def _read(session: Session, reply: Reply) -> _Plan:
+    try:
+        found = loads_reply(reply.text)
+    except ValueError as error:
+        cause = (
+            "it was cut off, so make it shorter" if reply.cut_off else f"it is not JSON ({error})"
+        )
+        raise ValueError(cause) from None
+    return _Plan.model_validate(session.ledger.cleaner.value(found))
+
+
+def _tasks(state: AgentState, plan: _Plan) -> tuple[Task, ...]:
+    tasks: list[Task] = []
+    for place, step in enumerate(plan.tasks):
+        after = (tasks[-1].id,) if tasks else ()
+        name = unused_id(state, place)
+        tasks.append(Task(id=name, description=step.description, after=after, source="model"))
+    return tuple(tasks)

@@ -1,0 +1,70 @@
+"""Reach an agent from outside, whether it is running or not. None of this resumes it."""
+
+import time
+from dataclasses import dataclass
+
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.state import events as ev
+from agent.state.apply import replay
+from agent.state.clean import Cleaner, one_line
+from agent.state.model import AgentState, Request
+from agent.state.queries import live_jobs, unanswered
+from agent.store.inbox import Inbox, Letter
+from agent.store.layout import Home
+from agent.store.lease import live_holder
+from agent.store.recovery import load
+from agent.tools.jobs import JobFolder
+
+MOST_CHARACTERS = 20_000
+STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RemoteControl:
+    home: Home
+    disk: Disk
+    cleaner: Cleaner
+
+    def tell(self, text: str) -> None:
+        if not 0 < len(text.strip()) <= MOST_CHARACTERS:
+            raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
+        self._state()
+        self._send(ev.Told(text=text.strip()))
+
+    def answer(self, number: int | None, *, approved: bool, reason: str = "") -> Request:
+        waiting = unanswered(self._state())
+        chosen = [request for request in waiting if number in (None, request.number)]
+        if len(chosen) != 1:
+            listed = "".join(f"\n  {r.number}: {one_line(r.question, 200)}" for r in waiting)
+            advice = f"Choose one with --request N:{listed}" if waiting else ""
+            count = "several requests" if chosen else f"no {'such ' if waiting else ''}request"
+            raise UsageError(f"Agent {self.home.id} has {count} waiting. {advice}".strip())
+        request = chosen[0]
+        shown = request.model_dump(include={"number", "question"})
+        self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
+        return request
+
+    def stop(self) -> bool:
+        """End the run and its commands. False if it has been asked, and has not yet stopped."""
+        if holder := live_holder(self.home):
+            self._send(ev.StopAsked(holder=holder.token))
+            deadline = time.monotonic() + STOP_SECONDS
+            while live_holder(self.home) and time.monotonic() < deadline:
+                time.sleep(0.05)
+        for job in live_jobs(self._state()):
+            JobFolder(self.home.folder, job).end_and_wait()
+        return live_holder(self.home) is None
+
+    def _state(self) -> AgentState:
+        """As it will be once the inbox is read, so that nothing is answered twice."""
+        waiting = Inbox(self.home, self.disk).waiting()
+        if (loaded := load(self.home)) is None:
+            raise UsageError(f"There is no agent {self.home.id!r} in {self.home.dir}.")
+        return replay(loaded.state, (letter for _, letter in waiting if letter))
+
+    def _send(self, letter: Letter) -> None:
+        try:
+            Inbox(self.home, self.disk).send(self.cleaner.model(letter))
+        except OSError as error:
+            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,179 @@
+"""Check all that a run was given, against what the agent remembers, before anything is written."""
+
+import getpass
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from agent.errors import UsageError, explain
+from agent.llm import mock
+from agent.llm.providers import Choice, choose
+from agent.run.planfile import Plan, read_plan
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.apply import replay
+from agent.state.clean import Cleaner, one_line
+from agent.state.model import AgentState, Identity
+from agent.state.options import Options, Provider
+from agent.state.queries import is_planning, tasks_for_a_model
+from agent.tools.declare import Tool
+from agent.tools.toolbox import toolbox
+from agent.tools.user_files import load_tools
+
+MOST_INSTRUCTION_BYTES = MOST_GOAL_CHARACTERS = 100_000
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the caller asked for. An option that it left out is not among `options`."""
+
+    goal: str | None = None
+    user: str | None = None
+    provider: Provider | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    functions: Sequence[Callable[..., Any]] = ()
+
+
+@dataclass(frozen=True)
+class Setup:
+    state: AgentState  # as it stood, or as a new agent begins
+    options: Options
+    choice: Choice | None  # None when no task needs a model
+    instructions: str
+    tools: dict[str, Tool]
+    plan_read: list[ev.PlanRead]
+    remarks: list[str]
+
+    def path(self, name: str) -> Path:
+        return Path(self.options.workspace, name)
+
+
+def prepare(
+    given: Given,
+    earlier: AgentState | None,
+    mail: Sequence[ev.Event],
+    settings: Settings,
+    cleaner: Cleaner,
+    now: datetime,
+) -> Setup:
+    options = _options(given, earlier, cleaner)
+    remarks: list[str] = []
+
+    def present(option: str, name: str | None) -> Iterator[Path]:
+        """A file that is only remembered may be gone; one that was just named may not."""
+        if name is None:
+            return
+        path = Path(options.workspace, name)
+        if option in given.options or path.exists():
+            yield path
+        else:
+            remarks.append(f"{path} is gone; going on without rereading it.")
+
+    plan = next((read_plan(path, cleaner) for path in present("plan", options.plan)), None)
+    instructions = earlier.instructions if earlier else ""
+    for path in present("instructions", options.instructions):
+        instructions = cleaner.text(_read_instructions(path))
+    files = (path for name in options.tools for path in present("tools", name))
+    own_tools = [tool for path in files for tool in load_tools(path)]
+    own_tools += map(Tool.of, given.functions)
+    tools = toolbox(own_tools, options.without, given.options.get("without", ()))
+
+    goal = given.goal and cleaner.text(given.goal).strip()
+    state = earlier or _newborn(goal, given.user, plan, options, now)
+    if goal and goal != state.goals[0]:
+        raise UsageError(
+            f"Agent {state.identity.id} has another goal: {one_line(state.goals[0], 200)!r}. "
+            "Choose another --id, or add to its goals with --tell."
+        )
+    plan_read = []
+    if plan and plan.source != state.plan_source:
+        plan_read.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
+    choice = _choose_model(given, replay(state, [*plan_read, *mail]), settings, options)
+    return Setup(state, options, choice, instructions, tools, plan_read, remarks)
+
+
+def _options(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
+    remembered = earlier.options.model_dump() if earlier else {"workspace": "."}
+    if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
+        remembered |= {"model": None, "api": None, "context_tokens": None, "tool_calls": "auto"}
+    options = remembered | given.options
+    root = Path(options["workspace"]).resolve()
+    if not root.is_dir():
+        moved = " If it has moved, say where with --workspace." if earlier else ""
+        raise UsageError(f"The workspace {root} is not there.{moved}")
+
+    def pinned(name: str) -> str:
+        path = Path(name)
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+    options["workspace"] = str(root)
+    for name in {"plan", "instructions"} & given.options.keys():
+        options[name] = pinned(options[name])
+    if "tools" in given.options:
+        options["tools"] = [pinned(name) for name in options["tools"]]
+    if given.provider not in (None, *get_args(Provider)):
+        raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
+    try:
+        valid = Options.model_validate(options)
+    except ValidationError as error:
+        raise UsageError(f"Bad option {explain(error)}.") from None
+    if cleaner.model(valid) != valid:
+        raise UsageError(
+            "An option or the workspace's path holds a secret, or bytes that are not UTF-8, "
+            "so it cannot be stored."
+        )
+    return valid
+
+
+def _read_instructions(path: Path) -> str:
+    try:
+        if path.stat().st_size > MOST_INSTRUCTION_BYTES:
+            raise UsageError(f"{path} is over the limit of 100 kB for instructions.")
+        return path.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _newborn(
+    goal: str | None, user: str | None, plan: Plan | None, options: Options, now: datetime
+) -> AgentState:
+    if not (goal := goal or (plan.source.goal if plan else None)):
+        raise UsageError("A new agent needs a goal or a plan.")
+    if len(goal) > MOST_GOAL_CHARACTERS:
+        raise UsageError("The goal is over the limit of 100,000 characters.")
+    identity = Identity(id="", user=user or login_name(), created_at=now, nonce=os.urandom(8).hex())
+    fields = {"tasks": [], "findings": {}, "transcript": (), "options": options}
+    return AgentState.model_validate(
+        {"identity": identity, "updated_at": now, "goals": [goal], **fields}
+    )
+
+
+def login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under an id that has no name
+        return f"uid-{os.getuid()}"
+
+
+def _choose_model(
+    given: Given, state: AgentState, settings: Settings, options: Options
+) -> Choice | None:
+    tasks = tasks_for_a_model(state)
+    if not (tasks or is_planning(state)):
+        return None
+    choice = choose(settings, options, given.provider, state.connection)
+    beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
+    if choice.connection.provider == "mock" and beyond_mock:
+        raise UsageError(
+            f"The task {beyond_mock[0].id!r} needs a language model, and the provider is mock "
+            f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
+            f"{', and name it with --provider' if state.connection else ''}."
+        )
+    return choice

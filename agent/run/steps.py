@@ -1,0 +1,127 @@
+"""Ask the model for a task's next step."""
+
+from agent.errors import Pause
+from agent.llm.interface import Ask, ContextOverflowError, Reply, ToolsRejectedError
+from agent.llm.providers import is_openai_itself
+from agent.llm.schema_calls import looks_like_a_call
+from agent.run import prompt
+from agent.run.compaction import compact, too_large
+from agent.run.consult import connect, consult, replied
+from agent.run.context import FULL, size_of
+from agent.run.session import Session
+from agent.state import events as ev
+from agent.state.model import AgentState, Task, Work
+from agent.state.queries import messages_of
+
+WARN_AT_REPEATS, MOST_REPEATS = 2, 8
+MOST_IDLE_REPLIES = 5
+MOST_OVERFLOWS = 4
+
+REMINDER = (
+    "That reply called no tool, so nothing happened. Call a tool. If the task is done, "
+    "call mark_task_complete with its result."
+)
+WRITTEN_AS_TEXT = (
+    "You wrote a tool call as text. It did not run, and any result that you gave for it is not "
+    "real. Make the call properly."
+)
+REPEATING = (
+    "Warning: you are repeating the same call and getting the same result. Use that result and "
+    "take the next step, or end the task."
+)
+
+
+async def take_step(session: Session, task: Task) -> None:
+    await connect(session)
+    _bring_up_to_date(session, task)
+    ask = _ask(session, task)
+    context, size = session.context, size_of(ask)
+    if size > context.room:
+        fixed = size - sum(message.size for message in ask.messages)
+        await compact(session, task, max(context.room - fixed, context.room // 4))
+        ask = _ask(session, task)
+        size = size_of(ask)
+        if size > context.room / FULL:
+            raise too_large()
+    try:
+        reply, usage = await consult(session, ask)
+    except ContextOverflowError as overflow:
+        context.overflowed(size, overflow.window)
+        if context.overflows > MOST_OVERFLOWS:
+            raise too_large() from None
+        return session.ledger.notice("The request was too long for the model; making it shorter.")
+    except ToolsRejectedError:
+        if session.state.options.tool_calls == "native":
+            raise Pause(
+                "model", "The model has no native tool calls. Try --tool-calls auto."
+            ) from None
+        return _turn_to_schema(session, "The model has no native tool calls")
+    context.overflows = 0
+    session.record(replied(session, task.id, reply, usage))
+    if not reply.calls:
+        _remind(session, task, ask, reply)
+
+
+def _bring_up_to_date(session: Session, task: Task) -> None:
+    state = session.state
+    if not (messages := messages_of(state, task.id)):
+        now, room = session.world.clock.now(), session.context.room
+        text = prompt.briefing(state, task, session.workspace, now, room)
+        session.record(ev.Prompted(task_id=task.id, text=text))
+    elif messages[-1].role == "tool" and _work(state, task).repeats >= WARN_AT_REPEATS:
+        session.record(ev.Prompted(task_id=task.id, text=REPEATING))
+    if state.notes:
+        session.record(ev.NotesDelivered(task_id=task.id))
+
+
+def _ask(session: Session, task: Task) -> Ask:
+    state = session.state
+    return Ask(
+        "step",
+        prompt.system(state, task),
+        messages_of(state, task.id),
+        tools=[tool.spec for tool in session.tools.values()],
+        schema_calls=_calls_by_schema(state),
+        goal=state.goals[-1],
+        task=task.description,
+    )
+
+
+def _calls_by_schema(state: AgentState) -> bool:
+    style = state.options.tool_calls
+    return style == "schema" or (style == "auto" and state.quirks.schema_calls)
+
+
+def _remind(session: Session, task: Task, ask: Ask, reply: Reply) -> None:
+    as_text = looks_like_a_call(reply.text, ask.tools)
+    text = WRITTEN_AS_TEXT if as_text else REMINDER
+    if reply.cut_off:
+        text = f"Your reply was cut off at the length limit; be briefer. {REMINDER}"
+    session.record(ev.Prompted(task_id=task.id, text=text))
+    state = session.state
+    idle = _work(state, task).idle_replies
+    if idle >= MOST_IDLE_REPLIES:
+        raise Pause("stuck", f"The model gave {idle} replies in a row without a tool call.")
+    native_is_sure = state.connection and is_openai_itself(state.connection.base_url)
+    may_turn = state.options.tool_calls == "auto" and not ask.schema_calls and not native_is_sure
+    if may_turn and (as_text or idle >= 2):  # some servers drop the tools without a word
+        _turn_to_schema(session, "The model is not making native tool calls")
+
+
+def _turn_to_schema(session: Session, why: str) -> None:
+    quirks = session.state.quirks.but(schema_calls=True)
+    session.record(ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling."))
+
+
+def check_for_a_loop(session: Session, task: Task) -> None:
+    """Called after each result, so a resumed run gets one more step to break out."""
+    if (repeats := _work(session.state, task).repeats) >= MOST_REPEATS:
+        raise Pause(
+            "stuck",
+            f"The model has repeated itself for {repeats} calls in task {task.id}. "
+            "Steer it with --tell, or resume with another --model.",
+        )
+
+
+def _work(state: AgentState, task: Task) -> Work:
+    return state.tasks[task.id].work or Work()

@@ -1,0 +1,47 @@
+"""A request to stop. Any thread or signal handler may make it; the loop acts on it."""
+
+import asyncio
+import signal
+from contextlib import suppress
+
+from agent.state.model import Stop
+
+GRACE_SECONDS = 5
+
+
+class Interrupted(Exception):
+    pass
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.stop: Stop | None = None
+        self.ends_commands = False
+        self._wake: asyncio.Future[None] | None = None
+
+    def by_signal(self, number: int) -> None:
+        name = signal.Signals(number).name
+        if self.stop is None:
+            self.stop = Stop(status="interrupted", reason=name, exit_code=128 + number)
+        elif name == self.stop.reason == "SIGINT":  # a scheduler's second TERM spares commands
+            self.ends_commands = True
+        self._wake_loop()
+
+    def by_person(self) -> None:
+        self.stop = self.stop or Stop(status="interrupted", reason="stopped", exit_code=130)
+        self.ends_commands = True
+        self._wake_loop()
+
+    def check(self) -> None:
+        if self.stop:
+            raise Interrupted
+
+    def next_change(self) -> "asyncio.Future[None]":
+        if self._wake is None or self._wake.done():
+            self._wake = asyncio.get_running_loop().create_future()
+        return self._wake
+
+    def _wake_loop(self) -> None:
+        if wake := self._wake:
+            with suppress(RuntimeError):  # the loop has ended
+                wake.get_loop().call_soon_threadsafe(wake.cancel)

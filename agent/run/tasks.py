@@ -1,0 +1,136 @@
+"""Move a task on by one action. Its state alone decides which, so resuming is no special case."""
+
+from agent.run.approvals import MOST_CRASHES, asking, command_request, wait_for_answer
+from agent.run.calls import advance_calls
+from agent.run.commands import await_job, how_it_ended, start_job
+from agent.run.session import Session
+from agent.run.steps import take_step
+from agent.state import events as ev
+from agent.state.clean import one_line
+from agent.state.model import AgentState, Ending, Job, Request, Task, Work
+from agent.state.queries import open_calls
+from agent.tools.jobs import Exit, JobFolder
+
+RESULT_BYTES = 2000  # of the end of a command's output
+MOST_FAILED_CHECKS = 3
+
+
+async def advance(session: Session, task: Task) -> None:
+    state, work = session.state, task.work
+    if task.status != "in_progress" or work is None:
+        return await _start(session, task)
+    for request in state.requests:
+        if request.task_id == task.id and request.call_id is None:
+            return await settle(session, request)
+    if calls := open_calls(state, task.id):
+        return await advance_calls(session, task, work, calls)
+    if work.ending:
+        return await _conclude(session, task, work, work.ending)
+    if task.run:
+        return await _run(session, task, work, task.run)
+    if task.timeout and work.seconds >= task.timeout:
+        return _fail(session, task, f"The task timed out after {task.timeout:g} s.")
+    return await take_step(session, task)
+
+
+async def settle(session: Session, request: Request) -> None:
+    """A request about a task as a whole: yes goes on, and no skips the task."""
+    if request.approved is None:
+        return await wait_for_answer(session, request)
+    session.record(ev.AnswerUsed(number=request.number))
+    task = session.state.tasks.get(request.task_id or "")
+    if not request.approved and task and not task.done:
+        await _end_job(session, task)
+        result = f"Skipped by the person. {request.reason}".strip()
+        session.record(ev.TaskFinished(task_id=task.id, status="skipped", result=result))
+    return None
+
+
+async def _start(session: Session, task: Task) -> None:
+    await _end_job(session, task)  # one can be left if a hand edit reset the task
+    session.record(ev.TaskStarted(task_id=task.id))
+    if task.run and task.source == "model" and (ask := command_request(session.state, task.run)):
+        session.record(asking(session.state, kind="command", task_id=task.id, **ask))
+
+
+async def _end_job(session: Session, task: Task) -> None:
+    if task.work and task.work.job:
+        session.ledger.before_effect()
+        await JobFolder(session.home.folder, task.work.job).end()
+
+
+async def _run(session: Session, task: Task, work: Work, command: str) -> None:
+    if ran := await _command(session, task, work, command, once=task.once):
+        succeeded, output = ran
+        ending = Ending(status="completed" if succeeded else "failed", result=output)
+        session.record(ev.EndingProposed(task_id=task.id, ending=ending))
+
+
+async def _conclude(session: Session, task: Task, work: Work, ending: Ending) -> None:
+    if ending.status == "failed":
+        return _fail(session, task, ending.result)
+    checks = [check for check in _checks(session.state, task) if check not in work.checks_passed]
+    if not checks and not work.job:
+        return session.record(
+            ev.TaskFinished(task_id=task.id, status="completed", result=ending.result)
+        )
+    check = work.job.command if work.job else checks[0]
+    if not (ran := await _command(session, task, work, check, once=False)):
+        return None
+    passed, output = ran
+    session.record(ev.Checked(task_id=task.id, command=check, passed=passed, output=output))
+    if passed:
+        return None
+    verdict = f"The check `{check}` failed: {output}"
+    if task.run or work.checks_failed + 1 >= MOST_FAILED_CHECKS:
+        return _fail(session, task, verdict)
+    text = f"The task is not complete. {verdict}\nMend that, then call mark_task_complete again."
+    return session.record(ev.Prompted(task_id=task.id, text=text))
+
+
+def _checks(state: AgentState, task: Task) -> list[str]:
+    """The goal's check falls to the last task, whose model can still mend what it finds."""
+    checks = [task.check] if task.check else []
+    of_goal = state.options.check
+    if of_goal and of_goal != task.run and all(t.done or t is task for t in state.tasks.values()):
+        checks.append(of_goal)
+    return checks
+
+
+async def _command(
+    session: Session, task: Task, work: Work, command: str, *, once: bool
+) -> tuple[bool, str] | None:
+    """Whether the task's own command succeeded, and its output; None while it has not ended."""
+    if work.job is None:
+        start_job(session, task, command, task.timeout)
+        return None
+    exit, folder = await await_job(session, task, work.job)
+    if exit.cut_off:
+        _cut_off(session, task, work, work.job, exit, once=once)
+        return None
+    output = session.outputs.excerpt(folder.output, RESULT_BYTES, head_share=0).strip()
+    verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
+    return exit.succeeded, f"{verdict}\n{output}".strip()
+
+
+def _cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exit, *, once: bool) -> None:
+    crashed = exit.ended == "lost"
+    held = work.crashes + crashed >= MOST_CRASHES
+    what = f"`{one_line(job.command, 80)}`"
+    session.record(
+        ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=not (once or held))
+    )
+    if once or held:
+        times = f" {MOST_CRASHES} times, and is held" if held else ""
+        question = (
+            f"Task {task.id} was cut off{times}: outcome unknown. Its command "
+            f"{how_it_ended(exit, job)}. Run it again? Denying skips the task.\n{job.command}"
+        )
+        session.record(asking(session.state, kind="rerun", task_id=task.id, question=question))
+
+
+def _fail(session: Session, task: Task, result: str) -> None:
+    if task.retries_used < task.retries:
+        session.record(ev.TaskRetried(task_id=task.id, result=result))
+    else:
+        session.record(ev.TaskFinished(task_id=task.id, status="failed", result=result))

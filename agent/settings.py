@@ -1,0 +1,98 @@
+"""Settings from the environment, then `./.env`, then `.env` in the user's config folder."""
+
+import io
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import platformdirs
+from dotenv import dotenv_values
+from dotenv.parser import parse_stream
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+
+from agent.errors import UsageError, explain
+
+# Commands do not inherit these.
+PROVIDER_SECRETS = (
+    "OPENAI_API_KEY",
+    "OPENAI_ADMIN_KEY",
+    "OPENAI_WEBHOOK_SECRET",
+    "OPENAI_CUSTOM_HEADERS",
+    "FIRST_API_KEY",
+)
+_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$")
+
+
+def check_key(key: str) -> str:
+    if not re.fullmatch(r"[!-~]+", key):
+        raise ValueError("a key cannot hold spaces, line breaks or characters outside ASCII")
+    return key
+
+
+Key = Annotated[str, AfterValidator(check_key)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, alias_generator=str.upper)
+
+    openai_api_key: Key | None = Field(None, repr=False)
+    openai_base_url: str | None = None
+    openai_model: str | None = None
+    first_api_key: Key | None = Field(None, repr=False)
+    first_api_base: str | None = None
+    first_model: str | None = None
+    ollama_model: str | None = None
+    ollama_host: str | None = None
+    stayer_dir: str = "checkpoints"
+    stayer_lease_seconds: PositiveFloat = 30
+    stayer_request_seconds: PositiveFloat = 900
+    stayer_retry_seconds: float = Field(4500, ge=0)
+    secrets: frozenset[str] = Field(frozenset(), repr=False)
+
+    def folder(self, given: str | os.PathLike[str] | None, *, must_exist: bool = False) -> Path:
+        """Where agents are kept. Only a folder that was named can be unknown."""
+        folder = Path(self.stayer_dir if given is None else given).expanduser().resolve()
+        if given is not None and must_exist and not folder.is_dir():
+            raise UsageError(f"There is no folder {folder}.")
+        return folder
+
+
+def config_file() -> Path:
+    return platformdirs.user_config_path("stayer") / ".env"
+
+
+def load_settings() -> Settings:
+    layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
+    pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
+    given = {name: value for name, value in pairs if value}
+    secrets = {value for name, value in pairs if _is_secret(name, value)}
+    try:
+        return Settings.model_validate({**given, "SECRETS": secrets})
+    except ValidationError as error:
+        raise UsageError(f"Bad setting {explain(error)}") from None
+
+
+def _is_secret(name: str, value: str) -> bool:
+    # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
+    if name in PROVIDER_SECRETS:
+        return len(value) >= 8
+    return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and value[0] not in "/~"
+
+
+def _read(path: Path) -> dict[str, str]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (FileNotFoundError, IsADirectoryError):  # some people keep a virtualenv in `.env/`
+        return {}
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    for entry in parse_stream(io.StringIO(text)):
+        if entry.error:  # skipping it could lose a key, and the run would go to the wrong model
+            written = entry.original.string
+            line = entry.original.line + written[: -len(written.lstrip())].count("\n")
+            raise UsageError(f"{path}, line {line}: expected NAME=value.")
+    values = dotenv_values(stream=io.StringIO(text))
+    return {name.upper(): value for name, value in values.items() if value}

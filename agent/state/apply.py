@@ -1,0 +1,319 @@
+"""The one way in which state changes: a pure function of the state and an event."""
+
+import zlib
+from collections.abc import Iterable
+from functools import reduce, singledispatch
+from typing import Any
+
+from agent.state import events as ev
+from agent.state.model import AgentState, Finding, Message, Task, Work
+from agent.state.options import Quirks
+from agent.state.queries import is_finished, open_calls
+
+PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
+RECENT_CALLS = 6
+RECENT = 20  # repairs and mail ids
+
+
+def apply(state: AgentState, event: ev.Event) -> AgentState:
+    state = _change(event, state)
+    if isinstance(event, ev.Mail) and event.mail_id:
+        state = state.but(mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
+    return state.but(updated_at=event.at)
+
+
+def replay(state: AgentState, events: Iterable[ev.Event]) -> AgentState:
+    return reduce(apply, events, state)
+
+
+@singledispatch
+def _change(event: ev.Event, state: AgentState) -> AgentState:
+    return state  # such as CheckpointAsked, which is in the journal as history alone
+
+
+@_change.register
+def _(event: ev.Snapshot, state: AgentState) -> AgentState:
+    return event.state
+
+
+@_change.register
+def _(event: ev.RunStarted, state: AgentState) -> AgentState:
+    connection = event.connection or state.connection
+    return state.but(
+        stop=None,
+        options=event.options,
+        connection=connection,
+        quirks=state.quirks if connection == state.connection else Quirks(),
+        instructions=event.instructions,
+        tool_names=event.tool_names,
+    )
+
+
+@_change.register
+def _(event: ev.Stopped, state: AgentState) -> AgentState:
+    return state.but(stop=event.stop)
+
+
+@_change.register
+def _(event: ev.Repaired, state: AgentState) -> AgentState:
+    return state.but(repairs=(*state.repairs, event.note)[-RECENT:])
+
+
+@_change.register
+def _(event: ev.QuirksLearnt, state: AgentState) -> AgentState:
+    return state.but(quirks=event.quirks)
+
+
+@_change.register
+def _(event: ev.Planned, state: AgentState) -> AgentState:
+    return _with_tasks(state, *event.tasks).but(
+        goals_planned=state.goals_planned + 1,
+        goal_checked=None,
+        transcript=tuple(message for message in state.transcript if message.task_id is not None),
+    )
+
+
+@_change.register
+def _(event: ev.PlanRead, state: AgentState) -> AgentState:
+    tasks = {task.id: _revised(state.tasks.get(task.id), task) for task in event.tasks}
+    for task in state.tasks.values():
+        dropped = task.source == "plan" and task.status in ("pending", "failed")
+        if task.id not in tasks and not dropped:
+            tasks[task.id] = task
+    follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
+    return state.but(
+        goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
+        goals_planned=max(state.goals_planned, 1),
+        goal_checked=None,
+        plan_source=event.source,
+        tasks=tasks,
+        requests=tuple(r for r in state.requests if r.task_id is None or r.task_id in tasks),
+    )
+
+
+def _revised(old: Task | None, new: Task) -> Task:
+    if old is None:
+        return new
+    if old.status in ("pending", "failed"):
+        return new.but(status=old.status, result=old.result, attempts=old.attempts)
+    return old
+
+
+@_change.register
+def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
+    return _with_tasks(state, event.task).but(goal_checked=None)
+
+
+@_change.register
+def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
+    tasks = (state.tasks[name].but(status="pending", retries_used=0) for name in event.task_ids)
+    return _with_tasks(state, *tasks)
+
+
+@_change.register
+def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
+    task = state.tasks[event.task_id]
+    started = task.but(status="in_progress", attempts=task.attempts + 1, work=Work())
+    others = tuple(message for message in state.transcript if message.task_id != task.id)
+    return _with_tasks(state, started).but(transcript=others)
+
+
+@_change.register
+def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
+    task = state.tasks[event.task_id]
+    used = task.retries_used + 1
+    return _ended(state, task.but(status="pending", result=event.result, retries_used=used))
+
+
+@_change.register
+def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
+    task = state.tasks[event.task_id]
+    passed = (*task.work.checks_passed, task.run) if task.work else ()
+    if event.status == "completed" and state.options.check in passed:
+        state = state.but(goal_checked=state.options.check)
+    return _ended(state, task.but(status=event.status, result=event.result))
+
+
+def _ended(state: AgentState, task: Task) -> AgentState:
+    state = _with_tasks(state, task.but(work=None))
+    kept: list[Message] = []
+    count = size = 0
+    for message in reversed(state.transcript):
+        owner = state.tasks.get(message.task_id or "")
+        if message.task_id is not None and (owner is None or owner.status != "in_progress"):
+            count, size = count + 1, size + message.size
+            if count > PAST_MESSAGES or size > PAST_SIZE:
+                continue
+        kept.append(message)
+    requests = tuple(request for request in state.requests if request.task_id != task.id)
+    return state.but(transcript=tuple(reversed(kept)), requests=requests)
+
+
+@_change.register
+def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, ending=event.ending, job=None, crashes=0)
+
+
+@_change.register
+def _(event: ev.Checked, state: AgentState) -> AgentState:
+    work = _work(state, event.task_id)
+    if event.passed:
+        work = work.but(checks_passed=(*work.checks_passed, event.command))
+    else:
+        work = work.but(checks_passed=(), checks_failed=work.checks_failed + 1, ending=None)
+    return _with_tasks(state, state.tasks[event.task_id].but(work=work.but(job=None, crashes=0)))
+
+
+@_change.register
+def _(event: ev.Prompted, state: AgentState) -> AgentState:
+    return _with_message(state, Message(task_id=event.task_id, role="user", content=event.text))
+
+
+@_change.register
+def _(event: ev.Noted, state: AgentState) -> AgentState:
+    return state.but(notes=(*state.notes, event.text)[-RECENT:])
+
+
+@_change.register
+def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
+    message = Message(task_id=event.task_id, role="user", content="\n\n".join(state.notes))
+    return _with_message(state, message).but(notes=())
+
+
+@_change.register
+def _(event: ev.Replied, state: AgentState) -> AgentState:
+    message = event.message
+    if message.task_id is not None:
+        work = _work(state, message.task_id)
+        state = _with_work(
+            state,
+            message.task_id,
+            idle_replies=0 if message.calls else work.idle_replies + 1,
+            call_failed=False,
+            seconds=work.seconds + event.seconds,
+        )
+    return state.but(
+        transcript=(*state.transcript, message),
+        usage=state.usage + event.usage,
+        calls_made=state.calls_made + len(message.calls),
+    )
+
+
+@_change.register
+def _(event: ev.Compacted, state: AgentState) -> AgentState:
+    own = [message for message in state.transcript if message.task_id == event.task_id]
+    others = (message for message in state.transcript if message.task_id != event.task_id)
+    opening = Message(task_id=event.task_id, role="user", content=event.text)
+    transcript = (*others, opening, *own[event.dropped :])
+    state = _with_work(state, event.task_id, summary=event.summary)
+    return state.but(transcript=transcript, usage=state.usage + event.usage)
+
+
+@_change.register
+def _(event: ev.CallStarted, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, call="started")
+
+
+@_change.register
+def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, call="abandoned")
+
+
+@_change.register
+def _(event: ev.CutOff, state: AgentState) -> AgentState:
+    work = _work(state, event.task_id)
+    call = "new" if work.call == "new" else "again"
+    crashes = work.crashes + event.crashed
+    return _with_work(state, event.task_id, call=call, job=None, crashes=crashes)
+
+
+@_change.register
+def _(event: ev.CallFinished, state: AgentState) -> AgentState:
+    work = _work(state, event.task_id)
+    asked = [c.arguments for c in open_calls(state, event.task_id) if c.id == event.call_id]
+    fingerprint = zlib.crc32(f"{event.name}{asked}{event.content}".encode())
+    state = _with_work(
+        state,
+        event.task_id,
+        call="new",
+        job=None,
+        crashes=0,
+        call_failed=work.call_failed or event.outcome != "ok",
+        recent_calls=(*work.recent_calls, fingerprint)[-RECENT_CALLS:],
+        repeats=work.repeats + 1 if fingerprint in work.recent_calls else 0,
+        seconds=work.seconds + event.seconds,
+    )
+    result = Message(
+        task_id=event.task_id, role="tool", content=event.content, call_id=event.call_id
+    )
+    requests = tuple(request for request in state.requests if request.call_id != event.call_id)
+    return state.but(transcript=(*state.transcript, result), requests=requests)
+
+
+@_change.register
+def _(event: ev.JobStarted, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, job=event.job).but(jobs_made=state.jobs_made + 1)
+
+
+@_change.register
+def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
+    job = _work(state, event.task_id).job
+    return _with_work(state, event.task_id, job=job and job.but(claimed=True))
+
+
+@_change.register
+def _(event: ev.FindingStored, state: AgentState) -> AgentState:
+    findings = dict(state.findings)
+    findings.pop(event.key, None)  # the newest comes last
+    findings[event.key] = Finding(value=event.value, task_id=event.task_id, at=event.at)
+    return state.but(findings=findings)
+
+
+@_change.register
+def _(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
+    return state.but(requests=(*state.requests, event.request), requests_made=event.request.number)
+
+
+@_change.register
+def _(event: ev.Answered, state: AgentState) -> AgentState:
+    for place, request in enumerate(state.requests):
+        shown = (request.number, request.question) == (event.number, event.question)
+        if shown and request.approved is None:
+            requests = list(state.requests)
+            requests[place] = request.but(approved=event.approved, reason=event.reason)
+            scopes = [request.scope] if event.always and request.scope else []
+            allowed = (*state.always_allowed, *scopes)
+            return state.but(requests=tuple(requests), always_allowed=allowed)
+    return state
+
+
+@_change.register
+def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
+    for request in state.requests:
+        if request.number == event.number and request.kind == "rerun" and request.task_id:
+            state = _with_work(state, request.task_id, crashes=0)
+    return state.but(requests=tuple(r for r in state.requests if r.number != event.number))
+
+
+@_change.register
+def _(event: ev.Told, state: AgentState) -> AgentState:
+    if is_finished(state):
+        return state.but(goals=(*state.goals, event.text))
+    note = f"The person has just told you: {event.text}"
+    return state.but(directions=(*state.directions, event.text), notes=(*state.notes, note))
+
+
+def _work(state: AgentState, task_id: str) -> Work:
+    return state.tasks[task_id].work or Work()
+
+
+def _with_work(state: AgentState, task_id: str, **changes: Any) -> AgentState:
+    return _with_tasks(state, state.tasks[task_id].but(work=_work(state, task_id).but(**changes)))
+
+
+def _with_tasks(state: AgentState, *tasks: Task) -> AgentState:
+    return state.but(tasks=state.tasks | {task.id: task for task in tasks})
+
+
+def _with_message(state: AgentState, message: Message) -> AgentState:
+    return state.but(transcript=(*state.transcript, message))

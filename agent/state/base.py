@@ -1,0 +1,14 @@
+"""The footing of everything that is stored."""
+
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+
+FORMAT_VERSION = 1
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)

@@ -1,0 +1,68 @@
+"""Values are cleaned on entry, so that whatever is written can be read back and sent again."""
+
+import json
+import math
+import re
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+REDACTED = "[redacted]"
+MAX_DEPTH = 40
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Cleaner:
+    """Takes out lone surrogates, non-finite numbers, deep nesting and the secrets it knows."""
+
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        self.secrets: list[str] = []
+        for secret in secrets:
+            self.learn(secret)
+
+    def learn(self, secret: str) -> None:
+        spellings = {secret, json.dumps(secret)[1:-1]}
+        # Longest first: one secret may hold another.
+        self.secrets = sorted({*self.secrets, *spellings}, key=len, reverse=True)
+
+    def text(self, text: str) -> str:
+        for secret in self.secrets:
+            text = text.replace(secret, REDACTED)
+        return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+    def value(self, value: object, depth: int = MAX_DEPTH) -> Any:
+        match value:
+            case str():
+                return self.text(value)
+            case bytes() | bytearray():
+                return self.text(value.decode(errors="replace"))
+            case float() if not math.isfinite(value):
+                return str(value)
+            case int() if value.bit_length() > 1000:  # JSON readers refuse very long numbers
+                return hex(value)
+            case dict() | list() | tuple() if depth == 0:
+                return "[nested too deeply]"
+            case dict():
+                return {self.text(str(k)): self.value(v, depth - 1) for k, v in value.items()}
+            case list() | tuple():
+                return [self.value(item, depth - 1) for item in value]
+        return value
+
+    def model(self, model: M) -> M:
+        # Twice the depth, so that a clean value passes unchanged wherever a model holds it.
+        return type(model).model_validate(self.value(model.model_dump(), 2 * MAX_DEPTH))
+
+
+def as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def one_line(text: str, limit: int) -> str:
+    return shorten(" ".join(text.split()), limit)

@@ -1,0 +1,274 @@
+"""Everything that can happen to an agent. The journal is a list of these."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Literal
+
+from pydantic import AwareDatetime, Field, JsonValue
+
+from agent.state.base import Frozen
+from agent.state.model import (
+    AgentState,
+    Ending,
+    Job,
+    Message,
+    PlanSource,
+    Request,
+    Stop,
+    Task,
+    Usage,
+)
+from agent.state.options import Connection, Options, Quirks
+
+
+class Event(Frozen):
+    type: str
+    at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
+
+
+class TaskEvent(Event):
+    task_id: str
+
+
+class Mail(Event):
+    """An event that another process can send through the inbox."""
+
+    mail_id: str | None = None
+
+
+class Snapshot(Event):
+    """The whole state: a new agent, a hand edit, or a fresh footing after damage."""
+
+    type: Literal["snapshot"] = "snapshot"
+    state: AgentState
+
+
+class RunStarted(Event):
+    type: Literal["run_started"] = "run_started"
+    options: Options
+    connection: Connection | None
+    why: str  # this model, and no other
+    instructions: str
+    tool_names: tuple[str, ...]
+    changes: tuple[str, ...] = ()
+
+
+class Repaired(Event):
+    type: Literal["repaired"] = "repaired"
+    note: str
+
+
+class QuirksLearnt(Event):
+    type: Literal["quirks_learnt"] = "quirks_learnt"
+    quirks: Quirks
+    note: str = ""
+
+
+class Planned(Event):
+    """The model's tasks for the first goal that had none."""
+
+    type: Literal["planned"] = "planned"
+    tasks: tuple[Task, ...]
+
+
+class PlanRead(Event):
+    type: Literal["plan_read"] = "plan_read"
+    source: PlanSource
+    tasks: tuple[Task, ...]
+
+
+class TaskAdded(Event):
+    type: Literal["task_added"] = "task_added"
+    task: Task
+
+
+class TasksReopened(Event):
+    type: Literal["tasks_reopened"] = "tasks_reopened"
+    task_ids: tuple[str, ...]
+
+
+class TaskStarted(TaskEvent):
+    type: Literal["task_started"] = "task_started"
+
+
+class TaskRetried(TaskEvent):
+    type: Literal["task_retried"] = "task_retried"
+    result: str
+
+
+class TaskFinished(TaskEvent):
+    type: Literal["task_finished"] = "task_finished"
+    status: Literal["completed", "failed", "skipped"]
+    result: str
+
+
+class EndingProposed(TaskEvent):
+    type: Literal["ending_proposed"] = "ending_proposed"
+    ending: Ending
+
+
+class Checked(TaskEvent):
+    type: Literal["checked"] = "checked"
+    command: str
+    passed: bool
+    output: str
+
+
+class Prompted(Event):
+    type: Literal["prompted"] = "prompted"
+    task_id: str | None
+    text: str
+
+
+class Noted(Event):
+    type: Literal["noted"] = "noted"
+    text: str
+
+
+class NotesDelivered(TaskEvent):
+    type: Literal["notes_delivered"] = "notes_delivered"
+
+
+class Replied(Event):
+    type: Literal["replied"] = "replied"
+    message: Message
+    usage: Usage
+    seconds: float = 0
+
+
+class Compacted(TaskEvent):
+    """The task's first `dropped` messages give way to `text`."""
+
+    type: Literal["compacted"] = "compacted"
+    dropped: int
+    summary: str
+    text: str
+    usage: Usage
+
+
+class CallStarted(TaskEvent):
+    type: Literal["call_started"] = "call_started"
+    call_id: str
+    name: str
+
+
+class CallAbandoned(TaskEvent):
+    """The run was stopped while a tool was still at work."""
+
+    type: Literal["call_abandoned"] = "call_abandoned"
+    name: str
+
+
+class CallFinished(TaskEvent):
+    type: Literal["call_finished"] = "call_finished"
+    call_id: str
+    name: str
+    content: str
+    outcome: Literal["ok", "error", "unknown"] = "ok"
+    seconds: float = 0
+
+
+class CutOff(TaskEvent):
+    """A call or command that is safe to repeat, or that a person will rule on, never ended."""
+
+    type: Literal["cut_off"] = "cut_off"
+    what: str
+    crashed: bool
+    repeating: bool
+
+
+class JobStarted(TaskEvent):
+    type: Literal["job_started"] = "job_started"
+    job: Job
+
+
+class JobClaimed(TaskEvent):
+    type: Literal["job_claimed"] = "job_claimed"
+
+
+class FindingStored(TaskEvent):
+    type: Literal["finding_stored"] = "finding_stored"
+    key: str
+    value: JsonValue
+
+
+class CheckpointAsked(Event):
+    type: Literal["checkpoint_asked"] = "checkpoint_asked"
+    reason: str
+
+
+class ApprovalAsked(Event):
+    type: Literal["approval_asked"] = "approval_asked"
+    request: Request
+
+
+class Answered(Mail):
+    type: Literal["answered"] = "answered"
+    number: int
+    question: str  # an answer counts only for the question that was shown
+    approved: bool
+    reason: str = ""
+    always: bool = False
+
+
+class AnswerUsed(Event):
+    type: Literal["answer_used"] = "answer_used"
+    number: int
+
+
+class Told(Mail):
+    type: Literal["told"] = "told"
+    text: str
+
+
+class StopAsked(Mail):
+    type: Literal["stop_asked"] = "stop_asked"
+    holder: str  # the lease that it is meant for: it must not stop a later run
+
+
+class Stopped(Event):
+    type: Literal["stopped"] = "stopped"
+    stop: Stop
+
+
+class Notice(Event):
+    """Worth showing, and no change of state: it goes to observers and the log only."""
+
+    type: Literal["notice"] = "notice"
+    text: str
+
+
+Journaled = Annotated[
+    Snapshot
+    | RunStarted
+    | Repaired
+    | QuirksLearnt
+    | Planned
+    | PlanRead
+    | TaskAdded
+    | TasksReopened
+    | TaskStarted
+    | TaskRetried
+    | TaskFinished
+    | EndingProposed
+    | Checked
+    | Prompted
+    | Noted
+    | NotesDelivered
+    | Replied
+    | Compacted
+    | CallStarted
+    | CallAbandoned
+    | CallFinished
+    | CutOff
+    | JobStarted
+    | JobClaimed
+    | FindingStored
+    | CheckpointAsked
+    | ApprovalAsked
+    | Answered
+    | AnswerUsed
+    | Told
+    | StopAsked
+    | Stopped,
+    Field(discriminator="type"),
+]

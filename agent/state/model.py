@@ -1,0 +1,200 @@
+"""An agent's whole state. It grows with tasks and findings, and not with steps."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    WrapSerializer,
+)
+
+from agent.state.base import Frozen
+from agent.state.options import Connection, Options, Quirks
+
+TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
+
+
+class Identity(Frozen):
+    id: str
+    user: str
+    created_at: AwareDatetime
+    nonce: str  # keeps idempotency keys apart when two agents have one id
+
+
+class Call(Frozen):
+    id: str
+    name: str
+    arguments: dict[str, JsonValue]
+    fault: str | None = None  # why the arguments cannot be used
+    stored: str | None = None  # the file with the whole arguments, when these are an excerpt
+
+
+class Native(Frozen):
+    """Parts of a reply, such as reasoning, that only the model that made them gets back."""
+
+    origin: str
+    items: tuple[dict[str, JsonValue], ...]
+
+
+class Message(Frozen):
+    task_id: str | None  # None while planning
+    role: Literal["user", "assistant", "tool"]
+    content: str
+    calls: tuple[Call, ...] = ()
+    call_id: str | None = None
+    native: Native | None = None
+
+    @property
+    def size(self) -> int:
+        extras = sum(len(str(call.arguments)) + 80 for call in self.calls)
+        return len(self.content) + extras + (len(str(self.native.items)) if self.native else 0) + 40
+
+
+class Job(Frozen):
+    name: str = Field(pattern=r"^[\w-]+$")
+    command: str
+    timeout: PositiveFloat | None = None
+    claimed: bool = False  # a supervisor was seen to take it
+
+
+class Ending(Frozen):
+    status: Literal["completed", "failed"]
+    result: str
+
+
+class Work(Frozen):
+    """Where the current attempt at a task stands."""
+
+    call: Literal["new", "started", "abandoned", "again"] = "new"  # the first unanswered one
+    job: Job | None = None
+    crashes: NonNegativeInt = 0  # of the step at hand
+    ending: Ending | None = None  # proposed, and awaiting its checks
+    checks_passed: tuple[str, ...] = ()
+    checks_failed: NonNegativeInt = 0
+    call_failed: bool = False  # one of the latest reply's
+    idle_replies: NonNegativeInt = 0  # in a row, without a call
+    recent_calls: tuple[int, ...] = ()  # fingerprints of calls with their results
+    repeats: NonNegativeInt = 0  # calls in a row that were among those
+    seconds: NonNegativeFloat = 0  # in replies and tools, and not in stops or outages
+    summary: str = ""  # of the messages that were compacted away
+
+
+class Task(Frozen):
+    id: str
+    description: str
+    status: TaskStatus = "pending"
+    result: str | None = None
+    attempts: NonNegativeInt = 0
+    after: tuple[str, ...] = ()
+    run: str | None = None
+    check: str | None = None
+    timeout: PositiveFloat | None = None
+    retries: NonNegativeInt = 0
+    retries_used: NonNegativeInt = 0
+    once: bool = False
+    source: Literal["plan", "model", "person"] = "person"
+    work: Work | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.status in ("completed", "skipped")
+
+
+class Finding(Frozen):
+    value: JsonValue
+    task_id: str | None
+    at: AwareDatetime
+
+
+class Request(Frozen):
+    """Something that waits for a person's yes or no."""
+
+    number: int
+    kind: Literal["call", "command", "rerun", "unrecorded"]
+    task_id: str | None
+    question: str
+    call_id: str | None = None
+    scope: str | None = None  # what "always" would allow
+    approved: bool | None = None
+    reason: str = ""
+
+
+class Usage(Frozen):
+    steps: NonNegativeInt = 0
+    input_tokens: NonNegativeInt = 0
+    output_tokens: NonNegativeInt = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            steps=self.steps + other.steps,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+        )
+
+
+class Stop(Frozen):
+    status: Literal["completed", "failed", "paused", "interrupted", "crashed"]
+    reason: str
+    detail: str = ""
+    exit_code: int
+
+
+class PlanSource(Frozen):
+    digest: str
+    goal: str
+
+
+def _by_id(tasks: object) -> object:
+    if not isinstance(tasks, list):
+        raise ValueError("should be a list")
+    indexed: dict[str, object] = {}
+    for place, task in enumerate(tasks):
+        name = str(task.get("id", place) if isinstance(task, dict) else getattr(task, "id", place))
+        if name in indexed:
+            raise ValueError(f"two tasks have the id {name!r}")
+        indexed[name] = task
+    return indexed
+
+
+def _as_list(tasks: object, dump: Any) -> Any:
+    return list(dump(tasks).values())
+
+
+Tasks = Annotated[dict[str, Task], BeforeValidator(_by_id), WrapSerializer(_as_list)]
+
+
+class AgentState(Frozen):
+    identity: Identity
+    updated_at: AwareDatetime
+    stop: Stop | None = None  # None while running, and so after a crash
+    goals: tuple[str, ...] = Field(min_length=1)
+    goals_planned: NonNegativeInt = 0
+    goal_checked: str | None = None  # the --check command that has passed
+    instructions: str = ""
+    directions: tuple[str, ...] = ()  # from --tell
+    tasks: Tasks  # a list on disk
+    findings: dict[str, Finding]
+    requests: tuple[Request, ...] = ()
+    always_allowed: tuple[str, ...] = ()
+    usage: Usage = Field(default_factory=Usage)
+    options: Options
+    connection: Connection | None = None
+    quirks: Quirks = Field(default_factory=Quirks)
+    tool_names: tuple[str, ...] = ()
+    plan_source: PlanSource | None = None
+    repairs: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # for the model, before its next call
+    calls_made: NonNegativeInt = 0
+    jobs_made: NonNegativeInt = 0
+    requests_made: NonNegativeInt = 0
+    mail_read: tuple[str, ...] = ()
+    transcript: tuple[Message, ...]

@@ -1,0 +1,52 @@
+"""What an agent remembers of how it was asked to run. No secret is among it."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from agent.state.base import Frozen
+
+Provider = Literal["openai", "first", "ollama", "mock"]
+Api = Literal["responses", "chat"]
+
+
+class Options(Frozen):
+    """The flags. A file inside the workspace is named relative to it, so that both can move."""
+
+    workspace: str
+    plan: str | None = None
+    instructions: str | None = None
+    tools: tuple[str, ...] = ()
+    without: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    yes: bool = False
+    check: str | None = Field(None, min_length=1)
+    keep: PositiveInt = 5
+    model: str | None = Field(None, min_length=1)
+    api: Api | None = None
+    tool_calls: Literal["auto", "native", "schema"] = "auto"
+    context_tokens: int | None = Field(None, ge=1000)
+    mock_delay: NonNegativeFloat = 0.5
+    max_steps: PositiveInt | None = None
+    max_tokens: PositiveInt | None = None
+
+
+class Connection(Frozen):
+    """The model that the flags and settings came to."""
+
+    provider: Provider
+    model: str
+    base_url: str = ""
+    api: Api = "chat"
+    keyed: bool = False
+
+    @property
+    def origin(self) -> str:
+        return f"{self.model} at {self.base_url} ({self.api})"
+
+
+class Quirks(Frozen):
+    """What the run has learnt of that model. It is forgotten when the model changes."""
+
+    answered: bool = False
+    schema_calls: bool = False

@@ -1,0 +1,90 @@
+"""Questions that state alone answers."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from agent.state.model import AgentState, Call, Job, Message, Request, Task
+
+
+def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
+    return [message for message in state.transcript if message.task_id == task_id]
+
+
+def open_calls(state: AgentState, task_id: str) -> list[Call]:
+    """The calls of the task's latest reply that have no result yet."""
+    answered = set()
+    for message in reversed(state.transcript):
+        if message.task_id != task_id:
+            continue
+        if message.role != "tool":
+            return [call for call in message.calls if call.id not in answered]
+        answered.add(message.call_id)
+    return []
+
+
+def next_task(state: AgentState) -> Task | None:
+    """The task in progress, or else the first one that waits for no other."""
+    ready = None
+    for task in state.tasks.values():
+        if task.status == "in_progress":
+            return task
+        if ready is None and task.status == "pending" and _is_ready(state, task):
+            ready = task
+    return ready
+
+
+def _is_ready(state: AgentState, task: Task) -> bool:
+    return all(state.tasks[name].done for name in task.after if name in state.tasks)
+
+
+def count_done(state: AgentState) -> int:
+    return sum(task.done for task in state.tasks.values())
+
+
+def is_planning(state: AgentState) -> bool:
+    return state.goals_planned < len(state.goals)
+
+
+def is_finished(state: AgentState) -> bool:
+    return not is_planning(state) and all(task.done for task in state.tasks.values())
+
+
+def tasks_for_a_model(state: AgentState) -> list[Task]:
+    return [task for task in state.tasks.values() if task.run is None and not task.done]
+
+
+def unanswered(state: AgentState) -> list[Request]:
+    return [request for request in state.requests if request.approved is None]
+
+
+def live_jobs(state: AgentState) -> list[Job]:
+    return [task.work.job for task in state.tasks.values() if task.work and task.work.job]
+
+
+def unused_id(state: AgentState, offset: int = 0) -> str:
+    """An id for the task `offset` places after the next new one."""
+    name = f"task-{len(state.tasks) + 1 + offset}"
+    while name in state.tasks:
+        name += "b"
+    return name
+
+
+def unpaired(messages: Iterable[Message]) -> str | None:
+    """The id of a result without its call, or of a call that was left without a result."""
+    waiting: list[str | None] = []
+    for message in messages:
+        if message.role != "tool":
+            if waiting:
+                return waiting[0]
+            waiting = [call.id for call in message.calls]
+        elif message.call_id in waiting:
+            waiting.remove(message.call_id)
+        else:
+            return str(message.call_id)
+    return None
+
+
+def plan_window(state: AgentState, task_id: str, reach: int = 10) -> list[Task]:
+    """The tasks around one, which is all that a prompt shows of a long plan."""
+    place = list(state.tasks).index(task_id)
+    return list(islice(state.tasks.values(), max(place - reach, 0), place + reach + 1))

@@ -1,0 +1,1 @@
+"""An agent on disk: its journal, checkpoints, lease and inbox."""

@@ -1,0 +1,90 @@
+"""The agents in a folder. It only reads, so it works while they run."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from agent.errors import UsageError
+from agent.state.queries import count_done
+from agent.store.checkpoint import UnreadableError, read_document
+from agent.store.layout import GENERATED_ID, Home, survey
+from agent.store.lease import live_holder
+from agent.store.recovery import Loaded, load
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    goal: str
+    status: str
+    reason: str | None
+    detail: str
+    wake_at: datetime | None
+    tasks_done: int
+    tasks_total: int
+    updated_at: datetime
+
+
+def summaries(dir: Path) -> list[Summary]:
+    """Newest first."""
+    found = (summarise(Home(dir, name), backups) for name, backups in survey(dir).items())
+    return sorted(filter(None, found), key=lambda one: (one.updated_at, one.id), reverse=True)
+
+
+def summarise(home: Home, backups: list[int]) -> Summary | None:
+    if not is_agent(home, backups):
+        return None
+    holder = live_holder(home)  # first: a run that ends in between must not look crashed
+    try:
+        loaded = load(home, backups)
+    except UsageError as error:
+        newest = home.checkpoint if home.checkpoint.exists() else home.dir
+        at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
+        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
+    if loaded is None:
+        return None
+    state = loaded.state
+    running = state.stop is None and (holder or live_holder(home))
+    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded)
+    done, total = count_done(state), len(state.tasks)
+    goal = state.goals[-1]
+    return Summary(home.id, goal, status, reason, detail, None, done, total, state.updated_at)
+
+
+def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:
+    stop = loaded.state.stop
+    if loaded.trouble.unrecorded:
+        return "damaged", "journal", " ".join(loaded.trouble.faults)
+    if stop is None:
+        return "crashed", "killed", "The process ended without a word."
+    if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
+        return "paused", "edited", "A hand edit left tasks to do."
+    return stop.status, stop.reason, stop.detail
+
+
+def is_agent(home: Home, backups: list[int]) -> bool:
+    """Whether these files are ours, however damaged, and not a stranger's."""
+    if GENERATED_ID.fullmatch(home.id) or home.journal.is_dir():
+        return True
+    return any(map(_looks_ours, [home.checkpoint, *map(home.backup, backups[:1])]))
+
+
+def _looks_ours(path: Path) -> bool:
+    try:
+        return {"format_version", "identity", "goals"} <= read_document(path)[0].keys()
+    except UsageError:
+        return True
+    except (UnreadableError, OSError):
+        return False
+
+
+def find(dir: Path, part: str) -> Home:
+    """The agent with this id, or the only one whose id starts or ends so."""
+    names = survey(dir)
+    alike = [name for name in sorted(names) if name.startswith(part) or name.endswith(part)]
+    ours = [name for name in alike if is_agent(Home(dir, name), names[name])]
+    if part in ours or len(ours) == 1:
+        return Home(dir, part if part in ours else ours[0])
+    if ours:
+        raise UsageError(f"{part!r} fits several agents: {', '.join(ours[:10])}.")
+    raise UsageError(f"There is no agent {part!r} in {dir}. --list shows those there are.")

@@ -1,0 +1,47 @@
+"""How other processes reach the writer: a file each, journaled before it is deleted."""
+
+import os
+import time
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from agent.fs import Disk
+from agent.state.base import Frozen
+from agent.state.events import Answered, StopAsked, Told
+from agent.store.layout import Home
+
+Letter = Answered | Told | StopAsked
+
+
+class _Envelope(Frozen):
+    format_version: Literal[1] = 1
+    event: Annotated[Letter, Field(discriminator="type")]
+
+
+class Inbox:
+    def __init__(self, home: Home, disk: Disk) -> None:
+        self._folder, self._disk = home.folder / "inbox", disk
+
+    def send(self, letter: Letter) -> None:
+        name = f"{time.time_ns()}-{os.urandom(4).hex()}"
+        envelope = _Envelope(event=letter.but(mail_id=name))
+        self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
+
+    def waiting(self) -> list[tuple[Path, Letter | None]]:
+        """Oldest first, with None for a file that cannot be read."""
+        if not self._folder.is_dir():
+            return []
+        return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]
+
+    def remove(self, path: Path) -> None:
+        self._disk.remove(path)
+        self._disk.sync_folder(self._folder)
+
+
+def _read(path: Path) -> Letter | None:
+    try:
+        return _Envelope.model_validate_json(path.read_bytes()).event
+    except (ValueError, OSError):
+        return None

@@ -1,0 +1,109 @@
+"""Writing the journal. Creating the next segment is what fences off the writer of the last one."""
+
+import errno
+import gzip
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from agent.errors import Pause
+from agent.fs import Disk, naming
+from agent.state.events import CallStarted, Event, JobStarted
+from agent.store.records import Position, encode, sum_of
+from agent.store.segments import header, sealed_path, segment_numbers, segment_path
+from agent.store.witness import Mark, Witness
+
+SEGMENT_BYTES = 1_000_000
+WORTH_SEALING = 4096  # a smaller file takes one block of disk either way
+
+
+def taken_over() -> Pause:
+    return Pause("held", "Another process has taken this agent over, so this one stopped.")
+
+
+class Journal:
+    def __init__(
+        self, disk: Disk, folder: Path, end: Position, number: int, *, fresh_start: bool
+    ) -> None:
+        self.end = end
+        self._disk, self._folder, self._fresh_start = disk, folder, fresh_start
+        self._last_effect = 0
+        self._descriptor: int | None = None
+        disk.make_folder(folder)
+        self._witness = Witness(folder)
+        try:
+            self._claim(number)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def is_full(self) -> bool:
+        return self._size >= SEGMENT_BYTES
+
+    def append(self, events: Sequence[Event]) -> None:
+        assert self._descriptor is not None
+        self.check_ownership()
+        line = encode(events, self.end)
+        data = line if self._size else header(self.end, fresh_start=self._fresh_start) + line
+        with naming(self._path):
+            self._disk.write(self._descriptor, data)
+            self._disk.sync(self._descriptor)
+        self._size += len(data)
+        self._fresh_start = False
+        self.end = Position(self._number, self._size, self.end.seq + 1, sum_of(line))
+        if any(isinstance(event, CallStarted | JobStarted) for event in events):
+            self._last_effect = self.end.seq
+        self._witness.note(Mark(self._number, self.end.seq, self._last_effect))
+
+    def check_ownership(self) -> None:
+        """If this passes, whoever takes over later will see all that was appended before it."""
+        # In this order: sealing writes the second name before it removes the first.
+        if any(os.access(successor, os.F_OK) for successor in self._successors):
+            raise taken_over()
+        if not os.access(self._path, os.F_OK):
+            raise OSError(errno.ENOENT, "The journal was removed while in use", str(self._path))
+
+    def roll(self) -> None:
+        """Go on in a new segment, which leaves behind any bytes of a write that failed."""
+        self.check_ownership()
+        self._claim(self._number + 1)
+
+    def seal(self) -> None:
+        """Compress the segments that are no longer written to."""
+        for number in segment_numbers(self._folder):
+            path = segment_path(self._folder, number)
+            if number < self._number and path.exists() and path.stat().st_size > WORTH_SEALING:
+                packed = gzip.compress(path.read_bytes(), compresslevel=3, mtime=0)
+                self._disk.replace(sealed_path(self._folder, number), [packed])
+                self._disk.remove(path)
+
+    def close(self) -> None:
+        self._witness.close()
+        self._close_segment()
+
+    def _claim(self, number: int) -> None:
+        path = segment_path(self._folder, number)
+        try:
+            with naming(path):
+                descriptor = self._disk.create(path)
+        except FileExistsError:
+            raise taken_over() from None
+        self._close_segment()
+        self._descriptor, self._path, self._number, self._size = descriptor, path, number, 0
+        self._successors = (
+            str(segment_path(self._folder, number + 1)),
+            str(sealed_path(self._folder, number + 1)),
+        )
+        if sealed_path(self._folder, number).exists():  # others came and went while we slept
+            self._disk.remove(path)
+            raise taken_over()
+        with naming(path):
+            self._disk.sync_folder(self._folder)
+
+    def _close_segment(self) -> None:
+        if self._descriptor is not None:
+            descriptor, self._descriptor = self._descriptor, None
+            with suppress(OSError):  # all that counts has been synced
+                self._disk.close(descriptor)

@@ -1,0 +1,95 @@
+"""Where an agent's files are, and what an id may be."""
+
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from agent.errors import UsageError
+from agent.fs import Disk
+
+GENERATED_ID = re.compile(r"agent_\d{8}_\d{6}(-\d+)?")
+_CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+_BACKUP = re.compile(r"(.*)_(\d{4,})")
+
+
+@dataclass(frozen=True)
+class Home:
+    dir: Path
+    id: str
+
+    @property
+    def folder(self) -> Path:
+        return self.dir / self.id
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.dir / f"{self.id}.json"
+
+    @property
+    def journal(self) -> Path:
+        return self.dir / self.id / "journal"
+
+    def backup(self, number: int) -> Path:
+        return self.dir / f"{self.id}_{number:04d}.json"
+
+    def backups(self) -> list[int]:
+        return survey(self.dir).get(self.id, [])
+
+
+def is_id(name: str) -> bool:
+    if GENERATED_ID.fullmatch(name):
+        return True
+    return bool(_CHOSEN_ID.fullmatch(name)) and name != "users" and not _BACKUP.fullmatch(name)
+
+
+def check_id(name: str) -> None:
+    if not is_id(name):
+        raise UsageError(
+            f"{name!r} cannot be an id. Use up to 64 of a-z, 0-9, _ and -, starting with a letter "
+            "or digit. It cannot be 'users', or end in _ and four or more digits as a backup does."
+        )
+
+
+def owner_of(entry: str) -> str | None:
+    """The id that a file or folder of this name would belong to."""
+    name = entry.removesuffix(".json")
+    if is_id(name):
+        return name
+    backup = _BACKUP.fullmatch(name)
+    return backup[1] if name != entry and backup and is_id(backup[1]) else None
+
+
+def survey(dir: Path) -> dict[str, list[int]]:
+    """Every name in the folder that could be an agent's, with its backups, newest first."""
+    try:
+        entries = [path.name for path in dir.iterdir()]
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise UsageError(f"Cannot read the folder {dir}: {error.strerror}.") from None
+    found: dict[str, list[int]] = {}
+    for entry in entries:
+        if name := owner_of(entry):
+            numbers = found.setdefault(name, [])
+            if number := entry.removesuffix(".json")[len(name) + 1 :]:
+                numbers.append(int(number))
+    return {name: sorted(numbers, reverse=True) for name, numbers in found.items()}
+
+
+def claim_new_id(disk: Disk, dir: Path, now: datetime) -> Home:
+    taken = survey(dir)
+    stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
+    for number in count(1):
+        home = Home(dir, stem if number == 1 else f"{stem}-{number}")
+        if home.id in taken:
+            continue
+        try:
+            disk.make_folder(home.folder, exclusive=True)
+        except FileExistsError as error:
+            if error.filename != str(home.folder):
+                raise
+        else:
+            break
+    return home

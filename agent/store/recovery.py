@@ -1,0 +1,161 @@
+"""Loading is the newest good checkpoint, then the journal after it. It only reads.
+
+What it finds wrong comes back beside the state, for the next writer to mend and announce.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from agent.errors import UsageError, explain
+from agent.state.apply import apply
+from agent.state.events import Snapshot
+from agent.state.model import AgentState
+from agent.store.checkpoint import Checkpoint, UnreadableError, read_checkpoint, read_document
+from agent.store.layout import Home
+from agent.store.records import ORIGIN, Position, decode
+from agent.store.segments import Walk, history_gaps, segment_numbers
+from agent.store.witness import read_mark
+
+RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
+
+
+@dataclass
+class Trouble:
+    faults: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # no damage: an edit, or a crash's traces
+    bad_checkpoints: list[Path] = field(default_factory=list)
+    bad_segments: list[Path] = field(default_factory=list)
+    edited: bool = False
+    unrecorded: bool = False  # a tool or command may have run with no record left of it
+
+
+@dataclass
+class Loaded:
+    state: AgentState
+    end: Position = ORIGIN
+    checkpoint_number: int = 0
+    next_segment: int = 1
+    settled: bool = False  # the checkpoint file holds just this state
+    trouble: Trouble = field(default_factory=Trouble)
+
+
+def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
+    """None if no agent was ever recorded here."""
+    try:
+        return _load(home, home.backups() if backups is None else backups)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+    except ValidationError as error:
+        raise UsageError(
+            f"The journal in {home.journal} has a record that this Stayer does not know "
+            f"({explain(error)}). Upgrade Stayer. Nothing was changed."
+        ) from None
+
+
+def unborn(home: Home, state: AgentState) -> Loaded:
+    """A new agent. A start that died before its first record may have left empty segments."""
+    return Loaded(state, next_segment=max(segment_numbers(home.journal), default=0) + 1)
+
+
+def _load(home: Home, backups: list[int]) -> Loaded | None:
+    trouble = Trouble()
+    mark = read_mark(home.journal)  # first, so that a live writer cannot make it lead
+    segments = segment_numbers(home.journal)
+    base, is_latest = _newest_good(home, backups, trouble)
+    state = base.state if base else None
+    walk = Walk(home.journal, base.position if base else ORIGIN)
+    trouble.edited = bool(base and base.edited)
+    for line in walk:
+        events = decode(line)
+        if trouble.edited and not (isinstance(events[0], Snapshot) and events[0].state == state):
+            raise UsageError(
+                f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
+                "would undo recorded work. Copy the newest backup over it, resume, stop the run "
+                "with Ctrl+C, and edit it then. Nothing was changed."
+            )
+        trouble.edited = False  # the edit is in the journal already
+        for event in events:
+            if isinstance(event, Snapshot):
+                state = event.state
+            if state is not None:
+                state = apply(state, event)
+    if state is None:
+        if mark or walk.broken or backups or home.checkpoint.exists():
+            raise UsageError(
+                f"Agent {home.id} cannot be repaired: {home.checkpoint} is unreadable or missing, "
+                "and neither a backup nor the journal can stand in for it. Nothing was changed."
+            )
+        return None
+
+    if trouble.edited:
+        trouble.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
+    cut_short = mark is not None and (mark.segment, mark.seq) > (walk.end.segment, walk.end.seq)
+    if walk.broken or cut_short:
+        damaged = walk.broken or (walk.last.path if walk.last else home.journal)
+        trouble.bad_segments.append(damaged)
+        trouble.faults.append(
+            f"The journal is damaged or cut short at {damaged.name}: what it recorded after "
+            f"record {walk.end.seq} ({state.updated_at:%Y-%m-%d %H:%M:%S} UTC) is lost."
+        )
+        trouble.unrecorded = bool(walk.broken) or (mark is not None and mark.effect > walk.end.seq)
+    elif walk.torn:
+        trouble.remarks.append(f"Dropped the torn last record of {walk.torn.name}.")
+    if mark is None and state.stop is None and (walk.last is None or walk.last.after is None):
+        trouble.unrecorded = True
+    elif mark is None and walk.end.seq > 1 and segments:
+        trouble.remarks.append("journal/head.json was missing or damaged, and is written anew.")
+    return Loaded(
+        state,
+        walk.end,
+        checkpoint_number=max(base.number if base else 0, *backups, 0),
+        next_segment=max(*segments, walk.end.segment, mark.segment if mark else 0) + 1,
+        settled=is_latest and base is not None and walk.end == base.position,
+        trouble=trouble,
+    )
+
+
+def _newest_good(
+    home: Home, backups: list[int], trouble: Trouble
+) -> tuple[Checkpoint | None, bool]:
+    """The checkpoint to start from, and whether it is the latest one's own file."""
+    latest = None
+    try:
+        latest = read_checkpoint(home.checkpoint, home.id)
+    except UnreadableError as cause:
+        source = "a backup and the journal" if backups else "the journal"
+        trouble.faults.append(f"{home.checkpoint.name} {cause}; it is rebuilt from {source}.")
+        trouble.bad_checkpoints.append(home.checkpoint)
+    for number in backups:
+        if latest and (latest.edited or latest.number >= number):
+            break
+        if _is_sound(home.backup(number)):
+            if latest:
+                trouble.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
+            return read_checkpoint(home.backup(number), home.id), False
+    return latest, latest is not None
+
+
+def _is_sound(backup: Path) -> bool:
+    try:
+        return not read_document(backup)[1]
+    except UnreadableError:
+        return False
+
+
+def audit(home: Home, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
+    """Add the damage that loading had no need to meet: in backups, and in earlier records."""
+    trouble = loaded.trouble
+    for backup in map(home.backup, home.backups()):
+        if not _is_sound(backup) and backup.exists():  # a live writer may have rotated it out
+            trouble.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
+            trouble.bad_checkpoints.append(backup)
+    for segment, first, last in history_gaps(home.journal, loaded.end, most_segments):
+        trouble.bad_segments.append(segment.path)
+        trouble.faults.append(
+            f"The journal segment {segment.path.name} is "
+            f"{'damaged' if segment.path.exists() else 'missing'}: the history "
+            f"{f'from record {first} ' if first else ''}up to record {last} is lost. "
+            "The checkpoint holds the state, and the journal goes on from it."
+        )

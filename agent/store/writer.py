@@ -1,0 +1,119 @@
+"""The one writer of an agent's journal and checkpoints, for as long as it holds the lease."""
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from agent.fs import Disk
+from agent.state.events import Event
+from agent.state.model import AgentState
+from agent.store.checkpoint import Checkpoint
+from agent.store.journal import Journal, taken_over
+from agent.store.layout import Home
+from agent.store.lease import Lease
+from agent.store.recovery import Loaded, Trouble
+from agent.store.segments import Walk
+
+RECORDS_PER_CHECKPOINT = 400
+LARGE_STATE = 256_000
+RESERVE_BYTES = 128_000
+
+
+class Writer:
+    def __init__(self, home: Home, disk: Disk, lease: Lease, loaded: Loaded) -> None:
+        self.home, self.disk, self.lease = home, disk, lease
+        self._number = loaded.checkpoint_number
+        self._backups = home.backups()
+        self._covered = loaded.end.seq
+        self._large_due_at = 0.0
+        self._reserve = home.folder / "reserve"
+        trouble = loaded.trouble
+        self._journal = Journal(
+            disk,
+            home.journal,
+            loaded.end,
+            loaded.next_segment,
+            fresh_start=bool(trouble.bad_segments),
+        )
+        if any(Walk(home.journal, loaded.end)):  # the last holder woke between load and claim
+            self._journal.close()
+            raise taken_over()
+
+    def append(self, events: Sequence[Event]) -> None:
+        self._journal.append(events)
+
+    def append_after_failure(self, events: Sequence[Event]) -> None:
+        """Give up the reserve, so that even a full disk has room for the last result."""
+        self.disk.remove(self._reserve)
+        self._journal.roll()
+        self._journal.append(events)
+
+    def check_ownership(self) -> None:
+        if self.lease.is_lost:
+            raise taken_over()
+        self._journal.check_ownership()
+
+    @property
+    def checkpoint_is_due(self) -> bool:
+        behind = self._journal.end.seq - self._covered
+        return behind >= RECORDS_PER_CHECKPOINT and self.checkpoint_is_affordable
+
+    @property
+    def checkpoint_is_affordable(self) -> bool:
+        return time.monotonic() >= self._large_due_at
+
+    def checkpoint(self, state: AgentState) -> None:
+        """The state must be that of the journal's end."""
+        began = time.monotonic()
+        data = Checkpoint(state, self._number + 1, self._journal.end).encode()
+        self.check_ownership()
+        self.disk.replace(self.home.backup(self._number + 1), [data])
+        self._number, self._covered = self._number + 1, self._journal.end.seq
+        self._backups.insert(0, self._number)
+        self.check_ownership()
+        self.disk.replace(self.home.checkpoint, [data])
+        while len(self._backups) > state.options.keep:
+            self.disk.remove(self.home.backup(self._backups.pop()))
+        if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
+            self._large_due_at = began + 10 * (time.monotonic() - began)
+
+    def roll_if_full(self) -> None:
+        if self._journal.is_full:
+            self._journal.roll()
+            self._journal.seal()
+
+    def keep_evidence(self, trouble: Trouble) -> None:
+        for path in trouble.bad_checkpoints:
+            if path.exists():
+                self.set_aside(path)
+        self._backups = self.home.backups()
+        for path in dict.fromkeys(trouble.bad_segments):
+            if path.is_file():
+                self.disk.replace(self._evidence(path), [path.read_bytes()])
+
+    def set_aside(self, path: Path) -> None:
+        evidence = self._evidence(path)
+        self.disk.make_folder(evidence.parent)
+        self.disk.rename(path, evidence)
+        self.disk.sync_folder(evidence.parent)
+
+    def tidy(self) -> None:
+        """Clear what an earlier holder left half done, and put room by for a full disk."""
+        drafts = (f".{self.home.id}.json.*.tmp", f".{self.home.id}_[0-9][0-9][0-9][0-9].json.*.tmp")
+        for pattern in drafts:
+            for draft in self.home.dir.glob(pattern):
+                self.disk.remove(draft)
+        self._journal.seal()
+        with suppress(OSError):
+            # Random, so that a filesystem that compresses sets real room aside too.
+            self.disk.replace(self._reserve, [os.urandom(RESERVE_BYTES)])
+
+    def close(self) -> None:
+        self._journal.close()
+        with suppress(OSError):
+            self.disk.remove(self._reserve)
+
+    def _evidence(self, path: Path) -> Path:
+        return self.home.folder / "damaged" / f"{time.time_ns()}-{path.name}"

@@ -1,0 +1,129 @@
+"""A tool is declared once: its signature gives the schema, and its docstring the description."""
+
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints, overload
+
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+
+from agent.errors import UsageError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_FLAGS = "__stayer_tool__"
+_ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class Injected:
+    """A parameter of such a type is filled in by the runner, and the model never sees it."""
+
+
+@dataclass(frozen=True)
+class ToolContext(Injected):
+    """Give a tool a parameter of this type to learn where and for whom it runs."""
+
+    workspace: Path
+    user: str
+    idempotency_key: str  # the same when this call runs again after a crash
+
+
+class ToolError(Exception):
+    """A fault that the model can mend. It gets the message as the result."""
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(*, repeatable: bool = False, approval: bool = False) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None, /, *, repeatable: bool = False, approval: bool = False
+) -> F | Callable[[F], F]:
+    """Offer a function, sync or async, to the model. It stays an ordinary function.
+
+    `repeatable` says that it is safe to run again after a crash; `approval` asks a person first.
+    """
+
+    def mark(function: F) -> F:
+        setattr(function, _FLAGS, {"repeatable": repeatable, "approval": approval})
+        return function
+
+    return mark(function) if function else mark
+
+
+def is_declared(value: object) -> bool:
+    return callable(value) and isinstance(getattr(value, _FLAGS, None), dict)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    function: Callable[..., Any]
+    arguments: type[BaseModel]
+    injected: dict[str, type]
+    spec: dict[str, Any]
+    repeatable: bool = False
+    approval: bool = False
+    inline: bool = False  # it only returns what is to happen, so it cannot be cut off
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], *, inline: bool = False) -> "Tool":
+        name = getattr(function, "__name__", repr(function))
+        try:
+            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+                raise TypeError("a name is 1 to 64 ASCII letters, digits and underscores")
+            arguments, injected = _parameters(name, function)
+            parameters = _plain(arguments.model_json_schema())
+        except (PydanticUserError, NameError, TypeError) as error:
+            raise UsageError(f"Cannot use {name} as a tool: {str(error).splitlines()[0]}") from None
+        description = inspect.getdoc(function) or name.replace("_", " ")
+        spec = {"name": name, "description": description, "parameters": parameters}
+        flags = getattr(function, _FLAGS, {})
+        return cls(name, function, arguments, injected, spec, inline=inline, **flags)
+
+    def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        valid = self.arguments.model_validate(arguments)
+        return {name.removeprefix("arg_"): value for name, value in valid}
+
+
+def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, type]]:
+    hints = get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    injected = {}
+    for parameter in inspect.signature(function).parameters.values():
+        hint = hints.get(parameter.name, Any)
+        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
+            raise TypeError(f"the parameter {parameter} cannot be given by name")
+        if inspect.isclass(hint) and issubclass(hint, Injected):
+            injected[parameter.name] = hint
+        else:  # under an alias, since pydantic keeps names such as `schema` for itself
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[f"arg_{parameter.name}"] = (hint, Field(default, alias=parameter.name))
+    return create_model(name, __config__=_ARGUMENTS, **fields), injected
+
+
+def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+    """Without titles, which cost tokens, and without $ref, which Ollama drops."""
+    definitions = schema.pop("$defs", {})
+
+    def walk(node: Any, inside: tuple[str, ...], *, names: bool = False) -> Any:
+        if isinstance(node, list):
+            return [walk(item, inside) for item in node]
+        if not isinstance(node, dict):
+            return node
+        if names:
+            return {key: walk(value, inside) for key, value in node.items()}
+        if target := node.get("$ref", "").rpartition("/")[2]:
+            found = {"type": "object"} if target in inside else definitions[target]
+            rest = {key: value for key, value in node.items() if key != "$ref"}
+            return walk(found | rest, (*inside, target))
+        return {
+            key: value if key == "default" else walk(value, inside, names=key == "properties")
+            for key, value in node.items()
+            if key != "title"
+        }
+
+    plain: dict[str, Any] = walk(schema, ())
+    return plain

@@ -1,0 +1,148 @@
+"""The runner's side of a command: start its supervisor or find it again, and learn its end."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import psutil
+from pydantic import BaseModel
+
+from agent.fs import Disk
+from agent.settings import PROVIDER_SECRETS
+from agent.state.model import Job
+from agent.tools import supervisor
+
+SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Exit(BaseModel):
+    ended: Literal["exited", "timeout", "cancelled", "lost"]
+    code: int | None = None
+    seconds: float = 0
+
+    @property
+    def cut_off(self) -> bool:
+        return self.ended in ("cancelled", "lost")
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended == "exited" and self.code == 0
+
+
+class _Owner(BaseModel):
+    host: str
+    boot_id: str
+    pid: int
+
+
+class JobFolder:
+    def __init__(self, agent_folder: Path, job: Job) -> None:
+        self.job = job
+        self.output = f"jobs/{job.name}/output.txt"
+        self._path = agent_folder / "jobs" / job.name
+        self._child: subprocess.Popen[bytes] | None = None
+        self._beat = (0, time.monotonic())
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._path.exists()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._read("exit.json", Exit) is not None
+
+    async def launch(self, disk: Disk, workspace: Path, secrets: list[str]) -> None:
+        """Returns once a supervisor has the job."""
+        disk.make_folder(self._path.parent)
+        order = {**self.job.model_dump(), "workspace": str(workspace), "secrets": secrets}
+        while not self.is_claimed:
+            self._child = child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__, str(self._path)],
+                env={k: v for k, v in os.environ.items() if k not in PROVIDER_SECRETS},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            assert child.stdin is not None
+            with suppress(BrokenPipeError), child.stdin:
+                child.stdin.write(json.dumps(order).encode())
+            await _until(self._is_settled)
+            if (code := child.poll() or 0) > 0:  # below 0, a Ctrl+C caught it before it detached
+                raise OSError(code, os.strerror(code), str(self._path))
+
+    async def wait(self) -> Exit:
+        await _until(lambda: self.has_ended or not self._is_supervised())
+        if self._child:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(1)
+        if record := self._read("exit.json", Exit):
+            return record
+        self._kill_survivors()
+        return Exit(ended="lost")
+
+    async def end(self) -> None:
+        """End the command's whole process group. Its supervisor does that, on any host."""
+        if not self.is_claimed or self.has_ended:
+            return
+        (self._path / "cancel").touch(0o600)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.wait(), 5)
+
+    def end_and_wait(self) -> None:
+        with ThreadPoolExecutor(1) as pool:  # the caller's thread may have a loop running
+            pool.submit(asyncio.run, self.end()).result()
+
+    def _is_settled(self) -> bool:
+        return (
+            (self._path / "owner.json").exists()
+            or not self._child
+            or self._child.poll() is not None
+        )
+
+    def _is_supervised(self) -> bool:
+        if self._child and self._child.poll() is None:
+            return True
+        owner = self._read("owner.json", _Owner)
+        if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
+            try:  # a process that merely has the same pid has other arguments
+                return psutil.Process(owner.pid).cmdline()[-1].endswith(self.job.name)
+            except (psutil.Error, IndexError, ValueError):
+                return False
+        try:
+            beat = self._path.stat().st_mtime_ns
+        except FileNotFoundError:
+            return False
+        if beat != self._beat[0]:
+            self._beat = (beat, time.monotonic())
+        return time.monotonic() - self._beat[1] < SILENCE
+
+    def _kill_survivors(self) -> None:
+        """A command that outlived its supervisor must not run on beside a second copy."""
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get("STAYER_JOB") == self.job.name:
+                    process.kill()
+
+    def _read(self, name: str, kind: type[M]) -> M | None:
+        try:
+            return kind.model_validate_json((self._path / name).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    """Looks often at first, so that a short command is not kept waiting."""
+    began = time.monotonic()
+    while not condition():
+        await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.25))

@@ -1,0 +1,18 @@
+"""What the built-in tools see of the run."""
+
+from dataclasses import dataclass
+
+from agent.state.clean import Cleaner
+from agent.state.model import AgentState, Task
+from agent.tools.declare import Injected
+from agent.tools.outputs import Outputs
+from agent.tools.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Scene(Injected):
+    state: AgentState
+    task: Task
+    workspace: Workspace
+    outputs: Outputs
+    cleaner: Cleaner

@@ -1,0 +1,186 @@
+"""Runs one command, detached from the runner, and leaves a record of how it ended.
+
+A script on the standard library alone, so that it starts fast: `python supervisor.py JOB_FOLDER`,
+with the job as JSON on standard input, which keeps the secrets to redact off the disk.
+"""
+
+import errno
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
+TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
+
+
+def boot_id() -> str:
+    try:
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            return file.read().strip()
+    except OSError:
+        return ""
+
+
+def sync_folder(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def write_record(name: str, **fields: object) -> None:
+    with open(f"{name}.tmp", "w", opener=private) as file:
+        json.dump({"format_version": 1, **fields}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(f"{name}.tmp", name)
+    sync_folder(".")
+
+
+class Output:
+    """The start of the output goes to disk as it comes, and the end is held until the last."""
+
+    def __init__(self, secrets: list[str]) -> None:
+        self.secrets = [secret.encode() for secret in secrets]
+        self.descriptor = private("output.txt", os.O_WRONLY | os.O_CREAT)
+        self.room = HEAD_BYTES
+        self.held, self.tail, self.left_out = b"", bytearray(), 0
+
+    def add(self, data: bytes) -> None:
+        data = self.held + data
+        for secret in self.secrets:
+            data = data.replace(secret, b"[redacted]")
+        cut = len(data) - max((_begun(secret, data) for secret in self.secrets), default=0)
+        data, self.held = data[:cut], data[cut:]
+        if self.room:
+            try:
+                written = os.write(self.descriptor, data[: self.room])
+            except OSError:  # a full disk must not stop the command
+                written = 0
+            self.room = self.room - written if written == len(data) else 0
+            data = data[written:]
+        self.tail += data
+        excess = max(len(self.tail) - TAIL_BYTES, 0)
+        del self.tail[:excess]
+        self.left_out += excess
+
+    def finish(self) -> None:
+        gap = b"\n[%d bytes were not kept]\n" % self.left_out if self.left_out else b""
+        self.tail, self.held, self.left_out = bytearray(gap + self.tail + self.held), b"", 0
+        while self.tail:
+            del self.tail[: os.write(self.descriptor, self.tail)]
+        os.fsync(self.descriptor)
+
+
+def _begun(secret: bytes, data: bytes) -> int:
+    """How much of the secret the data ends in: the rest may be in the next read."""
+    start = data.find(secret[:1], max(len(data) - len(secret) + 1, 0))
+    while start >= 0 and not secret.startswith(data[start:]):
+        start = data.find(secret[:1], start + 1)
+    return len(data) - start if start >= 0 else 0
+
+
+def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | None) -> str:
+    assert process.stdout is not None
+    pipe, is_open = process.stdout.fileno(), True
+    signals: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, _: signals.append(number))
+
+    def pump(seconds: float) -> bool:
+        nonlocal is_open
+        if not (is_open and select.select([pipe], [], [], seconds)[0]):
+            return False
+        data = os.read(pipe, 1 << 16)
+        output.add(data)
+        is_open = bool(data)
+        return is_open
+
+    began = beat = time.monotonic()
+    ended = "exited"
+    while ended == "exited" and process.poll() is None:
+        if signals or os.path.exists("cancel"):
+            ended = "cancelled"
+        elif timeout and time.monotonic() - began >= timeout:
+            ended = "timeout"
+        elif not pump(TICK) and not is_open:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(TICK)
+        if time.monotonic() - beat >= HEARTBEAT:
+            beat = time.monotonic()
+            with suppress(OSError):
+                os.utime(".")
+    if ended != "exited":
+        # The leader has not been waited for, so its id cannot have passed to another group.
+        for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
+            with suppress(OSError):
+                os.killpg(process.pid, number)
+            time.sleep(grace)
+        process.wait()
+    for _ in range(32):  # bounded: something left in the background may write on
+        if not pump(0):
+            break
+    return "cancelled" if signals and process.returncode else ended
+
+
+def main(folder: str) -> int:
+    job = json.load(sys.stdin)
+    try:
+        os.mkdir(folder, 0o700)  # the claim: starting a supervisor twice is harmless
+    except FileExistsError:
+        return 0
+    except OSError as error:
+        return error.errno or 1
+    try:
+        os.chdir(folder)
+        sync_folder("..")
+        owner = {"host": os.uname().nodename, "boot_id": boot_id(), "pid": os.getpid()}
+        write_record("owner.json", **owner, started=time.time())
+        output = Output(job["secrets"])
+    except OSError as error:  # nothing ran, so the claim is given back
+        for name in os.listdir(folder):
+            os.unlink(os.path.join(folder, name))
+        os.rmdir(folder)
+        return error.errno or 1
+    began = time.monotonic()
+    try:
+        process = subprocess.Popen(
+            job["command"],
+            shell=True,
+            cwd=job["workspace"],
+            env={**os.environ, "STAYER_JOB": os.path.basename(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+    except (OSError, ValueError) as error:
+        output.add(f"The command could not be started: {error}".encode(errors="replace"))
+        ended, code = "exited", 127
+    else:
+        ended, code = watch(process, output, job["timeout"]), process.returncode
+    seconds = time.monotonic() - began
+    while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
+        try:
+            output.finish()
+            write_record("exit.json", ended=ended, code=code, seconds=seconds)
+            break
+        except OSError as error:
+            if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
+                output.tail.clear()
+            time.sleep(1)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))

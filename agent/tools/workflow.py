@@ -1,0 +1,118 @@
+"""The tools that steer the run. They change nothing themselves: they return what is to happen."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher
+from typing import Annotated
+
+from pydantic import Field, JsonValue, PositiveFloat, WithJsonSchema
+
+from agent.state import events as ev
+from agent.state.clean import as_text, one_line
+from agent.state.model import Ending, Task
+from agent.state.queries import count_done, plan_window, unused_id
+from agent.tools.declare import ToolError, tool
+from agent.tools.outputs import EXCERPT
+from agent.tools.scene import Scene
+
+ESSENTIAL = ("mark_task_complete", "mark_task_failed")
+
+Key = Annotated[str, Field(min_length=1, max_length=300)]
+Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
+CommandLine = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=20_000)]
+# Any JSON is taken. The schema says string, since some servers need a type.
+Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
+
+
+@dataclass(frozen=True)
+class Change:
+    text: str
+    events: Sequence[ev.Event]
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    timeout: float | None
+
+
+@tool(approval=True)
+def run_command(command: CommandLine, timeout: PositiveFloat | None = None) -> Command:
+    """Run a shell command in the workspace, for any length of time or `timeout` seconds."""
+    return Command(command, timeout)
+
+
+def save_checkpoint(reason: str) -> Change:
+    """Write a checkpoint now. Every step is saved in any case."""
+    return Change("Checkpoint saved.", [ev.CheckpointAsked(reason=one_line(reason, 300))])
+
+
+def remember_finding(scene: Scene, key: Key, value: Value) -> Change:
+    """Store a fact for later tasks and the final report."""
+    if len(text := as_text(value)) > EXCERPT:
+        value = scene.outputs.clip(text)
+    return Change(f"Stored {key}.", [ev.FindingStored(task_id=scene.task.id, key=key, value=value)])
+
+
+def recall_finding(scene: Scene, key: Key) -> str:
+    """Look up a stored finding."""
+    findings = scene.state.findings
+    if key in findings:
+        return as_text(findings[key].value)
+    if not findings:
+        return "No findings are stored yet."
+    nearest = sorted(findings, key=lambda name: -SequenceMatcher(None, key, name).ratio())[:5]
+    lines = (f"- {name}: {one_line(as_text(findings[name].value), 400)}" for name in nearest)
+    return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
+
+
+def get_progress(scene: Scene) -> str:
+    """See the tasks, with their status and results."""
+    state = scene.state
+    lines = [
+        f"{count_done(state)} of {len(state.tasks)} tasks done; {len(state.findings)} findings."
+    ]
+    for task in plan_window(state, scene.task.id):
+        result = f" -> {one_line(task.result, 200)}" if task.result else ""
+        lines.append(f"- [{task.status}] {task.id}: {one_line(task.description, 160)}{result}")
+    return "\n".join(lines)
+
+
+def add_task(scene: Scene, description: Description, run: CommandLine | None = None) -> Change:
+    """Add a task to the end of the plan. With `run`, the task is that shell command."""
+    if run and "run_command" not in scene.state.tool_names:
+        raise ToolError("this agent may not run commands.")
+    name, after = unused_id(scene.state), (scene.task.id,)
+    # `once`: nobody has declared the model's command safe to repeat.
+    task = Task(
+        id=name, description=description, run=run, once=bool(run), after=after, source="model"
+    )
+    return Change(f"Added {name}.", [ev.TaskAdded(task=task)])
+
+
+def mark_task_complete(scene: Scene, result: Value) -> Change:
+    """End the current task, once it is done, and give its result."""
+    if scene.task.work and scene.task.work.call_failed:
+        raise ToolError("an earlier call in this reply failed. Look at its result first.")
+    return _ending(scene, Ending(status="completed", result=scene.outputs.clip(as_text(result))))
+
+
+def mark_task_failed(scene: Scene, reason: str) -> Change:
+    """Give up the current task, if it cannot be done."""
+    return _ending(scene, Ending(status="failed", result=scene.outputs.clip(reason)))
+
+
+def _ending(scene: Scene, ending: Ending) -> Change:
+    return Change("Noted.", [ev.EndingProposed(task_id=scene.task.id, ending=ending)])
+
+
+TOOLS: tuple[Callable[..., object], ...] = (
+    run_command,
+    remember_finding,
+    recall_finding,
+    get_progress,
+    add_task,
+    save_checkpoint,
+    mark_task_complete,
+    mark_task_failed,
+)
