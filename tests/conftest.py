@@ -1,0 +1,74 @@
+import asyncio
+import os
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from lab import Lab
+from scripted import Server
+
+from agent import Agent
+from agent.clock import Clock
+from agent.run.world import World
+
+SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_")
+
+
+@pytest.fixture(autouse=True)
+def lab(tmp_path, monkeypatch):
+    """No test sees the developer's own settings, so none can reach a real provider."""
+    for name in list(os.environ):
+        if name.startswith(SETTINGS) or name.lower().endswith("_proxy") or "COLOR" in name:
+            monkeypatch.delenv(name)
+    root, home = tmp_path / "work", tmp_path / "home"
+    root.mkdir()
+    home.mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(home / ".config"))
+    monkeypatch.chdir(root)
+    lab = Lab(root, home)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def servers():
+    made = []
+    yield lambda: made.append(Server()) or made[-1]
+    for server in made:
+        server.close()
+    assert [server.refusals for server in made] == [[]] * len(made)
+
+
+@pytest.fixture
+def server(lab, servers, monkeypatch):
+    server = servers()
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    monkeypatch.setenv("OPENAI_MODEL", "scripted")
+    return server
+
+
+@pytest.fixture(params=["chat", "responses"])
+def api(request):
+    return request.param
+
+
+class VirtualClock(Clock):
+    def __init__(self):
+        self.time = datetime(2027, 1, 4, 12, tzinfo=UTC)
+        self.slept = []
+
+    def now(self):
+        return self.time
+
+    async def sleep(self, seconds):
+        self.slept.append(seconds)
+        self.time += timedelta(seconds=seconds)
+        await asyncio.sleep(0)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """For runs through the library: time passes only by being waited for."""
+    clock = VirtualClock()
+    monkeypatch.setattr(Agent, "_world", World(clock=clock))
+    return clock
