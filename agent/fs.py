@@ -32,12 +32,12 @@ class Disk:
     def remove(self, path: Path) -> None:
         path.unlink(missing_ok=True)
 
+    def sync_file(self, path: Path) -> None:
+        """Of another process, which may have died between its write and its sync."""
+        _sync_path(path)
+
     def sync_folder(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        _sync_path(folder)
 
     def make_folder(self, folder: Path, *, exclusive: bool = False) -> None:
         if not exclusive and folder.is_dir():
@@ -65,6 +65,14 @@ class Disk:
             with suppress(OSError):
                 self.remove(draft)
             raise
+
+
+def _sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager

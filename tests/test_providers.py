@@ -183,8 +183,9 @@ def test_a_model_without_native_calls_gets_a_schema(lab, server, first):
     assert "anyOf" in last.body["response_format"]["json_schema"]["schema"]["properties"]["call"]
 
 
-def test_a_server_without_schemas_is_asked_in_words(lab, server):
-    server.will(error(400, "response_format is not supported"), Say('{"tasks": ["T"]}'), done())
+@pytest.mark.parametrize("refusal", [(400, "response_format is not supported"), (500, "invalid JSON schema in format")])
+def test_a_server_without_schemas_is_asked_in_words(lab, server, refusal):
+    server.will(error(*refusal), Say('{"tasks": ["T"]}'), done())
     assert lab.run("G").status == "completed"
     assert "response_format" not in server.requests[1].body
 

@@ -23,6 +23,7 @@ _NO_TOOLS = re.compile(
     r"|(unsupported|unknown|unrecognized)[\w ]*\W+tools\b",
     re.IGNORECASE,
 )
+_NO_SCHEMA = re.compile("response_format|json.schema", re.IGNORECASE)
 # ALCF's Sophia passes on vLLM's refusals inside a 500.
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
 
@@ -52,12 +53,12 @@ def interpret(status: int, text: str, retry_after: float, body: Mapping[str, obj
         return Pause("model", f"The request was refused ({said}). Try --api responses.")
     if "tools" in body and _NO_TOOLS.search(text):
         return ToolsRejectedError()
+    if body.keys() & {"response_format", "text"} and status != 200 and _NO_SCHEMA.search(text):
+        return SchemaRejectedError()  # Ollama says it with a 500
     if status in (200, 408, 409, 425, 429) or status >= 500:
         return TransientError(said, retry_after)
     if status == 404:
         return Pause("model", f"The model or URL was not found ({said}). Check --model.")
-    if body.keys() & {"response_format", "text"} and re.search("response_format|json.schema", text):
-        return SchemaRejectedError()
     return Pause("model", f"The request was refused ({said}).")
 
 

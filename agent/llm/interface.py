@@ -17,6 +17,7 @@ class Ask:
     tools: Sequence[Json] = ()  # each with name, description and parameters
     schema: Json | None = None  # of the reply
     schema_calls: bool = False  # call tools through a schema and not natively
+    choices: Sequence[Json] = ()  # for that schema: the tools as they may be called at this step
     max_output: int | None = None
     goal: str = ""  # these two are in `system` as well; the mock reads no prose
     task: str = ""

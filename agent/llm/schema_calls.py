@@ -6,12 +6,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
-from agent.state.clean import as_text
+from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
 _FENCE = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?\s*", re.DOTALL)
 _INSTRUCTION = (
     'Reply with one tool call as JSON and nothing else: {"call": {"name": ..., "arguments": {...}}}'
+)
+_NEXT = (
+    "Your task: {}\n"
+    "If that is done now, call mark_task_complete with the answer. If not, take the next step."
 )
 
 
@@ -19,12 +23,12 @@ def rewrite(ask: Ask) -> Ask:
     listing = "\n".join(map(_signature, ask.tools))
     options = [
         _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
-        for tool in ask.tools
+        for tool in ask.choices or ask.tools
     ]
     return replace(
         ask,
         system=f"{ask.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
-        messages=list(_as_prose(ask.messages)),
+        messages=list(_as_prose(ask.messages, ask.task)),
         tools=(),
         schema=_object(call={"anyOf": options}),
     )
@@ -74,14 +78,14 @@ def _object(**properties: Json) -> Json:
     }
 
 
-def _as_prose(messages: Sequence[Message]) -> Iterator[Message]:
+def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
     calls = {call.id: call for message in messages for call in message.calls}
     for message in messages:
         if message.call_id in calls:
             call = calls[message.call_id]
             asked = as_text({"call": {"name": call.name, "arguments": call.arguments}})
             yield Message(task_id=message.task_id, role="assistant", content=asked)
-            result = f"Result of {call.name}:\n{message.content}"
+            result = f"Result of {call.name}:\n{message.content}\n\n{_NEXT.format(shorten(task, 300))}"
             yield Message(task_id=message.task_id, role="user", content=result)
         elif not message.calls:
             yield message.but(native=None)

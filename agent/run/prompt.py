@@ -1,10 +1,11 @@
 """The prompt is a view of state. Within a task it stays the same bytes, so prompt caches hit."""
 
 from collections.abc import Iterable
-from datetime import datetime
+from datetime import datetime, timedelta
 from itertools import islice
 
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.durations import say_duration
 from agent.state.model import AgentState, Task
 from agent.state.queries import plan_window
 from agent.tools.workspace import Workspace
@@ -58,6 +59,13 @@ def briefing(
         and f"An earlier attempt at this task ended so: {shorten(task.result, room // 8)}",
         summary and f"What you have done on this task so far:\n{summary}",
         f"Your task: {task.description}",
+    )
+
+
+def gap_note(away: timedelta, now: datetime) -> str:
+    return (
+        f"It is now {now.astimezone():%Y-%m-%d %H:%M %Z}. Your last step was "
+        f"{say_duration(away.total_seconds())} ago, so what you saw before may be out of date."
     )
 
 

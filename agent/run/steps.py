@@ -1,10 +1,13 @@
 """Ask the model for a task's next step."""
 
+from datetime import timedelta
+
 from agent.errors import Pause
 from agent.llm.interface import Ask, ContextOverflowError, Reply, ToolsRejectedError
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.run import prompt
+from agent.run.choices import choices
 from agent.run.compaction import compact, too_large
 from agent.run.consult import connect, consult, replied
 from agent.run.context import FULL, size_of
@@ -16,6 +19,7 @@ from agent.state.queries import messages_of
 WARN_AT_REPEATS, MOST_REPEATS = 2, 8
 MOST_IDLE_REPLIES = 5
 MOST_OVERFLOWS = 4
+NOTABLE_GAP = timedelta(hours=1)
 
 REMINDER = (
     "That reply called no tool, so nothing happened. Call a tool. If the task is done, "
@@ -63,25 +67,29 @@ async def take_step(session: Session, task: Task) -> None:
 
 
 def _bring_up_to_date(session: Session, task: Task) -> None:
-    state = session.state
+    state, now = session.state, session.world.clock.now()
     if not (messages := messages_of(state, task.id)):
-        now, room = session.world.clock.now(), session.context.room
-        text = prompt.briefing(state, task, session.workspace, now, room)
+        text = prompt.briefing(state, task, session.workspace, now, session.context.room)
         session.record(ev.Prompted(task_id=task.id, text=text))
     elif messages[-1].role == "tool" and _work(state, task).repeats >= WARN_AT_REPEATS:
         session.record(ev.Prompted(task_id=task.id, text=REPEATING))
-    if state.notes:
+    if (away := now - (state.briefed_at or now)) >= NOTABLE_GAP:
+        session.record(ev.Noted(text=prompt.gap_note(away, now)))
+    if session.state.notes:
         session.record(ev.NotesDelivered(task_id=task.id))
 
 
 def _ask(session: Session, task: Task) -> Ask:
-    state = session.state
+    state, tools = session.state, list(session.tools.values())
+    messages, by_schema = messages_of(state, task.id), _calls_by_schema(state)
+    repeating = _work(state, task).repeats > 0
     return Ask(
         "step",
         prompt.system(state, task),
-        messages_of(state, task.id),
-        tools=[tool.spec for tool in session.tools.values()],
-        schema_calls=_calls_by_schema(state),
+        messages,
+        tools=[tool.spec for tool in tools],
+        schema_calls=by_schema,
+        choices=choices(tools, messages, repeating=repeating) if by_schema else (),
         goal=state.goals[-1],
         task=task.description,
     )

@@ -177,7 +177,7 @@ def _(event: ev.Noted, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
     message = Message(task_id=event.task_id, role="user", content="\n\n".join(state.notes))
-    return _with_message(state, message).but(notes=())
+    return _with_message(state, message).but(notes=(), briefed_at=event.at)
 
 
 @_change.register
@@ -195,6 +195,7 @@ def _(event: ev.Replied, state: AgentState) -> AgentState:
     return state.but(
         transcript=(*state.transcript, message),
         usage=state.usage + event.usage,
+        briefed_at=event.at,
         calls_made=state.calls_made + len(message.calls),
     )
 

@@ -193,6 +193,7 @@ class AgentState(Frozen):
     plan_source: PlanSource | None = None
     repairs: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # for the model, before its next call
+    briefed_at: AwareDatetime | None = None  # when the model last replied, or was told the time
     calls_made: NonNegativeInt = 0
     jobs_made: NonNegativeInt = 0
     requests_made: NonNegativeInt = 0

@@ -33,6 +33,9 @@ class Journal:
         disk.make_folder(folder)
         self._witness = Witness(folder)
         try:
+            if (inherited := segment_path(folder, end.segment)).exists():
+                with naming(inherited):
+                    disk.sync_file(inherited)
             self._claim(number)
         except BaseException:
             self.close()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from functools import cache
 
 from agent.errors import UsageError
 from agent.tools import files, workflow
@@ -14,12 +15,8 @@ def toolbox(
     own: Sequence[Tool], without: Sequence[str], named_now: Iterable[str]
 ) -> dict[str, Tool]:
     """A remembered name in `without` may be of a tool that has gone; one `named_now` may not."""
-    built_in = [
-        *map(Tool.of, files.TOOLS),
-        *(Tool.of(function, inline=True) for function in workflow.TOOLS),
-    ]
     tools: dict[str, Tool] = {}
-    for tool in (*own, *built_in):
+    for tool in (*own, *_built_in()):
         if tool.name in tools:
             raise UsageError(f"Two tools are named {tool.name}. Rename one.")
         tools[tool.name] = tool
@@ -33,3 +30,9 @@ def toolbox(
     if len(tools) > MOST_TOOLS:
         raise UsageError(f"There are {len(tools)} tools, and the limit is {MOST_TOOLS}.")
     return tools
+
+
+@cache
+def _built_in() -> tuple[Tool, ...]:
+    steering = (Tool.of(function, inline=True) for function in workflow.TOOLS)
+    return (*map(Tool.of, files.TOOLS), *steering)

@@ -1,0 +1,106 @@
+"""A disk that fails on its nth operation, and knows which of its bytes a power cut would spare."""
+
+import errno
+import os
+from dataclasses import dataclass
+
+from agent.fs import Disk
+
+KILL, TORN, POWER_CUT, FULL, FULL_ONCE = "kill", "torn", "power cut", "full", "full once"
+
+
+class Died(BaseException):
+    """The process is gone: nothing that it tries from here on reaches the disk."""
+
+
+@dataclass
+class File:
+    written: bytes = b""
+    synced: bytes = b""
+
+
+class FaultyDisk(Disk):
+    def __init__(self, *faults):
+        """Each fault is (how, n), with n counted from the fault before it."""
+        self.faults, self.operations = list(faults), []
+        self.failing, self.struck = None, 0
+        self._count = 0
+        self._open = {}  # by descriptor
+        self._names, self._durable_names = {}, {}  # by path
+
+    def restart(self):
+        """A new process, on a machine that has power and room again."""
+        if self.failing == POWER_CUT:
+            for path in self._names:
+                path.unlink(missing_ok=True)
+            self._names = dict(self._durable_names)
+            for path, file in self._names.items():
+                file.written = file.synced
+                path.write_bytes(file.synced)
+        for descriptor in self._open:
+            os.close(descriptor)
+        self._open, self.failing = {}, None
+
+    def create(self, path, mode=0o600):
+        self._before("create")
+        descriptor = super().create(path, mode)
+        self._open[descriptor] = self._names[path] = File()
+        return descriptor
+
+    def write(self, descriptor, data):
+        was_failing = self.failing
+        try:
+            self._before("write")
+        except (Died, OSError):
+            if not was_failing and self.failing != KILL:
+                self._write(descriptor, data[: len(data) // 2])
+            raise
+        self._write(descriptor, data)
+
+    def sync(self, descriptor):
+        self._before("sync")
+        self._open[descriptor].synced = self._open[descriptor].written
+
+    def sync_file(self, path):
+        self._before("sync")
+        self._names[path].synced = self._names[path].written
+
+    def close(self, descriptor):
+        del self._open[descriptor]
+        super().close(descriptor)
+        self._before("close")  # NFS reports a full quota only here
+
+    def rename(self, source, target):
+        self._before("rename")
+        super().rename(source, target)
+        if source in self._names:
+            self._names[target] = self._names.pop(source)
+
+    def remove(self, path):
+        if self.failing in (KILL, TORN, POWER_CUT):
+            raise Died
+        super().remove(path)
+        self._names.pop(path, None)
+
+    def sync_folder(self, folder):
+        self._before("sync")
+        elsewhere = {p: f for p, f in self._durable_names.items() if p.parent != folder}
+        self._durable_names = elsewhere | {p: f for p, f in self._names.items() if p.parent == folder}
+
+    def _write(self, descriptor, data):
+        super().write(descriptor, data)
+        self._open[descriptor].written += data
+
+    def _before(self, operation):
+        if self.failing == FULL_ONCE:
+            return
+        if not self.failing:
+            self.operations.append(operation)
+            self._count += 1
+            if self.faults and self._count > self.faults[0][1]:
+                self.failing, self._count = self.faults.pop(0)[0], 0
+                self.struck += 1
+        if self.failing in (FULL, FULL_ONCE):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        if self.failing:
+            raise Died

@@ -1,0 +1,161 @@
+"""One agent's life, with every kind of event in it, and the promises that it must end with.
+
+The model and the person keep no place of their own: each acts on what it is shown, so the life
+can be cut at any point.
+"""
+
+import json
+import re
+import time
+from collections import Counter
+from datetime import timedelta
+
+from faulty_disk import FULL, FULL_ONCE, Died
+
+from agent import Agent, ToolContext, UsageError, tool
+from agent.fs import Disk
+from agent.llm.interface import RawCall, Reply
+from agent.run.world import World
+from agent.state import events as ev
+from agent.state.apply import replay
+from agent.store.inbox import Inbox
+from agent.store.layout import Home
+from agent.store.lease import holder_of
+from agent.store.records import ORIGIN, decode
+from agent.store.recovery import load
+from agent.store.segments import Walk
+
+PLAN = [
+    {"id": "think", "description": "Think", "check": "true"},
+    # It fails twice: one retry, and then the person resumes.
+    {"id": "flaky", "run": "echo x >> tries; [ $(wc -l < tries) -ge 3 ]", "retries": 1},
+]
+SCRIPTS = {
+    "Think": [
+        [("mark", {"text": "A"}), ("fetch", {"text": "B"})],
+        [("remember_finding", {"key": "k", "value": "v"}), ("save_checkpoint", {"reason": "r"})],
+        [("run_command", {"command": "echo C >> commands"})],
+        [("fetch", {"text": "D"})],
+        [("halt", {})],
+        [("fetch", {"text": "E"})],
+        [("add_task", {"description": "Once", "run": "echo F >> commands"})],
+        [("mark_task_complete", {"result": "thought"})],
+    ],
+    "More": [[("mark", {"text": "G"})], [("mark_task_complete", {"result": "more"})]],
+}
+
+
+class Scenario:
+    def __init__(self, root, disk, clock):
+        self.root, self.disk, self.clock = root, disk, clock
+        self.home = Home(root / "checkpoints", "a")
+        self.marks, self.fetches, self.asked, self.announced = [], [], [], []
+        self.halted, self.told = False, []
+        root.mkdir()
+        (root / "plan.json").write_text(json.dumps({"goal": "First", "tasks": PLAN}))
+
+    async def ask(self, ask):
+        said = " ".join(message.content for message in ask.messages)
+        step = max(map(int, re.findall(r"step-(\d+)", said)), default=0)
+        self.asked.append((ask.purpose, ask.task, step))
+        if ask.purpose == "plan":
+            return Reply('{"tasks": ["More"]}')
+        if ask.purpose == "summary":
+            return Reply(f"step-{step}")
+        calls = [RawCall(name, json.dumps(given)) for name, given in SCRIPTS[ask.task][step]]
+        return Reply(f"step-{step + 1}", calls)
+
+    async def window(self):
+        return 4000
+
+    async def close(self):
+        pass
+
+    def tools(self):
+        def mark(text: str):
+            assert self.disk.failing is None or self.disk.failing == FULL_ONCE
+            self.marks.append(text)
+
+        @tool(repeatable=True)
+        def fetch(text: str, context: ToolContext):
+            self.fetches.append((text, context.idempotency_key))
+            return text * 5000
+
+        @tool(repeatable=True)
+        def halt():
+            if not self.halted:
+                self.halted = True
+                (self.home.folder / "inbox").mkdir(exist_ok=True)
+                (self.home.folder / "inbox" / "0.json").write_text("garbled")
+                Inbox(self.home, Disk()).send(ev.StopAsked(holder=holder_of(self.home).token))
+                time.sleep(5)
+
+        return [mark, fetch, halt]
+
+    def live(self):
+        Agent._world = World(self.disk, self.clock, self)
+        for _ in range(30):
+            self.disk.restart()
+            self.clock.time += timedelta(days=2)
+            try:
+                if self.take_a_turn():
+                    return self
+            except Died:
+                assert self.disk.failing
+            except UsageError as error:
+                assert self.disk.failing in (FULL, FULL_ONCE) and "No space left" in str(error)
+        raise AssertionError("it never finishes")
+
+    def take_a_turn(self):
+        failed = [one.status for one in Agent.list(self.home.dir)] == ["failed"]
+        start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
+        where = {"dir": self.home.dir, "workspace": self.root}
+        agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.announced.append)
+        outcome = agent.run()
+        assert outcome.exit_code in (0, 1, 3, 75, 130), outcome
+        if outcome.exit_code == 75:
+            assert outcome.reason == "disk" and str(self.home.dir) in outcome.detail, outcome
+        elif outcome.exit_code == 3:
+            assert "Run this command?" in outcome.detail, outcome
+            agent.approve()
+        elif outcome.status == "interrupted":
+            self.tell(agent, "Take care")
+        elif outcome.status == "completed":
+            if len(self.state.goals) > 1:
+                return not self.disk.failing
+            self.tell(agent, "Second")
+
+    def tell(self, agent, text):
+        agent.tell(text)
+        self.told.append(text)
+
+    @property
+    def state(self):
+        return load(self.home).state
+
+    def history(self):
+        return [event for line in Walk(self.home.journal, ORIGIN) for event in decode(line)]
+
+    def assert_the_promises(self):
+        state, history = self.state, self.history()
+        assert [one.faults for one in Agent.health(self.home.dir)] == [()]
+        assert [(task.status, task.result) for task in state.tasks.values()] == [
+            ("completed", result) for result in ("thought", "", "", "more")
+        ]
+        assert state.findings["k"].value == "v"
+
+        # Nothing finished is lost.
+        assert history and replay(history[0].state, history) == state
+        stored = iter(history)
+        assert all(e in stored for e in self.announced if not isinstance(e, ev.Notice))
+        heard = Counter([*state.goals[1:], *state.directions])
+        assert set(heard.values()) == {1} and set(self.told) <= set(heard)
+        assert len(self.asked) - len(set(self.asked)) <= self.disk.struck
+
+        # Nothing is repeated silently, or left out silently.
+        unknown = [e for e in history if isinstance(e, ev.CallFinished) and e.outcome == "unknown"]
+        assert len(self.marks) == len(set(self.marks)) >= 2 - len(unknown)
+        reruns = [e for e in history if isinstance(e, ev.CutOff) and e.what == "fetch"]
+        assert len(set(self.fetches)) == 3 >= len(self.fetches) - len(reruns)
+        assert (self.root / "commands").read_text().split() == ["C", "F"]
+        assert (self.root / "tries").read_text().split() == ["x"] * 3

@@ -1,0 +1,95 @@
+"""Fail each write, sync and rename in turn, in each way, and then the recovery as well."""
+
+import itertools
+import shutil
+from typing import get_args
+
+import pytest
+from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
+from scenario import Scenario
+
+from agent.state.events import Journaled
+
+STRUCK = {
+    KILL: {"write", "sync", "rename"},
+    TORN: {"write"},
+    POWER_CUT: {"write", "sync", "rename"},
+    FULL: {"create", "write", "sync", "rename", "close"},
+    FULL_ONCE: {"write", "sync"},
+}
+RECOVERY = 24  # operations: from taking over the journal to the end of the first checkpoint
+SHARES = 4
+
+
+@pytest.fixture
+def live(lab, clock, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
+    monkeypatch.setattr("agent.run.session.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
+
+    def live(*faults, disk=FaultyDisk):
+        shutil.rmtree(lab.root / "life", ignore_errors=True)
+        scenario = Scenario(lab.root / "life", disk(*faults), clock)
+        try:
+            scenario.live().assert_the_promises()
+        except AssertionError as error:
+            error.add_note(f"with the faults {faults}")
+            raise
+        return scenario
+
+    return live
+
+
+def points(live, how):
+    return [n for n, operation in enumerate(live().disk.operations) if operation in STRUCK[how]]
+
+
+def test_the_scenario_has_every_kind_of_event(live):
+    assert set(map(type, live().history())) == set(get_args(get_args(Journaled)[0]))
+
+
+@pytest.mark.parametrize("how", STRUCK)
+def test_a_sample_of_the_sweep(live, how):
+    every = points(live, how)
+    for n in every[3 :: len(every) // 4]:
+        assert live((how, n), (POWER_CUT, n % RECOVERY)).disk.struck
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("how", STRUCK)
+def test_the_sweep(live, how, share):
+    """Every other life has its recovery crashed too, at a place and in a way that both rotate."""
+    again = zip(itertools.cycle([POWER_CUT, KILL, TORN, FULL, POWER_CUT]), itertools.cycle(range(RECOVERY)))
+    for place, n in enumerate(points(live, how)[share::SHARES]):
+        assert live((how, n), *([next(again)] if place % 2 else [])).disk.struck
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [KILL, TORN, POWER_CUT, FULL])
+def test_each_operation_of_a_recovery(live, how):
+    operations = live().disk.operations
+    appends = [n for n in range(len(operations)) if operations[n : n + 3] == ["write", "sync", "write"]]
+    for first in ((TORN, appends[2]), (KILL, appends[3] + 1)):  # half a record; an unsynced one
+        for n in range(RECOVERY):
+            assert live(first, (how, n)).disk.struck == 2
+
+
+class NoFileSync(FaultyDisk):
+    def sync(self, descriptor):
+        if b'"call_started"' not in self._open[descriptor].written.rsplit(b"\n", 2)[-2:][0]:
+            super().sync(descriptor)
+
+
+class NoFolderSync(FaultyDisk):
+    def sync_folder(self, folder):
+        if folder.name != "journal":
+            super().sync_folder(folder)
+
+
+@pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync])
+def test_with_one_sync_removed_the_sweep_fails(live, disk):
+    operations = live(disk=disk).disk.operations  # with the power on, nothing shows
+    with pytest.raises(AssertionError):
+        for n in range(24, len(operations)):
+            live((POWER_CUT, n), disk=disk)

@@ -1,0 +1,132 @@
+"""For any events and any text, a checkpoint and the journal after it equal the whole journal."""
+
+import tempfile
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import get_args
+
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel
+
+from agent.clock import Clock
+from agent.fs import Disk
+from agent.run.ledger import Ledger
+from agent.run.log import open_log
+from agent.state import events as ev
+from agent.state import model
+from agent.state.clean import Cleaner
+from agent.state.options import Connection, Options, Quirks
+from agent.store.layout import Home
+from agent.store.lease import Lease
+from agent.store.recovery import Trouble, load, unborn
+from agent.store.writer import Writer
+
+SECRET = 'made-up "secret"'
+NOW = datetime(2027, 1, 4, tzinfo=UTC)
+
+# All of Unicode, lone surrogates included, and what the journal's own format is made of.
+texts = st.text(st.characters(exclude_categories=()), max_size=20) | st.sampled_from(
+    [SECRET, "\n", "\r", "\0", "\u2028", ',"sum":"00000000"}\n', "\ud83d", "😀"]
+)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=6,
+)
+task_ids, small = st.sampled_from(["t1", "t2"]), st.integers(1, 3)
+
+
+def some(strategy):
+    return st.lists(strategy, max_size=2).map(tuple)
+
+
+def anything(kind):
+    """An instance that has passed no check, as if a model or a tool had made it."""
+    if kind is model.AgentState:
+        return st.builds(newborn, texts)
+    fields = {
+        name: BY_NAME.get((kind, name), BY_NAME.get(name)) or of_type(field.annotation)
+        for name, field in kind.model_fields.items()
+        if name not in ("type", "at") and (field.is_required() or name in BY_NAME)
+    }
+    return st.fixed_dictionaries(fields).map(lambda given: kind.model_construct(**given))
+
+
+def of_type(hint):
+    if isinstance(hint, type) and issubclass(hint, BaseModel):
+        return anything(hint)
+    if getattr(hint, "__origin__", None) is tuple:
+        return some(of_type(get_args(hint)[0]))
+    return {str: texts, int: small}.get(hint) or st.from_type(hint)
+
+
+BY_NAME = {
+    "task_id": task_ids,
+    "task_ids": some(task_ids),
+    (model.Task, "id"): task_ids,
+    (model.Job, "name"): st.just("1-job"),
+    "value": values,
+    "arguments": st.dictionaries(texts, values, max_size=2),
+    "calls": some(st.deferred(lambda: anything(model.Call))),
+    "call_id": texts,
+    "mail_id": texts,
+    "seconds": st.floats(0, 1e9),
+    "connection": st.none() | st.builds(Connection, provider=st.just("mock"), model=st.text()),
+    "quirks": st.builds(Quirks, answered=st.booleans()),
+    "wake_at": st.just(NOW),
+}
+events = st.one_of([anything(kind) for kind in get_args(get_args(ev.Journaled)[0])])
+
+
+def newborn(goal):
+    state = model.AgentState(
+        identity=model.Identity(id="a", user="u", created_at=NOW, nonce="n"),
+        updated_at=NOW,
+        goals=["g"],
+        tasks=[model.Task(id=name, description=name) for name in ("t1", "t2")],
+        findings={},
+        options=Options(workspace="."),
+        transcript=(),
+    )
+    return state.but(goals=(goal,))
+
+
+class QuickDisk(Disk):
+    def sync(self, descriptor):
+        pass
+
+    def sync_folder(self, folder):
+        pass
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(events, st.sampled_from(["hold", "sync", "checkpoint", "restart"])), min_size=5, max_size=30))
+def test_checkpoint_plus_tail_equals_full_replay(steps):
+    with tempfile.TemporaryDirectory() as folder:
+        home, cleaner = Home(Path(folder), "a"), Cleaner([SECRET])
+
+        def open_ledger(loaded):
+            writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)
+            return Ledger(loaded.state, writer, Clock(), cleaner, open_log(home.folder, cleaner), None)
+
+        ledger = open_ledger(unborn(home, newborn("g")))
+        ledger.record(ev.Snapshot(state=ledger.state))
+        ledger.checkpoint()
+        for event, then in steps:
+            ledger.record(event)
+            if then != "hold":
+                ledger.checkpoint() if then == "checkpoint" else ledger.sync()
+            if then == "restart":
+                ledger.writer.close()
+                ledger = open_ledger(load(home))
+        ledger.sync()
+        ledger.writer.close()
+
+        from_checkpoint = load(home)
+        assert from_checkpoint.trouble == Trouble()
+        for path in home.dir.glob("*.json"):
+            assert b"made-up" not in path.read_bytes()
+            path.unlink()
+        assert from_checkpoint.state == load(home).state == ledger.state
+        assert list(from_checkpoint.state.findings) == list(ledger.state.findings)
