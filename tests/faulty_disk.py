@@ -85,7 +85,9 @@ class FaultyDisk(Disk):
     def sync_folder(self, folder):
         self._before("sync")
         elsewhere = {p: f for p, f in self._durable_names.items() if p.parent != folder}
-        self._durable_names = elsewhere | {p: f for p, f in self._names.items() if p.parent == folder}
+        self._durable_names = elsewhere | {
+            p: f for p, f in self._names.items() if p.parent == folder
+        }
 
     def _write(self, descriptor, data):
         super().write(descriptor, data)

@@ -113,6 +113,8 @@ class Scenario:
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.announced.append)
         outcome = agent.run()
         assert outcome.exit_code in (0, 1, 3, 75, 130), outcome
+        if self.disk.failing == FULL_ONCE and (history := self.history()):
+            assert replay(history[0].state, history) == self.state
         if outcome.exit_code == 75:
             assert outcome.reason == "disk" and str(self.home.dir) in outcome.detail, outcome
         elif outcome.exit_code == 3:

@@ -87,7 +87,9 @@ def test_known_secrets_reach_no_file_log_or_prompt(lab, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("LAB_TOKEN", token)
     lab.write("leak.txt", f"{'.' * 11_780}{KEY} and {token}")
-    lab.write("leaky.py", """
+    lab.write(
+        "leaky.py",
+        """
         import os
         from agent import tool
 
@@ -96,7 +98,8 @@ def test_known_secrets_reach_no_file_log_or_prompt(lab, server, monkeypatch):
             if fail:
                 raise RuntimeError(os.environ["OPENAI_API_KEY"])
             return dict(os.environ, padding="." * 20_000)
-    """)
+    """,
+    )
     slowly = "printf %.9s $LAB_TOKEN; sleep 0.2; echo ${LAB_TOKEN#?????????}"
     calls = call("environment", fail=False) + call("environment", fail=True)
     calls += call("run_command", command=f"env; cat leak.txt; {slowly}")

@@ -52,7 +52,9 @@ def test_the_workspace_is_pinned_and_can_be_moved(lab, server, monkeypatch):
     assert (moved / "3.txt").exists() and (moved / "ledger").read_text() == "moved\n"
 
 
-@pytest.mark.parametrize("stored", sorted((ROOT / "tests/stored").glob("format-*")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "stored", sorted((ROOT / "tests/stored").glob("format-*")), ids=lambda p: p.name
+)
 @pytest.mark.parametrize("without", ["nothing", "*.json"])
 def test_what_a_release_stored_opens_whole(lab, server, stored, without):
     shutil.copytree(stored, lab.root, dirs_exist_ok=True)

@@ -41,7 +41,12 @@ def power_cut(lab, running):
 
 @pytest.mark.parametrize(
     ("number", "ends_first"),
-    [(signal.SIGKILL, False), (signal.SIGKILL, True), (signal.SIGINT, False), (signal.SIGHUP, True)],
+    [
+        (signal.SIGKILL, False),
+        (signal.SIGKILL, True),
+        (signal.SIGINT, False),
+        (signal.SIGHUP, True),
+    ],
 )
 def test_a_command_outlives_the_runner(lab, server, number, ends_first):
     server.will(call("run_command", command=f"{HELD}; echo the result; exit 3"), done())
@@ -102,7 +107,9 @@ def test_a_person_ends_the_whole_group(lab, how):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2])
 def test_a_schedulers_repeated_signal_spares_the_command(lab, number):
-    running = lab.start("--id", "a", "--plan", lab.plan({"run": f"{HELD}; echo end"}, {"run": "true"}))
+    running = lab.start(
+        "--id", "a", "--plan", lab.plan({"run": f"{HELD}; echo end"}, {"run": "true"})
+    )
     until(lab.ledger)
     running.signal(number)
     until(lambda: "Stopping" in running.err)
@@ -123,7 +130,9 @@ def test_a_lost_command_runs_again_announced_and_never_beside_a_survivor(lab):
     assert is_gone(lab)
 
 
-@pytest.mark.parametrize(("answer", "runs", "status"), [("approve", 2, "completed"), ("deny", 1, "skipped")])
+@pytest.mark.parametrize(
+    ("answer", "runs", "status"), [("approve", 2, "completed"), ("deny", 1, "skipped")]
+)
 def test_once_waits_for_a_person(lab, answer, runs, status):
     running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD, "once": True}))
     until(lab.ledger)

@@ -60,7 +60,9 @@ def test_a_sample_of_the_sweep(live, how):
 @pytest.mark.parametrize("how", STRUCK)
 def test_the_sweep(live, how, share):
     """Every other life has its recovery crashed too, at a place and in a way that both rotate."""
-    again = zip(itertools.cycle([POWER_CUT, KILL, TORN, FULL, POWER_CUT]), itertools.cycle(range(RECOVERY)))
+    again = zip(
+        itertools.cycle([POWER_CUT, KILL, TORN, FULL, POWER_CUT]), itertools.cycle(range(RECOVERY))
+    )
     for place, n in enumerate(points(live, how)[share::SHARES]):
         assert live((how, n), *([next(again)] if place % 2 else [])).disk.struck
 
@@ -69,7 +71,9 @@ def test_the_sweep(live, how, share):
 @pytest.mark.parametrize("how", [KILL, TORN, POWER_CUT, FULL])
 def test_each_operation_of_a_recovery(live, how):
     operations = live().disk.operations
-    appends = [n for n in range(len(operations)) if operations[n : n + 3] == ["write", "sync", "write"]]
+    appends = [
+        n for n in range(len(operations)) if operations[n : n + 3] == ["write", "sync", "write"]
+    ]
     for first in ((TORN, appends[2]), (KILL, appends[3] + 1)):  # half a record; an unsynced one
         for n in range(RECOVERY):
             assert live(first, (how, n)).disk.struck == 2

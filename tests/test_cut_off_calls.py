@@ -81,8 +81,13 @@ def test_clean_stops_do_not_count_as_crashes(lab, server):
 def test_crashes_with_progress_between_them_are_not_held(lab, server):
     server.will(call("die"), call("die"), done())
     flags = lab.one_task()
-    lab.write("tools.py", (lab.root / "tools.py").read_text().replace(
-        'not (context.workspace / "go").exists():\n        os.kill',
-        'len((context.workspace / "ledger").read_text().split()) % 3:\n        os.kill',
-    ))
+    lab.write(
+        "tools.py",
+        (lab.root / "tools.py")
+        .read_text()
+        .replace(
+            'not (context.workspace / "go").exists():\n        os.kill',
+            'len((context.workspace / "ledger").read_text().split()) % 3:\n        os.kill',
+        ),
+    )
     assert [lab.cli(*flags).code for _ in range(5)] == [-9, -9, -9, -9, 0]

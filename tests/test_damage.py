@@ -1,4 +1,4 @@
-"""Any one file, harmed in any way, is repaired with a message or refused with nothing overwritten."""
+"""Any one file, however harmed, is repaired with a message or refused with nothing overwritten."""
 
 import gzip
 import json
@@ -47,6 +47,7 @@ def edit(lab, change):
     lab.write("checkpoints/a.json", json.dumps(state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_each_file_harmed_in_each_way(lab, server, stop):
     stopped_agent(lab, server, stop)
@@ -70,11 +71,13 @@ def test_each_file_harmed_in_each_way(lab, server, stop):
 def assert_it_recovers(lab, server, path, remains):
     assert [one.id for one in Agent.list()] == ["a"]
     is_backup = path.name.startswith("a_")
-    matters = path.name not in ("log.jsonl", "lease", "reserve") and not (is_backup and remains is None)
+    matters = path.name not in ("log.jsonl", "lease", "reserve") and not (
+        is_backup and remains is None
+    )
     if matters and path.name != "head.json":
         assert any("crashed" not in fault for fault in Agent.health()[0].faults)
     outcome = lab.resume(max_steps=5)
-    assert not matters or path.name in lab.said()
+    assert not matters or path.name.removesuffix(".gz") in lab.said()
     if outcome.reason == "approval":
         assert "outcome unknown" in outcome.detail and len(lab.ledger()) == 4
         Agent(resume="a").deny()

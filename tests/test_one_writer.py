@@ -37,7 +37,9 @@ def test_of_eight_resumers_one_runs_even_without_flock(lab, server, monkeypatch)
 
 
 @pytest.mark.parametrize("during", ["a tool", "a model call"])
-def test_a_suspended_holder_writes_and_starts_nothing_when_it_wakes(lab, server, monkeypatch, during):
+def test_a_suspended_holder_writes_and_starts_nothing_when_it_wakes(
+    lab, server, monkeypatch, during
+):
     def suspend(seen):
         sleeper.signal(signal.SIGSTOP)
         return call("mark", text="late")

@@ -183,7 +183,9 @@ def test_a_model_without_native_calls_gets_a_schema(lab, server, first):
     assert "anyOf" in last.body["response_format"]["json_schema"]["schema"]["properties"]["call"]
 
 
-@pytest.mark.parametrize("refusal", [(400, "response_format is not supported"), (500, "invalid JSON schema in format")])
+@pytest.mark.parametrize(
+    "refusal", [(400, "response_format is not supported"), (500, "invalid JSON schema in format")]
+)
 def test_a_server_without_schemas_is_asked_in_words(lab, server, refusal):
     server.will(error(*refusal), Say('{"tasks": ["T"]}'), done())
     assert lab.run("G").status == "completed"

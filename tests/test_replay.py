@@ -46,11 +46,16 @@ def anything(kind):
     if kind is model.AgentState:
         return st.builds(newborn, texts)
     fields = {
-        name: BY_NAME.get((kind, name), BY_NAME.get(name)) or of_type(field.annotation)
+        name: of_field(kind, name, field.annotation)
         for name, field in kind.model_fields.items()
         if name not in ("type", "at") and (field.is_required() or name in BY_NAME)
     }
     return st.fixed_dictionaries(fields).map(lambda given: kind.model_construct(**given))
+
+
+def of_field(kind, name, hint):
+    special = BY_NAME.get((kind, name), BY_NAME.get(name))
+    return of_type(hint) if special is None else special
 
 
 def of_type(hint):
@@ -58,7 +63,7 @@ def of_type(hint):
         return anything(hint)
     if getattr(hint, "__origin__", None) is tuple:
         return some(of_type(get_args(hint)[0]))
-    return {str: texts, int: small}.get(hint) or st.from_type(hint)
+    return texts if hint is str else small if hint is int else st.from_type(hint)
 
 
 BY_NAME = {
@@ -76,7 +81,6 @@ BY_NAME = {
     "quirks": st.builds(Quirks, answered=st.booleans()),
     "wake_at": st.just(NOW),
 }
-events = st.one_of([anything(kind) for kind in get_args(get_args(ev.Journaled)[0])])
 
 
 def newborn(goal):
@@ -92,6 +96,9 @@ def newborn(goal):
     return state.but(goals=(goal,))
 
 
+events = st.one_of([anything(kind) for kind in get_args(get_args(ev.Journaled)[0])])
+
+
 class QuickDisk(Disk):
     def sync(self, descriptor):
         pass
@@ -100,15 +107,29 @@ class QuickDisk(Disk):
         pass
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck))
-@given(st.lists(st.tuples(events, st.sampled_from(["hold", "sync", "checkpoint", "restart"])), min_size=5, max_size=30))
+@settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=150,
+    suppress_health_check=list(HealthCheck),
+)
+@given(
+    st.lists(
+        st.tuples(events, st.sampled_from(["hold", "sync", "checkpoint", "restart"])),
+        min_size=5,
+        max_size=30,
+    )
+)
 def test_checkpoint_plus_tail_equals_full_replay(steps):
     with tempfile.TemporaryDirectory() as folder:
         home, cleaner = Home(Path(folder), "a"), Cleaner([SECRET])
 
         def open_ledger(loaded):
             writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)
-            return Ledger(loaded.state, writer, Clock(), cleaner, open_log(home.folder, cleaner), None)
+            return Ledger(
+                loaded.state, writer, Clock(), cleaner, open_log(home.folder, cleaner), None
+            )
 
         ledger = open_ledger(unborn(home, newborn("g")))
         ledger.record(ev.Snapshot(state=ledger.state))

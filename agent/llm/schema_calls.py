@@ -85,7 +85,9 @@ def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
             call = calls[message.call_id]
             asked = as_text({"call": {"name": call.name, "arguments": call.arguments}})
             yield Message(task_id=message.task_id, role="assistant", content=asked)
-            result = f"Result of {call.name}:\n{message.content}\n\n{_NEXT.format(shorten(task, 300))}"
+            result = (
+                f"Result of {call.name}:\n{message.content}\n\n{_NEXT.format(shorten(task, 300))}"
+            )
             yield Message(task_id=message.task_id, role="user", content=result)
         elif not message.calls:
             yield message.but(native=None)

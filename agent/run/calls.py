@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from agent.errors import explain
 from agent.run.approvals import MOST_CRASHES, asking, command_request, is_permitted, wait_for_answer
-from agent.run.commands import await_job, how_it_ended, start_job
+from agent.run.commands import await_job, how_it_ended, output_of, start_job
 from agent.run.session import OutOfTimeError, Session
 from agent.run.steps import check_for_a_loop
 from agent.run.stopping import GRACE_SECONDS, Interrupted
@@ -162,7 +162,7 @@ def _clip(session: Session, text: str) -> str:
 
 async def _collect(session: Session, task: Task, call: Call, job: Job) -> None:
     exit, folder = await await_job(session, task, job)
-    output = session.outputs.excerpt(folder.output)
+    output = output_of(session, folder, exit)
     if exit.cut_off:
         text = f"{UNKNOWN.format(what='the command')} It {how_it_ended(exit, job)}.\n{output}"
         return _finish(session, task, call, text, "unknown", exit.seconds)

@@ -4,35 +4,60 @@ A small model repeats itself, and invents paths, however it is told not to. A sc
 out, and unlike a change to the prompt it leaves the server's cache whole.
 """
 
+import re
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any
 
 from agent.state.model import Message
+from agent.tools import files
 from agent.tools.declare import Tool
-from agent.tools.files import TOOLS as FILE_TOOLS
+from agent.tools.outputs import PREFIX
 from agent.tools.workflow import ESSENTIAL
+from agent.tools.workspace import Workspace
 
 Json = dict[str, Any]
 
+MOST_PATHS = 200  # in a larger workspace a path is free text
 _BOUNDS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
-_RELATIVE_PATH = {"type": "string", "pattern": r'^[^/~"\\][^"\\]*$'}
+_NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
+_SAVED_OUTPUT = re.compile(rf'path="({PREFIX}[^"]+)"')
 
 
-def choices(tools: Sequence[Tool], messages: Sequence[Message], *, repeating: bool) -> list[Json]:
+def choices(
+    tools: Sequence[Tool], messages: Sequence[Message], workspace: Workspace, *, repeating: bool
+) -> list[Json]:
     latest = next((message.calls for message in reversed(messages) if message.calls), ())
     barred = {call.name for call in latest if repeating} - set(ESSENTIAL)
-    return [_narrowed(tool) for tool in tools if tool.name not in barred]
+    paths = _paths(workspace, messages)
+    return [_narrowed(tool, paths) for tool in tools if tool.name not in barred]
 
 
-def _narrowed(tool: Tool) -> Json:
+def _paths(workspace: Workspace, messages: Sequence[Message]) -> list[str]:
+    """Every file that could be meant, or none if they are too many to list."""
+    names = list(map(workspace.name_of, islice(workspace.files(workspace.root), MOST_PATHS + 1)))
+    said = " ".join(message.content for message in messages)
+    hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
+    names += sorted(name for name in hidden if (workspace.root / name[:200]).is_file())
+    names += _SAVED_OUTPUT.findall(said)
+    usable = len(names) <= MOST_PATHS and all(name.isprintable() for name in names)
+    return list(dict.fromkeys(names)) if usable else []
+
+
+def _narrowed(tool: Tool, paths: list[str]) -> Json:
     parameters = _unbounded(tool.spec["parameters"])
-    if tool.function in FILE_TOOLS:
-        parameters["properties"]["path"] = _RELATIVE_PATH
+    properties = parameters["properties"]
+    if tool.function in (files.read_file, files.edit_file) and paths:
+        properties["path"] = {"type": "string", "enum": paths}
+    elif tool.function in (files.list_files, files.search_files) and paths:
+        del properties["path"]  # all of so small a workspace fits in one result
+    elif tool.function in files.TOOLS:
+        properties["path"] = _NEW_PATH
     return tool.spec | {"parameters": parameters}
 
 
 def _unbounded(node: Any) -> Any:
-    """Ollama refuses a whole schema for one bound that it cannot compile. Ours are checked later."""
+    """Ollama refuses a whole schema for one bound that it cannot compile. We check ours later."""
     if isinstance(node, list):
         return list(map(_unbounded, node))
     if not isinstance(node, dict):

@@ -41,6 +41,14 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
         raise
 
 
+def output_of(
+    session: Session, folder: JobFolder, exit: Exit, limit: int | None = None, head: float = 0.5
+) -> str:
+    if not folder.output_is_whole(exit):
+        return f"[The output, {folder.output}, is missing or damaged.]"
+    return session.outputs.excerpt(folder.output, limit, head_share=head)
+
+
 def how_it_ended(exit: Exit, job: Job) -> str:
     match exit.ended:
         case "timeout":

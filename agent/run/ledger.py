@@ -35,6 +35,7 @@ class Ledger:
     ) -> None:
         self.state, self.writer, self.cleaner, self.log = state, writer, cleaner, log
         self._clock, self._observer = clock, observer
+        self._synced = state
         self._unsynced: list[ev.Event] = []
         self._checkpoint_wanted = False
 
@@ -71,6 +72,7 @@ class Ledger:
         """After a write has failed, try once more to store what is in hand."""
         if self._unsynced and isinstance(self._unsynced[-1], ev.CallStarted):
             self._unsynced.pop()  # that tool never ran
+            self.state = replay(self._synced, self._unsynced)
         self.record(stopped)
         self.writer.append_after_failure(self._unsynced)
         self._publish()
@@ -79,7 +81,7 @@ class Ledger:
         self._announce(ev.Notice(text=self.cleaner.text(text), at=self._clock.now()))
 
     def _publish(self) -> None:
-        events, self._unsynced = self._unsynced, []
+        events, self._unsynced, self._synced = self._unsynced, [], self.state
         for event in events:
             self._announce(event)
 

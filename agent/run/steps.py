@@ -89,7 +89,9 @@ def _ask(session: Session, task: Task) -> Ask:
         messages,
         tools=[tool.spec for tool in tools],
         schema_calls=by_schema,
-        choices=choices(tools, messages, repeating=repeating) if by_schema else (),
+        choices=choices(tools, messages, session.workspace, repeating=repeating)
+        if by_schema
+        else (),
         goal=state.goals[-1],
         task=task.description,
     )

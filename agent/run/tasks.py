@@ -2,7 +2,7 @@
 
 from agent.run.approvals import MOST_CRASHES, asking, command_request, wait_for_answer
 from agent.run.calls import advance_calls
-from agent.run.commands import await_job, how_it_ended, start_job
+from agent.run.commands import await_job, how_it_ended, output_of, start_job
 from agent.run.session import Session
 from agent.run.steps import take_step
 from agent.state import events as ev
@@ -108,7 +108,7 @@ async def _command(
     if exit.cut_off:
         _cut_off(session, task, work, work.job, exit, once=once)
         return None
-    output = session.outputs.excerpt(folder.output, RESULT_BYTES, head_share=0).strip()
+    output = output_of(session, folder, exit, RESULT_BYTES, head=0).strip()
     verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
     return exit.succeeded, f"{verdict}\n{output}".strip()
 

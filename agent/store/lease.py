@@ -72,7 +72,8 @@ def live_holder(home: Home) -> Holder | None:
 
 class Lease:
     def __init__(self, home: Home, seconds: float) -> None:
-        self._home = home
+        self._home, self._seconds = home, seconds
+        self._nameless_since: float | None = None
         self._lock = SoftFileLease(
             _path(home), lease_duration=seconds, mode=0o600, thread_local=False
         )
@@ -98,8 +99,18 @@ class Lease:
         except Timeout:
             if holder := holder_of(self._home):
                 self._judge(holder)
+                self._nameless_since = None
+            else:
+                self._break_if_damaged()
             return False
         return True
+
+    def _break_if_damaged(self) -> None:
+        """An emptied lease names no holder, and filelock would wait on it for good."""
+        self._nameless_since = self._nameless_since or time.monotonic()
+        if time.monotonic() - self._nameless_since >= self._seconds:
+            self._lock.force_break()
+            self._nameless_since = None
 
     def _judge(self, holder: Holder) -> None:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:

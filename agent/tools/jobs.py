@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,6 +30,7 @@ class Exit(BaseModel):
     ended: Literal["exited", "timeout", "cancelled", "lost"]
     code: int | None = None
     seconds: float = 0
+    output_crc: int | None = None
 
     @property
     def cut_off(self) -> bool:
@@ -98,6 +100,16 @@ class JobFolder:
         (self._path / "cancel").touch(0o600)
         with suppress(TimeoutError):
             await asyncio.wait_for(self.wait(), 5)
+
+    def output_is_whole(self, exit: Exit) -> bool:
+        crc = 0
+        try:
+            with (self._path / "output.txt").open("rb") as file:
+                while chunk := file.read(1 << 20):
+                    crc = zlib.crc32(chunk, crc)
+        except FileNotFoundError:
+            return False
+        return exit.output_crc in (None, crc)
 
     def end_and_wait(self) -> None:
         with ThreadPoolExecutor(1) as pool:  # the caller's thread may have a loop running

@@ -32,16 +32,13 @@ class Outputs:
 
     def excerpt(self, name: str, limit: int | None = None, *, head_share: float = 0.5) -> str:
         limit = limit or self.limit
-        try:
-            with (self._folder / name).open("rb") as file:
-                size = os.fstat(file.fileno()).st_size
-                if size <= limit:
-                    return file.read(limit).decode(errors="replace")
-                head = file.read(int(limit * head_share))
-                file.seek(size - (limit - len(head)))
-                tail = file.read(limit - len(head))
-        except FileNotFoundError:
-            return f"[The output, {name}, is missing.]"
+        with (self._folder / name).open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size <= limit:
+                return file.read(limit).decode(errors="replace")
+            head = file.read(int(limit * head_share))
+            file.seek(size - (limit - len(head)))
+            tail = file.read(limit - len(head))
         note = (
             f"[{size - limit:,} bytes left out. Read on with "
             f'read_file(path="{PREFIX}{name}", offset={len(head)})]'

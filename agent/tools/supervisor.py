@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from contextlib import suppress
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
@@ -53,7 +54,7 @@ class Output:
     def __init__(self, secrets: list[str]) -> None:
         self.secrets = [secret.encode() for secret in secrets]
         self.descriptor = private("output.txt", os.O_WRONLY | os.O_CREAT)
-        self.room = HEAD_BYTES
+        self.room, self.crc = HEAD_BYTES, 0
         self.held, self.tail, self.left_out = b"", bytearray(), 0
 
     def add(self, data: bytes) -> None:
@@ -64,7 +65,7 @@ class Output:
         data, self.held = data[:cut], data[cut:]
         if self.room:
             try:
-                written = os.write(self.descriptor, data[: self.room])
+                written = self.write(data[: self.room])
             except OSError:  # a full disk must not stop the command
                 written = 0
             self.room = self.room - written if written == len(data) else 0
@@ -78,8 +79,13 @@ class Output:
         gap = b"\n[%d bytes were not kept]\n" % self.left_out if self.left_out else b""
         self.tail, self.held, self.left_out = bytearray(gap + self.tail + self.held), b"", 0
         while self.tail:
-            del self.tail[: os.write(self.descriptor, self.tail)]
+            del self.tail[: self.write(self.tail)]
         os.fsync(self.descriptor)
+
+    def write(self, data: bytes | bytearray) -> int:
+        written = os.write(self.descriptor, data)
+        self.crc = zlib.crc32(data[:written], self.crc)
+        return written
 
 
 def _begun(secret: bytes, data: bytes) -> int:
@@ -173,7 +179,9 @@ def main(folder: str) -> int:
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
         try:
             output.finish()
-            write_record("exit.json", ended=ended, code=code, seconds=seconds)
+            write_record(
+                "exit.json", ended=ended, code=code, seconds=seconds, output_crc=output.crc
+            )
             break
         except OSError as error:
             if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
