@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MAIN = Path(__file__).resolve().parents[1] / "main.py"
-MAX_STEPS = 16
+MAX_STEPS = 10
 
 
 @dataclass

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
 from agent.state.clean import as_text, shorten
@@ -17,6 +18,24 @@ _NEXT = (
     "Your task: {}\n"
     "If that is done now, call mark_task_complete with the answer. If not, take the next step."
 )
+# A small model follows an example where it ignores a rule: without one it never ends a task.
+_EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
+    (
+        "Copy the author's name from book.txt into author.txt.",
+        [
+            ("read_file", {"path": "book.txt"}, "Title: Rivers\nAuthor: Ito"),
+            ("write_file", {"path": "author.txt", "content": "Ito"}, "Wrote author.txt."),
+            ("mark_task_complete", {"result": "Wrote Ito to author.txt."}, ""),
+        ],
+    ),
+    (
+        "Look in hours.txt to find out when the shop closes.",
+        [
+            ("read_file", {"path": "hours.txt"}, "Opens at 9.\nCloses at 17."),
+            ("mark_task_complete", {"result": "The shop closes at 17."}, ""),
+        ],
+    ),
+]
 
 
 def rewrite(ask: Ask) -> Ask:
@@ -28,7 +47,7 @@ def rewrite(ask: Ask) -> Ask:
     return replace(
         ask,
         system=f"{ask.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
-        messages=list(_as_prose(ask.messages, ask.task)),
+        messages=[*_examples(ask.tools), *_as_prose(ask.messages, ask.task)],
         tools=(),
         schema=_object(call={"anyOf": options}),
     )
@@ -78,16 +97,35 @@ def _object(**properties: Json) -> Json:
     }
 
 
+def _examples(tools: Sequence[Json]) -> Iterator[Message]:
+    offered = {tool["name"] for tool in tools}
+    for task, steps in _EXAMPLES:
+        if offered.issuperset(name for name, _, _ in steps):
+            yield _said("user", f"An example, which is no part of your goal. Your task: {task}")
+            for name, arguments, result in steps:
+                yield _call(name, arguments)
+                if result:
+                    yield _result(name, result, task)
+
+
 def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
     calls = {call.id: call for message in messages for call in message.calls}
     for message in messages:
         if message.call_id in calls:
             call = calls[message.call_id]
-            asked = as_text({"call": {"name": call.name, "arguments": call.arguments}})
-            yield Message(task_id=message.task_id, role="assistant", content=asked)
-            result = (
-                f"Result of {call.name}:\n{message.content}\n\n{_NEXT.format(shorten(task, 300))}"
-            )
-            yield Message(task_id=message.task_id, role="user", content=result)
+            yield _call(call.name, call.arguments)
+            yield _result(call.name, message.content, task)
         elif not message.calls:
             yield message.but(native=None)
+
+
+def _call(name: str, arguments: Json) -> Message:
+    return _said("assistant", as_text({"call": {"name": name, "arguments": arguments}}))
+
+
+def _result(name: str, content: str, task: str) -> Message:
+    return _said("user", f"Result of {name}:\n{content}\n\n{_NEXT.format(shorten(task, 300))}")
+
+
+def _said(role: Literal["user", "assistant"], content: str) -> Message:
+    return Message(task_id=None, role=role, content=content)

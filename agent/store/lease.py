@@ -2,14 +2,14 @@
 
 import socket
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
-from filelock import LeaseSettingsMismatch, SoftFileLease, Timeout
+from filelock import LeaseSettingsMismatch, SoftFileLease
 
 from agent.errors import Pause, UsageError
+from agent.lock import Lock
 from agent.store.layout import Home
 
 
@@ -72,49 +72,34 @@ def live_holder(home: Home) -> Holder | None:
 
 class Lease:
     def __init__(self, home: Home, seconds: float) -> None:
-        self._home, self._seconds = home, seconds
-        self._nameless_since: float | None = None
-        self._lock = SoftFileLease(
-            _path(home), lease_duration=seconds, mode=0o600, thread_local=False
-        )
+        self._home, self._lock = home, Lock(_path(home), seconds)
         self.watched: Holder | None = None
 
     @property
     def token(self) -> str | None:
-        return self._lock.token
+        return self._lock.lease.token
 
     @property
     def is_lost(self) -> bool:
-        return self._lock.compromise is not None and holder_of(self._home) is not None
+        return self._lock.lease.compromise is not None and holder_of(self._home) is not None
 
     def try_to_take(self) -> bool:
         """False means ask again: the holder may be gone, and is watched for a sign of life."""
         try:
-            self._lock.acquire(timeout=0.05, poll_interval=0.01)
+            if self._lock.try_to_take():
+                return True
         except LeaseSettingsMismatch:
             raise UsageError(
                 f"{holder_of(self._home)} holds this agent with another STAYER_LEASE_SECONDS. "
                 "Use the same value everywhere."
             ) from None
-        except Timeout:
-            if holder := holder_of(self._home):
-                self._judge(holder)
-                self._nameless_since = None
-            else:
-                self._break_if_damaged()
-            return False
-        return True
-
-    def _break_if_damaged(self) -> None:
-        """An emptied lease names no holder, and filelock would wait on it for good."""
-        self._nameless_since = self._nameless_since or time.monotonic()
-        if time.monotonic() - self._nameless_since >= self._seconds:
-            self._lock.force_break()
-            self._nameless_since = None
+        if holder := holder_of(self._home):
+            self._judge(holder)
+        return False
 
     def _judge(self, holder: Holder) -> None:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
-            self._lock.force_break()  # killed, but its parent has not noticed
+            self._lock.lease.force_break()  # killed, but its parent has not noticed
             return
         awake = holder.is_local and holder.is_alive and holder.status != psutil.STATUS_STOPPED
         if (awake and holder.is_fresh) or self.watched not in (None, holder):
@@ -122,5 +107,4 @@ class Lease:
         self.watched = holder
 
     def release(self) -> None:
-        with suppress(OSError):
-            self._lock.release()
+        self._lock.release()
