@@ -1,5 +1,6 @@
 """The two ways in which work is refused or put off. Anything else that is raised is a bug."""
 
+import errno
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
@@ -8,6 +9,8 @@ if TYPE_CHECKING:
 PauseReason = Literal[
     "approval", "budget", "stuck", "credit", "login", "model", "provider", "disk", "held"
 ]
+# Errors of a folder that is wrong, which waiting does not mend.
+WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
 class UsageError(Exception):

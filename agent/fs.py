@@ -16,6 +16,15 @@ class Disk:
         """Open a file that must not exist yet."""
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
+    def append(self, path: Path, data: bytes) -> None:
+        with naming(path):
+            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
+            try:
+                self.write(descriptor, data)
+                self.sync(descriptor)
+            finally:
+                self.close(descriptor)
+
     def write(self, descriptor: int, data: bytes) -> None:
         while data:
             data = data[os.write(descriptor, data) :]

@@ -8,7 +8,7 @@ from scripted import Server
 
 from agent import Agent
 from agent.clock import Clock
-from agent.run.world import World
+from agent.world import World
 
 SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_")
 

@@ -14,8 +14,7 @@ from faulty_disk import FULL, FULL_ONCE, Died
 
 from agent import Agent, ToolContext, UsageError, tool
 from agent.fs import Disk
-from agent.llm.interface import RawCall, Reply
-from agent.run.world import World
+from agent.llm.interface import RawCall, Reply, Traits
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.store.inbox import Inbox
@@ -24,6 +23,7 @@ from agent.store.lease import holder_of
 from agent.store.records import ORIGIN, decode
 from agent.store.recovery import load
 from agent.store.segments import Walk
+from agent.world import World
 
 PLAN = [
     {"id": "think", "description": "Think", "check": "true"},
@@ -65,8 +65,8 @@ class Scenario:
         calls = [RawCall(name, json.dumps(given)) for name, given in SCRIPTS[ask.task][step]]
         return Reply(f"step-{step + 1}", calls)
 
-    async def window(self):
-        return 4000
+    async def traits(self):
+        return Traits(4000)
 
     async def close(self):
         pass

@@ -8,7 +8,7 @@ from argparse import Namespace
 from agent.cli.parser import RUNS, parse
 from agent.cli.signals import Signals
 from agent.cli.text import printable
-from agent.errors import UsageError
+from agent.errors import WRONG_PLACE, Pause, UsageError
 
 
 def dispatch(argv: list[str], signals: Signals) -> int:
@@ -21,6 +21,11 @@ def dispatch(argv: list[str], signals: Signals) -> int:
         return _complain(str(error), 2)
     except BrokenPipeError:  # `stayer --list | head`
         return 0
+    except Pause as pause:
+        return _complain(str(pause), pause.exit_code)
+    except OSError as error:
+        code = 2 if error.errno in WRONG_PLACE else 75
+        return _complain(f"Cannot use {error.filename}: {error.strerror}.", code)
     except ModuleNotFoundError as error:
         return _complain(f"{error}. Run: pip install -r requirements.txt", 2)
     except Exception as error:  # outside a run, so there is no agent's log to write to
@@ -35,7 +40,15 @@ def _act(action: str, args: Namespace, signals: Signals) -> int:
         from agent.cli.running import run
 
         return run(args, signals)
+    if action == "chat":
+        from agent.cli.chatting import Chat
+
+        return Chat(args).run(signals)
     signals.exit_on_any()
+    if action in ("memory", "forget"):
+        from agent.cli.remembering import forget, show_memory
+
+        return show_memory(args) if action == "memory" else forget(args)
     if action in ("list", "health"):
         from agent.cli.listing import show_health, show_list
 

@@ -4,7 +4,8 @@ import argparse
 import sys
 
 RUNS = ("goal", "plan", "resume")
-ACTIONS = (*RUNS, "list", "health", "tell", "approve", "deny", "stop")
+ACTIONS = (*RUNS, "list", "health", "tell", "approve", "deny", "stop", "chat", "memory", "forget")
+PREVIEWED = ("forget",)
 
 
 def program() -> str:
@@ -50,12 +51,18 @@ def build() -> argparse.ArgumentParser:
     add("--request", type=int, metavar="N", help="which request, where several wait")
     add("--stop", metavar="ID", help="stop it, and end its commands")
 
+    add = parser.add_argument_group("chat and memory, for --user").add_argument
+    add("--chat", action="store_const", const=True, help="a conversation that is remembered")
+    add("--memory", action="store_const", const=True, help="show what is known, with dates")
+    add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
+    add("--dry-run", action="store_true", help="show what would go, and change nothing")
+
     add = parser.add_argument_group("where and who").add_argument
     add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
     add("--workspace", metavar="DIR", help="where tools work (default: the current folder)")
     add("--keep", type=int, metavar="N", help="backups to keep (default: 5)")
     add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
-    add("--user", metavar="NAME", help="whose agent it is (default: the login name)")
+    add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
     add("--instructions", metavar="FILE", help="standing instructions for the model")
 
     add = parser.add_argument_group("model").add_argument
@@ -95,4 +102,6 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     for name in (*ACTIONS, "dir"):
         if isinstance(value := getattr(args, name), str) and not value.strip():
             parser.error(f"--{name} is empty")
+    if args.dry_run and actions[0] not in PREVIEWED:
+        parser.error(f"--dry-run goes with --{', --'.join(PREVIEWED)}")
     return actions[0], args

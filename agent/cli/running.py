@@ -1,6 +1,5 @@
 """--goal, --plan and --resume: run an agent, and say how it ended and what continues it."""
 
-import inspect
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -12,7 +11,7 @@ from agent.cli.asking import ask, is_attended
 from agent.cli.progress import Progress
 from agent.cli.signals import Signals
 from agent.cli.terminal import Terminal
-from agent.cli.text import command, print_json
+from agent.cli.text import command, keywords_for, print_json
 from agent.run.agent import Agent
 from agent.run.outcome import Outcome
 from agent.state.clean import as_text, one_line, shorten
@@ -23,9 +22,7 @@ SHOWN = 40  # results and findings; the report has them all
 def run(args: Namespace, signals: Signals) -> int:
     errors = Terminal(sys.stderr)
     progress = Progress(errors, lambda: agent._state)
-    keywords = inspect.signature(Agent).parameters
-    given = {name: v for name, v in vars(args).items() if name in keywords and v is not None}
-    agent: Agent = Agent(**given, on_event=progress)
+    agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
     if is_attended():
         agent._asker = partial(ask, errors, progress)
     signals.hand_to(agent.interrupt)

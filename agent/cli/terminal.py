@@ -1,5 +1,6 @@
 """A place to print to. Styles come from us; the text itself is never read as markup."""
 
+import sys
 from contextlib import suppress
 from typing import TextIO
 
@@ -7,6 +8,7 @@ from rich.console import Console
 from rich.text import Text
 
 from agent.cli.text import printable
+from agent.errors import UsageError
 
 Part = str | tuple[str, str]  # text, or text and its style
 
@@ -30,3 +32,11 @@ class Terminal:
 def styled(*parts: Part) -> Text:
     pairs = ((part, "") if isinstance(part, str) else part for part in parts)
     return Text.assemble(*((printable(text), style) for text, style in pairs))
+
+
+def confirm(question: str) -> bool:
+    """Ask before something that cannot be undone. With nobody to answer, it is refused."""
+    Terminal(sys.stderr).say((f"{question} [y/N] ", "bold"), end="")
+    if not (answer := sys.stdin.buffer.readline(100)):
+        raise UsageError("No answer came, so nothing was changed. --yes skips the question.")
+    return answer.strip().lower() in (b"y", b"yes")

@@ -1,9 +1,12 @@
 """Text from models, tools and files stays text: no escape code in it reaches the terminal."""
 
+import inspect
 import json
 import re
 import shlex
 from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
 
 from agent.cli.parser import program
 
@@ -21,5 +24,16 @@ def command(args: Namespace, *words: str) -> str:
     return f"{program()} {shlex.join((*words, *where))}"
 
 
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=lambda v: getattr(v, "isoformat", v.__str__)()))
+def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
+    """The flags that were given, and that the function takes."""
+    taken = inspect.signature(function).parameters
+    return {
+        name: value for name, value in vars(args).items() if name in taken and value is not None
+    }
+
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    def plain(odd: object) -> str:
+        return getattr(odd, "isoformat", odd.__str__)()
+
+    print(json.dumps(value, indent=indent, default=plain), flush=True)

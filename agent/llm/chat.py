@@ -121,3 +121,20 @@ def reply(body: object, connection: Connection) -> Reply:
 def _as_json(function: _Function) -> str:
     arguments = function.arguments
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
+
+
+class _Delta(BaseModel):
+    delta: _Message | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(BaseModel):
+    choices: list[_Delta] = []
+
+
+def streamed(event: object) -> tuple[str, str | None]:
+    """A piece of the text, and how the reply ended, if it has."""
+    choice = next(iter(_Chunk.model_validate(event).choices), _Delta())
+    piece = choice.delta and (choice.delta.content or choice.delta.refusal)
+    ending = {"stop": "whole", "length": "cut_off"}.get(choice.finish_reason or "")
+    return piece if isinstance(piece, str) else "", ending

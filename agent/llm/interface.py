@@ -1,17 +1,23 @@
 """What the loop asks of any model, in terms that belong to no provider."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from agent.state.model import Message, Native
 
 Json = dict[str, Any]
 
 
+class Quote(NamedTuple):
+    source: str
+    text: str
+    whole: bool = False  # it is not to be split into sentences
+
+
 @dataclass(frozen=True)
 class Ask:
-    purpose: Literal["plan", "step", "summary"]
+    purpose: Literal["plan", "step", "summary", "chat", "facts"]
     system: str
     messages: Sequence[Message]
     tools: Sequence[Json] = ()  # each with name, description and parameters
@@ -19,8 +25,13 @@ class Ask:
     schema_calls: bool = False  # call tools through a schema and not natively
     choices: Sequence[Json] = ()  # for that schema: the tools as they may be called at this step
     max_output: int | None = None
-    goal: str = ""  # these two are in `system` as well; the mock reads no prose
-    task: str = ""
+    once: bool = False  # not worth a retry
+    on_text: Callable[[str], None] | None = None  # gets the reply as it comes, if it can
+    # The rest is in the prompt as well; the mock reads no prose.
+    goal: str = ""
+    task: str = ""  # in a chat, the new message
+    recalled: Sequence[Quote] = ()  # oldest first
+    latest: Sequence[Quote] = ()
 
 
 @dataclass(frozen=True)
@@ -49,10 +60,16 @@ class ToolsRejectedError(Exception):
     """The server or model has no native tool calls."""
 
 
+class Traits(NamedTuple):
+    """What a server will tell of its model."""
+
+    window: int | None = None  # in tokens
+    small: bool = False  # too small to call tools well natively
+
+
 class Model(Protocol):
     async def ask(self, ask: Ask) -> Reply: ...
 
-    async def window(self) -> int | None:
-        """The context size in tokens, if the server will tell."""
+    async def traits(self) -> Traits: ...
 
     async def close(self) -> None: ...

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Generator
 
 from agent.clock import Clock
-from agent.llm.interface import Ask, RawCall, Reply
+from agent.llm import mock_chat
+from agent.llm.interface import Ask, RawCall, Reply, Traits
+from agent.search.english import STOP_WORDS
 from agent.state.clean import one_line
 
 # A script yields a call and is sent its result. It is played again from the top for each reply.
 Script = Generator[RawCall, str, str]
 
-_COMMON = {"the", "and", "for", "with", "from", "that", "this", "into", "all", "are", "what"}
 _MATCHING_FILE = re.compile(r"^(\S.*): (\d+) matching lines?$", re.MULTILINE)
 
 
@@ -27,10 +28,12 @@ class MockModel:
             reply.text = json.dumps({"tasks": [{"description": task} for task in TASKS]})
         elif ask.purpose == "step":
             reply.calls = [_next_call(ask)]
+        elif ask.purpose == "chat":
+            reply.text = mock_chat.answer(ask)
         return reply
 
-    async def window(self) -> int:
-        return 1_000_000
+    async def traits(self) -> Traits:
+        return Traits(1_000_000)
 
     async def close(self) -> None:
         pass
@@ -59,7 +62,7 @@ def _call(name: str, **arguments: object) -> RawCall:
 
 def _words(goal: str) -> list[str]:
     words = dict.fromkeys(re.findall(r"\w+", goal.lower()))
-    telling = [word for word in words if len(word) > 2 and word not in _COMMON]
+    telling = [word for word in words if len(word) > 2 and word not in STOP_WORDS]
     return (telling or list(words))[:3]
 
 

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +13,10 @@ from pydantic_core import to_json
 
 from agent.llm import chat, responses, schema_calls
 from agent.llm.failures import SchemaRejectedError, TransientError, interpret, retry_after
-from agent.llm.interface import Ask, Json, Reply
+from agent.llm.interface import Ask, Json, Reply, Traits
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
-from agent.llm.windows import learn_window
+from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
 
 
@@ -35,6 +37,7 @@ class RemoteModel:
         self._patience, self._cleaner, self._deadline = patience, cleaner, deadline
         self._wire = responses if connection.api == "responses" else chat
         self._takes_schemas = True
+        self._streams = connection.provider != "first"  # its streams hide the cause of an error
         client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
         self._client = client(
             api_key=choice.key or "none",  # given none, the SDK would send OPENAI_API_KEY
@@ -49,18 +52,42 @@ class RemoteModel:
         if not self._takes_schemas:
             sent = replace(sent, schema=None)
         body = self._wire.request(sent, self._connection)
+        if ask.on_text and self._streams and (streamed := await self._stream(body, ask.on_text)):
+            return streamed
         try:
-            reply: Reply = await self._patience.persist(partial(self._post, body))
+            reply: Reply = await self._patience.persist(partial(self._post, body), once=ask.once)
         except SchemaRejectedError:
             self._takes_schemas = False
             return await self.ask(ask)
         return schema_calls.read(reply) if by_schema else reply
 
-    async def window(self) -> int | None:
-        return await learn_window(self._client, self._connection)
+    async def traits(self) -> Traits:
+        return await learn_traits(self._client, self._connection)
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _stream(self, body: Json, on_text: Callable[[str], None]) -> Reply | None:
+        """None after any trouble, which the plain request then meets and knows what to do with."""
+        pieces, ending = [], None
+        with suppress(openai.APIError, TimeoutError, ValueError):
+            async with asyncio.timeout(self._deadline):
+                events = await self._client.post(
+                    self._wire.PATH,
+                    content=to_json(body | {"stream": True}),
+                    cast_to=object,
+                    stream=True,
+                    stream_cls=openai.AsyncStream[object],
+                )
+                async with events:
+                    async for event in events:
+                        piece, ends = self._wire.streamed(event)
+                        pieces.append(piece)
+                        on_text(self._cleaner.text(piece))
+                        ending = ends or ending
+        if ending is None:
+            return None
+        return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
     async def _post(self, body: Json) -> Reply:
         began = time.monotonic()

@@ -97,3 +97,16 @@ def reply(body: object, connection: Connection) -> Reply:
         input_tokens=usage.input_tokens,
         output_tokens=usage.output_tokens,
     )
+
+
+class _Event(BaseModel):
+    type: str
+    delta: str = ""
+
+
+def streamed(event: object) -> tuple[str, str | None]:
+    """A piece of the text, and how the reply ended, if it has."""
+    read = _Event.model_validate(event)
+    is_text = read.type in ("response.output_text.delta", "response.refusal.delta")
+    ending = {"response.completed": "whole", "response.incomplete": "cut_off"}.get(read.type)
+    return read.delta if is_text else "", ending

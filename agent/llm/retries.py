@@ -24,10 +24,12 @@ class Patience:
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def persist(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began = self.clock.now()
 
         def gives_up(retry: RetryCallState) -> bool:
+            if once:
+                return True
             # A server that has never answered is more likely a wrong address than an outage.
             if _failure(retry).unreachable and not self.has_answered():
                 return retry.attempt_number >= FIRST_CONTACT_TRIES

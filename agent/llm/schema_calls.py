@@ -29,6 +29,20 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
         ],
     ),
     (
+        "Run `sh count.sh -q` and say what it prints.",
+        [
+            ("run_command", {"command": "sh count.sh -q"}, "exit code 0\n12"),
+            ("mark_task_complete", {"result": "It prints 12."}, ""),
+        ],
+    ),
+    (
+        "Where is the word ferry used?",
+        [
+            ("search_files", {"text": "ferry"}, "found in 1 of 4 files.\ntrip.md: 1 matching line"),
+            ("mark_task_complete", {"result": "In trip.md."}, ""),
+        ],
+    ),
+    (
         "Look in hours.txt to find out when the shop closes.",
         [
             ("read_file", {"path": "hours.txt"}, "Opens at 9.\nCloses at 17."),
@@ -36,6 +50,7 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
         ],
     ),
 ]
+EXAMPLES_SIZE = 2 * len(str(_EXAMPLES))  # about, with the words around them
 
 
 def rewrite(ask: Ask) -> Ask:

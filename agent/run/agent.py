@@ -1,29 +1,33 @@
 """The library's front door. The command line is built on it."""
 
-import asyncio
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from agent import threads
+from agent.chat.conversation import Conversation
 from agent.errors import UsageError
+from agent.llm.providers import choose
+from agent.memory.names import user_name
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
 from agent.run.outcome import Outcome
 from agent.run.remote_control import RemoteControl
 from agent.run.session import Asker
-from agent.run.setup import Given
+from agent.run.setup import Given, options_of
 from agent.run.stopping import StopRequest
-from agent.run.world import World
 from agent.settings import load_settings
 from agent.state.clean import Cleaner
+from agent.state.events import Notice
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
 from agent.store import catalog, health
 from agent.store.layout import Home, check_id
+from agent.world import World
 
 PathLike = str | os.PathLike[str]
 
@@ -103,16 +107,7 @@ class Agent:
 
         KeyboardInterrupt saves a checkpoint and is then raised again.
         """
-        # In a thread of its own: asyncio.run would take over SIGINT, and fail inside a notebook.
-        outcome: Future[Outcome] = Future()
-
-        async def work() -> None:
-            try:
-                outcome.set_result(await self.arun())
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=asyncio.run, args=[work()], daemon=True).start()
+        outcome = threads.start_loop(self.arun)
         interrupted = False
         while not outcome.done():
             try:
@@ -147,6 +142,29 @@ class Agent:
             self._launch, self._stop = None, StopRequest()
             if launch.ledger:
                 self.id = self._resume = launch.ledger.state.identity.id
+
+    def chat(self, text: str) -> str:
+        """One turn of the user's conversation, saved in their memory. It needs no goal.
+
+        Raises Pause if the model cannot answer; the turn is saved all the same.
+        """
+        if not text.strip():
+            raise UsageError("The turn is empty.")
+
+        def announce(text: str) -> None:
+            if self._on_event:
+                self._on_event(Notice(text=text, at=self._world.clock.now()))
+
+        async def one_turn() -> str:
+            conversation = self._conversation(announce)
+            try:
+                reply = await conversation.reply(text)
+                await conversation.reflect()
+            finally:
+                await conversation.close()
+            return reply
+
+        return threads.start_loop(one_turn).result()
 
     def tell(self, text: str) -> None:
         """Reach the model before its next call. Told to a completed agent, it is a further goal."""
@@ -190,6 +208,13 @@ class Agent:
     @property
     def _state(self) -> AgentState | None:
         return self._launch.ledger.state if self._launch and self._launch.ledger else None
+
+    def _conversation(self, announce: Callable[[str], None]) -> Conversation:
+        given, settings = self._given, self._settings
+        given = replace(given, options={"mock_delay": 0, **given.options})
+        options = options_of(given, None, Cleaner(settings.secrets))
+        choice, user = choose(settings, options, given.provider, None), user_name(given.user)
+        return Conversation(self._dir, user, choice, options, settings, self._world, announce)
 
     def _take_latest(self) -> Outcome | None:
         agents = catalog.summaries(self._dir)

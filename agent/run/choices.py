@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
-from agent.state.model import Message
+from agent.state.model import AgentState, Task
+from agent.state.queries import messages_of
 from agent.tools import files
 from agent.tools.declare import Tool
 from agent.tools.outputs import PREFIX
@@ -25,18 +26,21 @@ _SAVED_OUTPUT = re.compile(rf'path="({PREFIX}[^"]+)"')
 
 
 def choices(
-    tools: Sequence[Tool], messages: Sequence[Message], workspace: Workspace, *, repeating: bool
+    tools: Sequence[Tool], state: AgentState, task: Task, workspace: Workspace
 ) -> list[Json]:
-    latest = next((message.calls for message in reversed(messages) if message.calls), ())
-    barred = {call.name for call in latest if repeating} - set(ESSENTIAL)
-    paths = _paths(workspace, messages)
-    return [_narrowed(tool, paths) for tool in tools if tool.name not in barred]
+    messages, work = messages_of(state, task.id), state.tasks[task.id].work
+    said = " ".join(message.content for message in messages)
+    barred = set() if state.findings else {"recall_finding"}
+    if work and work.repeats:
+        replies = [message.calls for message in messages if message.calls][-work.repeats :]
+        barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)
+    paths, paged = _paths(workspace, said), "offset=" in said
+    return [_narrowed(tool, paths, paged=paged) for tool in tools if tool.name not in barred]
 
 
-def _paths(workspace: Workspace, messages: Sequence[Message]) -> list[str]:
+def _paths(workspace: Workspace, said: str) -> list[str]:
     """Every file that could be meant, or none if they are too many to list."""
     names = list(map(workspace.name_of, islice(workspace.files(workspace.root), MOST_PATHS + 1)))
-    said = " ".join(message.content for message in messages)
     hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
     names += sorted(name for name in hidden if (workspace.root / name[:200]).is_file())
     names += _SAVED_OUTPUT.findall(said)
@@ -44,9 +48,11 @@ def _paths(workspace: Workspace, messages: Sequence[Message]) -> list[str]:
     return list(dict.fromkeys(names)) if usable else []
 
 
-def _narrowed(tool: Tool, paths: list[str]) -> Json:
+def _narrowed(tool: Tool, paths: list[str], *, paged: bool) -> Json:
     parameters = _unbounded(tool.spec["parameters"])
     properties = parameters["properties"]
+    if tool.function is files.read_file and not paged:
+        del properties["offset"]
     if tool.function in (files.read_file, files.edit_file) and paths:
         properties["path"] = {"type": "string", "enum": paths}
     elif tool.function in (files.list_files, files.search_files) and paths:

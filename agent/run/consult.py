@@ -4,12 +4,13 @@ import json
 from dataclasses import replace
 
 from agent.errors import Pause
+from agent.llm.context import size_of
 from agent.llm.interface import Ask, Model, RawCall, Reply
-from agent.run.context import size_of
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
-from agent.state.model import Call, Message, Usage
+from agent.state.model import AgentState, Call, Message, Usage
+from agent.tools.outputs import EXCERPT
 
 LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
 LARGEST_NATIVE = 200_000
@@ -21,10 +22,22 @@ async def connect(session: Session) -> Model:
     if session.model is None:
         session.ledger.sync()
         session.model = model = session.connect()
-        stated = session.state.options.context_tokens
-        session.context.stated = stated or await session.attend(model.window())
-    session.outputs.limit = session.context.excerpt
+        options, traits = session.state.options, await session.attend(model.traits())
+        session.context.stated = options.context_tokens or traits.window
+        if traits.small and options.tool_calls == "auto" and not calls_by_schema(session.state):
+            turn_to_schema(session, "The model is small")
+    session.outputs.limit = max(min(EXCERPT, session.context.room // 4), 1000)
     return session.model
+
+
+def calls_by_schema(state: AgentState) -> bool:
+    style = state.options.tool_calls
+    return style == "schema" or (style == "auto" and state.quirks.schema_calls)
+
+
+def turn_to_schema(session: Session, why: str) -> None:
+    quirks = session.state.quirks.but(schema_calls=True)
+    session.record(ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling."))
 
 
 async def consult(session: Session, ask: Ask) -> tuple[Reply, Usage]:

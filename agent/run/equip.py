@@ -5,16 +5,16 @@ from pathlib import Path
 
 from agent.errors import Pause
 from agent.llm.interface import Model
-from agent.llm.mock import MockModel
+from agent.llm.opening import open_model
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.run.ledger import Ledger
 from agent.run.setup import Setup
-from agent.run.world import World
 from agent.settings import Settings
 from agent.store.catalog import is_agent
 from agent.store.layout import Home, owner_of, survey
 from agent.tools.workspace import Workspace
+from agent.world import World
 
 
 def workspace_of(setup: Setup, dir: Path) -> Workspace:
@@ -39,19 +39,14 @@ def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
     return is_stored_state
 
 
-def open_model(choice: Choice | None, ledger: Ledger, settings: Settings, world: World) -> Model:
+def model_of(choice: Choice | None, ledger: Ledger, settings: Settings, world: World) -> Model:
     if choice is None:
         raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
-    if world.model:
-        return world.model
-    if choice.connection.provider == "mock":
-        return MockModel(ledger.state.options.mock_delay, world.clock)
-    from agent.llm.remote import RemoteModel  # the SDK takes most of a second to import
-
     patience = Patience(
         settings.stayer_retry_seconds,
         world.clock,
         announce=ledger.notice,
         has_answered=lambda: ledger.state.quirks.answered,
     )
-    return RemoteModel(choice, patience, ledger.cleaner, settings.stayer_request_seconds)
+    deadline, delay = settings.stayer_request_seconds, ledger.state.options.mock_delay
+    return world.model or open_model(choice, patience, ledger.cleaner, deadline, delay)

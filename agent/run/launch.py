@@ -1,24 +1,23 @@
 """Begin a run: find or found the agent, take its lease, load it, and open a session on it."""
 
 import asyncio
-import errno
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from agent.errors import Pause, UsageError
+from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.memory.names import user_folder
 from agent.run import opening
 from agent.run.closing import disk_trouble, paused, see_through
-from agent.run.equip import open_model, workspace_of
+from agent.run.equip import model_of, workspace_of
 from agent.run.ledger import Ledger, Observer
 from agent.run.log import open_log
 from agent.run.outcome import Outcome, outcome_of
 from agent.run.session import Asker, Session
 from agent.run.setup import Given, Setup, prepare
 from agent.run.stopping import Interrupted, StopRequest
-from agent.run.world import World
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.clean import Cleaner
@@ -31,8 +30,7 @@ from agent.store.lease import Lease
 from agent.store.recovery import Loaded, Trouble, audit, load, unborn
 from agent.store.writer import Writer
 from agent.tools.outputs import Outputs
-
-_WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
+from agent.world import World
 
 
 @dataclass
@@ -61,7 +59,7 @@ class Launch:
             assert self.stop.stop is not None
             stop = self.stop.stop
         except OSError as error:
-            if error.errno in _WRONG_PLACE:
+            if error.errno in WRONG_PLACE:
                 raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
             stop = disk_trouble(error)
         home = Home(self.dir, self.id) if self.id else None
@@ -96,6 +94,7 @@ class Launch:
                 raise UsageError(f"{home.checkpoint} is not Stayer's. Choose another --id.")
             return home, None
         setup = self._prepare(None)
+        user_folder(self.dir, setup.state.identity.user)  # refuses a name too like another's
         home = home or claim_new_id(self.world.disk, self.dir, self.world.clock.now())
         self.id = home.id
         return home, setup
@@ -134,7 +133,7 @@ class Launch:
             workspace_of(setup, self.dir),
             Outputs(home.folder, self.world.disk, self._cleaner),
             setup.tools,
-            partial(open_model, setup.choice, ledger, self.settings, self.world),
+            partial(model_of, setup.choice, ledger, self.settings, self.world),
             self.asker,
         )
 

@@ -1,5 +1,6 @@
 """The model plans a goal as structured output. A plan that is wrong goes back with its fault."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
@@ -8,11 +9,13 @@ from agent.errors import Pause, explain
 from agent.llm.interface import Ask, ContextOverflowError, Reply
 from agent.llm.schema_calls import loads_reply
 from agent.run import prompt
+from agent.run.background import about_the_user
 from agent.run.compaction import too_large
-from agent.run.consult import connect, consult, replied
+from agent.run.consult import calls_by_schema, connect, consult, replied
 from agent.run.session import Session
 from agent.state import events as ev
-from agent.state.model import AgentState, Task
+from agent.state.clean import as_text
+from agent.state.model import AgentState, Message, Task
 from agent.state.queries import messages_of, unused_id
 
 TRIES = 4
@@ -35,6 +38,13 @@ SCHEMA = {
     "required": ["tasks"],
     "additionalProperties": False,
 }
+
+# Without examples, a small model splits a one-line goal into eight tasks, and garbles each.
+_EXAMPLES = (
+    ["When does the shop close, going by hours.txt?"],
+    ["Build the site with `make html`.", "Write a summary of CHANGES.md to news.txt."],
+    ["Read book.txt and copy the author's name into author.txt."],
+)
 
 
 class _Step(BaseModel):
@@ -62,8 +72,8 @@ async def plan(session: Session) -> None:
     request_message, *corrections = messages_of(state, None)
     ask = Ask(
         "plan",
-        prompt.planning_system(state, session.tools),
-        [request_message, *corrections[-2:]],
+        prompt.planning_system(state, session.tools, about_the_user(session, None)),
+        [*_examples(state), request_message, *corrections[-2:]],
         schema=SCHEMA,
         goal=state.goals[state.goals_planned],
     )
@@ -82,6 +92,13 @@ async def plan(session: Session) -> None:
             raise Pause(
                 "stuck", f"The model gave no valid plan in {TRIES} tries: {fault}"
             ) from None
+
+
+def _examples(state: AgentState) -> Iterator[Message]:
+    for tasks in _EXAMPLES if calls_by_schema(state) else ():
+        planned = as_text({"tasks": [{"description": task} for task in tasks]})
+        yield Message(task_id=None, role="user", content=f"Plan this goal: {' '.join(tasks)}")
+        yield Message(task_id=None, role="assistant", content=planned)
 
 
 def _read(session: Session, reply: Reply) -> _Plan:

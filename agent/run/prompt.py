@@ -7,6 +7,7 @@ from itertools import islice
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
 from agent.state.model import AgentState, Task
+from agent.state.prose import fitting, section, sections
 from agent.state.queries import plan_window
 from agent.tools.workspace import Workspace
 
@@ -25,25 +26,25 @@ Reply with JSON alone: {"tasks": [{"description": "..."}]}"""
 SHOWN_FILES = 30
 
 
-def system(state: AgentState, task: Task) -> str:
+def system(state: AgentState, task: Task, known: Iterable[str]) -> str:
     window = plan_window(state, task.id)
     plan = [f"- [{one.status}] {one.id}: {one_line(one.description, 160)}" for one in window]
     if len(window) < len(state.tasks):
         plan.append(f"(and {len(state.tasks) - len(window)} more tasks)")
-    return _sections(
+    return sections(
         RULES,
-        *_mandate(state),
-        _section("Plan", plan if len(state.tasks) > 1 else ()),
+        *_mandate(state, known),
+        section("Plan", plan if len(state.tasks) > 1 else ()),
         f"Current task ({task.id}): {task.description}",
     )
 
 
-def planning_system(state: AgentState, tool_names: Iterable[str]) -> str:
-    return _sections(PLANNING, f"Its tools: {', '.join(tool_names)}", *_mandate(state))
+def planning_system(state: AgentState, tool_names: Iterable[str], known: Iterable[str]) -> str:
+    return sections(PLANNING, f"Its tools: {', '.join(tool_names)}", *_mandate(state, known))
 
 
 def planning_request(state: AgentState, workspace: Workspace, now: datetime, room: int) -> str:
-    return _sections(
+    return sections(
         *_situation(state, workspace, now, room),
         f"Plan this goal: {state.goals[state.goals_planned]}",
     )
@@ -53,7 +54,7 @@ def briefing(
     state: AgentState, task: Task, workspace: Workspace, now: datetime, room: int, summary: str = ""
 ) -> str:
     """A task's first message. What changes from task to task is here, and is written once."""
-    return _sections(
+    return sections(
         *_situation(state, workspace, now, room, task),
         task.result
         and f"An earlier attempt at this task ended so: {shorten(task.result, room // 8)}",
@@ -69,12 +70,13 @@ def gap_note(away: timedelta, now: datetime) -> str:
     )
 
 
-def _mandate(state: AgentState) -> list[str]:
+def _mandate(state: AgentState, known: Iterable[str]) -> list[str]:
     return [
+        section("Background, from the person's chats", known),
         f"Goal: {state.goals[0]}",
-        _section("Further goals", (f"- {goal}" for goal in state.goals[1:])),
+        section("Further goals", (f"- {goal}" for goal in state.goals[1:])),
         state.instructions and f"The person's instructions:\n{state.instructions}",
-        _section("The person has also said", (f"- {text}" for text in state.directions)),
+        section("The person has also said", (f"- {text}" for text in state.directions)),
     ]
 
 
@@ -97,27 +99,11 @@ def _situation(
     return [
         f"Today is {now.astimezone():%Y-%m-%d}.",
         f"Files in the workspace: {shorten(listing, room // 10) or 'none'}",
-        _section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
-        _section("Findings", _newest(findings, room // 6, "recall_finding")),
+        section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
+        section("Findings", _newest(findings, room // 6, "recall_finding")),
     ]
 
 
 def _newest(lines: Iterable[str], room: int, tool: str) -> list[str]:
     """As many as fit of lines that come newest first, oldest first."""
-    kept = []
-    for line in lines:
-        room -= len(line)
-        if room < 0:
-            kept.append(f"(there are more: use {tool})")
-            break
-        kept.append(line)
-    return kept[::-1]
-
-
-def _section(title: str, lines: Iterable[str]) -> str:
-    body = "\n".join(lines)
-    return body and f"{title}:\n{body}"
-
-
-def _sections(*parts: str | None) -> str:
-    return "\n\n".join(filter(None, parts))
+    return fitting(lines, room, f"(there are more: use {tool})")[::-1]

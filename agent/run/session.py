@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from agent.llm.context import Context
 from agent.llm.interface import Model
-from agent.run.context import Context
 from agent.run.ledger import Ledger
 from agent.run.stopping import GRACE_SECONDS, Interrupted, StopRequest
-from agent.run.world import World
 from agent.state import events as ev
 from agent.state.model import AgentState, Request
 from agent.store.inbox import Inbox
@@ -19,6 +18,7 @@ from agent.store.layout import Home
 from agent.tools.declare import Tool
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace
+from agent.world import World
 
 POLL_SECONDS = 0.2
 
@@ -43,6 +43,7 @@ class Session:
     asker: Asker | None
     context: Context = field(default_factory=Context)
     model: Model | None = None
+    background: dict[str | None, list[str]] = field(default_factory=dict)  # by task
 
     def __post_init__(self) -> None:
         self.inbox = Inbox(self.home, self.world.disk)

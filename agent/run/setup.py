@@ -1,6 +1,5 @@
 """Check all that a run was given, against what the agent remembers, before anything is written."""
 
-import getpass
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from pydantic import ValidationError
 from agent.errors import UsageError, explain
 from agent.llm import mock
 from agent.llm.providers import Choice, choose
+from agent.memory.names import user_name
 from agent.run.planfile import Plan, read_plan
 from agent.settings import Settings
 from agent.state import events as ev
@@ -61,7 +61,7 @@ def prepare(
     cleaner: Cleaner,
     now: datetime,
 ) -> Setup:
-    options = _options(given, earlier, cleaner)
+    options = options_of(given, earlier, cleaner)
     remarks: list[str] = []
 
     def present(option: str, name: str | None) -> Iterator[Path]:
@@ -97,7 +97,7 @@ def prepare(
     return Setup(state, options, choice, instructions, tools, plan_read, remarks)
 
 
-def _options(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
+def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
     remembered = earlier.options.model_dump() if earlier else {"workspace": "."}
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered |= {"model": None, "api": None, "context_tokens": None, "tool_calls": "auto"}
@@ -148,18 +148,11 @@ def _newborn(
         raise UsageError("A new agent needs a goal or a plan.")
     if len(goal) > MOST_GOAL_CHARACTERS:
         raise UsageError("The goal is over the limit of 100,000 characters.")
-    identity = Identity(id="", user=user or login_name(), created_at=now, nonce=os.urandom(8).hex())
+    identity = Identity(id="", user=user_name(user), created_at=now, nonce=os.urandom(8).hex())
     fields = {"tasks": [], "findings": {}, "transcript": (), "options": options}
     return AgentState.model_validate(
         {"identity": identity, "updated_at": now, "goals": [goal], **fields}
     )
-
-
-def login_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container may run under an id that has no name
-        return f"uid-{os.getuid()}"
 
 
 def _choose_model(

@@ -3,14 +3,15 @@
 from datetime import timedelta
 
 from agent.errors import Pause
+from agent.llm.context import FULL, size_of
 from agent.llm.interface import Ask, ContextOverflowError, Reply, ToolsRejectedError
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.run import prompt
+from agent.run.background import about_the_user
 from agent.run.choices import choices
 from agent.run.compaction import compact, too_large
-from agent.run.consult import connect, consult, replied
-from agent.run.context import FULL, size_of
+from agent.run.consult import calls_by_schema, connect, consult, replied, turn_to_schema
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.model import AgentState, Task, Work
@@ -59,7 +60,7 @@ async def take_step(session: Session, task: Task) -> None:
             raise Pause(
                 "model", "The model has no native tool calls. Try --tool-calls auto."
             ) from None
-        return _turn_to_schema(session, "The model has no native tool calls")
+        return turn_to_schema(session, "The model has no native tool calls")
     context.overflows = 0
     session.record(replied(session, task.id, reply, usage))
     if not reply.calls:
@@ -81,25 +82,17 @@ def _bring_up_to_date(session: Session, task: Task) -> None:
 
 def _ask(session: Session, task: Task) -> Ask:
     state, tools = session.state, list(session.tools.values())
-    messages, by_schema = messages_of(state, task.id), _calls_by_schema(state)
-    repeating = _work(state, task).repeats > 0
+    messages, by_schema = messages_of(state, task.id), calls_by_schema(state)
     return Ask(
         "step",
-        prompt.system(state, task),
+        prompt.system(state, task, about_the_user(session, task.id)),
         messages,
         tools=[tool.spec for tool in tools],
         schema_calls=by_schema,
-        choices=choices(tools, messages, session.workspace, repeating=repeating)
-        if by_schema
-        else (),
+        choices=choices(tools, state, task, session.workspace) if by_schema else (),
         goal=state.goals[-1],
         task=task.description,
     )
-
-
-def _calls_by_schema(state: AgentState) -> bool:
-    style = state.options.tool_calls
-    return style == "schema" or (style == "auto" and state.quirks.schema_calls)
 
 
 def _remind(session: Session, task: Task, ask: Ask, reply: Reply) -> None:
@@ -115,12 +108,7 @@ def _remind(session: Session, task: Task, ask: Ask, reply: Reply) -> None:
     native_is_sure = state.connection and is_openai_itself(state.connection.base_url)
     may_turn = state.options.tool_calls == "auto" and not ask.schema_calls and not native_is_sure
     if may_turn and (as_text or idle >= 2):  # some servers drop the tools without a word
-        _turn_to_schema(session, "The model is not making native tool calls")
-
-
-def _turn_to_schema(session: Session, why: str) -> None:
-    quirks = session.state.quirks.but(schema_calls=True)
-    session.record(ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling."))
+        turn_to_schema(session, "The model is not making native tool calls")
 
 
 def check_for_a_loop(session: Session, task: Task) -> None:

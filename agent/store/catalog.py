@@ -1,10 +1,12 @@
 """The agents in a folder. It only reads, so it works while they run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.errors import UsageError
+from agent.state.model import AgentState
 from agent.state.queries import count_done
 from agent.store.checkpoint import UnreadableError, read_document
 from agent.store.layout import GENERATED_ID, Home, survey
@@ -25,13 +27,28 @@ class Summary:
     updated_at: datetime
 
 
+Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond repair
+
+
 def summaries(dir: Path) -> list[Summary]:
     """Newest first."""
-    found = (summarise(Home(dir, name), backups) for name, backups in survey(dir).items())
-    return sorted(filter(None, found), key=lambda one: (one.updated_at, one.id), reverse=True)
+    return sorted((summary for summary, _ in _each(dir)), key=_age, reverse=True)
 
 
-def summarise(home: Home, backups: list[int]) -> Summary | None:
+def agents_in(dir: Path) -> list[Listed]:
+    """Newest first."""
+    return sorted(_each(dir), key=lambda listed: _age(listed[0]), reverse=True)
+
+
+def _each(dir: Path) -> Iterator[Listed]:
+    return filter(None, (_read(Home(dir, name), backups) for name, backups in survey(dir).items()))
+
+
+def _age(summary: Summary) -> tuple[datetime, str]:
+    return summary.updated_at, summary.id
+
+
+def _read(home: Home, backups: list[int]) -> Listed | None:
     if not is_agent(home, backups):
         return None
     holder = live_holder(home)  # first: a run that ends in between must not look crashed
@@ -40,7 +57,7 @@ def summarise(home: Home, backups: list[int]) -> Summary | None:
     except UsageError as error:
         newest = home.checkpoint if home.checkpoint.exists() else home.dir
         at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
-        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
+        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at), None
     if loaded is None:
         return None
     state = loaded.state
@@ -48,7 +65,9 @@ def summarise(home: Home, backups: list[int]) -> Summary | None:
     status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded)
     done, total = count_done(state), len(state.tasks)
     goal = state.goals[-1]
-    return Summary(home.id, goal, status, reason, detail, None, done, total, state.updated_at)
+    return Summary(
+        home.id, goal, status, reason, detail, None, done, total, state.updated_at
+    ), state
 
 
 def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:

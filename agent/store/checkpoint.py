@@ -14,8 +14,8 @@ from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.state.queries import messages_of, unpaired
+from agent.state.versions import refuse_newer
 from agent.store.records import Position
-from agent.store.versions import refuse_newer
 
 _ENVELOPE = ("format_version", "checkpoint")
 

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.state.base import FORMAT_VERSION
+from agent.state.versions import refuse_newer, stated_version
 from agent.store.records import Position, add_sum, is_sound, sum_of
-from agent.store.versions import refuse_newer
 
 _NAME = re.compile(r"(\d+)\.jsonl(\.gz)?")
-_VERSION = re.compile(rb'\{"format_version": ?(\d+)')
 
 
 def segment_path(journal: Path, number: int) -> Path:
@@ -54,8 +53,7 @@ class Segment:
     def read(cls, journal: Path, number: int) -> "Segment":
         segment = cls(number, *_contents(journal, number))
         first = segment.data[: segment.data.find(b"\n") + 1]
-        if version := _VERSION.match(first):
-            refuse_newer(int(version[1]), segment.path)
+        refuse_newer(stated_version(first), segment.path)
         if is_sound(first):
             fields = json.loads(first)
             segment.after, segment.fresh_start = Position(**fields["after"]), fields["fresh_start"]

@@ -1,16 +1,14 @@
 """Call a tool's function, and turn whatever it returns or raises into text."""
 
-import asyncio
 import inspect
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from agent import threads
 from agent.state.clean import Cleaner, as_text
 from agent.tools.declare import ToolError
 
@@ -19,27 +17,10 @@ async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> obj
     try:
         if inspect.iscoroutinefunction(function):
             return await function(**arguments)
-        result = await _in_daemon_thread(lambda: function(**arguments))
+        result = await threads.aside(lambda: function(**arguments))
         return await result if inspect.isawaitable(result) else result
     except (SystemExit, KeyboardInterrupt) as error:  # asyncio would let these end the run
         raise ToolError(f"the tool tried to end the program: {error!r}") from error
-
-
-def _in_daemon_thread(work: Callable[[], object]) -> "asyncio.Future[object]":
-    # Not asyncio.to_thread: the process could not exit while the tool still ran.
-    future: Future[object] = Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except StopIteration as error:  # a future cannot hold it
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
 
 
 def result_text(result: object, cleaner: Cleaner) -> str:

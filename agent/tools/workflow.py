@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from difflib import SequenceMatcher
+from difflib import get_close_matches
 from typing import Annotated
 
 from pydantic import Field, JsonValue, PositiveFloat, WithJsonSchema
 
+from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line
 from agent.state.model import Ending, Task
@@ -55,13 +56,15 @@ def remember_finding(scene: Scene, key: Key, value: Value) -> Change:
 
 
 def recall_finding(scene: Scene, key: Key) -> str:
-    """Look up a stored finding."""
+    """Look up a stored finding by its key, or by words in it."""
     findings = scene.state.findings
     if key in findings:
         return as_text(findings[key].value)
     if not findings:
         return "No findings are stored yet."
-    nearest = sorted(findings, key=lambda name: -SequenceMatcher(None, key, name).ratio())[:5]
+    names = list(findings)
+    fitting = best_matches((f"{name} {as_text(findings[name].value)}" for name in names), key, 5)
+    nearest = [names[place] for place in fitting] or get_close_matches(key, names, 5, cutoff=0)
     lines = (f"- {name}: {one_line(as_text(findings[name].value), 400)}" for name in nearest)
     return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
 

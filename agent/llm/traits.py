@@ -1,30 +1,33 @@
 """Ask a server for the context size that it really serves. Each kind tells it its own way."""
 
 import asyncio
+import re
 from typing import Any
 
 import openai
 
+from agent.llm.interface import Traits
 from agent.llm.providers import is_openai_itself
 from agent.state.options import Connection
 
 OLLAMA_DEFAULT = 4096
 OPENAI_AT_LEAST = 128_000
+_UNDER_3B = re.compile(r"[\d.]+M|[12](\.\d+)?B")
 
 
-async def learn_window(client: openai.AsyncOpenAI, connection: Connection) -> int | None:
+async def learn_traits(client: openai.AsyncOpenAI, connection: Connection) -> Traits:
     if is_openai_itself(connection.base_url):
-        return OPENAI_AT_LEAST
+        return Traits(OPENAI_AT_LEAST)
     try:
         if connection.provider == "ollama":
             return await _of_ollama(client, connection)
         async with asyncio.timeout(5):
-            return await _from_model_list(client, connection)
+            return Traits(await _from_model_list(client, connection))
     except (openai.APIError, TimeoutError, LookupError, TypeError, ValueError, AttributeError):
-        return None  # not every server tells, and one that is down is met by the next request
+        return Traits()  # not every server tells, and one that is down is met by the next request
 
 
-async def _of_ollama(client: openai.AsyncOpenAI, connection: Connection) -> int | None:
+async def _of_ollama(client: openai.AsyncOpenAI, connection: Connection) -> Traits:
     root = connection.base_url.removesuffix("/v1")
     names = (connection.model, f"{connection.model}:latest")
     async with asyncio.timeout(300):
@@ -32,8 +35,9 @@ async def _of_ollama(client: openai.AsyncOpenAI, connection: Connection) -> int 
         # Only a loaded model has a size, and a request with no prompt loads it.
         await client.post(f"{root}/api/generate", body={"model": names[0]}, cast_to=object)
         loaded: Any = await client.get(f"{root}/api/ps", cast_to=object)
-    sizes = (int(model["context_length"]) for model in loaded["models"] if model["name"] in names)
-    return next(sizes, OLLAMA_DEFAULT)
+    model: Any = next((one for one in loaded["models"] if one["name"] in names), {})
+    small = _UNDER_3B.fullmatch(model.get("details", {}).get("parameter_size", ""))
+    return Traits(int(model.get("context_length", OLLAMA_DEFAULT)), bool(small))
 
 
 async def _from_model_list(client: openai.AsyncOpenAI, connection: Connection) -> int | None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent.llm.interface import Ask
-from agent.tools.outputs import EXCERPT
+from agent.llm.schema_calls import EXAMPLES_SIZE
 
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
@@ -12,7 +12,8 @@ FULL = 0.7  # of the window; the rest is for the reply, and for error in the est
 
 def size_of(ask: Ask) -> int:
     tools = sum(len(tool["description"]) + 250 for tool in ask.tools)
-    return len(ask.system) + tools + sum(message.size for message in ask.messages)
+    examples = EXAMPLES_SIZE if ask.schema_calls else 0
+    return len(ask.system) + tools + examples + sum(message.size for message in ask.messages)
 
 
 @dataclass
@@ -29,10 +30,6 @@ class Context:
     @property
     def room(self) -> int:
         return int(self.window * FULL * self.characters_per_token)
-
-    @property
-    def excerpt(self) -> int:
-        return max(min(EXCERPT, self.room // 4), 1000)
 
     @property
     def max_output(self) -> int | None:

@@ -1,0 +1,133 @@
+"""One chat. A turn is on disk before it is answered, and a reply before it is returned."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+
+from agent.chat import reflection
+from agent.chat.prompt import Recollection, ask_for_reply
+from agent.chat.work import Work
+from agent.errors import Pause
+from agent.llm.context import Context, size_of
+from agent.llm.interface import Ask, ContextOverflowError, Model, Reply
+from agent.llm.opening import open_model
+from agent.llm.providers import Choice
+from agent.llm.retries import Patience
+from agent.memory.history import ASSISTANT, USER, Turn
+from agent.memory.memory import MOST_CHARACTERS, check_length
+from agent.memory.store import UserStore
+from agent.settings import Settings
+from agent.state.clean import Cleaner, shorten
+from agent.state.options import Options
+from agent.world import World
+
+MOST_OVERFLOWS = 4
+TOLD_HITS, OTHER_HITS = 8, 4
+
+
+class Conversation:
+    def __init__(
+        self,
+        dir: Path,
+        user: str,
+        choice: Choice,
+        options: Options,
+        settings: Settings,
+        world: World,
+        announce: Callable[[str], None],
+    ) -> None:
+        self.choice, self._cleaner = choice, Cleaner(settings.secrets)
+        self.store = UserStore(dir, user, world.disk, self._cleaner, announce)
+        self._dir, self._options, self._settings, self._world = dir, options, settings, world
+        self._announce, self._context = announce, Context()
+        self._model: Model | None = None
+        self._answered = False
+        self._turn: Turn | None = None
+
+    def work(self) -> Work:
+        return Work.of(self._dir, self.store.user)
+
+    async def reply(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
+        check_length(text)
+        self._turn = turn = Turn(at=self._now(), speaker=USER, text=self._cleaner.text(text))
+        known = self._recollect(turn.text)
+        self.store.add(turn)
+        await self._connect()
+        for _ in range(MOST_OVERFLOWS):
+            ask = ask_for_reply(turn, known, self._context.room)
+            try:
+                reply = await self._ask(replace(ask, on_text=on_text))
+                break
+            except ContextOverflowError as overflow:
+                self._context.overflowed(size_of(ask), overflow.window)
+        else:
+            raise Pause("model", "The message does not fit the model's context.")
+        if len(turn.text) > self._context.room // 2:
+            self._announce("The model saw only the start of that message; all of it is saved.")
+        if not (said := shorten(reply.text.strip(), MOST_CHARACTERS)):
+            raise Pause("provider", "The model's reply was empty.")
+        self.store.add(Turn(at=self._now(), speaker=ASSISTANT, text=said))
+        self.store.notes()  # which brings memory.json up to date
+        return said
+
+    async def reflect(self) -> None:
+        """After a reply. A failure here costs nothing that search cannot find."""
+        if self.choice.connection.provider == "mock" or self._turn is None:
+            return
+        for what, attempt in (("facts", self._extract), ("summary", self._summarise)):
+            try:
+                await attempt(self._turn)
+            except (Pause, ContextOverflowError, ValueError):
+                self._announce(f"The model gave no usable {what}; the turn is saved all the same.")
+
+    async def close(self) -> None:
+        if self._model:
+            await self._model.close()
+
+    async def _extract(self, turn: Turn) -> None:
+        notes = self.store.notes()
+        if ask := reflection.ask_for_facts(turn, notes, self._context.room):
+            reply = await self._ask(replace(ask, once=True))
+            if facts := reflection.facts_in(reply, turn, notes.facts):
+                self.store.learn(facts, lambda now: turn in now.recent)
+
+    async def _summarise(self, _: Turn) -> None:
+        notes = self.store.notes()
+        if ask := reflection.ask_for_summary(notes, self._context.room):
+            summary = reflection.summary_in(await self._ask(replace(ask, once=True)), self._now())
+            self.store.learn([summary], lambda now: now == notes)
+
+    def _recollect(self, text: str) -> Recollection:
+        work, notes = self.work(), self.store.notes()
+        hits = [
+            *self.store.search(text, TOLD_HITS, told=True),
+            *self.store.search(text, OTHER_HITS),
+        ]
+        return Recollection(notes, hits, work.found(text), work.unfinished_quotes())
+
+    async def _connect(self) -> None:
+        if self._model:
+            return
+        settings, options, clock = self._settings, self._options, self._world.clock
+        patience = Patience(
+            settings.stayer_retry_seconds, clock, self._announce, lambda: self._answered
+        )
+        self._model = self._world.model or open_model(
+            self.choice,
+            patience,
+            self._cleaner,
+            settings.stayer_request_seconds,
+            options.mock_delay,
+        )
+        self._context.stated = options.context_tokens or (await self._model.traits()).window
+
+    async def _ask(self, ask: Ask) -> Reply:
+        assert self._model is not None
+        reply = await self._model.ask(replace(ask, max_output=self._context.max_output))
+        self._answered = True
+        self._context.answered(size_of(ask), reply.input_tokens)
+        return reply
+
+    def _now(self) -> datetime:
+        return self._world.clock.now().astimezone()

@@ -1,0 +1,90 @@
+"""What a model makes of a turn afterwards: facts, and a summary. Neither is taken on trust."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from pydantic import BaseModel
+
+from agent.llm.interface import Ask, Reply
+from agent.llm.schema_calls import loads_reply
+from agent.memory.briefing import turn_line
+from agent.memory.history import Fact, Summary, Turn
+from agent.memory.notes import Notes
+from agent.search.words import spaced, statements
+from agent.state.clean import one_line, shorten
+from agent.state.model import Message
+from agent.state.prose import fitting, section, sections
+
+SUMMARY_EVERY = 12  # turns
+LONGEST_SUMMARY, LONGEST_KEY, LONGEST_VALUE = 2000, 60, 200
+MOST_FACTS_PER_TURN = 10
+
+EXTRACT = """\
+List the lasting facts that the user's message states about them, their work or their plans. \
+Copy each value from the message word for word. If the message changes a known fact, use that \
+fact's key. If it states none, give an empty list.
+Reply with JSON alone: {"facts": [{"key": "...", "value": "..."}]}"""
+SUMMARISE = (
+    "Sum up this user's conversations in under 150 words: what they are doing, what was decided, "
+    "and what is still open. Keep names, numbers and dates. Reply with the summary alone."
+)
+
+
+class _Pair(BaseModel, json_schema_extra={"additionalProperties": False}):
+    key: str
+    value: str
+
+
+class _Extracted(BaseModel):
+    facts: list[_Pair]
+
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"facts": {"type": "array", "items": _Pair.model_json_schema()}},
+    "required": ["facts"],
+    "additionalProperties": False,
+}
+
+
+def ask_for_facts(turn: Turn, notes: Notes, room: int) -> Ask | None:
+    """It sees the user's statements alone: a model finds "facts" in questions and in replies."""
+    if not (stated := " ".join(statements(turn.text))):
+        return None
+    known = fitting((f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts)), room // 4)
+    system = sections(EXTRACT, section("Known facts", known))
+    return Ask("facts", system, [_said(shorten(stated, room // 2))], schema=_SCHEMA)
+
+
+def facts_in(reply: Reply, turn: Turn, known: Sequence[Fact]) -> list[Fact]:
+    """Those whose value stands in a statement of the user's. ValueError for an unusable reply."""
+    current, stated = {fact.key: fact.value for fact in known}, statements(turn.text)
+    facts = {}
+    for pair in _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]:
+        key, value = spaced(pair.key).strip()[:LONGEST_KEY], one_line(pair.value, LONGEST_VALUE + 1)
+        quote = next((one for one in reversed(stated) if spaced(value) in spaced(one)), None)
+        usable = key and spaced(value).strip() and len(value) <= LONGEST_VALUE
+        if quote and usable and current.get(key) != value:
+            facts[key] = Fact(at=turn.at, key=key, value=value, quote=shorten(quote, 1000))
+    return list(facts.values())
+
+
+def ask_for_summary(notes: Notes, room: int) -> Ask | None:
+    if notes.unsummarised < SUMMARY_EVERY or not notes.recent:
+        return None
+    turns = notes.recent[-notes.unsummarised :]
+    text = sections(
+        section("The summary so far", [shorten(notes.summary_text, room // 4)]),
+        section("Said since", (turn_line(t, "", room // 2 // len(turns)) for t in turns)),
+    )
+    return Ask("summary", SUMMARISE, [_said(text)])
+
+
+def summary_in(reply: Reply, now: datetime) -> Summary:
+    if reply.cut_off or not 0 < len(reply.text.strip()) <= LONGEST_SUMMARY:
+        raise ValueError("it was empty, cut off or too long")
+    return Summary(at=now, text=reply.text.strip())
+
+
+def _said(text: str) -> Message:
+    return Message(task_id=None, role="user", content=text)

@@ -1,0 +1,32 @@
+"""Memory as lines of a prompt, each with its date."""
+
+from agent.memory.history import USER, Fact, Turn
+from agent.memory.store import UserStore
+from agent.search.index import excerpt
+from agent.search.words import statements
+from agent.state.clean import one_line
+from agent.state.prose import fitting
+
+
+def fact_line(fact: Fact) -> str:
+    source = f' they said "{one_line(fact.quote, 160)}"' if fact.quote else ""
+    return f"- {fact.key}: {fact.value} ({fact.at:%Y-%m-%d}{source})"
+
+
+def turn_line(turn: Turn, query: str, longest: int) -> str:
+    text = one_line(excerpt(turn.text, query, longest), longest)
+    return f"- {turn.at:%Y-%m-%d %H:%M}, {speaker_of(turn, 'the user')}: {text}"
+
+
+def speaker_of(turn: Turn, user: str) -> str:
+    return user if turn.speaker == USER else turn.speaker
+
+
+def for_an_agent(store: UserStore, goal: str, room: int) -> list[str]:
+    """The facts, and what the user has said about the goal. Without facts, their latest words."""
+    notes = store.notes()
+    facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
+    latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
+    turns = [*store.search(goal, 3, told=True), *(() if facts else latest)]
+    lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
+    return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]

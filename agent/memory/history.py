@@ -1,0 +1,116 @@
+"""`history.jsonl`: all that was said and learnt, a line each. The other files follow from it."""
+
+import codecs
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
+
+from agent.fs import Disk
+from agent.state.base import FORMAT_VERSION, Frozen
+from agent.state.versions import refuse_newer, stated_version
+
+HEADER = b'{"format_version":%d}\n' % FORMAT_VERSION
+USER, ASSISTANT = "user", "assistant"
+
+
+class Turn(Frozen):
+    type: Literal["turn"] = "turn"
+    at: datetime  # as it was given; without a zone, it is local time
+    speaker: str
+    text: str
+
+
+class Fact(Frozen):
+    type: Literal["fact"] = "fact"
+    at: datetime
+    key: str
+    value: str
+    quote: str = ""  # the user's own sentence
+
+
+class Summary(Frozen):
+    type: Literal["summary"] = "summary"
+    at: datetime
+    text: str
+
+
+Record = Turn | Fact | Summary
+_RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
+
+
+class Place(Frozen):
+    """How far a derived file has read. The checksum tells if the history has changed under it."""
+
+    offset: NonNegativeInt = 0
+    crc: NonNegativeInt = 0
+
+
+def encode(record: Record) -> bytes:
+    return record.model_dump_json().encode() + b"\n"
+
+
+def decode(line: bytes) -> Record | None:
+    try:
+        return _RECORD.validate_json(line.removeprefix(codecs.BOM_UTF8))
+    except ValidationError:
+        return None
+
+
+class History:
+    def __init__(self, path: Path, disk: Disk, announce: Callable[[str], object]) -> None:
+        self.path, self._disk, self._announce = path, disk, announce
+
+    @property
+    def end(self) -> Place:
+        size = self.path.stat().st_size if self.path.exists() else 0
+        return Place(offset=size, crc=zlib.crc32(self._before(size)))
+
+    def reaches(self, place: Place) -> bool:
+        return zlib.crc32(self._before(place.offset)) == place.crc
+
+    def check_version(self) -> None:
+        refuse_newer(stated_version(self._before(100)), self.path)
+
+    def append(self, records: Iterable[Record]) -> None:
+        data = b"".join(map(encode, records))
+        if not (size := self.end.offset):
+            return self._disk.replace(self.path, [HEADER, data])
+        torn = not self._before(size).endswith(b"\n")
+        return self._disk.append(self.path, b"\n" * torn + data)
+
+    def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(offset)
+            for line in file:
+                if line.strip() and (offset or stated_version(line) is None):
+                    yield offset, line
+                offset += len(line)
+
+    def records(self, offset: int = 0) -> Iterator[tuple[int, Record]]:
+        unreadable = []
+        for start, line in self.lines(offset):
+            if record := decode(line):
+                yield start, record
+            else:
+                unreadable.append(start)
+        if unreadable:
+            self._announce(
+                f"{self.path} is damaged or torn in {len(unreadable)} of its lines, the first at "
+                f"byte {unreadable[0]}. They are left in place, and skipped."
+            )
+
+    def turn_at(self, offset: int) -> Turn | None:
+        record = decode(next(self.lines(offset), (0, b""))[1])
+        return record if isinstance(record, Turn) else None
+
+    def _before(self, offset: int) -> bytes:
+        if not self.path.exists():
+            return b""
+        with self.path.open("rb") as file:
+            return file.read(offset - file.seek(max(offset - 500, 0)))

@@ -1,0 +1,46 @@
+"""Each user has a folder of their own, whatever their name."""
+
+import getpass
+import hashlib
+import os
+import re
+import unicodedata
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from agent.errors import UsageError
+
+LONGEST_FOLDER = 120  # bytes
+
+
+def user_name(given: str | None) -> str:
+    name = unicodedata.normalize("NFC", _login_name() if given is None else given).strip()
+    if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise UsageError(f"{name!r} cannot be a user's name: it is empty, or is not plain text.")
+    return name
+
+
+def user_folder(dir: Path, user: str) -> Path:
+    name = re.sub(r"^\.|[^\w.-]", lambda found: _escaped(found[0]), user)
+    if len(name.encode()) > LONGEST_FOLDER:
+        name = f"{name[:20]}~{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+    users = dir / "users"
+    others = [path.name for path in users.iterdir()] if users.is_dir() else []
+    for other in () if name in others else others:
+        if other.casefold() == name.casefold():  # on macOS the two would be one folder
+            raise UsageError(
+                f"The name {user!r} differs only by letter case from that of the user "
+                f"{unquote(other)!r}. Use that name, or choose another."
+            )
+    return users / name
+
+
+def _escaped(character: str) -> str:
+    return {".": "%2E", "~": "%7E"}.get(character) or quote(character, safe="")
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under an id that has no name
+        return f"uid-{os.getuid()}"

@@ -1,0 +1,190 @@
+"""One user's files. Each operation takes their lock and reads afresh, so chats can overlap."""
+
+import errno
+import json
+import shutil
+import sqlite3
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from agent.fs import Disk
+from agent.lock import Lock
+from agent.memory.forgetting import Forgetting, Gone
+from agent.memory.history import History, Record, Turn
+from agent.memory.names import user_folder
+from agent.memory.notes import Notes, read_notes
+from agent.memory.turn_index import TurnIndex, open_index
+from agent.state.base import FORMAT_VERSION
+from agent.state.clean import Cleaner
+
+LEASE_SECONDS, WAIT_SECONDS = 10, 60
+SETTLE_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
+
+T = TypeVar("T")
+
+
+class UserStore:
+    def __init__(
+        self, dir: Path, user: str, disk: Disk, cleaner: Cleaner, announce: Callable[[str], object]
+    ) -> None:
+        self.user, self.folder = user, user_folder(dir, user)
+        self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
+        self._history = History(self.folder / "history.jsonl", disk, self._announce)
+        self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
+        self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
+
+    def add(self, record: Record) -> None:
+        with self._held():
+            before = self._history.end.offset
+            if not before:
+                self._current().save(self._notes, self._disk)
+            self._history.append([self._cleaner.model(record)])
+            if self._history.end.offset // SETTLE_BYTES > before // SETTLE_BYTES:
+                with suppress(OSError):  # the record is safe, and these catch up later
+                    self._current()
+                    self._with_index(lambda _: None)
+
+    def learn(self, records: Sequence[Record], still_holds: Callable[[Notes], bool]) -> None:
+        """Add what was made of earlier notes, unless its source has been forgotten since."""
+        with self._held():
+            if still_holds(self._current()):
+                self._history.append(map(self._cleaner.model, records))
+                self._current()
+
+    def notes(self) -> Notes:
+        if not self.folder.exists():
+            return Notes()
+        with self._held():
+            return self._current()
+
+    def search(self, query: str, k: int, *, told: bool = False) -> list[Turn]:
+        if not self.folder.exists():
+            return []
+        with self._held():
+            return self._with_index(lambda index: index.search(query, k, told=told))
+
+    def would_forget(self, text: str | None) -> list[Gone]:
+        forgetting = Forgetting(text)
+        if self.folder.exists():
+            with self._held():
+                list(forgetting.remains(self._history, self._current()))
+        return forgetting.gone
+
+    def forget(self, text: str | None) -> list[Gone]:
+        forgetting = Forgetting(text)
+        if self.folder.exists():
+            with self._held():
+                intent = {"format_version": FORMAT_VERSION, "text": text}
+                self._disk.replace(self._intent, [json.dumps(intent).encode()])
+                self._finish_forgetting(forgetting)
+            with suppress(OSError):
+                self.folder.rmdir()  # if nothing is left
+        return forgetting.gone
+
+    @contextmanager
+    def _held(self) -> Iterator[None]:
+        self._disk.make_folder(self.folder)
+        lock, deadline = Lock(self.folder / "lock", LEASE_SECONDS), time.monotonic() + WAIT_SECONDS
+        while not lock.try_to_take():
+            if time.monotonic() > deadline:
+                raise OSError(errno.EBUSY, "Another process holds it", str(self.folder))
+        try:
+            self._history.check_version()
+            if self._intent.exists() or self._next.exists():
+                self._finish_forgetting(self._interrupted())
+            yield
+        finally:
+            lock.release()
+
+    def _current(self) -> Notes:
+        """The notes, mended if need be, and brought up to the end of the history."""
+        stored = notes = self._stored_notes()
+        if notes and not self._history.reaches(notes.history):
+            notes = self._reconciled(notes)
+        notes, end = notes or Notes(), self._history.end
+        later = (record for _, record in self._history.records(notes.history.offset))
+        notes = notes.after(later).but(history=end)
+        if notes != stored and end.offset:
+            notes.save(self._notes, self._disk)
+        return notes
+
+    def _stored_notes(self) -> Notes | None:
+        try:
+            notes = read_notes(self._notes)
+        except ValueError:
+            kept = self.folder / "damaged" / f"{time.time_ns()}-{self._notes.name}"
+            self._disk.make_folder(kept.parent)
+            self._disk.rename(self._notes, kept)
+            self._announce(f"The memory file is damaged. It is kept as {kept}, and rebuilt.")
+            return None
+        if notes is None and self._history.end.offset:
+            self._announce(
+                f"{self._notes} is missing or empty, so it has no earlier context. "
+                "It is rebuilt from the history, which --forget erases."
+            )
+        return notes
+
+    def _reconciled(self, notes: Notes) -> Notes:
+        """The history was cut or edited. What the notes hold beyond its end goes back in."""
+        found = Notes().after(record for _, record in self._history.records())
+        last = found.recent[-1].at.timestamp() if found.recent else float("-inf")
+        lost = [turn for turn in notes.recent if turn.at.timestamp() > last]
+        self._history.append([*lost, *notes.learnt])
+        self._announce(
+            f"{self._history.path} was cut or edited. The facts, the summary and {len(lost)} "
+            f"recent turns are put back from {self._notes.name}."
+        )
+        return found.after(lost).but(
+            facts=notes.facts, summary=notes.summary, history=self._history.end
+        )
+
+    def _with_index(self, use: Callable[[TurnIndex], T]) -> T:
+        # A garbled index can hold any value anywhere.
+        garbled = (sqlite3.DatabaseError, ValueError, TypeError)
+        with suppress(*garbled), open_index(self._index, self._history) as index:
+            return use(index)
+        self._remove("index.sqlite*")
+        try:
+            with open_index(self._index, self._history) as index:
+                return use(index)
+        except sqlite3.OperationalError as error:
+            raise OSError(errno.EIO, str(error), str(self._index)) from None
+
+    def _interrupted(self) -> Forgetting | None:
+        try:
+            text = json.loads(self._intent.read_bytes())["text"] if self._intent.exists() else None
+        except (ValueError, LookupError):
+            self._disk.remove(self._intent)
+            self._announce("A --forget was cut off, and its record is damaged. Run it again.")
+            return None
+        self._announce("Finishing a --forget that was cut off.")
+        return Forgetting(text)
+
+    def _finish_forgetting(self, forgetting: Forgetting | None) -> None:
+        """Once `next.jsonl` is there it is the truth, and each step after that can be repeated."""
+        if not self._next.exists():
+            if forgetting is None:
+                return
+            self._disk.replace(self._next, forgetting.remains(self._history, self._current()))
+        remains = History(self._next, self._disk, lambda _: None)
+        notes = Notes().after(record for _, record in remains.records()).but(history=remains.end)
+        notes.save(self._notes, self._disk)
+        if (self.folder / "damaged").exists():
+            shutil.rmtree(self.folder / "damaged")
+        self._remove("index.sqlite*", ".*.tmp", self._intent.name)
+        if any(remains.lines()):
+            self._disk.rename(self._next, self._history.path)
+        else:
+            self._remove(self._history.path.name, self._notes.name)
+            self._disk.remove(self._next)
+        self._disk.sync_folder(self.folder)
+
+    def _remove(self, *patterns: str) -> None:
+        for pattern in patterns:
+            for path in self.folder.glob(pattern):
+                self._disk.remove(path)
+        self._disk.sync_folder(self.folder)

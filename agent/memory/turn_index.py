@@ -1,0 +1,106 @@
+"""`index.sqlite`: a disposable index of the history. It is opened only under the user's lock.
+
+So it needs no WAL and no lock of SQLite's own, either of which can fail on a shared filesystem.
+"""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from itertools import islice
+from pathlib import Path
+
+from agent.memory import dates, ranking
+from agent.memory.history import ASSISTANT, USER, History, Place, Turn
+from agent.memory.ranking import BLOCK, SITTING_TURNS, Row
+from agent.search.english import TIME_WORDS
+from agent.search.index import Term, WordIndex
+from agent.search.words import is_question, keywords, statements, words
+
+VERSION = 1  # of the tables, and of how text becomes words
+SITTING_GAP = 3 * 3600
+TOLD = "§told"  # marks a turn in which the user states something
+
+_TABLES = """
+    CREATE TABLE IF NOT EXISTS turns(
+        number INTEGER PRIMARY KEY, offset, speaker, asks, ends_asking, timely);
+    CREATE TABLE IF NOT EXISTS speakers(name PRIMARY KEY);
+    CREATE TABLE IF NOT EXISTS covered(version PRIMARY KEY, offset, crc, turns, number, time);
+"""
+
+
+class StaleIndexError(sqlite3.DatabaseError):
+    pass
+
+
+@contextmanager
+def open_index(path: Path, history: History) -> Iterator["TurnIndex"]:
+    path.touch(0o600)
+    with closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as db:
+        db.executescript(f"PRAGMA synchronous=NORMAL; BEGIN; {_TABLES}")
+        index = TurnIndex(db, history)
+        db.commit()
+        yield index
+
+
+class TurnIndex:
+    def __init__(self, db: sqlite3.Connection, history: History) -> None:
+        self._db, self._history, self._words = db, history, WordIndex(db)
+        covered: tuple[int, int, int, int, int, float]
+        covered = db.execute("SELECT * FROM covered").fetchone() or (VERSION, 0, 0, 0, -1, 0)
+        version, offset, crc, self._total, self._number, self._time = covered
+        if version != VERSION or not history.reaches(Place(offset=offset, crc=crc)):
+            raise StaleIndexError
+        if (end := history.end).offset > offset:
+            turns = ((at, one) for at, one in history.records(offset) if isinstance(one, Turn))
+            while batch := list(islice(turns, 2000)):
+                self._add(batch)
+            covered = (VERSION, end.offset, end.crc, self._total, self._number, self._time)
+            db.execute("REPLACE INTO covered VALUES (?, ?, ?, ?, ?, ?)", covered)
+
+    def search(self, query: str, k: int, *, told: bool) -> list[Turn]:
+        """With `told`, only turns in which the user states the words themselves."""
+        said, beside = words(query), TOLD if told else None
+        speakers = self._speakers_among(set(said))
+        names = {word for speaker in speakers for word in words(speaker)}
+        telling = keywords(query)
+        asked = [word for word in telling if word not in names] or telling or said
+        terms = self._words.terms(asked, self._total, beside=beside)
+        periods = [
+            Term(ranking.PERIOD, self._words.having(" OR ".join(f'"{m}"' for m in marks), beside))
+            for marks in dates.periods_in(query)
+        ]
+        rows = self._rows(ranking.candidates([*terms, *periods], k))
+        asks_when = "when" in said or said[:2] == ["how", "long"]
+        numbers = ranking.ranked(rows, terms, periods, speakers, asks_when=asks_when)
+        if told:
+            numbers = [n for n in numbers if any(n in term.texts for term in (*terms, *periods))]
+        turns = [self._history.turn_at(rows[number].offset) for number in numbers[:k]]
+        if None in turns:
+            raise StaleIndexError
+        return list(filter(None, turns))
+
+    def _add(self, batch: list[tuple[int, Turn]]) -> None:
+        rows, texts = [], []
+        for offset, turn in batch:
+            time, found = turn.at.timestamp(), words(turn.text)
+            self._number += 1
+            if abs(time - self._time) > SITTING_GAP or self._number % BLOCK == SITTING_TURNS:
+                self._number += -self._number % BLOCK
+            self._time, self._total = time, self._total + 1
+            kinds = ("?" in turn.text, is_question(turn.text), not TIME_WORDS.isdisjoint(found))
+            rows.append((self._number, offset, turn.speaker, *kinds))
+            told = [TOLD] if turn.speaker == USER and statements(turn.text) else []
+            texts.append((self._number, [*found, *dates.marks_of(turn.at), *told]))
+        self._db.executemany("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", rows)
+        self._db.executemany("REPLACE INTO speakers VALUES (?)", {(t.speaker,) for _, t in batch})
+        self._words.add(texts)
+
+    def _speakers_among(self, said: set[str]) -> set[str]:
+        names = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
+        return {name for name in names - {USER, ASSISTANT} if said.intersection(words(name)[:1])}
+
+    def _rows(self, numbers: set[int]) -> dict[int, Row]:
+        query = "SELECT * FROM turns WHERE number IN (SELECT value FROM json_each(?))"
+        found = self._db.execute(query, (json.dumps(list(numbers)),))
+        return {number: Row(*rest) for number, *rest in found}

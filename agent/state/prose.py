@@ -1,0 +1,23 @@
+"""Putting a prompt together from parts, any of which may be empty."""
+
+from collections.abc import Iterable
+
+
+def section(title: str, lines: Iterable[str]) -> str:
+    body = "\n".join(lines)
+    return body and f"{title}:\n{body}"
+
+
+def sections(*parts: str | None) -> str:
+    return "\n\n".join(filter(None, parts))
+
+
+def fitting(lines: Iterable[str], room: int, more: str | None = None) -> list[str]:
+    """The first lines, as many as fit; then `more`, if any were left out."""
+    kept: list[str] = []
+    for line in lines:
+        room -= len(line) + 1
+        if room < 0:
+            return [*kept, more] if more else kept
+        kept.append(line)
+    return kept

@@ -1,0 +1,43 @@
+"""Work in a thread that does not hold up the exit, as `asyncio.to_thread`'s would."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def start(work: Callable[[], T]) -> "Future[T]":
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except StopIteration as error:  # an asyncio future cannot hold it
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def aside(work: Callable[[], T]) -> "asyncio.Future[T]":
+    return asyncio.wrap_future(start(work))
+
+
+def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
+    """On a loop of its own: asyncio.run here would take over SIGINT, and fail inside a notebook."""
+    future: Future[T] = Future()
+
+    async def run() -> None:  # the result is out before the loop waits for what is left on it
+        try:
+            future.set_result(await work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=asyncio.run, args=[run()], daemon=True).start()
+    return future

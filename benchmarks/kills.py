@@ -1,0 +1,141 @@
+"""Real kills and signals at seeded moments, across many runs.
+
+    python benchmarks/kills.py [--kills 1000] [--seed 1]
+
+The judges stand outside Stayer: a ledger that the tools append to, the model server's record of
+what it was shown, and what was printed.
+"""
+
+import argparse
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+
+from rig import rig, scripted
+
+KILLS_PER_RUN, TASKS, STEPS = 20, 8, 16
+SIGNALS = [signal.SIGKILL] * 6 + [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
+COMMAND = ("--id", "a", "--goal", "Work", "--tools", "tools.py", "--yes")
+TOOLS = """
+import time
+from agent import tool
+
+def work(label):
+    time.sleep(0.01)
+    with open("ledger", "a") as ledger:
+        ledger.write(label + "\\n")
+    time.sleep(0.02)
+    return f"did {label}"
+
+@tool
+def mark(label: str):
+    return work(label)
+
+@tool(repeatable=True)
+def fetch(label: str):
+    return work(label)
+"""
+
+
+class Judge:
+    """Plays the model, and notes what it is asked twice and what it is no longer shown."""
+
+    def __init__(self):
+        self.shown, self.asked, self.ordered, self.lost = {}, Counter(), {}, 0
+
+    @property
+    def repeated_calls(self):
+        return self.asked.total() - len(self.asked)
+
+    def __call__(self, seen):
+        task, results = seen.task, seen.results
+        before = self.shown.get(task, [])
+        self.lost += results[: len(before)] != before
+        self.shown[task], step = results, len(results)
+        self.asked[task, step] += 1
+        time.sleep(0.02)
+        if task is None:
+            return scripted.plan(*(f"Part {n}" for n in range(TASKS)))
+        if step == STEPS:
+            return scripted.done()
+        kind = ("mark", "fetch", "mark", "command")[step % 4]
+        label = f"{kind}/{task}/{step}"
+        self.ordered[label] = (task, step)
+        if kind == "command":
+            return scripted.call("run_command", command=f"echo {label} >> ledger; sleep 0.03")
+        return scripted.call(kind, label=label)
+
+
+def one_run(seed, kills):
+    chance, judge, tally = random.Random(seed), Judge(), Counter(runs=1)
+    with rig() as lab:
+        lab.server.rule = judge
+        (lab.root / "tools.py").write_text(TOOLS)
+        while True:
+            asked, repeated = judge.asked.total(), judge.repeated_calls
+            process, number = lab.start(*COMMAND), chance.choice(SIGNALS)
+            if tally["stops"] < kills:
+                # Most fall in the work; the rest in start-up and recovery.
+                at_work = chance.random() < 0.85
+                while at_work and judge.asked.total() == asked and process.poll() is None:
+                    time.sleep(0.002)
+                time.sleep(chance.uniform(0, 0.4 if at_work else 1.0))
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, number)
+            code = process.wait(120)
+            tally["more than one model call repeated"] += judge.repeated_calls - repeated > 1
+            if code in (-number, 128 + number):
+                tally.update(["stops", number.name])
+            elif code == 3 and lab.start("--approve", "a").wait() == 0:
+                tally["held after three crashes"] += 1
+            else:
+                break
+        tally["unfinished runs"] = code != 0 or lab.start("--health").wait() != 0
+        if tally["unfinished runs"]:
+            print(f"seed {seed}: exit {code}\n{lab.printed[-2000:]}", file=sys.stderr)
+        tally.update(
+            verdict(judge, Counter((lab.root / "ledger").read_text().split()), lab.printed)
+        )
+    return tally
+
+
+def verdict(judge, effects, printed):
+    again = Counter(label.split("/")[0] for label in (effects - Counter(set(effects))).elements())
+    announced = printed.count("fetch was cut off; running it again") + printed.count("it is held")
+    results = {label: judge.shown[task][step] for label, (task, step) in judge.ordered.items()}
+    unknown = {label for label, result in results.items() if "outcome unknown" in result}
+    return {
+        "effects": len(effects),
+        "announced reruns": min(again["fetch"], announced),
+        "reported as outcome unknown": len(unknown),
+        "model calls repeated": judge.repeated_calls,
+        "effects silently repeated": again.total() - min(again["fetch"], announced),
+        "effects silently left out": len(results.keys() - effects.keys() - unknown),
+        "recorded results lost": judge.lost,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    args, total = parser.parse_args(), Counter()
+    with ProcessPoolExecutor() as pool:
+        while (left := args.kills - total["stops"]) > 0:  # a run can end before its last kill
+            shares = [min(KILLS_PER_RUN, left - n) for n in range(0, left, KILLS_PER_RUN)]
+            seeds = [f"{args.seed}-{total['runs'] + n}" for n in range(len(shares))]
+            for tally in pool.map(one_run, seeds, shares):
+                total.update(tally)
+    for name, count in sorted(total.items()):
+        print(f"{count:6d}  {name}")
+    faults = ("silently", "lost", "unfinished", "more than")
+    sys.exit(any(count for name, count in total.items() if any(f in name for f in faults)))
+
+
+if __name__ == "__main__":
+    main()
