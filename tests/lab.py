@@ -132,6 +132,12 @@ class Lab:
     def cli(self, *args, **options):
         return self.start(*args, **options).finish()
 
+    def piped(self, text, *args):
+        path = self.scratch / f"{len(self.processes)}.in"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        with path.open("rb") as lines:
+            return self.cli(*args, stdin=lines)
+
     def terminal(self, *args):
         env = {**os.environ, "TERM": "xterm"}
         return pexpect.spawn(MAIN[0], [MAIN[1], *args], env=env, encoding="utf-8", timeout=60)

@@ -205,6 +205,19 @@ def as_wire(say, seen):
     return {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
 
 
+def as_stream(say, seen):
+    pieces = re.findall(r"\s*\S+", say.text)
+    if seen.path.endswith("/responses"):
+        events = [{"type": "response.output_text.delta", "delta": piece} for piece in pieces]
+        events.append({"type": "response.completed", "response": as_wire(say, seen)})
+    else:
+        events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
+        events += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}, {"choices": []}]
+    sent = events[:1] if say.cut_off else events  # as a stream that breaks
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in sent)
+    return Raw(200, body, {"Content-Type": "text/event-stream"})
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -240,6 +253,8 @@ class Handler(BaseHTTPRequestHandler):
         reply = self.server.answer(seen)
         if isinstance(reply, Stall):
             self.stall(reply)
+        elif isinstance(reply, Say) and body.get("stream"):
+            self.send(as_stream(reply, seen))
         else:
             self.send(Raw(200, as_wire(reply, seen)) if isinstance(reply, Say) else reply)
 

@@ -44,9 +44,12 @@ def open_index(path: Path, history: History) -> Iterator["TurnIndex"]:
 
 
 class TurnIndex:
+    _total: int
+    _number: int  # of the last turn
+    _time: float
+
     def __init__(self, db: sqlite3.Connection, history: History) -> None:
         self._db, self._history, self._words = db, history, WordIndex(db)
-        covered: tuple[int, int, int, int, int, float]
         covered = db.execute("SELECT * FROM covered").fetchone() or (VERSION, 0, 0, 0, -1, 0)
         version, offset, crc, self._total, self._number, self._time = covered
         if version != VERSION or not history.reaches(Place(offset=offset, crc=crc)):
