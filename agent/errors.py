@@ -30,6 +30,10 @@ class Pause(Exception):
         return 75 if passes_with_time else 3
 
 
+def missing_extra(flag: str, extra: str) -> UsageError:
+    return UsageError(f"{flag} needs an extra. In Stayer's checkout, run: pip install '.[{extra}]'")
+
+
 def explain(error: "ValidationError") -> str:
     """The first few faults on one line, each with its field and without the value."""
     faults = []

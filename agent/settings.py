@@ -20,7 +20,9 @@ PROVIDER_SECRETS = (
     "OPENAI_WEBHOOK_SECRET",
     "OPENAI_CUSTOM_HEADERS",
     "FIRST_API_KEY",
+    "STAYER_NOTIFY",
 )
+SHORTEST_KEY = 8
 _SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$")
 
 
@@ -48,6 +50,8 @@ class Settings(BaseModel):
     stayer_lease_seconds: PositiveFloat = 30
     stayer_request_seconds: PositiveFloat = 900
     stayer_retry_seconds: float = Field(4500, ge=0)
+    stayer_stall_seconds: PositiveFloat = 7200
+    stayer_notify: str | None = Field(None, repr=False)
     secrets: frozenset[str] = Field(frozenset(), repr=False)
 
     def folder(self, given: str | os.PathLike[str] | None, *, must_exist: bool = False) -> Path:
@@ -76,7 +80,7 @@ def load_settings() -> Settings:
 def _is_secret(name: str, value: str) -> bool:
     # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
     if name in PROVIDER_SECRETS:
-        return len(value) >= 8
+        return len(value) >= SHORTEST_KEY
     return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and value[0] not in "/~"
 
 

@@ -65,6 +65,8 @@ class VirtualClock(Clock):
         self.time += timedelta(seconds=seconds)
         await asyncio.sleep(0)
 
+    nap = sleep
+
 
 @pytest.fixture
 def clock(monkeypatch):

@@ -191,7 +191,9 @@ def test_on_a_terminal_it_edits_streams_and_recalls_lines(lab, server, api):
 
 
 @pytest.mark.parametrize(
-    ("bad", "cause"), [(b"caf\xe9", "not UTF-8"), (b"x" * 500_000, "over the limit")], ids=["a", "b"]
+    ("bad", "cause"),
+    [(b"caf\xe9", "not UTF-8"), (b"x" * 500_000, "over the limit")],
+    ids=["a", "b"],
 )
 def test_a_bad_line_is_named_and_the_ones_before_it_are_kept(lab, bad, cause):
     ran = lab.piped(b"The oven is blue.\n" + bad, "--chat", "--user", "ann")

@@ -3,7 +3,7 @@
 import itertools
 import json
 import shutil
-from datetime import datetime, timedelta
+from datetime import datetime
 
 import pytest
 from faulty_disk import KILL, Died, FaultyDisk
@@ -112,7 +112,19 @@ def test_any_text_is_a_turn_and_a_query(memory, notices, text):
 
 
 def test_users_are_kept_apart(lab):
-    names = ["ann", "ann1", "a/b", "a_b", "a%2Fb", "../x", "..", "a b", "安娜", "é" * 300, "é" * 301]
+    names = [
+        "ann",
+        "ann1",
+        "a/b",
+        "a_b",
+        "a%2Fb",
+        "../x",
+        "..",
+        "a b",
+        "安娜",
+        "é" * 300,
+        "é" * 301,
+    ]
     for number, name in enumerate(names):
         Memory(user=name).add(f"word{number} shared")
     for number, name in enumerate(names):

@@ -114,11 +114,7 @@ class Conversation:
             settings.stayer_retry_seconds, clock, self._announce, lambda: self._answered
         )
         self._model = self._world.model or open_model(
-            self.choice,
-            patience,
-            self._cleaner,
-            settings.stayer_request_seconds,
-            options.mock_delay,
+            self.choice, options, patience, self._cleaner, settings.stayer_request_seconds
         )
         self._context.stated = options.context_tokens or (await self._model.traits()).window
 

@@ -53,6 +53,10 @@ def _act(action: str, args: Namespace, signals: Signals) -> int:
         from agent.cli.listing import show_health, show_list
 
         return show_list(args) if action == "list" else show_health(args)
+    if action in ("delete", "prune"):
+        from agent.cli.managing import remove
+
+        return remove(action, args)
     from agent.cli.reaching import reach
 
     return reach(action, args)

@@ -11,9 +11,14 @@ from agent.settings import load_settings
 from agent.state.clean import one_line
 from agent.state.durations import say_duration
 from agent.store.catalog import Summary, summaries
-from agent.store.health import examine
 
-_COLOURS = {"running": "cyan", "completed": "green", "paused": "yellow", "interrupted": "yellow"}
+_COLOURS = {
+    "running": "cyan",
+    "sleeping": "cyan",
+    "completed": "green",
+    "paused": "yellow",
+    "interrupted": "yellow",
+}
 
 
 def show_list(args: Namespace) -> int:
@@ -34,11 +39,15 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
     rows = [("ID", "AGE", "STATUS", "TASKS", "GOAL")]
     for agent in agents:
         explained = agent.status in ("paused", "interrupted") and agent.reason
+        status = f"{agent.status} ({agent.reason})" if explained else agent.status
+        if agent.status == "sleeping" and agent.wake_at:
+            left = (agent.wake_at - now).total_seconds()
+            status += f" ({say_duration(left)} more)" if left > 0 else " (due)"
         rows.append(
             (
                 agent.id,
                 say_duration((now - agent.updated_at).total_seconds()),
-                f"{agent.status} ({agent.reason})" if explained else agent.status,
+                status,
                 f"{agent.tasks_done}/{agent.tasks_total}",
                 agent.goal or agent.detail,
             )
@@ -54,8 +63,10 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
 
 
 def show_health(args: Namespace) -> int:
+    from agent.run.agent import Agent  # which --list has no need of
+
     dir = load_settings().folder(args.dir, must_exist=True)
-    agents = examine(dir)
+    agents = Agent.health(args.dir, args.notify)
     if args.json:
         print_json([asdict(agent) for agent in agents])
     else:

@@ -4,8 +4,21 @@ import argparse
 import sys
 
 RUNS = ("goal", "plan", "resume")
-ACTIONS = (*RUNS, "list", "health", "tell", "approve", "deny", "stop", "chat", "memory", "forget")
-PREVIEWED = ("forget",)
+ACTIONS = (
+    *RUNS,
+    "list",
+    "health",
+    "tell",
+    "approve",
+    "deny",
+    "stop",
+    "chat",
+    "memory",
+    "forget",
+    "delete",
+    "prune",
+)
+PREVIEWED = ("forget", "delete", "prune")
 
 
 def program() -> str:
@@ -40,7 +53,7 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("look").add_argument
     add("-l", "--list", action="store_const", const=True, help="list the agents")
-    add("--health", action="store_const", const=True, help="verify all that is stored")
+    add("--health", action="store_const", const=True, help="find damage, crashes and stalls")
     add("--json", action="store_true", help="print the result as JSON")
     add("-h", "--help", action="help", help="show this help")
 
@@ -55,6 +68,10 @@ def build() -> argparse.ArgumentParser:
     add("--chat", action="store_const", const=True, help="a conversation that is remembered")
     add("--memory", action="store_const", const=True, help="show what is known, with dates")
     add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
+
+    add = parser.add_argument_group("manage").add_argument
+    add("--delete", metavar="ID", help="delete an agent's records")
+    add("--prune", action="store_const", const=True, help="delete the completed agents")
     add("--dry-run", action="store_true", help="show what would go, and change nothing")
 
     add = parser.add_argument_group("where and who").add_argument
@@ -73,6 +90,7 @@ def build() -> argparse.ArgumentParser:
     add(
         "--context-tokens", type=int, metavar="N", help="the model's window, if it cannot be learnt"
     )
+    add("--api-key-command", metavar="CMD", help="prints a key; run again when one is refused")
     add("--mock-delay", type=float, metavar="SECONDS", help="for each mock reply (default: 0.5)")
 
     add = parser.add_argument_group("tools").add_argument
@@ -85,6 +103,13 @@ def build() -> argparse.ArgumentParser:
     add = parser.add_argument_group("limits, counted over the agent's life").add_argument
     add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
     add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
+    add("--max-cost", type=float, metavar="USD", help="pause after spending this much")
+    add("--price", metavar="IN,OUT", help="dollars per million tokens, where they are not known")
+
+    add = parser.add_argument_group("unattended").add_argument
+    add("--every", metavar="SCHEDULE", help="do it again: 6h, a cron expression, or off")
+    add("--no-wait", action="store_true", help="do what is ready, then exit 75")
+    add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
     return parser
 
 

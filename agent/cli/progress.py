@@ -12,6 +12,7 @@ from agent.cli.terminal import Terminal, styled
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
+from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.queries import count_done, next_task
 
@@ -96,6 +97,14 @@ class Progress:
                 )
             case ev.Compacted(dropped=dropped):
                 self._say((f"  Compacted {dropped} messages to make room.", "dim"))
+            case ev.WaitStarted():
+                self._activity = "sleeping"
+            case ev.CycleEnded(fault=fault):
+                self._activity = "sleeping"
+                self._say((f"The cycle has ended. {fault}".strip(), "red" if fault else "green"))
+            case ev.CycleStarted(late=late):
+                lateness = f", {late} late; it stands for any that were missed" if late else ""
+                self._say((f"Cycle {state.cycle.number}", "bold"), lateness)
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
 
@@ -119,6 +128,9 @@ class Progress:
             ("Provider", model),
         ):
             self._say((f"{label:<10}", "bold"), value)
+        for limit in limits(state) if connection else ():
+            spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"
+            self._say((f"{'Limit':<10}", "bold"), spent)
         for change in event.changes:
             self._say((change, "yellow"))
         self._activity = "waiting for the model"

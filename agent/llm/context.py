@@ -7,6 +7,8 @@ from agent.llm.schema_calls import EXAMPLES_SIZE
 
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
+SMALLEST_WINDOW = 1500
+SPARSEST = 4.5  # characters to a token, in ordinary text
 FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
 
 
@@ -22,6 +24,7 @@ class Context:
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
     characters_per_token: float = 3.5
+    last: tuple[str, int, int] = ("", 0, 0)  # request: its task, size and tokens
 
     @property
     def window(self) -> int:
@@ -42,6 +45,16 @@ class Context:
     def answered(self, size: int, input_tokens: int | None) -> None:
         if input_tokens:
             self.characters_per_token = min(max(size / input_tokens, 1), 4)
+
+    def dropped_past(self, task: str, size: int, input_tokens: int | None) -> int | None:
+        """The window, if the request grew and its count did not: Ollama drops messages silently."""
+        (last_task, last_size, last_tokens), tokens = self.last, input_tokens or 0
+        self.last = (task, size, tokens)
+        stuck = task == last_task and size > last_size and SMALLEST_WINDOW <= tokens <= last_tokens
+        if not (stuck and size > tokens * SPARSEST):
+            return None
+        self.shrunk = min(last_tokens, self.window)
+        return self.shrunk
 
     def overflowed(self, size: int, window: int | None) -> None:
         self.overflows += 1

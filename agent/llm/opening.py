@@ -5,13 +5,14 @@ from agent.llm.mock import MockModel
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.state.clean import Cleaner
+from agent.state.options import Options
 
 
 def open_model(
-    choice: Choice, patience: Patience, cleaner: Cleaner, deadline: float, mock_delay: float
+    choice: Choice, options: Options, patience: Patience, cleaner: Cleaner, deadline: float
 ) -> Model:
     if choice.connection.provider == "mock":
-        return MockModel(mock_delay, patience.clock)
+        return MockModel(options.mock_delay, patience.clock)
     from agent.llm.remote import RemoteModel  # the SDK takes most of a second to import
 
-    return RemoteModel(choice, patience, cleaner, deadline)
+    return RemoteModel(choice, options, patience, cleaner, deadline)

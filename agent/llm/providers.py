@@ -69,6 +69,8 @@ def choose(
     else:
         provider, why = _first_set(settings)
     if provider == "mock":
+        if options.api_key_command and not asked:
+            raise UsageError("--api-key-command needs a provider. Name one with --provider.")
         return Choice(MOCK, why)
 
     source = _SOURCES[provider]
@@ -78,7 +80,8 @@ def choose(
     # With no URL set, the key is the default server's, whatever server the agent had.
     key = _value(settings, source.key) if set_url or url == source.default_url else None
     needs_key = url == OPENAI_URL or provider == "first"
-    if key is None and (needs_key or (kept and kept.keyed and kept.base_url == url)):
+    needs_key |= bool(kept and kept.keyed and kept.base_url == url)
+    if key is None and needs_key and not options.api_key_command:
         names = (
             source.key if set_url or url == source.default_url else f"{source.key} and {source.url}"
         )

@@ -14,10 +14,12 @@ from pydantic_core import to_json
 from agent.llm import chat, responses, schema_calls
 from agent.llm.failures import SchemaRejectedError, TransientError, interpret, retry_after
 from agent.llm.interface import Ask, Json, Reply, Traits
+from agent.llm.key_command import fetch_key
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
+from agent.state.options import Options
 
 
 class _ForeignClient(openai.AsyncOpenAI):
@@ -31,11 +33,17 @@ class _ForeignClient(openai.AsyncOpenAI):
 
 class RemoteModel:
     def __init__(
-        self, choice: Choice, patience: Patience, cleaner: Cleaner, deadline: float
+        self,
+        choice: Choice,
+        options: Options,
+        patience: Patience,
+        cleaner: Cleaner,
+        deadline: float,
     ) -> None:
         self._connection = connection = choice.connection
         self._patience, self._cleaner, self._deadline = patience, cleaner, deadline
         self._wire = responses if connection.api == "responses" else chat
+        self._options, self._needs_key = options, bool(options.api_key_command)
         self._takes_schemas = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
@@ -47,6 +55,7 @@ class RemoteModel:
         )
 
     async def ask(self, ask: Ask) -> Reply:
+        await self._log_in()
         by_schema = ask.schema_calls and bool(ask.tools)
         sent = schema_calls.rewrite(ask) if by_schema else ask
         if not self._takes_schemas:
@@ -62,10 +71,16 @@ class RemoteModel:
         return schema_calls.read(reply) if by_schema else reply
 
     async def traits(self) -> Traits:
+        await self._log_in()
         return await learn_traits(self._client, self._connection)
 
     async def close(self) -> None:
         await self._client.close()
+
+    async def _log_in(self) -> None:
+        if self._needs_key and (command := self._options.api_key_command):
+            self._client.api_key = await fetch_key(command, self._options.workspace, self._cleaner)
+            self._needs_key = False
 
     async def _stream(self, body: Json, on_text: Callable[[str], None]) -> Reply | None:
         """None after any trouble, which the plain request then meets and knows what to do with."""
@@ -89,7 +104,7 @@ class RemoteModel:
             return None
         return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
-    async def _post(self, body: Json) -> Reply:
+    async def _post(self, body: Json, *, may_log_in: bool = True) -> Reply:
         began = time.monotonic()
         # The SDK's typed methods cost more CPU for each message sent; its plain `post` does not.
         try:
@@ -101,6 +116,10 @@ class RemoteModel:
             cause = f"{self._connection.base_url}: {error.__cause__ or error}"
             raise TransientError(cause, unreachable=_never_connected(error)) from None
         except openai.APIStatusError as error:
+            if error.status_code == 401 and may_log_in and self._options.api_key_command:
+                self._needs_key = True
+                await self._log_in()
+                return await self._post(body, may_log_in=False)
             wait = retry_after(error.response.headers, self._patience.clock.now())
             said = self._cleaner.text(error.response.text)
             raise interpret(error.status_code, said, wait, body) from None

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
@@ -11,7 +12,7 @@ from agent.clock import Clock
 from agent.errors import Pause
 from agent.llm.failures import TransientError
 
-LONGEST_GAP = 60
+LONGEST_GAP, SHORT_HOLD, LONGEST_HOLD = 60, 5, 30 * 86400
 FIRST_CONTACT_TRIES = 3
 
 T = TypeVar("T")
@@ -23,6 +24,9 @@ class Patience:
     clock: Clock
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
+    held_until: Callable[[datetime], None] = lambda _: (
+        None
+    )  # by a Retry-After that is worth storing
 
     async def persist(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began = self.clock.now()
@@ -39,7 +43,7 @@ class Patience:
             retry=retry_if_exception_type(TransientError),
             wait=_gap,
             stop=gives_up,
-            sleep=self.clock.sleep,
+            sleep=self._sleep,
             before_sleep=self._announce,
             reraise=True,
         )
@@ -48,14 +52,21 @@ class Patience:
         except TransientError as failure:
             raise Pause("provider", f"The provider is not answering ({failure}).") from None
 
+    async def _sleep(self, seconds: float) -> None:
+        due = self.clock.now() + timedelta(seconds=seconds)
+        while (left := (due - self.clock.now()).total_seconds()) > 0:
+            await self.clock.nap(left)
+
     def _announce(self, retry: RetryCallState) -> None:
+        if _failure(retry).retry_after > SHORT_HOLD:
+            self.held_until(self.clock.now() + timedelta(seconds=retry.upcoming_sleep))
         wait = f"{retry.upcoming_sleep:.1f} s"
         self.announce(f"The provider failed ({_failure(retry)}). Trying again in {wait}.")
 
 
 def _gap(retry: RetryCallState) -> float:
     backoff = min(LONGEST_GAP, 2 ** min(retry.attempt_number - 1, 10)) * random.uniform(0.5, 1)
-    return max(float(backoff), _failure(retry).retry_after)
+    return max(float(backoff), min(_failure(retry).retry_after, LONGEST_HOLD))
 
 
 def _failure(retry: RetryCallState) -> TransientError:

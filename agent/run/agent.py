@@ -13,8 +13,11 @@ from agent.chat.conversation import Conversation
 from agent.errors import UsageError
 from agent.llm.providers import choose
 from agent.memory.names import user_name
+from agent.run import housekeeping
+from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
+from agent.run.notify import Herald, Notifier
 from agent.run.outcome import Outcome
 from agent.run.remote_control import RemoteControl
 from agent.run.session import Asker
@@ -59,6 +62,7 @@ class Agent:
         model: str | None = None,
         api: Api | None = None,
         tool_calls: Literal["auto", "native", "schema"] | None = None,
+        api_key_command: str | None = None,
         context_tokens: int | None = None,
         mock_delay: float | None = None,
         tools: Iterable[Callable[..., Any] | PathLike] | PathLike = (),
@@ -68,6 +72,11 @@ class Agent:
         check: str | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
+        max_cost: float | None = None,
+        price: tuple[float, float] | str | None = None,
+        every: str | None = None,
+        no_wait: bool = False,
+        notify: str | None = None,
         on_event: Observer | None = None,
     ) -> None:
         if resume and (goal or plan or id):
@@ -75,6 +84,10 @@ class Agent:
         if id is not None:
             check_id(id)
         tools = _listed(tools) or []
+        self._settings = settings = load_settings()
+        self._notify = notify = notify or settings.stayer_notify
+        if notify:
+            self._settings = settings.model_copy(update={"secrets": settings.secrets | {notify}})
         options = {
             "plan": _absolute(plan),
             "workspace": _absolute(workspace),
@@ -92,12 +105,16 @@ class Agent:
             "check": check,
             "max_steps": max_steps,
             "max_tokens": max_tokens,
+            "max_cost": max_cost,
+            "price": price,
+            "api_key_command": api_key_command,
+            "every": every,
+            "notify": True if notify else None,
         }
         given = {name: value for name, value in options.items() if value is not None}
         self.id = id
-        self._given = Given(goal, user, provider, given, list(filter(callable, tools)))
+        self._given = Given(goal, user, provider, given, list(filter(callable, tools)), no_wait)
         self._resume, self._on_event = resume, on_event
-        self._settings = load_settings()
         self._dir = self._settings.folder(dir, must_exist=bool(resume))
         self._stop = StopRequest()
         self._launch: Launch | None = None
@@ -125,6 +142,7 @@ class Agent:
             raise UsageError("This Agent is running already.")
         if self._resume is True and not self.id and (refusal := self._take_latest()):
             return refusal
+        herald = Herald(self._notify, self._on_event, lambda: self._state, bool(self._asker))
         self._launch = launch = Launch(
             self._dir,
             self._home().id if self._resume else self.id,
@@ -133,11 +151,13 @@ class Agent:
             self._settings,
             self._world,
             self._stop,
-            self._on_event,
+            herald,
             self._asker,
         )
         try:
-            return await launch.run()
+            outcome = await launch.run()
+            await herald.close(outcome, launch.earlier)
+            return outcome
         finally:
             self._launch, self._stop = None, StopRequest()
             if launch.ledger:
@@ -201,9 +221,30 @@ class Agent:
         return catalog.summaries(load_settings().folder(dir))
 
     @staticmethod
-    def health(dir: PathLike | None = None) -> "_Healths":
-        """Verify all that is stored of each agent in a folder."""
-        return health.examine(load_settings().folder(dir, must_exist=True))
+    def health(dir: PathLike | None = None, notify: str | None = None) -> "_Healths":
+        """Verify all that is stored of each agent in a folder, and that none has stalled."""
+        settings = load_settings()
+        notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
+        folder, now = settings.folder(dir, must_exist=True), Agent._world.clock.now()
+        agents = health.examine(folder, now, settings.stayer_stall_seconds)
+        if notifier and (faults := [f"{a.id}: {fault}" for a in agents for fault in a.faults]):
+            notifier.send("--health found a fault", "\n".join(faults))
+            notifier.finish(lambda _: None)
+        return agents
+
+    def delete(self, *, dry_run: bool = False) -> Removed:
+        """Delete the agent's records. Raises Pause if it, or a command of its, is running."""
+        home = catalog.find(self._dir, self._home().id)
+        return housekeeping.delete(home, self._settings.stayer_lease_seconds, dry_run=dry_run)
+
+    @staticmethod
+    def prune(
+        dir: PathLike | None = None, *, dry_run: bool = False, only: Iterable[str] | None = None
+    ) -> "_Removals":
+        """Delete the completed agents in a folder, or `only` those of them."""
+        settings = load_settings()
+        folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
+        return housekeeping.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
 
     @property
     def _state(self) -> AgentState | None:
@@ -246,6 +287,7 @@ class Agent:
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method
+_Removals = list[Removed]
 _Healths = list[health.Health]
 
 

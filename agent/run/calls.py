@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import json
 import time
+from datetime import datetime, timedelta
 from typing import Any, Literal
 
 from pydantic import ValidationError
@@ -14,13 +15,15 @@ from agent.run.commands import await_job, how_it_ended, output_of, start_job
 from agent.run.session import OutOfTimeError, Session
 from agent.run.steps import check_for_a_loop
 from agent.run.stopping import GRACE_SECONDS, Interrupted
+from agent.run.waiting import sleep
 from agent.state import events as ev
 from agent.state.clean import as_text
-from agent.state.model import Call, Job, Task, Work
+from agent.state.durations import say_duration, say_time
+from agent.state.model import AgentState, Call, Job, Task, Work
 from agent.tools.declare import Tool, ToolContext, ToolError
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.scene import Scene
-from agent.tools.workflow import Change, Command
+from agent.tools.workflow import Change, Command, Wait
 
 UNKNOWN = (
     "outcome unknown: {what} was cut off, and may or may not have taken effect. "
@@ -32,6 +35,8 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
     call = calls[0]
     if work.job:
         return await _collect(session, task, call, work.job)
+    if work.wake_at:
+        return await _wait(session, task, call)
     if work.call in ("started", "abandoned"):
         return _settle_cut_off(session, task, work, call)
     for waiting in calls if work.call == "new" else ():  # all at once, to be answered together
@@ -101,7 +106,12 @@ def _injected(session: Session, task: Task, call: Call, tool: Tool) -> dict[str,
     key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
     values = {
         Scene: Scene(
-            session.state, task, session.workspace, session.outputs, session.ledger.cleaner
+            session.state,
+            task,
+            session.workspace,
+            session.outputs,
+            session.ledger.cleaner,
+            session.past,
         ),
         ToolContext: ToolContext(session.root, identity.user, key.hexdigest()[:32]),
     }
@@ -118,6 +128,9 @@ def _run_inline(
     if isinstance(result, Command):
         timeout = min(filter(None, (result.timeout, time_left(task))), default=None)
         return start_job(session, task, result.line, timeout)
+    if isinstance(result, Wait):
+        wake_at = session.world.clock.now() + timedelta(seconds=result.seconds)
+        return session.record(ev.WaitStarted(task_id=task.id, wake_at=wake_at))
     if isinstance(result, Change):
         session.record(*result.events)
         result = result.text
@@ -150,6 +163,19 @@ async def _run(
         text = UNKNOWN.format(what=call.name)
         return _finish(session, task, call, text, "unknown", time.monotonic() - began)
     return _finish(session, task, call, _clip(session, text), how, time.monotonic() - began)
+
+
+async def _wait(session: Session, task: Task, call: Call) -> None:
+    def due(state: AgentState) -> datetime | None:
+        return (state.tasks[task.id].work or Work()).wake_at
+
+    await sleep(session, "wait", f"task {task.id}", due)
+    now = session.world.clock.now()
+    late = (now - (due(session.state) or now)).total_seconds()
+    lateness = f", {say_duration(late)} late" if late >= 2 else ""
+    if lateness:
+        session.ledger.notice(f"Woke{lateness}.")
+    _finish(session, task, call, f"The wait is over{lateness}. It is {say_time(now)}.")
 
 
 def _clip(session: Session, text: str) -> str:

@@ -31,6 +31,8 @@ def choices(
     messages, work = messages_of(state, task.id), state.tasks[task.id].work
     said = " ".join(message.content for message in messages)
     barred = set() if state.findings else {"recall_finding"}
+    if not (work and work.summary):
+        barred.add("search_history")
     if work and work.repeats:
         replies = [message.calls for message in messages if message.calls][-work.repeats :]
         barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)

@@ -8,6 +8,7 @@ from agent.run import report
 from agent.run.loop import drive
 from agent.run.session import Session
 from agent.run.stopping import Interrupted
+from agent.run.waiting import NotReadyError
 from agent.state import events as ev
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
@@ -50,6 +51,8 @@ async def _until_it_stops(session: Session, trouble: Trouble) -> Stop:
         if pause.reason == "held":  # the agent is another's now, so nothing more is written
             raise
         return paused(pause)
+    except NotReadyError as waiting:
+        return waiting.stop
     except Interrupted:
         return await _interrupted(session)
     except asyncio.CancelledError:
@@ -79,8 +82,6 @@ async def _interrupted(session: Session) -> Stop:
 
 def _close(session: Session, stop: Stop) -> None:
     if stop.status in ("completed", "failed"):
-        session.ledger.before_effect()
-        text = report.markdown(session.state, stop)
-        session.world.disk.replace(session.home.folder / "report.md", [text.encode()])
+        report.write(session, stop)
     session.record(ev.Stopped(stop=stop))
     session.ledger.checkpoint()

@@ -2,8 +2,9 @@
 
 import hashlib
 
-from agent.run.session import Session
+from agent.run.session import OutOfTimeError, Session
 from agent.run.stopping import GRACE_SECONDS, Interrupted
+from agent.run.waiting import NotReadyError
 from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.model import Job, Task
@@ -33,7 +34,10 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
         "--resume collects its result. A second Ctrl+C ends it."
     )
     try:
-        return await session.attend(folder.wait(), grace=grace), folder
+        patience = GRACE_SECONDS if session.no_wait else None
+        return await session.attend(folder.wait(), grace=grace, timeout=patience), folder
+    except OutOfTimeError:
+        raise NotReadyError("command", f"`{shown}` keeps running.") from None
     except Interrupted:
         if session.stop.ends_commands:
             await folder.end()

@@ -6,9 +6,13 @@ from dataclasses import replace
 from agent.errors import Pause
 from agent.llm.context import size_of
 from agent.llm.interface import Ask, Model, RawCall, Reply
+from agent.llm.providers import MOCK
 from agent.run.session import Session
+from agent.run.stopping import Interrupted
+from agent.run.waiting import sleep
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
+from agent.state.limits import limits
 from agent.state.model import AgentState, Call, Message, Usage
 from agent.tools.outputs import EXCERPT
 
@@ -24,6 +28,7 @@ async def connect(session: Session) -> Model:
         session.model = model = session.connect()
         options, traits = session.state.options, await session.attend(model.traits())
         session.context.stated = options.context_tokens or traits.window
+        session.context.shrunk = None if session.context.stated else session.state.quirks.window
         if traits.small and options.tool_calls == "auto" and not calls_by_schema(session.state):
             turn_to_schema(session, "The model is small")
     session.outputs.limit = max(min(EXCERPT, session.context.room // 4), 1000)
@@ -42,19 +47,42 @@ def turn_to_schema(session: Session, why: str) -> None:
 
 async def consult(session: Session, ask: Ask) -> tuple[Reply, Usage]:
     _check_limits(session)
+    await sleep(session, "provider", "the provider", lambda state: state.quirks.not_before)
     model = await connect(session)
     session.ledger.before_effect()
     context, size = session.context, size_of(ask)
-    reply = await session.attend(model.ask(replace(ask, max_output=context.max_output)))
+    try:
+        reply = await session.attend(model.ask(replace(ask, max_output=context.max_output)))
+    except Interrupted:
+        if session.state.connection != MOCK and not session.state.quirks.not_before:
+            session.record(ev.Spent(usage=_usage(session, 0, context.tokens(size), 0)))
+        raise
     context.answered(size, reply.input_tokens)
-    if not session.state.quirks.answered:
-        session.record(ev.QuirksLearnt(quirks=session.state.quirks.but(answered=True)))
+    _learn(session, context.dropped_past(ask.task, size, reply.input_tokens))
     written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-    return reply, Usage(
-        steps=1,
-        input_tokens=_reported_or(reply.input_tokens, context.tokens(size)),
-        output_tokens=_reported_or(reply.output_tokens, context.tokens(written)),
+    read = _reported_or(reply.input_tokens, context.tokens(size))
+    return reply, _usage(
+        session, 1, read, _reported_or(reply.output_tokens, context.tokens(written))
     )
+
+
+def _learn(session: Session, window: int | None) -> None:
+    quirks, note = session.state.quirks, ""
+    if window:
+        note = (
+            f"Warning: the server silently drops messages past about {window:,} tokens, so the "
+            "context is kept under that. For Ollama, raise OLLAMA_CONTEXT_LENGTH."
+        )
+    if window or quirks.not_before or not quirks.answered:
+        learnt = quirks.but(answered=True, not_before=None, window=window or quirks.window)
+        session.record(ev.QuirksLearnt(quirks=learnt, note=note))
+
+
+def _usage(session: Session, steps: int, read: int, written: int) -> Usage:
+    connection = session.state.connection
+    price_in, price_out = (connection and connection.price) or (0, 0)
+    cost = (read * price_in + written * price_out) / 1e6
+    return Usage(steps=steps, input_tokens=read, output_tokens=written, cost=cost)
 
 
 def _reported_or(reported: int | None, estimate: int) -> int:
@@ -62,13 +90,10 @@ def _reported_or(reported: int | None, estimate: int) -> int:
 
 
 def _check_limits(session: Session) -> None:
-    options, usage = session.state.options, session.state.usage
-    for flag, limit, used in (
-        ("--max-steps", options.max_steps, usage.steps),
-        ("--max-tokens", options.max_tokens, usage.tokens),
-    ):
-        if limit is not None and used >= limit:
-            raise Pause("budget", f"{used:,} used of {flag} {limit}. Resume with a higher {flag}.")
+    for limit in limits(session.state):
+        if limit.used >= limit.most:
+            spent = f"{limit.say(limit.used)} used, and the limit is {limit.say(limit.most)}"
+            raise Pause("budget", f"{spent}. Resume with a higher {limit.flag}.")
 
 
 def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -> ev.Replied:

@@ -1,6 +1,8 @@
 """Give a run its workspace and its model."""
 
+import math
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 
 from agent.errors import Pause
@@ -10,7 +12,11 @@ from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.run.ledger import Ledger
 from agent.run.setup import Setup
+from agent.run.stopping import GRACE_SECONDS
+from agent.run.waiting import NotReadyError
 from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.durations import say_time
 from agent.store.catalog import is_agent
 from agent.store.layout import Home, owner_of, survey
 from agent.tools.workspace import Workspace
@@ -39,14 +45,24 @@ def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
     return is_stored_state
 
 
-def model_of(choice: Choice | None, ledger: Ledger, settings: Settings, world: World) -> Model:
+def model_of(
+    choice: Choice | None, ledger: Ledger, settings: Settings, world: World, *, no_wait: bool
+) -> Model:
     if choice is None:
         raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
+
+    def held_until(time: datetime) -> None:
+        ledger.record(ev.QuirksLearnt(quirks=ledger.state.quirks.but(not_before=time)))
+        ledger.sync()
+        if no_wait:
+            raise NotReadyError("provider", f"Waiting for the provider, until {say_time(time)}.")
+
     patience = Patience(
-        settings.stayer_retry_seconds,
+        min(settings.stayer_retry_seconds, GRACE_SECONDS if no_wait else math.inf),
         world.clock,
         announce=ledger.notice,
         has_answered=lambda: ledger.state.quirks.answered,
+        held_until=held_until,
     )
-    deadline, delay = settings.stayer_request_seconds, ledger.state.options.mock_delay
-    return world.model or open_model(choice, patience, ledger.cleaner, deadline, delay)
+    options, deadline = ledger.state.options, settings.stayer_request_seconds
+    return world.model or open_model(choice, options, patience, ledger.cleaner, deadline)

@@ -22,13 +22,14 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.queries import is_finished
+from agent.state.queries import is_finished, live_jobs, wake_at
 from agent.store.catalog import is_agent
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
 from agent.store.lease import Lease
 from agent.store.recovery import Loaded, Trouble, audit, load, unborn
 from agent.store.writer import Writer
+from agent.tools.jobs import JobFolder
 from agent.tools.outputs import Outputs
 from agent.world import World
 
@@ -45,6 +46,7 @@ class Launch:
     observer: Observer | None
     asker: Asker | None
     ledger: Ledger | None = None
+    earlier: AgentState | None = None  # as it was found
 
     def __post_init__(self) -> None:
         self._cleaner = Cleaner(self.settings.secrets)
@@ -73,8 +75,9 @@ class Launch:
         if loaded or not setup:
             setup = self._prepare(loaded.state if loaded else None, list(filter(None, mail)))
         if loaded:
+            self.earlier = loaded.state
             audit(home, loaded)
-            if not mail and (stop := _nothing_to_do(home, loaded, setup)):
+            if not mail and (stop := self._standing_stop(home, loaded, setup)):
                 return outcome_of(stop, home, loaded.state)
         writer = Writer(home, self.world.disk, lease, loaded or unborn(home, setup.state))
         held.callback(writer.close)
@@ -133,19 +136,41 @@ class Launch:
             workspace_of(setup, self.dir),
             Outputs(home.folder, self.world.disk, self._cleaner),
             setup.tools,
-            partial(model_of, setup.choice, ledger, self.settings, self.world),
+            partial(
+                model_of,
+                setup.choice,
+                ledger,
+                self.settings,
+                self.world,
+                no_wait=self.given.no_wait,
+            ),
             self.asker,
+            self.given.no_wait,
         )
 
-
-def _nothing_to_do(home: Home, loaded: Loaded, setup: Setup) -> Stop | None:
-    """A completed agent is left byte for byte as it is, however often a scheduler asks."""
-    state, trouble = loaded.state, loaded.trouble
-    untouched = loaded.settled and not (trouble.faults or trouble.remarks)
-    unchanged = setup.options == state.options and not setup.plan_read
-    completed = state.stop and state.stop.status == "completed" and is_finished(state)
-    reported = (home.folder / "report.md").exists()
-    return state.stop if untouched and unchanged and completed and reported else None
+    def _standing_stop(self, home: Home, loaded: Loaded, setup: Setup) -> Stop | None:
+        """An agent that cannot go on is left byte for byte as it is, however often it is asked."""
+        state, trouble, stop = loaded.state, loaded.trouble, loaded.state.stop
+        untouched = loaded.settled and not (trouble.faults or trouble.remarks)
+        if not (stop and untouched and setup.options == state.options and not setup.plan_read):
+            return None
+        failed = any(task.status == "failed" for task in state.tasks.values())
+        other_model = setup.choice and setup.choice.connection != state.connection
+        if (failed and self.retry_failed) or other_model:
+            return None
+        due, jobs = wake_at(state), [JobFolder(home.folder, job) for job in live_jobs(state)]
+        asleep = (due is None or due > self.world.clock.now()) and all(
+            job.is_running for job in jobs
+        )
+        stands = {
+            "done": is_finished(state) and (home.folder / "report.md").exists(),
+            "task": state.cycle.next_at is None,
+            "approval": self.asker is None and asleep,
+            "budget": asleep,
+        }
+        if stop.status == "sleeping":
+            return stop if self.given.no_wait and asleep and (due or jobs) else None
+        return stop if stands.get(stop.reason) else None
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The loop: plan what is unplanned, then work through the tasks that are ready."""
 
+from agent.run.cycles import go_round
 from agent.run.planner import plan
 from agent.run.session import Session
 from agent.run.tasks import advance, settle
@@ -20,7 +21,10 @@ async def drive(session: Session) -> Stop:
         current = task.id if task else None
         doubt = next((request for request in state.requests if request.kind == "unrecorded"), None)
         if not (doubt or task or is_planning(state) or _goal_is_unchecked(state)):
-            return _ending(state)
+            every, ending = state.options.every, _ending(state)
+            if stop := await go_round(session, every, ending) if every else ending:
+                return stop
+            continue
         session.stop.check()
         if doubt:
             await settle(session, doubt)

@@ -64,5 +64,5 @@ def _changes(setup: Setup) -> Iterator[str]:
 
 def _say(value: object) -> str:
     if isinstance(value, tuple):
-        return ", ".join(value) or "none"
+        return ", ".join(map(str, value)) or "none"
     return "none" if value in (None, "") else str(value)

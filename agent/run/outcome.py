@@ -1,17 +1,18 @@
 """How a run ended."""
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from agent.state.model import AgentState, Stop
-from agent.state.queries import unanswered
+from agent.state.queries import last_result, unanswered, wake_at
 from agent.store.layout import Home
 
 
 @dataclass(frozen=True)
 class Outcome:
-    status: str  # completed, failed, paused, interrupted or crashed
+    status: str  # completed, failed, paused, sleeping, interrupted or crashed
     reason: str  # one word, such as approval, budget or SIGINT
     detail: str
     exit_code: int
@@ -21,6 +22,7 @@ class Outcome:
     findings: dict[str, Any] = field(default_factory=dict)
     requests: list[dict[str, Any]] = field(default_factory=list)  # those that await an answer
     report: Path | None = None
+    wake_at: datetime | None = None
 
 
 def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
@@ -32,9 +34,10 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
     return Outcome(
         *how,
         id=home.id,
-        result=next((task.result for task in reversed(tasks) if task.result is not None), None),
+        result=last_result(state),
         tasks=[task.model_dump(include=shown) for task in tasks],
         findings={key: finding.value for key, finding in state.findings.items()},
         requests=[r.model_dump(include={"number", "question"}) for r in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
+        wake_at=wake_at(state),
     )

@@ -98,10 +98,19 @@ def _situation(
     )
     return [
         f"Today is {now.astimezone():%Y-%m-%d}.",
+        _cycle(state, room // 10),
         f"Files in the workspace: {shorten(listing, room // 10) or 'none'}",
         section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
         section("Findings", _newest(findings, room // 6, "recall_finding")),
     ]
+
+
+def _cycle(state: AgentState, room: int) -> str:
+    if not state.options.every:
+        return ""
+    cycle = state.cycle
+    last = cycle.last_result and f" The last one ended so: {shorten(cycle.last_result, room)}"
+    return f"This work recurs ({state.options.every}), and this is its cycle {cycle.number}.{last}"
 
 
 def _newest(lines: Iterable[str], room: int, tool: str) -> list[str]:

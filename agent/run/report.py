@@ -2,12 +2,19 @@
 
 import re
 
+from agent.run.session import Session
 from agent.state.clean import as_text, one_line
 from agent.state.model import AgentState, Stop
 from agent.state.queries import count_done
 
 
-def markdown(state: AgentState, stop: Stop) -> str:
+def write(session: Session, stop: Stop) -> None:
+    session.ledger.before_effect()
+    text = _markdown(session.state, stop)
+    session.world.disk.replace(session.home.folder / "report.md", [text.encode()])
+
+
+def _markdown(state: AgentState, stop: Stop) -> str:
     connection, usage = state.connection, state.usage
     by = "No language model worked on this goal."
     if connection and connection.provider != "mock":

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
@@ -13,8 +13,10 @@ from agent.run.ledger import Ledger
 from agent.run.stopping import GRACE_SECONDS, Interrupted, StopRequest
 from agent.state import events as ev
 from agent.state.model import AgentState, Request
+from agent.store.history import lines_newest_first
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
+from agent.store.records import decode
 from agent.tools.declare import Tool
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace
@@ -41,6 +43,7 @@ class Session:
     tools: dict[str, Tool]
     connect: Callable[[], Model]
     asker: Asker | None
+    no_wait: bool
     context: Context = field(default_factory=Context)
     model: Model | None = None
     background: dict[str | None, list[str]] = field(default_factory=dict)  # by task
@@ -58,6 +61,11 @@ class Session:
 
     def record(self, *events: ev.Event) -> None:
         self.ledger.record(*events)
+
+    def past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
+        for line in lines_newest_first(self.home.journal, self.ledger.writer.end):
+            if wanted(line.decode()):
+                yield from reversed(decode(line))
 
     def read_mail(self) -> None:
         for path, letter in self.inbox.waiting():

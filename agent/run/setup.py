@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, get_args
@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from agent.errors import UsageError, explain
 from agent.llm import mock
+from agent.llm.prices import priced
 from agent.llm.providers import Choice, choose
 from agent.memory.names import user_name
 from agent.run.planfile import Plan, read_plan
@@ -26,6 +27,7 @@ from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
 
 MOST_INSTRUCTION_BYTES = MOST_GOAL_CHARACTERS = 100_000
+_OF_A_PROVIDER = ("model", "api", "context_tokens", "price", "api_key_command")
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Given:
     provider: Provider | None = None
     options: dict[str, Any] = field(default_factory=dict)
     functions: Sequence[Callable[..., Any]] = ()
+    no_wait: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,12 @@ def prepare(
 ) -> Setup:
     options = options_of(given, earlier, cleaner)
     remarks: list[str] = []
+
+    if options.notify and "notify" not in given.options:
+        remarks.append(
+            "Notifications are off: their URL is a secret, and was not stored. "
+            "Give --notify again, or put STAYER_NOTIFY in .env."
+        )
 
     def present(option: str, name: str | None) -> Iterator[Path]:
         """A file that is only remembered may be gone; one that was just named may not."""
@@ -98,10 +107,14 @@ def prepare(
 
 
 def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
-    remembered = earlier.options.model_dump() if earlier else {"workspace": "."}
+    remembered: dict[str, Any] = earlier.options.model_dump() if earlier else {"workspace": "."}
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
-        remembered |= {"model": None, "api": None, "context_tokens": None, "tool_calls": "auto"}
+        remembered |= {"tool_calls": "auto", **dict.fromkeys(_OF_A_PROVIDER)}
+    if given.options.get("model", remembered.get("model")) != remembered.get("model"):
+        remembered["price"] = None
     options = remembered | given.options
+    if options.get("every") == "off":
+        options["every"] = None
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""
@@ -159,7 +172,9 @@ def _choose_model(
     given: Given, state: AgentState, settings: Settings, options: Options
 ) -> Choice | None:
     tasks = tasks_for_a_model(state)
-    if not (tasks or is_planning(state)):
+    if options.every:  # what is done will be to do again
+        tasks = [task for task in state.tasks.values() if task.run is None]
+    if not (tasks or is_planning(state) or (options.every and state.connection)):
         return None
     choice = choose(settings, options, given.provider, state.connection)
     beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
@@ -169,4 +184,4 @@ def _choose_model(
             f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
             f"{', and name it with --provider' if state.connection else ''}."
         )
-    return choice
+    return replace(choice, connection=priced(choice.connection, options, state.connection))

@@ -32,7 +32,7 @@ WRITTEN_AS_TEXT = (
 )
 REPEATING = (
     "Warning: you are repeating the same call and getting the same result. Use that result and "
-    "take the next step, or end the task."
+    "take the next step, or end the task. If you are polling, call wait in between."
 )
 
 

@@ -6,9 +6,10 @@ from functools import reduce, singledispatch
 from typing import Any
 
 from agent.state import events as ev
-from agent.state.model import AgentState, Finding, Message, Task, Work
+from agent.state.clean import shorten
+from agent.state.model import AgentState, Cycle, Finding, Message, Task, Work
 from agent.state.options import Quirks
-from agent.state.queries import is_finished, open_calls
+from agent.state.queries import is_finished, last_result, open_calls
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 6
@@ -39,11 +40,14 @@ def _(event: ev.Snapshot, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     connection = event.connection or state.connection
+    same_model = connection and state.connection and connection.origin == state.connection.origin
+    same_schedule = event.options.every == state.options.every
     return state.but(
         stop=None,
+        cycle=state.cycle if same_schedule else state.cycle.but(next_at=None),
         options=event.options,
         connection=connection,
-        quirks=state.quirks if connection == state.connection else Quirks(),
+        quirks=state.quirks if same_model else Quirks(),
         instructions=event.instructions,
         tool_names=event.tool_names,
     )
@@ -107,7 +111,43 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
     tasks = (state.tasks[name].but(status="pending", retries_used=0) for name in event.task_ids)
-    return _with_tasks(state, *tasks)
+    return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
+
+
+@_change.register
+def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
+    return state.but(cycle=state.cycle.but(next_at=event.next_at))
+
+
+@_change.register
+def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
+    """A plan file's tasks run again, and a goal is planned anew. Nothing else of a cycle stays."""
+    fresh = {"status": "pending", "result": None, "attempts": 0, "retries_used": 0, "work": None}
+    cycle = Cycle(
+        number=state.cycle.number + 1,
+        began_at=event.at,
+        failed_before=0 if is_finished(state) else state.cycle.failed_before + 1,
+        last_result=shorten(last_result(state) or "", 2000),
+    )
+    return state.but(
+        cycle=cycle,
+        tasks={
+            task.id: task.but(**fresh) for task in state.tasks.values() if task.source == "plan"
+        },
+        goals_planned=int(state.plan_source is not None),
+        goal_checked=None,
+        transcript=(),
+    )
+
+
+@_change.register
+def _(event: ev.Spent, state: AgentState) -> AgentState:
+    return state.but(usage=state.usage + event.usage)
+
+
+@_change.register
+def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, wake_at=event.wake_at)
 
 
 @_change.register
@@ -232,7 +272,12 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
 def _(event: ev.CallFinished, state: AgentState) -> AgentState:
     work = _work(state, event.task_id)
     asked = [c.arguments for c in open_calls(state, event.task_id) if c.id == event.call_id]
-    fingerprint = zlib.crc32(f"{event.name}{asked}{event.content}".encode())
+    # Polling is honest if it waits: only a string of waits too short to matter is a loop.
+    fingerprint = zlib.crc32(f"{event.name}{asked}{'' if work.wake_at else event.content}".encode())
+    repeated = fingerprint in work.recent_calls
+    if work.wake_at:
+        seconds = asked[0].get("seconds") if asked else None
+        repeated = (fingerprint,) == work.recent_calls[-1:] and str(seconds).startswith("0")
     state = _with_work(
         state,
         event.task_id,
@@ -241,7 +286,8 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         crashes=0,
         call_failed=work.call_failed or event.outcome != "ok",
         recent_calls=(*work.recent_calls, fingerprint)[-RECENT_CALLS:],
-        repeats=work.repeats + 1 if fingerprint in work.recent_calls else 0,
+        wake_at=None,
+        repeats=work.repeats + 1 if repeated else 0,
         seconds=work.seconds + event.seconds,
     )
     result = Message(
@@ -298,8 +344,11 @@ def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Told, state: AgentState) -> AgentState:
-    if is_finished(state):
+    if is_finished(state) and not state.options.every:
         return state.but(goals=(*state.goals, event.text))
+    for task in state.tasks.values():
+        if task.work and task.work.wake_at:  # it should not sleep on the news
+            state = _with_work(state, task.id, wake_at=min(task.work.wake_at, event.at))
     note = f"The person has just told you: {event.text}"
     return state.but(directions=(*state.directions, event.text), notes=(*state.notes, note))
 

@@ -1,6 +1,7 @@
 """Lengths of time as people write them: `90`, `45s`, `1h30m`, `2 days`, `12:00:00`."""
 
 import re
+from datetime import datetime
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field
@@ -40,6 +41,10 @@ def say_duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{max(seconds, 0):.0f} s"
+
+
+def say_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
 
 Duration = Annotated[

@@ -185,6 +185,29 @@ class JobClaimed(TaskEvent):
     type: Literal["job_claimed"] = "job_claimed"
 
 
+class WaitStarted(TaskEvent):
+    type: Literal["wait_started"] = "wait_started"
+    wake_at: AwareDatetime
+
+
+class CycleEnded(Event):
+    type: Literal["cycle_ended"] = "cycle_ended"
+    next_at: AwareDatetime
+    fault: str = ""
+
+
+class CycleStarted(Event):
+    type: Literal["cycle_started"] = "cycle_started"
+    late: str = ""
+
+
+class Spent(Event):
+    """An estimate for a model call that was cancelled."""
+
+    type: Literal["spent"] = "spent"
+    usage: Usage
+
+
 class FindingStored(TaskEvent):
     type: Literal["finding_stored"] = "finding_stored"
     key: str
@@ -262,6 +285,10 @@ Journaled = Annotated[
     | CutOff
     | JobStarted
     | JobClaimed
+    | WaitStarted
+    | CycleEnded
+    | CycleStarted
+    | Spent
     | FindingStored
     | CheckpointAsked
     | ApprovalAsked

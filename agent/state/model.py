@@ -72,6 +72,7 @@ class Work(Frozen):
 
     call: Literal["new", "started", "abandoned", "again"] = "new"  # the first unanswered one
     job: Job | None = None
+    wake_at: AwareDatetime | None = None  # of the `wait` at hand
     crashes: NonNegativeInt = 0  # of the step at hand
     ending: Ending | None = None  # proposed, and awaiting its checks
     checks_passed: tuple[str, ...] = ()
@@ -128,6 +129,7 @@ class Usage(Frozen):
     steps: NonNegativeInt = 0
     input_tokens: NonNegativeInt = 0
     output_tokens: NonNegativeInt = 0
+    cost: NonNegativeFloat = 0  # in dollars, of the calls whose price was known
 
     @property
     def tokens(self) -> int:
@@ -138,14 +140,23 @@ class Usage(Frozen):
             steps=self.steps + other.steps,
             input_tokens=self.input_tokens + other.input_tokens,
             output_tokens=self.output_tokens + other.output_tokens,
+            cost=self.cost + other.cost,
         )
 
 
 class Stop(Frozen):
-    status: Literal["completed", "failed", "paused", "interrupted", "crashed"]
+    status: Literal["completed", "failed", "paused", "sleeping", "interrupted", "crashed"]
     reason: str
     detail: str = ""
     exit_code: int
+
+
+class Cycle(Frozen):
+    number: NonNegativeInt = 1
+    began_at: AwareDatetime | None = None  # the first began with the agent
+    next_at: AwareDatetime | None = None  # set once this one has ended
+    failed_before: NonNegativeInt = 0  # cycles in a row
+    last_result: str = ""  # of the cycle before
 
 
 class PlanSource(Frozen):
@@ -186,6 +197,7 @@ class AgentState(Frozen):
     requests: tuple[Request, ...] = ()
     always_allowed: tuple[str, ...] = ()
     usage: Usage = Field(default_factory=Usage)
+    cycle: Cycle = Field(default_factory=Cycle)
     options: Options
     connection: Connection | None = None
     quirks: Quirks = Field(default_factory=Quirks)

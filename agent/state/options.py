@@ -1,13 +1,27 @@
 """What an agent remembers of how it was asked to run. No secret is among it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+)
 
 from agent.state.base import Frozen
+from agent.state.schedule import check_schedule
 
 Provider = Literal["openai", "first", "ollama", "mock"]
 Api = Literal["responses", "chat"]
+Dollars = Annotated[
+    tuple[NonNegativeFloat, NonNegativeFloat],
+    BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given),
+]
+Price = tuple[float, float]  # dollars for a million tokens in, and out
 
 
 class Options(Frozen):
@@ -29,6 +43,11 @@ class Options(Frozen):
     mock_delay: NonNegativeFloat = 0.5
     max_steps: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
+    max_cost: PositiveFloat | None = None
+    price: Dollars | None = None
+    api_key_command: str | None = Field(None, min_length=1)
+    every: Annotated[str, AfterValidator(check_schedule)] | None = None
+    notify: bool = False  # the URL is a secret
 
 
 class Connection(Frozen):
@@ -39,6 +58,7 @@ class Connection(Frozen):
     base_url: str = ""
     api: Api = "chat"
     keyed: bool = False
+    price: Price | None = None
 
     @property
     def origin(self) -> str:
@@ -50,3 +70,5 @@ class Quirks(Frozen):
 
     answered: bool = False
     schema_calls: bool = False
+    window: PositiveInt | None = None  # past which the server drops messages without a word
+    not_before: AwareDatetime | None = None  # from a long Retry-After

@@ -1,6 +1,7 @@
 """Questions that state alone answers."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from itertools import islice
 
 from agent.state.model import AgentState, Call, Job, Message, Request, Task
@@ -47,6 +48,17 @@ def is_planning(state: AgentState) -> bool:
 
 def is_finished(state: AgentState) -> bool:
     return not is_planning(state) and all(task.done for task in state.tasks.values())
+
+
+def last_result(state: AgentState) -> str | None:
+    results = (task.result for task in reversed(state.tasks.values()))
+    return next((result for result in results if result is not None), None)
+
+
+def wake_at(state: AgentState) -> datetime | None:
+    """The earliest of the times that it waits for."""
+    waits = (task.work.wake_at for task in state.tasks.values() if task.work)
+    return min(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)), default=None)
 
 
 def tasks_for_a_model(state: AgentState) -> list[Task]:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.state.model import AgentState
-from agent.state.queries import count_done
+from agent.state.queries import count_done, wake_at
 from agent.store.checkpoint import UnreadableError, read_document
 from agent.store.layout import GENERATED_ID, Home, survey
 from agent.store.lease import live_holder
@@ -63,11 +63,11 @@ def _read(home: Home, backups: list[int]) -> Listed | None:
     state = loaded.state
     running = state.stop is None and (holder or live_holder(home))
     status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded)
-    done, total = count_done(state), len(state.tasks)
-    goal = state.goals[-1]
-    return Summary(
-        home.id, goal, status, reason, detail, None, done, total, state.updated_at
-    ), state
+    due = wake_at(state)
+    if running and due and due > datetime.now(UTC):
+        status = "sleeping"
+    done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
+    return Summary(home.id, goal, status, reason, detail, due, done, total, state.updated_at), state
 
 
 def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:

@@ -1,13 +1,18 @@
-"""Check every stored byte of every agent in a folder, and change none."""
+"""Check every stored byte of every agent in a folder, and that none has crashed or stalled."""
 
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.state.durations import say_duration
+from agent.state.model import AgentState
+from agent.state.queries import live_jobs, unanswered
 from agent.store.catalog import Summary, summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
+from agent.store.lease import live_holder
 from agent.store.recovery import audit, load
 
 
@@ -18,13 +23,14 @@ class Health:
     faults: tuple[str, ...]
 
 
-def examine(dir: Path) -> list[Health]:
+def examine(dir: Path, now: datetime, stall_seconds: float) -> list[Health]:
     return [
-        Health(one.id, one.status, tuple(_faults(Home(dir, one.id), one))) for one in summaries(dir)
+        Health(one.id, one.status, tuple(_faults(Home(dir, one.id), one, now, stall_seconds)))
+        for one in summaries(dir)
     ]
 
 
-def _faults(home: Home, summary: Summary) -> list[str]:
+def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -> list[str]:
     try:
         loaded = load(home)
         if loaded is None:
@@ -38,4 +44,21 @@ def _faults(home: Home, summary: Summary) -> list[str]:
             faults.append(f"The message inbox/{path.name} is unreadable.")
     if summary.status == "crashed":
         faults.append(f"It crashed. {summary.detail}")
+    elif stall := _stall(home, summary, loaded.state, now, stall_seconds):
+        faults.append(f"It has stalled: {stall}.")
     return faults
+
+
+def _stall(
+    home: Home, summary: Summary, state: AgentState, now: datetime, most: float
+) -> str | None:
+    if summary.status not in ("running", "sleeping"):
+        return None
+    holder = live_holder(home)
+    if holder and not holder.is_fresh:
+        return f"{holder} is suspended or frozen"
+    idle = (now - max(summary.updated_at, summary.wake_at or summary.updated_at)).total_seconds()
+    if idle < most or live_jobs(state) or unanswered(state):
+        return None
+    due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
+    return f"it has {due} {say_duration(idle)}"

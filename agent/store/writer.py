@@ -13,6 +13,7 @@ from agent.store.checkpoint import Checkpoint
 from agent.store.journal import Journal, taken_over
 from agent.store.layout import Home
 from agent.store.lease import Lease
+from agent.store.records import Position
 from agent.store.recovery import Loaded, Trouble
 from agent.store.segments import Walk
 
@@ -40,6 +41,10 @@ class Writer:
         if any(Walk(home.journal, loaded.end)):  # the last holder woke between load and claim
             self._journal.close()
             raise taken_over()
+
+    @property
+    def end(self) -> Position:
+        return self._journal.end
 
     def append(self, events: Sequence[Event]) -> None:
         self._journal.append(events)

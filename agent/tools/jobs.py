@@ -63,6 +63,10 @@ class JobFolder:
     def has_ended(self) -> bool:
         return self._read("exit.json", Exit) is not None
 
+    @property
+    def is_running(self) -> bool:
+        return self.is_claimed and not self.has_ended and self._is_supervised()
+
     async def launch(self, disk: Disk, workspace: Path, secrets: list[str]) -> None:
         """Returns once a supervisor has the job."""
         disk.make_folder(self._path.parent)

@@ -1,8 +1,10 @@
 """What the built-in tools see of the run."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from agent.state.clean import Cleaner
+from agent.state.events import Event
 from agent.state.model import AgentState, Task
 from agent.tools.declare import Injected
 from agent.tools.outputs import Outputs
@@ -16,3 +18,4 @@ class Scene(Injected):
     workspace: Workspace
     outputs: Outputs
     cleaner: Cleaner
+    past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass

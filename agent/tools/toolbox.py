@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
-from agent.tools import files, workflow
+from agent.tools import files, history, workflow
 from agent.tools.declare import Tool
 
 MOST_TOOLS = 128  # Chat Completions takes no more
@@ -35,4 +35,4 @@ def toolbox(
 @cache
 def _built_in() -> tuple[Tool, ...]:
     steering = (Tool.of(function, inline=True) for function in workflow.TOOLS)
-    return (*map(Tool.of, files.TOOLS), *steering)
+    return (*map(Tool.of, (*files.TOOLS, history.search_history)), *steering)

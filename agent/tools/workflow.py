@@ -17,6 +17,7 @@ from agent.tools.outputs import EXCERPT
 from agent.tools.scene import Scene
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
+LONGEST_WAIT = 366 * 86400
 
 Key = Annotated[str, Field(min_length=1, max_length=300)]
 Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
@@ -35,6 +36,16 @@ class Change:
 class Command:
     line: str
     timeout: float | None
+
+
+@dataclass(frozen=True)
+class Wait:
+    seconds: float
+
+
+def wait(seconds: Annotated[float, Field(ge=0, le=LONGEST_WAIT)]) -> Wait:
+    """Wait, at no cost, for as long as need be. Use it between looks at something slow."""
+    return Wait(seconds)
 
 
 @tool(approval=True)
@@ -115,6 +126,7 @@ TOOLS: tuple[Callable[..., object], ...] = (
     recall_finding,
     get_progress,
     add_task,
+    wait,
     save_checkpoint,
     mark_task_complete,
     mark_task_failed,

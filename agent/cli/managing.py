@@ -1,0 +1,31 @@
+"""--delete and --prune."""
+
+import sys
+from argparse import Namespace
+from dataclasses import asdict
+
+from agent.cli.terminal import Terminal, confirm
+from agent.cli.text import print_json
+from agent.run.agent import Agent
+
+
+def remove(action: str, args: Namespace) -> int:
+    out = Terminal(sys.stderr if args.json else sys.stdout)
+    agent = Agent(resume=args.delete, dir=args.dir) if action == "delete" else None
+    going = [agent.delete(dry_run=True)] if agent else Agent.prune(args.dir, dry_run=True)
+    goals = {one.id: f"{one.status}: {one.goal}" for one in Agent.list(args.dir)}
+    out.say("This would be deleted:" if going else "There is no completed agent to prune.")
+    for one in going:
+        out.say(f"  {one.id}  {one.bytes / 1e6:,.1f} MB  {' '.join(goals[one.id][:100].split())}")
+    agreed = bool(going) and not args.dry_run and (args.yes or confirm("Delete it for good?"))
+    if agreed:
+        shown = [one.id for one in going]
+        going = [agent.delete()] if agent else Agent.prune(args.dir, only=shown)
+        out.say(
+            f"Deleted {', '.join(one.id for one in going) or 'none'}. Workspaces are untouched."
+        )
+    elif going:
+        out.say("Nothing was changed.")
+    if args.json:
+        print_json({"deleted": bool(agreed), "agents": list(map(asdict, going))})
+    return 0

@@ -1,0 +1,39 @@
+"""The limits on spending, counted over an agent's life."""
+
+from typing import NamedTuple
+
+from agent.state.model import AgentState
+
+DEFAULT_COST, DEFAULT_TOKENS = 25, 50_000_000
+
+
+class Limit(NamedTuple):
+    flag: str
+    most: float
+    used: float
+
+    def say(self, amount: float) -> str:
+        unit = self.flag.removeprefix("--max-")
+        return say_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
+
+
+def say_dollars(amount: float) -> str:
+    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
+
+
+def limits(state: AgentState) -> list[Limit]:
+    """Those that were given, or else a default that stops a runaway bill."""
+    options, usage = state.options, state.usage
+    steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
+    if not (steps or tokens or cost):
+        price = state.connection and state.connection.price
+        tokens, cost = (None, DEFAULT_COST) if price and any(price) else (DEFAULT_TOKENS, None)
+    return [
+        Limit(flag, most, used)
+        for flag, most, used in (
+            ("--max-steps", steps, usage.steps),
+            ("--max-tokens", tokens, usage.tokens),
+            ("--max-cost", cost, usage.cost),
+        )
+        if most
+    ]

@@ -1,0 +1,62 @@
+"""The model's search of its own past, of which its prompt holds only the end."""
+
+import heapq
+from collections.abc import Iterator
+
+from agent.search.index import excerpt
+from agent.search.words import keywords, words
+from agent.state import events as ev
+from agent.state.clean import as_text, one_line
+from agent.tools.declare import tool
+from agent.tools.scene import Scene
+
+HITS, LONGEST, STEM = 8, 600, 5
+
+
+@tool(repeatable=True)
+def search_history(scene: Scene, text: str) -> str:
+    """Search all your earlier steps, also those that are no longer shown."""
+    wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
+    wanted = [_stem(word.strip("\"'?,.")) for word in wanted or text.casefold().split()][:12]
+
+    def fit(said: str) -> int:
+        folded = said.casefold()
+        return sum(word in folded for word in wanted)
+
+    best: list[tuple[int, int, ev.Event, str]] = []  # a heap, with the worst hit first
+
+    def may_beat_the_worst(line: str) -> bool:
+        return fit(line.replace('\\"', '"').replace("\\\\", "\\")) > (
+            best[0][0] if len(best) == HITS else 0
+        )
+
+    for age, event in enumerate(scene.past(may_beat_the_worst)):
+        for said in _texts(event):
+            if (score := fit(said)) and all(said != hit[3] for hit in best):
+                push = heapq.heappush if len(best) < HITS else heapq.heappushpop
+                push(best, (score, -age, event, said))
+    lines = (
+        f"- {event.at:%Y-%m-%d %H:%M} UTC: {one_line(excerpt(said, text, LONGEST), LONGEST)}"
+        for _, _, event, said in sorted(best, reverse=True)
+    )
+    return "\n".join(lines) or "Nothing in your history has those words."
+
+
+def _stem(word: str) -> str:
+    return word[: max(STEM, len(word) - 2)] if word.isalpha() else word
+
+
+def _texts(event: ev.Event) -> Iterator[str]:
+    """At most one for each event."""
+    match event:
+        case ev.CallFinished(name=name, content=content) if name != "search_history":
+            yield f"{name} returned: {content}"
+        case ev.Replied(message=message):
+            calls = (c for c in message.calls if c.name != "search_history")
+            called = " ".join(f"{call.name}({as_text(call.arguments)})" for call in calls)
+            if said := f"{message.content} {called}".strip():
+                yield said
+        case ev.TaskFinished(task_id=name, status=status, result=result):
+            yield f"Task {name} {status}: {result}"
+        case ev.Told(text=text):
+            yield f"The person told you: {text}"
