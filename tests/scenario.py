@@ -4,6 +4,7 @@ The model and the person keep no place of their own: each acts on what it is sho
 can be cut at any point.
 """
 
+import asyncio
 import json
 import re
 import time
@@ -25,7 +26,9 @@ from agent.store.recovery import load
 from agent.store.segments import Walk
 from agent.world import World
 
+# For two cycles the plan is its first task alone.
 PLAN = [
+    {"id": "daily", "run": "echo x >> cycles"},
     {"id": "think", "description": "Think", "check": "true"},
     # It fails twice: one retry, and then the person resumes.
     {"id": "flaky", "run": "echo x >> tries; [ $(wc -l < tries) -ge 3 ]", "retries": 1},
@@ -36,7 +39,7 @@ SCRIPTS = {
         [("remember_finding", {"key": "k", "value": "v"}), ("save_checkpoint", {"reason": "r"})],
         [("run_command", {"command": "echo C >> commands"})],
         [("fetch", {"text": "D"})],
-        [("halt", {})],
+        [("halt", {}), ("wait", {"seconds": 3600})],
         [("fetch", {"text": "E"})],
         [("add_task", {"description": "Once", "run": "echo F >> commands"})],
         [("mark_task_complete", {"result": "thought"})],
@@ -50,13 +53,16 @@ class Scenario:
         self.root, self.disk, self.clock = root, disk, clock
         self.home = Home(root / "checkpoints", "a")
         self.marks, self.fetches, self.asked, self.announced = [], [], [], []
-        self.halted, self.told = False, []
+        self.halted, self.cancelled, self.told, self.agent = False, False, [], None
         root.mkdir()
-        (root / "plan.json").write_text(json.dumps({"goal": "First", "tasks": PLAN}))
 
     async def ask(self, ask):
         said = " ".join(message.content for message in ask.messages)
         step = max(map(int, re.findall(r"step-(\d+)", said)), default=0)
+        if ask.task == "More" and not self.cancelled:
+            self.cancelled = True
+            self.agent.interrupt()
+            await asyncio.Event().wait()
         self.asked.append((ask.purpose, ask.task, step))
         if ask.purpose == "plan":
             return Reply('{"tasks": ["More"]}')
@@ -66,7 +72,7 @@ class Scenario:
         return Reply(f"step-{step + 1}", calls)
 
     async def traits(self):
-        return Traits(4000)
+        return Traits(4300)
 
     async def close(self):
         pass
@@ -110,17 +116,22 @@ class Scenario:
         failed = [one.status for one in Agent.list(self.home.dir)] == ["failed"]
         start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
         where = {"dir": self.home.dir, "workspace": self.root}
+        cycling = not (loaded := load(self.home)) or loaded.state.cycle.number < 2
+        plan = {"goal": "First", "tasks": PLAN[:1] if cycling else PLAN}
+        (self.root / "plan.json").write_text(json.dumps(plan))
+        start |= {"every": "1d", "no_wait": True} if cycling else {"every": "off"}
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.announced.append)
+        self.agent = agent
         outcome = agent.run()
         assert outcome.exit_code in (0, 1, 3, 75, 130), outcome
         if self.disk.failing == FULL_ONCE and (history := self.history()):
             assert replay(history[0].state, history) == self.state
-        if outcome.exit_code == 75:
+        if outcome.status == "paused" and outcome.exit_code == 75:
             assert outcome.reason == "disk" and str(self.home.dir) in outcome.detail, outcome
         elif outcome.exit_code == 3:
             assert "Run this command?" in outcome.detail, outcome
             agent.approve()
-        elif outcome.status == "interrupted":
+        elif outcome.reason == "stopped":
             self.tell(agent, "Take care")
         elif outcome.status == "completed":
             if len(self.state.goals) > 1:
@@ -142,7 +153,7 @@ class Scenario:
         state, history = self.state, self.history()
         assert [one.faults for one in Agent.health(self.home.dir)] == [()]
         assert [(task.status, task.result) for task in state.tasks.values()] == [
-            ("completed", result) for result in ("thought", "", "", "more")
+            ("completed", result) for result in ("", "thought", "", "", "more")
         ]
         assert state.findings["k"].value == "v"
 
@@ -161,3 +172,4 @@ class Scenario:
         assert len(set(self.fetches)) == 3 >= len(self.fetches) - len(reruns)
         assert (self.root / "commands").read_text().split() == ["C", "F"]
         assert (self.root / "tries").read_text().split() == ["x"] * 3
+        assert (self.root / "cycles").read_text().split() == ["x"] * 2

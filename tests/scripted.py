@@ -22,6 +22,7 @@ class Say:
     cut_off: bool = False
     reasoning: str | None = None
     tokens: tuple | None = ()  # () counts them; None leaves `usage` out
+    call_id: str = "call_0"
 
     def __add__(self, other):
         return Say(self.text or other.text, self.calls + other.calls, reasoning=self.reasoning)
@@ -107,6 +108,7 @@ class Server(ThreadingHTTPServer):
         self.requests, self.refusals, self.script = [], [], []
         self.rule = None  # answers once the script has run out
         self.pages = {}  # by path, for all but the two that a model answers on
+        self.posted = []  # to those pages
         self.window = None  # in tokens of four bytes
         self.reasoning = None  # "required" or "rejected"
         self.closing = threading.Event()
@@ -195,7 +197,7 @@ def as_wire(say, seen):
     message = {"role": "assistant", "content": say.text}
     if calls:
         message["tool_calls"] = [
-            {"id": "call_0", "type": "function", "function": {"name": n, "arguments": a}}
+            {"id": say.call_id, "type": "function", "function": {"name": n, "arguments": a}}
             for n, a in calls
         ]
     if say.reasoning:
@@ -238,6 +240,7 @@ class Handler(BaseHTTPRequestHandler):
         if len(raw := self.rfile.read(size)) < size:
             return
         if not self.path.endswith(("/chat/completions", "/responses")):
+            self.server.posted.append(raw)
             self.do_GET()
             return
         try:

@@ -29,7 +29,9 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 
 def test_every_option_of_the_command_line_is_a_keyword():
-    options = vars(build().parse_args([])).keys() - {*ACTIONS, "json", "request"} | set(RUNS)
+    options = vars(build().parse_args([])).keys() - {*ACTIONS, "json", "request", "dry_run"} | set(
+        RUNS
+    )
     assert options == inspect.signature(Agent).parameters.keys() - {"on_event"}
 
 

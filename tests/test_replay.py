@@ -70,6 +70,11 @@ BY_NAME = {
     "task_id": task_ids,
     "task_ids": some(task_ids),
     (model.Task, "id"): task_ids,
+    "source": st.just("plan"),
+    (ev.PlanRead, "source"): st.deferred(lambda: anything(model.PlanSource)),
+    (ev.PlanRead, "tasks"): st.just(
+        tuple(model.Task(id=name, description="d", source="plan") for name in ("t1", "t2"))
+    ),
     (model.Job, "name"): st.just("1-job"),
     "value": values,
     "arguments": st.dictionaries(texts, values, max_size=2),
@@ -80,6 +85,7 @@ BY_NAME = {
     "connection": st.none() | st.builds(Connection, provider=st.just("mock"), model=st.text()),
     "quirks": st.builds(Quirks, answered=st.booleans()),
     "wake_at": st.just(NOW),
+    "next_at": st.just(NOW),
 }
 
 
@@ -88,7 +94,7 @@ def newborn(goal):
         identity=model.Identity(id="a", user="u", created_at=NOW, nonce="n"),
         updated_at=NOW,
         goals=["g"],
-        tasks=[model.Task(id=name, description=name) for name in ("t1", "t2")],
+        tasks=[model.Task(id=name, description=name, source="plan") for name in ("t1", "t2")],
         findings={},
         options=Options(workspace="."),
         transcript=(),

@@ -23,7 +23,7 @@ EXTRACT = """\
 List the lasting facts that the user's message states about them, their work or their plans. \
 Copy each value from the message word for word. If the message changes a known fact, use that \
 fact's key. If it states none, give an empty list.
-Reply with JSON alone: {"facts": [{"key": "...", "value": "..."}]}"""
+Reply with JSON alone: {"facts":[{"key":"...","value":"..."}]}"""
 SUMMARISE = (
     "Sum up this user's conversations in under 150 words: what they are doing, what was decided, "
     "and what is still open. Keep names, numbers and dates. Reply with the summary alone."

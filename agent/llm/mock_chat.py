@@ -37,7 +37,7 @@ def _sentences(quotes: Iterable[Quote]) -> list[Quote]:
 
 
 def _best(parts: Sequence[Quote], wanted: list[str]) -> list[Quote]:
-    places = best_matches((part.text for part in parts), " ".join(wanted), QUOTED)
+    places = best_matches((part.text for part in parts), " ".join(wanted), QUOTED, share=0.6)
     return [parts[place] for place in sorted(places, reverse=True)]
 
 

@@ -12,7 +12,7 @@ from agent.state.model import Message
 
 _FENCE = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?\s*", re.DOTALL)
 _INSTRUCTION = (
-    'Reply with one tool call as JSON and nothing else: {"call": {"name": ..., "arguments": {...}}}'
+    'Reply with one tool call as JSON and nothing else: {"call":{"name":...,"arguments":{...}}}'
 )
 _NEXT = (
     "Your task: {}\n"
@@ -91,6 +91,11 @@ def loads_reply(text: str) -> object:
         raise ValueError("it is nested too deeply") from None
 
 
+def tight(value: object) -> str:
+    """A small model copies the spacing that it is shown, and a grammar garbles what follows it."""
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+
+
 def looks_like_a_call(text: str, tools: Sequence[Json]) -> bool:
     names = "|".join(re.escape(tool["name"]) for tool in tools)
     return bool(re.search(rf"""<tool_call|["'=]({names})["'>]|\b({names})\s*[({{]""", text))
@@ -135,7 +140,7 @@ def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
 
 
 def _call(name: str, arguments: Json) -> Message:
-    return _said("assistant", as_text({"call": {"name": name, "arguments": arguments}}))
+    return _said("assistant", tight({"call": {"name": name, "arguments": arguments}}))
 
 
 def _result(name: str, content: str, task: str) -> Message:

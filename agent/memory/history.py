@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
 from agent.fs import Disk
 from agent.state.base import FORMAT_VERSION, Frozen
-from agent.state.versions import refuse_newer, stated_version
+from agent.state.versions import stated_version
 
 HEADER = b'{"format_version":%d}\n' % FORMAT_VERSION
 USER, ASSISTANT = "user", "assistant"
@@ -71,9 +71,6 @@ class History:
 
     def reaches(self, place: Place) -> bool:
         return zlib.crc32(self._before(place.offset)) == place.crc
-
-    def check_version(self) -> None:
-        refuse_newer(stated_version(self._before(100)), self.path)
 
     def append(self, records: Iterable[Record]) -> None:
         data = b"".join(map(encode, records))

@@ -8,7 +8,6 @@ from pydantic import NonNegativeInt
 from agent.fs import Disk
 from agent.memory.history import Fact, Place, Record, Summary, Turn
 from agent.state.base import FORMAT_VERSION, Frozen
-from agent.state.versions import refuse_newer, stated_version
 
 RECENT_TURNS = 24
 MOST_FACTS = 50  # past this the oldest goes, and search still finds its sentence
@@ -59,6 +58,5 @@ class Notes(Frozen):
 def read_notes(path: Path) -> Notes | None:
     """None if the file is missing or holds nothing, and ValueError if it is damaged."""
     data = path.read_bytes() if path.exists() else b""
-    refuse_newer(stated_version(data), path)
     text = data.decode("utf-8-sig").strip()
     return None if text in ("", "{}", "[]") else Notes.model_validate_json(text)

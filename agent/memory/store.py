@@ -20,6 +20,7 @@ from agent.memory.notes import Notes, read_notes
 from agent.memory.turn_index import TurnIndex, open_index
 from agent.state.base import FORMAT_VERSION
 from agent.state.clean import Cleaner
+from agent.state.versions import refuse_newer, stated_version
 
 LEASE_SECONDS, WAIT_SECONDS = 10, 60
 SETTLE_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
@@ -93,7 +94,9 @@ class UserStore:
             if time.monotonic() > deadline:
                 raise OSError(errno.EBUSY, "Another process holds it", str(self.folder))
         try:
-            self._history.check_version()
+            for path in filter(Path.exists, (self._history.path, self._notes)):
+                with path.open("rb") as file:
+                    refuse_newer(stated_version(file.read(100)), path)
             if self._intent.exists() or self._next.exists():
                 self._finish_forgetting(self._interrupted())
             yield
@@ -129,18 +132,17 @@ class UserStore:
         return notes
 
     def _reconciled(self, notes: Notes) -> Notes:
-        """The history was cut or edited. What the notes hold beyond its end goes back in."""
-        found = Notes().after(record for _, record in self._history.records())
-        last = found.recent[-1].at.timestamp() if found.recent else float("-inf")
-        lost = [turn for turn in notes.recent if turn.at.timestamp() > last]
+        """The history was cut or edited. What the notes hold, and it lacks, goes back in."""
+        missing = set(notes.recent).difference(record for _, record in self._history.records())
+        lost = [turn for turn in notes.recent if turn in missing]
         self._history.append([*lost, *notes.learnt])
         self._announce(
             f"{self._history.path} was cut or edited. The facts, the summary and {len(lost)} "
             f"recent turns are put back from {self._notes.name}."
         )
-        return found.after(lost).but(
-            facts=notes.facts, summary=notes.summary, history=self._history.end
-        )
+        found = Notes().after(record for _, record in self._history.records())
+        recent = tuple(sorted(found.recent, key=lambda turn: turn.at.timestamp()))
+        return notes.but(recent=recent, turns=found.turns, history=self._history.end)
 
     def _with_index(self, use: Callable[[TurnIndex], T]) -> T:
         # A garbled index can hold any value anywhere.

@@ -37,6 +37,8 @@ def choices(
         replies = [message.calls for message in messages if message.calls][-work.repeats :]
         barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)
     paths, paged = _paths(workspace, said), "offset=" in said
+    if paths and all(path in said for path in paths):
+        barred.add("list_files")
     return [_narrowed(tool, paths, paged=paged) for tool in tools if tool.name not in barred]
 
 

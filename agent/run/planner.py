@@ -7,14 +7,13 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError, model
 
 from agent.errors import Pause, explain
 from agent.llm.interface import Ask, ContextOverflowError, Reply
-from agent.llm.schema_calls import loads_reply
+from agent.llm.schema_calls import loads_reply, tight
 from agent.run import prompt
 from agent.run.background import about_the_user
 from agent.run.compaction import too_large
 from agent.run.consult import calls_by_schema, connect, consult, replied
 from agent.run.session import Session
 from agent.state import events as ev
-from agent.state.clean import as_text
 from agent.state.model import AgentState, Message, Task
 from agent.state.queries import messages_of, unused_id
 
@@ -96,7 +95,7 @@ async def plan(session: Session) -> None:
 
 def _examples(state: AgentState) -> Iterator[Message]:
     for tasks in _EXAMPLES if calls_by_schema(state) else ():
-        planned = as_text({"tasks": [{"description": task} for task in tasks]})
+        planned = tight({"tasks": [{"description": task} for task in tasks]})
         yield Message(task_id=None, role="user", content=f"Plan this goal: {' '.join(tasks)}")
         yield Message(task_id=None, role="assistant", content=planned)
 

@@ -21,7 +21,7 @@ If it cannot be done, call mark_task_failed."""
 PLANNING = """\
 You plan work for an agent that has tools. Split the goal into as few tasks as it needs: \
 a small goal is one task. Each task says what to do, with the file names and details it needs.
-Reply with JSON alone: {"tasks": [{"description": "..."}]}"""
+Reply with JSON alone: {"tasks":[{"description":"..."}]}"""
 
 SHOWN_FILES = 30
 

@@ -57,8 +57,8 @@ class WordIndex:
         return set(json.loads(self._db.execute(query, (match, MOST_POSTINGS)).fetchone()[0]))
 
 
-def best_matches(texts: Iterable[str], query: str, k: int) -> list[int]:
-    """The places of the texts that fit best, for texts that have nothing to do with each other."""
+def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> list[int]:
+    """The places of the texts that fit best, and that have at least `share` of the top score."""
     with closing(sqlite3.connect(":memory:")) as db:
         index, sizes = WordIndex(db), []
 
@@ -71,7 +71,9 @@ def best_matches(texts: Iterable[str], query: str, k: int) -> list[int]:
         scores: Counter[int] = Counter()
         for term in index.terms(keywords(query) or words(query), len(sizes)):
             scores.update(dict.fromkeys(term.texts, term.weight))
-    return sorted(scores, key=lambda place: (-scores[place], sizes[place], -place))[:k]
+    least = share * max(scores.values(), default=0)
+    good = (place for place, score in scores.items() if score >= least)
+    return sorted(good, key=lambda place: (-scores[place], sizes[place], -place))[:k]
 
 
 def excerpt(text: str, query: str, size: int) -> str:

@@ -1,0 +1,157 @@
+"""The cost of a durable step, beside tuned DBOS and LangGraph, and whether it stays flat.
+
+    pip install -r benchmarks/peers/requirements.txt
+    python benchmarks/long_run.py [--steps 100000] [--plot docs/flat.png]
+
+Each runner calls one tool, with a 2 kB result, for a loopback model that answers at once. It is
+killed at its last step and started again. CPU is the whole process's, read from outside.
+"""
+
+import argparse
+import re
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from statistics import mean, median
+from typing import NamedTuple
+
+import psutil
+from rig import MAIN, ROOT, rig, scripted
+
+PEERS = ROOT / "benchmarks/peers"
+COMMANDS = {
+    # The window gives requests of about the peers' size. Its compactions count as our cost.
+    "Stayer": [
+        *(*MAIN, "--id", "a", "--plan", "plan.yaml", "--tools", "tools.py", "--dir", "store"),
+        *("--context-tokens", "11500", "--max-steps", "1000000"),
+    ],
+    "DBOS": [sys.executable, PEERS / "with_dbos.py"],
+    "LangGraph": [sys.executable, PEERS / "with_langgraph.py"],
+}
+TOOLS = "from agent import tool\nfrom work import work\ntool(work)"
+SPAN = 1000
+
+
+class Sample(NamedTuple):
+    time: float
+    cpu: float
+    memory: int
+
+
+@dataclass
+class Run:
+    """Plays the model, and takes a sample at every thousandth step."""
+
+    steps: int
+    process: psutil.Popen | None = None
+    samples: list[Sample] = field(default_factory=list)
+    sizes: list[int] = field(default_factory=list)
+    arrived: threading.Event = field(default_factory=threading.Event)
+    peak: int = 0
+    disk: int = 0
+    resume_cpu: float = 0
+
+    def __call__(self, seen):
+        if "tools" not in seen.body:
+            return scripted.Say("The steps so far went well.")
+        last = re.match(r"step (\d+) ok", seen.last)
+        step = int(last[1]) + 1 if last else 0
+        self.sizes.append(len(seen.raw))
+        if step % 50 == 0:
+            self.peak = max(self.peak, self.process.memory_info().rss)
+        if step == len(self.samples) * SPAN:
+            self.samples.append(self.sample())
+        if step == self.steps:
+            self.resume_cpu = self.sample().cpu
+            self.arrived.set()
+            return scripted.Stall()
+        return scripted.Say(calls=[("work", {"step": step})], call_id=f"call_{step}")
+
+    def sample(self):
+        cpu = sum(self.process.cpu_times()[:2])
+        return Sample(time.monotonic(), cpu, self.process.memory_info().rss)
+
+    def spans(self, name):
+        values = [getattr(sample, name) for sample in self.samples]
+        return [after - before for before, after in zip(values, values[1:], strict=False)]
+
+
+def measure(name, steps):
+    with rig() as lab:
+        (lab.root / "store").mkdir()
+        (lab.root / "tools.py").write_text(TOOLS)
+        (lab.root / "plan.yaml").write_text("tasks: [Work.]")
+        lab.server.rule = run = Run(steps)
+        lab.server.requests = deque(maxlen=1)
+        env = lab.env | {"PYTHONPATH": str(PEERS), "LANGSMITH_TRACING": "false"}
+        for _ in ("run", "resume"):
+            run.arrived.clear()
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            run.process = psutil.Popen(COMMANDS[name], cwd=lab.root, env=env, **quiet)
+            while not run.arrived.wait(1):
+                assert run.process.poll() is None, f"{name} ended early"
+            run.process.kill()
+            run.process.wait()
+        files = (path for path in (lab.root / "store").rglob("*") if path.is_file())
+        run.disk = sum(path.stat().st_size for path in files)
+        assert len(set((lab.root / "effects").read_text().split())) == steps
+    return run
+
+
+def beside_the_peers():
+    rounds = [{name: measure(name, SPAN) for name in COMMANDS} for _ in range(3)]
+    table = {}
+    print(f"{'':10} CPU ms/step  peak MB  resume CPU s  kB/step at 4,000  request kB")
+    for name in COMMANDS:
+        runs = [one[name] for one in rounds]
+        cpu, resume = median(r.spans("cpu")[0] for r in runs), median(r.resume_cpu for r in runs)
+        table[name] = (cpu, resume)
+        print(
+            f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} {resume:13.2f} "
+            f"{measure(name, 4000).disk / 4e6:17.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
+        )
+    ours, best = table.pop("Stayer"), min(table.values())
+    print(f"CPU per step against the best peer: {ours[0] / best[0]:.2f}")
+    return table, best[1]
+
+
+def over_a_long_run(steps, peer_resume):
+    run = measure("Stayer", steps)
+    times, cpus, memory = run.spans("time"), run.spans("cpu"), [s.memory for s in run.samples[1:]]
+    print(
+        f"last {SPAN:,} of {steps:,} steps against the first: time {times[-1] / times[0]:.2f}, "
+        f"CPU {cpus[-1] / cpus[0]:.2f}, memory {memory[-1] / memory[0]:.2f}\n"
+        f"peak {run.peak / 1e6:.0f} MB; {run.disk / steps / 1e3:.2f} kB of disk a step; resume "
+        f"{run.resume_cpu:.2f} s of CPU, {run.resume_cpu / peer_resume:.2f} of the best peer's"
+    )
+    return run
+
+
+def plot(run, peers, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    cpu, memory = figure.subplots(1, 2)
+    steps = range(SPAN, run.steps + 1, SPAN)
+    cpu.plot(steps, run.spans("cpu"), label="Stayer")
+    for number, (name, (cost, _)) in enumerate(peers.items(), 1):
+        cpu.axhline(cost, linestyle="--", color=f"C{number}", label=f"{name}, first {SPAN:,} steps")
+    cpu.set(xlabel="step", ylabel="CPU per step (ms)", ylim=0)
+    cpu.legend(fontsize=8)
+    memory.plot(steps, [sample.memory / 1e6 for sample in run.samples[1:]])
+    memory.set(xlabel="step", ylabel="Stayer's memory (MB)", ylim=(0, run.peak / 8e5))
+    figure.savefig(path, dpi=100, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--plot")
+    args = parser.parse_args()
+    peers, peer_resume = beside_the_peers()
+    long_run = over_a_long_run(args.steps, peer_resume)
+    if args.plot:
+        plot(long_run, peers, args.plot)
