@@ -15,6 +15,7 @@ import threading
 import time
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import pairwise
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -76,7 +77,7 @@ class Run:
 
     def spans(self, name):
         values = [getattr(sample, name) for sample in self.samples]
-        return [after - before for before, after in zip(values, values[1:], strict=False)]
+        return [after - before for before, after in pairwise(values)]
 
 
 def measure(name, steps):

@@ -1,4 +1,4 @@
-"""Ninety days on a virtual clock: daily cycles, outages, expired tokens, compactions and crashes."""
+"""Ninety days on a virtual clock: cycles, outages, expired tokens, compactions and crashes."""
 
 import json
 import re

@@ -43,7 +43,7 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
         ],
     ),
     (
-        "Look in hours.txt to find out when the shop closes.",
+        "When does the shop close, going by hours.txt?",
         [
             ("read_file", {"path": "hours.txt"}, "Opens at 9.\nCloses at 17."),
             ("mark_task_complete", {"result": "The shop closes at 17."}, ""),

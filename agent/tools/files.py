@@ -95,6 +95,8 @@ def search_files(scene: Scene, text: str, path: str = ".") -> str:
             found.append((count, scene.workspace.name_of(file), first))
     found.sort(key=lambda match: -match[0])
     lines = [f"found in {len(found)} of {_count(len(files), 'file')}."]
+    if named := [name for name in map(scene.workspace.name_of, files) if name.casefold() == wanted]:
+        lines.append(f"{named[0]} is a file's name. To see what it holds, use read_file.")
     for count, name, first in found[:FOUND_FILES]:
         lines += [f"{name}: {_count(count, 'matching line')}", *first]
     return "\n".join(lines)
