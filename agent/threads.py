@@ -1,12 +1,19 @@
 """Work in a thread that does not hold up the exit, as `asyncio.to_thread`'s would."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
+MOST_IDLE = 4
+
 T = TypeVar("T")
+
+_idle: "list[SimpleQueue[Callable[[], None]]]" = []
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def start(work: Callable[[], T]) -> "Future[T]":
@@ -21,8 +28,22 @@ def start(work: Callable[[], T]) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    try:
+        _idle.pop().put(run)
+    except IndexError:
+        threading.Thread(target=_serve, args=[run], daemon=True).start()
     return future
+
+
+def _serve(first: Callable[[], None]) -> None:
+    """Stay for more work: starting a thread costs a tenth of a fast step."""
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+    inbox.put(first)
+    while True:
+        inbox.get()()
+        if len(_idle) >= MOST_IDLE:
+            return
+        _idle.append(inbox)
 
 
 def aside(work: Callable[[], T]) -> "asyncio.Future[T]":

@@ -17,7 +17,7 @@ import scripted  # noqa: E402
 class Rig:
     def __init__(self, root, server):
         self.root, self.server = root, server
-        settings = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_")
+        settings = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "PYTHONDONTWRITEBYTECODE")
         self.env = {k: v for k, v in os.environ.items() if not k.startswith(settings)}
         self.env |= {"OPENAI_BASE_URL": server.url, "OPENAI_MODEL": "scripted"}
         self.env |= {"HOME": str(root), "XDG_CONFIG_HOME": str(root)}

@@ -19,6 +19,7 @@ def lab(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(SETTINGS) or name.lower().endswith("_proxy") or "COLOR" in name:
             monkeypatch.delenv(name)
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each start compiles anew
     root, home = tmp_path / "work", tmp_path / "home"
     root.mkdir()
     home.mkdir()

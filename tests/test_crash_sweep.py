@@ -79,21 +79,27 @@ def test_each_operation_of_a_recovery(live, how):
             assert live(first, (how, n)).disk.struck == 2
 
 
-class NoFileSync(FaultyDisk):
+class Careless(FaultyDisk):
+    first_skipped = None
+
+    def skip(self):
+        self.first_skipped = self.first_skipped or len(self.operations)
+
+
+class NoFileSync(Careless):
     def sync(self, descriptor):
-        if b'"call_started"' not in self._open[descriptor].written.rsplit(b"\n", 2)[-2:][0]:
-            super().sync(descriptor)
+        record = self._open[descriptor].written.rsplit(b"\n", 2)[-2:][0]
+        self.skip() if b'"call_started"' in record else super().sync(descriptor)
 
 
-class NoFolderSync(FaultyDisk):
+class NoFolderSync(Careless):
     def sync_folder(self, folder):
-        if folder.name != "journal":
-            super().sync_folder(folder)
+        self.skip() if folder.name == "journal" else super().sync_folder(folder)
 
 
 @pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync])
 def test_with_one_sync_removed_the_sweep_fails(live, disk):
-    operations = live(disk=disk).disk.operations  # with the power on, nothing shows
+    careless = live(disk=disk).disk  # with the power on, nothing shows
     with pytest.raises(AssertionError):
-        for n in range(24, len(operations)):
+        for n in range(careless.first_skipped, len(careless.operations)):
             live((POWER_CUT, n), disk=disk)

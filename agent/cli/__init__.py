@@ -1,5 +1,6 @@
 """The command line. Nothing slow is imported until the signal handlers are in place."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -10,6 +11,7 @@ from agent.cli.signals import Signals
 
 def main() -> NoReturn:
     signals = Signals()
+    gc.set_threshold(10_000)  # at the default, collecting slows the imports
     from agent.cli.dispatch import dispatch
 
     code = dispatch(sys.argv[1:], signals)

@@ -23,10 +23,16 @@ class Terminal:
         self.console = _Console(
             file=stream, soft_wrap=True, markup=False, emoji=False, highlight=False
         )
+        self._stream, self._is_plain = stream, not self.console.is_terminal
 
     def say(self, *parts: Part, end: str = "\n") -> None:
         with suppress(OSError):  # the terminal may have been closed
-            self.console.print(styled(*parts), end=end)
+            if self._is_plain:
+                text = "".join(part if isinstance(part, str) else part[0] for part in parts)
+                self._stream.write(printable(text) + end)
+                self._stream.flush()
+            else:
+                self.console.print(styled(*parts), end=end)
 
 
 def styled(*parts: Part) -> Text:

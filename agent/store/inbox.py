@@ -31,7 +31,7 @@ class Inbox:
 
     def waiting(self) -> list[tuple[Path, Letter | None]]:
         """Oldest first, with None for a file that cannot be read."""
-        if not self._folder.is_dir():
+        if not os.access(self._folder, os.F_OK):
             return []
         return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]
 
