@@ -7,7 +7,16 @@ if TYPE_CHECKING:
     from pydantic import ValidationError
 
 PauseReason = Literal[
-    "approval", "budget", "stuck", "credit", "login", "model", "provider", "disk", "held"
+    "approval",
+    "question",
+    "budget",
+    "stuck",
+    "credit",
+    "login",
+    "model",
+    "provider",
+    "disk",
+    "held",
 ]
 # Errors of a folder that is wrong, which waiting does not mend.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)

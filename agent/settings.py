@@ -52,6 +52,7 @@ class Settings(BaseModel):
     stayer_retry_seconds: float = Field(4500, ge=0)
     stayer_stall_seconds: PositiveFloat = 7200
     stayer_notify: str | None = Field(None, repr=False)
+    variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file
     secrets: frozenset[str] = Field(frozenset(), repr=False)
 
     def folder(self, given: str | os.PathLike[str] | None, *, must_exist: bool = False) -> Path:
@@ -70,14 +71,14 @@ def load_settings() -> Settings:
     layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
     pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
     given = {name: value for name, value in pairs if value}
-    secrets = {value for name, value in pairs if _is_secret(name, value)}
+    secrets = {value for name, value in pairs if is_secret(name, value)}
     try:
-        return Settings.model_validate({**given, "SECRETS": secrets})
+        return Settings.model_validate({**given, "VARIABLES": given, "SECRETS": secrets})
     except ValidationError as error:
         raise UsageError(f"Bad setting {explain(error)}") from None
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
     if name in PROVIDER_SECRETS:
         return len(value) >= SHORTEST_KEY

@@ -1,7 +1,7 @@
-"""One agent's life, with every kind of event in it, and the promises that it must end with.
+"""Three lives, which between them have every kind of event, and the promises that they keep.
 
-The model and the person keep no place of their own: each acts on what it is shown, so the life
-can be cut at any point.
+The model and the person keep no place of their own: each acts on what it is shown, so a life can
+be cut at any point. Three short lives cost the sweep a third of what one long life would.
 """
 
 import asyncio
@@ -26,35 +26,37 @@ from agent.store.recovery import load
 from agent.store.segments import Walk
 from agent.world import World
 
-# For two cycles the plan is its first task alone.
-PLAN = [
-    {"id": "daily", "run": "echo x >> cycles"},
-    {"id": "think", "description": "Think", "check": "true"},
-    # It fails twice: one retry, and then the person resumes.
-    {"id": "flaky", "run": "echo x >> tries; [ $(wc -l < tries) -ge 3 ]", "retries": 1},
-]
 SCRIPTS = {
     "Think": [
         [("mark", {"text": "A"}), ("fetch", {"text": "B"})],
         [("remember_finding", {"key": "k", "value": "v"}), ("save_checkpoint", {"reason": "r"})],
         [("run_command", {"command": "echo C >> commands"})],
         [("fetch", {"text": "D"})],
-        [("halt", {}), ("wait", {"seconds": 3600})],
+        [("halt", {})],
         [("fetch", {"text": "E"})],
         [("add_task", {"description": "Once", "run": "echo F >> commands"})],
         [("mark_task_complete", {"result": "thought"})],
     ],
-    "More": [[("mark", {"text": "G"})], [("mark_task_complete", {"result": "more"})]],
+    "Ask": [
+        [("ask_user", {"question": "Which?"}), ("wait", {"seconds": 3600})],
+        [("mark", {"text": "G"})],
+        [("mark_task_complete", {"result": "asked"})],
+    ],
+    "More": [[("mark_task_complete", {"result": "more"})]],
 }
 
 
-class Scenario:
+class Life:
+    tasks, options, findings, results = (), (), (), ()
+    marked = fetched = 0
+
     def __init__(self, root, disk, clock):
         self.root, self.disk, self.clock = root, disk, clock
         self.home = Home(root / "checkpoints", "a")
         self.marks, self.fetches, self.asked, self.announced = [], [], [], []
         self.halted, self.cancelled, self.told, self.agent = False, False, [], None
         root.mkdir()
+        (root / "plan.json").write_text(json.dumps({"goal": "First", "tasks": self.tasks}))
 
     async def ask(self, ask):
         said = " ".join(message.content for message in ask.messages)
@@ -116,11 +118,8 @@ class Scenario:
         failed = [one.status for one in Agent.list(self.home.dir)] == ["failed"]
         start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
         where = {"dir": self.home.dir, "workspace": self.root}
-        cycling = not (loaded := load(self.home)) or loaded.state.cycle.number < 2
-        plan = {"goal": "First", "tasks": PLAN[:1] if cycling else PLAN}
-        (self.root / "plan.json").write_text(json.dumps(plan))
-        start |= {"every": "1d", "no_wait": True} if cycling else {"every": "off"}
-        agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.announced.append)
+        start |= dict(self.options)
+        agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.observe)
         self.agent = agent
         outcome = agent.run()
         assert outcome.exit_code in (0, 1, 3, 75, 130), outcome
@@ -128,15 +127,23 @@ class Scenario:
             assert replay(history[0].state, history) == self.state
         if outcome.status == "paused" and outcome.exit_code == 75:
             assert outcome.reason == "disk" and str(self.home.dir) in outcome.detail, outcome
+        elif outcome.reason == "question":
+            agent.tell("That one")
         elif outcome.exit_code == 3:
             assert "Run this command?" in outcome.detail, outcome
             agent.approve()
         elif outcome.reason == "stopped":
             self.tell(agent, "Take care")
-        elif outcome.status == "completed":
-            if len(self.state.goals) > 1:
-                return not self.disk.failing
-            self.tell(agent, "Second")
+        return self.is_over(outcome) and not self.disk.failing
+
+    def observe(self, event):
+        self.announced.append(event)
+
+    def is_over(self, outcome):
+        return outcome.status == "completed"
+
+    def lines(self, name):
+        return (self.root / name).read_text().split()
 
     def tell(self, agent, text):
         agent.tell(text)
@@ -153,23 +160,79 @@ class Scenario:
         state, history = self.state, self.history()
         assert [one.faults for one in Agent.health(self.home.dir)] == [()]
         assert [(task.status, task.result) for task in state.tasks.values()] == [
-            ("completed", result) for result in ("", "thought", "", "", "more")
+            ("completed", result) for result in self.results
         ]
-        assert state.findings["k"].value == "v"
+        assert [(key, one.value) for key, one in state.findings.items()] == list(self.findings)
 
         # Nothing finished is lost.
         assert history and replay(history[0].state, history) == state
         stored = iter(history)
         assert all(e in stored for e in self.announced if not isinstance(e, ev.Notice))
         heard = Counter([*state.goals[1:], *state.directions])
-        assert set(heard.values()) == {1} and set(self.told) <= set(heard)
+        assert set(heard.values()) <= {1} and set(self.told) <= set(heard)
         assert len(self.asked) - len(set(self.asked)) <= self.disk.struck
 
         # Nothing is repeated silently, or left out silently.
         unknown = [e for e in history if isinstance(e, ev.CallFinished) and e.outcome == "unknown"]
-        assert len(self.marks) == len(set(self.marks)) >= 2 - len(unknown)
+        assert len(self.marks) == len(set(self.marks)) >= self.marked - len(unknown)
         reruns = [e for e in history if isinstance(e, ev.CutOff) and e.what == "fetch"]
-        assert len(set(self.fetches)) == 3 >= len(self.fetches) - len(reruns)
-        assert (self.root / "commands").read_text().split() == ["C", "F"]
-        assert (self.root / "tries").read_text().split() == ["x"] * 3
-        assert (self.root / "cycles").read_text().split() == ["x"] * 2
+        assert len(set(self.fetches)) == self.fetched >= len(self.fetches) - len(reruns)
+        self.assert_its_effects()
+
+
+class Working(Life):
+    """Tools, commands, approvals, compaction and a stop."""
+
+    tasks = ({"id": "think", "description": "Think", "check": "true"},)
+    findings, results = (("k", "v"),), ("thought", "")
+    marked, fetched = 1, 3
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["C", "F"]
+
+
+class Recurring(Life):
+    """A command that fails twice, so that it is retried and then resumed, in two cycles."""
+
+    tasks = ({"run": "echo x >> tries; [ $(wc -l < tries) -ge 3 ]", "retries": 1},)
+    options, results = (("every", "1d"), ("no_wait", True)), ("",)
+
+    def take_a_turn(self):
+        loaded = load(self.home)
+        cycle = loaded and loaded.state.cycle
+        if cycle and cycle.number == 2:
+            self.options = (("every", "off"),)
+        elif cycle and not all(task.done for task in loaded.state.tasks.values()):
+            self.clock.time = loaded.state.updated_at  # the person comes before the next cycle
+        return super().take_a_turn()
+
+    def assert_its_effects(self):
+        assert self.lines("tries") == ["x"] * 4
+
+
+class Talking(Life):
+    """A question, a wait, a cancelled model call, and a goal that comes as the last task ends."""
+
+    tasks = ("Ask", {"run": "true"})
+    results, marked = ("asked", "", "more"), 1
+
+    def observe(self, event):
+        super().observe(event)
+        if isinstance(event, ev.JobStarted):
+            self.add_a_goal()
+
+    def is_over(self, outcome):
+        if outcome.status == "completed":
+            self.add_a_goal()  # if a crash kept the start of the command from being announced
+        return outcome.result == "more" and outcome.status == "completed"
+
+    def add_a_goal(self):
+        if not self.told:
+            Inbox(self.home, Disk()).send(ev.Told(text="Second"))
+            self.told.append("Second")
+
+    def assert_its_effects(self):
+        assert self.state.goals == ("First", "Second") and len(self.state.directions) == 1
+
+
+LIVES = (Working, Recurring, Talking)

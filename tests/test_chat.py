@@ -199,3 +199,26 @@ def test_a_bad_line_is_named_and_the_ones_before_it_are_kept(lab, bad, cause):
     ran = lab.piped(b"The oven is blue.\n" + bad, "--chat", "--user", "ann")
     assert ran.code == 2 and cause in ran.err
     assert memory().search("oven")
+
+
+def test_an_extraction_that_was_missed_is_caught_up(server):
+    server.will(Say("Fine."), error(503, "down"))
+    chat("My advisor is Dr. Okafor, can you note that?")
+    replies(server, facts=[("advisor", "Prof. Li"), ("advisor", "Dr. Okafor"), ("room", "B4")])
+    chat("Thanks?")
+    assert [fact.value for fact in memory().facts()] == ["Dr. Okafor"]
+    chat("I sit in B4.")
+    assert "Okafor" not in server.requests[-1].last
+
+
+def test_a_typed_line_does_not_wait_for_a_slow_extraction(lab, server):
+    server.will(Say("Noted."), Stall(), Stall())
+    terminal = lab.terminal("--chat", "--user", "ann")
+    for line, requests in (("The oven is blue.", 2), ("The locker is red.", 3)):
+        terminal.expect("you>")
+        terminal.send(f"{line}\r")
+        until(lambda: len(server.requests) == requests)  # noqa: B023
+        if requests == 2:
+            terminal.expect("Noted.")
+    terminal.close(force=True)
+    assert memory().search("locker")[0].text == "The locker is red."

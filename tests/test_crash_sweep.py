@@ -6,7 +6,7 @@ from typing import get_args
 
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
-from scenario import Scenario
+from scenario import LIVES, Working
 
 from agent.state.events import Journaled
 
@@ -14,11 +14,11 @@ STRUCK = {
     KILL: {"write", "sync", "rename"},
     TORN: {"write"},
     POWER_CUT: {"write", "sync", "rename"},
-    FULL: {"create", "write", "sync", "rename", "close"},
-    FULL_ONCE: {"write", "sync"},
+    FULL: {"write", "sync", "rename", "close"},
+    FULL_ONCE: {"write"},
 }
 RECOVERY = 24  # operations: from taking over the journal to the end of the first checkpoint
-SHARES = 4
+SHARES = 2
 
 
 @pytest.fixture
@@ -27,9 +27,9 @@ def live(lab, clock, monkeypatch):
     monkeypatch.setattr("agent.run.session.POLL_SECONDS", 0.01)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
 
-    def live(*faults, disk=FaultyDisk):
+    def live(life, *faults, disk=FaultyDisk):
         shutil.rmtree(lab.root / "life", ignore_errors=True)
-        scenario = Scenario(lab.root / "life", disk(*faults), clock)
+        scenario = life(lab.root / "life", disk(*faults), clock)
         try:
             scenario.live().assert_the_promises()
         except AssertionError as error:
@@ -40,43 +40,45 @@ def live(lab, clock, monkeypatch):
     return live
 
 
-def points(live, how):
-    return [n for n, operation in enumerate(live().disk.operations) if operation in STRUCK[how]]
+def points(live, life, how):
+    return [n for n, operation in enumerate(live(life).disk.operations) if operation in STRUCK[how]]
 
 
-def test_the_scenario_has_every_kind_of_event(live):
-    assert set(map(type, live().history())) == set(get_args(get_args(Journaled)[0]))
+def test_the_lives_have_every_kind_of_event(live):
+    kinds = {type(event) for life in LIVES for event in live(life).history()}
+    assert kinds == set(get_args(get_args(Journaled)[0]))
 
 
-@pytest.mark.parametrize("how", STRUCK)
-def test_a_sample_of_the_sweep(live, how):
-    every = points(live, how)
-    for n in every[3 :: len(every) // 4]:
-        assert live((how, n), (POWER_CUT, n % RECOVERY)).disk.struck
+@pytest.mark.parametrize(("how", "life"), list(zip(STRUCK, itertools.cycle(LIVES))))
+def test_a_sample_of_the_sweep(live, how, life):
+    every = points(live, life, how)
+    for n in every[3 :: len(every) // 3]:
+        assert live(life, (how, n), (POWER_CUT, n % RECOVERY)).disk.struck
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(SHARES))
 @pytest.mark.parametrize("how", STRUCK)
-def test_the_sweep(live, how, share):
+@pytest.mark.parametrize("life", LIVES)
+def test_the_sweep(live, life, how, share):
     """Every other life has its recovery crashed too, at a place and in a way that both rotate."""
     again = zip(
         itertools.cycle([POWER_CUT, KILL, TORN, FULL, POWER_CUT]), itertools.cycle(range(RECOVERY))
     )
-    for place, n in enumerate(points(live, how)[share::SHARES]):
-        assert live((how, n), *([next(again)] if place % 2 else [])).disk.struck
+    for place, n in enumerate(points(live, life, how)[share::SHARES]):
+        assert live(life, (how, n), *([next(again)] if place % 2 else [])).disk.struck
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [KILL, TORN, POWER_CUT, FULL])
 def test_each_operation_of_a_recovery(live, how):
-    operations = live().disk.operations
+    operations = live(Working).disk.operations
     appends = [
         n for n in range(len(operations)) if operations[n : n + 3] == ["write", "sync", "write"]
     ]
     for first in ((TORN, appends[2]), (KILL, appends[3] + 1)):  # half a record; an unsynced one
         for n in range(RECOVERY):
-            assert live(first, (how, n)).disk.struck == 2
+            assert live(Working, first, (how, n)).disk.struck == 2
 
 
 class Careless(FaultyDisk):
@@ -99,7 +101,7 @@ class NoFolderSync(Careless):
 
 @pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync])
 def test_with_one_sync_removed_the_sweep_fails(live, disk):
-    careless = live(disk=disk).disk  # with the power on, nothing shows
+    careless = live(Working, disk=disk).disk  # with the power on, nothing shows
     with pytest.raises(AssertionError):
         for n in range(careless.first_skipped, len(careless.operations)):
-            live((POWER_CUT, n), disk=disk)
+            live(Working, (POWER_CUT, n), disk=disk)

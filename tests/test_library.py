@@ -12,7 +12,7 @@ from lab import ROOT, until
 from scripted import Stall, call, done, plan
 
 from agent import Agent
-from agent.cli.parser import ACTIONS, RUNS, build
+from agent.cli.parser import ACTIONS, GOES_WITH, RUNS, build
 
 
 def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
@@ -29,9 +29,7 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 
 def test_every_option_of_the_command_line_is_a_keyword():
-    options = vars(build().parse_args([])).keys() - {*ACTIONS, "json", "request", "dry_run"} | set(
-        RUNS
-    )
+    options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
     assert options == inspect.signature(Agent).parameters.keys() - {"on_event"}
 
 
@@ -39,7 +37,7 @@ def test_approve_and_run_again_on_one_object(lab, server):
     server.will(plan("T"), call("run_command", command="echo A >> ledger"), done())
     agent = Agent("G")
     assert agent.run().requests == [
-        {"number": 1, "question": "Run this command?\necho A >> ledger"}
+        {"number": 1, "kind": "call", "question": "Run this command?\necho A >> ledger"}
     ]
     agent.approve()
     assert (agent.run().status, lab.ledger()) == ("completed", ["A"])

@@ -240,3 +240,15 @@ def test_forget_finishes_after_a_crash_at_any_write(lab, told, folder, monkeypat
         assert left == (["Phoenix", "Jordan"] if not asked else ["Jordan"] if text else []), n
         assert bool(holds(lab, "phoenix")) != asked
     assert n > 12
+
+
+def test_forget_takes_the_whole_sentence_and_its_reply_and_no_more(lab, memory, folder):
+    memory.add("It rains. My advisor is Dr. J. Okafor.")
+    memory.add("From another chat.")
+    for reply in ("A fine scholar.", "Hello."):
+        memory.add(reply, speaker="assistant")
+    (folder / "memory.json").write_text("{my own notes")
+    assert lab.cli("--forget", "typo", "--user", "ann").code == 0
+    gone = [one.text for one in memory.forget("advisor")]
+    assert gone == ["My advisor is Dr. J. Okafor.", "A fine scholar."]
+    assert holds(lab, "my own notes")

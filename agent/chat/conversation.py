@@ -43,16 +43,18 @@ class Conversation:
         self._announce, self._context = announce, Context()
         self._model: Model | None = None
         self._answered = False
-        self._turn: Turn | None = None
+        self._learns = choice.connection.provider != "mock"
 
     def work(self) -> Work:
         return Work.of(self._dir, self.store.user)
 
     async def reply(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
         check_length(text)
-        self._turn = turn = Turn(at=self._now(), speaker=USER, text=self._cleaner.text(text))
+        turn = Turn(at=self._now(), speaker=USER, text=self._cleaner.text(text))
         known = self._recollect(turn.text)
         self.store.add(turn)
+        if self._learns:
+            self.store.amend(lambda notes: notes.but(unexamined=(*notes.unexamined[-11:], turn.at)))
         await self._connect()
         for _ in range(MOST_OVERFLOWS):
             ask = ask_for_reply(turn, known, self._context.room)
@@ -72,12 +74,11 @@ class Conversation:
         return said
 
     async def reflect(self) -> None:
-        """After a reply. A failure here costs nothing that search cannot find."""
-        if self.choice.connection.provider == "mock" or self._turn is None:
-            return
-        for what, attempt in (("facts", self._extract), ("summary", self._summarise)):
+        """After a reply. What is cut off here, or meets an outage, is done after the next one."""
+        steps = (("facts", self._extract), ("summary", self._summarise))
+        for what, attempt in steps if self._learns else ():
             try:
-                await attempt(self._turn)
+                await attempt()
             except (Pause, ContextOverflowError, ValueError):
                 self._announce(f"The model gave no usable {what}; the turn is saved all the same.")
 
@@ -85,14 +86,21 @@ class Conversation:
         if self._model:
             await self._model.close()
 
-    async def _extract(self, turn: Turn) -> None:
+    async def _extract(self) -> None:
         notes = self.store.notes()
-        if ask := reflection.ask_for_facts(turn, notes, self._context.room):
-            reply = await self._ask(replace(ask, once=True))
-            if facts := reflection.facts_in(reply, turn, notes.facts):
-                self.store.learn(facts, lambda now: turn in now.recent)
+        turns = [t for t in notes.recent if t.speaker == USER and t.at in notes.unexamined]
+        ask = reflection.ask_for_facts(turns, notes, self._context.room)
+        reply = ask and await self._ask(replace(ask, once=True))
+        try:
+            if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
+                self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
+        finally:
+            done = set(notes.unexamined)
+            self.store.amend(
+                lambda now: now.but(unexamined=tuple(sorted({*now.unexamined} - done)))
+            )
 
-    async def _summarise(self, _: Turn) -> None:
+    async def _summarise(self) -> None:
         notes = self.store.notes()
         if ask := reflection.ask_for_summary(notes, self._context.room):
             summary = reflection.summary_in(await self._ask(replace(ask, once=True)), self._now())

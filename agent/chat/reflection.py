@@ -11,7 +11,7 @@ from agent.memory.briefing import turn_line
 from agent.memory.history import Fact, Summary, Turn
 from agent.memory.notes import Notes
 from agent.search.words import spaced, statements
-from agent.state.clean import one_line, shorten
+from agent.state.clean import shorten
 from agent.state.model import Message
 from agent.state.prose import fitting, section, sections
 
@@ -47,26 +47,28 @@ _SCHEMA = {
 }
 
 
-def ask_for_facts(turn: Turn, notes: Notes, room: int) -> Ask | None:
+def ask_for_facts(turns: Sequence[Turn], notes: Notes, room: int) -> Ask | None:
     """It sees the user's statements alone: a model finds "facts" in questions and in replies."""
-    if not (stated := " ".join(statements(turn.text))):
+    if not (stated := " ".join(text for turn in turns for text in statements(turn.text))):
         return None
     known = fitting((f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts)), room // 4)
     system = sections(EXTRACT, section("Known facts", known))
     return Ask("facts", system, [_said(shorten(stated, room // 2))], schema=_SCHEMA)
 
 
-def facts_in(reply: Reply, turn: Turn, known: Sequence[Fact]) -> list[Fact]:
+def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
     """Those whose value stands in a statement of the user's. ValueError for an unusable reply."""
-    current, stated = {fact.key: fact.value for fact in known}, statements(turn.text)
+    pairs = _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]
     facts = {}
-    for pair in _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]:
-        key, value = spaced(pair.key).strip()[:LONGEST_KEY], one_line(pair.value, LONGEST_VALUE + 1)
-        quote = next((one for one in reversed(stated) if spaced(value) in spaced(one)), None)
-        usable = key and spaced(value).strip() and len(value) <= LONGEST_VALUE
-        if quote and usable and current.get(key) != value:
-            facts[key] = Fact(at=turn.at, key=key, value=value, quote=shorten(quote, 1000))
-    return list(facts.values())
+    for turn in turns:
+        for quote in statements(turn.text):  # in order, so that the later of two values holds
+            words = spaced(quote)
+            for key, value in ((spaced(pair.key).strip(), pair.value.strip()) for pair in pairs):
+                usable = 0 < len(key) <= LONGEST_KEY and len(value) <= LONGEST_VALUE
+                if usable and spaced(value).strip() and spaced(value) in words:
+                    facts[key] = Fact(at=turn.at, key=key, value=value, quote=shorten(quote, 1000))
+    current = {fact.key: fact.value for fact in known}
+    return [fact for fact in facts.values() if current.get(fact.key) != fact.value]
 
 
 def ask_for_summary(notes: Notes, room: int) -> Ask | None:

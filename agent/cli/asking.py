@@ -3,9 +3,12 @@
 import asyncio
 import os
 import sys
+from argparse import Namespace
+from typing import Any
 
 from agent.cli.progress import Progress
 from agent.cli.terminal import Terminal
+from agent.cli.text import command
 from agent.state.events import Answered
 from agent.state.model import Request
 
@@ -15,6 +18,13 @@ async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answe
     progress.hide()
     try:
         terminal.say((request.question, "bold yellow"))
+        shown = request.model_dump(include={"number", "question"})
+        while request.kind == "question":
+            terminal.say("Your answer: ", end="")
+            if not (line := await _read_line()):
+                return None
+            if line.strip():
+                return Answered(**shown, approved=True, reason=line.strip())
         always = f", [a]lways allow {request.scope}" if request.scope else ""
         while True:
             terminal.say(f"[y]es, [n]o (a reason may follow){always}: ", end="")
@@ -24,13 +34,28 @@ async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answe
             word = word.lower().rstrip(",.:")
             if word in ("y", "yes", "n", "no") or (request.scope and word in ("a", "always")):
                 return Answered(
-                    **request.model_dump(include={"number", "question"}),
+                    **shown,
                     approved=word[0] != "n",
                     always=word[0] == "a",
                     reason=reason,
                 )
     finally:
         progress.show()
+
+
+def show_requests(
+    terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
+) -> None:
+    """Each with the commands that answer it later."""
+    for request in requests:
+        which = ("--request", str(request["number"])) if len(requests) > 1 else ()
+        terminal.say(request["question"])
+        if request["kind"] == "question":
+            answer = command(args, "--tell", agent_id, "your answer", *which)
+            terminal.say("  Answer: ", (answer, "bold"))
+        else:
+            terminal.say("  Yes: ", (command(args, "--approve", agent_id, *which), "bold"))
+            terminal.say("  No:  ", (command(args, "--deny", agent_id, *which), "bold"))
 
 
 async def _read_line() -> str:

@@ -11,12 +11,12 @@ from agent.chat.work import NAMED, standing
 from agent.cli.lines import Reader, piped_lines, typed_lines
 from agent.cli.signals import Signals
 from agent.cli.terminal import Terminal
-from agent.cli.text import command, keywords_for, print_json, printable
+from agent.cli.text import command, keywords_for, print_json
 from agent.errors import Pause, UsageError
 from agent.memory.history import USER
 from agent.memory.notes import Notes
 from agent.run.agent import Agent
-from agent.state.clean import one_line
+from agent.state.clean import one_line, printable
 from agent.state.durations import say_duration
 
 
@@ -63,11 +63,15 @@ class Chat:
         return True
 
     async def _reflect_and_read(self, read: Reader) -> str | None:
-        reflecting = asyncio.create_task(self._conversation.reflect())
-        self._held = [] if self._is_typed else None
+        if not self._is_typed:
+            await self._conversation.reflect()
+            return await read()
+        reflecting, self._held = asyncio.create_task(self._conversation.reflect()), []
         try:
             line = await read()
-            await reflecting
+            # A line that was typed must not wait, unsaved, for a slow model.
+            if reflecting.done() or line is None:
+                await reflecting
         finally:
             reflecting.cancel()
             held, self._held = self._held or [], None

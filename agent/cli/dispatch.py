@@ -1,17 +1,21 @@
 """From arguments to an exit code. Only a bug of ours is ever more than a line or two."""
 
+import os
 import sys
 import tempfile
 import traceback
 from argparse import Namespace
+from pathlib import Path
 
 from agent.cli.parser import RUNS, parse
 from agent.cli.signals import Signals
-from agent.cli.text import printable
 from agent.errors import WRONG_PLACE, Pause, UsageError
 
 
 def dispatch(argv: list[str], signals: Signals) -> int:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # it was closed, as by `<&-`
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     action, args = parse(argv)
@@ -53,15 +57,25 @@ def _act(action: str, args: Namespace, signals: Signals) -> int:
         from agent.cli.listing import show_health, show_list
 
         return show_list(args) if action == "list" else show_health(args)
-    if action in ("delete", "prune"):
-        from agent.cli.managing import remove
+    if action == "show":
+        from agent.cli.showing import show
 
-        return remove(action, args)
+        return show(args)
+    if action in ("follow", "report"):
+        from agent.cli.watching import follow, report
+
+        return follow(args) if action == "follow" else report(args)
+    if action in ("fork", "delete", "prune"):
+        from agent.cli.managing import fork, remove
+
+        return fork(args) if action == "fork" else remove(action, args)
     from agent.cli.reaching import reach
 
     return reach(action, args)
 
 
 def _complain(message: str, code: int) -> int:
+    from agent.state.clean import printable  # which --help should not wait for
+
     print(f"Error: {printable(message)}", file=sys.stderr)
     return code

@@ -4,9 +4,9 @@ import sys
 from collections.abc import Awaitable, Callable, Sequence
 
 from agent import threads
-from agent.cli.text import printable
 from agent.errors import UsageError
 from agent.memory.memory import MOST_CHARACTERS
+from agent.state.clean import printable
 
 Reader = Callable[[], Awaitable[str | None]]
 

@@ -5,20 +5,12 @@ from argparse import Namespace
 from dataclasses import asdict
 from datetime import UTC, datetime
 
-from agent.cli.terminal import Terminal
+from agent.cli.terminal import STATUS_COLOURS, Terminal
 from agent.cli.text import command, print_json
 from agent.settings import load_settings
 from agent.state.clean import one_line
 from agent.state.durations import say_duration
 from agent.store.catalog import Summary, summaries
-
-_COLOURS = {
-    "running": "cyan",
-    "sleeping": "cyan",
-    "completed": "green",
-    "paused": "yellow",
-    "interrupted": "yellow",
-}
 
 
 def show_list(args: Namespace) -> int:
@@ -55,7 +47,7 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
     widths = [max(len(row[column]) for row in rows) + 2 for column in range(4)]
     room = max(out.console.width - sum(widths), 20) if out.console.is_terminal else 200
     parts: list[tuple[str, str]] = []
-    colours = (("", "", _COLOURS.get(agent.status, "red"), "") for agent in agents)
+    colours = (("", "", STATUS_COLOURS.get(agent.status, "red"), "") for agent in agents)
     for row, styles in zip(rows, [("bold",) * 4, *colours], strict=True):
         parts += zip(map(str.ljust, row, widths), styles, strict=True)
         parts.append((one_line(row[4], room) + "\n", styles[0]))

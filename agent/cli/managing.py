@@ -1,12 +1,28 @@
-"""--delete and --prune."""
+"""--fork, --delete and --prune."""
 
 import sys
 from argparse import Namespace
 from dataclasses import asdict
 
 from agent.cli.terminal import Terminal, confirm
-from agent.cli.text import print_json
+from agent.cli.text import command, print_json
 from agent.run.agent import Agent
+from agent.run.forking import NOT_REWOUND
+
+
+def fork(args: Namespace) -> int:
+    source, errors = Agent(resume=args.fork, dir=args.dir), Terminal(sys.stderr)
+    name = source.fork(args.at, id=args.id, dry_run=args.dry_run)
+    moment = f"before its task {args.at}" if args.at else "as it stands"
+    errors.say(f"{'Forked' if name else 'This would fork'} {source.id} {moment}. {NOT_REWOUND}")
+    if args.json:
+        print_json({"id": name, "source": source.id, "at": args.at})
+    elif name:
+        print(name)
+    if name:
+        errors.say("Start it, adding any new --model or --instructions, with: ", end="")
+        errors.say((command(args, "--resume", name), "bold"))
+    return 0
 
 
 def remove(action: str, args: Namespace) -> int:

@@ -2,23 +2,23 @@
 
 import argparse
 import sys
+from typing import Any
 
 RUNS = ("goal", "plan", "resume")
 ACTIONS = (
     *RUNS,
-    "list",
-    "health",
-    "tell",
-    "approve",
-    "deny",
-    "stop",
-    "chat",
-    "memory",
-    "forget",
-    "delete",
-    "prune",
+    *("list", "show", "follow", "report", "health"),
+    *("tell", "approve", "deny", "stop"),
+    *("chat", "memory", "forget"),
+    *("fork", "delete", "prune"),
 )
-PREVIEWED = ("forget", "delete", "prune")
+# Options that mean nothing with any other action.
+GOES_WITH = {
+    "dry_run": ("forget", "fork", "delete", "prune"),
+    "task": ("show",),
+    "at": ("fork",),
+    "request": ("tell", "approve", "deny"),
+}
 
 
 def program() -> str:
@@ -53,12 +53,17 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("look").add_argument
     add("-l", "--list", action="store_const", const=True, help="list the agents")
+    latest: dict[str, Any] = {"metavar": "ID", "nargs": "?", "const": True}
+    add("--show", **latest, help="what it did, what it cost and what it needs")
+    add("--task", metavar="ID", help="with --show: that task's whole transcript")
+    add("--follow", **latest, help="watch a running agent")
+    add("--report", **latest, help="write an HTML report, and print its path")
     add("--health", action="store_const", const=True, help="find damage, crashes and stalls")
     add("--json", action="store_true", help="print the result as JSON")
     add("-h", "--help", action="help", help="show this help")
 
     add = parser.add_argument_group("reach an agent, running or not").add_argument
-    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="give it a direction, or a further goal")
+    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="a direction, an answer, or a further goal")
     add("--approve", metavar="ID", help="say yes to what it waits for")
     add("--deny", nargs="+", metavar=("ID", "REASON"), help="say no")
     add("--request", type=int, metavar="N", help="which request, where several wait")
@@ -70,9 +75,11 @@ def build() -> argparse.ArgumentParser:
     add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
 
     add = parser.add_argument_group("manage").add_argument
+    add("--fork", metavar="ID", help="make a new agent from this one; --id names it")
+    add("--at", metavar="TASK", help="with --fork: from the moment before this task")
     add("--delete", metavar="ID", help="delete an agent's records")
     add("--prune", action="store_const", const=True, help="delete the completed agents")
-    add("--dry-run", action="store_true", help="show what would go, and change nothing")
+    add("--dry-run", action="store_true", help="show what would happen, and change nothing")
 
     add = parser.add_argument_group("where and who").add_argument
     add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
@@ -95,6 +102,7 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("tools").add_argument
     add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
+    add("--mcp", metavar="FILE.json", help="add the tools of the file's MCP servers")
     add("--without", action="append", metavar="TOOL", help="leave a tool out")
     add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
     add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
@@ -127,6 +135,7 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     for name in (*ACTIONS, "dir"):
         if isinstance(value := getattr(args, name), str) and not value.strip():
             parser.error(f"--{name} is empty")
-    if args.dry_run and actions[0] not in PREVIEWED:
-        parser.error(f"--dry-run goes with --{', --'.join(PREVIEWED)}")
+    for name, fitting in GOES_WITH.items():
+        if getattr(args, name) not in (None, False) and actions[0] not in fitting:
+            parser.error(f"--{name.replace('_', '-')} goes with --{', --'.join(fitting)}")
     return actions[0], args

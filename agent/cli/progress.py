@@ -8,7 +8,7 @@ from textwrap import indent
 from rich.live import Live
 from rich.text import Text
 
-from agent.cli.terminal import Terminal, styled
+from agent.cli.terminal import STATUS_COLOURS, Terminal, styled
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
@@ -16,12 +16,14 @@ from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.queries import count_done, next_task
 
-_ENDINGS = {"completed": "green", "failed": "red", "skipped": "yellow"}
-
 
 class Progress:
-    def __init__(self, terminal: Terminal, state: Callable[[], AgentState | None]) -> None:
+    def __init__(
+        self, terminal: Terminal, state: Callable[[], AgentState | None], *, following: bool = False
+    ) -> None:
+        self._is_following = following
         self._say, self._state, self._console = terminal.say, state, terminal.console
+        self._field = terminal.field
         self._began = time.monotonic()
         self._activity = "starting"
         self._live: Live | None = None
@@ -71,7 +73,10 @@ class Progress:
                 self._heading(state, name, "")
             case ev.TaskFinished(status=status, result=result):
                 shown = indent(shorten(result, 600), "    ").lstrip()
-                self._say((f"  {status}", _ENDINGS[status]), f": {shown}" if shown else "")
+                self._say(
+                    (f"  {status}", STATUS_COLOURS.get(status, "red")),
+                    f": {shown}" if shown else "",
+                )
             case ev.TaskRetried(result=result):
                 self._say(("  failed, and will be retried: ", "yellow"), one_line(result, 300))
             case ev.Replied(message=message):
@@ -105,6 +110,12 @@ class Progress:
             case ev.CycleStarted(late=late):
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
                 self._say((f"Cycle {state.cycle.number}", "bold"), lateness)
+            case ev.ApprovalAsked(request=request) if self._is_following:
+                self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
+            case ev.Answered(approved=approved, mail_id=mail) if mail or self._is_following:
+                self._say(
+                    ("  Answered. " if approved else "  Denied. ", "bold"), event.reason[:300]
+                )
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
 
@@ -127,12 +138,15 @@ class Progress:
             ("Progress", done),
             ("Provider", model),
         ):
-            self._say((f"{label:<10}", "bold"), value)
+            self._field(label, value)
         for limit in limits(state) if connection else ():
             spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"
-            self._say((f"{'Limit':<10}", "bold"), spent)
+            self._field("Limit", spent)
         for change in event.changes:
             self._say((change, "yellow"))
+        self.continuing(state)
+
+    def continuing(self, state: AgentState) -> None:
         self._activity = "waiting for the model"
         if (task := next_task(state)) and task.status == "in_progress":
             self._heading(state, task.id, " (continuing)")

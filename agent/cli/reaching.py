@@ -6,6 +6,7 @@ from argparse import Namespace
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json
 from agent.run.agent import Agent
+from agent.store.lease import live_holder
 
 
 def reach(action: str, args: Namespace) -> int:
@@ -13,8 +14,8 @@ def reach(action: str, args: Namespace) -> int:
     name, *words = [given] if isinstance(given, str) else given
     agent, text, code = Agent(resume=name, dir=args.dir), " ".join(words), 0
     if action == "tell":
-        agent.tell(text)
-        said = "Told."
+        question = agent.tell(text, args.request)
+        said = f"Answered: {question}" if question else "Told."
     elif action == "approve":
         said = f"Approved: {agent.approve(args.request)}"
     elif action == "deny":
@@ -27,5 +28,6 @@ def reach(action: str, args: Namespace) -> int:
         print_json({"id": agent.id, "action": action, "detail": said})
     errors = Terminal(sys.stderr)
     errors.say(said)
-    errors.say(f"If it is not running, continue with: {command(args, '--resume', str(agent.id))}")
+    if action == "stop" or not live_holder(agent._home()):
+        errors.say("Continue with: ", (command(args, "--resume", str(agent.id)), "bold"))
     return code

@@ -57,8 +57,8 @@ def forget(args: Namespace) -> int:
         out.say(f"  {day}  {one.source}: {one_line(one.text, 200)}")
     if len(gone) > SHOWN:
         out.say(f"  and {len(gone) - SHOWN:,} earlier ones")
-    agreed = not args.dry_run and (not gone or args.yes or confirm("Forget it for good?"))
-    if agreed:  # also where nothing fits: a damaged copy may hold it
+    agreed = bool(gone) and not args.dry_run and (args.yes or confirm("Forget it for good?"))
+    if agreed:
         gone = memory.forget(text)
     if gone:
         done = "Removed from the facts, history, summary, index and backups."

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from functools import partial
 from textwrap import indent
 
-from agent.cli.asking import ask, is_attended
+from agent.cli.asking import ask, is_attended, show_requests
 from agent.cli.progress import Progress
 from agent.cli.signals import Signals
 from agent.cli.terminal import Terminal
@@ -67,10 +67,6 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
         return errors.say((f"Completed: {outcome.id}", "bold green"))
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")
     saved = "Checkpoint saved. " if outcome.status == "interrupted" else ""
-    errors.say(title, saved, "" if outcome.reason == "approval" else outcome.detail)
-    for request in outcome.requests:
-        which = ("--request", str(request["number"])) if len(outcome.requests) > 1 else ()
-        errors.say(request["question"])
-        errors.say("  Yes: ", (command(args, "--approve", outcome.id, *which), "bold"))
-        errors.say("  No:  ", (command(args, "--deny", outcome.id, *which), "bold"))
+    errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
+    show_requests(errors, outcome.id, outcome.requests, args)
     return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))

@@ -7,8 +7,15 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from agent.cli.text import printable
 from agent.errors import UsageError
+from agent.state.clean import printable
+
+STATUS_COLOURS = {
+    "completed": "green",
+    "pending": "dim",
+    **dict.fromkeys(("running", "sleeping", "in_progress"), "cyan"),
+    **dict.fromkeys(("paused", "interrupted", "skipped"), "yellow"),
+}  # the rest are red
 
 Part = str | tuple[str, str]  # text, or text and its style
 
@@ -33,6 +40,9 @@ class Terminal:
                 self._stream.flush()
             else:
                 self.console.print(styled(*parts), end=end)
+
+    def field(self, label: str, *parts: Part) -> None:
+        self.say((f"{label:<10}", "bold"), *parts)
 
 
 def styled(*parts: Part) -> Text:

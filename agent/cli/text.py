@@ -1,22 +1,13 @@
-"""Text from models, tools and files stays text: no escape code in it reaches the terminal."""
+"""Flags in, and suggested commands and JSON out."""
 
 import inspect
 import json
-import re
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
 from agent.cli.parser import program
-
-# Control characters, marks that reorder a line, and halves of characters.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Shown and not dropped, so that a command put up for approval hides nothing."""
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def command(args: Namespace, *words: str) -> str:
@@ -32,8 +23,9 @@ def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, 
     }
 
 
-def print_json(value: object, indent: int | None = 2) -> None:
-    def plain(odd: object) -> str:
-        return getattr(odd, "isoformat", odd.__str__)()
+def as_json(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, indent=indent, default=lambda v: getattr(v, "isoformat", v.__str__)())
 
-    print(json.dumps(value, indent=indent, default=plain), flush=True)
+
+def print_json(value: object, indent: int | None = 2) -> None:
+    print(as_json(value, indent), flush=True)

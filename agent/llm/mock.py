@@ -50,7 +50,7 @@ def _next_call(ask: Ask) -> RawCall:
                 return _call("mark_task_failed", reason=f"{call.name} failed. {result}")
             call = script.send(result)
     except StopIteration as end:
-        if results:
+        if "Noted." in results:  # it has ended this task before
             return _call("mark_task_failed", reason="The check failed, and a mock cannot mend it.")
         return _call("mark_task_complete", result=end.value)
     return call

@@ -1,8 +1,10 @@
 """What goes when a text is forgotten: each sentence that has it, and what was made of those."""
 
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 
 from agent.errors import UsageError
 from agent.memory.history import ASSISTANT, HEADER, Fact, History, Summary, Turn, decode, encode
@@ -13,7 +15,7 @@ from agent.search.words import sentences, spaced
 @dataclass(frozen=True)
 class Gone:
     at: datetime | None
-    source: str  # a speaker, "fact", "summary" or "damaged line"
+    source: str  # a speaker, "fact", "summary", "damaged line" or "damaged copy"
     text: str
 
 
@@ -30,24 +32,35 @@ class Forgetting:
     def remains(self, history: History, notes: Notes) -> Iterator[bytes]:
         """The history without it. Superseded facts go too, or one could come back as current."""
         yield HEADER
-        answers_it = False
+        unanswered: deque[bool] = deque(maxlen=2)  # whether each has it; two chats can interleave
         for _, line in history.lines():
             record = decode(line)
-            if record is None:
-                text = line.decode(errors="replace")
-                if self._mentions(text) or self._mentions(text.replace("\\n", " ")):
-                    self.gone.append(Gone(None, "damaged line", text.strip()))
-                else:
-                    yield line.rstrip(b"\n") + b"\n"
+            if record is None and self._is_in(line):
+                self.gone.append(Gone(None, "damaged line", line.decode(errors="replace").strip()))
+            elif record is None:
+                yield line.rstrip(b"\n") + b"\n"
             elif isinstance(record, Turn):
-                if answers_it and record.speaker == ASSISTANT:  # it may say the same in other words
+                if record.speaker == ASSISTANT and any(unanswered):  # it may put it in other words
                     self.gone.append(Gone(record.at, record.speaker, record.text))
                 else:
                     yield from self._rest_of(record, record.speaker)
-                answers_it = record.speaker != ASSISTANT and self._mentions(record.text)
+                if record.speaker != ASSISTANT:
+                    unanswered.append(self._mentions(record.text))
+                elif unanswered:
+                    unanswered.popleft()
         yield from map(encode, filter(self._keeps, notes.facts))
         if notes.summary:
             yield from self._rest_of(notes.summary, "summary")
+
+    def copies(self, folder: Path) -> list[Path]:
+        """The damaged files that were kept, and that have it."""
+        found = [path for path in sorted(folder.glob("*")) if self._is_in(path.read_bytes())]
+        self.gone += (Gone(None, "damaged copy", path.name) for path in found)
+        return found
+
+    def _is_in(self, damaged: bytes) -> bool:
+        text = damaged.replace(b"\0", b"").decode(errors="replace")
+        return self._mentions(text) or self._mentions(text.replace("\\n", " "))
 
     def _keeps(self, fact: Fact) -> bool:
         if goes := self._mentions(f"{fact.key} {fact.value} {fact.quote}"):

@@ -26,7 +26,7 @@ class Turn(Frozen):
 
 class Fact(Frozen):
     type: Literal["fact"] = "fact"
-    at: datetime
+    at: datetime = Field(default_factory=lambda: datetime.now().astimezone())  # if typed in by hand
     key: str
     value: str
     quote: str = ""  # the user's own sentence

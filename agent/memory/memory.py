@@ -47,14 +47,14 @@ class Memory:
     def add(self, text: str, speaker: str = USER, at: datetime | str | None = None) -> None:
         """Store a turn. It is on disk when this returns."""
         check_length(text)
-        fields = {"at": at or datetime.now().astimezone(), "speaker": speaker, "text": text}
         try:
-            turn = Turn.model_validate(fields)
+            time = datetime.fromisoformat(at) if isinstance(at, str) else at
+            turn = Turn(at=time or datetime.now().astimezone(), speaker=speaker, text=text)
             turn.at.timestamp()
         except ValidationError as error:
             raise UsageError(f"Bad turn {explain(error)}.") from None
         except (ValueError, OverflowError):
-            raise UsageError(f"Bad turn at: {at} is out of range.") from None
+            raise UsageError(f"Bad turn at: {at!r} is not a time in ISO 8601.") from None
         self._store.add(turn)
 
     def search(self, query: str, k: int = 10) -> list[Turn]:

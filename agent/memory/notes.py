@@ -1,6 +1,7 @@
 """`memory.json`: the current facts, the summary and the recent turns. A person may edit it."""
 
 from collections.abc import Iterable
+from datetime import datetime
 from pathlib import Path
 
 from pydantic import NonNegativeInt
@@ -20,6 +21,7 @@ class Notes(Frozen):
     recent: tuple[Turn, ...] = ()
     turns: NonNegativeInt = 0
     unsummarised: NonNegativeInt = 0
+    unexamined: tuple[datetime, ...] = ()  # the turns whose facts are still to be extracted
     history: Place = Place()
 
     @property

@@ -2,7 +2,6 @@
 
 import errno
 import json
-import shutil
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +10,9 @@ from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+from pydantic import ValidationError
+
+from agent.errors import explain
 from agent.fs import Disk
 from agent.lock import Lock
 from agent.memory.forgetting import Forgetting, Gone
@@ -36,6 +38,7 @@ class UserStore:
         self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
         self._history = History(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
+        self._damaged = self.folder / "damaged"
         self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
 
     def add(self, record: Record) -> None:
@@ -56,6 +59,11 @@ class UserStore:
                 self._history.append(map(self._cleaner.model, records))
                 self._current()
 
+    def amend(self, change: Callable[[Notes], Notes]) -> None:
+        with self._held():
+            if (changed := change(notes := self._current())) != notes:
+                changed.save(self._notes, self._disk)
+
     def notes(self) -> Notes:
         if not self.folder.exists():
             return Notes()
@@ -73,6 +81,7 @@ class UserStore:
         if self.folder.exists():
             with self._held():
                 list(forgetting.remains(self._history, self._current()))
+                forgetting.copies(self._damaged)
         return forgetting.gone
 
     def forget(self, text: str | None) -> list[Gone]:
@@ -118,23 +127,27 @@ class UserStore:
     def _stored_notes(self) -> Notes | None:
         try:
             notes = read_notes(self._notes)
-        except ValueError:
-            kept = self.folder / "damaged" / f"{time.time_ns()}-{self._notes.name}"
+        except ValueError as error:
+            cause = explain(error) if isinstance(error, ValidationError) else "it is not UTF-8"
+            kept = self._damaged / f"{time.time_ns()}-{self._notes.name}"
             self._disk.make_folder(kept.parent)
             self._disk.rename(self._notes, kept)
-            self._announce(f"The memory file is damaged. It is kept as {kept}, and rebuilt.")
+            self._announce(
+                f"The memory file is damaged ({cause}). It is kept as {kept}, and rebuilt from the history."
+            )
             return None
         if notes is None and self._history.end.offset:
             self._announce(
-                f"{self._notes} is missing or empty, so it has no earlier context. "
-                "It is rebuilt from the history, which --forget erases."
+                f"{self._notes} is missing or empty: no earlier context is in it. "
+                "The history is still there, so it is rebuilt from that; --forget erases both."
             )
         return notes
 
     def _reconciled(self, notes: Notes) -> Notes:
         """The history was cut or edited. What the notes hold, and it lacks, goes back in."""
-        missing = set(notes.recent).difference(record for _, record in self._history.records())
-        lost = [turn for turn in notes.recent if turn in missing]
+        turns = (one for _, one in self._history.records() if isinstance(one, Turn))
+        held = {(turn.at, turn.speaker) for turn in turns}
+        lost = [turn for turn in notes.recent if (turn.at, turn.speaker) not in held]
         self._history.append([*lost, *notes.learnt])
         self._announce(
             f"{self._history.path} was cut or edited. The facts, the summary and {len(lost)} "
@@ -157,8 +170,10 @@ class UserStore:
             raise OSError(errno.EIO, str(error), str(self._index)) from None
 
     def _interrupted(self) -> Forgetting | None:
+        if not self._intent.exists():
+            return None
         try:
-            text = json.loads(self._intent.read_bytes())["text"] if self._intent.exists() else None
+            text = json.loads(self._intent.read_bytes())["text"]
         except (ValueError, LookupError):
             self._disk.remove(self._intent)
             self._announce("A --forget was cut off, and its record is damaged. Run it again.")
@@ -175,8 +190,11 @@ class UserStore:
         remains = History(self._next, self._disk, lambda _: None)
         notes = Notes().after(record for _, record in remains.records()).but(history=remains.end)
         notes.save(self._notes, self._disk)
-        if (self.folder / "damaged").exists():
-            shutil.rmtree(self.folder / "damaged")
+        for copy in forgetting.copies(self._damaged) if forgetting else ():
+            self._disk.remove(copy)
+            self._disk.sync_folder(self._damaged)
+        with suppress(OSError):
+            self._damaged.rmdir()
         self._remove("index.sqlite*", ".*.tmp", self._intent.name)
         if any(remains.lines()):
             self._disk.rename(self._next, self._history.path)

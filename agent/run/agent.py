@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from agent.chat.conversation import Conversation
 from agent.errors import UsageError
 from agent.llm.providers import choose
 from agent.memory.names import user_name
-from agent.run import housekeeping
+from agent.run import forking, housekeeping
 from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
@@ -25,11 +25,15 @@ from agent.run.setup import Given, options_of
 from agent.run.stopping import StopRequest
 from agent.settings import load_settings
 from agent.state.clean import Cleaner
-from agent.state.events import Notice
+from agent.state.events import Event, Notice
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
 from agent.store import catalog, health
 from agent.store.layout import Home, check_id
+from agent.store.recovery import Loaded
+from agent.store.tail import tail
+from agent.views.overview import overview
+from agent.views.transcript import transcript
 from agent.world import World
 
 PathLike = str | os.PathLike[str]
@@ -66,6 +70,7 @@ class Agent:
         context_tokens: int | None = None,
         mock_delay: float | None = None,
         tools: Iterable[Callable[..., Any] | PathLike] | PathLike = (),
+        mcp: PathLike | None = None,
         without: Iterable[str] | None = None,
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
@@ -99,6 +104,7 @@ class Agent:
             "context_tokens": context_tokens,
             "mock_delay": mock_delay,
             "tools": [_absolute(one) for one in tools if not callable(one)] or None,
+            "mcp": _absolute(mcp),
             "without": _listed(without),
             "allow": _listed(allow),
             "yes": yes,
@@ -186,9 +192,13 @@ class Agent:
 
         return threads.start_loop(one_turn).result()
 
-    def tell(self, text: str) -> None:
-        """Reach the model before its next call. Told to a completed agent, it is a further goal."""
-        self._control().tell(text)
+    def tell(self, text: str, request: int | None = None) -> str | None:
+        """Reach the model before its next call. Told to a completed agent, it is a further goal.
+
+        While a question waits, this answers it, and returns the question.
+        """
+        answered = self._control().tell(text, request)
+        return answered.question if answered else None
 
     def approve(self, request: int | None = None) -> str:
         """Say yes to the request that waits, or the one of this number. Returns its question."""
@@ -214,6 +224,31 @@ class Agent:
         It is safe to call from any thread or signal handler.
         """
         self._stop.by_signal(signal_number)
+
+    def show(self) -> dict[str, Any]:
+        """What it did, what it cost and what it needs, as `--show --json` prints it."""
+        return overview(*self._stored())
+
+    def transcript(self, task: str) -> Iterator[dict[str, Any]]:
+        """A task's whole transcript, from the journal."""
+        return (entry._asdict() for entry in transcript(*self._stored(), task))
+
+    def follow(self) -> Iterator[Event]:
+        """Its events from now on, until no process runs it."""
+        return (event for event, _ in tail(*self._stored()))
+
+    def report(self) -> Path:
+        """Write the HTML report into the agent's folder."""
+        from agent.views.page import write_page  # a run has no need of Jinja
+
+        return write_page(*self._stored(), self._world.disk, self._world.clock.now())
+
+    def fork(
+        self, at: str | None = None, *, id: str | None = None, dry_run: bool = False
+    ) -> str | None:
+        """Make a new agent from the moment before a task, or from now, and return its id."""
+        disk, now = self._world.disk, self._world.clock.now()
+        return forking.fork(*self._stored(), disk, now, at=at, name=id, dry_run=dry_run)
 
     @staticmethod
     def list(dir: PathLike | None = None) -> "_Summaries":
@@ -276,11 +311,14 @@ class Agent:
             return Home(self._dir, name)
         if isinstance(self._resume, str):
             self.id = catalog.find(self._dir, self._resume).id
-        elif self._resume and (agents := catalog.summaries(self._dir)):
-            self.id = agents[0].id
+        elif self._resume:
+            self.id = catalog.latest(self._dir).id
         if not self.id:
             raise UsageError(f"There is no such agent yet in {self._dir}.")
         return Home(self._dir, self.id)
+
+    def _stored(self) -> tuple[Home, Loaded]:
+        return (home := self._home()), catalog.must_load(home)
 
     def _control(self) -> RemoteControl:
         return RemoteControl(self._home(), self._world.disk, Cleaner(self._settings.secrets))

@@ -31,8 +31,9 @@ def command_request(state: AgentState, command: str) -> dict[str, str] | None:
 
 async def wait_for_answer(session: Session, request: Request) -> None:
     session.ledger.sync()
+    unattended = Pause("question" if request.kind == "question" else "approval", request.question)
     if session.asker is None:
-        raise Pause("approval", request.question)
+        raise unattended
     typed = asyncio.ensure_future(session.asker(request))
     try:
         while request in unanswered(session.state):  # or it may come from another terminal
@@ -40,7 +41,7 @@ async def wait_for_answer(session: Session, request: Request) -> None:
             session.read_mail()
             if typed.done():
                 if (answer := typed.result()) is None:
-                    raise Pause("approval", request.question)
+                    raise unattended
                 session.record(answer)
     finally:
         typed.cancel()

@@ -20,10 +20,10 @@ from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.durations import say_duration, say_time
 from agent.state.model import AgentState, Call, Job, Task, Work
-from agent.tools.declare import Tool, ToolContext, ToolError
+from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.scene import Scene
-from agent.tools.workflow import Change, Command, Wait
+from agent.tools.workflow import Change, Command, Question, Wait
 
 UNKNOWN = (
     "outcome unknown: {what} was cut off, and may or may not have taken effect. "
@@ -45,6 +45,14 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
         request = requests[-1]
         if request.approved is None:
             return await wait_for_answer(session, request)
+        if request.kind == "question":
+            said = request.reason or ("Yes." if request.approved else "No.")
+            return _finish(
+                session,
+                task,
+                call,
+                f"The person {'answered' if request.approved else 'declined'}: {said}",
+            )
         if not request.approved:
             earlier = UNKNOWN.format(what=call.name) if request.kind == "rerun" else ""
             text = f"The person denied this call. {request.reason} {earlier}".strip()
@@ -128,6 +136,9 @@ def _run_inline(
     if isinstance(result, Command):
         timeout = min(filter(None, (result.timeout, time_left(task))), default=None)
         return start_job(session, task, result.line, timeout)
+    if isinstance(result, Question):
+        fields = {"task_id": task.id, "call_id": call.id, "question": result.text}
+        return session.record(asking(session.state, kind="question", **fields))
     if isinstance(result, Wait):
         wake_at = session.world.clock.now() + timedelta(seconds=result.seconds)
         return session.record(ev.WaitStarted(task_id=task.id, wake_at=wake_at))
@@ -143,6 +154,8 @@ async def _run(
     async def outcome() -> tuple[str, Literal["ok", "error"]]:
         try:
             return result_text(await invoke(tool.function, arguments), session.ledger.cleaner), "ok"
+        except CutOffError:
+            raise
         except (Exception, asyncio.CancelledError) as error:
             if not isinstance(error, ToolError | asyncio.CancelledError):
                 session.ledger.log.warning("tool_raised", tool=call.name, exc_info=True)
@@ -159,6 +172,8 @@ async def _run(
         fate = "it runs again on resume" if tool.repeatable else "outcome unknown"
         session.ledger.notice(f"{call.name} was cut off: {fate}.")
         raise
+    except CutOffError as error:  # it stays on record as started, just as after a crash
+        return session.ledger.notice(str(error))
     except OutOfTimeError:
         text = UNKNOWN.format(what=call.name)
         return _finish(session, task, call, text, "unknown", time.monotonic() - began)

@@ -26,7 +26,7 @@ from agent.world import World
 def workspace_of(setup: Setup, dir: Path) -> Workspace:
     options = setup.options
     root = Path(options.workspace)
-    ours = (options.plan, options.instructions, *options.tools)
+    ours = (options.plan, options.instructions, options.mcp, *options.tools)
     return Workspace(root, _stored_state(dir, root), tuple(setup.path(n) for n in ours if n))
 
 

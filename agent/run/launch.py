@@ -2,8 +2,8 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from agent.run.closing import disk_trouble, paused, see_through
 from agent.run.equip import model_of, workspace_of
 from agent.run.ledger import Ledger, Observer
 from agent.run.log import open_log
+from agent.run.mcp_servers import start_servers
 from agent.run.outcome import Outcome, outcome_of
 from agent.run.session import Asker, Session
 from agent.run.setup import Given, Setup, prepare
@@ -29,8 +30,10 @@ from agent.store.layout import Home, claim_new_id
 from agent.store.lease import Lease
 from agent.store.recovery import Loaded, Trouble, audit, load, unborn
 from agent.store.writer import Writer
+from agent.tools.declare import Tool
 from agent.tools.jobs import JobFolder
 from agent.tools.outputs import Outputs
+from agent.tools.toolbox import toolbox
 from agent.world import World
 
 
@@ -50,10 +53,11 @@ class Launch:
 
     def __post_init__(self) -> None:
         self._cleaner = Cleaner(self.settings.secrets)
+        self._served: list[Tool] | None = None
 
     async def run(self) -> Outcome:
         try:
-            with ExitStack() as held:
+            async with AsyncExitStack() as held:
                 return await self._run(held)
         except Pause as pause:
             stop = paused(pause)
@@ -67,8 +71,8 @@ class Launch:
         home = Home(self.dir, self.id) if self.id else None
         return outcome_of(stop, home if home and home.checkpoint.exists() else None)
 
-    async def _run(self, held: ExitStack) -> Outcome:
-        home, setup = self._find_or_found()
+    async def _run(self, held: AsyncExitStack) -> Outcome:
+        home, setup = await self._find_or_found(held)
         lease = await self._take(home, held)
         loaded = load(home)
         mail = [letter for _, letter in Inbox(home, self.world.disk).waiting()]
@@ -79,6 +83,7 @@ class Launch:
             audit(home, loaded)
             if not mail and (stop := self._standing_stop(home, loaded, setup)):
                 return outcome_of(stop, home, loaded.state)
+        setup = await self._with_servers(setup, held)
         writer = Writer(home, self.world.disk, lease, loaded or unborn(home, setup.state))
         held.callback(writer.close)
         session = self._open(home, writer, setup, loaded.trouble if loaded else None)
@@ -89,20 +94,26 @@ class Launch:
         now = self.world.clock.now()
         return prepare(self.given, earlier, mail, self.settings, self._cleaner, now)
 
-    def _find_or_found(self) -> tuple[Home, Setup | None]:
+    async def _with_servers(self, setup: Setup, held: AsyncExitStack) -> Setup:
+        if self._served is None:
+            self._served = await start_servers(setup, held, self.stop, self._cleaner)
+        own, named_now = [*setup.own_tools, *self._served], self.given.options.get("without", ())
+        return replace(setup, tools=toolbox(own, setup.options.without, named_now))
+
+    async def _find_or_found(self, held: AsyncExitStack) -> tuple[Home, Setup | None]:
         """A new agent's setup is checked before its folder is made."""
         home = Home(self.dir, self.id) if self.id else None
         if home and (home.journal.is_dir() or home.checkpoint.exists() or home.backups()):
             if not is_agent(home, home.backups()):
                 raise UsageError(f"{home.checkpoint} is not Stayer's. Choose another --id.")
             return home, None
-        setup = self._prepare(None)
+        setup = await self._with_servers(self._prepare(None), held)
         user_folder(self.dir, setup.state.identity.user)  # refuses a name too like another's
         home = home or claim_new_id(self.world.disk, self.dir, self.world.clock.now())
         self.id = home.id
         return home, setup
 
-    async def _take(self, home: Home, held: ExitStack) -> Lease:
+    async def _take(self, home: Home, held: AsyncExitStack) -> Lease:
         self.world.disk.make_folder(home.folder)
         held.callback(_remove_if_empty, home.folder)
         lease = Lease(home, self.settings.stayer_lease_seconds)
@@ -166,6 +177,7 @@ class Launch:
             "done": is_finished(state) and (home.folder / "report.md").exists(),
             "task": state.cycle.next_at is None,
             "approval": self.asker is None and asleep,
+            "question": self.asker is None and asleep,
             "budget": asleep,
         }
         if stop.status == "sleeping":

@@ -19,6 +19,9 @@ async def drive(session: Session) -> Stop:
         if task is None or task.status != "in_progress":
             task = next_task(state)
         current = task.id if task else None
+        if state.unheard and state.connection and not state.options.every and is_finished(state):
+            session.record(ev.GoalsAdded())
+            continue
         doubt = next((request for request in state.requests if request.kind == "unrecorded"), None)
         if not (doubt or task or is_planning(state) or _goal_is_unchecked(state)):
             every, ending = state.options.every, _ending(state)

@@ -37,7 +37,7 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
         result=last_result(state),
         tasks=[task.model_dump(include=shown) for task in tasks],
         findings={key: finding.value for key, finding in state.findings.items()},
-        requests=[r.model_dump(include={"number", "question"}) for r in unanswered(state)],
+        requests=[request.shown for request in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
         wake_at=wake_at(state),
     )

@@ -10,10 +10,10 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Request
 from agent.state.queries import live_jobs, unanswered
+from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
 from agent.store.layout import Home
 from agent.store.lease import live_holder
-from agent.store.recovery import load
 from agent.tools.jobs import JobFolder
 
 MOST_CHARACTERS = 20_000
@@ -26,11 +26,17 @@ class RemoteControl:
     disk: Disk
     cleaner: Cleaner
 
-    def tell(self, text: str) -> None:
+    def tell(self, text: str, number: int | None) -> Request | None:
+        """While a question waits, this is its answer, and the question is returned."""
         if not 0 < len(text.strip()) <= MOST_CHARACTERS:
             raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
-        self._state()
+        questions = [r.number for r in unanswered(self._state()) if r.kind == "question"]
+        if number not in (None, *questions):
+            raise UsageError(f"Request {number} is no question that waits for an answer.")
+        if questions:
+            return self.answer(number or questions[0], approved=True, reason=text.strip())
         self._send(ev.Told(text=text.strip()))
+        return None
 
     def answer(self, number: int | None, *, approved: bool, reason: str = "") -> Request:
         waiting = unanswered(self._state())
@@ -59,9 +65,7 @@ class RemoteControl:
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
         waiting = Inbox(self.home, self.disk).waiting()
-        if (loaded := load(self.home)) is None:
-            raise UsageError(f"There is no agent {self.home.id!r} in {self.home.dir}.")
-        return replay(loaded.state, (letter for _, letter in waiting if letter))
+        return replay(must_load(self.home).state, (letter for _, letter in waiting if letter))
 
     def _send(self, letter: Letter) -> None:
         try:

@@ -14,6 +14,7 @@ from agent.llm import mock
 from agent.llm.prices import priced
 from agent.llm.providers import Choice, choose
 from agent.memory.names import user_name
+from agent.run.mcp_file import read_servers
 from agent.run.planfile import Plan, read_plan
 from agent.settings import Settings
 from agent.state import events as ev
@@ -23,6 +24,7 @@ from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
 from agent.state.queries import is_planning, tasks_for_a_model
 from agent.tools.declare import Tool
+from agent.tools.mcp_entry import Entry
 from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
 
@@ -51,6 +53,8 @@ class Setup:
     tools: dict[str, Tool]
     plan_read: list[ev.PlanRead]
     remarks: list[str]
+    own_tools: list[Tool]
+    servers: dict[str, Entry]
 
     def path(self, name: str) -> Path:
         return Path(self.options.workspace, name)
@@ -90,7 +94,12 @@ def prepare(
     files = (path for name in options.tools for path in present("tools", name))
     own_tools = [tool for path in files for tool in load_tools(path)]
     own_tools += map(Tool.of, given.functions)
-    tools = toolbox(own_tools, options.without, given.options.get("without", ()))
+    listed = (
+        read_servers(path, settings.variables, cleaner) for path in present("mcp", options.mcp)
+    )
+    servers: dict[str, Entry] = next(listed, {})
+    # A name in --without may be of a server's tool, which is not known yet.
+    tools = toolbox(own_tools, options.without, () if servers else given.options.get("without", ()))
 
     goal = given.goal and cleaner.text(given.goal).strip()
     state = earlier or _newborn(goal, given.user, plan, options, now)
@@ -103,7 +112,9 @@ def prepare(
     if plan and plan.source != state.plan_source:
         plan_read.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
     choice = _choose_model(given, replay(state, [*plan_read, *mail]), settings, options)
-    return Setup(state, options, choice, instructions, tools, plan_read, remarks)
+    return Setup(
+        state, options, choice, instructions, tools, plan_read, remarks, own_tools, servers
+    )
 
 
 def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
@@ -125,7 +136,7 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
     options["workspace"] = str(root)
-    for name in {"plan", "instructions"} & given.options.keys():
+    for name in {"plan", "instructions", "mcp"} & given.options.keys():
         options[name] = pinned(options[name])
     if "tools" in given.options:
         options["tools"] = [pinned(name) for name in options["tools"]]

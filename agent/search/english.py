@@ -41,3 +41,13 @@ TIME_WORDS = frozenset(
     year years monday tuesday wednesday thursday friday saturday sunday summer winter
     """.split()
 )
+
+# A full stop after one of these, or after an initial, ends no sentence.
+ABBREVIATIONS = """
+    Dr Mr Mrs Ms Prof St Mt Jr Sr No Fig Eq Inc Ltd approx vs al e.g i.e Ph.D
+    Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec
+""".split()
+# After a comma, one of these starts a question that follows a statement.
+QUESTION_OPENERS = """
+    can could would will should do does did is are am what when where who why how
+""".split()

@@ -5,14 +5,21 @@ import unicodedata
 from collections.abc import Iterator
 from itertools import pairwise
 
-from agent.search.english import BASE_FORMS, STOP_WORDS
+from agent.search.english import ABBREVIATIONS, BASE_FORMS, QUESTION_OPENERS, STOP_WORDS
 
 # Scripts that are written without spaces, and Hangul, which joins particles to its words.
 _UNSPACED = re.compile(
     "([\u0e00-\u0eff\u0f00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
     "\uf900-\ufaff\U00020000-\U0003ffff]+)"
 )
-_SENTENCE = re.compile(r"\S.*?(?:[.!?]+[\"')\]]*(?=\s|$)|[。！？؟।]+|$)", re.MULTILINE)  # noqa: RUF001
+_NO_ABBREVIATION = "".join(rf"(?<!\b{re.escape(word)}\.)" for word in ABBREVIATIONS)
+_ENDS = (
+    rf"""[.!?]{_NO_ABBREVIATION}(?<!\b[A-Z]\.)["')\]]*(?=\s)""",
+    rf"[,;](?= (?:{'|'.join(QUESTION_OPENERS)}) [^.!?\n]{{0,300}}\?)",
+    "[\u3002\uff01\uff1f\u061f\u0964]+",
+    "$",
+)
+_SENTENCE = re.compile(rf"\S.*?(?:{'|'.join(_ENDS)})", re.MULTILINE)
 _ASKING = ("?", "\uff1f", "\u061f")
 LONGEST_WORD = 60
 

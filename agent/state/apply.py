@@ -6,14 +6,14 @@ from functools import reduce, singledispatch
 from typing import Any
 
 from agent.state import events as ev
-from agent.state.clean import shorten
-from agent.state.model import AgentState, Cycle, Finding, Message, Task, Work
+from agent.state.clean import one_line, shorten
+from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Task, Work
 from agent.state.options import Quirks
 from agent.state.queries import is_finished, last_result, open_calls
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 6
-RECENT = 20  # repairs and mail ids
+RECENT = 20  # incidents, notes and mail ids
 
 
 def apply(state: AgentState, event: ev.Event) -> AgentState:
@@ -40,6 +40,10 @@ def _(event: ev.Snapshot, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     connection = event.connection or state.connection
+    if state.stop is None and state.tool_names:
+        state = _with_incident(state, event, "Recovered: the last process died without a word.")
+    elif state.stop and state.stop.status != "sleeping":
+        state = _with_incident(state, event, " ".join(("Resumed.", *event.changes)))
     same_model = connection and state.connection and connection.origin == state.connection.origin
     same_schedule = event.options.every == state.options.every
     return state.but(
@@ -55,12 +59,16 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Stopped, state: AgentState) -> AgentState:
-    return state.but(stop=event.stop)
+    stop = event.stop
+    if stop.status not in ("completed", "sleeping"):
+        text = f"{stop.status.capitalize()} ({stop.reason}). {stop.detail}"
+        state = _with_incident(state, event, text)
+    return state.but(stop=stop)
 
 
 @_change.register
 def _(event: ev.Repaired, state: AgentState) -> AgentState:
-    return state.but(repairs=(*state.repairs, event.note)[-RECENT:])
+    return _with_incident(state, event, event.note)
 
 
 @_change.register
@@ -116,6 +124,8 @@ def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
+    if event.fault:
+        state = _with_incident(state, event, f"Cycle {state.cycle.number}: {event.fault}")
     return state.but(cycle=state.cycle.but(next_at=event.next_at))
 
 
@@ -217,7 +227,7 @@ def _(event: ev.Noted, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
     message = Message(task_id=event.task_id, role="user", content="\n\n".join(state.notes))
-    return _with_message(state, message).but(notes=(), briefed_at=event.at)
+    return _with_message(state, message).but(notes=(), unheard=(), briefed_at=event.at)
 
 
 @_change.register
@@ -265,6 +275,7 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
     work = _work(state, event.task_id)
     call = "new" if work.call == "new" else "again"
     crashes = work.crashes + event.crashed
+    state = _with_incident(state, event, f"{event.what} was cut off in task {event.task_id}.")
     return _with_work(state, event.task_id, call=call, job=None, crashes=crashes)
 
 
@@ -290,6 +301,9 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         repeats=work.repeats + 1 if repeated else 0,
         seconds=work.seconds + event.seconds,
     )
+    if event.outcome == "unknown":
+        text = f"{event.name} was cut off in task {event.task_id}: outcome unknown."
+        state = _with_incident(state, event, text)
     result = Message(
         task_id=event.task_id, role="tool", content=event.content, call_id=event.call_id
     )
@@ -330,6 +344,9 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
             requests[place] = request.but(approved=event.approved, reason=event.reason)
             scopes = [request.scope] if event.always and request.scope else []
             allowed = (*state.always_allowed, *scopes)
+            if request.kind == "question" and event.reason:  # no summary may lose it
+                answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
+                state = state.but(directions=(*state.directions, answer))
             return state.but(requests=tuple(requests), always_allowed=allowed)
     return state
 
@@ -350,7 +367,19 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
         if task.work and task.work.wake_at:  # it should not sleep on the news
             state = _with_work(state, task.id, wake_at=min(task.work.wake_at, event.at))
     note = f"The person has just told you: {event.text}"
-    return state.but(directions=(*state.directions, event.text), notes=(*state.notes, note))
+    return state.but(
+        directions=(*state.directions, event.text),
+        unheard=(*state.unheard, event.text),
+        notes=(*state.notes, note),
+    )
+
+
+@_change.register
+def _(event: ev.GoalsAdded, state: AgentState) -> AgentState:
+    directions = tuple(text for text in state.directions if text not in state.unheard)
+    return state.but(
+        goals=(*state.goals, *state.unheard), directions=directions, unheard=(), notes=()
+    )
 
 
 def _work(state: AgentState, task_id: str) -> Work:
@@ -363,6 +392,11 @@ def _with_work(state: AgentState, task_id: str, **changes: Any) -> AgentState:
 
 def _with_tasks(state: AgentState, *tasks: Task) -> AgentState:
     return state.but(tasks=state.tasks | {task.id: task for task in tasks})
+
+
+def _with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
+    incident = Incident(at=event.at, text=one_line(text, 300))
+    return state.but(incidents=(*state.incidents, incident)[-RECENT:])
 
 
 def _with_message(state: AgentState, message: Message) -> AgentState:

@@ -11,6 +11,8 @@ from pydantic import BaseModel
 REDACTED = "[redacted]"
 MAX_DEPTH = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")
+# Control characters, marks that reorder a line, and halves of characters.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -54,6 +56,11 @@ class Cleaner:
     def model(self, model: M) -> M:
         # Twice the depth, so that a clean value passes unchanged wherever a model holds it.
         return type(model).model_validate(self.value(model.model_dump(), 2 * MAX_DEPTH))
+
+
+def printable(text: str) -> str:
+    """Escape codes are shown and not dropped, so that a command up for approval hides nothing."""
+    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def as_text(value: object) -> str:

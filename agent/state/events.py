@@ -243,6 +243,12 @@ class Told(Mail):
     text: str
 
 
+class GoalsAdded(Event):
+    """What was told too late for any task to hear it."""
+
+    type: Literal["goals_added"] = "goals_added"
+
+
 class StopAsked(Mail):
     type: Literal["stop_asked"] = "stop_asked"
     holder: str  # the lease that it is meant for: it must not stop a later run
@@ -295,6 +301,7 @@ Journaled = Annotated[
     | Answered
     | AnswerUsed
     | Told
+    | GoalsAdded
     | StopAsked
     | Stopped,
     Field(discriminator="type"),

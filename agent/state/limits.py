@@ -1,6 +1,7 @@
 """The limits on spending, counted over an agent's life."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from agent.state.model import AgentState
 
@@ -19,6 +20,12 @@ class Limit(NamedTuple):
 
 def say_dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
+
+
+def say_spend(usage: Mapping[str, Any]) -> str:
+    tokens = usage["input_tokens"] + usage["output_tokens"]
+    cost = "" if usage["cost"] is None else f", {say_dollars(usage['cost'])}"
+    return f"{usage['steps']:,} steps, {tokens:,} tokens{cost}"
 
 
 def limits(state: AgentState) -> list[Limit]:

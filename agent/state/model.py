@@ -113,16 +113,20 @@ class Finding(Frozen):
 
 
 class Request(Frozen):
-    """Something that waits for a person's yes or no."""
+    """Something that waits for a person's yes or no, or for a question's answer."""
 
     number: int
-    kind: Literal["call", "command", "rerun", "unrecorded"]
+    kind: Literal["call", "command", "rerun", "unrecorded", "question"]
     task_id: str | None
     question: str
     call_id: str | None = None
     scope: str | None = None  # what "always" would allow
     approved: bool | None = None
     reason: str = ""
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        return self.model_dump(include={"number", "kind", "question"})
 
 
 class Usage(Frozen):
@@ -149,6 +153,11 @@ class Stop(Frozen):
     reason: str
     detail: str = ""
     exit_code: int
+
+
+class Incident(Frozen):
+    at: AwareDatetime
+    text: str
 
 
 class Cycle(Frozen):
@@ -192,6 +201,7 @@ class AgentState(Frozen):
     goal_checked: str | None = None  # the --check command that has passed
     instructions: str = ""
     directions: tuple[str, ...] = ()  # from --tell
+    unheard: tuple[str, ...] = ()  # those of them that no model has been shown
     tasks: Tasks  # a list on disk
     findings: dict[str, Finding]
     requests: tuple[Request, ...] = ()
@@ -203,7 +213,7 @@ class AgentState(Frozen):
     quirks: Quirks = Field(default_factory=Quirks)
     tool_names: tuple[str, ...] = ()
     plan_source: PlanSource | None = None
-    repairs: tuple[str, ...] = ()
+    incidents: tuple[Incident, ...] = ()  # the latest stops and recoveries
     notes: tuple[str, ...] = ()  # for the model, before its next call
     briefed_at: AwareDatetime | None = None  # when the model last replied, or was told the time
     calls_made: NonNegativeInt = 0

@@ -31,6 +31,7 @@ class Options(Frozen):
     plan: str | None = None
     instructions: str | None = None
     tools: tuple[str, ...] = ()
+    mcp: str | None = None
     without: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     yes: bool = False

@@ -10,7 +10,7 @@ from agent.state.model import AgentState
 from agent.state.queries import count_done, wake_at
 from agent.store.checkpoint import UnreadableError, read_document
 from agent.store.layout import GENERATED_ID, Home, survey
-from agent.store.lease import live_holder
+from agent.store.lease import Holder, live_holder
 from agent.store.recovery import Loaded, load
 
 
@@ -58,16 +58,17 @@ def _read(home: Home, backups: list[int]) -> Listed | None:
         newest = home.checkpoint if home.checkpoint.exists() else home.dir
         at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
         return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at), None
-    if loaded is None:
-        return None
-    state = loaded.state
-    running = state.stop is None and (holder or live_holder(home))
+    return (summary_of(home, loaded, holder), loaded.state) if loaded else None
+
+
+def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
+    state, due = loaded.state, wake_at(loaded.state)
+    running = state.stop is None and (earlier_holder or live_holder(home))
     status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded)
-    due = wake_at(state)
     if running and due and due > datetime.now(UTC):
         status = "sleeping"
     done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
-    return Summary(home.id, goal, status, reason, detail, due, done, total, state.updated_at), state
+    return Summary(home.id, goal, status, reason, detail, due, done, total, state.updated_at)
 
 
 def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:
@@ -107,3 +108,15 @@ def find(dir: Path, part: str) -> Home:
     if ours:
         raise UsageError(f"{part!r} fits several agents: {', '.join(ours[:10])}.")
     raise UsageError(f"There is no agent {part!r} in {dir}. --list shows those there are.")
+
+
+def latest(dir: Path) -> Home:
+    if not (agents := summaries(dir)):
+        raise UsageError(f"There is no agent in {dir}. Start one with --goal.")
+    return Home(dir, agents[0].id)
+
+
+def must_load(home: Home) -> Loaded:
+    if (loaded := load(home)) is None:
+        raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
+    return loaded

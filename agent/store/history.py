@@ -3,21 +3,37 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from agent.state.events import Event
+from agent.state.apply import apply
+from agent.state.events import Event, Snapshot
+from agent.state.model import AgentState
 from agent.store.records import Position, decode
 from agent.store.segments import Segment, segment_numbers
 
 
 def lines_newest_first(journal: Path, end: Position) -> Iterator[bytes]:
     for segment, last in _chain(journal, end):
-        yield from reversed(_lines(segment, last))
+        yield from (line for _, line in reversed(_records(segment, last)))
 
 
 def events_in_order(journal: Path, end: Position) -> Iterator[Event]:
+    return (event for _, line in _in_order(journal, end) for event in decode(line))
+
+
+def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]:
+    """Each event with the state after it. After a gap, there are none until the next snapshot."""
+    state, previous = None, 0
+    for seq, line in _in_order(journal, end):
+        state, previous = state if seq == previous + 1 else None, seq
+        for event in decode(line):
+            if state := event.state if isinstance(event, Snapshot) else state:
+                state = apply(state, event)
+                yield event, state
+
+
+def _in_order(journal: Path, end: Position) -> Iterator[tuple[int, bytes]]:
     chain = [(segment.number, last) for segment, last in _chain(journal, end)]
     for number, last in reversed(chain):
-        for line in _lines(Segment.read(journal, number), last):
-            yield from decode(line)
+        yield from _records(Segment.read(journal, number), last)
 
 
 def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:
@@ -28,6 +44,6 @@ def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:
             end = segment.after
 
 
-def _lines(segment: Segment, last: int) -> list[bytes]:
+def _records(segment: Segment, last: int) -> list[tuple[int, bytes]]:
     records = segment.records(segment.after) if segment.after else ()
-    return [line for position, line in records if position.seq <= last]
+    return [(position.seq, line) for position, line in records if position.seq <= last]

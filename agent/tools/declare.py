@@ -34,6 +34,10 @@ class ToolError(Exception):
     """A fault that the model can mend. It gets the message as the result."""
 
 
+class CutOffError(Exception):
+    """The other side went away in mid-call, and may or may not have acted."""
+
+
 @overload
 def tool(function: F, /) -> F: ...
 @overload
@@ -61,7 +65,7 @@ def is_declared(value: object) -> bool:
 class Tool:
     name: str
     function: Callable[..., Any]
-    arguments: type[BaseModel]
+    arguments: type[BaseModel] | None  # None where a server checks them
     injected: dict[str, type]
     spec: dict[str, Any]
     repeatable: bool = False
@@ -75,7 +79,7 @@ class Tool:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
                 raise TypeError("a name is 1 to 64 ASCII letters, digits and underscores")
             arguments, injected = _parameters(name, function)
-            parameters = _plain(arguments.model_json_schema())
+            parameters = plain_schema(arguments.model_json_schema())
         except (PydanticUserError, NameError, TypeError) as error:
             raise UsageError(f"Cannot use {name} as a tool: {str(error).splitlines()[0]}") from None
         description = inspect.getdoc(function) or name.replace("_", " ")
@@ -84,6 +88,8 @@ class Tool:
         return cls(name, function, arguments, injected, spec, inline=inline, **flags)
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if self.arguments is None:
+            return dict(arguments)
         valid = self.arguments.model_validate(arguments)
         return {name.removeprefix("arg_"): value for name, value in valid}
 
@@ -104,9 +110,9 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
     return create_model(name, __config__=_ARGUMENTS, **fields), injected
 
 
-def _plain(schema: dict[str, Any]) -> dict[str, Any]:
+def plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
     """Without titles, which cost tokens, and without $ref, which Ollama drops."""
-    definitions = schema.pop("$defs", {})
+    definitions = schema.pop("$defs", {}) | schema.pop("definitions", {})
 
     def walk(node: Any, inside: tuple[str, ...], *, names: bool = False) -> Any:
         if isinstance(node, list):
@@ -116,7 +122,7 @@ def _plain(schema: dict[str, Any]) -> dict[str, Any]:
         if names:
             return {key: walk(value, inside) for key, value in node.items()}
         if target := node.get("$ref", "").rpartition("/")[2]:
-            found = {"type": "object"} if target in inside else definitions[target]
+            found = {"type": "object"} if target in inside else definitions.get(target, {})
             rest = {key: value for key, value in node.items() if key != "$ref"}
             return walk(found | rest, (*inside, target))
         return {

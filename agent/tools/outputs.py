@@ -10,7 +10,7 @@ from agent.state.clean import Cleaner
 
 PREFIX = "stayer:"
 EXCERPT = 12_000
-_READABLE = re.compile(r"outputs/\w+\.(txt|json)|jobs/[\w-]+/output\.txt")
+READABLE = re.compile(r"outputs/\w+\.(txt|json)|jobs/[\w-]+/output\.txt")
 _CHUNK = 1_000_000
 
 
@@ -48,7 +48,7 @@ class Outputs:
         )
 
     def path_of(self, name: str) -> Path | None:
-        return self._folder / name if _READABLE.fullmatch(name) else None
+        return self._folder / name if READABLE.fullmatch(name) else None
 
     def _clean_chunks(self, text: str) -> Iterator[bytes]:
         """A piece at a time, so that a huge result is not copied whole."""

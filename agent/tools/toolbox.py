@@ -20,9 +20,9 @@ def toolbox(
         if tool.name in tools:
             raise UsageError(f"Two tools are named {tool.name}. Rename one.")
         tools[tool.name] = tool
+    for name in set(without).intersection(workflow.ESSENTIAL):
+        raise UsageError(f"--without {name}: no task could end without that tool.")
     for name in named_now:
-        if name in workflow.ESSENTIAL:
-            raise UsageError(f"--without {name}: no task could end without that tool.")
         if name not in tools:
             near = ", ".join(get_close_matches(name, tools) or tools)
             raise UsageError(f"--without {name}: there is no such tool. There is {near}.")

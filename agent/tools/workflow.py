@@ -43,6 +43,16 @@ class Wait:
     seconds: float
 
 
+@dataclass(frozen=True)
+class Question:
+    text: str
+
+
+def ask_user(question: Description) -> Question:
+    """Ask the person something that you cannot find out. The answer may take days."""
+    return Question(question)
+
+
 def wait(seconds: Annotated[float, Field(ge=0, le=LONGEST_WAIT)]) -> Wait:
     """Wait, at no cost, for as long as need be. Use it between looks at something slow."""
     return Wait(seconds)
@@ -117,6 +127,8 @@ def mark_task_failed(scene: Scene, reason: str) -> Change:
 
 
 def _ending(scene: Scene, ending: Ending) -> Change:
+    if scene.state.unheard:
+        raise ToolError("the task has not ended, since the person has just told you something.")
     return Change("Noted.", [ev.EndingProposed(task_id=scene.task.id, ending=ending)])
 
 
@@ -127,6 +139,7 @@ TOOLS: tuple[Callable[..., object], ...] = (
     get_progress,
     add_task,
     wait,
+    ask_user,
     save_checkpoint,
     mark_task_complete,
     mark_task_failed,

@@ -1,0 +1,125 @@
+"""--show: in ten seconds, what an agent needs, what it cost and what it did."""
+
+import sys
+from argparse import Namespace
+from collections import Counter
+from datetime import UTC, datetime
+from textwrap import indent
+from typing import Any
+
+from agent.cli.asking import show_requests
+from agent.cli.terminal import STATUS_COLOURS, Terminal
+from agent.cli.text import as_json, command, print_json
+from agent.settings import load_settings
+from agent.state.clean import as_text, one_line
+from agent.state.durations import say_duration, say_time
+from agent.state.limits import say_spend
+from agent.store import catalog
+from agent.store.layout import Home
+from agent.store.recovery import Loaded
+from agent.views.overview import overview
+from agent.views.transcript import transcript
+
+TASKS, FINDINGS, INCIDENTS = 15, 10, 6
+
+Overview = dict[str, Any]
+
+
+def find(args: Namespace, given: str | bool) -> tuple[Home, Loaded]:
+    dir = load_settings().folder(args.dir, must_exist=True)
+    home = catalog.find(dir, given) if isinstance(given, str) else catalog.latest(dir)
+    return home, catalog.must_load(home)
+
+
+def show(args: Namespace) -> int:
+    (home, loaded), out = find(args, args.show), Terminal(sys.stdout)
+    if args.task is not None:
+        _transcript(out, home, loaded, args)
+    elif args.json:
+        print_json(overview(home, loaded))
+    else:
+        agent = overview(home, loaded)
+        heading(out, agent)
+        _work(out, agent, args)
+        needs(out, agent, args)
+    return 0
+
+
+def heading(out: Terminal, agent: Overview) -> None:
+    ago = say_duration((datetime.now(UTC) - agent["updated_at"]).total_seconds())
+    reason = f" ({agent['reason']})" if agent["reason"] not in (None, "done") else ""
+    status = (agent["status"] + reason, f"bold {STATUS_COLOURS.get(agent['status'], 'red')}")
+    cycle = f", in cycle {agent['cycle']}" if agent["cycle"] else ""
+    limits = "".join(f"; {flag} {most:,.10g}" for flag, most in agent["limits"].items())
+    out.field("Agent", agent["id"], ": ", status, f", last active {ago} ago")
+    for goal in agent["goals"]:
+        out.field("Goal", one_line(goal, 300))
+    for text in agent["directions"][-3:]:
+        out.field("Told", one_line(text, 300))
+    out.field("Progress", f"{agent['tasks_done']} of {agent['tasks_total']} tasks done{cycle}")
+    if agent["model"]:
+        out.field("Spend", f"{say_spend(agent['usage'])}, on {agent['model']}", (limits, "dim"))
+
+
+def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
+    tasks, width = agent["tasks"], max(out.console.width, 60) if out.console.is_terminal else 200
+    if tasks:
+        out.say(("\nTasks", "bold"))
+    for task in (shown := _telling(tasks)):
+        status = (f"  {task['status']:<12}", STATUS_COLOURS.get(task["status"], "red"))
+        out.say(status, one_line(f"{task['id']}: {task['description']}", width - 15))
+        if task["result"]:
+            out.say((f"{'':14}{one_line(task['result'], width - 15)}", "dim"))
+    if hidden := Counter(t["status"] for t in tasks) - Counter(t["status"] for t in shown):
+        out.say(f"  and {', '.join(f'{count:,} {status}' for status, count in hidden.items())}")
+    if findings := list(agent["findings"].items()):
+        of = f" (the last {FINDINGS} of {len(findings):,})" if len(findings) > FINDINGS else ""
+        out.say((f"\nFindings{of}", "bold"))
+    for key, finding in findings[-FINDINGS:]:
+        out.say((f"  {one_line(key, 60)}: ", "cyan"), one_line(as_text(finding["value"]), 200))
+    if agent["incidents"]:
+        out.say(("\nStops and recoveries", "bold"))
+    for incident in agent["incidents"][-INCIDENTS:]:
+        out.say((f"  {say_time(incident['at'])}  ", "dim"), one_line(incident["text"], 200))
+    if tasks:
+        out.say((f"\nA transcript: {command(args, '--show', agent['id'], '--task', 'ID')}", "dim"))
+
+
+def _telling(tasks: list[Overview]) -> list[Overview]:
+    """Those that failed or are at work, and then those nearest to where the work stands."""
+    front = next((n for n, task in enumerate(tasks) if task["status"] == "pending"), len(tasks))
+
+    def claim(place: int) -> tuple[int, int]:
+        return {"in_progress": 0, "failed": 1}.get(tasks[place]["status"], 2), abs(place - front)
+
+    return [tasks[place] for place in sorted(sorted(range(len(tasks)), key=claim)[:TASKS])]
+
+
+def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
+    """Last, where the eye lands."""
+    if agent["detail"] and agent["reason"] not in ("approval", "question"):
+        out.say((f"\n{agent['detail']}", "yellow"))
+    if agent["wake_at"] and agent["status"] != "completed" and "until" not in agent["detail"]:
+        out.say(f"\nWaiting until {say_time(agent['wake_at'])}.")
+    for running in agent["commands"]:
+        out.say("\nA command is running: ", one_line(running, 200))
+    if agent["requests"]:
+        out.say(("\nWaiting for you", "bold yellow"))
+        show_requests(out, agent["id"], agent["requests"], args)
+    if agent["reason"] and (agent["status"] != "completed" or agent["goal"] != agent["goals"][-1]):
+        out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
+
+
+def _transcript(out: Terminal, home: Home, loaded: Loaded, args: Namespace) -> None:
+    entries, separator = transcript(home, loaded, args.task), "["
+    for entry in entries:  # one at a time: a long task's can be hundreds of megabytes
+        if args.json:
+            print(separator, as_json(entry._asdict()))
+        else:
+            out.say((f"{entry.role} ", "bold cyan"), (say_time(entry.at), "dim"))
+            out.say(indent(entry.text, "  "))
+        separator = ","
+    if args.json:
+        print("[]" if separator == "[" else "]")
+    elif separator == "[":
+        out.say(f"Task {args.task} has no transcript yet.")

@@ -1,0 +1,172 @@
+"""An MCP server's tools, through the official SDK. A server that has died is started again."""
+
+import asyncio
+import hashlib
+import logging
+import re
+import tempfile
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import mcp
+from mcp import types
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+
+from agent.state.clean import as_text, one_line
+from agent.tools.declare import CutOffError, Tool, ToolError, plain_schema
+from agent.tools.mcp_entry import Entry, covers
+
+START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
+
+for _name in ("mcp", "client"):  # with no handler, the SDK's tracebacks would reach the terminal
+    logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+class Server:
+    def __init__(self, name: str, entry: Entry, workspace: Path) -> None:
+        self._name, self._entry, self._workspace = name, entry, workspace
+        self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
+        self._client: mcp.Client | None = None
+        self._holder: asyncio.Task[None] | None = None
+        self._release = asyncio.Event()
+
+    async def start(self) -> list[Tool]:
+        """ToolError, with the cause, if it will not start."""
+        await self._stop()
+        ready: asyncio.Future[list[types.Tool]] = asyncio.get_running_loop().create_future()
+        self._holder = asyncio.create_task(self._hold(ready))
+        try:
+            return list(map(self._tool, await asyncio.wait_for(ready, START_SECONDS)))
+        except Exception as error:
+            raise ToolError(
+                f"the MCP server {self._name!r} will not start: {self._why(error)}"
+            ) from None
+
+    async def close(self) -> None:
+        await self._stop()
+        self._stderr.close()
+
+    async def _hold(self, ready: "asyncio.Future[list[types.Tool]]") -> None:
+        """In a task of its own: the SDK must be left in the task that entered it."""
+        try:
+            async with AsyncExitStack() as stack:
+                transport = await self._transport(stack)
+                client = await stack.enter_async_context(mcp.Client(transport, cache=None))
+                page = await client.list_tools()
+                tools = list(page.tools)
+                while page.next_cursor:
+                    page = await client.list_tools(cursor=page.next_cursor)
+                    tools += page.tools
+                self._client = client
+                ready.set_result(tools)
+                await self._release.wait()
+        except Exception as error:
+            if not ready.done():
+                ready.set_exception(error)
+        finally:
+            self._client = None
+
+    async def _transport(self, stack: AsyncExitStack) -> Any:
+        entry = self._entry
+        if entry.url:
+            timeout = httpx2.Timeout(30, read=None)  # a tool may take hours
+            http = httpx2.AsyncClient(headers=entry.headers, timeout=timeout)
+            await stack.enter_async_context(http)
+            return streamable_http_client(
+                entry.url, http_client=http, keep_open_on_network_error=True
+            )
+        process = mcp.StdioServerParameters(
+            command=str(entry.command),
+            args=entry.args,
+            env=entry.env,
+            cwd=self._workspace / entry.cwd,
+        )
+        return stdio_client(process, errlog=self._stderr)
+
+    async def _stop(self) -> None:
+        if holder := self._holder:
+            self._release.set() if self._client else holder.cancel()
+            await asyncio.wait([holder], timeout=CLOSE_SECONDS)
+            holder.cancel()
+        self._holder, self._release = None, asyncio.Event()
+
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+        if not await self._answers():  # so that a death between calls puts no call in doubt
+            await self.start()
+        assert self._client is not None
+        self._stderr.truncate(0)  # only its latest words are of use
+        try:
+            result = await self._client.call_tool(name, arguments)
+        except ConnectionClosedError:
+            raise CutOffError(f"The MCP server {self._name!r} died during the call.") from None
+        except MCPError as error:
+            raise ToolError(str(error)) from None
+        text = "\n".join(map(_as_text, result.content)) or as_text(
+            result.structured_content or "Done."
+        )
+        if result.is_error:
+            raise ToolError(text)
+        return text
+
+    async def _answers(self) -> bool:
+        if self._client:
+            with suppress(Exception):
+                await asyncio.wait_for(self._client.list_tools(), PROBE_SECONDS)
+                return True
+        return False
+
+    def _tool(self, listed: types.Tool) -> Tool:
+        async def call(**arguments: Any) -> str:
+            return await self._call(listed.name, arguments)
+
+        entry, name = self._entry, _valid_name(self._name, listed.name)
+        hints = (entry.trust_hints and listed.annotations) or types.ToolAnnotations()
+        parameters = {"type": "object", "properties": {}} | plain_schema(dict(listed.input_schema))
+        return Tool(
+            name,
+            call,
+            arguments=None,
+            injected={},
+            spec={
+                "name": name,
+                "description": listed.description or name,
+                "parameters": parameters,
+            },
+            repeatable=covers(entry.repeatable, listed.name)
+            or bool(hints.read_only_hint or hints.idempotent_hint),
+            approval=not (covers(entry.auto_approve, listed.name) or hints.read_only_hint),
+        )
+
+    def _why(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = f"{error} {error.__cause__ or ''}"
+        if isinstance(error, TimeoutError):
+            cause = f"no answer in {START_SECONDS} s"
+        self._stderr.seek(0)
+        said = self._stderr.read().strip().rpartition("\n")[2]
+        return one_line(f"{cause} ({said})" if said else cause, 500)
+
+
+def _valid_name(server: str, tool: str) -> str:
+    """It depends on no other tool, so that a waiting approval keeps its meaning."""
+    name = f"{server}__{tool}"
+    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) and name.count("__") == 1 and "___" not in name:
+        return name
+    digest = hashlib.sha256(repr((server, tool)).encode()).hexdigest()[:6]
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server[:16]}__{tool[:39]}_{digest}")
+
+
+def _as_text(part: types.ContentBlock) -> str:
+    match part:
+        case types.TextContent(text=text):
+            return text
+        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.ResourceLink(uri=uri):
+            return f"[a link to {uri}]"
+    return f"[{part.type} content, which cannot be shown]"

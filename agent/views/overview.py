@@ -1,0 +1,45 @@
+"""What an agent did, cost and needs. It comes from state alone, however long the history."""
+
+from dataclasses import asdict
+from typing import Any
+
+from agent.fs import Disk
+from agent.state.apply import replay
+from agent.state.limits import limits
+from agent.state.queries import live_jobs, unanswered
+from agent.store.catalog import summary_of
+from agent.store.inbox import Inbox
+from agent.store.layout import Home
+from agent.store.recovery import Loaded
+from agent.tools.jobs import JobFolder
+
+TASK_FIELDS = {"id", "description", "status", "result", "attempts"}
+
+
+def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
+    mail = (letter for _, letter in Inbox(home, Disk()).waiting() if letter)
+    state = replay(loaded.state, (one for one in mail if one.mail_id not in loaded.state.mail_read))
+    connection, usage = state.connection, state.usage
+    return {
+        **asdict(summary_of(home, loaded)),
+        "user": state.identity.user,
+        "created_at": state.identity.created_at,
+        "workspace": state.options.workspace,
+        "provider": connection and connection.provider,
+        "model": connection and connection.model,
+        "goals": list(state.goals),
+        "directions": list(state.directions),
+        "cycle": state.cycle.number if state.options.every else None,
+        "tasks": [task.model_dump(include=TASK_FIELDS) for task in state.tasks.values()],
+        "findings": {key: finding.model_dump() for key, finding in state.findings.items()},
+        "usage": {
+            **usage.model_dump(),
+            "cost": usage.cost if usage.cost or (connection and connection.price) else None,
+        },
+        "limits": {limit.flag: limit.most for limit in limits(state)} if connection else {},
+        "incidents": [incident.model_dump() for incident in state.incidents],
+        "requests": [request.shown for request in unanswered(state)],
+        "commands": [
+            job.command for job in live_jobs(state) if JobFolder(home.folder, job).is_running
+        ],
+    }

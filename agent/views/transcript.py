@@ -1,0 +1,82 @@
+"""The journal's events as the entries of each task's transcript."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from agent.errors import UsageError
+from agent.state import events as ev
+from agent.state.clean import as_text
+from agent.store.history import events_in_order
+from agent.store.layout import Home
+from agent.store.recovery import Loaded
+
+
+class Entry(NamedTuple):
+    task_id: str | None  # None while planning
+    at: datetime
+    role: str  # user, assistant, tool, or runner for what Stayer itself did
+    content: str
+    calls: tuple[dict[str, Any], ...] = ()
+
+    @property
+    def text(self) -> str:
+        calls = (f"{call['name']}({as_text(call['arguments'])})" for call in self.calls)
+        return "\n".join(filter(None, (self.content, *calls)))
+
+
+def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
+    """Of every attempt at the task, in every cycle."""
+    if task_id not in loaded.state.tasks:
+        raise UsageError(f"Agent {home.id} has no task {task_id!r}. --show lists its tasks.")
+    entries = map(Transcriber().entry, events_in_order(home.journal, loaded.end))
+    return (entry for entry in entries if entry and entry.task_id == task_id)
+
+
+class Transcriber:
+    """Some events name no task, and belong to the one that is told of them."""
+
+    def __init__(self) -> None:
+        self._notes: list[str] = []
+        self._askers: dict[int, str | None] = {}
+
+    def entry(self, event: ev.Event) -> Entry | None:
+        match event:
+            case ev.Noted(text=text) | ev.Told(text=text):
+                self._notes.append(text)
+            case ev.NotesDelivered():
+                notes, self._notes = self._notes, []
+                return Entry(event.task_id, event.at, "user", "\n\n".join(notes))
+            case ev.Prompted() | ev.Compacted():
+                return Entry(event.task_id, event.at, "user", event.text)
+            case ev.Replied(message=message):
+                calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
+                return Entry(message.task_id, event.at, "assistant", message.content, calls)
+            case ev.CallFinished():
+                return Entry(event.task_id, event.at, "tool", event.content)
+            case ev.ApprovalAsked(request=request):
+                self._askers[request.number] = request.task_id
+                return Entry(request.task_id, event.at, "runner", request.question)
+            case ev.Answered() if event.number in self._askers:
+                answer = f"{'Yes' if event.approved else 'No'}. {event.reason}".strip()
+                return Entry(self._askers.pop(event.number), event.at, "user", answer)
+            case ev.TaskEvent() if remark := _remark(event):
+                return Entry(event.task_id, event.at, "runner", remark)
+        return None
+
+
+def _remark(event: ev.TaskEvent) -> str | None:
+    match event:
+        case ev.TaskStarted():
+            return "Started."
+        case ev.JobStarted(job=job):
+            return f"$ {job.command}"
+        case ev.Checked(passed=passed, output=output):
+            return f"The check {'passed' if passed else 'failed'}. {output}".strip()
+        case ev.CutOff(what=what) | ev.CallAbandoned(name=what):
+            return f"{what} was cut off."
+        case ev.TaskRetried(result=result):
+            return f"Failed, and will be retried: {result}"
+        case ev.TaskFinished(status=status, result=result):
+            return f"{status.capitalize()}: {result}"
+    return None

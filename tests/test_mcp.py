@@ -1,0 +1,104 @@
+"""Tools from real MCP servers, on both transports."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+from lab import ROOT, until
+from scripted import call, done
+
+from agent import Agent, UsageError
+
+SERVER = [sys.executable, str(ROOT / "tests/mcp_server.py")]
+STDIO = {"command": SERVER[0], "args": SERVER[1:]}
+
+
+def configure(lab, **entry):
+    return lab.write("mcp.json", json.dumps({"mcpServers": {"lab": entry}}))
+
+
+def weigh(grams):
+    def reply(seen):
+        [name] = (n for n, tool in seen.tools.items() if tool["description"] == "Weigh a sample.")
+        return call(name, grams=grams)
+
+    return reply
+
+
+@pytest.fixture
+def http(lab):
+    """Starts the server, again if need be, and gives its entry."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def listens():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    def start():
+        lab.processes.append(subprocess.Popen([*SERVER, str(port)], stderr=subprocess.DEVNULL))
+        until(listens)
+        return {"type": "http", "url": f"http://127.0.0.1:{port}/mcp"}
+
+    return start
+
+
+def test_a_tool_needs_approval_and_a_dead_server_is_started_again(lab, server):
+    def kill_it_between_calls(seen):
+        os.kill(int(seen.last), signal.SIGKILL)
+        return weigh(-1)(seen)
+
+    lab.write(".env", "TOKEN_OF_LAB=made-up-lab-token")
+    own = {"env": {"LAB_TOKEN": "${TOKEN_OF_LAB}"}, "autoApprove": ["weigh_sample", "die_once"]}
+    mcp = configure(lab, **STDIO, **own)
+    server.will(weigh(3), call("lab__die_once"), call("lab__weigh_sample"), kill_it_between_calls)
+    server.will(call("write_file", path="mcp.json", content="{}"), done())
+    assert lab.run_task(mcp=mcp).reason == "approval"  # its hint is not trusted
+    Agent(resume="a").approve()
+    assert lab.resume(yes=True).exit_code == 0
+    weighed, died, _, refused, rewritten = server.requests[-1].results
+    assert weighed == "3 g, for [redacted]" and "too light" in refused and "read-only" in rewritten
+    assert died.startswith("outcome unknown") and lab.ledger() == ["called"]
+
+
+@pytest.mark.slow
+def test_a_repeatable_tool_runs_again_announced(lab, server):
+    mcp = configure(lab, **STDIO, autoApprove=True, repeatable=["die_once"])
+    server.will(call("lab__die_once"), done())
+    ran = lab.cli(*lab.one_task(), "--mcp", mcp, "--without", "lab__weigh_sample")
+    assert ran.code == 0 and "running it again" in ran.err
+    assert server.requests[-1].last == "survived"
+    assert "lab__weigh_sample" not in server.requests[-1].tools
+
+
+def test_over_http_with_trusted_hints(lab, server, http):
+    mcp = configure(lab, **http(), trustHints=True, autoApprove=["die_once"])
+    server.will(weigh(1), call("lab__die_once"), weigh(2), lambda seen: http() and weigh(3)(seen))
+    server.will(call("lab__weigh_sample"))
+    assert lab.run_task(mcp=mcp).reason == "approval"
+    first, died, down, back = server.requests[-1].results
+    assert first.startswith("1 g") and back.startswith("3 g")
+    assert died.startswith("outcome unknown") and "will not start" in down
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ('{"mcpServers": {\n"a": }}', "line 2"),
+        ({"servers": {}}, '"mcpServers"'),
+        ({"mcpServers": {"a": {}}}, '"command" or a "url"'),
+        ({"mcpServers": {"a": {"type": "sse", "url": "http://127.0.0.1/"}}}, "type"),
+        ({"mcpServers": {"a": {"command": "${UNSET_NAME}"}}}, "UNSET_NAME} is not set"),
+        ({"mcpServers": {"a": {"command": "./absent"}}}, "No such file"),
+        ({"mcpServers": {"a": {"command": "sh", "args": ["-c", "echo No key >&2"]}}}, "No key"),
+    ],
+)
+def test_a_bad_file_or_server_is_refused_with_the_cause(lab, server, content, cause):
+    lab.write("mcp.json", content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(UsageError, match=cause):
+        lab.run_task(mcp="mcp.json")
+    assert not lab.dir.exists()
