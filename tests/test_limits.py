@@ -52,11 +52,17 @@ def test_without_a_price_tokens_are_limited_and_max_cost_is_refused(lab, server)
         lab.run_task(max_cost=1)
     server.rule = counting((0, 20_000_000))
     assert "--max-tokens" in lab.run_task().detail and len(server.requests) == 3
+    assert "$60.00 used" in lab.resume(price="0,1", max_cost=50).detail
 
 
 @pytest.mark.parametrize(
     "loop",
-    [[call("get_progress")], [call("get_progress"), call("list_files")], [call("wait", seconds=0)]],
+    [
+        [call("get_progress")],
+        [call("get_progress"), call("list_files")],
+        [call("wait", seconds=0.001)],
+        [call("get_progress"), call("wait", seconds=0)],
+    ],
 )
 def test_a_loop_earns_a_warning_and_then_a_pause(lab, server, loop):
     replies = itertools.cycle(loop)

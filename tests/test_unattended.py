@@ -82,10 +82,13 @@ def test_health_finds_a_stall_and_a_crash(lab, server, hook, monkeypatch):
     assert "a: It crashed" in json.loads(hook.posted[0])["message"]
 
 
-def test_health_finds_a_sleeper_that_nothing_wakes(lab, server, clock):
-    server.will(call("wait", seconds=86400))
+@pytest.mark.parametrize(
+    ("reply", "hours"), [(call("wait", seconds=86400), 25), (error(503, "No"), 1)]
+)
+def test_health_finds_an_agent_that_nothing_resumes(lab, server, clock, reply, hours):
+    server.rule = reply
     lab.run_task(no_wait=True)
-    clock.time += timedelta(hours=25)
+    clock.time += timedelta(hours=hours)
     assert faults() == ""
     clock.time += timedelta(hours=2)
     assert "nothing to resume it" in faults()
@@ -101,6 +104,7 @@ def test_prune_takes_completed_agents_alone_and_asks_first(lab):
     assert "done-too" in lab.cli("--prune", "--dry-run").out
     assert lab.cli("--prune").code == 2 and lab.stored() == before
     assert lab.piped("y\n", "--delete", "done").code == 0
+    assert lab.cli("--delete", "done", "--yes").code == 2  # and it does not take done-too
     assert [one["id"] for one in lab.cli("--prune", "--yes", "--json").json["agents"]] == [
         "done-too"
     ]

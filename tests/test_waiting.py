@@ -99,3 +99,13 @@ def test_one_failed_cycle_does_not_end_the_schedule_and_three_do(lab, clock):
     lab.plan({"run": "echo x >> ledger; [ $(wc -l < ledger) = 2 ]"})
     outcome = lab.run(plan="plan.json", every="6h")
     assert outcome.exit_code == 1 and len(lab.ledger()) == 5 and clock.slept == [6 * 3600] * 4
+
+
+def test_each_cycle_follows_the_plan_file(lab, clock):
+    lab.plan({"id": "a", "run": "echo old >> ledger"}, {"run": "echo removed >> ledger"})
+    lab.run(id="a", plan="plan.json", every="1d", no_wait=True)
+    lab.plan({"id": "a", "run": "echo new >> ledger"}, {"run": "false"})
+    assert lab.run(id="a", no_wait=True).exit_code == 1  # the added task belongs to this cycle
+    clock.time += DAY
+    lab.run(id="a", no_wait=True)
+    assert lab.ledger() == ["old", "removed", "new"]

@@ -6,8 +6,10 @@ from dataclasses import asdict
 
 from agent.cli.terminal import Terminal, confirm
 from agent.cli.text import command, print_json
+from agent.errors import UsageError
 from agent.run.agent import Agent
 from agent.run.forking import NOT_REWOUND
+from agent.store.layout import GENERATED_ID
 
 
 def fork(args: Namespace) -> int:
@@ -29,6 +31,11 @@ def remove(action: str, args: Namespace) -> int:
     out = Terminal(sys.stderr if args.json else sys.stdout)
     agent = Agent(resume=args.delete, dir=args.dir) if action == "delete" else None
     going = [agent.delete(dry_run=True)] if agent else Agent.prune(args.dir, dry_run=True)
+    if agent and args.yes and args.delete != agent.id and not GENERATED_ID.fullmatch(going[0].id):
+        # Run twice, `--delete watch --yes` would go on to take `watch-prod`.
+        raise UsageError(
+            f"{args.delete!r} is only part of {agent.id!r}. With --yes, give all of it."
+        )
     goals = {one.id: f"{one.status}: {one.goal}" for one in Agent.list(args.dir)}
     out.say("This would be deleted:" if going else "There is no completed agent to prune.")
     for one in going:

@@ -22,6 +22,10 @@ def reach(action: str, args: Namespace) -> int:
         said = f"Denied: {agent.deny(text, args.request)}"
     elif agent.stop():
         said = "Stopped, with its commands."
+        if agent.show()["status"] == "sleeping":
+            said = (
+                "No process was running it. It is still scheduled: whatever resumes it will go on."
+            )
     else:
         said, code = "Asked to stop; its process has not answered yet.", 75
     if args.json:

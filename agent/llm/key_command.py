@@ -40,4 +40,4 @@ async def fetch_key(command: str, folder: str, cleaner: Cleaner) -> str:
 
 
 def _refusal(what: str) -> Pause:
-    return Pause("login", f"The --api-key-command {what}. Log in again.")
+    return Pause("login", f"The --api-key-command {what}. Log in again, or mend the command.")

@@ -133,7 +133,8 @@ class UserStore:
             self._disk.make_folder(kept.parent)
             self._disk.rename(self._notes, kept)
             self._announce(
-                f"The memory file is damaged ({cause}). It is kept as {kept}, and rebuilt from the history."
+                f"The memory file is damaged ({cause}). It is kept as {kept}, "
+                "and rebuilt from the history."
             )
             return None
         if notes is None and self._history.end.offset:

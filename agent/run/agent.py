@@ -256,7 +256,12 @@ class Agent:
         return catalog.summaries(load_settings().folder(dir))
 
     @staticmethod
-    def health(dir: PathLike | None = None, notify: str | None = None) -> "_Healths":
+    def health(
+        dir: PathLike | None = None,
+        notify: str | None = None,
+        *,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> "_Healths":
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
         settings = load_settings()
         notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
@@ -264,7 +269,7 @@ class Agent:
         agents = health.examine(folder, now, settings.stayer_stall_seconds)
         if notifier and (faults := [f"{a.id}: {fault}" for a in agents for fault in a.faults]):
             notifier.send("--health found a fault", "\n".join(faults))
-            notifier.finish(lambda _: None)
+            notifier.finish(on_notice)
         return agents
 
     def delete(self, *, dry_run: bool = False) -> Removed:

@@ -141,7 +141,9 @@ def _run_inline(
         return session.record(asking(session.state, kind="question", **fields))
     if isinstance(result, Wait):
         wake_at = session.world.clock.now() + timedelta(seconds=result.seconds)
-        return session.record(ev.WaitStarted(task_id=task.id, wake_at=wake_at))
+        return session.record(
+            ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=result.seconds)
+        )
     if isinstance(result, Change):
         session.record(*result.events)
         result = result.text

@@ -80,9 +80,8 @@ def _learn(session: Session, window: int | None) -> None:
 
 def _usage(session: Session, steps: int, read: int, written: int) -> Usage:
     connection = session.state.connection
-    price_in, price_out = (connection and connection.price) or (0, 0)
-    cost = (read * price_in + written * price_out) / 1e6
-    return Usage(steps=steps, input_tokens=read, output_tokens=written, cost=cost)
+    usage = Usage(steps=steps, input_tokens=read, output_tokens=written)
+    return usage.at(connection.price) if connection and connection.price else usage
 
 
 def _reported_or(reported: int | None, estimate: int) -> int:

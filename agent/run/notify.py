@@ -80,11 +80,14 @@ class Herald:
 
 
 def _is_news(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
-    """Not an outage that cron meets every five minutes, or a stop that was asked for."""
-    if outcome.status in ("sleeping", "interrupted") or state.cycle.next_at:
-        return False
-    stood = earlier and earlier.stop and (earlier.stop.reason, earlier.usage.steps)
-    return outcome.exit_code != 75 or stood != (outcome.reason, state.usage.steps)
+    """Not a pause that cron meets every five minutes, or a stop that was asked for."""
+    if outcome.status != "paused":  # a failed cycle has been told of already
+        return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
+    return not earlier or _standing(earlier) != _standing(state)
+
+
+def _standing(state: AgentState) -> object:
+    return state.stop and state.stop.reason, state.usage.steps, state.requests_made
 
 
 def _arrived(sending: "Future[bool]") -> bool:

@@ -12,7 +12,7 @@ from agent.state.options import Quirks
 from agent.state.queries import is_finished, last_result, open_calls
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
-RECENT_CALLS = 6
+RECENT_CALLS = 12
 RECENT = 20  # incidents, notes and mail ids
 
 
@@ -45,6 +45,8 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     elif state.stop and state.stop.status != "sleeping":
         state = _with_incident(state, event, " ".join(("Resumed.", *event.changes)))
     same_model = connection and state.connection and connection.origin == state.connection.origin
+    if same_model and connection and connection.price and not state.usage.cost:
+        state = state.but(usage=state.usage.at(connection.price))  # it was not known before
     same_schedule = event.options.every == state.options.every
     return state.but(
         stop=None,
@@ -91,7 +93,7 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
     for task in state.tasks.values():
         dropped = task.source == "plan" and task.status in ("pending", "failed")
         if task.id not in tasks and not dropped:
-            tasks[task.id] = task
+            tasks[task.id] = task.but(revised="removed") if task.source == "plan" else task
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
     return state.but(
         goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
@@ -108,7 +110,13 @@ def _revised(old: Task | None, new: Task) -> Task:
         return new
     if old.status in ("pending", "failed"):
         return new.but(status=old.status, result=old.result, attempts=old.attempts)
-    return old
+    return old.but(revised=None if _anew(old.but(revised=None)) == new else new)
+
+
+def _anew(task: Task) -> Task:
+    """As the plan file has it now, and as if it had never run."""
+    fresh = task.but(status="pending", result=None, attempts=0, retries_used=0, work=None)
+    return task.revised if isinstance(task.revised, Task) else fresh
 
 
 @_change.register
@@ -118,7 +126,8 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
-    tasks = (state.tasks[name].but(status="pending", retries_used=0) for name in event.task_ids)
+    failed = (state.tasks[name] for name in event.task_ids)
+    tasks = (_anew(task).but(result=task.result, attempts=task.attempts) for task in failed)
     return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
 
 
@@ -132,7 +141,7 @@ def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
     """A plan file's tasks run again, and a goal is planned anew. Nothing else of a cycle stays."""
-    fresh = {"status": "pending", "result": None, "attempts": 0, "retries_used": 0, "work": None}
+    planned = (t for t in state.tasks.values() if t.source == "plan" and t.revised != "removed")
     cycle = Cycle(
         number=state.cycle.number + 1,
         began_at=event.at,
@@ -141,9 +150,7 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
     )
     return state.but(
         cycle=cycle,
-        tasks={
-            task.id: task.but(**fresh) for task in state.tasks.values() if task.source == "plan"
-        },
+        tasks={task.id: _anew(task) for task in planned},
         goals_planned=int(state.plan_source is not None),
         goal_checked=None,
         transcript=(),
@@ -157,7 +164,7 @@ def _(event: ev.Spent, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, wake_at=event.wake_at)
+    return _with_work(state, event.task_id, wake_at=event.wake_at, waited=event.seconds)
 
 
 @_change.register
@@ -165,7 +172,7 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     started = task.but(status="in_progress", attempts=task.attempts + 1, work=Work())
     others = tuple(message for message in state.transcript if message.task_id != task.id)
-    return _with_tasks(state, started).but(transcript=others)
+    return _with_tasks(state, started).but(transcript=others, cycle=state.cycle.but(next_at=None))
 
 
 @_change.register
@@ -283,12 +290,11 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
 def _(event: ev.CallFinished, state: AgentState) -> AgentState:
     work = _work(state, event.task_id)
     asked = [c.arguments for c in open_calls(state, event.task_id) if c.id == event.call_id]
-    # Polling is honest if it waits: only a string of waits too short to matter is a loop.
     fingerprint = zlib.crc32(f"{event.name}{asked}{'' if work.wake_at else event.content}".encode())
     repeated = fingerprint in work.recent_calls
-    if work.wake_at:
-        seconds = asked[0].get("seconds") if asked else None
-        repeated = (fingerprint,) == work.recent_calls[-1:] and str(seconds).startswith("0")
+    # Polling is honest if it waits. A string of waits too short to matter is a loop all the same.
+    if work.wake_at and work.waited:
+        repeated = (fingerprint,) == work.recent_calls[-1:] and work.waited < 1
     state = _with_work(
         state,
         event.task_id,

@@ -188,6 +188,7 @@ class JobClaimed(TaskEvent):
 class WaitStarted(TaskEvent):
     type: Literal["wait_started"] = "wait_started"
     wake_at: AwareDatetime
+    seconds: float
 
 
 class CycleEnded(Event):

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from agent.state.base import Frozen
-from agent.state.options import Connection, Options, Quirks
+from agent.state.options import Connection, Options, Price, Quirks
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 
@@ -73,6 +73,7 @@ class Work(Frozen):
     call: Literal["new", "started", "abandoned", "again"] = "new"  # the first unanswered one
     job: Job | None = None
     wake_at: AwareDatetime | None = None  # of the `wait` at hand
+    waited: NonNegativeFloat = 0  # its length, in seconds
     crashes: NonNegativeInt = 0  # of the step at hand
     ending: Ending | None = None  # proposed, and awaiting its checks
     checks_passed: tuple[str, ...] = ()
@@ -100,6 +101,8 @@ class Task(Frozen):
     once: bool = False
     source: Literal["plan", "model", "person"] = "person"
     work: Work | None = None
+    # What the plan file has made of it since it began.
+    revised: "Task | Literal['removed'] | None" = None
 
     @property
     def done(self) -> bool:
@@ -138,6 +141,9 @@ class Usage(Frozen):
     @property
     def tokens(self) -> int:
         return self.input_tokens + self.output_tokens
+
+    def at(self, price: Price) -> "Usage":
+        return self.but(cost=(self.input_tokens * price[0] + self.output_tokens * price[1]) / 1e6)
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(

@@ -1,13 +1,13 @@
 """Check every stored byte of every agent in a folder, and that none has crashed or stalled."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.durations import say_duration
-from agent.state.model import AgentState
+from agent.state.model import AgentState, Job
 from agent.state.queries import live_jobs, unanswered
 from agent.store.catalog import Summary, summaries
 from agent.store.inbox import Inbox
@@ -52,13 +52,23 @@ def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -
 def _stall(
     home: Home, summary: Summary, state: AgentState, now: datetime, most: float
 ) -> str | None:
-    if summary.status not in ("running", "sleeping"):
+    passes_with_time = state.stop and state.stop.exit_code == 75
+    if not (summary.status in ("running", "sleeping") or passes_with_time):
         return None
     holder = live_holder(home)
     if holder and not holder.is_fresh:
         return f"{holder} is suspended or frozen"
-    idle = (now - max(summary.updated_at, summary.wake_at or summary.updated_at)).total_seconds()
-    if idle < most or live_jobs(state) or unanswered(state):
+    signs = (summary.updated_at, summary.wake_at, *(_beat(home, job) for job in live_jobs(state)))
+    idle = (now - max(filter(None, signs))).total_seconds()
+    if idle < most or unanswered(state):
         return None
     due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
     return f"it has {due} {say_duration(idle)}"
+
+
+def _beat(home: Home, job: Job) -> datetime | None:
+    """A supervisor touches its folder for as long as the command runs."""
+    try:
+        return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)
+    except FileNotFoundError:
+        return None

@@ -1,6 +1,7 @@
 """The model's search of its own past, of which its prompt holds only the end."""
 
 import heapq
+import string
 from collections.abc import Iterator
 
 from agent.search.index import excerpt
@@ -17,7 +18,9 @@ HITS, LONGEST, STEM = 8, 600, 5
 def search_history(scene: Scene, text: str) -> str:
     """Search all your earlier steps, also those that are no longer shown."""
     wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
-    wanted = [_stem(word.strip("\"'?,.")) for word in wanted or text.casefold().split()][:12]
+    wanted = [
+        _stem(word.strip(string.punctuation) or word) for word in wanted or text.casefold().split()
+    ][:12]
 
     def fit(said: str) -> int:
         folded = said.casefold()
@@ -58,5 +61,9 @@ def _texts(event: ev.Event) -> Iterator[str]:
                 yield said
         case ev.TaskFinished(task_id=name, status=status, result=result):
             yield f"Task {name} {status}: {result}"
+        case ev.Checked(command=command, output=output):
+            yield f"The check `{command}` printed: {output}"
+        case ev.TaskRetried(task_id=name, result=result):
+            yield f"Task {name} failed: {result}"
         case ev.Told(text=text):
             yield f"The person told you: {text}"
