@@ -54,6 +54,8 @@ class Run:
     peak: int = 0
     disk: int = 0
     resume_cpu: float = 0
+    looks: dict[str, float] = field(default_factory=dict)
+    report: int = 0
 
     def __call__(self, seen):
         if "tools" not in seen.body:
@@ -99,6 +101,11 @@ def measure(name, steps):
         files = (path for path in (lab.root / "store").rglob("*") if path.is_file())
         run.disk = sum(path.stat().st_size for path in files)
         assert len(set((lab.root / "effects").read_text().split())) == steps
+        for flag in ("--show", "--report") if name == "Stayer" and steps > 4000 else ():
+            began = time.monotonic()
+            assert lab.start(flag, "--dir", "store").wait() == 0
+            run.looks[flag] = time.monotonic() - began
+            run.report = sum(path.stat().st_size for path in lab.root.glob("store/a/report.html"))
     return run
 
 
@@ -126,7 +133,9 @@ def over_a_long_run(steps, peer_resume):
         f"last {SPAN:,} of {steps:,} steps against the first: time {times[-1] / times[0]:.2f}, "
         f"CPU {cpus[-1] / cpus[0]:.2f}, memory {memory[-1] / memory[0]:.2f}\n"
         f"peak {run.peak / 1e6:.0f} MB; {run.disk / steps / 1e3:.2f} kB of disk a step; resume "
-        f"{run.resume_cpu:.2f} s of CPU, {run.resume_cpu / peer_resume:.2f} of the best peer's"
+        f"{run.resume_cpu:.2f} s of CPU, {run.resume_cpu / peer_resume:.2f} of the best peer's\n"
+        + "".join(f"{flag} {seconds:.2f} s; " for flag, seconds in run.looks.items())
+        + f"the report is {run.report / 1e6:.2f} MB"
     )
     return run
 

@@ -84,6 +84,7 @@ def test_the_prompt_has_every_part_and_fits_the_window(server, clock):
         memory().add(f"Weather report {number}. " * 40)
     chat("Lovely.")
     server.window = 2000
+    clock.time += timedelta(minutes=1)
     chat("What is the locker code?", context_tokens=2000)
     seen = last_chat(server)
     for part in ("2027-01-04", "pet: Biscuit", "Mostly weather.", "2026-03-02", "4417"):

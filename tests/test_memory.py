@@ -164,7 +164,7 @@ def test_any_one_file_can_be_harmed(told, folder, notices, name, harm):
     harmed = HARMS[harm](path.read_bytes())
     path.unlink() if harmed is None else path.write_bytes(harmed)
     told.add("A later turn.")
-    assert values(told) == ["Phoenix", "Jordan"]
+    assert values(told) == ["Jordan", "Phoenix"]
     assert told.search("Gryphon")[0].text == "I work on Gryphon."
     assert told.search("later")[0].text == "A later turn."
     assert bool(notices) == (name != "index.sqlite")
@@ -183,7 +183,7 @@ def test_a_hand_edit_is_honoured_and_a_newer_format_refused(lab, told, folder):
     path = folder / "memory.json"
     edited = path.read_text().replace('"value": "Jordan"', '"value": "Jo"')
     path.write_text(edited, encoding="utf-8-sig", newline="\r\n")
-    assert values(told) == ["Phoenix", "Jo"]
+    assert values(told) == ["Jo", "Phoenix"]
     path.write_text(edited.replace('"format_version": 1', '"format_version": 99'))
     before = lab.stored()
     for refused in (told.facts, lambda: told.add("More"), told.forget):
@@ -237,7 +237,7 @@ def test_forget_finishes_after_a_crash_at_any_write(lab, told, folder, monkeypat
             asked = "rename" in disk.operations[:n]
         monkeypatch.setattr(Memory, "_disk", Disk())
         left = values(Memory(user="ann"))
-        assert left == (["Phoenix", "Jordan"] if not asked else ["Jordan"] if text else []), n
+        assert left == (["Jordan", "Phoenix"] if not asked else ["Jordan"] if text else []), n
         assert bool(holds(lab, "phoenix")) != asked
     assert n > 12
 

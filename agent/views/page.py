@@ -81,7 +81,8 @@ def _tasks(every: list[dict[str, Any]], chronicle: Chronicle) -> Iterator[dict[s
     every = [planning, *every] if None in stories else every
     by_claim = sorted(every, key=lambda t: (t["id"] not in stories, t["status"] == "completed"))
     chosen = _within(TASK_BYTES, by_claim[:MOST_TASKS], _heading)
-    names, share = {task["id"] for task in chosen}, TRANSCRIPT_BYTES // max(len(chosen), 1)
+    names = {task["id"] for task in chosen}
+    share = TRANSCRIPT_BYTES // max(len(names & stories.keys()), 1)
     for task in (task for task in every if task["id"] in names):
         first: list[Entry] = []
         last: list[Entry] = []

@@ -1,0 +1,4 @@
+goal: A stored agent
+tasks:
+  - {id: answer, run: echo 42}
+  - {id: think, description: Think it over}
