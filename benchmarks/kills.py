@@ -124,6 +124,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
     args, total = parser.parse_args(), Counter()
     with ProcessPoolExecutor() as pool:
         while (left := args.kills - total["stops"]) > 0:  # a run can end before its last kill
