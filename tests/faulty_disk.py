@@ -4,7 +4,7 @@ import errno
 import os
 from dataclasses import dataclass
 
-from agent.fs import Disk
+from agent.fs import Disk, naming
 
 KILL, TORN, POWER_CUT, FULL, FULL_ONCE = "kill", "torn", "power cut", "full", "full once"
 
@@ -71,7 +71,8 @@ class FaultyDisk(Disk):
         self._before("close")  # NFS reports a full quota only here
 
     def rename(self, source, target):
-        self._before("rename")
+        with naming(source):
+            self._before("rename")
         super().rename(source, target)
         if source in self._names:
             self._names[target] = self._names.pop(source)
@@ -83,7 +84,8 @@ class FaultyDisk(Disk):
         self._names.pop(path, None)
 
     def sync_folder(self, folder):
-        self._before("sync")
+        with naming(folder):
+            self._before("sync")
         elsewhere = {p: f for p, f in self._durable_names.items() if p.parent != folder}
         self._durable_names = elsewhere | {
             p: f for p, f in self._names.items() if p.parent == folder

@@ -5,11 +5,14 @@ import re
 from collections import Counter
 from datetime import timedelta
 
+import pytest
 from faulty_disk import POWER_CUT, Died, FaultyDisk
 from scripted import Say, call, done, error
 
 from agent import Agent, tool
 from agent.world import World
+
+pytestmark = pytest.mark.slow
 
 DAYS = 90
 

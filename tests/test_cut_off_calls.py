@@ -78,6 +78,7 @@ def test_clean_stops_do_not_count_as_crashes(lab, server):
     assert lab.resume().status == "completed" and len(lab.ledger()) == 20
 
 
+@pytest.mark.slow
 def test_crashes_with_progress_between_them_are_not_held(lab, server):
     server.will(call("die"), call("die"), done())
     flags = lab.one_task()

@@ -13,6 +13,8 @@ from scripted import call, done
 
 from agent import Agent, UsageError
 
+pytestmark = pytest.mark.slow
+
 SERVER = [sys.executable, str(ROOT / "tests/mcp_server.py")]
 STDIO = {"command": SERVER[0], "args": SERVER[1:]}
 
@@ -65,7 +67,6 @@ def test_a_tool_needs_approval_and_a_dead_server_is_started_again(lab, server):
     assert died.startswith("outcome unknown") and lab.ledger() == ["called"]
 
 
-@pytest.mark.slow
 def test_a_repeatable_tool_runs_again_announced(lab, server):
     mcp = configure(lab, **STDIO, autoApprove=True, repeatable=["die_once"])
     server.will(call("lab__die_once"), done())

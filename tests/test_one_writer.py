@@ -14,6 +14,8 @@ from agent import Agent
 NO_LOCKS = """
 import errno, fcntl
 
+pytestmark = pytest.mark.slow
+
 def refuse(*args):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
