@@ -11,10 +11,10 @@ from scripted import Stall, call, done
 
 from agent import Agent
 
+pytestmark = pytest.mark.slow
+
 NO_LOCKS = """
 import errno, fcntl
-
-pytestmark = pytest.mark.slow
 
 def refuse(*args):
     raise OSError(errno.ENOSYS, "Function not implemented")
