@@ -83,7 +83,7 @@ def test_a_mistake_is_named_before_anything_runs(lab, tasks, message):
 def test_a_mistake_exits_2(lab):
     lab.write("plan.json", '{"tasks": [\n{"run": "true"},]}')
     ran = lab.cli("--plan", "plan.json")
-    assert ran.code == 2 and "plan.json, line 2: not valid JSON" in ran.err
+    assert ran.code == 2 and "plan.json, line 2: not valid JSON: a comma" in ran.err
 
 
 def alias_bomb():

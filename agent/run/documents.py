@@ -16,6 +16,11 @@ from agent.errors import UsageError
 
 MOST_BYTES = 10_000_000
 MOST_DEPTH = 20
+_SLIPS = {
+    **dict.fromkeys(("//", "/*", "# "), "it cannot hold comments"),
+    "``": "a Markdown fence was copied with it",
+    "": "it is empty, or ends too soon",
+}
 
 
 class Mapping(dict[str, Any]):
@@ -40,12 +45,18 @@ def read_document(path: Path) -> tuple[Any, bytes]:
     try:
         return (_json if path.suffix.lower() == ".json" else _yaml)(data), data
     except json.JSONDecodeError as error:
-        raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.") from None
+        before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        cause = _SLIPS.get(after[:2], error.msg)
+        if before.endswith(",") and after[:1] in ("]", "}"):
+            cause = "a comma stands before the closing bracket"
+        raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {cause}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         lines = data.splitlines()
         tab = line <= len(lines) and lines[line - 1].lstrip(b" ").startswith(b"\t")
         cause = "YAML is indented with spaces, and this is a tab" if tab else error.problem
+        if line <= len(lines) and lines[line - 1].startswith(b"```"):
+            cause = _SLIPS["``"]
         context = f" ({error.context})" if error.context and not tab else ""
         raise UsageError(f"{path}, line {line}: {cause}{context}.") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
