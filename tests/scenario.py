@@ -115,7 +115,8 @@ class Life:
         raise AssertionError("it never finishes")
 
     def take_a_turn(self):
-        failed = [one.status for one in Agent.list(self.home.dir)] == ["failed"]
+        loaded = load(self.home)
+        failed = loaded and any(task.status == "failed" for task in loaded.state.tasks.values())
         start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
         where = {"dir": self.home.dir, "workspace": self.root}
         start |= dict(self.options)
@@ -126,7 +127,7 @@ class Life:
         if self.disk.failing == FULL_ONCE and (history := self.history()):
             assert replay(history[0].state, history) == self.state
         if outcome.status == "paused" and outcome.exit_code == 75:
-            assert outcome.reason == "disk" and str(self.home.dir) in outcome.detail, outcome
+            assert outcome.reason == "disk" and str(self.root) in outcome.detail, outcome
         elif outcome.reason == "question":
             agent.tell("That one")
         elif outcome.exit_code == 3:

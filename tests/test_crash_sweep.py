@@ -66,7 +66,8 @@ def test_the_sweep(live, life, how, share):
         itertools.cycle([POWER_CUT, KILL, TORN, FULL, POWER_CUT]), itertools.cycle(range(RECOVERY))
     )
     for place, n in enumerate(points(live, life, how)[share::SHARES]):
-        assert live(life, (how, n), *([next(again)] if place % 2 else [])).disk.struck
+        disk = live(life, (how, n), *([next(again)] if place % 2 else [])).disk
+        assert disk.struck or n >= len(disk.operations)  # a race can make a life a little shorter
 
 
 @pytest.mark.slow

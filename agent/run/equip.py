@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
-from agent.errors import Pause
+from agent.errors import Pause, UsageError
 from agent.llm.interface import Model
 from agent.llm.opening import open_model
-from agent.llm.providers import Choice
+from agent.llm.providers import Choice, choose
 from agent.llm.retries import Patience
 from agent.run.ledger import Ledger
 from agent.run.setup import Setup
@@ -17,6 +18,7 @@ from agent.run.waiting import NotReadyError
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.durations import say_time
+from agent.state.model import AgentState
 from agent.store.catalog import is_agent
 from agent.store.layout import Home, owner_of, survey
 from agent.tools.workspace import Workspace
@@ -48,8 +50,7 @@ def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
 def model_of(
     choice: Choice | None, ledger: Ledger, settings: Settings, world: World, *, no_wait: bool
 ) -> Model:
-    if choice is None:
-        raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
+    choice = choice or _as_before(ledger.state, settings)
 
     def held_until(time: datetime) -> None:
         ledger.record(ev.QuirksLearnt(quirks=ledger.state.quirks.but(not_before=time)))
@@ -66,3 +67,12 @@ def model_of(
     )
     options, deadline = ledger.state.options, settings.stayer_request_seconds
     return world.model or open_model(choice, options, patience, ledger.cleaner, deadline)
+
+
+def _as_before(state: AgentState, settings: Settings) -> Choice:
+    """The run began with only commands left to do, and then a further goal came."""
+    with suppress(UsageError):
+        choice = choose(settings, state.options, None, state.connection)
+        if state.connection and choice.connection.origin == state.connection.origin:
+            return choice
+    raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
