@@ -126,8 +126,26 @@ def test_a_fork_has_no_approvals_and_needs_a_task_that_has_started(lab, server):
     ):
         with pytest.raises(UsageError, match=cause):
             agent.fork(**refused)
+    agent.tell("Never touch prod")
     fork = Agent(resume=agent.fork()).show()
+    assert fork["directions"] == ["Never touch prod"]
     assert fork["requests"] == [] and fork["tasks"][0]["status"] == "pending"
     shutil.rmtree(lab.dir / "a")
     with pytest.raises(UsageError, match="lost"):
         agent.fork("task-1")
+
+
+def test_what_was_half_typed_answers_no_other_request(lab, server):
+    server.will(call("gated", text="A") + call("gated", text="B"), done())
+    terminal = lab.terminal(*lab.one_task())
+    terminal.expect(r"\[y\]es")
+    terminal.send("y")
+    terminal.expect("y")
+    Agent(resume="a").approve(1)
+    terminal.expect(r'(?s)"B".*\[y\]es')
+    terminal.sendline("")
+    terminal.expect(r"\[y\]es")
+    assert lab.ledger() == ["A"]
+    terminal.sendline("y but no more")
+    terminal.expect(pexpect.EOF)
+    assert "but no more" in server.requests[-1].last

@@ -3,7 +3,9 @@
 import asyncio
 import os
 import sys
+import termios
 from argparse import Namespace
+from contextlib import suppress
 from typing import Any
 
 from agent.cli.progress import Progress
@@ -32,13 +34,19 @@ async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answe
                 return None
             word, _, reason = line.strip().partition(" ")
             word = word.lower().rstrip(",.:")
-            if word in ("y", "yes", "n", "no") or (request.scope and word in ("a", "always")):
+            means_always = request.scope and word in ("a", "always") and not reason
+            if word in ("y", "yes", "n", "no") or means_always:
                 return Answered(
                     **shown,
                     approved=word[0] != "n",
                     always=word[0] == "a",
                     reason=reason,
                 )
+    except asyncio.CancelledError:
+        with suppress(termios.error):  # what was half typed must not answer the next request
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        terminal.say()
+        raise
     finally:
         progress.show()
 

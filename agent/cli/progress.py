@@ -9,6 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from agent.cli.terminal import STATUS_COLOURS, Terminal, styled
+from agent.cli.text import subject
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
@@ -113,9 +114,10 @@ class Progress:
             case ev.ApprovalAsked(request=request) if self._is_following:
                 self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
             case ev.Answered(approved=approved, mail_id=mail) if mail or self._is_following:
-                self._say(
-                    ("  Answered. " if approved else "  Denied. ", "bold"), event.reason[:300]
-                )
+                answer = event.reason if approved and event.reason else "yes" if approved else "no"
+                self._say(f"  {one_line(subject(event.question), 100)}: ", (answer[:300], "bold"))
+            case ev.CallAbandoned(name=name) if self._is_following:
+                self._say((f"  {name} was cut off.", "yellow"))
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
 

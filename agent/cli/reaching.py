@@ -3,10 +3,15 @@
 import sys
 from argparse import Namespace
 
+from agent.cli.showing import has_more_to_do
 from agent.cli.terminal import Terminal
-from agent.cli.text import command, print_json
+from agent.cli.text import command, print_json, subject
 from agent.run.agent import Agent
-from agent.store.lease import live_holder
+
+_NOT_RUNNING = {
+    "completed": "It had completed already.",
+    "sleeping": "No process was running it. It is still scheduled: whatever resumes it will go on.",
+}
 
 
 def reach(action: str, args: Namespace) -> int:
@@ -17,21 +22,20 @@ def reach(action: str, args: Namespace) -> int:
         question = agent.tell(text, args.request)
         said = f"Answered: {question}" if question else "Told."
     elif action == "approve":
-        said = f"Approved: {agent.approve(args.request)}"
+        said = f"Approved: {subject(agent.approve(args.request))}"
     elif action == "deny":
-        said = f"Denied: {agent.deny(text, args.request)}"
+        said = f"Denied: {subject(agent.deny(text, args.request))}"
     elif agent.stop():
-        said = "Stopped, with its commands."
-        if agent.show()["status"] == "sleeping":
-            said = (
-                "No process was running it. It is still scheduled: whatever resumes it will go on."
-            )
+        said = _NOT_RUNNING.get(agent.show()["status"], "Stopped, with its commands.")
     else:
         said, code = "Asked to stop; its process has not answered yet.", 75
+    shown = agent.show()
+    if action == "tell" and text.strip() in shown["goals"][shown["goals_planned"] :]:
+        said = "Told. It had completed, so this is a further goal."
     if args.json:
         print_json({"id": agent.id, "action": action, "detail": said})
     errors = Terminal(sys.stderr)
     errors.say(said)
-    if action == "stop" or not live_holder(agent._home()):
-        errors.say("Continue with: ", (command(args, "--resume", str(agent.id)), "bold"))
+    if shown["reason"] and has_more_to_do(shown):
+        errors.say("Continue with: ", (command(args, "--resume", shown["id"]), "bold"))
     return code

@@ -52,8 +52,9 @@ def heading(out: Terminal, agent: Overview) -> None:
     cycle = f", in cycle {agent['cycle']}" if agent["cycle"] else ""
     limits = "".join(f"; {flag} {most:,.10g}" for flag, most in agent["limits"].items())
     out.field("Agent", agent["id"], ": ", status, f", last active {ago} ago")
-    for goal in agent["goals"]:
-        out.field("Goal", one_line(goal, 300))
+    for place, goal in enumerate(agent["goals"]):
+        unplanned = " (not planned yet)" if place >= agent["goals_planned"] else ""
+        out.field("Goal", one_line(goal, 300), (unplanned, "yellow"))
     for text in agent["directions"][-3:]:
         out.field("Told", one_line(text, 300))
     out.field("Progress", f"{agent['tasks_done']} of {agent['tasks_total']} tasks done{cycle}")
@@ -106,8 +107,14 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
-    if agent["reason"] and (agent["status"] != "completed" or agent["goal"] != agent["goals"][-1]):
+    elif agent["reason"] in ("approval", "question"):
+        out.say("\nIt has been answered, and is ready to go on.")
+    if agent["reason"] and has_more_to_do(agent):
         out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
+
+
+def has_more_to_do(agent: Overview) -> bool:
+    return bool(agent["status"] != "completed" or agent["goals_planned"] < len(agent["goals"]))
 
 
 def _transcript(out: Terminal, home: Home, loaded: Loaded, args: Namespace) -> None:

@@ -15,6 +15,11 @@ def command(args: Namespace, *words: str) -> str:
     return f"{program()} {shlex.join((*words, *where))}"
 
 
+def subject(question: str) -> str:
+    """What a request is about, without the words that ask."""
+    return question.partition("?\n")[2] or question
+
+
 def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
     """The flags that were given, and that the function takes."""
     taken = inspect.signature(function).parameters

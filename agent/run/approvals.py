@@ -45,3 +45,4 @@ async def wait_for_answer(session: Session, request: Request) -> None:
                 session.record(answer)
     finally:
         typed.cancel()
+        await asyncio.wait([typed])  # so that its prompt is gone before anything more is drawn

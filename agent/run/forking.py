@@ -12,10 +12,11 @@ from pathlib import Path
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state import events as ev
-from agent.state.apply import apply
+from agent.state.apply import apply, replay
 from agent.state.model import AgentState, Identity, Stop
 from agent.store.checkpoint import Checkpoint
 from agent.store.history import replayed
+from agent.store.inbox import Inbox
 from agent.store.journal import Journal
 from agent.store.layout import Home, check_id, claim_new_id, survey
 from agent.store.records import ORIGIN, Position
@@ -40,7 +41,9 @@ def fork(
         check_id(name)
         if name in survey(source.dir):
             raise UsageError(f"The id {name!r} is taken. Choose another --id.")
-    count, state = (None, loaded.state) if at is None else _before(source, loaded, at)
+    count, state = (
+        (None, _as_told(source, loaded, disk)) if at is None else _before(source, loaded, at)
+    )
     if dry_run:
         return None
     home = Home(source.dir, name) if name else claim_new_id(disk, source.dir, now)
@@ -58,6 +61,11 @@ def fork(
     for path in (home.backup(1), home.checkpoint):
         disk.replace(path, [checkpoint])
     return home.id
+
+
+def _as_told(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
+    told = (one for _, one in Inbox(source, disk).waiting() if isinstance(one, ev.Told))
+    return replay(loaded.state, (one for one in told if one.mail_id not in loaded.state.mail_read))
 
 
 def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState]:

@@ -353,6 +353,10 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
             if request.kind == "question" and event.reason:  # no summary may lose it
                 answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
                 state = state.but(directions=(*state.directions, answer))
+            elif event.approved and event.reason:
+                state = state.but(
+                    notes=(*state.notes, f"The person approved, and said: {event.reason}")
+                )
             return state.but(requests=tuple(requests), always_allowed=allowed)
     return state
 

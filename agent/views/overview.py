@@ -28,6 +28,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "provider": connection and connection.provider,
         "model": connection and connection.model,
         "goals": list(state.goals),
+        "goals_planned": state.goals_planned,
         "directions": list(state.directions),
         "cycle": state.cycle.number if state.options.every else None,
         "tasks": [task.model_dump(include=TASK_FIELDS) for task in state.tasks.values()],

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from agent.errors import UsageError
 from agent.state import events as ev
 from agent.state.clean import as_text
+from agent.state.model import Request
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -38,7 +39,7 @@ class Transcriber:
 
     def __init__(self) -> None:
         self._notes: list[str] = []
-        self._askers: dict[int, str | None] = {}
+        self._askers: dict[int, Request] = {}
 
     def entry(self, event: ev.Event) -> Entry | None:
         match event:
@@ -55,11 +56,14 @@ class Transcriber:
             case ev.CallFinished():
                 return Entry(event.task_id, event.at, "tool", event.content)
             case ev.ApprovalAsked(request=request):
-                self._askers[request.number] = request.task_id
+                self._askers[request.number] = request
                 return Entry(request.task_id, event.at, "runner", request.question)
             case ev.Answered() if event.number in self._askers:
-                answer = f"{'Yes' if event.approved else 'No'}. {event.reason}".strip()
-                return Entry(self._askers.pop(event.number), event.at, "user", answer)
+                request = self._askers.pop(event.number)
+                answer = f"{'Approved' if event.approved else 'Denied'}. {event.reason}".strip()
+                if request.kind == "question" and event.approved:
+                    answer = event.reason or "Yes."
+                return Entry(request.task_id, event.at, "user", answer)
             case ev.TaskEvent() if remark := _remark(event):
                 return Entry(event.task_id, event.at, "runner", remark)
         return None
