@@ -112,15 +112,16 @@ def measure(name, steps):
 def beside_the_peers():
     rounds = [{name: measure(name, SPAN) for name in COMMANDS} for _ in range(3)]
     table = {}
-    print(f"{'':10} CPU ms/step  peak MB  resume CPU s  kB/step at 4,000  request kB")
+    print(f"{'':10} CPU ms/step  peak MB  resume CPU s  disk kB/step  request kB")
     for name in COMMANDS:
         runs = [one[name] for one in rounds]
         cpu, resume = median(r.spans("cpu")[0] for r in runs), median(r.resume_cpu for r in runs)
         table[name] = (cpu, resume)
         print(
             f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} {resume:13.2f} "
-            f"{measure(name, 4000).disk / 4e6:17.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
+            f"{runs[0].disk / 1e6:13.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
         )
+    print(f"Stayer at 4,000 steps: {measure('Stayer', 4000).disk / 4e6:.2f} kB of disk a step")
     ours, best = table.pop("Stayer"), min(table.values())
     print(f"CPU per step against the best peer: {ours[0] / best[0]:.2f}")
     return table, best[1]

@@ -46,7 +46,7 @@ def read_document(path: Path) -> tuple[Any, bytes]:
         return (_json if path.suffix.lower() == ".json" else _yaml)(data), data
     except json.JSONDecodeError as error:
         before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-        cause = _SLIPS.get(after[:2], error.msg)
+        cause: str | None = _SLIPS.get(after[:2], error.msg)
         if before.endswith(",") and after[:1] in ("]", "}"):
             cause = "a comma stands before the closing bracket"
         raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {cause}.") from None

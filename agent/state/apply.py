@@ -354,9 +354,8 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
                 answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
                 state = state.but(directions=(*state.directions, answer))
             elif event.approved and event.reason:
-                state = state.but(
-                    notes=(*state.notes, f"The person approved, and said: {event.reason}")
-                )
+                note = f"The person approved, and said: {event.reason}"
+                state = state.but(notes=(*state.notes, note))
             return state.but(requests=tuple(requests), always_allowed=allowed)
     return state
 

@@ -1,6 +1,5 @@
 """The agents in a folder. It only reads, so it works while they run."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -12,6 +11,7 @@ from agent.store.checkpoint import UnreadableError, read_document
 from agent.store.layout import GENERATED_ID, Home, survey
 from agent.store.lease import Holder, live_holder
 from agent.store.recovery import Loaded, load
+from agent.store.witness import read_mark
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,39 @@ Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond re
 
 def summaries(dir: Path) -> list[Summary]:
     """Newest first."""
-    return sorted((summary for summary, _ in _each(dir)), key=_age, reverse=True)
+    found = []
+    for name, backups in survey(dir).items():
+        home = Home(dir, name)
+        if summary := _at_a_glance(home, backups):
+            found.append(summary)
+        elif listed := _read(home, backups):
+            found.append(listed[0])
+    return sorted(found, key=_age, reverse=True)
 
 
 def agents_in(dir: Path) -> list[Listed]:
     """Newest first."""
-    return sorted(_each(dir), key=lambda listed: _age(listed[0]), reverse=True)
+    found = (_read(Home(dir, name), backups) for name, backups in survey(dir).items())
+    return sorted(filter(None, found), key=lambda listed: _age(listed[0]), reverse=True)
 
 
-def _each(dir: Path) -> Iterator[Listed]:
-    return filter(None, (_read(Home(dir, name), backups) for name, backups in survey(dir).items()))
+def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
+    """Most agents stopped cleanly, and their checkpoint says it all, at a third of the cost."""
+    try:
+        state, edited = read_document(home.checkpoint)
+    except (UnreadableError, UsageError, OSError):
+        return None
+    if edited or not (stop := state["stop"]) or state["identity"]["id"] != home.id:
+        return None
+    cover, mark, tasks = state["checkpoint"], read_mark(home.journal), state["tasks"]
+    is_latest = mark and mark.seq == cover["journal"]["seq"] and [cover["number"]] >= backups[:1]
+    waits = any(task["work"] and task["work"]["wake_at"] for task in tasks)
+    if not is_latest or waits or state["cycle"]["next_at"] or state["quirks"]["not_before"]:
+        return None
+    how = (stop["status"], stop["reason"], stop["detail"])
+    done = sum(task["status"] in ("completed", "skipped") for task in tasks)
+    at = datetime.fromisoformat(state["updated_at"])
+    return Summary(home.id, state["goals"][-1], *how, None, done, len(tasks), at)
 
 
 def _age(summary: Summary) -> tuple[datetime, str]:
