@@ -1,12 +1,13 @@
 """Real kills and signals at seeded moments, across many runs.
 
-    python benchmarks/kills.py [--kills 1000] [--seed 1]
+    python benchmarks/kills.py [--kills 1000] [--seed 1] [--parallel 1]
 
 The judges stand outside Stayer: a ledger that the tools append to, the model server's record of
 what it was shown, and what was printed.
 """
 
 import argparse
+import json
 import os
 import random
 import signal
@@ -15,10 +16,14 @@ import time
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from rig import rig, scripted
 
+from agent import Agent
+
 KILLS_PER_RUN, TASKS, STEPS = 20, 8, 16
+SWEPT = [f"member/{n}" for n in range(12)]
 SIGNALS = [signal.SIGKILL] * 6 + [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
 COMMAND = ("--id", "a", "--goal", "Work", "--tools", "tools.py", "--yes")
 TOOLS = """
@@ -60,7 +65,11 @@ class Judge:
         self.asked[task, step] += 1
         time.sleep(0.02)
         if task is None:
-            return scripted.plan(*(f"Part {n}" for n in range(TASKS)))
+            parts = [{"description": f"Part {n}", "after": []} for n in range(TASKS)]
+            return scripted.Say(json.dumps({"tasks": parts}))
+        if step == STEPS and task == "task-1":
+            sweep = {"foreach": SWEPT, "run": "echo {item} >> ledger; sleep 0.03"}
+            return scripted.call("add_task", description="Sweep", **sweep) + scripted.done()
         if step == STEPS:
             return scripted.done()
         kind = ("mark", "fetch", "mark", "command")[step % 4]
@@ -71,14 +80,17 @@ class Judge:
         return scripted.call(kind, label=label)
 
 
-def one_run(seed, kills):
+def one_run(seed, kills, parallel):
     chance, judge, tally = random.Random(seed), Judge(), Counter(runs=1)
     with rig() as lab:
         lab.server.rule = judge
         (lab.root / "tools.py").write_text(TOOLS)
         while True:
             asked, repeated = judge.asked.total(), judge.repeated_calls
-            process, number = lab.start(*COMMAND), chance.choice(SIGNALS)
+            process, number = (
+                lab.start(*COMMAND, "--parallel", str(parallel)),
+                chance.choice(SIGNALS),
+            )
             if tally["stops"] < kills:
                 # Most fall in the work; the rest in start-up and recovery.
                 at_work = chance.random() < 0.85
@@ -88,10 +100,16 @@ def one_run(seed, kills):
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, number)
             code = process.wait(120)
-            tally["more than one model call repeated"] += judge.repeated_calls - repeated > 1
+            tally["more model calls repeated than in flight"] += (
+                judge.repeated_calls - repeated > parallel
+            )
             if code in (-number, 128 + number):
                 tally.update(["stops", number.name])
-            elif code == 3 and lab.start("--approve", "a").wait() == 0:
+            elif (
+                code == 3
+                and (held := Agent(resume="a", dir=lab.root / "checkpoints")).show()["requests"]
+            ):
+                held.approve(held.show()["requests"][0]["number"])
                 tally["held after three crashes"] += 1
             else:
                 break
@@ -115,7 +133,7 @@ def verdict(judge, effects, printed):
         "reported as outcome unknown": len(unknown),
         "model calls repeated": judge.repeated_calls,
         "effects silently repeated": again.total() - min(again["fetch"], announced),
-        "effects silently left out": len(results.keys() - effects.keys() - unknown),
+        "effects silently left out": len({*results, *SWEPT} - effects.keys() - unknown),
         "recorded results lost": judge.lost,
     }
 
@@ -124,17 +142,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--kills", type=int, default=1000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--parallel", type=int, default=1)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
     args, total = parser.parse_args(), Counter()
     with ProcessPoolExecutor() as pool:
         while (left := args.kills - total["stops"]) > 0:  # a run can end before its last kill
             shares = [min(KILLS_PER_RUN, left - n) for n in range(0, left, KILLS_PER_RUN)]
             seeds = [f"{args.seed}-{total['runs'] + n}" for n in range(len(shares))]
-            for tally in pool.map(one_run, seeds, shares):
+            for tally in pool.map(partial(one_run, parallel=args.parallel), seeds, shares):
                 total.update(tally)
     for name, count in sorted(total.items()):
         print(f"{count:6d}  {name}")
-    faults = ("silently", "lost", "unfinished", "more than")
+    faults = ("silently", "lost", "unfinished", "more model")
     sys.exit(any(count for name, count in total.items() if any(f in name for f in faults)))
 
 

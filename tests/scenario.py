@@ -1,7 +1,7 @@
-"""Three lives, which between them have every kind of event, and the promises that they keep.
+"""Four lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
-be cut at any point. Three short lives cost the sweep a third of what one long life would.
+be cut at any point. Short lives cost the sweep a fraction of what one long life would.
 """
 
 import asyncio
@@ -42,13 +42,15 @@ SCRIPTS = {
         [("mark", {"text": "G"})],
         [("mark_task_complete", {"result": "asked"})],
     ],
+    "Left": [[("note", {"text": "H"})], [("mark_task_complete", {"result": "left"})]],
+    "Right": [[("note", {"text": "I"})], [("mark_task_complete", {"result": "right"})]],
     "More": [[("mark_task_complete", {"result": "more"})]],
 }
 
 
 class Life:
     tasks, options, findings, results = (), (), (), ()
-    marked = fetched = 0
+    marked, fetched, models_at_once = 0, 0, 1
 
     def __init__(self, root, disk, clock):
         self.root, self.disk, self.clock = root, disk, clock
@@ -98,7 +100,11 @@ class Life:
                 Inbox(self.home, Disk()).send(ev.StopAsked(holder=holder_of(self.home).token))
                 time.sleep(5)
 
-        return [mark, fetch, halt]
+        async def note(text: str):
+            self.marks.append(text)
+            await asyncio.sleep(0.005)  # so that other tasks write while it is at work
+
+        return [mark, fetch, halt, note]
 
     def live(self):
         Agent._world = World(self.disk, self.clock, self)
@@ -110,7 +116,7 @@ class Life:
                     return self
             except Died:
                 assert self.disk.failing
-            except UsageError as error:
+            except (UsageError, OSError) as error:
                 assert self.disk.failing in (FULL, FULL_ONCE) and "No space left" in str(error)
         raise AssertionError("it never finishes")
 
@@ -171,7 +177,7 @@ class Life:
         assert all(e in stored for e in self.announced if not isinstance(e, ev.Notice))
         heard = Counter([*state.goals[1:], *state.directions])
         assert set(heard.values()) <= {1} and set(self.told) <= set(heard)
-        assert len(self.asked) - len(set(self.asked)) <= self.disk.struck
+        assert len(self.asked) - len(set(self.asked)) <= self.disk.struck * self.models_at_once
 
         # Nothing is repeated silently, or left out silently.
         unknown = [e for e in history if isinstance(e, ev.CallFinished) and e.outcome == "unknown"]
@@ -236,4 +242,33 @@ class Talking(Life):
         assert self.state.goals == ("First", "Second") and len(self.state.directions) == 1
 
 
-LIVES = (Working, Recurring, Talking)
+class Sweeping(Life):
+    """Two commands and two model tasks in flight at once; then an input changes, and is redone."""
+
+    tasks = (
+        {
+            "id": "s",
+            "foreach": ["x", "y"],
+            "run": "echo {item} >> commands",
+            "inputs": ["{item}.in"],
+        },
+        {"description": "Left", "after": []},
+        {"description": "Right", "after": []},
+    )
+    options, results = (("parallel", 4),), ("2 items: 2 completed.", "", "", "left", "right")
+    marked = models_at_once = 2
+
+    def take_a_turn(self):
+        if self.home.checkpoint.exists() and self.state.stop and self.state.stop.exit_code == 0:
+            (self.root / "x.in").touch()
+            Agent(resume="a", dir=self.home.dir).redo("@stale")
+        return super().take_a_turn()
+
+    def is_over(self, outcome):
+        return outcome.status == "completed" and outcome.tasks[1]["attempts"] == 2
+
+    def assert_its_effects(self):
+        assert sorted(self.lines("commands")) == ["x", "x", "y"]
+
+
+LIVES = (Working, Recurring, Talking, Sweeping)

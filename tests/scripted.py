@@ -100,6 +100,7 @@ class Seen:
 
 class Server(ThreadingHTTPServer):
     daemon_threads = True
+    request_queue_size = 128  # at the default of 5, a burst of connections waits a second
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

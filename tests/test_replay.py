@@ -76,6 +76,12 @@ BY_NAME = {
         tuple(model.Task(id=name, description="d", source="plan") for name in ("t1", "t2"))
     ),
     (model.Job, "name"): st.just("1-job"),
+    "items": st.dictionaries(st.sampled_from(["t1:a", "t1:b"]), values),
+    "reset": some(task_ids),
+    "dropped": st.just(()),
+    (ev.Compacted, "dropped"): small,
+    "causes": st.dictionaries(task_ids, texts),
+    "withdrawn": st.dictionaries(texts, st.none(), max_size=2),
     "value": values,
     "arguments": st.dictionaries(texts, values, max_size=2),
     "calls": some(st.deferred(lambda: anything(model.Call))),

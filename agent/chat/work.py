@@ -41,7 +41,11 @@ class Work:
     def _results(self) -> Iterator[Quote]:
         for agent, state in self.agents:
             source = f"Agent {agent.id} ({one_line(agent.goal, 80)}) found"
-            results = (task.result for task in reversed(state.tasks.values()) if task.done)
+            results = (
+                task.result
+                for task in reversed(state.tasks.values())
+                if task.done and not task.parent
+            )
             if result := next(filter(None, results), None):
                 yield Quote(source, result[:2000], whole=True)
             for key, finding in reversed(state.findings.items()):

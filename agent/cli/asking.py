@@ -17,7 +17,11 @@ from agent.state.model import Request
 
 async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answered | None:
     """None at the end of input."""
-    progress.hide()
+    with progress.held():
+        return await _answer(terminal, request)
+
+
+async def _answer(terminal: Terminal, request: Request) -> Answered | None:
     try:
         terminal.say((request.question, "bold yellow"))
         shown = request.model_dump(include={"number", "question"})
@@ -47,8 +51,6 @@ async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answe
             termios.tcflush(sys.stdin, termios.TCIFLUSH)
         terminal.say()
         raise
-    finally:
-        progress.show()
 
 
 def show_requests(

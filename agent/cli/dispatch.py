@@ -40,7 +40,7 @@ def dispatch(argv: list[str], signals: Signals) -> int:
 
 def _act(action: str, args: Namespace, signals: Signals) -> int:
     # Each action imports just what it needs: --list should not wait for the run's libraries.
-    if action in RUNS:
+    if action in RUNS and not args.dry_run:
         from agent.cli.running import run
 
         return run(args, signals)
@@ -65,6 +65,10 @@ def _act(action: str, args: Namespace, signals: Signals) -> int:
         from agent.cli.watching import follow, report
 
         return follow(args) if action == "follow" else report(args)
+    if action in ("redo", "resume"):
+        from agent.cli.redoing import preview, redo
+
+        return redo(args) if action == "redo" else preview(args)
     if action in ("fork", "delete", "prune"):
         from agent.cli.managing import fork, remove
 

@@ -10,11 +10,11 @@ ACTIONS = (
     *("list", "show", "follow", "report", "health"),
     *("tell", "approve", "deny", "stop"),
     *("chat", "memory", "forget"),
-    *("fork", "delete", "prune"),
+    *("redo", "fork", "delete", "prune"),
 )
 # Options that mean nothing with any other action.
 GOES_WITH = {
-    "dry_run": ("forget", "fork", "delete", "prune"),
+    "dry_run": ("resume", "redo", "forget", "fork", "delete", "prune"),
     "task": ("show",),
     "at": ("fork",),
     "request": ("tell", "approve", "deny"),
@@ -75,6 +75,12 @@ def build() -> argparse.ArgumentParser:
     add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
 
     add = parser.add_argument_group("manage").add_argument
+    add(
+        "--redo",
+        nargs=2,
+        metavar=("ID", "GLOB"),
+        help="reset these tasks, or @stale or @failed, and their dependants",
+    )
     add("--fork", metavar="ID", help="make a new agent from this one; --id names it")
     add("--at", metavar="TASK", help="with --fork: from the moment before this task")
     add("--delete", metavar="ID", help="delete an agent's records")
@@ -112,9 +118,11 @@ def build() -> argparse.ArgumentParser:
     add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
     add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
     add("--max-cost", type=float, metavar="USD", help="pause after spending this much")
+    add("--max-jobs", type=int, metavar="N", help="pause after this many commands")
     add("--price", metavar="IN,OUT", help="dollars per million tokens, where they are not known")
 
-    add = parser.add_argument_group("unattended").add_argument
+    add = parser.add_argument_group("running").add_argument
+    add("--parallel", type=int, metavar="N", help="tasks to run at once (default: 1)")
     add("--every", metavar="SCHEDULE", help="do it again: 6h, a cron expression, or off")
     add("--no-wait", action="store_true", help="do what is ready, then exit 75")
     add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")

@@ -1,114 +1,99 @@
-"""Draws a run from its events, on stderr: lines that stay, and on a terminal one that is live."""
+"""Draws a run from its events, as lines that stay. A sweep's members are only counted."""
 
 import time
+from argparse import Namespace
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from textwrap import indent
 
-from rich.live import Live
-from rich.text import Text
-
-from agent.cli.terminal import STATUS_COLOURS, Terminal, styled
+from agent.cli.board import Board
+from agent.cli.stale import show_stale
+from agent.cli.terminal import STATUS_COLOURS, Part, Terminal
 from agent.cli.text import subject
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.durations import say_duration
 from agent.state.limits import limits
-from agent.state.model import AgentState
-from agent.state.queries import count_done, next_task
+from agent.state.model import AgentState, Task
+from agent.state.outline import counted, members_of, some_of, tally
+from agent.state.queries import count_done, in_progress, is_finished
+
+TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
 
 
 class Progress:
     def __init__(
-        self, terminal: Terminal, state: Callable[[], AgentState | None], *, following: bool = False
+        self,
+        terminal: Terminal,
+        state: Callable[[], AgentState | None],
+        args: Namespace,
+        *,
+        following: bool = False,
     ) -> None:
+        self._terminal, self._state, self._args = terminal, state, args
         self._is_following = following
-        self._say, self._state, self._console = terminal.say, state, terminal.console
-        self._field = terminal.field
-        self._began = time.monotonic()
-        self._activity = "starting"
-        self._live: Live | None = None
+        self._board = Board(terminal.console, state)
+        self._held: deque[tuple[Part, ...]] | None = None
+        self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self.provider: str | None = None  # known once the banner is drawn
 
     def __call__(self, event: ev.Event) -> None:
         match event:
             case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note) if note:
                 self._say((note, "yellow"))
-        if state := self._state():
-            self._draw(event, state)
+        if not (state := self._state()):
+            return
+        name = event.message.task_id if isinstance(event, ev.Replied) else None
+        task = state.tasks.get(getattr(event, "task_id", name) or "")
+        if task is None:
+            self._of_the_agent(event, state)
+        elif task.parent and not _must_be_told(event):
+            self._of_a_member(event, state, task, task.parent)
+        else:
+            self._of_a_task(event, state, task)
 
     @contextmanager
     def live(self) -> Iterator[None]:
-        if self._console.is_interactive:
-            self._live = Live(
-                console=self._console,
-                get_renderable=self._status,
-                transient=True,
-                redirect_stdout=False,
-                redirect_stderr=False,
-            )
-            self._live.start()
+        self._board.show()
         try:
             yield
         finally:
-            self.hide()
+            self._board.hide()
 
-    def hide(self) -> None:
-        if self._live:
-            with suppress(OSError):
-                self._live.stop()
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """While a person types, what other tasks have to say waits."""
+        self._board.hide()
+        self._held = held = deque[tuple[Part, ...]](maxlen=MOST_HELD)
+        try:
+            yield
+        finally:
+            self._held = None
+            if len(held) == MOST_HELD:
+                self._say(("Earlier lines are left out; --show has the whole.", "dim"))
+            for parts in held:
+                self._say(*parts)
+            self._board.show()
 
-    def show(self) -> None:
-        if self._live:
-            self._live.start()
+    def continuing(self, state: AgentState) -> None:
+        for task in [task for task in in_progress(state) if not task.parent][:MOST_CONTINUING]:
+            self._heading(state, task, " (continuing)")
 
-    def _draw(self, event: ev.Event, state: AgentState) -> None:
+    def _say(self, *parts: Part) -> None:
+        self._terminal.say(*parts) if self._held is None else self._held.append(parts)
+
+    def _of_the_agent(self, event: ev.Event, state: AgentState) -> None:
         match event:
             case ev.RunStarted():
                 self._banner(event, state)
             case ev.Planned(tasks=tasks):
-                self._say(f"Planned {len(tasks)} task{'' if len(tasks) == 1 else 's'}.")
+                self._say(f"Planned {counted(len(tasks), 'task')}.")
             case ev.TasksReopened(task_ids=names):
-                self._say((f"Retrying what failed: {one_line(', '.join(names), 200)}", "yellow"))
-            case ev.TaskStarted(task_id=name):
-                self._heading(state, name, "")
-            case ev.TaskFinished(status=status, result=result):
-                shown = indent(shorten(result, 600), "    ").lstrip()
-                self._say(
-                    (f"  {status}", STATUS_COLOURS.get(status, "red")),
-                    f": {shown}" if shown else "",
-                )
-            case ev.TaskRetried(result=result):
-                self._say(("  failed, and will be retried: ", "yellow"), one_line(result, 300))
-            case ev.Replied(message=message):
-                for call in message.calls:
-                    if not call.name.startswith("mark_task_"):
-                        values = ", ".join(map(as_text, call.arguments.values()))
-                        self._say((f"  {call.name}({one_line(values, 90)})", "dim"))
-            case ev.CallStarted(name=name):
-                self._activity = name
-            case ev.JobStarted(job=job):
-                self._activity = one_line(job.command, 60)
-                self._say((f"  $ {one_line(job.command, 200)}", "dim"))
-            case ev.CallFinished(outcome=outcome, content=content):
-                self._activity = "waiting for the model"
-                if outcome != "ok":
-                    self._say((f"  {one_line(content, 300)}", "yellow"))
-            case ev.CutOff(what=what, repeating=True):
-                self._say((f"  {what} was cut off; running it again.", "yellow"))
-            case ev.Checked(command=command, passed=passed, output=output):
-                verdict = "passed" if passed else f"failed: {one_line(output, 200)}"
-                self._say(
-                    (f"  check `{one_line(command, 80)}` {verdict}", "dim" if passed else "yellow")
-                )
-            case ev.Compacted(dropped=dropped):
-                self._say((f"  Compacted {dropped} messages to make room.", "dim"))
-            case ev.WaitStarted():
-                self._activity = "sleeping"
+                self._say((f"Retrying what failed: {some_of(names, 10)}", "yellow"))
             case ev.CycleEnded(fault=fault):
-                self._activity = "sleeping"
                 self._say((f"The cycle has ended. {fault}".strip(), "red" if fault else "green"))
             case ev.CycleStarted(late=late):
+                self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
                 self._say((f"Cycle {state.cycle.number}", "bold"), lateness)
             case ev.ApprovalAsked(request=request) if self._is_following:
@@ -116,10 +101,54 @@ class Progress:
             case ev.Answered(approved=approved, mail_id=mail) if mail or self._is_following:
                 answer = event.reason if approved and event.reason else "yes" if approved else "no"
                 self._say(f"  {one_line(subject(event.question), 100)}: ", (answer[:300], "bold"))
-            case ev.CallAbandoned(name=name) if self._is_following:
-                self._say((f"  {name} was cut off.", "yellow"))
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
+
+    def _of_a_task(self, event: ev.Event, state: AgentState, task: Task) -> None:
+        is_alone = state.options.parallel == 1 and not task.parent
+        lead = ("  " if is_alone else f"  {one_line(task.id, 40)}: ", "dim")
+        match event:
+            case ev.TaskStarted():
+                self._heading(state, task, "")
+            case ev.Swept(items=items):
+                self._say(lead, (f"{counted(len(items), 'item')}", "dim"))
+            case ev.TaskFinished(status=status, result=result):
+                shown = indent(shorten(result, 600), "    ").lstrip()
+                colour = STATUS_COLOURS.get(status, "red")
+                self._say(lead, (status, colour), f": {shown}" if shown else "")
+            case ev.TaskRetried(result=result):
+                self._say(lead, ("failed, and will be retried: ", "yellow"), one_line(result, 300))
+            case ev.Replied(message=message):
+                for call in message.calls:
+                    if not call.name.startswith("mark_task_"):
+                        values = ", ".join(map(as_text, call.arguments.values()))
+                        self._say(lead, (f"{call.name}({one_line(values, 90)})", "dim"))
+            case ev.JobStarted(job=job):
+                self._say(lead, (f"$ {one_line(job.command, 200)}", "dim"))
+            case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
+                self._say(lead, (one_line(content, 300), "yellow"))
+            case ev.CutOff(what=what, repeating=True):
+                self._say(lead, (f"{what} was cut off; running it again.", "yellow"))
+            case ev.Checked(command=command, passed=passed, output=output):
+                verdict = "passed" if passed else f"failed: {one_line(output, 200)}"
+                text = f"check `{one_line(command, 80)}` {verdict}"
+                self._say(lead, (text, "dim" if passed else "yellow"))
+            case ev.Compacted(dropped=dropped):
+                self._say(lead, (f"Compacted {dropped} messages to make room.", "dim"))
+            case ev.CallAbandoned(name=name) if self._is_following:
+                self._say(lead, (f"{name} was cut off.", "yellow"))
+
+    def _of_a_member(self, event: ev.Event, state: AgentState, task: Task, sweep: str) -> None:
+        if not isinstance(event, ev.TaskFinished | ev.TaskRetried):
+            return
+        if isinstance(event, ev.TaskRetried) or event.status == "failed":
+            self._failures[sweep] += 1
+            if self._failures[sweep] <= MOST_FAILURES:
+                self._of_a_task(event, state, task)
+        if time.monotonic() - self._tallied_at >= TALLY_SECONDS:
+            self._tallied_at = time.monotonic()
+            counts = tally(one.status for one in members_of(state, sweep))
+            self._say((f"  {sweep}: {counts}", "dim"))
 
     def _banner(self, event: ev.RunStarted, state: AgentState) -> None:
         connection, model = event.connection, f"none ({event.why})"
@@ -140,29 +169,27 @@ class Progress:
             ("Progress", done),
             ("Provider", model),
         ):
-            self._field(label, value)
-        for limit in limits(state) if connection else ():
-            spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"
-            self._field("Limit", spent)
+            self._terminal.field(label, value)
+        for limit in limits(state):
+            if connection or limit.flag == "--max-jobs":
+                spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"
+                self._terminal.field("Limit", spent)
         for change in event.changes:
             self._say((change, "yellow"))
+        if not is_finished(state):  # or the run ends at once, and says it then
+            stale = [task.shown for task in state.tasks.values() if task.stale]
+            show_stale(self._terminal, state.identity.id, stale, self._args)
         self.continuing(state)
 
-    def continuing(self, state: AgentState) -> None:
-        self._activity = "waiting for the model"
-        if (task := next_task(state)) and task.status == "in_progress":
-            self._heading(state, task.id, " (continuing)")
-            if task.work and task.work.job:
-                self._activity = one_line(task.work.job.command, 60)
+    def _heading(self, state: AgentState, task: Task, remark: str) -> None:
+        names = [one.id for one in state.tasks.values() if not one.parent]
+        place = f"[{names.index(task.id) + 1}/{len(names)}] "
+        name = f"{one_line(task.id, 40)}: " if state.options.parallel > 1 else ""
+        self._say((f"{place}{name}{one_line(task.description, 300)}", "bold"), remark)
 
-    def _heading(self, state: AgentState, name: str, remark: str) -> None:
-        self._activity = "waiting for the model"
-        place = f"[{list(state.tasks).index(name) + 1}/{len(state.tasks)}] "
-        self._say((place + one_line(state.tasks[name].description, 300), "bold"), remark)
 
-    def _status(self) -> Text:
-        state, elapsed = self._state(), say_duration(time.monotonic() - self._began)
-        step, tokens = (state.usage.steps, state.usage.tokens) if state else (0, 0)
-        line = styled((f"step {step} | {tokens:,} tokens | {elapsed} | {self._activity}", "cyan"))
-        line.truncate(self._console.width - 1, overflow="ellipsis")
-        return line
+def _must_be_told(event: ev.Event) -> bool:
+    """Nothing is repeated silently, however large the sweep."""
+    if isinstance(event, ev.CallFinished):
+        return event.outcome == "unknown"
+    return isinstance(event, ev.CutOff | ev.CallAbandoned)

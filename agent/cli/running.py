@@ -10,6 +10,7 @@ from textwrap import indent
 from agent.cli.asking import ask, is_attended, show_requests
 from agent.cli.progress import Progress
 from agent.cli.signals import Signals
+from agent.cli.stale import show_stale
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, keywords_for, print_json
 from agent.run.agent import Agent
@@ -21,7 +22,7 @@ SHOWN = 40  # results and findings; the report has them all
 
 def run(args: Namespace, signals: Signals) -> int:
     errors = Terminal(sys.stderr)
-    progress = Progress(errors, lambda: agent._state)
+    progress = Progress(errors, lambda: agent._state, args)
     agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
     if is_attended():
         agent._asker = partial(ask, errors, progress)
@@ -48,6 +49,8 @@ def run(args: Namespace, signals: Signals) -> int:
 
 def _results(out: Terminal, outcome: Outcome) -> None:
     ended = [task for task in outcome.tasks if task["result"] is not None]
+    if len(ended) > SHOWN:  # a sweep's own result stands for those of its members
+        ended = [task for task in ended if not task["parent"]]
     results = [(f"{one_line(t['description'], 100)} ({t['status']})", t["result"]) for t in ended]
     findings = [(key, as_text(value)) for key, value in outcome.findings.items()]
     for title, entries in (("Results", results), ("Findings", findings)):
@@ -63,6 +66,7 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     if outcome.id is None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
+    show_stale(errors, outcome.id, outcome.tasks, args)
     if outcome.status == "completed":
         return errors.say((f"Completed: {outcome.id}", "bold green"))
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")

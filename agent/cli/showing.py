@@ -2,25 +2,29 @@
 
 import sys
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from datetime import UTC, datetime
+from itertools import islice
 from textwrap import indent
 from typing import Any
 
 from agent.cli.asking import show_requests
+from agent.cli.stale import show_stale
 from agent.cli.terminal import STATUS_COLOURS, Terminal
 from agent.cli.text import as_json, command, print_json
 from agent.settings import load_settings
 from agent.state.clean import as_text, one_line
 from agent.state.durations import say_duration, say_time
 from agent.state.limits import say_spend
+from agent.state.outline import tally
 from agent.store import catalog
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
 from agent.views.overview import overview
 from agent.views.transcript import transcript
 
-TASKS, FINDINGS, INCIDENTS = 15, 10, 6
+TASKS, MEMBERS, FINDINGS, INCIDENTS = 15, 5, 10, 6
+_CLAIMS = {"in_progress": 0, "failed": 1}
 
 Overview = dict[str, Any]
 
@@ -66,12 +70,19 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
     tasks, width = agent["tasks"], max(out.console.width, 60) if out.console.is_terminal else 200
     if tasks:
         out.say(("\nTasks", "bold"))
+    members = defaultdict(list)
+    for task in tasks:
+        members[task["parent"]].append(task["status"])
+    plain = [task for task in tasks if not task["parent"]]
     for task in (shown := _telling(tasks)):
+        inset = "  " if task["parent"] else ""
         status = (f"  {task['status']:<12}", STATUS_COLOURS.get(task["status"], "red"))
-        out.say(status, one_line(f"{task['id']}: {task['description']}", width - 15))
-        if task["result"]:
-            out.say((f"{'':14}{one_line(task['result'], width - 15)}", "dim"))
-    if hidden := Counter(t["status"] for t in tasks) - Counter(t["status"] for t in shown):
+        out.say(status, inset, one_line(f"{task['id']}: {task['description']}", width - 17))
+        at_work = task["id"] in members and task["status"] in ("pending", "in_progress")
+        if said := tally(members[task["id"]]) if at_work else task["result"]:
+            out.say((f"{'':14}{inset}{one_line(said, width - 17)}", "dim"))
+    seen = Counter(task["status"] for task in shown if not task["parent"])
+    if hidden := Counter(task["status"] for task in plain) - seen:
         out.say(f"  and {', '.join(f'{count:,} {status}' for status, count in hidden.items())}")
     if findings := list(agent["findings"].items()):
         of = f" (the last {FINDINGS} of {len(findings):,})" if len(findings) > FINDINGS else ""
@@ -88,12 +99,17 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
 
 def _telling(tasks: list[Overview]) -> list[Overview]:
     """Those that failed or are at work, and then those nearest to where the work stands."""
-    front = next((n for n, task in enumerate(tasks) if task["status"] == "pending"), len(tasks))
+    few = len(tasks) <= TASKS
+    notable = (t for t in tasks if t["parent"] and (few or t["status"] in _CLAIMS))
+    members = {task["id"] for task in islice(notable, TASKS if few else MEMBERS)}
+    plain = [task for task in tasks if not task["parent"]]
+    front = next((n for n, task in enumerate(plain) if task["status"] == "pending"), len(plain))
 
     def claim(place: int) -> tuple[int, int]:
-        return {"in_progress": 0, "failed": 1}.get(tasks[place]["status"], 2), abs(place - front)
+        return _CLAIMS.get(plain[place]["status"], 2), abs(place - front)
 
-    return [tasks[place] for place in sorted(sorted(range(len(tasks)), key=claim)[:TASKS])]
+    names = {plain[place]["id"] for place in sorted(range(len(plain)), key=claim)[:TASKS]}
+    return [t for t in tasks if t["id"] in names or (t["id"] in members and t["parent"] in names)]
 
 
 def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
@@ -102,8 +118,10 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
         out.say((f"\n{agent['detail']}", "yellow"))
     if agent["wake_at"] and agent["status"] != "completed" and "until" not in agent["detail"]:
         out.say(f"\nWaiting until {say_time(agent['wake_at'])}.")
-    for running in agent["commands"]:
-        out.say("\nA command is running: ", one_line(running, 200))
+    if running := agent["commands"]:
+        which = f"{len(running):,} commands are running, such as" if running[1:] else None
+        out.say(f"\n{which or 'A command is running'}: ", one_line(running[0], 200))
+    show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)

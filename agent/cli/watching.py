@@ -17,7 +17,7 @@ from agent.views.overview import overview
 def follow(args: Namespace) -> int:
     home, loaded = find(args, args.follow)
     out, state = Terminal(sys.stderr if args.json else sys.stdout), loaded.state
-    progress = Progress(out, lambda: state, following=True)
+    progress = Progress(out, lambda: state, args, following=True)
     heading(out, before := overview(home, loaded))
     if before["reason"] is None:
         progress.continuing(state)

@@ -1,6 +1,6 @@
 """How much the model can be shown. Sizes are in characters, at a rate learnt from its replies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from agent.llm.interface import Ask
 from agent.llm.schema_calls import EXAMPLES_SIZE
@@ -8,6 +8,7 @@ from agent.llm.schema_calls import EXAMPLES_SIZE
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
 SMALLEST_WINDOW = 1500
+TASKS_WATCHED = 100
 SPARSEST = 4.5  # characters to a token, in ordinary text
 FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
 
@@ -24,7 +25,7 @@ class Context:
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
     characters_per_token: float = 3.5
-    last: tuple[str, int, int] = ("", 0, 0)  # request: its task, size and tokens
+    last: dict[str, tuple[int, int]] = field(default_factory=dict)  # a task's size and tokens
 
     @property
     def window(self) -> int:
@@ -48,9 +49,11 @@ class Context:
 
     def dropped_past(self, task: str, size: int, input_tokens: int | None) -> int | None:
         """The window, if the request grew and its count did not: Ollama drops messages silently."""
-        (last_task, last_size, last_tokens), tokens = self.last, input_tokens or 0
-        self.last = (task, size, tokens)
-        stuck = task == last_task and size > last_size and SMALLEST_WINDOW <= tokens <= last_tokens
+        (last_size, last_tokens), tokens = self.last.pop(task, (0, 0)), input_tokens or 0
+        self.last[task] = (size, tokens)
+        if len(self.last) > TASKS_WATCHED:
+            del self.last[next(iter(self.last))]
+        stuck = size > last_size and SMALLEST_WINDOW <= tokens <= last_tokens
         if not (stuck and size > tokens * SPARSEST):
             return None
         self.shrunk = min(last_tokens, self.window)

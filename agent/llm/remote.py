@@ -44,6 +44,7 @@ class RemoteModel:
         self._patience, self._cleaner, self._deadline = patience, cleaner, deadline
         self._wire = responses if connection.api == "responses" else chat
         self._options, self._needs_key = options, bool(options.api_key_command)
+        self._logging_in, self._logins = asyncio.Lock(), 0
         self._takes_schemas = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
@@ -78,9 +79,11 @@ class RemoteModel:
         await self._client.close()
 
     async def _log_in(self) -> None:
-        if self._needs_key and (command := self._options.api_key_command):
-            self._client.api_key = await fetch_key(command, self._options.workspace, self._cleaner)
-            self._needs_key = False
+        async with self._logging_in:  # one login serves all the tasks in flight
+            if self._needs_key and (command := self._options.api_key_command):
+                workspace = self._options.workspace
+                self._client.api_key = await fetch_key(command, workspace, self._cleaner)
+                self._needs_key, self._logins = False, self._logins + 1
 
     async def _stream(self, body: Json, on_text: Callable[[str], None]) -> Reply | None:
         """None after any trouble, which the plain request then meets and knows what to do with."""
@@ -105,7 +108,7 @@ class RemoteModel:
         return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
     async def _post(self, body: Json, *, may_log_in: bool = True) -> Reply:
-        began = time.monotonic()
+        began, logins = time.monotonic(), self._logins
         # The SDK's typed methods cost more CPU for each message sent; its plain `post` does not.
         try:
             async with asyncio.timeout(self._deadline):  # its own timeout restarts with each byte
@@ -117,7 +120,7 @@ class RemoteModel:
             raise TransientError(cause, unreachable=_never_connected(error)) from None
         except openai.APIStatusError as error:
             if error.status_code == 401 and may_log_in and self._options.api_key_command:
-                self._needs_key = True
+                self._needs_key |= logins == self._logins
                 await self._log_in()
                 return await self._post(body, may_log_in=False)
             wait = retry_after(error.response.headers, self._patience.clock.now())

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import wait
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,7 +14,8 @@ from agent.chat.conversation import Conversation
 from agent.errors import UsageError
 from agent.llm.providers import choose
 from agent.memory.names import user_name
-from agent.run import forking, housekeeping
+from agent.run import amending, forking, housekeeping
+from agent.run.amending import Amendment
 from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
@@ -78,6 +80,8 @@ class Agent:
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_cost: float | None = None,
+        max_jobs: int | None = None,
+        parallel: int | None = None,
         price: tuple[float, float] | str | None = None,
         every: str | None = None,
         no_wait: bool = False,
@@ -112,6 +116,8 @@ class Agent:
             "max_steps": max_steps,
             "max_tokens": max_tokens,
             "max_cost": max_cost,
+            "max_jobs": max_jobs,
+            "parallel": parallel,
             "price": price,
             "api_key_command": api_key_command,
             "every": every,
@@ -249,6 +255,19 @@ class Agent:
         """Make a new agent from the moment before a task, or from now, and return its id."""
         disk, now = self._world.disk, self._world.clock.now()
         return forking.fork(*self._stored(), disk, now, at=at, name=id, dry_run=dry_run)
+
+    def redo(self, pattern: str, *, dry_run: bool = False) -> Amendment:
+        """Reset the tasks whose ids match a glob, and their dependants. `run` then redoes them.
+
+        The patterns @stale and @failed match the tasks that are so.
+        """
+        home = catalog.find(self._dir, self._home().id)
+        redo = partial(amending.redo, home, pattern, self._settings, self._world, dry_run=dry_run)
+        return threads.start_loop(redo).result()
+
+    def preview(self) -> Amendment:
+        """What has changed in the plan file and which tasks are stale, as resuming would find."""
+        return amending.preview(self._home(), self._settings)
 
     @staticmethod
     def list(dir: PathLike | None = None) -> "_Summaries":

@@ -1,14 +1,13 @@
-"""What needs a person's yes, and waiting for it. Requests and answers are stored state."""
+"""What needs a person's yes. Requests and answers are stored state."""
 
-import asyncio
 from typing import Any
 
-from agent.errors import Pause
-from agent.run.session import Session
 from agent.state import events as ev
-from agent.state.model import AgentState, Request
-from agent.state.queries import unanswered
+from agent.state.clean import as_text
+from agent.state.model import AgentState, Request, Task
+from agent.state.outline import counted, some_of
 from agent.tools.patterns import is_allowed, scope_of
+from agent.tools.quoting import as_typed
 
 MOST_CRASHES = 3
 
@@ -29,20 +28,24 @@ def command_request(state: AgentState, command: str) -> dict[str, str] | None:
     return {"question": f"Run this command?\n{command}", "scope": scope}
 
 
-async def wait_for_answer(session: Session, request: Request) -> None:
-    session.ledger.sync()
-    unattended = Pause("question" if request.kind == "question" else "approval", request.question)
-    if session.asker is None:
-        raise unattended
-    typed = asyncio.ensure_future(session.asker(request))
-    try:
-        while request in unanswered(session.state):  # or it may come from another terminal
-            await session.attend(asyncio.wait([typed], timeout=0.2))
-            session.read_mail()
-            if typed.done():
-                if (answer := typed.result()) is None:
-                    raise unattended
-                session.record(answer)
-    finally:
-        typed.cancel()
-        await asyncio.wait([typed])  # so that its prompt is gone before anything more is drawn
+def start_request(state: AgentState, task: Task) -> dict[str, str] | None:
+    if task.foreach is not None or task.parent:  # a sweep asks once it knows its size
+        return None
+    if task.approval and not state.options.yes:
+        what = "Run this command?" if task.run else "Start this task?"
+        return {"question": f"{what}\n{task.run or task.description}"}
+    return command_request(state, task.run) if task.run and task.source == "model" else None
+
+
+def batch_request(state: AgentState, sweep: Task, members: list[Task]) -> dict[str, str] | None:
+    ask: dict[str, str] | None = {} if sweep.approval and not state.options.yes else None
+    if ask is None and sweep.run and sweep.source == "model":
+        asks = (command_request(state, as_typed(sweep.run, one.item)) for one in members)
+        ask = next(filter(None, asks), None)
+    if ask is None:
+        return None
+    what = f"Run {counted(len(members), 'command' if sweep.run else 'task')}"
+    items = some_of(as_text(one.item) for one in members)
+    question = f"{what} for {sweep.id}?\n{sweep.run or sweep.description}\nfor each of: {items}"
+    fits_all = sweep.run and ask.get("scope") == scope_of(sweep.run)
+    return (ask if fits_all else {}) | {"question": question}

@@ -9,19 +9,17 @@ MOST_CHARACTERS = 4000
 
 
 def about_the_user(session: Session, task_id: str | None) -> list[str]:
-    """Read once for each task, so that its prompt stays the same bytes."""
-    state, ledger, read = session.state, session.ledger, session.background
-    if task_id not in read:
-        read.clear()
+    state, ledger = session.state, session.ledger
+
+    def read() -> list[str]:
         room, user = min(session.context.room // 10, MOST_CHARACTERS), state.identity.user
         try:
             store = UserStore(
                 session.home.dir, user, session.world.disk, ledger.cleaner, ledger.notice
             )
-            read[task_id] = list(
-                map(ledger.cleaner.text, for_an_agent(store, state.goals[-1], room))
-            )
+            return list(map(ledger.cleaner.text, for_an_agent(store, state.goals[-1], room)))
         except (UsageError, OSError) as error:
-            read[task_id] = []
             ledger.notice(f"Going on without the user's memory: {error}")
-    return read[task_id]
+            return []
+
+    return session.fixed_for(task_id, "user", read)

@@ -10,16 +10,15 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from agent.errors import explain
-from agent.run.approvals import MOST_CRASHES, asking, command_request, is_permitted, wait_for_answer
+from agent.run.approvals import MOST_CRASHES, asking, command_request, is_permitted
 from agent.run.commands import await_job, how_it_ended, output_of, start_job
 from agent.run.session import OutOfTimeError, Session
 from agent.run.steps import check_for_a_loop
 from agent.run.stopping import GRACE_SECONDS, Interrupted
-from agent.run.waiting import sleep
 from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.durations import say_duration, say_time
-from agent.state.model import AgentState, Call, Job, Task, Work
+from agent.state.model import Call, Job, Task, Work
 from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.scene import Scene
@@ -36,7 +35,7 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
     if work.job:
         return await _collect(session, task, call, work.job)
     if work.wake_at:
-        return await _wait(session, task, call)
+        return _wake(session, task, call, work.wake_at)
     if work.call in ("started", "abandoned"):
         return _settle_cut_off(session, task, work, call)
     for waiting in calls if work.call == "new" else ():  # all at once, to be answered together
@@ -44,7 +43,7 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
     if requests := [request for request in session.state.requests if request.call_id == call.id]:
         request = requests[-1]
         if request.approved is None:
-            return await wait_for_answer(session, request)
+            return None
         if request.kind == "question":
             said = request.reason or ("Yes." if request.approved else "No.")
             return _finish(
@@ -182,13 +181,9 @@ async def _run(
     return _finish(session, task, call, _clip(session, text), how, time.monotonic() - began)
 
 
-async def _wait(session: Session, task: Task, call: Call) -> None:
-    def due(state: AgentState) -> datetime | None:
-        return (state.tasks[task.id].work or Work()).wake_at
-
-    await sleep(session, "wait", f"task {task.id}", due)
+def _wake(session: Session, task: Task, call: Call, due: datetime) -> None:
     now = session.world.clock.now()
-    late = (now - (due(session.state) or now)).total_seconds()
+    late = (now - due).total_seconds()
     lateness = f", {say_duration(late)} late" if late >= 2 else ""
     if lateness:
         session.ledger.notice(f"Woke{lateness}.")

@@ -11,7 +11,7 @@ from typing import Any
 
 from agent.state.model import AgentState, Task
 from agent.state.queries import messages_of
-from agent.tools import files
+from agent.tools import files, planning
 from agent.tools.declare import Tool
 from agent.tools.outputs import PREFIX
 from agent.tools.workflow import ESSENTIAL
@@ -39,7 +39,8 @@ def choices(
     paths, paged = _paths(workspace, said), "offset=" in said
     if paths and all(path in said for path in paths):
         barred.add("list_files")
-    return [_narrowed(tool, paths, paged=paged) for tool in tools if tool.name not in barred]
+    swept, allowed = "get_progress(task=" in said, (t for t in tools if t.name not in barred)
+    return [_narrowed(tool, paths, paged=paged, swept=swept) for tool in allowed]
 
 
 def _paths(workspace: Workspace, said: str) -> list[str]:
@@ -52,9 +53,14 @@ def _paths(workspace: Workspace, said: str) -> list[str]:
     return list(dict.fromkeys(names)) if usable else []
 
 
-def _narrowed(tool: Tool, paths: list[str], *, paged: bool) -> Json:
+def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:
     parameters = _unbounded(tool.spec["parameters"])
     properties = parameters["properties"]
+    if tool.function is planning.add_task:
+        for name in ("after", "inputs", "allow_failure"):
+            del properties[name]
+    if tool.function is planning.get_progress and not swept:
+        properties.clear()
     if tool.function is files.read_file and not paged:
         del properties["offset"]
     if tool.function in (files.read_file, files.edit_file) and paths:

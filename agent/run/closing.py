@@ -13,7 +13,7 @@ from agent.state import events as ev
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
 from agent.store.recovery import Trouble
-from agent.tools.jobs import JobFolder
+from agent.tools.jobs import JobFolder, end_all
 
 
 async def see_through(session: Session, trouble: Trouble) -> Stop:
@@ -71,13 +71,17 @@ async def _until_it_stops(session: Session, trouble: Trouble) -> Stop:
 async def _interrupted(session: Session) -> Stop:
     stop = session.stop.stop
     assert stop is not None
-    for job in live_jobs(session.state):
-        folder = JobFolder(session.home.folder, job)
-        if session.stop.ends_commands:
-            await folder.end()
-        elif folder.is_claimed and not folder.has_ended:
-            stop = stop.but(detail="A command keeps running: --resume collects it, --stop ends it.")
-    return stop
+    jobs = live_jobs(session.state)
+    if session.stop.ends_commands:
+        await end_all(session.home.folder, jobs)
+        return stop
+    folders = (JobFolder(session.home.folder, job) for job in jobs)
+    running = sum(folder.is_claimed and not folder.has_ended for folder in folders)
+    if running > 1:
+        detail = f"{running} commands keep running: --resume collects them, --stop ends them."
+        return stop.but(detail=detail)
+    detail = "A command keeps running: --resume collects it, --stop ends it."
+    return stop.but(detail=detail) if running else stop
 
 
 def _close(session: Session, stop: Stop) -> None:

@@ -7,16 +7,27 @@ from agent.run.stopping import GRACE_SECONDS, Interrupted
 from agent.run.waiting import NotReadyError
 from agent.state import events as ev
 from agent.state.clean import one_line
-from agent.state.model import Job, Task
+from agent.state.limits import limits
+from agent.state.model import AgentState, Job, Task
 from agent.tools.jobs import Exit, JobFolder
 
 
-def start_job(session: Session, task: Task, command: str, timeout: float | None) -> None:
+def check_job_limit(state: AgentState) -> None:
+    for limit in limits(state):
+        if limit.flag == "--max-jobs":
+            limit.check()
+
+
+def start_job(
+    session: Session, task: Task, command: str, timeout: float | None, *, is_check: bool = False
+) -> None:
+    if not is_check:
+        check_job_limit(session.state)
     # Not random: if this record is lost, the same step finds the same job and does not repeat it.
     state = session.state
     mark = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     job = Job(name=f"{state.jobs_made + 1}-{mark[:16]}", command=command, timeout=timeout)
-    session.record(ev.JobStarted(task_id=task.id, job=job))
+    session.record(ev.JobStarted(task_id=task.id, job=job, is_check=is_check))
 
 
 async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFolder]:
@@ -29,8 +40,9 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
         await folder.launch(session.world.disk, session.root, session.ledger.cleaner.secrets)
     if not job.claimed:
         session.record(ev.JobClaimed(task_id=task.id))
+    which = f"`{shown}`" if session.state.options.parallel == 1 else "Each command"
     grace = (
-        f"Stopping. `{shown}` has {GRACE_SECONDS} s to finish; after that it keeps running, and "
+        f"Stopping. {which} has {GRACE_SECONDS} s to finish; after that it keeps running, and "
         "--resume collects its result. A second Ctrl+C ends it."
     )
     try:

@@ -3,9 +3,8 @@
 import json
 from dataclasses import replace
 
-from agent.errors import Pause
 from agent.llm.context import size_of
-from agent.llm.interface import Ask, Model, RawCall, Reply
+from agent.llm.interface import Ask, Model, RawCall, Reply, Traits
 from agent.llm.providers import MOCK
 from agent.run.session import Session
 from agent.run.stopping import Interrupted
@@ -23,16 +22,23 @@ MOST_CALLS = 64  # in one reply
 
 async def connect(session: Session) -> Model:
     """Late, since a run that needs no model should not pay for one."""
-    if session.model is None:
-        session.ledger.sync()
-        session.model = model = session.connect()
-        options, traits = session.state.options, await session.attend(model.traits())
-        session.context.stated = options.context_tokens or traits.window
-        session.context.shrunk = None if session.context.stated else session.state.quirks.window
-        if traits.small and options.tool_calls == "auto" and not calls_by_schema(session.state):
-            turn_to_schema(session, "The model is small")
+    async with session.connecting:
+        if session.model is None:
+            session.ledger.sync()
+            session.model = session.connect()
+        if not session.connected:
+            _adopt(session, await session.attend(session.model.traits()))
     session.outputs.limit = max(min(EXCERPT, session.context.room // 4), 1000)
     return session.model
+
+
+def _adopt(session: Session, traits: Traits) -> None:
+    state, context = session.state, session.context
+    context.stated = state.options.context_tokens or traits.window
+    context.shrunk = None if context.stated else state.quirks.window
+    if traits.small and state.options.tool_calls == "auto" and not calls_by_schema(state):
+        turn_to_schema(session, "The model is small")
+    session.connected = True
 
 
 def calls_by_schema(state: AgentState) -> bool:
@@ -41,6 +47,8 @@ def calls_by_schema(state: AgentState) -> bool:
 
 
 def turn_to_schema(session: Session, why: str) -> None:
+    if session.state.quirks.schema_calls:
+        return
     quirks = session.state.quirks.but(schema_calls=True)
     session.record(ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling."))
 
@@ -49,14 +57,18 @@ async def consult(session: Session, ask: Ask) -> tuple[Reply, Usage]:
     _check_limits(session)
     await sleep(session, "provider", "the provider", lambda state: state.quirks.not_before)
     model = await connect(session)
+    _check_limits(session)  # other tasks have spent in the meantime
     session.ledger.before_effect()
     context, size = session.context, size_of(ask)
+    session.calls_under_way += 1
     try:
         reply = await session.attend(model.ask(replace(ask, max_output=context.max_output)))
     except Interrupted:
         if session.state.connection != MOCK and not session.state.quirks.not_before:
             session.record(ev.Spent(usage=_usage(session, 0, context.tokens(size), 0)))
         raise
+    finally:
+        session.calls_under_way -= 1
     context.answered(size, reply.input_tokens)
     _learn(session, context.dropped_past(ask.task, size, reply.input_tokens))
     written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
@@ -90,9 +102,8 @@ def _reported_or(reported: int | None, estimate: int) -> int:
 
 def _check_limits(session: Session) -> None:
     for limit in limits(session.state):
-        if limit.used >= limit.most:
-            spent = f"{limit.say(limit.used)} used, and the limit is {limit.say(limit.most)}"
-            raise Pause("budget", f"{spent}. Resume with a higher {limit.flag}.")
+        if limit.flag != "--max-jobs":
+            limit.check(session.calls_under_way if limit.flag == "--max-steps" else 0)
 
 
 def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -> ev.Replied:

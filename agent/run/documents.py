@@ -28,6 +28,10 @@ class Mapping(dict[str, Any]):
     key_lines: dict[str, int]
 
 
+class Bare(str):
+    """A scalar that was typed without quotes."""
+
+
 @dataclass
 class _Node:
     value: Any
@@ -77,7 +81,7 @@ def _json(data: bytes) -> Any:
             found[key] = value
         return found
 
-    return json.loads(data, object_pairs_hook=mapping, parse_int=str, parse_float=str)
+    return json.loads(data, object_pairs_hook=mapping, parse_int=Bare, parse_float=Bare)
 
 
 def _yaml(data: bytes) -> Any:
@@ -98,7 +102,8 @@ def _yaml(data: bytes) -> Any:
             raise _fault(event, f"text that starts with {event.tag[0]} needs quotes")
         if isinstance(event, yaml.ScalarEvent):
             is_null = not event.style and event.value in ("", "~", "null")
-            made = _Node(None if is_null else event.value, len(event.value) + 1)
+            text = event.value if event.style else Bare(event.value)
+            made = _Node(None if is_null else text, len(text) + 1)
         else:
             made = collection(event, depth)
         if event.anchor:
@@ -122,7 +127,7 @@ def _yaml(data: bytes) -> Any:
     ]
     documents = [document for document in documents if document is not None]
     if len(documents) > 1:
-        raise ValueError("it holds several YAML documents, and a plan is one")
+        raise ValueError("it holds several YAML documents, and should be one")
     return documents[0] if documents else None
 
 

@@ -23,7 +23,7 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.queries import is_finished, live_jobs, wake_at
+from agent.state.queries import is_finished, live_jobs, to_retry, wake_at
 from agent.store.catalog import is_agent
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
@@ -135,9 +135,8 @@ class Launch:
             state, writer, self.world.clock, self._cleaner, log, self.observer
         )
         ledger.record(*opening.repairs(state, trouble) if trouble else [ev.Snapshot(state=state)])
-        ledger.record(*setup.plan_read, opening.run_started(setup))
-        failed = tuple(task.id for task in ledger.state.tasks.values() if task.status == "failed")
-        if failed and self.retry_failed:
+        ledger.record(*setup.revision.events, opening.run_started(setup))
+        if self.retry_failed and (failed := to_retry(ledger.state)):
             ledger.record(ev.TasksReopened(task_ids=failed))
         return Session(
             home,
@@ -163,11 +162,10 @@ class Launch:
         """An agent that cannot go on is left byte for byte as it is, however often it is asked."""
         state, trouble, stop = loaded.state, loaded.trouble, loaded.state.stop
         untouched = loaded.settled and not (trouble.faults or trouble.remarks)
-        if not (stop and untouched and setup.options == state.options and not setup.plan_read):
+        if not (stop and untouched and setup.options == state.options) or setup.revision.events:
             return None
-        failed = any(task.status == "failed" for task in state.tasks.values())
         other_model = setup.choice and setup.choice.connection != state.connection
-        if (failed and self.retry_failed) or other_model:
+        if (self.retry_failed and to_retry(state)) or other_model:
             return None
         due, jobs = wake_at(state), [JobFolder(home.folder, job) for job in live_jobs(state)]
         asleep = (due is None or due > self.world.clock.now()) and all(

@@ -20,6 +20,7 @@ _LOGGED = {
     ev.CutOff: {"task_id", "what"},
     ev.Stopped: {"stop"},
     ev.Notice: {"text"},
+    ev.Alert: {"text"},
 }
 
 
@@ -37,17 +38,25 @@ class Ledger:
         self._clock, self._observer = clock, observer
         self._synced = state
         self._unsynced: list[ev.Event] = []
-        self._checkpoint_wanted = False
+        self._kinds: set[type] = set()  # of the events since the last checkpoint
+        self._failure: OSError | None = None
 
     def record(self, *events: ev.Event) -> None:
         now = self._clock.now()
         cleaned = [self.cleaner.model(event.but(at=now)) for event in events]
         self.state = replay(self.state, cleaned)
         self._unsynced += cleaned
+        self._kinds.update(map(type, events))
 
     def sync(self) -> None:
+        if self._failure:  # no other task may write on after half a record
+            raise self._failure
         if self._unsynced:
-            self.writer.append(self._unsynced)
+            try:
+                self.writer.append(self._unsynced)
+            except OSError as error:
+                self._failure = error
+                raise
             self._publish()
 
     def before_effect(self) -> None:
@@ -58,27 +67,31 @@ class Ledger:
     def checkpoint(self) -> None:
         self.sync()
         self.writer.checkpoint(self.state)
-        self._checkpoint_wanted = False
+        self._kinds.clear()
 
     def between_steps(self) -> None:
-        kinds = {type(event) for event in self._unsynced}
-        self._checkpoint_wanted |= ev.TaskFinished in kinds or ev.Planned in kinds
-        due = self._checkpoint_wanted and self.writer.checkpoint_is_affordable
-        if due or ev.CheckpointAsked in kinds or self.writer.checkpoint_is_due:
+        if ev.CheckpointAsked in self._kinds or self.writer.checkpoint_is_due:
             self.checkpoint()
-        self.writer.roll_if_full()
+        if not self._failure:
+            self.writer.roll_if_full()
+
+    def between_tasks(self) -> None:
+        if self._kinds & {ev.TaskFinished, ev.Planned} and self.writer.checkpoint_is_affordable:
+            self.checkpoint()
+        self.between_steps()
 
     def salvage(self, stopped: ev.Stopped) -> None:
         """After a write has failed, try once more to store what is in hand."""
-        if self._unsynced and isinstance(self._unsynced[-1], ev.CallStarted):
-            self._unsynced.pop()  # that tool never ran
-            self.state = replay(self._synced, self._unsynced)
+        # A tool whose start was not synced never ran.
+        self._unsynced = [one for one in self._unsynced if not isinstance(one, ev.CallStarted)]
+        self.state = replay(self._synced, self._unsynced)
         self.record(stopped)
         self.writer.append_after_failure(self._unsynced)
+        self._failure = None
         self._publish()
 
-    def notice(self, text: str) -> None:
-        self._announce(ev.Notice(text=self.cleaner.text(text), at=self._clock.now()))
+    def notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
+        self._announce(kind(text=self.cleaner.text(text), at=self._clock.now()))
 
     def _publish(self) -> None:
         events, self._unsynced, self._synced = self._unsynced, [], self.state

@@ -64,6 +64,8 @@ class Herald:
                     self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
                 case ev.ApprovalAsked(request=request) if self._attended:  # so it does not pause
                     self._notifier.send(f"{state.identity.id} is asking", request.question)
+                case ev.Alert(text=text):
+                    self._notifier.send(f"{state.identity.id} needs you", text)
         self._observer(event)
 
     async def close(self, outcome: Outcome, earlier: AgentState | None) -> None:

@@ -6,7 +6,8 @@ from agent.run.approvals import asking
 from agent.run.setup import Setup
 from agent.state import events as ev
 from agent.state.model import AgentState
-from agent.state.queries import next_task
+from agent.state.order import runnable
+from agent.state.queries import in_progress
 from agent.store.recovery import Trouble
 
 UNRECORDED = (
@@ -21,7 +22,8 @@ def repairs(state: AgentState, trouble: Trouble) -> Iterator[ev.Event]:
     for note in (*trouble.faults, *trouble.remarks):
         yield ev.Repaired(note=note)
     if trouble.unrecorded:
-        task = next_task(state)
+        at_hand = (*in_progress(state), *runnable(state, state.updated_at))
+        task = next((task for task in at_hand if task.foreach is None), None)
         question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
         yield asking(state, kind="unrecorded", task_id=task and task.id, question=question)
         yield ev.Noted(
@@ -58,8 +60,7 @@ def _changes(setup: Setup) -> Iterator[str]:
         yield f"Tools removed: {', '.join(removed)}"
     if setup.instructions != state.instructions:
         yield "The instructions have changed."
-    if setup.plan_read:
-        yield "The plan file has changed; tasks that have not run follow it."
+    yield from setup.revision.differences
 
 
 def _say(value: object) -> str:

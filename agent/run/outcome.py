@@ -29,13 +29,11 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
     how = (stop.status, stop.reason, stop.detail, stop.exit_code)
     if home is None or state is None:
         return Outcome(*how, id=home.id if home else None)
-    tasks = state.tasks.values()
-    shown = {"id", "description", "status", "result", "attempts"}
     return Outcome(
         *how,
         id=home.id,
         result=last_result(state),
-        tasks=[task.model_dump(include=shown) for task in tasks],
+        tasks=[task.shown for task in state.tasks.values()],
         findings={key: finding.value for key, finding in state.findings.items()},
         requests=[request.shown for request in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,

@@ -9,13 +9,22 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+)
 
 from agent.errors import UsageError, explain
 from agent.run.documents import Mapping, read_document
+from agent.run.foreach import checked_items
 from agent.state.clean import Cleaner, one_line
 from agent.state.durations import Duration
 from agent.state.model import PlanSource, Task
+from agent.tools.quoting import check_template
 
 MOST_TASKS = 100_000
 
@@ -27,11 +36,18 @@ class _Entry(BaseModel):
     id: Annotated[Text, Field(max_length=200)] | None = None
     description: Text | None = None
     run: Text | None = None
+    foreach: Any = None
     after: Names | None = None
+    inputs: Names = []
     check: Text | None = None
     timeout: Duration | None = None
     retries: int = Field(0, ge=0)
     once: bool = False
+    approval: bool = False
+    allow_failure: bool = False
+
+
+KEYS = tuple(_Entry.model_fields)
 
 
 @dataclass(frozen=True)
@@ -92,20 +108,38 @@ def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
     node = {"description": node} if isinstance(node, str) else node
     if not isinstance(node, dict):
         raise _MistakeError("a task is a description, or a mapping", task=number)
-    _refuse_unknown_keys(node, tuple(_Entry.model_fields), number)
+    _refuse_unknown_keys(node, KEYS, number)
     try:
         given = {key: value for key, value in node.items() if value is not None}
         entry = _Entry.model_validate(cleaner.value(given))
     except ValidationError as error:
         raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0], number) from None
-    for key in ("run", "check"):
+    for key in ("run", "check", "foreach"):
         if key in node and node[key] is None:
             raise _MistakeError(f"`{key}` is empty", node, key, number)
     if not (entry.description or entry.run):
         raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
     if entry.once and not entry.run:
         raise _MistakeError("`once` is for a task with `run`", node, "once", number)
+    for key, command in (("run", entry.run), ("check", entry.check)):
+        try:
+            check_template(command or "" if "foreach" in node else "")
+        except ValueError as error:
+            raise _MistakeError(str(error), node, key, number) from None
+    if "foreach" in node:
+        entry.foreach = _foreach(entry, node, number)
     return entry
+
+
+def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[JsonValue]:
+    if isinstance(entry.foreach, str) and entry.foreach.strip():
+        return entry.foreach.strip()
+    try:
+        if not isinstance(node["foreach"], list):
+            raise ValueError("it should be a list, or the name of a JSON file")
+        return checked_items(node["foreach"], (entry.run, entry.check))
+    except ValueError as error:
+        raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
 
 
 def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[Task, ...]:

@@ -20,24 +20,6 @@ from agent.state.queries import messages_of, unused_id
 TRIES = 4
 MOST_TASKS = 200
 
-SCHEMA = {
-    "type": "object",
-    "properties": {
-        "tasks": {
-            "type": "array",
-            "minItems": 1,
-            "items": {
-                "type": "object",
-                "properties": {"description": {"type": "string"}},
-                "required": ["description"],
-                "additionalProperties": False,
-            },
-        }
-    },
-    "required": ["tasks"],
-    "additionalProperties": False,
-}
-
 # Without examples, a small model splits a one-line goal into eight tasks, and garbles each.
 _EXAMPLES = (
     ["When does the shop close, going by hours.txt?"],
@@ -50,6 +32,7 @@ class _Step(BaseModel):
     description: Annotated[
         str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4000)
     ]
+    after: list[int] | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -73,7 +56,7 @@ async def plan(session: Session) -> None:
         "plan",
         prompt.planning_system(state, session.tools, about_the_user(session, None)),
         [*_examples(state), request_message, *corrections[-2:]],
-        schema=SCHEMA,
+        schema=_schema(together=state.options.parallel > 1),
         goal=state.goals[state.goals_planned],
     )
     try:
@@ -91,6 +74,16 @@ async def plan(session: Session) -> None:
             raise Pause(
                 "stuck", f"The model gave no valid plan in {TRIES} tries: {fault}"
             ) from None
+
+
+def _schema(*, together: bool) -> dict[str, Any]:
+    def record(**fields: object) -> dict[str, Any]:
+        strict = {"required": list(fields), "additionalProperties": False}
+        return {"type": "object", "properties": fields, **strict}
+
+    after = {"after": {"type": "array", "items": {"type": "integer"}}} if together else {}
+    task = record(description={"type": "string"}, **after)
+    return record(tasks={"type": "array", "minItems": 1, "items": task})
 
 
 def _examples(state: AgentState) -> Iterator[Message]:
@@ -114,7 +107,11 @@ def _read(session: Session, reply: Reply) -> _Plan:
 def _tasks(state: AgentState, plan: _Plan) -> tuple[Task, ...]:
     tasks: list[Task] = []
     for place, step in enumerate(plan.tasks):
-        after = (tasks[-1].id,) if tasks else ()
+        after: tuple[str, ...] = (tasks[-1].id,) if tasks else ()
+        if step.after is not None and state.options.parallel > 1:
+            if not all(1 <= number <= place for number in step.after):
+                raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
+            after = tuple(tasks[number - 1].id for number in step.after)
         name = unused_id(state, place)
         tasks.append(Task(id=name, description=step.description, after=after, source="model"))
     return tuple(tasks)

@@ -8,7 +8,6 @@ from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
 from agent.state.model import AgentState, Task
 from agent.state.prose import fitting, section, sections
-from agent.state.queries import plan_window
 from agent.tools.workspace import Workspace
 
 RULES = """\
@@ -23,24 +22,28 @@ You plan work for an agent that has tools. Split the goal into as few tasks as i
 a small goal is one task. Each task says what to do, with the file names and details it needs.
 Reply with JSON alone: {"tasks":[{"description":"..."}]}"""
 
+TOGETHER = """\
+Tasks can run at the same time. Give each an "after": the numbers, counted from 1, of the earlier \
+tasks whose results it needs; [] if it needs none."""
+
 SHOWN_FILES = 30
 
 
-def system(state: AgentState, task: Task, known: Iterable[str]) -> str:
-    window = plan_window(state, task.id)
-    plan = [f"- [{one.status}] {one.id}: {one_line(one.description, 160)}" for one in window]
-    if len(window) < len(state.tasks):
-        plan.append(f"(and {len(state.tasks) - len(window)} more tasks)")
+def system(state: AgentState, task: Task, plan: list[str], known: Iterable[str]) -> str:
     return sections(
         RULES,
         *_mandate(state, known),
-        section("Plan", plan if len(state.tasks) > 1 else ()),
+        section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",
+        task.parent and f"Its item: {as_text(task.item)}",
     )
 
 
 def planning_system(state: AgentState, tool_names: Iterable[str], known: Iterable[str]) -> str:
-    return sections(PLANNING, f"Its tools: {', '.join(tool_names)}", *_mandate(state, known))
+    together = TOGETHER if state.options.parallel > 1 else ""
+    return sections(
+        PLANNING, together, f"Its tools: {', '.join(tool_names)}", *_mandate(state, known)
+    )
 
 
 def planning_request(state: AgentState, workspace: Workspace, now: datetime, room: int) -> str:
@@ -86,12 +89,8 @@ def _situation(
     files = [workspace.name_of(f) for f in islice(workspace.files(workspace.root), SHOWN_FILES + 1)]
     listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
     needed = [state.tasks[name] for name in (task.after if task else ()) if name in state.tasks]
-    latest = islice((one for one in reversed(state.tasks.values()) if one.done), 20)
-    earlier = {one.id: one for one in (*needed, *latest)}.values()
-    results = (
-        f"- {one.id} ({one_line(one.description, 120)}): {shorten(one.result or '', room // 12)}"
-        for one in earlier
-    )
+    latest = islice((t for t in reversed(state.tasks.values()) if t.done and not t.parent), 20)
+    results = (_result(one, room // 12) for one in {t.id: t for t in (*needed, *latest)}.values())
     findings = (
         f"- {key}: {shorten(as_text(finding.value), room // 20)}"
         for key, finding in reversed(state.findings.items())
@@ -103,6 +102,13 @@ def _situation(
         section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
         section("Findings", _newest(findings, room // 6, "recall_finding")),
     ]
+
+
+def _result(task: Task, room: int) -> str:
+    line = f"- {task.id} ({one_line(task.description, 120)}): {shorten(task.result or '', room)}"
+    if task.foreach is not None:
+        return f'{line} Read the results with get_progress(task="{task.id}").'
+    return f"{line} (This task failed.)" if task.status == "failed" else line
 
 
 def _cycle(state: AgentState, room: int) -> str:

@@ -2,7 +2,9 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
+from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state import events as ev
@@ -14,7 +16,7 @@ from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
 from agent.store.layout import Home
 from agent.store.lease import live_holder
-from agent.tools.jobs import JobFolder
+from agent.tools.jobs import end_all
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
@@ -58,8 +60,7 @@ class RemoteControl:
             deadline = time.monotonic() + STOP_SECONDS
             while live_holder(self.home) and time.monotonic() < deadline:
                 time.sleep(0.05)
-        for job in live_jobs(self._state()):
-            JobFolder(self.home.folder, job).end_and_wait()
+        threads.start_loop(partial(end_all, self.home.folder, live_jobs(self._state()))).result()
         return live_holder(self.home) is None
 
     def _state(self) -> AgentState:

@@ -13,6 +13,7 @@ from agent.run.ledger import Ledger
 from agent.run.stopping import GRACE_SECONDS, Interrupted, StopRequest
 from agent.state import events as ev
 from agent.state.model import AgentState, Request
+from agent.state.queries import in_progress
 from agent.store.history import lines_newest_first
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
@@ -46,10 +47,15 @@ class Session:
     no_wait: bool
     context: Context = field(default_factory=Context)
     model: Model | None = None
-    background: dict[str | None, list[str]] = field(default_factory=dict)  # by task
+    connected: bool = False  # what is known of the model has been learnt
+    calls_under_way: int = 0
 
     def __post_init__(self) -> None:
         self.inbox = Inbox(self.home, self.world.disk)
+        self.connecting = asyncio.Lock()
+        self._fixed: dict[tuple[str | None, str], list[str]] = {}
+        self._noticed: dict[str, object] = {}
+        self._listened = 0.0
 
     @property
     def state(self) -> AgentState:
@@ -61,6 +67,21 @@ class Session:
 
     def record(self, *events: ev.Event) -> None:
         self.ledger.record(*events)
+
+    def fixed_for(self, task_id: str | None, part: str, make: Callable[[], list[str]]) -> list[str]:
+        """A part of a task's prompt, made once so that the prompt stays the same bytes."""
+        if (task_id, part) not in self._fixed:
+            at_work = {task.id for task in in_progress(self.state)} | {task_id}
+            self._fixed = {key: text for key, text in self._fixed.items() if key[0] in at_work}
+            self._fixed[task_id, part] = make()
+        return self._fixed[task_id, part]
+
+    def notice_once(self, topic: str, text: str, occasion: object = True) -> bool:
+        """Many tasks can have the same news. Returns whether this was the first to bring it."""
+        if is_news := self._noticed.get(topic) != occasion:
+            self._noticed[topic] = occasion
+            self.ledger.notice(text)
+        return is_news
 
     def past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
         for line in lines_newest_first(self.home.journal, self.ledger.writer.end):
@@ -83,6 +104,13 @@ class Session:
             self.ledger.before_effect()
             self.inbox.remove(path)
 
+    def listen(self) -> None:
+        """Take in mail, and make sure that the agent is still ours, however many tasks ask."""
+        if time.monotonic() - self._listened >= POLL_SECONDS / 2 and not self.stop.is_fault:
+            self._listened = time.monotonic()
+            self.read_mail()
+            self.ledger.before_effect()
+
     async def attend(
         self, work: Awaitable[T], *, grace: str | None = None, timeout: float | None = None
     ) -> T:
@@ -100,7 +128,7 @@ class Session:
                         raise Interrupted
                     if stopped_at is None:
                         stopped_at = now
-                        self.ledger.notice(grace)
+                        self.notice_once(grace, grace)
                     if now - stopped_at >= GRACE_SECONDS:
                         raise Interrupted
                 if timeout is not None and now - began >= timeout:
@@ -108,8 +136,7 @@ class Session:
                 first = asyncio.FIRST_COMPLETED
                 await asyncio.wait((task, change), timeout=POLL_SECONDS, return_when=first)
                 if not task.done():
-                    self.read_mail()
-                    self.ledger.before_effect()
+                    self.listen()
             return task.result()
         finally:
             task.cancel()

@@ -16,6 +16,7 @@ from agent.llm.providers import Choice, choose
 from agent.memory.names import user_name
 from agent.run.mcp_file import read_servers
 from agent.run.planfile import Plan, read_plan
+from agent.run.replan import Revision, revise
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -51,7 +52,7 @@ class Setup:
     choice: Choice | None  # None when no task needs a model
     instructions: str
     tools: dict[str, Tool]
-    plan_read: list[ev.PlanRead]
+    revision: Revision
     remarks: list[str]
     own_tools: list[Tool]
     servers: dict[str, Entry]
@@ -108,13 +109,9 @@ def prepare(
             f"Agent {state.identity.id} has another goal: {one_line(state.goals[0], 200)!r}. "
             "Choose another --id, or add to its goals with --tell."
         )
-    plan_read = []
-    if plan and plan.source != state.plan_source:
-        plan_read.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
-    choice = _choose_model(given, replay(state, [*plan_read, *mail]), settings, options)
-    return Setup(
-        state, options, choice, instructions, tools, plan_read, remarks, own_tools, servers
-    )
+    revision = revise(state, plan, Path(options.workspace))
+    choice = _choose_model(given, replay(state, [*revision.events, *mail]), settings, options)
+    return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
 
 
 def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:

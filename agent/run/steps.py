@@ -15,6 +15,7 @@ from agent.run.consult import calls_by_schema, connect, consult, replied, turn_t
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.model import AgentState, Task, Work
+from agent.state.outline import outline
 from agent.state.queries import messages_of
 
 WARN_AT_REPEATS, MOST_REPEATS = 2, 8
@@ -48,9 +49,12 @@ async def take_step(session: Session, task: Task) -> None:
         size = size_of(ask)
         if size > context.room / FULL:
             raise too_large()
+    window = context.window
     try:
         reply, usage = await consult(session, ask)
     except ContextOverflowError as overflow:
+        if context.window < window:  # another task has met it first
+            return None
         context.overflowed(size, overflow.window)
         if context.overflows > MOST_OVERFLOWS:
             raise too_large() from None
@@ -76,16 +80,17 @@ def _bring_up_to_date(session: Session, task: Task) -> None:
         session.record(ev.Prompted(task_id=task.id, text=REPEATING))
     if (away := now - (state.briefed_at or now)) >= NOTABLE_GAP:
         session.record(ev.Noted(text=prompt.gap_note(away, now)))
-    if session.state.notes:
-        session.record(ev.NotesDelivered(task_id=task.id))
+    if notes := (*_work(session.state, task).notes, *session.state.notes):
+        session.record(ev.NotesDelivered(task_id=task.id, text="\n\n".join(notes)))
 
 
 def _ask(session: Session, task: Task) -> Ask:
     state, tools = session.state, list(session.tools.values())
     messages, by_schema = messages_of(state, task.id), calls_by_schema(state)
+    plan = session.fixed_for(task.id, "plan", lambda: outline(state, task))
     return Ask(
         "step",
-        prompt.system(state, task, about_the_user(session, task.id)),
+        prompt.system(state, task, plan, about_the_user(session, task.id)),
         messages,
         tools=[tool.spec for tool in tools],
         schema_calls=by_schema,

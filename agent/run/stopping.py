@@ -17,6 +17,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.stop: Stop | None = None
         self.ends_commands = False
+        self.is_fault = False
         self._wake: asyncio.Future[None] | None = None
 
     def by_signal(self, number: int) -> None:
@@ -31,6 +32,12 @@ class StopRequest:
         self.stop = self.stop or Stop(status="interrupted", reason="stopped", exit_code=130)
         self.ends_commands = True
         self._wake_loop()
+
+    def by_fault(self) -> None:
+        """One task has met what ends the run, and the others are to wind down."""
+        if self.stop is None:
+            self.stop, self.is_fault = Stop(status="crashed", reason="bug", exit_code=70), True
+            self._wake_loop()
 
     def check(self) -> None:
         if self.stop:

@@ -1,15 +1,21 @@
 """Move a task on by one action. Its state alone decides which, so resuming is no special case."""
 
-from agent.run.approvals import MOST_CRASHES, asking, command_request, wait_for_answer
+from agent import threads
+from agent.run import inputs
+from agent.run.approvals import MOST_CRASHES, asking, start_request
 from agent.run.calls import advance_calls
-from agent.run.commands import await_job, how_it_ended, output_of, start_job
+from agent.run.commands import await_job, check_job_limit, how_it_ended, output_of, start_job
 from agent.run.session import Session
 from agent.run.steps import take_step
+from agent.run.sweeps import advance_sweep
 from agent.state import events as ev
 from agent.state.clean import one_line
+from agent.state.items import checks_each_item
 from agent.state.model import AgentState, Ending, Job, Request, Task, Work
+from agent.state.order import awaited
 from agent.state.queries import open_calls
 from agent.tools.jobs import Exit, JobFolder
+from agent.tools.quoting import with_item
 
 RESULT_BYTES = 2000  # of the end of a command's output
 MOST_FAILED_CHECKS = 3
@@ -26,6 +32,8 @@ async def advance(session: Session, task: Task) -> None:
         return await advance_calls(session, task, work, calls)
     if work.ending:
         return await _conclude(session, task, work, work.ending)
+    if task.foreach is not None:
+        return advance_sweep(session, task, work)
     if task.run:
         return await _run(session, task, work, task.run)
     if task.timeout and work.seconds >= task.timeout:
@@ -33,24 +41,46 @@ async def advance(session: Session, task: Task) -> None:
     return await take_step(session, task)
 
 
+def is_waiting(session: Session, task: Task) -> bool:
+    """For a person, a timer or its members, so that the crew must say when it goes on."""
+    state, work = session.state, task.work or Work()
+    if work.wake_at or (work.sweep == "released" and not work.ending):
+        return True
+    return bool(state.requests) and any(request.task_id == task.id for request in awaited(state))
+
+
 async def settle(session: Session, request: Request) -> None:
-    """A request about a task as a whole: yes goes on, and no skips the task."""
-    if request.approved is None:
-        return await wait_for_answer(session, request)
+    """An answered request about a task as a whole: yes goes on, and no skips the task."""
     session.record(ev.AnswerUsed(number=request.number))
     task = session.state.tasks.get(request.task_id or "")
-    if not request.approved and task and not task.done:
-        await _end_job(session, task)
+    if task and request.approved and request.kind == "command" and task.foreach is not None:
+        session.record(ev.Released(task_id=task.id))
+    if task and not request.approved and not task.done:
         result = f"Skipped by the person. {request.reason}".strip()
         session.record(ev.TaskFinished(task_id=task.id, status="skipped", result=result))
-    return None
+        await _end_job(session, task)
 
 
 async def _start(session: Session, task: Task) -> None:
     await _end_job(session, task)  # one can be left if a hand edit reset the task
-    session.record(ev.TaskStarted(task_id=task.id))
-    if task.run and task.source == "model" and (ask := command_request(session.state, task.run)):
+    if task.run and task.foreach is None:
+        check_job_limit(session.state)
+    session.record(ev.TaskStarted(task_id=task.id, read=await _read_inputs(session, task)))
+    if ask := start_request(session.state, task):
         session.record(asking(session.state, kind="command", task_id=task.id, **ask))
+
+
+async def _read_inputs(session: Session, task: Task) -> tuple[str, ...]:
+    if not task.inputs or task.foreach is not None:
+        return ()
+    read = await session.attend(
+        threads.aside(lambda: tuple(inputs.digest(session.root, name) for name in task.inputs))
+    )
+    for name, digest in zip(task.inputs, read, strict=True):
+        if digest == inputs.MISSING:
+            text = f"Warning: no file matches {name}, an input of {task.parent or task.id}."
+            session.notice_once(task.parent or text, text)
+    return read
 
 
 async def _end_job(session: Session, task: Task) -> None:
@@ -60,29 +90,41 @@ async def _end_job(session: Session, task: Task) -> None:
 
 
 async def _run(session: Session, task: Task, work: Work, command: str) -> None:
-    if ran := await _command(session, task, work, command, once=task.once):
+    try:
+        command = _for_its_item(task, command)
+    except (LookupError, ValueError) as error:  # the plan has changed since its sweep was listed
+        return _fail(session, task, f"Its item does not fit the command: {error}.")
+    if ran := await _command(session, task, work, command, is_check=False):
         succeeded, output = ran
         ending = Ending(status="completed" if succeeded else "failed", result=output)
         session.record(ev.EndingProposed(task_id=task.id, ending=ending))
+    return None
+
+
+def _for_its_item(task: Task, command: str) -> str:
+    return with_item(command, task.item) if task.parent else command
 
 
 async def _conclude(session: Session, task: Task, work: Work, ending: Ending) -> None:
     if ending.status == "failed":
         return _fail(session, task, ending.result)
-    checks = [check for check in _checks(session.state, task) if check not in work.checks_passed]
+    try:
+        checks = [one for one in _checks(session.state, task) if one not in work.checks_passed]
+    except (LookupError, ValueError) as error:
+        return _fail(session, task, f"Its item does not fit the check: {error}.")
     if not checks and not work.job:
         return session.record(
             ev.TaskFinished(task_id=task.id, status="completed", result=ending.result)
         )
     check = work.job.command if work.job else checks[0]
-    if not (ran := await _command(session, task, work, check, once=False)):
+    if not (ran := await _command(session, task, work, check, is_check=True)):
         return None
     passed, output = ran
     session.record(ev.Checked(task_id=task.id, command=check, passed=passed, output=output))
     if passed:
         return None
     verdict = f"The check `{check}` failed: {output}"
-    if task.run or work.checks_failed + 1 >= MOST_FAILED_CHECKS:
+    if task.run or task.foreach is not None or work.checks_failed + 1 >= MOST_FAILED_CHECKS:
         return _fail(session, task, verdict)
     text = f"The task is not complete. {verdict}\nMend that, then call mark_task_complete again."
     return session.record(ev.Prompted(task_id=task.id, text=text))
@@ -90,7 +132,8 @@ async def _conclude(session: Session, task: Task, work: Work, ending: Ending) ->
 
 def _checks(state: AgentState, task: Task) -> list[str]:
     """The goal's check falls to the last task, whose model can still mend what it finds."""
-    checks = [task.check] if task.check else []
+    for_members = task.foreach is not None and checks_each_item(task)
+    checks = [_for_its_item(task, task.check)] if task.check and not for_members else []
     of_goal = state.options.check
     if of_goal and of_goal != task.run and all(t.done or t is task for t in state.tasks.values()):
         checks.append(of_goal)
@@ -98,15 +141,15 @@ def _checks(state: AgentState, task: Task) -> list[str]:
 
 
 async def _command(
-    session: Session, task: Task, work: Work, command: str, *, once: bool
+    session: Session, task: Task, work: Work, command: str, *, is_check: bool
 ) -> tuple[bool, str] | None:
     """Whether the task's own command succeeded, and its output; None while it has not ended."""
     if work.job is None:
-        start_job(session, task, command, task.timeout)
+        start_job(session, task, command, task.timeout, is_check=is_check)
         return None
     exit, folder = await await_job(session, task, work.job)
     if exit.cut_off:
-        _cut_off(session, task, work, work.job, exit, once=once)
+        _cut_off(session, task, work, work.job, exit, once=task.once and not is_check)
         return None
     output = output_of(session, folder, exit, RESULT_BYTES, head=0).strip()
     verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
@@ -130,7 +173,7 @@ def _cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exit, *, 
 
 
 def _fail(session: Session, task: Task, result: str) -> None:
-    if task.retries_used < task.retries:
+    if task.retries_used < task.retries and task.foreach is None:  # its members have had theirs
         session.record(ev.TaskRetried(task_id=task.id, result=result))
     else:
         session.record(ev.TaskFinished(task_id=task.id, status="failed", result=result))

@@ -11,20 +11,28 @@ from agent.state.model import AgentState, Stop
 class NotReadyError(Exception):
     """With --no-wait: nothing more can be done now."""
 
+    exit_code = 75
+
     def __init__(self, reason: str, detail: str) -> None:
-        self.stop = Stop(status="sleeping", reason=reason, detail=detail, exit_code=75)
+        self.reason = reason
+        self.stop = Stop(status="sleeping", reason=reason, detail=detail, exit_code=self.exit_code)
 
 
 async def sleep(
     session: Session, reason: str, what: str, until: Callable[[AgentState], datetime | None]
 ) -> None:
     """By the wall clock, which goes on while a laptop is suspended. Mail can move the time."""
-    clock, announced = session.world.clock, False
-    while (due := until(session.state)) and due > clock.now():
-        if session.no_wait:
-            raise NotReadyError(reason, f"Waiting for {what}, until {say_time(due)}.")
-        if not announced:
-            announced = True
-            session.ledger.checkpoint()
-            session.ledger.notice(f"Waiting for {what}, until {say_time(due)}. Ctrl+C is safe.")
-        await session.attend(clock.nap((due - clock.now()).total_seconds()))
+    while (due := until(session.state)) and due > session.world.clock.now():
+        await doze(session, reason, what, due)
+
+
+async def doze(session: Session, reason: str, what: str, due: datetime) -> None:
+    """A short part of a wait."""
+    clock, waiting = session.world.clock, f"Waiting for {what}, until {say_time(due)}."
+    if (seconds := (due - clock.now()).total_seconds()) <= 0:
+        return
+    if session.no_wait:
+        raise NotReadyError(reason, waiting)
+    if session.notice_once(reason, f"{waiting} Ctrl+C is safe.", due):
+        session.ledger.checkpoint()
+    await session.attend(clock.nap(seconds))

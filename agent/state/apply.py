@@ -6,10 +6,12 @@ from functools import reduce, singledispatch
 from typing import Any
 
 from agent.state import events as ev
+from agent.state import revision
 from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Task, Work
 from agent.state.options import Quirks
-from agent.state.queries import is_finished, last_result, open_calls
+from agent.state.outline import members_of
+from agent.state.queries import in_progress, is_finished, last_result, open_calls
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 12
@@ -89,11 +91,8 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.PlanRead, state: AgentState) -> AgentState:
-    tasks = {task.id: _revised(state.tasks.get(task.id), task) for task in event.tasks}
-    for task in state.tasks.values():
-        dropped = task.source == "plan" and task.status in ("pending", "failed")
-        if task.id not in tasks and not dropped:
-            tasks[task.id] = task.but(revised="removed") if task.source == "plan" else task
+    tasks = revision.following(state, event.tasks)
+    at_work = {task.id for task in tasks.values() if task.work}
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
     return state.but(
         goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
@@ -101,22 +100,39 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
         goal_checked=None,
         plan_source=event.source,
         tasks=tasks,
-        requests=tuple(r for r in state.requests if r.task_id is None or r.task_id in tasks),
+        requests=tuple(r for r in state.requests if r.kind == "unrecorded" or r.task_id in at_work),
     )
 
 
-def _revised(old: Task | None, new: Task) -> Task:
-    if old is None:
-        return new
-    if old.status in ("pending", "failed"):
-        return new.but(status=old.status, result=old.result, attempts=old.attempts)
-    return old.but(revised=None if _anew(old.but(revised=None)) == new else new)
+@_change.register
+def _(event: ev.Swept, state: AgentState) -> AgentState:
+    return state.but(tasks=revision.listed(state, state.tasks[event.task_id], event.items))
 
 
-def _anew(task: Task) -> Task:
-    """As the plan file has it now, and as if it had never run."""
-    fresh = task.but(status="pending", result=None, attempts=0, retries_used=0, work=None)
-    return task.revised if isinstance(task.revised, Task) else fresh
+@_change.register
+def _(event: ev.Released, state: AgentState) -> AgentState:
+    return _with_work(state, event.task_id, sweep="released")
+
+
+@_change.register
+def _(event: ev.StaleFound, state: AgentState) -> AgentState:
+    changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
+    return _with_tasks(state, *(task.but(stale=event.causes.get(task.id)) for task in changed))
+
+
+@_change.register
+def _(event: ev.Redone, state: AgentState) -> AgentState:
+    tasks, void = revision.redone(state, event.reset, event.dropped), {*event.reset, *event.dropped}
+    sweeps = {tasks[name].parent for name in event.reset if name in tasks} - {None}
+    findings = state.findings | event.withdrawn
+    return state.but(
+        tasks=tasks,
+        findings={key: finding for key, finding in findings.items() if finding},
+        transcript=tuple(message for message in state.transcript if message.task_id not in void),
+        requests=tuple(r for r in state.requests if r.task_id not in void | sweeps),
+        cycle=state.cycle.but(next_at=None),
+        goal_checked=None,
+    )
 
 
 @_change.register
@@ -127,7 +143,7 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
     failed = (state.tasks[name] for name in event.task_ids)
-    tasks = (_anew(task).but(result=task.result, attempts=task.attempts) for task in failed)
+    tasks = (revision.anew(t).but(result=t.result, attempts=t.attempts) for t in failed)
     return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
 
 
@@ -150,7 +166,7 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
     )
     return state.but(
         cycle=cycle,
-        tasks={task.id: _anew(task) for task in planned},
+        tasks={task.id: revision.anew(task) for task in planned if not task.parent},
         goals_planned=int(state.plan_source is not None),
         goal_checked=None,
         transcript=(),
@@ -170,9 +186,14 @@ def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
-    started = task.but(status="in_progress", attempts=task.attempts + 1, work=Work())
+    turn, attempts = state.tasks_started + 1, task.attempts + 1
+    started = task.but(
+        status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=Work()
+    )
     others = tuple(message for message in state.transcript if message.task_id != task.id)
-    return _with_tasks(state, started).but(transcript=others, cycle=state.cycle.but(next_at=None))
+    return _with_tasks(state, started).but(
+        transcript=others, tasks_started=turn, cycle=state.cycle.but(next_at=None)
+    )
 
 
 @_change.register
@@ -188,6 +209,9 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     passed = (*task.work.checks_passed, task.run) if task.work else ()
     if event.status == "completed" and state.options.check in passed:
         state = state.but(goal_checked=state.options.check)
+    if event.status == "skipped" and task.foreach is not None:
+        waiting = (one for one in members_of(state, task.id) if one.status == "pending")
+        state = _with_tasks(state, *(one.but(status="skipped") for one in waiting))
     return _ended(state, task.but(status=event.status, result=event.result))
 
 
@@ -233,7 +257,12 @@ def _(event: ev.Noted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
-    message = Message(task_id=event.task_id, role="user", content="\n\n".join(state.notes))
+    for task in in_progress(state) if state.notes else ():  # the others get theirs in turn
+        if task.work and task.run is None and task.foreach is None:
+            notes, unheard = (*task.work.notes, *state.notes), task.work.unheard or state.unheard
+            state = _with_work(state, task.id, notes=notes[-RECENT:], unheard=bool(unheard))
+    state = _with_work(state, event.task_id, notes=(), unheard=False)
+    message = Message(task_id=event.task_id, role="user", content=event.text)
     return _with_message(state, message).but(notes=(), unheard=(), briefed_at=event.at)
 
 
@@ -319,7 +348,9 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.JobStarted, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, job=event.job).but(jobs_made=state.jobs_made + 1)
+    return _with_work(state, event.task_id, job=event.job).but(
+        jobs_made=state.jobs_made + 1, commands_run=state.commands_run + (not event.is_check)
+    )
 
 
 @_change.register

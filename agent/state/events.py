@@ -9,6 +9,7 @@ from agent.state.base import Frozen
 from agent.state.model import (
     AgentState,
     Ending,
+    Finding,
     Job,
     Message,
     PlanSource,
@@ -88,6 +89,34 @@ class TasksReopened(Event):
 
 class TaskStarted(TaskEvent):
     type: Literal["task_started"] = "task_started"
+    read: tuple[str, ...] = ()
+
+
+class Swept(TaskEvent):
+    """A sweep's items, by the ids of its members."""
+
+    type: Literal["swept"] = "swept"
+    items: dict[str, JsonValue]
+
+
+class Released(TaskEvent):
+    """A sweep's members may start."""
+
+    type: Literal["released"] = "released"
+
+
+class StaleFound(Event):
+    """Every task that is stale now, with the cause."""
+
+    type: Literal["stale_found"] = "stale_found"
+    causes: dict[str, str]
+
+
+class Redone(Event):
+    type: Literal["redone"] = "redone"
+    reset: tuple[str, ...]
+    dropped: tuple[str, ...]
+    withdrawn: dict[str, Finding | None]  # each with the earlier finding that stands again
 
 
 class TaskRetried(TaskEvent):
@@ -126,6 +155,7 @@ class Noted(Event):
 
 class NotesDelivered(TaskEvent):
     type: Literal["notes_delivered"] = "notes_delivered"
+    text: str
 
 
 class Replied(Event):
@@ -179,6 +209,7 @@ class CutOff(TaskEvent):
 class JobStarted(TaskEvent):
     type: Literal["job_started"] = "job_started"
     job: Job
+    is_check: bool = False
 
 
 class JobClaimed(TaskEvent):
@@ -267,6 +298,10 @@ class Notice(Event):
     text: str
 
 
+class Alert(Notice):
+    """Something needs a person, though the run goes on. --notify passes it on."""
+
+
 Journaled = Annotated[
     Snapshot
     | RunStarted
@@ -277,6 +312,10 @@ Journaled = Annotated[
     | TaskAdded
     | TasksReopened
     | TaskStarted
+    | Swept
+    | Released
+    | StaleFound
+    | Redone
     | TaskRetried
     | TaskFinished
     | EndingProposed

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from agent.errors import Pause
 from agent.state.model import AgentState
 
 DEFAULT_COST, DEFAULT_TOKENS = 25, 50_000_000
@@ -16,6 +17,13 @@ class Limit(NamedTuple):
     def say(self, amount: float) -> str:
         unit = self.flag.removeprefix("--max-")
         return say_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
+
+    def check(self, under_way: int = 0) -> None:
+        if self.used + under_way >= self.most:
+            spent = (
+                f"{self.say(self.used + under_way)} used, and the limit is {self.say(self.most)}"
+            )
+            raise Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 
 def say_dollars(amount: float) -> str:
@@ -32,8 +40,8 @@ def limits(state: AgentState) -> list[Limit]:
     """Those that were given, or else a default that stops a runaway bill."""
     options, usage = state.options, state.usage
     steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
-    if not (steps or tokens or cost):
-        price = state.connection and state.connection.price
+    if state.connection and not (steps or tokens or cost):
+        price = state.connection.price
         tokens, cost = (None, DEFAULT_COST) if price and any(price) else (DEFAULT_TOKENS, None)
     return [
         Limit(flag, most, used)
@@ -41,6 +49,7 @@ def limits(state: AgentState) -> list[Limit]:
             ("--max-steps", steps, usage.steps),
             ("--max-tokens", tokens, usage.tokens),
             ("--max-cost", cost, usage.cost),
+            ("--max-jobs", options.max_jobs, state.commands_run),
         )
         if most
     ]

@@ -84,6 +84,9 @@ class Work(Frozen):
     repeats: NonNegativeInt = 0  # calls in a row that were among those
     seconds: NonNegativeFloat = 0  # in replies and tools, and not in stops or outages
     summary: str = ""  # of the messages that were compacted away
+    notes: tuple[str, ...] = ()  # that another task was given first
+    unheard: bool = False  # among them is something that the person said
+    sweep: Literal["listed", "released"] | None = None  # its members may start once released
 
 
 class Task(Frozen):
@@ -93,20 +96,40 @@ class Task(Frozen):
     result: str | None = None
     attempts: NonNegativeInt = 0
     after: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()  # tasks that were planned earlier, and wait for this one too
     run: str | None = None
+    foreach: str | tuple[JsonValue, ...] | None = None  # a file, or the items
+    parent: str | None = None  # the sweep that it is a member of
+    item: JsonValue = None
+    inputs: tuple[str, ...] = ()
     check: str | None = None
     timeout: PositiveFloat | None = None
     retries: NonNegativeInt = 0
     retries_used: NonNegativeInt = 0
     once: bool = False
+    approval: bool = False
+    allow_failure: bool = False
     source: Literal["plan", "model", "person"] = "person"
+    added_by: str | None = None
+    turn: NonNegativeInt = 0  # its place among all the starts of tasks
+    read: tuple[str, ...] = ()  # a digest of each input, as it started
+    stale: str | None = None  # why its result is out of date
     work: Work | None = None
     # What the plan file has made of it since it began.
     revised: "Task | Literal['removed'] | None" = None
 
     @property
     def done(self) -> bool:
+        if self.status == "failed":  # a sweep allows the failure of its members, and not its own
+            return self.allow_failure and self.foreach is None
         return self.status in ("completed", "skipped")
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in (*_ALWAYS_STORED, "parent", "stale")}
+
+
+_ALWAYS_STORED = ("id", "description", "status", "result", "attempts")
 
 
 class Finding(Frozen):
@@ -191,8 +214,17 @@ def _by_id(tasks: object) -> object:
     return indexed
 
 
-def _as_list(tasks: object, dump: Any) -> Any:
-    return list(dump(tasks).values())
+def _as_list(tasks: dict[str, Task], dump: Any) -> Any:
+    """Without the fields that are not set, which would be most of a large sweep's checkpoint."""
+    unset = {name: field.default for name, field in Task.model_fields.items()}
+    return [
+        {
+            name: value
+            for name, value in dump({task.id: task})[task.id].items()
+            if name in _ALWAYS_STORED or getattr(task, name) != unset[name]
+        }
+        for task in tasks.values()
+    ]
 
 
 Tasks = Annotated[dict[str, Task], BeforeValidator(_by_id), WrapSerializer(_as_list)]
@@ -223,7 +255,9 @@ class AgentState(Frozen):
     notes: tuple[str, ...] = ()  # for the model, before its next call
     briefed_at: AwareDatetime | None = None  # when the model last replied, or was told the time
     calls_made: NonNegativeInt = 0
+    tasks_started: NonNegativeInt = 0
     jobs_made: NonNegativeInt = 0
+    commands_run: NonNegativeInt = 0  # the jobs that were no checks
     requests_made: NonNegativeInt = 0
     mail_read: tuple[str, ...] = ()
     transcript: tuple[Message, ...]

@@ -45,6 +45,8 @@ class Options(Frozen):
     max_steps: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     max_cost: PositiveFloat | None = None
+    max_jobs: PositiveInt | None = None
+    parallel: int = Field(1, ge=1, le=1000)
     price: Dollars | None = None
     api_key_command: str | None = Field(None, min_length=1)
     every: Annotated[str, AfterValidator(check_schedule)] | None = None

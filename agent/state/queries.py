@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from itertools import islice
 
 from agent.state.model import AgentState, Call, Job, Message, Request, Task
 
@@ -23,19 +22,12 @@ def open_calls(state: AgentState, task_id: str) -> list[Call]:
     return []
 
 
-def next_task(state: AgentState) -> Task | None:
-    """The task in progress, or else the first one that waits for no other."""
-    ready = None
-    for task in state.tasks.values():
-        if task.status == "in_progress":
-            return task
-        if ready is None and task.status == "pending" and _is_ready(state, task):
-            ready = task
-    return ready
+def in_progress(state: AgentState) -> list[Task]:
+    return [task for task in state.tasks.values() if task.status == "in_progress"]
 
 
-def _is_ready(state: AgentState, task: Task) -> bool:
-    return all(state.tasks[name].done for name in task.after if name in state.tasks)
+def to_retry(state: AgentState) -> tuple[str, ...]:
+    return tuple(t.id for t in state.tasks.values() if t.status == "failed" and not t.done)
 
 
 def count_done(state: AgentState) -> int:
@@ -51,7 +43,7 @@ def is_finished(state: AgentState) -> bool:
 
 
 def last_result(state: AgentState) -> str | None:
-    results = (task.result for task in reversed(state.tasks.values()))
+    results = (task.result for task in reversed(state.tasks.values()) if not task.parent)
     return next((result for result in results if result is not None), None)
 
 
@@ -75,7 +67,7 @@ def live_jobs(state: AgentState) -> list[Job]:
 
 def unused_id(state: AgentState, offset: int = 0) -> str:
     """An id for the task `offset` places after the next new one."""
-    name = f"task-{len(state.tasks) + 1 + offset}"
+    name = f"task-{sum(not task.parent for task in state.tasks.values()) + 1 + offset}"
     while name in state.tasks:
         name += "b"
     return name
@@ -94,9 +86,3 @@ def unpaired(messages: Iterable[Message]) -> str | None:
         else:
             return str(message.call_id)
     return None
-
-
-def plan_window(state: AgentState, task_id: str, reach: int = 10) -> list[Task]:
-    """The tasks around one, which is all that a prompt shows of a long plan."""
-    place = list(state.tasks).index(task_id)
-    return list(islice(state.tasks.values(), max(place - reach, 0), place + reach + 1))

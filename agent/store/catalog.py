@@ -58,8 +58,15 @@ def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
         return None
     cover, mark, tasks = state["checkpoint"], read_mark(home.journal), state["tasks"]
     is_latest = mark and mark.seq == cover["journal"]["seq"] and [cover["number"]] >= backups[:1]
-    waits = any(task["work"] and task["work"]["wake_at"] for task in tasks)
-    if not is_latest or waits or state["cycle"]["next_at"] or state["quirks"]["not_before"]:
+    waits = any(task.get("work") and task["work"]["wake_at"] for task in tasks)
+    excused = any(task.get("allow_failure") and task["status"] == "failed" for task in tasks)
+    if (
+        not is_latest
+        or waits
+        or excused
+        or state["cycle"]["next_at"]
+        or state["quirks"]["not_before"]
+    ):
         return None
     how = (stop["status"], stop["reason"], stop["detail"])
     done = sum(task["status"] in ("completed", "skipped") for task in tasks)

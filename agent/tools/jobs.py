@@ -7,8 +7,7 @@ import subprocess
 import sys
 import time
 import zlib
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -115,10 +114,6 @@ class JobFolder:
             return False
         return exit.output_crc in (None, crc)
 
-    def end_and_wait(self) -> None:
-        with ThreadPoolExecutor(1) as pool:  # the caller's thread may have a loop running
-            pool.submit(asyncio.run, self.end()).result()
-
     def _is_settled(self) -> bool:
         return (
             (self._path / "owner.json").exists()
@@ -155,6 +150,10 @@ class JobFolder:
             return kind.model_validate_json((self._path / name).read_bytes())
         except (OSError, ValueError):
             return None
+
+
+async def end_all(agent_folder: Path, jobs: Iterable[Job]) -> None:
+    await asyncio.gather(*(JobFolder(agent_folder, job).end() for job in jobs))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

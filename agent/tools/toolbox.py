@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
-from agent.tools import files, history, workflow
+from agent.tools import files, history, planning, workflow
 from agent.tools.declare import Tool
 
 MOST_TOOLS = 128  # Chat Completions takes no more
@@ -34,5 +34,5 @@ def toolbox(
 
 @cache
 def _built_in() -> tuple[Tool, ...]:
-    steering = (Tool.of(function, inline=True) for function in workflow.TOOLS)
+    steering = (Tool.of(function, inline=True) for function in (*planning.TOOLS, *workflow.TOOLS))
     return (*map(Tool.of, (*files.TOOLS, history.search_history)), *steering)

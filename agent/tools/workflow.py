@@ -10,8 +10,7 @@ from pydantic import Field, JsonValue, PositiveFloat, WithJsonSchema
 from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line
-from agent.state.model import Ending, Task
-from agent.state.queries import count_done, plan_window, unused_id
+from agent.state.model import Ending
 from agent.tools.declare import ToolError, tool
 from agent.tools.outputs import EXCERPT
 from agent.tools.scene import Scene
@@ -90,30 +89,6 @@ def recall_finding(scene: Scene, key: Key) -> str:
     return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
 
 
-def get_progress(scene: Scene) -> str:
-    """See the tasks, with their status and results."""
-    state = scene.state
-    lines = [
-        f"{count_done(state)} of {len(state.tasks)} tasks done; {len(state.findings)} findings."
-    ]
-    for task in plan_window(state, scene.task.id):
-        result = f" -> {one_line(task.result, 200)}" if task.result else ""
-        lines.append(f"- [{task.status}] {task.id}: {one_line(task.description, 160)}{result}")
-    return "\n".join(lines)
-
-
-def add_task(scene: Scene, description: Description, run: CommandLine | None = None) -> Change:
-    """Add a task to the end of the plan. With `run`, the task is that shell command."""
-    if run and "run_command" not in scene.state.tool_names:
-        raise ToolError("this agent may not run commands.")
-    name, after = unused_id(scene.state), (scene.task.id,)
-    # `once`: nobody has declared the model's command safe to repeat.
-    task = Task(
-        id=name, description=description, run=run, once=bool(run), after=after, source="model"
-    )
-    return Change(f"Added {name}.", [ev.TaskAdded(task=task)])
-
-
 def mark_task_complete(scene: Scene, result: Value) -> Change:
     """End the current task, once it is done, and give its result."""
     if scene.task.work and scene.task.work.call_failed:
@@ -127,7 +102,7 @@ def mark_task_failed(scene: Scene, reason: str) -> Change:
 
 
 def _ending(scene: Scene, ending: Ending) -> Change:
-    if scene.state.unheard:
+    if scene.state.unheard or (scene.task.work and scene.task.work.unheard):
         raise ToolError("the task has not ended, since the person has just told you something.")
     return Change("Noted.", [ev.EndingProposed(task_id=scene.task.id, ending=ending)])
 
@@ -136,8 +111,6 @@ TOOLS: tuple[Callable[..., object], ...] = (
     run_command,
     remember_finding,
     recall_finding,
-    get_progress,
-    add_task,
     wait,
     ask_user,
     save_checkpoint,

@@ -64,7 +64,7 @@ class Chronicle:
                 self._has_run, self._latest = True, event.at
                 self._at_work = dict.fromkeys(self._at_work, event.at)
             case ev.Stopped(stop=stop):
-                if stop.status != "completed":
+                if stop.status != "completed" and stop.reason != "redo":
                     self._halt(Mark(event.at, "stop", f"{stop.status} ({stop.reason})"))
                 self._latest = None
             case ev.TaskStarted():
@@ -72,6 +72,13 @@ class Chronicle:
             case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
                 ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
                 self._span(event.task_id, Span(self._at_work.pop(event.task_id), event.at, ending))
+            case ev.Redone(reset=reset, dropped=dropped):
+                if self._latest:
+                    self._halt(Mark(self._latest, "crash", "The process died"))
+                self._mark(Mark(event.at, "stop", "Tasks were reset by --redo"))
+                for name in (*reset, *dropped):
+                    self._at_work.pop(name, None)
+                self._latest = None
             case ev.Snapshot(state=state):
                 at_work = (t.id for t in state.tasks.values() if t.status == "in_progress")
                 self._at_work = {name: self._at_work.get(name, event.at) for name in at_work}
@@ -79,7 +86,8 @@ class Chronicle:
             case ev.Replied() | ev.Compacted() | ev.Spent():
                 self._spent(event.at, event.usage)
         # A new run records its repairs before it starts, and they do not date the crash.
-        if self._latest and not isinstance(event, ev.Repaired | ev.Snapshot | ev.PlanRead):
+        opening = ev.Repaired | ev.Snapshot | ev.PlanRead | ev.StaleFound
+        if self._latest and not isinstance(event, opening):
             self._latest = event.at
         if entry := self._transcriber.entry(event):
             self._story(entry.task_id).add(entry)

@@ -13,8 +13,6 @@ from agent.store.layout import Home
 from agent.store.recovery import Loaded
 from agent.tools.jobs import JobFolder
 
-TASK_FIELDS = {"id", "description", "status", "result", "attempts"}
-
 
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     mail = (letter for _, letter in Inbox(home, Disk()).waiting() if letter)
@@ -31,13 +29,13 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "goals_planned": state.goals_planned,
         "directions": list(state.directions),
         "cycle": state.cycle.number if state.options.every else None,
-        "tasks": [task.model_dump(include=TASK_FIELDS) for task in state.tasks.values()],
+        "tasks": [task.shown for task in state.tasks.values()],
         "findings": {key: finding.model_dump() for key, finding in state.findings.items()},
         "usage": {
             **usage.model_dump(),
             "cost": usage.cost if usage.cost or (connection and connection.price) else None,
         },
-        "limits": {limit.flag: limit.most for limit in limits(state)} if connection else {},
+        "limits": {limit.flag: limit.most for limit in limits(state)},
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in unanswered(state)],
         "commands": [

@@ -8,6 +8,7 @@ from agent.errors import UsageError
 from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.model import Request
+from agent.state.outline import counted
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -35,20 +36,14 @@ def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
 
 
 class Transcriber:
-    """Some events name no task, and belong to the one that is told of them."""
+    """An answer names no task, and belongs to the one that asked."""
 
     def __init__(self) -> None:
-        self._notes: list[str] = []
         self._askers: dict[int, Request] = {}
 
     def entry(self, event: ev.Event) -> Entry | None:
         match event:
-            case ev.Noted(text=text) | ev.Told(text=text):
-                self._notes.append(text)
-            case ev.NotesDelivered():
-                notes, self._notes = self._notes, []
-                return Entry(event.task_id, event.at, "user", "\n\n".join(notes))
-            case ev.Prompted() | ev.Compacted():
+            case ev.Prompted() | ev.Compacted() | ev.NotesDelivered():
                 return Entry(event.task_id, event.at, "user", event.text)
             case ev.Replied(message=message):
                 calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
@@ -73,6 +68,8 @@ def _remark(event: ev.TaskEvent) -> str | None:
     match event:
         case ev.TaskStarted():
             return "Started."
+        case ev.Swept(items=items):
+            return f"Listed {counted(len(items), 'item')}."
         case ev.JobStarted(job=job):
             return f"$ {job.command}"
         case ev.Checked(passed=passed, output=output):

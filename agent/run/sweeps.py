@@ -1,0 +1,61 @@
+"""A sweep: list its items, ask once for the batch, and sum up when its members have ended."""
+
+from pydantic import JsonValue
+
+from agent.errors import UsageError
+from agent.run.approvals import asking, batch_request
+from agent.run.documents import read_document
+from agent.run.foreach import checked_items
+from agent.run.session import Session
+from agent.state import events as ev
+from agent.state.items import with_ids
+from agent.state.model import Ending, Task, Work
+from agent.state.outline import members_of, some_of, tally
+from agent.tools.declare import ToolError
+
+
+def advance_sweep(session: Session, sweep: Task, work: Work) -> None:
+    state = session.state
+    if work.sweep is None:
+        return _list(session, sweep)
+    members = members_of(state, sweep.id)
+    if work.sweep == "released":
+        return session.record(ev.EndingProposed(task_id=sweep.id, ending=_ending(sweep, members)))
+    waiting = [one for one in members if one.status == "pending"]
+    if waiting and (request := batch_request(state, sweep, waiting)):
+        return session.record(asking(state, kind="command", task_id=sweep.id, **request))
+    return session.record(ev.Released(task_id=sweep.id))
+
+
+def _list(session: Session, sweep: Task) -> None:
+    try:
+        items = with_ids(sweep.id, _items(session, sweep))
+        for name in items.keys() & session.state.tasks.keys():
+            if session.state.tasks[name].parent != sweep.id:
+                raise ValueError(f"another task has the id {name!r}")
+    except (UsageError, ToolError, ValueError) as error:
+        cause = f"`foreach` cannot be used: {error}".rstrip(".")
+        return session.record(
+            ev.TaskFinished(task_id=sweep.id, status="failed", result=f"{cause}.")
+        )
+    return session.record(ev.Swept(task_id=sweep.id, items=items))
+
+
+def _items(session: Session, sweep: Task) -> list[JsonValue]:
+    if not isinstance(name := sweep.foreach, str):
+        return checked_items(list(name or ()), (sweep.run, sweep.check))
+    path = session.workspace.to_read(name) if sweep.source == "model" else session.root / name
+    found, data = read_document(path.expanduser())
+    if any(secret.encode() in data for secret in session.ledger.cleaner.secrets):
+        raise ValueError(f"{name} holds a secret, which cannot be stored")
+    if not isinstance(found, list):
+        raise ValueError(f'{name} is not a list. It should be JSON such as ["a", "b"]')
+    return checked_items(found, (sweep.run, sweep.check))
+
+
+def _ending(sweep: Task, members: list[Task]) -> Ending:
+    result = f"{tally(one.status for one in members)}."
+    if failed := [one for one in members if one.status == "failed"]:
+        result += f" Failed: {some_of(one.id for one in failed)}."
+    completed = all(one.done for one in members)
+    return Ending(status="completed" if completed else "failed", result=result)

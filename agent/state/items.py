@@ -1,0 +1,77 @@
+"""A sweep's items: their ids, and their place in a text."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable
+
+from pydantic import JsonValue
+
+from agent.state.clean import as_text, one_line
+from agent.state.model import Task
+
+PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
+_LABEL = re.compile(r"[\w.+-]{1,40}")
+
+
+def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
+    for field in placeholder[1].split(".")[1:]:
+        if not isinstance(item, dict) or field not in item:
+            raise LookupError(f"it has nothing for {placeholder[0]}")
+        item = item[field]
+    return as_text(item)
+
+
+def filled(text: str, item: JsonValue) -> str:
+    """For people, models and file names; never for a shell."""
+
+    def value(placeholder: re.Match[str]) -> str:
+        try:
+            return value_at(placeholder, item)
+        except LookupError:
+            return placeholder[0]
+
+    return PLACEHOLDER.sub(value, text)
+
+
+def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
+    """An id comes from the item and not its place, so that it outlasts a change to the list."""
+    seen, named = Counter[str](), {}
+    for item in items:
+        seen[label := _label(item)] += 1
+        named[f"{sweep_id}:{label}" + (f"~{seen[label]}" if seen[label] > 1 else "")] = item
+    return named
+
+
+def _label(item: JsonValue) -> str:
+    if isinstance(item, dict):
+        item = item.get("id", item.get("name", dict(sorted(item.items()))))
+    if _LABEL.fullmatch(text := as_text(item)):
+        return text
+    words = "-".join(re.findall(r"\w+", text))[:30]
+    return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def member(sweep: Task, name: str, item: JsonValue) -> Task:
+    """The task for one item. Its commands stay templates, and are filled in as they run."""
+    description = filled(sweep.description, item)
+    if not PLACEHOLDER.search(sweep.description):
+        description += f" ({one_line(as_text(item), 60)})"
+    return Task(
+        id=name,
+        description=description,
+        parent=sweep.id,
+        item=item,
+        run=sweep.run,
+        check=sweep.check if checks_each_item(sweep) else None,
+        inputs=tuple(filled(pattern, item) for pattern in sweep.inputs),
+        timeout=sweep.timeout,
+        retries=sweep.retries,
+        once=sweep.once,
+        allow_failure=sweep.allow_failure,
+        source=sweep.source,
+    )
+
+
+def checks_each_item(sweep: Task) -> bool:
+    return bool(PLACEHOLDER.search(sweep.check or ""))

@@ -1,0 +1,92 @@
+"""How the tasks change when a plan is reread, a sweep is listed, or work is to be redone."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from pydantic import JsonValue
+
+from agent.state.items import member
+from agent.state.model import AgentState, Task, Work
+from agent.state.order import is_released
+
+_AS_IF_NEW = {
+    name: Task.model_fields[name].default
+    for name in "status result attempts retries_used turn read stale work revised".split()
+}
+
+
+def anew(task: Task) -> Task:
+    """As the plan file has it now, and as if it had never run."""
+    return task.revised if isinstance(task.revised, Task) else task.but(**_AS_IF_NEW)
+
+
+def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
+    """The tasks once the plan file has been read. What has begun only notes the change."""
+    members = defaultdict(list)
+    for task in state.tasks.values():
+        members[task.parent].append(task)
+    gated = {request.task_id for request in state.requests if request.kind == "command"}
+    tasks = {}
+    for new in plan:
+        old = state.tasks.get(new.id)
+        tasks[new.id] = new if old is None else _revised(old, new, gated=old.id in gated)
+        for one in members[new.id] if new.foreach is not None else ():
+            tasks[one.id] = _revised(one, member(new, one.id, one.item))
+    for task in state.tasks.values():
+        if task.id in tasks:
+            continue
+        if task.source != "plan":
+            tasks[task.id] = task
+        elif task.status not in ("pending", "failed") and task.id not in gated:
+            tasks[task.id] = task.but(revised="removed")
+    return tasks
+
+
+def _revised(old: Task, new: Task, *, gated: bool = False) -> Task:
+    if old.but(**_AS_IF_NEW) == new:
+        return old.but(revised=None)
+    past = {"status": old.status, "result": old.result, "attempts": old.attempts}
+    if gated:  # nothing has run, and an approval is for what was shown
+        return new.but(attempts=old.attempts)
+    if old.status in ("pending", "failed") and not old.done:
+        return new.but(**past)
+    if old.foreach is None or new.foreach is None or (old.work and old.work.ending):
+        return old.but(revised=new)
+    if old.foreach != new.foreach:  # it is listed again, and its finished members stay finished
+        return new.but(attempts=old.attempts)
+    work = old.work.but(sweep="listed") if old.work and is_released(old) else old.work
+    return new.but(**past, turn=old.turn, work=work)
+
+
+def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> dict[str, Task]:
+    """The tasks with a sweep's members behind it. One that has left the list stays if it ran."""
+    earlier = {task.id: task for task in state.tasks.values() if task.parent == sweep.id}
+
+    def members() -> Iterator[Task]:
+        for name, item in items.items():
+            new = member(sweep, name, item)
+            yield _revised(earlier[name], new) if name in earlier else new
+        for task in earlier.values():
+            if task.id not in items and task.status not in ("pending", "failed"):
+                yield task.but(revised="removed")
+
+    tasks = {}
+    for task in state.tasks.values():
+        if task.id == sweep.id:
+            tasks[task.id] = task.but(work=Work(sweep="listed"))
+            tasks |= {one.id: one for one in members()}
+        elif task.id not in earlier:
+            tasks[task.id] = task
+    return tasks
+
+
+def redone(state: AgentState, reset: Sequence[str], dropped: Sequence[str]) -> dict[str, Task]:
+    gone = set(dropped)
+    tasks = {name: task for name, task in state.tasks.items() if name not in gone}
+    for task in (tasks[name] for name in reset if name in tasks):
+        tasks[task.id] = anew(task).but(attempts=task.attempts)
+    for name in {tasks[name].parent for name in reset if name in tasks}:
+        if (sweep := tasks.get(name or "")) and sweep.status != "pending":  # it keeps its list
+            again = {"status": "in_progress", "result": None, "work": Work(sweep="listed")}
+            tasks[sweep.id] = sweep.but(**again, stale=None)
+    return tasks

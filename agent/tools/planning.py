@@ -1,0 +1,121 @@
+"""The tools with which a model reads the plan and adds to it."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
+
+from agent.state import events as ev
+from agent.state.clean import as_text, one_line, shorten
+from agent.state.items import PLACEHOLDER
+from agent.state.model import AgentState, Task
+from agent.state.order import downstream
+from agent.state.outline import members_of, outline, tally
+from agent.state.prose import fitting
+from agent.state.queries import count_done, unused_id
+from agent.tools.declare import ToolError
+from agent.tools.quoting import check_template
+from agent.tools.scene import Scene
+from agent.tools.workflow import Change, CommandLine, Description
+
+_LIST = {"type": "array", "items": {"type": "string"}}
+Names = Annotated[
+    list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(max_length=1000)
+]
+Foreach = Annotated[str | list[JsonValue], WithJsonSchema({"anyOf": [{"type": "string"}, _LIST]})]
+
+
+def get_progress(scene: Scene, task: str | None = None, offset: NonNegativeInt = 0) -> str:
+    """See the tasks, with their status and results. Name a sweep to page through its results."""
+    state = scene.state
+    if not task:
+        done = f"{count_done(state)} of {len(state.tasks)} tasks done"
+        lines = outline(state, scene.task, results=True)
+        return "\n".join([f"{done}; {len(state.findings)} findings.", *lines])
+    if (named := state.tasks.get(task)) is None:
+        raise ToolError(f"there is no task {task!r}. Call get_progress() to see them.")
+    members = members_of(state, task)
+    if not members:
+        return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
+    room = scene.outputs.limit
+    page = fitting((_entry(one, room // 4) for one in members[offset:]), room - 500)
+    end = offset + len(page)
+    more = [f'Read on with get_progress(task="{task}", offset={end}).'] * (end < len(members))
+    return "\n".join([f"{task}: {tally(one.status for one in members)}.", *page, *more])
+
+
+def _entry(member: Task, room: int) -> str:
+    item = one_line(as_text(member.item), 200)
+    shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
+    result = member.result or ""
+    end = f"…{result[-room:]}" if member.run and len(result) > room else shorten(result, room)
+    return f"- [{member.status}] {shorten(shown, room)} -> {end}".removesuffix(" -> ")
+
+
+def add_task(
+    scene: Scene,
+    description: Description,
+    run: CommandLine | None = None,
+    foreach: Foreach | None = None,
+    after: Names | None = None,
+    inputs: Names | None = None,
+    allow_failure: bool = False,
+) -> Change:
+    """Add a task, to start once this one has ended. With `run`, it is that shell command.
+    With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
+    It follows the tasks that you added before it, or those in `after`."""
+    state, adder = scene.state, scene.task
+    if run and "run_command" not in state.tool_names:
+        raise ToolError("this agent may not run commands.")
+    if run:
+        _check_command(run, is_sweep=foreach is not None)
+    follows = _earlier_additions(state, adder) if after is None else after
+    for name in follows:
+        if name not in state.tasks:
+            raise ToolError(f"`after` names {name!r}, and no task has that id.")
+    is_round = run or foreach is not None or any(state.tasks[name].before for name in follows)
+    task = Task(
+        id=unused_id(state),
+        description=description,
+        after=tuple(dict.fromkeys((adder.id, *follows))),
+        before=_waiting_for(state, adder, follows) if is_round else (),
+        run=run,
+        foreach=tuple(foreach) if isinstance(foreach, list) else foreach,
+        inputs=tuple(inputs or ()),
+        once=bool(run),  # nobody has declared the model's command safe to repeat
+        allow_failure=allow_failure,
+        source="model",
+        added_by=adder.id,
+    )
+    return Change(f"Added {task.id}.", [ev.TaskAdded(task=task)])
+
+
+def _check_command(run: str, *, is_sweep: bool) -> None:
+    if PLACEHOLDER.search(run) and not is_sweep:
+        raise ToolError("`run` has {item}, which needs `foreach`.")
+    try:
+        check_template(run)
+    except ValueError as error:
+        raise ToolError(f"{error}.") from None
+
+
+def _earlier_additions(state: AgentState, adder: Task) -> list[str]:
+    added = [task for task in state.tasks.values() if task.added_by == adder.id]
+    implied = {name for task in added for name in task.after}
+    return [task.id for task in added if task.id not in implied]
+
+
+def _waiting_for(state: AgentState, adder: Task, follows: list[str]) -> tuple[str, ...]:
+    """What waits for a task also waits for the commands that it adds, and for their reader."""
+    whole = state.tasks.get(adder.parent or "", adder)
+    followers = (
+        t.id for t in state.tasks.values() if whole.id in t.after and t.added_by != adder.id
+    )
+    return tuple(
+        name
+        for name in dict.fromkeys((*followers, *whole.before))
+        if name in state.tasks and not {name, *downstream(state, [name])}.intersection(follows)
+    )
+
+
+TOOLS: tuple[Callable[..., object], ...] = (get_progress, add_task)

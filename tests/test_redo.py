@@ -1,0 +1,131 @@
+"""A plan that changes, stale tasks, and --redo."""
+
+import os
+
+import pytest
+from lab import HELD, until
+from scripted import call, done
+
+from agent import Agent, Pause, UsageError
+
+SWEEP = {"id": "sim", "foreach": list("abc"), "run": "sh sim.sh {item}", "inputs": ["sim.sh"]}
+SUM = {"id": "sum", "run": "echo sum >> ledger"}
+OTHER = {"id": "other", "run": "echo other >> ledger", "after": []}
+
+
+@pytest.fixture
+def run(lab):
+    lab.write("sim.sh", "echo old $1 | tee -a ledger")
+
+    def run(*tasks, **options):
+        (lab.root / "ledger").unlink(missing_ok=True)
+        return lab.run(id="a", plan=lab.plan(*tasks), **options)
+
+    return run
+
+
+def stale(outcome):
+    return {task["id"]: task["stale"] for task in outcome.tasks if task["stale"]}
+
+
+def test_a_script_mended_halfway_redoes_only_what_it_had_spoilt(lab, run):
+    assert run(OTHER, SWEEP, SUM, max_jobs=3).reason == "budget"
+    lab.write("sim.sh", "echo new $1 | tee -a ledger")
+    before = lab.stored()
+    assert "2 items of sim (sim.sh has changed)" in lab.cli("--resume", "--dry-run").out
+    assert lab.stored() == before
+    ran = lab.cli("--resume", "--max-jobs", "99")
+    assert ran.code == 0 and "--redo a @stale" in ran.err
+    assert lab.ledger() == ["other", "old a", "old b", "new c", "sum"]
+
+    before = lab.stored()
+    preview = lab.cli("--redo", "a", "@stale", "--dry-run", "--json").json
+    assert preview["reset"] == ["sim:a", "sim:b", "sum"] and lab.stored() == before
+    assert "Reset 3 tasks" in lab.cli("--redo", "a", "@stale").out
+    assert [one.status for one in Agent.list()] == ["paused"]
+    outcome = lab.resume()
+    assert lab.ledger()[5:] == ["new a", "new b", "sum"] and not stale(outcome)
+    history = [entry["content"] for entry in Agent(resume="a").transcript("sim:a")]
+    assert "Completed: old a" in history and "Completed: new a" in history
+
+
+def test_a_changed_command_is_named_and_not_redone_unasked(lab, run):
+    run(SWEEP, SUM, OTHER)
+    outcome = run(SWEEP | {"run": "sh sim.sh {item}!"}, SUM, {"id": "new", "run": "true"})
+    assert stale(outcome) == {
+        **dict.fromkeys(["sim:a", "sim:b", "sim:c"], "its command has changed"),
+        "sum": "it depends on sim",
+    }
+    for line in ("added new.", "removed other.", "changed run of sim."):
+        assert f"Plan: {line}" in lab.said()
+    assert lab.ledger() == [] and "3 items of sim" in lab.cli("--show").out
+    Agent(resume="a").redo("sim*")
+    assert lab.resume().exit_code == 0 and lab.ledger() == ["old a!", "old b!", "old c!", "sum"]
+
+
+def test_only_a_change_of_content_makes_a_task_stale(lab, run):
+    lab.write("data/deep/x.csv", "1")
+    tasks = [SWEEP | {"inputs": ["{item}.txt"]}, SUM | {"inputs": ["data", "*.sh"], "after": []}]
+    lab.write("b.txt", "one")
+    run(*tasks)
+    assert "no file matches a.txt" in lab.said()
+    os.utime(lab.root / "b.txt", (0, 0))
+    assert stale(run(*tasks)) == {}
+    lab.write("b.txt", "two")
+    lab.write("data/deep/x.csv", "2")
+    assert stale(run(*tasks)) == {"sim:b": "b.txt has changed", "sum": "data has changed"}
+    lab.write("b.txt", "one")
+    assert stale(run(*tasks)) == {"sum": "data has changed"}
+
+
+def test_a_new_item_runs_alone_and_makes_what_follows_stale(lab, run):
+    run(SWEEP, SUM)
+    outcome = run(SWEEP | {"foreach": list("zabc")}, SUM)
+    assert lab.ledger() == ["old z"] and stale(outcome) == {"sum": "sim has changed"}
+    assert stale(lab.resume()) == {"sum": "sim has changed"}
+
+
+def test_one_member_is_redone_from_the_list_as_it_was(lab, run):
+    lab.write("batch.json", '["a", "b"]')
+    run(SWEEP | {"foreach": "batch.json"}, SUM)
+    lab.write("batch.json", '["c"]')
+    assert Agent(resume="a").redo("sim:b").reset == ("sim:b", "sum")
+    lab.resume()
+    assert lab.ledger()[3:] == ["old b", "sum"]
+    Agent(resume="a").redo("sim")
+    assert [task["id"] for task in lab.resume().tasks] == ["sim", "sim:c", "sum"]
+
+
+def test_findings_are_withdrawn_and_added_tasks_removed(lab, run, server):
+    def remember(**findings):
+        return [call("remember_finding", key=key, value=value) for key, value in findings.items()]
+
+    server.will(*remember(best="first", kept="yes"), done())
+    server.will(*remember(best="second", extra="x"), call("add_task", description="More"), done())
+    server.will(*remember(best="third"), done())
+    run({"id": "one", "description": "One"}, {"id": "two", "description": "Two"})
+    undone = Agent(resume="a").redo("two")
+    assert (undone.dropped, set(undone.withdrawn)) == (("task-3",), {"best", "extra"})
+    findings = {key: one["value"] for key, one in lab.state()["findings"].items()}
+    assert findings == {"best": "first", "kept": "yes"}
+    server.will(*remember(best="fourth"), done())
+    lab.resume()
+    assert "- best: first" in server.requests[-2].last and "extra" not in server.requests[-2].last
+    Agent(resume="a").redo("two")
+    assert lab.state()["findings"]["best"]["value"] == "first"
+
+
+def test_redo_waits_for_the_runner_and_ends_the_commands_that_it_resets(lab):
+    lab.plan({"id": "t", "run": HELD})
+    running = lab.start("--id", "a", "--plan", "plan.json")
+    until(lab.ledger)
+    with pytest.raises(Pause, match="being run by"):
+        Agent(resume="a").redo("t")
+    running.kill()
+    running.wait()
+    with pytest.raises(UsageError, match="No task of a matches"):
+        Agent(resume="a").redo("u*")
+    Agent(resume="a").redo("t")
+    assert "cancelled" in next(lab.dir.glob("a/jobs/*/exit.json")).read_text()
+    lab.release()
+    assert lab.resume().exit_code == 0 and lab.ledger() == ["started"] * 2
