@@ -13,7 +13,6 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat
 
 from agent.errors import UsageError, explain
 
-# Commands do not inherit these.
 PROVIDER_SECRETS = (
     "OPENAI_API_KEY",
     "OPENAI_ADMIN_KEY",
@@ -61,6 +60,10 @@ class Settings(BaseModel):
         if given is not None and must_exist and not folder.is_dir():
             raise UsageError(f"There is no folder {folder}.")
         return folder
+
+
+def command_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in PROVIDER_SECRETS}
 
 
 def config_file() -> Path:

@@ -45,7 +45,8 @@ def test_a_plan_as_people_save_it_gives_the_same_run(lab, name, content):
     state = lab.state()
     assert state["goals"] == ["Café"]
     assert [
-        (t["id"], t["result"], t.get("after", []), t["timeout"], t["retries"]) for t in state["tasks"]
+        (t["id"], t["result"], t.get("after", []), t.get("timeout"), t.get("retries", 0))
+        for t in state["tasks"]
     ] == [
         ("no", "é", [], None, 0),
         ("007", "one\ntwo", ["no"], 5400, 1),

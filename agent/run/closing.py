@@ -26,6 +26,7 @@ async def see_through(session: Session, trouble: Trouble) -> Stop:
             session.ledger.salvage(ev.Stopped(stop=stop))
             session.ledger.checkpoint()
     finally:
+        session.nursery.close()
         if session.model:
             await session.model.close()
     return stop

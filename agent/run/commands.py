@@ -37,7 +37,8 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
     if folder.is_claimed:
         session.ledger.notice(f"Re-attached to `{shown}`.")
     elif not job.claimed:
-        await folder.launch(session.world.disk, session.root, session.ledger.cleaner.secrets)
+        secrets = session.ledger.cleaner.secrets
+        await folder.launch(session.nursery, session.world.disk, session.root, secrets)
     if not job.claimed:
         session.record(ev.JobClaimed(task_id=task.id))
     which = f"`{shown}`" if session.state.options.parallel == 1 else "Each command"

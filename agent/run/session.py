@@ -19,6 +19,7 @@ from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.records import decode
 from agent.tools.declare import Tool
+from agent.tools.nursery import Nursery
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace
 from agent.world import World
@@ -52,6 +53,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.inbox = Inbox(self.home, self.world.disk)
+        self.nursery = Nursery()
         self.connecting = asyncio.Lock()
         self._fixed: dict[tuple[str | None, str], list[str]] = {}
         self._noticed: dict[str, object] = {}

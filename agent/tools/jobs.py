@@ -1,10 +1,7 @@
 """The runner's side of a command: start its supervisor or find it again, and learn its end."""
 
 import asyncio
-import json
 import os
-import subprocess
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -16,9 +13,9 @@ import psutil
 from pydantic import BaseModel
 
 from agent.fs import Disk
-from agent.settings import PROVIDER_SECRETS
 from agent.state.model import Job
 from agent.tools import supervisor
+from agent.tools.nursery import Nursery
 
 SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
 
@@ -44,6 +41,7 @@ class _Owner(BaseModel):
     host: str
     boot_id: str
     pid: int
+    token: str = ""  # its last argument
 
 
 class JobFolder:
@@ -51,7 +49,6 @@ class JobFolder:
         self.job = job
         self.output = f"jobs/{job.name}/output.txt"
         self._path = agent_folder / "jobs" / job.name
-        self._child: subprocess.Popen[bytes] | None = None
         self._beat = (0, time.monotonic())
 
     @property
@@ -66,31 +63,16 @@ class JobFolder:
     def is_running(self) -> bool:
         return self.is_claimed and not self.has_ended and self._is_supervised()
 
-    async def launch(self, disk: Disk, workspace: Path, secrets: list[str]) -> None:
+    async def launch(
+        self, nursery: Nursery, disk: Disk, workspace: Path, secrets: list[str]
+    ) -> None:
         """Returns once a supervisor has the job."""
         disk.make_folder(self._path.parent)
         order = {**self.job.model_dump(), "workspace": str(workspace), "secrets": secrets}
-        while not self.is_claimed:
-            self._child = child = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__, str(self._path)],
-                env={k: v for k, v in os.environ.items() if k not in PROVIDER_SECRETS},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            assert child.stdin is not None
-            with suppress(BrokenPipeError), child.stdin:
-                child.stdin.write(json.dumps(order).encode())
-            await _until(self._is_settled)
-            if (code := child.poll() or 0) > 0:  # below 0, a Ctrl+C caught it before it detached
-                raise OSError(code, os.strerror(code), str(self._path))
+        await nursery.start(self._path, order)
 
     async def wait(self) -> Exit:
         await _until(lambda: self.has_ended or not self._is_supervised())
-        if self._child:
-            with suppress(subprocess.TimeoutExpired):
-                self._child.wait(1)
         if record := self._read("exit.json", Exit):
             return record
         self._kill_survivors()
@@ -114,20 +96,11 @@ class JobFolder:
             return False
         return exit.output_crc in (None, crc)
 
-    def _is_settled(self) -> bool:
-        return (
-            (self._path / "owner.json").exists()
-            or not self._child
-            or self._child.poll() is not None
-        )
-
     def _is_supervised(self) -> bool:
-        if self._child and self._child.poll() is None:
-            return True
         owner = self._read("owner.json", _Owner)
         if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
             try:  # a process that merely has the same pid has other arguments
-                return psutil.Process(owner.pid).cmdline()[-1].endswith(self.job.name)
+                return psutil.Process(owner.pid).cmdline()[-1] == owner.token
             except (psutil.Error, IndexError, ValueError):
                 return False
         try:

@@ -1,7 +1,7 @@
 """Runs one command, detached from the runner, and leaves a record of how it ended.
 
-A script on the standard library alone, so that it starts fast: `python supervisor.py JOB_FOLDER`,
-with the job as JSON on standard input, which keeps the secrets to redact off the disk.
+A script on the standard library alone. With `--nursery TOKEN` it forks a supervisor for each socket
+that it is handed, and the order comes over that socket, which keeps the secrets off the disk.
 """
 
 import errno
@@ -9,11 +9,13 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import sys
 import time
 import zlib
 from contextlib import suppress
+from typing import Any
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
@@ -39,13 +41,15 @@ def private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
-def write_record(name: str, **fields: object) -> None:
-    with open(f"{name}.tmp", "w", opener=private) as file:
-        json.dump({"format_version": 1, **fields}, file)
+def write_record(name: str, *, durable: bool, **fields: object) -> None:
+    with open(f"{name}.tmp", "wb", opener=private) as file:
+        file.write(json.dumps({"format_version": 1, **fields}).encode())
         file.flush()
-        os.fsync(file.fileno())
+        if durable:
+            os.fsync(file.fileno())
     os.replace(f"{name}.tmp", name)
-    sync_folder(".")
+    if durable:
+        sync_folder(".")
 
 
 class Output:
@@ -120,8 +124,7 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | N
         elif timeout and time.monotonic() - began >= timeout:
             ended = "timeout"
         elif not pump(TICK) and not is_open:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(TICK)
+            time.sleep(min(TICK, 0.0002 + (time.monotonic() - began) / 20))
         if time.monotonic() - beat >= HEARTBEAT:
             beat = time.monotonic()
             with suppress(OSError):
@@ -139,32 +142,31 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | N
     return "cancelled" if signals and process.returncode else ended
 
 
-def main(folder: str) -> int:
-    job = json.load(sys.stdin)
-    try:
-        os.mkdir(folder, 0o700)  # the claim: starting a supervisor twice is harmless
-    except FileExistsError:
-        return 0
-    except OSError as error:
-        return error.errno or 1
+def claim(folder: str, secrets: list[str]) -> Output:
+    """Raises FileExistsError if another has it, so starting a supervisor twice is harmless."""
+    os.mkdir(folder, 0o700)
     try:
         os.chdir(folder)
         sync_folder("..")
         owner = {"host": os.uname().nodename, "boot_id": boot_id(), "pid": os.getpid()}
-        write_record("owner.json", **owner, started=time.time())
-        output = Output(job["secrets"])
-    except OSError as error:  # nothing ran, so the claim is given back
+        # A power cut ends the owner too, so this need not outlast one.
+        write_record("owner.json", durable=False, **owner, token=sys.argv[-1], started=time.time())
+        return Output(secrets)
+    except OSError:  # nothing ran, so the claim is given back
         for name in os.listdir(folder):
             os.unlink(os.path.join(folder, name))
         os.rmdir(folder)
-        return error.errno or 1
+        raise
+
+
+def supervise(job: dict[str, Any], output: Output) -> None:
     began = time.monotonic()
     try:
         process = subprocess.Popen(
             job["command"],
             shell=True,
             cwd=job["workspace"],
-            env={**os.environ, "STAYER_JOB": os.path.basename(folder)},
+            env={**job["env"], "STAYER_JOB": job["name"]},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -179,16 +181,46 @@ def main(folder: str) -> int:
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
         try:
             output.finish()
-            write_record(
-                "exit.json", ended=ended, code=code, seconds=seconds, output_crc=output.crc
-            )
+            ending = {"ended": ended, "code": code, "seconds": seconds, "output_crc": output.crc}
+            write_record("exit.json", durable=True, **ending)
             break
         except OSError as error:
             if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
                 output.tail.clear()
             time.sleep(1)
-    return 0
+
+
+def take_order(runner: socket.socket) -> None:
+    """The runner gets one byte, 0 or an errno, and then learns of the end as the socket closes."""
+    runner.set_inheritable(False)
+    job, output, code = json.loads(runner.makefile("rb").readline()), None, 0
+    try:
+        output = claim(job["folder"], job["secrets"])
+    except FileExistsError:
+        pass
+    except OSError as error:
+        code = error.errno or 1
+    with suppress(OSError):
+        runner.send(bytes([code]))
+    if output:
+        supervise(job, output)
+    runner.shutdown(socket.SHUT_WR)
+
+
+def nursery() -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none is left a zombie
+    channel = socket.socket(fileno=0)
+    while descriptors := socket.recv_fds(channel, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as runner:
+            if os.fork() == 0:
+                try:
+                    os.setsid()
+                    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    take_order(runner)
+                finally:
+                    os._exit(0)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    nursery()
