@@ -15,6 +15,8 @@ PauseReason = Literal[
     "login",
     "model",
     "provider",
+    "scheduler",
+    "mirror",
     "disk",
     "held",
 ]
@@ -35,7 +37,7 @@ class Pause(Exception):
 
     @property
     def exit_code(self) -> int:
-        passes_with_time = self.reason in ("provider", "disk", "held")
+        passes_with_time = self.reason in ("provider", "scheduler", "mirror", "disk", "held")
         return 75 if passes_with_time else 3
 
 

@@ -1,16 +1,18 @@
 import asyncio
 import os
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from lab import Lab
 from scripted import Server
+from services import S3, Slurm
 
 from agent import Agent
 from agent.clock import Clock
 from agent.world import World
 
-SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_")
+SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH_")
 
 
 @pytest.fixture(autouse=True)
@@ -25,6 +27,7 @@ def lab(tmp_path, monkeypatch):
     home.mkdir()
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / ".config"))
+    monkeypatch.setenv("PATH", str(home / "bin"), prepend=os.pathsep)
     monkeypatch.chdir(root)
     lab = Lab(root, home)
     yield lab
@@ -46,6 +49,23 @@ def server(lab, servers, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", server.url)
     monkeypatch.setenv("OPENAI_MODEL", "scripted")
     return server
+
+
+@pytest.fixture
+def slurm(lab, tmp_path_factory, monkeypatch):
+    with closing(Slurm(tmp_path_factory.mktemp("slurm"))) as slurm:
+        monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
+        slurm.boot()
+        yield slurm
+
+
+@pytest.fixture
+def s3(lab, tmp_path_factory, monkeypatch):
+    with closing(S3(tmp_path_factory.mktemp("s3"))) as s3:
+        for name, value in s3.variables.items():
+            monkeypatch.setenv(name, value)
+        s3.boot()
+        yield s3
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -116,6 +116,14 @@ class Lab:
         path.write_bytes(content if isinstance(content, bytes) else dedent(content).encode())
         return path
 
+    def program(self, name, script):
+        """A shell script that comes first on the PATH."""
+        path = self.scratch / "bin" / name
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(f"#!/bin/sh\n{dedent(script)}\n")
+        path.chmod(0o700)
+        return path
+
     def plan(self, *tasks):
         return self.write("plan.json", json.dumps({"goal": "The goal", "tasks": tasks}))
 

@@ -64,7 +64,8 @@ class Board:
 def _activity(state: AgentState, task: Task) -> str:
     work = task.work
     if work and work.job:
-        return task.description if task.parent and task.run else work.job.command
+        job = f"job {work.job.native_id}: " if work.job.native_id else ""
+        return job + (task.description if task.parent and task.run else work.job.command)
     if work and work.wake_at:
         return f"sleeping until {say_time(work.wake_at)}"
     if any(request.task_id == task.id for request in unanswered(state)):

@@ -7,15 +7,16 @@ from datetime import UTC, datetime
 
 from agent.cli.terminal import STATUS_COLOURS, Terminal
 from agent.cli.text import command, print_json
+from agent.mirror.listing import summaries
 from agent.settings import load_settings
 from agent.state.clean import one_line
 from agent.state.durations import say_duration
-from agent.store.catalog import Summary, summaries
+from agent.store.catalog import Summary
 
 
 def show_list(args: Namespace) -> int:
-    dir = load_settings().folder(args.dir)
-    agents = summaries(dir)
+    settings = load_settings()
+    dir, agents = settings.folder(args.dir), summaries(settings, args.dir, args.mirror)
     if args.json:
         print_json([asdict(agent) for agent in agents])
     elif agents:

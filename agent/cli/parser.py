@@ -15,6 +15,7 @@ ACTIONS = (
 # Options that mean nothing with any other action.
 GOES_WITH = {
     "dry_run": ("resume", "redo", "forget", "fork", "delete", "prune"),
+    "mirror": (*RUNS, "list"),
     "task": ("show",),
     "at": ("fork",),
     "request": ("tell", "approve", "deny"),
@@ -90,6 +91,7 @@ def build() -> argparse.ArgumentParser:
     add = parser.add_argument_group("where and who").add_argument
     add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
     add("--workspace", metavar="DIR", help="where tools work (default: the current folder)")
+    add("--mirror", metavar="URL", help="keep a copy in s3://, gs://, az:// or a folder; or off")
     add("--keep", type=int, metavar="N", help="backups to keep (default: 5)")
     add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
     add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
@@ -123,6 +125,7 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("running").add_argument
     add("--parallel", type=int, metavar="N", help="tasks to run at once (default: 1)")
+    add("--executor", choices=("local", "slurm", "pbs", "lsf"), help="where commands run")
     add("--every", metavar="SCHEDULE", help="do it again: 6h, a cron expression, or off")
     add("--no-wait", action="store_true", help="do what is ready, then exit 75")
     add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
@@ -140,7 +143,7 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
         parser.exit(2)
     if len(actions) > 1:
         parser.error(f"one action per call: --{actions[0]} and --{actions[1]} do not go together")
-    for name in (*ACTIONS, "dir"):
+    for name in (*ACTIONS, "dir", "mirror"):
         if isinstance(value := getattr(args, name), str) and not value.strip():
             parser.error(f"--{name} is empty")
     for name, fitting in GOES_WITH.items():

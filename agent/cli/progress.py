@@ -125,6 +125,8 @@ class Progress:
                         self._say(lead, (f"{call.name}({one_line(values, 90)})", "dim"))
             case ev.JobStarted(job=job):
                 self._say(lead, (f"$ {one_line(job.command, 200)}", "dim"))
+            case ev.JobClaimed(native_id=native_id) if native_id:
+                self._say(lead, (f"submitted as job {native_id}", "dim"))
             case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
                 self._say(lead, (one_line(content, 300), "yellow"))
             case ev.CutOff(what=what, repeating=True):

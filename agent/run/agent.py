@@ -11,16 +11,19 @@ from typing import Any, ClassVar, Literal
 
 from agent import threads
 from agent.chat.conversation import Conversation
-from agent.errors import UsageError
+from agent.errors import Pause, UsageError
 from agent.llm.providers import choose
 from agent.memory.names import user_name
+from agent.mirror import listing
+from agent.mirror.bucket import mirror_url
 from agent.run import amending, forking, housekeeping
 from agent.run.amending import Amendment
+from agent.run.closing import paused
 from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
 from agent.run.notify import Herald, Notifier
-from agent.run.outcome import Outcome
+from agent.run.outcome import Outcome, outcome_of
 from agent.run.remote_control import RemoteControl
 from agent.run.session import Asker
 from agent.run.setup import Given, options_of
@@ -30,6 +33,7 @@ from agent.state.clean import Cleaner
 from agent.state.events import Event, Notice
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
+from agent.state.resources import Executor
 from agent.store import catalog, health
 from agent.store.layout import Home, check_id
 from agent.store.recovery import Loaded
@@ -82,6 +86,8 @@ class Agent:
         max_cost: float | None = None,
         max_jobs: int | None = None,
         parallel: int | None = None,
+        executor: Executor | None = None,
+        mirror: PathLike | None = None,
         price: tuple[float, float] | str | None = None,
         every: str | None = None,
         no_wait: bool = False,
@@ -97,6 +103,7 @@ class Agent:
         self._notify = notify = notify or settings.stayer_notify
         if notify:
             self._settings = settings.model_copy(update={"secrets": settings.secrets | {notify}})
+        self._mirror = None if mirror is None else mirror_url(mirror)
         options = {
             "plan": _absolute(plan),
             "workspace": _absolute(workspace),
@@ -118,6 +125,8 @@ class Agent:
             "max_cost": max_cost,
             "max_jobs": max_jobs,
             "parallel": parallel,
+            "executor": executor,
+            "mirror": self._mirror,
             "price": price,
             "api_key_command": api_key_command,
             "every": every,
@@ -127,7 +136,7 @@ class Agent:
         self.id = id
         self._given = Given(goal, user, provider, given, list(filter(callable, tools)), no_wait)
         self._resume, self._on_event = resume, on_event
-        self._dir = self._settings.folder(dir, must_exist=bool(resume))
+        self._dir = self._settings.folder(dir, must_exist=bool(resume) and not mirror)
         self._stop = StopRequest()
         self._launch: Launch | None = None
 
@@ -152,7 +161,7 @@ class Agent:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
         if self._launch:
             raise UsageError("This Agent is running already.")
-        if self._resume is True and not self.id and (refusal := self._take_latest()):
+        if self._resume and not self.id and (refusal := self._choose()):
             return refusal
         herald = Herald(self._notify, self._on_event, lambda: self._state, bool(self._asker))
         self._launch = launch = Launch(
@@ -270,9 +279,9 @@ class Agent:
         return amending.preview(self._home(), self._settings)
 
     @staticmethod
-    def list(dir: PathLike | None = None) -> "_Summaries":
-        """The agents in a folder, newest first."""
-        return catalog.summaries(load_settings().folder(dir))
+    def list(dir: PathLike | None = None, mirror: PathLike | None = None) -> "_Summaries":
+        """The agents in a folder, and in a mirror if one is given, newest first."""
+        return listing.summaries(load_settings(), dir, mirror)
 
     @staticmethod
     def health(
@@ -316,8 +325,19 @@ class Agent:
         choice, user = choose(settings, options, given.provider, None), user_name(given.user)
         return Conversation(self._dir, user, choice, options, settings, self._world, announce)
 
-    def _take_latest(self) -> Outcome | None:
-        agents = catalog.summaries(self._dir)
+    def _choose(self) -> Outcome | None:
+        """Settle which agent is to be resumed, or say why none is."""
+        if isinstance(part := self._resume, str) and not self._mirror:
+            self.id = catalog.find(self._dir, part).id
+            return None
+        try:
+            agents = self.list(self._dir, self._mirror)
+        except Pause as outage:
+            if not (agents := self.list(self._dir)):
+                return outcome_of(paused(outage))
+        if isinstance(part, str):
+            self.id = catalog.choose([one.id for one in agents], part, f"{self._dir} or the mirror")
+            return None
         if not agents:
             return Outcome("completed", "nothing", f"There is no agent in {self._dir}.", 0)
         others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]

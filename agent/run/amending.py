@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from agent.jobs.finding import end_all
 from agent.run import opening
 from agent.run.ledger import Ledger
 from agent.run.log import open_log
@@ -22,7 +23,6 @@ from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.recovery import audit
 from agent.store.writer import Writer
-from agent.tools.jobs import end_all
 from agent.world import World
 
 

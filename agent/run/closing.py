@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from agent.errors import Pause
+from agent.jobs.finding import end_all, folder_of
 from agent.run import report
 from agent.run.loop import drive
 from agent.run.session import Session
@@ -13,7 +14,6 @@ from agent.state import events as ev
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
 from agent.store.recovery import Trouble
-from agent.tools.jobs import JobFolder, end_all
 
 
 async def see_through(session: Session, trouble: Trouble) -> Stop:
@@ -76,8 +76,8 @@ async def _interrupted(session: Session) -> Stop:
     if session.stop.ends_commands:
         await end_all(session.home.folder, jobs)
         return stop
-    folders = (JobFolder(session.home.folder, job) for job in jobs)
-    running = sum(folder.is_claimed and not folder.has_ended for folder in folders)
+    folders = (folder_of(session.home.folder, job) for job in jobs)
+    running = sum(folder.is_running for folder in folders)
     if running > 1:
         detail = f"{running} commands keep running: --resume collects them, --stop ends them."
         return stop.but(detail=detail)

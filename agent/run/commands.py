@@ -2,6 +2,9 @@
 
 import hashlib
 
+from agent.jobs.batch import BatchJob
+from agent.jobs.finding import folder_of
+from agent.jobs.folder import Exit, JobFolder
 from agent.run.session import OutOfTimeError, Session
 from agent.run.stopping import GRACE_SECONDS, Interrupted
 from agent.run.waiting import NotReadyError
@@ -9,7 +12,6 @@ from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.limits import limits
 from agent.state.model import AgentState, Job, Task
-from agent.tools.jobs import Exit, JobFolder
 
 
 def check_job_limit(state: AgentState) -> None:
@@ -27,28 +29,33 @@ def start_job(
     state = session.state
     mark = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     job = Job(name=f"{state.jobs_made + 1}-{mark[:16]}", command=command, timeout=timeout)
+    if not is_check:
+        job = job.but(executor=task.executor or state.options.executor, resources=task.resources)
     session.record(ev.JobStarted(task_id=task.id, job=job, is_check=is_check))
 
 
 async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFolder]:
-    folder = JobFolder(session.home.folder, job)
     shown = one_line(job.command, 80)
-    session.ledger.before_effect()
-    if folder.is_claimed:
-        session.ledger.notice(f"Re-attached to `{shown}`.")
-    elif not job.claimed:
-        secrets = session.ledger.cleaner.secrets
-        await folder.launch(session.nursery, session.world.disk, session.root, secrets)
-    if not job.claimed:
-        session.record(ev.JobClaimed(task_id=task.id))
     which = f"`{shown}`" if session.state.options.parallel == 1 else "Each command"
     grace = (
         f"Stopping. {which} has {GRACE_SECONDS} s to finish; after that it keeps running, and "
         "--resume collects its result. A second Ctrl+C ends it."
     )
+    session.ledger.before_effect()
+    folder = folder_of(session.home.folder, job)
+    if folder.is_claimed or job.native_id:
+        whose = f"the commands of {task.parent}" if task.parent else f"`{shown}`"
+        session.notice_once(whose, f"Re-attached to {whose}.")
     try:
+        if not job.claimed:
+            folder = await _hand_over(session, task, folder, grace)
+        ending = (
+            folder.collect(session.scheduler(job.executor))
+            if isinstance(folder, BatchJob)
+            else folder.wait()
+        )
         patience = GRACE_SECONDS if session.no_wait else None
-        return await session.attend(folder.wait(), grace=grace, timeout=patience), folder
+        return await session.attend(ending, grace=grace, timeout=patience), folder
     except OutOfTimeError:
         raise NotReadyError("command", f"`{shown}` keeps running.") from None
     except Interrupted:
@@ -56,6 +63,22 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
             await folder.end()
             session.ledger.notice(f"Ended `{shown}`.")
         raise
+
+
+async def _hand_over(session: Session, task: Task, folder: JobFolder, grace: str) -> JobFolder:
+    job, native_id = folder.job, None
+    where = (session.world.disk, session.root, session.ledger.cleaner.secrets)
+    if isinstance(folder, BatchJob) and not folder.is_claimed:
+        if task.parent and session.state.options.parallel == 1:
+            session.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
+        submitting = folder.submit(session.scheduler(job.executor), *where)
+        native_id = await session.attend(submitting, grace=grace)
+    elif not folder.is_claimed:
+        await folder.launch(session.nursery, *where)
+    session.record(ev.JobClaimed(task_id=task.id, native_id=native_id))
+    if native_id:  # at once: the id is how the job is found again
+        session.ledger.sync()
+    return folder_of(session.home.folder, job.but(native_id=native_id))
 
 
 def output_of(
@@ -72,6 +95,8 @@ def how_it_ended(exit: Exit, job: Job) -> str:
             return f"timed out after {job.timeout:g} s"
         case "cancelled":
             return "was ended before it finished"
+        case "scheduler":
+            return f"The {job.executor} job {exit.detail}"
         case "lost":
             return "left no record of its end"
     return (

@@ -47,6 +47,10 @@ def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
     return is_stored_state
 
 
+def patience_of(settings: Settings, *, no_wait: bool) -> float:
+    return min(settings.stayer_retry_seconds, GRACE_SECONDS if no_wait else math.inf)
+
+
 def model_of(
     choice: Choice | None, ledger: Ledger, settings: Settings, world: World, *, no_wait: bool
 ) -> Model:
@@ -59,7 +63,7 @@ def model_of(
             raise NotReadyError("provider", f"Waiting for the provider, until {say_time(time)}.")
 
     patience = Patience(
-        min(settings.stayer_retry_seconds, GRACE_SECONDS if no_wait else math.inf),
+        patience_of(settings, no_wait=no_wait),
         world.clock,
         announce=ledger.notice,
         has_answered=lambda: ledger.state.quirks.answered,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
+from agent.jobs.finding import folder_of
 from agent.state.queries import live_jobs
 from agent.store import removal
 from agent.store.catalog import summaries
@@ -13,7 +14,6 @@ from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.lease import live_holder
 from agent.store.recovery import load
-from agent.tools.jobs import JobFolder
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool =
         with suppress(UsageError):  # one that is beyond repair can still be deleted
             loaded = load(home)
         stop = loaded and loaded.state.stop
-        jobs = [JobFolder(home.folder, job) for job in live_jobs(loaded.state)] if loaded else []
+        jobs = [folder_of(home.folder, job) for job in live_jobs(loaded.state)] if loaded else []
         if any(job.is_running for job in jobs):
             raise Pause("held", f"A command of {home.id} is running. End it with --stop {home.id}.")
         if completed and (not stop or stop.status != "completed" or Inbox(home, Disk()).waiting()):

@@ -9,21 +9,24 @@ from pathlib import Path
 
 from agent.errors import WRONG_PLACE, Pause, UsageError
 from agent.memory.names import user_folder
+from agent.mirror.bucket import Bucket
 from agent.run import opening
 from agent.run.closing import disk_trouble, paused, see_through
-from agent.run.equip import model_of, workspace_of
+from agent.run.equip import model_of, patience_of, workspace_of
 from agent.run.ledger import Ledger, Observer
 from agent.run.log import open_log
 from agent.run.mcp_servers import start_servers
+from agent.run.mirroring import Mirror
 from agent.run.outcome import Outcome, outcome_of
 from agent.run.session import Asker, Session
 from agent.run.setup import Given, Setup, prepare
+from agent.run.standing import standing_stop
 from agent.run.stopping import Interrupted, StopRequest
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.clean import Cleaner
-from agent.state.model import AgentState, Stop
-from agent.state.queries import is_finished, live_jobs, to_retry, wake_at
+from agent.state.model import AgentState
+from agent.state.queries import to_retry
 from agent.store.catalog import is_agent
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
@@ -31,7 +34,6 @@ from agent.store.lease import Lease
 from agent.store.recovery import Loaded, Trouble, audit, load, unborn
 from agent.store.writer import Writer
 from agent.tools.declare import Tool
-from agent.tools.jobs import JobFolder
 from agent.tools.outputs import Outputs
 from agent.tools.toolbox import toolbox
 from agent.world import World
@@ -74,21 +76,58 @@ class Launch:
     async def _run(self, held: AsyncExitStack) -> Outcome:
         home, setup = await self._find_or_found(held)
         lease = await self._take(home, held)
-        loaded = load(home)
+        loaded, mirror = await self._load(home, is_new=setup is not None)
         mail = [letter for _, letter in Inbox(home, self.world.disk).waiting()]
         if loaded or not setup:
             setup = self._prepare(loaded.state if loaded else None, list(filter(None, mail)))
         if loaded:
             self.earlier = loaded.state
             audit(home, loaded)
-            if not mail and (stop := self._standing_stop(home, loaded, setup)):
+            going_on = mail or (self.retry_failed and to_retry(loaded.state))
+            attended, no_wait, now = bool(self.asker), self.given.no_wait, self.world.clock.now()
+            stop = standing_stop(home, loaded, setup, now, attended=attended, no_wait=no_wait)
+            if stop and not going_on:
+                if mirror and mirror.lacks(loaded.end):
+                    mirror.keep_current(lambda: (loaded.state, loaded.end), lambda: None)
+                    await mirror.flush()
                 return outcome_of(stop, home, loaded.state)
         setup = await self._with_servers(setup, held)
+        if mirror:
+            await mirror.claim()
         writer = Writer(home, self.world.disk, lease, loaded or unborn(home, setup.state))
         held.callback(writer.close)
         session = self._open(home, writer, setup, loaded.trouble if loaded else None)
+        if mirror:
+            mirror.announce = session.ledger.notice
+            mirror.keep_current(session.ledger.synced, writer.oust)
+            held.push_async_callback(mirror.flush)
         stop = await see_through(session, loaded.trouble if loaded else Trouble())
         return outcome_of(stop, home, session.state)
+
+    async def _load(self, home: Home, *, is_new: bool) -> tuple[Loaded | None, Mirror | None]:
+        given = self.given.options.get("mirror")
+        try:
+            loaded = load(home)
+        except UsageError:
+            if given in (None, "off") or home.checkpoint.exists():
+                raise
+            loaded = None  # what is left of a deleted folder
+        mirror = self._mirror(home, given or (loaded.state.options.mirror if loaded else None))
+        if mirror and not is_new and await mirror.catch_up(loaded, self.world.disk):
+            return load(home), mirror
+        return loaded or load(home), mirror
+
+    def _mirror(self, home: Home, url: str | None) -> Mirror | None:
+        if url is None or url == "off":
+            return None
+        if Path(url).is_relative_to(self.dir):
+            raise UsageError(f"The mirror cannot be inside {self.dir}, of which it is a copy.")
+        bucket = Bucket(url, self.settings.variables, make=True)
+        return Mirror(home, bucket, self.settings.stayer_lease_seconds, self.stop, self._notice)
+
+    def _notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
+        if self.observer:
+            self.observer(kind(text=self._cleaner.text(text), at=self.world.clock.now()))
 
     def _prepare(self, earlier: AgentState | None, mail: Sequence[ev.Event] = ()) -> Setup:
         now = self.world.clock.now()
@@ -107,6 +146,9 @@ class Launch:
             if not is_agent(home, home.backups()):
                 raise UsageError(f"{home.checkpoint} is not Stayer's. Choose another --id.")
             return home, None
+        mirror = self._mirror(home or Home(self.dir, ""), self.given.options.get("mirror"))
+        if home and mirror and await mirror.has_the_agent():  # an outage must not start it afresh
+            return home, None
         setup = await self._with_servers(self._prepare(None), held)
         user_folder(self.dir, setup.state.identity.user)  # refuses a name too like another's
         home = home or claim_new_id(self.world.disk, self.dir, self.world.clock.now())
@@ -120,10 +162,11 @@ class Launch:
         announced = False
         while not lease.try_to_take():
             self.stop.check()
-            if lease.watched and self.observer and not announced:
+            if lease.watched and not announced:
                 announced = True
-                text = f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s."
-                self.observer(ev.Notice(text=text, at=self.world.clock.now()))
+                self._notice(
+                    f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s."
+                )
             await asyncio.sleep(0.05)
         held.callback(lease.release)
         return lease
@@ -156,31 +199,8 @@ class Launch:
             ),
             self.asker,
             self.given.no_wait,
+            patience_of(self.settings, no_wait=self.given.no_wait),
         )
-
-    def _standing_stop(self, home: Home, loaded: Loaded, setup: Setup) -> Stop | None:
-        """An agent that cannot go on is left byte for byte as it is, however often it is asked."""
-        state, trouble, stop = loaded.state, loaded.trouble, loaded.state.stop
-        untouched = loaded.settled and not (trouble.faults or trouble.remarks)
-        if not (stop and untouched and setup.options == state.options) or setup.revision.events:
-            return None
-        other_model = setup.choice and setup.choice.connection != state.connection
-        if (self.retry_failed and to_retry(state)) or other_model:
-            return None
-        due, jobs = wake_at(state), [JobFolder(home.folder, job) for job in live_jobs(state)]
-        asleep = (due is None or due > self.world.clock.now()) and all(
-            job.is_running for job in jobs
-        )
-        stands = {
-            "done": is_finished(state) and (home.folder / "report.md").exists(),
-            "task": state.cycle.next_at is None,
-            "approval": self.asker is None and asleep,
-            "question": self.asker is None and asleep,
-            "budget": asleep,
-        }
-        if stop.status == "sleeping":
-            return stop if self.given.no_wait and asleep and (due or jobs) else None
-        return stop if stands.get(stop.reason) else None
 
 
 def _remove_if_empty(folder: Path) -> None:

@@ -8,6 +8,7 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
+from agent.store.records import Position
 from agent.store.writer import Writer
 
 Observer = Callable[[ev.Event], object]
@@ -89,6 +90,9 @@ class Ledger:
         self.writer.append_after_failure(self._unsynced)
         self._failure = None
         self._publish()
+
+    def synced(self) -> tuple[AgentState, Position]:
+        return self._synced, self.writer.end
 
     def notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
         self._announce(kind(text=self.cleaner.text(text), at=self._clock.now()))

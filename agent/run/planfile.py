@@ -24,6 +24,7 @@ from agent.run.foreach import checked_items
 from agent.state.clean import Cleaner, one_line
 from agent.state.durations import Duration
 from agent.state.model import PlanSource, Task
+from agent.state.resources import Executor, Resources
 from agent.tools.quoting import check_template
 
 MOST_TASKS = 100_000
@@ -45,6 +46,8 @@ class _Entry(BaseModel):
     once: bool = False
     approval: bool = False
     allow_failure: bool = False
+    executor: Executor | None = None
+    resources: Resources | None = None
 
 
 KEYS = tuple(_Entry.model_fields)
@@ -99,7 +102,7 @@ def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int
             hint = f"the keys are {', '.join(known)}"
             if near := get_close_matches(key, known, 1):
                 hint = f"did you mean {near[0]!r}"
-            elif task and len(node) == 1:
+            elif task and len(node) == 1 and known == KEYS:
                 hint += "; a description that holds ': ' needs quotes"
             raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
 
@@ -109,6 +112,8 @@ def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
     if not isinstance(node, dict):
         raise _MistakeError("a task is a description, or a mapping", task=number)
     _refuse_unknown_keys(node, KEYS, number)
+    if isinstance(node.get("resources"), dict):
+        _refuse_unknown_keys(node["resources"], tuple(Resources.model_fields), number)
     try:
         given = {key: value for key, value in node.items() if value is not None}
         entry = _Entry.model_validate(cleaner.value(given))

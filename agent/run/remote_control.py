@@ -7,6 +7,7 @@ from functools import partial
 from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.jobs.finding import end_all
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
@@ -16,7 +17,6 @@ from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
 from agent.store.layout import Home
 from agent.store.lease import live_holder
-from agent.tools.jobs import end_all
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10

@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from agent.jobs.batch import submitter_for
+from agent.jobs.nursery import Nursery
+from agent.jobs.scheduler import Scheduler
 from agent.llm.context import Context
 from agent.llm.interface import Model
 from agent.run.ledger import Ledger
@@ -19,7 +22,6 @@ from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.records import decode
 from agent.tools.declare import Tool
-from agent.tools.nursery import Nursery
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace
 from agent.world import World
@@ -46,6 +48,7 @@ class Session:
     connect: Callable[[], Model]
     asker: Asker | None
     no_wait: bool
+    patience: float  # with a scheduler that does not answer, in seconds
     context: Context = field(default_factory=Context)
     model: Model | None = None
     connected: bool = False  # what is known of the model has been learnt
@@ -57,6 +60,7 @@ class Session:
         self.connecting = asyncio.Lock()
         self._fixed: dict[tuple[str | None, str], list[str]] = {}
         self._noticed: dict[str, object] = {}
+        self._schedulers: dict[str, Scheduler] = {}
         self._listened = 0.0
 
     @property
@@ -69,6 +73,12 @@ class Session:
 
     def record(self, *events: ev.Event) -> None:
         self.ledger.record(*events)
+
+    def scheduler(self, executor: str) -> Scheduler:
+        if executor not in self._schedulers:
+            submitter = submitter_for(self.home.folder, executor)
+            self._schedulers[executor] = Scheduler(submitter, self.patience, self.ledger.notice)
+        return self._schedulers[executor]
 
     def fixed_for(self, task_id: str | None, part: str, make: Callable[[], list[str]]) -> list[str]:
         """A part of a task's prompt, made once so that the prompt stays the same bytes."""

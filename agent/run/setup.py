@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from agent.errors import UsageError, explain
+from agent.jobs.submission import check_executor
 from agent.llm import mock
 from agent.llm.prices import priced
 from agent.llm.providers import Choice, choose
@@ -23,7 +24,7 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
-from agent.state.queries import is_planning, tasks_for_a_model
+from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
 from agent.tools.declare import Tool
 from agent.tools.mcp_entry import Entry
 from agent.tools.toolbox import toolbox
@@ -110,7 +111,9 @@ def prepare(
             "Choose another --id, or add to its goals with --tell."
         )
     revision = revise(state, plan, Path(options.workspace))
-    choice = _choose_model(given, replay(state, [*revision.events, *mail]), settings, options)
+    ahead = replay(state, [*revision.events, *mail])
+    _check_executors(ahead, options)
+    choice = _choose_model(given, ahead, settings, options)
     return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
 
 
@@ -121,8 +124,7 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
     if given.options.get("model", remembered.get("model")) != remembered.get("model"):
         remembered["price"] = None
     options = remembered | given.options
-    if options.get("every") == "off":
-        options["every"] = None
+    options |= {name: None for name in ("every", "mirror") if options.get(name) == "off"}
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""
@@ -149,6 +151,15 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
             "so it cannot be stored."
         )
     return valid
+
+
+def _check_executors(state: AgentState, options: Options) -> None:
+    left = [task for task in state.tasks.values() if not task.done or options.every]
+    named = {task.executor or options.executor for task in left}
+    named |= {job.executor for job in live_jobs(state)}
+    named |= {options.executor} if is_planning(state) else set()
+    for name in sorted(named - {"local"}):
+        check_executor(name)
 
 
 def _read_instructions(path: Path) -> str:

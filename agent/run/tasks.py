@@ -1,6 +1,8 @@
 """Move a task on by one action. Its state alone decides which, so resuming is no special case."""
 
 from agent import threads
+from agent.jobs.finding import folder_of
+from agent.jobs.folder import Exit
 from agent.run import inputs
 from agent.run.approvals import MOST_CRASHES, asking, start_request
 from agent.run.calls import advance_calls
@@ -14,7 +16,6 @@ from agent.state.items import checks_each_item
 from agent.state.model import AgentState, Ending, Job, Request, Task, Work
 from agent.state.order import awaited
 from agent.state.queries import open_calls
-from agent.tools.jobs import Exit, JobFolder
 from agent.tools.quoting import with_item
 
 RESULT_BYTES = 2000  # of the end of a command's output
@@ -86,7 +87,7 @@ async def _read_inputs(session: Session, task: Task) -> tuple[str, ...]:
 async def _end_job(session: Session, task: Task) -> None:
     if task.work and task.work.job:
         session.ledger.before_effect()
-        await JobFolder(session.home.folder, task.work.job).end()
+        await folder_of(session.home.folder, task.work.job).end()
 
 
 async def _run(session: Session, task: Task, work: Work, command: str) -> None:

@@ -356,7 +356,9 @@ def _(event: ev.JobStarted, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
     job = _work(state, event.task_id).job
-    return _with_work(state, event.task_id, job=job and job.but(claimed=True))
+    return _with_work(
+        state, event.task_id, job=job and job.but(claimed=True, native_id=event.native_id)
+    )
 
 
 @_change.register

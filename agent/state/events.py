@@ -213,7 +213,10 @@ class JobStarted(TaskEvent):
 
 
 class JobClaimed(TaskEvent):
+    """A supervisor has taken the job, or a scheduler has."""
+
     type: Literal["job_claimed"] = "job_claimed"
+    native_id: str | None = None
 
 
 class WaitStarted(TaskEvent):

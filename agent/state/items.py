@@ -68,6 +68,8 @@ def member(sweep: Task, name: str, item: JsonValue) -> Task:
         timeout=sweep.timeout,
         retries=sweep.retries,
         once=sweep.once,
+        executor=sweep.executor,
+        resources=sweep.resources,
         allow_failure=sweep.allow_failure,
         source=sweep.source,
     )

@@ -15,6 +15,7 @@ from pydantic import (
 
 from agent.state.base import Frozen
 from agent.state.options import Connection, Options, Price, Quirks
+from agent.state.resources import Executor, Resources
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 
@@ -60,6 +61,9 @@ class Job(Frozen):
     command: str
     timeout: PositiveFloat | None = None
     claimed: bool = False  # a supervisor was seen to take it
+    executor: Executor = "local"
+    resources: Resources | None = None
+    native_id: str | None = None  # the scheduler's
 
 
 class Ending(Frozen):
@@ -107,6 +111,8 @@ class Task(Frozen):
     retries: NonNegativeInt = 0
     retries_used: NonNegativeInt = 0
     once: bool = False
+    executor: Executor | None = None  # in place of --executor
+    resources: Resources | None = None
     approval: bool = False
     allow_failure: bool = False
     source: Literal["plan", "model", "person"] = "person"

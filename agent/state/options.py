@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from agent.state.base import Frozen
+from agent.state.resources import Executor
 from agent.state.schedule import check_schedule
 
 Provider = Literal["openai", "first", "ollama", "mock"]
@@ -47,6 +48,8 @@ class Options(Frozen):
     max_cost: PositiveFloat | None = None
     max_jobs: PositiveInt | None = None
     parallel: int = Field(1, ge=1, le=1000)
+    executor: Executor = "local"
+    mirror: str | None = None
     price: Dollars | None = None
     api_key_command: str | None = Field(None, min_length=1)
     every: Annotated[str, AfterValidator(check_schedule)] | None = None

@@ -131,13 +131,19 @@ def _looks_ours(path: Path) -> bool:
 def find(dir: Path, part: str) -> Home:
     """The agent with this id, or the only one whose id starts or ends so."""
     names = survey(dir)
-    alike = [name for name in sorted(names) if name.startswith(part) or name.endswith(part)]
-    ours = [name for name in alike if is_agent(Home(dir, name), names[name])]
-    if part in ours or len(ours) == 1:
-        return Home(dir, part if part in ours else ours[0])
-    if ours:
-        raise UsageError(f"{part!r} fits several agents: {', '.join(ours[:10])}.")
-    raise UsageError(f"There is no agent {part!r} in {dir}. --list shows those there are.")
+    alike = (name for name in names if name.startswith(part) or name.endswith(part))
+    return Home(
+        dir, choose([one for one in alike if is_agent(Home(dir, one), names[one])], part, dir)
+    )
+
+
+def choose(names: list[str], part: str, place: object) -> str:
+    alike = sorted(name for name in names if name.startswith(part) or name.endswith(part))
+    if part in alike or len(alike) == 1:
+        return part if part in alike else alike[0]
+    if alike:
+        raise UsageError(f"{part!r} fits several agents: {', '.join(alike[:10])}.")
+    raise UsageError(f"There is no agent {part!r} in {place}. --list shows those there are.")
 
 
 def latest(dir: Path) -> Home:

@@ -60,7 +60,8 @@ def _stall(
         return f"{holder} is suspended or frozen"
     signs = (summary.updated_at, summary.wake_at, *(_beat(home, job) for job in live_jobs(state)))
     idle = (now - max(filter(None, signs))).total_seconds()
-    if idle < most or unanswered(state):
+    in_a_queue = holder and any(job.native_id for job in live_jobs(state))
+    if idle < most or unanswered(state) or in_a_queue:
         return None
     due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
     return f"it has {due} {say_duration(idle)}"

@@ -31,6 +31,11 @@ class Home:
     def journal(self) -> Path:
         return self.dir / self.id / "journal"
 
+    @property
+    def unrecorded(self) -> Path:
+        """Says from when work may be missing, in a copy made from a mirror."""
+        return self.journal / "unrecorded.txt"
+
     def backup(self, number: int) -> Path:
         return self.dir / f"{self.id}_{number:04d}.json"
 

@@ -3,6 +3,7 @@
 What it finds wrong comes back beside the state, for the next writer to mend and announce.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -106,6 +107,10 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
         trouble.unrecorded = True
     elif mark is None and walk.end.seq > 1 and segments:
         trouble.remarks.append("journal/head.json was missing or damaged, and is written anew.")
+    if os.access(home.unrecorded, os.F_OK):
+        trouble.faults.append(home.unrecorded.read_text(errors="replace"))
+        trouble.bad_checkpoints.append(home.unrecorded)
+        trouble.unrecorded = True
     return Loaded(
         state,
         walk.end,

@@ -29,6 +29,7 @@ class Writer:
         self._backups = home.backups()
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
+        self._is_ousted = False
         self._reserve = home.folder / "reserve"
         trouble = loaded.trouble
         self._journal = Journal(
@@ -55,8 +56,12 @@ class Writer:
         self._journal.roll()
         self._journal.append(events)
 
+    def oust(self) -> None:
+        """The agent has gone on elsewhere, from a copy."""
+        self._is_ousted = True
+
     def check_ownership(self) -> None:
-        if self.lease.is_lost:
+        if self._is_ousted or self.lease.is_lost:
             raise taken_over()
         self._journal.check_ownership()
 

@@ -84,6 +84,8 @@ def add_task(
         inputs=tuple(inputs or ()),
         once=bool(run),  # nobody has declared the model's command safe to repeat
         allow_failure=allow_failure,
+        executor=adder.executor,
+        resources=adder.resources,
         source="model",
         added_by=adder.id,
     )

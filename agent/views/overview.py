@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from agent.fs import Disk
+from agent.jobs.finding import folder_of
 from agent.state.apply import replay
 from agent.state.limits import limits
 from agent.state.queries import live_jobs, unanswered
@@ -11,7 +12,6 @@ from agent.store.catalog import summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
-from agent.tools.jobs import JobFolder
 
 
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
@@ -39,6 +39,6 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in unanswered(state)],
         "commands": [
-            job.command for job in live_jobs(state) if JobFolder(home.folder, job).is_running
+            job.command for job in live_jobs(state) if folder_of(home.folder, job).is_running
         ],
     }

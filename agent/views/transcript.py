@@ -72,6 +72,8 @@ def _remark(event: ev.TaskEvent) -> str | None:
             return f"Listed {counted(len(items), 'item')}."
         case ev.JobStarted(job=job):
             return f"$ {job.command}"
+        case ev.JobClaimed(native_id=native_id) if native_id:
+            return f"Submitted as job {native_id}."
         case ev.Checked(passed=passed, output=output):
             return f"The check {'passed' if passed else 'failed'}. {output}".strip()
         case ev.CutOff(what=what) | ev.CallAbandoned(name=what):

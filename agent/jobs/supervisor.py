@@ -2,6 +2,7 @@
 
 A script on the standard library alone. With `--nursery TOKEN` it forks a supervisor for each socket
 that it is handed, and the order comes over that socket, which keeps the secrets off the disk.
+In a cluster job its argument is the order's file.
 """
 
 import errno
@@ -18,6 +19,7 @@ from contextlib import suppress
 from typing import Any
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
+JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
 TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
 
 
@@ -100,9 +102,10 @@ def _begun(secret: bytes, data: bytes) -> int:
     return len(data) - start if start >= 0 else 0
 
 
-def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | None) -> str:
+def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any]) -> str:
     assert process.stdout is not None
     pipe, is_open = process.stdout.fileno(), True
+    timeout, is_local = job["timeout"], job["executor"] == "local"
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
@@ -119,13 +122,14 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | N
     began = beat = time.monotonic()
     ended = "exited"
     while ended == "exited" and process.poll() is None:
-        if signals or os.path.exists("cancel"):
+        beats = time.monotonic() - beat >= HEARTBEAT
+        if signals or ((is_local or beats) and os.path.exists("cancel")):  # spare a shared disk
             ended = "cancelled"
         elif timeout and time.monotonic() - began >= timeout:
             ended = "timeout"
         elif not pump(TICK) and not is_open:
             time.sleep(min(TICK, 0.0002 + (time.monotonic() - began) / 20))
-        if time.monotonic() - beat >= HEARTBEAT:
+        if beats:
             beat = time.monotonic()
             with suppress(OSError):
                 os.utime(".")
@@ -139,18 +143,21 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, timeout: float | N
     for _ in range(32):  # bounded: something left in the background may write on
         if not pump(0):
             break
-    return "cancelled" if signals and process.returncode else ended
+    if not is_local:  # the scheduler signals the command too, which may exit first, and with 0
+        time.sleep(TERM_GRACE / 2)
+    return "cancelled" if signals and (process.returncode or not is_local) else ended
 
 
-def claim(folder: str, secrets: list[str]) -> Output:
+def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Output:
     """Raises FileExistsError if another has it, so starting a supervisor twice is harmless."""
     os.mkdir(folder, 0o700)
     try:
         os.chdir(folder)
         sync_folder("..")
         owner = {"host": os.uname().nodename, "boot_id": boot_id(), "pid": os.getpid()}
+        owner |= {"token": sys.argv[-1], "native_id": native_id}
         # A power cut ends the owner too, so this need not outlast one.
-        write_record("owner.json", durable=False, **owner, token=sys.argv[-1], started=time.time())
+        write_record("owner.json", durable=False, **owner, started=time.time())
         return Output(secrets)
     except OSError:  # nothing ran, so the claim is given back
         for name in os.listdir(folder):
@@ -176,7 +183,7 @@ def supervise(job: dict[str, Any], output: Output) -> None:
         output.add(f"The command could not be started: {error}".encode(errors="replace"))
         ended, code = "exited", 127
     else:
-        ended, code = watch(process, output, job["timeout"]), process.returncode
+        ended, code = watch(process, output, job), process.returncode
     seconds = time.monotonic() - began
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
         try:
@@ -222,5 +229,14 @@ def nursery() -> None:
                     os._exit(0)
 
 
+def in_a_cluster_job(order: str) -> None:
+    with open(order, "rb") as file:
+        job = json.load(file) | {"env": dict(os.environ)}
+    secrets = [os.environ[name] for name in job["secret_names"] if os.environ.get(name)]
+    native_id = os.environ.get(JOB_IDS[job["executor"]])
+    with suppress(FileExistsError):
+        supervise(job, claim(job["folder"], secrets, native_id))
+
+
 if __name__ == "__main__":
-    nursery()
+    nursery() if sys.argv[1] == "--nursery" else in_a_cluster_job(sys.argv[1])

@@ -10,8 +10,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from agent.jobs import supervisor
 from agent.settings import command_environment
-from agent.tools import supervisor
 
 SUPERVISOR = (sys.executable, "-I", "-S", "-X", "utf8", supervisor.__file__)
 TRIES = 3

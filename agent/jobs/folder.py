@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -13,17 +13,19 @@ import psutil
 from pydantic import BaseModel
 
 from agent.fs import Disk
+from agent.jobs import supervisor
+from agent.jobs.nursery import Nursery
 from agent.state.model import Job
-from agent.tools import supervisor
-from agent.tools.nursery import Nursery
 
 SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
+CLOCK_SKEW = 3600
 
 M = TypeVar("M", bound=BaseModel)
 
 
 class Exit(BaseModel):
-    ended: Literal["exited", "timeout", "cancelled", "lost"]
+    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler"]
+    detail: str = ""  # what the scheduler did
     code: int | None = None
     seconds: float = 0
     output_crc: int | None = None
@@ -37,11 +39,12 @@ class Exit(BaseModel):
         return self.ended == "exited" and self.code == 0
 
 
-class _Owner(BaseModel):
+class Owner(BaseModel):
     host: str
     boot_id: str
     pid: int
     token: str = ""  # its last argument
+    native_id: str | None = None  # of the cluster job that it runs in
 
 
 class JobFolder:
@@ -97,7 +100,7 @@ class JobFolder:
         return exit.output_crc in (None, crc)
 
     def _is_supervised(self) -> bool:
-        owner = self._read("owner.json", _Owner)
+        owner = self._read("owner.json", Owner)
         if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
             try:  # a process that merely has the same pid has other arguments
                 return psutil.Process(owner.pid).cmdline()[-1] == owner.token
@@ -109,7 +112,8 @@ class JobFolder:
             return False
         if beat != self._beat[0]:
             self._beat = (beat, time.monotonic())
-        return time.monotonic() - self._beat[1] < SILENCE
+        is_long_past = time.time() - beat / 1e9 > CLOCK_SKEW  # a short --no-wait run can tell too
+        return time.monotonic() - self._beat[1] < SILENCE and not is_long_past
 
     def _kill_survivors(self) -> None:
         """A command that outlived its supervisor must not run on beside a second copy."""
@@ -123,10 +127,6 @@ class JobFolder:
             return kind.model_validate_json((self._path / name).read_bytes())
         except (OSError, ValueError):
             return None
-
-
-async def end_all(agent_folder: Path, jobs: Iterable[Job]) -> None:
-    await asyncio.gather(*(JobFolder(agent_folder, job).end() for job in jobs))
 
 
 async def _until(condition: Callable[[], bool]) -> None:

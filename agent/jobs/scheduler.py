@@ -1,0 +1,91 @@
+"""A run's dealings with a scheduler: one query for all its jobs, and patience in an outage."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from agent import threads
+from agent.errors import Pause
+from agent.jobs.dialects import DIALECTS, PASSING, Verdicts
+from agent.jobs.submission import RefusedError, Submitter, run
+from agent.state.clean import one_line
+from agent.state.model import Job
+
+SHORTEST_GAP, LONGEST_GAP = 2, 30
+
+
+def gap_after(seconds: float) -> float:
+    """Between two looks at something that has taken this long so far."""
+    return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
+
+
+class Scheduler:
+    def __init__(
+        self, submitter: Submitter, patience: float, announce: Callable[[str], None]
+    ) -> None:
+        self.submitter, self._patience, self._announce = submitter, patience, announce
+        self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
+        self._watched: set[str] = set()
+        self._verdicts: Verdicts = {}  # of the jobs that were watched when the last query began
+        self._asked_at = -math.inf
+        self._troubles: dict[str, tuple[float, str]] = {}  # since when, and what was said
+
+    async def submit(self, job: Job, order: Path) -> str:
+        """Raises RefusedError only if the scheduler answers, and refuses this very job twice."""
+        began, refused = time.monotonic(), False
+        async with self._submitting:
+            while True:
+                self._check_patience("submit")
+                try:
+                    native_id = await threads.aside(partial(self.submitter.submit, job, order))
+                except RefusedError as error:
+                    if PASSING.search(str(error)) or not await self._ask():
+                        self._trouble("submit", str(error))
+                        await asyncio.sleep(gap_after(time.monotonic() - began))
+                    elif refused:
+                        raise
+                    else:
+                        refused = True
+                else:
+                    self._troubles.pop("submit", None)
+                    return native_id
+
+    async def verdict(self, native_id: str, age: float) -> str | None:
+        """How the scheduler ended the job: "" if it did not, or has forgotten. None until then."""
+        self._watched.add(native_id)
+        async with self._asking:
+            if time.monotonic() - self._asked_at >= gap_after(age):
+                await self._ask()
+        self._check_patience("query")
+        return self._verdicts.get(native_id)
+
+    def forget(self, native_id: str) -> None:
+        self._watched.discard(native_id)
+
+    async def _ask(self) -> bool:
+        watched = sorted(self._watched)
+        command = self.submitter.status_command(list(filter(None, watched)))
+        answer = await threads.aside(partial(run, command))
+        self._asked_at = time.monotonic()
+        try:
+            known = DIALECTS[self.submitter.name].read(*answer)
+        except (ValueError, KeyError) as error:
+            self._trouble("query", str(error))
+            return False
+        self._verdicts = {name: known.get(name, "") for name in watched}
+        if self._troubles.pop("query", None):
+            self._announce("The scheduler answers again.")
+        return True
+
+    def _trouble(self, kind: str, said: str) -> None:
+        if not self._troubles:
+            self._announce(f"The scheduler failed ({one_line(said, 200)}). Trying again.")
+        self._troubles.setdefault(kind, (time.monotonic(), one_line(said, 200)))
+
+    def _check_patience(self, kind: str) -> None:
+        since, said = self._troubles.get(kind, (math.inf, ""))
+        if time.monotonic() - since >= self._patience:
+            raise Pause("scheduler", f"The scheduler is not answering ({said}). Its jobs go on.")

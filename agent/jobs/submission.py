@@ -1,0 +1,139 @@
+"""Submit and cancel through PSI/J. Every call here blocks."""
+
+import math
+import shlex
+import shutil
+import subprocess
+from contextlib import suppress
+from datetime import timedelta
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from agent.errors import UsageError, missing_extra
+from agent.jobs.dialects import DIALECTS
+from agent.jobs.nursery import SUPERVISOR
+from agent.settings import command_environment
+from agent.state.model import Job
+from agent.state.resources import Resources
+
+DEADLINE = 120
+NEVER = 10**9  # seconds: when PSI/J's own poller starts
+
+
+class RefusedError(Exception):
+    pass
+
+
+def check_executor(name: str) -> None:
+    if not find_spec("psij"):
+        raise missing_extra(f"The executor {name}", "cluster")
+    if not shutil.which(program := DIALECTS[name].submit):
+        raise UsageError(f"The executor {name} needs `{program}`, which is not on the PATH.")
+
+
+def run(command: list[str]) -> tuple[int, str, str]:
+    """Without the variables of a job that we may be running in, or that filter what is listed."""
+    env = {
+        name: value
+        for name, value in command_environment().items()
+        if name.startswith("SLURM_CONF") or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_"))
+    }
+    try:
+        ran = subprocess.run(
+            command,
+            env=env | {"SBATCH_NO_REQUEUE": "1"},  # a second start would only find the job claimed
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            errors="replace",
+            timeout=DEADLINE,
+            start_new_session=True,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return 1, "", str(error)
+    return ran.returncode, ran.stdout, ran.stderr
+
+
+class Submitter:
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self._executor = name, _executor(name, folder)
+
+    def submit(self, job: Job, order: Path) -> str:
+        """The scheduler's id for it."""
+        import psij
+
+        program, *arguments = (*SUPERVISOR, str(order))
+        spec = psij.JobSpec(program, arguments, stderr_path=self._errors(job))
+        spec.name = f"stayer-{job.name.partition('-')[0]}"
+        spec.resources, spec.attributes = _request(job)
+        submitted = psij.Job(spec)
+        try:
+            self._executor.submit(submitted)
+        except psij.SubmitException as error:
+            raise RefusedError(error.message) from None
+        finally:
+            (self._executor.work_directory / f"{submitted.id}.job").unlink(missing_ok=True)
+        return str(submitted.native_id)
+
+    def cancel(self, native_id: str) -> None:
+        run(self._executor.get_cancel_command(native_id))
+
+    def status_command(self, native_ids: list[str]) -> list[str]:
+        return [*self._executor.get_status_command(native_ids), *DIALECTS[self.name].status_flags]
+
+    def complaint(self, job: Job) -> str:
+        """What was printed if the supervisor itself could not start."""
+        with suppress(OSError):
+            return self._errors(job).read_text(errors="replace").strip()[-500:]
+        return ""
+
+    def tidy(self, job: Job, native_id: str) -> None:
+        scraps = (f"{native_id}.{kind}" for kind in ("out", "ec", "nodefile"))
+        for path in (self._errors(job), *map(self._executor.work_directory.joinpath, scraps)):
+            with suppress(OSError):
+                path.unlink()
+
+    def _errors(self, job: Job) -> Path:
+        return Path(self._executor.work_directory, f"{job.name}.err")
+
+
+@cache
+def _executor(name: str, folder: Path) -> Any:
+    import psij
+    from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
+
+    def checked(command: list[str]) -> str:
+        code, out, err = run(command)
+        if code:
+            raise subprocess.CalledProcessError(code, command, output=f"{out}{err}".strip())
+        return out
+
+    # Its scripts cannot take a path that needs quotes, so then they go to its own ~/.psij.
+    work = folder if shlex.quote(str(folder)) == str(folder) else None
+    config = BatchSchedulerExecutorConfig(work_directory=work, initial_queue_polling_delay=NEVER)
+    executor: Any = psij.JobExecutor.get_instance(name, config=config)
+    executor._run_command = checked  # its own has no deadline, and passes on the provider's key
+    return executor
+
+
+def _request(job: Job) -> tuple[Any, Any]:
+    import psij
+
+    wanted = job.resources or Resources()
+    by_process = job.executor != "slurm"  # PSI/J's other scripts count processes, and not cores
+    resources = psij.ResourceSpecV1(
+        node_count=wanted.nodes,
+        processes_per_node=wanted.cpus if by_process else None,
+        cpu_cores_per_process=None if by_process else wanted.cpus,
+        gpu_cores_per_process=wanted.gpus,
+        memory=wanted.memory,
+    )
+    options = {f"{job.executor}.{key}": value for key, value in (wanted.options or {}).items()}
+    attributes: Any = psij.JobAttributes(
+        queue_name=wanted.queue, account=wanted.account, custom_attributes=dict(options)
+    )
+    # PSI/J's default is ten minutes. With None the queue's own applies, but LSF's script needs one.
+    seconds = wanted.time or job.timeout or (86400 if job.executor == "lsf" else None)
+    attributes.duration = seconds and timedelta(minutes=math.ceil(seconds / 60))
+    return resources, attributes

@@ -1,0 +1,1 @@
+"""A copy of an agent in object storage, from which another machine can go on."""

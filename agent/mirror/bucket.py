@@ -1,0 +1,117 @@
+"""An object store or a folder, through obstore. Every call here blocks."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from agent.errors import UsageError, missing_extra
+from agent.state.clean import one_line
+
+# obstore reads the environment itself; these are passed on so that `.env` can hold them too.
+_SETTINGS = {
+    "s3": "AWS_ACCESS_KEY_ID AWS_SECRET_ACCESS_KEY AWS_SESSION_TOKEN AWS_REGION AWS_DEFAULT_REGION "
+    "AWS_ENDPOINT AWS_ENDPOINT_URL",
+    "gs": "GOOGLE_SERVICE_ACCOUNT GOOGLE_SERVICE_ACCOUNT_KEY GOOGLE_APPLICATION_CREDENTIALS",
+    "az": "AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_SAS_KEY",
+}
+_URL = re.compile(r"(\w+)://(.*)", re.DOTALL)
+
+
+class UnreachableError(Exception):
+    pass
+
+
+def mirror_url(given: str | os.PathLike[str]) -> str:
+    """In the form that is stored: a folder is an absolute path."""
+    text = os.fspath(given).strip()
+    url = _URL.fullmatch(text)
+    if text == "off":
+        return text
+    if not url or url[1] == "file":
+        return str(Path(url[2] if url else text).expanduser().resolve())
+    if url[1] not in _SETTINGS or not url[2] or re.search("[@?]", url[2]):
+        raise UsageError(
+            "--mirror takes s3://BUCKET/PATH, gs://BUCKET/PATH, az://CONTAINER/PATH or a folder. "
+            "Keys go in the environment or .env, and not in the URL."
+        )
+    return text.rstrip("/")
+
+
+class Bucket:
+    def __init__(self, url: str, variables: Mapping[str, str], *, make: bool = False) -> None:
+        try:
+            from obstore import exceptions, store
+        except ModuleNotFoundError:
+            raise missing_extra("--mirror", "mirror") from None
+        self.url, self._errors = url, exceptions
+        try:
+            self._store: Any = _open(store, url, variables, make=make)
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            raise UsageError(f"Cannot use the mirror {url}: {_cause(error)}") from None
+
+    def get(self, key: str) -> bytes | None:
+        with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
+            return bytes(self._store.get(key).bytes())
+        return None
+
+    def download(self, key: str) -> Iterator[bytes]:
+        with self._reaching():
+            yield from map(bytes, self._store.get(key).stream())
+
+    def put(self, key: str, data: bytes | Path) -> None:
+        with self._reaching():
+            self._store.put(key, data)
+
+    def create(self, key: str, data: bytes) -> bool:
+        """A conditional write, which is False if the key is taken."""
+        with self._reaching(), suppress(self._errors.AlreadyExistsError):
+            self._store.put(key, data, mode="create")
+            return True
+        return False
+
+    def delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
+                self._store.delete(key)
+
+    def keys(self, prefix: str) -> list[str]:
+        """Relative to the prefix."""
+        with self._reaching():
+            found = (one["path"] for batch in self._store.list(prefix) for one in batch)
+            return [key.removeprefix(f"{prefix}/") for key in found]
+
+    def folders(self) -> list[str]:
+        with self._reaching():
+            return list(self._store.list_with_delimiter()["common_prefixes"])
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._errors.BaseError, OSError) as error:
+            raise UnreachableError(_cause(error)) from None
+
+
+def _open(store: Any, url: str, variables: Mapping[str, str], *, make: bool) -> Any:
+    if not (parts := _URL.fullmatch(url)):
+        if make:
+            Path(url).mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not Path(url).is_dir():
+            raise ValueError("there is no such folder.")
+        return store.LocalStore(url)
+    names = _SETTINGS[parts[1]].split()
+    config = {
+        name: variables[name] for name in names if name in variables and name not in os.environ
+    }
+    endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
+    client = {"connect_timeout": "5s", "allow_http": endpoint.startswith("http://")}
+    retries = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
+    return store.from_url(url, config=config, client_options=client, retry_config=retries)
+
+
+def _cause(error: Exception) -> str:
+    return one_line(str(error).partition("\n\nDebug source")[0], 300)

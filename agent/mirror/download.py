@@ -1,0 +1,82 @@
+"""Make the local copy of an agent from the mirror, whole or not at all."""
+
+import gzip
+import re
+import tempfile
+import time
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.mirror.manifest import Manifest, Shelf, digest_of
+from agent.store.layout import Home
+from agent.store.segments import segment_path
+from agent.store.witness import Mark, Witness
+
+_FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+/(output\.txt|exit\.json)")
+
+
+def restore(home: Home, shelf: Shelf, manifest: Manifest, disk: Disk) -> Path | None:
+    """Returns where the local copy that it replaces has been put, if there was one."""
+    with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
+        draft = Home(Path(aside), home.id)
+        _fetch_journal(draft, shelf, manifest, disk)
+        if manifest.checkpoint:
+            disk.replace(draft.checkpoint, [_blob(shelf, manifest.checkpoint)])
+        _fetch_files(home, shelf, disk)
+        # In this order, what a crash leaves is the mirror's journal, or no agent at all.
+        replaced = _set_aside(home, disk)
+        disk.rename(draft.journal, home.journal)
+        disk.sync_folder(home.folder)
+        if manifest.checkpoint:
+            disk.rename(draft.checkpoint, home.checkpoint)
+            disk.sync_folder(home.dir)
+    return replaced
+
+
+def _fetch_journal(draft: Home, shelf: Shelf, manifest: Manifest, disk: Disk) -> None:
+    for number, blobs in manifest.segments.items():
+        disk.replace(segment_path(draft.journal, int(number)), (_blob(shelf, b) for b in blobs))
+    witness = Witness(draft.journal)
+    witness.note(Mark(manifest.end.segment, manifest.end.seq, 0))
+    witness.close()
+    if manifest.owner:
+        doubt = (
+            f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up to "
+            f"{manifest.at:%Y-%m-%d %H:%M:%S} UTC; work after that may have gone unrecorded."
+        )
+        disk.replace(draft.unrecorded, [doubt.encode()])
+
+
+def _fetch_files(home: Home, shelf: Shelf, disk: Disk) -> None:
+    names = set(filter(_FILE.fullmatch, shelf.bucket.keys(shelf.files)))
+    for name in sorted(names, reverse=True):  # a command's output before its exit
+        is_whole = name.replace("output.txt", "exit.json") in names
+        if is_whole and not (home.folder / name).exists():
+            disk.replace(home.folder / name, shelf.bucket.download(f"{shelf.files}/{name}"))
+
+
+def _blob(shelf: Shelf, name: str) -> bytes:
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        data = gzip.decompress(shelf.bucket.get(shelf.blob_key(name)) or b"")
+        if name.endswith(f"-{digest_of(data)}"):
+            return data
+    raise UsageError(
+        f"The mirror of {shelf.id} is damaged: blobs/{name} is missing or altered. "
+        "Nothing was changed."
+    )
+
+
+def _set_aside(home: Home, disk: Disk) -> Path | None:
+    stored = [*map(home.backup, home.backups()), home.checkpoint, home.journal]
+    if not (present := [path for path in stored if path.exists()]):
+        return None
+    evidence = home.folder / "damaged" / f"{time.time_ns()}-replaced"
+    disk.make_folder(evidence)
+    for path in present:
+        disk.rename(path, evidence / path.name)
+    for folder in (evidence, home.dir):
+        disk.sync_folder(folder)
+    return evidence

@@ -1,0 +1,39 @@
+"""The agents here and in a mirror, as one list."""
+
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from agent.errors import Pause
+from agent.mirror.bucket import Bucket, UnreachableError, mirror_url
+from agent.mirror.manifest import Shelf
+from agent.settings import Settings
+from agent.store import catalog
+from agent.store.layout import is_id
+
+PathLike = str | os.PathLike[str]
+
+
+def summaries(
+    settings: Settings, dir: PathLike | None, mirror: PathLike | None
+) -> list[catalog.Summary]:
+    """Newest first. Of an agent that is in both places, the later state."""
+    local = catalog.summaries(settings.folder(dir))
+    if mirror is None or (url := mirror_url(mirror)) == "off":
+        return local
+    bucket = Bucket(url, settings.variables)
+    with must_reach(url), ThreadPoolExecutor(16) as pool:
+        shelves = [Shelf(bucket, name) for name in bucket.folders() if is_id(name)]
+        mirrored = [one.manifest.listed for one in pool.map(Shelf.latest, shelves) if one.manifest]
+    oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
+    latest = {one.id: one for one in oldest_first}
+    return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
+
+
+@contextmanager
+def must_reach(url: str) -> Iterator[None]:
+    try:
+        yield
+    except UnreachableError as error:
+        raise Pause("mirror", f"Cannot reach the mirror {url}: {error}") from None

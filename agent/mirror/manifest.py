@@ -1,0 +1,111 @@
+"""A manifest names one whole state of an agent, and is written only after all that it names.
+
+Manifests are numbered, and each is created by a conditional write. So of two machines that go on
+from the same one, only one can write the next.
+"""
+
+import hashlib
+import re
+import socket
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from pydantic import AwareDatetime, ValidationError
+
+from agent.mirror.bucket import Bucket
+from agent.state.base import FORMAT_VERSION, Frozen
+from agent.state.versions import refuse_newer, stated_version
+from agent.store.catalog import Summary
+from agent.store.records import Position
+
+_NAME = re.compile(r"(\d{12})\.json")
+
+
+class Owner(Frozen):
+    token: str
+    host: str
+    pid: int
+    seconds: float  # within which it writes again
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    @property
+    def is_dead(self) -> bool:
+        try:
+            return (
+                self.host == socket.gethostname() and psutil.Process(self.pid).status() == "zombie"
+            )
+        except psutil.NoSuchProcess:
+            return True
+
+
+class Manifest(Frozen):
+    format_version: int = FORMAT_VERSION
+    at: AwareDatetime  # all that was recorded by then is here
+    owner: Owner | None  # None once a run has stopped, with nothing left to upload
+    nonce: str
+    end: Position
+    summary: Summary
+    checkpoint: str | None  # a blob
+    segments: dict[str, tuple[str, ...]]  # each file's blobs, in order
+
+    @property
+    def blobs(self) -> set[str]:
+        parts = (blob for blobs in self.segments.values() for blob in blobs)
+        return set(filter(None, (self.checkpoint, *parts)))
+
+    @property
+    def listed(self) -> Summary:
+        owner, summary = self.owner, self.summary
+        gone = owner and (owner.is_dead or time.time() - self.at.timestamp() > owner.seconds)
+        if gone and summary.reason is None:
+            detail = "Its process has stopped writing to the mirror."
+            return replace(summary, status="crashed", reason="killed", detail=detail)
+        return summary
+
+
+class Latest(NamedTuple):
+    number: int  # 0 if there is none
+    manifest: Manifest | None  # None too if it is damaged
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One agent's part of a mirror."""
+
+    bucket: Bucket
+    id: str
+
+    def numbers(self) -> list[int]:
+        names = map(_NAME.fullmatch, self.bucket.keys(f"{self.id}/manifests"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> Latest:
+        while numbers := self.numbers():
+            key = self.manifest_key(numbers[-1])
+            if (data := self.bucket.get(key)) is not None:  # or its owner has just replaced it
+                refuse_newer(stated_version(data), Path(key))
+                try:
+                    return Latest(numbers[-1], Manifest.model_validate_json(data))
+                except ValidationError:
+                    return Latest(numbers[-1], None)
+        return Latest(0, None)
+
+    def manifest_key(self, number: int) -> str:
+        return f"{self.id}/manifests/{number:012d}.json"
+
+    def blob_key(self, blob: str) -> str:
+        return f"{self.id}/blobs/{blob}"
+
+    @property
+    def files(self) -> str:
+        """Large outputs and the records of commands, which never change once written."""
+        return f"{self.id}/files"

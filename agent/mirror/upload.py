@@ -1,0 +1,151 @@
+"""Bring the mirror up to a synced state. Only what is new is sent."""
+
+import gzip
+import json
+import math
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from agent.mirror.manifest import Latest, Manifest, Owner, Shelf, digest_of
+from agent.state.model import AgentState
+from agent.store.catalog import summary_of
+from agent.store.layout import Home
+from agent.store.records import Position
+from agent.store.recovery import Loaded
+from agent.store.segments import Segment, segment_numbers
+
+BLOCK = 256_000  # of the journal; only a segment's last block is sent again as it grows
+
+
+class OustedError(Exception):
+    """Another machine has written since we did."""
+
+
+def continues(home: Home, end: Position, manifest: Manifest) -> bool:
+    """Whether the local journal holds all that the mirror does."""
+    theirs = manifest.end
+    if theirs == end or theirs.seq > end.seq:
+        return theirs == end
+    data = Segment.read(home.journal, theirs.segment).data[: theirs.offset]
+    return data.endswith(b'"sum":"%b"}\n' % theirs.sum.encode())
+
+
+class Uploader:
+    def __init__(self, home: Home, shelf: Shelf, seconds: float) -> None:
+        self._home, self._shelf = home, shelf
+        token = os.urandom(4).hex()
+        self.owner = Owner(token=token, host=socket.gethostname(), pid=os.getpid(), seconds=seconds)
+        self.base: Latest | None = None  # what we go on from; None until the mirror has answered
+        self._sent: set[str] | None = None  # of the files that never change
+
+    def claim(self) -> None:
+        """Take the agent with one write, before anything runs."""
+        if self.base and self.base.manifest:
+            self._publish(self.base.manifest.but(owner=self.owner))
+
+    def push(self, state: AgentState, end: Position, at: datetime, *, last: bool) -> None:
+        earlier = self._join(state, end)
+        if earlier and earlier.end == end and earlier.checkpoint and not last:
+            return self._publish(earlier.but(at=at, owner=self.owner))
+        known = {blob.partition("-")[2]: blob for blob in earlier.blobs} if earlier else {}
+        self._send_files()
+        manifest = Manifest(
+            at=at,
+            owner=None if last else self.owner,
+            nonce=state.identity.nonce,
+            end=end,
+            summary=summary_of(self._home, Loaded(state)),
+            checkpoint=self._send_checkpoint(end, earlier, known),
+            segments=self._send_segments(end, earlier, known),
+        )
+        self._publish(manifest)
+        unused = earlier.blobs - manifest.blobs if earlier else ()
+        return self._shelf.bucket.delete(map(self._shelf.blob_key, unused))
+
+    def _join(self, state: AgentState, end: Position) -> Manifest | None:
+        if self.base is None:
+            latest = self._shelf.latest()
+            theirs = latest.manifest
+            if theirs and theirs.nonce != state.identity.nonce:
+                raise ValueError(f"it holds another agent with the id {self._home.id}")
+            if theirs and not continues(self._home, end, theirs):
+                raise OustedError
+            self.base = latest
+        return self.base.manifest
+
+    def _publish(self, manifest: Manifest) -> None:
+        assert self.base is not None
+        shelf, number = self._shelf, self.base.number + 1
+        data = manifest.model_dump_json().encode()
+        while not shelf.bucket.create(shelf.manifest_key(number), data):
+            found = shelf.latest()  # a write whose answer was lost may have landed
+            if found.manifest == manifest:
+                break
+            if not (found.manifest and found.manifest.owner == self.owner):
+                raise OustedError
+            number = found.number + 1
+        numbers = shelf.numbers()
+        if max(numbers, default=0) > number:  # ours was free only because it had been cleared away
+            raise OustedError
+        self.base = Latest(number, manifest)
+        shelf.bucket.delete(shelf.manifest_key(old) for old in numbers if old < number)
+
+    def _send_checkpoint(
+        self, end: Position, earlier: Manifest | None, known: dict[str, str]
+    ) -> str | None:
+        data, covered = b"", math.inf
+        with suppress(FileNotFoundError, ValueError):  # a new agent has none yet
+            data = self._home.checkpoint.read_bytes()
+            covered = json.loads(data)["checkpoint"]["journal"]["seq"]
+        if covered > end.seq:  # it was written a moment ago, and goes with the next push
+            return earlier.checkpoint if earlier else None
+        return self._send_blob(data, known)
+
+    def _send_segments(
+        self, end: Position, earlier: Manifest | None, known: dict[str, str]
+    ) -> dict[str, tuple[str, ...]]:
+        segments = dict(earlier.segments) if earlier else {}
+        first = earlier.end.segment if earlier else 0
+        for number in sorted({*segment_numbers(self._home.journal), end.segment}):
+            if first <= number <= end.segment:
+                data = Segment.read(self._home.journal, number).data
+                if number == end.segment and len(data := data[: end.offset]) < end.offset:
+                    raise FileNotFoundError("the local journal is missing")
+                blocks = (data[start : start + BLOCK] for start in range(0, len(data), BLOCK))
+                if data:
+                    segments[f"{number:06d}"] = tuple(self._send_blob(b, known) for b in blocks)
+        return segments
+
+    def _send_blob(self, data: bytes, known: dict[str, str]) -> str:
+        # Under our token, so that what an earlier owner clears away is never ours.
+        if (digest := digest_of(data)) not in known:
+            known[digest] = f"{self.owner.token}-{digest}"
+            packed = gzip.compress(data, compresslevel=3, mtime=0)
+            self._shelf.bucket.put(self._shelf.blob_key(known[digest]), packed)
+        return known[digest]
+
+    def _send_files(self) -> None:
+        if self._sent is None:
+            self._sent = set(self._shelf.bucket.keys(self._shelf.files))
+        for name in self._new_files(self._sent):
+            self._shelf.bucket.put(f"{self._shelf.files}/{name}", self._home.folder / name)
+            self._sent.add(name)
+
+    def _new_files(self, sent: set[str]) -> Iterator[str]:
+        folder = self._home.folder
+        outputs = (f"outputs/{name}" for name in _names(folder / "outputs"))
+        yield from (name for name in outputs if name not in sent)
+        for job in _names(folder / "jobs"):
+            output, exit = f"jobs/{job}/output.txt", f"jobs/{job}/exit.json"
+            if exit not in sent and (folder / exit).exists():  # the exit last: it marks the whole
+                yield from (name for name in (output, exit) if (folder / name).exists())
+
+
+def _names(folder: Path) -> list[str]:
+    return (
+        [path.name for path in folder.iterdir() if path.name[0] != "."] if folder.is_dir() else []
+    )

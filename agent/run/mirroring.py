@@ -1,0 +1,163 @@
+"""`--mirror` over one run: catch up from it, own the agent there, and keep it current."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from agent import threads
+from agent.errors import Pause, UsageError
+from agent.fs import Disk
+from agent.mirror.bucket import Bucket, UnreachableError
+from agent.mirror.download import restore
+from agent.mirror.listing import must_reach
+from agent.mirror.manifest import Latest, Shelf
+from agent.mirror.upload import OustedError, Uploader, continues
+from agent.run.stopping import StopRequest
+from agent.state import events as ev
+from agent.state.model import AgentState
+from agent.store.journal import taken_over
+from agent.store.layout import Home
+from agent.store.records import Position
+from agent.store.recovery import Loaded
+
+TICK = 1
+FLUSH_SECONDS, HURRIED_FLUSH_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
+
+Synced = Callable[[], tuple[AgentState, Position]]
+
+
+class Mirror:
+    def __init__(
+        self,
+        home: Home,
+        bucket: Bucket,
+        lease_seconds: float,
+        stop: StopRequest,
+        announce: Callable[[str, type[ev.Notice]], None],
+    ) -> None:
+        self.announce = announce
+        self._home, self._seconds, self._stop = home, lease_seconds, stop
+        self._shelf, self._url = Shelf(bucket, home.id), bucket.url
+        self._uploader = Uploader(home, self._shelf, lease_seconds)
+        self._closing, self._is_failing = asyncio.Event(), False
+        self._keeping: asyncio.Task[None] | None = None
+
+    async def has_the_agent(self) -> bool:
+        with must_reach(self._url):
+            return bool((await self._latest()).number)
+
+    async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
+        """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
+        try:
+            latest = await self._once_it_is_free()
+        except UnreachableError as error:
+            if local is None:
+                raise Pause("mirror", f"Cannot reach the mirror {self._url}: {error}") from None
+            self._warn(error)
+            return False
+        self._uploader.base, theirs = latest, latest.manifest
+        if theirs is None:
+            if latest.number and local is None:
+                raise UsageError(f"The mirror of {self._home.id} is damaged. Nothing was changed.")
+            return False
+        if local and theirs.nonce != local.state.identity.nonce:
+            raise UsageError(f"The mirror {self._url} holds another agent named {self._home.id}.")
+        if local and continues(self._home, local.end, theirs):
+            return False
+        with must_reach(self._url):
+            replaced = await threads.aside(partial(restore, self._home, self._shelf, theirs, disk))
+        kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
+        self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
+        return True
+
+    async def claim(self) -> None:
+        try:
+            await self._unless_stopped(threads.aside(self._uploader.claim))
+        except OustedError:
+            raise taken_over() from None
+        except UnreachableError as error:
+            self._warn(error)
+
+    def keep_current(self, synced: Synced, on_ousted: Callable[[], None]) -> None:
+        self._keeping = asyncio.create_task(self._keep(synced, on_ousted))
+
+    def lacks(self, end: Position) -> bool:
+        manifest = self._uploader.base and self._uploader.base.manifest
+        return not (manifest and manifest.end == end and manifest.owner is None)
+
+    async def flush(self) -> None:
+        assert self._keeping is not None
+        self._closing.set()
+        began = time.monotonic()
+        while not self._keeping.done():
+            await asyncio.wait([self._keeping], timeout=0.1)
+            most = HURRIED_FLUSH_SECONDS if self._stop.stop else FLUSH_SECONDS
+            if not self._keeping.done() and time.monotonic() - began > most:
+                self._keeping.cancel()
+                self._is_failing = True
+                break
+        else:
+            self._keeping.result()
+        if self._is_failing:
+            text = f"Warning: the mirror {self._url} is behind. --resume brings it up to date."
+            self.announce(text, ev.Notice)
+
+    async def _keep(self, synced: Synced, on_ousted: Callable[[], None]) -> None:
+        sent, sent_at, last = None, 0.0, False
+        while not last:
+            last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
+            is_due = end != sent or time.monotonic() - sent_at >= self._seconds / 3
+            if end.seq and (last or is_due):
+                try:
+                    await threads.aside(partial(self._uploader.push, state, end, at, last=last))
+                except OustedError:
+                    self.announce("Another machine has taken this agent in the mirror.", ev.Notice)
+                    return on_ousted()
+                except (UnreachableError, OSError, ValueError, UsageError) as error:
+                    self._warn(error)
+                else:
+                    if self._is_failing:
+                        self.announce("The mirror has caught up.", ev.Notice)
+                    sent, sent_at, self._is_failing = end, time.monotonic(), False
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
+        return None
+
+    async def _once_it_is_free(self) -> Latest:
+        """An owner that may be alive is watched for as long as it may stay silent."""
+        latest = await self._latest()
+        owner = latest.manifest and latest.manifest.owner
+        if owner and not owner.is_dead:
+            text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
+            self.announce(text, ev.Notice)
+            deadline = time.monotonic() + owner.seconds
+            while time.monotonic() < deadline:
+                await self._unless_stopped(asyncio.ensure_future(asyncio.sleep(TICK / 2)))
+                if (now := await self._latest()).number != latest.number:
+                    if now.manifest and now.manifest.owner is None:
+                        return now
+                    raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+        return latest
+
+    async def _latest(self) -> Latest:
+        asking = threads.aside(self._shelf.latest)
+        await self._unless_stopped(asking)
+        return asking.result()
+
+    async def _unless_stopped(self, work: "asyncio.Future[Any]") -> None:
+        while not work.done():
+            self._stop.check()
+            await asyncio.wait([work], timeout=0.1)
+        work.result()
+
+    def _warn(self, error: Exception) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            text = (
+                f"Warning: the mirror {self._url} is not being updated ({error}). The run goes on."
+            )
+            self.announce(text, ev.Alert)

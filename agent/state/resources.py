@@ -1,0 +1,40 @@
+"""What a command asks of a batch scheduler."""
+
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, PositiveInt
+
+from agent.state.base import Frozen
+from agent.state.durations import Duration
+
+Executor = Literal["local", "slurm", "pbs", "lsf"]
+
+
+def _one_word(text: str) -> str:
+    # PSI/J writes these into a script, and its quoting breaks on anything else.
+    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        raise ValueError(f"{text[:40]!r} may hold only letters, digits and _@%+=:,./-")
+    return text
+
+
+def _in_bytes(given: object) -> object:
+    if not isinstance(given, str):
+        return given
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT])I?B?", given.strip().upper())):
+        raise ValueError(f"{given[:40]!r} is not a size with a unit, such as 500M or 4G")
+    return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
+
+
+Word = Annotated[str, AfterValidator(_one_word)]
+
+
+class Resources(Frozen):
+    queue: Word | None = None
+    account: Word | None = None
+    nodes: PositiveInt | None = None
+    cpus: PositiveInt | None = None  # on each node
+    gpus: PositiveInt | None = None
+    memory: Annotated[PositiveInt, BeforeValidator(_in_bytes)] | None = None
+    time: Duration | None = None
+    options: dict[Word, Word] | None = None  # the scheduler's own

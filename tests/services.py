@@ -1,0 +1,131 @@
+"""A real one-node Slurm and a real S3 server (SeaweedFS), on free loopback ports."""
+
+import getpass
+import os
+import socket
+import subprocess
+import urllib.request
+from contextlib import ExitStack, suppress
+
+from lab import until
+
+
+def free_ports(count):
+    with ExitStack() as held:
+        sockets = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [one.getsockname()[1] for one in sockets]
+
+
+class Service:
+    def __init__(self, folder):
+        self.folder, self.daemons = folder, {}
+
+    def start(self, *command):
+        with (self.folder / f"{command[0]}.log").open("ab") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            self.daemons[command[0]] = subprocess.Popen(command, cwd=self.folder, **streams)
+
+    def close(self):
+        for daemon in reversed(self.daemons.values()):
+            daemon.kill()
+            daemon.wait()
+
+
+class Slurm(Service):
+    """SLURM_CONF must name `conf` before this starts, or Slurm looks for a cluster in DNS."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.conf = folder / "slurm.conf"
+        node, (controller, worker) = socket.gethostname().partition(".")[0], free_ports(2)
+        self.lines = f"""
+            ClusterName=lab
+            SlurmUser={getpass.getuser()}
+            SlurmdUser={getpass.getuser()}
+            SlurmctldHost={node}(127.0.0.1)
+            SlurmctldPort={controller}
+            SlurmdPort={worker}
+            CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+            AuthInfo=socket={folder}/munge,cred_expire=5
+            StateSaveLocation={folder}
+            SlurmdSpoolDir={folder}/spool
+            SlurmctldPidFile={folder}/controller.pid
+            SlurmdPidFile={folder}/worker.pid
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/none
+            MailProg=/bin/true
+            SelectType=select/cons_tres
+            SlurmdParameters=config_overrides
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1
+            PreemptType=preempt/partition_prio
+            PreemptMode=REQUEUE
+            MessageTimeout=3
+            KillWait=10
+            ReturnToService=2
+            NodeName={node} NodeAddr=127.0.0.1 CPUs=8 RealMemory=4000
+            PartitionName=main Nodes=ALL Default=YES
+            PartitionName=short Nodes=ALL
+            PartitionName=urgent Nodes=ALL PriorityTier=9
+        """
+
+    def boot(self):
+        self.conf.write_text(self.lines)
+        key, socket_file = self.folder / "key", self.folder / "munge"
+        key.touch(0o600)
+        key.write_bytes(os.urandom(128))
+        files = ("--pid-file", "munge.pid", "--seed-file", "seed", "--key-file", key)
+        self.start("munged", "--foreground", "--force", "--socket", socket_file, *files)
+        until(socket_file.exists)
+        self.start_controller()
+        self.start("slurmd", "-D")
+        until(lambda: "idle" in self("sinfo", "-h", "-o%T"))
+
+    def start_controller(self):
+        self.start("slurmctld", "-D")
+
+    def stop_controller(self):
+        self.daemons["slurmctld"].terminate()
+        self.daemons["slurmctld"].wait()
+
+    def __call__(self, *command):
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+
+    def jobs(self, states="all"):
+        """Their ids, lowest first."""
+        return self("squeue", "-h", "-Si", "-o%i", "-t", states).split()
+
+    def close(self):
+        if self.daemons["slurmctld"].poll() is None:
+            self("scancel", "--me", "--full", "--signal=KILL")
+        super().close()
+
+
+class S3(Service):
+    """It takes the made-up keys of `variables`, which must be set before it starts."""
+
+    FLAGS = ("master.port", "volume.port", "filer.port", "s3.port")
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        flags = [*self.FLAGS, *(f"{flag}.grpc" for flag in self.FLAGS)]
+        self.ports = dict(zip(flags, free_ports(len(flags)), strict=True))
+        self.variables = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{self.ports['s3.port']}",
+            "AWS_ACCESS_KEY_ID": "made-up-id",
+            "AWS_SECRET_ACCESS_KEY": "made-up-secret-key",
+        }
+
+    def boot(self):
+        self.start(
+            *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"),
+            *("-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=32"),
+            *(f"-{flag}={port}" for flag, port in self.ports.items()),
+        )
+        until(self._has_a_bucket)
+
+    def _has_a_bucket(self):
+        url = f"http://127.0.0.1:{self.ports['filer.port']}/buckets/lab/probe"
+        with suppress(OSError):
+            urllib.request.urlopen(urllib.request.Request(url, b"x" * 2000, method="PUT"))
+            socket.create_connection(("127.0.0.1", self.ports["s3.port"])).close()
+            return True
