@@ -55,6 +55,7 @@ class Slurm(Service):
             TaskPlugin=task/none
             MailProg=/bin/true
             SelectType=select/cons_tres
+            SelectTypeParameters=CR_CPU
             SlurmdParameters=config_overrides
             SchedulerParameters=batch_sched_delay=0,sched_interval=1
             PreemptType=preempt/partition_prio
@@ -119,6 +120,7 @@ class S3(Service):
         self.start(
             *("weed", "server", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3"),
             *("-s3.port.iceberg=0", "-master.telemetry=false", "-master.volumeSizeLimitMB=32"),
+            *("-master.peers=none", "-volume.preStopSeconds=0"),
             *(f"-{flag}={port}" for flag, port in self.ports.items()),
         )
         until(self._has_a_bucket)

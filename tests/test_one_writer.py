@@ -17,16 +17,18 @@ NO_LOCKS = """
 import errno, fcntl
 
 def refuse(*args):
-    raise OSError(errno.ENOSYS, "Function not implemented")
+    raise OSError(errno.FAULT, "No locks")
 
 fcntl.flock = fcntl.lockf = refuse
 """
 
 
-def test_of_eight_resumers_one_runs_even_without_flock(lab, server, monkeypatch):
+@pytest.mark.parametrize("fault", ["ENOSYS", "ENOLCK"])
+def test_of_eight_resumers_one_runs_even_without_flock(lab, server, monkeypatch, fault):
     server.will(call("mark", text="1"))
     lab.run_task(max_steps=1)
-    monkeypatch.setenv("PYTHONPATH", str(lab.write("site/sitecustomize.py", NO_LOCKS).parent))
+    site = lab.write("site/sitecustomize.py", NO_LOCKS.replace("FAULT", fault))
+    monkeypatch.setenv("PYTHONPATH", str(site.parent))
     server.will(call("mark_and_block", text="2"), done())
     eight = [lab.start("--resume", "--max-steps", "9") for _ in range(8)]
     until(lambda: sum(one.poll() is None for one in eight) == 1 and len(lab.ledger()) == 2)

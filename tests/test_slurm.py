@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from lab import HELD, MAIN, ROOT, until
@@ -153,7 +154,7 @@ def test_all_jobs_are_polled_in_one_query(lab, slurm):
     lab.plan({"id": "s", "foreach": list(range(16)), "run": "sleep 3"})
     assert lab.cli(*FLAGS, "--parallel", "16").code == 0
     times = [float(line) for line in queries.read_text().split()]
-    assert len(times) > 1 and all(b - a >= 2 for a, b in zip(times, times[1:], strict=False))
+    assert len(times) > 1 and all(b - a >= 2 for a, b in pairwise(times))
 
 
 def test_a_scheduler_that_does_not_answer_pauses_the_run_and_fails_nothing(lab, slurm, monkeypatch):

@@ -47,8 +47,12 @@ class Uploader:
         if self.base and self.base.manifest:
             self._publish(self.base.manifest.but(owner=self.owner))
 
+    def is_superseded(self) -> bool:
+        ours, (number, manifest) = self.base, self._shelf.latest()
+        return bool(ours and manifest and number > ours.number and manifest.owner != self.owner)
+
     def push(self, state: AgentState, end: Position, at: datetime, *, last: bool) -> None:
-        earlier = self._join(state, end)
+        earlier = self._join(end)
         if earlier and earlier.end == end and earlier.checkpoint and not last:
             return self._publish(earlier.but(at=at, owner=self.owner))
         known = {blob.partition("-")[2]: blob for blob in earlier.blobs} if earlier else {}
@@ -66,12 +70,10 @@ class Uploader:
         unused = earlier.blobs - manifest.blobs if earlier else ()
         return self._shelf.bucket.delete(map(self._shelf.blob_key, unused))
 
-    def _join(self, state: AgentState, end: Position) -> Manifest | None:
+    def _join(self, end: Position) -> Manifest | None:
         if self.base is None:
             latest = self._shelf.latest()
             theirs = latest.manifest
-            if theirs and theirs.nonce != state.identity.nonce:
-                raise ValueError(f"it holds another agent with the id {self._home.id}")
             if theirs and not continues(self._home, end, theirs):
                 raise OustedError
             self.base = latest

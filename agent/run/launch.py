@@ -88,7 +88,7 @@ class Launch:
             stop = standing_stop(home, loaded, setup, now, attended=attended, no_wait=no_wait)
             if stop and not going_on:
                 if mirror and mirror.lacks(loaded.end):
-                    mirror.keep_current(lambda: (loaded.state, loaded.end), lambda: None)
+                    mirror.keep_current(lambda: (loaded.state, loaded.end))
                     await mirror.flush()
                 return outcome_of(stop, home, loaded.state)
         setup = await self._with_servers(setup, held)
@@ -98,9 +98,12 @@ class Launch:
         held.callback(writer.close)
         session = self._open(home, writer, setup, loaded.trouble if loaded else None)
         if mirror:
-            mirror.announce = session.ledger.notice
-            mirror.keep_current(session.ledger.synced, writer.oust)
+            session.ledger.sync()
+            mirror.announce, writer.check_elsewhere = session.ledger.notice, mirror.check_ownership
+            mirror.keep_current(session.ledger.synced)
             held.push_async_callback(mirror.flush)
+            if not loaded:
+                await mirror.await_founding()
         stop = await see_through(session, loaded.trouble if loaded else Trouble())
         return outcome_of(stop, home, session.state)
 

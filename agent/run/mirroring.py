@@ -1,6 +1,7 @@
 """`--mirror` over one run: catch up from it, own the agent there, and keep it current."""
 
 import asyncio
+import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from agent.mirror.download import restore
 from agent.mirror.listing import must_reach
 from agent.mirror.manifest import Latest, Shelf
 from agent.mirror.upload import OustedError, Uploader, continues
-from agent.run.stopping import StopRequest
+from agent.run.stopping import Interrupted, StopRequest
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.store.journal import taken_over
@@ -25,7 +26,7 @@ from agent.store.records import Position
 from agent.store.recovery import Loaded
 
 TICK = 1
-FLUSH_SECONDS, HURRIED_FLUSH_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
+FLUSH_SECONDS, HURRIED_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
 
 Synced = Callable[[], tuple[AgentState, Position]]
 
@@ -43,7 +44,8 @@ class Mirror:
         self._home, self._seconds, self._stop = home, lease_seconds, stop
         self._shelf, self._url = Shelf(bucket, home.id), bucket.url
         self._uploader = Uploader(home, self._shelf, lease_seconds)
-        self._closing, self._is_failing = asyncio.Event(), False
+        self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
+        self._is_ousted, self._confirmed_at = False, time.time()  # a clock that runs in a suspend
         self._keeping: asyncio.Task[None] | None = None
 
     async def has_the_agent(self) -> bool:
@@ -82,8 +84,27 @@ class Mirror:
         except UnreachableError as error:
             self._warn(error)
 
-    def keep_current(self, synced: Synced, on_ousted: Callable[[], None]) -> None:
-        self._keeping = asyncio.create_task(self._keep(synced, on_ousted))
+    async def await_founding(self) -> None:
+        """A new agent is claimed by its first upload. If another's came first, ours never was."""
+        with suppress(Interrupted):  # the run meets the stop next
+            await self._unless_stopped(asyncio.ensure_future(self._tried.wait()))
+        if self._is_ousted:
+            shutil.rmtree(self._home.journal)
+            raise Pause("held", f"Another machine has just started {self._home.id}.")
+
+    def check_ownership(self) -> None:
+        """After a silence, such as a closed lid, ask before the next effect, and not beside it."""
+        if time.time() - self._confirmed_at > self._seconds and not self._is_failing:
+            with suppress(UnreachableError, UsageError, TimeoutError):
+                asking = threads.start(self._uploader.is_superseded)
+                self._is_ousted |= asking.result(HURRIED_SECONDS)
+            self._confirmed_at = time.time()
+        if self._is_ousted:
+            raise Pause("held", "Another machine has taken this agent over, so this one stopped.")
+
+    def keep_current(self, synced: Synced) -> None:
+        self._keeping = asyncio.create_task(self._keep(synced))
+        self._keeping.add_done_callback(lambda _: self._tried.set())
 
     def lacks(self, end: Position) -> bool:
         manifest = self._uploader.base and self._uploader.base.manifest
@@ -95,7 +116,7 @@ class Mirror:
         began = time.monotonic()
         while not self._keeping.done():
             await asyncio.wait([self._keeping], timeout=0.1)
-            most = HURRIED_FLUSH_SECONDS if self._stop.stop else FLUSH_SECONDS
+            most = HURRIED_SECONDS if self._stop.stop else FLUSH_SECONDS
             if not self._keeping.done() and time.monotonic() - began > most:
                 self._keeping.cancel()
                 self._is_failing = True
@@ -106,26 +127,27 @@ class Mirror:
             text = f"Warning: the mirror {self._url} is behind. --resume brings it up to date."
             self.announce(text, ev.Notice)
 
-    async def _keep(self, synced: Synced, on_ousted: Callable[[], None]) -> None:
+    async def _keep(self, synced: Synced) -> None:
         sent, sent_at, last = None, 0.0, False
         while not last:
             last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
             is_due = end != sent or time.monotonic() - sent_at >= self._seconds / 3
-            if end.seq and (last or is_due):
+            if last or is_due:
                 try:
                     await threads.aside(partial(self._uploader.push, state, end, at, last=last))
                 except OustedError:
-                    self.announce("Another machine has taken this agent in the mirror.", ev.Notice)
-                    return on_ousted()
+                    self._is_ousted, self._is_failing = True, False
+                    return
                 except (UnreachableError, OSError, ValueError, UsageError) as error:
                     self._warn(error)
                 else:
                     if self._is_failing:
                         self.announce("The mirror has caught up.", ev.Notice)
                     sent, sent_at, self._is_failing = end, time.monotonic(), False
+                    self._confirmed_at = at.timestamp()
+            self._tried.set()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
-        return None
 
     async def _once_it_is_free(self) -> Latest:
         """An owner that may be alive is watched for as long as it may stay silent."""

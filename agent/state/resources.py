@@ -19,11 +19,12 @@ def _one_word(text: str) -> str:
 
 
 def _in_bytes(given: object) -> object:
-    if not isinstance(given, str):
+    if given is None or (isinstance(given, int) and given >= 1024**2):  # bytes, as it is stored
         return given
-    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *([KMGT])I?B?", given.strip().upper())):
-        raise ValueError(f"{given[:40]!r} is not a size with a unit, such as 500M or 4G")
-    return int(float(size[1]) * 1024 ** ("KMGT".index(size[2]) + 1))
+    text = str(given).strip()
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *([MGT])I?B?", text.upper())):
+        raise ValueError(f"{text[:40]!r} is not a size with a unit, such as 500M or 4G")
+    return max(int(float(size[1]) * 1024 ** ("MGT".index(size[2]) + 2)), 1024**2)
 
 
 Word = Annotated[str, AfterValidator(_one_word)]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,7 +29,7 @@ class Writer:
         self._backups = home.backups()
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
-        self._is_ousted = False
+        self.check_elsewhere: Callable[[], None] = lambda: None  # that no copy has gone on
         self._reserve = home.folder / "reserve"
         trouble = loaded.trouble
         self._journal = Journal(
@@ -56,13 +56,10 @@ class Writer:
         self._journal.roll()
         self._journal.append(events)
 
-    def oust(self) -> None:
-        """The agent has gone on elsewhere, from a copy."""
-        self._is_ousted = True
-
     def check_ownership(self) -> None:
-        if self._is_ousted or self.lease.is_lost:
+        if self.lease.is_lost:
             raise taken_over()
+        self.check_elsewhere()
         self._journal.check_ownership()
 
     @property
