@@ -136,4 +136,5 @@ def _request(job: Job) -> tuple[Any, Any]:
     # PSI/J's default is ten minutes. With None the queue's own applies, but LSF's script needs one.
     seconds = wanted.time or job.timeout or (86400 if job.executor == "lsf" else None)
     attributes.duration = seconds and timedelta(minutes=math.ceil(seconds / 60))
-    return resources, attributes
+    is_sized = wanted.nodes or wanted.cpus or wanted.gpus or wanted.memory
+    return resources if is_sized else None, attributes
