@@ -97,7 +97,8 @@ class Slurm(Service):
 
     def close(self):
         if self.daemons["slurmctld"].poll() is None:
-            self("scancel", "--me", "--full", "--signal=KILL")
+            self("scancel", "--me")
+            until(lambda: not self.jobs("pending,running,completing"))
         super().close()
 
 

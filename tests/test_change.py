@@ -41,7 +41,8 @@ def test_the_workspace_is_pinned_and_can_be_moved(lab, server, monkeypatch):
     server.will(*writes, call("mark", text="moved"), done())
     lab.run_task(max_steps=1)
     monkeypatch.chdir(lab.scratch)
-    assert lab.cli("--resume", "--dir", lab.dir, "--max-steps", "2").code == 3
+    elsewhere = lab.cli("--resume", "--dir", lab.dir, "--max-steps", "2")
+    assert elsewhere.code == 3 and f"Works in  {lab.root}" in elsewhere.err
     assert (lab.root / "2.txt").exists()
 
     moved = lab.root.rename(lab.root.with_name("moved"))

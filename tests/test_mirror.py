@@ -1,6 +1,7 @@
 """A mirror in a folder and in a real S3 server. Each --dir stands for a machine."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -287,3 +288,51 @@ def test_a_missing_extra_exits_2_with_the_install_command(lab, monkeypatch, flag
     refused = lab.cli("--plan", lab.plan({"run": HELD}), *flags)
     assert refused.code == 2 and "pip install" in refused.err and f"[{extra}]" in refused.err
     assert not lab.stored()
+
+
+def test_a_redo_starts_from_the_mirror_and_reaches_it(lab, folder):
+    lab.plan({"id": "t", "run": "echo t >> ledger"}, {"id": "u", "run": "echo u >> ledger"})
+    assert lab.run(id="a", plan="plan.json", mirror=folder, max_jobs=1).reason == "budget"
+    assert lab.resume(mirror=folder, dir="elsewhere", max_jobs=9).status == "completed"
+    redone = lab.cli("--redo", "a", "u")
+    assert "It had gone on elsewhere" in redone.err and "Reset 1 task" in redone.out
+    assert lab.resume(dir="elsewhere").status == "completed" and lab.ledger() == ["t", "u", "u"]
+
+
+def test_a_remembered_folder_that_is_gone_only_warns_and_is_not_made(lab, folder):
+    lab.plan({"run": "true"}, {"run": "echo 2"})
+    lab.run(id="a", plan="plan.json", mirror=folder, max_jobs=1)
+    shutil.rmtree(folder)
+    assert lab.resume(max_jobs=2).status == "completed"
+    assert "there is no such folder" in lab.said() and not folder.exists()
+    lab.resume(mirror=folder)
+    assert lab.resume(mirror=folder, dir="elsewhere").status == "completed"
+
+
+def test_a_mirror_that_is_emptied_mid_run_is_sent_again(lab, mirror):
+    lab.plan({"run": "echo first"}, {"run": HELD})
+    running = lab.start("--id", "a", "--plan", "plan.json", *mirror)
+    until(lambda: lab.ledger() and getattr(listed(mirror), "tasks_done", 0))
+    running.signal(signal.SIGSTOP)
+    bucket = Bucket(mirror[1], os.environ)
+    bucket.delete(f"a/{key}" for key in bucket.keys("a"))
+    running.signal(signal.SIGCONT)
+    until(lambda: "has caught up" in running.err)
+    lab.release()
+    assert running.finish().code == 0
+    assert lab.cli("--resume", *mirror, *ELSEWHERE).code == 0
+    assert not Agent.health("elsewhere")[0].faults
+
+
+@slow
+def test_a_wrong_bucket_or_key_exits_2_unless_there_is_a_local_copy(lab, s3, monkeypatch):
+    plan = ("--plan", lab.plan({"run": "true"}))
+    for flags in (plan, (*plan, "--id", "a"), ("--list",), ("--resume",)):
+        refused = lab.cli(*flags, "--mirror", "s3://no-such-bucket")
+        assert refused.code == 2 and "says NoSuchBucket;" in refused.err and not lab.stored()
+    assert lab.cli(*plan, "--id", "a", "--mirror", "s3://lab").code == 0
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-made-up-key")
+    refused = lab.cli("--resume", "--mirror", "s3://lab", *ELSEWHERE)
+    assert refused.code == 2 and "says SignatureDoesNotMatch;" in refused.err
+    resumed = lab.cli("--resume", "--mirror", "s3://lab")
+    assert resumed.code == 0 and "Warning: the mirror" in resumed.err

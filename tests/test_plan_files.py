@@ -137,3 +137,8 @@ def test_resuming_rereads_the_plan_by_task_id(lab):
     lab.plan({"run": "echo new >> ledger"}, first, {"id": "typo", "run": "echo fixed >> ledger"})
     assert [task["status"] for task in lab.resume().tasks] == ["completed"] * 3
     assert lab.ledger() == ["first", "new", "fixed"]
+
+
+def test_resources_without_an_executor_are_said_to_have_no_effect(lab):
+    lab.run(plan=lab.plan({"id": "big", "run": "true", "resources": {"cpus": 8}}))
+    assert "`resources` has no effect on big" in lab.said()

@@ -106,6 +106,7 @@ def test_findings_are_withdrawn_and_added_tasks_removed(lab, run, server):
     run({"id": "one", "description": "One"}, {"id": "two", "description": "Two"})
     undone = Agent(resume="a").redo("two")
     assert (undone.dropped, set(undone.withdrawn)) == (("task-3",), {"best", "extra"})
+    assert list(Agent(resume="a").transcript("task-3"))[-1]["content"] == "Removed by --redo."
     findings = {key: one["value"] for key, one in lab.state()["findings"].items()}
     assert findings == {"best": "first", "kept": "yes"}
     server.will(*remember(best="fourth"), done())
@@ -129,3 +130,88 @@ def test_redo_waits_for_the_runner_and_ends_the_commands_that_it_resets(lab):
     assert "cancelled" in next(lab.dir.glob("a/jobs/*/exit.json")).read_text()
     lab.release()
     assert lab.resume().exit_code == 0 and lab.ledger() == ["started"] * 2
+
+
+def test_a_changed_list_is_stale_and_only_its_new_items_run(lab, run):
+    lab.write("batch.json", '["a", "b"]')
+    run(SWEEP | {"foreach": "batch.json"}, SUM)
+    lab.write("batch.json", '["a", "b", "c"]')
+    assert stale(lab.resume()) == {"sim": "batch.json has changed", "sum": "it depends on sim"}
+    assert Agent(resume="a").redo("@stale").reset == ("sim", "sum")
+    assert not stale(lab.resume()) and lab.ledger()[3:] == ["old c", "sum"]
+
+    lab.write("batch.json", '["c", "d"]')
+    lab.write("sim.sh", "echo new $1 >> ledger")
+    Agent(resume="a").redo("@stale")
+    assert not stale(lab.resume()) and lab.ledger()[5:] == ["new c", "new d", "sum"]
+
+
+def stopped_at_work(lab, *tasks, started=1):
+    running = lab.start("--id", "a", "--plan", lab.plan(*tasks), "--parallel", "3", "--yes")
+    until(lambda: len(lab.ledger()) == started)
+    assert Agent(resume="a").stop() and running.finish().code == 130
+
+
+@pytest.mark.parametrize("sweep", [{}, {"foreach": [1]}])
+def test_a_command_that_was_stopped_and_mended_starts_again_as_mended(lab, run, sweep):
+    stopped_at_work(lab, {"id": "t", "run": HELD, **sweep})
+    lab.release()
+    outcome = run({"id": "t", "run": "echo mended >> ledger", **sweep})
+    assert outcome.exit_code == 0 and lab.ledger() == ["mended"] and not stale(outcome)
+
+
+def test_a_mended_sweep_that_is_denied_does_not_run(lab, run):
+    sweep = {"id": "t", "foreach": [1, 2], "approval": True}
+    stopped_at_work(lab, sweep | {"run": HELD}, started=2)
+    [asked] = run(sweep | {"run": "echo mended >> ledger"}, yes=False).requests
+    assert "Run 2 commands" in asked["question"]
+    Agent(resume="a").deny()
+    assert {task["status"] for task in lab.resume().tasks} == {"skipped"} and lab.ledger() == []
+
+
+def test_a_stopped_command_is_not_stale_once_it_has_run_on_its_new_inputs(lab, run):
+    task = {"id": "t", "run": "sh sim.sh", "inputs": ["sim.sh"]}
+    lab.write("sim.sh", HELD)
+    stopped_at_work(lab, task)
+    lab.write("sim.sh", "echo mended >> ledger")
+    assert not stale(run(task)) and not stale(lab.resume()) and lab.ledger() == ["mended"]
+
+
+def test_a_stopped_command_that_has_left_the_plan_does_not_start_again(lab, run):
+    stopped_at_work(lab, {"id": "t", "run": HELD})
+    lab.release()
+    assert run(OTHER).exit_code == 0 and lab.ledger() == ["other"]
+
+
+def test_a_retry_follows_the_plan(lab, run):
+    running = lab.start(
+        "--id", "a", "--plan", lab.plan(SUM | {"run": f"{HELD}; false", "retries": 1})
+    )
+    until(lab.ledger)
+    running.kill()
+    running.wait()
+    lab.release()
+    assert run(SUM).exit_code == 0 and lab.ledger() == ["sum"]
+
+
+def test_the_cut_off_members_of_a_sweep_are_ruled_on_together_or_alone(lab):
+    stopped_at_work(lab, {"id": "s", "foreach": [1, 2, 3], "run": HELD, "once": True}, started=3)
+    lab.release()
+    asked = lab.cli("--resume", "--json")
+    assert asked.code == 3 and "3 commands of s were cut off" in asked.err
+    assert asked.err.count("--approve a") == 1 and asked.err.count("waits for") <= 1
+    first = asked.json["requests"][0]
+    Agent(resume="a").deny(request=first["number"])
+    assert "2 commands of s" in Agent(resume="a").approve()
+    skipped = [task["id"] for task in lab.resume().tasks if task["status"] == "skipped"]
+    assert skipped == [first["task_id"]] and len(lab.ledger()) == 5
+
+
+def test_always_at_the_terminal_answers_for_every_cut_off_member(lab):
+    stopped_at_work(lab, {"id": "s", "foreach": [1, 2, 3], "run": HELD, "once": True}, started=3)
+    lab.release()
+    terminal = lab.terminal("--resume")
+    terminal.expect("lways allow running the commands of s again")
+    terminal.sendline("a")
+    terminal.expect("Completed")
+    assert len(lab.ledger()) == 6

@@ -71,7 +71,7 @@ def test_resources_reach_slurm_and_provider_keys_do_not(lab, slurm, monkeypatch)
     )
     assert lab.cli(*FLAGS[:4]).code == 0
     asked = {"Partition=short", "Account=chem", "CPUs/Task=3", "TimeLimit=02:00:00"}
-    asked |= {"MinMemoryNode=500M", "Comment=screening", "key=[]"}
+    asked |= {"MinMemoryNode=500M", "Comment=screening", "JobName=stayer-1", "key=[]"}
     assert asked <= set(result_of(lab).split())
     assert "TimeLimit=UNLIMITED" in result_of(lab, "plain")
     assert result_of(lab, "here") == "[]"
@@ -146,6 +146,22 @@ def test_stop_cancels_running_and_queued_jobs(lab, slurm, runner):
     assert lab.ledger() == ["started"]
     lab.release()
     assert lab.cli(*FLAGS).code == 0 and len(lab.ledger()) == 4
+
+
+def test_a_copy_never_cancels_a_job_by_its_id_and_asks_before_it_runs_it_again(lab, slurm):
+    lab.plan({"id": "t", "run": HELD})
+    mirror, there = ("--mirror", lab.scratch / "mirror"), ("--dir", "elsewhere")
+    first = lab.cli(*FLAGS, *mirror, "--no-wait")
+    assert first.code == 75 and "psij" not in first.err
+    [job] = slurm.jobs("running")
+    assert f"queued or running: {job}" in lab.cli("--show").out
+    asked = lab.cli("--resume", *mirror, *there)
+    assert asked.code == 3 and f"slurm job {job} of another copy" in asked.err
+    (lab.root / "copied").mkdir()
+    shutil.copy(lab.dir / "a.json", "copied")
+    assert lab.cli("--stop", "a", "--dir", "copied").code == 0
+    assert slurm.jobs() == slurm.jobs("running") == [job]
+    assert "Ended 1 command" in lab.cli("--stop", "a").err
 
 
 def test_all_jobs_are_polled_in_one_query(lab, slurm):

@@ -13,6 +13,7 @@ from agent.cli.terminal import Terminal
 from agent.cli.text import command
 from agent.state.events import Answered
 from agent.state.model import Request
+from agent.state.outline import as_one_question
 
 
 async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answered | None:
@@ -57,6 +58,9 @@ def show_requests(
     terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
 ) -> None:
     """Each with the commands that answer it later."""
+    if joint := as_one_question(requests):
+        hint = "Add --request N to rule on one alone; --show --json has their numbers."
+        requests = [requests[0] | {"question": f"{joint}\n{hint}"}]
     for request in requests:
         which = ("--request", str(request["number"])) if len(requests) > 1 else ()
         terminal.say(request["question"])

@@ -1,5 +1,6 @@
 """Draws a run from its events, as lines that stay. A sweep's members are only counted."""
 
+import os
 import time
 from argparse import Namespace
 from collections import Counter, deque
@@ -88,7 +89,7 @@ class Progress:
                 self._banner(event, state)
             case ev.Planned(tasks=tasks):
                 self._say(f"Planned {counted(len(tasks), 'task')}.")
-            case ev.TasksReopened(task_ids=names):
+            case ev.TasksReopened(task_ids=names, revised=False):
                 self._say((f"Retrying what failed: {some_of(names, 10)}", "yellow"))
             case ev.CycleEnded(fault=fault):
                 self._say((f"The cycle has ended. {fault}".strip(), "red" if fault else "green"))
@@ -172,6 +173,8 @@ class Progress:
             ("Provider", model),
         ):
             self._terminal.field(label, value)
+        if state.options.workspace != os.path.realpath(os.curdir):
+            self._terminal.field("Works in", state.options.workspace)
         for limit in limits(state):
             if connection or limit.flag == "--max-jobs":
                 spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"

@@ -7,6 +7,7 @@ from agent.cli.showing import has_more_to_do
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json, subject
 from agent.run.agent import Agent
+from agent.state.outline import counted
 
 _NOT_RUNNING = {
     "completed": "It had completed already.",
@@ -25,10 +26,8 @@ def reach(action: str, args: Namespace) -> int:
         said = f"Approved: {subject(agent.approve(args.request))}"
     elif action == "deny":
         said = f"Denied: {subject(agent.deny(text, args.request))}"
-    elif agent.stop():
-        said = _NOT_RUNNING.get(agent.show()["status"], "Stopped, with its commands.")
     else:
-        said, code = "Asked to stop; its process has not answered yet.", 75
+        said, code = _stop(agent)
     shown = agent.show()
     if action == "tell" and text.strip() in shown["goals"][shown["goals_planned"] :]:
         said = "Told. It had completed, so this is a further goal."
@@ -39,3 +38,12 @@ def reach(action: str, args: Namespace) -> int:
     if shown["reason"] and has_more_to_do(shown):
         errors.say("Continue with: ", (command(args, "--resume", shown["id"]), "bold"))
     return code
+
+
+def _stop(agent: Agent) -> tuple[str, int]:
+    commands = agent.show()["commands"]
+    if not agent.stop():
+        return "Asked to stop; its process has not answered yet.", 75
+    if idle := _NOT_RUNNING.get(agent.show()["status"]):
+        return idle + (f" Ended {counted(len(commands), 'command')}." if commands else ""), 0
+    return "Stopped, with its commands.", 0

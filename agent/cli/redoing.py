@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
+from agent.cli.progress import Progress
 from agent.cli.stale import show_stale
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json
@@ -16,7 +17,8 @@ NAMED = 20
 
 def redo(args: Namespace) -> int:
     name, pattern = args.redo
-    agent = Agent(resume=name, dir=args.dir)
+    notices = Progress(Terminal(sys.stderr), lambda: None, args)
+    agent = Agent(resume=name, dir=args.dir, on_event=notices)
     done = agent.redo(pattern, dry_run=args.dry_run)
     out = _opening(agent, done, args)
     for past, verb, noun, names in (

@@ -16,7 +16,7 @@ from agent.settings import load_settings
 from agent.state.clean import as_text, one_line
 from agent.state.durations import say_duration, say_time
 from agent.state.limits import say_spend
-from agent.state.outline import tally
+from agent.state.outline import some_of, tally
 from agent.store import catalog
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -121,6 +121,8 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if running := agent["commands"]:
         which = f"{len(running):,} commands are running, such as" if running[1:] else None
         out.say(f"\n{which or 'A command is running'}: ", one_line(running[0], 200))
+    if agent["job_ids"]:
+        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))

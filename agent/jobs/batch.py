@@ -34,7 +34,13 @@ class BatchJob(JobFolder):
     @property
     def is_running(self) -> bool:
         """Or queued, for all that its folder can tell."""
-        return bool(self.job.native_id or self.is_claimed) and not self.has_ended
+        was_submitted = bool(self.job.native_id or self.is_claimed)
+        return was_submitted and not (self.has_ended or self._is_elsewhere)
+
+    @property
+    def _is_elsewhere(self) -> bool:
+        """Another copy of the agent submitted it. Here its id may be that of a stranger's job."""
+        return bool(self.job.native_id) and not (self._order.exists() or self.is_claimed)
 
     async def submit(
         self, scheduler: Scheduler, disk: Disk, workspace: Path, secrets: list[str]
@@ -52,6 +58,8 @@ class BatchJob(JobFolder):
             return None
 
     async def collect(self, scheduler: Scheduler) -> Exit:
+        if self._is_elsewhere:
+            return Exit(ended="elsewhere")
         began, asked = time.monotonic(), set()
         try:
             while not ((exit := self._exit()) and self._speaks_for_itself(exit)):
@@ -71,7 +79,7 @@ class BatchJob(JobFolder):
 
     async def end(self) -> None:
         """It ends even if the scheduler does not answer: it finds itself cancelled, or claimed."""
-        if self.has_ended:
+        if self.has_ended or self._is_elsewhere:
             return
         if not self._close_unstarted(Exit(ended="cancelled")):
             (self._path / "cancel").touch(0o600)

@@ -24,7 +24,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Exit(BaseModel):
-    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler"]
+    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
     detail: str = ""  # what the scheduler did
     code: int | None = None
     seconds: float = 0
@@ -32,7 +32,7 @@ class Exit(BaseModel):
 
     @property
     def cut_off(self) -> bool:
-        return self.ended in ("cancelled", "lost")
+        return self.ended in ("cancelled", "lost", "elsewhere")
 
     @property
     def succeeded(self) -> bool:

@@ -1,16 +1,19 @@
 """Submit and cancel through PSI/J. Every call here blocks."""
 
+import logging
 import math
 import shlex
 import shutil
 import subprocess
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from agent import threads
 from agent.errors import UsageError, missing_extra
 from agent.jobs.dialects import DIALECTS
 from agent.jobs.nursery import SUPERVISOR
@@ -65,9 +68,10 @@ class Submitter:
 
         program, *arguments = (*SUPERVISOR, str(order))
         spec = psij.JobSpec(program, arguments, stderr_path=self._errors(job))
-        spec.name = f"stayer-{job.name.partition('-')[0]}"
         spec.resources, spec.attributes = _request(job)
         submitted = psij.Job(spec)
+        if self.name != "pbs":  # whose script would say -N="name", and qsub takes -N name
+            vars(submitted)["name"] = f"stayer-{job.name.partition('-')[0]}"
         try:
             self._executor.submit(submitted)
         except psij.SubmitException as error:
@@ -100,7 +104,9 @@ class Submitter:
 
 @cache
 def _executor(name: str, folder: Path) -> Any:
-    import psij
+    # In the main thread its import takes SIGCHLD. In any other it logs that it could not.
+    logging.getLogger("psij").addHandler(logging.NullHandler())
+    psij = threads.start(partial(import_module, "psij")).result()
     from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
 
     def checked(command: list[str]) -> str:

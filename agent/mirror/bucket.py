@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from agent.errors import UsageError, missing_extra
+from agent.errors import Pause, UsageError, missing_extra
 from agent.state.clean import one_line
 
 # obstore reads the environment itself; these are passed on so that `.env` can hold them too.
@@ -19,10 +20,26 @@ _SETTINGS = {
     "az": "AZURE_STORAGE_ACCOUNT_NAME AZURE_STORAGE_ACCOUNT_KEY AZURE_STORAGE_SAS_KEY",
 }
 _URL = re.compile(r"(\w+)://(.*)", re.DOTALL)
+_REFUSAL = re.compile(r"status code: (40[134] [A-Za-z ]+)")  # a listing raises only GenericError
 
 
 class UnreachableError(Exception):
     pass
+
+
+class UnusableError(UnreachableError):
+    """The place or the keys are wrong, which waiting does not mend."""
+
+
+@contextmanager
+def must_reach(url: str) -> Iterator[None]:
+    """For when there is no going on without the mirror."""
+    try:
+        yield
+    except UnusableError as error:
+        raise UsageError(f"Cannot use the mirror {url}: {error}.") from None
+    except UnreachableError as error:
+        raise Pause("mirror", f"Cannot reach the mirror {url}: {error}") from None
 
 
 def mirror_url(given: str | os.PathLike[str]) -> str:
@@ -48,10 +65,14 @@ class Bucket:
         except ModuleNotFoundError:
             raise missing_extra("--mirror", "mirror") from None
         self.url, self._errors = url, exceptions
+        self._open = partial(_open, store, url, variables, make=make)
+
+    @cached_property
+    def _store(self) -> Any:
         try:
-            self._store: Any = _open(store, url, variables, make=make)
-        except (exceptions.BaseError, OSError, ValueError) as error:
-            raise UsageError(f"Cannot use the mirror {url}: {_cause(error)}") from None
+            return self._open()
+        except (self._errors.BaseError, OSError, ValueError) as error:
+            raise UnusableError(_cause(error)) from None
 
     def get(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
@@ -93,6 +114,10 @@ class Bucket:
         try:
             yield
         except (self._errors.BaseError, OSError) as error:
+            if refusal := _REFUSAL.search(str(error)):
+                code = re.search(r"<Code>(\w+)</Code>", str(error))
+                cause = f"the server says {code[1] if code else refusal[1]}"
+                raise UnusableError(f"{cause}; check the bucket's name and the keys") from None
             raise UnreachableError(_cause(error)) from None
 
 
@@ -101,7 +126,7 @@ def _open(store: Any, url: str, variables: Mapping[str, str], *, make: bool) -> 
         if make:
             Path(url).mkdir(mode=0o700, parents=True, exist_ok=True)
         if not Path(url).is_dir():
-            raise ValueError("there is no such folder.")
+            raise ValueError("there is no such folder")
         return store.LocalStore(url)
     names = _SETTINGS[parts[1]].split()
     config = {

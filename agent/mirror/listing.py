@@ -1,12 +1,9 @@
 """The agents here and in a mirror, as one list."""
 
 import os
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
-from agent.errors import Pause
-from agent.mirror.bucket import Bucket, UnreachableError, mirror_url
+from agent.mirror.bucket import Bucket, mirror_url, must_reach
 from agent.mirror.manifest import Shelf
 from agent.settings import Settings
 from agent.store import catalog
@@ -29,11 +26,3 @@ def summaries(
     oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
     latest = {one.id: one for one in oldest_first}
     return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
-
-
-@contextmanager
-def must_reach(url: str) -> Iterator[None]:
-    try:
-        yield
-    except UnreachableError as error:
-        raise Pause("mirror", f"Cannot reach the mirror {url}: {error}") from None

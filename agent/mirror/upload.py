@@ -10,6 +10,7 @@ from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
+from agent.mirror.bucket import UnreachableError
 from agent.mirror.manifest import Latest, Manifest, Owner, Shelf, digest_of
 from agent.state.model import AgentState
 from agent.store.catalog import summary_of
@@ -93,6 +94,10 @@ class Uploader:
         numbers = shelf.numbers()
         if max(numbers, default=0) > number:  # ours was free only because it had been cleared away
             raise OustedError
+        if self.base.number not in (0, *numbers):  # so the blobs that ours names are gone too
+            self.base, self._sent = Latest(0, None), None
+            shelf.bucket.delete([shelf.manifest_key(number)])
+            raise UnreachableError("it has been emptied, and is sent again")
         self.base = Latest(number, manifest)
         shelf.bucket.delete(shelf.manifest_key(old) for old in numbers if old < number)
 

@@ -11,20 +11,20 @@ from typing import Any, ClassVar, Literal
 
 from agent import threads
 from agent.chat.conversation import Conversation
-from agent.errors import Pause, UsageError
+from agent.errors import UsageError
 from agent.llm.providers import choose
 from agent.memory.names import user_name
 from agent.mirror import listing
 from agent.mirror.bucket import mirror_url
 from agent.run import amending, forking, housekeeping
 from agent.run.amending import Amendment
-from agent.run.closing import paused
 from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
 from agent.run.ledger import Observer
 from agent.run.notify import Herald, Notifier
-from agent.run.outcome import Outcome, outcome_of
+from agent.run.outcome import Outcome
 from agent.run.remote_control import RemoteControl
+from agent.run.resuming import which_to_resume
 from agent.run.session import Asker
 from agent.run.setup import Given, options_of
 from agent.run.stopping import StopRequest
@@ -161,8 +161,11 @@ class Agent:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
         if self._launch:
             raise UsageError("This Agent is running already.")
-        if self._resume and not self.id and (refusal := self._choose()):
-            return refusal
+        if self._resume and not self.id:
+            chosen = which_to_resume(self._resume, self._dir, self._mirror, self._settings)
+            if isinstance(chosen, Outcome):
+                return chosen
+            self.id = chosen
         herald = Herald(self._notify, self._on_event, lambda: self._state, bool(self._asker))
         self._launch = launch = Launch(
             self._dir,
@@ -192,12 +195,8 @@ class Agent:
         if not text.strip():
             raise UsageError("The turn is empty.")
 
-        def announce(text: str) -> None:
-            if self._on_event:
-                self._on_event(Notice(text=text, at=self._world.clock.now()))
-
         async def one_turn() -> str:
-            conversation = self._conversation(announce)
+            conversation = self._conversation(self._announce)
             try:
                 reply = await conversation.reply(text)
                 await conversation.reflect()
@@ -212,16 +211,15 @@ class Agent:
 
         While a question waits, this answers it, and returns the question.
         """
-        answered = self._control().tell(text, request)
-        return answered.question if answered else None
+        return self._control().tell(text, request)
 
     def approve(self, request: int | None = None) -> str:
         """Say yes to the request that waits, or the one of this number. Returns its question."""
-        return self._control().answer(request, approved=True).question
+        return self._control().answer(request, approved=True)
 
     def deny(self, reason: str = "", request: int | None = None) -> str:
         """Say no, as `approve` says yes. The reason reaches the model."""
-        return self._control().answer(request, approved=False, reason=reason).question
+        return self._control().answer(request, approved=False, reason=reason)
 
     def stop(self) -> bool:
         """Stop the agent, in whichever process it runs, and end its commands.
@@ -271,8 +269,8 @@ class Agent:
         The patterns @stale and @failed match the tasks that are so.
         """
         home = catalog.find(self._dir, self._home().id)
-        redo = partial(amending.redo, home, pattern, self._settings, self._world, dry_run=dry_run)
-        return threads.start_loop(redo).result()
+        redo = partial(amending.redo, home, pattern, self._settings, self._world, self._announce)
+        return threads.start_loop(partial(redo, dry_run=dry_run)).result()
 
     def preview(self) -> Amendment:
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
@@ -318,37 +316,17 @@ class Agent:
     def _state(self) -> AgentState | None:
         return self._launch.ledger.state if self._launch and self._launch.ledger else None
 
+    def _announce(self, text: str, kind: type[Notice] = Notice) -> None:
+        if self._on_event:
+            cleaned = Cleaner(self._settings.secrets).text(text)
+            self._on_event(kind(text=cleaned, at=self._world.clock.now()))
+
     def _conversation(self, announce: Callable[[str], None]) -> Conversation:
         given, settings = self._given, self._settings
         given = replace(given, options={"mock_delay": 0, **given.options})
         options = options_of(given, None, Cleaner(settings.secrets))
         choice, user = choose(settings, options, given.provider, None), user_name(given.user)
         return Conversation(self._dir, user, choice, options, settings, self._world, announce)
-
-    def _choose(self) -> Outcome | None:
-        """Settle which agent is to be resumed, or say why none is."""
-        if isinstance(part := self._resume, str) and not self._mirror:
-            self.id = catalog.find(self._dir, part).id
-            return None
-        try:
-            agents = self.list(self._dir, self._mirror)
-        except Pause as outage:
-            if not (agents := self.list(self._dir)):
-                return outcome_of(paused(outage))
-        if isinstance(part, str):
-            self.id = catalog.choose([one.id for one in agents], part, f"{self._dir} or the mirror")
-            return None
-        if not agents:
-            return Outcome("completed", "nothing", f"There is no agent in {self._dir}.", 0)
-        others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
-        if agents[0].status == "completed" and others:
-            detail = (
-                f"The latest agent, {agents[0].id}, is complete. These are not: "
-                f"{', '.join(others)}. Name one with --resume ID."
-            )
-            return Outcome("paused", "choice", detail, 3)
-        self.id = agents[0].id
-        return None
 
     def _home(self) -> Home:
         if name := self.id or (self._launch and self._launch.id):

@@ -9,9 +9,11 @@ from agent.jobs.finding import end_all
 from agent.run import opening
 from agent.run.ledger import Ledger
 from agent.run.log import open_log
+from agent.run.mirroring import Announce, mirror_of
 from agent.run.planfile import read_plan
 from agent.run.redo import redoing
 from agent.run.replan import Revision, revise
+from agent.run.stopping import StopRequest
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -42,7 +44,7 @@ def preview(home: Home, settings: Settings) -> Amendment:
 
 
 async def redo(
-    home: Home, pattern: str, settings: Settings, world: World, *, dry_run: bool
+    home: Home, pattern: str, settings: Settings, world: World, announce: Announce, *, dry_run: bool
 ) -> Amendment:
     cleaner = Cleaner(settings.secrets)
     with ExitStack() as held:
@@ -53,12 +55,18 @@ async def redo(
                 await asyncio.sleep(0.05)
             held.callback(lease.release)
         loaded = must_load(home)
+        url = None if dry_run else loaded.state.options.mirror
+        mirror = mirror_of(home, url, settings, StopRequest(), announce)
+        if mirror and await mirror.catch_up(loaded, world.disk):
+            loaded = must_load(home)
         revision = _reread(loaded.state, cleaner)
         state = replay(loaded.state, revision.events)
         redone = redoing(home, loaded.end, state, pattern)
         void = (*redone.reset, *redone.dropped)
         if void and not dry_run:
             audit(home, loaded)
+            if mirror:
+                await mirror.claim()
             writer = Writer(home, world.disk, lease, loaded)
             held.callback(writer.close)
             await _end_commands(home, state, void)
@@ -71,6 +79,8 @@ async def redo(
             ledger.sync()
             writer.keep_evidence(loaded.trouble)
             ledger.checkpoint()
+            if mirror:
+                await mirror.send(*ledger.synced())
     left = _stale(replay(state, [redone]))
     return Amendment(revision.differences, left, redone.reset, redone.dropped, (*redone.withdrawn,))
 

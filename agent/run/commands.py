@@ -43,7 +43,7 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
     )
     session.ledger.before_effect()
     folder = folder_of(session.home.folder, job)
-    if folder.is_claimed or job.native_id:
+    if folder.is_claimed or folder.is_running:
         whose = f"the commands of {task.parent}" if task.parent else f"`{shown}`"
         session.notice_once(whose, f"Re-attached to {whose}.")
     try:
@@ -97,6 +97,8 @@ def how_it_ended(exit: Exit, job: Job) -> str:
             return "was ended before it finished"
         case "scheduler":
             return f"The {job.executor} job {exit.detail}"
+        case "elsewhere":
+            return f"is {job.executor} job {job.native_id} of another copy, and may still run"
         case "lost":
             return "left no record of its end"
     return (

@@ -27,7 +27,7 @@ class Crew:
         self._working: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}
         self._directions = session.state.directions
-        self._announced: set[int] = set()
+        self._announced: set[int | str] = set()
 
     async def work_through(self) -> None:
         """Returns when no task can go on, and none waits for anything but a failed one."""
@@ -125,8 +125,9 @@ class Crew:
     def _announce(self, requests: list[Request]) -> None:
         """The run does not pause for these, so nothing else would tell of them."""
         for request in unanswered(self._session.state) if requests else ():
-            if request.number not in self._announced and not self._desk.asking:
-                self._announced.add(request.number)
+            topic = request.batch or request.number
+            if topic not in self._announced and not self._desk.asking:
+                self._announced.add(topic)
                 how = "--tell" if request.kind == "question" else "--approve or --deny"
                 text = f"Request {request.number} waits for {how}, and the other tasks go on."
                 self._session.ledger.notice(f"{text} {request.question}", ev.Alert)

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from agent.errors import WRONG_PLACE, Pause, UsageError
 from agent.memory.names import user_folder
-from agent.mirror.bucket import Bucket
 from agent.run import opening
 from agent.run.closing import disk_trouble, paused, see_through
 from agent.run.equip import model_of, patience_of, workspace_of
 from agent.run.ledger import Ledger, Observer
 from agent.run.log import open_log
 from agent.run.mcp_servers import start_servers
-from agent.run.mirroring import Mirror
+from agent.run.mirroring import Mirror, mirror_of
 from agent.run.outcome import Outcome, outcome_of
 from agent.run.session import Asker, Session
 from agent.run.setup import Given, Setup, prepare
@@ -87,9 +86,8 @@ class Launch:
             attended, no_wait, now = bool(self.asker), self.given.no_wait, self.world.clock.now()
             stop = standing_stop(home, loaded, setup, now, attended=attended, no_wait=no_wait)
             if stop and not going_on:
-                if mirror and mirror.lacks(loaded.end):
-                    mirror.keep_current(lambda: (loaded.state, loaded.end))
-                    await mirror.flush()
+                if mirror:
+                    await mirror.send(loaded.state, loaded.end)
                 return outcome_of(stop, home, loaded.state)
         setup = await self._with_servers(setup, held)
         if mirror:
@@ -121,12 +119,8 @@ class Launch:
         return loaded or load(home), mirror
 
     def _mirror(self, home: Home, url: str | None) -> Mirror | None:
-        if url is None or url == "off":
-            return None
-        if Path(url).is_relative_to(self.dir):
-            raise UsageError(f"The mirror cannot be inside {self.dir}, of which it is a copy.")
-        bucket = Bucket(url, self.settings.variables, make=True)
-        return Mirror(home, bucket, self.settings.stayer_lease_seconds, self.stop, self._notice)
+        is_given = "mirror" in self.given.options
+        return mirror_of(home, url, self.settings, self.stop, self._notice, make=is_given)
 
     def _notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
         if self.observer:
@@ -152,6 +146,8 @@ class Launch:
         mirror = self._mirror(home or Home(self.dir, ""), self.given.options.get("mirror"))
         if home and mirror and await mirror.has_the_agent():  # an outage must not start it afresh
             return home, None
+        if mirror and not home:
+            await mirror.check_access()
         setup = await self._with_servers(self._prepare(None), held)
         user_folder(self.dir, setup.state.identity.user)  # refuses a name too like another's
         home = home or claim_new_id(self.world.disk, self.dir, self.world.clock.now())

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from agent import threads
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
-from agent.mirror.bucket import Bucket, UnreachableError
+from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.mirror.download import restore
-from agent.mirror.listing import must_reach
 from agent.mirror.manifest import Latest, Shelf
 from agent.mirror.upload import OustedError, Uploader, continues
 from agent.run.stopping import Interrupted, StopRequest
+from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.store.journal import taken_over
@@ -29,6 +30,25 @@ TICK = 1
 FLUSH_SECONDS, HURRIED_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
 
 Synced = Callable[[], tuple[AgentState, Position]]
+Announce = Callable[[str, type[ev.Notice]], None]
+
+
+def mirror_of(
+    home: Home,
+    url: str | None,
+    settings: Settings,
+    stop: StopRequest,
+    announce: Announce,
+    *,
+    make: bool = False,
+) -> "Mirror | None":
+    """A folder that is only remembered is not made: its disk may not be mounted."""
+    if url is None or url == "off":
+        return None
+    if Path(url).is_relative_to(home.dir):
+        raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
+    bucket = Bucket(url, settings.variables, make=make)
+    return Mirror(home, bucket, settings.stayer_lease_seconds, stop, announce)
 
 
 class Mirror:
@@ -38,7 +58,7 @@ class Mirror:
         bucket: Bucket,
         lease_seconds: float,
         stop: StopRequest,
-        announce: Callable[[str, type[ev.Notice]], None],
+        announce: Announce,
     ) -> None:
         self.announce = announce
         self._home, self._seconds, self._stop = home, lease_seconds, stop
@@ -52,13 +72,19 @@ class Mirror:
         with must_reach(self._url):
             return bool((await self._latest()).number)
 
+    async def check_access(self) -> None:
+        """Before a new agent: a wrong bucket or key is refused, and an outage is not."""
+        with suppress(Pause), must_reach(self._url):
+            await self._unless_stopped(threads.aside(self._shelf.bucket.folders))
+
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
         """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
         try:
             latest = await self._once_it_is_free()
         except UnreachableError as error:
             if local is None:
-                raise Pause("mirror", f"Cannot reach the mirror {self._url}: {error}") from None
+                with must_reach(self._url):
+                    raise
             self._warn(error)
             return False
         self._uploader.base, theirs = latest, latest.manifest
@@ -106,9 +132,12 @@ class Mirror:
         self._keeping = asyncio.create_task(self._keep(synced))
         self._keeping.add_done_callback(lambda _: self._tried.set())
 
-    def lacks(self, end: Position) -> bool:
+    async def send(self, state: AgentState, end: Position) -> None:
+        """The state of an agent that is not running, if the mirror lacks it."""
         manifest = self._uploader.base and self._uploader.base.manifest
-        return not (manifest and manifest.end == end and manifest.owner is None)
+        if not (manifest and manifest.end == end and manifest.owner is None):
+            self.keep_current(lambda: (state, end))
+            await self.flush()
 
     async def flush(self) -> None:
         assert self._keeping is not None

@@ -16,7 +16,8 @@ def redoing(home: Home, end: Position, state: AgentState, pattern: str) -> ev.Re
     matched = [task.id for task in state.tasks.values() if _matches(task, pattern)]
     if not matched and pattern not in _SETS:
         raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
-    void = {*matched, *downstream(state, matched)}
+    relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
+    void = {*matched, *downstream(state, matched, relisted)}
     # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
     added = {task.id for task in state.tasks.values() if task.added_by in void}
     gone = added | {name for name in void if state.tasks[name].revised == "removed"}

@@ -11,7 +11,8 @@ from agent.jobs.finding import end_all
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
-from agent.state.model import AgentState, Request
+from agent.state.model import AgentState
+from agent.state.outline import as_one_question
 from agent.state.queries import live_jobs, unanswered
 from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
@@ -28,7 +29,7 @@ class RemoteControl:
     disk: Disk
     cleaner: Cleaner
 
-    def tell(self, text: str, number: int | None) -> Request | None:
+    def tell(self, text: str, number: int | None) -> str | None:
         """While a question waits, this is its answer, and the question is returned."""
         if not 0 < len(text.strip()) <= MOST_CHARACTERS:
             raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
@@ -40,18 +41,20 @@ class RemoteControl:
         self._send(ev.Told(text=text.strip()))
         return None
 
-    def answer(self, number: int | None, *, approved: bool, reason: str = "") -> Request:
+    def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
+        """Returns the question."""
         waiting = unanswered(self._state())
         chosen = [request for request in waiting if number in (None, request.number)]
-        if len(chosen) != 1:
+        joint = as_one_question([request.shown for request in chosen])
+        if len(chosen) != 1 and not joint:
             listed = "".join(f"\n  {r.number}: {one_line(r.question, 200)}" for r in waiting)
             advice = f"Choose one with --request N:{listed}" if waiting else ""
             count = "several requests" if chosen else f"no {'such ' if waiting else ''}request"
             raise UsageError(f"Agent {self.home.id} has {count} waiting. {advice}".strip())
-        request = chosen[0]
-        shown = request.model_dump(include={"number", "question"})
-        self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
-        return request
+        for request in chosen:
+            shown = request.model_dump(include={"number", "question"})
+            self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
+        return joint or chosen[0].question
 
     def stop(self) -> bool:
         """End the run and its commands. False if it has been asked, and has not yet stopped."""

@@ -67,7 +67,7 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
             return "its description has changed"
         if new.inputs != task.inputs:
             return "its list of inputs has changed"
-        for pattern, read in zip(task.inputs, task.read, strict=False):
+        for pattern, read in zip(() if task.foreach else task.inputs, task.read, strict=False):
             if digest(pattern) != read:
                 return f"{pattern} has changed"
         for name in task.after if task.turn else ():
@@ -78,7 +78,14 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
 
     ran = {task.id: task for task in state.tasks.values() if _has_run(task)}
     causes = {name: cause for name, task in ran.items() if (cause := own_cause(task))}
-    for name, through in downstream(state, causes).items() if causes else ():
+    relisted = {
+        name: f"{task.foreach} has changed"
+        for name, task in ran.items()
+        if name not in causes and isinstance(task.foreach, str) and task.read
+        if digest(task.foreach) not in (*task.read, inputs.MISSING)
+    }
+    causes |= relisted
+    for name, through in downstream(state, causes, relisted).items() if causes else ():
         if name in ran:
             causes.setdefault(name, f"it depends on {through}")
     return causes

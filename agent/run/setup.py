@@ -24,6 +24,7 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
+from agent.state.outline import some_of
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
 from agent.tools.declare import Tool
 from agent.tools.mcp_entry import Entry
@@ -113,6 +114,8 @@ def prepare(
     revision = revise(state, plan, Path(options.workspace))
     ahead = replay(state, [*revision.events, *mail])
     _check_executors(ahead, options)
+    if options.executor == "local" and (idle := _with_unused_resources(ahead)):
+        remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = _choose_model(given, ahead, settings, options)
     return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
 
@@ -160,6 +163,11 @@ def _check_executors(state: AgentState, options: Options) -> None:
     named |= {options.executor} if is_planning(state) else set()
     for name in sorted(named - {"local"}):
         check_executor(name)
+
+
+def _with_unused_resources(state: AgentState) -> list[str]:
+    left = (task for task in state.tasks.values() if not (task.done or task.parent))
+    return [task.id for task in left if task.resources and not task.executor]
 
 
 def _read_instructions(path: Path) -> str:

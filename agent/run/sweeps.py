@@ -3,6 +3,7 @@
 from pydantic import JsonValue
 
 from agent.errors import UsageError
+from agent.run import inputs
 from agent.run.approvals import asking, batch_request
 from agent.run.documents import read_document
 from agent.run.foreach import checked_items
@@ -21,7 +22,7 @@ def advance_sweep(session: Session, sweep: Task, work: Work) -> None:
     members = members_of(state, sweep.id)
     if work.sweep == "released":
         return session.record(ev.EndingProposed(task_id=sweep.id, ending=_ending(sweep, members)))
-    waiting = [one for one in members if one.status == "pending"]
+    waiting = [one for one in members if one.status == "pending" or (one.work and one.revised)]
     if waiting and (request := batch_request(state, sweep, waiting)):
         return session.record(asking(state, kind="command", task_id=sweep.id, **request))
     return session.record(ev.Released(task_id=sweep.id))
@@ -38,7 +39,10 @@ def _list(session: Session, sweep: Task) -> None:
         return session.record(
             ev.TaskFinished(task_id=sweep.id, status="failed", result=f"{cause}.")
         )
-    return session.record(ev.Swept(task_id=sweep.id, items=items))
+    # A model may write each round to the same file, and that leaves the earlier rounds good.
+    files = [sweep.foreach] if isinstance(sweep.foreach, str) and sweep.source == "plan" else []
+    read = tuple(inputs.digest(session.root, name) for name in files)
+    return session.record(ev.Swept(task_id=sweep.id, items=items, read=read))
 
 
 def _items(session: Session, sweep: Task) -> list[JsonValue]:

@@ -25,7 +25,7 @@ MOST_FAILED_CHECKS = 3
 async def advance(session: Session, task: Task) -> None:
     state, work = session.state, task.work
     if task.status != "in_progress" or work is None:
-        return await _start(session, task)
+        return _follow_the_plan(session, task) if task.revised else await _start(session, task)
     for request in state.requests:
         if request.task_id == task.id and request.call_id is None:
             return await settle(session, request)
@@ -71,6 +71,15 @@ async def _start(session: Session, task: Task) -> None:
         session.record(asking(session.state, kind="command", task_id=task.id, **ask))
 
 
+def _follow_the_plan(session: Session, task: Task) -> None:
+    """What starts again does so as the plan file has it now."""
+    sweep = session.state.tasks.get(task.parent or "")
+    if task.revised == "removed" or (sweep and sweep.status == "skipped"):
+        why = "It has left the plan." if task.revised == "removed" else "Its sweep was skipped."
+        return session.record(ev.TaskFinished(task_id=task.id, status="skipped", result=why))
+    return session.record(ev.TasksReopened(task_ids=(task.id,), revised=True))
+
+
 async def _read_inputs(session: Session, task: Task) -> tuple[str, ...]:
     if not task.inputs or task.foreach is not None:
         return ()
@@ -91,6 +100,11 @@ async def _end_job(session: Session, task: Task) -> None:
 
 
 async def _run(session: Session, task: Task, work: Work, command: str) -> None:
+    if work.job is None and task.revised:
+        return _follow_the_plan(session, task)
+    if work.job is None and task.stale:  # it will read its inputs as they are now
+        read = await _read_inputs(session, task)
+        return session.record(ev.TaskStarted(task_id=task.id, read=read))
     try:
         command = _for_its_item(task, command)
     except (LookupError, ValueError) as error:  # the plan has changed since its sweep was listed
@@ -161,16 +175,19 @@ def _cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exit, *, 
     crashed = exit.ended == "lost"
     held = work.crashes + crashed >= MOST_CRASHES
     what = f"`{one_line(job.command, 80)}`"
-    session.record(
-        ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=not (once or held))
-    )
-    if once or held:
+    batch = None if held else task.parent
+    scope = batch and f"running the commands of {batch} again"
+    is_safe = not (once or exit.ended == "elsewhere") or scope in session.state.always_allowed
+    asks = held or not is_safe
+    session.record(ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=not asks))
+    if asks:
         times = f" {MOST_CRASHES} times, and is held" if held else ""
         question = (
             f"Task {task.id} was cut off{times}: outcome unknown. Its command "
             f"{how_it_ended(exit, job)}. Run it again? Denying skips the task.\n{job.command}"
         )
-        session.record(asking(session.state, kind="rerun", task_id=task.id, question=question))
+        fields = {"task_id": task.id, "question": question, "batch": batch, "scope": scope}
+        session.record(asking(session.state, kind="rerun", **fields))
 
 
 def _fail(session: Session, task: Task, result: str) -> None:

@@ -106,7 +106,8 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Swept, state: AgentState) -> AgentState:
-    return state.but(tasks=revision.listed(state, state.tasks[event.task_id], event.items))
+    sweep = state.tasks[event.task_id].but(read=event.read)
+    return state.but(tasks=revision.listed(state, sweep, event.items))
 
 
 @_change.register
@@ -383,6 +384,9 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
             requests[place] = request.but(approved=event.approved, reason=event.reason)
             scopes = [request.scope] if event.always and request.scope else []
             allowed = (*state.always_allowed, *scopes)
+            for other, one in enumerate(requests):
+                if one.batch and one.scope in scopes and one.approved is None:
+                    requests[other] = one.but(approved=True)
             if request.kind == "question" and event.reason:  # no summary may lose it
                 answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
                 state = state.but(directions=(*state.directions, answer))

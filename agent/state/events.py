@@ -85,6 +85,7 @@ class TaskAdded(Event):
 class TasksReopened(Event):
     type: Literal["tasks_reopened"] = "tasks_reopened"
     task_ids: tuple[str, ...]
+    revised: bool = False  # because the plan has changed, and not because they failed
 
 
 class TaskStarted(TaskEvent):
@@ -97,6 +98,7 @@ class Swept(TaskEvent):
 
     type: Literal["swept"] = "swept"
     items: dict[str, JsonValue]
+    read: tuple[str, ...] = ()  # the digest of a plan's `foreach` file
 
 
 class Released(TaskEvent):

@@ -118,7 +118,7 @@ class Task(Frozen):
     source: Literal["plan", "model", "person"] = "person"
     added_by: str | None = None
     turn: NonNegativeInt = 0  # its place among all the starts of tasks
-    read: tuple[str, ...] = ()  # a digest of each input, as it started
+    read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
     stale: str | None = None  # why its result is out of date
     work: Work | None = None
     # What the plan file has made of it since it began.
@@ -153,12 +153,13 @@ class Request(Frozen):
     question: str
     call_id: str | None = None
     scope: str | None = None  # what "always" would allow
+    batch: str | None = None  # the sweep whose cut-off members can be ruled on together
     approved: bool | None = None
     reason: str = ""
 
     @property
     def shown(self) -> dict[str, Any]:
-        return self.model_dump(include={"number", "kind", "question"})
+        return self.model_dump(include={"number", "kind", "question", "task_id", "batch"})
 
 
 class Usage(Frozen):

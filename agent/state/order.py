@@ -1,7 +1,7 @@
 """Which tasks can go on, which wait, and which depend on which."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from datetime import datetime
 
 from agent.state.model import AgentState, Request, Task
@@ -45,10 +45,13 @@ def awaited(state: AgentState) -> list[Request]:
     ]
 
 
-def downstream(state: AgentState, names: Iterable[str]) -> dict[str, str]:
+def downstream(
+    state: AgentState, names: Iterable[str], relisted: Container[str] = ()
+) -> dict[str, str]:
     """What depends on these tasks, each with the task through which it does.
 
     What depends on a sweep depends on each of its members. The sweep itself does not.
+    The members of a sweep that is only to be `relisted` stand.
     """
     followers, members = defaultdict[str, list[str]](list), defaultdict(list)
     for task in state.tasks.values():
@@ -61,7 +64,8 @@ def downstream(state: AgentState, names: Iterable[str]) -> dict[str, str]:
     queue = list(names)
     for name in queue:
         whole = state.tasks[name].parent or name
-        for follower in (*followers.pop(whole, ()), *members.pop(name, ())):
+        own = () if name in relisted and name not in found else members.pop(name, ())
+        for follower in (*followers.pop(whole, ()), *own):
             if follower in state.tasks and follower not in found:
                 found[follower] = whole
                 queue.append(follower)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Any
 
 from agent.state.clean import one_line
 from agent.state.model import AgentState, Task
@@ -28,6 +29,17 @@ def some_of(names: Iterable[str], most: int = 5) -> str:
     every = list(names)
     more = f" and {len(every) - most:,} more" if len(every) > most else ""
     return ", ".join(one_line(name, 60) for name in every[:most]) + more
+
+
+def as_one_question(requests: list[dict[str, Any]]) -> str | None:
+    """If all that wait are cut-off members of one sweep, one answer serves for them all."""
+    batches = {request["batch"] for request in requests}
+    if len(requests) < 2 or len(batches) > 1 or None in batches:
+        return None
+    return (
+        f"{len(requests):,} commands of {batches.pop()} were cut off: outcome unknown. Run them "
+        f"again? Denying skips them.\n{some_of((one['task_id'] for one in requests), 20)}"
+    )
 
 
 def outline(state: AgentState, around: Task, *, results: bool = False) -> list[str]:

@@ -55,7 +55,7 @@ def _revised(old: Task, new: Task, *, gated: bool = False) -> Task:
     if old.foreach != new.foreach:  # it is listed again, and its finished members stay finished
         return new.but(attempts=old.attempts)
     work = old.work.but(sweep="listed") if old.work and is_released(old) else old.work
-    return new.but(**past, turn=old.turn, work=work)
+    return new.but(**past, turn=old.turn, read=old.read, work=work)
 
 
 def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> dict[str, Task]:
@@ -73,7 +73,7 @@ def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> di
     tasks = {}
     for task in state.tasks.values():
         if task.id == sweep.id:
-            tasks[task.id] = task.but(work=Work(sweep="listed"))
+            tasks[task.id] = sweep.but(work=Work(sweep="listed"))
             tasks |= {one.id: one for one in members()}
         elif task.id not in earlier:
             tasks[task.id] = task
@@ -88,5 +88,5 @@ def redone(state: AgentState, reset: Sequence[str], dropped: Sequence[str]) -> d
     for name in {tasks[name].parent for name in reset if name in tasks}:
         if (sweep := tasks.get(name or "")) and sweep.status != "pending":  # it keeps its list
             again = {"status": "in_progress", "result": None, "work": Work(sweep="listed")}
-            tasks[sweep.id] = sweep.but(**again, stale=None)
+            tasks[sweep.id] = sweep.but(**again)
     return tasks

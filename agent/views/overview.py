@@ -18,6 +18,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     mail = (letter for _, letter in Inbox(home, Disk()).waiting() if letter)
     state = replay(loaded.state, (one for one in mail if one.mail_id not in loaded.state.mail_read))
     connection, usage = state.connection, state.usage
+    running = [job for job in live_jobs(state) if folder_of(home.folder, job).is_running]
     return {
         **asdict(summary_of(home, loaded)),
         "user": state.identity.user,
@@ -38,7 +39,6 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "limits": {limit.flag: limit.most for limit in limits(state)},
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in unanswered(state)],
-        "commands": [
-            job.command for job in live_jobs(state) if folder_of(home.folder, job).is_running
-        ],
+        "commands": [job.command for job in running],
+        "job_ids": [job.native_id for job in running if job.native_id],
     }

@@ -1,7 +1,8 @@
 """The journal's events as the entries of each task's transcript."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from agent.errors import UsageError
@@ -28,11 +29,22 @@ class Entry(NamedTuple):
 
 
 def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
-    """Of every attempt at the task, in every cycle."""
-    if task_id not in loaded.state.tasks:
+    """Of every attempt at the task, in every cycle, and after --redo has removed it."""
+    entries = _entries(events_in_order(home.journal, loaded.end), task_id)
+    first = list(islice(entries, 1))
+    if not first and task_id not in loaded.state.tasks:
         raise UsageError(f"Agent {home.id} has no task {task_id!r}. --show lists its tasks.")
-    entries = map(Transcriber().entry, events_in_order(home.journal, loaded.end))
-    return (entry for entry in entries if entry and entry.task_id == task_id)
+    return chain(first, entries)
+
+
+def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
+    transcriber = Transcriber()
+    for event in events:
+        if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
+            fate = "Reset" if task_id in event.reset else "Removed"
+            yield Entry(task_id, event.at, "runner", f"{fate} by --redo.")
+        elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
+            yield entry
 
 
 class Transcriber:

@@ -1,0 +1,37 @@
+"""Which agent `--resume` means."""
+
+from pathlib import Path
+
+from agent.errors import Pause, UsageError
+from agent.mirror.listing import summaries
+from agent.run.closing import paused
+from agent.run.outcome import Outcome, outcome_of
+from agent.settings import Settings
+from agent.store import catalog
+
+
+def which_to_resume(
+    part: str | bool, dir: Path, mirror: str | None, settings: Settings
+) -> str | Outcome:
+    """Its id, or why none is resumed."""
+    if isinstance(part, str) and not mirror:
+        return catalog.find(dir, part).id
+    try:
+        agents = summaries(settings, dir, mirror)
+    except (Pause, UsageError) as trouble:  # what is here can go on without the mirror
+        if not (agents := catalog.summaries(dir)):
+            if isinstance(trouble, UsageError):
+                raise
+            return outcome_of(paused(trouble))
+    if isinstance(part, str):
+        return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
+    if not agents:
+        return Outcome("completed", "nothing", f"There is no agent in {dir}.", 0)
+    others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
+    if agents[0].status == "completed" and others:
+        detail = (
+            f"The latest agent, {agents[0].id}, is complete. These are not: "
+            f"{', '.join(others)}. Name one with --resume ID."
+        )
+        return Outcome("paused", "choice", detail, 3)
+    return agents[0].id
