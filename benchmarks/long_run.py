@@ -40,6 +40,7 @@ class Sample(NamedTuple):
     time: float
     cpu: float
     memory: int
+    control: float  # our own CPU: the same work at each step, so it shows the machine's speed
 
 
 @dataclass
@@ -75,7 +76,7 @@ class Run:
 
     def sample(self):
         cpu = sum(self.process.cpu_times()[:2])
-        return Sample(time.monotonic(), cpu, self.process.memory_info().rss)
+        return Sample(time.monotonic(), cpu, self.process.memory_info().rss, time.process_time())
 
     def spans(self, name):
         values = [getattr(sample, name) for sample in self.samples]
@@ -116,23 +117,27 @@ def beside_the_peers():
     for name in COMMANDS:
         runs = [one[name] for one in rounds]
         cpu, resume = median(r.spans("cpu")[0] for r in runs), median(r.resume_cpu for r in runs)
-        table[name] = (cpu, resume)
+        table[name] = cpu
         print(
             f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} {resume:13.2f} "
             f"{runs[0].disk / 1e6:13.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
         )
     print(f"Stayer at 4,000 steps: {measure('Stayer', 4000).disk / 4e6:.2f} kB of disk a step")
-    ours, best = table.pop("Stayer"), min(table.values())
-    print(f"CPU per step against the best peer: {ours[0] / best[0]:.2f}")
-    return table, best[1]
+    ours = table.pop("Stayer")
+    print(f"CPU per step against the best peer: {ours / min(table.values()):.2f}")
+    return table
 
 
-def over_a_long_run(steps, peer_resume):
+def over_a_long_run(steps, best_peer):
     run = measure("Stayer", steps)
-    times, cpus, memory = run.spans("time"), run.spans("cpu"), [s.memory for s in run.samples[1:]]
+    peer_resume = measure(best_peer, SPAN).resume_cpu  # now: a machine's speed drifts
+    time_taken, cpu, control = (
+        run.spans(name)[-1] / run.spans(name)[0] for name in ("time", "cpu", "control")
+    )
+    memory = run.samples[-1].memory / run.samples[1].memory
     print(
-        f"last {SPAN:,} of {steps:,} steps against the first: time {times[-1] / times[0]:.2f}, "
-        f"CPU {cpus[-1] / cpus[0]:.2f}, memory {memory[-1] / memory[0]:.2f}\n"
+        f"last {SPAN:,} of {steps:,} steps against the first: time {time_taken:.2f}, "
+        f"CPU {cpu:.2f}, memory {memory:.2f}; control {control:.2f}\n"
         f"peak {run.peak / 1e6:.0f} MB; {run.disk / steps / 1e3:.2f} kB of disk a step; resume "
         f"{run.resume_cpu:.2f} s of CPU, {run.resume_cpu / peer_resume:.2f} of the best peer's\n"
         + "".join(f"{flag} {seconds:.2f} s; " for flag, seconds in run.looks.items())
@@ -148,8 +153,9 @@ def plot(run, peers, path):
     cpu, memory = figure.subplots(1, 2)
     steps = range(SPAN, run.steps + 1, SPAN)
     cpu.plot(steps, run.spans("cpu"), label="Stayer")
-    for number, (name, (cost, _)) in enumerate(peers.items(), 1):
+    for number, (name, cost) in enumerate(peers.items(), 1):
         cpu.axhline(cost, linestyle="--", color=f"C{number}", label=f"{name}, first {SPAN:,} steps")
+    cpu.plot(steps, run.spans("control"), color="grey", label="the model server, as a control")
     cpu.set(xlabel="step", ylabel="CPU per step (ms)", ylim=0)
     cpu.legend(fontsize=8)
     memory.plot(steps, [sample.memory / 1e6 for sample in run.samples[1:]])
@@ -162,7 +168,7 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--plot")
     args = parser.parse_args()
-    peers, peer_resume = beside_the_peers()
-    long_run = over_a_long_run(args.steps, peer_resume)
+    peers = beside_the_peers()
+    long_run = over_a_long_run(args.steps, min(peers, key=peers.get))
     if args.plot:
         plot(long_run, peers, args.plot)

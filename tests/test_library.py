@@ -30,14 +30,15 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
-    assert options == inspect.signature(Agent).parameters.keys() - {"on_event"}
+    assert options | {"mirror", "on_event"} == inspect.signature(Agent).parameters.keys()
 
 
 def test_approve_and_run_again_on_one_object(lab, server):
     server.will(plan("T"), call("run_command", command="echo A >> ledger"), done())
     agent = Agent("G")
+    question = "Run this command?\necho A >> ledger"
     assert agent.run().requests == [
-        {"number": 1, "kind": "call", "question": "Run this command?\necho A >> ledger"}
+        {"number": 1, "kind": "call", "question": question, "task_id": "task-1", "batch": None}
     ]
     agent.approve()
     assert (agent.run().status, lab.ledger()) == ("completed", ["A"])

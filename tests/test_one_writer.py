@@ -60,7 +60,9 @@ def test_a_suspended_holder_writes_and_starts_nothing_when_it_wakes(
     lab.release()
     woken = sleeper.signal(signal.SIGCONT).finish()
     assert woken.code == 75 and "taken this agent over" in woken.err
-    assert lab.stored() == before and lab.ledger() == marks and len(server.requests) == 2
+    changed = {path.name for path, _ in lab.stored().items() ^ before.items()}
+    assert changed <= {"log.jsonl"}  # any process may add to the log, under its own pid
+    assert lab.ledger() == marks and len(server.requests) == 2
 
 
 def leave_a_foreign_lease(lab, server):
