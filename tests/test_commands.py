@@ -175,3 +175,24 @@ def test_a_reused_pid_is_never_signalled(lab):
             assert os.waitpid(stranger.pid, os.WNOHANG) == (0, 0)
         finally:
             stranger.kill()
+
+
+def test_a_copy_of_the_agent_leaves_the_originals_command_alone(lab):
+    running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD}))
+    until(lab.ledger)
+    running.signal(signal.SIGINT).finish()
+    lab.write("copy/a.json", (lab.dir / "a.json").read_bytes())
+    asked = lab.cli("--resume", "--dir", "copy")
+    assert asked.code == 3 and "still running, for another copy" in asked.err
+    lab.release()
+    assert lab.resume().exit_code == 0 and lab.ledger() == ["started"]
+
+
+def test_a_stale_command_that_keeps_taking_the_machine_down_is_held(lab):
+    lab.write("input", "first")
+    crash = "echo ran >> ledger; kill -9 $PPID"
+    lab.plan({"id": "one", "run": "true", "inputs": ["input"]}, {"run": crash})
+    assert lab.run(id="a", plan="plan.json", max_jobs=2).reason == "budget"
+    lab.write("input", "second")
+    assert lab.resume(max_jobs=3).reason == "budget"
+    assert "is held" in lab.resume(max_jobs=4).detail and len(lab.ledger()) == 3

@@ -336,3 +336,15 @@ def test_a_wrong_bucket_or_key_exits_2_unless_there_is_a_local_copy(lab, s3, mon
     assert refused.code == 2 and "says SignatureDoesNotMatch;" in refused.err
     resumed = lab.cli("--resume", "--mirror", "s3://lab")
     assert resumed.code == 0 and "Warning: the mirror" in resumed.err
+
+
+@slow
+def test_in_an_outage_another_local_agent_does_not_stand_in(lab, monkeypatch):
+    lab.run(id="unrelated", plan=lab.plan({"run": "true"}))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+            monkeypatch.setenv(name, "made-up")
+        for which in (True, "far"):
+            assert lab.run(resume=which, mirror="s3://lab").reason == "mirror"

@@ -1,5 +1,6 @@
 """A plan that changes, stale tasks, and --redo."""
 
+import json
 import os
 
 import pytest
@@ -146,6 +147,15 @@ def test_a_changed_list_is_stale_and_only_its_new_items_run(lab, run):
     assert not stale(lab.resume()) and lab.ledger()[5:] == ["new c", "new d", "sum"]
 
 
+def killed_at_work(lab, *tasks):
+    """Its command goes on."""
+    running = lab.start("--id", "a", "--plan", lab.plan(*tasks))
+    until(lab.ledger)
+    running.kill()
+    running.wait()
+    lab.release()
+
+
 def stopped_at_work(lab, *tasks, started=1):
     running = lab.start("--id", "a", "--plan", lab.plan(*tasks), "--parallel", "3", "--yes")
     until(lambda: len(lab.ledger()) == started)
@@ -184,14 +194,8 @@ def test_a_stopped_command_that_has_left_the_plan_does_not_start_again(lab, run)
 
 
 def test_a_retry_follows_the_plan(lab, run):
-    running = lab.start(
-        "--id", "a", "--plan", lab.plan(SUM | {"run": f"{HELD}; false", "retries": 1})
-    )
-    until(lab.ledger)
-    running.kill()
-    running.wait()
-    lab.release()
-    assert run(SUM).exit_code == 0 and lab.ledger() == ["sum"]
+    killed_at_work(lab, SUM | {"run": f"{HELD}; false", "retries": 1})
+    assert run(SUM | {"retries": 1}).exit_code == 0 and lab.ledger() == ["sum"]
 
 
 def test_the_cut_off_members_of_a_sweep_are_ruled_on_together_or_alone(lab):
@@ -215,3 +219,51 @@ def test_always_at_the_terminal_answers_for_every_cut_off_member(lab):
     terminal.sendline("a")
     terminal.expect("Completed")
     assert len(lab.ledger()) == 6
+
+
+@pytest.mark.parametrize(
+    ("now", "runs"),
+    [({"retries": 0}, 0), ({"retries": 2}, 3), ({"retries": 0, "allow_failure": True}, 0)],
+)
+def test_a_command_that_fails_follows_the_plan_as_it_is_by_then(lab, run, now, runs):
+    task = {"id": "t", "run": f"{HELD}; false", "retries": 1}
+    killed_at_work(lab, task)
+    assert run(task | now).exit_code == ("allow_failure" not in now)
+    assert len(lab.ledger()) == runs
+
+
+def test_a_command_that_fails_after_it_has_left_the_plan_runs_only_if_it_is_put_back(lab, run):
+    task = {"id": "t", "run": f"{HELD}; [ -e mended ]"}
+    killed_at_work(lab, task)
+    assert run(OTHER).exit_code == lab.resume().exit_code == 0 and lab.ledger() == ["other"]
+    lab.write("mended", "")
+    assert run(task, OTHER).exit_code == 0 and lab.ledger() == ["started"]
+
+
+def test_once_that_is_added_after_a_stop_asks_about_the_command_that_would_run(lab, run):
+    stopped_at_work(lab, {"id": "t", "run": HELD})
+    [asked] = run({"id": "t", "run": "echo mended >> ledger", "once": True}).requests
+    assert asked["question"].endswith("?\necho mended >> ledger") and lab.ledger() == []
+
+
+def test_an_item_whose_fields_change_is_new_and_one_that_has_left_stays_out(lab, run):
+    sweep = SWEEP | {"foreach": "batch.json", "run": "sh sim.sh {item.kelvin}"}
+    items = [{"name": name, "kelvin": 300} for name in ("Pt", "Pd", "Ni")]
+    lab.write("batch.json", json.dumps(items))
+    run(sweep, SUM)
+    lab.write("batch.json", json.dumps([{"name": "Pt", "kelvin": 400}, items[1]]))
+    Agent(resume="a").redo("@stale")
+    assert not stale(lab.resume()) and lab.ledger()[4:] == ["old 400", "sum"]
+    run(sweep | {"run": "sh sim.sh {item.name}"}, SUM)
+    Agent(resume="a").redo("@stale")
+    assert not stale(lab.resume()) and lab.ledger() == ["old Pt", "old Pd", "sum"]
+
+
+def test_a_missing_workspace_makes_nothing_stale(lab):
+    lab.write("here/sim.sh", "true")
+    plan = lab.write("here/plan.json", json.dumps([SWEEP]))
+    lab.run(id="a", plan=plan, workspace="here")
+    (lab.root / "here").rename("there")
+    with pytest.raises(UsageError, match="say where with --workspace"):
+        Agent(resume="a").redo("@stale")
+    assert lab.cli("--redo", "a", "@stale", "--workspace", "there", "--json").json["reset"] == []

@@ -11,9 +11,9 @@ from typing import Any
 from agent.cli.progress import Progress
 from agent.cli.terminal import Terminal
 from agent.cli.text import command
+from agent.run.cut_off import as_one_question
 from agent.state.events import Answered
 from agent.state.model import Request
-from agent.state.outline import as_one_question
 
 
 async def ask(terminal: Terminal, progress: Progress, request: Request) -> Answered | None:

@@ -149,4 +149,6 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     for name, fitting in GOES_WITH.items():
         if getattr(args, name) not in (None, False) and actions[0] not in fitting:
             parser.error(f"--{name.replace('_', '-')} goes with --{', --'.join(fitting)}")
+    if args.dry_run and args.mirror:
+        parser.error("--dry-run looks at the local copy, and does not go with --mirror")
     return actions[0], args

@@ -16,8 +16,9 @@ from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.limits import limits
 from agent.state.model import AgentState, Task
-from agent.state.outline import counted, members_of, some_of, tally
+from agent.state.outline import members_of, tally
 from agent.state.queries import count_done, in_progress, is_finished
+from agent.state.words import counted, some_of
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
 

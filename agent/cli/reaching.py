@@ -7,7 +7,7 @@ from agent.cli.showing import has_more_to_do
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json, subject
 from agent.run.agent import Agent
-from agent.state.outline import counted
+from agent.state.words import counted
 
 _NOT_RUNNING = {
     "completed": "It had completed already.",

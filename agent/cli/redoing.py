@@ -10,7 +10,7 @@ from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json
 from agent.run.agent import Agent
 from agent.run.amending import Amendment
-from agent.state.outline import counted, some_of
+from agent.state.words import counted, some_of
 
 NAMED = 20
 
@@ -18,7 +18,7 @@ NAMED = 20
 def redo(args: Namespace) -> int:
     name, pattern = args.redo
     notices = Progress(Terminal(sys.stderr), lambda: None, args)
-    agent = Agent(resume=name, dir=args.dir, on_event=notices)
+    agent = Agent(resume=name, dir=args.dir, workspace=args.workspace, on_event=notices)
     done = agent.redo(pattern, dry_run=args.dry_run)
     out = _opening(agent, done, args)
     for past, verb, noun, names in (
@@ -31,7 +31,7 @@ def redo(args: Namespace) -> int:
             out.say((f"{lead} {counted(len(names), noun)}: ", "bold"), some_of(names, NAMED))
     show_stale(out, agent.id or "", done.stale, args)
     if not (done.reset or done.dropped):
-        out.say("No task that has begun matches, so nothing was changed.")
+        out.say("No task that has begun matches, so none was reset.")
     elif args.dry_run:
         out.say("Nothing was changed.")
     else:
@@ -40,7 +40,7 @@ def redo(args: Namespace) -> int:
 
 
 def preview(args: Namespace) -> int:
-    agent = Agent(resume=args.resume, dir=args.dir)
+    agent = Agent(resume=args.resume, dir=args.dir, workspace=args.workspace)
     found = agent.preview()
     out = _opening(agent, found, args)
     show_stale(out, agent.id or "", found.stale, args)

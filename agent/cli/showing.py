@@ -16,7 +16,8 @@ from agent.settings import load_settings
 from agent.state.clean import as_text, one_line
 from agent.state.durations import say_duration, say_time
 from agent.state.limits import say_spend
-from agent.state.outline import some_of, tally
+from agent.state.outline import tally
+from agent.state.words import some_of
 from agent.store import catalog
 from agent.store.layout import Home
 from agent.store.recovery import Loaded

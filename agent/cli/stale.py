@@ -6,7 +6,7 @@ from typing import Any
 
 from agent.cli.terminal import Terminal
 from agent.cli.text import command
-from agent.state.outline import counted, some_of
+from agent.state.words import counted, some_of
 
 MOST_CAUSES = 10
 

@@ -78,6 +78,8 @@ class JobFolder:
         await _until(lambda: self.has_ended or not self._is_supervised())
         if record := self._read("exit.json", Exit):
             return record
+        if not self.is_claimed and self._runs_for_another_copy():
+            return Exit(ended="elsewhere")
         self._kill_survivors()
         return Exit(ended="lost")
 
@@ -114,6 +116,11 @@ class JobFolder:
             self._beat = (beat, time.monotonic())
         is_long_past = time.time() - beat / 1e9 > CLOCK_SKEW  # a short --no-wait run can tell too
         return time.monotonic() - self._beat[1] < SILENCE and not is_long_past
+
+    def _runs_for_another_copy(self) -> bool:
+        """A supervisor works in its job's folder."""
+        folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
+        return any(path.name == self.job.name and path.is_dir() for path in map(Path, folders))
 
     def _kill_survivors(self) -> None:
         """A command that outlived its supervisor must not run on beside a second copy."""

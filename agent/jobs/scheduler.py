@@ -46,6 +46,7 @@ class Scheduler:
                         self._trouble("submit", str(error))
                         await asyncio.sleep(gap_after(time.monotonic() - began))
                     elif refused:
+                        self._troubles.pop("submit", None)
                         raise
                     else:
                         refused = True

@@ -16,6 +16,7 @@ from agent.llm.providers import choose
 from agent.memory.names import user_name
 from agent.mirror import listing
 from agent.mirror.bucket import mirror_url
+from agent.mirror.listing import PathLike
 from agent.run import amending, forking, housekeeping
 from agent.run.amending import Amendment
 from agent.run.housekeeping import Removed
@@ -41,8 +42,6 @@ from agent.store.tail import tail
 from agent.views.overview import overview
 from agent.views.transcript import transcript
 from agent.world import World
-
-PathLike = str | os.PathLike[str]
 
 
 class Agent:
@@ -214,7 +213,10 @@ class Agent:
         return self._control().tell(text, request)
 
     def approve(self, request: int | None = None) -> str:
-        """Say yes to the request that waits, or the one of this number. Returns its question."""
+        """Say yes to the request that waits, or the one of this number. Returns its question.
+
+        The cut-off members of one sweep count as one request.
+        """
         return self._control().answer(request, approved=True)
 
     def deny(self, reason: str = "", request: int | None = None) -> str:
@@ -269,12 +271,15 @@ class Agent:
         The patterns @stale and @failed match the tasks that are so.
         """
         home = catalog.find(self._dir, self._home().id)
-        redo = partial(amending.redo, home, pattern, self._settings, self._world, self._announce)
-        return threads.start_loop(partial(redo, dry_run=dry_run)).result()
+        what = (home, pattern, self._given, self._settings)
+        if dry_run:
+            return amending.preview_redo(*what)
+        redo = partial(amending.redo, *what, self._world, self._announce)
+        return threads.start_loop(redo).result()
 
     def preview(self) -> Amendment:
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        return amending.preview(self._home(), self._settings)
+        return amending.preview(self._home(), self._given, self._settings)
 
     @staticmethod
     def list(dir: PathLike | None = None, mirror: PathLike | None = None) -> "_Summaries":

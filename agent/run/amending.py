@@ -1,29 +1,29 @@
 """Change a stopped agent's tasks without running it, or see what resuming would change."""
 
-import asyncio
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from agent.jobs.finding import end_all
 from agent.run import opening
+from agent.run.holding import take_lease
 from agent.run.ledger import Ledger
 from agent.run.log import open_log
 from agent.run.mirroring import Announce, mirror_of
 from agent.run.planfile import read_plan
 from agent.run.redo import redoing
 from agent.run.replan import Revision, revise
+from agent.run.setup import Given, options_of
 from agent.run.stopping import StopRequest
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.outline import counted
+from agent.state.words import counted
 from agent.store.catalog import must_load
 from agent.store.layout import Home
-from agent.store.lease import Lease
-from agent.store.recovery import audit
+from agent.store.recovery import Loaded, audit
 from agent.store.writer import Writer
 from agent.world import World
 
@@ -37,57 +37,66 @@ class Amendment:
     withdrawn: tuple[str, ...] = ()  # keys of findings
 
 
-def preview(home: Home, settings: Settings) -> Amendment:
+def preview(home: Home, given: Given, settings: Settings) -> Amendment:
     state = must_load(home).state
-    revision = _reread(state, Cleaner(settings.secrets))
+    revision = _reread(state, given, Cleaner(settings.secrets))
     return Amendment(revision.differences, _stale(replay(state, revision.events)))
 
 
+def preview_redo(home: Home, pattern: str, given: Given, settings: Settings) -> Amendment:
+    return _worked_out(home, must_load(home), pattern, given, Cleaner(settings.secrets))[0]
+
+
 async def redo(
-    home: Home, pattern: str, settings: Settings, world: World, announce: Announce, *, dry_run: bool
+    home: Home, pattern: str, given: Given, settings: Settings, world: World, announce: Announce
 ) -> Amendment:
-    cleaner = Cleaner(settings.secrets)
+    cleaner, stop = Cleaner(settings.secrets), StopRequest()
+    world.disk.make_folder(home.folder)
+    seconds = settings.stayer_lease_seconds
+    lease = await take_lease(home, seconds, stop, lambda text: announce(text, ev.Notice))
     with ExitStack() as held:
-        lease = Lease(home, settings.stayer_lease_seconds)
-        if not dry_run:
-            world.disk.make_folder(home.folder)
-            while not lease.try_to_take():
-                await asyncio.sleep(0.05)
-            held.callback(lease.release)
+        held.callback(lease.release)
         loaded = must_load(home)
-        url = None if dry_run else loaded.state.options.mirror
-        mirror = mirror_of(home, url, settings, StopRequest(), announce)
+        mirror = mirror_of(home, loaded.state.options.mirror, settings, stop, announce)
         if mirror and await mirror.catch_up(loaded, world.disk):
             loaded = must_load(home)
-        revision = _reread(loaded.state, cleaner)
-        state = replay(loaded.state, revision.events)
-        redone = redoing(home, loaded.end, state, pattern)
-        void = (*redone.reset, *redone.dropped)
-        if void and not dry_run:
-            audit(home, loaded)
-            if mirror:
-                await mirror.claim()
-            writer = Writer(home, world.disk, lease, loaded)
-            held.callback(writer.close)
-            await _end_commands(home, state, void)
-            log = open_log(home.folder, cleaner)
-            ledger = Ledger(loaded.state, writer, world.clock, cleaner, log, None)
-            detail = f"{counted(len(redone.reset), 'task')} reset by --redo."
-            stop = ev.Stopped(stop=Stop(status="paused", reason="redo", detail=detail, exit_code=3))
-            ledger.record(*opening.repairs(loaded.state, loaded.trouble))
-            ledger.record(*revision.events, redone, stop)
-            ledger.sync()
-            writer.keep_evidence(loaded.trouble)
-            ledger.checkpoint()
-            if mirror:
-                await mirror.send(*ledger.synced())
-    left = _stale(replay(state, [redone]))
-    return Amendment(revision.differences, left, redone.reset, redone.dropped, (*redone.withdrawn,))
+        amendment, revision, redone = _worked_out(home, loaded, pattern, given, cleaner)
+        if not (void := (*redone.reset, *redone.dropped)):
+            return amendment
+        audit(home, loaded)
+        if mirror:
+            await mirror.claim()
+        writer = Writer(home, world.disk, lease, loaded)
+        held.callback(writer.close)
+        await _end_commands(home, replay(loaded.state, revision.events), void)
+        log = open_log(home.folder, cleaner)
+        ledger = Ledger(loaded.state, writer, world.clock, cleaner, log, None)
+        detail = f"{counted(len(redone.reset), 'task')} reset by --redo."
+        paused = ev.Stopped(stop=Stop(status="paused", reason="redo", detail=detail, exit_code=3))
+        ledger.record(*opening.repairs(loaded.state, loaded.trouble))
+        ledger.record(*revision.events, redone, paused)
+        ledger.sync()
+        writer.keep_evidence(loaded.trouble)
+        ledger.checkpoint()
+        if mirror:
+            await mirror.send(*ledger.synced())
+    return amendment
 
 
-def _reread(state: AgentState, cleaner: Cleaner) -> Revision:
-    root = Path(state.options.workspace)
-    path = root / state.options.plan if state.options.plan else None
+def _worked_out(
+    home: Home, loaded: Loaded, pattern: str, given: Given, cleaner: Cleaner
+) -> tuple[Amendment, Revision, ev.Redone]:
+    revision = _reread(loaded.state, given, cleaner)
+    state = replay(loaded.state, revision.events)
+    redone = redoing(home, loaded.end, state, pattern)
+    void = (redone.reset, redone.dropped, tuple(redone.withdrawn))
+    return Amendment(revision.differences, _stale(replay(state, [redone])), *void), revision, redone
+
+
+def _reread(state: AgentState, given: Given, cleaner: Cleaner) -> Revision:
+    options = options_of(given, state, cleaner)  # in a missing workspace, all would seem stale
+    root = Path(options.workspace)
+    path = root / options.plan if options.plan else None
     return revise(state, read_plan(path, cleaner) if path and path.exists() else None, root)
 
 

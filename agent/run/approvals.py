@@ -5,7 +5,7 @@ from typing import Any
 from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.model import AgentState, Request, Task
-from agent.state.outline import counted, some_of
+from agent.state.words import counted, some_of
 from agent.tools.patterns import is_allowed, scope_of
 from agent.tools.quoting import as_typed
 

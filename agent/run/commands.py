@@ -97,6 +97,8 @@ def how_it_ended(exit: Exit, job: Job) -> str:
             return "was ended before it finished"
         case "scheduler":
             return f"The {job.executor} job {exit.detail}"
+        case "elsewhere" if job.executor == "local":
+            return "is still running, for another copy of this agent"
         case "elsewhere":
             return f"is {job.executor} job {job.native_id} of another copy, and may still run"
         case "lost":

@@ -124,7 +124,9 @@ class Crew:
 
     def _announce(self, requests: list[Request]) -> None:
         """The run does not pause for these, so nothing else would tell of them."""
-        for request in unanswered(self._session.state) if requests else ():
+        waiting = unanswered(self._session.state) if requests else []
+        self._announced &= {request.batch or request.number for request in waiting}
+        for request in waiting:
             topic = request.batch or request.number
             if topic not in self._announced and not self._desk.asking:
                 self._announced.add(topic)

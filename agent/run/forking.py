@@ -64,8 +64,8 @@ def fork(
 
 
 def _as_told(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
-    told = (one for _, one in Inbox(source, disk).waiting() if isinstance(one, ev.Told))
-    return replay(loaded.state, (one for one in told if one.mail_id not in loaded.state.mail_read))
+    unread = Inbox(source, disk).unread(loaded.state)
+    return replay(loaded.state, (one for one in unread if isinstance(one, ev.Told)))
 
 
 def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState]:

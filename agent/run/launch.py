@@ -1,6 +1,5 @@
 """Begin a run: find or found the agent, take its lease, load it, and open a session on it."""
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from agent.memory.names import user_folder
 from agent.run import opening
 from agent.run.closing import disk_trouble, paused, see_through
 from agent.run.equip import model_of, patience_of, workspace_of
+from agent.run.holding import take_lease
 from agent.run.ledger import Ledger, Observer
 from agent.run.log import open_log
 from agent.run.mcp_servers import start_servers
@@ -157,16 +157,7 @@ class Launch:
     async def _take(self, home: Home, held: AsyncExitStack) -> Lease:
         self.world.disk.make_folder(home.folder)
         held.callback(_remove_if_empty, home.folder)
-        lease = Lease(home, self.settings.stayer_lease_seconds)
-        announced = False
-        while not lease.try_to_take():
-            self.stop.check()
-            if lease.watched and not announced:
-                announced = True
-                self._notice(
-                    f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s."
-                )
-            await asyncio.sleep(0.05)
+        lease = await take_lease(home, self.settings.stayer_lease_seconds, self.stop, self._notice)
         held.callback(lease.release)
         return lease
 

@@ -6,8 +6,8 @@ from agent.run.planner import plan
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.model import AgentState, Stop, Task
-from agent.state.outline import some_of
 from agent.state.queries import is_finished, is_planning, to_retry, unused_id
+from agent.state.words import some_of
 
 
 async def drive(session: Session) -> Stop:

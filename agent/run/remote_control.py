@@ -8,11 +8,11 @@ from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.jobs.finding import end_all
+from agent.run.cut_off import as_one_question
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState
-from agent.state.outline import as_one_question
 from agent.state.queries import live_jobs, unanswered
 from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
@@ -68,8 +68,8 @@ class RemoteControl:
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
-        waiting = Inbox(self.home, self.disk).waiting()
-        return replay(must_load(self.home).state, (letter for _, letter in waiting if letter))
+        state = must_load(self.home).state
+        return replay(state, Inbox(self.home, self.disk).unread(state))
 
     def _send(self, letter: Letter) -> None:
         try:

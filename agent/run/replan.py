@@ -11,8 +11,8 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.model import AgentState, Task
 from agent.state.order import downstream
-from agent.state.outline import some_of
 from agent.state.revision import anew
+from agent.state.words import some_of
 
 MOST_LINES = 20
 

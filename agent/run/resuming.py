@@ -8,6 +8,7 @@ from agent.run.closing import paused
 from agent.run.outcome import Outcome, outcome_of
 from agent.settings import Settings
 from agent.store import catalog
+from agent.store.layout import Home
 
 
 def which_to_resume(
@@ -18,8 +19,9 @@ def which_to_resume(
         return catalog.find(dir, part).id
     try:
         agents = summaries(settings, dir, mirror)
-    except (Pause, UsageError) as trouble:  # what is here can go on without the mirror
-        if not (agents := catalog.summaries(dir)):
+    except (Pause, UsageError) as trouble:  # a local copy can go on without the mirror
+        agents = catalog.summaries(dir)
+        if not _is_here(part, [one.id for one in agents], dir, mirror):
             if isinstance(trouble, UsageError):
                 raise
             return outcome_of(paused(trouble))
@@ -35,3 +37,9 @@ def which_to_resume(
         )
         return Outcome("paused", "choice", detail, 3)
     return agents[0].id
+
+
+def _is_here(part: str | bool, names: list[str], dir: Path, mirror: str | None) -> bool:
+    if isinstance(part, str):
+        return any(name.startswith(part) or name.endswith(part) for name in names)
+    return bool(names) and catalog.must_load(Home(dir, names[0])).state.options.mirror == mirror

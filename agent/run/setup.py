@@ -24,8 +24,8 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
-from agent.state.outline import some_of
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
+from agent.state.words import some_of
 from agent.tools.declare import Tool
 from agent.tools.mcp_entry import Entry
 from agent.tools.toolbox import toolbox

@@ -11,7 +11,8 @@ from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.items import with_ids
 from agent.state.model import Ending, Task, Work
-from agent.state.outline import members_of, some_of, tally
+from agent.state.outline import members_of, tally
+from agent.state.words import some_of
 from agent.tools.declare import ToolError
 
 

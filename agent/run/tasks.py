@@ -2,20 +2,20 @@
 
 from agent import threads
 from agent.jobs.finding import folder_of
-from agent.jobs.folder import Exit
 from agent.run import inputs
-from agent.run.approvals import MOST_CRASHES, asking, start_request
+from agent.run.approvals import asking, start_request
 from agent.run.calls import advance_calls
 from agent.run.commands import await_job, check_job_limit, how_it_ended, output_of, start_job
+from agent.run.cut_off import record_cut_off
 from agent.run.session import Session
 from agent.run.steps import take_step
 from agent.run.sweeps import advance_sweep
 from agent.state import events as ev
-from agent.state.clean import one_line
 from agent.state.items import checks_each_item
-from agent.state.model import AgentState, Ending, Job, Request, Task, Work
+from agent.state.model import AgentState, Ending, Request, Task, Work
 from agent.state.order import awaited
 from agent.state.queries import open_calls
+from agent.state.revision import anew
 from agent.tools.quoting import with_item
 
 RESULT_BYTES = 2000  # of the end of a command's output
@@ -164,34 +164,18 @@ async def _command(
         return None
     exit, folder = await await_job(session, task, work.job)
     if exit.cut_off:
-        _cut_off(session, task, work, work.job, exit, once=task.once and not is_check)
+        record_cut_off(session, task, work, work.job, exit)
         return None
     output = output_of(session, folder, exit, RESULT_BYTES, head=0).strip()
     verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
     return exit.succeeded, f"{verdict}\n{output}".strip()
 
 
-def _cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exit, *, once: bool) -> None:
-    crashed = exit.ended == "lost"
-    held = work.crashes + crashed >= MOST_CRASHES
-    what = f"`{one_line(job.command, 80)}`"
-    batch = None if held else task.parent
-    scope = batch and f"running the commands of {batch} again"
-    is_safe = not (once or exit.ended == "elsewhere") or scope in session.state.always_allowed
-    asks = held or not is_safe
-    session.record(ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=not asks))
-    if asks:
-        times = f" {MOST_CRASHES} times, and is held" if held else ""
-        question = (
-            f"Task {task.id} was cut off{times}: outcome unknown. Its command "
-            f"{how_it_ended(exit, job)}. Run it again? Denying skips the task.\n{job.command}"
-        )
-        fields = {"task_id": task.id, "question": question, "batch": batch, "scope": scope}
-        session.record(asking(session.state, kind="rerun", **fields))
-
-
 def _fail(session: Session, task: Task, result: str) -> None:
-    if task.retries_used < task.retries and task.foreach is None:  # its members have had theirs
+    if task.revised == "removed":
+        result = f"It has left the plan. {result}"
+        session.record(ev.TaskFinished(task_id=task.id, status="skipped", result=result))
+    elif task.foreach is None and task.retries_used < anew(task).retries:  # members have theirs
         session.record(ev.TaskRetried(task_id=task.id, result=result))
     else:
         session.record(ev.TaskFinished(task_id=task.id, status="failed", result=result))

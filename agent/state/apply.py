@@ -143,8 +143,8 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
-    failed = (state.tasks[name] for name in event.task_ids)
-    tasks = (revision.anew(t).but(result=t.result, attempts=t.attempts) for t in failed)
+    again = (state.tasks[name] for name in event.task_ids)
+    tasks = (revision.anew(t).but(result=t.result, attempts=t.attempts) for t in again)
     return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
 
 
@@ -188,8 +188,11 @@ def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     turn, attempts = state.tasks_started + 1, task.attempts + 1
+    work = Work(
+        crashes=_work(state, task.id).crashes
+    )  # a stale command starts over if cut off
     started = task.but(
-        status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=Work()
+        status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=work
     )
     others = tuple(message for message in state.transcript if message.task_id != task.id)
     return _with_tasks(state, started).but(

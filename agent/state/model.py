@@ -127,7 +127,8 @@ class Task(Frozen):
     @property
     def done(self) -> bool:
         if self.status == "failed":  # a sweep allows the failure of its members, and not its own
-            return self.allow_failure and self.foreach is None
+            now = self.revised if isinstance(self.revised, Task) else self
+            return now.allow_failure and self.foreach is None
         return self.status in ("completed", "skipped")
 
     @property

@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
 from agent.state.clean import one_line
 from agent.state.model import AgentState, Task
+from agent.state.words import counted
 
 REACH = 10
 _WORDS = {"in_progress": "in progress"}
@@ -19,27 +19,6 @@ def tally(statuses: Iterable[str]) -> str:
     counts = Counter(statuses)
     each = (f"{count:,} {_WORDS.get(status, status)}" for status, count in sorted(counts.items()))
     return f"{counted(counts.total(), 'item')}: {', '.join(each)}".removesuffix(": ")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def some_of(names: Iterable[str], most: int = 5) -> str:
-    every = list(names)
-    more = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return ", ".join(one_line(name, 60) for name in every[:most]) + more
-
-
-def as_one_question(requests: list[dict[str, Any]]) -> str | None:
-    """If all that wait are cut-off members of one sweep, one answer serves for them all."""
-    batches = {request["batch"] for request in requests}
-    if len(requests) < 2 or len(batches) > 1 or None in batches:
-        return None
-    return (
-        f"{len(requests):,} commands of {batches.pop()} were cut off: outcome unknown. Run them "
-        f"again? Denying skips them.\n{some_of((one['task_id'] for one in requests), 20)}"
-    )
 
 
 def outline(state: AgentState, around: Task, *, results: bool = False) -> list[str]:

@@ -31,7 +31,8 @@ def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
         old = state.tasks.get(new.id)
         tasks[new.id] = new if old is None else _revised(old, new, gated=old.id in gated)
         for one in members[new.id] if new.foreach is not None else ():
-            tasks[one.id] = _revised(one, member(new, one.id, one.item))
+            now = member(new, one.id, anew(one).item)
+            tasks[one.id] = one if one.revised == "removed" else _revised(one, now)
     for task in state.tasks.values():
         if task.id in tasks:
             continue
@@ -43,10 +44,12 @@ def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
 
 
 def _revised(old: Task, new: Task, *, gated: bool = False) -> Task:
+    if old.revised == "removed" and (old.status == "skipped" or new.foreach is not None):
+        return new.but(attempts=old.attempts)  # it is back, with work that it had let go
     if old.but(**_AS_IF_NEW) == new:
         return old.but(revised=None)
     past = {"status": old.status, "result": old.result, "attempts": old.attempts}
-    if gated:  # nothing has run, and an approval is for what was shown
+    if gated:  # an approval is for what was shown
         return new.but(attempts=old.attempts)
     if old.status in ("pending", "failed") and not old.done:
         return new.but(**past)
@@ -64,8 +67,8 @@ def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> di
 
     def members() -> Iterator[Task]:
         for name, item in items.items():
-            new = member(sweep, name, item)
-            yield _revised(earlier[name], new) if name in earlier else new
+            new, old = member(sweep, name, item), earlier.get(name)
+            yield _revised(old, new) if old and (old.item == item or old.work) else new
         for task in earlier.values():
             if task.id not in items and task.status not in ("pending", "failed"):
                 yield task.but(revised="removed")

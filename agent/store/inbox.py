@@ -10,6 +10,7 @@ from pydantic import Field
 from agent.fs import Disk
 from agent.state.base import Frozen
 from agent.state.events import Answered, StopAsked, Told
+from agent.state.model import AgentState
 from agent.store.layout import Home
 
 Letter = Answered | Told | StopAsked
@@ -34,6 +35,9 @@ class Inbox:
         if not os.access(self._folder, os.F_OK):
             return []
         return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]
+
+    def unread(self, state: AgentState) -> list[Letter]:
+        return [one for _, one in self.waiting() if one and one.mail_id not in state.mail_read]
 
     def remove(self, path: Path) -> None:
         self._disk.remove(path)

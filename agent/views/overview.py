@@ -15,8 +15,7 @@ from agent.store.recovery import Loaded
 
 
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
-    mail = (letter for _, letter in Inbox(home, Disk()).waiting() if letter)
-    state = replay(loaded.state, (one for one in mail if one.mail_id not in loaded.state.mail_read))
+    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if folder_of(home.folder, job).is_running]
     return {

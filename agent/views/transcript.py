@@ -9,7 +9,7 @@ from agent.errors import UsageError
 from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.model import Request
-from agent.state.outline import counted
+from agent.state.words import counted
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
