@@ -4,18 +4,21 @@
     python benchmarks/long_run.py [--steps 100000] [--plot docs/flat.png]
 
 Each runner calls one tool, with a 2 kB result, for a loopback model that answers at once. It is
-killed at its last step and started again. CPU is the whole process's, read from outside.
+killed at its last step, and resumed three times from copies of what that left. CPU is the whole
+process's, read from outside. A machine's speed drifts, so the long run then takes 1,000 more
+steps beside a twin: a new agent that takes its first 1,000 in the same seconds.
 """
 
 import argparse
 import re
+import shutil
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import pairwise
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -48,13 +51,15 @@ class Run:
     """Plays the model, and takes a sample at every thousandth step."""
 
     steps: int
+    hooks: dict  # step to a function that is called before it
     process: psutil.Popen | None = None
     samples: list[Sample] = field(default_factory=list)
+    starts: list[Sample] = field(default_factory=list)  # the same, but after the hook
     sizes: list[int] = field(default_factory=list)
     arrived: threading.Event = field(default_factory=threading.Event)
     peak: int = 0
     disk: int = 0
-    resume_cpu: float = 0
+    arrivals: list[float] = field(default_factory=list)  # CPU at the last step, of each process
     looks: dict[str, float] = field(default_factory=dict)
     report: int = 0
 
@@ -68,38 +73,51 @@ class Run:
             self.peak = max(self.peak, self.process.memory_info().rss)
         if step == len(self.samples) * SPAN:
             self.samples.append(self.sample())
+            self.hooks.get(step, lambda: None)()
+            self.starts.append(self.sample())
         if step == self.steps:
-            self.resume_cpu = self.sample().cpu
+            self.arrivals.append(self.sample().cpu)
             self.arrived.set()
             return scripted.Stall()
         return scripted.Say(calls=[("work", {"step": step})], call_id=f"call_{step}")
+
+    @property
+    def resume_cpu(self):
+        return median(self.arrivals[1:])
+
+    def until_the_last_step(self, command, lab):
+        self.arrived.clear()
+        env = lab.env | {"PYTHONPATH": str(PEERS), "LANGSMITH_TRACING": "false"}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = psutil.Popen(command, cwd=lab.root, env=env, **quiet)
+        while not self.arrived.wait(1):
+            assert self.process.poll() is None, f"{command} ended early"
+        self.process.kill()
+        self.process.wait()
 
     def sample(self):
         cpu = sum(self.process.cpu_times()[:2])
         return Sample(time.monotonic(), cpu, self.process.memory_info().rss, time.process_time())
 
     def spans(self, name):
-        values = [getattr(sample, name) for sample in self.samples]
-        return [after - before for before, after in pairwise(values)]
+        pairs = zip(self.starts, self.samples[1:], strict=False)
+        return [getattr(end, name) - getattr(start, name) for start, end in pairs]
 
 
-def measure(name, steps):
+def measure(name, steps, hooks=(), resumes=3):
     with rig() as lab:
         (lab.root / "store").mkdir()
         (lab.root / "tools.py").write_text(TOOLS)
         (lab.root / "plan.yaml").write_text("tasks: [Work.]")
-        lab.server.rule = run = Run(steps)
+        lab.server.rule = run = Run(steps, dict(hooks))
         lab.server.requests = deque(maxlen=1)
-        env = lab.env | {"PYTHONPATH": str(PEERS), "LANGSMITH_TRACING": "false"}
-        for _ in ("run", "resume"):
-            run.arrived.clear()
-            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-            run.process = psutil.Popen(COMMANDS[name], cwd=lab.root, env=env, **quiet)
-            while not run.arrived.wait(1):
-                assert run.process.poll() is None, f"{name} ended early"
-            run.process.kill()
-            run.process.wait()
-        files = (path for path in (lab.root / "store").rglob("*") if path.is_file())
+        run.until_the_last_step(COMMANDS[name], lab)
+        killed = (lab.root / "store").rename(lab.root / "killed")
+        for _ in range(resumes):
+            shutil.rmtree(lab.root / "store", ignore_errors=True)
+            shutil.copytree(killed, lab.root / "store")
+            run.until_the_last_step(COMMANDS[name], lab)
+        files = (path for path in killed.rglob("*") if path.is_file())
         run.disk = sum(path.stat().st_size for path in files)
         assert len(set((lab.root / "effects").read_text().split())) == steps
         for flag in ("--show", "--report") if name == "Stayer" and steps > 4000 else ():
@@ -122,23 +140,30 @@ def beside_the_peers():
             f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} {resume:13.2f} "
             f"{runs[0].disk / 1e6:13.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
         )
-    print(f"Stayer at 4,000 steps: {measure('Stayer', 4000).disk / 4e6:.2f} kB of disk a step")
+    disk = measure("Stayer", 4000, resumes=0).disk
+    print(f"Stayer at 4,000 steps: {disk / 4e6:.2f} kB of disk a step")
     ours = table.pop("Stayer")
     print(f"CPU per step against the best peer: {ours / min(table.values()):.2f}")
     return table
 
 
 def over_a_long_run(steps, best_peer):
-    run = measure("Stayer", steps)
-    peer_resume = measure(best_peer, SPAN).resume_cpu  # now: a machine's speed drifts
-    time_taken, cpu, control = (
-        run.spans(name)[-1] / run.spans(name)[0] for name in ("time", "cpu", "control")
-    )
-    memory = run.samples[-1].memory / run.samples[1].memory
+    pool, together, twins = ThreadPoolExecutor(), threading.Barrier(2), []
+
+    def start_a_twin():
+        twins.append(pool.submit(measure, "Stayer", SPAN, {0: together.wait}, resumes=0))
+        together.wait()
+
+    run = measure("Stayer", steps + SPAN, {steps: start_a_twin})
+    peer_resume = measure(best_peer, SPAN).resume_cpu
+    for which, first, last in (("its own first", run, -2), ("a twin's", twins[0].result(), -1)):
+        time_taken, cpu, control = (
+            run.spans(name)[last] / first.spans(name)[0] for name in ("time", "cpu", "control")
+        )
+        print(f"last against {which}: time {time_taken:.2f}, CPU {cpu:.2f}; control {control:.2f}")
     print(
-        f"last {SPAN:,} of {steps:,} steps against the first: time {time_taken:.2f}, "
-        f"CPU {cpu:.2f}, memory {memory:.2f}; control {control:.2f}\n"
-        f"peak {run.peak / 1e6:.0f} MB; {run.disk / steps / 1e3:.2f} kB of disk a step; resume "
+        f"memory at the end: {run.samples[-1].memory / run.samples[1].memory:.2f} of the first's\n"
+        f"peak {run.peak / 1e6:.0f} MB; {run.disk / run.steps / 1e3:.2f} kB of disk a step; resume "
         f"{run.resume_cpu:.2f} s of CPU, {run.resume_cpu / peer_resume:.2f} of the best peer's\n"
         + "".join(f"{flag} {seconds:.2f} s; " for flag, seconds in run.looks.items())
         + f"the report is {run.report / 1e6:.2f} MB"
@@ -151,14 +176,14 @@ def plot(run, peers, path):
 
     figure = Figure(figsize=(8, 3), layout="constrained")
     cpu, memory = figure.subplots(1, 2)
-    steps = range(SPAN, run.steps + 1, SPAN)
-    cpu.plot(steps, run.spans("cpu"), label="Stayer")
+    steps = range(SPAN, run.steps, SPAN)  # without the span beside the twin
+    cpu.plot(steps, run.spans("cpu")[:-1], label="Stayer")
     for number, (name, cost) in enumerate(peers.items(), 1):
         cpu.axhline(cost, linestyle="--", color=f"C{number}", label=f"{name}, first {SPAN:,} steps")
-    cpu.plot(steps, run.spans("control"), color="grey", label="the model server, as a control")
+    cpu.plot(steps, run.spans("control")[:-1], color="grey", label="model server (control)")
     cpu.set(xlabel="step", ylabel="CPU per step (ms)", ylim=0)
-    cpu.legend(fontsize=8)
-    memory.plot(steps, [sample.memory / 1e6 for sample in run.samples[1:]])
+    figure.legend(loc="outside upper center", ncols=4, fontsize=8, frameon=False)
+    memory.plot(steps, [sample.memory / 1e6 for sample in run.samples[1:-1]])
     memory.set(xlabel="step", ylabel="Stayer's memory (MB)", ylim=(0, run.peak / 8e5))
     figure.savefig(path, dpi=100, metadata={"Software": None})
 

@@ -53,9 +53,11 @@ def test_the_workspace_is_pinned_and_can_be_moved(lab, server, monkeypatch):
     assert (moved / "3.txt").exists() and (moved / "ledger").read_text() == "moved\n"
 
 
-@pytest.mark.parametrize(
-    "stored", sorted((ROOT / "tests/stored").glob("format-*")), ids=lambda p: p.name
-)
+formats = sorted((ROOT / "tests/stored").glob("format-*"))
+each_format = pytest.mark.parametrize("stored", formats, ids=lambda path: path.name)
+
+
+@each_format
 @pytest.mark.parametrize("without", ["nothing", "*.json"])
 def test_what_a_release_stored_opens_whole(lab, server, stored, without):
     shutil.copytree(stored, lab.root, dirs_exist_ok=True)
@@ -70,3 +72,21 @@ def test_what_a_release_stored_opens_whole(lab, server, stored, without):
     assert server.requests[0].results == ["Stored yield.", "exit code 0\napproved\n"]
     for known in ("Be brief", "Use SI units", "queue: prod", "My queue is prod."):
         assert known in server.requests[0].system
+
+
+@each_format
+@pytest.mark.parametrize("source", ["checkpoint", "journal", "mirror"])
+def test_a_campaign_that_a_release_stored_opens_whole(lab, stored, source):
+    shutil.copytree(stored / "campaign", lab.root, dirs_exist_ok=True)
+    for path in lab.dir.glob("*.json") if source == "journal" else ():
+        path.unlink()
+    if source == "mirror":
+        shutil.rmtree(lab.dir)
+    outcome = lab.resume(workspace=".", mirror="mirror")
+    assert [(task["id"], task["result"], task["stale"]) for task in outcome.tasks[1:3]] == [
+        ("scale:Pt", "Pt 2", None),
+        ("scale:Pd", "Pd 1", "factor has changed"),
+    ]
+    assert "Completed: Pt 1" in [one["content"] for one in Agent(resume="a").transcript("scale:Pt")]
+    Agent(resume="a").approve()
+    assert lab.resume().exit_code == 0 and lab.ledger() == ["published"]

@@ -188,9 +188,7 @@ def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     turn, attempts = state.tasks_started + 1, task.attempts + 1
-    work = Work(
-        crashes=_work(state, task.id).crashes
-    )  # a stale command starts over if cut off
+    work = Work(crashes=_work(state, task.id).crashes)  # a stale command starts over if cut off
     started = task.but(
         status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=work
     )
