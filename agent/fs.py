@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
+
 # On macOS too, Python's fsync is the plain call; docs/guarantees.md has what follows from that.
 _sync_data = getattr(os, "fdatasync", os.fsync)
 

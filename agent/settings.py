@@ -12,6 +12,7 @@ from dotenv.parser import parse_stream
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from agent.errors import UsageError, explain
+from agent.fs import PathLike
 
 PROVIDER_SECRETS = (
     "OPENAI_API_KEY",
@@ -54,7 +55,7 @@ class Settings(BaseModel):
     variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file
     secrets: frozenset[str] = Field(frozenset(), repr=False)
 
-    def folder(self, given: str | os.PathLike[str] | None, *, must_exist: bool = False) -> Path:
+    def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
         """Where agents are kept. Only a folder that was named can be unknown."""
         folder = Path(self.stayer_dir if given is None else given).expanduser().resolve()
         if given is not None and must_exist and not folder.is_dir():

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from pathlib import Path
 
 from mcp.server import MCPServer
@@ -36,6 +37,12 @@ def die_once() -> str:
     if first:
         os._exit(1)
     return "survived"
+
+
+@server.tool()
+async def hog(seconds: float) -> int:
+    time.sleep(seconds)  # on the loop, so that no other request is served
+    return os.getpid()
 
 
 if __name__ == "__main__":

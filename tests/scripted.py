@@ -233,8 +233,8 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        page = self.server.pages.get(self.path)
-        self.send(Raw(404, {}) if page is None else Raw(200, page))
+        page = self.server.pages.get(self.path, Raw(404, {}))
+        self.send(page if isinstance(page, Raw) else Raw(200, page))
 
     def do_POST(self):
         size = int(self.headers["Content-Length"])

@@ -223,3 +223,20 @@ def test_a_typed_line_does_not_wait_for_a_slow_extraction(lab, server):
             terminal.expect("Noted.")
     terminal.close(force=True)
     assert memory().search("locker")[0].text == "The locker is red."
+
+
+def test_a_fact_typed_in_by_hand_is_superseded(lab, server):
+    lab.write(
+        "checkpoints/users/ann/memory.json", '{"facts": [{"key": "Home_city", "value": "Paris"}]}'
+    )
+    replies(server, facts=[("Home_city", "Oslo")])
+    chat("I moved to Oslo.")
+    assert [(fact.key, fact.value) for fact in memory().facts()] == [("Home_city", "Oslo")]
+
+
+def test_forget_leaves_later_turns_to_be_summarised(lab, server):
+    replies(server)
+    for number in range(8):
+        chat(f"Turn {number}.")
+    memory().forget("Turn 0")
+    assert json.loads((lab.dir / "users/ann/memory.json").read_text())["unsummarised"] == 4

@@ -98,3 +98,25 @@ def test_after_a_gap_it_is_told_how_long_it_was_away(lab, server, clock):
     clock.time += timedelta(days=40)
     lab.resume(max_steps=2)
     assert "40 days ago" in server.requests[-1].last and "2027-02-13" in server.requests[-1].last
+
+
+def test_a_request_over_the_tokens_per_minute_is_shrunk_and_not_waited_out(lab, server):
+    works(server, 30)
+    working = server.rule
+    refusal = error(
+        429, "Request too large for m on tokens per min (TPM): Limit 5000, Requested 9."
+    )
+    server.rule = lambda seen: refusal if len(seen.raw) / 4 > 5000 else working(seen)
+    assert lab.run_task(fetch).exit_code == 0 and any(map(is_summary, server.requests))
+    assert sum(len(seen.raw) / 4 > 5000 for seen in server.requests) == 1
+
+
+def test_a_server_that_was_loading_is_asked_for_its_window_again(lab, server):
+    def loaded(_):
+        server.pages["/v1/models"] = {"data": [{"id": "scripted", "max_model_len": 8192}]}
+        return call("get_progress")
+
+    server.pages["/v1/models"] = error(503, "Loading model")
+    server.will(loaded, done())
+    lab.run_task()
+    assert [seen.body.get("max_tokens") for seen in server.requests] == [None, 2048]

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from lab import ROOT, until
@@ -103,3 +104,20 @@ def test_a_bad_file_or_server_is_refused_with_the_cause(lab, server, content, ca
     with pytest.raises(UsageError, match=cause):
         lab.run_task(mcp="mcp.json")
     assert not lab.dir.exists()
+
+
+def test_a_server_that_is_busy_with_one_task_is_not_restarted_for_another(lab, server, monkeypatch):
+    def rule(seen):
+        if seen.results:
+            return done(seen.results[0])
+        time.sleep(0.5 * (seen.task == "second"))
+        return call("lab__hog", seconds=2 * (seen.task == "first"))
+
+    monkeypatch.setattr("agent.tools.mcp_client.PROBE_SECONDS", 0.5)
+    server.rule = rule
+    plan = lab.plan(
+        *({"id": name, "description": name, "after": []} for name in ("first", "second"))
+    )
+    outcome = lab.run(plan=plan, mcp=configure(lab, **STDIO, autoApprove=True), parallel=2)
+    [pid] = {task["result"] for task in outcome.tasks}
+    assert pid.isdigit()

@@ -252,3 +252,11 @@ def test_forget_takes_the_whole_sentence_and_its_reply_and_no_more(lab, memory, 
     gone = [one.text for one in memory.forget("advisor")]
     assert gone == ["My advisor is Dr. J. Okafor.", "A fine scholar."]
     assert holds(lab, "my own notes")
+
+
+def test_a_turn_without_a_reply_does_not_make_forget_take_later_ones(memory):
+    memory.add("Hello?")
+    for said, reply in (("The code is 4417.", "Noted."), ("And soup?", "Boil leeks.")):
+        memory.add(said)
+        memory.add(reply, speaker="assistant")
+    assert [one.text for one in memory.forget("4417")] == ["The code is 4417.", "Noted."]

@@ -62,6 +62,7 @@ def test_a_plan_as_people_save_it_gives_the_same_run(lab, name, content):
         ("- {run: a, after: [ghost]}", "line 3.*'ghost', and no task has that id"),
         ("- run: a\n  run: b", "line 4: the key 'run' stands twice"),
         ("- run: [a", "line 4: did not find expected"),
+        ("- id:\xa0a\n  run: b", "there is a no-break space"),
         ("- run: a\n\tid: b", "line 4: YAML is indented with spaces"),
         ("- run: a\n  timeout: soon", "line 4.*'soon' is not a length of time"),
         ("- run: a\n  retries: -1", "line 4.*retries"),

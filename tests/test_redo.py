@@ -187,8 +187,9 @@ def test_a_stopped_command_is_not_stale_once_it_has_run_on_its_new_inputs(lab, r
     assert not stale(run(task)) and not stale(lab.resume()) and lab.ledger() == ["mended"]
 
 
-def test_a_stopped_command_that_has_left_the_plan_does_not_start_again(lab, run):
-    stopped_at_work(lab, {"id": "t", "run": HELD})
+@pytest.mark.parametrize("once", [False, True])
+def test_a_stopped_command_that_has_left_the_plan_does_not_start_again(lab, run, once):
+    stopped_at_work(lab, {"id": "t", "run": HELD, "once": once})
     lab.release()
     assert run(OTHER).exit_code == 0 and lab.ledger() == ["other"]
 

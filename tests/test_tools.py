@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pytest
+from pydantic import Field
 from scripted import Say, call, done
 
 from agent import Agent, ToolContext, UsageError, tool
@@ -225,3 +226,25 @@ def test_on_a_terminal_it_asks_yes_no_or_always(lab, server):
     made = {"one", "two", "three", "four", "five"} & {path.name for path in lab.root.iterdir()}
     assert made == {"one", "three", "four", "five"}
     assert "too risky" in server.requests[2].last
+
+
+def test_a_file_with_mixed_line_endings_can_be_edited(lab, results):
+    path = lab.write("mixed.txt", b"one\ntwo\nthree\r\n")
+    results(call("edit_file", path="mixed.txt", old="one\ntwo", new="1\n2"))
+    assert path.read_bytes() == b"1\n2\nthree\r\n"
+
+
+def test_field_defaults_and_an_optional_context(lab, server):
+    def look_up(
+        name: str = Field(description="Of a metal"),
+        most: int = Field(3),
+        context: ToolContext | None = None,
+    ):
+        return f"{name} {most} {context.user}"
+
+    server.will(call("look_up", name="Pt"), done())
+    lab.run_task(look_up, user="ann")
+    assert server.requests[1].results == ["Pt 3 ann"]
+    schema = server.requests[0].tools["look_up"]["parameters"]
+    assert schema["required"] == ["name"] and schema["properties"].keys() == {"name", "most"}
+    assert schema["properties"]["name"]["description"] == "Of a metal"

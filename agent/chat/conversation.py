@@ -10,7 +10,7 @@ from agent.chat.prompt import Recollection, ask_for_reply
 from agent.chat.work import Work
 from agent.errors import Pause
 from agent.llm.context import Context, size_of
-from agent.llm.interface import Ask, ContextOverflowError, Model, Reply
+from agent.llm.interface import Ask, ContextOverflowError, Model, Reply, Traits
 from agent.llm.opening import open_model
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
@@ -42,7 +42,7 @@ class Conversation:
         self._dir, self._options, self._settings, self._world = dir, options, settings, world
         self._announce, self._context = announce, Context()
         self._model: Model | None = None
-        self._answered = False
+        self._answered = self._connected = False
         self._learns = choice.connection.provider != "mock"
 
     def work(self) -> Work:
@@ -115,16 +115,22 @@ class Conversation:
         return Recollection(notes, hits, work.found(text), work.unfinished_quotes())
 
     async def _connect(self) -> None:
-        if self._model:
+        if self._model and self._connected:
             return
         settings, options, clock = self._settings, self._options, self._world.clock
         patience = Patience(
             settings.stayer_retry_seconds, clock, self._announce, lambda: self._answered
         )
-        self._model = self._world.model or open_model(
-            self.choice, options, patience, self._cleaner, settings.stayer_request_seconds
+        self._model = (
+            self._model
+            or self._world.model
+            or open_model(
+                self.choice, options, patience, self._cleaner, settings.stayer_request_seconds
+            )
         )
-        self._context.stated = options.context_tokens or (await self._model.traits()).window
+        stated = options.context_tokens
+        traits = Traits(stated) if stated else await self._model.traits()
+        self._context.stated, self._connected = traits.window, not traits.was_down
 
     async def _ask(self, ask: Ask) -> Reply:
         assert self._model is not None

@@ -59,13 +59,14 @@ def ask_for_facts(turns: Sequence[Turn], notes: Notes, room: int) -> Ask | None:
 def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
     """Those whose value stands in a statement of the user's. ValueError for an unusable reply."""
     pairs = _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]
-    facts = {}
+    facts, as_typed = {}, {spaced(fact.key).strip(): fact.key for fact in known}
     for turn in turns:
         for quote in statements(turn.text):  # in order, so that the later of two values holds
             words = spaced(quote)
             for key, value in ((spaced(pair.key).strip(), pair.value.strip()) for pair in pairs):
                 usable = 0 < len(key) <= LONGEST_KEY and len(value) <= LONGEST_VALUE
                 if usable and spaced(value).strip() and spaced(value) in words:
+                    key = as_typed.get(key, key)  # a person may have written it by hand
                     facts[key] = Fact(at=turn.at, key=key, value=value, quote=shorten(quote, 1000))
     current = {fact.key: fact.value for fact in known}
     return [fact for fact in facts.values() if current.get(fact.key) != fact.value]

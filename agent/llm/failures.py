@@ -13,10 +13,13 @@ from agent.state.clean import one_line
 _NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded")
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|maximum context length|context (is )?too long"
-    r"|exceeds the (\w+ )?context|prompt is too long|maximum model length",
+    r"|exceeds the (\w+ )?context|prompt is too long|maximum model length"
+    r"|request too large for .* tokens per min",  # a 429, but no wait makes it fit
     re.IGNORECASE,
 )
-_WINDOW = re.compile(r'(?:maximum (?:context|model) length (?:is|of) |"n_ctx":\s*)(\d+)')
+_WINDOW = re.compile(
+    r'(?:maximum (?:context|model) length (?:is|of) |"n_ctx":\s*|\(TPM\): Limit )(\d+)'
+)
 _NO_TOOLS = re.compile(
     r"not support(ed)?\W+(\w+\W+)?(tool|function)|enable-auto-tool-choice|requires --jinja"
     r"|(tool|function)[\w ]{0,14}\W+((is|are) )?(not supported|unsupported)"

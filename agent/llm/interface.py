@@ -65,6 +65,7 @@ class Traits(NamedTuple):
 
     window: int | None = None  # in tokens
     small: bool = False  # too small to call tools well natively
+    was_down: bool = False  # so it is worth asking again
 
 
 class Model(Protocol):

@@ -14,7 +14,7 @@ from agent.state.clean import one_line
 # A script yields a call and is sent its result. It is played again from the top for each reply.
 Script = Generator[RawCall, str, str]
 
-_MATCHING_FILE = re.compile(r"^(\S.*): (\d+) matching lines?$", re.MULTILINE)
+_MATCHING_FILE = re.compile(r"^(\S.*): ([\d,]+) matching lines?$", re.MULTILINE)
 
 
 class MockModel:
@@ -79,7 +79,8 @@ def _search(goal: str) -> Script:
     for word in _words(goal):
         found = yield _call("search_files", text=word)
         reports.append(f"{word!r}: {found.splitlines()[0]}")
-        lines.update({path: int(count) for path, count in _MATCHING_FILE.findall(found)})
+        counts = _MATCHING_FILE.findall(found)
+        lines.update({path: int(count.replace(",", "")) for path, count in counts})
     yield _call("remember_finding", key="best_matches", value=[p for p, _ in lines.most_common(2)])
     return " ".join(reports) or "The goal has no words to search for."
 

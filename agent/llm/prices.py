@@ -20,7 +20,8 @@ def priced(connection: Connection, options: Options, earlier: Connection | None)
 def _listed(connection: Connection, options: Options, earlier: Connection | None) -> Price | None:
     if earlier and earlier.price and earlier.origin == connection.origin:
         return earlier.price
-    openais = is_openai_itself(connection.base_url) or connection.model.startswith("gpt-")
+    is_gpt = connection.model.startswith("gpt-") and "oss" not in connection.model
+    openais = is_openai_itself(connection.base_url) or is_gpt
     if connection.provider != "openai" or not (openais or options.max_cost):
         return None
     from genai_prices import Usage, calc_price  # its tables take 20 MB

@@ -23,8 +23,12 @@ async def learn_traits(client: openai.AsyncOpenAI, connection: Connection) -> Tr
             return await _of_ollama(client, connection)
         async with asyncio.timeout(5):
             return Traits(await _from_model_list(client, connection))
+    except openai.APIConnectionError:
+        return Traits(was_down=True)
+    except openai.APIStatusError as error:
+        return Traits(was_down=error.status_code in (502, 503, 504))
     except (openai.APIError, TimeoutError, LookupError, TypeError, ValueError, AttributeError):
-        return Traits()  # not every server tells, and one that is down is met by the next request
+        return Traits()  # not every server tells
 
 
 async def _of_ollama(client: openai.AsyncOpenAI, connection: Connection) -> Traits:

@@ -33,6 +33,7 @@ class Forgetting:
         """The history without it. Superseded facts go too, or one could come back as current."""
         yield HEADER
         unanswered: deque[bool] = deque(maxlen=2)  # whether each has it; two chats can interleave
+        summary, was_a_reply = notes.summary, False
         for _, line in history.lines():
             record = decode(line)
             if record is None and self._is_in(line):
@@ -40,17 +41,24 @@ class Forgetting:
             elif record is None:
                 yield line.rstrip(b"\n") + b"\n"
             elif isinstance(record, Turn):
-                if record.speaker == ASSISTANT and any(unanswered):  # it may put it in other words
+                is_reply = record.speaker == ASSISTANT
+                if is_reply and any(unanswered):  # it may put it in other words
                     self.gone.append(Gone(record.at, record.speaker, record.text))
                 else:
                     yield from self._rest_of(record, record.speaker)
-                if record.speaker != ASSISTANT:
+                if was_a_reply and not is_reply:
+                    unanswered.clear()  # what is left there never got a reply
+                if not is_reply:
                     unanswered.append(self._mentions(record.text))
                 elif unanswered:
                     unanswered.popleft()
+                was_a_reply = is_reply
+            elif isinstance(record, Summary) and summary and record.at == summary.at:
+                yield from self._rest_of(summary, "summary")  # the turns after it are not in it
+                summary = None
         yield from map(encode, filter(self._keeps, notes.facts))
-        if notes.summary:
-            yield from self._rest_of(notes.summary, "summary")
+        if summary:
+            yield from self._rest_of(summary, "summary")
 
     def copies(self, folder: Path) -> list[Path]:
         """The damaged files that were kept, and that have it."""

@@ -1,6 +1,5 @@
 """The library's front door to one user's memory."""
 
-import os
 from collections.abc import Callable
 from datetime import datetime
 from typing import ClassVar
@@ -8,7 +7,7 @@ from typing import ClassVar
 from pydantic import ValidationError
 
 from agent.errors import UsageError, explain
-from agent.fs import Disk
+from agent.fs import Disk, PathLike
 from agent.memory.forgetting import Gone
 from agent.memory.history import USER, Fact, Turn
 from agent.memory.names import user_name
@@ -34,7 +33,7 @@ class Memory:
 
     def __init__(
         self,
-        dir: str | os.PathLike[str] | None = None,
+        dir: PathLike | None = None,
         user: str | None = None,
         *,
         on_notice: Callable[[str], object] = lambda _: None,

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.errors import Pause, UsageError, missing_extra
+from agent.fs import PathLike
 from agent.state.clean import one_line
 
 # obstore reads the environment itself; these are passed on so that `.env` can hold them too.
@@ -42,7 +43,7 @@ def must_reach(url: str) -> Iterator[None]:
         raise Pause("mirror", f"Cannot reach the mirror {url}: {error}") from None
 
 
-def mirror_url(given: str | os.PathLike[str]) -> str:
+def mirror_url(given: PathLike) -> str:
     """In the form that is stored: a folder is an absolute path."""
     text = os.fspath(given).strip()
     url = _URL.fullmatch(text)

@@ -1,15 +1,13 @@
 """The agents here and in a mirror, as one list."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
+from agent.fs import PathLike
 from agent.mirror.bucket import Bucket, mirror_url, must_reach
 from agent.mirror.manifest import Shelf
 from agent.settings import Settings
 from agent.store import catalog
 from agent.store.layout import is_id
-
-PathLike = str | os.PathLike[str]
 
 
 def summaries(

@@ -12,11 +12,11 @@ from typing import Any, ClassVar, Literal
 from agent import threads
 from agent.chat.conversation import Conversation
 from agent.errors import UsageError
+from agent.fs import PathLike
 from agent.llm.providers import choose
 from agent.memory.names import user_name
 from agent.mirror import listing
 from agent.mirror.bucket import mirror_url
-from agent.mirror.listing import PathLike
 from agent.run import amending, forking, housekeeping
 from agent.run.amending import Amendment
 from agent.run.housekeeping import Removed

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any
 
+from agent.llm.interface import Json
 from agent.state.model import AgentState, Task
 from agent.state.queries import messages_of
 from agent.tools import files, planning
@@ -16,8 +17,6 @@ from agent.tools.declare import Tool
 from agent.tools.outputs import PREFIX
 from agent.tools.workflow import ESSENTIAL
 from agent.tools.workspace import Workspace
-
-Json = dict[str, Any]
 
 MOST_PATHS = 200  # in a larger workspace a path is free text
 _BOUNDS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")

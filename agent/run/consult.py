@@ -35,10 +35,10 @@ async def connect(session: Session) -> Model:
 def _adopt(session: Session, traits: Traits) -> None:
     state, context = session.state, session.context
     context.stated = state.options.context_tokens or traits.window
-    context.shrunk = None if context.stated else state.quirks.window
+    context.shrunk = None if context.stated else context.shrunk or state.quirks.window
     if traits.small and state.options.tool_calls == "auto" and not calls_by_schema(state):
         turn_to_schema(session, "The model is small")
-    session.connected = True
+    session.connected = not traits.was_down
 
 
 def calls_by_schema(state: AgentState) -> bool:

@@ -21,9 +21,11 @@ def record_cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exi
     when = "beside another copy's" if is_elsewhere else "again"
     scope = batch and f"running the commands of {batch} {when}"
     once = (task.once or new.once) and not is_check
-    asks = held or ((once or is_elsewhere) and scope not in session.state.always_allowed)
+    is_wanted = is_check or task.revised != "removed"
+    is_safe = not (once or is_elsewhere) or scope in session.state.always_allowed
+    asks, repeating = is_wanted and (held or not is_safe), is_wanted and is_safe and not held
     what = f"`{one_line(job.command, 80)}`"
-    session.record(ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=not asks))
+    session.record(ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=repeating))
     if not asks:
         return
     times = f" {MOST_CRASHES} times, and is held" if held else ""

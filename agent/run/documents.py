@@ -56,13 +56,7 @@ def read_document(path: Path) -> tuple[Any, bytes]:
         raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {cause}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        lines = data.splitlines()
-        tab = line <= len(lines) and lines[line - 1].lstrip(b" ").startswith(b"\t")
-        cause = "YAML is indented with spaces, and this is a tab" if tab else error.problem
-        if line <= len(lines) and lines[line - 1].startswith(b"```"):
-            cause = _SLIPS["``"]
-        context = f" ({error.context})" if error.context and not tab else ""
-        raise UsageError(f"{path}, line {line}: {cause}{context}.") from None
+        raise UsageError(f"{path}, line {line}: {_yaml_slip(error, data, line)}.") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         cause = str(error).splitlines()[0]
         raise UsageError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
@@ -70,6 +64,17 @@ def read_document(path: Path) -> tuple[Any, bytes]:
         raise UsageError(f"{path} is nested too deeply.") from None
     except ValueError as error:
         raise UsageError(f"{path}: {error}.") from None
+
+
+def _yaml_slip(error: yaml.MarkedYAMLError, data: bytes, line: int) -> str:
+    *before, text = [b"", *data.splitlines(), b""][: line + 1]
+    if text.startswith(b"```"):
+        return _SLIPS["``"]
+    if text.lstrip(b" ").startswith(b"\t"):
+        return "YAML is indented with spaces, and this is a tab"
+    if "\xa0".encode() in before[-1] + text:
+        return f"{error.problem}; there is a no-break space here or on the line above"
+    return f"{error.problem} ({error.context})" if error.context else str(error.problem)
 
 
 def _json(data: bytes) -> Any:

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
@@ -46,7 +47,7 @@ def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
 def _label(item: JsonValue) -> str:
     if isinstance(item, dict):
         item = item.get("id", item.get("name", dict(sorted(item.items()))))
-    if _LABEL.fullmatch(text := as_text(item)):
+    if _LABEL.fullmatch(text := unicodedata.normalize("NFC", as_text(item))):
         return text
     words = "-".join(re.findall(r"\w+", text))[:30]
     return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints, overload
+from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
@@ -102,11 +102,13 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"the parameter {parameter} cannot be given by name")
-        if inspect.isclass(hint) and issubclass(hint, Injected):
-            injected[parameter.name] = hint
+        kinds = filter(inspect.isclass, (hint, *get_args(hint)))  # also of `ToolContext | None`
+        if kind := next((one for one in kinds if issubclass(one, Injected)), None):
+            injected[parameter.name] = kind
         else:  # under an alias, since pydantic keeps names such as `schema` for itself
             default = ... if parameter.default is parameter.empty else parameter.default
-            fields[f"arg_{parameter.name}"] = (hint, Field(default, alias=parameter.name))
+            aliased = Annotated[hint, Field(alias=parameter.name)]  # type: ignore[valid-type]
+            fields[f"arg_{parameter.name}"] = (aliased, default)
     return create_model(name, __config__=_ARGUMENTS, **fields), injected
 
 

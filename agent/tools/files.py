@@ -12,6 +12,7 @@ from pydantic import NonNegativeInt
 
 from agent.fs import Disk
 from agent.state.clean import one_line
+from agent.state.words import counted
 from agent.tools.declare import ToolError, tool
 from agent.tools.outputs import PREFIX
 from agent.tools.scene import Scene
@@ -59,8 +60,9 @@ def edit_file(scene: Scene, path: str, old: str, new: str) -> str:
     if file.stat().st_size > LARGEST_FILE:
         raise ToolError(f"{path} is over {LARGEST_FILE:,} bytes, too large to edit.")
     data, was, becomes = file.read_bytes(), old.encode(), new.encode()
-    if b"\r\n" in data:
-        was, becomes = (b.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for b in (was, becomes))
+    dos = [text.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n") for text in (was, becomes)]
+    if b"\r\n" in data and dos[0] in data:
+        was, becomes = dos
     if not was or data.count(was) != 1:
         raise ToolError(f"`old` must stand once in {path}, and stands {data.count(was)} times.")
     _write(file, data.replace(was, becomes))
@@ -71,7 +73,7 @@ def edit_file(scene: Scene, path: str, old: str, new: str) -> str:
 def list_files(scene: Scene, path: str = ".") -> str:
     """List the files in the workspace, or in one of its folders."""
     files = _under(scene, path)
-    count = f"{'at least ' if len(files) == MOST_FILES else ''}{_count(len(files), 'file')}"
+    count = f"{'at least ' if len(files) == MOST_FILES else ''}{counted(len(files), 'file')}"
     shallow_first = sorted(files, key=lambda file: len(file.parts))[:LISTED_FILES]
     lines = [f"{count}.", *map(scene.workspace.name_of, shallow_first)]
     if len(files) > LISTED_FILES:
@@ -94,11 +96,11 @@ def search_files(scene: Scene, text: str, path: str = ".") -> str:
         if count:
             found.append((count, scene.workspace.name_of(file), first))
     found.sort(key=lambda match: -match[0])
-    lines = [f"found in {len(found)} of {_count(len(files), 'file')}."]
+    lines = [f"found in {len(found)} of {counted(len(files), 'file')}."]
     if named := [name for name in map(scene.workspace.name_of, files) if name.casefold() == wanted]:
         lines.append(f"{named[0]} is a file's name. To see what it holds, use read_file.")
     for count, name, first in found[:FOUND_FILES]:
-        lines += [f"{name}: {_count(count, 'matching line')}", *first]
+        lines += [f"{name}: {counted(count, 'matching line')}", *first]
     return "\n".join(lines)
 
 
@@ -137,7 +139,3 @@ def _lines(file: Path) -> list[str]:
         if file.stat().st_size <= LARGEST_FILE and b"\0" not in (data := file.read_bytes()):
             return data.decode("utf-8-sig", errors="replace").split("\n")
     return []
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -32,7 +32,8 @@ class Server:
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._client: mcp.Client | None = None
         self._holder: asyncio.Task[None] | None = None
-        self._release = asyncio.Event()
+        self._release, self._probing = asyncio.Event(), asyncio.Lock()
+        self._calls_under_way = 0
 
     async def start(self) -> list[Tool]:
         """ToolError, with the cause, if it will not start."""
@@ -95,16 +96,21 @@ class Server:
         self._holder, self._release = None, asyncio.Event()
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str:
-        if not await self._answers():  # so that a death between calls puts no call in doubt
-            await self.start()
+        async with self._probing:  # so that a death between calls puts no call in doubt
+            is_busy = self._client and self._calls_under_way  # it may serve one request at a time
+            if not (is_busy or await self._answers()):
+                await self.start()
         assert self._client is not None
         self._stderr.truncate(0)  # only its latest words are of use
+        self._calls_under_way += 1
         try:
             result = await self._client.call_tool(name, arguments)
         except ConnectionClosedError:
             raise CutOffError(f"The MCP server {self._name!r} died during the call.") from None
         except MCPError as error:
             raise ToolError(str(error)) from None
+        finally:
+            self._calls_under_way -= 1
         text = "\n".join(map(_as_text, result.content)) or as_text(
             result.structured_content or "Done."
         )
