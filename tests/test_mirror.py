@@ -14,7 +14,8 @@ from scripted import Stall, call, done
 from agent import Agent
 from agent.mirror.bucket import Bucket, UnreachableError
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
+
 ELSEWHERE = ("--dir", "elsewhere")
 
 
@@ -23,7 +24,7 @@ def folder(lab):
     return lab.scratch / "mirror"
 
 
-@pytest.fixture(params=[pytest.param("folder", marks=slow), pytest.param("s3", marks=slow)])
+@pytest.fixture(params=["folder", "s3"])
 def mirror(request, folder, monkeypatch):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "3")
     if request.param == "s3":
@@ -138,7 +139,6 @@ def test_an_owner_that_was_suspended_stops_when_it_wakes(lab, server, mirror):
     assert woken.code == 75 and lab.ledger() == ["1"] and listed(mirror).status == "completed"
 
 
-@slow
 def test_an_outage_warns_and_catches_up(lab, s3):
     mirror = ("--mirror", "s3://lab")
     waits = "while [ ! -e {} ]; do sleep 0.02; done".format
@@ -158,7 +158,6 @@ def test_an_outage_warns_and_catches_up(lab, s3):
     assert running.finish().code == 0 and listed(mirror).status == "completed"
 
 
-@slow
 def test_a_run_that_ends_in_an_outage_completes_and_is_uploaded_later(lab, s3, monkeypatch):
     lab.plan({"run": "true"})
     with socket.socket() as deaf, monkeypatch.context() as outage:
@@ -175,7 +174,6 @@ def test_a_run_that_ends_in_an_outage_completes_and_is_uploaded_later(lab, s3, m
     assert all(b"made-up-secret-key" not in data for data in lab.stored().values())
 
 
-@slow
 def test_an_upload_that_breaks_off_at_any_write_is_never_taken_for_whole(lab, folder, monkeypatch):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "1")
     lab.plan({"id": "one", "run": "seq 50000"}, {"id": "two", "run": "echo 2"})
@@ -324,7 +322,6 @@ def test_a_mirror_that_is_emptied_mid_run_is_sent_again(lab, mirror):
     assert not Agent.health("elsewhere")[0].faults
 
 
-@slow
 def test_a_wrong_bucket_or_key_exits_2_unless_there_is_a_local_copy(lab, s3, monkeypatch):
     plan = ("--plan", lab.plan({"run": "true"}))
     for flags in (plan, (*plan, "--id", "a"), ("--list",), ("--resume",)):
@@ -338,7 +335,6 @@ def test_a_wrong_bucket_or_key_exits_2_unless_there_is_a_local_copy(lab, s3, mon
     assert resumed.code == 0 and "Warning: the mirror" in resumed.err
 
 
-@slow
 def test_in_an_outage_another_local_agent_does_not_stand_in(lab, monkeypatch):
     lab.run(id="unrelated", plan=lab.plan({"run": "true"}))
     with socket.socket() as deaf:
@@ -348,3 +344,9 @@ def test_in_an_outage_another_local_agent_does_not_stand_in(lab, monkeypatch):
             monkeypatch.setenv(name, "made-up")
         for which in (True, "far"):
             assert lab.run(resume=which, mirror="s3://lab").reason == "mirror"
+
+
+def test_an_agent_is_private_in_a_shared_folder(lab, folder):
+    folder.mkdir(0o777)
+    lab.run(id="a", plan=lab.plan({"run": "true"}), mirror=folder)
+    assert (folder / "a").stat().st_mode & 0o777 == 0o700

@@ -248,3 +248,13 @@ def test_field_defaults_and_an_optional_context(lab, server):
     schema = server.requests[0].tools["look_up"]["parameters"]
     assert schema["required"] == ["name"] and schema["properties"].keys() == {"name", "most"}
     assert schema["properties"]["name"]["description"] == "Of a metal"
+
+
+def test_agents_in_the_usual_folder_are_private_to_one_that_is_kept_elsewhere(lab, server):
+    lab.run(id="other", plan=lab.plan({"run": "true"}))
+    lab.write("checkpoints/epoch-3.json", "weights")
+    paths = ("other.json", "other/log.jsonl", "users/ann/history.jsonl", "epoch-3.json")
+    server.will(*(call("read_file", path=f"checkpoints/{path}") for path in paths), done())
+    lab.run_task(dir=lab.scratch / "elsewhere")
+    *refused, allowed = server.requests[-1].results
+    assert all("is private" in result for result in refused) and allowed == "weights"

@@ -167,6 +167,8 @@ class Progress:
             if state.tasks
             else "not planned yet"
         )
+        if any(task.parent for task in state.tasks.values()):
+            done += ", with the items of sweeps"
         for label, value in (
             ("Agent", state.identity.id),
             ("Goal", one_line(state.goals[-1], 300)),

@@ -51,7 +51,12 @@ def _results(out: Terminal, outcome: Outcome) -> None:
     ended = [task for task in outcome.tasks if task["result"] is not None]
     if len(ended) > SHOWN:  # a sweep's own result stands for those of its members
         ended = [task for task in ended if not task["parent"]]
-    results = [(f"{one_line(t['description'], 100)} ({t['status']})", t["result"]) for t in ended]
+    sweeps = {task["parent"] for task in outcome.tasks}  # their descriptions are only templates
+    names = (task["id"] if task["id"] in sweeps else task["description"] for task in ended)
+    results = [
+        (f"{one_line(name, 100)} ({task['status']})", task["result"])
+        for name, task in zip(names, ended, strict=True)
+    ]
     findings = [(key, as_text(value)) for key, value in outcome.findings.items()]
     for title, entries in (("Results", results), ("Findings", findings)):
         if entries:

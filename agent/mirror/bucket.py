@@ -86,12 +86,12 @@ class Bucket:
 
     def put(self, key: str, data: bytes | Path) -> None:
         with self._reaching():
-            self._store.put(key, data)
+            self._to_write(key).put(key, data)
 
     def create(self, key: str, data: bytes) -> bool:
         """A conditional write, which is False if the key is taken."""
         with self._reaching(), suppress(self._errors.AlreadyExistsError):
-            self._store.put(key, data, mode="create")
+            self._to_write(key).put(key, data, mode="create")
             return True
         return False
 
@@ -109,6 +109,13 @@ class Bucket:
     def folders(self) -> list[str]:
         with self._reaching():
             return list(self._store.list_with_delimiter()["common_prefixes"])
+
+    def _to_write(self, key: str) -> Any:
+        """obstore's files follow the umask, so in a folder each agent gets a private one."""
+        store = self._store
+        if not _URL.fullmatch(self.url):
+            Path(self.url, key.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
+        return store
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

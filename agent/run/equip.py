@@ -34,9 +34,15 @@ def workspace_of(setup: Setup, dir: Path) -> Workspace:
 
 def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
     folded = Path(str(dir).casefold())  # macOS takes a name in any letter case
+    usual = root / "checkpoints"  # other agents may be kept there, or a model's weights
+    usual_folded = Path(str(usual).casefold())
 
     def is_stored_state(path: Path) -> bool:
         path = Path(str(path).casefold())
+        if usual_folded in path.parents:
+            top = path.relative_to(usual_folded).parts[0]
+            if top == "users" or Home(usual, owner_of(top) or top).journal.is_dir():
+                return True
         if not root.is_relative_to(dir):
             return path.is_relative_to(folded)
         # Agents are kept in the workspace itself, or above it: only their own files are private.

@@ -13,7 +13,7 @@ from agent.errors import UsageError, explain
 from agent.jobs.submission import check_executor
 from agent.llm import mock
 from agent.llm.prices import priced
-from agent.llm.providers import Choice, choose
+from agent.llm.providers import MOCK, Choice, choose
 from agent.memory.names import user_name
 from agent.run.mcp_file import read_servers
 from agent.run.planfile import Plan, read_plan
@@ -117,6 +117,8 @@ def prepare(
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = _choose_model(given, ahead, settings, options)
+    if choice and choice.connection == MOCK and "model" in given.options:
+        remarks.append("--model has no effect on the mock. Choose a provider with --provider.")
     return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
 
 
