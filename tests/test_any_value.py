@@ -12,6 +12,8 @@ from scripted import Say, call, done, error, plan
 
 from agent import Agent
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-made-up-0123456789abcdef"
 
 

@@ -2,13 +2,20 @@
 
 import itertools
 import shutil
+import tempfile
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
 from scenario import LIVES, Working
 
+from agent.jobs.nursery import Nursery
 from agent.state.events import Journaled
+from agent.tools.declare import Tool
 
 STRUCK = {
     KILL: {"write", "sync", "rename"},
@@ -19,17 +26,42 @@ STRUCK = {
 }
 RECOVERY = 24  # operations: from taking over the journal to the end of the first checkpoint
 SHARES = 2
+MEMORY = Path("/dev/shm")
 
 
 @pytest.fixture
-def live(lab, clock, monkeypatch):
+def scratch(lab):
+    """In memory if it can be, for speed: the faulty disk decides what lasts, not the real one."""
+    with tempfile.TemporaryDirectory(dir=MEMORY if MEMORY.is_dir() else lab.root) as folder:
+        yield Path(folder)
+
+
+@pytest.fixture
+def one_nursery(monkeypatch):
+    """For all lives, since starting a Python would be a large part of each."""
+    with closing(Nursery()) as nursery:
+        kept = SimpleNamespace(start=nursery.start, close=lambda: None)
+        monkeypatch.setattr("agent.run.session.Nursery", lambda: kept)
+        yield
+
+
+@pytest.fixture
+def live(scratch, one_nursery, clock, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
     monkeypatch.setattr("agent.run.session.POLL_SECONDS", 0.01)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
+    declared, of = {}, Tool.of
+
+    def declare_once(function, **flags):  # making its schema anew would take a fifth of a life
+        if function.__code__ not in declared:
+            declared[function.__code__] = of(function, **flags)
+        return replace(declared[function.__code__], function=function)
+
+    monkeypatch.setattr(Tool, "of", declare_once)
 
     def live(life, *faults, disk=FaultyDisk):
-        shutil.rmtree(lab.root / "life", ignore_errors=True)
-        scenario = life(lab.root / "life", disk(*faults), clock)
+        shutil.rmtree(scratch / "life", ignore_errors=True)
+        scenario = life(scratch / "life", disk(*faults), clock)
         try:
             scenario.live().assert_the_promises()
         except AssertionError as error:

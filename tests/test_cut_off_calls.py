@@ -8,6 +8,8 @@ from scripted import Stall, call, done
 
 from agent import Agent
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stop_in_the_second_of_three_calls(lab, server, number):
@@ -78,7 +80,6 @@ def test_clean_stops_do_not_count_as_crashes(lab, server):
     assert lab.resume().status == "completed" and len(lab.ledger()) == 20
 
 
-@pytest.mark.slow
 def test_crashes_with_progress_between_them_are_not_held(lab, server):
     server.will(call("die"), call("die"), done())
     flags = lab.one_task()

@@ -10,6 +10,8 @@ import pytest
 from lab import HELD, MAIN, ROOT, until
 from scripted import Stall, call, done
 
+pytestmark = pytest.mark.slow
+
 STAND_IN = ROOT / "tests/stand_in_scheduler.py"
 
 
@@ -20,7 +22,6 @@ def flags(lab, request):
     return "--id", "a", "--plan", "plan.json", "--executor", request.param
 
 
-@pytest.mark.slow
 def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
     resources = {"queue": "short", "account": "chem", "time": "2h"}
     lab.plan({"run": f"{HELD}; echo the result", "resources": resources})
@@ -33,7 +34,6 @@ def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
     assert lab.ledger() == ["started"] and "-q short" in script and "chem" in script
 
 
-@pytest.mark.slow
 def test_a_job_that_the_scheduler_ends_fails_with_its_reason(lab, flags):
     lab.plan({"run": HELD})
     running = lab.start(*flags)
@@ -43,7 +43,6 @@ def test_a_job_that_the_scheduler_ends_fails_with_its_reason(lab, flags):
     assert f"was ended by {flags[-1].upper()} (ended by its owner)" in running.err
 
 
-@pytest.mark.slow
 def test_an_outage_pauses_and_stop_cancels(lab, flags, monkeypatch):
     monkeypatch.setenv("STAYER_RETRY_SECONDS", "1")
     lab.plan({"run": HELD})
@@ -55,7 +54,6 @@ def test_an_outage_pauses_and_stop_cancels(lab, flags, monkeypatch):
     assert lab.cli("--stop", "a").code == 0 and (lab.scratch / "queue/1.cancelled").exists()
 
 
-@pytest.mark.slow
 def test_the_pbs_script_stops_before_its_walltime_and_submits_itself(lab, server):
     lab.program("stayer", f'exec {" ".join(MAIN)} "$@" --tools tools.py')
     lab.program("qsub", 'echo "qsub $1" >> ledger')

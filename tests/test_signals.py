@@ -2,6 +2,7 @@
 
 import os
 import signal
+from itertools import cycle, product
 
 import pytest
 from lab import until
@@ -32,9 +33,11 @@ os.replace = held
 """
 
 
-@pytest.mark.parametrize("send", [os.kill, os.killpg])
-@pytest.mark.parametrize("during", ["a request", "a tool", "a save"])
-@pytest.mark.parametrize("name", SIGNALS)
+# Each signal at each moment; to the process and to its group by turns, so that each meets both.
+CASES = zip(product(SIGNALS, ["a request", "a tool", "a save"]), cycle([os.kill, os.killpg]))
+
+
+@pytest.mark.parametrize(("name", "during", "send"), [(*case, send) for case, send in CASES])
 def test_it_stops_cleanly_and_the_same_command_carries_on(
     lab, server, monkeypatch, name, during, send
 ):

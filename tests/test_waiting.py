@@ -29,6 +29,13 @@ def test_a_wait_outlives_a_kill_and_a_message_ends_it(lab, server):
     assert running.finish().code == 0 and "It has arrived" in server.requests[-1].last
 
 
+def test_a_wait_is_stored_before_it_is_announced(lab, server, clock):
+    server.will(call("wait", seconds=10), done())
+    lab.run_task()
+    said = [getattr(event, "text", event.type)[:12] for event in lab.events]
+    assert said.index("wait_started") < said.index("Waiting for ")
+
+
 @pytest.mark.parametrize(("away", "slept", "said"), [(6, [4], "over."), (130, [], "2 min late")])
 def test_a_resumed_wait_ends_at_its_own_time(lab, server, clock, away, slept, said):
     server.will(call("wait", seconds=10), done())

@@ -1,5 +1,6 @@
 """--goal, --plan and --resume: run an agent, and say how it ended and what continues it."""
 
+import gc
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -21,6 +22,7 @@ SHOWN = 40  # results and findings; the report has them all
 
 
 def run(args: Namespace, signals: Signals) -> int:
+    gc.freeze()  # our imports live to the end, so collections can skip them, at exit too
     errors = Terminal(sys.stderr)
     progress = Progress(errors, lambda: agent._state, args)
     agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)

@@ -33,6 +33,7 @@ async def doze(session: Session, reason: str, what: str, due: datetime) -> None:
         return
     if session.no_wait:
         raise NotReadyError(reason, waiting)
+    session.ledger.sync()  # a wait is stored before it is announced
     if session.notice_once(reason, f"{waiting} Ctrl+C is safe.", due):
         session.ledger.checkpoint()
     await session.attend(clock.nap(seconds))
