@@ -1,5 +1,6 @@
 import asyncio
 import os
+import signal
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
@@ -13,6 +14,8 @@ from agent.clock import Clock
 from agent.world import World
 
 SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH_")
+
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
 
 
 @pytest.fixture(autouse=True)
