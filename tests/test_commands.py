@@ -18,11 +18,15 @@ pytestmark = pytest.mark.slow
 STUBBORN = """sh -c 'trap "" TERM; echo $$ > pid; while :; do sleep 0.05; done' & wait"""
 
 
-def is_gone(lab):
+def has_ended(pid):
     try:
-        return psutil.Process(int((lab.root / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def is_gone(lab):
+    return has_ended(int((lab.root / "pid").read_text()))
 
 
 def has_a_pid(lab):
@@ -38,7 +42,7 @@ def power_cut(lab, running):
     running.signal(signal.SIGKILL).finish()
     supervisor = psutil.Process(json.loads(job_file(lab, "owner.json").read_text())["pid"])
     supervisor.kill()
-    until(lambda: not supervisor.is_running() or supervisor.status() == psutil.STATUS_ZOMBIE)
+    until(lambda: has_ended(supervisor.pid))
 
 
 @pytest.mark.parametrize(
