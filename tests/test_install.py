@@ -30,5 +30,5 @@ def test_installed_from_a_wheel_and_from_a_git_url(lab):
         sh(*pip, "install", "--no-compile", package)
         ran = subprocess.run([venv / "bin/stayer", *goal], capture_output=True, text=True)
         assert ran.returncode == 0, ran.stderr
-        assert "The best matches are notes.txt" in ran.stdout
+        assert "The best matches are notes.txt." in ran.stdout
         sh(*pip, "uninstall", "-y", "stayer")
