@@ -13,7 +13,7 @@ import pexpect
 
 from agent import Agent
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 MAIN = [sys.executable, str(ROOT / "main.py")]
 
 # `mark X` appends X to the ledger, so that counting lines counts side effects.

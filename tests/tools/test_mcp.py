@@ -16,7 +16,7 @@ from agent import Agent, UsageError
 
 pytestmark = pytest.mark.slow
 
-SERVER = [sys.executable, str(ROOT / "tests/mcp_server.py")]
+SERVER = [sys.executable, str(ROOT / "tests/support/mcp_server.py")]
 STDIO = {"command": SERVER[0], "args": SERVER[1:]}
 
 

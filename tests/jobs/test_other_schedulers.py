@@ -12,7 +12,7 @@ from scripted import Stall, call, done
 
 pytestmark = pytest.mark.slow
 
-STAND_IN = ROOT / "tests/stand_in_scheduler.py"
+STAND_IN = ROOT / "tests/support/stand_in_scheduler.py"
 
 
 @pytest.fixture(params=["pbs", "lsf"])
