@@ -9,8 +9,9 @@ from agent.run.consult import consult
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.model import Message, Task, Usage
+from agent.state.model import Message, Task
 from agent.state.queries import messages_of
+from agent.state.usage import Usage
 
 SUMMARISE = (
     "Below is an agent's record of its work on a task. Sum it up for that agent, who will see "

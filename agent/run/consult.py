@@ -12,7 +12,8 @@ from agent.run.waiting import sleep
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
 from agent.state.limits import limits
-from agent.state.model import AgentState, Call, Message, Usage
+from agent.state.model import AgentState, Call, Message
+from agent.state.usage import Usage
 from agent.tools.outputs import EXCERPT
 
 LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file

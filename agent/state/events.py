@@ -16,9 +16,9 @@ from agent.state.model import (
     Request,
     Stop,
     Task,
-    Usage,
 )
 from agent.state.options import Connection, Options, Quirks
+from agent.state.usage import Usage
 
 
 class Event(Frozen):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from agent.state import events as ev
 from agent.state.clean import shorten
-from agent.state.model import Usage
+from agent.state.usage import Usage
 from agent.views.transcript import Entry, Transcriber
 
 MOST_TASKS, MOST_SPANS, MOST_MARKS, MOST_POINTS = 200, 30, 300, 400

@@ -12,7 +12,7 @@ from agent.fs import Disk
 from agent.state.clean import as_text, printable, shorten
 from agent.state.durations import say_duration, say_time
 from agent.state.limits import say_dollars, say_spend
-from agent.state.model import Usage
+from agent.state.usage import Usage
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
