@@ -1,9 +1,10 @@
 """The prompt is a view of state. Within a task it stays the same bytes, so prompt caches hit."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from itertools import islice
 
+from agent.state import directions
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.durations import say_duration
 from agent.state.model import AgentState, Task
@@ -29,28 +30,32 @@ tasks whose results it needs; [] if it needs none."""
 SHOWN_FILES = 30
 
 
-def system(state: AgentState, task: Task, plan: list[str], known: Iterable[str]) -> str:
+def system(
+    state: AgentState, task: Task, plan: list[str], known: Iterable[str], room: int = 10**6
+) -> str:
     return sections(
         RULES,
-        *_mandate(state, known),
+        *_mandate(state, known, room),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",
         task.parent and f"Its item: {as_text(task.item)}",
     )
 
 
-def planning_system(state: AgentState, tool_names: Iterable[str], known: Iterable[str]) -> str:
+def planning_system(
+    state: AgentState, tool_names: Iterable[str], known: Iterable[str], room: int = 10**6
+) -> str:
     together = TOGETHER if state.options.parallel > 1 else ""
     return sections(
-        PLANNING, together, f"Its tools: {', '.join(tool_names)}", *_mandate(state, known)
+        PLANNING, together, f"Its tools: {', '.join(tool_names)}", *_mandate(state, known, room)
     )
 
 
 def planning_request(state: AgentState, workspace: Workspace, now: datetime, room: int) -> str:
-    return sections(
-        *_situation(state, workspace, now, room),
-        f"Plan this goal: {state.goals[state.goals_planned]}",
-    )
+    goal = state.goals[state.goals_planned]
+    if state.goals_planned:
+        goal = directions.excerpt(goal, room // 3)
+    return sections(*_situation(state, workspace, now, room), f"Plan this goal: {goal}")
 
 
 def briefing(
@@ -73,13 +78,18 @@ def gap_note(away: timedelta, now: datetime) -> str:
     )
 
 
-def _mandate(state: AgentState, known: Iterable[str]) -> list[str]:
+def notes_text(notes: Sequence[str], room: int) -> str:
+    return "\n\n".join(directions.excerpt(note, room // 4 // len(notes)) for note in notes)
+
+
+def _mandate(state: AgentState, known: Iterable[str], room: int) -> list[str]:
+    further_goals, said = directions.for_a_prompt(state, room)
     return [
         section("Background, from the person's chats", known),
         f"Goal: {state.goals[0]}",
-        section("Further goals", (f"- {goal}" for goal in state.goals[1:])),
+        further_goals,
         state.instructions and f"The person's instructions:\n{state.instructions}",
-        section("The person has also said", (f"- {text}" for text in state.directions)),
+        said,
     ]
 
 

@@ -12,7 +12,7 @@ from agent.store.layout import Home
 
 
 def which_to_resume(
-    part: str | bool, dir: Path, mirror: str | None, settings: Settings
+    part: str | bool, dir: Path, mirror: str | None, settings: Settings, user: str | None = None
 ) -> str | Outcome:
     """Its id, or why none is resumed."""
     if isinstance(part, str) and not mirror:
