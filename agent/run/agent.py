@@ -357,7 +357,14 @@ _Healths = list[health.Health]
 
 
 def _absolute(path: PathLike | None) -> str | None:
-    return None if path is None else str(Path(path).expanduser().resolve())
+    if path is None:
+        return None
+    given = Path(path).expanduser()
+    typed = Path(os.path.abspath(given))  # noqa: PTH100
+    # Resolved, a descriptor's path would name something that the user never typed.
+    is_descriptor = typed.is_relative_to("/dev/fd") or typed == Path("/dev/stdin")
+    is_special = os.path.exists(given) and not (given.is_file() or given.is_dir())  # noqa: PTH110
+    return str(typed if is_descriptor or is_special else given.resolve())
 
 
 def _listed(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
