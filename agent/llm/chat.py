@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
 from agent.llm.providers import is_openai_itself
+from agent.llm.schemas import portable
 from agent.state.clean import as_text
 from agent.state.model import Message, Native
 from agent.state.options import Connection
@@ -24,7 +25,7 @@ def request(ask: Ask, connection: Connection) -> Json:
         "messages": [{"role": "system", "content": ask.system}, *history],
     }
     if ask.tools:
-        body["tools"] = [{"type": "function", "function": tool} for tool in ask.tools]
+        body["tools"] = [{"type": "function", "function": portable(tool)} for tool in ask.tools]
         if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
     if ask.schema:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pydantic import BaseModel
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.schemas import portable
 from agent.state.clean import as_text
 from agent.state.model import Call, Message, Native
 from agent.state.options import Connection
@@ -20,7 +21,9 @@ def request(ask: Ask, connection: Connection) -> Json:
         "input": [{"role": "system", "content": ask.system}, *history],
     }
     if ask.tools:
-        body["tools"] = [{"type": "function", **tool, "strict": False} for tool in ask.tools]
+        body["tools"] = [
+            {"type": "function", **portable(tool), "strict": False} for tool in ask.tools
+        ]
     if ask.schema:
         schema = {"name": ask.purpose, "schema": ask.schema, "strict": not ask.schema_calls}
         body["text"] = {"format": {"type": "json_schema", **schema}}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.schemas import portable
 from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
@@ -57,7 +58,7 @@ def rewrite(ask: Ask) -> Ask:
     listing = "\n".join(map(_signature, ask.tools))
     options = [
         _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
-        for tool in ask.choices or ask.tools
+        for tool in ask.choices or map(portable, ask.tools)
     ]
     return replace(
         ask,

@@ -7,9 +7,9 @@ out, and unlike a change to the prompt it leaves the server's cache whole.
 import re
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from agent.llm.interface import Json
+from agent.llm.schemas import portable
 from agent.state.model import AgentState, Task
 from agent.state.queries import messages_of
 from agent.tools import files, planning
@@ -19,7 +19,7 @@ from agent.tools.workflow import ESSENTIAL
 from agent.tools.workspace import Workspace
 
 MOST_PATHS = 200  # in a larger workspace a path is free text
-_BOUNDS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
+# The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
 _SAVED_OUTPUT = re.compile(rf'path="({PREFIX}[^"]+)"')
 
@@ -53,7 +53,7 @@ def _paths(workspace: Workspace, said: str) -> list[str]:
 
 
 def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:
-    parameters = _unbounded(tool.spec["parameters"])
+    parameters = portable(tool.spec)["parameters"]
     properties = parameters["properties"]
     if tool.function is planning.add_task:
         for name in ("after", "inputs", "allow_failure"):
@@ -69,13 +69,3 @@ def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json
     elif tool.function in files.TOOLS:
         properties["path"] = _NEW_PATH
     return tool.spec | {"parameters": parameters}
-
-
-def _unbounded(node: Any) -> Any:
-    """Ollama refuses a whole schema for one bound that it cannot compile. We check ours later."""
-    if isinstance(node, list):
-        return list(map(_unbounded, node))
-    if not isinstance(node, dict):
-        return node
-    bounds = _BOUNDS if isinstance(node.get("type"), str) else ()
-    return {key: _unbounded(value) for key, value in node.items() if key not in bounds}

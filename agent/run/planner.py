@@ -46,15 +46,15 @@ class _Plan(BaseModel):
 
 async def plan(session: Session) -> None:
     await connect(session)
+    now, room = session.world.clock.now(), session.context.room
     if not messages_of(session.state, None):
-        now, room = session.world.clock.now(), session.context.room
         request = prompt.planning_request(session.state, session.workspace, now, room)
         session.record(ev.Prompted(task_id=None, text=request))
     state = session.state
     request_message, *corrections = messages_of(state, None)
     ask = Ask(
         "plan",
-        prompt.planning_system(state, session.tools, about_the_user(session, None)),
+        prompt.planning_system(state, session.tools, about_the_user(session, None), room=room),
         [*_examples(state), request_message, *corrections[-2:]],
         schema=_schema(together=state.options.parallel > 1),
         goal=state.goals[state.goals_planned],

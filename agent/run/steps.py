@@ -81,16 +81,17 @@ def _bring_up_to_date(session: Session, task: Task) -> None:
     if (away := now - (state.briefed_at or now)) >= NOTABLE_GAP:
         session.record(ev.Noted(text=prompt.gap_note(away, now)))
     if notes := (*_work(session.state, task).notes, *session.state.notes):
-        session.record(ev.NotesDelivered(task_id=task.id, text="\n\n".join(notes)))
+        text = prompt.notes_text(notes, session.context.room)
+        session.record(ev.NotesDelivered(task_id=task.id, text=text))
 
 
 def _ask(session: Session, task: Task) -> Ask:
-    state, tools = session.state, list(session.tools.values())
+    state, tools, room = session.state, list(session.tools.values()), session.context.room
     messages, by_schema = messages_of(state, task.id), calls_by_schema(state)
     plan = session.fixed_for(task.id, "plan", lambda: outline(state, task))
     return Ask(
         "step",
-        prompt.system(state, task, plan, about_the_user(session, task.id)),
+        prompt.system(state, task, plan, about_the_user(session, task.id), room=room),
         messages,
         tools=[tool.spec for tool in tools],
         schema_calls=by_schema,

@@ -1,7 +1,8 @@
 """A strict model server that speaks both wire formats from a script, and records every request.
 
 It answers 400 to what a real provider refuses: an unpaired call or result, a repeated call id,
-arguments that are not JSON, a lone surrogate, a bare NaN, or a request over its window.
+arguments that are not JSON, a lone surrogate, a bare NaN, a request over its window, or a schema
+that llama.cpp cannot compile.
 """
 
 import contextlib
@@ -137,7 +138,33 @@ def refuse_constant(name):
     raise ValueError(f"bare {name}")
 
 
+def check_grammar(schema, repetitions=1):
+    """As llama.cpp's common/json-schema-to-grammar.cpp and src/llama-grammar.cpp."""
+    assert isinstance(schema, dict), f"Unrecognized schema: {schema}"
+    pattern = schema.get("pattern", "^$")
+    assert pattern[0] + pattern[-1] == "^$", "Pattern must start with '^' and end with '$'"
+    assert not re.search(r"\\[dDsSwW]", pattern), "failed to parse grammar"
+    bounds = ("minLength", "maxLength", "minItems", "maxItems")
+    repetitions *= max(1, *(schema.get(bound, 1) for bound in bounds))
+    assert repetitions < 2000, "number of repetitions exceeds sane defaults"
+    inner = [*schema.get("properties", {}).values()]
+    inner += [
+        one for key in ("anyOf", "oneOf", "allOf", "prefixItems") for one in schema.get(key, ())
+    ]
+    inner += [schema["items"]] if "items" in schema else []
+    if isinstance(extra := schema.get("additionalProperties"), dict):
+        inner.append(extra)
+    for one in inner:
+        check_grammar(one, repetitions)
+
+
 def check_request(body, reasoning):
+    for tool in body.get("tools", ()):
+        check_grammar(tool.get("function", tool)["parameters"])
+    if reply := body.get("response_format", {}).get("json_schema") or body.get("text", {}).get(
+        "format"
+    ):
+        check_grammar(reply["schema"])
     json.dumps(body, ensure_ascii=False).encode()  # fails on a lone surrogate
     waiting, used = [], set()
     items = body.get("messages") or body["input"]
