@@ -5,6 +5,7 @@ from contextlib import closing
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from fork_server import ForkServer
 from lab import Lab
 from scripted import Server
 from services import S3, Slurm
@@ -18,13 +19,24 @@ SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
 
 
-@pytest.fixture(autouse=True)
-def lab(tmp_path, monkeypatch):
+@pytest.fixture(scope="session")
+def clean_environment():
     """No test sees the developer's own settings, so none can reach a real provider."""
-    for name in list(os.environ):
-        if name.startswith(SETTINGS) or name.lower().endswith("_proxy") or "COLOR" in name:
-            monkeypatch.delenv(name)
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each start compiles anew
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(SETTINGS) or name.lower().endswith("_proxy") or "COLOR" in name:
+                patch.delenv(name)
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each start compiles anew
+        yield
+
+
+@pytest.fixture(scope="session")
+def fork_server(clean_environment):
+    return ForkServer()
+
+
+@pytest.fixture(autouse=True)
+def lab(tmp_path, monkeypatch, fork_server):
     root, home = tmp_path / "work", tmp_path / "home"
     root.mkdir()
     home.mkdir()
@@ -32,7 +44,7 @@ def lab(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / ".config"))
     monkeypatch.setenv("PATH", str(home / "bin"), prepend=os.pathsep)
     monkeypatch.chdir(root)
-    lab = Lab(root, home)
+    lab = Lab(root, home, fork_server)
     yield lab
     lab.close()
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from textwrap import dedent
 
 import pexpect
+from fork_server import Forked
 
 from agent import Agent
 
@@ -82,12 +83,12 @@ class Ran:
         return json.loads(self.out)
 
 
-class Running(subprocess.Popen):
-    def __init__(self, args, logs, **options):
+class Running(Forked):
+    def __init__(self, args, logs, server, **options):
         self.files = [logs.with_suffix(".out"), logs.with_suffix(".err")]
         with self.files[0].open("wb") as out, self.files[1].open("wb") as err:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
-            super().__init__([*MAIN, *args], start_new_session=True, **streams | options)
+            super().__init__([*MAIN, *args], server, **streams | options)
 
     @property
     def err(self):
@@ -105,8 +106,8 @@ class Running(subprocess.Popen):
 
 
 class Lab:
-    def __init__(self, root, scratch):
-        self.root, self.scratch = root, scratch
+    def __init__(self, root, scratch, fork_server=None):
+        self.root, self.scratch, self.fork_server = root, scratch, fork_server
         self.dir = root / "checkpoints"
         self.processes, self.events = [], []
 
@@ -133,8 +134,11 @@ class Lab:
         self.write("tools.py", TOOLS)
         return "--id", "a", "--plan", "plan.json", "--tools", "tools.py"
 
-    def start(self, *args, **options):
-        self.processes.append(Running(args, self.scratch / str(len(self.processes)), **options))
+    def start(self, *args, true_start=False, **options):
+        """Forked, unless `true_start`, the environment or Popen's `options` need a new Python."""
+        logs = self.scratch / str(len(self.processes))
+        server = None if true_start else self.fork_server
+        self.processes.append(Running(args, logs, server, **options))
         return self.processes[-1]
 
     def cli(self, *args, **options):
