@@ -1,8 +1,9 @@
 import asyncio
 import os
 import signal
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
 import pytest
 from fork_server import ForkServer
@@ -66,21 +67,28 @@ def server(lab, servers, monkeypatch):
     return server
 
 
-@pytest.fixture
-def slurm(lab, tmp_path_factory, monkeypatch):
-    with closing(Slurm(tmp_path_factory.mktemp("slurm"))) as slurm:
-        monkeypatch.setenv("SLURM_CONF", str(slurm.conf))
-        slurm.boot()
-        yield slurm
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """One service of each kind for each pytest worker, which runs one test at a time."""
+
+    def make(kind):
+        return made.enter_context(closing(kind(tmp_path_factory.mktemp(kind.__name__))))
+
+    with ExitStack() as made:
+        yield cache(make)
 
 
 @pytest.fixture
-def s3(lab, tmp_path_factory, monkeypatch):
-    with closing(S3(tmp_path_factory.mktemp("s3"))) as s3:
-        for name, value in s3.variables.items():
-            monkeypatch.setenv(name, value)
-        s3.boot()
-        yield s3
+def slurm(lab, service, monkeypatch):
+    slurm = service(Slurm).prepare(monkeypatch)
+    yield slurm
+    lab.close()  # first, or a runner could submit again
+    slurm.cancel_all()
+
+
+@pytest.fixture
+def s3(lab, service, monkeypatch):
+    return service(S3).prepare(monkeypatch)
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -1,13 +1,17 @@
 """A real one-node Slurm and a real S3 server (SeaweedFS), on free loopback ports."""
 
 import getpass
+import json
 import os
 import socket
 import subprocess
-import urllib.request
 from contextlib import ExitStack, suppress
+from urllib.parse import quote
+from urllib.request import Request, urlopen
 
 from lab import until
+
+PROBE = "/buckets/lab/probe"
 
 
 def free_ports(count):
@@ -19,6 +23,16 @@ def free_ports(count):
 class Service:
     def __init__(self, folder):
         self.folder, self.daemons = folder, {}
+
+    def prepare(self, monkeypatch):
+        """For the next test: running, and with nothing left of an earlier one."""
+        for name, value in self.variables.items():
+            monkeypatch.setenv(name, value)
+        if not self.daemons or any(one.poll() is not None for one in self.daemons.values()):
+            self.close()
+            self.boot()
+        self.reset()
+        return self
 
     def start(self, *command):
         with (self.folder / f"{command[0]}.log").open("ab") as log:
@@ -36,7 +50,8 @@ class Slurm(Service):
 
     def __init__(self, folder):
         super().__init__(folder)
-        self.conf = folder / "slurm.conf"
+        self.conf, self.earlier_jobs = folder / "slurm.conf", set()
+        self.variables = {"SLURM_CONF": str(self.conf)}
         node, (controller, worker) = socket.gethostname().partition(".")[0], free_ports(2)
         self.lines = f"""
             ClusterName=lab
@@ -72,6 +87,7 @@ class Slurm(Service):
     def boot(self):
         self.conf.write_text(self.lines)
         key, socket_file = self.folder / "key", self.folder / "munge"
+        socket_file.unlink(missing_ok=True)
         key.touch(0o600)
         key.write_bytes(os.urandom(128))
         files = ("--pid-file", "munge.pid", "--seed-file", "seed", "--key-file", key)
@@ -79,7 +95,12 @@ class Slurm(Service):
         until(socket_file.exists)
         self.start_controller()
         self.start("slurmd", "-D")
-        until(lambda: "idle" in self("sinfo", "-h", "-o%T"))
+
+    def reset(self):
+        until(lambda: self("sinfo", "-h", "-o%T"))
+        self.cancel_all()  # a test that left the controller down could not
+        until(lambda: self("sinfo", "-h", "-o%T") == "idle")
+        self.earlier_jobs.update(self.jobs())
 
     def start_controller(self):
         self.start("slurmctld", "-D")
@@ -89,17 +110,18 @@ class Slurm(Service):
         self.daemons["slurmctld"].wait()
 
     def __call__(self, *command):
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip()
+        env = os.environ | self.variables
+        return subprocess.run(command, env=env, capture_output=True, text=True).stdout.strip()
 
     def jobs(self, states="all"):
-        """Their ids, lowest first."""
-        return self("squeue", "-h", "-Si", "-o%i", "-t", states).split()
+        """The ids of this test's jobs, lowest first."""
+        listed = self("squeue", "-h", "-Si", "-o%i", "-t", states).split()
+        return [job for job in listed if job not in self.earlier_jobs]
 
-    def close(self):
+    def cancel_all(self):
         if self.daemons["slurmctld"].poll() is None:
             self("scancel", "--me")
             until(lambda: not self.jobs("pending,running,completing"))
-        super().close()
 
 
 class S3(Service):
@@ -126,9 +148,20 @@ class S3(Service):
         )
         until(self._has_a_bucket)
 
+    def reset(self):
+        """The bucket `lab` is emptied and not deleted, since making its volumes is slow."""
+        for folder in ("/buckets", "/buckets/lab"):
+            for entry in json.loads(self._filer("GET", folder + "/"))["Entries"]:
+                if entry["FullPath"] not in ("/buckets/lab", PROBE):
+                    self._filer("DELETE", entry["FullPath"], "?recursive=true")
+
+    def _filer(self, method, path, query="", data=None):
+        url = f"http://127.0.0.1:{self.ports['filer.port']}{quote(path)}{query}"
+        with urlopen(Request(url, data, {"Accept": "application/json"}, method=method)) as reply:
+            return reply.read()
+
     def _has_a_bucket(self):
-        url = f"http://127.0.0.1:{self.ports['filer.port']}/buckets/lab/probe"
         with suppress(OSError):
-            urllib.request.urlopen(urllib.request.Request(url, b"x" * 2000, method="PUT"))
+            self._filer("PUT", PROBE, data=b"x" * 2000)
             socket.create_connection(("127.0.0.1", self.ports["s3.port"])).close()
             return True
