@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+from collections import defaultdict
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import get_args
 
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
-from scenario import LIVES, Working
+from scenario import LIVES, Snapshot, Working
 
 from agent.jobs.nursery import Nursery
 from agent.state.events import Journaled
@@ -59,11 +60,23 @@ def live(scratch, one_nursery, clock, monkeypatch):
 
     monkeypatch.setattr(Tool, "of", declare_once)
 
-    def live(life, *faults, disk=FaultyDisk):
+    snapshots = defaultdict(list)
+
+    def live(life, *faults, disk=FaultyDisk, save=False):
+        """From the latest turn that it has in common with a life that was saved."""
         shutil.rmtree(scratch / "life", ignore_errors=True)
-        scenario = life(scratch / "life", disk(*faults), clock)
+        saved = snapshots[life, disk]
+        if shared := [one for one in saved if one.life.disk.could_have_had(faults)]:
+            scenario = max(shared, key=lambda one: len(one.life.disk.operations)).restore(faults)
+        else:
+            scenario = life(scratch / "life", disk(*faults), clock)
+
+        def between_turns(scenario):
+            if save and not scenario.has_a_command_running:
+                saved.append(Snapshot(scenario, tempfile.mkdtemp(dir=scratch)))
+
         try:
-            scenario.live().assert_the_promises()
+            scenario.live(between_turns).assert_the_promises()
         except AssertionError as error:
             error.add_note(f"with the faults {faults}")
             raise
@@ -73,7 +86,8 @@ def live(scratch, one_nursery, clock, monkeypatch):
 
 
 def points(live, life, how):
-    return [n for n, operation in enumerate(live(life).disk.operations) if operation in STRUCK[how]]
+    operations = live(life, save=True).disk.operations
+    return [n for n, operation in enumerate(operations) if operation in STRUCK[how]]
 
 
 def test_the_lives_have_every_kind_of_event(live):
@@ -110,6 +124,7 @@ def test_each_operation_of_a_recovery(live, how):
         n for n in range(len(operations)) if operations[n : n + 3] == ["write", "sync", "write"]
     ]
     for first in ((TORN, appends[2]), (KILL, appends[3] + 1)):  # half a record; an unsynced one
+        live(Working, first, save=True)
         for n in range(RECOVERY):
             assert live(Working, first, (how, n)).disk.struck == 2
 
@@ -134,7 +149,13 @@ class NoFolderSync(Careless):
 
 @pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync])
 def test_with_one_sync_removed_the_sweep_fails(live, disk):
-    careless = live(Working, disk=disk).disk  # with the power on, nothing shows
+    careless = live(Working, disk=disk, save=True).disk  # with the power on, nothing shows
     with pytest.raises(AssertionError):
         for n in range(careless.first_skipped, len(careless.operations)):
             live(Working, (POWER_CUT, n), disk=disk)
+
+
+def test_a_snapshot_keeps_what_was_not_yet_synced(live):
+    last_turn = live(Working, disk=NoFolderSync, save=True).disk.restarted_at
+    with pytest.raises(AssertionError):
+        live(Working, (POWER_CUT, last_turn), disk=NoFolderSync)

@@ -22,8 +22,9 @@ class File:
 class FaultyDisk(Disk):
     def __init__(self, *faults):
         """Each fault is (how, n), with n counted from the fault before it."""
-        self.faults, self.operations = list(faults), []
+        self.faults, self.operations = faults, []
         self.failing, self.struck = None, 0
+        self.restarted_at = 0  # an index of `operations`
         self._count = 0
         self._open = {}  # by descriptor
         self._names, self._durable_names = {}, {}  # by path
@@ -39,7 +40,15 @@ class FaultyDisk(Disk):
                 path.write_bytes(file.synced)
         for descriptor in self._open:
             os.close(descriptor)
-        self._open, self.failing = {}, None
+        self._open, self.failing, self.restarted_at = {}, None, len(self.operations)
+
+    def could_have_had(self, faults):
+        """Whether all that has happened so far would have happened with these faults."""
+        past, coming = faults[: self.struck], faults[self.struck :]
+        return past == self.faults[: self.struck] and not self._is_due(coming)
+
+    def _is_due(self, coming):
+        return bool(coming) and self._count > coming[0][1]
 
     def create(self, path, mode=0o600):
         self._before("create")
@@ -101,8 +110,8 @@ class FaultyDisk(Disk):
         if not self.failing:
             self.operations.append(operation)
             self._count += 1
-            if self.faults and self._count > self.faults[0][1]:
-                self.failing, self._count = self.faults.pop(0)[0], 0
+            if self._is_due(coming := self.faults[self.struck :]):
+                self.failing, self._count = coming[0][0], 0
                 self.struck += 1
         if self.failing in (FULL, FULL_ONCE):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

@@ -7,8 +7,10 @@ be cut at any point. Short lives cost the sweep a fraction of what one long life
 import asyncio
 import json
 import re
+import shutil
 import time
 from collections import Counter
+from copy import copy, deepcopy
 from datetime import timedelta
 
 from faulty_disk import FULL, FULL_ONCE, Died
@@ -106,10 +108,11 @@ class Life:
 
         return [mark, fetch, halt, note]
 
-    def live(self):
+    def live(self, between_turns=lambda life: None):
         Agent._world = World(self.disk, self.clock, self)
         for _ in range(30):
             self.disk.restart()
+            between_turns(self)
             self.clock.time += timedelta(days=2)
             try:
                 if self.take_a_turn():
@@ -119,6 +122,17 @@ class Life:
             except (UsageError, OSError) as error:
                 assert self.disk.failing in (FULL, FULL_ONCE) and "No space left" in str(error)
         raise AssertionError("it never finishes")
+
+    def copy(self):
+        """All but its files. The disk's copy knows, as this one does, what is not yet synced."""
+        twin = copy(self)
+        vars(twin).update({k: list(v) for k, v in vars(self).items() if isinstance(v, list)})
+        twin.disk = deepcopy(self.disk)
+        return twin
+
+    @property
+    def has_a_command_running(self):
+        return not all((job / "exit.json").exists() for job in self.home.folder.glob("jobs/*"))
 
     def take_a_turn(self):
         loaded = load(self.home)
@@ -185,6 +199,20 @@ class Life:
         reruns = [e for e in history if isinstance(e, ev.CutOff) and e.what == "fetch"]
         assert len(set(self.fetches)) == self.fetched >= len(self.fetches) - len(reruns)
         self.assert_its_effects()
+
+
+class Snapshot:
+    """A life between two turns, from which any number of lives can go on, one at a time."""
+
+    def __init__(self, life, folder):
+        self.life, self.time = life.copy(), life.clock.time
+        self.files = shutil.copytree(life.root, folder, dirs_exist_ok=True)
+
+    def restore(self, faults):
+        life = self.life.copy()
+        life.disk.faults, life.clock.time = faults, self.time
+        shutil.copytree(self.files, life.root)
+        return life
 
 
 class Working(Life):
