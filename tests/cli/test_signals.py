@@ -2,7 +2,6 @@
 
 import os
 import signal
-from itertools import cycle, product
 
 import pytest
 from lab import until
@@ -33,18 +32,14 @@ os.replace = held
 """
 
 
-# Each signal at each moment; to the process and to its group by turns, so that each meets both.
-CASES = zip(product(SIGNALS, ["a request", "a tool", "a save"]), cycle([os.kill, os.killpg]))
-
-
-@pytest.mark.parametrize(("name", "during", "send"), [(*case, send) for case, send in CASES])
-def test_it_stops_cleanly_and_the_same_command_carries_on(
-    lab, server, monkeypatch, name, during, send
-):
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("during", ["a request", "a tool", "a save"])
+@pytest.mark.parametrize("name", SIGNALS)
+def test_it_stops_cleanly_and_the_same_command_carries_on(lab, server, name, during, send):
     server.will(*[Stall()] * (during == "a request"), call("mark_and_block", text="1"), done())
-    if during == "a save":
-        monkeypatch.setenv("PYTHONPATH", str(lab.write("site/sitecustomize.py", SLOW_SAVE).parent))
-    running = lab.start(*lab.one_task())
+    site = lab.write("site/sitecustomize.py", SLOW_SAVE).parent
+    env = os.environ | {"PYTHONPATH": str(site)} if during == "a save" else None
+    running = lab.start(*lab.one_task(), env=env)
     moments = {"a request": lambda: server.requests, "a tool": lab.ledger}
     until(moments.get(during, (lab.root / "saving").exists))
     for number in SIGNALS[name]:

@@ -17,7 +17,6 @@ from agent.mirror.bucket import Bucket, UnreachableError
 pytestmark = pytest.mark.slow
 
 ELSEWHERE = ("--dir", "elsewhere")
-on_s3_alone = pytest.mark.parametrize("mirror", ["s3"], indirect=True)
 
 
 @pytest.fixture
@@ -31,12 +30,6 @@ def mirror(request, folder, monkeypatch):
     if request.param == "s3":
         request.getfixturevalue("s3")
     return "--mirror", "s3://lab/my agents" if request.param == "s3" else str(folder)
-
-
-@pytest.fixture
-def contended(mirror, monkeypatch):
-    """A lease that an owner keeps though its rivals starve it of CPU."""
-    monkeypatch.setenv("STAYER_LEASE_SECONDS", "15")
 
 
 def listed(mirror):
@@ -82,7 +75,6 @@ def test_the_checkpoints_folder_is_deleted_mid_run(lab, mirror):
     assert lab.ledger() == ["0", "1", "2", "started", "started"]
 
 
-@on_s3_alone
 def test_after_an_unclean_loss_it_says_from_when_and_asks(lab, server, mirror):
     server.will(call("mark", text="1"), Stall())
     running = lab.start(*lab.one_task(), *mirror)
@@ -100,7 +92,6 @@ def test_after_an_unclean_loss_it_says_from_when_and_asks(lab, server, mirror):
     assert lab.ledger() == ["1"] and listed(mirror).status == "completed"
 
 
-@on_s3_alone
 def test_a_kill_that_leaves_the_local_copy_asks_nothing(lab, server, mirror):
     server.will(Stall(), done())
     running = lab.start(*lab.one_task(), *mirror)
@@ -110,7 +101,7 @@ def test_a_kill_that_leaves_the_local_copy_asks_nothing(lab, server, mirror):
     assert resumed.code == 0 and "Restored" not in resumed.err
 
 
-def test_of_several_machines_one_owns_the_agent(lab, server, mirror, contended):
+def test_of_several_machines_one_owns_the_agent(lab, server, mirror):
     server.will(call("mark", text="1"), call("mark_and_block", text="2"), done())
     assert lab.cli(*lab.one_task(), *mirror, "--max-steps", "1").code == 3
     four = [lab.start("--resume", *mirror, "--max-steps", "9", "--dir", f"m{n}") for n in range(4)]
@@ -124,7 +115,7 @@ def test_of_several_machines_one_owns_the_agent(lab, server, mirror, contended):
     assert len(server.requests) == 3 and list(lab.dir.glob("a/damaged/*-replaced/a.json"))
 
 
-def test_two_machines_that_start_one_id_at_once_run_it_once(lab, mirror, contended):
+def test_two_machines_that_start_one_id_at_once_run_it_once(lab, mirror):
     lab.plan({"run": HELD})
     two = [lab.start("--id", "a", "--plan", "plan.json", *mirror, "--dir", name) for name in "xy"]
     until(lambda: lab.ledger() and any(one.poll() is not None for one in two))
@@ -135,7 +126,6 @@ def test_two_machines_that_start_one_id_at_once_run_it_once(lab, mirror, contend
     assert lab.ledger() == ["started"]
 
 
-@on_s3_alone
 def test_an_owner_that_was_suspended_stops_when_it_wakes(lab, server, mirror):
     server.will(call("mark_and_block", text="1") + call("mark", text="late"))
     sleeper = lab.start(*lab.one_task(), *mirror)
