@@ -56,8 +56,8 @@ def _stall(
     if not (summary.status in ("running", "sleeping") or passes_with_time):
         return None
     holder = live_holder(home)
-    if holder and not holder.is_fresh:
-        return f"{holder} is suspended or frozen"
+    if holder and holder.is_suspended and not holder.is_fresh:
+        return f"{holder} is suspended"
     signs = (summary.updated_at, summary.wake_at, *(_beat(home, job) for job in live_jobs(state)))
     idle = (now - max(filter(None, signs))).total_seconds()
     in_a_queue = holder and any(job.native_id for job in live_jobs(state))

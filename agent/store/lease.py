@@ -1,7 +1,9 @@
 """Who may write an agent. A lease needs no flock; the journal fences a holder that outlives it."""
 
+import os
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +14,8 @@ from agent.errors import Pause, UsageError
 from agent.lock import Lock
 from agent.store.layout import Home
 
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -20,13 +24,11 @@ class Holder:
     token: str
     beat: float  # when it last renewed the lease
     duration: float
+    is_local: bool  # its pid means something here
+    path: Path
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
-
-    @property
-    def is_local(self) -> bool:
-        return self.host == socket.gethostname()
 
     @property
     def is_fresh(self) -> bool:
@@ -37,10 +39,22 @@ class Holder:
         """The local process's, as psutil names it."""
         try:
             process = psutil.Process(self.pid)
-            pid_was_reused = process.create_time() > self.beat + 2
-            return psutil.STATUS_DEAD if pid_was_reused else process.status()
+            status: str = process.status()
+            is_the_holder = status == psutil.STATUS_ZOMBIE or self._is_open_in(process)
         except psutil.Error:
             return psutil.STATUS_DEAD
+        return status if is_the_holder else psutil.STATUS_DEAD
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.is_local and self.status == psutil.STATUS_STOPPED
+
+    def _is_open_in(self, process: psutil.Process) -> bool:
+        """A holder keeps the file open. That tells a reused pid, and needs no clock."""
+        try:
+            return any(Path(file.path) == self.path for file in process.open_files())
+        except psutil.AccessDenied:
+            return process.uids().effective == os.geteuid()
 
     @property
     def is_alive(self) -> bool:
@@ -61,8 +75,18 @@ def holder_of(home: Home) -> Holder | None:
     owner = SoftFileLease(_path(home)).owner
     if owner is None:
         return None
-    host = owner.hostname.partition("?pidns-")[0]
-    return Holder(owner.pid, host, owner.token or "", beat, owner.lease_duration or 0)
+    host, _, namespace = owner.hostname.partition("?pidns-")
+    is_local = (host, namespace) == (socket.gethostname(), _pid_namespace())
+    seconds, path = owner.lease_duration or 0, _path(home).resolve()
+    return Holder(owner.pid, host, owner.token or "", beat, seconds, is_local, path)
+
+
+def _pid_namespace() -> str:
+    """As filelock writes it. Containers can share a host name, and number their processes apart."""
+    with suppress(OSError):
+        if (inode := Path("/proc/self/ns/pid").stat().st_ino) != _INITIAL_PID_NAMESPACE:
+            return f"{inode:x}"
+    return ""
 
 
 def live_holder(home: Home) -> Holder | None:
@@ -101,8 +125,9 @@ class Lease:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
             self._lock.lease.force_break()  # killed, but its parent has not noticed
             return
-        awake = holder.is_local and holder.is_alive and holder.status != psutil.STATUS_STOPPED
-        if (awake and holder.is_fresh) or self.watched not in (None, holder):
+        # However long it has been silent: a tool that holds the GIL stops the renewals.
+        is_running = holder.is_local and holder.is_alive and not holder.is_suspended
+        if is_running or self.watched not in (None, holder):
             raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
         self.watched = holder
 

@@ -96,3 +96,41 @@ def test_a_damaged_lease_is_taken(lab, server, monkeypatch, content):
     leave_a_foreign_lease(lab, server).write_bytes(content)
     assert Agent.list()[0].status == "crashed"
     assert lab.cli("--resume").code == 0
+
+
+HOLDS_THE_GIL = """
+import ctypes, os
+from agent import tool
+
+@tool
+def compute():
+    os.mkfifo("gate")
+    ctypes.PyDLL(None).open(b"gate", os.O_RDONLY)
+"""
+
+
+@pytest.mark.parametrize("clock_step", [0, 3600, -3600])
+def test_a_live_local_holder_is_never_replaced(lab, server, monkeypatch, clock_step):
+    monkeypatch.setenv("STAYER_LEASE_SECONDS", "0.3")
+    server.will(call("compute"), done())
+    flags = lab.one_task()
+    lab.write("tools.py", HOLDS_THE_GIL)
+    busy = lab.start(*flags)
+    until((lab.root / "gate").exists)
+    time.sleep(0.5)  # the lease runs out
+    os.utime(lab.dir / "a/lease", (time.time() - clock_step,) * 2)
+    second = lab.cli("--resume")
+    assert second.code == 75 and f"process {busy.pid}" in second.err
+    assert [(one.status, one.faults) for one in Agent.health()] == [("running", ())]
+    (lab.root / "gate").write_text("")
+    assert busy.finish().code == 0 and len(server.requests) == 2
+
+
+def test_a_process_that_only_has_the_holders_pid_holds_nothing(lab, server):
+    server.will(Stall(), done())
+    running = lab.start(*lab.one_task())
+    until(lambda: server.requests)
+    running.signal(signal.SIGKILL).finish()
+    lease = lab.dir / "a/lease"
+    lease.write_text(lease.read_text().replace(f"pid={running.pid}", f"pid={os.getpid()}"))
+    assert Agent.list()[0].status == "crashed" and lab.cli("--resume").code == 0
