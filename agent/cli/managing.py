@@ -1,5 +1,6 @@
 """--fork, --delete and --prune."""
 
+import os
 import sys
 from argparse import Namespace
 from dataclasses import asdict
@@ -9,6 +10,7 @@ from agent.cli.text import command, print_json
 from agent.errors import UsageError
 from agent.run.agent import Agent
 from agent.run.forking import NOT_REWOUND
+from agent.state.words import some_of
 from agent.store.layout import GENERATED_ID
 
 
@@ -40,6 +42,9 @@ def remove(action: str, args: Namespace) -> int:
     out.say("This would be deleted:" if going else "There is no completed agent to prune.")
     for one in going:
         out.say(f"  {one.id}  {one.bytes / 1e6:,.1f} MB  {' '.join(goals[one.id][:100].split())}")
+        if one.kept:
+            names = some_of((os.path.relpath(path) for path in one.kept), 10)
+            out.say((f"    Kept, since Stayer did not make them: {names}", "yellow"))
     agreed = bool(going) and not args.dry_run and (args.yes or confirm("Delete it for good?"))
     if agreed:
         shown = [one.id for one in going]

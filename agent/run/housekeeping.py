@@ -20,10 +20,12 @@ from agent.store.recovery import load
 class Removed:
     id: str
     bytes: int
+    kept: tuple[Path, ...] = ()  # among its files or named like them, and not made by Stayer
 
 
 def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool = False) -> Removed:
-    def check() -> None:
+    def check() -> int:
+        """Returns the number of its newest checkpoint."""
         loaded = None
         with suppress(UsageError):  # one that is beyond repair can still be deleted
             loaded = load(home)
@@ -33,13 +35,15 @@ def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool =
             raise Pause("held", f"A command of {home.id} is running. End it with --stop {home.id}.")
         if completed and (not stop or stop.status != "completed" or Inbox(home, Disk()).waiting()):
             raise Pause("held", f"Agent {home.id} has more to do.")
+        return loaded.checkpoint_number if loaded else 0
 
     if holder := live_holder(home):
         raise Pause("held", f"Agent {home.id} is being run by {holder}. --stop {home.id} ends it.")
-    check()
-    removed = Removed(home.id, removal.size_of(home))
+    latest = check()
+    kept = tuple(removal.left_alone(home, latest))
+    removed = Removed(home.id, removal.size_of(home, latest), kept)
     if not dry_run:
-        removal.delete(home, Disk(), lease_seconds, check)
+        removal.delete(home, latest, Disk(), lease_seconds, check)
     return removed
 
 

@@ -1,7 +1,7 @@
 """Begin a run: find or found the agent, take its lease, load it, and open a session on it."""
 
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -26,10 +26,10 @@ from agent.state import events as ev
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.state.queries import to_retry
-from agent.store.catalog import is_agent
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
 from agent.store.lease import Lease
+from agent.store.ownership import check_unused, is_agent, remove_if_empty
 from agent.store.recovery import Loaded, Trouble, audit, load, unborn
 from agent.store.writer import Writer
 from agent.tools.declare import Tool
@@ -139,10 +139,10 @@ class Launch:
     async def _find_or_found(self, held: AsyncExitStack) -> tuple[Home, Setup | None]:
         """A new agent's setup is checked before its folder is made."""
         home = Home(self.dir, self.id) if self.id else None
-        if home and (home.journal.is_dir() or home.checkpoint.exists() or home.backups()):
-            if not is_agent(home, home.backups()):
-                raise UsageError(f"{home.checkpoint} is not Stayer's. Choose another --id.")
+        if home and is_agent(home, home.backups()):
             return home, None
+        if home:
+            check_unused(home)
         mirror = self._mirror(home or Home(self.dir, ""), self.given.options.get("mirror"))
         if home and mirror and await mirror.has_the_agent():  # an outage must not start it afresh
             return home, None
@@ -156,7 +156,7 @@ class Launch:
 
     async def _take(self, home: Home, held: AsyncExitStack) -> Lease:
         self.world.disk.make_folder(home.folder)
-        held.callback(_remove_if_empty, home.folder)
+        held.callback(remove_if_empty, home.folder)
         lease = await take_lease(home, self.settings.stayer_lease_seconds, self.stop, self._notice)
         held.callback(lease.release)
         return lease
@@ -191,8 +191,3 @@ class Launch:
             self.given.no_wait,
             patience_of(self.settings, no_wait=self.given.no_wait),
         )
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()

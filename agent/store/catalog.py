@@ -8,8 +8,9 @@ from agent.errors import UsageError
 from agent.state.model import AgentState
 from agent.state.queries import count_done, wake_at
 from agent.store.checkpoint import UnreadableError, read_document
-from agent.store.layout import GENERATED_ID, Home, survey
+from agent.store.layout import Home, survey
 from agent.store.lease import Holder, live_holder
+from agent.store.ownership import is_agent as is_agent
 from agent.store.recovery import Loaded, load
 from agent.store.witness import read_mark
 
@@ -110,22 +111,6 @@ def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:
     if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
         return "paused", "edited", "A hand edit left tasks to do."
     return stop.status, stop.reason, stop.detail
-
-
-def is_agent(home: Home, backups: list[int]) -> bool:
-    """Whether these files are ours, however damaged, and not a stranger's."""
-    if GENERATED_ID.fullmatch(home.id) or home.journal.is_dir():
-        return True
-    return any(map(_looks_ours, [home.checkpoint, *map(home.backup, backups[:1])]))
-
-
-def _looks_ours(path: Path) -> bool:
-    try:
-        return {"format_version", "identity", "goals"} <= read_document(path)[0].keys()
-    except UsageError:
-        return True
-    except (UnreadableError, OSError):
-        return False
 
 
 def find(dir: Path, part: str) -> Home:

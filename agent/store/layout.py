@@ -40,6 +40,7 @@ class Home:
         return self.dir / f"{self.id}_{number:04d}.json"
 
     def backups(self) -> list[int]:
+        """The numbers of all files that are named like a backup. See `own_backups`."""
         return survey(self.dir).get(self.id, [])
 
 

@@ -15,6 +15,7 @@ from agent.state.events import Snapshot
 from agent.state.model import AgentState
 from agent.store.checkpoint import Checkpoint, UnreadableError, read_checkpoint, read_document
 from agent.store.layout import Home
+from agent.store.ownership import is_backup
 from agent.store.records import ORIGIN, Position, decode
 from agent.store.segments import Walk, history_gaps, segment_numbers
 from agent.store.witness import read_mark
@@ -40,6 +41,7 @@ class Loaded:
     next_segment: int = 1
     settled: bool = False  # the checkpoint file holds just this state
     trouble: Trouble = field(default_factory=Trouble)
+    backups: list[int] = field(default_factory=list)  # the sound ones, once it is audited
 
 
 def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
@@ -114,7 +116,7 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
     return Loaded(
         state,
         walk.end,
-        checkpoint_number=max(base.number if base else 0, *backups, 0),
+        checkpoint_number=base.number if base else 0,
         next_segment=max(*segments, walk.end.segment, mark.segment if mark else 0) + 1,
         settled=is_latest and base is not None and walk.end == base.position,
         trouble=trouble,
@@ -135,25 +137,31 @@ def _newest_good(
     for number in backups:
         if latest and (latest.edited or latest.number >= number):
             break
-        if _is_sound(home.backup(number)):
+        if _is_sound(home, number):
             if latest:
                 trouble.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
             return read_checkpoint(home.backup(number), home.id), False
     return latest, latest is not None
 
 
-def _is_sound(backup: Path) -> bool:
+def _is_sound(home: Home, number: int) -> bool:
     try:
-        return not read_document(backup)[1]
-    except UnreadableError:
+        document, edited = read_document(home.backup(number))
+    except (UnreadableError, PermissionError):
         return False
+    if edited:
+        return False
+    return (document["identity"]["id"], document["checkpoint"]["number"]) == (home.id, number)
 
 
 def audit(home: Home, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
     """Add the damage that loading had no need to meet: in backups, and in earlier records."""
     trouble = loaded.trouble
-    for backup in map(home.backup, home.backups()):
-        if not _is_sound(backup) and backup.exists():  # a live writer may have rotated it out
+    numbers = home.backups()
+    loaded.backups = [number for number in numbers if _is_sound(home, number)]
+    for number in numbers:
+        if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
+            backup = home.backup(number)
             trouble.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
             trouble.bad_checkpoints.append(backup)
     for segment, first, last in history_gaps(home.journal, loaded.end, most_segments):

@@ -1,6 +1,5 @@
-"""Deleting an agent. Nothing is deleted unasked, and nothing that is at work."""
+"""Deleting an agent: the files that Stayer made for it, and no others."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -8,21 +7,32 @@ from pathlib import Path
 from agent.fs import Disk
 from agent.store.layout import Home
 from agent.store.lease import Lease
+from agent.store.ownership import entries, is_foreign_json, own_backups, remove_if_empty
 
 
-def files_of(home: Home) -> list[Path]:
+def files_of(home: Home, latest: int) -> list[Path]:
     """In an order in which what is left after a crash is still this agent, to be deleted again."""
-    inside = sorted(home.folder.iterdir()) if home.folder.is_dir() else []
-    backups = map(home.backup, reversed(home.backups()))
-    return [*backups, *(path for path in inside if path.name != "lease"), home.checkpoint]
+    backups = map(home.backup, reversed(own_backups(home, latest)))
+    inside = (path for path, is_own in entries(home) if is_own and path.name != "lease")
+    checkpoint = [] if is_foreign_json(home.checkpoint) else [home.checkpoint]
+    return [*backups, *inside, *checkpoint]
 
 
-def size_of(home: Home) -> int:
-    files = (file for path in files_of(home) for file in (path, *path.glob("**/*")))
-    return sum(file.stat().st_size for file in files if file.is_file())
+def size_of(home: Home, latest: int) -> int:
+    return sum(file.stat().st_size for file in files_of(home, latest) if file.is_file())
 
 
-def delete(home: Home, disk: Disk, lease_seconds: float, check: Callable[[], None]) -> None:
+def left_alone(home: Home, latest: int) -> list[Path]:
+    """The files among the agent's, or named like them, that Stayer did not make."""
+    own = set(files_of(home, latest))
+    beside = (home.checkpoint, *map(home.backup, home.backups()))
+    inside = (path for path, is_own in entries(home) if not is_own)
+    return [*(path for path in beside if path not in own), *inside]
+
+
+def delete(
+    home: Home, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
+) -> None:
     """`check` runs under the lease, and raises if the agent must stay."""
     disk.make_folder(home.folder)
     lease = Lease(home, lease_seconds)
@@ -30,10 +40,13 @@ def delete(home: Home, disk: Disk, lease_seconds: float, check: Callable[[], Non
         pass
     try:
         check()
-        for path in files_of(home):
-            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else disk.remove(path)
+        for path in files_of(home, latest):
+            if path.is_dir():
+                with suppress(OSError):  # it holds a file of the user's
+                    path.rmdir()
+            else:
+                disk.remove(path)
     finally:
         lease.release()
-        with suppress(OSError):
-            home.folder.rmdir()
+        remove_if_empty(home.folder)
     disk.sync_folder(home.dir)

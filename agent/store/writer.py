@@ -26,7 +26,7 @@ class Writer:
     def __init__(self, home: Home, disk: Disk, lease: Lease, loaded: Loaded) -> None:
         self.home, self.disk, self.lease = home, disk, lease
         self._number = loaded.checkpoint_number
-        self._backups = home.backups()
+        self._backups = {number: self._stamp(number) for number in reversed(loaded.backups)}
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
         self.check_elsewhere: Callable[[], None] = lambda: None  # that no copy has gone on
@@ -74,15 +74,20 @@ class Writer:
     def checkpoint(self, state: AgentState) -> None:
         """The state must be that of the journal's end."""
         began = time.monotonic()
-        data = Checkpoint(state, self._number + 1, self._journal.end).encode()
+        number = self._number + 1
+        while os.path.lexists(self.home.backup(number)):  # another program's file
+            number += 1
+        data = Checkpoint(state, number, self._journal.end).encode()
         self.check_ownership()
-        self.disk.replace(self.home.backup(self._number + 1), [data])
-        self._number, self._covered = self._number + 1, self._journal.end.seq
-        self._backups.insert(0, self._number)
+        self.disk.replace(self.home.backup(number), [data])
+        self._number, self._covered = number, self._journal.end.seq
+        self._backups[number] = self._stamp(number)
         self.check_ownership()
         self.disk.replace(self.home.checkpoint, [data])
         while len(self._backups) > state.options.keep:
-            self.disk.remove(self.home.backup(self._backups.pop()))
+            oldest = next(iter(self._backups))
+            if self._backups.pop(oldest) == self._stamp(oldest):  # or it has been written over
+                self.disk.remove(self.home.backup(oldest))
         if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
             self._large_due_at = began + 10 * (time.monotonic() - began)
 
@@ -95,7 +100,6 @@ class Writer:
         for path in trouble.bad_checkpoints:
             if path.exists():
                 self.set_aside(path)
-        self._backups = self.home.backups()
         for path in dict.fromkeys(trouble.bad_segments):
             if path.is_file():
                 self.disk.replace(self._evidence(path), [path.read_bytes()])
@@ -121,6 +125,12 @@ class Writer:
         self._journal.close()
         with suppress(OSError):
             self.disk.remove(self._reserve)
+
+    def _stamp(self, number: int) -> tuple[int, int] | None:
+        with suppress(OSError):
+            stat = self.home.backup(number).stat()
+            return stat.st_size, stat.st_mtime_ns
+        return None
 
     def _evidence(self, path: Path) -> Path:
         return self.home.folder / "damaged" / f"{time.time_ns()}-{path.name}"

@@ -1,0 +1,141 @@
+"""Which files are an agent's. `--dir` may hold the user's files too, so a name is no proof."""
+
+import json
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from agent.errors import UsageError
+from agent.store.layout import GENERATED_ID, Home
+from agent.store.segments import Segment, segment_numbers
+
+_CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
+_TEMPORARY_FILE = r"\.[\w.-]+\.[0-9a-f]{8}\.tmp"
+_IN_THE_FOLDER = re.compile(
+    rf"""
+    lease(\..+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
+    | journal (/(\d{{6,}}\.jsonl(\.gz)? | head\.json | unrecorded\.txt))?
+    | jobs (/\d+-[0-9a-f]{{16}} (/(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
+    | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json))?
+    | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
+    | inbox (/\d+-[0-9a-f]{{8}}\.json)?
+    | damaged (/\d{{16,}}-.+)?
+    | \.restore-.+
+    | (.+/)?{_TEMPORARY_FILE}
+    """,
+    re.VERBOSE,
+)
+
+
+def is_agent(home: Home, numbers: list[int]) -> bool:
+    """Whether an agent, however damaged, has this id. `numbers` are those of `survey`."""
+    if os.access(home.journal / "head.json", os.F_OK):
+        return True
+    if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):
+        return True
+    if _is_checkpoint(home.checkpoint) or any(is_backup(home, number, 0) for number in numbers):
+        return True
+    try:
+        return any(Segment.read(home.journal, n).after for n in segment_numbers(home.journal))
+    except UsageError:  # a newer format
+        return True
+    except OSError:
+        return False
+
+
+def check_unused(home: Home) -> None:
+    """A new agent may not take the names of files that are not Stayer's."""
+    paths = [home.checkpoint, *map(home.backup, home.backups())]
+    taken = [path for path in paths if os.path.lexists(path)] + _foreign_entries(home)
+    taken += [home.folder] if home.folder.is_file() else []
+    # A start that was killed leaves no report, no record, and no log of another kind.
+    taken += (*home.folder.glob("report.*"), *filter(_start, home.journal.glob("*.jsonl")))
+    taken += (log for log in home.folder.glob("log*.jsonl") if b"format_version" not in _start(log))
+    if taken:
+        raise UsageError(
+            f"{taken[0]} is not Stayer's, and the id {home.id!r} would take its name. "
+            "Choose another --id or --dir."
+        )
+
+
+def own_backups(home: Home, latest: int) -> list[int]:
+    """Newest first, damaged ones too. `latest` is the number of the newest sound checkpoint."""
+    return [number for number in home.backups() if is_backup(home, number, latest)]
+
+
+def is_foreign_json(path: Path) -> bool:
+    """Whether another program's JSON stands in a checkpoint's place. Damage does not parse."""
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return path.is_dir()
+    return not _is_checkpoint(path)
+
+
+def entries(home: Home) -> Iterator[tuple[Path, bool]]:
+    """What the agent's folder holds, folders after their content, and whether Stayer made each."""
+
+    def walk(folder: Path) -> Iterator[tuple[Path, bool]]:
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(home.folder).as_posix()
+            is_own = bool(_IN_THE_FOLDER.fullmatch(name)) and not path.is_symlink()
+            if is_own and path.is_dir():
+                yield from walk(path)
+            yield path, is_own
+
+    return walk(home.folder) if home.folder.is_dir() else iter(())
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Stayer's folders are private. Any other was there before the agent."""
+    with suppress(OSError):
+        if _is_private(folder):
+            folder.rmdir()
+
+
+def _foreign_entries(home: Home) -> list[Path]:
+    return [path for path, is_own in entries(home) if not is_own]
+
+
+def is_backup(home: Home, number: int, latest: int) -> bool:
+    try:
+        data = home.backup(number).read_bytes()
+    except OSError:
+        return False
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        is_plausible = number <= latest or not data.strip(b"\0")
+        return bool(_CHECKPOINT_START.match(data)) or (
+            is_plausible and _is_private(home.backup(number))
+        )
+    try:  # a copy that the user made has another number inside
+        return bool(
+            (document["identity"]["id"], document["checkpoint"]["number"]) == (home.id, number)
+        )
+    except (LookupError, TypeError):
+        return bool(_CHECKPOINT_START.match(data))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if _CHECKPOINT_START.match(_start(path)):
+        return True
+    try:  # an editor may have changed its encoding, or the order of its keys
+        return {"format_version", "identity", "goals"} <= json.loads(path.read_bytes()).keys()
+    except (OSError, ValueError, RecursionError, AttributeError):
+        return False
+
+
+def _start(path: Path) -> bytes:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(4096)
+    return b""
+
+
+def _is_private(path: Path) -> bool:
+    with suppress(OSError):
+        return not stat.S_IMODE(path.stat().st_mode) & 0o077
+    return False
