@@ -1,10 +1,14 @@
-"""Work in a thread that does not hold up the exit, as `asyncio.to_thread`'s would."""
+"""Work in a thread that does not hold up the exit, as `asyncio.to_thread`'s would.
+
+The work sees the context variables of whoever started it.
+"""
 
 import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextvars import copy_context
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -19,10 +23,11 @@ os.register_at_fork(after_in_child=_idle.clear)
 def start(work: Callable[[], T]) -> "Future[T]":
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
+    context = copy_context()
 
     def run() -> None:
         try:
-            future.set_result(work())
+            future.set_result(context.run(work))
         except StopIteration as error:  # an asyncio future cannot hold it
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
@@ -60,5 +65,16 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=asyncio.run, args=[run()], daemon=True).start()
+    def serve() -> None:
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            task = loop.create_task(run())
+            while not task.done():
+                try:
+                    loop.run_until_complete(task)
+                except (SystemExit, KeyboardInterrupt) as error:  # asyncio reports all others so
+                    message = "A callback tried to end the program"
+                    loop.call_exception_handler({"message": message, "exception": error})
+
+    threading.Thread(target=copy_context().run, args=[serve], daemon=True).start()
     return future

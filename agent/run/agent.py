@@ -1,13 +1,14 @@
 """The library's front door. The command line is built on it."""
 
+import asyncio
 import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import wait
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 from agent import threads
 from agent.chat.conversation import Conversation
@@ -21,8 +22,10 @@ from agent.run import amending, forking, housekeeping
 from agent.run.amending import Amendment
 from agent.run.housekeeping import Removed
 from agent.run.launch import Launch
-from agent.run.ledger import Observer
+from agent.run.ledger import Ledger, Observer
 from agent.run.notify import Herald, Notifier
+from agent.run.notify_failure import FailureNotifier, name_of
+from agent.run.observer import Delivery
 from agent.run.outcome import Outcome
 from agent.run.remote_control import RemoteControl
 from agent.run.resuming import which_to_resume
@@ -43,13 +46,18 @@ from agent.views.overview import overview
 from agent.views.transcript import transcript
 from agent.world import World
 
+T = TypeVar("T")
+
+_running: "dict[Agent, asyncio.AbstractEventLoop]" = {}  # in this process
+
 
 class Agent:
     """An agent that is checkpointed as it works. It installs no signal handlers and prints nothing.
 
     The keywords are the command line's options. One that is left out keeps the value that the agent
     remembers. `resume` is an id or part of one, or True for the latest agent. `tools` takes
-    functions and files. `on_event` is called with each event, once that is on disk.
+    functions and files. `on_event` is called with each event, once that is on disk, and is
+    awaited if it is async.
     """
 
     _world: ClassVar[World] = World()
@@ -136,6 +144,7 @@ class Agent:
         self._given = Given(goal, user, provider, given, list(filter(callable, tools)), no_wait)
         self._resume, self._on_event = resume, on_event
         self._dir = self._settings.folder(dir, must_exist=bool(resume) and not mirror)
+        self._failures = FailureNotifier(notify, dir, name_of(id, resume))
         self._stop = StopRequest()
         self._launch: Launch | None = None
 
@@ -158,14 +167,53 @@ class Agent:
 
     async def arun(self) -> Outcome:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
-        if self._launch:
+        if self in _running:
             raise UsageError("This Agent is running already.")
+        _running[self] = asyncio.get_running_loop()
+        delivery = Delivery(self._on_event, lambda: self._ledger and self._ledger.log)
+        try:
+            return await self._run_and_notify(delivery)
+        finally:
+            try:
+                signals = self._stop.signals  # one more ends the wait for an observer that hangs
+                await delivery.finish(give_up=lambda: self._stop.signals > signals)
+            finally:
+                if self._ledger:
+                    self.id = self._resume = self._ledger.state.identity.id
+                self._launch, self._stop = None, StopRequest()
+                del _running[self]
+
+    async def _run_and_notify(self, delivery: Delivery) -> Outcome:
+        async def notify(send: Callable[..., None], *what: object) -> None:
+            complaints: list[str] = []
+            if self._notify:
+                await threads.aside(partial(send, *what, complaints.append))
+            for text in complaints:
+                self._announce(delivery, text)
+
+        try:
+            outcome = await self._run(delivery)
+        except Exception as error:
+            await notify(self._failures.send_error, error)
+            raise
+        # With no ledger, the agent has no record of this ending, and the herald has not seen it.
+        stands = self._launch and self._launch.earlier and self._launch.earlier.stop
+        is_unrecorded = not (self._ledger or (stands and stands.reason == outcome.reason))
+        if is_unrecorded and outcome.status == "paused" and outcome.reason != "held":
+            await notify(self._failures.send, f"paused ({outcome.reason})", outcome.detail)
+        elif self._notify and not is_unrecorded:
+            self._failures.clear()
+        return outcome
+
+    async def _run(self, delivery: Delivery) -> Outcome:
         if self._resume and not self.id:
-            chosen = which_to_resume(self._resume, self._dir, self._mirror, self._settings)
+            where = (self._dir, self._mirror, self._settings)
+            which = partial(which_to_resume, self._resume, *where, user=self._given.user)
+            chosen = await threads.aside(which) if self._mirror else which()
             if isinstance(chosen, Outcome):
                 return chosen
             self.id = chosen
-        herald = Herald(self._notify, self._on_event, lambda: self._state, bool(self._asker))
+        herald = Herald(self._notify, delivery, lambda: self._state, bool(self._asker))
         self._launch = launch = Launch(
             self._dir,
             self._home().id if self._resume else self.id,
@@ -177,14 +225,9 @@ class Agent:
             herald,
             self._asker,
         )
-        try:
-            outcome = await launch.run()
-            await herald.close(outcome, launch.earlier)
-            return outcome
-        finally:
-            self._launch, self._stop = None, StopRequest()
-            if launch.ledger:
-                self.id = self._resume = launch.ledger.state.identity.id
+        outcome = await launch.run()
+        await herald.close(outcome, launch.earlier)
+        return outcome
 
     def chat(self, text: str) -> str:
         """One turn of the user's conversation, saved in their memory. It needs no goal.
@@ -194,8 +237,8 @@ class Agent:
         if not text.strip():
             raise UsageError("The turn is empty.")
 
-        async def one_turn() -> str:
-            conversation = self._conversation(self._announce)
+        async def one_turn(announce: Callable[..., None]) -> str:
+            conversation = self._conversation(announce)
             try:
                 reply = await conversation.reply(text)
                 await conversation.reflect()
@@ -203,7 +246,7 @@ class Agent:
                 await conversation.close()
             return reply
 
-        return threads.start_loop(one_turn).result()
+        return self._observed(one_turn)
 
     def tell(self, text: str, request: int | None = None) -> str | None:
         """Reach the model before its next call. Told to a completed agent, it is a further goal.
@@ -226,12 +269,13 @@ class Agent:
     def stop(self) -> bool:
         """Stop the agent, in whichever process it runs, and end its commands.
 
-        Returns whether it has stopped: a run of this very object is asked, and not waited for.
+        Returns whether it has stopped. A run of this very object, or one on the event loop that
+        calls this, is asked and not waited for.
         """
-        if self._launch:
-            self._stop.by_person()
-            return False
-        return self._control().stop()
+        runs = [self] if self in _running else self._runs_on_this_loop()
+        for run in runs:
+            run._stop.by_person()
+        return False if runs else self._control().stop()
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Do what that signal does to the command line: save and stop, and leave commands running.
@@ -250,7 +294,14 @@ class Agent:
 
     def follow(self) -> Iterator[Event]:
         """Its events from now on, until no process runs it."""
-        return (event for event, _ in tail(*self._stored()))
+        stored = self._stored()
+
+        def events() -> Iterator[Event]:
+            if self._runs_on_this_loop():
+                raise UsageError("follow() would block the loop that runs the agent. Use on_event.")
+            yield from (event for event, _ in tail(*stored))
+
+        return events()
 
     def report(self) -> Path:
         """Write the HTML report into the agent's folder."""
@@ -274,8 +325,7 @@ class Agent:
         what = (home, pattern, self._given, self._settings)
         if dry_run:
             return amending.preview_redo(*what)
-        redo = partial(amending.redo, *what, self._world, self._announce)
-        return threads.start_loop(redo).result()
+        return self._observed(partial(amending.redo, *what, self._world))
 
     def preview(self) -> Amendment:
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
@@ -294,10 +344,16 @@ class Agent:
         on_notice: Callable[[str], object] = lambda _: None,
     ) -> "_Healths":
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
-        settings = load_settings()
-        notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
-        folder, now = settings.folder(dir, must_exist=True), Agent._world.clock.now()
-        agents = health.examine(folder, now, settings.stayer_stall_seconds)
+        failures = FailureNotifier(notify, dir, "--health")
+        try:
+            settings = load_settings()
+            notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
+            folder, now = settings.folder(dir, must_exist=True), Agent._world.clock.now()
+            agents = health.examine(folder, now, settings.stayer_stall_seconds)
+        except Exception as error:
+            failures.send_error(error, on_notice)
+            raise
+        failures.clear()
         if notifier and (faults := [f"{a.id}: {fault}" for a in agents for fault in a.faults]):
             notifier.send("--health found a fault", "\n".join(faults))
             notifier.finish(on_notice)
@@ -318,13 +374,41 @@ class Agent:
         return housekeeping.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
 
     @property
-    def _state(self) -> AgentState | None:
-        return self._launch.ledger.state if self._launch and self._launch.ledger else None
+    def _ledger(self) -> Ledger | None:
+        return launch.ledger if (launch := self._launch) else None
 
-    def _announce(self, text: str, kind: type[Notice] = Notice) -> None:
-        if self._on_event:
-            cleaned = Cleaner(self._settings.secrets).text(text)
-            self._on_event(kind(text=cleaned, at=self._world.clock.now()))
+    @property
+    def _state(self) -> AgentState | None:
+        return ledger.state if (ledger := self._ledger) else None
+
+    def _runs_on_this_loop(self) -> "_Agents":
+        """The runs of this agent that cannot move while the calling thread waits."""
+        try:
+            loop = asyncio.get_running_loop()
+        except RuntimeError:
+            return []
+        here = (run for run, its in _running.copy().items() if its is loop)
+        return [
+            run
+            for run in here
+            if run._dir == self._dir and (run._launch or run).id == self._home().id
+        ]
+
+    def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
+        """Run work that makes announcements, and wait until `on_event` has had them."""
+
+        async def run() -> T:
+            delivery = Delivery(self._on_event)
+            try:
+                return await work(partial(self._announce, delivery))
+            finally:
+                await delivery.finish()
+
+        return threads.start_loop(run).result()
+
+    def _announce(self, delivery: Delivery, text: str, kind: type[Notice] = Notice) -> None:
+        cleaned = Cleaner(self._settings.secrets).text(text)
+        delivery(kind(text=cleaned, at=self._world.clock.now()))
 
     def _conversation(self, announce: Callable[[str], None]) -> Conversation:
         given, settings = self._given, self._settings
@@ -352,6 +436,7 @@ class Agent:
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method
+_Agents = list[Agent]
 _Removals = list[Removed]
 _Healths = list[health.Health]
 

@@ -106,7 +106,4 @@ class Ledger:
         if fields := _LOGGED.get(type(event)):
             self.log.info(event.type, **event.model_dump(include=fields))
         if self._observer:
-            try:
-                self._observer(event)
-            except Exception:  # a closed terminal, say
-                self.log.warning("observer_failed", exc_info=True)
+            self._observer(event)

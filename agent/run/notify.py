@@ -13,6 +13,7 @@ from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState
 
 DEADLINE = 20
+NOT_SENT = "A notification could not be sent."
 
 
 class Notifier:
@@ -37,11 +38,13 @@ class Notifier:
         self._sending = [one for one in self._sending if not _arrived(one)]
         self._sending.append(threads.start(deliver))
 
-    def finish(self, complain: Callable[[str], object]) -> None:
+    def finish(self, complain: Callable[[str], object]) -> bool:
+        """Returns whether all have arrived."""
         wait(self._sending, DEADLINE)
-        if not all(map(_arrived, self._sending)):
-            complain("A notification could not be sent.")
+        if not (arrived := all(map(_arrived, self._sending))):
+            complain(NOT_SENT)
         self._sending = []
+        return arrived
 
 
 class Herald:
@@ -50,12 +53,12 @@ class Herald:
     def __init__(
         self,
         url: str | None,
-        observer: Observer | None,
+        observer: Observer,
         state: Callable[[], AgentState | None],
         attended: bool,
     ) -> None:
         self._notifier = Notifier(url) if url else None
-        self._observer, self._state, self._attended = observer or (lambda _: None), state, attended
+        self._observer, self._state, self._attended = observer, state, attended
 
     def __call__(self, event: ev.Event) -> None:
         if self._notifier and (state := self._state()):
@@ -83,6 +86,8 @@ class Herald:
 
 def _is_news(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
     """Not a pause that cron meets every five minutes, or a stop that was asked for."""
+    if outcome.status == "crashed":
+        return True
     if outcome.status != "paused":  # a failed cycle has been told of already
         return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
     return not earlier or _standing(earlier) != _standing(state)

@@ -18,10 +18,12 @@ class StopRequest:
         self.stop: Stop | None = None
         self.ends_commands = False
         self.is_fault = False
+        self.signals = 0  # how many have come
         self._wake: asyncio.Future[None] | None = None
 
     def by_signal(self, number: int) -> None:
         name = signal.Signals(number).name
+        self.signals += 1
         if self.stop is None:
             self.stop = Stop(status="interrupted", reason=name, exit_code=128 + number)
         elif name == self.stop.reason == "SIGINT":  # a scheduler's second TERM spares commands

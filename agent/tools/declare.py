@@ -10,6 +10,8 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
 from agent.errors import UsageError
+from agent.tools.containment import ToolError as ToolError
+from agent.tools.containment import contained
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,10 +30,6 @@ class ToolContext(Injected):
     workspace: Path
     user: str
     idempotency_key: str  # the same when this call runs again after a crash
-
-
-class ToolError(Exception):
-    """A fault that the model can mend. It gets the message as the result."""
 
 
 class CutOffError(Exception):
@@ -90,7 +88,8 @@ class Tool:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self.arguments is None:
             return dict(arguments)
-        valid = self.arguments.model_validate(arguments)
+        with contained():  # a validator is the user's code
+            valid = self.arguments.model_validate(arguments)
         return {name.removeprefix("arg_"): value for name, value in valid}
 
 

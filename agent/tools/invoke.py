@@ -1,6 +1,8 @@
 """Call a tool's function, and turn whatever it returns or raises into text."""
 
+import asyncio
 import inspect
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -10,19 +12,29 @@ from pydantic_core import to_jsonable_python
 
 from agent import threads
 from agent.state.clean import Cleaner, as_text
-from agent.tools.declare import ToolError
+from agent.tools.containment import contained, describe, start_contained
+
+# Set once a call has been cancelled: its threads or processes may run on for ever.
+cut_off = threading.Event()
 
 
 async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
+    """Raises only an Exception or CancelledError, whatever the function raises."""
+
+    def call() -> object:
+        with contained():
+            return function(**arguments)
+
     try:
-        if inspect.iscoroutinefunction(function):
-            return await function(**arguments)
-        result = await threads.aside(lambda: function(**arguments))
-        return await result if inspect.isawaitable(result) else result
-    except (SystemExit, KeyboardInterrupt) as error:  # asyncio would let these end the run
-        raise ToolError(f"the tool tried to end the program: {error!r}") from error
+        result = call() if inspect.iscoroutinefunction(function) else await threads.aside(call)
+        return await start_contained(result) if inspect.isawaitable(result) else result
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            cut_off.set()
+        raise
 
 
+@contained()  # a generator, a serializer or `__str__` is the user's code too
 def result_text(result: object, cleaner: Cleaner) -> str:
     if isinstance(result, str):
         return result
@@ -45,6 +57,4 @@ def _stand_in(value: Any) -> object:
 
 
 def error_text(error: BaseException) -> str:
-    if isinstance(error, ToolError):
-        return f"Error: {error}"
-    return f"Error: {type(error).__name__}: {_stand_in(error)}"
+    return f"Error: {describe(error)}"
