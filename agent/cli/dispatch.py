@@ -1,11 +1,10 @@
 """From arguments to an exit code. Only a bug of ours is ever more than a line or two."""
 
-import os
 import sys
 import tempfile
 import traceback
-from argparse import Namespace
-from pathlib import Path
+from argparse import ArgumentError, ArgumentParser, Namespace
+from contextlib import suppress
 
 from agent.cli.parser import RUNS, parse
 from agent.cli.signals import Signals
@@ -13,18 +12,16 @@ from agent.errors import WRONG_PLACE, Pause, UsageError
 
 
 def dispatch(argv: list[str], signals: Signals) -> int:
-    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
-        if getattr(sys, name) is None:  # it was closed, as by `<&-`
-            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    action, args = parse(argv)
+    try:
+        action, args = parse(argv)
+    except SystemExit as exit:  # argparse has printed the help, or the fault
+        if exit.code:
+            _notify_of_bad_flags(argv)
+        return 2 if exit.code else 0
     try:
         return _act(action, args, signals)
     except UsageError as error:
         return _complain(str(error), 2)
-    except BrokenPipeError:  # `stayer --list | head`
-        return 0
     except Pause as pause:
         return _complain(str(pause), pause.exit_code)
     except OSError as error:
@@ -76,6 +73,25 @@ def _act(action: str, args: Namespace, signals: Signals) -> int:
     from agent.cli.reaching import reach
 
     return reach(action, args)
+
+
+def _notify_of_bad_flags(argv: list[str]) -> None:
+    """For a call that nobody watches. The fault is not quoted, since it may hold a secret."""
+    if sys.stderr.isatty():
+        return
+    lenient = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flags in ("--goal -g", "--plan", "--resume -r", "--id", "--health"):
+        lenient.add_argument(*flags.split(), nargs="?", const=True)
+    for flag in ("--dir", "--notify"):
+        lenient.add_argument(flag, nargs="?")
+    with suppress(ArgumentError, ModuleNotFoundError):
+        args = lenient.parse_known_args(argv)[0]
+        if args.goal or args.plan or args.resume or args.id or args.health:
+            from agent.run.notify_failure import FailureNotifier, name_of
+
+            failures = FailureNotifier(args.notify, args.dir, name_of(args.id, args.resume))
+            detail = "Its command line is not valid. Run it by hand to see why."
+            failures.send("could not run", detail, lambda text: print(text, file=sys.stderr))
 
 
 def _complain(message: str, code: int) -> int:

@@ -3,7 +3,6 @@
 import gc
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from textwrap import indent
@@ -12,9 +11,11 @@ from agent.cli.asking import ask, is_attended, show_requests
 from agent.cli.progress import Progress
 from agent.cli.signals import Signals
 from agent.cli.stale import show_stale
+from agent.cli.streams import reserve_stdout
 from agent.cli.terminal import Terminal
-from agent.cli.text import command, keywords_for, print_json
+from agent.cli.text import as_json, command, keywords_for
 from agent.run.agent import Agent
+from agent.run.notify_failure import FailureNotifier, name_of
 from agent.run.outcome import Outcome
 from agent.state.clean import as_text, one_line, shorten
 
@@ -23,18 +24,25 @@ SHOWN = 40  # results and findings; the report has them all
 
 def run(args: Namespace, signals: Signals) -> int:
     gc.freeze()  # our imports live to the end, so collections can skip them, at exit too
-    errors = Terminal(sys.stderr)
+    out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tool prints is no result
     progress = Progress(errors, lambda: agent._state, args)
-    agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
+    try:
+        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
+    except Exception as error:  # from here on, the agent notifies
+        failures = FailureNotifier(args.notify, args.dir, name_of(args.id, args.resume))
+        failures.send_error(error, errors.say)
+        raise
     if is_attended():
         agent._asker = partial(ask, errors, progress)
     signals.hand_to(agent.interrupt)
-    with progress.live(), redirect_stdout(sys.stderr):  # what a tool prints is no result
+    with progress.live():
         outcome = agent.run()
+    if outcome.status == "interrupted":  # by --stop too, which sends no signal
+        signals.note_stop()
     if args.json:
-        print_json(asdict(outcome))
+        print(as_json(asdict(outcome), indent=2), file=out)
     elif outcome.report:
-        _results(Terminal(sys.stdout), outcome)
+        _results(Terminal(out), outcome)
     _ending(errors, outcome, args)
     if progress.provider == "mock":
         switch = f"resume with {command(args, '--resume', outcome.id or '')} --provider NAME"

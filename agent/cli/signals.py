@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from collections.abc import Callable
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -10,12 +12,17 @@ _INSISTENT = 4  # Ctrl+Cs, after which a tool that has blocked the event loop is
 
 class Signals:
     def __init__(self) -> None:
+        self.stopped_at: float | None = None  # on the monotonic clock
         self._received: list[int] = []
         self._target: Callable[[int], object] | None = None
+        self._forking = threading.local()
         for number in _STOPPING:
             under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
             if not under_nohup:
                 signal.signal(number, self._note)
+        os.register_at_fork(
+            before=self._block, after_in_parent=self._unblock, after_in_child=self._reset_in_child
+        )
 
     def hand_to(self, target: Callable[[int], object]) -> None:
         earlier, self._target = self._received.copy(), target
@@ -26,9 +33,28 @@ class Signals:
         """For an action that has nothing to save."""
         self.hand_to(lambda number: os._exit(128 + number))
 
+    def note_stop(self) -> None:
+        self.stopped_at = self.stopped_at or time.monotonic()
+
     def _note(self, number: int, _frame: object) -> None:
+        self.note_stop()
         self._received.append(number)
         if self._received.count(signal.SIGINT) >= _INSISTENT:
             os._exit(128 + number)
         if self._target:
             self._target(number)
+
+    def _block(self) -> None:
+        """Python forgets a signal that reaches a child before the child has reset its handlers."""
+        self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
+
+    def _unblock(self) -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
+
+    def _reset_in_child(self) -> None:
+        """Ctrl+C reaches the whole group. A tool's workers outlast it, to finish in the grace."""
+        self._target = None
+        for number in _STOPPING:
+            if number != signal.SIGINT and signal.getsignal(number) == self._note:
+                signal.signal(number, signal.SIG_DFL)
+        self._unblock()

@@ -1,7 +1,6 @@
 """A place to print to. Styles come from us; the text itself is never read as markup."""
 
 import sys
-from contextlib import suppress
 from typing import TextIO
 
 from rich.console import Console
@@ -20,26 +19,19 @@ STATUS_COLOURS = {
 Part = str | tuple[str, str]  # text, or text and its style
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        self.quiet = True  # rich would end the program
-
-
 class Terminal:
     def __init__(self, stream: TextIO) -> None:
-        self.console = _Console(
+        self.console = Console(
             file=stream, soft_wrap=True, markup=False, emoji=False, highlight=False
         )
         self._stream, self._is_plain = stream, not self.console.is_terminal
 
     def say(self, *parts: Part, end: str = "\n") -> None:
-        with suppress(OSError):  # the terminal may have been closed
-            if self._is_plain:
-                text = "".join(part if isinstance(part, str) else part[0] for part in parts)
-                self._stream.write(printable(text) + end)
-                self._stream.flush()
-            else:
-                self.console.print(styled(*parts), end=end)
+        if self._is_plain:
+            text = "".join(part if isinstance(part, str) else part[0] for part in parts)
+            self._stream.write(printable(text) + end)
+        else:
+            self.console.print(styled(*parts), end=end)
 
     def field(self, label: str, *parts: Part) -> None:
         self.say((f"{label:<10}", "bold"), *parts)

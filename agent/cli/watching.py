@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 
 from agent.cli.progress import Progress
 from agent.cli.showing import find, heading, needs
+from agent.cli.streams import has_failed
 from agent.cli.terminal import Terminal
 from agent.cli.text import print_json
 from agent.fs import Disk
@@ -27,6 +28,8 @@ def follow(args: Namespace) -> int:
             print(event.model_dump_json(), flush=True)
         else:
             progress(event)
+        if has_failed(sys.stdout):  # as in `--follow | head`
+            return 0
     after = overview(home, must_load(home))
     out.say((f"It is not running: {after['status']}.", "bold"))
     needs(out, after, args)
