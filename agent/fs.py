@@ -1,5 +1,6 @@
 """Writes that survive a power cut. What they make is private to its owner by default."""
 
+import io
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -76,6 +77,15 @@ class Disk:
             with suppress(OSError):
                 self.remove(draft)
             raise
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """As UTF-8. Raises OverflowError past the limit: a device or a pipe may never end."""
+    with path.open("rb") as file:
+        data = file.read(most_bytes + 1)
+    if len(data) > most_bytes:
+        raise OverflowError
+    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
 
 
 def _sync_path(path: Path) -> None:

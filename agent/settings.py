@@ -3,6 +3,8 @@
 import io
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +14,7 @@ from dotenv.parser import parse_stream
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from agent.errors import UsageError, explain
-from agent.fs import PathLike
+from agent.fs import PathLike, read_text
 
 PROVIDER_SECRETS = (
     "OPENAI_API_KEY",
@@ -23,7 +25,11 @@ PROVIDER_SECRETS = (
     "STAYER_NOTIFY",
 )
 SHORTEST_KEY = 8
-_SECRET_NAME = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$")
+LEASE_SECONDS = 30
+LARGEST_ENV_FILE = 1_000_000
+_PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
+_SECRET_NAME = re.compile(r"(TOKEN|SECRET|(^|_|API|ACCESS|SECRET)KEY|SECRET_KEY_BASE)(_?\d+)?$")
+_PASSWORD_IN_URL = re.compile(r"[\w+.-]+://[^/\s:]*:([^/\s]+)@")
 
 
 def check_key(key: str) -> str:
@@ -47,7 +53,7 @@ class Settings(BaseModel):
     ollama_model: str | None = None
     ollama_host: str | None = None
     stayer_dir: str = "checkpoints"
-    stayer_lease_seconds: PositiveFloat = 30
+    stayer_lease_seconds: PositiveFloat = LEASE_SECONDS
     stayer_request_seconds: PositiveFloat = 900
     stayer_retry_seconds: float = Field(4500, ge=0)
     stayer_stall_seconds: PositiveFloat = 7200
@@ -75,7 +81,7 @@ def load_settings() -> Settings:
     layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
     pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
     given = {name: value for name, value in pairs if value}
-    secrets = {value for name, value in pairs if is_secret(name, value)}
+    secrets = _secrets_among(pairs)
     try:
         return Settings.model_validate({**given, "VARIABLES": given, "SECRETS": secrets})
     except ValidationError as error:
@@ -86,12 +92,52 @@ def is_secret(name: str, value: str) -> bool:
     # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
     if name in PROVIDER_SECRETS:
         return len(value) >= SHORTEST_KEY
-    return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and value[0] not in "/~"
+    if _PASSWORD_NAME.search(name := name.upper()):
+        is_long = len(value) >= (12 if value.isalpha() else SHORTEST_KEY)
+        return is_long and not _is_a_path(value)
+    return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and not _is_a_path(value)
+
+
+def env_files(folder: Path) -> list[Path]:
+    """`.env` and its variants, such as `.env.local`."""
+    found = (folder / ".env", *sorted(folder.glob(".env.*")))
+    examples = (".example", ".sample", ".template")
+    return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
+
+
+def workspace_secrets(root: Path) -> set[str]:
+    """Its commands can print these files. They may be another program's, so a fault is no error."""
+    secrets = set()
+    for path in env_files(root):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
+            secrets |= _secrets_among(
+                (e.key, e.value.strip()) for e in entries if e.key and e.value
+            )
+    return secrets
+
+
+def _secrets_among(pairs: Iterable[tuple[str, str]]) -> set[str]:
+    secrets = set()
+    for name, value in pairs:
+        if is_secret(name, value):
+            secrets.add(value)
+        elif (url := _PASSWORD_IN_URL.match(value)) and is_secret("PASSWORD", url[1]):
+            secrets.add(url[1])
+    return secrets
+
+
+def _is_a_path(value: str) -> bool:
+    """Such as that of a key file. A key in base64 can start with / too, but with no real folder."""
+    parts = Path(os.path.expanduser(value)).parts  # noqa: PTH111
+    return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)
 
 
 def _read(path: Path) -> dict[str, str]:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = read_text(path, LARGEST_ENV_FILE)
+    except OverflowError:
+        raise UsageError(f"{path} is over the limit of 1 MB.") from None
     except (FileNotFoundError, IsADirectoryError):  # some people keep a virtualenv in `.env/`
         return {}
     except UnicodeDecodeError:

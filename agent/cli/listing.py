@@ -7,22 +7,25 @@ from datetime import UTC, datetime
 
 from agent.cli.terminal import STATUS_COLOURS, Terminal
 from agent.cli.text import command, print_json
+from agent.memory.names import user_name
 from agent.mirror.listing import summaries
 from agent.settings import load_settings
 from agent.state.clean import one_line
 from agent.state.durations import say_duration
-from agent.store.catalog import Summary
+from agent.store.catalog import Summary, of_user
 
 
 def show_list(args: Namespace) -> int:
     settings = load_settings()
     dir, agents = settings.folder(args.dir), summaries(settings, args.dir, args.mirror)
+    agents = of_user(agents, user := args.user and user_name(args.user))
     if args.json:
         print_json([asdict(agent) for agent in agents])
     elif agents:
         _table(Terminal(sys.stdout), agents)
     else:
-        print(f"There is no agent in {dir}. Start one with: {command(args, '--goal', 'your goal')}")
+        whose, start = f" of {user}" if user else "", command(args, "--goal", "your goal")
+        print(f"There is no agent{whose} in {dir}. Start one with: {start}")
     return 0
 
 
@@ -36,12 +39,13 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
         if agent.status == "sleeping" and agent.wake_at:
             left = (agent.wake_at - now).total_seconds()
             status += f" ({say_duration(left)} more)" if left > 0 else " (due)"
+        stale = f" ({agent.tasks_stale} stale)" if agent.tasks_stale else ""
         rows.append(
             (
                 agent.id,
                 say_duration((now - agent.updated_at).total_seconds()),
                 status,
-                f"{agent.tasks_done}/{agent.tasks_total}",
+                f"{agent.tasks_done}/{agent.tasks_total}{stale}",
                 agent.goal or agent.detail,
             )
         )

@@ -8,14 +8,16 @@ from dataclasses import asdict
 from agent.cli.terminal import Terminal, confirm
 from agent.cli.text import command, print_json
 from agent.errors import UsageError
+from agent.memory.names import user_name
 from agent.run.agent import Agent
 from agent.run.forking import NOT_REWOUND
 from agent.state.words import some_of
+from agent.store.catalog import of_user
 from agent.store.layout import GENERATED_ID
 
 
 def fork(args: Namespace) -> int:
-    source, errors = Agent(resume=args.fork, dir=args.dir), Terminal(sys.stderr)
+    source, errors = Agent(resume=args.fork, dir=args.dir, user=args.user), Terminal(sys.stderr)
     name = source.fork(args.at, id=args.id, dry_run=args.dry_run)
     moment = f"before its task {args.at}" if args.at else "as it stands"
     errors.say(f"{'Forked' if name else 'This would fork'} {source.id} {moment}. {NOT_REWOUND}")
@@ -31,14 +33,17 @@ def fork(args: Namespace) -> int:
 
 def remove(action: str, args: Namespace) -> int:
     out = Terminal(sys.stderr if args.json else sys.stdout)
-    agent = Agent(resume=args.delete, dir=args.dir) if action == "delete" else None
-    going = [agent.delete(dry_run=True)] if agent else Agent.prune(args.dir, dry_run=True)
+    agent = Agent(resume=args.delete, dir=args.dir, user=args.user) if action == "delete" else None
+    listed = of_user(Agent.list(args.dir), args.user and user_name(args.user))
+    goals = {one.id: f"{one.status}: {one.goal}" for one in listed}
+    going = (
+        [agent.delete(dry_run=True)] if agent else Agent.prune(args.dir, dry_run=True, only=goals)
+    )
     if agent and args.yes and args.delete != agent.id and not GENERATED_ID.fullmatch(going[0].id):
         # Run twice, `--delete watch --yes` would go on to take `watch-prod`.
         raise UsageError(
             f"{args.delete!r} is only part of {agent.id!r}. With --yes, give all of it."
         )
-    goals = {one.id: f"{one.status}: {one.goal}" for one in Agent.list(args.dir)}
     out.say("This would be deleted:" if going else "There is no completed agent to prune.")
     for one in going:
         out.say(f"  {one.id}  {one.bytes / 1e6:,.1f} MB  {' '.join(goals[one.id][:100].split())}")

@@ -110,10 +110,16 @@ class Progress:
         is_alone = state.options.parallel == 1 and not task.parent
         lead = ("  " if is_alone else f"  {one_line(task.id, 40)}: ", "dim")
         match event:
-            case ev.TaskStarted():
+            case ev.TaskStarted(dropped=dropped):
                 self._heading(state, task, "")
-            case ev.Swept(items=items):
+                if dropped:
+                    text = f"Removed what the last attempt added: {some_of(dropped, 10)}"
+                    self._say(lead, (text, "yellow"))
+            case ev.Swept(items=items, withdrawn=withdrawn):
                 self._say(lead, (f"{counted(len(items), 'item')}", "dim"))
+                if withdrawn:
+                    text = f"Withdrew the findings of changed items: {some_of(withdrawn, 10)}"
+                    self._say(lead, (text, "yellow"))
             case ev.TaskFinished(status=status, result=result):
                 shown = indent(shorten(result, 600), "    ").lstrip()
                 colour = STATUS_COLOURS.get(status, "red")
@@ -190,8 +196,9 @@ class Progress:
         self.continuing(state)
 
     def _heading(self, state: AgentState, task: Task, remark: str) -> None:
-        names = [one.id for one in state.tasks.values() if not one.parent]
-        place = f"[{names.index(task.id) + 1}/{len(names)}] "
+        # By the order of starting, and with the members of sweeps, as --list counts them.
+        earlier = sum(t.status != "pending" and t.turn < task.turn for t in state.tasks.values())
+        place = f"[{earlier + 1}/{len(state.tasks)}] "
         name = f"{one_line(task.id, 40)}: " if state.options.parallel > 1 else ""
         self._say((f"{place}{name}{one_line(task.description, 300)}", "bold"), remark)
 

@@ -3,13 +3,15 @@
 import sys
 from argparse import Namespace
 
-from agent.cli.showing import has_more_to_do
+from agent.cli.showing import Overview, has_more_to_do
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json, subject
 from agent.run.agent import Agent
-from agent.state.words import counted
+from agent.state.words import counted, some_of
 
+_IDLE = "It was not running."
 _NOT_RUNNING = {
+    "crashed": "It was not running: it had crashed.",
     "completed": "It had completed already.",
     "sleeping": "No process was running it. It is still scheduled: whatever resumes it will go on.",
 }
@@ -18,10 +20,10 @@ _NOT_RUNNING = {
 def reach(action: str, args: Namespace) -> int:
     given = getattr(args, action)
     name, *words = [given] if isinstance(given, str) else given
-    agent, text, code = Agent(resume=name, dir=args.dir), " ".join(words), 0
+    agent, text, code = Agent(resume=name, dir=args.dir, user=args.user), " ".join(words), 0
     if action == "tell":
         question = agent.tell(text, args.request)
-        said = f"Answered: {question}" if question else "Told."
+        said = f"Answered: {question}" if question else _when_it_is_read(agent.show(), text.strip())
     elif action == "approve":
         said = f"Approved: {subject(agent.approve(args.request))}"
     elif action == "deny":
@@ -29,8 +31,6 @@ def reach(action: str, args: Namespace) -> int:
     else:
         said, code = _stop(agent)
     shown = agent.show()
-    if action == "tell" and text.strip() in shown["goals"][shown["goals_planned"] :]:
-        said = "Told. It had completed, so this is a further goal."
     if args.json:
         print_json({"id": agent.id, "action": action, "detail": said})
     errors = Terminal(sys.stderr)
@@ -40,10 +40,26 @@ def reach(action: str, args: Namespace) -> int:
     return code
 
 
+def _when_it_is_read(shown: Overview, text: str) -> str:
+    if text in shown["goals"][shown["goals_planned"] :]:
+        return "Told. It had completed, so this is a further goal."
+    if not shown["needs_model"]:
+        return (
+            "Stored. Only commands are left, and this does not change them: once they have "
+            "completed, it becomes a further goal, which needs a model."
+        )
+    return "Told."
+
+
 def _stop(agent: Agent) -> tuple[str, int]:
-    commands = agent.show()["commands"]
-    if not agent.stop():
+    before = agent.show()
+    has_stopped = agent.stop()
+    after = agent.show()
+    if not has_stopped and after["reason"] is None:
         return "Asked to stop; its process has not answered yet.", 75
-    if idle := _NOT_RUNNING.get(agent.show()["status"]):
-        return idle + (f" Ended {counted(len(commands), 'command')}." if commands else ""), 0
-    return "Stopped, with its commands.", 0
+    said = "Stopped." if before["reason"] is None else _NOT_RUNNING.get(before["status"], _IDLE)
+    if (ended := len(before["commands"]) - len(after["commands"])) > 0:
+        said += f" Ended {counted(ended, 'command')}."
+    if left := after["commands"]:
+        return f"{said} Asked to end, and has not ended yet: {some_of(left)}", 75
+    return said, 0

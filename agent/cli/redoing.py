@@ -18,7 +18,9 @@ NAMED = 20
 def redo(args: Namespace) -> int:
     name, pattern = args.redo
     notices = Progress(Terminal(sys.stderr), lambda: None, args)
-    agent = Agent(resume=name, dir=args.dir, workspace=args.workspace, on_event=notices)
+    agent = Agent(
+        resume=name, dir=args.dir, user=args.user, workspace=args.workspace, on_event=notices
+    )
     done = agent.redo(pattern, dry_run=args.dry_run)
     out = _opening(agent, done, args)
     for past, verb, noun, names in (
@@ -40,7 +42,7 @@ def redo(args: Namespace) -> int:
 
 
 def preview(args: Namespace) -> int:
-    agent = Agent(resume=args.resume, dir=args.dir, workspace=args.workspace)
+    agent = Agent(resume=args.resume, dir=args.dir, user=args.user, workspace=args.workspace)
     found = agent.preview()
     out = _opening(agent, found, args)
     show_stale(out, agent.id or "", found.stale, args)

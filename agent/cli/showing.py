@@ -12,6 +12,7 @@ from agent.cli.asking import show_requests
 from agent.cli.stale import show_stale
 from agent.cli.terminal import STATUS_COLOURS, Terminal
 from agent.cli.text import as_json, command, print_json
+from agent.memory.names import user_name
 from agent.settings import load_settings
 from agent.state.clean import as_text, one_line
 from agent.state.durations import say_duration, say_time
@@ -32,8 +33,11 @@ Overview = dict[str, Any]
 
 def find(args: Namespace, given: str | bool) -> tuple[Home, Loaded]:
     dir = load_settings().folder(args.dir, must_exist=True)
-    home = catalog.find(dir, given) if isinstance(given, str) else catalog.latest(dir)
-    return home, catalog.must_load(home)
+    user = args.user and user_name(args.user)
+    home = catalog.find(dir, given) if isinstance(given, str) else catalog.latest(dir, user)
+    loaded = catalog.must_load(home)
+    catalog.check_user(loaded.state, user)
+    return home, loaded
 
 
 def show(args: Namespace) -> int:
@@ -120,22 +124,30 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["wake_at"] and agent["status"] != "completed" and "until" not in agent["detail"]:
         out.say(f"\nWaiting until {say_time(agent['wake_at'])}.")
     if running := agent["commands"]:
-        which = f"{len(running):,} commands are running, such as" if running[1:] else None
-        out.say(f"\n{which or 'A command is running'}: ", one_line(running[0], 200))
+        out.say(
+            f"\n{_at_work(len(running), agent['commands_queued'])}: ", one_line(running[0], 200)
+        )
     if agent["job_ids"]:
-        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
+        out.say(f"Cluster jobs: {some_of(agent['job_ids'], 20)}")
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
-    elif agent["reason"] in ("approval", "question"):
-        out.say("\nIt has been answered, and is ready to go on.")
     if agent["reason"] and has_more_to_do(agent):
         out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
 
 
+def _at_work(commands: int, queued: int) -> str:
+    if 0 < queued < commands:
+        return f"Commands: {commands - queued:,} running and {queued:,} queued, such as"
+    doing = "queued" if queued else "running"
+    return (
+        f"{commands:,} commands are {doing}, such as" if commands > 1 else f"A command is {doing}"
+    )
+
+
 def has_more_to_do(agent: Overview) -> bool:
-    return bool(agent["status"] != "completed" or agent["goals_planned"] < len(agent["goals"]))
+    return bool(agent["status"] != "completed")
 
 
 def _transcript(out: Terminal, home: Home, loaded: Loaded, args: Namespace) -> None:

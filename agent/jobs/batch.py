@@ -6,6 +6,8 @@ So a job that was submitted twice, around a crash, runs once: the second copy fi
 import asyncio
 import json
 import time
+import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ from agent.fs import Disk
 from agent.jobs.folder import Exit, JobFolder, Owner
 from agent.jobs.scheduler import Scheduler
 from agent.jobs.submission import RefusedError, Submitter
-from agent.settings import command_environment
+from agent.settings import command_environment, config_file, env_files
 from agent.state.model import Job
 
 LAG = 90  # seconds for which a shared filesystem may not show a node's last write
@@ -23,6 +25,16 @@ LAG = 90  # seconds for which a shared filesystem may not show a node's last wri
 
 def submitter_for(agent_folder: Path, executor: str) -> Submitter:
     return Submitter(executor, agent_folder / "scheduler")
+
+
+def _places_of(secrets: list[str], workspace: Path) -> Iterator[tuple[str, int, int]]:
+    """A secret that is only in a file: the file, the length and a checksum find it on the node."""
+    for path in (config_file(), Path(".env").absolute(), *env_files(workspace)):
+        with suppress(OSError):
+            data = path.read_bytes() if path.is_file() else b""
+            for secret in (one.encode(errors="replace") for one in secrets):
+                if secret in data:
+                    yield str(path), len(secret), zlib.crc32(secret)
 
 
 class BatchJob(JobFolder):
@@ -49,6 +61,7 @@ class BatchJob(JobFolder):
         hidden = [name for name, value in command_environment().items() if value in secrets]
         order = {**self.job.model_dump(), "workspace": str(workspace), "secret_names": hidden}
         order |= {"format_version": 1, "folder": str(self._path)}
+        order |= {"secret_places": list(_places_of(secrets, workspace))}
         disk.make_folder(self._path.parent)
         disk.replace(self._order, [json.dumps(order).encode()])
         try:
@@ -114,7 +127,7 @@ class BatchJob(JobFolder):
             verdict = verdict or f"could not start: {complaint}"
         exit = Exit(ended="scheduler", detail=verdict) if verdict else Exit(ended="lost")
         if not self.is_claimed:
-            return exit if self._close_unstarted(exit) else None
+            return self._exit() if self._close_unstarted(exit) else None
         if verdict or time.time() - self._path.stat().st_mtime > LAG:
             return self._write(exit)
         return None
@@ -127,7 +140,7 @@ class BatchJob(JobFolder):
             return False
         for name in ("output.txt", "cancel"):
             (self._path / name).touch(0o600)
-        self._write(exit)
+        self._write(exit.model_copy(update={"started": False}))
         return True
 
     def _write(self, exit: Exit) -> Exit:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import time
 import zlib
 from collections.abc import Callable
@@ -29,10 +30,18 @@ class Exit(BaseModel):
     code: int | None = None
     seconds: float = 0
     output_crc: int | None = None
+    started: bool = True  # a cluster job can end in the queue
 
     @property
     def cut_off(self) -> bool:
         return self.ended in ("cancelled", "lost", "elsewhere")
+
+    @property
+    def ended_early(self) -> bool:
+        """By a timeout, a scheduler or a signal, so that any part of its effect may be there."""
+        if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
+            return (self.code or 0) < 0 or 128 < (self.code or 0) < 128 + signal.NSIG
+        return self.started
 
     @property
     def succeeded(self) -> bool:
@@ -77,14 +86,16 @@ class JobFolder:
     async def wait(self) -> Exit:
         await _until(lambda: self.has_ended or not self._is_supervised())
         if record := self._read("exit.json", Exit):
+            if record.ended in ("timeout", "cancelled"):
+                await _end_survivors(self.job.name)
             return record
         if not self.is_claimed and self._runs_for_another_copy():
             return Exit(ended="elsewhere")
-        self._kill_survivors()
+        await _end_survivors(self.job.name)
         return Exit(ended="lost")
 
     async def end(self) -> None:
-        """End the command's whole process group. Its supervisor does that, on any host."""
+        """End the command and all that it started. Its supervisor does that, on any host."""
         if not self.is_claimed or self.has_ended:
             return
         (self._path / "cancel").touch(0o600)
@@ -122,18 +133,31 @@ class JobFolder:
         folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
         return any(path.name == self.job.name and path.is_dir() for path in map(Path, folders))
 
-    def _kill_survivors(self) -> None:
-        """A command that outlived its supervisor must not run on beside a second copy."""
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get("STAYER_JOB") == self.job.name:
-                    process.kill()
-
     def _read(self, name: str, kind: type[M]) -> M | None:
         try:
             return kind.model_validate_json((self._path / name).read_bytes())
         except (OSError, ValueError):
             return None
+
+
+_to_end: dict[asyncio.AbstractEventLoop, set[str]] = {}
+
+
+async def _end_survivors(name: str) -> None:
+    """Kill what has left the supervisor's session, or outlived it, by the job's variable.
+
+    Jobs that end together share one pass over the processes.
+    """
+    loop = asyncio.get_running_loop()
+    _to_end.setdefault(loop, set()).add(name)
+    try:
+        await asyncio.sleep(0.02)
+    finally:
+        names = _to_end.pop(loop, set())
+        for process in psutil.process_iter() if names else ():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get("STAYER_JOB") in names:
+                    process.kill()
 
 
 async def _until(condition: Callable[[], bool]) -> None:

@@ -102,6 +102,17 @@ def _begun(secret: bytes, data: bytes) -> int:
     return len(data) - start if start >= 0 else 0
 
 
+def groups_in_session() -> set[int]:
+    """`timeout` and shells with job control start groups of their own, in the same session."""
+    groups, own = set(), os.getpid()
+    with suppress(OSError):  # there is no /proc on macOS, where the runner ends them
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with suppress(OSError):
+                if os.getsid(pid) == own:
+                    groups.add(os.getpgid(pid))
+    return groups - {own}
+
+
 def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any]) -> str:
     assert process.stdout is not None
     pipe, is_open = process.stdout.fileno(), True
@@ -136,8 +147,9 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any
     if ended != "exited":
         # The leader has not been waited for, so its id cannot have passed to another group.
         for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
-            with suppress(OSError):
-                os.killpg(process.pid, number)
+            for group in {process.pid, *(groups_in_session() if is_local else ())}:
+                with suppress(OSError):
+                    os.killpg(group, number)
             time.sleep(grace)
         process.wait()
     for _ in range(32):  # bounded: something left in the background may write on
@@ -229,10 +241,22 @@ def nursery() -> None:
                     os._exit(0)
 
 
+def secret_in(path: str, length: int, crc: int) -> list[str]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read()
+    except OSError:
+        return []
+    pieces = (data[start : start + length] for start in range(len(data) - length + 1))
+    return [piece.decode(errors="replace") for piece in pieces if zlib.crc32(piece) == crc][:1]
+
+
 def in_a_cluster_job(order: str) -> None:
     with open(order, "rb") as file:
         job = json.load(file) | {"env": dict(os.environ)}
     secrets = [os.environ[name] for name in job["secret_names"] if os.environ.get(name)]
+    secrets += [found for place in job.get("secret_places", ()) for found in secret_in(*place)]
+    secrets.sort(key=len, reverse=True)  # one may hold another
     native_id = os.environ.get(JOB_IDS[job["executor"]])
     with suppress(FileExistsError):
         supervise(job, claim(job["folder"], secrets, native_id))

@@ -1,6 +1,6 @@
 """Change a stopped agent's tasks without running it, or see what resuming would change."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from agent.run.mirroring import Announce, mirror_of
 from agent.run.planfile import read_plan
 from agent.run.redo import redoing
 from agent.run.replan import Revision, revise
-from agent.run.setup import Given, options_of
+from agent.run.setup import Given, can_reread, options_of
 from agent.run.stopping import StopRequest
 from agent.settings import Settings
 from agent.state import events as ev
@@ -23,6 +23,8 @@ from agent.state.model import AgentState, Stop
 from agent.state.words import counted
 from agent.store.catalog import must_load
 from agent.store.layout import Home
+from agent.store.lease import Lease
+from agent.store.records import Position
 from agent.store.recovery import Loaded, audit
 from agent.store.writer import Writer
 from agent.world import World
@@ -66,21 +68,27 @@ async def redo(
         audit(home, loaded)
         if mirror:
             await mirror.claim()
-        writer = Writer(home, world.disk, lease, loaded)
-        held.callback(writer.close)
         await _end_commands(home, replay(loaded.state, revision.events), void)
-        log = open_log(home.folder, cleaner)
-        ledger = Ledger(loaded.state, writer, world.clock, cleaner, log, None)
         detail = f"{counted(len(redone.reset), 'task')} reset by --redo."
         paused = ev.Stopped(stop=Stop(status="paused", reason="redo", detail=detail, exit_code=3))
-        ledger.record(*opening.repairs(loaded.state, loaded.trouble))
-        ledger.record(*revision.events, redone, paused)
+        synced = append(home, lease, loaded, world, cleaner, *revision.events, redone, paused)
+        if mirror:
+            await mirror.send(*synced)
+    return amendment
+
+
+def append(
+    home: Home, lease: Lease, loaded: Loaded, world: World, cleaner: Cleaner, *events: ev.Event
+) -> tuple[AgentState, Position]:
+    """Record events for an agent that has been loaded and audited, and is not running."""
+    with closing(Writer(home, world.disk, lease, loaded)) as writer:
+        log = open_log(home.folder, cleaner)
+        ledger = Ledger(loaded.state, writer, world.clock, cleaner, log, None)
+        ledger.record(*opening.repairs(loaded.state, loaded.trouble), *events)
         ledger.sync()
         writer.keep_evidence(loaded.trouble)
         ledger.checkpoint()
-        if mirror:
-            await mirror.send(*ledger.synced())
-    return amendment
+        return ledger.synced()
 
 
 def _worked_out(
@@ -88,7 +96,8 @@ def _worked_out(
 ) -> tuple[Amendment, Revision, ev.Redone]:
     revision = _reread(loaded.state, given, cleaner)
     state = replay(loaded.state, revision.events)
-    redone = redoing(home, loaded.end, state, pattern)
+    root = Path(given.options.get("workspace", state.options.workspace))
+    redone = redoing(home, loaded.end, state, pattern, root)
     void = (redone.reset, redone.dropped, tuple(redone.withdrawn))
     return Amendment(revision.differences, _stale(replay(state, [redone])), *void), revision, redone
 
@@ -97,7 +106,7 @@ def _reread(state: AgentState, given: Given, cleaner: Cleaner) -> Revision:
     options = options_of(given, state, cleaner)  # in a missing workspace, all would seem stale
     root = Path(options.workspace)
     path = root / options.plan if options.plan else None
-    return revise(state, read_plan(path, cleaner) if path and path.exists() else None, root)
+    return revise(state, read_plan(path, cleaner) if path and can_reread(path) else None, root)
 
 
 def _stale(state: AgentState) -> list[dict[str, str | None]]:

@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from agent.errors import explain
+from agent.errors import Pause, explain
 from agent.run.approvals import MOST_CRASHES, asking, command_request, is_permitted
 from agent.run.commands import await_job, how_it_ended, output_of, start_job
 from agent.run.session import OutOfTimeError, Session
 from agent.run.steps import check_for_a_loop
 from agent.run.stopping import GRACE_SECONDS, Interrupted
+from agent.state import directions
 from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.durations import say_duration, say_time
@@ -28,6 +29,12 @@ UNKNOWN = (
     "outcome unknown: {what} was cut off, and may or may not have taken effect. "
     "It was not run again. Find out what it did before you repeat it."
 )
+PARTLY_DONE = "outcome unknown: it did not finish, and may have done any part of its work."
+NOT_COMPLETE = (
+    "The task has not ended, since this call came after mark_task_complete and did not succeed. "
+    "Deal with that, then end the task again."
+)
+OUT_OF_TIME = "Error: the task has timed out, so this call was not made."
 
 
 async def advance_calls(session: Session, task: Task, work: Work, calls: list[Call]) -> None:
@@ -46,6 +53,7 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
             return None
         if request.kind == "question":
             said = request.reason or ("Yes." if request.approved else "No.")
+            said = directions.excerpt(said, session.outputs.limit)
             return _finish(
                 session,
                 task,
@@ -54,10 +62,14 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
             )
         if not request.approved:
             earlier = UNKNOWN.format(what=call.name) if request.kind == "rerun" else ""
-            text = f"The person denied this call. {request.reason} {earlier}".strip()
+            text = (
+                f"The person denied this call. {_clip(session, request.reason)} {earlier}".strip()
+            )
             return _finish(session, task, call, text, "unknown" if earlier else "error")
         if request.kind == "rerun":
             return session.record(ev.AnswerUsed(number=request.number))
+    if requests or work.call == "again":
+        _wait_for_its_tool(session, call)
     try:
         tool, arguments = _resolve(session, call)
     except ToolError as error:
@@ -65,11 +77,27 @@ async def advance_calls(session: Session, task: Task, work: Work, calls: list[Ca
     arguments |= _injected(session, task, call, tool)
     if tool.inline:
         return _run_inline(session, task, call, tool, arguments)
+    if is_out_of_time(task):
+        return _finish(session, task, call, OUT_OF_TIME, "error")
     return await _run(session, task, call, tool, arguments)
 
 
 def time_left(task: Task) -> float | None:
     return task.timeout and max(task.timeout - (task.work.seconds if task.work else 0), 0.001)
+
+
+def is_out_of_time(task: Task) -> bool:
+    return bool(task.timeout and task.work and task.work.seconds >= task.timeout)
+
+
+def _wait_for_its_tool(session: Session, call: Call) -> None:
+    """A call that is due to run is not dropped because a resume lacks its function."""
+    if call.name not in session.tools and call.name not in session.state.options.without:
+        raise Pause(
+            "tool",
+            f"A call of {call.name} is due to run, and this run has no such tool. Resume with the "
+            f"tool, as it was given before, or drop the call with --without {call.name}.",
+        )
 
 
 def _resolve(session: Session, call: Call) -> tuple[Tool, dict[str, Any]]:
@@ -132,6 +160,11 @@ def _run_inline(
         result = tool.function(**arguments)
     except ToolError as error:
         return _finish(session, task, call, error_text(error), "error")
+    except (ValueError, ArithmeticError, RecursionError) as error:  # every resume would meet it
+        session.ledger.log.warning("tool_raised", tool=call.name, exc_info=True)
+        return _finish(session, task, call, error_text(error), "error")
+    if isinstance(result, Command) and is_out_of_time(task):
+        return _finish(session, task, call, OUT_OF_TIME, "error")
     if isinstance(result, Command):
         timeout = min(filter(None, (result.timeout, time_left(task))), default=None)
         return start_job(session, task, result.line, timeout)
@@ -176,7 +209,7 @@ async def _run(
     except CutOffError as error:  # it stays on record as started, just as after a crash
         return session.ledger.notice(str(error))
     except OutOfTimeError:
-        text = UNKNOWN.format(what=call.name)
+        text = f"{UNKNOWN.format(what=call.name)} It timed out, and may still be running."
         return _finish(session, task, call, text, "unknown", time.monotonic() - began)
     return _finish(session, task, call, _clip(session, text), how, time.monotonic() - began)
 
@@ -205,6 +238,9 @@ async def _collect(session: Session, task: Task, call: Call, job: Job) -> None:
         text = f"{UNKNOWN.format(what='the command')} It {how_it_ended(exit, job)}.\n{output}"
         return _finish(session, task, call, text, "unknown", exit.seconds)
     text = f"{how_it_ended(exit, job)}\n{output}"
+    if exit.ended_early:
+        text = f"{text.rstrip()}\n{PARTLY_DONE}"
+        return _finish(session, task, call, text, "unknown", exit.seconds)
     return _finish(session, task, call, text, "ok" if exit.succeeded else "error", exit.seconds)
 
 
@@ -234,6 +270,9 @@ def _finish(
     outcome: Literal["ok", "error", "unknown"] = "ok",
     seconds: float = 0,
 ) -> None:
+    work = session.state.tasks[task.id].work
+    if outcome != "ok" and work and work.is_completing:
+        content = f"{content.rstrip()}\n{NOT_COMPLETE}"
     session.record(
         ev.CallFinished(
             task_id=task.id,

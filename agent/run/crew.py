@@ -10,6 +10,7 @@ from itertools import islice
 from typing import Any
 
 from agent.errors import Pause
+from agent.run.clock_changes import ClockWatch
 from agent.run.desk import Desk
 from agent.run.session import POLL_SECONDS, Session
 from agent.run.stopping import Interrupted
@@ -27,10 +28,12 @@ class Crew:
         self._working: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}
         self._directions = session.state.directions
+        self._clock_watch = ClockWatch(session)
         self._announced: set[int | str] = set()
 
     async def work_through(self) -> None:
         """Returns when no task can go on, and none waits for anything but a failed one."""
+        self._clock_watch.shorten_stored_waits()
         try:
             while await self._turn():
                 pass
@@ -48,6 +51,7 @@ class Crew:
     async def _turn(self) -> bool:
         session = self._session
         self._collect()
+        self._clock_watch.check()
         session.read_mail()
         session.ledger.between_tasks()
         doubt = next((r for r in session.state.requests if r.kind == "unrecorded"), None)

@@ -13,7 +13,9 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state import events as ev
 from agent.state.apply import apply, replay
-from agent.state.model import AgentState, Identity, Stop
+from agent.state.clean import as_text, one_line
+from agent.state.model import AgentState, Identity, Stop, Task, Work
+from agent.state.queries import open_calls
 from agent.store.checkpoint import Checkpoint
 from agent.store.history import replayed
 from agent.store.inbox import Inbox
@@ -88,7 +90,7 @@ def _newborn(
     then: AgentState, latest: AgentState, name: str, origin: str, now: datetime
 ) -> AgentState:
     at_work = {task.id for task in then.tasks.values() if task.status == "in_progress"}
-    anew = {name: then.tasks[name].but(status="pending", work=None) for name in at_work}
+    anew = {name: _started_over(then, then.tasks[name]) for name in at_work}
     user = then.identity.user
     return then.but(
         identity=Identity(id=name, user=user, created_at=now, nonce=os.urandom(8).hex()),
@@ -102,6 +104,16 @@ def _newborn(
         always_allowed=(),
         notes=(*then.notes, "The workspace may hold files from a later attempt at this work."),
     )
+
+
+def _started_over(state: AgentState, task: Task) -> Task:
+    """What the original has in flight is of unknown outcome to the fork."""
+    work, calls, unknown = task.work or Work(), open_calls(state, task.id), task.outcome_unknown
+    if calls and (work.job or work.call != "new"):
+        unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
+    elif task.run and (work.job or work.ending):
+        unknown += (f"`{one_line(task.run, 80)}` (begun by the original agent)",)
+    return task.but(status="pending", work=None, outcome_unknown=unknown)
 
 
 def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:

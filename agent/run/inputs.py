@@ -7,14 +7,24 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
+from agent.tools.workspace import Workspace
+
 MISSING = "missing"
 LARGEST_READ = 64_000_000  # a larger file is judged by its size and time
 
 
-def digest(root: Path, pattern: str) -> str:
-    """Of a file, of all that is in a folder, or of all that a glob matches."""
+def digest(root: Path, pattern: str, confined: bool = False) -> str:
+    """Of a file, of all that is in a folder, or of all that a glob matches.
+
+    What a model names is `confined` to the workspace, as its file tools are.
+    """
+    workspace = Workspace(root, is_stored_state=lambda _: False)
+    if confined and not workspace.can_read(os.path.expanduser(pattern)):
+        return MISSING
     whole, found = hashlib.sha256(), False
     for path in sorted(_files(root, pattern)):
+        if confined and not workspace.can_read(str(path)):
+            continue
         try:
             stat = path.stat()
             content = _content(path, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

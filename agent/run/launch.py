@@ -18,7 +18,7 @@ from agent.run.mcp_servers import start_servers
 from agent.run.mirroring import Mirror, mirror_of
 from agent.run.outcome import Outcome, outcome_of
 from agent.run.session import Asker, Session
-from agent.run.setup import Given, Setup, prepare
+from agent.run.setup import Given, Setup, must_exist, prepare
 from agent.run.standing import standing_stop
 from agent.run.stopping import Interrupted, StopRequest
 from agent.settings import Settings
@@ -133,7 +133,7 @@ class Launch:
     async def _with_servers(self, setup: Setup, held: AsyncExitStack) -> Setup:
         if self._served is None:
             self._served = await start_servers(setup, held, self.stop, self._cleaner)
-        own, named_now = [*setup.own_tools, *self._served], self.given.options.get("without", ())
+        own, named_now = [*setup.own_tools, *self._served], must_exist(self.given, setup.state)
         return replace(setup, tools=toolbox(own, setup.options.without, named_now))
 
     async def _find_or_found(self, held: AsyncExitStack) -> tuple[Home, Setup | None]:

@@ -14,7 +14,7 @@ async def drive(session: Session) -> Stop:
     while True:
         await Crew(session).work_through()
         state = session.state
-        if state.unheard and state.connection and not state.options.every and is_finished(state):
+        if state.unheard and not state.options.every and is_finished(state):
             session.record(ev.GoalsAdded())
         elif is_planning(state):
             session.stop.check()

@@ -77,7 +77,8 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
         tasks = _tasks(entries, cleaner)
     except _MistakeError as mistake:
         raise UsageError(f"{path}{mistake}.") from None
-    goal = cleaner.text(goal or f"Carry out the plan in {path.name}")
+    where = f" in {path.name}" if path.is_file() else ""
+    goal = cleaner.text(goal or f"Carry out the plan{where}")
     return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
 
 

@@ -27,12 +27,14 @@ TOGETHER = """\
 Tasks can run at the same time. Give each an "after": the numbers, counted from 1, of the earlier \
 tasks whose results it needs; [] if it needs none."""
 
+UNKNOWN = (
+    "These calls were cut off (outcome unknown), and may or may not have taken effect. "
+    "Find out what each did before you repeat it"
+)
 SHOWN_FILES = 30
 
 
-def system(
-    state: AgentState, task: Task, plan: list[str], known: Iterable[str], room: int = 10**6
-) -> str:
+def system(state: AgentState, task: Task, plan: list[str], known: Iterable[str], room: int) -> str:
     return sections(
         RULES,
         *_mandate(state, known, room),
@@ -43,7 +45,7 @@ def system(
 
 
 def planning_system(
-    state: AgentState, tool_names: Iterable[str], known: Iterable[str], room: int = 10**6
+    state: AgentState, tool_names: Iterable[str], known: Iterable[str], room: int
 ) -> str:
     together = TOGETHER if state.options.parallel > 1 else ""
     return sections(
@@ -62,10 +64,12 @@ def briefing(
     state: AgentState, task: Task, workspace: Workspace, now: datetime, room: int, summary: str = ""
 ) -> str:
     """A task's first message. What changes from task to task is here, and is written once."""
+    unknown = reversed(state.tasks[task.id].outcome_unknown)
     return sections(
         *_situation(state, workspace, now, room, task),
         task.result
         and f"An earlier attempt at this task ended so: {shorten(task.result, room // 8)}",
+        section(UNKNOWN, fitting((f"- {one}" for one in unknown), room // 6, "- and earlier ones")),
         summary and f"What you have done on this task so far:\n{summary}",
         f"Your task: {task.description}",
     )

@@ -3,21 +3,28 @@
 import time
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.jobs.finding import end_all
+from agent.jobs.finding import end_all, folder_of
+from agent.run.amending import append
 from agent.run.cut_off import as_one_question
+from agent.run.holding import take_lease
+from agent.run.stopping import StopRequest
+from agent.settings import LEASE_SECONDS, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
-from agent.state.model import AgentState
-from agent.state.queries import live_jobs, unanswered
+from agent.state.model import AgentState, Stop
+from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, Letter
 from agent.store.layout import Home
-from agent.store.lease import live_holder
+from agent.store.lease import holder_of, live_holder
+from agent.store.recovery import Loaded, audit
+from agent.world import World
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
@@ -33,11 +40,17 @@ class RemoteControl:
         """While a question waits, this is its answer, and the question is returned."""
         if not 0 < len(text.strip()) <= MOST_CHARACTERS:
             raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
-        questions = [r.number for r in unanswered(self._state()) if r.kind == "question"]
+        state = self._state()
+        questions = [r.number for r in unanswered(state) if r.kind == "question"]
         if number not in (None, *questions):
             raise UsageError(f"Request {number} is no question that waits for an answer.")
         if questions:
             return self.answer(number or questions[0], approved=True, reason=text.strip())
+        if state.options.every and not needs_a_model(state):
+            raise UsageError(
+                f"Agent {self.home.id} only runs commands on a schedule, so no model would read "
+                "this. To change what it does, edit its plan file."
+            )
         self._send(ev.Told(text=text.strip()))
         return None
 
@@ -57,18 +70,45 @@ class RemoteControl:
         return joint or chosen[0].question
 
     def stop(self) -> bool:
-        """End the run and its commands. False if it has been asked, and has not yet stopped."""
+        """End the run and its commands. False if they have been asked, and have not all ended."""
         if holder := live_holder(self.home):
             self._send(ev.StopAsked(holder=holder.token))
             deadline = time.monotonic() + STOP_SECONDS
             while live_holder(self.home) and time.monotonic() < deadline:
                 time.sleep(0.05)
-        threads.start_loop(partial(end_all, self.home.folder, live_jobs(self._state()))).result()
-        return live_holder(self.home) is None
+        jobs = live_jobs(self._state())
+        threads.start_loop(partial(end_all, self.home.folder, jobs)).result()
+        if live_holder(self.home) or any(folder_of(self.home.folder, j).is_running for j in jobs):
+            return False
+        if self._has_crashed(must_load(self.home)):
+            threads.start_loop(self._record_the_stop).result()
+        return True
+
+    def _has_crashed(self, loaded: Loaded) -> bool:
+        stop = loaded.state.stop
+        return (stop is None or stop.status == "crashed") and not loaded.trouble.unrecorded
+
+    async def _record_the_stop(self) -> None:
+        """A crash that a person has dealt with is no longer a fault for --health to report."""
+        last = holder_of(self.home)
+        seconds = (last and last.duration) or LEASE_SECONDS
+        self.disk.make_folder(self.home.folder)
+        lease = await take_lease(self.home, seconds, StopRequest(), lambda _: None)
+        try:
+            if self._has_crashed(loaded := must_load(self.home)):
+                detail = "It had crashed before it was stopped."
+                stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
+                audit(self.home, loaded)
+                world = World(self.disk)
+                append(self.home, lease, loaded, world, self.cleaner, ev.Stopped(stop=stop))
+        finally:
+            lease.release()
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
         state = must_load(self.home).state
+        for secret in workspace_secrets(Path(state.options.workspace)):
+            self.cleaner.learn(secret)
         return replay(state, Inbox(self.home, self.disk).unread(state))
 
     def _send(self, letter: Letter) -> None:

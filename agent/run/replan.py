@@ -68,7 +68,7 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
         if new.inputs != task.inputs:
             return "its list of inputs has changed"
         for pattern, read in zip(() if task.foreach else task.inputs, task.read, strict=False):
-            if digest(pattern) != read:
+            if digest(pattern, task.source == "model") != read:
                 return f"{pattern} has changed"
         for name in task.after if task.turn else ():
             earlier = state.tasks.get(name)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from agent.errors import Pause, UsageError
+from agent.memory.names import user_name
 from agent.mirror.listing import summaries
 from agent.run.closing import paused
 from agent.run.outcome import Outcome, outcome_of
@@ -27,8 +28,9 @@ def which_to_resume(
             return outcome_of(paused(trouble))
     if isinstance(part, str):
         return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
-    if not agents:
-        return Outcome("completed", "nothing", f"There is no agent in {dir}.", 0)
+    if not (agents := catalog.of_user(agents, name := user and user_name(user))):
+        whose = f" of {name}" if name else ""
+        return Outcome("completed", "nothing", f"There is no agent{whose} in {dir}.", 0)
     others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
     if agents[0].status == "completed" and others:
         detail = (

@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from agent.errors import UsageError, explain
+from agent.fs import read_text
 from agent.jobs.submission import check_executor
 from agent.llm import mock
 from agent.llm.prices import priced
@@ -18,7 +19,7 @@ from agent.memory.names import user_name
 from agent.run.mcp_file import read_servers
 from agent.run.planfile import Plan, read_plan
 from agent.run.replan import Revision, revise
-from agent.settings import Settings
+from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
@@ -26,6 +27,7 @@ from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
 from agent.state.words import some_of
+from agent.store.catalog import check_user
 from agent.tools.declare import Tool
 from agent.tools.mcp_entry import Entry
 from agent.tools.toolbox import toolbox
@@ -71,6 +73,8 @@ def prepare(
     cleaner: Cleaner,
     now: datetime,
 ) -> Setup:
+    if earlier and given.user is not None:
+        check_user(earlier, user_name(given.user))
     options = options_of(given, earlier, cleaner)
     remarks: list[str] = []
 
@@ -85,10 +89,11 @@ def prepare(
         if name is None:
             return
         path = Path(options.workspace, name)
-        if option in given.options or path.exists():
+        if option in given.options or can_reread(path):
             yield path
         else:
-            remarks.append(f"{path} is gone; going on without rereading it.")
+            fate = "was a pipe or a device" if _is_a_stream(path) else "is gone"
+            remarks.append(f"{path} {fate}; going on without rereading it.")
 
     plan = next((read_plan(path, cleaner) for path in present("plan", options.plan)), None)
     instructions = earlier.instructions if earlier else ""
@@ -102,7 +107,7 @@ def prepare(
     )
     servers: dict[str, Entry] = next(listed, {})
     # A name in --without may be of a server's tool, which is not known yet.
-    tools = toolbox(own_tools, options.without, () if servers else given.options.get("without", ()))
+    tools = toolbox(own_tools, options.without, () if servers else must_exist(given, earlier))
 
     goal = given.goal and cleaner.text(given.goal).strip()
     state = earlier or _newborn(goal, given.user, plan, options, now)
@@ -122,6 +127,22 @@ def prepare(
     return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
 
 
+def must_exist(given: Given, state: AgentState | None) -> list[str]:
+    """The tools just named in --without, but for any that was called and may have gone."""
+    called = {call.name for one in state.transcript for call in one.calls} if state else set()
+    return [name for name in given.options.get("without", ()) if name not in called]
+
+
+def can_reread(path: Path) -> bool:
+    return path.exists() and not _is_a_stream(path)
+
+
+def _is_a_stream(path: Path) -> bool:
+    """Such as `<(...)`. Its name means something else to the next process."""
+    is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
+    return is_descriptor or path.is_fifo() or path.is_char_device()
+
+
 def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Options:
     remembered: dict[str, Any] = earlier.options.model_dump() if earlier else {"workspace": "."}
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
@@ -139,6 +160,8 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
         path = Path(name)
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
+    for secret in workspace_secrets(root):
+        cleaner.learn(secret)
     options["workspace"] = str(root)
     for name in {"plan", "instructions", "mcp"} & given.options.keys():
         options[name] = pinned(options[name])
@@ -174,9 +197,9 @@ def _with_unused_resources(state: AgentState) -> list[str]:
 
 def _read_instructions(path: Path) -> str:
     try:
-        if path.stat().st_size > MOST_INSTRUCTION_BYTES:
-            raise UsageError(f"{path} is over the limit of 100 kB for instructions.")
-        return path.read_text(encoding="utf-8-sig").strip()
+        return read_text(path, MOST_INSTRUCTION_BYTES).strip()
+    except OverflowError:
+        raise UsageError(f"{path} is over the limit of 100 kB for instructions.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except OSError as error:
@@ -203,7 +226,8 @@ def _choose_model(
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
         tasks = [task for task in state.tasks.values() if task.run is None]
-    if not (tasks or is_planning(state) or (options.every and state.connection)):
+    is_needed = state.connection if options.every else state.unheard  # for a cycle, or a new goal
+    if not (tasks or is_planning(state) or is_needed):
         return None
     choice = choose(settings, options, given.provider, state.connection)
     beyond_mock = [task for task in tasks if task.description not in mock.TASKS]

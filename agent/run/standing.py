@@ -18,6 +18,8 @@ def standing_stop(
     untouched = loaded.settled and not (trouble.faults or trouble.remarks)
     if not (stop and untouched and setup.options == state.options) or setup.revision.events:
         return None
+    if now < state.updated_at:  # the clock was set back, so its waits may have to move
+        return None
     if setup.choice and setup.choice.connection != state.connection:
         return None
     due, jobs = wake_at(state), live_jobs(state)

@@ -1,5 +1,8 @@
 """A sweep: list its items, ask once for the batch, and sum up when its members have ended."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
 from pydantic import JsonValue
 
 from agent.errors import UsageError
@@ -8,9 +11,10 @@ from agent.run.approvals import asking, batch_request
 from agent.run.documents import read_document
 from agent.run.foreach import checked_items
 from agent.run.session import Session
+from agent.run.withdrawal import withdrawn_with
 from agent.state import events as ev
 from agent.state.items import with_ids
-from agent.state.model import Ending, Task, Work
+from agent.state.model import AgentState, Ending, Task, Work
 from agent.state.outline import members_of, tally
 from agent.state.words import some_of
 from agent.tools.declare import ToolError
@@ -31,7 +35,9 @@ def advance_sweep(session: Session, sweep: Task, work: Work) -> None:
 
 def _list(session: Session, sweep: Task) -> None:
     try:
-        items = with_ids(sweep.id, _items(session, sweep))
+        if isinstance(sweep.foreach, str) and sweep.source == "model":
+            session.workspace.to_read(sweep.foreach)
+        items = read_items(sweep, session.root, session.ledger.cleaner.secrets)
         for name in items.keys() & session.state.tasks.keys():
             if session.state.tasks[name].parent != sweep.id:
                 raise ValueError(f"another task has the id {name!r}")
@@ -43,15 +49,37 @@ def _list(session: Session, sweep: Task) -> None:
     # A model may write each round to the same file, and that leaves the earlier rounds good.
     files = [sweep.foreach] if isinstance(sweep.foreach, str) and sweep.source == "plan" else []
     read = tuple(inputs.digest(session.root, name) for name in files)
-    return session.record(ev.Swept(task_id=sweep.id, items=items, read=read))
+    changed = outdated_members(session.state, sweep.id, items)
+    withdrawn = withdrawn_with(set(changed), session.home, session.ledger.writer.end, session.state)
+    return session.record(
+        ev.Swept(task_id=sweep.id, items=items, read=read, changed=changed, withdrawn=withdrawn)
+    )
 
 
-def _items(session: Session, sweep: Task) -> list[JsonValue]:
+def outdated_members(
+    state: AgentState, sweep_id: str, items: Mapping[str, JsonValue]
+) -> tuple[str, ...]:
+    """Those that have ended, and whose item has changed, or that failed and have left the list."""
+    return tuple(
+        one.id
+        for one in members_of(state, sweep_id)
+        if one.attempts and not one.work
+        if (items[one.id] != one.item if one.id in items else one.status in ("pending", "failed"))
+    )
+
+
+def read_items(sweep: Task, root: Path, secrets: Sequence[str] = ()) -> dict[str, JsonValue]:
+    """By the ids of their members."""
+    return with_ids(sweep.id, _items(sweep, root, secrets))
+
+
+def _items(sweep: Task, root: Path, secrets: Sequence[str]) -> list[JsonValue]:
     if not isinstance(name := sweep.foreach, str):
         return checked_items(list(name or ()), (sweep.run, sweep.check))
-    path = session.workspace.to_read(name) if sweep.source == "model" else session.root / name
-    found, data = read_document(path.expanduser())
-    if any(secret.encode() in data for secret in session.ledger.cleaner.secrets):
+    if (path := root / name).exists() and not path.is_file():  # reading a pipe could never end
+        raise ValueError(f"{name} is not a regular file")
+    found, data = read_document(path)
+    if any(secret.encode() in data for secret in secrets):
         raise ValueError(f"{name} holds a secret, which cannot be stored")
     if not isinstance(found, list):
         raise ValueError(f'{name} is not a list. It should be JSON such as ["a", "b"]')

@@ -4,12 +4,13 @@ from agent import threads
 from agent.jobs.finding import folder_of
 from agent.run import inputs
 from agent.run.approvals import asking, start_request
-from agent.run.calls import advance_calls
+from agent.run.calls import advance_calls, is_out_of_time
 from agent.run.commands import await_job, check_job_limit, how_it_ended, output_of, start_job
-from agent.run.cut_off import record_cut_off
+from agent.run.cut_off import record_cut_off, record_early_end, rerun_request
 from agent.run.session import Session
 from agent.run.steps import take_step
 from agent.run.sweeps import advance_sweep
+from agent.state import directions
 from agent.state import events as ev
 from agent.state.items import checks_each_item
 from agent.state.model import AgentState, Ending, Request, Task, Work
@@ -20,6 +21,10 @@ from agent.tools.quoting import with_item
 
 RESULT_BYTES = 2000  # of the end of a command's output
 MOST_FAILED_CHECKS = 3
+SHORTENED = (
+    "What you have told this agent no longer fits the model's window. The prompt has the newest "
+    "of it and excerpts of the rest, and the model can read the whole."
+)
 
 
 async def advance(session: Session, task: Task) -> None:
@@ -37,9 +42,11 @@ async def advance(session: Session, task: Task) -> None:
         return advance_sweep(session, task, work)
     if task.run:
         return await _run(session, task, work, task.run)
-    if task.timeout and work.seconds >= task.timeout:
+    if is_out_of_time(task):
         return _fail(session, task, f"The task timed out after {task.timeout:g} s.")
-    return await take_step(session, task)
+    await take_step(session, task)
+    if not directions.is_whole(session.state, session.context.room):
+        session.notice_once("directions", SHORTENED)
 
 
 def is_waiting(session: Session, task: Task) -> bool:
@@ -66,9 +73,19 @@ async def _start(session: Session, task: Task) -> None:
     await _end_job(session, task)  # one can be left if a hand edit reset the task
     if task.run and task.foreach is None:
         check_job_limit(session.state)
-    session.record(ev.TaskStarted(task_id=task.id, read=await _read_inputs(session, task)))
-    if ask := start_request(session.state, task):
+    read = await _read_inputs(session, task)
+    dropped = _added_earlier(session.state, task)
+    session.record(ev.TaskStarted(task_id=task.id, read=read, dropped=dropped))
+    if again := rerun_request(session.state, task):
+        session.record(asking(session.state, kind="rerun", task_id=task.id, **again))
+    elif ask := start_request(session.state, task):
         session.record(asking(session.state, kind="command", task_id=task.id, **ask))
+
+
+def _added_earlier(state: AgentState, task: Task) -> tuple[str, ...]:
+    """They waited for an attempt that never completed, and the next one adds its own."""
+    tasks = state.tasks.values() if task.attempts and task.run is None else ()
+    return tuple(one.id for one in tasks if one.added_by == task.id and not one.attempts)
 
 
 def _follow_the_plan(session: Session, task: Task) -> None:
@@ -83,12 +100,16 @@ def _follow_the_plan(session: Session, task: Task) -> None:
 async def _read_inputs(session: Session, task: Task) -> tuple[str, ...]:
     if not task.inputs or task.foreach is not None:
         return ()
+    confined = task.source == "model"
     read = await session.attend(
-        threads.aside(lambda: tuple(inputs.digest(session.root, name) for name in task.inputs))
+        threads.aside(
+            lambda: tuple(inputs.digest(session.root, name, confined) for name in task.inputs)
+        )
     )
     for name, digest in zip(task.inputs, read, strict=True):
         if digest == inputs.MISSING:
-            text = f"Warning: no file matches {name}, an input of {task.parent or task.id}."
+            file = "file in the workspace" if confined else "file"
+            text = f"Warning: no {file} matches {name}, an input of {task.parent or task.id}."
             session.notice_once(task.parent or text, text)
     return read
 
@@ -166,6 +187,8 @@ async def _command(
     if exit.cut_off:
         record_cut_off(session, task, work, work.job, exit)
         return None
+    if exit.ended_early and task.run and task.foreach is None:
+        record_early_end(session, task, work.job, exit)
     output = output_of(session, folder, exit, RESULT_BYTES, head=0).strip()
     verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
     return exit.succeeded, f"{verdict}\n{output}".strip()

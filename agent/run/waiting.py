@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import datetime
 
+from agent.run.clock_changes import ClockWatch
 from agent.run.session import Session
 from agent.state.durations import say_time
 from agent.state.model import AgentState, Stop
@@ -22,8 +23,10 @@ async def sleep(
     session: Session, reason: str, what: str, until: Callable[[AgentState], datetime | None]
 ) -> None:
     """By the wall clock, which goes on while a laptop is suspended. Mail can move the time."""
+    clock_watch = ClockWatch(session)
     while (due := until(session.state)) and due > session.world.clock.now():
         await doze(session, reason, what, due)
+        clock_watch.check()
 
 
 async def doze(session: Session, reason: str, what: str, due: datetime) -> None:

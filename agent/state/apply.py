@@ -7,7 +7,7 @@ from typing import Any
 
 from agent.state import events as ev
 from agent.state import revision
-from agent.state.clean import one_line, shorten
+from agent.state.clean import as_text, one_line, shorten
 from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Task, Work
 from agent.state.options import Quirks
 from agent.state.outline import members_of
@@ -107,7 +107,8 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.Swept, state: AgentState) -> AgentState:
     sweep = state.tasks[event.task_id].but(read=event.read)
-    return state.but(tasks=revision.listed(state, sweep, event.items))
+    tasks = revision.listed(state, sweep, event.items)
+    return _without_findings(state, event.withdrawn).but(tasks=tasks)
 
 
 @_change.register
@@ -125,10 +126,8 @@ def _(event: ev.StaleFound, state: AgentState) -> AgentState:
 def _(event: ev.Redone, state: AgentState) -> AgentState:
     tasks, void = revision.redone(state, event.reset, event.dropped), {*event.reset, *event.dropped}
     sweeps = {tasks[name].parent for name in event.reset if name in tasks} - {None}
-    findings = state.findings | event.withdrawn
-    return state.but(
+    return _without_findings(state, event.withdrawn).but(
         tasks=tasks,
-        findings={key: finding for key, finding in findings.items() if finding},
         transcript=tuple(message for message in state.transcript if message.task_id not in void),
         requests=tuple(r for r in state.requests if r.task_id not in void | sweeps),
         cycle=state.cycle.but(next_at=None),
@@ -143,8 +142,7 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
-    again = (state.tasks[name] for name in event.task_ids)
-    tasks = (revision.anew(t).but(result=t.result, attempts=t.attempts) for t in again)
+    tasks = (revision.reopened(state.tasks[name]) for name in event.task_ids)
     return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
 
 
@@ -189,6 +187,10 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     turn, attempts = state.tasks_started + 1, task.attempts + 1
     work = Work(crashes=_work(state, task.id).crashes)  # a stale command starts over if cut off
+    if event.dropped:
+        note = "The tasks that your earlier attempt added were removed, and never ran."
+        work = work.but(notes=(f"{note} Add again those that are still needed.",))
+        state = state.but(tasks={k: t for k, t in state.tasks.items() if k not in event.dropped})
     started = task.but(
         status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=work
     )
@@ -214,6 +216,8 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if event.status == "skipped" and task.foreach is not None:
         waiting = (one for one in members_of(state, task.id) if one.status == "pending")
         state = _with_tasks(state, *(one.but(status="skipped") for one in waiting))
+    if event.status != "failed":
+        task = task.but(outcome_unknown=())
     return _ended(state, task.but(status=event.status, result=event.result))
 
 
@@ -314,6 +318,9 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
     call = "new" if work.call == "new" else "again"
     crashes = work.crashes + event.crashed
     state = _with_incident(state, event, f"{event.what} was cut off in task {event.task_id}.")
+    task = state.tasks[event.task_id]
+    if task.run and task.foreach is None and not event.repeating:
+        state = _with_unknown(state, event.task_id, event.what)
     return _with_work(state, event.task_id, call=call, job=None, crashes=crashes)
 
 
@@ -333,6 +340,7 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         job=None,
         crashes=0,
         call_failed=work.call_failed or event.outcome != "ok",
+        ending=None if event.outcome != "ok" and work.is_completing else work.ending,
         recent_calls=(*work.recent_calls, fingerprint)[-RECENT_CALLS:],
         wake_at=None,
         repeats=work.repeats + 1 if repeated else 0,
@@ -341,6 +349,7 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
     if event.outcome == "unknown":
         text = f"{event.name} was cut off in task {event.task_id}: outcome unknown."
         state = _with_incident(state, event, text)
+        state = _with_unknown(state, event.task_id, f"{event.name}({''.join(map(as_text, asked))})")
     result = Message(
         task_id=event.task_id, role="tool", content=event.content, call_id=event.call_id
     )
@@ -403,6 +412,8 @@ def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
     for request in state.requests:
         if request.number == event.number and request.kind == "rerun" and request.task_id:
             state = _with_work(state, request.task_id, crashes=0)
+            if request.call_id is None and (task := state.tasks[request.task_id]).run:
+                state = _with_tasks(state, task.but(outcome_unknown=()))
     return state.but(requests=tuple(r for r in state.requests if r.number != event.number))
 
 
@@ -439,6 +450,17 @@ def _with_work(state: AgentState, task_id: str, **changes: Any) -> AgentState:
 
 def _with_tasks(state: AgentState, *tasks: Task) -> AgentState:
     return state.but(tasks=state.tasks | {task.id: task for task in tasks})
+
+
+def _with_unknown(state: AgentState, task_id: str, what: str) -> AgentState:
+    task = state.tasks[task_id]
+    unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
+    return _with_tasks(state, task.but(outcome_unknown=tuple(unknown)[-RECENT:]))
+
+
+def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -> AgentState:
+    findings = state.findings | withdrawn
+    return state.but(findings={key: finding for key, finding in findings.items() if finding})
 
 
 def _with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:

@@ -4,7 +4,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 reads as it is: each field that 2 adds has a default
 
 
 class Frozen(BaseModel):

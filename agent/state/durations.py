@@ -50,5 +50,5 @@ def say_time(time: datetime) -> str:
 Duration = Annotated[
     float,
     BeforeValidator(lambda given: parse_duration(given) if isinstance(given, str) else given),
-    Field(gt=0, allow_inf_nan=False),
+    Field(gt=0, le=1e13, allow_inf_nan=False),  # a timedelta holds little more
 ]

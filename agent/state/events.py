@@ -91,6 +91,7 @@ class TasksReopened(Event):
 class TaskStarted(TaskEvent):
     type: Literal["task_started"] = "task_started"
     read: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()  # the tasks that an earlier attempt added
 
 
 class Swept(TaskEvent):
@@ -99,6 +100,8 @@ class Swept(TaskEvent):
     type: Literal["swept"] = "swept"
     items: dict[str, JsonValue]
     read: tuple[str, ...] = ()  # the digest of a plan's `foreach` file
+    changed: tuple[str, ...] = ()  # members that had begun, and whose results no longer stand
+    withdrawn: dict[str, Finding | None] = Field(default_factory=dict)  # as in Redone
 
 
 class Released(TaskEvent):

@@ -93,6 +93,10 @@ class Work(Frozen):
     unheard: bool = False  # among them is something that the person said
     sweep: Literal["listed", "released"] | None = None  # its members may start once released
 
+    @property
+    def is_completing(self) -> bool:
+        return self.ending is not None and self.ending.status == "completed"
+
 
 class Task(Frozen):
     id: str
@@ -121,6 +125,7 @@ class Task(Frozen):
     turn: NonNegativeInt = 0  # its place among all the starts of tasks
     read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
     stale: str | None = None  # why its result is out of date
+    outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
     work: Work | None = None
     # What the plan file has made of it since it began.
     revised: "Task | Literal['removed'] | None" = None

@@ -57,6 +57,14 @@ def tasks_for_a_model(state: AgentState) -> list[Task]:
     return [task for task in state.tasks.values() if task.run is None and not task.done]
 
 
+def needs_a_model(state: AgentState) -> bool:
+    """Whether anything but commands is left to do, now or in later cycles."""
+    if not state.options.every:
+        return is_planning(state) or bool(tasks_for_a_model(state))
+    has_a_goal_to_plan = state.plan_source is None or len(state.goals) > 1
+    return has_a_goal_to_plan or any(task.run is None for task in state.tasks.values())
+
+
 def unanswered(state: AgentState) -> list[Request]:
     return [request for request in state.requests if request.approved is None]
 

@@ -11,13 +11,21 @@ from agent.state.order import is_released
 
 _AS_IF_NEW = {
     name: Task.model_fields[name].default
-    for name in "status result attempts retries_used turn read stale work revised".split()
+    for name in (
+        "status result attempts retries_used turn read stale outcome_unknown work revised".split()
+    )
 }
 
 
 def anew(task: Task) -> Task:
     """As the plan file has it now, and as if it had never run."""
     return task.revised if isinstance(task.revised, Task) else task.but(**_AS_IF_NEW)
+
+
+def reopened(task: Task) -> Task:
+    """`anew`, with what the next attempt must know of the earlier ones."""
+    past = {name: getattr(task, name) for name in ("result", "attempts", "outcome_unknown")}
+    return anew(task).but(**past)
 
 
 def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
@@ -49,10 +57,11 @@ def _revised(old: Task, new: Task, *, gated: bool = False) -> Task:
     if old.but(**_AS_IF_NEW) == new:
         return old.but(revised=None)
     past = {"status": old.status, "result": old.result, "attempts": old.attempts}
+    new_attempt = new.but(outcome_unknown=old.outcome_unknown)
     if gated:  # an approval is for what was shown
-        return new.but(attempts=old.attempts)
+        return new_attempt.but(attempts=old.attempts)
     if old.status in ("pending", "failed") and not old.done:
-        return new.but(**past)
+        return new_attempt.but(**past)
     if old.foreach is None or new.foreach is None or (old.work and old.work.ending):
         return old.but(revised=new)
     if old.foreach != new.foreach:  # it is listed again, and its finished members stay finished

@@ -12,17 +12,44 @@ _NAMED = {
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
 }
+LONGEST_SHIFT = timedelta(hours=3)  # by daylight saving; as in cron, more is a correction
 
 
 def next_cycle(every: str, anchor: datetime, after: datetime) -> datetime:
     """The first time due after `after`. An interval counts from `anchor`, so it does not drift."""
     expression = _NAMED.get(every, every)
-    if len(expression.split()) >= 5:
-        times = CronSim(expression, after.astimezone().replace(tzinfo=None))
-        # Where clocks go back, a later local time can be an earlier moment.
-        return next(due for due in (time.astimezone(UTC) for time in times) if due > after)
+    if _is_cron(every):
+        return _next_by_cron(expression, after)
     interval = timedelta(seconds=parse_duration(expression))
-    return anchor + interval * (max(after - anchor, timedelta(0)) // interval + 1)
+    return anchor + interval * ((after - anchor) // interval + 1)
+
+
+def is_correction(every: str, set_back: timedelta) -> bool:
+    """Whether a schedule follows a clock that was set back so far, or lets it catch up."""
+    seconds = set_back.total_seconds()
+    return seconds > LONGEST_SHIFT.total_seconds() or (
+        not _is_cron(every) and seconds > parse_duration(every)
+    )
+
+
+def _is_cron(every: str) -> bool:
+    return every in _NAMED or len(every.split()) >= 5
+
+
+def _next_by_cron(expression: str, after: datetime) -> datetime:
+    """As in cron, a fixed time of day is due once in an hour that repeats, and `*` in both."""
+    repeats = any(field.startswith("*") for field in expression.split()[-5:-3])
+    local, later = after.astimezone(), (after + LONGEST_SHIFT).astimezone()
+    fall = (local.utcoffset() or timedelta()) - (later.utcoffset() or timedelta())
+    found = []
+    for time in CronSim(expression, local.replace(tzinfo=None) - max(fall, timedelta())):
+        first, second = sorted(time.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
+        if first.astimezone().replace(tzinfo=None) != time:  # the clocks skip it
+            first = second
+        found += [due for due in ((first, second) if repeats else (first,)) if due > after]
+        if first > after:
+            break
+    return min(found)
 
 
 def check_schedule(every: str) -> str:

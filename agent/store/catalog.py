@@ -5,9 +5,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.errors import UsageError
+from agent.fs import Disk
+from agent.state.apply import replay
 from agent.state.model import AgentState
-from agent.state.queries import count_done, wake_at
+from agent.state.queries import count_done, is_planning, unanswered, wake_at
 from agent.store.checkpoint import UnreadableError, read_document
+from agent.store.inbox import Inbox
 from agent.store.layout import Home, survey
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent as is_agent
@@ -26,6 +29,8 @@ class Summary:
     tasks_done: int
     tasks_total: int
     updated_at: datetime
+    user: str | None = None  # None if it is beyond repair, or in a mirror of format 1
+    tasks_stale: int = 0  # as the last run found them
 
 
 Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond repair
@@ -41,6 +46,16 @@ def summaries(dir: Path) -> list[Summary]:
         elif listed := _read(home, backups):
             found.append(listed[0])
     return sorted(found, key=_age, reverse=True)
+
+
+def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
+    """With those whose user is not known: opening one checks that."""
+    return [one for one in agents if user is None or one.user in (user, None)]
+
+
+def check_user(state: AgentState, user: str | None) -> None:
+    if user not in (None, state.identity.user):
+        raise UsageError(f"Agent {state.identity.id} belongs to another user, and not to {user}.")
 
 
 def agents_in(dir: Path) -> list[Listed]:
@@ -67,12 +82,14 @@ def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
         or excused
         or state["cycle"]["next_at"]
         or state["quirks"]["not_before"]
+        or Inbox(home, Disk()).waiting()
     ):
         return None
     how = (stop["status"], stop["reason"], stop["detail"])
     done = sum(task["status"] in ("completed", "skipped") for task in tasks)
     at = datetime.fromisoformat(state["updated_at"])
-    return Summary(home.id, state["goals"][-1], *how, None, done, len(tasks), at)
+    user, stale = state["identity"]["user"], sum("stale" in task for task in tasks)
+    return Summary(home.id, state["goals"][-1], *how, None, done, len(tasks), at, user, stale)
 
 
 def _age(summary: Summary) -> tuple[datetime, str]:
@@ -93,16 +110,19 @@ def _read(home: Home, backups: list[int]) -> Listed | None:
 
 
 def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
-    state, due = loaded.state, wake_at(loaded.state)
+    """As it will be once its inbox is read."""
+    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
+    due, at = wake_at(loaded.state), loaded.state.updated_at
     running = state.stop is None and (earlier_holder or live_holder(home))
-    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded)
+    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
     if running and due and due > datetime.now(UTC):
         status = "sleeping"
     done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
-    return Summary(home.id, goal, status, reason, detail, due, done, total, state.updated_at)
+    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
+    return Summary(home.id, goal, status, reason, detail, due, done, total, at, user, stale)
 
 
-def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:
+def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
     stop = loaded.state.stop
     if loaded.trouble.unrecorded:
         return "damaged", "journal", " ".join(loaded.trouble.faults)
@@ -110,6 +130,13 @@ def _how_it_stopped(loaded: Loaded) -> tuple[str, str | None, str]:
         return "crashed", "killed", "The process ended without a word."
     if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
         return "paused", "edited", "A hand edit left tasks to do."
+    if stop.status == "completed" and is_planning(state):
+        return "paused", "told", "It has a further goal, and is ready to go on."
+    if stop.reason in ("approval", "question"):
+        if not (waiting := unanswered(state)):
+            return "paused", "answered", "It has been answered, and is ready to go on."
+        reason = "question" if waiting[0].kind == "question" else "approval"
+        return "paused", reason, waiting[0].question
     return stop.status, stop.reason, stop.detail
 
 
@@ -131,9 +158,10 @@ def choose(names: list[str], part: str, place: object) -> str:
     raise UsageError(f"There is no agent {part!r} in {place}. --list shows those there are.")
 
 
-def latest(dir: Path) -> Home:
-    if not (agents := summaries(dir)):
-        raise UsageError(f"There is no agent in {dir}. Start one with --goal.")
+def latest(dir: Path, user: str | None = None) -> Home:
+    if not (agents := of_user(summaries(dir), user)):
+        whose = f" of {user}" if user else ""
+        raise UsageError(f"There is no agent{whose} in {dir}. Start one with --goal.")
     return Home(dir, agents[0].id)
 
 

@@ -124,7 +124,7 @@ def _is_checkpoint(path: Path) -> bool:
     if _CHECKPOINT_START.match(_start(path)):
         return True
     try:  # an editor may have changed its encoding, or the order of its keys
-        return {"format_version", "identity", "goals"} <= json.loads(path.read_bytes()).keys()
+        return {"format_version", "identity", "goals"} <= set(json.loads(path.read_bytes()).keys())
     except (OSError, ValueError, RecursionError, AttributeError):
         return False
 

@@ -1,16 +1,19 @@
 """The file tools."""
 
 import codecs
+import io
 import stat
 from collections.abc import Callable
 from contextlib import suppress
 from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
+from typing import BinaryIO
 
 from pydantic import NonNegativeInt
 
 from agent.fs import Disk
+from agent.state import directions
 from agent.state.clean import one_line
 from agent.state.words import counted
 from agent.tools.declare import ToolError, tool
@@ -25,18 +28,17 @@ LISTED_FILES, FOUND_FILES, LINES_PER_FILE = 200, 30, 3
 @tool(repeatable=True)
 def read_file(scene: Scene, path: str, offset: NonNegativeInt = 0) -> str:
     """Read a text file. A long one comes in parts."""
-    saved = scene.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
-    file = _existing(scene, path, saved or scene.workspace.to_read(path))
     page = scene.outputs.limit - len(path) - 200
     margin = max((len(secret.encode()) for secret in scene.cleaner.secrets), default=0)
     before = min(offset, margin)
-    with file.open("rb") as source:
+    with _open(scene, path) as source:
+        size = source.seek(0, io.SEEK_END)
         source.seek(offset - before)
         data = source.read(before + page + margin)
     for secret in map(str.encode, scene.cleaner.secrets):  # even where a page cuts through one
         data = data.replace(secret, b"*" * len(secret))
-    size, data = file.stat().st_size, data[before : before + page]
-    if b"\0" in data and not saved:
+    data = data[before : before + page]
+    if b"\0" in data and not path.startswith(PREFIX):
         raise ToolError(f"{path} is not UTF-8 text: it is binary, or UTF-16.")
     decoder = codecs.getincrementaldecoder("utf-8-sig")(errors="replace")
     text = decoder.decode(data, final=offset + len(data) >= size)
@@ -102,6 +104,13 @@ def search_files(scene: Scene, text: str, path: str = ".") -> str:
     for count, name, first in found[:FOUND_FILES]:
         lines += [f"{name}: {counted(count, 'matching line')}", *first]
     return "\n".join(lines)
+
+
+def _open(scene: Scene, path: str) -> BinaryIO:
+    if path == directions.PATH:
+        return io.BytesIO(directions.in_full(scene.state).encode())
+    saved = scene.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
+    return _existing(scene, path, saved or scene.workspace.to_read(path)).open("rb")
 
 
 def _under(scene: Scene, path: str) -> list[Path]:

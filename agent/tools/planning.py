@@ -1,5 +1,6 @@
 """The tools with which a model reads the plan and adds to it."""
 
+import os
 from collections.abc import Callable
 from typing import Annotated
 
@@ -69,6 +70,11 @@ def add_task(
         raise ToolError("this agent may not run commands.")
     if run:
         _check_command(run, is_sweep=foreach is not None)
+    for pattern in inputs or ():
+        if not scene.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
+            raise ToolError(
+                f"`inputs` names {pattern!r}, which is outside the workspace or private."
+            )
     follows = _earlier_additions(state, adder) if after is None else after
     for name in follows:
         if name not in state.tasks:

@@ -17,6 +17,7 @@ from agent.tools.scene import Scene
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 LONGEST_WAIT = 366 * 86400
+LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
 
 Key = Annotated[str, Field(min_length=1, max_length=300)]
 Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
@@ -60,7 +61,7 @@ def wait(seconds: Annotated[float, Field(ge=0, le=LONGEST_WAIT)]) -> Wait:
 @tool(approval=True)
 def run_command(command: CommandLine, timeout: PositiveFloat | None = None) -> Command:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds."""
-    return Command(command, timeout)
+    return Command(command, timeout if timeout and timeout <= LONGEST_TIMEOUT else None)
 
 
 def save_checkpoint(reason: str) -> Change:

@@ -24,6 +24,13 @@ class Workspace:
             raise ToolError(f"{given} is private: the file tools do not reach it.")
         return path
 
+    def can_read(self, given: str) -> bool:
+        try:
+            self.to_read(given)
+        except (ToolError, OSError, ValueError):
+            return False
+        return True
+
     def to_write(self, given: str) -> Path:
         path = self.to_read(given)
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
@@ -45,11 +52,7 @@ class Workspace:
     def _shows(self, path: Path) -> bool:
         if path.name.startswith(".") or path.name in _CLUTTER:
             return False
-        try:
-            self.to_read(str(path))
-            return not (path / "pyvenv.cfg").exists()
-        except (ToolError, OSError):
-            return False
+        return self.can_read(str(path)) and not os.access(path / "pyvenv.cfg", os.F_OK)
 
     def _is_private(self, path: Path) -> bool:
         return self.is_stored_state(path) or _same_file(path, self.root / ".env")

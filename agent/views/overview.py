@@ -7,7 +7,7 @@ from agent.fs import Disk
 from agent.jobs.finding import folder_of
 from agent.state.apply import replay
 from agent.state.limits import limits
-from agent.state.queries import live_jobs, unanswered
+from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.store.catalog import summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
@@ -20,13 +20,13 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     running = [job for job in live_jobs(state) if folder_of(home.folder, job).is_running]
     return {
         **asdict(summary_of(home, loaded)),
-        "user": state.identity.user,
         "created_at": state.identity.created_at,
         "workspace": state.options.workspace,
         "provider": connection and connection.provider,
         "model": connection and connection.model,
         "goals": list(state.goals),
         "goals_planned": state.goals_planned,
+        "needs_model": needs_a_model(state),
         "directions": list(state.directions),
         "cycle": state.cycle.number if state.options.every else None,
         "tasks": [task.shown for task in state.tasks.values()],
@@ -39,5 +39,6 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in unanswered(state)],
         "commands": [job.command for job in running],
+        "commands_queued": sum(not folder_of(home.folder, job).is_claimed for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
     }

@@ -14,7 +14,7 @@ def test_another_model_and_other_tools(lab, server):
     assert lab.run_task().reason == "approval"
     lab.write("new.py", "from agent import tool\n@tool\ndef fresh(): return 'new here'")
     Agent(resume="a").approve()
-    resumed = lab.cli("--resume", "--tools", "new.py", "--model", "other")
+    resumed = lab.cli("--resume", "--tools", "new.py", "--model", "other", "--without", "gated")
     assert resumed.code == 0 and lab.ledger() == []
     for change in ("Changed model: scripted -> other", "Tools added: fresh", "Tools removed: mark"):
         assert change in resumed.err

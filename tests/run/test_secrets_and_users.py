@@ -1,0 +1,121 @@
+"""Secrets, files outside the workspace and other users' agents stay out of reach."""
+
+import pytest
+from scripted import call, done
+
+from agent import Agent, UsageError
+
+SECRETS = [
+    ("PGPASSWORD", "correct-horse-battery", None),
+    ("PGPASSWORD", "hunter22x", None),
+    ("MYSQL_PWD", "correct-horse-battery", None),
+    ("SSHPASS", "correct-horse-battery", None),
+    ("GPG_PASSPHRASE", "correct horse battery", None),
+    ("AWS_SECRET_ACCESS_KEY", "/madeUp+key/0123456789abc", None),
+    ("API_KEY_2", "~madeUpKey0123456789", None),
+    ("hf_token", "made-up-0123456789", None),
+    ("DATABASE_URL", "postgres://me:made-up-pw-01@localhost/lab", "made-up-pw-01"),
+]
+
+
+def assert_hidden(lab, server, secret):
+    assert "[redacted]" in server.requests[-1].text and secret not in server.requests[-1].text
+    assert not [path for path, data in lab.stored().items() if secret.encode() in data]
+
+
+@pytest.mark.parametrize(("name", "value", "part"), SECRETS)
+def test_a_secret_in_the_environment(lab, server, monkeypatch, name, value, part):
+    monkeypatch.setenv(name, value)
+    server.will(call("run_command", command=f"printenv {name}"), done())
+    lab.run_task(yes=True)
+    assert_hidden(lab, server, part or value)
+
+
+def test_a_path_or_an_ordinary_word_is_no_secret(lab, server, monkeypatch):
+    plain = {
+        "SSH_KEY": f"{lab.root}/missing.pem",
+        "TLS_KEY": "~/keys/lab.pem",
+        "PGPASSWORD": "postgres",
+    }
+    for name, value in plain.items():
+        monkeypatch.setenv(name, value)
+    server.will(call("run_command", command=f"printenv {' '.join(plain)}"), done())
+    lab.run_task(yes=True)
+    assert server.requests[-1].last.split()[3:] == list(plain.values())
+
+
+@pytest.mark.parametrize("file", [".env", ".env.local"])
+def test_a_secret_in_a_workspace_that_is_not_the_current_folder(lab, server, file):
+    lab.write(f"there/{file}", "not a setting\nLAB_TOKEN='made-up-0123456789'\n")
+    server.will(call("run_command", command=f"cat {file}"), done())
+    assert lab.run_task(workspace="there").reason == "approval"
+    Agent(resume="a").tell("Use made-up-0123456789")
+    assert not any(b"made-up-0123456789" in data for data in lab.stored().values())
+    Agent(resume="a").approve()
+    assert lab.resume().exit_code == 0
+    assert_hidden(lab, server, "made-up-0123456789")
+
+
+@pytest.mark.slow
+def test_a_cluster_job_hides_a_secret_that_is_only_in_a_file(lab, server, slurm):
+    lab.write(".env", "LAB_TOKEN=made-up-0123456789\n")
+    server.will(call("run_command", command="cat .env checkpoints/a/scheduler/*.json"), done())
+    assert lab.run_task(yes=True, executor="slurm").exit_code == 0
+    assert_hidden(lab, server, "made-up-0123456789")
+
+
+@pytest.fixture
+def outside(lab):
+    (lab.scratch / "private").write_text("one")
+    (lab.root / "link").symlink_to(lab.scratch)
+    return lab.scratch / "private"
+
+
+@pytest.mark.parametrize("pattern", ["../home/private", "~/private", "/*", "link/private", ".env"])
+def test_a_model_cannot_name_an_input_outside_the_workspace(lab, server, outside, pattern):
+    server.will(call("add_task", description="x", run="true", inputs=[pattern]), done())
+    assert len(lab.run_task(yes=True).tasks) == 1
+    assert "outside the workspace" in server.requests[-1].last
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"inputs": ["l*/private"]},
+        {"inputs": ["data"]},
+        {"inputs": ["{item}"], "foreach": ["../home/private", "~/private"]},
+    ],
+)
+def test_a_models_input_does_not_lead_outside_by_a_glob_link_or_item(lab, server, outside, added):
+    lab.write("data/real", "")
+    (lab.root / "data/file").symlink_to(outside)
+    server.will(call("add_task", description="x", run="true", **added), done())
+    assert lab.run_task(yes=True).exit_code == 0
+    outside.write_text("two")
+    assert Agent(resume="a").preview().stale == []
+
+
+def test_a_plan_can_watch_any_file(lab, outside):
+    lab.run(id="a", plan=lab.plan({"run": "true", "inputs": ["~/private"]}))
+    outside.write_text("two")
+    assert len(Agent(resume="a").preview().stale) == 1
+
+
+def test_a_named_user_reaches_only_their_own_agents(lab):
+    for user in ("bob", "alice"):
+        lab.run(id=f"of-{user}", user=user, plan=lab.plan({"run": "true"}))
+    assert lab.run(resume=True, user="bob").id == Agent(resume=True, user="bob").show()["id"]
+    assert lab.run(resume=True, user="bob").id == "of-bob"
+    assert lab.run(resume=True, user="eve").reason == "nothing"
+    before = lab.stored()
+    for action in ("run", "show", "stop", "delete", "fork", "approve", "preview"):
+        for which in ({"resume": "of-alice"}, {"id": "of-alice"}):
+            with pytest.raises(UsageError, match="belongs to another user"):
+                getattr(Agent(**which, user="bob"), action)()
+    for flags in (["--show"], ["--follow"], ["--stop"], ["--fork"], ["--yes", "--delete"]):
+        assert lab.cli(*flags, "of-alice", "--user", "bob").code == 2
+    assert lab.cli("--redo", "of-alice", "*", "--user", "bob").code == 2
+    assert lab.stored() == before
+    assert [one["id"] for one in lab.cli("--list", "--json", "--user", "bob").json] == ["of-bob"]
+    assert lab.cli("--prune", "--yes", "--user", "bob").code == 0
+    assert [one.user for one in Agent.list()] == ["alice"]
