@@ -13,8 +13,6 @@ from scripted import Stall, call, done, error
 
 from agent import Agent, Pause, UsageError
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.fixture
 def hook(servers):
@@ -135,6 +133,7 @@ def test_the_log_rotates_and_segments_are_compressed(lab, monkeypatch):
     assert len(list(lab.dir.glob("a/journal/*.gz"))) > len(list(lab.dir.glob("a/journal/*.jsonl")))
 
 
+@pytest.mark.slow
 def test_systemd_accepts_the_unit(lab):
     (lab.write("../home/.local/bin/stayer", "#!/bin/sh\n")).chmod(0o700)
     unit = lab.write("stayer@a.service", (ROOT / "examples/systemd/stayer@.service").read_bytes())

@@ -12,8 +12,6 @@ from scripted import call, done
 
 from agent import Agent
 
-pytestmark = pytest.mark.slow
-
 # Its grandchild ignores TERM and holds the pipe open.
 STUBBORN = """sh -c 'trap "" TERM; echo $$ > pid; while :; do sleep 0.05; done' & wait"""
 

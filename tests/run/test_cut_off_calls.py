@@ -8,8 +8,6 @@ from scripted import Stall, call, done
 
 from agent import Agent
 
-pytestmark = pytest.mark.slow
-
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stop_in_the_second_of_three_calls(lab, server, number):

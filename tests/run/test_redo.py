@@ -9,8 +9,6 @@ from scripted import call, done
 
 from agent import Agent, Pause, UsageError
 
-pytestmark = pytest.mark.slow
-
 SWEEP = {"id": "sim", "foreach": list("abc"), "run": "sh sim.sh {item}", "inputs": ["sim.sh"]}
 SUM = {"id": "sum", "run": "echo sum >> ledger"}
 OTHER = {"id": "other", "run": "echo other >> ledger", "after": []}

@@ -12,8 +12,6 @@ from scripted import Say, call, done, error, plan
 
 from agent import Agent
 
-pytestmark = pytest.mark.slow
-
 KEY = "sk-made-up-0123456789abcdef"
 
 

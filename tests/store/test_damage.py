@@ -11,8 +11,6 @@ from scripted import Stall, call, done
 
 from agent import Agent, UsageError
 
-pytestmark = pytest.mark.slow
-
 HARMS = {
     "deleted": None,
     "emptied": lambda data: b"",
@@ -49,6 +47,7 @@ def edit(lab, change):
     lab.write("checkpoints/a.json", json.dumps(state))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_each_file_harmed_in_each_way(lab, server, stop):
     stopped_agent(lab, server, stop)

@@ -11,8 +11,6 @@ from scripted import Stall, call, done
 
 from agent import Agent
 
-pytestmark = pytest.mark.slow
-
 NO_LOCKS = """
 import errno, fcntl
 
@@ -23,6 +21,7 @@ fcntl.flock = fcntl.lockf = refuse
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["ENOSYS", "ENOLCK"])
 def test_of_eight_resumers_one_runs_even_without_flock(lab, server, monkeypatch, fault):
     server.will(call("mark", text="1"))
