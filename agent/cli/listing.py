@@ -62,8 +62,8 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
 def show_health(args: Namespace) -> int:
     from agent.run.agent import Agent  # which --list has no need of
 
-    dir = load_settings().folder(args.dir, must_exist=True)
     agents = Agent.health(args.dir, args.notify, on_notice=Terminal(sys.stderr).say)
+    dir = load_settings().folder(args.dir, must_exist=True)
     if args.json:
         print_json([asdict(agent) for agent in agents])
     else:

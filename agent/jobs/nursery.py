@@ -37,6 +37,8 @@ class Nursery:
     def close(self) -> None:
         if self._running:
             (process, channel), self._running = self._running, None
+            with suppress(OSError):  # closing is not enough if a tool's fork has a copy
+                channel.shutdown(socket.SHUT_RDWR)
             channel.close()
             process.wait()
 

@@ -84,3 +84,8 @@ def test_a_health_check_that_cannot_run_is_notified(hook):
     with pytest.raises(UsageError):
         Agent.health("gone", hook.target)
     assert sent(hook)[0].startswith("Stayer: --health could not run: There is no folder")
+
+
+def test_so_is_one_on_the_command_line(lab, hook):
+    assert lab.cli("--health", "--dir", "gone", "--notify", hook.target).code == 2
+    assert "There is no folder" in sent(hook)[0]

@@ -297,3 +297,15 @@ def test_a_callback_that_exits_does_not_end_the_run(lab, server, caplog):
 def test_whatever_the_file_raises_at_import_is_bad_input(lab, error):
     with pytest.raises(UsageError, match=f"bad.py, line 1: {error}"):
         lab.run("G", tools=lab.write("bad.py", f"raise {error}"))
+
+
+def test_a_forked_worker_that_lives_on_does_not_hold_up_the_end_of_a_run(lab, server):
+    source = """
+        @tool
+        def work():
+            multiprocessing.get_context("fork").Process(target=block, daemon=True).start()
+    """
+    lab.write("tools.py", HEAD + dedent(source))
+    lab.plan({"id": "c", "run": "true"}, {"id": "t", "description": "Do it"})
+    server.will(call("work"), done())
+    assert lab.start("--plan", "plan.json", "--tools", "tools.py").wait(30) == 0
