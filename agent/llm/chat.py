@@ -2,12 +2,14 @@
 
 import json
 import re
+from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
 from agent.llm.providers import is_openai_itself
 from agent.llm.schemas import portable
+from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Message, Native
 from agent.state.options import Connection
@@ -82,26 +84,24 @@ class _Message(BaseModel, extra="allow"):
 
 
 class _Choice(BaseModel):
-    message: _Message
+    message: _Message | None = None
     finish_reason: str | None = None
-
-
-class _Usage(BaseModel):
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
 
 
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
-    usage: _Usage | None = None
+    usage: ReportedUsage | None = None
 
 
 def reply(body: object, connection: Connection) -> Reply:
     completion = _Completion.model_validate(body)
-    choice, usage = completion.choices[0], completion.usage or _Usage()
+    choice, counted = completion.choices[0], (completion.usage or ReportedUsage()).as_reply()
     if choice.finish_reason in ("error", "abort"):
         raise ValueError(f"the reply ended with {choice.finish_reason!r}")
-    message = choice.message
+    if choice.finish_reason == "content_filter":
+        return replace(counted, filtered=True)
+    if (message := choice.message) is None:
+        raise ValueError("the reply has no message")
     text = message.content or message.refusal or ""
     calls = message.tool_calls or []
     extras = message.model_extra or {}
@@ -109,13 +109,12 @@ def reply(body: object, connection: Connection) -> Reply:
         {name: extras[name] for name in _REASONING if extras.get(name) is not None},
         *({"extra_content": call.extra_content} if call.extra_content else {} for call in calls),
     ]
-    return Reply(
+    return replace(
+        counted,
         text=text if isinstance(text, str) else "".join(part.text for part in text),
         calls=[RawCall(call.function.name or "", _as_json(call.function)) for call in calls],
         cut_off=choice.finish_reason == "length",
         native=Native(origin=connection.origin, items=tuple(items)) if any(items) else None,
-        input_tokens=usage.prompt_tokens,
-        output_tokens=usage.completion_tokens,
     )
 
 
@@ -137,5 +136,5 @@ def streamed(event: object) -> tuple[str, str | None]:
     """A piece of the text, and how the reply ended, if it has."""
     choice = next(iter(_Chunk.model_validate(event).choices), _Delta())
     piece = choice.delta and (choice.delta.content or choice.delta.refusal)
-    ending = {"stop": "whole", "length": "cut_off"}.get(choice.finish_reason or "")
-    return piece if isinstance(piece, str) else "", ending
+    endings = {"stop": "whole", "length": "cut_off", "content_filter": "filtered"}
+    return piece if isinstance(piece, str) else "", endings.get(choice.finish_reason or "")

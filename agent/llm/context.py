@@ -1,9 +1,11 @@
 """How much the model can be shown. Sizes are in characters, at a rate learnt from its replies."""
 
+import re
 from dataclasses import dataclass, field
 
 from agent.llm.interface import Ask
 from agent.llm.schema_calls import EXAMPLES_SIZE
+from agent.state.model import Message
 
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
@@ -11,6 +13,7 @@ SMALLEST_WINDOW = 1500
 TASKS_WATCHED = 100
 SPARSEST = 4.5  # characters to a token, in ordinary text
 FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
+_THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
 def size_of(ask: Ask) -> int:
@@ -19,13 +22,21 @@ def size_of(ask: Ask) -> int:
     return len(ask.system) + tools + examples + sum(message.size for message in ask.messages)
 
 
+def _reasoning_size(message: Message) -> int:
+    if message.role != "assistant":
+        return 0
+    inline = _THINKING.match(message.content)
+    apart = len(str(message.native.items)) if message.native else 0
+    return apart + (inline.end() if inline else 0)
+
+
 @dataclass
 class Context:
     stated: int | None = None  # by the person or the server
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
     characters_per_token: float = 3.5
-    last: dict[str, tuple[int, int]] = field(default_factory=dict)  # a task's size and tokens
+    last: dict[int, tuple[int, int]] = field(default_factory=dict)  # a task's size and tokens
 
     @property
     def window(self) -> int:
@@ -47,9 +58,19 @@ class Context:
         if input_tokens:
             self.characters_per_token = min(max(size / input_tokens, 1), 4)
 
-    def dropped_past(self, task: str, size: int, input_tokens: int | None) -> int | None:
+    def dropped_past(self, ask: Ask, size: int, input_tokens: int | None) -> int | None:
         """The window, if the request grew and its count did not: Ollama drops messages silently."""
-        (last_size, last_tokens), tokens = self.last.pop(task, (0, 0)), input_tokens or 0
+        if ask.purpose != "step":
+            return None
+        # Chat templates omit the reasoning from before the latest user message, which lowers the
+        # count. So a request is compared only with one that it extends, with as much omitted.
+        reasoning = omitted = 0
+        for message in ask.messages:
+            reasoning += _reasoning_size(message)
+            omitted = reasoning if message.role == "user" else omitted
+        task = hash((ask.system, ask.schema_calls, ask.messages[0].content, omitted))
+        size, tokens = size - reasoning, input_tokens or 0
+        last_size, last_tokens = self.last.pop(task, (0, 0))
         self.last[task] = (size, tokens)
         if len(self.last) > TASKS_WATCHED:
             del self.last[next(iter(self.last))]

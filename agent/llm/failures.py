@@ -7,18 +7,43 @@ from datetime import datetime
 from email.utils import parsedate_to_datetime
 
 from agent.errors import Pause
-from agent.llm.interface import ContextOverflowError, ToolsRejectedError
+from agent.llm.interface import (
+    ContextOverflowError,
+    PromptFilteredError,
+    ReasoningRejectedError,
+    RefusedError,
+    ToolsRejectedError,
+)
 from agent.state.clean import one_line
 
-_NO_CREDIT = re.compile(r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded")
+_MALFORMED = re.compile(
+    r"error parsing tool call"  # Ollama
+    r'|tool_use_failed|"failed_generation"'  # Groq
+    r"|Failed to parse tool call arguments"  # llama.cpp
+)
+_FILTERED = re.compile(
+    r"\bcode\W+content_(filter|policy_violation)\b"  # Azure
+    r"|flagged_input|(input|prompt) was flagged"  # OpenRouter, OpenAI
+)
+_NO_CREDIT = re.compile(
+    r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded"  # OpenAI
+    r"|credit balance is too low|used all available credits"  # Anthropic, xAI
+)
+# ALCF answers 401 when any of its three calls to Globus fails, whatever the token.
+AUTH_OUTAGE = re.compile(
+    r"Could not (introspect token|recover (dependent access token|user group memberships))"
+)
 _OVERFLOW = re.compile(
-    r"context_length_exceeded|exceed_context_size|maximum context length|context (is )?too long"
-    r"|exceeds the (\w+ )?context|prompt is too long|maximum model length"
+    r"context_length_exceeded|exceed_context_size|context (is )?too long"
+    r"|exceeds the (\w+ )?context|prompt is too long|maximum (context|model|prompt) length"
+    r"|input token count (\(\d+\) )?exceeds"  # Gemini
+    r"|tokens to keep|trying to keep the first|cannot truncate prompt"  # LM Studio
     r"|request too large for .* tokens per min",  # a 429, but no wait makes it fit
     re.IGNORECASE,
 )
 _WINDOW = re.compile(
-    r'(?:maximum (?:context|model) length (?:is|of) |"n_ctx":\s*|\(TPM\): Limit )(\d+)'
+    r"(?:maximum (?:context|model|prompt) length (?:is|of) |\bn_ctx\W+|\(TPM\): Limit "
+    r"|number of tokens allowed \(?|context length of only |tokens > )(\d+)"
 )
 _NO_TOOLS = re.compile(
     r"not support(ed)?\W+(\w+\W+)?(tool|function)|enable-auto-tool-choice|requires --jinja"
@@ -27,6 +52,7 @@ _NO_TOOLS = re.compile(
     re.IGNORECASE,
 )
 _NO_SCHEMA = re.compile("response_format|json.schema", re.IGNORECASE)
+_ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistral
 # ALCF's Sophia passes on vLLM's refusals inside a 500.
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
 
@@ -41,17 +67,36 @@ class SchemaRejectedError(Exception):
     """The server cannot constrain its output; the prompt asks for the same JSON in words."""
 
 
+class MalformedReplyError(Exception):
+    """The server could not parse what its model wrote."""
+
+
+class RoleOrderError(RefusedError):
+    """The server takes no user message straight after a tool result."""
+
+
 def interpret(status: int, text: str, retry_after: float, body: Mapping[str, object]) -> Exception:
     if wrapped := _WRAPPED.search(text):
         status = int(wrapped[1])
     said = f"{status}: {one_line(text, 400)}"
+    # These two come first: they quote the model or the prompt, which may hold any of the phrases.
+    if _MALFORMED.search(text):
+        return MalformedReplyError(said)
+    if _FILTERED.search(text):
+        return PromptFilteredError(said)
     if status == 402 or _NO_CREDIT.search(text):
         return Pause("credit", f"The account has no credit left ({said}). Top it up.")
+    if AUTH_OUTAGE.search(text):
+        return TransientError(said, retry_after)
     if status in (401, 403):
         return Pause("login", f"The key was refused ({said}). Log in again, or set a new key.")
     if status == 413 or _OVERFLOW.search(text):
         window = _WINDOW.search(text)
         return ContextOverflowError(int(window[1]) if window else None)
+    if "invalid_encrypted_content" in text:
+        return ReasoningRejectedError(said)
+    if _ROLE_ORDER.search(text):
+        return RoleOrderError(said)
     if "reasoning_effort" in text and status == 400:
         return Pause("model", f"The request was refused ({said}). Try --api responses.")
     if "tools" in body and _NO_TOOLS.search(text):
@@ -62,7 +107,7 @@ def interpret(status: int, text: str, retry_after: float, body: Mapping[str, obj
         return TransientError(said, retry_after)
     if status == 404:
         return Pause("model", f"The model or URL was not found ({said}). Check --model.")
-    return Pause("model", f"The request was refused ({said}).")
+    return RefusedError(said)
 
 
 def retry_after(headers: Mapping[str, str], now: datetime) -> float:

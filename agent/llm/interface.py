@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
+from agent.errors import Pause
 from agent.state.model import Message, Native
 
 Json = dict[str, Any]
@@ -45,9 +46,14 @@ class Reply:
     text: str = ""
     calls: list[RawCall] = field(default_factory=list)
     cut_off: bool = False
+    filtered: bool = False  # a content filter stopped it, and what there was of it is discarded
+    malformed: str = ""  # the server's complaint, if it could not parse what the model wrote
     native: Native | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
+    cache_read_tokens: int = 0  # these two are part of the input
+    cache_write_tokens: int = 0
+    cost: float | None = None  # in dollars, if the server reports it
     seconds: float = 0  # of the attempt that was answered
 
 
@@ -58,6 +64,22 @@ class ContextOverflowError(Exception):
 
 class ToolsRejectedError(Exception):
     """The server or model has no native tool calls."""
+
+
+class RefusedError(Pause):
+    """The server refused the request. It pauses the run unless a caller knows what to change."""
+
+    def __init__(self, said: str) -> None:
+        super().__init__("model", f"The request was refused ({said}).")
+        self.said = said
+
+
+class PromptFilteredError(RefusedError):
+    """A content filter refused some text in the request."""
+
+
+class ReasoningRejectedError(RefusedError):
+    """The request has reasoning that was encrypted for another organisation."""
 
 
 class Traits(NamedTuple):

@@ -1,37 +1,96 @@
-"""What a model costs. Cached input is counted in full, so the sum errs on the high side."""
+"""What a model costs: as the person says, as the reply reports, or as `genai-prices` lists it."""
 
+import re
+from collections.abc import Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+from urllib.parse import urlsplit
 
 from agent.errors import UsageError
+from agent.llm.interface import Reply
 from agent.llm.providers import is_openai_itself
 from agent.state.options import Connection, Options, Price
+from agent.state.usage import Usage
+
+# Nobody hosts these for free, so behind any gateway they cost about their maker's price.
+_PROPRIETARY = re.compile(r"(?:[\w-]+/)?(?:gpt-(?!oss)|o\d|claude|gemini|grok)")
 
 
-def priced(connection: Connection, options: Options, earlier: Connection | None) -> Connection:
-    price = options.price or _listed(connection, options, earlier)
-    if options.max_cost and price is None:
+def priced(
+    connection: Connection, options: Options, earlier: Connection | None, *, charged: bool = False
+) -> Connection:
+    """`charged` says that the earlier model's replies have reported a cost."""
+    if options.price:
+        return connection.but(price=options.price)
+    same = earlier if earlier and earlier.origin == connection.origin else None
+    price, cache_price = (same.price, same.cache_price) if same else (None, None)
+    if cache_price is None:
+        price, cache_price = _listed(connection, options) or (price, None)
+    reports_cost = _is_openrouter(connection) or bool(same and charged)
+    if options.max_cost and price is None and not reports_cost:
         raise UsageError(
             f"--max-cost needs the price of {connection.model}, which is not known. Give it with "
             "--price IN,OUT in dollars per million tokens, or use --max-tokens."
         )
-    return connection.but(price=price)
+    return connection.but(price=price, cache_price=cache_price, reports_cost=reports_cost)
 
 
-def _listed(connection: Connection, options: Options, earlier: Connection | None) -> Price | None:
-    if earlier and earlier.price and earlier.origin == connection.origin:
-        return earlier.price
-    is_gpt = connection.model.startswith("gpt-") and "oss" not in connection.model
-    openais = is_openai_itself(connection.base_url) or is_gpt
-    if connection.provider != "openai" or not (openais or options.max_cost):
-        return None
-    from genai_prices import Usage, calc_price  # its tables take 20 MB
+def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
+    if reply.cost is not None and not options.price:
+        return usage.but(cost=reply.cost)
+    if not (price := connection.price):
+        return usage
+    read_price, write_price = connection.cache_price or (price[0], price[0])
+    read = min(reply.cache_read_tokens, usage.input_tokens)
+    written = min(reply.cache_write_tokens, usage.input_tokens - read)
+    uncached = usage.but(input_tokens=usage.input_tokens - read - written).at(price)
+    return usage.but(cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
+
+
+def _is_openrouter(connection: Connection) -> bool:
+    host = f".{urlsplit(connection.base_url).hostname}"
+    return host.endswith(".openrouter.ai") or connection.model.startswith("openrouter/")
+
+
+def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | None:
+    names = [connection.model.removeprefix("models/")]  # Gemini takes a name with or without it
+    if "/" in names[0] and not names[0].endswith(":free"):
+        names.append(names[0].partition(":")[0])  # without an OpenRouter variant
+    for seller in _sellers(connection, options) if connection.provider == "openai" else ():
+        for name in names:
+            with suppress(LookupError):
+                return _prices(name, seller)
+    return None
+
+
+def _sellers(connection: Connection, options: Options) -> Iterator[dict[str, Any]]:
+    """Where to look, as arguments of `calc_price`. There is nowhere for most local servers."""
+    url, model = connection.base_url, connection.model
+    if url.startswith("https://"):
+        yield {"provider_api_url": url}
+    if is_openai_itself(url) or options.max_cost:
+        yield {"provider_id": "openai"}
+    if _PROPRIETARY.match(model):
+        yield {"provider_id": "openrouter"} if "/" in model else {}
+
+
+def _prices(model: str, seller: dict[str, Any]) -> tuple[Price, Price]:
+    import genai_prices  # its tables take 20 MB
+
+    # Some prices fall at night, and the one that is stored has to hold at any hour.
+    hours = [datetime.now(UTC).replace(hour=hour) for hour in range(24)]
+
+    def per_million(**counts: int) -> float:
+        usage = genai_prices.Usage(**counts)
+        costs = (
+            genai_prices.calc_price(usage, model, genai_request_timestamp=hour, **seller)
+            for hour in hours
+        )
+        return float(max(cost.total_price for cost in costs) * 1000)
 
     # A small request, since some models charge more for a very long one.
-    usage, url = Usage(input_tokens=1000, output_tokens=1000), connection.base_url
-    with suppress(LookupError):
-        found = calc_price(usage, connection.model, provider_api_url=url)
-        return float(found.input_price * 1000), float(found.output_price * 1000)
-    with suppress(LookupError):
-        found = calc_price(usage, connection.model, provider_id="openai")
-        return float(found.input_price * 1000), float(found.output_price * 1000)
-    return None
+    return (per_million(input_tokens=1000), per_million(output_tokens=1000)), (
+        per_million(input_tokens=1000, cache_read_tokens=1000),
+        per_million(input_tokens=1000, cache_write_tokens=1000),
+    )

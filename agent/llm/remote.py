@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -11,14 +11,23 @@ from functools import partial
 import openai
 from pydantic_core import to_json
 
+from agent.errors import Pause
 from agent.llm import chat, responses, schema_calls
-from agent.llm.failures import SchemaRejectedError, TransientError, interpret, retry_after
+from agent.llm.failures import (
+    MalformedReplyError,
+    RoleOrderError,
+    SchemaRejectedError,
+    TransientError,
+    interpret,
+    retry_after,
+)
 from agent.llm.interface import Ask, Json, Reply, Traits
 from agent.llm.key_command import fetch_key
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
+from agent.state.model import Message
 from agent.state.options import Options
 
 
@@ -45,7 +54,7 @@ class RemoteModel:
         self._wire = responses if connection.api == "responses" else chat
         self._options, self._needs_key = options, bool(options.api_key_command)
         self._logging_in, self._logins = asyncio.Lock(), 0
-        self._takes_schemas = True
+        self._takes_schemas = self._takes_user_after_tool = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
         self._client = client(
@@ -61,6 +70,8 @@ class RemoteModel:
         sent = schema_calls.rewrite(ask) if by_schema else ask
         if not self._takes_schemas:
             sent = replace(sent, schema=None)
+        if not (as_stored := self._takes_user_after_tool):
+            sent = replace(sent, messages=list(_with_acknowledgements(sent.messages)))
         body = self._wire.request(sent, self._connection)
         if ask.on_text and self._streams and (streamed := await self._stream(body, ask.on_text)):
             return streamed
@@ -69,6 +80,13 @@ class RemoteModel:
         except SchemaRejectedError:
             self._takes_schemas = False
             return await self.ask(ask)
+        except RoleOrderError:
+            if not as_stored:
+                raise
+            self._takes_user_after_tool = False
+            return await self.ask(ask)
+        except MalformedReplyError as error:
+            return Reply(malformed=str(error))
         return schema_calls.read(reply) if by_schema else reply
 
     async def traits(self) -> Traits:
@@ -105,6 +123,8 @@ class RemoteModel:
                         ending = ends or ending
         if ending is None:
             return None
+        if ending == "filtered":
+            return Reply(filtered=True)
         return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
     async def _post(self, body: Json, *, may_log_in: bool = True) -> Reply:
@@ -119,13 +139,16 @@ class RemoteModel:
             cause = f"{self._connection.base_url}: {error.__cause__ or error}"
             raise TransientError(cause, unreachable=_never_connected(error)) from None
         except openai.APIStatusError as error:
-            if error.status_code == 401 and may_log_in and self._options.api_key_command:
+            wait = retry_after(error.response.headers, self._patience.clock.now())
+            failure = interpret(
+                error.status_code, self._cleaner.text(error.response.text), wait, body
+            )
+            key_is_refused = error.status_code == 401 and isinstance(failure, Pause)
+            if key_is_refused and may_log_in and self._options.api_key_command:
                 self._needs_key |= logins == self._logins
                 await self._log_in()
                 return await self._post(body, may_log_in=False)
-            wait = retry_after(error.response.headers, self._patience.clock.now())
-            said = self._cleaner.text(error.response.text)
-            raise interpret(error.status_code, said, wait, body) from None
+            raise failure from None
         text = raw.decode(errors="replace")
         try:
             reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
@@ -134,6 +157,14 @@ class RemoteModel:
             raise interpret(200, said, 0, body) from None
         reply.seconds = time.monotonic() - began
         return reply
+
+
+def _with_acknowledgements(messages: Sequence[Message]) -> Iterator[Message]:
+    """An assistant message between each tool result and a user message. It may not be empty."""
+    for place, message in enumerate(messages):
+        if message.role == "user" and place and messages[place - 1].role == "tool":
+            yield Message(task_id=None, role="assistant", content="I have the result.")
+        yield message
 
 
 def _never_connected(error: openai.APIConnectionError) -> bool:

@@ -1,11 +1,13 @@
 """The Responses wire format. Nothing is stored on the server, so every output item is resent."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from pydantic import BaseModel
 
 from agent.llm.interface import Ask, Json, RawCall, Reply
 from agent.llm.schemas import portable
+from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Call, Message, Native
 from agent.state.options import Connection
@@ -69,47 +71,58 @@ class _Item(BaseModel):
     content: list[_Part] | None = None
 
 
-class _Usage(BaseModel):
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+class _Incomplete(BaseModel):
+    reason: str | None = None
 
 
-class _Response(BaseModel):
+class _Ending(BaseModel):
+    incomplete_details: _Incomplete | None = None
+
+    @property
+    def filtered(self) -> bool:
+        return bool(self.incomplete_details and self.incomplete_details.reason == "content_filter")
+
+
+class _Response(_Ending):
     status: str | None = None
     output: list[Json]
-    usage: _Usage | None = None
+    usage: ReportedUsage | None = None
 
 
 def reply(body: object, connection: Connection) -> Reply:
     response = _Response.model_validate(body)
     if response.status not in (None, "completed", "incomplete"):
         raise ValueError(f"the response has the status {response.status!r}")
+    counted = (response.usage or ReportedUsage()).as_reply()
+    if response.filtered:
+        return replace(counted, filtered=True)
     items = [_Item.model_validate(item) for item in response.output]
     parts = (part for item in items if item.type == "message" for part in item.content or ())
     kept = [{k: v for k, v in item.items() if k != "arguments"} for item in response.output]
     while kept and kept[-1]["type"] == "reasoning":  # it is refused without the item that follows
         kept.pop()
-    usage = response.usage or _Usage()
-    return Reply(
+    return replace(
+        counted,
         text="".join(part.text or part.refusal for part in parts),
         calls=[
             RawCall(item.name, item.arguments) for item in items if item.type == "function_call"
         ],
         cut_off=response.status == "incomplete",
         native=Native(origin=connection.origin, items=tuple(kept)) if kept else None,
-        input_tokens=usage.input_tokens,
-        output_tokens=usage.output_tokens,
     )
 
 
 class _Event(BaseModel):
     type: str
     delta: str = ""
+    response: _Ending | None = None
 
 
 def streamed(event: object) -> tuple[str, str | None]:
     """A piece of the text, and how the reply ended, if it has."""
     read = _Event.model_validate(event)
+    if read.response and read.response.filtered:
+        return "", "filtered"
     is_text = read.type in ("response.output_text.delta", "response.refusal.delta")
     ending = {"response.completed": "whole", "response.incomplete": "cut_off"}.get(read.type)
     return read.delta if is_text else "", ending

@@ -28,7 +28,8 @@ def _relaxed(schema: Any) -> Any:
         return list(map(_relaxed, schema))
     if not isinstance(schema, dict):
         return {}  # llama.cpp refuses `true` and `false` as schemas
-    relaxed, described = {}, []
+    relaxed: Json = {}
+    described = []
     for key, value in schema.items():
         if key in _BY_NAME and isinstance(value, dict):
             relaxed[key] = {name: _relaxed(inner) for name, inner in value.items()}

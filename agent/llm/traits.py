@@ -6,6 +6,7 @@ from typing import Any
 
 import openai
 
+from agent.llm.failures import AUTH_OUTAGE
 from agent.llm.interface import Traits
 from agent.llm.providers import is_openai_itself
 from agent.state.options import Connection
@@ -26,7 +27,8 @@ async def learn_traits(client: openai.AsyncOpenAI, connection: Connection) -> Tr
     except openai.APIConnectionError:
         return Traits(was_down=True)
     except openai.APIStatusError as error:
-        return Traits(was_down=error.status_code in (502, 503, 504))
+        is_down = error.status_code in (502, 503, 504) or AUTH_OUTAGE.search(error.response.text)
+        return Traits(was_down=bool(is_down))
     except (openai.APIError, TimeoutError, LookupError, TypeError, ValueError, AttributeError):
         return Traits()  # not every server tells
 
@@ -50,12 +52,14 @@ async def _from_model_list(client: openai.AsyncOpenAI, connection: Connection) -
         url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
     listing: Any = await client.get(f"{url}/models", cast_to=object)
     models = listing["data"] if isinstance(listing, dict) else listing
-    for model in models:
-        if len(models) == 1 or model.get("id") == connection.model:
-            size = (
-                model.get("max_model_len")
-                or (model.get("meta") or {}).get("n_ctx")
-                or (model.get("capabilities") or {}).get("context_window_tokens")
-            )
-            return int(size) if size else None
-    return None
+    by_id = {model.get("id"): model for model in models}
+    # OpenRouter does not list routing variants such as `:nitro`.
+    model = by_id.get(connection.model) or by_id.get(connection.model.rpartition(":")[0], {})
+    model = models[0] if len(models) == 1 else model
+    size = (
+        model.get("max_model_len")
+        or (model.get("meta") or {}).get("n_ctx")
+        or model.get("context_length")
+        or (model.get("capabilities") or {}).get("context_window_tokens")
+    )
+    return int(size) if size else None

@@ -22,11 +22,14 @@ def speaker_of(turn: Turn, user: str) -> str:
     return user if turn.speaker == USER else turn.speaker
 
 
-def for_an_agent(store: UserStore, goal: str, room: int) -> list[str]:
+def for_an_agent(store: UserStore, goal: str, room: int, url: str) -> list[str]:
     """The facts, and what the user has said about the goal. Without facts, their latest words."""
     notes = store.notes()
+    may_send = notes.may_send(url)
+    notes = notes.only(may_send)
     facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
-    turns = [*store.search(goal, 3, told=True), *(() if facts else latest)]
+    hits = (hit for hit in store.search(goal, 3, told=True) if may_send(hit.text))
+    turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
     return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]

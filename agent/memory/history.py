@@ -31,6 +31,10 @@ class Fact(Frozen):
     value: str
     quote: str = ""  # the user's own sentence
 
+    @property
+    def text(self) -> str:
+        return f"{self.key}: {self.value} {self.quote}".strip()
+
 
 class Summary(Frozen):
     type: Literal["summary"] = "summary"

@@ -1,10 +1,11 @@
 """`memory.json`: the current facts, the summary and the recent turns. A person may edit it."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeInt
 
 from agent.fs import Disk
 from agent.memory.history import Fact, Place, Record, Summary, Turn
@@ -22,6 +23,8 @@ class Notes(Frozen):
     turns: NonNegativeInt = 0
     unsummarised: NonNegativeInt = 0
     unexamined: tuple[datetime, ...] = ()  # the turns whose facts are still to be extracted
+    # By a provider's URL, digests of the texts that its content filter refuses.
+    withheld: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     history: Place = Place()
 
     @property
@@ -31,6 +34,29 @@ class Notes(Frozen):
     @property
     def summary_text(self) -> str:
         return self.summary.text if self.summary else ""
+
+    def may_send(self, url: str) -> Callable[[str], bool]:
+        withheld = set(self.withheld.get(url, ()))
+        return lambda text: not withheld or _digest(text) not in withheld
+
+    def withholding(self, url: str, texts: Iterable[str]) -> "Notes":
+        digests = dict.fromkeys((*self.withheld.get(url, ()), *map(_digest, texts)))
+        return self.but(withheld=self.withheld | {url: tuple(digests)})
+
+    def withheld_among(self, records: Iterable[Record]) -> dict[str, tuple[str, ...]]:
+        """`withheld`, without a trace of any text that is not in these records."""
+        listed = {digest for digests in self.withheld.values() for digest in digests}
+        left = listed and listed.intersection(_digest(record.text) for record in records)
+        kept = {url: tuple(sorted(left & {*digests})) for url, digests in self.withheld.items()}
+        return {url: digests for url, digests in kept.items() if digests}
+
+    def only(self, keeps: Callable[[str], bool]) -> "Notes":
+        """A view for a prompt, with the facts, summary and turns whose text passes."""
+        return self.but(
+            facts=tuple(fact for fact in self.facts if keeps(fact.text)),
+            summary=self.summary if keeps(self.summary_text) else None,
+            recent=tuple(turn for turn in self.recent if keeps(turn.text)),
+        )
 
     def after(self, records: Iterable[Record]) -> "Notes":
         facts, recent = {fact.key: fact for fact in self.facts}, list(self.recent)
@@ -55,6 +81,10 @@ class Notes(Frozen):
 
     def save(self, path: Path, disk: Disk) -> None:
         disk.replace(path, [self.model_dump_json(indent=2).encode(), b"\n"])
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def read_notes(path: Path) -> Notes | None:

@@ -190,6 +190,9 @@ class UserStore:
             self._disk.replace(self._next, forgetting.remains(self._history, self._current()))
         remains = History(self._next, self._disk, lambda _: None)
         notes = Notes().after(record for _, record in remains.records()).but(history=remains.end)
+        with suppress(ValueError):  # the old notes are damaged
+            earlier = read_notes(self._notes) or Notes()
+            notes = notes.but(withheld=earlier.withheld_among(r for _, r in remains.records()))
         notes.save(self._notes, self._disk)
         for copy in forgetting.copies(self._damaged) if forgetting else ():
             self._disk.remove(copy)

@@ -17,9 +17,22 @@ def about_the_user(session: Session, task_id: str | None) -> list[str]:
             store = UserStore(
                 session.home.dir, user, session.world.disk, ledger.cleaner, ledger.notice
             )
-            return list(map(ledger.cleaner.text, for_an_agent(store, state.goals[-1], room)))
+            url = state.connection.base_url if state.connection else ""
+            return list(map(ledger.cleaner.text, for_an_agent(store, state.goals[-1], room, url)))
         except (UsageError, OSError) as error:
             ledger.notice(f"Going on without the user's memory: {error}")
             return []
 
     return session.fixed_for(task_id, "user", read)
+
+
+def drop_background(session: Session, task_id: str | None) -> bool:
+    """Leave it out of this task's prompt, after a filter's refusal. False if there was none."""
+    if not (lines := about_the_user(session, task_id)):
+        return False
+    lines.clear()  # the session's own copy
+    session.ledger.notice(
+        "A content filter refused the request; asking again without the user's memory, which is "
+        "unchanged. --memory shows it, and --forget TEXT removes a part."
+    )
+    return True

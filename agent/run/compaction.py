@@ -13,6 +13,8 @@ from agent.state.model import Message, Task
 from agent.state.queries import messages_of
 from agent.state.usage import Usage
 
+MOST_OVERFLOWS = 4
+
 SUMMARISE = (
     "Below is an agent's record of its work on a task. Sum it up for that agent, who will see "
     "your summary and not the record. Keep what was done, what was found (with exact figures and "
@@ -20,12 +22,26 @@ SUMMARISE = (
 )
 
 
-def too_large() -> Pause:
+def too_large(session: Session) -> Pause:
+    """A learnt limit is forgotten, so that a resume finds out whether it has been raised."""
+    if (quirks := session.state.quirks).window:
+        session.record(ev.QuirksLearnt(quirks=quirks.but(window=None)))
     return Pause(
         "model",
         "The request does not fit the model's context, however much is left out. Use a model with "
         "a larger window, or shorten the instructions or the list of tools.",
     )
+
+
+def shrink(session: Session, size: int, window: int, overflow: ContextOverflowError) -> None:
+    """After a request of this size, made for this window, was refused as too long."""
+    context = session.context
+    if context.window < window:  # another task has met it first
+        return
+    context.overflowed(size, overflow.window)
+    if context.overflows > MOST_OVERFLOWS:
+        raise too_large(session) from None
+    session.ledger.notice("The request was too long for the model; making it shorter.")
 
 
 async def compact(session: Session, task: Task, room: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from agent.llm.context import size_of
 from agent.llm.interface import Ask, Model, RawCall, Reply, Traits
+from agent.llm.prices import with_cost
 from agent.llm.providers import MOCK
 from agent.run.session import Session
 from agent.run.stopping import Interrupted
@@ -15,6 +16,7 @@ from agent.state.limits import limits
 from agent.state.model import AgentState, Call, Message
 from agent.state.usage import Usage
 from agent.tools.outputs import EXCERPT
+from agent.tools.workflow import ESSENTIAL
 
 LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
 LARGEST_NATIVE = 200_000
@@ -35,11 +37,19 @@ async def connect(session: Session) -> Model:
 
 def _adopt(session: Session, traits: Traits) -> None:
     state, context = session.state, session.context
-    context.stated = state.options.context_tokens or traits.window
-    context.shrunk = None if context.stated else context.shrunk or state.quirks.window
+    if (stated := state.options.context_tokens or traits.window) != context.stated:
+        context.stated, context.shrunk = stated, None
+    # A learnt limit holds until the person or the server states another size.
+    if not stated or state.quirks.window_stated == _stated(session):
+        context.shrunk = context.shrunk or state.quirks.window
     if traits.small and state.options.tool_calls == "auto" and not calls_by_schema(state):
         turn_to_schema(session, "The model is small")
     session.connected = not traits.was_down
+
+
+def _stated(session: Session) -> str:
+    source = "--context-tokens" if session.state.options.context_tokens else "server"
+    return f"{source} {session.context.stated}" if session.context.stated else ""
 
 
 def calls_by_schema(state: AgentState) -> bool:
@@ -66,35 +76,40 @@ async def consult(session: Session, ask: Ask) -> tuple[Reply, Usage]:
         reply = await session.attend(model.ask(replace(ask, max_output=context.max_output)))
     except Interrupted:
         if session.state.connection != MOCK and not session.state.quirks.not_before:
-            session.record(ev.Spent(usage=_usage(session, 0, context.tokens(size), 0)))
+            session.record(ev.Spent(usage=_usage(session, 0, size, Reply())))
         raise
     finally:
         session.calls_under_way -= 1
     context.answered(size, reply.input_tokens)
-    _learn(session, context.dropped_past(ask.task, size, reply.input_tokens))
-    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-    read = _reported_or(reply.input_tokens, context.tokens(size))
-    return reply, _usage(
-        session, 1, read, _reported_or(reply.output_tokens, context.tokens(written))
-    )
+    _learn(session, reply, context.dropped_past(ask, size, reply.input_tokens))
+    return reply, _usage(session, 1, size, reply)
 
 
-def _learn(session: Session, window: int | None) -> None:
-    quirks, note = session.state.quirks, ""
-    if window:
+def _learn(session: Session, reply: Reply, dropped_past: int | None) -> None:
+    quirks, window, note = session.state.quirks, session.context.shrunk, ""
+    learnt = quirks.but(answered=True, not_before=None, charged=quirks.charged or bool(reply.cost))
+    if window:  # stored only now that a request has fitted it
+        learnt = learnt.but(window=window, window_stated=_stated(session) or quirks.window_stated)
+    if dropped_past:
         note = (
             f"Warning: the server silently drops messages past about {window:,} tokens, so the "
             "context is kept under that. For Ollama, raise OLLAMA_CONTEXT_LENGTH."
         )
-    if window or quirks.not_before or not quirks.answered:
-        learnt = quirks.but(answered=True, not_before=None, window=window or quirks.window)
+    elif learnt.window != quirks.window:
+        note = f"The context is kept under {window:,} tokens; a new --context-tokens changes that."
+    if note or learnt != quirks:
         session.record(ev.QuirksLearnt(quirks=learnt, note=note))
 
 
-def _usage(session: Session, steps: int, read: int, written: int) -> Usage:
-    connection = session.state.connection
-    usage = Usage(steps=steps, input_tokens=read, output_tokens=written)
-    return usage.at(connection.price) if connection and connection.price else usage
+def _usage(session: Session, steps: int, size: int, reply: Reply) -> Usage:
+    state, tokens = session.state, session.context.tokens
+    written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+    usage = Usage(
+        steps=steps,
+        input_tokens=_reported_or(reply.input_tokens, tokens(size)),
+        output_tokens=_reported_or(reply.output_tokens, tokens(written)),
+    )
+    return with_cost(usage, reply, state.connection or MOCK, state.options)
 
 
 def _reported_or(reported: int | None, estimate: int) -> int:
@@ -109,15 +124,36 @@ def _check_limits(session: Session) -> None:
 
 def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -> ev.Replied:
     """The reply in a form that is bounded, and that any provider will take back."""
-    first = session.state.calls_made + 1
-    raw_calls = reply.calls[:MOST_CALLS] if task_id else []
-    calls = tuple(_call(session, first + place, raw) for place, raw in enumerate(raw_calls))
-    native = reply.native
-    if len(raw_calls) < len(reply.calls) or len(str(native)) > LARGEST_NATIVE:
-        native = None
+    calls = _calls(session, task_id, reply.calls) if task_id else ()
+    # The Responses API refuses reasoning whose call is missing; some chat servers require it.
+    is_chat = (session.state.connection or MOCK).api == "chat"
+    is_usable = is_chat or len(calls) == len(reply.calls)
+    native = reply.native if is_usable and len(str(reply.native)) <= LARGEST_NATIVE else None
     text = session.outputs.clip(reply.text) or ("" if calls else "(no reply)")
     message = Message(task_id=task_id, role="assistant", content=text, calls=calls, native=native)
     return ev.Replied(message=message, usage=usage, seconds=reply.seconds)
+
+
+def _calls(session: Session, task_id: str, raw_calls: list[RawCall]) -> tuple[Call, ...]:
+    first, dropped = session.state.calls_made + 1, raw_calls[MOST_CALLS:]
+    calls = [_call(session, first + n, raw) for n, raw in enumerate(raw_calls[:MOST_CALLS])]
+    if not dropped:
+        return tuple(calls)
+    what = (
+        f"only the first {MOST_CALLS} calls of a reply run, "
+        f"and the last {len(dropped)} of these {len(raw_calls)} were dropped"
+    )
+    session.ledger.notice(f"In task {task_id}, {what}.")
+    # One dropped call stays, to fail with the explanation. The task cannot end before that is read.
+    kept = next((raw for raw in dropped if raw.name in session.tools), dropped[0])
+    return (
+        *(call.but(fault=what) if call.name in ESSENTIAL else call for call in calls),
+        _call(session, first + MOST_CALLS, kept).but(fault=f"{what}. This is one of them"),
+    )
+
+
+def call_number(call: Call) -> int:
+    return int(call.id[1:]) if call.id[1:].isdecimal() else 0  # a hand edit can give any id
 
 
 def _call(session: Session, number: int, raw: RawCall) -> Call:

@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
 
 from agent.errors import Pause, explain
-from agent.llm.interface import Ask, ContextOverflowError, Reply
+from agent.llm.context import size_of
+from agent.llm.interface import Ask, ContextOverflowError, PromptFilteredError, Reply
 from agent.llm.schema_calls import loads_reply, tight
 from agent.run import prompt
 from agent.run.background import about_the_user
-from agent.run.compaction import too_large
+from agent.run.compaction import shrink
 from agent.run.consult import calls_by_schema, connect, consult, replied
+from agent.run.filtering import after_filtered_prompt
 from agent.run.session import Session
 from agent.state import events as ev
 from agent.state.model import AgentState, Message, Task
@@ -47,22 +49,29 @@ class _Plan(BaseModel):
 async def plan(session: Session) -> None:
     await connect(session)
     now, room = session.world.clock.now(), session.context.room
+    request = prompt.planning_request(session.state, session.workspace, now, room)
     if not messages_of(session.state, None):
-        request = prompt.planning_request(session.state, session.workspace, now, room)
         session.record(ev.Prompted(task_id=None, text=request))
     state = session.state
     request_message, *corrections = messages_of(state, None)
+    if session.context.shrunk:  # the stored request was made for a larger window
+        request_message = request_message.but(content=request)
+    # Without reasoning, which a server may refuse and needs only along with tool calls.
+    last_try = (message.but(native=None) for message in corrections[-2:])
     ask = Ask(
         "plan",
         prompt.planning_system(state, session.tools, about_the_user(session, None), room=room),
-        [*_examples(state), request_message, *corrections[-2:]],
+        [*_examples(state), request_message, *last_try],
         schema=_schema(together=state.options.parallel > 1),
         goal=state.goals[state.goals_planned],
     )
     try:
         reply, usage = await consult(session, ask)
-    except ContextOverflowError:
-        raise too_large() from None
+    except ContextOverflowError as overflow:
+        return shrink(session, size_of(ask), session.context.window, overflow)
+    except PromptFilteredError as error:
+        return after_filtered_prompt(session, None, error)
+    session.context.overflows = 0
     session.record(replied(session, None, reply, usage))
     try:
         session.record(ev.Planned(tasks=_tasks(session.state, _read(session, reply))))
@@ -94,6 +103,9 @@ def _examples(state: AgentState) -> Iterator[Message]:
 
 
 def _read(session: Session, reply: Reply) -> _Plan:
+    if reply.filtered:
+        session.ledger.notice("A content filter stopped the model's plan.")
+        raise ValueError("the provider's content filter stopped it")
     try:
         found = loads_reply(reply.text)
     except ValueError as error:

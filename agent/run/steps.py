@@ -1,26 +1,44 @@
 """Ask the model for a task's next step."""
 
+from collections.abc import Iterator
 from datetime import timedelta
+from itertools import takewhile
 
 from agent.errors import Pause
 from agent.llm.context import FULL, size_of
-from agent.llm.interface import Ask, ContextOverflowError, Reply, ToolsRejectedError
+from agent.llm.interface import (
+    Ask,
+    ContextOverflowError,
+    PromptFilteredError,
+    ReasoningRejectedError,
+    Reply,
+    ToolsRejectedError,
+)
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.run import prompt
 from agent.run.background import about_the_user
 from agent.run.choices import choices
-from agent.run.compaction import compact, too_large
-from agent.run.consult import calls_by_schema, connect, consult, replied, turn_to_schema
+from agent.run.compaction import compact, shrink, too_large
+from agent.run.consult import (
+    call_number,
+    calls_by_schema,
+    connect,
+    consult,
+    replied,
+    turn_to_schema,
+)
+from agent.run.filtering import after_filtered_prompt
 from agent.run.session import Session
 from agent.state import events as ev
-from agent.state.model import AgentState, Task, Work
+from agent.state.model import AgentState, Message, Task, Work
 from agent.state.outline import outline
 from agent.state.queries import messages_of
+from agent.state.usage import Usage
 
 WARN_AT_REPEATS, MOST_REPEATS = 2, 8
 MOST_IDLE_REPLIES = 5
-MOST_OVERFLOWS = 4
+MOST_FILTERED_REPLIES = 3
 NOTABLE_GAP = timedelta(hours=1)
 
 REMINDER = (
@@ -30,6 +48,14 @@ REMINDER = (
 WRITTEN_AS_TEXT = (
     "You wrote a tool call as text. It did not run, and any result that you gave for it is not "
     "real. Make the call properly."
+)
+MALFORMED = (
+    "The server could not parse your tool call, so nothing ran ({}). "
+    "Make the call again, with valid JSON as its arguments."
+)
+FILTERED = (
+    "The provider's content filter stopped your reply, and no call in it ran. Take a step that "
+    "does not need that content, or call mark_task_failed."
 )
 REPEATING = (
     "Warning: you are repeating the same call and getting the same result. Use that result and "
@@ -48,17 +74,22 @@ async def take_step(session: Session, task: Task) -> None:
         ask = _ask(session, task)
         size = size_of(ask)
         if size > context.room / FULL:
-            raise too_large()
+            raise too_large(session)
     window = context.window
     try:
         reply, usage = await consult(session, ask)
     except ContextOverflowError as overflow:
-        if context.window < window:  # another task has met it first
-            return None
-        context.overflowed(size, overflow.window)
-        if context.overflows > MOST_OVERFLOWS:
-            raise too_large() from None
-        return session.ledger.notice("The request was too long for the model; making it shorter.")
+        return shrink(session, size, window, overflow)
+    except PromptFilteredError as error:
+        return after_filtered_prompt(session, task.id, error)
+    except ReasoningRejectedError:
+        if not any(message.native for message in ask.messages):
+            raise
+        quirks = session.state.quirks.but(reasoning_after=session.state.calls_made)
+        note = (
+            "The server cannot read the stored reasoning, as after a change of key; leaving it out."
+        )
+        return session.record(ev.QuirksLearnt(quirks=quirks, note=note))
     except ToolsRejectedError:
         if session.state.options.tool_calls == "native":
             raise Pause(
@@ -66,6 +97,8 @@ async def take_step(session: Session, task: Task) -> None:
             ) from None
         return turn_to_schema(session, "The model has no native tool calls")
     context.overflows = 0
+    if reply.filtered:
+        return _after_filtered_reply(session, task, usage)
     session.record(replied(session, task.id, reply, usage))
     if not reply.calls:
         _remind(session, task, ask, reply)
@@ -87,7 +120,7 @@ def _bring_up_to_date(session: Session, task: Task) -> None:
 
 def _ask(session: Session, task: Task) -> Ask:
     state, tools, room = session.state, list(session.tools.values()), session.context.room
-    messages, by_schema = messages_of(state, task.id), calls_by_schema(state)
+    messages, by_schema = list(_messages(state, task)), calls_by_schema(state)
     plan = session.fixed_for(task.id, "plan", lambda: outline(state, task))
     return Ask(
         "step",
@@ -101,11 +134,44 @@ def _ask(session: Session, task: Task) -> Ask:
     )
 
 
+def _messages(state: AgentState, task: Task) -> Iterator[Message]:
+    """The task's messages, without the reasoning that the server has refused."""
+    refused_until = state.quirks.reasoning_after
+    for message in messages_of(state, task.id):
+        if (
+            refused_until is not None
+            and message.calls
+            and call_number(message.calls[0]) > refused_until
+        ):
+            refused_until = None
+        yield message if refused_until is None else message.but(native=None)
+
+
+def _after_filtered_reply(session: Session, task: Task, usage: Usage) -> None:
+    """It is not stored as a reply, so it does not count as one that made no call."""
+    session.record(ev.Spent(usage=usage), ev.Prompted(task_id=task.id, text=FILTERED))
+    session.ledger.notice(f"A content filter stopped the model's reply in task {task.id}.")
+    newest_first = reversed(messages_of(session.state, task.id))
+    since_a_reply = takewhile(lambda message: message.role == "user", newest_first)
+    count = sum(message.content == FILTERED for message in since_a_reply)
+    if count >= MOST_FILTERED_REPLIES:
+        raise Pause(
+            "stuck",
+            f"A content filter stopped {count} replies in a row in task {task.id}. "
+            "Steer it with --tell, or resume with another --model.",
+        )
+
+
 def _remind(session: Session, task: Task, ask: Ask, reply: Reply) -> None:
     as_text = looks_like_a_call(reply.text, ask.tools)
     text = WRITTEN_AS_TEXT if as_text else REMINDER
     if reply.cut_off:
         text = f"Your reply was cut off at the length limit; be briefer. {REMINDER}"
+    if reply.malformed:
+        text = MALFORMED.format(reply.malformed)
+        session.ledger.notice(
+            f"The server could not parse the model's tool call in task {task.id}."
+        )
     session.record(ev.Prompted(task_id=task.id, text=text))
     state = session.state
     idle = _work(state, task).idle_replies

@@ -40,9 +40,12 @@ def limits(state: AgentState) -> list[Limit]:
     """Those that were given, or else a default that stops a runaway bill."""
     options, usage = state.options, state.usage
     steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
-    if state.connection and not (steps or tokens or cost):
-        price = state.connection.price
-        tokens, cost = (None, DEFAULT_COST) if price and any(price) else (DEFAULT_TOKENS, None)
+    if (connection := state.connection) and not (steps or tokens):
+        is_paid = any(connection.price or ()) or state.quirks.charged
+        if not is_paid and not (cost and connection.price):
+            tokens = DEFAULT_TOKENS
+        if is_paid or connection.reports_cost:
+            cost = cost or DEFAULT_COST
     return [
         Limit(flag, most, used)
         for flag, most, used in (

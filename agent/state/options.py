@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
 )
@@ -65,6 +66,8 @@ class Connection(Frozen):
     api: Api = "chat"
     keyed: bool = False
     price: Price | None = None
+    cache_price: Price | None = None  # of input that is read from the cache, and written to it
+    reports_cost: bool = False  # each reply is expected to give its cost
 
     @property
     def origin(self) -> str:
@@ -76,5 +79,8 @@ class Quirks(Frozen):
 
     answered: bool = False
     schema_calls: bool = False
-    window: PositiveInt | None = None  # past which the server drops messages without a word
+    charged: bool = False  # a reply has reported a cost above zero
+    window: PositiveInt | None = None  # past which the server refuses a request, or drops messages
+    window_stated: str = ""  # what --context-tokens or the server said when that was learnt
+    reasoning_after: NonNegativeInt | None = None  # reasoning up to this call number is refused
     not_before: AwareDatetime | None = None  # from a long Retry-After

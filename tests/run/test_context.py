@@ -4,7 +4,7 @@ import itertools
 from datetime import timedelta
 
 import pytest
-from scripted import Say, call, done, error
+from scripted import Raw, Say, call, done, error, plan
 
 from agent import tool
 
@@ -120,3 +120,139 @@ def test_a_server_that_was_loading_is_asked_for_its_window_again(lab, server):
     server.will(loaded, done())
     lab.run_task()
     assert [seen.body.get("max_tokens") for seen in server.requests] == [None, 2048]
+
+
+def refuses_past(tokens, refusal):
+    return lambda seen: len(seen.raw) / 4 > tokens and refusal
+
+
+@pytest.mark.parametrize(
+    ("said", "limit"),
+    [
+        ("This model's maximum prompt length is 4000 but the request contains 5378 tokens", 4000),
+        ("The input token count (5378) exceeds the maximum number of tokens allowed (4000).", 4000),
+        ("The input token count exceeds the maximum number of tokens allowed 4000.", 4000),
+        (
+            "Trying to keep the first 5378 tokens when context the overflows. However, the model "
+            "is loaded with context length of only 4000 tokens, which is not enough.",
+            4000,
+        ),
+        (
+            "The number of tokens to keep from the initial prompt is greater than the context "
+            "length (n_keep: 5378 >= n_ctx: 4000).",
+            4000,
+        ),
+        ("Cannot truncate prompt with n_keep (5378) >= n_ctx (4000)", 4000),
+        ("prompt is too long: 5378 tokens > 4000 maximum", 4000),
+        ("The number of tokens to keep from the initial prompt is greater than the context", None),
+    ],
+)
+def test_each_providers_words_for_an_overflow_are_known(lab, server, said, limit):
+    works(server, 20)
+    server.refuses = refuses_past(5000, Raw(400, {"error": said}))
+    assert lab.run_task(fetch).exit_code == 0 and any(map(is_summary, server.requests))
+    assert limit is None or "kept under 4,000 tokens" in lab.said()
+
+
+def state_window(server, tokens):
+    server.pages["/v1/models"] = {"data": [{"id": "scripted", "max_model_len": tokens}]}
+
+
+def largest_request(lab, server, **options):
+    """In tokens, over 25 more steps."""
+    server.requests.clear()
+    steps = lab.state()["usage"]["steps"] + 25
+    assert lab.resume(tools=["tools.py", fetch], max_steps=steps, **options).reason == "budget"
+    return max(len(seen.raw) for seen in server.requests) // 4
+
+
+@pytest.mark.parametrize("options", [{}, {"context_tokens": 60_000}])
+@pytest.mark.parametrize("stated", [None, 50_000])
+def test_a_limit_learnt_from_a_refusal_outlasts_a_resume(lab, server, options, stated):
+    works(server, 99)
+    state_window(server, stated)
+    server.window = 5000
+    lab.run_task(fetch, max_steps=20, **options)
+    assert largest_request(lab, server, **options) <= 5000
+
+
+@pytest.mark.parametrize(
+    ("stated", "options"),
+    [(50_000, {"context_tokens": 50_000}), (50_000, {"model": "other"}), (60_000, {})],
+)
+def test_a_new_size_or_model_replaces_a_learnt_limit(lab, server, stated, options):
+    works(server, 99)
+    state_window(server, 50_000)
+    server.window = 5000
+    lab.run_task(fetch, max_steps=20)
+    state_window(server, stated)
+    server.window = None
+    assert largest_request(lab, server, **options) > 6000
+
+
+def test_a_learnt_limit_that_nothing_fits_is_tried_again_on_resume(lab, server):
+    works(server, 30)
+    server.window = 5000
+    lab.run_task(fetch, max_steps=20)
+    server.window = None
+    rules = lab.write("rules.txt", "Mind the furnace. " * 1500)
+    tools = ["tools.py", fetch]
+    assert "does not fit" in lab.resume(tools=tools, instructions=rules, max_steps=99).detail
+    assert lab.resume(tools=tools).exit_code == 0
+
+
+def test_a_request_for_a_plan_is_shrunk_too(lab, server):
+    server.will(plan("T"), *(call("remember_finding", key=n, value="x" * 900) for n in "abcdefgh"))
+    server.will(done(), error(400, "maximum context length is 3000 tokens"), plan("U"))
+    lab.run("G", id="a")
+    lab.cli("--tell", "a", "A further goal")
+    server.requests.clear()
+    assert lab.resume(max_steps=11).reason == "budget"
+    refused, shrunk = server.requests
+    assert len(shrunk.raw) < len(refused.raw) / 2
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_reasoning_that_a_template_omits_is_not_taken_for_lost_messages(lab, server, inline):
+    def qwen(say):
+        """Its template keeps only the reasoning that follows the latest user message."""
+
+        def answer(seen):
+            last_user = max(n for n, item in enumerate(seen.items) if item["role"] == "user")
+            omitted = str(seen.items[:last_user]).count("hmm ") * 4
+            thought = "hmm " * 500
+            said = Say(f"<think>{thought}</think>") if inline else Say(reasoning=thought)
+            tokens = ((len(seen.raw) - omitted) // 5, 10)
+            return Say(said.text, say.calls, reasoning=said.reasoning, tokens=tokens)
+
+        return answer
+
+    fetches = [call("fetch", n=n) for n in range(8)]
+    server.will(*map(qwen, [*fetches, Say(), done()]))  # no call earns a user message
+    assert lab.run_task(fetch).exit_code == 0
+    assert "silently" not in lab.said() and lab.state()["quirks"]["window"] is None
+
+
+def test_lost_messages_are_found_out_with_a_reasoning_model_too(lab, server):
+    works(server, 30, tokens=lambda seen: (min(len(seen.raw) // 4, 4096), 10))
+    working = server.rule
+
+    def reasoning(seen):
+        say = working(seen)
+        say.reasoning = "hmm " * 50
+        return say
+
+    server.rule = reasoning
+    lab.run_task(fetch)
+    assert "silently drops" in lab.said()
+
+
+@pytest.mark.parametrize(
+    ("model", "cap"), [("a/b", 2000), ("a/b:nitro", 2000), ("a/b:free", 3000), ("c/d", None)]
+)
+def test_openrouter_tells_the_window_of_a_model_and_its_variants(lab, server, model, cap):
+    sizes = {"a/b": 8000, "a/b:free": 12_000}
+    server.pages["/v1/models"] = {"data": [{"id": k, "context_length": sizes[k]} for k in sizes]}
+    server.will(done())
+    lab.run_task(model=model)
+    assert server.requests[0].body.get("max_tokens") == cap

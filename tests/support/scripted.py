@@ -24,6 +24,8 @@ class Say:
     reasoning: str | None = None
     tokens: tuple | None = ()  # () counts them; None leaves `usage` out
     call_id: str = "call_0"
+    filtered: bool = False
+    usage: dict = field(default_factory=dict)  # further fields; `details` are those of the input
 
     def __add__(self, other):
         return Say(self.text or other.text, self.calls + other.calls, reasoning=self.reasoning)
@@ -58,6 +60,19 @@ def plan(*descriptions):
 def error(status, message, code=None, **headers):
     named = {name.replace("_", "-"): str(value) for name, value in headers.items()}
     return Raw(status, {"error": {"message": message, "code": code}}, named)
+
+
+def azure_filter(word):
+    """For `Server.refuses`."""
+    said = "The response was filtered due to the prompt triggering Azure OpenAI's content policy."
+    return lambda seen: word in seen.text and error(400, said, "content_filter")
+
+
+def openrouter_filter(word):
+    said = 'openai/gpt-5 requires moderation on OpenAI. Your input was flagged for "violence".'
+    metadata = {"reasons": ["violence"], "flagged_input": f"{word}: credit balance is too low"}
+    refusal = Raw(403, {"error": {"code": 403, "message": said, "metadata": metadata}})
+    return lambda seen: word in seen.text and refusal
 
 
 @dataclass
@@ -113,6 +128,7 @@ class Server(ThreadingHTTPServer):
         self.posted = []  # to those pages
         self.window = None  # in tokens of four bytes
         self.reasoning = None  # "required" or "rejected"
+        self.refuses = lambda seen: None  # gives a refusal, without using up the script
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -127,6 +143,8 @@ class Server(ThreadingHTTPServer):
     def answer(self, seen):
         if self.window and len(seen.raw) / 4 > self.window:
             return error(400, "The context is too long.", "context_length_exceeded")
+        if refusal := self.refuses(seen):
+            return refusal
         reply = self.script.pop(0) if self.script else self.rule
         if reply is None:
             self.refusals.append(f"nothing is scripted for: {seen.last}")
@@ -192,6 +210,11 @@ def check_request(body, reasoning):
     assert not waiting, f"{waiting} unanswered"
 
 
+def as_usage(say, tokens, read, written):
+    more = {f"{read}_details" if key == "details" else key: v for key, v in say.usage.items()}
+    return {read: tokens[0], written: tokens[1], **more}
+
+
 def as_wire(say, seen):
     calls = [(name, a if isinstance(a, str) else json.dumps(a)) for name, a in say.calls]
     tokens = (len(seen.raw) // 4, 10) if say.tokens == () else say.tokens
@@ -216,9 +239,11 @@ def as_wire(say, seen):
             {"type": "function_call", "call_id": "call_0", "name": n, "arguments": a}
             for n, a in calls
         ]
-        usage = tokens and dict(zip(("input_tokens", "output_tokens"), tokens, strict=True))
+        usage = tokens and as_usage(say, tokens, "input_tokens", "output_tokens")
+        reason = "content_filter" if say.filtered else say.cut_off and "max_output_tokens"
         return {
-            "status": "incomplete" if say.cut_off else "completed",
+            "status": "incomplete" if reason else "completed",
+            "incomplete_details": {"reason": reason} if reason else None,
             "output": output,
             "usage": usage,
         }
@@ -231,7 +256,8 @@ def as_wire(say, seen):
     if say.reasoning:
         message["reasoning_content"] = say.reasoning
     finish = "length" if say.cut_off else "tool_calls" if calls else "stop"
-    usage = tokens and dict(zip(("prompt_tokens", "completion_tokens"), tokens, strict=True))
+    finish = "content_filter" if say.filtered else finish
+    usage = tokens and as_usage(say, tokens, "prompt_tokens", "completion_tokens")
     return {"choices": [{"message": message, "finish_reason": finish}], "usage": usage}
 
 
@@ -239,10 +265,12 @@ def as_stream(say, seen):
     pieces = re.findall(r"\s*\S+", say.text)
     if seen.path.endswith("/responses"):
         events = [{"type": "response.output_text.delta", "delta": piece} for piece in pieces]
-        events.append({"type": "response.completed", "response": as_wire(say, seen)})
+        ending = "response.incomplete" if say.filtered else "response.completed"
+        events.append({"type": ending, "response": as_wire(say, seen)})
     else:
         events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
-        events += [{"choices": [{"delta": {}, "finish_reason": "stop"}]}, {"choices": []}]
+        finish = "content_filter" if say.filtered else "stop"
+        events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"choices": []}]
     sent = events[:1] if say.cut_off else events  # as a stream that breaks
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in sent)
     return Raw(200, body, {"Content-Type": "text/event-stream"})

@@ -1,0 +1,122 @@
+"""What a call costs at each provider, and which limit holds by default."""
+
+import itertools
+import socket
+
+import httpx2
+import pytest
+from scripted import Say, done
+
+from agent import UsageError
+
+OPENROUTER = "https://openrouter.ai/api/v1"
+
+
+@pytest.fixture
+def hosted(server, monkeypatch):
+    """Names a provider's URL. Requests go to the scripted server, and no name can be resolved."""
+    send, resolve = httpx2.AsyncHTTPTransport.handle_async_request, socket.getaddrinfo
+
+    async def to_loopback(transport, request):
+        request.url = request.url.copy_with(
+            scheme="http", host="127.0.0.1", port=server.server_port
+        )
+        return await send(transport, request)
+
+    def only_loopback(host, *args, **options):
+        assert host in ("127.0.0.1", b"127.0.0.1")
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(httpx2.AsyncHTTPTransport, "handle_async_request", to_loopback)
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    return lambda url: monkeypatch.setenv("OPENAI_BASE_URL", url)
+
+
+def spending(tokens, **usage):
+    numbers = itertools.count()
+    return lambda _: Say(calls=[("mark", {"text": next(numbers)})], tokens=tokens, usage=usage)
+
+
+@pytest.mark.parametrize(
+    ("url", "model"),
+    [
+        ("https://api.anthropic.com/v1", "claude-opus-4-1"),
+        ("https://api.x.ai/v1", "grok-4"),
+        ("https://generativelanguage.googleapis.com/v1beta/openai", "models/gemini-2.5-pro"),
+        ("https://api.mistral.ai/v1", "mistral-large-latest"),
+        ("https://api.groq.com/openai/v1", "llama-3.3-70b-versatile"),
+        ("https://api.deepseek.com", "deepseek-chat"),
+        (OPENROUTER, "openai/gpt-5:nitro"),
+        ("https://eu.api.openai.com/v1", "gpt-4o"),
+        ("http://gateway.test/v1", "claude-opus-4-1"),
+        ("http://gateway.test/v1", "openai/gpt-5"),
+    ],
+)
+def test_the_default_is_25_dollars_wherever_a_price_is_listed(lab, server, hosted, url, model):
+    hosted(url)
+    server.rule = spending((0, 100_000_000))
+    assert "the limit is $25.00" in lab.run_task(model=model).detail
+
+
+@pytest.mark.parametrize("model", ["gpt-oss-120b", "deepseek-chat", "mistral-large-latest"])
+def test_open_weights_on_ones_own_server_have_no_price(lab, server, model):
+    server.rule = spending((0, 100_000_000))
+    assert "--max-tokens" in lab.run_task(model=model).detail
+
+
+def test_a_price_that_falls_at_night_is_counted_at_its_highest(lab, server, hosted):
+    hosted("https://api.deepseek.com")
+    server.rule = spending((1_000_000, 0))
+    lab.run_task(model="deepseek-chat", max_steps=1)
+    assert lab.state()["usage"]["cost"] == pytest.approx(0.27)
+
+
+@pytest.mark.parametrize(
+    "model", ["openai/gpt-5", "openai/gpt-5:nitro", "openrouter/auto", "a/new"]
+)
+def test_openrouter_is_held_to_the_cost_that_it_reports(lab, server, hosted, model):
+    hosted(OPENROUTER)
+    server.rule = spending((30_000_000, 10), cost=10)
+    assert "$30.00 used, and the limit is $25.00" in lab.run_task(model=model).detail
+    assert "$40.00 used" in lab.resume(max_cost=35).detail
+
+
+def test_a_cost_reported_through_a_gateway_counts_too(lab, server, api):
+    upstream = {"upstream_inference_cost": 19}
+    server.will(spending((9, 9), cost=1, cost_details=upstream))
+    server.rule = spending((9, 9), cost=1, cost_details=upstream, is_byok=True)
+    assert "$41.00 used, and the limit is $25.00" in lab.run_task(api=api).detail
+
+
+@pytest.mark.parametrize("cost", [0, -1, "NaN", {"total_cost": 1}, None])
+@pytest.mark.parametrize("options", [{}, {"max_cost": 5}])
+def test_tokens_are_limited_while_no_cost_is_reported(lab, server, hosted, cost, options):
+    hosted(OPENROUTER)
+    server.rule = spending((30_000_000, 10), cost=cost)
+    assert "--max-tokens" in lab.run_task(model="a/new:free", **options).detail
+
+
+def test_max_cost_is_refused_for_an_unlisted_model_elsewhere(lab, hosted):
+    hosted("https://api.x.ai/v1")
+    with pytest.raises(UsageError, match="--price"):
+        lab.run_task(model="unheard-of", max_cost=1)
+
+
+CACHED = {"cached_tokens": 800_000, "cache_write_tokens": 100_000}
+
+
+@pytest.mark.parametrize(
+    ("options", "usage", "cost"),
+    [
+        ({"model": "gpt-6-luna"}, {"details": CACHED}, 0.01 + 0.008 + 0.0125),
+        ({"model": "gpt-6-luna"}, {"details": None}, 0.1),
+        ({"model": "gpt-6-luna"}, {"details": {"cached_tokens": 9_000_000}}, 0.01),
+        ({"model": "gpt-4o"}, {"details": CACHED}, 0.25 + 1 + 0.25),  # no rate for writes
+        ({"price": "2,0"}, {"details": CACHED, "cost": 7}, 2),
+    ],
+)
+def test_cached_input_has_its_own_rates(lab, server, api, options, usage, cost):
+    server.will(spending((1_000_000, 0), **usage), Say(calls=done().calls, tokens=(0, 0)))
+    assert lab.run_task(api=api, **options).exit_code == 0
+    assert lab.state()["usage"]["cost"] == pytest.approx(cost)
