@@ -1,24 +1,26 @@
 """One chat. A turn is on disk before it is answered, and a reply before it is returned."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
 from agent.chat import reflection
+from agent.chat.filtering import refused_among
 from agent.chat.prompt import Recollection, ask_for_reply
 from agent.chat.work import Work
 from agent.errors import Pause
 from agent.llm.context import Context, size_of
-from agent.llm.interface import Ask, ContextOverflowError, Model, Reply, Traits
+from agent.llm.interface import Ask, ContextOverflowError, Model, PromptFilteredError, Reply, Traits
 from agent.llm.opening import open_model
 from agent.llm.providers import Choice
 from agent.llm.retries import Patience
 from agent.memory.history import ASSISTANT, USER, Turn
 from agent.memory.memory import MOST_CHARACTERS, check_length
+from agent.memory.notes import Notes
 from agent.memory.store import UserStore
 from agent.settings import Settings
-from agent.state.clean import Cleaner, shorten
+from agent.state.clean import Cleaner, one_line, shorten
 from agent.state.options import Options
 from agent.world import World
 
@@ -43,6 +45,7 @@ class Conversation:
         self._announce, self._context = announce, Context()
         self._model: Model | None = None
         self._answered = self._connected = False
+        self._url = choice.connection.base_url
         self._learns = choice.connection.provider != "mock"
 
     def work(self) -> Work:
@@ -56,15 +59,9 @@ class Conversation:
         if self._learns:
             self.store.amend(lambda notes: notes.but(unexamined=(*notes.unexamined[-11:], turn.at)))
         await self._connect()
-        for _ in range(MOST_OVERFLOWS):
-            ask = ask_for_reply(turn, known, self._context.room)
-            try:
-                reply = await self._ask(replace(ask, on_text=on_text))
-                break
-            except ContextOverflowError as overflow:
-                self._context.overflowed(size_of(ask), overflow.window)
-        else:
-            raise Pause("model", "The message does not fit the model's context.")
+        reply = await self._answer(turn, known, on_text)
+        if reply.filtered:
+            raise Pause("model", "A content filter stopped the model's reply. Your turn is saved.")
         if len(turn.text) > self._context.room // 2:
             self._announce("The model saw only the start of that message; all of it is saved.")
         if not (said := shorten(reply.text.strip(), MOST_CHARACTERS)):
@@ -79,6 +76,10 @@ class Conversation:
         for what, attempt in steps if self._learns else ():
             try:
                 await attempt()
+            except PromptFilteredError:
+                self._announce(
+                    f"A content filter refused the request for {what}; the turn is saved."
+                )
             except (Pause, ContextOverflowError, ValueError):
                 self._announce(f"The model gave no usable {what}; the turn is saved all the same.")
 
@@ -86,23 +87,82 @@ class Conversation:
         if self._model:
             await self._model.close()
 
+    async def _answer(
+        self, turn: Turn, known: Recollection, on_text: Callable[[str], None] | None
+    ) -> Reply:
+        """Text that a filter refuses stays in the memory, and out of this and later prompts."""
+
+        async def is_refused(texts: Sequence[str]) -> bool:
+            try:
+                await self._ask_to_fit(turn, known.only(texts.__contains__), None)
+            except PromptFilteredError:
+                return True
+            return False
+
+        while True:
+            try:
+                return await self._ask_to_fit(turn, known, on_text)
+            except PromptFilteredError as error:
+                if not known.texts or await is_refused(()):
+                    self._withhold([turn.text])
+                    raise Pause(
+                        "model",
+                        f"A content filter refused that message ({error.said}). It is saved, and "
+                        "left out of later prompts to this provider.",
+                    ) from None
+            self._announce("A content filter refused something remembered; finding out what.")
+            refused = await refused_among(known.texts, is_refused)
+            self._withhold(refused)
+            for text in refused:
+                self._announce(
+                    f"Still saved, but left out of prompts to this provider: {one_line(text, 200)}"
+                )
+            if not refused:
+                self._announce(
+                    "No single part is refused, so this reply is made without the memory. "
+                    "--memory shows it, and --forget TEXT removes a part."
+                )
+            known = known.without(refused or known.texts)
+
+    async def _ask_to_fit(
+        self, turn: Turn, known: Recollection, on_text: Callable[[str], None] | None
+    ) -> Reply:
+        for _ in range(MOST_OVERFLOWS):
+            ask = ask_for_reply(turn, known, self._context.room)
+            try:
+                return await self._ask(replace(ask, on_text=on_text))
+            except ContextOverflowError as overflow:
+                self._context.overflowed(size_of(ask), overflow.window)
+        raise Pause("model", "The message does not fit the model's context.")
+
+    def _withhold(self, texts: Sequence[str]) -> None:
+        self.store.amend(lambda notes: notes.withholding(self._url, texts))
+
+    def _sendable(self, notes: Notes) -> Notes:
+        return notes.only(notes.may_send(self._url))
+
     async def _extract(self) -> None:
-        notes = self.store.notes()
+        notes = self._sendable(self.store.notes())
         turns = [t for t in notes.recent if t.speaker == USER and t.at in notes.unexamined]
         ask = reflection.ask_for_facts(turns, notes, self._context.room)
-        reply = ask and await self._ask(replace(ask, once=True))
+        try:
+            reply = ask and await self._ask(replace(ask, once=True))
+        except PromptFilteredError:  # or these turns would spoil each later request too
+            self._examined(notes)
+            raise
         try:
             if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
                 self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
         finally:
-            done = set(notes.unexamined)
-            self.store.amend(
-                lambda now: now.but(unexamined=tuple(sorted({*now.unexamined} - done)))
-            )
+            self._examined(notes)
+
+    def _examined(self, notes: Notes) -> None:
+        done = set(notes.unexamined)
+        self.store.amend(lambda now: now.but(unexamined=tuple(sorted({*now.unexamined} - done))))
 
     async def _summarise(self) -> None:
         notes = self.store.notes()
-        if ask := reflection.ask_for_summary(notes, self._context.room):
+        if ask := reflection.ask_for_summary(self._sendable(notes), self._context.room):
             summary = reflection.summary_in(await self._ask(replace(ask, once=True)), self._now())
             self.store.learn([summary], lambda now: now == notes)
 
@@ -112,7 +172,8 @@ class Conversation:
             *self.store.search(text, TOLD_HITS, told=True),
             *self.store.search(text, OTHER_HITS),
         ]
-        return Recollection(notes, hits, work.found(text), work.unfinished_quotes())
+        known = Recollection(notes, hits, work.found(text), work.unfinished_quotes())
+        return known.only(notes.may_send(self._url))
 
     async def _connect(self) -> None:
         if self._model and self._connected:

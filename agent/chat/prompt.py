@@ -1,6 +1,6 @@
 """A chat's prompt: today's date, the facts, the summary, what search finds, and recent turns."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -27,6 +27,27 @@ class Recollection:
     hits: Sequence[Turn]  # best first
     found: Sequence[Quote]  # by the user's agents
     unfinished: Sequence[Quote]
+
+    @property
+    def texts(self) -> list[str]:
+        records = (*self.notes.learnt, *self.hits, *self.notes.recent)
+        quotes = map(_quote_text, (*self.found, *self.unfinished))
+        return list(dict.fromkeys((*quotes, *(record.text for record in records))))
+
+    def only(self, keeps: Callable[[str], bool]) -> "Recollection":
+        return Recollection(
+            self.notes.only(keeps),
+            [hit for hit in self.hits if keeps(hit.text)],
+            [quote for quote in self.found if keeps(_quote_text(quote))],
+            [quote for quote in self.unfinished if keeps(_quote_text(quote))],
+        )
+
+    def without(self, texts: Sequence[str]) -> "Recollection":
+        return self.only(lambda text: text not in texts)
+
+
+def _quote_text(quote: Quote) -> str:
+    return f"{quote.source}: {quote.text}"
 
 
 def ask_for_reply(turn: Turn, known: Recollection, room: int) -> Ask:
@@ -59,7 +80,7 @@ def ask_for_reply(turn: Turn, known: Recollection, room: int) -> Ask:
 def _today(now: datetime, notes: Notes) -> str:
     today = f"Today is {now:%A, %Y-%m-%d}."
     if not notes.recent:
-        return f"{today} This is your first conversation with the user."
+        return today if notes.turns else f"{today} This is your first conversation with the user."
     away = now.timestamp() - notes.recent[-1].at.timestamp()
     return f"{today} You last spoke {say_duration(away)} ago." if away > 3600 else today
 

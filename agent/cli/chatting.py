@@ -18,6 +18,7 @@ from agent.memory.notes import Notes
 from agent.run.agent import Agent
 from agent.state.clean import one_line, printable
 from agent.state.durations import say_duration
+from agent.state.words import counted
 
 
 class Chat:
@@ -117,6 +118,11 @@ class Chat:
             self._out.say(f"Hello again, {user}.")
         else:
             self._out.say(f"Hello, {user}. I have no earlier context, so we start afresh.")
+        if withheld := notes.withheld.get(choice.connection.base_url):
+            count = counted(len(withheld), "remembered text")
+            self._announce(
+                f"Prompts leave out {count} that this provider's content filter refused."
+            )
         unfinished = self._conversation.work().unfinished
         for agent in unfinished[:NAMED]:
             goal = one_line(agent.goal, 100)
