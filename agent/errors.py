@@ -14,6 +14,7 @@ PauseReason = Literal[
     "credit",
     "login",
     "model",
+    "tool",
     "provider",
     "scheduler",
     "mirror",

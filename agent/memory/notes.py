@@ -80,7 +80,8 @@ class Notes(Frozen):
         )
 
     def save(self, path: Path, disk: Disk) -> None:
-        disk.replace(path, [self.model_dump_json(indent=2).encode(), b"\n"])
+        current = self.but(format_version=FORMAT_VERSION)  # it may have been read as an older one
+        disk.replace(path, [current.model_dump_json(indent=2).encode(), b"\n"])
 
 
 def _digest(text: str) -> str:

@@ -184,7 +184,7 @@ def test_a_hand_edit_is_honoured_and_a_newer_format_refused(lab, told, folder):
     edited = path.read_text().replace('"value": "Jordan"', '"value": "Jo"')
     path.write_text(edited, encoding="utf-8-sig", newline="\r\n")
     assert values(told) == ["Jo", "Phoenix"]
-    path.write_text(edited.replace('"format_version": 1', '"format_version": 99'))
+    path.write_text(json.dumps(json.loads(edited) | {"format_version": 99}))
     before = lab.stored()
     for refused in (told.facts, lambda: told.add("More"), told.forget):
         with pytest.raises(UsageError, match="format_version 99"):
