@@ -216,7 +216,7 @@ class Agent:
         herald = Herald(self._notify, delivery, lambda: self._state, bool(self._asker))
         self._launch = launch = Launch(
             self._dir,
-            self._home().id if self._resume else self.id,
+            self.id,
             self._given,
             bool(self._resume),
             self._settings,
@@ -418,15 +418,20 @@ class Agent:
         return Conversation(self._dir, user, choice, options, settings, self._world, announce)
 
     def _home(self) -> Home:
+        user = None if self._given.user is None else user_name(self._given.user)
         if name := self.id or (self._launch and self._launch.id):
-            return Home(self._dir, name)
-        if isinstance(self._resume, str):
-            self.id = catalog.find(self._dir, self._resume).id
+            home = Home(self._dir, name)
+        elif isinstance(self._resume, str):
+            home = catalog.find(self._dir, self._resume)
         elif self._resume:
-            self.id = catalog.latest(self._dir).id
-        if not self.id:
+            home = catalog.latest(self._dir, user)
+        else:
             raise UsageError(f"There is no such agent yet in {self._dir}.")
-        return Home(self._dir, self.id)
+        if user and (state := self._state or catalog.readable_state(home)):
+            catalog.check_user(state, user)
+        if self._resume:
+            self.id = home.id
+        return home
 
     def _stored(self) -> tuple[Home, Loaded]:
         return (home := self._home()), catalog.must_load(home)

@@ -28,7 +28,7 @@ def which_to_resume(
             return outcome_of(paused(trouble))
     if isinstance(part, str):
         return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
-    if not (agents := catalog.of_user(agents, name := user and user_name(user))):
+    if not (agents := catalog.of_user(agents, name := None if user is None else user_name(user))):
         whose = f" of {name}" if name else ""
         return Outcome("completed", "nothing", f"There is no agent{whose} in {dir}.", 0)
     others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]

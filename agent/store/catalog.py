@@ -165,6 +165,15 @@ def latest(dir: Path, user: str | None = None) -> Home:
     return Home(dir, agents[0].id)
 
 
+def readable_state(home: Home) -> AgentState | None:
+    """None also for an agent that is beyond repair."""
+    try:
+        loaded = load(home)
+    except UsageError:
+        return None
+    return loaded.state if loaded else None
+
+
 def must_load(home: Home) -> Loaded:
     if (loaded := load(home)) is None:
         raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
