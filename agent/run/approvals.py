@@ -40,8 +40,8 @@ def start_request(state: AgentState, task: Task) -> dict[str, str] | None:
 def batch_request(state: AgentState, sweep: Task, members: list[Task]) -> dict[str, str] | None:
     ask: dict[str, str] | None = {} if sweep.approval and not state.options.yes else None
     if ask is None and sweep.run and sweep.source == "model":
-        asks = (command_request(state, as_typed(sweep.run, one.item)) for one in members)
-        ask = next(filter(None, asks), None)
+        asks = (_member_request(state, as_typed(sweep.run, one.item)) for one in members)
+        ask = next((one for one in asks if one is not None), None)
     if ask is None:
         return None
     what = f"Run {counted(len(members), 'command' if sweep.run else 'task')}"
@@ -49,3 +49,9 @@ def batch_request(state: AgentState, sweep: Task, members: list[Task]) -> dict[s
     question = f"{what} for {sweep.id}?\n{sweep.run or sweep.description}\nfor each of: {items}"
     fits_all = sweep.run and ask.get("scope") == scope_of(sweep.run)
     return (ask if fits_all else {}) | {"question": question}
+
+
+def _member_request(state: AgentState, typed: str | None) -> dict[str, str] | None:
+    if typed is None:  # no pattern or scope can cover it
+        return None if state.options.yes else {}
+    return command_request(state, typed)

@@ -14,7 +14,7 @@ def is_simple(command: str) -> bool:
 
 
 def is_allowed(command: str, patterns: Iterable[str]) -> bool:
-    command = command.strip()
+    command = command.strip(" \t\n")  # to the shell, any other space is part of a word
     return is_simple(command) and any(
         fnmatchcase(command, pattern) or pattern == f"{command} *" for pattern in patterns
     )

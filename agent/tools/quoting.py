@@ -1,79 +1,103 @@
 """Put an item into a command as data.
 
-Each value is assigned to a shell variable, and its placeholder becomes a reference to that. So it
-cannot be read as code even if the quoting around the placeholder is misjudged.
+Each value is assigned to a shell variable, and its placeholder becomes a reference to that, quoted
+to suit its place. Where the shell evaluates even a quoted value, as in arithmetic, only values that
+are inert there are accepted.
 """
 
 import re
 import shlex
+from collections.abc import Iterator
+from functools import lru_cache
 
 from pydantic import JsonValue
 
 from agent.state.items import PLACEHOLDER, value_at
+from agent.tools.patterns import is_simple
+from agent.tools.shell_syntax import SLOT, Quoting, Slot, slots_of
 
-_CLOSERS = {"'": "'", '"': '"', "$((": "))", "$(": ")", "(": ")", "`": "`", "#": "\n"}
-_OPENS_IN = {  # by the innermost quote or bracket; any other takes them all
-    "'": (),
-    "#": (),
-    **dict.fromkeys(('"', "<<"), ("$((", "$(", "`")),
-    "$((": ("$((", "$(", "("),
+_REFERENCES: dict[Quoting, str] = {
+    "none": '"${NAME}"',
+    "operand": '"${NAME}"',
+    "double": "${NAME}",
+    "single": "'\"${NAME}\"'",
+    "ansi": "'\"${NAME}\"$'",
 }
-_HERE = re.compile(r"""<<-?[ \t]*(["'\\]?)([\w.-]+)["']?""")
+_ASSIGNMENT = re.compile(r"""\s*\w+\+?=(?:[^\s'"]|'[^']*'|"[^"]*")*""")
 
 
 def with_item(template: str, item: JsonValue) -> str:
     """Raises LookupError for a field that the item lacks, and ValueError for what cannot be."""
-    values: dict[str, str] = {}
-
-    def reference(placeholder: re.Match[str]) -> str:
-        value = value_at(placeholder, item)
-        if "\0" in value:
-            raise ValueError("a command cannot hold its NUL character")
-        name = values.setdefault(value, f"ITEM_{len(values) + 1}")
-        return _form(template[: placeholder.start()]).format(f"${{{name}}}")
-
-    line = PLACEHOLDER.sub(reference, template)
-    return "".join(f"{name}={shlex.quote(value)}; " for value, name in values.items()) + line
+    names: dict[str, str] = {}
+    references = []
+    for slot, value in _values(template, item):
+        name = names.setdefault(value, f"ITEM_{len(names) + 1}")
+        references.append(_REFERENCES[slot.quoting].replace("NAME", name))
+    assignments = "".join(f"{name}={shlex.quote(value)}; " for value, name in names.items())
+    return assignments + _replaced(template, references)
 
 
 def check_template(template: str) -> None:
-    for placeholder in PLACEHOLDER.finditer(template):
-        _form(template[: placeholder.start()])
+    """Raises ValueError if a placeholder stands where no item can."""
+    _slots(template)
 
 
-def as_typed(template: str, item: JsonValue) -> str:
-    """What a person would have typed for this item, for --allow to judge. It is never run."""
-    return PLACEHOLDER.sub(lambda found: shlex.quote(value_at(found, item)), template)
+def as_typed(template: str, item: JsonValue) -> str | None:
+    """The simple command that does what `with_item`'s does, for approvals to judge.
+
+    None if there is none. A command without placeholders is returned as it is.
+    """
+    if not PLACEHOLDER.search(template):
+        return template
+    if not is_simple(template):
+        return None
+    try:
+        words = [_typed(slot, value) for slot, value in _values(template, item)]
+    except (LookupError, ValueError):
+        return None
+    typed = _replaced(template, words)
+    # A typed `A=b` before the program sets a variable, but as an item it is the program.
+    is_alike = _leading_assignments(typed) == _leading_assignments(template)
+    return typed if is_alike and is_simple(typed) else None
 
 
-def _form(before: str) -> str:
-    """How a variable's value becomes one word, or part of one, after this much of a command."""
-    inside, place, here = [""], 0, None
-    while place < len(before):
-        rest, top, step = before[place:], inside[-1], 1
-        openers = _OPENS_IN.get(top, _CLOSERS)
-        if top in ("<<", "<<'") and here and re.match(rf"\n\t*{re.escape(here[2])}\n", rest):
-            inside.pop()
-            here = None
-        elif top == "<<'":
-            pass
-        elif top in _CLOSERS and rest.startswith(_CLOSERS[top]):
-            step = 0 if inside.pop() == "#" else len(_CLOSERS[top])
-        elif rest[0] == "\\" and top not in ("'", "#"):
-            step = 2
-        elif top not in _OPENS_IN and rest[0] == "\n" and here:
-            inside.append("<<'" if here[1] else "<<")
-            step = 0
-        elif top not in _OPENS_IN and (found := _HERE.match(rest)):
-            here, step = found, found.end()
-        elif (opener := next(filter(rest.startswith, openers), None)) and (
-            opener != "#" or before[place - 1 : place] in " \t\n;"
-        ):
-            inside.append(opener)
-            step = len(opener)
-        place += step
-    if inside[-1] == "<<'":
-        raise ValueError("{item} cannot stand in a quoted here-document; pass it as an argument")
-    if inside[-1] == "'":
-        return "'\"{}\"'"
-    return "{}" if inside[-1] in ('"', "<<") or "$((" in inside else '"{}"'
+def _typed(slot: Slot, value: str) -> str:
+    if slot.quoting == "none":
+        return shlex.quote(value)
+    quote, special = ("'", "'") if slot.quoting == "single" else ('"', '"`$\\')
+    return f"{quote}{shlex.quote(value)}{quote}" if set(special) & set(value) else value
+
+
+def _leading_assignments(command: str) -> int:
+    count = place = 0
+    while found := _ASSIGNMENT.match(command, place):
+        count, place = count + 1, found.end()
+    return count
+
+
+def _values(template: str, item: JsonValue) -> Iterator[tuple[Slot, str]]:
+    for placeholder, slot in zip(PLACEHOLDER.finditer(template), _slots(template), strict=True):
+        value = value_at(placeholder, item)
+        if "\0" in value:
+            raise ValueError("a command cannot hold its NUL character")
+        if slot.rule and not re.fullmatch(slot.rule.pattern, value):
+            raise ValueError(f"{placeholder[0]} stands {slot.rule.reason}")
+        yield slot, value
+
+
+@lru_cache(maxsize=64)
+def _slots(template: str) -> list[Slot]:
+    if not (count := len(PLACEHOLDER.findall(template))):
+        return []
+    try:
+        slots = slots_of(PLACEHOLDER.sub(SLOT, template.replace(SLOT, " ")))
+        if len(slots) != count:
+            raise ValueError("after a `)` that closes nothing")
+    except ValueError as place:
+        raise ValueError(f"{{item}} cannot stand {place}; pass it as an argument") from None
+    return slots
+
+
+def _replaced(template: str, texts: list[str]) -> str:
+    remaining = iter(texts)
+    return PLACEHOLDER.sub(lambda _: next(remaining), template)

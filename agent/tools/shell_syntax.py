@@ -1,0 +1,256 @@
+"""Find how the shell will read each slot of a command: POSIX sh, and what bash adds to it."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+SLOT = "\0"  # no command can hold it
+
+# "operand" is the word of a `${x:-word}` or `${x#word}` that stands in double quotes.
+Quoting = Literal["none", "double", "single", "ansi", "operand"]
+
+
+class Rule(NamedTuple):
+    """The values that are inert in a place where no quoting makes them all so."""
+
+    pattern: str
+    reason: str
+
+
+_INTEGER = Rule(r"[+-]?[0-9]+", "in arithmetic, so it must be an integer")
+_NAME = Rule(r"\w+", "as a variable's name, so it may hold only letters, digits and _")
+# bash expands the word after >& twice, and dash ignores quotes in a here-document's patterns.
+_DESCRIPTOR = Rule(r"[\w./+-]+", "after >&, so it must be a number or a plain file name")
+_LITERAL = Rule(r"[^*?[\\]*", "in a here-document's pattern, so it may not hold *, ?, [ or \\")
+
+_OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&&|\|\||[;&|<>()\n]")
+_BEFORE_A_COMMAND = frozenset("! { if then elif else while until do time command builtin".split())
+_DECLARING = frozenset("declare typeset local export readonly".split())
+_COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
+_ASSIGNMENT = re.compile(r"\w+(\[.*\])?\+?=", re.DOTALL)
+
+
+@dataclass
+class Slot:
+    quoting: Quoting
+    depth: int  # of command substitutions
+    rule: Rule | None = None
+
+
+def slots_of(command: str) -> list[Slot]:
+    """In order. Raises ValueError, with the place, if a slot stands where no value can."""
+    slots: list[Slot] = []
+    tables = re.findall(r"\b(?:declare|typeset|local) +-\w*A\w* +(\w+)", command)
+    try:
+        _Scanner(command, slots, 0, tables).commands()
+    except RecursionError:
+        raise ValueError("in a command that is nested so deeply") from None
+    return slots
+
+
+@dataclass
+class _Command:
+    """What has been read of a list of commands."""
+
+    words: list[str] = field(default_factory=list)  # of the current one, without assignments
+    open_cases: int = 0
+    in_pattern: bool = False
+    last_word: int = 0  # the index of its first slot
+    redirection: str = ""  # an operator that waits for its word
+
+    @property
+    def program(self) -> str:
+        return self.words[0] if self.words else ""
+
+    def add(self, word: str) -> None:
+        if word == "esac" and self.open_cases and not self.words:
+            self.open_cases, self.in_pattern = self.open_cases - 1, False
+        elif word == "in" and self.program == "case" and len(self.words) == 2:
+            self.words, self.open_cases, self.in_pattern = [], self.open_cases + 1, True
+        elif (self.program, word) in (("[[", "]]"), ("function", "{")):
+            self.words = []
+        elif self.words or self.in_pattern:
+            self.words.append(word)
+        elif not (word in _BEFORE_A_COMMAND or _ASSIGNMENT.match(word)):
+            self.words = [word]
+
+
+class _Scanner:
+    def __init__(self, text: str, slots: list[Slot], depth: int, tables: list[str]) -> None:
+        self._text, self._at, self._slots, self._depth = text, 0, slots, depth
+        self._tables = tables  # associative arrays, whose subscripts are not arithmetic
+        self._here_documents: list[tuple[str, str]] = []  # operator and word, until the line ends
+        self._not_arithmetic: set[int] = set()
+
+    def commands(self, *, is_array: bool = False) -> None:
+        """Up to the `)` that closes them, or the end."""
+        command = _Command()
+        while self._take(r"(?:[ \t]|\\\n)*") and self._at < len(self._text):
+            if comment := self._take(r"#[^\n]*"):
+                self._slots += [Slot("none", self._depth) for _ in range(comment[0].count(SLOT))]
+            elif self._take(r"[<>]\("):
+                self._substitution()
+            elif command.program != "[[" and self._double_parentheses():
+                command.words = []
+            elif found := self._take(rf"(?:[0-9]+(?=[<>]))?({_OPERATOR.pattern})"):
+                if not self._operator(found[1], command):
+                    return
+            else:
+                self._argument(command, is_array=is_array)
+
+    def _operator(self, operator: str, command: _Command) -> bool:
+        """False if it closes the list."""
+        if operator == "\n":
+            self._bodies()
+        if command.program == "[[" or (command.program, operator) == ("case", "\n"):
+            return True
+        if operator[0] in "<>":
+            command.redirection = operator
+        elif command.in_pattern:
+            if operator == ")":
+                command.words, command.in_pattern = [], False
+        elif operator == ")":
+            return False
+        else:
+            if operator == "(":
+                self.commands(is_array=self._text.endswith("=(", 0, self._at))
+            command.words = []
+            command.in_pattern = bool(command.open_cases) and operator[:2] in (";;", ";&")
+        return True
+
+    def _argument(self, command: _Command, *, is_array: bool) -> None:
+        start, first = self._at, len(self._slots)
+        redirection, command.redirection = command.redirection, ""
+        may_assign = command.program in ("", *_DECLARING) and not command.in_pattern
+        if (is_array or may_assign) and not redirection:
+            name = "" if is_array else r"\w+"
+            if element := self._take(rf"({name})\[(?=[^\n]*\]\+?=)"):
+                self._subscript(element[1] or self._last_array(start))
+        self._read(" \t\n;&|<>()", "none")
+        word = self._text[start : self._at]
+        if redirection in ("<<", "<<-"):
+            if SLOT in word:
+                raise ValueError("in the word that ends a here-document")
+            self._here_documents.append((redirection, word))
+        elif redirection == ">&":
+            self._restrict(first, _DESCRIPTOR)
+        elif not redirection:
+            previous = command.words[-1] if command.words else ""
+            if command.program == "let" or (command.program == "[[" and previous in _COMPARING):
+                self._restrict(first, _INTEGER)
+            elif command.program == "[[" and word in _COMPARING:
+                self._restrict(command.last_word, _INTEGER)
+            elif command.program in ("[[", "[", "test", "printf") and previous == "-v":
+                self._restrict(first, _NAME)
+            command.last_word = first
+            command.add(word)
+
+    def _read(self, ends: str, quoting: Quoting, *, in_body: bool = False) -> None:
+        """Up to one of these characters, outside any quotes and expansions."""
+        while self._at < len(self._text) and self._text[self._at] not in ends:
+            self._piece(quoting, in_body=in_body)
+
+    def _piece(self, quoting: Quoting, *, in_body: bool = False) -> None:
+        if self._take(SLOT):
+            self._slots.append(Slot(quoting, self._depth))
+        elif self._take(rf"\\{SLOT}"):
+            raise ValueError("after a backslash")
+        elif quoting == "none" and (quoted := self._take(r"'[^']*'?|\$'(?:\\.|[^'])*'?")):
+            for rest in range(1, len(parts := quoted[0].split(SLOT))):
+                has_escapes = quoted[0][0] == "$" and "\\" in "".join(parts[rest:])
+                self._slots.append(Slot("ansi" if has_escapes else "single", self._depth))
+        elif quoting != "double" and self._take('"'):
+            self._read('"', "double", in_body=in_body)
+            self._take('"')
+        elif backquoted := self._take(r"`((?:\\.|[^`])*)`?"):
+            escape = r"\\([$`\\])" if quoting == "none" else r'\\([$`\\"])'
+            self._inner(re.sub(escape, r"\1", backquoted[1]), self._depth + 1).commands()
+        elif self._take(r"\$\{"):
+            self._parameter(quoting, in_body=in_body)
+        elif self._take(r"\$\["):
+            self._arithmetic("[", "]")
+        elif self._take(r"\$(?=\()"):
+            if not self._double_parentheses():
+                self._at += 1
+                self._substitution()
+        else:
+            self._take(r"\\.|\$\$|.")
+
+    def _substitution(self) -> None:
+        waiting, self._here_documents = self._here_documents, []
+        self._depth += 1
+        self.commands()
+        self._depth -= 1
+        self._here_documents = waiting
+
+    def _parameter(self, quoting: Quoting, *, in_body: bool) -> None:
+        name = self._take(r"[#!]?(\w+|[-@*#?$!])")
+        if self._take(SLOT):
+            raise ValueError("in the name of a ${variable}")
+        if name and self._take(r"\["):
+            self._subscript(name[1])
+        first, is_pattern = len(self._slots), bool(self._take(r"[#%/^,]"))
+        if not is_pattern and self._take(r":(?![-=?+])"):
+            return self._arithmetic("{", "}")
+        # Single quotes are plain characters inside double quotes, except in a pattern.
+        self._read("}", "none" if is_pattern or quoting == "none" else "operand", in_body=in_body)
+        self._take(r"\}")
+        if is_pattern and in_body:
+            self._restrict(first, _LITERAL)
+
+    def _subscript(self, array: str) -> None:
+        if array in self._tables:
+            self._read("]", "none")
+            self._take(r"\]")
+        else:
+            self._arithmetic("[", "]")
+
+    def _last_array(self, before: int) -> str:
+        return "".join(re.findall(r"(\w+)\+?=\(", self._text[:before])[-1:])
+
+    def _double_parentheses(self) -> bool:
+        """Reads `((...))`. Like bash, it takes `((...) ...)` for subshells, and reads nothing."""
+        start, first = self._at, len(self._slots)
+        if start in self._not_arithmetic or not self._take(r"\(\("):
+            return False
+        self._arithmetic("(", ")")
+        if self._take(r"\)"):
+            return True
+        self._not_arithmetic.add(start)
+        self._at, self._slots[first:] = start, []
+        return False
+
+    def _arithmetic(self, opener: str, closer: str) -> None:
+        first, unclosed = len(self._slots), 1
+        while unclosed and self._at < len(self._text):
+            unclosed += {opener: 1, closer: -1}.get(self._text[self._at], 0)
+            self._piece("double")
+        self._restrict(first, _INTEGER)
+
+    def _bodies(self) -> None:
+        """Of the here-documents of the line that has just ended."""
+        waiting, self._here_documents = self._here_documents, []
+        for operator, word in waiting:
+            end = re.sub(r"""\\(.)|'([^']*)'|"([^"]*)\"""", r"\1\2\3", word)
+            line = r"[^\n]*+\n" if end != word else r"(?:\\.|[^\n])*+\n"
+            indent = r"\t*" if operator == "<<-" else ""
+            body = self._take(rf"(?:{line})*?{indent}{re.escape(end)}(?:\n|\Z)|.*")
+            assert body
+            if end == word:
+                self._inner(body[0], self._depth)._read("", "double", in_body=True)
+            elif SLOT in body[0]:
+                raise ValueError("in a quoted here-document")
+
+    def _restrict(self, first: int, rule: Rule) -> None:
+        """The slots read since `first`, but for those that are arguments of an inner command."""
+        for slot in self._slots[first:]:
+            if slot.depth == self._depth and slot.rule is not _INTEGER:
+                slot.rule = rule
+
+    def _inner(self, text: str, depth: int) -> "_Scanner":
+        return _Scanner(text, self._slots, depth, self._tables)
+
+    def _take(self, pattern: str) -> re.Match[str] | None:
+        if found := re.compile(pattern, re.DOTALL).match(self._text, self._at):
+            self._at = found.end()
+        return found
