@@ -1,7 +1,7 @@
 """What each scheduler's status command says of a job.
 
 PSI/J's own poller fails every job after three failed queries, and its parsers raise on reasons that
-they do not know. So it gives the commands, and the answers are read here.
+they do not know. So the answers are read here.
 """
 
 import json
@@ -30,28 +30,43 @@ PASSING = re.compile(
     r"|would exceed .*limit of jobs|pending job threshold",
     re.IGNORECASE,
 )
+NO_PBS_HISTORY = "not configured to maintain job history"
+_PBS_GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
 
 
-def _slurm(code: int, out: str, err: str) -> Verdicts:
+def _slurm(asked: list[str], code: int, out: str, err: str) -> Verdicts:
     if code:
         raise ValueError(err)
     rows = (line.split() for line in out.splitlines()[1:])
     return {row[0]: _SLURM_ENDS.get(row[1]) for row in rows if row[1:]}
 
 
-def _pbs(code: int, out: str, err: str) -> Verdicts:
-    if code and "Unknown Job Id" not in err:
+def _pbs(asked: list[str], code: int, out: str, err: str) -> Verdicts:
+    """Of `qstat -f`, which asks after each job in turn, and so may answer for only some."""
+    if code and not asked:
         raise ValueError(err)
-    verdicts: Verdicts = {}
-    for name, job in json.loads(out or "{}", strict=False).get("Jobs", {}).items():
+    known: Verdicts = {"".join(number): "" for number in _PBS_GONE.findall(err)}
+    for listing in re.split(r"^Job Id: ", out.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
+        # The first of each name counts: a later one may be a line of an exported variable.
+        job = dict(reversed(re.findall(r"^    (\S+) = (.*)", listing, re.MULTILINE)))
         how = f"was ended by PBS ({job.get('comment', 'no reason given')})"
-        verdicts[name] = (
-            None if job["job_state"] not in "FX" else how * (job.get("Exit_status") != 0)
-        )
-    return verdicts
+        has_ended, has_failed = job["job_state"] in ("F", "X"), job.get("Exit_status") != "0"
+        known[_pbs_number(listing)] = how * has_failed if has_ended else None
+    if missing := [name for name in asked if _pbs_number(name) not in known]:
+        raise ValueError(_without_gone(err) or f"qstat said nothing of {missing[0]}")
+    return {name: known[_pbs_number(name)] for name in asked}
 
 
-def _lsf(code: int, out: str, err: str) -> Verdicts:
+def _pbs_number(native_id: str) -> str:
+    """The server's name that follows it may be given in full or not."""
+    return re.split(r"\D", native_id, maxsplit=1)[0]
+
+
+def _without_gone(err: str) -> str:
+    return "\n".join(line for line in err.splitlines() if not _PBS_GONE.search(line))
+
+
+def _lsf(asked: list[str], code: int, out: str, err: str) -> Verdicts:
     if not out.strip().startswith("{"):
         raise ValueError(err or out)
     verdicts: Verdicts = {}
@@ -66,12 +81,11 @@ def _lsf(code: int, out: str, err: str) -> Verdicts:
 
 class Dialect(NamedTuple):
     submit: str
-    read: Callable[[int, str, str], Verdicts]  # raises ValueError if there was no answer
-    status_flags: tuple[str, ...] = ()
+    read: Callable[[list[str], int, str, str], Verdicts]  # ValueError if there was no answer
 
 
 DIALECTS = {
-    "slurm": Dialect("sbatch", _slurm, ("--all",)),  # or it leaves out hidden partitions
+    "slurm": Dialect("sbatch", _slurm),
     "pbs": Dialect("qsub", _pbs),
     "lsf": Dialect("bsub", _lsf),
 }

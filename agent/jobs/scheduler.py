@@ -9,8 +9,8 @@ from pathlib import Path
 
 from agent import threads
 from agent.errors import Pause
-from agent.jobs.dialects import DIALECTS, PASSING, Verdicts
-from agent.jobs.submission import RefusedError, Submitter, run
+from agent.jobs.dialects import PASSING, Verdicts
+from agent.jobs.submission import RefusedError, Submitter
 from agent.state.clean import one_line
 from agent.state.model import Job
 
@@ -68,14 +68,13 @@ class Scheduler:
 
     async def _ask(self) -> bool:
         watched = sorted(self._watched)
-        command = self.submitter.status_command(list(filter(None, watched)))
-        answer = await threads.aside(partial(run, command))
-        self._asked_at = time.monotonic()
         try:
-            known = DIALECTS[self.submitter.name].read(*answer)
+            known = await threads.aside(partial(self.submitter.query, list(filter(None, watched))))
         except (ValueError, KeyError) as error:
             self._trouble("query", str(error))
             return False
+        finally:
+            self._asked_at = time.monotonic()
         self._verdicts = {name: known.get(name, "") for name in watched}
         if self._troubles.pop("query", None):
             self._announce("The scheduler answers again.")

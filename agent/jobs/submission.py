@@ -15,7 +15,7 @@ from typing import Any
 
 from agent import threads
 from agent.errors import UsageError, missing_extra
-from agent.jobs.dialects import DIALECTS
+from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Verdicts
 from agent.jobs.nursery import SUPERVISOR
 from agent.settings import command_environment
 from agent.state.model import Job
@@ -36,7 +36,7 @@ def check_executor(name: str) -> None:
         raise UsageError(f"The executor {name} needs `{program}`, which is not on the PATH.")
 
 
-def run(command: list[str]) -> tuple[int, str, str]:
+def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
     """Without the variables of a job that we may be running in, or that filter what is listed."""
     env = {
         name: value
@@ -47,7 +47,7 @@ def run(command: list[str]) -> tuple[int, str, str]:
         ran = subprocess.run(
             command,
             env=env | {"SBATCH_NO_REQUEUE": "1"},  # a second start would only find the job claimed
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             errors="replace",
             timeout=DEADLINE,
@@ -61,6 +61,7 @@ def run(command: list[str]) -> tuple[int, str, str]:
 class Submitter:
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._executor = name, _executor(name, folder)
+        self._has_history = True
 
     def submit(self, job: Job, order: Path) -> str:
         """The scheduler's id for it."""
@@ -83,8 +84,13 @@ class Submitter:
     def cancel(self, native_id: str) -> None:
         run(self._executor.get_cancel_command(native_id))
 
-    def status_command(self, native_ids: list[str]) -> list[str]:
-        return [*self._executor.get_status_command(native_ids), *DIALECTS[self.name].status_flags]
+    def query(self, native_ids: list[str]) -> Verdicts:
+        """Raises ValueError or KeyError if the scheduler gave no answer."""
+        code, out, err = run(self._status_command(native_ids))
+        if self._has_history and NO_PBS_HISTORY in err:  # it then lists nothing, and exits 0
+            self._has_history = False
+            return self.query(native_ids)
+        return DIALECTS[self.name].read(native_ids, code, out, err)
 
     def complaint(self, job: Job) -> str:
         """What was printed if the supervisor itself could not start."""
@@ -98,6 +104,13 @@ class Submitter:
             with suppress(OSError):
                 path.unlink()
 
+    def _status_command(self, native_ids: list[str]) -> list[str]:
+        if self.name == "pbs":  # PSI/J asks for JSON, which OpenPBS up to 23.06 writes wrongly
+            return ["qstat", "-f", *(["-x"] if self._has_history else []), *native_ids]
+        command: list[str] = self._executor.get_status_command(native_ids)
+        # Without --all, squeue leaves out hidden partitions.
+        return [*command, "--all"] if self.name == "slurm" else command
+
     def _errors(self, job: Job) -> Path:
         return Path(self._executor.work_directory, f"{job.name}.err")
 
@@ -110,7 +123,10 @@ def _executor(name: str, folder: Path) -> Any:
     from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
 
     def checked(command: list[str]) -> str:
-        code, out, err = run(command)
+        if command[0] == "bsub":  # it reads #BSUB lines only from its standard input
+            code, out, err = run(command[:-1], Path(command[-1]).read_text())
+        else:
+            code, out, err = run(command)
         if code:
             raise subprocess.CalledProcessError(code, command, output=f"{out}{err}".strip())
         return out

@@ -1,5 +1,6 @@
 """PBS and LSF, against stand-ins for their commands that run PSI/J's scripts on this machine."""
 
+import json
 import os
 import signal
 import subprocess
@@ -15,11 +16,16 @@ pytestmark = pytest.mark.slow
 STAND_IN = ROOT / "tests/support/stand_in_scheduler.py"
 
 
+on_pbs_alone = pytest.mark.parametrize("flags", ["pbs"], indirect=True)
+
+
 @pytest.fixture(params=["pbs", "lsf"])
 def flags(lab, request):
     for name in ("qsub", "qstat", "qdel", "bsub", "bjobs", "bkill"):
         lab.program(name, f'exec {sys.executable} {STAND_IN} {lab.scratch / "queue"} {name} "$@"')
-    return "--id", "a", "--plan", "plan.json", "--executor", request.param
+    (lab.scratch / "queue").mkdir()
+    yield "--id", "a", "--plan", "plan.json", "--executor", request.param
+    (lab.scratch / "queue/full").unlink(missing_ok=True)
 
 
 def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
@@ -30,8 +36,9 @@ def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
     running.signal(signal.SIGKILL).finish()
     lab.release()
     assert lab.cli(*flags, "--json").json["result"] == "the result"
-    script = (lab.scratch / "queue/1.script").read_text().replace('"', "")
-    assert lab.ledger() == ["started"] and "-q short" in script and "chem" in script
+    options = json.loads((lab.scratch / "queue/1.options").read_text())
+    own = {"pbs": {"-A chem", "-l walltime=2:0:0"}, "lsf": {"-P chem", "-W 2:0"}}[flags[-1]]
+    assert lab.ledger() == ["started"] and {"-q short", *own} <= set(options)
 
 
 def test_a_job_that_the_scheduler_ends_fails_with_its_reason(lab, flags):
@@ -40,7 +47,8 @@ def test_a_job_that_the_scheduler_ends_fails_with_its_reason(lab, flags):
     until(lab.ledger)
     subprocess.run(["qdel", "1"], check=True)
     assert running.finish().code == 1
-    assert f"was ended by {flags[-1].upper()} (ended by its owner)" in running.err
+    reason = "Job run at Mon Jan 04 at 12:00 on (node:ncpus=1) and terminated by ada@login"
+    assert f"was ended by {flags[-1].upper()} ({reason})" in " ".join(running.err.split())
 
 
 def test_an_outage_pauses_and_stop_cancels(lab, flags, monkeypatch):
@@ -52,6 +60,56 @@ def test_an_outage_pauses_and_stop_cancels(lab, flags, monkeypatch):
     assert running.finish().json["reason"] == "scheduler"
     (lab.scratch / "queue/down").unlink()
     assert lab.cli("--stop", "a").code == 0 and (lab.scratch / "queue/1.cancelled").exists()
+
+
+def after_queries(lab, running, count):
+    log = lab.scratch / "queue/queries"
+    log.write_text("")
+    until(lambda: len(log.read_text().splitlines()) >= count or running.poll() is not None)
+    assert running.poll() is None, running.err
+
+
+@on_pbs_alone
+def test_without_job_history_a_queued_job_is_waited_for(lab, flags):
+    for mark in ("no-history", "full"):
+        (lab.scratch / "queue" / mark).touch()
+    lab.plan({"run": "echo the result"})
+    running = lab.start(*flags, "--json")
+    after_queries(lab, running, 3)
+    (lab.scratch / "queue/full").unlink()
+    assert running.finish().json["result"] == "the result" and "scheduler failed" not in running.err
+    assert (lab.scratch / "queue/queries").read_text().count("-x") == 1
+
+
+@on_pbs_alone
+def test_without_job_history_only_an_unknown_job_is_gone(lab, flags):
+    for mark in ("no-history", "full"):
+        (lab.scratch / "queue" / mark).touch()
+    lab.plan({"id": "s", "foreach": ["a", "b"], "run": "echo {item} >> ledger"})
+    running = lab.start(*flags, "--parallel", "2")
+    until((lab.scratch / "queue/2.pid").exists)
+    after_queries(lab, running, 2)
+    (lab.scratch / "queue/2.unreachable").touch()  # the server goes down between the two jobs
+    subprocess.run(["qdel", "1"], check=True)
+    after_queries(lab, running, 2)
+    until(lambda: "cannot connect" in running.err)
+    for mark in ("2.unreachable", "full"):
+        (lab.scratch / "queue" / mark).unlink()
+    assert running.finish().code == 0 and sorted(lab.ledger()) == ["a", "b"]
+    assert len(list(lab.scratch.glob("queue/*.script"))) == 3  # only the deleted one went again
+
+
+@on_pbs_alone
+def test_no_exported_variable_confuses_the_status(lab, flags, monkeypatch):
+    values = ["00", ".123", "123.", "-00.1", 'it\'s \\, "so"', "a\n    job_state = F\nb"]
+    for number, value in enumerate(values):
+        monkeypatch.setenv(f"ODD_{number}", value)
+    (lab.scratch / "queue/full").touch()
+    lab.plan({"run": "echo the result"})
+    running = lab.start(*flags, "--json")
+    after_queries(lab, running, 2)
+    (lab.scratch / "queue/full").unlink()
+    assert running.finish().json["result"] == "the result" and "scheduler failed" not in running.err
 
 
 def test_the_pbs_script_stops_before_its_walltime_and_submits_itself(lab, server):
