@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 import re
 import tempfile
@@ -21,9 +22,21 @@ from agent.tools.declare import CutOffError, Tool, ToolError, plain_schema
 from agent.tools.mcp_entry import Entry, covers
 
 START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
+# The SDK's words for an answer that came and could not be read. It gives them no type of their own.
+_UNREADABLE = (
+    "Failed to parse JSON response",
+    "Failed to parse SSE message",
+    "SSE stream failed",
+    "Unexpected content type",
+    "server answered a request with 202",
+)
 
 for _name in ("mcp", "client"):  # with no handler, the SDK's tracebacks would reach the terminal
     logging.getLogger(_name).addHandler(logging.NullHandler())
+
+
+class _GatewayError(httpx2.RequestError):
+    """The SDK fails the one request that met it as a lost connection, with this as the cause."""
 
 
 class Server:
@@ -75,7 +88,8 @@ class Server:
         entry = self._entry
         if entry.url:
             timeout = httpx2.Timeout(30, read=None)  # a tool may take hours
-            http = httpx2.AsyncClient(headers=entry.headers, timeout=timeout)
+            hooks = {"response": [_raise_for_gateway_error]}
+            http = httpx2.AsyncClient(headers=entry.headers, timeout=timeout, event_hooks=hooks)
             await stack.enter_async_context(http)
             return streamable_http_client(
                 entry.url, http_client=http, keep_open_on_network_error=True
@@ -105,10 +119,8 @@ class Server:
         self._calls_under_way += 1
         try:
             result = await self._client.call_tool(name, arguments)
-        except ConnectionClosedError:
-            raise CutOffError(f"The MCP server {self._name!r} died during the call.") from None
         except MCPError as error:
-            raise ToolError(str(error)) from None
+            raise self._failure(error) from None
         finally:
             self._calls_under_way -= 1
         text = "\n".join(map(_as_text, result.content)) or as_text(
@@ -117,6 +129,19 @@ class Server:
         if result.is_error:
             raise ToolError(text)
         return text
+
+    def _failure(self, error: MCPError) -> Exception:
+        """Without the server's own answer, the call may have taken effect."""
+        server = f"MCP server {self._name!r}"
+        if isinstance(error.__cause__, _GatewayError):
+            return CutOffError(f"The call to the {server} ended with {error.__cause__}.")
+        if isinstance(error, ConnectionClosedError):
+            fate = "was disconnected" if self._entry.url else "died"
+            return CutOffError(f"The {server} {fate} during the call.")
+        if self._entry.url and str(error).startswith(_UNREADABLE):
+            cause = one_line(str(error), 200)
+            return CutOffError(f"The answer of the {server} could not be read ({cause}).")
+        return ToolError(str(error))
 
     async def _answers(self) -> bool:
         if self._client:
@@ -156,6 +181,21 @@ class Server:
         self._stderr.seek(0)
         said = self._stderr.read().strip().rpartition("\n")[2]
         return one_line(f"{cause} ({said})" if said else cause, 500)
+
+
+async def _raise_for_gateway_error(response: httpx2.Response) -> None:
+    """The SDK would drop the status, and report the call as one that the server had failed."""
+    status, request = response.status_code, response.request
+    is_in_doubt = status >= 500 or status in (408, 499)  # a proxy's timeouts and lost connections
+    if not (is_in_doubt and request.method == "POST"):
+        return
+    if json.loads(await request.aread()).get("method") != "tools/call":
+        return
+    if status == 500:
+        with suppress(ValueError):
+            types.JSONRPCError.model_validate_json(await response.aread())
+            return  # the server's own answer
+    raise _GatewayError(f"HTTP {status}", request=request)
 
 
 def _valid_name(server: str, tool: str) -> str:

@@ -4,10 +4,12 @@ import os
 import sys
 import time
 from pathlib import Path
+from typing import Annotated
 
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
+from pydantic import Field
 
 server = MCPServer("lab")
 
@@ -43,6 +45,12 @@ def die_once() -> str:
 async def hog(seconds: float) -> int:
     time.sleep(seconds)  # on the loop, so that no other request is served
     return os.getpid()
+
+
+@server.tool()
+def look_up(code: Annotated[str, Field(pattern=r"\d+", max_length=100_000)]) -> str:
+    note(code)
+    return f"found {code}"
 
 
 if __name__ == "__main__":

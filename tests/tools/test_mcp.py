@@ -6,10 +6,13 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from contextlib import closing
 
 import pytest
 from lab import ROOT, until
+from proxy import Proxy
 from scripted import call, done
 
 from agent import Agent, UsageError
@@ -121,3 +124,77 @@ def test_a_server_that_is_busy_with_one_task_is_not_restarted_for_another(lab, s
     outcome = lab.run(plan=plan, mcp=configure(lab, **STDIO, autoApprove=True), parallel=2)
     [pid] = {task["result"] for task in outcome.tasks}
     assert pid.isdigit()
+
+
+@pytest.fixture
+def gateway(lab, http):
+    """A proxy before the server, named in mcp.json."""
+    port = int(http()["url"].removesuffix("/mcp").rpartition(":")[2])
+    with closing(Proxy(port)) as proxy:
+        configure(lab, url=f"{proxy.url}/mcp", autoApprove=True, repeatable=["weigh_sample"])
+        yield proxy
+
+
+def arguments_of(exchange):
+    return json.loads(exchange.request or "{}").get("params", {}).get("arguments", {})
+
+
+def answer(exchange, status, body="<h1>Error</h1>", kind="text/html"):
+    exchange.status, exchange.headers, exchange.body = status, {"content-type": kind}, body.encode()
+
+
+def test_a_call_whose_answer_a_proxy_loses_has_an_unknown_outcome(lab, server, gateway):
+    error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32603, "message": "It broke"}}
+    in_doubt = [(status,) for status in (408, 499, 500, 502, 503, 504, 524, 200, 202)]
+    in_doubt += [
+        (504, json.dumps(error), "application/json"),
+        (500, '{"message": "Internal server error"}', "application/json"),
+        (200, '{"jsonrpc": "2.0", "resu', "application/json"),
+        (200, "data: {\n\n", "text/event-stream"),
+        (200, f"data: {'x' * 2_000_000}\n\n", "text/event-stream"),
+        (200, "", "text/event-stream"),
+    ]
+    refused = [(500, json.dumps(error), "application/json"), (401,), (429,)]
+    answers = in_doubt + refused
+
+    def rewrite(exchange):
+        if code := arguments_of(exchange).get("code"):
+            answer(exchange, *answers[int(code)])
+
+    gateway.rewrite = rewrite
+    server.will(*(call("lab__look_up", code=str(n)) for n in range(len(answers))))
+    server.will(weigh(-1), done())
+    assert lab.run_task(mcp="mcp.json").exit_code == 0
+    results = server.requests[-1].results
+    unknown = [result.startswith("outcome unknown") for result in results]
+    assert unknown == [True] * len(in_doubt) + [False] * (len(refused) + 1)
+    assert "It broke" in results[len(in_doubt)] and "too light" in results[-1]
+    assert lab.ledger() == list(map(str, range(len(answers)))) and "HTTP 504" in lab.said()
+
+
+def test_a_gateway_error_puts_only_its_own_call_in_doubt(lab, server, gateway):
+    all_sent, lost = threading.Barrier(3, timeout=60), threading.Event()
+
+    def rewrite(exchange):
+        if arguments := arguments_of(exchange):
+            all_sent.wait()
+            answer(exchange, 504) if arguments == {"code": "1"} else lost.wait(60)
+
+    def rule(seen):
+        if seen.results:
+            lost.set()
+            return done(seen.results[0])
+        return weigh(-1)(seen) if seen.task == "3" else call("lab__look_up", code=seen.task)
+
+    gateway.rewrite, server.rule = rewrite, rule
+    plan = lab.plan(*({"id": name, "description": name, "after": []} for name in "123"))
+    first, second, third = lab.run(plan=plan, mcp="mcp.json", parallel=3).tasks
+    assert first["result"].startswith("outcome unknown") and second["result"] == "found 2"
+    assert "too light" in third["result"]
+
+
+def test_a_repeatable_call_that_always_times_out_is_held(lab, server, gateway):
+    gateway.rewrite = lambda exchange: b"tools/call" in exchange.request and answer(exchange, 504)
+    server.will(call("lab__weigh_sample"))
+    assert lab.run_task(mcp="mcp.json").reason == "approval"
+    assert sum(b"tools/call" in exchange.request for exchange in gateway.exchanges) == 3
