@@ -5,13 +5,20 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from agent.errors import Pause, UsageError, missing_extra
 from agent.fs import PathLike
 from agent.state.clean import one_line
+
+# In seconds. obstore's read timeout also runs while a request's body is sent, so it cannot tell a
+# slow upload from a stalled one. A large upload goes in parts instead, each with its own deadline.
+STALL_SECONDS, PART_SECONDS, DOWNLOAD_SECONDS = 30, 600, 86_400
+SMALL_BYTES = 256_000  # what is sent within STALL_SECONDS on any link that sends a part in time
+
+_Use = Literal["small", "download", "upload"]
 
 # obstore reads the environment itself; these are passed on so that `.env` can hold them too.
 _SETTINGS = {
@@ -67,52 +74,56 @@ class Bucket:
             raise missing_extra("--mirror", "mirror") from None
         self.url, self._errors = url, exceptions
         self._open = partial(_open, store, url, variables, make=make)
+        self._stores: dict[_Use, Any] = {}
 
-    @cached_property
-    def _store(self) -> Any:
+    def _store(self, use: _Use = "small") -> Any:
         try:
-            return self._open()
+            if use not in self._stores:
+                self._stores[use] = self._open(use)
+            return self._stores[use]
         except (self._errors.BaseError, OSError, ValueError) as error:
             raise UnusableError(_cause(error)) from None
 
     def get(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
-            return bytes(self._store.get(key).bytes())
+            return bytes(self._store("download").get(key).bytes())
         return None
 
     def download(self, key: str) -> Iterator[bytes]:
         with self._reaching():
-            yield from map(bytes, self._store.get(key).stream())
+            yield from map(bytes, self._store("download").get(key).stream(SMALL_BYTES))
 
     def put(self, key: str, data: bytes | Path) -> None:
         with self._reaching():
-            self._to_write(key).put(key, data)
+            size = len(data) if isinstance(data, bytes) else data.stat().st_size
+            store = self._to_write(key, "upload" if size > SMALL_BYTES else "small")
+            store.put(key, data, max_concurrency=1)  # so that a part has the link to itself
 
     def create(self, key: str, data: bytes) -> bool:
         """A conditional write, which is False if the key is taken."""
         with self._reaching(), suppress(self._errors.AlreadyExistsError):
-            self._to_write(key).put(key, data, mode="create")
+            self._to_write(key, "small").put(key, data, mode="create")
             return True
         return False
 
     def delete(self, keys: Iterable[str]) -> None:
         for key in keys:
             with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
-                self._store.delete(key)
+                self._store().delete(key)
 
     def keys(self, prefix: str) -> list[str]:
         """Relative to the prefix."""
         with self._reaching():
-            found = (one["path"] for batch in self._store.list(prefix) for one in batch)
+            found = (one["path"] for batch in self._store().list(prefix) for one in batch)
             return [key.removeprefix(f"{prefix}/") for key in found]
 
     def folders(self) -> list[str]:
         with self._reaching():
-            return list(self._store.list_with_delimiter()["common_prefixes"])
+            return list(self._store().list_with_delimiter()["common_prefixes"])
 
-    def _to_write(self, key: str) -> Any:
+    def _to_write(self, key: str, use: _Use) -> Any:
         """obstore's files follow the umask, so in a folder each agent gets a private one."""
-        store = self._store
+        store = self._store(use)
         if not _URL.fullmatch(self.url):
             Path(self.url, key.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)
         return store
@@ -129,7 +140,7 @@ class Bucket:
             raise UnreachableError(_cause(error)) from None
 
 
-def _open(store: Any, url: str, variables: Mapping[str, str], *, make: bool) -> Any:
+def _open(store: Any, url: str, variables: Mapping[str, str], use: _Use, *, make: bool) -> Any:
     if not (parts := _URL.fullmatch(url)):
         if make:
             Path(url).mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -141,8 +152,14 @@ def _open(store: Any, url: str, variables: Mapping[str, str], *, make: bool) -> 
         name: variables[name] for name in names if name in variables and name not in os.environ
     }
     endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
+    seconds = {"small": STALL_SECONDS, "upload": PART_SECONDS, "download": DOWNLOAD_SECONDS}[use]
     client = {"connect_timeout": "5s", "allow_http": endpoint.startswith("http://")}
-    retries = {"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
+    client["timeout"] = timedelta(seconds=seconds)
+    if use == "download":
+        client["read_timeout"] = timedelta(seconds=STALL_SECONDS)
+    # A long transfer is worth a retry late in its course. obstore advises under five minutes.
+    retry_seconds = 10 if use == "small" else 240
+    retries = {"max_retries": 2, "retry_timeout": timedelta(seconds=retry_seconds)}
     return store.from_url(url, config=config, client_options=client, retry_config=retries)
 
 

@@ -5,6 +5,7 @@ import re
 import tempfile
 import time
 import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,14 +19,17 @@ from agent.store.witness import Mark, Witness
 _FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+/(output\.txt|exit\.json)")
 
 
-def restore(home: Home, shelf: Shelf, manifest: Manifest, disk: Disk) -> Path | None:
+def restore(
+    home: Home, shelf: Shelf, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
+) -> Path | None:
     """Returns where the local copy that it replaces has been put, if there was one."""
     with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
         draft = Home(Path(aside), home.id)
-        _fetch_journal(draft, shelf, manifest, disk)
+        _fetch_journal(draft, shelf, manifest, disk, check_stop)
         if manifest.checkpoint:
             disk.replace(draft.checkpoint, [_blob(shelf, manifest.checkpoint)])
-        _fetch_files(home, shelf, disk)
+        _fetch_files(home, draft, shelf, disk, check_stop)
+        check_stop()
         # In this order, what a crash leaves is the mirror's journal, or no agent at all.
         replaced = _set_aside(home, disk)
         disk.rename(draft.journal, home.journal)
@@ -36,9 +40,12 @@ def restore(home: Home, shelf: Shelf, manifest: Manifest, disk: Disk) -> Path | 
     return replaced
 
 
-def _fetch_journal(draft: Home, shelf: Shelf, manifest: Manifest, disk: Disk) -> None:
+def _fetch_journal(
+    draft: Home, shelf: Shelf, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
+) -> None:
     for number, blobs in manifest.segments.items():
-        disk.replace(segment_path(draft.journal, int(number)), (_blob(shelf, b) for b in blobs))
+        blocks = _until_stopped((_blob(shelf, name) for name in blobs), check_stop)
+        disk.replace(segment_path(draft.journal, int(number)), blocks)
     witness = Witness(draft.journal)
     witness.note(Mark(manifest.end.segment, manifest.end.seq, 0))
     witness.close()
@@ -50,12 +57,25 @@ def _fetch_journal(draft: Home, shelf: Shelf, manifest: Manifest, disk: Disk) ->
         disk.replace(draft.unrecorded, [doubt.encode()])
 
 
-def _fetch_files(home: Home, shelf: Shelf, disk: Disk) -> None:
+def _fetch_files(
+    home: Home, draft: Home, shelf: Shelf, disk: Disk, check_stop: Callable[[], None]
+) -> None:
+    """Each by way of the draft, so that a download that breaks off leaves nothing behind."""
     names = set(filter(_FILE.fullmatch, shelf.bucket.keys(shelf.files)))
     for name in sorted(names, reverse=True):  # a command's output before its exit
         is_whole = name.replace("output.txt", "exit.json") in names
-        if is_whole and not (home.folder / name).exists():
-            disk.replace(home.folder / name, shelf.bucket.download(f"{shelf.files}/{name}"))
+        if is_whole and not (path := home.folder / name).exists():
+            chunks = shelf.bucket.download(f"{shelf.files}/{name}")
+            disk.replace(draft.folder / "download", _until_stopped(chunks, check_stop))
+            disk.make_folder(path.parent)
+            disk.rename(draft.folder / "download", path)
+            disk.sync_folder(path.parent)
+
+
+def _until_stopped(chunks: Iterable[bytes], check_stop: Callable[[], None]) -> Iterator[bytes]:
+    for chunk in chunks:
+        check_stop()
+        yield chunk
 
 
 def _blob(shelf: Shelf, name: str) -> bytes:

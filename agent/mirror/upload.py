@@ -5,11 +5,15 @@ import json
 import math
 import os
 import socket
+import time
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 
+from agent import threads
 from agent.mirror.bucket import UnreachableError
 from agent.mirror.manifest import Latest, Manifest, Owner, Shelf, digest_of
 from agent.state.model import AgentState
@@ -20,6 +24,7 @@ from agent.store.recovery import Loaded
 from agent.store.segments import Segment, segment_numbers
 
 BLOCK = 256_000  # of the journal; only a segment's last block is sent again as it grows
+HEARTBEAT_SECONDS = 10  # at most, between two signs of life during a long upload
 
 
 class OustedError(Exception):
@@ -42,6 +47,8 @@ class Uploader:
         self.owner = Owner(token=token, host=socket.gethostname(), pid=os.getpid(), seconds=seconds)
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] | None = None  # of the files that never change
+        self.heartbeat_at = -math.inf  # when the mirror last answered one; monotonic
+        self._began, self._is_abandoned = -math.inf, False
 
     def claim(self) -> None:
         """Take the agent with one write, before anything runs."""
@@ -52,7 +59,12 @@ class Uploader:
         ours, (number, manifest) = self.base, self._shelf.latest()
         return bool(ours and manifest and number > ours.number and manifest.owner != self.owner)
 
+    def abandon(self) -> None:
+        """A push that is still under way publishes nothing more: a later run may own the agent."""
+        self._is_abandoned = True
+
     def push(self, state: AgentState, end: Position, at: datetime, *, last: bool) -> None:
+        self._began = time.monotonic()
         earlier = self._join(end)
         if earlier and earlier.end == end and earlier.checkpoint and not last:
             return self._publish(earlier.but(at=at, owner=self.owner))
@@ -82,6 +94,8 @@ class Uploader:
 
     def _publish(self, manifest: Manifest) -> None:
         assert self.base is not None
+        if self._is_abandoned:
+            raise UnreachableError("the run has ended")
         shelf, number = self._shelf, self.base.number + 1
         data = manifest.model_dump_json().encode()
         while not shelf.bucket.create(shelf.manifest_key(number), data):
@@ -132,15 +146,35 @@ class Uploader:
         if (digest := digest_of(data)) not in known:
             known[digest] = f"{self.owner.token}-{digest}"
             packed = gzip.compress(data, compresslevel=3, mtime=0)
-            self._shelf.bucket.put(self._shelf.blob_key(known[digest]), packed)
+            self._put(self._shelf.blob_key(known[digest]), packed)
         return known[digest]
 
     def _send_files(self) -> None:
         if self._sent is None:
             self._sent = set(self._shelf.bucket.keys(self._shelf.files))
         for name in self._new_files(self._sent):
-            self._shelf.bucket.put(f"{self._shelf.files}/{name}", self._home.folder / name)
+            self._put(f"{self._shelf.files}/{name}", self._home.folder / name)
             self._sent.add(name)
+
+    def _put(self, key: str, data: bytes | Path) -> None:
+        """With heartbeats, so that a slow upload neither loses the lease nor hides an outage."""
+        sending = threads.start(partial(self._shelf.bucket.put, key, data))
+        interval = min(self.owner.seconds / 3, HEARTBEAT_SECONDS)
+        while not sending.done():
+            left = max(self._began, self.heartbeat_at) + interval - time.monotonic()
+            if left > 0:
+                wait([sending], left)
+            else:
+                self._heartbeat()
+        sending.result()
+
+    def _heartbeat(self) -> None:
+        manifest = self.base and self.base.manifest
+        if manifest and manifest.owner == self.owner:
+            self._publish(manifest)
+        else:
+            self._shelf.numbers()
+        self.heartbeat_at = time.monotonic()
 
     def _new_files(self, sent: set[str]) -> Iterator[str]:
         folder = self._home.folder

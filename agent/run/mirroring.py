@@ -15,7 +15,7 @@ from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.mirror.download import restore
-from agent.mirror.manifest import Latest, Shelf
+from agent.mirror.manifest import Latest, Manifest, Shelf
 from agent.mirror.upload import OustedError, Uploader, continues
 from agent.run.stopping import Interrupted, StopRequest
 from agent.settings import Settings
@@ -97,7 +97,7 @@ class Mirror:
         if local and continues(self._home, local.end, theirs):
             return False
         with must_reach(self._url):
-            replaced = await threads.aside(partial(restore, self._home, self._shelf, theirs, disk))
+            replaced = await self._restore(theirs, disk)
         kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
         self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
         return True
@@ -142,11 +142,16 @@ class Mirror:
     async def flush(self) -> None:
         assert self._keeping is not None
         self._closing.set()
-        began = time.monotonic()
+        began, is_announced = time.monotonic(), False
         while not self._keeping.done():
             await asyncio.wait([self._keeping], timeout=0.1)
-            most = HURRIED_SECONDS if self._stop.stop else FLUSH_SECONDS
-            if not self._keeping.done() and time.monotonic() - began > most:
+            alive_at = max(began, self._uploader.heartbeat_at)  # a slow upload is waited for
+            if alive_at > began and not (is_announced or self._stop.stop):
+                is_announced = True
+                self.announce(f"Still uploading to the mirror {self._url}.", ev.Notice)
+            deadline = began + HURRIED_SECONDS if self._stop.stop else alive_at + FLUSH_SECONDS
+            if not self._keeping.done() and time.monotonic() > deadline:
+                self._uploader.abandon()
                 self._keeping.cancel()
                 self._is_failing = True
                 break
@@ -193,6 +198,17 @@ class Mirror:
                         return now
                     raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
         return latest
+
+    async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
+        work = partial(restore, self._home, self._shelf, manifest, disk, self._stop.check)
+        restoring = threads.aside(work)
+        try:
+            await self._unless_stopped(restoring)
+        except Interrupted:  # it stops at its next chunk, and removes its draft
+            with suppress(Exception):
+                await asyncio.wait_for(restoring, HURRIED_SECONDS)
+            raise
+        return restoring.result()
 
     async def _latest(self) -> Latest:
         asking = threads.aside(self._shelf.latest)
