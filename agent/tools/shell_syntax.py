@@ -27,6 +27,7 @@ _OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&&|\|\||[;&|<>()\n]")
 _BEFORE_A_COMMAND = frozenset("! { if then elif else while until do time command builtin".split())
 _DECLARING = frozenset("declare typeset local export readonly".split())
 _COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
+_TESTING, _PRINTF_V = ("[[", "[", "test"), ["printf", "-v"]
 _ASSIGNMENT = re.compile(r"\w+(\[.*\])?\+?=", re.DOTALL)
 
 
@@ -140,7 +141,7 @@ class _Scanner:
                 self._restrict(first, _INTEGER)
             elif command.program == "[[" and word in _COMPARING:
                 self._restrict(command.last_word, _INTEGER)
-            elif command.program in ("[[", "[", "test", "printf") and previous == "-v":
+            elif previous == "-v" and (command.program in _TESTING or command.words == _PRINTF_V):
                 self._restrict(first, _NAME)
             command.last_word = first
             command.add(word)

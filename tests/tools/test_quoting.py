@@ -48,6 +48,7 @@ POSIX = [
     ": <<A <<'B b'\n'\nA\n\"\nB b\nprintf '<%s>' {item}",
     ": <<E\nx\\\nE\n'\nE\nprintf '<%s>' {item}",
     'printf %s "$(cat <<E\n<${x:-{item}}>\nE\n)"',
+    "printf '%.0s<%s>' -v {item}",
     "f() { printf '<%s>' {item}; }; f",
     "for v in {item}; do printf '<%s>' \"$v\"; done",
     "((printf '<%s>' {item}) )",
