@@ -84,8 +84,8 @@ def test_openrouter_is_held_to_the_cost_that_it_reports(lab, server, hosted, mod
 
 def test_a_cost_reported_through_a_gateway_counts_too(lab, server, api):
     upstream = {"upstream_inference_cost": 19}
-    server.will(spending((9, 9), cost=1, cost_details=upstream))
-    server.rule = spending((9, 9), cost=1, cost_details=upstream, is_byok=True)
+    server.will(spending((10_000_000, 9), cost=1, cost_details=upstream))
+    server.rule = spending((10_000_000, 9), cost=1, cost_details=upstream, is_byok=True)
     assert "$41.00 used, and the limit is $25.00" in lab.run_task(api=api).detail
 
 
