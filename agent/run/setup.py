@@ -237,4 +237,5 @@ def _choose_model(
             f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
             f"{', and name it with --provider' if state.connection else ''}."
         )
-    return replace(choice, connection=priced(choice.connection, options, state.connection))
+    connection = priced(choice.connection, options, state.connection, charged=state.quirks.charged)
+    return replace(choice, connection=connection)

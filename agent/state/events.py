@@ -242,7 +242,7 @@ class CycleStarted(Event):
 
 
 class Spent(Event):
-    """An estimate for a model call that was cancelled."""
+    """A model call with no stored reply: it was cancelled, or a content filter stopped it."""
 
     type: Literal["spent"] = "spent"
     usage: Usage

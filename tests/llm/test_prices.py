@@ -87,6 +87,7 @@ def test_a_cost_reported_through_a_gateway_counts_too(lab, server, api):
     server.will(spending((10_000_000, 9), cost=1, cost_details=upstream))
     server.rule = spending((10_000_000, 9), cost=1, cost_details=upstream, is_byok=True)
     assert "$41.00 used, and the limit is $25.00" in lab.run_task(api=api).detail
+    assert "$61.00 used" in lab.resume(max_cost=50).detail
 
 
 @pytest.mark.parametrize("cost", [0, -1, "NaN", {"total_cost": 1}, None])
