@@ -10,6 +10,7 @@ from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from lab import until
+from obstore.store import S3Store
 
 PROBE = "/buckets/lab/probe"
 
@@ -147,6 +148,10 @@ class S3(Service):
             *(f"-{flag}={port}" for flag, port in self.ports.items()),
         )
         until(self._has_a_bucket)
+        # The first write waits many seconds for a volume, which is longer than a test's lease.
+        options = {"allow_http": True, "timeout": "90s"}
+        endpoint = self.variables["AWS_ENDPOINT_URL"]
+        S3Store("lab", endpoint=endpoint, client_options=options).put("probe", b"x" * 2000)
 
     def reset(self):
         """The bucket `lab` is emptied and not deleted, since making its volumes is slow."""
