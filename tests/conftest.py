@@ -28,6 +28,7 @@ def clean_environment():
             if name.startswith(SETTINGS) or name.lower().endswith("_proxy") or "COLOR" in name:
                 patch.delenv(name)
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or each start compiles anew
+        patch.delenv("PYTHONUNBUFFERED", raising=False)  # it would hide a missing flush
         yield
 
 

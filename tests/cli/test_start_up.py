@@ -25,7 +25,7 @@ sys.addaudithook(hook)
 """
 
 PROBE = """
-import atexit, json, os, signal, sys, threading, time
+import atexit, json, os, signal, sys, tempfile, threading, time
 
 def note(text):
     with open("ledger", "a") as ledger:
@@ -40,6 +40,7 @@ note(json.dumps({
     "argv": sys.argv,
     "path": sys.path,
     "main": sys.modules["__main__"].__file__,
+    "temporary": tempfile.gettempdir(),
     "zone": time.tzname,
     "blocked": list(signal.pthread_sigmask(signal.SIG_BLOCK, [])),
 }))
@@ -100,6 +101,7 @@ def test_a_signal_during_the_imports_is_a_clean_stop(lab, monkeypatch):
 
 def test_a_fork_is_like_a_true_start(lab, monkeypatch):
     monkeypatch.setenv("TZ", "JST-9")
+    monkeypatch.setenv("TMPDIR", str(lab.scratch))
     lab.write("probe.py", PROBE + "from agent import tool\n@tool\ndef nothing(): ...")
     lab.plan({"run": "true"})
     for true_start in (False, True):
