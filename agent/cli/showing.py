@@ -128,7 +128,7 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
             f"\n{_at_work(len(running), agent['commands_queued'])}: ", one_line(running[0], 200)
         )
     if agent["job_ids"]:
-        out.say(f"Cluster jobs: {some_of(agent['job_ids'], 20)}")
+        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))

@@ -13,6 +13,7 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.mirror.manifest import Manifest, Shelf, digest_of
 from agent.store.layout import Home
+from agent.store.ownership import own_backups
 from agent.store.segments import segment_path
 from agent.store.witness import Mark, Witness
 
@@ -90,7 +91,7 @@ def _blob(shelf: Shelf, name: str) -> bytes:
 
 
 def _set_aside(home: Home, disk: Disk) -> Path | None:
-    stored = [*map(home.backup, home.backups()), home.checkpoint, home.journal]
+    stored = [*map(home.backup, own_backups(home, latest=0)), home.checkpoint, home.journal]
     if not (present := [path for path in stored if path.exists()]):
         return None
     evidence = home.folder / "damaged" / f"{time.time_ns()}-replaced"

@@ -253,7 +253,8 @@ def _settle_cut_off(session: Session, task: Task, work: Work, call: Call) -> Non
     session.record(ev.CutOff(task_id=task.id, what=call.name, crashed=crashed, repeating=not held))
     if held:
         question = (
-            f"The process died {MOST_CRASHES} times in this call, so it is held. Try it again?\n"
+            f"The process or its connection died {MOST_CRASHES} times in this call, so it is held. "
+            "Try it again?\n"
             f"{call.name}({as_text(call.arguments)})"
         )
         session.record(

@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,7 @@ from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.store.journal import taken_over
 from agent.store.layout import Home
+from agent.store.lease import runs_a_copy
 from agent.store.records import Position
 from agent.store.recovery import Loaded
 
@@ -197,6 +199,8 @@ class Mirror:
                     if now.manifest and now.manifest.owner is None:
                         return now
                     raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+            if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._home):
+                raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
         return latest
 
     async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:

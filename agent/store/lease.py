@@ -49,6 +49,11 @@ class Holder:
     def is_suspended(self) -> bool:
         return self.is_local and self.status == psutil.STATUS_STOPPED
 
+    @property
+    def is_running_here(self) -> bool:
+        """However long it has been silent: a tool that holds the GIL stops the renewals."""
+        return self.is_local and self.is_alive and not self.is_suspended
+
     def _is_open_in(self, process: psutil.Process) -> bool:
         """A holder keeps the file open. That tells a reused pid, and needs no clock."""
         try:
@@ -94,6 +99,18 @@ def live_holder(home: Home) -> Holder | None:
     return holder if holder and holder.is_alive else None
 
 
+def runs_a_copy(pid: int, home: Home) -> bool:
+    """Whether this local process is at work on an agent of this id in another `--dir`."""
+    try:
+        files = [Path(file.path) for file in psutil.Process(pid).open_files()]
+    except psutil.Error:
+        return False
+    leases = (file for file in files if file.parts[-2:] == (home.id, "lease"))
+    holders = (holder_of(Home(file.parents[1], home.id)) for file in leases)
+    others = (one for one in holders if one and one.path != _path(home).resolve())
+    return any(one.is_running_here for one in others)
+
+
 class Lease:
     def __init__(self, home: Home, seconds: float) -> None:
         self._home, self._lock = home, Lock(_path(home), seconds)
@@ -125,9 +142,7 @@ class Lease:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
             self._lock.lease.force_break()  # killed, but its parent has not noticed
             return
-        # However long it has been silent: a tool that holds the GIL stops the renewals.
-        is_running = holder.is_local and holder.is_alive and not holder.is_suspended
-        if is_running or self.watched not in (None, holder):
+        if holder.is_running_here or self.watched not in (None, holder):
             raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
         self.watched = holder
 

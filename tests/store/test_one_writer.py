@@ -125,6 +125,20 @@ def test_a_live_local_holder_is_never_replaced(lab, server, monkeypatch, clock_s
     assert busy.finish().code == 0 and len(server.requests) == 2
 
 
+@pytest.mark.slow
+def test_a_live_local_holder_is_not_replaced_through_its_mirror(lab, server, monkeypatch):
+    monkeypatch.setenv("STAYER_LEASE_SECONDS", "1")
+    server.will(call("compute"), done())
+    flags = *lab.one_task(), "--mirror", str(lab.scratch / "mirror")
+    lab.write("tools.py", HOLDS_THE_GIL)
+    busy = lab.start(*flags)
+    until((lab.root / "gate").exists)
+    second = lab.cli(*flags, "--dir", "other")
+    assert second.code == 75 and f"is being run by process {busy.pid}" in second.err
+    (lab.root / "gate").write_text("")
+    assert busy.finish().code == 0
+
+
 def test_a_process_that_only_has_the_holders_pid_holds_nothing(lab, server):
     server.will(Stall(), done())
     running = lab.start(*lab.one_task())
