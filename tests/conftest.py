@@ -1,10 +1,12 @@
 import asyncio
+import gc
 import os
 import signal
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from functools import cache
 
+import certifi
 import pytest
 from fork_server import ForkServer
 from lab import Lab
@@ -18,6 +20,11 @@ from agent.world import World
 SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH_")
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # scanning the imported modules again and again took a tenth of the time
+    gc.set_threshold(10_000)
 
 
 @pytest.fixture(scope="session")
@@ -51,8 +58,18 @@ def lab(tmp_path, monkeypatch, fork_server):
     lab.close()
 
 
+@pytest.fixture(scope="session")
+def one_certificate(tmp_path_factory):
+    """Loading all of the system's took a fifth of a test, and obstore refuses to have none."""
+    path = tmp_path_factory.mktemp("certificates") / "one.pem"
+    path.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----\n")[:2]))
+    return path
+
+
 @pytest.fixture
-def servers():
+def servers(one_certificate, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(one_certificate))  # they speak plain HTTP
+    monkeypatch.delenv("SSL_CERT_DIR", raising=False)
     made = []
     yield lambda: made.append(Server()) or made[-1]
     for server in made:

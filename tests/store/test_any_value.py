@@ -15,6 +15,7 @@ from agent import Agent
 KEY = "sk-made-up-0123456789abcdef"
 
 
+@pytest.mark.slow
 def test_half_characters_and_stray_bytes_in_the_c_locale(lab, server, api, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C")
     monkeypatch.setenv("PYTHONUTF8", "0")
