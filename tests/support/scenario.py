@@ -1,4 +1,4 @@
-"""Four lives, which between them have every kind of event, and the promises that they keep.
+"""Five lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
 be cut at any point. Short lives cost the sweep a fraction of what one long life would.
@@ -11,6 +11,7 @@ import shutil
 import time
 from collections import Counter
 from copy import copy, deepcopy
+from dataclasses import replace
 from datetime import timedelta
 
 from faulty_disk import FULL, FULL_ONCE, Died
@@ -28,6 +29,7 @@ from agent.store.recovery import load
 from agent.store.segments import Walk
 from agent.world import World
 
+SEND = ("add_task", {"description": "Send", "run": "echo J >> commands"})
 SCRIPTS = {
     "Think": [
         [("mark", {"text": "A"}), ("fetch", {"text": "B"})],
@@ -46,6 +48,8 @@ SCRIPTS = {
     ],
     "Left": [[("note", {"text": "H"})], [("mark_task_complete", {"result": "left"})]],
     "Right": [[("note", {"text": "I"})], [("mark_task_complete", {"result": "right"})]],
+    "Fail": [[SEND], [("mark_task_failed", {"reason": "not yet"})]],
+    "Retry": [[SEND], [("mark_task_complete", {"result": "retried"})]],
     "More": [[("mark_task_complete", {"result": "more"})]],
 }
 
@@ -151,7 +155,7 @@ class Life:
         elif outcome.reason == "question":
             agent.tell("That one")
         elif outcome.exit_code == 3:
-            assert "Run this command?" in outcome.detail, outcome
+            assert re.search(r"Run (this command|it again)\?", outcome.detail), outcome
             agent.approve()
         elif outcome.reason == "stopped":
             self.tell(agent, "Take care")
@@ -299,4 +303,27 @@ class Sweeping(Life):
         assert sorted(self.lines("commands")) == ["x", "x", "y"]
 
 
-LIVES = (Working, Recurring, Talking, Sweeping)
+class Retrying(Life):
+    """A failed attempt's task is dropped, a `once` command is killed, and each crash is stopped."""
+
+    killed_once = "echo K >> commands; [ -e killed ] || { touch killed; kill -9 $$; }"
+    tasks = ({"description": "Fail", "retries": 1}, {"run": killed_once, "once": True})
+    options, results = (("yes", True),), ("retried", "", "")
+
+    async def ask(self, ask):
+        is_retry = "An earlier attempt" in ask.messages[0].content
+        return await super().ask(replace(ask, task="Retry") if is_retry else ask)
+
+    def take_a_turn(self):
+        loaded = load(self.home)
+        if loaded and loaded.state.stop is None and not self.has_a_command_running:
+            assert Agent(resume="a", dir=self.home.dir).stop() and self.state.stop
+        return super().take_a_turn()
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["J", "K", "K"]
+        asked = [e.request for e in self.history() if isinstance(e, ev.ApprovalAsked)]
+        assert [request.kind for request in asked] == ["rerun"]
+
+
+LIVES = (Working, Recurring, Talking, Sweeping, Retrying)
