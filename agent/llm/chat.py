@@ -96,10 +96,13 @@ class _Completion(BaseModel):
 def reply(body: object, connection: Connection) -> Reply:
     completion = _Completion.model_validate(body)
     choice, counted = completion.choices[0], (completion.usage or ReportedUsage()).as_reply()
-    if choice.finish_reason in ("error", "abort"):
+    ending = _ending(choice.finish_reason)
+    if ending in ("error", "abort"):
         raise ValueError(f"the reply ended with {choice.finish_reason!r}")
-    if choice.finish_reason == "content_filter":
+    if ending == "content_filter":
         return replace(counted, filtered=True)
+    if ending == "function_call_filter":
+        return replace(counted, malformed=str(choice.finish_reason))
     if (message := choice.message) is None:
         raise ValueError("the reply has no message")
     text = message.content or message.refusal or ""
@@ -113,9 +116,14 @@ def reply(body: object, connection: Connection) -> Reply:
         counted,
         text=text if isinstance(text, str) else "".join(part.text for part in text),
         calls=[RawCall(call.function.name or "", _as_json(call.function)) for call in calls],
-        cut_off=choice.finish_reason == "length",
+        cut_off=ending == "length",
         native=Native(origin=connection.origin, items=tuple(items)) if any(items) else None,
     )
+
+
+def _ending(finish_reason: str | None) -> str:
+    """Gemini adds its own reason, as in `content_filter: RECITATION`."""
+    return (finish_reason or "").partition(":")[0]
 
 
 def _as_json(function: _Function) -> str:
@@ -137,4 +145,4 @@ def streamed(event: object) -> tuple[str, str | None]:
     choice = next(iter(_Chunk.model_validate(event).choices), _Delta())
     piece = choice.delta and (choice.delta.content or choice.delta.refusal)
     endings = {"stop": "whole", "length": "cut_off", "content_filter": "filtered"}
-    return piece if isinstance(piece, str) else "", endings.get(choice.finish_reason or "")
+    return piece if isinstance(piece, str) else "", endings.get(_ending(choice.finish_reason))

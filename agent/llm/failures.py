@@ -23,6 +23,8 @@ _MALFORMED = re.compile(
 )
 _FILTERED = re.compile(
     r"\bcode\W+content_(filter|policy_violation)\b"  # Azure
+    r"|content management policy|ContentPolicyViolationError"  # gateways replace that code
+    r"|Content violates usage guidelines"  # xAI
     r"|flagged_input|(input|prompt) was flagged"  # OpenRouter, OpenAI
 )
 _NO_CREDIT = re.compile(
@@ -36,14 +38,14 @@ AUTH_OUTAGE = re.compile(
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|context (is )?too long"
     r"|exceeds the (\w+ )?context|prompt is too long|maximum (context|model|prompt) length"
-    r"|input token count (\(\d+\) )?exceeds"  # Gemini
+    r"|input token count ((\(\d+\) )?exceeds|is \d+ but)"  # Gemini
     r"|tokens to keep|trying to keep the first|cannot truncate prompt"  # LM Studio
     r"|request too large for .* tokens per min",  # a 429, but no wait makes it fit
     re.IGNORECASE,
 )
 _WINDOW = re.compile(
     r"(?:maximum (?:context|model|prompt) length (?:is|of) |\bn_ctx\W+|\(TPM\): Limit "
-    r"|number of tokens allowed \(?|context length of only |tokens > )(\d+)"
+    r"|number of tokens allowed \(?|context length of only |only supports up to |tokens > )(\d+)"
 )
 _NO_TOOLS = re.compile(
     r"not support(ed)?\W+(\w+\W+)?(tool|function)|enable-auto-tool-choice|requires --jinja"

@@ -178,3 +178,34 @@ def test_replies_that_are_always_filtered_pause_the_run(lab, server, api):
     assert outcome.reason == "stuck" and "content filter stopped 3 replies" in outcome.detail
     server.rule = done()
     assert lab.resume().status == "completed"
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        error(400, "litellm.ContentPolicyViolationError: AzureException - Filtered.", "400"),
+        error(500, "The prompt was filtered by Azure OpenAI's content management policy."),
+        Raw(403, {"code": "permission-denied", "error": "Content violates usage guidelines."}),
+    ],
+    ids=["LiteLLM", "a gateway that drops the code", "xAI"],
+)
+def test_a_filter_is_known_without_its_code(lab, server, refusal):
+    server.rule = refusal
+    assert "content filter refused the request for task t" in lab.run_task().detail
+
+
+def gemini_ends(reason):
+    return Raw(200, {"choices": [{"index": 0, "finish_reason": reason}]})
+
+
+@pytest.mark.parametrize(
+    ("reason", "told"),
+    [
+        ("content_filter: PROHIBITED_CONTENT", "content filter stopped your reply"),
+        ("function_call_filter: MALFORMED_FUNCTION_CALL", "could not parse your tool call"),
+    ],
+)
+def test_geminis_finish_reasons_are_no_outage(lab, server, clock, reason, told):
+    server.will(gemini_ends(reason), done())
+    assert lab.run_task().status == "completed"
+    assert told in server.requests[1].last and not clock.slept
