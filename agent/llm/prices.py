@@ -14,7 +14,7 @@ from agent.state.options import Connection, Options, Price
 from agent.state.usage import Usage
 
 # Nobody hosts these for free, so behind any gateway they cost about their maker's price.
-_PROPRIETARY = re.compile(r"(?:[\w-]+/)?(?:gpt-(?!oss)|o\d|claude|gemini|grok)")
+_PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|grok).*)")
 
 
 def priced(
@@ -37,7 +37,7 @@ def priced(
 
 
 def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
-    if reply.cost is not None and not options.price:
+    if reply.cost and not options.price:  # a gateway that does not know the cost may report 0
         return usage.but(cost=reply.cost)
     if not (price := connection.price):
         return usage
@@ -54,25 +54,29 @@ def _is_openrouter(connection: Connection) -> bool:
 
 
 def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | None:
-    names = [connection.model.removeprefix("models/")]  # Gemini takes a name with or without it
-    if "/" in names[0] and not names[0].endswith(":free"):
-        names.append(names[0].partition(":")[0])  # without an OpenRouter variant
-    for seller in _sellers(connection, options) if connection.provider == "openai" else ():
-        for name in names:
-            with suppress(LookupError):
-                return _prices(name, seller)
+    for name, seller in _listings(connection, options) if connection.provider == "openai" else ():
+        with suppress(LookupError):
+            return _prices(name, seller)
     return None
 
 
-def _sellers(connection: Connection, options: Options) -> Iterator[dict[str, Any]]:
-    """Where to look, as arguments of `calc_price`. There is nowhere for most local servers."""
-    url, model = connection.base_url, connection.model
+def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each name to try, and where, as arguments of `calc_price`. None for most local servers."""
+    url = connection.base_url
+    model = connection.model.removeprefix("models/")  # Gemini takes a name with or without it
+    is_free = model.endswith(":free")
+    names = [model]
+    if "/" in model and not is_free:
+        names.append(model.partition(":")[0])  # without an OpenRouter variant
     if url.startswith("https://"):
-        yield {"provider_api_url": url}
+        yield from ((name, {"provider_api_url": url}) for name in names)
     if is_openai_itself(url) or options.max_cost:
-        yield {"provider_id": "openai"}
-    if _PROPRIETARY.match(model):
-        yield {"provider_id": "openrouter"} if "/" in model else {}
+        yield from ((name, {"provider_id": "openai"}) for name in names)
+    if proprietary := _PROPRIETARY.match(names[-1]):
+        if "/" in model:
+            yield from ((name, {"provider_id": "openrouter"}) for name in names)
+        if not is_free:
+            yield proprietary[1], {}  # the maker's own name, without a gateway's prefixes
 
 
 def _prices(model: str, seller: dict[str, Any]) -> tuple[Price, Price]:

@@ -1,6 +1,6 @@
 """The `usage` of a reply, in either wire format."""
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import BaseModel
 
 from agent.llm.interface import Reply
 
@@ -11,15 +11,12 @@ class _Cache(BaseModel):
 
 
 class ReportedUsage(BaseModel):
-    input_tokens: int | None = Field(
-        default=None, validation_alias=AliasChoices("input_tokens", "prompt_tokens")
-    )
-    output_tokens: int | None = Field(
-        default=None, validation_alias=AliasChoices("output_tokens", "completion_tokens")
-    )
-    cache: _Cache | None = Field(
-        default=None, validation_alias=AliasChoices("input_tokens_details", "prompt_tokens_details")
-    )
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Cache | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Cache | None = None
     # OpenRouter's fields. Other servers use the same names for values of other types.
     cost: object = None
     cost_details: object = None
@@ -27,10 +24,15 @@ class ReportedUsage(BaseModel):
 
     def as_reply(self) -> Reply:
         """A reply that has these counts and no content yet."""
-        cache = self.cache or _Cache()
+        cache = self.prompt_tokens_details or _Cache()
+        counts = self.prompt_tokens, self.completion_tokens
+        # Some gateways send both formats' names, with zeros under those that they do not use.
+        if not any(counts) and (self.input_tokens, self.output_tokens) != (None, None):
+            cache = self.input_tokens_details or _Cache()
+            counts = self.input_tokens, self.output_tokens
         return Reply(
-            input_tokens=self.input_tokens,
-            output_tokens=self.output_tokens,
+            input_tokens=counts[0],
+            output_tokens=counts[1],
             cache_read_tokens=max(cache.cached_tokens or 0, 0),
             cache_write_tokens=max(cache.cache_write_tokens or 0, 0),
             cost=self._total_cost(),

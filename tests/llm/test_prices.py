@@ -51,6 +51,12 @@ def spending(tokens, **usage):
         ("https://eu.api.openai.com/v1", "gpt-4o"),
         ("http://gateway.test/v1", "claude-opus-4-1"),
         ("http://gateway.test/v1", "openai/gpt-5"),
+        ("http://gateway.test/v1", "anthropic/claude-opus-4-1"),
+        ("http://gateway.test/v1", "anthropic/claude-opus-4.1:nitro"),
+        ("http://gateway.test/v1", "models/gemini-2.5-pro"),
+        ("http://gateway.test/v1", "xai/grok-4"),
+        ("http://gateway.test/v1", "azure/eu/gpt-4o"),
+        ("http://gateway.test/v1", "bedrock/us.anthropic.claude-opus-4-1-20250805-v1:0"),
     ],
 )
 def test_the_default_is_25_dollars_wherever_a_price_is_listed(lab, server, hosted, url, model):
@@ -63,6 +69,13 @@ def test_the_default_is_25_dollars_wherever_a_price_is_listed(lab, server, hoste
 def test_open_weights_on_ones_own_server_have_no_price(lab, server, model):
     server.rule = spending((0, 100_000_000))
     assert "--max-tokens" in lab.run_task(model=model).detail
+
+
+def test_a_free_variant_is_not_charged_its_makers_price(lab, server, hosted):
+    hosted(OPENROUTER)
+    server.rule = spending((0, 100_000_000), cost=0)
+    lab.run_task(model="anthropic/claude-opus-4-1:free", max_steps=1)
+    assert not lab.state()["usage"].get("cost")
 
 
 def test_a_price_that_falls_at_night_is_counted_at_its_highest(lab, server, hosted):
@@ -121,3 +134,19 @@ def test_cached_input_has_its_own_rates(lab, server, api, options, usage, cost):
     server.will(spending((1_000_000, 0), **usage), Say(calls=done().calls, tokens=(0, 0)))
     assert lab.run_task(api=api, **options).exit_code == 0
     assert lab.state()["usage"]["cost"] == pytest.approx(cost)
+
+
+def test_counts_under_the_other_formats_names_are_ignored(lab, server, api):
+    """Gateways such as new-api send both sets of names, with zeros in the set that is unused."""
+    names = ("input", "output") if api == "chat" else ("prompt", "completion")
+    unused = {f"{name}_tokens": 0 for name in names} | {f"{names[0]}_tokens_details": None}
+    server.rule = spending((1_000_000, 7), details=CACHED, **unused)
+    lab.run_task(api=api, model="gpt-4o", max_steps=1)
+    usage = lab.state()["usage"]
+    assert (usage["input_tokens"], usage["output_tokens"]) == (1_000_000, 7)
+    assert usage["cost"] == pytest.approx(1.5, abs=0.001)
+
+
+def test_a_reported_cost_of_zero_does_not_lift_the_limit_of_a_priced_model(lab, server):
+    server.will(*[spending((0, 2_000_000), cost=0)] * 3, done())
+    assert "$40.00 used, and the limit is $25.00" in lab.run_task(model="gpt-4o").detail
