@@ -49,6 +49,7 @@ def as_typed(template: str, item: JsonValue) -> str | None:
     """
     if not PLACEHOLDER.search(template):
         return template
+    template = template.strip(" \t\n")
     if not is_simple(template):
         return None
     try:

@@ -24,7 +24,10 @@ _DESCRIPTOR = Rule(r"[\w./+-]+", "after >&, so it must be a number or a plain fi
 _LITERAL = Rule(r"[^*?[\\]*", "in a here-document's pattern, so it may not hold *, ?, [ or \\")
 
 _OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&&|\|\||[;&|<>()\n]")
-_BEFORE_A_COMMAND = frozenset("! { if then elif else while until do time command builtin".split())
+# A keyword may follow the end of a compound command at once, as in `if { a; } then b; fi`.
+_BEFORE_A_COMMAND = frozenset(
+    "! { } if then elif else fi while until do done time -p coproc command builtin".split()
+)
 _DECLARING = frozenset("declare typeset local export readonly".split())
 _COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
 _TESTING, _PRINTF_V = ("[[", "[", "test"), ["printf", "-v"]
@@ -63,12 +66,21 @@ class _Command:
     def program(self) -> str:
         return self.words[0] if self.words else ""
 
+    @property
+    def takes_numbers(self) -> bool:
+        """`let` and `declare -i` evaluate their arguments."""
+        return self.program == "let" or (
+            self.program in _DECLARING and any(re.match(r"-\w*i", word) for word in self.words)
+        )
+
     def add(self, word: str) -> None:
         if word == "esac" and self.open_cases and not self.words:
             self.open_cases, self.in_pattern = self.open_cases - 1, False
         elif word == "in" and self.program == "case" and len(self.words) == 2:
             self.words, self.open_cases, self.in_pattern = [], self.open_cases + 1, True
-        elif (self.program, word) in (("[[", "]]"), ("function", "{")):
+        elif (self.program, word) == ("[[", "]]") or self.words == ["function"]:
+            self.words = []
+        elif word == "do" and self.program in ("for", "select") and len(self.words) == 2:
             self.words = []
         elif self.words or self.in_pattern:
             self.words.append(word)
@@ -137,7 +149,7 @@ class _Scanner:
             self._restrict(first, _DESCRIPTOR)
         elif not redirection:
             previous = command.words[-1] if command.words else ""
-            if command.program == "let" or (command.program == "[[" and previous in _COMPARING):
+            if command.takes_numbers or (command.program == "[[" and previous in _COMPARING):
                 self._restrict(first, _INTEGER)
             elif command.program == "[[" and word in _COMPARING:
                 self._restrict(command.last_word, _INTEGER)

@@ -33,7 +33,9 @@ def test_allow_judges_the_command_that_will_run(lab, server, pattern, command, i
     assert outcome.reason == "approval" and lab.ledger() == []
 
 
-@pytest.mark.parametrize("command", ["echo {item}", 'echo "{item}"', "echo '{item}'"])
+@pytest.mark.parametrize(
+    "command", ["echo {item}", 'echo "{item}"', "echo '{item}'", "echo {item}\n"]
+)
 def test_allow_covers_a_simple_command_whatever_its_items_hold(lab, server, command):
     items = ['"', "'", "a; b $(c)", "x=1"]
     outcome = steer(lab, server, sweep(command, *items), allow=["echo *"])

@@ -52,6 +52,10 @@ POSIX = [
     "f() { printf '<%s>' {item}; }; f",
     "for v in {item}; do printf '<%s>' \"$v\"; done",
     "((printf '<%s>' {item}) )",
+    "set -- x; for v do case $v in x) printf '<%s>' {item};; esac; done",
+    "if { :; } then case x in x) printf '<%s>' {item};; esac; fi",
+    "if if :; then :; fi then case x in x) printf '<%s>' {item};; esac; fi",
+    "if for v in x; do :; done then case x in x) printf '<%s>' {item};; esac; fi",
 ]
 BASH_ONLY = [
     "printf %s $'\\x3c{item}\\x3e'",
@@ -67,6 +71,7 @@ BASH_ONLY = [
     "cat <(printf '<%s>' {item})",
     "(( 1 << 2 )); printf '<%s>' {item}",
     "function f { case x in x) printf '<%s>' {item};; esac; }; f",
+    "function f case x in x) printf '<%s>' {item};; esac; f",
 ]
 # Each runs the command that takes the place of the @.
 AROUND = [
@@ -99,6 +104,8 @@ INTEGER_BASH = [
     "for ((n = 0; n < {item} * 2; n++)); do :; done; echo $n",
     "echo $[ {item} * 2 ]",
     "let n={item}*2; echo $n",
+    "declare -i n={item}*2; echo $n",
+    "f() { local -r -i n={item}; echo $((n * 2)); }; f",
     "[[ {item} -eq 3 ]] && echo 6",
     "if [[ a == a && 2 -lt '{item}' ]]; then echo 6; fi",
     "a=(0 2 4 6); echo ${a[{item}]}",
