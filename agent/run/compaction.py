@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from agent.errors import Pause
-from agent.llm.interface import Ask, ContextOverflowError
+from agent.llm.interface import Ask, ContextOverflowError, PromptFilteredError
 from agent.run import prompt
 from agent.run.consult import consult
 from agent.run.session import Session
@@ -77,6 +77,7 @@ async def _summarise(
         return shorten(earlier, most), usage
     record = _record(earlier, messages, max(room - most, 0))
     request = Message(task_id=None, role="user", content=record)
+    is_filtered = False
     try:
         reply, usage = await consult(session, Ask("summary", SUMMARISE, [request]))
     except ContextOverflowError:
@@ -84,10 +85,13 @@ async def _summarise(
     except Pause as pause:
         if pause.reason != "model":
             raise
+        is_filtered = isinstance(pause, PromptFilteredError)
     else:
+        is_filtered = reply.filtered
         if reply.text.strip() and not reply.cut_off and len(reply.text) <= most:
             return reply.text.strip(), usage
-    session.ledger.notice("The model's summary was unusable; a list of the steps stands in for it.")
+    fault = "stopped by a content filter" if is_filtered else "unusable"
+    session.ledger.notice(f"The model's summary was {fault}; a list of the steps stands in for it.")
     return _record(shorten(earlier, most // 2), messages, most // 2), usage
 
 

@@ -132,6 +132,7 @@ def refuses_past(tokens, refusal):
         ("This model's maximum prompt length is 4000 but the request contains 5378 tokens", 4000),
         ("The input token count (5378) exceeds the maximum number of tokens allowed (4000).", 4000),
         ("The input token count exceeds the maximum number of tokens allowed 4000.", 4000),
+        ("The input token count is 5378 but model only supports up to 4000", 4000),
         (
             "Trying to keep the first 5378 tokens when context the overflows. However, the model "
             "is loaded with context length of only 4000 tokens, which is not enough.",
@@ -256,3 +257,10 @@ def test_openrouter_tells_the_window_of_a_model_and_its_variants(lab, server, mo
     server.will(done())
     lab.run_task(model=model)
     assert server.requests[0].body.get("max_tokens") == cap
+
+
+@pytest.mark.parametrize("summary", [Say(filtered=True), error(400, "No.", "content_filter")])
+def test_a_filtered_summary_is_reported_as_such(lab, server, summary):
+    works(server, 12, summary=summary)
+    assert lab.run_task(fetch, context_tokens=5000).exit_code == 0
+    assert "summary was stopped by a content filter" in lab.said()
