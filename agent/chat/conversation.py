@@ -61,7 +61,12 @@ class Conversation:
         await self._connect()
         reply = await self._answer(turn, known, on_text)
         if reply.filtered:
-            raise Pause("model", "A content filter stopped the model's reply. Your turn is saved.")
+            self._withhold([turn.text])  # or the model would try to answer it with the next turn
+            raise Pause(
+                "model",
+                "A content filter stopped the model's reply. Your turn is saved, and left out of "
+                "later prompts to this provider.",
+            )
         if len(turn.text) > self._context.room // 2:
             self._announce("The model saw only the start of that message; all of it is saved.")
         if not (said := shorten(reply.text.strip(), MOST_CHARACTERS)):
@@ -197,6 +202,8 @@ class Conversation:
         assert self._model is not None
         reply = await self._model.ask(replace(ask, max_output=self._context.max_output))
         self._answered = True
+        if reply.filtered and not reply.output_tokens:  # Gemini's way to refuse a prompt
+            raise PromptFilteredError("no reply was begun")
         self._context.answered(size_of(ask), reply.input_tokens)
         return reply
 

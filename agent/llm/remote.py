@@ -124,7 +124,7 @@ class RemoteModel:
         if ending is None:
             return None
         if ending == "filtered":
-            return Reply(filtered=True)
+            return Reply(filtered=True, output_tokens=sum(map(bool, pieces)))  # about one each
         return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
     async def _post(self, body: Json, *, may_log_in: bool = True) -> Reply:

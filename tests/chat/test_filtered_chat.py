@@ -4,7 +4,7 @@ import json
 
 import pexpect
 import pytest
-from scripted import Say, azure_filter, done, openrouter_filter, plan
+from scripted import Raw, Say, azure_filter, done, openrouter_filter, plan
 
 from agent import Agent, Memory, Pause
 
@@ -116,6 +116,26 @@ def test_a_filtered_stream_is_reported_and_not_remembered(lab, server, api):
     terminal.expect("afresh")
     terminal.sendline("Tell a tale.")
     terminal.expect("content filter stopped the model's reply")
+    terminal.expect("you>")  # an end of input that is typed before the prompt is lost
     terminal.sendeof()
     terminal.expect(pexpect.EOF)
     assert len(server.requests) == 1 and not Memory().search("Half")
+
+
+def test_a_turn_whose_reply_is_filtered_does_not_block_later_turns(lab, server):
+    server.refuses = lambda seen: "grisly" in seen.text and Say(filtered=True)
+    with pytest.raises(Pause, match="left out of later prompts"):
+        chat(lab, REFUSED)
+    assert chat(lab, "Hello?") == "Fine."
+    server.will(plan("T"), done())
+    assert lab.run("Write a story").status == "completed"
+
+
+def test_a_remembered_text_is_found_when_its_refusal_is_an_empty_reply(lab, server):
+    """Gemini reports even a refused prompt as a filtered reply."""
+    ending = {"index": 0, "finish_reason": "content_filter: PROHIBITED_CONTENT"}
+    server.refuses = lambda seen: "grisly" in seen.text and Raw(200, {"choices": [ending]})
+    Memory().add("My dog is Biscuit.")
+    Memory().add(REFUSED)
+    assert chat(lab, "Who is my dog?") == "Fine."
+    assert REFUSED in lab.said() and "Biscuit" not in lab.said()
