@@ -78,14 +78,18 @@ class _Command:
             self.open_cases, self.in_pattern = self.open_cases - 1, False
         elif word == "in" and self.program == "case" and len(self.words) == 2:
             self.words, self.open_cases, self.in_pattern = [], self.open_cases + 1, True
-        elif (self.program, word) == ("[[", "]]") or self.words == ["function"]:
-            self.words = []
-        elif word == "do" and self.program in ("for", "select") and len(self.words) == 2:
+        elif self._ends_a_heading(word):
             self.words = []
         elif self.words or self.in_pattern:
             self.words.append(word)
         elif not (word in _BEFORE_A_COMMAND or _ASSIGNMENT.match(word)):
             self.words = [word]
+
+    def _ends_a_heading(self, word: str) -> bool:
+        """Whether a keyword may follow it with no operator between."""
+        if self.program in ("for", "select"):
+            return word == "do" and len(self.words) == 2
+        return self.words == ["function"] or (self.program, word) == ("[[", "]]")
 
 
 class _Scanner:
