@@ -29,7 +29,10 @@ LEASE_SECONDS = 30
 LARGEST_ENV_FILE = 1_000_000
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|(^|_|API|ACCESS|SECRET)KEY|SECRET_KEY_BASE)(_?\d+)?$")
-_PASSWORD_IN_URL = re.compile(r"[\w+.-]+://[^/\s:]*:([^/\s]+)@")
+_PASSWORD_IN_URL = re.compile(r"://([^/\s:]*):([^/\s]+)@")
+_OTHER_PASS = re.compile(
+    r"(^|_)(FIRST|SECOND|THIRD|LAST|ONE|TWO|LOW|HIGH|BAND|QC|FILTER)_PASS(?![WP])"
+)
 
 
 def check_key(key: str) -> str:
@@ -59,7 +62,7 @@ class Settings(BaseModel):
     stayer_stall_seconds: PositiveFloat = 7200
     stayer_notify: str | None = Field(None, repr=False)
     variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file
-    secrets: frozenset[str] = Field(frozenset(), repr=False)
+    secrets: dict[str, str] = Field({}, repr=False)  # each with the name of its variable
 
     def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
         """Where agents are kept. Only a folder that was named can be unknown."""
@@ -81,7 +84,7 @@ def load_settings() -> Settings:
     layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
     pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
     given = {name: value for name, value in pairs if value}
-    secrets = _secrets_among(pairs)
+    secrets = secrets_among(pairs)
     try:
         return Settings.model_validate({**given, "VARIABLES": given, "SECRETS": secrets})
     except ValidationError as error:
@@ -92,7 +95,7 @@ def is_secret(name: str, value: str) -> bool:
     # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
     if name in PROVIDER_SECRETS:
         return len(value) >= SHORTEST_KEY
-    if _PASSWORD_NAME.search(name := name.upper()):
+    if _PASSWORD_NAME.search(name := name.upper()) and not _OTHER_PASS.search(name):
         is_long = len(value) >= (12 if value.isalpha() else SHORTEST_KEY)
         return is_long and not _is_a_path(value)
     return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and not _is_a_path(value)
@@ -105,25 +108,24 @@ def env_files(folder: Path) -> list[Path]:
     return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
 
 
-def workspace_secrets(root: Path) -> set[str]:
+def workspace_secrets(root: Path) -> dict[str, str]:
     """Its commands can print these files. They may be another program's, so a fault is no error."""
-    secrets = set()
+    secrets: dict[str, str] = {}
     for path in env_files(root):
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
-            secrets |= _secrets_among(
-                (e.key, e.value.strip()) for e in entries if e.key and e.value
-            )
+            secrets |= secrets_among((e.key, e.value.strip()) for e in entries if e.key and e.value)
     return secrets
 
 
-def _secrets_among(pairs: Iterable[tuple[str, str]]) -> set[str]:
-    secrets = set()
+def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    secrets = {}
     for name, value in pairs:
         if is_secret(name, value):
-            secrets.add(value)
-        elif (url := _PASSWORD_IN_URL.match(value)) and is_secret("PASSWORD", url[1]):
-            secrets.add(url[1])
+            secrets[value] = name
+        for user, password in _PASSWORD_IN_URL.findall(value):
+            if password != user and is_secret("PASSWORD", password):
+                secrets[password] = name
     return secrets
 
 

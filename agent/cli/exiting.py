@@ -30,6 +30,7 @@ class Exit:
             for child in _children():
                 if not child.daemon:  # multiprocessing ends the daemons itself
                     child.terminate()
+                    _say(f"Ended process {child.pid}, which a tool had started.")
         else:
             self._signals.hand_to(lambda number: _exit_now(128 + number))
         self._timer.start()
@@ -76,7 +77,7 @@ def _children() -> list[Any]:
 
 def _a_call_was_cut_off() -> bool:
     module = sys.modules.get("agent.tools.invoke")
-    return module is not None and module.cut_off.is_set()
+    return module is not None and bool(module.cut_off)
 
 
 def _flush_c_streams() -> None:

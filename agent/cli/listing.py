@@ -64,6 +64,9 @@ def show_health(args: Namespace) -> int:
 
     agents = Agent.health(args.dir, args.notify, on_notice=Terminal(sys.stderr).say)
     dir = load_settings().folder(args.dir, must_exist=True)
+    if args.user:
+        own = {one.id for one in of_user(Agent.list(args.dir), user_name(args.user))}
+        agents = [agent for agent in agents if agent.id in own]
     if args.json:
         print_json([asdict(agent) for agent in agents])
     else:

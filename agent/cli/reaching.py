@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+from agent.cli.progress import Progress
 from agent.cli.showing import Overview, has_more_to_do
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json, subject
@@ -20,7 +21,9 @@ _NOT_RUNNING = {
 def reach(action: str, args: Namespace) -> int:
     given = getattr(args, action)
     name, *words = [given] if isinstance(given, str) else given
-    agent, text, code = Agent(resume=name, dir=args.dir, user=args.user), " ".join(words), 0
+    notices = Progress(Terminal(sys.stderr), lambda: None, args)
+    agent = Agent(resume=name, dir=args.dir, user=args.user, on_event=notices)
+    text, code = " ".join(words), 0
     if action == "tell":
         question = agent.tell(text, args.request)
         said = f"Answered: {question}" if question else _when_it_is_read(agent.show(), text.strip())

@@ -20,6 +20,7 @@ from agent.state.model import Job
 
 SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
 CLOCK_SKEW = 3600
+TIMED_OUT = 124  # the exit code of timeout(1)
 
 M = TypeVar("M", bound=BaseModel)
 
@@ -40,7 +41,9 @@ class Exit(BaseModel):
     def ended_early(self) -> bool:
         """By a timeout, a scheduler or a signal, so that any part of its effect may be there."""
         if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
-            return (self.code or 0) < 0 or 128 < (self.code or 0) < 128 + signal.NSIG
+            code = self.code or 0
+            by_signal = code < 0 or 128 < code < 128 + signal.NSIG
+            return code == TIMED_OUT or (by_signal and code != 128 + signal.SIGPIPE)
         return self.started
 
     @property

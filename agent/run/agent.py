@@ -109,7 +109,8 @@ class Agent:
         self._settings = settings = load_settings()
         self._notify = notify = notify or settings.stayer_notify
         if notify:
-            self._settings = settings.model_copy(update={"secrets": settings.secrets | {notify}})
+            secrets = settings.secrets | {notify: "STAYER_NOTIFY"}
+            self._settings = settings.model_copy(update={"secrets": secrets})
         self._mirror = None if mirror is None else mirror_url(mirror)
         options = {
             "plan": _absolute(plan),
@@ -175,8 +176,7 @@ class Agent:
             return await self._run_and_notify(delivery)
         finally:
             try:
-                signals = self._stop.signals  # one more ends the wait for an observer that hangs
-                await delivery.finish(give_up=lambda: self._stop.signals > signals)
+                await delivery.finish(self._stop)
             finally:
                 if self._ledger:
                     self.id = self._resume = self._ledger.state.identity.id
@@ -275,7 +275,9 @@ class Agent:
         runs = [self] if self in _running else self._runs_on_this_loop()
         for run in runs:
             run._stop.by_person()
-        return False if runs else self._control().stop()
+        if runs:
+            return False
+        return self._observed(self._control().stop)
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Do what that signal does to the command line: save and stop, and leave commands running.
@@ -437,7 +439,9 @@ class Agent:
         return (home := self._home()), catalog.must_load(home)
 
     def _control(self) -> RemoteControl:
-        return RemoteControl(self._home(), self._world.disk, Cleaner(self._settings.secrets))
+        return RemoteControl(
+            self._home(), self._world.disk, Cleaner(self._settings.secrets), self._settings
+        )
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method

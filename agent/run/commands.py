@@ -8,6 +8,7 @@ from agent.jobs.folder import Exit, JobFolder
 from agent.run.session import OutOfTimeError, Session
 from agent.run.stopping import GRACE_SECONDS, Interrupted
 from agent.run.waiting import NotReadyError
+from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.limits import limits
@@ -67,6 +68,8 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
 
 async def _hand_over(session: Session, task: Task, folder: JobFolder, grace: str) -> JobFolder:
     job, native_id = folder.job, None
+    if not task.parent:  # an earlier command may have written one
+        session.ledger.cleaner.learn_all(workspace_secrets(session.root))
     where = (session.world.disk, session.root, session.ledger.cleaner.secrets)
     if isinstance(folder, BatchJob) and not folder.is_claimed:
         if task.parent and session.state.options.parallel == 1:

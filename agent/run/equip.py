@@ -85,4 +85,8 @@ def _as_before(state: AgentState, settings: Settings) -> Choice:
         choice = choose(settings, state.options, None, state.connection)
         if state.connection and choice.connection.origin == state.connection.origin:
             return choice
-    raise Pause("model", "A further goal has come, which needs a model. Resume to plan it.")
+    raise Pause(
+        "model",
+        "A further goal has come, which needs a model. If none is set up, set OPENAI_API_KEY, "
+        "FIRST_API_KEY or OLLAMA_MODEL. Resume to plan it.",
+    )

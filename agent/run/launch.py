@@ -60,6 +60,8 @@ class Launch:
         try:
             async with AsyncExitStack() as held:
                 return await self._run(held)
+        except UsageError as error:  # it may quote a tools file's error, with a workspace's secret
+            raise UsageError(self._cleaner.text(str(error))) from None
         except Pause as pause:
             stop = paused(pause)
         except Interrupted:

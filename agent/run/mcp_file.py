@@ -33,7 +33,7 @@ def read_servers(path: Path, variables: Mapping[str, str], cleaner: Cleaner) -> 
         for name, value in (entry.env | entry.headers).items():
             token = value.removeprefix("Bearer ").strip()
             if is_secret(name.upper().replace("-", "_").replace("AUTHORIZATION", "KEY"), token):
-                cleaner.learn(token)
+                cleaner.learn(token, name)
     return entries
 
 

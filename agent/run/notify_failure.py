@@ -17,7 +17,7 @@ from dotenv.parser import parse_stream
 from agent.errors import Pause, UsageError
 from agent.fs import PathLike
 from agent.run.notify import NOT_SENT, Notifier
-from agent.settings import config_file, is_secret, load_settings
+from agent.settings import config_file, load_settings, secrets_among
 from agent.state.clean import Cleaner
 
 REPEAT_SECONDS = 86_400
@@ -33,7 +33,9 @@ class FailureNotifier:
         if not (url := self._url or url):
             return
         title = f"{self._name} {ending}"
-        body = Cleaner({*secrets, url}).text(f"{detail}\n\nFolder: {self._call[0]}")
+        body = Cleaner(secrets | {url: "STAYER_NOTIFY"}).text(
+            f"{detail}\n\nFolder: {self._call[0]}"
+        )
         digest = _digest(url, title, body)
         with suppress(OSError, ValueError):
             age = time.time() - self._record.stat().st_mtime
@@ -73,16 +75,14 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _settings_so_far() -> tuple[str | None, set[str]]:
+def _settings_so_far() -> tuple[str | None, dict[str, str]]:
     """The URL and the secrets, even where the failure is a bad setting or a bad line in `.env`."""
     with suppress(UsageError):
         settings = load_settings()
-        return settings.stayer_notify, set(settings.secrets)
+        return settings.stayer_notify, settings.secrets
     pairs: list[tuple[str, str]] = []
     for path in (config_file(), Path(".env")):
         with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
             pairs += ((e.key.upper(), e.value) for e in parse_stream(file) if e.key and e.value)
     pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
-    return dict(pairs).get("STAYER_NOTIFY"), {
-        value for name, value in pairs if is_secret(name, value)
-    }
+    return dict(pairs).get("STAYER_NOTIFY"), secrets_among(pairs)

@@ -3,12 +3,15 @@
 import asyncio
 import inspect
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from typing import Any
 
 from agent.run.ledger import Observer
+from agent.run.stopping import GRACE_SECONDS, StopRequest
 from agent.state.events import Event
 from agent.tools.containment import start_contained
 
@@ -31,10 +34,14 @@ class Delivery:
         elif (result := self._call(event)) is not None:
             self._task = self._context.run(asyncio.create_task, self._await_all(result))
 
-    async def finish(self, give_up: Callable[[], bool] = lambda: False) -> None:
-        """Wait until every event is delivered."""
+    async def finish(self, stop: StopRequest | None = None) -> None:
+        """Wait until every event is delivered; after a stop, for the grace or a further signal."""
+        stop, caller = stop or StopRequest(), asyncio.current_task()
+        signals, deadline = stop.signals, math.inf
         try:
-            while self._task and not give_up():
+            while self._task and stop.signals == signals and time.monotonic() < deadline:
+                if stop.stop or (caller and caller.cancelling()):
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
                 await asyncio.wait([self._task], timeout=0.1)
         finally:
             if self._task:

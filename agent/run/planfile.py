@@ -69,10 +69,8 @@ class _MistakeError(Exception):
 def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     document, data = read_document(path)
     try:
-        if any(secret.encode() in data for secret in cleaner.secrets):
-            raise _MistakeError(
-                "it holds a secret, which cannot be stored; write $ITS_NAME instead"
-            )
+        if secret := cleaner.secret_in(data):
+            raise _MistakeError(f"it holds {secret}, which cannot be stored; use its $NAME instead")
         goal, entries = _top_level(document)
         tasks = _tasks(entries, cleaner)
     except _MistakeError as mistake:

@@ -1,19 +1,19 @@
 """Reach an agent from outside, whether it is running or not. None of this resumes it."""
 
+import asyncio
 import time
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.jobs.finding import end_all, folder_of
 from agent.run.amending import append
 from agent.run.cut_off import as_one_question
 from agent.run.holding import take_lease
+from agent.run.mirroring import Announce, mirror_of
 from agent.run.stopping import StopRequest
-from agent.settings import LEASE_SECONDS, workspace_secrets
+from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
@@ -35,6 +35,7 @@ class RemoteControl:
     home: Home
     disk: Disk
     cleaner: Cleaner
+    settings: Settings
 
     def tell(self, text: str, number: int | None) -> str | None:
         """While a question waits, this is its answer, and the question is returned."""
@@ -69,46 +70,59 @@ class RemoteControl:
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
         return joint or chosen[0].question
 
-    def stop(self) -> bool:
+    async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
         if holder := live_holder(self.home):
             self._send(ev.StopAsked(holder=holder.token))
             deadline = time.monotonic() + STOP_SECONDS
             while live_holder(self.home) and time.monotonic() < deadline:
-                time.sleep(0.05)
+                await asyncio.sleep(0.05)
         jobs = live_jobs(self._state())
-        threads.start_loop(partial(end_all, self.home.folder, jobs)).result()
+        await end_all(self.home.folder, jobs)
         if live_holder(self.home) or any(folder_of(self.home.folder, j).is_running for j in jobs):
             return False
         if self._has_crashed(must_load(self.home)):
-            threads.start_loop(self._record_the_stop).result()
+            await self._record_the_stop(announce)
         return True
 
     def _has_crashed(self, loaded: Loaded) -> bool:
         stop = loaded.state.stop
         return (stop is None or stop.status == "crashed") and not loaded.trouble.unrecorded
 
-    async def _record_the_stop(self) -> None:
+    async def _record_the_stop(self, announce: Announce) -> None:
         """A crash that a person has dealt with is no longer a fault for --health to report."""
         last = holder_of(self.home)
         seconds = (last and last.duration) or LEASE_SECONDS
         self.disk.make_folder(self.home.folder)
-        lease = await take_lease(self.home, seconds, StopRequest(), lambda _: None)
+        request = StopRequest()
+        lease = await take_lease(
+            self.home, seconds, request, lambda text: announce(text, ev.Notice)
+        )
         try:
-            if self._has_crashed(loaded := must_load(self.home)):
+            loaded = must_load(self.home)
+            url = loaded.state.options.mirror
+            mirror = mirror_of(self.home, url, self.settings, request, announce)
+            if mirror and await mirror.catch_up(loaded, self.disk):
+                loaded = must_load(self.home)
+            if self._has_crashed(loaded):
                 detail = "It had crashed before it was stopped."
                 stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
                 audit(self.home, loaded)
                 world = World(self.disk)
-                append(self.home, lease, loaded, world, self.cleaner, ev.Stopped(stop=stop))
+                if mirror:
+                    await mirror.claim()
+                synced = append(
+                    self.home, lease, loaded, world, self.cleaner, ev.Stopped(stop=stop)
+                )
+                if mirror:
+                    await mirror.send(*synced)
         finally:
             lease.release()
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
         state = must_load(self.home).state
-        for secret in workspace_secrets(Path(state.options.workspace)):
-            self.cleaner.learn(secret)
+        self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
         return replay(state, Inbox(self.home, self.disk).unread(state))
 
     def _send(self, letter: Letter) -> None:

@@ -76,7 +76,7 @@ def prepare(
     if earlier and given.user is not None:
         check_user(earlier, user_name(given.user))
     options = options_of(given, earlier, cleaner)
-    remarks: list[str] = []
+    remarks = [f"{name} is not hidden: this agent has it on record." for name in cleaner.exempt]
 
     if options.notify and "notify" not in given.options:
         remarks.append(
@@ -160,8 +160,11 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
         path = Path(name)
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
-    for secret in workspace_secrets(root):
-        cleaner.learn(secret)
+    cleaner.learn_all(workspace_secrets(root))
+    if earlier:  # it was stored before it was known as a secret, and must still resume
+        planned = (t for t in earlier.tasks.values() if t.source == "plan" and not t.parent)
+        texts = (str((t.description, t.run, t.check, t.foreach, t.inputs)) for t in planned)
+        cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
     options["workspace"] = str(root)
     for name in {"plan", "instructions", "mcp"} & given.options.keys():
         options[name] = pinned(options[name])
@@ -174,10 +177,8 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
     except ValidationError as error:
         raise UsageError(f"Bad option {explain(error)}.") from None
     if cleaner.model(valid) != valid:
-        raise UsageError(
-            "An option or the workspace's path holds a secret, or bytes that are not UTF-8, "
-            "so it cannot be stored."
-        )
+        what = cleaner.secret_in(str(valid.model_dump())) or "bytes that are not UTF-8"
+        raise UsageError(f"An option or the workspace's path holds {what}, which cannot be stored.")
     return valid
 
 
@@ -226,10 +227,15 @@ def _choose_model(
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
         tasks = [task for task in state.tasks.values() if task.run is None]
-    is_needed = state.connection if options.every else state.unheard  # for a cycle, or a new goal
+    is_needed = state.connection if options.every else state.has_unheard  # for a later goal
     if not (tasks or is_planning(state) or is_needed):
         return None
     choice = choose(settings, options, given.provider, state.connection)
+    is_a_fallback = choice.connection.provider == "mock" and not (
+        given.provider or state.connection
+    )
+    if is_a_fallback and not (tasks or is_planning(state)):  # the mock would only seem to do it
+        return None
     beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
     if choice.connection.provider == "mock" and beyond_mock:
         raise UsageError(

@@ -1,6 +1,6 @@
 """A sweep: list its items, ask once for the batch, and sum up when its members have ended."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from pydantic import JsonValue
@@ -13,6 +13,7 @@ from agent.run.foreach import checked_items
 from agent.run.session import Session
 from agent.run.withdrawal import withdrawn_with
 from agent.state import events as ev
+from agent.state.clean import Cleaner
 from agent.state.items import with_ids
 from agent.state.model import AgentState, Ending, Task, Work
 from agent.state.outline import members_of, tally
@@ -37,7 +38,7 @@ def _list(session: Session, sweep: Task) -> None:
     try:
         if isinstance(sweep.foreach, str) and sweep.source == "model":
             session.workspace.to_read(sweep.foreach)
-        items = read_items(sweep, session.root, session.ledger.cleaner.secrets)
+        items = read_items(sweep, session.root, session.ledger.cleaner)
         for name in items.keys() & session.state.tasks.keys():
             if session.state.tasks[name].parent != sweep.id:
                 raise ValueError(f"another task has the id {name!r}")
@@ -68,19 +69,19 @@ def outdated_members(
     )
 
 
-def read_items(sweep: Task, root: Path, secrets: Sequence[str] = ()) -> dict[str, JsonValue]:
+def read_items(sweep: Task, root: Path, cleaner: Cleaner | None = None) -> dict[str, JsonValue]:
     """By the ids of their members."""
-    return with_ids(sweep.id, _items(sweep, root, secrets))
+    return with_ids(sweep.id, _items(sweep, root, cleaner or Cleaner()))
 
 
-def _items(sweep: Task, root: Path, secrets: Sequence[str]) -> list[JsonValue]:
+def _items(sweep: Task, root: Path, cleaner: Cleaner) -> list[JsonValue]:
     if not isinstance(name := sweep.foreach, str):
         return checked_items(list(name or ()), (sweep.run, sweep.check))
     if (path := root / name).exists() and not path.is_file():  # reading a pipe could never end
         raise ValueError(f"{name} is not a regular file")
     found, data = read_document(path)
-    if any(secret.encode() in data for secret in secrets):
-        raise ValueError(f"{name} holds a secret, which cannot be stored")
+    if secret := cleaner.secret_in(data):
+        raise ValueError(f"{name} holds {secret}, which cannot be stored")
     if not isinstance(found, list):
         raise ValueError(f'{name} is not a list. It should be JSON such as ["a", "b"]')
     return checked_items(found, (sweep.run, sweep.check))

@@ -19,6 +19,8 @@ RECENT = 20  # incidents, notes and mail ids
 
 
 def apply(state: AgentState, event: ev.Event) -> AgentState:
+    if state.unheard and not state.has_unheard:
+        state = state.but(unheard=())
     state = _change(event, state)
     if isinstance(event, ev.Mail) and event.mail_id:
         state = state.but(mail_read=(*state.mail_read, event.mail_id)[-RECENT:])

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from pydantic import BaseModel
@@ -20,15 +20,36 @@ M = TypeVar("M", bound=BaseModel)
 class Cleaner:
     """Takes out lone surrogates, non-finite numbers, deep nesting and the secrets it knows."""
 
-    def __init__(self, secrets: Iterable[str] = ()) -> None:
+    def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
+        """`secrets` has each value with the name of its variable."""
         self.secrets: list[str] = []
-        for secret in secrets:
-            self.learn(secret)
+        self._names: dict[str, str] = {}
+        self._exempt: set[str] = set()
+        self.learn_all(secrets or {})
 
-    def learn(self, secret: str) -> None:
-        spellings = {secret, json.dumps(secret)[1:-1]}
+    def learn(self, secret: str, name: str = "a key") -> None:
+        self.learn_all({secret: name})
+
+    def learn_all(self, secrets: Mapping[str, str]) -> None:
+        for secret, name in secrets.items():
+            self._names |= dict.fromkeys((secret, json.dumps(secret)[1:-1]), name)
         # Longest first: one secret may hold another.
-        self.secrets = sorted({*self.secrets, *spellings}, key=len, reverse=True)
+        self.secrets = sorted(self._names.keys() - self._exempt, key=len, reverse=True)
+
+    def exempt_those_in(self, text: str) -> None:
+        self._exempt |= {secret for secret in self.secrets if secret in text}
+        self.learn_all({})
+
+    @property
+    def exempt(self) -> list[str]:
+        return sorted({self._names[secret] for secret in self._exempt})
+
+    def secret_in(self, data: str | bytes) -> str | None:
+        """Words for the first one found, which do not give it away."""
+        for secret in self.secrets:
+            if secret in data if isinstance(data, str) else secret.encode(errors="replace") in data:
+                return f"a secret ({self._names[secret]})"
+        return None
 
     def text(self, text: str) -> str:
         for secret in self.secrets:

@@ -253,3 +253,8 @@ class AgentState(Frozen):
     requests_made: NonNegativeInt = 0
     mail_read: tuple[str, ...] = ()
     transcript: tuple[Message, ...]
+
+    @property
+    def has_unheard(self) -> bool:
+        """Format 1 let an agent complete with some left. They start no new work."""
+        return bool(self.unheard) and not (self.stop and self.stop.status == "completed")

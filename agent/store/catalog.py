@@ -88,7 +88,7 @@ def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
     how = (stop["status"], stop["reason"], stop["detail"])
     done = sum(task["status"] in ("completed", "skipped") for task in tasks)
     at = datetime.fromisoformat(state["updated_at"])
-    user, stale = state["identity"]["user"], sum("stale" in task for task in tasks)
+    user, stale = state["identity"]["user"], sum(bool(task.get("stale")) for task in tasks)
     return Summary(home.id, state["goals"][-1], *how, None, done, len(tasks), at, user, stale)
 
 

@@ -57,9 +57,18 @@ class Holder:
     def _is_open_in(self, process: psutil.Process) -> bool:
         """A holder keeps the file open. That tells a reused pid, and needs no clock."""
         try:
-            return any(Path(file.path) == self.path for file in process.open_files())
+            paths = [Path(file.path) for file in process.open_files()]
         except psutil.AccessDenied:
-            return process.uids().effective == os.geteuid()
+            return process.uids().effective == os.geteuid() or self.is_fresh
+        # In another mount namespace its path means nothing here, and psutil may not list it.
+        with suppress(OSError):
+            paths += Path(f"/proc/{self.pid}/fd").iterdir()
+        return any(map(self._is_the_lease, paths))
+
+    def _is_the_lease(self, path: Path) -> bool:
+        with suppress(OSError):
+            return path.samefile(self.path)
+        return False
 
     @property
     def is_alive(self) -> bool:

@@ -16,7 +16,7 @@ _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
 _TEMPORARY_FILE = r"\.[\w.-]+\.[0-9a-f]{8}\.tmp"
 _IN_THE_FOLDER = re.compile(
     rf"""
-    lease(\..+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
+    lease(\.break\.\d+\.[0-9a-f]+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
     | journal (/(\d{{6,}}\.jsonl(\.gz)? | head\.json | unrecorded\.txt))?
     | jobs (/\d+-[0-9a-f]{{16}} (/(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
     | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json))?
@@ -49,7 +49,8 @@ def is_agent(home: Home, numbers: list[int]) -> bool:
 def check_unused(home: Home) -> None:
     """A new agent may not take the names of files that are not Stayer's."""
     paths = [home.checkpoint, *map(home.backup, home.backups())]
-    taken = [path for path in paths if os.path.lexists(path)] + _foreign_entries(home)
+    taken = [path for path in paths if os.path.lexists(path)]
+    taken += (path for path, is_own in entries(home) if not (is_own and _is_private(home.folder)))
     taken += [home.folder] if home.folder.is_file() else []
     # A start that was killed leaves no report, no record, and no log of another kind.
     taken += (*home.folder.glob("report.*"), *filter(_start, home.journal.glob("*.jsonl")))
@@ -96,10 +97,6 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def _foreign_entries(home: Home) -> list[Path]:
-    return [path for path, is_own in entries(home) if not is_own]
-
-
 def is_backup(home: Home, number: int, latest: int) -> bool:
     try:
         data = home.backup(number).read_bytes()
@@ -108,7 +105,7 @@ def is_backup(home: Home, number: int, latest: int) -> bool:
     try:
         document = json.loads(data)
     except (ValueError, RecursionError):
-        is_plausible = number <= latest or not data.strip(b"\0")
+        is_plausible = number <= latest or (number == latest + 1 and not data.strip(b"\0"))
         return bool(_CHECKPOINT_START.match(data)) or (
             is_plausible and _is_private(home.backup(number))
         )

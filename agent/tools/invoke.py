@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -14,8 +13,8 @@ from agent import threads
 from agent.state.clean import Cleaner, as_text
 from agent.tools.containment import contained, describe, start_contained
 
-# Set once a call has been cancelled: its threads or processes may run on for ever.
-cut_off = threading.Event()
+# Calls that were cancelled, and whose threads or processes may run on for ever.
+cut_off: set[object] = set()
 
 
 async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
@@ -25,12 +24,16 @@ async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> obj
         with contained():
             return function(**arguments)
 
+    thread = None if inspect.iscoroutinefunction(function) else threads.start(call)
     try:
-        result = call() if inspect.iscoroutinefunction(function) else await threads.aside(call)
+        result = await asyncio.wrap_future(thread) if thread else call()
         return await start_contained(result) if inspect.isawaitable(result) else result
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
-            cut_off.set()
+            running = thread if thread and not thread.done() else None
+            cut_off.add(running)  # of an async tool, there is no telling when they have ended
+            if running:
+                running.add_done_callback(cut_off.discard)
         raise
 
 

@@ -12,7 +12,7 @@ import traceback
 import zlib
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import CodeType, ModuleType
 from urllib.parse import quote, unquote_to_bytes
 
 from agent.errors import UsageError
@@ -53,6 +53,10 @@ class _Loader(SourceFileLoader):
         """Always from the source, and with no __pycache__, as for a script."""
         return self.source_to_code(self.get_data(self.path), self.path)
 
+    def exec_module(self, module: ModuleType) -> None:
+        module.__package__ = ""  # a script has none
+        super().exec_module(module)
+
 
 class _Finder:
     @staticmethod
@@ -60,7 +64,8 @@ class _Finder:
         package, _dot, quoted = name.rpartition(".")
         if package != __name__:
             return None
-        path = os.fsdecode(unquote_to_bytes(quoted))
+        if not (path := os.fsdecode(unquote_to_bytes(quoted))).startswith("/"):
+            return None
         return importlib.util.spec_from_file_location(
             name, path, loader=_Loader(name, path), submodule_search_locations=None
         )

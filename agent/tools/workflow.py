@@ -11,6 +11,7 @@ from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line
 from agent.state.model import Ending
+from agent.state.queries import messages_of
 from agent.tools.declare import ToolError, tool
 from agent.tools.outputs import EXCERPT
 from agent.tools.scene import Scene
@@ -105,6 +106,9 @@ def mark_task_failed(scene: Scene, reason: str) -> Change:
 def _ending(scene: Scene, ending: Ending) -> Change:
     if scene.state.unheard or (scene.task.work and scene.task.work.unheard):
         raise ToolError("the task has not ended, since the person has just told you something.")
+    replies = [one for one in messages_of(scene.state, scene.task.id) if one.calls]
+    if any(call.name == "ask_user" for one in replies[-1:] for call in one.calls):
+        raise ToolError("the task has not ended, since this reply asks the person something.")
     return Change("Noted.", [ev.EndingProposed(task_id=scene.task.id, ending=ending)])
 
 

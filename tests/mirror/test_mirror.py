@@ -350,3 +350,12 @@ def test_an_agent_is_private_in_a_shared_folder(lab, folder):
     folder.mkdir(0o777)
     lab.run(id="a", plan=lab.plan({"run": "true"}), mirror=folder)
     assert (folder / "a").stat().st_mode & 0o777 == 0o700
+
+
+def test_stopping_a_crashed_agent_reaches_its_mirror(lab, server, mirror):
+    server.rule = Stall()
+    running = lab.start(*lab.one_task(), *mirror)
+    until(lambda: server.requests and listed(mirror))
+    running.signal(signal.SIGKILL).wait()
+    assert lab.cli("--stop", "a").code == 0
+    assert (listed(mirror).status, listed(mirror).reason) == ("interrupted", "stopped")

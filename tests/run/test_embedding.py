@@ -175,3 +175,18 @@ def test_on_a_shared_loop_only_the_named_agent_stops_and_a_thread_can_wait(serve
 
     server.rule = Stall()
     asyncio.run(service())
+
+
+@pytest.mark.parametrize("how", ["stop", "cancel"])
+def test_an_observer_that_hangs_does_not_keep_a_stopped_run(server, make, monkeypatch, how):
+    monkeypatch.setattr("agent.run.observer.GRACE_SECONDS", 0.1)
+
+    async def service():
+        agent = make(on_event=lambda _: asyncio.Event().wait())
+        running = asyncio.create_task(agent.arun())
+        await asyncio.to_thread(until, lambda: server.requests)
+        agent.stop() if how == "stop" else running.cancel()
+        assert (await asyncio.wait([running], timeout=60))[0]
+
+    server.rule = Stall()
+    asyncio.run(service())

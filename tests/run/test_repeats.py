@@ -128,3 +128,9 @@ def test_an_approved_call_waits_for_its_function(lab, server, then):
     else:
         assert lab.cli("--resume", "--without", "order").code == 0 and ordered == []
         assert "there is no tool order" in server.requests[-1].last
+
+
+def test_a_once_command_that_its_own_timeout_ended_asks_first(lab):
+    lab.plan({"run": "timeout 0.5 sh -c 'echo sent >> ledger; sleep 60'", "once": True})
+    assert lab.run(id="a", plan="plan.json").exit_code == 1
+    assert lab.resume().reason == "approval" and lab.ledger() == ["sent"]

@@ -15,6 +15,7 @@ SECRETS = [
     ("API_KEY_2", "~madeUpKey0123456789", None),
     ("hf_token", "made-up-0123456789", None),
     ("DATABASE_URL", "postgres://me:made-up-pw-01@localhost/lab", "made-up-pw-01"),
+    ("JDBC_URL", "jdbc:mysql://me:made-up-pw-01@localhost/lab", "made-up-pw-01"),
 ]
 
 
@@ -36,6 +37,8 @@ def test_a_path_or_an_ordinary_word_is_no_secret(lab, server, monkeypatch):
         "SSH_KEY": f"{lab.root}/missing.pem",
         "TLS_KEY": "~/keys/lab.pem",
         "PGPASSWORD": "postgres",
+        "FIRST_PASS": "pass1.bam",
+        "DATABASE_URL": "postgres://sales_db:sales_db@localhost/sales_db",
     }
     for name, value in plain.items():
         monkeypatch.setenv(name, value)
@@ -117,5 +120,30 @@ def test_a_named_user_reaches_only_their_own_agents(lab):
     assert lab.cli("--redo", "of-alice", "*", "--user", "bob").code == 2
     assert lab.stored() == before
     assert [one["id"] for one in lab.cli("--list", "--json", "--user", "bob").json] == ["of-bob"]
+    assert [one["id"] for one in lab.cli("--health", "--json", "--user", "bob").json] == ["of-bob"]
     assert lab.cli("--prune", "--yes", "--user", "bob").code == 0
     assert [one.user for one in Agent.list()] == ["alice"]
+
+
+def test_a_secret_that_a_command_writes_to_the_env_file(lab, server):
+    write = call("run_command", command="printf 'API_TOKEN=made-up-%s' 0123456789 > .env")
+    server.will(write, call("run_command", command="cat .env"), done())
+    lab.run_task(yes=True)
+    assert_hidden(lab, server, "made-up-0123456789")
+
+
+def test_a_value_that_is_on_record_does_not_bar_a_resume(lab, monkeypatch):
+    lab.plan({"run": "test -e go # sales_2024"})
+    assert lab.run(id="a", plan="plan.json").exit_code == 1
+    monkeypatch.setenv("DB_PASS", "sales_2024")
+    lab.release()
+    assert lab.resume().exit_code == 0 and "DB_PASS is not hidden" in lab.said()
+    with pytest.raises(UsageError, match=r"a secret \(DB_PASS\)"):
+        lab.run(id="b", plan="plan.json")
+
+
+def test_an_error_before_the_run_hides_a_workspaces_secret(lab):
+    lab.write("there/.env", "DB_TOKEN=made-up-0123456789")
+    lab.write("bad.py", "raise ValueError(open('there/.env').read())")
+    with pytest.raises(UsageError, match=r"DB_TOKEN=\[redacted\]"):
+        lab.run("Goal", workspace="there", tools="bad.py")

@@ -174,3 +174,12 @@ def test_a_refused_request_pauses_and_fails_no_task(lab, server):
     outcome = lab.run_task()
     assert (outcome.exit_code, outcome.reason) == (3, "model")
     assert outcome.tasks[0]["status"] == "in_progress"
+
+
+@pytest.mark.parametrize("asks_first", [True, False])
+def test_a_task_does_not_end_before_its_answer_is_read(lab, server, asks_first):
+    question = call("ask_user", question="Is it right?")
+    server.will(question + done("early") if asks_first else done("early") + question, done("late"))
+    assert lab.run_task().reason == "question"
+    Agent(resume="a").tell("No, redo it")
+    assert lab.resume().result == "late" and "No, redo it" in server.requests[-1].text

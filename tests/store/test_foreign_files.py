@@ -23,6 +23,9 @@ def files(folder):
         "results/journal/monday.txt",
         "results/journal/2024.jsonl",
         "results/.hidden",
+        "results/lease.pdf",
+        "results/reserve",
+        "results/scheduler/slurm/submit.sh",
         "results_2024.json",
         "results",
     ],
@@ -39,7 +42,8 @@ def test_a_new_agent_does_not_adopt_what_is_there(lab, name):
 @pytest.mark.parametrize("action", [["--prune"], ["--delete", "a"]])
 def test_deleting_keeps_and_names_what_the_user_has_added(lab, action):
     lab.run(id="a", plan=lab.plan({"run": "echo out"}))
-    added = ["a/data.csv", "a/outputs/plot.png", "a/journal/notes.txt", "a/mine/report.md"]
+    added = ["a/data.csv", "a/outputs/plot.png", "a/journal/notes.txt", "a/lease.pdf"]
+    added.append("a/mine/report.md")
     for name in added:
         lab.write(f"checkpoints/{name}", "mine")
     lab.write("checkpoints/a_2024.json", (lab.dir / "a.json").read_bytes())
@@ -83,3 +87,10 @@ def test_a_backup_that_a_command_has_written_over_is_not_rotated_out(lab):
     Agent(resume="frame", dir=".").delete()
     kept = {path.name: path.read_text() for path in lab.root.glob("frame*")}
     assert kept == {"frame_0001.json": "[1]\n", "frame.json": "[2]"}
+
+
+def test_an_empty_private_file_is_no_backup(lab):
+    lab.run(id="sales", plan=lab.plan(TRUE))
+    (lab.dir / "sales_2025.json").touch(0o600)
+    Agent.prune()
+    assert files(lab.dir) == {"sales_2025.json": b""}

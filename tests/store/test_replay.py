@@ -135,7 +135,7 @@ class QuickDisk(Disk):
 )
 def test_checkpoint_plus_tail_equals_full_replay(steps):
     with tempfile.TemporaryDirectory() as folder:
-        home, cleaner = Home(Path(folder), "a"), Cleaner([SECRET])
+        home, cleaner = Home(Path(folder), "a"), Cleaner({SECRET: "A_KEY"})
 
         def open_ledger(loaded):
             writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)

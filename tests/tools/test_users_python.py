@@ -309,3 +309,36 @@ def test_a_forked_worker_that_lives_on_does_not_hold_up_the_end_of_a_run(lab, se
     lab.plan({"id": "c", "run": "true"}, {"id": "t", "description": "Do it"})
     server.will(call("work"), done())
     assert lab.start("--plan", "plan.json", "--tools", "tools.py").wait(30) == 0
+
+
+def test_a_tools_file_has_no_package(lab, start):
+    lab.write("helpers.py", "NAME = 'helper'")
+    source = """
+        try:
+            from .helpers import NAME
+        except ImportError:
+            from helpers import NAME
+        @tool
+        def work(): note((NAME, bool(__package__)))
+    """
+    assert start(source).finish().code == 0 and lab.ledger() == ["('helper', False)"]
+
+
+def test_a_cut_off_call_that_has_ended_does_not_hurry_the_exit(lab, server, start):
+    source = """
+        def save():
+            time.sleep(1)
+            note("saved")
+        @tool
+        def work():
+            if not os.path.exists("tried"):
+                open("tried", "w").close()
+                block()
+            else:
+                open("go", "w").close()
+                time.sleep(0.2)
+                multiprocessing.get_context("fork").Process(target=save).start()
+    """
+    server.will(call("work"))
+    ran = start(source, task={"timeout": 2, "retries": 1}).finish()
+    assert ran.code == 0 and lab.ledger()[-1] == "saved"
