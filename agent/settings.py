@@ -30,6 +30,7 @@ LARGEST_ENV_FILE = 1_000_000
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|(^|_|API|ACCESS|SECRET)KEY|SECRET_KEY_BASE)(_?\d+)?$")
 _PASSWORD_IN_URL = re.compile(r"://([^/\s:]*):([^/\s]+)@")
+_PASSWORD_PARAMETER = re.compile(r"[?&; ](?:password|pwd)=([^&; ]+)", re.IGNORECASE)
 _OTHER_PASS = re.compile(
     r"(^|_)(FIRST|SECOND|THIRD|LAST|ONE|TWO|LOW|HIGH|BAND|QC|FILTER)_PASS(?![WP])"
 )
@@ -125,6 +126,9 @@ def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
             secrets[value] = name
         for user, password in _PASSWORD_IN_URL.findall(value):
             if password != user and is_secret("PASSWORD", password):
+                secrets[password] = name
+        for password in _PASSWORD_PARAMETER.findall(value):
+            if is_secret("PASSWORD", password):
                 secrets[password] = name
     return secrets
 

@@ -48,6 +48,7 @@ class Reply:
     cut_off: bool = False
     filtered: bool = False  # a content filter stopped it, and what there was of it is discarded
     malformed: str = ""  # the server's complaint, if it could not parse what the model wrote
+    secret: str | None = None  # words for one that was redacted from it
     native: Native | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None

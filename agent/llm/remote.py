@@ -155,7 +155,7 @@ class RemoteModel:
         except (ValueError, RecursionError):
             said = f"not a usable reply: {self._cleaner.text(text)}"
             raise interpret(200, said, 0, body) from None
-        reply.seconds = time.monotonic() - began
+        reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
         return reply
 
 

@@ -32,7 +32,20 @@ def user_folder(dir: Path, user: str) -> Path:
                 f"The name {user!r} differs only by letter case from that of the user "
                 f"{unquote(other)!r}. Use that name, or choose another."
             )
+    if _is_foreign(users / name):
+        raise UsageError(f"{users / name} holds files that are not Stayer's. Choose another --dir.")
     return users / name
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Stayer makes the folder private. A copy of it may not be, but its files state a version."""
+    if not folder.is_dir() or not folder.stat().st_mode & 0o077:
+        return False
+    for path in filter(Path.is_file, (folder / "history.jsonl", folder / "memory.json")):
+        with path.open("rb") as file:
+            if b'"format_version"' in file.read(200):
+                return False
+    return any((folder / name).exists() for name in ("history.jsonl", "memory.json"))
 
 
 def _escaped(character: str) -> str:

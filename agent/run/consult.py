@@ -11,7 +11,7 @@ from agent.run.session import Session
 from agent.run.stopping import Interrupted
 from agent.run.waiting import sleep
 from agent.state import events as ev
-from agent.state.clean import as_text, shorten
+from agent.state.clean import REDACTED, as_text, shorten
 from agent.state.limits import limits
 from agent.state.model import AgentState, Call, Message
 from agent.state.usage import Usage
@@ -125,6 +125,8 @@ def _check_limits(session: Session) -> None:
 def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -> ev.Replied:
     """The reply in a form that is bounded, and that any provider will take back."""
     calls = _calls(session, task_id, reply.calls) if task_id else ()
+    if reply.secret:
+        calls = tuple(_unless_redacted(call, reply.secret) for call in calls)
     # The Responses API refuses reasoning whose call is missing; some chat servers require it.
     is_chat = (session.state.connection or MOCK).api == "chat"
     is_usable = is_chat or len(calls) == len(reply.calls)
@@ -132,6 +134,13 @@ def replied(session: Session, task_id: str | None, reply: Reply, usage: Usage) -
     text = session.outputs.clip(reply.text) or ("" if calls else "(no reply)")
     message = Message(task_id=task_id, role="assistant", content=text, calls=calls, native=native)
     return ev.Replied(message=message, usage=usage, seconds=reply.seconds)
+
+
+def _unless_redacted(call: Call, secret: str) -> Call:
+    only_stores = call.name in (*ESSENTIAL, "remember_finding", "ask_user")
+    if only_stores or not (call.stored or REDACTED in as_text(call.arguments)):
+        return call
+    return call.but(fault=f"the arguments spell out {secret}, which cannot be passed on")
 
 
 def _calls(session: Session, task_id: str, raw_calls: list[RawCall]) -> tuple[Call, ...]:

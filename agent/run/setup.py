@@ -76,7 +76,10 @@ def prepare(
     if earlier and given.user is not None:
         check_user(earlier, user_name(given.user))
     options = options_of(given, earlier, cleaner)
-    remarks = [f"{name} is not hidden: this agent has it on record." for name in cleaner.exempt]
+    remarks = [
+        f"{name} is not hidden: its value is in this agent's path, options or plan."
+        for name in cleaner.exempt
+    ]
 
     if options.notify and "notify" not in given.options:
         remarks.append(
@@ -161,6 +164,8 @@ def options_of(given: Given, earlier: AgentState | None, cleaner: Cleaner) -> Op
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
     cleaner.learn_all(workspace_secrets(root))
+    for part in set(root.parts).intersection(cleaner.secrets):  # as a test database's may be
+        cleaner.exempt_those_in(part)
     if earlier:  # it was stored before it was known as a secret, and must still resume
         planned = (t for t in earlier.tasks.values() if t.source == "plan" and not t.parent)
         texts = (str((t.description, t.run, t.check, t.foreach, t.inputs)) for t in planned)

@@ -15,6 +15,7 @@ SECRETS = [
     ("API_KEY_2", "~madeUpKey0123456789", None),
     ("hf_token", "made-up-0123456789", None),
     ("DATABASE_URL", "postgres://me:made-up-pw-01@localhost/lab", "made-up-pw-01"),
+    ("DB_URL", "postgresql://localhost/lab?user=me&password=made-up-pw-01", "made-up-pw-01"),
     ("JDBC_URL", "jdbc:mysql://me:made-up-pw-01@localhost/lab", "made-up-pw-01"),
 ]
 
@@ -147,3 +148,16 @@ def test_an_error_before_the_run_hides_a_workspaces_secret(lab):
     lab.write("bad.py", "raise ValueError(open('there/.env').read())")
     with pytest.raises(UsageError, match=r"DB_TOKEN=\[redacted\]"):
         lab.run("Goal", workspace="there", tools="bad.py")
+
+
+def test_a_call_never_runs_with_a_secret_replaced(lab, server, monkeypatch):
+    monkeypatch.setenv("POSTGRES_PASSWORD", "my_project")
+    server.will(call("write_file", path="x.py", content="import my_project"), done())
+    lab.run_task()
+    assert "POSTGRES_PASSWORD" in server.requests[-1].last and not (lab.root / "x.py").exists()
+
+
+def test_a_password_that_names_the_workspace_is_not_hidden(lab):
+    lab.write("my_project/.env", "POSTGRES_PASSWORD=my_project")
+    outcome = lab.run(plan=lab.plan({"run": "basename $PWD"}), workspace="my_project")
+    assert outcome.result == "my_project" and "POSTGRES_PASSWORD is not hidden" in lab.said()

@@ -94,3 +94,12 @@ def test_an_empty_private_file_is_no_backup(lab):
     (lab.dir / "sales_2025.json").touch(0o600)
     Agent.prune()
     assert files(lab.dir) == {"sales_2025.json": b""}
+
+
+def test_a_users_own_files_are_not_taken_for_a_memory(lab):
+    mine = {"users/al/history.jsonl": b'{"order":1}\n', "users/al/memory.json": b'{"mine":1}'}
+    for name, data in mine.items():
+        lab.write(f"checkpoints/{name}", data)
+    assert lab.cli("--user", "al", "--forget", "--yes").code == 2
+    assert lab.piped("Hello\n", "--user", "al", "--chat").code == 2
+    assert files(lab.dir) == mine
