@@ -38,14 +38,15 @@ def user_folder(dir: Path, user: str) -> Path:
 
 
 def _is_foreign(folder: Path) -> bool:
-    """Stayer makes the folder private. A copy of it may not be, but its files state a version."""
+    """Stayer makes the folder private. A copy, or one made by hand, is known by its keys."""
     if not folder.is_dir() or not folder.stat().st_mode & 0o077:
         return False
+    start = b""
     for path in filter(Path.is_file, (folder / "history.jsonl", folder / "memory.json")):
         with path.open("rb") as file:
-            if b'"format_version"' in file.read(200):
-                return False
-    return any((folder / name).exists() for name in ("history.jsonl", "memory.json"))
+            start += file.read(1000)
+    keys = set(re.findall(rb'"(\w+)"\s*:', start))
+    return bool(keys) and keys.isdisjoint((b"format_version", b"facts", b"summary", b"recent"))
 
 
 def _escaped(character: str) -> str:

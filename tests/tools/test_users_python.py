@@ -101,7 +101,7 @@ def test_pools_run_the_files_functions_and_classes(server, start, method, name):
             mass: int
 
         def double(sample):
-            print("in a worker")
+            print("in a worker", flush=True)  # a pool kills its workers
             return Sample(sample.mass * 2)
 
         @tool
