@@ -4,18 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from agent.api.agent import Agent
+    from agent.api.outcome import Outcome
     from agent.errors import Pause, UsageError
     from agent.memory.memory import Memory
-    from agent.run.agent import Agent
-    from agent.run.outcome import Outcome
     from agent.tools.declare import ToolContext, tool
 
 __all__ = ["Agent", "Memory", "Outcome", "Pause", "ToolContext", "UsageError", "tool"]
 
 _HOMES = {
-    "Agent": "run.agent",
+    "Agent": "api.agent",
     "Memory": "memory.memory",
-    "Outcome": "run.outcome",
+    "Outcome": "api.outcome",
     "Pause": "errors",
     "ToolContext": "tools.declare",
     "UsageError": "errors",

@@ -11,6 +11,6 @@ class Clock:
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    async def nap(self, seconds: float) -> None:
+    async def sleep_briefly(self, seconds: float) -> None:
         """Part of a wait for a time of day. `sleep` stands still while a laptop is suspended."""
         await self.sleep(min(seconds, 1))

@@ -25,7 +25,7 @@ def start(work: Callable[[], T]) -> "Future[T]":
     future.set_running_or_notify_cancel()
     context = copy_context()
 
-    def run() -> None:
+    def call() -> None:
         try:
             future.set_result(context.run(work))
         except StopIteration as error:  # an asyncio future cannot hold it
@@ -34,9 +34,9 @@ def start(work: Callable[[], T]) -> "Future[T]":
             future.set_exception(error)
 
     try:
-        _idle.pop().put(run)
+        _idle.pop().put(call)
     except IndexError:
-        threading.Thread(target=_serve, args=[run], daemon=True).start()
+        threading.Thread(target=_serve, args=[call], daemon=True).start()
     return future
 
 
@@ -51,7 +51,7 @@ def _serve(first: Callable[[], None]) -> None:
         _idle.append(inbox)
 
 
-def aside(work: Callable[[], T]) -> "asyncio.Future[T]":
+def run(work: Callable[[], T]) -> "asyncio.Future[T]":
     return asyncio.wrap_future(start(work))
 
 
@@ -59,7 +59,7 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
     """On a loop of its own: asyncio.run here would take over SIGINT, and fail inside a notebook."""
     future: Future[T] = Future()
 
-    async def run() -> None:  # the result is out before the loop waits for what is left on it
+    async def main() -> None:  # the result is out before the loop waits for what is left on it
         try:
             future.set_result(await work())
         except BaseException as error:
@@ -68,7 +68,7 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
     def serve() -> None:
         with asyncio.Runner() as runner:
             loop = runner.get_loop()
-            task = loop.create_task(run())
+            task = loop.create_task(main())
             while not task.done():
                 try:
                     loop.run_until_complete(task)

@@ -14,8 +14,8 @@ from scripted import Server
 from services import S3, Slurm
 
 from agent import Agent
+from agent.backends import Backends
 from agent.clock import Clock
-from agent.world import World
 
 SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH_")
 
@@ -127,12 +127,12 @@ class VirtualClock(Clock):
         self.time += timedelta(seconds=seconds)
         await asyncio.sleep(0)
 
-    nap = sleep
+    sleep_briefly = sleep
 
 
 @pytest.fixture
 def clock(monkeypatch):
     """For runs through the library: time passes only by being waited for."""
     clock = VirtualClock()
-    monkeypatch.setattr(Agent, "_world", World(clock=clock))
+    monkeypatch.setattr(Agent, "_backends", Backends(clock=clock))
     return clock

@@ -5,24 +5,31 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
+from agent.backends import Backends
 from agent.chat import reflection
+from agent.chat.agents import UserAgents
 from agent.chat.filtering import refused_among
-from agent.chat.prompt import Recollection, ask_for_reply
-from agent.chat.work import Work
 from agent.errors import Pause
 from agent.llm.context import Context, size_of
-from agent.llm.interface import Ask, ContextOverflowError, Model, PromptFilteredError, Reply, Traits
+from agent.llm.interface import (
+    ContextOverflowError,
+    Model,
+    Prompt,
+    PromptFilteredError,
+    Reply,
+    Traits,
+)
 from agent.llm.opening import open_model
 from agent.llm.providers import Choice
-from agent.llm.retries import Patience
+from agent.llm.retries import RetryPolicy
 from agent.memory.history import ASSISTANT, USER, Turn
 from agent.memory.memory import MOST_CHARACTERS, check_length
 from agent.memory.notes import Notes
 from agent.memory.store import UserStore
+from agent.prompt.chat import Recalled, ask_for_reply
 from agent.settings import Settings
 from agent.state.clean import Cleaner, one_line, shorten
 from agent.state.options import Options
-from agent.world import World
 
 MOST_OVERFLOWS = 4
 TOLD_HITS, OTHER_HITS = 8, 4
@@ -36,20 +43,20 @@ class Conversation:
         choice: Choice,
         options: Options,
         settings: Settings,
-        world: World,
+        backends: Backends,
         announce: Callable[[str], None],
     ) -> None:
         self.choice, self._cleaner = choice, Cleaner(settings.secrets)
-        self.store = UserStore(dir, user, world.disk, self._cleaner, announce)
-        self._dir, self._options, self._settings, self._world = dir, options, settings, world
+        self.store = UserStore(dir, user, backends.disk, self._cleaner, announce)
+        self._dir, self._options, self._settings, self._backends = dir, options, settings, backends
         self._announce, self._context = announce, Context()
         self._model: Model | None = None
         self._answered = self._connected = False
         self._url = choice.connection.base_url
         self._learns = choice.connection.provider != "mock"
 
-    def work(self) -> Work:
-        return Work.of(self._dir, self.store.user)
+    def work(self) -> UserAgents:
+        return UserAgents.of(self._dir, self.store.user)
 
     async def reply(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
         check_length(text)
@@ -93,7 +100,7 @@ class Conversation:
             await self._model.close()
 
     async def _answer(
-        self, turn: Turn, known: Recollection, on_text: Callable[[str], None] | None
+        self, turn: Turn, known: Recalled, on_text: Callable[[str], None] | None
     ) -> Reply:
         """Text that a filter refuses stays in the memory, and out of this and later prompts."""
 
@@ -130,14 +137,14 @@ class Conversation:
             known = known.without(refused or known.texts)
 
     async def _ask_to_fit(
-        self, turn: Turn, known: Recollection, on_text: Callable[[str], None] | None
+        self, turn: Turn, known: Recalled, on_text: Callable[[str], None] | None
     ) -> Reply:
         for _ in range(MOST_OVERFLOWS):
-            ask = ask_for_reply(turn, known, self._context.room)
+            prompt = ask_for_reply(turn, known, self._context.room)
             try:
-                return await self._ask(replace(ask, on_text=on_text))
+                return await self._ask(replace(prompt, on_text=on_text))
             except ContextOverflowError as overflow:
-                self._context.overflowed(size_of(ask), overflow.window)
+                self._context.overflowed(size_of(prompt), overflow.window)
         raise Pause("model", "The message does not fit the model's context.")
 
     def _withhold(self, texts: Sequence[str]) -> None:
@@ -149,9 +156,9 @@ class Conversation:
     async def _extract(self) -> None:
         notes = self._sendable(self.store.notes())
         turns = [t for t in notes.recent if t.speaker == USER and t.at in notes.unexamined]
-        ask = reflection.ask_for_facts(turns, notes, self._context.room)
+        prompt = reflection.ask_for_facts(turns, notes, self._context.room)
         try:
-            reply = ask and await self._ask(replace(ask, once=True))
+            reply = prompt and await self._ask(replace(prompt, once=True))
         except PromptFilteredError:  # or these turns would spoil each later request too
             self._examined(notes)
             raise
@@ -167,45 +174,47 @@ class Conversation:
 
     async def _summarise(self) -> None:
         notes = self.store.notes()
-        if ask := reflection.ask_for_summary(self._sendable(notes), self._context.room):
-            summary = reflection.summary_in(await self._ask(replace(ask, once=True)), self._now())
+        if prompt := reflection.ask_for_summary(self._sendable(notes), self._context.room):
+            summary = reflection.summary_in(
+                await self._ask(replace(prompt, once=True)), self._now()
+            )
             self.store.learn([summary], lambda now: now == notes)
 
-    def _recollect(self, text: str) -> Recollection:
+    def _recollect(self, text: str) -> Recalled:
         work, notes = self.work(), self.store.notes()
         hits = [
             *self.store.search(text, TOLD_HITS, told=True),
             *self.store.search(text, OTHER_HITS),
         ]
-        known = Recollection(notes, hits, work.found(text), work.unfinished_quotes())
+        known = Recalled(notes, hits, work.found(text), work.unfinished_quotes())
         return known.only(notes.may_send(self._url))
 
     async def _connect(self) -> None:
         if self._model and self._connected:
             return
-        settings, options, clock = self._settings, self._options, self._world.clock
-        patience = Patience(
+        settings, options, clock = self._settings, self._options, self._backends.clock
+        retries = RetryPolicy(
             settings.stayer_retry_seconds, clock, self._announce, lambda: self._answered
         )
         self._model = (
             self._model
-            or self._world.model
+            or self._backends.model
             or open_model(
-                self.choice, options, patience, self._cleaner, settings.stayer_request_seconds
+                self.choice, options, retries, self._cleaner, settings.stayer_request_seconds
             )
         )
         stated = options.context_tokens
         traits = Traits(stated) if stated else await self._model.traits()
         self._context.stated, self._connected = traits.window, not traits.was_down
 
-    async def _ask(self, ask: Ask) -> Reply:
+    async def _ask(self, prompt: Prompt) -> Reply:
         assert self._model is not None
-        reply = await self._model.ask(replace(ask, max_output=self._context.max_output))
+        reply = await self._model.ask(replace(prompt, max_output=self._context.max_output))
         self._answered = True
         if reply.filtered and not reply.output_tokens:  # Gemini's way to refuse a prompt
             raise PromptFilteredError("no reply was begun")
-        self._context.answered(size_of(ask), reply.input_tokens)
+        self._context.answered(size_of(prompt), reply.input_tokens)
         return reply
 
     def _now(self) -> datetime:
-        return self._world.clock.now().astimezone()
+        return self._backends.clock.now().astimezone()

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from pydantic import BaseModel
 
-from agent.llm.interface import Ask, Reply
+from agent.llm.interface import Prompt, Reply
 from agent.llm.schema_calls import loads_reply
 from agent.memory.briefing import turn_line
 from agent.memory.history import Fact, Summary, Turn
@@ -47,13 +47,13 @@ _SCHEMA = {
 }
 
 
-def ask_for_facts(turns: Sequence[Turn], notes: Notes, room: int) -> Ask | None:
+def ask_for_facts(turns: Sequence[Turn], notes: Notes, room: int) -> Prompt | None:
     """It sees the user's statements alone: a model finds "facts" in questions and in replies."""
     if not (stated := " ".join(text for turn in turns for text in statements(turn.text))):
         return None
     known = fitting((f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts)), room // 4)
     system = sections(EXTRACT, section("Known facts", known))
-    return Ask("facts", system, [_said(shorten(stated, room // 2))], schema=_SCHEMA)
+    return Prompt("facts", system, [_said(shorten(stated, room // 2))], schema=_SCHEMA)
 
 
 def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
@@ -72,7 +72,7 @@ def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list
     return [fact for fact in facts.values() if current.get(fact.key) != fact.value]
 
 
-def ask_for_summary(notes: Notes, room: int) -> Ask | None:
+def ask_for_summary(notes: Notes, room: int) -> Prompt | None:
     if notes.unsummarised < SUMMARY_EVERY or not notes.recent:
         return None
     turns = notes.recent[-notes.unsummarised :]
@@ -80,7 +80,7 @@ def ask_for_summary(notes: Notes, room: int) -> Ask | None:
         section("The summary so far", [shorten(notes.summary_text, room // 4)]),
         section("Said since", (turn_line(t, "", room // 2 // len(turns)) for t in turns)),
     )
-    return Ask("summary", SUMMARISE, [_said(text)])
+    return Prompt("summary", SUMMARISE, [_said(text)])
 
 
 def summary_in(reply: Reply, now: datetime) -> Summary:

@@ -11,7 +11,7 @@ from typing import Any
 from agent.cli.progress import Progress
 from agent.cli.terminal import Terminal
 from agent.cli.text import command
-from agent.run.cut_off import as_one_question
+from agent.runtime.cut_off import as_one_question
 from agent.state.events import Answered
 from agent.state.model import Request
 

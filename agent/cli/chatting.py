@@ -7,7 +7,8 @@ import time
 from argparse import Namespace
 from contextlib import suppress
 
-from agent.chat.work import NAMED, standing
+from agent.api.agent import Agent
+from agent.chat.agents import NAMED, standing
 from agent.cli.lines import Reader, piped_lines, typed_lines
 from agent.cli.signals import Signals
 from agent.cli.terminal import Terminal
@@ -15,9 +16,8 @@ from agent.cli.text import command, keywords_for, print_json
 from agent.errors import Pause, UsageError
 from agent.memory.history import USER
 from agent.memory.notes import Notes
-from agent.run.agent import Agent
 from agent.state.clean import one_line, printable
-from agent.state.durations import say_duration
+from agent.state.durations import format_duration
 from agent.state.words import counted
 
 
@@ -112,7 +112,7 @@ class Chat:
             model = "mock, which is no language model and only quotes what it remembers"
         self._errors.say(("Provider  ", "bold"), f"{model} ({choice.why})")
         if notes.recent:
-            away = say_duration(time.time() - notes.recent[-1].at.timestamp())
+            away = format_duration(time.time() - notes.recent[-1].at.timestamp())
             self._out.say(f"Hello again, {user}. We last spoke {away} ago.")
         elif notes.learnt:
             self._out.say(f"Hello again, {user}.")

@@ -87,7 +87,7 @@ def _notify_of_bad_flags(argv: list[str]) -> None:
     with suppress(ArgumentError, ModuleNotFoundError):
         args = lenient.parse_known_args(argv)[0]
         if args.goal or args.plan or args.resume or args.id or args.health:
-            from agent.run.notify_failure import FailureNotifier, name_of
+            from agent.api.notify_failure import FailureNotifier, name_of
 
             failures = FailureNotifier(args.notify, args.dir, name_of(args.id, args.resume))
             detail = "Its command line is not valid. Run it by hand to see why."

@@ -29,7 +29,7 @@ def typed_lines(earlier: Sequence[str]) -> Reader:
 
 async def piped_lines() -> str | None:
     # As bytes, so that a bad line fails alone, and not the ones before it too.
-    data = await threads.aside(lambda: _STDIN.readline(4 * MOST_CHARACTERS + 8))
+    data = await threads.run(lambda: _STDIN.readline(4 * MOST_CHARACTERS + 8))
     try:
         line = data.decode("utf-8-sig")
         if "\0" in line:

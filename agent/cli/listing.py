@@ -11,7 +11,7 @@ from agent.memory.names import user_name
 from agent.mirror.listing import summaries
 from agent.settings import load_settings
 from agent.state.clean import one_line
-from agent.state.durations import say_duration
+from agent.state.durations import format_duration
 from agent.store.catalog import Summary, of_user
 
 
@@ -38,12 +38,12 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
         status = f"{agent.status} ({agent.reason})" if explained else agent.status
         if agent.status == "sleeping" and agent.wake_at:
             left = (agent.wake_at - now).total_seconds()
-            status += f" ({say_duration(left)} more)" if left > 0 else " (due)"
+            status += f" ({format_duration(left)} more)" if left > 0 else " (due)"
         stale = f" ({agent.tasks_stale} stale)" if agent.tasks_stale else ""
         rows.append(
             (
                 agent.id,
-                say_duration((now - agent.updated_at).total_seconds()),
+                format_duration((now - agent.updated_at).total_seconds()),
                 status,
                 f"{agent.tasks_done}/{agent.tasks_total}{stale}",
                 agent.goal or agent.detail,
@@ -60,7 +60,7 @@ def _table(out: Terminal, agents: list[Summary]) -> None:
 
 
 def show_health(args: Namespace) -> int:
-    from agent.run.agent import Agent  # which --list has no need of
+    from agent.api.agent import Agent  # which --list has no need of
 
     agents = Agent.health(args.dir, args.notify, on_notice=Terminal(sys.stderr).say)
     dir = load_settings().folder(args.dir, must_exist=True)

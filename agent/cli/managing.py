@@ -5,12 +5,12 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
+from agent.api.agent import Agent
 from agent.cli.terminal import Terminal, confirm
 from agent.cli.text import command, print_json
 from agent.errors import UsageError
+from agent.manage.forking import NOT_REWOUND
 from agent.memory.names import user_name
-from agent.run.agent import Agent
-from agent.run.forking import NOT_REWOUND
 from agent.state.words import some_of
 from agent.store.catalog import of_user
 from agent.store.layout import GENERATED_ID

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from textwrap import indent
 
-from agent.cli.board import Board
+from agent.cli.live_status import LiveStatus
 from agent.cli.stale import show_stale
 from agent.cli.terminal import STATUS_COLOURS, Part, Terminal
 from agent.cli.text import subject
@@ -34,7 +34,7 @@ class Progress:
     ) -> None:
         self._terminal, self._state, self._args = terminal, state, args
         self._is_following = following
-        self._board = Board(terminal.console, state)
+        self._status = LiveStatus(terminal.console, state)
         self._held: deque[tuple[Part, ...]] | None = None
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self.provider: str | None = None  # known once the banner is drawn
@@ -56,16 +56,16 @@ class Progress:
 
     @contextmanager
     def live(self) -> Iterator[None]:
-        self._board.show()
+        self._status.show()
         try:
             yield
         finally:
-            self._board.hide()
+            self._status.hide()
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """While a person types, what other tasks have to say waits."""
-        self._board.hide()
+        self._status.hide()
         self._held = held = deque[tuple[Part, ...]](maxlen=MOST_HELD)
         try:
             yield
@@ -75,7 +75,7 @@ class Progress:
                 self._say(("Earlier lines are left out; --show has the whole.", "dim"))
             for parts in held:
                 self._say(*parts)
-            self._board.show()
+            self._status.show()
 
     def continuing(self, state: AgentState) -> None:
         for task in [task for task in in_progress(state) if not task.parent][:MOST_CONTINUING]:

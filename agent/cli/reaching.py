@@ -3,11 +3,11 @@
 import sys
 from argparse import Namespace
 
+from agent.api.agent import Agent
 from agent.cli.progress import Progress
 from agent.cli.showing import Overview, has_more_to_do
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json, subject
-from agent.run.agent import Agent
 from agent.state.words import counted, some_of
 
 _IDLE = "It was not running."

@@ -4,12 +4,12 @@ import sys
 from argparse import Namespace
 from dataclasses import asdict
 
+from agent.api.agent import Agent
 from agent.cli.progress import Progress
 from agent.cli.stale import show_stale
 from agent.cli.terminal import Terminal
 from agent.cli.text import command, print_json
-from agent.run.agent import Agent
-from agent.run.amending import Amendment
+from agent.manage.amend import PlanChanges
 from agent.state.words import counted, some_of
 
 NAMED = 20
@@ -52,7 +52,7 @@ def preview(args: Namespace) -> int:
     return 0
 
 
-def _opening(agent: Agent, amendment: Amendment, args: Namespace) -> Terminal:
+def _opening(agent: Agent, amendment: PlanChanges, args: Namespace) -> Terminal:
     if args.json:
         print_json({"id": agent.id, "dry_run": args.dry_run, **asdict(amendment)})
     out = Terminal(sys.stderr if args.json else sys.stdout)

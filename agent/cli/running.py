@@ -7,6 +7,9 @@ from dataclasses import asdict
 from functools import partial
 from textwrap import indent
 
+from agent.api.agent import Agent
+from agent.api.notify_failure import FailureNotifier, name_of
+from agent.api.outcome import Outcome
 from agent.cli.asking import ask, is_attended, show_requests
 from agent.cli.progress import Progress
 from agent.cli.signals import Signals
@@ -14,9 +17,6 @@ from agent.cli.stale import show_stale
 from agent.cli.streams import reserve_stdout
 from agent.cli.terminal import Terminal
 from agent.cli.text import as_json, command, keywords_for
-from agent.run.agent import Agent
-from agent.run.notify_failure import FailureNotifier, name_of
-from agent.run.outcome import Outcome
 from agent.state.clean import as_text, one_line, shorten
 
 SHOWN = 40  # results and findings; the report has them all

@@ -15,8 +15,8 @@ from agent.cli.text import as_json, command, print_json
 from agent.memory.names import user_name
 from agent.settings import load_settings
 from agent.state.clean import as_text, one_line
-from agent.state.durations import say_duration, say_time
-from agent.state.limits import say_spend
+from agent.state.durations import format_duration, format_time
+from agent.state.limits import format_spend
 from agent.state.outline import tally
 from agent.state.words import some_of
 from agent.store import catalog
@@ -55,7 +55,7 @@ def show(args: Namespace) -> int:
 
 
 def heading(out: Terminal, agent: Overview) -> None:
-    ago = say_duration((datetime.now(UTC) - agent["updated_at"]).total_seconds())
+    ago = format_duration((datetime.now(UTC) - agent["updated_at"]).total_seconds())
     reason = f" ({agent['reason']})" if agent["reason"] not in (None, "done") else ""
     status = (agent["status"] + reason, f"bold {STATUS_COLOURS.get(agent['status'], 'red')}")
     cycle = f", in cycle {agent['cycle']}" if agent["cycle"] else ""
@@ -68,7 +68,7 @@ def heading(out: Terminal, agent: Overview) -> None:
         out.field("Told", one_line(text, 300))
     out.field("Progress", f"{agent['tasks_done']} of {agent['tasks_total']} tasks done{cycle}")
     if agent["model"]:
-        out.field("Spend", f"{say_spend(agent['usage'])}, on {agent['model']}", (limits, "dim"))
+        out.field("Spend", f"{format_spend(agent['usage'])}, on {agent['model']}", (limits, "dim"))
 
 
 def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
@@ -97,7 +97,7 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["incidents"]:
         out.say(("\nStops and recoveries", "bold"))
     for incident in agent["incidents"][-INCIDENTS:]:
-        out.say((f"  {say_time(incident['at'])}  ", "dim"), one_line(incident["text"], 200))
+        out.say((f"  {format_time(incident['at'])}  ", "dim"), one_line(incident["text"], 200))
     if tasks:
         out.say((f"\nA transcript: {command(args, '--show', agent['id'], '--task', 'ID')}", "dim"))
 
@@ -122,7 +122,7 @@ def needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["detail"] and agent["reason"] not in ("approval", "question"):
         out.say((f"\n{agent['detail']}", "yellow"))
     if agent["wake_at"] and agent["status"] != "completed" and "until" not in agent["detail"]:
-        out.say(f"\nWaiting until {say_time(agent['wake_at'])}.")
+        out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
     if running := agent["commands"]:
         out.say(
             f"\n{_at_work(len(running), agent['commands_queued'])}: ", one_line(running[0], 200)
@@ -156,7 +156,7 @@ def _transcript(out: Terminal, home: Home, loaded: Loaded, args: Namespace) -> N
         if args.json:
             print(separator, as_json(entry._asdict()))
         else:
-            out.say((f"{entry.role} ", "bold cyan"), (say_time(entry.at), "dim"))
+            out.say((f"{entry.role} ", "bold cyan"), (format_time(entry.at), "dim"))
             out.say(indent(entry.text, "  "))
         separator = ","
     if args.json:

@@ -98,7 +98,7 @@ class BatchJob(JobFolder):
             (self._path / "cancel").touch(0o600)
         for native_id in filter(None, {self._native_id(), self.job.native_id}):
             with suppress(TimeoutError):
-                cancelling = threads.aside(partial(self._submitter().cancel, native_id))
+                cancelling = threads.run(partial(self._submitter().cancel, native_id))
                 await asyncio.wait_for(cancelling, 5)
         if not self.has_ended:  # the scheduler may kill its supervisor before that can say so
             self._write(Exit(ended="cancelled"))

@@ -15,7 +15,7 @@ from pydantic import BaseModel
 
 from agent.fs import Disk
 from agent.jobs import supervisor
-from agent.jobs.nursery import Nursery
+from agent.jobs.fork_server import ForkServer
 from agent.state.model import Job
 
 SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
@@ -79,12 +79,12 @@ class JobFolder:
         return self.is_claimed and not self.has_ended and self._is_supervised()
 
     async def launch(
-        self, nursery: Nursery, disk: Disk, workspace: Path, secrets: list[str]
+        self, fork_server: ForkServer, disk: Disk, workspace: Path, secrets: list[str]
     ) -> None:
         """Returns once a supervisor has the job."""
         disk.make_folder(self._path.parent)
         order = {**self.job.model_dump(), "workspace": str(workspace), "secrets": secrets}
-        await nursery.start(self._path, order)
+        await fork_server.start(self._path, order)
 
     async def wait(self) -> Exit:
         await _until(lambda: self.has_ended or not self._is_supervised())

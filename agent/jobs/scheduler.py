@@ -40,7 +40,7 @@ class Scheduler:
             while True:
                 self._check_patience("submit")
                 try:
-                    native_id = await threads.aside(partial(self.submitter.submit, job, order))
+                    native_id = await threads.run(partial(self.submitter.submit, job, order))
                 except RefusedError as error:
                     if PASSING.search(str(error)) or not await self._ask():
                         self._trouble("submit", str(error))
@@ -69,7 +69,7 @@ class Scheduler:
     async def _ask(self) -> bool:
         watched = sorted(self._watched)
         try:
-            known = await threads.aside(partial(self.submitter.query, list(filter(None, watched))))
+            known = await threads.run(partial(self.submitter.query, list(filter(None, watched))))
         except (ValueError, KeyError) as error:
             self._trouble("query", str(error))
             return False

@@ -16,7 +16,7 @@ from typing import Any
 from agent import threads
 from agent.errors import UsageError, missing_extra
 from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Verdicts
-from agent.jobs.nursery import SUPERVISOR
+from agent.jobs.fork_server import SUPERVISOR
 from agent.settings import command_environment
 from agent.state.model import Job
 from agent.state.resources import Resources

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel, Field
 
-from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.providers import is_openai_itself
 from agent.llm.schemas import portable
 from agent.llm.usage import ReportedUsage
@@ -20,23 +20,27 @@ _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 _TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")
 
 
-def request(ask: Ask, connection: Connection) -> Json:
-    history = (_message(message, connection.origin) for message in ask.messages)
+def request(prompt: Prompt, connection: Connection) -> Json:
+    history = (_message(message, connection.origin) for message in prompt.messages)
     body: Json = {
         "model": connection.model,
-        "messages": [{"role": "system", "content": ask.system}, *history],
+        "messages": [{"role": "system", "content": prompt.system}, *history],
     }
-    if ask.tools:
-        body["tools"] = [{"type": "function", "function": portable(tool)} for tool in ask.tools]
+    if prompt.tools:
+        body["tools"] = [{"type": "function", "function": portable(tool)} for tool in prompt.tools]
         if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
-    if ask.schema:
+    if prompt.schema:
         # A tool's optional arguments do not fit the strict subset of JSON Schema.
-        schema = {"name": ask.purpose, "schema": ask.schema, "strict": not ask.schema_calls}
+        schema = {
+            "name": prompt.purpose,
+            "schema": prompt.schema,
+            "strict": not prompt.schema_calls,
+        }
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    if ask.max_output:
+    if prompt.max_output:
         own = is_openai_itself(connection.base_url)
-        body["max_completion_tokens" if own else "max_tokens"] = ask.max_output
+        body["max_completion_tokens" if own else "max_tokens"] = prompt.max_output
     if connection.provider == "ollama":
         body["temperature"] = 0  # its /v1 would use 1.0, at which small models garble calls
     return body

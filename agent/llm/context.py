@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
-from agent.llm.interface import Ask
+from agent.llm.interface import Prompt
 from agent.llm.schema_calls import EXAMPLES_SIZE
 from agent.state.model import Message
 
@@ -16,10 +16,10 @@ FULL = 0.7  # of the window; the rest is for the reply, and for error in the est
 _THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
-def size_of(ask: Ask) -> int:
-    tools = sum(len(tool["description"]) + 250 for tool in ask.tools)
-    examples = EXAMPLES_SIZE if ask.schema_calls else 0
-    return len(ask.system) + tools + examples + sum(message.size for message in ask.messages)
+def size_of(prompt: Prompt) -> int:
+    tools = sum(len(tool["description"]) + 250 for tool in prompt.tools)
+    examples = EXAMPLES_SIZE if prompt.schema_calls else 0
+    return len(prompt.system) + tools + examples + sum(message.size for message in prompt.messages)
 
 
 def _reasoning_size(message: Message) -> int:
@@ -58,17 +58,17 @@ class Context:
         if input_tokens:
             self.characters_per_token = min(max(size / input_tokens, 1), 4)
 
-    def dropped_past(self, ask: Ask, size: int, input_tokens: int | None) -> int | None:
+    def dropped_past(self, prompt: Prompt, size: int, input_tokens: int | None) -> int | None:
         """The window, if the request grew and its count did not: Ollama drops messages silently."""
-        if ask.purpose != "step":
+        if prompt.purpose != "step":
             return None
         # Chat templates omit the reasoning from before the latest user message, which lowers the
         # count. So a request is compared only with one that it extends, with as much omitted.
         reasoning = omitted = 0
-        for message in ask.messages:
+        for message in prompt.messages:
             reasoning += _reasoning_size(message)
             omitted = reasoning if message.role == "user" else omitted
-        task = hash((ask.system, ask.schema_calls, ask.messages[0].content, omitted))
+        task = hash((prompt.system, prompt.schema_calls, prompt.messages[0].content, omitted))
         size, tokens = size - reasoning, input_tokens or 0
         last_size, last_tokens = self.last.pop(task, (0, 0))
         self.last[task] = (size, tokens)

@@ -17,7 +17,7 @@ class Quote(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ask:
+class Prompt:
     purpose: Literal["plan", "step", "summary", "chat", "facts"]
     system: str
     messages: Sequence[Message]
@@ -92,7 +92,7 @@ class Traits(NamedTuple):
 
 
 class Model(Protocol):
-    async def ask(self, ask: Ask) -> Reply: ...
+    async def ask(self, prompt: Prompt) -> Reply: ...
 
     async def traits(self) -> Traits: ...
 

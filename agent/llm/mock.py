@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 
 from agent.clock import Clock
 from agent.llm import mock_chat
-from agent.llm.interface import Ask, RawCall, Reply, Traits
+from agent.llm.interface import Prompt, RawCall, Reply, Traits
 from agent.search.english import STOP_WORDS
 from agent.state.clean import one_line
 
@@ -21,15 +21,15 @@ class MockModel:
     def __init__(self, delay: float, clock: Clock) -> None:
         self._delay, self._clock = delay, clock
 
-    async def ask(self, ask: Ask) -> Reply:
+    async def ask(self, prompt: Prompt) -> Reply:
         await self._clock.sleep(self._delay)
         reply = Reply(input_tokens=0, output_tokens=0)
-        if ask.purpose == "plan":
+        if prompt.purpose == "plan":
             reply.text = json.dumps({"tasks": [{"description": task} for task in TASKS]})
-        elif ask.purpose == "step":
-            reply.calls = [_next_call(ask)]
-        elif ask.purpose == "chat":
-            reply.text = mock_chat.answer(ask)
+        elif prompt.purpose == "step":
+            reply.calls = [_next_call(prompt)]
+        elif prompt.purpose == "chat":
+            reply.text = mock_chat.answer(prompt)
         return reply
 
     async def traits(self) -> Traits:
@@ -39,9 +39,9 @@ class MockModel:
         pass
 
 
-def _next_call(ask: Ask) -> RawCall:
-    script = TASKS[ask.task](ask.goal)
-    results = [message.content for message in ask.messages if message.role == "tool"]
+def _next_call(prompt: Prompt) -> RawCall:
+    script = TASKS[prompt.task](prompt.goal)
+    results = [message.content for message in prompt.messages if message.role == "tool"]
     try:
         call = next(script)
         while results:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from agent.llm.interface import Ask, Quote
+from agent.llm.interface import Prompt, Quote
 from agent.search.index import best_matches
 from agent.search.words import is_question, keywords, sentences
 from agent.state.clean import one_line
@@ -10,20 +10,20 @@ from agent.state.clean import one_line
 QUOTED = 3
 
 
-def answer(ask: Ask) -> str:
-    wanted = keywords(ask.task)
-    parts = _sentences(quote for quote in ask.recalled if quote.text != ask.task)
+def answer(prompt: Prompt) -> str:
+    wanted = keywords(prompt.task)
+    parts = _sentences(quote for quote in prompt.recalled if quote.text != prompt.task)
     stated = [part for part in parts if not is_question(part.text)]
     found = _best(stated, wanted) or _best(parts, wanted)
     lines = _lines(found)
     # Where the quotes leave words of the message unanswered, the latest topic may be what is meant.
     if not found or set(wanted).difference(*(keywords(quote.text) for quote in found)):
-        latest = [one for one in ask.latest if one not in found and one.text != ask.task]
+        latest = [one for one in prompt.latest if one not in found and one.text != prompt.task]
         if latest:
             lines += ["Where we left off:", *_lines(latest)]
     if lines:
         return "\n".join(lines)
-    return "I remember nothing about that." if is_question(ask.task) else "Noted."
+    return "I remember nothing about that." if is_question(prompt.task) else "Noted."
 
 
 def _sentences(quotes: Iterable[Quote]) -> list[Quote]:

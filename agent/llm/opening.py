@@ -3,16 +3,16 @@
 from agent.llm.interface import Model
 from agent.llm.mock import MockModel
 from agent.llm.providers import Choice
-from agent.llm.retries import Patience
+from agent.llm.retries import RetryPolicy
 from agent.state.clean import Cleaner
 from agent.state.options import Options
 
 
 def open_model(
-    choice: Choice, options: Options, patience: Patience, cleaner: Cleaner, deadline: float
+    choice: Choice, options: Options, retries: RetryPolicy, cleaner: Cleaner, deadline: float
 ) -> Model:
     if choice.connection.provider == "mock":
-        return MockModel(options.mock_delay, patience.clock)
+        return MockModel(options.mock_delay, retries.clock)
     from agent.llm.remote import RemoteModel  # the SDK takes most of a second to import
 
-    return RemoteModel(choice, options, patience, cleaner, deadline)
+    return RemoteModel(choice, options, retries, cleaner, deadline)

@@ -21,10 +21,10 @@ from agent.llm.failures import (
     interpret,
     retry_after,
 )
-from agent.llm.interface import Ask, Json, Reply, Traits
+from agent.llm.interface import Json, Prompt, Reply, Traits
 from agent.llm.key_command import fetch_key
 from agent.llm.providers import Choice
-from agent.llm.retries import Patience
+from agent.llm.retries import RetryPolicy
 from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
 from agent.state.model import Message
@@ -45,12 +45,12 @@ class RemoteModel:
         self,
         choice: Choice,
         options: Options,
-        patience: Patience,
+        retries: RetryPolicy,
         cleaner: Cleaner,
         deadline: float,
     ) -> None:
         self._connection = connection = choice.connection
-        self._patience, self._cleaner, self._deadline = patience, cleaner, deadline
+        self._retries, self._cleaner, self._deadline = retries, cleaner, deadline
         self._wire = responses if connection.api == "responses" else chat
         self._options, self._needs_key = options, bool(options.api_key_command)
         self._logging_in, self._logins = asyncio.Lock(), 0
@@ -64,27 +64,31 @@ class RemoteModel:
             timeout=openai.Timeout(None, connect=15),
         )
 
-    async def ask(self, ask: Ask) -> Reply:
+    async def ask(self, prompt: Prompt) -> Reply:
         await self._log_in()
-        by_schema = ask.schema_calls and bool(ask.tools)
-        sent = schema_calls.rewrite(ask) if by_schema else ask
+        by_schema = prompt.schema_calls and bool(prompt.tools)
+        sent = schema_calls.rewrite(prompt) if by_schema else prompt
         if not self._takes_schemas:
             sent = replace(sent, schema=None)
         if not (as_stored := self._takes_user_after_tool):
             sent = replace(sent, messages=list(_with_acknowledgements(sent.messages)))
         body = self._wire.request(sent, self._connection)
-        if ask.on_text and self._streams and (streamed := await self._stream(body, ask.on_text)):
+        if (
+            prompt.on_text
+            and self._streams
+            and (streamed := await self._stream(body, prompt.on_text))
+        ):
             return streamed
         try:
-            reply: Reply = await self._patience.persist(partial(self._post, body), once=ask.once)
+            reply: Reply = await self._retries.call(partial(self._post, body), once=prompt.once)
         except SchemaRejectedError:
             self._takes_schemas = False
-            return await self.ask(ask)
+            return await self.ask(prompt)
         except RoleOrderError:
             if not as_stored:
                 raise
             self._takes_user_after_tool = False
-            return await self.ask(ask)
+            return await self.ask(prompt)
         except MalformedReplyError as error:
             return Reply(malformed=str(error))
         return schema_calls.read(reply) if by_schema else reply
@@ -139,7 +143,7 @@ class RemoteModel:
             cause = f"{self._connection.base_url}: {error.__cause__ or error}"
             raise TransientError(cause, unreachable=_never_connected(error)) from None
         except openai.APIStatusError as error:
-            wait = retry_after(error.response.headers, self._patience.clock.now())
+            wait = retry_after(error.response.headers, self._retries.clock.now())
             failure = interpret(
                 error.status_code, self._cleaner.text(error.response.text), wait, body
             )

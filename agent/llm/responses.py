@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.schemas import portable
 from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
@@ -15,22 +15,26 @@ from agent.state.options import Connection
 PATH = "/responses"
 
 
-def request(ask: Ask, connection: Connection) -> Json:
-    history = (item for message in ask.messages for item in _items(message, connection.origin))
+def request(prompt: Prompt, connection: Connection) -> Json:
+    history = (item for message in prompt.messages for item in _items(message, connection.origin))
     body: Json = {
         "model": connection.model,
         "store": False,
-        "input": [{"role": "system", "content": ask.system}, *history],
+        "input": [{"role": "system", "content": prompt.system}, *history],
     }
-    if ask.tools:
+    if prompt.tools:
         body["tools"] = [
-            {"type": "function", **portable(tool), "strict": False} for tool in ask.tools
+            {"type": "function", **portable(tool), "strict": False} for tool in prompt.tools
         ]
-    if ask.schema:
-        schema = {"name": ask.purpose, "schema": ask.schema, "strict": not ask.schema_calls}
+    if prompt.schema:
+        schema = {
+            "name": prompt.purpose,
+            "schema": prompt.schema,
+            "strict": not prompt.schema_calls,
+        }
         body["text"] = {"format": {"type": "json_schema", **schema}}
-    if ask.max_output:
-        body["max_output_tokens"] = ask.max_output
+    if prompt.max_output:
+        body["max_output_tokens"] = prompt.max_output
     return body
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Patience:
+class RetryPolicy:
     seconds: float
     clock: Clock
     announce: Callable[[str], None]
@@ -28,7 +28,7 @@ class Patience:
         None
     )  # by a Retry-After that is worth storing
 
-    async def persist(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
+    async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began = self.clock.now()
 
         def gives_up(retry: RetryCallState) -> bool:
@@ -55,7 +55,7 @@ class Patience:
     async def _sleep(self, seconds: float) -> None:
         due = self.clock.now() + timedelta(seconds=seconds)
         while (left := (due - self.clock.now()).total_seconds()) > 0:
-            await self.clock.nap(left)
+            await self.clock.sleep_briefly(left)
 
     def _announce(self, retry: RetryCallState) -> None:
         if _failure(retry).retry_after > SHORT_HOLD:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from agent.llm.interface import Ask, Json, RawCall, Reply
+from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.schemas import portable
 from agent.state.clean import as_text, shorten
 from agent.state.model import Message
@@ -54,16 +54,16 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
 EXAMPLES_SIZE = 2 * len(str(_EXAMPLES))  # about, with the words around them
 
 
-def rewrite(ask: Ask) -> Ask:
-    listing = "\n".join(map(_signature, ask.tools))
+def rewrite(prompt: Prompt) -> Prompt:
+    listing = "\n".join(map(_signature, prompt.tools))
     options = [
         _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
-        for tool in ask.choices or map(portable, ask.tools)
+        for tool in prompt.choices or map(portable, prompt.tools)
     ]
     return replace(
-        ask,
-        system=f"{ask.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
-        messages=[*_examples(ask.tools), *_as_prose(ask.messages, ask.task)],
+        prompt,
+        system=f"{prompt.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
+        messages=[*_examples(prompt.tools), *_as_prose(prompt.messages, prompt.task)],
         tools=(),
         schema=_object(call={"anyOf": options}),
     )

@@ -11,25 +11,25 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.mirror.manifest import Manifest, Shelf, digest_of
+from agent.mirror.manifest import Manifest, Remote, digest_of
+from agent.store.head import Head, HeadFile
 from agent.store.layout import Home
 from agent.store.ownership import own_backups
 from agent.store.segments import segment_path
-from agent.store.witness import Mark, Witness
 
 _FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+/(output\.txt|exit\.json)")
 
 
 def restore(
-    home: Home, shelf: Shelf, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
+    home: Home, remote: Remote, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
 ) -> Path | None:
     """Returns where the local copy that it replaces has been put, if there was one."""
     with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
         draft = Home(Path(aside), home.id)
-        _fetch_journal(draft, shelf, manifest, disk, check_stop)
+        _fetch_journal(draft, remote, manifest, disk, check_stop)
         if manifest.checkpoint:
-            disk.replace(draft.checkpoint, [_blob(shelf, manifest.checkpoint)])
-        _fetch_files(home, draft, shelf, disk, check_stop)
+            disk.replace(draft.checkpoint, [_blob(remote, manifest.checkpoint)])
+        _fetch_files(home, draft, remote, disk, check_stop)
         check_stop()
         # In this order, what a crash leaves is the mirror's journal, or no agent at all.
         replaced = _set_aside(home, disk)
@@ -42,14 +42,14 @@ def restore(
 
 
 def _fetch_journal(
-    draft: Home, shelf: Shelf, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
+    draft: Home, remote: Remote, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
 ) -> None:
     for number, blobs in manifest.segments.items():
-        blocks = _until_stopped((_blob(shelf, name) for name in blobs), check_stop)
+        blocks = _until_stopped((_blob(remote, name) for name in blobs), check_stop)
         disk.replace(segment_path(draft.journal, int(number)), blocks)
-    witness = Witness(draft.journal)
-    witness.note(Mark(manifest.end.segment, manifest.end.seq, 0))
-    witness.close()
+    head = HeadFile(draft.journal)
+    head.note(Head(manifest.end.segment, manifest.end.seq, 0))
+    head.close()
     if manifest.owner:
         doubt = (
             f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up to "
@@ -59,14 +59,14 @@ def _fetch_journal(
 
 
 def _fetch_files(
-    home: Home, draft: Home, shelf: Shelf, disk: Disk, check_stop: Callable[[], None]
+    home: Home, draft: Home, remote: Remote, disk: Disk, check_stop: Callable[[], None]
 ) -> None:
     """Each by way of the draft, so that a download that breaks off leaves nothing behind."""
-    names = set(filter(_FILE.fullmatch, shelf.bucket.keys(shelf.files)))
+    names = set(filter(_FILE.fullmatch, remote.bucket.keys(remote.files)))
     for name in sorted(names, reverse=True):  # a command's output before its exit
         is_whole = name.replace("output.txt", "exit.json") in names
         if is_whole and not (path := home.folder / name).exists():
-            chunks = shelf.bucket.download(f"{shelf.files}/{name}")
+            chunks = remote.bucket.download(f"{remote.files}/{name}")
             disk.replace(draft.folder / "download", _until_stopped(chunks, check_stop))
             disk.make_folder(path.parent)
             disk.rename(draft.folder / "download", path)
@@ -79,13 +79,13 @@ def _until_stopped(chunks: Iterable[bytes], check_stop: Callable[[], None]) -> I
         yield chunk
 
 
-def _blob(shelf: Shelf, name: str) -> bytes:
+def _blob(remote: Remote, name: str) -> bytes:
     with suppress(gzip.BadGzipFile, EOFError, zlib.error):
-        data = gzip.decompress(shelf.bucket.get(shelf.blob_key(name)) or b"")
+        data = gzip.decompress(remote.bucket.get(remote.blob_key(name)) or b"")
         if name.endswith(f"-{digest_of(data)}"):
             return data
     raise UsageError(
-        f"The mirror of {shelf.id} is damaged: blobs/{name} is missing or altered. "
+        f"The mirror of {remote.id} is damaged: blobs/{name} is missing or altered. "
         "Nothing was changed."
     )
 

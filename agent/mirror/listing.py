@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from agent.fs import PathLike
 from agent.mirror.bucket import Bucket, mirror_url, must_reach
-from agent.mirror.manifest import Shelf
+from agent.mirror.manifest import Remote
 from agent.settings import Settings
 from agent.store import catalog
 from agent.store.layout import is_id
@@ -19,8 +19,8 @@ def summaries(
         return local
     bucket = Bucket(url, settings.variables)
     with must_reach(url), ThreadPoolExecutor(16) as pool:
-        shelves = [Shelf(bucket, name) for name in bucket.folders() if is_id(name)]
-        mirrored = [one.manifest.listed for one in pool.map(Shelf.latest, shelves) if one.manifest]
+        remotes = [Remote(bucket, name) for name in bucket.folders() if is_id(name)]
+        mirrored = [one.manifest.listed for one in pool.map(Remote.latest, remotes) if one.manifest]
     oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
     latest = {one.id: one for one in oldest_first}
     return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)

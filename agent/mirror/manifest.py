@@ -78,7 +78,7 @@ def digest_of(data: bytes) -> str:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Remote:
     """One agent's part of a mirror."""
 
     bucket: Bucket

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from agent import threads
 from agent.mirror.bucket import UnreachableError
-from agent.mirror.manifest import Latest, Manifest, Owner, Shelf, digest_of
+from agent.mirror.manifest import Latest, Manifest, Owner, Remote, digest_of
 from agent.state.model import AgentState
 from agent.store.catalog import summary_of
 from agent.store.layout import Home
@@ -27,7 +27,7 @@ BLOCK = 256_000  # of the journal; only a segment's last block is sent again as 
 HEARTBEAT_SECONDS = 10  # at most, between two signs of life during a long upload
 
 
-class OustedError(Exception):
+class TakenOverError(Exception):
     """Another machine has written since we did."""
 
 
@@ -41,8 +41,8 @@ def continues(home: Home, end: Position, manifest: Manifest) -> bool:
 
 
 class Uploader:
-    def __init__(self, home: Home, shelf: Shelf, seconds: float) -> None:
-        self._home, self._shelf = home, shelf
+    def __init__(self, home: Home, remote: Remote, seconds: float) -> None:
+        self._home, self._remote = home, remote
         token = os.urandom(4).hex()
         self.owner = Owner(token=token, host=socket.gethostname(), pid=os.getpid(), seconds=seconds)
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
@@ -56,7 +56,7 @@ class Uploader:
             self._publish(self.base.manifest.but(owner=self.owner))
 
     def is_superseded(self) -> bool:
-        ours, (number, manifest) = self.base, self._shelf.latest()
+        ours, (number, manifest) = self.base, self._remote.latest()
         return bool(ours and manifest and number > ours.number and manifest.owner != self.owner)
 
     def abandon(self) -> None:
@@ -81,14 +81,14 @@ class Uploader:
         )
         self._publish(manifest)
         unused = earlier.blobs - manifest.blobs if earlier else ()
-        return self._shelf.bucket.delete(map(self._shelf.blob_key, unused))
+        return self._remote.bucket.delete(map(self._remote.blob_key, unused))
 
     def _join(self, end: Position) -> Manifest | None:
         if self.base is None:
-            latest = self._shelf.latest()
+            latest = self._remote.latest()
             theirs = latest.manifest
             if theirs and not continues(self._home, end, theirs):
-                raise OustedError
+                raise TakenOverError
             self.base = latest
         return self.base.manifest
 
@@ -96,24 +96,24 @@ class Uploader:
         assert self.base is not None
         if self._is_abandoned:
             raise UnreachableError("the run has ended")
-        shelf, number = self._shelf, self.base.number + 1
+        remote, number = self._remote, self.base.number + 1
         data = manifest.model_dump_json().encode()
-        while not shelf.bucket.create(shelf.manifest_key(number), data):
-            found = shelf.latest()  # a write whose answer was lost may have landed
+        while not remote.bucket.create(remote.manifest_key(number), data):
+            found = remote.latest()  # a write whose answer was lost may have landed
             if found.manifest == manifest:
                 break
             if not (found.manifest and found.manifest.owner == self.owner):
-                raise OustedError
+                raise TakenOverError
             number = found.number + 1
-        numbers = shelf.numbers()
+        numbers = remote.numbers()
         if max(numbers, default=0) > number:  # ours was free only because it had been cleared away
-            raise OustedError
+            raise TakenOverError
         if self.base.number not in (0, *numbers):  # so the blobs that ours names are gone too
             self.base, self._sent = Latest(0, None), None
-            shelf.bucket.delete([shelf.manifest_key(number)])
+            remote.bucket.delete([remote.manifest_key(number)])
             raise UnreachableError("it has been emptied, and is sent again")
         self.base = Latest(number, manifest)
-        shelf.bucket.delete(shelf.manifest_key(old) for old in numbers if old < number)
+        remote.bucket.delete(remote.manifest_key(old) for old in numbers if old < number)
 
     def _send_checkpoint(
         self, end: Position, earlier: Manifest | None, known: dict[str, str]
@@ -146,19 +146,19 @@ class Uploader:
         if (digest := digest_of(data)) not in known:
             known[digest] = f"{self.owner.token}-{digest}"
             packed = gzip.compress(data, compresslevel=3, mtime=0)
-            self._put(self._shelf.blob_key(known[digest]), packed)
+            self._put(self._remote.blob_key(known[digest]), packed)
         return known[digest]
 
     def _send_files(self) -> None:
         if self._sent is None:
-            self._sent = set(self._shelf.bucket.keys(self._shelf.files))
+            self._sent = set(self._remote.bucket.keys(self._remote.files))
         for name in self._new_files(self._sent):
-            self._put(f"{self._shelf.files}/{name}", self._home.folder / name)
+            self._put(f"{self._remote.files}/{name}", self._home.folder / name)
             self._sent.add(name)
 
     def _put(self, key: str, data: bytes | Path) -> None:
         """With heartbeats, so that a slow upload neither loses the lease nor hides an outage."""
-        sending = threads.start(partial(self._shelf.bucket.put, key, data))
+        sending = threads.start(partial(self._remote.bucket.put, key, data))
         interval = min(self.owner.seconds / 3, HEARTBEAT_SECONDS)
         while not sending.done():
             left = max(self._began, self.heartbeat_at) + interval - time.monotonic()
@@ -173,7 +173,7 @@ class Uploader:
         if manifest and manifest.owner == self.owner:
             self._publish(manifest)
         else:
-            self._shelf.numbers()
+            self._remote.numbers()
         self.heartbeat_at = time.monotonic()
 
     def _new_files(self, sent: set[str]) -> Iterator[str]:

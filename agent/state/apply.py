@@ -22,7 +22,7 @@ def apply(state: AgentState, event: ev.Event) -> AgentState:
     if state.unheard and not state.has_unheard:
         state = state.but(unheard=())
     state = _change(event, state)
-    if isinstance(event, ev.Mail) and event.mail_id:
+    if isinstance(event, ev.InboxEvent) and event.mail_id:
         state = state.but(mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
     return state.but(updated_at=event.at)
 

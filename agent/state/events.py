@@ -30,7 +30,7 @@ class TaskEvent(Event):
     task_id: str
 
 
-class Mail(Event):
+class InboxEvent(Event):
     """An event that another process can send through the inbox."""
 
     mail_id: str | None = None
@@ -264,7 +264,7 @@ class ApprovalAsked(Event):
     request: Request
 
 
-class Answered(Mail):
+class Answered(InboxEvent):
     type: Literal["answered"] = "answered"
     number: int
     question: str  # an answer counts only for the question that was shown
@@ -278,7 +278,7 @@ class AnswerUsed(Event):
     number: int
 
 
-class Told(Mail):
+class Told(InboxEvent):
     type: Literal["told"] = "told"
     text: str
 
@@ -289,7 +289,7 @@ class GoalsAdded(Event):
     type: Literal["goals_added"] = "goals_added"
 
 
-class StopAsked(Mail):
+class StopAsked(InboxEvent):
     type: Literal["stop_asked"] = "stop_asked"
     holder: str  # the lease that it is meant for: it must not stop a later run
 

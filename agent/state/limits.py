@@ -16,7 +16,7 @@ class Limit(NamedTuple):
 
     def say(self, amount: float) -> str:
         unit = self.flag.removeprefix("--max-")
-        return say_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
+        return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
 
     def check(self, under_way: int = 0) -> None:
         if self.used + under_way >= self.most:
@@ -26,13 +26,13 @@ class Limit(NamedTuple):
             raise Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 
-def say_dollars(amount: float) -> str:
+def format_dollars(amount: float) -> str:
     return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}"
 
 
-def say_spend(usage: Mapping[str, Any]) -> str:
+def format_spend(usage: Mapping[str, Any]) -> str:
     tokens = usage["input_tokens"] + usage["output_tokens"]
-    cost = "" if usage["cost"] is None else f", {say_dollars(usage['cost'])}"
+    cost = "" if usage["cost"] is None else f", {format_dollars(usage['cost'])}"
     return f"{usage['steps']:,} steps, {tokens:,} tokens{cost}"
 
 

@@ -10,12 +10,12 @@ from agent.state.apply import replay
 from agent.state.model import AgentState
 from agent.state.queries import count_done, is_planning, unanswered, wake_at
 from agent.store.checkpoint import UnreadableError, read_document
+from agent.store.head import read_head
 from agent.store.inbox import Inbox
-from agent.store.layout import Home, survey
+from agent.store.layout import Home, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent as is_agent
 from agent.store.recovery import Loaded, load
-from agent.store.witness import read_mark
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond re
 def summaries(dir: Path) -> list[Summary]:
     """Newest first."""
     found = []
-    for name, backups in survey(dir).items():
+    for name, backups in scan(dir).items():
         home = Home(dir, name)
         if summary := _at_a_glance(home, backups):
             found.append(summary)
@@ -60,7 +60,7 @@ def check_user(state: AgentState, user: str | None) -> None:
 
 def agents_in(dir: Path) -> list[Listed]:
     """Newest first."""
-    found = (_read(Home(dir, name), backups) for name, backups in survey(dir).items())
+    found = (_read(Home(dir, name), backups) for name, backups in scan(dir).items())
     return sorted(filter(None, found), key=lambda listed: _age(listed[0]), reverse=True)
 
 
@@ -72,8 +72,8 @@ def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
         return None
     if edited or not (stop := state["stop"]) or state["identity"]["id"] != home.id:
         return None
-    cover, mark, tasks = state["checkpoint"], read_mark(home.journal), state["tasks"]
-    is_latest = mark and mark.seq == cover["journal"]["seq"] and [cover["number"]] >= backups[:1]
+    cover, head, tasks = state["checkpoint"], read_head(home.journal), state["tasks"]
+    is_latest = head and head.seq == cover["journal"]["seq"] and [cover["number"]] >= backups[:1]
     waits = any(task.get("work") and task["work"]["wake_at"] for task in tasks)
     excused = any(task.get("allow_failure") and task["status"] == "failed" for task in tasks)
     if (
@@ -124,8 +124,8 @@ def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None)
 
 def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
     stop = loaded.state.stop
-    if loaded.trouble.unrecorded:
-        return "damaged", "journal", " ".join(loaded.trouble.faults)
+    if loaded.problems.unrecorded:
+        return "damaged", "journal", " ".join(loaded.problems.faults)
     if stop is None:
         return "crashed", "killed", "The process ended without a word."
     if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
@@ -142,7 +142,7 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
 
 def find(dir: Path, part: str) -> Home:
     """The agent with this id, or the only one whose id starts or ends so."""
-    names = survey(dir)
+    names = scan(dir)
     alike = (name for name in names if name.startswith(part) or name.endswith(part))
     return Home(
         dir, choose([one for one in alike if is_agent(Home(dir, one), names[one])], part, dir)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.state.durations import say_duration
+from agent.state.durations import format_duration
 from agent.state.model import AgentState, Job
 from agent.state.queries import live_jobs, unanswered
 from agent.store.catalog import Summary, summaries
@@ -38,9 +38,9 @@ def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -
         audit(home, loaded, most_segments=None)
     except (UsageError, OSError) as error:
         return [str(error)]
-    faults = loaded.trouble.faults
-    for path, letter in Inbox(home, Disk()).waiting():
-        if letter is None and path.exists():
+    faults = loaded.problems.faults
+    for path, message in Inbox(home, Disk()).waiting():
+        if message is None and path.exists():
             faults.append(f"The message inbox/{path.name} is unreadable.")
     if summary.status == "crashed":
         faults.append(f"It crashed. {summary.detail}")
@@ -64,7 +64,7 @@ def _stall(
     if idle < most or unanswered(state) or in_a_queue:
         return None
     due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
-    return f"it has {due} {say_duration(idle)}"
+    return f"it has {due} {format_duration(idle)}"
 
 
 def _beat(home: Home, job: Job) -> datetime | None:

@@ -13,30 +13,30 @@ from agent.state.events import Answered, StopAsked, Told
 from agent.state.model import AgentState
 from agent.store.layout import Home
 
-Letter = Answered | Told | StopAsked
+InboxMessage = Answered | Told | StopAsked
 
 
 class _Envelope(Frozen):
     format_version: Literal[1] = 1
-    event: Annotated[Letter, Field(discriminator="type")]
+    event: Annotated[InboxMessage, Field(discriminator="type")]
 
 
 class Inbox:
     def __init__(self, home: Home, disk: Disk) -> None:
         self._folder, self._disk = home.folder / "inbox", disk
 
-    def send(self, letter: Letter) -> None:
+    def send(self, message: InboxMessage) -> None:
         name = f"{time.time_ns()}-{os.urandom(4).hex()}"
-        envelope = _Envelope(event=letter.but(mail_id=name))
+        envelope = _Envelope(event=message.but(mail_id=name))
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
 
-    def waiting(self) -> list[tuple[Path, Letter | None]]:
+    def waiting(self) -> list[tuple[Path, InboxMessage | None]]:
         """Oldest first, with None for a file that cannot be read."""
         if not os.access(self._folder, os.F_OK):
             return []
         return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]
 
-    def unread(self, state: AgentState) -> list[Letter]:
+    def unread(self, state: AgentState) -> list[InboxMessage]:
         return [one for _, one in self.waiting() if one and one.mail_id not in state.mail_read]
 
     def remove(self, path: Path) -> None:
@@ -44,7 +44,7 @@ class Inbox:
         self._disk.sync_folder(self._folder)
 
 
-def _read(path: Path) -> Letter | None:
+def _read(path: Path) -> InboxMessage | None:
     try:
         return _Envelope.model_validate_json(path.read_bytes()).event
     except (ValueError, OSError):

@@ -10,9 +10,9 @@ from pathlib import Path
 from agent.errors import Pause
 from agent.fs import Disk, naming
 from agent.state.events import CallStarted, Event, JobStarted
+from agent.store.head import Head, HeadFile
 from agent.store.records import Position, encode, sum_of
 from agent.store.segments import header, sealed_path, segment_numbers, segment_path
-from agent.store.witness import Mark, Witness
 
 SEGMENT_BYTES = 1_000_000
 WORTH_SEALING = 4096  # a smaller file takes one block of disk either way
@@ -31,7 +31,7 @@ class Journal:
         self._last_effect = 0
         self._descriptor: int | None = None
         disk.make_folder(folder)
-        self._witness = Witness(folder)
+        self._head = HeadFile(folder)
         try:
             if (inherited := segment_path(folder, end.segment)).exists():
                 with naming(inherited):
@@ -58,7 +58,7 @@ class Journal:
         self.end = Position(self._number, self._size, self.end.seq + 1, sum_of(line))
         if any(isinstance(event, CallStarted | JobStarted) for event in events):
             self._last_effect = self.end.seq
-        self._witness.note(Mark(self._number, self.end.seq, self._last_effect))
+        self._head.note(Head(self._number, self.end.seq, self._last_effect))
 
     def check_ownership(self) -> None:
         """If this passes, whoever takes over later will see all that was appended before it."""
@@ -83,7 +83,7 @@ class Journal:
                 self._disk.remove(path)
 
     def close(self) -> None:
-        self._witness.close()
+        self._head.close()
         self._close_segment()
 
     def _claim(self, number: int) -> None:

@@ -41,7 +41,7 @@ class Home:
 
     def backups(self) -> list[int]:
         """The numbers of all files that are named like a backup. See `own_backups`."""
-        return survey(self.dir).get(self.id, [])
+        return scan(self.dir).get(self.id, [])
 
 
 def is_id(name: str) -> bool:
@@ -67,7 +67,7 @@ def owner_of(entry: str) -> str | None:
     return backup[1] if name != entry and backup and is_id(backup[1]) else None
 
 
-def survey(dir: Path) -> dict[str, list[int]]:
+def scan(dir: Path) -> dict[str, list[int]]:
     """Every name in the folder that could be an agent's, with its backups, newest first."""
     try:
         entries = [path.name for path in dir.iterdir()]
@@ -85,7 +85,7 @@ def survey(dir: Path) -> dict[str, list[int]]:
 
 
 def claim_new_id(disk: Disk, dir: Path, now: datetime) -> Home:
-    taken = survey(dir)
+    taken = scan(dir)
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
     for number in count(1):
         home = Home(dir, stem if number == 1 else f"{stem}-{number}")

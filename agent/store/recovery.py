@@ -14,17 +14,17 @@ from agent.state.apply import apply
 from agent.state.events import Snapshot
 from agent.state.model import AgentState
 from agent.store.checkpoint import Checkpoint, UnreadableError, read_checkpoint, read_document
+from agent.store.head import read_head
 from agent.store.layout import Home
 from agent.store.ownership import is_backup
 from agent.store.records import ORIGIN, Position, decode
 from agent.store.segments import Walk, history_gaps, segment_numbers
-from agent.store.witness import read_mark
 
 RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
 
 
 @dataclass
-class Trouble:
+class Problems:
     faults: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # no damage: an edit, or a crash's traces
     bad_checkpoints: list[Path] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Loaded:
     checkpoint_number: int = 0
     next_segment: int = 1
     settled: bool = False  # the checkpoint file holds just this state
-    trouble: Trouble = field(default_factory=Trouble)
+    problems: Problems = field(default_factory=Problems)
     backups: list[int] = field(default_factory=list)  # the sound ones, once it is audited
 
 
@@ -57,74 +57,74 @@ def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
         ) from None
 
 
-def unborn(home: Home, state: AgentState) -> Loaded:
+def for_new_agent(home: Home, state: AgentState) -> Loaded:
     """A new agent. A start that died before its first record may have left empty segments."""
     return Loaded(state, next_segment=max(segment_numbers(home.journal), default=0) + 1)
 
 
 def _load(home: Home, backups: list[int]) -> Loaded | None:
-    trouble = Trouble()
-    mark = read_mark(home.journal)  # first, so that a live writer cannot make it lead
+    problems = Problems()
+    head = read_head(home.journal)  # first, so that a live writer cannot make it lead
     segments = segment_numbers(home.journal)
-    base, is_latest = _newest_good(home, backups, trouble)
+    base, is_latest = _newest_good(home, backups, problems)
     state = base.state if base else None
     walk = Walk(home.journal, base.position if base else ORIGIN)
-    trouble.edited = bool(base and base.edited)
+    problems.edited = bool(base and base.edited)
     for line in walk:
         events = decode(line)
-        if trouble.edited and not (isinstance(events[0], Snapshot) and events[0].state == state):
+        if problems.edited and not (isinstance(events[0], Snapshot) and events[0].state == state):
             raise UsageError(
                 f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
                 "would undo recorded work. Copy the newest backup over it, resume, stop the run "
                 "with Ctrl+C, and edit it then. Nothing was changed."
             )
-        trouble.edited = False  # the edit is in the journal already
+        problems.edited = False  # the edit is in the journal already
         for event in events:
             if isinstance(event, Snapshot):
                 state = event.state
             if state is not None:
                 state = apply(state, event)
     if state is None:
-        if mark or walk.broken or backups or home.checkpoint.exists():
+        if head or walk.broken or backups or home.checkpoint.exists():
             raise UsageError(
                 f"Agent {home.id} cannot be repaired: {home.checkpoint} is unreadable or missing, "
                 "and neither a backup nor the journal can stand in for it. Nothing was changed."
             )
         return None
 
-    if trouble.edited:
-        trouble.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
-    cut_short = mark is not None and (mark.segment, mark.seq) > (walk.end.segment, walk.end.seq)
+    if problems.edited:
+        problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
+    cut_short = head is not None and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)
     if walk.broken or cut_short:
         damaged = walk.broken or (walk.last.path if walk.last else home.journal)
-        trouble.bad_segments.append(damaged)
-        trouble.faults.append(
+        problems.bad_segments.append(damaged)
+        problems.faults.append(
             f"The journal is damaged or cut short at {damaged.name}: what it recorded after "
             f"record {walk.end.seq} ({state.updated_at:%Y-%m-%d %H:%M:%S} UTC) is lost."
         )
-        trouble.unrecorded = bool(walk.broken) or (mark is not None and mark.effect > walk.end.seq)
+        problems.unrecorded = bool(walk.broken) or (head is not None and head.effect > walk.end.seq)
     elif walk.torn:
-        trouble.remarks.append(f"Dropped the torn last record of {walk.torn.name}.")
-    if mark is None and state.stop is None and (walk.last is None or walk.last.after is None):
-        trouble.unrecorded = True
-    elif mark is None and walk.end.seq > 1 and segments:
-        trouble.remarks.append("journal/head.json was missing or damaged, and is written anew.")
+        problems.remarks.append(f"Dropped the torn last record of {walk.torn.name}.")
+    if head is None and state.stop is None and (walk.last is None or walk.last.after is None):
+        problems.unrecorded = True
+    elif head is None and walk.end.seq > 1 and segments:
+        problems.remarks.append("journal/head.json was missing or damaged, and is written anew.")
     if os.access(home.unrecorded, os.F_OK):
-        trouble.faults.append(home.unrecorded.read_text(errors="replace"))
-        trouble.bad_checkpoints.append(home.unrecorded)
-        trouble.unrecorded = True
+        problems.faults.append(home.unrecorded.read_text(errors="replace"))
+        problems.bad_checkpoints.append(home.unrecorded)
+        problems.unrecorded = True
     return Loaded(
         state,
         walk.end,
         checkpoint_number=base.number if base else 0,
-        next_segment=max(*segments, walk.end.segment, mark.segment if mark else 0) + 1,
+        next_segment=max(*segments, walk.end.segment, head.segment if head else 0) + 1,
         settled=is_latest and base is not None and walk.end == base.position,
-        trouble=trouble,
+        problems=problems,
     )
 
 
 def _newest_good(
-    home: Home, backups: list[int], trouble: Trouble
+    home: Home, backups: list[int], problems: Problems
 ) -> tuple[Checkpoint | None, bool]:
     """The checkpoint to start from, and whether it is the latest one's own file."""
     latest = None
@@ -132,14 +132,14 @@ def _newest_good(
         latest = read_checkpoint(home.checkpoint, home.id)
     except UnreadableError as cause:
         source = "a backup and the journal" if backups else "the journal"
-        trouble.faults.append(f"{home.checkpoint.name} {cause}; it is rebuilt from {source}.")
-        trouble.bad_checkpoints.append(home.checkpoint)
+        problems.faults.append(f"{home.checkpoint.name} {cause}; it is rebuilt from {source}.")
+        problems.bad_checkpoints.append(home.checkpoint)
     for number in backups:
         if latest and (latest.edited or latest.number >= number):
             break
         if _is_sound(home, number):
             if latest:
-                trouble.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
+                problems.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
             return read_checkpoint(home.backup(number), home.id), False
     return latest, latest is not None
 
@@ -156,17 +156,17 @@ def _is_sound(home: Home, number: int) -> bool:
 
 def audit(home: Home, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
     """Add the damage that loading had no need to meet: in backups, and in earlier records."""
-    trouble = loaded.trouble
+    problems = loaded.problems
     numbers = home.backups()
     loaded.backups = [number for number in numbers if _is_sound(home, number)]
     for number in numbers:
         if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
             backup = home.backup(number)
-            trouble.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
-            trouble.bad_checkpoints.append(backup)
+            problems.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
+            problems.bad_checkpoints.append(backup)
     for segment, first, last in history_gaps(home.journal, loaded.end, most_segments):
-        trouble.bad_segments.append(segment.path)
-        trouble.faults.append(
+        problems.bad_segments.append(segment.path)
+        problems.faults.append(
             f"The journal segment {segment.path.name} is "
             f"{'damaged' if segment.path.exists() else 'missing'}: the history "
             f"{f'from record {first} ' if first else ''}up to record {last} is lost. "

@@ -14,7 +14,7 @@ from agent.store.journal import Journal, taken_over
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.records import Position
-from agent.store.recovery import Loaded, Trouble
+from agent.store.recovery import Loaded, Problems
 from agent.store.segments import Walk
 
 RECORDS_PER_CHECKPOINT = 400
@@ -31,13 +31,13 @@ class Writer:
         self._large_due_at = 0.0
         self.check_elsewhere: Callable[[], None] = lambda: None  # that no copy has gone on
         self._reserve = home.folder / "reserve"
-        trouble = loaded.trouble
+        problems = loaded.problems
         self._journal = Journal(
             disk,
             home.journal,
             loaded.end,
             loaded.next_segment,
-            fresh_start=bool(trouble.bad_segments),
+            fresh_start=bool(problems.bad_segments),
         )
         if any(Walk(home.journal, loaded.end)):  # the last holder woke between load and claim
             self._journal.close()
@@ -96,11 +96,11 @@ class Writer:
             self._journal.roll()
             self._journal.seal()
 
-    def keep_evidence(self, trouble: Trouble) -> None:
-        for path in trouble.bad_checkpoints:
+    def keep_evidence(self, problems: Problems) -> None:
+        for path in problems.bad_checkpoints:
             if path.exists():
                 self.set_aside(path)
-        for path in dict.fromkeys(trouble.bad_segments):
+        for path in dict.fromkeys(problems.bad_segments):
             if path.is_file():
                 self.disk.replace(self._evidence(path), [path.read_bytes()])
 

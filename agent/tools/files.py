@@ -16,9 +16,9 @@ from agent.fs import Disk
 from agent.state import directions
 from agent.state.clean import one_line
 from agent.state.words import counted
+from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.outputs import PREFIX
-from agent.tools.scene import Scene
 
 MOST_FILES = 20_000
 LARGEST_FILE = 20_000_000  # to edit or search
@@ -26,16 +26,16 @@ LISTED_FILES, FOUND_FILES, LINES_PER_FILE = 200, 30, 3
 
 
 @tool(repeatable=True)
-def read_file(scene: Scene, path: str, offset: NonNegativeInt = 0) -> str:
+def read_file(context: BuiltinContext, path: str, offset: NonNegativeInt = 0) -> str:
     """Read a text file. A long one comes in parts."""
-    page = scene.outputs.limit - len(path) - 200
-    margin = max((len(secret.encode()) for secret in scene.cleaner.secrets), default=0)
+    page = context.outputs.limit - len(path) - 200
+    margin = max((len(secret.encode()) for secret in context.cleaner.secrets), default=0)
     before = min(offset, margin)
-    with _open(scene, path) as source:
+    with _open(context, path) as source:
         size = source.seek(0, io.SEEK_END)
         source.seek(offset - before)
         data = source.read(before + page + margin)
-    for secret in map(str.encode, scene.cleaner.secrets):  # even where a page cuts through one
+    for secret in map(str.encode, context.cleaner.secrets):  # even where a page cuts through one
         data = data.replace(secret, b"*" * len(secret))
     data = data[before : before + page]
     if b"\0" in data and not path.startswith(PREFIX):
@@ -49,16 +49,16 @@ def read_file(scene: Scene, path: str, offset: NonNegativeInt = 0) -> str:
 
 
 @tool(repeatable=True)
-def write_file(scene: Scene, path: str, content: str) -> str:
+def write_file(context: BuiltinContext, path: str, content: str) -> str:
     """Create a text file, or replace all of it."""
-    _write(scene.workspace.to_write(path), content.encode())
+    _write(context.workspace.to_write(path), content.encode())
     return f"Wrote {len(content)} characters to {path}."
 
 
 @tool
-def edit_file(scene: Scene, path: str, old: str, new: str) -> str:
+def edit_file(context: BuiltinContext, path: str, old: str, new: str) -> str:
     """Replace the one place in a file where the text `old` stands."""
-    file = _existing(scene, path, scene.workspace.to_write(path))
+    file = _existing(context, path, context.workspace.to_write(path))
     if file.stat().st_size > LARGEST_FILE:
         raise ToolError(f"{path} is over {LARGEST_FILE:,} bytes, too large to edit.")
     data, was, becomes = file.read_bytes(), old.encode(), new.encode()
@@ -72,21 +72,21 @@ def edit_file(scene: Scene, path: str, old: str, new: str) -> str:
 
 
 @tool(repeatable=True)
-def list_files(scene: Scene, path: str = ".") -> str:
+def list_files(context: BuiltinContext, path: str = ".") -> str:
     """List the files in the workspace, or in one of its folders."""
-    files = _under(scene, path)
+    files = _under(context, path)
     count = f"{'at least ' if len(files) == MOST_FILES else ''}{counted(len(files), 'file')}"
     shallow_first = sorted(files, key=lambda file: len(file.parts))[:LISTED_FILES]
-    lines = [f"{count}.", *map(scene.workspace.name_of, shallow_first)]
+    lines = [f"{count}.", *map(context.workspace.name_of, shallow_first)]
     if len(files) > LISTED_FILES:
         lines.append(f"[{len(files) - LISTED_FILES} more: list one folder to see them]")
     return "\n".join(lines)
 
 
 @tool(repeatable=True)
-def search_files(scene: Scene, text: str, path: str = ".") -> str:
+def search_files(context: BuiltinContext, text: str, path: str = ".") -> str:
     """Find the lines that hold some text, in any letter case."""
-    files, wanted = _under(scene, path), text.casefold()
+    files, wanted = _under(context, path), text.casefold()
     found = []
     for file in files:
         count, first = 0, []
@@ -94,39 +94,41 @@ def search_files(scene: Scene, text: str, path: str = ".") -> str:
             if wanted in line.casefold():
                 count += 1
                 if count <= LINES_PER_FILE:
-                    first.append(f"  line {number}: {one_line(scene.cleaner.text(line), 200)}")
+                    first.append(f"  line {number}: {one_line(context.cleaner.text(line), 200)}")
         if count:
-            found.append((count, scene.workspace.name_of(file), first))
+            found.append((count, context.workspace.name_of(file), first))
     found.sort(key=lambda match: -match[0])
     lines = [f"found in {len(found)} of {counted(len(files), 'file')}."]
-    if named := [name for name in map(scene.workspace.name_of, files) if name.casefold() == wanted]:
+    if named := [
+        name for name in map(context.workspace.name_of, files) if name.casefold() == wanted
+    ]:
         lines.append(f"{named[0]} is a file's name. To see what it holds, use read_file.")
     for count, name, first in found[:FOUND_FILES]:
         lines += [f"{name}: {counted(count, 'matching line')}", *first]
     return "\n".join(lines)
 
 
-def _open(scene: Scene, path: str) -> BinaryIO:
+def _open(context: BuiltinContext, path: str) -> BinaryIO:
     if path == directions.PATH:
-        return io.BytesIO(directions.in_full(scene.state).encode())
-    saved = scene.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
-    return _existing(scene, path, saved or scene.workspace.to_read(path)).open("rb")
+        return io.BytesIO(directions.in_full(context.state).encode())
+    saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
+    return _existing(context, path, saved or context.workspace.to_read(path)).open("rb")
 
 
-def _under(scene: Scene, path: str) -> list[Path]:
-    start = scene.workspace.to_read(path)
+def _under(context: BuiltinContext, path: str) -> list[Path]:
+    start = context.workspace.to_read(path)
     if start.is_dir():
-        return list(islice(scene.workspace.files(start), MOST_FILES))
-    return [_existing(scene, path, start)]
+        return list(islice(context.workspace.files(start), MOST_FILES))
+    return [_existing(context, path, start)]
 
 
-def _existing(scene: Scene, given: str, path: Path) -> Path:
+def _existing(context: BuiltinContext, given: str, path: Path) -> Path:
     if path.is_file():
         return path
     if path.exists():
         raise ToolError(f"{given} is not a file.")
-    some = islice(scene.workspace.files(scene.workspace.root), 2000)
-    near = get_close_matches(given, list(map(scene.workspace.name_of, some)), cutoff=0.3)
+    some = islice(context.workspace.files(context.workspace.root), 2000)
+    near = get_close_matches(given, list(map(context.workspace.name_of, some)), cutoff=0.3)
     raise ToolError(f"{given} does not exist." + (f" There is: {', '.join(near)}" if near else ""))
 
 

@@ -8,14 +8,14 @@ from agent.search.index import excerpt
 from agent.search.words import keywords, words
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line
+from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
-from agent.tools.scene import Scene
 
 HITS, LONGEST, STEM = 8, 600, 5
 
 
 @tool(repeatable=True)
-def search_history(scene: Scene, text: str) -> str:
+def search_history(context: BuiltinContext, text: str) -> str:
     """Search all your earlier steps, also those that are no longer shown."""
     wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
     wanted = [
@@ -33,7 +33,7 @@ def search_history(scene: Scene, text: str) -> str:
             best[0][0] if len(best) == HITS else 0
         )
 
-    for age, event in enumerate(scene.past(may_beat_the_worst)):
+    for age, event in enumerate(context.past(may_beat_the_worst)):
         for said in _texts(event):
             if (score := fit(said)) and all(said != hit[3] for hit in best):
                 push = heapq.heappush if len(best) < HITS else heapq.heappushpop

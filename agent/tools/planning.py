@@ -14,9 +14,9 @@ from agent.state.order import downstream
 from agent.state.outline import members_of, outline, tally
 from agent.state.prose import fitting
 from agent.state.queries import count_done, unused_id
+from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
 from agent.tools.quoting import check_template
-from agent.tools.scene import Scene
 from agent.tools.workflow import Change, CommandLine, Description
 
 _LIST = {"type": "array", "items": {"type": "string"}}
@@ -26,19 +26,21 @@ Names = Annotated[
 Foreach = Annotated[str | list[JsonValue], WithJsonSchema({"anyOf": [{"type": "string"}, _LIST]})]
 
 
-def get_progress(scene: Scene, task: str | None = None, offset: NonNegativeInt = 0) -> str:
+def get_progress(
+    context: BuiltinContext, task: str | None = None, offset: NonNegativeInt = 0
+) -> str:
     """See the tasks, with their status and results. Name a sweep to page through its results."""
-    state = scene.state
+    state = context.state
     if not task:
         done = f"{count_done(state)} of {len(state.tasks)} tasks done"
-        lines = outline(state, scene.task, results=True)
+        lines = outline(state, context.task, results=True)
         return "\n".join([f"{done}; {len(state.findings)} findings.", *lines])
     if (named := state.tasks.get(task)) is None:
         raise ToolError(f"there is no task {task!r}. Call get_progress() to see them.")
     members = members_of(state, task)
     if not members:
         return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
-    room = scene.outputs.limit
+    room = context.outputs.limit
     page = fitting((_entry(one, room // 4) for one in members[offset:]), room - 500)
     end = offset + len(page)
     more = [f'Read on with get_progress(task="{task}", offset={end}).'] * (end < len(members))
@@ -54,7 +56,7 @@ def _entry(member: Task, room: int) -> str:
 
 
 def add_task(
-    scene: Scene,
+    context: BuiltinContext,
     description: Description,
     run: CommandLine | None = None,
     foreach: Foreach | None = None,
@@ -65,13 +67,13 @@ def add_task(
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
     With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`."""
-    state, adder = scene.state, scene.task
+    state, adder = context.state, context.task
     if run and "run_command" not in state.tool_names:
         raise ToolError("this agent may not run commands.")
     if run:
         _check_command(run, is_sweep=foreach is not None)
     for pattern in inputs or ():
-        if not scene.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
+        if not context.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
             raise ToolError(
                 f"`inputs` names {pattern!r}, which is outside the workspace or private."
             )

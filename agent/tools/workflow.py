@@ -12,9 +12,9 @@ from agent.state import events as ev
 from agent.state.clean import as_text, one_line
 from agent.state.model import Ending
 from agent.state.queries import messages_of
+from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.outputs import EXCERPT
-from agent.tools.scene import Scene
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 LONGEST_WAIT = 366 * 86400
@@ -70,16 +70,18 @@ def save_checkpoint(reason: str) -> Change:
     return Change("Checkpoint saved.", [ev.CheckpointAsked(reason=one_line(reason, 300))])
 
 
-def remember_finding(scene: Scene, key: Key, value: Value) -> Change:
+def remember_finding(context: BuiltinContext, key: Key, value: Value) -> Change:
     """Store a fact for later tasks and the final report."""
     if len(text := as_text(value)) > EXCERPT:
-        value = scene.outputs.clip(text)
-    return Change(f"Stored {key}.", [ev.FindingStored(task_id=scene.task.id, key=key, value=value)])
+        value = context.outputs.clip(text)
+    return Change(
+        f"Stored {key}.", [ev.FindingStored(task_id=context.task.id, key=key, value=value)]
+    )
 
 
-def recall_finding(scene: Scene, key: Key) -> str:
+def recall_finding(context: BuiltinContext, key: Key) -> str:
     """Look up a stored finding by its key, or by words in it."""
-    findings = scene.state.findings
+    findings = context.state.findings
     if key in findings:
         return as_text(findings[key].value)
     if not findings:
@@ -91,25 +93,27 @@ def recall_finding(scene: Scene, key: Key) -> str:
     return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
 
 
-def mark_task_complete(scene: Scene, result: Value) -> Change:
+def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     """End the current task, once it is done, and give its result."""
-    if scene.task.work and scene.task.work.call_failed:
+    if context.task.work and context.task.work.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
-    return _ending(scene, Ending(status="completed", result=scene.outputs.clip(as_text(result))))
+    return _ending(
+        context, Ending(status="completed", result=context.outputs.clip(as_text(result)))
+    )
 
 
-def mark_task_failed(scene: Scene, reason: str) -> Change:
+def mark_task_failed(context: BuiltinContext, reason: str) -> Change:
     """Give up the current task, if it cannot be done."""
-    return _ending(scene, Ending(status="failed", result=scene.outputs.clip(reason)))
+    return _ending(context, Ending(status="failed", result=context.outputs.clip(reason)))
 
 
-def _ending(scene: Scene, ending: Ending) -> Change:
-    if scene.state.unheard or (scene.task.work and scene.task.work.unheard):
+def _ending(context: BuiltinContext, ending: Ending) -> Change:
+    if context.state.unheard or (context.task.work and context.task.work.unheard):
         raise ToolError("the task has not ended, since the person has just told you something.")
-    replies = [one for one in messages_of(scene.state, scene.task.id) if one.calls]
+    replies = [one for one in messages_of(context.state, context.task.id) if one.calls]
     if any(call.name == "ask_user" for one in replies[-1:] for call in one.calls):
         raise ToolError("the task has not ended, since this reply asks the person something.")
-    return Change("Noted.", [ev.EndingProposed(task_id=scene.task.id, ending=ending)])
+    return Change("Noted.", [ev.EndingProposed(task_id=context.task.id, ending=ending)])
 
 
 TOOLS: tuple[Callable[..., object], ...] = (

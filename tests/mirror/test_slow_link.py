@@ -49,7 +49,7 @@ def test_a_slow_download_goes_on_to_its_end(lab, link, mirrored):
 
 
 def test_a_slow_upload_keeps_the_lease_and_is_waited_for(lab, link, monkeypatch):
-    monkeypatch.setattr("agent.run.mirroring.FLUSH_SECONDS", 15)
+    monkeypatch.setattr("agent.mirror.sync.FLUSH_SECONDS", 15)
     link.rate = OVER_THE_DEFAULT
     assert lab.run(id="a", plan=lab.plan(LOUD), mirror=MIRROR).exit_code == 0
     assert "Warning" not in lab.said() and "Still uploading" in lab.said()

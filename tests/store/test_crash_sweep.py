@@ -14,7 +14,7 @@ import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
 from scenario import LIVES, Snapshot, Working
 
-from agent.jobs.nursery import Nursery
+from agent.jobs.fork_server import ForkServer
 from agent.state.events import Journaled
 from agent.tools.declare import Tool
 
@@ -40,16 +40,16 @@ def scratch(lab):
 @pytest.fixture
 def one_nursery(monkeypatch):
     """For all lives, since starting a Python would be a large part of each."""
-    with closing(Nursery()) as nursery:
-        kept = SimpleNamespace(start=nursery.start, close=lambda: None)
-        monkeypatch.setattr("agent.run.session.Nursery", lambda: kept)
+    with closing(ForkServer()) as fork_server:
+        kept = SimpleNamespace(start=fork_server.start, close=lambda: None)
+        monkeypatch.setattr("agent.runtime.session.ForkServer", lambda: kept)
         yield
 
 
 @pytest.fixture
 def live(scratch, one_nursery, clock, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
-    monkeypatch.setattr("agent.run.session.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("agent.runtime.session.POLL_SECONDS", 0.01)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
     declared, of = {}, Tool.of
 

@@ -11,15 +11,15 @@ from pydantic import BaseModel
 
 from agent.clock import Clock
 from agent.fs import Disk
-from agent.run.ledger import Ledger
-from agent.run.log import open_log
+from agent.runtime.event_log import EventLog
+from agent.runtime.logger import open_logger
 from agent.state import events as ev
 from agent.state import model
 from agent.state.clean import Cleaner
 from agent.state.options import Connection, Options, Quirks
 from agent.store.layout import Home
 from agent.store.lease import Lease
-from agent.store.recovery import Trouble, load, unborn
+from agent.store.recovery import Problems, for_new_agent, load
 from agent.store.writer import Writer
 
 SECRET = 'made-up "secret"'
@@ -139,11 +139,11 @@ def test_checkpoint_plus_tail_equals_full_replay(steps):
 
         def open_ledger(loaded):
             writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)
-            return Ledger(
-                loaded.state, writer, Clock(), cleaner, open_log(home.folder, cleaner), None
+            return EventLog(
+                loaded.state, writer, Clock(), cleaner, open_logger(home.folder, cleaner), None
             )
 
-        ledger = open_ledger(unborn(home, newborn("g")))
+        ledger = open_ledger(for_new_agent(home, newborn("g")))
         ledger.record(ev.Snapshot(state=ledger.state))
         ledger.checkpoint()
         for event, then in steps:
@@ -157,7 +157,7 @@ def test_checkpoint_plus_tail_equals_full_replay(steps):
         ledger.writer.close()
 
         from_checkpoint = load(home)
-        assert from_checkpoint.trouble == Trouble()
+        assert from_checkpoint.trouble == Problems()
         for path in home.dir.glob("*.json"):
             assert b"made-up" not in path.read_bytes()
             path.unlink()

@@ -17,6 +17,7 @@ from datetime import timedelta
 from faulty_disk import FULL, FULL_ONCE, Died
 
 from agent import Agent, ToolContext, UsageError, tool
+from agent.backends import Backends
 from agent.fs import Disk
 from agent.llm.interface import RawCall, Reply, Traits
 from agent.state import events as ev
@@ -27,7 +28,6 @@ from agent.store.lease import holder_of
 from agent.store.records import ORIGIN, decode
 from agent.store.recovery import load
 from agent.store.segments import Walk
-from agent.world import World
 
 SEND = ("add_task", {"description": "Send", "run": "echo J >> commands"})
 SCRIPTS = {
@@ -113,7 +113,7 @@ class Life:
         return [mark, fetch, halt, note]
 
     def live(self, between_turns=lambda life: None):
-        Agent._world = World(self.disk, self.clock, self)
+        Agent._backends = Backends(self.disk, self.clock, self)
         for _ in range(30):
             self.disk.restart()
             between_turns(self)

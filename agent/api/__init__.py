@@ -1,0 +1,1 @@
+"""The library's entry point: `Agent`, `Outcome`, and the checking of options."""

@@ -1,0 +1,101 @@
+"""`--notify`, through Apprise. A notification that fails never harms the run."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+
+from agent import threads
+from agent.api.outcome import Outcome
+from agent.errors import UsageError, missing_extra
+from agent.runtime.event_log import Observer
+from agent.state import events as ev
+from agent.state.clean import one_line, shorten
+from agent.state.model import AgentState
+
+DEADLINE = 20
+NOT_SENT = "A notification could not be sent."
+
+
+class Notifier:
+    def __init__(self, url: str) -> None:
+        try:
+            import apprise
+        except ModuleNotFoundError:
+            raise missing_extra("--notify", "notify") from None
+        self._targets = apprise.Apprise()
+        self._sending: list[Future[bool]] = []
+        if not self._targets.add(url):  # it is not shown, since it may hold a token
+            raise UsageError(
+                "The --notify URL is not one that Apprise knows, such as ntfy://topic."
+            )
+
+    def send(self, title: str, body: str) -> None:
+        def deliver() -> bool:
+            # Stating the format makes Apprise escape it for a service that takes markup.
+            text = shorten(body or title, 1500)
+            return bool(self._targets.notify(text, f"Stayer: {title}", body_format="text"))
+
+        self._sending = [one for one in self._sending if not _arrived(one)]
+        self._sending.append(threads.start(deliver))
+
+    def finish(self, complain: Callable[[str], object]) -> bool:
+        """Returns whether all have arrived."""
+        wait(self._sending, DEADLINE)
+        if not (arrived := all(map(_arrived, self._sending))):
+            complain(NOT_SENT)
+        self._sending = []
+        return arrived
+
+
+class RunNotifier:
+    """Hands a run's events on to the observer, and notifies of those that a person would want."""
+
+    def __init__(
+        self,
+        url: str | None,
+        observer: Observer,
+        state: Callable[[], AgentState | None],
+        attended: bool,
+    ) -> None:
+        self._notifier = Notifier(url) if url else None
+        self._observer, self._state, self._attended = observer, state, attended
+
+    def __call__(self, event: ev.Event) -> None:
+        if self._notifier and (state := self._state()):
+            match event:
+                case ev.CycleEnded(fault=fault) if fault:
+                    self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
+                case ev.ApprovalAsked(request=request) if self._attended:  # so it does not pause
+                    self._notifier.send(f"{state.identity.id} is asking", request.question)
+                case ev.Alert(text=text):
+                    self._notifier.send(f"{state.identity.id} needs you", text)
+        self._observer(event)
+
+    async def close(self, outcome: Outcome, earlier: AgentState | None) -> None:
+        if not (self._notifier and (state := self._state())):
+            return
+        if _is_news(outcome, earlier, state):
+            said = outcome.result if outcome.status == "completed" else outcome.detail
+            title = f"{outcome.id} {outcome.status} ({outcome.reason})"
+            self._notifier.send(title, f"{one_line(state.goals[-1], 200)}\n\n{said or ''}")
+        complaints: list[str] = []
+        await threads.run(partial(self._notifier.finish, complaints.append))
+        for text in complaints:
+            self._observer(ev.Notice(text=text, at=state.updated_at))
+
+
+def _is_news(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
+    """Not a pause that cron meets every five minutes, or a stop that was asked for."""
+    if outcome.status == "crashed":
+        return True
+    if outcome.status != "paused":  # a failed cycle has been told of already
+        return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
+    return not earlier or _standing(earlier) != _standing(state)
+
+
+def _standing(state: AgentState) -> object:
+    return state.stop and state.stop.reason, state.usage.steps, state.requests_made
+
+
+def _arrived(sending: "Future[bool]") -> bool:
+    return sending.done() and not sending.exception() and sending.result()

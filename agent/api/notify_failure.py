@@ -1,0 +1,88 @@
+"""Notify of a call that failed before it had an agent to record that in, such as one that exits 2.
+
+A schedule repeats such a call every few minutes, so what was sent is noted in the user's state
+folder, and the same failure is sent once a day.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+from dotenv.parser import parse_stream
+
+from agent.api.notify import NOT_SENT, Notifier
+from agent.errors import Pause, UsageError
+from agent.fs import PathLike
+from agent.settings import config_file, load_settings, secrets_among
+from agent.state.clean import Cleaner
+
+REPEAT_SECONDS = 86_400
+
+
+class FailureNotifier:
+    def __init__(self, url: str | None, dir: PathLike | None, name: str | None) -> None:
+        self._url, self._name = url, name or "a run"
+        self._call = (os.path.realpath(os.curdir if dir is None else dir), name)
+
+    def send(self, ending: str, detail: str, complain: Callable[[str], object]) -> None:
+        url, secrets = _settings_so_far()
+        if not (url := self._url or url):
+            return
+        title = f"{self._name} {ending}"
+        body = Cleaner(secrets | {url: "STAYER_NOTIFY"}).text(
+            f"{detail}\n\nFolder: {self._call[0]}"
+        )
+        digest = _digest(url, title, body)
+        with suppress(OSError, ValueError):
+            age = time.time() - self._record.stat().st_mtime
+            if abs(age) < REPEAT_SECONDS and self._record.read_text() == digest:
+                return
+        try:
+            notifier = Notifier(url)
+        except UsageError as error:
+            if str(error) != detail:
+                complain(NOT_SENT)
+            return
+        notifier.send(Cleaner(secrets).text(title), body)
+        if notifier.finish(complain):
+            with suppress(OSError):  # then it is sent again, which is better than never
+                self._record.parent.mkdir(parents=True, exist_ok=True)
+                self._record.write_text(digest)
+
+    def send_error(self, error: Exception, complain: Callable[[str], object]) -> None:
+        is_expected = isinstance(error, UsageError | Pause | OSError)
+        self.send("could not run", str(error) if is_expected else repr(error), complain)
+
+    def clear(self) -> None:
+        """The call has worked, so its next failure is news."""
+        with suppress(OSError):
+            self._record.unlink()
+
+    @property
+    def _record(self) -> Path:
+        return platformdirs.user_state_path("stayer") / "notified" / _digest(*self._call)
+
+
+def name_of(id: object, resume: object) -> str | None:
+    return next((name for name in (id, resume) if isinstance(name, str)), None)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+def _settings_so_far() -> tuple[str | None, dict[str, str]]:
+    """The URL and the secrets, even where the failure is a bad setting or a bad line in `.env`."""
+    with suppress(UsageError):
+        settings = load_settings()
+        return settings.stayer_notify, settings.secrets
+    pairs: list[tuple[str, str]] = []
+    for path in (config_file(), Path(".env")):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            pairs += ((e.key.upper(), e.value) for e in parse_stream(file) if e.key and e.value)
+    pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
+    return dict(pairs).get("STAYER_NOTIFY"), secrets_among(pairs)

@@ -1,0 +1,80 @@
+"""Hands events to `on_event`, in order. Nothing that it raises reaches the run."""
+
+import asyncio
+import inspect
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextvars import copy_context
+from typing import Any
+
+from agent.runtime.event_log import Observer
+from agent.state.events import Event
+from agent.stopping import GRACE_SECONDS, StopRequest
+from agent.tools.containment import start_contained
+
+_LOGGER = logging.getLogger("stayer")
+_LOGGER.addHandler(logging.NullHandler())  # the library prints nothing
+
+
+class Delivery:
+    """A plain function is called at once. An async one is awaited while the run goes on."""
+
+    def __init__(self, observer: Observer | None, log: Callable[[], Any] = lambda: None) -> None:
+        self._observer, self._agent_log = observer, log
+        self._context = copy_context()
+        self._waiting: deque[Event] = deque()
+        self._task: asyncio.Task[None] | None = None
+
+    def __call__(self, event: Event) -> None:
+        if self._task:
+            self._waiting.append(event)
+        elif (result := self._call(event)) is not None:
+            self._task = self._context.run(asyncio.create_task, self._await_all(result))
+
+    async def finish(self, stop: StopRequest | None = None) -> None:
+        """Wait until every event is delivered; after a stop, for the grace or a further signal."""
+        stop, caller = stop or StopRequest(), asyncio.current_task()
+        signals, deadline = stop.signals, math.inf
+        try:
+            while self._task and stop.signals == signals and time.monotonic() < deadline:
+                if stop.stop or (caller and caller.cancelling()):
+                    deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
+                await asyncio.wait([self._task], timeout=0.1)
+        finally:
+            if self._task:
+                self._warn(f"observer_interrupted: {len(self._waiting)} events not delivered")
+                self._waiting.clear()
+                self._task.cancel()
+
+    def _call(self, event: Event) -> Awaitable[object] | None:
+        try:
+            result = self._observer(event) if self._observer else None
+        except BaseException:
+            self._warn("observer_failed", exc_info=True)
+            return None
+        return result if inspect.isawaitable(result) else None
+
+    async def _await_all(self, result: Awaitable[object] | None) -> None:
+        try:
+            while result is not None or self._waiting:
+                if result is not None:
+                    await self._await(start_contained(result))
+                result = self._call(self._waiting.popleft()) if self._waiting else None
+        finally:
+            self._task = None
+
+    async def _await(self, call: "asyncio.Task[object]") -> None:
+        try:
+            await asyncio.wait([call])  # so that its own CancelledError is not taken for ours
+        finally:
+            call.cancel()
+        try:
+            call.result()
+        except BaseException:
+            self._warn("observer_failed", exc_info=True)
+
+    def _warn(self, what: str, **details: Any) -> None:
+        (self._agent_log() or _LOGGER).warning(what, **details)

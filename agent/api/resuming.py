@@ -1,0 +1,47 @@
+"""Which agent `--resume` means."""
+
+from pathlib import Path
+
+from agent.api.outcome import Outcome, outcome_of
+from agent.errors import Pause, UsageError
+from agent.memory.names import user_name
+from agent.mirror.listing import summaries
+from agent.runtime.closing import paused
+from agent.settings import Settings
+from agent.store import catalog
+from agent.store.layout import Home
+
+
+def which_to_resume(
+    part: str | bool, dir: Path, mirror: str | None, settings: Settings, user: str | None = None
+) -> str | Outcome:
+    """Its id, or why none is resumed."""
+    if isinstance(part, str) and not mirror:
+        return catalog.find(dir, part).id
+    try:
+        agents = summaries(settings, dir, mirror)
+    except (Pause, UsageError) as problems:  # a local copy can go on without the mirror
+        agents = catalog.summaries(dir)
+        if not _is_here(part, [one.id for one in agents], dir, mirror):
+            if isinstance(problems, UsageError):
+                raise
+            return outcome_of(paused(problems))
+    if isinstance(part, str):
+        return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
+    if not (agents := catalog.of_user(agents, name := None if user is None else user_name(user))):
+        whose = f" of {name}" if name else ""
+        return Outcome("completed", "nothing", f"There is no agent{whose} in {dir}.", 0)
+    others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
+    if agents[0].status == "completed" and others:
+        detail = (
+            f"The latest agent, {agents[0].id}, is complete. These are not: "
+            f"{', '.join(others)}. Name one with --resume ID."
+        )
+        return Outcome("paused", "choice", detail, 3)
+    return agents[0].id
+
+
+def _is_here(part: str | bool, names: list[str], dir: Path, mirror: str | None) -> bool:
+    if isinstance(part, str):
+        return any(name.startswith(part) or name.endswith(part) for name in names)
+    return bool(names) and catalog.must_load(Home(dir, names[0])).state.options.mirror == mirror

@@ -1,0 +1,14 @@
+"""A run's hidden inputs."""
+
+from dataclasses import dataclass, field
+
+from agent.clock import Clock
+from agent.fs import Disk
+from agent.llm.interface import Model
+
+
+@dataclass(frozen=True)
+class Backends:
+    disk: Disk = field(default_factory=Disk)
+    clock: Clock = field(default_factory=Clock)
+    model: Model | None = None  # in place of the provider's

@@ -1,0 +1,56 @@
+"""What a user's agents have done, as a chat can tell of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from agent.llm.interface import Quote
+from agent.search.index import best_matches
+from agent.state.clean import as_text, one_line
+from agent.state.model import AgentState
+from agent.store.catalog import Summary, agents_in
+
+NAMED, MOST_SEARCHED = 5, 20_000
+
+
+@dataclass(frozen=True)
+class UserAgents:
+    agents: list[tuple[Summary, AgentState]]  # newest first
+
+    @classmethod
+    def of(cls, dir: Path, user: str) -> "UserAgents":
+        return cls([(one, s) for one, s in agents_in(dir) if s and s.identity.user == user])
+
+    @property
+    def unfinished(self) -> list[Summary]:
+        return [agent for agent, _ in self.agents if agent.status != "completed"]
+
+    def unfinished_quotes(self) -> list[Quote]:
+        return [
+            Quote(f"Unfinished agent {one.id} ({standing(one)})", one.goal, whole=True)
+            for one in self.unfinished[:NAMED]
+        ]
+
+    def found(self, query: str) -> list[Quote]:
+        """What fits the query, and then the latest, since "what did it find?" fits nothing."""
+        every = list(islice(self._results(), MOST_SEARCHED))
+        best = best_matches((f"{quote.source} {quote.text}" for quote in every), query, NAMED)
+        return list(dict.fromkeys([*(every[place] for place in best), *every[:NAMED]]))
+
+    def _results(self) -> Iterator[Quote]:
+        for agent, state in self.agents:
+            source = f"Agent {agent.id} ({one_line(agent.goal, 80)}) found"
+            results = (
+                task.result
+                for task in reversed(state.tasks.values())
+                if task.done and not task.parent
+            )
+            if result := next(filter(None, results), None):
+                yield Quote(source, result[:2000], whole=True)
+            for key, finding in reversed(state.findings.items()):
+                yield Quote(source, f"{key}: {as_text(finding.value)[:2000]}", whole=True)
+
+
+def standing(agent: Summary) -> str:
+    return f"{agent.status}, {agent.tasks_done} of {agent.tasks_total} tasks done"

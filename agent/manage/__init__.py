@@ -1,0 +1,1 @@
+"""What is done to an agent from outside its run: steer, redo, fork and delete."""

@@ -1,0 +1,146 @@
+"""A new agent from an earlier moment of another, with its own copy of the history."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.state import events as ev
+from agent.state.apply import apply, replay
+from agent.state.clean import as_text, one_line
+from agent.state.model import AgentState, Identity, Stop, Task, Work
+from agent.state.queries import open_calls
+from agent.store.checkpoint import Checkpoint
+from agent.store.history import replayed
+from agent.store.inbox import Inbox
+from agent.store.journal import Journal
+from agent.store.layout import Home, check_id, claim_new_id, scan
+from agent.store.records import ORIGIN, Position
+from agent.store.recovery import Loaded
+from agent.tools.outputs import PREFIX, READABLE
+
+NOT_REWOUND = "The workspace is not rewound: its files are as the original agent left them."
+_REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern})")
+
+
+def fork(
+    source: Home,
+    loaded: Loaded,
+    disk: Disk,
+    now: datetime,
+    *,
+    at: str | None,
+    name: str | None,
+    dry_run: bool,
+) -> str | None:
+    if name is not None:
+        check_id(name)
+        if name in scan(source.dir):
+            raise UsageError(f"The id {name!r} is taken. Choose another --id.")
+    count, state = (
+        (None, _as_told(source, loaded, disk)) if at is None else _before(source, loaded, at)
+    )
+    if dry_run:
+        return None
+    home = Home(source.dir, name) if name else claim_new_id(disk, source.dir, now)
+    # Built aside: half of the copied history would load as the original agent, with its keys.
+    with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
+        draft = Home(Path(aside), home.id)
+        own = partial(_with_own_outputs, source=source, draft=draft, disk=disk)
+        origin = f"{source.id} before its task {at}" if at else source.id
+        birth = own(
+            ev.Snapshot(state=_initial_state(state, loaded.state, home.id, origin, now), at=now)
+        )
+        assert isinstance(birth, ev.Snapshot)
+        history = (own(event) for event, _ in islice(replayed(source.journal, loaded.end), count))
+        end = _write(draft, disk, history, birth)
+        disk.rename(draft.folder, home.folder)
+    checkpoint = Checkpoint(apply(birth.state, birth), 1, end).encode()
+    for path in (home.backup(1), home.checkpoint):
+        disk.replace(path, [checkpoint])
+    return home.id
+
+
+def _as_told(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
+    unread = Inbox(source, disk).unread(loaded.state)
+    return replay(loaded.state, (one for one in unread if isinstance(one, ev.Told)))
+
+
+def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState]:
+    """How many events came before the task's first attempt in its latest cycle, and the state."""
+    found, before = None, None
+    for count, (event, state) in enumerate(replayed(source.journal, loaded.end)):
+        begins = isinstance(event, ev.TaskStarted) and event.task_id == task_id
+        if begins and before and not before.tasks[task_id].attempts:
+            found = count, before
+        before = state
+    if found:
+        return found
+    if (task := loaded.state.tasks.get(task_id)) is None:
+        raise UsageError(f"Agent {source.id} has no task {task_id!r}. --show lists its tasks.")
+    cause = "is lost from the journal" if task.attempts else "has not come yet"
+    raise UsageError(f"The start of task {task_id} {cause}. Without --at, it forks from now.")
+
+
+def _initial_state(
+    then: AgentState, latest: AgentState, name: str, origin: str, now: datetime
+) -> AgentState:
+    at_work = {task.id for task in then.tasks.values() if task.status == "in_progress"}
+    anew = {name: _started_over(then, then.tasks[name]) for name in at_work}
+    user = then.identity.user
+    return then.but(
+        identity=Identity(id=name, user=user, created_at=now, nonce=os.urandom(8).hex()),
+        stop=Stop(status="paused", reason="forked", detail=f"Forked from {origin}.", exit_code=3),
+        options=latest.options,
+        connection=latest.connection,
+        quirks=latest.quirks.but(not_before=None),
+        tasks=then.tasks | anew,
+        transcript=tuple(message for message in then.transcript if message.task_id not in at_work),
+        requests=(),
+        always_allowed=(),
+        notes=(*then.notes, "The workspace may hold files from a later attempt at this work."),
+    )
+
+
+def _started_over(state: AgentState, task: Task) -> Task:
+    """What the original has in flight is of unknown outcome to the fork."""
+    work, calls, unknown = task.work or Work(), open_calls(state, task.id), task.outcome_unknown
+    if calls and (work.job or work.call != "new"):
+        unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
+    elif task.run and (work.job or work.ending):
+        unknown += (f"`{one_line(task.run, 80)}` (begun by the original agent)",)
+    return task.but(status="pending", work=None, outcome_unknown=unknown)
+
+
+def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:
+    def copied(reference: re.Match[str]) -> str:
+        name = re.sub(r"jobs/(\w+)-(\w+)/output", r"outputs/\1_\2", reference[1])
+        original, copy = source.folder / reference[1], draft.folder / name
+        if original.is_file() and not copy.exists():
+            with original.open("rb") as file:
+                disk.replace(copy, iter(lambda: file.read(1 << 20), b""))
+        return PREFIX + name
+
+    text, references = _REFERENCE.subn(copied, event.model_dump_json())
+    return type(event).model_validate_json(text) if references else event
+
+
+def _write(draft: Home, disk: Disk, history: Iterator[ev.Event], birth: ev.Event) -> Position:
+    journal = Journal(disk, draft.journal, ORIGIN, 1, fresh_start=False)
+    batches: Iterable[list[ev.Event]] = iter(lambda: list(islice(history, 100)), [])
+    try:
+        for batch in batches:
+            journal.append(batch)
+            if journal.is_full:
+                journal.roll()
+                journal.seal()
+        journal.append([birth])
+    finally:
+        journal.close()
+    return journal.end

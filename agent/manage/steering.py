@@ -1,0 +1,132 @@
+"""Reach an agent from outside, whether it is running or not. None of this resumes it."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent.backends import Backends
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.jobs.finding import end_all, folder_of
+from agent.manage.amend import append
+from agent.mirror.sync import Announce, mirror_of
+from agent.runtime.cut_off import as_one_question
+from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
+from agent.state import events as ev
+from agent.state.apply import replay
+from agent.state.clean import Cleaner, one_line
+from agent.state.model import AgentState, Stop
+from agent.state.queries import live_jobs, needs_a_model, unanswered
+from agent.stopping import StopRequest
+from agent.store.acquire import take_lease
+from agent.store.catalog import must_load
+from agent.store.inbox import Inbox, InboxMessage
+from agent.store.layout import Home
+from agent.store.lease import holder_of, live_holder
+from agent.store.recovery import Loaded, audit
+
+MOST_CHARACTERS = 20_000
+STOP_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class RemoteControl:
+    home: Home
+    disk: Disk
+    cleaner: Cleaner
+    settings: Settings
+
+    def tell(self, text: str, number: int | None) -> str | None:
+        """While a question waits, this is its answer, and the question is returned."""
+        if not 0 < len(text.strip()) <= MOST_CHARACTERS:
+            raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
+        state = self._state()
+        questions = [r.number for r in unanswered(state) if r.kind == "question"]
+        if number not in (None, *questions):
+            raise UsageError(f"Request {number} is no question that waits for an answer.")
+        if questions:
+            return self.answer(number or questions[0], approved=True, reason=text.strip())
+        if state.options.every and not needs_a_model(state):
+            raise UsageError(
+                f"Agent {self.home.id} only runs commands on a schedule, so no model would read "
+                "this. To change what it does, edit its plan file."
+            )
+        self._send(ev.Told(text=text.strip()))
+        return None
+
+    def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
+        """Returns the question."""
+        waiting = unanswered(self._state())
+        chosen = [request for request in waiting if number in (None, request.number)]
+        joint = as_one_question([request.shown for request in chosen])
+        if len(chosen) != 1 and not joint:
+            listed = "".join(f"\n  {r.number}: {one_line(r.question, 200)}" for r in waiting)
+            advice = f"Choose one with --request N:{listed}" if waiting else ""
+            count = "several requests" if chosen else f"no {'such ' if waiting else ''}request"
+            raise UsageError(f"Agent {self.home.id} has {count} waiting. {advice}".strip())
+        for request in chosen:
+            shown = request.model_dump(include={"number", "question"})
+            self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
+        return joint or chosen[0].question
+
+    async def stop(self, announce: Announce) -> bool:
+        """End the run and its commands. False if they have been asked, and have not all ended."""
+        if holder := live_holder(self.home):
+            self._send(ev.StopAsked(holder=holder.token))
+            deadline = time.monotonic() + STOP_SECONDS
+            while live_holder(self.home) and time.monotonic() < deadline:
+                await asyncio.sleep(0.05)
+        jobs = live_jobs(self._state())
+        await end_all(self.home.folder, jobs)
+        if live_holder(self.home) or any(folder_of(self.home.folder, j).is_running for j in jobs):
+            return False
+        if self._has_crashed(must_load(self.home)):
+            await self._record_the_stop(announce)
+        return True
+
+    def _has_crashed(self, loaded: Loaded) -> bool:
+        stop = loaded.state.stop
+        return (stop is None or stop.status == "crashed") and not loaded.problems.unrecorded
+
+    async def _record_the_stop(self, announce: Announce) -> None:
+        """A crash that a person has dealt with is no longer a fault for --health to report."""
+        last = holder_of(self.home)
+        seconds = (last and last.duration) or LEASE_SECONDS
+        self.disk.make_folder(self.home.folder)
+        request = StopRequest()
+        lease = await take_lease(
+            self.home, seconds, request, lambda text: announce(text, ev.Notice)
+        )
+        try:
+            loaded = must_load(self.home)
+            url = loaded.state.options.mirror
+            mirror = mirror_of(self.home, url, self.settings, request, announce)
+            if mirror and await mirror.catch_up(loaded, self.disk):
+                loaded = must_load(self.home)
+            if self._has_crashed(loaded):
+                detail = "It had crashed before it was stopped."
+                stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
+                audit(self.home, loaded)
+                backends = Backends(self.disk)
+                if mirror:
+                    await mirror.claim()
+                synced = append(
+                    self.home, lease, loaded, backends, self.cleaner, ev.Stopped(stop=stop)
+                )
+                if mirror:
+                    await mirror.send(*synced)
+        finally:
+            lease.release()
+
+    def _state(self) -> AgentState:
+        """As it will be once the inbox is read, so that nothing is answered twice."""
+        state = must_load(self.home).state
+        self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
+        return replay(state, Inbox(self.home, self.disk).unread(state))
+
+    def _send(self, message: InboxMessage) -> None:
+        try:
+            Inbox(self.home, self.disk).send(self.cleaner.model(message))
+        except OSError as error:
+            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None

@@ -1,0 +1,237 @@
+"""`--mirror` over one run: catch up from it, own the agent there, and keep it current."""
+
+import asyncio
+import shutil
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent import threads
+from agent.errors import Pause, UsageError
+from agent.fs import Disk
+from agent.mirror.bucket import Bucket, UnreachableError, must_reach
+from agent.mirror.download import restore
+from agent.mirror.manifest import Latest, Manifest, Remote
+from agent.mirror.upload import TakenOverError, Uploader, continues
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.model import AgentState
+from agent.stopping import Interrupted, StopRequest
+from agent.store.journal import taken_over
+from agent.store.layout import Home
+from agent.store.lease import runs_a_copy
+from agent.store.records import Position
+from agent.store.recovery import Loaded
+
+TICK = 1
+FLUSH_SECONDS, HURRIED_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
+
+Synced = Callable[[], tuple[AgentState, Position]]
+Announce = Callable[[str, type[ev.Notice]], None]
+
+
+def mirror_of(
+    home: Home,
+    url: str | None,
+    settings: Settings,
+    stop: StopRequest,
+    announce: Announce,
+    *,
+    make: bool = False,
+) -> "Mirror | None":
+    """A folder that is only remembered is not made: its disk may not be mounted."""
+    if url is None or url == "off":
+        return None
+    if Path(url).is_relative_to(home.dir):
+        raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
+    bucket = Bucket(url, settings.variables, make=make)
+    return Mirror(home, bucket, settings.stayer_lease_seconds, stop, announce)
+
+
+class Mirror:
+    def __init__(
+        self,
+        home: Home,
+        bucket: Bucket,
+        lease_seconds: float,
+        stop: StopRequest,
+        announce: Announce,
+    ) -> None:
+        self.announce = announce
+        self._home, self._seconds, self._stop = home, lease_seconds, stop
+        self._remote, self._url = Remote(bucket, home.id), bucket.url
+        self._uploader = Uploader(home, self._remote, lease_seconds)
+        self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
+        self._is_taken_over, self._confirmed_at = (
+            False,
+            time.time(),
+        )  # a clock that runs in a suspend
+        self._keeping: asyncio.Task[None] | None = None
+
+    async def has_the_agent(self) -> bool:
+        with must_reach(self._url):
+            return bool((await self._latest()).number)
+
+    async def check_access(self) -> None:
+        """Before a new agent: a wrong bucket or key is refused, and an outage is not."""
+        with suppress(Pause), must_reach(self._url):
+            await self._unless_stopped(threads.run(self._remote.bucket.folders))
+
+    async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
+        """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
+        try:
+            latest = await self._once_it_is_free()
+        except UnreachableError as error:
+            if local is None:
+                with must_reach(self._url):
+                    raise
+            self._warn(error)
+            return False
+        self._uploader.base, theirs = latest, latest.manifest
+        if theirs is None:
+            if latest.number and local is None:
+                raise UsageError(f"The mirror of {self._home.id} is damaged. Nothing was changed.")
+            return False
+        if local and theirs.nonce != local.state.identity.nonce:
+            raise UsageError(f"The mirror {self._url} holds another agent named {self._home.id}.")
+        if local and continues(self._home, local.end, theirs):
+            return False
+        with must_reach(self._url):
+            replaced = await self._restore(theirs, disk)
+        kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
+        self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
+        return True
+
+    async def claim(self) -> None:
+        try:
+            await self._unless_stopped(threads.run(self._uploader.claim))
+        except TakenOverError:
+            raise taken_over() from None
+        except UnreachableError as error:
+            self._warn(error)
+
+    async def await_founding(self) -> None:
+        """A new agent is claimed by its first upload. If another's came first, ours never was."""
+        with suppress(Interrupted):  # the run meets the stop next
+            await self._unless_stopped(asyncio.ensure_future(self._tried.wait()))
+        if self._is_taken_over:
+            shutil.rmtree(self._home.journal)
+            raise Pause("held", f"Another machine has just started {self._home.id}.")
+
+    def check_ownership(self) -> None:
+        """After a silence, such as a closed lid, ask before the next effect, and not beside it."""
+        if time.time() - self._confirmed_at > self._seconds and not self._is_failing:
+            with suppress(UnreachableError, UsageError, TimeoutError):
+                asking = threads.start(self._uploader.is_superseded)
+                self._is_taken_over |= asking.result(HURRIED_SECONDS)
+            self._confirmed_at = time.time()
+        if self._is_taken_over:
+            raise Pause("held", "Another machine has taken this agent over, so this one stopped.")
+
+    def keep_current(self, synced: Synced) -> None:
+        self._keeping = asyncio.create_task(self._keep(synced))
+        self._keeping.add_done_callback(lambda _: self._tried.set())
+
+    async def send(self, state: AgentState, end: Position) -> None:
+        """The state of an agent that is not running, if the mirror lacks it."""
+        manifest = self._uploader.base and self._uploader.base.manifest
+        if not (manifest and manifest.end == end and manifest.owner is None):
+            self.keep_current(lambda: (state, end))
+            await self.flush()
+
+    async def flush(self) -> None:
+        assert self._keeping is not None
+        self._closing.set()
+        began, is_announced = time.monotonic(), False
+        while not self._keeping.done():
+            await asyncio.wait([self._keeping], timeout=0.1)
+            alive_at = max(began, self._uploader.heartbeat_at)  # a slow upload is waited for
+            if alive_at > began and not (is_announced or self._stop.stop):
+                is_announced = True
+                self.announce(f"Still uploading to the mirror {self._url}.", ev.Notice)
+            deadline = began + HURRIED_SECONDS if self._stop.stop else alive_at + FLUSH_SECONDS
+            if not self._keeping.done() and time.monotonic() > deadline:
+                self._uploader.abandon()
+                self._keeping.cancel()
+                self._is_failing = True
+                break
+        else:
+            self._keeping.result()
+        if self._is_failing:
+            text = f"Warning: the mirror {self._url} is behind. --resume brings it up to date."
+            self.announce(text, ev.Notice)
+
+    async def _keep(self, synced: Synced) -> None:
+        sent, sent_at, last = None, 0.0, False
+        while not last:
+            last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
+            is_due = end != sent or time.monotonic() - sent_at >= self._seconds / 3
+            if last or is_due:
+                try:
+                    await threads.run(partial(self._uploader.push, state, end, at, last=last))
+                except TakenOverError:
+                    self._is_taken_over, self._is_failing = True, False
+                    return
+                except (UnreachableError, OSError, ValueError, UsageError) as error:
+                    self._warn(error)
+                else:
+                    if self._is_failing:
+                        self.announce("The mirror has caught up.", ev.Notice)
+                    sent, sent_at, self._is_failing = end, time.monotonic(), False
+                    self._confirmed_at = at.timestamp()
+            self._tried.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
+
+    async def _once_it_is_free(self) -> Latest:
+        """An owner that may be alive is watched for as long as it may stay silent."""
+        latest = await self._latest()
+        owner = latest.manifest and latest.manifest.owner
+        if owner and not owner.is_dead:
+            text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
+            self.announce(text, ev.Notice)
+            deadline = time.monotonic() + owner.seconds
+            while time.monotonic() < deadline:
+                await self._unless_stopped(asyncio.ensure_future(asyncio.sleep(TICK / 2)))
+                if (now := await self._latest()).number != latest.number:
+                    if now.manifest and now.manifest.owner is None:
+                        return now
+                    raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+            if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._home):
+                raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+        return latest
+
+    async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
+        work = partial(restore, self._home, self._remote, manifest, disk, self._stop.check)
+        restoring = threads.run(work)
+        try:
+            await self._unless_stopped(restoring)
+        except Interrupted:  # it stops at its next chunk, and removes its draft
+            with suppress(Exception):
+                await asyncio.wait_for(restoring, HURRIED_SECONDS)
+            raise
+        return restoring.result()
+
+    async def _latest(self) -> Latest:
+        asking = threads.run(self._remote.latest)
+        await self._unless_stopped(asking)
+        return asking.result()
+
+    async def _unless_stopped(self, work: "asyncio.Future[Any]") -> None:
+        while not work.done():
+            self._stop.check()
+            await asyncio.wait([work], timeout=0.1)
+        work.result()
+
+    def _warn(self, error: Exception) -> None:
+        if not self._is_failing:
+            self._is_failing = True
+            text = (
+                f"Warning: the mirror {self._url} is not being updated ({error}). The run goes on."
+            )
+            self.announce(text, ev.Alert)

@@ -1,0 +1,1 @@
+"""Plan files, the items of sweeps, input files, and what has changed in them."""

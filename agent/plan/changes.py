@@ -1,0 +1,96 @@
+"""What has changed since the last run: in the plan file, and under the tasks that have finished."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+from agent.plan import inputs
+from agent.plan.plan_file import KEYS, Plan
+from agent.state import events as ev
+from agent.state.apply import replay
+from agent.state.model import AgentState, Task
+from agent.state.order import downstream
+from agent.state.revision import anew
+from agent.state.words import some_of
+
+MOST_LINES = 20
+
+
+@dataclass(frozen=True)
+class Revision:
+    events: tuple[ev.Event, ...]
+    differences: tuple[str, ...]
+
+
+def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
+    events: list[ev.Event] = []
+    lines = []
+    if plan and plan.source != state.plan_source:
+        events.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
+        lines = list(_differences(state, plan)) if state.plan_source else []
+    state = replay(state, events)
+    causes = {} if state.cycle.next_at else _stale(state, root)  # the next cycle redoes it all
+    if causes != {task.id: task.stale for task in state.tasks.values() if task.stale}:
+        events.append(ev.StaleFound(causes=causes))
+    if len(lines) > MOST_LINES:
+        lines[MOST_LINES:] = [f"Plan: and {len(lines) - MOST_LINES:,} more changes."]
+    return Revision(tuple(events), tuple(lines))
+
+
+def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
+    planned = (t for t in state.tasks.values() if t.source == "plan" and not t.parent)
+    old = {task.id: anew(task) for task in planned if task.revised != "removed"}
+    new = {task.id: task for task in plan.tasks}
+    if added := [name for name in new if name not in old]:
+        yield f"Plan: added {some_of(added, MOST_LINES)}."
+    if removed := [name for name in old if name not in new]:
+        yield f"Plan: removed {some_of(removed, MOST_LINES)}."
+    for name in (name for name in new if name in old):
+        keys = [key for key in KEYS if getattr(old[name], key) != getattr(new[name], key)]
+        if "run" in keys and "description" in keys:  # by default it is the command
+            keys.remove("description")
+        if keys:
+            yield f"Plan: changed {', '.join(keys)} of {name}."
+
+
+def _stale(state: AgentState, root: Path) -> dict[str, str]:
+    digest = cache(partial(inputs.digest, root))
+
+    def own_cause(task: Task) -> str | None:
+        new = anew(task)
+        if (new.run, new.foreach) != (task.run, task.foreach):
+            return "its command has changed"
+        if new.item != task.item:
+            return "its item has changed"
+        if new.run is None and new.description != task.description:
+            return "its description has changed"
+        if new.inputs != task.inputs:
+            return "its list of inputs has changed"
+        for pattern, read in zip(() if task.foreach else task.inputs, task.read, strict=False):
+            if digest(pattern, task.source == "model") != read:
+                return f"{pattern} has changed"
+        for name in task.after if task.turn else ():
+            earlier = state.tasks.get(name)
+            if earlier and (earlier.turn > task.turn or not earlier.done):
+                return f"{name} has changed"
+        return None
+
+    ran = {task.id: task for task in state.tasks.values() if _has_run(task)}
+    causes = {name: cause for name, task in ran.items() if (cause := own_cause(task))}
+    relisted = {
+        name: f"{task.foreach} has changed"
+        for name, task in ran.items()
+        if name not in causes and isinstance(task.foreach, str) and task.read
+        if digest(task.foreach) not in (*task.read, inputs.MISSING)
+    }
+    causes |= relisted
+    for name, through in downstream(state, causes, relisted).items() if causes else ():
+        if name in ran:
+            causes.setdefault(name, f"it depends on {through}")
+    return causes
+
+
+def _has_run(task: Task) -> bool:
+    at_work = task.status in ("completed", "in_progress") or (task.status == "failed" and task.done)
+    return at_work and task.revised != "removed"

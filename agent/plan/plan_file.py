@@ -1,0 +1,191 @@
+"""Turn a plan file into tasks, or say where it is wrong before anything runs."""
+
+import hashlib
+import re
+from collections import Counter
+from dataclasses import dataclass
+from difflib import get_close_matches
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    StringConstraints,
+    ValidationError,
+)
+
+from agent.errors import UsageError, explain
+from agent.plan.documents import Mapping, read_document
+from agent.plan.foreach import checked_items
+from agent.state.clean import Cleaner, one_line
+from agent.state.durations import Duration
+from agent.state.model import PlanSource, Task
+from agent.state.resources import Executor, Resources
+from agent.tools.quoting import check_template
+
+MOST_TASKS = 100_000
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Names = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+
+
+class _Entry(BaseModel):
+    id: Annotated[Text, Field(max_length=200)] | None = None
+    description: Text | None = None
+    run: Text | None = None
+    foreach: Any = None
+    after: Names | None = None
+    inputs: Names = []
+    check: Text | None = None
+    timeout: Duration | None = None
+    retries: int = Field(0, ge=0)
+    once: bool = False
+    approval: bool = False
+    allow_failure: bool = False
+    executor: Executor | None = None
+    resources: Resources | None = None
+
+
+KEYS = tuple(_Entry.model_fields)
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: PlanSource
+    tasks: tuple[Task, ...]
+
+
+class _MistakeError(Exception):
+    def __init__(self, cause: str, node: object = None, key: object = None, task: int = 0) -> None:
+        line = node.key_lines.get(str(key), node.line) if isinstance(node, Mapping) else None
+        place = (f", line {line}" if line else "") + (f", task {task}" if task else "")
+        super().__init__(f"{place}: {cause}")
+
+
+def read_plan(path: Path, cleaner: Cleaner) -> Plan:
+    document, data = read_document(path)
+    try:
+        if secret := cleaner.secret_in(data):
+            raise _MistakeError(f"it holds {secret}, which cannot be stored; use its $NAME instead")
+        goal, entries = _top_level(document)
+        tasks = _tasks(entries, cleaner)
+    except _MistakeError as mistake:
+        raise UsageError(f"{path}{mistake}.") from None
+    where = f" in {path.name}" if path.is_file() else ""
+    goal = cleaner.text(goal or f"Carry out the plan{where}")
+    return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
+
+
+def _top_level(document: Any) -> tuple[str | None, list[Any]]:
+    document = {"tasks": document} if isinstance(document, list) else document
+    if not isinstance(document, dict):
+        raise _MistakeError("a plan is a mapping with `goal` and `tasks`")
+    _refuse_unknown_keys(document, ("goal", "tasks"))
+    goal, entries = document.get("goal"), document.get("tasks")
+    if not isinstance(goal, str | None):
+        raise _MistakeError("`goal` should be text", document, "goal")
+    if not isinstance(entries, list) or not entries:
+        raise _MistakeError("`tasks` should be a list of at least one task", document, "tasks")
+    if len(entries) > MOST_TASKS:
+        raise _MistakeError(f"its {len(entries):,} tasks are over the limit of {MOST_TASKS:,}")
+    return goal and goal.strip(), entries
+
+
+def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int = 0) -> None:
+    for key in node:
+        if key not in known:
+            hint = f"the keys are {', '.join(known)}"
+            if near := get_close_matches(key, known, 1):
+                hint = f"did you mean {near[0]!r}"
+            elif task and len(node) == 1 and known == KEYS:
+                hint += "; a description that holds ': ' needs quotes"
+            raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
+
+
+def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
+    node = {"description": node} if isinstance(node, str) else node
+    if not isinstance(node, dict):
+        raise _MistakeError("a task is a description, or a mapping", task=number)
+    _refuse_unknown_keys(node, KEYS, number)
+    if isinstance(node.get("resources"), dict):
+        _refuse_unknown_keys(node["resources"], tuple(Resources.model_fields), number)
+    try:
+        given = {key: value for key, value in node.items() if value is not None}
+        entry = _Entry.model_validate(cleaner.value(given))
+    except ValidationError as error:
+        raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0], number) from None
+    for key in ("run", "check", "foreach"):
+        if key in node and node[key] is None:
+            raise _MistakeError(f"`{key}` is empty", node, key, number)
+    if not (entry.description or entry.run):
+        raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
+    if entry.once and not entry.run:
+        raise _MistakeError("`once` is for a task with `run`", node, "once", number)
+    for key, command in (("run", entry.run), ("check", entry.check)):
+        try:
+            check_template(command or "" if "foreach" in node else "")
+        except ValueError as error:
+            raise _MistakeError(str(error), node, key, number) from None
+    if "foreach" in node:
+        entry.foreach = _foreach(entry, node, number)
+    return entry
+
+
+def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[JsonValue]:
+    if isinstance(entry.foreach, str) and entry.foreach.strip():
+        return entry.foreach.strip()
+    try:
+        if not isinstance(node["foreach"], list):
+            raise ValueError("it should be a list, or the name of a JSON file")
+        return checked_items(node["foreach"], (entry.run, entry.check))
+    except ValueError as error:
+        raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
+
+
+def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[Task, ...]:
+    entries = [_entry(node, number, cleaner) for number, node in enumerate(nodes, 1)]
+    chosen, made = {entry.id for entry in entries}, Counter[str]()
+    tasks: dict[str, Task] = {}
+    above: list[str] = []
+    for number, (entry, node) in enumerate(zip(entries, nodes, strict=True), 1):
+        description = entry.description or one_line(entry.run or "", 200)
+        name = entry.id or _id_from(description, made, chosen)
+        if name in tasks:
+            raise _MistakeError(f"duplicate id {name!r}", node, "id", number)
+        fields = entry.model_dump(exclude={"id", "description", "after"})
+        after = tuple(above if entry.after is None else entry.after)
+        tasks[name] = Task(id=name, description=description, after=after, source="plan", **fields)
+        above = [name]
+    _check_order(tasks, nodes)
+    return tuple(tasks.values())
+
+
+def _id_from(description: str, made: Counter[str], chosen: set[str | None]) -> str:
+    """From the words and not the place, so that it outlasts a task put in above."""
+    stem = "-".join(re.findall(r"\w+", description.lower()))
+    if not 0 < len(stem) <= 32:
+        stem = f"{stem[:27].rstrip('-')}-{hashlib.sha256(description.encode()).hexdigest()[:4]}"
+    while True:
+        made[stem] += 1
+        name = stem if made[stem] == 1 else f"{stem}.{made[stem]}"
+        if name not in chosen:
+            return name
+
+
+def _check_order(tasks: dict[str, Task], nodes: list[Any]) -> None:
+    for place, task in enumerate(tasks.values()):
+        for name in task.after:
+            if name not in tasks:
+                cause = f"`after` names {name!r}, and no task has that id"
+                raise _MistakeError(cause, nodes[place], "after", place + 1)
+    try:
+        TopologicalSorter({name: task.after for name, task in tasks.items()}).prepare()
+    except CycleError as error:
+        cycle = error.args[1]
+        place = list(tasks).index(cycle[0])
+        cause = f"these tasks wait for each other in a cycle: {' -> '.join(cycle[:12])}"
+        raise _MistakeError(cause, nodes[place], "after", place + 1) from None

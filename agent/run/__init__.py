@@ -1,1 +1,0 @@
-"""The run itself: from options to a stop, one recorded step at a time."""

@@ -1,0 +1,1 @@
+"""Open an agent, run its loop, and close it."""

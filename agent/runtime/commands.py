@@ -1,0 +1,113 @@
+"""A command as a step: its job is recorded first, so that any later run can find it again."""
+
+import hashlib
+
+from agent.jobs.batch import BatchJob
+from agent.jobs.finding import folder_of
+from agent.jobs.folder import Exit, JobFolder
+from agent.runtime.session import OutOfTimeError, Session
+from agent.runtime.waiting import NotReadyError
+from agent.settings import workspace_secrets
+from agent.state import events as ev
+from agent.state.clean import one_line
+from agent.state.limits import limits
+from agent.state.model import AgentState, Job, Task
+from agent.stopping import GRACE_SECONDS, Interrupted
+
+
+def check_job_limit(state: AgentState) -> None:
+    for limit in limits(state):
+        if limit.flag == "--max-jobs":
+            limit.check()
+
+
+def start_job(
+    session: Session, task: Task, command: str, timeout: float | None, *, is_check: bool = False
+) -> None:
+    if not is_check:
+        check_job_limit(session.state)
+    # Not random: if this record is lost, the same step finds the same job and does not repeat it.
+    state = session.state
+    mark = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
+    job = Job(name=f"{state.jobs_made + 1}-{mark[:16]}", command=command, timeout=timeout)
+    if not is_check:
+        job = job.but(executor=task.executor or state.options.executor, resources=task.resources)
+    session.record(ev.JobStarted(task_id=task.id, job=job, is_check=is_check))
+
+
+async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFolder]:
+    shown = one_line(job.command, 80)
+    which = f"`{shown}`" if session.state.options.parallel == 1 else "Each command"
+    grace = (
+        f"Stopping. {which} has {GRACE_SECONDS} s to finish; after that it keeps running, and "
+        "--resume collects its result. A second Ctrl+C ends it."
+    )
+    session.ledger.before_effect()
+    folder = folder_of(session.home.folder, job)
+    if folder.is_claimed or folder.is_running:
+        whose = f"the commands of {task.parent}" if task.parent else f"`{shown}`"
+        session.notice_once(whose, f"Re-attached to {whose}.")
+    try:
+        if not job.claimed:
+            folder = await _hand_over(session, task, folder, grace)
+        ending = (
+            folder.collect(session.scheduler(job.executor))
+            if isinstance(folder, BatchJob)
+            else folder.wait()
+        )
+        patience = GRACE_SECONDS if session.no_wait else None
+        return await session.attend(ending, grace=grace, timeout=patience), folder
+    except OutOfTimeError:
+        raise NotReadyError("command", f"`{shown}` keeps running.") from None
+    except Interrupted:
+        if session.stop.ends_commands:
+            await folder.end()
+            session.ledger.notice(f"Ended `{shown}`.")
+        raise
+
+
+async def _hand_over(session: Session, task: Task, folder: JobFolder, grace: str) -> JobFolder:
+    job, native_id = folder.job, None
+    if not task.parent:  # an earlier command may have written one
+        session.ledger.cleaner.learn_all(workspace_secrets(session.root))
+    where = (session.backends.disk, session.root, session.ledger.cleaner.secrets)
+    if isinstance(folder, BatchJob) and not folder.is_claimed:
+        if task.parent and session.state.options.parallel == 1:
+            session.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
+        submitting = folder.submit(session.scheduler(job.executor), *where)
+        native_id = await session.attend(submitting, grace=grace)
+    elif not folder.is_claimed:
+        await folder.launch(session.fork_server, *where)
+    session.record(ev.JobClaimed(task_id=task.id, native_id=native_id))
+    if native_id:  # at once: the id is how the job is found again
+        session.ledger.sync()
+    return folder_of(session.home.folder, job.but(native_id=native_id))
+
+
+def output_of(
+    session: Session, folder: JobFolder, exit: Exit, limit: int | None = None, head: float = 0.5
+) -> str:
+    if not folder.output_is_whole(exit):
+        return f"[The output, {folder.output}, is missing or damaged.]"
+    return session.outputs.excerpt(folder.output, limit, head_share=head)
+
+
+def how_it_ended(exit: Exit, job: Job) -> str:
+    match exit.ended:
+        case "timeout":
+            return f"timed out after {job.timeout:g} s"
+        case "cancelled":
+            return "was ended before it finished"
+        case "scheduler":
+            return f"The {job.executor} job {exit.detail}"
+        case "elsewhere" if job.executor == "local":
+            return "is still running, for another copy of this agent"
+        case "elsewhere":
+            return f"is {job.executor} job {job.native_id} of another copy, and may still run"
+        case "lost":
+            return "left no record of its end"
+    return (
+        f"killed by signal {-exit.code}"
+        if exit.code and exit.code < 0
+        else f"exit code {exit.code}"
+    )

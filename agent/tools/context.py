@@ -1,0 +1,21 @@
+"""What the built-in tools see of the run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from agent.state.clean import Cleaner
+from agent.state.events import Event
+from agent.state.model import AgentState, Task
+from agent.tools.declare import Injected
+from agent.tools.outputs import Outputs
+from agent.tools.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class BuiltinContext(Injected):
+    state: AgentState
+    task: Task
+    workspace: Workspace
+    outputs: Outputs
+    cleaner: Cleaner
+    past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass

@@ -1,0 +1,52 @@
+"""`report.md`: what a finished run did and found. Text from models and tools stays text."""
+
+import re
+
+from agent.runtime.session import Session
+from agent.state.clean import as_text, one_line
+from agent.state.model import AgentState, Stop
+from agent.state.queries import count_done
+
+
+def write(session: Session, stop: Stop) -> None:
+    session.ledger.before_effect()
+    text = _markdown(session.state, stop)
+    session.backends.disk.replace(session.home.folder / "report.md", [text.encode()])
+
+
+def _markdown(state: AgentState, stop: Stop) -> str:
+    connection, usage = state.connection, state.usage
+    by = "No language model worked on this goal."
+    if connection and connection.provider != "mock":
+        by = f"Model: {_inline(connection.model)}; {usage.steps:,} steps, {usage.tokens:,} tokens."
+    parts = [
+        f"# {_inline(state.goals[0])}",
+        *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
+        f"Agent `{state.identity.id}` {stop.status}, with {count_done(state)} of "
+        f"{len(state.tasks)} tasks done. {by}",
+        "## Tasks",
+    ]
+    for task in state.tasks.values():
+        parts.append(f"### {_inline(task.description)} ({task.status})")
+        if task.result:
+            parts.append(_block(task.result))
+    if state.findings:
+        parts.append("## Findings")
+    for key, finding in state.findings.items():
+        parts += [f"### {_inline(key)}", _block(as_text(finding.value))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _inline(text: str) -> str:
+    return re.sub(
+        r"[\\`*\[\]<>&#|~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(one_line(text, 4000))
+    )
+
+
+def _block(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{_printable(text)}\n{fence}"
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
