@@ -51,7 +51,8 @@ def explain(error: "ValidationError") -> str:
     faults = []
     for fault in error.errors()[:5]:
         field = ".".join(str(part) for part in fault["loc"])
-        cause = "unknown field" if fault["type"] == "extra_forbidden" else fault["msg"]
+        is_unknown = fault["type"] in ("extra_forbidden", "unexpected_keyword_argument")
+        cause = "unknown field" if is_unknown else fault["msg"]
         cause = cause.removeprefix("Value error, ")
         faults.append(f"{field}: {cause}" if field else cause)
     return "; ".join(faults)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
@@ -68,7 +69,7 @@ def model_of(
     choice = choice or _as_before(ledger.state, settings)
 
     def held_until(time: datetime) -> None:
-        ledger.record(ev.QuirksLearnt(quirks=ledger.state.quirks.but(not_before=time)))
+        ledger.record(ev.QuirksLearnt(quirks=replace(ledger.state.quirks, not_before=time)))
         ledger.sync()
         if no_wait:
             raise NotReadyError("provider", f"Waiting for the provider, until {format_time(time)}.")

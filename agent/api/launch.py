@@ -164,7 +164,7 @@ class Launch:
         return lease
 
     def _open(self, home: Home, writer: Writer, setup: Setup, problems: Problems | None) -> Session:
-        state = setup.state.but(identity=setup.state.identity.but(id=home.id))
+        state = replace(setup.state, identity=replace(setup.state.identity, id=home.id))
         log = open_logger(home.folder, self._cleaner)
         ledger = self.ledger = EventLog(
             state, writer, self.backends.clock, self._cleaner, log, self.observer

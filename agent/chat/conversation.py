@@ -64,7 +64,9 @@ class Conversation:
         known = self._recollect(turn.text)
         self.store.add(turn)
         if self._learns:
-            self.store.amend(lambda notes: notes.but(unexamined=(*notes.unexamined[-11:], turn.at)))
+            self.store.amend(
+                lambda notes: replace(notes, unexamined=(*notes.unexamined[-11:], turn.at))
+            )
         await self._connect()
         reply = await self._answer(turn, known, on_text)
         if reply.filtered:
@@ -170,7 +172,9 @@ class Conversation:
 
     def _examined(self, notes: Notes) -> None:
         done = set(notes.unexamined)
-        self.store.amend(lambda now: now.but(unexamined=tuple(sorted({*now.unexamined} - done))))
+        self.store.amend(
+            lambda now: replace(now, unexamined=tuple(sorted({*now.unexamined} - done)))
+        )
 
     async def _summarise(self) -> None:
         notes = self.store.notes()

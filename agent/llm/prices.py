@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,7 +23,7 @@ def priced(
 ) -> Connection:
     """`charged` says that the earlier model's replies have reported a cost."""
     if options.price:
-        return connection.but(price=options.price)
+        return replace(connection, price=options.price)
     same = earlier if earlier and earlier.origin == connection.origin else None
     price, cache_price = (same.price, same.cache_price) if same else (None, None)
     if cache_price is None:
@@ -33,19 +34,19 @@ def priced(
             f"--max-cost needs the price of {connection.model}, which is not known. Give it with "
             "--price IN,OUT in dollars per million tokens, or use --max-tokens."
         )
-    return connection.but(price=price, cache_price=cache_price, reports_cost=reports_cost)
+    return replace(connection, price=price, cache_price=cache_price, reports_cost=reports_cost)
 
 
 def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
     if reply.cost and not options.price:  # a gateway that does not know the cost may report 0
-        return usage.but(cost=reply.cost)
+        return replace(usage, cost=reply.cost)
     if not (price := connection.price):
         return usage
     read_price, write_price = connection.cache_price or (price[0], price[0])
     read = min(reply.cache_read_tokens, usage.input_tokens)
     written = min(reply.cache_write_tokens, usage.input_tokens - read)
-    uncached = usage.but(input_tokens=usage.input_tokens - read - written).at(price)
-    return usage.but(cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
+    uncached = replace(usage, input_tokens=usage.input_tokens - read - written).at(price)
+    return replace(usage, cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
 
 
 def _is_openrouter(connection: Connection) -> bool:

@@ -137,7 +137,7 @@ def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
             yield _call(call.name, call.arguments)
             yield _result(call.name, message.content, task)
         elif not message.calls:
-            yield message.but(native=None)
+            yield replace(message, native=None)
 
 
 def _call(name: str, arguments: Json) -> Message:

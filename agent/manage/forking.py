@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from itertools import islice
@@ -94,12 +95,13 @@ def _initial_state(
     at_work = {task.id for task in then.tasks.values() if task.status == "in_progress"}
     anew = {name: _started_over(then, then.tasks[name]) for name in at_work}
     user = then.identity.user
-    return then.but(
+    return replace(
+        then,
         identity=Identity(id=name, user=user, created_at=now, nonce=os.urandom(8).hex()),
         stop=Stop(status="paused", reason="forked", detail=f"Forked from {origin}.", exit_code=3),
         options=latest.options,
         connection=latest.connection,
-        quirks=latest.quirks.but(not_before=None),
+        quirks=replace(latest.quirks, not_before=None),
         tasks=then.tasks | anew,
         transcript=tuple(message for message in then.transcript if message.task_id not in at_work),
         requests=(),
@@ -115,7 +117,7 @@ def _started_over(state: AgentState, task: Task) -> Task:
         unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
     elif task.run and (work.job or work.ending):
         unknown += (f"`{one_line(task.run, 80)}` (begun by the original agent)",)
-    return task.but(status="pending", work=None, outcome_unknown=unknown)
+    return replace(task, status="pending", work=None, outcome_unknown=unknown)
 
 
 def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:

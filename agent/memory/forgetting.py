@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -82,7 +82,7 @@ class Forgetting:
         parts = [found[0] for found in sentences(record.text)]
         rest = " ".join(part for part in parts if not self._mentions(part))
         if rest and not self._mentions(rest):  # or it runs across sentences, and they all go
-            yield encode(record.but(text=rest))
+            yield encode(replace(record, text=rest))
             parts = list(filter(self._mentions, parts))
         self.gone.append(Gone(record.at, source, " ".join(parts)))
 

@@ -3,6 +3,7 @@
 import codecs
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Literal
@@ -17,6 +18,7 @@ HEADER = b'{"format_version":%d}\n' % FORMAT_VERSION
 USER, ASSISTANT = "user", "assistant"
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Turn(Frozen):
     type: Literal["turn"] = "turn"
     at: datetime  # as it was given; without a zone, it is local time
@@ -24,9 +26,10 @@ class Turn(Frozen):
     text: str
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Fact(Frozen):
     type: Literal["fact"] = "fact"
-    at: datetime = Field(default_factory=lambda: datetime.now().astimezone())  # if typed in by hand
+    at: datetime = field(default_factory=lambda: datetime.now().astimezone())  # if typed in by hand
     key: str
     value: str
     quote: str = ""  # the user's own sentence
@@ -36,6 +39,7 @@ class Fact(Frozen):
         return f"{self.key}: {self.value} {self.quote}".strip()
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Summary(Frozen):
     type: Literal["summary"] = "summary"
     at: datetime
@@ -46,6 +50,7 @@ Record = Turn | Fact | Summary
 _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Place(Frozen):
     """How far a derived file has read. The checksum tells if the history has changed under it."""
 

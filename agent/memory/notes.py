@@ -2,10 +2,11 @@
 
 import hashlib
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
 
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt
 
 from agent.fs import Disk
 from agent.memory.history import Fact, Place, Record, Summary, Turn
@@ -15,6 +16,7 @@ RECENT_TURNS = 24
 MOST_FACTS = 50  # past this the oldest goes, and search still finds its sentence
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Notes(Frozen):
     format_version: int = FORMAT_VERSION
     facts: tuple[Fact, ...] = ()
@@ -24,8 +26,8 @@ class Notes(Frozen):
     unsummarised: NonNegativeInt = 0
     unexamined: tuple[datetime, ...] = ()  # the turns whose facts are still to be extracted
     # By a provider's URL, digests of the texts that its content filter refuses.
-    withheld: dict[str, tuple[str, ...]] = Field(default_factory=dict)
-    history: Place = Place()
+    withheld: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    history: Place = field(default_factory=Place)
 
     @property
     def learnt(self) -> tuple[Record, ...]:
@@ -41,7 +43,7 @@ class Notes(Frozen):
 
     def withholding(self, url: str, texts: Iterable[str]) -> "Notes":
         digests = dict.fromkeys((*self.withheld.get(url, ()), *map(_digest, texts)))
-        return self.but(withheld=self.withheld | {url: tuple(digests)})
+        return replace(self, withheld=self.withheld | {url: tuple(digests)})
 
     def withheld_among(self, records: Iterable[Record]) -> dict[str, tuple[str, ...]]:
         """`withheld`, without a trace of any text that is not in these records."""
@@ -52,7 +54,8 @@ class Notes(Frozen):
 
     def only(self, keeps: Callable[[str], bool]) -> "Notes":
         """A view for a prompt, with the facts, summary and turns whose text passes."""
-        return self.but(
+        return replace(
+            self,
             facts=tuple(fact for fact in self.facts if keeps(fact.text)),
             summary=self.summary if keeps(self.summary_text) else None,
             recent=tuple(turn for turn in self.recent if keeps(turn.text)),
@@ -71,7 +74,8 @@ class Notes(Frozen):
                 facts[record.key] = record
             else:
                 summary, unsummarised = record, 0
-        return self.but(
+        return replace(
+            self,
             facts=tuple(facts.values())[-MOST_FACTS:],
             summary=summary,
             recent=tuple(recent),
@@ -80,7 +84,7 @@ class Notes(Frozen):
         )
 
     def save(self, path: Path, disk: Disk) -> None:
-        current = self.but(format_version=FORMAT_VERSION)  # it may have been read as an older one
+        current = replace(self, format_version=FORMAT_VERSION)  # it may have been an older one
         disk.replace(path, [current.model_dump_json(indent=2).encode(), b"\n"])
 
 

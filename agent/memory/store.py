@@ -6,6 +6,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -119,7 +120,7 @@ class UserStore:
             notes = self._reconciled(notes)
         notes, end = notes or Notes(), self._history.end
         later = (record for _, record in self._history.records(notes.history.offset))
-        notes = notes.after(later).but(history=end)
+        notes = replace(notes.after(later), history=end)
         if notes != stored and end.offset:
             notes.save(self._notes, self._disk)
         return notes
@@ -156,7 +157,7 @@ class UserStore:
         )
         found = Notes().after(record for _, record in self._history.records())
         recent = tuple(sorted(found.recent, key=lambda turn: turn.at.timestamp()))
-        return notes.but(recent=recent, turns=found.turns, history=self._history.end)
+        return replace(notes, recent=recent, turns=found.turns, history=self._history.end)
 
     def _with_index(self, use: Callable[[TurnIndex], T]) -> T:
         # A garbled index can hold any value anywhere.
@@ -189,10 +190,12 @@ class UserStore:
                 return
             self._disk.replace(self._next, forgetting.remains(self._history, self._current()))
         remains = History(self._next, self._disk, lambda _: None)
-        notes = Notes().after(record for _, record in remains.records()).but(history=remains.end)
+        notes = replace(
+            Notes().after(record for _, record in remains.records()), history=remains.end
+        )
         with suppress(ValueError):  # the old notes are damaged
             earlier = read_notes(self._notes) or Notes()
-            notes = notes.but(withheld=earlier.withheld_among(r for _, r in remains.records()))
+            notes = replace(notes, withheld=earlier.withheld_among(r for _, r in remains.records()))
         notes.save(self._notes, self._disk)
         for copy in forgetting.copies(self._damaged) if forgetting else ():
             self._disk.remove(copy)

@@ -1,6 +1,7 @@
 """A manifest names one whole state of an agent, and is written only after all that it names.
 
 Manifests are numbered, and each is created by a conditional write. So of two machines that go on
+from dataclasses import dataclass, field, replace
 from the same one, only one can write the next.
 """
 
@@ -24,6 +25,7 @@ from agent.store.records import Position
 _NAME = re.compile(r"(\d{12})\.json")
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Owner(Frozen):
     token: str
     host: str
@@ -43,6 +45,7 @@ class Owner(Frozen):
             return True
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Manifest(Frozen):
     format_version: int = FORMAT_VERSION
     at: AwareDatetime  # all that was recorded by then is here

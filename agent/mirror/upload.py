@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -53,7 +54,7 @@ class Uploader:
     def claim(self) -> None:
         """Take the agent with one write, before anything runs."""
         if self.base and self.base.manifest:
-            self._publish(self.base.manifest.but(owner=self.owner))
+            self._publish(replace(self.base.manifest, owner=self.owner))
 
     def is_superseded(self) -> bool:
         ours, (number, manifest) = self.base, self._remote.latest()
@@ -67,7 +68,7 @@ class Uploader:
         self._began = time.monotonic()
         earlier = self._join(end)
         if earlier and earlier.end == end and earlier.checkpoint and not last:
-            return self._publish(earlier.but(at=at, owner=self.owner))
+            return self._publish(replace(earlier, at=at, owner=self.owner))
         known = {blob.partition("-")[2]: blob for blob in earlier.blobs} if earlier else {}
         self._send_files()
         manifest = Manifest(

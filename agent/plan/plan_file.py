@@ -112,7 +112,7 @@ def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
         raise _MistakeError("a task is a description, or a mapping", task=number)
     _refuse_unknown_keys(node, KEYS, number)
     if isinstance(node.get("resources"), dict):
-        _refuse_unknown_keys(node["resources"], tuple(Resources.model_fields), number)
+        _refuse_unknown_keys(node["resources"], tuple(Resources.__dataclass_fields__), number)
     try:
         given = {key: value for key, value in node.items() if value is not None}
         entry = _Entry.model_validate(cleaner.value(given))
@@ -158,7 +158,8 @@ def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[Task, ...]:
             raise _MistakeError(f"duplicate id {name!r}", node, "id", number)
         fields = entry.model_dump(exclude={"id", "description", "after"})
         after = tuple(above if entry.after is None else entry.after)
-        tasks[name] = Task(id=name, description=description, after=after, source="plan", **fields)
+        fields |= {"id": name, "description": description, "after": after, "source": "plan"}
+        tasks[name] = Task.model_validate(fields)
         above = [name]
     _check_order(tasks, nodes)
     return tuple(tasks.values())

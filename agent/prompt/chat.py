@@ -1,7 +1,7 @@
 """A chat's prompt: today's date, the facts, the summary, what search finds, and recent turns."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 
 from agent.llm.interface import Prompt, Quote
@@ -99,13 +99,13 @@ def _messages(recent: Sequence[Turn], text: str, longest: int) -> list[Message]:
     for turn in (*recent, None):
         message = Message(task_id=None, role="user", content=text)
         if turn and turn.speaker == ASSISTANT:
-            message = message.but(role="assistant", content=shorten(turn.text, longest) or "…")
+            message = replace(message, role="assistant", content=shorten(turn.text, longest) or "…")
         elif turn:
             who = "" if turn.speaker == USER else f", {turn.speaker}"
             dated = f"[{turn.at:%Y-%m-%d %H:%M}{who}] {shorten(turn.text, longest)}"
-            message = message.but(content=dated)
+            message = replace(message, content=dated)
         if messages and messages[-1].role == message.role:
-            message = message.but(content=f"{messages.pop().content}\n\n{message.content}")
+            message = replace(message, content=f"{messages.pop().content}\n\n{message.content}")
         messages.append(message)
     return messages
 

@@ -1,6 +1,7 @@
 """Waits are stored as times of day, so they must be moved when the clock is set back."""
 
 import time
+from dataclasses import replace
 from datetime import timedelta
 
 from agent.runtime.session import Session
@@ -42,5 +43,7 @@ class ClockWatch:
                         ev.WaitStarted(task_id=task.id, wake_at=due, seconds=work.waited)
                     )
             if (retry := before.quirks.not_before) and retry == state.quirks.not_before:
-                session.record(ev.QuirksLearnt(quirks=state.quirks.but(not_before=retry - step)))
+                session.record(
+                    ev.QuirksLearnt(quirks=replace(state.quirks, not_before=retry - step))
+                )
         self._last = now, count, session.state

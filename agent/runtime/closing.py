@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from dataclasses import replace
 
 from agent.errors import Pause
 from agent.jobs.finding import end_all, folder_of
@@ -80,9 +81,9 @@ async def _interrupted(session: Session) -> Stop:
     running = sum(folder.is_running for folder in folders)
     if running > 1:
         detail = f"{running} commands keep running: --resume collects them, --stop ends them."
-        return stop.but(detail=detail)
+        return replace(stop, detail=detail)
     detail = "A command keeps running: --resume collects it, --stop ends it."
-    return stop.but(detail=detail) if running else stop
+    return replace(stop, detail=detail) if running else stop
 
 
 def _close(session: Session, stop: Stop) -> None:

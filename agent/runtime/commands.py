@@ -1,6 +1,7 @@
 """A command as a step: its job is recorded first, so that any later run can find it again."""
 
 import hashlib
+from dataclasses import replace
 
 from agent.jobs.batch import BatchJob
 from agent.jobs.finding import folder_of
@@ -31,7 +32,9 @@ def start_job(
     mark = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     job = Job(name=f"{state.jobs_made + 1}-{mark[:16]}", command=command, timeout=timeout)
     if not is_check:
-        job = job.but(executor=task.executor or state.options.executor, resources=task.resources)
+        job = replace(
+            job, executor=task.executor or state.options.executor, resources=task.resources
+        )
     session.record(ev.JobStarted(task_id=task.id, job=job, is_check=is_check))
 
 
@@ -81,7 +84,7 @@ async def _hand_over(session: Session, task: Task, folder: JobFolder, grace: str
     session.record(ev.JobClaimed(task_id=task.id, native_id=native_id))
     if native_id:  # at once: the id is how the job is found again
         session.ledger.sync()
-    return folder_of(session.home.folder, job.but(native_id=native_id))
+    return folder_of(session.home.folder, replace(job, native_id=native_id))
 
 
 def output_of(

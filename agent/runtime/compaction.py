@@ -1,6 +1,7 @@
 """Make room in a long task: its older messages give way to a summary, by one more event."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from agent.errors import Pause
 from agent.llm.interface import ContextOverflowError, Prompt, PromptFilteredError
@@ -25,7 +26,7 @@ SUMMARISE = (
 def too_large(session: Session) -> Pause:
     """A learnt limit is forgotten, so that a resume finds out whether it has been raised."""
     if (quirks := session.state.quirks).window:
-        session.record(ev.QuirksLearnt(quirks=quirks.but(window=None)))
+        session.record(ev.QuirksLearnt(quirks=replace(quirks, window=None)))
     return Pause(
         "model",
         "The request does not fit the model's context, however much is left out. Use a model with "

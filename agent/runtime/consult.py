@@ -60,7 +60,7 @@ def calls_by_schema(state: AgentState) -> bool:
 def turn_to_schema(session: Session, why: str) -> None:
     if session.state.quirks.schema_calls:
         return
-    quirks = session.state.quirks.but(schema_calls=True)
+    quirks = replace(session.state.quirks, schema_calls=True)
     session.record(ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling."))
 
 
@@ -87,9 +87,13 @@ async def consult(session: Session, ask: Prompt) -> tuple[Reply, Usage]:
 
 def _learn(session: Session, reply: Reply, dropped_past: int | None) -> None:
     quirks, window, note = session.state.quirks, session.context.shrunk, ""
-    learnt = quirks.but(answered=True, not_before=None, charged=quirks.charged or bool(reply.cost))
+    learnt = replace(
+        quirks, answered=True, not_before=None, charged=quirks.charged or bool(reply.cost)
+    )
     if window:  # stored only now that a request has fitted it
-        learnt = learnt.but(window=window, window_stated=_stated(session) or quirks.window_stated)
+        learnt = replace(
+            learnt, window=window, window_stated=_stated(session) or quirks.window_stated
+        )
     if dropped_past:
         note = (
             f"Warning: the server silently drops messages past about {window:,} tokens, so the "
@@ -140,7 +144,7 @@ def _unless_redacted(call: Call, secret: str) -> Call:
     only_stores = call.name in (*ESSENTIAL, "remember_finding", "ask_user")
     if only_stores or not (call.stored or REDACTED in as_text(call.arguments)):
         return call
-    return call.but(fault=f"the arguments spell out {secret}, which cannot be passed on")
+    return replace(call, fault=f"the arguments spell out {secret}, which cannot be passed on")
 
 
 def _calls(session: Session, task_id: str, raw_calls: list[RawCall]) -> tuple[Call, ...]:
@@ -156,8 +160,8 @@ def _calls(session: Session, task_id: str, raw_calls: list[RawCall]) -> tuple[Ca
     # One dropped call stays, to fail with the explanation. The task cannot end before that is read.
     kept = next((raw for raw in dropped if raw.name in session.tools), dropped[0])
     return (
-        *(call.but(fault=what) if call.name in ESSENTIAL else call for call in calls),
-        _call(session, first + MOST_CALLS, kept).but(fault=f"{what}. This is one of them"),
+        *(replace(call, fault=what) if call.name in ESSENTIAL else call for call in calls),
+        replace(_call(session, first + MOST_CALLS, kept), fault=f"{what}. This is one of them"),
     )
 
 
@@ -172,10 +176,10 @@ def _call(session: Session, number: int, raw: RawCall) -> Call:
     try:
         arguments = session.ledger.cleaner.value(json.loads(raw.arguments or "{}", strict=False))
     except (ValueError, RecursionError) as error:
-        return call.but(fault=f"the arguments were cut off or are not JSON ({error})")
+        return replace(call, fault=f"the arguments were cut off or are not JSON ({error})")
     if not isinstance(arguments, dict):
-        return call.but(fault="the arguments are not a JSON object")
+        return replace(call, fault="the arguments are not a JSON object")
     if len(whole := as_text(arguments)) <= LARGEST_ARGUMENTS:
-        return call.but(arguments=arguments)
+        return replace(call, arguments=arguments)
     excerpt = {shorten(k, 100): shorten(as_text(v), 1000) for k, v in list(arguments.items())[:10]}
-    return call.but(arguments=excerpt, stored=session.outputs.save(whole, ".json"))
+    return replace(call, arguments=dict(excerpt), stored=session.outputs.save(whole, ".json"))

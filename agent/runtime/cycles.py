@@ -1,5 +1,6 @@
 """`--every`: when the work is done, the agent rests and then does it again."""
 
+from dataclasses import replace
 from datetime import datetime
 
 from agent.runtime.session import Session
@@ -20,7 +21,7 @@ async def go_round(session: Session, every: str, ending: Stop) -> Stop | None:
     if cycle.next_at is None:
         if failed and cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
             detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
-            return ending.but(detail=detail)
+            return replace(ending, detail=detail)
         due = _due(session, every)
         markdown.write(session, ending)
         session.record(ev.CycleEnded(next_at=due, fault=ending.detail if failed else ""))

@@ -44,7 +44,7 @@ class EventLog:
 
     def record(self, *events: ev.Event) -> None:
         now = self._clock.now()
-        cleaned = [self.cleaner.model(event.but(at=now)) for event in events]
+        cleaned = [self.cleaner.model(event.model_copy(update={"at": now})) for event in events]
         self.state = replay(self.state, cleaned)
         self._unsynced += cleaned
         self._kinds.update(map(type, events))

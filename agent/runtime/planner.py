@@ -1,6 +1,7 @@
 """The model plans a goal as structured output. A plan that is wrong goes back with its fault."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
@@ -55,9 +56,9 @@ async def plan(session: Session) -> None:
     state = session.state
     request_message, *corrections = messages_of(state, None)
     if session.context.shrunk:  # the stored request was made for a larger window
-        request_message = request_message.but(content=request)
+        request_message = replace(request_message, content=request)
     # Without reasoning, which a server may refuse and needs only along with tool calls.
-    last_try = (message.but(native=None) for message in corrections[-2:])
+    last_try = (replace(message, native=None) for message in corrections[-2:])
     ask = Prompt(
         "plan",
         prompt.planning_system(state, session.tools, about_the_user(session, None), room=room),

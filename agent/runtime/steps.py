@@ -1,6 +1,7 @@
 """Ask the model for a task's next step."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import timedelta
 from itertools import takewhile
 
@@ -85,7 +86,7 @@ async def take_step(session: Session, task: Task) -> None:
     except ReasoningRejectedError:
         if not any(message.native for message in ask.messages):
             raise
-        quirks = session.state.quirks.but(reasoning_after=session.state.calls_made)
+        quirks = replace(session.state.quirks, reasoning_after=session.state.calls_made)
         note = (
             "The server cannot read the stored reasoning, as after a change of key; leaving it out."
         )
@@ -144,7 +145,7 @@ def _messages(state: AgentState, task: Task) -> Iterator[Message]:
             and call_number(message.calls[0]) > refused_until
         ):
             refused_until = None
-        yield message if refused_until is None else message.but(native=None)
+        yield message if refused_until is None else replace(message, native=None)
 
 
 def _after_filtered_reply(session: Session, task: Task, usage: Usage) -> None:

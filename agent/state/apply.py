@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import reduce, singledispatch
 from typing import Any
 
@@ -20,11 +21,11 @@ RECENT = 20  # incidents, notes and mail ids
 
 def apply(state: AgentState, event: ev.Event) -> AgentState:
     if state.unheard and not state.has_unheard:
-        state = state.but(unheard=())
+        state = replace(state, unheard=())
     state = _change(event, state)
     if isinstance(event, ev.InboxEvent) and event.mail_id:
-        state = state.but(mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
-    return state.but(updated_at=event.at)
+        state = replace(state, mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
+    return replace(state, updated_at=event.at)
 
 
 def replay(state: AgentState, events: Iterable[ev.Event]) -> AgentState:
@@ -50,11 +51,12 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
         state = _with_incident(state, event, " ".join(("Resumed.", *event.changes)))
     same_model = connection and state.connection and connection.origin == state.connection.origin
     if same_model and connection and connection.price and not state.usage.cost:
-        state = state.but(usage=state.usage.at(connection.price))  # it was not known before
+        state = replace(state, usage=state.usage.at(connection.price))  # it was not known before
     same_schedule = event.options.every == state.options.every
-    return state.but(
+    return replace(
+        state,
         stop=None,
-        cycle=state.cycle if same_schedule else state.cycle.but(next_at=None),
+        cycle=state.cycle if same_schedule else replace(state.cycle, next_at=None),
         options=event.options,
         connection=connection,
         quirks=state.quirks if same_model else Quirks(),
@@ -69,7 +71,7 @@ def _(event: ev.Stopped, state: AgentState) -> AgentState:
     if stop.status not in ("completed", "sleeping"):
         text = f"{stop.status.capitalize()} ({stop.reason}). {stop.detail}"
         state = _with_incident(state, event, text)
-    return state.but(stop=stop)
+    return replace(state, stop=stop)
 
 
 @_change.register
@@ -79,12 +81,13 @@ def _(event: ev.Repaired, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.QuirksLearnt, state: AgentState) -> AgentState:
-    return state.but(quirks=event.quirks)
+    return replace(state, quirks=event.quirks)
 
 
 @_change.register
 def _(event: ev.Planned, state: AgentState) -> AgentState:
-    return _with_tasks(state, *event.tasks).but(
+    return replace(
+        _with_tasks(state, *event.tasks),
         goals_planned=state.goals_planned + 1,
         goal_checked=None,
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
@@ -96,7 +99,8 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
     tasks = revision.following(state, event.tasks)
     at_work = {task.id for task in tasks.values() if task.work}
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
-    return state.but(
+    return replace(
+        state,
         goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
         goals_planned=max(state.goals_planned, 1),
         goal_checked=None,
@@ -108,9 +112,9 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Swept, state: AgentState) -> AgentState:
-    sweep = state.tasks[event.task_id].but(read=event.read)
+    sweep = replace(state.tasks[event.task_id], read=event.read)
     tasks = revision.listed(state, sweep, event.items)
-    return _without_findings(state, event.withdrawn).but(tasks=tasks)
+    return replace(_without_findings(state, event.withdrawn), tasks=tasks)
 
 
 @_change.register
@@ -121,38 +125,39 @@ def _(event: ev.Released, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.StaleFound, state: AgentState) -> AgentState:
     changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
-    return _with_tasks(state, *(task.but(stale=event.causes.get(task.id)) for task in changed))
+    return _with_tasks(state, *(replace(task, stale=event.causes.get(task.id)) for task in changed))
 
 
 @_change.register
 def _(event: ev.Redone, state: AgentState) -> AgentState:
     tasks, void = revision.redone(state, event.reset, event.dropped), {*event.reset, *event.dropped}
     sweeps = {tasks[name].parent for name in event.reset if name in tasks} - {None}
-    return _without_findings(state, event.withdrawn).but(
+    return replace(
+        _without_findings(state, event.withdrawn),
         tasks=tasks,
         transcript=tuple(message for message in state.transcript if message.task_id not in void),
         requests=tuple(r for r in state.requests if r.task_id not in void | sweeps),
-        cycle=state.cycle.but(next_at=None),
+        cycle=replace(state.cycle, next_at=None),
         goal_checked=None,
     )
 
 
 @_change.register
 def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
-    return _with_tasks(state, event.task).but(goal_checked=None)
+    return replace(_with_tasks(state, event.task), goal_checked=None)
 
 
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
     tasks = (revision.reopened(state.tasks[name]) for name in event.task_ids)
-    return _with_tasks(state, *tasks).but(cycle=state.cycle.but(next_at=None))
+    return replace(_with_tasks(state, *tasks), cycle=replace(state.cycle, next_at=None))
 
 
 @_change.register
 def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
     if event.fault:
         state = _with_incident(state, event, f"Cycle {state.cycle.number}: {event.fault}")
-    return state.but(cycle=state.cycle.but(next_at=event.next_at))
+    return replace(state, cycle=replace(state.cycle, next_at=event.next_at))
 
 
 @_change.register
@@ -165,7 +170,8 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
         failed_before=0 if is_finished(state) else state.cycle.failed_before + 1,
         last_result=shorten(last_result(state) or "", 2000),
     )
-    return state.but(
+    return replace(
+        state,
         cycle=cycle,
         tasks={task.id: revision.anew(task) for task in planned if not task.parent},
         goals_planned=int(state.plan_source is not None),
@@ -176,7 +182,7 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Spent, state: AgentState) -> AgentState:
-    return state.but(usage=state.usage + event.usage)
+    return replace(state, usage=state.usage + event.usage)
 
 
 @_change.register
@@ -191,14 +197,25 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     work = Work(crashes=_work(state, task.id).crashes)  # a stale command starts over if cut off
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
-        work = work.but(notes=(f"{note} Add again those that are still needed.",))
-        state = state.but(tasks={k: t for k, t in state.tasks.items() if k not in event.dropped})
-    started = task.but(
-        status="in_progress", attempts=attempts, turn=turn, read=event.read, stale=None, work=work
+        work = replace(work, notes=(f"{note} Add again those that are still needed.",))
+        state = replace(
+            state, tasks={k: t for k, t in state.tasks.items() if k not in event.dropped}
+        )
+    started = replace(
+        task,
+        status="in_progress",
+        attempts=attempts,
+        turn=turn,
+        read=event.read,
+        stale=None,
+        work=work,
     )
     others = tuple(message for message in state.transcript if message.task_id != task.id)
-    return _with_tasks(state, started).but(
-        transcript=others, tasks_started=turn, cycle=state.cycle.but(next_at=None)
+    return replace(
+        _with_tasks(state, started),
+        transcript=others,
+        tasks_started=turn,
+        cycle=replace(state.cycle, next_at=None),
     )
 
 
@@ -206,7 +223,7 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
 def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     used = task.retries_used + 1
-    return _ended(state, task.but(status="pending", result=event.result, retries_used=used))
+    return _ended(state, replace(task, status="pending", result=event.result, retries_used=used))
 
 
 @_change.register
@@ -214,17 +231,17 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     passed = (*task.work.checks_passed, task.run) if task.work else ()
     if event.status == "completed" and state.options.check in passed:
-        state = state.but(goal_checked=state.options.check)
+        state = replace(state, goal_checked=state.options.check)
     if event.status == "skipped" and task.foreach is not None:
         waiting = (one for one in members_of(state, task.id) if one.status == "pending")
-        state = _with_tasks(state, *(one.but(status="skipped") for one in waiting))
+        state = _with_tasks(state, *(replace(one, status="skipped") for one in waiting))
     if event.status != "failed":
-        task = task.but(outcome_unknown=())
-    return _ended(state, task.but(status=event.status, result=event.result))
+        task = replace(task, outcome_unknown=())
+    return _ended(state, replace(task, status=event.status, result=event.result))
 
 
 def _ended(state: AgentState, task: Task) -> AgentState:
-    state = _with_tasks(state, task.but(work=None))
+    state = _with_tasks(state, replace(task, work=None))
     kept: list[Message] = []
     count = size = 0
     for message in reversed(state.transcript):
@@ -235,7 +252,7 @@ def _ended(state: AgentState, task: Task) -> AgentState:
                 continue
         kept.append(message)
     requests = tuple(request for request in state.requests if request.task_id != task.id)
-    return state.but(transcript=tuple(reversed(kept)), requests=requests)
+    return replace(state, transcript=tuple(reversed(kept)), requests=requests)
 
 
 @_change.register
@@ -247,10 +264,12 @@ def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
 def _(event: ev.Checked, state: AgentState) -> AgentState:
     work = _work(state, event.task_id)
     if event.passed:
-        work = work.but(checks_passed=(*work.checks_passed, event.command))
+        work = replace(work, checks_passed=(*work.checks_passed, event.command))
     else:
-        work = work.but(checks_passed=(), checks_failed=work.checks_failed + 1, ending=None)
-    return _with_tasks(state, state.tasks[event.task_id].but(work=work.but(job=None, crashes=0)))
+        work = replace(work, checks_passed=(), checks_failed=work.checks_failed + 1, ending=None)
+    return _with_tasks(
+        state, replace(state.tasks[event.task_id], work=replace(work, job=None, crashes=0))
+    )
 
 
 @_change.register
@@ -260,7 +279,7 @@ def _(event: ev.Prompted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Noted, state: AgentState) -> AgentState:
-    return state.but(notes=(*state.notes, event.text)[-RECENT:])
+    return replace(state, notes=(*state.notes, event.text)[-RECENT:])
 
 
 @_change.register
@@ -271,7 +290,7 @@ def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
             state = _with_work(state, task.id, notes=notes[-RECENT:], unheard=bool(unheard))
     state = _with_work(state, event.task_id, notes=(), unheard=False)
     message = Message(task_id=event.task_id, role="user", content=event.text)
-    return _with_message(state, message).but(notes=(), unheard=(), briefed_at=event.at)
+    return replace(_with_message(state, message), notes=(), unheard=(), briefed_at=event.at)
 
 
 @_change.register
@@ -286,7 +305,8 @@ def _(event: ev.Replied, state: AgentState) -> AgentState:
             call_failed=False,
             seconds=work.seconds + event.seconds,
         )
-    return state.but(
+    return replace(
+        state,
         transcript=(*state.transcript, message),
         usage=state.usage + event.usage,
         briefed_at=event.at,
@@ -301,7 +321,7 @@ def _(event: ev.Compacted, state: AgentState) -> AgentState:
     opening = Message(task_id=event.task_id, role="user", content=event.text)
     transcript = (*others, opening, *own[event.dropped :])
     state = _with_work(state, event.task_id, summary=event.summary)
-    return state.but(transcript=transcript, usage=state.usage + event.usage)
+    return replace(state, transcript=transcript, usage=state.usage + event.usage)
 
 
 @_change.register
@@ -356,13 +376,15 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         task_id=event.task_id, role="tool", content=event.content, call_id=event.call_id
     )
     requests = tuple(request for request in state.requests if request.call_id != event.call_id)
-    return state.but(transcript=(*state.transcript, result), requests=requests)
+    return replace(state, transcript=(*state.transcript, result), requests=requests)
 
 
 @_change.register
 def _(event: ev.JobStarted, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, job=event.job).but(
-        jobs_made=state.jobs_made + 1, commands_run=state.commands_run + (not event.is_check)
+    return replace(
+        _with_work(state, event.task_id, job=event.job),
+        jobs_made=state.jobs_made + 1,
+        commands_run=state.commands_run + (not event.is_check),
     )
 
 
@@ -370,7 +392,7 @@ def _(event: ev.JobStarted, state: AgentState) -> AgentState:
 def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
     job = _work(state, event.task_id).job
     return _with_work(
-        state, event.task_id, job=job and job.but(claimed=True, native_id=event.native_id)
+        state, event.task_id, job=job and replace(job, claimed=True, native_id=event.native_id)
     )
 
 
@@ -379,12 +401,14 @@ def _(event: ev.FindingStored, state: AgentState) -> AgentState:
     findings = dict(state.findings)
     findings.pop(event.key, None)  # the newest comes last
     findings[event.key] = Finding(value=event.value, task_id=event.task_id, at=event.at)
-    return state.but(findings=findings)
+    return replace(state, findings=findings)
 
 
 @_change.register
 def _(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
-    return state.but(requests=(*state.requests, event.request), requests_made=event.request.number)
+    return replace(
+        state, requests=(*state.requests, event.request), requests_made=event.request.number
+    )
 
 
 @_change.register
@@ -393,19 +417,19 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
         shown = (request.number, request.question) == (event.number, event.question)
         if shown and request.approved is None:
             requests = list(state.requests)
-            requests[place] = request.but(approved=event.approved, reason=event.reason)
+            requests[place] = replace(request, approved=event.approved, reason=event.reason)
             scopes = [request.scope] if event.always and request.scope else []
             allowed = (*state.always_allowed, *scopes)
             for other, one in enumerate(requests):
                 if one.batch and one.scope in scopes and one.approved is None:
-                    requests[other] = one.but(approved=True)
+                    requests[other] = replace(one, approved=True)
             if request.kind == "question" and event.reason:  # no summary may lose it
                 answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
-                state = state.but(directions=(*state.directions, answer))
+                state = replace(state, directions=(*state.directions, answer))
             elif event.approved and event.reason:
                 note = f"The person approved, and said: {event.reason}"
-                state = state.but(notes=(*state.notes, note))
-            return state.but(requests=tuple(requests), always_allowed=allowed)
+                state = replace(state, notes=(*state.notes, note))
+            return replace(state, requests=tuple(requests), always_allowed=allowed)
     return state
 
 
@@ -415,19 +439,20 @@ def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
         if request.number == event.number and request.kind == "rerun" and request.task_id:
             state = _with_work(state, request.task_id, crashes=0)
             if request.call_id is None and (task := state.tasks[request.task_id]).run:
-                state = _with_tasks(state, task.but(outcome_unknown=()))
-    return state.but(requests=tuple(r for r in state.requests if r.number != event.number))
+                state = _with_tasks(state, replace(task, outcome_unknown=()))
+    return replace(state, requests=tuple(r for r in state.requests if r.number != event.number))
 
 
 @_change.register
 def _(event: ev.Told, state: AgentState) -> AgentState:
     if is_finished(state) and not state.options.every:
-        return state.but(goals=(*state.goals, event.text))
+        return replace(state, goals=(*state.goals, event.text))
     for task in state.tasks.values():
         if task.work and task.work.wake_at:  # it should not sleep on the news
             state = _with_work(state, task.id, wake_at=min(task.work.wake_at, event.at))
     note = f"The person has just told you: {event.text}"
-    return state.but(
+    return replace(
+        state,
         directions=(*state.directions, event.text),
         unheard=(*state.unheard, event.text),
         notes=(*state.notes, note),
@@ -437,8 +462,8 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.GoalsAdded, state: AgentState) -> AgentState:
     directions = tuple(text for text in state.directions if text not in state.unheard)
-    return state.but(
-        goals=(*state.goals, *state.unheard), directions=directions, unheard=(), notes=()
+    return replace(
+        state, goals=(*state.goals, *state.unheard), directions=directions, unheard=(), notes=()
     )
 
 
@@ -447,28 +472,30 @@ def _work(state: AgentState, task_id: str) -> Work:
 
 
 def _with_work(state: AgentState, task_id: str, **changes: Any) -> AgentState:
-    return _with_tasks(state, state.tasks[task_id].but(work=_work(state, task_id).but(**changes)))
+    return _with_tasks(
+        state, replace(state.tasks[task_id], work=replace(_work(state, task_id), **changes))
+    )
 
 
 def _with_tasks(state: AgentState, *tasks: Task) -> AgentState:
-    return state.but(tasks=state.tasks | {task.id: task for task in tasks})
+    return replace(state, tasks=state.tasks | {task.id: task for task in tasks})
 
 
 def _with_unknown(state: AgentState, task_id: str, what: str) -> AgentState:
     task = state.tasks[task_id]
     unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
-    return _with_tasks(state, task.but(outcome_unknown=tuple(unknown)[-RECENT:]))
+    return _with_tasks(state, replace(task, outcome_unknown=tuple(unknown)[-RECENT:]))
 
 
 def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -> AgentState:
     findings = state.findings | withdrawn
-    return state.but(findings={key: finding for key, finding in findings.items() if finding})
+    return replace(state, findings={key: finding for key, finding in findings.items() if finding})
 
 
 def _with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
     incident = Incident(at=event.at, text=one_line(text, 300))
-    return state.but(incidents=(*state.incidents, incident)[-RECENT:])
+    return replace(state, incidents=(*state.incidents, incident)[-RECENT:])
 
 
 def _with_message(state: AgentState, message: Message) -> AgentState:
-    return state.but(transcript=(*state.transcript, message))
+    return replace(state, transcript=(*state.transcript, message))

@@ -4,9 +4,11 @@ import json
 import math
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
+
+from agent.state.base import Frozen
 
 REDACTED = "[redacted]"
 MAX_DEPTH = 40
@@ -14,7 +16,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Control characters, marks that reorder a line, and halves of characters.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M", bound=BaseModel | Frozen)
 
 
 class Cleaner:
@@ -76,7 +78,8 @@ class Cleaner:
 
     def model(self, model: M) -> M:
         # Twice the depth, so that a clean value passes unchanged wherever a model holds it.
-        return type(model).model_validate(self.value(model.model_dump(), 2 * MAX_DEPTH))
+        data = self.value(model.model_dump(), 2 * MAX_DEPTH)
+        return cast(M, type(model).model_validate(data))
 
 
 def printable(text: str) -> str:

@@ -3,9 +3,9 @@
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
-from pydantic import AwareDatetime, Field, JsonValue
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
-from agent.state.base import Frozen
+from agent.state.base import STRICT
 from agent.state.model import (
     AgentState,
     Ending,
@@ -21,7 +21,9 @@ from agent.state.options import Connection, Options, Quirks
 from agent.state.usage import Usage
 
 
-class Event(Frozen):
+class Event(BaseModel):
+    model_config = STRICT | ConfigDict(frozen=True, defer_build=True)
+
     type: str
     at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
 

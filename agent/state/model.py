@@ -1,5 +1,6 @@
 """An agent's whole state. It grows with tasks and findings, and not with steps."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -21,6 +22,7 @@ from agent.state.usage import Usage
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Identity(Frozen):
     id: str
     user: str
@@ -28,6 +30,7 @@ class Identity(Frozen):
     nonce: str  # keeps idempotency keys apart when two agents have one id
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Call(Frozen):
     id: str
     name: str
@@ -36,6 +39,7 @@ class Call(Frozen):
     stored: str | None = None  # the file with the whole arguments, when these are an excerpt
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Native(Frozen):
     """Parts of a reply, such as reasoning, that only the model that made them gets back."""
 
@@ -43,6 +47,7 @@ class Native(Frozen):
     items: tuple[dict[str, JsonValue], ...]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Message(Frozen):
     task_id: str | None  # None while planning
     role: Literal["user", "assistant", "tool"]
@@ -57,8 +62,9 @@ class Message(Frozen):
         return len(self.content) + extras + (len(str(self.native.items)) if self.native else 0) + 40
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Job(Frozen):
-    name: str = Field(pattern=r"^[\w-]+$")
+    name: Annotated[str, Field(pattern=r"^[\w-]+$")]
     command: str
     timeout: PositiveFloat | None = None
     claimed: bool = False  # a supervisor was seen to take it
@@ -67,11 +73,13 @@ class Job(Frozen):
     native_id: str | None = None  # the scheduler's
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Ending(Frozen):
     status: Literal["completed", "failed"]
     result: str
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Work(Frozen):
     """Where the current attempt at a task stands."""
 
@@ -98,6 +106,7 @@ class Work(Frozen):
         return self.ending is not None and self.ending.status == "completed"
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Task(Frozen):
     id: str
     description: str
@@ -145,12 +154,14 @@ class Task(Frozen):
 _ALWAYS_STORED = ("id", "description", "status", "result", "attempts")
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Finding(Frozen):
     value: JsonValue
     task_id: str | None
     at: AwareDatetime
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Request(Frozen):
     """Something that waits for a person's yes or no, or for a question's answer."""
 
@@ -169,6 +180,7 @@ class Request(Frozen):
         return self.model_dump(include={"number", "kind", "question", "task_id", "batch"})
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Stop(Frozen):
     status: Literal["completed", "failed", "paused", "sleeping", "interrupted", "crashed"]
     reason: str
@@ -176,11 +188,13 @@ class Stop(Frozen):
     exit_code: int
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Incident(Frozen):
     at: AwareDatetime
     text: str
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Cycle(Frozen):
     number: NonNegativeInt = 1
     began_at: AwareDatetime | None = None  # the first began with the agent
@@ -189,6 +203,7 @@ class Cycle(Frozen):
     last_result: str = ""  # of the cycle before
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class PlanSource(Frozen):
     digest: str
     goal: str
@@ -208,7 +223,7 @@ def _by_id(tasks: object) -> object:
 
 def _as_list(tasks: dict[str, Task], dump: Any) -> Any:
     """Without the fields that are not set, which would be most of a large sweep's checkpoint."""
-    unset = {name: field.default for name, field in Task.model_fields.items()}
+    unset = {name: field.default for name, field in Task.__dataclass_fields__.items()}
     return [
         {
             name: value
@@ -222,11 +237,12 @@ def _as_list(tasks: dict[str, Task], dump: Any) -> Any:
 Tasks = Annotated[dict[str, Task], BeforeValidator(_by_id), WrapSerializer(_as_list)]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class AgentState(Frozen):
     identity: Identity
     updated_at: AwareDatetime
     stop: Stop | None = None  # None while running, and so after a crash
-    goals: tuple[str, ...] = Field(min_length=1)
+    goals: Annotated[tuple[str, ...], Field(min_length=1)]
     goals_planned: NonNegativeInt = 0
     goal_checked: str | None = None  # the --check command that has passed
     instructions: str = ""
@@ -236,11 +252,11 @@ class AgentState(Frozen):
     findings: dict[str, Finding]
     requests: tuple[Request, ...] = ()
     always_allowed: tuple[str, ...] = ()
-    usage: Usage = Field(default_factory=Usage)
-    cycle: Cycle = Field(default_factory=Cycle)
+    usage: Usage = field(default_factory=Usage)
+    cycle: Cycle = field(default_factory=Cycle)
     options: Options
     connection: Connection | None = None
-    quirks: Quirks = Field(default_factory=Quirks)
+    quirks: Quirks = field(default_factory=Quirks)
     tool_names: tuple[str, ...] = ()
     plan_source: PlanSource | None = None
     incidents: tuple[Incident, ...] = ()  # the latest stops and recoveries

@@ -1,5 +1,6 @@
 """What an agent remembers of how it was asked to run. No secret is among it."""
 
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -26,6 +27,7 @@ Dollars = Annotated[
 Price = tuple[float, float]  # dollars for a million tokens in, and out
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Options(Frozen):
     """The flags. A file inside the workspace is named relative to it, so that both can move."""
 
@@ -37,26 +39,27 @@ class Options(Frozen):
     without: tuple[str, ...] = ()
     allow: tuple[str, ...] = ()
     yes: bool = False
-    check: str | None = Field(None, min_length=1)
+    check: Annotated[str | None, Field(min_length=1)] = None
     keep: PositiveInt = 5
-    model: str | None = Field(None, min_length=1)
+    model: Annotated[str | None, Field(min_length=1)] = None
     api: Api | None = None
     tool_calls: Literal["auto", "native", "schema"] = "auto"
-    context_tokens: int | None = Field(None, ge=1000)
+    context_tokens: Annotated[int | None, Field(ge=1000)] = None
     mock_delay: NonNegativeFloat = 0.5
     max_steps: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
     max_cost: PositiveFloat | None = None
     max_jobs: PositiveInt | None = None
-    parallel: int = Field(1, ge=1, le=1000)
+    parallel: Annotated[int, Field(ge=1, le=1000)] = 1
     executor: Executor = "local"
     mirror: str | None = None
     price: Dollars | None = None
-    api_key_command: str | None = Field(None, min_length=1)
+    api_key_command: Annotated[str | None, Field(min_length=1)] = None
     every: Annotated[str, AfterValidator(check_schedule)] | None = None
     notify: bool = False  # the URL is a secret
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Connection(Frozen):
     """The model that the flags and settings came to."""
 
@@ -74,6 +77,7 @@ class Connection(Frozen):
         return f"{self.model} at {self.base_url} ({self.api})"
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Quirks(Frozen):
     """What the run has learnt of that model. It is forgotten when the model changes."""
 

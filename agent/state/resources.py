@@ -1,6 +1,7 @@
 """What a command asks of a batch scheduler."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt
@@ -30,6 +31,7 @@ def _in_bytes(given: object) -> object:
 Word = Annotated[str, AfterValidator(_one_word)]
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Resources(Frozen):
     queue: Word | None = None
     account: Word | None = None

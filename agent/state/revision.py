@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 from pydantic import JsonValue
 
@@ -9,8 +11,8 @@ from agent.state.items import member
 from agent.state.model import AgentState, Task, Work
 from agent.state.order import is_released
 
-_AS_IF_NEW = {
-    name: Task.model_fields[name].default
+_AS_IF_NEW: dict[str, Any] = {
+    name: Task.__dataclass_fields__[name].default
     for name in (
         "status result attempts retries_used turn read stale outcome_unknown work revised".split()
     )
@@ -19,13 +21,15 @@ _AS_IF_NEW = {
 
 def anew(task: Task) -> Task:
     """As the plan file has it now, and as if it had never run."""
-    return task.revised if isinstance(task.revised, Task) else task.but(**_AS_IF_NEW)
+    return task.revised if isinstance(task.revised, Task) else replace(task, **_AS_IF_NEW)
 
 
 def reopened(task: Task) -> Task:
     """`anew`, with what the next attempt must know of the earlier ones."""
-    past = {name: getattr(task, name) for name in ("result", "attempts", "outcome_unknown")}
-    return anew(task).but(**past)
+    past: dict[str, Any] = {
+        name: getattr(task, name) for name in ("result", "attempts", "outcome_unknown")
+    }
+    return replace(anew(task), **past)
 
 
 def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
@@ -47,27 +51,27 @@ def following(state: AgentState, plan: Sequence[Task]) -> dict[str, Task]:
         if task.source != "plan":
             tasks[task.id] = task
         elif task.status not in ("pending", "failed") and task.id not in gated:
-            tasks[task.id] = task.but(revised="removed")
+            tasks[task.id] = replace(task, revised="removed")
     return tasks
 
 
 def _revised(old: Task, new: Task, *, gated: bool = False) -> Task:
     if old.revised == "removed" and (old.status == "skipped" or new.foreach is not None):
-        return new.but(attempts=old.attempts)  # it is back, with work that it had let go
-    if old.but(**_AS_IF_NEW) == new:
-        return old.but(revised=None)
-    past = {"status": old.status, "result": old.result, "attempts": old.attempts}
-    new_attempt = new.but(outcome_unknown=old.outcome_unknown)
+        return replace(new, attempts=old.attempts)  # it is back, with work that it had let go
+    if replace(old, **_AS_IF_NEW) == new:
+        return replace(old, revised=None)
+    past: dict[str, Any] = {"status": old.status, "result": old.result, "attempts": old.attempts}
+    new_attempt = replace(new, outcome_unknown=old.outcome_unknown)
     if gated:  # an approval is for what was shown
-        return new_attempt.but(attempts=old.attempts)
+        return replace(new_attempt, attempts=old.attempts)
     if old.status in ("pending", "failed") and not old.done:
-        return new_attempt.but(**past)
+        return replace(new_attempt, **past)
     if old.foreach is None or new.foreach is None or (old.work and old.work.ending):
-        return old.but(revised=new)
+        return replace(old, revised=new)
     if old.foreach != new.foreach:  # it is listed again, and its finished members stay finished
-        return new.but(attempts=old.attempts)
-    work = old.work.but(sweep="listed") if old.work and is_released(old) else old.work
-    return new.but(**past, turn=old.turn, read=old.read, work=work)
+        return replace(new, attempts=old.attempts)
+    work = replace(old.work, sweep="listed") if old.work and is_released(old) else old.work
+    return replace(new, **past, turn=old.turn, read=old.read, work=work)
 
 
 def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> dict[str, Task]:
@@ -80,12 +84,12 @@ def listed(state: AgentState, sweep: Task, items: Mapping[str, JsonValue]) -> di
             yield _revised(old, new) if old and (old.item == item or old.work) else new
         for task in earlier.values():
             if task.id not in items and task.status not in ("pending", "failed"):
-                yield task.but(revised="removed")
+                yield replace(task, revised="removed")
 
     tasks = {}
     for task in state.tasks.values():
         if task.id == sweep.id:
-            tasks[task.id] = sweep.but(work=Work(sweep="listed"))
+            tasks[task.id] = replace(sweep, work=Work(sweep="listed"))
             tasks |= {one.id: one for one in members()}
         elif task.id not in earlier:
             tasks[task.id] = task
@@ -96,9 +100,13 @@ def redone(state: AgentState, reset: Sequence[str], dropped: Sequence[str]) -> d
     gone = set(dropped)
     tasks = {name: task for name, task in state.tasks.items() if name not in gone}
     for task in (tasks[name] for name in reset if name in tasks):
-        tasks[task.id] = anew(task).but(attempts=task.attempts)
+        tasks[task.id] = replace(anew(task), attempts=task.attempts)
     for name in {tasks[name].parent for name in reset if name in tasks}:
         if (sweep := tasks.get(name or "")) and sweep.status != "pending":  # it keeps its list
-            again = {"status": "in_progress", "result": None, "work": Work(sweep="listed")}
-            tasks[sweep.id] = sweep.but(**again)
+            again: dict[str, Any] = {
+                "status": "in_progress",
+                "result": None,
+                "work": Work(sweep="listed"),
+            }
+            tasks[sweep.id] = replace(sweep, **again)
     return tasks

@@ -1,11 +1,14 @@
 """What model calls have used and cost."""
 
+from dataclasses import dataclass, replace
+
 from pydantic import NonNegativeFloat, NonNegativeInt
 
 from agent.state.base import Frozen
 from agent.state.options import Price
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Usage(Frozen):
     steps: NonNegativeInt = 0
     input_tokens: NonNegativeInt = 0
@@ -17,7 +20,9 @@ class Usage(Frozen):
         return self.input_tokens + self.output_tokens
 
     def at(self, price: Price) -> "Usage":
-        return self.but(cost=(self.input_tokens * price[0] + self.output_tokens * price[1]) / 1e6)
+        return replace(
+            self, cost=(self.input_tokens * price[0] + self.output_tokens * price[1]) / 1e6
+        )
 
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(

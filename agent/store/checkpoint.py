@@ -24,11 +24,13 @@ class UnreadableError(Exception):
     """The file is not a checkpoint, or no longer is."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Cover(Frozen):
     number: NonNegativeInt
     journal: Position
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Envelope(Frozen):
     format_version: NonNegativeInt
     checkpoint: _Cover

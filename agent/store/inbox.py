@@ -2,6 +2,7 @@
 
 import os
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -16,6 +17,7 @@ from agent.store.layout import Home
 InboxMessage = Answered | Told | StopAsked
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Envelope(Frozen):
     format_version: Literal[1] = 1
     event: Annotated[InboxMessage, Field(discriminator="type")]
@@ -27,7 +29,7 @@ class Inbox:
 
     def send(self, message: InboxMessage) -> None:
         name = f"{time.time_ns()}-{os.urandom(4).hex()}"
-        envelope = _Envelope(event=message.but(mail_id=name))
+        envelope = _Envelope(event=message.model_copy(update={"mail_id": name}))
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
 
     def waiting(self) -> list[tuple[Path, InboxMessage | None]]:

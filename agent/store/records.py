@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent.state.base import Frozen
@@ -23,6 +24,7 @@ class Position(NamedTuple):
 ORIGIN = Position(0, 0, 0, NO_SUM)
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
 class _Record(Frozen):
     seq: int
     events: list[Journaled]

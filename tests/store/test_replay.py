@@ -1,9 +1,11 @@
 """For any events and any text, a checkpoint and the journal after it equal the whole journal."""
 
+import inspect
 import tempfile
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import get_args
+from typing import get_args, get_type_hints
 
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -15,6 +17,7 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.logger import open_logger
 from agent.state import events as ev
 from agent.state import model
+from agent.state.base import Frozen
 from agent.state.clean import Cleaner
 from agent.state.options import Connection, Options, Quirks
 from agent.store.layout import Home
@@ -45,12 +48,19 @@ def anything(kind):
     """An instance that has passed no check, as if a model or a tool had made it."""
     if kind is model.AgentState:
         return st.builds(newborn, texts)
+    if issubclass(kind, BaseModel):
+        make = kind.model_construct
+        required = {name: field.is_required() for name, field in kind.model_fields.items()}
+    else:
+        make, parameters = kind, inspect.signature(kind).parameters
+        required = {name: one.default is one.empty for name, one in parameters.items()}
+    hints = get_type_hints(kind)
     fields = {
-        name: of_field(kind, name, field.annotation)
-        for name, field in kind.model_fields.items()
-        if name not in ("type", "at") and (field.is_required() or name in BY_NAME)
+        name: of_field(kind, name, hints[name])
+        for name in required
+        if name not in ("type", "at") and (required[name] or name in BY_NAME)
     }
-    return st.fixed_dictionaries(fields).map(lambda given: kind.model_construct(**given))
+    return st.fixed_dictionaries(fields).map(lambda given: make(**given))
 
 
 def of_field(kind, name, hint):
@@ -59,7 +69,7 @@ def of_field(kind, name, hint):
 
 
 def of_type(hint):
-    if isinstance(hint, type) and issubclass(hint, BaseModel):
+    if isinstance(hint, type) and issubclass(hint, BaseModel | Frozen):
         return anything(hint)
     if getattr(hint, "__origin__", None) is tuple:
         return some(of_type(get_args(hint)[0]))
@@ -99,13 +109,13 @@ def newborn(goal):
     state = model.AgentState(
         identity=model.Identity(id="a", user="u", created_at=NOW, nonce="n"),
         updated_at=NOW,
-        goals=["g"],
-        tasks=[model.Task(id=name, description=name, source="plan") for name in ("t1", "t2")],
+        goals=("g",),
+        tasks={n: model.Task(id=n, description=n, source="plan") for n in ("t1", "t2")},
         findings={},
         options=Options(workspace="."),
         transcript=(),
     )
-    return state.but(goals=(goal,))
+    return replace(state, goals=(goal,))
 
 
 events = st.one_of([anything(kind) for kind in get_args(get_args(ev.Journaled)[0])])
