@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from agent.api.setup import Setup
-from agent.jobs.finding import folder_of
+from agent.jobs.runner import is_running
 from agent.state.model import Stop
 from agent.state.queries import is_finished, live_jobs, wake_at
 from agent.store.layout import Home
@@ -24,7 +24,7 @@ def standing_stop(
         return None
     due, jobs = wake_at(state), live_jobs(state)
     # Only its scheduler can say whether a cluster job is still to come.
-    at_work = (job.executor == "local" and folder_of(home.folder, job).is_running for job in jobs)
+    at_work = (job.executor == "local" and is_running(home.folder, job) for job in jobs)
     asleep = (due is None or due > now) and all(at_work)
     if stop.status == "sleeping":
         return stop if no_wait and asleep and (due or jobs) else None

@@ -25,7 +25,7 @@ _SLURM_ENDS = {
     "BF": "lost its node",
 }
 # A refusal of a job that passes with time: a busy scheduler, or a cap on queued jobs.
-PASSING = re.compile(
+TRANSIENT = re.compile(
     r"timed out|temporarily|try again|unable to contact|(MaxSubmit|GrpSubmit)Job"
     r"|would exceed .*limit of jobs|pending job threshold",
     re.IGNORECASE,

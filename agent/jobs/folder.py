@@ -1,54 +1,27 @@
-"""The runner's side of a command: start its supervisor or find it again, and learn its end."""
+"""A job's files. Making jobs/NAME/ claims the job, and so does the packed file that replaces it.
 
-import asyncio
+The packed file is synced before the folder is removed, so there is always one of the two. A reader
+therefore looks in the folder first.
+"""
+
+import json
 import os
-import signal
-import time
+import shutil
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
-import psutil
 from pydantic import BaseModel
 
 from agent.fs import Disk
-from agent.jobs import supervisor
-from agent.jobs.fork_server import ForkServer
+from agent.output_files import PACKED, excerpt, open_output
+from agent.state.exits import Exit
 from agent.state.model import Job
 
-SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
-CLOCK_SKEW = 3600
-TIMED_OUT = 124  # the exit code of timeout(1)
+LARGEST_PACKED = 250_000  # bytes of output; beside more, the folder is not worth a copy
 
 M = TypeVar("M", bound=BaseModel)
-
-
-class Exit(BaseModel):
-    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
-    detail: str = ""  # what the scheduler did
-    code: int | None = None
-    seconds: float = 0
-    output_crc: int | None = None
-    started: bool = True  # a cluster job can end in the queue
-
-    @property
-    def cut_off(self) -> bool:
-        return self.ended in ("cancelled", "lost", "elsewhere")
-
-    @property
-    def ended_early(self) -> bool:
-        """By a timeout, a scheduler or a signal, so that any part of its effect may be there."""
-        if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
-            code = self.code or 0
-            by_signal = code < 0 or 128 < code < 128 + signal.NSIG
-            return code == TIMED_OUT or (by_signal and code != 128 + signal.SIGPIPE)
-        return self.started
-
-    @property
-    def succeeded(self) -> bool:
-        return self.ended == "exited" and self.code == 0
 
 
 class Owner(BaseModel):
@@ -61,110 +34,91 @@ class Owner(BaseModel):
 
 class JobFolder:
     def __init__(self, agent_folder: Path, job: Job) -> None:
-        self.job = job
-        self.output = f"jobs/{job.name}/output.txt"
-        self._path = agent_folder / "jobs" / job.name
-        self._beat = (0, time.monotonic())
+        self.path = agent_folder / f"jobs/{job.name}"
+        self._packed = f"{self.path}{PACKED}"
+        self._agent_folder, self._output = agent_folder, f"jobs/{job.name}/output.txt"
 
     @property
     def is_claimed(self) -> bool:
-        return self._path.exists()
+        return self.path.exists() or self.is_packed
 
     @property
-    def has_ended(self) -> bool:
-        return self._read("exit.json", Exit) is not None
+    def is_packed(self) -> bool:
+        return os.access(self._packed, os.F_OK)
 
     @property
-    def is_running(self) -> bool:
-        return self.is_claimed and not self.has_ended and self._is_supervised()
+    def is_cancelled(self) -> bool:
+        return (self.path / "cancel").exists()
 
-    async def launch(
-        self, fork_server: ForkServer, disk: Disk, workspace: Path, secrets: list[str]
-    ) -> None:
-        """Returns once a supervisor has the job."""
-        disk.make_folder(self._path.parent)
-        order = {**self.job.model_dump(), "workspace": str(workspace), "secrets": secrets}
-        await fork_server.start(self._path, order)
+    def exit(self) -> Exit | None:
+        return _read(f"{self.path}/exit.json", Exit) or _read(self._packed, Exit)
 
-    async def wait(self) -> Exit:
-        await _until(lambda: self.has_ended or not self._is_supervised())
-        if record := self._read("exit.json", Exit):
-            if record.ended in ("timeout", "cancelled"):
-                await _end_survivors(self.job.name)
-            return record
-        if not self.is_claimed and self._runs_for_another_copy():
-            return Exit(ended="elsewhere")
-        await _end_survivors(self.job.name)
-        return Exit(ended="lost")
+    def owner(self) -> Owner | None:
+        return _read(f"{self.path}/owner.json", Owner)
 
-    async def end(self) -> None:
-        """End the command and all that it started. Its supervisor does that, on any host."""
-        if not self.is_claimed or self.has_ended:
-            return
-        (self._path / "cancel").touch(0o600)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self.wait(), 5)
-
-    def output_is_whole(self, exit: Exit) -> bool:
-        crc = 0
+    def heartbeat(self) -> float | None:
+        """A supervisor touches its folder for as long as the command runs."""
         try:
-            with (self._path / "output.txt").open("rb") as file:
-                while chunk := file.read(1 << 20):
-                    crc = zlib.crc32(chunk, crc)
+            return self.path.stat().st_mtime
         except FileNotFoundError:
-            return False
-        return exit.output_crc in (None, crc)
-
-    def _is_supervised(self) -> bool:
-        owner = self._read("owner.json", Owner)
-        if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
-            try:  # a process that merely has the same pid has other arguments
-                return psutil.Process(owner.pid).cmdline()[-1] == owner.token
-            except (psutil.Error, IndexError, ValueError):
-                return False
-        try:
-            beat = self._path.stat().st_mtime_ns
-        except FileNotFoundError:
-            return False
-        if beat != self._beat[0]:
-            self._beat = (beat, time.monotonic())
-        is_long_past = time.time() - beat / 1e9 > CLOCK_SKEW  # a short --no-wait run can tell too
-        return time.monotonic() - self._beat[1] < SILENCE and not is_long_past
-
-    def _runs_for_another_copy(self) -> bool:
-        """A supervisor works in its job's folder."""
-        folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
-        return any(path.name == self.job.name and path.is_dir() for path in map(Path, folders))
-
-    def _read(self, name: str, kind: type[M]) -> M | None:
-        try:
-            return kind.model_validate_json((self._path / name).read_bytes())
-        except (OSError, ValueError):
             return None
 
+    def request_cancel(self) -> None:
+        with suppress(FileNotFoundError):  # it has just been packed
+            (self.path / "cancel").touch(0o600)
 
-_to_end: dict[asyncio.AbstractEventLoop, set[str]] = {}
+    def write_exit(self, exit: Exit) -> Exit:
+        Disk().replace(self.path / "exit.json", [_encode(exit)])
+        return exit
+
+    def end_unstarted(self, exit: Exit) -> bool:
+        """Claim the job ourselves, so that no queued copy can run. False if it is claimed."""
+        try:
+            Disk().make_folder(self.path, exclusive=True)
+        except FileExistsError:
+            return False
+        if self.is_packed:
+            shutil.rmtree(self.path, ignore_errors=True)
+            return False
+        for name in ("output.txt", "cancel"):
+            (self.path / name).touch(0o600)
+        self.write_exit(exit.model_copy(update={"started": False}))
+        return True
+
+    def pack(self, exit: Exit, disk: Disk) -> None:
+        """Replace the folder with one file. It stays if the output is large or may still grow."""
+        if exit.started and exit.output_crc is None:
+            return
+        with suppress(OSError):  # on a full disk, say; the folder is as good a record
+            if self.is_packed:  # by a run that may have died before its sync
+                disk.sync_folder(self.path.parent)
+            else:
+                with (self.path / "output.txt").open("rb") as file:
+                    output = file.read(LARGEST_PACKED + 1)
+                if len(output) > LARGEST_PACKED or zlib.crc32(output) != (exit.output_crc or 0):
+                    return
+                disk.replace(Path(self._packed), [_encode(exit) + b"\n" + output])
+            for name in ("exit.json", "output.txt", "owner.json", "cancel"):
+                disk.remove(self.path / name)
+            self.path.rmdir()
+
+    def output(self, exit: Exit, limit: int, head_share: float) -> str:
+        with suppress(FileNotFoundError), open_output(self._agent_folder, self._output) as file:
+            crc = 0
+            while chunk := file.read(1 << 20):
+                crc = zlib.crc32(chunk, crc)
+            if exit.output_crc in (None, crc):
+                return excerpt(file, self._output, limit, head_share)
+        return f"[The output, {self._output}, is missing or damaged.]"
 
 
-async def _end_survivors(name: str) -> None:
-    """Kill what has left the supervisor's session, or outlived it, by the job's variable.
+def _encode(exit: Exit) -> bytes:
+    return json.dumps({"format_version": 1, **exit.model_dump()}).encode()
 
-    Jobs that end together share one pass over the processes.
-    """
-    loop = asyncio.get_running_loop()
-    _to_end.setdefault(loop, set()).add(name)
+
+def _read(path: str, kind: type[M]) -> M | None:
     try:
-        await asyncio.sleep(0.02)
-    finally:
-        names = _to_end.pop(loop, set())
-        for process in psutil.process_iter() if names else ():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get("STAYER_JOB") in names:
-                    process.kill()
-
-
-async def _until(condition: Callable[[], bool]) -> None:
-    """Looks often at first, so that a short command is not kept waiting."""
-    began = time.monotonic()
-    while not condition():
-        await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.25))
+        with open(path, "rb") as file:  # noqa: PTH123 (polled, and a Path costs more than the read)
+            return kind.model_validate_json(file.readline())
+    except (OSError, ValueError):
+        return None

@@ -1,4 +1,4 @@
-"""A run's dealings with a scheduler: one query for all its jobs, and patience in an outage."""
+"""A run's requests to a scheduler: one query for all its jobs, and retries in an outage."""
 
 import asyncio
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent import threads
 from agent.errors import Pause
-from agent.jobs.dialects import PASSING, Verdicts
+from agent.jobs.dialects import TRANSIENT, Verdicts
 from agent.jobs.submission import RefusedError, Submitter
 from agent.state.clean import one_line
 from agent.state.model import Job
@@ -24,34 +24,34 @@ def gap_after(seconds: float) -> float:
 
 class Scheduler:
     def __init__(
-        self, submitter: Submitter, patience: float, announce: Callable[[str], None]
+        self, submitter: Submitter, retry_seconds: float, announce: Callable[[str], None]
     ) -> None:
-        self.submitter, self._patience, self._announce = submitter, patience, announce
+        self._submitter, self._retry_seconds, self._announce = submitter, retry_seconds, announce
         self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
         self._watched: set[str] = set()
         self._verdicts: Verdicts = {}  # of the jobs that were watched when the last query began
         self._asked_at = -math.inf
-        self._troubles: dict[str, tuple[float, str]] = {}  # since when, and what was said
+        self._failures: dict[str, tuple[float, str]] = {}  # since when, and what was said
 
     async def submit(self, job: Job, order: Path) -> str:
         """Raises RefusedError only if the scheduler answers, and refuses this very job twice."""
         began, refused = time.monotonic(), False
         async with self._submitting:
             while True:
-                self._check_patience("submit")
+                self._check_deadline("submit")
                 try:
-                    native_id = await threads.run(partial(self.submitter.submit, job, order))
+                    native_id = await threads.run(partial(self._submitter.submit, job, order))
                 except RefusedError as error:
-                    if PASSING.search(str(error)) or not await self._ask():
-                        self._trouble("submit", str(error))
+                    if TRANSIENT.search(str(error)) or not await self._ask():
+                        self._note_failure("submit", str(error))
                         await asyncio.sleep(gap_after(time.monotonic() - began))
                     elif refused:
-                        self._troubles.pop("submit", None)
+                        self._failures.pop("submit", None)
                         raise
                     else:
                         refused = True
                 else:
-                    self._troubles.pop("submit", None)
+                    self._failures.pop("submit", None)
                     return native_id
 
     async def verdict(self, native_id: str, age: float) -> str | None:
@@ -60,7 +60,7 @@ class Scheduler:
         async with self._asking:
             if time.monotonic() - self._asked_at >= gap_after(age):
                 await self._ask()
-        self._check_patience("query")
+        self._check_deadline("query")
         return self._verdicts.get(native_id)
 
     def forget(self, native_id: str) -> None:
@@ -69,23 +69,23 @@ class Scheduler:
     async def _ask(self) -> bool:
         watched = sorted(self._watched)
         try:
-            known = await threads.run(partial(self.submitter.query, list(filter(None, watched))))
+            known = await threads.run(partial(self._submitter.query, list(filter(None, watched))))
         except (ValueError, KeyError) as error:
-            self._trouble("query", str(error))
+            self._note_failure("query", str(error))
             return False
         finally:
             self._asked_at = time.monotonic()
         self._verdicts = {name: known.get(name, "") for name in watched}
-        if self._troubles.pop("query", None):
+        if self._failures.pop("query", None):
             self._announce("The scheduler answers again.")
         return True
 
-    def _trouble(self, kind: str, said: str) -> None:
-        if not self._troubles:
+    def _note_failure(self, kind: str, said: str) -> None:
+        if not self._failures:
             self._announce(f"The scheduler failed ({one_line(said, 200)}). Trying again.")
-        self._troubles.setdefault(kind, (time.monotonic(), one_line(said, 200)))
+        self._failures.setdefault(kind, (time.monotonic(), one_line(said, 200)))
 
-    def _check_patience(self, kind: str) -> None:
-        since, said = self._troubles.get(kind, (math.inf, ""))
-        if time.monotonic() - since >= self._patience:
+    def _check_deadline(self, kind: str) -> None:
+        since, said = self._failures.get(kind, (math.inf, ""))
+        if time.monotonic() - since >= self._retry_seconds:
             raise Pause("scheduler", f"The scheduler is not answering ({said}). Its jobs go on.")

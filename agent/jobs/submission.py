@@ -1,19 +1,20 @@
 """Submit and cancel through PSI/J. Every call here blocks."""
 
+import io
 import logging
 import math
+import re
 import shlex
 import shutil
 import subprocess
+import threading
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, partial
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import IO, Any
 
-from agent import threads
 from agent.errors import UsageError, missing_extra
 from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Verdicts
 from agent.jobs.fork_server import SUPERVISOR
@@ -22,7 +23,8 @@ from agent.state.model import Job
 from agent.state.resources import Resources
 
 DEADLINE = 120
-NEVER = 10**9  # seconds: when PSI/J's own poller starts
+_EXIT_CODE_LINE = re.compile(r'^echo "\$\?" > ".*\.ec"$', re.MULTILINE)
+_NO_LOG = logging.NullHandler()
 
 
 class RefusedError(Exception):
@@ -60,8 +62,15 @@ def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
 
 class Submitter:
     def __init__(self, name: str, folder: Path) -> None:
-        self.name, self._executor = name, _executor(name, folder)
-        self._has_history = True
+        self.name, self._folder, self._has_history = name, folder, True
+        self._made: Any = None
+        self._making = threading.Lock()
+
+    @property
+    def _executor(self) -> Any:
+        with self._making:
+            self._made = self._made or _psij_executor(self.name, self._folder)
+        return self._made
 
     def submit(self, job: Job, order: Path) -> str:
         """The scheduler's id for it."""
@@ -92,15 +101,15 @@ class Submitter:
             return self.query(native_ids)
         return DIALECTS[self.name].read(native_ids, code, out, err)
 
-    def complaint(self, job: Job) -> str:
+    def start_error(self, job: Job) -> str:
         """What was printed if the supervisor itself could not start."""
         with suppress(OSError):
             return self._errors(job).read_text(errors="replace").strip()[-500:]
         return ""
 
     def tidy(self, job: Job, native_id: str) -> None:
-        scraps = (f"{native_id}.{kind}" for kind in ("out", "ec", "nodefile"))
-        for path in (self._errors(job), *map(self._executor.work_directory.joinpath, scraps)):
+        leftovers = (f"{native_id}.{kind}" for kind in ("out", "ec", "nodefile"))
+        for path in (self._errors(job), *map(self._executor.work_directory.joinpath, leftovers)):
             with suppress(OSError):
                 path.unlink()
 
@@ -115,11 +124,10 @@ class Submitter:
         return Path(self._executor.work_directory, f"{job.name}.err")
 
 
-@cache
-def _executor(name: str, folder: Path) -> Any:
-    # In the main thread its import takes SIGCHLD. In any other it logs that it could not.
-    logging.getLogger("psij").addHandler(logging.NullHandler())
-    psij = threads.start(partial(import_module, "psij")).result()
+def _psij_executor(name: str, folder: Path) -> Any:
+    # In the main thread its import would take SIGCHLD. In ours it logs that it could not.
+    logging.getLogger("psij").addHandler(_NO_LOG)
+    from psij.executors.batch import lsf, pbs, slurm
     from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
 
     def checked(command: list[str]) -> str:
@@ -133,10 +141,23 @@ def _executor(name: str, folder: Path) -> Any:
 
     # Its scripts cannot take a path that needs quotes, so then they go to its own ~/.psij.
     work = folder if shlex.quote(str(folder)) == str(folder) else None
-    config = BatchSchedulerExecutorConfig(work_directory=work, initial_queue_polling_delay=NEVER)
-    executor: Any = psij.JobExecutor.get_instance(name, config=config)
-    executor._run_command = checked  # its own has no deadline, and passes on the provider's key
-    return executor
+    kinds = {"slurm": slurm.SlurmJobExecutor, "pbs": pbs.PBSJobExecutor, "lsf": lsf.LsfJobExecutor}
+    base: Any = kinds[name]
+
+    class Executor(base):  # type: ignore[misc]
+        _NAME_, _VERSION_ = name, None
+        _run_command = staticmethod(checked)  # its own has no deadline, and passes on our keys
+
+        def _start_queue_poll_thread(self) -> object:
+            """We do not use its poller, which would hold a thread and every job until the exit."""
+            return SimpleNamespace(register_job=lambda job: None)
+
+        def generate_submit_script(self, job: object, context: object, file: IO[str]) -> None:
+            """Without its exit code file, which could be written after we have tidied up."""
+            super().generate_submit_script(job, context, script := io.StringIO())
+            file.write(_EXIT_CODE_LINE.sub("true", script.getvalue()))
+
+    return Executor(url=None, config=BatchSchedulerExecutorConfig(work_directory=work))
 
 
 def _request(job: Job) -> tuple[Any, Any]:

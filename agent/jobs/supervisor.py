@@ -1,8 +1,8 @@
 """Runs one command, detached from the runner, and leaves a record of how it ended.
 
-A script on the standard library alone. With `--nursery TOKEN` it forks a supervisor for each socket
-that it is handed, and the order comes over that socket, which keeps the secrets off the disk.
-In a cluster job its argument is the order's file.
+A script on the standard library alone. With `--fork-server TOKEN` it forks a supervisor for each
+socket that it is handed, and the order comes over that socket, which keeps the secrets off the
+disk. In a cluster job its argument is the order's file.
 """
 
 import errno
@@ -67,7 +67,7 @@ class Output:
         data = self.held + data
         for secret in self.secrets:
             data = data.replace(secret, b"[redacted]")
-        cut = len(data) - max((_begun(secret, data) for secret in self.secrets), default=0)
+        cut = len(data) - max((_partial_match(secret, data) for secret in self.secrets), default=0)
         data, self.held = data[:cut], data[cut:]
         if self.room:
             try:
@@ -94,7 +94,7 @@ class Output:
         return written
 
 
-def _begun(secret: bytes, data: bytes) -> int:
+def _partial_match(secret: bytes, data: bytes) -> int:
     """How much of the secret the data ends in: the rest may be in the next read."""
     start = data.find(secret[:1], max(len(data) - len(secret) + 1, 0))
     while start >= 0 and not secret.startswith(data[start:]):
@@ -121,7 +121,7 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.append(number))
 
-    def pump(seconds: float) -> bool:
+    def read_output(seconds: float) -> bool:
         nonlocal is_open
         if not (is_open and select.select([pipe], [], [], seconds)[0]):
             return False
@@ -138,7 +138,7 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any
             ended = "cancelled"
         elif timeout and time.monotonic() - began >= timeout:
             ended = "timeout"
-        elif not pump(TICK) and not is_open:
+        elif not read_output(TICK) and not is_open:
             time.sleep(min(TICK, 0.0002 + (time.monotonic() - began) / 20))
         if beats:
             beat = time.monotonic()
@@ -153,7 +153,7 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any
             time.sleep(grace)
         process.wait()
     for _ in range(32):  # bounded: something left in the background may write on
-        if not pump(0):
+        if not read_output(0):
             break
     if not is_local:  # the scheduler signals the command too, which may exit first, and with 0
         time.sleep(TERM_GRACE / 2)
@@ -164,6 +164,8 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
     """Raises FileExistsError if another has it, so starting a supervisor twice is harmless."""
     os.mkdir(folder, 0o700)
     try:
+        if os.path.exists(f"{folder}.done"):  # asked after the mkdir, since packing frees the name
+            raise FileExistsError(errno.EEXIST, "The job has ended", folder)
         os.chdir(folder)
         sync_folder("..")
         owner = {"host": os.uname().nodename, "boot_id": boot_id(), "pid": os.getpid()}
@@ -226,7 +228,7 @@ def take_order(runner: socket.socket) -> None:
     runner.shutdown(socket.SHUT_WR)
 
 
-def nursery() -> None:
+def fork_server() -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none is left a zombie
     channel = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(channel, 1, 1)[1]:
@@ -263,4 +265,4 @@ def in_a_cluster_job(order: str) -> None:
 
 
 if __name__ == "__main__":
-    nursery() if sys.argv[1] == "--nursery" else in_a_cluster_job(sys.argv[1])
+    fork_server() if sys.argv[1].startswith("--") else in_a_cluster_job(sys.argv[1])

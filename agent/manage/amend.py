@@ -7,7 +7,7 @@ from pathlib import Path
 from agent.api import opening
 from agent.api.setup import Arguments, can_reread, options_of
 from agent.backends import Backends
-from agent.jobs.finding import end_all
+from agent.jobs.runner import cancel_all
 from agent.manage.redo import redoing
 from agent.mirror.sync import Announce, mirror_of
 from agent.plan.changes import Revision, revise
@@ -131,4 +131,4 @@ async def _end_commands(home: Home, state: AgentState, names: tuple[str, ...]) -
     tasks = [state.tasks[name] for name in names]
     tasks += [state.tasks[name] for name in {task.parent for task in tasks} if name in state.tasks]
     jobs = (task.work.job for task in tasks if task.work and task.work.job)
-    await end_all(home.folder, jobs)
+    await cancel_all(home.folder, jobs)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
-from agent.jobs.finding import folder_of
+from agent.jobs.runner import is_running
 from agent.state.queries import live_jobs
 from agent.store import removal
 from agent.store.catalog import summaries
@@ -30,8 +30,8 @@ def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool =
         with suppress(UsageError):  # one that is beyond repair can still be deleted
             loaded = load(home)
         stop = loaded and loaded.state.stop
-        jobs = [folder_of(home.folder, job) for job in live_jobs(loaded.state)] if loaded else []
-        if any(job.is_running for job in jobs):
+        jobs = live_jobs(loaded.state) if loaded else []
+        if any(is_running(home.folder, job) for job in jobs):
             raise Pause("held", f"A command of {home.id} is running. End it with --stop {home.id}.")
         if completed and (not stop or stop.status != "completed" or Inbox(home, Disk()).waiting()):
             raise Pause("held", f"Agent {home.id} has more to do.")

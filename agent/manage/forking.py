@@ -4,6 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.output_files import PREFIX, READABLE, open_output
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.clean import as_text, one_line
@@ -24,7 +26,6 @@ from agent.store.journal import Journal
 from agent.store.layout import Home, check_id, claim_new_id, scan
 from agent.store.records import ORIGIN, Position
 from agent.store.recovery import Loaded
-from agent.tools.outputs import PREFIX, READABLE
 
 NOT_REWOUND = "The workspace is not rewound: its files are as the original agent left them."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern})")
@@ -123,9 +124,8 @@ def _started_over(state: AgentState, task: Task) -> Task:
 def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:
     def copied(reference: re.Match[str]) -> str:
         name = re.sub(r"jobs/(\w+)-(\w+)/output", r"outputs/\1_\2", reference[1])
-        original, copy = source.folder / reference[1], draft.folder / name
-        if original.is_file() and not copy.exists():
-            with original.open("rb") as file:
+        if not (copy := draft.folder / name).exists():
+            with suppress(FileNotFoundError), open_output(source.folder, reference[1]) as file:
                 disk.replace(copy, iter(lambda: file.read(1 << 20), b""))
         return PREFIX + name
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from agent.backends import Backends
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.jobs.finding import end_all, folder_of
+from agent.jobs.runner import cancel_all, is_running
 from agent.manage.amend import append
 from agent.mirror.sync import Announce, mirror_of
 from agent.runtime.cut_off import as_one_question
@@ -78,8 +78,8 @@ class RemoteControl:
             while live_holder(self.home) and time.monotonic() < deadline:
                 await asyncio.sleep(0.05)
         jobs = live_jobs(self._state())
-        await end_all(self.home.folder, jobs)
-        if live_holder(self.home) or any(folder_of(self.home.folder, j).is_running for j in jobs):
+        await cancel_all(self.home.folder, jobs)
+        if live_holder(self.home) or any(is_running(self.home.folder, j) for j in jobs):
             return False
         if self._has_crashed(must_load(self.home)):
             await self._record_the_stop(announce)

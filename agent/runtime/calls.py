@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from agent.errors import Pause, explain
 from agent.runtime.approvals import MOST_CRASHES, asking, command_request, is_permitted
-from agent.runtime.commands import await_job, how_it_ended, output_of, start_job
+from agent.runtime.commands import await_job, how_it_ended, start_job
 from agent.runtime.session import OutOfTimeError, Session
 from agent.runtime.steps import check_for_a_loop
 from agent.state import directions
@@ -232,8 +232,8 @@ def _clip(session: Session, text: str) -> str:
 
 
 async def _collect(session: Session, task: Task, call: Call, job: Job) -> None:
-    exit, folder = await await_job(session, task, job)
-    output = output_of(session, folder, exit)
+    exit = await await_job(session, task, job)
+    output = await session.jobs.output(job, exit, session.outputs.limit)
     if exit.cut_off:
         text = f"{UNKNOWN.format(what='the command')} It {how_it_ended(exit, job)}.\n{output}"
         return _finish(session, task, call, text, "unknown", exit.seconds)

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from agent.errors import Pause
-from agent.jobs.finding import end_all, folder_of
+from agent.jobs.runner import is_running
 from agent.runtime.loop import drive
 from agent.runtime.session import Session
 from agent.runtime.waiting import NotReadyError
@@ -27,7 +27,7 @@ async def see_through(session: Session, problems: Problems) -> Stop:
             session.ledger.salvage(ev.Stopped(stop=stop))
             session.ledger.checkpoint()
     finally:
-        session.fork_server.close()
+        await session.jobs.close()
         if session.model:
             await session.model.close()
     return stop
@@ -75,10 +75,9 @@ async def _interrupted(session: Session) -> Stop:
     assert stop is not None
     jobs = live_jobs(session.state)
     if session.stop.ends_commands:
-        await end_all(session.home.folder, jobs)
+        await session.jobs.cancel(jobs)
         return stop
-    folders = (folder_of(session.home.folder, job) for job in jobs)
-    running = sum(folder.is_running for folder in folders)
+    running = sum(is_running(session.home.folder, job) for job in jobs)
     if running > 1:
         detail = f"{running} commands keep running: --resume collects them, --stop ends them."
         return replace(stop, detail=detail)

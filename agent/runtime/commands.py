@@ -3,14 +3,12 @@
 import hashlib
 from dataclasses import replace
 
-from agent.jobs.batch import BatchJob
-from agent.jobs.finding import folder_of
-from agent.jobs.folder import Exit, JobFolder
 from agent.runtime.session import OutOfTimeError, Session
 from agent.runtime.waiting import NotReadyError
 from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.clean import one_line
+from agent.state.exits import Exit
 from agent.state.limits import limits
 from agent.state.model import AgentState, Job, Task
 from agent.stopping import GRACE_SECONDS, Interrupted
@@ -38,7 +36,7 @@ def start_job(
     session.record(ev.JobStarted(task_id=task.id, job=job, is_check=is_check))
 
 
-async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFolder]:
+async def await_job(session: Session, task: Task, job: Job) -> Exit:
     shown = one_line(job.command, 80)
     which = f"`{shown}`" if session.state.options.parallel == 1 else "Each command"
     grace = (
@@ -46,53 +44,34 @@ async def await_job(session: Session, task: Task, job: Job) -> tuple[Exit, JobFo
         "--resume collects its result. A second Ctrl+C ends it."
     )
     session.ledger.before_effect()
-    folder = folder_of(session.home.folder, job)
-    if folder.is_claimed or folder.is_running:
+    if await session.jobs.is_started(job):
         whose = f"the commands of {task.parent}" if task.parent else f"`{shown}`"
         session.notice_once(whose, f"Re-attached to {whose}.")
     try:
         if not job.claimed:
-            folder = await _hand_over(session, task, folder, grace)
-        ending = (
-            folder.collect(session.scheduler(job.executor))
-            if isinstance(folder, BatchJob)
-            else folder.wait()
-        )
+            await _hand_over(session, task, job, grace)
         patience = GRACE_SECONDS if session.no_wait else None
-        return await session.attend(ending, grace=grace, timeout=patience), folder
+        return await session.attend(session.jobs.wait(job), grace=grace, timeout=patience)
     except OutOfTimeError:
         raise NotReadyError("command", f"`{shown}` keeps running.") from None
     except Interrupted:
         if session.stop.ends_commands:
-            await folder.end()
+            await session.jobs.cancel([job])
             session.ledger.notice(f"Ended `{shown}`.")
         raise
 
 
-async def _hand_over(session: Session, task: Task, folder: JobFolder, grace: str) -> JobFolder:
-    job, native_id = folder.job, None
+async def _hand_over(session: Session, task: Task, job: Job, grace: str) -> None:
     if not task.parent:  # an earlier command may have written one
         session.ledger.cleaner.learn_all(workspace_secrets(session.root))
-    where = (session.backends.disk, session.root, session.ledger.cleaner.secrets)
-    if isinstance(folder, BatchJob) and not folder.is_claimed:
-        if task.parent and session.state.options.parallel == 1:
-            session.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
-        submitting = folder.submit(session.scheduler(job.executor), *where)
-        native_id = await session.attend(submitting, grace=grace)
-    elif not folder.is_claimed:
-        await folder.launch(session.fork_server, *where)
+    if job.executor != "local" and task.parent and session.state.options.parallel == 1:
+        session.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
+    starting = session.jobs.start(job)
+    is_local = job.executor == "local"
+    native_id = await (starting if is_local else session.attend(starting, grace=grace))
     session.record(ev.JobClaimed(task_id=task.id, native_id=native_id))
     if native_id:  # at once: the id is how the job is found again
         session.ledger.sync()
-    return folder_of(session.home.folder, replace(job, native_id=native_id))
-
-
-def output_of(
-    session: Session, folder: JobFolder, exit: Exit, limit: int | None = None, head: float = 0.5
-) -> str:
-    if not folder.output_is_whole(exit):
-        return f"[The output, {folder.output}, is missing or damaged.]"
-    return session.outputs.excerpt(folder.output, limit, head_share=head)
 
 
 def how_it_ended(exit: Exit, job: Job) -> str:

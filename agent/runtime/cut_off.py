@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from agent.jobs.folder import Exit
 from agent.runtime.approvals import MOST_CRASHES, asking
 from agent.runtime.commands import how_it_ended
 from agent.runtime.session import Session
 from agent.state import events as ev
 from agent.state.clean import one_line
+from agent.state.exits import Exit
 from agent.state.model import AgentState, Job, Task, Work
 from agent.state.revision import anew
 from agent.state.words import some_of

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from agent.backends import Backends
-from agent.jobs.batch import submitter_for
-from agent.jobs.fork_server import ForkServer
-from agent.jobs.scheduler import Scheduler
+from agent.jobs.runner import JobRunner
 from agent.llm.context import Context
 from agent.llm.interface import Model
 from agent.runtime.event_log import EventLog
@@ -56,11 +54,11 @@ class Session:
 
     def __post_init__(self) -> None:
         self.inbox = Inbox(self.home, self.backends.disk)
-        self.fork_server = ForkServer()
+        disk, cleaner, notice = self.backends.disk, self.ledger.cleaner, self.ledger.notice
+        self.jobs = JobRunner(self.home.folder, self.root, disk, cleaner, self.patience, notice)
         self.connecting = asyncio.Lock()
         self._fixed: dict[tuple[str | None, str], list[str]] = {}
         self._noticed: dict[str, object] = {}
-        self._schedulers: dict[str, Scheduler] = {}
         self._listened = 0.0
 
     @property
@@ -73,12 +71,6 @@ class Session:
 
     def record(self, *events: ev.Event) -> None:
         self.ledger.record(*events)
-
-    def scheduler(self, executor: str) -> Scheduler:
-        if executor not in self._schedulers:
-            submitter = submitter_for(self.home.folder, executor)
-            self._schedulers[executor] = Scheduler(submitter, self.patience, self.ledger.notice)
-        return self._schedulers[executor]
 
     def fixed_for(self, task_id: str | None, part: str, make: Callable[[], list[str]]) -> list[str]:
         """A part of a task's prompt, made once so that the prompt stays the same bytes."""

@@ -1,11 +1,10 @@
 """Move a task on by one action. Its state alone decides which, so resuming is no special case."""
 
 from agent import threads
-from agent.jobs.finding import folder_of
 from agent.plan import inputs
 from agent.runtime.approvals import asking, start_request
 from agent.runtime.calls import advance_calls, is_out_of_time
-from agent.runtime.commands import await_job, check_job_limit, how_it_ended, output_of, start_job
+from agent.runtime.commands import await_job, check_job_limit, how_it_ended, start_job
 from agent.runtime.cut_off import record_cut_off, record_early_end, rerun_request
 from agent.runtime.session import Session
 from agent.runtime.steps import take_step
@@ -117,7 +116,7 @@ async def _read_inputs(session: Session, task: Task) -> tuple[str, ...]:
 async def _end_job(session: Session, task: Task) -> None:
     if task.work and task.work.job:
         session.ledger.before_effect()
-        await folder_of(session.home.folder, task.work.job).end()
+        await session.jobs.cancel([task.work.job])
 
 
 async def _run(session: Session, task: Task, work: Work, command: str) -> None:
@@ -183,13 +182,13 @@ async def _command(
     if work.job is None:
         start_job(session, task, command, task.timeout, is_check=is_check)
         return None
-    exit, folder = await await_job(session, task, work.job)
+    exit = await await_job(session, task, work.job)
     if exit.cut_off:
         record_cut_off(session, task, work, work.job, exit)
         return None
     if exit.ended_early and task.run and task.foreach is None:
         record_early_end(session, task, work.job, exit)
-    output = output_of(session, folder, exit, RESULT_BYTES, head=0).strip()
+    output = (await session.jobs.output(work.job, exit, RESULT_BYTES, head_share=0)).strip()
     verdict = "" if exit.succeeded else how_it_ended(exit, work.job)
     return exit.succeeded, f"{verdict}\n{output}".strip()
 

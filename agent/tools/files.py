@@ -112,6 +112,9 @@ def _open(context: BuiltinContext, path: str) -> BinaryIO:
     if path == directions.PATH:
         return io.BytesIO(directions.in_full(context.state).encode())
     saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
+    if saved:
+        with suppress(FileNotFoundError):
+            return context.outputs.open(path.removeprefix(PREFIX))
     return _existing(context, path, saved or context.workspace.to_read(path)).open("rb")
 
 

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from agent.fs import Disk
-from agent.jobs.finding import folder_of
+from agent.jobs.runner import is_queued, is_running
 from agent.state.apply import replay
 from agent.state.limits import limits
 from agent.state.queries import live_jobs, needs_a_model, unanswered
@@ -17,7 +17,7 @@ from agent.store.recovery import Loaded
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     connection, usage = state.connection, state.usage
-    running = [job for job in live_jobs(state) if folder_of(home.folder, job).is_running]
+    running = [job for job in live_jobs(state) if is_running(home.folder, job)]
     return {
         **asdict(summary_of(home, loaded)),
         "created_at": state.identity.created_at,
@@ -39,6 +39,6 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in unanswered(state)],
         "commands": [job.command for job in running],
-        "commands_queued": sum(not folder_of(home.folder, job).is_claimed for job in running),
+        "commands_queued": sum(is_queued(home.folder, job) for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
     }

@@ -115,7 +115,7 @@ def test_known_secrets_reach_no_file_log_or_prompt(lab, server, monkeypatch):
     for part in (KEY[:12], KEY[-12:], token[:12], token[-12:]):
         assert part.encode() not in everything
     assert not [path for path in lab.dir.rglob("*") if stat.S_IMODE(path.stat().st_mode) & 0o077]
-    assert b"OPENAI_API_KEY" not in next(lab.dir.glob("a/jobs/*/output.txt")).read_bytes()
+    assert b"OPENAI_API_KEY" not in next(lab.dir.glob("a/jobs/*.done")).read_bytes()
 
 
 def test_a_file_size_limit_pauses_before_the_next_effect(lab, server):

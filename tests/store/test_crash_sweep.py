@@ -4,17 +4,15 @@ import itertools
 import shutil
 import tempfile
 from collections import defaultdict
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import get_args
 
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
 from scenario import LIVES, Snapshot, Working
 
-from agent.jobs.fork_server import ForkServer
+from agent.jobs.fork_server import SERVER
 from agent.state.events import Journaled
 from agent.tools.declare import Tool
 
@@ -38,16 +36,16 @@ def scratch(lab):
 
 
 @pytest.fixture
-def one_nursery(monkeypatch):
+def one_fork_server():
     """For all lives, since starting a Python would be a large part of each."""
-    with closing(ForkServer()) as fork_server:
-        kept = SimpleNamespace(start=fork_server.start, close=lambda: None)
-        monkeypatch.setattr("agent.runtime.session.ForkServer", lambda: kept)
-        yield
+    SERVER.clients.add("the sweep")
+    yield
+    SERVER.clients.remove("the sweep")
+    SERVER.stop_if_unused()
 
 
 @pytest.fixture
-def live(scratch, one_nursery, clock, monkeypatch):
+def live(scratch, one_fork_server, clock, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
     monkeypatch.setattr("agent.runtime.session.POLL_SECONDS", 0.01)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll

@@ -189,7 +189,7 @@ class Lab:
         for process in self.processes:
             process.kill()
             process.wait()
-        for job in self.root.parent.glob("**/jobs/[0-9]*-*"):
+        for job in self.root.parent.glob("**/jobs/[0-9]*-*/"):
             (job / "cancel").touch()
         if self.root.exists():
             self.release()

@@ -136,7 +136,10 @@ class Life:
 
     @property
     def has_a_command_running(self):
-        return not all((job / "exit.json").exists() for job in self.home.folder.glob("jobs/*"))
+        return not all(
+            (job / "exit.json").exists() or job.with_suffix(".done").exists()
+            for job in self.home.folder.glob("jobs/*/")
+        )
 
     def take_a_turn(self):
         loaded = load(self.home)

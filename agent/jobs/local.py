@@ -1,0 +1,121 @@
+"""A command on this machine, under a supervisor that outlives the runner."""
+
+import asyncio
+import os
+import threading
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import psutil
+
+from agent import threads
+from agent.jobs import supervisor
+from agent.jobs.folder import JobFolder
+from agent.jobs.fork_server import ForkClient
+from agent.state.exits import Exit
+from agent.state.model import Job
+
+SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
+CLOCK_SKEW = 3600
+
+
+class LocalExecutor:
+    def __init__(self, agent_folder: Path) -> None:
+        self._files = partial(JobFolder, agent_folder)
+        self._fork_client = ForkClient()
+
+    def is_running(self, job: Job) -> bool:
+        files = self._files(job)
+        return files.path.exists() and not files.exit() and _Liveness(files).check()
+
+    async def start(self, job: Job, workspace: Path, secrets: list[str]) -> None:
+        order = {**job.model_dump(), "workspace": str(workspace), "secrets": secrets}
+        await self._fork_client.start(self._files(job).path, order)
+
+    async def wait(self, job: Job) -> Exit:
+        files, began = self._files(job), time.monotonic()
+        liveness = _Liveness(files)
+        while not (exit := files.exit()) and liveness.check():
+            # Often at first, so that a short command is not kept waiting.
+            await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.25))
+        exit = exit or files.exit() or Exit(ended="lost")  # a supervisor writes it, and then ends
+        if not files.is_claimed and await threads.run(partial(_runs_for_another_copy, job.name)):
+            return Exit(ended="elsewhere")
+        if exit.ended != "exited":
+            await asyncio.wrap_future(_orphans.kill(job.name))
+        return exit
+
+    async def cancel(self, job: Job) -> None:
+        """Its supervisor ends the command and all that it started, on any host."""
+        files = self._files(job)
+        if files.is_claimed and not files.exit():
+            files.request_cancel()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.wait(job), 5)
+
+    async def close(self) -> None:
+        await self._fork_client.close()
+
+
+class _Liveness:
+    """Whether a job's supervisor is alive: by its pid on this host, and else by its heartbeat."""
+
+    def __init__(self, files: JobFolder) -> None:
+        self._files, self._beat, self._changed_at = files, 0.0, time.monotonic()
+
+    def check(self) -> bool:
+        owner = self._files.owner()
+        if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
+            try:  # a process that merely has the same pid has other arguments
+                return psutil.Process(owner.pid).cmdline()[-1] == owner.token
+            except (psutil.Error, IndexError, ValueError):
+                return False
+        if (beat := self._files.heartbeat()) is None:
+            return False
+        if beat != self._beat:
+            self._beat, self._changed_at = beat, time.monotonic()
+        is_long_past = time.time() - beat > CLOCK_SKEW  # a short --no-wait run can tell too
+        return time.monotonic() - self._changed_at < SILENCE and not is_long_past
+
+
+def _runs_for_another_copy(name: str) -> bool:
+    """A supervisor's working directory is its job's folder."""
+    folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
+    return any(path.name == name and path.is_dir() for path in map(Path, folders))
+
+
+class _Orphans:
+    """Kills what left a supervisor's session, or outlived it, by its STAYER_JOB variable.
+
+    Jobs that end together share one pass over the processes.
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+        os.register_at_fork(after_in_child=self.reset)
+
+    def reset(self) -> None:
+        self._lock = threading.Lock()
+        self._names: set[str] = set()
+
+    def kill(self, name: str) -> "Future[None]":
+        with self._lock:
+            if not self._names:
+                self._next_pass = threads.start(self._pass)
+            self._names.add(name)
+            return self._next_pass
+
+    def _pass(self) -> None:
+        time.sleep(0.02)
+        with self._lock:
+            names, self._names = self._names, set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error, OSError):
+                if process.environ().get("STAYER_JOB") in names:
+                    process.kill()
+
+
+_orphans = _Orphans()

@@ -1,0 +1,137 @@
+"""Start, await and cancel commands, wherever they run. Nothing here blocks the event loop."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+from agent import threads
+from agent.fs import Disk
+from agent.jobs.batch import BatchExecutor
+from agent.jobs.folder import JobFolder
+from agent.jobs.local import LocalExecutor
+from agent.state.clean import Cleaner
+from agent.state.exits import Exit
+from agent.state.model import Job
+
+
+class Executor(Protocol):
+    def is_running(self, job: Job) -> bool: ...
+    async def start(self, job: Job, workspace: Path, secrets: list[str]) -> str | None: ...
+    async def wait(self, job: Job) -> Exit: ...
+    async def cancel(self, job: Job) -> None: ...
+    async def close(self) -> None: ...
+
+
+class JobRunner:
+    """One for each run of an agent."""
+
+    def __init__(
+        self,
+        folder: Path,
+        workspace: Path,
+        disk: Disk,
+        cleaner: Cleaner,
+        retry_seconds: float,
+        announce: Callable[[str], None],
+    ) -> None:
+        self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
+        self._executors = _Executors(folder, disk, retry_seconds, announce)
+        self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
+        self._making_folder = asyncio.Lock()
+        self._writes: set[Future[None]] = set()
+
+    async def is_started(self, job: Job) -> bool:
+        """Whether a supervisor or a scheduler has it already."""
+        job = self._with_id(job)
+        return JobFolder(self._folder, job).is_claimed or self._executors.of(job).is_running(job)
+
+    async def start(self, job: Job) -> str | None:
+        """Harmless if it has been started. Returns the scheduler's id, if there is one."""
+        job, files = self._with_id(job), JobFolder(self._folder, job)
+        if job.claimed or job.native_id or files.is_claimed:
+            return job.native_id
+        async with self._making_folder:  # no job starts before the folder has been synced
+            if not files.path.parent.is_dir():
+                await self._write(partial(self._disk.make_folder, files.path.parent))
+        executor = self._executors.of(job)
+        if native_id := await executor.start(job, self._workspace, self._cleaner.secrets):
+            self._native_ids[job.name] = native_id
+        return native_id
+
+    async def wait(self, job: Job) -> Exit:
+        """Cancelling this leaves the command running. It can be repeated, in any later run too."""
+        exit = await self._executors.of(job).wait(self._with_id(job))
+        await self._write(partial(JobFolder(self._folder, job).pack, exit, self._disk))
+        self._native_ids.pop(job.name, None)
+        return exit
+
+    async def output(self, job: Job, exit: Exit, limit: int, head_share: float = 0.5) -> str:
+        """An excerpt of at most `limit` bytes, with the reference to the rest."""
+        files = JobFolder(self._folder, job)
+        return await threads.run(partial(files.output, exit, limit, head_share))
+
+    async def cancel(self, jobs: Iterable[Job]) -> None:
+        await self._executors.cancel(map(self._with_id, jobs))
+
+    async def close(self) -> None:
+        """Commands go on. Once this returns, no packing is under way."""
+        await asyncio.gather(*map(asyncio.wrap_future, self._writes), return_exceptions=True)
+        await self._executors.close()
+
+    def _with_id(self, job: Job) -> Job:
+        native_id = self._native_ids.get(job.name)
+        return replace(job, native_id=native_id) if native_id else job
+
+    async def _write(self, work: Callable[[], None]) -> None:
+        self._writes.add(writing := threads.start(work))
+        await asyncio.wrap_future(writing)
+        self._writes.remove(writing)  # it stays for `close` if the caller was cancelled
+
+
+def is_running(folder: Path, job: Job) -> bool:
+    """Or queued."""
+    return _Executors(folder, Disk()).of(job).is_running(job)
+
+
+def is_queued(folder: Path, job: Job) -> bool:
+    return is_running(folder, job) and not JobFolder(folder, job).is_claimed
+
+
+def last_heartbeat(folder: Path, job: Job) -> datetime | None:
+    beat = JobFolder(folder, job).heartbeat()
+    return None if beat is None else datetime.fromtimestamp(beat, UTC)
+
+
+async def cancel_all(folder: Path, jobs: Iterable[Job]) -> None:
+    await _Executors(folder, Disk()).cancel(jobs)
+
+
+class _Executors:
+    """An agent's executors, each made when a job first needs it."""
+
+    def __init__(
+        self,
+        folder: Path,
+        disk: Disk,
+        retry_seconds: float = 0,
+        announce: Callable[[str], None] = lambda text: None,
+    ) -> None:
+        self._batch_options = folder, disk, retry_seconds, announce
+        self._by_name: dict[str, Executor] = {"local": LocalExecutor(folder)}
+
+    def of(self, job: Job) -> Executor:
+        if job.executor not in self._by_name:
+            self._by_name[job.executor] = BatchExecutor(job.executor, *self._batch_options)
+        return self._by_name[job.executor]
+
+    async def cancel(self, jobs: Iterable[Job]) -> None:
+        await asyncio.gather(*(self.of(job).cancel(job) for job in jobs))
+
+    async def close(self) -> None:
+        for executor in self._by_name.values():
+            await executor.close()
