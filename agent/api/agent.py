@@ -439,9 +439,14 @@ class Agent:
         return (home := self._home()), catalog.must_load(home)
 
     def _control(self) -> RemoteControl:
-        return RemoteControl(
-            self._home(), self._backends.disk, Cleaner(self._settings.secrets), self._settings
-        )
+        def warn(text: str) -> None:
+            async def work(announce: Callable[[str], None]) -> None:
+                announce(text)
+
+            self._observed(work)
+
+        cleaner = Cleaner(self._settings.secrets)
+        return RemoteControl(self._home(), self._backends.disk, cleaner, self._settings, warn)
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method

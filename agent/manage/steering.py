@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
 from agent.manage.amend import append
+from agent.mirror.inbox import mirror_inbox
 from agent.mirror.sync import Announce, mirror_of
 from agent.runtime.cut_off import as_one_question
 from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
@@ -36,6 +38,7 @@ class RemoteControl:
     disk: Disk
     cleaner: Cleaner
     settings: Settings
+    warn: Callable[[str], None]
 
     def tell(self, text: str, number: int | None) -> str | None:
         """While a question waits, this is its answer, and the question is returned."""
@@ -53,11 +56,12 @@ class RemoteControl:
                 "this. To change what it does, edit its plan file."
             )
         self._send(ev.Told(text=text.strip()))
+        self._mirror(state)
         return None
 
     def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
         """Returns the question."""
-        waiting = unanswered(self._state())
+        waiting = unanswered(state := self._state())
         chosen = [request for request in waiting if number in (None, request.number)]
         joint = as_one_question([request.shown for request in chosen])
         if len(chosen) != 1 and not joint:
@@ -68,6 +72,7 @@ class RemoteControl:
         for request in chosen:
             shown = request.model_dump(include={"number", "question"})
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
+        self._mirror(state)
         return joint or chosen[0].question
 
     async def stop(self, announce: Announce) -> bool:
@@ -124,6 +129,10 @@ class RemoteControl:
         state = must_load(self.home).state
         self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
         return replay(state, Inbox(self.home, self.disk).unread(state))
+
+    def _mirror(self, state: AgentState) -> None:
+        if warning := mirror_inbox(self.home, state, self.settings):
+            self.warn(warning)
 
     def _send(self, message: InboxMessage) -> None:
         try:

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.mirror.manifest import Manifest, Remote, digest_of
+from agent.mirror.manifest import Index, Manifest, Remote, digest_of
 from agent.store.head import Head, HeadFile
 from agent.store.layout import Home
 from agent.store.ownership import own_backups
 from agent.store.segments import segment_path
 
-_FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+/(output\.txt|exit\.json)")
+_FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)")
 
 
 def restore(
@@ -44,18 +44,25 @@ def restore(
 def _fetch_journal(
     draft: Home, remote: Remote, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
 ) -> None:
-    for number, blobs in manifest.segments.items():
+    for number, blobs in _segments(remote, manifest):
         blocks = _until_stopped((_blob(remote, name) for name in blobs), check_stop)
         disk.replace(segment_path(draft.journal, int(number)), blocks)
     head = HeadFile(draft.journal)
     head.note(Head(manifest.end.segment, manifest.end.seq, 0))
     head.close()
     if manifest.owner:
-        doubt = (
+        warning = (
             f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up to "
             f"{manifest.at:%Y-%m-%d %H:%M:%S} UTC; work after that may have gone unrecorded."
         )
-        disk.replace(draft.unrecorded, [doubt.encode()])
+        disk.replace(draft.unrecorded, [warning.encode()])
+
+
+def _segments(remote: Remote, part: Manifest | Index) -> Iterator[tuple[str, tuple[str, ...]]]:
+    yield from part.segments.items()
+    while part.older:
+        part = Index.model_validate_json(_blob(remote, part.older))
+        yield from part.segments.items()
 
 
 def _fetch_files(

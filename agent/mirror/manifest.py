@@ -1,7 +1,6 @@
 """A manifest names one whole state of an agent, and is written only after all that it names.
 
 Manifests are numbered, and each is created by a conditional write. So of two machines that go on
-from dataclasses import dataclass, field, replace
 from the same one, only one can write the next.
 """
 
@@ -55,9 +54,11 @@ class Manifest(Frozen):
     summary: Summary
     checkpoint: str | None  # a blob
     segments: dict[str, tuple[str, ...]]  # each file's blobs, in order
+    older: str | None = None  # the blob of an Index, with the segments before these
 
     @property
     def blobs(self) -> set[str]:
+        """Those that a later manifest may replace, which an index and its blobs never are."""
         parts = (blob for blobs in self.segments.values() for blob in blobs)
         return set(filter(None, (self.checkpoint, *parts)))
 
@@ -69,6 +70,15 @@ class Manifest(Frozen):
             detail = "Its process has stopped writing to the mirror."
             return replace(summary, status="crashed", reason="killed", detail=detail)
         return summary
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Index(Frozen):
+    """Closed segments, moved out of the manifest so that it does not grow with the history."""
+
+    format_version: int = FORMAT_VERSION
+    segments: dict[str, tuple[str, ...]]
+    older: str | None
 
 
 class Latest(NamedTuple):

@@ -16,6 +16,7 @@ from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.mirror.download import restore
+from agent.mirror.inbox import RemoteInbox
 from agent.mirror.manifest import Latest, Manifest, Remote
 from agent.mirror.upload import TakenOverError, Uploader, continues
 from agent.settings import Settings
@@ -67,11 +68,9 @@ class Mirror:
         self._remote, self._url = Remote(bucket, home.id), bucket.url
         self._uploader = Uploader(home, self._remote, lease_seconds)
         self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
-        self._is_taken_over, self._confirmed_at = (
-            False,
-            time.time(),
-        )  # a clock that runs in a suspend
-        self._keeping: asyncio.Task[None] | None = None
+        self._is_taken_over = False
+        self._confirmed_at = time.time()  # not monotonic, which stands still in a suspend
+        self._uploading: asyncio.Task[None] | None = None
 
     async def has_the_agent(self) -> bool:
         with must_reach(self._url):
@@ -85,7 +84,7 @@ class Mirror:
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
         """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
         try:
-            latest = await self._once_it_is_free()
+            latest = await self._wait_until_free()
         except UnreachableError as error:
             if local is None:
                 with must_reach(self._url):
@@ -100,11 +99,13 @@ class Mirror:
         if local and theirs.nonce != local.state.identity.nonce:
             raise UsageError(f"The mirror {self._url} holds another agent named {self._home.id}.")
         if local and continues(self._home, local.end, theirs):
+            await self._download_inbox(theirs.nonce, local.end, disk, is_restored=False)
             return False
         with must_reach(self._url):
             replaced = await self._restore(theirs, disk)
         kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
         self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
+        await self._download_inbox(theirs.nonce, theirs.end, disk, is_restored=True)
         return True
 
     async def claim(self) -> None:
@@ -124,7 +125,7 @@ class Mirror:
             raise Pause("held", f"Another machine has just started {self._home.id}.")
 
     def check_ownership(self) -> None:
-        """After a silence, such as a closed lid, ask before the next effect, and not beside it."""
+        """After a gap, such as a suspend, ask the mirror before the next effect."""
         if time.time() - self._confirmed_at > self._seconds and not self._is_failing:
             with suppress(UnreachableError, UsageError, TimeoutError):
                 asking = threads.start(self._uploader.is_superseded)
@@ -134,8 +135,8 @@ class Mirror:
             raise Pause("held", "Another machine has taken this agent over, so this one stopped.")
 
     def keep_current(self, synced: Synced) -> None:
-        self._keeping = asyncio.create_task(self._keep(synced))
-        self._keeping.add_done_callback(lambda _: self._tried.set())
+        self._uploading = asyncio.create_task(self._upload_loop(synced))
+        self._uploading.add_done_callback(lambda _: self._tried.set())
 
     async def send(self, state: AgentState, end: Position) -> None:
         """The state of an agent that is not running, if the mirror lacks it."""
@@ -145,28 +146,28 @@ class Mirror:
             await self.flush()
 
     async def flush(self) -> None:
-        assert self._keeping is not None
+        assert self._uploading is not None
         self._closing.set()
         began, is_announced = time.monotonic(), False
-        while not self._keeping.done():
-            await asyncio.wait([self._keeping], timeout=0.1)
+        while not self._uploading.done():
+            await asyncio.wait([self._uploading], timeout=0.1)
             alive_at = max(began, self._uploader.heartbeat_at)  # a slow upload is waited for
             if alive_at > began and not (is_announced or self._stop.stop):
                 is_announced = True
                 self.announce(f"Still uploading to the mirror {self._url}.", ev.Notice)
             deadline = began + HURRIED_SECONDS if self._stop.stop else alive_at + FLUSH_SECONDS
-            if not self._keeping.done() and time.monotonic() > deadline:
+            if not self._uploading.done() and time.monotonic() > deadline:
                 self._uploader.abandon()
-                self._keeping.cancel()
+                self._uploading.cancel()
                 self._is_failing = True
                 break
         else:
-            self._keeping.result()
+            self._uploading.result()
         if self._is_failing:
             text = f"Warning: the mirror {self._url} is behind. --resume brings it up to date."
             self.announce(text, ev.Notice)
 
-    async def _keep(self, synced: Synced) -> None:
+    async def _upload_loop(self, synced: Synced) -> None:
         sent, sent_at, last = None, 0.0, False
         while not last:
             last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
@@ -188,7 +189,7 @@ class Mirror:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
 
-    async def _once_it_is_free(self) -> Latest:
+    async def _wait_until_free(self) -> Latest:
         """An owner that may be alive is watched for as long as it may stay silent."""
         latest = await self._latest()
         owner = latest.manifest and latest.manifest.owner
@@ -216,6 +217,16 @@ class Mirror:
                 await asyncio.wait_for(restoring, HURRIED_SECONDS)
             raise
         return restoring.result()
+
+    async def _download_inbox(
+        self, nonce: str, end: Position, disk: Disk, *, is_restored: bool
+    ) -> None:
+        inbox = RemoteInbox(self._home, self._remote, nonce)
+        work = partial(inbox.download, disk, end, is_restored=is_restored)
+        try:
+            await self._unless_stopped(threads.run(work))
+        except UnreachableError as error:
+            self._warn(error)
 
     async def _latest(self) -> Latest:
         asking = threads.run(self._remote.latest)

@@ -4,9 +4,9 @@ import gzip
 import json
 import math
 import os
+import re
 import socket
 import time
-from collections.abc import Iterator
 from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
@@ -16,8 +16,12 @@ from pathlib import Path
 
 from agent import threads
 from agent.mirror.bucket import UnreachableError
-from agent.mirror.manifest import Latest, Manifest, Owner, Remote, digest_of
+from agent.mirror.inbox import RemoteInbox
+from agent.mirror.manifest import Index, Latest, Manifest, Owner, Remote, digest_of
+from agent.output_files import PACKED
+from agent.state.base import FORMAT_VERSION
 from agent.state.model import AgentState
+from agent.state.queries import live_jobs
 from agent.store.catalog import summary_of
 from agent.store.layout import Home
 from agent.store.records import Position
@@ -25,7 +29,9 @@ from agent.store.recovery import Loaded
 from agent.store.segments import Segment, segment_numbers
 
 BLOCK = 256_000  # of the journal; only a segment's last block is sent again as it grows
-HEARTBEAT_SECONDS = 10  # at most, between two signs of life during a long upload
+HEARTBEAT_SECONDS = 10  # at most, between two heartbeats during a long upload
+INDEX_BLOBS = 32  # closed segments move to an index once they have this many blobs
+_JOB_NAME = re.compile(rb'"(\d+-[0-9a-f]{16})"')
 
 
 class TakenOverError(Exception):
@@ -48,6 +54,8 @@ class Uploader:
         self.owner = Owner(token=token, host=socket.gethostname(), pid=os.getpid(), seconds=seconds)
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] | None = None  # of the files that never change
+        self._jobs: set[str] = set()  # whose files may have yet to be sent
+        self._mail_read: tuple[str, ...] | None = None  # when read messages were last deleted
         self.heartbeat_at = -math.inf  # when the mirror last answered one; monotonic
         self._began, self._is_abandoned = -math.inf, False
 
@@ -70,7 +78,6 @@ class Uploader:
         if earlier and earlier.end == end and earlier.checkpoint and not last:
             return self._publish(replace(earlier, at=at, owner=self.owner))
         known = {blob.partition("-")[2]: blob for blob in earlier.blobs} if earlier else {}
-        self._send_files()
         manifest = Manifest(
             at=at,
             owner=None if last else self.owner,
@@ -79,10 +86,25 @@ class Uploader:
             summary=summary_of(self._home, Loaded(state)),
             checkpoint=self._send_checkpoint(end, earlier, known),
             segments=self._send_segments(end, earlier, known),
+            older=earlier.older if earlier else None,
         )
-        self._publish(manifest)
+        self._send_files(state)
+        self._publish(self._bounded(manifest))
         unused = earlier.blobs - manifest.blobs if earlier else ()
-        return self._remote.bucket.delete(map(self._remote.blob_key, unused))
+        self._remote.bucket.delete(map(self._remote.blob_key, unused))
+        if state.mail_read != self._mail_read:
+            RemoteInbox(self._home, self._remote, manifest.nonce).delete_read(end)
+            self._mail_read = state.mail_read
+        return None
+
+    def _bounded(self, manifest: Manifest) -> Manifest:
+        current = f"{manifest.end.segment:06d}"
+        closed = {name: blobs for name, blobs in manifest.segments.items() if name != current}
+        if sum(map(len, closed.values())) < INDEX_BLOBS:
+            return manifest
+        index = Index(segments=closed, older=manifest.older).model_dump_json().encode()
+        rest = {name: blobs for name, blobs in manifest.segments.items() if name == current}
+        return replace(manifest, segments=rest, older=self._send_blob(index, {}))
 
     def _join(self, end: Position) -> Manifest | None:
         if self.base is None:
@@ -98,6 +120,7 @@ class Uploader:
         if self._is_abandoned:
             raise UnreachableError("the run has ended")
         remote, number = self._remote, self.base.number + 1
+        manifest = replace(manifest, format_version=FORMAT_VERSION)
         data = manifest.model_dump_json().encode()
         while not remote.bucket.create(remote.manifest_key(number), data):
             found = remote.latest()  # a write whose answer was lost may have landed
@@ -137,6 +160,8 @@ class Uploader:
                 data = Segment.read(self._home.journal, number).data
                 if number == end.segment and len(data := data[: end.offset]) < end.offset:
                     raise FileNotFoundError("the local journal is missing")
+                new = earlier.end.offset if earlier and number == first else 0
+                self._jobs.update(name.decode() for name in _JOB_NAME.findall(data, new))
                 blocks = (data[start : start + BLOCK] for start in range(0, len(data), BLOCK))
                 if data:
                     segments[f"{number:06d}"] = tuple(self._send_blob(b, known) for b in blocks)
@@ -150,12 +175,40 @@ class Uploader:
             self._put(self._remote.blob_key(known[digest]), packed)
         return known[digest]
 
-    def _send_files(self) -> None:
+    def _send_files(self, state: AgentState) -> None:
+        """jobs/ is listed once. After that, the journal names each new job."""
+        folder = self._home.folder
         if self._sent is None:
+            self._jobs.update(name.removesuffix(PACKED) for name in _names(folder / "jobs"))
+            self._jobs.update(job.name for job in live_jobs(state))
             self._sent = set(self._remote.bucket.keys(self._remote.files))
-        for name in self._new_files(self._sent):
-            self._put(f"{self._remote.files}/{name}", self._home.folder / name)
+        for name in _names(folder / "outputs"):
+            self._send_file(f"outputs/{name}")
+        for job in sorted(self._jobs):
+            if self._send_job(f"jobs/{job}"):
+                self._jobs.remove(job)
+
+    def _send_job(self, job: str) -> bool:
+        """False until it has ended."""
+        assert self._sent is not None
+        packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._home.folder
+        if packed in self._sent or exit in self._sent:
+            return True
+        if (folder / exit).exists() and not (folder / packed).exists():
+            try:
+                self._send_file(f"{job}/output.txt")
+                self._send_file(exit)  # last: it says that the output is whole
+            except UnreachableError:
+                if not (folder / packed).exists():  # or the files were removed under the upload
+                    raise
+        return exit in self._sent or self._send_file(packed)
+
+    def _send_file(self, name: str) -> bool:
+        assert self._sent is not None
+        if name not in self._sent and (path := self._home.folder / name).exists():
+            self._put(f"{self._remote.files}/{name}", path)
             self._sent.add(name)
+        return name in self._sent
 
     def _put(self, key: str, data: bytes | Path) -> None:
         """With heartbeats, so that a slow upload neither loses the lease nor hides an outage."""
@@ -176,15 +229,6 @@ class Uploader:
         else:
             self._remote.numbers()
         self.heartbeat_at = time.monotonic()
-
-    def _new_files(self, sent: set[str]) -> Iterator[str]:
-        folder = self._home.folder
-        outputs = (f"outputs/{name}" for name in _names(folder / "outputs"))
-        yield from (name for name in outputs if name not in sent)
-        for job in _names(folder / "jobs"):
-            output, exit = f"jobs/{job}/output.txt", f"jobs/{job}/exit.json"
-            if exit not in sent and (folder / exit).exists():  # the exit last: it marks the whole
-                yield from (name for name in (output, exit) if (folder / name).exists())
 
 
 def _names(folder: Path) -> list[str]:

@@ -21,6 +21,7 @@ _IN_THE_FOLDER = re.compile(
     | jobs (/\d+-[0-9a-f]{{16}} (\.done | /(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
     | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json))?
     | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
+    | scheduler/[0-9a-f]{{64}} (/(launcher_lib|single_launch)\.sh)?
     | inbox (/\d+-[0-9a-f]{{8}}\.json)?
     | damaged (/\d{{16,}}-.+)?
     | \.restore-.+

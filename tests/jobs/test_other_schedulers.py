@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -39,6 +40,17 @@ def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
     options = json.loads((lab.scratch / "queue/1.options").read_text())
     own = {"pbs": {"-A chem", "-l walltime=2:0:0"}, "lsf": {"-P chem", "-W 2:0"}}[flags[-1]]
     assert lab.ledger() == ["started"] and {"-q short", *own} <= set(options)
+
+
+def test_a_collected_job_leaves_one_file_and_no_thread(lab, flags):
+    outcome = lab.run(id="a", plan=lab.plan({"run": "echo one line"}), executor=flags[-1])
+    until((lab.scratch / "queue/1.ended").exists)
+    [file] = lab.dir.glob("a/jobs/*")
+    assert outcome.result == "one line" and file.is_file() and file.stat().st_size < 4096
+    shared = {"launcher_lib.sh", "single_launch.sh"}  # PSI/J's, for all of the agent's jobs
+    assert {path.name for path in lab.dir.glob("a/scheduler/**/*.*")} == shared
+    assert not [thread for thread in threading.enumerate() if "Polling" in thread.name]
+    assert lab.cli("--delete", "a", "--yes").code == 0 and not (lab.dir / "a").exists()
 
 
 def test_a_job_that_the_scheduler_ends_fails_with_its_reason(lab, flags):

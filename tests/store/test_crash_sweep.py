@@ -145,7 +145,12 @@ class NoFolderSync(Careless):
         self.skip() if folder.name == "journal" else super().sync_folder(folder)
 
 
-@pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync])
+class NoPackSync(Careless):
+    def sync_folder(self, folder):
+        self.skip() if folder.name == "jobs" else super().sync_folder(folder)
+
+
+@pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync, NoPackSync])
 def test_with_one_sync_removed_the_sweep_fails(live, disk):
     careless = live(Working, disk=disk, save=True).disk  # with the power on, nothing shows
     with pytest.raises(AssertionError):

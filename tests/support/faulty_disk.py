@@ -2,7 +2,9 @@
 
 import errno
 import os
+import threading
 from dataclasses import dataclass
+from functools import wraps
 
 from agent.fs import Disk, naming
 
@@ -17,6 +19,20 @@ class Died(BaseException):
 class File:
     written: bytes = b""
     synced: bytes = b""
+
+
+_ONE_AT_A_TIME = threading.RLock()
+
+
+def atomic(operation):
+    """Threads write too."""
+
+    @wraps(operation)
+    def locked(*args, **options):
+        with _ONE_AT_A_TIME:
+            return operation(*args, **options)
+
+    return locked
 
 
 class FaultyDisk(Disk):
@@ -50,12 +66,14 @@ class FaultyDisk(Disk):
     def _is_due(self, coming):
         return bool(coming) and self._count > coming[0][1]
 
+    @atomic
     def create(self, path, mode=0o600):
         self._before("create")
         descriptor = super().create(path, mode)
         self._open[descriptor] = self._names[path] = File()
         return descriptor
 
+    @atomic
     def write(self, descriptor, data):
         was_failing = self.failing
         try:
@@ -66,19 +84,23 @@ class FaultyDisk(Disk):
             raise
         self._write(descriptor, data)
 
+    @atomic
     def sync(self, descriptor):
         self._before("sync")
         self._open[descriptor].synced = self._open[descriptor].written
 
+    @atomic
     def sync_file(self, path):
         self._before("sync")
         self._names[path].synced = self._names[path].written
 
+    @atomic
     def close(self, descriptor):
         del self._open[descriptor]
         super().close(descriptor)
         self._before("close")  # NFS reports a full quota only here
 
+    @atomic
     def rename(self, source, target):
         with naming(source):
             self._before("rename")
@@ -86,12 +108,14 @@ class FaultyDisk(Disk):
         if source in self._names:
             self._names[target] = self._names.pop(source)
 
+    @atomic
     def remove(self, path):
         if self.failing in (KILL, TORN, POWER_CUT):
             raise Died
         super().remove(path)
         self._names.pop(path, None)
 
+    @atomic
     def sync_folder(self, folder):
         with naming(folder):
             self._before("sync")

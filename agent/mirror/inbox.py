@@ -1,0 +1,90 @@
+"""Unread inbox messages in the mirror. One stays until the mirror's journal has recorded it.
+
+They are outside the manifest, so that sending one does not need to own the agent.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from agent import threads
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.mirror.bucket import Bucket, UnreachableError
+from agent.mirror.manifest import Remote
+from agent.settings import Settings
+from agent.state.events import StopAsked
+from agent.state.model import AgentState
+from agent.store.history import lines_newest_first
+from agent.store.inbox import Inbox
+from agent.store.layout import Home
+from agent.store.records import Position
+
+SEND_SECONDS = 10
+_NAME = re.compile(r"\d+-[0-9a-f]{8}\.json")
+_RECORDED = re.compile(rb'"mail_id":"([\w-]+)"')
+
+
+def mirror_inbox(home: Home, state: AgentState, settings: Settings) -> str | None:
+    """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
+    if (url := state.options.mirror) is None or url == "off":
+        return None
+    try:
+        remote = Remote(Bucket(url, settings.variables), home.id)
+        threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
+    except (UnreachableError, UsageError, OSError) as error:
+        cause = str(error) or f"not done after {SEND_SECONDS} s"
+        return (
+            f"Warning: the mirror {url} may not have this message ({cause}). "
+            "It is saved on this machine."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class RemoteInbox:
+    """Every method blocks."""
+
+    home: Home
+    remote: Remote
+    nonce: str  # so that another agent with this id never gets them
+
+    def upload(self) -> None:
+        sent = self._names()
+        for path, message in Inbox(self.home, Disk()).waiting():
+            if message and not isinstance(message, StopAsked) and path.name not in sent:
+                with suppress(FileNotFoundError):  # a run has just read it
+                    self.remote.bucket.put(self._key(path.name), path.read_bytes())
+
+    def download(self, disk: Disk, end: Position, *, is_restored: bool) -> None:
+        """Under the lease. A restored journal may have recorded messages that are still here."""
+        inbox = Inbox(self.home, disk)
+        here = {path.name: path for path, _ in inbox.waiting()}
+        missing = self._names() - here.keys()
+        read = self._recorded(missing | here.keys() if is_restored else missing, end)
+        for name in sorted(missing - read):
+            if (data := self.remote.bucket.get(self._key(name))) is not None:
+                disk.replace(self.home.folder / "inbox" / name, [data])
+        for name in read & here.keys():
+            inbox.remove(here[name])
+
+    def delete_read(self, end: Position) -> None:
+        """`end` is how far the mirror's journal goes."""
+        self.remote.bucket.delete(map(self._key, self._recorded(self._names(), end)))
+
+    def _names(self) -> set[str]:
+        return set(filter(_NAME.fullmatch, self.remote.bucket.keys(self._prefix)))
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.home.id}/inbox/{self.nonce}"
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}"
+
+    def _recorded(self, names: set[str], end: Position) -> set[str]:
+        """From the journal, since state keeps only the latest ids."""
+        unseen, lines = set(names), lines_newest_first(self.home.journal, end)
+        while unseen and (line := next(lines, None)):
+            unseen -= {f"{found.decode()}.json" for found in _RECORDED.findall(line)}
+        return names - unseen
