@@ -1,65 +1,133 @@
-"""Work in a thread that does not hold up the exit, as `asyncio.to_thread`'s would.
+"""Run blocking work in daemon threads. Those of `asyncio.to_thread` would delay the exit.
 
-The work sees the context variables of whoever started it.
+The work sees the context variables of its caller, and runs even if the caller stops waiting.
 """
 
 import asyncio
+import math
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import copy_context
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 MOST_IDLE = 4
+IO_THREADS = 4
 
 T = TypeVar("T")
+_Report = Callable[[], None]
+_Job = Callable[[], _Report]  # does the work, and returns what hands over the result
 
-_idle: "list[SimpleQueue[Callable[[], None]]]" = []
-os.register_at_fork(after_in_child=_idle.clear)
+
+class _Pool:
+    """Threads are reused: starting one costs a tenth of a fast step."""
+
+    def __init__(self, size: float) -> None:
+        self._size = size
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._lock, self._threads = threading.Lock(), 0
+        self._idle: list[SimpleQueue[_Job]] = []
+        self._backlog: deque[_Job] = deque()
+
+    def submit(
+        self, work: Callable[[], T], settle: Callable[[T | None, BaseException | None], None]
+    ) -> None:
+        context = copy_context()
+
+        def job() -> _Report:
+            try:
+                return partial(settle, context.run(work), None)
+            except StopIteration as error:  # an asyncio future cannot hold it
+                return partial(settle, None, RuntimeError(repr(error)))
+            except BaseException as error:
+                return partial(settle, None, error)
+
+        with self._lock:
+            if self._idle:
+                self._idle.pop().put(job)
+            elif self._threads >= self._size:
+                self._backlog.append(job)
+            else:
+                jobs: SimpleQueue[_Job] = SimpleQueue()
+                jobs.put(job)
+                threading.Thread(target=self._serve, args=[jobs], daemon=True).start()
+                self._threads += 1
+
+    def _serve(self, jobs: "SimpleQueue[_Job]") -> None:
+        stays = True
+        while stays:
+            report = jobs.get()()
+            # Become idle before reporting, so that the caller's next job finds this thread.
+            with self._lock:
+                if self._backlog:
+                    jobs.put(self._backlog.popleft())
+                elif stays := len(self._idle) < MOST_IDLE:
+                    self._idle.append(jobs)
+                else:
+                    self._threads -= 1
+            report()
+            del report  # an idle thread must not keep the result alive
+
+
+_unbounded, _io = _Pool(math.inf), _Pool(IO_THREADS)
 
 
 def start(work: Callable[[], T]) -> "Future[T]":
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    context = copy_context()
-
-    def call() -> None:
-        try:
-            future.set_result(context.run(work))
-        except StopIteration as error:  # an asyncio future cannot hold it
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
-
-    try:
-        _idle.pop().put(call)
-    except IndexError:
-        threading.Thread(target=_serve, args=[call], daemon=True).start()
+    _unbounded.submit(work, partial(_settle, future))
     return future
 
 
-def _serve(first: Callable[[], None]) -> None:
-    """Stay for more work: starting a thread costs a tenth of a fast step."""
-    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
-    inbox.put(first)
-    while True:
-        inbox.get()()
-        if len(_idle) >= MOST_IDLE:
-            return
-        _idle.append(inbox)
-
-
 def run(work: Callable[[], T]) -> "asyncio.Future[T]":
-    return asyncio.wrap_future(start(work))
+    """For work that may take any time. It starts at once."""
+    return _run_in(_unbounded, work)
+
+
+def run_io(work: Callable[[], T]) -> "asyncio.Future[T]":
+    """For our own short disk work, which must not wait for other work or call a user's code.
+
+    It queues for one of a few threads, since hundreds would starve the event loop of the GIL.
+    """
+    return _run_in(_io, work)
+
+
+def _run_in(pool: _Pool, work: Callable[[], T]) -> "asyncio.Future[T]":
+    loop = asyncio.get_running_loop()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(result: T | None, error: BaseException | None) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            loop.call_soon_threadsafe(_settle, future, result, error)
+
+    pool.submit(work, settle)
+    return future
+
+
+def _settle(
+    future: "Future[Any] | asyncio.Future[Any]", result: object, error: BaseException | None
+) -> None:
+    if future.cancelled():
+        return
+    if error is None:
+        future.set_result(result)
+    else:
+        future.set_exception(error)
 
 
 def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
     """On a loop of its own: asyncio.run here would take over SIGINT, and fail inside a notebook."""
     future: Future[T] = Future()
 
-    async def main() -> None:  # the result is out before the loop waits for what is left on it
+    async def main() -> None:  # sets the result before the loop waits for leftover tasks
         try:
             future.set_result(await work())
         except BaseException as error:
@@ -72,7 +140,7 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
             while not task.done():
                 try:
                     loop.run_until_complete(task)
-                except (SystemExit, KeyboardInterrupt) as error:  # asyncio reports all others so
+                except (SystemExit, KeyboardInterrupt) as error:  # report it as asyncio does others
                     message = "A callback tried to end the program"
                     loop.call_exception_handler({"message": message, "exception": error})
 
