@@ -1,4 +1,4 @@
-"""A lock that needs no flock, and that a holder who was killed does not keep."""
+"""A lock file that needs no flock, and that can be taken from a holder that was killed."""
 
 import time
 from contextlib import suppress
@@ -28,7 +28,7 @@ class Lock:
             self.lease.release()
 
     def _break_if_left_empty(self) -> None:
-        """A kill can fall between making the file and writing it, and filelock then waits on."""
+        """A holder killed before it wrote the file leaves it empty, and filelock keeps waiting."""
         since, self._empty_since = self._empty_since or time.monotonic(), None
         with suppress(FileNotFoundError):
             if self._path.stat().st_size == 0:

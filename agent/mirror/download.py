@@ -47,9 +47,7 @@ def _fetch_journal(
     for number, blobs in manifest.segments.items():
         blocks = _until_stopped((_blob(remote, name) for name in blobs), check_stop)
         disk.replace(segment_path(draft.journal, int(number)), blocks)
-    head = HeadFile(draft.journal)
-    head.note(Head(manifest.end.segment, manifest.end.seq, 0))
-    head.close()
+    HeadFile(draft.journal).note(Head(manifest.end.segment, manifest.end.seq, 0))
     if manifest.owner:
         doubt = (
             f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up to "

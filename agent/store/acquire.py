@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
+from agent import threads
 from agent.stopping import StopRequest
 from agent.store.layout import Home
 from agent.store.lease import Lease
@@ -12,10 +13,21 @@ async def take_lease(
     home: Home, seconds: float, stop: StopRequest, announce: Callable[[str], None]
 ) -> Lease:
     lease, announced = Lease(home, seconds), False
-    while not lease.try_to_take():
+    while not await _try_to_take(lease):
         stop.check()
         if lease.watched and not announced:
             announced = True
             announce(f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s.")
         await asyncio.sleep(0.05)
     return lease
+
+
+async def _try_to_take(lease: Lease) -> bool:
+    # With a holder to watch, each attempt sleeps, which would hold up other agents' disk work.
+    attempt = (threads.run if lease.watched else threads.run_io)(lease.try_to_take)
+    try:
+        return await asyncio.shield(attempt)
+    except asyncio.CancelledError:
+        await asyncio.gather(attempt, return_exceptions=True)  # it may still take the lease
+        lease.release()
+        raise

@@ -1,4 +1,4 @@
-"""A second note of how far the journal got, which tells a journal cut short from a crash.
+"""`head.json`: a copy of the journal's last position, which tells truncation from a crash.
 
 It is written after each sync and is never synced itself, so it may lag and never leads.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from agent.state.base import FORMAT_VERSION
 from agent.store.records import add_sum, is_sound
 
-_FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # of one width
+_FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # fixed width
 
 
 class Head(NamedTuple):
@@ -33,18 +33,20 @@ def read_head(journal: Path) -> Head | None:
 
 
 class HeadFile:
+    """Opened for each write, so that a sleeping agent holds no descriptor for it."""
+
     def __init__(self, journal: Path) -> None:
-        self._descriptor = os.open(journal / "head.json", os.O_WRONLY | os.O_CREAT, 0o600)
-        self._sized = False
+        self._path, self._sized = str(journal / "head.json"), False
+        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
 
     def note(self, head: Head) -> None:
         line = add_sum(_FORM % (FORMAT_VERSION, *head))
-        with suppress(OSError):  # the journal is whole without it
-            os.pwrite(self._descriptor, line, 0)
-            if not self._sized:
-                os.ftruncate(self._descriptor, len(line))
-                self._sized = True
-
-    def close(self) -> None:
-        with suppress(OSError):
-            os.close(self._descriptor)
+        with suppress(OSError):  # the journal is complete without it
+            descriptor = os.open(self._path, os.O_WRONLY)
+            try:
+                os.write(descriptor, line)
+                if not self._sized:
+                    os.ftruncate(descriptor, len(line))
+                    self._sized = True
+            finally:
+                os.close(descriptor)

@@ -23,6 +23,8 @@ def taken_over() -> Pause:
 
 
 class Journal:
+    """Any thread may call its methods, but only one at a time."""
+
     def __init__(
         self, disk: Disk, folder: Path, end: Position, number: int, *, fresh_start: bool
     ) -> None:
@@ -69,7 +71,7 @@ class Journal:
             raise OSError(errno.ENOENT, "The journal was removed while in use", str(self._path))
 
     def roll(self) -> None:
-        """Go on in a new segment, which leaves behind any bytes of a write that failed."""
+        """Continue in a new segment, which leaves behind the bytes of any failed write."""
         self.check_ownership()
         self._claim(self._number + 1)
 
@@ -82,10 +84,6 @@ class Journal:
                 self._disk.replace(sealed_path(self._folder, number), [packed])
                 self._disk.remove(path)
 
-    def close(self) -> None:
-        self._head.close()
-        self._close_segment()
-
     def _claim(self, number: int) -> None:
         path = segment_path(self._folder, number)
         try:
@@ -93,20 +91,20 @@ class Journal:
                 descriptor = self._disk.create(path)
         except FileExistsError:
             raise taken_over() from None
-        self._close_segment()
+        self.close()
         self._descriptor, self._path, self._number, self._size = descriptor, path, number, 0
         self._successors = (
             str(segment_path(self._folder, number + 1)),
             str(sealed_path(self._folder, number + 1)),
         )
-        if sealed_path(self._folder, number).exists():  # others came and went while we slept
+        if sealed_path(self._folder, number).exists():  # later writers used it while we were paused
             self._disk.remove(path)
             raise taken_over()
         with naming(path):
             self._disk.sync_folder(self._folder)
 
-    def _close_segment(self) -> None:
+    def close(self) -> None:
         if self._descriptor is not None:
             descriptor, self._descriptor = self._descriptor, None
-            with suppress(OSError):  # all that counts has been synced
+            with suppress(OSError):  # every record has been synced
                 self._disk.close(descriptor)

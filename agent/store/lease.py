@@ -1,4 +1,4 @@
-"""Who may write an agent. A lease needs no flock; the journal fences a holder that outlives it."""
+"""The lease that lets one process write an agent. The journal fences a holder that has lost it."""
 
 import os
 import socket
@@ -13,6 +13,7 @@ from filelock import LeaseSettingsMismatch, SoftFileLease
 from agent.errors import Pause, UsageError
 from agent.lock import Lock
 from agent.store.layout import Home
+from agent.store.renewal import LeaseFile
 
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 
@@ -22,9 +23,9 @@ class Holder:
     pid: int
     host: str
     token: str
-    beat: float  # when it last renewed the lease
+    renewed_at: float
     duration: float
-    is_local: bool  # its pid means something here
+    is_local: bool  # same host and pid namespace
     path: Path
 
     def __str__(self) -> str:
@@ -32,11 +33,11 @@ class Holder:
 
     @property
     def is_fresh(self) -> bool:
-        return time.time() - self.beat < self.duration
+        return time.time() - self.renewed_at < self.duration
 
     @property
     def status(self) -> str:
-        """The local process's, as psutil names it."""
+        """The status of the local process, as psutil names it."""
         try:
             process = psutil.Process(self.pid)
             status: str = process.status()
@@ -51,11 +52,11 @@ class Holder:
 
     @property
     def is_running_here(self) -> bool:
-        """However long it has been silent: a tool that holds the GIL stops the renewals."""
+        """True even if the lease has expired: a tool that holds the GIL stops the renewals."""
         return self.is_local and self.is_alive and not self.is_suspended
 
     def _is_open_in(self, process: psutil.Process) -> bool:
-        """A holder keeps the file open. That tells a reused pid, and needs no clock."""
+        """A holder keeps the file open. That detects a reused pid, and needs no clock."""
         try:
             paths = [Path(file.path) for file in process.open_files()]
         except psutil.AccessDenied:
@@ -83,7 +84,7 @@ def _path(home: Home) -> Path:
 
 def holder_of(home: Home) -> Holder | None:
     try:
-        beat = _path(home).stat().st_mtime
+        renewed_at = _path(home).stat().st_mtime
     except OSError:
         return None
     owner = SoftFileLease(_path(home)).owner
@@ -92,7 +93,7 @@ def holder_of(home: Home) -> Holder | None:
     host, _, namespace = owner.hostname.partition("?pidns-")
     is_local = (host, namespace) == (socket.gethostname(), _pid_namespace())
     seconds, path = owner.lease_duration or 0, _path(home).resolve()
-    return Holder(owner.pid, host, owner.token or "", beat, seconds, is_local, path)
+    return Holder(owner.pid, host, owner.token or "", renewed_at, seconds, is_local, path)
 
 
 def _pid_namespace() -> str:
@@ -109,7 +110,7 @@ def live_holder(home: Home) -> Holder | None:
 
 
 def runs_a_copy(pid: int, home: Home) -> bool:
-    """Whether this local process is at work on an agent of this id in another `--dir`."""
+    """Whether this local process is running an agent with this id in another `--dir`."""
     try:
         files = [Path(file.path) for file in psutil.Process(pid).open_files()]
     except psutil.Error:
@@ -123,20 +124,18 @@ def runs_a_copy(pid: int, home: Home) -> bool:
 class Lease:
     def __init__(self, home: Home, seconds: float) -> None:
         self._home, self._lock = home, Lock(_path(home), seconds)
+        self._file: LeaseFile | None = None
+        self.token: str | None = None
         self.watched: Holder | None = None
 
     @property
-    def token(self) -> str | None:
-        return self._lock.lease.token
-
-    @property
     def is_lost(self) -> bool:
-        return self._lock.lease.compromise is not None and holder_of(self._home) is not None
+        return bool(self._file and self._file.is_lost and holder_of(self._home))
 
     def try_to_take(self) -> bool:
-        """False means ask again: the holder may be gone, and is watched for a sign of life."""
+        """Blocks briefly. False means try again: the holder may be gone, and is being watched."""
         try:
-            if self._lock.try_to_take():
+            if self._lock.try_to_take() and self._keep_without_filelock():
                 return True
         except LeaseSettingsMismatch:
             raise UsageError(
@@ -144,16 +143,35 @@ class Lease:
                 "Use the same value everywhere."
             ) from None
         if holder := holder_of(self._home):
-            self._judge(holder)
+            self._check_holder(holder)
         return False
 
-    def _judge(self, holder: Holder) -> None:
+    def _keep_without_filelock(self) -> bool:
+        """filelock renews each lease from its own thread, so write its record to our own file.
+
+        False if a contender creates the file first.
+        """
+        lease, path = self._lock.lease, _path(self._home).absolute()
+        try:
+            token, record = lease.token, path.read_bytes()
+        except FileNotFoundError:  # a contender has moved it aside, to see if it is stale
+            return False
+        finally:
+            self._lock.release()
+        if token and token.encode() in record:
+            with suppress(FileExistsError):
+                self._file, self.token = LeaseFile(path, record, lease.lease_duration), token
+        return self._file is not None
+
+    def _check_holder(self, holder: Holder) -> None:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
-            self._lock.lease.force_break()  # killed, but its parent has not noticed
+            self._lock.lease.force_break()  # killed, but not yet reaped
             return
         if holder.is_running_here or self.watched not in (None, holder):
             raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
         self.watched = holder
 
     def release(self) -> None:
-        self._lock.release()
+        file, self._file, self.token = self._file, None, None
+        if file:
+            file.remove()
