@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from agent import threads
 from agent.api import opening
 from agent.api.equip import model_of, patience_of, workspace_of
 from agent.api.mcp_servers import start_servers
@@ -14,6 +15,7 @@ from agent.api.setup import Arguments, Setup, must_exist, prepare
 from agent.api.standing import standing_stop
 from agent.backends import Backends
 from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.llm.prices import priced
 from agent.memory.names import user_folder
 from agent.mirror.sync import Mirror, mirror_of
 from agent.runtime.closing import disk_trouble, paused, see_through
@@ -80,7 +82,7 @@ class Launch:
         loaded, mirror = await self._load(home, is_new=setup is not None)
         mail = [message for _, message in Inbox(home, self.backends.disk).waiting()]
         if loaded or not setup:
-            setup = self._prepare(loaded.state if loaded else None, list(filter(None, mail)))
+            setup = await self._prepare(loaded.state if loaded else None, list(filter(None, mail)))
         if loaded:
             self.earlier = loaded.state
             audit(home, loaded)
@@ -128,9 +130,15 @@ class Launch:
         if self.observer:
             self.observer(kind(text=self._cleaner.text(text), at=self.backends.clock.now()))
 
-    def _prepare(self, earlier: AgentState | None, mail: Sequence[ev.Event] = ()) -> Setup:
+    async def _prepare(self, earlier: AgentState | None, mail: Sequence[ev.Event] = ()) -> Setup:
         now = self.backends.clock.now()
-        return prepare(self.given, earlier, mail, self.settings, self._cleaner, now)
+        setup = prepare(self.given, earlier, mail, self.settings, self._cleaner, now)
+        if not (choice := setup.choice):
+            return setup
+        state = setup.state
+        price = partial(priced, choice.connection, setup.options, state.connection)
+        connection = await threads.run(partial(price, charged=state.quirks.charged))
+        return replace(setup, choice=replace(choice, connection=connection))
 
     async def _with_servers(self, setup: Setup, held: AsyncExitStack) -> Setup:
         if self._served is None:
@@ -150,7 +158,7 @@ class Launch:
             return home, None
         if mirror and not home:
             await mirror.check_access()
-        setup = await self._with_servers(self._prepare(None), held)
+        setup = await self._with_servers(await self._prepare(None), held)
         user_folder(self.dir, setup.state.identity.user)  # refuses a name too like another's
         home = home or claim_new_id(self.backends.disk, self.dir, self.backends.clock.now())
         self.id = home.id

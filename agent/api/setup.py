@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any, get_args
@@ -13,7 +13,6 @@ from agent.errors import UsageError, explain
 from agent.fs import read_text
 from agent.jobs.submission import check_executor
 from agent.llm import mock
-from agent.llm.prices import priced
 from agent.llm.providers import MOCK, Choice, choose
 from agent.memory.names import user_name
 from agent.plan.changes import Revision, revise
@@ -248,5 +247,4 @@ def _choose_model(
             f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
             f"{', and name it with --provider' if state.connection else ''}."
         )
-    connection = priced(choice.connection, options, state.connection, charged=state.quirks.charged)
-    return replace(choice, connection=connection)
+    return choice

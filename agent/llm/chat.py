@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.providers import is_openai_itself
-from agent.llm.schemas import portable
+from agent.llm.schemas import portable_tools
 from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Message, Native
@@ -27,7 +27,9 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         "messages": [{"role": "system", "content": prompt.system}, *history],
     }
     if prompt.tools:
-        body["tools"] = [{"type": "function", "function": portable(tool)} for tool in prompt.tools]
+        body["tools"] = [
+            {"type": "function", "function": tool} for tool in portable_tools(prompt.tools)
+        ]
         if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
     if prompt.schema:

@@ -1,4 +1,4 @@
-"""What a server's refusal means: try again, shrink, call tools another way, or fetch a person."""
+"""Classify a server's error: retry, shrink the context, call tools another way, or pause."""
 
 import re
 from collections.abc import Mapping
@@ -59,6 +59,19 @@ _ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistr
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
 
 
+class NetworkError(Exception):
+    """No complete response came. `unreachable` means that no connection was made."""
+
+    def __init__(self, detail: str, *, unreachable: bool) -> None:
+        super().__init__(detail)
+        self.unreachable = unreachable
+
+
+class StatusError(Exception):
+    def __init__(self, status: int, text: str, headers: Mapping[str, str]) -> None:
+        self.status, self.text, self.headers = status, text, headers
+
+
 class TransientError(Exception):
     def __init__(self, detail: str, retry_after: float = 0, *, unreachable: bool = False) -> None:
         super().__init__(detail)
@@ -80,36 +93,36 @@ class RoleOrderError(RefusedError):
 def interpret(status: int, text: str, retry_after: float, body: Mapping[str, object]) -> Exception:
     if wrapped := _WRAPPED.search(text):
         status = int(wrapped[1])
-    said = f"{status}: {one_line(text, 400)}"
+    detail = f"{status}: {one_line(text, 400)}"
     # These two come first: they quote the model or the prompt, which may hold any of the phrases.
     if _MALFORMED.search(text):
-        return MalformedReplyError(said)
+        return MalformedReplyError(detail)
     if _FILTERED.search(text):
-        return PromptFilteredError(said)
+        return PromptFilteredError(detail)
     if status == 402 or _NO_CREDIT.search(text):
-        return Pause("credit", f"The account has no credit left ({said}). Top it up.")
+        return Pause("credit", f"The account has no credit left ({detail}). Top it up.")
     if AUTH_OUTAGE.search(text):
-        return TransientError(said, retry_after)
+        return TransientError(detail, retry_after)
     if status in (401, 403):
-        return Pause("login", f"The key was refused ({said}). Log in again, or set a new key.")
+        return Pause("login", f"The key was refused ({detail}). Log in again, or set a new key.")
     if status == 413 or _OVERFLOW.search(text):
         window = _WINDOW.search(text)
         return ContextOverflowError(int(window[1]) if window else None)
     if "invalid_encrypted_content" in text:
-        return ReasoningRejectedError(said)
+        return ReasoningRejectedError(detail)
     if _ROLE_ORDER.search(text):
-        return RoleOrderError(said)
+        return RoleOrderError(detail)
     if "reasoning_effort" in text and status == 400:
-        return Pause("model", f"The request was refused ({said}). Try --api responses.")
+        return Pause("model", f"The request was refused ({detail}). Try --api responses.")
     if "tools" in body and _NO_TOOLS.search(text):
         return ToolsRejectedError()
     if body.keys() & {"response_format", "text"} and status != 200 and _NO_SCHEMA.search(text):
         return SchemaRejectedError()  # Ollama says it with a 500
     if status in (200, 408, 409, 425, 429) or status >= 500:
-        return TransientError(said, retry_after)
+        return TransientError(detail, retry_after)
     if status == 404:
-        return Pause("model", f"The model or URL was not found ({said}). Check --model.")
-    return RefusedError(said)
+        return Pause("model", f"The model or URL was not found ({detail}). Check --model.")
+    return RefusedError(detail)
 
 
 def retry_after(headers: Mapping[str, str], now: datetime) -> float:

@@ -1,8 +1,9 @@
-"""From a choice of provider to a model that can be asked."""
+"""Create the model for a chosen provider. It connects at its first request."""
 
 from agent.llm.interface import Model
 from agent.llm.mock import MockModel
 from agent.llm.providers import Choice
+from agent.llm.remote import RemoteModel
 from agent.llm.retries import RetryPolicy
 from agent.state.clean import Cleaner
 from agent.state.options import Options
@@ -13,6 +14,4 @@ def open_model(
 ) -> Model:
     if choice.connection.provider == "mock":
         return MockModel(options.mock_delay, retries.clock)
-    from agent.llm.remote import RemoteModel  # the SDK takes most of a second to import
-
     return RemoteModel(choice, options, retries, cleaner, deadline)

@@ -1,10 +1,11 @@
-"""What a model costs: as the person says, as the reply reports, or as `genai-prices` lists it."""
+"""What a model costs: from --price, from the reply, or from the `genai-prices` table."""
 
 import re
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, time
+from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,12 +17,16 @@ from agent.state.usage import Usage
 
 # Nobody hosts these for free, so behind any gateway they cost about their maker's price.
 _PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|grok).*)")
+_looking_up = threading.Lock()  # so that agents that start together fill the cache once
 
 
 def priced(
     connection: Connection, options: Options, earlier: Connection | None, *, charged: bool = False
 ) -> Connection:
-    """`charged` says that the earlier model's replies have reported a cost."""
+    """This may load the price table, so call it in a thread.
+
+    `charged` says that the earlier model's replies have reported a cost.
+    """
     if options.price:
         return replace(connection, price=options.price)
     same = earlier if earlier and earlier.origin == connection.origin else None
@@ -56,8 +61,9 @@ def _is_openrouter(connection: Connection) -> bool:
 
 def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | None:
     for name, seller in _listings(connection, options) if connection.provider == "openai" else ():
-        with suppress(LookupError):
-            return _prices(name, seller)
+        with _looking_up:
+            if prices := _prices(name, datetime.now(UTC).date(), **seller):
+                return prices
     return None
 
 
@@ -80,11 +86,12 @@ def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, d
             yield proprietary[1], {}  # the maker's own name, without a gateway's prefixes
 
 
-def _prices(model: str, seller: dict[str, Any]) -> tuple[Price, Price]:
+@lru_cache(256)
+def _prices(model: str, day: date, **seller: Any) -> tuple[Price, Price] | None:
     import genai_prices  # its tables take 20 MB
 
     # Some prices fall at night, and the one that is stored has to hold at any hour.
-    hours = [datetime.now(UTC).replace(hour=hour) for hour in range(24)]
+    hours = [datetime.combine(day, time(hour), UTC) for hour in range(24)]
 
     def per_million(**counts: int) -> float:
         usage = genai_prices.Usage(**counts)
@@ -94,8 +101,10 @@ def _prices(model: str, seller: dict[str, Any]) -> tuple[Price, Price]:
         )
         return float(max(cost.total_price for cost in costs) * 1000)
 
-    # A small request, since some models charge more for a very long one.
-    return (per_million(input_tokens=1000), per_million(output_tokens=1000)), (
-        per_million(input_tokens=1000, cache_read_tokens=1000),
-        per_million(input_tokens=1000, cache_write_tokens=1000),
-    )
+    try:  # a small request, since some models charge more for a very long one
+        return (per_million(input_tokens=1000), per_million(output_tokens=1000)), (
+            per_million(input_tokens=1000, cache_read_tokens=1000),
+            per_million(input_tokens=1000, cache_write_tokens=1000),
+        )
+    except LookupError:
+        return None

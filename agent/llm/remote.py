@@ -1,28 +1,32 @@
-"""A model behind an OpenAI-compatible server. Importing this loads the SDK, which is slow."""
+"""A model behind an OpenAI-compatible server."""
 
 import asyncio
 import json
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
-import openai
 from pydantic_core import to_json
 
 from agent.errors import Pause
 from agent.llm import chat, responses, schema_calls
 from agent.llm.failures import (
     MalformedReplyError,
+    NetworkError,
     RoleOrderError,
     SchemaRejectedError,
+    StatusError,
     TransientError,
     interpret,
     retry_after,
 )
 from agent.llm.interface import Json, Prompt, Reply, Traits
 from agent.llm.key_command import fetch_key
+from agent.llm.pools import SharedPool
 from agent.llm.providers import Choice
 from agent.llm.retries import RetryPolicy
 from agent.llm.traits import learn_traits
@@ -30,14 +34,8 @@ from agent.state.clean import Cleaner
 from agent.state.model import Message
 from agent.state.options import Options
 
-
-class _ForeignClient(openai.AsyncOpenAI):
-    """Leaves out the headers that the SDK takes from OPENAI_* variables for any server."""
-
-    @property
-    def default_headers(self) -> dict[str, str | openai.Omit]:
-        kind = "application/json"
-        return {"Accept": kind, "Content-Type": kind, "User-Agent": "stayer"}
+if TYPE_CHECKING:
+    from agent.llm.http_client import Client
 
 
 class RemoteModel:
@@ -53,19 +51,17 @@ class RemoteModel:
         self._retries, self._cleaner, self._deadline = retries, cleaner, deadline
         self._wire = responses if connection.api == "responses" else chat
         self._options, self._needs_key = options, bool(options.api_key_command)
-        self._logging_in, self._logins = asyncio.Lock(), 0
+        self._connecting, self._logins = asyncio.Lock(), 0
         self._takes_schemas = self._takes_user_after_tool = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
-        client = openai.AsyncOpenAI if connection.provider == "openai" else _ForeignClient
-        self._client = client(
-            api_key=choice.key or "none",  # given none, the SDK would send OPENAI_API_KEY
-            base_url=connection.base_url,
-            max_retries=0,
-            timeout=openai.Timeout(None, connect=15),
-        )
+        self._url = connection.base_url + self._wire.PATH
+        self._key = choice.key or "none"
+        self._extra_headers = _openai_headers() if connection.provider == "openai" else {}
+        self._pool: SharedPool | None = None
+        self._client: Client | None = None
 
     async def ask(self, prompt: Prompt) -> Reply:
-        await self._log_in()
+        client = await self._connect()
         by_schema = prompt.schema_calls and bool(prompt.tools)
         sent = schema_calls.rewrite(prompt) if by_schema else prompt
         if not self._takes_schemas:
@@ -76,11 +72,13 @@ class RemoteModel:
         if (
             prompt.on_text
             and self._streams
-            and (streamed := await self._stream(body, prompt.on_text))
+            and (streamed := await self._stream(client, body, prompt.on_text))
         ):
             return streamed
         try:
-            reply: Reply = await self._retries.call(partial(self._post, body), once=prompt.once)
+            reply: Reply = await self._retries.call(
+                partial(self._post, client, body), once=prompt.once
+            )
         except SchemaRejectedError:
             self._takes_schemas = False
             return await self.ask(prompt)
@@ -94,71 +92,79 @@ class RemoteModel:
         return schema_calls.read(reply) if by_schema else reply
 
     async def traits(self) -> Traits:
-        await self._log_in()
-        return await learn_traits(self._client, self._connection)
+        return await learn_traits(await self._connect(), self._connection)
 
     async def close(self) -> None:
-        await self._client.close()
+        pool, self._pool, self._client = self._pool, None, None
+        if pool:
+            await pool.release()
 
-    async def _log_in(self) -> None:
-        async with self._logging_in:  # one login serves all the tasks in flight
+    async def _connect(self) -> "Client":
+        async with self._connecting:  # one login serves all the tasks in flight
+            if self._client is None:
+                self._pool = self._pool or SharedPool.acquire()
+                self._client = await self._pool.client(self._headers())
             if self._needs_key and (command := self._options.api_key_command):
-                workspace = self._options.workspace
-                self._client.api_key = await fetch_key(command, workspace, self._cleaner)
+                self._key = await fetch_key(command, self._options.workspace, self._cleaner)
+                self._client.set_headers(self._headers())
                 self._needs_key, self._logins = False, self._logins + 1
+            return self._client
 
-    async def _stream(self, body: Json, on_text: Callable[[str], None]) -> Reply | None:
-        """None after any trouble, which the plain request then meets and knows what to do with."""
-        pieces, ending = [], None
-        with suppress(openai.APIError, TimeoutError, ValueError):
+    def _headers(self) -> dict[str, str]:
+        return {
+            "accept": "application/json",
+            "user-agent": "stayer",
+            "authorization": f"Bearer {self._key}",
+            **self._extra_headers,
+        }
+
+    async def _stream(
+        self, client: "Client", body: Json, on_text: Callable[[str], None]
+    ) -> Reply | None:
+        """None after any error. The caller then sends a plain request, which handles errors."""
+        pieces: list[str] = []
+        ending = None
+
+        def on_event(event: object) -> None:
+            nonlocal ending
+            piece, ends = self._wire.streamed(event)
+            pieces.append(piece)
+            on_text(self._cleaner.text(piece))
+            ending = ends or ending
+
+        with suppress(NetworkError, StatusError, TimeoutError, ValueError):
             async with asyncio.timeout(self._deadline):
-                events = await self._client.post(
-                    self._wire.PATH,
-                    content=to_json(body | {"stream": True}),
-                    cast_to=object,
-                    stream=True,
-                    stream_cls=openai.AsyncStream[object],
-                )
-                async with events:
-                    async for event in events:
-                        piece, ends = self._wire.streamed(event)
-                        pieces.append(piece)
-                        on_text(self._cleaner.text(piece))
-                        ending = ends or ending
+                await client.stream(self._url, to_json(body | {"stream": True}), on_event)
         if ending is None:
             return None
         if ending == "filtered":
             return Reply(filtered=True, output_tokens=sum(map(bool, pieces)))  # about one each
         return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
 
-    async def _post(self, body: Json, *, may_log_in: bool = True) -> Reply:
+    async def _post(self, client: "Client", body: Json, *, may_log_in: bool = True) -> Reply:
         began, logins = time.monotonic(), self._logins
-        # The SDK's typed methods cost more CPU for each message sent; its plain `post` does not.
         try:
-            async with asyncio.timeout(self._deadline):  # its own timeout restarts with each byte
-                raw = await self._client.post(self._wire.PATH, content=to_json(body), cast_to=bytes)
+            async with asyncio.timeout(self._deadline):  # a read timeout restarts with each byte
+                raw = await client.post(self._url, to_json(body))
         except TimeoutError:
             raise TransientError(f"no reply within {self._deadline:g} s") from None
-        except openai.APIConnectionError as error:
-            cause = f"{self._connection.base_url}: {error.__cause__ or error}"
-            raise TransientError(cause, unreachable=_never_connected(error)) from None
-        except openai.APIStatusError as error:
-            wait = retry_after(error.response.headers, self._retries.clock.now())
-            failure = interpret(
-                error.status_code, self._cleaner.text(error.response.text), wait, body
-            )
-            key_is_refused = error.status_code == 401 and isinstance(failure, Pause)
+        except NetworkError as error:
+            cause = f"{self._connection.base_url}: {error}"
+            raise TransientError(cause, unreachable=error.unreachable) from None
+        except StatusError as error:
+            wait = retry_after(error.headers, self._retries.clock.now())
+            failure = interpret(error.status, self._cleaner.text(error.text), wait, body)
+            key_is_refused = error.status == 401 and isinstance(failure, Pause)
             if key_is_refused and may_log_in and self._options.api_key_command:
                 self._needs_key |= logins == self._logins
-                await self._log_in()
-                return await self._post(body, may_log_in=False)
+                return await self._post(await self._connect(), body, may_log_in=False)
             raise failure from None
         text = raw.decode(errors="replace")
         try:
             reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
         except (ValueError, RecursionError):
-            said = f"not a usable reply: {self._cleaner.text(text)}"
-            raise interpret(200, said, 0, body) from None
+            detail = f"not a usable reply: {self._cleaner.text(text)}"
+            raise interpret(200, detail, 0, body) from None
         reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
         return reply
 
@@ -171,5 +177,11 @@ def _with_acknowledgements(messages: Sequence[Message]) -> Iterator[Message]:
         yield message
 
 
-def _never_connected(error: openai.APIConnectionError) -> bool:
-    return type(error.__cause__).__name__ in ("ConnectError", "ConnectTimeout")
+def _openai_headers() -> dict[str, str]:
+    """From the environment variables that OpenAI's SDK reads."""
+    variables = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+    headers = {header: os.environ[name] for header, name in variables.items() if name in os.environ}
+    lines = (
+        line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+    )
+    return headers | {name.strip().lower(): value.strip() for name, colon, value in lines if colon}

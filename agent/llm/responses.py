@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
-from agent.llm.schemas import portable
+from agent.llm.schemas import portable_tools
 from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Call, Message, Native
@@ -24,7 +24,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
     }
     if prompt.tools:
         body["tools"] = [
-            {"type": "function", **portable(tool), "strict": False} for tool in prompt.tools
+            {"type": "function", **tool, "strict": False} for tool in portable_tools(prompt.tools)
         ]
     if prompt.schema:
         schema = {

@@ -1,4 +1,4 @@
-"""The one retry policy. Provider trouble is waited out or pauses the run; it never fails a task."""
+"""The one retry policy. A provider error is retried or pauses the run; it never fails a task."""
 
 import random
 from collections.abc import Awaitable, Callable
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import TypeVar
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
-
 from agent.clock import Clock
 from agent.errors import Pause
 from agent.llm.failures import TransientError
 
-LONGEST_GAP, SHORT_HOLD, LONGEST_HOLD = 60, 5, 30 * 86400
+LONGEST_BACKOFF = 60
+SHORT_RETRY_AFTER, LONGEST_RETRY_AFTER = 5, 30 * 86400
 FIRST_CONTACT_TRIES = 3
 
 T = TypeVar("T")
@@ -24,52 +23,31 @@ class RetryPolicy:
     clock: Clock
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
-    held_until: Callable[[datetime], None] = lambda _: (
-        None
-    )  # by a Retry-After that is worth storing
+    held_until: Callable[[datetime], None] = lambda _: None  # stores the end of a long Retry-After
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
-        began = self.clock.now()
+        began, tries = self.clock.now(), 0
+        while True:
+            try:
+                return await attempt()
+            except TransientError as failure:
+                tries += 1
+                if once or self._gives_up(failure, tries, began):
+                    raise Pause("provider", f"The provider is not answering ({failure}).") from None
+                await self._back_off(failure, tries)
 
-        def gives_up(retry: RetryCallState) -> bool:
-            if once:
-                return True
-            # A server that has never answered is more likely a wrong address than an outage.
-            if _failure(retry).unreachable and not self.has_answered():
-                return retry.attempt_number >= FIRST_CONTACT_TRIES
-            return (self.clock.now() - began).total_seconds() >= self.seconds
+    def _gives_up(self, failure: TransientError, tries: int, began: datetime) -> bool:
+        # A server that has never answered is more likely a wrong address than an outage.
+        if failure.unreachable and not self.has_answered():
+            return tries >= FIRST_CONTACT_TRIES
+        return (self.clock.now() - began).total_seconds() >= self.seconds
 
-        retrying = AsyncRetrying(
-            retry=retry_if_exception_type(TransientError),
-            wait=_gap,
-            stop=gives_up,
-            sleep=self._sleep,
-            before_sleep=self._announce,
-            reraise=True,
-        )
-        try:
-            return await retrying(attempt)
-        except TransientError as failure:
-            raise Pause("provider", f"The provider is not answering ({failure}).") from None
-
-    async def _sleep(self, seconds: float) -> None:
+    async def _back_off(self, failure: TransientError, tries: int) -> None:
+        backoff = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
+        seconds = max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
         due = self.clock.now() + timedelta(seconds=seconds)
+        if failure.retry_after > SHORT_RETRY_AFTER:
+            self.held_until(due)
+        self.announce(f"The provider failed ({failure}). Trying again in {seconds:.1f} s.")
         while (left := (due - self.clock.now()).total_seconds()) > 0:
             await self.clock.sleep_briefly(left)
-
-    def _announce(self, retry: RetryCallState) -> None:
-        if _failure(retry).retry_after > SHORT_HOLD:
-            self.held_until(self.clock.now() + timedelta(seconds=retry.upcoming_sleep))
-        wait = f"{retry.upcoming_sleep:.1f} s"
-        self.announce(f"The provider failed ({_failure(retry)}). Trying again in {wait}.")
-
-
-def _gap(retry: RetryCallState) -> float:
-    backoff = min(LONGEST_GAP, 2 ** min(retry.attempt_number - 1, 10)) * random.uniform(0.5, 1)
-    return max(float(backoff), min(_failure(retry).retry_after, LONGEST_HOLD))
-
-
-def _failure(retry: RetryCallState) -> TransientError:
-    failure = retry.outcome.exception() if retry.outcome else None
-    assert isinstance(failure, TransientError)
-    return failure

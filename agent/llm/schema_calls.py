@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
-from agent.llm.schemas import portable
+from agent.llm.schemas import portable_tools
 from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
@@ -58,7 +58,7 @@ def rewrite(prompt: Prompt) -> Prompt:
     listing = "\n".join(map(_signature, prompt.tools))
     options = [
         _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
-        for tool in prompt.choices or map(portable, prompt.tools)
+        for tool in prompt.choices or portable_tools(prompt.tools)
     ]
     return replace(
         prompt,

@@ -4,7 +4,12 @@ llama.cpp, and so Ollama and LM Studio, compile schemas into a grammar, and refu
 for one pattern or length that they cannot compile. Nested lengths multiply, so none is safe.
 """
 
+import json
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
+
+from pydantic_core import to_json
 
 from agent.llm.interface import Json
 
@@ -20,6 +25,16 @@ _NOT_BLANK = (("pattern", r"\S"), ("minLength", 1))  # not worth the tokens to d
 
 def portable(tool: Json) -> Json:
     return tool | {"parameters": _relaxed(tool["parameters"])}
+
+
+def portable_tools(tools: Sequence[Json]) -> Sequence[Json]:
+    """The result is cached, since each step offers the same tools. Do not change it."""
+    return _from_json(to_json(list(tools)))
+
+
+@lru_cache(32)
+def _from_json(tools: bytes) -> Sequence[Json]:
+    return list(map(portable, json.loads(tools)))
 
 
 def _relaxed(schema: Any) -> Any:
