@@ -18,9 +18,6 @@ from agent.llm.failures import NetworkError, StatusError
 
 MOST_IDLE, IDLE_SECONDS = 20, 5
 MOST_REDIRECTS = 20
-_LIMITS = httpx2.Limits(
-    max_connections=None, max_keepalive_connections=MOST_IDLE, keepalive_expiry=IDLE_SECONDS
-)
 # httpx2 lets the last two through from a TLS stream.
 _NETWORK_ERRORS = (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream)
 _parsed = lru_cache(64)(httpx2.URL)
@@ -36,7 +33,11 @@ class Pool:
             verify=_tls_context(certificate_settings, bundle and Path(bundle).stat().st_mtime_ns),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             timeout=httpx2.Timeout(None, connect=15),
-            limits=_LIMITS,
+            limits=httpx2.Limits(
+                max_connections=None,
+                max_keepalive_connections=MOST_IDLE,
+                keepalive_expiry=IDLE_SECONDS,
+            ),
         )
         self.sockets: WeakSet[Any] = WeakSet()
         self._requests = 0
