@@ -1,6 +1,7 @@
 """The agents in a folder. It only reads, so it works while they run."""
 
-from dataclasses import dataclass
+import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -8,30 +9,17 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.apply import replay
 from agent.state.model import AgentState
-from agent.state.queries import count_done, is_planning, unanswered, wake_at
-from agent.store.checkpoint import UnreadableError, read_document
+from agent.store.checkpoint import UnreadableError, read_checkpoint
 from agent.store.head import read_head
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent as is_agent
+from agent.store.records import Position
 from agent.store.recovery import Loaded, load
-
-
-@dataclass(frozen=True)
-class Summary:
-    id: str
-    goal: str
-    status: str
-    reason: str | None
-    detail: str
-    wake_at: datetime | None
-    tasks_done: int
-    tasks_total: int
-    updated_at: datetime
-    user: str | None = None  # None if it is beyond repair, or in a mirror of format 1
-    tasks_stale: int = 0  # as the last run found them
-
+from agent.store.segments import sealed_path, segment_path
+from agent.store.summary import Summary as Summary
+from agent.store.summary import read_cache, summarise
 
 Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond repair
 
@@ -41,7 +29,7 @@ def summaries(dir: Path) -> list[Summary]:
     found = []
     for name, backups in scan(dir).items():
         home = Home(dir, name)
-        if summary := _at_a_glance(home, backups):
+        if summary := _if_stopped_cleanly(home, backups):
             found.append(summary)
         elif listed := _read(home, backups):
             found.append(listed[0])
@@ -64,32 +52,31 @@ def agents_in(dir: Path) -> list[Listed]:
     return sorted(filter(None, found), key=lambda listed: _age(listed[0]), reverse=True)
 
 
-def _at_a_glance(home: Home, backups: list[int]) -> Summary | None:
-    """Most agents stopped cleanly, and their checkpoint says it all, at a third of the cost."""
-    try:
-        state, edited = read_document(home.checkpoint)
-    except (UnreadableError, UsageError, OSError):
-        return None
-    if edited or not (stop := state["stop"]) or state["identity"]["id"] != home.id:
-        return None
-    cover, head, tasks = state["checkpoint"], read_head(home.journal), state["tasks"]
-    is_latest = head and head.seq == cover["journal"]["seq"] and [cover["number"]] >= backups[:1]
-    waits = any(task.get("work") and task["work"]["wake_at"] for task in tasks)
-    excused = any(task.get("allow_failure") and task["status"] == "failed" for task in tasks)
-    if (
-        not is_latest
-        or waits
-        or excused
-        or state["cycle"]["next_at"]
-        or state["quirks"]["not_before"]
-        or Inbox(home, Disk()).waiting()
-    ):
-        return None
-    how = (stop["status"], stop["reason"], stop["detail"])
-    done = sum(task["status"] in ("completed", "skipped") for task in tasks)
-    at = datetime.fromisoformat(state["updated_at"])
-    user, stale = state["identity"]["user"], sum(bool(task.get("stale")) for task in tasks)
-    return Summary(home.id, state["goals"][-1], *how, None, done, len(tasks), at, user, stale)
+def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
+    """Most agents have, and then the journal need not be read, and often not the state either."""
+    with suppress(UnreadableError, UsageError, OSError):
+        if (cached := read_cache(home)) and not Inbox(home, Disk()).waiting():
+            is_latest = _is_latest(home, backups, cached.checkpoint_number, cached.end)
+            return cached.summary if is_latest else None
+        saved = read_checkpoint(home.checkpoint, home.id)
+        is_clean = saved.state.stop and not saved.edited
+        if is_clean and _is_latest(home, backups, saved.number, saved.position):
+            return summary_of(home, Loaded(saved.state))
+    return None
+
+
+def _is_latest(home: Home, backups: list[int], number: int, end: Position) -> bool:
+    """Whether nothing was stored after the checkpoint with this number and journal position."""
+    journal = home.journal
+    head, following = read_head(journal), end.segment + 1
+    later = (segment_path(journal, following), sealed_path(journal, following), home.unrecorded)
+    return (
+        number >= max(backups, default=0)
+        and head is not None
+        and (head.segment, head.seq) == (end.segment, end.seq)
+        and segment_path(journal, end.segment).stat().st_size == end.offset  # the head may lag
+        and not any(os.access(path, os.F_OK) for path in later)
+    )
 
 
 def _age(summary: Summary) -> tuple[datetime, str]:
@@ -112,32 +99,8 @@ def _read(home: Home, backups: list[int]) -> Listed | None:
 def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
     """As it will be once its inbox is read."""
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
-    due, at = wake_at(loaded.state), loaded.state.updated_at
     running = state.stop is None and (earlier_holder or live_holder(home))
-    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
-    if running and due and due > datetime.now(UTC):
-        status = "sleeping"
-    done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
-    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
-    return Summary(home.id, goal, status, reason, detail, due, done, total, at, user, stale)
-
-
-def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
-    stop = loaded.state.stop
-    if loaded.problems.unrecorded:
-        return "damaged", "journal", " ".join(loaded.problems.faults)
-    if stop is None:
-        return "crashed", "killed", "The process ended without a word."
-    if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
-        return "paused", "edited", "A hand edit left tasks to do."
-    if stop.status == "completed" and is_planning(state):
-        return "paused", "told", "It has a further goal, and is ready to go on."
-    if stop.reason in ("approval", "question"):
-        if not (waiting := unanswered(state)):
-            return "paused", "answered", "It has been answered, and is ready to go on."
-        reason = "question" if waiting[0].kind == "question" else "approval"
-        return "paused", reason, waiting[0].question
-    return stop.status, stop.reason, stop.detail
+    return summarise(loaded, state, running=bool(running))
 
 
 def find(dir: Path, part: str) -> Home:

@@ -1,23 +1,30 @@
 """A checkpoint: the state as indented JSON, the last record it covers, and a digest of both."""
 
 import hashlib
+import io
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import NonNegativeInt, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from agent.errors import UsageError, explain
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.clean import Cleaner
-from agent.state.model import AgentState
+from agent.state.model import AgentState, Task
 from agent.state.queries import messages_of, unpaired
 from agent.state.versions import refuse_newer
 from agent.store.records import Position
 
+BATCH_SIZE = 1000
 _ENVELOPE = ("format_version", "checkpoint")
+_TASKS_OPEN = b'\n  "tasks": ['
+
+T = TypeVar("T")
 
 
 class UnreadableError(Exception):
@@ -25,7 +32,7 @@ class UnreadableError(Exception):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Cover(Frozen):
+class _Header(Frozen):
     number: NonNegativeInt
     journal: Position
 
@@ -33,7 +40,7 @@ class _Cover(Frozen):
 @dataclass(frozen=True, kw_only=True, slots=True)
 class _Envelope(Frozen):
     format_version: NonNegativeInt
-    checkpoint: _Cover
+    checkpoint: _Header
 
 
 @dataclass(frozen=True)
@@ -44,12 +51,35 @@ class Checkpoint:
     edited: bool = False
 
     def encode(self) -> bytes:
+        """Tasks are converted a batch at a time, so a large plan costs little beyond the result."""
         document = {
             "format_version": FORMAT_VERSION,
-            **self.state.model_dump(mode="json"),
+            **_with_tasks(self.state, ()).model_dump(mode="json"),
             "checkpoint": {"number": self.number, "journal": self.position._asdict()},
         }
-        return to_json({**document, "digest": _digest(document)}, indent=2) + b"\n"
+        # Only a top-level key has this indent, and a JSON string holds no line break.
+        before, opening, after = to_json(document, indent=2).partition(_TASKS_OPEN)
+        out = io.BytesIO()
+        out.write(before + opening)
+
+        def written_batches() -> Iterator[list[Any]]:
+            separator = b""
+            for tasks in _batches(self.state.tasks.values()):
+                dumped = _with_tasks(self.state, tasks).model_dump(mode="json", include={"tasks"})
+                text = to_json(dumped, indent=2).partition(_TASKS_OPEN)[2]
+                out.write(separator + text.removesuffix(b"\n  ]\n}"))
+                separator = b","
+                yield dumped["tasks"]
+            out.write(b"\n  " if separator else b"")
+
+        digest = _digest(document, written_batches())
+        out.write(after.removesuffix(b"\n}"))
+        out.write(b',\n  "digest": "%b"\n}\n' % digest.encode())
+        return out.getvalue()
+
+
+def _with_tasks(state: AgentState, tasks: Iterable[Task]) -> AgentState:
+    return replace(state, tasks={task.id: task for task in tasks})
 
 
 def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
@@ -59,7 +89,7 @@ def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
     fields = {name: value for name, value in document.items() if name not in _ENVELOPE}
     envelope = {name: document[name] for name in _ENVELOPE if name in document}
     try:
-        cover = _Envelope.model_validate(envelope).checkpoint
+        header = _Envelope.model_validate(envelope).checkpoint
         state = AgentState.model_validate(fields)
     except ValidationError as error:
         raise _invalid(path, explain(error)) from None
@@ -69,13 +99,13 @@ def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
         for task in state.tasks.values():
             if task.work and (call_id := unpaired(messages_of(state, task.id))):
                 raise _invalid(path, f"transcript: call {call_id} and its result are parted")
-    return Checkpoint(state, cover.number, cover.journal, edited)
+    return Checkpoint(state, header.number, header.journal, edited)
 
 
 def read_document(path: Path) -> tuple[dict[str, Any], bool]:
     """The file's content, and whether that differs from what its digest says."""
     try:
-        document = json.loads(path.read_bytes())
+        document = _parse(path.read_bytes())
     except FileNotFoundError:
         raise UnreadableError("is missing") from None
     except IsADirectoryError:
@@ -85,12 +115,39 @@ def read_document(path: Path) -> tuple[dict[str, Any], bool]:
     if not isinstance(document, dict) or not {"identity", "checkpoint"} & document.keys():
         raise UnreadableError("is not a checkpoint")
     refuse_newer(document.get("format_version"), path)
-    return document, document.pop("digest", None) != _digest(document)
+    stated, tasks = document.pop("digest", None), document.get("tasks")
+    return document, not isinstance(tasks, list) or stated != _digest(document, _batches(tasks))
 
 
-def _digest(document: dict[str, Any]) -> str:
-    # Of the content and not the bytes: saving it with other spacing or line ends is no edit.
-    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
+def _parse(data: bytes) -> Any:
+    try:
+        return from_json(data)  # faster than `json`, and it makes no decoded copy of the file
+    except ValueError:
+        return json.loads(data)  # it also takes what an editor may save, such as UTF-16
+
+
+def _digest(document: dict[str, Any], task_batches: Iterable[list[Any]]) -> str:
+    """The SHA-256 of `json.dumps(document, sort_keys=True)`, with these as its tasks.
+
+    It is of the content and not the bytes: saving with other spacing or line ends is no edit.
+    """
+    before = {name: value for name, value in document.items() if name < "tasks"}
+    after = {name: value for name, value in document.items() if name > "tasks"}
+    digest = hashlib.sha256(_canonical(before | {"tasks": []}).removesuffix(b"]}"))
+    for place, batch in enumerate(task_batches):
+        digest.update((b", " if place else b"") + _canonical(batch)[1:-1])
+    digest.update(_canonical({"tasks": []} | after).removeprefix(b'{"tasks": ['))
+    return digest.hexdigest()
+
+
+def _canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, BATCH_SIZE)):
+        yield batch
 
 
 def _invalid(path: Path, cause: str) -> UsageError:

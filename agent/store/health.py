@@ -50,24 +50,28 @@ def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -
 
 
 def _stall(
-    home: Home, summary: Summary, state: AgentState, now: datetime, most: float
+    home: Home, summary: Summary, state: AgentState, now: datetime, limit: float
 ) -> str | None:
-    passes_with_time = state.stop and state.stop.exit_code == 75
-    if not (summary.status in ("running", "sleeping") or passes_with_time):
+    is_temporary = state.stop and state.stop.exit_code == 75
+    if not (summary.status in ("running", "sleeping") or is_temporary):
         return None
     holder = live_holder(home)
     if holder and holder.is_suspended and not holder.is_fresh:
         return f"{holder} is suspended"
-    signs = (summary.updated_at, summary.wake_at, *(_beat(home, job) for job in live_jobs(state)))
-    idle = (now - max(filter(None, signs))).total_seconds()
+    activity = (
+        summary.updated_at,
+        summary.wake_at,
+        *(_last_heartbeat(home, job) for job in live_jobs(state)),
+    )
+    idle = (now - max(filter(None, activity))).total_seconds()
     in_a_queue = holder and any(job.native_id for job in live_jobs(state))
-    if idle < most or unanswered(state) or in_a_queue:
+    if idle < limit or unanswered(state) or in_a_queue:
         return None
     due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
     return f"it has {due} {format_duration(idle)}"
 
 
-def _beat(home: Home, job: Job) -> datetime | None:
+def _last_heartbeat(home: Home, job: Job) -> datetime | None:
     """A supervisor touches its folder for as long as the command runs."""
     try:
         return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)

@@ -1,15 +1,17 @@
 """Where an agent's files are, and what an id may be."""
 
+import os
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.state.ids import GENERATED_ID as GENERATED_ID
 
-GENERATED_ID = re.compile(r"agent_\d{8}_\d{6}(-\d+)?")
 _CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _BACKUP = re.compile(r"(.*)_(\d{4,})")
 
@@ -19,19 +21,19 @@ class Home:
     dir: Path
     id: str
 
-    @property
+    @cached_property
     def folder(self) -> Path:
         return self.dir / self.id
 
-    @property
+    @cached_property
     def checkpoint(self) -> Path:
         return self.dir / f"{self.id}.json"
 
-    @property
+    @cached_property
     def journal(self) -> Path:
-        return self.dir / self.id / "journal"
+        return self.folder / "journal"
 
-    @property
+    @cached_property
     def unrecorded(self) -> Path:
         """Says from when work may be missing, in a copy made from a mirror."""
         return self.journal / "unrecorded.txt"
@@ -70,7 +72,7 @@ def owner_of(entry: str) -> str | None:
 def scan(dir: Path) -> dict[str, list[int]]:
     """Every name in the folder that could be an agent's, with its backups, newest first."""
     try:
-        entries = [path.name for path in dir.iterdir()]
+        entries = os.listdir(dir)  # noqa: PTH208 - a Path for each of thousands is slow
     except FileNotFoundError:
         return {}
     except OSError as error:

@@ -16,6 +16,7 @@ from agent.store.lease import Lease
 from agent.store.records import Position
 from agent.store.recovery import Loaded, Problems
 from agent.store.segments import Walk
+from agent.store.summary import write_cache
 
 RECORDS_PER_CHECKPOINT = 400
 LARGE_STATE = 256_000
@@ -26,10 +27,14 @@ class Writer:
     def __init__(self, home: Home, disk: Disk, lease: Lease, loaded: Loaded) -> None:
         self.home, self.disk, self.lease = home, disk, lease
         self._number = loaded.checkpoint_number
-        self._backups = {number: self._stamp(number) for number in reversed(loaded.backups)}
+        self._backups = {
+            number: self._size_and_mtime(number) for number in reversed(loaded.backups)
+        }
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
-        self.check_elsewhere: Callable[[], None] = lambda: None  # that no copy has gone on
+        self.check_elsewhere: Callable[[], None] = lambda: (
+            None
+        )  # raises if a mirror has a new owner
         self._reserve = home.folder / "reserve"
         problems = loaded.problems
         self._journal = Journal(
@@ -39,7 +44,7 @@ class Writer:
             loaded.next_segment,
             fresh_start=bool(problems.bad_segments),
         )
-        if any(Walk(home.journal, loaded.end)):  # the last holder woke between load and claim
+        if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
             self._journal.close()
             raise taken_over()
 
@@ -81,12 +86,16 @@ class Writer:
         self.check_ownership()
         self.disk.replace(self.home.backup(number), [data])
         self._number, self._covered = number, self._journal.end.seq
-        self._backups[number] = self._stamp(number)
+        self._backups[number] = self._size_and_mtime(number)
         self.check_ownership()
         self.disk.replace(self.home.checkpoint, [data])
+        if state.stop:
+            write_cache(self.home, Loaded(state, self._journal.end, number), data)
         while len(self._backups) > state.options.keep:
             oldest = next(iter(self._backups))
-            if self._backups.pop(oldest) == self._stamp(oldest):  # or it has been written over
+            if self._backups.pop(oldest) == self._size_and_mtime(
+                oldest
+            ):  # or it has been written over
                 self.disk.remove(self.home.backup(oldest))
         if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
             self._large_due_at = began + 10 * (time.monotonic() - began)
@@ -111,7 +120,7 @@ class Writer:
         self.disk.sync_folder(evidence.parent)
 
     def tidy(self) -> None:
-        """Clear what an earlier holder left half done, and put room by for a full disk."""
+        """Remove an earlier holder's temporary files, and reserve space for a full disk."""
         drafts = (f".{self.home.id}.json.*.tmp", f".{self.home.id}_[0-9][0-9][0-9][0-9].json.*.tmp")
         for pattern in drafts:
             for draft in self.home.dir.glob(pattern):
@@ -126,7 +135,7 @@ class Writer:
         with suppress(OSError):
             self.disk.remove(self._reserve)
 
-    def _stamp(self, number: int) -> tuple[int, int] | None:
+    def _size_and_mtime(self, number: int) -> tuple[int, int] | None:
         with suppress(OSError):
             stat = self.home.backup(number).stat()
             return stat.st_size, stat.st_mtime_ns

@@ -1,0 +1,104 @@
+"""An agent's row in `--list`, and the file that caches it while the agent is stopped."""
+
+import os
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from agent.state.base import FORMAT_VERSION, Frozen
+from agent.state.model import AgentState
+from agent.state.queries import count_done, is_planning, unanswered, wake_at
+from agent.store.layout import Home
+from agent.store.records import Position, add_sum, is_sound
+from agent.store.recovery import Loaded
+
+FILE_NAME = "summary.json"  # in the journal's folder
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    goal: str
+    status: str
+    reason: str | None
+    detail: str
+    wake_at: datetime | None
+    tasks_done: int
+    tasks_total: int
+    updated_at: datetime
+    user: str | None = None  # None if it is beyond repair, or in a mirror of format 1
+    tasks_stale: int = 0  # as the last run found them
+
+
+def summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
+    """`state` is the loaded one after its unread inbox messages.
+
+    The summary of an agent that is not running is cached, so it must not depend on the time.
+    """
+    due, at = wake_at(loaded.state), loaded.state.updated_at
+    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
+    if running and due and due > datetime.now(UTC):
+        status = "sleeping"
+    done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
+    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
+    how = (status, reason, detail)
+    return Summary(state.identity.id, goal, *how, due, done, total, at, user, stale)
+
+
+def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
+    stop = loaded.state.stop
+    if loaded.problems.unrecorded:
+        return "damaged", "journal", " ".join(loaded.problems.faults)
+    if stop is None:
+        return "crashed", "killed", "The process ended without a word."
+    if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
+        return "paused", "edited", "A hand edit left tasks to do."
+    if stop.status == "completed" and is_planning(state):
+        return "paused", "told", "It has a further goal, and is ready to go on."
+    if stop.reason in ("approval", "question"):
+        if not (waiting := unanswered(state)):
+            return "paused", "answered", "It has been answered, and is ready to go on."
+        reason = "question" if waiting[0].kind == "question" else "approval"
+        return "paused", reason, waiting[0].question
+    return stop.status, stop.reason, stop.detail
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CachedSummary(Frozen):
+    format_version: int = FORMAT_VERSION
+    summary: Summary
+    checkpoint_number: int
+    checkpoint_crc: int
+    end: Position
+    sum: str = ""  # of the file itself
+
+
+def write_cache(home: Home, loaded: Loaded, checkpoint: bytes) -> None:
+    """It is not synced and may fail: a reader that finds no valid cache loads the agent."""
+    cached = CachedSummary(
+        summary=summarise(loaded, loaded.state, running=False),
+        checkpoint_number=loaded.checkpoint_number,
+        checkpoint_crc=zlib.crc32(checkpoint),
+        end=loaded.end,
+    )
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with suppress(OSError), open(os.open(home.journal / FILE_NAME, flags, 0o600), "wb") as file:
+        file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
+
+
+def read_cache(home: Home) -> CachedSummary | None:
+    """None unless it is intact, and describes the checkpoint file as that is now."""
+    base = f"{home.dir}/{home.id}"
+    with suppress(OSError, ValueError):
+        if is_sound(line := _read(f"{base}/journal/{FILE_NAME}")):
+            cached = CachedSummary.model_validate_json(line)
+            found = (FORMAT_VERSION, home.id, zlib.crc32(_read(f"{base}.json")))
+            if found == (cached.format_version, cached.summary.id, cached.checkpoint_crc):
+                return cached
+    return None
+
+
+def _read(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib would double the cost
+        return file.readall()
