@@ -1,40 +1,32 @@
-"""The library's front door. The command line is built on it."""
+"""`Agent`, on which the command line is built too.
+
+Methods import what only they need, so that looking at an agent does not load the runtime.
+"""
 
 import asyncio
-import os
 import signal
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import wait
-from dataclasses import replace
-from functools import partial
+from concurrent.futures import Future, wait
+from functools import cache, partial
+from importlib import import_module
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from agent import threads
-from agent.api.launch import Launch
-from agent.api.notify import Notifier, RunNotifier
+from agent.api.answer import OnRequest
+from agent.api.config import Config, absolute, as_list
+from agent.api.notify import Notifier
 from agent.api.notify_failure import FailureNotifier, name_of
-from agent.api.observer import Delivery
+from agent.api.observer import Delivery, Observer, announcer
 from agent.api.outcome import Outcome
-from agent.api.resuming import which_to_resume
-from agent.api.setup import Arguments, options_of
 from agent.backends import Backends
-from agent.chat.conversation import Conversation
 from agent.errors import UsageError
 from agent.fs import PathLike
-from agent.llm.providers import choose
-from agent.manage import amend, deletion, forking
-from agent.manage.amend import PlanChanges
-from agent.manage.deletion import Removed
-from agent.manage.steering import RemoteControl
 from agent.memory.names import user_name
-from agent.mirror import listing
 from agent.mirror.bucket import mirror_url
-from agent.runtime.event_log import EventLog, Observer
-from agent.runtime.session import Asker
 from agent.settings import load_settings
 from agent.state.clean import Cleaner
-from agent.state.events import Event, Notice
+from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
 from agent.state.resources import Executor
@@ -43,8 +35,15 @@ from agent.store import catalog, health
 from agent.store.layout import Home, check_id
 from agent.store.recovery import Loaded
 from agent.store.tail import tail
-from agent.views.overview import overview
+from agent.views.progress import Progress
 from agent.views.transcript import transcript
+
+if TYPE_CHECKING:
+    from agent.api.conversation import Conversation
+    from agent.api.run import Run
+    from agent.manage.amend import PlanChanges
+    from agent.manage.deletion import Removed
+    from agent.manage.steering import RemoteControl
 
 T = TypeVar("T")
 
@@ -57,11 +56,10 @@ class Agent:
     The keywords are the command line's options. One that is left out keeps the value that the agent
     remembers. `resume` is an id or part of one, or True for the latest agent. `tools` takes
     functions and files. `on_event` is called with each event, once that is on disk, and is
-    awaited if it is async.
+    awaited if it is async. `on_request` answers approvals and questions while the run goes on.
     """
 
     _backends: ClassVar[Backends] = Backends()
-    _asker: Asker | None = None
 
     def __init__(
         self,
@@ -100,32 +98,33 @@ class Agent:
         no_wait: bool = False,
         notify: str | None = None,
         on_event: Observer | None = None,
+        on_request: OnRequest | None = None,
     ) -> None:
         if resume and (goal or plan or id):
             raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
         if id is not None:
             check_id(id)
-        tools = _listed(tools) or []
-        self._settings = settings = load_settings()
-        self._notify = notify = notify or settings.stayer_notify
+        tools = as_list(tools) or []
+        settings = load_settings()
+        notify = notify or settings.stayer_notify
         if notify:
             secrets = settings.secrets | {notify: "STAYER_NOTIFY"}
-            self._settings = settings.model_copy(update={"secrets": secrets})
-        self._mirror = None if mirror is None else mirror_url(mirror)
+            settings = settings.model_copy(update={"secrets": secrets})
+        mirror = None if mirror is None else mirror_url(mirror)
         options = {
-            "plan": _absolute(plan),
-            "workspace": _absolute(workspace),
+            "plan": absolute(plan),
+            "workspace": absolute(workspace),
             "keep": keep,
-            "instructions": _absolute(instructions),
+            "instructions": absolute(instructions),
             "model": model,
             "api": api,
             "tool_calls": tool_calls,
             "context_tokens": context_tokens,
             "mock_delay": mock_delay,
-            "tools": [_absolute(one) for one in tools if not callable(one)] or None,
-            "mcp": _absolute(mcp),
-            "without": _listed(without),
-            "allow": _listed(allow),
+            "tools": [absolute(one) for one in tools if not callable(one)] or None,
+            "mcp": absolute(mcp),
+            "without": as_list(without),
+            "allow": as_list(allow),
             "yes": yes,
             "check": check,
             "max_steps": max_steps,
@@ -134,20 +133,32 @@ class Agent:
             "max_jobs": max_jobs,
             "parallel": parallel,
             "executor": executor,
-            "mirror": self._mirror,
+            "mirror": mirror,
             "price": price,
             "api_key_command": api_key_command,
             "every": every,
             "notify": True if notify else None,
         }
-        given = {name: value for name, value in options.items() if value is not None}
         self.id = id
-        self._given = Arguments(goal, user, provider, given, list(filter(callable, tools)), no_wait)
-        self._resume, self._on_event = resume, on_event
-        self._dir = self._settings.folder(dir, must_exist=bool(resume) and not mirror)
+        self.dir = settings.folder(dir, must_exist=bool(resume) and not mirror)
+        self._config = Config(
+            dir=self.dir,
+            settings=settings,
+            goal=goal,
+            user=user,
+            provider=provider,
+            options={name: value for name, value in options.items() if value is not None},
+            functions=list(filter(callable, tools)),
+            no_wait=no_wait,
+            notify=notify,
+            on_event=on_event,
+            on_request=on_request,
+        )
+        self._resume = resume
         self._failures = FailureNotifier(notify, dir, name_of(id, resume))
         self._stop = StopRequest()
-        self._launch: Launch | None = None
+        self._run: Run | None = None
+        self._followed: AgentState | None = None
 
     def run(self) -> Outcome:
         """Work until the goal is reached or something stops the run. A second call resumes.
@@ -171,82 +182,53 @@ class Agent:
         if self in _running:
             raise UsageError("This Agent is running already.")
         _running[self] = asyncio.get_running_loop()
-        delivery = Delivery(self._on_event, lambda: self._ledger and self._ledger.log)
         try:
-            return await self._run_and_notify(delivery)
+            await asyncio.wrap_future(_import_runtime())
+            from agent.api.run import Run
+
+            self._run = Run(self._config, self._backends, self._stop, self._failures)
+            return await self._run.run(self.id, self._resume)
         finally:
-            try:
-                await delivery.finish(self._stop)
-            finally:
-                if self._ledger:
-                    self.id = self._resume = self._ledger.state.identity.id
-                self._launch, self._stop = None, StopRequest()
-                del _running[self]
+            if (run := self._run) and run.id and (run.state or self._resume):
+                self.id = self._resume = run.id
+            self._run, self._followed, self._stop = None, None, StopRequest()
+            del _running[self]
 
-    async def _run_and_notify(self, delivery: Delivery) -> Outcome:
-        async def notify(send: Callable[..., None], *what: object) -> None:
-            complaints: list[str] = []
-            if self._notify:
-                await threads.run(partial(send, *what, complaints.append))
-            for text in complaints:
-                self._announce(delivery, text)
+    @property
+    def progress(self) -> Progress | None:
+        """Where the agent stands, while this object runs or follows it. It reads no file."""
+        state = run.state if (run := self._run) else self._followed
+        return Progress(state) if state else None
 
-        try:
-            outcome = await self._run(delivery)
-        except Exception as error:
-            await notify(self._failures.send_error, error)
-            raise
-        # With no ledger, the agent has no record of this ending, and the herald has not seen it.
-        stands = self._launch and self._launch.earlier and self._launch.earlier.stop
-        is_unrecorded = not (self._ledger or (stands and stands.reason == outcome.reason))
-        if is_unrecorded and outcome.status == "paused" and outcome.reason != "held":
-            await notify(self._failures.send, f"paused ({outcome.reason})", outcome.detail)
-        elif self._notify and not is_unrecorded:
-            self._failures.clear()
-        return outcome
+    @staticmethod
+    def has_abandoned_calls() -> bool:
+        """Whether a tool that was cut off in this process may still be running.
 
-    async def _run(self, delivery: Delivery) -> Outcome:
-        if self._resume and not self.id:
-            where = (self._dir, self._mirror, self._settings)
-            which = partial(which_to_resume, self._resume, *where, user=self._given.user)
-            chosen = await threads.run(which) if self._mirror else which()
-            if isinstance(chosen, Outcome):
-                return chosen
-            self.id = chosen
-        notifier = RunNotifier(self._notify, delivery, lambda: self._state, bool(self._asker))
-        self._launch = launch = Launch(
-            self._dir,
-            self.id,
-            self._given,
-            bool(self._resume),
-            self._settings,
-            self._backends,
-            self._stop,
-            notifier,
-            self._asker,
-        )
-        outcome = await launch.run()
-        await notifier.close(outcome, launch.earlier)
-        return outcome
+        Its threads or processes could then keep the program from exiting.
+        """
+        from agent.tools.invoke import cut_off
+
+        return bool(cut_off)
 
     def chat(self, text: str) -> str:
         """One turn of the user's conversation, saved in their memory. It needs no goal.
 
         Raises Pause if the model cannot answer; the turn is saved all the same.
         """
-        if not text.strip():
-            raise UsageError("The turn is empty.")
 
-        async def one_turn(announce: Callable[..., None]) -> str:
-            conversation = self._conversation(announce)
-            try:
+        async def one_turn() -> str:
+            async with self.conversation() as conversation:
                 reply = await conversation.reply(text)
-                await conversation.reflect()
-            finally:
-                await conversation.close()
+                await conversation.update_memory()
             return reply
 
-        return self._observed(one_turn)
+        return threads.start_loop(one_turn).result()
+
+    def conversation(self) -> "Conversation":
+        """The user's conversation, for many turns and streamed replies. Use `async with`."""
+        from agent.api.conversation import Conversation
+
+        return Conversation(self._config, self._backends)
 
     def tell(self, text: str, request: int | None = None) -> str | None:
         """Reach the model before its next call. Told to a completed agent, it is a further goal.
@@ -288,55 +270,77 @@ class Agent:
 
     def show(self) -> dict[str, Any]:
         """What it did, what it cost and what it needs, as `--show --json` prints it."""
-        return overview(*self._stored())
+        from agent.views.overview import overview
+
+        return overview(*self._load())
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
-        return (entry._asdict() for entry in transcript(*self._stored(), task))
+        return (entry._asdict() for entry in transcript(*self._load(), task))
 
     def follow(self) -> Iterator[Event]:
         """Its events from now on, until no process runs it."""
-        stored = self._stored()
+        home, loaded = self._load()
+        self._followed = loaded.state
 
         def events() -> Iterator[Event]:
             if self._runs_on_this_loop():
                 raise UsageError("follow() would block the loop that runs the agent. Use on_event.")
-            yield from (event for event, _ in tail(*stored))
+            try:
+                for event, state in tail(home, loaded):
+                    self._followed = state
+                    yield event
+            finally:
+                self._followed = None
 
         return events()
 
     def report(self) -> Path:
         """Write the HTML report into the agent's folder."""
-        from agent.views.page import write_page  # a run has no need of Jinja
+        from agent.views.page import write_page
 
-        return write_page(*self._stored(), self._backends.disk, self._backends.clock.now())
+        return write_page(*self._load(), self._backends.disk, self._backends.clock.now())
 
     def fork(
         self, at: str | None = None, *, id: str | None = None, dry_run: bool = False
     ) -> str | None:
         """Make a new agent from the moment before a task, or from now, and return its id."""
-        disk, now = self._backends.disk, self._backends.clock.now()
-        return forking.fork(*self._stored(), disk, now, at=at, name=id, dry_run=dry_run)
+        from agent.manage import forking
 
-    def redo(self, pattern: str, *, dry_run: bool = False) -> PlanChanges:
+        disk, now = self._backends.disk, self._backends.clock.now()
+        return forking.fork(*self._load(), disk, now, at=at, name=id, dry_run=dry_run)
+
+    def redo(self, pattern: str, *, dry_run: bool = False) -> "PlanChanges":
         """Reset the tasks whose ids match a glob, and their dependants. `run` then redoes them.
 
         The patterns @stale and @failed match the tasks that are so.
         """
-        home = catalog.find(self._dir, self._home().id)
-        what = (home, pattern, self._given, self._settings)
+        from agent.manage import amend
+
+        home = catalog.find(self.dir, self._home().id)
+        what = (home, pattern, self._config.arguments, self._config.settings)
         if dry_run:
             return amend.preview_redo(*what)
         return self._observed(partial(amend.redo, *what, self._backends))
 
-    def preview(self) -> PlanChanges:
+    def preview(self) -> "PlanChanges":
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        return amend.preview(self._home(), self._given, self._settings)
+        from agent.manage import amend
+
+        return amend.preview(self._home(), self._config.arguments, self._config.settings)
 
     @staticmethod
-    def list(dir: PathLike | None = None, mirror: PathLike | None = None) -> "_Summaries":
+    def list(
+        dir: PathLike | None = None, mirror: PathLike | None = None, *, user: str | None = None
+    ) -> "_Summaries":
         """The agents in a folder, and in a mirror if one is given, newest first."""
-        return listing.summaries(load_settings(), dir, mirror)
+        if mirror is None:
+            agents = catalog.summaries(load_settings().folder(dir))
+        else:
+            from agent.mirror.listing import summaries
+
+            agents = summaries(load_settings(), dir, mirror)
+        return catalog.of_user(agents, user and user_name(user))
 
     @staticmethod
     def health(
@@ -361,27 +365,46 @@ class Agent:
             notifier.finish(on_notice)
         return agents
 
-    def delete(self, *, dry_run: bool = False) -> Removed:
+    @staticmethod
+    def notify_failure(
+        error: Exception,
+        *,
+        name: str | None = None,
+        dir: PathLike | None = None,
+        notify: str | None = None,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        """Send an error that kept an `Agent` from being made. A run sends its own.
+
+        For one name and folder, the same error is sent once a day.
+        """
+        FailureNotifier(notify, dir, name).send_error(error, on_notice)
+
+    def delete(self, *, dry_run: bool = False) -> "Removed":
         """Delete the agent's records. Raises Pause if it, or a command of its, is running."""
-        home = catalog.find(self._dir, self._home().id)
-        return deletion.delete(home, self._settings.stayer_lease_seconds, dry_run=dry_run)
+        from agent.manage import deletion
+
+        home = catalog.find(self.dir, self._home().id)
+        return deletion.delete(home, self._config.settings.stayer_lease_seconds, dry_run=dry_run)
 
     @staticmethod
     def prune(
         dir: PathLike | None = None, *, dry_run: bool = False, only: Iterable[str] | None = None
     ) -> "_Removals":
         """Delete the completed agents in a folder, or `only` those of them."""
+        from agent.manage import deletion
+
         settings = load_settings()
         folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
         return deletion.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
 
     @property
-    def _ledger(self) -> EventLog | None:
-        return launch.ledger if (launch := self._launch) else None
+    def _known_id(self) -> str | None:
+        return self.id or (run.id if (run := self._run) else None)
 
     @property
-    def _state(self) -> AgentState | None:
-        return ledger.state if (ledger := self._ledger) else None
+    def _user(self) -> str | None:
+        return None if self._config.user is None else user_name(self._config.user)
 
     def _runs_on_this_loop(self) -> "_Agents":
         """The runs of this agent that cannot move while the calling thread waits."""
@@ -390,78 +413,60 @@ class Agent:
         except RuntimeError:
             return []
         here = (run for run, its in _running.copy().items() if its is loop)
-        return [
-            run
-            for run in here
-            if run._dir == self._dir and (run._launch or run).id == self._home().id
-        ]
+        return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
     def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
-        """Run work that makes announcements, and wait until `on_event` has had them."""
+        """Run work that sends notices, and wait until `on_event` has had them."""
+        cleaner = Cleaner(self._config.settings.secrets)
 
         async def run() -> T:
-            delivery = Delivery(self._on_event)
+            delivery = Delivery(self._config.on_event)
             try:
-                return await work(partial(self._announce, delivery))
+                return await work(announcer(delivery, cleaner, self._backends.clock))
             finally:
                 await delivery.finish()
 
         return threads.start_loop(run).result()
 
-    def _announce(self, delivery: Delivery, text: str, kind: type[Notice] = Notice) -> None:
-        cleaned = Cleaner(self._settings.secrets).text(text)
-        delivery(kind(text=cleaned, at=self._backends.clock.now()))
-
-    def _conversation(self, announce: Callable[[str], None]) -> Conversation:
-        given, settings = self._given, self._settings
-        given = replace(given, options={"mock_delay": 0, **given.options})
-        options = options_of(given, None, Cleaner(settings.secrets))
-        choice, user = choose(settings, options, given.provider, None), user_name(given.user)
-        return Conversation(self._dir, user, choice, options, settings, self._backends, announce)
-
     def _home(self) -> Home:
-        user = None if self._given.user is None else user_name(self._given.user)
-        if name := self.id or (self._launch and self._launch.id):
-            home = Home(self._dir, name)
+        home = self._find()
+        running = self._run.state if self._run else None
+        if self._user and (state := running or catalog.readable_state(home)):
+            catalog.check_user(state, self._user)
+        return home
+
+    def _load(self) -> tuple[Home, Loaded]:
+        loaded = catalog.must_load(home := self._find())
+        catalog.check_user(loaded.state, self._user)
+        return home, loaded
+
+    def _find(self) -> Home:
+        if name := self._known_id:
+            home = Home(self.dir, name)
         elif isinstance(self._resume, str):
-            home = catalog.find(self._dir, self._resume)
+            home = catalog.find(self.dir, self._resume)
         elif self._resume:
-            home = catalog.latest(self._dir, user)
+            home = catalog.latest(self.dir, self._user)
         else:
-            raise UsageError(f"There is no such agent yet in {self._dir}.")
-        if user and (state := self._state or catalog.readable_state(home)):
-            catalog.check_user(state, user)
+            raise UsageError(f"There is no such agent yet in {self.dir}.")
         if self._resume:
             self.id = home.id
         return home
 
-    def _stored(self) -> tuple[Home, Loaded]:
-        return (home := self._home()), catalog.must_load(home)
+    def _control(self) -> "RemoteControl":
+        from agent.manage.steering import RemoteControl
 
-    def _control(self) -> RemoteControl:
-        return RemoteControl(
-            self._home(), self._backends.disk, Cleaner(self._settings.secrets), self._settings
-        )
+        settings = self._config.settings
+        return RemoteControl(self._home(), self._backends.disk, Cleaner(settings.secrets), settings)
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method
 _Agents = list[Agent]
-_Removals = list[Removed]
+_Removals = list["Removed"]
 _Healths = list[health.Health]
 
 
-def _absolute(path: PathLike | None) -> str | None:
-    if path is None:
-        return None
-    given = Path(path).expanduser()
-    typed = Path(os.path.abspath(given))  # noqa: PTH100
-    # Resolved, a descriptor's path would name something that the user never typed.
-    is_descriptor = typed.is_relative_to("/dev/fd") or typed == Path("/dev/stdin")
-    is_special = os.path.exists(given) and not (given.is_file() or given.is_dir())  # noqa: PTH110
-    return str(typed if is_descriptor or is_special else given.resolve())
-
-
-def _listed(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
-    if given is None:
-        return None
-    return [given] if isinstance(given, str | os.PathLike) else list(given)
+@cache
+def _import_runtime() -> "Future[object]":
+    """In a thread, since it would stall the caller's event loop for half a second."""
+    return threads.start(partial(import_module, "agent.api.run"))

@@ -9,7 +9,7 @@ from pathlib import Path
 from agent.api import opening
 from agent.api.equip import model_of, patience_of, workspace_of
 from agent.api.mcp_servers import start_servers
-from agent.api.outcome import Outcome, outcome_of
+from agent.api.outcome import Outcome, full_outcome, outcome_of
 from agent.api.setup import Arguments, Setup, must_exist, prepare
 from agent.api.standing import standing_stop
 from agent.backends import Backends
@@ -90,7 +90,7 @@ class Launch:
             if stop and not going_on:
                 if mirror:
                     await mirror.send(loaded.state, loaded.end)
-                return outcome_of(stop, home, loaded.state)
+                return await full_outcome(stop, home, loaded.state)
         setup = await self._with_servers(setup, held)
         if mirror:
             await mirror.claim()
@@ -105,7 +105,7 @@ class Launch:
             if not loaded:
                 await mirror.await_founding()
         stop = await see_through(session, loaded.problems if loaded else Problems())
-        return outcome_of(stop, home, session.state)
+        return await full_outcome(stop, home, session.state)
 
     async def _load(self, home: Home, *, is_new: bool) -> tuple[Loaded | None, Mirror | None]:
         given = self.given.options.get("mirror")

@@ -5,9 +5,9 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from agent import threads
+from agent.api.observer import Observer
 from agent.api.outcome import Outcome
 from agent.errors import UsageError, missing_extra
-from agent.runtime.event_log import Observer
 from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState
@@ -16,16 +16,20 @@ DEADLINE = 20
 NOT_SENT = "A notification could not be sent."
 
 
+class NotifierError(UsageError):
+    """No notification can be sent: the URL is not valid, or Apprise is not installed."""
+
+
 class Notifier:
     def __init__(self, url: str) -> None:
         try:
             import apprise
         except ModuleNotFoundError:
-            raise missing_extra("--notify", "notify") from None
+            raise NotifierError(*missing_extra("--notify", "notify").args) from None
         self._targets = apprise.Apprise()
         self._sending: list[Future[bool]] = []
         if not self._targets.add(url):  # it is not shown, since it may hold a token
-            raise UsageError(
+            raise NotifierError(
                 "The --notify URL is not one that Apprise knows, such as ntfy://topic."
             )
 
@@ -38,11 +42,11 @@ class Notifier:
         self._sending = [one for one in self._sending if not _arrived(one)]
         self._sending.append(threads.start(deliver))
 
-    def finish(self, complain: Callable[[str], object]) -> bool:
+    def finish(self, on_notice: Callable[[str], object]) -> bool:
         """Returns whether all have arrived."""
         wait(self._sending, DEADLINE)
         if not (arrived := all(map(_arrived, self._sending))):
-            complain(NOT_SENT)
+            on_notice(NOT_SENT)
         self._sending = []
         return arrived
 
@@ -52,20 +56,20 @@ class RunNotifier:
 
     def __init__(
         self,
-        url: str | None,
+        notifier: Notifier | None,
         observer: Observer,
         state: Callable[[], AgentState | None],
-        attended: bool,
+        interactive: bool,
     ) -> None:
-        self._notifier = Notifier(url) if url else None
-        self._observer, self._state, self._attended = observer, state, attended
+        self._notifier = notifier
+        self._observer, self._state, self._interactive = observer, state, interactive
 
     def __call__(self, event: ev.Event) -> None:
         if self._notifier and (state := self._state()):
             match event:
                 case ev.CycleEnded(fault=fault) if fault:
                     self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
-                case ev.ApprovalAsked(request=request) if self._attended:  # so it does not pause
+                case ev.ApprovalAsked(request=request) if self._interactive:  # so it does not pause
                     self._notifier.send(f"{state.identity.id} is asking", request.question)
                 case ev.Alert(text=text):
                     self._notifier.send(f"{state.identity.id} needs you", text)
@@ -74,26 +78,26 @@ class RunNotifier:
     async def close(self, outcome: Outcome, earlier: AgentState | None) -> None:
         if not (self._notifier and (state := self._state())):
             return
-        if _is_news(outcome, earlier, state):
-            said = outcome.result if outcome.status == "completed" else outcome.detail
+        if _should_notify(outcome, earlier, state):
+            text = outcome.result if outcome.status == "completed" else outcome.detail
             title = f"{outcome.id} {outcome.status} ({outcome.reason})"
-            self._notifier.send(title, f"{one_line(state.goals[-1], 200)}\n\n{said or ''}")
-        complaints: list[str] = []
-        await threads.run(partial(self._notifier.finish, complaints.append))
-        for text in complaints:
+            self._notifier.send(title, f"{one_line(state.goals[-1], 200)}\n\n{text or ''}")
+        notices: list[str] = []
+        await threads.run(partial(self._notifier.finish, notices.append))
+        for text in notices:
             self._observer(ev.Notice(text=text, at=state.updated_at))
 
 
-def _is_news(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
-    """Not a pause that cron meets every five minutes, or a stop that was asked for."""
+def _should_notify(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
+    """Not for a pause that was reported before, or a stop that the user asked for."""
     if outcome.status == "crashed":
         return True
-    if outcome.status != "paused":  # a failed cycle has been told of already
+    if outcome.status != "paused":  # a failed cycle has been reported already
         return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
-    return not earlier or _standing(earlier) != _standing(state)
+    return not earlier or _pause_key(earlier) != _pause_key(state)
 
 
-def _standing(state: AgentState) -> object:
+def _pause_key(state: AgentState) -> object:
     return state.stop and state.stop.reason, state.usage.steps, state.requests_made
 
 

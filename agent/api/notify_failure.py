@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 from dotenv.parser import parse_stream
 
-from agent.api.notify import NOT_SENT, Notifier
+from agent.api.notify import NOT_SENT, Notifier, NotifierError
 from agent.errors import Pause, UsageError
 from agent.fs import PathLike
 from agent.settings import config_file, load_settings, secrets_among
@@ -28,8 +28,8 @@ class FailureNotifier:
         self._url, self._name = url, name or "a run"
         self._call = (os.path.realpath(os.curdir if dir is None else dir), name)
 
-    def send(self, ending: str, detail: str, complain: Callable[[str], object]) -> None:
-        url, secrets = _settings_so_far()
+    def send(self, ending: str, detail: str, on_notice: Callable[[str], object]) -> None:
+        url, secrets = _readable_settings()
         if not (url := self._url or url):
             return
         title = f"{self._name} {ending}"
@@ -43,22 +43,23 @@ class FailureNotifier:
                 return
         try:
             notifier = Notifier(url)
-        except UsageError as error:
-            if str(error) != detail:
-                complain(NOT_SENT)
+        except NotifierError:
+            on_notice(NOT_SENT)
             return
         notifier.send(Cleaner(secrets).text(title), body)
-        if notifier.finish(complain):
+        if notifier.finish(on_notice):
             with suppress(OSError):  # then it is sent again, which is better than never
                 self._record.parent.mkdir(parents=True, exist_ok=True)
                 self._record.write_text(digest)
 
-    def send_error(self, error: Exception, complain: Callable[[str], object]) -> None:
+    def send_error(self, error: Exception, on_notice: Callable[[str], object]) -> None:
+        if isinstance(error, NotifierError):  # the caller reports it, and it cannot be sent
+            return
         is_expected = isinstance(error, UsageError | Pause | OSError)
-        self.send("could not run", str(error) if is_expected else repr(error), complain)
+        self.send("could not run", str(error) if is_expected else repr(error), on_notice)
 
     def clear(self) -> None:
-        """The call has worked, so its next failure is news."""
+        """The call has worked, so its next failure is sent at once."""
         with suppress(OSError):
             self._record.unlink()
 
@@ -75,7 +76,7 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
-def _settings_so_far() -> tuple[str | None, dict[str, str]]:
+def _readable_settings() -> tuple[str | None, dict[str, str]]:
     """The URL and the secrets, even where the failure is a bad setting or a bad line in `.env`."""
     with suppress(UsageError):
         settings = load_settings()

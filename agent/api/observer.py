@@ -10,10 +10,13 @@ from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from typing import Any
 
-from agent.runtime.event_log import Observer
-from agent.state.events import Event
+from agent.clock import Clock
+from agent.state.clean import Cleaner
+from agent.state.events import Event, Notice
 from agent.stopping import GRACE_SECONDS, StopRequest
 from agent.tools.containment import start_contained
+
+Observer = Callable[[Event], object]
 
 _LOGGER = logging.getLogger("stayer")
 _LOGGER.addHandler(logging.NullHandler())  # the library prints nothing
@@ -25,17 +28,17 @@ class Delivery:
     def __init__(self, observer: Observer | None, log: Callable[[], Any] = lambda: None) -> None:
         self._observer, self._agent_log = observer, log
         self._context = copy_context()
-        self._waiting: deque[Event] = deque()
+        self._queue: deque[Event] = deque()
         self._task: asyncio.Task[None] | None = None
 
     def __call__(self, event: Event) -> None:
         if self._task:
-            self._waiting.append(event)
+            self._queue.append(event)
         elif (result := self._call(event)) is not None:
             self._task = self._context.run(asyncio.create_task, self._await_all(result))
 
     async def finish(self, stop: StopRequest | None = None) -> None:
-        """Wait until every event is delivered; after a stop, for the grace or a further signal."""
+        """Wait until every event is delivered; after a stop, only briefly or until a signal."""
         stop, caller = stop or StopRequest(), asyncio.current_task()
         signals, deadline = stop.signals, math.inf
         try:
@@ -45,24 +48,24 @@ class Delivery:
                 await asyncio.wait([self._task], timeout=0.1)
         finally:
             if self._task:
-                self._warn(f"observer_interrupted: {len(self._waiting)} events not delivered")
-                self._waiting.clear()
+                self.warn(f"observer_interrupted: {len(self._queue)} events not delivered")
+                self._queue.clear()
                 self._task.cancel()
 
     def _call(self, event: Event) -> Awaitable[object] | None:
         try:
             result = self._observer(event) if self._observer else None
         except BaseException:
-            self._warn("observer_failed", exc_info=True)
+            self.warn("observer_failed", exc_info=True)
             return None
         return result if inspect.isawaitable(result) else None
 
     async def _await_all(self, result: Awaitable[object] | None) -> None:
         try:
-            while result is not None or self._waiting:
+            while result is not None or self._queue:
                 if result is not None:
                     await self._await(start_contained(result))
-                result = self._call(self._waiting.popleft()) if self._waiting else None
+                result = self._call(self._queue.popleft()) if self._queue else None
         finally:
             self._task = None
 
@@ -74,7 +77,16 @@ class Delivery:
         try:
             call.result()
         except BaseException:
-            self._warn("observer_failed", exc_info=True)
+            self.warn("observer_failed", exc_info=True)
 
-    def _warn(self, what: str, **details: Any) -> None:
+    def warn(self, what: str, **details: Any) -> None:
         (self._agent_log() or _LOGGER).warning(what, **details)
+
+
+def announcer(observer: Observer, cleaner: Cleaner, clock: Clock) -> Callable[..., None]:
+    """A function that sends a text as a `Notice`, for work that has no journal open."""
+
+    def announce(text: str, kind: type[Notice] = Notice) -> None:
+        observer(kind(text=cleaner.text(text), at=clock.now()))
+
+    return announce

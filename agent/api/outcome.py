@@ -1,10 +1,12 @@
 """How a run ended."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from agent import threads
 from agent.state.model import AgentState, Stop
 from agent.state.queries import last_result, unanswered, wake_at
 from agent.store.layout import Home
@@ -25,13 +27,19 @@ class Outcome:
     wake_at: datetime | None = None
 
 
-def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
-    how = (stop.status, stop.reason, stop.detail, stop.exit_code)
-    if home is None or state is None:
-        return Outcome(*how, id=home.id if home else None)
-    return Outcome(
-        *how,
-        id=home.id,
+def outcome_of(stop: Stop, home: Home | None = None) -> Outcome:
+    """Of a run that did not load the agent."""
+    return Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, home.id if home else None)
+
+
+async def full_outcome(stop: Stop, home: Home, state: AgentState) -> Outcome:
+    """In a thread, since a plan may have 100,000 tasks."""
+    return await threads.run(partial(_full_outcome, stop, home, state))
+
+
+def _full_outcome(stop: Stop, home: Home, state: AgentState) -> Outcome:
+    return replace(
+        outcome_of(stop, home),
         result=last_result(state),
         tasks=[task.shown for task in state.tasks.values()],
         findings={key: finding.value for key, finding in state.findings.items()},

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from agent.api.outcome import Outcome, outcome_of
+from agent.api.outcome import Outcome
 from agent.errors import Pause, UsageError
 from agent.memory.names import user_name
 from agent.mirror.listing import summaries
-from agent.runtime.closing import paused
 from agent.settings import Settings
 from agent.store import catalog
 from agent.store.layout import Home
@@ -20,12 +19,12 @@ def which_to_resume(
         return catalog.find(dir, part).id
     try:
         agents = summaries(settings, dir, mirror)
-    except (Pause, UsageError) as problems:  # a local copy can go on without the mirror
+    except (Pause, UsageError) as error:  # a local copy can go on without the mirror
         agents = catalog.summaries(dir)
         if not _is_here(part, [one.id for one in agents], dir, mirror):
-            if isinstance(problems, UsageError):
+            if isinstance(error, UsageError):
                 raise
-            return outcome_of(paused(problems))
+            return Outcome("paused", error.reason, str(error), error.exit_code)
     if isinstance(part, str):
         return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
     if not (agents := catalog.of_user(agents, name := None if user is None else user_name(user))):

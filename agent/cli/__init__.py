@@ -1,18 +1,21 @@
-"""The command line. Nothing slow is imported until the signal handlers are in place."""
+"""The command line: a module for each action, named as its flag is, on the public API alone.
+
+Nothing slow is imported until the signal handlers are in place.
+"""
 
 import gc
 import sys
 from typing import NoReturn
 
-from agent.cli.signals import Signals
+from agent.cli.process.signals import Signals
 
 
 def main() -> NoReturn:
     signals = Signals()
     gc.set_threshold(10_000)  # at the default, collecting slows the imports
     from agent.cli.dispatch import dispatch
-    from agent.cli.exiting import Exit
-    from agent.cli.streams import Streams
+    from agent.cli.process.exit import Exit
+    from agent.cli.process.streams import Streams
 
     exit = Exit(signals, Streams(lambda: signals.stopped_at))
-    exit.with_code(dispatch(sys.argv[1:], signals))
+    exit.with_code(dispatch(sys.argv[1:], signals, exit))

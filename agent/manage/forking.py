@@ -26,7 +26,6 @@ from agent.store.records import ORIGIN, Position
 from agent.store.recovery import Loaded
 from agent.tools.outputs import PREFIX, READABLE
 
-NOT_REWOUND = "The workspace is not rewound: its files are as the original agent left them."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern})")
 
 

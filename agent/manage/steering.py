@@ -11,13 +11,13 @@ from agent.fs import Disk
 from agent.jobs.finding import end_all, folder_of
 from agent.manage.amend import append
 from agent.mirror.sync import Announce, mirror_of
-from agent.runtime.cut_off import as_one_question
 from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Stop
 from agent.state.queries import live_jobs, needs_a_model, unanswered
+from agent.state.questions import as_one_question
 from agent.stopping import StopRequest
 from agent.store.acquire import take_lease
 from agent.store.catalog import must_load
@@ -66,7 +66,7 @@ class RemoteControl:
             count = "several requests" if chosen else f"no {'such ' if waiting else ''}request"
             raise UsageError(f"Agent {self.home.id} has {count} waiting. {advice}".strip())
         for request in chosen:
-            shown = request.model_dump(include={"number", "question"})
+            shown = request.model_dump(include={"number", "question", "subject"})
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
         return joint or chosen[0].question
 

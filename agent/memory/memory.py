@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import ClassVar
+from pathlib import Path
+from typing import Any, ClassVar
 
 from pydantic import ValidationError
 
@@ -11,6 +12,7 @@ from agent.fs import Disk, PathLike
 from agent.memory.forgetting import Gone
 from agent.memory.history import USER, Fact, Turn
 from agent.memory.names import user_name
+from agent.memory.notes import Notes
 from agent.memory.store import UserStore
 from agent.settings import load_settings
 from agent.state.clean import Cleaner
@@ -21,6 +23,10 @@ MOST_CHARACTERS = 100_000  # of one turn
 def check_length(text: str) -> None:
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
+
+
+def shown_notes(user: str, notes: Notes) -> dict[str, Any]:
+    return {"user": user, **notes.model_dump(include={"facts", "summary", "recent", "turns"})}
 
 
 class Memory:
@@ -42,6 +48,8 @@ class Memory:
         self._store = UserStore(
             settings.folder(dir), user_name(user), self._disk, Cleaner(settings.secrets), on_notice
         )
+        self.user: str = self._store.user
+        self.folder: Path = self._store.folder
 
     def add(self, text: str, speaker: str = USER, at: datetime | str | None = None) -> None:
         """Store a turn. It is on disk when this returns."""
@@ -63,6 +71,10 @@ class Memory:
     def facts(self) -> list[Fact]:
         """The current facts, oldest first."""
         return list(self._store.notes().facts)
+
+    def show(self) -> dict[str, Any]:
+        """The facts, the summary and the recent turns, as `--memory --json` prints them."""
+        return shown_notes(self.user, self._store.notes())
 
     def forget(self, text: str | None = None, *, dry_run: bool = False) -> list[Gone]:
         """Remove all that mentions the text, or with None everything. Returns what went."""

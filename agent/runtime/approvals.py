@@ -25,7 +25,7 @@ def command_request(state: AgentState, command: str) -> dict[str, str] | None:
     scope = scope_of(command)
     if is_permitted(state, scope) or is_allowed(command, state.options.allow):
         return None
-    return {"question": f"Run this command?\n{command}", "scope": scope}
+    return {"question": f"Run this command?\n{command}", "subject": command, "scope": scope}
 
 
 def start_request(state: AgentState, task: Task) -> dict[str, str] | None:
@@ -48,7 +48,7 @@ def batch_request(state: AgentState, sweep: Task, members: list[Task]) -> dict[s
     items = some_of(as_text(one.item) for one in members)
     question = f"{what} for {sweep.id}?\n{sweep.run or sweep.description}\nfor each of: {items}"
     fits_all = sweep.run and ask.get("scope") == scope_of(sweep.run)
-    return (ask if fits_all else {}) | {"question": question}
+    return (ask if fits_all else {}) | {"question": question, "subject": ""}
 
 
 def _member_request(state: AgentState, typed: str | None) -> dict[str, str] | None:

@@ -10,7 +10,6 @@ from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.model import AgentState, Job, Task, Work
 from agent.state.revision import anew
-from agent.state.words import some_of
 
 
 def record_cut_off(session: Session, task: Task, work: Work, job: Job, exit: Exit) -> None:
@@ -57,14 +56,3 @@ def rerun_request(state: AgentState, task: Task) -> dict[str, Any] | None:
 
 def _scope(sweep: str | None, when: str) -> str | None:
     return sweep and f"running the commands of {sweep} {when}"
-
-
-def as_one_question(requests: list[dict[str, Any]]) -> str | None:
-    """If all that wait are cut-off members of one sweep, one answer serves for them all."""
-    batches = {request["batch"] for request in requests}
-    if len(requests) < 2 or len(batches) > 1 or None in batches:
-        return None
-    return (
-        f"{requests[0]['question']}\n{len(requests):,} commands of {batches.pop()} were cut off, "
-        f"and one answer serves for all: {some_of((one['task_id'] for one in requests), 20)}"
-    )

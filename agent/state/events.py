@@ -270,6 +270,7 @@ class Answered(InboxEvent):
     type: Literal["answered"] = "answered"
     number: int
     question: str  # an answer counts only for the question that was shown
+    subject: str = ""  # the request's
     approved: bool
     reason: str = ""
     always: bool = False

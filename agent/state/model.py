@@ -169,6 +169,7 @@ class Request(Frozen):
     kind: Literal["call", "command", "rerun", "unrecorded", "question"]
     task_id: str | None
     question: str
+    subject: str = ""  # what it is about, without the words that ask
     call_id: str | None = None
     scope: str | None = None  # what "always" would allow
     batch: str | None = None  # the sweep whose cut-off members can be ruled on together
@@ -177,7 +178,8 @@ class Request(Frozen):
 
     @property
     def shown(self) -> dict[str, Any]:
-        return self.model_dump(include={"number", "kind", "question", "task_id", "batch"})
+        fields = {"number", "kind", "question", "subject", "task_id", "batch"}
+        return self.model_dump(include=fields)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -3,13 +3,14 @@
 import os
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.apply import replay
 from agent.state.model import AgentState
-from agent.store.checkpoint import UnreadableError, read_checkpoint
+from agent.store.checkpoint import UnreadableError, read_unverified
 from agent.store.head import read_head
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, scan
@@ -58,25 +59,28 @@ def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
         if (cached := read_cache(home)) and not Inbox(home, Disk()).waiting():
             is_latest = _is_latest(home, backups, cached.checkpoint_number, cached.end)
             return cached.summary if is_latest else None
-        saved = read_checkpoint(home.checkpoint, home.id)
-        is_clean = saved.state.stop and not saved.edited
-        if is_clean and _is_latest(home, backups, saved.number, saved.position):
+        saved = read_unverified(home.checkpoint, home.id)  # an edit at the journal's end counts
+        if saved.state.stop and _is_latest(home, backups, saved.number, saved.position):
             return summary_of(home, Loaded(saved.state))
     return None
 
 
 def _is_latest(home: Home, backups: list[int], number: int, end: Position) -> bool:
     """Whether nothing was stored after the checkpoint with this number and journal position."""
-    journal = home.journal
-    head, following = read_head(journal), end.segment + 1
-    later = (segment_path(journal, following), sealed_path(journal, following), home.unrecorded)
-    return (
-        number >= max(backups, default=0)
-        and head is not None
-        and (head.segment, head.seq) == (end.segment, end.seq)
-        and segment_path(journal, end.segment).stat().st_size == end.offset  # the head may lag
-        and not any(os.access(path, os.F_OK) for path in later)
-    )
+    head = read_head(home.journal)
+    if number < max(backups, default=0) or not head or head[:2] != (end.segment, end.seq):
+        return False
+    last, *later = (f"{home.journal}/{name}" for name in _file_names(end.segment))
+    # The head may lag behind the journal.
+    return os.path.getsize(last) == end.offset and not any(os.access(p, os.F_OK) for p in later)  # noqa: PTH202
+
+
+@lru_cache
+def _file_names(segment: int) -> list[str]:
+    """Of a segment, and then of what may follow it. As text, since making a Path is slow."""
+    home = Home(Path(), "any")
+    following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
+    return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
 
 
 def _age(summary: Summary) -> tuple[datetime, str]:

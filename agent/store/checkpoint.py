@@ -86,6 +86,15 @@ def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
     document, edited = read_document(path)
     if edited:
         document = Cleaner().value(document, depth=100)
+    return _validated(document, path, agent_id, edited=edited)
+
+
+def read_unverified(path: Path, agent_id: str) -> Checkpoint:
+    """Without computing the digest, so it is checked as if it had been edited, and not cleaned."""
+    return _validated(_read(path)[0], path, agent_id, edited=True)
+
+
+def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: bool) -> Checkpoint:
     fields = {name: value for name, value in document.items() if name not in _ENVELOPE}
     envelope = {name: document[name] for name in _ENVELOPE if name in document}
     try:
@@ -104,6 +113,13 @@ def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
 
 def read_document(path: Path) -> tuple[dict[str, Any], bool]:
     """The file's content, and whether that differs from what its digest says."""
+    document, stated = _read(path)
+    tasks = document.get("tasks")
+    return document, not isinstance(tasks, list) or stated != _digest(document, _batches(tasks))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], object]:
+    """The file's content, and the digest that it states."""
     try:
         document = _parse(path.read_bytes())
     except FileNotFoundError:
@@ -115,8 +131,7 @@ def read_document(path: Path) -> tuple[dict[str, Any], bool]:
     if not isinstance(document, dict) or not {"identity", "checkpoint"} & document.keys():
         raise UnreadableError("is not a checkpoint")
     refuse_newer(document.get("format_version"), path)
-    stated, tasks = document.pop("digest", None), document.get("tasks")
-    return document, not isinstance(tasks, list) or stated != _digest(document, _batches(tasks))
+    return document, document.pop("digest", None)
 
 
 def _parse(data: bytes) -> Any:

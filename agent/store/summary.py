@@ -83,7 +83,10 @@ def write_cache(home: Home, loaded: Loaded, checkpoint: bytes) -> None:
         end=loaded.end,
     )
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with suppress(OSError), open(os.open(home.journal / FILE_NAME, flags, 0o600), "wb") as file:
+    with (
+        suppress(OSError),
+        os.fdopen(os.open(home.journal / FILE_NAME, flags, 0o600), "wb") as file,
+    ):
         file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
 
 

@@ -54,7 +54,8 @@ def imported(lab, *args):
     ran = lab.cli(*args, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     assert ran.code == 0, ran.err[-1000:]
     lines = [line for line in ran.err.splitlines() if line.startswith("import time:")]
-    names = {line.rpartition("|")[2].strip().partition(".")[0] for line in lines}
+    modules = (line.rpartition("|")[2].strip() for line in lines)
+    names = {".".join(module.split(".")[:depth]) for module in modules for depth in (1, 2)}
     assert "agent" in names
     return names
 
@@ -64,8 +65,9 @@ def test_help_imports_no_library(lab):
 
 
 def test_an_action_imports_no_slow_library_that_it_does_not_use(lab):
-    for action in (MOCK_RUN, ["--list"], ["--show", "a"], ["--health"]):
-        assert not imported(lab, *action) & SLOW_TO_IMPORT, action
+    assert imported(lab, *MOCK_RUN) & {*SLOW_TO_IMPORT, "agent.runtime"} == {"agent.runtime"}
+    for action in (["--list"], ["--show", "a"], ["--follow", "a"], ["--health"]):
+        assert not imported(lab, *action) & {*SLOW_TO_IMPORT, "agent.runtime"}, action
 
 
 def test_a_run_on_a_server_imports_all_that_it_needs(lab, server, api):
@@ -84,6 +86,8 @@ def test_the_other_actions_import_all_that_they_need(lab):
         ["--redo", "a", "t", "--yes"],
         ["--resume", "a", "--dry-run"],
         ["--stop", "a"],
+        ["--prune", "--dry-run"],
+        ["--forget", "--dry-run"],
         ["--resume", "a"],
         ["--chat"],
         ["--memory"],

@@ -30,15 +30,17 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
-    assert options | {"mirror", "on_event"} == inspect.signature(Agent).parameters.keys()
+    assert (
+        options | {"mirror", "on_event", "on_request"} == inspect.signature(Agent).parameters.keys()
+    )
 
 
 def test_approve_and_run_again_on_one_object(lab, server):
     server.will(plan("T"), call("run_command", command="echo A >> ledger"), done())
     agent = Agent("G")
-    question = "Run this command?\necho A >> ledger"
+    texts = {"question": "Run this command?\necho A >> ledger", "subject": "echo A >> ledger"}
     assert agent.run().requests == [
-        {"number": 1, "kind": "call", "question": question, "task_id": "task-1", "batch": None}
+        {"number": 1, "kind": "call", **texts, "task_id": "task-1", "batch": None}
     ]
     agent.approve()
     assert (agent.run().status, lab.ledger()) == ("completed", ["A"])

@@ -1,4 +1,4 @@
-"""Draws a run from its events, as lines that stay. A sweep's members are only counted."""
+"""Prints a run's events, a line or two for each. A sweep's members are only counted."""
 
 import os
 import time
@@ -7,52 +7,52 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from textwrap import indent
+from typing import Any
 
-from agent.cli.live_status import LiveStatus
-from agent.cli.stale import show_stale
-from agent.cli.terminal import STATUS_COLOURS, Part, Terminal
-from agent.cli.text import subject
+from agent import Progress
+from agent.cli.printing.live_status import LiveStatus
+from agent.cli.printing.stale import show_stale
+from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal, print_warning
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.limits import limits
-from agent.state.model import AgentState, Task
-from agent.state.outline import members_of, tally
-from agent.state.queries import count_done, in_progress, is_finished
+from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
+_ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is printed instead
+
+Task = dict[str, Any]
 
 
-class Progress:
+class ProgressPrinter:
     def __init__(
         self,
         terminal: Terminal,
-        state: Callable[[], AgentState | None],
+        progress: Callable[[], Progress | None],
         args: Namespace,
         *,
         following: bool = False,
     ) -> None:
-        self._terminal, self._state, self._args = terminal, state, args
+        self._terminal, self._progress, self._args = terminal, progress, args
         self._is_following = following
-        self._status = LiveStatus(terminal.console, state)
+        self._status = LiveStatus(terminal.console, progress)
         self._held: deque[tuple[Part, ...]] | None = None
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self.provider: str | None = None  # known once the banner is drawn
 
     def __call__(self, event: ev.Event) -> None:
-        match event:
-            case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note) if note:
-                self._say((note, "yellow"))
-        if not (state := self._state()):
+        if note := notice_in(event):
+            self._say((note, "yellow"))
+        if not (now := self._progress()):
             return
         name = event.message.task_id if isinstance(event, ev.Replied) else None
-        task = state.tasks.get(getattr(event, "task_id", name) or "")
+        task = now.task(getattr(event, "task_id", name) or "")
         if task is None:
-            self._of_the_agent(event, state)
-        elif task.parent and not _must_be_told(event):
-            self._of_a_member(event, state, task, task.parent)
+            self._agent_event(event, now)
+        elif task["parent"] and not _is_always_shown(event):
+            self._member_event(event, now, task, task["parent"])
         else:
-            self._of_a_task(event, state, task)
+            self._task_event(event, now, task)
 
     @contextmanager
     def live(self) -> Iterator[None]:
@@ -63,8 +63,8 @@ class Progress:
             self._status.hide()
 
     @contextmanager
-    def held(self) -> Iterator[None]:
-        """While a person types, what other tasks have to say waits."""
+    def paused(self) -> Iterator[None]:
+        """While the user types, output is buffered."""
         self._status.hide()
         self._held = held = deque[tuple[Part, ...]](maxlen=MOST_HELD)
         try:
@@ -77,17 +77,18 @@ class Progress:
                 self._say(*parts)
             self._status.show()
 
-    def continuing(self, state: AgentState) -> None:
-        for task in [task for task in in_progress(state) if not task.parent][:MOST_CONTINUING]:
-            self._heading(state, task, " (continuing)")
+    def continuing(self, now: Progress) -> None:
+        active = filter(None, map(now.task, now.active()))
+        for task in [task for task in active if not task["parent"]][:MOST_CONTINUING]:
+            self._heading(now, task, " (continuing)")
 
     def _say(self, *parts: Part) -> None:
         self._terminal.say(*parts) if self._held is None else self._held.append(parts)
 
-    def _of_the_agent(self, event: ev.Event, state: AgentState) -> None:
+    def _agent_event(self, event: ev.Event, now: Progress) -> None:
         match event:
             case ev.RunStarted():
-                self._banner(event, state)
+                self._banner(event, now)
             case ev.Planned(tasks=tasks):
                 self._say(f"Planned {counted(len(tasks), 'task')}.")
             case ev.TasksReopened(task_ids=names, revised=False):
@@ -97,21 +98,23 @@ class Progress:
             case ev.CycleStarted(late=late):
                 self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
-                self._say((f"Cycle {state.cycle.number}", "bold"), lateness)
+                self._say((f"Cycle {now.cycle}", "bold"), lateness)
             case ev.ApprovalAsked(request=request) if self._is_following:
                 self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
             case ev.Answered(approved=approved, mail_id=mail) if mail or self._is_following:
                 answer = event.reason if approved and event.reason else "yes" if approved else "no"
-                self._say(f"  {one_line(subject(event.question), 100)}: ", (answer[:300], "bold"))
+                self._say(
+                    f"  {one_line(event.subject or event.question, 100)}: ", (answer[:300], "bold")
+                )
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
 
-    def _of_a_task(self, event: ev.Event, state: AgentState, task: Task) -> None:
-        is_alone = state.options.parallel == 1 and not task.parent
-        lead = ("  " if is_alone else f"  {one_line(task.id, 40)}: ", "dim")
+    def _task_event(self, event: ev.Event, now: Progress, task: Task) -> None:
+        is_alone = now.parallel == 1 and not task["parent"]
+        lead = ("  " if is_alone else f"  {one_line(task['id'], 40)}: ", "dim")
         match event:
             case ev.TaskStarted(dropped=dropped):
-                self._heading(state, task, "")
+                self._heading(now, task, "")
                 if dropped:
                     text = f"Removed what the last attempt added: {some_of(dropped, 10)}"
                     self._say(lead, (text, "yellow"))
@@ -128,7 +131,7 @@ class Progress:
                 self._say(lead, ("failed, and will be retried: ", "yellow"), one_line(result, 300))
             case ev.Replied(message=message):
                 for call in message.calls:
-                    if not call.name.startswith("mark_task_"):
+                    if call.name not in _ENDING_TOOLS:
                         values = ", ".join(map(as_text, call.arguments.values()))
                         self._say(lead, (f"{call.name}({one_line(values, 90)})", "dim"))
             case ev.JobStarted(job=job):
@@ -148,19 +151,19 @@ class Progress:
             case ev.CallAbandoned(name=name) if self._is_following:
                 self._say(lead, (f"{name} was cut off.", "yellow"))
 
-    def _of_a_member(self, event: ev.Event, state: AgentState, task: Task, sweep: str) -> None:
+    def _member_event(self, event: ev.Event, now: Progress, task: Task, sweep: str) -> None:
         if not isinstance(event, ev.TaskFinished | ev.TaskRetried):
             return
         if isinstance(event, ev.TaskRetried) or event.status == "failed":
             self._failures[sweep] += 1
             if self._failures[sweep] <= MOST_FAILURES:
-                self._of_a_task(event, state, task)
+                self._task_event(event, now, task)
         if time.monotonic() - self._tallied_at >= TALLY_SECONDS:
             self._tallied_at = time.monotonic()
-            counts = tally(one.status for one in members_of(state, sweep))
+            counts = tally(now.counts(sweep).elements())
             self._say((f"  {sweep}: {counts}", "dim"))
 
-    def _banner(self, event: ev.RunStarted, state: AgentState) -> None:
+    def _banner(self, event: ev.RunStarted, now: Progress) -> None:
         connection, model = event.connection, f"none ({event.why})"
         if connection:
             self.provider = connection.provider
@@ -168,42 +171,49 @@ class Progress:
                 "" if self.provider == "mock" else f", {connection.model} at {connection.base_url}"
             )
             model = f"{self.provider}{named} ({event.why})"
-        done = (
-            f"{count_done(state)} of {len(state.tasks)} tasks done"
-            if state.tasks
-            else "not planned yet"
-        )
-        if any(task.parent for task in state.tasks.values()):
+        tasks = now.tasks()
+        done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
+        if any(task["parent"] for task in tasks):
             done += ", with the items of sweeps"
         for label, value in (
-            ("Agent", state.identity.id),
-            ("Goal", one_line(state.goals[-1], 300)),
+            ("Agent", now.id),
+            ("Goal", one_line(now.goal, 300)),
             ("Progress", done),
             ("Provider", model),
         ):
             self._terminal.field(label, value)
-        if state.options.workspace != os.path.realpath(os.curdir):
-            self._terminal.field("Works in", state.options.workspace)
-        for limit in limits(state):
+        if event.options.workspace != os.path.realpath(os.curdir):
+            self._terminal.field("Works in", event.options.workspace)
+        for limit in now.limits:
             if connection or limit.flag == "--max-jobs":
                 spent = f"{limit.say(limit.most)} ({limit.flag}); {limit.say(limit.used)} used"
                 self._terminal.field("Limit", spent)
         for change in event.changes:
             self._say((change, "yellow"))
-        if not is_finished(state):  # or the run ends at once, and says it then
-            stale = [task.shown for task in state.tasks.values() if task.stale]
-            show_stale(self._terminal, state.identity.id, stale, self._args)
-        self.continuing(state)
+        if not now.finished:  # or the run ends at once, and says it then
+            show_stale(self._terminal, now.id, tasks, self._args)
+        self.continuing(now)
 
-    def _heading(self, state: AgentState, task: Task, remark: str) -> None:
-        # By the order of starting, and with the members of sweeps, as --list counts them.
-        earlier = sum(t.status != "pending" and t.turn < task.turn for t in state.tasks.values())
-        place = f"[{earlier + 1}/{len(state.tasks)}] "
-        name = f"{one_line(task.id, 40)}: " if state.options.parallel > 1 else ""
-        self._say((f"{place}{name}{one_line(task.description, 300)}", "bold"), remark)
+    def _heading(self, now: Progress, task: Task, remark: str) -> None:
+        place = f"[{now.position(task['id'])}/{now.tasks_total}] "
+        name = f"{one_line(task['id'], 40)}: " if now.parallel > 1 else ""
+        self._say((f"{place}{name}{one_line(task['description'], 300)}", "bold"), remark)
 
 
-def _must_be_told(event: ev.Event) -> bool:
+def print_notice(event: ev.Event) -> None:
+    """An `on_event` for actions that run no task."""
+    if note := notice_in(event):
+        print_warning(note)
+
+
+def notice_in(event: ev.Event) -> str:
+    match event:
+        case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note):
+            return note
+    return ""
+
+
+def _is_always_shown(event: ev.Event) -> bool:
     """Nothing is repeated silently, however large the sweep."""
     if isinstance(event, ev.CallFinished):
         return event.outcome == "unknown"

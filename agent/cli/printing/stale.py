@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections import Counter, defaultdict
 from typing import Any
 
-from agent.cli.terminal import Terminal
-from agent.cli.text import command
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command
 from agent.state.words import counted, some_of
 
 MOST_CAUSES = 10

@@ -3,44 +3,45 @@
 import gc
 import sys
 from argparse import Namespace
-from dataclasses import asdict
 from functools import partial
 from textwrap import indent
 
-from agent.api.agent import Agent
-from agent.api.notify_failure import FailureNotifier, name_of
-from agent.api.outcome import Outcome
-from agent.cli.asking import ask, is_attended, show_requests
-from agent.cli.progress import Progress
-from agent.cli.signals import Signals
-from agent.cli.stale import show_stale
-from agent.cli.streams import reserve_stdout
-from agent.cli.terminal import Terminal
-from agent.cli.text import as_json, command, keywords_for
+from agent import Agent, Outcome
+from agent.cli.notify import notify_failure
+from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.prompt import ask, is_interactive
+from agent.cli.printing.requests import show_requests
+from agent.cli.printing.stale import show_stale
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command, keywords_for, print_json
+from agent.cli.process.exit import Exit
+from agent.cli.process.signals import Signals
+from agent.cli.process.streams import reserve_stdout
 from agent.state.clean import as_text, one_line, shorten
 
 SHOWN = 40  # results and findings; the report has them all
 
 
-def run(args: Namespace, signals: Signals) -> int:
+def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     gc.freeze()  # our imports live to the end, so collections can skip them, at exit too
     out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tool prints is no result
-    progress = Progress(errors, lambda: agent._state, args)
+    progress = ProgressPrinter(errors, lambda: agent.progress, args)
+    on_request = partial(ask, errors, progress) if is_interactive() else None
     try:
-        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
-    except Exception as error:  # from here on, the agent notifies
-        failures = FailureNotifier(args.notify, args.dir, name_of(args.id, args.resume))
-        failures.send_error(error, errors.say)
+        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress, on_request=on_request)
+    except Exception as error:
+        notify_failure(error, args)
         raise
-    if is_attended():
-        agent._asker = partial(ask, errors, progress)
-    signals.hand_to(agent.interrupt)
-    with progress.live():
-        outcome = agent.run()
+    signals.forward_to(agent.interrupt)
+    try:
+        with progress.live():
+            outcome = agent.run()
+    finally:
+        exit.waits_for_tools = not Agent.has_abandoned_calls()
     if outcome.status == "interrupted":  # by --stop too, which sends no signal
         signals.note_stop()
     if args.json:
-        print(as_json(asdict(outcome), indent=2), file=out)
+        print_json(vars(outcome), file=out)
     elif outcome.report:
         _results(Terminal(out), outcome)
     _ending(errors, outcome, args)

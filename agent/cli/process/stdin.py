@@ -1,12 +1,15 @@
 """Where a chat's turns come from. Each reader gives None at the end of input."""
 
+import asyncio
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 
-from agent import threads
 from agent.errors import UsageError
-from agent.memory.memory import MOST_CHARACTERS
 from agent.state.clean import printable
+
+MOST_LINE_BYTES = 1_000_000  # more than any turn that is accepted
 
 Reader = Callable[[], Awaitable[str | None]]
 
@@ -29,7 +32,9 @@ def typed_lines(earlier: Sequence[str]) -> Reader:
 
 async def piped_lines() -> str | None:
     # As bytes, so that a bad line fails alone, and not the ones before it too.
-    data = await threads.run(lambda: _STDIN.readline(4 * MOST_CHARACTERS + 8))
+    data = await asyncio.wrap_future(_start_reading())
+    if len(data) > MOST_LINE_BYTES:
+        raise UsageError("A turn is over the limit: its line is longer than 1 MB.")
     try:
         line = data.decode("utf-8-sig")
         if "\0" in line:
@@ -37,6 +42,21 @@ async def piped_lines() -> str | None:
     except UnicodeError:
         raise UsageError("The input is not UTF-8 text. Save it as UTF-8.") from None
     return line.rstrip("\r\n") if data else None
+
+
+def _start_reading() -> "Future[bytes]":
+    """In a daemon thread: one of `asyncio.to_thread` would keep the process from exiting."""
+    line: Future[bytes] = Future()
+    line.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            line.set_result(_STDIN.readline(MOST_LINE_BYTES + 1))
+        except OSError as error:
+            line.set_exception(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    return line
 
 
 # A reader of our own: at exit, Python waits for the lock of sys.stdin, which a thread may hold.

@@ -6,19 +6,24 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from typing import Any
 
-from agent.api.agent import Agent
-from agent.chat.agents import NAMED, standing
-from agent.cli.lines import Reader, piped_lines, typed_lines
-from agent.cli.signals import Signals
-from agent.cli.terminal import Terminal
-from agent.cli.text import command, keywords_for, print_json
+from agent import Agent
+from agent.cli.printing.progress import notice_in
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command, keywords_for, print_json
+from agent.cli.process.signals import Signals
+from agent.cli.process.stdin import Reader, piped_lines, typed_lines
 from agent.errors import Pause, UsageError
-from agent.memory.history import USER
-from agent.memory.notes import Notes
 from agent.state.clean import one_line, printable
 from agent.state.durations import format_duration
 from agent.state.words import counted
+
+AGENTS_NAMED = 5
+
+
+def main(args: Namespace, signals: Signals) -> int:
+    return Chat(args).run(signals)
 
 
 class Chat:
@@ -27,7 +32,8 @@ class Chat:
         self._is_typed = sys.stdin.isatty() and sys.stdout.isatty()
         self._out = self._errors if args.json else Terminal(sys.stdout)
         self._held: list[str] | None = None  # notices, while the person is typing
-        self._conversation = Agent(**keywords_for(Agent, args))._conversation(self._announce)
+        agent = Agent(**keywords_for(Agent, args), on_event=lambda e: self._announce(notice_in(e)))
+        self._conversation = agent.conversation()
 
     def run(self, signals: Signals) -> int:
         with asyncio.Runner() as runner:
@@ -39,7 +45,7 @@ class Chat:
                 with suppress(RuntimeError):  # the loop has ended
                     loop.call_soon_threadsafe(talk.cancel)
 
-            signals.hand_to(stop)
+            signals.forward_to(stop)
             with suppress(asyncio.CancelledError):
                 if loop.run_until_complete(talk):
                     return 0
@@ -48,33 +54,31 @@ class Chat:
 
     async def _talk(self) -> bool:
         """Whether it went on to the end of input."""
-        notes = self._conversation.store.notes()
-        self._greet(notes)
-        typed = [turn.text for turn in notes.recent if turn.speaker == USER]
-        read = typed_lines(typed) if self._is_typed else piped_lines
-        try:
-            line = await read()
-            while line is not None:
-                answered = bool(line.strip()) and await self._answer(line)
-                line = await self._reflect_and_read(read) if answered else await read()
-        except KeyboardInterrupt:  # at the prompt it is a key, and no signal
-            return False
-        finally:
-            await self._conversation.close()
+        async with self._conversation:
+            self._greet(known := self._conversation.show())
+            typed = [turn["text"] for turn in known["recent"] if turn["speaker"] == "user"]
+            read = typed_lines(typed) if self._is_typed else piped_lines
+            try:
+                line = await read()
+                while line is not None:
+                    answered = bool(line.strip()) and await self._answer(line)
+                    line = await self._update_memory_and_read(read) if answered else await read()
+            except KeyboardInterrupt:  # at the prompt it is a key, and no signal
+                return False
         return True
 
-    async def _reflect_and_read(self, read: Reader) -> str | None:
+    async def _update_memory_and_read(self, read: Reader) -> str | None:
         if not self._is_typed:
-            await self._conversation.reflect()
+            await self._conversation.update_memory()
             return await read()
-        reflecting, self._held = asyncio.create_task(self._conversation.reflect()), []
+        updating, self._held = asyncio.create_task(self._conversation.update_memory()), []
         try:
             line = await read()
             # A line that was typed must not wait, unsaved, for a slow model.
-            if reflecting.done() or line is None:
-                await reflecting
+            if updating.done() or line is None:
+                await updating
         finally:
-            reflecting.cancel()
+            updating.cancel()
             held, self._held = self._held or [], None
         for notice in held:
             self._announce(notice)
@@ -91,10 +95,10 @@ class Chat:
         streams = self._is_typed and not self._args.json
         try:
             reply = await self._conversation.reply(line, show if streams else None)
-        except (Pause, UsageError) as trouble:
+        except (Pause, UsageError) as error:
             if not self._is_typed:
                 raise
-            self._announce(str(trouble))
+            self._announce(str(error))
             return False
         streamed = "".join(shown).rstrip()
         if self._args.json:
@@ -105,28 +109,28 @@ class Chat:
             self._out.say(f"\n{reply}\n")
         return True
 
-    def _greet(self, notes: Notes) -> None:
-        choice, user = self._conversation.choice, self._conversation.store.user
-        model = f"{choice.connection.provider}, {choice.connection.model}"
-        if choice.connection.provider == "mock":
+    def _greet(self, known: dict[str, Any]) -> None:
+        user, unfinished = known["user"], known["unfinished"]
+        model = f"{known['provider']}, {known['model']}"
+        if known["provider"] == "mock":
             model = "mock, which is no language model and only quotes what it remembers"
-        self._errors.say(("Provider  ", "bold"), f"{model} ({choice.why})")
-        if notes.recent:
-            away = format_duration(time.time() - notes.recent[-1].at.timestamp())
+        self._errors.say(("Provider  ", "bold"), f"{model} ({known['why']})")
+        if known["recent"]:
+            away = format_duration(time.time() - known["recent"][-1]["at"].timestamp())
             self._out.say(f"Hello again, {user}. We last spoke {away} ago.")
-        elif notes.learnt:
+        elif known["facts"] or known["summary"]:
             self._out.say(f"Hello again, {user}.")
         else:
             self._out.say(f"Hello, {user}. I have no earlier context, so we start afresh.")
-        if withheld := notes.withheld.get(choice.connection.base_url):
-            count = counted(len(withheld), "remembered text")
+        if known["withheld"]:
+            count = counted(known["withheld"], "remembered text")
             self._announce(
                 f"Prompts leave out {count} that this provider's content filter refused."
             )
-        unfinished = self._conversation.work().unfinished
-        for agent in unfinished[:NAMED]:
-            goal = one_line(agent.goal, 100)
-            self._out.say(f"Your agent {agent.id} is unfinished ({standing(agent)}): {goal}")
+        for agent in unfinished[:AGENTS_NAMED]:
+            done = f"{agent['status']}, {agent['tasks_done']} of {agent['tasks_total']} tasks done"
+            goal = one_line(agent["goal"], 100)
+            self._out.say(f"Your agent {agent['id']} is unfinished ({done}): {goal}")
         if unfinished:
             more = command(self._args, "--list")
             self._errors.say(

@@ -1,4 +1,4 @@
-"""Signals are noted from the first moment, and handed on once there is a run to stop."""
+"""Signals are recorded from the start, and forwarded once there is a run to stop."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-_INSISTENT = 4  # Ctrl+Cs, after which a tool that has blocked the event loop is not waited for
+_SIGINTS_TO_FORCE_EXIT = 4  # for when a tool has blocked the event loop
 
 
 class Signals:
@@ -24,14 +24,14 @@ class Signals:
             before=self._block, after_in_parent=self._unblock, after_in_child=self._reset_in_child
         )
 
-    def hand_to(self, target: Callable[[int], object]) -> None:
+    def forward_to(self, target: Callable[[int], object]) -> None:
         earlier, self._target = self._received.copy(), target
         for number in earlier:
             target(number)
 
     def exit_on_any(self) -> None:
         """For an action that has nothing to save."""
-        self.hand_to(lambda number: os._exit(128 + number))
+        self.forward_to(lambda number: os._exit(128 + number))
 
     def note_stop(self) -> None:
         self.stopped_at = self.stopped_at or time.monotonic()
@@ -39,7 +39,7 @@ class Signals:
     def _note(self, number: int, _frame: object) -> None:
         self.note_stop()
         self._received.append(number)
-        if self._received.count(signal.SIGINT) >= _INSISTENT:
+        if self._received.count(signal.SIGINT) >= _SIGINTS_TO_FORCE_EXIT:
             os._exit(128 + number)
         if self._target:
             self._target(number)
@@ -52,7 +52,7 @@ class Signals:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def _reset_in_child(self) -> None:
-        """Ctrl+C reaches the whole group. A tool's workers outlast it, to finish in the grace."""
+        """Ctrl+C reaches the whole group. A tool's workers ignore it, so that they can finish."""
         self._target = None
         for number in _STOPPING:
             if number != signal.SIGINT and signal.getsignal(number) == self._note:

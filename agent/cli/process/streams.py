@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, TextIO
 
-PATIENCE_SECONDS = 5  # after a stop, with a reader that takes nothing
+STALL_SECONDS = 5  # after a stop, with a reader that takes nothing
 MOST_BACKLOG_BYTES = 8_000_000
 
 StoppedAt = Callable[[], float | None]
@@ -31,7 +31,7 @@ class Stream(io.RawIOBase):
         self._descriptor, self._stopped_at = descriptor, stopped_at
         self._was_terminal = os.isatty(descriptor)
         self._backlog: deque[bytes] = deque()
-        self._backlog_bytes, self._moved_at = 0, 0.0
+        self._backlog_bytes, self._progress_at = 0, 0.0
         self._changed = threading.Condition()
         self._is_direct = stat.S_ISREG(os.fstat(descriptor).st_mode)
         if not self._is_direct:
@@ -51,7 +51,7 @@ class Stream(io.RawIOBase):
             self._send(data)
         elif not self.error:
             with self._changed:
-                self._hand_over(data)
+                self._enqueue(data)
         return len(data)
 
     def drain(self) -> None:
@@ -61,8 +61,8 @@ class Stream(io.RawIOBase):
         with self._changed:
             while self._backlog and not self.error:
                 if not self._changed.wait(0.1) and (stopped_at := self._stopped_at()):
-                    stalled = time.monotonic() - max(stopped_at, self._moved_at)
-                    if stalled > PATIENCE_SECONDS:
+                    stalled = time.monotonic() - max(stopped_at, self._progress_at)
+                    if stalled > STALL_SECONDS:
                         self.error = OSError(errno.ETIMEDOUT, "Nothing is reading it")
 
     def write_directly(self) -> None:
@@ -81,13 +81,13 @@ class Stream(io.RawIOBase):
     def close(self) -> None:
         """A tool that closes `sys.stdout` must not silence the runner."""
 
-    def _hand_over(self, data: bytes) -> None:
+    def _enqueue(self, data: bytes) -> None:
         self._append(data)
         self.drain()
 
     def _append(self, data: bytes) -> None:
         if not self._backlog:
-            self._moved_at = time.monotonic()
+            self._progress_at = time.monotonic()
         self._backlog.append(data)
         self._backlog_bytes += len(data)
         self._changed.notify_all()
@@ -111,7 +111,7 @@ class Stream(io.RawIOBase):
         while rest and not self.error:
             try:  # in pieces, so that a slow reader is seen to be reading
                 rest = rest[os.write(self._descriptor, rest[: select.PIPE_BUF]) :]
-                self._moved_at = time.monotonic()
+                self._progress_at = time.monotonic()
             except BlockingIOError:  # another process has made it non-blocking
                 select.select([], [self._descriptor], [])
             except OSError as error:
@@ -123,7 +123,7 @@ class ProgressStream(Stream):
 
     _dropped_bytes = 0
 
-    def _hand_over(self, data: bytes) -> None:
+    def _enqueue(self, data: bytes) -> None:
         def has_room() -> bool:
             return self._backlog_bytes < MOST_BACKLOG_BYTES
 

@@ -5,7 +5,9 @@ import json
 import shlex
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
+from datetime import datetime
+from itertools import islice
+from typing import Any, TextIO
 
 from agent.cli.parser import program
 
@@ -13,11 +15,6 @@ from agent.cli.parser import program
 def command(args: Namespace, *words: str) -> str:
     where = ("--dir", args.dir) if args.dir else ()
     return f"{program()} {shlex.join((*words, *where))}"
-
-
-def subject(question: str) -> str:
-    """What a request is about, without the words that ask."""
-    return question.partition("?\n")[2] or question
 
 
 def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
@@ -28,9 +25,17 @@ def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, 
     }
 
 
-def as_json(value: object, indent: int | None = None) -> str:
-    return json.dumps(value, indent=indent, default=lambda v: getattr(v, "isoformat", v.__str__)())
+def print_json(value: object, indent: int | None = 2, file: TextIO | None = None) -> None:
+    """In pieces: the whole text of a large sweep's tasks would take hundreds of megabytes."""
+    pieces = json.JSONEncoder(indent=indent, default=_as_text).iterencode(value)
+    while text := "".join(islice(pieces, 10_000)):
+        print(text, end="", file=file)
+    print(file=file, flush=True)
 
 
-def print_json(value: object, indent: int | None = 2) -> None:
-    print(as_json(value, indent), flush=True)
+def as_json(value: object) -> str:
+    return json.dumps(value, default=_as_text)
+
+
+def _as_text(value: object) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)

@@ -42,6 +42,10 @@ def styled(*parts: Part) -> Text:
     return Text.assemble(*((printable(text), style) for text, style in pairs))
 
 
+def print_warning(text: str) -> None:
+    Terminal(sys.stderr).say((text, "yellow"))
+
+
 def confirm(question: str) -> bool:
     """Ask before something that cannot be undone. With nobody to answer, it is refused."""
     Terminal(sys.stderr).say((f"{question} [y/N] ", "bold"), end="")

@@ -1,0 +1,56 @@
+"""What an `Agent` was made with. Importing this does not load the runtime."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agent.api.answer import OnRequest
+from agent.api.observer import Observer
+from agent.fs import PathLike
+from agent.settings import Settings
+from agent.state.options import Provider
+
+if TYPE_CHECKING:
+    from agent.api.setup import Arguments
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
+class Config:
+    dir: Path
+    settings: Settings
+    goal: str | None
+    user: str | None
+    provider: Provider | None
+    options: dict[str, Any]  # those that an agent remembers, and that were given
+    functions: Sequence[Callable[..., Any]]
+    no_wait: bool
+    notify: str | None
+    on_event: Observer | None
+    on_request: OnRequest | None
+
+    @property
+    def arguments(self) -> "Arguments":
+        from agent.api.setup import Arguments
+
+        return Arguments(
+            self.goal, self.user, self.provider, self.options, self.functions, self.no_wait
+        )
+
+
+def absolute(path: PathLike | None) -> str | None:
+    if path is None:
+        return None
+    given = Path(path).expanduser()
+    typed = Path(os.path.abspath(given))  # noqa: PTH100
+    # Resolved, a descriptor's path would name something that the user never typed.
+    is_descriptor = typed.is_relative_to("/dev/fd") or typed == Path("/dev/stdin")
+    is_special = os.path.exists(given) and not (given.is_file() or given.is_dir())  # noqa: PTH110
+    return str(typed if is_descriptor or is_special else given.resolve())
+
+
+def as_list(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
+    if given is None:
+        return None
+    return [given] if isinstance(given, str | os.PathLike) else list(given)

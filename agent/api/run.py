@@ -1,0 +1,98 @@
+"""One call of `Agent.arun`: choose the agent, launch it, and send the notifications."""
+
+from collections.abc import Callable
+from functools import partial
+
+from agent import threads
+from agent.api.answer import ask
+from agent.api.config import Config
+from agent.api.launch import Launch
+from agent.api.notify import Notifier, RunNotifier
+from agent.api.notify_failure import FailureNotifier
+from agent.api.observer import Delivery
+from agent.api.outcome import Outcome
+from agent.api.resuming import which_to_resume
+from agent.backends import Backends
+from agent.runtime.event_log import EventLog
+from agent.state.clean import Cleaner
+from agent.state.events import Notice
+from agent.state.model import AgentState
+from agent.stopping import StopRequest
+
+
+class Run:
+    def __init__(
+        self, config: Config, backends: Backends, stop: StopRequest, failures: FailureNotifier
+    ) -> None:
+        self._config, self._backends, self._stop, self._failures = config, backends, stop, failures
+        self._delivery = Delivery(config.on_event, lambda: self._events and self._events.log)
+        self._launch: Launch | None = None
+
+    @property
+    def id(self) -> str | None:
+        return self._launch.id if self._launch else None
+
+    @property
+    def state(self) -> AgentState | None:
+        """None until the agent is opened for writing, which may never happen."""
+        return events.state if (events := self._events) else None
+
+    @property
+    def _events(self) -> EventLog | None:
+        return self._launch.ledger if self._launch else None
+
+    async def run(self, id: str | None, resume: str | bool) -> Outcome:
+        try:
+            outcome = await self._run(id, resume)
+        except Exception as error:
+            await self._notify(self._failures.send_error, error)
+            raise
+        else:
+            await self._notify_if_unrecorded(outcome)
+            return outcome
+        finally:
+            await self._delivery.finish(self._stop)
+
+    async def _run(self, id: str | None, resume: str | bool) -> Outcome:
+        config = self._config
+        if resume and not id:
+            where = (config.dir, config.options.get("mirror"), config.settings)
+            chosen = await threads.run(partial(which_to_resume, resume, *where, user=config.user))
+            if isinstance(chosen, Outcome):
+                return chosen
+            id = chosen
+        asker = partial(ask, config.on_request, self._delivery.warn) if config.on_request else None
+        # In a thread, since importing Apprise is slow.
+        sender = await threads.run(partial(Notifier, config.notify)) if config.notify else None
+        notifier = RunNotifier(sender, self._delivery, lambda: self.state, bool(asker))
+        self._launch = launch = Launch(
+            config.dir,
+            id,
+            config.arguments,
+            bool(resume),
+            config.settings,
+            self._backends,
+            self._stop,
+            notifier,
+            asker,
+        )
+        outcome = await launch.run()
+        await notifier.close(outcome, launch.earlier)
+        return outcome
+
+    async def _notify_if_unrecorded(self, outcome: Outcome) -> None:
+        """`RunNotifier` reports only the stops that are in the agent's journal."""
+        last_stop = self._launch and self._launch.earlier and self._launch.earlier.stop
+        if self.state or (last_stop and last_stop.reason == outcome.reason):
+            if self._config.notify:
+                await threads.run(self._failures.clear)
+        elif outcome.status == "paused" and outcome.reason != "held":
+            await self._notify(self._failures.send, f"paused ({outcome.reason})", outcome.detail)
+
+    async def _notify(self, send: Callable[..., None], *arguments: object) -> None:
+        notices: list[str] = []
+        if self._config.notify:
+            await threads.run(partial(send, *arguments, notices.append))
+        for text in notices:
+            cleaned = Cleaner(self._config.settings.secrets).text(text)
+            self._delivery(Notice(text=cleaned, at=self._backends.clock.now()))

@@ -1,0 +1,66 @@
+"""The parts of `Agent.show()` that --show and --follow both print."""
+
+from argparse import Namespace
+from datetime import UTC, datetime
+from typing import Any
+
+from agent.cli.printing.requests import show_requests
+from agent.cli.printing.stale import show_stale
+from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
+from agent.cli.printing.text import command
+from agent.state.clean import one_line
+from agent.state.durations import format_duration, format_time
+from agent.state.limits import format_spend
+from agent.state.words import some_of
+
+Overview = dict[str, Any]
+
+_TIMED_WAITS = ("wait", "schedule", "provider")  # the detail of these stops gives the time
+
+
+def show_heading(out: Terminal, agent: Overview) -> None:
+    ago = format_duration((datetime.now(UTC) - agent["updated_at"]).total_seconds())
+    reason = f" ({agent['reason']})" if agent["reason"] not in (None, "done") else ""
+    status = (agent["status"] + reason, f"bold {STATUS_COLOURS.get(agent['status'], 'red')}")
+    cycle = f", in cycle {agent['cycle']}" if agent["cycle"] else ""
+    limits = "".join(f"; {flag} {most:,.10g}" for flag, most in agent["limits"].items())
+    out.field("Agent", agent["id"], ": ", status, f", last active {ago} ago")
+    for place, goal in enumerate(agent["goals"]):
+        unplanned = " (not planned yet)" if place >= agent["goals_planned"] else ""
+        out.field("Goal", one_line(goal, 300), (unplanned, "yellow"))
+    for text in agent["directions"][-3:]:
+        out.field("Told", one_line(text, 300))
+    out.field("Progress", f"{agent['tasks_done']} of {agent['tasks_total']} tasks done{cycle}")
+    if agent["model"]:
+        out.field("Spend", f"{format_spend(agent['usage'])}, on {agent['model']}", (limits, "dim"))
+
+
+def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
+    """What the agent waits for, and the commands that answer and continue it."""
+    if agent["detail"] and agent["reason"] not in ("approval", "question"):
+        out.say((f"\n{agent['detail']}", "yellow"))
+    is_timed_wait = agent["status"] == "sleeping" and agent["reason"] in _TIMED_WAITS
+    if agent["wake_at"] and agent["status"] != "completed" and not is_timed_wait:
+        out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
+    if running := agent["commands"]:
+        out.say(
+            f"\n{_commands_label(len(running), agent['commands_queued'])}: ",
+            one_line(running[0], 200),
+        )
+    if agent["job_ids"]:
+        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
+    show_stale(out, agent["id"], agent["tasks"], args)
+    if agent["requests"]:
+        out.say(("\nWaiting for you", "bold yellow"))
+        show_requests(out, agent["id"], agent["requests"], args)
+    if agent["reason"] and agent["status"] != "completed":
+        out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
+
+
+def _commands_label(commands: int, queued: int) -> str:
+    if 0 < queued < commands:
+        return f"Commands: {commands - queued:,} running and {queued:,} queued, such as"
+    doing = "queued" if queued else "running"
+    return (
+        f"{commands:,} commands are {doing}, such as" if commands > 1 else f"A command is {doing}"
+    )

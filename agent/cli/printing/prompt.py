@@ -1,0 +1,68 @@
+"""Ask the user at the terminal to answer a request."""
+
+import asyncio
+import os
+import sys
+import termios
+from contextlib import suppress
+from typing import Any
+
+from agent import Answer
+from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.terminal import Terminal
+
+
+async def ask(
+    terminal: Terminal, progress: ProgressPrinter, request: dict[str, Any]
+) -> Answer | None:
+    """None at the end of input."""
+    with progress.paused():
+        return await _answer(terminal, request)
+
+
+async def _answer(terminal: Terminal, request: dict[str, Any]) -> Answer | None:
+    try:
+        terminal.say((request["question"], "bold yellow"))
+        scope = request["scope"]
+        while request["kind"] == "question":
+            terminal.say("Your answer: ", end="")
+            if not (line := await _read_line()):
+                return None
+            if line.strip():
+                return Answer(approved=True, reason=line.strip())
+        always = f", [a]lways allow {scope}" if scope else ""
+        while True:
+            terminal.say(f"[y]es, [n]o (a reason may follow){always}: ", end="")
+            if not (line := await _read_line()):
+                return None
+            word, _, reason = line.strip().partition(" ")
+            word = word.lower().rstrip(",.:")
+            means_always = scope and word in ("a", "always") and not reason
+            if word in ("y", "yes", "n", "no") or means_always:
+                return Answer(approved=word[0] != "n", reason=reason, always=word[0] == "a")
+    except asyncio.CancelledError:
+        with suppress(termios.error):  # what was half typed must not answer the next request
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        terminal.say()
+        raise
+
+
+async def _read_line() -> str:
+    # Not input(): a stop, or an answer from another terminal, must be able to cancel the wait.
+    loop, descriptor, readable = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+        return os.read(descriptor, 4096).decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def is_interactive() -> bool:
+    """Whether a person can answer. A job in the background would be suspended for reading."""
+    try:
+        return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return os.isatty(0) and sys.stderr.isatty()

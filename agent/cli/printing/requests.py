@@ -1,0 +1,26 @@
+"""Print the requests that wait for an answer."""
+
+from argparse import Namespace
+from typing import Any
+
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command
+from agent.state.questions import as_one_question
+
+
+def show_requests(
+    terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
+) -> None:
+    """Each with the commands that answer it later."""
+    if joint := as_one_question(requests):
+        hint = "Add --request N to rule on one alone; --show --json has their numbers."
+        requests = [requests[0] | {"question": f"{joint}\n{hint}"}]
+    for request in requests:
+        which = ("--request", str(request["number"])) if len(requests) > 1 else ()
+        terminal.say(request["question"])
+        if request["kind"] == "question":
+            answer = command(args, "--tell", agent_id, "your answer", *which)
+            terminal.say("  Answer: ", (answer, "bold"))
+        else:
+            terminal.say("  Yes: ", (command(args, "--approve", agent_id, *which), "bold"))
+            terminal.say("  No:  ", (command(args, "--deny", agent_id, *which), "bold"))

@@ -1,0 +1,31 @@
+"""What --tell, --approve, --deny and --stop have in common."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from agent import Agent
+from agent.cli.printing.progress import print_notice
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command, print_json
+from agent.state.questions import as_one_question
+
+
+def open_agent(name: str, args: Namespace) -> Agent:
+    return Agent(resume=name, dir=args.dir, user=args.user, on_event=print_notice)
+
+
+def subject_of(waiting: list[dict[str, Any]], number: int | None, question: str) -> str:
+    """What an answered question was about. `waiting` are the requests from before the answer."""
+    answered = [request for request in waiting if number in (None, request["number"])]
+    subject = answered[0]["subject"] if answered else ""  # none in a store of format 1
+    return (as_one_question(answered, subject) or subject) if subject else question
+
+
+def show_result(agent: Agent, action: str, detail: str, args: Namespace) -> None:
+    shown, errors = agent.show(), Terminal(sys.stderr)
+    if args.json:
+        print_json({"id": agent.id, "action": action, "detail": detail})
+    errors.say(detail)
+    if shown["reason"] and shown["status"] != "completed":
+        errors.say("Continue with: ", (command(args, "--resume", shown["id"]), "bold"))

@@ -1,0 +1,18 @@
+"""--report: write the HTML report, and print its path."""
+
+import sys
+from argparse import Namespace
+
+from agent import Agent
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import print_json
+
+
+def main(args: Namespace) -> int:
+    agent = Agent(resume=args.report, dir=args.dir, user=args.user)
+    path = agent.report()
+    if args.json:
+        print_json({"id": agent.id, "path": path})
+    else:
+        Terminal(sys.stdout).say(str(path))
+    return 0

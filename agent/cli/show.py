@@ -1,0 +1,98 @@
+"""--show: what an agent needs, what it cost and what it did."""
+
+import sys
+from argparse import Namespace
+from collections import Counter, defaultdict
+from itertools import islice
+from textwrap import indent
+
+from agent import Agent
+from agent.cli.printing.overview import Overview, show_heading, show_needs
+from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
+from agent.cli.printing.text import as_json, command, print_json
+from agent.state.clean import as_text, one_line
+from agent.state.durations import format_time
+from agent.state.outline import tally
+
+TASKS, MEMBERS, FINDINGS, INCIDENTS = 15, 5, 10, 6
+_PRIORITY = {"in_progress": 0, "failed": 1}
+
+
+def main(args: Namespace) -> int:
+    agent, out = Agent(resume=args.show, dir=args.dir, user=args.user), Terminal(sys.stdout)
+    if args.task is not None:
+        _transcript(out, agent, args)
+    elif args.json:
+        print_json(agent.show())
+    else:
+        shown = agent.show()
+        show_heading(out, shown)
+        _work(out, shown, args)
+        show_needs(out, shown, args)
+    return 0
+
+
+def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
+    tasks, width = agent["tasks"], max(out.console.width, 60) if out.console.is_terminal else 200
+    if tasks:
+        out.say(("\nTasks", "bold"))
+    members = defaultdict(list)
+    for task in tasks:
+        members[task["parent"]].append(task["status"])
+    top_level = [task for task in tasks if not task["parent"]]
+    for task in (shown := _most_relevant(tasks)):
+        inset = "  " if task["parent"] else ""
+        status = (f"  {task['status']:<12}", STATUS_COLOURS.get(task["status"], "red"))
+        out.say(status, inset, one_line(f"{task['id']}: {task['description']}", width - 17))
+        unfinished = task["id"] in members and task["status"] in ("pending", "in_progress")
+        if said := tally(members[task["id"]]) if unfinished else task["result"]:
+            out.say((f"{'':14}{inset}{one_line(said, width - 17)}", "dim"))
+    seen = Counter(task["status"] for task in shown if not task["parent"])
+    if hidden := Counter(task["status"] for task in top_level) - seen:
+        out.say(f"  and {', '.join(f'{count:,} {status}' for status, count in hidden.items())}")
+    if findings := list(agent["findings"].items()):
+        of = f" (the last {FINDINGS} of {len(findings):,})" if len(findings) > FINDINGS else ""
+        out.say((f"\nFindings{of}", "bold"))
+    for key, finding in findings[-FINDINGS:]:
+        out.say((f"  {one_line(key, 60)}: ", "cyan"), one_line(as_text(finding["value"]), 200))
+    if agent["incidents"]:
+        out.say(("\nStops and recoveries", "bold"))
+    for incident in agent["incidents"][-INCIDENTS:]:
+        out.say((f"  {format_time(incident['at'])}  ", "dim"), one_line(incident["text"], 200))
+    if tasks:
+        out.say((f"\nA transcript: {command(args, '--show', agent['id'], '--task', 'ID')}", "dim"))
+
+
+def _most_relevant(tasks: list[Overview]) -> list[Overview]:
+    """Those that are in progress or failed, and then those nearest to the first pending one."""
+    few = len(tasks) <= TASKS
+    notable = (t for t in tasks if t["parent"] and (few or t["status"] in _PRIORITY))
+    members = {task["id"] for task in islice(notable, TASKS if few else MEMBERS)}
+    top_level = [task for task in tasks if not task["parent"]]
+    front = next(
+        (n for n, task in enumerate(top_level) if task["status"] == "pending"), len(top_level)
+    )
+
+    def priority(place: int) -> tuple[int, int]:
+        return _PRIORITY.get(top_level[place]["status"], 2), abs(place - front)
+
+    names = {
+        top_level[place]["id"] for place in sorted(range(len(top_level)), key=priority)[:TASKS]
+    }
+    return [t for t in tasks if t["id"] in names or (t["id"] in members and t["parent"] in names)]
+
+
+def _transcript(out: Terminal, agent: Agent, args: Namespace) -> None:
+    entries, separator = agent.transcript(args.task), "["
+    for entry in entries:  # one at a time: a long task's can be hundreds of megabytes
+        if args.json:
+            print(separator, as_json(entry))
+        else:
+            out.say((f"{entry['role']} ", "bold cyan"), (format_time(entry["at"]), "dim"))
+            calls = (f"{call['name']}({as_text(call['arguments'])})" for call in entry["calls"])
+            out.say(indent("\n".join(filter(None, (entry["content"], *calls))), "  "))
+        separator = ","
+    if args.json:
+        print("[]" if separator == "[" else "]")
+    elif separator == "[":
+        out.say(f"Task {args.task} has no transcript yet.")
