@@ -27,7 +27,6 @@ from agent.store.layout import Home, check_id, claim_new_id, scan
 from agent.store.records import ORIGIN, Position
 from agent.store.recovery import Loaded
 
-NOT_REWOUND = "The workspace is not rewound: its files are as the original agent left them."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern})")
 
 
