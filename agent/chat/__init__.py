@@ -1,1 +1,1 @@
-"""A conversation that draws on a user's memory, and adds to it."""
+"""A conversation that reads and updates a user's memory."""

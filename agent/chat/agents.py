@@ -1,4 +1,4 @@
-"""What a user's agents have done, as a chat can tell of it."""
+"""The status and results of a user's agents, for a chat to quote."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,12 +28,12 @@ class UserAgents:
 
     def unfinished_quotes(self) -> list[Quote]:
         return [
-            Quote(f"Unfinished agent {one.id} ({standing(one)})", one.goal, whole=True)
+            Quote(f"Unfinished agent {one.id} ({progress_of(one)})", one.goal, whole=True)
             for one in self.unfinished[:NAMED]
         ]
 
     def found(self, query: str) -> list[Quote]:
-        """What fits the query, and then the latest, since "what did it find?" fits nothing."""
+        """The best matches, then the latest results, since "what did it find?" matches nothing."""
         every = list(islice(self._results(), MOST_SEARCHED))
         best = best_matches((f"{quote.source} {quote.text}" for quote in every), query, NAMED)
         return list(dict.fromkeys([*(every[place] for place in best), *every[:NAMED]]))
@@ -52,5 +52,5 @@ class UserAgents:
                 yield Quote(source, f"{key}: {as_text(finding.value)[:2000]}", whole=True)
 
 
-def standing(agent: Summary) -> str:
+def progress_of(agent: Summary) -> str:
     return f"{agent.status}, {agent.tasks_done} of {agent.tasks_total} tasks done"

@@ -32,7 +32,7 @@ from agent.state.clean import Cleaner, one_line, shorten
 from agent.state.options import Options
 
 MOST_OVERFLOWS = 4
-TOLD_HITS, OTHER_HITS = 8, 4
+STATEMENT_HITS, OTHER_HITS = 8, 4
 
 
 class Conversation:
@@ -53,7 +53,7 @@ class Conversation:
         self._model: Model | None = None
         self._answered = self._connected = False
         self._url = choice.connection.base_url
-        self._learns = choice.connection.provider != "mock"
+        self._reflects = choice.connection.provider != "mock"
 
     def work(self) -> UserAgents:
         return UserAgents.of(self._dir, self.store.user)
@@ -61,9 +61,9 @@ class Conversation:
     async def reply(self, text: str, on_text: Callable[[str], None] | None = None) -> str:
         check_length(text)
         turn = Turn(at=self._now(), speaker=USER, text=self._cleaner.text(text))
-        known = self._recollect(turn.text)
+        known = self._recall(turn.text)
         self.store.add(turn)
-        if self._learns:
+        if self._reflects:
             self.store.amend(
                 lambda notes: replace(notes, unexamined=(*notes.unexamined[-11:], turn.at))
             )
@@ -85,9 +85,9 @@ class Conversation:
         return said
 
     async def reflect(self) -> None:
-        """After a reply. What is cut off here, or meets an outage, is done after the next one."""
+        """Extract facts and summarise. If this is interrupted, the next turn does it."""
         steps = (("facts", self._extract), ("summary", self._summarise))
-        for what, attempt in steps if self._learns else ():
+        for what, attempt in steps if self._reflects else ():
             try:
                 await attempt()
             except PromptFilteredError:
@@ -161,16 +161,16 @@ class Conversation:
         prompt = reflection.ask_for_facts(turns, notes, self._context.room)
         try:
             reply = prompt and await self._ask(replace(prompt, once=True))
-        except PromptFilteredError:  # or these turns would spoil each later request too
-            self._examined(notes)
+        except PromptFilteredError:  # or each later request would be refused too
+            self._mark_examined(notes)
             raise
         try:
             if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
                 self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
         finally:
-            self._examined(notes)
+            self._mark_examined(notes)
 
-    def _examined(self, notes: Notes) -> None:
+    def _mark_examined(self, notes: Notes) -> None:
         done = set(notes.unexamined)
         self.store.amend(
             lambda now: replace(now, unexamined=tuple(sorted({*now.unexamined} - done)))
@@ -184,10 +184,10 @@ class Conversation:
             )
             self.store.learn([summary], lambda now: now == notes)
 
-    def _recollect(self, text: str) -> Recalled:
+    def _recall(self, text: str) -> Recalled:
         work, notes = self.work(), self.store.notes()
         hits = [
-            *self.store.search(text, TOLD_HITS, told=True),
+            *self.store.search(text, STATEMENT_HITS, statements_only=True),
             *self.store.search(text, OTHER_HITS),
         ]
         known = Recalled(notes, hits, work.found(text), work.unfinished_quotes())

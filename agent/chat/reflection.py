@@ -1,4 +1,4 @@
-"""What a model makes of a turn afterwards: facts, and a summary. Neither is taken on trust."""
+"""Ask a model for facts and a summary after a turn, and check its answers."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -53,15 +53,15 @@ def ask_for_facts(turns: Sequence[Turn], notes: Notes, room: int) -> Prompt | No
         return None
     known = fitting((f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts)), room // 4)
     system = sections(EXTRACT, section("Known facts", known))
-    return Prompt("facts", system, [_said(shorten(stated, room // 2))], schema=_SCHEMA)
+    return Prompt("facts", system, [_user_message(shorten(stated, room // 2))], schema=_SCHEMA)
 
 
 def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
-    """Those whose value stands in a statement of the user's. ValueError for an unusable reply."""
+    """Those whose value occurs in a statement by the user. ValueError for an unusable reply."""
     pairs = _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]
     facts, as_typed = {}, {spaced(fact.key).strip(): fact.key for fact in known}
     for turn in turns:
-        for quote in statements(turn.text):  # in order, so that the later of two values holds
+        for quote in statements(turn.text):  # in order, so that the later of two values wins
             words = spaced(quote)
             for key, value in ((spaced(pair.key).strip(), pair.value.strip()) for pair in pairs):
                 usable = 0 < len(key) <= LONGEST_KEY and len(value) <= LONGEST_VALUE
@@ -80,7 +80,7 @@ def ask_for_summary(notes: Notes, room: int) -> Prompt | None:
         section("The summary so far", [shorten(notes.summary_text, room // 4)]),
         section("Said since", (turn_line(t, "", room // 2 // len(turns)) for t in turns)),
     )
-    return Prompt("summary", SUMMARISE, [_said(text)])
+    return Prompt("summary", SUMMARISE, [_user_message(text)])
 
 
 def summary_in(reply: Reply, now: datetime) -> Summary:
@@ -89,5 +89,5 @@ def summary_in(reply: Reply, now: datetime) -> Summary:
     return Summary(at=now, text=reply.text.strip())
 
 
-def _said(text: str) -> Message:
+def _user_message(text: str) -> Message:
     return Message(task_id=None, role="user", content=text)

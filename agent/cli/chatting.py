@@ -8,7 +8,7 @@ from argparse import Namespace
 from contextlib import suppress
 
 from agent.api.agent import Agent
-from agent.chat.agents import NAMED, standing
+from agent.chat.agents import NAMED, progress_of
 from agent.cli.lines import Reader, piped_lines, typed_lines
 from agent.cli.signals import Signals
 from agent.cli.terminal import Terminal
@@ -126,7 +126,7 @@ class Chat:
         unfinished = self._conversation.work().unfinished
         for agent in unfinished[:NAMED]:
             goal = one_line(agent.goal, 100)
-            self._out.say(f"Your agent {agent.id} is unfinished ({standing(agent)}): {goal}")
+            self._out.say(f"Your agent {agent.id} is unfinished ({progress_of(agent)}): {goal}")
         if unfinished:
             more = command(self._args, "--list")
             self._errors.say(

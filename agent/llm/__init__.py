@@ -1,1 +1,1 @@
-"""Models: which one, how to speak to it, and what to do when it does not answer."""
+"""Language models: choosing a provider, wire formats, retries and prices."""

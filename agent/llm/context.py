@@ -1,4 +1,4 @@
-"""How much the model can be shown. Sizes are in characters, at a rate learnt from its replies."""
+"""The context window. Sizes are in characters, converted to tokens at a measured rate."""
 
 import re
 from dataclasses import dataclass, field
@@ -10,8 +10,8 @@ from agent.state.model import Message
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
 SMALLEST_WINDOW = 1500
-TASKS_WATCHED = 100
-SPARSEST = 4.5  # characters to a token, in ordinary text
+TASKS_TRACKED = 100
+MOST_CHARACTERS_PER_TOKEN = 4.5  # in ordinary text
 FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
 _THINKING = re.compile(r".*</think>", re.DOTALL)
 
@@ -26,13 +26,13 @@ def _reasoning_size(message: Message) -> int:
     if message.role != "assistant":
         return 0
     inline = _THINKING.match(message.content)
-    apart = len(str(message.native.items)) if message.native else 0
-    return apart + (inline.end() if inline else 0)
+    separate = len(str(message.native.items)) if message.native else 0
+    return separate + (inline.end() if inline else 0)
 
 
 @dataclass
 class Context:
-    stated: int | None = None  # by the person or the server
+    stated: int | None = None  # by the user or the server
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
     characters_per_token: float = 3.5
@@ -48,7 +48,7 @@ class Context:
 
     @property
     def max_output(self) -> int | None:
-        """Only a small window needs a cap, which keeps a ramble from filling it."""
+        """Only a small window needs a cap, which keeps a long reply from filling it."""
         return self.window // 4 if self.stated and self.stated <= 16_384 else None
 
     def tokens(self, size: int) -> int:
@@ -72,10 +72,10 @@ class Context:
         size, tokens = size - reasoning, input_tokens or 0
         last_size, last_tokens = self.last.pop(task, (0, 0))
         self.last[task] = (size, tokens)
-        if len(self.last) > TASKS_WATCHED:
+        if len(self.last) > TASKS_TRACKED:
             del self.last[next(iter(self.last))]
         stuck = size > last_size and SMALLEST_WINDOW <= tokens <= last_tokens
-        if not (stuck and size > tokens * SPARSEST):
+        if not (stuck and size > tokens * MOST_CHARACTERS_PER_TOKEN):
             return None
         self.shrunk = min(last_tokens, self.window)
         return self.shrunk

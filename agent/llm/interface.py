@@ -1,4 +1,4 @@
-"""What the loop asks of any model, in terms that belong to no provider."""
+"""The provider-neutral types for prompts, replies and models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Prompt:
     max_output: int | None = None
     once: bool = False  # not worth a retry
     on_text: Callable[[str], None] | None = None  # gets the reply as it comes, if it can
-    # The rest is in the prompt as well; the mock reads no prose.
+    # These repeat parts of the prompt as data, for the mock.
     goal: str = ""
     task: str = ""  # in a chat, the new message
     recalled: Sequence[Quote] = ()  # oldest first
@@ -47,8 +47,8 @@ class Reply:
     calls: list[RawCall] = field(default_factory=list)
     cut_off: bool = False
     filtered: bool = False  # a content filter stopped it, and what there was of it is discarded
-    malformed: str = ""  # the server's complaint, if it could not parse what the model wrote
-    secret: str | None = None  # words for one that was redacted from it
+    malformed: str = ""  # the server's error, if it could not parse what the model wrote
+    secret: str | None = None  # names a secret that was redacted from it
     native: Native | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
@@ -70,9 +70,9 @@ class ToolsRejectedError(Exception):
 class RefusedError(Pause):
     """The server refused the request. It pauses the run unless a caller knows what to change."""
 
-    def __init__(self, said: str) -> None:
-        super().__init__("model", f"The request was refused ({said}).")
-        self.said = said
+    def __init__(self, detail: str) -> None:
+        super().__init__("model", f"The request was refused ({detail}).")
+        self.said = detail
 
 
 class PromptFilteredError(RefusedError):
@@ -84,7 +84,7 @@ class ReasoningRejectedError(RefusedError):
 
 
 class Traits(NamedTuple):
-    """What a server will tell of its model."""
+    """What a server reports about its model."""
 
     window: int | None = None  # in tokens
     small: bool = False  # too small to call tools well natively

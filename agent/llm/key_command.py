@@ -21,23 +21,23 @@ async def fetch_key(command: str, folder: str, cleaner: Cleaner) -> str:
     try:
         out, err = await asyncio.wait_for(process.communicate(), DEADLINE)
     except TimeoutError:
-        raise _refusal(f"gave no key in {DEADLINE} s") from None
+        raise _login_error(f"gave no key in {DEADLINE} s") from None
     finally:
         if process.returncode is None:
             with suppress(OSError):
                 os.killpg(process.pid, signal.SIGKILL)
     key = out.decode(errors="replace").strip().rpartition("\n")[2].strip()
     if process.returncode:
-        said = one_line(cleaner.text(err.decode(errors="replace")), 300)
-        raise _refusal(f"ended with exit code {process.returncode} ({said})")
+        stderr = one_line(cleaner.text(err.decode(errors="replace")), 300)
+        raise _login_error(f"ended with exit code {process.returncode} ({stderr})")
     try:
         check_key(key)
     except ValueError:
-        raise _refusal("printed no usable key on its last line") from None
+        raise _login_error("printed no usable key on its last line") from None
     if len(key) >= SHORTEST_KEY:
         cleaner.learn(key)
     return key
 
 
-def _refusal(what: str) -> Pause:
-    return Pause("login", f"The --api-key-command {what}. Log in again, or mend the command.")
+def _login_error(what: str) -> Pause:
+    return Pause("login", f"The --api-key-command {what}. Log in again, or fix the command.")

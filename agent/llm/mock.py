@@ -11,7 +11,7 @@ from agent.llm.interface import Prompt, RawCall, Reply, Traits
 from agent.search.english import STOP_WORDS
 from agent.state.clean import one_line
 
-# A script yields a call and is sent its result. It is played again from the top for each reply.
+# A script yields a call and is sent its result. It is replayed from the start for each reply.
 Script = Generator[RawCall, str, str]
 
 _MATCHING_FILE = re.compile(r"^(\S.*): ([\d,]+) matching lines?$", re.MULTILINE)
@@ -51,7 +51,7 @@ def _next_call(prompt: Prompt) -> RawCall:
             call = script.send(result)
     except StopIteration as end:
         if "Noted." in results:  # it has ended this task before
-            return _call("mark_task_failed", reason="The check failed, and a mock cannot mend it.")
+            return _call("mark_task_failed", reason="The check failed, and a mock cannot fix it.")
         return _call("mark_task_complete", result=end.value)
     return call
 
@@ -62,8 +62,8 @@ def _call(name: str, **arguments: object) -> RawCall:
 
 def _words(goal: str) -> list[str]:
     words = dict.fromkeys(re.findall(r"\w+", goal.lower()))
-    telling = [word for word in words if len(word) > 2 and word not in STOP_WORDS]
-    return (telling or list(words))[:3]
+    keywords = [word for word in words if len(word) > 2 and word not in STOP_WORDS]
+    return (keywords or list(words))[:3]
 
 
 def _survey(goal: str) -> Script:
@@ -89,8 +89,8 @@ def _read(goal: str) -> Script:
     paths = json.loads((yield _call("recall_finding", key="best_matches")))
     for path in paths:
         lines = (yield _call("read_file", path=path)).splitlines()
-        telling = (line for line in lines if any(word in line.lower() for word in _words(goal)))
-        quote = one_line(next(telling, lines[0] if lines else ""), 160)
+        matching = (line for line in lines if any(word in line.lower() for word in _words(goal)))
+        quote = one_line(next(matching, lines[0] if lines else ""), 160)
         yield _call("remember_finding", key=path, value=quote)
     return f"Stored a line from {' and '.join(paths)}." if paths else "No file matches the goal."
 

@@ -1,4 +1,4 @@
-"""The mock's side of a chat: it quotes what memory has retrieved, and makes nothing up."""
+"""The mock's chat replies, which only quote what was retrieved from memory."""
 
 from collections.abc import Iterable, Sequence
 

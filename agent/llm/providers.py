@@ -1,4 +1,4 @@
-"""Which model an agent gets. It keeps its provider, and a key goes to its own server alone."""
+"""Choose an agent's model. An agent keeps its provider, and a key is sent only to its server."""
 
 import ipaddress
 from dataclasses import dataclass, field

@@ -63,7 +63,7 @@ def rewrite(prompt: Prompt) -> Prompt:
     return replace(
         prompt,
         system=f"{prompt.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
-        messages=[*_examples(prompt.tools), *_as_prose(prompt.messages, prompt.task)],
+        messages=[*_examples(prompt.tools), *_as_plain_messages(prompt.messages, prompt.task)],
         tools=(),
         schema=_object(call={"anyOf": options}),
     )
@@ -84,7 +84,7 @@ def read(reply: Reply) -> Reply:
 
 
 def loads_reply(text: str) -> object:
-    """The JSON that a reply consists of, which some models fence or think aloud before."""
+    """The JSON that a reply consists of, without any code fence or reasoning before it."""
     bare = _FENCE.fullmatch(text)
     try:
         return json.loads(bare[1] if bare else text, strict=False)
@@ -93,7 +93,7 @@ def loads_reply(text: str) -> object:
 
 
 def tight(value: object) -> str:
-    """A small model copies the spacing that it is shown, and a grammar garbles what follows it."""
+    """JSON without spaces: a small model copies them, and its grammar then garbles the rest."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
@@ -122,14 +122,14 @@ def _examples(tools: Sequence[Json]) -> Iterator[Message]:
     offered = {tool["name"] for tool in tools}
     for task, steps in _EXAMPLES:
         if offered.issuperset(name for name, _, _ in steps):
-            yield _said("user", f"An example, which is no part of your goal. Your task: {task}")
+            yield _message("user", f"An example, which is no part of your goal. Your task: {task}")
             for name, arguments, result in steps:
                 yield _call(name, arguments)
                 if result:
                     yield _result(name, result, task)
 
 
-def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
+def _as_plain_messages(messages: Sequence[Message], task: str) -> Iterator[Message]:
     calls = {call.id: call for message in messages for call in message.calls}
     for message in messages:
         if message.call_id in calls:
@@ -141,12 +141,12 @@ def _as_prose(messages: Sequence[Message], task: str) -> Iterator[Message]:
 
 
 def _call(name: str, arguments: Json) -> Message:
-    return _said("assistant", tight({"call": {"name": name, "arguments": arguments}}))
+    return _message("assistant", tight({"call": {"name": name, "arguments": arguments}}))
 
 
 def _result(name: str, content: str, task: str) -> Message:
-    return _said("user", f"Result of {name}:\n{content}\n\n{_NEXT.format(shorten(task, 300))}")
+    return _message("user", f"Result of {name}:\n{content}\n\n{_NEXT.format(shorten(task, 300))}")
 
 
-def _said(role: Literal["user", "assistant"], content: str) -> Message:
+def _message(role: Literal["user", "assistant"], content: str) -> Message:
     return Message(task_id=None, role=role, content=content)

@@ -29,7 +29,7 @@ def for_an_agent(store: UserStore, goal: str, room: int, url: str) -> list[str]:
     notes = notes.only(may_send)
     facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
-    hits = (hit for hit in store.search(goal, 3, told=True) if may_send(hit.text))
+    hits = (hit for hit in store.search(goal, 3, statements_only=True) if may_send(hit.text))
     turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
     return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]

@@ -6,7 +6,7 @@ from datetime import date
 
 from agent.search.english import MONTHS
 
-DAYS_AROUND = range(-1, 8)  # people tell of a day in the week after it
+DAYS_AROUND = range(-1, 8)  # people mention a day up to a week later
 
 _DAY = r"(\d{1,2})(?:st|nd|rd|th)?\b"
 _WRITTEN = re.compile(
@@ -15,13 +15,13 @@ _WRITTEN = re.compile(
 _ISO = re.compile(r"\b(\d{4})-(\d\d)(?:-(\d\d))?\b")
 
 
-def marks_of(day: date) -> list[str]:
+def tokens_of(day: date) -> list[str]:
     """No word of a text can hold a §."""
     return [f"§m{day.month}", f"§m{day.month}y{day.year}", f"§d{day.toordinal()}"]
 
 
 def periods_in(query: str) -> list[list[str]]:
-    """The month that a query names, and the days, each as the marks that fall in it."""
+    """The month that a query names, and the days, each as a list of date tokens."""
     if iso := _ISO.search(query):
         year, month, day = iso[1], int(iso[2]), iso[3]
     elif (written := _WRITTEN.search(query)) and written[0].lower() != "may":
@@ -30,7 +30,7 @@ def periods_in(query: str) -> list[list[str]]:
     else:
         return []
     periods = [[f"§m{month}y{year}" if year else f"§m{month}"]]
-    with suppress(TypeError, ValueError):  # it names no day, or one that there is not
+    with suppress(TypeError, ValueError):  # it names no day, or one that does not exist
         named = date(int(year), month, int(day)).toordinal()
         periods.append([f"§d{named + offset}" for offset in DAYS_AROUND])
     return periods

@@ -1,4 +1,4 @@
-"""What goes when a text is forgotten: each sentence that has it, and what was made of those."""
+"""Forgetting a text removes each sentence that contains it, and all that was derived from them."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -30,9 +30,11 @@ class Forgetting:
             raise UsageError(f"{self.text!r} has no word in it to forget.")
 
     def remains(self, history: History, notes: Notes) -> Iterator[bytes]:
-        """The history without it. Superseded facts go too, or one could come back as current."""
+        """The history without the text. Superseded facts go too, or one could become current."""
         yield HEADER
-        unanswered: deque[bool] = deque(maxlen=2)  # whether each has it; two chats can interleave
+        unanswered: deque[bool] = deque(
+            maxlen=2
+        )  # whether each mentions it; two chats can interleave
         summary, was_a_reply = notes.summary, False
         for _, line in history.lines():
             record = decode(line)
@@ -42,7 +44,7 @@ class Forgetting:
                 yield line.rstrip(b"\n") + b"\n"
             elif isinstance(record, Turn):
                 is_reply = record.speaker == ASSISTANT
-                if is_reply and any(unanswered):  # it may put it in other words
+                if is_reply and any(unanswered):  # a reply may paraphrase it
                     self.gone.append(Gone(record.at, record.speaker, record.text))
                 else:
                     yield from self._rest_of(record, record.speaker)
@@ -61,7 +63,7 @@ class Forgetting:
             yield from self._rest_of(summary, "summary")
 
     def copies(self, folder: Path) -> list[Path]:
-        """The damaged files that were kept, and that have it."""
+        """The saved copies of damaged files that contain the text."""
         found = [path for path in sorted(folder.glob("*")) if self._is_in(path.read_bytes())]
         self.gone += (Gone(None, "damaged copy", path.name) for path in found)
         return found

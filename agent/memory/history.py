@@ -1,4 +1,4 @@
-"""`history.jsonl`: all that was said and learnt, a line each. The other files follow from it."""
+"""`history.jsonl`: a line for each turn, fact and summary. The other files derive from it."""
 
 import codecs
 import zlib
@@ -52,7 +52,7 @@ _RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Place(Frozen):
-    """How far a derived file has read. The checksum tells if the history has changed under it."""
+    """How far a derived file has read. The checksum detects a change to the history."""
 
     offset: NonNegativeInt = 0
     crc: NonNegativeInt = 0

@@ -1,4 +1,4 @@
-"""The library's front door to one user's memory."""
+"""The public API for one user's memory."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -65,5 +65,5 @@ class Memory:
         return list(self._store.notes().facts)
 
     def forget(self, text: str | None = None, *, dry_run: bool = False) -> list[Gone]:
-        """Remove all that mentions the text, or with None everything. Returns what went."""
+        """Remove all that mentions the text, or with None everything. Returns what was removed."""
         return self._store.would_forget(text) if dry_run else self._store.forget(text)

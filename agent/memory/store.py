@@ -26,7 +26,7 @@ from agent.state.clean import Cleaner
 from agent.state.versions import refuse_newer, stated_version
 
 LEASE_SECONDS, WAIT_SECONDS = 10, 60
-SETTLE_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
+REFRESH_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
 
 T = TypeVar("T")
 
@@ -43,44 +43,46 @@ class UserStore:
         self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
 
     def add(self, record: Record) -> None:
-        with self._held():
+        with self._locked():
             before = self._history.end.offset
             if not before:
                 self._current().save(self._notes, self._disk)
             self._history.append([self._cleaner.model(record)])
-            if self._history.end.offset // SETTLE_BYTES > before // SETTLE_BYTES:
+            if self._history.end.offset // REFRESH_BYTES > before // REFRESH_BYTES:
                 with suppress(OSError):  # the record is safe, and these catch up later
                     self._current()
                     self._with_index(lambda _: None)
 
     def learn(self, records: Sequence[Record], still_holds: Callable[[Notes], bool]) -> None:
-        """Add what was made of earlier notes, unless its source has been forgotten since."""
-        with self._held():
+        """Add what was derived from earlier notes, unless its source has been forgotten since."""
+        with self._locked():
             if still_holds(self._current()):
                 self._history.append(map(self._cleaner.model, records))
                 self._current()
 
     def amend(self, change: Callable[[Notes], Notes]) -> None:
-        with self._held():
+        with self._locked():
             if (changed := change(notes := self._current())) != notes:
                 changed.save(self._notes, self._disk)
 
     def notes(self) -> Notes:
         if not self.folder.exists():
             return Notes()
-        with self._held():
+        with self._locked():
             return self._current()
 
-    def search(self, query: str, k: int, *, told: bool = False) -> list[Turn]:
+    def search(self, query: str, k: int, *, statements_only: bool = False) -> list[Turn]:
         if not self.folder.exists():
             return []
-        with self._held():
-            return self._with_index(lambda index: index.search(query, k, told=told))
+        with self._locked():
+            return self._with_index(
+                lambda index: index.search(query, k, statements_only=statements_only)
+            )
 
     def would_forget(self, text: str | None) -> list[Gone]:
         forgetting = Forgetting(text)
         if self.folder.exists():
-            with self._held():
+            with self._locked():
                 list(forgetting.remains(self._history, self._current()))
                 forgetting.copies(self._damaged)
         return forgetting.gone
@@ -88,7 +90,7 @@ class UserStore:
     def forget(self, text: str | None) -> list[Gone]:
         forgetting = Forgetting(text)
         if self.folder.exists():
-            with self._held():
+            with self._locked():
                 intent = {"format_version": FORMAT_VERSION, "text": text}
                 self._disk.replace(self._intent, [json.dumps(intent).encode()])
                 self._finish_forgetting(forgetting)
@@ -97,7 +99,7 @@ class UserStore:
         return forgetting.gone
 
     @contextmanager
-    def _held(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         self._disk.make_folder(self.folder)
         lock, deadline = Lock(self.folder / "lock", LEASE_SECONDS), time.monotonic() + WAIT_SECONDS
         while not lock.try_to_take():
@@ -114,7 +116,7 @@ class UserStore:
             lock.release()
 
     def _current(self) -> Notes:
-        """The notes, mended if need be, and brought up to the end of the history."""
+        """The notes, repaired if necessary, and brought up to the end of the history."""
         stored = notes = self._stored_notes()
         if notes and not self._history.reaches(notes.history):
             notes = self._reconciled(notes)
@@ -146,7 +148,7 @@ class UserStore:
         return notes
 
     def _reconciled(self, notes: Notes) -> Notes:
-        """The history was cut or edited. What the notes hold, and it lacks, goes back in."""
+        """The history was cut or edited. Restore what it lacks from the notes."""
         turns = (one for _, one in self._history.records() if isinstance(one, Turn))
         held = {(turn.at, turn.speaker) for turn in turns}
         lost = [turn for turn in notes.recent if (turn.at, turn.speaker) not in held]
@@ -184,7 +186,7 @@ class UserStore:
         return Forgetting(text)
 
     def _finish_forgetting(self, forgetting: Forgetting | None) -> None:
-        """Once `next.jsonl` is there it is the truth, and each step after that can be repeated."""
+        """Writing `next.jsonl` is the commit point. Each later step can be repeated."""
         if not self._next.exists():
             if forgetting is None:
                 return

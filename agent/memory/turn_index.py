@@ -12,14 +12,14 @@ from pathlib import Path
 
 from agent.memory import dates, ranking
 from agent.memory.history import ASSISTANT, USER, History, Place, Turn
-from agent.memory.ranking import BLOCK, SITTING_TURNS, Row
+from agent.memory.ranking import BLOCK, SESSION_TURNS, Row
 from agent.search.english import TIME_WORDS
 from agent.search.index import Term, WordIndex
 from agent.search.words import is_question, keywords, statements, words
 
 VERSION = 1  # of the tables, and of how text becomes words
-SITTING_GAP = 3 * 3600
-TOLD = "§told"  # marks a turn in which the user states something
+SESSION_GAP = 3 * 3600
+STATEMENT = "§told"  # marks a turn in which the user states something
 
 _TABLES = """
     CREATE TABLE IF NOT EXISTS turns(
@@ -61,22 +61,22 @@ class TurnIndex:
             covered = (VERSION, end.offset, end.crc, self._total, self._number, self._time)
             db.execute("REPLACE INTO covered VALUES (?, ?, ?, ?, ?, ?)", covered)
 
-    def search(self, query: str, k: int, *, told: bool) -> list[Turn]:
-        """With `told`, only turns in which the user states the words themselves."""
-        said, beside = words(query), TOLD if told else None
+    def search(self, query: str, k: int, *, statements_only: bool) -> list[Turn]:
+        """With `statements_only`, only turns in which the user states the words themselves."""
+        said, beside = words(query), STATEMENT if statements_only else None
         speakers = self._speakers_among(set(said))
         names = {word for speaker in speakers for word in words(speaker)}
-        telling = keywords(query)
-        asked = [word for word in telling if word not in names] or telling or said
+        significant = keywords(query)
+        asked = [word for word in significant if word not in names] or significant or said
         terms = self._words.terms(asked, self._total, beside=beside)
         periods = [
-            Term(ranking.PERIOD, self._words.having(" OR ".join(f'"{m}"' for m in marks), beside))
-            for marks in dates.periods_in(query)
+            Term(ranking.PERIOD, self._words.having(" OR ".join(f'"{m}"' for m in days), beside))
+            for days in dates.periods_in(query)
         ]
         rows = self._rows(ranking.candidates([*terms, *periods], k))
         asks_when = "when" in said or said[:2] == ["how", "long"]
         numbers = ranking.ranked(rows, terms, periods, speakers, asks_when=asks_when)
-        if told:
+        if statements_only:
             numbers = [n for n in numbers if any(n in term.texts for term in (*terms, *periods))]
         turns = [self._history.turn_at(rows[number].offset) for number in numbers[:k]]
         if None in turns:
@@ -88,13 +88,13 @@ class TurnIndex:
         for offset, turn in batch:
             time, found = turn.at.timestamp(), words(turn.text)
             self._number += 1
-            if abs(time - self._time) > SITTING_GAP or self._number % BLOCK == SITTING_TURNS:
+            if abs(time - self._time) > SESSION_GAP or self._number % BLOCK == SESSION_TURNS:
                 self._number += -self._number % BLOCK
             self._time, self._total = time, self._total + 1
             kinds = ("?" in turn.text, is_question(turn.text), not TIME_WORDS.isdisjoint(found))
             rows.append((self._number, offset, turn.speaker, *kinds))
-            told = [TOLD] if turn.speaker == USER and statements(turn.text) else []
-            texts.append((self._number, [*found, *dates.marks_of(turn.at), *told]))
+            flags = [STATEMENT] if turn.speaker == USER and statements(turn.text) else []
+            texts.append((self._number, [*found, *dates.tokens_of(turn.at), *flags]))
         self._db.executemany("INSERT INTO turns VALUES (?, ?, ?, ?, ?, ?)", rows)
         self._db.executemany("REPLACE INTO speakers VALUES (?)", {(t.speaker,) for _, t in batch})
         self._words.add(texts)

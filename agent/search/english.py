@@ -1,4 +1,4 @@
-"""What search knows of English beyond the stemmer. Other languages work without it."""
+"""English word lists that supplement the stemmer. Other languages work without it."""
 
 STOP_WORDS = frozenset(
     """

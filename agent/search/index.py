@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from agent.search.words import keywords, sentences, words
 
 MOST_TERMS = 24  # of a query
-MOST_POSTINGS = 15_000  # of a word: past this it is no longer telling, and only the newest count
+MOST_POSTINGS = 15_000  # of a word: a word this common says little, so only the newest count
 STEM = 5  # letters that two forms of one word are taken to share
-ALIKE = 0.6  # the weight of such a form
+PREFIX_WEIGHT = 0.6  # the weight of such a form
 
 
 @dataclass(frozen=True)
@@ -36,18 +36,18 @@ class WordIndex:
         self._db.executemany("INSERT INTO words(rowid, body) VALUES (?, ?)", rows)
 
     def terms(self, asked: Sequence[str], total: int, *, beside: str | None = None) -> list[Term]:
-        """Where each word stands, weighted by its rarity; with `beside`, only next to that word."""
+        """The texts that have each word, weighted by rarity. With `beside`, they have that too."""
         terms = []
         for word in _longest(asked):
             found = self.having(f'"{word}"', beside)
             if found:
-                terms.append(Term(_rarity(len(found), total), found))
+                terms.append(Term(_idf(len(found), total), found))
             # Typos, and endings that the stemmer does not know, as in most languages.
             if len(word) >= STEM and word.isalpha() and len(found) < MOST_POSTINGS // 10:
                 start = word[: max(min(STEM, len(word) - 1), len(word) - 3)]
                 alike = self.having(f'"{start}"*', beside)
                 if more := alike - found:
-                    terms.append(Term(_rarity(len(alike), total) * ALIKE, more))
+                    terms.append(Term(_idf(len(alike), total) * PREFIX_WEIGHT, more))
         return terms
 
     def having(self, phrase: str, beside: str | None = None) -> set[int]:
@@ -58,7 +58,7 @@ class WordIndex:
 
 
 def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> list[int]:
-    """The places of the texts that fit best, and that have at least `share` of the top score."""
+    """The indexes of the texts that match best, and that have at least `share` of the top score."""
     with closing(sqlite3.connect(":memory:")) as db:
         index, sizes = WordIndex(db), []
 
@@ -77,7 +77,7 @@ def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> 
 
 
 def excerpt(text: str, query: str, size: int) -> str:
-    """Of a long text, the part that starts at the sentence which fits the query best."""
+    """Of a long text, the part that starts at the sentence which matches the query best."""
     if len(text) <= size:
         return text
     parts = list(sentences(text))
@@ -90,5 +90,5 @@ def _longest(asked: Sequence[str]) -> list[str]:
     return sorted(dict.fromkeys(asked), key=len, reverse=True)[:MOST_TERMS]
 
 
-def _rarity(holding: int, total: int) -> float:
+def _idf(holding: int, total: int) -> float:
     return math.log(1 + (total - holding + 0.5) / (holding + 0.5))

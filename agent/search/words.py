@@ -1,4 +1,4 @@
-"""Text in any script as the words that are indexed. No word can be taken for query syntax."""
+"""Split text in any script into words for the index. No word contains query syntax."""
 
 import re
 import unicodedata

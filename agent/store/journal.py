@@ -1,4 +1,4 @@
-"""Writing the journal. Creating the next segment is what fences off the writer of the last one."""
+"""Writing the journal. Creating the next segment fences off the writer of the previous one."""
 
 import errno
 import gzip

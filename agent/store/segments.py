@@ -1,4 +1,4 @@
-"""Reading the journal: numbered segments, each of which says where the one before it ended."""
+"""Reading the journal: numbered segments, each with a header that says where the last one ended."""
 
 import gzip
 import json
@@ -60,7 +60,7 @@ class Segment:
         return segment
 
     def records(self, after: Position) -> Iterator[tuple[Position, bytes]]:
-        """The sound records that follow a position in this segment, or the one it starts from."""
+        """The valid records that follow a position in this segment, or the one it starts from."""
         start = after.offset if after.segment == self.number else self.data.find(b"\n") + 1
         while end := self.data.find(b"\n", start) + 1:
             line = self.data[start:end]
@@ -86,7 +86,7 @@ def _contents(journal: Path, number: int) -> tuple[Path, bytes]:
 
 @dataclass
 class Walk:
-    """The records after a position. Once they have been gone through, it knows what was left."""
+    """Iterates over the records after a position, then reports any damage beyond them."""
 
     journal: Path
     end: Position
@@ -97,7 +97,7 @@ class Walk:
     def __iter__(self) -> Iterator[bytes]:
         later = [n for n in segment_numbers(self.journal) if n > self.end.segment]
         starts = {number: Segment.read(self.journal, number).after for number in later}
-        # The latest writer to go on from a position wins, and whatever else follows it is ignored.
+        # The latest writer to continue from a position wins; whatever else follows it is ignored.
         successors = {after: number for number, after in starts.items() if after}
         number = successors.pop(self.end, self.end.segment)
         while True:
@@ -110,9 +110,9 @@ class Walk:
             if self.end not in successors:
                 break
             number = successors.pop(self.end)
-        self._look_beyond(self.last, {n: after for n, after in starts.items() if n > number})
+        self._find_damage(self.last, {n: after for n, after in starts.items() if n > number})
 
-    def _look_beyond(self, last: Segment, unreached: dict[int, Position | None]) -> None:
+    def _find_damage(self, last: Segment, unreached: dict[int, Position | None]) -> None:
         start = self.end.offset if self.end.segment == last.number else last.data.find(b"\n") + 1
         rest = last.data[start:]
         if rest[:-1].count(b"\n") or any(unreached.values()):
@@ -127,7 +127,7 @@ class Walk:
 
 class Gap(NamedTuple):
     segment: Segment
-    first: int | None  # the first record lost, if that can be told
+    first: int | None  # the first record lost, if known
     last: int
 
 
