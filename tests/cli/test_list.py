@@ -78,9 +78,11 @@ def test_a_crash_is_seen_though_only_the_journal_has_it(lab):
     lab.cli("--approve", "a")
     running = lab.start("--resume", "a")
     until(lab.ledger)
-    assert listed(lab)["status"] == "running"
+    assert lab.cli("--list", "--json").json[0]["status"] == "running"
     running.kill()
     running.wait()
+    lab.release()
+    until(lambda: not Agent(resume="a").show()["commands"])
     for backup in lab.dir.glob("a_*.json"):
         backup.unlink()
     for name in ("a.json", "a/journal/head.json", "a/journal/summary.json"):

@@ -88,3 +88,10 @@ def test_a_checkpoint_in_batches_has_the_digest_of_its_whole_content(lab, monkey
     stated = (state := lab.state()).pop("digest")
     assert len(state["tasks"]) == 5
     assert stated == hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()
+
+
+def test_show_gives_the_time_of_a_wait_once(lab):
+    lab.plan({"run": "true"})
+    assert lab.run(id="a", plan="plan.json", every="1h", no_wait=True).reason == "schedule"
+    lines = lab.cli("--show", "a").out.splitlines()
+    assert len([line for line in lines if line.startswith("Waiting")]) == 1

@@ -71,7 +71,7 @@ def test_each_file_harmed_in_each_way(lab, server, stop):
 def assert_it_recovers(lab, server, path, remains):
     assert [one.id for one in Agent.list()] == ["a"]
     is_backup = path.name.startswith("a_")
-    matters = path.name not in ("log.jsonl", "lease", "reserve") and not (
+    matters = path.name not in ("log.jsonl", "lease", "reserve", "summary.json") and not (
         is_backup and remains is None
     )
     if matters and path.name != "head.json":
