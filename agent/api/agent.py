@@ -34,9 +34,7 @@ from agent.stopping import StopRequest
 from agent.store import catalog, health
 from agent.store.layout import Home, check_id
 from agent.store.recovery import Loaded
-from agent.store.tail import tail
 from agent.views.progress import Progress
-from agent.views.transcript import transcript
 
 if TYPE_CHECKING:
     from agent.api.conversation import Conversation
@@ -276,10 +274,14 @@ class Agent:
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
+        from agent.views.transcript import transcript
+
         return (entry._asdict() for entry in transcript(*self._load(), task))
 
     def follow(self) -> Iterator[Event]:
         """Its events from now on, until no process runs it."""
+        from agent.store.tail import tail
+
         home, loaded = self._load()
         self._followed = loaded.state
 
