@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from agent.fs import Disk
+from agent.fs import Disk, PathLike
 from agent.output_files import PACKED, excerpt, open_output
 from agent.state.exits import Exit
 from agent.state.model import Job
@@ -35,7 +35,7 @@ class Owner(BaseModel):
 class JobFolder:
     def __init__(self, agent_folder: Path, job: Job) -> None:
         self.path = agent_folder / f"jobs/{job.name}"
-        self._packed = f"{self.path}{PACKED}"
+        self._packed = self.path.with_suffix(PACKED)
         self._agent_folder, self._output = agent_folder, f"jobs/{job.name}/output.txt"
 
     @property
@@ -45,6 +45,11 @@ class JobFolder:
     @property
     def is_packed(self) -> bool:
         return os.access(self._packed, os.F_OK)
+
+    @property
+    def is_tiny(self) -> bool:
+        """Packed into one disk block, so that reading it costs less than a thread does."""
+        return self.is_packed and self._packed.stat().st_size <= 4096
 
     @property
     def is_cancelled(self) -> bool:
@@ -97,7 +102,7 @@ class JobFolder:
                     output = file.read(LARGEST_PACKED + 1)
                 if len(output) > LARGEST_PACKED or zlib.crc32(output) != (exit.output_crc or 0):
                     return
-                disk.replace(Path(self._packed), [_encode(exit) + b"\n" + output])
+                disk.replace(self._packed, [_encode(exit) + b"\n" + output])
             for name in ("exit.json", "output.txt", "owner.json", "cancel"):
                 disk.remove(self.path / name)
             self.path.rmdir()
@@ -116,7 +121,7 @@ def _encode(exit: Exit) -> bytes:
     return json.dumps({"format_version": 1, **exit.model_dump()}).encode()
 
 
-def _read(path: str, kind: type[M]) -> M | None:
+def _read(path: PathLike, kind: type[M]) -> M | None:
     try:
         with open(path, "rb") as file:  # noqa: PTH123 (polled, and a Path costs more than the read)
             return kind.model_validate_json(file.readline())

@@ -73,7 +73,8 @@ class JobRunner:
     async def output(self, job: Job, exit: Exit, limit: int, head_share: float = 0.5) -> str:
         """An excerpt of at most `limit` bytes, with the reference to the rest."""
         files = JobFolder(self._folder, job)
-        return await threads.run(partial(files.output, exit, limit, head_share))
+        read = partial(files.output, exit, limit, head_share)
+        return read() if files.is_tiny else await threads.run(read)
 
     async def cancel(self, jobs: Iterable[Job]) -> None:
         await self._executors.cancel(map(self._with_id, jobs))

@@ -1,4 +1,4 @@
-"""Submit and cancel through PSI/J. Every call here blocks."""
+"""Submit and cancel through PSI/J. Every call here blocks, and is made in a thread."""
 
 import io
 import logging
@@ -24,7 +24,9 @@ from agent.state.resources import Resources
 
 DEADLINE = 120
 _EXIT_CODE_LINE = re.compile(r'^echo "\$\?" > ".*\.ec"$', re.MULTILINE)
-_NO_LOG = logging.NullHandler()
+
+# In the main thread, importing PSI/J would take SIGCHLD. In any other it logs that it could not.
+logging.getLogger("psij").addHandler(logging.NullHandler())
 
 
 class RefusedError(Exception):
@@ -125,8 +127,6 @@ class Submitter:
 
 
 def _psij_executor(name: str, folder: Path) -> Any:
-    # In the main thread its import would take SIGCHLD. In ours it logs that it could not.
-    logging.getLogger("psij").addHandler(_NO_LOG)
     from psij.executors.batch import lsf, pbs, slurm
     from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
 

@@ -109,7 +109,7 @@ def test_a_damaged_packed_job_is_reported_and_not_run_again(lab, part, ended):
     assert ended == "lost" or "missing or damaged" in output
 
 
-@pytest.mark.parametrize("command", ["true", "kill -9 $PPID"])
+@pytest.mark.parametrize("command", ["seq 9999", "kill -9 $PPID"])
 def test_nothing_blocks_the_event_loop(lab, monkeypatch, command):
     seen = {}
 
@@ -126,7 +126,7 @@ def test_nothing_blocks_the_event_loop(lab, monkeypatch, command):
     for name in ("__init__", "wait"):
         watch(subprocess.Popen, name)
     collect(lab, replace(JOB, command=command))
-    assert seen.keys() >= {"fsync", "wait", "crc32" if command == "true" else "process_iter"}
+    assert seen.keys() >= {"fsync", "wait", "crc32" if "seq" in command else "process_iter"}
     assert [name for name in seen if threading.current_thread() in seen[name]] == []
 
 
