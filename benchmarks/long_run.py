@@ -1,15 +1,16 @@
-"""The cost of a durable step, beside tuned DBOS and LangGraph, and whether it stays flat.
+"""The cost of a durable step, beside a bare loop, DBOS and LangGraph, and whether it stays flat.
 
     pip install -r benchmarks/peers/requirements.txt
     python benchmarks/long_run.py [--steps 100000] [--plot docs/flat.png]
+    python benchmarks/long_run.py --compare-only [--against bare] [--span 1000] [--rounds 3]
 
 Each runner calls one tool, with a 2 kB result, for a loopback model that answers at once. It is
-killed at its last step, and resumed three times from copies of what that left. CPU is the whole
-process's, read from outside. A machine's speed drifts, so the long run then takes 1,000 more
-steps beside a twin: a new agent that takes its first 1,000 in the same seconds.
+killed at its last step, and resumed three times from copies of what that left. CPU is the user and
+system time of the runner's process, read from outside, from its first request to its last. A
+machine's speed drifts, so the long run then takes 1,000 more steps beside a twin: a new agent that
+takes its first 1,000 in the same seconds.
 """
 
-import argparse
 import re
 import shutil
 import subprocess
@@ -23,7 +24,7 @@ from statistics import mean, median
 from typing import NamedTuple
 
 import psutil
-from rig import MAIN, ROOT, rig, scripted
+from rig import MAIN, ROOT, parser_for, rig, scripted
 
 PEERS = ROOT / "benchmarks/peers"
 COMMANDS = {
@@ -32,11 +33,12 @@ COMMANDS = {
         *(*MAIN, "--id", "a", "--plan", "plan.yaml", "--tools", "tools.py", "--dir", "store"),
         *("--context-tokens", "11500", "--max-steps", "1000000"),
     ],
+    "bare": [sys.executable, PEERS / "bare.py"],
     "DBOS": [sys.executable, PEERS / "with_dbos.py"],
     "LangGraph": [sys.executable, PEERS / "with_langgraph.py"],
 }
 TOOLS = "from agent import tool\nfrom work import work\ntool(work)"
-SPAN = 1000
+SPAN = 1000  # steps between two samples; --span sets it
 
 
 class Sample(NamedTuple):
@@ -48,7 +50,7 @@ class Sample(NamedTuple):
 
 @dataclass
 class Run:
-    """Plays the model, and takes a sample at every thousandth step."""
+    """Plays the model, and takes a sample at the start of each span."""
 
     steps: int
     hooks: dict  # step to a function that is called before it
@@ -120,7 +122,7 @@ def measure(name, steps, hooks=(), resumes=3):
         files = (path for path in killed.rglob("*") if path.is_file())
         run.disk = sum(path.stat().st_size for path in files)
         assert len(set((lab.root / "effects").read_text().split())) == steps
-        for flag in ("--show", "--report") if name == "Stayer" and steps > 4000 else ():
+        for flag in ("--show", "--report") if name == "Stayer" and steps > 4 * SPAN else ():
             began = time.monotonic()
             assert lab.start(flag, "--dir", "store").wait() == 0
             run.looks[flag] = time.monotonic() - began
@@ -128,26 +130,31 @@ def measure(name, steps, hooks=(), resumes=3):
     return run
 
 
-def beside_the_peers():
-    rounds = [{name: measure(name, SPAN) for name in COMMANDS} for _ in range(3)]
+def beside_the_peers(others, rounds):
+    """Returns the CPU for a step of DBOS and LangGraph, in ms."""
+    names = ["Stayer", *others]
+    results = [{name: measure(name, SPAN) for name in names} for _ in range(rounds)]
     table = {}
     print(f"{'':10} CPU ms/step  peak MB  resume CPU s  disk kB/step  request kB")
-    for name in COMMANDS:
-        runs = [one[name] for one in rounds]
-        cpu, resume = median(r.spans("cpu")[0] for r in runs), median(r.resume_cpu for r in runs)
-        table[name] = cpu
+    for name in names:
+        runs = [one[name] for one in results]
+        table[name] = cpu = median(r.spans("cpu")[0] for r in runs) / SPAN * 1000
         print(
-            f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} {resume:13.2f} "
-            f"{runs[0].disk / 1e6:13.2f} {mean(runs[0].sizes) / 1e3:11.1f}"
+            f"{name:10} {cpu:11.2f} {median(r.peak for r in runs) / 1e6:8.0f} "
+            f"{median(r.resume_cpu for r in runs):13.2f} {runs[0].disk / SPAN / 1e3:13.2f} "
+            f"{mean(runs[0].sizes) / 1e3:11.1f}"
         )
-    disk = measure("Stayer", 4000, resumes=0).disk
-    print(f"Stayer at 4,000 steps: {disk / 4e6:.2f} kB of disk a step")
     ours = table.pop("Stayer")
-    print(f"CPU per step against the best peer: {ours / min(table.values()):.2f}")
+    if bare := table.pop("bare", None):
+        print(f"CPU per step against the bare loop: {ours / bare:.2f}")
+    if table:
+        print(f"CPU per step against the best peer: {ours / min(table.values()):.2f}")
     return table
 
 
 def over_a_long_run(steps, best_peer):
+    disk = measure("Stayer", 4 * SPAN, resumes=0).disk
+    print(f"Stayer at {4 * SPAN:,} steps: {disk / (4 * SPAN) / 1e3:.2f} kB of disk a step")
     pool, together, twins = ThreadPoolExecutor(), threading.Barrier(2), []
 
     def start_a_twin():
@@ -177,10 +184,11 @@ def plot(run, peers, path):
     figure = Figure(figsize=(8, 3), layout="constrained")
     cpu, memory = figure.subplots(1, 2)
     steps = range(SPAN, run.steps, SPAN)  # without the span beside the twin
-    cpu.plot(steps, run.spans("cpu")[:-1], label="Stayer")
+    ours, control = ([s / SPAN * 1000 for s in run.spans(of)[:-1]] for of in ("cpu", "control"))
+    cpu.plot(steps, ours, label="Stayer")
     for number, (name, cost) in enumerate(peers.items(), 1):
         cpu.axhline(cost, linestyle="--", color=f"C{number}", label=f"{name}, first {SPAN:,} steps")
-    cpu.plot(steps, run.spans("control")[:-1], color="grey", label="model server (control)")
+    cpu.plot(steps, control, color="grey", label="model server (control)")
     cpu.set(xlabel="step", ylabel="CPU per step (ms)", ylim=0)
     figure.legend(loc="outside upper center", ncols=4, fontsize=8, frameon=False)
     memory.plot(steps, [sample.memory / 1e6 for sample in run.samples[1:-1]])
@@ -189,11 +197,20 @@ def plot(run, peers, path):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--steps", type=int, default=100_000)
+    others = list(COMMANDS)[1:]
+    parser = parser_for(__doc__)
+    parser.add_argument("--steps", type=int, default=100_000, help="of the long run")
+    parser.add_argument("--span", type=int, default=SPAN, help="steps of each compared run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", nargs="+", choices=others, default=others)
+    parser.add_argument("--compare-only", action="store_true", help="leave out the long run")
     parser.add_argument("--plot")
     args = parser.parse_args()
-    peers = beside_the_peers()
-    long_run = over_a_long_run(args.steps, min(peers, key=peers.get))
-    if args.plot:
-        plot(long_run, peers, args.plot)
+    SPAN = args.span
+    if not args.compare_only and (args.steps % SPAN or args.against == ["bare"]):
+        parser.error("the long run needs DBOS or LangGraph, and --steps a multiple of --span")
+    peers = beside_the_peers(args.against, args.rounds)
+    if not args.compare_only:
+        long_run = over_a_long_run(args.steps, min(peers, key=peers.get))
+        if args.plot:
+            plot(long_run, peers, args.plot)

@@ -1,11 +1,15 @@
-"""What the benchmarks share: the tests' strict model server, and a scratch workspace."""
+"""What the benchmarks share: the tests' model server, a scratch workspace, and flags."""
 
+import argparse
 import os
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 ROOT = Path(__file__).resolve().parents[1]
 MAIN = [sys.executable, str(ROOT / "main.py")]
@@ -44,3 +48,34 @@ def rig():
         finally:
             server.close()
     assert not server.refusals, server.refusals
+
+
+class Cost(NamedTuple):
+    cpu: float  # seconds, user and system, of all its threads and of none of its children
+    peak: float  # MB
+
+
+def own_cpu(process):
+    return sum(psutil.Process(process.pid).cpu_times()[:2])
+
+
+def finish(process):
+    os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)  # wait4 would add its children's CPU
+    cpu = own_cpu(process)
+    _, process.returncode, usage = os.wait4(process.pid, 0)
+    assert process.returncode == 0, process.args
+    return Cost(cpu, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3))
+
+
+def parser_for(doc):
+    return argparse.ArgumentParser(description=doc, formatter_class=argparse.RawTextHelpFormatter)
+
+
+def run_measures(parser, measures):
+    """Those that the command line names, or all."""
+    parser.add_argument("names", nargs="*", metavar="MEASURE", help=", ".join(measures))
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.names) - set(measures):
+        parser.error(f"no such measure: {', '.join(unknown)}")
+    for name in args.names or measures:
+        measures[name](args)
