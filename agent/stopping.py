@@ -4,6 +4,7 @@ import asyncio
 import signal
 from contextlib import suppress
 
+from agent.errors import Pause
 from agent.state.model import Stop
 
 GRACE_SECONDS = 5
@@ -54,3 +55,11 @@ class StopRequest:
         if wake := self._wake:
             with suppress(RuntimeError):  # the loop has ended
                 wake.get_loop().call_soon_threadsafe(wake.cancel)
+
+
+def paused(pause: Pause) -> Stop:
+    return Stop(status="paused", reason=pause.reason, detail=str(pause), exit_code=pause.exit_code)
+
+
+def disk_trouble(error: OSError) -> Stop:
+    return paused(Pause("disk", f"Cannot write {error.filename}: {error.strerror}."))

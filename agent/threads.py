@@ -100,6 +100,24 @@ def run_io(work: Callable[[], T]) -> "asyncio.Future[T]":
     return _run_in(_io, work)
 
 
+async def run_to_end(work: Callable[[], T]) -> T:
+    """`run_io`, for a write: a caller that is cancelled still waits until it has ended."""
+    return await uncancelled(run_io(work))
+
+
+async def uncancelled(future: "asyncio.Future[T]") -> T:
+    """A cancellation of the caller is raised once the future is done."""
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        while not future.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([future])
+        if not future.cancelled():
+            future.exception()  # or asyncio would log it as never retrieved
+        raise
+
+
 def _run_in(pool: _Pool, work: Callable[[], T]) -> "asyncio.Future[T]":
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()

@@ -39,8 +39,8 @@ from agent.views.progress import Progress
 if TYPE_CHECKING:
     from agent.api.conversation import Conversation
     from agent.api.run import Run
-    from agent.manage.amend import PlanChanges
     from agent.manage.deletion import Removed
+    from agent.manage.redo import PlanChanges, Redo
     from agent.manage.steering import RemoteControl
 
 T = TypeVar("T")
@@ -317,19 +317,23 @@ class Agent:
 
         The patterns @stale and @failed match the tasks that are so.
         """
-        from agent.manage import amend
+        from agent.manage.offline import open_agent
 
-        home = catalog.find(self.dir, self._home().id)
-        what = (home, pattern, self._config.arguments, self._config.settings)
+        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
         if dry_run:
-            return amend.preview_redo(*what)
-        return self._observed(partial(amend.redo, *what, self._backends))
+            return self._redo(home).preview(catalog.must_load(home), pattern)
+
+        async def apply(announce: Callable[..., None]) -> "PlanChanges":
+            seconds = settings.stayer_lease_seconds
+            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
+                return await self._redo(home).apply(agent, pattern)
+
+        return self._observed(apply)
 
     def preview(self) -> "PlanChanges":
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        from agent.manage import amend
-
-        return amend.preview(self._home(), self._config.arguments, self._config.settings)
+        home, loaded = self._load()
+        return self._redo(home).preview(loaded, None)
 
     @staticmethod
     def list(
@@ -454,6 +458,13 @@ class Agent:
         if self._resume:
             self.id = home.id
         return home
+
+    def _redo(self, home: Home) -> "Redo":
+        from agent.api.setup import options_of
+        from agent.manage.redo import Redo
+
+        cleaner = Cleaner(self._config.settings.secrets)
+        return Redo(home, cleaner, lambda state: options_of(self._config, state, cleaner))
 
     def _control(self) -> "RemoteControl":
         from agent.manage.steering import RemoteControl

@@ -4,16 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agent.api.answer import OnRequest
 from agent.api.observer import Observer
 from agent.fs import PathLike
 from agent.settings import Settings
 from agent.state.options import Provider
-
-if TYPE_CHECKING:
-    from agent.api.setup import Arguments
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
@@ -29,14 +26,6 @@ class Config:
     notify: str | None
     on_event: Observer | None
     on_request: OnRequest | None
-
-    @property
-    def arguments(self) -> "Arguments":
-        from agent.api.setup import Arguments
-
-        return Arguments(
-            self.goal, self.user, self.provider, self.options, self.functions, self.no_wait
-        )
 
 
 def absolute(path: PathLike | None) -> str | None:

@@ -21,7 +21,7 @@ class Conversation:
 
     def __init__(self, config: Config, backends: Backends) -> None:
         settings, cleaner = config.settings, Cleaner(config.settings.secrets)
-        given = replace(config.arguments, options={"mock_delay": 0, **config.options})
+        given = replace(config, options={"mock_delay": 0, **config.options})
         options = options_of(given, None, cleaner)
         choice, user = choose(settings, options, config.provider, None), user_name(config.user)
         self._delivery = Delivery(config.on_event)

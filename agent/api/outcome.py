@@ -2,11 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agent import threads
 from agent.state.model import AgentState, Stop
 from agent.state.queries import last_result, unanswered, wake_at
 from agent.store.layout import Home
@@ -27,19 +25,14 @@ class Outcome:
     wake_at: datetime | None = None
 
 
-def outcome_of(stop: Stop, home: Home | None = None) -> Outcome:
-    """Of a run that did not load the agent."""
-    return Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, home.id if home else None)
-
-
-async def full_outcome(stop: Stop, home: Home, state: AgentState) -> Outcome:
-    """In a thread, since a plan may have 100,000 tasks."""
-    return await threads.run(partial(_full_outcome, stop, home, state))
-
-
-def _full_outcome(stop: Stop, home: Home, state: AgentState) -> Outcome:
+def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
+    outcome = Outcome(
+        stop.status, stop.reason, stop.detail, stop.exit_code, home.id if home else None
+    )
+    if home is None or state is None:
+        return outcome
     return replace(
-        outcome_of(stop, home),
+        outcome,
         result=last_result(state),
         tasks=[task.shown for task in state.tasks.values()],
         findings={key: finding.value for key, finding in state.findings.items()},

@@ -6,14 +6,14 @@ from functools import partial
 from agent import threads
 from agent.api.answer import ask
 from agent.api.config import Config
-from agent.api.launch import Launch
 from agent.api.notify import Notifier, RunNotifier
 from agent.api.notify_failure import FailureNotifier
 from agent.api.observer import Delivery
-from agent.api.outcome import Outcome
+from agent.api.outcome import Outcome, outcome_of
 from agent.api.resuming import which_to_resume
+from agent.api.setup import prepare
 from agent.backends import Backends
-from agent.runtime.event_log import EventLog
+from agent.runtime import EventLog, Launch
 from agent.state.clean import Cleaner
 from agent.state.events import Notice
 from agent.state.model import AgentState
@@ -25,7 +25,7 @@ class Run:
         self, config: Config, backends: Backends, stop: StopRequest, failures: FailureNotifier
     ) -> None:
         self._config, self._backends, self._stop, self._failures = config, backends, stop, failures
-        self._delivery = Delivery(config.on_event, lambda: self._events and self._events.log)
+        self._delivery = Delivery(config.on_event, lambda: self._events and self._events.logger)
         self._launch: Launch | None = None
 
     @property
@@ -39,7 +39,7 @@ class Run:
 
     @property
     def _events(self) -> EventLog | None:
-        return self._launch.ledger if self._launch else None
+        return self._launch.log if self._launch else None
 
     async def run(self, id: str | None, resume: str | bool) -> Outcome:
         try:
@@ -68,7 +68,8 @@ class Run:
         self._launch = launch = Launch(
             config.dir,
             id,
-            config.arguments,
+            partial(prepare, config, self._backends.clock),
+            config.options.get("mirror"),
             bool(resume),
             config.settings,
             self._backends,
@@ -76,7 +77,8 @@ class Run:
             notifier,
             asker,
         )
-        outcome = await launch.run()
+        stop, home, state = await launch.run()
+        outcome = await threads.run(partial(outcome_of, stop, home, state))
         await notifier.close(outcome, launch.earlier)
         return outcome
 

@@ -1,22 +1,26 @@
 """Check all that a run was given, against what the agent remembers, before anything is written."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
+from agent.api.config import Config
+from agent.clock import Clock
 from agent.errors import UsageError, explain
 from agent.fs import read_text
 from agent.jobs.submission import check_executor
 from agent.llm import mock
+from agent.llm.prices import priced
 from agent.llm.providers import MOCK, Choice, choose
 from agent.memory.names import user_name
-from agent.plan.changes import Revision, revise
-from agent.plan.plan_file import Plan, read_plan
+from agent.plan.changes import revise
+from agent.plan.plan_file import Plan, can_reread, is_a_stream, read_plan
+from agent.runtime import Setup
 from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -26,52 +30,21 @@ from agent.state.options import Options, Provider
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
 from agent.state.words import some_of
 from agent.store.catalog import check_user
-from agent.tools.declare import Tool
 from agent.tools.mcp.config import read_servers
 from agent.tools.mcp.entry import Entry
-from agent.tools.toolbox import toolbox
-from agent.tools.user_files import load_tools
 
 MOST_INSTRUCTION_BYTES = MOST_GOAL_CHARACTERS = 100_000
 _OF_A_PROVIDER = ("model", "api", "context_tokens", "price", "api_key_command")
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """What the caller asked for. An option that it left out is not among `options`."""
-
-    goal: str | None = None
-    user: str | None = None
-    provider: Provider | None = None
-    options: dict[str, Any] = field(default_factory=dict)
-    functions: Sequence[Callable[..., Any]] = ()
-    no_wait: bool = False
-
-
-@dataclass(frozen=True)
-class Setup:
-    state: AgentState  # as it stood, or as a new agent begins
-    options: Options
-    choice: Choice | None  # None when no task needs a model
-    instructions: str
-    tools: dict[str, Tool]
-    revision: Revision
-    remarks: list[str]
-    own_tools: list[Tool]
-    servers: dict[str, Entry]
-
-    def path(self, name: str) -> Path:
-        return Path(self.options.workspace, name)
-
-
 def prepare(
-    given: Arguments,
+    given: Config,
+    clock: Clock,
     earlier: AgentState | None,
-    mail: Sequence[ev.Event],
-    settings: Settings,
+    inbox: Sequence[ev.Event],
     cleaner: Cleaner,
-    now: datetime,
 ) -> Setup:
+    settings = given.settings
     if earlier and given.user is not None:
         check_user(earlier, user_name(given.user))
     options = options_of(given, earlier, cleaner)
@@ -94,58 +67,56 @@ def prepare(
         if option in given.options or can_reread(path):
             yield path
         else:
-            fate = "was a pipe or a device" if _is_a_stream(path) else "is gone"
+            fate = "was a pipe or a device" if is_a_stream(path) else "is gone"
             remarks.append(f"{path} {fate}; going on without rereading it.")
 
     plan = next((read_plan(path, cleaner) for path in present("plan", options.plan)), None)
     instructions = earlier.instructions if earlier else ""
     for path in present("instructions", options.instructions):
         instructions = cleaner.text(_read_instructions(path))
-    files = (path for name in options.tools for path in present("tools", name))
-    own_tools = [tool for path in files for tool in load_tools(path)]
-    own_tools += map(Tool.of, given.functions)
+    tool_files = [path for name in options.tools for path in present("tools", name)]
     listed = (
         read_servers(path, settings.variables, cleaner) for path in present("mcp", options.mcp)
     )
     servers: dict[str, Entry] = next(listed, {})
-    # A name in --without may be of a server's tool, which is not known yet.
-    tools = toolbox(own_tools, options.without, () if servers else must_exist(given, earlier))
 
     goal = given.goal and cleaner.text(given.goal).strip()
-    state = earlier or _initial_state(goal, given.user, plan, options, now)
+    state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
     if goal and goal != state.goals[0]:
         raise UsageError(
             f"Agent {state.identity.id} has another goal: {one_line(state.goals[0], 200)!r}. "
             "Choose another --id, or add to its goals with --tell."
         )
     revision = revise(state, plan, Path(options.workspace))
-    ahead = replay(state, [*revision.events, *mail])
+    ahead = replay(state, [*revision.events, *inbox])
     _check_executors(ahead, options)
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = _choose_model(given, ahead, settings, options)
     if choice and choice.connection == MOCK and "model" in given.options:
         remarks.append("--model has no effect on the mock. Choose a provider with --provider.")
-    return Setup(state, options, choice, instructions, tools, revision, remarks, own_tools, servers)
+    return Setup(
+        state=state,
+        options=options,
+        choice=choice,
+        instructions=instructions,
+        revision=revision,
+        remarks=remarks,
+        tool_files=tool_files,
+        functions=given.functions,
+        servers=servers,
+        newly_left_out=_newly_left_out(given, earlier),
+        no_wait=given.no_wait,
+    )
 
 
-def must_exist(given: Arguments, state: AgentState | None) -> list[str]:
+def _newly_left_out(given: Config, state: AgentState | None) -> list[str]:
     """The tools just named in --without, but for any that was called and may have gone."""
     called = {call.name for one in state.transcript for call in one.calls} if state else set()
     return [name for name in given.options.get("without", ()) if name not in called]
 
 
-def can_reread(path: Path) -> bool:
-    return path.exists() and not _is_a_stream(path)
-
-
-def _is_a_stream(path: Path) -> bool:
-    """Such as `<(...)`. Its name means something else to the next process."""
-    is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
-    return is_descriptor or path.is_fifo() or path.is_char_device()
-
-
-def options_of(given: Arguments, earlier: AgentState | None, cleaner: Cleaner) -> Options:
+def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> Options:
     remembered: dict[str, Any] = earlier.options.model_dump() if earlier else {"workspace": "."}
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered |= {"tool_calls": "auto", **dict.fromkeys(_OF_A_PROVIDER)}
@@ -166,8 +137,12 @@ def options_of(given: Arguments, earlier: AgentState | None, cleaner: Cleaner) -
     for part in set(root.parts).intersection(cleaner.secrets):  # as a test database's may be
         cleaner.exempt_those_in(part)
     if earlier:  # it was stored before it was known as a secret, and must still resume
-        planned = (t for t in earlier.tasks.values() if t.source == "plan" and not t.parent)
-        texts = (str((t.description, t.run, t.check, t.foreach, t.inputs)) for t in planned)
+        planned = (t.definition for t in earlier.tasks.named(earlier.tasks.graph.top_level))
+        texts = (
+            str((t.description, t.run, t.check, t.foreach, t.inputs))
+            for t in planned
+            if t.source == "plan"
+        )
         cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
     options["workspace"] = str(root)
     for name in {"plan", "instructions", "mcp"} & given.options.keys():
@@ -188,7 +163,7 @@ def options_of(given: Arguments, earlier: AgentState | None, cleaner: Cleaner) -
 
 def _check_executors(state: AgentState, options: Options) -> None:
     left = [task for task in state.tasks.values() if not task.done or options.every]
-    named = {task.executor or options.executor for task in left}
+    named = {task.definition.executor or options.executor for task in left}
     named |= {job.executor for job in live_jobs(state)}
     named |= {options.executor} if is_planning(state) else set()
     for name in sorted(named - {"local"}):
@@ -196,7 +171,7 @@ def _check_executors(state: AgentState, options: Options) -> None:
 
 
 def _with_unused_resources(state: AgentState) -> list[str]:
-    left = (task for task in state.tasks.values() if not (task.done or task.parent))
+    left = (task.definition for task in state.tasks.values() if not (task.done or task.parent))
     return [task.id for task in left if task.resources and not task.executor]
 
 
@@ -226,12 +201,12 @@ def _initial_state(
 
 
 def _choose_model(
-    given: Arguments, state: AgentState, settings: Settings, options: Options
+    given: Config, state: AgentState, settings: Settings, options: Options
 ) -> Choice | None:
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
-        tasks = [task for task in state.tasks.values() if task.run is None]
-    is_needed = state.connection if options.every else state.has_unheard  # for a later goal
+        tasks = [task for task in state.tasks.values() if not task.definition.command]
+    is_needed = state.connection if options.every else state.unheard  # for a later goal
     if not (tasks or is_planning(state) or is_needed):
         return None
     choice = choose(settings, options, given.provider, state.connection)
@@ -247,4 +222,5 @@ def _choose_model(
             f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
             f"{', and name it with --provider' if state.connection else ''}."
         )
-    return choice
+    connection = priced(choice.connection, options, state.connection, charged=state.quirks.charged)
+    return replace(choice, connection=connection)

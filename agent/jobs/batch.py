@@ -18,8 +18,8 @@ from agent.jobs.folder import JobFolder
 from agent.jobs.scheduler import Scheduler
 from agent.jobs.submission import RefusedError, Submitter
 from agent.settings import command_environment, config_file, env_files
+from agent.state.attempt import Job
 from agent.state.exits import Exit
-from agent.state.model import Job
 
 LAG = 90  # seconds for which a shared filesystem may not show a node's last write
 

@@ -16,8 +16,8 @@ from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
 from agent.output_files import PACKED, excerpt, open_output
+from agent.state.attempt import Job
 from agent.state.exits import Exit
-from agent.state.model import Job
 
 LARGEST_PACKED = 250_000  # bytes of output; beside more, the folder is not worth a copy
 

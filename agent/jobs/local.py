@@ -15,8 +15,8 @@ from agent import threads
 from agent.jobs import supervisor
 from agent.jobs.folder import JobFolder
 from agent.jobs.fork_server import ForkClient
+from agent.state.attempt import Job
 from agent.state.exits import Exit
-from agent.state.model import Job
 
 SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
 CLOCK_SKEW = 3600

@@ -14,9 +14,9 @@ from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
 from agent.jobs.folder import JobFolder
 from agent.jobs.local import LocalExecutor
+from agent.state.attempt import Job
 from agent.state.clean import Cleaner
 from agent.state.exits import Exit
-from agent.state.model import Job
 
 
 class Executor(Protocol):

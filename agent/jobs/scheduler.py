@@ -11,8 +11,8 @@ from agent import threads
 from agent.errors import Pause
 from agent.jobs.dialects import TRANSIENT, Verdicts
 from agent.jobs.submission import RefusedError, Submitter
+from agent.state.attempt import Job
 from agent.state.clean import one_line
-from agent.state.model import Job
 
 SHORTEST_GAP, LONGEST_GAP = 2, 30
 

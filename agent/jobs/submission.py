@@ -19,7 +19,7 @@ from agent.errors import UsageError, missing_extra
 from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Verdicts
 from agent.jobs.fork_server import SUPERVISOR
 from agent.settings import command_environment
-from agent.state.model import Job
+from agent.state.attempt import Job
 from agent.state.resources import Resources
 
 DEADLINE = 120

@@ -23,7 +23,7 @@ class RetryPolicy:
     clock: Clock
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
-    held_until: Callable[[datetime], None] = lambda _: None  # stores the end of a long Retry-After
+    held_until: Callable[[datetime], Awaitable[None]] | None = None  # stores a long Retry-After
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began, tries = self.clock.now(), 0
@@ -46,8 +46,8 @@ class RetryPolicy:
         backoff = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
         seconds = max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
         due = self.clock.now() + timedelta(seconds=seconds)
-        if failure.retry_after > SHORT_RETRY_AFTER:
-            self.held_until(due)
+        if failure.retry_after > SHORT_RETRY_AFTER and self.held_until:
+            await self.held_until(due)
         self.announce(f"The provider failed ({failure}). Trying again in {seconds:.1f} s.")
         while (left := (due - self.clock.now()).total_seconds()) > 0:
             await self.clock.sleep_briefly(left)

@@ -16,9 +16,12 @@ from agent.fs import Disk
 from agent.output_files import PREFIX, READABLE, open_output
 from agent.state import events as ev
 from agent.state.apply import apply, replay
+from agent.state.attempt import Idle, InTool
 from agent.state.clean import as_text, one_line
-from agent.state.model import AgentState, Identity, Stop, Task, Work
+from agent.state.model import AgentState, Identity, Stop
 from agent.state.queries import open_calls
+from agent.state.task import Task
+from agent.state.tasks import Tasks
 from agent.store.checkpoint import Checkpoint
 from agent.store.history import replayed
 from agent.store.inbox import Inbox
@@ -92,8 +95,7 @@ def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState
 def _initial_state(
     then: AgentState, latest: AgentState, name: str, origin: str, now: datetime
 ) -> AgentState:
-    at_work = {task.id for task in then.tasks.values() if task.status == "in_progress"}
-    anew = {name: _started_over(then, then.tasks[name]) for name in at_work}
+    restarted = {task.id: _started_over(then, task) for task in then.tasks.in_progress()}
     user = then.identity.user
     return replace(
         then,
@@ -102,8 +104,10 @@ def _initial_state(
         options=latest.options,
         connection=latest.connection,
         quirks=replace(latest.quirks, not_before=None),
-        tasks=then.tasks | anew,
-        transcript=tuple(message for message in then.transcript if message.task_id not in at_work),
+        tasks=Tasks(restarted.get(task.id, task) for task in then.tasks.values()),
+        transcript=tuple(
+            message for message in then.transcript if message.task_id not in restarted
+        ),
         requests=(),
         always_allowed=(),
         notes=(*then.notes, "The workspace may hold files from a later attempt at this work."),
@@ -112,12 +116,12 @@ def _initial_state(
 
 def _started_over(state: AgentState, task: Task) -> Task:
     """What the original has in flight is of unknown outcome to the fork."""
-    work, calls, unknown = task.work or Work(), open_calls(state, task.id), task.outcome_unknown
-    if calls and (work.job or work.call != "new"):
+    calls, unknown, run = open_calls(state, task.id), task.outcome_unknown, task.definition.run
+    if calls and (task.job or isinstance(task.phase, InTool) or task.phase == Idle(repeating=True)):
         unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
-    elif task.run and (work.job or work.ending):
-        unknown += (f"`{one_line(task.run, 80)}` (begun by the original agent)",)
-    return replace(task, status="pending", work=None, outcome_unknown=unknown)
+    elif run and (task.job or (task.attempt and task.attempt.ending)):
+        unknown += (f"`{one_line(run, 80)}` (begun by the original agent)",)
+    return replace(task, status="pending", attempt=None, outcome_unknown=unknown)
 
 
 def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:

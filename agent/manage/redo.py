@@ -1,67 +1,67 @@
-"""`--redo`: reset tasks and their dependants, and withdraw their findings."""
+"""`--redo`: reset tasks of a stopped agent, or see what that, or resuming, would change."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from fnmatch import fnmatchcase
-from pathlib import Path
+from dataclasses import dataclass
 
-from agent.errors import UsageError
-from agent.runtime.sweeps import outdated_members, read_items
+from agent.manage.offline import OpenAgent
+from agent.manage.selection import redone
+from agent.plan.changes import Revision, revise
+from agent.plan.plan_file import can_reread, read_plan
 from agent.state import events as ev
-from agent.state.model import AgentState, Task
-from agent.state.order import downstream
-from agent.state.outline import members_of
-from agent.state.revision import anew
-from agent.store.findings import withdrawn_with
+from agent.state.apply import replay
+from agent.state.clean import Cleaner
+from agent.state.model import AgentState, Stop
+from agent.state.options import Options
+from agent.state.words import counted
 from agent.store.layout import Home
-from agent.store.records import Position
+from agent.store.recovery import Loaded
 
 
-def redoing(home: Home, end: Position, state: AgentState, pattern: str, root: Path) -> ev.Redone:
-    matched = [task.id for task in state.tasks.values() if _matches(task, pattern)]
-    if not matched and pattern not in _SETS:
-        raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
-    relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
-    changed, unlisted = _by_their_lists(state, root) if pattern == "@stale" else ([], [])
-    matched += changed
-    void = {*unlisted, *matched, *downstream(state, matched, relisted)}
-    # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
-    added = {task.id for task in state.tasks.values() if task.added_by in void}
-    gone = {*added, *unlisted} | {name for name in void if state.tasks[name].revised == "removed"}
-    gone |= {task.id for task in state.tasks.values() if task.parent in gone}
-    begun = (task for task in state.tasks.values() if task.status != "pending" or task.result)
-    return ev.Redone(
-        reset=tuple(task.id for task in begun if task.id in void and task.id not in gone),
-        dropped=tuple(name for name in state.tasks if name in gone),
-        withdrawn=withdrawn_with(void | gone, home, end, state),
-    )
+@dataclass(frozen=True)
+class PlanChanges:
+    differences: tuple[str, ...]  # in the plan file
+    stale: list[dict[str, str | None]]  # the tasks that still are
+    reset: tuple[str, ...] = ()
+    dropped: tuple[str, ...] = ()
+    withdrawn: tuple[str, ...] = ()  # keys of findings
 
 
-def _by_their_lists(state: AgentState, root: Path) -> tuple[list[str], list[str]]:
-    """The members of the plan's sweeps whose items have changed, and those that have left."""
-    changed: list[str] = []
-    planned = {t.id for t in state.tasks.values() if t.revised != "removed"}
-    unlisted = [t.id for t in state.tasks.values() if t.parent in planned and t.id not in planned]
-    for sweep in filter(_is_to_be_relisted, state.tasks.values()):
-        with suppress(UsageError, ValueError):  # the sweep will fail with the cause
-            items = read_items(anew(sweep), root)
-            changed += outdated_members(state, sweep.id, items)
-            unlisted += (one.id for one in members_of(state, sweep.id) if one.id not in items)
-    return [name for name in changed if name not in unlisted], unlisted
+@dataclass(frozen=True)
+class Redo:
+    home: Home
+    cleaner: Cleaner
+    options_of: Callable[[AgentState], Options]  # as a resume would have them
+
+    def preview(self, loaded: Loaded, pattern: str | None) -> PlanChanges:
+        return self._changes(loaded, pattern)[0]
+
+    async def apply(self, agent: OpenAgent, pattern: str) -> PlanChanges:
+        changes, events = self._changes(agent.loaded, pattern)
+        if void := {*changes.reset, *changes.dropped}:
+            tasks = replay(agent.loaded.state, events[:-1]).tasks
+            affected = void | {tasks[name].parent for name in void}
+            jobs = [task.job for task in tasks.in_progress() if task.job and task.id in affected]
+            detail = f"{counted(len(changes.reset), 'task')} reset by --redo."
+            stop = Stop(status="paused", reason="redo", detail=detail, exit_code=3)
+            await agent.append(self.cleaner, *events, ev.Stopped(stop=stop), cancel=jobs)
+        return changes
+
+    def _changes(self, loaded: Loaded, pattern: str | None) -> tuple[PlanChanges, list[ev.Event]]:
+        options = self.options_of(loaded.state)  # it refuses a workspace that is missing
+        revision = self._reread(loaded.state, options)
+        state = replay(loaded.state, revision.events)
+        if pattern is None:
+            return PlanChanges(revision.differences, _stale(state)), []
+        event = redone(self.home, loaded.end, state, pattern, options.root)
+        void = (event.reset, event.dropped, tuple(event.withdrawn))
+        changes = PlanChanges(revision.differences, _stale(replay(state, [event])), *void)
+        return changes, [*revision.events, event]
+
+    def _reread(self, state: AgentState, options: Options) -> Revision:
+        path = options.root / options.plan if options.plan else None
+        plan = read_plan(path, self.cleaner) if path and can_reread(path) else None
+        return revise(state, plan, options.root)
 
 
-def _is_to_be_relisted(task: Task) -> bool:
-    is_a_sweep = task.source == "plan" and anew(task).foreach is not None
-    return is_a_sweep and bool(task.stale or (task.attempts and task.status == "pending"))
-
-
-_SETS: dict[str, Callable[[Task], bool]] = {
-    "@stale": lambda task: task.stale is not None,
-    "@failed": lambda task: task.status == "failed" and task.foreach is None,
-}
-
-
-def _matches(task: Task, pattern: str) -> bool:
-    if pattern in _SETS:
-        return _SETS[pattern](task)
-    return task.id == pattern or fnmatchcase(task.id, pattern)
+def _stale(state: AgentState) -> list[dict[str, str | None]]:
+    return [task.shown for task in state.tasks.values() if task.stale]

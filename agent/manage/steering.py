@@ -10,9 +10,9 @@ from agent.backends import Backends
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
-from agent.manage.amend import append
+from agent.manage.offline import open_agent
 from agent.mirror.inbox import mirror_inbox
-from agent.mirror.sync import Announce, mirror_of
+from agent.mirror.sync import Announce
 from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -20,13 +20,11 @@ from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Stop
 from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question
-from agent.stopping import StopRequest
-from agent.store.acquire import take_lease
 from agent.store.catalog import must_load
 from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
 from agent.store.lease import holder_of, live_holder
-from agent.store.recovery import Loaded, audit
+from agent.store.recovery import Loaded
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
@@ -98,31 +96,11 @@ class RemoteControl:
         """A crash that a person has dealt with is no longer a fault for --health to report."""
         last = holder_of(self.home)
         seconds = (last and last.duration) or LEASE_SECONDS
-        self.disk.make_folder(self.home.folder)
-        request = StopRequest()
-        lease = await take_lease(
-            self.home, seconds, request, lambda text: announce(text, ev.Notice)
-        )
-        try:
-            loaded = must_load(self.home)
-            url = loaded.state.options.mirror
-            mirror = mirror_of(self.home, url, self.settings, request, announce)
-            if mirror and await mirror.catch_up(loaded, self.disk):
-                loaded = must_load(self.home)
-            if self._has_crashed(loaded):
-                detail = "It had crashed before it was stopped."
+        backends, detail = Backends(self.disk), "It had crashed before it was stopped."
+        async with open_agent(self.home, self.settings, backends, announce, seconds) as agent:
+            if self._has_crashed(agent.loaded):
                 stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
-                audit(self.home, loaded)
-                backends = Backends(self.disk)
-                if mirror:
-                    await mirror.claim()
-                synced = append(
-                    self.home, lease, loaded, backends, self.cleaner, ev.Stopped(stop=stop)
-                )
-                if mirror:
-                    await mirror.send(*synced)
-        finally:
-            lease.release()
+                await agent.append(self.cleaner, ev.Stopped(stop=stop))
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""

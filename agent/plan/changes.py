@@ -9,9 +9,9 @@ from agent.plan import inputs
 from agent.plan.plan_file import KEYS, Plan
 from agent.state import events as ev
 from agent.state.apply import replay
-from agent.state.model import AgentState, Task
-from agent.state.order import downstream
-from agent.state.revision import anew
+from agent.state.dependencies import downstream
+from agent.state.model import AgentState
+from agent.state.task import Task
 from agent.state.words import some_of
 
 MOST_LINES = 20
@@ -39,9 +39,9 @@ def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
 
 
 def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
-    planned = (t for t in state.tasks.values() if t.source == "plan" and not t.parent)
-    old = {task.id: anew(task) for task in planned if task.revised != "removed"}
-    new = {task.id: task for task in plan.tasks}
+    planned = (t for t in state.tasks.values() if t.definition.source == "plan" and not t.parent)
+    old = {task.id: task.latest for task in planned if task.revised != "removed"}
+    new = {task.id: task.to_definition() for task in plan.tasks}
     if added := [name for name in new if name not in old]:
         yield f"Plan: added {some_of(added, MOST_LINES)}."
     if removed := [name for name in old if name not in new]:
@@ -58,19 +58,19 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
     digest = cache(partial(inputs.digest, root))
 
     def own_cause(task: Task) -> str | None:
-        new = anew(task)
-        if (new.run, new.foreach) != (task.run, task.foreach):
+        old, new = task.definition, task.latest
+        if (new.run, new.foreach) != (old.run, old.foreach):
             return "its command has changed"
-        if new.item != task.item:
+        if new.item != old.item:
             return "its item has changed"
         if new.run is None and new.description != task.description:
             return "its description has changed"
-        if new.inputs != task.inputs:
+        if new.inputs != old.inputs:
             return "its list of inputs has changed"
-        for pattern, read in zip(() if task.foreach else task.inputs, task.read, strict=False):
-            if digest(pattern, task.source == "model") != read:
+        for pattern, read in zip(() if task.is_sweep else old.inputs, task.read, strict=False):
+            if digest(pattern, old.source == "model") != read:
                 return f"{pattern} has changed"
-        for name in task.after if task.turn else ():
+        for name in old.after if task.turn else ():
             earlier = state.tasks.get(name)
             if earlier and (earlier.turn > task.turn or not earlier.done):
                 return f"{name} has changed"
@@ -79,18 +79,18 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
     ran = {task.id: task for task in state.tasks.values() if _has_run(task)}
     causes = {name: cause for name, task in ran.items() if (cause := own_cause(task))}
     relisted = {
-        name: f"{task.foreach} has changed"
+        name: f"{file} has changed"
         for name, task in ran.items()
-        if name not in causes and isinstance(task.foreach, str) and task.read
-        if digest(task.foreach) not in (*task.read, inputs.MISSING)
+        if name not in causes and task.read and isinstance(file := task.definition.foreach, str)
+        if digest(file) not in (*task.read, inputs.MISSING)
     }
     causes |= relisted
-    for name, through in downstream(state, causes, relisted).items() if causes else ():
+    for name, through in downstream(state.tasks, causes, relisted).items() if causes else ():
         if name in ran:
             causes.setdefault(name, f"it depends on {through}")
     return causes
 
 
 def _has_run(task: Task) -> bool:
-    at_work = task.status in ("completed", "in_progress") or (task.status == "failed" and task.done)
-    return at_work and task.revised != "removed"
+    begun = task.status in ("completed", "in_progress") or (task.status == "failed" and task.done)
+    return begun and task.revised != "removed"

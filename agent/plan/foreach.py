@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from agent.plan.documents import Bare
+from agent.documents import Bare
 from agent.state.clean import Cleaner, as_text, one_line
 from agent.tools.quoting import with_item
 

@@ -18,12 +18,13 @@ from pydantic import (
     ValidationError,
 )
 
+from agent.documents import Mapping, read_document
 from agent.errors import UsageError, explain
-from agent.plan.documents import Mapping, read_document
 from agent.plan.foreach import checked_items
 from agent.state.clean import Cleaner, one_line
 from agent.state.durations import Duration
-from agent.state.model import PlanSource, Task
+from agent.state.flat_task import FlatTask
+from agent.state.model import PlanSource
 from agent.state.resources import Executor, Resources
 from agent.tools.quoting import check_template
 
@@ -56,7 +57,7 @@ KEYS = tuple(_Entry.model_fields)
 @dataclass(frozen=True)
 class Plan:
     source: PlanSource
-    tasks: tuple[Task, ...]
+    tasks: tuple[FlatTask, ...]
 
 
 class _MistakeError(Exception):
@@ -146,10 +147,10 @@ def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[Jso
         raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
 
 
-def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[Task, ...]:
+def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[FlatTask, ...]:
     entries = [_entry(node, number, cleaner) for number, node in enumerate(nodes, 1)]
     chosen, made = {entry.id for entry in entries}, Counter[str]()
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, FlatTask] = {}
     above: list[str] = []
     for number, (entry, node) in enumerate(zip(entries, nodes, strict=True), 1):
         description = entry.description or one_line(entry.run or "", 200)
@@ -159,7 +160,7 @@ def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[Task, ...]:
         fields = entry.model_dump(exclude={"id", "description", "after"})
         after = tuple(above if entry.after is None else entry.after)
         fields |= {"id": name, "description": description, "after": after, "source": "plan"}
-        tasks[name] = Task.model_validate(fields)
+        tasks[name] = FlatTask.model_validate(fields)
         above = [name]
     _check_order(tasks, nodes)
     return tuple(tasks.values())
@@ -177,7 +178,7 @@ def _id_from(description: str, made: Counter[str], chosen: set[str | None]) -> s
             return name
 
 
-def _check_order(tasks: dict[str, Task], nodes: list[Any]) -> None:
+def _check_order(tasks: dict[str, FlatTask], nodes: list[Any]) -> None:
     for place, task in enumerate(tasks.values()):
         for name in task.after:
             if name not in tasks:
@@ -190,3 +191,13 @@ def _check_order(tasks: dict[str, Task], nodes: list[Any]) -> None:
         place = list(tasks).index(cycle[0])
         cause = f"these tasks wait for each other in a cycle: {' -> '.join(cycle[:12])}"
         raise _MistakeError(cause, nodes[place], "after", place + 1) from None
+
+
+def can_reread(path: Path) -> bool:
+    return path.exists() and not is_a_stream(path)
+
+
+def is_a_stream(path: Path) -> bool:
+    """Such as `<(...)`. Its name means something else to the next process."""
+    is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
+    return is_descriptor or path.is_fifo() or path.is_char_device()

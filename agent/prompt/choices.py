@@ -6,50 +6,45 @@ out, and unlike a change to the prompt it leaves the server's cache whole.
 
 import re
 from collections.abc import Sequence
-from itertools import islice
 
 from agent.llm.interface import Json
 from agent.llm.schemas import portable
-from agent.state.model import AgentState, Task
+from agent.output_files import PREFIX
+from agent.state.model import AgentState
 from agent.state.queries import messages_of
+from agent.state.task import Task
 from agent.tools import files, planning
 from agent.tools.declare import Tool
-from agent.tools.outputs import PREFIX
 from agent.tools.workflow import ESSENTIAL
-from agent.tools.workspace import Workspace
 
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
-_SAVED_OUTPUT = re.compile(rf'path="({PREFIX}[^"]+)"')
+_REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
 
 
 def choices(
-    tools: Sequence[Tool], state: AgentState, task: Task, workspace: Workspace
+    tools: Sequence[Tool], state: AgentState, task: Task, names: list[str], page_bytes: int
 ) -> list[Json]:
-    messages, work = messages_of(state, task.id), state.tasks[task.id].work
+    """`names` are those of the workspace's files, with one more than MOST_PATHS if it has more."""
+    messages, conversation = messages_of(state, task.id), task.conversation
     said = " ".join(message.content for message in messages)
     barred = set() if state.findings else {"recall_finding"}
-    if not (work and work.summary):
+    if not conversation.summary:
         barred.add("search_history")
-    if work and work.repeats:
-        replies = [message.calls for message in messages if message.calls][-work.repeats :]
+    if conversation.repeats:
+        replies = [one.calls for one in messages if one.calls][-conversation.repeats :]
         barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)
-    paths, paged = _paths(workspace, said), "offset=" in said
+    references = _REFERENCE.findall(said)
+    paths = list(dict.fromkeys((*names, *references)))
+    if len(paths) > MOST_PATHS or not all(path.isprintable() for path in paths):
+        paths = []
     if paths and all(path in said for path in paths):
         barred.add("list_files")
-    swept, allowed = "get_progress(task=" in said, (t for t in tools if t.name not in barred)
+    sizes = (len(one.content.encode()) for one in messages if one.role == "tool")
+    paged = bool(references) or max(sizes, default=0) > page_bytes // 2  # it may have a next page
+    swept, allowed = bool(state.tasks.graph.members), (t for t in tools if t.name not in barred)
     return [_narrowed(tool, paths, paged=paged, swept=swept) for tool in allowed]
-
-
-def _paths(workspace: Workspace, said: str) -> list[str]:
-    """Every file that could be meant, or none if they are too many to list."""
-    names = list(map(workspace.name_of, islice(workspace.files(workspace.root), MOST_PATHS + 1)))
-    hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
-    names += sorted(name for name in hidden if (workspace.root / name[:200]).is_file())
-    names += _SAVED_OUTPUT.findall(said)
-    usable = len(names) <= MOST_PATHS and all(name.isprintable() for name in names)
-    return list(dict.fromkeys(names)) if usable else []
 
 
 def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:

@@ -1,1 +1,8 @@
 """Open an agent, run its loop, and close it."""
+
+from agent.runtime.event_log import EventLog
+from agent.runtime.launch import Launch
+from agent.runtime.opening import repairs
+from agent.runtime.setup import Setup
+
+__all__ = ["EventLog", "Launch", "Setup", "repairs"]

@@ -1,28 +1,23 @@
-"""The state and its record. Events gather between effects, and each batch is synced as one."""
+"""The state and its journal. Events are applied at once, and synced together before an effect.
 
-from collections.abc import Callable
-from typing import Any
+All writing happens in a thread, one write at a time, so that the event loop never waits for a disk.
+"""
 
+import asyncio
+from collections.abc import Callable, Sequence
+
+from agent import threads
 from agent.clock import Clock
+from agent.runtime.logger import log_event, open_logger
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
+from agent.state.task import Command
 from agent.store.records import Position
 from agent.store.writer import Writer
 
 Observer = Callable[[ev.Event], object]
-
-_LOGGED = {
-    ev.RunStarted: {"connection", "changes"},
-    ev.Repaired: {"note"},
-    ev.TaskStarted: {"task_id"},
-    ev.TaskFinished: {"task_id", "status"},
-    ev.CutOff: {"task_id", "what"},
-    ev.Stopped: {"stop"},
-    ev.Notice: {"text"},
-    ev.Alert: {"text"},
-}
 
 
 class EventLog:
@@ -32,78 +27,115 @@ class EventLog:
         writer: Writer,
         clock: Clock,
         cleaner: Cleaner,
-        log: Any,
-        observer: Observer | None,
+        observer: Observer = lambda _: None,
     ) -> None:
-        self.state, self.writer, self.cleaner, self.log = state, writer, cleaner, log
+        self.state, self.writer, self.cleaner = state, writer, cleaner
+        self.logger = open_logger(writer.home.folder, cleaner)
+        self.on_record: Observer = lambda _: None  # before the event is on disk
         self._clock, self._observer = clock, observer
-        self._synced = state
-        self._unsynced: list[ev.Event] = []
-        self._kinds: set[type] = set()  # of the events since the last checkpoint
+        self._synced, self._unsynced = (state, writer.end), list[ev.Event]()
+        self._writing = asyncio.Lock()
         self._failure: OSError | None = None
+        self._checkpoint_asked = self._task_ended = False
+        self._topics: dict[str, object] = {}
 
     def record(self, *events: ev.Event) -> None:
         now = self._clock.now()
-        cleaned = [self.cleaner.model(event.model_copy(update={"at": now})) for event in events]
+        cleaned = [self.cleaner.model(event, at=now) for event in events]
         self.state = replay(self.state, cleaned)
         self._unsynced += cleaned
-        self._kinds.update(map(type, events))
+        for event in cleaned:
+            self._checkpoint_asked |= isinstance(event, ev.CheckpointAsked)
+            self._task_ended |= self._ends_a_task(event)
+            self.on_record(event)
 
-    def sync(self) -> None:
-        if self._failure:  # no other task may write on after half a record
-            raise self._failure
-        if self._unsynced:
-            try:
-                self.writer.append(self._unsynced)
-            except OSError as error:
-                self._failure = error
-                raise
-            self._publish()
-
-    def before_effect(self) -> None:
-        """Nothing outside is touched until its cause is on disk and the agent is still ours."""
-        self.sync()
-        self.writer.check_ownership()
-
-    def checkpoint(self) -> None:
-        self.sync()
-        self.writer.checkpoint(self.state)
-        self._kinds.clear()
-
-    def between_steps(self) -> None:
-        if ev.CheckpointAsked in self._kinds or self.writer.checkpoint_is_due:
-            self.checkpoint()
-        if not self._failure:
-            self.writer.roll_if_full()
-
-    def between_tasks(self) -> None:
-        if self._kinds & {ev.TaskFinished, ev.Planned} and self.writer.checkpoint_is_affordable:
-            self.checkpoint()
-        self.between_steps()
-
-    def salvage(self, stopped: ev.Stopped) -> None:
-        """After a write has failed, try once more to store what is in hand."""
-        # A tool whose start was not synced never ran.
-        self._unsynced = [one for one in self._unsynced if not isinstance(one, ev.CallStarted)]
-        self.state = replay(self._synced, self._unsynced)
-        self.record(stopped)
-        self.writer.append_after_failure(self._unsynced)
-        self._failure = None
-        self._publish()
+    @property
+    def is_synced(self) -> bool:
+        return not self._unsynced
 
     def synced(self) -> tuple[AgentState, Position]:
-        return self._synced, self.writer.end
+        return self._synced
+
+    async def sync(self) -> None:
+        if self._unsynced or self._failure:
+            await self.write(lambda: None)
+
+    async def before_effect(self) -> None:
+        """Nothing outside is touched until its cause is on disk and the agent is still ours."""
+        await self.write(self.writer.check_ownership)
+
+    async def write(self, then: Callable[[], object]) -> None:
+        """Sync the recorded events, and call `then` in the same thread."""
+        async with self._writing:
+            if self._failure:  # nothing may follow half a record
+                raise self._failure
+            await self._append(self.writer.append, then)
+
+    async def checkpoint(self) -> None:
+        self._checkpoint_asked = self._task_ended = False
+        await self.sync()  # first, so that observers need not wait for a large checkpoint
+        async with self._writing:
+            await threads.run_to_end(lambda: self.writer.checkpoint(self._synced[0]))
+
+    async def checkpoint_if_due(self, *, between_tasks: bool = False) -> None:
+        writer = self.writer
+        if self._writing.locked() and not (self._checkpoint_asked or between_tasks):
+            return  # the write under way may be that checkpoint
+        after_a_task = between_tasks and self._task_ended and writer.checkpoint_is_affordable
+        if after_a_task or self._checkpoint_asked or writer.checkpoint_is_due:
+            await self.checkpoint()
+        if writer.is_full and not self._failure:
+            await self.write(writer.roll_if_full)
+
+    async def salvage(self, stopped: ev.Stopped) -> None:
+        """After a write has failed, try once more to store what is in memory."""
+        async with self._writing:
+            # A tool whose start was not synced never ran.
+            self._unsynced = [one for one in self._unsynced if not isinstance(one, ev.CallStarted)]
+            self.state = replay(self._synced[0], self._unsynced)
+            self.record(stopped)
+            await self._append(self.writer.append_after_failure, lambda: None)
+            self._failure = None
 
     def notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
-        self._announce(kind(text=self.cleaner.text(text), at=self._clock.now()))
+        notice = kind(text=self.cleaner.text(text), at=self._clock.now())
+        log_event(self.logger, notice)
+        self._observer(notice)
 
-    def _publish(self) -> None:
-        events, self._unsynced, self._synced = self._unsynced, [], self.state
-        for event in events:
-            self._announce(event)
+    def notice_once(self, topic: str, text: str, occasion: object = True) -> bool:
+        """Many tasks can have the same news. Returns whether this was the first to bring it."""
+        if is_news := self._topics.get(topic) != occasion:
+            self._topics[topic] = occasion
+            self.notice(text)
+        return is_news
 
-    def _announce(self, event: ev.Event) -> None:
-        if fields := _LOGGED.get(type(event)):
-            self.log.info(event.type, **event.model_dump(include=fields))
-        if self._observer:
-            self._observer(event)
+    async def _append(
+        self, append: Callable[[Sequence[ev.Event]], None], then: Callable[[], object]
+    ) -> None:
+        events, state, before = self._unsynced.copy(), self.state, self.writer.end
+
+        def write() -> None:
+            if events:
+                try:
+                    append(events)
+                except OSError as error:
+                    self._failure = error
+                    raise
+            for event in events:
+                log_event(self.logger, event)
+            then()
+
+        try:
+            await threads.run_to_end(write)
+        finally:
+            if self.writer.end != before:
+                del self._unsynced[: len(events)]
+                self._synced = state, self.writer.end
+                for event in events:
+                    self._observer(event)
+
+    def _ends_a_task(self, event: ev.Event) -> bool:
+        """The commands of a sweep are durable in the journal, and may share a checkpoint."""
+        if isinstance(event, ev.TaskFinished) and (task := self.state.tasks.get(event.task_id)):
+            return not (task.parent and isinstance(task.kind, Command))
+        return isinstance(event, ev.Planned)

@@ -7,10 +7,21 @@ from typing import Any
 
 import structlog
 
+from agent.state import events as ev
 from agent.state.base import FORMAT_VERSION
 from agent.state.clean import Cleaner
 
 ROTATE_BYTES = 5_000_000
+_LOGGED = {
+    ev.RunStarted: {"connection", "changes"},
+    ev.Repaired: {"note"},
+    ev.TaskStarted: {"task_id"},
+    ev.TaskFinished: {"task_id", "status"},
+    ev.CutOff: {"task_id", "what"},
+    ev.Stopped: {"stop"},
+    ev.Notice: {"text"},
+    ev.Alert: {"text"},
+}
 
 
 class _File:
@@ -40,3 +51,8 @@ def open_logger(folder: Path, cleaner: Cleaner) -> Any:
         ],
         context={"format_version": FORMAT_VERSION, "pid": os.getpid()},
     )
+
+
+def log_event(logger: Any, event: ev.Event) -> None:
+    if fields := _LOGGED.get(type(event)):
+        logger.info(event.type, **event.model_dump(include=fields))

@@ -1,43 +1,216 @@
-"""The loop: plan what is unplanned, then work through the tasks that are ready."""
+"""The loop: give each ready task a worker, and wait for whatever comes next.
 
-from agent.runtime.crew import Crew
-from agent.runtime.cycles import go_round
-from agent.runtime.planner import plan
-from agent.runtime.session import Session
+A task that waits for the user or a timer has no worker. One that has paused keeps its slot, so that
+whatever stopped it stops at most --parallel tasks.
+"""
+
+import asyncio
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import datetime
+from itertools import islice
+from typing import Any
+
+from agent.errors import Pause
+from agent.runtime.actions import EndCycle, PlanGoal
+from agent.runtime.approval_prompt import ApprovalPrompt, Asker
+from agent.runtime.decisions import next_action, next_agent_action, use_answer
+from agent.runtime.event_log import EventLog
+from agent.runtime.inbox_reader import InboxReader
+from agent.runtime.performers import Performers
+from agent.runtime.scheduler import Scheduler
+from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.model import AgentState, Stop, Task
-from agent.state.queries import is_finished, is_planning, to_retry, unused_id
-from agent.state.words import some_of
+from agent.state.model import Request, Stop
+from agent.state.queries import unanswered
+from agent.state.readiness import Wait, blocking_requests
+from agent.stopping import Interrupted
+from agent.tools.declare import Tool
+
+OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
+_PLANNING = ""  # in place of a task's id
 
 
-async def drive(session: Session) -> Stop:
-    while True:
-        await Crew(session).work_through()
-        state = session.state
-        if state.unheard and not state.options.every and is_finished(state):
-            session.record(ev.GoalsAdded())
-        elif is_planning(state):
-            session.stop.check()
-            await plan(session)
-        elif _goal_is_unchecked(state):  # the last task was skipped, or --check is new
-            check = Task(id=unused_id(state), description="Check the goal", run=state.options.check)
-            session.record(ev.TaskAdded(task=check))
+class Loop:
+    def __init__(
+        self,
+        log: EventLog,
+        waiter: Waiter,
+        performers: Performers,
+        tools: Mapping[str, Tool],
+        asker: Asker | None,
+    ) -> None:
+        self._log, self._waiter, self._perform, self._tools = log, waiter, performers.perform, tools
+        self._stop, self._now = waiter.stop, waiter.clock.now
+        self._scheduler, self._inbox = Scheduler(), InboxReader(log, waiter.stop)
+        self._prompt = ApprovalPrompt(log, asker)
+        self._workers: dict[str, asyncio.Task[None]] = {}
+        self._paused: dict[str, Pause | NotReadyError] = {}
+        self._announced: set[int | str] = set()
+        self._directions, self._polled_at = log.state.directions, time.monotonic()
+        log.on_record = self._scheduler.observe
+
+    async def run(self) -> Stop:
+        """Returns how the work ended. Raises Pause, NotReadyError or Interrupted if it has not."""
+        self._waiter.clock_watch.shorten_stored_waits()
+        try:
+            while (stop := await self._turn()) is None:
+                pass
+            return stop
+        except Exception as error:
+            if not (isinstance(error, Pause) and error.reason == "held"):
+                await self._let_workers_finish()
+            raise
+        finally:
+            for worker in self._workers.values():
+                worker.cancel()
+            await asyncio.gather(*self._workers.values(), return_exceptions=True)
+            await self._prompt.close()
+
+    async def _work_on(self, task_id: str) -> None:
+        """Until the task ends or has to wait."""
+        log = self._log
+        while True:
+            self._stop.check()
+            action = next_action(log.state, log.state.tasks[task_id], self._now(), self._tools)
+            if isinstance(action, Wait):
+                return
+            await self._perform(action)
+            if log.state.tasks[task_id].status != "in_progress":
+                return
+            await self._inbox.read()
+            await log.checkpoint_if_due()
+
+    async def _turn(self) -> Stop | None:
+        self._waiter.clock_watch.check()
+        await self._inbox.read()
+        self._collect_workers()
+        await self._log.checkpoint_if_due(between_tasks=True)
+        state, timer = self._log.state, None
+        # After damage to the journal, nothing runs until the user has said so.
+        requests = [request for request in state.requests if request.kind == "unrecorded"][:1]
+        if requests and requests[0].approved is not None:
+            await self._perform(use_answer(state, requests[0]))
+            return None
+        if not requests:
+            self._start_workers()
+            requests, timer = blocking_requests(state), self._scheduler.next_timer(state)
+        if not (self._workers or self._paused or requests or timer):
+            await self._prompt.close()
+            return await self._when_no_task_is_left()
+        self._stop.check()
+        if self._paused and not self._workers:
+            raise self._most_urgent_pause(requests)
+        if not await self._prompt.show_first(requests):
+            await self._wait(requests, timer)
+        return None
+
+    async def _when_no_task_is_left(self) -> Stop | None:
+        match action := next_agent_action(self._log.state, self._now()):
+            case Stop():
+                return action
+            case Wait(until=due):
+                await self._waiter.sleep_toward(due or self._now(), "schedule", "the next cycle")
+                await self._poll()
+            case PlanGoal():  # in a worker, so that the inbox is still read
+                self._stop.check()
+                self._workers[_PLANNING] = asyncio.create_task(self._perform(action))
+            case EndCycle(ending, ended) if self._waiter.no_wait:
+                await self._perform(action)
+                if ending.status == "failed":
+                    return ending
+                # Even if the next is due: cycles that overrun would never let it exit.
+                raise NotReadyError.until("schedule", "the next cycle", ended.next_at)
+            case _:
+                await self._perform(action)
+        return None
+
+    def _start_workers(self) -> None:
+        state, busy = self._log.state, self._workers.keys() | self._paused.keys()
+        ready = self._scheduler.ready(state, self._now(), busy)
+        for task in islice(ready, max(state.options.parallel - len(busy), 0)):
+            self._stop.check()
+            self._workers[task.id] = asyncio.create_task(self._work_on(task.id))
+
+    def _collect_workers(self) -> None:
+        if self._log.state.directions != self._directions:  # what was said may free a stuck task
+            self._directions = self._log.state.directions
+            self._release(*self._paused)
+        for name in [name for name, worker in self._workers.items() if worker.done()]:
+            try:
+                self._workers.pop(name).result()
+            except Interrupted:
+                self._release(name)  # the stop request is still there, and ends this turn
+            except (Pause, NotReadyError) as pause:
+                if pause.reason == "held":
+                    raise
+                self._pause(name, pause)
+            else:  # time has passed, so the provider may be back
+                self._release(name, *(n for n, p in self._paused.items() if p.reason == "provider"))
+
+    def _release(self, *names: str) -> None:
+        for name in names:
+            self._paused.pop(name, None)
+            if name != _PLANNING:
+                self._scheduler.reconsider(name)
+
+    def _pause(self, name: str, pause: Pause | NotReadyError) -> None:
+        is_news = all(pause.reason != other.reason for other in self._paused.values())
+        self._paused[name] = pause
+        if is_news and isinstance(pause, Pause) and self._workers:
+            text = f"Task {name} has paused ({pause.reason}), and the others go on. {pause}"
+            self._log.notice(text, ev.Alert)
+
+    def _most_urgent_pause(self, requests: list[Request]) -> Exception:
+        """A pause that needs the user comes before one that passes with time."""
+        pauses = [*self._paused.values(), *map(_pause_for, requests[:1])]
+        return min(pauses, key=lambda pause: (pause.exit_code, isinstance(pause, NotReadyError)))
+
+    async def _wait(self, requests: list[Request], timer: tuple[datetime, str] | None) -> None:
+        asking = [self._prompt.answer] if self._prompt.answer else []
+        if not asking:
+            if not (self._workers or (timer and not (self._waiter.no_wait and requests))):
+                raise _pause_for(requests[0])
+            await self._announce(requests)
+        if timer and not (self._workers or asking):
+            await self._waiter.sleep_toward(timer[0], "wait", f"task {timer[1]}")
         else:
-            every, ending = state.options.every, _ending(state)
-            if stop := await go_round(session, every, ending) if every else ending:
-                return stop
+            news: list[asyncio.Future[Any]] = [*self._workers.values(), *asking]
+            news.append(self._stop.next_change())
+            await asyncio.wait(news, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+        await self._poll()
+
+    async def _announce(self, blocking: list[Request]) -> None:
+        """The run does not pause for these requests, so nothing else would tell of them."""
+        waiting = unanswered(self._log.state) if blocking else []
+        self._announced &= {request.batch or request.number for request in waiting}
+        for request in waiting:
+            if (topic := request.batch or request.number) not in self._announced:
+                self._announced.add(topic)
+                await self._log.sync()  # so that it can be answered at once
+                how = "--tell" if request.kind == "question" else "--approve or --deny"
+                text = f"Request {request.number} waits for {how}, and the other tasks go on."
+                self._log.notice(f"{text} {request.question}", ev.Alert)
+
+    async def _poll(self) -> None:
+        """Store what waiting workers have recorded, and see that the agent is still ours."""
+        interval = OWNERSHIP_SECONDS if self._log.is_synced else POLL_SECONDS / 2
+        if time.monotonic() - self._polled_at >= interval:
+            self._polled_at = time.monotonic()
+            await self._log.before_effect()
+
+    async def _let_workers_finish(self) -> None:
+        """Running tools and commands get their grace period, and their results are recorded."""
+        await self._prompt.close()
+        while running := [worker for worker in self._workers.values() if not worker.done()]:
+            self._stop.by_fault()
+            await asyncio.wait(running, timeout=POLL_SECONDS)
+            if not self._stop.is_fault:
+                with suppress(Pause, OSError):  # closing the run meets these again
+                    await self._inbox.read()
+                    await self._poll()
 
 
-def _goal_is_unchecked(state: AgentState) -> bool:
-    return state.options.check not in (None, state.goal_checked) and is_finished(state)
-
-
-def _ending(state: AgentState) -> Stop:
-    if is_finished(state):
-        return Stop(status="completed", reason="done", exit_code=0)
-    failed = [name for name in to_retry(state) if state.tasks[name].parent is None]
-    blocked = sum(task.status == "pending" for task in state.tasks.values())
-    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
-    if failed and blocked:
-        detail += f" Not run, for that reason: {blocked} more."
-    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
+def _pause_for(request: Request) -> Pause:
+    return Pause("question" if request.kind == "question" else "approval", request.question)

@@ -4,28 +4,37 @@ import zlib
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce, singledispatch
-from typing import Any
 
 from agent.state import events as ev
 from agent.state import revision
+from agent.state.attempt import (
+    Attempt,
+    Conversation,
+    Idle,
+    InJob,
+    InTool,
+    Listed,
+    Phase,
+    Sleeping,
+)
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Task, Work
+from agent.state.model import AgentState, Cycle, Finding, Incident, Message
 from agent.state.options import Quirks
-from agent.state.outline import members_of
-from agent.state.queries import in_progress, is_finished, last_result, open_calls
+from agent.state.queries import is_finished, last_result, open_calls
+from agent.state.task import Command, ForModel, Task
+from agent.state.tasks import Tasks
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 12
-RECENT = 20  # incidents, notes and mail ids
+RECENT = 20  # incidents, cut-off calls and the ids of inbox messages
+_IDLE, _NEW = Idle(), Attempt()
 
 
 def apply(state: AgentState, event: ev.Event) -> AgentState:
-    if state.unheard and not state.has_unheard:
-        state = replace(state, unheard=())
     state = _change(event, state)
     if isinstance(event, ev.InboxEvent) and event.mail_id:
         state = replace(state, mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
-    return replace(state, updated_at=event.at)
+    return state if state.updated_at == event.at else replace(state, updated_at=event.at)
 
 
 def replay(state: AgentState, events: Iterable[ev.Event]) -> AgentState:
@@ -56,7 +65,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     return replace(
         state,
         stop=None,
-        cycle=state.cycle if same_schedule else replace(state.cycle, next_at=None),
+        cycle=state.cycle if same_schedule else _still_open(state.cycle),
         options=event.options,
         connection=connection,
         quirks=state.quirks if same_model else Quirks(),
@@ -87,7 +96,7 @@ def _(event: ev.QuirksLearnt, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.Planned, state: AgentState) -> AgentState:
     return replace(
-        _with_tasks(state, *event.tasks),
+        _with_tasks(state, *(task.to_task() for task in event.tasks)),
         goals_planned=state.goals_planned + 1,
         goal_checked=None,
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
@@ -96,8 +105,8 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.PlanRead, state: AgentState) -> AgentState:
-    tasks = revision.following(state, event.tasks)
-    at_work = {task.id for task in tasks.values() if task.work}
+    tasks = revision.following(state, [task.to_definition() for task in event.tasks])
+    begun = {task.id for task in tasks.values() if task.attempt}
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
     return replace(
         state,
@@ -106,51 +115,52 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
         goal_checked=None,
         plan_source=event.source,
         tasks=tasks,
-        requests=tuple(r for r in state.requests if r.kind == "unrecorded" or r.task_id in at_work),
+        requests=tuple(r for r in state.requests if r.kind == "unrecorded" or r.task_id in begun),
     )
 
 
 @_change.register
 def _(event: ev.Swept, state: AgentState) -> AgentState:
     sweep = replace(state.tasks[event.task_id], read=event.read)
-    tasks = revision.listed(state, sweep, event.items)
+    tasks = revision.listed(state.tasks, sweep, event.items)
     return replace(_without_findings(state, event.withdrawn), tasks=tasks)
 
 
 @_change.register
 def _(event: ev.Released, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, sweep="released")
+    return _with_phase(state, event, Listed(released=True))
 
 
 @_change.register
 def _(event: ev.StaleFound, state: AgentState) -> AgentState:
     changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
-    return _with_tasks(state, *(replace(task, stale=event.causes.get(task.id)) for task in changed))
+    return _with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
 
 
 @_change.register
 def _(event: ev.Redone, state: AgentState) -> AgentState:
-    tasks, void = revision.redone(state, event.reset, event.dropped), {*event.reset, *event.dropped}
-    sweeps = {tasks[name].parent for name in event.reset if name in tasks} - {None}
+    tasks = revision.redone(state.tasks, event.reset, event.dropped)
+    void = {*event.reset, *event.dropped}
+    affected = void | {tasks[name].parent for name in event.reset if name in tasks} - {None}
     return replace(
         _without_findings(state, event.withdrawn),
         tasks=tasks,
         transcript=tuple(message for message in state.transcript if message.task_id not in void),
-        requests=tuple(r for r in state.requests if r.task_id not in void | sweeps),
-        cycle=replace(state.cycle, next_at=None),
+        requests=tuple(r for r in state.requests if r.task_id not in affected),
+        cycle=_still_open(state.cycle),
         goal_checked=None,
     )
 
 
 @_change.register
 def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
-    return replace(_with_tasks(state, event.task), goal_checked=None)
+    return replace(state, tasks=state.tasks.with_task(event.task.to_task()), goal_checked=None)
 
 
 @_change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
-    tasks = (revision.reopened(state.tasks[name]) for name in event.task_ids)
-    return replace(_with_tasks(state, *tasks), cycle=replace(state.cycle, next_at=None))
+    tasks = map(revision.reopened, state.tasks.named(event.task_ids))
+    return replace(_with_tasks(state, *tasks), cycle=_still_open(state.cycle))
 
 
 @_change.register
@@ -163,7 +173,7 @@ def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
     """A plan file's tasks run again, and a goal is planned anew. Nothing else of a cycle stays."""
-    planned = (t for t in state.tasks.values() if t.source == "plan" and t.revised != "removed")
+    kept = (t.latest for t in state.tasks.values() if t.revised != "removed")
     cycle = Cycle(
         number=state.cycle.number + 1,
         began_at=event.at,
@@ -173,7 +183,7 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
     return replace(
         state,
         cycle=cycle,
-        tasks={task.id: revision.anew(task) for task in planned if not task.parent},
+        tasks=Tasks(Task(one) for one in kept if one.source == "plan" and not one.parent),
         goals_planned=int(state.plan_source is not None),
         goal_checked=None,
         transcript=(),
@@ -187,35 +197,33 @@ def _(event: ev.Spent, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, wake_at=event.wake_at, waited=event.seconds)
+    return _with_phase(state, event, Sleeping(wake_at=event.wake_at, seconds=event.seconds))
 
 
 @_change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
-    task = state.tasks[event.task_id]
-    turn, attempts = state.tasks_started + 1, task.attempts + 1
-    work = Work(crashes=_work(state, task.id).crashes)  # a stale command starts over if cut off
+    task, attempt = _task_of(state, event.task_id)
+    tasks, attempt = state.tasks, Attempt(crashes=attempt.crashes)  # a stale command starts over
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
-        work = replace(work, notes=(f"{note} Add again those that are still needed.",))
-        state = replace(
-            state, tasks={k: t for k, t in state.tasks.items() if k not in event.dropped}
-        )
+        notes = (f"{note} Add again those that are still needed.",)
+        attempt = replace(attempt, conversation=Conversation(notes=notes))
+        tasks = tasks.without(event.dropped)
     started = replace(
         task,
         status="in_progress",
-        attempts=attempts,
-        turn=turn,
+        attempts=task.attempts + 1,
+        turn=state.tasks_started + 1,
         read=event.read,
         stale=None,
-        work=work,
+        attempt=attempt,
     )
-    others = tuple(message for message in state.transcript if message.task_id != task.id)
     return replace(
-        _with_tasks(state, started),
-        transcript=others,
-        tasks_started=turn,
-        cycle=replace(state.cycle, next_at=None),
+        state,
+        tasks=tasks.with_task(started),
+        transcript=tuple(one for one in state.transcript if one.task_id != event.task_id),
+        tasks_started=started.turn,
+        cycle=_still_open(state.cycle),
     )
 
 
@@ -229,66 +237,76 @@ def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
-    passed = (*task.work.checks_passed, task.run) if task.work else ()
-    if event.status == "completed" and state.options.check in passed:
+    passed = (*task.attempt.checks_passed, task.definition.run) if task.attempt else ()
+    if event.status == "completed" and state.options.check and state.options.check in passed:
         state = replace(state, goal_checked=state.options.check)
-    if event.status == "skipped" and task.foreach is not None:
-        waiting = (one for one in members_of(state, task.id) if one.status == "pending")
+    if event.status == "skipped" and task.is_sweep:
+        waiting = (one for one in state.tasks.members_of(task.id) if one.status == "pending")
         state = _with_tasks(state, *(replace(one, status="skipped") for one in waiting))
-    if event.status != "failed":
-        task = replace(task, outcome_unknown=())
-    return _ended(state, replace(task, status=event.status, result=event.result))
+    unknown = task.outcome_unknown if event.status == "failed" else ()
+    task = replace(task, status=event.status, result=event.result, outcome_unknown=unknown)
+    return _ended(state, task)
 
 
 def _ended(state: AgentState, task: Task) -> AgentState:
-    state = _with_tasks(state, replace(task, work=None))
+    tasks, transcript = state.tasks.with_task(replace(task, attempt=None)), state.transcript
+    if any(message.task_id == task.id for message in transcript):
+        transcript = _trimmed(transcript, tasks)
+    requests = tuple(request for request in state.requests if request.task_id != task.id)
+    return replace(state, tasks=tasks, transcript=transcript, requests=requests)
+
+
+def _trimmed(transcript: tuple[Message, ...], tasks: Tasks) -> tuple[Message, ...]:
     kept: list[Message] = []
     count = size = 0
-    for message in reversed(state.transcript):
-        owner = state.tasks.get(message.task_id or "")
+    for message in reversed(transcript):
+        owner = tasks.get(message.task_id)
         if message.task_id is not None and (owner is None or owner.status != "in_progress"):
             count, size = count + 1, size + message.size
             if count > PAST_MESSAGES or size > PAST_SIZE:
                 continue
         kept.append(message)
-    requests = tuple(request for request in state.requests if request.task_id != task.id)
-    return replace(state, transcript=tuple(reversed(kept)), requests=requests)
+    return tuple(reversed(kept))
 
 
 @_change.register
 def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, ending=event.ending, job=None, crashes=0)
+    task, attempt = _task_of(state, event.task_id)
+    return _with_attempt(state, task, replace(attempt, phase=_IDLE, ending=event.ending, crashes=0))
 
 
 @_change.register
 def _(event: ev.Checked, state: AgentState) -> AgentState:
-    work = _work(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     if event.passed:
-        work = replace(work, checks_passed=(*work.checks_passed, event.command))
+        attempt = replace(attempt, checks_passed=(*attempt.checks_passed, event.command))
     else:
-        work = replace(work, checks_passed=(), checks_failed=work.checks_failed + 1, ending=None)
-    return _with_tasks(
-        state, replace(state.tasks[event.task_id], work=replace(work, job=None, crashes=0))
-    )
+        failed = attempt.checks_failed + 1
+        attempt = replace(attempt, checks_passed=(), checks_failed=failed, ending=None)
+    return _with_attempt(state, task, replace(attempt, phase=_IDLE, crashes=0))
 
 
 @_change.register
 def _(event: ev.Prompted, state: AgentState) -> AgentState:
+    if event.filtered and (task := state.tasks.get(event.task_id)):
+        count = task.conversation.filtered_replies + 1
+        state = _with_conversation(state, task, replace(task.conversation, filtered_replies=count))
     return _with_message(state, Message(task_id=event.task_id, role="user", content=event.text))
 
 
 @_change.register
 def _(event: ev.Noted, state: AgentState) -> AgentState:
-    return replace(state, notes=(*state.notes, event.text)[-RECENT:])
+    return replace(state, notes=(*state.notes, event.text))
 
 
 @_change.register
 def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
-    for task in in_progress(state) if state.notes else ():  # the others get theirs in turn
-        if task.work and task.run is None and task.foreach is None:
-            notes, unheard = (*task.work.notes, *state.notes), task.work.unheard or state.unheard
-            state = _with_work(state, task.id, notes=notes[-RECENT:], unheard=bool(unheard))
-    state = _with_work(state, event.task_id, notes=(), unheard=False)
+    for task in _in_conversation(state) if state.notes else ():  # the others get theirs in turn
+        own = task.conversation
+        notes, unheard = (*own.notes, *state.notes), own.unheard or bool(state.unheard)
+        state = _with_conversation(state, task, replace(own, notes=notes, unheard=unheard))
+    task = state.tasks[event.task_id]
+    state = _with_conversation(state, task, replace(task.conversation, notes=(), unheard=False))
     message = Message(task_id=event.task_id, role="user", content=event.text)
     return replace(_with_message(state, message), notes=(), unheard=(), briefed_at=event.at)
 
@@ -297,14 +315,15 @@ def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
 def _(event: ev.Replied, state: AgentState) -> AgentState:
     message = event.message
     if message.task_id is not None:
-        work = _work(state, message.task_id)
-        state = _with_work(
-            state,
-            message.task_id,
-            idle_replies=0 if message.calls else work.idle_replies + 1,
+        task = state.tasks[message.task_id]
+        conversation = replace(
+            task.conversation,
+            idle_replies=0 if message.calls else task.conversation.idle_replies + 1,
+            filtered_replies=0,
             call_failed=False,
-            seconds=work.seconds + event.seconds,
+            seconds=task.conversation.seconds + event.seconds,
         )
+        state = _with_conversation(state, task, conversation)
     return replace(
         state,
         transcript=(*state.transcript, message),
@@ -319,70 +338,71 @@ def _(event: ev.Compacted, state: AgentState) -> AgentState:
     own = [message for message in state.transcript if message.task_id == event.task_id]
     others = (message for message in state.transcript if message.task_id != event.task_id)
     opening = Message(task_id=event.task_id, role="user", content=event.text)
-    transcript = (*others, opening, *own[event.dropped :])
-    state = _with_work(state, event.task_id, summary=event.summary)
-    return replace(state, transcript=transcript, usage=state.usage + event.usage)
+    task = state.tasks[event.task_id]
+    conversation = replace(task.conversation, summary=event.summary, directions=None)
+    return replace(
+        _with_conversation(state, task, conversation),
+        transcript=(*others, opening, *own[event.dropped :]),
+        usage=state.usage + event.usage,
+    )
 
 
 @_change.register
 def _(event: ev.CallStarted, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, call="started")
+    return _with_phase(state, event, InTool())
 
 
 @_change.register
 def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
-    return _with_work(state, event.task_id, call="abandoned")
+    return _with_phase(state, event, InTool(abandoned=True))
 
 
 @_change.register
 def _(event: ev.CutOff, state: AgentState) -> AgentState:
-    work = _work(state, event.task_id)
-    call = "new" if work.call == "new" else "again"
-    crashes = work.crashes + event.crashed
-    state = _with_incident(state, event, f"{event.what} was cut off in task {event.task_id}.")
-    task = state.tasks[event.task_id]
-    if task.run and task.foreach is None and not event.repeating:
-        state = _with_unknown(state, event.task_id, event.what)
-    return _with_work(state, event.task_id, call=call, job=None, crashes=crashes)
+    task, attempt = _task_of(state, event.task_id)
+    if isinstance(task.kind, Command) and not event.repeating:
+        task = _with_unknown(task, event.what)
+    phase, crashes = Idle(repeating=isinstance(task.phase, InTool)), attempt.crashes + event.crashed
+    state = _with_incident(state, event, f"{event.what} was cut off in task {task.id}.")
+    return _with_attempt(state, task, replace(attempt, phase=phase, crashes=crashes))
 
 
 @_change.register
 def _(event: ev.CallFinished, state: AgentState) -> AgentState:
-    work = _work(state, event.task_id)
-    asked = [c.arguments for c in open_calls(state, event.task_id) if c.id == event.call_id]
-    fingerprint = zlib.crc32(f"{event.name}{asked}{'' if work.wake_at else event.content}".encode())
-    repeated = fingerprint in work.recent_calls
-    # Polling is honest if it waits. A string of waits too short to matter is a loop all the same.
-    if work.wake_at and work.waited:
-        repeated = (fingerprint,) == work.recent_calls[-1:] and work.waited < 1
-    state = _with_work(
-        state,
-        event.task_id,
-        call="new",
-        job=None,
-        crashes=0,
-        call_failed=work.call_failed or event.outcome != "ok",
-        ending=None if event.outcome != "ok" and work.is_completing else work.ending,
-        recent_calls=(*work.recent_calls, fingerprint)[-RECENT_CALLS:],
-        wake_at=None,
-        repeats=work.repeats + 1 if repeated else 0,
-        seconds=work.seconds + event.seconds,
+    task, attempt = _task_of(state, event.task_id)
+    own, failed = attempt.conversation, event.outcome != "ok"
+    asked = [c.arguments for c in open_calls(state, task.id) if c.id == event.call_id]
+    checksum = zlib.crc32(f"{event.name}{asked}{'' if task.wake_at else event.content}".encode())
+    repeated = checksum in own.recent_calls
+    # Polling with waits is no loop, unless the waits are too short to matter.
+    if isinstance(attempt.phase, Sleeping) and attempt.phase.seconds:
+        repeated = (checksum,) == own.recent_calls[-1:] and attempt.phase.seconds < 1
+    conversation = replace(
+        own,
+        call_failed=own.call_failed or failed,
+        recent_calls=(*own.recent_calls, checksum)[-RECENT_CALLS:],
+        repeats=own.repeats + 1 if repeated else 0,
+        seconds=own.seconds + event.seconds,
     )
+    ending = None if failed and attempt.is_completing else attempt.ending
+    attempt = replace(attempt, phase=_IDLE, crashes=0, ending=ending, conversation=conversation)
     if event.outcome == "unknown":
-        text = f"{event.name} was cut off in task {event.task_id}: outcome unknown."
+        text = f"{event.name} was cut off in task {task.id}: outcome unknown."
         state = _with_incident(state, event, text)
-        state = _with_unknown(state, event.task_id, f"{event.name}({''.join(map(as_text, asked))})")
-    result = Message(
-        task_id=event.task_id, role="tool", content=event.content, call_id=event.call_id
+        task = _with_unknown(task, f"{event.name}({''.join(map(as_text, asked))})")
+    result = Message(task_id=task.id, role="tool", content=event.content, call_id=event.call_id)
+    return replace(
+        state,
+        tasks=state.tasks.with_task(replace(task, attempt=attempt)),
+        transcript=(*state.transcript, result),
+        requests=tuple(request for request in state.requests if request.call_id != event.call_id),
     )
-    requests = tuple(request for request in state.requests if request.call_id != event.call_id)
-    return replace(state, transcript=(*state.transcript, result), requests=requests)
 
 
 @_change.register
 def _(event: ev.JobStarted, state: AgentState) -> AgentState:
     return replace(
-        _with_work(state, event.task_id, job=event.job),
+        _with_phase(state, event, InJob(job=event.job)),
         jobs_made=state.jobs_made + 1,
         commands_run=state.commands_run + (not event.is_check),
     )
@@ -390,10 +410,10 @@ def _(event: ev.JobStarted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
-    job = _work(state, event.task_id).job
-    return _with_work(
-        state, event.task_id, job=job and replace(job, claimed=True, native_id=event.native_id)
-    )
+    if job := state.tasks[event.task_id].job:
+        claimed = replace(job, claimed=True, native_id=event.native_id)
+        return _with_phase(state, event, InJob(job=claimed))
+    return state
 
 
 @_change.register
@@ -406,40 +426,45 @@ def _(event: ev.FindingStored, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
-    return replace(
-        state, requests=(*state.requests, event.request), requests_made=event.request.number
-    )
+    request = event.request
+    return replace(state, requests=(*state.requests, request), requests_made=request.number)
 
 
 @_change.register
 def _(event: ev.Answered, state: AgentState) -> AgentState:
-    for place, request in enumerate(state.requests):
-        shown = (request.number, request.question) == (event.number, event.question)
-        if shown and request.approved is None:
-            requests = list(state.requests)
-            requests[place] = replace(request, approved=event.approved, reason=event.reason)
-            scopes = [request.scope] if event.always and request.scope else []
-            allowed = (*state.always_allowed, *scopes)
-            for other, one in enumerate(requests):
-                if one.batch and one.scope in scopes and one.approved is None:
-                    requests[other] = replace(one, approved=True)
-            if request.kind == "question" and event.reason:  # no summary may lose it
-                answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
-                state = replace(state, directions=(*state.directions, answer))
-            elif event.approved and event.reason:
-                note = f"The person approved, and said: {event.reason}"
-                state = replace(state, notes=(*state.notes, note))
-            return replace(state, requests=tuple(requests), always_allowed=allowed)
-    return state
+    shown = (event.number, event.question, None)
+    request = next((r for r in state.requests if (r.number, r.question, r.approved) == shown), None)
+    if request is None:
+        return state
+    scopes = [request.scope] if event.always and request.scope else []
+    requests = []
+    for one in state.requests:
+        if one is request:
+            one = replace(one, approved=event.approved, reason=event.reason)
+        elif one.batch and one.scope in scopes and one.approved is None:
+            one = replace(one, approved=True)
+        requests.append(one)
+    if request.kind == "question" and event.reason:  # no summary may lose it
+        answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
+        state = _with_direction(state, answer)
+        for task in _in_conversation(state):
+            if task.id != request.task_id:  # that one has it as its call's result
+                notes = (*task.conversation.notes, f"The person has answered. {answer}")
+                state = _with_conversation(state, task, replace(task.conversation, notes=notes))
+    elif event.approved and event.reason:
+        note = f"The person approved, and said: {event.reason}"
+        state = replace(state, notes=(*state.notes, note))
+    return replace(state, requests=tuple(requests), always_allowed=(*state.always_allowed, *scopes))
 
 
 @_change.register
 def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
     for request in state.requests:
         if request.number == event.number and request.kind == "rerun" and request.task_id:
-            state = _with_work(state, request.task_id, crashes=0)
-            if request.call_id is None and (task := state.tasks[request.task_id]).run:
-                state = _with_tasks(state, replace(task, outcome_unknown=()))
+            task, attempt = _task_of(state, request.task_id)
+            if request.call_id is None and task.definition.command:
+                task = replace(task, outcome_unknown=())
+            state = _with_attempt(state, task, replace(attempt, crashes=0))
     return replace(state, requests=tuple(r for r in state.requests if r.number != event.number))
 
 
@@ -447,44 +472,63 @@ def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
 def _(event: ev.Told, state: AgentState) -> AgentState:
     if is_finished(state) and not state.options.every:
         return replace(state, goals=(*state.goals, event.text))
-    for task in state.tasks.values():
-        if task.work and task.work.wake_at:  # it should not sleep on the news
-            state = _with_work(state, task.id, wake_at=min(task.work.wake_at, event.at))
-    note = f"The person has just told you: {event.text}"
+    for task in state.tasks.in_progress():
+        if task.attempt and isinstance(phase := task.phase, Sleeping):  # it ends a wait
+            awake = replace(phase, wake_at=min(phase.wake_at, event.at))
+            state = _with_attempt(state, task, replace(task.attempt, phase=awake))
     return replace(
-        state,
-        directions=(*state.directions, event.text),
+        _with_direction(state, event.text),
         unheard=(*state.unheard, event.text),
-        notes=(*state.notes, note),
+        notes=(*state.notes, f"The person has just told you: {event.text}"),
     )
 
 
 @_change.register
 def _(event: ev.GoalsAdded, state: AgentState) -> AgentState:
+    goals = (*state.goals, *state.unheard)
     directions = tuple(text for text in state.directions if text not in state.unheard)
-    return replace(
-        state, goals=(*state.goals, *state.unheard), directions=directions, unheard=(), notes=()
-    )
+    return replace(state, goals=goals, directions=directions, unheard=(), notes=())
 
 
-def _work(state: AgentState, task_id: str) -> Work:
-    return state.tasks[task_id].work or Work()
+def _task_of(state: AgentState, task_id: str) -> tuple[Task, Attempt]:
+    task = state.tasks[task_id]
+    return task, task.attempt or _NEW
 
 
-def _with_work(state: AgentState, task_id: str, **changes: Any) -> AgentState:
-    return _with_tasks(
-        state, replace(state.tasks[task_id], work=replace(_work(state, task_id), **changes))
-    )
+def _in_conversation(state: AgentState) -> list[Task]:
+    return [task for task in state.tasks.in_progress() if isinstance(task.kind, ForModel)]
+
+
+def _with_direction(state: AgentState, text: str) -> AgentState:
+    """A system prompt that has been sent stays as it is, so that the prompt cache still hits."""
+    prompted = {message.task_id for message in state.transcript}
+    for task in _in_conversation(state):
+        if task.id in prompted and task.conversation.directions is None:
+            fixed = replace(task.conversation, directions=len(state.directions))
+            state = _with_conversation(state, task, fixed)
+    return replace(state, directions=(*state.directions, text))
 
 
 def _with_tasks(state: AgentState, *tasks: Task) -> AgentState:
-    return replace(state, tasks=state.tasks | {task.id: task for task in tasks})
+    return replace(state, tasks=reduce(Tasks.with_task, tasks, state.tasks))
 
 
-def _with_unknown(state: AgentState, task_id: str, what: str) -> AgentState:
-    task = state.tasks[task_id]
+def _with_attempt(state: AgentState, task: Task, attempt: Attempt) -> AgentState:
+    return _with_tasks(state, replace(task, attempt=attempt))
+
+
+def _with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentState:
+    task, attempt = _task_of(state, event.task_id)
+    return _with_attempt(state, task, replace(attempt, phase=phase))
+
+
+def _with_conversation(state: AgentState, task: Task, conversation: Conversation) -> AgentState:
+    return _with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
+
+
+def _with_unknown(task: Task, what: str) -> Task:
     unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
-    return _with_tasks(state, replace(task, outcome_unknown=tuple(unknown)[-RECENT:]))
+    return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
 
 
 def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -> AgentState:
@@ -499,3 +543,7 @@ def _with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
 
 def _with_message(state: AgentState, message: Message) -> AgentState:
     return replace(state, transcript=(*state.transcript, message))
+
+
+def _still_open(cycle: Cycle) -> Cycle:
+    return replace(cycle, next_at=None) if cycle.next_at else cycle

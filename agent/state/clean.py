@@ -76,10 +76,10 @@ class Cleaner:
                 return [self.value(item, depth - 1) for item in value]
         return value
 
-    def model(self, model: M) -> M:
+    def model(self, model: M, **changes: object) -> M:
         # Twice the depth, so that a clean value passes unchanged wherever a model holds it.
         data = self.value(model.model_dump(), 2 * MAX_DEPTH)
-        return cast(M, type(model).model_validate(data))
+        return cast(M, type(model).model_validate(data | changes))
 
 
 def printable(text: str) -> str:

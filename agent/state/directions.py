@@ -14,14 +14,18 @@ def in_full(state: AgentState) -> str:
     return sections(*_sections(state.goals[1:], state.directions))
 
 
-def for_a_prompt(state: AgentState, room: int) -> list[str]:
-    """Word for word while they take at most two fifths of the prompt's room."""
-    goals, directions = state.goals[1:], state.directions
-    if not is_whole(state, room):
-        share = _share(room)
+def for_a_prompt(state: AgentState, room: int, count: int | None) -> list[str]:
+    """With the first `count` directions. Word for word while they take two fifths of the room."""
+    goals, directions, share = state.goals[1:], state.directions[:count], _share(room)
+    if _size(goals) + _size(directions) > share:
         goals = _fitted(goals, max(share - _size(directions), share // 2))
         directions = _fitted(directions, share - _size(goals))
     return _sections(goals, directions)
+
+
+def as_notes(texts: Sequence[str], room: int) -> tuple[str, ...]:
+    """What is said during a task gets the same share of the room."""
+    return _fitted(texts, _share(room))
 
 
 def is_whole(state: AgentState, room: int) -> bool:
@@ -36,7 +40,7 @@ def excerpt(text: str, most: int) -> str:
 
 
 def _fitted(texts: Sequence[str], room: int) -> tuple[str, ...]:
-    """The newest come first in their claim on the room."""
+    """The newest are kept first."""
     kept: list[str] = []
     for text in reversed(texts):
         if len(text) > room:

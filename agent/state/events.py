@@ -5,17 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
+from agent.state.attempt import Ending, Job
 from agent.state.base import STRICT
+from agent.state.flat_task import FlatTask
 from agent.state.model import (
     AgentState,
-    Ending,
     Finding,
-    Job,
     Message,
     PlanSource,
     Request,
     Stop,
-    Task,
 )
 from agent.state.options import Connection, Options, Quirks
 from agent.state.usage import Usage
@@ -39,7 +38,7 @@ class InboxEvent(Event):
 
 
 class Snapshot(Event):
-    """The whole state: a new agent, a hand edit, or a fresh footing after damage."""
+    """The whole state: a new agent, a hand edit, a migration, or the state after damage."""
 
     type: Literal["snapshot"] = "snapshot"
     state: AgentState
@@ -70,18 +69,18 @@ class Planned(Event):
     """The model's tasks for the first goal that had none."""
 
     type: Literal["planned"] = "planned"
-    tasks: tuple[Task, ...]
+    tasks: tuple[FlatTask, ...]
 
 
 class PlanRead(Event):
     type: Literal["plan_read"] = "plan_read"
     source: PlanSource
-    tasks: tuple[Task, ...]
+    tasks: tuple[FlatTask, ...]
 
 
 class TaskAdded(Event):
     type: Literal["task_added"] = "task_added"
-    task: Task
+    task: FlatTask
 
 
 class TasksReopened(Event):
@@ -153,6 +152,7 @@ class Prompted(Event):
     type: Literal["prompted"] = "prompted"
     task_id: str | None
     text: str
+    filtered: bool = False  # it tells the model that a content filter stopped its reply
 
 
 class Noted(Event):
@@ -205,7 +205,7 @@ class CallFinished(TaskEvent):
 
 
 class CutOff(TaskEvent):
-    """A call or command that is safe to repeat, or that a person will rule on, never ended."""
+    """A call or command that is safe to repeat, or that needs approval to, never ended."""
 
     type: Literal["cut_off"] = "cut_off"
     what: str
@@ -270,7 +270,7 @@ class Answered(InboxEvent):
     type: Literal["answered"] = "answered"
     number: int
     question: str  # an answer counts only for the question that was shown
-    subject: str = ""  # the request's
+    subject: str = ""
     approved: bool
     reason: str = ""
     always: bool = False

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pydantic import JsonValue
 
 from agent.state.clean import as_text, one_line
-from agent.state.model import Task
+from agent.state.task import Definition, Sweep
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
 _LABEL = re.compile(r"[\w.+-]{1,40}")
@@ -53,22 +53,21 @@ def _label(item: JsonValue) -> str:
     return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")
 
 
-def member(sweep: Task, name: str, item: JsonValue) -> Task:
+def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
     """The task for one item. Its commands stay templates, and are filled in as they run."""
     description = filled(sweep.description, item)
     if not PLACEHOLDER.search(sweep.description):
         description += f" ({one_line(as_text(item), 60)})"
-    return Task(
+    return Definition(
         id=name,
         description=description,
         parent=sweep.id,
         item=item,
-        run=sweep.run,
+        kind=sweep.kind.each if isinstance(sweep.kind, Sweep) else sweep.kind,
         check=sweep.check if checks_each_item(sweep) else None,
         inputs=tuple(filled(pattern, item) for pattern in sweep.inputs),
         timeout=sweep.timeout,
         retries=sweep.retries,
-        once=sweep.once,
         executor=sweep.executor,
         resources=sweep.resources,
         allow_failure=sweep.allow_failure,
@@ -76,5 +75,5 @@ def member(sweep: Task, name: str, item: JsonValue) -> Task:
     )
 
 
-def checks_each_item(sweep: Task) -> bool:
+def checks_each_item(sweep: Definition) -> bool:
     return bool(PLACEHOLDER.search(sweep.check or ""))

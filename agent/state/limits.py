@@ -18,12 +18,12 @@ class Limit(NamedTuple):
         unit = self.flag.removeprefix("--max-")
         return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
 
-    def check(self, under_way: int = 0) -> None:
-        if self.used + under_way >= self.most:
-            spent = (
-                f"{self.say(self.used + under_way)} used, and the limit is {self.say(self.most)}"
-            )
-            raise Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
+    def pause(self, under_way: int = 0) -> Pause | None:
+        """None until it is reached."""
+        if (used := self.used + under_way) < self.most:
+            return None
+        spent = f"{self.say(used)} used, and the limit is {self.say(self.most)}"
+        return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 
 def format_dollars(amount: float) -> str:

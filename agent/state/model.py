@@ -4,22 +4,23 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     AwareDatetime,
     BeforeValidator,
     Field,
+    GetPydanticSchema,
     JsonValue,
-    NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
-    WrapSerializer,
+    PlainSerializer,
 )
 
 from agent.state.base import Frozen
+from agent.state.flat_task import FlatTask, flattened
 from agent.state.options import Connection, Options, Quirks
-from agent.state.resources import Executor, Resources
+from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 
-TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
+RequestKind = Literal["call", "command", "rerun", "unrecorded", "question"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,6 +38,10 @@ class Call(Frozen):
     arguments: dict[str, JsonValue]
     fault: str | None = None  # why the arguments cannot be used
     stored: str | None = None  # the file with the whole arguments, when these are an excerpt
+
+    @property
+    def number(self) -> int:
+        return int(self.id[1:]) if self.id[1:].isdecimal() else 0  # a hand edit can give any id
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -63,98 +68,6 @@ class Message(Frozen):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Job(Frozen):
-    name: Annotated[str, Field(pattern=r"^[\w-]+$")]
-    command: str
-    timeout: PositiveFloat | None = None
-    claimed: bool = False  # a supervisor was seen to take it
-    executor: Executor = "local"
-    resources: Resources | None = None
-    native_id: str | None = None  # the scheduler's
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Ending(Frozen):
-    status: Literal["completed", "failed"]
-    result: str
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Work(Frozen):
-    """Where the current attempt at a task stands."""
-
-    call: Literal["new", "started", "abandoned", "again"] = "new"  # the first unanswered one
-    job: Job | None = None
-    wake_at: AwareDatetime | None = None  # of the `wait` at hand
-    waited: NonNegativeFloat = 0  # its length, in seconds
-    crashes: NonNegativeInt = 0  # of the step at hand
-    ending: Ending | None = None  # proposed, and awaiting its checks
-    checks_passed: tuple[str, ...] = ()
-    checks_failed: NonNegativeInt = 0
-    call_failed: bool = False  # one of the latest reply's
-    idle_replies: NonNegativeInt = 0  # in a row, without a call
-    recent_calls: tuple[int, ...] = ()  # fingerprints of calls with their results
-    repeats: NonNegativeInt = 0  # calls in a row that were among those
-    seconds: NonNegativeFloat = 0  # in replies and tools, and not in stops or outages
-    summary: str = ""  # of the messages that were compacted away
-    notes: tuple[str, ...] = ()  # that another task was given first
-    unheard: bool = False  # among them is something that the person said
-    sweep: Literal["listed", "released"] | None = None  # its members may start once released
-
-    @property
-    def is_completing(self) -> bool:
-        return self.ending is not None and self.ending.status == "completed"
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Task(Frozen):
-    id: str
-    description: str
-    status: TaskStatus = "pending"
-    result: str | None = None
-    attempts: NonNegativeInt = 0
-    after: tuple[str, ...] = ()
-    before: tuple[str, ...] = ()  # tasks that were planned earlier, and wait for this one too
-    run: str | None = None
-    foreach: str | tuple[JsonValue, ...] | None = None  # a file, or the items
-    parent: str | None = None  # the sweep that it is a member of
-    item: JsonValue = None
-    inputs: tuple[str, ...] = ()
-    check: str | None = None
-    timeout: PositiveFloat | None = None
-    retries: NonNegativeInt = 0
-    retries_used: NonNegativeInt = 0
-    once: bool = False
-    executor: Executor | None = None  # in place of --executor
-    resources: Resources | None = None
-    approval: bool = False
-    allow_failure: bool = False
-    source: Literal["plan", "model", "person"] = "person"
-    added_by: str | None = None
-    turn: NonNegativeInt = 0  # its place among all the starts of tasks
-    read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
-    stale: str | None = None  # why its result is out of date
-    outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
-    work: Work | None = None
-    # What the plan file has made of it since it began.
-    revised: "Task | Literal['removed'] | None" = None
-
-    @property
-    def done(self) -> bool:
-        if self.status == "failed":  # a sweep allows the failure of its members, and not its own
-            now = self.revised if isinstance(self.revised, Task) else self
-            return now.allow_failure and self.foreach is None
-        return self.status in ("completed", "skipped")
-
-    @property
-    def shown(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in (*_ALWAYS_STORED, "parent", "stale")}
-
-
-_ALWAYS_STORED = ("id", "description", "status", "result", "attempts")
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Finding(Frozen):
     value: JsonValue
     task_id: str | None
@@ -163,16 +76,16 @@ class Finding(Frozen):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Request(Frozen):
-    """Something that waits for a person's yes or no, or for a question's answer."""
+    """Something that waits for the user's approval, or for the answer to a question."""
 
     number: int
-    kind: Literal["call", "command", "rerun", "unrecorded", "question"]
+    kind: RequestKind
     task_id: str | None
     question: str
-    subject: str = ""  # what it is about, without the words that ask
+    subject: str = ""  # the command or call that the question is about
     call_id: str | None = None
     scope: str | None = None  # what "always" would allow
-    batch: str | None = None  # the sweep whose cut-off members can be ruled on together
+    batch: str | None = None  # the sweep whose cut-off members one answer covers
     approved: bool | None = None
     reason: str = ""
 
@@ -223,20 +136,12 @@ def _by_id(tasks: object) -> object:
     return indexed
 
 
-def _as_list(tasks: dict[str, Task], dump: Any) -> Any:
-    """Without the fields that are not set, which would be most of a large sweep's checkpoint."""
-    unset = {name: field.default for name, field in Task.__dataclass_fields__.items()}
-    return [
-        {
-            name: value
-            for name, value in dump({task.id: task})[task.id].items()
-            if name in _ALWAYS_STORED or getattr(task, name) != unset[name]
-        }
-        for task in tasks.values()
-    ]
-
-
-Tasks = Annotated[dict[str, Task], BeforeValidator(_by_id), WrapSerializer(_as_list)]
+_StoredTasks = Annotated[
+    dict[str, FlatTask],
+    BeforeValidator(_by_id),
+    AfterValidator(lambda flat: Tasks(one.to_task() for one in flat.values())),
+    PlainSerializer(lambda tasks: list(map(flattened, tasks.values()))),
+]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -250,7 +155,7 @@ class AgentState(Frozen):
     instructions: str = ""
     directions: tuple[str, ...] = ()  # from --tell
     unheard: tuple[str, ...] = ()  # those of them that no model has been shown
-    tasks: Tasks  # a list on disk
+    tasks: Annotated[Tasks, GetPydanticSchema(lambda _, schema_of: schema_of(_StoredTasks))]
     findings: dict[str, Finding]
     requests: tuple[Request, ...] = ()
     always_allowed: tuple[str, ...] = ()
@@ -271,8 +176,3 @@ class AgentState(Frozen):
     requests_made: NonNegativeInt = 0
     mail_read: tuple[str, ...] = ()
     transcript: tuple[Message, ...]
-
-    @property
-    def has_unheard(self) -> bool:
-        """Format 1 let an agent complete with some left. They start no new work."""
-        return bool(self.unheard) and not (self.stop and self.stop.status == "completed")

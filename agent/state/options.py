@@ -1,6 +1,7 @@
 """What an agent remembers of how it was asked to run. No secret is among it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -57,6 +58,10 @@ class Options(Frozen):
     api_key_command: Annotated[str | None, Field(min_length=1)] = None
     every: Annotated[str, AfterValidator(check_schedule)] | None = None
     notify: bool = False  # the URL is a secret
+
+    @property
+    def root(self) -> Path:
+        return Path(self.workspace)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -3,7 +3,9 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from agent.state.model import AgentState, Call, Job, Message, Request, Task
+from agent.state.attempt import Job
+from agent.state.model import AgentState, Call, Message, Request
+from agent.state.task import Task
 
 
 def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
@@ -22,16 +24,8 @@ def open_calls(state: AgentState, task_id: str) -> list[Call]:
     return []
 
 
-def in_progress(state: AgentState) -> list[Task]:
-    return [task for task in state.tasks.values() if task.status == "in_progress"]
-
-
 def to_retry(state: AgentState) -> tuple[str, ...]:
     return tuple(t.id for t in state.tasks.values() if t.status == "failed" and not t.done)
-
-
-def count_done(state: AgentState) -> int:
-    return sum(task.done for task in state.tasks.values())
 
 
 def is_planning(state: AgentState) -> bool:
@@ -39,22 +33,22 @@ def is_planning(state: AgentState) -> bool:
 
 
 def is_finished(state: AgentState) -> bool:
-    return not is_planning(state) and all(task.done for task in state.tasks.values())
+    return not is_planning(state) and state.tasks.count_done == len(state.tasks)
 
 
 def last_result(state: AgentState) -> str | None:
-    results = (task.result for task in reversed(state.tasks.values()) if not task.parent)
+    results = (task.result for task in state.tasks.named(reversed(state.tasks.graph.top_level)))
     return next((result for result in results if result is not None), None)
 
 
 def wake_at(state: AgentState) -> datetime | None:
     """The earliest of the times that it waits for."""
-    waits = (task.work.wake_at for task in state.tasks.values() if task.work)
+    waits = (task.wake_at for task in state.tasks.in_progress())
     return min(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)), default=None)
 
 
 def tasks_for_a_model(state: AgentState) -> list[Task]:
-    return [task for task in state.tasks.values() if task.run is None and not task.done]
+    return [task for task in state.tasks.values() if not (task.definition.command or task.done)]
 
 
 def needs_a_model(state: AgentState) -> bool:
@@ -62,7 +56,7 @@ def needs_a_model(state: AgentState) -> bool:
     if not state.options.every:
         return is_planning(state) or bool(tasks_for_a_model(state))
     has_a_goal_to_plan = state.plan_source is None or len(state.goals) > 1
-    return has_a_goal_to_plan or any(task.run is None for task in state.tasks.values())
+    return has_a_goal_to_plan or any(not task.definition.command for task in state.tasks.values())
 
 
 def unanswered(state: AgentState) -> list[Request]:
@@ -70,12 +64,12 @@ def unanswered(state: AgentState) -> list[Request]:
 
 
 def live_jobs(state: AgentState) -> list[Job]:
-    return [task.work.job for task in state.tasks.values() if task.work and task.work.job]
+    return [task.job for task in state.tasks.in_progress() if task.job]
 
 
 def unused_id(state: AgentState, offset: int = 0) -> str:
     """An id for the task `offset` places after the next new one."""
-    name = f"task-{sum(not task.parent for task in state.tasks.values()) + 1 + offset}"
+    name = f"task-{state.tasks.statuses(None).total() + 1 + offset}"
     while name in state.tasks:
         name += "b"
     return name
@@ -94,3 +88,8 @@ def unpaired(messages: Iterable[Message]) -> str | None:
         else:
             return str(message.call_id)
     return None
+
+
+def calls_by_schema(state: AgentState) -> bool:
+    style = state.options.tool_calls
+    return style == "schema" or (style == "auto" and state.quirks.schema_calls)

@@ -1,12 +1,34 @@
 """Wait for an agent's lease, and say why the wait is long."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from agent import threads
+from agent.fs import Disk
 from agent.stopping import StopRequest
 from agent.store.layout import Home
 from agent.store.lease import Lease
+from agent.store.ownership import remove_if_empty
+
+
+@asynccontextmanager
+async def hold_lease(
+    home: Home, disk: Disk, seconds: float, stop: StopRequest, announce: Callable[[str], None]
+) -> AsyncIterator[Lease]:
+    """In the agent's folder, which is made if need be, and removed again if it stays empty."""
+    lease = None
+
+    def release() -> None:
+        if lease:
+            lease.release()
+        remove_if_empty(home.folder)
+
+    try:
+        await threads.run_to_end(lambda: disk.make_folder(home.folder))
+        yield (lease := await take_lease(home, seconds, stop, announce))
+    finally:
+        await threads.run_to_end(release)
 
 
 async def take_lease(

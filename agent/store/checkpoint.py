@@ -10,13 +10,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import NonNegativeInt, ValidationError
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from agent.errors import UsageError, explain
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.clean import Cleaner
-from agent.state.model import AgentState, Task
+from agent.state.flat_task import flattened
+from agent.state.model import AgentState
 from agent.state.queries import messages_of, unpaired
+from agent.state.tasks import Tasks
 from agent.state.versions import refuse_newer
 from agent.store.records import Position
 
@@ -54,7 +56,7 @@ class Checkpoint:
         """Tasks are converted a batch at a time, so a large plan costs little beyond the result."""
         document = {
             "format_version": FORMAT_VERSION,
-            **_with_tasks(self.state, ()).model_dump(mode="json"),
+            **replace(self.state, tasks=Tasks()).model_dump(mode="json"),
             "checkpoint": {"number": self.number, "journal": self.position._asdict()},
         }
         # Only a top-level key has this indent, and a JSON string holds no line break.
@@ -65,7 +67,7 @@ class Checkpoint:
         def written_batches() -> Iterator[list[Any]]:
             separator = b""
             for tasks in _batches(self.state.tasks.values()):
-                dumped = _with_tasks(self.state, tasks).model_dump(mode="json", include={"tasks"})
+                dumped = to_jsonable_python({"tasks": list(map(flattened, tasks))})
                 text = to_json(dumped, indent=2).partition(_TASKS_OPEN)[2]
                 out.write(separator + text.removesuffix(b"\n  ]\n}"))
                 separator = b","
@@ -76,10 +78,6 @@ class Checkpoint:
         out.write(after.removesuffix(b"\n}"))
         out.write(b',\n  "digest": "%b"\n}\n' % digest.encode())
         return out.getvalue()
-
-
-def _with_tasks(state: AgentState, tasks: Iterable[Task]) -> AgentState:
-    return replace(state, tasks={task.id: task for task in tasks})
 
 
 def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
@@ -106,7 +104,7 @@ def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: b
         raise _invalid(path, f"identity.id is {state.identity.id!r}, which is not the file's name")
     if edited:
         for task in state.tasks.values():
-            if task.work and (call_id := unpaired(messages_of(state, task.id))):
+            if task.attempt and (call_id := unpaired(messages_of(state, task.id))):
                 raise _invalid(path, f"transcript: call {call_id} and its result are parted")
     return Checkpoint(state, header.number, header.journal, edited)
 

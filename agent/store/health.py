@@ -6,9 +6,10 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.state.attempt import Job
 from agent.state.durations import format_duration
-from agent.state.model import AgentState, Job
-from agent.state.queries import live_jobs, unanswered
+from agent.state.model import AgentState
+from agent.state.readiness import readiness
 from agent.store.catalog import Summary, summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
@@ -58,14 +59,11 @@ def _stall(
     holder = live_holder(home)
     if holder and holder.is_suspended and not holder.is_fresh:
         return f"{holder} is suspended"
-    activity = (
-        summary.updated_at,
-        summary.wake_at,
-        *(_last_heartbeat(home, job) for job in live_jobs(state)),
-    )
-    idle = (now - max(filter(None, activity))).total_seconds()
-    in_a_queue = holder and any(job.native_id for job in live_jobs(state))
-    if idle < limit or unanswered(state) or in_a_queue:
+    ready = readiness(state, now)
+    heartbeats = (_last_heartbeat(home, job) for job in ready.jobs)
+    idle = (now - max(filter(None, (summary.updated_at, ready.until, *heartbeats)))).total_seconds()
+    in_a_queue = holder and any(job.native_id for job in ready.jobs)
+    if idle < limit or ready.requests or in_a_queue:
         return None
     due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
     return f"it has {due} {format_duration(idle)}"

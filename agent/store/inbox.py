@@ -32,6 +32,12 @@ class Inbox:
         envelope = _Envelope(event=message.model_copy(update={"mail_id": name}))
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
 
+    def is_empty(self) -> bool:
+        """Cheap enough to ask on the event loop. A file that is being written does not count."""
+        if not os.access(self._folder, os.F_OK):
+            return True
+        return not any(path.suffix == ".json" for path in self._folder.iterdir())
+
     def waiting(self) -> list[tuple[Path, InboxMessage | None]]:
         """Oldest first, with None for a file that cannot be read."""
         if not os.access(self._folder, os.F_OK):

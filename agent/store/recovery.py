@@ -12,13 +12,15 @@ from pydantic import ValidationError
 from agent.errors import UsageError, explain
 from agent.state.apply import apply
 from agent.state.events import Snapshot
+from agent.state.format_1 import upgrade_state
 from agent.state.model import AgentState
+from agent.state.versions import stated_version
 from agent.store.checkpoint import Checkpoint, UnreadableError, read_checkpoint, read_document
 from agent.store.head import read_head
 from agent.store.layout import Home
 from agent.store.ownership import is_backup
 from agent.store.records import ORIGIN, Position, decode
-from agent.store.segments import Walk, history_gaps, segment_numbers
+from agent.store.segments import Segment, Walk, history_gaps, segment_numbers
 
 RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
 
@@ -30,6 +32,7 @@ class Problems:
     bad_checkpoints: list[Path] = field(default_factory=list)
     bad_segments: list[Path] = field(default_factory=list)
     edited: bool = False
+    migrated: bool = False  # the state differs from what format 1 stored
     unrecorded: bool = False  # a tool or command may have run with no record left of it
 
 
@@ -92,6 +95,12 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
             )
         return None
 
+    last = walk.last
+    if not (last and last.number == walk.end.segment):  # a later one has no record yet
+        last = Segment.read(home.journal, walk.end.segment)
+    if stated_version(last.data) == 1:
+        stored, state = state, upgrade_state(state)
+        problems.migrated = state is not stored
     if problems.edited:
         problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
     cut_short = head is not None and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)

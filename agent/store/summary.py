@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.model import AgentState
-from agent.state.queries import count_done, is_planning, unanswered, wake_at
+from agent.state.queries import is_planning, unanswered, wake_at
+from agent.state.readiness import readiness
 from agent.store.layout import Home
 from agent.store.records import Position, add_sum, is_sound
 from agent.store.recovery import Loaded
@@ -38,9 +39,9 @@ def summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
     """
     due, at = wake_at(loaded.state), loaded.state.updated_at
     status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
-    if running and due and due > datetime.now(UTC):
+    if running and due and not readiness(loaded.state, datetime.now(UTC)).is_due:
         status = "sleeping"
-    done, total, goal = count_done(state), len(state.tasks), state.goals[-1]
+    done, total, goal = state.tasks.count_done, len(state.tasks), state.goals[-1]
     user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
     how = (status, reason, detail)
     return Summary(state.identity.id, goal, *how, due, done, total, at, user, stale)
@@ -52,7 +53,7 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
         return "damaged", "journal", " ".join(loaded.problems.faults)
     if stop is None:
         return "crashed", "killed", "The process ended without a word."
-    if stop.status == "completed" and count_done(loaded.state) < len(loaded.state.tasks):
+    if stop.status == "completed" and loaded.state.tasks.count_done < len(loaded.state.tasks):
         return "paused", "edited", "A hand edit left tasks to do."
     if stop.status == "completed" and is_planning(state):
         return "paused", "told", "It has a further goal, and is ready to go on."

@@ -32,9 +32,7 @@ class Writer:
         }
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
-        self.check_elsewhere: Callable[[], None] = lambda: (
-            None
-        )  # raises if a mirror has a new owner
+        self.check_elsewhere: Callable[[], None] = lambda: None  # raises if a mirror has moved on
         self._reserve = home.folder / "reserve"
         problems = loaded.problems
         self._journal = Journal(
@@ -93,12 +91,14 @@ class Writer:
             write_cache(self.home, Loaded(state, self._journal.end, number), data)
         while len(self._backups) > state.options.keep:
             oldest = next(iter(self._backups))
-            if self._backups.pop(oldest) == self._size_and_mtime(
-                oldest
-            ):  # or it has been written over
+            if self._backups.pop(oldest) == self._size_and_mtime(oldest):  # it is still ours
                 self.disk.remove(self.home.backup(oldest))
         if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
             self._large_due_at = began + 10 * (time.monotonic() - began)
+
+    @property
+    def is_full(self) -> bool:
+        return self._journal.is_full
 
     def roll_if_full(self) -> None:
         if self._journal.is_full:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from agent.state.clean import Cleaner
 from agent.state.events import Event
-from agent.state.model import AgentState, Task
+from agent.state.model import AgentState
+from agent.state.task import Task
 from agent.tools.declare import Injected
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace

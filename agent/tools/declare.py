@@ -85,6 +85,13 @@ class Tool:
         flags = getattr(function, _FLAGS, {})
         return cls(name, function, arguments, injected, spec, inline=inline, **flags)
 
+    def accepts(self, arguments: dict[str, Any]) -> bool:
+        try:
+            self.validate(arguments)
+        except Exception:
+            return False
+        return True
+
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self.arguments is None:
             return dict(arguments)

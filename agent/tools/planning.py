@@ -1,19 +1,21 @@
 """The tools with which a model reads the plan and adds to it."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
 
 from agent.state import events as ev
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.dependencies import downstream
+from agent.state.flat_task import FlatTask
 from agent.state.items import PLACEHOLDER
-from agent.state.model import AgentState, Task
-from agent.state.order import downstream
-from agent.state.outline import members_of, outline, tally
+from agent.state.outline import outline, tally
 from agent.state.prose import fitting
-from agent.state.queries import count_done, unused_id
+from agent.state.queries import unused_id
+from agent.state.task import Task
+from agent.state.tasks import Tasks
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
 from agent.tools.quoting import check_template
@@ -32,26 +34,32 @@ def get_progress(
     """See the tasks, with their status and results. Name a sweep to page through its results."""
     state = context.state
     if not task:
-        done = f"{count_done(state)} of {len(state.tasks)} tasks done"
-        lines = outline(state, context.task, results=True)
+        done = f"{state.tasks.count_done} of {len(state.tasks)} tasks done"
+        lines = outline(state.tasks, context.task, results=True)
         return "\n".join([f"{done}; {len(state.findings)} findings.", *lines])
     if (named := state.tasks.get(task)) is None:
         raise ToolError(f"there is no task {task!r}. Call get_progress() to see them.")
-    members = members_of(state, task)
+    members = state.tasks.graph.members.get(task)
     if not members:
         return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
     room = context.outputs.limit
-    page = fitting((_entry(one, room // 4) for one in members[offset:]), room - 500)
+    page = fitting(
+        (_entry(one, room // 4) for one in state.tasks.named(members[offset:])), room - 500
+    )
     end = offset + len(page)
     more = [f'Read on with get_progress(task="{task}", offset={end}).'] * (end < len(members))
-    return "\n".join([f"{task}: {tally(one.status for one in members)}.", *page, *more])
+    return "\n".join([f"{task}: {tally(state.tasks.statuses(task))}.", *page, *more])
 
 
 def _entry(member: Task, room: int) -> str:
-    item = one_line(as_text(member.item), 200)
+    item = one_line(as_text(member.definition.item), 200)
     shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
     result = member.result or ""
-    end = f"…{result[-room:]}" if member.run and len(result) > room else shorten(result, room)
+    end = (
+        f"…{result[-room:]}"
+        if member.definition.run and len(result) > room
+        else shorten(result, room)
+    )
     return f"- [{member.status}] {shorten(shown, room)} -> {end}".removesuffix(" -> ")
 
 
@@ -77,23 +85,25 @@ def add_task(
             raise ToolError(
                 f"`inputs` names {pattern!r}, which is outside the workspace or private."
             )
-    follows = _earlier_additions(state, adder) if after is None else after
+    follows = (state.tasks.graph.last_added.get(adder.id) or ()) if after is None else after
     for name in follows:
         if name not in state.tasks:
             raise ToolError(f"`after` names {name!r}, and no task has that id.")
-    is_round = run or foreach is not None or any(state.tasks[name].before for name in follows)
-    task = Task(
+    is_round = (
+        run or foreach is not None or any(t.definition.before for t in state.tasks.named(follows))
+    )
+    task = FlatTask(
         id=unused_id(state),
         description=description,
         after=tuple(dict.fromkeys((adder.id, *follows))),
-        before=_waiting_for(state, adder, follows) if is_round else (),
+        before=_waiting_for(state.tasks, adder, follows) if is_round else (),
         run=run,
         foreach=tuple(foreach) if isinstance(foreach, list) else foreach,
         inputs=tuple(inputs or ()),
         once=bool(run),  # nobody has declared the model's command safe to repeat
         allow_failure=allow_failure,
-        executor=adder.executor,
-        resources=adder.resources,
+        executor=adder.definition.executor,
+        resources=adder.definition.resources,
         source="model",
         added_by=adder.id,
     )
@@ -109,22 +119,14 @@ def _check_command(run: str, *, is_sweep: bool) -> None:
         raise ToolError(f"{error}.") from None
 
 
-def _earlier_additions(state: AgentState, adder: Task) -> list[str]:
-    added = [task for task in state.tasks.values() if task.added_by == adder.id]
-    implied = {name for task in added for name in task.after}
-    return [task.id for task in added if task.id not in implied]
-
-
-def _waiting_for(state: AgentState, adder: Task, follows: list[str]) -> tuple[str, ...]:
+def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:
     """What waits for a task also waits for the commands that it adds, and for their reader."""
-    whole = state.tasks.get(adder.parent or "", adder)
-    followers = (
-        t.id for t in state.tasks.values() if whole.id in t.after and t.added_by != adder.id
-    )
+    whole = tasks.get(adder.parent) or adder
+    waiting = (*(tasks.graph.followers.get(whole.id) or ()), *whole.definition.before)
     return tuple(
         name
-        for name in dict.fromkeys((*followers, *whole.before))
-        if name in state.tasks and not {name, *downstream(state, [name])}.intersection(follows)
+        for name in dict.fromkeys(waiting)
+        if name in tasks and not (follows and {name, *downstream(tasks, [name])} & {*follows})
     )
 
 

@@ -9,12 +9,11 @@ from pydantic import Field, JsonValue, PositiveFloat, WithJsonSchema
 
 from agent.search.index import best_matches
 from agent.state import events as ev
+from agent.state.attempt import Ending
 from agent.state.clean import as_text, one_line
-from agent.state.model import Ending
 from agent.state.queries import messages_of
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
-from agent.tools.outputs import EXCERPT
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 LONGEST_WAIT = 366 * 86400
@@ -72,8 +71,6 @@ def save_checkpoint(reason: str) -> Change:
 
 def remember_finding(context: BuiltinContext, key: Key, value: Value) -> Change:
     """Store a fact for later tasks and the final report."""
-    if len(text := as_text(value)) > EXCERPT:
-        value = context.outputs.clip(text)
     return Change(
         f"Stored {key}.", [ev.FindingStored(task_id=context.task.id, key=key, value=value)]
     )
@@ -95,20 +92,18 @@ def recall_finding(context: BuiltinContext, key: Key) -> str:
 
 def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     """End the current task, once it is done, and give its result."""
-    if context.task.work and context.task.work.call_failed:
+    if context.task.conversation.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
-    return _ending(
-        context, Ending(status="completed", result=context.outputs.clip(as_text(result)))
-    )
+    return _ending(context, Ending(status="completed", result=as_text(result)))
 
 
 def mark_task_failed(context: BuiltinContext, reason: str) -> Change:
     """Give up the current task, if it cannot be done."""
-    return _ending(context, Ending(status="failed", result=context.outputs.clip(reason)))
+    return _ending(context, Ending(status="failed", result=reason))
 
 
 def _ending(context: BuiltinContext, ending: Ending) -> Change:
-    if context.state.unheard or (context.task.work and context.task.work.unheard):
+    if context.state.unheard or context.task.conversation.unheard:
         raise ToolError("the task has not ended, since the person has just told you something.")
     replies = [one for one in messages_of(context.state, context.task.id) if one.calls]
     if any(call.name == "ask_user" for one in replies[-1:] for call in one.calls):

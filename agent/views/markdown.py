@@ -2,16 +2,14 @@
 
 import re
 
-from agent.runtime.session import Session
+from agent.fs import Disk
 from agent.state.clean import as_text, one_line
 from agent.state.model import AgentState, Stop
-from agent.state.queries import count_done
+from agent.store.layout import Home
 
 
-def write(session: Session, stop: Stop) -> None:
-    session.ledger.before_effect()
-    text = _markdown(session.state, stop)
-    session.backends.disk.replace(session.home.folder / "report.md", [text.encode()])
+def write_report(home: Home, disk: Disk, state: AgentState, stop: Stop) -> None:
+    disk.replace(home.folder / "report.md", [_markdown(state, stop).encode()])
 
 
 def _markdown(state: AgentState, stop: Stop) -> str:
@@ -22,7 +20,7 @@ def _markdown(state: AgentState, stop: Stop) -> str:
     parts = [
         f"# {_inline(state.goals[0])}",
         *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
-        f"Agent `{state.identity.id}` {stop.status}, with {count_done(state)} of "
+        f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
         f"{len(state.tasks)} tasks done. {by}",
         "## Tasks",
     ]

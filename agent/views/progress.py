@@ -6,9 +6,10 @@ from typing import Any
 
 from agent.state.durations import format_time
 from agent.state.limits import Limit, limits
-from agent.state.model import AgentState, Task
-from agent.state.outline import members_of, tally
-from agent.state.queries import count_done, in_progress, is_finished, open_calls, unanswered
+from agent.state.model import AgentState
+from agent.state.outline import tally
+from agent.state.queries import is_finished, open_calls, unanswered
+from agent.state.task import Command, Task
 
 
 class Progress:
@@ -28,7 +29,7 @@ class Progress:
 
     @property
     def tasks_done(self) -> int:
-        return count_done(self._state)
+        return self._state.tasks.count_done
 
     @property
     def finished(self) -> bool:
@@ -46,33 +47,33 @@ class Progress:
 
     def active(self) -> list[str]:
         """The ids of the tasks in progress."""
-        return [task.id for task in in_progress(self._state)]
+        return [task.id for task in self._state.tasks.in_progress()]
 
     def activity(self, id: str) -> str:
         """What a task in progress is doing, in a few words for a person."""
         return _activity(self._state, self._state.tasks[id])
 
     def position(self, id: str) -> int:
-        """A task's place in the order of starting, from 1. The members of sweeps count."""
+        """How many tasks have begun, up to one that has just started. Members of sweeps count."""
         tasks = self._state.tasks
-        turn = tasks[id].turn
-        return 1 + sum(task.status != "pending" and task.turn < turn for task in tasks.values())
+        started_since = self._state.tasks_started - tasks[id].turn
+        return max(len(tasks) - tasks.count("pending") - started_since, 1)
 
     def counts(self, sweep: str) -> Counter[str]:
         """How many of a sweep's members have each status."""
-        return Counter(member.status for member in members_of(self._state, sweep))
+        return self._state.tasks.statuses(sweep)
 
 
 def _activity(state: AgentState, task: Task) -> str:
-    work = task.work
-    if work and work.job:
-        job = f"job {work.job.native_id}: " if work.job.native_id else ""
-        return job + (task.description if task.parent and task.run else work.job.command)
-    if work and work.wake_at:
-        return f"sleeping until {format_time(work.wake_at)}"
+    is_command = isinstance(task.kind, Command)
+    if job := task.job:
+        number = f"job {job.native_id}: " if job.native_id else ""
+        return number + (task.description if task.parent and is_command else job.command)
+    if task.wake_at:
+        return f"sleeping until {format_time(task.wake_at)}"
     if any(request.task_id == task.id for request in unanswered(state)):
         return "waiting for you"
-    if task.foreach is not None:
-        return tally(Progress(state).counts(task.id).elements())
+    if task.is_sweep:
+        return tally(state.tasks.statuses(task.id))
     calls = open_calls(state, task.id)
-    return calls[0].name if calls else "starting" if task.run else "waiting for the model"
+    return calls[0].name if calls else "starting" if is_command else "waiting for the model"

@@ -71,7 +71,7 @@ def test_what_a_release_stored_opens_whole(lab, server, stored, without):
     assert outcome.findings == {"yield": {"Pt": 0.91}}
     assert server.requests[0].results == ["Stored yield.", "exit code 0\napproved\n"]
     for known in ("Be brief", "Use SI units", "queue: prod", "My queue is prod."):
-        assert known in server.requests[0].system
+        assert known in server.requests[0].text
 
 
 @each_format

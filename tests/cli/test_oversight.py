@@ -68,7 +68,7 @@ def test_a_question_waits_for_tell(lab, server):
     assert lab.resume().exit_code == 0
     answered, declined = server.requests[-1].results
     assert "Ethanol" in answered and "Decide yourself" in declined
-    assert "Ethanol" in server.requests[-1].system
+    assert "Ethanol" in server.requests[-1].text
 
 
 def test_a_question_is_answered_at_the_terminal(lab, server):

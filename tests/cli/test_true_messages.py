@@ -1,6 +1,5 @@
 """Unfinished work never exits 0, and a message claims only what was done."""
 
-import json
 import re
 import signal
 
@@ -149,10 +148,3 @@ def test_the_mock_does_not_take_up_what_was_told_to_a_plan_of_commands(lab):
     lab.release()
     assert lab.cli("--tell", "a", "I made the file").code == 0
     assert lab.resume().reason == "model"
-
-
-def test_an_agent_that_format_1_completed_with_an_unread_remark_stays_complete(lab, server):
-    lab.run(id="a", plan=lab.plan({"run": "true"}))
-    told = {"directions": ["Be quick"], "unheard": ["Be quick"]}
-    lab.write("checkpoints/a.json", json.dumps(lab.state() | told))
-    assert lab.resume().exit_code == 0 and not server.requests

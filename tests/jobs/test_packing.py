@@ -20,8 +20,8 @@ from scripted import call, done
 from agent.fs import Disk
 from agent.jobs.fork_server import SUPERVISOR
 from agent.jobs.runner import JobRunner
+from agent.state.attempt import Job
 from agent.state.clean import Cleaner
-from agent.state.model import Job
 
 JOB = Job(name="1-0123456789abcdef", command="echo ran >> ledger; echo out")
 

@@ -52,7 +52,8 @@ def test_tell_steers_a_run_and_is_a_further_goal_after_it(lab, server):
         plan("T"), lambda _: agent.tell("Use kelvin") or call("get_progress"), done("300 K")
     )
     agent.run()
-    assert "Use kelvin" in server.requests[2].system and "Use kelvin" in server.requests[2].last
+    before, after = server.requests[1:3]
+    assert "Use kelvin" in after.last and after.items[: len(before.items)] == before.items
     assert lab.cli("--tell", agent.id, "Now in celsius").code == 0
     server.will(plan("Convert"), done("27 C"))
     assert agent.run().result == "27 C"

@@ -46,7 +46,7 @@ def test_a_resumed_wait_ends_at_its_own_time(lab, server, clock, away, slept, sa
 
 
 def test_no_wait_leaves_a_command_running(lab, monkeypatch):
-    monkeypatch.setattr("agent.runtime.commands.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr("agent.runtime.performers.commands.GRACE_SECONDS", 0.1)
     lab.plan({"run": HELD})
     assert lab.run(id="a", plan="plan.json", no_wait=True).reason == "command"
     lab.release()

@@ -71,9 +71,9 @@ def test_any_amount_that_the_person_says_fits_a_small_window(lab, server, how, s
         assert outcome.reason in ("approval", "question", "done"), outcome
     assert outcome.exit_code == 0
     if how != "denials":
-        system = server.requests[-1].system
-        assert "start-7" in system and "end-7" in system and "stayer:directions.txt" in system
-        assert (long_text(7) in system) == (size == 6000) and "no longer fits" in lab.said()
+        sent = server.requests[-1].text
+        assert "start-7" in sent and "end-7" in sent and "stayer:directions.txt" in sent
+        assert (long_text(7) in sent) == (size == 6000) and "no longer fits" in lab.said()
 
 
 def test_many_further_goals_fit_and_the_model_can_read_them_whole(lab, server):

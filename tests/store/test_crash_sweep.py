@@ -47,7 +47,7 @@ def one_fork_server():
 @pytest.fixture
 def live(scratch, one_fork_server, clock, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
-    monkeypatch.setattr("agent.runtime.session.POLL_SECONDS", 0.01)
+    monkeypatch.setattr("agent.runtime.loop.POLL_SECONDS", 0.01)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
     declared, of = {}, Tool.of
 
@@ -150,7 +150,9 @@ class NoPackSync(Careless):
         self.skip() if folder.name == "jobs" else super().sync_folder(folder)
 
 
-@pytest.mark.parametrize("disk", [NoFileSync, NoFolderSync, NoPackSync])
+@pytest.mark.parametrize(
+    "disk", [NoFileSync, NoFolderSync, pytest.param(NoPackSync, marks=pytest.mark.slow)]
+)
 def test_with_one_sync_removed_the_sweep_fails(live, disk):
     careless = live(Working, disk=disk, save=True).disk  # with the power on, nothing shows
     with pytest.raises(AssertionError):

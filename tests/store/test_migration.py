@@ -213,6 +213,13 @@ def test_a_completed_agent_does_nothing_again_until_it_is_redone(lab, stored):
     assert_it_is_format_2(lab)
 
 
+def test_a_completed_agent_with_a_remark_that_no_model_read_stays_complete(lab, server, stored):
+    old = stored("completed")
+    told = {"directions": ["Be quick"], "unheard": ["Be quick"]}
+    lab.write("checkpoints/a.json", json.dumps(old.read("checkpoints/a.json") | told))
+    assert old.by_library()["exit_code"] == 0 and not server.requests
+
+
 def test_a_sleeping_agent_wakes_when_it_was_going_to(lab, stored, clock):
     old = stored("sleeping")
     wake_at = datetime.fromisoformat(old.views["show"]["wake_at"])

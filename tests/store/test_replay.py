@@ -1,5 +1,6 @@
 """For any events and any text, a checkpoint and the journal after it equal the whole journal."""
 
+import asyncio
 import inspect
 import tempfile
 from dataclasses import replace
@@ -14,12 +15,14 @@ from pydantic import BaseModel
 from agent.clock import Clock
 from agent.fs import Disk
 from agent.runtime.event_log import EventLog
-from agent.runtime.logger import open_logger
 from agent.state import events as ev
 from agent.state import model
+from agent.state.attempt import Job
 from agent.state.base import Frozen
 from agent.state.clean import Cleaner
+from agent.state.flat_task import FlatTask
 from agent.state.options import Connection, Options, Quirks
+from agent.state.tasks import Tasks
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.recovery import Problems, for_new_agent, load
@@ -79,13 +82,13 @@ def of_type(hint):
 BY_NAME = {
     "task_id": task_ids,
     "task_ids": some(task_ids),
-    (model.Task, "id"): task_ids,
+    (FlatTask, "id"): task_ids,
     "source": st.just("plan"),
     (ev.PlanRead, "source"): st.deferred(lambda: anything(model.PlanSource)),
     (ev.PlanRead, "tasks"): st.just(
-        tuple(model.Task(id=name, description="d", source="plan") for name in ("t1", "t2"))
+        tuple(FlatTask(id=name, description="d", source="plan") for name in ("t1", "t2"))
     ),
-    (model.Job, "name"): st.just("1-job"),
+    (Job, "name"): st.just("1-job"),
     "items": st.dictionaries(st.sampled_from(["t1:a", "t1:b"]), values),
     "reset": some(task_ids),
     "dropped": st.just(()),
@@ -110,7 +113,7 @@ def newborn(goal):
         identity=model.Identity(id="a", user="u", created_at=NOW, nonce="n"),
         updated_at=NOW,
         goals=("g",),
-        tasks={n: model.Task(id=n, description=n, source="plan") for n in ("t1", "t2")},
+        tasks=Tasks(FlatTask(id=n, description=n, source="plan").to_task() for n in ("t1", "t2")),
         findings={},
         options=Options(workspace="."),
         transcript=(),
@@ -144,32 +147,31 @@ class QuickDisk(Disk):
     )
 )
 def test_checkpoint_plus_tail_equals_full_replay(steps):
-    with tempfile.TemporaryDirectory() as folder:
-        home, cleaner = Home(Path(folder), "a"), Cleaner({SECRET: "A_KEY"})
+    def open_log(loaded):
+        writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)
+        return EventLog(loaded.state, writer, Clock(), Cleaner({SECRET: "A_KEY"}))
 
-        def open_ledger(loaded):
-            writer = Writer(home, QuickDisk(), Lease(home, 30), loaded)
-            return EventLog(
-                loaded.state, writer, Clock(), cleaner, open_logger(home.folder, cleaner), None
-            )
-
-        ledger = open_ledger(for_new_agent(home, newborn("g")))
-        ledger.record(ev.Snapshot(state=ledger.state))
-        ledger.checkpoint()
+    async def record_all():
+        log = open_log(for_new_agent(home, newborn("g")))
+        log.record(ev.Snapshot(state=log.state))
+        await log.checkpoint()
         for event, then in steps:
-            ledger.record(event)
+            log.record(event)
             if then != "hold":
-                ledger.checkpoint() if then == "checkpoint" else ledger.sync()
+                await (log.checkpoint() if then == "checkpoint" else log.sync())
             if then == "restart":
-                ledger.writer.close()
-                ledger = open_ledger(load(home))
-        ledger.sync()
-        ledger.writer.close()
+                log.writer.close()
+                log = open_log(load(home))
+        await log.sync()
+        log.writer.close()
+        return log.state
 
-        from_checkpoint = load(home)
-        assert from_checkpoint.trouble == Problems()
+    with tempfile.TemporaryDirectory() as folder:
+        home = Home(Path(folder), "a")
+        state, from_checkpoint = asyncio.run(record_all()), load(home)
+        assert from_checkpoint.problems == Problems()
         for path in home.dir.glob("*.json"):
             assert b"made-up" not in path.read_bytes()
             path.unlink()
-        assert from_checkpoint.state == load(home).state == ledger.state
-        assert list(from_checkpoint.state.findings) == list(ledger.state.findings)
+        assert from_checkpoint.state == load(home).state == state
+        assert list(from_checkpoint.state.findings) == list(state.findings)

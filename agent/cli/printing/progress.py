@@ -160,7 +160,7 @@ class ProgressPrinter:
                 self._task_event(event, now, task)
         if time.monotonic() - self._tallied_at >= TALLY_SECONDS:
             self._tallied_at = time.monotonic()
-            counts = tally(now.counts(sweep).elements())
+            counts = tally(now.counts(sweep))
             self._say((f"  {sweep}: {counts}", "dim"))
 
     def _banner(self, event: ev.RunStarted, now: Progress) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from agent.documents import read_document
 from agent.errors import UsageError, explain
-from agent.plan.documents import read_document
 from agent.settings import is_secret
 from agent.state.clean import Cleaner
 from agent.tools.mcp.entry import Entry

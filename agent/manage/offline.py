@@ -1,0 +1,58 @@
+"""Record events for an agent that is not running, here and in its mirror."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass
+
+from agent.backends import Backends
+from agent.jobs.runner import cancel_all
+from agent.mirror.sync import Announce, Mirror, mirror_of
+from agent.runtime import EventLog, repairs
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.attempt import Job
+from agent.state.clean import Cleaner
+from agent.stopping import StopRequest
+from agent.store.acquire import hold_lease
+from agent.store.catalog import must_load
+from agent.store.layout import Home
+from agent.store.lease import Lease
+from agent.store.recovery import Loaded, audit
+from agent.store.writer import Writer
+
+
+@dataclass(frozen=True)
+class OpenAgent:
+    home: Home
+    loaded: Loaded
+    lease: Lease
+    mirror: Mirror | None
+    backends: Backends
+
+    async def append(self, cleaner: Cleaner, *events: ev.Event, cancel: Iterable[Job] = ()) -> None:
+        home, loaded = self.home, self.loaded
+        audit(home, loaded)
+        if self.mirror:
+            await self.mirror.claim()
+        await cancel_all(home.folder, cancel)
+        with closing(Writer(home, self.backends.disk, self.lease, loaded)) as writer:
+            log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
+            log.record(*repairs(loaded), *events)
+            await log.write(lambda: writer.keep_evidence(loaded.problems))
+            await log.checkpoint()
+        if self.mirror:
+            await self.mirror.send(*log.synced())
+
+
+@asynccontextmanager
+async def open_agent(
+    home: Home, settings: Settings, backends: Backends, announce: Announce, lease_seconds: float
+) -> AsyncIterator[OpenAgent]:
+    stop, disk = StopRequest(), backends.disk
+    holding = hold_lease(home, disk, lease_seconds, stop, lambda text: announce(text, ev.Notice))
+    async with holding as lease:
+        loaded = must_load(home)
+        mirror = mirror_of(home, loaded.state.options.mirror, settings, stop, announce)
+        if mirror and await mirror.catch_up(loaded, disk):
+            loaded = must_load(home)
+        yield OpenAgent(home, loaded, lease, mirror, backends)

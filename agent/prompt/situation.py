@@ -1,0 +1,69 @@
+"""The parts that the prompts for a task and for planning share."""
+
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import islice
+
+from agent.state import directions
+from agent.state.clean import as_text, one_line, shorten
+from agent.state.model import AgentState
+from agent.state.prose import fitting, section
+from agent.state.task import Task
+
+SHOWN_FILES, SHOWN_RESULTS = 30, 20
+
+
+def instructions(
+    state: AgentState, known: Iterable[str], room: int, count: int | None = None
+) -> list[str]:
+    """What the user wants, with the first `count` of their directions."""
+    further_goals, said = directions.for_a_prompt(state, room, count)
+    return [
+        section("Background, from the person's chats", known),
+        f"Goal: {state.goals[0]}",
+        further_goals,
+        state.instructions and f"The person's instructions:\n{state.instructions}",
+        said,
+    ]
+
+
+def situation(
+    state: AgentState, files: Sequence[str], now: datetime, room: int, needed: Iterable[str] = ()
+) -> list[str]:
+    """The date, the files, the results of the `needed` and the latest tasks, and the findings."""
+    listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
+    tasks = state.tasks
+    done = (task for task in tasks.named(reversed(tasks.graph.top_level)) if task.done)
+    shown = (*filter(None, map(tasks.get, needed)), *islice(done, SHOWN_RESULTS))
+    results = (_result(task, room // 12) for task in {one.id: one for one in shown}.values())
+    findings = (
+        f"- {key}: {shorten(as_text(finding.value), room // 20)}"
+        for key, finding in reversed(state.findings.items())
+    )
+    return [
+        f"Today is {now.astimezone():%Y-%m-%d}.",
+        _cycle(state, room // 10),
+        f"Files in the workspace: {shorten(listing, room // 10) or 'none'}",
+        section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
+        section("Findings", _newest(findings, room // 6, "recall_finding")),
+    ]
+
+
+def _result(task: Task, room: int) -> str:
+    line = f"- {task.id} ({one_line(task.description, 120)}): {shorten(task.result or '', room)}"
+    if task.is_sweep:
+        return f'{line} Read the results with get_progress(task="{task.id}").'
+    return f"{line} (This task failed.)" if task.status == "failed" else line
+
+
+def _cycle(state: AgentState, room: int) -> str:
+    if not state.options.every:
+        return ""
+    cycle = state.cycle
+    last = cycle.last_result and f" The last one ended so: {shorten(cycle.last_result, room)}"
+    return f"This work recurs ({state.options.every}), and this is its cycle {cycle.number}.{last}"
+
+
+def _newest(lines: Iterable[str], room: int, tool: str) -> list[str]:
+    """Takes lines newest first, and returns as many as fit, oldest first."""
+    return fitting(lines, room, f"(there are more: use {tool})")[::-1]

@@ -1,0 +1,101 @@
+"""What a decision can ask for. `decisions` chooses one, and `performers` carries it out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from agent.errors import Pause
+from agent.state.attempt import Job
+from agent.state.events import CycleEnded, Event
+from agent.state.model import Call, Stop
+from agent.state.task import Task
+
+CallOutcome = Literal["ok", "error", "unknown"]
+
+
+@dataclass(frozen=True)
+class Record:
+    """A change of state with no other effect: to ask the user, sleep, retry or finish, say."""
+
+    events: Sequence[Event] = ()
+    notice: str = ""
+    pause: Pause | None = None  # of the task, once the events are recorded
+
+
+@dataclass(frozen=True)
+class Start:
+    """Hash the task's inputs, and begin an attempt."""
+
+    task: Task
+
+
+@dataclass(frozen=True)
+class ListItems:
+    sweep: Task
+
+
+@dataclass(frozen=True)
+class AskModel:
+    """For the task's next step. If the request would not fit, the task is compacted first."""
+
+    task: Task
+
+
+@dataclass(frozen=True)
+class CallTool:
+    task: Task
+    call: Call
+
+
+@dataclass(frozen=True)
+class FinishCall:
+    """Store a call's result. A long one goes to a file, and the model gets an excerpt."""
+
+    task: Task
+    call: Call
+    text: str
+    outcome: CallOutcome = "ok"
+    seconds: float = 0
+    changes: Sequence[Event] = ()  # that the call made; they are stored with it or not at all
+
+
+@dataclass(frozen=True)
+class RunCommand:
+    """Start the job or find it again, and wait for its end."""
+
+    task: Task
+    job: Job
+    call: Call | None = None  # None for a task's own command, or a check
+
+
+@dataclass(frozen=True)
+class CancelCommand:
+    job: Job
+    events: Sequence[Event]  # stored first
+
+
+@dataclass(frozen=True)
+class PlanGoal:
+    """Ask the model for the tasks of the first goal that has none."""
+
+
+@dataclass(frozen=True)
+class EndCycle:
+    """Write the cycle's report."""
+
+    ending: Stop
+    event: CycleEnded
+
+
+Action = (
+    Record
+    | Start
+    | ListItems
+    | AskModel
+    | CallTool
+    | FinishCall
+    | RunCommand
+    | CancelCommand
+    | PlanGoal
+    | EndCycle
+)

@@ -1,0 +1,39 @@
+"""Puts requests to the user at the terminal, one at a time, while the work goes on."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from agent.runtime.event_log import EventLog
+from agent.state import events as ev
+from agent.state.model import Request
+
+Asker = Callable[[Request], Awaitable[ev.Answered | None]]  # None at the end of input
+
+
+class ApprovalPrompt:
+    def __init__(self, log: EventLog, asker: Asker | None) -> None:
+        self._log, self._asker = log, asker
+        self._request: Request | None = None
+        self.answer: asyncio.Future[ev.Answered | None] | None = None  # while it is asking
+
+    async def show_first(self, requests: list[Request]) -> bool:
+        """True once an answer has been recorded."""
+        if self._request not in requests:  # it may have been answered from another terminal
+            await self.close()
+        if self.answer and self.answer.done():
+            answered, self.answer = self.answer.result(), None
+            if answered:
+                self._log.record(answered)
+                return True
+            self._asker = None
+        if requests and self._asker and not self.answer:
+            await self._log.sync()
+            self._request = requests[0]
+            self.answer = asyncio.ensure_future(self._asker(self._request))
+        return False
+
+    async def close(self) -> None:
+        if answer := self.answer:
+            self.answer = None
+            answer.cancel()
+            await asyncio.wait([answer])  # so that its prompt is gone before anything more is drawn

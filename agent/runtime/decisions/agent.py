@@ -1,0 +1,64 @@
+"""The agent's next action, for when no task is running, can start or waits."""
+
+from dataclasses import replace
+from datetime import datetime
+
+from agent.runtime.actions import Action, EndCycle, PlanGoal, Record
+from agent.state import events as ev
+from agent.state.durations import format_duration
+from agent.state.flat_task import FlatTask
+from agent.state.model import AgentState, Stop
+from agent.state.queries import is_finished, is_planning, to_retry, unused_id
+from agent.state.readiness import Wait
+from agent.state.schedule import is_correction, next_cycle
+from agent.state.words import some_of
+
+MOST_FAILED_CYCLES = 3  # in a row; one bad day should not end a campaign
+
+
+def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
+    every, check = state.options.every, state.options.check
+    if state.unheard and not every and is_finished(state):
+        return Record([ev.GoalsAdded()])
+    if is_planning(state):
+        return PlanGoal()
+    if check not in (None, state.goal_checked) and is_finished(state):
+        # The last task was skipped, or --check is new.
+        task = FlatTask(id=unused_id(state), description="Check the goal", run=check)
+        return Record([ev.TaskAdded(task=task)])
+    if not every:
+        return _ending(state)
+    if state.cycle.next_at is None:
+        return _end_cycle(state, _due(state, every, now))
+    if state.cycle.next_at <= now:
+        late = (now - state.cycle.next_at).total_seconds()
+        return Record([ev.CycleStarted(late=format_duration(late) if late >= 1.5 else "")])
+    if (due := _due(state, every, now)) < state.cycle.next_at:
+        notice = "The clock was set back, so the next cycle is due sooner."
+        return Record([ev.CycleEnded(next_at=due)], notice)
+    return Wait("time", state.cycle.next_at)
+
+
+def _ending(state: AgentState) -> Stop:
+    if is_finished(state):
+        return Stop(status="completed", reason="done", exit_code=0)
+    failed = [name for name in to_retry(state) if state.tasks[name].parent is None]
+    blocked = sum(task.status == "pending" for task in state.tasks.values())
+    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
+    if failed and blocked:
+        detail += f" Not run, for that reason: {blocked} more."
+    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
+
+
+def _end_cycle(state: AgentState, due: datetime) -> EndCycle | Stop:
+    ending = _ending(state)
+    if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
+        detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
+        return replace(ending, detail=detail)
+    return EndCycle(ending, ev.CycleEnded(next_at=due, fault=ending.detail))
+
+
+def _due(state: AgentState, every: str, now: datetime) -> datetime:
+    created = state.identity.created_at
+    began = state.cycle.began_at or created
+    return next_cycle(every, created, now if is_correction(every, began - now) else began)

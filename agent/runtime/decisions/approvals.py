@@ -1,0 +1,115 @@
+"""What needs the user's approval. Each function returns the request, or None if none is needed."""
+
+from dataclasses import replace
+
+from agent.state import events as ev
+from agent.state.clean import as_text
+from agent.state.model import AgentState, Call, Request, RequestKind
+from agent.state.task import Task
+from agent.state.words import counted, some_of
+from agent.tools.declare import Tool
+from agent.tools.patterns import is_allowed, scope_of
+from agent.tools.quoting import as_typed
+
+MOST_CRASHES = 3  # in one call or command, after which it is not repeated unasked
+
+
+def request(
+    kind: RequestKind,
+    task: Task | None,
+    question: str,
+    subject: str = "",
+    *,
+    call: Call | None = None,
+    scope: str | None = None,
+    batch: str | None = None,
+) -> Request:
+    """`asking` gives it its number."""
+    return Request(
+        number=0,
+        kind=kind,
+        task_id=task.id if task else None,
+        question=f"{question}\n{subject}" if subject else question,
+        subject=subject,
+        call_id=call.id if call else None,
+        scope=scope,
+        batch=batch,
+    )
+
+
+def asking(state: AgentState, *requests: Request | None) -> list[ev.Event]:
+    numbered = enumerate(filter(None, requests), state.requests_made + 1)
+    return [ev.ApprovalAsked(request=replace(one, number=number)) for number, one in numbered]
+
+
+def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Request | None:
+    if not (tool and tool.approval) or any(one.call_id == call.id for one in state.requests):
+        return None
+    if state.options.yes or call.fault or not (call.stored or tool.accepts(call.arguments)):
+        return None  # a call with bad arguments will not run
+    if call.name == "run_command" and not call.stored:
+        return _to_run(state, "call", task, as_text(call.arguments["command"]), call)
+    if call.name in state.always_allowed:
+        return None
+    whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
+    subject = f"{call.name}({as_text(call.arguments)}){whole}"
+    return request("call", task, "Call this tool?", subject, call=call, scope=call.name)
+
+
+def to_start(state: AgentState, task: Task) -> Request | None:
+    defined = task.definition
+    if task.is_sweep or task.parent:  # a sweep asks once it knows its size
+        return None
+    if defined.approval and not state.options.yes:
+        question = "Run this command?" if defined.run else "Start this task?"
+        return request("command", task, question, defined.run or defined.description)
+    if defined.run and defined.source == "model":
+        return _to_run(state, "command", task, defined.run)
+    return None
+
+
+def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Request | None:
+    defined, scope = sweep.definition, None
+    if state.options.yes or not (defined.approval or (defined.run and defined.source == "model")):
+        return None
+    if defined.run and not defined.approval:
+        # No pattern or scope covers a command that has no simple form.
+        commands = (as_typed(defined.run, one.definition.item) for one in members)
+        refused = [one for one in commands if one is None or not _is_permitted(state, one)]
+        if not refused:
+            return None
+        if refused[0] is not None and scope_of(refused[0]) == scope_of(defined.run):
+            scope = scope_of(defined.run)
+    question = f"Run {counted(len(members), 'command' if defined.run else 'task')} for {sweep.id}?"
+    items = some_of(as_text(one.definition.item) for one in members)
+    subject = f"{defined.run or defined.description}\nfor each of: {items}"
+    return request("command", sweep, question, subject, scope=scope)
+
+
+def to_repeat(state: AgentState, task: Task) -> Request | None:
+    """Before a further attempt at a `once` command whose outcome is unknown."""
+    scope = scope_of_repeats(task.parent, "again")
+    if not (task.definition.once and task.outcome_unknown) or scope in state.always_allowed:
+        return None
+    question = (
+        f"Task {task.id} was cut off in {task.outcome_unknown[-1]}: outcome unknown. "
+        "Denying skips the task. Run it again?"
+    )
+    command = task.definition.run or ""
+    return request("rerun", task, question, command, scope=scope, batch=task.parent)
+
+
+def scope_of_repeats(sweep: str | None, when: str) -> str | None:
+    return sweep and f"running the commands of {sweep} {when}"
+
+
+def _to_run(
+    state: AgentState, kind: RequestKind, task: Task, command: str, call: Call | None = None
+) -> Request | None:
+    if state.options.yes or _is_permitted(state, command):
+        return None
+    return request(kind, task, "Run this command?", command, call=call, scope=scope_of(command))
+
+
+def _is_permitted(state: AgentState, command: str) -> bool:
+    return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)

@@ -1,0 +1,83 @@
+"""A command's job is recorded before it starts, so that any later run can find it again."""
+
+import hashlib
+from dataclasses import replace
+
+from agent.errors import Pause
+from agent.runtime.actions import Record
+from agent.runtime.decisions import approvals
+from agent.state import events as ev
+from agent.state.attempt import Attempt, Job
+from agent.state.clean import one_line
+from agent.state.exits import Exit
+from agent.state.limits import limits
+from agent.state.model import AgentState
+from agent.state.task import Task
+from agent.tools.quoting import with_item
+
+
+def job_limit(state: AgentState) -> Pause | None:
+    most = limits(state) if state.options.max_jobs else ()
+    return next((limit.pause() for limit in most if limit.flag == "--max-jobs"), None)
+
+
+def with_its_item(task: Task, command: str) -> str:
+    return with_item(command, task.definition.item) if task.parent else command
+
+
+def new_job(
+    state: AgentState, task: Task, command: str, timeout: float | None, *, is_check: bool = False
+) -> Record:
+    if not is_check and (pause := job_limit(state)):
+        return Record(pause=pause)
+    # Not random: if this record is lost, the same step finds the same job and does not repeat it.
+    digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
+    job = Job(name=f"{state.jobs_made + 1}-{digest[:16]}", command=command, timeout=timeout)
+    if not is_check:
+        executor = task.definition.executor or state.options.executor
+        job = replace(job, executor=executor, resources=task.definition.resources)
+    return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])
+
+
+def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record:
+    """A task's command or check never ended. It runs again if that is safe, or else asks."""
+    attempt, new = task.attempt or Attempt(), task.latest
+    is_check, is_elsewhere = attempt.ending is not None, exit.ended == "elsewhere"
+    crashed = exit.ended == "lost"
+    held = attempt.crashes + crashed >= approvals.MOST_CRASHES
+    batch = None if held else task.parent
+    scope = approvals.scope_of_repeats(batch, "beside another copy's" if is_elsewhere else "again")
+    once = (task.definition.once or new.once) and not is_check
+    is_wanted = is_check or task.revised != "removed"
+    is_safe = not held and (not (once or is_elsewhere) or scope in state.always_allowed)
+    what = f"`{one_line(job.command, 80)}`"
+    cut = ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=is_wanted and is_safe)
+    if is_safe or not is_wanted:
+        return Record([cut])
+    times = f" {approvals.MOST_CRASHES} times, and is held" if held else ""
+    question = (
+        f"Task {task.id} was cut off{times}: outcome unknown. Its command "
+        f"{how_it_ended(exit, job)}. Denying skips the task. Run it again?"
+    )
+    is_the_same = is_check or new.run == task.definition.run
+    subject = job.command if is_the_same else new.run or new.description
+    request = approvals.request("rerun", task, question, subject, scope=scope, batch=batch)
+    return Record([cut, *approvals.asking(state, request)])
+
+
+def how_it_ended(exit: Exit, job: Job) -> str:
+    match exit.ended:
+        case "timeout":
+            return f"timed out after {job.timeout:g} s"
+        case "cancelled":
+            return "was ended before it finished"
+        case "scheduler":
+            return f"The {job.executor} job {exit.detail}"
+        case "elsewhere" if job.executor == "local":
+            return "is still running, for another copy of this agent"
+        case "elsewhere":
+            return f"is {job.executor} job {job.native_id} of another copy, and may still run"
+        case "lost":
+            return "left no record of its end"
+    is_a_signal = exit.code and exit.code < 0
+    return f"killed by signal {-(exit.code or 0)}" if is_a_signal else f"exit code {exit.code}"

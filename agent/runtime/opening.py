@@ -1,0 +1,66 @@
+"""The events that a run opens with: what was repaired, what has changed, and that it has begun."""
+
+from collections.abc import Iterator
+
+from agent.prompt import feedback
+from agent.runtime.decisions.approvals import asking, request
+from agent.runtime.setup import Setup
+from agent.state import events as ev
+from agent.state.readiness import runnable
+from agent.store.recovery import Loaded
+
+UNRECORDED = (
+    "Part of the journal is lost, so tools or commands may have run with no record of them: "
+    "outcome unknown. Look over the workspace. Go on from the last recorded step?"
+)
+
+
+def repairs(loaded: Loaded) -> Iterator[ev.Event]:
+    state, problems = loaded.state, loaded.problems
+    if problems.edited or problems.migrated or problems.bad_segments:
+        yield ev.Snapshot(state=state)
+    for note in (*problems.faults, *problems.remarks):
+        yield ev.Repaired(note=note)
+    if problems.unrecorded:
+        next_up = (*state.tasks.in_progress(), *runnable(state, state.updated_at))
+        task = next((task for task in next_up if not task.is_sweep), None)
+        question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
+        yield from asking(state, request("unrecorded", task, question))
+        yield ev.Noted(text=feedback.STEPS_LOST)
+
+
+def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
+    return ev.RunStarted(
+        options=setup.options,
+        connection=setup.choice.connection if setup.choice else None,
+        why=setup.choice.why if setup.choice else "no task needs a model",
+        instructions=setup.instructions,
+        tool_names=tool_names,
+        changes=(*setup.remarks, *_changes(setup, tool_names)),
+    )
+
+
+def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
+    state = setup.state
+    if not state.tool_names:  # it has never run
+        return
+    before, after = state.options.model_dump(), setup.options.model_dump()
+    if state.connection and setup.choice:
+        before |= state.connection.model_dump(exclude={"keyed"})
+        after |= setup.choice.connection.model_dump(exclude={"keyed"})
+    for name, value in after.items():
+        if value != before[name]:
+            yield f"Changed {name.replace('_', '-')}: {_say(before[name])} -> {_say(value)}"
+    if added := [name for name in tool_names if name not in state.tool_names]:
+        yield f"Tools added: {', '.join(added)}"
+    if removed := [name for name in state.tool_names if name not in tool_names]:
+        yield f"Tools removed: {', '.join(removed)}"
+    if setup.instructions != state.instructions:
+        yield "The instructions have changed."
+    yield from setup.revision.differences
+
+
+def _say(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(map(str, value)) or "none"
+    return "none" if value in (None, "") else str(value)

@@ -1,0 +1,59 @@
+"""Carry out actions. A performer has the effect, and hands its result to a decision."""
+
+from dataclasses import dataclass
+from typing import assert_never
+
+from agent.runtime import actions
+from agent.runtime.event_log import EventLog
+from agent.runtime.performers.commands import CommandPerformer
+from agent.runtime.performers.files import FilePerformer
+from agent.runtime.performers.steps import StepPerformer
+from agent.runtime.performers.tools import ToolPerformer
+
+
+@dataclass(frozen=True)
+class Performers:
+    log: EventLog
+    steps: StepPerformer
+    tools: ToolPerformer
+    commands: CommandPerformer
+    files: FilePerformer
+
+    async def perform(self, action: actions.Action) -> None:
+        """Every action leads to a `Record` of its result. Raises that record's pause."""
+        while not isinstance(action, actions.Record):
+            action = await self._effect(action)
+        if action.events:
+            self.log.record(*action.events)
+        if action.notice:
+            self.log.notice(action.notice)
+        if action.pause:
+            raise action.pause
+
+    async def _effect(self, action: actions.Action) -> actions.Action:
+        match action:
+            case actions.AskModel(task):
+                return await self.steps.ask_model(task)
+            case actions.CallTool(task, call):
+                return await self.tools.call(task, call)
+            case actions.FinishCall():
+                return await self.tools.finish(action)
+            case actions.RunCommand(task, job, call):
+                return await self.commands.run(task, job, call)
+            case actions.CancelCommand(job, events):
+                return await self.commands.cancel(job, events)
+            case actions.Start(task):
+                if task.job:  # a hand edit has reset the task
+                    await self.commands.cancel(task.job, ())
+                return await self.files.start(task)
+            case actions.ListItems(sweep):
+                return await self.files.list_items(sweep)
+            case actions.PlanGoal():
+                return await self.steps.plan_goal()
+            case actions.EndCycle(ending, event):
+                await self.files.write_report(ending)
+                return actions.Record([event])
+            case actions.Record():
+                return action
+            case _:
+                assert_never(action)

@@ -1,0 +1,87 @@
+"""Run a job through the job runner, wherever it runs."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from agent import threads
+from agent.jobs.runner import JobRunner
+from agent.runtime.actions import Record
+from agent.runtime.decisions.calls import after_command
+from agent.runtime.decisions.endings import after_job
+from agent.runtime.event_log import EventLog
+from agent.runtime.waiter import NotReadyError, OutOfTimeError, Waiter
+from agent.settings import workspace_secrets
+from agent.state import events as ev
+from agent.state.attempt import Job
+from agent.state.clean import one_line
+from agent.state.exits import Exit
+from agent.state.model import Call
+from agent.state.task import Task
+from agent.stopping import GRACE_SECONDS, Interrupted
+from agent.tools.outputs import Outputs
+
+RESULT_BYTES = 2000  # of the end of the output, for a task's result
+START_SECONDS = 1  # in which a stop waits for a job to start, so that it can be cancelled
+
+
+@dataclass(frozen=True)
+class CommandPerformer:
+    log: EventLog
+    waiter: Waiter
+    jobs: JobRunner
+    outputs: Outputs
+
+    async def run(self, task: Task, job: Job, call: Call | None) -> Record:
+        job, exit = await self._until_it_ends(task, job)
+        if call:
+            output = await self.jobs.output(job, exit, self.outputs.limit)
+            return after_command(self.log.state, task, call, job, exit, output)
+        output = await self.jobs.output(job, exit, RESULT_BYTES, head_share=0)
+        return after_job(self.log.state, task, job, exit, output)
+
+    async def cancel(self, job: Job, events: Sequence[ev.Event]) -> Record:
+        self.log.record(*events)
+        await self.log.before_effect()
+        await self.jobs.cancel([job])
+        return Record()
+
+    async def _until_it_ends(self, task: Task, job: Job) -> tuple[Job, Exit]:
+        log, shown = self.log, f"`{one_line(job.command, 80)}`"
+        grace = (
+            f"Stopping. {shown if log.state.options.parallel == 1 else 'Each command'} has "
+            f"{GRACE_SECONDS} s to finish; after that it keeps running, and --resume collects its "
+            "result. A second Ctrl+C ends it."
+        )
+        await log.before_effect()
+        if await self.jobs.is_started(job):
+            whose = f"the commands of {task.parent}" if task.parent else shown
+            log.notice_once(whose, f"Re-attached to {whose}.")
+        try:
+            job = job if job.claimed else await self._start(task, job, grace)
+            timeout = GRACE_SECONDS if self.waiter.no_wait else None
+            return job, await self.waiter.wait(self.jobs.wait(job), grace=grace, timeout=timeout)
+        except OutOfTimeError:
+            raise NotReadyError("command", f"{shown} keeps running.") from None
+        except Interrupted:
+            if self.waiter.stop.ends_commands:
+                await self.jobs.cancel([job])
+                log.notice(f"Ended {shown}.")
+            raise
+
+    async def _start(self, task: Task, job: Job, grace: str) -> Job:
+        log, options = self.log, self.log.state.options
+        if not task.parent:  # an earlier command may have written one
+            log.cleaner.learn_all(await threads.run(lambda: workspace_secrets(options.root)))
+        elif job.executor != "local" and options.parallel == 1:
+            log.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
+        starting = asyncio.ensure_future(self.jobs.start(job))
+        try:
+            await asyncio.wait([starting], timeout=START_SECONDS)
+            native_id = await self.waiter.wait(starting, grace=grace)
+        finally:
+            starting.cancel()
+        log.record(ev.JobClaimed(task_id=task.id, native_id=native_id))
+        if native_id:  # at once: the id is how the job is found again
+            await log.sync()
+        return replace(job, claimed=True, native_id=native_id)

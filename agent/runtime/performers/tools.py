@@ -1,0 +1,138 @@
+"""Call a tool. Its start is on disk before it runs, so a crash never repeats it in silence."""
+
+import asyncio
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from agent import threads
+from agent.errors import explain
+from agent.prompt import feedback
+from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
+from agent.runtime.decisions.calls import after_builtin, after_result, time_left
+from agent.runtime.event_log import EventLog
+from agent.runtime.waiter import OutOfTimeError, Waiter
+from agent.state import events as ev
+from agent.state.clean import as_text
+from agent.state.model import Call
+from agent.state.task import Task
+from agent.stopping import GRACE_SECONDS, Interrupted
+from agent.store.history import lines_newest_first
+from agent.store.records import decode
+from agent.tools.context import BuiltinContext
+from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
+from agent.tools.invoke import error_text, invoke, result_text
+from agent.tools.outputs import EXCERPT, Outputs
+from agent.tools.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class ToolPerformer:
+    log: EventLog
+    waiter: Waiter
+    tools: Mapping[str, Tool]
+    workspace: Workspace
+    outputs: Outputs
+
+    async def call(self, task: Task, call: Call) -> Action:
+        tool = self.tools[call.name]
+        try:
+            arguments = tool.validate(await self._arguments(call))
+        except ValidationError as error:
+            text = feedback.BAD_ARGUMENTS.format(call.name, explain(error))
+            return FinishCall(task, call, text, "error")
+        except Exception as error:  # their file is damaged, or a validator of the user's broke
+            return FinishCall(task, call, feedback.UNREADABLE_ARGUMENTS.format(error), "error")
+        arguments |= {name: self._context(kind, task, call) for name, kind in tool.injected.items()}
+        if tool.inline:
+            return self._call_inline(task, call, tool, arguments)
+        return await self._call(task, call, tool, arguments)
+
+    async def finish(self, result: FinishCall) -> Record:
+        changes = [await self._with_excerpts(event) for event in result.changes]
+        clipped = replace(result, text=await self._clip(result.text), changes=changes)
+        return after_result(self.log.state, clipped)
+
+    async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
+        log = self.log
+        log.record(ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name))
+        await log.before_effect()
+        began, running = time.monotonic(), self._invoke(tool, arguments)
+        grace = f"Stopping. {call.name} has {GRACE_SECONDS} s to finish."
+        try:
+            text, outcome = await self.waiter.wait(running, grace=grace, timeout=time_left(task))
+        except (Interrupted, asyncio.CancelledError):
+            log.record(ev.CallAbandoned(task_id=task.id, name=call.name))
+            fate = "it runs again on resume" if tool.repeatable else "outcome unknown"
+            log.notice(f"{call.name} was cut off: {fate}.")
+            raise
+        except CutOffError as error:  # it stays on record as started, just as after a crash
+            return Record(notice=str(error))
+        except OutOfTimeError:
+            text, outcome = feedback.TIMED_OUT.format(call.name), "unknown"
+        return FinishCall(task, call, text, outcome, time.monotonic() - began)
+
+    async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> tuple[str, CallOutcome]:
+        try:
+            return result_text(await invoke(tool.function, arguments), self.log.cleaner), "ok"
+        except CutOffError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            if not isinstance(error, ToolError | asyncio.CancelledError):
+                self.log.logger.warning("tool_raised", tool=tool.name, exc_info=True)
+            return error_text(error), "error"
+
+    def _call_inline(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
+        try:
+            result = tool.function(**arguments)
+        except (ToolError, ValueError, ArithmeticError, RecursionError) as error:
+            if not isinstance(error, ToolError):  # a bug, which every resume would meet again
+                self.log.logger.warning("tool_raised", tool=call.name, exc_info=True)
+            return FinishCall(task, call, error_text(error), "error")
+        return after_builtin(self.log.state, task, call, result, self.waiter.clock.now())
+
+    async def _arguments(self, call: Call) -> dict[str, Any]:
+        if path := call.stored and self.outputs.path_of(call.stored):
+            stored: dict[str, Any] = await threads.run(lambda: json.loads(path.read_bytes()))
+            return stored
+        return call.arguments
+
+    def _context(self, kind: type, task: Task, call: Call) -> object:
+        state, cleaner = self.log.state, self.log.cleaner
+        if kind is BuiltinContext:
+            task = state.tasks[task.id]
+            return BuiltinContext(state, task, self.workspace, self.outputs, cleaner, self._past)
+        identity = state.identity
+        key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
+        return ToolContext(self.workspace.root, identity.user, key.hexdigest()[:32])
+
+    def _past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
+        for line in lines_newest_first(self.log.writer.home.journal, self.log.synced()[1]):
+            if wanted(line.decode()):
+                yield from reversed(decode(line))
+
+    async def _with_excerpts(self, event: ev.Event) -> ev.Event:
+        match event:
+            case ev.FindingStored(value=value) if len(text := as_text(value)) > EXCERPT:
+                return ev.FindingStored(
+                    task_id=event.task_id, key=event.key, value=await self._clip(text)
+                )
+            case ev.EndingProposed(ending=ending):
+                ending = replace(ending, result=await self._clip(ending.result))
+                return ev.EndingProposed(task_id=event.task_id, ending=ending)
+        return event
+
+    async def _clip(self, text: str) -> str:
+        limit = self.outputs.limit
+        if len(text) <= limit:
+            return text
+        try:
+            return await threads.run(lambda: self.outputs.clip(text))
+        except OSError as error:  # the result matters more than its full text
+            start = self.log.cleaner.text(text[: 2 * limit])[:limit]
+            return f"{start}\n[The rest could not be saved: {error.strerror}]"

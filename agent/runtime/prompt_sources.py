@@ -1,0 +1,86 @@
+"""What a prompt needs beyond the state: the workspace's file names, and the user's memory."""
+
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from agent import threads
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.memory.briefing import for_an_agent
+from agent.memory.store import UserStore
+from agent.prompt.choices import MOST_PATHS
+from agent.prompt.situation import SHOWN_FILES
+from agent.runtime.event_log import EventLog
+from agent.state.outline import outline
+from agent.state.task import Task
+from agent.tools.workspace import Workspace
+
+MOST_MEMORY = 4000  # characters
+
+
+@dataclass
+class Fixed:
+    """Read once for a task, so that its system prompt stays the same bytes."""
+
+    plan: list[str]
+    memory: list[str]  # never journaled, so that --forget reaches it
+
+
+class PromptSources:
+    def __init__(self, log: EventLog, workspace: Workspace, dir: Path, disk: Disk) -> None:
+        self._log, self._workspace, self._dir, self._disk = log, workspace, dir, disk
+        self._fixed: dict[str | None, Fixed] = {}
+
+    async def files(self) -> list[str]:
+        return await threads.run(lambda: self._names(SHOWN_FILES + 1))
+
+    async def paths(self, said: str) -> list[str]:
+        """The files that a call could name: those that are listed, and hidden ones in `said`."""
+
+        def find() -> list[str]:
+            hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
+            there = (name for name in hidden if (self._workspace.root / name[:200]).is_file())
+            return [*self._names(MOST_PATHS + 1), *sorted(there)]
+
+        return await threads.run(find)
+
+    async def fixed_for(self, task: Task | None, room: int) -> Fixed:
+        """For a task or, given None, for planning."""
+        if (name := task.id if task else None) not in self._fixed:
+            notices: list[str] = []
+            memory = await threads.run(lambda: self._memory(room, notices))
+            for text in notices:
+                self._log.notice(text)
+            tasks = self._log.state.tasks
+            live = {one.id for one in tasks.in_progress()}
+            self._fixed = {key: fixed for key, fixed in self._fixed.items() if key in live}
+            self._fixed[name] = Fixed(outline(tasks, task) if task else [], memory)
+        return self._fixed[name]
+
+    def drop_memory(self, fixed: Fixed) -> bool:
+        """After a content filter's refusal. False if the prompt had none."""
+        if not fixed.memory:
+            return False
+        fixed.memory = []
+        self._log.notice(
+            "A content filter refused the request; asking again without the user's memory, which "
+            "is unchanged. --memory shows it, and --forget TEXT removes a part."
+        )
+        return True
+
+    def _names(self, most: int) -> list[str]:
+        workspace = self._workspace
+        return list(map(workspace.name_of, islice(workspace.files(workspace.root), most)))
+
+    def _memory(self, room: int, notices: list[str]) -> list[str]:
+        state, cleaner = self._log.state, self._log.cleaner
+        url = state.connection.base_url if state.connection else ""
+        try:
+            store = UserStore(self._dir, state.identity.user, self._disk, cleaner, notices.append)
+            lines = for_an_agent(store, state.goals[-1], min(room // 10, MOST_MEMORY), url)
+        except (UsageError, OSError) as error:
+            notices.append(f"Going on without the user's memory: {error}")
+            return []
+        return list(map(cleaner.text, lines))

@@ -1,0 +1,125 @@
+"""One run of an opened agent: wire up its parts, run the loop, and store how it stopped."""
+
+import asyncio
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+from agent import threads
+from agent.backends import Backends
+from agent.errors import Pause
+from agent.jobs.runner import JobRunner, is_running
+from agent.runtime.approval_prompt import Asker
+from agent.runtime.event_log import EventLog
+from agent.runtime.loop import Loop
+from agent.runtime.performers import Performers
+from agent.runtime.performers.commands import CommandPerformer
+from agent.runtime.performers.files import FilePerformer
+from agent.runtime.performers.model import ModelClient
+from agent.runtime.performers.steps import StepPerformer
+from agent.runtime.performers.tools import ToolPerformer
+from agent.runtime.prompt_sources import PromptSources
+from agent.runtime.setup import Setup
+from agent.runtime.waiter import NotReadyError, Waiter
+from agent.runtime.workspace import workspace_of
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.model import Stop
+from agent.state.queries import live_jobs
+from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_trouble, paused
+from agent.store.recovery import Problems
+from agent.tools.declare import Tool
+from agent.tools.outputs import Outputs
+
+
+class Run:
+    def __init__(
+        self,
+        log: EventLog,
+        setup: Setup,
+        tools: dict[str, Tool],
+        settings: Settings,
+        backends: Backends,
+        stop: StopRequest,
+        asker: Asker | None,
+    ) -> None:
+        home, disk, clock = log.writer.home, backends.disk, backends.clock
+        waiter = Waiter(log, stop, clock, no_wait=setup.no_wait)
+        workspace, outputs = workspace_of(setup, home.dir), Outputs(home.folder, disk, log.cleaner)
+        retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
+        self._log, self._stop, self._folder = log, stop, home.folder
+        self._jobs = JobRunner(home.folder, workspace.root, disk, log.cleaner, retry, log.notice)
+        self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
+        self._files = FilePerformer(log, waiter, workspace)
+        sources = PromptSources(log, workspace, home.dir, disk)
+        performers = Performers(
+            log,
+            StepPerformer(log, clock, self._model, sources, tools, outputs),
+            ToolPerformer(log, waiter, tools, workspace, outputs),
+            CommandPerformer(log, waiter, self._jobs, outputs),
+            self._files,
+        )
+        self._loop = Loop(log, waiter, performers, tools, asker)
+
+    async def to_its_stop(self, problems: Problems) -> Stop:
+        try:
+            stop = await self._until_it_stops(problems)
+            await self._store(stop)
+        except OSError as error:
+            stop = disk_trouble(error)
+            with suppress(OSError):
+                await self._log.salvage(ev.Stopped(stop=stop))
+                await self._log.checkpoint()
+        finally:
+            await self._jobs.close()
+            await self._model.close()
+        return stop
+
+    async def _until_it_stops(self, problems: Problems) -> Stop:
+        log = self._log
+        try:
+            await log.write(lambda: log.writer.keep_evidence(problems))
+            await log.checkpoint()  # so that the last stop's is never taken for a current one
+            await log.write(log.writer.tidy)
+            return await self._loop.run()
+        except Pause as pause:
+            if pause.reason == "held":  # the agent is another's now, so nothing more is written
+                raise
+            return paused(pause)
+        except NotReadyError as waiting:
+            return waiting.stop
+        except Interrupted:
+            return await self._interrupted()
+        except asyncio.CancelledError:
+            await self._store(Stop(status="interrupted", reason="cancelled", exit_code=130))
+            raise
+        except OSError:
+            raise
+        except Exception as error:
+            log.logger.error("bug", exc_info=True)
+            detail = f"A bug in Stayer: {error!r}. The traceback is in {self._folder}/log.jsonl."
+            return Stop(
+                status="crashed", reason="bug", detail=log.cleaner.text(detail), exit_code=70
+            )
+
+    async def _interrupted(self) -> Stop:
+        stop, jobs = self._stop.stop, live_jobs(self._log.state)
+        assert stop is not None
+        if self._stop.ends_commands:
+            await self._jobs.cancel(jobs)
+            return stop
+        running = await threads.run(lambda: sum(is_running(self._folder, job) for job in jobs))
+        if running > 1:
+            detail = f"{running} commands keep running: --resume collects them, --stop ends them."
+        else:
+            detail = "A command keeps running: --resume collects it, --stop ends it."
+        return replace(stop, detail=detail) if running else stop
+
+    async def _store(self, stop: Stop) -> None:
+        async def store() -> None:
+            if stop.status in ("completed", "failed"):
+                await self._files.write_report(stop)
+            self._log.record(ev.Stopped(stop=stop))
+            await self._log.checkpoint()
+
+        await threads.uncancelled(asyncio.create_task(store()))

@@ -1,0 +1,144 @@
+"""Which task goes next, at a cost that does not depend on the size of the plan.
+
+The indexes are derived from the state, kept current from events, and never stored.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
+from datetime import datetime
+from heapq import heappop, heappush
+
+from agent.state import events as ev
+from agent.state.model import AgentState
+from agent.state.readiness import wait_of
+from agent.state.task import Task
+from agent.state.tasks import Tasks
+
+# These can change any number of tasks, or their order.
+_RESHAPING = (
+    ev.Snapshot,
+    ev.Planned,
+    ev.PlanRead,
+    ev.Swept,
+    ev.Redone,
+    ev.TasksReopened,
+    ev.CycleStarted,
+)
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._index: _Index | None = None
+        self._changed: dict[str, None] = {}  # ids, in order
+        self._has_news = False  # from the user, which may end any task's wait
+
+    def observe(self, event: ev.Event) -> None:
+        if isinstance(event, _RESHAPING) or (isinstance(event, ev.TaskStarted) and event.dropped):
+            self._index = None
+        elif isinstance(event, ev.TaskEvent):
+            self.reconsider(event.task_id)
+        elif isinstance(event, ev.TaskAdded):
+            self.reconsider(event.task.id)
+        elif isinstance(event, ev.Answered | ev.AnswerUsed | ev.Told):
+            self._has_news = True
+
+    def reconsider(self, task_id: str) -> None:
+        self._changed[task_id] = None
+
+    def ready(self, state: AgentState, now: datetime, busy: Container[str]) -> Iterator[Task]:
+        """Those in progress that wait for nothing, then those that can start, in the plan's order.
+
+        One that is yielded, or is `busy`, comes again only after an event of its or `reconsider`.
+        """
+        index, tasks, seen = self._update(state.tasks), state.tasks, set()
+        while (timer := self.next_timer(state)) and timer[0] <= now:
+            index.queue(tasks[heappop(index.timers)[1]], tasks)
+        while index.candidates:
+            rank, _, name = heappop(index.candidates)
+            if name in busy or name in seen or rank != index.rank(task := tasks[name], tasks):
+                continue
+            seen.add(name)
+            if task.status == "pending" or not (wait := wait_of(state, task, now)):
+                yield task
+            elif wait.until:
+                heappush(index.timers, (wait.until, name))
+
+    def next_timer(self, state: AgentState) -> tuple[datetime, str] | None:
+        """The first task to wake, of those that `ready` has found asleep."""
+        timers = self._index.timers if self._index else []
+        while timers and state.tasks[timers[0][1]].wake_at != timers[0][0]:
+            heappop(timers)
+        return timers[0] if timers else None
+
+    def _update(self, tasks: Tasks) -> "_Index":
+        if self._index is None:
+            self._index = _Index(tasks)
+        else:
+            for task in (
+                *tasks.named(self._changed),
+                *((self._has_news and tasks.in_progress()) or ()),
+            ):
+                self._index.update(task, tasks)
+        self._changed, self._has_news = {}, False
+        return self._index
+
+
+class _Index:
+    def __init__(self, tasks: Tasks) -> None:
+        self.candidates: list[tuple[int, int, str]] = []  # a heap of rank, place and id
+        self.timers: list[tuple[datetime, str]] = []  # a heap
+        self._places: dict[str, int] = {}
+        self._dependants = defaultdict[str, list[str]](list)
+        self._unmet = Counter[str]()  # how many tasks each one waits for
+        self._unfinished: set[str] = set()
+        self._sweeps: dict[str, tuple[bool, bool]] = {}  # whether each is released, and done
+        every = tasks.values()
+        for task in every:
+            self._add(task)
+        for task in every:
+            self._set_done(task)
+            if task.is_sweep:
+                self._sweeps[task.id] = task.is_released, task.done
+        for task in every:
+            self.queue(task, tasks)
+
+    def update(self, task: Task, tasks: Tasks) -> None:
+        if task.id not in self._places:
+            self._add(task)
+        for name in (task.id, task.parent, *self._set_done(task)):
+            if affected := tasks.get(name):
+                self.queue(affected, tasks)
+        if task.is_sweep and self._sweeps.get(task.id) != (task.is_released, task.done):
+            self._sweeps[task.id] = task.is_released, task.done
+            for member in tasks.members_of(task.id):
+                self.update(member, tasks)
+
+    def queue(self, task: Task, tasks: Tasks) -> None:
+        if task.id in self._places and (rank := self.rank(task, tasks)) is not None:
+            heappush(self.candidates, (rank, self._places[task.id], task.id))
+
+    def rank(self, task: Task, tasks: Tasks) -> int | None:
+        """None if it has ended, or cannot start yet."""
+        if task.status == "in_progress":
+            return 0
+        if task.status != "pending" or self._unmet[task.id]:
+            return None
+        return None if (sweep := tasks.get(task.parent)) and not sweep.is_released else 1
+
+    def _add(self, task: Task) -> None:
+        name, defined = task.id, task.definition
+        self._places[name] = len(self._places)
+        edges = [*((one, name) for one in defined.after), *((name, one) for one in defined.before)]
+        for earlier, later in edges:
+            self._dependants[earlier].append(later)
+            self._unmet[later] += earlier in self._unfinished
+
+    def _set_done(self, task: Task) -> list[str]:
+        """Returns the tasks that wait for it, if that has changed anything."""
+        if task.done != (task.id in self._unfinished):
+            return []
+        self._unfinished ^= {task.id}
+        dependants = self._dependants.get(task.id, [])
+        for name in dependants:
+            self._unmet[name] += -1 if task.done else 1
+        return dependants

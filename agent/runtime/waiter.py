@@ -1,0 +1,79 @@
+"""Waiting that a stop can end."""
+
+import asyncio
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from datetime import datetime
+from typing import TypeVar
+
+from agent.clock import Clock
+from agent.runtime.clock_changes import ClockWatch
+from agent.runtime.event_log import EventLog
+from agent.state.durations import format_time
+from agent.state.model import Stop
+from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
+
+POLL_SECONDS = 0.2  # between two looks at the inbox
+
+T = TypeVar("T")
+
+
+class OutOfTimeError(Exception):
+    pass
+
+
+class NotReadyError(Exception):
+    """With --no-wait: nothing more can be done now."""
+
+    exit_code = 75
+
+    def __init__(self, reason: str, detail: str) -> None:
+        self.reason = reason
+        self.stop = Stop(status="sleeping", reason=reason, detail=detail, exit_code=self.exit_code)
+
+    @staticmethod
+    def until(reason: str, what: str, due: datetime) -> "NotReadyError":
+        return NotReadyError(reason, f"Waiting for {what}, until {format_time(due)}.")
+
+
+class Waiter:
+    def __init__(self, log: EventLog, stop: StopRequest, clock: Clock, *, no_wait: bool) -> None:
+        self._log, self.stop, self.clock, self.no_wait = log, stop, clock, no_wait
+        self.clock_watch = ClockWatch(log, clock)
+
+    async def wait(
+        self, work: Awaitable[T], *, grace: str | None = None, timeout: float | None = None
+    ) -> T:
+        """A stop cancels the work: at once or, given `grace` to announce, unless it ends soon."""
+        task, stop = asyncio.ensure_future(work), self.stop
+        timeout_at, grace_ends_at = None if timeout is None else time.monotonic() + timeout, None
+        try:
+            while not task.done():
+                change, now = stop.next_change(), time.monotonic()
+                if stop.stop:
+                    grace_ends_at = grace_ends_at or now + GRACE_SECONDS
+                    if grace is None or stop.ends_commands or now >= grace_ends_at:
+                        raise Interrupted
+                    self._log.notice_once(grace, grace)
+                if timeout_at and now >= timeout_at:
+                    raise OutOfTimeError
+                left = min((at - now for at in (timeout_at, grace_ends_at) if at), default=None)
+                await asyncio.wait((task, change), timeout=left, return_when="FIRST_COMPLETED")
+            return task.result()
+        finally:
+            task.cancel()
+
+    async def sleep_toward(self, due: datetime, reason: str, what: str) -> None:
+        """A short part of a wait. It is by the wall clock, which goes on in a suspended laptop."""
+        if (seconds := (due - self.clock.now()).total_seconds()) <= 0:
+            return
+        waiting = NotReadyError.until(reason, what, due)
+        if self.no_wait:
+            raise waiting
+        await self._log.sync()  # a wait is stored before it is announced
+        if self._log.notice_once(reason, f"{waiting.stop.detail} Ctrl+C is safe.", due):
+            await self._log.checkpoint()
+        with suppress(OutOfTimeError):
+            await self.wait(self.clock.sleep_briefly(seconds), timeout=POLL_SECONDS)
+        self.clock_watch.check()

@@ -1,0 +1,36 @@
+"""A run's workspace, with what its file tools may not read or change."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from agent.runtime.setup import Setup
+from agent.store.catalog import is_agent
+from agent.store.layout import Home, owner_of, scan
+from agent.tools.workspace import Workspace
+
+
+def workspace_of(setup: Setup, dir: Path) -> Workspace:
+    options, root = setup.options, setup.options.root
+    ours = (options.plan, options.instructions, options.mcp, *options.tools)
+    return Workspace(root, _stored_state(dir, root), tuple(root / name for name in ours if name))
+
+
+def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
+    folded = Path(str(dir).casefold())  # macOS takes a name in any letter case
+    usual = root / "checkpoints"  # other agents may be kept there, or a model's weights
+    usual_folded = Path(str(usual).casefold())
+
+    def is_stored_state(path: Path) -> bool:
+        path = Path(str(path).casefold())
+        if usual_folded in path.parents:
+            top = path.relative_to(usual_folded).parts[0]
+            if top == "users" or Home(usual, owner_of(top) or top).journal.is_dir():
+                return True
+        if not root.is_relative_to(dir):
+            return path.is_relative_to(folded)
+        # Agents are kept in the workspace itself, or above it: only their own files are private.
+        top = next(iter(path.relative_to(folded).parts), "")
+        name = owner_of(top)
+        return top == "users" or bool(name and is_agent(Home(dir, name), scan(dir).get(name, [])))
+
+    return is_stored_state

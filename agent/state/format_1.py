@@ -1,0 +1,64 @@
+"""What differs in a state that format 1 stored."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from agent.state.clean import as_text, one_line
+from agent.state.task import Command, Task
+
+if TYPE_CHECKING:
+    from agent.state.model import AgentState
+
+_CONVERSATION = "call_failed idle_replies recent_calls repeats seconds summary notes unheard"
+# Format 1 recorded these facts only as text, and that text can no longer change.
+_ENDED_EARLY = re.compile(
+    r"(?:The check `.*` failed: )?(timed out after \S+ s|killed by signal \d+"
+    r"|exit code (?:124|129|1[3-8]\d|19[0-2])(?<!141)|The \w+ job (?!was refused|could not).*)$",
+    re.MULTILINE,
+)
+_CUT_OFF = ("outcome unknown", "timed out after", "killed by signal")
+
+
+def upgrade_attempt(stored: Any) -> Any:
+    """Its `work` was one wide object, with no `phase`."""
+    if not isinstance(stored, dict) or "phase" in stored:
+        return stored
+    rest = dict(stored)
+    names = ("call", "job", "wake_at", "waited", "sweep")
+    call, job, wake_at, waited, sweep = (rest.pop(name, None) for name in names)
+    phase: dict[str, Any] = {"type": "idle", "repeating": call == "again"}
+    if job:
+        phase = {"type": "job", "job": job}
+    elif wake_at:
+        phase = {"type": "sleeping", "wake_at": wake_at, "seconds": waited or 0}
+    elif call in ("started", "abandoned"):
+        phase = {"type": "tool", "abandoned": call == "abandoned"}
+    elif sweep and not rest.get("ending"):
+        phase = {"type": "listed", "released": sweep == "released"}
+    conversation = {name: rest.pop(name) for name in _CONVERSATION.split() if name in rest}
+    return {"phase": phase, "conversation": conversation, **rest}
+
+
+def upgrade_state(state: "AgentState") -> "AgentState":
+    """The same object if nothing has to change."""
+    for task in state.tasks.values():
+        if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
+            marked = replace(task, outcome_unknown=cut)
+            state = replace(state, tasks=state.tasks.with_task(marked))
+    if state.unheard and state.stop and state.stop.status == "completed":
+        state = replace(state, unheard=())  # it had no model to read them; they start no new work
+    return state
+
+
+def _cut_off(state: "AgentState", task: Task) -> Iterator[str]:
+    if isinstance(task.kind, Command):
+        if not task.attempt and (found := _ENDED_EARLY.match(task.result or "")):
+            yield f"`{one_line(task.kind.line, 80)}` ({found[1]})"
+        return
+    messages = [one for one in state.transcript if one.task_id == task.id]
+    results = {one.call_id: one.content for one in messages}
+    for call in (call for one in messages for call in one.calls):
+        if results.get(call.id, "").startswith(_CUT_OFF):
+            yield one_line(f"{call.name}({as_text(call.arguments)})", 300)

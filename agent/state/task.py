@@ -1,0 +1,146 @@
+"""A task: its definition, which a plan or a model gives, and its progress."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import JsonValue
+
+from agent.state.attempt import Attempt, Conversation, InJob, Job, Listed, Phase, Sleeping
+from agent.state.resources import Executor, Resources
+
+TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
+Source = Literal["plan", "model", "person"]
+
+
+@dataclass(frozen=True, slots=True)
+class ForModel:
+    """The model works on it, with tools."""
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    line: str
+    once: bool = False  # it is not safe to repeat
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    """One member task for each item."""
+
+    items: str | tuple[JsonValue, ...]  # a file, or the items
+    each: ForModel | Command
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Definition:
+    id: str
+    description: str
+    kind: ForModel | Command | Sweep
+    after: tuple[str, ...] = ()
+    before: tuple[str, ...] = ()  # tasks that were planned earlier, and wait for this one too
+    parent: str | None = None  # the sweep that it is a member of
+    item: JsonValue = None
+    inputs: tuple[str, ...] = ()
+    check: str | None = None
+    timeout: float | None = None
+    retries: int = 0
+    executor: Executor | None = None  # in place of --executor
+    resources: Resources | None = None
+    approval: bool = False
+    allow_failure: bool = False
+    source: Source = "person"
+    added_by: str | None = None
+
+    @property
+    def command(self) -> Command | None:
+        """Its own, or that of its members. None if a model does the work."""
+        kind = self.kind.each if isinstance(self.kind, Sweep) else self.kind
+        return kind if isinstance(kind, Command) else None
+
+    @property
+    def run(self) -> str | None:
+        return command.line if (command := self.command) else None
+
+    @property
+    def foreach(self) -> str | tuple[JsonValue, ...] | None:
+        return self.kind.items if isinstance(self.kind, Sweep) else None
+
+    @property
+    def once(self) -> bool:
+        return command.once if (command := self.command) else False
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    definition: Definition
+    status: TaskStatus = "pending"
+    result: str | None = None
+    attempts: int = 0
+    retries_used: int = 0
+    turn: int = 0  # its place among all the starts of tasks
+    read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
+    stale: str | None = None  # why its result is out of date
+    outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
+    attempt: Attempt | None = None
+    revised: Definition | Literal["removed"] | None = None  # by the plan file, since it began
+
+    @property
+    def id(self) -> str:
+        return self.definition.id
+
+    @property
+    def description(self) -> str:
+        return self.definition.description
+
+    @property
+    def parent(self) -> str | None:
+        return self.definition.parent
+
+    @property
+    def kind(self) -> ForModel | Command | Sweep:
+        return self.definition.kind
+
+    @property
+    def is_sweep(self) -> bool:
+        return isinstance(self.definition.kind, Sweep)
+
+    @property
+    def latest(self) -> Definition:
+        """As the plan file has it now."""
+        return self.revised if isinstance(self.revised, Definition) else self.definition
+
+    @property
+    def done(self) -> bool:
+        if self.status == "failed":  # a sweep allows the failure of its members, and not its own
+            return self.latest.allow_failure and not self.is_sweep
+        return self.status in ("completed", "skipped")
+
+    @property
+    def phase(self) -> Phase | None:
+        return self.attempt.phase if self.attempt else None
+
+    @property
+    def job(self) -> Job | None:
+        return phase.job if isinstance(phase := self.phase, InJob) else None
+
+    @property
+    def wake_at(self) -> datetime | None:
+        return phase.wake_at if isinstance(phase := self.phase, Sleeping) else None
+
+    @property
+    def is_released(self) -> bool:
+        """Whether this sweep's members may start."""
+        return self.done or (isinstance(phase := self.phase, Listed) and phase.released)
+
+    @property
+    def conversation(self) -> Conversation:
+        return (self.attempt or _NEW).conversation
+
+    @property
+    def shown(self) -> dict[str, Any]:
+        names = ("id", "description", "status", "result", "attempts", "parent", "stale")
+        return {name: getattr(self, name) for name in names}
+
+
+_NEW = Attempt()
