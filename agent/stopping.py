@@ -31,7 +31,7 @@ class StopRequest:
             self.ends_commands = True
         self._wake_loop()
 
-    def by_person(self) -> None:
+    def by_user(self) -> None:
         self.stop = self.stop or Stop(status="interrupted", reason="stopped", exit_code=130)
         self.ends_commands = True
         self._wake_loop()
@@ -61,5 +61,5 @@ def paused(pause: Pause) -> Stop:
     return Stop(status="paused", reason=pause.reason, detail=str(pause), exit_code=pause.exit_code)
 
 
-def disk_trouble(error: OSError) -> Stop:
+def disk_failure(error: OSError) -> Stop:
     return paused(Pause("disk", f"Cannot write {error.filename}: {error.strerror}."))

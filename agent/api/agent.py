@@ -254,7 +254,7 @@ class Agent:
         """
         runs = [self] if self in _running else self._runs_on_this_loop()
         for run in runs:
-            run._stop.by_person()
+            run._stop.by_user()
         if runs:
             return False
         return self._observed(self._control().stop)

@@ -67,9 +67,9 @@ class BatchExecutor:
             while not ((exit := files.exit()) and _is_final(exit, files)):
                 asked.add(native_id := self._native_id(job))
                 age = time.monotonic() - began
-                verdict = await self._scheduler.verdict(native_id, 0 if exit else age)
-                ended = verdict is not None and native_id == self._native_id(job)
-                if ended and (exit := await threads.run(partial(self._exit_after, job, verdict))):
+                ending = await self._scheduler.ending(native_id, 0 if exit else age)
+                ended = ending is not None and native_id == self._native_id(job)
+                if ended and (exit := await threads.run(partial(self._exit_after, job, ending))):
                     break
                 await asyncio.sleep(min(0.1 + age / 20, 5))
         finally:
@@ -118,21 +118,21 @@ class BatchExecutor:
         owner = self._files(job).owner()
         return (owner and owner.native_id) or job.native_id or ""
 
-    def _exit_after(self, job: Job, verdict: str | None) -> Exit | None:
+    def _exit_after(self, job: Job, ending: str | None) -> Exit | None:
         """Once the scheduler says that it has ended. None while its record may yet come."""
         files = self._files(job)
         if exit := files.exit():
-            if _is_final(exit, files) or (exit.ended == "exited" and not verdict):
+            if _is_final(exit, files) or (exit.ended == "exited" and not ending):
                 return exit
-            detail = verdict or "was cancelled, was preempted or ran out of time"
+            detail = ending or "was cancelled, was preempted or ran out of time"
             exit = exit.model_copy(update={"ended": "scheduler", "detail": detail})
             return files.write_exit(exit)
         if not files.is_claimed and (error := self._submitter.start_error(job)):
-            verdict = verdict or f"could not start: {error}"
-        exit = Exit(ended="scheduler", detail=verdict) if verdict else Exit(ended="lost")
+            ending = ending or f"could not start: {error}"
+        exit = Exit(ended="scheduler", detail=ending) if ending else Exit(ended="lost")
         if not files.is_claimed:
             return files.exit() if files.end_unstarted(exit) else None
-        if verdict or time.time() - (files.heartbeat() or 0) > LAG:
+        if ending or time.time() - (files.heartbeat() or 0) > LAG:
             return files.write_exit(exit)
         return None
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 # For each job that is known: None while it is queued or running, or how the scheduler ended it,
 # which is "" if it did not.
-Verdicts = dict[str, str | None]
+Endings = dict[str, str | None]
 
 _SLURM_ENDS = {
     "CD": "",
@@ -34,18 +34,18 @@ NO_PBS_HISTORY = "not configured to maintain job history"
 _PBS_GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
 
 
-def _slurm(asked: list[str], code: int, out: str, err: str) -> Verdicts:
+def _slurm(asked: list[str], code: int, out: str, err: str) -> Endings:
     if code:
         raise ValueError(err)
     rows = (line.split() for line in out.splitlines()[1:])
     return {row[0]: _SLURM_ENDS.get(row[1]) for row in rows if row[1:]}
 
 
-def _pbs(asked: list[str], code: int, out: str, err: str) -> Verdicts:
+def _pbs(asked: list[str], code: int, out: str, err: str) -> Endings:
     """Of `qstat -f`, which asks after each job in turn, and so may answer for only some."""
     if code and not asked:
         raise ValueError(err)
-    known: Verdicts = {"".join(number): "" for number in _PBS_GONE.findall(err)}
+    known: Endings = {"".join(number): "" for number in _PBS_GONE.findall(err)}
     for listing in re.split(r"^Job Id: ", out.replace("\n\t", ""), flags=re.MULTILINE)[1:]:
         # The first of each name counts: a later one may be a line of an exported variable.
         job = dict(reversed(re.findall(r"^    (\S+) = (.*)", listing, re.MULTILINE)))
@@ -66,22 +66,22 @@ def _without_gone(err: str) -> str:
     return "\n".join(line for line in err.splitlines() if not _PBS_GONE.search(line))
 
 
-def _lsf(asked: list[str], code: int, out: str, err: str) -> Verdicts:
+def _lsf(asked: list[str], code: int, out: str, err: str) -> Endings:
     if not out.strip().startswith("{"):
         raise ValueError(err or out)
-    verdicts: Verdicts = {}
+    endings: Endings = {}
     for job in json.loads(out).get("RECORDS", ()):
         if "ERROR" not in job:
             reason = job.get("EXIT_REASON") or job.get("KILL_REASON") or "no reason given"
-            verdicts[job["JOBID"]] = {"DONE": "", "EXIT": f"was ended by LSF ({reason})"}.get(
+            endings[job["JOBID"]] = {"DONE": "", "EXIT": f"was ended by LSF ({reason})"}.get(
                 job["STAT"]
             )
-    return verdicts
+    return endings
 
 
 class Dialect(NamedTuple):
     submit: str
-    read: Callable[[list[str], int, str, str], Verdicts]  # ValueError if there was no answer
+    read: Callable[[list[str], int, str, str], Endings]  # ValueError if there was no answer
 
 
 DIALECTS = {

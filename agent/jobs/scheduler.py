@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agent import threads
 from agent.errors import Pause
-from agent.jobs.dialects import TRANSIENT, Verdicts
+from agent.jobs.dialects import TRANSIENT, Endings
 from agent.jobs.submission import RefusedError, Submitter
 from agent.state.attempt import Job
 from agent.state.clean import one_line
@@ -29,7 +29,7 @@ class Scheduler:
         self._submitter, self._retry_seconds, self._announce = submitter, retry_seconds, announce
         self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
         self._watched: set[str] = set()
-        self._verdicts: Verdicts = {}  # of the jobs that were watched when the last query began
+        self._endings: Endings = {}  # of the jobs that were watched when the last query began
         self._asked_at = -math.inf
         self._failures: dict[str, tuple[float, str]] = {}  # since when, and what was said
 
@@ -54,14 +54,14 @@ class Scheduler:
                     self._failures.pop("submit", None)
                     return native_id
 
-    async def verdict(self, native_id: str, age: float) -> str | None:
+    async def ending(self, native_id: str, age: float) -> str | None:
         """How the scheduler ended the job: "" if it did not, or has forgotten. None until then."""
         self._watched.add(native_id)
         async with self._asking:
             if time.monotonic() - self._asked_at >= gap_after(age):
                 await self._ask()
         self._check_deadline("query")
-        return self._verdicts.get(native_id)
+        return self._endings.get(native_id)
 
     def forget(self, native_id: str) -> None:
         self._watched.discard(native_id)
@@ -75,7 +75,7 @@ class Scheduler:
             return False
         finally:
             self._asked_at = time.monotonic()
-        self._verdicts = {name: known.get(name, "") for name in watched}
+        self._endings = {name: known.get(name, "") for name in watched}
         if self._failures.pop("query", None):
             self._announce("The scheduler answers again.")
         return True

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from agent.errors import UsageError, missing_extra
-from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Verdicts
+from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Endings
 from agent.jobs.fork_server import SUPERVISOR
 from agent.settings import command_environment
 from agent.state.attempt import Job
@@ -95,7 +95,7 @@ class Submitter:
     def cancel(self, native_id: str) -> None:
         run(self._executor.get_cancel_command(native_id))
 
-    def query(self, native_ids: list[str]) -> Verdicts:
+    def query(self, native_ids: list[str]) -> Endings:
         """Raises ValueError or KeyError if the scheduler gave no answer."""
         code, out, err = run(self._status_command(native_ids))
         if self._has_history and NO_PBS_HISTORY in err:  # it then lists nothing, and exits 0

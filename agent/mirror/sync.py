@@ -116,7 +116,7 @@ class Mirror:
         except UnreachableError as error:
             self._warn(error)
 
-    async def await_founding(self) -> None:
+    async def wait_until_created(self) -> None:
         """A new agent is claimed by its first upload. If another's came first, ours never was."""
         with suppress(Interrupted):  # the run meets the stop next
             await self._unless_stopped(asyncio.ensure_future(self._tried.wait()))

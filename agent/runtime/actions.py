@@ -15,7 +15,10 @@ CallOutcome = Literal["ok", "error", "unknown"]
 
 @dataclass(frozen=True)
 class Record:
-    """A change of state with no other effect: to ask the user, sleep, retry or finish, say."""
+    """A change of state with no other effect: to ask the user, sleep, retry or finish, say.
+
+    With no events, the state is left as it is, and the next action is decided again.
+    """
 
     events: Sequence[Event] = ()
     notice: str = ""

@@ -1,6 +1,6 @@
 """The state and its journal. Events are applied at once, and synced together before an effect.
 
-All writing happens in a thread, one write at a time, so that the event loop never waits for a disk.
+The journal and checkpoints are written in a thread, one write at a time, off the event loop.
 """
 
 import asyncio

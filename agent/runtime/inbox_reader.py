@@ -26,7 +26,7 @@ class InboxReader:
                     log.record(ev.Repaired(note=f"Set aside inbox/{path.name}: it is unreadable."))
                 elif isinstance(message, ev.StopAsked):
                     if message.holder == log.writer.lease.token:
-                        self._stop.by_person()
+                        self._stop.by_user()
                         log.record(message)
                 elif message.mail_id not in log.state.mail_read:
                     log.record(message)

@@ -23,7 +23,7 @@ from agent.state import events as ev
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
 from agent.state.queries import to_retry
-from agent.stopping import Interrupted, StopRequest, disk_trouble, paused
+from agent.stopping import Interrupted, StopRequest, disk_failure, paused
 from agent.store.acquire import hold_lease
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
@@ -70,7 +70,7 @@ class Launch:
         except OSError as error:
             if error.errno in WRONG_PLACE:
                 raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
-            stop = disk_trouble(error)
+            stop = disk_failure(error)
         home = Home(self.dir, self.id) if self.id else None
         return stop, home if home and home.checkpoint.exists() else None, None
 
@@ -101,7 +101,7 @@ class Launch:
             mirror.keep_current(log.synced)
             self._held.push_async_callback(mirror.flush)
             if not loaded:
-                await mirror.await_founding()
+                await mirror.wait_until_created()
         run = Run(log, setup, tools, self.settings, self.backends, self.stop, self.asker)
         return await run.to_its_stop(loaded.problems if loaded else Problems()), home, log.state
 

@@ -26,7 +26,7 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
-from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_trouble, paused
+from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
 from agent.store.recovery import Problems
 from agent.tools.declare import Tool
 from agent.tools.outputs import Outputs
@@ -66,7 +66,7 @@ class Run:
             stop = await self._until_it_stops(problems)
             await self._store(stop)
         except OSError as error:
-            stop = disk_trouble(error)
+            stop = disk_failure(error)
             with suppress(OSError):
                 await self._log.salvage(ev.Stopped(stop=stop))
                 await self._log.checkpoint()

@@ -14,7 +14,7 @@ class Limit(NamedTuple):
     most: float
     used: float
 
-    def say(self, amount: float) -> str:
+    def format(self, amount: float) -> str:
         unit = self.flag.removeprefix("--max-")
         return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
 
@@ -22,7 +22,7 @@ class Limit(NamedTuple):
         """None until it is reached."""
         if (used := self.used + under_way) < self.most:
             return None
-        spent = f"{self.say(used)} used, and the limit is {self.say(self.most)}"
+        spent = f"{self.format(used)} used, and the limit is {self.format(self.most)}"
         return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 

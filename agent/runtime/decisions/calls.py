@@ -39,7 +39,7 @@ def next_for_calls(
             return replace(woken, notice=lateness and f"Woke{lateness}.")
         case InTool(abandoned=abandoned):
             return _after_cut_off(state, task, call, tool, crashed=not abandoned)
-        case Idle(repeating=False):  # all of the reply's at once, to be answered together
+        case Idle(repeating=False):  # ask for all of the reply's approvals at once
             needed = (approvals.to_call(state, task, one, tools.get(one.name)) for one in calls)
             if events := approvals.asking(state, *needed):
                 return Record(events)
@@ -58,10 +58,10 @@ def next_for_calls(
     return CallTool(task, call)
 
 
-def after_builtin(
+def after_inline_call(
     state: AgentState, task: Task, call: Call, result: object, now: datetime
 ) -> Action:
-    """A tool that steers the run has no effect of its own: it returns what is to happen."""
+    """An inline tool has no effect of its own: it returns what is to happen."""
     match result:
         case workflow.Command() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
@@ -96,10 +96,10 @@ def after_command(
 
 
 def after_result(state: AgentState, result: FinishCall) -> Record:
-    """A loop pauses the task after a result, so a resumed run gets one more step to break out."""
+    """A model that repeats itself is paused after the result, so a resume gives it another step."""
     finished = _finished(result)
-    may_be_looping = result.task.conversation.repeats + 1 >= MOST_REPEATS
-    pause = _loop(apply(state, finished).tasks[result.task.id]) if may_be_looping else None
+    may_be_stuck = result.task.conversation.repeats + 1 >= MOST_REPEATS
+    pause = _if_stuck(apply(state, finished).tasks[result.task.id]) if may_be_stuck else None
     return Record([*result.changes, finished], pause=pause)
 
 
@@ -126,7 +126,7 @@ def _finished(result: FinishCall) -> ev.CallFinished:
     )
 
 
-def _loop(task: Task) -> Pause | None:
+def _if_stuck(task: Task) -> Pause | None:
     if (repeats := task.conversation.repeats) < MOST_REPEATS:
         return None
     return Pause(

@@ -59,11 +59,11 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     events.append(ev.Checked(task_id=task.id, command=job.command, passed=passed, output=output))
     if passed:
         return Record(events)
-    verdict = f"The check `{job.command}` failed: {output}"
+    failure = f"The check `{job.command}` failed: {output}"
     if isinstance(task.kind, ForModel) and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
-        text = feedback.CHECK_FAILED.format(verdict)
+        text = feedback.CHECK_FAILED.format(failure)
         return Record([*events, ev.Prompted(task_id=task.id, text=text)])
-    return Record([*events, failed(task, verdict)])
+    return Record([*events, failed(task, failure)])
 
 
 def _checks(state: AgentState, task: Task) -> list[str]:

@@ -1,4 +1,4 @@
-"""A task's next action. It depends on the state alone, so resuming is no special case."""
+"""A task's next action. It needs nothing that a restart loses, so resuming is no special case."""
 
 from collections.abc import Mapping
 from datetime import datetime

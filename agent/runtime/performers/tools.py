@@ -14,7 +14,7 @@ from agent import threads
 from agent.errors import explain
 from agent.prompt import feedback
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
-from agent.runtime.decisions.calls import after_builtin, after_result, time_left
+from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
 from agent.runtime.event_log import EventLog
 from agent.runtime.waiter import OutOfTimeError, Waiter
 from agent.state import events as ev
@@ -46,7 +46,7 @@ class ToolPerformer:
         except ValidationError as error:
             text = feedback.BAD_ARGUMENTS.format(call.name, explain(error))
             return FinishCall(task, call, text, "error")
-        except Exception as error:  # their file is damaged, or a validator of the user's broke
+        except Exception as error:  # the arguments' file is damaged, or a user's validator broke
             return FinishCall(task, call, feedback.UNREADABLE_ARGUMENTS.format(error), "error")
         arguments |= {name: self._context(kind, task, call) for name, kind in tool.injected.items()}
         if tool.inline:
@@ -94,7 +94,7 @@ class ToolPerformer:
             if not isinstance(error, ToolError):  # a bug, which every resume would meet again
                 self.log.logger.warning("tool_raised", tool=call.name, exc_info=True)
             return FinishCall(task, call, error_text(error), "error")
-        return after_builtin(self.log.state, task, call, result, self.waiter.clock.now())
+        return after_inline_call(self.log.state, task, call, result, self.waiter.clock.now())
 
     async def _arguments(self, call: Call) -> dict[str, Any]:
         if path := call.stored and self.outputs.path_of(call.stored):
