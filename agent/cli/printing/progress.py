@@ -101,9 +101,7 @@ class ProgressPrinter:
                 self._say((f"Cycle {now.cycle}", "bold"), lateness)
             case ev.ApprovalAsked(request=request) if self._is_following:
                 self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
-            case ev.Answered(approved=approved, mail_id=from_inbox) if (
-                from_inbox or self._is_following
-            ):
+            case ev.Answered(approved=approved, mail_id=sent) if sent or self._is_following:
                 answer = event.reason if approved and event.reason else "yes" if approved else "no"
                 self._say(
                     f"  {one_line(event.subject or event.question, 100)}: ", (answer[:300], "bold")
@@ -188,10 +186,8 @@ class ProgressPrinter:
             self._terminal.field("Works in", event.options.workspace)
         for limit in now.limits:
             if connection or limit.flag == "--max-jobs":
-                spent = (
-                    f"{limit.format(limit.most)} ({limit.flag}); {limit.format(limit.used)} used"
-                )
-                self._terminal.field("Limit", spent)
+                most, used = limit.format(limit.most), limit.format(limit.used)
+                self._terminal.field("Limit", f"{most} ({limit.flag}); {used} used")
         for change in event.changes:
             self._say((change, "yellow"))
         if not now.finished:  # or the run ends at once, and says it then
