@@ -1,4 +1,4 @@
-"""A run's hidden inputs."""
+"""The clock, the disk and the model, injected so that tests can replace them."""
 
 from dataclasses import dataclass, field
 

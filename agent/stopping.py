@@ -18,7 +18,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.stop: Stop | None = None
         self.ends_commands = False
-        self.is_fault = False
+        self.is_error = False
         self.signals = 0  # how many have come
         self._wake: asyncio.Future[None] | None = None
 
@@ -36,10 +36,10 @@ class StopRequest:
         self.ends_commands = True
         self._wake_loop()
 
-    def by_fault(self) -> None:
+    def by_error(self) -> None:
         """One task has met what ends the run, and the others are to wind down."""
         if self.stop is None:
-            self.stop, self.is_fault = Stop(status="crashed", reason="bug", exit_code=70), True
+            self.stop, self.is_error = Stop(status="crashed", reason="bug", exit_code=70), True
             self._wake_loop()
 
     def check(self) -> None:

@@ -105,6 +105,19 @@ async def run_to_end(work: Callable[[], T]) -> T:
     return await uncancelled(run_io(work))
 
 
+async def run_then_cancel(work: Callable[[], T]) -> T:
+    """`run_io`, for a result that must be recorded: a cancellation waits for the next `await`."""
+    future = run_io(work)
+    try:
+        return await uncancelled(future)
+    except asyncio.CancelledError:
+        caller = asyncio.current_task()
+        assert caller is not None
+        caller.uncancel()
+        caller.cancel()
+        return future.result()
+
+
 async def uncancelled(future: "asyncio.Future[T]") -> T:
     """A cancellation of the caller is raised once the future is done."""
     try:

@@ -66,16 +66,16 @@ class Run:
         sender = await threads.run(partial(Notifier, config.notify)) if config.notify else None
         notifier = RunNotifier(sender, self._delivery, lambda: self.state, bool(asker))
         self._launch = launch = Launch(
-            config.dir,
-            id,
-            partial(prepare, config, self._backends.clock),
-            config.options.get("mirror"),
-            bool(resume),
-            config.settings,
-            self._backends,
-            self._stop,
-            notifier,
-            asker,
+            dir=config.dir,
+            id=id,
+            prepare=partial(prepare, config, self._backends.clock),
+            mirror_url=config.options.get("mirror"),
+            retry_failed=bool(resume),
+            settings=config.settings,
+            backends=self._backends,
+            stop=self._stop,
+            observer=notifier,
+            asker=asker,
         )
         stop, home, state = await launch.run()
         outcome = await threads.run(partial(outcome_of, stop, home, state))

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from agent import threads
 from agent.fs import Disk
+from agent.jobs.batch_queue import Scheduler
 from agent.jobs.folder import JobFolder
-from agent.jobs.scheduler import Scheduler
 from agent.jobs.submission import RefusedError, Submitter
 from agent.settings import command_environment, config_file, env_files
 from agent.state.attempt import Job

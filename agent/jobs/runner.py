@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -101,11 +100,6 @@ def is_running(folder: Path, job: Job) -> bool:
 
 def is_queued(folder: Path, job: Job) -> bool:
     return is_running(folder, job) and not JobFolder(folder, job).is_claimed
-
-
-def last_heartbeat(folder: Path, job: Job) -> datetime | None:
-    beat = JobFolder(folder, job).heartbeat()
-    return None if beat is None else datetime.fromtimestamp(beat, UTC)
 
 
 async def cancel_all(folder: Path, jobs: Iterable[Job]) -> None:

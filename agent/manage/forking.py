@@ -48,7 +48,9 @@ def fork(
         if name in scan(source.dir):
             raise UsageError(f"The id {name!r} is taken. Choose another --id.")
     count, state = (
-        (None, _as_told(source, loaded, disk)) if at is None else _before(source, loaded, at)
+        (None, _with_unread_messages(source, loaded, disk))
+        if at is None
+        else _before(source, loaded, at)
     )
     if dry_run:
         return None
@@ -58,20 +60,20 @@ def fork(
         draft = Home(Path(aside), home.id)
         own = partial(_with_own_outputs, source=source, draft=draft, disk=disk)
         origin = f"{source.id} before its task {at}" if at else source.id
-        birth = own(
+        snapshot = own(
             ev.Snapshot(state=_initial_state(state, loaded.state, home.id, origin, now), at=now)
         )
-        assert isinstance(birth, ev.Snapshot)
+        assert isinstance(snapshot, ev.Snapshot)
         history = (own(event) for event, _ in islice(replayed(source.journal, loaded.end), count))
-        end = _write(draft, disk, history, birth)
+        end = _write(draft, disk, history, snapshot)
         disk.rename(draft.folder, home.folder)
-    checkpoint = Checkpoint(apply(birth.state, birth), 1, end).encode()
+    checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
     for path in (home.backup(1), home.checkpoint):
         disk.replace(path, [checkpoint])
     return home.id
 
 
-def _as_told(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
+def _with_unread_messages(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
     unread = Inbox(source, disk).unread(loaded.state)
     return replay(loaded.state, (one for one in unread if isinstance(one, ev.Told)))
 
@@ -136,7 +138,7 @@ def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) ->
     return type(event).model_validate_json(text) if references else event
 
 
-def _write(draft: Home, disk: Disk, history: Iterator[ev.Event], birth: ev.Event) -> Position:
+def _write(draft: Home, disk: Disk, history: Iterator[ev.Event], snapshot: ev.Event) -> Position:
     journal = Journal(disk, draft.journal, ORIGIN, 1, fresh_start=False)
     batches: Iterable[list[ev.Event]] = iter(lambda: list(islice(history, 100)), [])
     try:
@@ -145,7 +147,7 @@ def _write(draft: Home, disk: Disk, history: Iterator[ev.Event], birth: ev.Event
             if journal.is_full:
                 journal.roll()
                 journal.seal()
-        journal.append([birth])
+        journal.append([snapshot])
     finally:
         journal.close()
     return journal.end

@@ -38,7 +38,7 @@ class OpenAgent:
         with closing(Writer(home, self.backends.disk, self.lease, loaded)) as writer:
             log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
             log.record(*repairs(loaded), *events)
-            await log.write(lambda: writer.keep_evidence(loaded.problems))
+            await log.write(lambda: writer.keep_damaged_files(loaded.problems))
             await log.checkpoint()
         if self.mirror:
             await self.mirror.send(*log.synced())

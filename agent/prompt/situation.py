@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
-from itertools import islice
 
 from agent.state import directions
 from agent.state.clean import as_text, one_line, shorten
@@ -10,7 +9,7 @@ from agent.state.model import AgentState
 from agent.state.prose import fitting, section
 from agent.state.task import Task
 
-SHOWN_FILES, SHOWN_RESULTS = 30, 20
+SHOWN_FILES = 30
 
 
 def instructions(
@@ -33,8 +32,7 @@ def situation(
     """The date, the files, the results of the `needed` and the latest tasks, and the findings."""
     listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
     tasks = state.tasks
-    done = (task for task in tasks.named(reversed(tasks.graph.top_level)) if task.done)
-    shown = (*filter(None, map(tasks.get, needed)), *islice(done, SHOWN_RESULTS))
+    shown = (*filter(None, map(tasks.get, needed)), *tasks.latest_done())
     results = (_result(task, room // 12) for task in {one.id: one for one in shown}.values())
     findings = (
         f"- {key}: {shorten(as_text(finding.value), room // 20)}"

@@ -90,9 +90,8 @@ class EndCycle:
     event: CycleEnded
 
 
-Action = (
-    Record
-    | Start
+Effect = (
+    Start
     | ListItems
     | AskModel
     | CallTool
@@ -102,3 +101,4 @@ Action = (
     | PlanGoal
     | EndCycle
 )
+Action = Effect | Record

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from agent.runtime.event_log import EventLog
 from agent.state import events as ev
-from agent.state.model import Request
+from agent.state.model import AgentState, Request
 
 Asker = Callable[[Request], Awaitable[ev.Answered | None]]  # None at the end of input
 
@@ -16,9 +16,13 @@ class ApprovalPrompt:
         self._request: Request | None = None
         self.answer: asyncio.Future[ev.Answered | None] | None = None  # while it is asking
 
-    async def show_first(self, requests: list[Request]) -> bool:
+    def still_open(self, state: AgentState) -> Request | None:
+        """The request on the screen stays there, even if an older one now holds a task up."""
+        return self._request if self.answer and self._request in state.requests else None
+
+    async def show(self, request: Request | None) -> bool:
         """True once an answer has been recorded."""
-        if self._request not in requests:  # it may have been answered from another terminal
+        if self._request != request:  # it may have been answered from another terminal
             await self.close()
         if self.answer and self.answer.done():
             answered, self.answer = self.answer.result(), None
@@ -26,10 +30,10 @@ class ApprovalPrompt:
                 self._log.record(answered)
                 return True
             self._asker = None
-        if requests and self._asker and not self.answer:
+        if request and self._asker and not self.answer:
             await self._log.sync()
-            self._request = requests[0]
-            self.answer = asyncio.ensure_future(self._asker(self._request))
+            self._request = request
+            self.answer = asyncio.ensure_future(self._asker(request))
         return False
 
     async def close(self) -> None:

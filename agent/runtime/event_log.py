@@ -75,7 +75,7 @@ class EventLog:
         self._checkpoint_asked = self._task_ended = False
         await self.sync()  # first, so that observers need not wait for a large checkpoint
         async with self._writing:
-            await threads.run_to_end(lambda: self.writer.checkpoint(self._synced[0]))
+            await self._in_thread(lambda: self.writer.checkpoint(self._synced[0]))
 
     async def checkpoint_if_due(self, *, between_tasks: bool = False) -> None:
         writer = self.writer
@@ -103,11 +103,11 @@ class EventLog:
         self._observer(notice)
 
     def notice_once(self, topic: str, text: str, occasion: object = True) -> bool:
-        """Many tasks can have the same news. Returns whether this was the first to bring it."""
-        if is_news := self._topics.get(topic) != occasion:
+        """Many tasks can give the same notice. Returns False if it has been shown already."""
+        if is_new := self._topics.get(topic) != occasion:
             self._topics[topic] = occasion
             self.notice(text)
-        return is_news
+        return is_new
 
     async def _append(
         self, append: Callable[[Sequence[ev.Event]], None], then: Callable[[], object]
@@ -126,13 +126,18 @@ class EventLog:
             then()
 
         try:
-            await threads.run_to_end(write)
+            await self._in_thread(write)
         finally:
             if self.writer.end != before:
                 del self._unsynced[: len(events)]
                 self._synced = state, self.writer.end
                 for event in events:
                     self._observer(event)
+
+    async def _in_thread(self, write: Callable[[], None]) -> None:
+        """Asking a mirror can take seconds, so it stays out of the threads that agents share."""
+        run = threads.run if self.writer.check_mirror else threads.run_io
+        await threads.uncancelled(run(write))
 
     def _ends_a_task(self, event: ev.Event) -> bool:
         """The commands of a sweep are durable in the journal, and may share a checkpoint."""

@@ -97,13 +97,13 @@ class Launch:
         log = await self._open(home, lease, loaded, setup, tools)
         if mirror:
             await log.sync()
-            mirror.announce, log.writer.check_elsewhere = log.notice, mirror.check_ownership
+            mirror.announce, log.writer.check_mirror = log.notice, mirror.check_ownership
             mirror.keep_current(log.synced)
             self._held.push_async_callback(mirror.flush)
             if not loaded:
                 await mirror.wait_until_created()
         run = Run(log, setup, tools, self.settings, self.backends, self.stop, self.asker)
-        return await run.to_its_stop(loaded.problems if loaded else Problems()), home, log.state
+        return await run.until_stopped(loaded.problems if loaded else Problems()), home, log.state
 
     async def _exists(self) -> bool:
         home = Home(self.dir, self.id or "")

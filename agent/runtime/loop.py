@@ -24,7 +24,7 @@ from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
 from agent.state.model import Request, Stop
 from agent.state.queries import unanswered
-from agent.state.readiness import Wait, blocking_requests
+from agent.state.readiness import Wait, blocking_request
 from agent.stopping import Interrupted
 from agent.tools.declare import Tool
 
@@ -89,21 +89,22 @@ class Loop:
         await self._log.checkpoint_if_due(between_tasks=True)
         state, timer = self._log.state, None
         # After damage to the journal, nothing runs until the user has said so.
-        requests = [request for request in state.requests if request.kind == "unrecorded"][:1]
-        if requests and requests[0].approved is not None:
-            await self._perform(use_answer(state, requests[0]))
+        request = next((one for one in state.requests if one.kind == "unrecorded"), None)
+        if request and request.approved is not None:
+            await self._perform(use_answer(state, request))
             return None
-        if not requests:
+        if not request:
             self._start_workers()
-            requests, timer = blocking_requests(state), self._scheduler.next_timer(state)
-        if not (self._workers or self._paused or requests or timer):
+            request = self._prompt.still_open(state) or blocking_request(state)
+            timer = self._scheduler.next_timer(state)
+        if not (self._workers or self._paused or request or timer):
             await self._prompt.close()
             return await self._when_no_task_is_left()
         self._stop.check()
         if self._paused and not self._workers:
-            raise self._most_urgent_pause(requests)
-        if not await self._prompt.show_first(requests):
-            await self._wait(requests, timer)
+            raise self._most_urgent_pause(request)
+        if not await self._prompt.show(request):
+            await self._wait(request, timer)
         return None
 
     async def _when_no_task_is_left(self) -> Stop | None:
@@ -146,7 +147,7 @@ class Loop:
                 if pause.reason == "held":
                     raise
                 self._pause(name, pause)
-            else:  # time has passed, so the provider may be back
+            else:  # also retry the tasks that a provider's outage paused
                 self._release(name, *(n for n, p in self._paused.items() if p.reason == "provider"))
 
     def _release(self, *names: str) -> None:
@@ -156,34 +157,36 @@ class Loop:
                 self._scheduler.reconsider(name)
 
     def _pause(self, name: str, pause: Pause | NotReadyError) -> None:
-        is_news = all(pause.reason != other.reason for other in self._paused.values())
+        is_new = all(pause.reason != other.reason for other in self._paused.values())
         self._paused[name] = pause
-        if is_news and isinstance(pause, Pause) and self._workers:
+        if is_new and isinstance(pause, Pause) and self._workers:
             text = f"Task {name} has paused ({pause.reason}), and the others go on. {pause}"
             self._log.notice(text, ev.Alert)
 
-    def _most_urgent_pause(self, requests: list[Request]) -> Exception:
+    def _most_urgent_pause(self, request: Request | None) -> Exception:
         """A pause that needs the user comes before one that passes with time."""
-        pauses = [*self._paused.values(), *map(_pause_for, requests[:1])]
+        pauses = [*self._paused.values(), *([_pause_for(request)] if request else [])]
         return min(pauses, key=lambda pause: (pause.exit_code, isinstance(pause, NotReadyError)))
 
-    async def _wait(self, requests: list[Request], timer: tuple[datetime, str] | None) -> None:
+    async def _wait(self, request: Request | None, timer: tuple[datetime, str] | None) -> None:
         asking = [self._prompt.answer] if self._prompt.answer else []
-        if not asking:
-            if not (self._workers or (timer and not (self._waiter.no_wait and requests))):
-                raise _pause_for(requests[0])
-            await self._announce(requests)
+        if request and not asking:
+            if not self._workers and (self._waiter.no_wait or not timer):
+                raise _pause_for(request)
+            await self._announce_requests()
+        elif not request:
+            self._announced.clear()
         if timer and not (self._workers or asking):
             await self._waiter.sleep_toward(timer[0], "wait", f"task {timer[1]}")
         else:
-            news: list[asyncio.Future[Any]] = [*self._workers.values(), *asking]
-            news.append(self._stop.next_change())
-            await asyncio.wait(news, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+            futures: list[asyncio.Future[Any]] = [*self._workers.values(), *asking]
+            futures.append(self._stop.next_change())
+            await asyncio.wait(futures, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         await self._poll()
 
-    async def _announce(self, blocking: list[Request]) -> None:
+    async def _announce_requests(self) -> None:
         """The run does not pause for these requests, so nothing else would tell of them."""
-        waiting = unanswered(self._log.state) if blocking else []
+        waiting = unanswered(self._log.state)
         self._announced &= {request.batch or request.number for request in waiting}
         for request in waiting:
             if (topic := request.batch or request.number) not in self._announced:
@@ -204,9 +207,9 @@ class Loop:
         """Running tools and commands get their grace period, and their results are recorded."""
         await self._prompt.close()
         while running := [worker for worker in self._workers.values() if not worker.done()]:
-            self._stop.by_fault()
+            self._stop.by_error()
             await asyncio.wait(running, timeout=POLL_SECONDS)
-            if not self._stop.is_fault:
+            if not self._stop.is_error:
                 with suppress(Pause, OSError):  # closing the run meets these again
                     await self._inbox.read()
                     await self._poll()

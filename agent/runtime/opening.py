@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from agent.prompt import feedback
-from agent.runtime.decisions.approvals import asking, request
+from agent.runtime.decisions.approvals import request, request_events
 from agent.runtime.setup import Setup
 from agent.state import events as ev
 from agent.state.readiness import runnable
@@ -25,7 +25,7 @@ def repairs(loaded: Loaded) -> Iterator[ev.Event]:
         next_up = (*state.tasks.in_progress(), *runnable(state, state.updated_at))
         task = next((task for task in next_up if not task.is_sweep), None)
         question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
-        yield from asking(state, request("unrecorded", task, question))
+        yield from request_events(state, request("unrecorded", task, question))
         yield ev.Noted(text=feedback.STEPS_LOST)
 
 

@@ -21,8 +21,8 @@ MOST_MEMORY = 4000  # characters
 
 
 @dataclass
-class Fixed:
-    """Read once for a task, so that its system prompt stays the same bytes."""
+class StableParts:
+    """Read once for an attempt at a task, so that its system prompt stays the same bytes."""
 
     plan: list[str]
     memory: list[str]  # never journaled, so that --forget reaches it
@@ -31,7 +31,7 @@ class Fixed:
 class PromptSources:
     def __init__(self, log: EventLog, workspace: Workspace, dir: Path, disk: Disk) -> None:
         self._log, self._workspace, self._dir, self._disk = log, workspace, dir, disk
-        self._fixed: dict[str | None, Fixed] = {}
+        self._parts: dict[object, StableParts] = {}
 
     async def files(self) -> list[str]:
         return await threads.run(lambda: self._names(SHOWN_FILES + 1))
@@ -46,24 +46,26 @@ class PromptSources:
 
         return await threads.run(find)
 
-    async def fixed_for(self, task: Task | None, room: int) -> Fixed:
+    async def stable_parts(self, task: Task | None, room: int) -> StableParts:
         """For a task or, given None, for planning."""
-        if (name := task.id if task else None) not in self._fixed:
+        state = self._log.state
+        name = (task.id, task.turn) if task else (state.cycle.number, state.goals_planned)
+        if name not in self._parts:
             notices: list[str] = []
             memory = await threads.run(lambda: self._memory(room, notices))
             for text in notices:
                 self._log.notice(text)
             tasks = self._log.state.tasks
-            live = {one.id for one in tasks.in_progress()}
-            self._fixed = {key: fixed for key, fixed in self._fixed.items() if key in live}
-            self._fixed[name] = Fixed(outline(tasks, task) if task else [], memory)
-        return self._fixed[name]
+            live = {(one.id, one.turn) for one in tasks.in_progress()}
+            self._parts = {key: parts for key, parts in self._parts.items() if key in live}
+            self._parts[name] = StableParts(outline(tasks, task) if task else [], memory)
+        return self._parts[name]
 
-    def drop_memory(self, fixed: Fixed) -> bool:
+    def drop_memory(self, parts: StableParts) -> bool:
         """After a content filter's refusal. False if the prompt had none."""
-        if not fixed.memory:
+        if not parts.memory:
             return False
-        fixed.memory = []
+        parts.memory = []
         self._log.notice(
             "A content filter refused the request; asking again without the user's memory, which "
             "is unchanged. --memory shows it, and --forget TEXT removes a part."

@@ -61,7 +61,7 @@ class Run:
         )
         self._loop = Loop(log, waiter, performers, tools, asker)
 
-    async def to_its_stop(self, problems: Problems) -> Stop:
+    async def until_stopped(self, problems: Problems) -> Stop:
         try:
             stop = await self._until_it_stops(problems)
             await self._store(stop)
@@ -78,7 +78,7 @@ class Run:
     async def _until_it_stops(self, problems: Problems) -> Stop:
         log = self._log
         try:
-            await log.write(lambda: log.writer.keep_evidence(problems))
+            await log.write(lambda: log.writer.keep_damaged_files(problems))
             await log.checkpoint()  # so that the last stop's is never taken for a current one
             await log.write(log.writer.tidy)
             return await self._loop.run()

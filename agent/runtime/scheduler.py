@@ -15,7 +15,7 @@ from agent.state.task import Task
 from agent.state.tasks import Tasks
 
 # These can change any number of tasks, or their order.
-_RESHAPING = (
+_REBUILDS_INDEX = (
     ev.Snapshot,
     ev.Planned,
     ev.PlanRead,
@@ -30,17 +30,19 @@ class Scheduler:
     def __init__(self) -> None:
         self._index: _Index | None = None
         self._changed: dict[str, None] = {}  # ids, in order
-        self._has_news = False  # from the user, which may end any task's wait
+        self._has_user_input = False  # which may end any task's wait
 
     def observe(self, event: ev.Event) -> None:
-        if isinstance(event, _RESHAPING) or (isinstance(event, ev.TaskStarted) and event.dropped):
+        if isinstance(event, _REBUILDS_INDEX) or (
+            isinstance(event, ev.TaskStarted) and event.dropped
+        ):
             self._index = None
         elif isinstance(event, ev.TaskEvent):
             self.reconsider(event.task_id)
         elif isinstance(event, ev.TaskAdded):
             self.reconsider(event.task.id)
         elif isinstance(event, ev.Answered | ev.AnswerUsed | ev.Told):
-            self._has_news = True
+            self._has_user_input = True
 
     def reconsider(self, task_id: str) -> None:
         self._changed[task_id] = None
@@ -48,7 +50,7 @@ class Scheduler:
     def ready(self, state: AgentState, now: datetime, busy: Container[str]) -> Iterator[Task]:
         """Those in progress that wait for nothing, then those that can start, in the plan's order.
 
-        One that is yielded, or is `busy`, comes again only after an event of its or `reconsider`.
+        A task that is yielded or `busy` is dropped until its next event, or until `reconsider`.
         """
         index, tasks, seen = self._update(state.tasks), state.tasks, set()
         while (timer := self.next_timer(state)) and timer[0] <= now:
@@ -74,12 +76,10 @@ class Scheduler:
         if self._index is None:
             self._index = _Index(tasks)
         else:
-            for task in (
-                *tasks.named(self._changed),
-                *((self._has_news and tasks.in_progress()) or ()),
-            ):
+            waiting = tasks.in_progress() if self._has_user_input else []
+            for task in (*tasks.named(self._changed), *waiting):
                 self._index.update(task, tasks)
-        self._changed, self._has_news = {}, False
+        self._changed, self._has_user_input = {}, False
         return self._index
 
 

@@ -354,7 +354,7 @@ def _(event: ev.CallStarted, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
-    return _with_phase(state, event, InTool(abandoned=True))
+    return _with_phase(state, event, InTool(abandoned=True) if event.began else _IDLE)
 
 
 @_change.register

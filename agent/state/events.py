@@ -189,10 +189,11 @@ class CallStarted(TaskEvent):
 
 
 class CallAbandoned(TaskEvent):
-    """The run was stopped while a tool was still at work."""
+    """The run was stopped while a tool was still at work, or just before it began."""
 
     type: Literal["call_abandoned"] = "call_abandoned"
     name: str
+    began: bool = True
 
 
 class CallFinished(TaskEvent):

@@ -29,8 +29,9 @@ def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
     return None
 
 
-def blocking_requests(state: AgentState) -> list[Request]:
-    return [request for request in state.requests if _blocks(state, request)]
+def blocking_request(state: AgentState) -> Request | None:
+    """The oldest that holds a task up."""
+    return next((request for request in state.requests if _blocks(state, request)), None)
 
 
 def _blocks(state: AgentState, request: Request) -> bool:
@@ -66,7 +67,7 @@ class Readiness:
 
 
 def readiness(state: AgentState, now: datetime) -> Readiness:
-    """The one answer behind --list, --health and --no-wait."""
+    """For --list, --health, and a resume that may have nothing to do."""
     until, jobs, requests = wake_at(state), live_jobs(state), unanswered(state)
     can_go_on = is_due = until is not None and until <= now
     is_held = state.cycle.next_at or state.quirks.not_before or len(jobs) >= state.options.parallel

@@ -11,6 +11,7 @@ from rpds import HashTrieMap, HashTrieSet
 from agent.state.task import Definition, Task, TaskStatus
 
 Ids = tuple[str, ...]
+LATEST_DONE = 20
 
 
 class Tasks:
@@ -26,6 +27,7 @@ class Tasks:
         self._counts: HashTrieMap[tuple[str | None, str], int] = HashTrieMap(list(counts.items()))
         self._in_progress = HashTrieSet(task.id for task in every if task.status == "in_progress")
         self._graph: Graph | None = None
+        self._latest_done = _latest(task for task in every if task.done and not task.parent)
 
     def __getitem__(self, name: str) -> Task:
         return self._by_id[name]
@@ -55,6 +57,10 @@ class Tasks:
         """In the order in which they started."""
         return sorted(self.named(self._in_progress), key=lambda task: (task.turn, task.id))
 
+    def latest_done(self) -> list[Task]:
+        """A few top-level tasks that are done, from the one that started last."""
+        return [task for task in self.named(reversed(self._latest_done)) if task.done]
+
     def members_of(self, sweep: str) -> list[Task]:
         return list(self.named(self.graph.members.get(sweep, ())))
 
@@ -77,6 +83,9 @@ class Tasks:
         old, new, name = self.get(task.id), copy(self), task.id
         new._by_id = self._by_id.insert(name, task)
         new.count_done += task.done - bool(old and old.done)
+        if task.done and not task.parent:
+            earlier = (one for one in self._latest_done if one != name)
+            new._latest_done = _latest([*self.named(earlier), task])
         if old is None:
             new.ids = (*self.ids, name)
             new._graph = self._graph.with_last(task.definition) if self._graph else None
@@ -134,6 +143,10 @@ class Graph:
         for name in set(new.after) - {adder}:
             followers = followers.insert(name, (*(followers.get(name) or ()), new.id))
         return Graph((*self.top_level, new.id), self.members, added, last, followers)
+
+
+def _latest(tasks: Iterable[Task]) -> Ids:
+    return tuple(task.id for task in sorted(tasks, key=lambda task: task.turn)[-LATEST_DONE:])
 
 
 def _frozen(index: dict[str, list[str]]) -> dict[str, Ids]:

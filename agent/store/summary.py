@@ -39,8 +39,9 @@ def summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
     """
     due, at = wake_at(loaded.state), loaded.state.updated_at
     status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
-    if running and due and not readiness(loaded.state, datetime.now(UTC)).is_due:
-        status = "sleeping"
+    if running and due:
+        ready = readiness(loaded.state, datetime.now(UTC))
+        status = "running" if ready.can_go_on or ready.jobs else "sleeping"
     done, total, goal = state.tasks.count_done, len(state.tasks), state.goals[-1]
     user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
     how = (status, reason, detail)

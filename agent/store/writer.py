@@ -32,7 +32,7 @@ class Writer:
         }
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
-        self.check_elsewhere: Callable[[], None] = lambda: None  # raises if a mirror has moved on
+        self.check_mirror: Callable[[], None] | None = None  # raises if the mirror has moved on
         self._reserve = home.folder / "reserve"
         problems = loaded.problems
         self._journal = Journal(
@@ -62,7 +62,8 @@ class Writer:
     def check_ownership(self) -> None:
         if self.lease.is_lost:
             raise taken_over()
-        self.check_elsewhere()
+        if self.check_mirror:
+            self.check_mirror()
         self._journal.check_ownership()
 
     @property
@@ -105,19 +106,19 @@ class Writer:
             self._journal.roll()
             self._journal.seal()
 
-    def keep_evidence(self, problems: Problems) -> None:
+    def keep_damaged_files(self, problems: Problems) -> None:
         for path in problems.bad_checkpoints:
             if path.exists():
                 self.set_aside(path)
         for path in dict.fromkeys(problems.bad_segments):
             if path.is_file():
-                self.disk.replace(self._evidence(path), [path.read_bytes()])
+                self.disk.replace(self._damaged_path(path), [path.read_bytes()])
 
     def set_aside(self, path: Path) -> None:
-        evidence = self._evidence(path)
-        self.disk.make_folder(evidence.parent)
-        self.disk.rename(path, evidence)
-        self.disk.sync_folder(evidence.parent)
+        kept = self._damaged_path(path)
+        self.disk.make_folder(kept.parent)
+        self.disk.rename(path, kept)
+        self.disk.sync_folder(kept.parent)
 
     def tidy(self) -> None:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
@@ -141,5 +142,5 @@ class Writer:
             return stat.st_size, stat.st_mtime_ns
         return None
 
-    def _evidence(self, path: Path) -> Path:
+    def _damaged_path(self, path: Path) -> Path:
         return self.home.folder / "damaged" / f"{time.time_ns()}-{path.name}"

@@ -88,7 +88,7 @@ def _remark(event: ev.TaskEvent) -> str | None:
             return f"Submitted as job {native_id}."
         case ev.Checked(passed=passed, output=output):
             return f"The check {'passed' if passed else 'failed'}. {output}".strip()
-        case ev.CutOff(what=what) | ev.CallAbandoned(name=what):
+        case ev.CutOff(what=what) | ev.CallAbandoned(name=what, began=True):
             return f"{what} was cut off."
         case ev.TaskRetried(result=result):
             return f"Failed, and will be retried: {result}"

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from lab import HELD, ROOT, until
+from scripted import call
 
 from agent import Agent
 
@@ -94,3 +95,14 @@ def test_a_store_of_format_1(lab):
     shutil.copytree(ROOT / "tests/stored/format-1/checkpoints", lab.dir)
     row = listed(lab)
     assert row["tasks_total"] and row == row_of_show(lab, row)
+
+
+def test_an_agent_is_not_asleep_while_one_of_its_tasks_works(lab, server):
+    server.will(call("wait", seconds=3600))
+    lab.plan({"description": "Wait", "after": []}, {"run": HELD, "after": []})
+    running = lab.start("--plan", "plan.json", "--parallel", "2")
+    until(lambda: lab.ledger() and Agent.list()[0].wake_at)
+    assert Agent.list()[0].status == "running"
+    lab.release()
+    until(lambda: Agent.list()[0].status == "sleeping")
+    running.kill()

@@ -183,3 +183,10 @@ def test_a_task_does_not_end_before_its_answer_is_read(lab, server, asks_first):
     assert lab.run_task().reason == "question"
     Agent(resume="a").tell("No, redo it")
     assert lab.resume().result == "late" and "No, redo it" in server.requests[-1].text
+
+
+def test_a_task_is_shown_the_results_of_the_tasks_that_ran_last(lab, server):
+    server.will(done())
+    lab.run(plan=lab.plan(*({"run": f"echo result-{n}."} for n in range(22)), "Sum up"))
+    shown = [n for n in range(22) if f"): result-{n}." in server.requests[0].last]
+    assert shown == list(range(2, 22))

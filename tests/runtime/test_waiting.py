@@ -7,7 +7,7 @@ import pytest
 from lab import HELD, until
 from scripted import call, done, error, plan
 
-from agent import Agent, UsageError
+from agent import Agent, Memory, UsageError
 
 DAY = timedelta(days=1)
 
@@ -116,3 +116,11 @@ def test_each_cycle_follows_the_plan_file(lab, clock):
     clock.time += DAY
     lab.run(id="a", no_wait=True)
     assert lab.ledger() == ["old", "removed", "new"]
+
+
+def test_each_cycle_reads_the_users_memory_again(lab, server, clock):
+    memory = Memory(lab.dir, "ada")
+    memory.add("The goal needs the freezer code 4417.")
+    server.will(lambda _: memory.forget("4417") and done(), done())
+    lab.run_task(every="1d", max_steps=2, user="ada")
+    assert ["4417" in seen.text for seen in server.requests] == [True, False]

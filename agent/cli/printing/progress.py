@@ -148,7 +148,7 @@ class ProgressPrinter:
                 self._say(lead, (text, "dim" if passed else "yellow"))
             case ev.Compacted(dropped=dropped):
                 self._say(lead, (f"Compacted {dropped} messages to make room.", "dim"))
-            case ev.CallAbandoned(name=name) if self._is_following:
+            case ev.CallAbandoned(name=name, began=True) if self._is_following:
                 self._say(lead, (f"{name} was cut off.", "yellow"))
 
     def _member_event(self, event: ev.Event, now: Progress, task: Task, sweep: str) -> None:
@@ -217,4 +217,4 @@ def _is_always_shown(event: ev.Event) -> bool:
     """Nothing is repeated silently, however large the sweep."""
     if isinstance(event, ev.CallFinished):
         return event.outcome == "unknown"
-    return isinstance(event, ev.CutOff | ev.CallAbandoned)
+    return isinstance(event, ev.CutOff) or (isinstance(event, ev.CallAbandoned) and event.began)

@@ -24,7 +24,7 @@ def request(
     scope: str | None = None,
     batch: str | None = None,
 ) -> Request:
-    """`asking` gives it its number."""
+    """`request_events` gives it its number."""
     return Request(
         number=0,
         kind=kind,
@@ -37,7 +37,7 @@ def request(
     )
 
 
-def asking(state: AgentState, *requests: Request | None) -> list[ev.Event]:
+def request_events(state: AgentState, *requests: Request | None) -> list[ev.Event]:
     numbered = enumerate(filter(None, requests), state.requests_made + 1)
     return [ev.ApprovalAsked(request=replace(one, number=number)) for number, one in numbered]
 

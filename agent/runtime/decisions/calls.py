@@ -41,7 +41,7 @@ def next_for_calls(
             return _after_cut_off(state, task, call, tool, crashed=not abandoned)
         case Idle(repeating=False):  # ask for all of the reply's approvals at once
             needed = (approvals.to_call(state, task, one, tools.get(one.name)) for one in calls)
-            if events := approvals.asking(state, *needed):
+            if events := approvals.request_events(state, *needed):
                 return Record(events)
     request = next((one for one in reversed(state.requests) if one.call_id == call.id), None)
     if request and (action := _after_answer(task, call, request)):
@@ -70,7 +70,7 @@ def after_inline_call(
             return new_job(state, task, line, shortest)
         case workflow.Question(text):
             question = approvals.request("question", task, text, call=call)
-            return Record(approvals.asking(state, question))
+            return Record(approvals.request_events(state, question))
         case workflow.Wait(seconds):
             wake_at = now + timedelta(seconds=seconds)
             return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
@@ -160,7 +160,7 @@ def _after_cut_off(
     )
     subject = f"{call.name}({as_text(call.arguments)})"
     request = approvals.request("rerun", task, question, subject, call=call) if held else None
-    return Record([cut, *approvals.asking(state, request)])
+    return Record([cut, *approvals.request_events(state, request)])
 
 
 def _missing_tool(call: Call) -> Pause:

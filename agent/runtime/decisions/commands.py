@@ -62,7 +62,7 @@ def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record
     is_the_same = is_check or new.run == task.definition.run
     subject = job.command if is_the_same else new.run or new.description
     request = approvals.request("rerun", task, question, subject, scope=scope, batch=batch)
-    return Record([cut, *approvals.asking(state, request)])
+    return Record([cut, *approvals.request_events(state, request)])
 
 
 def how_it_ended(exit: Exit, job: Job) -> str:

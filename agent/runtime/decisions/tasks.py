@@ -78,7 +78,7 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
     dropped = tuple(one.id for one in state.tasks.named(added) if not one.attempts)
     started = ev.TaskStarted(task_id=task.id, read=read, dropped=dropped)
     request = approvals.to_repeat(state, task) or approvals.to_start(state, task)
-    return Record([started, *approvals.asking(state, request)])
+    return Record([started, *approvals.request_events(state, request)])
 
 
 def _begin(state: AgentState, task: Task) -> Action:
@@ -90,7 +90,7 @@ def _begin(state: AgentState, task: Task) -> Action:
 
 
 def _follow_the_plan(state: AgentState, task: Task) -> Record:
-    """What starts again does so as the plan file has it now."""
+    """Before a task starts again, it takes on the plan file's current definition."""
     if task.revised == "removed":
         return Record([finished(task, "skipped", "It has left the plan.")])
     if (sweep := state.tasks.get(task.parent)) and sweep.status == "skipped":
@@ -119,7 +119,7 @@ def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
             one for one in members if one.status == "pending" or (one.attempt and one.revised)
         ]
         request = approvals.to_start_members(state, sweep, to_run) if to_run else None
-        return Record(approvals.asking(state, request) or [ev.Released(task_id=sweep.id)])
+        return Record(approvals.request_events(state, request) or [ev.Released(task_id=sweep.id)])
     result = f"{tally(state.tasks.statuses(sweep.id))}."
     if failures := [one.id for one in members if one.status == "failed"]:
         result += f" Failed: {some_of(failures)}."

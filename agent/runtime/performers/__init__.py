@@ -30,7 +30,7 @@ class Performers:
         if action.pause:
             raise action.pause
 
-    async def _effect(self, action: actions.Action) -> actions.Action:
+    async def _effect(self, action: actions.Effect) -> actions.Action:
         match action:
             case actions.AskModel(task):
                 return await self.steps.ask_model(task)
@@ -53,7 +53,5 @@ class Performers:
             case actions.EndCycle(ending, event):
                 await self.files.write_report(ending)
                 return actions.Record([event])
-            case actions.Record():
-                return action
             case _:
                 assert_never(action)

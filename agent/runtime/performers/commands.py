@@ -75,6 +75,7 @@ class CommandPerformer:
             log.cleaner.learn_all(await threads.run(lambda: workspace_secrets(options.root)))
         elif job.executor != "local" and options.parallel == 1:
             log.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
+        self.waiter.stop.check()
         starting = asyncio.ensure_future(self.jobs.start(job))
         try:
             await asyncio.wait([starting], timeout=START_SECONDS)

@@ -1,7 +1,8 @@
 """One call to the model: within the limits, cancelled by a stop, and counted."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 
@@ -34,7 +35,7 @@ class ModelClient:
     ) -> None:
         self.context = Context()
         self._log, self._waiter, self._choice, self._settings = log, waiter, choice, settings
-        self._retry_seconds, self._stand_in = retry_seconds, model
+        self._retry_seconds, self._injected_model = retry_seconds, model
         self._model: Model | None = None
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._calls_under_way = 0
@@ -56,15 +57,21 @@ class ModelClient:
             await self._waiter.sleep_toward(due, "provider", "the provider")
         model = await self.connect()
         self._check_limits()  # other tasks may have spent in the meantime
-        self._calls_under_way += 1
-        try:
+        with self.unrecorded_call():
             await log.before_effect()
             reply = await self._reply(model, replace(prompt, max_output=context.max_output), size)
-        finally:
-            self._calls_under_way -= 1
         context.answered(size, reply.input_tokens)
         self._learn(reply, context.dropped_past(prompt, size, reply.input_tokens))
         return reply, self._usage(1, size, reply)
+
+    @contextmanager
+    def unrecorded_call(self) -> Iterator[None]:
+        """It counts toward --max-steps, though the state does not have its usage yet."""
+        self._calls_under_way += 1
+        try:
+            yield
+        finally:
+            self._calls_under_way -= 1
 
     async def close(self) -> None:
         if self._model:
@@ -81,7 +88,7 @@ class ModelClient:
             raise
 
     def _open(self) -> Model:
-        log, choice = self._log, self._choice or self._as_before()
+        log, choice = self._log, self._choice or self._stored_choice()
         retries = RetryPolicy(
             self._retry_seconds,
             self._waiter.clock,
@@ -90,9 +97,9 @@ class ModelClient:
             held_until=self._store_retry_time,
         )
         options, deadline = log.state.options, self._settings.stayer_request_seconds
-        return self._stand_in or open_model(choice, options, retries, log.cleaner, deadline)
+        return self._injected_model or open_model(choice, options, retries, log.cleaner, deadline)
 
-    def _as_before(self) -> Choice:
+    def _stored_choice(self) -> Choice:
         """The run began with only commands left to do, and then a further goal came."""
         state = self._log.state
         with suppress(UsageError):

@@ -15,8 +15,8 @@ from agent.runtime.decisions import replies
 from agent.runtime.decisions.plans import after_plan
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.model import ModelClient
-from agent.runtime.performers.replies import record_reply
-from agent.runtime.prompt_sources import Fixed, PromptSources
+from agent.runtime.performers.reply_message import record_reply
+from agent.runtime.prompt_sources import PromptSources, StableParts
 from agent.state import directions
 from agent.state import events as ev
 from agent.state.clean import shorten
@@ -46,15 +46,15 @@ class StepPerformer:
 
     async def ask_model(self, task: Task) -> Record:
         log, context = self.log, self.model.context
-        fixed = await self._connect(task)
+        parts = await self._connect(task)
         if not messages_of(log.state, task.id):
-            text = await self._first_message(task, context.room)
+            text = self._first_message(task, await self.sources.files(), context.room)
             log.record(ev.Prompted(task_id=task.id, text=text))
-        prompt = await self._prompt(task.id, fixed)
+        prompt = await self._prompt(task.id, parts)
         if (size := size_of(prompt)) > context.room:
             overhead = size - sum(message.size for message in prompt.messages)
             await self._compact(task, max(context.room - overhead, context.room // 4))
-            prompt = await self._prompt(task.id, fixed)
+            prompt = await self._prompt(task.id, parts)
             if (size := size_of(prompt)) > context.room / FULL:
                 return replies.too_large(log.state)
         window = context.window
@@ -63,7 +63,7 @@ class StepPerformer:
         except llm.ContextOverflowError as overflow:
             return self._shrink(size, window, overflow)
         except llm.PromptFilteredError as error:
-            return self._after_filtered_prompt(task, fixed, error)
+            return self._after_filtered_prompt(task, parts, error)
         except llm.ReasoningRejectedError:
             if not any(message.native for message in prompt.messages):
                 raise
@@ -73,43 +73,44 @@ class StepPerformer:
         context.overflows = 0
         if reply.filtered:
             return replies.after_filtered_reply(task, usage)
-        await record_reply(log, self.outputs, task.id, reply, usage)
+        with self.model.unrecorded_call():
+            await record_reply(log, self.outputs, task.id, reply, usage)
         if reply.calls:
             return Record()
         return replies.after_reply_without_calls(log.state, log.state.tasks[task.id], prompt, reply)
 
     async def plan_goal(self) -> Record:
         log, context = self.log, self.model.context
-        fixed, files = await self._connect(None), await self.sources.files()
+        parts, files = await self._connect(None), await self.sources.files()
         first = planning.first_message(log.state, files, self.clock.now(), context.room)
         if not messages_of(log.state, None):
             log.record(ev.Prompted(task_id=None, text=first))
         # If the window has shrunk, the stored message was made for a larger one.
         shorter = first if context.shrunk else None
-        prompt = planning.prompt(log.state, fixed.memory, context.room, shorter)
+        prompt = planning.prompt(log.state, parts.memory, context.room, shorter)
         try:
             reply, usage = await self.model.ask(prompt)
         except llm.ContextOverflowError as overflow:
             return self._shrink(size_of(prompt), context.window, overflow)
         except llm.PromptFilteredError as error:
-            return self._after_filtered_prompt(None, fixed, error)
+            return self._after_filtered_prompt(None, parts, error)
         context.overflows = 0
         await record_reply(log, self.outputs, None, reply, usage)
         return after_plan(log.state, reply)
 
-    async def _connect(self, task: Task | None) -> Fixed:
+    async def _connect(self, task: Task | None) -> StableParts:
         await self.model.connect()
         room = self.model.context.room
         self.outputs.limit = max(min(EXCERPT, room // 4), 1000)
         if not directions.is_whole(self.log.state, room):
             self.log.notice_once("directions", SHORTENED)
-        return await self.sources.fixed_for(task, room)
+        return await self.sources.stable_parts(task, room)
 
-    async def _first_message(self, task: Task, room: int, summed_up: str = "") -> str:
-        files, now = await self.sources.files(), self.clock.now()
+    def _first_message(self, task: Task, files: list[str], room: int, summed_up: str = "") -> str:
+        now = self.clock.now()
         return task_prompt.first_message(self.log.state, task, files, now, room, summed_up)
 
-    async def _prompt(self, task_id: str, fixed: Fixed) -> llm.Prompt:
+    async def _prompt(self, task_id: str, parts: StableParts) -> llm.Prompt:
         log, room, tools = self.log, self.model.context.room, list(self.tools.values())
         log.record(
             *replies.before_step(log.state, log.state.tasks[task_id], self.clock.now(), room)
@@ -117,7 +118,7 @@ class StepPerformer:
         state, task = log.state, log.state.tasks[task_id]
         prompt = llm.Prompt(
             "step",
-            task_prompt.system(state, task, fixed.plan, fixed.memory, room),
+            task_prompt.system(state, task, parts.plan, parts.memory, room),
             list(task_prompt.messages(state, task)),
             tools=[tool.spec for tool in tools],
             goal=state.goals[-1],
@@ -131,10 +132,11 @@ class StepPerformer:
 
     async def _compact(self, task: Task, room: int) -> None:
         """The older messages give way to a summary. `room` is what the task's messages may take."""
+        files = await self.sources.files()  # first: nothing may delay recording the summary
         messages = messages_of(self.log.state, task.id)
         dropped = summary.count_to_drop(messages, keep=room // 4)
         said, usage = await self._summarise(task.conversation.summary, messages[1:dropped], room)
-        text = await self._first_message(task, room // 2, said)
+        text = self._first_message(task, files, room // 2, said)
         self.log.record(
             ev.Compacted(task_id=task.id, dropped=dropped, summary=said, text=text, usage=usage)
         )
@@ -170,8 +172,8 @@ class StepPerformer:
         return Record(notice="The request was too long for the model; making it shorter.")
 
     def _after_filtered_prompt(
-        self, task: Task | None, fixed: Fixed, error: llm.PromptFilteredError
+        self, task: Task | None, parts: StableParts, error: llm.PromptFilteredError
     ) -> Record:
-        if self.sources.drop_memory(fixed):
+        if self.sources.drop_memory(parts):
             return Record()
         return replies.after_filtered_prompt(self.log.state, task, error)

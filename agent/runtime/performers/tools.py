@@ -61,7 +61,12 @@ class ToolPerformer:
     async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         log = self.log
         log.record(ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name))
-        await log.before_effect()
+        try:
+            await log.before_effect()
+            self.waiter.stop.check()
+        except (Interrupted, asyncio.CancelledError):
+            log.record(ev.CallAbandoned(task_id=task.id, name=call.name, began=False))
+            raise
         began, running = time.monotonic(), self._invoke(tool, arguments)
         grace = f"Stopping. {call.name} has {GRACE_SECONDS} s to finish."
         try:
@@ -132,7 +137,7 @@ class ToolPerformer:
         if len(text) <= limit:
             return text
         try:
-            return await threads.run(lambda: self.outputs.clip(text))
+            return await threads.run_then_cancel(lambda: self.outputs.clip(text))
         except OSError as error:  # the result matters more than its full text
             start = self.log.cleaner.text(text[: 2 * limit])[:limit]
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
