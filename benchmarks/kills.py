@@ -87,6 +87,7 @@ def one_run(seed, kills, parallel):
         (lab.root / "tools.py").write_text(TOOLS)
         while True:
             asked, repeated = judge.asked.total(), judge.repeated_calls
+            printed = len(lab.printed) if tally["stops"] else 0
             process, number = (
                 lab.start(*COMMAND, "--parallel", str(parallel)),
                 chance.choice(SIGNALS),
@@ -103,7 +104,9 @@ def one_run(seed, kills, parallel):
             tally["more model calls repeated than in flight"] += (
                 judge.repeated_calls - repeated > parallel
             )
-            if code in (-number, 128 + number):
+            # On a SIGINT while it loads `site`, before any of our code, Python exits with 1.
+            too_early = code == 1 and "init_import_site" in lab.printed[printed:]
+            if code in (-number, 128 + number) or too_early:
                 tally.update(["stops", number.name])
             elif (
                 code == 3

@@ -9,7 +9,7 @@ from agent.state.clean import as_text, one_line
 from agent.state.task import Command, Task
 
 if TYPE_CHECKING:
-    from agent.state.model import AgentState
+    from agent.state.model import AgentState, Request
 
 _CONVERSATION = "call_failed idle_replies recent_calls repeats seconds summary notes unheard"
 # Format 1 recorded these facts only as text, and that text can no longer change.
@@ -47,9 +47,18 @@ def upgrade_state(state: "AgentState") -> "AgentState":
         if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
             marked = replace(task, outcome_unknown=cut)
             state = replace(state, tasks=state.tasks.with_task(marked))
+    if (requests := tuple(map(_with_subject, state.requests))) != state.requests:
+        state = replace(state, requests=requests)
     if state.unheard and state.stop and state.stop.status == "completed":
         state = replace(state, unheard=())  # it had no model to read them; they start no new work
     return state
+
+
+def _with_subject(request: "Request") -> "Request":
+    """The command or call was only in the question, after its first line."""
+    if request.subject or request.kind == "question":
+        return request
+    return replace(request, subject=request.question.partition("\n")[2])
 
 
 def _cut_off(state: "AgentState", task: Task) -> Iterator[str]:

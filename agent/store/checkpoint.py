@@ -106,6 +106,11 @@ def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: b
         for task in state.tasks.values():
             if task.attempt and (call_id := unpaired(messages_of(state, task.id))):
                 raise _invalid(path, f"transcript: call {call_id} and its result are parted")
+            if task.parent and task.parent not in state.tasks and task.status == "pending":
+                raise _invalid(path, f"tasks.{task.id}.parent: there is no task {task.parent!r}")
+        active = {task.id for task in state.tasks.in_progress()}
+        still_open = (r for r in state.requests if r.task_id in active or r.kind == "unrecorded")
+        state = replace(state, requests=tuple(still_open))
     return Checkpoint(state, header.number, header.journal, edited)
 
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from agent.errors import UsageError, explain
 from agent.state.apply import apply
-from agent.state.events import Snapshot
+from agent.state.events import Event, Snapshot
 from agent.state.format_1 import upgrade_state
 from agent.state.model import AgentState
 from agent.state.versions import stated_version
@@ -75,7 +75,7 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
     problems.edited = bool(base and base.edited)
     for line in walk:
         events = decode(line)
-        if problems.edited and not (isinstance(events[0], Snapshot) and events[0].state == state):
+        if problems.edited and not (state and _is_snapshot_of(state, events[0])):
             raise UsageError(
                 f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
                 "would undo recorded work. Copy the newest backup over it, resume, stop the run "
@@ -130,6 +130,10 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
         settled=is_latest and base is not None and walk.end == base.position,
         problems=problems,
     )
+
+
+def _is_snapshot_of(state: AgentState, event: Event) -> bool:
+    return isinstance(event, Snapshot) and event.state in (state, upgrade_state(state))
 
 
 def _newest_good(

@@ -54,10 +54,13 @@ class Progress:
         return _activity(self._state, self._state.tasks[id])
 
     def position(self, id: str) -> int:
-        """How many tasks have begun, up to one that has just started. Members of sweeps count."""
+        """A task's place in the order of starting, from 1. The members of sweeps count."""
         tasks = self._state.tasks
-        started_since = self._state.tasks_started - tasks[id].turn
-        return max(len(tasks) - tasks.count("pending") - started_since, 1)
+        turn = tasks[id].turn
+        later = sum(task.turn > turn for task in (*tasks.in_progress(), *tasks.latest_done()))
+        if turn and later == self._state.tasks_started - turn and tasks[id].status != "pending":
+            return len(tasks) - tasks.count("pending") - later  # without reading every task
+        return 1 + sum(task.status != "pending" and task.turn < turn for task in tasks.values())
 
     def counts(self, sweep: str) -> Counter[str]:
         """How many of a sweep's members have each status."""

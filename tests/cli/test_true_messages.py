@@ -148,3 +148,11 @@ def test_the_mock_does_not_take_up_what_was_told_to_a_plan_of_commands(lab):
     lab.release()
     assert lab.cli("--tell", "a", "I made the file").code == 0
     assert lab.resume().reason == "model"
+
+
+def test_a_task_that_continues_keeps_its_place(lab):
+    lab.run(
+        id="a", plan=lab.plan({"run": "true"}, {"id": "s", "foreach": [1, 2, 3], "run": "true"})
+    )
+    assert lab.cli("--redo", "a", "s:2").code == 0
+    assert places(lab.cli("--resume", "a"))[0] == "2/5"

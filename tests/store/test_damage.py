@@ -173,11 +173,21 @@ def test_a_finished_task_can_be_reset_by_hand(lab):
     assert lab.resume().status == "completed" and lab.ledger() == ["x", "x"]
 
 
+@pytest.mark.parametrize(("status", "requests"), [("completed", 0), ("pending", 1)])
+def test_a_request_goes_with_the_attempt_that_was_edited_away(lab, status, requests):
+    lab.run(id="a", plan=lab.plan({"run": "true", "approval": True}))
+    edit(lab, lambda state: state["tasks"][0].update(status=status))
+    assert len(lab.resume().requests) == requests
+
+
 def test_saving_with_another_editor_is_no_edit(lab, server):
     stopped_agent(lab, server, signal.SIGKILL)
     text = json.dumps(lab.state(), indent=4, sort_keys=True).replace("\n", "\r\n")
     lab.write("checkpoints/a.json", text.encode("utf-8-sig"))
     assert lab.resume().result == "é" and "edited" not in lab.said()
+
+
+ORPHAN = {"id": "s:1", "description": "A member", "parent": "s"}
 
 
 @pytest.mark.parametrize(
@@ -187,6 +197,7 @@ def test_saving_with_another_editor_is_no_edit(lab, server):
         (lambda state: state["tasks"][0].update(status="finished"), "tasks.t.status"),
         (lambda state: state.update(gaols=[]), "gaols: unknown field"),
         (lambda state: state.pop("findings"), "findings"),
+        (lambda state: state["tasks"].append(ORPHAN), "tasks.s:1.parent: there is no task 's'"),
         (lambda state: state["transcript"].pop(1), "are parted"),
         (lambda state: state.update(format_version=99), "format_version 99"),
     ],

@@ -220,6 +220,11 @@ def test_a_completed_agent_with_a_remark_that_no_model_read_stays_complete(lab, 
     assert old.by_library()["exit_code"] == 0 and not server.requests
 
 
+def test_a_waiting_request_gets_its_subject(stored):
+    [request] = stored("approval").by_library()["requests"]
+    assert request["subject"] == 'gated({"text": "middle"})'
+
+
 def test_a_sleeping_agent_wakes_when_it_was_going_to(lab, stored, clock):
     old = stored("sleeping")
     wake_at = datetime.fromisoformat(old.views["show"]["wake_at"])
