@@ -14,6 +14,7 @@ class Job(Frozen):
     name: Annotated[str, Field(pattern=r"^[\w-]+$")]
     command: str
     timeout: PositiveFloat | None = None
+    shell: str | None = None  # from the plan file, in place of bash
     claimed: bool = False  # a supervisor or a scheduler has accepted it
     executor: Executor = "local"
     resources: Resources | None = None
