@@ -41,5 +41,7 @@ class ClockWatch:
     def _move(self, task: Task, sleep: Sleeping, earlier: datetime) -> None:
         if earlier < sleep.wake_at:
             self._log.record(
-                ev.WaitStarted(task_id=task.id, wake_at=earlier, seconds=sleep.seconds)
+                ev.WaitStarted(
+                    task_id=task.id, wake_at=earlier, seconds=sleep.seconds, job=sleep.job
+                )
             )

@@ -17,8 +17,9 @@ from agent.state.attempt import (
     Phase,
     Sleeping,
 )
+from agent.state.background import Background
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.model import AgentState, Cycle, Finding, Incident, Message
+from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Notification
 from agent.state.options import Quirks
 from agent.state.queries import is_finished, last_result, open_calls
 from agent.state.task import Command, ForModel, Task
@@ -26,7 +27,7 @@ from agent.state.tasks import Tasks
 
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 12
-RECENT = 20  # incidents, cut-off calls and the ids of inbox messages
+RECENT = 20  # incidents, notifications, cut-off calls and the ids of inbox messages
 _IDLE, _NEW = Idle(), Attempt()
 
 
@@ -70,6 +71,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
         connection=connection,
         quirks=state.quirks if same_model else Quirks(),
         instructions=event.instructions,
+        context_files=event.context_files,
         tool_names=event.tool_names,
     )
 
@@ -101,6 +103,12 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
         goal_checked=None,
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
     )
+
+
+@_change.register
+def _(event: ev.Looked, state: AgentState) -> AgentState:
+    result = Message(task_id=None, role="tool", content=event.content, call_id=event.call_id)
+    return _with_message(state, result)
 
 
 @_change.register
@@ -197,7 +205,14 @@ def _(event: ev.Spent, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
-    return _with_phase(state, event, Sleeping(wake_at=event.wake_at, seconds=event.seconds))
+    sleep = Sleeping(wake_at=event.wake_at, seconds=event.seconds, job=event.job)
+    return _with_phase(state, event, sleep)
+
+
+@_change.register
+def _(event: ev.Notified, state: AgentState) -> AgentState:
+    sent = Notification(at=event.at, task_id=event.task_id, text=event.text)
+    return replace(state, notifications=(*state.notifications, sent)[-RECENT:])
 
 
 @_change.register
@@ -348,6 +363,15 @@ def _(event: ev.Compacted, state: AgentState) -> AgentState:
 
 
 @_change.register
+def _(event: ev.Masked, state: AgentState) -> AgentState:
+    def masked(message: Message) -> Message:
+        text = event.results.get(message.call_id or "")
+        return message if text is None else replace(message, content=text, images=())
+
+    return replace(state, transcript=tuple(map(masked, state.transcript)))
+
+
+@_change.register
 def _(event: ev.CallStarted, state: AgentState) -> AgentState:
     return _with_phase(state, event, InTool())
 
@@ -390,7 +414,13 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         text = f"{event.name} was cut off in task {task.id}: outcome unknown."
         state = _with_incident(state, event, text)
         task = _with_unknown(task, f"{event.name}({''.join(map(as_text, asked))})")
-    result = Message(task_id=task.id, role="tool", content=event.content, call_id=event.call_id)
+    result = Message(
+        task_id=task.id,
+        role="tool",
+        content=event.content,
+        call_id=event.call_id,
+        images=event.images,
+    )
     return replace(
         state,
         tasks=state.tasks.with_task(replace(task, attempt=attempt)),
@@ -414,6 +444,29 @@ def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
         claimed = replace(job, claimed=True, native_id=event.native_id)
         return _with_phase(state, event, InJob(job=claimed))
     return state
+
+
+@_change.register
+def _(event: ev.BackgroundStarted, state: AgentState) -> AgentState:
+    started = Background(job=event.job, task_id=event.task_id, turn=state.tasks[event.task_id].turn)
+    ended = [one for one in state.background if one.ended and one.task_id == event.task_id]
+    kept = (one for one in state.background if one not in ended[:-RECENT])
+    return replace(state, background=(*kept, started))
+
+
+@_change.register
+def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
+    background = (
+        replace(one, read=event.offset, ended=event.ended) if one.job.name == event.name else one
+        for one in state.background
+    )
+    return replace(state, background=tuple(background))
+
+
+@_change.register
+def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
+    background = tuple(one for one in state.background if one.job.name not in event.names)
+    return replace(state, background=background, notes=(*state.notes, *filter(None, [event.note])))
 
 
 @_change.register

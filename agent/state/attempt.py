@@ -15,6 +15,7 @@ class Job(Frozen):
     command: str
     timeout: PositiveFloat | None = None
     shell: str | None = None  # from the plan file, in place of bash
+    background: bool = False  # its task goes on once it has started
     claimed: bool = False  # a supervisor or a scheduler has accepted it
     executor: Executor = "local"
     resources: Resources | None = None
@@ -54,6 +55,7 @@ class Sleeping(Frozen):
     type: Literal["sleeping"] = "sleeping"
     wake_at: AwareDatetime
     seconds: NonNegativeFloat  # the length that was asked for
+    job: str | None = None  # the name of a background job, whose end also ends the wait
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -7,6 +7,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
 from agent.state.attempt import Ending, Job
 from agent.state.base import STRICT
+from agent.state.context_files import ContextFiles
 from agent.state.flat_task import FlatTask
 from agent.state.model import (
     AgentState,
@@ -52,6 +53,7 @@ class RunStarted(Event):
     instructions: str
     tool_names: tuple[str, ...]
     changes: tuple[str, ...] = ()
+    context_files: ContextFiles = ContextFiles()
 
 
 class Repaired(Event):
@@ -70,6 +72,15 @@ class Planned(Event):
 
     type: Literal["planned"] = "planned"
     tasks: tuple[FlatTask, ...]
+
+
+class Looked(Event):
+    """The result of a call that the model made before it planned."""
+
+    type: Literal["looked"] = "looked"
+    call_id: str
+    name: str
+    content: str
 
 
 class PlanRead(Event):
@@ -182,6 +193,13 @@ class Compacted(TaskEvent):
     usage: Usage
 
 
+class Masked(TaskEvent):
+    """Results give way to short texts in the prompt. The journal still has them whole."""
+
+    type: Literal["masked"] = "masked"
+    results: dict[str, str]  # by call id
+
+
 class CallStarted(TaskEvent):
     type: Literal["call_started"] = "call_started"
     call_id: str
@@ -203,6 +221,7 @@ class CallFinished(TaskEvent):
     content: str
     outcome: Literal["ok", "error", "unknown"] = "ok"
     seconds: float = 0
+    images: tuple[str, ...] = ()
 
 
 class CutOff(TaskEvent):
@@ -227,10 +246,40 @@ class JobClaimed(TaskEvent):
     native_id: str | None = None
 
 
+class BackgroundStarted(TaskEvent):
+    type: Literal["background_started"] = "background_started"
+    job: Job
+
+
+class BackgroundRead(TaskEvent):
+    """The model has been given a background job's output up to `offset`, and its status."""
+
+    type: Literal["background_read"] = "background_read"
+    name: str
+    offset: int
+    ended: bool
+
+
+class BackgroundClosed(Event):
+    """The tasks of these jobs have ended, and so have the jobs."""
+
+    type: Literal["background_closed"] = "background_closed"
+    names: tuple[str, ...]
+    note: str = ""  # names those that were still running
+
+
 class WaitStarted(TaskEvent):
     type: Literal["wait_started"] = "wait_started"
     wake_at: AwareDatetime
     seconds: float
+    job: str | None = None
+
+
+class Notified(TaskEvent):
+    """A message from the model to the user, which needs no answer."""
+
+    type: Literal["notified"] = "notified"
+    text: str
 
 
 class CycleEnded(Event):
@@ -320,6 +369,7 @@ Journaled = Annotated[
     | Repaired
     | QuirksLearnt
     | Planned
+    | Looked
     | PlanRead
     | TaskAdded
     | TasksReopened
@@ -337,13 +387,18 @@ Journaled = Annotated[
     | NotesDelivered
     | Replied
     | Compacted
+    | Masked
     | CallStarted
     | CallAbandoned
     | CallFinished
     | CutOff
     | JobStarted
     | JobClaimed
+    | BackgroundStarted
+    | BackgroundRead
+    | BackgroundClosed
     | WaitStarted
+    | Notified
     | CycleEnded
     | CycleStarted
     | Spent

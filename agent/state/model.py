@@ -14,13 +14,16 @@ from pydantic import (
     PlainSerializer,
 )
 
+from agent.state.background import Background
 from agent.state.base import Frozen
+from agent.state.context_files import ContextFiles
 from agent.state.flat_task import FlatTask, flattened
 from agent.state.options import Connection, Options, Quirks
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 
 RequestKind = Literal["call", "command", "rerun", "unrecorded", "question"]
+IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,10 +63,12 @@ class Message(Frozen):
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     native: Native | None = None
+    images: tuple[str, ...] = ()  # references to files in outputs/
 
     @property
     def size(self) -> int:
         extras = sum(len(str(call.arguments)) + 80 for call in self.calls)
+        extras += IMAGE_SIZE * len(self.images)
         return len(self.content) + extras + (len(str(self.native.items)) if self.native else 0) + 40
 
 
@@ -106,6 +111,13 @@ class Stop(Frozen):
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Incident(Frozen):
     at: AwareDatetime
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Notification(Frozen):
+    at: AwareDatetime
+    task_id: str
     text: str
 
 
@@ -153,11 +165,14 @@ class AgentState(Frozen):
     goals_planned: NonNegativeInt = 0
     goal_checked: str | None = None  # the --check command that has passed
     instructions: str = ""
+    context_files: ContextFiles = field(default_factory=ContextFiles)
     directions: tuple[str, ...] = ()  # from --tell
     unheard: tuple[str, ...] = ()  # those of them that no model has been shown
     tasks: Annotated[Tasks, GetPydanticSchema(lambda _, schema_of: schema_of(_StoredTasks))]
     findings: dict[str, Finding]
     requests: tuple[Request, ...] = ()
+    background: tuple[Background, ...] = ()
+    notifications: tuple[Notification, ...] = ()  # the latest from notify_user
     always_allowed: tuple[str, ...] = ()
     usage: Usage = field(default_factory=Usage)
     cycle: Cycle = field(default_factory=Cycle)

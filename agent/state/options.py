@@ -35,6 +35,7 @@ class Options(Frozen):
     workspace: str
     plan: str | None = None
     instructions: str | None = None
+    context_files: bool = True
     tools: tuple[str, ...] = ()
     mcp: str | None = None
     without: tuple[str, ...] = ()
@@ -88,6 +89,8 @@ class Quirks(Frozen):
 
     answered: bool = False
     schema_calls: bool = False
+    small: bool = False  # in parameters or in its window, so it gets the short prompt
+    vision: bool | None = None  # None until the server has said, or shown, whether it has
     charged: bool = False  # a reply has reported a cost above zero
     window: PositiveInt | None = None  # past which the server refuses a request, or drops messages
     window_stated: str = ""  # what --context-tokens or the server said when that was learnt

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from agent.state.attempt import Job
+from agent.state.attempt import Job, Sleeping
+from agent.state.background import Background
 from agent.state.model import AgentState, Call, Message, Request
 from agent.state.task import Task
 
@@ -12,7 +13,7 @@ def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
     return [message for message in state.transcript if message.task_id == task_id]
 
 
-def open_calls(state: AgentState, task_id: str) -> list[Call]:
+def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
     """The calls of the task's latest reply that have no result yet."""
     answered = set()
     for message in reversed(state.transcript):
@@ -63,8 +64,24 @@ def unanswered(state: AgentState) -> list[Request]:
     return [request for request in state.requests if request.approved is None]
 
 
-def live_jobs(state: AgentState) -> list[Job]:
-    return [task.job for task in state.tasks.in_progress() if task.job]
+def live_jobs(state: AgentState, task: Task | None = None) -> list[Job]:
+    """Those not known to have ended, background ones included: of one task, or else of all."""
+    tasks = [task] if task else state.tasks.in_progress()
+    background = background_of(state, task) if task else state.background
+    return [*(t.job for t in tasks if t.job), *(one.job for one in background if not one.ended)]
+
+
+def background_of(state: AgentState, task: Task) -> list[Background]:
+    """Of its current attempt."""
+    attempt = (task.id, task.turn) if task.status == "in_progress" else None
+    return [one for one in state.background if (one.task_id, one.turn) == attempt]
+
+
+def awaited_job(state: AgentState, task: Task) -> Job | None:
+    """Its own, or the background job that check_command waits for."""
+    if isinstance(sleep := task.phase, Sleeping):
+        return next((one.job for one in state.background if one.job.name == sleep.job), None)
+    return task.job
 
 
 def unused_id(state: AgentState, offset: int = 0) -> str:
@@ -88,6 +105,10 @@ def unpaired(messages: Iterable[Message]) -> str | None:
         else:
             return str(message.call_id)
     return None
+
+
+def is_small_model(state: AgentState) -> bool:
+    return state.quirks.small or calls_by_schema(state)
 
 
 def calls_by_schema(state: AgentState) -> bool:

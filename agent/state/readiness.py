@@ -7,7 +7,7 @@ from typing import Literal
 
 from agent.state.attempt import Job, Listed
 from agent.state.model import AgentState, Request
-from agent.state.queries import is_planning, live_jobs, open_calls, unanswered, wake_at
+from agent.state.queries import awaited_job, is_planning, open_calls, unanswered, wake_at
 from agent.state.task import Task
 
 
@@ -21,7 +21,7 @@ def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
     """Of a task in progress. None if it can go on."""
     if any(one.task_id == task.id and _blocks(state, one) for one in state.requests):
         return Wait("person")
-    if task.wake_at and task.wake_at > now:
+    if task.wake_at and task.wake_at > now and not awaited_job(state, task):
         return Wait("time", task.wake_at)
     if isinstance(task.phase, Listed) and task.is_released:
         members = state.tasks.statuses(task.id)
@@ -63,15 +63,16 @@ class Readiness:
     is_due: bool  # the time that it waited for has come
     until: datetime | None
     requests: list[Request]
-    jobs: list[Job]
+    jobs: list[Job]  # that tasks wait for
 
 
 def readiness(state: AgentState, now: datetime) -> Readiness:
     """For --list, --health, and a resume that may have nothing to do."""
-    until, jobs, requests = wake_at(state), live_jobs(state), unanswered(state)
+    until, requests = wake_at(state), unanswered(state)
+    jobs = [job for task in state.tasks.in_progress() if (job := awaited_job(state, task))]
     can_go_on = is_due = until is not None and until <= now
     is_held = state.cycle.next_at or state.quirks.not_before or len(jobs) >= state.options.parallel
     if not (is_due or is_held or any(request.kind == "unrecorded" for request in requests)):
         can_plan = is_planning(state) and not state.tasks.in_progress()
-        can_go_on = can_plan or any(not task.job for task in runnable(state, now))
+        can_go_on = can_plan or any(not awaited_job(state, task) for task in runnable(state, now))
     return Readiness(can_go_on, is_due, until, requests, jobs)

@@ -19,7 +19,7 @@ _IN_THE_FOLDER = re.compile(
     lease(\.break\.\d+\.[0-9a-f]+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
     | journal (/(\d{{6,}}\.jsonl(\.gz)? | (head|summary)\.json | unrecorded\.txt))?
     | jobs (/\d+-[0-9a-f]{{16}} (\.done | /(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
-    | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json))?
+    | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json|png|jpeg))?
     | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
     | scheduler/[0-9a-f]{{64}} (/(launcher_lib|single_launch)\.sh)?
     | inbox (/\d+-[0-9a-f]{{8}}\.json)?

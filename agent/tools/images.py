@@ -1,0 +1,91 @@
+"""Images for the model: the tool that reads one, and scaling them to what providers take."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from agent.tools.declare import ToolError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
+LARGEST_FILE, MOST_PIXELS = 50_000_000, 80_000_000
+LONGEST_SIDE = 1568  # providers scale a larger one down themselves
+LARGEST_PNG = 1_000_000  # bytes; a larger picture is sent as JPEG
+MOST_IMAGES = 4  # in one result
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """A tool's result with images, each as the bytes of its file."""
+
+    text: str
+    images: Sequence[bytes]
+
+
+@dataclass(frozen=True)
+class Fitted:
+    data: bytes
+    suffix: str
+    description: str  # of the original, and of what was done to it
+
+
+def fitted(data: bytes) -> Fitted:
+    """Always encoded anew, so that no provider is sent a damaged file, or its metadata."""
+    from PIL import Image, UnidentifiedImageError
+
+    if len(data) > LARGEST_FILE:
+        raise ToolError(f"the image is over the limit of {LARGEST_FILE:,} bytes.")
+    too_large = ToolError(f"the image is over the limit of {MOST_PIXELS:,} pixels.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+        if image.width * image.height > MOST_PIXELS:
+            raise too_large
+        return _fitted(image)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise ToolError(
+            "it is no PNG, JPEG, GIF or WebP image. A command can convert it."
+        ) from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ToolError(f"the image is damaged, or still being written ({error}).") from None
+
+
+def _fitted(original: "Image") -> Fitted:
+    from PIL import Image, ImageOps
+
+    remarks = [f"{original.format}, {original.width} x {original.height}"]
+    if getattr(original, "is_animated", False):
+        remarks.append("its first frame only")
+    image = ImageOps.exif_transpose(original)
+    if image.mode.startswith("I"):  # converting would clip all but the darkest values to white
+        image = _stretched(image.convert("I"), remarks)
+    is_transparent = image.has_transparency_data
+    image, size = image.convert("RGBA" if is_transparent else "RGB"), image.size
+    image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+    if image.size != size:
+        remarks.append(f"scaled to {image.width} x {image.height}")
+    if is_transparent:  # some servers would put a plot's black text on black
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    image.info.clear()
+    if original.format != "JPEG" and len(data := _encoded(image, "PNG")) <= LARGEST_PNG:
+        return Fitted(data, ".png", ", ".join(remarks))
+    return Fitted(_encoded(image, "JPEG"), ".jpeg", ", ".join(remarks))
+
+
+def _stretched(image: "Image", remarks: list[str]) -> "Image":
+    low, high = image.getextrema()
+    assert isinstance(low, int) and isinstance(high, int)
+    remarks.append(f"16-bit, with {low} shown as black and {high} as white")
+    scale = 255 / max(high - low, 1)
+    return image.point(lambda value: value * scale - low * scale).convert("L")
+
+
+def _encoded(image: "Image", format: str) -> bytes:
+    image.save(file := io.BytesIO(), format, quality=85)
+    return file.getvalue()
