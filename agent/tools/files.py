@@ -108,6 +108,12 @@ def search_files(context: BuiltinContext, text: str, path: str = ".") -> str:
     return "\n".join(lines)
 
 
+def existing_file(context: BuiltinContext, path: str) -> Path:
+    """The regular file that a workspace path or a `stayer:` reference names."""
+    saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
+    return _existing(context, path, saved or context.workspace.to_read(path))
+
+
 def _open(context: BuiltinContext, path: str) -> BinaryIO:
     if path == directions.PATH:
         return io.BytesIO(directions.in_full(context.state).encode())
@@ -115,7 +121,7 @@ def _open(context: BuiltinContext, path: str) -> BinaryIO:
     if saved:
         with suppress(FileNotFoundError):
             return context.outputs.open(path.removeprefix(PREFIX))
-    return _existing(context, path, saved or context.workspace.to_read(path)).open("rb")
+    return existing_file(context, path).open("rb")
 
 
 def _under(context: BuiltinContext, path: str) -> list[Path]:
