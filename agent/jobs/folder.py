@@ -15,7 +15,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
-from agent.output_files import PACKED, excerpt, open_output
+from agent.output_files import PACKED, command_excerpt, open_output, output_name
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 
@@ -36,7 +36,7 @@ class JobFolder:
     def __init__(self, agent_folder: Path, job: Job) -> None:
         self.path = agent_folder / f"jobs/{job.name}"
         self._packed = self.path.with_suffix(PACKED)
-        self._agent_folder, self._output = agent_folder, f"jobs/{job.name}/output.txt"
+        self._agent_folder, self._output = agent_folder, output_name(job.name)
 
     @property
     def is_claimed(self) -> bool:
@@ -113,7 +113,7 @@ class JobFolder:
             while chunk := file.read(1 << 20):
                 crc = zlib.crc32(chunk, crc)
             if exit.output_crc in (None, crc):
-                return excerpt(file, self._output, limit, head_share)
+                return command_excerpt(file, self._output, range(file.tell()), limit, head_share)
         return f"[The output, {self._output}, is missing or damaged.]"
 
 

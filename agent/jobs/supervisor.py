@@ -8,6 +8,7 @@ disk. In a cluster job its argument is the order's file.
 import errno
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -21,6 +22,7 @@ from typing import Any
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
 TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
+COLOUR, UNFINISHED_CODE = re.compile(rb"\x1b\[[\d;:]*[mK]"), re.compile(rb"\x1b(\[[\d;:]*)?\Z")
 
 
 def boot_id() -> str:
@@ -55,51 +57,73 @@ def write_record(name: str, *, durable: bool, **fields: object) -> None:
 
 
 class Output:
-    """The start of the output goes to disk as it comes, and the end is held until the last."""
+    """The start of the output goes to disk as it comes. Past that, the end is saved now and then.
+
+    Colour codes are dropped first, since one in the middle of a secret would hide it.
+    """
 
     def __init__(self, secrets: list[str]) -> None:
-        self.secrets = [secret.encode() for secret in secrets]
+        self.secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
         self.descriptor = private("output.txt", os.O_WRONLY | os.O_CREAT)
-        self.room, self.crc = HEAD_BYTES, 0
-        self.held, self.tail, self.left_out = b"", bytearray(), 0
+        self.room, self.head_size, self.head_crc = HEAD_BYTES, 0, 0
+        self.held, self.tail, self.left_out, self.is_saved = b"", bytearray(), 0, True
 
     def add(self, data: bytes) -> None:
-        data = self.held + data
+        data = COLOUR.sub(b"", self.held + data)
         for secret in self.secrets:
             data = data.replace(secret, b"[redacted]")
-        cut = len(data) - max((_partial_match(secret, data) for secret in self.secrets), default=0)
-        data, self.held = data[:cut], data[cut:]
+        code = UNFINISHED_CODE.search(data, max(len(data) - 64, 0))
+        cut = code.start() if code else len(data)
+        cut -= max((_partial_match(secret, data, cut) for secret in self.secrets), default=0)
+        self.held = data[cut:]
+        self.keep(data[:cut])
+
+    def keep(self, data: bytes) -> None:
         if self.room:
             try:
-                written = self.write(data[: self.room])
+                written = os.write(self.descriptor, data[: self.room])
             except OSError:  # a full disk must not stop the command
                 written = 0
+            self.head_size += written
+            self.head_crc = zlib.crc32(data[:written], self.head_crc)
             self.room = self.room - written if written == len(data) else 0
             data = data[written:]
         self.tail += data
         excess = max(len(self.tail) - TAIL_BYTES, 0)
         del self.tail[:excess]
         self.left_out += excess
+        self.is_saved &= not data
 
-    def finish(self) -> None:
+    def after_head(self) -> bytes:
         gap = b"\n[%d bytes were not kept]\n" % self.left_out if self.left_out else b""
-        self.tail, self.held, self.left_out = bytearray(gap + self.tail + self.held), b"", 0
-        while self.tail:
-            del self.tail[: self.write(self.tail)]
+        return gap + self.tail
+
+    def save_tail(self) -> None:
+        """Over the last one, which was no longer."""
+        data, written = b"" if self.is_saved else self.after_head(), 0
+        while written < len(data):
+            written += os.pwrite(self.descriptor, data[written:], self.head_size + written)
+        self.is_saved = True
+
+    def drop_tail(self) -> None:
+        self.tail, self.left_out = bytearray(), 0
+        os.ftruncate(self.descriptor, self.head_size)
+
+    def finish(self) -> int:
+        """Returns the file's checksum."""
+        held, self.held = self.held, b""
+        self.keep(held)
+        self.save_tail()
         os.fsync(self.descriptor)
-
-    def write(self, data: bytes | bytearray) -> int:
-        written = os.write(self.descriptor, data)
-        self.crc = zlib.crc32(data[:written], self.crc)
-        return written
+        return zlib.crc32(self.after_head(), self.head_crc)
 
 
-def _partial_match(secret: bytes, data: bytes) -> int:
-    """How much of the secret the data ends in: the rest may be in the next read."""
-    start = data.find(secret[:1], max(len(data) - len(secret) + 1, 0))
-    while start >= 0 and not secret.startswith(data[start:]):
-        start = data.find(secret[:1], start + 1)
-    return len(data) - start if start >= 0 else 0
+def _partial_match(secret: bytes, data: bytes, end: int) -> int:
+    """How much of the secret comes just before `end`: the rest may be in the next read."""
+    start = data.find(secret[:1], max(end - len(secret) + 1, 0), end)
+    while start >= 0 and not secret.startswith(data[start:end]):
+        start = data.find(secret[:1], start + 1, end)
+    return end - start if start >= 0 else 0
 
 
 def groups_in_session() -> set[int]:
@@ -144,6 +168,7 @@ def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any
             beat = time.monotonic()
             with suppress(OSError):
                 os.utime(".")
+                output.save_tail()
     if ended != "exited":
         # The leader has not been waited for, so its id cannot have passed to another group.
         for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
@@ -201,13 +226,13 @@ def supervise(job: dict[str, Any], output: Output) -> None:
     seconds = time.monotonic() - began
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
         try:
-            output.finish()
-            ending = {"ended": ended, "code": code, "seconds": seconds, "output_crc": output.crc}
+            crc = output.finish()
+            ending = {"ended": ended, "code": code, "seconds": seconds, "output_crc": crc}
             write_record("exit.json", durable=True, **ending)
             break
         except OSError as error:
             if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
-                output.tail.clear()
+                output.drop_tail()
             time.sleep(1)
 
 
