@@ -78,7 +78,7 @@ def read(reply: Reply) -> Reply:
     match found.get("call", found) if isinstance(found, dict) else None:
         case {"name": str(name), **rest} if not reply.calls:
             return replace(
-                reply, text="", calls=[RawCall(name, as_text(rest.get("arguments", {})))]
+                reply, text="", calls=[RawCall(name, as_text(rest.get("arguments") or {}))]
             )
     return reply
 

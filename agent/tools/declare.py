@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
 from agent.errors import UsageError
+from agent.tools.arguments import corrected
 from agent.tools.containment import ToolError as ToolError
 from agent.tools.containment import contained
 
@@ -94,10 +95,19 @@ class Tool:
 
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self.arguments is None:
-            return dict(arguments)
-        with contained():  # a validator is the user's code
-            valid = self.arguments.model_validate(arguments)
-        return {name.removeprefix("arg_"): value for name, value in valid}
+            return corrected(arguments, self.spec["parameters"])
+        try:  # as given first, since a validator may take more than the schema says
+            return _validated(self.arguments, arguments)
+        except Exception:
+            if (meant := corrected(arguments, self.spec["parameters"])) == arguments:
+                raise
+        return _validated(self.arguments, meant)
+
+
+def _validated(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
+    with contained():  # a validator is the user's code
+        valid = model.model_validate(arguments)
+    return {name.removeprefix("arg_"): value for name, value in valid}
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, type]]:

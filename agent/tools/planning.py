@@ -1,6 +1,7 @@
 """The tools with which a model reads the plan and adds to it."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
@@ -16,16 +17,39 @@ from agent.state.prose import fitting
 from agent.state.queries import unused_id
 from agent.state.task import Task
 from agent.state.tasks import Tasks
+from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
 from agent.tools.quoting import check_template
 from agent.tools.workflow import Change, CommandLine, Description
 
 _LIST = {"type": "array", "items": {"type": "string"}}
-Names = Annotated[
-    list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(max_length=1000)
+# Not `[ab]*.csv` or `[old] items.json`, which are names.
+_MEANT_AS_JSON = re.compile(r"""\s*(\[\s*["'{\[].*|\[.*\]\s*|\{\s*["'].*)""", re.DOTALL)
+
+
+def _list_or_name(value: object) -> object:
+    if not (isinstance(value, str) and _MEANT_AS_JSON.fullmatch(value)):
+        return value
+    try:
+        found = from_json(value)
+    except ValueError as error:
+        raise ValueError(f'it is not valid JSON ({error}). Give a list, as in ["a", "b"]') from None
+    if not isinstance(found, list):
+        raise ValueError("it is a JSON object, and should be a list")
+    return found
+
+
+def _names(value: object) -> object:
+    return [found] if isinstance(found := _list_or_name(value), str) else found
+
+
+Names = Annotated[list[str], BeforeValidator(_names), Field(max_length=1000)]
+Foreach = Annotated[
+    str | list[JsonValue],
+    BeforeValidator(_list_or_name),
+    WithJsonSchema({"anyOf": [{"type": "string"}, _LIST]}),
 ]
-Foreach = Annotated[str | list[JsonValue], WithJsonSchema({"anyOf": [{"type": "string"}, _LIST]})]
 
 
 def get_progress(
