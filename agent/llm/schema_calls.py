@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
-from agent.llm.schemas import portable_tools
+from agent.llm.schemas import is_external, portable_tools
 from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
@@ -56,16 +56,18 @@ EXAMPLES_SIZE = 2 * len(str(_EXAMPLES))  # about, with the words around them
 
 def rewrite(prompt: Prompt) -> Prompt:
     listing = "\n".join(map(_signature, prompt.tools))
-    options = [
-        _object(name={"type": "string", "enum": [tool["name"]]}, arguments=tool["parameters"])
-        for tool in prompt.choices or portable_tools(prompt.tools)
-    ]
+    options, definitions = [], Json()
+    for tool in prompt.choices or portable_tools(prompt.tools):
+        arguments = dict(tool["parameters"])
+        definitions |= arguments.pop("$defs", {})  # a reference starts from the top
+        name = {"type": "string", "enum": [tool["name"]]}
+        options.append(_object(name=name, arguments=arguments))
     return replace(
         prompt,
         system=f"{prompt.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
         messages=[*_examples(prompt.tools), *_as_plain_messages(prompt.messages, prompt.task)],
         tools=(),
-        schema=_object(call={"anyOf": options}),
+        schema=_object(call={"anyOf": options}) | ({"$defs": definitions} if definitions else {}),
     )
 
 
@@ -106,7 +108,9 @@ def _signature(tool: Json) -> str:
     parameters = tool["parameters"]
     required = parameters.get("required", ())
     names = (name if name in required else f"{name}?" for name in parameters.get("properties", ()))
-    return f"- {tool['name']}({', '.join(names)}): {' '.join(tool['description'].split())}"
+    line = f"- {tool['name']}({', '.join(names)}): {' '.join(tool['description'].split())}"
+    # A server uses the reply's schema as a grammar, and does not show it to the model.
+    return f"{line} Arguments: {tight(parameters)}" if is_external(tool) else line
 
 
 def _object(**properties: Json) -> Json:

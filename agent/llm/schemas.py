@@ -1,59 +1,149 @@
-"""A tool's schema in the form that is sent. Arguments are still checked against the original.
+"""A tool's schema in the form that is sent. What a server would refuse or drop is put in words.
 
 llama.cpp, and so Ollama and LM Studio, compile schemas into a grammar, and refuse the whole request
 for one pattern or length that they cannot compile. Nested lengths multiply, so none is safe.
+OpenAI refuses an array with no `items`, and a combinator at the top level.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 from typing import Any
 
 from pydantic_core import to_json
 
 from agent.llm.interface import Json
-
-_CONSTRAINTS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
-_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
-_NESTED = (
-    *("items", "prefixItems", "contains", "propertyNames", "contentSchema"),
-    *("anyOf", "oneOf", "allOf", "not", "if", "then", "else"),
+from agent.state.clean import as_text
+from agent.state.json_schema import (
+    COMBINATORS,
+    TYPES,
+    branches,
+    map_children,
+    referred,
+    types_allowed,
 )
-_EXTRA = ("additionalProperties", "additionalItems", "unevaluatedProperties", "unevaluatedItems")
-_NOT_BLANK = (("pattern", r"\S"), ("minLength", 1))  # not worth the tokens to describe
+
+_EXTERNAL = "external"
+_CONSTRAINTS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
+_NOT_BLANK = (("pattern", r"\S"), ("minLength", 1))  # not worth the tokens in a built-in tool
+_NOT_AT_THE_TOP = (*COMBINATORS, "not", "enum", "const", "$ref")
+_MAY_BE_BOOLEAN = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
+_OLLAMA_KEEPS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
+_OLLAMA_KEEPS_AT_THE_TOP = ("type", "properties", "required", "$defs")
+
+
+def external(tool: Json) -> Json:
+    """Marks a user's or a server's tool, whose description need not explain its arguments."""
+    return tool | {_EXTERNAL: True}
+
+
+def is_external(tool: Json) -> bool:
+    return _EXTERNAL in tool
 
 
 def portable(tool: Json) -> Json:
-    return tool | {"parameters": _relaxed(tool["parameters"])}
+    given = tool["parameters"]
+    definitions, unsaid = given.get("$defs", {}), () if is_external(tool) else _NOT_BLANK
+
+    def relaxed(schema: Any, place: str) -> Any:
+        if not isinstance(schema, dict):  # llama.cpp refuses `true` and `false` as schemas
+            return {} if schema else {"not": {}}
+        kept = {key: value for key, value in schema.items() if (key, value) not in unsaid}
+        flags = {key: kept[key] for key in _MAY_BE_BOOLEAN if isinstance(kept.get(key), bool)}
+        whole = _with_items(_with_properties(kept, definitions))
+        return _in_words(map_children(whole, relaxed) | flags, _CONSTRAINTS)
+
+    parameters = _in_words(_with_properties(given, definitions, whole=True), _NOT_AT_THE_TOP)
+    spec = {key: value for key, value in tool.items() if key != _EXTERNAL}
+    return spec | {"parameters": relaxed(parameters, "")}
 
 
-def portable_tools(tools: Sequence[Json]) -> Sequence[Json]:
+def portable_tools(tools: Sequence[Json], provider: str = "") -> Sequence[Json]:
     """The result is cached, since each step offers the same tools. Do not change it."""
-    return _from_json(to_json(list(tools)))
+    return _from_json(to_json(list(tools)), provider == "ollama")
 
 
 @lru_cache(32)
-def _from_json(tools: bytes) -> Sequence[Json]:
-    return list(map(portable, json.loads(tools)))
+def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
+    return [
+        _for_ollama(portable(tool)) if is_ollama and is_external(tool) else portable(tool)
+        for tool in json.loads(tools)
+    ]
 
 
-def _relaxed(schema: Any) -> Any:
-    """The constraints move into the description, where the model can still read them."""
-    if isinstance(schema, list):
-        return list(map(_relaxed, schema))
-    if not isinstance(schema, dict):
-        return {}  # llama.cpp refuses `true` and `false` as schemas
-    relaxed: Json = {}
-    described = []
-    for key, value in schema.items():
-        if key in _BY_NAME and isinstance(value, dict):
-            relaxed[key] = {name: _relaxed(inner) for name, inner in value.items()}
-        elif key in _NESTED or (key in _EXTRA and isinstance(value, dict)):
-            relaxed[key] = _relaxed(value)
-        elif key not in _CONSTRAINTS:
-            relaxed[key] = value
-        elif (key, value) not in _NOT_BLANK:
-            described.append(f"{key}: {value}")
-    if described:
-        relaxed["description"] = f"{schema.get('description', '')} ({', '.join(described)})".strip()
-    return relaxed
+def _in_words(schema: Json, keywords: Collection[str]) -> Json:
+    """They move into the description, where the model can still read them."""
+    said = ", ".join(f"{key}: {as_text(schema[key])}" for key in schema if key in keywords)
+    rest = {key: value for key, value in schema.items() if key not in keywords}
+    description = f"{schema.get('description', '')} ({said})".strip()
+    return rest | {"description": description} if said else rest
+
+
+def _with_properties(schema: Json, definitions: Json, *, whole: bool = False) -> Json:
+    """A grammar allows only an object's own properties, so those of its branches are added.
+
+    It also follows anyOf or oneOf in place of them, unless that is inside allOf.
+    """
+    if not ("properties" in schema or "allOf" in schema):
+        return schema
+    found: dict[str, list[Any]] = {}
+    for branch in branches(schema, definitions):
+        for name, one in branch.get("properties", {}).items():
+            found[name] = found.get(name, []) + [one] * (one not in found.get(name, ()))
+    own = schema.get("properties", {})
+    if not found and not whole:
+        return schema
+    if schema.get("additionalProperties", True) is True or whole:
+        added = {
+            name: (options[0] if len(options) == 1 else {"anyOf": options}) if whole else {}
+            for name, options in found.items()
+            if name not in own
+        }
+        schema = schema | {"properties": own | added}
+    hidden = [] if whole else [{key: schema[key]} for key in ("anyOf", "oneOf") if key in schema]
+    if not hidden:
+        return schema
+    rest = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
+    return rest | {"allOf": [*schema.get("allOf", ()), *hidden]}
+
+
+def _with_items(schema: Json) -> Json:
+    """llama.cpp reads `items` in place of `prefixItems`, so it must allow those too."""
+    first, rest = schema.get("prefixItems", []), schema.get("items", {})
+    if not first:
+        return schema | {"items": rest} if "array" in schema.get("type", ()) else schema
+    if rest is False or schema.get("maxItems", len(first) + 1) <= len(first):
+        most = min(schema.get("maxItems", len(first)), len(first))
+        return schema | {"items": _outline(first), "maxItems": most}
+    if rest in ({}, True):
+        return schema | {"items": {}}
+    after = _in_words(
+        schema | {"the items after prefixItems": rest}, ["the items after prefixItems"]
+    )
+    return after | {"items": _outline([*first, rest])}
+
+
+def _outline(options: list[Any]) -> Json:
+    """Their types and no more, since whole copies would double the size at each level."""
+    types = types_allowed({"anyOf": options}, {})
+    return {} if len(types) == len(TYPES) else {"anyOf": [{"type": t} for t in TYPES if t in types]}
+
+
+def _for_ollama(tool: Json) -> Json:
+    """It drops every other keyword before the model sees the schema."""
+
+    def kept(schema: Json) -> Json:
+        if "oneOf" in schema and "anyOf" not in schema:
+            schema = schema | {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
+        if name := referred(schema):
+            schema = schema | {"$ref": f"{name} in $defs"}
+        return _in_words(with_children(schema), schema.keys() - _OLLAMA_KEEPS)
+
+    def with_children(schema: Json) -> Json:
+        nested: Json = {key: schema[key] for key in ("anyOf", "properties") if key in schema}
+        return schema | map_children(nested, lambda one, _: kept(one))
+
+    top = with_children(tool["parameters"])
+    top = _in_words(top, top.keys() - {*_OLLAMA_KEEPS_AT_THE_TOP, "description"})
+    description = f"{tool['description']} {top.pop('description', '')}".strip()
+    return tool | {"description": description, "parameters": top}

@@ -2,42 +2,72 @@
 
 import asyncio
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from typing import TYPE_CHECKING
 
 from agent import threads
 from agent.errors import UsageError, missing_extra
+from agent.llm.schemas import external
+from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
 from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
 
+if TYPE_CHECKING:
+    from agent.tools.mcp.client import Server
 
-async def tools_of(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> dict[str, Tool]:
+
+async def tools_of(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> OfferedTools:
     # On the loop, as a file's module-level code may need one for its async tools.
     own = [tool for path in setup.tool_files for tool in load_tools(path)]
     own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
-    own += await _start_servers(setup, held, stop) if setup.servers and setup.choice else ()
-    return await threads.run(partial(toolbox, own, setup.options.without, setup.newly_left_out))
+    offered = OfferedTools(setup.options.without)
+    servers = await _start(setup, held, stop, offered) if setup.servers and setup.choice else {}
+    listed = {name: _external(server.tools) for name, server in servers.items()}
+    own = _external(own) + [tool for tools in listed.values() for tool in tools]
+    later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
+    named_now = [name for name in setup.newly_left_out if name not in later]
+    tools = await threads.run(partial(toolbox, own, setup.options.without, named_now))
+    offered.begin(tools, listed)
+    for name, server in servers.items():
+        offered.relist(name, _external(server.tools))  # it may have changed meanwhile
+    for name in later:
+        offered.announce(f"--without {name}: there is no such tool yet. It will be left out.")
+    return offered
 
 
-async def _start_servers(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> list[Tool]:
+def _external(tools: list[Tool]) -> list[Tool]:
+    return [replace(tool, spec=external(tool.spec)) for tool in tools]
+
+
+async def _start(
+    setup: Setup, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools
+) -> dict[str, "Server"]:
+    def relist(name: str) -> None:
+        offered.relist(name, _external(servers[name].tools))
+
     try:
         client = await threads.run(partial(import_module, "agent.tools.mcp.client"))
     except ModuleNotFoundError:
         raise missing_extra("--mcp", "mcp") from None
+    servers: dict[str, Server] = {}
     starts = []
     for name, entry in setup.servers.items():
-        server = client.Server(name, entry, setup.options.root)
-        held.push_async_callback(server.close)
-        starts.append(asyncio.create_task(server.start()))
+        servers[name] = client.Server(name, entry, setup.options.root, relist, offered.announce)
+        held.push_async_callback(servers[name].close)
+        starts.append(asyncio.create_task(servers[name].start()))
         held.callback(starts[-1].cancel)
     started = asyncio.gather(*starts, return_exceptions=True)
     while not started.done():
         stop.check()
         await asyncio.wait([started], timeout=0.1)
     try:
-        return [tool for start in starts for tool in start.result()]
+        for start in starts:
+            start.result()
     except ToolError as error:
         raise UsageError(f"{setup.options.mcp}: {error}") from None
+    return servers

@@ -13,6 +13,7 @@ from agent.errors import UsageError
 from agent.tools.arguments import corrected
 from agent.tools.containment import ToolError as ToolError
 from agent.tools.containment import contained
+from agent.tools.plain_schema import plain_schema
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -78,7 +79,7 @@ class Tool:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
                 raise TypeError("a name is 1 to 64 ASCII letters, digits and underscores")
             arguments, injected = _parameters(name, function)
-            parameters = plain_schema(arguments.model_json_schema())
+            parameters = plain_schema(arguments.model_json_schema(), name)
         except (PydanticUserError, NameError, TypeError) as error:
             raise UsageError(f"Cannot use {name} as a tool: {str(error).splitlines()[0]}") from None
         description = inspect.getdoc(function) or name.replace("_", " ")
@@ -126,28 +127,3 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
             aliased = Annotated[hint, Field(alias=parameter.name)]  # type: ignore[valid-type]
             fields[f"arg_{parameter.name}"] = (aliased, default)
     return create_model(name, __config__=_ARGUMENTS, **fields), injected
-
-
-def plain_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Without titles, which cost tokens, and without $ref, which Ollama drops."""
-    definitions = schema.pop("$defs", {}) | schema.pop("definitions", {})
-
-    def walk(node: Any, inside: tuple[str, ...], *, names: bool = False) -> Any:
-        if isinstance(node, list):
-            return [walk(item, inside) for item in node]
-        if not isinstance(node, dict):
-            return node
-        if names:
-            return {key: walk(value, inside) for key, value in node.items()}
-        if target := node.get("$ref", "").rpartition("/")[2]:
-            found = {"type": "object"} if target in inside else definitions.get(target, {})
-            rest = {key: value for key, value in node.items() if key != "$ref"}
-            return walk(found | rest, (*inside, target))
-        return {
-            key: value if key == "default" else walk(value, inside, names=key == "properties")
-            for key, value in node.items()
-            if key != "title"
-        }
-
-    plain: dict[str, Any] = walk(schema, ())
-    return plain

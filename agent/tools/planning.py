@@ -20,7 +20,7 @@ from agent.state.tasks import Tasks
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
-from agent.tools.quoting import check_template
+from agent.tools.quoting import check_template, with_item
 from agent.tools.workflow import Change, CommandLine, Description
 
 _LIST = {"type": "array", "items": {"type": "string"}}
@@ -104,6 +104,9 @@ def add_task(
         raise ToolError("this agent may not run commands.")
     if run:
         _check_command(run, is_sweep=foreach is not None)
+    remark = _check_file(context, foreach) if isinstance(foreach, str) else ""
+    if isinstance(foreach, list):
+        _check_items(foreach, run)
     for pattern in inputs or ():
         if not context.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
             raise ToolError(
@@ -131,7 +134,7 @@ def add_task(
         source="model",
         added_by=adder.id,
     )
-    return Change(f"Added {task.id}.", [ev.TaskAdded(task=task)])
+    return Change(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
 
 
 def _check_command(run: str, *, is_sweep: bool) -> None:
@@ -141,6 +144,29 @@ def _check_command(run: str, *, is_sweep: bool) -> None:
         check_template(run)
     except ValueError as error:
         raise ToolError(f"{error}.") from None
+
+
+def _check_file(context: BuiltinContext, name: str) -> str:
+    """Returns a remark for the model. An earlier task may yet write the file."""
+    if not context.workspace.can_read(name):
+        raise ToolError(f"`foreach` names {name!r}, which is outside the workspace or private.")
+    if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
+        return ""
+    is_a_list = re.search(r"[,\s]", name) and not name.lower().endswith((".json", ".yaml", ".yml"))
+    if is_a_list or os.path.exists(path):  # noqa: PTH110
+        raise ToolError(f'`foreach` is {name!r}, which is no file. Give a list, as in ["a", "b"].')
+    return f" There is no file {name} yet: it must hold a JSON list when the task starts."
+
+
+def _check_items(items: list[JsonValue], run: str | None) -> None:
+    for number, item in enumerate(items, 1):
+        try:
+            if item is None:
+                raise ValueError("it is empty")
+            if run:
+                with_item(run, item)
+        except (LookupError, ValueError) as error:
+            raise ToolError(f"`foreach`, item {number}: {error}.") from None
 
 
 def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:

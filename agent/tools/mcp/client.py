@@ -6,7 +6,9 @@ import json
 import logging
 import re
 import tempfile
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +19,15 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from agent.state.clean import as_text, one_line
-from agent.tools.declare import CutOffError, Tool, ToolError, plain_schema
+from agent import threads
+from agent.state.clean import one_line
+from agent.tools.declare import CutOffError, Tool, ToolError
+from agent.tools.images import Illustrated
 from agent.tools.mcp.entry import Entry, covers
+from agent.tools.mcp.listing import Listing, may_change
+from agent.tools.mcp.references import self_contained
+from agent.tools.mcp.results import for_model
+from agent.tools.plain_schema import plain_schema
 
 START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
 # The SDK's words for an answer that came and could not be read. It gives them no type of their own.
@@ -40,21 +48,32 @@ class _GatewayError(httpx2.RequestError):
 
 
 class Server:
-    def __init__(self, name: str, entry: Entry, workspace: Path) -> None:
+    def __init__(
+        self,
+        name: str,
+        entry: Entry,
+        workspace: Path,
+        on_change: Callable[[str], None],
+        announce: Callable[[str], None],
+    ) -> None:
+        """`on_change` gets the server's name whenever `tools` has changed."""
+        self.tools: list[Tool] = []
         self._name, self._entry, self._workspace = name, entry, workspace
+        self._on_change, self._announce = on_change, announce
+        self._listing, self._listed = Listing(self._on_list, self._not_listed), list[types.Tool]()
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._client: mcp.Client | None = None
         self._holder: asyncio.Task[None] | None = None
         self._release, self._probing = asyncio.Event(), asyncio.Lock()
         self._calls_under_way = 0
 
-    async def start(self) -> list[Tool]:
+    async def start(self) -> None:
         """ToolError, with the cause, if it will not start."""
         await self._stop()
-        ready: asyncio.Future[list[types.Tool]] = asyncio.get_running_loop().create_future()
+        ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold(ready))
         try:
-            return list(map(self._tool, await asyncio.wait_for(ready, START_SECONDS)))
+            await asyncio.wait_for(ready, START_SECONDS)
         except Exception as error:
             raise ToolError(
                 f"the MCP server {self._name!r} will not start: {self._why(error)}"
@@ -64,19 +83,28 @@ class Server:
         await self._stop()
         self._stderr.close()
 
-    async def _hold(self, ready: "asyncio.Future[list[types.Tool]]") -> None:
+    def may_add(self, name: str) -> bool:
+        """Whether this could name a later tool. A name like a present one is taken for a slip."""
+        prefix = f"{self._name}__"
+        present = [tool.name.removeprefix(prefix) for tool in self.tools]
+        is_new = not get_close_matches(name.removeprefix(prefix), present, cutoff=0.85)
+        return bool(
+            name.startswith(prefix) and is_new and self._client and may_change(self._client)
+        )
+
+    async def _hold(self, ready: "asyncio.Future[None]") -> None:
         """In a task of its own: the SDK must be left in the task that entered it."""
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
-                client = await stack.enter_async_context(mcp.Client(transport, cache=None))
-                page = await client.list_tools()
-                tools = list(page.tools)
-                while page.next_cursor:
-                    page = await client.list_tools(cursor=page.next_cursor)
-                    tools += page.tools
+                client = mcp.Client(transport, cache=None, message_handler=self._listing.on_message)
+                await stack.enter_async_context(client)
+                await self._listing.read(client)
+                following = asyncio.create_task(self._listing.follow(client))
+                stack.push_async_callback(asyncio.wait, [following])
+                stack.callback(following.cancel)
                 self._client = client
-                ready.set_result(tools)
+                ready.set_result(None)
                 await self._release.wait()
         except Exception as error:
             if not ready.done():
@@ -109,26 +137,23 @@ class Server:
             holder.cancel()
         self._holder, self._release = None, asyncio.Event()
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, name: str, arguments: dict[str, Any]) -> str | Illustrated:
         async with self._probing:  # so that a death between calls puts no call in doubt
             is_busy = self._client and self._calls_under_way  # it may serve one request at a time
             if not (is_busy or await self._answers()):
                 await self.start()
-        assert self._client is not None
+        client = self._client
+        assert client is not None
         self._stderr.truncate(0)  # only its latest words are of use
         self._calls_under_way += 1
         try:
-            result = await self._client.call_tool(name, arguments)
+            result = await client.call_tool(name, arguments)
         except MCPError as error:
             raise self._failure(error) from None
         finally:
             self._calls_under_way -= 1
-        text = "\n".join(map(_as_text, result.content)) or as_text(
-            result.structured_content or "Done."
-        )
-        if result.is_error:
-            raise ToolError(text)
-        return text
+        await self._listing.after_call(client)
+        return await threads.run(lambda: for_model(result))
 
     def _failure(self, error: MCPError) -> Exception:
         """Without the server's own answer, the call may have taken effect."""
@@ -150,13 +175,37 @@ class Server:
                 return True
         return False
 
+    async def _on_list(self, listed: list[types.Tool]) -> None:
+        if listed == self._listed:
+            return
+        self.tools, faults = await threads.run(lambda: self._usable(listed))
+        self._listed = listed
+        self._on_change(self._name)
+        for fault in faults:
+            self._announce(fault)
+
+    def _not_listed(self, error: Exception) -> None:
+        cause = self._why(error)
+        self._announce(f"The MCP server {self._name!r} does not list its tools now: {cause}")
+
+    def _usable(self, listed: list[types.Tool]) -> tuple[list[Tool], list[str]]:
+        """With a message for each of the others."""
+        tools, faults = [], []
+        for one in listed:
+            try:
+                tools.append(self._tool(one))
+            except Exception as error:
+                name, cause = _valid_name(self._name, one.name), one_line(str(error), 200)
+                faults.append(f"{name} is left out, as its input schema is not valid: {cause}")
+        return tools, faults
+
     def _tool(self, listed: types.Tool) -> Tool:
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> str | Illustrated:
             return await self._call(listed.name, arguments)
 
         entry, name = self._entry, _valid_name(self._name, listed.name)
         hints = (entry.trust_hints and listed.annotations) or types.ToolAnnotations()
-        parameters = {"type": "object", "properties": {}} | plain_schema(dict(listed.input_schema))
+        parameters = plain_schema(self_contained(listed.input_schema), name)
         return Tool(
             name,
             call,
@@ -164,7 +213,7 @@ class Server:
             injected={},
             spec={
                 "name": name,
-                "description": listed.description or name,
+                "description": listed.description or listed.title or name,
                 "parameters": parameters,
             },
             repeatable=covers(entry.repeatable, listed.name)
@@ -205,14 +254,3 @@ def _valid_name(server: str, tool: str) -> str:
         return name
     digest = hashlib.sha256(repr((server, tool)).encode()).hexdigest()[:6]
     return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server[:16]}__{tool[:39]}_{digest}")
-
-
-def _as_text(part: types.ContentBlock) -> str:
-    match part:
-        case types.TextContent(text=text):
-            return text
-        case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink(uri=uri):
-            return f"[a link to {uri}]"
-    return f"[{part.type} content, which cannot be shown]"
