@@ -1,0 +1,82 @@
+"""All of an MCP tool's result reaches the model, or is named."""
+
+import base64
+import io
+import json
+
+import pytest
+from catalogue import ANY, TEXT, WHOLE, configure, fields
+from mcp.types import CallToolResult
+from PIL import Image
+from scripted import call, done
+
+from agent.tools.mcp.results import for_model
+
+pytestmark = pytest.mark.slow
+
+
+def texts(*parts):
+    return [{"type": "text", "text": part} for part in parts]
+
+
+def binary(kind, data):
+    return {"type": kind.split("/")[0], "mimeType": kind, "data": base64.b64encode(data).decode()}
+
+
+def file(uri, kind, data):
+    blob = base64.b64encode(data).decode()
+    return {"type": "resource", "resource": {"uri": uri, "mimeType": kind, "blob": blob}}
+
+
+def png():
+    Image.new("RGB", (4, 4)).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+def test_structured_content_is_given_once_and_other_content_is_named(lab, server):
+    link = {"type": "resource_link", "uri": "file:///a.cif", "name": "a", "description": "Pt"}
+    cases = [
+        (texts("Found."), {"gap": 1.12}, 'Found.\n{"gap": 1.12}'),
+        (texts('{\n "gap": 1.12}'), {"gap": 1.12}, '{\n "gap": 1.12}'),
+        (texts("12"), {"result": "12"}, "12"),
+        (texts("a", "2"), {"result": ["a", 2]}, "a\n2"),
+        (texts("Two."), {"result": ["a", 2]}, 'Two.\n{"result": ["a", 2]}'),
+        ([], {}, "{}"),
+        ([], None, "Done."),
+        ([link], None, "[a link to file:///a.cif: a, Pt]"),
+        ([file("lab://t", "text/csv", b"a,b")], None, "[lab://t (text/csv)]\na,b"),
+        ([binary("audio/wav", b"x")], None, "[audio (audio/wav), not shown: only text and images can be.]"),
+    ]
+    for content, structured, _ in cases:
+        server.will(call("lab__t", result={"content": content, "structuredContent": structured}))
+    failure = {"content": texts("No."), "structuredContent": {"code": 7}, "isError": True}
+    server.will(call("lab__t", result=failure), done())
+    assert lab.run_task(mcp=configure(lab, {"t": ANY})).exit_code == 0
+    assert server.requests[-1].results == [*(case[2] for case in cases), 'Error: No.\n{"code": 7}']
+
+
+def test_images_are_passed_on_but_for_the_damaged_and_those_past_the_limit():
+    content = [binary("image/png", b"x"), file("lab://p", "image/png", png())]
+    content += [binary("image/png", png())] * 4
+    result = for_model(CallToolResult.model_validate({"content": content}))
+    damaged, first, *_, last = result.text.splitlines()
+    assert result.images == [png()] * 4 and first == "[lab://p (image/png)]"
+    assert "not shown: it is no PNG" in damaged and "not shown: a result may have 4" in last
+
+
+def test_arguments_are_corrected_before_the_server_checks_them(lab, server):
+    point = fields(x=WHOLE, note=TEXT)
+    schema = fields(
+        {"$defs": {"P": point}},
+        points={"type": "array", "items": {"$ref": "#/$defs/P"}},
+        count=WHOLE,
+        label=TEXT,
+        either={"type": ["string", "array"]},
+        clear={"type": ["string", "null"]},
+        unit={"enum": ["K", "C"]},
+    )
+    same = {"label": "[1]", "either": "[1]", "clear": None, "unknown": "[1]"}
+    server.will(call("lab__t", points='[{"x": "1", "note": null}]', count="3", unit=None, **same))
+    server.will(done())
+    assert lab.run_task(mcp=configure(lab, {"t": schema})).exit_code == 0
+    assert json.loads(server.requests[-1].last) == {"points": [{"x": 1}], "count": 3, **same}
