@@ -53,9 +53,8 @@ def portable(tool: Json) -> Json:
         whole = _with_items(_with_properties(kept, definitions))
         return _in_words(map_children(whole, relaxed) | flags, _CONSTRAINTS)
 
-    parameters = _in_words(_with_properties(given, definitions, whole=True), _NOT_AT_THE_TOP)
     spec = {key: value for key, value in tool.items() if key != _EXTERNAL}
-    return spec | {"parameters": relaxed(parameters, "")}
+    return spec | {"parameters": relaxed(_top_level(given, definitions), "")}
 
 
 def portable_tools(tools: Sequence[Json], provider: str = "") -> Sequence[Json]:
@@ -79,32 +78,39 @@ def _in_words(schema: Json, keywords: Collection[str]) -> Json:
     return rest | {"description": description} if said else rest
 
 
-def _with_properties(schema: Json, definitions: Json, *, whole: bool = False) -> Json:
-    """A grammar allows only an object's own properties, so those of its branches are added.
+def _top_level(schema: Json, definitions: Json) -> Json:
+    """The arguments that its combinators declare become its own."""
+    moved = {key: schema[key] for key in _NOT_AT_THE_TOP if key in schema}
+    properties = dict(schema.get("properties", {}))
+    for name, options in _declared(moved, definitions).items():
+        properties.setdefault(name, options[0] if len(options) == 1 else {"anyOf": options})
+    return _in_words(schema | {"properties": properties}, moved)
 
-    It also follows anyOf or oneOf in place of them, unless that is inside allOf.
+
+def _with_properties(schema: Json, definitions: Json) -> Json:
+    """A grammar allows only an object's own properties, so those of its branches are named too.
+
+    It also follows anyOf or oneOf in place of the properties, unless that is inside allOf.
     """
-    if not ("properties" in schema or "allOf" in schema):
+    if not ({"properties", "allOf"} & schema.keys() and (names := _declared(schema, definitions))):
         return schema
+    own = schema.get("properties", {})
+    new = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
+    if schema.get("additionalProperties", True) is True:
+        new["properties"] = {name: own.get(name, {}) for name in names}
+    if hidden := [{key: schema[key]} for key in ("anyOf", "oneOf") if key in schema]:
+        new["allOf"] = [*schema.get("allOf", ()), *hidden]
+    return new
+
+
+def _declared(schema: Json, definitions: Json) -> dict[str, list[Any]]:
+    """Each property of any branch, with the schemas that it has there."""
     found: dict[str, list[Any]] = {}
     for branch in branches(schema, definitions):
         for name, one in branch.get("properties", {}).items():
-            found[name] = found.get(name, []) + [one] * (one not in found.get(name, ()))
-    own = schema.get("properties", {})
-    if not found and not whole:
-        return schema
-    if schema.get("additionalProperties", True) is True or whole:
-        added = {
-            name: (options[0] if len(options) == 1 else {"anyOf": options}) if whole else {}
-            for name, options in found.items()
-            if name not in own
-        }
-        schema = schema | {"properties": own | added}
-    hidden = [] if whole else [{key: schema[key]} for key in ("anyOf", "oneOf") if key in schema]
-    if not hidden:
-        return schema
-    rest = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
-    return rest | {"allOf": [*schema.get("allOf", ()), *hidden]}
+            if one not in found.setdefault(name, []):
+                found[name].append(one)
+    return found
 
 
 def _with_items(schema: Json) -> Json:

@@ -24,7 +24,7 @@ def serve(how):
     background = []
 
     async def list_tools(context, params):
-        start = int(params and params.cursor or 0)
+        start = int((params and params.cursor) or 0)
         page = list(catalogue.items())[start : start + PAGE]
         return types.ListToolsResult(
             tools=[types.Tool(name=name, input_schema=schema) for name, schema in page],
@@ -36,7 +36,9 @@ def serve(how):
             await anyio.sleep(0.02)
         for name, schema in tools.items():
             catalogue.update({name: schema}) if schema else catalogue.pop(name)
-        await (session.send_tool_list_changed() if how == "old" else bus.publish(ToolsListChanged()))
+        await (
+            session.send_tool_list_changed() if how == "old" else bus.publish(ToolsListChanged())
+        )
 
     async def call_tool(context, params):
         given = params.arguments or {}

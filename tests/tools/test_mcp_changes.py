@@ -75,7 +75,7 @@ def test_a_misspelt_name_in_without_is_still_refused(lab, server):
 
 
 def test_an_approved_call_still_goes_to_a_server_that_has_withdrawn_its_tool(lab, server):
-    mcp = configure(lab, {"admin": ANY, "first": ANY}, autoApprove=["admin"])
+    mcp = configure(lab, {"admin": ANY, "first": ANY}, autoApprove=False)
     server.will(change(first=None) + call("lab__first", n=1), call("lab__first"), done())
     assert lab.run_task(mcp=mcp).reason == "approval"
     Agent(resume="a").approve()

@@ -45,7 +45,11 @@ def test_structured_content_is_given_once_and_other_content_is_named(lab, server
         ([], None, "Done."),
         ([link], None, "[a link to file:///a.cif: a, Pt]"),
         ([file("lab://t", "text/csv", b"a,b")], None, "[lab://t (text/csv)]\na,b"),
-        ([binary("audio/wav", b"x")], None, "[audio (audio/wav), not shown: only text and images can be.]"),
+        (
+            [binary("audio/wav", b"x")],
+            None,
+            "[audio (audio/wav), not shown: only text and images can be.]",
+        ),
     ]
     for content, structured, _ in cases:
         server.will(call("lab__t", result={"content": content, "structuredContent": structured}))
