@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
-from agent.llm.schemas import is_external, portable_tools
+from agent.llm.schemas import for_grammar, is_external, portable_tools
 from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
@@ -58,7 +58,7 @@ def rewrite(prompt: Prompt) -> Prompt:
     listing = "\n".join(map(_signature, prompt.tools))
     options, definitions = [], Json()
     for tool in prompt.choices or portable_tools(prompt.tools):
-        arguments = dict(tool["parameters"])
+        arguments = for_grammar(tool["parameters"])
         definitions |= arguments.pop("$defs", {})  # a reference starts from the top
         name = {"type": "string", "enum": [tool["name"]]}
         options.append(_object(name=name, arguments=arguments))

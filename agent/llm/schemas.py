@@ -70,6 +70,23 @@ def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
     ]
 
 
+def for_grammar(schema: Json) -> Json:
+    """For a reply's schema. Ollama refuses a part with no type, or takes it for an object."""
+    definitions = schema.get("$defs", {})
+
+    def typed(node: Any, _: str = "") -> Any:
+        if not isinstance(node, dict):
+            return node
+        new = map_children(node, typed)
+        if node.keys() & {"$ref", "anyOf", "oneOf", "enum", "const", "properties"}:
+            return new
+        new.pop("allOf", None)  # llama.cpp would allow nothing but an empty object
+        types = types_allowed(node, definitions) or {"null"}
+        return new if "type" in new else new | {"type": [one for one in TYPES if one in types]}
+
+    return dict(typed(schema))
+
+
 def _in_words(schema: Json, keywords: Collection[str]) -> Json:
     """They move into the description, where the model can still read them."""
     said = ", ".join(f"{key}: {as_text(schema[key])}" for key in schema if key in keywords)
@@ -97,7 +114,9 @@ def _with_properties(schema: Json, definitions: Json) -> Json:
     own = schema.get("properties", {})
     new = {key: value for key, value in schema.items() if key not in ("anyOf", "oneOf")}
     if schema.get("additionalProperties", True) is True:
-        new["properties"] = {name: own.get(name, {}) for name in names}
+        new["properties"] = {
+            name: own.get(name, {"description": "See the conditions."}) for name in names
+        }
     if hidden := [{key: schema[key]} for key in ("anyOf", "oneOf") if key in schema]:
         new["allOf"] = [*schema.get("allOf", ()), *hidden]
     return new

@@ -2,6 +2,7 @@
 
 import socket
 import subprocess
+import sys
 
 import pytest
 from catalogue import ANY, SERVER, WHOLE, configure, fields
@@ -12,6 +13,25 @@ from services import free_ports
 from agent import Agent, UsageError
 
 pytestmark = pytest.mark.slow
+
+# On the newer protocol, the SDK drops the notification that this older call sends.
+UNLOCKING = """
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+
+server = MCPServer("lab")
+
+def elements(count: int = 1) -> list[str]:
+    return ["Pt", "Pd"][:count]
+
+@server.tool()
+async def unlock(context: Context) -> str:
+    server.add_tool(elements)
+    await context.session.send_tool_list_changed()
+    return "Unlocked."
+
+server.run()
+"""
 
 
 def change(when=(), **tools):
@@ -57,6 +77,16 @@ def test_a_change_is_offered_at_the_next_step_or_whenever_it_comes(lab, server, 
     assert "Added: lab__second. Removed: lab__first. Changed: lab__admin." in lab.said()
 
 
+def test_a_tool_that_a_call_adds_is_offered_even_if_no_notification_comes(lab, server):
+    mcp = configure(lab, {}, command=sys.executable, args=[str(lab.write("own.py", UNLOCKING))])
+    server.will(
+        call("lab__unlock"), call("lab__elements", count=2), call("lab__elements", count=None)
+    )
+    server.will(done())
+    assert lab.run_task(mcp=mcp).exit_code == 0
+    assert server.requests[-1].results == ["Unlocked.", "Pt\nPd", "Pt"]
+
+
 def test_without_and_the_limit_hold_for_later_tools(lab, server):
     mcp = configure(lab, {"admin": ANY})
     server.will(change(erase=ANY, **{f"t{n}": ANY for n in range(130)}), change(t0=None), done())
@@ -78,7 +108,8 @@ def test_an_approved_call_still_goes_to_a_server_that_has_withdrawn_its_tool(lab
     mcp = configure(lab, {"admin": ANY, "first": ANY}, autoApprove=False)
     server.will(change(first=None) + call("lab__first", n=1), call("lab__first"), done())
     assert lab.run_task(mcp=mcp).reason == "approval"
-    Agent(resume="a").approve()
+    for request in (1, 2):
+        Agent(resume="a").approve(request)
     assert lab.resume().exit_code == 0
     _, due, later = server.requests[-1].results
     assert due == '{"n": 1}' and "no tool lab__first" in later

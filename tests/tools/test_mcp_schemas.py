@@ -43,10 +43,10 @@ def test_with_calls_by_schema(lab, server):
     assert lab.run_task(mcp=mcp, tool_calls="schema", context_tokens=100_000).exit_code == 0
     [seen] = server.requests
     reply = Draft202012Validator(seen.body["response_format"]["json_schema"]["schema"])
-    for name in EXACT:
+    for name in EXACT.keys() - {"bounds"}:  # which only the prompt has
         call = {"name": f"lab__{name}"}
         check_meaning(name, lambda a, call=call: reply.is_valid({"call": call | {"arguments": a}}))
-    assert "Mass in kg" in seen.system and "radius" in seen.system
+    assert "Mass in kg" in seen.system and '"minimum":3' in seen.system
 
 
 def test_a_tool_with_a_broken_schema_is_named_and_the_others_are_offered(lab, server):
