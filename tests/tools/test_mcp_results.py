@@ -59,13 +59,16 @@ def test_structured_content_is_given_once_and_other_content_is_named(lab, server
     assert server.requests[-1].results == [*(case[2] for case in cases), 'Error: No.\n{"code": 7}']
 
 
-def test_images_are_passed_on_but_for_the_damaged_and_those_past_the_limit():
-    content = [binary("image/png", b"x"), file("lab://p", "image/png", png())]
-    content += [binary("image/png", png())] * 4
+def test_images_are_passed_on_but_for_one_that_cannot_be_decoded():
+    content = [binary("image/png", png()), file("lab://p", "image/png", png())]
+    content.append({"type": "image", "mimeType": "image/png", "data": "x"})
     result = for_model(CallToolResult.model_validate({"content": content}))
-    damaged, first, *_, last = result.text.splitlines()
-    assert result.images == [png()] * 4 and first == "[lab://p (image/png)]"
-    assert "not shown: it is no PNG" in damaged and "not shown: a result may have 4" in last
+    assert result.images == [png()] * 2
+    assert result.text.splitlines() == [
+        "[image (image/png)]",
+        "[lab://p (image/png)]",
+        "[image (image/png), not shown: it is not valid base64.]",
+    ]
 
 
 def test_arguments_are_corrected_before_the_server_checks_them(lab, server):

@@ -8,7 +8,7 @@ from mcp import types
 
 from agent.state.clean import as_text
 from agent.tools.declare import ToolError
-from agent.tools.images import MOST_IMAGES, Illustrated, fitted
+from agent.tools.images import Illustrated
 
 
 def for_model(result: types.CallToolResult) -> str | Illustrated:
@@ -44,7 +44,7 @@ def _link(link: types.ResourceLink) -> str:
 
 
 def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: bool) -> str:
-    """Returns the text that stands for it. An image that can be shown is added to `images`."""
+    """Returns the text that stands for it. An image is also added to `images`."""
     try:
         data = base64.b64decode(encoded)
         if kind.startswith("text/") or kind.endswith(("json", "xml")):
@@ -53,9 +53,6 @@ def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: b
             raise ToolError("only text and images can be.")
         if is_error:
             raise ToolError("it came with an error.")
-        if len(images) == MOST_IMAGES:
-            raise ToolError(f"a result may have {MOST_IMAGES} images.")
-        fitted(data)  # so that one bad image does not fail a call that has taken effect
     except UnicodeDecodeError:
         return f"[{what}, not shown: it is not UTF-8.]"
     except ValueError:
