@@ -92,6 +92,22 @@ def load_settings() -> Settings:
         raise UsageError(f"Bad setting {explain(error)}") from None
 
 
+def readable_settings() -> Settings:
+    """What a notification needs, even where there is a bad setting or a bad line in `.env`."""
+    with suppress(UsageError):
+        return load_settings()
+    pairs: list[tuple[str, str]] = []
+    for path in (config_file(), Path(".env")):
+        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+            entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
+            pairs += ((e.key.upper(), e.value) for e in entries if e.key and e.value)
+    pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
+    given = dict(pairs)
+    return Settings.model_construct(
+        stayer_notify=given.get("STAYER_NOTIFY"), variables=given, secrets=secrets_among(pairs)
+    )
+
+
 def is_secret(name: str, value: str) -> bool:
     # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
     if name in PROVIDER_SECRETS:

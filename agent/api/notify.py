@@ -1,13 +1,17 @@
 """`--notify`, through Apprise. A notification that fails never harms the run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
+from typing import Any
 
 from agent import threads
+from agent.api.notify_process import send_from_process
 from agent.api.observer import Observer
 from agent.api.outcome import Outcome
 from agent.errors import UsageError, missing_extra
+from agent.network import Network
+from agent.settings import readable_settings
 from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState
@@ -26,7 +30,8 @@ class Notifier:
             import apprise
         except ModuleNotFoundError:
             raise NotifierError(*missing_extra("--notify", "notify").args) from None
-        self._targets = apprise.Apprise()
+        self._url, self._targets = url, apprise.Apprise()
+        self._network = Network.of(readable_settings().variables)
         self._sending: list[Future[bool]] = []
         if not self._targets.add(url):  # it is not shown, since it may hold a token
             raise NotifierError(
@@ -34,21 +39,36 @@ class Notifier:
             )
 
     def send(self, title: str, body: str) -> None:
-        def deliver() -> bool:
-            # Stating the format makes Apprise escape it for a service that takes markup.
-            text = shorten(body or title, 1500)
-            return bool(self._targets.notify(text, f"Stayer: {title}", body_format="text"))
-
+        text = shorten(body or title, 1500)
+        # Stating the format makes Apprise escape it for a service that takes markup.
+        message = {"body": text, "title": f"Stayer: {title}", "body_format": "text"}
         self._sending = [one for one in self._sending if not _arrived(one)]
-        self._sending.append(threads.start(deliver))
+        self._sending.append(threads.start(partial(self._deliver, message)))
 
     def finish(self, on_notice: Callable[[str], object]) -> bool:
         """Returns whether all have arrived."""
         wait(self._sending, DEADLINE)
         if not (arrived := all(map(_arrived, self._sending))):
-            on_notice(NOT_SENT)
+            on_notice(" ".join([NOT_SENT, *self._likely_causes()]))
         self._sending = []
         return arrived
+
+    def _deliver(self, message: dict[str, Any]) -> bool:
+        if self._network == Network():
+            return bool(self._targets.notify(**message))
+        return send_from_process(self._url, message, self._network, self._direct_hosts())
+
+    def _direct_hosts(self) -> list[str]:
+        exempts = self._network.proxies.exempts
+        return [one.host.strip("[]") for one in self._targets if exempts(one.host or "", one.port)]
+
+    def _likely_causes(self) -> Iterator[str]:
+        """Apprise gives no cause but in a log, whose lines may hold the URL."""
+        if len(self._direct_hosts()) < len(self._targets):
+            for proxy in self._network.proxies.listed:
+                yield proxy.fault or f"Check {proxy}."
+        if fault := self._network.certificates.fault():
+            yield fault
 
 
 class RunNotifier:

@@ -12,12 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import platformdirs
-from dotenv.parser import parse_stream
 
 from agent.api.notify import NOT_SENT, Notifier, NotifierError
 from agent.errors import Pause, UsageError
 from agent.fs import PathLike
-from agent.settings import config_file, load_settings, secrets_among
+from agent.settings import readable_settings
 from agent.state.clean import Cleaner
 
 REPEAT_SECONDS = 86_400
@@ -29,10 +28,10 @@ class FailureNotifier:
         self._call = (os.path.realpath(os.curdir if dir is None else dir), name)
 
     def send(self, ending: str, detail: str, on_notice: Callable[[str], object]) -> None:
-        url, secrets = _readable_settings()
-        if not (url := self._url or url):
+        settings = readable_settings()
+        if not (url := self._url or settings.stayer_notify):
             return
-        title = f"{self._name} {ending}"
+        title, secrets = f"{self._name} {ending}", settings.secrets
         body = Cleaner(secrets | {url: "STAYER_NOTIFY"}).text(
             f"{detail}\n\nFolder: {self._call[0]}"
         )
@@ -74,16 +73,3 @@ def name_of(id: object, resume: object) -> str | None:
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-def _readable_settings() -> tuple[str | None, dict[str, str]]:
-    """The URL and the secrets, even where the failure is a bad setting or a bad line in `.env`."""
-    with suppress(UsageError):
-        settings = load_settings()
-        return settings.stayer_notify, settings.secrets
-    pairs: list[tuple[str, str]] = []
-    for path in (config_file(), Path(".env")):
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-            pairs += ((e.key.upper(), e.value) for e in parse_stream(file) if e.key and e.value)
-    pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
-    return dict(pairs).get("STAYER_NOTIFY"), secrets_among(pairs)

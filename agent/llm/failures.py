@@ -90,10 +90,13 @@ class RoleOrderError(RefusedError):
     """The server takes no user message straight after a tool result."""
 
 
-def interpret(status: int, text: str, retry_after: float, body: Mapping[str, object]) -> Exception:
+def interpret(
+    status: int, text: str, retry_after: float, body: Mapping[str, object], route: str
+) -> Exception:
+    """`route` names the proxy, if there is one: the answer may be its own."""
     if wrapped := _WRAPPED.search(text):
         status = int(wrapped[1])
-    detail = f"{status}: {one_line(text, 400)}"
+    detail = f"{status}{route}: {one_line(text, 400)}"
     # These two come first: they quote the model or the prompt, which may hold any of the phrases.
     if _MALFORMED.search(text):
         return MalformedReplyError(detail)
@@ -103,6 +106,8 @@ def interpret(status: int, text: str, retry_after: float, body: Mapping[str, obj
         return Pause("credit", f"The account has no credit left ({detail}). Top it up.")
     if AUTH_OUTAGE.search(text):
         return TransientError(detail, retry_after)
+    if status == 403 and route:
+        return Pause("login", f"Access was refused ({detail}). Check the key and the proxy.")
     if status in (401, 403):
         return Pause("login", f"The key was refused ({detail}). Log in again, or set a new key.")
     if status == 413 or _OVERFLOW.search(text):

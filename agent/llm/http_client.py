@@ -7,37 +7,37 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
-from pathlib import Path
 from typing import Any, cast
 from weakref import WeakSet
 
 import anyio
 import httpx2
 
+from agent.errors import Pause, UsageError
 from agent.llm.failures import NetworkError, StatusError
+from agent.network import Network
+from agent.network.transport import ProxyLoginError, Transport
 
 MOST_IDLE, IDLE_SECONDS = 20, 5
 MOST_REDIRECTS = 20
 # httpx2 lets the last two through from a TLS stream.
 _NETWORK_ERRORS = (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream)
+_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _parsed = lru_cache(64)(httpx2.URL)
 
 
 class Pool:
     """Connections that agents on one event loop share. It holds no key, header or cookie."""
 
-    def __init__(self, certificate_settings: object) -> None:
+    def __init__(self, network: Network) -> None:
         anyio.run(anyio.sleep, 0)  # imports anyio's asyncio backend here, and not on the loop
-        bundle = ssl.get_default_verify_paths().cafile
+        limits = httpx2.Limits(
+            max_connections=None, max_keepalive_connections=MOST_IDLE, keepalive_expiry=IDLE_SECONDS
+        )
         self.client = httpx2.AsyncClient(
-            verify=_tls_context(certificate_settings, bundle and Path(bundle).stat().st_mtime_ns),
+            transport=Transport(network, limits),
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
             timeout=httpx2.Timeout(None, connect=15),
-            limits=httpx2.Limits(
-                max_connections=None,
-                max_keepalive_connections=MOST_IDLE,
-                keepalive_expiry=IDLE_SECONDS,
-            ),
         )
         self.sockets: WeakSet[Any] = WeakSet()
         self._requests = 0
@@ -70,13 +70,11 @@ async def _close_all(sockets: list[Any]) -> None:
             await socket.aclose()
 
 
-@lru_cache(4)
-def _tls_context(*_cache_key: object) -> ssl.SSLContext:
-    return httpx2.create_ssl_context()
-
-
 class Client:
-    """One agent's headers and cookies, over a shared pool. Raises NetworkError or StatusError."""
+    """One agent's headers and cookies, over a shared pool.
+
+    Raises NetworkError or StatusError, or Pause for a proxy that a person must put right.
+    """
 
     def __init__(self, pool: Pool, headers: dict[str, str]) -> None:
         self._pool, self._cookies = pool, httpx2.Cookies()
@@ -110,9 +108,12 @@ class Client:
                         await _read_events(response, on_event)
                         return b""
                     content = await response.aread()
+        except ProxyLoginError as error:
+            raise Pause("login", str(error)) from None
+        except UsageError as error:  # a redirect has led to a proxy that cannot be used
+            raise Pause("model", str(error)) from None
         except _NETWORK_ERRORS as error:
-            unreachable = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout)
-            raise NetworkError(str(error), unreachable=unreachable) from None
+            raise NetworkError(str(error), unreachable=isinstance(error, _NO_CONNECTION)) from None
         if not response.is_success:
             raise StatusError(response.status_code, response.text, response.headers)
         return content

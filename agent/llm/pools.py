@@ -7,28 +7,25 @@ from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from agent import threads
+from agent.network import Network
 
 if TYPE_CHECKING:
     from agent.llm.http_client import Client, Pool
-
-_CERTIFICATE_SETTINGS = ("SSL_CERT_FILE", "SSL_CERT_DIR", "SSLKEYLOGFILE")
 
 
 class SharedPool:
     """Built in a thread for its first user, and closed when its last user releases it."""
 
-    def __init__(self, certificate_settings: object) -> None:
+    def __init__(self, network: Network) -> None:
         self._users = 0
-        self._pool = threads.run(partial(_build, certificate_settings))
+        self._pool = threads.run(partial(_build, network))
 
     @classmethod
-    def acquire(cls) -> "SharedPool":
-        certificates = tuple(map(os.environ.get, _CERTIFICATE_SETTINGS))
-        proxies = {(n, os.environ.get(n)) for n in os.environ if n.lower().endswith("_proxy")}
-        key = (asyncio.get_running_loop(), certificates, frozenset(proxies))
+    def acquire(cls, network: Network) -> "SharedPool":
+        key = (asyncio.get_running_loop(), network, os.environ.get("SSLKEYLOGFILE"))
         shared = _pools.get(key)
         if shared is None or not shared._users:
-            shared = _pools[key] = cls(certificates)
+            shared = _pools[key] = cls(network)
         shared._users += 1
         return shared
 
@@ -48,7 +45,7 @@ class SharedPool:
 _pools: WeakValueDictionary[object, SharedPool] = WeakValueDictionary()
 
 
-def _build(certificate_settings: object) -> "Pool":
+def _build(network: Network) -> "Pool":
     from agent.llm.http_client import Pool
 
-    return Pool(certificate_settings)
+    return Pool(network)

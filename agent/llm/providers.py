@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from agent.errors import UsageError
+from agent.network import Network
 from agent.settings import Settings
 from agent.state.options import Connection, Options, Provider
 
@@ -17,6 +18,7 @@ class Choice:
     connection: Connection
     why: str
     key: str | None = field(default=None, repr=False)
+    network: Network = field(default_factory=Network)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,9 @@ def choose(
         raise UsageError(f"Name the model with --model or {source.model}.")
     api = options.api or ("responses" if is_openai_itself(url) else "chat")
     connection = Connection(provider=provider, model=model, base_url=url, api=api, keyed=bool(key))
-    return Choice(connection, why, key)
+    network = Network.of(settings.variables)
+    network.check(url)
+    return Choice(connection, why, key, network)
 
 
 def is_openai_itself(url: str) -> bool:

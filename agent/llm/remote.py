@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
-from agent.errors import Pause
+from agent.errors import Pause, UsageError
 from agent.llm import chat, responses, schema_calls
 from agent.llm.failures import (
     MalformedReplyError,
@@ -55,6 +55,8 @@ class RemoteModel:
         self._takes_schemas = self._takes_user_after_tool = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         self._url = connection.base_url + self._wire.PATH
+        self._network = choice.network
+        self._proxy = choice.network.proxies.for_url(self._url)
         self._key = choice.key or "none"
         self._extra_headers = _openai_headers() if connection.provider == "openai" else {}
         self._pool: SharedPool | None = None
@@ -102,13 +104,21 @@ class RemoteModel:
     async def _connect(self) -> "Client":
         async with self._connecting:  # one login serves all the tasks in flight
             if self._client is None:
-                self._pool = self._pool or SharedPool.acquire()
-                self._client = await self._pool.client(self._headers())
+                self._client = await self._new_client()
             if self._needs_key and (command := self._options.api_key_command):
                 self._key = await fetch_key(command, self._options.workspace, self._cleaner)
                 self._client.set_headers(self._headers())
                 self._needs_key, self._logins = False, self._logins + 1
             return self._client
+
+    async def _new_client(self) -> "Client":
+        if fault := self._network.certificates.folder_fault():
+            self._retries.announce(f"Warning: {fault}")
+        self._pool = self._pool or SharedPool.acquire(self._network)
+        try:
+            return await self._pool.client(self._headers())
+        except UsageError as error:
+            raise Pause("model", str(error)) from None
 
     def _headers(self) -> dict[str, str]:
         return {
@@ -143,17 +153,18 @@ class RemoteModel:
 
     async def _post(self, client: "Client", body: Json, *, may_log_in: bool = True) -> Reply:
         began, logins = time.monotonic(), self._logins
+        route = f" through {self._proxy}" if self._proxy else ""
         try:
             async with asyncio.timeout(self._deadline):  # a read timeout restarts with each byte
                 raw = await client.post(self._url, to_json(body))
         except TimeoutError:
-            raise TransientError(f"no reply within {self._deadline:g} s") from None
+            raise TransientError(f"no reply within {self._deadline:g} s{route}") from None
         except NetworkError as error:
             cause = f"{self._connection.base_url}: {error}"
             raise TransientError(cause, unreachable=error.unreachable) from None
         except StatusError as error:
             wait = retry_after(error.headers, self._retries.clock.now())
-            failure = interpret(error.status, self._cleaner.text(error.text), wait, body)
+            failure = interpret(error.status, self._cleaner.text(error.text), wait, body, route)
             key_is_refused = error.status == 401 and isinstance(failure, Pause)
             if key_is_refused and may_log_in and self._options.api_key_command:
                 self._needs_key |= logins == self._logins
@@ -164,7 +175,7 @@ class RemoteModel:
             reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
         except (ValueError, RecursionError):
             detail = f"not a usable reply: {self._cleaner.text(text)}"
-            raise interpret(200, detail, 0, body) from None
+            raise interpret(200, detail, 0, body, route) from None
         reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
         return reply
 

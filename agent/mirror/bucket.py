@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from agent.errors import Pause, UsageError, missing_extra
 from agent.fs import PathLike
+from agent.mirror.route import Route
 from agent.state.clean import one_line
 
 # In seconds. obstore's read timeout also runs while a request's body is sent, so it cannot tell a
@@ -73,7 +74,8 @@ class Bucket:
         except ModuleNotFoundError:
             raise missing_extra("--mirror", "mirror") from None
         self.url, self._errors = url, exceptions
-        self._open = partial(_open, store, url, variables, make=make)
+        self._route = route = Route(url, variables)
+        self._open = partial(_open, store, url, variables, route, make=make)
         self._stores: dict[_Use, Any] = {}
 
     def _store(self, use: _Use = "small") -> Any:
@@ -82,7 +84,7 @@ class Bucket:
                 self._stores[use] = self._open(use)
             return self._stores[use]
         except (self._errors.BaseError, OSError, ValueError) as error:
-            raise UnusableError(_cause(error)) from None
+            raise UnusableError(self._cause(error)) from None
 
     def get(self, key: str) -> bytes | None:
         with self._reaching(), suppress(FileNotFoundError, self._errors.NotFoundError):
@@ -135,12 +137,19 @@ class Bucket:
         except (self._errors.BaseError, OSError) as error:
             if refusal := _REFUSAL.search(str(error)):
                 code = re.search(r"<Code>(\w+)</Code>", str(error))
-                cause = f"the server says {code[1] if code else refusal[1]}"
+                cause = (
+                    f"the server says {code[1] if code else refusal[1]}{self._route.note(error)}"
+                )
                 raise UnusableError(f"{cause}; check the bucket's name and the keys") from None
-            raise UnreachableError(_cause(error)) from None
+            raise UnreachableError(self._cause(error)) from None
+
+    def _cause(self, error: Exception) -> str:
+        return one_line(str(error).partition("\n\nDebug source")[0], 300) + self._route.note(error)
 
 
-def _open(store: Any, url: str, variables: Mapping[str, str], use: _Use, *, make: bool) -> Any:
+def _open(
+    store: Any, url: str, variables: Mapping[str, str], route: Route, use: _Use, *, make: bool
+) -> Any:
     if not (parts := _URL.fullmatch(url)):
         if make:
             Path(url).mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -154,6 +163,7 @@ def _open(store: Any, url: str, variables: Mapping[str, str], use: _Use, *, make
     endpoint = variables.get("AWS_ENDPOINT_URL") or variables.get("AWS_ENDPOINT", "")
     seconds = {"small": STALL_SECONDS, "upload": PART_SECONDS, "download": DOWNLOAD_SECONDS}[use]
     client = {"connect_timeout": "5s", "allow_http": endpoint.startswith("http://")}
+    client |= route.client_options()
     client["timeout"] = timedelta(seconds=seconds)
     if use == "download":
         client["read_timeout"] = timedelta(seconds=STALL_SECONDS)
@@ -161,7 +171,3 @@ def _open(store: Any, url: str, variables: Mapping[str, str], use: _Use, *, make
     retry_seconds = 10 if use == "small" else 240
     retries = {"max_retries": 2, "retry_timeout": timedelta(seconds=retry_seconds)}
     return store.from_url(url, config=config, client_options=client, retry_config=retries)
-
-
-def _cause(error: Exception) -> str:
-    return one_line(str(error).partition("\n\nDebug source")[0], 300)

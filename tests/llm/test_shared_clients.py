@@ -181,11 +181,12 @@ def test_a_later_agent_uses_a_changed_proxy_and_certificates(
         monkeypatch.setenv("SSL_CERT_FILE", other)
         assert (await new_agent("second").arun()).status == "completed"
         monkeypatch.setenv("http_proxy", proxy.root)
+        monkeypatch.setenv("OPENAI_BASE_URL", "http://model.test/v1")
         assert (await new_agent("third").arun()).status == "completed"
         await stop([first], [run])
 
     asyncio.run(main())
-    assert [seen.path for seen in proxy.requests] == [f"{server.url}/chat/completions"]
+    assert [seen.path for seen in proxy.requests] == ["http://model.test/v1/chat/completions"]
     assert len(server.requests) == 2 and loaded[-1] == other
 
 

@@ -1,0 +1,140 @@
+"""Which proxy serves a URL. A proxy's setting is checked only once a URL needs it."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from urllib.parse import urlsplit
+
+from agent.errors import UsageError
+
+LOOPBACK = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0", "::")
+_KINDS = ("http", "https", "all", "no")
+# GNOME writes socks://. The proxy always resolves names, as it may be alone in knowing them.
+_SCHEMES = {"http": "http", "https": "https"} | dict.fromkeys(
+    ("socks", "socks5", "socks5h"), "socks5h"
+)
+_WITH_PORT = re.compile(r"(\[.*\]|[^:]*):(\d{1,5})")
+
+
+@dataclass(frozen=True)
+class Proxy:
+    kind: str  # "http", "https" or "all"
+    value: str = field(repr=False)  # it may hold a password
+
+    def __str__(self) -> str:
+        return f"the proxy {self._written_scheme}://{self._address} ({self.variable})"
+
+    @property
+    def variable(self) -> str:
+        lower = f"{self.kind}_proxy"
+        return lower if os.environ.get(lower) else lower.upper()
+
+    @property
+    def scheme(self) -> str:
+        return _SCHEMES.get(self._written_scheme, self._written_scheme)
+
+    @property
+    def is_socks(self) -> bool:
+        return self.scheme.startswith("socks")
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.value.split('://', 1)[-1]}"
+
+    @property
+    def _written_scheme(self) -> str:
+        return found[1].lower() if (found := re.match(r"(\w+)://", self.value)) else "http"
+
+    @property
+    def _address(self) -> str:
+        return self.value.rpartition("@")[2].split("://", 1)[-1].rstrip("/")
+
+    @property
+    def fault(self) -> str | None:
+        if self._written_scheme not in _SCHEMES:
+            return (
+                f"Cannot use {self}: only http, https and socks5 proxies are supported. "
+                "Change it, or add the server to NO_PROXY."
+            )
+        with suppress(ValueError):
+            parts = urlsplit(self.url)
+            is_login_split = "@" in parts.path + parts.query + parts.fragment
+            is_one_word = self.value.isprintable() and " " not in self._address
+            if parts.hostname and parts.port != 0 and is_one_word and not is_login_split:
+                parts.hostname.encode("idna")
+                return None
+        return (  # the value is not shown: it is unclear which part is the password
+            f"{self.variable} is not a usable URL. Write it as http://HOST:PORT or "
+            "http://USER:PASSWORD@HOST:PORT, with any / ? or # in the login percent-encoded."
+        )
+
+
+@dataclass(frozen=True)
+class Proxies:
+    listed: tuple[Proxy, ...] = ()  # ALL_PROXY is last
+    no_proxy: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, variables: Mapping[str, str]) -> "Proxies":
+        from urllib.request import getproxies, getproxies_environment  # slow to import
+
+        names = {kind: f"{kind.upper()}_PROXY" for kind in _KINDS}
+        from_files = {
+            kind: variables[name]
+            for kind, name in names.items()
+            if name in variables and not os.environ.get(name) and name.lower() not in os.environ
+        }
+        found = (from_files | getproxies_environment()) or getproxies()  # then macOS's own
+        values = {kind: found.get(kind, "").strip() for kind in _KINDS}
+        no_proxy = tuple(re.findall(r"[^,;\s]+", values.pop("no").lower()))
+        return cls(tuple(Proxy(kind, value) for kind, value in values.items() if value), no_proxy)
+
+    def for_url(self, url: str) -> Proxy | None:
+        """Raises UsageError if that proxy cannot be used."""
+        parts = urlsplit(url)
+        port = parts.port or (443 if parts.scheme == "https" else 80)
+        proxy = self.for_scheme(parts.scheme)
+        if proxy is None or self.exempts(parts.hostname or "", port):
+            return None
+        if fault := proxy.fault:
+            raise UsageError(fault)
+        return proxy
+
+    def for_scheme(self, scheme: str) -> Proxy | None:
+        return next((proxy for proxy in self.listed if proxy.kind in (scheme, "all")), None)
+
+    def exempts(self, host: str, port: int | None) -> bool:
+        """Loopback always is: to a proxy on another machine, it would mean that machine."""
+        host = host.lower().strip("[]").rstrip(".")
+        return any(_covers(entry, host, port) for entry in (*LOOPBACK, *self.no_proxy))
+
+    def exemptions(self) -> list[str]:
+        """For a library that reads NO_PROXY itself, and knows no `*.` before a domain."""
+        return [*LOOPBACK, *(entry.removeprefix("*.") for entry in self.no_proxy)]
+
+
+def _covers(entry: str, host: str, port: int | None) -> bool:
+    entry = entry.split("://", 1)[-1].rstrip("/")
+    if with_port := _WITH_PORT.fullmatch(entry):
+        if int(with_port[2]) != port:
+            return False
+        entry = with_port[1]
+    entry = entry.replace("[", "").replace("]", "").removeprefix("*.").strip(".")
+    if "*" in entry:
+        return fnmatchcase(host, entry)
+    if address := _ip_address(host):
+        with suppress(ValueError):
+            return address in ip_network(entry, strict=False)
+        return False
+    return f".{host}".endswith(f".{entry}")
+
+
+def _ip_address(host: str) -> IPv4Address | IPv6Address | None:
+    with suppress(ValueError):
+        address = ip_address(host)
+        return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
+    return None
