@@ -49,7 +49,8 @@ def send_from_process(
 
 def _usual_authorities() -> bytes:
     """Those that Apprise trusts by itself. A site's own would not verify a public service."""
-    from requests.certs import where
+    from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
-    path = Path(os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE") or where())
+    named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    path = Path(named or DEFAULT_CA_BUNDLE_PATH)
     return Certificates(path, (path,)).pem()  # a file or a folder
