@@ -61,7 +61,7 @@ def command_excerpt(file: BinaryIO, name: str, span: range, limit: int, head_sha
     else:
         head = head[: int(limit * head_share)]
         file.seek(span.start)
-        read_on = span.start + len(commonprefix([head, file.read(len(head))]))
+        read_on = span.start + len(commonprefix([head, file.read(len(head))]))  # noqa: RUF071
         shown = _with_a_gap(head, tail[len(head) :], size - limit, name, read_on)
     if screen.has_dropped_redraws:
         return f"[Redrawn lines are shown once. Every redraw is in {PREFIX}{name}]\n{shown}"

@@ -17,7 +17,7 @@ from agent.fs import Disk
 from agent.jobs.batch_queue import Scheduler
 from agent.jobs.folder import JobFolder
 from agent.jobs.submission import RefusedError, Submitter
-from agent.settings import command_environment, config_file, env_files
+from agent.settings import config_file, env_files
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 
@@ -45,12 +45,14 @@ class BatchExecutor:
         was_submitted = bool(job.native_id or files.is_claimed)
         return was_submitted and not (files.exit() or files.is_packed or self._is_elsewhere(job))
 
-    async def start(self, job: Job, workspace: Path, secrets: list[str]) -> str | None:
+    async def start(
+        self, job: Job, workspace: Path, env: dict[str, str], secrets: list[str]
+    ) -> str | None:
         """None if the scheduler refuses it. The refusal is then its exit."""
         async with self._few_threads:
-            await threads.run(partial(self._write_order, job, workspace, secrets))
+            await threads.run(partial(self._write_order, job, workspace, env, secrets))
         try:
-            return await self._scheduler.submit(job, self._order(job))
+            return await self._scheduler.submit(job, self._order(job), env)
         except RefusedError as error:
             refused = Exit(ended="scheduler", detail=f"was refused: {error}")
             await threads.run(partial(self._files(job).end_unstarted, refused))
@@ -97,8 +99,10 @@ class BatchExecutor:
     def _order(self, job: Job) -> Path:
         return self._orders / f"{job.name}.json"
 
-    def _write_order(self, job: Job, workspace: Path, secrets: list[str]) -> None:
-        hidden = [name for name, value in command_environment().items() if value in secrets]
+    def _write_order(
+        self, job: Job, workspace: Path, env: dict[str, str], secrets: list[str]
+    ) -> None:
+        hidden = [name for name, value in env.items() if value in secrets]
         order = {**job.model_dump(), "workspace": str(workspace), "secret_names": hidden}
         order |= {"format_version": 1, "folder": str(self._files(job).path)}
         order |= {"secret_places": list(_places_of(secrets, workspace))}

@@ -33,14 +33,14 @@ class Scheduler:
         self._asked_at = -math.inf
         self._failures: dict[str, tuple[float, str]] = {}  # since when, and what was said
 
-    async def submit(self, job: Job, order: Path) -> str:
+    async def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
         """Raises RefusedError only if the scheduler answers, and refuses this very job twice."""
         began, refused = time.monotonic(), False
         async with self._submitting:
             while True:
                 self._check_deadline("submit")
                 try:
-                    native_id = await threads.run(partial(self._submitter.submit, job, order))
+                    native_id = await threads.run(partial(self._submitter.submit, job, order, env))
                 except RefusedError as error:
                     if TRANSIENT.search(str(error)) or not await self._ask():
                         self._note_failure("submit", str(error))

@@ -112,7 +112,7 @@ class ForkClient:
 
     async def _deliver(self, order: dict[str, object]) -> int | None:
         """The supervisor's answer: 0 or an errno."""
-        data, broken = json.dumps({**order, "env": command_environment()}).encode(), None
+        data, broken = json.dumps(order).encode(), None
         for _ in range(TRIES):  # a Ctrl+C can kill the server before it has detached
             channel = await self._connect(broken)
             with suppress(ConnectionError):

@@ -31,8 +31,10 @@ class LocalExecutor:
         files = self._files(job)
         return files.path.exists() and not files.exit() and _Liveness(files).check()
 
-    async def start(self, job: Job, workspace: Path, secrets: list[str]) -> None:
-        order = {**job.model_dump(), "workspace": str(workspace), "secrets": secrets}
+    async def start(
+        self, job: Job, workspace: Path, env: dict[str, str], secrets: list[str]
+    ) -> None:
+        order = {**job.model_dump(), "workspace": str(workspace), "env": env, "secrets": secrets}
         await self._fork_client.start(self._files(job).path, order)
 
     async def wait(self, job: Job) -> Exit:

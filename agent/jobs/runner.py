@@ -11,16 +11,19 @@ from typing import Protocol
 from agent import threads
 from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
+from agent.jobs.environment import Environment
 from agent.jobs.folder import JobFolder
 from agent.jobs.local import LocalExecutor
 from agent.state.attempt import Job
-from agent.state.clean import Cleaner
+from agent.state.clean import Cleaner, one_line
 from agent.state.exits import Exit
 
 
 class Executor(Protocol):
     def is_running(self, job: Job) -> bool: ...
-    async def start(self, job: Job, workspace: Path, secrets: list[str]) -> str | None: ...
+    async def start(
+        self, job: Job, workspace: Path, env: dict[str, str], secrets: list[str]
+    ) -> str | None: ...
     async def wait(self, job: Job) -> Exit: ...
     async def cancel(self, job: Job) -> None: ...
     async def close(self) -> None: ...
@@ -40,6 +43,7 @@ class JobRunner:
     ) -> None:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
         self._executors = _Executors(folder, disk, retry_seconds, announce)
+        self._environment, self._announce = Environment(workspace, cleaner), announce
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
         self._making_folder = asyncio.Lock()
         self._writes: set[Future[None]] = set()
@@ -57,8 +61,8 @@ class JobRunner:
         async with self._making_folder:  # no job starts before the folder has been synced
             if not files.path.parent.is_dir():
                 await self._write(partial(self._disk.make_folder, files.path.parent))
-        executor = self._executors.of(job)
-        if native_id := await executor.start(job, self._workspace, self._cleaner.secrets):
+        executor, env = self._executors.of(job), await self._environment.of(job)
+        if native_id := await executor.start(job, self._workspace, env, self._cleaner.secrets):
             self._native_ids[job.name] = native_id
         return native_id
 
@@ -67,13 +71,16 @@ class JobRunner:
         exit = await self._executors.of(job).wait(self._with_id(job))
         await self._write(partial(JobFolder(self._folder, job).pack, exit, self._disk))
         self._native_ids.pop(job.name, None)
+        if exit.left_behind:
+            self._announce(f"`{one_line(job.command, 80)}`: {exit.left_behind}")
         return exit
 
     async def output(self, job: Job, exit: Exit, limit: int, head_share: float = 0.5) -> str:
         """An excerpt of at most `limit` bytes, with the reference to the rest."""
         files = JobFolder(self._folder, job)
         read = partial(files.output, exit, limit, head_share)
-        return read() if files.is_tiny else await threads.run(read)
+        text = read() if files.is_tiny else await threads.run(read)
+        return f"{text.rstrip()}\n[{exit.left_behind}]".lstrip("\n") if exit.left_behind else text
 
     async def cancel(self, jobs: Iterable[Job]) -> None:
         await self._executors.cancel(map(self._with_id, jobs))

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import threading
 from contextlib import suppress
+from contextvars import ContextVar
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -24,6 +25,8 @@ from agent.state.resources import Resources
 
 DEADLINE = 120
 _EXIT_CODE_LINE = re.compile(r'^echo "\$\?" > ".*\.ec"$', re.MULTILINE)
+# That of the job being submitted, which inherits it. PSI/J would write it into the job's script.
+_ENVIRONMENT: ContextVar[dict[str, str] | None] = ContextVar("environment", default=None)
 
 # In the main thread, importing PSI/J would take SIGCHLD. In any other it logs that it could not.
 logging.getLogger("psij").addHandler(logging.NullHandler())
@@ -44,7 +47,7 @@ def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
     """Without the variables of a job that we may be running in, or that filter what is listed."""
     env = {
         name: value
-        for name, value in command_environment().items()
+        for name, value in (_ENVIRONMENT.get() or command_environment()).items()
         if name.startswith("SLURM_CONF") or not name.startswith(("SLURM_", "SQUEUE_", "SCANCEL_"))
     }
     try:
@@ -74,7 +77,7 @@ class Submitter:
             self._made = self._made or _psij_executor(self.name, self._folder)
         return self._made
 
-    def submit(self, job: Job, order: Path) -> str:
+    def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
         """The scheduler's id for it."""
         import psij
 
@@ -84,11 +87,13 @@ class Submitter:
         submitted = psij.Job(spec)
         if self.name != "pbs":  # whose script would say -N="name", and qsub takes -N name
             vars(submitted)["name"] = f"stayer-{job.name.partition('-')[0]}"
+        token = _ENVIRONMENT.set(env)
         try:
             self._executor.submit(submitted)
         except psij.SubmitException as error:
             raise RefusedError(error.message) from None
         finally:
+            _ENVIRONMENT.reset(token)
             (self._executor.work_directory / f"{submitted.id}.job").unlink(missing_ok=True)
         return str(submitted.native_id)
 

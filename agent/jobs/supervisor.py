@@ -10,6 +10,7 @@ import json
 import os
 import re
 import select
+import shlex
 import signal
 import socket
 import subprocess
@@ -17,11 +18,14 @@ import sys
 import time
 import zlib
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
 TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
+STRAGGLER_GRACE = 0.5  # for what ends just after the command, such as the tee of `> >(tee log)`
+SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 COLOUR, UNFINISHED_CODE = re.compile(rb"\x1b\[[\d;:]*[mK]"), re.compile(rb"\x1b(\[[\d;:]*)?\Z")
 
 
@@ -126,63 +130,152 @@ def _partial_match(secret: bytes, data: bytes, end: int) -> int:
     return end - start if start >= 0 else 0
 
 
-def groups_in_session() -> set[int]:
-    """`timeout` and shells with job control start groups of their own, in the same session."""
-    groups, own = set(), os.getpid()
-    with suppress(OSError):  # there is no /proc on macOS, where the runner ends them
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with suppress(OSError):
-                if os.getsid(pid) == own:
-                    groups.add(os.getpgid(pid))
-    return groups - {own}
+@cache
+def default_shell() -> list[str]:
+    """bash, with the options that make it act as this machine's /bin/sh does, or else that."""
+
+    def printed(*command: str) -> bytes:
+        with suppress(OSError):
+            return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
+        return b""
+
+    # Without --norc it reads ~/.bashrc under ssh. Before 4.4 it has no inherit_errexit.
+    if not (known := printed("env", "-u", "BASH_ENV", "bash", "--norc", "-c", "shopt").split()):
+        return ["/bin/sh"]
+    options = [name for name in ("expand_aliases", "inherit_errexit") if name.encode() in known]
+    options += ["xpg_echo"] * (printed("/bin/sh", "-c", r"echo '\t'") == b"\t\n")
+    return ["bash", "--norc", *(word for name in options for word in ("-O", name))]
 
 
-def watch(process: "subprocess.Popen[bytes]", output: Output, job: dict[str, Any]) -> str:
-    assert process.stdout is not None
-    pipe, is_open = process.stdout.fileno(), True
-    timeout, is_local = job["timeout"], job["executor"] == "local"
-    signals: list[int] = []
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda number, _: signals.append(number))
+class Command:
+    """The shell, what it has started, and the pipe that they all print to."""
 
-    def read_output(seconds: float) -> bool:
-        nonlocal is_open
-        if not (is_open and select.select([pipe], [], [], seconds)[0]):
+    def __init__(self, job: dict[str, Any], output: Output) -> None:
+        shell = shlex.split(job["shell"]) if job.get("shell") else default_shell()
+        self.process = subprocess.Popen(
+            [os.path.expanduser(shell[0]), *shell[1:], "-c", job["command"]],
+            cwd=job["workspace"],
+            env={**job["env"], "STAYER_JOB": job["name"]},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            process_group=0,
+        )
+        assert self.process.stdout is not None
+        self.pipe, self.is_open, self.output = self.process.stdout.fileno(), True, output
+
+    def read(self, seconds: float) -> bool:
+        if not (self.is_open and select.select([self.pipe], [], [], seconds)[0]):
             return False
-        data = os.read(pipe, 1 << 16)
-        output.add(data)
-        is_open = bool(data)
-        return is_open
+        data = os.read(self.pipe, 1 << 16)
+        self.output.add(data)
+        self.is_open = bool(data)
+        return self.is_open
 
+    def processes(self) -> dict[int, tuple[int, str]]:
+        """Each with its group and name. `timeout` and job control start groups of their own."""
+        found, session = {}, os.getsid(0)
+        with suppress(OSError):  # there is no /proc on macOS, where the runner ends them
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with suppress(OSError):
+                    if os.getsid(pid) == session and self.owns(group := os.getpgid(pid)):
+                        with open(f"/proc/{pid}/stat", errors="replace") as file:
+                            name, _, state = file.read().partition("(")[2].rpartition(") ")
+                        if not state.startswith("Z"):
+                            found[pid] = group, name
+        return found
+
+    def owns(self, group: int) -> bool:
+        """Of the groups in our session. In a cluster job, that is not ours alone."""
+        return group == self.process.pid or os.getsid(0) == os.getpid() != group
+
+    def has_processes(self) -> bool:
+        return self.is_open or bool(self.processes())
+
+    def end(self) -> None:
+        for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
+            groups = {group for group, _ in self.processes().values()}
+            # Until the leader has been waited for, its id cannot pass to another group.
+            for group in groups | (
+                {self.process.pid} if self.process.returncode is None else set()
+            ):
+                with suppress(OSError):
+                    os.killpg(group, number)
+            time.sleep(grace)
+        self.process.wait()
+
+    def settle(self) -> bool:
+        """Once the shell has ended, reads the rest. False if something is still running."""
+        for _ in range(32):  # all that the pipe can hold, however slow the disk is
+            if not self.read(0):
+                break
+        deadline = time.monotonic() + STRAGGLER_GRACE
+        while self.has_processes():
+            if time.monotonic() > deadline:
+                return False
+            if not self.read(TICK) and not self.is_open:
+                time.sleep(TICK / 10)
+        return True
+
+    def outlast(self) -> None:
+        """What was left running would die at its next write if nobody read the pipe."""
+        for number in SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        saved = time.monotonic()
+        while self.is_open:
+            self.read(HEARTBEAT)
+            if not self.is_open or time.monotonic() - saved >= HEARTBEAT:
+                saved = time.monotonic()
+                with suppress(OSError):
+                    self.output.save_tail() if self.is_open else self.output.finish()
+
+
+def watch(command: Command, job: dict[str, Any], signals: list[int]) -> str:
+    """Until the shell ends. A background job lasts as long as anything that it has started."""
+    process, timeout, is_local = command.process, job["timeout"], job["executor"] == "local"
     began = beat = time.monotonic()
-    ended = "exited"
-    while ended == "exited" and process.poll() is None:
+    while process.poll() is None or (job.get("background") and command.has_processes()):
         beats = time.monotonic() - beat >= HEARTBEAT
         if signals or ((is_local or beats) and os.path.exists("cancel")):  # spare a shared disk
-            ended = "cancelled"
-        elif timeout and time.monotonic() - began >= timeout:
-            ended = "timeout"
-        elif not read_output(TICK) and not is_open:
+            return "cancelled"
+        if timeout and time.monotonic() - began >= timeout:
+            return "timeout"
+        if not command.read(TICK) and not command.is_open:
             time.sleep(min(TICK, 0.0002 + (time.monotonic() - began) / 20))
         if beats:
             beat = time.monotonic()
             with suppress(OSError):
                 os.utime(".")
-                output.save_tail()
+                command.output.save_tail()
+    return "exited"
+
+
+def run(command: Command, job: dict[str, Any]) -> dict[str, Any]:
+    """Returns how it ended, for the exit record."""
+    signals: list[int] = []
+    for number in SIGNALS:
+        signal.signal(number, lambda number, _: signals.append(number))
+    ended, is_local, left_behind = watch(command, job, signals), job["executor"] == "local", ""
     if ended != "exited":
-        # The leader has not been waited for, so its id cannot have passed to another group.
-        for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
-            for group in {process.pid, *(groups_in_session() if is_local else ())}:
-                with suppress(OSError):
-                    os.killpg(group, number)
-            time.sleep(grace)
-        process.wait()
-    for _ in range(32):  # bounded: something left in the background may write on
-        if not read_output(0):
-            break
+        command.end()
+    if not command.settle() and ended == "exited":
+        left_behind = leave_behind(command, job)
     if not is_local:  # the scheduler signals the command too, which may exit first, and with 0
         time.sleep(TERM_GRACE / 2)
-    return "cancelled" if signals and (process.returncode or not is_local) else ended
+    code = command.process.returncode
+    ended = "cancelled" if signals and (code or not is_local) else ended
+    return {"ended": ended, "code": code, "left_behind": left_behind}
+
+
+def leave_behind(command: Command, job: dict[str, Any]) -> str:
+    """What the command left running goes on, except on a cluster. Returns words that say which."""
+    found = [f"{name} (pid {pid})" for pid, (_, name) in command.processes().items()]
+    which = ", ".join(found[:5]) + f" and {len(found) - 5} more" * (len(found) > 5) or "a process"
+    if job["executor"] != "local":
+        command.end()
+        return f"It left {which} running, which ends with the job. To let it finish, add `wait`."
+    later = f" Later output is added to stayer:jobs/{job['name']}/output.txt." * command.is_open
+    return f"It left {which} running in the background, and nothing waits for that.{later}"
 
 
 def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Output:
@@ -205,35 +298,28 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
         raise
 
 
-def supervise(job: dict[str, Any], output: Output) -> None:
-    began = time.monotonic()
+def supervise(job: dict[str, Any], output: Output) -> Command | None:
+    """Returns the command if what it left running may yet print."""
+    began, printing = time.monotonic(), None
     try:
-        process = subprocess.Popen(
-            job["command"],
-            shell=True,
-            cwd=job["workspace"],
-            env={**job["env"], "STAYER_JOB": job["name"]},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            process_group=0,
-        )
+        command = Command(job, output)
     except (OSError, ValueError) as error:
         output.add(f"The command could not be started: {error}".encode(errors="replace"))
-        ended, code = "exited", 127
+        ending = {"ended": "exited", "code": 127}
     else:
-        ended, code = watch(process, output, job), process.returncode
-    seconds = time.monotonic() - began
+        ending = run(command, job)
+        printing = command if command.is_open and ending["left_behind"] else None
+    ending["seconds"] = time.monotonic() - began
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
         try:
             crc = output.finish()
-            ending = {"ended": ended, "code": code, "seconds": seconds, "output_crc": crc}
-            write_record("exit.json", durable=True, **ending)
+            write_record("exit.json", durable=True, **ending, output_crc=None if printing else crc)
             break
         except OSError as error:
             if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
                 output.drop_tail()
             time.sleep(1)
+    return printing
 
 
 def take_order(runner: socket.socket) -> None:
@@ -248,12 +334,15 @@ def take_order(runner: socket.socket) -> None:
         code = error.errno or 1
     with suppress(OSError):
         runner.send(bytes([code]))
-    if output:
-        supervise(job, output)
-    runner.shutdown(socket.SHUT_WR)
+    printing = supervise(job, output) if output else None
+    with suppress(OSError):
+        runner.shutdown(socket.SHUT_WR)
+    if printing:
+        printing.outlast()
 
 
 def fork_server() -> None:
+    default_shell()  # once, for all that are forked
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none is left a zombie
     channel = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(channel, 1, 1)[1]:

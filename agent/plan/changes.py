@@ -61,6 +61,8 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
         old, new = task.definition, task.latest
         if (new.run, new.foreach) != (old.run, old.foreach):
             return "its command has changed"
+        if new.shell != old.shell and new.run:
+            return "its shell has changed"
         if new.item != old.item:
             return "its item has changed"
         if new.run is None and new.description != task.description:

@@ -1,7 +1,10 @@
 """Turn a plan file into tasks, or say where it is wrong before anything runs."""
 
 import hashlib
+import os
 import re
+import shlex
+import shutil
 from collections import Counter
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -21,6 +24,7 @@ from pydantic import (
 from agent.documents import Mapping, read_document
 from agent.errors import UsageError, explain
 from agent.plan.foreach import checked_items
+from agent.settings import PROVIDER_SECRETS
 from agent.state.clean import Cleaner, one_line
 from agent.state.durations import Duration
 from agent.state.flat_task import FlatTask
@@ -42,6 +46,7 @@ class _Entry(BaseModel):
     after: Names | None = None
     inputs: Names = []
     check: Text | None = None
+    shell: Text | None = None
     timeout: Duration | None = None
     retries: int = Field(0, ge=0)
     once: bool = False
@@ -71,9 +76,13 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     document, data = read_document(path)
     try:
         if secret := cleaner.secret_in(data):
-            raise _MistakeError(f"it holds {secret}, which cannot be stored; use its $NAME instead")
-        goal, entries = _top_level(document)
-        tasks = _tasks(entries, cleaner)
+            is_withheld = any(f"({name})" in secret for name in PROVIDER_SECRETS)
+            advice = "set it under a name of your own in .env, and " * is_withheld
+            raise _MistakeError(
+                f"it holds {secret}, which cannot be stored; {advice}use its $NAME instead"
+            )
+        goal, shell, entries = _top_level(document)
+        tasks = _tasks(entries, shell, cleaner)
     except _MistakeError as mistake:
         raise UsageError(f"{path}{mistake}.") from None
     where = f" in {path.name}" if path.is_file() else ""
@@ -81,11 +90,11 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
 
 
-def _top_level(document: Any) -> tuple[str | None, list[Any]]:
+def _top_level(document: Any) -> tuple[str | None, str | None, list[Any]]:
     document = {"tasks": document} if isinstance(document, list) else document
     if not isinstance(document, dict):
         raise _MistakeError("a plan is a mapping with `goal` and `tasks`")
-    _refuse_unknown_keys(document, ("goal", "tasks"))
+    _refuse_unknown_keys(document, ("goal", "shell", "tasks"))
     goal, entries = document.get("goal"), document.get("tasks")
     if not isinstance(goal, str | None):
         raise _MistakeError("`goal` should be text", document, "goal")
@@ -93,7 +102,24 @@ def _top_level(document: Any) -> tuple[str | None, list[Any]]:
         raise _MistakeError("`tasks` should be a list of at least one task", document, "tasks")
     if len(entries) > MOST_TASKS:
         raise _MistakeError(f"its {len(entries):,} tasks are over the limit of {MOST_TASKS:,}")
-    return goal and goal.strip(), entries
+    return goal and goal.strip(), _shell(document), entries
+
+
+def _shell(node: dict[str, Any], task: int = 0) -> str | None:
+    if "shell" not in node:
+        return None
+    try:
+        program = shlex.split(node["shell"] if isinstance(node["shell"], str) else "")[0]
+    except (IndexError, ValueError):
+        cause = "`shell` should be a program and its options, such as `zsh` or `bash -e`"
+        raise _MistakeError(cause, node, "shell", task) from None
+    program = os.path.expanduser(program)  # noqa: PTH111
+    is_in_workspace = "/" in program and not program.startswith("/")
+    if not (
+        is_in_workspace or node.get("executor") not in (None, "local") or shutil.which(program)
+    ):
+        raise _MistakeError(f"`shell`: there is no program {program!r}", node, "shell", task)
+    return str(node["shell"]).strip()
 
 
 def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int = 0) -> None:
@@ -107,7 +133,7 @@ def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int
             raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
 
 
-def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
+def _entry(node: Any, number: int, shell: str | None, cleaner: Cleaner) -> _Entry:
     node = {"description": node} if isinstance(node, str) else node
     if not isinstance(node, dict):
         raise _MistakeError("a task is a description, or a mapping", task=number)
@@ -124,11 +150,12 @@ def _entry(node: Any, number: int, cleaner: Cleaner) -> _Entry:
             raise _MistakeError(f"`{key}` is empty", node, key, number)
     if not (entry.description or entry.run):
         raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
+    entry.shell = _shell(node, number) or shell
     if entry.once and not entry.run:
         raise _MistakeError("`once` is for a task with `run`", node, "once", number)
     for key, command in (("run", entry.run), ("check", entry.check)):
         try:
-            check_template(command or "" if "foreach" in node else "")
+            check_template(command or "" if "foreach" in node else "", entry.shell)
         except ValueError as error:
             raise _MistakeError(str(error), node, key, number) from None
     if "foreach" in node:
@@ -142,13 +169,13 @@ def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[Jso
     try:
         if not isinstance(node["foreach"], list):
             raise ValueError("it should be a list, or the name of a JSON file")
-        return checked_items(node["foreach"], (entry.run, entry.check))
+        return checked_items(node["foreach"], (entry.run, entry.check), entry.shell)
     except ValueError as error:
         raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
 
 
-def _tasks(nodes: list[Any], cleaner: Cleaner) -> tuple[FlatTask, ...]:
-    entries = [_entry(node, number, cleaner) for number, node in enumerate(nodes, 1)]
+def _tasks(nodes: list[Any], shell: str | None, cleaner: Cleaner) -> tuple[FlatTask, ...]:
+    entries = [_entry(node, number, shell, cleaner) for number, node in enumerate(nodes, 1)]
     chosen, made = {entry.id for entry in entries}, Counter[str]()
     tasks: dict[str, FlatTask] = {}
     above: list[str] = []

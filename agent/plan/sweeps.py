@@ -17,7 +17,7 @@ def read_items(sweep: Definition, root: Path, cleaner: Cleaner) -> dict[str, Jso
     """By the ids of their members."""
     given = sweep.foreach
     items = _in_file(given, root, cleaner) if isinstance(given, str) else list(given or ())
-    return with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check)))
+    return with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check), sweep.shell))
 
 
 def outdated_members(tasks: Tasks, sweep: str, items: Mapping[str, JsonValue]) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ class Job(Frozen):
     command: str
     timeout: PositiveFloat | None = None
     shell: str | None = None  # from the plan file, in place of bash
+    by_model: bool = False  # a model wrote the command
     background: bool = False  # its task goes on once it has started
     claimed: bool = False  # a supervisor or a scheduler has accepted it
     executor: Executor = "local"

@@ -29,6 +29,7 @@ class FlatTask(Frozen):
     item: JsonValue = None
     inputs: tuple[str, ...] = ()
     check: str | None = None
+    shell: str | None = None
     timeout: PositiveFloat | None = None
     retries: NonNegativeInt = 0
     retries_used: NonNegativeInt = 0

@@ -1,6 +1,7 @@
 """A sweep's items: their ids, and their place in a text."""
 
 import hashlib
+import json
 import re
 import unicodedata
 from collections import Counter
@@ -8,11 +9,28 @@ from collections.abc import Iterable
 
 from pydantic import JsonValue
 
-from agent.state.clean import as_text, one_line
+from agent.state.clean import one_line
 from agent.state.task import Definition, Sweep
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
 _LABEL = re.compile(r"[\w.+-]{1,40}")
+NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
+TYPED = "$number"  # {"$number": "1.10"} stores a number that JSON would write back as 1.1
+
+
+def item_text(item: JsonValue) -> str:
+    """Text as it is, and anything else as JSON, with its numbers as they were typed."""
+    return item if isinstance(item, str) else _as_json(item)
+
+
+def _as_json(value: JsonValue) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    if len(value) == 1 and isinstance(typed := value.get(TYPED), str) and NUMBER.fullmatch(typed):
+        return typed
+    return "{" + ", ".join(f"{_as_json(key)}: {_as_json(one)}" for key, one in value.items()) + "}"
 
 
 def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
@@ -20,7 +38,7 @@ def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
         if not isinstance(item, dict) or field not in item:
             raise LookupError(f"it has nothing for {placeholder[0]}")
         item = item[field]
-    return as_text(item)
+    return item_text(item)
 
 
 def filled(text: str, item: JsonValue) -> str:
@@ -47,7 +65,7 @@ def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
 def _label(item: JsonValue) -> str:
     if isinstance(item, dict):
         item = item.get("id", item.get("name", dict(sorted(item.items()))))
-    if _LABEL.fullmatch(text := unicodedata.normalize("NFC", as_text(item))):
+    if _LABEL.fullmatch(text := unicodedata.normalize("NFC", item_text(item))):
         return text
     words = "-".join(re.findall(r"\w+", text))[:30]
     return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")
@@ -57,7 +75,7 @@ def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
     """The task for one item. Its commands stay templates, and are filled in as they run."""
     description = filled(sweep.description, item)
     if not PLACEHOLDER.search(sweep.description):
-        description += f" ({one_line(as_text(item), 60)})"
+        description += f" ({one_line(item_text(item), 60)})"
     return Definition(
         id=name,
         description=description,
@@ -66,6 +84,7 @@ def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
         kind=sweep.kind.each if isinstance(sweep.kind, Sweep) else sweep.kind,
         check=sweep.check if checks_each_item(sweep) else None,
         inputs=tuple(filled(pattern, item) for pattern in sweep.inputs),
+        shell=sweep.shell,
         timeout=sweep.timeout,
         retries=sweep.retries,
         executor=sweep.executor,

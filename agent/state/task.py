@@ -43,6 +43,7 @@ class Definition:
     item: JsonValue = None
     inputs: tuple[str, ...] = ()
     check: str | None = None
+    shell: str | None = None  # in place of bash
     timeout: float | None = None
     retries: int = 0
     executor: Executor | None = None  # in place of --executor

@@ -15,6 +15,7 @@ from pydantic import JsonValue
 from agent.state.items import PLACEHOLDER, value_at
 from agent.tools.patterns import is_simple
 from agent.tools.shell_syntax import SLOT, Quoting, Slot, slots_of
+from agent.tools.shells import evaluates_more, is_like_sh
 
 _REFERENCES: dict[Quoting, str] = {
     "none": '"${NAME}"',
@@ -26,20 +27,20 @@ _REFERENCES: dict[Quoting, str] = {
 _ASSIGNMENT = re.compile(r"""\s*\w+\+?=(?:[^\s'"]|'[^']*'|"[^"]*")*""")
 
 
-def with_item(template: str, item: JsonValue) -> str:
+def with_item(template: str, item: JsonValue, shell: str | None = None) -> str:
     """Raises LookupError for a field that the item lacks, and ValueError for what cannot be."""
     names: dict[str, str] = {}
     references = []
-    for slot, value in _values(template, item):
+    for slot, value in _values(template, item, shell):
         name = names.setdefault(value, f"ITEM_{len(names) + 1}")
         references.append(_REFERENCES[slot.quoting].replace("NAME", name))
     assignments = "".join(f"{name}={shlex.quote(value)}; " for value, name in names.items())
     return assignments + _replaced(template, references)
 
 
-def check_template(template: str) -> None:
+def check_template(template: str, shell: str | None = None) -> None:
     """Raises ValueError if a placeholder stands where no item can."""
-    _slots(template)
+    _slots(template, shell)
 
 
 def as_typed(template: str, item: JsonValue) -> str | None:
@@ -76,8 +77,10 @@ def _leading_assignments(command: str) -> int:
     return count
 
 
-def _values(template: str, item: JsonValue) -> Iterator[tuple[Slot, str]]:
-    for placeholder, slot in zip(PLACEHOLDER.finditer(template), _slots(template), strict=True):
+def _values(template: str, item: JsonValue, shell: str | None = None) -> Iterator[tuple[Slot, str]]:
+    for placeholder, slot in zip(
+        PLACEHOLDER.finditer(template), _slots(template, shell), strict=True
+    ):
         value = value_at(placeholder, item)
         if "\0" in value:
             raise ValueError("a command cannot hold its NUL character")
@@ -87,11 +90,17 @@ def _values(template: str, item: JsonValue) -> Iterator[tuple[Slot, str]]:
 
 
 @lru_cache(maxsize=64)
-def _slots(template: str) -> list[Slot]:
+def _slots(template: str, shell: str | None) -> list[Slot]:
     if not (count := len(PLACEHOLDER.findall(template))):
         return []
+    if not is_like_sh(shell):
+        raise ValueError(
+            f"{{item}} cannot be quoted for the shell `{shell}`; leave `shell` out, "
+            "and pass it as an argument to a script"
+        )
     try:
-        slots = slots_of(PLACEHOLDER.sub(SLOT, template.replace(SLOT, " ")))
+        command = PLACEHOLDER.sub(SLOT, template.replace(SLOT, " "))
+        slots = slots_of(command, may_evaluate=evaluates_more(shell))
         if len(slots) != count:
             raise ValueError("after a `)` that closes nothing")
     except ValueError as place:

@@ -22,6 +22,13 @@ _NAME = Rule(r"\w+", "as a variable's name, so it may hold only letters, digits 
 # bash expands the word after >& twice, and dash ignores quotes in a here-document's patterns.
 _DESCRIPTOR = Rule(r"[\w./+-]+", "after >&, so it must be a number or a plain file name")
 _LITERAL = Rule(r"[^*?[\\]*", "in a here-document's pattern, so it may not hold *, ?, [ or \\")
+# bash runs the $(...) of `a[$(...)]` wherever it takes that text for a number or a variable's name.
+_NO_SUBSCRIPT = Rule(
+    r"(?s)(?!(?>.*?\w\[).*[$`]).*",
+    "where the shell may evaluate it, so it may not hold $ or ` after a name and [",
+)
+_NO_EXPANSION = Rule(r"[^$`]*", "where the shell evaluates it, so it may not hold $ or `")
+_IN_A_COMMENT = Rule(r"(?s).*", "")
 
 _OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&&|\|\||[;&|<>()\n]")
 # A keyword may follow the end of a compound command at once, as in `if { a; } then b; fi`.
@@ -31,6 +38,8 @@ _BEFORE_A_COMMAND = frozenset(
 _DECLARING = frozenset("declare typeset local export readonly".split())
 _COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
 _TESTING, _PRINTF_V = ("[[", "[", "test"), ["printf", "-v"]
+_NAMING = _DECLARING | {"read", "unset"}
+_VARIABLE = re.compile(r"[A-Za-z_]|\$\{?[\w@*]")
 _ASSIGNMENT = re.compile(r"\w+(\[.*\])?\+?=", re.DOTALL)
 
 
@@ -41,14 +50,20 @@ class Slot:
     rule: Rule | None = None
 
 
-def slots_of(command: str) -> list[Slot]:
-    """In order. Raises ValueError, with the place, if a slot stands where no value can."""
+def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
+    """In order. Raises ValueError, with the place, if a slot stands where no value can.
+
+    A value may reach any variable, so all are restricted if the command evaluates one.
+    """
+    evaluated: list[str] = []
     slots: list[Slot] = []
     tables = re.findall(r"\b(?:declare|typeset|local) +-\w*A\w* +(\w+)", command)
     try:
-        _Scanner(command, slots, 0, tables).commands()
+        _Scanner(command, slots, 0, tables, evaluated).commands()
     except RecursionError:
         raise ValueError("in a command that is nested so deeply") from None
+    for slot in slots if may_evaluate or evaluated else ():
+        slot.rule = slot.rule or _NO_SUBSCRIPT
     return slots
 
 
@@ -73,6 +88,14 @@ class _Command:
             self.program in _DECLARING and any(re.match(r"-\w*i", word) for word in self.words)
         )
 
+    def evaluates(self, word: str) -> bool:
+        """Whether this argument names a variable, or is read again as an array or a reference."""
+        if self.program in _DECLARING and _ASSIGNMENT.match(word.lstrip("\"'")):
+            is_read_again = any(re.match(r"-\w*[aAn]", option) for option in self.words)
+            return is_read_again and not word.endswith("=")
+        is_text = self.program == "read" and re.fullmatch(r"-\w*[dip]", self.words[-1])
+        return self.program in _NAMING and not is_text
+
     def add(self, word: str) -> None:
         if word == "esac" and self.open_cases and not self.words:
             self.open_cases, self.in_pattern = self.open_cases - 1, False
@@ -93,9 +116,12 @@ class _Command:
 
 
 class _Scanner:
-    def __init__(self, text: str, slots: list[Slot], depth: int, tables: list[str]) -> None:
+    def __init__(
+        self, text: str, slots: list[Slot], depth: int, tables: list[str], evaluated: list[str]
+    ) -> None:
         self._text, self._at, self._slots, self._depth = text, 0, slots, depth
         self._tables = tables  # associative arrays, whose subscripts are not arithmetic
+        self._evaluated = evaluated  # variables whose values are read as arithmetic or as names
         self._here_documents: list[tuple[str, str]] = []  # operator and word, until the line ends
         self._not_arithmetic: set[int] = set()
 
@@ -104,7 +130,7 @@ class _Scanner:
         command = _Command()
         while self._take(r"(?:[ \t]|\\\n)*") and self._at < len(self._text):
             if comment := self._take(r"#[^\n]*"):
-                self._slots += [Slot("none", self._depth) for _ in range(comment[0].count(SLOT))]
+                self._slots += [Slot("none", -1, _IN_A_COMMENT)] * comment[0].count(SLOT)
             elif self._take(r"[<>]\("):
                 self._substitution()
             elif command.program != "[[" and self._double_parentheses():
@@ -155,10 +181,18 @@ class _Scanner:
             previous = command.words[-1] if command.words else ""
             if command.takes_numbers or (command.program == "[[" and previous in _COMPARING):
                 self._restrict(first, _INTEGER)
+                self._note_variables(word)
             elif command.program == "[[" and word in _COMPARING:
                 self._restrict(command.last_word, _INTEGER)
+                self._note_variables(previous)
             elif previous == "-v" and (command.program in _TESTING or command.words == _PRINTF_V):
                 self._restrict(first, _NAME)
+                self._evaluated += re.findall(r"\$", word)
+            elif command.words == ["printf"] and word.lstrip("\"'").startswith(SLOT):
+                self._evaluated.append(word)  # it may be -v and a name
+            elif command.evaluates(word):
+                self._restrict(first, _NO_EXPANSION)
+                self._evaluated += re.findall(r"\$", word)
             command.last_word = first
             command.add(word)
 
@@ -202,6 +236,7 @@ class _Scanner:
 
     def _parameter(self, quoting: Quoting, *, in_body: bool) -> None:
         name = self._take(r"[#!]?(\w+|[-@*#?$!])")
+        self._evaluated += [name[1]] if name and name[0][0] == "!" else []
         if self._take(SLOT):
             raise ValueError("in the name of a ${variable}")
         if name and self._take(r"\["):
@@ -227,20 +262,22 @@ class _Scanner:
 
     def _double_parentheses(self) -> bool:
         """Reads `((...))`. Like bash, it takes `((...) ...)` for subshells, and reads nothing."""
-        start, first = self._at, len(self._slots)
+        start, first, evaluated = self._at, len(self._slots), len(self._evaluated)
         if start in self._not_arithmetic or not self._take(r"\(\("):
             return False
         self._arithmetic("(", ")")
         if self._take(r"\)"):
             return True
         self._not_arithmetic.add(start)
-        self._at, self._slots[first:] = start, []
+        self._at, self._slots[first:], self._evaluated[evaluated:] = start, [], []
         return False
 
     def _arithmetic(self, opener: str, closer: str) -> None:
         first, unclosed = len(self._slots), 1
         while unclosed and self._at < len(self._text):
             unclosed += {opener: 1, closer: -1}.get(self._text[self._at], 0)
+            if variable := _VARIABLE.match(self._text, self._at):
+                self._evaluated.append(variable[0])
             self._piece("double")
         self._restrict(first, _INTEGER)
 
@@ -258,6 +295,10 @@ class _Scanner:
             elif SLOT in body[0]:
                 raise ValueError("in a quoted here-document")
 
+    def _note_variables(self, word: str) -> None:
+        if not word.lstrip('"').startswith(("$(", "`")):
+            self._evaluated += _VARIABLE.findall(word)
+
     def _restrict(self, first: int, rule: Rule) -> None:
         """The slots read since `first`, but for those that are arguments of an inner command."""
         for slot in self._slots[first:]:
@@ -265,7 +306,7 @@ class _Scanner:
                 slot.rule = rule
 
     def _inner(self, text: str, depth: int) -> "_Scanner":
-        return _Scanner(text, self._slots, depth, self._tables)
+        return _Scanner(text, self._slots, depth, self._tables, self._evaluated)
 
     def _take(self, pattern: str) -> re.Match[str] | None:
         if found := re.compile(pattern, re.DOTALL).match(self._text, self._at):

@@ -105,5 +105,5 @@ def test_output_past_what_is_kept_is_still_read_as_it_comes(lab):
     text, offset = new_output(*job, 0, 100)
     assert text.endswith("x\nfirst\n") and offset == 66_000_006
     lab.release()
-    assert running.finish().out.endswith("first\nsecond\n")
+    assert running.finish().code == 0 and lab.resume().result.endswith("first\nsecond")
     assert new_output(*job, offset, 100) == ("second\n", offset + 7)

@@ -12,8 +12,9 @@ from agent.state.clean import one_line
 from agent.state.exits import Exit
 from agent.state.limits import limits
 from agent.state.model import AgentState
-from agent.state.task import Task
+from agent.state.task import ForModel, Task
 from agent.tools.quoting import with_item
+from agent.tools.shells import is_like_sh
 
 
 def job_limit(state: AgentState) -> Pause | None:
@@ -22,17 +23,35 @@ def job_limit(state: AgentState) -> Pause | None:
 
 
 def with_its_item(task: Task, command: str) -> str:
-    return with_item(command, task.definition.item) if task.parent else command
+    defined = task.definition
+    return with_item(command, defined.item, defined.shell) if task.parent else command
 
 
 def new_job(
-    state: AgentState, task: Task, command: str, timeout: float | None, *, is_check: bool = False
+    state: AgentState,
+    task: Task,
+    command: str,
+    timeout: float | None,
+    *,
+    is_check: bool = False,
+    background: bool = False,
 ) -> Record:
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
     # Not random: if this record is lost, the same step finds the same job and does not repeat it.
     digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
-    job = Job(name=f"{state.jobs_made + 1}-{digest[:16]}", command=command, timeout=timeout)
+    is_a_call = isinstance(task.kind, ForModel) and not is_check
+    is_goals_check = is_check and command == state.options.check != task.definition.check
+    # A model writes for a shell like sh, and --allow judges its commands by that syntax.
+    is_plain = is_goals_check or (is_a_call and not is_like_sh(task.definition.shell))
+    job = Job(
+        name=f"{state.jobs_made + 1}-{digest[:16]}",
+        command=command,
+        timeout=timeout,
+        shell=None if is_plain else task.definition.shell,
+        by_model=not is_check and (is_a_call or task.definition.source == "model"),
+        background=background,
+    )
     if not is_check:
         executor = task.definition.executor or state.options.executor
         job = replace(job, executor=executor, resources=task.definition.resources)
