@@ -188,7 +188,7 @@ class _Scanner:
             elif previous == "-v" and (command.program in _TESTING or command.words == _PRINTF_V):
                 self._restrict(first, _NAME)
                 self._evaluated += re.findall(r"\$", word)
-            elif command.words == ["printf"] and word.lstrip("\"'").startswith(SLOT):
+            elif command.words == ["printf"] and word.lstrip("\"'-v").startswith(SLOT):
                 self._evaluated.append(word)  # it may be -v and a name
             elif command.evaluates(word):
                 self._restrict(first, _NO_EXPANSION)

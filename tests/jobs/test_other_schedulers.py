@@ -42,6 +42,15 @@ def test_a_job_is_submitted_with_its_resources_and_found_again(lab, flags):
     assert lab.ledger() == ["started"] and {"-q short", *own} <= set(options)
 
 
+def test_a_job_has_bash_and_the_env_file_and_ends_what_it_leaves(lab, flags):
+    lab.write(".env", "LAB_TOKEN=made-up-0123456789")
+    stored = "grep -rl $LAB_TOKEN checkpoints"
+    lab.plan({"run": f"echo $LAB_TOKEN ${{#LAB_TOKEN}} $EDITOR {{a,b}}; {stored}; sleep 600 &"})
+    result = lab.cli(*flags, "--json").json["result"]
+    assert result.startswith("[redacted] 18 false a b\n[It left sleep (pid ")
+    assert "ends with the job" in result
+
+
 def test_a_collected_job_leaves_one_file_and_no_thread(lab, flags):
     outcome = lab.run(id="a", plan=lab.plan({"run": "echo one line"}), executor=flags[-1])
     until((lab.scratch / "queue/1.ended").exists)

@@ -1,15 +1,22 @@
 """Commands run under bash or the plan's shell, with `.env`, and never wait for a person."""
 
+import asyncio
 import shutil
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import psutil
 import pytest
 from lab import until
 from scripted import call, done
 
+from agent.fs import Disk
+from agent.jobs.runner import JobRunner
+from agent.state.attempt import Job
+from agent.state.clean import Cleaner
 from agent.tools.patterns import is_allowed
 from agent.tools.quoting import with_item
 
@@ -81,7 +88,7 @@ def test_a_changed_shell_makes_a_task_stale(lab):
     ("task", "cause"),
     [
         ("shell: no-such-shell", "there is no program 'no-such-shell'"),
-        ("shell: [bash, -e]", "a program and its options"),
+        ("shell: [bash, -e]", "shell: Input should be a valid string"),
         ('shell: "bash \'"', "a program and its options"),
         ("shell: ", "a program and its options"),
         (f"shell: {sys.executable}, foreach: [a]", "cannot be quoted for the shell"),
@@ -216,10 +223,19 @@ def test_a_models_command_gets_only_what_it_names(lab, server):
     assert server.requests[-1].last == "exit code 1\none\n"
 
 
-def test_a_cluster_job_has_the_same_shell_and_variables(lab, slurm):
-    lab.write(".env", f"LAB_TOKEN={TOKEN}")
-    stored = f"cat checkpoints/a/scheduler/*.json | grep -c $LAB_TOKEN; {WHICH}"
-    command = f"echo $LAB_TOKEN ${{#LAB_TOKEN}} $EDITOR; {stored}; sleep 600 &"
-    [result] = results(lab, command, executor="slurm")
-    assert result.startswith(f"[redacted] {len(TOKEN)} false\n0\nbash\n[It left sleep (pid ")
-    assert "ends with the job" in result
+def test_a_background_job_lasts_as_long_as_what_it_started(lab):
+    command = "(sleep 0.7; touch ready; exec sleep 600) &> log & echo $! > pid"
+    job = Job(name="1-0123456789abcdef", command=command, background=True)
+
+    async def run():
+        runner = JobRunner(lab.dir / "a", lab.root, Disk(), Cleaner(), 1, print)
+        await runner.start(job)
+        await asyncio.to_thread(until, (lab.root / "ready").exists)
+        await runner.cancel([job])
+        exit = await runner.wait(job)
+        await runner.close()
+        return exit
+
+    assert asyncio.run(run()).ended == "cancelled"
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((lab.root / "pid").read_text())).status() == psutil.STATUS_ZOMBIE

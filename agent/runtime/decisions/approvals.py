@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from agent.state import events as ev
 from agent.state.clean import as_text
+from agent.state.items import item_text
 from agent.state.model import AgentState, Call, Request, RequestKind
 from agent.state.task import Task
 from agent.state.words import counted, some_of
@@ -81,7 +82,7 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
         if refused[0] is not None and scope_of(refused[0]) == scope_of(defined.run):
             scope = scope_of(defined.run)
     question = f"Run {counted(len(members), 'command' if defined.run else 'task')} for {sweep.id}?"
-    items = some_of(as_text(one.definition.item) for one in members)
+    items = some_of(item_text(one.definition.item) for one in members)
     subject = f"{defined.run or defined.description}\nfor each of: {items}"
     return request("command", sweep, question, subject, scope=scope)
 
