@@ -1,7 +1,10 @@
 """Writes that survive a power cut. What they make is private to its owner by default."""
 
+import errno
 import io
 import os
+import stat
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +13,15 @@ PathLike = str | os.PathLike[str]
 
 # On macOS too, Python's fsync is the plain call; docs/guarantees.md has what follows from that.
 _sync_data = getattr(os, "fdatasync", os.fsync)
+# Another user's file, a read-only folder, an owner with no id here, or a file that is a mount.
+_NOT_REPLACEABLE = (
+    errno.EPERM,
+    errno.EACCES,
+    errno.EROFS,
+    errno.EINVAL,
+    errno.ENOTSUP,
+    errno.EBUSY,
+)
 
 
 class Disk:
@@ -58,9 +70,12 @@ class Disk:
         folder.mkdir(mode=0o700, exist_ok=not exclusive)
         self.sync_folder(folder.parent)
 
-    def replace(self, path: Path, chunks: Iterable[bytes], mode: int = 0o600) -> None:
-        """Write a file whole or not at all."""
-        draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    def replace(
+        self, path: Path, chunks: Iterable[bytes], mode: int = 0o600, *, like: Path | None = None
+    ) -> None:
+        """Write a file whole or not at all, with the owner, mode and attributes of `like`."""
+        name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]
+        draft = path.with_name(f".{name}.{os.urandom(4).hex()}.tmp")
         try:
             with naming(path):
                 self.make_folder(path.parent)
@@ -68,6 +83,8 @@ class Disk:
                 try:
                     for chunk in chunks:
                         self.write(descriptor, chunk)
+                    if like:
+                        _copy_attributes(like, descriptor)
                     self.sync(descriptor)
                 finally:
                     self.close(descriptor)
@@ -77,6 +94,58 @@ class Disk:
             with suppress(OSError):
                 self.remove(draft)
             raise
+
+    def rewrite(self, path: Path, data: bytes) -> None:
+        """Change a file's content and nothing else about it.
+
+        Whole or not at all where a new file can take its place, and otherwise in place.
+        """
+        if path.stat().st_nlink == 1 and sys.platform == "linux":  # others have no os.setxattr
+            try:
+                return self.replace(path, [data], like=path)
+            except OSError as error:
+                if error.errno not in _NOT_REPLACEABLE:
+                    raise
+        with naming(path):
+            self._overwrite(path, data)
+
+    def _overwrite(self, path: Path, data: bytes) -> None:
+        descriptor = os.open(path, os.O_WRONLY)
+        try:
+            size = os.lseek(descriptor, 0, os.SEEK_END)
+            try:  # grow it first, so that a full disk leaves the old content
+                self.write(descriptor, data[size:])
+                self.sync(descriptor)
+            except OSError:
+                os.ftruncate(descriptor, size)
+                raise
+            os.lseek(descriptor, 0, os.SEEK_SET)
+            self.write(descriptor, data[:size])
+            os.ftruncate(descriptor, len(data))
+            self.sync(descriptor)
+        finally:
+            self.close(descriptor)
+
+
+def _copy_attributes(source: Path, descriptor: int) -> None:
+    """Unlike shutil.copystat, it fails if one cannot be copied. ACLs are extended attributes."""
+    status = source.stat()
+    os.fchown(descriptor, status.st_uid, status.st_gid)
+    wanted, inherited = _extended_attributes(source), _extended_attributes(descriptor)
+    for name in inherited.keys() - wanted.keys():
+        os.removexattr(descriptor, name)
+    for name, value in wanted.items() - inherited.items():
+        os.setxattr(descriptor, name, value)
+    os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+
+
+def _extended_attributes(file: Path | int) -> dict[str, bytes]:
+    try:
+        return {name: os.getxattr(file, name) for name in os.listxattr(file)}
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
 
 
 def read_text(path: Path, most_bytes: int) -> str:
