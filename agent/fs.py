@@ -14,7 +14,7 @@ PathLike = str | os.PathLike[str]
 # On macOS too, Python's fsync is the plain call; docs/guarantees.md has what follows from that.
 _sync_data = getattr(os, "fdatasync", os.fsync)
 # Another user's file, a read-only folder, an owner with no id here, or a file that is a mount.
-_NOT_REPLACEABLE = (
+_IRREPLACEABLE = (
     errno.EPERM,
     errno.EACCES,
     errno.EROFS,
@@ -104,7 +104,7 @@ class Disk:
             try:
                 return self.replace(path, [data], like=path)
             except OSError as error:
-                if error.errno not in _NOT_REPLACEABLE:
+                if error.errno not in _IRREPLACEABLE:
                     raise
         with naming(path):
             self._overwrite(path, data)

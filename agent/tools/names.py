@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 from contextlib import suppress
-from os.path import commonprefix
 from pathlib import Path
 
 from agent.output_files import PREFIX
@@ -52,9 +51,9 @@ def composed(text: str) -> str:
 
 def unseen_difference(given: str, actual: str) -> str:
     """A sentence on the first difference, if a reader could miss it."""
-    same = len(commonprefix([given, actual]))
-    wrote, has = given[same : same + 1], actual[same : same + 1]
-    if not (wrote and has) or all("!" <= one <= "~" for one in (wrote, has)):
+    differing = (pair for pair in zip(given, actual, strict=False) if pair[0] != pair[1])
+    wrote, has = next(differing, ("", ""))
+    if not wrote or all("!" <= one <= "~" for one in (wrote, has)):
         return ""
     return f"It has {_described(has)} where you wrote {_described(wrote)}."
 
