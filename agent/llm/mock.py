@@ -15,6 +15,7 @@ from agent.state.clean import one_line
 Script = Generator[RawCall, str, str]
 
 _MATCHING_FILE = re.compile(r"^(\S.*): ([\d,]+) matching lines?$", re.MULTILINE)
+_MATCHING_LINE = re.compile(r"^  line \d+: (.*)$", re.MULTILINE)
 
 
 class MockModel:
@@ -88,7 +89,12 @@ def _search(goal: str) -> Script:
 def _read(goal: str) -> Script:
     paths = json.loads((yield _call("recall_finding", key="best_matches")))
     for path in paths:
-        lines = (yield _call("read_file", path=path)).splitlines()
+        text = yield _call("read_file", path=path)
+        if text.startswith("Error:"):  # search_files also reads what is not UTF-8
+            pattern = "|".join(_words(goal))
+            found = yield _call("search_files", text=pattern, path=path, regex=True)
+            text = "\n".join(_MATCHING_LINE.findall(found))
+        lines = text.splitlines()
         matching = (line for line in lines if any(word in line.lower() for word in _words(goal)))
         quote = one_line(next(matching, lines[0] if lines else ""), 160)
         yield _call("remember_finding", key=path, value=quote)

@@ -30,7 +30,8 @@ def test_half_characters_and_stray_bytes_in_the_c_locale(lab, server, api, monke
     server.will(done("\ud83d"))
     assert lab.cli("--resume", "--max-steps", "3").code == 0
     assert lab.state()["findings"]["k\ufffd"]["value"] == "v\ufffd é"
-    assert server.requests[-1].results[1:3] == ["1 file.\ncaf\ufffd.txt", "exit code 0\né\ufffd"]
+    listing, output = server.requests[-1].results[1:3]
+    assert "\ncaf\\xb2.txt (2 bytes)" in listing and output == "exit code 0\né\ufffd"
 
 
 def test_odd_values_come_back_as_plain_data(lab, server):

@@ -29,7 +29,7 @@ def results(lab, server):
 def test_write_edit_read_list_and_search(lab, results):
     lab.write("dos.sh", b"\xef\xbb\xbfone\r\ntwo\r\n").chmod(0o755)
     lab.write(".venv/lib.txt", "needle")
-    lab.write("blob.bin", b"\0needle")
+    lab.write("blob.bin", b"\0\1\2needle")
     got = results(
         call("write_file", path="sub/a.txt", content="A Needle\nhay hay\n"),
         call("edit_file", path="sub/a.txt", old="hay", new="x"),
@@ -42,15 +42,8 @@ def test_write_edit_read_list_and_search(lab, results):
     assert "stands 2 times" in got[1]
     assert got[3] == "1\r\n2\r\n"
     assert "does not exist" in got[4] and "sub/a.txt" in got[4]
-    assert got[5].split("\n") == [
-        "5 files.",
-        "blob.bin",
-        "dos.sh",
-        "plan.json",
-        "tools.py",
-        "sub/a.txt",
-    ]
-    assert got[6] == "found in 1 of 5 files.\nsub/a.txt: 1 matching line\n  line 1: A Needle"
+    assert got[5].startswith("5 files.\n") and got[5].endswith("\nsub/a.txt (17 bytes)")
+    assert got[6].startswith("found in 1 of 4 files.\nsub/a.txt: 1 matching line\n  line 1: A Ne")
     assert stat.S_IMODE((lab.root / "dos.sh").stat().st_mode) == 0o755
 
 

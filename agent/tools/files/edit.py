@@ -85,21 +85,22 @@ class _Edit:
         dropped = array("q")
         if not self._is_exact:
             dropped.extend(one.start() - n for n, one in enumerate(re.finditer("\r\n", text)))
-        result, done, line_end = io.StringIO(newline=""), 0, -1
+        result, done, line_end, ending = io.StringIO(newline=""), 0, -1, ""
         for found in self._starts(step=len(old)):
             start, end = (at + bisect_left(dropped, at) for at in (found, found + len(old)))
             if line_end < end:
                 line_end = text.find("\n", end) % (len(text) + 1)
-            result.write(text[done:start] + self._with_endings(start, end, line_end))
+                ending = self._ending_at(line_end)
+            result.write(text[done:start] + self._with_endings(start, end, ending))
             done = end
         return result.getvalue() + text[done:]
 
-    def _with_endings(self, start: int, end: int, line_end: int) -> str:
+    def _with_endings(self, start: int, end: int, of_the_line: str) -> str:
         if "\r" in self._new:
             return self._new
         if self._newline == "\r":
             return self._new.replace("\n", "\r")
-        endings = _ENDING.findall(self._text, start, end) or [self._ending_at(line_end)]
+        endings = _ENDING.findall(self._text, start, end) or [of_the_line]
         *lines, last = self._new.split("\n")
         return "".join(map(str.__add__, lines, chain(endings, repeat(endings[-1])))) + last
 

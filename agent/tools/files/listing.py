@@ -53,9 +53,8 @@ class _Listing:
         self.skipped = Skipped()
         self.stopped: list[str] = []
         self._collect(Glob(folder, glob))
-        self._files = [one for one in self._entries if one.kind is Kind.FILE and not one.aside]
-        if glob:
-            self._files = [one for one in self._entries if one.kind is Kind.FILE]
+        files = (one for one in self._entries if one.kind is Kind.FILE)
+        self._files = [one for one in files if glob or not one.aside]
         self._at_least = "at least " if self.stopped else ""
         self._count = f"{self._at_least}{counted(len(self._files), 'file')}."
 
@@ -78,7 +77,7 @@ class _Listing:
         counts, sizes, others = Counter[str](), Counter[str](), Counter[str]()
         for one in self._entries:
             top, *below = one.path.parts[self._depth :]
-            if below and one.kind is Kind.FILE:
+            if below and one.kind is Kind.FILE and not one.aside:
                 counts[top] += 1
                 sizes[top] += one.size
             elif below and (one.aside or one.kind is not Kind.FOLDER):
@@ -89,7 +88,7 @@ class _Listing:
             held = f"{counted(counts[name], 'file')}, {counted(sizes[name], 'byte')}"
             if self.stopped and not counts[name]:
                 return _line(self._workspace, entry, "not counted")
-            held += f", {others[name]:,} not opened" if others[name] else ""
+            held += f", {others[name]:,} hidden or special" if others[name] else ""
             return _line(self._workspace, entry, self._at_least + held)
 
         level = [one for one in self._entries if len(one.path.parts) == self._depth + 1]

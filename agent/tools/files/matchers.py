@@ -84,8 +84,6 @@ def _unfolded(line: str, position: int) -> int:
     """The place in a line of a position in its folded form, where ß has become ss."""
     index = 0
     for step in (4096, 64, 1):
-        while (
-            index < len(line) and (size := len(line[index : index + step].casefold())) <= position
-        ):
+        while 0 < (size := len(line[index : index + step].casefold())) <= position:
             index, position = index + step, position - size
     return min(index, len(line))

@@ -62,8 +62,9 @@ class _Search:
     def run(self) -> None:
         results = self.results
         try:
-            for self._at, opener in self._files():
-                self._search(self._at, opener)
+            for name, opener in self._files():
+                self._at = name
+                self._search(name, opener)
         except SlowPatternError:
             results.stopped = (
                 f"The pattern is too slow, and was stopped in {self._at}. The rest was not "
@@ -71,7 +72,7 @@ class _Search:
             )
         except _OutOfTimeError:
             results.stopped = (
-                f"Stopped after {SECONDS} s, in {self._at}. The rest was not searched. Narrow "
+                f"Stopped after {SECONDS} s, at {self._at}. The rest was not searched. Narrow "
                 "`path` or `glob`, or use a command such as grep."
             )
         for found in results.best if results.context else ():

@@ -67,8 +67,8 @@ class Results:
         if others := [name for name, _ in self.counts.most_common()[len(shown) :]]:
             names = listed(others, len(others), room - len("\n".join(shown)))
             shown.append(
-                f"[Not shown: {counted(len(others), 'more matching file')}: {names}. Narrow `text`, "
-                "`path` or `glob` to see their lines.]"
+                f"[Not shown: {counted(len(others), 'more matching file')}: {names}. Narrow "
+                "`text`, `path` or `glob` to see their lines.]"
             )
         return "\n".join((*head, *shown, *notes))
 

@@ -125,7 +125,7 @@ def test_no_folder_is_named_after_a_home_or_a_variable(lab, results, monkeypatch
     taken = [f"~/{lab.root.name}/notes.txt", "~$draft.txt"]
     got = results(*(call("write_file", path=path, content="") for path in refused + taken))
     assert [one.startswith("Error") for one in got] == [True] * len(refused) + [False] * len(taken)
-    assert sorted(os.listdir(lab.root)) == ["notes.txt", "~$draft.txt"]
+    assert sorted(one.name for one in lab.root.iterdir()) == ["notes.txt", "~$draft.txt"]
 
 
 def test_an_escape_leads_nowhere_that_a_name_does_not(lab, results):

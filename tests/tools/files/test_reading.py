@@ -24,9 +24,7 @@ def without_note(part):
     [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r"), ("utf-16", "\r\n"), ("utf-32", "\n")],
 )
 def test_a_range_has_both_ends_and_says_what_remains(lab, results, encoding, newline):
-    lines = [
-        f"Ċਅ\f\u2028 step {n}" for n in range(1, 30_001)
-    ]  # with bytes of a line feed in UTF-16
+    lines = [f"Ċਅ\f\u2028 step {n}" for n in range(1, 30_001)]  # in UTF-16, Ċ has the byte 0A
     lab.write("f", newline.join(lines).encode(encoding))
     middle, start, end, past, found = results(
         read(start_line=24_000, end_line=24_001),

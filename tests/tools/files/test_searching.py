@@ -63,7 +63,8 @@ def test_what_is_skipped_is_named_and_can_be_asked_for(lab, results):
         search(glob=".github/**"),
     )
     named = re.findall(r"[\w.]+", " ".join(re.findall(r"\): (.*)\]", plain)))
-    assert plain.startswith("found in 0 of") and sorted(named) == sorted(os.listdir(lab.root))
+    assert plain.startswith("found in 0 of")
+    assert sorted(named) == sorted(one.name for one in lab.root.iterdir())
     assert ".github/" in narrow and "packed.gz" not in narrow
     assert all(".github/ci.yml: 1 matching line" in one for one in asked)
 
@@ -142,3 +143,9 @@ def test_a_saved_output_can_be_searched(lab, results):
 
     got = results(call("run_command", command="seq 30000"), in_it, yes=True)
     assert "line 15000: 15000" in got[1]
+
+
+def test_the_mock_quotes_a_file_that_is_not_utf8(lab):
+    lab.write("notes.txt", b"title\ncatalyst: 5 \xb5m")
+    assert lab.run("Find the catalyst", id="a", model="mock").exit_code == 0
+    assert lab.state()["findings"]["notes.txt"]["value"] == r"catalyst: 5 \xb5m"
