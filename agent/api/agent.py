@@ -272,6 +272,18 @@ class Agent:
 
         return overview(*self._load())
 
+    def command_output(self) -> list[dict[str, Any]]:
+        """The last lines of its running commands. It reads files, and any thread may call it."""
+        from agent.views.command_output import command_output
+
+        run = self._run
+        if state := (run.state if run else self._followed):
+            return command_output(Home(self.dir, state.identity.id).folder, state)
+        if run or self in _running:  # it has not opened the agent yet
+            return []
+        home, loaded = self._load()
+        return command_output(home.folder, loaded.state)
+
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
         from agent.views.transcript import transcript
