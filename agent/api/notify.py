@@ -91,6 +91,8 @@ class RunNotifier:
                     self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
                 case ev.ApprovalAsked(request=request) if self._interactive:  # so it does not pause
                     self._notifier.send(f"{state.identity.id} is asking", request.question)
+                case ev.Notified(text=text):
+                    self._notifier.send(f"a message from {state.identity.id}", text)
                 case ev.Alert(text=text):
                     self._notifier.send(f"{state.identity.id} needs you", text)
         self._observer(event)

@@ -34,7 +34,7 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
         raise
     signals.forward_to(agent.interrupt)
     try:
-        with progress.live():
+        with progress.live(agent.command_output):
             outcome = agent.run()
     finally:
         exit.waits_for_tools = not Agent.has_abandoned_calls()

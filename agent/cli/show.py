@@ -7,7 +7,7 @@ from itertools import islice
 from textwrap import indent
 
 from agent import Agent
-from agent.cli.printing.overview import Overview, show_heading, show_needs
+from agent.cli.printing.overview import Overview, show_heading, show_needs, show_notifications
 from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
 from agent.cli.printing.text import as_json, command, print_json
 from agent.state.clean import as_text, one_line
@@ -28,6 +28,7 @@ def main(args: Namespace) -> int:
         shown = agent.show()
         show_heading(out, shown)
         _work(out, shown, args)
+        show_notifications(out, shown)
         show_needs(out, shown, args)
     return 0
 

@@ -4,6 +4,7 @@ import re
 
 from agent.fs import Disk
 from agent.state.clean import as_text, one_line
+from agent.state.durations import format_time
 from agent.state.model import AgentState, Stop
 from agent.store.layout import Home
 
@@ -22,8 +23,12 @@ def _markdown(state: AgentState, stop: Stop) -> str:
         *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
         f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
         f"{len(state.tasks)} tasks done. {by}",
-        "## Tasks",
     ]
+    if state.notifications:
+        parts.append("## The latest messages from the model")
+    for one in state.notifications:
+        parts += [f"### {format_time(one.at)}, {_inline(one.task_id)}", _block(one.text)]
+    parts.append("## Tasks")
     for task in state.tasks.values():
         parts.append(f"### {_inline(task.description)} ({task.status})")
         if task.result:

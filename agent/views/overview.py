@@ -6,18 +6,23 @@ from typing import Any
 from agent.fs import Disk
 from agent.jobs.runner import is_queued, is_running
 from agent.state.apply import replay
+from agent.state.background import Background, handle_of
 from agent.state.limits import limits
-from agent.state.queries import live_jobs, needs_a_model, unanswered
+from agent.state.model import AgentState
+from agent.state.queries import awaited_job, live_jobs, needs_a_model, unanswered
 from agent.store.catalog import summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
+from agent.views.command_output import command_output
 
 
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if is_running(home.folder, job)]
+    names = {job.name for job in running}
+    background = [one for one in state.background if one.job.name in names]
     return {
         **asdict(summary_of(home, loaded)),
         "created_at": state.identity.created_at,
@@ -41,4 +46,18 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "commands": [job.command for job in running],
         "commands_queued": sum(is_queued(home.folder, job) for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
+        "command_output": command_output(home.folder, state),
+        "background": [_background(state, one) for one in background],
+        "notifications": [one.model_dump() for one in state.notifications],
+    }
+
+
+def _background(state: AgentState, one: Background) -> dict[str, Any]:
+    task = state.tasks.get(one.task_id)
+    is_awaited = task and awaited_job(state, task) == one.job
+    return {
+        "task_id": one.task_id,
+        "job": handle_of(one.job),
+        "command": one.job.command,
+        "awaited_until": task.wake_at if task and is_awaited else None,
     }

@@ -4,11 +4,12 @@ from collections import Counter
 from datetime import datetime
 from typing import Any
 
+from agent.state.background import handle_of
 from agent.state.durations import format_time
 from agent.state.limits import Limit, limits
 from agent.state.model import AgentState
 from agent.state.outline import tally
-from agent.state.queries import is_finished, open_calls, unanswered
+from agent.state.queries import awaited_job, is_finished, open_calls, unanswered
 from agent.state.task import Command, Task
 
 
@@ -72,6 +73,8 @@ def _activity(state: AgentState, task: Task) -> str:
     if job := task.job:
         number = f"job {job.native_id}: " if job.native_id else ""
         return number + (task.description if task.parent and is_command else job.command)
+    if awaited := awaited_job(state, task):
+        return f"waiting for {handle_of(awaited)}: {awaited.command}"
     if task.wake_at:
         return f"sleeping until {format_time(task.wake_at)}"
     if any(request.task_id == task.id for request in unanswered(state)):

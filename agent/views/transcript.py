@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from agent.errors import UsageError
 from agent.state import events as ev
+from agent.state.background import handle_of
 from agent.state.clean import as_text
 from agent.state.model import Request
 from agent.state.words import counted
@@ -48,10 +49,11 @@ def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
 
 
 class Transcriber:
-    """An answer names no task, and belongs to the one that asked."""
+    """An answer or a closed job names no task, and belongs to the one that asked or started it."""
 
     def __init__(self) -> None:
         self._askers: dict[int, Request] = {}
+        self._starters: dict[str, str] = {}  # by job name
 
     def entry(self, event: ev.Event) -> Entry | None:
         match event:
@@ -61,7 +63,17 @@ class Transcriber:
                 calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
                 return Entry(message.task_id, event.at, "assistant", message.content, calls)
             case ev.CallFinished():
-                return Entry(event.task_id, event.at, "tool", event.content)
+                images = (f"[image {name}]" for name in event.images)
+                return Entry(event.task_id, event.at, "tool", "\n".join((event.content, *images)))
+            case ev.Looked():
+                return Entry(None, event.at, "tool", event.content)
+            case ev.BackgroundStarted(job=job):
+                self._starters[job.name] = event.task_id
+                text = f"In the background as {handle_of(job)}."
+                return Entry(event.task_id, event.at, "runner", text)
+            case ev.BackgroundClosed(names=names, note=note):
+                starters = [self._starters.pop(name) for name in names if name in self._starters]
+                return Entry(starters[0], event.at, "runner", note) if note and starters else None
             case ev.ApprovalAsked(request=request):
                 self._askers[request.number] = request
                 return Entry(request.task_id, event.at, "runner", request.question)
@@ -86,6 +98,10 @@ def _remark(event: ev.TaskEvent) -> str | None:
             return f"$ {job.command}"
         case ev.JobClaimed(native_id=native_id) if native_id:
             return f"Submitted as job {native_id}."
+        case ev.Notified(text=text):
+            return f"Message for the user: {text}"
+        case ev.Masked(results=results):
+            return f"Masked {counted(len(results), 'old result')} in the prompt."
         case ev.Checked(passed=passed, output=output):
             return f"The check {'passed' if passed else 'failed'}. {output}".strip()
         case ev.CutOff(what=what) | ev.CallAbandoned(name=what, began=True):

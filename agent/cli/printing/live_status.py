@@ -1,25 +1,39 @@
-"""The live lines at the foot of a terminal: the totals, and what each task in flight is doing."""
+"""The live lines at the foot of a terminal: the totals, and what each task is doing and printing."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from agent import Progress
+from agent.cli.printing.command_output import MARGIN, Output, polling
 from agent.cli.printing.terminal import styled
 from agent.state.clean import one_line
 from agent.state.durations import format_duration
 
-MOST_ROWS = 8
+MOST_ROWS, MOST_LINES, POLL_SECONDS = 8, 3, 0.5
 
 
 class LiveStatus:
     def __init__(self, console: Console, progress: Callable[[], Progress | None]) -> None:
         self._console, self._progress, self._began = console, progress, time.monotonic()
         self._live: Live | None = None
+        self._outputs: list[Output] = []
+
+    @contextmanager
+    def shown(self, command_output: Callable[[], list[Output]]) -> Iterator[None]:
+        def poll() -> None:
+            self._outputs = command_output() if self._progress() else []
+
+        with polling(poll, POLL_SECONDS) if self._console.is_interactive else nullcontext():
+            self.show()
+            try:
+                yield
+            finally:
+                self.hide()
 
     def show(self) -> None:
         if self._console.is_interactive:
@@ -38,10 +52,23 @@ class LiveStatus:
                 self._live.stop()
 
     def _lines(self) -> Text:
-        lines = [styled((one_line(row, self._console.width - 1), "cyan")) for row in self._rows()]
+        width = self._console.width - 1
+        lines = [styled((row, "dim")) for row in self._output_rows()]
+        lines += [styled((one_line(row, width), "cyan")) for row in self._rows()]
         for line in lines:  # wide characters take two columns
-            line.truncate(self._console.width - 1, overflow="ellipsis")
+            line.expand_tabs()
+            line.truncate(width, overflow="ellipsis")
         return Text("\n").join(lines)
+
+    def _output_rows(self) -> Iterator[str]:
+        outputs = self._outputs[:MOST_ROWS]
+        now = self._progress()
+        is_alone = len(outputs) == 1 and now and len(now.active()) == 1
+        for one in outputs:
+            owner = "" if is_alone else f"{one_line(one['task_id'], 30)}: "
+            name = f"{one['job']}: " if one["background"] else owner
+            for line in one["last_lines"][-max(MOST_LINES // len(outputs), 1) :]:
+                yield MARGIN + name + line
 
     def _rows(self) -> list[str]:
         elapsed = format_duration(time.monotonic() - self._began)

@@ -4,10 +4,11 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from typing import Any
 
+from agent.cli.printing.command_output import MOST_COMMANDS, OutputPrinter
 from agent.cli.printing.requests import show_requests
 from agent.cli.printing.stale import show_stale
 from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
-from agent.cli.printing.text import command
+from agent.cli.printing.text import command, hanging
 from agent.state.clean import one_line
 from agent.state.durations import format_duration, format_time
 from agent.state.limits import format_spend
@@ -15,6 +16,7 @@ from agent.state.words import some_of
 
 Overview = dict[str, Any]
 
+NOTIFICATIONS = 5
 _TIMED_WAITS = ("wait", "schedule", "provider")  # the detail of these stops gives the time
 
 
@@ -40,21 +42,41 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["detail"] and agent["reason"] not in ("approval", "question"):
         out.say((f"\n{agent['detail']}", "yellow"))
     is_timed_wait = agent["status"] == "sleeping" and agent["reason"] in _TIMED_WAITS
-    if agent["wake_at"] and agent["status"] != "completed" and not is_timed_wait:
+    is_for_a_command = any(one["awaited_until"] == agent["wake_at"] for one in agent["background"])
+    is_said_elsewhere = is_timed_wait or is_for_a_command
+    if agent["wake_at"] and agent["status"] != "completed" and not is_said_elsewhere:
         out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
-    if running := agent["commands"]:
-        out.say(
-            f"\n{_commands_label(len(running), agent['commands_queued'])}: ",
-            one_line(running[0], 200),
-        )
-    if agent["job_ids"]:
-        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
+    _show_commands(out, agent)
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
     if agent["reason"] and agent["status"] != "completed":
         out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
+
+
+def _show_commands(out: Terminal, agent: Overview) -> None:
+    if running := agent["commands"]:
+        label = _commands_label(len(running), agent["commands_queued"])
+        out.say(f"\n{label}: ", one_line(running[0], 200))
+    if agent["job_ids"]:
+        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
+    if background := agent["background"]:
+        out.say(f"In the background: {some_of((one['job'] for one in background), 10)}")
+    for one in [one for one in background if one["awaited_until"]][:MOST_COMMANDS]:
+        name, until = one_line(one["task_id"], 40), format_time(one["awaited_until"])
+        out.say(f"Task {name} is waiting for {one['job']}, until {until} at the latest.")
+    OutputPrinter(out).show(agent["command_output"])
+    if len(agent["command_output"]) > MOST_COMMANDS:
+        out.say((f"  Output is shown for {MOST_COMMANDS} of the {len(running):,} commands.", "dim"))
+
+
+def show_notifications(out: Terminal, agent: Overview) -> None:
+    if notifications := agent["notifications"]:
+        some = f" (the last {NOTIFICATIONS})" if len(notifications) > NOTIFICATIONS else ""
+        out.say((f"\nMessages from the model{some}", "bold"))
+    for one in notifications[-NOTIFICATIONS:]:
+        out.say((f"  {format_time(one['at'])}  ", "dim"), hanging(one["text"]))
 
 
 def _commands_label(commands: int, queued: int) -> str:

@@ -5,16 +5,19 @@ import time
 from argparse import Namespace
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from textwrap import indent
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from agent import Progress
+from agent.cli.printing.command_output import Output
 from agent.cli.printing.live_status import LiveStatus
 from agent.cli.printing.stale import show_stale
 from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal, print_warning
+from agent.cli.printing.text import hanging
 from agent.state import events as ev
+from agent.state.background import handle_of
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.context_files import AGENTS_FILE
 from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
@@ -38,6 +41,7 @@ class ProgressPrinter:
         self._status = LiveStatus(terminal.console, progress)
         self._held: deque[tuple[Part, ...]] | None = None
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
+        self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
         self.provider: str | None = None  # known once the banner is drawn
 
     def __call__(self, event: ev.Event) -> None:
@@ -54,13 +58,8 @@ class ProgressPrinter:
         else:
             self._task_event(event, now, task)
 
-    @contextmanager
-    def live(self) -> Iterator[None]:
-        self._status.show()
-        try:
-            yield
-        finally:
-            self._status.hide()
+    def live(self, command_output: Callable[[], list[Output]]) -> AbstractContextManager[None]:
+        return self._status.shown(command_output)
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -89,6 +88,12 @@ class ProgressPrinter:
         match event:
             case ev.RunStarted():
                 self._banner(event, now)
+            case ev.Replied(message=message):
+                self._planner_calls = {c.id: _call(c.name, c.arguments) for c in message.calls}
+            case ev.Looked(call_id=call_id, name=name):
+                self._say((f"Before planning: {self._planner_calls.get(call_id, name)}", "dim"))
+            case ev.BackgroundClosed(note=note) if note:
+                self._say((f"  {one_line(note, 600)}", "yellow"))
             case ev.Planned(tasks=tasks):
                 self._say(f"Planned {counted(len(tasks), 'task')}.")
             case ev.TasksReopened(task_ids=names, revised=False):
@@ -124,7 +129,7 @@ class ProgressPrinter:
                     text = f"Withdrew the findings of changed items: {some_of(withdrawn, 10)}"
                     self._say(lead, (text, "yellow"))
             case ev.TaskFinished(status=status, result=result):
-                shown = indent(shorten(result, 600), "    ").lstrip()
+                shown = hanging(shorten(result, 600))
                 colour = STATUS_COLOURS.get(status, "red")
                 self._say(lead, (status, colour), f": {shown}" if shown else "")
             case ev.TaskRetried(result=result):
@@ -132,12 +137,17 @@ class ProgressPrinter:
             case ev.Replied(message=message):
                 for call in message.calls:
                     if call.name not in _ENDING_TOOLS:
-                        values = ", ".join(map(as_text, call.arguments.values()))
-                        self._say(lead, (f"{call.name}({one_line(values, 90)})", "dim"))
+                        self._say(lead, (_call(call.name, call.arguments), "dim"))
             case ev.JobStarted(job=job):
                 self._say(lead, (f"$ {one_line(job.command, 200)}", "dim"))
             case ev.JobClaimed(native_id=native_id) if native_id:
                 self._say(lead, (f"submitted as job {native_id}", "dim"))
+            case ev.BackgroundStarted(job=job):
+                self._say(lead, (f"in the background as {handle_of(job)}", "dim"))
+            case ev.Notified(text=text):
+                self._say(lead, ("Message from the model: ", "bold yellow"), hanging(text))
+            case ev.CallFinished(outcome="ok", name=name, images=images) if images:
+                self._say(lead, (f"{name} returned {counted(len(images), 'image')}.", "dim"))
             case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
                 self._say(lead, (one_line(content, 300), "yellow"))
             case ev.CutOff(what=what, repeating=True):
@@ -148,6 +158,9 @@ class ProgressPrinter:
                 self._say(lead, (text, "dim" if passed else "yellow"))
             case ev.Compacted(dropped=dropped):
                 self._say(lead, (f"Compacted {dropped} messages to make room.", "dim"))
+            case ev.Masked(results=results):
+                text = f"Masked {counted(len(results), 'old result')} to make room."
+                self._say(lead, (text, "dim"))
             case ev.CallAbandoned(name=name, began=True) if self._is_following:
                 self._say(lead, (f"{name} was cut off.", "yellow"))
 
@@ -184,6 +197,8 @@ class ProgressPrinter:
             self._terminal.field(label, value)
         if event.options.workspace != os.path.realpath(os.curdir):
             self._terminal.field("Works in", event.options.workspace)
+        if connection and (context := _context_in(event)):
+            self._terminal.field("Context", context)
         for limit in now.limits:
             if connection or limit.flag == "--max-jobs":
                 most, used = limit.format(limit.most), limit.format(limit.used)
@@ -213,8 +228,21 @@ def notice_in(event: ev.Event) -> str:
     return ""
 
 
+def _call(name: str, arguments: dict[str, Any]) -> str:
+    return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"
+
+
+def _context_in(event: ev.RunStarted) -> str:
+    files = event.context_files
+    added = files.instructions and f"{AGENTS_FILE} added to the instructions"
+    listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
+    return "; ".join(filter(None, (added, listed)))
+
+
 def _is_always_shown(event: ev.Event) -> bool:
-    """Nothing is repeated silently, however large the sweep."""
+    """Nothing is repeated silently, and no message is lost, however large the sweep."""
+    if isinstance(event, ev.Notified):
+        return True
     if isinstance(event, ev.CallFinished):
         return event.outcome == "unknown"
     return isinstance(event, ev.CutOff) or (isinstance(event, ev.CallAbandoned) and event.began)

@@ -3,6 +3,7 @@
 import inspect
 import json
 import shlex
+import textwrap
 from argparse import Namespace
 from collections.abc import Callable
 from datetime import datetime
@@ -15,6 +16,11 @@ from agent.cli.parser import program
 def command(args: Namespace, *words: str) -> str:
     where = ("--dir", args.dir) if args.dir else ()
     return f"{program()} {shlex.join((*words, *where))}"
+
+
+def hanging(text: str) -> str:
+    """Its later lines are indented, so that none passes for one of ours."""
+    return textwrap.indent(text, "    ").strip()
 
 
 def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
