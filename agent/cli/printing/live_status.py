@@ -1,4 +1,4 @@
-"""The live lines at the foot of a terminal: the totals, and what each task is doing and printing."""
+"""The live lines at the foot of a terminal: the totals, and what each task does and prints."""
 
 import time
 from collections.abc import Callable, Iterator
