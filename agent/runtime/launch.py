@@ -78,7 +78,7 @@ class Launch:
         setup = tools = None
         if not await self._exists():  # a new agent is checked before its folder is made
             setup = await threads.run(partial(self.prepare, None, (), self._cleaner))
-            tools = await tools_of(setup, self._held, self.stop)
+            tools = await tools_of(setup, self.settings, self._held, self.stop)
             await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
         home, seconds = Home(self.dir, self.id or ""), self.settings.stayer_lease_seconds
         holding = hold_lease(home, self.backends.disk, seconds, self.stop, self._notice)
@@ -91,7 +91,7 @@ class Launch:
                     await mirror.send(loaded.state, loaded.end)
                 return stop, home, loaded.state
             tools = None
-        tools = tools or await tools_of(setup, self._held, self.stop)
+        tools = tools or await tools_of(setup, self.settings, self._held, self.stop)
         if mirror:
             await mirror.claim()
         log = await self._open(home, lease, loaded, setup, tools)

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 from agent import threads
 from agent.errors import UsageError, missing_extra
 from agent.llm.schemas import external
+from agent.network import Network
 from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
+from agent.settings import Settings
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
 from agent.tools.toolbox import toolbox
@@ -21,12 +23,15 @@ if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
 
 
-async def tools_of(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> OfferedTools:
+async def tools_of(
+    setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest
+) -> OfferedTools:
     # On the loop, as a file's module-level code may need one for its async tools.
     own = [tool for path in setup.tool_files for tool in load_tools(path)]
     own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
     offered = OfferedTools(setup.options.without)
-    servers = await _start(setup, held, stop, offered) if setup.servers and setup.choice else {}
+    is_served = setup.servers and setup.choice
+    servers = await _start(setup, settings, held, stop, offered) if is_served else {}
     listed = {name: _external(server.tools) for name, server in servers.items()}
     own = _external(own) + [tool for tools in listed.values() for tool in tools]
     later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
@@ -45,7 +50,7 @@ def _external(tools: list[Tool]) -> list[Tool]:
 
 
 async def _start(
-    setup: Setup, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools
+    setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools
 ) -> dict[str, "Server"]:
     def relist(name: str) -> None:
         offered.relist(name, _external(servers[name].tools))
@@ -55,9 +60,10 @@ async def _start(
     except ModuleNotFoundError:
         raise missing_extra("--mcp", "mcp") from None
     servers: dict[str, Server] = {}
-    starts = []
+    starts, root = [], setup.options.root
+    network = await threads.run(partial(Network.of, settings.variables))
     for name, entry in setup.servers.items():
-        servers[name] = client.Server(name, entry, setup.options.root, relist, offered.announce)
+        servers[name] = client.Server(name, entry, root, network, relist, offered.announce)
         held.push_async_callback(servers[name].close)
         starts.append(asyncio.create_task(servers[name].start()))
         held.callback(starts[-1].cancel)

@@ -14,6 +14,7 @@ import pytest
 from lab import ROOT, until
 from proxy import Proxy
 from scripted import call, done
+from site_network import SiteProxy
 
 from agent import Agent, UsageError
 
@@ -198,3 +199,15 @@ def test_a_repeatable_call_that_always_times_out_is_held(lab, server, gateway):
     server.will(call("lab__weigh_sample"))
     assert lab.run_task(mcp="mcp.json").reason == "approval"
     assert sum(b"tools/call" in exchange.request for exchange in gateway.exchanges) == 3
+
+
+def test_a_server_over_http_follows_the_proxy_settings(lab, server, http):
+    url = http()["url"]
+    with closing(SiteProxy()) as proxy:
+        proxy.answer = b"HTTP/1.1 502 No\r\nContent-Length: 0\r\n\r\n"
+        for scheme in ("http", "socks5"):
+            lab.write(".env", f"ALL_PROXY={scheme}://{proxy.address}")
+            with pytest.raises(UsageError, match=rf"proxy {scheme}://{proxy.address} \(ALL_PROXY"):
+                lab.run_task(mcp=configure(lab, url=url.replace("127.0.0.1", "lab.site.test")))
+        server.will(done())
+        assert lab.run_task(mcp=configure(lab, url=url)).status == "completed"

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from agent import threads
+from agent.errors import UsageError
+from agent.network import Network
+from agent.network.transport import Transport
 from agent.state.clean import one_line
 from agent.tools.declare import CutOffError, Tool, ToolError
 from agent.tools.images import Illustrated
@@ -53,12 +57,14 @@ class Server:
         name: str,
         entry: Entry,
         workspace: Path,
+        network: Network,
         on_change: Callable[[str], None],
         announce: Callable[[str], None],
     ) -> None:
         """`on_change` gets the server's name whenever `tools` has changed."""
         self.tools: list[Tool] = []
         self._name, self._entry, self._workspace = name, entry, workspace
+        self._network = network
         self._on_change, self._announce = on_change, announce
         self._listing, self._listed = Listing(self._on_list, self._not_listed), list[types.Tool]()
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
@@ -117,7 +123,11 @@ class Server:
         if entry.url:
             timeout = httpx2.Timeout(30, read=None)  # a tool may take hours
             hooks = {"response": [_raise_for_gateway_error]}
-            http = httpx2.AsyncClient(headers=entry.headers, timeout=timeout, event_hooks=hooks)
+            await threads.run(partial(self._network.check, entry.url))
+            transport = await threads.run(partial(Transport, self._network))
+            http = httpx2.AsyncClient(
+                headers=entry.headers, timeout=timeout, event_hooks=hooks, transport=transport
+            )
             await stack.enter_async_context(http)
             return streamable_http_client(
                 entry.url, http_client=http, keep_open_on_network_error=True
@@ -227,6 +237,9 @@ class Server:
         cause = f"{error} {error.__cause__ or ''}"
         if isinstance(error, TimeoutError):
             cause = f"no answer in {START_SECONDS} s"
+        with suppress(UsageError):  # which is then the cause
+            proxy = self._entry.url and self._network.proxies.for_url(self._entry.url)
+            cause += f", through {proxy}" if proxy and str(proxy) not in cause else ""
         self._stderr.seek(0)
         said = self._stderr.read().strip().rpartition("\n")[2]
         return one_line(f"{cause} ({said})" if said else cause, 500)
