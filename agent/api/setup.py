@@ -10,6 +10,7 @@ from typing import Any, get_args
 from pydantic import ValidationError
 
 from agent.api.config import Config
+from agent.api.context_files import read_context_files
 from agent.clock import Clock
 from agent.errors import UsageError, explain
 from agent.fs import read_text
@@ -25,6 +26,7 @@ from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
+from agent.state.context_files import ContextFiles
 from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
@@ -95,11 +97,15 @@ def prepare(
     choice = _choose_model(given, ahead, settings, options)
     if choice and choice.connection == MOCK and "model" in given.options:
         remarks.append("--model has no effect on the mock. Choose a provider with --provider.")
+    context_files = ContextFiles()
+    if options.context_files:
+        context_files = cleaner.model(read_context_files(options.root, remarks.append))
     return Setup(
         state=state,
         options=options,
         choice=choice,
         instructions=instructions,
+        context_files=context_files,
         revision=revision,
         remarks=remarks,
         tool_files=tool_files,

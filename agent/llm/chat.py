@@ -21,7 +21,7 @@ _TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")
 
 
 def request(prompt: Prompt, connection: Connection) -> Json:
-    history = (_message(message, connection.origin) for message in prompt.messages)
+    history = (_message(message, connection.origin, prompt) for message in prompt.messages)
     body: Json = {
         "model": connection.model,
         "messages": [{"role": "system", "content": prompt.system}, *history],
@@ -48,8 +48,12 @@ def request(prompt: Prompt, connection: Connection) -> Json:
     return body
 
 
-def _message(message: Message, origin: str) -> Json:
+def _message(message: Message, origin: str, prompt: Prompt) -> Json:
     sent: Json = {"role": message.role, "content": message.content}
+    if message.images:
+        urls = ({"url": prompt.images[name]} for name in message.images)
+        images = ({"type": "image_url", "image_url": url} for url in urls)
+        sent["content"] = [{"type": "text", "text": message.content}, *images]
     if message.call_id:
         sent["tool_call_id"] = message.call_id
     if message.calls:

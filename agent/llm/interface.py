@@ -1,6 +1,6 @@
 """The provider-neutral types for prompts, replies and models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -25,6 +25,7 @@ class Prompt:
     schema: Json | None = None  # of the reply
     schema_calls: bool = False  # call tools through a schema and not natively
     choices: Sequence[Json] = ()  # for that schema: the tools as they may be called at this step
+    images: Mapping[str, str] = field(default_factory=dict)  # data URLs, by reference
     max_output: int | None = None
     once: bool = False  # not worth a retry
     on_text: Callable[[str], None] | None = None  # gets the reply as it comes, if it can
@@ -83,12 +84,18 @@ class ReasoningRejectedError(RefusedError):
     """The request has reasoning that was encrypted for another organisation."""
 
 
+class ImagesRejectedError(RefusedError):
+    """The server says that its model takes no images."""
+
+
 class Traits(NamedTuple):
     """What a server reports about its model."""
 
     window: int | None = None  # in tokens
     small: bool = False  # too small to call tools well natively
     was_down: bool = False  # so it is worth asking again
+    parameters: float | None = None
+    vision: bool | None = None
 
 
 class Model(Protocol):

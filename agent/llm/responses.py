@@ -16,7 +16,7 @@ PATH = "/responses"
 
 
 def request(prompt: Prompt, connection: Connection) -> Json:
-    history = (item for message in prompt.messages for item in _items(message, connection.origin))
+    history = (item for one in prompt.messages for item in _items(one, connection.origin, prompt))
     body: Json = {
         "model": connection.model,
         "store": False,
@@ -38,13 +38,17 @@ def request(prompt: Prompt, connection: Connection) -> Json:
     return body
 
 
-def _items(message: Message, origin: str) -> Iterator[Json]:
+def _items(message: Message, origin: str, prompt: Prompt) -> Iterator[Json]:
     if message.role == "tool":
         yield {
             "type": "function_call_output",
             "call_id": message.call_id,
             "output": message.content,
         }
+    elif message.images:
+        urls = (prompt.images[name] for name in message.images)
+        images = ({"type": "input_image", "image_url": url, "detail": "auto"} for url in urls)
+        yield {"role": "user", "content": [{"type": "input_text", "text": message.content}, *images]}
     elif message.native and message.native.origin == origin:
         calls = iter(message.calls)
         for item in message.native.items:

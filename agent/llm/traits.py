@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 OLLAMA_DEFAULT = 4096
 OPENAI_AT_LEAST = 128_000
-_UNDER_3B = re.compile(r"[\d.]+M|[12](\.\d+)?B")
+_SIZE, _UNITS = re.compile(r"(\d+(?:\.\d+)?)([MB])"), {"M": 1e6, "B": 1e9}
+NATIVE_CALLS_FROM = 3e9  # parameters
 
 
 async def learn_traits(client: "Client", connection: Connection) -> Traits:
@@ -25,7 +26,7 @@ async def learn_traits(client: "Client", connection: Connection) -> Traits:
         if connection.provider == "ollama":
             return await _of_ollama(client, connection)
         async with asyncio.timeout(5):
-            return Traits(await _from_model_list(client, connection))
+            return await _from_model_list(client, connection)
     except NetworkError:
         return Traits(was_down=True)
     except StatusError as error:
@@ -44,11 +45,27 @@ async def _of_ollama(client: "Client", connection: Connection) -> Traits:
         await client.post(f"{root}/api/generate", json.dumps({"model": names[0]}).encode())
         loaded = json.loads(await client.get(f"{root}/api/ps"))
     model: Any = next((one for one in loaded["models"] if one["name"] in names), {})
-    small = _UNDER_3B.fullmatch(model.get("details", {}).get("parameter_size", ""))
-    return Traits(int(model.get("context_length", OLLAMA_DEFAULT)), bool(small))
+    size = _SIZE.fullmatch(model.get("details", {}).get("parameter_size", ""))
+    parameters = float(size[1]) * _UNITS[size[2]] if size else None
+    return Traits(
+        int(model.get("context_length", OLLAMA_DEFAULT)),
+        small=parameters is not None and parameters < NATIVE_CALLS_FROM,
+        parameters=parameters,
+        vision=await _ollama_has_vision(client, root, connection.model),
+    )
 
 
-async def _from_model_list(client: "Client", connection: Connection) -> int | None:
+async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | None:
+    """Asked first, since some versions drop an image in silence where the model has no vision."""
+    try:
+        async with asyncio.timeout(30):
+            shown = await client.post(f"{root}/api/show", json.dumps({"model": model}).encode())
+        return "vision" in json.loads(shown)["capabilities"]
+    except (StatusError, TimeoutError, LookupError, TypeError, ValueError):
+        return None
+
+
+async def _from_model_list(client: "Client", connection: Connection) -> Traits:
     url = connection.base_url
     if connection.provider == "first":  # .../{cluster}/{framework}/v1 has no list of its own
         url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
@@ -58,10 +75,11 @@ async def _from_model_list(client: "Client", connection: Connection) -> int | No
     # OpenRouter does not list routing variants such as `:nitro`.
     model = by_id.get(connection.model) or by_id.get(connection.model.rpartition(":")[0], {})
     model = models[0] if len(models) == 1 else model
+    meta = model.get("meta") or {}  # llama.cpp's
     size = (
         model.get("max_model_len")
-        or (model.get("meta") or {}).get("n_ctx")
+        or meta.get("n_ctx")
         or model.get("context_length")
         or (model.get("capabilities") or {}).get("context_window_tokens")
     )
-    return int(size) if size else None
+    return Traits(int(size) if size else None, parameters=float(meta.get("n_params") or 0) or None)

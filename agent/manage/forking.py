@@ -19,7 +19,7 @@ from agent.state.apply import apply, replay
 from agent.state.attempt import Idle, InTool
 from agent.state.clean import as_text, one_line
 from agent.state.model import AgentState, Identity, Stop
-from agent.state.queries import open_calls
+from agent.state.queries import background_of, open_calls
 from agent.state.task import Task
 from agent.state.tasks import Tasks
 from agent.store.checkpoint import Checkpoint
@@ -29,8 +29,9 @@ from agent.store.journal import Journal
 from agent.store.layout import Home, check_id, claim_new_id, scan
 from agent.store.records import ORIGIN, Position
 from agent.store.recovery import Loaded
+from agent.tools.outputs import IMAGE
 
-_REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern})")
+_REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern}|{IMAGE.pattern})")
 
 
 def fork(
@@ -111,6 +112,7 @@ def _initial_state(
             message for message in then.transcript if message.task_id not in restarted
         ),
         requests=(),
+        background=(),
         always_allowed=(),
         notes=(*then.notes, "The workspace may hold files from a later attempt at this work."),
     )
@@ -123,6 +125,8 @@ def _started_over(state: AgentState, task: Task) -> Task:
         unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
     elif run and (task.job or (task.attempt and task.attempt.ending)):
         unknown += (f"`{one_line(run, 80)}` (begun by the original agent)",)
+    for job in (one.job for one in background_of(state, task) if not one.ended):
+        unknown += (f"`{one_line(job.command, 80)}` (begun by the original agent)",)
     return replace(task, status="pending", attempt=None, outcome_unknown=unknown)
 
 

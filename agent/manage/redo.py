@@ -12,6 +12,7 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
 from agent.state.options import Options
+from agent.state.queries import live_jobs
 from agent.state.words import counted
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -38,9 +39,10 @@ class Redo:
     async def apply(self, agent: OpenAgent, pattern: str) -> PlanChanges:
         changes, events = self._changes(agent.loaded, pattern)
         if void := {*changes.reset, *changes.dropped}:
-            tasks = replay(agent.loaded.state, events[:-1]).tasks
-            affected = void | {tasks[name].parent for name in void}
-            jobs = [task.job for task in tasks.in_progress() if task.job and task.id in affected]
+            state = replay(agent.loaded.state, events[:-1])
+            affected = void | {state.tasks[name].parent for name in void}
+            begun = (task for task in state.tasks.in_progress() if task.id in affected)
+            jobs = [job for task in begun for job in live_jobs(state, task)]
             detail = f"{counted(len(changes.reset), 'task')} reset by --redo."
             stop = Stop(status="paused", reason="redo", detail=detail, exit_code=3)
             await agent.append(self.cleaner, *events, ev.Stopped(stop=stop), cancel=jobs)

@@ -30,7 +30,7 @@ def choices(
     messages, conversation = messages_of(state, task.id), task.conversation
     said = " ".join(message.content for message in messages)
     barred = set() if state.findings else {"recall_finding"}
-    if not conversation.summary:
+    if not (conversation.summary or "search_history(" in said):
         barred.add("search_history")
     if conversation.repeats:
         replies = [one.calls for one in messages if one.calls][-conversation.repeats :]

@@ -14,6 +14,11 @@ UNKNOWN = (
 )
 TIMED_OUT = f"{UNKNOWN} It timed out, and may still be running."
 PARTLY_DONE = "outcome unknown: it did not finish, and may have done any part of its work."
+STARTED = (
+    "Started {}\n"
+    "It runs in the background, and is ended when this task ends. check_command gives its output, "
+    "and can wait for it."
+)
 NOT_COMPLETE = (
     "The task has not ended, since this call came after mark_task_complete and did not succeed. "
     "Deal with that, then end the task again."
@@ -22,6 +27,12 @@ OUT_OF_TIME = "Error: the task has timed out, so this call was not made."
 UNUSABLE_CALL = "Error: {}, so the tool was not run. Call it again."
 BAD_ARGUMENTS = "Error: bad arguments for {}: {}"
 UNREADABLE_ARGUMENTS = "Error: the arguments could not be read ({!r}). Call it again."
+NO_VISION = "This model cannot see images. Use a command to get at what the image shows."
+IMAGE_REFUSED = "The server refused the image, so you have not seen it ({})."
+IMAGE_REMOVED = "[The image is no longer shown. view_image shows it again.]"
+IMAGE_LOST = "[The image is no longer shown: its stored file is missing.]"
+ONLY_LOOKING = "Error: that call was not made. You are planning, and can call only {}."
+NO_ROOM_TO_LOOK = "Error: there is no room for more results. Make the plan."
 
 # After a reply.
 NO_CALL = (
@@ -47,6 +58,9 @@ REPEATING = (
 )
 CHECK_FAILED = "The task is not complete. {}\nMend that, then call mark_task_complete again."
 BAD_PLAN = "That plan cannot be used: {}. Reply with the corrected JSON alone."
+
+# After a task.
+CLOSED = "Background commands end with their task, and these did not succeed: {}."
 
 # After damage to the journal.
 STEPS_LOST = (

@@ -1,10 +1,12 @@
 """The parts that the prompts for a task and for planning share."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from agent.state import directions
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER, ContextFiles
 from agent.state.model import AgentState
 from agent.state.prose import fitting, section
 from agent.state.task import Task
@@ -21,9 +23,32 @@ def instructions(
         section("Background, from the person's chats", known),
         f"Goal: {state.goals[0]}",
         further_goals,
+        *_context_files(state.context_files, room),
         state.instructions and f"The person's instructions:\n{state.instructions}",
         said,
     ]
+
+
+def is_context_whole(state: AgentState, room: int) -> bool:
+    files = state.context_files
+    return _context_files(files, room) == _context_files(files, sys.maxsize)
+
+
+def _context_files(files: ContextFiles, room: int) -> list[str]:
+    text, most = files.instructions, _in_steps(room // 4)
+    if len(text) > most:
+        text = f"{text[:most]}\n[Read the rest in {AGENTS_FILE}.]"
+    skills = (f"- {one.name} ({one.path}): {one.description}" for one in files.skills)
+    listed = fitting(skills, _in_steps(room // 6), f"(there are more in {SKILLS_FOLDER})")
+    return [
+        text and f"The workspace's {AGENTS_FILE}, which is to be followed:\n{text}",
+        section("Skills. When one fits the work, read its file and follow it", listed),
+    ]
+
+
+def _in_steps(size: int) -> int:
+    """Rounded down to a power of two: the room varies, and the prompt's bytes should not."""
+    return 1 << max(size.bit_length() - 1, 0)
 
 
 def situation(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from agent.errors import Pause
 from agent.state.attempt import Job
+from agent.state.background import Background
 from agent.state.events import CycleEnded, Event
 from agent.state.model import Call, Stop
 from agent.state.task import Task
@@ -60,15 +61,34 @@ class FinishCall:
     outcome: CallOutcome = "ok"
     seconds: float = 0
     changes: Sequence[Event] = ()  # that the call made; they are stored with it or not at all
+    images: tuple[str, ...] = ()  # references to stored files
+    is_excerpt: bool = False  # already, so it is not cut again
 
 
 @dataclass(frozen=True)
 class RunCommand:
-    """Start the job or find it again, and wait for its end."""
+    """Start the job or find it again, and wait for its end unless it is a background job."""
 
     task: Task
     job: Job
     call: Call | None = None  # None for a task's own command, or a check
+
+
+@dataclass(frozen=True)
+class CheckCommand:
+    """Read a background command's status and new output, once any wait for it is over."""
+
+    task: Task
+    call: Call
+    command: Background
+    stop: bool = False  # end it first
+
+
+@dataclass(frozen=True)
+class CloseCommands:
+    """End the background commands of tasks that have ended."""
+
+    commands: list[Background]
 
 
 @dataclass(frozen=True)
@@ -80,6 +100,13 @@ class CancelCommand:
 @dataclass(frozen=True)
 class PlanGoal:
     """Ask the model for the tasks of the first goal that has none."""
+
+
+@dataclass(frozen=True)
+class Look:
+    """Run a call that the model has made before it plans. Such calls only read."""
+
+    call: Call
 
 
 @dataclass(frozen=True)
@@ -97,8 +124,11 @@ Effect = (
     | CallTool
     | FinishCall
     | RunCommand
+    | CheckCommand
+    | CloseCommands
     | CancelCommand
     | PlanGoal
+    | Look
     | EndCycle
 )
 Action = Effect | Record

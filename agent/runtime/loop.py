@@ -13,9 +13,10 @@ from itertools import islice
 from typing import Any
 
 from agent.errors import Pause
-from agent.runtime.actions import EndCycle, PlanGoal
+from agent.runtime.actions import CloseCommands, EndCycle, Look, PlanGoal
 from agent.runtime.approval_prompt import ApprovalPrompt, Asker
 from agent.runtime.decisions import next_action, next_agent_action, use_answer
+from agent.runtime.decisions.background import left_over
 from agent.runtime.event_log import EventLog
 from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.performers import Performers
@@ -93,6 +94,9 @@ class Loop:
         if request and request.approved is not None:
             await self._perform(use_answer(state, request))
             return None
+        if commands := left_over(state):  # first, or a retry would run beside its last attempt
+            await self._perform(CloseCommands(commands))
+            return None
         if not request:
             self._start_workers()
             request = self._prompt.still_open(state) or blocking_request(state)
@@ -114,7 +118,7 @@ class Loop:
             case Wait(until=due):
                 await self._waiter.sleep_toward(due or self._now(), "schedule", "the next cycle")
                 await self._poll()
-            case PlanGoal():  # in a worker, so that the inbox is still read
+            case PlanGoal() | Look():  # in a worker, so that the inbox is still read
                 self._stop.check()
                 self._workers[_PLANNING] = asyncio.create_task(self._perform(action))
             case EndCycle(ending, ended) if self._waiter.no_wait:

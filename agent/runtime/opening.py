@@ -6,8 +6,10 @@ from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
 from agent.runtime.setup import Setup
 from agent.state import events as ev
+from agent.state.context_files import AGENTS_FILE
 from agent.state.readiness import runnable
 from agent.store.recovery import Loaded
+from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
 
 UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
@@ -35,6 +37,7 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
         connection=setup.choice.connection if setup.choice else None,
         why=setup.choice.why if setup.choice else "no task needs a model",
         instructions=setup.instructions,
+        context_files=setup.context_files,
         tool_names=tool_names,
         changes=(*setup.remarks, *_changes(setup, tool_names)),
     )
@@ -42,6 +45,8 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
 
 def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     state = setup.state
+    if len(tool_names) == MOST_TOOLS and (unused := set(OPTIONAL) - {*tool_names, *setup.options.without}):
+        yield f"Left out, at the limit of {MOST_TOOLS} tools: {', '.join(sorted(unused))}"
     if not state.tool_names:  # it has never run
         return
     before, after = state.options.model_dump(), setup.options.model_dump()
@@ -57,6 +62,10 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
         yield f"Tools removed: {', '.join(removed)}"
     if setup.instructions != state.instructions:
         yield "The instructions have changed."
+    if setup.context_files.instructions != state.context_files.instructions:
+        yield f"What the prompt has of {AGENTS_FILE} has changed."
+    if setup.context_files.skills != state.context_files.skills:
+        yield "The list of skills has changed."
     yield from setup.revision.differences
 
 

@@ -13,9 +13,12 @@ from agent.runtime.approval_prompt import Asker
 from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
 from agent.runtime.performers import Performers
+from agent.runtime.performers.background import BackgroundPerformer
 from agent.runtime.performers.commands import CommandPerformer
 from agent.runtime.performers.files import FilePerformer
 from agent.runtime.performers.model import ModelClient
+from agent.runtime.performers.planning import PlanPerformer
+from agent.runtime.performers.requests import Requests
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
 from agent.runtime.prompt_sources import PromptSources
@@ -24,6 +27,7 @@ from agent.runtime.waiter import NotReadyError, Waiter
 from agent.runtime.workspace import workspace_of
 from agent.settings import Settings
 from agent.state import events as ev
+from agent.state.attempt import Job
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
@@ -52,11 +56,14 @@ class Run:
         self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
         self._files = FilePerformer(log, waiter, workspace)
         sources = PromptSources(log, workspace, home.dir, disk)
+        requests = Requests(log, self._model, sources, outputs)
         performers = Performers(
             log,
-            StepPerformer(log, clock, self._model, sources, tools, outputs),
+            StepPerformer(log, clock, self._model, requests, sources, tools, outputs),
+            PlanPerformer(log, clock, requests, sources, tools),
             ToolPerformer(log, waiter, tools, workspace, outputs),
             CommandPerformer(log, waiter, self._jobs, outputs),
+            BackgroundPerformer(log, waiter, self._jobs, outputs, home.folder),
             self._files,
         )
         self._loop = Loop(log, waiter, performers, tools, asker)
@@ -85,7 +92,8 @@ class Run:
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written
                 raise
-            return paused(pause)
+            background = [one.job for one in log.state.background if not one.ended]
+            return await self._naming_the_running(paused(pause), background)
         except NotReadyError as waiting:
             return waiting.stop
         except Interrupted:
@@ -108,12 +116,15 @@ class Run:
         if self._stop.ends_commands:
             await self._jobs.cancel(jobs)
             return stop
+        return await self._naming_the_running(stop, jobs)
+
+    async def _naming_the_running(self, stop: Stop, jobs: list[Job]) -> Stop:
         running = await threads.run(lambda: sum(is_running(self._folder, job) for job in jobs))
         if running > 1:
             detail = f"{running} commands keep running: --resume collects them, --stop ends them."
         else:
             detail = "A command keeps running: --resume collects it, --stop ends it."
-        return replace(stop, detail=detail) if running else stop
+        return replace(stop, detail=f"{stop.detail} {detail}".lstrip()) if running else stop
 
     async def _store(self, stop: Stop) -> None:
         async def store() -> None:

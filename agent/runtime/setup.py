@@ -7,6 +7,7 @@ from typing import Any
 
 from agent.llm.providers import Choice
 from agent.plan.changes import Revision
+from agent.state.context_files import ContextFiles
 from agent.state.model import AgentState
 from agent.state.options import Options
 from agent.tools.mcp.entry import Entry
@@ -18,6 +19,7 @@ class Setup:
     options: Options
     choice: Choice | None  # None when no task needs a model
     instructions: str
+    context_files: ContextFiles
     revision: Revision
     remarks: list[str]
     tool_files: list[Path]

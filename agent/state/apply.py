@@ -466,7 +466,9 @@ def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
     background = tuple(one for one in state.background if one.job.name not in event.names)
-    return replace(state, background=background, notes=(*state.notes, *filter(None, [event.note])))
+    if event.note:
+        state = replace(_with_incident(state, event, event.note), notes=(*state.notes, event.note))
+    return replace(state, background=background)
 
 
 @_change.register

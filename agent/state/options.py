@@ -89,7 +89,7 @@ class Quirks(Frozen):
 
     answered: bool = False
     schema_calls: bool = False
-    small: bool = False  # in parameters or in its window, so it gets the short prompt
+    small: bool = False  # in parameters, so it gets the short prompt
     vision: bool | None = None  # None until the server has said, or shown, whether it has
     charged: bool = False  # a reply has reported a cost above zero
     window: PositiveInt | None = None  # past which the server refuses a request, or drops messages

@@ -107,10 +107,6 @@ def unpaired(messages: Iterable[Message]) -> str | None:
     return None
 
 
-def is_small_model(state: AgentState) -> bool:
-    return state.quirks.small or calls_by_schema(state)
-
-
 def calls_by_schema(state: AgentState) -> bool:
     style = state.options.tool_calls
     return style == "schema" or (style == "auto" and state.quirks.schema_calls)

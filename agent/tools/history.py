@@ -1,6 +1,7 @@
 """The model's search of its own past, of which its prompt holds only the end."""
 
 import heapq
+import re
 import string
 from collections.abc import Iterator
 
@@ -12,11 +13,16 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 
 HITS, LONGEST, STEM = 8, 600, 5
+_CALL_ID = re.compile(r"c\d{8,}")
 
 
 @tool(repeatable=True)
 def search_history(context: BuiltinContext, text: str) -> str:
     """Search all your earlier steps, also those that are no longer shown."""
+    if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
+        for event in context.past(lambda line: call_id in line):
+            if isinstance(event, ev.CallFinished) and event.call_id == call_id:
+                return event.content
     wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
     wanted = [
         _stem(word.strip(string.punctuation) or word) for word in wanted or text.casefold().split()

@@ -1,12 +1,16 @@
 """Images for the model: the tool that reads one, and scaling them to what providers take."""
 
+import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from agent.tools.declare import ToolError
+from agent.tools.context import BuiltinContext
+from agent.tools.declare import ToolError, tool
+from agent.tools.files import existing_file
+from agent.tools.outputs import Outputs
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -31,6 +35,40 @@ class Fitted:
     data: bytes
     suffix: str
     description: str  # of the original, and of what was done to it
+
+
+@tool(repeatable=True)
+def view_image(context: BuiltinContext, path: str) -> Illustrated:
+    """Look at a PNG, JPEG, GIF or WebP image, such as a plot."""
+    with (context.outputs.image_at(path) or existing_file(context, path)).open("rb") as file:
+        return Illustrated("", [file.read(LARGEST_FILE + 1)])
+
+
+def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str, ...]]:
+    """The result's text with a line for each image, and the references of those that are shown."""
+    lines, references = [result.text], []
+    for data in result.images[:MOST_IMAGES]:
+        try:
+            image = fitted(data)
+            references.append(outputs.save_image(image.data, image.suffix))
+            lines.append(f"Image {references[-1]}: {image.description}.")
+        except (ToolError, OSError) as error:
+            if not result.text and len(result.images) == 1:
+                raise
+            lines.append(f"[An image is left out: {error}]")
+    if (more := len(result.images) - MOST_IMAGES) > 0:
+        lines.append(f"[A result can show {MOST_IMAGES} images. Left out: {more} more.]")
+    return "\n".join(filter(None, lines)), tuple(references)
+
+
+def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
+    """Of those whose files are there."""
+    urls = {}
+    for name in references:
+        if (path := outputs.image_at(name)) and path.is_file():
+            encoded = base64.b64encode(path.read_bytes()).decode()
+            urls[name] = f"data:image/{path.suffix[1:]};base64,{encoded}"
+    return urls
 
 
 def fitted(data: bytes) -> Fitted:

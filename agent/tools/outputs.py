@@ -1,6 +1,8 @@
 """Large values go to files in the agent's folder; the model gets an excerpt and can read on."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +13,7 @@ from agent.output_files import READABLE, excerpt, open_output
 from agent.state.clean import Cleaner
 
 EXCERPT = 12_000
+IMAGE = re.compile(r"outputs/\w+\.(?:png|jpeg)")
 _CHUNK = 1_000_000
 
 
@@ -31,6 +34,17 @@ class Outputs:
         name = f"outputs/{os.urandom(6).hex()}{suffix}"
         self._disk.replace(self._folder / name, self._clean_chunks(text))
         return name
+
+    def save_image(self, data: bytes, suffix: str) -> str:
+        """Named by its content, so that it is stored once. Returns its reference."""
+        name = f"outputs/{hashlib.sha256(data).hexdigest()[:12]}{suffix}"
+        if not (self._folder / name).exists():
+            self._disk.replace(self._folder / name, [data])
+        return PREFIX + name
+
+    def image_at(self, reference: str) -> Path | None:
+        name = reference.removeprefix(PREFIX)
+        return self._folder / name if name != reference and IMAGE.fullmatch(name) else None
 
     def open(self, name: str) -> BinaryIO:
         return open_output(self._folder, name)

@@ -5,10 +5,12 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
-from agent.tools import files, history, planning, workflow
+from agent.tools import commands, files, history, images, planning, workflow
 from agent.tools.declare import Tool
 
 MOST_TOOLS = 128  # Chat Completions takes no more
+# A user's tools may have these names, or take these places under the limit.
+OPTIONAL = ("view_image", "check_command", "stop_command", "notify_user")
 
 
 def toolbox(
@@ -16,23 +18,27 @@ def toolbox(
 ) -> dict[str, Tool]:
     """A remembered name in `without` may be of a tool that has gone; one `named_now` may not."""
     tools: dict[str, Tool] = {}
-    for tool in (*own, *_built_in()):
+    for tool in (*own, *(one for one in _built_in() if one.name not in OPTIONAL)):
         if tool.name in tools:
             raise UsageError(f"Two tools are named {tool.name}. Rename one.")
         tools[tool.name] = tool
+    optional = {one.name: one for one in _built_in() if one.name not in tools}
     for name in set(without).intersection(workflow.ESSENTIAL):
         raise UsageError(f"--without {name}: no task could end without that tool.")
     for name in named_now:
-        if name not in tools:
-            near = ", ".join(get_close_matches(name, tools) or tools)
+        if name not in (known := tools | optional):
+            near = ", ".join(get_close_matches(name, known) or known)
             raise UsageError(f"--without {name}: there is no such tool. There is {near}.")
     tools = {name: tool for name, tool in tools.items() if name not in without}
     if len(tools) > MOST_TOOLS:
         raise UsageError(f"There are {len(tools)} tools, and the limit is {MOST_TOOLS}.")
-    return tools
+    left_out = {*without, *(() if "run_command" in tools else ("check_command", "stop_command"))}
+    extra = [(name, tool) for name, tool in optional.items() if name not in left_out]
+    return tools | dict(extra[: MOST_TOOLS - len(tools)])
 
 
 @cache
 def _built_in() -> tuple[Tool, ...]:
-    steering = (Tool.of(function, inline=True) for function in (*planning.TOOLS, *workflow.TOOLS))
-    return (*map(Tool.of, (*files.TOOLS, history.search_history)), *steering)
+    acting = map(Tool.of, (*files.TOOLS, images.view_image, history.search_history))
+    steering = (*planning.TOOLS, *commands.TOOLS, *workflow.TOOLS)
+    return (*acting, *(Tool.of(function, inline=True) for function in steering))

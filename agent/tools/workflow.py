@@ -2,23 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated
 
-from pydantic import Field, JsonValue, PositiveFloat, WithJsonSchema
+from pydantic import Field, JsonValue, WithJsonSchema
 
 from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.attempt import Ending
 from agent.state.clean import as_text, one_line
+from agent.state.durations import format_time
 from agent.state.queries import messages_of
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import ToolError
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 LONGEST_WAIT = 366 * 86400
 LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
+HOURLY_NOTIFICATIONS, HOUR = 10, timedelta(hours=1)
 
+Seconds = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
 Key = Annotated[str, Field(min_length=1, max_length=300)]
 Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
 CommandLine = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=20_000)]
@@ -30,12 +34,6 @@ Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
 class Change:
     text: str
     events: Sequence[ev.Event]
-
-
-@dataclass(frozen=True)
-class Command:
-    line: str
-    timeout: float | None
 
 
 @dataclass(frozen=True)
@@ -53,15 +51,20 @@ def ask_user(question: Description) -> Question:
     return Question(question)
 
 
-def wait(seconds: Annotated[float, Field(ge=0, le=LONGEST_WAIT)]) -> Wait:
+def wait(seconds: Seconds) -> Wait:
     """Wait, at no cost, for as long as need be. Use it between looks at something slow."""
     return Wait(seconds)
 
 
-@tool(approval=True)
-def run_command(command: CommandLine, timeout: PositiveFloat | None = None) -> Command:
-    """Run a shell command in the workspace, for any length of time or `timeout` seconds."""
-    return Command(command, timeout if timeout and timeout <= LONGEST_TIMEOUT else None)
+def notify_user(context: BuiltinContext, message: Description) -> Change:
+    """Tell the person something that cannot wait for the end. The work goes on."""
+    now, latest = context.state.updated_at, context.state.notifications[-HOURLY_NOTIFICATIONS:]
+    if len(latest) == HOURLY_NOTIFICATIONS and latest[0].at <= now < latest[0].at + HOUR:
+        raise ToolError(
+            f"it was not sent: the limit is {HOURLY_NOTIFICATIONS} an hour, so the next can go at "
+            f"{format_time(latest[0].at + HOUR)}. Until then, store it with remember_finding."
+        )
+    return Change("Posted for the person.", [ev.Notified(task_id=context.task.id, text=message)])
 
 
 def save_checkpoint(reason: str) -> Change:
@@ -112,11 +115,11 @@ def _ending(context: BuiltinContext, ending: Ending) -> Change:
 
 
 TOOLS: tuple[Callable[..., object], ...] = (
-    run_command,
     remember_finding,
     recall_finding,
     wait,
     ask_user,
+    notify_user,
     save_checkpoint,
     mark_task_complete,
     mark_task_failed,

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from datetime import datetime
 
-from agent.runtime.actions import Action, EndCycle, PlanGoal, Record
+from agent.runtime.actions import Action, EndCycle, Look, PlanGoal, Record
 from agent.state import events as ev
 from agent.state.durations import format_duration
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Stop
-from agent.state.queries import is_finished, is_planning, to_retry, unused_id
+from agent.state.queries import is_finished, is_planning, open_calls, to_retry, unused_id
 from agent.state.readiness import Wait
 from agent.state.schedule import is_correction, next_cycle
 from agent.state.words import some_of
@@ -21,7 +21,7 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
     if state.unheard and not every and is_finished(state):
         return Record([ev.GoalsAdded()])
     if is_planning(state):
-        return PlanGoal()
+        return Look(calls[0]) if (calls := open_calls(state, None)) else PlanGoal()
     if check not in (None, state.goal_checked) and is_finished(state):
         # The last task was skipped, or --check is new.
         task = FlatTask(id=unused_id(state), description="Check the goal", run=check)

@@ -6,8 +6,8 @@ from datetime import datetime, timedelta
 
 from agent.errors import Pause
 from agent.prompt import feedback
-from agent.runtime.actions import Action, CallOutcome, CallTool, FinishCall, Record, RunCommand
-from agent.runtime.decisions import approvals
+from agent.runtime.actions import Action, CallOutcome, CallTool, CheckCommand, FinishCall, Record, RunCommand
+from agent.runtime.decisions import approvals, background
 from agent.runtime.decisions.commands import how_it_ended, new_job
 from agent.state import events as ev
 from agent.state.apply import apply
@@ -17,7 +17,7 @@ from agent.state.durations import format_duration
 from agent.state.exits import Exit
 from agent.state.model import AgentState, Call, Request
 from agent.state.task import Task
-from agent.tools import workflow
+from agent.tools import commands, workflow
 from agent.tools.declare import Tool
 
 MOST_REPEATS = 8
@@ -30,6 +30,8 @@ def next_for_calls(
     match task.phase:
         case InJob(job=job):
             return RunCommand(task, job, call)
+        case Sleeping(job=name) if awaited := [b for b in state.background if b.job.name == name]:
+            return CheckCommand(task, call, awaited[0])
         case Sleeping(wake_at=due):
             late = (now - due).total_seconds()
             lateness = f", {format_duration(late)} late" if late >= 2 else ""
@@ -63,11 +65,18 @@ def after_inline_call(
 ) -> Action:
     """An inline tool has no effect of its own: it returns what is to happen."""
     match result:
-        case workflow.Command() if is_out_of_time(task):
+        case commands.Command() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
-        case workflow.Command(line, timeout):
+        case commands.Command(line, timeout, background=True):  # it ends with the task anyway
+            return new_job(state, task, line, timeout, background=True)
+        case commands.Command(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
             return new_job(state, task, line, shortest)
+        case commands.Check(command, seconds):
+            seconds = min(seconds, time_left(task) or seconds)
+            return background.check(task, call, command, seconds, now)
+        case commands.Cancel(command):
+            return CheckCommand(task, call, command, stop=True)
         case workflow.Question(text):
             question = approvals.request("question", task, text, call=call)
             return Record(approvals.request_events(state, question))
@@ -123,6 +132,7 @@ def _finished(result: FinishCall) -> ev.CallFinished:
         content=text,
         outcome=result.outcome,
         seconds=round(result.seconds, 3),
+        images=result.images,
     )
 
 

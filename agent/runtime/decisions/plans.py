@@ -1,5 +1,6 @@
 """The model's plan for a goal becomes tasks. A plan that is wrong goes back with its fault."""
 
+from collections.abc import Container
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
@@ -8,11 +9,12 @@ from agent.errors import Pause, explain
 from agent.llm.interface import Reply
 from agent.llm.schema_calls import loads_reply
 from agent.prompt import feedback
+from agent.prompt.planning import LOOKING_TOOLS
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.clean import Cleaner
 from agent.state.flat_task import FlatTask
-from agent.state.model import AgentState
+from agent.state.model import AgentState, Call
 from agent.state.queries import messages_of, unused_id
 
 TRIES = 4
@@ -35,13 +37,23 @@ class _Plan(BaseModel, defer_build=True):
     tasks: list[_Step] = Field(min_length=1, max_length=MOST_TASKS)
 
 
+def refusal_to_look(state: AgentState, call: Call, tools: Container[str], room: int) -> str:
+    """Empty if the planner's call is to run."""
+    if call.name not in (allowed := [name for name in LOOKING_TOOLS if name in tools]):
+        return feedback.ONLY_LOOKING.format(", ".join(allowed))
+    if call.fault:
+        return feedback.UNUSABLE_CALL.format(call.fault)
+    is_full = sum(one.size for one in messages_of(state, None)) >= room // 2
+    return feedback.NO_ROOM_TO_LOOK if is_full else ""
+
+
 def after_plan(state: AgentState, reply: Reply) -> Record:
     """`state` has the reply."""
     try:
         return Record([ev.Planned(tasks=_tasks(state, _read(reply)))])
     except ValueError as error:
         fault = explain(error) if isinstance(error, ValidationError) else str(error)
-    tries = len(messages_of(state, None)) // 2
+    tries = sum(one.role == "assistant" and not one.calls for one in messages_of(state, None))
     stuck = Pause("stuck", f"The model gave no valid plan in {TRIES} tries: {fault}")
     return Record(
         [ev.Prompted(task_id=None, text=feedback.BAD_PLAN.format(fault))],

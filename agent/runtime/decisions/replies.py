@@ -6,10 +6,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from agent.errors import Pause
-from agent.llm.interface import Prompt, PromptFilteredError, Reply
+from agent.llm.interface import ImagesRejectedError, Prompt, PromptFilteredError, RefusedError, Reply
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.prompt import feedback
+from agent.prompt.masking import without_images
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.model import AgentState
@@ -89,6 +90,17 @@ def after_rejected_reasoning(state: AgentState) -> Record:
     quirks = replace(state.quirks, reasoning_after=state.calls_made)
     note = "The server cannot read the stored reasoning, as after a change of key; leaving it out."
     return Record([ev.QuirksLearnt(quirks=quirks, note=note)])
+
+
+def after_rejected_images(state: AgentState, task: Task, error: RefusedError) -> Record:
+    """The request goes again without them, which shows whether they were the cause."""
+    is_blind = isinstance(error, ImagesRejectedError) and not state.quirks.vision
+    why = feedback.NO_VISION if is_blind else feedback.IMAGE_REFUSED.format(error.said)
+    results = without_images(messages_of(state, task.id), why)
+    events: list[ev.Event] = [ev.Masked(task_id=task.id, results=results)]
+    if is_blind:
+        events.append(ev.QuirksLearnt(quirks=replace(state.quirks, vision=False)))
+    return Record(events, f"A request with images was refused ({error.said}); leaving them out.")
 
 
 def after_rejected_tools(state: AgentState) -> Record:

@@ -5,8 +5,10 @@ from typing import assert_never
 
 from agent.runtime import actions
 from agent.runtime.event_log import EventLog
+from agent.runtime.performers.background import BackgroundPerformer
 from agent.runtime.performers.commands import CommandPerformer
 from agent.runtime.performers.files import FilePerformer
+from agent.runtime.performers.planning import PlanPerformer
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
 
@@ -15,8 +17,10 @@ from agent.runtime.performers.tools import ToolPerformer
 class Performers:
     log: EventLog
     steps: StepPerformer
+    plans: PlanPerformer
     tools: ToolPerformer
     commands: CommandPerformer
+    background: BackgroundPerformer
     files: FilePerformer
 
     async def perform(self, action: actions.Action) -> None:
@@ -40,6 +44,10 @@ class Performers:
                 return await self.tools.finish(action)
             case actions.RunCommand(task, job, call):
                 return await self.commands.run(task, job, call)
+            case actions.CheckCommand():
+                return await self.background.check(action)
+            case actions.CloseCommands(commands):
+                return await self.background.close(commands)
             case actions.CancelCommand(job, events):
                 return await self.commands.cancel(job, events)
             case actions.Start(task):
@@ -49,7 +57,9 @@ class Performers:
             case actions.ListItems(sweep):
                 return await self.files.list_items(sweep)
             case actions.PlanGoal():
-                return await self.steps.plan_goal()
+                return await self.plans.plan_goal()
+            case actions.Look(call):
+                return await self.tools.look(call, self.steps.model.context.room)
             case actions.EndCycle(ending, event):
                 await self.files.write_report(ending)
                 return actions.Record([event])

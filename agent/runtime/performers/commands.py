@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from agent import threads
 from agent.jobs.runner import JobRunner
-from agent.runtime.actions import Record
+from agent.runtime.actions import Action, Record
+from agent.runtime.decisions.background import after_start
 from agent.runtime.decisions.calls import after_command
 from agent.runtime.decisions.endings import after_job
 from agent.runtime.event_log import EventLog
@@ -14,6 +15,7 @@ from agent.runtime.waiter import NotReadyError, OutOfTimeError, Waiter
 from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.attempt import Job
+from agent.state.background import handle_of
 from agent.state.clean import one_line
 from agent.state.exits import Exit
 from agent.state.model import Call
@@ -32,7 +34,11 @@ class CommandPerformer:
     jobs: JobRunner
     outputs: Outputs
 
-    async def run(self, task: Task, job: Job, call: Call | None) -> Record:
+    async def run(self, task: Task, job: Job, call: Call | None) -> Action:
+        if call and job.background:
+            await self.log.before_effect()
+            grace = f"Stopping. {handle_of(job)} has {GRACE_SECONDS} s to start."
+            return after_start(task, call, await self._start(task, job, grace))
         job, exit = await self._until_it_ends(task, job)
         if call:
             output = await self.jobs.output(job, exit, self.outputs.limit)
@@ -58,7 +64,7 @@ class CommandPerformer:
             whose = f"the commands of {task.parent}" if task.parent else shown
             log.notice_once(whose, f"Re-attached to {whose}.")
         try:
-            job = job if job.claimed else await self._start(task, job, grace)
+            job = await self._start(task, job, grace)
             timeout = GRACE_SECONDS if self.waiter.no_wait else None
             return job, await self.waiter.wait(self.jobs.wait(job), grace=grace, timeout=timeout)
         except OutOfTimeError:
@@ -71,6 +77,8 @@ class CommandPerformer:
 
     async def _start(self, task: Task, job: Job, grace: str) -> Job:
         log, options = self.log, self.log.state.options
+        if job.claimed:
+            return job
         if not task.parent:  # an earlier command may have written one
             log.cleaner.learn_all(await threads.run(lambda: workspace_secrets(options.root)))
         elif job.executor != "local" and options.parallel == 1:

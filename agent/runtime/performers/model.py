@@ -19,8 +19,11 @@ from agent.runtime.waiter import NotReadyError, Waiter
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.limits import limits
+from agent.state.queries import calls_by_schema
 from agent.state.usage import Usage
 from agent.stopping import Interrupted
+
+SMALL_PARAMETERS, SMALL_WINDOW = 5e9, 16_000  # below either, a model gets the short prompt
 
 
 class ModelClient:
@@ -39,6 +42,11 @@ class ModelClient:
         self._model: Model | None = None
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._calls_under_way = 0
+
+    @property
+    def is_small(self) -> bool:
+        state = self._log.state
+        return state.quirks.small or calls_by_schema(state) or self.context.window < SMALL_WINDOW
 
     async def connect(self) -> Model:
         """On first use, since a run that needs no model should not pay for one."""
@@ -61,7 +69,7 @@ class ModelClient:
             await log.before_effect()
             reply = await self._reply(model, replace(prompt, max_output=context.max_output), size)
         context.answered(size, reply.input_tokens)
-        self._learn(reply, context.dropped_past(prompt, size, reply.input_tokens))
+        self._learn(prompt, reply, context.dropped_past(prompt, size, reply.input_tokens))
         return reply, self._usage(1, size, reply)
 
     @contextmanager
@@ -125,18 +133,27 @@ class ModelClient:
         # A learnt limit holds until the user or the server states another size.
         if not stated or state.quirks.window_stated == self._stated_window():
             context.shrunk = context.shrunk or state.quirks.window
+        told = replace(
+            state.quirks,
+            small=traits.parameters < SMALL_PARAMETERS if traits.parameters else state.quirks.small,
+            vision=state.quirks.vision if traits.vision is None else traits.vision,
+        )
+        if told != state.quirks:
+            self._log.record(ev.QuirksLearnt(quirks=told))
         if traits.small and state.options.tool_calls == "auto":
-            self._log.record(*switch_to_schema(state, "The model is small"))
+            self._log.record(*switch_to_schema(self._log.state, "The model is small"))
         self._is_connected = not traits.was_down
 
     def _stated_window(self) -> str:
         source = "--context-tokens" if self._log.state.options.context_tokens else "server"
         return f"{source} {self.context.stated}" if self.context.stated else ""
 
-    def _learn(self, reply: Reply, dropped_past: int | None) -> None:
+    def _learn(self, prompt: Prompt, reply: Reply, dropped_past: int | None) -> None:
         quirks, window, note = self._log.state.quirks, self.context.shrunk, ""
         charged = quirks.charged or bool(reply.cost)
         learnt = replace(quirks, answered=True, not_before=None, charged=charged)
+        if prompt.images:
+            learnt = replace(learnt, vision=True)
         if window:  # stored only now that a request has fitted it
             stated = self._stated_window() or quirks.window_stated
             learnt = replace(learnt, window=window, window_stated=stated)

@@ -24,7 +24,7 @@ async def record_reply(
     log: EventLog, outputs: Outputs, task_id: str | None, reply: Reply, usage: Usage
 ) -> None:
     def bounded() -> tuple[str, list[Call]]:
-        raw = _kept(reply.calls, log.state.tool_names) if task_id else []
+        raw = _kept(reply.calls, log.state.tool_names)
         return outputs.clip(reply.text), [_parsed(one, log.cleaner, outputs) for one in raw]
 
     is_large = any(len(call.arguments) > LARGEST_ARGUMENTS // 2 for call in reply.calls)
@@ -35,7 +35,7 @@ async def record_reply(
             f"only the first {MOST_CALLS} calls of a reply run, and the last "
             f"{len(reply.calls) - MOST_CALLS} of these {len(reply.calls)} were dropped"
         )
-        log.notice(f"In task {task_id}, {what}.")
+        log.notice(f"In {f'task {task_id}' if task_id else 'planning'}, {what}.")
         # The task cannot end before the model has read that.
         calls = [replace(call, fault=what) if call.name in ESSENTIAL else call for call in calls]
         calls[-1] = replace(calls[-1], fault=f"{what}. This is one of them")
@@ -79,7 +79,7 @@ def _parsed(raw: RawCall, cleaner: Cleaner, outputs: Outputs) -> Call:
 
 
 def _unless_redacted(call: Call, secret: str) -> Call:
-    only_stores = call.name in (*ESSENTIAL, "remember_finding", "ask_user")
+    only_stores = call.name in (*ESSENTIAL, "remember_finding", "ask_user", "notify_user")
     if only_stores or not (call.stored or REDACTED in as_text(call.arguments)):
         return call
     return replace(call, fault=f"the arguments spell out {secret}, which cannot be passed on")

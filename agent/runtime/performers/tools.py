@@ -6,7 +6,7 @@ import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -15,10 +15,12 @@ from agent.errors import explain
 from agent.prompt import feedback
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
 from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
+from agent.runtime.decisions.plans import refusal_to_look
 from agent.runtime.event_log import EventLog
 from agent.runtime.waiter import OutOfTimeError, Waiter
 from agent.state import events as ev
-from agent.state.clean import as_text
+from agent.state.clean import as_text, shorten
+from agent.state.flat_task import FlatTask
 from agent.state.model import Call
 from agent.state.task import Task
 from agent.stopping import GRACE_SECONDS, Interrupted
@@ -26,9 +28,16 @@ from agent.store.history import lines_newest_first
 from agent.store.records import decode
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
+from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.outputs import EXCERPT, Outputs
 from agent.tools.workspace import Workspace
+
+
+class _Result(NamedTuple):
+    text: str
+    outcome: CallOutcome = "ok"
+    images: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,22 +50,39 @@ class ToolPerformer:
 
     async def call(self, task: Task, call: Call) -> Action:
         tool = self.tools[call.name]
-        try:
-            arguments = tool.validate(await self._arguments(call))
-        except ValidationError as error:
-            text = feedback.BAD_ARGUMENTS.format(call.name, explain(error))
-            return FinishCall(task, call, text, "error")
-        except Exception as error:  # the arguments' file is damaged, or a user's validator broke
-            return FinishCall(task, call, feedback.UNREADABLE_ARGUMENTS.format(error), "error")
-        arguments |= {name: self._context(kind, task, call) for name, kind in tool.injected.items()}
+        if isinstance(arguments := await self._valid_arguments(task, call, tool), str):
+            return FinishCall(task, call, arguments, "error")
         if tool.inline:
             return self._call_inline(task, call, tool, arguments)
         return await self._call(task, call, tool, arguments)
 
+    async def look(self, call: Call, room: int) -> Record:
+        """It only reads, so its start needs no record."""
+        state = self.log.state
+        if not (text := refusal_to_look(state, call, self.tools, room)):
+            tool, goal = self.tools[call.name], state.goals[state.goals_planned]
+            planning = FlatTask(id="plan", description=shorten(goal, 100)).to_task()
+            if isinstance(arguments := await self._valid_arguments(planning, call, tool), str):
+                text = arguments
+            else:
+                text = (await self.waiter.wait(self._invoke(tool, arguments))).text
+        return Record([ev.Looked(call_id=call.id, name=call.name, content=await self._clip(text))])
+
+    async def _valid_arguments(self, task: Task, call: Call, tool: Tool) -> dict[str, Any] | str:
+        """Or what is wrong with them."""
+        try:
+            arguments = tool.validate(await self._arguments(call))
+        except ValidationError as error:
+            return feedback.BAD_ARGUMENTS.format(call.name, explain(error))
+        except Exception as error:  # the arguments' file is damaged, or a user's validator broke
+            return feedback.UNREADABLE_ARGUMENTS.format(error)
+        contexts = {name: self._context(kind, task, call) for name, kind in tool.injected.items()}
+        return arguments | contexts
+
     async def finish(self, result: FinishCall) -> Record:
         changes = [await self._with_excerpts(event) for event in result.changes]
-        clipped = replace(result, text=await self._clip(result.text), changes=changes)
-        return after_result(self.log.state, clipped)
+        text = result.text if result.is_excerpt else await self._clip(result.text)
+        return after_result(self.log.state, replace(result, text=text, changes=changes))
 
     async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         log = self.log
@@ -70,7 +96,7 @@ class ToolPerformer:
         began, running = time.monotonic(), self._invoke(tool, arguments)
         grace = f"Stopping. {call.name} has {GRACE_SECONDS} s to finish."
         try:
-            text, outcome = await self.waiter.wait(running, grace=grace, timeout=time_left(task))
+            result = await self.waiter.wait(running, grace=grace, timeout=time_left(task))
         except (Interrupted, asyncio.CancelledError):
             log.record(ev.CallAbandoned(task_id=task.id, name=call.name))
             fate = "it runs again on resume" if tool.repeatable else "outcome unknown"
@@ -79,18 +105,27 @@ class ToolPerformer:
         except CutOffError as error:  # it stays on record as started, just as after a crash
             return Record(notice=str(error))
         except OutOfTimeError:
-            text, outcome = feedback.TIMED_OUT.format(call.name), "unknown"
-        return FinishCall(task, call, text, outcome, time.monotonic() - began)
+            result = _Result(feedback.TIMED_OUT.format(call.name), "unknown")
+        seconds = time.monotonic() - began
+        return FinishCall(task, call, result.text, result.outcome, seconds, images=result.images)
 
-    async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> tuple[str, CallOutcome]:
+    async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> _Result:
         try:
-            return result_text(await invoke(tool.function, arguments), self.log.cleaner), "ok"
+            if isinstance(returned := await invoke(tool.function, arguments), Illustrated):
+                return await threads.run_then_cancel(lambda: self._with_images(returned))
+            return _Result(result_text(returned, self.log.cleaner))
         except CutOffError:
             raise
         except (Exception, asyncio.CancelledError) as error:
             if not isinstance(error, ToolError | asyncio.CancelledError):
                 self.log.logger.warning("tool_raised", tool=tool.name, exc_info=True)
-            return error_text(error), "error"
+            return _Result(error_text(error), "error")
+
+    def _with_images(self, returned: Illustrated) -> _Result:
+        if self.log.state.quirks.vision is False:
+            return _Result(f"{returned.text}\n{feedback.NO_VISION}".lstrip())
+        text, references = stored_images(self.outputs, returned)
+        return _Result(text, images=references)
 
     def _call_inline(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         try:
@@ -110,7 +145,7 @@ class ToolPerformer:
     def _context(self, kind: type, task: Task, call: Call) -> object:
         state, cleaner = self.log.state, self.log.cleaner
         if kind is BuiltinContext:
-            task = state.tasks[task.id]
+            task = state.tasks.get(task.id) or task
             return BuiltinContext(state, task, self.workspace, self.outputs, cleaner, self._past)
         identity = state.identity
         key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())

@@ -1,0 +1,77 @@
+"""Masking: old tool results give way to a preview, and a pointer to the whole.
+
+A change makes the provider's prompt cache miss from there on, so results are masked in batches.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from agent.prompt import feedback
+from agent.state.clean import one_line
+from agent.state.context_files import SKILL_FILE
+from agent.state.model import Call, Message
+
+KEPT = 30_000  # characters of the latest messages, and the least that a batch frees
+KEPT_REPLIES = 2  # whose results stay, however large
+SMALLEST_BATCH = 8  # results
+LONGEST_UNMASKED = 400
+PREVIEW = 80
+MOST_IMAGES = 8  # in a request
+
+
+def old_results(
+    messages: Sequence[Message], room: int, excess: int, *, can_recall: bool
+) -> dict[str, str]:
+    """What replaces each result, by call id. `excess` is how far the request is over `room`."""
+    kept = min(room // 3, KEPT)
+    old = list(_maskable(messages[: _count_old(messages, kept)])) if can_recall else []
+    freed = sum(message.size - LONGEST_UNMASKED for message in old)
+    is_a_batch = len(old) >= SMALLEST_BATCH and freed >= kept
+    if not (is_a_batch or 0 < excess <= freed - room // 8):  # or else it is soon full again
+        old = []
+    previews = {str(one.call_id): _preview(one) for one in old}
+    return without_images(_old_images(messages), feedback.IMAGE_REMOVED) | previews
+
+
+def without_images(messages: Sequence[Message], why: str) -> dict[str, str]:
+    return {str(one.call_id): f"{one.content}\n{why}" for one in messages if one.images}
+
+
+def _count_old(messages: Sequence[Message], kept: int) -> int:
+    replies = 0
+    for place in range(len(messages) - 1, 0, -1):
+        kept -= messages[place].size
+        if kept < 0 and replies >= KEPT_REPLIES:
+            return place + 1
+        replies += bool(messages[place].calls)
+    return 0
+
+
+def _maskable(messages: Sequence[Message]) -> Iterator[Message]:
+    spared = {call.id for one in messages for call in one.calls if _gives_instructions(call)}
+    for one in messages:
+        is_large = one.images or len(one.content) > LONGEST_UNMASKED
+        if one.role == "tool" and is_large and one.call_id not in spared:
+            yield one
+
+
+def _gives_instructions(call: Call) -> bool:
+    is_a_skill = call.name == "read_file" and str(call.arguments.get("path")).endswith(SKILL_FILE)
+    return is_a_skill or call.name == "ask_user"
+
+
+def _old_images(messages: Sequence[Message]) -> list[Message]:
+    """Past the limit, all but half as many. Those that the model has yet to see stay."""
+    if (count := sum(len(one.images) for one in messages)) <= MOST_IMAGES:
+        return []
+    last_reply = max(place for place, one in enumerate(messages) if one.role == "assistant")
+    old = []
+    for message in messages[:last_reply]:
+        if message.images and count > MOST_IMAGES // 2:
+            old.append(message)
+            count -= len(message.images)
+    return old
+
+
+def _preview(result: Message) -> str:
+    pointer = f'[Old result, cut. All of it: search_history(text="{result.call_id}")]'
+    return f"{one_line(result.content, PREVIEW)}\n{pointer}"

@@ -1,0 +1,83 @@
+"""The tools for shell commands. They run nothing themselves: they return what is to happen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, PositiveFloat
+
+from agent.state.background import Background, handle_of
+from agent.state.clean import one_line
+from agent.state.queries import background_of
+from agent.tools.context import BuiltinContext
+from agent.tools.declare import ToolError, tool
+from agent.tools.workflow import LONGEST_TIMEOUT, CommandLine, Seconds
+
+MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen
+
+
+@dataclass(frozen=True)
+class Command:
+    line: str
+    timeout: float | None
+    background: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    command: Background
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Cancel:
+    command: Background
+
+
+@tool(approval=True)
+def run_command(
+    context: BuiltinContext,
+    command: CommandLine,
+    timeout: PositiveFloat | None = None,
+    background: bool = False,
+) -> Command:
+    """Run a shell command in the workspace, for any length of time or `timeout` seconds.
+
+    With `background` it returns at once, and the command runs on until this task ends.
+    """
+    unseen = sum(not one.ended for one in background_of(context.state, context.task))
+    if background and unseen >= MOST_IN_BACKGROUND:
+        raise ToolError(
+            f"this task has {unseen} background commands, which is the limit. Collect some with "
+            "check_command, or run many as a sweep with add_task."
+        )
+    return Command(command, timeout if timeout and timeout <= LONGEST_TIMEOUT else None, background)
+
+
+def check_command(context: BuiltinContext, job: str = "", wait: Seconds = 0) -> Check:
+    """A background command's status and new output. `job` defaults to the latest.
+
+    It waits up to `wait` seconds for the command to end, at no cost.
+    """
+    return Check(_named(context, job), wait)
+
+
+def stop_command(context: BuiltinContext, job: str = "") -> Cancel:
+    """End a background command. `job` defaults to the latest."""
+    return Cancel(_named(context, job))
+
+
+def _named(context: BuiltinContext, name: str) -> Background:
+    own = {handle_of(one.job): one for one in background_of(context.state, context.task)}
+    if not own:
+        raise ToolError(
+            "this task has no background command. Those of earlier tasks ended with them."
+        )
+    name = name.strip() or next(reversed(own))
+    if found := own.get(name) or own.get(f"job-{name}"):
+        return found
+    listed = ", ".join(f"{key} (`{one_line(one.job.command, 60)}`)" for key, one in own.items())
+    raise ToolError(f"this task has no command {one_line(name, 60)!r}. It has {listed}.")
+
+
+TOOLS: tuple[Callable[..., object], ...] = (run_command, check_command, stop_command)
