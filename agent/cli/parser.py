@@ -96,6 +96,11 @@ def build() -> argparse.ArgumentParser:
     add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
     add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
     add("--instructions", metavar="FILE", help="standing instructions for the model")
+    add(
+        "--context-files",
+        action=argparse.BooleanOptionalAction,
+        help="give the model the workspace's AGENTS.md and skills (default: yes)",
+    )
 
     add = parser.add_argument_group("model").add_argument
     add("--provider", choices=("openai", "first", "ollama", "mock"), help="default: the first set")

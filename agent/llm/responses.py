@@ -48,7 +48,10 @@ def _items(message: Message, origin: str, prompt: Prompt) -> Iterator[Json]:
     elif message.images:
         urls = (prompt.images[name] for name in message.images)
         images = ({"type": "input_image", "image_url": url, "detail": "auto"} for url in urls)
-        yield {"role": "user", "content": [{"type": "input_text", "text": message.content}, *images]}
+        yield {
+            "role": "user",
+            "content": [{"type": "input_text", "text": message.content}, *images],
+        }
     elif message.native and message.native.origin == origin:
         calls = iter(message.calls)
         for item in message.native.items:

@@ -8,10 +8,16 @@ from agent.tools.declare import Tool
 
 _FOR_LARGER_MODELS = (commands.check_command, commands.stop_command, workflow.notify_user)
 _SHORT_FORMS: dict[Callable[..., object], tuple[str, tuple[str, ...]]] = {
-    files.read_file: ('Read a text file. A long one comes in parts.', ("path", "offset")),
-    files.list_files: ('List the files in the workspace, or in one of its folders.', ("path",)),
-    files.search_files: ('Find the lines that hold some text, in any letter case.', ("text", "path")),
-    files.edit_file: ('Replace the one place in a file where the text `old` stands.', ("path", "old", "new")),
+    files.read_file: ("Read a text file. A long one comes in parts.", ("path", "offset")),
+    files.list_files: ("List the files in the workspace, or in one of its folders.", ("path",)),
+    files.search_files: (
+        "Find the lines that hold some text, in any letter case.",
+        ("text", "path"),
+    ),
+    files.edit_file: (
+        "Replace the one place in a file where the text `old` stands.",
+        ("path", "old", "new"),
+    ),
     commands.run_command: (
         "Run a shell command in the workspace, for any length of time or `timeout` seconds.",
         ("command", "timeout"),

@@ -38,7 +38,7 @@ _RULES = {
     "is unknown, first find out what it did.": "",
     "If you are blocked, or a choice is the person's to make, call ask_user. Do not ask what you "
     "can find out.": "ask_user",
-    "Call notify_user for what the person should know at once, and not for progress.": "notify_user",
+    "Call notify_user for what the person must know at once, and not for progress.": "notify_user",
     "Check your work before you end: run it, or read the result back, and see that it is "
     "plausible. Never weaken a check to make it pass.": "",
     "Look at a plot that you have made with view_image.": "view_image",

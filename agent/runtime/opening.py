@@ -45,7 +45,9 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
 
 def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     state = setup.state
-    if len(tool_names) == MOST_TOOLS and (unused := set(OPTIONAL) - {*tool_names, *setup.options.without}):
+    if len(tool_names) == MOST_TOOLS and (
+        unused := set(OPTIONAL) - {*tool_names, *setup.options.without}
+    ):
         yield f"Left out, at the limit of {MOST_TOOLS} tools: {', '.join(sorted(unused))}"
     if not state.tool_names:  # it has never run
         return

@@ -1,6 +1,6 @@
 """The tools of one run: the user's own and the built-in ones, less those left out."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from difflib import get_close_matches
 from functools import cache
 
@@ -39,6 +39,7 @@ def toolbox(
 
 @cache
 def _built_in() -> tuple[Tool, ...]:
-    acting = map(Tool.of, (*files.TOOLS, images.view_image, history.search_history))
+    acting: tuple[Callable[..., object], ...]
+    acting = (*files.TOOLS, images.view_image, history.search_history)
     steering = (*planning.TOOLS, *commands.TOOLS, *workflow.TOOLS)
-    return (*acting, *(Tool.of(function, inline=True) for function in steering))
+    return (*map(Tool.of, acting), *(Tool.of(function, inline=True) for function in steering))

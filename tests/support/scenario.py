@@ -1,4 +1,4 @@
-"""Five lives, which between them have every kind of event, and the promises that they keep.
+"""Six lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
 be cut at any point. Short lives cost the sweep a fraction of what one long life would.
@@ -15,6 +15,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from faulty_disk import FULL, FULL_ONCE, Died
+from PIL import Image
 
 from agent import Agent, ToolContext, UsageError, tool
 from agent.backends import Backends
@@ -50,6 +51,15 @@ SCRIPTS = {
     "Right": [[("note", {"text": "I"})], [("mark_task_complete", {"result": "right"})]],
     "Fail": [[SEND], [("mark_task_failed", {"reason": "not yet"})]],
     "Retry": [[SEND], [("mark_task_complete", {"result": "retried"})]],
+    "Watch": [
+        [("run_command", {"command": "echo L >> commands", "background": True})],
+        [("check_command", {"wait": 60}), ("notify_user", {"message": "It has run"})],
+        [("view_image", {"path": "dot.png"}), ("fetch", {"text": "M"})],
+        [("recall_finding", {"key": "k"})],
+        [("recall_finding", {"key": "l"})],
+        [("fetch", {"text": "N"})],
+        [("mark_task_complete", {"result": "watched"})],
+    ],
     "More": [[("mark_task_complete", {"result": "more"})]],
 }
 
@@ -329,4 +339,29 @@ class Retrying(Life):
         assert [request.kind for request in asked] == ["rerun"]
 
 
-LIVES = (Working, Recurring, Talking, Sweeping, Retrying)
+class Watching(Life):
+    """A planner that looks, a background command, a notification, an image and masking."""
+
+    options, results, fetched = (("yes", True), ("plan", None), ("goal", "First")), ("watched",), 2
+
+    def __init__(self, root, disk, clock):
+        super().__init__(root, disk, clock)
+        Image.new("RGB", (1, 1)).save(root / "dot.png")
+
+    async def traits(self):
+        return Traits(16_000)
+
+    async def ask(self, ask):
+        if ask.purpose != "plan":
+            return await super().ask(ask)
+        if len(ask.messages) == 1:
+            return Reply("", [RawCall("list_files", "{}")])
+        return Reply('{"tasks": ["Watch"]}')
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["L"] and not self.state.background
+        assert [one.text for one in self.state.notifications] == ["It has run"]
+        assert len(list(self.home.folder.glob("outputs/*.png"))) == 1
+
+
+LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching)

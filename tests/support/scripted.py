@@ -109,6 +109,10 @@ class Seen:
         return {t.get("function", t)["name"]: t.get("function", t) for t in self.body["tools"]}
 
     @property
+    def images(self):
+        return [url for item in self.items for url in image_urls(item)]
+
+    @property
     def task(self):
         found = re.search(r"Current task \((.*?)\)", self.system)
         return found and found[1]
@@ -176,6 +180,12 @@ def check_grammar(schema, repetitions=1):
         check_grammar(one, repetitions)
 
 
+def image_urls(item):
+    parts = item["content"] if isinstance(item.get("content"), list) else ()
+    urls = [part["image_url"]["url"] for part in parts if part["type"] == "image_url"]
+    return urls + [part["image_url"] for part in parts if part["type"] == "input_image"]
+
+
 def check_request(body, reasoning):
     for tool in body.get("tools", ()):
         check_grammar(tool.get("function", tool)["parameters"])
@@ -191,6 +201,7 @@ def check_request(body, reasoning):
         if answered := item.get("tool_call_id") or (
             kind == "function_call_output" and item["call_id"]
         ):
+            assert isinstance(item.get("content", item.get("output")), str), "a result is text"
             assert answered in waiting, f"result {answered} has no call"
             waiting.remove(answered)
             continue
@@ -198,6 +209,7 @@ def check_request(body, reasoning):
         calls = [(c["id"], c["function"]) for c in item.get("tool_calls", ())]
         calls += [(item["call_id"], item)] if kind == "function_call" else []
         assert calls or kind == "reasoning" or item["content"], "an empty message"
+        assert item.get("role") == "user" or not image_urls(item), "an image that is no user's"
         for call_id, function in calls:
             assert call_id not in used, f"call id {call_id} is repeated"
             assert re.fullmatch(r"[A-Za-z0-9_-]{1,64}", function["name"]), "a bad tool name"

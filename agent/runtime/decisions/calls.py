@@ -6,7 +6,15 @@ from datetime import datetime, timedelta
 
 from agent.errors import Pause
 from agent.prompt import feedback
-from agent.runtime.actions import Action, CallOutcome, CallTool, CheckCommand, FinishCall, Record, RunCommand
+from agent.runtime.actions import (
+    Action,
+    CallOutcome,
+    CallTool,
+    CheckCommand,
+    FinishCall,
+    Record,
+    RunCommand,
+)
 from agent.runtime.decisions import approvals, background
 from agent.runtime.decisions.commands import how_it_ended, new_job
 from agent.state import events as ev

@@ -6,7 +6,13 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from agent.errors import Pause
-from agent.llm.interface import ImagesRejectedError, Prompt, PromptFilteredError, RefusedError, Reply
+from agent.llm.interface import (
+    ImagesRejectedError,
+    Prompt,
+    PromptFilteredError,
+    RefusedError,
+    Reply,
+)
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.prompt import feedback

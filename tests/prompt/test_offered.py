@@ -1,0 +1,68 @@
+"""The rules and tools that each kind of model gets."""
+
+from datetime import timedelta
+
+import pytest
+from scripted import Say, call, done, plan
+
+NEW_TOOLS = {"view_image", "check_command", "stop_command", "notify_user"}
+
+
+def listing(parameters):
+    return {"data": [{"id": "scripted", "meta": {"n_params": parameters}}]}
+
+
+def test_a_large_model_gets_the_full_rules_and_all_tools(lab, server):
+    server.pages["/v1/models"] = listing(8e9)
+    server.will(done())
+    lab.run_task()
+    [seen] = server.requests
+    assert "Look before you act" in seen.system and seen.tools.keys() >= NEW_TOOLS
+
+
+@pytest.mark.parametrize(("parameters", "window"), [(3.1e9, 32_000), (None, 8000)])
+def test_a_small_one_keeps_the_short_ones(lab, server, parameters, window):
+    server.pages["/v1/models"] = listing(parameters)
+    lab.write("notes.txt", "")
+    server.will(plan("A"), done())
+    lab.run("Goal", context_tokens=window)
+    planning, step = server.requests
+    assert "tools" not in planning.body and "hours.txt" in planning.text
+    assert len(step.system) < 500 and not step.tools.keys() & NEW_TOOLS
+    assert list(step.tools["run_command"]["parameters"]["properties"]) == ["command", "timeout"]
+
+
+def test_a_users_tool_keeps_a_name_that_a_built_in_one_has_taken_since(lab, server):
+    def notify_user(text: str):
+        return f"mine: {text}"
+
+    server.will(call("notify_user", text="x"), done())
+    assert lab.run_task(notify_user).exit_code == 0 and server.requests[-1].last == "mine: x"
+
+
+def test_a_users_tools_keep_their_places_under_the_limit(lab, server):
+    def named(number):
+        def function(): ...
+
+        function.__name__ = f"tool_{number}"
+        return function
+
+    server.will(done(), done())
+    lab.run_task()
+    free = 128 - len(server.requests[0].tools) + len(NEW_TOOLS)
+    outcome = lab.run(id="b", plan="plan.json", tools=["tools.py", *map(named, range(free))])
+    assert outcome.exit_code == 0 and len(server.requests[1].tools) == 128
+    assert "Left out, at the limit of 128 tools: check_command" in lab.said()
+
+
+def test_notifications_are_limited_to_ten_an_hour(lab, server, clock):
+    def an_hour_later(seen):
+        clock.time += timedelta(hours=1)
+        return call("notify_user", message="again")
+
+    many = sum((call("notify_user", message=f"n{number}") for number in range(11)), Say())
+    server.will(many, an_hour_later, done())
+    assert lab.run_task().exit_code == 0
+    assert "it was not sent" in server.requests[1].last
+    texts = [one["text"] for one in lab.state()["notifications"]]
+    assert texts == [*(f"n{number}" for number in range(10)), "again"]
