@@ -95,6 +95,7 @@ class Launch:
         if mirror:
             await mirror.claim()
         log = await self._open(home, lease, loaded, setup, tools)
+        tools.attach(log)
         if mirror:
             await log.sync()
             mirror.announce, log.writer.check_mirror = log.notice, mirror.check_ownership
