@@ -27,9 +27,8 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         "messages": [{"role": "system", "content": prompt.system}, *history],
     }
     if prompt.tools:
-        body["tools"] = [
-            {"type": "function", "function": tool} for tool in portable_tools(prompt.tools)
-        ]
+        tools = portable_tools(prompt.tools, connection.provider)
+        body["tools"] = [{"type": "function", "function": tool} for tool in tools]
         if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
     if prompt.schema:

@@ -3,8 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from agent.llm.interface import Prompt
+from agent.llm.interface import Json, Prompt
 from agent.llm.schema_calls import EXAMPLES_SIZE
+from agent.llm.schemas import is_external
 from agent.state.model import Message
 
 ASSUMED_WINDOW = 32_000
@@ -17,9 +18,14 @@ _THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
 def size_of(prompt: Prompt) -> int:
-    tools = sum(len(tool["description"]) + 250 for tool in prompt.tools)
+    tools = sum(map(_tool_size, prompt.tools))
     examples = EXAMPLES_SIZE if prompt.schema_calls else 0
     return len(prompt.system) + tools + examples + sum(message.size for message in prompt.messages)
+
+
+def _tool_size(tool: Json) -> int:
+    """A built-in tool's schema is small, and is not worth measuring at each step."""
+    return len(tool["description"]) + (len(str(tool["parameters"])) if is_external(tool) else 250)
 
 
 def _reasoning_size(message: Message) -> int:

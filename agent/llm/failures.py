@@ -9,6 +9,7 @@ from email.utils import parsedate_to_datetime
 from agent.errors import Pause
 from agent.llm.interface import (
     ContextOverflowError,
+    ImagesRejectedError,
     PromptFilteredError,
     ReasoningRejectedError,
     RefusedError,
@@ -51,6 +52,13 @@ _NO_TOOLS = re.compile(
     r"not support(ed)?\W+(\w+\W+)?(tool|function)|enable-auto-tool-choice|requires --jinja"
     r"|(tool|function)[\w ]{0,14}\W+((is|are) )?(not supported|unsupported)"
     r"|(unsupported|unknown|unrecognized)[\w ]*\W+tools\b",
+    re.IGNORECASE,
+)
+_NO_IMAGES = re.compile(
+    r"image input is not supported|missing data required for image input"  # llama.cpp, Ollama
+    r"|image_url is only supported by|is not a multimodal model"  # OpenAI, vLLM
+    r"|unknown variant\W+image_url|content must be a string"  # DeepSeek, Groq
+    r"|(support|accept|allow)s?\W+(image|vision|multimodal)( input|s\b|\W*$)",
     re.IGNORECASE,
 )
 _NO_SCHEMA = re.compile("response_format|json.schema", re.IGNORECASE)
@@ -119,6 +127,8 @@ def interpret(
         return RoleOrderError(detail)
     if "reasoning_effort" in text and status == 400:
         return Pause("model", f"The request was refused ({detail}). Try --api responses.")
+    if _NO_IMAGES.search(text):  # llama.cpp and Ollama say it with a 500
+        return ImagesRejectedError(detail)
     if "tools" in body and _NO_TOOLS.search(text):
         return ToolsRejectedError()
     if body.keys() & {"response_format", "text"} and status != 200 and _NO_SCHEMA.search(text):

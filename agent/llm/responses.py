@@ -23,9 +23,8 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         "input": [{"role": "system", "content": prompt.system}, *history],
     }
     if prompt.tools:
-        body["tools"] = [
-            {"type": "function", **tool, "strict": False} for tool in portable_tools(prompt.tools)
-        ]
+        tools = portable_tools(prompt.tools, connection.provider)
+        body["tools"] = [{"type": "function", **tool, "strict": False} for tool in tools]
     if prompt.schema:
         schema = {
             "name": prompt.purpose,

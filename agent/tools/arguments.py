@@ -49,6 +49,15 @@ def corrected(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
     return correct_fields(arguments, [schema])
 
 
+def call_arguments(text: str) -> Any:
+    """Some servers send null for no arguments, and some models put the object in a string."""
+    value = json.loads(text or "null", strict=False, parse_float=_finite)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return from_json(value)
+    return {} if value is None else value
+
+
 def from_json(text: str) -> Any:
     """Raises ValueError, also where reading it would lose a key or a number."""
     try:

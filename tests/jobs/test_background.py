@@ -29,7 +29,7 @@ def is_alive(lab):
 
 def test_the_model_works_while_a_command_runs_and_gets_only_new_output(lab, server):
     def once_it_has_printed(seen):
-        until(lambda: any(map(lambda path: path.read_text(), lab.dir.glob("a/jobs/*/output.txt"))))
+        until(lambda: any(path.read_text() for path in lab.dir.glob("a/jobs/*/output.txt")))
         return call("check_command")
 
     server.will(

@@ -32,6 +32,17 @@ def test_a_small_one_keeps_the_short_ones(lab, server, parameters, window):
     assert list(step.tools["run_command"]["parameters"]["properties"]) == ["command", "timeout"]
 
 
+def test_a_small_one_gains_an_argument_that_a_result_advises(lab, server):
+    lab.write("old.txt", "5 µm".encode("latin-1"))
+    read = {"path": "old.txt", "encoding": "latin-1"}
+    server.will(call("read_file", path="old.txt"), call("read_file", **read), done())
+    lab.run_task(context_tokens=8000)
+    before, after, last = server.requests
+    assert "encoding" not in before.tools["read_file"]["parameters"]["properties"]
+    assert "encoding" in after.tools["read_file"]["parameters"]["properties"]
+    assert last.last == "5 µm"
+
+
 def test_a_users_tool_keeps_a_name_that_a_built_in_one_has_taken_since(lab, server):
     def notify_user(text: str):
         return f"mine: {text}"

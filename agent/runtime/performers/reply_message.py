@@ -1,6 +1,5 @@
 """A model's reply as a message that is bounded, and that any provider will take back."""
 
-import json
 from collections.abc import Container
 from dataclasses import replace
 
@@ -11,6 +10,7 @@ from agent.state import events as ev
 from agent.state.clean import REDACTED, Cleaner, as_text, shorten
 from agent.state.model import Call, Message
 from agent.state.usage import Usage
+from agent.tools.arguments import call_arguments
 from agent.tools.outputs import Outputs
 from agent.tools.workflow import ESSENTIAL
 
@@ -66,7 +66,7 @@ def _parsed(raw: RawCall, cleaner: Cleaner, outputs: Outputs) -> Call:
     name = "".join(c if c.isascii() and (c.isalnum() or c in "_-") else "_" for c in raw.name[:64])
     call = Call(id="", name=name or "unnamed", arguments={})
     try:
-        arguments = cleaner.value(json.loads(raw.arguments or "{}", strict=False))
+        arguments = cleaner.value(call_arguments(raw.arguments))
     except (ValueError, RecursionError) as error:
         return replace(call, fault=f"the arguments were cut off or are not JSON ({error})")
     if not isinstance(arguments, dict):

@@ -11,7 +11,7 @@ from agent.llm.context import FULL, size_of
 from agent.prompt import feedback, masking, summary
 from agent.prompt import task as task_prompt
 from agent.prompt.choices import choices
-from agent.prompt.offered import offered
+from agent.prompt.small_tools import for_small_model
 from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
 from agent.runtime.event_log import EventLog
@@ -90,7 +90,9 @@ class StepPerformer:
             *replies.before_step(log.state, log.state.tasks[task_id], self.clock.now(), room)
         )
         state, task = log.state, log.state.tasks[task_id]
-        tools = list(offered(self.tools.values(), is_small=is_small, vision=state.quirks.vision))
+        tools = list(self.tools.values())
+        if is_small:
+            tools = list(for_small_model(tools, messages_of(state, task_id), state.quirks.vision))
         prompt = llm.Prompt(
             "step",
             task_prompt.system(state, task, parts.plan, parts.memory, room, is_small=is_small),

@@ -1,8 +1,9 @@
-"""The tools that a model is offered. A small one does better with few, and with few arguments."""
+"""The tools that a small model is offered. It does better with few, and with few arguments."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
+from agent.state.model import Message
 from agent.tools import commands, files, images, workflow
 from agent.tools.declare import Tool
 
@@ -25,19 +26,25 @@ _SHORT_FORMS: dict[Callable[..., object], tuple[str, tuple[str, ...]]] = {
 }
 
 
-def offered(tools: Iterable[Tool], *, is_small: bool, vision: bool | None) -> Iterator[Tool]:
+def for_small_model(
+    tools: Iterable[Tool], messages: Iterable[Message], vision: bool | None
+) -> Iterator[Tool]:
+    """An argument that a result advises, such as `encoding`, is offered from then on."""
+    results = " ".join(message.content for message in messages if message.role == "tool")
     for tool in tools:
-        if not is_small:
-            yield tool
-        elif short := _SHORT_FORMS.get(tool.function):
-            yield _shortened(tool, *short)
+        if short := _SHORT_FORMS.get(tool.function):
+            yield _shortened(tool, *short, results)
         elif tool.function not in _FOR_LARGER_MODELS and (
             vision or tool.function is not images.view_image
         ):
             yield tool
 
 
-def _shortened(tool: Tool, description: str, names: tuple[str, ...]) -> Tool:
-    parameters = tool.spec["parameters"]
-    parameters = parameters | {"properties": {one: parameters["properties"][one] for one in names}}
+def _shortened(tool: Tool, description: str, names: tuple[str, ...], results: str) -> Tool:
+    properties = {
+        name: schema
+        for name, schema in tool.spec["parameters"]["properties"].items()
+        if name in names or f"`{name}`" in results or f" {name}=" in results
+    }
+    parameters = tool.spec["parameters"] | {"properties": properties}
     return replace(tool, spec=tool.spec | {"description": description, "parameters": parameters})
