@@ -57,8 +57,8 @@ _NO_TOOLS = re.compile(
 _NO_IMAGES = re.compile(
     r"image input is not supported|missing data required for image input"  # llama.cpp, Ollama
     r"|image_url is only supported by|is not a multimodal model"  # OpenAI, vLLM
-    r"|unknown variant\W+image_url|content must be a string"  # DeepSeek, Groq
-    r"|(support|accept|allow)s?\W+(image|vision|multimodal)( input|s\b|\W*$)",
+    r"|unknown variant\W+image_url"  # DeepSeek
+    r"|support (image input|images\b)",  # OpenRouter, LM Studio
     re.IGNORECASE,
 )
 _NO_SCHEMA = re.compile("response_format|json.schema", re.IGNORECASE)

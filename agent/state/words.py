@@ -9,7 +9,7 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def some_of(names: Iterable[str], most: int = 5) -> str:
+def some_of(names: Iterable[str], most: int = 5, longest: int = 60) -> str:
     every = list(names)
     more = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return ", ".join(one_line(name, 60) for name in every[:most]) + more
+    return ", ".join(one_line(name, longest) for name in every[:most]) + more

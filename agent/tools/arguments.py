@@ -51,7 +51,7 @@ def corrected(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
 
 def call_arguments(text: str) -> Any:
     """Some servers send null for no arguments, and some models put the object in a string."""
-    value = json.loads(text or "null", strict=False, parse_float=_finite)
+    value = json.loads(text or "null", strict=False, parse_float=_number_or_text)
     if isinstance(value, str):
         with suppress(ValueError):
             return from_json(value)
@@ -89,6 +89,11 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) < len(pairs):
         raise ValueError("a key stands twice in one object")
     return found
+
+
+def _number_or_text(text: str) -> float | str:
+    """An id such as 12e03456 is too large for a float, and would be lost as infinity."""
+    return number if math.isfinite(number := float(text)) else text
 
 
 def _finite(text: str) -> float:

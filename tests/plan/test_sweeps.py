@@ -225,7 +225,7 @@ def test_a_models_mistakes_go_back_to_it(lab, server):
     )
     outcome = run(lab, "Steer")
     assert "needs `foreach`" in server.requests[1].last and "no task" in server.requests[2].last
-    assert "outside the workspace" in outcome.tasks[1]["result"]
+    assert "outside the workspace" in server.requests[3].last and len(outcome.tasks) == 1
 
 
 def test_a_sweep_of_model_tasks_gives_each_its_item(lab, server):

@@ -133,7 +133,7 @@ def test_the_prompt_is_byte_stable_within_a_task(lab, server):
 def test_a_long_plan_shows_a_window(lab, server):
     server.will(done())
     lab.run(plan=lab.plan(*(f"Task number {n}" for n in range(3000))), max_steps=1)
-    assert len(server.requests[0].system) < 2000
+    assert len(server.requests[0].system.partition("Goal:")[2]) < 1500
 
 
 def test_instructions_and_without(lab, server):

@@ -50,7 +50,7 @@ def test_odd_values_come_back_as_plain_data(lab, server):
     server.will(Say(calls=[("remember_finding", '{"key": "n", "value": [NaN, 1e999]}')]))
     lab.run_task(give, max_steps=len(odd) + 2)
     server.will(done())
-    assert lab.resume(max_steps=99).findings == {"tagged": tagged, "n": ["nan", "inf"]}
+    assert lab.resume(max_steps=99).findings == {"tagged": tagged, "n": ["nan", "1e999"]}
     results = server.requests[-1].results
     assert results[:4] == [json.dumps(tagged), '["nan", "inf"]', "\ufffd\0", '{"(1, 2)": [3]}']
     assert "nested too deeply" in results[5] and "nested too deeply" in results[6]

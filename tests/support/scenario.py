@@ -20,7 +20,7 @@ from PIL import Image
 from agent import Agent, ToolContext, UsageError, tool
 from agent.backends import Backends
 from agent.fs import Disk
-from agent.llm.interface import RawCall, Reply, Traits
+from agent.llm.interface import ImagesRejectedError, RawCall, Reply, Traits
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.store.inbox import Inbox
@@ -55,9 +55,6 @@ SCRIPTS = {
         [("run_command", {"command": "echo L >> commands", "background": True})],
         [("check_command", {"wait": 60}), ("notify_user", {"message": "It has run"})],
         [("view_image", {"path": "dot.png"}), ("fetch", {"text": "M"})],
-        [("recall_finding", {"key": "k"})],
-        [("recall_finding", {"key": "l"})],
-        [("fetch", {"text": "N"})],
         [("mark_task_complete", {"result": "watched"})],
     ],
     "More": [[("mark_task_complete", {"result": "more"})]],
@@ -340,9 +337,9 @@ class Retrying(Life):
 
 
 class Watching(Life):
-    """A planner that looks, a background command, a notification, an image and masking."""
+    """A planner that looks, a background command, a notification, and a refused image."""
 
-    options, results, fetched = (("yes", True), ("plan", None), ("goal", "First")), ("watched",), 2
+    options, results, fetched = (("yes", True), ("plan", None), ("goal", "First")), ("watched",), 1
 
     def __init__(self, root, disk, clock):
         super().__init__(root, disk, clock)
@@ -352,6 +349,8 @@ class Watching(Life):
         return Traits(16_000)
 
     async def ask(self, ask):
+        if ask.images:
+            raise ImagesRejectedError("no images")
         if ask.purpose != "plan":
             return await super().ask(ask)
         if len(ask.messages) == 1:

@@ -62,7 +62,7 @@ def after_closing(closed: list[Background], exits: Mapping[str, Exit | None]) ->
         for one in closed
         if (job := one.job).name in exits and not ((exit := exits[job.name]) and exit.succeeded)
     ]
-    note = feedback.CLOSED.format(some_of(unfinished)) if unfinished else ""
+    note = feedback.CLOSED.format(some_of(unfinished, longest=500)) if unfinished else ""
     return Record([ev.BackgroundClosed(names=tuple(one.job.name for one in closed), note=note)])
 
 
