@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 import pytest
 from pydantic import BaseModel, BeforeValidator
-from scripted import call, done
+from scripted import Say, call, done
 
 from agent import Agent, tool
 
@@ -69,6 +69,13 @@ def test_what_is_unclear_is_refused_by_name(lab, server):
     results = results_of(lab, server, [call("probe", **dict([case])) for case in cases], probe)
     for (name, _), result in zip(cases, results, strict=True):
         assert result.startswith("Error") and name in result
+
+
+def test_all_the_arguments_as_null_or_in_a_string_and_a_number_past_a_float(lab, server):
+    cases = {"null": {}, r'"{\"limit\": 3}"': {"limit": 3}}
+    cases['{"anything": 12e03456}'] = {"anything": "12e03456"}
+    calls = [Say(calls=[("probe", text)]) for text in cases]
+    assert results_of(lab, server, calls, probe) == [repr(meant) for meant in cases.values()]
 
 
 def test_a_corrected_call_needs_approval_like_any_other(lab, server):

@@ -71,6 +71,13 @@ def test_images_are_passed_on_but_for_one_that_cannot_be_decoded():
     ]
 
 
+def test_an_image_reaches_the_model(lab, server):
+    server.will(call("lab__t", result={"content": [binary("image/png", png())]}), done())
+    assert lab.run_task(mcp=configure(lab, {"t": ANY})).exit_code == 0
+    [url] = server.requests[-1].images
+    assert Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))).size == (4, 4)
+
+
 def test_arguments_are_corrected_before_the_server_checks_them(lab, server):
     point = fields(x=WHOLE, note=TEXT)
     schema = fields(
