@@ -63,7 +63,7 @@ def as_prompt(seen):
 
 def tokens_and_repeats(requests):
     prompts = [as_prompt(seen) for seen in requests]
-    repeated = [len(os.path.commonprefix(pair)) for pair in pairwise(prompts)]
+    repeated = [len(os.path.commonprefix(pair)) for pair in pairwise(prompts)]  # noqa: RUF071
     return sum(map(len, prompts)) // 4, sum(repeated) // 4
 
 
