@@ -44,7 +44,7 @@ def _by_their_lists(state: AgentState, root: Path) -> tuple[list[str], list[str]
     unlisted = [t.id for t in state.tasks.values() if t.parent in planned and t.id not in planned]
     for sweep in filter(_is_to_be_relisted, state.tasks.values()):
         with suppress(UsageError, ValueError):  # the sweep will fail with the cause
-            items = read_items(sweep.latest, root, Cleaner())
+            items = read_items(sweep.latest, state.tasks, root, Cleaner())
             changed += outdated_members(state.tasks, sweep.id, items)
             unlisted += (one.id for one in state.tasks.members_of(sweep.id) if one.id not in items)
     return [name for name in changed if name not in unlisted], unlisted

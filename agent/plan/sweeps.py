@@ -8,16 +8,21 @@ from pydantic import JsonValue
 from agent.documents import read_document
 from agent.plan.foreach import checked_items
 from agent.state.clean import Cleaner
-from agent.state.items import with_ids
+from agent.state.items import by_value, with_ids
 from agent.state.task import Definition
 from agent.state.tasks import Tasks
 
 
-def read_items(sweep: Definition, root: Path, cleaner: Cleaner) -> dict[str, JsonValue]:
+def read_items(
+    sweep: Definition, tasks: Tasks, root: Path, cleaner: Cleaner
+) -> dict[str, JsonValue]:
     """By the ids of their members."""
     given = sweep.foreach
     items = _in_file(given, root, cleaner) if isinstance(given, str) else list(given or ())
-    return with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check), sweep.shell))
+    named = with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check), sweep.shell))
+    # Format 1 stored 1e-3 as 0.001, and that must not look like a change to finished work.
+    finished = {one.id: one.definition.item for one in tasks.members_of(sweep.id) if one.done}
+    return named | {name: old for name, old in finished.items() if by_value(named.get(name)) == old}
 
 
 def outdated_members(tasks: Tasks, sweep: str, items: Mapping[str, JsonValue]) -> tuple[str, ...]:

@@ -7,7 +7,8 @@ from datetime import datetime
 from agent.prompt import rules
 from agent.prompt.situation import instructions, situation
 from agent.state.background import handle_of
-from agent.state.clean import as_text, one_line, shorten
+from agent.state.clean import one_line, shorten
+from agent.state.items import item_text
 from agent.state.model import AgentState, Message
 from agent.state.prose import fitting, section, sections
 from agent.state.queries import background_of, messages_of
@@ -33,7 +34,7 @@ def system(
         *instructions(state, known, room, task.conversation.directions),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",
-        task.parent and f"Its item: {as_text(task.definition.item)}",
+        task.parent and f"Its item: {item_text(task.definition.item)}",
     )
 
 

@@ -28,9 +28,25 @@ def _as_json(value: JsonValue) -> str:
         return f"[{', '.join(map(_as_json, value))}]"
     if not isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)
-    if len(value) == 1 and isinstance(typed := value.get(TYPED), str) and NUMBER.fullmatch(typed):
-        return typed
-    return "{" + ", ".join(f"{_as_json(key)}: {_as_json(one)}" for key, one in value.items()) + "}"
+    pairs = (f"{_as_json(key)}: {_as_json(one)}" for key, one in value.items())
+    return _as_typed(value) or "{" + ", ".join(pairs) + "}"
+
+
+def by_value(item: JsonValue) -> JsonValue:
+    """As ordinary JSON, in which 1.10 and 1.1 are the same number."""
+    if isinstance(item, list):
+        return list(map(by_value, item))
+    if not isinstance(item, dict):
+        return item
+    if typed := _as_typed(item):
+        number: float = json.loads(typed)
+        return number
+    return {key: by_value(one) for key, one in item.items()}
+
+
+def _as_typed(value: dict[str, JsonValue]) -> str | None:
+    typed = value.get(TYPED) if len(value) == 1 else None
+    return typed if isinstance(typed, str) and NUMBER.fullmatch(typed) else None
 
 
 def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
@@ -57,7 +73,7 @@ def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
     """An id comes from the item and not its place, so that it outlasts a change to the list."""
     seen, named = Counter[str](), {}
     for item in items:
-        seen[label := _label(item)] += 1
+        seen[label := _label(by_value(item))] += 1
         named[f"{sweep_id}:{label}" + (f"~{seen[label]}" if seen[label] > 1 else "")] = item
     return named
 

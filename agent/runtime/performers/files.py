@@ -57,7 +57,7 @@ class FilePerformer:
         files = [defined.foreach] if isinstance(defined.foreach, str) else []
         for name in files if defined.source == "model" else ():
             self.workspace.to_read(name)
-        items = read_items(defined, root, self.log.cleaner)
+        items = read_items(defined, state.tasks, root, self.log.cleaner)
         for name in items:
             if (other := state.tasks.get(name)) and other.parent != sweep.id:
                 raise ValueError(f"another task has the id {name!r}")
