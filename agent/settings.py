@@ -3,14 +3,15 @@
 import io
 import os
 import re
+from collections import ChainMap
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import platformdirs
-from dotenv import dotenv_values
 from dotenv.parser import parse_stream
+from dotenv.variables import parse_variables
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
 
 from agent.errors import UsageError, explain
@@ -125,6 +126,18 @@ def env_files(folder: Path) -> list[Path]:
     return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
 
 
+def env_values(text: str) -> dict[str, str]:
+    """As python-dotenv gives them, except that `${NAME}` in single quotes stays, as in a shell."""
+    values: dict[str, str] = {}
+    known = ChainMap(values, os.environ)
+    for entry in parse_stream(io.StringIO(text)):
+        if entry.key and entry.value is not None:
+            is_literal = entry.original.string.partition("=")[2].lstrip().startswith("'")
+            expanded = (part.resolve(known) for part in parse_variables(entry.value))
+            values[entry.key] = entry.value if is_literal else "".join(expanded)
+    return values
+
+
 def workspace_secrets(root: Path) -> dict[str, str]:
     """Its commands can print these files. They may be another program's, so a fault is no error."""
     secrets: dict[str, str] = {}
@@ -171,5 +184,4 @@ def _read(path: Path) -> dict[str, str]:
             written = entry.original.string
             line = entry.original.line + written[: -len(written.lstrip())].count("\n")
             raise UsageError(f"{path}, line {line}: expected NAME=value.")
-    values = dotenv_values(stream=io.StringIO(text))
-    return {name.upper(): value for name, value in values.items() if value}
+    return {name.upper(): value for name, value in env_values(text).items() if value}

@@ -29,6 +29,8 @@ def read_context_files(root: Path, warn: Warn) -> ContextFiles:
 
 def _skills(root: Path, warn: Warn) -> Iterator[Skill]:
     paths = sorted((root / SKILLS_FOLDER).glob(f"*/{SKILL_FILE}"))
+    for folder in sorted({*(root / SKILLS_FOLDER).glob("[!.]*/")} - {one.parent for one in paths}):
+        warn(f"{folder.relative_to(root)} is left out: it has no {SKILL_FILE}.")
     if len(paths) > MOST_SKILLS:
         warn(f"Only the first {MOST_SKILLS} of the {len(paths):,} skills are listed.")
     for path in paths[:MOST_SKILLS]:

@@ -1,13 +1,9 @@
 """A command's environment: the runner's, what `.env` adds, and nothing that waits for a person."""
 
-import io
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
-
-from dotenv.main import resolve_variables
-from dotenv.parser import parse_stream
 
 from agent import threads
 from agent.settings import (
@@ -15,6 +11,7 @@ from agent.settings import (
     PROVIDER_SECRETS,
     command_environment,
     config_file,
+    env_values,
     secrets_among,
 )
 from agent.state.attempt import Job
@@ -29,6 +26,7 @@ _UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
     "GCM_INTERACTIVE": "never",
     "DEBIAN_FRONTEND": "noninteractive",
+    "VIMINIT": "call timer_start(2000, {-> execute('cquit')})",  # it fires once vim is idle
 }
 _DROPPED = """
     VISUAL GIT_EDITOR GIT_SEQUENCE_EDITOR SUDO_EDITOR KUBE_EDITOR GH_EDITOR
@@ -82,8 +80,7 @@ def _read(path: Path) -> dict[str, str]:
     if not (os.access(path, os.R_OK) and path.is_file()):
         return {}
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
-    values = resolve_variables(((e.key, e.value) for e in entries if e.key), override=True)
+        values = env_values(file.read(LARGEST_ENV_FILE))
     return {
         name: value
         for name, value in values.items()

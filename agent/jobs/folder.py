@@ -15,7 +15,8 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
-from agent.output_files import PACKED, command_excerpt, open_output, output_name
+from agent.job_output import command_excerpt
+from agent.output_files import PACKED, open_output, output_name
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 

@@ -50,7 +50,7 @@ def portable(tool: Json) -> Json:
             return {} if schema else {"not": {}}
         kept = {key: value for key, value in schema.items() if (key, value) not in unsaid}
         flags = {key: kept[key] for key in _MAY_BE_BOOLEAN if isinstance(kept.get(key), bool)}
-        whole = _with_items(_with_properties(kept, definitions))
+        whole = _with_items(_with_properties(_safe_to_relax(kept), definitions))
         return _in_words(map_children(whole, relaxed) | flags, _CONSTRAINTS)
 
     spec = {key: value for key, value in tool.items() if key != _EXTERNAL}
@@ -93,6 +93,23 @@ def _in_words(schema: Json, keywords: Collection[str]) -> Json:
     rest = {key: value for key, value in schema.items() if key not in keywords}
     description = f"{schema.get('description', '')} ({said})".strip()
     return rest | {"description": description} if said else rest
+
+
+def _safe_to_relax(schema: Json) -> Json:
+    """Under `not`, `if` and `oneOf`, a part that allows more can make the whole allow less."""
+
+    def is_relaxed(part: Any) -> bool:
+        text = as_text(part)
+        return any(f'"{key}":' in text for key in _CONSTRAINTS)
+
+    if is_relaxed(schema.get("not")):
+        schema = _in_words(schema, ["not"])
+    if is_relaxed(schema.get("if")):
+        schema = _in_words(schema, ["if", "then", "else"])
+    if is_relaxed(schema.get("oneOf")) and "anyOf" not in schema:
+        one_of = {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
+        schema = _in_words(schema | one_of, ["oneOf"])
+    return schema
 
 
 def _top_level(schema: Json, definitions: Json) -> Json:

@@ -14,6 +14,7 @@ UNKNOWN = (
 )
 TIMED_OUT = f"{UNKNOWN} It timed out, and may still be running."
 PARTLY_DONE = "outcome unknown: it did not finish, and may have done any part of its work."
+NOT_UTF8 = "[\ufffd stands for bytes that are not UTF-8. Pipe the output through iconv or cat -v.]"
 STARTED = (
     "Started {}\n"
     "It runs in the background, and is ended when this task ends. check_command gives its output, "
@@ -28,10 +29,11 @@ UNUSABLE_CALL = "Error: {}, so the tool was not run. Call it again."
 BAD_ARGUMENTS = "Error: bad arguments for {}: {}"
 UNREADABLE_ARGUMENTS = "Error: the arguments could not be read ({!r}). Call it again."
 NO_VISION = "This model cannot see images. Use a command to get at what the image shows."
-IMAGE_REFUSED = "The server refused the image, so you have not seen it ({})."
+IMAGE_REFUSED = "The server refused the request with this image, so you have not seen it ({})."
 IMAGE_REMOVED = "[The image is no longer shown. view_image shows it again.]"
 IMAGE_LOST = "[The image is no longer shown: its stored file is missing.]"
 ONLY_LOOKING = "Error: that call was not made. You are planning, and can call only {}."
+LOOK_FILTERED = "[Left out, since a content filter refused the request. Plan without it.]"
 NO_ROOM_TO_LOOK = "Error: there is no room for more results. Make the plan."
 
 # After a reply.
@@ -96,3 +98,7 @@ def gap_note(away: timedelta, now: datetime) -> str:
 
 def notes_text(notes: Sequence[str], room: int) -> str:
     return "\n\n".join(directions.as_notes(notes, room))
+
+
+def command_output(output: str) -> str:
+    return f"{output.rstrip()}\n{NOT_UTF8}" if "\ufffd" in output else output

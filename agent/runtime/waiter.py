@@ -72,7 +72,7 @@ class Waiter:
         if self.no_wait:
             raise waiting
         await self._log.sync()  # a wait is stored before it is announced
-        if self._log.notice_once(reason, f"{waiting.stop.detail} Ctrl+C is safe.", due):
+        if self._log.notice_once(what, f"{waiting.stop.detail} Ctrl+C is safe.", due):
             await self._log.checkpoint()
         with suppress(OutOfTimeError):
             await self.wait(self.clock.sleep_briefly(seconds), timeout=POLL_SECONDS)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from agent.runtime.setup import Setup
+from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER
 from agent.store.catalog import is_agent
 from agent.store.layout import Home, owner_of, scan
 from agent.tools.workspace import Workspace
@@ -12,6 +13,9 @@ from agent.tools.workspace import Workspace
 def workspace_of(setup: Setup, dir: Path) -> Workspace:
     options, root = setup.options, setup.options.root
     ours = (options.plan, options.instructions, options.mcp, *options.tools)
+    if options.context_files:  # or else a tool's result could become a lasting order
+        skills = (skill.path for skill in setup.context_files.skills)  # one may be a link
+        ours = (*ours, AGENTS_FILE, SKILLS_FOLDER, *skills)
     return Workspace(root, _stored_state(dir, root), tuple(root / name for name in ours if name))
 
 

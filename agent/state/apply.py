@@ -460,6 +460,12 @@ def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
         replace(one, read=event.offset, ended=event.ended) if one.job.name == event.name else one
         for one in state.background
     )
+    if event.outcome_unknown:
+        [command] = (one.job.command for one in state.background if one.job.name == event.name)
+        what = f"`{one_line(command, 80)}`"
+        task = _with_unknown(state.tasks[event.task_id], what)
+        text = f"{what} was cut off in task {task.id}: outcome unknown."
+        state = replace(_with_incident(state, event, text), tasks=state.tasks.with_task(task))
     return replace(state, background=tuple(background))
 
 

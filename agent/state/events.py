@@ -193,10 +193,11 @@ class Compacted(TaskEvent):
     usage: Usage
 
 
-class Masked(TaskEvent):
+class Masked(Event):
     """Results give way to short texts in the prompt. The journal still has them whole."""
 
     type: Literal["masked"] = "masked"
+    task_id: str | None  # None for what the planner has read
     results: dict[str, str]  # by call id
 
 
@@ -258,6 +259,7 @@ class BackgroundRead(TaskEvent):
     name: str
     offset: int
     ended: bool
+    outcome_unknown: bool = False
 
 
 class BackgroundClosed(Event):

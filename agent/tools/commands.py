@@ -44,6 +44,8 @@ def run_command(
 
     With `background` it returns at once, and the command runs on until this task ends.
     """
+    if background and "check_command" not in context.state.tool_names:
+        raise ToolError("this run has no check_command, so leave out `background`.")
     unseen = sum(not one.ended for one in background_of(context.state, context.task))
     if background and unseen >= MOST_IN_BACKGROUND:
         raise ToolError(

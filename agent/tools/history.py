@@ -11,6 +11,7 @@ from agent.state import events as ev
 from agent.state.clean import as_text, one_line
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
+from agent.tools.outputs import Excerpt
 
 HITS, LONGEST, STEM = 8, 600, 5
 _CALL_ID = re.compile(r"c\d{8,}")
@@ -22,7 +23,7 @@ def search_history(context: BuiltinContext, text: str) -> str:
     if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
         for event in context.past(lambda line: call_id in line):
             if isinstance(event, ev.CallFinished) and event.call_id == call_id:
-                return event.content
+                return Excerpt(event.content)
     wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
     wanted = [
         _stem(word.strip(string.punctuation) or word) for word in wanted or text.casefold().split()

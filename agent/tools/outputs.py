@@ -17,6 +17,10 @@ IMAGE = re.compile(r"outputs/\w+\.(?:png|jpeg)")
 _CHUNK = 1_000_000
 
 
+class Excerpt(str):
+    """A result that has been cut to size already."""
+
+
 class Outputs:
     def __init__(self, folder: Path, disk: Disk, cleaner: Cleaner) -> None:
         self._folder, self._disk, self._cleaner = folder, disk, cleaner

@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
 
+from agent.documents import read_document
+from agent.errors import UsageError
 from agent.state import events as ev
-from agent.state.clean import as_text, one_line, shorten
+from agent.state.clean import one_line, shorten
 from agent.state.dependencies import downstream
 from agent.state.flat_task import FlatTask
-from agent.state.items import PLACEHOLDER
+from agent.state.items import PLACEHOLDER, item_text
 from agent.state.outline import outline, tally
 from agent.state.prose import fitting
 from agent.state.queries import unused_id
@@ -23,6 +26,8 @@ from agent.tools.declare import ToolError
 from agent.tools.quoting import check_template, with_item
 from agent.tools.workflow import Change, CommandLine, Description
 
+LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the event loop
+_MUST_HOLD = "it must hold a JSON list when the task starts."
 _LIST = {"type": "array", "items": {"type": "string"}}
 # Not `[ab]*.csv` or `[old] items.json`, which are names.
 _MEANT_AS_JSON = re.compile(r"""\s*(\[\s*["'{\[].*|\[.*\]\s*|\{\s*["'].*)""", re.DOTALL)
@@ -76,7 +81,7 @@ def get_progress(
 
 
 def _entry(member: Task, room: int) -> str:
-    item = one_line(as_text(member.definition.item), 200)
+    item = one_line(item_text(member.definition.item), 200)
     shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
     result = member.result or ""
     end = (
@@ -151,11 +156,18 @@ def _check_file(context: BuiltinContext, name: str) -> str:
     if not context.workspace.can_read(name):
         raise ToolError(f"`foreach` names {name!r}, which is outside the workspace or private.")
     if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
-        return ""
+        return "" if _may_hold_a_list(path) else f" {name} holds no list yet: {_MUST_HOLD}"
     is_a_list = re.search(r"[,\s]", name) and not name.lower().endswith((".json", ".yaml", ".yml"))
-    if is_a_list or os.path.exists(path):  # noqa: PTH110
+    if is_a_list or "*" in name or not path.suffix or os.path.exists(path):  # noqa: PTH110
         raise ToolError(f'`foreach` is {name!r}, which is no file. Give a list, as in ["a", "b"].')
-    return f" There is no file {name} yet: it must hold a JSON list when the task starts."
+    return f" There is no file {name} yet: {_MUST_HOLD}"
+
+
+def _may_hold_a_list(path: Path) -> bool:
+    try:
+        return path.stat().st_size > LARGEST_CHECKED or isinstance(read_document(path)[0], list)
+    except (UsageError, OSError):
+        return False
 
 
 def _check_items(items: list[JsonValue], run: str | None) -> None:

@@ -59,7 +59,7 @@ class Workspace:
     def to_write(self, given: str, located: Path | None = None) -> Path:
         path = self.to_read(given, located)
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
-        if in_git or any(_same_file(path, other) for other in self.read_only):
+        if in_git or any(_is_within(path, other) for other in self.read_only):
             raise ToolError(f"{given} is read-only.")
         return path
 
@@ -121,6 +121,10 @@ class Workspace:
 def _is_env_file(path: Path) -> bool:
     name = path.name.lower()
     return name == ".env" or (name.startswith(".env.") and name != ".env.example")
+
+
+def _is_within(path: Path, other: Path) -> bool:
+    return path.is_relative_to(os.path.realpath(other)) or _same_file(path, other)
 
 
 def _same_file(one: Path, other: Path) -> bool:

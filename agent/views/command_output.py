@@ -5,8 +5,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from agent.job_output import last_lines
 from agent.jobs.runner import is_running
-from agent.output_files import last_lines
 from agent.state.background import handle_of
 from agent.state.model import AgentState
 from agent.state.queries import live_jobs

@@ -83,12 +83,12 @@ class Transcriber:
                 if request.kind == "question" and event.approved:
                     answer = event.reason or "Yes."
                 return Entry(request.task_id, event.at, "user", answer)
-            case ev.TaskEvent() if remark := _remark(event):
+            case ev.TaskEvent() | ev.Masked() if remark := _remark(event):
                 return Entry(event.task_id, event.at, "runner", remark)
         return None
 
 
-def _remark(event: ev.TaskEvent) -> str | None:
+def _remark(event: ev.TaskEvent | ev.Masked) -> str | None:
     match event:
         case ev.TaskStarted():
             return "Started."

@@ -82,6 +82,6 @@ def test_images_and_masking_get_a_line(lab, server):
         server.will(call("read_file", path=f"{number}.log"))
     server.will(done())
     printed = lab.cli(*lab.one_task(), "--context-tokens", "16000").err
-    assert "view_image returned 1 image." in printed and "old results to make room." in printed
+    assert "view_image returned 1 image." in printed and "old results in the prompt." in printed
     transcript = lab.cli("--show", "a", "--task", "t").out
     assert "[image " in transcript and "old results in the prompt." in transcript

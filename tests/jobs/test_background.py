@@ -159,3 +159,32 @@ def test_without_run_command_its_two_helpers_go_too(lab, server):
     lab.run_task(without=["run_command"])
     assert "command" not in " ".join(server.requests[0].tools)
     assert "check_command" not in server.requests[0].system
+
+
+def test_it_cannot_be_started_with_no_way_to_check_it(lab, server):
+    server.will(start(), done())
+    lab.run_task(yes=True, without=["check_command"])
+    assert "leave out `background`" in server.requests[-1].last and not lab.ledger()
+
+
+def test_the_tasks_timeout_holds_while_the_task_is_paused(lab, server):
+    server.will(start(), once_it_runs(lab, call("ask_user", question="Well?")))
+    assert lab.run_task(task={"timeout": 3}, yes=True).reason == "question"
+    until(lambda: not is_alive(lab))
+    assert [e.job.timeout <= 3 for e in lab.events if e.type == "job_started"] == [True]
+
+
+def test_a_retry_is_told_of_one_that_was_cut_off(lab, server):
+    server.will(start("kill -9 $$"), call("check_command", wait=600))
+    server.will(call("mark_task_failed", reason="no"), done())
+    lab.run_task(task={"retries": 1}, yes=True)
+    assert "- `kill -9 $$`" in server.requests[-1].last
+    assert "`kill -9 $$` was cut off" in lab.cli("--show").out
+
+
+def test_each_of_two_waits_is_announced_once(lab, server):
+    lab.plan(*({"description": name, "after": []} for name in "AB"))
+    steps = [start("sleep 1.5"), call("check_command", wait=600), done()]
+    server.rule = lambda seen: steps[len(seen.results)]
+    ran = lab.cli("--plan", "plan.json", "--yes", "--parallel", "2")
+    assert ran.code == 0 and ran.err.count("Waiting for job") <= 2

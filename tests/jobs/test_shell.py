@@ -239,3 +239,23 @@ def test_a_background_job_lasts_as_long_as_what_it_started(lab):
     assert asyncio.run(run()).ended == "cancelled"
     with suppress(psutil.NoSuchProcess):
         assert psutil.Process(int((lab.root / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.skipif(not shutil.which("vim"), reason="vim is not installed")
+def test_vim_does_not_wait_and_still_runs_its_commands(lab):
+    lab.write("f", "a\n")
+    idle, scripted = results(
+        lab, "vim f >/dev/null", "vim -c s/a/b/ -c wq f >/dev/null 2>&1; cat f"
+    )
+    assert idle.startswith("exit code 1") and scripted == "b"
+
+
+def test_a_value_in_single_quotes_in_dot_env_is_literal(lab):
+    lab.write(".env", "A=1\nB=${A}/x\nC = 'x${A}y'\nD=\"${C}\"")
+    assert results(lab, 'echo "$B $C $D"') == ["1/x x${A}y x${A}y"]
+
+
+def test_the_model_is_told_of_output_that_is_not_utf8(lab, server):
+    server.will(call("run_command", command=r"printf '5 \265m'"), done())
+    lab.run_task(yes=True)
+    assert "5 \ufffdm\n[\ufffd stands for bytes that are not UTF-8" in server.requests[-1].last

@@ -33,10 +33,8 @@ def test_they_can_be_turned_off_and_that_is_remembered(lab, server):
 
 def test_an_edit_takes_effect_at_a_resume_which_announces_it(lab, server):
     lab.write("AGENTS.md", "Old rule")
-    server.will(
-        call("write_file", path="AGENTS.md", content="New rule"), call("list_files"), done()
-    )
-    lab.run_task(max_steps=2)
+    server.will(call("run_command", command="echo New rule >AGENTS.md"), call("list_files"), done())
+    lab.run_task(max_steps=2, yes=True)
     assert server.requests[0].system == server.requests[1].system
     lab.resume(max_steps=3)
     assert "New rule" in server.requests[2].system and "AGENTS.md has changed" in lab.said()
@@ -97,3 +95,18 @@ def test_what_does_not_fit_the_window_is_cut_and_both_are_told(lab, server):
     server.will(done())
     assert lab.run_task(context_tokens=8000).exit_code == 0
     assert "Read the rest" in server.requests[0].system and "do not fit" in lab.said()
+
+
+@pytest.mark.parametrize("are_read", [True, False])
+def test_the_file_tools_cannot_write_what_would_become_instructions(lab, server, are_read):
+    server.will(*(call("write_file", path=path, content=FRONT) for path in ("AGENTS.md", SKILL)))
+    server.will(done())
+    lab.run_task(context_files=are_read)
+    assert ["read-only" in result for result in server.requests[-1].results] == [are_read] * 2
+    assert (lab.root / "AGENTS.md").exists() == (lab.root / SKILL).exists() != are_read
+
+
+def test_a_folder_with_no_skill_file_is_named(lab, server):
+    lab.write(".agents/skills/group/fit/SKILL.md", FRONT)
+    server.will(done())
+    assert "skills/group is left out: it has no SKILL.md" in lab.cli(*lab.one_task()).err

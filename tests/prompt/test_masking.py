@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from scripted import Say, call, done
+from scripted import Say, azure_filter, call, done, plan
 
 from agent import Agent
 
@@ -64,3 +64,22 @@ def test_nothing_is_masked_that_could_not_be_read_back(lab, server):
     server.will(*pages(20), done())
     lab.run_task(page, context_tokens=128_000, without=["search_history"])
     assert not any(masked(server.requests[-1]))
+
+
+def test_a_result_of_the_largest_size_is_read_back_whole(lab, server):
+    def read_back(seen):
+        return call("search_history", text=seen.items[-1]["tool_call_id"])
+
+    server.will(call("run_command", command="seq 9000"), read_back, done())
+    lab.run_task(yes=True, context_tokens=128_000)
+    first, again = server.requests[-1].results
+    assert again == first and "stayer:jobs/" in first
+
+
+def test_what_the_planner_has_read_is_masked_if_a_content_filter_refuses_it(lab, server):
+    lab.write("notes.txt", "BADWORD")
+    server.refuses = azure_filter("BADWORD")
+    server.will(call("read_file", path="notes.txt"), plan("A"), done())
+    assert lab.run("Measure", id="a").exit_code == 0
+    assert "a content filter refused the request" in server.requests[2].last
+    assert lab.cli("--report").code == 0

@@ -101,7 +101,7 @@ def test_foreach_as_a_string(lab, server, foreach):
 def test_a_foreach_that_would_fail_later_is_refused_at_once(lab, server):
     cases = [
         *((text, "not valid JSON") for text in ("['Pt', 'Pd']", '["Pt", "Pd"', "[Pt, Pd]")),
-        *((text, "no file") for text in ("Pt, Pd", "Pt\nPd", "", ".")),
+        *((text, "no file") for text in ("Pt, Pd", "Pt\nPd", "", ".", "Pt", "null", "*.csv")),
         ("[12e03456]", "needs quotes"),
         ('{"Pt": 1}', "should be a list"),
         ("../items.json", "outside the workspace"),
@@ -118,3 +118,10 @@ def test_a_foreach_file_may_be_written_later_and_the_model_is_told(lab, server):
     written = call("write_file", path="next.json", content='["Pt"]')
     assert "no file next.json yet" in results_of(lab, server, [added, written])[0]
     assert lab.ledger() == ["Pt"]
+
+
+def test_the_model_is_told_of_a_foreach_file_that_holds_no_list(lab, server):
+    lab.write("next.txt", "Pt\nPd\n")
+    added = call("add_task", description="d", run="echo {item}", foreach="next.txt")
+    written = call("write_file", path="next.txt", content='["Pt"]')
+    assert "next.txt holds no list" in results_of(lab, server, [added, written])[0]

@@ -131,3 +131,11 @@ def test_a_stored_image_that_has_gone_is_named(lab, server):
     Agent(resume="a").tell("Yes")
     assert lab.resume().exit_code == 0
     assert "missing" in server.requests[-1].results[0] and not server.requests[-1].images
+
+
+def test_a_refusal_does_not_deny_what_the_model_has_seen(lab, server):
+    draw(lab)
+    server.will(view(), view("stayer:outputs/abc.png"), Raw(400, {"error": "No."}), done())
+    assert lab.run_task().exit_code == 0
+    seen, missing = server.requests[-1].results
+    assert "no longer shown" in seen and missing == "Error: stayer:outputs/abc.png does not exist."

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import sys
 
 import pytest
 from catalogue import ANY, TEXT, WHOLE, configure, fields
@@ -13,6 +14,23 @@ from scripted import call, done
 from agent.tools.mcp.results import for_model
 
 pytestmark = pytest.mark.slow
+
+BROKEN = """
+import json, sys
+about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "lab", "version": "1"}}
+results = {
+    "initialize": {"protocolVersion": "2025-06-18", **about},
+    "tools/list": {"tools": [{"name": "t", "inputSchema": {"type": "object"}}]},
+    "tools/call": {"structuredContent": {}},
+    "ping": {},
+}
+for asked in map(json.loads, sys.stdin):
+    answer = {"error": {"code": -32601, "message": "No such method"}}
+    if asked["method"] in results:
+        answer = {"result": results[asked["method"]]}
+    if "id" in asked:
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], **answer}), flush=True)
+"""
 
 
 def texts(*parts):
@@ -44,6 +62,7 @@ def test_structured_content_is_given_once_and_other_content_is_named(lab, server
         ([], {}, "{}"),
         ([], None, "Done."),
         ([link], None, "[a link to file:///a.cif: a, Pt]"),
+        ([{"type": "resource", "resource": {"uri": "lab://n", "text": "1"}}], None, "[lab://n]\n1"),
         ([file("lab://t", "text/csv", b"a,b")], None, "[lab://t (text/csv)]\na,b"),
         (
             [binary("audio/wav", b"x")],
@@ -94,3 +113,11 @@ def test_arguments_are_corrected_before_the_server_checks_them(lab, server):
     server.will(done())
     assert lab.run_task(mcp=configure(lab, {"t": schema})).exit_code == 0
     assert json.loads(server.requests[-1].last) == {"points": [{"x": 1}], "count": 3, **same}
+
+
+def test_a_result_that_breaks_the_protocol_gets_a_plain_message(lab, server):
+    lab.write("broken.py", BROKEN)
+    mcp = {"mcpServers": {"lab": {"command": sys.executable, "args": ["broken.py"]}}}
+    server.will(call("lab__t"), done())
+    lab.run_task(mcp=lab.write("mcp.json", json.dumps(mcp)), yes=True)
+    assert server.requests[-1].last.endswith("breaks the protocol: content: Field required")

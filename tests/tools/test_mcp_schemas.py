@@ -68,3 +68,13 @@ def test_what_ollama_would_drop_is_put_in_words():
     assert sent["description"] == 'Cut. (dependentRequired: {"a": ["b"]})'
     options = sent["parameters"]["properties"]["a"]["anyOf"]
     assert [one["description"] for one in options] == ["(const: disc)", "(minimum: 3)"]
+
+
+def test_a_constraint_that_is_put_in_words_forbids_no_valid_value(lab, server):
+    a, b = ({"type": "string", "pattern": f"^{letter}"} for letter in "ab")
+    rules = {"n": {"not": b}, "o": {"oneOf": [a, b]}, "i": {"if": b, "then": {"const": "bb"}}}
+    server.will(done())
+    lab.run_task(mcp=configure(lab, {"t": {"type": "object", "properties": rules}}))
+    sent = server.requests[0].tools["lab__t"]["parameters"]
+    assert Draft202012Validator(sent).is_valid(dict.fromkeys(rules, "a"))
+    assert all("^b" in json.dumps(one) for one in sent["properties"].values())

@@ -159,7 +159,7 @@ class ProgressPrinter:
             case ev.Compacted(dropped=dropped):
                 self._say(lead, (f"Compacted {dropped} messages to make room.", "dim"))
             case ev.Masked(results=results):
-                text = f"Masked {counted(len(results), 'old result')} to make room."
+                text = f"Masked {counted(len(results), 'old result')} in the prompt."
                 self._say(lead, (text, "dim"))
             case ev.CallAbandoned(name=name, began=True) if self._is_following:
                 self._say(lead, (f"{name} was cut off.", "yellow"))

@@ -75,11 +75,9 @@ def after_inline_call(
     match result:
         case commands.Command() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
-        case commands.Command(line, timeout, background=True):  # it ends with the task anyway
-            return new_job(state, task, line, timeout, background=True)
         case commands.Command(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
-            return new_job(state, task, line, shortest)
+            return new_job(state, task, line, shortest, background=result.background)
         case commands.Check(command, seconds):
             seconds = min(seconds, time_left(task) or seconds)
             return background.check(task, call, command, seconds, now)
@@ -100,7 +98,7 @@ def after_command(
     state: AgentState, task: Task, call: Call, job: Job, exit: Exit, output: str
 ) -> Record:
     """The job of a `run_command` call has ended. `output` is an excerpt already."""
-    how = how_it_ended(exit, job)
+    how, output = how_it_ended(exit, job), feedback.command_output(output)
     if exit.cut_off:
         text = f"{feedback.UNKNOWN.format('the command')} It {how}.\n{output}"
     else:

@@ -54,9 +54,7 @@ def new_job(
     )
     if not is_check:
         executor = task.definition.executor or state.options.executor
-        job = replace(
-            job, executor=executor, resources=task.definition.resources, background=background
-        )
+        job = replace(job, executor=executor, resources=task.definition.resources)
     return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])
 
 

@@ -82,6 +82,10 @@ def after_filtered_reply(task: Task, usage: Usage) -> Record:
 def after_filtered_prompt(
     state: AgentState, task: Task | None, error: PromptFilteredError
 ) -> Record:
+    looks = (one for one in messages_of(state, None) if one.call_id and not task)
+    if ids := [str(one.call_id) for one in looks if one.content != feedback.LOOK_FILTERED]:
+        masked = ev.Masked(task_id=None, results=dict.fromkeys(ids, feedback.LOOK_FILTERED))
+        return Record([masked], "A content filter refused the planner's request.")
     name, what = state.identity.id, f"task {task.id}" if task else "the plan"
     redo = task and f"--redo {shlex.join((name, task.id))} restarts the task without its steps. "
     detail = (
@@ -102,7 +106,11 @@ def after_rejected_images(state: AgentState, task: Task, error: RefusedError) ->
     """The request goes again without them, which shows whether they were the cause."""
     is_blind = isinstance(error, ImagesRejectedError) and not state.quirks.vision
     why = feedback.NO_VISION if is_blind else feedback.IMAGE_REFUSED.format(error.said)
-    results = without_images(messages_of(state, task.id), why)
+    messages = messages_of(state, task.id)
+    results = without_images(messages, why)
+    if not is_blind:  # it has seen those from before its last reply
+        last = max(place for place, one in enumerate(messages) if one.role == "assistant")
+        results |= without_images(messages[:last], feedback.IMAGE_REMOVED)
     events: list[ev.Event] = [ev.Masked(task_id=task.id, results=results)]
     if is_blind:
         events.append(ev.QuirksLearnt(quirks=replace(state.quirks, vision=False)))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent import threads
+from agent.job_output import new_output
 from agent.jobs.runner import JobRunner, is_running
-from agent.output_files import new_output
 from agent.runtime.actions import CheckCommand, FinishCall, Record
 from agent.runtime.decisions.background import after_check, after_closing
 from agent.runtime.event_log import EventLog

@@ -30,7 +30,7 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
-from agent.tools.outputs import EXCERPT, Outputs
+from agent.tools.outputs import EXCERPT, Excerpt, Outputs
 from agent.tools.workspace import Workspace
 
 
@@ -38,6 +38,7 @@ class _Result(NamedTuple):
     text: str
     outcome: CallOutcome = "ok"
     images: tuple[str, ...] = ()
+    is_excerpt: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,13 +108,15 @@ class ToolPerformer:
         except OutOfTimeError:
             result = _Result(feedback.TIMED_OUT.format(call.name), "unknown")
         seconds = time.monotonic() - began
-        return FinishCall(task, call, result.text, result.outcome, seconds, images=result.images)
+        text, outcome, images, is_excerpt = result
+        return FinishCall(task, call, text, outcome, seconds, images=images, is_excerpt=is_excerpt)
 
     async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> _Result:
         try:
             if isinstance(returned := await invoke(tool.function, arguments), Illustrated):
                 return await threads.run_then_cancel(lambda: self._with_images(returned))
-            return _Result(result_text(returned, self.log.cleaner))
+            text = result_text(returned, self.log.cleaner)
+            return _Result(text, is_excerpt=isinstance(returned, Excerpt))
         except CutOffError:
             raise
         except (Exception, asyncio.CancelledError) as error:

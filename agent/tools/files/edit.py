@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import chain, islice, repeat
 
 from agent.fs import Disk
+from agent.state.clean import REDACTED
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
@@ -37,8 +38,15 @@ def edit_file(
         if len(data) > LARGEST_FILE:
             raise _too_large(f"{path} is")
         source = TextFile(io.BytesIO(data), encoding)
-        text = _decoded(source, path, is_given=bool(encoding), is_ascii=(old + new).isascii())
+        needs_no_guess = _is_the_same_in_any_encoding(data, old, new)
+        text = _decoded(source, path, is_given=bool(encoding), needs_no_guess=needs_no_guess)
         edit = _Edit(text, source.newline, old, new)
+        if (
+            not edit.count
+            and (REDACTED in old or "****" in old)
+            and context.cleaner.secret_in(text)
+        ):
+            raise ToolError(f"`old` is not in {path}. If it has a secret's mask, leave that out.")
         if not edit.count:
             nearest = closest_passage(redacted(edit.flat, context.cleaner), _flat(old))
             raise ToolError(f"`old` is not in {path}. {nearest}")
@@ -116,12 +124,19 @@ class _Edit:
             start = self._searched.find(self._old, start + step)
 
 
-def _decoded(source: TextFile, path: str, *, is_given: bool, is_ascii: bool) -> str:
+def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
+    """ASCII is, except after a high byte: there Shift-JIS and GBK use it as half a character."""
+    if not (old + new).isascii():
+        return False
+    first_line = re.escape(old.splitlines()[0].encode())
+    return old < "0" or not re.search(rb"[\x80-\xff]" + first_line, data)
+
+
+def _decoded(source: TextFile, path: str, *, is_given: bool, needs_no_guess: bool) -> str:
     name, data = source.encoding.name, source.read(source.start, source.size)
     if source.is_binary and not is_given:
         raise ToolError(f"{path} is binary. If it is text, such as UTF-16, give its `encoding`.")
-    # ASCII is the same bytes in UTF-8, Latin-1 and their kin, so that edit needs no guess.
-    is_safe = name == "utf-8" and (is_ascii or bool(source.encoding.mark))
+    is_safe = name == "utf-8" and (needs_no_guess or bool(source.encoding.mark))
     errors = "surrogateescape" if is_safe else "strict"
     try:
         text = data.decode(name, errors)

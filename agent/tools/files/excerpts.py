@@ -21,7 +21,9 @@ def redacted(text: str, cleaner: Cleaner) -> str:
 
 def around(line: str, start: int = 0, end: int = 0) -> str:
     """Of a long line, the part with the match from `start` to `end`."""
-    end = min(end, start + LONGEST_MATCH)
+    if end - start > LONGEST_MATCH:
+        half = LONGEST_MATCH // 2
+        line, end = f"{line[: start + half]}…{line[end - half :]}", start + LONGEST_MATCH + 1
     spare = max(LINE - (end - start), 0)
     first = max(min(start - spare // 2, len(line) - (end - start) - spare), 0)
     last = first + (end - start) + spare

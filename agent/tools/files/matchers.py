@@ -13,8 +13,8 @@ from typing import Any
 from agent.tools.declare import ToolError
 from agent.tools.files import regex_worker
 
-# For each matching line: its index, and where its first match starts and ends.
-Matcher = Callable[[str], list[tuple[int, int, int]]]
+# For each matching line: its index, where its first match starts and ends, and how many it has.
+Matcher = Callable[[str], list[tuple[int, int, int, int]]]
 
 
 class SlowPatternError(ToolError):
@@ -25,7 +25,7 @@ def plain_matcher(text: str) -> Matcher:
     forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
     wanted = list(dict.fromkeys(form.casefold() for form in forms))
 
-    def match(block: str) -> list[tuple[int, int, int]]:
+    def match(block: str) -> list[tuple[int, int, int, int]]:
         folded = block.casefold()
         if not (present := [form for form in wanted if form in folded]):
             return []
@@ -38,7 +38,7 @@ def plain_matcher(text: str) -> Matcher:
                     span = (start, start + len(form))
                     if len(line) != len(lower):
                         span = (_unfolded(line, span[0]), _unfolded(line, span[1]))
-                    found.append((index, *span))
+                    found.append((index, *span, lower.count(form)))
                     break
         return found
 

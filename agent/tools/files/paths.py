@@ -36,6 +36,7 @@ def to_write(workspace: Workspace, given: str) -> Path:
 def existing_file(context: BuiltinContext, path: str) -> Path:
     """The regular file that a workspace path or a `stayer:` reference names."""
     saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
+    saved = saved or context.outputs.image_at(path)
     return must_be_file(context.workspace, path, saved or to_read(context.workspace, path))
 
 

@@ -14,6 +14,7 @@ from agent.tools.files.text import TextFile
 from agent.tools.outputs import PREFIX
 
 MOST_COUNTED = 256_000_000  # bytes; past that, the lines that remain are not counted
+STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
 
 
 @tool(repeatable=True)
@@ -43,7 +44,7 @@ def read_file(
             )
         if file.size == file.start:
             return "(the file is empty)"
-        room = max(context.outputs.limit - len(path) - 300, 100)
+        room = max(context.outputs.limit - len(path) - 400, 100)
         reader = _Reader(file, path, encoding, room, context.cleaner.secrets)
         if start_line or end_line:
             return reader.lines(start_line or 1, end_line)
@@ -113,28 +114,29 @@ class _Reader:
 
     def _text(self, start: int, end: int) -> tuple[str, int]:
         """With the offset that it reaches, which is never inside a character."""
-        name, data = self.file.encoding.name, self._masked(start, end)
-        is_last, note = start + len(data) >= self.file.size, ""
+        name, (data, has_secret) = self.file.encoding.name, self._masked(start, end)
+        is_last, note = start + len(data) >= self.file.size, STARS * has_secret
         try:
             text = (decoder := codecs.getincrementaldecoder(name)()).decode(data, is_last)
         except UnicodeDecodeError as error:
             if not (self.file.encoding.mark or self.path.startswith(PREFIX)):
                 raise self._undecodable(start + error.start) from None
             text = (decoder := codecs.getincrementaldecoder(name)("replace")).decode(data, is_last)
-            note = f"\n[Bytes that are not {name.upper()} are shown as \ufffd.]"
+            note += f"\n[Bytes that are not {name.upper()} are shown as \ufffd.]"
         text = re.sub("\0{32,}", lambda run: f"[{len(run[0]):,} NUL characters]", text)
         return text + note, start + len(data) - len(decoder.getstate()[0])
 
-    def _masked(self, start: int, end: int) -> bytes:
+    def _masked(self, start: int, end: int) -> tuple[bytes, bool]:
         """Secrets become stars, even where a page cuts through one."""
         name, width = self.file.encoding.name, self.file.encoding.width
         forms = [one.encode(form, "replace") for one in self.secrets for form in (name, "utf-8")]
         margin = max(map(len, forms), default=0)
         before = min(start, margin)
-        data = self.file.read(start - before, end + margin)
+        data = stored = self.file.read(start - before, end + margin)
         for form in forms:
             data = data.replace(form, ("*" * (len(form) // width + 1)).encode(name)[: len(form)])
-        return data[before : before + end - start]
+        page = slice(before, before + end - start)
+        return data[page], data[page] != stored[page]
 
     def _undecodable(self, offset: int) -> ToolError:
         file = self.file

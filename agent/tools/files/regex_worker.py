@@ -17,13 +17,18 @@ def main() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     try:
-        search = re.compile(_receive(), re.IGNORECASE).search
+        pattern = re.compile(_receive(), re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
         return _send(str(error))
     _send("")
     while True:
         lines = enumerate(_receive().split("\n"))
-        _send([(index, *found.span()) for index, line in lines if (found := search(line))])
+        hits = ((index, line, found) for index, line in lines if (found := pattern.search(line)))
+        _send([(index, *found.span(), _count(pattern, line)) for index, line, found in hits])
+
+
+def _count(pattern: re.Pattern[str], line: str) -> int:
+    return sum(1 for found in pattern.finditer(line) if found.end() > found.start())
 
 
 def _receive() -> str:

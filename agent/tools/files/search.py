@@ -14,7 +14,7 @@ from pydantic import Field
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.files import paths
-from agent.tools.files.excerpts import around, redacted
+from agent.tools.files.excerpts import LINE, around, redacted
 from agent.tools.files.globs import Glob
 from agent.tools.files.matchers import Matcher, SlowPatternError, plain_matcher, regex_matcher
 from agent.tools.files.search_results import SHOWN_FILES, SHOWN_LINES, FileMatches, Results
@@ -141,7 +141,7 @@ class _Search:
                 found.count, found.last = found.count + len(matches), first + matches[-1][0]
                 if kept := matches[: SHOWN_LINES - len(found.lines)]:
                     lines = block.split("\n")
-                    found.lines |= {first + n: around(lines[n], *span) for n, *span in kept}
+                    found.lines |= {first + n: _excerpt(lines[n], *match) for n, *match in kept}
 
     def _add_context(self, found: FileMatches) -> None:
         reach = self.results.context
@@ -167,6 +167,12 @@ class _Search:
 
 class _OutOfTimeError(Exception):
     pass
+
+
+def _excerpt(line: str, start: int, end: int, count: int) -> str:
+    is_hiding_more = count > 1 and len(line) > LINE
+    more = f" [the first of {count:,} matches in this line; grep -o gives all]" * is_hiding_more
+    return around(line, start, end) + more
 
 
 def _open(file: Path) -> BinaryIO:

@@ -70,6 +70,8 @@ class Results:
                 f"[Not shown: {counted(len(others), 'more matching file')}: {names}. Narrow "
                 "`text`, `path` or `glob` to see their lines.]"
             )
+        elif any("more not shown" in one for one in shown):
+            shown.append("[For the rest, narrow `text`, or use read_file with `start_line`.]")
         return "\n".join((*head, *shown, *notes))
 
     def _fitting(self, room: int) -> list[str]:

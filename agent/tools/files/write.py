@@ -8,6 +8,7 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from agent.fs import Disk
+from agent.state.clean import REDACTED
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.files import paths
@@ -35,6 +36,7 @@ def write_file(
         return wrote
     with changing(paths.must_be_file(context.workspace, path, file), path) as before:
         chosen = Encoding.to_write(before, encoding)
+        _keep_secrets(before, content, chosen, context.cleaner.secrets)
         Disk().rewrite(file, _encoded(content, chosen))
     return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
 
@@ -50,6 +52,17 @@ def changing(file: Path, given: str) -> Iterator[bytes]:
         with file.open("rb") as source:
             data = source.read(LARGEST_FILE + 1)
         yield data
+
+
+def _keep_secrets(before: bytes, content: str, encoding: Encoding, secrets: list[str]) -> None:
+    for form in (secret.encode(encoding.name, "replace") for secret in secrets):
+        if form in before and (
+            REDACTED in content or "*" * (len(form) // encoding.width) in content
+        ):
+            raise ToolError(
+                "the file holds a secret, and `content` has the mask that was shown for it. "
+                "Nothing was changed. Use edit_file on the text around it."
+            )
 
 
 def _encoded(content: str, encoding: Encoding) -> bytes:

@@ -19,9 +19,10 @@ from mcp import types
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from pydantic import ValidationError
 
 from agent import threads
-from agent.errors import UsageError
+from agent.errors import UsageError, explain
 from agent.network import Network
 from agent.network.transport import Transport
 from agent.state.clean import one_line
@@ -160,6 +161,8 @@ class Server:
             result = await client.call_tool(name, arguments)
         except MCPError as error:
             raise self._failure(error) from None
+        except ValidationError as error:
+            raise ToolError(f"the call was made, but {self._why(error)}") from None
         finally:
             self._calls_under_way -= 1
         await self._listing.after_call(client)
@@ -235,6 +238,8 @@ class Server:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         cause = f"{error} {error.__cause__ or ''}"
+        if isinstance(error, ValidationError):
+            cause = f"its answer breaks the protocol: {explain(error)}"
         if isinstance(error, TimeoutError):
             cause = f"no answer in {START_SECONDS} s"
         with suppress(UsageError):  # which is then the cause

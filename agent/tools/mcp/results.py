@@ -18,8 +18,8 @@ def for_model(result: types.CallToolResult) -> str | Illustrated:
         match part:
             case types.TextContent(text=text):
                 lines.append(text)
-            case types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-                lines.append(text)
+            case types.EmbeddedResource(resource=types.TextResourceContents() as document):
+                lines += (f"[{document.uri}]", document.text)
             case types.ResourceLink():
                 lines.append(_link(part))
             case types.ImageContent() | types.AudioContent():

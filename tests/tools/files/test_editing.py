@@ -157,3 +157,22 @@ def test_a_full_disk_leaves_the_old_content(lab, has_a_link):
     with pytest.raises(OSError, match="No space"):
         FullDisk().rewrite(file, b"something longer")
     assert {one.read_text() for one in lab.root.iterdir()} == {"old"}
+
+
+@pytest.mark.parametrize(
+    ("text", "old", "encoding"), [("表 a\\b", "\\", "sjis"), ("東 a|b", "|", "gbk")]
+)
+def test_ascii_is_not_matched_in_half_of_a_character(lab, results, text, old, encoding):
+    file = lab.write("f", text.encode(encoding))
+    refused, _ = results(edit(old, "/", all=True), edit(old, "/", encoding=encoding))
+    assert "`encoding`" in refused and file.read_bytes() == text.replace(old, "/").encode(encoding)
+
+
+def test_a_secrets_mask_is_explained_and_never_takes_its_place(lab, results, monkeypatch):
+    monkeypatch.setenv("LAB_TOKEN", token := "made-up-0123456789")
+    file, stars = lab.write("f", f"T={token}\nn=1"), "*" * len(token)
+    calls = write(f"T={stars}\nn=2"), write("T=[redacted]"), edit(f"T={stars}\nn=1", "")
+    read, *refused, _ = results(call("read_file", path="f"), *calls, edit("n=1", "n=2"))
+    assert read.startswith(f"T={stars}\nn=1\n[A secret is shown as stars")
+    assert all(one.startswith("Error") and "mask" in one for one in refused)
+    assert file.read_text() == f"T={token}\nn=2"

@@ -149,3 +149,12 @@ def test_the_mock_quotes_a_file_that_is_not_utf8(lab):
     lab.write("notes.txt", b"title\ncatalyst: 5 \xb5m")
     assert lab.run("Find the catalyst", id="a", model="mock").exit_code == 0
     assert lab.state()["findings"]["notes.txt"]["value"] == r"catalyst: 5 \xb5m"
+
+
+def test_what_a_long_line_or_a_long_match_hides_is_named(lab, results):
+    lab.write("f", '"energy": 1, ' * 50 + f"\nSTART {'x' * 900} END=42\n" + "needle\n" * 300)
+    *repeated, long, many = results(
+        search("energy"), search("ener.y", regex=True), search(r"START.*=\d+", regex=True), search()
+    )
+    assert all("the first of 50 matches" in one for one in repeated)
+    assert re.search("START x+…x+ END=42", long) and "For the rest" in many
