@@ -53,7 +53,7 @@ def unseen_difference(given: str, actual: str) -> str:
     """A sentence on the first difference, if a reader could miss it."""
     differing = (pair for pair in zip(given, actual, strict=False) if pair[0] != pair[1])
     wrote, has = next(differing, ("", ""))
-    if not wrote or all("!" <= one <= "~" for one in (wrote, has)):
+    if not wrote or ((wrote + has).isascii() and any("!" <= one <= "~" for one in (wrote, has))):
         return ""
     return f"It has {_described(has)} where you wrote {_described(wrote)}."
 
