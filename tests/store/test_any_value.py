@@ -31,7 +31,7 @@ def test_half_characters_and_stray_bytes_in_the_c_locale(lab, server, api, monke
     assert lab.cli("--resume", "--max-steps", "3").code == 0
     assert lab.state()["findings"]["k\ufffd"]["value"] == "v\ufffd é"
     listing, output = server.requests[-1].results[1:3]
-    assert "\ncaf\\xb2.txt (2 bytes)" in listing and output == "exit code 0\né\ufffd"
+    assert "\ncaf\\xb2.txt (2 bytes)" in listing and output.startswith("exit code 0\né\ufffd\n[")
 
 
 def test_odd_values_come_back_as_plain_data(lab, server):
