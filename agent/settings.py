@@ -97,11 +97,8 @@ def readable_settings() -> Settings:
     """What a notification needs, even where there is a bad setting or a bad line in `.env`."""
     with suppress(UsageError):
         return load_settings()
-    pairs: list[tuple[str, str]] = []
-    for path in (config_file(), Path(".env")):
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-            entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
-            pairs += ((e.key.upper(), e.value) for e in entries if e.key and e.value)
+    paths = (config_file(), Path(".env"))
+    pairs = [(name.upper(), value) for path in paths for name, value in _readable_pairs(path)]
     pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
     given = dict(pairs)
     return Settings.model_construct(
@@ -142,9 +139,7 @@ def workspace_secrets(root: Path) -> dict[str, str]:
     """Its commands can print these files. They may be another program's, so a fault is no error."""
     secrets: dict[str, str] = {}
     for path in env_files(root):
-        with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-            entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
-            secrets |= secrets_among((e.key, e.value.strip()) for e in entries if e.key and e.value)
+        secrets |= secrets_among((name, value.strip()) for name, value in _readable_pairs(path))
     return secrets
 
 
@@ -166,6 +161,13 @@ def _is_a_path(value: str) -> bool:
     """Such as that of a key file. A key in base64 can start with / too, but with no real folder."""
     parts = Path(os.path.expanduser(value)).parts  # noqa: PTH111
     return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)
+
+
+def _readable_pairs(path: Path) -> list[tuple[str, str]]:
+    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
+        entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
+        return [(entry.key, entry.value) for entry in entries if entry.key and entry.value]
+    return []
 
 
 def _read(path: Path) -> dict[str, str]:

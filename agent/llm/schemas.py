@@ -107,9 +107,13 @@ def _safe_to_relax(schema: Json) -> Json:
     if is_relaxed(schema.get("if")):
         schema = _in_words(schema, ["if", "then", "else"])
     if is_relaxed(schema.get("oneOf")) and "anyOf" not in schema:
-        one_of = {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
-        schema = _in_words(schema | one_of, ["oneOf"])
+        schema = _in_words(_as_any_of(schema), ["oneOf"])
     return schema
+
+
+def _as_any_of(schema: Json) -> Json:
+    """What is left under `oneOf` is to be put in words."""
+    return schema | {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
 
 
 def _top_level(schema: Json, definitions: Json) -> Json:
@@ -176,7 +180,7 @@ def _for_ollama(tool: Json) -> Json:
 
     def kept(schema: Json) -> Json:
         if "oneOf" in schema and "anyOf" not in schema:
-            schema = schema | {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
+            schema = _as_any_of(schema)
         if name := referred(schema):
             schema = schema | {"$ref": f"{name} in $defs"}
         return _in_words(with_children(schema), schema.keys() - _OLLAMA_KEEPS)

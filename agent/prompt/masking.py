@@ -36,6 +36,11 @@ def without_images(messages: Sequence[Message], why: str) -> dict[str, str]:
     return {str(one.call_id): f"{one.content}\n{why}" for one in messages if one.images}
 
 
+def already_seen(messages: Sequence[Message]) -> Sequence[Message]:
+    """Those from before the model's last reply."""
+    return messages[: max(place for place, one in enumerate(messages) if one.role == "assistant")]
+
+
 def _count_old(messages: Sequence[Message], kept: int) -> int:
     replies = 0
     for place in range(len(messages) - 1, 0, -1):
@@ -63,9 +68,8 @@ def _old_images(messages: Sequence[Message]) -> list[Message]:
     """Past the limit, all but half as many. Those that the model has yet to see stay."""
     if (count := sum(len(one.images) for one in messages)) <= MOST_IMAGES:
         return []
-    last_reply = max(place for place, one in enumerate(messages) if one.role == "assistant")
     old = []
-    for message in messages[:last_reply]:
+    for message in already_seen(messages):
         if message.images and count > MOST_IMAGES // 2:
             old.append(message)
             count -= len(message.images)

@@ -48,10 +48,13 @@ def first_message(state: AgentState, files: Sequence[str], now: datetime, room: 
 
 def may_look(state: AgentState, room: int) -> bool:
     """Until it has tried a plan, or used up its looks or half of the window."""
-    messages = messages_of(state, None)
-    replies = [one for one in messages if one.role == "assistant"]
-    has_room = sum(one.size for one in messages) < room // 2
-    return has_room and len(replies) < MOST_LOOKS and all(one.calls for one in replies)
+    replies = [one for one in messages_of(state, None) if one.role == "assistant"]
+    has_looks_left = len(replies) < MOST_LOOKS and all(one.calls for one in replies)
+    return has_looks_left and has_room_to_look(state, room)
+
+
+def has_room_to_look(state: AgentState, room: int) -> bool:
+    return sum(one.size for one in messages_of(state, None)) < room // 2
 
 
 def looking_prompt(

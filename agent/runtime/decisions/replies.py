@@ -16,7 +16,7 @@ from agent.llm.interface import (
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
 from agent.prompt import feedback
-from agent.prompt.masking import without_images
+from agent.prompt.masking import already_seen, without_images
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.model import AgentState
@@ -108,9 +108,8 @@ def after_rejected_images(state: AgentState, task: Task, error: RefusedError) ->
     why = feedback.NO_VISION if is_blind else feedback.IMAGE_REFUSED.format(error.said)
     messages = messages_of(state, task.id)
     results = without_images(messages, why)
-    if not is_blind:  # it has seen those from before its last reply
-        last = max(place for place, one in enumerate(messages) if one.role == "assistant")
-        results |= without_images(messages[:last], feedback.IMAGE_REMOVED)
+    if not is_blind:
+        results |= without_images(already_seen(messages), feedback.IMAGE_REMOVED)
     events: list[ev.Event] = [ev.Masked(task_id=task.id, results=results)]
     if is_blind:
         events.append(ev.QuirksLearnt(quirks=replace(state.quirks, vision=False)))

@@ -47,8 +47,8 @@ class StepPerformer:
         if not messages_of(log.state, task.id):
             text = self._first_message(task, await self.sources.files(), context.room)
             log.record(ev.Prompted(task_id=task.id, text=text))
-        prompt = await self._fitting_prompt(task, parts)
-        if size_of(prompt) > context.room / FULL:
+        prompt, size = await self._fitting_prompt(task, parts)
+        if size > context.room / FULL:
             return replies.too_large(log.state)
         if references := [name for message in prompt.messages for name in message.images]:
             urls = await threads.run(lambda: data_urls(self.outputs, references))
@@ -66,8 +66,8 @@ class StepPerformer:
             return Record()
         return replies.after_reply_without_calls(log.state, log.state.tasks[task.id], prompt, reply)
 
-    async def _fitting_prompt(self, task: Task, parts: StableParts) -> llm.Prompt:
-        """Old results are masked first. Only if that is not enough is anything summarised."""
+    async def _fitting_prompt(self, task: Task, parts: StableParts) -> tuple[llm.Prompt, int]:
+        """With its size. Old results are masked first, and summarised if that is not enough."""
         room, prompt = self.model.context.room, await self._prompt(task.id, parts)
         messages, size = messages_of(self.log.state, task.id), size_of(prompt)
         can_recall = "search_history" in self.tools
@@ -75,10 +75,11 @@ class StepPerformer:
             self.log.record(ev.Masked(task_id=task.id, results=results))
             size = size_of(prompt := await self._prompt(task.id, parts))
         if size <= room:
-            return prompt
+            return prompt, size
         overhead = size - sum(message.size for message in prompt.messages)
         await self._compact(task, max(room - overhead, room // 4))
-        return await self._prompt(task.id, parts)
+        prompt = await self._prompt(task.id, parts)
+        return prompt, size_of(prompt)
 
     def _first_message(self, task: Task, files: list[str], room: int, summed_up: str = "") -> str:
         now = self.clock.now()

@@ -41,15 +41,12 @@ def edit_file(
         needs_no_guess = _is_the_same_in_any_encoding(data, old, new)
         text = _decoded(source, path, is_given=bool(encoding), needs_no_guess=needs_no_guess)
         edit = _Edit(text, source.newline, old, new)
-        if (
-            not edit.count
-            and (REDACTED in old or "****" in old)
-            and context.cleaner.secret_in(text)
-        ):
-            raise ToolError(f"`old` is not in {path}. If it has a secret's mask, leave that out.")
         if not edit.count:
-            nearest = closest_passage(redacted(edit.flat, context.cleaner), _flat(old))
-            raise ToolError(f"`old` is not in {path}. {nearest}")
+            if (REDACTED in old or "****" in old) and context.cleaner.secret_in(text):
+                advice = "If it has a secret's mask, leave that out."
+            else:
+                advice = closest_passage(redacted(edit.flat, context.cleaner), _flat(old))
+            raise ToolError(f"`old` is not in {path}. {advice}")
         if not all and (several := edit.ambiguity()):
             raise ToolError(
                 f"`old` stands {several} of {path}. Give more of the text around the one that you "

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt
 
+from agent.state.prose import fitting
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
@@ -38,7 +39,7 @@ def list_files(
     if offset and offset >= len(lines):
         raise ToolError(f"`offset` is past the end: the list has {counted(len(lines), 'line')}.")
     room -= len("".join((*head, *notes, path, glob or ""))) + 100
-    page = _fitting(lines[offset : offset + PAGE], room)
+    page = fitting(lines[offset : offset + PAGE], room) or lines[offset : offset + 1]
     if (end := offset + len(page)) < len(lines):
         call = paths.call_text("list_files", path=path, glob=glob, offset=end)
         notes.append(f"[{len(lines) - end:,} more: {call}]")
@@ -133,10 +134,3 @@ def _line(workspace: Workspace, entry: Entry, folder: str = "folder") -> str:
     if entry.kind is Kind.FOLDER:
         return f"{name}/ ({f'{entry.aside}, not opened' if entry.aside else folder})"
     return f"{name} ({entry.kind})"
-
-
-def _fitting(lines: list[str], room: int) -> list[str]:
-    for count, line in enumerate(lines):
-        if (room := room - len(line) - 1) < 0:
-            return lines[: count or 1]
-    return lines
