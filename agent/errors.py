@@ -20,6 +20,9 @@ PauseReason = Literal[
     "mirror",
     "disk",
     "held",
+    "protected",
+    "sandbox",
+    "workspace",
 ]
 # Errors of a folder that is wrong, which waiting does not mend.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)

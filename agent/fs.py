@@ -5,6 +5,7 @@ import io
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -90,7 +91,7 @@ class Disk:
                     self.close(descriptor)
                 self.rename(draft, path)
                 self.sync_folder(path.parent)
-        except OSError:
+        except Exception:
             with suppress(OSError):
                 self.remove(draft)
             raise
@@ -155,6 +156,12 @@ def read_text(path: Path, most_bytes: int) -> str:
     if len(data) > most_bytes:
         raise OverflowError
     return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+
+
+def is_recent(ctime_ns: int) -> bool:
+    """Whether a file changed so lately that a further change could leave its times the same."""
+    tick = 50_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000  # some count whole seconds
+    return time.time_ns() - ctime_ns < tick
 
 
 def _sync_path(path: Path) -> None:

@@ -116,6 +116,12 @@ def is_secret(name: str, value: str) -> bool:
     return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and not _is_a_path(value)
 
 
+def is_env_file(name: str) -> bool:
+    """One that is kept from the model."""
+    name = name.lower()
+    return name == ".env" or (name.startswith(".env.") and name != ".env.example")
+
+
 def env_files(folder: Path) -> list[Path]:
     """`.env` and its variants, such as `.env.local`."""
     found = (folder / ".env", *sorted(folder.glob(".env.*")))

@@ -4,6 +4,7 @@ Methods import what only they need, so that looking at an agent does not load th
 """
 
 import asyncio
+import os
 import signal
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, wait
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 from agent import threads
 from agent.api.answer import OnRequest
-from agent.api.config import Config, absolute, as_list
+from agent.api.config import Config, absolute, as_list, each
 from agent.api.notify import Notifier
 from agent.api.notify_failure import FailureNotifier, name_of
 from agent.api.observer import Delivery, Observer, announcer
@@ -85,6 +86,15 @@ class Agent:
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
         check: str | None = None,
+        sandbox: bool | None = None,
+        network: bool | None = None,
+        writable: Iterable[PathLike] | PathLike | None = None,
+        protect: Iterable[PathLike] | PathLike | None = None,
+        accept_changes: bool = False,
+        history: bool | None = None,
+        history_file_mb: float | None = None,
+        history_files: int | None = None,
+        history_mb: float | None = None,
         max_steps: int | None = None,
         max_tokens: int | None = None,
         max_cost: float | None = None,
@@ -92,6 +102,7 @@ class Agent:
         parallel: int | None = None,
         executor: Executor | None = None,
         mirror: PathLike | None = None,
+        mirror_files: bool | None = None,
         price: tuple[float, float] | str | None = None,
         every: str | None = None,
         no_wait: bool = False,
@@ -127,6 +138,14 @@ class Agent:
             "allow": as_list(allow),
             "yes": yes,
             "check": check,
+            "sandbox": sandbox,
+            "network": network,
+            "writable": each(absolute, writable),
+            "protect": each(os.fspath, protect),
+            "history": history,
+            "history_file_mb": history_file_mb,
+            "history_files": history_files,
+            "history_mb": history_mb,
             "max_steps": max_steps,
             "max_tokens": max_tokens,
             "max_cost": max_cost,
@@ -134,6 +153,7 @@ class Agent:
             "parallel": parallel,
             "executor": executor,
             "mirror": mirror,
+            "mirror_files": mirror_files,
             "price": price,
             "api_key_command": api_key_command,
             "every": every,
@@ -150,6 +170,7 @@ class Agent:
             options={name: value for name, value in options.items() if value is not None},
             functions=list(filter(callable, tools)),
             no_wait=no_wait,
+            accept_changes=accept_changes,
             notify=notify,
             on_event=on_event,
             on_request=on_request,

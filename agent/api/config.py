@@ -23,6 +23,7 @@ class Config:
     options: dict[str, Any]  # those that an agent remembers, and that were given
     functions: Sequence[Callable[..., Any]]
     no_wait: bool
+    accept_changes: bool
     notify: str | None
     on_event: Observer | None
     on_request: OnRequest | None
@@ -43,3 +44,12 @@ def as_list(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
     if given is None:
         return None
     return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def each(
+    convert: Callable[[Any], object], given: Iterable[PathLike] | PathLike | None
+) -> list[object] | None:
+    """For an option that takes several paths. `off` clears those that are remembered."""
+    if (paths := as_list(given)) is None:
+        return None
+    return [] if paths == ["off"] else list(map(convert, paths))

@@ -23,6 +23,7 @@ class Outcome:
     requests: list[dict[str, Any]] = field(default_factory=list)  # those that await an answer
     report: Path | None = None
     wake_at: datetime | None = None
+    warnings: list[str] = field(default_factory=list)  # such as of a changed check
 
 
 def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
@@ -39,4 +40,5 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
         requests=[request.shown for request in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
         wake_at=wake_at(state),
+        warnings=state.watched.warnings,
     )

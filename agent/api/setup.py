@@ -21,7 +21,8 @@ from agent.llm.providers import MOCK, Choice, choose
 from agent.memory.names import user_name
 from agent.plan.changes import revise
 from agent.plan.plan_file import Plan, can_reread, is_a_stream, read_plan
-from agent.runtime import Setup
+from agent.protection.patterns import as_pattern
+from agent.runtime import Setup, sandbox_of
 from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -31,7 +32,7 @@ from agent.state.model import AgentState, Identity
 from agent.state.options import Options, Provider
 from agent.state.queries import is_planning, live_jobs, tasks_for_a_model
 from agent.state.words import some_of
-from agent.store.catalog import check_user
+from agent.store.catalog import check_no_undo_is_open, check_user
 from agent.tools.mcp.config import read_servers
 from agent.tools.mcp.entry import Entry
 
@@ -49,6 +50,8 @@ def prepare(
     settings = given.settings
     if earlier and given.user is not None:
         check_user(earlier, user_name(given.user))
+    if earlier:
+        check_no_undo_is_open(earlier)
     options = options_of(given, earlier, cleaner)
     remarks = [
         f"{name} is not hidden: its value is in this agent's path, options or plan."
@@ -100,7 +103,7 @@ def prepare(
     context_files = ContextFiles()
     if options.context_files:
         context_files = cleaner.model(read_context_files(options.root, remarks.append))
-    return Setup(
+    setup = Setup(
         state=state,
         options=options,
         choice=choice,
@@ -113,7 +116,11 @@ def prepare(
         servers=servers,
         newly_left_out=_newly_left_out(given, earlier),
         no_wait=given.no_wait,
+        accept_changes=given.accept_changes,
     )
+    if options.sandbox:
+        sandbox_of(setup, given.dir).probe()
+    return setup
 
 
 def _newly_left_out(given: Config, state: AgentState | None) -> list[str]:
@@ -155,6 +162,10 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         options[name] = pinned(options[name])
     if "tools" in given.options:
         options["tools"] = [pinned(name) for name in options["tools"]]
+    if "protect" in given.options:
+        options["protect"] = list(
+            dict.fromkeys(as_pattern(one, root) for one in options["protect"])
+        )
     if given.provider not in (None, *get_args(Provider)):
         raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
     try:
@@ -164,7 +175,23 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     if cleaner.model(valid) != valid:
         what = cleaner.secret_in(str(valid.model_dump())) or "bytes that are not UTF-8"
         raise UsageError(f"An option or the workspace's path holds {what}, which cannot be stored.")
+    _check_safety_options(given, valid)
     return valid
+
+
+def _check_safety_options(given: Config, options: Options) -> None:
+    for name in ("network", "writable"):
+        if given.options.get(name) and not options.sandbox:
+            raise UsageError(f"--{name} widens the sandbox, and there is none. Add --sandbox.")
+    for path in given.options.get("writable", ()):
+        if not os.path.exists(path):  # noqa: PTH110
+            raise UsageError(f"--writable {path}: there is no such folder. Create it first.")
+    if given.options.get("mirror_files") and not options.mirror:
+        raise UsageError("--mirror-files needs a --mirror.")
+    if options.mirror and options.mirror_files and not options.history:
+        raise UsageError(
+            "--mirror-files carries the file history, and --no-history turns that off."
+        )
 
 
 def _check_executors(state: AgentState, options: Options) -> None:

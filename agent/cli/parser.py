@@ -7,17 +7,20 @@ from typing import Any
 RUNS = ("goal", "plan", "resume")
 ACTIONS = (
     *RUNS,
-    *("list", "show", "follow", "report", "health"),
+    *("list", "show", "diff", "follow", "report", "health"),
     *("tell", "approve", "deny", "stop"),
     *("chat", "memory", "forget"),
-    *("redo", "fork", "delete", "prune"),
+    *("redo", "undo", "fork", "delete", "prune"),
 )
 # Options that mean nothing with any other action.
 GOES_WITH = {
-    "dry_run": ("resume", "redo", "forget", "fork", "delete", "prune"),
+    "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
     "mirror": (*RUNS, "list"),
-    "task": ("show",),
-    "at": ("fork",),
+    "task": ("show", "diff"),
+    "at": ("fork", "undo"),
+    "with_files": ("fork",),
+    "accept_changes": RUNS,
+    **dict.fromkeys(("sandbox", "network", "writable", "protect", "mirror_files"), RUNS),
     "request": ("tell", "approve", "deny"),
 }
 
@@ -56,7 +59,8 @@ def build() -> argparse.ArgumentParser:
     add("-l", "--list", action="store_const", const=True, help="list the agents")
     latest: dict[str, Any] = {"metavar": "ID", "nargs": "?", "const": True}
     add("--show", **latest, help="what it did, what it cost and what it needs")
-    add("--task", metavar="ID", help="with --show: that task's whole transcript")
+    add("--task", metavar="ID", help="with --show: its whole transcript; with --diff: its changes")
+    add("--diff", **latest, help="what it changed in the workspace")
     add("--follow", **latest, help="watch a running agent")
     add("--report", **latest, help="write an HTML report, and print its path")
     add("--health", action="store_const", const=True, help="find damage, crashes and stalls")
@@ -83,7 +87,9 @@ def build() -> argparse.ArgumentParser:
         help="reset these tasks, or @stale or @failed, and their dependants",
     )
     add("--fork", metavar="ID", help="make a new agent from this one; --id names it")
-    add("--at", metavar="TASK", help="with --fork: from the moment before this task")
+    add("--undo", metavar="ID", help="put the files back, and reset the tasks")
+    add("--at", metavar="TASK", help="with --fork or --undo: the moment before this task")
+    add("--with-files", action="store_true", help="with --fork: write its files into --workspace")
     add("--delete", metavar="ID", help="delete an agent's records")
     add("--prune", action="store_const", const=True, help="delete the completed agents")
     add("--dry-run", action="store_true", help="show what would happen, and change nothing")
@@ -92,6 +98,7 @@ def build() -> argparse.ArgumentParser:
     add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
     add("--workspace", metavar="DIR", help="where tools work (default: the current folder)")
     add("--mirror", metavar="URL", help="keep a copy in s3://, gs://, az:// or a folder; or off")
+    add("--mirror-files", action=argparse.BooleanOptionalAction, help="mirror the workspace too")
     add("--keep", type=int, metavar="N", help="backups to keep (default: 5)")
     add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
     add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
@@ -120,6 +127,19 @@ def build() -> argparse.ArgumentParser:
     add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
     add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
     add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
+
+    add = parser.add_argument_group("safety").add_argument
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
+    add("--sandbox", **switch, help="confine commands to the workspace, and ask for no approval")
+    add("--network", **switch, help="let the sandbox reach the network")
+    add("--writable", **several, metavar="DIR", help="let the sandbox write here too; or off")
+    add("--protect", **several, metavar="GLOB", help="files that the agent may not change; or off")
+    add("--accept-changes", action="store_true", help="accept its changes to what checks rest on")
+    add("--history", **switch, help="record files for --diff and --undo (default: yes)")
+    add("--history-file-mb", type=float, metavar="MB", help="the largest file (default: 50)")
+    add("--history-files", type=int, metavar="N", help="the most files (default: 30000)")
+    add("--history-mb", type=float, metavar="MB", help="the whole history (default: 500)")
 
     add = parser.add_argument_group("limits, counted over the agent's life").add_argument
     add("--max-steps", type=int, metavar="N", help="pause after this many model calls")

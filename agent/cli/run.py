@@ -83,6 +83,8 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
     show_stale(errors, outcome.id, outcome.tasks, args)
+    for warning in outcome.warnings:
+        errors.say((f"Warning: {warning}", "yellow"))
     if outcome.status == "completed":
         return errors.say((f"Completed: {outcome.id}", "bold green"))
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")

@@ -4,8 +4,10 @@ import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from agent import threads
+from agent.jobs.bubblewrap import Policy
 from agent.settings import (
     LARGEST_ENV_FILE,
     PROVIDER_SECRETS,
@@ -39,6 +41,19 @@ _GIT_EDITORS = (
 )
 
 
+class Setting(NamedTuple):
+    """What a job runs with, besides what its record says."""
+
+    workspace: Path
+    env: dict[str, str]
+    secrets: list[str]  # to keep out of its output
+    sandbox: Policy | None
+
+    def order(self, job: Job) -> dict[str, object]:
+        """For its supervisor. It holds no secret."""
+        return {**job.model_dump(), "workspace": str(self.workspace), "sandbox": self.sandbox}
+
+
 class Environment:
     """The `.env` files are read again when they change, since a command may write one."""
 
@@ -55,6 +70,10 @@ class Environment:
             self._versions = versions
             self._cleaner.learn_all(secrets_among((n, v.strip()) for n, v in self._values.items()))
         env = command_environment()
+        if job.by_model and job.sandboxed:  # nobody has approved it
+            return _unattended(
+                {n: v for n, v in env.items() if not secrets_among([(n, v.strip())])}
+            )
         # A model's command gets only what it names, so that `env` does not list the files for it.
         names = re.findall(rf"\$\{{?({_NAME})", job.command) if job.by_model else self._values
         env |= {n: self._values[n] for n in names if n in self._values and not env.get(n)}

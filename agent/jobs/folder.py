@@ -56,6 +56,13 @@ class JobFolder:
     def is_cancelled(self) -> bool:
         return (self.path / "cancel").exists()
 
+    @property
+    def ended_at(self) -> float:
+        """Or a little later, if it has been packed."""
+        with suppress(FileNotFoundError):
+            return (self.path / "exit.json").stat().st_mtime
+        return self._packed.stat().st_mtime
+
     def exit(self) -> Exit | None:
         return _read(f"{self.path}/exit.json", Exit) or _read(self._packed, Exit)
 

@@ -11,9 +11,11 @@ from typing import Protocol
 from agent import threads
 from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
-from agent.jobs.environment import Environment
+from agent.jobs.bubblewrap import Policy
+from agent.jobs.environment import Environment, Setting
 from agent.jobs.folder import JobFolder
 from agent.jobs.local import LocalExecutor
+from agent.jobs.sandbox import Sandbox
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner, one_line
 from agent.state.exits import Exit
@@ -21,9 +23,7 @@ from agent.state.exits import Exit
 
 class Executor(Protocol):
     def is_running(self, job: Job) -> bool: ...
-    async def start(
-        self, job: Job, workspace: Path, env: dict[str, str], secrets: list[str]
-    ) -> str | None: ...
+    async def start(self, job: Job, setting: Setting) -> str | None: ...
     async def wait(self, job: Job) -> Exit: ...
     async def cancel(self, job: Job) -> None: ...
     async def close(self) -> None: ...
@@ -36,6 +36,7 @@ class JobRunner:
         self,
         folder: Path,
         workspace: Path,
+        sandbox: Sandbox,
         disk: Disk,
         cleaner: Cleaner,
         retry_seconds: float,
@@ -44,6 +45,7 @@ class JobRunner:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
         self._executors = _Executors(folder, disk, retry_seconds, announce)
         self._environment, self._announce = Environment(workspace, cleaner), announce
+        self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
         self._making_folder = asyncio.Lock()
         self._writes: set[Future[None]] = set()
@@ -61,8 +63,12 @@ class JobRunner:
         async with self._making_folder:  # no job starts before the folder has been synced
             if not files.path.parent.is_dir():
                 await self._write(partial(self._disk.make_folder, files.path.parent))
-        executor, env = self._executors.of(job), await self._environment.of(job)
-        if native_id := await executor.start(job, self._workspace, env, self._cleaner.secrets):
+        env, policy = (
+            await self._environment.of(job),
+            await self._policy() if job.sandboxed else None,
+        )
+        setting = Setting(self._workspace, env, self._cleaner.secrets, policy)
+        if native_id := await self._executors.of(job).start(job, setting):
             self._native_ids[job.name] = native_id
         return native_id
 
@@ -71,8 +77,8 @@ class JobRunner:
         exit = await self._executors.of(job).wait(self._with_id(job))
         await self._write(partial(JobFolder(self._folder, job).pack, exit, self._disk))
         self._native_ids.pop(job.name, None)
-        if exit.left_behind:
-            self._announce(f"`{one_line(job.command, 80)}`: {exit.left_behind}")
+        if exit.remark:
+            self._announce(f"`{one_line(job.command, 80)}`: {exit.remark}")
         return exit
 
     async def output(self, job: Job, exit: Exit, limit: int, head_share: float = 0.5) -> str:
@@ -80,7 +86,7 @@ class JobRunner:
         files = JobFolder(self._folder, job)
         read = partial(files.output, exit, limit, head_share)
         text = read() if files.is_tiny else await threads.run(read)
-        return f"{text.rstrip()}\n[{exit.left_behind}]".lstrip("\n") if exit.left_behind else text
+        return f"{text.rstrip()}\n[{exit.remark}]".lstrip("\n") if exit.remark else text
 
     async def cancel(self, jobs: Iterable[Job]) -> None:
         await self._executors.cancel(map(self._with_id, jobs))
@@ -89,6 +95,14 @@ class JobRunner:
         """Commands go on. Once this returns, no packing is under way."""
         await asyncio.gather(*map(asyncio.wrap_future, self._writes), return_exceptions=True)
         await self._executors.close()
+
+    async def _policy(self) -> Policy:
+        warnings = set[str]()
+        policy = await threads.run(lambda: self._sandbox.policy(warnings.add))
+        for text in warnings - self._warnings:
+            self._announce(text)
+        self._warnings |= warnings
+        return policy
 
     def _with_id(self, job: Job) -> Job:
         native_id = self._native_ids.get(job.name)

@@ -19,7 +19,13 @@ import time
 import zlib
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or __name__ != "__main__":
+    from agent.jobs import bubblewrap
+else:  # as a script it has no package. Last, so that no file here hides a standard module
+    sys.path.append(os.path.dirname(__file__))
+    import bubblewrap
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
@@ -152,14 +158,23 @@ class Command:
 
     def __init__(self, job: dict[str, Any], output: Output) -> None:
         shell = shlex.split(job["shell"]) if job.get("shell") else default_shell()
+        policy, search_path = job.get("sandbox"), job["env"].get("PATH", "")
+        self.sandbox = sandbox = bubblewrap.Confinement(policy, search_path) if policy else None
         self.process = subprocess.Popen(
-            [os.path.expanduser(shell[0]), *shell[1:], "-c", job["command"]],
+            [
+                *(sandbox.prefix if sandbox else ()),
+                os.path.expanduser(shell[0]),
+                *shell[1:],
+                "-c",
+                job["command"],
+            ],
             cwd=job["workspace"],
             env={**job["env"], "STAYER_JOB": job["name"]},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
+            pass_fds=[sandbox.descriptor] if sandbox else (),
         )
         assert self.process.stdout is not None
         self.pipe, self.is_open, self.output = self.process.stdout.fileno(), True, output
@@ -264,12 +279,14 @@ def run(command: Command, job: dict[str, Any]) -> dict[str, Any]:
         time.sleep(TERM_GRACE / 2)
     code = command.process.returncode
     ended = "cancelled" if signals and (code or not is_local) else ended
-    return {"ended": ended, "code": code, "left_behind": left_behind}
+    ending = {"ended": ended, "code": code, "left_behind": left_behind}
+    return ending | command.sandbox.ending(code) if command.sandbox else ending
 
 
 def leave_behind(command: Command, job: dict[str, Any]) -> str:
     """What the command left running goes on, except on a cluster. Returns words that say which."""
-    found = [f"{name} (pid {pid})" for pid, (_, name) in command.processes().items()]
+    named = ((pid, name) for pid, (_, name) in command.processes().items())
+    found = [f"{name} (pid {pid})" for pid, name in named if name != "bwrap"]
     which = ", ".join(found[:5]) + f" and {len(found) - 5} more" * (len(found) > 5) or "a process"
     if job["executor"] != "local":
         command.end()

@@ -2,6 +2,9 @@
 
 from collections.abc import Container
 
+from agent.state.options import Options
+from agent.state.words import some_of
+
 # A small model follows a few short rules better than many, and has little room for them.
 SHORT = """\
 You are an agent who works alone toward a goal, one task at a time, by calling tools.
@@ -50,3 +53,13 @@ _RULES = {
 def full(tools: Container[str]) -> str:
     rules = (f"- {rule}" for rule, tool in _RULES.items() if not tool or tool in tools)
     return "\n".join((_OPENING, "", *rules))
+
+
+def restrictions(options: Options) -> str:
+    writable = some_of(("the workspace", *options.writable), 10, 200)
+    sandbox = (
+        f"Commands run in a sandbox{'' if options.network else ' with no network'}. They can write "
+        f"only to {writable}, and to a /tmp that is empty for each. .git is read-only."
+    )
+    protected = f"These files are protected. Never change them: {some_of(options.protect, 20)}"
+    return "\n".join([sandbox] * options.sandbox + [protected] * bool(options.protect))

@@ -31,6 +31,7 @@ def system(
 ) -> str:
     return sections(
         rules.SHORT if is_small else rules.full(state.tool_names),
+        rules.restrictions(state.options),
         *instructions(state, known, room, task.conversation.directions),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",

@@ -4,5 +4,6 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.launch import Launch
 from agent.runtime.opening import repairs
 from agent.runtime.setup import Setup
+from agent.runtime.workspace import sandbox_of
 
-__all__ = ["EventLog", "Launch", "Setup", "repairs"]
+__all__ = ["EventLog", "Launch", "Setup", "repairs", "sandbox_of"]

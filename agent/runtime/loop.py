@@ -43,6 +43,7 @@ class Loop:
         asker: Asker | None,
     ) -> None:
         self._log, self._waiter, self._perform, self._tools = log, waiter, performers.perform, tools
+        self._protection, self._snapshots = performers.protection, performers.snapshots
         self._stop, self._now = waiter.stop, waiter.clock.now
         self._scheduler, self._inbox = Scheduler(), InboxReader(log, waiter.stop)
         self._prompt = ApprovalPrompt(log, asker)
@@ -87,6 +88,8 @@ class Loop:
         self._waiter.clock_watch.check()
         await self._inbox.read()
         self._collect_workers()
+        with suppress(Interrupted):  # the stop is met below
+            await self._snapshots.after_tasks(self._now())
         await self._log.checkpoint_if_due(between_tasks=True)
         state, timer = self._log.state, None
         # After damage to the journal, nothing runs until the user has said so.
@@ -101,6 +104,8 @@ class Loop:
             self._start_workers()
             request = self._prompt.still_open(state) or blocking_request(state)
             timer = self._scheduler.next_timer(state)
+        if not self._workers:
+            await self._protection.catch_up()
         if not (self._workers or self._paused or request or timer):
             await self._prompt.close()
             return await self._when_no_task_is_left()

@@ -18,13 +18,15 @@ from agent.runtime.performers.commands import CommandPerformer
 from agent.runtime.performers.files import FilePerformer
 from agent.runtime.performers.model import ModelClient
 from agent.runtime.performers.planning import PlanPerformer
+from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.requests import Requests
+from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
 from agent.runtime.prompt_sources import PromptSources
 from agent.runtime.setup import Setup
 from agent.runtime.waiter import NotReadyError, Waiter
-from agent.runtime.workspace import workspace_of
+from agent.runtime.workspace import sandbox_of, workspace_of
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
@@ -52,7 +54,14 @@ class Run:
         workspace, outputs = workspace_of(setup, home.dir), Outputs(home.folder, disk, log.cleaner)
         retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
         self._log, self._stop, self._folder = log, stop, home.folder
-        self._jobs = JobRunner(home.folder, workspace.root, disk, log.cleaner, retry, log.notice)
+        self._protection, self._snapshots = (
+            Protection(log, setup),
+            Snapshots(log, stop, setup.state),
+        )
+        guards, sandbox = (self._protection, self._snapshots), sandbox_of(setup, home.dir)
+        self._jobs = JobRunner(
+            home.folder, workspace.root, sandbox, disk, log.cleaner, retry, log.notice
+        )
         self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
         self._files = FilePerformer(log, waiter, workspace)
         sources = PromptSources(log, workspace, home.dir, disk)
@@ -61,10 +70,11 @@ class Run:
             log,
             StepPerformer(log, clock, self._model, requests, sources, tools, outputs),
             PlanPerformer(log, clock, requests, sources, tools),
-            ToolPerformer(log, waiter, tools, workspace, outputs),
-            CommandPerformer(log, waiter, self._jobs, outputs),
+            ToolPerformer(log, waiter, tools, workspace, outputs, *guards),
+            CommandPerformer(log, waiter, self._jobs, outputs, *guards),
             BackgroundPerformer(log, waiter, self._jobs, outputs, home.folder),
             self._files,
+            *guards,
         )
         self._loop = Loop(log, waiter, performers, tools, asker)
 
@@ -88,6 +98,7 @@ class Run:
             await log.write(lambda: log.writer.keep_damaged_files(problems))
             await log.checkpoint()  # so that the last stop's is never taken for a current one
             await log.write(log.writer.tidy)
+            await self._protection.begin()
             return await self._loop.run()
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written
@@ -128,6 +139,8 @@ class Run:
 
     async def _store(self, stop: Stop) -> None:
         async def store() -> None:
+            await self._protection.catch_up()
+            await self._snapshots.close()
             if stop.status in ("completed", "failed"):
                 await self._files.write_report(stop)
             self._log.record(ev.Stopped(stop=stop))

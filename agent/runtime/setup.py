@@ -27,3 +27,4 @@ class Setup:
     servers: dict[str, Entry]
     newly_left_out: list[str]  # tools that --without has just named, and that must exist
     no_wait: bool
+    accept_changes: bool  # to protected files and the checks' scripts

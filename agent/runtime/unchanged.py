@@ -19,6 +19,8 @@ def unchanged_stop(
     untouched = loaded.settled and not (problems.faults or problems.remarks)
     if not (stop and untouched and setup.options == state.options) or setup.revision.events:
         return None
+    if setup.accept_changes and state.watched.script_changes:
+        return None
     if now < state.updated_at:  # the clock was set back, so its waits may have to move
         return None
     if setup.choice and setup.choice.connection != state.connection:

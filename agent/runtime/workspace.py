@@ -1,22 +1,43 @@
-"""A run's workspace, with what its file tools may not read or change."""
+"""A run's workspace, with what its file tools and its sandbox may not read or change."""
 
 from collections.abc import Callable
 from pathlib import Path
 
+from agent.jobs.sandbox import Sandbox
+from agent.protection.patterns import Patterns
 from agent.runtime.setup import Setup
 from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER
+from agent.state.options import Options
 from agent.store.catalog import is_agent
 from agent.store.layout import Home, owner_of, scan
+from agent.store.ownership import stored_names
 from agent.tools.workspace import Workspace
 
 
 def workspace_of(setup: Setup, dir: Path) -> Workspace:
-    options, root = setup.options, setup.options.root
+    root, protected = setup.options.root, Patterns(setup.options.protect)
+    return Workspace(root, _stored_state(dir, root), _trusted(setup), protected)
+
+
+def sandbox_of(setup: Setup, dir: Path) -> Sandbox:
+    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, dir))
+
+
+def stored_folders(options: Options, dir: Path) -> list[Path]:
+    """Those that hold agents' records."""
+    usual, mirror = options.root / "checkpoints", Path(options.mirror or "")
+    has_others = usual != dir and usual.is_dir() and stored_names(usual)
+    return [dir, *[usual] * bool(has_others), *[mirror] * mirror.is_absolute()]
+
+
+def _trusted(setup: Setup) -> tuple[Path, ...]:
+    """The files that tell the agent what to do."""
+    options = setup.options
     ours = (options.plan, options.instructions, options.mcp, *options.tools)
     if options.context_files:  # or else a tool's result could become a lasting order
         skills = (skill.path for skill in setup.context_files.skills)  # one may be a link
         ours = (*ours, AGENTS_FILE, SKILLS_FOLDER, *skills)
-    return Workspace(root, _stored_state(dir, root), tuple(root / name for name in ours if name))
+    return tuple(options.root / name for name in ours if name)
 
 
 def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:

@@ -19,6 +19,7 @@ from agent.state.attempt import (
 )
 from agent.state.background import Background
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Notification
 from agent.state.options import Quirks
 from agent.state.queries import is_finished, last_result, open_calls
@@ -62,6 +63,8 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     same_model = connection and state.connection and connection.origin == state.connection.origin
     if same_model and connection and connection.price and not state.usage.cost:
         state = replace(state, usage=state.usage.at(connection.price))  # it was not known before
+    if not state.options.history:
+        state = _with_history(state, replace(state.history, unrecorded_turns=state.tasks_started))
     same_schedule = event.options.every == state.options.every
     return replace(
         state,
@@ -136,7 +139,9 @@ def _(event: ev.Swept, state: AgentState) -> AgentState:
 
 @_change.register
 def _(event: ev.Released, state: AgentState) -> AgentState:
-    return _with_phase(state, event, Listed(released=True))
+    task, attempt = _task_of(state, event.task_id)
+    attempt = replace(attempt, phase=Listed(released=True), sandboxed=state.options.sandbox)
+    return _with_attempt(state, task, attempt)
 
 
 @_change.register
@@ -218,7 +223,8 @@ def _(event: ev.Notified, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
-    tasks, attempt = state.tasks, Attempt(crashes=attempt.crashes)  # a stale command starts over
+    tasks, sandboxed = state.tasks, state.options.sandbox or attempt.sandboxed
+    attempt = Attempt(crashes=attempt.crashes, sandboxed=sandboxed)  # a stale command starts over
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
         notes = (f"{note} Add again those that are still needed.",)
@@ -486,6 +492,62 @@ def _(event: ev.FindingStored, state: AgentState) -> AgentState:
 
 
 @_change.register
+def _(event: ev.FilesAccepted, state: AgentState) -> AgentState:
+    return replace(state, watched=event.watched)
+
+
+@_change.register
+def _(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
+    for task in state.tasks.in_progress():
+        if task.attempt:
+            state = _with_attempt(state, task, replace(task.attempt, checks_passed=()))
+    note = (
+        f"The run was paused because these protected files had been changed: {event.files}. The "
+        "person has dealt with that. Do not change a protected file."
+    )
+    watched = replace(state.watched, changed=event.changed, changed_files=event.files)
+    return replace(state, watched=watched, goal_checked=None, notes=(*state.notes, note))
+
+
+@_change.register
+def _(event: ev.CheckVoided, state: AgentState) -> AgentState:
+    return _with_phase(state, event, _IDLE)
+
+
+@_change.register
+def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
+    watched = state.watched
+    scripts, changes = watched.scripts | event.digests, (*watched.script_changes, *event.first)
+    return replace(state, watched=replace(watched, scripts=scripts, script_changes=changes))
+
+
+@_change.register
+def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
+    history = replace(state.history, head=event.head, number=event.number)
+    if not state.history.head:
+        history = replace(history, unrecorded_turns=state.tasks_started)
+    return _with_history(state, replace(history, active=event.active, written=event.written))
+
+
+@_change.register
+def _(event: ev.FileSaved, state: AgentState) -> AgentState:
+    history = replace(state.history, head=event.head, number=event.number)
+    return _with_history(state, replace(history, written=history.written | event.written))
+
+
+@_change.register
+def _(event: ev.UndoStarted, state: AgentState) -> AgentState:
+    return _with_history(state, replace(state.history, undoing=event.undoing))
+
+
+@_change.register
+def _(event: ev.UndoFinished, state: AgentState) -> AgentState:
+    kept = tuple(one for one in state.watched.script_changes if one.path not in event.scripts)
+    state = replace(state, watched=replace(state.watched, script_changes=kept))
+    return _with_history(state, replace(state.history, undoing=None))
+
+
+@_change.register
 def _(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
     request = event.request
     return replace(state, requests=(*state.requests, request), requests_made=request.number)
@@ -585,6 +647,10 @@ def _with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentSt
 
 def _with_conversation(state: AgentState, task: Task, conversation: Conversation) -> AgentState:
     return _with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
+
+
+def _with_history(state: AgentState, history: FileHistory) -> AgentState:
+    return replace(state, history=history)
 
 
 def _with_unknown(task: Task, what: str) -> Task:

@@ -17,6 +17,8 @@ class Job(Frozen):
     shell: str | None = None  # from the plan file, in place of bash
     by_model: bool = False  # a model wrote the command
     background: bool = False  # its task goes on once it has started
+    sandboxed: bool = False
+    outside: bool = False  # the user has let it leave the sandbox
     claimed: bool = False  # a supervisor or a scheduler has accepted it
     executor: Executor = "local"
     resources: Resources | None = None
@@ -94,6 +96,7 @@ class Attempt(Frozen):
     ending: Ending | None = None  # proposed, and awaiting its checks
     checks_passed: tuple[str, ...] = ()
     checks_failed: NonNegativeInt = 0
+    sandboxed: bool = False  # as it began, which may be why it needed no approval
     conversation: Conversation = field(default_factory=Conversation)
 
     @property

@@ -8,6 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 from agent.state.attempt import Ending, Job
 from agent.state.base import STRICT
 from agent.state.context_files import ContextFiles
+from agent.state.file_history import PackName, Undoing
 from agent.state.flat_task import FlatTask
 from agent.state.model import (
     AgentState,
@@ -19,6 +20,7 @@ from agent.state.model import (
 )
 from agent.state.options import Connection, Options, Quirks
 from agent.state.usage import Usage
+from agent.state.watched import ScriptChange, Watched
 
 
 class Event(BaseModel):
@@ -308,6 +310,60 @@ class FindingStored(TaskEvent):
     value: JsonValue
 
 
+class FilesAccepted(Event):
+    """The protected files and the checks' scripts, as a run begins."""
+
+    type: Literal["files_accepted"] = "files_accepted"
+    watched: Watched
+
+
+class ProtectedChanged(Event):
+    type: Literal["protected_changed"] = "protected_changed"
+    changed: dict[str, str]
+    files: str
+
+
+class CheckVoided(TaskEvent):
+    """A protected file has changed, so the task's check does not count, and is to run again."""
+
+    type: Literal["check_voided"] = "check_voided"
+
+
+class CheckScriptsChanged(Event):
+    type: Literal["check_scripts_changed"] = "check_scripts_changed"
+    digests: dict[str, str]
+    first: tuple[ScriptChange, ...]  # those that had not changed before
+
+
+class FilesRecorded(Event):
+    """The file history has the workspace as it is. The fields are those of `FileHistory`."""
+
+    type: Literal["files_recorded"] = "files_recorded"
+    head: PackName
+    number: int
+    active: tuple[str, ...] = ()
+    written: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+
+
+class FileSaved(Event):
+    """The file history has a file as it is, and a task's file tool may now change it."""
+
+    type: Literal["file_saved"] = "file_saved"
+    head: PackName
+    number: int
+    written: dict[str, tuple[str, ...]]
+
+
+class UndoStarted(Event):
+    type: Literal["undo_started"] = "undo_started"
+    undoing: Undoing
+
+
+class UndoFinished(Event):
+    type: Literal["undo_finished"] = "undo_finished"
+    scripts: tuple[str, ...] = ()  # of checks, whose changes it has taken back
+
+
 class CheckpointAsked(Event):
     type: Literal["checkpoint_asked"] = "checkpoint_asked"
     reason: str
@@ -405,6 +461,14 @@ Journaled = Annotated[
     | CycleStarted
     | Spent
     | FindingStored
+    | FilesAccepted
+    | ProtectedChanged
+    | CheckVoided
+    | CheckScriptsChanged
+    | FilesRecorded
+    | FileSaved
+    | UndoStarted
+    | UndoFinished
     | CheckpointAsked
     | ApprovalAsked
     | Answered

@@ -16,6 +16,11 @@ class Exit(BaseModel):
     output_crc: int | None = None
     started: bool = True  # a cluster job can end in the queue
     left_behind: str = ""  # words for the processes that outlived the command
+    sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
+
+    @property
+    def remark(self) -> str:
+        return f"{self.left_behind} {self.sandbox_note}".strip()
 
     @property
     def cut_off(self) -> bool:

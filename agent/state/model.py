@@ -17,10 +17,12 @@ from pydantic import (
 from agent.state.background import Background
 from agent.state.base import Frozen
 from agent.state.context_files import ContextFiles
+from agent.state.file_history import FileHistory
 from agent.state.flat_task import FlatTask, flattened
 from agent.state.options import Connection, Options, Quirks
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
+from agent.state.watched import Watched
 
 RequestKind = Literal["call", "command", "rerun", "unrecorded", "question"]
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
@@ -91,12 +93,13 @@ class Request(Frozen):
     call_id: str | None = None
     scope: str | None = None  # what "always" would allow
     batch: str | None = None  # the sweep whose cut-off members one answer covers
+    sandbox_would_do: bool = False  # under --sandbox it would not have been made
     approved: bool | None = None
     reason: str = ""
 
     @property
     def shown(self) -> dict[str, Any]:
-        fields = {"number", "kind", "question", "subject", "task_id", "batch"}
+        fields = {"number", "kind", "question", "subject", "task_id", "batch", "sandbox_would_do"}
         return self.model_dump(include=fields)
 
 
@@ -174,6 +177,8 @@ class AgentState(Frozen):
     background: tuple[Background, ...] = ()
     notifications: tuple[Notification, ...] = ()  # the latest from notify_user
     always_allowed: tuple[str, ...] = ()
+    watched: Watched = field(default_factory=Watched)
+    history: FileHistory = field(default_factory=FileHistory)
     usage: Usage = field(default_factory=Usage)
     cycle: Cycle = field(default_factory=Cycle)
     options: Options

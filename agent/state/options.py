@@ -42,6 +42,14 @@ class Options(Frozen):
     allow: tuple[str, ...] = ()
     yes: bool = False
     check: Annotated[str | None, Field(min_length=1)] = None
+    sandbox: bool = False
+    network: bool = False
+    writable: tuple[str, ...] = ()
+    protect: tuple[str, ...] = ()
+    history: bool = True
+    history_file_mb: PositiveFloat = 50
+    history_files: PositiveInt = 30_000
+    history_mb: PositiveFloat = 500
     keep: PositiveInt = 5
     model: Annotated[str | None, Field(min_length=1)] = None
     api: Api | None = None
@@ -55,6 +63,7 @@ class Options(Frozen):
     parallel: Annotated[int, Field(ge=1, le=1000)] = 1
     executor: Executor = "local"
     mirror: str | None = None
+    mirror_files: bool = False
     price: Dollars | None = None
     api_key_command: Annotated[str | None, Field(min_length=1)] = None
     every: Annotated[str, AfterValidator(check_schedule)] | None = None

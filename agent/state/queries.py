@@ -52,6 +52,11 @@ def tasks_for_a_model(state: AgentState) -> list[Task]:
     return [task for task in state.tasks.values() if not (task.definition.command or task.done)]
 
 
+def has_work_for_a_model(state: AgentState) -> bool:
+    """Now or earlier. It reads no task."""
+    return bool(state.connection) or is_planning(state)
+
+
 def needs_a_model(state: AgentState) -> bool:
     """Whether anything but commands is left to do, now or in later cycles."""
     if not state.options.every:

@@ -145,3 +145,9 @@ def must_load(home: Home) -> Loaded:
     if (loaded := load(home)) is None:
         raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
     return loaded
+
+
+def check_no_undo_is_open(state: AgentState) -> None:
+    if undoing := state.history.undoing:
+        at = f" --at {undoing.before}" if undoing.before else ""
+        raise UsageError(f"An undo was cut off. Finish it first: --undo {state.identity.id}{at}")

@@ -34,6 +34,15 @@ class Home:
         return self.folder / "journal"
 
     @cached_property
+    def file_history(self) -> Path:
+        return self.folder / "history"
+
+    @cached_property
+    def undone(self) -> Path:
+        """Copies of what each undo has overwritten or removed."""
+        return self.folder / "undone"
+
+    @cached_property
     def unrecorded(self) -> Path:
         """Says from when work may be missing, in a copy made from a mirror."""
         return self.journal / "unrecorded.txt"

@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.errors import UsageError
-from agent.store.layout import GENERATED_ID, Home
+from agent.state.file_history import PACK
+from agent.store.layout import GENERATED_ID, Home, owner_of, scan
 from agent.store.segments import Segment, segment_numbers
 
 _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
@@ -22,6 +23,8 @@ _IN_THE_FOLDER = re.compile(
     | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json|png|jpeg))?
     | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
     | scheduler/[0-9a-f]{{64}} (/(launcher_lib|single_launch)\.sh)?
+    | history (/({PACK} | restoring))?
+    | undone
     | inbox (/\d+-[0-9a-f]{{8}}\.json)?
     | damaged (/\d{{16,}}-.+)?
     | \.restore-.+
@@ -29,6 +32,7 @@ _IN_THE_FOLDER = re.compile(
     """,
     re.VERBOSE,
 )
+_COPY = re.compile(r"undone/\d+(/.+)?", re.DOTALL)  # of a workspace's file, which may be a link
 
 
 def is_agent(home: Home, numbers: list[int]) -> bool:
@@ -84,11 +88,26 @@ def entries(home: Home) -> Iterator[tuple[Path, bool]]:
         for path in sorted(folder.iterdir()):
             name = path.relative_to(home.folder).as_posix()
             is_own = bool(_IN_THE_FOLDER.fullmatch(name)) and not path.is_symlink()
-            if is_own and path.is_dir():
+            if (is_own := is_own or bool(_COPY.fullmatch(name))) and is_folder(path):
                 yield from walk(path)
             yield path, is_own
 
     return walk(home.folder) if home.folder.is_dir() else iter(())
+
+
+def is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def stored_names(dir: Path) -> set[str]:
+    """Those of the folder's entries that are agents' files, or their users'."""
+    agents = {name for name, numbers in scan(dir).items() if is_agent(Home(dir, name), numbers)}
+
+    def is_stored(name: str) -> bool:
+        name = name[1:-13] if re.fullmatch(_TEMPORARY_FILE, name) else name
+        return name == "users" or name.startswith(".fork-") or owner_of(name) in agents
+
+    return {path.name for path in dir.iterdir() if is_stored(path.name)} if agents else set()
 
 
 def remove_if_empty(folder: Path) -> None:

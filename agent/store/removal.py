@@ -7,19 +7,19 @@ from pathlib import Path
 from agent.fs import Disk
 from agent.store.layout import Home
 from agent.store.lease import Lease
-from agent.store.ownership import entries, is_foreign_json, own_backups, remove_if_empty
+from agent.store.ownership import entries, is_folder, is_foreign_json, own_backups, remove_if_empty
 
 
 def files_of(home: Home, latest: int) -> list[Path]:
     """In an order in which what is left after a crash is still this agent, to be deleted again."""
     backups = map(home.backup, reversed(own_backups(home, latest)))
-    inside = (path for path, is_own in entries(home) if is_own and path.name != "lease")
+    inside = (path for path, is_own in entries(home) if is_own and path != home.folder / "lease")
     checkpoint = [] if is_foreign_json(home.checkpoint) else [home.checkpoint]
     return [*backups, *inside, *checkpoint]
 
 
 def size_of(home: Home, latest: int) -> int:
-    return sum(file.stat().st_size for file in files_of(home, latest) if file.is_file())
+    return sum(file.lstat().st_size for file in files_of(home, latest) if file.is_file())
 
 
 def left_alone(home: Home, latest: int) -> list[Path]:
@@ -41,7 +41,7 @@ def delete(
     try:
         check()
         for path in files_of(home, latest):
-            if path.is_dir():
+            if is_folder(path):
                 with suppress(OSError):  # it holds a file of the user's
                     path.rmdir()
             else:

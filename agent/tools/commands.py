@@ -20,6 +20,7 @@ class Command:
     line: str
     timeout: float | None
     background: bool
+    outside: bool
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ def run_command(
     command: CommandLine,
     timeout: PositiveFloat | None = None,
     background: bool = False,
+    outside: bool = False,
 ) -> Command:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds.
 
     With `background` it returns at once, and the command runs on until this task ends.
+    If there is a sandbox, `outside` asks the person to let the command leave it.
     """
     if background and "check_command" not in context.state.tool_names:
         raise ToolError("this run has no check_command, so leave out `background`.")
@@ -52,7 +55,8 @@ def run_command(
             f"this task has {unseen} background commands, which is the limit. Collect some with "
             "check_command, or run many as a sweep with add_task."
         )
-    return Command(command, timeout if timeout and timeout <= LONGEST_TIMEOUT else None, background)
+    timeout = timeout if timeout and timeout <= LONGEST_TIMEOUT else None
+    return Command(command, timeout, background, outside)
 
 
 def check_command(context: BuiltinContext, job: str = "", wait: Seconds = 0) -> Check:

@@ -3,11 +3,13 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
+from agent.protection.patterns import Patterns
+from agent.settings import is_env_file
 from agent.tools import names
 from agent.tools.declare import ToolError
 
@@ -38,6 +40,7 @@ class Workspace:
     root: Path
     is_stored_state: Callable[[Path], bool]
     read_only: tuple[Path, ...] = ()
+    protected: Patterns = field(default_factory=Patterns)
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
         """`located` is the path that `given` stands for, where it is not meant literally."""
@@ -45,7 +48,7 @@ class Workspace:
         path = Path(os.path.realpath(located))
         if not path.is_relative_to(self.root):
             raise ToolError(f"{given} is outside the workspace. Use a path that list_files shows.")
-        if _is_env_file(path) or _is_env_file(located) or self._is_private(path):
+        if is_env_file(path.name) or is_env_file(located.name) or self._is_private(path):
             raise ToolError(f"{given} is private: the file tools do not reach it.")
         return path
 
@@ -61,6 +64,9 @@ class Workspace:
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
         if in_git or any(_is_within(path, other) for other in self.read_only):
             raise ToolError(f"{given} is read-only.")
+        for one in (path, Path(os.path.normpath(located or self.root / given))):  # if it is a link
+            if self.protected.covers(os.path.relpath(one, self.root)):
+                raise ToolError(f"{given} is read-only: the person has protected it.")
         return path
 
     def files(self, folder: Path) -> Iterator[Path]:
@@ -104,7 +110,7 @@ class Workspace:
         target = Path(os.path.realpath(path)) if found.is_symlink() else path
         if target is not path and not target.is_relative_to(self.root):
             return Kind.OUTSIDE_LINK
-        if _is_env_file(path) or _is_env_file(target) or self._is_private(target):
+        if is_env_file(path.name) or is_env_file(target.name) or self._is_private(target):
             return Kind.PRIVATE
         if found.is_symlink() and not os.access(target, os.F_OK):
             return Kind.BROKEN_LINK
@@ -116,11 +122,6 @@ class Workspace:
 
     def _is_private(self, path: Path) -> bool:
         return self.is_stored_state(path) or _same_file(path, self.root / ".env")
-
-
-def _is_env_file(path: Path) -> bool:
-    name = path.name.lower()
-    return name == ".env" or (name.startswith(".env.") and name != ".env.example")
 
 
 def _is_within(path: Path, other: Path) -> bool:

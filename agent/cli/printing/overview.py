@@ -46,6 +46,8 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     is_said_elsewhere = is_timed_wait or is_for_a_command
     if agent["wake_at"] and agent["status"] != "completed" and not is_said_elsewhere:
         out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
+    for warning in agent["warnings"]:
+        out.say((f"Warning: {warning}", "yellow"))
     _show_commands(out, agent)
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:

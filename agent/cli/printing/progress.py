@@ -42,6 +42,7 @@ class ProgressPrinter:
         self._held: deque[tuple[Part, ...]] | None = None
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
+        self.has_named_the_sandbox = False  # a prompt for approval does, once
         self.provider: str | None = None  # known once the banner is drawn
 
     def __call__(self, event: ev.Event) -> None:
@@ -199,6 +200,8 @@ class ProgressPrinter:
             self._terminal.field("Works in", event.options.workspace)
         if connection and (context := _context_in(event)):
             self._terminal.field("Context", context)
+        for label, value in _safeguards(event):
+            self._terminal.field(label, value)
         for limit in now.limits:
             if connection or limit.flag == "--max-jobs":
                 most, used = limit.format(limit.most), limit.format(limit.used)
@@ -225,11 +228,24 @@ def notice_in(event: ev.Event) -> str:
     match event:
         case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note):
             return note
+        case ev.CheckScriptsChanged(first=changes):
+            return "\n".join(f"Warning: {one.warning}" for one in changes)
     return ""
 
 
 def _call(name: str, arguments: dict[str, Any]) -> str:
     return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"
+
+
+def _safeguards(event: ev.RunStarted) -> Iterator[tuple[str, str]]:
+    options = event.options
+    if options.sandbox:
+        writable = ", ".join(("the workspace", *options.writable))
+        yield "Sandbox", f"{'with the' if options.network else 'no'} network; writes to {writable}"
+    if options.protect:
+        yield "Protected", some_of(options.protect, 10)
+    if not options.history:
+        yield "History", "off, so changes to files cannot be undone"
 
 
 def _context_in(event: ev.RunStarted) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from agent import Answer
 from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.requests import SANDBOX_HINT
 from agent.cli.printing.terminal import Terminal
 
 
@@ -17,6 +18,9 @@ async def ask(
 ) -> Answer | None:
     """None at the end of input."""
     with progress.paused():
+        if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
+            progress.has_named_the_sandbox = True
+            terminal.say((SANDBOX_HINT, "dim"))
         return await _answer(terminal, request)
 
 

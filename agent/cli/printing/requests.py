@@ -7,11 +7,14 @@ from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command
 from agent.state.questions import as_one_question
 
+SANDBOX_HINT = "With --sandbox, commands run confined to the workspace, and need no approval."
+
 
 def show_requests(
     terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
 ) -> None:
     """Each with the commands that answer it later."""
+    would_do = any(request["sandbox_would_do"] for request in requests)
     if joint := as_one_question(requests):
         hint = "Add --request N to rule on one alone; --show --json has their numbers."
         requests = [requests[0] | {"question": f"{joint}\n{hint}"}]
@@ -24,3 +27,5 @@ def show_requests(
         else:
             terminal.say("  Yes: ", (command(args, "--approve", agent_id, *which), "bold"))
             terminal.say("  No:  ", (command(args, "--deny", agent_id, *which), "bold"))
+    if would_do:
+        terminal.say((SANDBOX_HINT, "dim"))

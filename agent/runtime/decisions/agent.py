@@ -18,6 +18,8 @@ MOST_FAILED_CYCLES = 3  # in a row; one bad day should not end a campaign
 
 def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
     every, check = state.options.every, state.options.check
+    if pause := state.watched.pause:
+        return Record(pause=pause)
     if state.unheard and not every and is_finished(state):
         return Record([ev.GoalsAdded()])
     if is_planning(state):

@@ -24,6 +24,7 @@ def request(
     call: Call | None = None,
     scope: str | None = None,
     batch: str | None = None,
+    sandbox_would_do: bool = False,
 ) -> Request:
     """`request_events` gives it its number."""
     return Request(
@@ -35,6 +36,7 @@ def request(
         call_id=call.id if call else None,
         scope=scope,
         batch=batch,
+        sandbox_would_do=sandbox_would_do,
     )
 
 
@@ -49,7 +51,11 @@ def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Req
     if state.options.yes or call.fault or not (call.stored or tool.accepts(call.arguments)):
         return None  # a call with bad arguments will not run
     if call.name == "run_command" and not call.stored:
-        return _to_run(state, "call", task, as_text(call.arguments["command"]), call)
+        command, outside = (
+            as_text(call.arguments["command"]),
+            tool.validate(call.arguments)["outside"],
+        )
+        return _to_run(state, "call", task, command, call, outside=outside)
     if call.name in state.always_allowed:
         return None
     whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
@@ -74,6 +80,8 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
     if state.options.yes or not (defined.approval or (defined.run and defined.source == "model")):
         return None
     if defined.run and not defined.approval:
+        if state.options.sandbox:
+            return None
         # No pattern or scope covers a command that has no simple form.
         commands = (as_typed(defined.run, one.definition.item) for one in members)
         refused = [one for one in commands if one is None or not _is_permitted(state, one)]
@@ -84,7 +92,8 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
     question = f"Run {counted(len(members), 'command' if defined.run else 'task')} for {sweep.id}?"
     items = some_of(item_text(one.definition.item) for one in members)
     subject = f"{defined.run or defined.description}\nfor each of: {items}"
-    return request("command", sweep, question, subject, scope=scope)
+    would_do = not defined.approval
+    return request("command", sweep, question, subject, scope=scope, sandbox_would_do=would_do)
 
 
 def to_repeat(state: AgentState, task: Task) -> Request | None:
@@ -105,11 +114,20 @@ def scope_of_repeats(sweep: str | None, when: str) -> str | None:
 
 
 def _to_run(
-    state: AgentState, kind: RequestKind, task: Task, command: str, call: Call | None = None
+    state: AgentState,
+    kind: RequestKind,
+    task: Task,
+    command: str,
+    call: Call | None = None,
+    *,
+    outside: bool = False,
 ) -> Request | None:
-    if state.options.yes or _is_permitted(state, command):
+    sandbox = state.options.sandbox
+    if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
         return None
-    return request(kind, task, "Run this command?", command, call=call, scope=scope_of(command))
+    question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
+    would_do, scope = not (sandbox or outside), scope_of(command)
+    return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
 
 
 def _is_permitted(state: AgentState, command: str) -> bool:

@@ -17,6 +17,7 @@ from agent.runtime.actions import (
 )
 from agent.runtime.decisions import approvals, background
 from agent.runtime.decisions.commands import how_it_ended, new_job
+from agent.runtime.decisions.confinement import with_sandbox_note
 from agent.state import events as ev
 from agent.state.apply import apply
 from agent.state.attempt import Attempt, Idle, InJob, InTool, Job, Sleeping
@@ -77,7 +78,8 @@ def after_inline_call(
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
         case commands.Command(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
-            return new_job(state, task, line, shortest, background=result.background)
+            how = {"background": result.background, "outside": result.outside}
+            return new_job(state, task, line, shortest, **how)
         case commands.Check(command, seconds):
             seconds = min(seconds, time_left(task) or seconds)
             return background.check(task, call, command, seconds, now)
@@ -99,6 +101,7 @@ def after_command(
 ) -> Record:
     """The job of a `run_command` call has ended. `output` is an excerpt already."""
     how, output = how_it_ended(exit, job), feedback.command_output(output)
+    output = with_sandbox_note(state, job, exit, output)
     if exit.cut_off:
         text = f"{feedback.UNKNOWN.format('the command')} It {how}.\n{output}"
     else:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from agent.errors import Pause
 from agent.runtime.actions import Record
 from agent.runtime.decisions import approvals
+from agent.runtime.decisions.confinement import is_confined
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Job
 from agent.state.clean import one_line
@@ -35,6 +36,7 @@ def new_job(
     *,
     is_check: bool = False,
     background: bool = False,
+    outside: bool = False,
 ) -> Record:
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
@@ -44,13 +46,16 @@ def new_job(
     is_goals_check = is_check and command == state.options.check != task.definition.check
     # A model writes for a shell like sh, and --allow judges its commands by that syntax.
     is_plain = is_goals_check or (is_a_call and not is_like_sh(task.definition.shell))
+    by_model = not is_check and (is_a_call or task.definition.source == "model")
     job = Job(
         name=f"{state.jobs_made + 1}-{digest[:16]}",
         command=command,
         timeout=timeout,
         shell=None if is_plain else task.definition.shell,
-        by_model=not is_check and (is_a_call or task.definition.source == "model"),
+        by_model=by_model,
         background=background,
+        sandboxed=not outside and is_confined(state, task, by_model=by_model),
+        outside=outside,
     )
     if not is_check:
         executor = task.definition.executor or state.options.executor

@@ -5,6 +5,7 @@ from typing import Literal
 from agent.prompt import feedback
 from agent.runtime.actions import Record
 from agent.runtime.decisions.commands import after_cut_off, how_it_ended, new_job, with_its_item
+from agent.runtime.decisions.confinement import with_sandbox_note
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Ending, Job
 from agent.state.clean import one_line
@@ -51,6 +52,7 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     if exit.ended_early and isinstance(task.kind, Command):  # so the command's effect is unknown
         what = f"`{one_line(job.command, 80)}` ({how_it_ended(exit, job)})"
         events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
+    output = output if exit.succeeded else with_sandbox_note(state, job, exit, output)
     output = f"{'' if exit.succeeded else how_it_ended(exit, job)}\n{output.strip()}".strip()
     if attempt.ending is None:
         ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
@@ -64,6 +66,11 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
         text = feedback.CHECK_FAILED.format(failure)
         return Record([*events, ev.Prompted(task_id=task.id, text=text)])
     return Record([*events, failed(task, failure)])
+
+
+def is_check(state: AgentState, task: Task, job: Job) -> bool:
+    """Of a job that no call has started. The goal's check may be a task of its own."""
+    return bool(task.attempt and task.attempt.ending) or job.command == state.options.check
 
 
 def _checks(state: AgentState, task: Task) -> list[str]:

@@ -30,6 +30,8 @@ from agent.tools.declare import Tool
 def next_action(
     state: AgentState, task: Task, now: datetime, tools: Mapping[str, Tool]
 ) -> Action | Wait:
+    if (pause := state.watched.pause) and not task.job:  # a running command is still collected
+        return Record(pause=pause)
     if task.status != "in_progress" or task.attempt is None:
         return _begin(state, task)
     if wait := wait_of(state, task, now):

@@ -9,6 +9,8 @@ from agent.runtime.performers.background import BackgroundPerformer
 from agent.runtime.performers.commands import CommandPerformer
 from agent.runtime.performers.files import FilePerformer
 from agent.runtime.performers.planning import PlanPerformer
+from agent.runtime.performers.protection import Protection
+from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
 
@@ -22,6 +24,8 @@ class Performers:
     commands: CommandPerformer
     background: BackgroundPerformer
     files: FilePerformer
+    protection: Protection
+    snapshots: Snapshots
 
     async def perform(self, action: actions.Action) -> None:
         """Every action leads to a `Record` of its result. Raises that record's pause."""
@@ -37,6 +41,7 @@ class Performers:
     async def _effect(self, action: actions.Effect) -> actions.Action:
         match action:
             case actions.AskModel(task):
+                await self.snapshots.for_the_mirror()
                 return await self.steps.ask_model(task)
             case actions.CallTool(task, call):
                 return await self.tools.call(task, call)
@@ -44,15 +49,20 @@ class Performers:
                 return await self.tools.finish(action)
             case actions.RunCommand(task, job, call):
                 return await self.commands.run(task, job, call)
-            case actions.CheckCommand():
-                return await self.background.check(action)
+            case actions.CheckCommand(task):
+                result = await self.background.check(action)
+                await self.protection.look(task)
+                return result
             case actions.CloseCommands(commands):
-                return await self.background.close(commands)
+                closed = await self.background.close(commands)
+                await self.protection.look(self.log.state.tasks.get(commands[0].task_id))
+                return closed
             case actions.CancelCommand(job, events):
                 return await self.commands.cancel(job, events)
             case actions.Start(task):
                 if task.job:  # a hand edit has reset the task
                     await self.commands.cancel(task.job, ())
+                await self.snapshots.before_task(task)
                 return await self.files.start(task)
             case actions.ListItems(sweep):
                 return await self.files.list_items(sweep)

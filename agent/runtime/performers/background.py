@@ -10,6 +10,7 @@ from agent.job_output import new_output
 from agent.jobs.runner import JobRunner, is_running
 from agent.runtime.actions import CheckCommand, FinishCall, Record
 from agent.runtime.decisions.background import after_check, after_closing
+from agent.runtime.decisions.confinement import with_sandbox_note
 from agent.runtime.event_log import EventLog
 from agent.runtime.waiter import Waiter
 from agent.state.attempt import Job
@@ -35,6 +36,7 @@ class BackgroundPerformer:
         output, offset = await threads.run(
             lambda: new_output(self.folder, command.job.name, command.read, self.outputs.limit)
         )
+        output = with_sandbox_note(self.log.state, command.job, exit, output)
         return after_check(asked, exit, output, offset, time.monotonic() - began)
 
     async def close(self, commands: list[Background]) -> Record:

@@ -9,8 +9,10 @@ from agent.jobs.runner import JobRunner
 from agent.runtime.actions import Action, Record
 from agent.runtime.decisions.background import after_start
 from agent.runtime.decisions.calls import after_command
-from agent.runtime.decisions.endings import after_job
+from agent.runtime.decisions.endings import after_job, is_check
 from agent.runtime.event_log import EventLog
+from agent.runtime.performers.protection import Protection
+from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.waiter import NotReadyError, OutOfTimeError, Waiter
 from agent.settings import workspace_secrets
 from agent.state import events as ev
@@ -33,13 +35,24 @@ class CommandPerformer:
     waiter: Waiter
     jobs: JobRunner
     outputs: Outputs
+    protection: Protection
+    snapshots: Snapshots
 
     async def run(self, task: Task, job: Job, call: Call | None) -> Action:
+        checks = not call and is_check(self.log.state, task, job)
+        if checks and not job.claimed and await self._is_void(task):
+            return Record([ev.CheckVoided(task_id=task.id)])
+        await self.snapshots.before_any_change(task)
         if call and job.background:
             await self.log.before_effect()
             grace = f"Stopping. {handle_of(job)} has {GRACE_SECONDS} s to start."
             return after_start(task, call, await self._start(task, job, grace))
         job, exit = await self._until_it_ends(task, job)
+        if not checks:
+            await self.protection.look(task, may_wait=bool(task.parent and not call))
+        elif await self._is_void(task):
+            return Record([ev.CheckVoided(task_id=task.id)])
+        await self.snapshots.for_the_mirror()
         if call:
             output = await self.jobs.output(job, exit, self.outputs.limit)
             return after_command(self.log.state, task, call, job, exit, output)
@@ -51,6 +64,11 @@ class CommandPerformer:
         await self.log.before_effect()
         await self.jobs.cancel([job])
         return Record()
+
+    async def _is_void(self, task: Task) -> bool:
+        """Whether a protected file has changed, so that no check counts."""
+        await self.protection.look(task)
+        return bool(self.log.state.watched.changed)
 
     async def _until_it_ends(self, task: Task, job: Job) -> tuple[Job, Exit]:
         log, shown = self.log, f"`{one_line(job.command, 80)}`"
@@ -84,6 +102,8 @@ class CommandPerformer:
         elif job.executor != "local" and options.parallel == 1:
             log.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
         self.waiter.stop.check()
+        # It may have been recorded by a run that had no sandbox.
+        job = replace(job, sandboxed=job.sandboxed or (options.sandbox and not job.outside))
         starting = asyncio.ensure_future(self.jobs.start(job))
         try:
             await asyncio.wait([starting], timeout=START_SECONDS)

@@ -5,7 +5,9 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
@@ -17,6 +19,8 @@ from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
 from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
 from agent.runtime.decisions.plans import refusal_to_look
 from agent.runtime.event_log import EventLog
+from agent.runtime.performers.protection import Protection
+from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.waiter import OutOfTimeError, Waiter
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
@@ -28,10 +32,13 @@ from agent.store.history import lines_newest_first
 from agent.store.records import decode
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
+from agent.tools.files.paths import file_to_change
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.outputs import EXCERPT, Excerpt, Outputs
 from agent.tools.workspace import Workspace
+
+WRITING_TOOLS = ("write_file", "edit_file")
 
 
 class _Result(NamedTuple):
@@ -48,6 +55,8 @@ class ToolPerformer:
     tools: Mapping[str, Tool]
     workspace: Workspace
     outputs: Outputs
+    protection: Protection
+    snapshots: Snapshots
 
     async def call(self, task: Task, call: Call) -> Action:
         tool = self.tools[call.name]
@@ -55,7 +64,16 @@ class ToolPerformer:
             return FinishCall(task, call, arguments, "error")
         if tool.inline:
             return self._call_inline(task, call, tool, arguments)
-        return await self._call(task, call, tool, arguments)
+        is_builtin = BuiltinContext in tool.injected.values()
+        if is_builtin and tool.name not in WRITING_TOOLS:
+            return await self._call(task, call, tool, arguments)
+        try:
+            await self._save_files(task, arguments["path"] if is_builtin else None)
+            result = await self._call(task, call, tool, arguments)
+        finally:
+            self.snapshots.has_written(task)
+        await self.protection.look(task)
+        return result
 
     async def look(self, call: Call, room: int) -> Record:
         """It only reads, so its start needs no record."""
@@ -84,6 +102,14 @@ class ToolPerformer:
         changes = [await self._with_excerpts(event) for event in result.changes]
         text = result.text if result.is_excerpt else await self._clip(result.text)
         return after_result(self.log.state, replace(result, text=text, changes=changes))
+
+    async def _save_files(self, task: Task, given: str | None) -> None:
+        """Before a tool changes this path or, given None, any."""
+        file = await threads.run(lambda: file_to_change(self.workspace, given)) if given else None
+        if given is None or (file and _has_other_names(file)):
+            await self.snapshots.before_any_change(task)
+        elif file:
+            await self.snapshots.before_writing(task, str(file.relative_to(self.workspace.root)))
 
     async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         log = self.log
@@ -179,3 +205,9 @@ class ToolPerformer:
         except OSError as error:  # the result matters more than its full text
             start = self.log.cleaner.text(text[: 2 * limit])[:limit]
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
+
+
+def _has_other_names(file: Path) -> bool:
+    with suppress(OSError):
+        return file.stat().st_nlink > 1
+    return False

@@ -33,6 +33,13 @@ def to_write(workspace: Workspace, given: str) -> Path:
     return workspace.to_write(given, _located(workspace, given))
 
 
+def file_to_change(workspace: Workspace, given: str) -> Path | None:
+    """None if a tool that writes will refuse the path."""
+    with suppress(ToolError, OSError, ValueError):
+        return None if (path := to_write(workspace, given)).is_dir() else path
+    return None
+
+
 def existing_file(context: BuiltinContext, path: str) -> Path:
     """The regular file that a workspace path or a `stayer:` reference names."""
     saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None

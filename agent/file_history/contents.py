@@ -1,0 +1,96 @@
+"""Which files' contents are stored, within the budgets, and what their blocks are."""
+
+import os
+import stat
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, digest_of, read_blocks
+from agent.file_history.history import History, Source
+from agent.fs import is_recent
+from agent.settings import is_env_file
+from agent.state.clean import Cleaner
+from agent.state.options import Options
+
+# Of --history-mb, what the files as they are now may take. The rest is for earlier versions.
+SHARE, SHARE_WITH_WANTED = 0.5, 0.75
+
+
+@dataclass(frozen=True)
+class Contents:
+    history: History
+    options: Options
+    cleaner: Cleaner
+    sources: dict[str, Source]  # it adds the blocks that the history lacks
+
+    def entries(
+        self,
+        stamps: dict[str, Stamp],
+        gone: Container[str],
+        wanted: Container[str],
+        check_stop: Callable[[], None],
+    ) -> Tree:
+        """`wanted` paths come first, and are not held to the budget for the number of files."""
+        entries = {path: self._unread(path, stamp) for path, stamp in stamps.items()}
+        files = [path for path, entry in entries.items() if entry.is_stored_file]
+        if not files:
+            return entries
+        tree, budget = self.history.tree, self.options.history_mb * 1e6
+        kept = (one for path, one in tree.items() if path not in stamps and path not in gone)
+        sizes = [entry.size for entry in kept if entry.is_stored_file]
+        room, total = max(self.options.history_files - len(sizes), 0), sum(sizes)
+
+        def rank(path: str) -> int:
+            return 0 if path in wanted else 1 if path in tree and tree[path].is_stored_file else 2
+
+        files.sort(key=rank)  # stable, so the shallowest still come first
+        surplus = {path for path in files[room:] if path not in wanted}
+        for path in sorted(files, key=lambda path: (rank(path), entries[path].size)):
+            entry, share = entries[path], SHARE_WITH_WANTED if path in wanted else SHARE
+            if path in surplus or total + entry.size > budget * share:
+                entries[path] = entry._replace(omitted="count" if path in surplus else "total")
+            else:
+                entries[path] = self._read(path, entry, check_stop)
+                total += entry.size * entries[path].is_stored_file
+        return entries
+
+    def _unread(self, path: str, stamp: Stamp) -> Entry:
+        entry, name = Entry(*stamp), path.rpartition("/")[2]
+        if entry.is_folder:
+            return entry
+        if name == ".git" or is_env_file(name):
+            return entry._replace(omitted="git" if name == ".git" else "env")
+        if entry.is_link:
+            try:
+                return entry._replace(content=(os.readlink(f"{self.options.workspace}/{path}"),))
+            except OSError:
+                return Entry(*stamp[:3], omitted="changing")
+        if not stat.S_ISREG(entry.mode):
+            return entry._replace(omitted="special")
+        is_large = entry.size > self.options.history_file_mb * 1e6
+        return entry._replace(omitted="size") if is_large else entry
+
+    def _read(self, path: str, entry: Entry, check_stop: Callable[[], None]) -> Entry:
+        old, absolute = self.history.tree.get(path), f"{self.options.workspace}/{path}"
+        if old and old[:4] == entry[:4] and (old.is_stored_file or old.omitted == "secret"):
+            return old
+        entry = entry._replace(ctime=0) if is_recent(entry.ctime) else entry
+        sources: list[tuple[str, Source]] = []
+        overlap, tail = 4 * max(map(len, self.cleaner.secrets), default=1), b""
+        try:
+            for block in read_blocks(absolute, entry.size):
+                check_stop()
+                if self.cleaner.secrets and self.cleaner.secret_in(tail + block):
+                    return entry._replace(omitted="secret")
+                tail = block[-overlap:]
+                sources.append(
+                    (digest_of(block), Source(absolute, len(sources) * BLOCK, len(block)))
+                )
+        except OSError:
+            if old and old.is_stored_file and old[1:3] == entry[1:3]:  # only its mode has changed
+                return entry._replace(content=old.content)
+            return Entry(*entry[:3], omitted="unreadable")
+        if sum(source.length for _, source in sources) != entry.size:
+            return Entry(*entry[:3], omitted="changing")
+        self.sources.update(one for one in sources if one[0] not in self.history.places)
+        return entry._replace(content=tuple(digest for digest, _ in sources))

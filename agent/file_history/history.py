@@ -1,0 +1,156 @@
+"""An agent's file history: a chain of packs, which ends at the one that its state names."""
+
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.file_history import pack
+from agent.file_history.entry import Entry, Step, Tree, apply_changes, digest_of, open_file
+from agent.file_history.pack import Index, Place
+from agent.fs import Disk
+from agent.state.file_history import PACK
+from agent.store.layout import Home
+
+
+class Source(NamedTuple):
+    """Where a block that is not stored yet lies in the workspace."""
+
+    path: str
+    offset: int
+    length: int
+
+    def read(self, digest: str) -> bytes | None:
+        """None if it has changed since it was hashed."""
+        with suppress(OSError), open_file(self.path) as file:
+            block = os.pread(file.fileno(), self.length, self.offset)
+            return block if digest_of(block) == digest else None
+        return None
+
+
+@dataclass
+class Snapshot:
+    """How the workspace differs from the history."""
+
+    steps: list[Step] = field(default_factory=list)
+    sources: dict[str, Source] = field(default_factory=dict)
+    touched: Tree = field(default_factory=dict)  # only their times differ
+
+
+class History:
+    def __init__(self, home: Home, head: str | None, number: int = 0) -> None:
+        """Raises DamagedError. `number` is that of the last snapshot, which a fork inherits."""
+        self.folder, self.number = home.file_history, number
+        self.packs: list[str] = []
+        self.steps: list[Step] = []
+        self.tree: Tree = {}
+        self.places: dict[str, Place] = {}
+        self.is_trimmed = False
+        self._unsaved: dict[str, Source] = {}
+        chain = []
+        while head:
+            chain.append((head, *pack.read_index(self.folder / head)))
+            head = chain[-1][1].parent
+        for name, index, places in reversed(chain):
+            self._add_pack(name, index, places)
+
+    @property
+    def head(self) -> str:
+        return self.packs[-1]
+
+    @property
+    def size(self) -> int:
+        return sum(os.path.getsize(f"{self.folder}/{name}") for name in self.packs)
+
+    def tree_at(self, number: int) -> Tree:
+        tree: Tree = {}
+        for step in self.steps:
+            if step.number <= number:
+                apply_changes(tree, step.changes)
+        return tree
+
+    def read(self, entry: Entry) -> Iterator[bytes]:
+        for digest in entry.blocks:
+            if place := self.places.get(digest):
+                yield pack.read_block(self.folder, place, digest)
+            elif block := self._unsaved[digest].read(digest):
+                yield block
+            else:
+                raise BlockingIOError(0, "It is being written", self._unsaved[digest].path)
+
+    def assume(self, snapshot: Snapshot) -> None:
+        """Take it in without writing anything, to look at what has not been recorded yet."""
+        self._unsaved |= snapshot.sources
+        self._add_steps(snapshot.steps)
+
+    def save(self, snapshot: Snapshot, disk: Disk, check_stop: Callable[[], None]) -> None:
+        """If this raises, the history is as it was."""
+
+        def blocks() -> Iterator[tuple[str, bytes]]:
+            for digest, source in snapshot.sources.items():
+                check_stop()
+                if block := source.read(digest):
+                    yield digest, pack.compress(block)
+
+        def finish(places: dict[str, Place]) -> Index:
+            lost = snapshot.sources.keys() - places.keys()
+            for changes in (step.changes for step in snapshot.steps if lost):
+                for path, entry in changes.items():
+                    if entry and not lost.isdisjoint(entry.blocks):
+                        changes[path] = Entry(*entry[:3], omitted="changing")
+            return index
+
+        if snapshot.steps:
+            index = Index(self.packs[-1] if self.packs else None, snapshot.steps)
+            name = _new_name(snapshot.steps[0].number)
+            self._add_pack(name, index, pack.write_pack(disk, self.folder / name, blocks(), finish))
+        self.tree |= snapshot.touched
+
+    def rewrite(self, index: Index, disk: Disk, check_stop: Callable[[], None]) -> None:
+        """As one pack of these steps. The old packs stay until `remove_unused`."""
+        entries = (entry for step in index.steps for entry in step.changes.values() if entry)
+        needed = dict.fromkeys(digest for entry in entries for digest in entry.blocks)
+
+        def blocks() -> Iterator[tuple[str, bytes]]:
+            for digest in needed:
+                check_stop()
+                yield digest, pack.read_compressed(self.folder, self.places[digest])
+
+        name = _new_name(self.number)
+        self.places = pack.write_pack(disk, self.folder / name, blocks(), lambda _: index)
+        self.packs, self.steps, self.is_trimmed = [name], index.steps, index.is_trimmed
+
+    def unused(self) -> list[Path]:
+        """What a crash, a failed snapshot or a rewrite has left."""
+        names = os.listdir(self.folder) if self.folder.is_dir() else []
+        ours = (name for name in names if re.fullmatch(rf"{PACK}|\.{PACK}\.\w+\.tmp", name))
+        return [self.folder / name for name in sorted(set(ours) - set(self.packs))]
+
+    def remove_unused(self, disk: Disk) -> None:
+        """Only once the journal names the head."""
+        for path in self.unused():
+            disk.remove(path)
+
+    def verify(self) -> None:
+        for digest, place in self.places.items():
+            pack.read_block(self.folder, place, digest)
+
+    def _add_pack(self, name: str, index: Index, places: dict[str, Place]) -> None:
+        self.packs.append(name)
+        self.places |= places
+        self.is_trimmed |= index.is_trimmed
+        self._add_steps(index.steps)
+
+    def _add_steps(self, steps: list[Step]) -> None:
+        self.steps += steps
+        for step in steps:
+            apply_changes(self.tree, step.changes)
+            self.number = max(self.number, step.number)
+
+
+def _new_name(number: int) -> str:
+    """Random too, since a pack of that number may be in a mirror from another copy's run."""
+    return f"{number:08d}-{os.urandom(4).hex()}.pack"

@@ -1,0 +1,115 @@
+"""A pack: compressed blocks, then a compressed JSON index, then the index's length in 8 bytes.
+
+One pack holds one snapshot, and is written whole or not at all.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.errors import UsageError
+from agent.file_history.entry import Entry, Step, digest_of
+from agent.fs import Disk
+from agent.state.base import FORMAT_VERSION
+from agent.state.versions import refuse_newer
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+WRITE_BYTES = 1_000_000
+_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+
+
+class DamagedError(UsageError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"The file history is damaged: {path} is missing or altered.")
+
+
+class Place(NamedTuple):
+    pack: str
+    offset: int
+    length: int
+
+
+class Index(NamedTuple):
+    parent: str | None  # the pack before it
+    steps: list[Step]
+    is_trimmed: bool = False  # its first step stands for older ones, which were dropped
+
+
+def compress(data: bytes) -> bytes:
+    return zstd.compress(data, options=_OPTIONS)
+
+
+def write_pack(
+    disk: Disk,
+    path: Path,
+    blocks: Iterable[tuple[str, bytes]],
+    index: Callable[[dict[str, Place]], Index],
+) -> dict[str, Place]:
+    """`blocks` are compressed. The index is made last, once it is known which there are."""
+    places: dict[str, Place] = {}
+
+    def chunks() -> Iterator[bytes]:
+        held, offset = bytearray(), 0
+        for digest, data in blocks:
+            places[digest], offset = Place(path.name, offset, len(data)), offset + len(data)
+            held += data
+            if len(held) >= WRITE_BYTES:
+                yield bytes(held)
+                held.clear()
+        fields = {"format_version": FORMAT_VERSION, **index(places)._asdict()}
+        fields["blocks"] = {digest: place[1:] for digest, place in places.items()}
+        data = compress(json.dumps(fields, separators=(",", ":")).encode())
+        yield bytes(held) + data + len(data).to_bytes(8)
+
+    disk.replace(path, chunks())
+    return places
+
+
+def read_index(path: Path) -> tuple[Index, dict[str, Place]]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(max(size - 8, 0))
+            file.seek(max(size - 8 - (length := int.from_bytes(file.read())), 0))
+            fields = json.loads(zstd.decompress(file.read(min(length, size))))
+    except (FileNotFoundError, zstd.ZstdError, ValueError):
+        raise DamagedError(path) from None
+    refuse_newer(fields["format_version"], path)
+    steps = [
+        Step(number, author, tuple(ids), {k: v and _entry(*v) for k, v in changes.items()}, back_to)
+        for number, author, ids, changes, back_to in fields["steps"]
+    ]
+    places = {digest: Place(path.name, *span) for digest, span in fields["blocks"].items()}
+    return Index(fields["parent"], steps, fields["is_trimmed"]), places
+
+
+def read_compressed(folder: Path, place: Place) -> bytes:
+    try:
+        with (folder / place.pack).open("rb") as file:
+            return os.pread(file.fileno(), place.length, place.offset)
+    except FileNotFoundError:
+        raise DamagedError(folder / place.pack) from None
+
+
+def read_block(folder: Path, place: Place, digest: str) -> bytes:
+    try:
+        block = zstd.decompress(read_compressed(folder, place))
+    except zstd.ZstdError:
+        block = b""
+    if digest_of(block) != digest:
+        raise DamagedError(folder / place.pack)
+    return block
+
+
+def _entry(mode: int, size: int, mtime: int, ctime: int, content: list[str], omitted: str) -> Entry:
+    return Entry(mode, size, mtime, ctime, tuple(content), omitted)

@@ -1,0 +1,135 @@
+"""Write recorded files into a folder. Doing it again finishes what a crash has cut off."""
+
+import errno
+import os
+import re
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agent.file_history.entry import ROOT, Entry, ancestors, digest_of, read_blocks, stamp_of
+from agent.file_history.history import History
+from agent.fs import Disk
+
+CHANGED_SINCE = "somebody else has changed it since"
+_PASSES_WITH_TIME = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+
+
+@dataclass
+class Restorer:
+    history: History
+    disk: Disk
+    root: Path
+    # What may be overwritten at a path. Anything else there is somebody's unrecorded work.
+    replaceable: Callable[[str], Iterable[Entry]] = lambda _: ()
+    keep_times: bool = False
+    left: dict[str, str] = field(default_factory=dict)  # each with the cause
+
+    def restore(self, wanted: Mapping[str, Entry | None]) -> None:
+        """None is for a path that is to go."""
+        paths = sorted(wanted.keys() - {ROOT})
+        folders = sorted({one for path in paths for one in ancestors(path)}, key=len)
+        modes = {path: one.mode for path, one in wanted.items() if one and one.is_folder}
+        for folder in folders:
+            with suppress(OSError):  # what it holds is then left, with the cause
+                if self._is_folder(folder) and (mode := self._open(folder, wanted)):
+                    modes.setdefault(folder, mode)
+        for path in reversed(paths):
+            with self._or_leave(path):
+                self._clear(path, wanted[path])
+        for path in paths:
+            if (entry := wanted[path]) and path not in self.left:
+                with self._or_leave(path):
+                    self._put(path, entry)
+        for folder in filter(self._is_folder, folders):
+            self.disk.sync_folder(self.root / folder)
+        for folder in sorted(
+            modes.keys() - self.left.keys(), key=lambda one: (one == ROOT, -len(one))
+        ):
+            with self._or_leave(folder):
+                if self._is_folder(folder):
+                    os.chmod(self.root / folder, stat.S_IMODE(modes[folder]))
+
+    def _open(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
+        """Make it writable, and remove a crash's drafts. Returns a mode to give back to it."""
+        path, recorded = self.root / folder, self.history.tree.get(folder)
+        mode = path.stat().st_mode
+        if ~mode & stat.S_IRWXU:
+            path.chmod(mode | stat.S_IRWXU)
+        prefix = "" if folder == ROOT else f"{folder}/"
+        for draft in filter(None, map(_DRAFT.fullmatch, os.listdir(path))):
+            if prefix + draft[1] in wanted and prefix + draft[0] not in self.history.tree:
+                self.disk.remove(path / draft[0])
+        if recorded and recorded.mode | stat.S_IRWXU == mode:  # a crash has left it open
+            mode = recorded.mode
+        return mode if ~mode & stat.S_IRWXU else None
+
+    def _clear(self, path: str, wanted: Entry | None) -> None:
+        """Remove what is there, unless `_put` can take its place in one step."""
+        file = self.root / path
+        if not (self._is_folder(next(ancestors(path))) and os.path.lexists(file)):
+            return
+        found = Entry(*stamp_of(file.lstat()))
+        if wanted and holds(file, found, wanted):
+            return
+        if not any(holds(file, found, one) for one in self.replaceable(path)):
+            self.left[path] = CHANGED_SINCE
+        elif found.is_folder:
+            file.rmdir()
+        elif not (wanted and wanted.is_stored_file and found.is_stored_file):
+            self.disk.remove(file)
+
+    def _put(self, path: str, entry: Entry) -> None:
+        file = self.root / path
+        for folder in reversed(list(ancestors(path))):
+            if not self._is_folder(folder):
+                (self.root / folder).mkdir()
+        found = Entry(*stamp_of(file.lstat())) if os.path.lexists(file) else None
+        if entry.is_folder:
+            file.mkdir(exist_ok=True)
+        elif entry.is_link:
+            if not found:
+                file.symlink_to(entry.content[0])
+        else:
+            if not (found and holds(file, found, entry)):
+                like = file if found and _can_copy_attributes(file) else None
+                self.disk.replace(file, self.history.read(entry), like=like)
+            file.chmod(stat.S_IMODE(entry.mode))
+            if self.keep_times:
+                os.utime(file, ns=(entry.mtime, entry.mtime))
+
+    def _is_folder(self, path: str) -> bool:
+        """And reached through no link, so that nothing is written outside the root."""
+        full = str(self.root) if path == ROOT else os.path.join(self.root, path)
+        return os.path.realpath(full) == full and os.path.isdir(full) and not os.path.isabs(path)
+
+    @contextmanager
+    def _or_leave(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in _PASSES_WITH_TIME:
+                raise
+            self.left[path] = (error.strerror or "it cannot be written").lower()
+
+
+def holds(file: Path, found: Entry, entry: Entry) -> bool:
+    """Whether the file has the entry's type and content."""
+    if stat.S_IFMT(found.mode) != stat.S_IFMT(entry.mode) or found.size != entry.size:
+        return False
+    if found.is_folder or found[:4] == entry[:4]:
+        return True
+    if found.is_link:
+        return (os.readlink(file),) == entry.content
+    try:
+        return tuple(map(digest_of, read_blocks(str(file), found.size))) == entry.content
+    except PermissionError:
+        return found.mtime == entry.mtime
+
+
+def _can_copy_attributes(file: Path) -> bool:
+    return sys.platform == "linux" and os.geteuid() in (0, file.stat().st_uid)

@@ -1,0 +1,49 @@
+"""Keep the history within its budget, by dropping the oldest changes."""
+
+from itertools import groupby
+
+from agent.file_history.entry import Entry, Step, Tree, apply_changes
+from agent.file_history.history import History
+from agent.file_history.pack import Index
+from agent.state.options import Options
+
+MOST_PACKS = 1000
+KEPT = 0.75  # of a limit, so that the next snapshot does not reach it again
+LEAST_CHANGES, ENTRY_BYTES = 150_000, 60  # that are held in memory; and of one in an index
+
+
+def trimmed(history: History, options: Options) -> Index | None:
+    """What the history is to be rewritten as, if it is past a limit."""
+    budget, most = options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
+    count = sum(len(step.changes) for step in history.steps[1:])
+    if len(history.packs) <= MOST_PACKS and count <= most and history.size <= budget:
+        return None
+    seen, size, count = set[str](), 0, -len(history.tree)
+    numbers = sorted({step.number for step in history.steps})
+    first = numbers[-1]  # the oldest snapshot that stays
+    current: list[Entry | None] = list(history.tree.values())
+    for number, entries in [(first, current), *reversed(_replaced(history.steps))]:
+        new = {digest for entry in entries if entry for digest in entry.blocks} - seen
+        size += sum(history.places[digest].length for digest in new) + ENTRY_BYTES * len(entries)
+        seen |= new
+        count += len(entries)
+        is_newest_change = first == numbers[-1]
+        if not is_newest_change and (size > budget * KEPT or count > most * KEPT):
+            break
+        first = number
+    start = Step(first, "nobody", (), dict(history.tree_at(first)))
+    later = [step for step in history.steps if step.number > first]
+    return Index(None, [start, *later], history.is_trimmed or first > numbers[0])
+
+
+def _replaced(steps: list[Step]) -> list[tuple[int, list[Entry | None]]]:
+    """Each snapshot but the last, with those of its entries that the next one replaced."""
+    tree: Tree = {}
+    found, previous = [], None
+    for number, group in groupby(steps, lambda step: step.number):
+        changes = {path: entry for step in group for path, entry in step.changes.items()}
+        if previous is not None:
+            found.append((previous, list(map(tree.get, changes))))
+        apply_changes(tree, changes)
+        previous = number
+    return found

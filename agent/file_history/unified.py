@@ -1,0 +1,136 @@
+"""One change as a unified diff, in the form that git writes and applies."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from difflib import SequenceMatcher
+from itertools import pairwise
+
+from agent.file_history.edits import Change
+from agent.file_history.entry import OMISSIONS, Entry
+from agent.file_history.history import History
+from agent.state.clean import Cleaner, printable
+
+LARGEST_SHOWN = 5_000_000  # bytes
+CONTEXT = 3
+MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
+
+Opcode = tuple[str, int, int, int, int]
+
+
+def unified_diff(history: History, change: Change, cleaner: Cleaner) -> str:
+    before, after = change.before, change.after
+    if before and after and before.is_link != after.is_link:
+        pairs = [(before, None), (None, after)]
+    else:
+        pairs = [(before, after)]
+    return cleaner.text("".join(_lines(history, change.path, *pair) for pair in pairs))
+
+
+def _lines(history: History, path: str, before: Entry | None, after: Entry | None) -> str:
+    old, new = _quoted(f"a/{path}"), _quoted(f"b/{path}")
+    lines = [f"diff --git {old} {new}"]
+    if before and after and before.mode != after.mode:
+        lines += [f"old mode {_mode(before)}", f"new mode {_mode(after)}"]
+    elif only := None if before and after else before or after:
+        lines.append(f"{'deleted' if before else 'new'} file mode {_mode(only)}")
+    old, new = old if before else "/dev/null", new if after else "/dev/null"
+    entries = list(filter(None, (before, after)))
+    sizes = " -> ".join(f"{entry.size:,}" for entry in entries)
+    if omitted := next((entry.omitted for entry in entries if entry.omitted), ""):
+        size = "" if entries[0].is_folder else f", {sizes} bytes"
+        lines.append(f"Not covered by the file history ({OMISSIONS[omitted]}){size}")
+    elif (before and before.content) != (after and after.content):
+        try:
+            lines += _body(history, before, after, old, new) or []
+        except OverflowError:
+            lines.append(f"Too large to show, {sizes} bytes")
+        except BlockingIOError:
+            lines.append("Not shown: it is being written")
+    return "".join(f"{line}\n" for line in lines)
+
+
+def _body(
+    history: History, before: Entry | None, after: Entry | None, old: str, new: str
+) -> list[str]:
+    texts = [_content(history, entry) for entry in (before, after)]
+    if any(b"\0" in text for text in texts):
+        return [f"Binary files {old} and {new} differ"]
+    a, b = (re.findall(r".*\n|.+", text.decode(errors="surrogateescape")) for text in texts)
+    hunks = [line for group in _groups(a, b) for line in _hunk(a, b, group)]
+    # As git does, so that `patch` sees where a name with a space ends.
+    return hunks and [
+        f"--- {old}" + "\t" * (" " in old),
+        f"+++ {new}" + "\t" * (" " in new),
+        *hunks,
+    ]
+
+
+def _content(history: History, entry: Entry | None) -> bytes:
+    if entry and entry.size > LARGEST_SHOWN:
+        raise OverflowError
+    if entry and entry.is_link:
+        return os.fsencode(entry.content[0])
+    return b"".join(history.read(entry)) if entry else b""
+
+
+def _groups(a: list[str], b: list[str]) -> Iterator[list[Opcode]]:
+    """Where a shortest diff would take too long, all between the first and last change is one."""
+    head = _common(a, b)
+    tail = _common(a[head:][::-1], b[head:][::-1])
+    start, spare = max(head - CONTEXT, 0), max(tail - CONTEXT, 0)
+    old, new = a[start : len(a) - spare], b[start : len(b) - spare]
+    if _comparisons(old, new) <= MOST_COMPARISONS:
+        for group in SequenceMatcher(None, old, new).get_grouped_opcodes(CONTEXT):
+            yield [(tag, i + start, j + start, k + start, m + start) for tag, i, j, k, m in group]
+    else:
+        i, j = len(a) - tail, len(b) - tail
+        yield [
+            ("equal", start, head, start, head),
+            ("replace", head, i, head, j),
+            ("equal", i, len(a) - spare, j, len(b) - spare),
+        ]
+
+
+def _common(a: list[str], b: list[str]) -> int:
+    differing = (n for n, (one, other) in enumerate(zip(a, b, strict=False)) if one != other)
+    return next(differing, min(len(a), len(b)))
+
+
+def _comparisons(a: list[str], b: list[str]) -> int:
+    """An estimate: each break between matching runs costs a pass over the pairs of equal lines."""
+    in_a, in_b, popular = Counter(a), Counter(b), len(b) // 100 + 1
+    pairs = sum(in_a[line] * count for line, count in in_b.items() if count <= popular)
+    kept = {one for one in pairwise(a) if one[1] in in_b}
+    return (len(kept - set(pairwise(b))) + 1) * (pairs + len(a))
+
+
+def _hunk(a: list[str], b: list[str], group: list[Opcode]) -> Iterator[str]:
+    first, last = group[0], group[-1]
+    yield f"@@ -{_range(first[1], last[2])} +{_range(first[3], last[4])} @@"
+    for tag, i, j, k, m in group:
+        parts = [(" ", a[i:j])] if tag == "equal" else [("-", a[i:j]), ("+", b[k:m])]
+        for sign, line in ((sign, line) for sign, lines in parts for line in lines):
+            is_crlf = line.endswith("\r\n")
+            yield sign + printable(line).removesuffix("\n") + "\r" * is_crlf
+            if not line.endswith("\n"):
+                yield "\\ No newline at end of file"
+
+
+def _range(start: int, end: int) -> str:
+    return f"{end}" if end - start == 1 else f"{start + (end > start)},{end - start}"
+
+
+def _mode(entry: Entry) -> str:
+    return "120000" if entry.is_link else f"{entry.mode:06o}"
+
+
+def _quoted(name: str) -> str:
+    if name.isprintable() and not re.search(r'["\\]', name):
+        return name
+    plain = (one.isprintable() and one not in '"\\' for one in name)
+    escaped = ("".join(f"\\{byte:03o}" for byte in os.fsencode(one)) for one in name)
+    return (
+        '"' + "".join(c if ok else e for c, ok, e in zip(name, plain, escaped, strict=True)) + '"'
+    )

@@ -1,0 +1,115 @@
+"""`--sandbox`: what a run's commands may change and see, and whether that can be enforced."""
+
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from agent.clock import Throttle
+from agent.errors import Pause, UsageError
+from agent.jobs.bubblewrap import Policy, arguments
+from agent.protection.patterns import Patterns
+from agent.protection.search import PARTLY_SEARCHED, Found, search
+from agent.settings import config_file, env_files
+from agent.state.clean import one_line
+from agent.state.options import Options
+
+MOST_MOUNTS = 500  # bubblewrap's start slows with the square of their number
+CREDENTIALS = """
+    .ssh .gnupg .aws .azure .kube .docker .globus .netrc .git-credentials .pgpass .my.cnf .pypirc
+    .npmrc .s3cfg .boto .vault-token .password-store .mozilla .config/gcloud .config/gh
+    .config/git/credentials .config/rclone .config/google-chrome .config/chromium
+    .local/share/keyrings .cache/huggingface/token .cache/huggingface/stored_tokens
+    .huggingface .kaggle .cargo/credentials.toml .terraform.d/credentials.tfrc.json
+""".split()
+_INSTALL = "`apt install bubblewrap`, `dnf install bubblewrap` or conda-forge's `bubblewrap`"
+_NAMESPACES = (
+    "It needs user namespaces. In Ubuntu 24.04 AppArmor blocks them, and so do most containers; "
+    "docs/safety.md has the settings."
+)
+
+
+class Sandbox:
+    def __init__(self, options: Options, trusted: Sequence[Path], stored: Sequence[Path]) -> None:
+        """`trusted` has the files that tell the agent what to do, and `stored` agents' folders."""
+        self._options, self._trusted, self._stored = options, trusted, stored
+        self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
+        self._found, self._throttle, self._lock = Found(), Throttle(), threading.Lock()
+
+    def probe(self) -> None:
+        """Raises UsageError unless a command can be confined here."""
+        if sys.platform != "linux":
+            raise _refusal("bubblewrap exists only on Linux. Use a Linux container or machine.")
+        if not self._program:
+            raise _refusal(f"`bwrap` is not on the PATH. Install it with {_INSTALL}.")
+        if self._options.root in self._stored:
+            raise _refusal("it hides --dir and a mirror, and one of them is the workspace itself.")
+        try:
+            words = arguments(self.policy(lambda _: None), os.environ.get("PATH", ""))
+            ran = subprocess.run(
+                [*words, "--", "/bin/sh", "-c", ":"],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                errors="replace",
+                timeout=60,
+                start_new_session=True,
+            )
+        except (Pause, OSError, subprocess.TimeoutExpired) as error:
+            raise _refusal(one_line(str(error), 400)) from None
+        if ran.returncode:
+            said = one_line(ran.stderr, 300) or f"exit code {ran.returncode}"
+            raise _refusal(f"{self._program} failed ({said}). {_NAMESPACES}")
+
+    def policy(self, warn: Callable[[str], object]) -> Policy:
+        """It searches the workspace, so call it in a thread."""
+        options, root, found = self._options, self._options.root, self._search()
+        if not found.is_whole:
+            warn(PARTLY_SEARCHED)
+        in_workspace = [*found.protected, *found.repositories, *found.env_files]
+        if len(in_workspace) > MOST_MOUNTS:
+            raise Pause(
+                "sandbox",
+                f"The sandbox can guard {MOST_MOUNTS} paths, and the workspace has "
+                f"{len(in_workspace):,} protected files, .git folders and .env files. "
+                "Give --protect their folders instead.",
+            )
+        program = self._program or "bwrap"
+        read_only = [*map(root.joinpath, (*found.protected, *found.repositories, ".git"))]
+        read_only += [*self._trusted, Path(program), Path(__file__).parents[1]]
+        settings = [Path(".env").absolute(), root / ".env", config_file()]
+        hidden = [*map(root.joinpath, found.env_files), *env_files(Path.cwd()), *settings]
+        hidden = [*filter(Path.is_file, hidden), *self._stored, *self._credentials()]
+        trusted = [path for path in (*settings, *self._trusted) if self._is_writable(path)]
+        return Policy(
+            program=program,
+            network=options.network,
+            writable=[options.workspace, *options.writable],
+            read_only=list(map(str, read_only)),
+            hidden=list(map(str, hidden)),
+            trusted=list(dict.fromkeys(map(str, trusted))),
+        )
+
+    def _search(self) -> Found:
+        with self._lock:
+            if self._throttle.is_due:
+                starts = {"", *self._patterns.starts}
+                stored = set(map(str, self._stored))
+                with self._throttle.timed():
+                    self._found = search(self._options.root, self._patterns, starts, stored)
+            return self._found
+
+    def _credentials(self) -> Iterator[Path]:
+        """But for one that --writable names."""
+        for path in map(Path.home().joinpath, CREDENTIALS):
+            if os.path.lexists(path) and os.path.realpath(path) not in self._options.writable:
+                yield path
+
+    def _is_writable(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, (self._options.workspace, *self._options.writable)))
+
+
+def _refusal(cause: str) -> UsageError:
+    return UsageError(f"--sandbox cannot be enforced, so nothing was run: {cause}")

@@ -1,0 +1,43 @@
+"""Which commands run in the sandbox, and what is said when it is the likely cause of a failure."""
+
+import re
+
+from agent.prompt import feedback
+from agent.state.attempt import Job
+from agent.state.exits import Exit
+from agent.state.model import AgentState
+from agent.state.task import Task
+
+_FILES = re.compile(r"read-only file ?system|readonly database|device or resource busy", re.I)
+_NETWORK = re.compile(
+    r"network is unreachable|name resolution|resolve host|name or service not known|ENETUNREACH"
+    r"|connection refused|ECONNREFUSED|EAI_AGAIN|(failed|unable|n't|not) (to )?connect",
+    re.I,
+)
+_DENIED = re.compile(r"permission denied|operation not permitted|no such process", re.I)
+# Commands that fail without a word, or as if a hidden file had never been there.
+_ONLINE = re.compile(r"\b(curl|wget|nc|ssh|scp|ping|(pip3?|npm|conda) install)\b|://")
+_HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(env|ssh|aws|netrc|kube|docker)\b|\bs(batch|run)\b")
+
+
+def is_confined(state: AgentState, task: Task, *, by_model: bool) -> bool:
+    """A model's command that the sandbox let start without approval stays in it."""
+    if state.options.sandbox or state.options.yes or not (by_model and task.definition.command):
+        return state.options.sandbox
+    approved = state.tasks.get(task.parent) or task
+    return bool(approved.attempt and approved.attempt.sandboxed)
+
+
+def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:
+    if job.outside or not (job.sandboxed or state.options.sandbox):
+        return output
+    has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
+    is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
+    causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
+    causes += [feedback.READ_ONLY] if _FILES.search(output) else []
+    if _DENIED.search(output) or (has_failed and _HIDDEN.search(job.command)):
+        causes.append(feedback.HIDDEN)
+    if not causes:
+        return output
+    advice = feedback.ASK_FOR_OUTSIDE if job.by_model else feedback.WIDEN_THE_SANDBOX
+    return f"{output.rstrip()}\n{feedback.SANDBOXED.format(' '.join(causes), advice)}".lstrip()

@@ -1,0 +1,160 @@
+"""Notice when the agent changes a protected file, or a script that a check runs."""
+
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+from agent import threads
+from agent.clock import Throttle
+from agent.protection.check_scripts import scripts_of
+from agent.protection.digests import MOST_HASHED, Digests, files_in, grouped
+from agent.protection.patterns import Patterns
+from agent.protection.search import PARTLY_SEARCHED, search
+from agent.runtime.event_log import EventLog
+from agent.runtime.setup import Setup
+from agent.runtime.workspace import stored_folders
+from agent.state import events as ev
+from agent.state.attempt import InJob, InTool
+from agent.state.clean import printable
+from agent.state.model import AgentState
+from agent.state.task import Task
+from agent.state.watched import ScriptChange, Watched
+from agent.state.words import some_of
+from agent.store.ownership import stored_names
+
+
+class Protection:
+    def __init__(
+        self,
+        log: EventLog,
+        setup: Setup,
+    ) -> None:
+        self._log, self._setup = log, setup
+        self._stored: set[str] = set()  # agents' folders, which no pattern is meant to match
+        self._root, self._patterns = setup.options.root, setup.options.protect
+        self._digests, self._lock = Digests(self._root), threading.Lock()
+        self._scripts: dict[str, str] = {}  # each with its check
+        self._accepted: dict[str, str] = {}  # every protected file, as this run found it
+        self._throttle, self._is_put_off, self._put_off_by = Throttle(), False, ""
+
+    async def begin(self) -> None:
+        """What changed while the agent was stopped is the user's doing, and is accepted."""
+        log, notices = self._log, list[str]()
+        watched = await threads.run(lambda: self._at_the_start(log.state, notices.append))
+        for text in notices:
+            log.notice(text)
+        if watched != log.state.watched:
+            log.record(ev.FilesAccepted(watched=watched))
+
+    async def look(self, task: Task | None, *, may_wait: bool = False) -> None:
+        """Record what has changed. With `may_wait`, looking takes a tenth of the time at most."""
+        if not (self._patterns or self._scripts):
+            return
+        if may_wait and task and not self._throttle.is_due:
+            self._is_put_off, self._put_off_by = True, task.parent or task.id
+            return
+        self._is_put_off = False
+        # A cancellation must not lose the result of the call that came before.
+        files, scripts = await threads.run_then_cancel(self._read)
+        watched, events = self._log.state.watched, list[ev.Event]()
+        task_id = task.id if task else self._put_off_by or None
+        if changed := _differences(watched.protected, grouped(files)):
+            changed = watched.changed | changed
+            if changed != watched.changed:
+                names = _differences(self._accepted, files) or changed
+                events.append(ev.ProtectedChanged(changed=changed, files=some_of(names, 10)))
+        if new := _differences(watched.scripts, scripts):
+            known = {one.path for one in watched.script_changes}
+            first = tuple(self._change(path, task_id) for path in new if path not in known)
+            events.append(ev.CheckScriptsChanged(digests=new, first=first))
+        self._log.record(*events)
+
+    async def catch_up(self) -> None:
+        if self._is_put_off:
+            await self.look(None)
+
+    def _read(self) -> tuple[dict[str, str], dict[str, str]]:
+        with self._lock, self._throttle.timed():
+            return self._protected(self._patterns), self._script_digests()
+
+    def _at_the_start(self, state: AgentState, warn: Callable[[str], None]) -> Watched:
+        before, accepts = state.watched, self._setup.accept_changes
+        self._stored = set(map(str, stored_folders(state.options, self._log.writer.home.dir)))
+        may_have_acted = _may_have_acted(self._setup.state) and not accepts
+        self._accepted = self._protected(self._patterns, warn)
+        self._scripts = self._find_scripts(state, warn)
+        protected, scripts = grouped(self._accepted), self._script_digests()
+        is_the_same = before.patterns == self._patterns
+        now = protected if is_the_same else grouped(self._protected(before.patterns))
+        changed = {
+            path: digest
+            for path, digest in _differences(before.protected, now).items()
+            if may_have_acted or (before.changed.get(path) == digest and not accepts)
+            if is_the_same or path in protected or Patterns(self._patterns).covers(path)
+        }
+        protected |= {path: before.protected.get(path, "") for path in changed}
+        script_changes = {} if accepts else {one.path: one for one in before.script_changes}
+        for path in _differences(before.scripts, scripts) if may_have_acted else ():
+            if path in before.scripts.keys() & scripts.keys() and path not in script_changes:
+                script_changes[path] = self._change(path, None)
+        return replace(
+            Watched(patterns=self._patterns, protected=protected, changed=changed, scripts=scripts),
+            changed_files=before.changed_files if changed == before.changed else "",
+            script_changes=tuple(script_changes.values()),
+        )
+
+    def _find_scripts(self, state: AgentState, warn: Callable[[str], None]) -> dict[str, str]:
+        options, patterns = state.options, Patterns(self._patterns)
+        tasks = state.tasks.named(state.tasks.graph.top_level)
+        of_the_plan = dict.fromkeys(filter(None, (task.latest.check for task in tasks)))
+        found = scripts_of(filter(None, (*of_the_plan, options.check)), self._root)
+        if options.plan and of_the_plan and not options.sandbox:  # its checks count on a resume
+            found.setdefault(options.plan, next(iter(of_the_plan)))
+        paths = sorted((one for one in found if not patterns.covers(one)), key=len)
+        if len(paths) > MOST_HASHED:
+            warn(
+                f"The checks run {len(paths):,} files, and only {MOST_HASHED:,} are watched for "
+                "changes. --protect covers any number."
+            )
+        return {path: found[path] for path in paths[:MOST_HASHED]}
+
+    def _protected(
+        self, given: tuple[str, ...], warn: Callable[[str], None] = lambda _: None
+    ) -> dict[str, str]:
+        patterns = Patterns(given)
+        found = search(self._root, patterns, patterns.starts, self._stored)
+        if not found.is_whole:
+            warn(PARTLY_SEARCHED)
+        paths = set(files_in(self._root, found.protected, self._stored))
+        if paths and str(self._root) in self._stored:  # as with --dir .
+            own = stored_names(self._root)
+            paths = {path for path in paths if path.partition("/")[0] not in own}
+        for pattern in given:
+            if not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
+                warn(f"Warning: --protect {pattern} matches no file yet.")
+        return {self._key(path): digest for path, digest in self._digests.of(paths).items()}
+
+    def _script_digests(self) -> dict[str, str]:
+        digests = self._digests.of(self._scripts)
+        return {self._key(path): digests.get(path, "") for path in self._scripts}
+
+    def _change(self, key: str, task_id: str | None) -> ScriptChange:
+        check = next((check for path, check in self._scripts.items() if self._key(path) == key), "")
+        return ScriptChange(path=key, check=check, task_id=task_id)
+
+    def _key(self, path: str) -> str:
+        """A path as the state can hold it."""
+        return self._log.cleaner.text(printable(path))
+
+
+def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
+    paths = sorted(before.keys() | now.keys())
+    return {path: now.get(path, "") for path in paths if before.get(path, "") != now.get(path, "")}
+
+
+def _may_have_acted(state: AgentState) -> bool:
+    """Since its files were last looked at."""
+    tasks, has_crashed = state.tasks.in_progress(), state.stop is None
+    return any(not one.ended for one in state.background) or any(
+        isinstance(task.phase, InJob | InTool) or (has_crashed and task.is_sweep) for task in tasks
+    )

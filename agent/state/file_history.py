@@ -1,0 +1,30 @@
+"""Where the file history stands. Its contents are in packs, beside the journal."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import Field, NonNegativeInt
+
+from agent.state.base import Frozen
+
+PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
+PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Undoing(Frozen):
+    before: str | None  # the task that --at named
+    number: NonNegativeInt  # of the snapshot to go back to
+    task_ids: tuple[str, ...]  # to reset
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileHistory(Frozen):
+    head: PackName | None = None  # the newest pack, which names the one before it
+    number: NonNegativeInt = 0  # of the newest snapshot
+    # What has changed since then is the work of these tasks; or, of a path that a file tool has
+    # written, which is percent-encoded here, of those.
+    active: tuple[str, ...] = ()
+    written: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    unrecorded_turns: NonNegativeInt = 0  # the tasks that started before it was kept
+    undoing: Undoing | None = None  # until an undo has finished
