@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from agent.manage.deletion import Removed
     from agent.manage.redo import PlanChanges, Redo
     from agent.manage.steering import RemoteControl
+    from agent.manage.undo import Undone
 
 T = TypeVar("T")
 
@@ -336,16 +337,74 @@ class Agent:
         """Write the HTML report into the agent's folder."""
         from agent.views.page import write_page
 
-        return write_page(*self._load(), self._backends.disk, self._backends.clock.now())
+        disk, now = self._backends.disk, self._backends.clock.now()
+        return write_page(*self._load(), disk, self._cleaner(), now)
+
+    def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
+        """The files that it, or one task, has changed. With `text`, each has its unified diff."""
+        from agent.views.changes import Changes
+
+        home, loaded = self._load()
+        changes = Changes(home, loaded.state, self._cleaner(), task)
+        self._announce(*changes.caveats())
+        if not text:
+            return list(map(changes.shown, changes.all))
+        return [changes.shown(one) | {"diff": changes.diff(one)} for one in changes.all]
+
+    def undo(self, at: str | None = None, *, dry_run: bool = False) -> "Undone":
+        """Put the files back as they were before a task, or the first, and reset the tasks since.
+
+        A file that somebody else has changed since is left alone.
+        """
+        from agent.api.setup import options_of
+        from agent.manage.offline import open_agent
+        from agent.manage.undo import Undo
+        from agent.mirror.workspace import restore_workspace
+
+        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
+
+        def undo(loaded: Loaded) -> Undo:
+            options = options_of(self._config, loaded.state, cleaner := self._cleaner())
+            return Undo(home, loaded, options, cleaner, at)
+
+        async def apply(announce: Callable[..., None]) -> "Undone":
+            seconds = settings.stayer_lease_seconds
+            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
+                if home.restoring.exists():
+                    state, given = agent.loaded.state, self._config.options.get("workspace")
+                    for text in restore_workspace(home, state, given, self._backends.disk):
+                        announce(text)
+                return await undo(agent.loaded).apply(agent)
+
+        return undo(catalog.must_load(home)).preview() if dry_run else self._observed(apply)
 
     def fork(
-        self, at: str | None = None, *, id: str | None = None, dry_run: bool = False
+        self,
+        at: str | None = None,
+        *,
+        id: str | None = None,
+        workspace: PathLike | None = None,
+        with_files: bool = False,
+        dry_run: bool = False,
     ) -> str | None:
-        """Make a new agent from the moment before a task, or from now, and return its id."""
+        """Make a new agent from the moment before a task, or from now, and return its id.
+
+        `with_files` writes the files of that moment into its `workspace`, which is new or empty.
+        """
         from agent.manage import forking
 
-        disk, now = self._backends.disk, self._backends.clock.now()
-        return forking.fork(*self._load(), disk, now, at=at, name=id, dry_run=dry_run)
+        return forking.fork(
+            *self._load(),
+            self._backends.disk,
+            self._backends.clock.now(),
+            at=at,
+            name=id,
+            workspace=Path(workspace).expanduser().resolve() if workspace else None,
+            with_files=with_files,
+            dry_run=dry_run,
+            cleaner=self._cleaner(),
+            announce=self._announce,
+        )
 
     def redo(self, pattern: str, *, dry_run: bool = False) -> "PlanChanges":
         """Reset the tasks whose ids match a glob, and their dependants. `run` then redoes them.
@@ -391,12 +450,14 @@ class Agent:
         on_notice: Callable[[str], object] = lambda _: None,
     ) -> "_Healths":
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
+        from agent.file_history.current import damage_in
+
         failures = FailureNotifier(notify, dir, "--health")
         try:
             settings = load_settings()
             notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
             folder, now = settings.folder(dir, must_exist=True), Agent._backends.clock.now()
-            agents = health.examine(folder, now, settings.stayer_stall_seconds)
+            agents = health.examine(folder, now, settings.stayer_stall_seconds, damage_in)
         except Exception as error:
             failures.send_error(error, on_notice)
             raise
@@ -458,7 +519,7 @@ class Agent:
 
     def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
         """Run work that sends notices, and wait until `on_event` has had them."""
-        cleaner = Cleaner(self._config.settings.secrets)
+        cleaner = self._cleaner()
 
         async def run() -> T:
             delivery = Delivery(self._config.on_event)
@@ -468,6 +529,16 @@ class Agent:
                 await delivery.finish()
 
         return threads.start_loop(run).result()
+
+    def _announce(self, *texts: str) -> None:
+        async def work(announce: Callable[[str], None]) -> None:
+            for text in texts:
+                announce(text)
+
+        self._observed(work)
+
+    def _cleaner(self) -> Cleaner:
+        return Cleaner(self._config.settings.secrets)
 
     def _home(self) -> Home:
         home = self._find()
@@ -498,22 +569,14 @@ class Agent:
         from agent.api.setup import options_of
         from agent.manage.redo import Redo
 
-        cleaner = Cleaner(self._config.settings.secrets)
+        cleaner = self._cleaner()
         return Redo(home, cleaner, lambda state: options_of(self._config, state, cleaner))
 
     def _control(self) -> "RemoteControl":
         from agent.manage.steering import RemoteControl
 
-        def warn(text: str) -> None:
-            async def work(announce: Callable[[str], None]) -> None:
-                announce(text)
-
-            self._observed(work)
-
-        cleaner = Cleaner(self._config.settings.secrets)
-        return RemoteControl(
-            self._home(), self._backends.disk, cleaner, self._config.settings, warn
-        )
+        disk, settings = self._backends.disk, self._config.settings
+        return RemoteControl(self._home(), disk, self._cleaner(), settings, self._announce)
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method

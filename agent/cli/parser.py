@@ -12,6 +12,7 @@ ACTIONS = (
     *("chat", "memory", "forget"),
     *("redo", "undo", "fork", "delete", "prune"),
 )
+SAFEGUARDS = ("sandbox", "network", "writable", "protect", "accept_changes", "mirror_files")
 # Options that mean nothing with any other action.
 GOES_WITH = {
     "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
@@ -19,8 +20,7 @@ GOES_WITH = {
     "task": ("show", "diff"),
     "at": ("fork", "undo"),
     "with_files": ("fork",),
-    "accept_changes": RUNS,
-    **dict.fromkeys(("sandbox", "network", "writable", "protect", "mirror_files"), RUNS),
+    **dict.fromkeys(SAFEGUARDS, RUNS),
     "request": ("tell", "approve", "deny"),
 }
 

@@ -2,22 +2,46 @@
 
 from contextlib import suppress
 
+from agent.errors import UsageError
 from agent.file_history.authors import Authors, last_sign_of_work
 from agent.file_history.compare import Comparer
 from agent.file_history.history import History
+from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.store.layout import Home
 from agent.store.lease import live_holder
 
 
+def stored_history(home: Home, state: AgentState) -> History:
+    """Raises UsageError if there is none."""
+    if state.history.head:
+        return History(home, state.history.head, state.history.number)
+    cause = "no model has worked for it, and a plan's own commands are not recorded"
+    if not state.options.history:
+        cause = "it ran with --no-history"
+    elif state.connection:
+        cause = "none was kept when it last ran"
+    raise UsageError(f"Agent {home.id} has no file history: {cause}.")
+
+
 def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
     """With what the tasks that are at work, or were cut off, have changed so far."""
-    recorded = state.history
-    history = History(home, recorded.head)
-    if recorded.head and (recorded.active or recorded.written):
+    history, recorded = stored_history(home, state), state.history
+    cleaner.learn_all(workspace_secrets(state.options.root))
+    if recorded.active or recorded.written:
         until = None if live_holder(home) else last_sign_of_work(home, state)
         with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
             comparer = Comparer(history, state.options, home.dir, cleaner)
             history.assume(comparer.workspace(Authors.of(recorded, until)))
     return history
+
+
+def damage_in(home: Home, state: AgentState) -> list[str]:
+    """For --health. A copy from a mirror may have no history, which is no fault."""
+    try:
+        if state.history.head and home.file_history.is_dir():
+            stored_history(home, state).verify()
+    except UsageError as error:
+        return [str(error)]
+    return []

@@ -122,6 +122,7 @@ class History:
         name = _new_name(self.number)
         self.places = pack.write_pack(disk, self.folder / name, blocks(), lambda _: index)
         self.packs, self.steps, self.is_trimmed = [name], index.steps, index.is_trimmed
+        self.tree = self.tree_at(self.number)
 
     def unused(self) -> list[Path]:
         """What a crash, a failed snapshot or a rewrite has left."""

@@ -30,7 +30,9 @@ _OPTIONS: dict[int, int] = {
 
 class DamagedError(UsageError):
     def __init__(self, path: Path) -> None:
-        super().__init__(f"The file history is damaged: {path} is missing or altered.")
+        damaged = f"The file history is damaged: {path} is missing or altered."
+        absent = "The file history is not here. A mirror carries it only with --mirror-files."
+        super().__init__(damaged if path.parent.is_dir() else absent)
 
 
 class Place(NamedTuple):

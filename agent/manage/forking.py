@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -13,15 +13,18 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
+from agent.manage.fork_files import ForkFiles, check_workspace
 from agent.output_files import PREFIX, READABLE, open_output
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.attempt import Idle, InTool
-from agent.state.clean import as_text, one_line
+from agent.state.clean import Cleaner, as_text, one_line
+from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Identity, Stop
 from agent.state.queries import background_of, open_calls
 from agent.state.task import Task
 from agent.state.tasks import Tasks
+from agent.store.catalog import check_no_undo_is_open
 from agent.store.checkpoint import Checkpoint
 from agent.store.history import replayed
 from agent.store.inbox import Inbox
@@ -31,6 +34,7 @@ from agent.store.records import ORIGIN, Position
 from agent.store.recovery import Loaded
 from agent.tools.outputs import IMAGE
 
+NOT_REWOUND = "The workspace may hold files from a later attempt at this work."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern}|{IMAGE.pattern})")
 
 
@@ -42,8 +46,14 @@ def fork(
     *,
     at: str | None,
     name: str | None,
+    workspace: Path | None,
+    with_files: bool,
     dry_run: bool,
+    cleaner: Cleaner,
+    announce: Callable[[str], None],
 ) -> str | None:
+    check_no_undo_is_open(loaded.state)
+    check_workspace(workspace, with_files=with_files)
     if name is not None:
         check_id(name)
         if name in scan(source.dir):
@@ -53,8 +63,17 @@ def fork(
         if at is None
         else _before(source, loaded, at)
     )
+    if workspace and with_files:
+        files = ForkFiles(source, loaded.state, state, at, cleaner)
+        for text in (*files.omissions(), *(() if dry_run else files.write(workspace, disk))):
+            announce(text)
     if dry_run:
         return None
+    latest = loaded.state
+    if workspace:
+        latest = replace(latest, options=replace(latest.options, workspace=str(workspace)))
+    if not with_files:
+        state = replace(state, notes=(*state.notes, NOT_REWOUND))
     home = Home(source.dir, name) if name else claim_new_id(disk, source.dir, now)
     # Built aside: half of the copied history would load as the original agent, with its keys.
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
@@ -62,7 +81,7 @@ def fork(
         own = partial(_with_own_outputs, source=source, draft=draft, disk=disk)
         origin = f"{source.id} before its task {at}" if at else source.id
         snapshot = own(
-            ev.Snapshot(state=_initial_state(state, loaded.state, home.id, origin, now), at=now)
+            ev.Snapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
         )
         assert isinstance(snapshot, ev.Snapshot)
         history = (own(event) for event, _ in islice(replayed(source.journal, loaded.end), count))
@@ -114,7 +133,7 @@ def _initial_state(
         requests=(),
         background=(),
         always_allowed=(),
-        notes=(*then.notes, "The workspace may hold files from a later attempt at this work."),
+        history=FileHistory(number=latest.history.number),  # it begins one of its own
     )
 
 

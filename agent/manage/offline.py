@@ -30,6 +30,13 @@ class OpenAgent:
     backends: Backends
 
     async def append(self, cleaner: Cleaner, *events: ev.Event, cancel: Iterable[Job] = ()) -> None:
+        async with self.open_log(cleaner, cancel) as log:
+            log.record(*events)
+
+    @asynccontextmanager
+    async def open_log(
+        self, cleaner: Cleaner, cancel: Iterable[Job] = ()
+    ) -> AsyncIterator[EventLog]:
         home, loaded = self.home, self.loaded
         audit(home, loaded)
         if self.mirror:
@@ -37,7 +44,8 @@ class OpenAgent:
         await cancel_all(home.folder, cancel)
         with closing(Writer(home, self.backends.disk, self.lease, loaded)) as writer:
             log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
-            log.record(*repairs(loaded), *events)
+            log.record(*repairs(loaded))
+            yield log
             await log.write(lambda: writer.keep_damaged_files(loaded.problems))
             await log.checkpoint()
         if self.mirror:

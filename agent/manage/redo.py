@@ -14,6 +14,7 @@ from agent.state.model import AgentState, Stop
 from agent.state.options import Options
 from agent.state.queries import live_jobs
 from agent.state.words import counted
+from agent.store.catalog import check_no_undo_is_open
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
 
@@ -49,6 +50,7 @@ class Redo:
         return changes
 
     def _changes(self, loaded: Loaded, pattern: str | None) -> tuple[PlanChanges, list[ev.Event]]:
+        check_no_undo_is_open(loaded.state)
         options = self.options_of(loaded.state)  # it refuses a workspace that is missing
         revision = self._reread(loaded.state, options)
         state = replay(loaded.state, revision.events)

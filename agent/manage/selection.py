@@ -1,6 +1,6 @@
-"""Which tasks a `--redo` resets or removes, and which findings it withdraws."""
+"""Which tasks a `--redo` or `--undo` resets or removes, and which findings it withdraws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,7 +23,17 @@ def redone(home: Home, end: Position, state: AgentState, pattern: str, root: Pat
         raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
     relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
     changed, unlisted = _by_their_lists(state, root) if pattern == "@stale" else ([], [])
-    matched += changed
+    return reset_of(home, end, state, matched + changed, relisted, unlisted)
+
+
+def reset_of(
+    home: Home,
+    end: Position,
+    state: AgentState,
+    matched: Sequence[str],
+    relisted: Container[str] = (),
+    unlisted: Sequence[str] = (),
+) -> ev.Redone:
     void = {*unlisted, *matched, *downstream(state.tasks, matched, relisted)}
     # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
     added = {task.id for task in state.tasks.values() if task.definition.added_by in void}

@@ -12,12 +12,13 @@ from pathlib import Path
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.mirror.manifest import Index, Manifest, Remote, digest_of
+from agent.state.file_history import PACK
 from agent.store.head import Head, HeadFile
 from agent.store.layout import Home
 from agent.store.ownership import own_backups
 from agent.store.segments import segment_path
 
-_FILE = re.compile(r"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)")
+_FILE = re.compile(rf"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)|history/{PACK}")
 
 
 def restore(
@@ -76,6 +77,8 @@ def _fetch_files(
             disk.make_folder(path.parent)
             disk.rename(draft.folder / "download", path)
             disk.sync_folder(path.parent)
+    if any(name.startswith("history/") for name in names):
+        disk.replace(home.restoring, [])
 
 
 def _until_stopped(chunks: Iterable[bytes], check_stop: Callable[[], None]) -> Iterator[bytes]:

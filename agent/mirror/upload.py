@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from agent import threads
+from agent.file_history.pack import read_index
 from agent.mirror.bucket import UnreachableError
 from agent.mirror.inbox import RemoteInbox
 from agent.mirror.manifest import Index, Latest, Manifest, Owner, Remote, digest_of
@@ -55,6 +56,7 @@ class Uploader:
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] | None = None  # of the files that never change
         self._jobs: set[str] = set()  # whose files may have yet to be sent
+        self._replaced: set[str] = set()  # packs of a file history that has been rewritten
         self._mail_read: tuple[str, ...] | None = None  # when read messages were last deleted
         self.heartbeat_at = -math.inf  # when the mirror last answered one; monotonic
         self._began, self._is_abandoned = -math.inf, False
@@ -89,7 +91,9 @@ class Uploader:
             older=earlier.older if earlier else None,
         )
         self._send_files(state)
+        self._send_history(state)
         self._publish(self._bounded(manifest))
+        self._delete_replaced_packs()
         unused = earlier.blobs - manifest.blobs if earlier else ()
         self._remote.bucket.delete(map(self._remote.blob_key, unused))
         if state.mail_read != self._mail_read:
@@ -187,6 +191,25 @@ class Uploader:
         for job in sorted(self._jobs):
             if self._send_job(f"jobs/{job}"):
                 self._jobs.remove(job)
+
+    def _send_history(self, state: AgentState) -> None:
+        """The oldest first, so that a pack in the mirror always has those before it."""
+        assert self._sent is not None
+        unsent, name = [], state.history.head if state.options.mirror_files else None
+        while name and f"history/{name}" not in self._sent:
+            unsent.append(f"history/{name}")
+            name = read_index(self._home.file_history / name)[0].parent
+        if unsent and name is None:
+            self._replaced = {one for one in self._sent if one.startswith("history/")}
+        for pack in reversed(unsent):
+            if not self._send_file(pack):
+                raise FileNotFoundError("the file history has just been rewritten")
+
+    def _delete_replaced_packs(self) -> None:
+        assert self._sent is not None
+        self._remote.bucket.delete(f"{self._remote.files}/{name}" for name in self._replaced)
+        self._sent -= self._replaced
+        self._replaced = set()
 
     def _send_job(self, job: str) -> bool:
         """False until it has ended."""

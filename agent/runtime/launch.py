@@ -11,6 +11,7 @@ from agent.backends import Backends
 from agent.errors import WRONG_PLACE, Pause, UsageError
 from agent.memory.names import user_folder
 from agent.mirror.sync import Mirror, mirror_of
+from agent.mirror.workspace import restore_workspace
 from agent.runtime import opening
 from agent.runtime.approval_prompt import Asker
 from agent.runtime.event_log import EventLog, Observer
@@ -44,6 +45,7 @@ class Launch:
     id: str | None  # None for a new agent that is named for the time
     prepare: Prepare
     mirror_url: str | None  # as it was given
+    workspace: str | None  # as it was given
     retry_failed: bool
     settings: Settings
     backends: Backends
@@ -135,6 +137,10 @@ class Launch:
         is_restored = mirror and not is_new and await mirror.catch_up(loaded, self.backends.disk)
         if is_restored or is_unreadable:
             loaded = await threads.run(partial(load, home))
+        if loaded and mirror:
+            where = (home, loaded.state, self.workspace, self.backends.disk)
+            for text in await threads.uncancelled(threads.run(partial(restore_workspace, *where))):
+                self._notice(text)
         return loaded, mirror
 
     def _check(self, home: Home, loaded: Loaded | None) -> tuple[Setup, Stop | None]:

@@ -524,7 +524,7 @@ def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
 @_change.register
 def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
     history = replace(state.history, head=event.head, number=event.number)
-    if not state.history.head:
+    if event.first:
         history = replace(history, unrecorded_turns=state.tasks_started)
     return _with_history(state, replace(history, active=event.active, written=event.written))
 

@@ -136,6 +136,11 @@ class Redone(Event):
     reset: tuple[str, ...]
     dropped: tuple[str, ...]
     withdrawn: dict[str, Finding | None]  # each with the earlier finding that stands again
+    undo: bool = False  # by --undo, and not --redo
+
+    @property
+    def flag(self) -> str:
+        return "--undo" if self.undo else "--redo"
 
 
 class TaskRetried(TaskEvent):
@@ -343,6 +348,7 @@ class FilesRecorded(Event):
     number: int
     active: tuple[str, ...] = ()
     written: dict[str, tuple[str, ...]] = Field(default_factory=dict)
+    first: bool = False  # the history begins here
 
 
 class FileSaved(Event):

@@ -99,6 +99,11 @@ class Task:
         return self.definition.parent
 
     @property
+    def recorded_as(self) -> str:
+        """In the file history, a sweep of commands is one task, to save a snapshot of each."""
+        return self.parent if self.parent and self.definition.command else self.id
+
+    @property
     def kind(self) -> ForModel | Command | Sweep:
         return self.definition.kind
 

@@ -1,5 +1,6 @@
 """Check every stored byte of every agent in a folder, and that none has crashed or stalled."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -24,14 +25,21 @@ class Health:
     faults: tuple[str, ...]
 
 
-def examine(dir: Path, now: datetime, stall_seconds: float) -> list[Health]:
+Check = Callable[[Home, AgentState], list[str]]  # returns faults
+
+
+def examine(dir: Path, now: datetime, stall_seconds: float, further: Check) -> list[Health]:
     return [
-        Health(one.id, one.status, tuple(_faults(Home(dir, one.id), one, now, stall_seconds)))
+        Health(
+            one.id, one.status, tuple(_faults(Home(dir, one.id), one, now, stall_seconds, further))
+        )
         for one in summaries(dir)
     ]
 
 
-def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -> list[str]:
+def _faults(
+    home: Home, summary: Summary, now: datetime, stall_seconds: float, further: Check
+) -> list[str]:
     try:
         loaded = load(home)
         if loaded is None:
@@ -39,7 +47,7 @@ def _faults(home: Home, summary: Summary, now: datetime, stall_seconds: float) -
         audit(home, loaded, most_segments=None)
     except (UsageError, OSError) as error:
         return [str(error)]
-    faults = loaded.problems.faults
+    faults = loaded.problems.faults + further(home, loaded.state)
     for path, message in Inbox(home, Disk()).waiting():
         if message is None and path.exists():
             faults.append(f"The message inbox/{path.name} is unreadable.")

@@ -38,6 +38,11 @@ class Home:
         return self.folder / "history"
 
     @cached_property
+    def restoring(self) -> Path:
+        """There until the workspace has been brought up to a history from the mirror."""
+        return self.file_history / "restoring"
+
+    @cached_property
     def undone(self) -> Path:
         """Copies of what each undo has overwritten or removed."""
         return self.folder / "undone"

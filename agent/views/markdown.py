@@ -3,17 +3,19 @@
 import re
 
 from agent.fs import Disk
-from agent.state.clean import as_text, one_line
+from agent.state.clean import Cleaner, as_text, one_line
 from agent.state.durations import format_time
 from agent.state.model import AgentState, Stop
 from agent.store.layout import Home
+from agent.views.changes import Reported, reported
 
 
-def write_report(home: Home, disk: Disk, state: AgentState, stop: Stop) -> None:
-    disk.replace(home.folder / "report.md", [_markdown(state, stop).encode()])
+def write_report(home: Home, disk: Disk, cleaner: Cleaner, state: AgentState, stop: Stop) -> None:
+    text = _markdown(state, stop, reported(home, state, cleaner))
+    disk.replace(home.folder / "report.md", [text.encode()])
 
 
-def _markdown(state: AgentState, stop: Stop) -> str:
+def _markdown(state: AgentState, stop: Stop, changes: Reported) -> str:
     connection, usage = state.connection, state.usage
     by = "No language model worked on this goal."
     if connection and connection.provider != "mock":
@@ -23,6 +25,7 @@ def _markdown(state: AgentState, stop: Stop) -> str:
         *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
         f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
         f"{len(state.tasks)} tasks done. {by}",
+        *(f"**Warning:** {_inline(text)}" for text in state.watched.warnings),
     ]
     if state.notifications:
         parts.append("## The latest messages from the model")
@@ -37,6 +40,12 @@ def _markdown(state: AgentState, stop: Stop) -> str:
         parts.append("## Findings")
     for key, finding in state.findings.items():
         parts += [f"### {_inline(key)}", _block(as_text(finding.value))]
+    if changes.files or changes.remarks:
+        parts.append("## Changed files")
+    for file in changes.files:
+        parts.append(f"### {_inline(file['path'])} ({file['change']}, {_inline(file['task_id'])})")
+        parts += filter(None, (_inline(file["note"]), _block(file["diff"], "diff")))
+    parts += map(_inline, changes.remarks)
     return "\n\n".join(parts) + "\n"
 
 
@@ -46,9 +55,9 @@ def _inline(text: str) -> str:
     )
 
 
-def _block(text: str) -> str:
+def _block(text: str, language: str = "text") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{_printable(text)}\n{fence}"
+    return f"{fence}{language}\n{_printable(text)}\n{fence}"
 
 
 def _printable(text: str) -> str:

@@ -48,6 +48,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "job_ids": [job.native_id for job in running if job.native_id],
         "command_output": command_output(home.folder, state),
         "background": [_background(state, one) for one in background],
+        "undoing": bool(state.history.undoing),
         "warnings": state.watched.warnings,
         "notifications": [one.model_dump() for one in state.notifications],
     }

@@ -9,13 +9,14 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from agent.fs import Disk
-from agent.state.clean import as_text, printable, shorten
+from agent.state.clean import Cleaner, as_text, printable, shorten
 from agent.state.durations import format_duration, format_time
 from agent.state.limits import format_dollars, format_spend
 from agent.state.usage import Usage
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
+from agent.views.changes import reported
 from agent.views.overview import overview
 from agent.views.timeline import LONGEST_ENTRY, MOST_TASKS, Timeline
 from agent.views.transcript import Entry
@@ -26,7 +27,7 @@ MARKUP = 200  # around one item
 MOST_LISTED = 10  # of goals, directions and requests
 
 
-def write_page(home: Home, loaded: Loaded, disk: Disk, now: datetime) -> Path:
+def write_page(home: Home, loaded: Loaded, disk: Disk, cleaner: Cleaner, now: datetime) -> Path:
     agent, timeline = overview(home, loaded), Timeline()
     for event in events_in_order(home.journal, loaded.end):
         timeline.add(event)
@@ -40,7 +41,10 @@ def write_page(home: Home, loaded: Loaded, disk: Disk, now: datetime) -> Path:
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     pages.filters |= {"time": format_time, "cut": shorten}
-    page = pages.get_template("page.html").render(_contents(agent, timeline), now=now)
+    changes = reported(home, loaded.state, cleaner)
+    page = pages.get_template("page.html").render(
+        _contents(agent, timeline), now=now, changes=changes
+    )
     disk.replace(path := home.folder / "report.html", [page.encode()])
     return path
 

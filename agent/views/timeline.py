@@ -64,7 +64,7 @@ class Timeline:
                 self._has_run, self._latest = True, event.at
                 self._at_work = dict.fromkeys(self._at_work, event.at)
             case ev.Stopped(stop=stop):
-                if stop.status != "completed" and stop.reason != "redo":
+                if stop.status != "completed" and stop.reason not in ("redo", "undo"):
                     self._halt(Mark(event.at, "stop", f"{stop.status} ({stop.reason})"))
                 self._latest = None
             case ev.TaskStarted():
@@ -75,7 +75,7 @@ class Timeline:
             case ev.Redone(reset=reset, dropped=dropped):
                 if self._latest:
                     self._halt(Mark(self._latest, "crash", "The process died"))
-                self._mark(Mark(event.at, "stop", "Tasks were reset by --redo"))
+                self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.flag}"))
                 for name in (*reset, *dropped):
                     self._at_work.pop(name, None)
                 self._latest = None

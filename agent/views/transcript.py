@@ -43,7 +43,7 @@ def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
     for event in events:
         if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
             fate = "Reset" if task_id in event.reset else "Removed"
-            yield Entry(task_id, event.at, "runner", f"{fate} by --redo.")
+            yield Entry(task_id, event.at, "runner", f"{fate} by {event.flag}.")
         elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
             yield entry
 

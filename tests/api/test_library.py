@@ -12,7 +12,7 @@ from lab import ROOT, until
 from scripted import Stall, call, done, plan
 
 from agent import Agent
-from agent.cli.parser import ACTIONS, GOES_WITH, RUNS, build
+from agent.cli.parser import ACTIONS, GOES_WITH, RUNS, SAFEGUARDS, build
 
 
 def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
@@ -31,7 +31,8 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
     assert (
-        options | {"mirror", "on_event", "on_request"} == inspect.signature(Agent).parameters.keys()
+        options | {*SAFEGUARDS, "mirror", "on_event", "on_request"}
+        == inspect.signature(Agent).parameters.keys()
     )
 
 
@@ -40,7 +41,14 @@ def test_approve_and_run_again_on_one_object(lab, server):
     agent = Agent("G")
     texts = {"question": "Run this command?\necho A >> ledger", "subject": "echo A >> ledger"}
     assert agent.run().requests == [
-        {"number": 1, "kind": "call", **texts, "task_id": "task-1", "batch": None}
+        {
+            "number": 1,
+            "kind": "call",
+            **texts,
+            "task_id": "task-1",
+            "batch": None,
+            "sandbox_would_do": True,
+        }
     ]
     agent.approve()
     assert (agent.run().status, lab.ledger()) == ("completed", ["A"])

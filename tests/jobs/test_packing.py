@@ -30,7 +30,7 @@ def collect(lab, job=JOB, disk=None):
     """In a run of its own, which has no record of any earlier one."""
 
     async def run():
-        runner = JobRunner(lab.dir / "a", lab.root, disk or Disk(), Cleaner(), 1, print)
+        runner = JobRunner(lab.dir / "a", lab.root, None, disk or Disk(), Cleaner(), 1, print)
         try:
             await asyncio.gather(runner.start(job), runner.start(job))
             exit = await runner.wait(job)
@@ -139,7 +139,7 @@ def fork_servers():
 def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
     async def run():
         folders = [lab.dir / name for name in "abc"]
-        runners = [JobRunner(one, lab.root, Disk(), Cleaner(), 1, print) for one in folders]
+        runners = [JobRunner(one, lab.root, None, Disk(), Cleaner(), 1, print) for one in folders]
         before, job = psutil.Process().num_fds(), replace(JOB, command=HELD)
         await asyncio.gather(*(runner.start(job) for runner in runners))
         [server] = fork_servers()

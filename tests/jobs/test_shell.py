@@ -228,7 +228,7 @@ def test_a_background_job_lasts_as_long_as_what_it_started(lab):
     job = Job(name="1-0123456789abcdef", command=command, background=True)
 
     async def run():
-        runner = JobRunner(lab.dir / "a", lab.root, Disk(), Cleaner(), 1, print)
+        runner = JobRunner(lab.dir / "a", lab.root, None, Disk(), Cleaner(), 1, print)
         await runner.start(job)
         await asyncio.to_thread(until, (lab.root / "ready").exists)
         await runner.cancel([job])

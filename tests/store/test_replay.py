@@ -95,6 +95,7 @@ BY_NAME = {
     (ev.Compacted, "dropped"): small,
     "causes": st.dictionaries(task_ids, texts),
     "withdrawn": st.dictionaries(texts, st.none(), max_size=2),
+    "head": st.just("00000001-0123abcd.pack"),
     "value": values,
     "arguments": st.dictionaries(texts, values, max_size=2),
     "calls": some(st.deferred(lambda: anything(model.Call))),

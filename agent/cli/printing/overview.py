@@ -53,7 +53,7 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
-    if agent["reason"] and agent["status"] != "completed":
+    if agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
         out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
 
 

@@ -48,9 +48,9 @@ class FilePerformer:
             return Record([finished(sweep, "failed", f"{cause}.")])
 
     async def write_report(self, stop: Stop) -> None:
-        writer, state = self.log.writer, self.log.state
+        writer, cleaner, state = self.log.writer, self.log.cleaner, self.log.state
         await self.log.before_effect()
-        await self.log.write(lambda: write_report(writer.home, writer.disk, state, stop))
+        await self.log.write(lambda: write_report(writer.home, writer.disk, cleaner, state, stop))
 
     def _listing(self, sweep: Task) -> ev.Swept:
         (state, end), defined, root = self.log.synced(), sweep.definition, self.workspace.root

@@ -20,8 +20,10 @@ from agent.file_history.coverage import not_covered
 from agent.file_history.entry import ancestors
 from agent.file_history.history import History, Snapshot
 from agent.file_history.pack import DamagedError
+from agent.file_history.secrets import without_secrets
 from agent.file_history.trimming import trimmed
 from agent.runtime.event_log import EventLog
+from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.state.queries import has_work_for_a_model, live_jobs
@@ -47,6 +49,7 @@ class Snapshots:
         self._history: History | None = None  # None until it is kept
         self._lock, self._check_stop = asyncio.Lock(), stop.check
         self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
+        self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
         self._taken_at, self._has_acted, self._is_cancelled = -math.inf, False, False
 
     async def begin(self) -> None:
@@ -68,12 +71,12 @@ class Snapshots:
 
     async def before_task(self, task: Task) -> None:
         is_fresh = not self._has_acted and time.monotonic() - self._taken_at < FRESH_SECONDS
-        if _author(task) == task.id and not is_fresh:
+        if task.recorded_as == task.id and not is_fresh:
             await self._update(lambda active: active)
 
     async def before_any_change(self, task: Task) -> None:
         """The task is about to run something that may change any file."""
-        name, self._has_acted = _author(task), True
+        name, self._has_acted = task.recorded_as, True
         if self._lock.locked() or name not in self._log.state.history.active:
             await self._update(lambda active: (*active, name), unless_active=name)
 
@@ -124,14 +127,19 @@ class Snapshots:
                 self._stop.check()
 
         self._check_stop, self._is_cancelled = check_stop, False
-        if self._log.state.history.active or self._log.state.history.written:
+        recorded = self._log.state.history
+        if recorded.active or recorded.written or self._has_new_secrets:
             with suppress(Interrupted, OSError, Pause):
                 await self._update(lambda _: self._running())
+
+    @property
+    def _has_new_secrets(self) -> bool:
+        return not self._secrets.issuperset(self._log.cleaner.secrets)
 
     def _running(self) -> tuple[str, ...]:
         """The active tasks whose commands go on without a runner."""
         state = self._log.state
-        busy = {_author(task) for task in state.tasks.in_progress() if live_jobs(state, task)}
+        busy = {task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)}
         busy |= {one.task_id for one in state.background if not one.ended}
         return tuple(name for name in state.history.active if name in busy)
 
@@ -140,8 +148,8 @@ class Snapshots:
         try:
             return await threads.run(lambda: History(home, recorded.head, recorded.number))
         except DamagedError as error:
-            note = f"{error} A new one begins here, and earlier changes cannot be undone."
-            self._log.record(ev.Repaired(note=note))
+            note = f"{error} A new one begins here, so earlier changes cannot be undone."
+            self._log.notice(note)
             return History(home, None, recorded.number)
 
     async def _update(
@@ -164,11 +172,14 @@ class Snapshots:
         written = {path: ids for own in self._writing.values() for path, ids in own.items()}
         self._has_acted = bool(active or written)
         await self._save(history, lambda one: one.workspace(authors, with_new_budgets=is_first))
-        is_rewritten = await self._trim(history)
+        is_rewritten = await self._remove_secrets(history) | await self._trim(history)
         self._taken_at, before = time.monotonic(), log.state.history
         fields = {"head": history.head, "number": history.number, "active": active}
+        is_new = is_first and history.steps[0].number > before.number
         if written != before.written or any(getattr(before, k) != v for k, v in fields.items()):
-            log.record(ev.FilesRecorded.model_validate(fields | {"written": written}))
+            log.record(
+                ev.FilesRecorded.model_validate(fields | {"written": written, "first": is_new})
+            )
         if is_rewritten:
             await self._remove_unused(history)
 
@@ -177,6 +188,7 @@ class Snapshots:
         comparer = Comparer(history, options, log.writer.home.dir, log.cleaner, self._check)
 
         def save() -> None:
+            log.cleaner.learn_all(workspace_secrets(options.root))  # a command may write a .env
             if (snapshot := compare(comparer)).steps:
                 log.writer.check_ownership()
             history.save(snapshot, log.writer.disk, self._check)
@@ -187,6 +199,19 @@ class Snapshots:
             if options.root.is_dir():
                 raise
             raise Pause("workspace", f"The workspace {options.root} is gone.") from None
+
+    async def _remove_secrets(self, history: History) -> bool:
+        """Such as a key from --api-key-command, which is not known at the first snapshot."""
+        log, secrets = self._log, set(self._log.cleaner.secrets)
+
+        def rewrite() -> bool:
+            if index := without_secrets(history, log.cleaner, self._check):
+                history.rewrite(index, log.writer.disk, self._check)
+            return bool(index)
+
+        is_rewritten = self._has_new_secrets and await self._in_thread(rewrite)
+        self._secrets = secrets
+        return is_rewritten
 
     async def _trim(self, history: History) -> bool:
         log, first = self._log, history.steps[0].number
@@ -223,11 +248,6 @@ class Snapshots:
         if self._is_cancelled:
             raise Interrupted
         self._check_stop()
-
-
-def _author(task: Task) -> str:
-    """A sweep of commands is recorded as a whole: a snapshot costs more than a short command."""
-    return task.parent if task.parent and task.definition.command else task.id
 
 
 def _is_at_work(state: AgentState, name: str, now: datetime) -> bool:

@@ -1,0 +1,36 @@
+"""Take out the files that hold a secret which was learnt after they were stored."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+from agent.file_history.entry import Entry
+from agent.file_history.history import History
+from agent.file_history.pack import Index, read_block
+from agent.state.clean import Cleaner
+
+
+def without_secrets(
+    history: History, cleaner: Cleaner, check_stop: Callable[[], None]
+) -> Index | None:
+    """What the history is to be rewritten as, if it holds one."""
+    overlap = max((len(one.encode(errors="replace")) for one in cleaner.secrets), default=1)
+    starts, ends, holding = dict[str, bytes](), dict[str, bytes](), set[str]()
+    for digest, place in history.places.items():
+        check_stop()
+        block = read_block(history.folder, place, digest)
+        starts[digest], ends[digest] = block[:overlap], block[-overlap:]
+        if cleaner.secret_in(block):
+            holding.add(digest)
+
+    def cleaned(entry: Entry | None) -> Entry | None:
+        if entry is None:
+            return None
+        joints = (ends[one] + starts[other] for one, other in pairwise(entry.blocks))
+        is_clean = holding.isdisjoint(entry.blocks) and not any(map(cleaner.secret_in, joints))
+        return entry if is_clean else entry._replace(content=(), omitted="secret")
+
+    steps = [
+        step._replace(changes={path: cleaned(entry) for path, entry in step.changes.items()})
+        for step in history.steps
+    ]
+    return Index(None, steps, history.is_trimmed) if steps != history.steps else None

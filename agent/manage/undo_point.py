@@ -1,0 +1,54 @@
+"""The moment that an undo goes back to, from the journal."""
+
+from agent.errors import UsageError
+from agent.file_history.history import History
+from agent.state import events as ev
+from agent.state.file_history import Undoing
+from agent.store.history import events_in_order
+from agent.store.layout import Home
+from agent.store.recovery import Loaded
+
+
+def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> Undoing:
+    """Before the task or, given None, before the cycle's first; with the tasks begun since."""
+    state, starts = loaded.state, _starts(home, loaded)
+    task = state.tasks.get(at)
+    if at is not None and not task:
+        raise UsageError(f"Agent {home.id} has no task {at!r}. --show lists its tasks.")
+    if task and task.recorded_as != at:
+        raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
+    if task and at not in starts:
+        cause = "is lost from the journal" if task.attempts else "has not come yet"
+        raise UsageError(f"The start of task {at} {cause}, so there is nothing to go back to.")
+    names = list(starts)[list(starts).index(at) if at else 0 :]
+    is_everything = at is None and state.cycle.number == 1
+    number = 0 if is_everything else starts[names[0]] if names else history.number
+    if history.is_trimmed and number < (oldest := history.steps[0].number):
+        reached = (t for t in state.tasks.named(starts) if starts[t.id] >= oldest)
+        earliest = next((t.id for t in reached if t.recorded_as == t.id), None)
+        advice = f"The earliest that it reaches is --at {earliest}." if earliest else ""
+        raise UsageError(
+            f"The file history no longer reaches back so far: it had grown past --history-mb. "
+            f"{advice}".strip()
+        )
+    return Undoing(before=at, number=number, task_ids=tuple(names))
+
+
+def _starts(home: Home, loaded: Loaded) -> dict[str, int]:
+    """In order, each task with the snapshot before its first attempt since it was last reset."""
+    starts, begun, number = dict[str, int](), set[str](), 0
+    for event in events_in_order(home.journal, loaded.end):
+        match event:
+            case ev.FilesRecorded() | ev.FileSaved():
+                number = event.number
+            case ev.Snapshot(state=state):
+                number = state.history.number
+            case ev.CycleStarted():
+                starts, begun = {}, set()
+            case ev.Redone():
+                begun -= {*event.reset, *event.dropped}
+            case ev.TaskStarted(task_id=name) if name not in begun:
+                begun.add(name)
+                starts.pop(name, None)
+                starts[name] = number
+    return starts

@@ -1,0 +1,92 @@
+"""What the agent changed in the workspace, for --diff and the reports."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent.errors import UsageError
+from agent.file_history.coverage import not_covered
+from agent.file_history.current import current_history
+from agent.file_history.edits import Change, changes_by
+from agent.file_history.history import History
+from agent.file_history.unified import unified_diff
+from agent.state.clean import Cleaner, printable
+from agent.state.model import AgentState
+from agent.state.words import counted, some_of
+from agent.store.layout import Home
+
+MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
+
+
+class Changes:
+    def __init__(self, home: Home, state: AgentState, cleaner: Cleaner, task: str | None) -> None:
+        self._state, self._cleaner = state, cleaner
+        self._history = history = current_history(home, state, cleaner)
+        self.all = changes_by(history, None if task is None else _authors(history, state, task))
+
+    def shown(self, change: Change) -> dict[str, Any]:
+        return {
+            "path": change.path,
+            "change": change.kind,
+            "task_id": change.task_ids[-1],
+            "task_ids": list(change.task_ids),
+            "shared": change.is_shared,
+            "covered": not any(one and one.omitted for one in (change.before, change.after)),
+            "note": _note(change),
+        }
+
+    def diff(self, change: Change) -> str:
+        return unified_diff(self._history, change, self._cleaner)
+
+    def caveats(self) -> Iterator[str]:
+        if words := not_covered(self._history.tree):
+            yield self._cleaner.text(f"The file history does not cover: {words}.")
+        if self._history.is_trimmed:
+            yield "The oldest changes are left out: the file history had reached --history-mb."
+        if self._state.history.unrecorded_turns or not self._state.options.history:
+            yield "Some of its work was done while no file history was kept, and is left out."
+
+
+@dataclass
+class Reported:
+    """As much as a report has room for."""
+
+    files: list[dict[str, Any]] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+
+def reported(home: Home, state: AgentState, cleaner: Cleaner) -> Reported:
+    report, room = Reported(), MOST_CHARACTERS
+    if not state.history.head:
+        return report
+    whole = f"--diff {home.id} has"
+    try:
+        changes = Changes(home, state, cleaner, None)
+        for change in changes.all[:MOST_LISTED]:
+            diff = changes.diff(change) if room > 0 else f"[No room is left here; {whole} it.]"
+            room -= len(diff)  # its whole length, so that the time is bounded too
+            if len(diff) > LONGEST_DIFF:
+                diff = f"{diff[:LONGEST_DIFF]}\n[Cut short; {whole} all of it.]"
+            path = cleaner.text(printable(change.path))
+            report.files.append(changes.shown(change) | {"path": path, "diff": diff.rstrip("\n")})
+    except UsageError as error:
+        return Reported(remarks=[str(error)])
+    if (more := len(changes.all) - MOST_LISTED) > 0:
+        report.remarks.append(f"Left out here: {counted(more, 'more file')}; {whole} them all.")
+    report.remarks += changes.caveats()
+    return report
+
+
+def _authors(history: History, state: AgentState, name: str) -> set[str]:
+    task = state.tasks.get(name)
+    if not (task or any(name in step.task_ids for step in history.steps)):
+        raise UsageError(f"Agent {state.identity.id} has no task {name!r}. --show lists its tasks.")
+    if task and task.recorded_as != name:
+        raise UsageError(f"A sweep of commands is recorded as a whole: give --task {task.parent}.")
+    return {name, *(one.id for one in state.tasks.members_of(name))}
+
+
+def _note(change: Change) -> str:
+    shared = f"Several tasks were at work, and any may have done this: {some_of(change.task_ids)}."
+    mixed = "Part of this may be the work of another task, or of somebody else."
+    return " ".join([shared] * change.is_shared + [mixed] * change.is_mixed)
