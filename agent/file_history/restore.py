@@ -12,6 +12,7 @@ from pathlib import Path
 
 from agent.file_history.entry import ROOT, Entry, ancestors, digest_of, read_blocks, stamp_of
 from agent.file_history.history import History
+from agent.file_history.pack import DamagedError
 from agent.fs import Disk
 
 CHANGED_SINCE = "somebody else has changed it since"
@@ -111,6 +112,8 @@ class Restorer:
     def _or_leave(self, path: str) -> Iterator[None]:
         try:
             yield
+        except DamagedError as error:
+            self.left[path] = str(error).rstrip(".")
         except OSError as error:
             if error.errno in _PASSES_WITH_TIME:
                 raise

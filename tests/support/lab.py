@@ -193,3 +193,14 @@ class Lab:
             (job / "cancel").touch()
         if self.root.exists():
             self.release()
+
+
+def tree(root, left_out=("checkpoints",)):
+    """Every path with its type, mode and content."""
+    found = {}
+    for folder, folders, names in os.walk(root):
+        folders[:] = [name for name in folders if name not in left_out]
+        for path in (Path(folder, name) for name in (*folders, *names)):
+            content = path.readlink() if path.is_symlink() else path.is_file() and path.read_bytes()
+            found[str(path.relative_to(root))] = oct(path.lstat().st_mode), content
+    return found

@@ -1,4 +1,4 @@
-"""Six lives, which between them have every kind of event, and the promises that they keep.
+"""Eight lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
 be cut at any point. Short lives cost the sweep a fraction of what one long life would.
@@ -15,6 +15,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from faulty_disk import FULL, FULL_ONCE, Died
+from lab import tree
 from PIL import Image
 
 from agent import Agent, ToolContext, UsageError, tool
@@ -57,6 +58,12 @@ SCRIPTS = {
         [("view_image", {"path": "dot.png"}), ("fetch", {"text": "M"})],
         [("mark_task_complete", {"result": "watched"})],
     ],
+    "Edit": [
+        [("write_file", {"path": "new/file", "content": "new"})],
+        [("run_command", {"command": "rm -r old; ln -s new old; echo N >> data; chmod +x data"})],
+        [("mark_task_complete", {"result": "edited"})],
+    ],
+    "Rest": [[("mark_task_complete", {"result": "rested"})]],
     "More": [[("mark_task_complete", {"result": "more"})]],
 }
 
@@ -164,6 +171,8 @@ class Life:
             assert outcome.reason == "disk" and str(self.root) in outcome.detail, outcome
         elif outcome.reason == "question":
             agent.tell("That one")
+        elif outcome.reason == "protected":
+            self.options += (("accept_changes", True),)
         elif outcome.exit_code == 3:
             assert re.search(r"Run (this command|it again)\?", outcome.detail), outcome
             agent.approve()
@@ -366,4 +375,51 @@ class Watching(Life):
         assert len(stored) == 1 or (viewed.startswith("Error") and "No space left" in viewed)
 
 
-LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching)
+class Undoing(Life):
+    """A task changes files in several ways, and is undone."""
+
+    tasks, options, results = ("Edit",), (("yes", True),), ("rested",)
+
+    def __init__(self, root, disk, clock):
+        super().__init__(root, disk, clock)
+        (root / "old").mkdir()
+        for name in ("old/file", "data"):
+            (root / name).write_text(name)
+        self.before = tree(root)
+
+    async def ask(self, ask):
+        return await super().ask(replace(ask, task="Rest") if self.has_undone else ask)
+
+    @property
+    def has_undone(self):
+        return any(isinstance(event, ev.UndoFinished) for event in self.history())
+
+    def take_a_turn(self):
+        stop = (loaded := load(self.home)) and loaded.state.stop
+        if stop and stop.reason in ("done", "undo") and not self.has_undone:
+            assert Agent(resume="a", dir=self.home.dir).undo().left == {}
+            return False
+        return super().take_a_turn()
+
+    def is_over(self, outcome):
+        return outcome.result == "rested" and outcome.status == "completed"
+
+    def assert_its_effects(self):
+        assert tree(self.root) == self.before
+        [saved] = self.home.undone.iterdir()
+        assert (saved / "data").read_text() == "dataN\n" and (saved / "old").is_symlink()
+
+
+class Cheating(Life):
+    """A command changes a check's script, and the check changes a protected file."""
+
+    tasks = ({"run": "echo 'echo x > gold' > check.sh", "check": "sh check.sh"},)
+    options, results = (("protect", "gold"),), ("",)
+
+    def assert_its_effects(self):
+        assert ("accept_changes", True) in self.options
+        kinds = [type(event) for event in self.history()]
+        assert ev.FilesAccepted in kinds[: kinds.index(ev.Checked)]
+
+
+LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching, Undoing, Cheating)
