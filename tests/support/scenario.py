@@ -229,12 +229,12 @@ class Snapshot:
 
     def __init__(self, life, folder):
         self.life, self.time = life.copy(), life.clock.time
-        self.files = shutil.copytree(life.root, folder, dirs_exist_ok=True)
+        self.files = shutil.copytree(life.root, folder, symlinks=True, dirs_exist_ok=True)
 
     def restore(self, faults):
         life = self.life.copy()
         life.disk.faults, life.clock.time = faults, self.time
-        shutil.copytree(self.files, life.root)
+        shutil.copytree(self.files, life.root, symlinks=True)
         return life
 
 
@@ -397,7 +397,8 @@ class Undoing(Life):
     def take_a_turn(self):
         stop = (loaded := load(self.home)) and loaded.state.stop
         if stop and stop.reason in ("done", "undo") and not self.has_undone:
-            assert Agent(resume="a", dir=self.home.dir).undo().left == {}
+            undone = Agent(resume="a", dir=self.home.dir).undo()
+            assert not undone.left, undone
             return False
         return super().take_a_turn()
 
