@@ -75,8 +75,7 @@ class Disk:
         self, path: Path, chunks: Iterable[bytes], mode: int = 0o600, *, like: Path | None = None
     ) -> None:
         """Write a file whole or not at all, with the owner, mode and attributes of `like`."""
-        name = path.name if len(os.fsencode(path.name)) <= 200 else path.name[:50]
-        draft = path.with_name(f".{name}.{os.urandom(4).hex()}.tmp")
+        draft = path.with_name(f".{draft_name(path.name)}.{os.urandom(4).hex()}.tmp")
         try:
             with naming(path):
                 self.make_folder(path.parent)
@@ -126,6 +125,11 @@ class Disk:
             self.sync(descriptor)
         finally:
             self.close(descriptor)
+
+
+def draft_name(name: str) -> str:
+    """The part of a file's name that its temporary file has."""
+    return name if len(os.fsencode(name)) <= 200 else name[:50]
 
 
 def _copy_attributes(source: Path, descriptor: int) -> None:

@@ -34,6 +34,7 @@ from agent.state.resources import Executor
 from agent.stopping import StopRequest
 from agent.store import catalog, health
 from agent.store.layout import Home, check_id
+from agent.store.lease import Holder, holder_of
 from agent.store.recovery import Loaded
 from agent.views.progress import Progress
 
@@ -363,20 +364,22 @@ class Agent:
 
         home, settings = catalog.find(self.dir, self._home().id), self._config.settings
 
-        def undo(loaded: Loaded) -> Undo:
+        def undo(loaded: Loaded, holder: Holder | None) -> Undo:
             options = options_of(self._config, loaded.state, cleaner := self._cleaner())
-            return Undo(home, loaded, options, cleaner, at)
+            return Undo(home, loaded, options, cleaner, at, holder)
 
         async def apply(announce: Callable[..., None]) -> "Undone":
             seconds = settings.stayer_lease_seconds
             async with open_agent(home, settings, self._backends, announce, seconds) as agent:
                 if home.restoring.exists():
-                    state, given = agent.loaded.state, self._config.options.get("workspace")
+                    state, given = agent.loaded.state, self._config.options
                     for text in restore_workspace(home, state, given, self._backends.disk):
                         announce(text)
-                return await undo(agent.loaded).apply(agent)
+                return await undo(agent.loaded, agent.lease.predecessor).apply(agent)
 
-        return undo(catalog.must_load(home)).preview() if dry_run else self._observed(apply)
+        if dry_run:
+            return undo(catalog.must_load(home), holder_of(home)).preview()
+        return self._observed(apply)
 
     def fork(
         self,

@@ -8,6 +8,7 @@ from typing import Any
 
 from agent.api.answer import OnRequest
 from agent.api.observer import Observer
+from agent.errors import UsageError
 from agent.fs import PathLike
 from agent.settings import Settings
 from agent.state.options import Provider
@@ -52,4 +53,6 @@ def each(
     """For an option that takes several paths. `off` clears those that are remembered."""
     if (paths := as_list(given)) is None:
         return None
+    if "off" in paths and len(paths) > 1:
+        raise UsageError("`off` clears the list, so it stands alone. For a file, write ./off.")
     return [] if paths == ["off"] else list(map(convert, paths))

@@ -70,7 +70,7 @@ class Run:
             id=id,
             prepare=partial(prepare, config, self._backends.clock),
             mirror_url=config.options.get("mirror"),
-            workspace=config.options.get("workspace"),
+            given=config.options,
             retry_failed=bool(resume),
             settings=config.settings,
             backends=self._backends,

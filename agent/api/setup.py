@@ -140,6 +140,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""
+        if earlier and earlier.history.head:
+            moved += " If the agent deleted it, make the folder, and --undo restores its files."
         raise UsageError(f"The workspace {root} is not there.{moved}")
 
     def pinned(name: str) -> str:

@@ -10,7 +10,6 @@ from agent.cli.printing.changes import show_resets
 from agent.cli.printing.progress import print_notice
 from agent.cli.printing.terminal import Terminal, confirm
 from agent.cli.printing.text import command, print_json
-from agent.state.clean import one_line
 from agent.state.words import counted, some_of
 
 LISTED = 30
@@ -59,12 +58,14 @@ def _show(out: Terminal, undone: dict[str, Any], *, is_done: bool) -> None:
             lead = past if is_done else f"This would {verb}"
             out.say((f"{lead} {counted(len(paths), 'path')}:", "bold"))
         for path in paths if paths is left else paths[:LISTED]:
-            out.say(f"  {one_line(path, 500)}")
+            out.say(f"  {path if path.isprintable() else repr(path)}")
         if len(paths) > LISTED and paths is not left:
             out.say(f"  and {len(paths) - LISTED:,} more, which --json lists")
     show_resets(out, undone, is_done=is_done)
     if undone["not_covered"]:
         out.say((f"The file history does not cover: {undone['not_covered']}.", "yellow"))
+    if undone["warning"]:
+        out.say((undone["warning"], "yellow"))
     if names := some_of(undone["unrecorded"], 10):
         out.say((f"No history was kept of these tasks, so their changes stay: {names}", "yellow"))
     if undone["saved_in"]:

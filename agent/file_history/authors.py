@@ -2,17 +2,18 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_to_bytes
 
 from agent.file_history.entry import Author, Stamp
 from agent.jobs.folder import JobFolder
+from agent.jobs.runner import is_running
 from agent.state.attempt import InTool, Job
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState
 from agent.state.queries import live_jobs
 from agent.store.layout import Home
+from agent.store.lease import Holder
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Authors:
     @staticmethod
     def of(history: FileHistory, until: float | None = None) -> "Authors":
         written = {os.fsdecode(unquote_to_bytes(k)): ids for k, ids in history.written.items()}
-        return Authors(history.active, written, until)
+        return Authors(history.active, written, until or history.until)
 
     def of_change(self, path: str, stamp: Stamp | None) -> tuple[Author, tuple[str, ...]]:
         task_ids = tuple(dict.fromkeys((*self.active, *self.written.get(path, ()))))
@@ -39,17 +40,19 @@ def encoded(path: str) -> str:
     return quote(os.fsencode(path))
 
 
-def last_sign_of_work(home: Home, state: AgentState) -> float | None:
-    """Of an agent that no process runs. None if its work may have gone on to any time."""
+def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> float | None:
+    """Of an agent that no process runs. None while a command of its does.
+
+    `holder` is the last process that had its lease, if that has died.
+    """
+    if state.history.until:
+        return state.history.until
+    ends: list[float | None] = [state.updated_at.timestamp()]
     if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
-        return None
-    ends = [_end_of(home, job) for job in live_jobs(state)]
-    return None if None in ends else max(filter(None, (state.updated_at.timestamp(), *ends)))
+        ends.append(holder.renewed_at + holder.duration / 3 if holder else 0)  # its next renewal
+    ends += (_end_of(home, job) for job in live_jobs(state))
+    return None if None in ends else max(filter(None, ends))
 
 
 def _end_of(home: Home, job: Job) -> float | None:
-    files = JobFolder(home.folder, job)
-    exit = files.exit()
-    with suppress(OSError):
-        return files.ended_at if exit and not exit.left_behind else None
-    return None
+    return None if is_running(home.folder, job) else JobFolder(home.folder, job).ended_at()

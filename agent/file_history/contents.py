@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import cached_property
 
 from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, digest_of, read_blocks
 from agent.file_history.history import History, Source
@@ -11,6 +12,7 @@ from agent.fs import is_recent
 from agent.settings import is_env_file
 from agent.state.clean import Cleaner
 from agent.state.options import Options
+from agent.state.workspace_names import CREDENTIALS
 
 # Of --history-mb, what the files as they are now may take. The rest is for earlier versions.
 SHARE, SHARE_WITH_WANTED = 0.5, 0.75
@@ -54,12 +56,19 @@ class Contents:
                 total += entry.size * entries[path].is_stored_file
         return entries
 
+    @cached_property
+    def _credentials(self) -> tuple[str, ...]:
+        home = os.path.realpath(os.path.expanduser("~"))
+        return tuple(f"{home}/{name}/" for name in CREDENTIALS)
+
     def _unread(self, path: str, stamp: Stamp) -> Entry:
         entry, name = Entry(*stamp), path.rpartition("/")[2]
         if entry.is_folder:
             return entry
         if name == ".git" or is_env_file(name):
             return entry._replace(omitted="git" if name == ".git" else "env")
+        if f"{self.options.workspace}/{path}/".startswith(self._credentials):
+            return entry._replace(omitted="credentials")
         if entry.is_link:
             try:
                 return entry._replace(content=(os.readlink(f"{self.options.workspace}/{path}"),))

@@ -9,8 +9,9 @@ from agent.file_history.history import History
 from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
+from agent.store.catalog import check_no_undo_is_open
 from agent.store.layout import Home
-from agent.store.lease import live_holder
+from agent.store.lease import holder_of, live_holder
 
 
 def stored_history(home: Home, state: AgentState) -> History:
@@ -30,7 +31,7 @@ def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
     history, recorded = stored_history(home, state), state.history
     cleaner.learn_all(workspace_secrets(state.options.root))
     if recorded.active or recorded.written:
-        until = None if live_holder(home) else last_sign_of_work(home, state)
+        until = None if live_holder(home) else last_sign_of_work(home, state, holder_of(home))
         with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
             comparer = Comparer(history, state.options, home.dir, cleaner)
             history.assume(comparer.workspace(Authors.of(recorded, until)))
@@ -40,6 +41,8 @@ def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
 def damage_in(home: Home, state: AgentState) -> list[str]:
     """For --health. A copy from a mirror may have no history, which is no fault."""
     try:
+        if not live_holder(home):
+            check_no_undo_is_open(state)
         if state.history.head and home.file_history.is_dir():
             stored_history(home, state).verify()
     except UsageError as error:

@@ -19,6 +19,8 @@ OMISSIONS = {
     "git": "a .git folder",
     "env": "a .env file",
     "secret": "it holds a secret",
+    "credentials": "credentials",
+    "damaged": "its stored copy was damaged",
     "special": "a pipe, socket or device",
     "unreadable": "it could not be read",
     "changing": "it was being written",

@@ -13,7 +13,7 @@ from pathlib import Path
 from agent.file_history.entry import ROOT, Entry, ancestors, digest_of, read_blocks, stamp_of
 from agent.file_history.history import History
 from agent.file_history.pack import DamagedError
-from agent.fs import Disk
+from agent.fs import Disk, draft_name
 
 CHANGED_SINCE = "somebody else has changed it since"
 _PASSES_WITH_TIME = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
@@ -29,6 +29,7 @@ class Restorer:
     replaceable: Callable[[str], Iterable[Entry]] = lambda _: ()
     keep_times: bool = False
     left: dict[str, str] = field(default_factory=dict)  # each with the cause
+    replaced: set[str] = field(default_factory=set)  # or removed
 
     def restore(self, wanted: Mapping[str, Entry | None]) -> None:
         """None is for a path that is to go."""
@@ -55,6 +56,20 @@ class Restorer:
                 if self._is_folder(folder):
                     os.chmod(self.root / folder, stat.S_IMODE(modes[folder]))
 
+    def move_in(self, source: Path, files: Mapping[str, Entry]) -> None:
+        """Files whose content is not stored. On another filesystem they are left."""
+        for path, entry in files.items():
+            old, new = source / path, self.root / path
+            if os.path.lexists(new) or not os.path.lexists(old):  # it was done before a crash
+                continue
+            with self._or_leave(path):
+                if old.resolve() != old or stamp_of(old.lstat())[:3] != entry[:3]:
+                    self.left[path] = CHANGED_SINCE
+                    continue
+                self.disk.make_folder(new.parent)
+                self.disk.rename(old, new)
+                self.disk.sync_folder(new.parent)
+
     def _open(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
         """Make it writable, and remove a crash's drafts. Returns a mode to give back to it."""
         path, recorded = self.root / folder, self.history.tree.get(folder)
@@ -63,7 +78,8 @@ class Restorer:
             path.chmod(mode | stat.S_IRWXU)
         prefix = "" if folder == ROOT else f"{folder}/"
         for draft in filter(None, map(_DRAFT.fullmatch, os.listdir(path))):
-            if prefix + draft[1] in wanted and prefix + draft[0] not in self.history.tree:
+            is_ours = any(draft_name(one.removeprefix(prefix)) == draft[1] for one in wanted)
+            if is_ours and prefix + draft[0] not in self.history.tree:
                 self.disk.remove(path / draft[0])
         if recorded and recorded.mode | stat.S_IRWXU == mode:  # a crash has left it open
             mode = recorded.mode
@@ -79,7 +95,9 @@ class Restorer:
             return
         if not any(holds(file, found, one) for one in self.replaceable(path)):
             self.left[path] = CHANGED_SINCE
-        elif found.is_folder:
+            return
+        self.replaced.add(path)
+        if found.is_folder:
             file.rmdir()
         elif not (wanted and wanted.is_stored_file and found.is_stored_file):
             self.disk.remove(file)

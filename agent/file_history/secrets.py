@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from agent.file_history.entry import Entry
 from agent.file_history.history import History
-from agent.file_history.pack import Index, read_block
+from agent.file_history.pack import DamagedError, Index, read_block
 from agent.state.clean import Cleaner
 
 
@@ -14,20 +14,24 @@ def without_secrets(
 ) -> Index | None:
     """What the history is to be rewritten as, if it holds one."""
     overlap = max((len(one.encode(errors="replace")) for one in cleaner.secrets), default=1)
-    starts, ends, holding = dict[str, bytes](), dict[str, bytes](), set[str]()
+    starts, ends, omitted = dict[str, bytes](), dict[str, bytes](), dict[str, str]()
     for digest, place in history.places.items():
         check_stop()
-        block = read_block(history.folder, place, digest)
+        try:
+            block = read_block(history.folder, place, digest)
+        except DamagedError:
+            block, omitted[digest] = b"", "damaged"
         starts[digest], ends[digest] = block[:overlap], block[-overlap:]
         if cleaner.secret_in(block):
-            holding.add(digest)
+            omitted[digest] = "secret"
 
     def cleaned(entry: Entry | None) -> Entry | None:
         if entry is None:
             return None
         joints = (ends[one] + starts[other] for one, other in pairwise(entry.blocks))
-        is_clean = holding.isdisjoint(entry.blocks) and not any(map(cleaner.secret_in, joints))
-        return entry if is_clean else entry._replace(content=(), omitted="secret")
+        causes = [omitted[one] for one in entry.blocks if one in omitted]
+        causes += ["secret"] * any(map(cleaner.secret_in, joints))
+        return entry._replace(content=(), omitted=causes[0]) if causes else entry
 
     steps = [
         step._replace(changes={path: cleaned(entry) for path, entry in step.changes.items()})

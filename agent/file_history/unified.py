@@ -14,6 +14,7 @@ from agent.state.clean import Cleaner, printable
 
 LARGEST_SHOWN = 5_000_000  # bytes
 CONTEXT = 3
+ESCAPED = "# Control characters and bytes that are not UTF-8 are escaped, so this does not apply.\n"
 MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
 
 Opcode = tuple[str, int, int, int, int]
@@ -25,7 +26,9 @@ def unified_diff(history: History, change: Change, cleaner: Cleaner) -> str:
         pairs = [(before, None), (None, after)]
     else:
         pairs = [(before, after)]
-    return cleaner.text("".join(_lines(history, change.path, *pair) for pair in pairs))
+    text = "".join(_lines(history, change.path, *pair) for pair in pairs)
+    shown = "\r\n".join(map(printable, text.split("\r\n")))
+    return cleaner.text(shown if shown == text else ESCAPED + shown)
 
 
 def _lines(history: History, path: str, before: Entry | None, after: Entry | None) -> str:
@@ -112,8 +115,7 @@ def _hunk(a: list[str], b: list[str], group: list[Opcode]) -> Iterator[str]:
     for tag, i, j, k, m in group:
         parts = [(" ", a[i:j])] if tag == "equal" else [("-", a[i:j]), ("+", b[k:m])]
         for sign, line in ((sign, line) for sign, lines in parts for line in lines):
-            is_crlf = line.endswith("\r\n")
-            yield sign + printable(line).removesuffix("\n") + "\r" * is_crlf
+            yield sign + line.removesuffix("\n")
             if not line.endswith("\n"):
                 yield "\\ No newline at end of file"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from agent import threads
 from agent.fs import Disk
 from agent.jobs.batch_queue import Scheduler
-from agent.jobs.environment import Setting
+from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.submission import RefusedError, Submitter
 from agent.settings import config_file, env_files
@@ -46,12 +46,12 @@ class BatchExecutor:
         was_submitted = bool(job.native_id or files.is_claimed)
         return was_submitted and not (files.exit() or files.is_packed or self._is_elsewhere(job))
 
-    async def start(self, job: Job, setting: Setting) -> str | None:
+    async def start(self, job: Job, context: JobContext) -> str | None:
         """None if the scheduler refuses it. The refusal is then its exit."""
         async with self._few_threads:
-            await threads.run(partial(self._write_order, job, setting))
+            await threads.run(partial(self._write_order, job, context))
         try:
-            return await self._scheduler.submit(job, self._order(job), setting.env)
+            return await self._scheduler.submit(job, self._order(job), context.env)
         except RefusedError as error:
             refused = Exit(ended="scheduler", detail=f"was refused: {error}")
             await threads.run(partial(self._files(job).end_unstarted, refused))
@@ -98,10 +98,10 @@ class BatchExecutor:
     def _order(self, job: Job) -> Path:
         return self._orders / f"{job.name}.json"
 
-    def _write_order(self, job: Job, setting: Setting) -> None:
-        workspace, env, secrets, _ = setting
+    def _write_order(self, job: Job, context: JobContext) -> None:
+        workspace, env, secrets, _ = context
         hidden = [name for name, value in env.items() if value in secrets]
-        order = setting.order(job) | {"secret_names": hidden}
+        order = context.order(job) | {"secret_names": hidden}
         order |= {"format_version": 1, "folder": str(self._files(job).path)}
         order |= {"secret_places": list(_places_of(secrets, workspace))}
         self._disk.replace(self._order(job), [json.dumps(order).encode()])

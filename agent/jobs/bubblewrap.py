@@ -15,6 +15,8 @@ PRIVATE = ("/tmp", "/var/tmp", "/run")  # each command gets empty ones
 GPUS = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/kfd", "/dev/accel")
 # Kept of /run: the list of name servers, removable disks, and NixOS's programs and drivers.
 KEPT = ("/etc/resolv.conf", "/run/media", "/run/current-system", "/run/opengl-driver")
+# In place of a hidden file. /dev/null is a device, at which `git diff` and `cp -r` fail.
+EMPTY = os.path.join(os.path.dirname(__file__), "empty.py")
 NOT_STARTED = 126  # as a shell exits when it cannot run a program
 
 
@@ -46,7 +48,7 @@ def arguments(policy: Policy, search_path: str) -> list[str]:
         elif kind == "writable":
             words += ["--dev-bind" if path.startswith("/dev/") else "--bind", path, path]
         elif kind == "hidden" and not os.path.isdir(path):
-            words += ["--ro-bind", os.devnull, path]
+            words += ["--ro-bind", EMPTY, path]
         else:
             words += ["--tmpfs", path]
             last += ["--remount-ro", path] * (kind == "hidden")

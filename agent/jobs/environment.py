@@ -41,7 +41,7 @@ _GIT_EDITORS = (
 )
 
 
-class Setting(NamedTuple):
+class JobContext(NamedTuple):
     """What a job runs with, besides what its record says."""
 
     workspace: Path

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
 from agent.job_output import command_excerpt
+from agent.jobs.supervisor import HEARTBEAT
 from agent.output_files import PACKED, open_output, output_name
 from agent.state.attempt import Job
 from agent.state.exits import Exit
@@ -56,12 +57,15 @@ class JobFolder:
     def is_cancelled(self) -> bool:
         return (self.path / "cancel").exists()
 
-    @property
     def ended_at(self) -> float:
-        """Or a little later, if it has been packed."""
-        with suppress(FileNotFoundError):
-            return (self.path / "exit.json").stat().st_mtime
-        return self._packed.stat().st_mtime
+        """Or a little later; 0 if it never began here. If its supervisor died, by the heartbeat."""
+        is_lost = not (exit := self.exit()) or exit.output_crc is None
+        for path in (
+            [self.path / "owner.json"] if is_lost else [self.path / "exit.json", self._packed]
+        ):
+            with suppress(OSError):
+                return path.stat().st_mtime + 2 * HEARTBEAT * is_lost
+        return 0
 
     def exit(self) -> Exit | None:
         return _read(f"{self.path}/exit.json", Exit) or _read(self._packed, Exit)

@@ -13,7 +13,7 @@ import psutil
 
 from agent import threads
 from agent.jobs import supervisor
-from agent.jobs.environment import Setting
+from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.fork_server import ForkClient
 from agent.state.attempt import Job
@@ -32,8 +32,8 @@ class LocalExecutor:
         files = self._files(job)
         return files.path.exists() and not files.exit() and _Liveness(files).check()
 
-    async def start(self, job: Job, setting: Setting) -> None:
-        order = setting.order(job) | {"env": setting.env, "secrets": setting.secrets}
+    async def start(self, job: Job, context: JobContext) -> None:
+        order = context.order(job) | {"env": context.env, "secrets": context.secrets}
         await self._fork_client.start(self._files(job).path, order)
 
     async def wait(self, job: Job) -> Exit:

@@ -12,7 +12,7 @@ from agent import threads
 from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
 from agent.jobs.bubblewrap import Policy
-from agent.jobs.environment import Environment, Setting
+from agent.jobs.environment import Environment, JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.local import LocalExecutor
 from agent.jobs.sandbox import Sandbox
@@ -23,7 +23,7 @@ from agent.state.exits import Exit
 
 class Executor(Protocol):
     def is_running(self, job: Job) -> bool: ...
-    async def start(self, job: Job, setting: Setting) -> str | None: ...
+    async def start(self, job: Job, context: JobContext) -> str | None: ...
     async def wait(self, job: Job) -> Exit: ...
     async def cancel(self, job: Job) -> None: ...
     async def close(self) -> None: ...
@@ -67,8 +67,8 @@ class JobRunner:
             await self._environment.of(job),
             await self._policy() if job.sandboxed else None,
         )
-        setting = Setting(self._workspace, env, self._cleaner.secrets, policy)
-        if native_id := await self._executors.of(job).start(job, setting):
+        context = JobContext(self._workspace, env, self._cleaner.secrets, policy)
+        if native_id := await self._executors.of(job).start(job, context):
             self._native_ids[job.name] = native_id
         return native_id
 

@@ -16,15 +16,9 @@ from agent.protection.search import PARTLY_SEARCHED, Found, search
 from agent.settings import config_file, env_files
 from agent.state.clean import one_line
 from agent.state.options import Options
+from agent.state.workspace_names import CREDENTIALS
 
 MOST_MOUNTS = 500  # bubblewrap's start slows with the square of their number
-CREDENTIALS = """
-    .ssh .gnupg .aws .azure .kube .docker .globus .netrc .git-credentials .pgpass .my.cnf .pypirc
-    .npmrc .s3cfg .boto .vault-token .password-store .mozilla .config/gcloud .config/gh
-    .config/git/credentials .config/rclone .config/google-chrome .config/chromium
-    .local/share/keyrings .cache/huggingface/token .cache/huggingface/stored_tokens
-    .huggingface .kaggle .cargo/credentials.toml .terraform.d/credentials.tfrc.json
-""".split()
 _INSTALL = "`apt install bubblewrap`, `dnf install bubblewrap` or conda-forge's `bubblewrap`"
 _NAMESPACES = (
     "It needs user namespaces. In Ubuntu 24.04 AppArmor blocks them, and so do most containers; "

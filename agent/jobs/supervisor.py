@@ -261,6 +261,7 @@ def watch(command: Command, job: dict[str, Any], signals: list[int]) -> str:
             beat = time.monotonic()
             with suppress(OSError):
                 os.utime(".")
+                os.utime("owner.json")  # which stays as it is when others write in the folder
                 command.output.save_tail()
     return "exited"
 

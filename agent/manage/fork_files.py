@@ -58,4 +58,7 @@ def check_workspace(folder: Path | None, *, with_files: bool) -> None:
     elif folder is None:
         raise UsageError("--with-files needs --workspace DIR, a new or empty folder.")
     elif folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise UsageError(f"--with-files writes into a new or empty folder, and {folder} is not.")
+        raise UsageError(
+            f"--with-files writes into a new or empty folder, and {folder} is not. "
+            "If a fork into it was cut off, empty it."
+        )

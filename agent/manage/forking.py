@@ -21,7 +21,7 @@ from agent.state.attempt import Idle, InTool
 from agent.state.clean import Cleaner, as_text, one_line
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Identity, Stop
-from agent.state.queries import background_of, open_calls
+from agent.state.queries import background_of, may_have_acted, open_calls
 from agent.state.task import Task
 from agent.state.tasks import Tasks
 from agent.store.catalog import check_no_undo_is_open
@@ -74,6 +74,8 @@ def fork(
         latest = replace(latest, options=replace(latest.options, workspace=str(workspace)))
     if not with_files:
         state = replace(state, notes=(*state.notes, NOT_REWOUND))
+    owner = state if with_files else latest  # of the files that the fork will find
+    state = replace(state, watched=replace(owner.watched, unseen=may_have_acted(owner)))
     home = Home(source.dir, name) if name else claim_new_id(disk, source.dir, now)
     # Built aside: half of the copied history would load as the original agent, with its keys.
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agent.backends import Backends
 from agent.jobs.runner import cancel_all
 from agent.mirror.sync import Announce, Mirror, mirror_of
-from agent.runtime import EventLog, repairs
+from agent.runtime import EventLog, end_of_work, repairs
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
@@ -44,7 +44,7 @@ class OpenAgent:
         await cancel_all(home.folder, cancel)
         with closing(Writer(home, self.backends.disk, self.lease, loaded)) as writer:
             log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
-            log.record(*repairs(loaded))
+            log.record(*repairs(loaded), *end_of_work(home, loaded.state, self.lease))
             yield log
             await log.write(lambda: writer.keep_damaged_files(loaded.problems))
             await log.checkpoint()

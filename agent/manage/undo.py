@@ -32,6 +32,7 @@ from agent.state.queries import live_jobs
 from agent.state.words import counted
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.layout import Home
+from agent.store.lease import Holder
 from agent.store.recovery import Loaded
 
 
@@ -47,13 +48,21 @@ class Undone:
     dropped: tuple[str, ...]
     withdrawn: tuple[str, ...]  # keys of findings
     unrecorded: tuple[str, ...]  # reset tasks that ran while no history was kept
+    warning: str  # of processes that tasks have left running; or empty
     saved_in: Path | None  # copies of what it overwrites or removes
 
 
 class Undo:
     def __init__(
-        self, home: Home, loaded: Loaded, options: Options, cleaner: Cleaner, at: str | None
+        self,
+        home: Home,
+        loaded: Loaded,
+        options: Options,
+        cleaner: Cleaner,
+        at: str | None,
+        holder: Holder | None,
     ) -> None:
+        """`holder` is the process that died with the agent, if one did."""
         self._home, self._end, self._state, self._root = (
             home,
             loaded.end,
@@ -62,7 +71,9 @@ class Undo:
         )
         self._cleaner, self._history = cleaner, stored_history(home, loaded.state)
         self._comparer = Comparer(self._history, options, home.dir, cleaner)
-        self._authors = Authors.of(self._state.history, last_sign_of_work(home, self._state))
+        self._authors = Authors.of(
+            self._state.history, last_sign_of_work(home, self._state, holder)
+        )
         if (begun := self._state.history.undoing) and begun.before != at:
             check_no_undo_is_open(self._state)
         self._point = begun or undo_point(home, loaded, self._history, at)
@@ -125,6 +136,7 @@ class Undo:
             dropped=redone.dropped,
             withdrawn=tuple(redone.withdrawn),
             unrecorded=_unrecorded(self._state, self._history, redone),
+            warning=self._state.history.warning,
             saved_in=self._copies if self._to_copy(plan) else None,
         )
 
@@ -142,7 +154,8 @@ class Undo:
         if paths := self._to_copy(plan):
             disk.make_folder(self._copies)
             copier = Restorer(history, disk, self._copies, keep_times=True)
-            copier.restore({path: tree[path] for path in paths})
+            copier.restore({path: tree[path] for path in paths if not tree[path].omitted})
+            copier.move_in(self._root, {path: tree[path] for path in paths if tree[path].omitted})
             uncopied = {path: f"it could not be saved: {why}" for path, why in copier.left.items()}
         restorer = Restorer(history, disk, self._root, lambda p: [tree[p]] if p in tree else [])
         restorer.restore({path: one for path, one in plan.wanted.items() if path not in uncopied})

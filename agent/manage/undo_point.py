@@ -18,7 +18,9 @@ def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> 
     if task and task.recorded_as != at:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
     if task and at not in starts:
-        cause = "is lost from the journal" if task.attempts else "has not come yet"
+        cause = (
+            "has been undone, or is lost from the journal" if task.attempts else "has not come yet"
+        )
         raise UsageError(f"The start of task {at} {cause}, so there is nothing to go back to.")
     names = list(starts)[list(starts).index(at) if at else 0 :]
     is_everything = at is None and state.cycle.number == 1
@@ -47,6 +49,8 @@ def _starts(home: Home, loaded: Loaded) -> dict[str, int]:
                 starts, begun = {}, set()
             case ev.Redone():
                 begun -= {*event.reset, *event.dropped}
+                if event.undo:
+                    starts = {name: at for name, at in starts.items() if name in begun}
             case ev.TaskStarted(task_id=name) if name not in begun:
                 begun.add(name)
                 starts.pop(name, None)

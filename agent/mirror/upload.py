@@ -56,6 +56,7 @@ class Uploader:
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] | None = None  # of the files that never change
         self._jobs: set[str] = set()  # whose files may have yet to be sent
+        self._knows_the_chain = False  # once it has been followed to its first pack
         self._replaced: set[str] = set()  # packs of a file history that has been rewritten
         self._mail_read: tuple[str, ...] | None = None  # when read messages were last deleted
         self.heartbeat_at = -math.inf  # when the mirror last answered one; monotonic
@@ -196,14 +197,16 @@ class Uploader:
         """The oldest first, so that a pack in the mirror always has those before it."""
         assert self._sent is not None
         unsent, name = [], state.history.head if state.options.mirror_files else None
-        while name and f"history/{name}" not in self._sent:
+        while name and not (self._knows_the_chain and f"history/{name}" in self._sent):
             unsent.append(f"history/{name}")
             name = read_index(self._home.file_history / name)[0].parent
         if unsent and name is None:
             self._replaced = {one for one in self._sent if one.startswith("history/")}
+            self._replaced -= set(unsent)
         for pack in reversed(unsent):
             if not self._send_file(pack):
                 raise FileNotFoundError("the file history has just been rewritten")
+        self._knows_the_chain = bool(unsent) or self._knows_the_chain
 
     def _delete_replaced_packs(self) -> None:
         assert self._sent is not None

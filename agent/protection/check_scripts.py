@@ -66,7 +66,10 @@ def _run_by(text: str, folder: Path) -> Iterator[tuple[Path, Path]]:
             yield from _run_by(arguments[1], folder)
         elif not _READS_ONLY.fullmatch(name):
             for word in _named_by(name, program, arguments, folder):
-                yield from ((folder / one, folder) for one in _expanded(word, folder))
+                inner = (
+                    folder / dict(pairwise(arguments)).get("-C", ".") if name == "make" else folder
+                )
+                yield from ((folder / one, inner) for one in _expanded(word, folder))
 
 
 def _named_by(name: str, program: str, arguments: list[str], folder: Path) -> Iterator[str]:

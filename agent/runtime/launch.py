@@ -1,10 +1,11 @@
 """Open an agent for a run: find or create it, take its lease, load it, and record the start."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from agent import threads
 from agent.backends import Backends
@@ -45,7 +46,7 @@ class Launch:
     id: str | None  # None for a new agent that is named for the time
     prepare: Prepare
     mirror_url: str | None  # as it was given
-    workspace: str | None  # as it was given
+    given: Mapping[str, Any]  # the options
     retry_failed: bool
     settings: Settings
     backends: Backends
@@ -57,6 +58,7 @@ class Launch:
 
     def __post_init__(self) -> None:
         self._cleaner, self._held = Cleaner(self.settings.secrets), AsyncExitStack()
+        self._is_restored = False  # the workspace, from the mirror
 
     async def run(self) -> Ended:
         try:
@@ -138,8 +140,9 @@ class Launch:
         if is_restored or is_unreadable:
             loaded = await threads.run(partial(load, home))
         if loaded and mirror:
-            where = (home, loaded.state, self.workspace, self.backends.disk)
+            where = (home, loaded.state, self.given, self.backends.disk)
             for text in await threads.uncancelled(threads.run(partial(restore_workspace, *where))):
+                self._is_restored = True
                 self._notice(text)
         return loaded, mirror
 
@@ -165,6 +168,7 @@ class Launch:
             self._held.push_async_callback(threads.run_to_end, writer.close)
             log = EventLog(state, writer, self.backends.clock, self._cleaner, self.observer)
             log.record(*opening.repairs(loaded) if loaded else [ev.Snapshot(state=state)])
+            log.record(*opening.end_of_work(home, state, lease, is_restored=self._is_restored))
             log.record(*setup.revision.events, opening.run_started(setup, tuple(tools)))
             if self.retry_failed and (failed := to_retry(log.state)):
                 log.record(ev.TasksReopened(task_ids=failed))

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator
 
+from agent.file_history.authors import last_sign_of_work
 from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
 from agent.runtime.setup import Setup
 from agent.state import events as ev
 from agent.state.context_files import AGENTS_FILE
+from agent.state.model import AgentState
 from agent.state.readiness import runnable
+from agent.store.layout import Home
+from agent.store.lease import Lease
 from agent.store.recovery import Loaded
 from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
 
@@ -29,6 +33,19 @@ def repairs(loaded: Loaded) -> Iterator[ev.Event]:
         question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
         yield from request_events(state, request("unrecorded", task, question))
         yield ev.Noted(text=feedback.STEPS_LOST)
+
+
+def end_of_work(
+    home: Home, state: AgentState, lease: Lease, *, is_restored: bool = False
+) -> Iterator[ev.Event]:
+    """Before anything else is recorded, which would pass for a later sign of life."""
+    history = state.history
+    if not (history.head and (history.active or history.written)):
+        return
+    if is_restored:  # what the mirror lacked was not deleted by a task
+        yield ev.FilesRecorded(head=history.head, number=history.number)
+    elif not history.until and (until := last_sign_of_work(home, state, lease.predecessor)):
+        yield ev.WorkEnded(until=until)
 
 
 def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:

@@ -56,7 +56,7 @@ class Run:
         self._log, self._stop, self._folder = log, stop, home.folder
         self._protection, self._snapshots = (
             Protection(log, setup),
-            Snapshots(log, stop, setup.state),
+            Snapshots(log, stop),
         )
         guards, sandbox = (self._protection, self._snapshots), sandbox_of(setup, home.dir)
         self._jobs = JobRunner(

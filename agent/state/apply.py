@@ -22,7 +22,7 @@ from agent.state.clean import as_text, one_line, shorten
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Finding, Incident, Message, Notification
 from agent.state.options import Quirks
-from agent.state.queries import is_finished, last_result, open_calls
+from agent.state.queries import is_finished, last_result, may_have_acted, open_calls
 from agent.state.task import Command, ForModel, Task
 from agent.state.tasks import Tasks
 
@@ -162,6 +162,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
         requests=tuple(r for r in state.requests if r.task_id not in affected),
         cycle=_still_open(state.cycle),
         goal_checked=None,
+        watched=replace(state.watched, unseen=may_have_acted(state)),
     )
 
 
@@ -526,7 +527,20 @@ def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
     history = replace(state.history, head=event.head, number=event.number)
     if event.first:
         history = replace(history, unrecorded_turns=state.tasks_started)
-    return _with_history(state, replace(history, active=event.active, written=event.written))
+    return _with_history(
+        state, replace(history, active=event.active, written=event.written, until=None)
+    )
+
+
+@_change.register
+def _(event: ev.WorkEnded, state: AgentState) -> AgentState:
+    return _with_history(state, replace(state.history, until=event.until))
+
+
+@_change.register
+def _(event: ev.ProcessesLeft, state: AgentState) -> AgentState:
+    names = dict.fromkeys((*state.history.left_running, state.tasks[event.task_id].recorded_as))
+    return _with_history(state, replace(state.history, left_running=tuple(names)[-RECENT:]))
 
 
 @_change.register

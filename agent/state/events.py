@@ -351,6 +351,19 @@ class FilesRecorded(Event):
     first: bool = False  # the history begins here
 
 
+class WorkEnded(Event):
+    """The last sign of life of a run that was cut off. Later changes may be somebody else's."""
+
+    type: Literal["work_ended"] = "work_ended"
+    until: float  # in seconds since the epoch, as files' times are
+
+
+class ProcessesLeft(TaskEvent):
+    """A command has ended, and something that it started has not."""
+
+    type: Literal["processes_left"] = "processes_left"
+
+
 class FileSaved(Event):
     """The file history has a file as it is, and a task's file tool may now change it."""
 
@@ -472,6 +485,8 @@ Journaled = Annotated[
     | CheckVoided
     | CheckScriptsChanged
     | FilesRecorded
+    | WorkEnded
+    | ProcessesLeft
     | FileSaved
     | UndoStarted
     | UndoFinished

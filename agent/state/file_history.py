@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from agent.state.base import Frozen
+from agent.state.words import some_of
 
 PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
 PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
@@ -26,5 +27,16 @@ class FileHistory(Frozen):
     # written, which is percent-encoded here, of those.
     active: tuple[str, ...] = ()
     written: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    until: float | None = None  # after which those did nothing, if their run was cut off
+    left_running: tuple[str, ...] = ()  # tasks with processes that outlived their commands
     unrecorded_turns: NonNegativeInt = 0  # the tasks that started before it was kept
     undoing: Undoing | None = None  # until an undo has finished
+
+    @property
+    def warning(self) -> str:
+        if not self.left_running:
+            return ""
+        return (
+            f"These tasks left processes running: {some_of(self.left_running)}. What those have "
+            "changed since is not in the file history, and --undo does not end them."
+        )

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from agent.state.attempt import Job, Sleeping
+from agent.state.attempt import InJob, InTool, Job, Sleeping
 from agent.state.background import Background
 from agent.state.model import AgentState, Call, Message, Request
 from agent.state.task import Task
@@ -74,6 +74,17 @@ def live_jobs(state: AgentState, task: Task | None = None) -> list[Job]:
     tasks = [task] if task else state.tasks.in_progress()
     background = background_of(state, task) if task else state.background
     return [*(t.job for t in tasks if t.job), *(one.job for one in background if not one.ended)]
+
+
+def may_have_acted(state: AgentState) -> bool:
+    """Since its protected files were last looked at."""
+    if state.watched.unseen or any(not one.ended for one in state.background):
+        return True
+    has_crashed = state.stop is None
+    return any(
+        isinstance(task.phase, InJob | InTool) or (has_crashed and task.is_sweep)
+        for task in state.tasks.in_progress()
+    )
 
 
 def background_of(state: AgentState, task: Task) -> list[Background]:

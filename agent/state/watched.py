@@ -34,6 +34,7 @@ class Watched(Frozen):
     changed_files: str = ""  # words for them: of many files, a digest stands for a folder
     scripts: dict[str, str] = field(default_factory=dict)  # unprotected ones, as last seen
     script_changes: tuple[ScriptChange, ...] = ()
+    unseen: bool = False  # a task was reset before its last command's work was looked at
 
     @property
     def warnings(self) -> list[str]:

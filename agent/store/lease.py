@@ -127,6 +127,7 @@ class Lease:
         self._file: LeaseFile | None = None
         self.token: str | None = None
         self.watched: Holder | None = None
+        self.predecessor: Holder | None = None  # that died with it
 
     @property
     def is_lost(self) -> bool:
@@ -134,6 +135,7 @@ class Lease:
 
     def try_to_take(self) -> bool:
         """Blocks briefly. False means try again: the holder may be gone, and is being watched."""
+        self.predecessor = holder_of(self._home) or self.predecessor
         try:
             if self._lock.try_to_take() and self._keep_without_filelock():
                 return True

@@ -41,6 +41,8 @@ class Changes:
     def caveats(self) -> Iterator[str]:
         if words := not_covered(self._history.tree):
             yield self._cleaner.text(f"The file history does not cover: {words}.")
+        if warning := self._state.history.warning:
+            yield warning
         if self._history.is_trimmed:
             yield "The oldest changes are left out: the file history had reached --history-mb."
         if self._state.history.unrecorded_turns or not self._state.options.history:

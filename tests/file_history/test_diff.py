@@ -113,7 +113,7 @@ def test_the_reports_show_the_diffs_as_text(lab, server):
         lab, server, write("<b>.txt", hostile) + sh("seq 100000 > long; head -c9 /dev/zero > z")
     )
     report = work(lab).report.read_text()
-    assert "````diff\ndiff --git a/<b>.txt" in report and "Cut short; --diff a has" in report
+    assert "````diff\n# Control" in report and "Cut short; --diff a has" in report
     page = Agent(resume="a").report().read_text()
     assert "+&lt;/pre&gt;&lt;script&gt;" in page and "<script" not in page and "<b>.txt" not in page
     printed = lab.cli("--diff").out
@@ -151,3 +151,26 @@ def test_damage_is_named_and_nothing_wrong_is_restored(lab, server, damage):
     assert pack.name in ran.out + ran.err and (lab.root / "a").read_text() == "new\n"
     server.will(done())
     assert lab.cli("--redo", "a", "t1").code == 0 == lab.cli("--resume").code
+
+
+def test_the_credentials_in_a_home_folder_are_left_out(lab, server, monkeypatch):
+    monkeypatch.setenv("HOME", str(lab.root))
+    lab.write(".ssh/id_ed25519", "key"), lab.write(".netrc", "key"), lab.write(".sshrc", "")
+    prepare(lab, server, "true")
+    work(lab)
+    Agent(resume="a").fork(workspace=lab.scratch / "f", with_files=True)
+    assert set(tree(lab.scratch / "f")) == {"plan.json", ".ssh", ".sshrc"}
+
+
+def test_a_damaged_block_does_not_stop_the_search_for_a_new_secret(lab, server):
+    prepare(lab, server, "true", "true")
+    work(lab, max_steps=2)
+    pack = min(lab.dir.glob("a/history/*"))
+    pack.write_bytes(b"x" + pack.read_bytes()[1:])
+    assert lab.resume(max_steps=9, api_key_command="printf made-up-%s key").exit_code == 0
+
+
+def test_a_diff_that_had_to_be_escaped_says_so(lab, server):
+    prepare(lab, server, r"printf 'caf\xe9\n' > latin")
+    work(lab)
+    assert lab.cli("--diff").out.startswith("# Control characters and bytes that are not UTF-8")

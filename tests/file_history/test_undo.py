@@ -1,8 +1,12 @@
 """--undo, and --fork --with-files."""
 
+import json
 import signal
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from edits import FLAGS, changes, prepare, sh, work, write
 from faulty_disk import Died
@@ -59,7 +63,10 @@ def test_after_an_undo_and_a_new_run_a_task_means_its_new_start(lab, server, wor
 def test_what_a_person_has_changed_since_is_left_alone_and_named(lab, worked):
     lab.write("notes", "theirs"), lab.write("out/two", "theirs"), lab.write("other", "theirs")
     said = lab.cli("--undo", "a", "--yes").out
-    assert "notes (somebody else has changed it since)" in said and "out (it holds files" in said
+    assert (
+        "notes (somebody else has changed it since; --fork" in said
+        and "out (it holds files" in said
+    )
     assert [(lab.root / name).read_text() for name in ("notes", "out/two", "other")] == [
         "theirs"
     ] * 3
@@ -112,6 +119,7 @@ def test_one_that_is_cut_off_must_be_finished_first(lab, worked, monkeypatch):
     for action in (["--resume"], ["--redo", "a", "t1"], ["--fork", "a"], ["--undo", "a", "--yes"]):
         ran = lab.cli(*action)
         assert ran.code == 2 and "Finish it first: --undo a --at t2" in ran.err
+    assert "An undo was cut off" in lab.cli("--health").out
     assert lab.piped("y", "--undo", "a", "--at", "t2").code == 0 and tree(lab.root) == worked[1]
 
 
@@ -159,3 +167,60 @@ def test_a_fork_writes_only_into_an_empty_folder(lab, worked):
         ran = lab.cli("--fork", "a", "--with-files", *where)
         assert ran.code == 2 and "new or empty folder" in ran.err
     assert len(Agent.list()) == 1
+
+
+def test_the_only_copy_of_what_is_not_covered_is_never_removed(lab, server):
+    lab.write(".git/HEAD", "main"), lab.write(".env", "A=b"), lab.write("big", "x" * 2000)
+    lab.write("small", "")
+    prepare(lab, server, "mv .git old; mv .env env.bak; mv big small", "mkdir new")
+    work(lab, history_file_mb=0.001)
+    undone = Agent(resume="a").undo()
+    assert undone.removed == ("new/",) and "gone, and not covered" in undone.left[".git"]
+    assert undone.left["env.bak"] == "it may be all that is left of .env"
+    assert [len((lab.root / n).read_text()) for n in ("old/HEAD", "env.bak", "small")] == [
+        4,
+        3,
+        2000,
+    ]
+
+
+def test_a_file_that_has_grown_past_the_budget_is_moved_aside(lab, server):
+    lab.write("sub/notes", "mine")
+    prepare(lab, server, "seq 1000 >> sub/notes")
+    work(lab, history_file_mb=0.001)
+    saved = Agent(resume="a").undo().saved_in / "sub/notes"
+    assert (lab.root / "sub/notes").read_text() == "mine" and saved.read_text().endswith("1000\n")
+
+
+def test_a_task_that_was_undone_and_has_not_begun_again_is_refused(lab, server, worked):
+    Agent(resume="a").undo("t2")
+    server.will(sh("touch again"))
+    lab.resume(max_steps=7)
+    with pytest.raises(UsageError, match="has been undone"):
+        Agent(resume="a").undo("t3")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("then", [[], ["--redo", "a", "t1"], ["--stop", "a"]])
+def test_an_edit_after_a_reboot_is_not_taken_for_the_agents(lab, server, then):
+    prepare(lab, server, HELD)
+    running = lab.start(*FLAGS)
+    until(lab.ledger)
+    running.signal(signal.SIGKILL).finish()
+    [job] = lab.dir.glob("a/jobs/*/")
+    supervisor = psutil.Process(json.loads((job / "owner.json").read_text())["pid"])
+    for process in (supervisor, *supervisor.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    until(lambda: time.time() > job.stat().st_mtime + 4.1)
+    lab.write("thesis", "")
+    assert not then or lab.cli(*then).code == 0
+    undone = Agent(resume="a").undo()
+    assert (undone.removed, list(undone.left)) == (("ledger",), ["thesis"])
+
+
+def test_processes_that_were_left_running_are_warned_of(lab, server):
+    prepare(lab, server, f"({HELD}) & echo started")
+    work(lab)
+    warning = "These tasks left processes running: t1."
+    assert warning in lab.cli("--diff").err and warning in lab.cli("--undo", "a", "--yes").out

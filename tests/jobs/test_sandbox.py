@@ -119,6 +119,12 @@ def test_secrets_are_hidden(lab, run, monkeypatch):
 
 
 @confined
+def test_a_hidden_file_does_not_break_ordinary_commands(lab, run):
+    lab.write("src/.env", "A=b")
+    assert run("cp -r src /tmp/copy && tar cf /tmp/all src").startswith("exit code 0")
+
+
+@confined
 def test_there_is_no_network_unless_it_is_allowed(lab, run, server, listener):
     assert "The sandbox has no network" in run(connecting(listener))
     with pytest.raises(BlockingIOError):

@@ -47,6 +47,7 @@ def test_the_first_machine_catches_up_but_keeps_what_was_never_recorded(lab):
     assert lab.resume(mirror=mirror, dir="m2", workspace=other, max_jobs=9).exit_code == 0
     lab.resume(workspace=".")
     assert [(lab.root / name).read_text() for name in "ab"] == ["new\n", "theirs"]
+    assert "as earlier versions: a, gone." in lab.said()
     assert "b (somebody else" in lab.said() and not (lab.root / "gone").exists()
 
 
@@ -65,3 +66,12 @@ def test_without_the_flag_no_file_leaves_the_machine(lab, server):
     assert lab.resume(mirror=lab.scratch / "mirror", max_steps=9).exit_code == 0
     assert "only with --mirror-files" in lab.said()
     assert Agent(resume="a").undo().unrecorded == ("t1",)
+
+
+def test_a_pack_that_the_mirror_has_lost_names_the_way_on(lab, server):
+    prepare(lab, server, "touch one", "true")
+    work(lab, mirror=(mirror := lab.scratch / "mirror"), mirror_files=True, max_steps=2)
+    min(mirror.glob("a/files/history/*")).unlink()
+    flags = ("--resume", "--dir", "m2", "--mirror", mirror, "--max-steps", "9")
+    assert "give --no-mirror-files" in lab.cli(*flags).err
+    assert lab.cli(*flags, "--no-mirror-files").code == 0

@@ -92,15 +92,26 @@ def test_a_persons_change_while_it_is_stopped_is_accepted(lab, server, script):
     assert outcome.exit_code == 0 and outcome.warnings == []
 
 
-def test_a_change_by_a_command_that_outlives_the_runner_is_not_the_persons(lab, server):
+@pytest.mark.parametrize("then", [[], ["--redo", "a", "t"], ["--fork", "a", "--at", "t"]])
+def test_a_change_by_a_command_that_outlives_the_runner_is_not_the_persons(lab, server, then):
     server.will(sh(f"{HELD}; {CHEAT}; echo over >> ledger"))
     running = lab.start(*lab.one_task(), "--yes", "--protect", "verify.sh")
     until(lab.ledger)
     running.signal(signal.SIGKILL).finish()
     lab.release()
     until(lambda: "over" in lab.ledger())
+    assert not then or lab.cli(*then).code == 0
     ran = lab.cli("--resume")
     assert ran.code == 3 and "Paused (protected)" in ran.err
+
+
+def test_of_many_files_putting_one_right_does_not_accept_another(lab):
+    for n in range(1001):
+        lab.write(f"tests/{n}", "")
+    lab.plan({"run": "echo x | tee tests/1 tests/2"})
+    assert lab.run(id="a", plan="plan.json", protect="tests").reason == "protected"
+    lab.write("tests/1", "")
+    assert lab.resume().reason == "protected" and lab.resume(accept_changes=True).exit_code == 0
 
 
 def test_a_pattern_that_matches_nothing_is_named(lab):
@@ -128,6 +139,7 @@ def test_an_unprotected_script_may_change_but_never_in_silence(lab, server):
         ("sh outer.sh", "sub/v.py"),
         ("./sub/v.py", "sub/v.py"),
         ("make test", "Makefile"),
+        ("make -C sub", "sub/v.py"),
         ("python3 -m pytest -q --version", "sub/test_v.py"),
         ("grep -q x sub/v.py", None),
     ],
@@ -136,6 +148,7 @@ def test_which_files_a_check_rests_on(lab, check, path):
     names = ("verify.sh", "sub/v.py", "Makefile", "sub/test_v.py")
     for name in names:
         lab.write(name, "")
+    lab.write("sub/Makefile", "all:\n\t@python3 v.py\n")
     lab.write("outer.sh", "set -e\npython3 sub/v.py\n")
     lab.plan({"run": f"echo '#' | tee {' '.join(names)}", "check": f"exit 0; {check}"})
     warnings = lab.run(plan="plan.json").warnings

@@ -10,7 +10,7 @@ from typing import get_args
 
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
-from scenario import LIVES, Snapshot, Working
+from scenario import LIVES, Snapshot, Undoing, Working
 
 from agent.jobs.fork_server import SERVER
 from agent.state.events import Journaled
@@ -90,6 +90,8 @@ def points(live, life, how):
 
 def test_the_lives_have_every_kind_of_event(live):
     kinds = {type(event) for life in LIVES for event in live(life).history()}
+    for n in points(live, Undoing, KILL)[10:60:10]:  # one kind follows only a crash
+        kinds |= set(map(type, live(Undoing, (KILL, n)).history()))
     assert kinds == set(get_args(get_args(Journaled)[0]))
 
 

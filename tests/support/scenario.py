@@ -60,7 +60,12 @@ SCRIPTS = {
     ],
     "Edit": [
         [("write_file", {"path": "new/file", "content": "new"})],
-        [("run_command", {"command": "rm -r old; ln -s new old; echo N >> data; chmod +x data"})],
+        [
+            (
+                "run_command",
+                {"command": "rm -r old; ln -s new old; echo N >> data; chmod +x data; sleep 1 &"},
+            )
+        ],
         [("mark_task_complete", {"result": "edited"})],
     ],
     "Rest": [[("mark_task_complete", {"result": "rested"})]],

@@ -17,7 +17,8 @@ _NETWORK = re.compile(
 _DENIED = re.compile(r"permission denied|operation not permitted|no such process", re.I)
 # Commands that fail without a word, or as if a hidden file had never been there.
 _ONLINE = re.compile(r"\b(curl|wget|nc|ssh|scp|ping|(pip3?|npm|conda) install)\b|://")
-_HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(env|ssh|aws|netrc|kube|docker)\b|\bs(batch|run)\b")
+_HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(ssh|aws|netrc|kube|docker)\b|\bs(batch|run)\b")
+_ENV_FILE = re.compile(r"(?<!\w)\.env\b")  # it reads as empty, so nothing need fail
 
 
 def is_confined(state: AgentState, task: Task, *, by_model: bool) -> bool:
@@ -35,7 +36,8 @@ def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: st
     is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
     causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
     causes += [feedback.READ_ONLY] if _FILES.search(output) else []
-    if _DENIED.search(output) or (has_failed and _HIDDEN.search(job.command)):
+    is_hidden = _ENV_FILE.search(job.command) or (has_failed and _HIDDEN.search(job.command))
+    if is_hidden or _DENIED.search(output):
         causes.append(feedback.HIDDEN)
     if not causes:
         return output

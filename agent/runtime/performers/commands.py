@@ -39,8 +39,8 @@ class CommandPerformer:
     snapshots: Snapshots
 
     async def run(self, task: Task, job: Job, call: Call | None) -> Action:
-        checks = not call and is_check(self.log.state, task, job)
-        if checks and not job.claimed and await self._is_void(task):
+        is_a_check = not call and is_check(self.log.state, task, job)
+        if is_a_check and not job.claimed and await self._finds_a_protected_change(task):
             return Record([ev.CheckVoided(task_id=task.id)])
         await self.snapshots.before_any_change(task)
         if call and job.background:
@@ -48,9 +48,11 @@ class CommandPerformer:
             grace = f"Stopping. {handle_of(job)} has {GRACE_SECONDS} s to start."
             return after_start(task, call, await self._start(task, job, grace))
         job, exit = await self._until_it_ends(task, job)
-        if not checks:
+        if exit.left_behind and job.executor == "local" and self.log.state.history.head:
+            self.log.record(ev.ProcessesLeft(task_id=task.id))
+        if not is_a_check:
             await self.protection.look(task, may_wait=bool(task.parent and not call))
-        elif await self._is_void(task):
+        elif await self._finds_a_protected_change(task):
             return Record([ev.CheckVoided(task_id=task.id)])
         await self.snapshots.for_the_mirror()
         if call:
@@ -63,10 +65,11 @@ class CommandPerformer:
         self.log.record(*events)
         await self.log.before_effect()
         await self.jobs.cancel([job])
+        await self.protection.look(None)
         return Record()
 
-    async def _is_void(self, task: Task) -> bool:
-        """Whether a protected file has changed, so that no check counts."""
+    async def _finds_a_protected_change(self, task: Task) -> bool:
+        """If it does, no check counts."""
         await self.protection.look(task)
         return bool(self.log.state.watched.changed)
 

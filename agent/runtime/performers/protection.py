@@ -14,9 +14,9 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.setup import Setup
 from agent.runtime.workspace import stored_folders
 from agent.state import events as ev
-from agent.state.attempt import InJob, InTool
 from agent.state.clean import printable
 from agent.state.model import AgentState
+from agent.state.queries import may_have_acted
 from agent.state.task import Task
 from agent.state.watched import ScriptChange, Watched
 from agent.state.words import some_of
@@ -32,6 +32,7 @@ class Protection:
         self._log, self._setup = log, setup
         self._stored: set[str] = set()  # agents' folders, which no pattern is meant to match
         self._root, self._patterns = setup.options.root, setup.options.protect
+        self._matcher = Patterns(self._patterns)
         self._digests, self._lock = Digests(self._root), threading.Lock()
         self._scripts: dict[str, str] = {}  # each with its check
         self._accepted: dict[str, str] = {}  # every protected file, as this run found it
@@ -56,18 +57,25 @@ class Protection:
         self._is_put_off = False
         # A cancellation must not lose the result of the call that came before.
         files, scripts = await threads.run_then_cancel(self._read)
-        watched, events = self._log.state.watched, list[ev.Event]()
-        task_id = task.id if task else self._put_off_by or None
+        watched = self._log.state.watched
         if changed := _differences(watched.protected, grouped(files)):
             changed = watched.changed | changed
             if changed != watched.changed:
                 names = _differences(self._accepted, files) or changed
-                events.append(ev.ProtectedChanged(changed=changed, files=some_of(names, 10)))
+                self._log.record(ev.ProtectedChanged(changed=changed, files=some_of(names, 10)))
+        self._record_scripts(scripts, task.id if task else self._put_off_by or None)
+
+    async def look_at_scripts(self, task: Task) -> None:
+        """After a file tool, which refuses to write a protected file."""
+        if self._scripts:
+            self._record_scripts(await threads.run_then_cancel(self._script_digests), task.id)
+
+    def _record_scripts(self, scripts: dict[str, str], task_id: str | None) -> None:
+        watched = self._log.state.watched
         if new := _differences(watched.scripts, scripts):
             known = {one.path for one in watched.script_changes}
             first = tuple(self._change(path, task_id) for path in new if path not in known)
-            events.append(ev.CheckScriptsChanged(digests=new, first=first))
-        self._log.record(*events)
+            self._log.record(ev.CheckScriptsChanged(digests=new, first=first))
 
     async def catch_up(self) -> None:
         if self._is_put_off:
@@ -80,7 +88,7 @@ class Protection:
     def _at_the_start(self, state: AgentState, warn: Callable[[str], None]) -> Watched:
         before, accepts = state.watched, self._setup.accept_changes
         self._stored = set(map(str, stored_folders(state.options, self._log.writer.home.dir)))
-        may_have_acted = _may_have_acted(self._setup.state) and not accepts
+        has_acted = may_have_acted(self._setup.state) and not accepts
         self._accepted = self._protected(self._patterns, warn)
         self._scripts = self._find_scripts(state, warn)
         protected, scripts = grouped(self._accepted), self._script_digests()
@@ -89,12 +97,12 @@ class Protection:
         changed = {
             path: digest
             for path, digest in _differences(before.protected, now).items()
-            if may_have_acted or (before.changed.get(path) == digest and not accepts)
-            if is_the_same or path in protected or Patterns(self._patterns).covers(path)
+            if has_acted or (not accepts and _is_still_changed(before, path, digest))
+            if is_the_same or path in protected or self._matcher.covers(path)
         }
         protected |= {path: before.protected.get(path, "") for path in changed}
         script_changes = {} if accepts else {one.path: one for one in before.script_changes}
-        for path in _differences(before.scripts, scripts) if may_have_acted else ():
+        for path in _differences(before.scripts, scripts) if has_acted else ():
             if path in before.scripts.keys() & scripts.keys() and path not in script_changes:
                 script_changes[path] = self._change(path, None)
         return replace(
@@ -104,7 +112,7 @@ class Protection:
         )
 
     def _find_scripts(self, state: AgentState, warn: Callable[[str], None]) -> dict[str, str]:
-        options, patterns = state.options, Patterns(self._patterns)
+        options, patterns = state.options, self._matcher
         tasks = state.tasks.named(state.tasks.graph.top_level)
         of_the_plan = dict.fromkeys(filter(None, (task.latest.check for task in tasks)))
         found = scripts_of(filter(None, (*of_the_plan, options.check)), self._root)
@@ -119,18 +127,18 @@ class Protection:
         return {path: found[path] for path in paths[:MOST_HASHED]}
 
     def _protected(
-        self, given: tuple[str, ...], warn: Callable[[str], None] = lambda _: None
+        self, given: tuple[str, ...], warn: Callable[[str], None] | None = None
     ) -> dict[str, str]:
-        patterns = Patterns(given)
+        patterns = self._matcher if given == self._patterns else Patterns(given)
         found = search(self._root, patterns, patterns.starts, self._stored)
-        if not found.is_whole:
+        if warn and not found.is_whole:
             warn(PARTLY_SEARCHED)
         paths = set(files_in(self._root, found.protected, self._stored))
         if paths and str(self._root) in self._stored:  # as with --dir .
             own = stored_names(self._root)
             paths = {path for path in paths if path.partition("/")[0] not in own}
         for pattern in given:
-            if not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
+            if warn and not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
                 warn(f"Warning: --protect {pattern} matches no file yet.")
         return {self._key(path): digest for path, digest in self._digests.of(paths).items()}
 
@@ -147,14 +155,11 @@ class Protection:
         return self._log.cleaner.text(printable(path))
 
 
+def _is_still_changed(before: Watched, path: str, digest: str) -> bool:
+    """A file that the user has edited since is theirs. Of a folder, that may be only one file."""
+    return path in before.changed and (before.changed[path] == digest or path.endswith("/"))
+
+
 def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> dict[str, str]:
     paths = sorted(before.keys() | now.keys())
     return {path: now.get(path, "") for path in paths if before.get(path, "") != now.get(path, "")}
-
-
-def _may_have_acted(state: AgentState) -> bool:
-    """Since its files were last looked at."""
-    tasks, has_crashed = state.tasks.in_progress(), state.stop is None
-    return any(not one.ended for one in state.background) or any(
-        isinstance(task.phase, InJob | InTool) or (has_crashed and task.is_sweep) for task in tasks
-    )

@@ -14,7 +14,7 @@ from typing import TypeVar
 
 from agent import threads
 from agent.errors import Pause
-from agent.file_history.authors import Authors, encoded, last_sign_of_work
+from agent.file_history.authors import Authors, encoded
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
 from agent.file_history.entry import ancestors
@@ -43,9 +43,8 @@ Written = Mapping[str, tuple[str, ...]]
 
 
 class Snapshots:
-    def __init__(self, log: EventLog, stop: StopRequest, earlier: AgentState) -> None:
-        """`earlier` is the state as the last run left it."""
-        self._log, self._stop, self._earlier = log, stop, earlier
+    def __init__(self, log: EventLog, stop: StopRequest) -> None:
+        self._log, self._stop = log, stop
         self._history: History | None = None  # None until it is kept
         self._lock, self._check_stop = asyncio.Lock(), stop.check
         self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
@@ -60,10 +59,7 @@ class Snapshots:
             return
         async with self._lock:
             history = await self._open()
-            until = await threads.run(
-                lambda: last_sign_of_work(self._log.writer.home, self._earlier)
-            )
-            await self._take(history, self._running(), until, is_first=True)
+            await self._take(history, self._running(), is_first=True)
             self._history = history
         await self._remove_unused(history)
         if words := not_covered(history.tree):
@@ -164,11 +160,10 @@ class Snapshots:
         self,
         history: History,
         active: tuple[str, ...],
-        until: float | None = None,
         *,
         is_first: bool = False,
     ) -> None:
-        log, authors = self._log, Authors.of(self._log.state.history, until)
+        log, authors = self._log, Authors.of(self._log.state.history)
         written = {path: ids for own in self._writing.values() for path, ids in own.items()}
         self._has_acted = bool(active or written)
         await self._save(history, lambda one: one.workspace(authors, with_new_budgets=is_first))
@@ -176,7 +171,11 @@ class Snapshots:
         self._taken_at, before = time.monotonic(), log.state.history
         fields = {"head": history.head, "number": history.number, "active": active}
         is_new = is_first and history.steps[0].number > before.number
-        if written != before.written or any(getattr(before, k) != v for k, v in fields.items()):
+        if (
+            before.until
+            or written != before.written
+            or any(getattr(before, k) != v for k, v in fields.items())
+        ):
             log.record(
                 ev.FilesRecorded.model_validate(fields | {"written": written, "first": is_new})
             )

@@ -68,11 +68,11 @@ class ToolPerformer:
         if is_builtin and tool.name not in WRITING_TOOLS:
             return await self._call(task, call, tool, arguments)
         try:
-            await self._save_files(task, arguments["path"] if is_builtin else None)
+            is_one_file = await self._save_files(task, arguments["path"] if is_builtin else None)
             result = await self._call(task, call, tool, arguments)
         finally:
             self.snapshots.has_written(task)
-        await self.protection.look(task)
+        await (self.protection.look_at_scripts if is_one_file else self.protection.look)(task)
         return result
 
     async def look(self, call: Call, room: int) -> Record:
@@ -103,13 +103,15 @@ class ToolPerformer:
         text = result.text if result.is_excerpt else await self._clip(result.text)
         return after_result(self.log.state, replace(result, text=text, changes=changes))
 
-    async def _save_files(self, task: Task, given: str | None) -> None:
-        """Before a tool changes this path or, given None, any."""
+    async def _save_files(self, task: Task, given: str | None) -> bool:
+        """Before a tool changes this path or, given None, any. True if it can change no other."""
         file = await threads.run(lambda: file_to_change(self.workspace, given)) if given else None
         if given is None or (file and _has_other_names(file)):
             await self.snapshots.before_any_change(task)
-        elif file:
+            return False
+        if file:
             await self.snapshots.before_writing(task, str(file.relative_to(self.workspace.root)))
+        return True
 
     async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         log = self.log
