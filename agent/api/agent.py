@@ -343,10 +343,12 @@ class Agent:
 
     def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
         """The files that it, or one task, has changed. With `text`, each has its unified diff."""
+        from agent.file_history.current import current_history
         from agent.views.changes import Changes
 
         home, loaded = self._load()
-        changes = Changes(home, loaded.state, self._cleaner(), task)
+        state, cleaner = loaded.state, self._cleaner()
+        changes = Changes(current_history(home, state, cleaner), state, cleaner, task)
         self._announce(*changes.caveats())
         if not text:
             return list(map(changes.shown, changes.all))

@@ -14,6 +14,7 @@ from agent.state.model import AgentState
 from agent.state.queries import live_jobs
 from agent.store.layout import Home
 from agent.store.lease import Holder
+from agent.store.renewal import RENEWALS_PER_LEASE
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,9 @@ def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> f
         return state.history.until
     ends: list[float | None] = [state.updated_at.timestamp()]
     if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
-        ends.append(holder.renewed_at + holder.duration / 3 if holder else 0)  # its next renewal
+        ends.append(
+            holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
+        )  # its next renewal
     ends += (_end_of(home, job) for job in live_jobs(state))
     return None if None in ends else max(filter(None, ends))
 

@@ -63,7 +63,7 @@ class Run:
             home.folder, workspace.root, sandbox, disk, log.cleaner, retry, log.notice
         )
         self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
-        self._files = FilePerformer(log, waiter, workspace)
+        self._files = FilePerformer(log, waiter, workspace, self._snapshots)
         sources = PromptSources(log, workspace, home.dir, disk)
         requests = Requests(log, self._model, sources, outputs)
         performers = Performers(

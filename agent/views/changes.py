@@ -19,9 +19,10 @@ MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
 
 
 class Changes:
-    def __init__(self, home: Home, state: AgentState, cleaner: Cleaner, task: str | None) -> None:
-        self._state, self._cleaner = state, cleaner
-        self._history = history = current_history(home, state, cleaner)
+    def __init__(
+        self, history: History, state: AgentState, cleaner: Cleaner, task: str | None
+    ) -> None:
+        self._history, self._state, self._cleaner = history, state, cleaner
         self.all = changes_by(history, None if task is None else _authors(history, state, task))
 
     def shown(self, change: Change) -> dict[str, Any]:
@@ -57,13 +58,16 @@ class Reported:
     remarks: list[str] = field(default_factory=list)
 
 
-def reported(home: Home, state: AgentState, cleaner: Cleaner) -> Reported:
+def reported(
+    home: Home, state: AgentState, cleaner: Cleaner, history: History | None = None
+) -> Reported:
+    """A run gives its own `history`, since a second copy would double the memory."""
     report, room = Reported(), MOST_CHARACTERS
     if not state.history.head:
         return report
     whole = f"--diff {home.id} has"
     try:
-        changes = Changes(home, state, cleaner, None)
+        changes = Changes(history or current_history(home, state, cleaner), state, cleaner, None)
         for change in changes.all[:MOST_LISTED]:
             diff = changes.diff(change) if room > 0 else f"[No room is left here; {whole} it.]"
             room -= len(diff)  # its whole length, so that the time is bounded too

@@ -3,16 +3,15 @@
 import re
 
 from agent.fs import Disk
-from agent.state.clean import Cleaner, as_text, one_line
+from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
 from agent.state.model import AgentState, Stop
 from agent.store.layout import Home
-from agent.views.changes import Reported, reported
+from agent.views.changes import Reported
 
 
-def write_report(home: Home, disk: Disk, cleaner: Cleaner, state: AgentState, stop: Stop) -> None:
-    text = _markdown(state, stop, reported(home, state, cleaner))
-    disk.replace(home.folder / "report.md", [text.encode()])
+def write_report(home: Home, disk: Disk, state: AgentState, stop: Stop, changes: Reported) -> None:
+    disk.replace(home.folder / "report.md", [_markdown(state, stop, changes).encode()])
 
 
 def _markdown(state: AgentState, stop: Stop, changes: Reported) -> str:

@@ -10,6 +10,7 @@ from agent.runtime.actions import Record
 from agent.runtime.decisions.endings import finished
 from agent.runtime.decisions.tasks import after_reading_inputs
 from agent.runtime.event_log import EventLog
+from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.waiter import Waiter
 from agent.state import events as ev
 from agent.state.model import Stop
@@ -17,6 +18,7 @@ from agent.state.task import Task
 from agent.store.findings import withdrawn_with
 from agent.tools.declare import ToolError
 from agent.tools.workspace import Workspace
+from agent.views.changes import reported
 from agent.views.markdown import write_report
 
 
@@ -25,6 +27,7 @@ class FilePerformer:
     log: EventLog
     waiter: Waiter
     workspace: Workspace
+    snapshots: Snapshots
 
     async def start(self, task: Task) -> Record:
         names, root = () if task.is_sweep else task.definition.inputs, self.workspace.root
@@ -48,9 +51,11 @@ class FilePerformer:
             return Record([finished(sweep, "failed", f"{cause}.")])
 
     async def write_report(self, stop: Stop) -> None:
-        writer, cleaner, state = self.log.writer, self.log.cleaner, self.log.state
-        await self.log.before_effect()
-        await self.log.write(lambda: write_report(writer.home, writer.disk, cleaner, state, stop))
+        log, writer, state = self.log, self.log.writer, self.log.state
+        history = self.snapshots.current
+        changes = await threads.run(lambda: reported(writer.home, state, log.cleaner, history))
+        await log.before_effect()
+        await log.write(lambda: write_report(writer.home, writer.disk, state, stop, changes))
 
     def _listing(self, sweep: Task) -> ev.Swept:
         (state, end), defined, root = self.log.synced(), sweep.definition, self.workspace.root

@@ -51,6 +51,12 @@ class Snapshots:
         self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
         self._taken_at, self._has_acted, self._is_cancelled = -math.inf, False, False
 
+    @property
+    def current(self) -> History | None:
+        """The history, if it has all that the agent has done."""
+        recorded = self._log.state.history
+        return None if recorded.active or recorded.written else self._history
+
     async def begin(self) -> None:
         """A plan of commands alone has no history: the user wrote all that it does."""
         state, options = self._log.state, self._log.state.options
