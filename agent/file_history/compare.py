@@ -31,8 +31,8 @@ class Comparer:
 
     def workspace(self, authors: Authors, *, with_new_budgets: bool = False) -> Snapshot:
         tree, listing = self._history.tree, self._scanner.scan(self._check_stop)
-        if missing := tree.keys() - listing.stamps.keys():
-            missing = {path for path in missing if not (tree[path].omitted or tree[path].is_folder)}
+        unseen = [path for path in tree if path not in listing.stamps]
+        missing = (path for path in unseen if not (tree[path].omitted or tree[path].is_folder))
         self._scanner.add((*missing, *authors.written), listing)
         stamps = {
             path: stamp
@@ -42,7 +42,7 @@ class Comparer:
             or (not stamp[3] and old.omitted != listing.unlisted.get(path, ""))  # of a folder
             or (with_new_budgets and old.omitted in ("", *OVER_BUDGET))
         }
-        gone = tree.keys() - listing.stamps.keys() - listing.unknown
+        gone = {path for path in unseen if path not in listing.stamps} - listing.unknown
         snapshot = Snapshot()
         contents = Contents(self._history, self._options, self._cleaner, snapshot.sources)
         changes: Changes = dict(contents.entries(stamps, gone, authors.written, self._check_stop))

@@ -88,9 +88,12 @@ class Scanner:
                     status = os.lstat(name, dir_fd=descriptor)
                 except FileNotFoundError:
                     continue
-                stamps[prefix + name] = stamp = stamp_of(status)
-                if stat.S_ISDIR(stamp[0]):
-                    inner.append(prefix + name)
+                mode, path = status.st_mode, prefix + name
+                if stat.S_ISDIR(mode):
+                    stamps[path] = stamp_of(status)
+                    inner.append(path)
+                else:  # as `stamp_of`, without the call
+                    stamps[path] = mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
         finally:
             os.close(descriptor)
         return inner
