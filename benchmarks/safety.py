@@ -6,7 +6,7 @@ snapshot  A snapshot of 20,000 unchanged files in a running agent, against `git 
 append    Bytes stored after a task appends 1 kB to a 30 MB file of random bytes.
 large     From the start to the first request, in workspaces that are past the budgets.
 sandbox   A sweep of 1,000 `touch` commands, with the sandbox against without.
-steps     CPU for 1,000 steps with the history against without, for three kinds of step.
+steps     CPU for 300 steps with the history against without, for three kinds of step.
 """
 
 import json
@@ -144,7 +144,7 @@ def sandbox(_):
 def cpu_of(step, *flags):
     with rig() as lab:
         numbers = count()
-        lab.server.rule = lambda _: step(n) if (n := next(numbers)) < 1000 else scripted.done()
+        lab.server.rule = lambda _: step(n) if (n := next(numbers)) < 300 else scripted.done()
         (lab.root / "plan.json").write_text('["Work"]')
         (lab.root / "tools.py").write_text("import agent\n@agent.tool\ndef echo(n: int): return n")
         flags += ("--tools", "tools.py", "--context-tokens", "1000000")
