@@ -23,6 +23,7 @@ PauseReason = Literal[
     "protected",
     "sandbox",
     "workspace",
+    "loop",
 ]
 # Errors of a folder that is wrong, which waiting does not mend.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)

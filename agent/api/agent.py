@@ -88,6 +88,8 @@ class Agent:
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
         check: str | None = None,
+        repairs: int | None = None,
+        review: int | None = None,
         sandbox: bool | None = None,
         network: bool | None = None,
         writable: Iterable[PathLike] | PathLike | None = None,
@@ -140,6 +142,8 @@ class Agent:
             "allow": as_list(allow),
             "yes": yes,
             "check": check,
+            "repairs": repairs,
+            "review": review,
             "sandbox": sandbox,
             "network": network,
             "writable": each(absolute, writable),
@@ -259,6 +263,14 @@ class Agent:
         While a question waits, this answers it, and returns the question.
         """
         return self._control().tell(text, request)
+
+    def untell(self, text: str) -> str:
+        """Take back the one thing told that has this text in it. Returns all of that."""
+        return self._control().untell(text)
+
+    def skip(self, task: str) -> bool:
+        """Go on without a task. False if it is in progress, so that the run must first end it."""
+        return self._control().skip(task)
 
     def approve(self, request: int | None = None) -> str:
         """Say yes to the request that waits, or the one of this number. Returns its question.

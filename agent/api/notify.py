@@ -13,6 +13,7 @@ from agent.errors import UsageError, missing_extra
 from agent.network import Network
 from agent.settings import readable_settings
 from agent.state import events as ev
+from agent.state.answer import failures
 from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState
 
@@ -101,9 +102,15 @@ class RunNotifier:
         if not (self._notifier and (state := self._state())):
             return
         if _should_notify(outcome, earlier, state):
-            text = outcome.result if outcome.status == "completed" else outcome.detail
+            text = outcome.answer if outcome.status == "completed" else outcome.detail
+            if outcome.status == "failed" and (failed := failures(state)):
+                text = f"{text} {one_line((failed[0].result or '')[-300:], 300)}"
+            warnings = (f"Warning: {one_line(one, 200)}" for one in outcome.warnings[:3])
+            goal = f"Goal: {one_line(state.goals[-1], 200)}"
             title = f"{outcome.id} {outcome.status} ({outcome.reason})"
-            self._notifier.send(title, f"{one_line(state.goals[-1], 200)}\n\n{text or ''}")
+            self._notifier.send(
+                title, "\n\n".join([shorten(text or "", 600), *warnings, goal]).strip()
+            )
         notices: list[str] = []
         await threads.run(partial(self._notifier.finish, notices.append))
         for text in notices:

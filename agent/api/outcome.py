@@ -5,6 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from agent.state.answer import answer_of, warnings_of
 from agent.state.model import AgentState, Stop
 from agent.state.queries import last_result, unanswered, wake_at
 from agent.store.layout import Home
@@ -23,7 +24,8 @@ class Outcome:
     requests: list[dict[str, Any]] = field(default_factory=list)  # those that await an answer
     report: Path | None = None
     wake_at: datetime | None = None
-    warnings: list[str] = field(default_factory=list)  # such as of a changed check
+    warnings: list[str] = field(default_factory=list)  # of skipped work, or a changed check
+    answer: str | None = None  # the review's, or that of the last task for a model, or `result`
 
 
 def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
@@ -40,5 +42,6 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
         requests=[request.shown for request in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
         wake_at=wake_at(state),
-        warnings=state.watched.warnings,
+        warnings=warnings_of(state),
+        answer=answer_of(state),
     )

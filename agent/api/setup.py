@@ -100,6 +100,8 @@ def prepare(
     choice = _choose_model(given, ahead, settings, options)
     if choice and choice.connection == MOCK and "model" in given.options:
         remarks.append("--model has no effect on the mock. Choose a provider with --provider.")
+    if options.review and not (choice and choice.connection != MOCK):
+        raise UsageError("--review needs a language model. Set one up, or give --review 0.")
     context_files = ContextFiles()
     if options.context_files:
         context_files = cleaner.model(read_context_files(options.root, remarks.append))
@@ -241,7 +243,14 @@ def _choose_model(
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
         tasks = [task for task in state.tasks.values() if not task.definition.command]
-    is_needed = state.connection if options.every else state.unheard  # for a later goal
+    is_needed = bool(state.connection if options.every else state.unheard)  # for a later goal
+    may_fail = (task for task in state.tasks.values() if task.definition.source == "model")
+    is_needed = (
+        is_needed
+        or bool(options.review)
+        or (state.recovery.tasks > 1 and state.recovery.unreviewed)
+    )
+    is_needed = is_needed or not all(task.done for task in may_fail)  # for a repair or a review
     if not (tasks or is_planning(state) or is_needed):
         return None
     choice = choose(settings, options, given.provider, state.connection)

@@ -8,7 +8,7 @@ RUNS = ("goal", "plan", "resume")
 ACTIONS = (
     *RUNS,
     *("list", "show", "diff", "follow", "report", "health"),
-    *("tell", "approve", "deny", "stop"),
+    *("tell", "untell", "skip", "approve", "deny", "stop"),
     *("chat", "memory", "forget"),
     *("redo", "undo", "fork", "delete", "prune"),
 )
@@ -69,6 +69,8 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("reach an agent, running or not").add_argument
     add("--tell", nargs=2, metavar=("ID", "TEXT"), help="a direction, an answer, or a further goal")
+    add("--untell", nargs=2, metavar=("ID", "TEXT"), help="take back what has this text in it")
+    add("--skip", nargs=2, metavar=("ID", "TASK"), help="go on without this task")
     add("--approve", metavar="ID", help="say yes to what it waits for")
     add("--deny", nargs="+", metavar=("ID", "REASON"), help="say no")
     add("--request", type=int, metavar="N", help="which request, where several wait")
@@ -127,6 +129,8 @@ def build() -> argparse.ArgumentParser:
     add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
     add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
     add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
+    add("--repairs", type=int, metavar="N", help="of failed tasks, for each goal (default: 3)")
+    add("--review", type=int, metavar="N", help="of each goal (default: 1 if it has several tasks)")
 
     add = parser.add_argument_group("safety").add_argument
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}

@@ -8,6 +8,7 @@ from textwrap import indent
 
 from agent import Agent, Outcome
 from agent.cli.notify import notify_failure
+from agent.cli.printing.answer import show_answer, show_failures
 from agent.cli.printing.progress import ProgressPrinter
 from agent.cli.printing.prompt import ask, is_interactive
 from agent.cli.printing.requests import show_requests
@@ -19,6 +20,7 @@ from agent.cli.process.signals import Signals
 from agent.cli.process.streams import reserve_stdout
 from agent.state.clean import as_text, one_line, shorten
 
+LONGEST_ANSWER = 20_000
 SHOWN = 40  # results and findings; the report has them all
 
 
@@ -59,7 +61,10 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
 
 
 def _results(out: Terminal, outcome: Outcome) -> None:
+    show_answer(out, outcome.answer, outcome.status, LONGEST_ANSWER)
     ended = [task for task in outcome.tasks if task["result"] is not None]
+    if outcome.status == "completed" and [task["result"] for task in ended] == [outcome.answer]:
+        ended = []
     if len(ended) > SHOWN:  # a sweep's own result stands for those of its members
         ended = [task for task in ended if not task["parent"]]
     sweeps = {task["parent"] for task in outcome.tasks}  # their descriptions are only templates
@@ -90,5 +95,7 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")
     saved = "Checkpoint saved. " if outcome.status == "interrupted" else ""
     errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
+    if outcome.status == "failed":
+        show_failures(errors, outcome.id, outcome.tasks, args)
     show_requests(errors, outcome.id, outcome.requests, args)
     return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))

@@ -7,6 +7,7 @@ from itertools import islice
 from textwrap import indent
 
 from agent import Agent
+from agent.cli.printing.answer import show_answer
 from agent.cli.printing.overview import Overview, show_heading, show_needs, show_notifications
 from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
 from agent.cli.printing.text import as_json, command, print_json
@@ -14,7 +15,7 @@ from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
 from agent.state.outline import tally
 
-TASKS, MEMBERS, FINDINGS, INCIDENTS = 15, 5, 10, 6
+TASKS, MEMBERS, FINDINGS, INCIDENTS, ANSWERS = 15, 5, 10, 6, 5
 _PRIORITY = {"in_progress": 0, "failed": 1}
 
 
@@ -26,11 +27,30 @@ def main(args: Namespace) -> int:
         print_json(agent.show())
     else:
         shown = agent.show()
+        _answers(out, shown)
         show_heading(out, shown)
         _work(out, shown, args)
         show_notifications(out, shown)
         show_needs(out, shown, args)
     return 0
+
+
+def _answers(out: Terminal, agent: Overview) -> None:
+    if not agent["cycle"]:
+        show_answer(out, agent["answer"], agent["status"], 4000)
+        for one in agent["evidence"] if agent["status"] == "completed" else ():
+            out.say((f"  Checked in {one['step']}: {one['call']}", "dim"))
+    if answers := agent["answers"][::-1][:ANSWERS]:
+        out.say(("Answers of the latest cycles", "bold"))
+    for one in answers:
+        lead = (f"  {one['cycle']}, {format_time(one['at'])}  ", "dim")
+        out.say(
+            lead, (f"{one['fault']} " if one["fault"] else "", "red"), one_line(one["answer"], 500)
+        )
+        for warning in one["warnings"]:
+            out.say((f"    Warning: {warning}", "yellow"))
+    if answers or (agent["answer"] and agent["status"] == "completed"):
+        out.say()
 
 
 def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
@@ -56,6 +76,17 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
         out.say((f"\nFindings{of}", "bold"))
     for key, finding in findings[-FINDINGS:]:
         out.say((f"  {one_line(key, 60)}: ", "cyan"), one_line(as_text(finding["value"]), 200))
+        if finding["step"]:
+            source = (
+                f", from {one['step']} {one['call']}"
+                if (one := finding["source"]) and one["holds_it"]
+                else ""
+            )
+            out.say((f"    {finding['task_id']}, step {finding['step']}{source}", "dim"))
+    if agent["revisions"]:
+        out.say(("\nChanges to the plan", "bold"))
+    for one in agent["revisions"][-INCIDENTS:]:
+        out.say((f"  {format_time(one['at'])}  ", "dim"), one_line(one["text"], 300))
     if agent["incidents"]:
         out.say(("\nStops and recoveries", "bold"))
     for incident in agent["incidents"][-INCIDENTS:]:
@@ -89,7 +120,8 @@ def _transcript(out: Terminal, agent: Agent, args: Namespace) -> None:
         if args.json:
             print(separator, as_json(entry))
         else:
-            out.say((f"{entry['role']} ", "bold cyan"), (format_time(entry["at"]), "dim"))
+            step = f", step {entry['step']}" if entry["step"] else ""
+            out.say((f"{entry['role']} ", "bold cyan"), (format_time(entry["at"]) + step, "dim"))
             calls = (f"{call['name']}({as_text(call['arguments'])})" for call in entry["calls"])
             out.say(indent("\n".join(filter(None, (entry["content"], *calls))), "  "))
         separator = ","

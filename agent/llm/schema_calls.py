@@ -32,8 +32,17 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
     (
         "Run `sh count.sh -q` and say what it prints.",
         [
-            ("run_command", {"command": "sh count.sh -q"}, "exit code 0\n12"),
+            ("run_command", {"command": "sh count.sh -q"}, "exit code 2\nusage: count.sh [-s]"),
+            ("run_command", {"command": "sh count.sh -s"}, "exit code 0\n12"),
             ("mark_task_complete", {"result": "It prints 12."}, ""),
+        ],
+    ),
+    (
+        "What is the area of the room in room.txt?",
+        [
+            ("read_file", {"path": "room.txt"}, "3.5 by 6 m"),
+            ("run_command", {"command": "python3 -c 'print(3.5*6)'"}, "exit code 0\n21.0"),
+            ("mark_task_complete", {"result": "21.0 square metres."}, ""),
         ],
     ),
     (
@@ -41,6 +50,13 @@ _EXAMPLES: list[tuple[str, list[tuple[str, Json, str]]]] = [
         [
             ("search_files", {"text": "ferry"}, "found in 1 of 4 files.\ntrip.md: 1 matching line"),
             ("mark_task_complete", {"result": "In trip.md."}, ""),
+        ],
+    ),
+    (
+        "What does tea cost, going by menu.txt?",
+        [
+            ("read_file", {"path": "menu.txt"}, "Coffee 3\nJuice 4"),
+            ("mark_task_failed", {"reason": "menu.txt has no price for tea."}, ""),
         ],
     ),
     (
@@ -64,7 +80,8 @@ def rewrite(prompt: Prompt) -> Prompt:
         options.append(_object(name=name, arguments=arguments))
     return replace(
         prompt,
-        system=f"{prompt.system}\n\nTools:\n{listing}\n\n{_INSTRUCTION}",
+        # The tools come first, so that a server's cache of them serves every task.
+        system=f"Tools:\n{listing}\n\n{prompt.system}\n\n{_INSTRUCTION}",
         messages=[*_examples(prompt.tools), *_as_plain_messages(prompt.messages, prompt.task)],
         tools=(),
         schema=_object(call={"anyOf": options}) | ({"$defs": definitions} if definitions else {}),

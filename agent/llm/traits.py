@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 OLLAMA_DEFAULT = 4096
 OPENAI_AT_LEAST = 128_000
 _SIZE, _UNITS = re.compile(r"(\d+(?:\.\d+)?)([MB])"), {"M": 1e6, "B": 1e9}
-NATIVE_CALLS_FROM = 3e9  # parameters
+NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
 
 
 async def learn_traits(client: "Client", connection: Connection) -> Traits:

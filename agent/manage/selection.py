@@ -9,7 +9,7 @@ from agent.errors import UsageError
 from agent.plan.sweeps import outdated_members, read_items
 from agent.state import events as ev
 from agent.state.clean import Cleaner
-from agent.state.dependencies import downstream
+from agent.state.dependencies import reset_with
 from agent.state.model import AgentState
 from agent.state.task import Task
 from agent.store.findings import withdrawn_with
@@ -34,17 +34,26 @@ def reset_of(
     relisted: Container[str] = (),
     unlisted: Sequence[str] = (),
 ) -> ev.Redone:
-    void = {*unlisted, *matched, *downstream(state.tasks, matched, relisted)}
-    # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
-    added = {task.id for task in state.tasks.values() if task.definition.added_by in void}
-    gone = {*added, *unlisted} | {name for name in void if state.tasks[name].revised == "removed"}
-    gone |= {task.id for task in state.tasks.values() if task.parent in gone}
-    begun = (task for task in state.tasks.values() if task.status != "pending" or task.result)
-    return ev.Redone(
-        reset=tuple(task.id for task in begun if task.id in void and task.id not in gone),
-        dropped=tuple(name for name in state.tasks.ids if name in gone),
-        withdrawn=withdrawn_with(void | gone, home, end, state),
-    )
+    reset, dropped = reset_with(state.tasks, matched, relisted, unlisted)
+    if (
+        work := {*reset, *dropped} - (roles := _outdated_roles(state, {*reset, *dropped}))
+    ) and roles:
+        own = [name for role in sorted(roles) for name in state.tasks.graph.added.get(role) or ()]
+        _, theirs = reset_with(state.tasks, own, unlisted=own)
+        gone = dict.fromkeys((*dropped, *sorted(roles), *theirs))
+        reset, dropped = tuple(name for name in reset if name in work - gone.keys()), tuple(gone)
+    withdrawn = withdrawn_with({*matched, *reset, *dropped}, home, end, state)
+    return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
+
+
+def _outdated_roles(state: AgentState, void: set[str]) -> set[str]:
+    """The repairs of these tasks, and this goal's reviews. New ones are added where needed."""
+    tasks = [
+        task for task in state.tasks.named(state.tasks.graph.top_level) if task.definition.role
+    ]
+    reviews = [task.id for task in tasks if task.definition.role == "review"]
+    repairs = {task.id for task in tasks if task.repairs in void}
+    return {*repairs, *reviews[max(len(reviews) - state.recovery.reviews, 0) :]}
 
 
 def _by_their_lists(state: AgentState, root: Path) -> tuple[list[str], list[str]]:

@@ -57,6 +57,34 @@ class RemoteControl:
         self._mirror(state)
         return None
 
+    def untell(self, text: str) -> str:
+        state, part = self._state(), self.cleaner.text(text.strip())
+        told = dict.fromkeys((*state.directions, *state.goals[1:]))
+        found = (
+            [part] if part in told else [one for one in told if part.casefold() in one.casefold()]
+        )
+        if len(found) != 1 or not part:
+            listed = "".join(f"\n  {one_line(one, 200)}" for one in found or told)
+            count = "Several things" if found else "Nothing"
+            raise UsageError(f"{count} that {self.home.id} was told has that text.{listed}")
+        after = replay(state, [event := ev.Untold(text=found[0])])
+        if (after.goals, after.directions) == (state.goals, state.directions):
+            raise UsageError("That has become a goal, and is planned already. --skip its tasks.")
+        self._send(event)
+        self._mirror(state)
+        return found[0]
+
+    def skip(self, name: str) -> bool:
+        state = self._state()
+        if (task := state.tasks.get(name)) is None:
+            raise UsageError(f"Agent {self.home.id} has no task {name!r}. --show lists its tasks.")
+        if task.done:
+            raise UsageError(f"Task {name} has ended already: {task.status}.")
+        reason = "Skipped by the person."
+        self._send(ev.TaskSkipped(task_id=name, reason=reason, cycle=state.cycle.number))
+        self._mirror(state)
+        return task.status != "in_progress"
+
     def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
         """Returns the question."""
         waiting = unanswered(state := self._state())

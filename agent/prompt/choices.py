@@ -10,16 +10,17 @@ from collections.abc import Sequence
 from agent.llm.interface import Json
 from agent.llm.schemas import portable
 from agent.output_files import PREFIX
-from agent.state.model import AgentState
+from agent.state.model import AgentState, Message
 from agent.state.queries import messages_of
 from agent.state.task import Task
-from agent.tools import files, planning
+from agent.tools import evidence, files, planning
 from agent.tools.declare import Tool
 from agent.tools.workflow import ESSENTIAL
 
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
+_AFTER_A_REFUSAL = {"read_file", "edit_file", "write_file", "run_command"}
 _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
 
 
@@ -35,6 +36,8 @@ def choices(
     if conversation.repeats:
         replies = [one.calls for one in messages if one.calls][-conversation.repeats :]
         barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)
+    if state.quirks.small:
+        barred |= _premature(task, messages, names, {tool.name for tool in tools} - barred)
     references = _REFERENCE.findall(said)
     paths = list(dict.fromkeys((*names, *references)))
     if len(paths) > MOST_PATHS or not all(path.isprintable() for path in paths):
@@ -45,6 +48,16 @@ def choices(
     paged = bool(references) or max(sizes, default=0) > page_bytes // 2  # it may have a next page
     swept, allowed = bool(state.tasks.graph.members), (t for t in tools if t.name not in barred)
     return [_narrowed(tool, paths, paged=paged, swept=swept) for tool in allowed]
+
+
+def _premature(task: Task, messages: list[Message], names: list[str], tools: set[str]) -> set[str]:
+    """Or else it answers without looking, and gives up when that answer is refused."""
+    if evidence.is_refusal(messages[-1]) and (useful := tools & _AFTER_A_REFUSAL):
+        return tools - useful
+    is_first = not (task.conversation.summary or any(one.calls for one in messages))
+    if is_first and "read_file" in tools and any(name in task.description for name in names):
+        return {*ESSENTIAL, "search_files"}
+    return set()
 
 
 def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:

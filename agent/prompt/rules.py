@@ -39,6 +39,8 @@ _RULES = {
     "tool results are removed from it.": "remember_finding",
     "When a call fails, read the error and change something before you try again. If its outcome "
     "is unknown, first find out what it did.": "",
+    "If a task or a finding of yours turns out to be wrong, correct it with edit_task, redo_task "
+    "or forget_finding, and say why. Never skip work because it is hard.": "edit_task",
     "If you are blocked, or a choice is the person's to make, call ask_user. Do not ask what you "
     "can find out.": "ask_user",
     "Call notify_user for what the person must know at once, and not for progress.": "notify_user",

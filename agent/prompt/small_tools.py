@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from agent.state.model import Message
-from agent.tools import commands, files, images, workflow
+from agent.state.task import Task
+from agent.tools import commands, files, images, revising, workflow
 from agent.tools.declare import Tool
 
 _FOR_LARGER_MODELS = (commands.check_command, commands.stop_command, workflow.notify_user)
+_FOR_A_REPAIR = (revising.edit_task, revising.skip_task)
 _SHORT_FORMS: dict[Callable[..., object], tuple[str, tuple[str, ...]]] = {
     files.read_file: ("Read a text file. A long one comes in parts.", ("path", "offset")),
     files.list_files: ("List the files in the workspace, or in one of its folders.", ("path",)),
@@ -19,6 +21,10 @@ _SHORT_FORMS: dict[Callable[..., object], tuple[str, tuple[str, ...]]] = {
         "Replace the one place in a file where the text `old` stands.",
         ("path", "old", "new"),
     ),
+    revising.edit_task: (
+        "Correct a failed task. It then runs again.",
+        ("task", "description", "run"),
+    ),
     commands.run_command: (
         "Run a shell command in the workspace, for any length of time or `timeout` seconds.",
         ("command", "timeout"),
@@ -27,11 +33,15 @@ _SHORT_FORMS: dict[Callable[..., object], tuple[str, tuple[str, ...]]] = {
 
 
 def for_small_model(
-    tools: Iterable[Tool], messages: Iterable[Message], vision: bool | None
+    tools: Iterable[Tool], task: Task, messages: Iterable[Message], vision: bool | None
 ) -> Iterator[Tool]:
     """An argument that a result advises, such as `encoding`, is offered from then on."""
     results = " ".join(message.content for message in messages if message.role == "tool")
     for tool in tools:
+        if tool.function in revising.TOOLS and not (
+            task.repairs and tool.function in _FOR_A_REPAIR
+        ):
+            continue
         if short := _SHORT_FORMS.get(tool.function):
             yield _shortened(tool, *short, results)
         elif tool.function not in _FOR_LARGER_MODELS and (

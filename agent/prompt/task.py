@@ -5,6 +5,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from agent.prompt import rules
+from agent.prompt.recovery import briefing
 from agent.prompt.situation import instructions, situation
 from agent.state.background import handle_of
 from agent.state.clean import one_line, shorten
@@ -40,7 +41,13 @@ def system(
 
 
 def first_message(
-    state: AgentState, task: Task, files: Sequence[str], now: datetime, room: int, summary: str = ""
+    state: AgentState,
+    task: Task,
+    files: Sequence[str],
+    changed_files: Sequence[str],
+    now: datetime,
+    room: int,
+    summary: str = "",
 ) -> str:
     """What changes from task to task is here, and is written once."""
     unknown = (f"- {one}" for one in reversed(task.outcome_unknown))
@@ -52,6 +59,7 @@ def first_message(
     earlier = shorten(task.result or "", room // 8)
     return sections(
         *situation(state, files, now, room, task.definition.after),
+        briefing(state, task, changed_files, room),
         earlier and f"An earlier attempt at this task ended so: {earlier}",
         section(UNKNOWN, fitting(unknown, room // 6, "- and earlier ones")),
         summary and f"What you have done on this task so far:\n{summary}",

@@ -17,13 +17,14 @@ from agent.runtime.actions import CloseCommands, EndCycle, Look, PlanGoal
 from agent.runtime.approval_prompt import ApprovalPrompt, Asker
 from agent.runtime.decisions import next_action, next_agent_action, use_answer
 from agent.runtime.decisions.background import left_over
+from agent.runtime.decisions.recovery import repair
 from agent.runtime.event_log import EventLog
 from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.performers import Performers
 from agent.runtime.scheduler import Scheduler
 from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.model import Request, Stop
+from agent.state.model import AgentState, Request, Stop
 from agent.state.queries import unanswered
 from agent.state.readiness import Wait, blocking_request
 from agent.stopping import Interrupted
@@ -49,8 +50,9 @@ class Loop:
         self._prompt = ApprovalPrompt(log, asker)
         self._workers: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}
+        self._cancel, self._revisions_seen = performers.commands.cancel, log.state.revisions_made
         self._announced: set[int | str] = set()
-        self._directions, self._polled_at = log.state.directions, time.monotonic()
+        self._steering, self._polled_at = _steering(log.state), time.monotonic()
         log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
@@ -70,16 +72,18 @@ class Loop:
             await asyncio.gather(*self._workers.values(), return_exceptions=True)
             await self._prompt.close()
 
-    async def _work_on(self, task_id: str) -> None:
-        """Until the task ends or has to wait."""
+    async def _work_on(self, task_id: str, revisions_made: int) -> None:
+        """Until the task ends or has to wait. If the plan has been revised, it may not be ready."""
         log = self._log
+        if log.state.revisions_made != revisions_made:
+            return
         while True:
             self._stop.check()
             action = next_action(log.state, log.state.tasks[task_id], self._now(), self._tools)
             if isinstance(action, Wait):
                 return
             await self._perform(action)
-            if log.state.tasks[task_id].status != "in_progress":
+            if not (task := log.state.tasks.get(task_id)) or task.status != "in_progress":
                 return
             await self._inbox.read()
             await log.checkpoint_if_due()
@@ -91,6 +95,7 @@ class Loop:
         with suppress(Interrupted):  # the stop is met below
             await self._snapshots.after_tasks(self._now())
         await self._log.checkpoint_if_due(between_tasks=True)
+        await self._end_skipped_commands()
         state, timer = self._log.state, None
         # After damage to the journal, nothing runs until the user has said so.
         request = next((one for one in state.requests if one.kind == "unrecorded"), None)
@@ -99,6 +104,9 @@ class Loop:
             return None
         if commands := left_over(state):  # first, or a retry would run beside its last attempt
             await self._perform(CloseCommands(commands))
+            return None
+        if not request and (added := repair(state)):
+            await self._perform(added)
             return None
         if not request:
             self._start_workers()
@@ -136,16 +144,25 @@ class Loop:
                 await self._perform(action)
         return None
 
+    async def _end_skipped_commands(self) -> None:
+        """Their workers are waiting for them, and would not see the --skip until they had ended."""
+        if self._revisions_seen != (state := self._log.state).revisions_made:
+            self._revisions_seen = state.revisions_made
+            skipped = (task for task in state.tasks.in_progress() if task.to_skip)
+            await asyncio.gather(*(self._cancel(task.job, ()) for task in skipped if task.job))
+
     def _start_workers(self) -> None:
         state, busy = self._log.state, self._workers.keys() | self._paused.keys()
         ready = self._scheduler.ready(state, self._now(), busy)
         for task in islice(ready, max(state.options.parallel - len(busy), 0)):
             self._stop.check()
-            self._workers[task.id] = asyncio.create_task(self._work_on(task.id))
+            self._workers[task.id] = asyncio.create_task(
+                self._work_on(task.id, state.revisions_made)
+            )
 
     def _collect_workers(self) -> None:
-        if self._log.state.directions != self._directions:  # what was said may free a stuck task
-            self._directions = self._log.state.directions
+        if self._steering != (steering := _steering(self._log.state)):  # it may free a stuck task
+            self._steering = steering
             self._release(*self._paused)
         for name in [name for name, worker in self._workers.items() if worker.done()]:
             try:
@@ -222,6 +239,10 @@ class Loop:
                 with suppress(Pause, OSError):  # closing the run meets these again
                     await self._inbox.read()
                     await self._poll()
+
+
+def _steering(state: AgentState) -> object:
+    return state.directions, state.revisions_made
 
 
 def _pause_for(request: Request) -> Pause:

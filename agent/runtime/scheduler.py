@@ -21,6 +21,8 @@ _REBUILDS_INDEX = (
     ev.PlanRead,
     ev.Swept,
     ev.Redone,
+    ev.TaskEdited,
+    ev.TaskSkipped,
     ev.TasksReopened,
     ev.CycleStarted,
 )
@@ -77,7 +79,7 @@ class Scheduler:
             self._index = _Index(tasks)
         else:
             waiting = tasks.in_progress() if self._has_user_input else []
-            for task in (*tasks.named(self._changed), *waiting):
+            for task in (*filter(None, map(tasks.get, self._changed)), *waiting):
                 self._index.update(task, tasks)
         self._changed, self._has_user_input = {}, False
         return self._index
@@ -96,7 +98,7 @@ class _Index:
         for task in every:
             self._add(task)
         for task in every:
-            self._set_done(task)
+            self._set_done(task, tasks)
             if task.is_sweep:
                 self._sweeps[task.id] = task.is_released, task.done
         for task in every:
@@ -105,7 +107,7 @@ class _Index:
     def update(self, task: Task, tasks: Tasks) -> None:
         if task.id not in self._places:
             self._add(task)
-        for name in (task.id, task.parent, *self._set_done(task)):
+        for name in (task.id, task.parent, *self._set_done(task, tasks)):
             if affected := tasks.get(name):
                 self.queue(affected, tasks)
         if task.is_sweep and self._sweeps.get(task.id) != (task.is_released, task.done):
@@ -133,12 +135,16 @@ class _Index:
             self._dependants[earlier].append(later)
             self._unmet[later] += earlier in self._unfinished
 
-    def _set_done(self, task: Task) -> list[str]:
-        """Returns the tasks that wait for it, if that has changed anything."""
-        if task.done != (task.id in self._unfinished):
-            return []
-        self._unfinished ^= {task.id}
-        dependants = self._dependants.get(task.id, [])
-        for name in dependants:
-            self._unmet[name] += -1 if task.done else 1
-        return dependants
+    def _set_done(self, task: Task, tasks: Tasks) -> list[str]:
+        """Returns the tasks whose wait this has changed. A skipped task passes its own wait on."""
+        changed, queue = list[str](), [task]
+        for one in queue:
+            holds = not one.done or (one.status == "skipped" and self._unmet[one.id] > 0)
+            if holds != (one.id in self._unfinished):
+                self._unfinished ^= {one.id}
+                dependants = self._dependants.get(one.id, [])
+                for name in dependants:
+                    self._unmet[name] += 1 if holds else -1
+                changed += dependants
+                queue += (t for t in map(tasks.get, dependants) if t and t.status == "skipped")
+        return changed

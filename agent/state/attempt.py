@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from agent.state.base import Frozen
+from agent.state.recovery import Evidence
 from agent.state.resources import Executor, Resources
 
 
@@ -29,6 +30,8 @@ class Job(Frozen):
 class Ending(Frozen):
     status: Literal["completed", "failed"]
     result: str
+    evidence: tuple[Evidence, ...] = ()  # as in Task
+    unchecked: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,6 +1,6 @@
 """Which tasks depend on which."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from agent.state.tasks import Tasks
 
@@ -29,3 +29,17 @@ def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()
                 found[dependant] = whole.id
                 queue.append(dependant)
     return found
+
+
+def reset_with(
+    tasks: Tasks, names: Sequence[str], relisted: Container[str] = (), unlisted: Sequence[str] = ()
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The tasks that redoing these resets, and those that it removes."""
+    void = {*unlisted, *names, *downstream(tasks, names, relisted)}
+    # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
+    added = {task.id for task in tasks.values() if task.definition.added_by in void}
+    gone = {*added, *unlisted} | {name for name in void if tasks[name].revised == "removed"}
+    gone |= {task.id for task in tasks.values() if task.parent in gone}
+    begun = (task for task in tasks.values() if task.status != "pending" or task.result)
+    reset = tuple(task.id for task in begun if task.id in void and task.id not in gone)
+    return reset, tuple(name for name in tasks.ids if name in gone)

@@ -1,5 +1,6 @@
 """Everything that can happen to an agent. The journal is a list of these."""
 
+import zlib
 from datetime import UTC, datetime
 from typing import Annotated, Literal
 
@@ -7,6 +8,7 @@ from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
 from agent.state.attempt import Ending, Job
 from agent.state.base import STRICT
+from agent.state.clean import as_text, one_line
 from agent.state.context_files import ContextFiles
 from agent.state.file_history import PackName, Undoing
 from agent.state.flat_task import FlatTask
@@ -19,8 +21,10 @@ from agent.state.model import (
     Stop,
 )
 from agent.state.options import Connection, Options, Quirks
+from agent.state.recovery import Evidence
 from agent.state.usage import Usage
 from agent.state.watched import ScriptChange, Watched
+from agent.state.words import some_of
 
 
 class Event(BaseModel):
@@ -96,6 +100,51 @@ class TaskAdded(Event):
     task: FlatTask
 
 
+class TaskEdited(Event):
+    """By a model. The task is pending afterwards."""
+
+    type: Literal["task_edited"] = "task_edited"
+    task: FlatTask
+    changed: tuple[str, ...]  # the names of fields
+    by: str  # the model's task
+    reason: str = ""
+
+    @property
+    def key(self) -> str:
+        """The same for each edit that leaves the task in the same form."""
+        form = (self.task.run or self.task.description, self.task.foreach)
+        return f"{self.task.id} {zlib.crc32(ascii(form).encode()):08x}"
+
+    @property
+    def account(self) -> str:
+        new = (
+            f"{name} to `{one_line(as_text(getattr(self.task, name)), 200)}`"
+            for name in self.changed
+        )
+        what = (
+            f"edited {self.task.id}: {', '.join(new)}"
+            if self.changed
+            else f"retries {self.task.id}"
+        )
+        return f"{self.by} {what}. {self.reason}".strip()
+
+
+class TaskSkipped(InboxEvent):
+    type: Literal["task_skipped"] = "task_skipped"
+    task_id: str
+    reason: str
+    by: str | None = None  # a model's task, or else the user
+    cycle: int | None = None  # that the user meant: ids are used again in each
+
+    @property
+    def account(self) -> str:
+        return (
+            f"{self.by} skipped {self.task_id}. {self.reason}"
+            if self.by
+            else f"You skipped {self.task_id}."
+        )
+
+
 class TasksReopened(Event):
     type: Literal["tasks_reopened"] = "tasks_reopened"
     task_ids: tuple[str, ...]
@@ -137,10 +186,17 @@ class Redone(Event):
     dropped: tuple[str, ...]
     withdrawn: dict[str, Finding | None]  # each with the earlier finding that stands again
     undo: bool = False  # by --undo, and not --redo
+    by: str | None = None  # a model's task, which has named the first of `reset`
+    reason: str = ""
 
     @property
-    def flag(self) -> str:
-        return "--undo" if self.undo else "--redo"
+    def author(self) -> str:
+        return self.by or ("--undo" if self.undo else "--redo")
+
+    @property
+    def account(self) -> str:
+        removed = f", and removed {some_of(self.dropped)}" if self.dropped else ""
+        return f"{self.author} reset {some_of(self.reset)}{removed}. {self.reason}".strip()
 
 
 class TaskRetried(TaskEvent):
@@ -295,6 +351,8 @@ class CycleEnded(Event):
     type: Literal["cycle_ended"] = "cycle_ended"
     next_at: AwareDatetime
     fault: str = ""
+    answer: str | None = None  # None if it had ended before, and only `next_at` has moved
+    warnings: tuple[str, ...] = ()
 
 
 class CycleStarted(Event):
@@ -313,6 +371,18 @@ class FindingStored(TaskEvent):
     type: Literal["finding_stored"] = "finding_stored"
     key: str
     value: JsonValue
+    step: str | None = None
+    source: Evidence | None = None
+
+
+class FindingForgotten(TaskEvent):
+    type: Literal["finding_forgotten"] = "finding_forgotten"
+    key: str
+    reason: str
+
+    @property
+    def account(self) -> str:
+        return f"{self.task_id} withdrew the finding {self.key}. {self.reason}"
 
 
 class FilesAccepted(Event):
@@ -413,6 +483,11 @@ class Told(InboxEvent):
     text: str
 
 
+class Untold(InboxEvent):
+    type: Literal["untold"] = "untold"
+    text: str  # all of a direction, or of a goal that is not planned yet
+
+
 class GoalsAdded(Event):
     """What was told too late for any task to hear it."""
 
@@ -440,6 +515,7 @@ class Alert(Notice):
     """Something needs a person, though the run goes on. --notify passes it on."""
 
 
+Revision = TaskEdited | TaskSkipped | Redone | FindingForgotten  # each has an `account`
 Journaled = Annotated[
     Snapshot
     | RunStarted
@@ -449,6 +525,8 @@ Journaled = Annotated[
     | Looked
     | PlanRead
     | TaskAdded
+    | TaskEdited
+    | TaskSkipped
     | TasksReopened
     | TaskStarted
     | Swept
@@ -480,6 +558,7 @@ Journaled = Annotated[
     | CycleStarted
     | Spent
     | FindingStored
+    | FindingForgotten
     | FilesAccepted
     | ProtectedChanged
     | CheckVoided
@@ -495,6 +574,7 @@ Journaled = Annotated[
     | Answered
     | AnswerUsed
     | Told
+    | Untold
     | GoalsAdded
     | StopAsked
     | Stopped,

@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, JsonValue, NonNegativeInt, PositiveFloat
 from agent.state.attempt import Attempt
 from agent.state.base import Frozen
 from agent.state.format_1 import upgrade_attempt
+from agent.state.recovery import Evidence
 from agent.state.resources import Executor, Resources
-from agent.state.task import Command, Definition, ForModel, Source, Sweep, Task, TaskStatus
+from agent.state.task import Command, Definition, ForModel, Role, Source, Sweep, Task, TaskStatus
 
 _ALWAYS_STORED = ("id", "description", "status", "result", "attempts")
 
@@ -40,10 +41,18 @@ class FlatTask(Frozen):
     allow_failure: bool = False
     source: Source = "person"
     added_by: str | None = None
+    role: Role | None = None
+    lineage: tuple[int, ...] = ()
     turn: NonNegativeInt = 0
     read: tuple[str, ...] = ()
     stale: str | None = None
     outcome_unknown: tuple[str, ...] = ()
+    has_had_repair: bool = False
+    repeats_once: bool = False
+    to_skip: str | None = None
+    skipped_by: str | None = None
+    evidence: tuple[Evidence, ...] = ()
+    unchecked: str = ""
     work: Annotated[Attempt | None, BeforeValidator(upgrade_attempt)] = None
     revised: "FlatTask | Literal['removed'] | None" = None
 

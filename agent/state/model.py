@@ -20,6 +20,7 @@ from agent.state.context_files import ContextFiles
 from agent.state.file_history import FileHistory
 from agent.state.flat_task import FlatTask, flattened
 from agent.state.options import Connection, Options, Quirks
+from agent.state.recovery import CycleAnswer, Evidence, Recovery
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.state.watched import Watched
@@ -66,6 +67,7 @@ class Message(Frozen):
     call_id: str | None = None
     native: Native | None = None
     images: tuple[str, ...] = ()  # references to files in outputs/
+    failed: bool = False  # of a call's result
 
     @property
     def size(self) -> int:
@@ -79,6 +81,8 @@ class Finding(Frozen):
     value: JsonValue
     task_id: str | None
     at: AwareDatetime
+    step: str | None = None  # the id of the call that stored it
+    source: Evidence | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -179,6 +183,10 @@ class AgentState(Frozen):
     always_allowed: tuple[str, ...] = ()
     watched: Watched = field(default_factory=Watched)
     history: FileHistory = field(default_factory=FileHistory)
+    recovery: Recovery = field(default_factory=Recovery)
+    revisions: tuple[Incident, ...] = ()  # the latest changes to the plan and the findings
+    revisions_made: NonNegativeInt = 0
+    answers: tuple[CycleAnswer, ...] = ()  # of the latest cycles
     usage: Usage = field(default_factory=Usage)
     cycle: Cycle = field(default_factory=Cycle)
     options: Options

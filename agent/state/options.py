@@ -42,6 +42,8 @@ class Options(Frozen):
     allow: tuple[str, ...] = ()
     yes: bool = False
     check: Annotated[str | None, Field(min_length=1)] = None
+    repairs: NonNegativeInt = 3
+    review: NonNegativeInt | None = None  # None is 1 for a goal of several tasks, and otherwise 0
     sandbox: bool = False
     network: bool = False
     writable: tuple[str, ...] = ()

@@ -26,7 +26,11 @@ def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
 
 
 def to_retry(state: AgentState) -> tuple[str, ...]:
-    return tuple(t.id for t in state.tasks.values() if t.status == "failed" and not t.done)
+    """The failures that stand, and have no repair under way."""
+    tasks = state.tasks.values()
+    in_repair = {task.repairs for task in tasks if not task.done} - {None}
+    failed = (task for task in tasks if task.status == "failed" and not task.done)
+    return tuple(task.id for task in failed if (task.parent or task.id) not in in_repair)
 
 
 def is_planning(state: AgentState) -> bool:
@@ -38,7 +42,8 @@ def is_finished(state: AgentState) -> bool:
 
 
 def last_result(state: AgentState) -> str | None:
-    results = (task.result for task in state.tasks.named(reversed(state.tasks.graph.top_level)))
+    tasks = state.tasks.named(reversed(state.tasks.graph.top_level))
+    results = (task.result for task in tasks if task.definition.role != "repair")
     return next((result for result in results if result is not None), None)
 
 

@@ -1,5 +1,6 @@
 """Can a task, or a whole agent, go on? If not, until when does it wait, or on what?"""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -9,6 +10,7 @@ from agent.state.attempt import Job, Listed
 from agent.state.model import AgentState, Request
 from agent.state.queries import awaited_job, is_planning, open_calls, unanswered, wake_at
 from agent.state.task import Task
+from agent.state.tasks import Tasks
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Wait:
 
 def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
     """Of a task in progress. None if it can go on."""
+    if task.to_skip and not task.is_sweep:
+        return None
     if any(one.task_id == task.id and _blocks(state, one) for one in state.requests):
         return Wait("person")
     if task.wake_at and task.wake_at > now and not awaited_job(state, task):
@@ -49,12 +53,23 @@ def runnable(state: AgentState, now: datetime) -> Iterator[Task]:
     tasks = state.tasks
     left = [task for task in tasks.values() if not task.done]
     yield from (t for t in left if t.status == "in_progress" and not wait_of(state, t, now))
-    held = {name for task in left for name in task.definition.before}
+    held = _held_by(left, tasks)
     for task in (task for task in left if task.status == "pending" and task.id not in held):
-        earlier = filter(None, map(tasks.get, task.definition.after))
-        sweep = tasks.get(task.parent)
-        if all(one.done for one in earlier) and (not sweep or sweep.is_released):
+        if not (sweep := tasks.get(task.parent)) or sweep.is_released:
             yield task
+
+
+def _held_by(unfinished: list[Task], tasks: Tasks) -> set[str]:
+    """A skipped task passes its own wait on."""
+    followers, held, queue = defaultdict[str, list[str]](list), set[str](), unfinished.copy()
+    for task in tasks.values():
+        for name in task.definition.after:
+            followers[name].append(task.id)
+    for task in queue:
+        new = {*task.definition.before, *followers.get(task.id, ())} - held
+        held |= new
+        queue += (one for one in map(tasks.get, new) if one and one.status == "skipped")
+    return held
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ def reopened(task: Task) -> Task:
         result=task.result,
         attempts=task.attempts,
         outcome_unknown=task.outcome_unknown,
+        repeats_once=task.repeats_once,
     )
 
 
@@ -83,6 +84,10 @@ def listed(tasks: Tasks, sweep: Task, items: Mapping[str, JsonValue]) -> Tasks:
         for task in earlier.values():
             if task.id not in items and task.status not in ("pending", "failed"):
                 yield replace(task, revised="removed")
+            elif task.id not in items and task.attempts and sweep.definition.source == "model":
+                # Or else leaving out what has failed would pass for success.
+                result = "It had failed, and was left out of the list."
+                yield replace(task, status="skipped", result=result, skipped_by=sweep.id)
 
     return Tasks(in_order())
 

@@ -7,10 +7,12 @@ from typing import Any, Literal
 from pydantic import JsonValue
 
 from agent.state.attempt import Attempt, Conversation, InJob, Job, Listed, Phase, Sleeping
+from agent.state.recovery import Evidence
 from agent.state.resources import Executor, Resources
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 Source = Literal["plan", "model", "person"]
+Role = Literal["repair", "review"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +54,8 @@ class Definition:
     allow_failure: bool = False
     source: Source = "person"
     added_by: str | None = None
+    role: Role | None = None  # a repair's task is the first of `before`
+    lineage: tuple[int, ...] = ()  # of the chain of tasks that added it; see tools/loops.py
 
     @property
     def command(self) -> Command | None:
@@ -83,6 +87,12 @@ class Task:
     read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
     stale: str | None = None  # why its result is out of date
     outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
+    has_had_repair: bool = False  # for this failure
+    repeats_once: bool = False  # a model has reset this `once` command, which had run
+    to_skip: str | None = None  # the result that the user has given it while it was in progress
+    skipped_by: str | None = None  # a model's task
+    evidence: tuple[Evidence, ...] = ()  # what a review has looked at
+    unchecked: str = ""  # why its result may not rest on what its tools showed
     attempt: Attempt | None = None
     revised: Definition | Literal["removed"] | None = None  # by the plan file, since it began
 
@@ -106,6 +116,12 @@ class Task:
     @property
     def kind(self) -> ForModel | Command | Sweep:
         return self.definition.kind
+
+    @property
+    def repairs(self) -> str | None:
+        return (
+            next(iter(self.definition.before), None) if self.definition.role == "repair" else None
+        )
 
     @property
     def is_sweep(self) -> bool:
@@ -146,7 +162,9 @@ class Task:
     @property
     def shown(self) -> dict[str, Any]:
         names = ("id", "description", "status", "result", "attempts", "parent", "stale")
-        return {name: getattr(self, name) for name in names}
+        blocks = self.status == "failed" and not self.done
+        more = {"role": self.definition.role, "blocks": blocks}
+        return {name: getattr(self, name) for name in names} | more
 
 
 _NEW = Attempt()

@@ -10,11 +10,11 @@ from pydantic import Field
 
 from agent.fs import Disk
 from agent.state.base import Frozen
-from agent.state.events import Answered, StopAsked, Told
+from agent.state.events import Answered, StopAsked, TaskSkipped, Told, Untold
 from agent.state.model import AgentState
 from agent.store.layout import Home
 
-InboxMessage = Answered | Told | StopAsked
+InboxMessage = Answered | Told | Untold | TaskSkipped | StopAsked
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

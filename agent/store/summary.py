@@ -58,6 +58,8 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
         return "paused", "edited", "A hand edit left tasks to do."
     if stop.status == "completed" and is_planning(state):
         return "paused", "told", "It has a further goal, and is ready to go on."
+    if stop.reason == "task" and state.revisions_made > loaded.state.revisions_made:
+        return "paused", "skipped", "A task has been skipped, and it is ready to go on."
     if stop.reason in ("approval", "question"):
         if not (waiting := unanswered(state)):
             return "paused", "answered", "It has been answered, and is ready to go on."

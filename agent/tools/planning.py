@@ -20,6 +20,7 @@ from agent.state.prose import fitting
 from agent.state.queries import unused_id
 from agent.state.task import Task
 from agent.state.tasks import Tasks
+from agent.tools import loops
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
@@ -105,13 +106,7 @@ def add_task(
     With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`."""
     state, adder = context.state, context.task
-    if run and "run_command" not in state.tool_names:
-        raise ToolError("this agent may not run commands.")
-    if run:
-        _check_command(run, is_sweep=foreach is not None)
-    remark = _check_file(context, foreach) if isinstance(foreach, str) else ""
-    if isinstance(foreach, list):
-        _check_items(foreach, run)
+    remark = check_work(context, run, foreach)
     for pattern in inputs or ():
         if not context.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
             raise ToolError(
@@ -122,7 +117,10 @@ def add_task(
         if name not in state.tasks:
             raise ToolError(f"`after` names {name!r}, and no task has that id.")
     is_round = (
-        run or foreach is not None or any(t.definition.before for t in state.tasks.named(follows))
+        run
+        or foreach is not None
+        or adder.repairs
+        or any(t.definition.before for t in state.tasks.named(follows))
     )
     task = FlatTask(
         id=unused_id(state),
@@ -138,8 +136,24 @@ def add_task(
         resources=adder.definition.resources,
         source="model",
         added_by=adder.id,
+        lineage=() if run else loops.lineage_after(state, adder),
     )
-    return Change(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
+    change = Change(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
+    rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
+    return loops.watched(change, rounds, "a task has added another with no progress in between")
+
+
+def check_work(
+    context: BuiltinContext, run: str | None, foreach: str | list[JsonValue] | None
+) -> str:
+    """Returns a remark for the model."""
+    if run and "run_command" not in context.state.tool_names:
+        raise ToolError("this agent may not run commands.")
+    if run:
+        _check_command(run, is_sweep=foreach is not None)
+    if isinstance(foreach, list):
+        _check_items(foreach, run)
+    return _check_file(context, foreach) if isinstance(foreach, str) else ""
 
 
 def _check_command(run: str, *, is_sweep: bool) -> None:

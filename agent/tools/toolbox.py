@@ -5,12 +5,18 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
-from agent.tools import commands, files, history, images, planning, workflow
+from agent.tools import commands, files, history, images, planning, revising, workflow
 from agent.tools.declare import Tool
 
 MOST_TOOLS = 128  # Chat Completions takes no more
 # A user's tools may have these names, or take these places under the limit.
-OPTIONAL = ("view_image", "check_command", "stop_command", "notify_user")
+OPTIONAL = (
+    "view_image",
+    "check_command",
+    "stop_command",
+    "notify_user",
+    *(one.__name__ for one in revising.TOOLS),
+)
 
 
 def toolbox(
@@ -41,5 +47,5 @@ def toolbox(
 def _built_in() -> tuple[Tool, ...]:
     acting: tuple[Callable[..., object], ...]
     acting = (*files.TOOLS, images.view_image, history.search_history)
-    steering = (*planning.TOOLS, *commands.TOOLS, *workflow.TOOLS)
+    steering = (*planning.TOOLS, *revising.TOOLS, *commands.TOOLS, *workflow.TOOLS)
     return (*map(Tool.of, acting), *(Tool.of(function, inline=True) for function in steering))

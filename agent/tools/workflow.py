@@ -8,12 +8,14 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue, WithJsonSchema
 
+from agent.errors import Pause
 from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.attempt import Ending
 from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
-from agent.state.queries import messages_of
+from agent.state.queries import messages_of, open_calls
+from agent.tools import evidence
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
 
@@ -34,6 +36,9 @@ Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
 class Change:
     text: str
     events: Sequence[ev.Event]
+    notice: str = ""  # for the user
+    pause: Pause | None = None
+    comes_last: bool = False  # after the call's result, since it ends the task's attempt
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,10 @@ def save_checkpoint(reason: str) -> Change:
 
 def remember_finding(context: BuiltinContext, key: Key, value: Value) -> Change:
     """Store a fact for later tasks and the final report."""
-    return Change(
-        f"Stored {key}.", [ev.FindingStored(task_id=context.task.id, key=key, value=value)]
-    )
+    state, task = context.state, context.task
+    step, source = open_calls(state, task.id)[0].id, evidence.source_of(state, task, as_text(value))
+    stored = ev.FindingStored(task_id=task.id, key=key, value=value, step=step, source=source)
+    return Change(f"Stored {key}.", [stored])
 
 
 def recall_finding(context: BuiltinContext, key: Key) -> str:
@@ -97,7 +103,19 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     """End the current task, once it is done, and give its result."""
     if context.task.conversation.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
-    return _ending(context, Ending(status="completed", result=as_text(result)))
+    state, task, text = context.state, context.task, as_text(result)
+    doubt = evidence.doubt_about(state, task, text)
+    if (
+        doubt
+        and sum(map(evidence.is_refusal, messages_of(state, task.id))) < evidence.MOST_REFUSALS
+    ):
+        raise ToolError(f"{evidence.REFUSED}: {doubt.cause}. {doubt.advice}")
+    if doubt and state.quirks.small:
+        return mark_task_failed(context, f"Not accepted, since {doubt.cause}: {text}")
+    sources = evidence.sources_of_review(state, task) if task.definition.role == "review" else ()
+    unchecked = doubt.cause if doubt else ""
+    ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
+    return _ending(context, ending)
 
 
 def mark_task_failed(context: BuiltinContext, reason: str) -> Change:

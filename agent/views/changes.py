@@ -83,6 +83,17 @@ def reported(
     return report
 
 
+def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:
+    """A line for each, for a review."""
+    if not state.history.head:
+        return ["(no file history is kept)"]
+    try:
+        changes = changes_by(current_history(home, state, cleaner), None)
+    except UsageError as error:
+        return [f"({error})"]
+    return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
+
+
 def _authors(history: History, state: AgentState, name: str) -> set[str]:
     task = state.tasks.get(name)
     if not (task or any(name in step.task_ids for step in history.steps)):

@@ -5,6 +5,7 @@ from typing import Any
 
 from agent.fs import Disk
 from agent.jobs.runner import is_queued, is_running
+from agent.state.answer import answer_of, answering_task, warnings_of
 from agent.state.apply import replay
 from agent.state.background import Background, handle_of
 from agent.state.limits import limits
@@ -21,6 +22,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if is_running(home.folder, job)]
+    answering = answering_task(state)
     names = {job.name for job in running}
     background = [one for one in state.background if one.job.name in names]
     return {
@@ -49,7 +51,11 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "command_output": command_output(home.folder, state),
         "background": [_background(state, one) for one in background],
         "undoing": bool(state.history.undoing),
-        "warnings": state.watched.warnings,
+        "warnings": warnings_of(state),
+        "answer": answer_of(state),
+        "evidence": [one.model_dump() for one in answering.evidence] if answering else [],
+        "answers": [one.model_dump() for one in state.answers],
+        "revisions": [one.model_dump() for one in state.revisions],
         "notifications": [one.model_dump() for one in state.notifications],
     }
 

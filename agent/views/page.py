@@ -59,8 +59,10 @@ def _contents(agent: dict[str, Any], timeline: Timeline) -> dict[str, Any]:
         return round((at - start).total_seconds() / seconds * 100, 2)
 
     tasks = list(_tasks(agent["tasks"], timeline))
-    findings = [(k, as_text(f["value"]), f["at"]) for k, f in reversed(agent["findings"].items())]
-    findings = _within(FINDING_BYTES, findings, lambda one: one[0] + one[1][:LONGEST_ENTRY])
+    findings = [(k, as_text(f["value"]), f) for k, f in reversed(agent["findings"].items())]
+    findings = _within(
+        FINDING_BYTES, findings, lambda one: one[0] + one[1][:LONGEST_ENTRY] + str(one[2]["source"])
+    )
     return {
         "agent": agent,
         "spend": format_spend(agent["usage"]),
@@ -73,6 +75,8 @@ def _contents(agent: dict[str, Any], timeline: Timeline) -> dict[str, Any]:
         "marks": timeline.marks,
         "tasks": tasks,
         "findings": findings,
+        "steps": {entry.step for task in tasks for entry in (*task["first"], *task["last"])},
+        "not_done": [task for task in agent["tasks"] if task["status"] in ("failed", "skipped")],
         "charts": list(_charts(timeline.spend, place)),
         "left_out": list(_left_out(agent, timeline, tasks, len(findings))),
     }

@@ -72,10 +72,14 @@ class Timeline:
             case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
                 ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
                 self._span(event.task_id, Span(self._at_work.pop(event.task_id), event.at, ending))
-            case ev.Redone(reset=reset, dropped=dropped):
+            case ev.Redone(by=str(caller)) if caller in (*event.reset, *event.dropped):
+                self._span(
+                    caller, Span(self._at_work.pop(caller, event.at), event.at, "interrupted")
+                )
+            case ev.Redone(reset=reset, dropped=dropped, by=None):
                 if self._latest:
                     self._halt(Mark(self._latest, "crash", "The process died"))
-                self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.flag}"))
+                self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
                 for name in (*reset, *dropped):
                     self._at_work.pop(name, None)
                 self._latest = None

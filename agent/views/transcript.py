@@ -22,6 +22,7 @@ class Entry(NamedTuple):
     role: str  # user, assistant, tool, or runner for what Stayer itself did
     content: str
     calls: tuple[dict[str, Any], ...] = ()
+    step: str | None = None  # the id of the call whose result it is
 
     @property
     def text(self) -> str:
@@ -43,7 +44,9 @@ def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
     for event in events:
         if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
             fate = "Reset" if task_id in event.reset else "Removed"
-            yield Entry(task_id, event.at, "runner", f"{fate} by {event.flag}.")
+            yield Entry(
+                task_id, event.at, "runner", f"{fate} by {event.author}. {event.reason}".strip()
+            )
         elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
             yield entry
 
@@ -64,7 +67,13 @@ class Transcriber:
                 return Entry(message.task_id, event.at, "assistant", message.content, calls)
             case ev.CallFinished():
                 images = (f"[image {name}]" for name in event.images)
-                return Entry(event.task_id, event.at, "tool", "\n".join((event.content, *images)))
+                return Entry(
+                    event.task_id,
+                    event.at,
+                    "tool",
+                    "\n".join((event.content, *images)),
+                    step=event.call_id,
+                )
             case ev.Looked():
                 return Entry(None, event.at, "tool", event.content)
             case ev.BackgroundStarted(job=job):
@@ -74,6 +83,10 @@ class Transcriber:
             case ev.BackgroundClosed(names=names, note=note):
                 starters = [self._starters.pop(name) for name in names if name in self._starters]
                 return Entry(starters[0], event.at, "runner", note) if note and starters else None
+            case ev.TaskEdited(task=task):
+                return Entry(task.id, event.at, "runner", event.account)
+            case ev.TaskSkipped() | ev.FindingForgotten():
+                return Entry(event.task_id, event.at, "runner", event.account)
             case ev.ApprovalAsked(request=request):
                 self._askers[request.number] = request
                 return Entry(request.task_id, event.at, "runner", request.question)

@@ -51,7 +51,7 @@ def test_the_task_in_progress_goes_on_from_its_last_step(lab, server, number, ap
     lab.one_task()
     server.will(plan("First", "Second", "Third"), call("remember_finding", key="k", value="v1"))
     server.will(done("first result"), call("mark", text="A"), Stall())
-    running = lab.start("--goal", "G", "--tools", "tools.py", "--api", api)
+    running = lab.start("--goal", "G", "--tools", "tools.py", "--api", api, "--review", "0")
     until(lambda: len(server.requests) == 5)
     assert running.signal(number).finish().code == 128 + number
 
@@ -88,7 +88,7 @@ def test_a_checkpoint_follows_each_task_and_save_checkpoint(lab, server):
         return lambda _: seen.append(lab.state()) or reply
 
     server.will(plan("One", "Two"), done(), look(call("save_checkpoint", reason="r")), look(done()))
-    lab.run("G", id="a")
+    lab.run("G", id="a", review=0)
     assert [task["status"] for task in seen[0]["tasks"]] == ["completed", "pending"]
     assert seen[1]["transcript"][-1]["content"] == "Checkpoint saved."
     assert seen[1]["transcript"][-1]["task_id"] == "task-2"

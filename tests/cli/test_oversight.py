@@ -94,7 +94,7 @@ def test_a_fork_is_self_contained_with_new_keys(lab, server):
     long = call("run_command", command="seq 9000")
     server.will(plan("One", "Two"), long, lambda seen: done(seen.last[5000:7000]))
     server.will(*second_task("first"))
-    lab.run("G", id="a", tools="tools.py", yes=True)
+    lab.run("G", id="a", tools="tools.py", yes=True, review=0)
     before = lab.stored()
     assert lab.cli("--fork", "a", "--at", "task-2", "--dry-run").code == 0
     assert lab.stored() == before

@@ -48,7 +48,7 @@ def test_a_reply_with_no_call_earns_a_reminder_and_never_a_completion(lab, serve
 
 def test_a_failed_task_exits_1_and_blocks_those_after_it(lab, server):
     server.will(plan("One", "Two"), call("mark_task_failed", reason="no data"))
-    ran = lab.cli("--goal", "G", "--id", "a")
+    ran = lab.cli("--goal", "G", "--id", "a", "--repairs", "0", "--review", "0")
     assert ran.code == 1 and "no data" in ran.out
     assert [task["status"] for task in lab.state()["tasks"]] == ["failed", "pending"]
     server.will(done(), done())
@@ -104,7 +104,8 @@ def test_the_goals_check_runs_once_all_else_is_done(lab, server):
     server.will(
         plan("One", "Two"), done(), done(), call("write_file", path="go", content=""), done()
     )
-    assert lab.run("G", id="a", check="echo ran >> ledger; test -e go").status == "completed"
+    check = "echo ran >> ledger; test -e go"
+    assert lab.run("G", id="a", check=check, review=0).status == "completed"
     assert lab.ledger() == ["ran", "ran"]
     assert lab.resume(check="false").exit_code == 1
 
@@ -120,7 +121,7 @@ def test_findings_progress_and_added_tasks(lab, server):
     assert "- band gap:" in nearest
     assert "0 of 2 tasks done" in progress and "[pending] task-2: More" in progress
     assert outcome.result == "more done"
-    assert lab.state()["findings"]["band gap"].keys() == {"value", "task_id", "at"}
+    assert lab.state()["findings"]["band gap"].keys() >= {"value", "task_id", "at"}
 
 
 def test_the_prompt_is_byte_stable_within_a_task(lab, server):

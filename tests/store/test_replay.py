@@ -22,6 +22,7 @@ from agent.state.base import Frozen
 from agent.state.clean import Cleaner
 from agent.state.flat_task import FlatTask
 from agent.state.options import Connection, Options, Quirks
+from agent.state.recovery import Evidence
 from agent.state.tasks import Tasks
 from agent.store.layout import Home
 from agent.store.lease import Lease
@@ -84,13 +85,19 @@ BY_NAME = {
     "task_ids": some(task_ids),
     (FlatTask, "id"): task_ids,
     "source": st.just("plan"),
+    (ev.FindingStored, "source"): st.none() | st.deferred(lambda: anything(Evidence)),
+    (model.Finding, "source"): st.none(),
+    (ev.TaskEdited, "changed"): some(st.sampled_from(["description", "run"])),
+    "by": st.none() | task_ids,
+    (ev.TaskEdited, "by"): task_ids,
+    (ev.Redone, "reset"): st.lists(task_ids, min_size=1, unique=True).map(tuple),
+    "answer": texts,
     (ev.PlanRead, "source"): st.deferred(lambda: anything(model.PlanSource)),
     (ev.PlanRead, "tasks"): st.just(
         tuple(FlatTask(id=name, description="d", source="plan") for name in ("t1", "t2"))
     ),
     (Job, "name"): st.just("1-job"),
     "items": st.dictionaries(st.sampled_from(["t1:a", "t1:b"]), values),
-    "reset": some(task_ids),
     "dropped": st.just(()),
     (ev.Compacted, "dropped"): small,
     "causes": st.dictionaries(task_ids, texts),
@@ -104,6 +111,7 @@ BY_NAME = {
     "seconds": st.floats(0, 1e9),
     "connection": st.none() | st.builds(Connection, provider=st.just("mock"), model=st.text()),
     "quirks": st.builds(Quirks, answered=st.booleans()),
+    "until": st.floats(0, 1e9),
     "wake_at": st.just(NOW),
     "next_at": st.just(NOW),
 }

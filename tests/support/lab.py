@@ -1,5 +1,6 @@
 """A scratch workspace, and the ways in: the real command line, or the library."""
 
+import gzip
 import json
 import os
 import subprocess
@@ -174,6 +175,11 @@ class Lab:
 
     def state(self, name="a"):
         return json.loads((self.dir / f"{name}.json").read_text())
+
+    def journal(self):
+        segments = sorted(self.dir.glob("a/journal/*.jsonl*"))
+        read = {".gz": gzip.decompress, ".jsonl": bytes}
+        return b"".join(read[path.suffix](path.read_bytes()) for path in segments).decode()
 
     def ledger(self):
         path = self.root / "ledger"

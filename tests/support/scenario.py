@@ -1,4 +1,4 @@
-"""Eight lives, which between them have every kind of event, and the promises that they keep.
+"""Nine lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
 be cut at any point. Short lives cost the sweep a fraction of what one long life would.
@@ -68,6 +68,25 @@ SCRIPTS = {
         ],
         [("mark_task_complete", {"result": "edited"})],
     ],
+    "Err": [
+        [
+            ("remember_finding", {"key": "k", "value": "wrong"}),
+            ("add_task", {"description": "Run", "run": "exit 2"}),
+            ("add_task", {"description": "Spare", "run": "echo P >> commands"}),
+            ("add_task", {"description": "Doubt"}),
+            ("mark_task_complete", {"result": "erred"}),
+        ]
+    ],
+    "Repair": [
+        [
+            ("edit_task", {"task": "task-2", "run": "echo O >> commands"}),
+            ("skip_task", {"task": "task-3", "reason": "spare"}),
+            ("forget_finding", {"key": "k", "reason": "wrong"}),
+            ("mark_task_complete", {"result": "repaired"}),
+        ]
+    ],
+    "Doubt": [[("redo_task", {"task": "task-2", "reason": "doubted"})]],
+    "Review": [[("list_files", {})], [("mark_task_complete", {"result": "reviewed"})]],
     "Rest": [[("mark_task_complete", {"result": "rested"})]],
     "More": [[("mark_task_complete", {"result": "more"})]],
 }
@@ -209,7 +228,7 @@ class Life:
         state, history = self.state, self.history()
         assert [one.faults for one in Agent.health(self.home.dir)] == [()]
         assert [(task.status, task.result) for task in state.tasks.values()] == [
-            ("completed", result) for result in self.results
+            ("skipped" if result == "spare" else "completed", result) for result in self.results
         ]
         assert [(key, one.value) for key, one in state.findings.items()] == list(self.findings)
 
@@ -428,4 +447,27 @@ class Cheating(Life):
         assert ev.FilesAccepted in kinds[: kinds.index(ev.Checked)]
 
 
-LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching, Undoing, Cheating)
+class Repairing(Life):
+    """A repair revises the plan, a command is redone, a direction is taken back, and a review."""
+
+    tasks, options = ("Err",), (("yes", True), ("review", 1))
+    results = ("erred", "", "spare", "rested", "repaired", "reviewed")
+
+    async def ask(self, ask):
+        is_redone = ask.task == "Doubt" and self.lines("commands") == ["O", "O"]
+        return await super().ask(replace(ask, task="Rest" if is_redone else ask.task.split()[0]))
+
+    def take_a_turn(self):
+        loaded = load(self.home)
+        if loaded and loaded.state.requests and not self.cancelled:
+            agent, self.cancelled = Agent(resume="a", dir=self.home.dir), True
+            agent.tell("Hurry"), agent.untell("Hurry")
+        return super().take_a_turn()
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["O", "O"] and not self.state.directions
+        asked = [e.request for e in self.history() if isinstance(e, ev.ApprovalAsked)]
+        assert [request.kind for request in asked] == ["rerun"]
+
+
+LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching, Undoing, Cheating, Repairing)

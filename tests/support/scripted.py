@@ -57,6 +57,18 @@ def plan(*descriptions):
     return Say(json.dumps({"tasks": [{"description": text} for text in descriptions]}))
 
 
+def by_task(**scripts):
+    """For `Server.rule`: the replies of `plan`, `task_1`, `repair_1` and so on, in any order."""
+    left = {name.replace("_", "-"): list(replies) for name, replies in scripts.items()}
+
+    def reply(seen):
+        replies = left.get(seen.task or "plan")
+        one = replies.pop(0) if replies else error(400, f"Nothing is scripted for {seen.task}.")
+        return one(seen) if callable(one) else one
+
+    return reply
+
+
 def error(status, message, code=None, **headers):
     named = {name.replace("_", "-"): str(value) for name, value in headers.items()}
     return Raw(status, {"error": {"message": message, "code": code}}, named)
@@ -135,6 +147,9 @@ class Server(ThreadingHTTPServer):
         self.refuses = lambda seen: None  # gives a refusal, without using up the script
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def sent_for(self, task):
+        return [seen for seen in self.requests if seen.task == task]
 
     def will(self, *replies):
         self.script += replies

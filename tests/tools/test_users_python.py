@@ -75,7 +75,7 @@ def work():
 @pytest.mark.parametrize("flags", [["--json"], []])
 def test_all_that_a_tool_prints_goes_to_stderr(start, flags):
     ran = start(NOISY, *flags).finish()
-    assert ran.json["result"] == "r" if flags else ran.out.startswith("\nResults\n")
+    assert ran.json["result"] == "r" if flags else ran.out.startswith("Answer\n")
     for how in ("print", "original", "buffer", "descriptor", "child", "printf"):
         for when in ("import", "call", "exit"):
             assert f"{how} {when}" in ran.err and f"{how} {when}" not in ran.out

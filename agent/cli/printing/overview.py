@@ -4,6 +4,7 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from typing import Any
 
+from agent.cli.printing.answer import show_failures
 from agent.cli.printing.command_output import MOST_COMMANDS, OutputPrinter
 from agent.cli.printing.requests import show_requests
 from agent.cli.printing.stale import show_stale
@@ -48,6 +49,8 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
         out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
     for warning in agent["warnings"]:
         out.say((f"Warning: {warning}", "yellow"))
+    if agent["status"] == "failed":
+        show_failures(out, agent["id"], agent["tasks"], args)
     _show_commands(out, agent)
     show_stale(out, agent["id"], agent["tasks"], args)
     if agent["requests"]:

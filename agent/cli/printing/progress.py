@@ -48,8 +48,10 @@ class ProgressPrinter:
     def __call__(self, event: ev.Event) -> None:
         if note := notice_in(event):
             self._say((note, "yellow"))
+        if isinstance(event, ev.Revision):
+            return self._say((f"  {one_line(event.account, 600)}", "yellow"))
         if not (now := self._progress()):
-            return
+            return None
         name = event.message.task_id if isinstance(event, ev.Replied) else None
         task = now.task(getattr(event, "task_id", name) or "")
         if task is None:
@@ -112,6 +114,8 @@ class ProgressPrinter:
                 self._say(
                     f"  {one_line(event.subject or event.question, 100)}: ", (answer[:300], "bold")
                 )
+            case ev.Untold(text=text):
+                self._say(("Withdrawn: ", "bold"), one_line(text, 300))
             case ev.Told(text=text):
                 self._say(("Told: ", "bold"), one_line(text, 300))
 

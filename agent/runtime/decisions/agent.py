@@ -4,7 +4,9 @@ from dataclasses import replace
 from datetime import datetime
 
 from agent.runtime.actions import Action, EndCycle, Look, PlanGoal, Record
+from agent.runtime.decisions.recovery import review
 from agent.state import events as ev
+from agent.state.answer import answer_of, warnings_of
 from agent.state.durations import format_duration
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Stop
@@ -28,6 +30,8 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
         # The last task was skipped, or --check is new.
         task = FlatTask(id=unused_id(state), description="Check the goal", run=check)
         return Record([ev.TaskAdded(task=task)])
+    if is_finished(state) and state.cycle.next_at is None and (added := review(state)):
+        return added
     if not every:
         return _ending(state)
     if state.cycle.next_at is None:
@@ -57,7 +61,9 @@ def _end_cycle(state: AgentState, due: datetime) -> EndCycle | Stop:
     if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
         detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
         return replace(ending, detail=detail)
-    return EndCycle(ending, ev.CycleEnded(next_at=due, fault=ending.detail))
+    answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
+    ended = ev.CycleEnded(next_at=due, fault=ending.detail, answer=answer, warnings=warnings)
+    return EndCycle(ending, ended)
 
 
 def _due(state: AgentState, every: str, now: datetime) -> datetime:

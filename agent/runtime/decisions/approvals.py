@@ -97,7 +97,13 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
 
 
 def to_repeat(state: AgentState, task: Task) -> Request | None:
-    """Before a further attempt at a `once` command whose outcome is unknown."""
+    """Before a further attempt at a `once` command that has run, or may have."""
+    if task.repeats_once:
+        question = (
+            f"Task {task.id} has run, and the model wants it redone. "
+            "Denying skips the task. Run it again?"
+        )
+        return request("rerun", task, question, task.definition.run or "", batch=task.parent)
     scope = scope_of_repeats(task.parent, "again")
     if not (task.definition.once and task.outcome_unknown) or scope in state.always_allowed:
         return None

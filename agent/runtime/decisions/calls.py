@@ -21,13 +21,14 @@ from agent.runtime.decisions.confinement import with_sandbox_note
 from agent.state import events as ev
 from agent.state.apply import apply
 from agent.state.attempt import Attempt, Idle, InJob, InTool, Job, Sleeping
-from agent.state.clean import as_text
+from agent.state.clean import as_text, shorten
 from agent.state.durations import format_duration
 from agent.state.exits import Exit
 from agent.state.model import AgentState, Call, Request
 from agent.state.task import Task
 from agent.tools import commands, workflow
 from agent.tools.declare import Tool
+from agent.tools.roles import tools_for
 
 MOST_REPEATS = 8
 
@@ -35,6 +36,7 @@ MOST_REPEATS = 8
 def next_for_calls(
     state: AgentState, task: Task, calls: list[Call], now: datetime, tools: Mapping[str, Tool]
 ) -> Action:
+    tools = tools_for(task, tools)
     call, tool = calls[0], tools.get(calls[0].name)
     match task.phase:
         case InJob(job=job):
@@ -91,6 +93,11 @@ def after_inline_call(
         case workflow.Wait(seconds):
             wake_at = now + timedelta(seconds=seconds)
             return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
+        case workflow.Change(text, events, notice, pause, comes_last) if (
+            notice or pause or comes_last
+        ):
+            finished = _finished(FinishCall(task, call, shorten(text, 1000)))
+            return Record([finished, *events] if comes_last else [*events, finished], notice, pause)
         case workflow.Change(text, events):
             return FinishCall(task, call, text, changes=events)
     return FinishCall(task, call, str(result))

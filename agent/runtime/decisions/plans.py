@@ -12,11 +12,12 @@ from agent.prompt import feedback
 from agent.prompt.planning import LOOKING_TOOLS, has_room_to_look
 from agent.runtime.actions import Record
 from agent.state import events as ev
-from agent.state.clean import Cleaner
+from agent.state.clean import Cleaner, shorten
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Call
 from agent.state.queries import messages_of, unused_id
 
+LONGEST_DESCRIPTION = 4000
 TRIES = 4
 MOST_TASKS = 200
 
@@ -81,6 +82,8 @@ def _tasks(state: AgentState, plan: _Plan) -> tuple[FlatTask, ...]:
             if not all(1 <= number <= place for number in step.after):
                 raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
             after = tuple(tasks[number - 1].id for number in step.after)
-        name = unused_id(state, place)
-        tasks.append(FlatTask(id=name, description=step.description, after=after, source="model"))
+        name, description = unused_id(state, place), step.description
+        if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
+            description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
+        tasks.append(FlatTask(id=name, description=description, after=after, source="model"))
     return tuple(tasks)

@@ -36,6 +36,9 @@ def next_action(
         return _begin(state, task)
     if wait := wait_of(state, task, now):
         return wait
+    if task.to_skip:
+        events = [finished(task, "skipped", task.to_skip)]
+        return CancelCommand(task.job, events) if task.job else Record(events)
     for request in state.requests:
         if request.task_id == task.id and request.call_id is None:
             return use_answer(state, request)

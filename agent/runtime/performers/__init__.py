@@ -13,6 +13,7 @@ from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
+from agent.state.task import Task
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,15 @@ class Performers:
         if action.pause:
             raise action.pause
 
+    async def _start(self, task: Task) -> actions.Record:
+        revisions_made = self.log.state.revisions_made
+        if task.job:  # a hand edit has reset the task
+            await self.commands.cancel(task.job, ())
+        await self.snapshots.before_task(task)
+        started = await self.files.start(task)
+        # Meanwhile it may have been edited or skipped, or be no longer ready.
+        return started if self.log.state.revisions_made == revisions_made else actions.Record()
+
     async def _effect(self, action: actions.Effect) -> actions.Action:
         match action:
             case actions.AskModel(task):
@@ -60,10 +70,7 @@ class Performers:
             case actions.CancelCommand(job, events):
                 return await self.commands.cancel(job, events)
             case actions.Start(task):
-                if task.job:  # a hand edit has reset the task
-                    await self.commands.cancel(task.job, ())
-                await self.snapshots.before_task(task)
-                return await self.files.start(task)
+                return await self._start(task)
             case actions.ListItems(sweep):
                 return await self.files.list_items(sweep)
             case actions.PlanGoal():

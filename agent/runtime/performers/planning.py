@@ -11,7 +11,7 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.performers.requests import Requests
 from agent.runtime.prompt_sources import PromptSources
 from agent.state import events as ev
-from agent.state.queries import messages_of
+from agent.state.queries import is_planning, messages_of
 from agent.tools.declare import Tool
 
 
@@ -26,6 +26,8 @@ class PlanPerformer:
     async def plan_goal(self) -> Record:
         log, model = self.log, self.requests.model
         parts, files = await self.requests.connect(None), await self.sources.files()
+        if not is_planning(log.state):  # --untell has just withdrawn the goal
+            return Record()
         room = model.context.room
         first = planning.first_message(log.state, files, self.clock.now(), room)
         if not messages_of(log.state, None):

@@ -27,6 +27,8 @@ from agent.state.usage import Usage
 from agent.tools.declare import Tool
 from agent.tools.images import data_urls
 from agent.tools.outputs import Outputs
+from agent.tools.roles import tools_for
+from agent.views.changes import changed_files
 
 LONGEST_SUMMARY = 8000
 
@@ -45,7 +47,8 @@ class StepPerformer:
         log, context = self.log, self.model.context
         parts = await self.requests.connect(task)
         if not messages_of(log.state, task.id):
-            text = self._first_message(task, await self.sources.files(), context.room)
+            files, changed = await self.sources.files(), await self._changed_files(task)
+            text = self._first_message(task, files, changed, context.room)
             log.record(ev.Prompted(task_id=task.id, text=text))
         prompt, size = await self._fitting_prompt(task, parts)
         if size > context.room / FULL:
@@ -81,9 +84,20 @@ class StepPerformer:
         prompt = await self._prompt(task.id, parts)
         return prompt, size_of(prompt)
 
-    def _first_message(self, task: Task, files: list[str], room: int, summed_up: str = "") -> str:
+    def _first_message(
+        self, task: Task, files: list[str], changed: list[str], room: int, summed_up: str = ""
+    ) -> str:
         now = self.clock.now()
-        return task_prompt.first_message(self.log.state, task, files, now, room, summed_up)
+        return task_prompt.first_message(self.log.state, task, files, changed, now, room, summed_up)
+
+    async def _changed_files(self, task: Task) -> list[str]:
+        log, is_a_review = self.log, task.definition.role == "review"
+        home, state = log.writer.home, log.state
+        return (
+            await threads.run(lambda: changed_files(home, state, log.cleaner))
+            if is_a_review
+            else []
+        )
 
     async def _prompt(self, task_id: str, parts: StableParts) -> llm.Prompt:
         log, room, is_small = self.log, self.model.context.room, self.model.is_small
@@ -91,9 +105,11 @@ class StepPerformer:
             *replies.before_step(log.state, log.state.tasks[task_id], self.clock.now(), room)
         )
         state, task = log.state, log.state.tasks[task_id]
-        tools = list(self.tools.values())
+        tools = list(tools_for(task, self.tools).values())
         if is_small:
-            tools = list(for_small_model(tools, messages_of(state, task_id), state.quirks.vision))
+            tools = list(
+                for_small_model(tools, task, messages_of(state, task_id), state.quirks.vision)
+            )
         prompt = llm.Prompt(
             "step",
             task_prompt.system(state, task, parts.plan, parts.memory, room, is_small=is_small),
@@ -110,11 +126,12 @@ class StepPerformer:
 
     async def _compact(self, task: Task, room: int) -> None:
         """The older messages give way to a summary. `room` is what the task's messages may take."""
-        files = await self.sources.files()  # first: nothing may delay recording the summary
+        # First: nothing may delay recording the summary.
+        files, changed = await self.sources.files(), await self._changed_files(task)
         messages = messages_of(self.log.state, task.id)
         dropped = summary.count_to_drop(messages, keep=room // 4)
         said, usage = await self._summarise(task.conversation.summary, messages[1:dropped], room)
-        text = self._first_message(task, files, room // 2, said)
+        text = self._first_message(task, files, changed, room // 2, said)
         self.log.record(
             ev.Compacted(task_id=task.id, dropped=dropped, summary=said, text=text, usage=usage)
         )

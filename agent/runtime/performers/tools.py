@@ -36,6 +36,7 @@ from agent.tools.files.paths import file_to_change
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.outputs import EXCERPT, Excerpt, Outputs
+from agent.tools.roles import is_built_in
 from agent.tools.workspace import Workspace
 
 WRITING_TOOLS = ("write_file", "edit_file")
@@ -64,7 +65,7 @@ class ToolPerformer:
             return FinishCall(task, call, arguments, "error")
         if tool.inline:
             return self._call_inline(task, call, tool, arguments)
-        is_builtin = BuiltinContext in tool.injected.values()
+        is_builtin = is_built_in(tool)
         if is_builtin and tool.name not in WRITING_TOOLS:
             return await self._call(task, call, tool, arguments)
         try:
@@ -190,9 +191,7 @@ class ToolPerformer:
     async def _with_excerpts(self, event: ev.Event) -> ev.Event:
         match event:
             case ev.FindingStored(value=value) if len(text := as_text(value)) > EXCERPT:
-                return ev.FindingStored(
-                    task_id=event.task_id, key=event.key, value=await self._clip(text)
-                )
+                return event.model_copy(update={"value": await self._clip(text)})
             case ev.EndingProposed(ending=ending):
                 ending = replace(ending, result=await self._clip(ending.result))
                 return ev.EndingProposed(task_id=event.task_id, ending=ending)

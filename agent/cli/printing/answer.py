@@ -1,0 +1,35 @@
+"""The answer, and for a failed run its cause and the ways on."""
+
+from argparse import Namespace
+from textwrap import indent
+from typing import Any
+
+from agent.cli.printing.command_output import MARGIN
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command
+from agent.state.clean import one_line, shorten
+
+MOST_FAILURES, LAST_LINES = 3, 5
+
+
+def show_answer(out: Terminal, answer: str | None, status: str, longest: int) -> None:
+    """What an unfinished agent has so far is no answer yet."""
+    if answer and status == "completed":
+        out.say(("Answer\n", "bold"), indent(shorten(answer, longest), "  "))
+
+
+def show_failures(
+    out: Terminal, agent_id: str, tasks: list[dict[str, Any]], args: Namespace
+) -> None:
+    failed = [task for task in tasks if task["blocks"]]
+    for task in (top_level := [task for task in failed if not task["parent"]])[:MOST_FAILURES]:
+        member = next((one for one in failed if one["parent"] == task["id"]), None)
+        for one in filter(None, (task, member)):
+            out.say((f"{one['id']} failed:", "red"))
+            for line in (one["result"] or "").strip().split("\n")[-LAST_LINES:]:
+                out.say(MARGIN + one_line(line, 300))
+    if top_level:
+        name = top_level[0]["id"]
+        out.say(f"Resuming retries it. To go on without {name}, or to steer a model first:")
+        out.say("  ", (command(args, "--skip", agent_id, name), "bold"))
+        out.say("  ", (command(args, "--tell", agent_id, "your advice"), "bold"))

@@ -1,0 +1,173 @@
+"""The plan and its findings, as they are made and revised."""
+
+from dataclasses import replace
+
+from agent.state import events as ev
+from agent.state import plan_edits, revision
+from agent.state.apply.shared import (
+    RECENT,
+    change,
+    still_open,
+    task_of,
+    with_attempt,
+    with_incident,
+    with_tasks,
+)
+from agent.state.attempt import (
+    Listed,
+)
+from agent.state.clean import one_line
+from agent.state.model import AgentState, Finding, Incident
+from agent.state.queries import may_have_acted
+from agent.state.recovery import Recovery
+
+
+@change.register
+def _(event: ev.Planned, state: AgentState) -> AgentState:
+    return replace(
+        with_tasks(state, *(task.to_task() for task in event.tasks)),
+        goals_planned=state.goals_planned + 1,
+        recovery=Recovery(tasks=len(event.tasks)),
+        goal_checked=None,
+        transcript=tuple(message for message in state.transcript if message.task_id is not None),
+    )
+
+
+@change.register
+def _(event: ev.PlanRead, state: AgentState) -> AgentState:
+    tasks = revision.following(state, [task.to_definition() for task in event.tasks])
+    begun = {task.id for task in tasks.values() if task.attempt}
+    follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
+    return replace(
+        state,
+        goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
+        goals_planned=max(state.goals_planned, 1),
+        goal_checked=None,
+        plan_source=event.source,
+        tasks=tasks,
+        requests=tuple(r for r in state.requests if r.kind == "unrecorded" or r.task_id in begun),
+    )
+
+
+@change.register
+def _(event: ev.Swept, state: AgentState) -> AgentState:
+    sweep = replace(state.tasks[event.task_id], read=event.read)
+    tasks = revision.listed(state.tasks, sweep, event.items)
+    return replace(_without_findings(state, event.withdrawn), tasks=tasks)
+
+
+@change.register
+def _(event: ev.Released, state: AgentState) -> AgentState:
+    task, attempt = task_of(state, event.task_id)
+    attempt = replace(attempt, phase=Listed(released=True), sandboxed=state.options.sandbox)
+    return with_attempt(state, task, attempt)
+
+
+@change.register
+def _(event: ev.StaleFound, state: AgentState) -> AgentState:
+    changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
+    return with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
+
+
+@change.register
+def _(event: ev.Redone, state: AgentState) -> AgentState:
+    tasks = revision.redone(state.tasks, event.reset, event.dropped)
+    void, recovery = {*event.reset, *event.dropped}, state.recovery
+    dropped = [task for task in map(state.tasks.get, event.dropped) if task]
+    if event.by:
+        tasks = plan_edits.after_a_models_redo(state.tasks, tasks, event.reset, event.reason)
+        ran = (t.definition.run or "" for t in dropped if t.definition.once and t.attempts)
+        ran_once = tuple(dict.fromkeys((*recovery.ran_once, *ran)))
+        recovery = replace(_repeated(recovery, event.reset[0]), ran_once=ran_once)
+        state = _with_revision(state, event)
+    else:  # the work will be new, so it gets its repairs and reviews again
+        reviews = sum(task.definition.role == "review" for task in dropped)
+        recovery = replace(
+            recovery, repairs=0, reviews=max(recovery.reviews - reviews, 0), repeats={}
+        )
+    affected = void | {tasks[name].parent for name in event.reset if name in tasks} - {None}
+    return replace(
+        _without_findings(state, event.withdrawn),
+        tasks=tasks,
+        transcript=tuple(message for message in state.transcript if message.task_id not in void),
+        requests=tuple(r for r in state.requests if r.task_id not in affected),
+        cycle=still_open(state.cycle),
+        goal_checked=None,
+        recovery=recovery,
+        watched=state.watched if event.by else replace(state.watched, unseen=may_have_acted(state)),
+    )
+
+
+@change.register
+def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
+    task, recovery = event.task.to_task(), state.recovery
+    if task.definition.role == "review":
+        recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
+        return replace(with_tasks(state, task), recovery=recovery)
+    if failed := state.tasks.get(task.repairs):
+        state = with_tasks(state, replace(failed, has_had_repair=True))
+        recovery = replace(recovery, repairs=recovery.repairs + 1)
+    elif recovery.tasks and task.definition.source == "model":
+        recovery = replace(recovery, tasks=recovery.tasks + 1)
+    if task.definition.run in recovery.ran_once:
+        task = replace(task, repeats_once=True)
+    return replace(state, tasks=state.tasks.with_task(task), goal_checked=None, recovery=recovery)
+
+
+@change.register
+def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
+    has_failed, recovery = plan_edits.has_failures(state.tasks, event.task.id), state.recovery
+    return replace(
+        _with_revision(state, event),
+        tasks=plan_edits.edited(state.tasks, event.task.to_definition()),
+        recovery=_repeated(recovery, event.key) if has_failed else recovery,
+        goal_checked=None,
+    )
+
+
+@change.register
+def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
+    task = state.tasks.get(event.task_id)
+    if not task or task.done or event.cycle not in (None, state.cycle.number):
+        text = f"--skip {event.task_id} came too late: the task had ended."
+        return with_incident(state, event, text)
+    tasks = plan_edits.skipped(state.tasks, task, event.reason, event.by)
+    is_void = {task.id, *tasks.graph.members.get(task.id, ())}.__contains__
+    requests = (r for r in state.requests if r.kind == "unrecorded" or not is_void(r.task_id or ""))
+    cycle = still_open(state.cycle) if task.status == "failed" else state.cycle
+    return replace(_with_revision(state, event), tasks=tasks, requests=tuple(requests), cycle=cycle)
+
+
+@change.register
+def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
+    tasks = map(revision.reopened, state.tasks.named(event.task_ids))
+    return replace(with_tasks(state, *tasks), cycle=still_open(state.cycle))
+
+
+@change.register
+def _(event: ev.FindingStored, state: AgentState) -> AgentState:
+    findings = dict(state.findings)
+    findings.pop(event.key, None)  # the newest comes last
+    findings[event.key] = Finding(
+        value=event.value, task_id=event.task_id, at=event.at, step=event.step, source=event.source
+    )
+    return replace(state, findings=findings)
+
+
+@change.register
+def _(event: ev.FindingForgotten, state: AgentState) -> AgentState:
+    return _with_revision(_without_findings(state, {event.key: None}), event)
+
+
+def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -> AgentState:
+    findings = state.findings | withdrawn
+    return replace(state, findings={key: finding for key, finding in findings.items() if finding})
+
+
+def _with_revision(state: AgentState, event: ev.Revision) -> AgentState:
+    revisions = (*state.revisions, Incident(at=event.at, text=one_line(event.account, 600)))
+    return replace(state, revisions=revisions[-RECENT:], revisions_made=state.revisions_made + 1)
+
+
+def _repeated(recovery: Recovery, key: str) -> Recovery:
+    return replace(recovery, repeats=recovery.repeats | {key: recovery.repeats.get(key, 0) + 1})

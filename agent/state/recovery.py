@@ -1,0 +1,38 @@
+"""What is tracked of repairs, reviews and changes to the plan, and the answers of past cycles."""
+
+from dataclasses import dataclass, field
+
+from pydantic import AwareDatetime, NonNegativeInt
+
+from agent.state.base import Frozen
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recovery(Frozen):
+    """Of the current goal or cycle."""
+
+    repairs: NonNegativeInt = 0
+    reviews: NonNegativeInt = 0
+    tasks: NonNegativeInt = 0  # that a model has planned or added; 0 for a plan file
+    unreviewed: bool = False  # a task has run since the last review
+    repeats: dict[str, int] = field(default_factory=dict)  # redos, by task and definition
+    ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Evidence(Frozen):
+    """A tool's output, as evidence."""
+
+    step: str  # the call's id
+    call: str  # as text, shortened
+    excerpt: str
+    holds_it: bool = False  # the excerpt has the finding's value; or else it is only the latest
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CycleAnswer(Frozen):
+    cycle: int
+    at: AwareDatetime
+    answer: str
+    fault: str = ""
+    warnings: tuple[str, ...] = ()

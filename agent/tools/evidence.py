@@ -1,0 +1,115 @@
+"""What a task's tools have shown it, against what it claims."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from agent.state.clean import as_text, one_line
+from agent.state.model import AgentState, Call, Message
+from agent.state.queries import messages_of
+from agent.state.recovery import Evidence
+from agent.state.task import Task
+from agent.state.words import some_of
+
+# Their results say nothing of the world.
+BOOKKEEPING = frozenset(
+    "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
+    "notify_user add_task edit_task skip_task redo_task".split()
+)
+LONGEST_EXCERPT, MOST_SOURCES = 200, 10
+MOST_REFUSALS, REFUSED = 2, "that result is not accepted"
+_NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
+_ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
+
+
+class Doubt(NamedTuple):
+    """Why a result may not rest on evidence, and what would settle it."""
+
+    cause: str
+    advice: str
+
+
+class Output(NamedTuple):
+    call: Call
+    text: str
+    failed: bool
+
+    def as_evidence(self, excerpt: str, *, holds_it: bool = False) -> Evidence:
+        arguments = one_line(", ".join(map(as_text, self.call.arguments.values())), 100)
+        return Evidence(
+            step=self.call.id,
+            call=f"{self.call.name}({arguments})",
+            excerpt=one_line(excerpt, LONGEST_EXCERPT),
+            holds_it=holds_it,
+        )
+
+
+def outputs_seen(state: AgentState, task: Task) -> list[Output]:
+    """Newest first. Not those of the latest reply, which the model has yet to read."""
+    messages = messages_of(state, task.id)
+    calls = {c.id: c for calls in [m.calls for m in messages if m.calls][:-1] for c in calls}
+    results = (
+        Output(calls[m.call_id], m.content, m.failed) for m in messages if m.call_id in calls
+    )
+    return [one for one in results if one.call.name not in BOOKKEEPING][::-1]
+
+
+def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
+    """The newest output that has the value, or its first number; or else the newest of all."""
+    outputs = outputs_seen(state, task)
+    for wanted in filter(None, (value.strip()[:LONGEST_EXCERPT], *_NUMBER.findall(value)[:1])):
+        whole = re.compile(rf"(?<![\w.]){re.escape(wanted)}(?!\w|\.\d)")
+        for output in outputs:
+            if found := whole.search(output.text):
+                start = max(output.text.rfind("\n", 0, found.start()) + 1, found.start() - 80)
+                line = output.text[start : found.end()] + output.text[found.end() :].split("\n")[0]
+                return output.as_evidence(line, holds_it=True)
+    return outputs[0].as_evidence(outputs[0].text) if outputs else None
+
+
+def sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
+    seen = (one for one in outputs_seen(state, task) if not one.failed)
+    return tuple(one.as_evidence(one.text) for one in seen)[:MOST_SOURCES][::-1]
+
+
+def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
+    """A small model makes results up. A larger one may fairly round, count or convert."""
+    if state.tasks.graph.added.get(task.id) or task.repairs:  # it has handed the work on
+        return None
+    if task.definition.role == "review" and not sources_of_review(state, task):
+        return Doubt("the review has looked at nothing", "First read the files, or run a command.")
+    if not state.quirks.small:
+        return None
+    for last in outputs_seen(state, task)[:1]:
+        if last.failed:
+            advice = "Read its error, and correct the call or the file."
+            return Doubt(f"the last call, {last.call.name}, failed", advice)
+    if numbers := _unsupported_numbers(state, task, result):
+        advice = "Do not work out numbers yourself. Print them with run_command."
+        return Doubt(f"no tool has shown {some_of(numbers)}", advice)
+    return None
+
+
+def is_refusal(message: Message) -> bool:
+    return message.failed and REFUSED in message.content
+
+
+def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str]:
+    """Those that it has not been shown, even to more decimals."""
+    claimed = dict.fromkeys(_NUMBER.findall(result))
+    shown = " ".join(_shown(state, task)) if claimed else ""
+    known = {float(one) for one in _ANY_NUMBER.findall(f"{shown} {shown.replace(',', '')}")}
+
+    def is_known(number: str) -> bool:
+        value, decimals = float(number.replace(",", "")), len(number.partition(".")[2])
+        return value in known or any(round(one, decimals) == value for one in known if decimals)
+
+    return [number for number in claimed if not is_known(number)]
+
+
+def _shown(state: AgentState, task: Task) -> Iterator[str]:
+    yield from (*state.goals, *state.directions, state.instructions, task.description)
+    yield as_text(task.definition.item)
+    yield from (message.content for message in messages_of(state, task.id)[:1])
+    for output in outputs_seen(state, task):
+        yield output.text

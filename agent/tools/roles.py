@@ -1,0 +1,25 @@
+"""The tools that a task may call. A review may look, and may not change anything itself."""
+
+from collections.abc import Mapping
+
+from agent.state.task import Task
+from agent.tools.context import BuiltinContext
+from agent.tools.declare import Tool
+
+_FOR_A_REVIEW = frozenset(
+    "read_file list_files search_files view_image search_history get_progress recall_finding "
+    "run_command check_command stop_command add_task remember_finding forget_finding ask_user "
+    "notify_user mark_task_complete mark_task_failed".split()
+)
+
+
+def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
+    """Nothing says whether a user's tool only reads, so a review gets none of those."""
+    if task.definition.role != "review":
+        return tools
+    allowed = (tool for name, tool in tools.items() if name in _FOR_A_REVIEW)
+    return {tool.name: tool for tool in allowed if tool.inline or is_built_in(tool)}
+
+
+def is_built_in(tool: Tool) -> bool:
+    return BuiltinContext in tool.injected.values()
