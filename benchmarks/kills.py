@@ -26,6 +26,16 @@ KILLS_PER_RUN, TASKS, STEPS = 20, 8, 16
 SWEPT = [f"member/{n}" for n in range(12)]
 SIGNALS = [signal.SIGKILL] * 6 + [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1]
 COMMAND = ("--id", "a", "--goal", "Work", "--tools", "tools.py", "--yes")
+MEMBER = "echo {item} >> ledger; sleep 0.03"
+# Three members fail, until a repair corrects the sweep. It also skips the task after that.
+REPLIES = {
+    "repair-1": (
+        scripted.call("edit_task", task=f"task-{TASKS + 1}", run=MEMBER)
+        + scripted.call("skip_task", task=f"task-{TASKS + 2}", reason="Not needed"),
+        scripted.done(),
+    ),
+    "review-1": (scripted.call("read_file", path="ledger"), scripted.done("Reviewed")),
+}
 TOOLS = """
 import time
 from agent import tool
@@ -67,9 +77,12 @@ class Judge:
         if task is None:
             parts = [{"description": f"Part {n}", "after": []} for n in range(TASKS)]
             return scripted.Say(json.dumps({"tasks": parts}))
+        if task in REPLIES:
+            return REPLIES[task][bool(step)]
         if step == STEPS and task == "task-1":
-            sweep = {"foreach": SWEPT, "run": "echo {item} >> ledger; sleep 0.03"}
-            return scripted.call("add_task", description="Sweep", **sweep) + scripted.done()
+            sweep = {"foreach": SWEPT, "run": f"case {{item}} in *[05]) exit 2;; esac; {MEMBER}"}
+            spare = scripted.call("add_task", description="Spare", run="echo spare >> ledger")
+            return scripted.call("add_task", description="Sweep", **sweep) + spare + scripted.done()
         if step == STEPS:
             return scripted.done()
         kind = ("mark", "fetch", "mark", "command")[step % 4]
@@ -138,6 +151,7 @@ def verdict(judge, effects, printed):
         "effects silently repeated": again.total() - min(again["fetch"], announced),
         "effects silently left out": len({*results, *SWEPT} - effects.keys() - unknown),
         "recorded results lost": judge.lost,
+        "repairs, skips and reviews lost": len(REPLIES.keys() - judge.shown) + effects["spare"],
     }
 
 
