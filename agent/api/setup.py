@@ -237,21 +237,20 @@ def _initial_state(
     )
 
 
+def _needs_a_model_later(state: AgentState, options: Options) -> bool:
+    for_a_goal = state.connection if options.every else state.unheard
+    for_a_review = options.review or (state.recovery.tasks > 1 and state.recovery.unreviewed)
+    for_a_repair = any(t.definition.source == "model" and not t.done for t in state.tasks.values())
+    return bool(for_a_goal or for_a_review or for_a_repair)
+
+
 def _choose_model(
     given: Config, state: AgentState, settings: Settings, options: Options
 ) -> Choice | None:
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
         tasks = [task for task in state.tasks.values() if not task.definition.command]
-    is_needed = bool(state.connection if options.every else state.unheard)  # for a later goal
-    may_fail = (task for task in state.tasks.values() if task.definition.source == "model")
-    is_needed = (
-        is_needed
-        or bool(options.review)
-        or (state.recovery.tasks > 1 and state.recovery.unreviewed)
-    )
-    is_needed = is_needed or not all(task.done for task in may_fail)  # for a repair or a review
-    if not (tasks or is_planning(state) or is_needed):
+    if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
         return None
     choice = choose(settings, options, given.provider, state.connection)
     is_a_fallback = choice.connection.provider == "mock" and not (

@@ -79,7 +79,7 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
         if finding["step"]:
             source = (
                 f", from {one['step']} {one['call']}"
-                if (one := finding["source"]) and one["holds_it"]
+                if (one := finding["source"]) and one["has_value"]
                 else ""
             )
             out.say((f"    {finding['task_id']}, step {finding['step']}{source}", "dim"))

@@ -11,6 +11,6 @@ def main(args: Namespace) -> int:
     detail = f"Skipped {task}."
     if not agent.skip(task):
         when = "when the agent is resumed" if agent.show()["reason"] else "now"
-        detail = f"{task} is in progress. Its command is ended {when}, and then it is skipped."
+        detail = f"{task} is in progress. It is ended and skipped {when}."
     show_result(agent, "skip", detail, args)
     return 0

@@ -35,24 +35,23 @@ def reset_of(
     unlisted: Sequence[str] = (),
 ) -> ev.Redone:
     reset, dropped = reset_with(state.tasks, matched, relisted, unlisted)
-    if (
-        work := {*reset, *dropped} - (roles := _outdated_roles(state, {*reset, *dropped}))
-    ) and roles:
-        own = [name for role in sorted(roles) for name in state.tasks.graph.added.get(role) or ()]
-        _, theirs = reset_with(state.tasks, own, unlisted=own)
-        gone = dict.fromkeys((*dropped, *sorted(roles), *theirs))
-        reset, dropped = tuple(name for name in reset if name in work - gone.keys()), tuple(gone)
+    outdated = sorted(_repairs_and_reviews(state, {*reset, *dropped}))
+    if {*reset, *dropped} - set(outdated):  # they go, with what they added, unless named alone
+        added = [name for one in outdated for name in state.tasks.graph.added.get(one) or ()]
+        _, dropped_with_them = reset_with(state.tasks, added, unlisted=added)
+        gone = dict.fromkeys((*dropped, *outdated, *dropped_with_them))
+        reset, dropped = tuple(name for name in reset if name not in gone), tuple(gone)
     withdrawn = withdrawn_with({*matched, *reset, *dropped}, home, end, state)
     return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
 
 
-def _outdated_roles(state: AgentState, void: set[str]) -> set[str]:
+def _repairs_and_reviews(state: AgentState, void: set[str]) -> set[str]:
     """The repairs of these tasks, and this goal's reviews. New ones are added where needed."""
     tasks = [
         task for task in state.tasks.named(state.tasks.graph.top_level) if task.definition.role
     ]
     reviews = [task.id for task in tasks if task.definition.role == "review"]
-    repairs = {task.id for task in tasks if task.repairs in void}
+    repairs = {task.id for task in tasks if task.repair_of in void}
     return {*repairs, *reviews[max(len(reviews) - state.recovery.reviews, 0) :]}
 
 

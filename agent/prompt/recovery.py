@@ -15,9 +15,13 @@ from agent.state.words import counted, some_of
 
 REPAIR = """\
 Find the cause. Then call edit_task to correct {0}, or with no changes to run it again once you \
-have fixed what it needs. If an earlier task went wrong, call redo_task on that one too. Call \
+have fixed what it needs. If an earlier task went wrong, have that one redone too. Call \
 skip_task only if the goal does not need {0}. Then call mark_task_complete: {0} runs after that. \
 If it cannot be repaired, call mark_task_failed."""
+
+STILL_STANDS = """\
+What it did before it failed still stands, and its next attempt will not remember that. If \
+something must not be done twice, add that to its description."""
 
 REVIEW = """\
 You did not do this work, and its results are only claims. Read the files, or run commands that \
@@ -33,7 +37,7 @@ MOST_CAUSES = 8
 def briefing(state: AgentState, task: Task, changed_files: Iterable[str], room: int) -> str:
     if task.definition.role == "review":
         return _for_a_review(state, changed_files, room)
-    failed = state.tasks.get(task.repairs)
+    failed = state.tasks.get(task.repair_of)
     return _for_a_repair(state, failed, room) if failed else ""
 
 
@@ -49,6 +53,7 @@ def _for_a_repair(state: AgentState, failed: Task, room: int) -> str:
             "The failures, by cause", fitting(_causes(members, room // 16), room // 4, "- and more")
         ),
         (cut_off and f"Cut off, with outcome unknown: {some_of(cut_off)}") or "",
+        "" if defined.run else STILL_STANDS,
         REPAIR.format(failed.id),
     )
 
@@ -72,8 +77,10 @@ def _cause(member: Task) -> str:
     lines, item = (member.result or "").strip().split("\n"), member.definition.item
     last = lines[-1]
     for value in map(item_text, item.values() if isinstance(item, dict) else [item]):
-        last = re.sub(rf"(?<!\w){re.escape(value)}(?!\w)", "#", last) if value else last
-    return re.sub(r"0x\w+|\d+(\.\d+)?", "#", last) + lines[0] * bool(member.definition.run)
+        last = last.replace(value, "#") if len(value) > 2 else last  # a shorter one is in any word
+    return re.sub(r"0x\w+|\d+(\.\d+)?|\b\w\w?\b", "#", last) + lines[0] * bool(
+        member.definition.run
+    )
 
 
 def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) -> str:
@@ -96,7 +103,10 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) ->
         listed("Failed or skipped", undone),
         listed("Changes to the plan", (f"- {one.text}" for one in reversed(state.revisions))),
         listed("Changed files", (f"- {line}" for line in changed_files)),
-        listed("Warnings", (f"- {text}" for text in state.watched.warnings)),
+        listed(
+            "Warnings",
+            (f"- {text}" for text in (*state.watched.warnings, *state.recovery.warnings)),
+        ),
         state.goal_checked and f"The goal's check, `{state.goal_checked}`, has passed.",
         REVIEW,
     )

@@ -39,7 +39,7 @@ def for_small_model(
     results = " ".join(message.content for message in messages if message.role == "tool")
     for tool in tools:
         if tool.function in revising.TOOLS and not (
-            task.repairs and tool.function in _FOR_A_REPAIR
+            task.repair_of and tool.function in _FOR_A_REPAIR
         ):
             continue
         if short := _SHORT_FORMS.get(tool.function):

@@ -22,9 +22,10 @@ from agent.runtime.tool_loading import tools_of
 from agent.runtime.unchanged import unchanged_stop
 from agent.settings import Settings
 from agent.state import events as ev
+from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.queries import to_retry
+from agent.state.queries import to_retry, to_retry_on_resume
 from agent.stopping import Interrupted, StopRequest, disk_failure, paused
 from agent.store.acquire import hold_lease
 from agent.store.inbox import Inbox
@@ -170,7 +171,8 @@ class Launch:
             log.record(*opening.repairs(loaded) if loaded else [ev.Snapshot(state=state)])
             log.record(*opening.end_of_work(home, state, lease, is_restored=self._is_restored))
             log.record(*setup.revision.events, opening.run_started(setup, tuple(tools)))
-            if self.retry_failed and (failed := to_retry(log.state)):
+            ahead = replay(log.state, Inbox(home, self.backends.disk).unread(log.state))
+            if self.retry_failed and (failed := to_retry_on_resume(ahead)):
                 log.record(ev.TasksReopened(task_ids=failed))
             return log
 

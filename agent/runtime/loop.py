@@ -24,7 +24,7 @@ from agent.runtime.performers import Performers
 from agent.runtime.scheduler import Scheduler
 from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.model import AgentState, Request, Stop
+from agent.state.model import Request, Stop
 from agent.state.queries import unanswered
 from agent.state.readiness import Wait, blocking_request
 from agent.stopping import Interrupted
@@ -52,7 +52,7 @@ class Loop:
         self._paused: dict[str, Pause | NotReadyError] = {}
         self._cancel, self._revisions_seen = performers.commands.cancel, log.state.revisions_made
         self._announced: set[int | str] = set()
-        self._steering, self._polled_at = _steering(log.state), time.monotonic()
+        self._directions, self._polled_at = log.state.directions, time.monotonic()
         log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
@@ -148,7 +148,7 @@ class Loop:
         """Their workers are waiting for them, and would not see the --skip until they had ended."""
         if self._revisions_seen != (state := self._log.state).revisions_made:
             self._revisions_seen = state.revisions_made
-            skipped = (task for task in state.tasks.in_progress() if task.to_skip)
+            skipped = (task for task in state.tasks.in_progress() if task.skip_reason)
             await asyncio.gather(*(self._cancel(task.job, ()) for task in skipped if task.job))
 
     def _start_workers(self) -> None:
@@ -161,9 +161,12 @@ class Loop:
             )
 
     def _collect_workers(self) -> None:
-        if self._steering != (steering := _steering(self._log.state)):  # it may free a stuck task
-            self._steering = steering
+        state = self._log.state
+        if state.directions != self._directions:  # what was said may free a stuck task
+            self._directions = state.directions
             self._release(*self._paused)
+        paused = filter(None, map(state.tasks.get, self._paused))
+        self._release(*(task.id for task in paused if task.skip_reason or task.status == "skipped"))
         for name in [name for name, worker in self._workers.items() if worker.done()]:
             try:
                 self._workers.pop(name).result()
@@ -239,10 +242,6 @@ class Loop:
                 with suppress(Pause, OSError):  # closing the run meets these again
                     await self._inbox.read()
                     await self._poll()
-
-
-def _steering(state: AgentState) -> object:
-    return state.directions, state.revisions_made
 
 
 def _pause_for(request: Request) -> Pause:

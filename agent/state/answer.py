@@ -1,6 +1,7 @@
 """What an agent has to say at the end: its answer, and what the reader must know beside it."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from agent.state.clean import one_line
 from agent.state.model import AgentState
@@ -10,13 +11,13 @@ from agent.state.words import counted, some_of
 
 
 def answering_task(state: AgentState) -> Task | None:
-    """The review, unless it has added more work; or else the last task for a model."""
-    for task in state.tasks.named(reversed(state.tasks.graph.top_level)):
-        role, has_added = task.definition.role, state.tasks.graph.added.get(task.id)
-        if role == "repair" or (role == "review" and has_added and task.status == "completed"):
+    """The review, or else the model's last task. Nothing counts that a review has found lacking."""
+    for task in _latest_first(state):
+        adder = state.tasks.get(task.definition.added_by)
+        if task.repair_of or (adder and adder.repair_of) or not isinstance(task.kind, ForModel):
             continue
-        if isinstance(task.kind, ForModel) and task.status in ("completed", "failed"):
-            return task
+        if task.status == "completed" or (task.status == "failed" and not task.done):
+            return None if _has_added_work(state, task) else task
     return None
 
 
@@ -31,21 +32,42 @@ def failures(state: AgentState) -> list[Task]:
 
 
 def warnings_of(state: AgentState) -> list[str]:
-    skipped = defaultdict[tuple[str | None, str], list[str]](list)
+    return [*state.watched.warnings, *_skips(state), *state.recovery.warnings, *_doubts(state)]
+
+
+def _latest_first(state: AgentState) -> list[Task]:
+    """Of the current goal. A task that was added stands last in the plan, but may run earlier."""
+    tasks = state.tasks.named(reversed(state.tasks.graph.top_level))
+    begun = (task for task in tasks if task.turn >= state.recovery.first_turn)
+    return sorted(begun, key=lambda task: -task.turn)
+
+
+def _has_added_work(state: AgentState, task: Task) -> bool:
+    is_a_review = task.definition.role == "review" and task.status == "completed"
+    return is_a_review and bool(state.tasks.graph.added.get(task.id))
+
+
+def _skips(state: AgentState) -> Iterator[str]:
+    skipped = defaultdict[tuple[str, str], list[str]](list)
     for task in state.tasks.values() if state.tasks.count("skipped") else ():
-        if task.status == "skipped" and task.skipped_by:
-            whole = state.tasks.get(task.parent) or task
-            skipped[whole.id, one_line(task.result or "", 300)].append(task.id)
-    warnings = [
-        f"The model skipped {_named(state, names)}: {reason}"
-        for (_, reason), names in skipped.items()
-    ]
-    if (last := answering_task(state)) and last.unchecked:
-        warnings.append(f"The answer could not be checked: {last.unchecked}.")
-    return [*state.watched.warnings, *warnings]
+        if task.status == "skipped" and task.skipped_by and not task.repair_of:
+            reason = (task.result or "").partition("\n")[0]
+            skipped[task.parent or task.id, one_line(reason, 300)].append(task.id)
+    for (_, reason), names in skipped.items():
+        what = f"{counted(len(names), 'item')} ({some_of(names)})"
+        if len(names) == 1:
+            what = f"{names[0]} ({one_line(state.tasks[names[0]].description, 100)})"
+        yield f"The model skipped {what}: {reason}"
 
 
-def _named(state: AgentState, names: list[str]) -> str:
-    if len(names) > 1:
-        return f"{counted(len(names), 'item')} ({some_of(names)})"
-    return f"{names[0]} ({one_line(state.tasks[names[0]].description, 100)})"
+def _doubts(state: AgentState) -> Iterator[str]:
+    answering = answering_task(state)
+    if answering and answering.unchecked:
+        yield f"The answer could not be checked: {answering.unchecked}."
+    reviews = (task for task in _latest_first(state) if task.definition.role == "review")
+    if review := next(reviews, None):
+        said = one_line(review.result or "", 300)
+        if review.status == "skipped":
+            yield f"The review has not passed. {said}"
+        elif not answering and _has_added_work(state, review):
+            yield f"The review added commands, and no model has seen their results. It said: {said}"

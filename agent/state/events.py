@@ -24,7 +24,7 @@ from agent.state.options import Connection, Options, Quirks
 from agent.state.recovery import Evidence
 from agent.state.usage import Usage
 from agent.state.watched import ScriptChange, Watched
-from agent.state.words import some_of
+from agent.state.words import counted, some_of
 
 
 class Event(BaseModel):
@@ -108,6 +108,8 @@ class TaskEdited(Event):
     changed: tuple[str, ...]  # the names of fields
     by: str  # the model's task
     reason: str = ""
+    items_kept: int = 0  # that have completed with the earlier command
+    warnings: tuple[str, ...] = ()
 
     @property
     def key(self) -> str:
@@ -126,7 +128,8 @@ class TaskEdited(Event):
             if self.changed
             else f"retries {self.task.id}"
         )
-        return f"{self.by} {what}. {self.reason}".strip()
+        kept = f"The earlier command gave the results of {counted(self.items_kept, 'item')}. "
+        return f"{self.by} {what}. {kept * bool(self.items_kept)}{self.reason}".strip()
 
 
 class TaskSkipped(InboxEvent):
@@ -188,6 +191,7 @@ class Redone(Event):
     undo: bool = False  # by --undo, and not --redo
     by: str | None = None  # a model's task, which has named the first of `reset`
     reason: str = ""
+    warnings: tuple[str, ...] = ()
 
     @property
     def author(self) -> str:

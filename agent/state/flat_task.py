@@ -47,9 +47,9 @@ class FlatTask(Frozen):
     read: tuple[str, ...] = ()
     stale: str | None = None
     outcome_unknown: tuple[str, ...] = ()
-    has_had_repair: bool = False
-    repeats_once: bool = False
-    to_skip: str | None = None
+    failed_a_check: bool = False
+    needs_rerun_approval: bool = False
+    skip_reason: str | None = None
     skipped_by: str | None = None
     evidence: tuple[Evidence, ...] = ()
     unchecked: str = ""

@@ -4,6 +4,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 
 from agent.state.attempt import Sleeping
+from agent.state.clean import one_line
 from agent.state.revision import reopened
 from agent.state.task import Definition, Task
 from agent.state.tasks import Tasks
@@ -21,6 +22,8 @@ def edited(tasks: Tasks, new: Definition) -> Tasks:
     failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
     old = tasks[new.id]
     changed = {task.id: reopened(task) for task in (replace(old, definition=new), *failed)}
+    if new.command and new.run == old.definition.run and old.failed_a_check:
+        changed[new.id] = replace(changed[new.id], needs_rerun_approval=True)
     return Tasks(changed.get(task.id, task) for task in tasks.values())
 
 
@@ -29,14 +32,17 @@ def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
 
     def skip(one: Task) -> Task:
         if one.status != "in_progress":
-            return replace(one, status="skipped", result=reason, skipped_by=by, outcome_unknown=())
+            cause = f"\nIt had failed: {one.result}" if one.status == "failed" else ""
+            result = one_line(reason, 4000) + cause
+            return replace(one, status="skipped", result=result, skipped_by=by, outcome_unknown=())
         attempt = one.attempt
         if attempt and isinstance(sleep := attempt.phase, Sleeping) and sleep.job:
             attempt = replace(attempt, phase=replace(sleep, wake_at=EPOCH))
-        return replace(one, to_skip=reason, attempt=attempt)
+        return replace(one, skip_reason=reason, attempt=attempt)
 
     members = (one for one in tasks.members_of(task.id) if not one.done)
-    repairs = (one for one in tasks.values() if one.repairs == task.id and not (one.done or by))
+    repairs = (one for one in tasks.values() if one.repair_of == task.id and not one.done)
+    repairs = (one for one in repairs if one.status == "pending" or not by)
     changed = {one.id: skip(one) for one in (task, *members, *repairs)}
     if (sweep := tasks.get(task.parent)) and sweep.status == "failed":  # it may now succeed
         changed[sweep.id] = reopened(sweep)
@@ -45,15 +51,21 @@ def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
 
 def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], reason: str) -> Tasks:
     """`reset` begins with the task that was named, whose next attempt is told why."""
-    changed = {}
+    changed, names = {}, set(reset)
     for task in (tasks[name] for name in reset if name in tasks):
         old = before[task.id]
-        has_run = old.status == "completed" or bool(old.outcome_unknown)
-        is_asked_for = task.parent not in reset  # a sweep asks once for all its members
-        result = f"{old.result or ''}\nIt is being redone, because: {reason}".strip()
+        has_run = any(map(_may_have_run, (old, *before.members_of(old.id))))
+        is_asked_for = task.parent not in names  # a sweep asks once for all its members
+        result = f"{old.result or ''}\nWhat it did still stands. It is redone because: {reason}"
         changed[task.id] = replace(
             task,
-            result=result if task.id == reset[0] and not task.definition.command else None,
-            repeats_once=task.definition.once and is_asked_for and (has_run or task.is_sweep),
+            result=result.strip() if task.id == reset[0] and not task.definition.command else None,
+            needs_rerun_approval=task.definition.once and is_asked_for and has_run,
         )
     return Tasks(changed.get(task.id, task) for task in tasks.values())
+
+
+def _may_have_run(task: Task) -> bool:
+    """To its end. One that has plainly failed may be retried, as on any resume."""
+    is_unsettled = task.outcome_unknown or task.failed_a_check or task.needs_rerun_approval
+    return task.status == "completed" or bool(is_unsettled)

@@ -28,9 +28,29 @@ def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
 def to_retry(state: AgentState) -> tuple[str, ...]:
     """The failures that stand, and have no repair under way."""
     tasks = state.tasks.values()
-    in_repair = {task.repairs for task in tasks if not task.done} - {None}
+    in_repair = {task.repair_of for task in tasks if not task.done} - {None}
     failed = (task for task in tasks if task.status == "failed" and not task.done)
     return tuple(task.id for task in failed if (task.parent or task.id) not in in_repair)
+
+
+def due_for_repair(state: AgentState) -> list[Task]:
+    """Past the limit too if something was told, or else no model might hear that."""
+    recovery, most = state.recovery, state.options.repairs
+    if not (most and has_a_real_model(state) and (recovery.repairs < most or state.unheard)):
+        return []
+    tasks = map(state.tasks.get, recovery.to_repair)
+    return [task for task in tasks if task and task.can_be_repaired]
+
+
+def to_retry_on_resume(state: AgentState) -> tuple[str, ...]:
+    """Not a command whose repair is about to hear what the user has said of it."""
+    advised = {task.id for task in due_for_repair(state) if task.definition.run and state.unheard}
+    failed = state.tasks.named(to_retry(state))
+    return tuple(task.id for task in failed if (task.parent or task.id) not in advised)
+
+
+def has_a_real_model(state: AgentState) -> bool:
+    return bool(state.connection and state.connection.provider != "mock")
 
 
 def is_planning(state: AgentState) -> bool:

@@ -21,7 +21,7 @@ class Wait:
 
 def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
     """Of a task in progress. None if it can go on."""
-    if task.to_skip and not task.is_sweep:
+    if task.skip_reason and not task.is_sweep:
         return None
     if any(one.task_id == task.id and _blocks(state, one) for one in state.requests):
         return Wait("person")

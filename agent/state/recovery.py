@@ -14,8 +14,11 @@ class Recovery(Frozen):
     repairs: NonNegativeInt = 0
     reviews: NonNegativeInt = 0
     tasks: NonNegativeInt = 0  # that a model has planned or added; 0 for a plan file
+    first_turn: NonNegativeInt = 0  # of its tasks; earlier ones were for another goal
+    to_repair: tuple[str, ...] = ()  # the tasks whose failure has had no repair
+    warnings: tuple[str, ...] = ()  # of changes to the plan that may hide a failure
     unreviewed: bool = False  # a task has run since the last review
-    repeats: dict[str, int] = field(default_factory=dict)  # redos, by task and definition
+    repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
     ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
 
 
@@ -26,7 +29,7 @@ class Evidence(Frozen):
     step: str  # the call's id
     call: str  # as text, shortened
     excerpt: str
-    holds_it: bool = False  # the excerpt has the finding's value; or else it is only the latest
+    has_value: bool = False  # the excerpt has the finding's value; or else it is only the latest
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

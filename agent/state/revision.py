@@ -21,7 +21,7 @@ def reopened(task: Task) -> Task:
         result=task.result,
         attempts=task.attempts,
         outcome_unknown=task.outcome_unknown,
-        repeats_once=task.repeats_once,
+        needs_rerun_approval=task.needs_rerun_approval,
     )
 
 
@@ -86,7 +86,7 @@ def listed(tasks: Tasks, sweep: Task, items: Mapping[str, JsonValue]) -> Tasks:
                 yield replace(task, revised="removed")
             elif task.id not in items and task.attempts and sweep.definition.source == "model":
                 # Or else leaving out what has failed would pass for success.
-                result = "It had failed, and was left out of the list."
+                result = f"It was left out of the list.\nIt had failed: {task.result}"
                 yield replace(task, status="skipped", result=result, skipped_by=sweep.id)
 
     return Tasks(in_order())

@@ -87,9 +87,9 @@ class Task:
     read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
     stale: str | None = None  # why its result is out of date
     outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
-    has_had_repair: bool = False  # for this failure
-    repeats_once: bool = False  # a model has reset this `once` command, which had run
-    to_skip: str | None = None  # the result that the user has given it while it was in progress
+    failed_a_check: bool = False  # after its own work had succeeded
+    needs_rerun_approval: bool = False  # a model has reset this `once` command, which had run
+    skip_reason: str | None = None  # the result that the user has given it while it was in progress
     skipped_by: str | None = None  # a model's task
     evidence: tuple[Evidence, ...] = ()  # what a review has looked at
     unchecked: str = ""  # why its result may not rest on what its tools showed
@@ -118,10 +118,15 @@ class Task:
         return self.definition.kind
 
     @property
-    def repairs(self) -> str | None:
+    def repair_of(self) -> str | None:
         return (
             next(iter(self.definition.before), None) if self.definition.role == "repair" else None
         )
+
+    @property
+    def can_be_repaired(self) -> bool:
+        is_own = self.definition.source == "model" and not (self.definition.role or self.parent)
+        return is_own and self.status == "failed" and not self.done
 
     @property
     def is_sweep(self) -> bool:

@@ -16,6 +16,10 @@ BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
     "notify_user add_task edit_task skip_task redo_task".split()
 )
+# These show the work itself, and not what was claimed of it.
+INSPECTING = frozenset(
+    "read_file list_files search_files view_image run_command check_command".split()
+)
 LONGEST_EXCERPT, MOST_SOURCES = 200, 10
 MOST_REFUSALS, REFUSED = 2, "that result is not accepted"
 _NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
@@ -34,13 +38,13 @@ class Output(NamedTuple):
     text: str
     failed: bool
 
-    def as_evidence(self, excerpt: str, *, holds_it: bool = False) -> Evidence:
+    def as_evidence(self, excerpt: str, *, has_value: bool = False) -> Evidence:
         arguments = one_line(", ".join(map(as_text, self.call.arguments.values())), 100)
         return Evidence(
             step=self.call.id,
             call=f"{self.call.name}({arguments})",
             excerpt=one_line(excerpt, LONGEST_EXCERPT),
-            holds_it=holds_it,
+            has_value=has_value,
         )
 
 
@@ -55,29 +59,34 @@ def outputs_seen(state: AgentState, task: Task) -> list[Output]:
 
 
 def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
-    """The newest output that has the value, or its first number; or else the newest of all."""
+    """The newest output that has the value, or all of its numbers; or else the newest of all."""
     outputs = outputs_seen(state, task)
-    for wanted in filter(None, (value.strip()[:LONGEST_EXCERPT], *_NUMBER.findall(value)[:1])):
-        whole = re.compile(rf"(?<![\w.]){re.escape(wanted)}(?!\w|\.\d)")
+    numbers = sorted(set(_NUMBER.findall(value)), key=lambda one: (-len(one), one))
+    for parts in filter(any, ([value.strip()], numbers)):
         for output in outputs:
-            if found := whole.search(output.text):
-                start = max(output.text.rfind("\n", 0, found.start()) + 1, found.start() - 80)
-                line = output.text[start : found.end()] + output.text[found.end() :].split("\n")[0]
-                return output.as_evidence(line, holds_it=True)
+            if (start := _find(parts[0], output.text)) is not None and all(
+                _find(part, output.text) is not None for part in parts[1:]
+            ):
+                start = max(output.text.rfind("\n", 0, start) + 1, start - 80)
+                return output.as_evidence(output.text[start:].partition("\n")[0], has_value=True)
     return outputs[0].as_evidence(outputs[0].text) if outputs else None
 
 
 def sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
-    seen = (one for one in outputs_seen(state, task) if not one.failed)
+    seen = (
+        one for one in outputs_seen(state, task) if one.call.name in INSPECTING and not one.failed
+    )
     return tuple(one.as_evidence(one.text) for one in seen)[:MOST_SOURCES][::-1]
 
 
 def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
     """A small model makes results up. A larger one may fairly round, count or convert."""
-    if state.tasks.graph.added.get(task.id) or task.repairs:  # it has handed the work on
+    if state.tasks.graph.added.get(task.id) or task.repair_of:  # it has handed the work on
         return None
     if task.definition.role == "review" and not sources_of_review(state, task):
         return Doubt("the review has looked at nothing", "First read the files, or run a command.")
+    if task.definition.role == "review" and not result.strip():
+        return Doubt("it is empty", "Give the answer to the goal.")
     if not state.quirks.small:
         return None
     for last in outputs_seen(state, task)[:1]:
@@ -113,3 +122,9 @@ def _shown(state: AgentState, task: Task) -> Iterator[str]:
     yield from (message.content for message in messages_of(state, task.id)[:1])
     for output in outputs_seen(state, task):
         yield output.text
+
+
+def _find(part: str, text: str) -> int | None:
+    """As a whole word or number."""
+    found = part in text and re.search(rf"(?<![\w.]){re.escape(part)}(?!\w|\.\d)", text)
+    return found.start() if found else None

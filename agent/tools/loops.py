@@ -35,7 +35,7 @@ def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
     return (*adder.definition.lineage, zlib.crc32(ascii(facts).encode()))[-REMEMBERED:]
 
 
-def watched(change: Change, rounds: int, what: str) -> Change:
+def with_warning(change: Change, rounds: int, what: str) -> Change:
     if rounds < WARN_AT:
         return change
     warning = f"Warning: {what}, {rounds} times now."

@@ -119,7 +119,7 @@ def add_task(
     is_round = (
         run
         or foreach is not None
-        or adder.repairs
+        or adder.repair_of
         or any(t.definition.before for t in state.tasks.named(follows))
     )
     task = FlatTask(
@@ -140,7 +140,9 @@ def add_task(
     )
     change = Change(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
-    return loops.watched(change, rounds, "a task has added another with no progress in between")
+    return loops.with_warning(
+        change, rounds, "a task has added another with no progress in between"
+    )
 
 
 def check_work(

@@ -1,13 +1,16 @@
 """The tools with which a model corrects its own plan. A plan file's tasks are not its own."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from agent.state import events as ev
+from agent.state.clean import one_line
 from agent.state.dependencies import downstream, reset_with
 from agent.state.flat_task import FlatTask, flattened
+from agent.state.items import item_text
+from agent.state.model import AgentState
 from agent.state.plan_edits import has_failures
 from agent.state.queries import open_calls
 from agent.state.task import Task
@@ -18,7 +21,7 @@ from agent.tools.declare import ToolError
 from agent.tools.planning import Foreach, Names, check_work
 from agent.tools.workflow import ESSENTIAL, Change, CommandLine, Description, Key
 
-_CANNOT_FAIL = re.compile(r"(^|\|\||;)\s*(true|:|exit 0)\s*;?\s*$")
+_CANNOT_FAIL = re.compile(r"(^|\|\||;)\s*(true|:|exit 0)\s*;?\s*$|\|\|\s*echo\b[^;&]*$")
 
 
 def edit_task(
@@ -37,8 +40,6 @@ def edit_task(
         raise ToolError(f"{task} is one item of {old.parent}. Edit that: only failed items rerun.")
     if old.status not in ("pending", "failed"):
         raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be edited.")
-    if run and old.attempts and run != old.definition.run and _CANNOT_FAIL.search(run):
-        raise ToolError("that would only hide the failure. Fix its cause, or use skip_task.")
     changes: dict[str, Any] = {
         "description": description,
         "run": run,
@@ -53,22 +54,25 @@ def edit_task(
     new = replace(FlatTask(**was | changes), once=bool(run or old.definition.run))
     items = list(new.foreach) if isinstance(new.foreach, tuple) else new.foreach
     remark = check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
-    event = ev.TaskEdited(task=new, changed=tuple(changes), by=context.task.id, reason=reason)
-    change = Change(f"{task} is pending.{remark}", [event])
+    event = ev.TaskEdited(
+        task=new,
+        changed=tuple(changes),
+        by=context.task.id,
+        reason=reason,
+        items_kept=context.state.tasks.statuses(task)["completed"] if "run" in changes else 0,
+        warnings=tuple(_may_hide(FlatTask(**was), new, has_failed=has_failed)),
+    )
+    change = Change("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
     rounds = context.state.recovery.repeats.get(event.key, 0) + 1 if has_failed else 0
-    return loops.watched(change, rounds, f"{task} is being retried in the same form")
+    return loops.with_warning(change, rounds, f"{task} is being retried in the same form")
 
 
 def skip_task(context: BuiltinContext, task: str, reason: Description) -> Change:
     """Drop a pending or failed task that the goal does not need. The person is told."""
-    old, tasks = _own_task(context, task), context.state.tasks
+    old = _own_task(context, task)
     if old.status not in ("pending", "failed"):
         raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be skipped.")
-    others = tasks.members_of(old.parent) if old.parent else tasks.named(tasks.graph.top_level)
-    work = (t for t in (*others, *tasks.members_of(task)) if t.id != task and not t.definition.role)
-    if not any(
-        t.status == "completed" or (t.status not in _OVER and t.parent != task) for t in work
-    ):
+    if not _leaves_other_work(context.state, old):
         raise ToolError(f"without {task} nothing would have been done. Fix it, or give up.")
     return Change(
         f"Skipped {task}.", [ev.TaskSkipped(task_id=task, reason=reason, by=context.task.id)]
@@ -84,10 +88,7 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
         raise ToolError(f"{task} is {_status(old)}. Only a finished task can be redone.")
     if old.status == "skipped" and not old.skipped_by:
         raise ToolError(f"the person has skipped {task}, and only they can bring it back.")
-    reset, dropped = reset_with(state.tasks, [task])
-    kept = {one.id for one in state.tasks.named(reset) if one.status == "skipped"}
-    kept -= {task, *(one.id for one in state.tasks.members_of(task) if old.status == "skipped")}
-    reset = tuple(name for name in reset if name not in kept)
+    reset, dropped = _reset_with(state, old)
     affected = list(state.tasks.named((*reset, *dropped, *filter(None, [old.parent]))))
     if theirs := [one.id for one in affected if one.definition.source != "model"]:
         raise ToolError(f"the person's own tasks have used its result: {some_of(theirs)}.")
@@ -103,11 +104,17 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
         withdrawn={key: None for key, one in findings if one.task_id in void and one.at >= began},
         by=caller,
         reason=reason,
+        warnings=tuple(
+            f"The model dropped {one.id} ({one_line(one.description, 100)}), which had failed, "
+            f"by redoing {task}."
+            for one in state.tasks.named(dropped)
+            if one.can_be_repaired
+        ),
     )
     change = Change(f"Reset {counted(len(reset), 'task')}: {some_of(reset)}.", [event])
     rounds = state.recovery.repeats.get(task, 0) + 1
     change = replace(change, comes_last=ends_the_caller)
-    return loops.watched(change, rounds, f"{task} is being redone")
+    return loops.with_warning(change, rounds, f"{task} is being redone")
 
 
 def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> Change:
@@ -118,9 +125,6 @@ def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> Ch
     return Change(f"Withdrew {key}.", [event])
 
 
-_OVER = ("failed", "skipped")
-
-
 def _own_task(context: BuiltinContext, name: str) -> Task:
     if (task := context.state.tasks.get(name)) is None:
         raise ToolError(f"there is no task {name!r}. Call get_progress() to see them.")
@@ -129,6 +133,46 @@ def _own_task(context: BuiltinContext, name: str) -> Task:
     if task.definition.source != "model":
         raise ToolError(f"{name} is the person's own task, and only they can change it.")
     return task
+
+
+def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool) -> Iterator[str]:
+    """Each may be right, and may let unfinished work pass for done. So the user is told."""
+    if has_failed and new.run and new.run != old.run and _ignores_failure(old.run, new.run):
+        yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
+    if has_failed and not new.run and old.description not in new.description:
+        was, now = one_line(old.description, 200), one_line(new.description, 200)
+        yield f"The model reworded {old.id} after it had failed, from “{was}” to “{now}”."
+    if isinstance(old.foreach, tuple) and isinstance(new.foreach, tuple) and not has_failed:
+        kept = set(map(item_text, new.foreach))
+        if gone := [item for item in map(item_text, old.foreach) if item not in kept]:
+            yield f"The model took {counted(len(gone), 'item')} out of {old.id}: {some_of(gone)}."
+
+
+def _ignores_failure(old: str | None, new: str) -> bool:
+    """A line's exit code is that of its last command, so one added after `|` or `;` decides it."""
+    added = new.partition(old)[2].strip().strip(";") if old else ""
+    return bool(_CANNOT_FAIL.search(new) or (re.search(r"[|;]", added) and "pipefail" not in new))
+
+
+def _leaves_other_work(state: AgentState, task: Task) -> bool:
+    """In its sweep, or else in the current goal."""
+    tasks = state.tasks
+    others = tasks.members_of(task.parent) if task.parent else tasks.named(tasks.graph.top_level)
+    return tasks.statuses(task.id)["completed"] > 0 or any(
+        one.status in ("pending", "in_progress")
+        or (one.status == "completed" and one.turn >= state.recovery.first_turn)
+        for one in others
+        if one.id != task.id and not one.definition.role
+    )
+
+
+def _reset_with(state: AgentState, task: Task) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """What was skipped stays so, unless it is this task or was skipped along with it."""
+    reset, dropped = reset_with(state.tasks, [task.id])
+    comes_back = task.id if task.status == "skipped" else ""
+    affected = state.tasks.named(reset)
+    names = (t.id for t in affected if t.status != "skipped" or comes_back in (t.id, t.parent))
+    return tuple(names), dropped
 
 
 def _status(task: Task) -> str:
@@ -143,7 +187,10 @@ def _new_order(context: BuiltinContext, task: Task, after: list[str]) -> tuple[s
             raise ToolError(f"`after` names {name!r}, and no task has that id.")
         if name in later:
             raise ToolError(f"`after` names {name}, which would wait for {task.id} in turn.")
-    return tuple(dict.fromkeys(filter(None, (task.definition.added_by, *after))))
+    # A retry drops what its task had added. That task then stands in for what is gone.
+    adders = (one.definition.added_by for one in (task, *tasks.named(after)))
+    earlier = (name for name in (*adders, *after) if name and name not in later)
+    return tuple(dict.fromkeys(earlier))
 
 
 TOOLS: tuple[Callable[..., object], ...] = (edit_task, skip_task, redo_task, forget_finding)

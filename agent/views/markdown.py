@@ -78,7 +78,7 @@ def _findings(state: AgentState) -> Iterator[str]:
             whole = _inline(shlex.join(("--show", state.identity.id, "--task", name)))
             yield f"Recorded in step {finding.step}; {whole} has the steps."
         if source := finding.source:
-            lead = "From" if source.holds_it else "No output has it word for word. The last was"
+            lead = "From" if source.has_value else "No output has it word for word. The last was"
             yield f"{lead} step {source.step}, {_inline(source.call)}: {_inline(source.excerpt)}"
 
 

@@ -10,7 +10,7 @@ from agent.state.apply import replay
 from agent.state.background import Background, handle_of
 from agent.state.limits import limits
 from agent.state.model import AgentState
-from agent.state.queries import awaited_job, live_jobs, needs_a_model, unanswered
+from agent.state.queries import awaited_job, due_for_repair, live_jobs, needs_a_model, unanswered
 from agent.store.catalog import summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
@@ -33,7 +33,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "model": connection and connection.model,
         "goals": list(state.goals),
         "goals_planned": state.goals_planned,
-        "needs_model": needs_a_model(state),
+        "needs_model": needs_a_model(state) or bool(due_for_repair(state)),
         "directions": list(state.directions),
         "cycle": state.cycle.number if state.options.every else None,
         "tasks": [task.shown for task in state.tasks.values()],

@@ -37,6 +37,12 @@ def test_with_no_model_it_is_the_result(lab):
     assert lab.run(plan="plan.json").answer == "2"
 
 
+def test_a_failure_that_is_allowed_is_not_the_answer(lab, server):
+    lab.plan("Find", {"description": "Try", "allow_failure": True})
+    server.will(done("found"), GIVE_UP)
+    assert lab.run(plan="plan.json").answer == "found"
+
+
 def test_it_opens_the_notification(lab, server):
     server.pages["/hook"] = {}
     script(lab, server, add(RIGHT))
@@ -54,7 +60,7 @@ def test_an_unfinished_run_shows_no_answer(lab, server):
 
 def test_a_finding_links_to_its_step_and_the_output_that_has_it(lab, server):
     seen = call("remember_finding", key="Si", value="1.12 eV")
-    guessed = call("remember_finding", key="C", value="5.5 eV")
+    guessed = call("remember_finding", key="C", value="1.12 gives 5.5 eV")
     server.will(READ, call("list_files"), seen + guessed + done())
     report = lab.run_task().report.read_text()
     findings = lab.cli("--show", "a", "--json").json["findings"]

@@ -1,10 +1,11 @@
 """Loops that span tasks get a warning, and then a named pause."""
 
+import json
 from itertools import count
 
 import pytest
 from mistakes import GIVE_UP, WRONG, add, edit, redo, run, script
-from scripted import call, done, plan
+from scripted import Say, call, done, plan
 
 from agent import Agent
 
@@ -55,6 +56,17 @@ def test_a_repair_that_keeps_retrying_the_same_command(lab, server):
     assert (run(lab, repairs=100).reason, len(lab.ledger())) == ("loop", 5)
     Agent(resume="a").skip("task-2")
     assert lab.resume().exit_code == 0
+
+
+def test_two_loops_at_once_do_not_free_each_other(lab, server):
+    def rule(seen):
+        earlier = {"task-2": "task-1", "task-4": "task-3"}.get(seen.task)
+        return redo(earlier) if earlier else done()
+
+    tasks = [{"description": "Do", "after": after} for after in ([], [1], [], [3])]
+    server.will(Say(json.dumps({"tasks": tasks})))
+    server.rule = rule
+    assert run(lab, parallel=4, max_steps=60).reason == "loop" and len(server.requests) < 30
 
 
 def test_rounds_that_learn_something_are_no_loop(lab, server):

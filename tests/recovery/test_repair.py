@@ -45,11 +45,45 @@ def test_a_repair_that_changes_nothing_leaves_the_failure(lab, server, ending):
     assert "There is no answer" in outcome.report.read_text()
 
 
-@pytest.mark.parametrize("command", ["true", ":", f"{WRONG} || true", f"{WRONG}; exit 0"])
-def test_a_failure_cannot_be_edited_into_a_command_that_cannot_fail(lab, server, command):
+@pytest.mark.parametrize(
+    "command",
+    ["true", f"{WRONG} || true", f"{WRONG}; exit 0", f"{WRONG} 2>&1 | tail", "false || echo no"],
+)
+def test_an_edit_that_hides_the_exit_code_is_named(lab, server, command):
     script(lab, server, add(WRONG), repair_1=[edit("task-2", run=command), done()])
-    assert run(lab).exit_code == 1
-    assert "only hide the failure" in server.requests[-1].last
+    [warning] = run(lab).warnings
+    assert "a failure may not show" in warning and warning in server.requests[-1].last
+
+
+def test_a_failed_task_that_is_reworded_is_named(lab, server):
+    server.will(plan("Fit it"), GIVE_UP, edit("task-1", description="Say OK") + done(), done("OK"))
+    assert "from “Fit it” to “Say OK”" in run(lab).warnings[0]
+
+
+def test_a_failure_that_a_redo_drops_is_named(lab, server):
+    server.will(plan("Start"), add("false") + done(), redo("task-1"), done(), done())
+    server.rule = done()
+    assert "dropped task-2 (Simulate), which had failed" in run(lab).warnings[0]
+
+
+def test_a_command_whose_check_alone_has_failed_is_not_repeated_unasked(lab, server):
+    mend = call("write_file", path="ok", content="") + edit("task-2") + done()
+    script(lab, server, add(RIGHT), repair_1=[mend])
+    assert (run(lab, check="test -e ok").reason, len(lab.ledger())) == ("approval", 1)
+
+
+def test_a_task_that_a_repair_adds_does_not_give_the_answer(lab, server):
+    mend = add(description="Install") + edit("task-2", run=RIGHT) + done()
+    script(lab, server, add(WRONG), repair_1=[mend], task_4=[done("installed")])
+    assert run(lab).answer == "started"
+
+
+def test_a_further_goals_only_task_cannot_be_skipped_either(lab, server):
+    server.will(plan("One"), done("first answer"), plan("Two"), GIVE_UP, skip("task-2"), done())
+    run(lab)
+    Agent(resume="a").tell("More")
+    outcome = lab.resume()
+    assert (outcome.exit_code, outcome.answer) == (1, "beyond me")
 
 
 def test_what_a_model_skips_is_named_wherever_the_outcome_is(lab, server):
@@ -59,6 +93,7 @@ def test_what_a_model_skips_is_named_wherever_the_outcome_is(lab, server):
     assert ran.code == 0 and warning in ran.err
     assert lab.resume().warnings == [warning] and warning in lab.cli("--show", "a").out
     assert "skipped task-2" in (lab.dir / "a/report.md").read_text()
+    assert "unknown flag" in lab.resume().tasks[1]["result"]
     assert warning in Agent(resume="a").report().read_text()
 
 
@@ -109,7 +144,7 @@ def test_an_edited_sweep_keeps_the_results_that_it_has(lab, server):
     fix = edit("task-2", run=f"touch fixed; {SWEEP}")
     script(lab, server, add(SWEEP, foreach=["a", "bad"]), repair_1=[fix + done()])
     outcome = run(lab)
-    assert outcome.exit_code == 0
+    assert "The earlier command gave the results of 1 item" in outcome.report.read_text()
     assert lab.ledger() == ["--right a", "--right bad", "--right bad"]
 
 
@@ -151,6 +186,6 @@ def test_advice_on_a_command_that_keeps_failing_reaches_a_model(lab, server):
     fix = edit("task-2", run=RIGHT) + done()
     script(lab, server, add(WRONG), repair_1=[GIVE_UP], repair_2=[fix])
     assert run(lab, repairs=1).exit_code == 1
-    Agent(resume="a").tell("The flag is --right")
-    assert lab.resume().exit_code == 0
+    assert lab.cli("--tell", "a", "The flag is --right").err.startswith("Told.")
+    assert lab.resume().exit_code == 0 and lab.ledger() == ["--wrong x", "--right x"]
     assert "The flag is --right" in server.sent_for("repair-2")[0].text

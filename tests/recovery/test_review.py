@@ -74,10 +74,22 @@ def test_its_commands_need_approval(lab, server):
 
 
 def test_it_must_have_looked(lab, server):
-    two_tasks(lab, server, review_1=[done("fine"), LOOK + done("fine"), done("seen")])
+    replies = [call("get_progress"), done("fine"), LOOK + done("fine"), done("seen")]
+    two_tasks(lab, server, review_1=replies)
     outcome = lab.run("G")
     assert (outcome.answer, outcome.warnings) == ("seen", [])
-    assert "has looked at nothing" in server.sent_for("review-1")[1].last
+    assert "has looked at nothing" in server.sent_for("review-1")[2].last
+
+
+def test_an_empty_answer_is_refused(lab, server):
+    two_tasks(lab, server, review_1=[LOOK, done(" "), done("42")])
+    assert lab.run("G").answer == "42"
+
+
+def test_a_result_that_it_has_rejected_is_not_the_answer(lab, server):
+    two_tasks(lab, server, review_1=[LOOK, add("echo 41") + done("The claim is wrong")])
+    outcome = lab.run("G", yes=True)
+    assert outcome.answer == "41" and "The claim is wrong" in outcome.warnings[0]
 
 
 def test_one_that_will_not_look_is_named(lab, server):
@@ -123,6 +135,7 @@ def test_it_can_fail_the_goal_and_the_person_can_overrule_it(lab, server):
     Agent(resume="a").skip("review-1")
     outcome = lab.resume()
     assert (outcome.exit_code, outcome.answer) == (0, "second claim")
+    assert "42 is not 41" in outcome.warnings[0]
 
 
 def test_work_that_is_redone_is_reviewed_again(lab, server):

@@ -2,7 +2,7 @@
 
 import pytest
 from lab import HELD
-from mistakes import RIGHT, WRONG, add, edit, redo, run, script, skip, statuses
+from mistakes import GIVE_UP, RIGHT, WRONG, add, edit, redo, run, script, skip, statuses
 from scripted import by_task, call, done, plan
 
 from agent import Agent
@@ -103,6 +103,24 @@ def test_a_redo_does_not_bring_back_what_the_person_has_skipped(lab, server):
     Agent(resume="a").skip("task-3")
     assert lab.resume().exit_code == 0 and len(lab.ledger()) == 1
     assert "only they can bring it back" in server.sent_for("task-4")[1].last
+
+
+def test_a_skip_between_two_redos_does_not_get_round_the_approval(lab, server):
+    judging = [redo("task-2") + skip("task-2") + redo("task-2") + done()]
+    script(lab, server, add(RIGHT) + add(description="Judge", after=[]), task_3=judging)
+    assert (run(lab).reason, len(lab.ledger())) == ("approval", 1)
+
+
+def test_items_that_are_taken_out_of_a_pending_sweep_are_named(lab, server):
+    script(lab, server, add("echo {item}", foreach=[*"abc"]) + edit("task-2", foreach=["a"]))
+    assert run(lab).warnings == ["The model took 2 items out of task-2: b, c."]
+
+
+def test_a_task_still_waits_if_the_one_that_it_was_put_after_is_dropped(lab, server):
+    reorder = add("true", after=[]) + edit("task-2", after=["task-3"])
+    server.will(plan("One", "Two"), reorder + GIVE_UP, GIVE_UP)
+    assert run(lab, repairs=0).exit_code == 1
+    assert statuses(lab.resume()) == {"task-1": "failed", "task-2": "pending"}
 
 
 def test_a_forgotten_finding_stays_in_the_journal_alone(lab, server):

@@ -92,6 +92,7 @@ BY_NAME = {
     (ev.TaskEdited, "by"): task_ids,
     (ev.Redone, "reset"): st.lists(task_ids, min_size=1, unique=True).map(tuple),
     "answer": texts,
+    "warnings": some(texts),
     (ev.PlanRead, "source"): st.deferred(lambda: anything(model.PlanSource)),
     (ev.PlanRead, "tasks"): st.just(
         tuple(FlatTask(id=name, description="d", source="plan") for name in ("t1", "t2"))

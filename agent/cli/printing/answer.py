@@ -32,4 +32,6 @@ def show_failures(
         name = top_level[0]["id"]
         out.say(f"Resuming retries it. To go on without {name}, or to steer a model first:")
         out.say("  ", (command(args, "--skip", agent_id, name), "bold"))
+        for one in [task for task in failed if task["parent"] == name][:1]:
+            out.say("  ", (command(args, "--skip", agent_id, one["id"]), "bold"), "  # one item")
         out.say("  ", (command(args, "--tell", agent_id, "your advice"), "bold"))

@@ -98,7 +98,7 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
 
 def to_repeat(state: AgentState, task: Task) -> Request | None:
     """Before a further attempt at a `once` command that has run, or may have."""
-    if task.repeats_once:
+    if task.needs_rerun_approval:
         question = (
             f"Task {task.id} has run, and the model wants it redone. "
             "Denying skips the task. Run it again?"

@@ -36,8 +36,8 @@ def next_action(
         return _begin(state, task)
     if wait := wait_of(state, task, now):
         return wait
-    if task.to_skip:
-        events = [finished(task, "skipped", task.to_skip)]
+    if task.skip_reason:
+        events = [finished(task, "skipped", task.skip_reason)]
         return CancelCommand(task.job, events) if task.job else Record(events)
     for request in state.requests:
         if request.task_id == task.id and request.call_id is None:

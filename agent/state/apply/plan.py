@@ -27,7 +27,7 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
     return replace(
         with_tasks(state, *(task.to_task() for task in event.tasks)),
         goals_planned=state.goals_planned + 1,
-        recovery=Recovery(tasks=len(event.tasks)),
+        recovery=Recovery(tasks=len(event.tasks), first_turn=state.tasks_started + 1),
         goal_checked=None,
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
     )
@@ -79,6 +79,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
         ran = (t.definition.run or "" for t in dropped if t.definition.once and t.attempts)
         ran_once = tuple(dict.fromkeys((*recovery.ran_once, *ran)))
         recovery = replace(_repeated(recovery, event.reset[0]), ran_once=ran_once)
+        recovery = _with_warnings(recovery, event.warnings)
         state = _with_revision(state, event)
     else:  # the work will be new, so it gets its repairs and reviews again
         reviews = sum(task.definition.role == "review" for task in dropped)
@@ -104,19 +105,20 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
     if task.definition.role == "review":
         recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
         return replace(with_tasks(state, task), recovery=recovery)
-    if failed := state.tasks.get(task.repairs):
-        state = with_tasks(state, replace(failed, has_had_repair=True))
-        recovery = replace(recovery, repairs=recovery.repairs + 1)
+    if task.repair_of:
+        left = tuple(name for name in recovery.to_repair if name != task.repair_of)
+        recovery = replace(recovery, repairs=recovery.repairs + 1, to_repair=left)
     elif recovery.tasks and task.definition.source == "model":
         recovery = replace(recovery, tasks=recovery.tasks + 1)
     if task.definition.run in recovery.ran_once:
-        task = replace(task, repeats_once=True)
+        task = replace(task, needs_rerun_approval=True)
     return replace(state, tasks=state.tasks.with_task(task), goal_checked=None, recovery=recovery)
 
 
 @change.register
 def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
-    has_failed, recovery = plan_edits.has_failures(state.tasks, event.task.id), state.recovery
+    has_failed = plan_edits.has_failures(state.tasks, event.task.id)
+    recovery = _with_warnings(state.recovery, event.warnings)
     return replace(
         _with_revision(state, event),
         tasks=plan_edits.edited(state.tasks, event.task.to_definition()),
@@ -167,6 +169,10 @@ def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -
 def _with_revision(state: AgentState, event: ev.Revision) -> AgentState:
     revisions = (*state.revisions, Incident(at=event.at, text=one_line(event.account, 600)))
     return replace(state, revisions=revisions[-RECENT:], revisions_made=state.revisions_made + 1)
+
+
+def _with_warnings(recovery: Recovery, warnings: tuple[str, ...]) -> Recovery:
+    return replace(recovery, warnings=tuple(dict.fromkeys((*recovery.warnings, *warnings))))
 
 
 def _repeated(recovery: Recovery, key: str) -> Recovery:

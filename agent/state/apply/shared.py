@@ -1,5 +1,6 @@
 """The function that each event registers with, and the small changes that several make."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import reduce, singledispatch
 
@@ -49,6 +50,13 @@ def with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentSta
 
 def with_conversation(state: AgentState, task: Task, conversation: Conversation) -> AgentState:
     return with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
+
+
+def with_repairs_due(state: AgentState, tasks: Iterable[Task]) -> AgentState:
+    if not (due := [task.id for task in tasks if task.can_be_repaired]):
+        return state
+    to_repair = tuple(dict.fromkeys((*state.recovery.to_repair, *due)))
+    return replace(state, recovery=replace(state.recovery, to_repair=to_repair))
 
 
 def with_history(state: AgentState, history: FileHistory) -> AgentState:

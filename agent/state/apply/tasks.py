@@ -10,6 +10,7 @@ from agent.state.apply.shared import (
     task_of,
     with_attempt,
     with_phase,
+    with_repairs_due,
     with_tasks,
 )
 from agent.state.attempt import (
@@ -50,8 +51,8 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
         turn=state.tasks_started + 1,
         read=event.read,
         stale=None,
-        has_had_repair=False,
-        repeats_once=False,
+        failed_a_check=False,
+        needs_rerun_approval=False,
         attempt=attempt,
     )
     return replace(
@@ -83,17 +84,17 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     unknown = task.outcome_unknown if event.status == "failed" else ()
     if event.status == "completed" and task.attempt and (ending := task.attempt.ending):
         task = replace(task, evidence=ending.evidence, unchecked=ending.unchecked)
+    if event.status == "failed" and task.attempt and task.attempt.checks_failed:
+        task = replace(task, failed_a_check=True)
     task = replace(task, status=event.status, result=event.result, outcome_unknown=unknown)
-    return _ended(state, task)
+    return with_repairs_due(_ended(state, task), [task])
 
 
 def _ended(state: AgentState, task: Task) -> AgentState:
-    if task.to_skip and not task.done:  # it failed because its check was ended
-        task = replace(task, status="skipped", result=task.to_skip)
-    tasks, transcript = (
-        state.tasks.with_task(replace(task, attempt=None, to_skip=None)),
-        state.transcript,
-    )
+    if task.skip_reason and not task.done:  # it failed because its check was ended
+        task = replace(task, status="skipped", result=task.skip_reason)
+    tasks = state.tasks.with_task(replace(task, attempt=None, skip_reason=None))
+    transcript = state.transcript
     if any(message.task_id == task.id for message in transcript):
         transcript = _trimmed(transcript, tasks)
     requests = tuple(request for request in state.requests if request.task_id != task.id)
