@@ -20,7 +20,7 @@ from agent.tools.workflow import ESSENTIAL
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
-_AFTER_A_REFUSAL = {"read_file", "edit_file", "write_file", "run_command"}
+_CORRECTING = {"read_file", "edit_file", "write_file", "run_command", "edit_task"}
 _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
 
 
@@ -51,8 +51,9 @@ def choices(
 
 
 def _premature(task: Task, messages: list[Message], names: list[str], tools: set[str]) -> set[str]:
-    """Or else it answers without looking, and gives up when that answer is refused."""
-    if evidence.is_refusal(messages[-1]) and (useful := tools & _AFTER_A_REFUSAL):
+    """Or else it answers without looking, and gives up at the first error or refusal."""
+    is_first_error = messages[-1].failed and sum(one.failed for one in messages) == 1
+    if (is_first_error or evidence.is_refusal(messages[-1])) and (useful := tools & _CORRECTING):
         return tools - useful
     is_first = not (task.conversation.summary or any(one.calls for one in messages))
     if is_first and "read_file" in tools and any(name in task.description for name in names):

@@ -107,7 +107,7 @@ def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str
     """Those that it has not been shown, even to more decimals."""
     claimed = dict.fromkeys(_NUMBER.findall(result))
     shown = " ".join(_shown(state, task)) if claimed else ""
-    known = {float(one) for one in _ANY_NUMBER.findall(f"{shown} {shown.replace(',', '')}")}
+    known = set(map(float, _numbers_in(shown)))
 
     def is_known(number: str) -> bool:
         value, decimals = float(number.replace(",", "")), len(number.partition(".")[2])
@@ -121,7 +121,13 @@ def _shown(state: AgentState, task: Task) -> Iterator[str]:
     yield as_text(task.definition.item)
     yield from (message.content for message in messages_of(state, task.id)[:1])
     for output in outputs_seen(state, task):
-        yield output.text
+        own = set(_ANY_NUMBER.findall(as_text(output.call.arguments)))  # `echo 42` shows nothing
+        yield from (number for number in _numbers_in(output.text) if number not in own)
+
+
+def _numbers_in(text: str) -> list[str]:
+    """A comma may stand between two numbers, or within one."""
+    return _ANY_NUMBER.findall(f"{text} {text.replace(',', '')}")
 
 
 def _find(part: str, text: str) -> int | None:

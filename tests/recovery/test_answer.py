@@ -95,9 +95,9 @@ class TestASmallModel:
         assert "no tool has shown 1.4" in server.requests[1].last
 
     def test_one_that_it_keeps_to_fails_the_task(self, lab, server):
-        server.will(READ)
+        server.will(READ, call("run_command", command="echo 1.4"))
         server.rule = done("It is 1.4 eV")
-        outcome = lab.run_task()
+        outcome = lab.run_task(yes=True)
         assert outcome.exit_code == 1 and "no tool has shown 1.4" in outcome.result
 
     def test_a_result_after_a_failed_call_is_sent_back(self, lab, server):
@@ -109,15 +109,15 @@ class TestASmallModel:
         server.will(plan("Sort by price"), done())
         assert lab.run("Which is widest?").tasks[0]["description"] == "Which is widest?"
 
-    def test_through_a_schema_it_must_look_first_and_again_after_a_refusal(self, lab, server):
+    def test_through_a_schema_it_must_look_first_and_again_after_an_error(self, lab, server):
         def allowed(seen):
             options = seen.body["response_format"]["json_schema"]["schema"]["properties"]["call"]
             return {one["properties"]["name"]["enum"][0] for one in options["anyOf"]}
 
-        server.will(READ, done("9 eV"), READ, done("1.12 eV"))
+        server.will(call("read_file", path="none"), READ, done("9 eV"), READ, done("1.12 eV"))
         lab.run_task(task={"description": "Look in data.csv"}, tool_calls="schema")
         may_end = ["mark_task_complete" in allowed(seen) for seen in server.requests]
-        assert may_end == [False, True, False, True]
+        assert may_end == [False, False, True, False, True]
 
 
 def test_a_larger_model_may_calculate(lab, server):
