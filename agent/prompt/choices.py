@@ -20,7 +20,8 @@ from agent.tools.workflow import ESSENTIAL
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
-_CORRECTING = {"read_file", "edit_file", "write_file", "run_command", "edit_task"}
+# Not write_file, with which it would make up the file that is missing.
+_CORRECTING = {"read_file", "edit_file", "run_command", "edit_task"}
 _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
 
 

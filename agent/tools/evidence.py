@@ -23,6 +23,7 @@ INSPECTING = frozenset(
 LONGEST_EXCERPT, MOST_SOURCES = 200, 10
 MOST_REFUSALS, REFUSED = 2, "that result is not accepted"
 _NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
+_FILE_NAME = re.compile(r"\b[\w-]+\.(?:txt|md|csv|tsv|dat|log|json|ya?ml|toml|ini|cfg|py|sh)\b")
 _ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
 
 
@@ -93,6 +94,8 @@ def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
         if last.failed:
             advice = "Read its error, and correct the call or the file."
             return Doubt(f"the last call, {last.call.name}, failed", advice)
+    if not task.definition.role and (names := _untouched_files(state, task)):
+        return Doubt(f"no call has touched {some_of(names)}", "Use read_file or run_command.")
     if numbers := _unsupported_numbers(state, task, result):
         advice = "Do not work out numbers yourself. Print them with run_command."
         return Doubt(f"no tool has shown {some_of(numbers)}", advice)
@@ -101,6 +104,17 @@ def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
 
 def is_refusal(message: Message) -> bool:
     return message.failed and REFUSED in message.content
+
+
+def _untouched_files(state: AgentState, task: Task) -> list[str]:
+    """Those that the task names, and that no call which succeeded has used or shown."""
+    used = " ".join(
+        f"{one.call.arguments.get('path')} {one.call.arguments.get('command')} {one.text}"
+        for one in outputs_seen(state, task)
+        if not one.failed
+    )
+    names = dict.fromkeys(_FILE_NAME.findall(task.description))
+    return [name for name in names if name not in used]
 
 
 def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str]:

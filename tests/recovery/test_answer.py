@@ -105,6 +105,21 @@ class TestASmallModel:
         assert lab.run_task().answer == "Si"
         assert "the last call, read_file, failed" in server.requests[2].last
 
+    def test_a_file_that_the_task_names_must_have_been_touched(self, lab, server):
+        copy = call("write_file", path="copy.csv", content="Si")
+        server.will(READ, done("Copied"), copy, done("Copied now"))
+        outcome = lab.run_task(task={"description": "Copy data.csv to copy.csv, e.g. by hand"})
+        assert outcome.answer == "Copied now"
+        assert "no call has touched copy.csv." in server.requests[2].last
+
+    @pytest.mark.parametrize(("before", "after"), [("[1, 2]", "[1, 2]"), ("[1, 2", "[, 2")])
+    def test_an_edit_may_not_break_a_json_file_that_parsed(self, lab, server, before, after):
+        file = lab.write("list.json", before)
+        server.will(call("edit_file", path="list.json", old="1", new=""), READ, done())
+        lab.run_task()
+        assert file.read_text() == after
+        assert ("no longer parse" in server.requests[1].last) == (before == after)
+
     def test_a_plan_of_one_task_keeps_the_goals_words(self, lab, server):
         server.will(plan("Sort by price"), done())
         assert lab.run("Which is widest?").tasks[0]["description"] == "Which is widest?"

@@ -14,6 +14,7 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.files import paths
 from agent.tools.files.excerpts import closest_passage, redacted
+from agent.tools.files.syntax import new_fault
 from agent.tools.files.text import TextFile
 from agent.tools.files.write import LARGEST_FILE, changing
 
@@ -54,6 +55,8 @@ def edit_file(
             )
         if len(text) + edit.count * (len(new) - len(old)) > LARGEST_FILE:
             raise _too_large("The result would be")
+        if context.state.quirks.small and (fault := new_fault(file, text, edit.result())):
+            raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
         edited = source.encoding.encode(edit.result(), "surrogateescape")
         if edited == data:
             return f"{path} is unchanged: `new` is the same as `old`."
