@@ -33,6 +33,7 @@ class DamagedError(UsageError):
         damaged = f"The file history is damaged: {path} is missing or altered."
         absent = "The file history is not here. A mirror carries it only with --mirror-files."
         super().__init__(damaged if path.parent.is_dir() else absent)
+        self.path = path
 
 
 class Place(NamedTuple):

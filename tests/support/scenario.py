@@ -452,6 +452,7 @@ class Repairing(Life):
 
     tasks, options = ("Err",), (("yes", True), ("review", 1))
     results = ("erred", "", "spare", "rested", "repaired", "reviewed")
+    has_told = False
 
     async def ask(self, ask):
         is_redone = ask.task == "Doubt" and self.lines("commands") == ["O", "O"]
@@ -459,9 +460,11 @@ class Repairing(Life):
 
     def take_a_turn(self):
         loaded = load(self.home)
-        if loaded and loaded.state.requests and not self.cancelled:
-            agent, self.cancelled = Agent(resume="a", dir=self.home.dir), True
-            agent.tell("Hurry"), agent.untell("Hurry")
+        if loaded and loaded.state.requests and not self.has_told:
+            self.has_told = True
+            Agent(resume="a", dir=self.home.dir).tell("Hurry")
+        if loaded and (agent := Agent(resume="a", dir=self.home.dir)).show()["directions"]:
+            agent.untell("Hurry")
         return super().take_a_turn()
 
     def assert_its_effects(self):

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
 from agent import threads
@@ -152,6 +153,8 @@ class Snapshots:
         except DamagedError as error:
             note = f"{error} A new one begins here, so earlier changes cannot be undone."
             self._log.notice(note)
+            if error.path.exists():
+                await threads.run_to_end(partial(self._log.writer.set_aside, error.path))
             return History(home, None, recorded.number)
 
     async def _update(
