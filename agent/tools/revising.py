@@ -139,6 +139,8 @@ def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool) -> Iterator[str
     """Each may be right, and may let unfinished work pass for done. So the user is told."""
     if has_failed and new.run and new.run != old.run and _ignores_failure(old.run, new.run):
         yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
+    if has_failed and new.run and not old.run:
+        yield f"The model replaced the failed {old.id} with a command: {one_line(new.run, 200)}"
     if has_failed and not new.run and old.description not in new.description:
         was, now = one_line(old.description, 200), one_line(new.description, 200)
         yield f"The model reworded {old.id} after it had failed, from “{was}” to “{now}”."

@@ -60,6 +60,11 @@ def test_a_failed_task_that_is_reworded_is_named(lab, server):
     assert "from “Fit it” to “Say OK”" in run(lab).warnings[0]
 
 
+def test_a_failed_task_that_is_replaced_with_a_command_is_named(lab, server):
+    server.will(plan("Fit it"), GIVE_UP, edit("task-1", run="echo OK") + done())
+    assert run(lab).warnings == ["The model replaced the failed task-1 with a command: echo OK"]
+
+
 def test_a_failure_that_a_redo_drops_is_named(lab, server):
     server.will(plan("Start"), add("false") + done(), redo("task-1"), done(), done())
     server.rule = done()
