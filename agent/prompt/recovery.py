@@ -114,8 +114,5 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) ->
 
 def _end(text: str, most: int) -> str:
     """An error is at the end, and how the command ended is on the first line."""
-    return (
-        text
-        if len(text) <= most
-        else f"{one_line(text.partition(chr(10))[0], 100)}\n…{text[-most:]}"
-    )
+    first_line = one_line(text.partition("\n")[0], 100)
+    return text if len(text) <= most else f"{first_line}\n…{text[-most:]}"

@@ -171,9 +171,10 @@ class Launch:
             log.record(*opening.repairs(loaded) if loaded else [ev.Snapshot(state=state)])
             log.record(*opening.end_of_work(home, state, lease, is_restored=self._is_restored))
             log.record(*setup.revision.events, opening.run_started(setup, tuple(tools)))
-            ahead = replay(log.state, Inbox(home, self.backends.disk).unread(log.state))
-            if self.retry_failed and (failed := to_retry_on_resume(ahead)):
-                log.record(ev.TasksReopened(task_ids=failed))
+            if self.retry_failed:
+                ahead = replay(log.state, Inbox(home, self.backends.disk).unread(log.state))
+                if failed := to_retry_on_resume(ahead):
+                    log.record(ev.TasksReopened(task_ids=failed))
             return log
 
         self.log = await threads.run_to_end(open_log)

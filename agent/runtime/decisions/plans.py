@@ -24,7 +24,7 @@ MOST_TASKS = 200
 
 class _Step(BaseModel, defer_build=True):
     description: Annotated[
-        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4000)
+        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=LONGEST_DESCRIPTION)
     ]
     after: list[int] | None = None
 
