@@ -7,9 +7,11 @@ if TYPE_CHECKING:
     from agent.api.agent import Agent
     from agent.api.answer import Answer
     from agent.api.conversation import Conversation
+    from agent.api.memory import Memory
     from agent.api.outcome import Outcome
     from agent.errors import Pause, UsageError
-    from agent.memory.memory import Memory
+    from agent.llm.model import Model
+    from agent.state.events import Event
     from agent.tools.declare import ToolContext, tool
     from agent.views.progress import Progress
 
@@ -17,7 +19,9 @@ __all__ = [
     "Agent",
     "Answer",
     "Conversation",
+    "Event",
     "Memory",
+    "Model",
     "Outcome",
     "Pause",
     "Progress",
@@ -30,7 +34,9 @@ _MODULES = {
     "Agent": "api.agent",
     "Answer": "api.answer",
     "Conversation": "api.conversation",
-    "Memory": "memory.memory",
+    "Memory": "api.memory",
+    "Event": "state.events",
+    "Model": "llm.model",
     "Outcome": "api.outcome",
     "Pause": "errors",
     "Progress": "views.progress",
@@ -40,8 +46,12 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> object:
+def _exported(name: str) -> object:
     # Lazy, so that the command line has its signal handlers in place before the slow imports.
     if name not in _MODULES:
         raise AttributeError(f"module 'agent' has no attribute {name!r}")
     return getattr(import_module(f"agent.{_MODULES[name]}"), name)
+
+
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _exported

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from agent.clock import Clock
 from agent.fs import Disk
-from agent.llm.interface import Model
+from agent.llm.interface import LanguageModel
 
 
 @dataclass(frozen=True)
 class Backends:
     disk: Disk = field(default_factory=Disk)
     clock: Clock = field(default_factory=Clock)
-    model: Model | None = None  # in place of the provider's
+    model: LanguageModel | None = None  # in place of the provider's

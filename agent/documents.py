@@ -5,8 +5,9 @@ are fine ids, and it is the field that says when text is a number.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,15 @@ class _Node:
 
 
 def read_document(path: Path) -> tuple[Any, bytes]:
+    return _read(path, _json if path.suffix.lower() == ".json" else _yaml)
+
+
+def read_json(path: Path) -> Any:
+    """Unlike a document, it has its numbers as numbers."""
+    return _read(path, partial(_json, number=None))[0]
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
     try:
         with path.open("rb") as file:
             data = file.read(MOST_BYTES + 1)
@@ -47,7 +57,7 @@ def read_document(path: Path) -> tuple[Any, bytes]:
     if len(data) > MOST_BYTES:
         raise UsageError(f"{path} is over the limit of 10 MB.")
     try:
-        return (_json if path.suffix.lower() == ".json" else _yaml)(data), data
+        return parse(data), data
     except json.JSONDecodeError as error:
         before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
         cause: str | None = _SLIPS.get(after[:2], error.msg)
@@ -77,7 +87,7 @@ def _yaml_slip(error: yaml.MarkedYAMLError, data: bytes, line: int) -> str:
     return f"{error.problem} ({error.context})" if error.context else str(error.problem)
 
 
-def _json(data: bytes) -> Any:
+def _json(data: bytes, number: type[Bare] | None = Bare) -> Any:
     def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
@@ -86,7 +96,7 @@ def _json(data: bytes) -> Any:
             found[key] = value
         return found
 
-    return json.loads(data, object_pairs_hook=mapping, parse_int=Bare, parse_float=Bare)
+    return json.loads(data, object_pairs_hook=mapping, parse_int=number, parse_float=number)
 
 
 def _yaml(data: bytes) -> Any:

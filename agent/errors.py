@@ -1,7 +1,7 @@
 """The two ways in which work is refused or put off. Anything else that is raised is a bug."""
 
 import errno
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
@@ -24,6 +24,8 @@ PauseReason = Literal[
     "sandbox",
     "workspace",
     "loop",
+    "timeout",
+    "stopped",
 ]
 # Errors of a folder that is wrong, which waiting does not mend.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
@@ -34,16 +36,17 @@ class UsageError(Exception):
 
 
 class Pause(Exception):
-    """The run cannot go on now, and can be resumed."""
+    """The run cannot go on now, and can be resumed. For a chat, `requests` are those that wait."""
 
     def __init__(self, reason: PauseReason, detail: str) -> None:
         super().__init__(detail)
         self.reason = reason
+        self.requests: list[dict[str, Any]] = []
 
     @property
     def exit_code(self) -> int:
-        passes_with_time = self.reason in ("provider", "scheduler", "mirror", "disk", "held")
-        return 75 if passes_with_time else 3
+        passes_with_time = ("provider", "scheduler", "mirror", "disk", "held", "timeout")
+        return 75 if self.reason in passes_with_time else 3
 
 
 def missing_extra(flag: str, extra: str) -> UsageError:

@@ -57,12 +57,17 @@ class Settings(BaseModel):
     first_model: str | None = None
     ollama_model: str | None = None
     ollama_host: str | None = None
+    anthropic_api_key: str | None = Field(None, repr=False)  # checked only where it is used
+    anthropic_base_url: str | None = None
+    anthropic_model: str | None = None
     stayer_dir: str = "checkpoints"
     stayer_lease_seconds: PositiveFloat = LEASE_SECONDS
     stayer_request_seconds: PositiveFloat = 900
     stayer_retry_seconds: float = Field(4500, ge=0)
     stayer_stall_seconds: PositiveFloat = 7200
     stayer_notify: str | None = Field(None, repr=False)
+    stayer_reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    model_keys: dict[str, str] = Field({}, repr=False)  # of an agent's `Model`s, by their roles
     variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file
     secrets: dict[str, str] = Field({}, repr=False)  # each with the name of its variable
 
@@ -72,6 +77,9 @@ class Settings(BaseModel):
         if given is not None and must_exist and not folder.is_dir():
             raise UsageError(f"There is no folder {folder}.")
         return folder
+
+    def with_secrets(self, secrets: dict[str, str]) -> "Settings":
+        return self.model_copy(update={"secrets": self.secrets | secrets})
 
 
 def command_environment() -> dict[str, str]:
@@ -86,9 +94,9 @@ def load_settings() -> Settings:
     layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
     pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
     given = {name: value for name, value in pairs if value}
-    secrets = secrets_among(pairs)
+    own = {"VARIABLES": given, "SECRETS": secrets_among(pairs), "MODEL_KEYS": {}}
     try:
-        return Settings.model_validate({**given, "VARIABLES": given, "SECRETS": secrets})
+        return Settings.model_validate(given | own)
     except ValidationError as error:
         raise UsageError(f"Bad setting {explain(error)}") from None
 

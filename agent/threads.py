@@ -154,6 +154,13 @@ def _settle(
         future.set_exception(error)
 
 
+def is_on(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False
+
+
 def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
     """On a loop of its own: asyncio.run here would take over SIGINT, and fail inside a notebook."""
     future: Future[T] = Future()

@@ -17,7 +17,7 @@ from agent import Agent
 from agent.backends import Backends
 from agent.clock import Clock
 
-SETTINGS = ("OPENAI_", "FIRST_", "OLLAMA_", "STAYER_", "AWS_", "SLURM_", "SBATCH_")
+SETTINGS = tuple("OPENAI_ FIRST_ OLLAMA_ ANTHROPIC_ STAYER_ OTEL_ AWS_ SLURM_ SBATCH_".split())
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
 

@@ -1,57 +1,50 @@
-"""`Agent`, on which the command line is built too.
-
-Methods import what only they need, so that looking at an agent does not load the runtime.
-"""
+"""`Agent`, on which the command line is built too: its options, runs, chats and steering."""
 
 import asyncio
 import os
 import signal
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+import time
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 from agent import threads
+from agent.api import chatting
 from agent.api.answer import OnRequest
+from agent.api.async_forms import in_thread
 from agent.api.config import Config, absolute, as_list, each
-from agent.api.notify import Notifier
+from agent.api.event_stream import EventStream, events_of
+from agent.api.given_model import given_model
+from agent.api.management import Management
 from agent.api.notify_failure import FailureNotifier, name_of
-from agent.api.observer import Delivery, Observer, announcer
-from agent.api.outcome import Outcome
-from agent.backends import Backends
+from agent.api.observer import Observer
+from agent.api.outcome import Outcome, Output
 from agent.errors import UsageError
 from agent.fs import PathLike
-from agent.memory.names import user_name
 from agent.mirror.bucket import mirror_url
-from agent.settings import load_settings
-from agent.state.clean import Cleaner
+from agent.settings import SHORTEST_KEY, load_settings
 from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
 from agent.state.resources import Executor
+from agent.state.usage import Spending
 from agent.stopping import StopRequest
-from agent.store import catalog, health
 from agent.store.layout import Home, check_id
-from agent.store.lease import Holder, holder_of
-from agent.store.recovery import Loaded
 from agent.views.progress import Progress
 
 if TYPE_CHECKING:
     from agent.api.conversation import Conversation
-    from agent.api.run import Run
-    from agent.manage.deletion import Removed
-    from agent.manage.redo import PlanChanges, Redo
+    from agent.llm.model import Model
     from agent.manage.steering import RemoteControl
-    from agent.manage.undo import Undone
 
-T = TypeVar("T")
+START_SECONDS = 1  # for which `events` waits for a new agent's run to begin
 
-_running: "dict[Agent, asyncio.AbstractEventLoop]" = {}  # in this process
+_running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
 
 
-class Agent:
+class Agent(Management, Generic[Output]):
     """An agent that is checkpointed as it works. It installs no signal handlers and prints nothing.
 
     The keywords are the command line's options. One that is left out keeps the value that the agent
@@ -59,8 +52,6 @@ class Agent:
     functions and files. `on_event` is called with each event, once that is on disk, and is
     awaited if it is async. `on_request` answers approvals and questions while the run goes on.
     """
-
-    _backends: ClassVar[Backends] = Backends()
 
     def __init__(
         self,
@@ -74,9 +65,14 @@ class Agent:
         keep: int | None = None,
         user: str | None = None,
         instructions: PathLike | None = None,
+        system: str | None = None,
         context_files: bool | None = None,
+        semantic: bool | None = None,
         provider: Provider | None = None,
-        model: str | None = None,
+        model: "Model | str | None" = None,
+        model_settings: Mapping[str, Any] | str | None = None,
+        fallback_model: "Model | str | None" = None,
+        summary_model: "Model | str | None" = None,
         api: Api | None = None,
         tool_calls: Literal["auto", "native", "schema"] | None = None,
         api_key_command: str | None = None,
@@ -85,6 +81,10 @@ class Agent:
         tools: Iterable[Callable[..., Any] | PathLike] | PathLike = (),
         mcp: PathLike | None = None,
         without: Iterable[str] | None = None,
+        builtins: Iterable[str] | None = None,
+        deps: object = None,
+        output_type: type[Output] | None = None,
+        output_schema: Mapping[str, Any] | PathLike | None = None,
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
         check: str | None = None,
@@ -118,12 +118,20 @@ class Agent:
             raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
         if id is not None:
             check_id(id)
+        if output_type is not None and output_schema is not None:
+            raise UsageError("output_type and output_schema do not go together.")
+        for name, callback in (("on_event", on_event), ("on_request", on_request)):
+            if not (callback is None or callable(callback)):
+                raise UsageError(f"{name} must be a function.")
         tools = as_list(tools) or []
-        settings = load_settings()
+        if not all(callable(one) or isinstance(one, str | os.PathLike) for one in tools):
+            raise UsageError("tools takes functions, and paths of files.")
+        given = given_model(model, provider, model_settings, fallback_model, summary_model)
+        keys = {key: "an api_key" for key in given.keys.values() if len(key) >= SHORTEST_KEY}
+        settings = load_settings().with_secrets(keys).model_copy(update={"model_keys": given.keys})
         notify = notify or settings.stayer_notify
         if notify:
-            secrets = settings.secrets | {notify: "STAYER_NOTIFY"}
-            settings = settings.model_copy(update={"secrets": secrets})
+            settings = settings.with_secrets({notify: "STAYER_NOTIFY"})
         mirror = None if mirror is None else mirror_url(mirror)
         options = {
             "plan": absolute(plan),
@@ -131,7 +139,8 @@ class Agent:
             "keep": keep,
             "instructions": absolute(instructions),
             "context_files": context_files,
-            "model": model,
+            "system": system,
+            "semantic": semantic,
             "api": api,
             "tool_calls": tool_calls,
             "context_tokens": context_tokens,
@@ -139,6 +148,8 @@ class Agent:
             "tools": [absolute(one) for one in tools if not callable(one)] or None,
             "mcp": absolute(mcp),
             "without": as_list(without),
+            "builtins": as_list(builtins),
+            "deps": None if deps is None else True,
             "allow": as_list(allow),
             "yes": yes,
             "check": check,
@@ -165,29 +176,34 @@ class Agent:
             "every": every,
             "notify": True if notify else None,
         }
-        self.id = id
-        self.dir = settings.folder(dir, must_exist=bool(resume) and not mirror)
-        self._config = Config(
-            dir=self.dir,
+        config = Config(
+            dir=settings.folder(dir, must_exist=bool(resume) and not mirror),
             settings=settings,
             goal=goal,
             user=user,
-            provider=provider,
-            options={name: value for name, value in options.items() if value is not None},
+            provider=given.provider,
+            options={name: value for name, value in options.items() if value is not None}
+            | given.options,
             functions=list(filter(callable, tools)),
             no_wait=no_wait,
             accept_changes=accept_changes,
             notify=notify,
             on_event=on_event,
             on_request=on_request,
+            scripted=given.scripted,
+            deps=deps,
+            output_type=output_type,
+            output_schema=absolute(output_schema)
+            if isinstance(output_schema, str | os.PathLike)
+            else output_schema,
         )
-        self._resume = resume
+        super().__init__(config, id, resume)
         self._failures = FailureNotifier(notify, dir, name_of(id, resume))
         self._stop = StopRequest()
-        self._run: Run | None = None
+        self._spending = Spending()  # of its chats
         self._followed: AgentState | None = None
 
-    def run(self) -> Outcome:
+    def run(self) -> Outcome[Output]:
         """Work until the goal is reached or something stops the run. A second call resumes.
 
         KeyboardInterrupt saves a checkpoint and is then raised again.
@@ -204,7 +220,7 @@ class Agent:
             raise KeyboardInterrupt
         return outcome.result()
 
-    async def arun(self) -> Outcome:
+    async def arun(self) -> Outcome[Output]:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
         if self in _running:
             raise UsageError("This Agent is running already.")
@@ -237,25 +253,54 @@ class Agent:
 
         return bool(cut_off)
 
-    def chat(self, text: str) -> str:
+    def chat(self, text: str | None = None, *, timeout: float | None = None) -> str:
         """One turn of the user's conversation, saved in their memory. It needs no goal.
 
-        Raises Pause if the model cannot answer; the turn is saved all the same.
+        With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now, as
+        in an outage, at a limit, after `timeout` seconds, or when a tool needs approval.
         """
+        return chatting.blocking(partial(self.achat, text, timeout=timeout))
 
-        async def one_turn() -> str:
-            async with self.conversation() as conversation:
-                reply = await conversation.reply(text)
-                await conversation.update_memory()
-            return reply
+    async def achat(self, text: str | None = None, *, timeout: float | None = None) -> str:
+        """`chat`, on the caller's event loop. Cancelling it cancels the turn."""
+        return await chatting.one_turn(self.aconversation(), text, timeout)
 
-        return threads.start_loop(one_turn).result()
+    def chat_stream(
+        self, text: str | None = None, *, timeout: float | None = None
+    ) -> AsyncGenerator[str, None]:
+        """`achat`, as the pieces of its text. Closing it cancels the turn."""
+        return chatting.streamed(
+            lambda on_text: chatting.one_turn(self.aconversation(), text, timeout, on_text)
+        )
 
     def conversation(self) -> "Conversation":
-        """The user's conversation, for many turns and streamed replies. Use `async with`."""
+        """The user's conversation, for many turns over one connection. Use `async with`."""
         from agent.api.conversation import Conversation
 
-        return Conversation(self._config, self._backends)
+        config, name = self._config, self._conversation_name
+        also_runs = bool(config.goal or self._resume or "plan" in config.options)
+        return Conversation(config, self._backends, name, self._spending, also_runs=also_runs)
+
+    def events(self, after: int = 0, *, wait: bool = False) -> EventStream:
+        """Its events whose `seq` is above `after`, for `for` or `async for`, from any process.
+
+        They end when nothing runs the agent or, with `wait`, once it has completed or failed.
+        """
+        if not isinstance(after, int) or after < 0:
+            raise UsageError("after must be 0, or the `seq` of an event as an int.")
+        asked_at = time.monotonic()
+
+        def is_starting() -> bool:
+            is_new = not self._resume and (self._config.goal or "plan" in self._config.options)
+            if is_new and time.monotonic() - asked_at < START_SECONDS:  # its thread may be behind
+                return True
+            return any(run is self or self._is_the_same_as(run) for run in _running.copy())
+
+        def check_may_block() -> None:
+            if self._runs_on_this_loop():
+                raise UsageError("`for` would block the loop that runs the agent. Use `async for`.")
+
+        return EventStream(events_of(self._load, is_starting, after, wait), check_may_block)
 
     def tell(self, text: str, request: int | None = None) -> str | None:
         """Reach the model before its next call. Told to a completed agent, it is a further goal.
@@ -303,12 +348,6 @@ class Agent:
         """
         self._stop.by_signal(signal_number)
 
-    def show(self) -> dict[str, Any]:
-        """What it did, what it cost and what it needs, as `--show --json` prints it."""
-        from agent.views.overview import overview
-
-        return overview(*self._load())
-
     def command_output(self) -> list[dict[str, Any]]:
         """The last lines of its running commands. It reads files, and any thread may call it."""
         from agent.views.command_output import command_output
@@ -320,12 +359,6 @@ class Agent:
             return []
         home, loaded = self._load()
         return command_output(home.folder, loaded.state)
-
-    def transcript(self, task: str) -> Iterator[dict[str, Any]]:
-        """A task's whole transcript, from the journal."""
-        from agent.views.transcript import transcript
-
-        return (entry._asdict() for entry in transcript(*self._load(), task))
 
     def follow(self) -> Iterator[Event]:
         """Its events from now on, until no process runs it."""
@@ -346,184 +379,26 @@ class Agent:
 
         return events()
 
-    def report(self) -> Path:
-        """Write the HTML report into the agent's folder."""
-        from agent.views.page import write_page
+    atell = in_thread(tell)
+    auntell = in_thread(untell)
+    askip = in_thread(skip)
+    aapprove = in_thread(approve)
+    adeny = in_thread(deny)
+    acommand_output = in_thread(command_output)
+    aconversation = in_thread(conversation)
 
-        disk, now = self._backends.disk, self._backends.clock.now()
-        return write_page(*self._load(), disk, self._cleaner(), now)
+    async def astop(self) -> bool:
+        """`stop`. It waits for a run in this process too, so its tools must not call it."""
+        if self not in _running:
+            return await in_thread(self.stop)()
+        self._stop.by_user()
+        while self in _running:
+            await asyncio.sleep(0.02)
+        return True
 
-    def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
-        """The files that it, or one task, has changed. With `text`, each has its unified diff."""
-        from agent.file_history.current import current_history
-        from agent.views.changes import Changes
-
-        home, loaded = self._load()
-        state, cleaner = loaded.state, self._cleaner()
-        changes = Changes(current_history(home, state, cleaner), state, cleaner, task)
-        self._announce(*changes.caveats())
-        if not text:
-            return list(map(changes.shown, changes.all))
-        return [changes.shown(one) | {"diff": changes.diff(one)} for one in changes.all]
-
-    def undo(self, at: str | None = None, *, dry_run: bool = False) -> "Undone":
-        """Put the files back as they were before a task, or the first, and reset the tasks since.
-
-        A file that somebody else has changed since is left alone.
-        """
-        from agent.api.setup import options_of
-        from agent.manage.offline import open_agent
-        from agent.manage.undo import Undo
-        from agent.mirror.workspace import restore_workspace
-
-        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
-
-        def undo(loaded: Loaded, holder: Holder | None) -> Undo:
-            options = options_of(self._config, loaded.state, cleaner := self._cleaner())
-            return Undo(home, loaded, options, cleaner, at, holder)
-
-        async def apply(announce: Callable[..., None]) -> "Undone":
-            seconds = settings.stayer_lease_seconds
-            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
-                if home.restoring.exists():
-                    state, given = agent.loaded.state, self._config.options
-                    for text in restore_workspace(home, state, given, self._backends.disk):
-                        announce(text)
-                return await undo(agent.loaded, agent.lease.predecessor).apply(agent)
-
-        if dry_run:
-            return undo(catalog.must_load(home), holder_of(home)).preview()
-        return self._observed(apply)
-
-    def fork(
-        self,
-        at: str | None = None,
-        *,
-        id: str | None = None,
-        workspace: PathLike | None = None,
-        with_files: bool = False,
-        dry_run: bool = False,
-    ) -> str | None:
-        """Make a new agent from the moment before a task, or from now, and return its id.
-
-        `with_files` writes the files of that moment into its `workspace`, which is new or empty.
-        """
-        from agent.manage import forking
-
-        return forking.fork(
-            *self._load(),
-            self._backends.disk,
-            self._backends.clock.now(),
-            at=at,
-            name=id,
-            workspace=Path(workspace).expanduser().resolve() if workspace else None,
-            with_files=with_files,
-            dry_run=dry_run,
-            cleaner=self._cleaner(),
-            announce=self._announce,
-        )
-
-    def redo(self, pattern: str, *, dry_run: bool = False) -> "PlanChanges":
-        """Reset the tasks whose ids match a glob, and their dependants. `run` then redoes them.
-
-        The patterns @stale and @failed match the tasks that are so.
-        """
-        from agent.manage.offline import open_agent
-
-        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
-        if dry_run:
-            return self._redo(home).preview(catalog.must_load(home), pattern)
-
-        async def apply(announce: Callable[..., None]) -> "PlanChanges":
-            seconds = settings.stayer_lease_seconds
-            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
-                return await self._redo(home).apply(agent, pattern)
-
-        return self._observed(apply)
-
-    def preview(self) -> "PlanChanges":
-        """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        home, loaded = self._load()
-        return self._redo(home).preview(loaded, None)
-
-    @staticmethod
-    def list(
-        dir: PathLike | None = None, mirror: PathLike | None = None, *, user: str | None = None
-    ) -> "_Summaries":
-        """The agents in a folder, and in a mirror if one is given, newest first."""
-        if mirror is None:
-            agents = catalog.summaries(load_settings().folder(dir))
-        else:
-            from agent.mirror.listing import summaries
-
-            agents = summaries(load_settings(), dir, mirror)
-        return catalog.of_user(agents, user and user_name(user))
-
-    @staticmethod
-    def health(
-        dir: PathLike | None = None,
-        notify: str | None = None,
-        *,
-        on_notice: Callable[[str], object] = lambda _: None,
-    ) -> "_Healths":
-        """Verify all that is stored of each agent in a folder, and that none has stalled."""
-        from agent.file_history.current import damage_in
-
-        failures = FailureNotifier(notify, dir, "--health")
-        try:
-            settings = load_settings()
-            notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
-            folder, now = settings.folder(dir, must_exist=True), Agent._backends.clock.now()
-            agents = health.examine(folder, now, settings.stayer_stall_seconds, damage_in)
-        except Exception as error:
-            failures.send_error(error, on_notice)
-            raise
-        failures.clear()
-        if notifier and (faults := [f"{a.id}: {fault}" for a in agents for fault in a.faults]):
-            notifier.send("--health found a fault", "\n".join(faults))
-            notifier.finish(on_notice)
-        return agents
-
-    @staticmethod
-    def notify_failure(
-        error: Exception,
-        *,
-        name: str | None = None,
-        dir: PathLike | None = None,
-        notify: str | None = None,
-        on_notice: Callable[[str], object] = lambda _: None,
-    ) -> None:
-        """Send an error that kept an `Agent` from being made. A run sends its own.
-
-        For one name and folder, the same error is sent once a day.
-        """
-        FailureNotifier(notify, dir, name).send_error(error, on_notice)
-
-    def delete(self, *, dry_run: bool = False) -> "Removed":
-        """Delete the agent's records. Raises Pause if it, or a command of its, is running."""
-        from agent.manage import deletion
-
-        home = catalog.find(self.dir, self._home().id)
-        return deletion.delete(home, self._config.settings.stayer_lease_seconds, dry_run=dry_run)
-
-    @staticmethod
-    def prune(
-        dir: PathLike | None = None, *, dry_run: bool = False, only: Iterable[str] | None = None
-    ) -> "_Removals":
-        """Delete the completed agents in a folder, or `only` those of them."""
-        from agent.manage import deletion
-
-        settings = load_settings()
-        folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
-        return deletion.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
-
-    @property
-    def _known_id(self) -> str | None:
-        return self.id or (run.id if (run := self._run) else None)
-
-    @property
-    def _user(self) -> str | None:
-        return None if self._config.user is None else user_name(self._config.user)
+    def _is_the_same_as(self, other: "Agent[Any]") -> bool:
+        name = other._known_id or other._resume
+        return other.dir == self.dir and isinstance(name, str) and name == (self.id or self._resume)
 
     def _runs_on_this_loop(self) -> "_Agents":
         """The runs of this agent that cannot move while the calling thread waits."""
@@ -534,61 +409,6 @@ class Agent:
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
-    def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
-        """Run work that sends notices, and wait until `on_event` has had them."""
-        cleaner = self._cleaner()
-
-        async def run() -> T:
-            delivery = Delivery(self._config.on_event)
-            try:
-                return await work(announcer(delivery, cleaner, self._backends.clock))
-            finally:
-                await delivery.finish()
-
-        return threads.start_loop(run).result()
-
-    def _announce(self, *texts: str) -> None:
-        async def work(announce: Callable[[str], None]) -> None:
-            for text in texts:
-                announce(text)
-
-        self._observed(work)
-
-    def _cleaner(self) -> Cleaner:
-        return Cleaner(self._config.settings.secrets)
-
-    def _home(self) -> Home:
-        home = self._find()
-        running = self._run.state if self._run else None
-        if self._user and (state := running or catalog.readable_state(home)):
-            catalog.check_user(state, self._user)
-        return home
-
-    def _load(self) -> tuple[Home, Loaded]:
-        loaded = catalog.must_load(home := self._find())
-        catalog.check_user(loaded.state, self._user)
-        return home, loaded
-
-    def _find(self) -> Home:
-        if name := self._known_id:
-            home = Home(self.dir, name)
-        elif isinstance(self._resume, str):
-            home = catalog.find(self.dir, self._resume)
-        elif self._resume:
-            home = catalog.latest(self.dir, self._user)
-        else:
-            raise UsageError(f"There is no such agent yet in {self.dir}.")
-        if self._resume:
-            self.id = home.id
-        return home
-
-    def _redo(self, home: Home) -> "Redo":
-        from agent.api.setup import options_of
-        from agent.manage.redo import Redo
-
-        cleaner = self._cleaner()
-        return Redo(home, cleaner, lambda state: options_of(self._config, state, cleaner))
-
     def _control(self) -> "RemoteControl":
         from agent.manage.steering import RemoteControl
 
@@ -596,10 +416,7 @@ class Agent:
         return RemoteControl(self._home(), disk, self._cleaner(), settings, self._announce)
 
 
-_Summaries = list[catalog.Summary]  # inside the class, `list` is the method
-_Agents = list[Agent]
-_Removals = list["Removed"]
-_Healths = list[health.Health]
+_Agents = list[Agent[Any]]  # inside the class, `list` is a method
 
 
 @cache

@@ -4,14 +4,18 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from agent.api.answer import OnRequest
 from agent.api.observer import Observer
 from agent.errors import UsageError
 from agent.fs import PathLike
+from agent.llm.interface import LanguageModel
 from agent.settings import Settings
 from agent.state.options import Provider
+
+if TYPE_CHECKING:
+    from agent.prompt.chat import ChatOpening
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
@@ -28,6 +32,11 @@ class Config:
     notify: str | None
     on_event: Observer | None
     on_request: OnRequest | None
+    scripted: LanguageModel | None
+    deps: object
+    output_type: object
+    output_schema: object  # a file's path, or the schema
+    chat: "ChatOpening | None" = None  # if the run is a turn of a chat
 
 
 def absolute(path: PathLike | None) -> str | None:
@@ -41,10 +50,10 @@ def absolute(path: PathLike | None) -> str | None:
     return str(typed if is_descriptor or is_special else given.resolve())
 
 
-def as_list(given: Iterable[Any] | PathLike | None) -> list[Any] | None:
+def as_list(given: object) -> list[Any] | None:
     if given is None:
         return None
-    return [given] if isinstance(given, str | os.PathLike) else list(given)
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def each(

@@ -3,16 +3,23 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic
+
+from typing_extensions import TypeVar
 
 from agent.state.answer import answer_of, warnings_of
 from agent.state.model import AgentState, Stop
-from agent.state.queries import last_result, unanswered, wake_at
+from agent.state.queries import is_finished, last_result, unanswered, wake_at
 from agent.store.layout import Home
+
+if TYPE_CHECKING:
+    from agent.tools.output_type import OutputType
+
+Output = TypeVar("Output", default=Any, covariant=True)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Outcome(Generic[Output]):
     status: str  # completed, failed, paused, sleeping, interrupted or crashed
     reason: str  # one word, such as approval, budget or SIGINT
     detail: str
@@ -26,14 +33,26 @@ class Outcome:
     wake_at: datetime | None = None
     warnings: list[str] = field(default_factory=list)  # of skipped work, or a changed check
     answer: str | None = None  # the review's, or that of the last task for a model, or `result`
+    output: Output | None = None  # the typed result, once the work is done
 
 
-def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = None) -> Outcome:
-    outcome = Outcome(
+def outcome_of(
+    stop: Stop,
+    home: Home | None = None,
+    state: AgentState | None = None,
+    output_type: "OutputType | None" = None,
+) -> Outcome:
+    outcome: Outcome = Outcome(
         stop.status, stop.reason, stop.detail, stop.exit_code, home.id if home else None
     )
     if home is None or state is None:
         return outcome
+    output, warnings = None, warnings_of(state)
+    if output_type and state.recovery.output and is_finished(state):
+        try:
+            output = output_type.parse(state.recovery.output)
+        except ValueError as error:
+            warnings.append(f"The stored result no longer fits the output's type: {error}.")
     return replace(
         outcome,
         result=last_result(state),
@@ -42,6 +61,7 @@ def outcome_of(stop: Stop, home: Home | None = None, state: AgentState | None = 
         requests=[request.shown for request in unanswered(state)],
         report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
         wake_at=wake_at(state),
-        warnings=warnings_of(state),
+        warnings=warnings,
+        output=output,
         answer=answer_of(state),
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from agent import threads
 from agent.api.answer import ask
@@ -22,8 +23,15 @@ from agent.stopping import StopRequest
 
 class Run:
     def __init__(
-        self, config: Config, backends: Backends, stop: StopRequest, failures: FailureNotifier
+        self,
+        config: Config,
+        backends: Backends,
+        stop: StopRequest,
+        failures: FailureNotifier,
+        dir: Path | None = None,
     ) -> None:
+        """`dir` is for a turn of a chat, which is kept apart from the agents."""
+        self._dir = dir or config.dir
         self._config, self._backends, self._stop, self._failures = config, backends, stop, failures
         self._delivery = Delivery(config.on_event, lambda: self._events and self._events.logger)
         self._launch: Launch | None = None
@@ -66,7 +74,7 @@ class Run:
         sender = await threads.run(partial(Notifier, config.notify)) if config.notify else None
         notifier = RunNotifier(sender, self._delivery, lambda: self.state, bool(asker))
         self._launch = launch = Launch(
-            dir=config.dir,
+            dir=self._dir,
             id=id,
             prepare=partial(prepare, config, self._backends.clock),
             mirror_url=config.options.get("mirror"),
@@ -79,7 +87,8 @@ class Run:
             asker=asker,
         )
         stop, home, state = await launch.run()
-        outcome = await threads.run(partial(outcome_of, stop, home, state))
+        output_type = launch.setup.output_type if launch.setup else None
+        outcome = await threads.run(partial(outcome_of, stop, home, state, output_type))
         await notifier.close(outcome, launch.earlier)
         return outcome
 

@@ -9,7 +9,8 @@ from agent.llm.interface import Quote
 from agent.search.index import best_matches
 from agent.state.clean import as_text, one_line
 from agent.state.model import AgentState
-from agent.store.catalog import Summary, agents_in
+from agent.store.catalog import Summary, readable_state, summaries
+from agent.store.layout import Home
 
 NAMED, MOST_SEARCHED = 5, 20_000
 
@@ -20,7 +21,8 @@ class UserAgents:
 
     @classmethod
     def of(cls, dir: Path, user: str) -> "UserAgents":
-        return cls([(one, s) for one, s in agents_in(dir) if s and s.identity.user == user])
+        own = (one for one in summaries(dir) if one.user == user)
+        return cls([(one, state) for one in own if (state := readable_state(Home(dir, one.id)))])
 
     @property
     def unfinished(self) -> list[Summary]:

@@ -6,15 +6,20 @@ import sys
 import time
 from argparse import Namespace
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from agent import Agent
-from agent.cli.printing.progress import notice_in
+from agent.cli.printing.progress import ENDING_TOOLS, call_line, notice_in
+from agent.cli.printing.prompt import answer_on
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command, keywords_for, print_json
+from agent.cli.process.exit import Exit
 from agent.cli.process.signals import Signals
 from agent.cli.process.stdin import Reader, piped_lines, typed_lines
+from agent.cli.process.streams import reserve_stdout
 from agent.errors import Pause, UsageError
+from agent.state import events as ev
 from agent.state.clean import one_line, printable
 from agent.state.durations import format_duration
 from agent.state.words import counted
@@ -22,17 +27,23 @@ from agent.state.words import counted
 AGENTS_NAMED = 5
 
 
-def main(args: Namespace, signals: Signals) -> int:
-    return Chat(args).run(signals)
+def main(args: Namespace, signals: Signals, exit: Exit) -> int:
+    try:
+        return Chat(args).run(signals)
+    finally:
+        exit.waits_for_tools = not (args.tools and Agent.has_abandoned_calls())
 
 
 class Chat:
     def __init__(self, args: Namespace) -> None:
         self._args, self._errors = args, Terminal(sys.stderr)
         self._is_typed = sys.stdin.isatty() and sys.stdout.isatty()
-        self._out = self._errors if args.json else Terminal(sys.stdout)
+        # What a tool prints is no reply. A terminal's line editor needs stdout as it is.
+        self._stdout = reserve_stdout() if args.tools and not self._is_typed else sys.stdout
+        self._out, self._is_in_a_line = self._errors if args.json else Terminal(self._stdout), False
         self._held: list[str] | None = None  # notices, while the person is typing
-        agent = Agent(**keywords_for(Agent, args), on_event=lambda e: self._announce(notice_in(e)))
+        ask = partial(answer_on, self._errors) if self._is_typed else None
+        agent: Agent = Agent(**keywords_for(Agent, args), on_event=self._on_event, on_request=ask)
         self._conversation = agent.conversation()
 
     def run(self, signals: Signals) -> int:
@@ -85,29 +96,53 @@ class Chat:
         return line
 
     async def _answer(self, line: str) -> bool:
-        shown: list[str] = []
-
-        def show(piece: str) -> None:
-            if piece := piece if shown else piece.lstrip():
-                shown.append(piece)
-                print(printable(piece), end="", flush=True)
-
-        streams = self._is_typed and not self._args.json
+        streams, timeout = self._is_typed and not self._args.json, self._args.timeout
         try:
-            reply = await self._conversation.reply(line, show if streams else None)
+            reply = await self._conversation.reply(
+                line, self._show if streams else None, timeout=timeout
+            )
         except (Pause, UsageError) as error:
+            self._end_line()
             if not self._is_typed:
-                raise
+                raise self._with_advice(error) from None
             self._announce(str(error))
             return False
-        streamed = "".join(shown).rstrip()
         if self._args.json:
-            print_json({"reply": reply}, indent=None)
-        elif reply.startswith(streamed):
-            self._out.say(reply.removeprefix(streamed), "\n" * self._is_typed)
-        else:  # the stream broke, and the model was asked again
-            self._out.say(f"\n{reply}\n")
+            print_json({"reply": reply}, indent=None, file=self._stdout)
+        else:
+            self._out.say("\n" if streams else reply)
+        self._is_in_a_line = False
         return True
+
+    def _show(self, piece: str) -> None:
+        piece, self._is_in_a_line = piece if self._is_in_a_line else piece.lstrip("\n"), True
+        print(printable(piece), end="", flush=True, file=self._stdout)
+
+    def _end_line(self) -> None:
+        if self._is_in_a_line:
+            self._is_in_a_line = False
+            print(flush=True, file=self._stdout)
+
+    def _with_advice(self, error: Exception) -> Exception:
+        if not (isinstance(error, Pause) and error.requests):
+            return error
+        yes, no = (self._command(flag, self._args.id or "chat") for flag in ("--approve", "--deny"))
+        return Pause(
+            error.reason, f"{error}\n  Yes: {yes}\n  No:  {no}\nThen send the same line again."
+        )
+
+    def _on_event(self, event: ev.Event) -> None:
+        match event:
+            case ev.Replied(message=message):
+                for call in (one for one in message.calls if one.name not in ENDING_TOOLS):
+                    self._end_line()
+                    self._errors.say((f"  {call_line(call.name, call.arguments)}", "dim"))
+            case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
+                self._announce(f"  {one_line(content, 300)}")
+            case ev.CutOff(what=what, repeating=True):
+                self._announce(f"  {what} was cut off; running it again.")
+            case _ if notice := notice_in(event):
+                self._announce(notice)
 
     def _greet(self, known: dict[str, Any]) -> None:
         user, unfinished = known["user"], known["unfinished"]
@@ -127,6 +162,11 @@ class Chat:
             self._announce(
                 f"Prompts leave out {count} that this provider's content filter refused."
             )
+        if turn := known["unfinished_turn"]:
+            self._announce(
+                f"This turn is unfinished: {one_line(turn, 200)}\n"
+                "Send it again to continue it. Any other message ends it."
+            )
         for agent in unfinished[:AGENTS_NAMED]:
             done = f"{agent['status']}, {agent['tasks_done']} of {agent['tasks_total']} tasks done"
             goal = one_line(agent["goal"], 100)
@@ -139,10 +179,11 @@ class Chat:
 
     def _announce(self, text: str) -> None:
         if self._held is None:
+            self._end_line()
             self._errors.say((text, "yellow"))
         else:
             self._held.append(text)
 
-    def _command(self, action: str) -> str:
+    def _command(self, *words: str) -> str:
         user = ("--user", self._args.user) if self._args.user else ()
-        return command(self._args, action, *user)
+        return command(self._args, *words, *user)

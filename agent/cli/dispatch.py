@@ -10,6 +10,7 @@ from agent.cli.notify import notify_of_bad_flags
 from agent.cli.parser import RUNS, parse
 from agent.cli.process.exit import Exit
 from agent.cli.process.signals import Signals
+from agent.cli.process.tracing import exporting_spans
 from agent.errors import WRONG_PLACE, Pause, UsageError
 
 
@@ -42,11 +43,13 @@ def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
     if action in RUNS and not args.dry_run:
         from agent.cli import run
 
-        return run.main(args, signals, exit)
+        with exporting_spans():
+            return run.main(args, signals, exit)
     if action == "chat":
         from agent.cli import chat
 
-        return chat.main(args, signals)
+        with exporting_spans():
+            return chat.main(args, signals, exit)
     signals.exit_on_any()
     code: int = import_module(f"agent.cli.{action}").main(args)
     return code

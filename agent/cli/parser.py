@@ -13,6 +13,7 @@ ACTIONS = (
     *("redo", "undo", "fork", "delete", "prune"),
 )
 SAFEGUARDS = ("sandbox", "network", "writable", "protect", "accept_changes", "mirror_files")
+FOR_RUNS_AND_CHATS = ("semantic", "model_settings", "fallback_model", "summary_model")
 # Options that mean nothing with any other action.
 GOES_WITH = {
     "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
@@ -21,6 +22,9 @@ GOES_WITH = {
     "at": ("fork", "undo"),
     "with_files": ("fork",),
     **dict.fromkeys(SAFEGUARDS, RUNS),
+    "output_schema": RUNS,
+    "timeout": ("chat",),
+    **dict.fromkeys(FOR_RUNS_AND_CHATS, (*RUNS, "chat")),
     "request": ("tell", "approve", "deny"),
 }
 
@@ -78,6 +82,8 @@ def build() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("chat and memory, for --user").add_argument
     add("--chat", action="store_const", const=True, help="a conversation that is remembered")
+    add("--timeout", type=float, metavar="SECONDS", help="with --chat: for each turn")
+    add("--semantic", action=argparse.BooleanOptionalAction, help="rerank what memory search finds")
     add("--memory", action="store_const", const=True, help="show what is known, with dates")
     add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
 
@@ -112,8 +118,15 @@ def build() -> argparse.ArgumentParser:
     )
 
     add = parser.add_argument_group("model").add_argument
-    add("--provider", choices=("openai", "first", "ollama", "mock"), help="default: the first set")
+    add(
+        "--provider",
+        choices=("openai", "first", "ollama", "anthropic", "mock"),
+        help="default: the first set",
+    )
     add("--model", help="the model's name")
+    add("--model-settings", metavar="JSON", help='for each request, such as {"temperature": 0}')
+    add("--fallback-model", metavar="NAME", help="takes over in an outage; or off")
+    add("--summary-model", metavar="NAME", help="writes summaries and extracts facts; or off")
     add("--api", choices=("responses", "chat"), help="the wire format")
     add("--tool-calls", choices=("auto", "native", "schema"), help="how the model calls tools")
     add(
@@ -129,6 +142,7 @@ def build() -> argparse.ArgumentParser:
     add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
     add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
     add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
+    add("--output-schema", metavar="FILE.json", help="the JSON Schema that the result must fit")
     add("--repairs", type=int, metavar="N", help="of failed tasks, for each goal (default: 3)")
     add("--review", type=int, metavar="N", help="of each goal (default: 1 if it has several tasks)")
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -57,19 +58,24 @@ class JobContext(NamedTuple):
 class Environment:
     """The `.env` files are read again when they change, since a command may write one."""
 
-    def __init__(self, workspace: Path, cleaner: Cleaner) -> None:
+    def __init__(self, workspace: Path, cleaner: Cleaner, withheld: Container[str]) -> None:
         self._files = (config_file(), Path(".env").absolute(), workspace / ".env")
-        self._cleaner = cleaner
+        self._cleaner, self._withheld = cleaner, withheld
         self._versions: list[tuple[int, int] | None] = [None] * len(self._files)
         self._values: dict[str, str] = {}
 
     async def of(self, job: Job) -> dict[str, str]:
         if (versions := list(map(_version, self._files))) != self._versions:
             layers = await threads.run(lambda: list(map(_read, self._files)))
-            self._values = {name: value for layer in layers for name, value in layer.items()}
+            self._values = {
+                name: value
+                for layer in layers
+                for name, value in layer.items()
+                if name not in self._withheld
+            }
             self._versions = versions
             self._cleaner.learn_all(secrets_among((n, v.strip()) for n, v in self._values.items()))
-        env = command_environment()
+        env = {n: value for n, value in command_environment().items() if n not in self._withheld}
         if job.by_model and job.sandboxed:  # nobody has approved it
             return _unattended(
                 {n: v for n, v in env.items() if not secrets_among([(n, v.strip())])}

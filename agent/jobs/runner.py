@@ -1,7 +1,7 @@
 """Start, await and cancel commands, wherever they run. Nothing here blocks the event loop."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
@@ -41,10 +41,11 @@ class JobRunner:
         cleaner: Cleaner,
         retry_seconds: float,
         announce: Callable[[str], None],
+        withheld: Container[str] = (),  # variables, beside the keys that no command ever gets
     ) -> None:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
         self._executors = _Executors(folder, disk, retry_seconds, announce)
-        self._environment, self._announce = Environment(workspace, cleaner), announce
+        self._environment, self._announce = Environment(workspace, cleaner, withheld), announce
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
         self._making_folder = asyncio.Lock()

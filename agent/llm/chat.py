@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import BaseModel, Field
@@ -15,6 +16,7 @@ from agent.state.model import Message, Native
 from agent.state.options import Connection
 
 PATH = "/chat/completions"
+STREAMING = {"stream_options": {"include_usage": True}}
 # Servers that send one of these refuse a later request that lacks it, and others refuse it.
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
 _TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")
@@ -140,18 +142,62 @@ def _as_json(function: _Function) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
 
 
+class _CallDelta(BaseModel):
+    index: int | None = None
+    function: _Function = _Function()
+    extra_content: object = None
+
+
+class _MessageDelta(BaseModel, extra="allow"):
+    content: object = None
+    refusal: str | None = None
+    tool_calls: list[_CallDelta] | None = None
+
+
 class _Delta(BaseModel):
-    delta: _Message | None = None
+    delta: _MessageDelta | None = None
     finish_reason: str | None = None
 
 
 class _Chunk(BaseModel):
     choices: list[_Delta] = []
+    usage: Json | None = None
 
 
-def streamed(event: object) -> tuple[str, str | None]:
-    """A piece of the text, and how the reply ended, if it has."""
-    choice = next(iter(_Chunk.model_validate(event).choices), _Delta())
-    piece = choice.delta and (choice.delta.content or choice.delta.refusal)
-    endings = {"stop": "whole", "length": "cut_off", "content_filter": "filtered"}
-    return piece if isinstance(piece, str) else "", endings.get(_ending(choice.finish_reason))
+def text_in(event: object) -> str:
+    delta = next((choice.delta for choice in _Chunk.model_validate(event).choices), None)
+    piece = delta and (delta.content or delta.refusal)
+    return piece if isinstance(piece, str) else ""
+
+
+def assembled(events: Sequence[object]) -> object:
+    """The body that a request without a stream would have got. None if the stream broke off."""
+    chunks = list(map(_Chunk.model_validate, events))
+    choices = [chunk.choices[0] for chunk in chunks if chunk.choices]
+    if not (ending := next((c.finish_reason for c in reversed(choices) if c.finish_reason), None)):
+        return None
+    deltas = [choice.delta for choice in choices if choice.delta]
+    message: Json = {"content": "".join(map(text_in, events)), "tool_calls": _joined_calls(deltas)}
+    for name in _REASONING:
+        parts = [part for delta in deltas if (part := (delta.model_extra or {}).get(name))]
+        if parts and all(isinstance(part, str) for part in parts):
+            message[name] = "".join(parts)
+        elif parts:
+            message[name] = [item for part in parts for item in part]
+    usage = next((chunk.usage for chunk in reversed(chunks) if chunk.usage), None)
+    return {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
+
+
+def _joined_calls(deltas: list[_MessageDelta]) -> list[Json]:
+    """Some servers give all calls one index, or none. Then a name begins the next call."""
+    calls: list[Json] = []
+    by_index: dict[int | None, Json] = {}
+    for part in (part for delta in deltas for part in delta.tool_calls or ()):
+        call, name = by_index.get(part.index), part.function.name
+        if call is None or (name and call["function"]["arguments"].rstrip().endswith("}")):
+            calls.append(call := {"function": {"name": "", "arguments": ""}})
+            by_index[part.index] = call
+        call["function"]["name"] = name or call["function"]["name"]
+        call["function"]["arguments"] += as_text(part.function.arguments or "")
+        call["extra_content"] = part.extra_content or call.get("extra_content")
+    return calls

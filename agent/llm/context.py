@@ -3,10 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from agent.llm.interface import Json, Prompt
+from agent.llm.interface import Json, Prompt, Reply
 from agent.llm.schema_calls import EXAMPLES_SIZE
 from agent.llm.schemas import is_external
 from agent.state.model import Message
+from agent.state.usage import Usage
 
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
@@ -59,6 +60,19 @@ class Context:
 
     def tokens(self, size: int) -> int:
         return int(size / self.characters_per_token)
+
+    def usage(self, steps: int, size: int, reply: Reply) -> Usage:
+        """With estimates where the server reports no counts, and with no cost yet."""
+
+        def count(reported: int | None, characters: int) -> int:
+            return self.tokens(characters) if reported is None or reported < 0 else reported
+
+        written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+        return Usage(
+            steps=steps,
+            input_tokens=count(reply.input_tokens, size),
+            output_tokens=count(reply.output_tokens, written),
+        )
 
     def answered(self, size: int, input_tokens: int | None) -> None:
         if input_tokens:

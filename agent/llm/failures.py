@@ -26,11 +26,13 @@ _FILTERED = re.compile(
     r"\bcode\W+content_(filter|policy_violation)\b"  # Azure
     r"|content management policy|ContentPolicyViolationError"  # gateways replace that code
     r"|Content violates usage guidelines"  # xAI
+    r"|blocked by content filtering policy"  # Anthropic
     r"|flagged_input|(input|prompt) was flagged"  # OpenRouter, OpenAI
 )
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded"  # OpenAI
-    r"|credit balance is too low|used all available credits"  # Anthropic, xAI
+    r"|credit balance is too low|billing_error|reached your specified .{0,20}limits"  # Anthropic
+    r"|used all available credits"  # xAI
 )
 # ALCF answers 401 when any of its three calls to Globus fails, whatever the token.
 AUTH_OUTAGE = re.compile(
@@ -38,7 +40,8 @@ AUTH_OUTAGE = re.compile(
 )
 _OVERFLOW = re.compile(
     r"context_length_exceeded|exceed_context_size|context (is )?too long"
-    r"|exceeds the (\w+ )?context|prompt is too long|maximum (context|model|prompt) length"
+    r"|exceeds the (\w+ )?context|maximum (context|model|prompt) length"
+    r"|exceed context limit|prompt is too long"  # Anthropic
     r"|input token count ((\(\d+\) )?exceeds|is \d+ but)"  # Gemini
     r"|tokens to keep|trying to keep the first|cannot truncate prompt"  # LM Studio
     r"|request too large for .* tokens per min",  # a 429, but no wait makes it fit
@@ -61,7 +64,13 @@ _NO_IMAGES = re.compile(
     r"|support (image input|images\b)",  # OpenRouter, LM Studio
     re.IGNORECASE,
 )
-_NO_SCHEMA = re.compile("response_format|json.schema", re.IGNORECASE)
+_NO_SCHEMA = re.compile(r"response_format|json.schema|output_config\.format|output format", re.I)
+_BAD_REASONING = re.compile(
+    r"invalid_encrypted_content"  # OpenAI
+    r"|Invalid \W*(signature|data)\W* in \W*(redacted_)?thinking"  # Anthropic
+    r"|thinking\W* blocks in the latest assistant message cannot be modified"
+)
+_FORMATS = ("response_format", "text", "output_config")  # where a request has its reply's schema
 _ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistral
 # ALCF's Sophia passes on vLLM's refusals inside a 500.
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
@@ -121,7 +130,7 @@ def interpret(
     if status == 413 or _OVERFLOW.search(text):
         window = _WINDOW.search(text)
         return ContextOverflowError(int(window[1]) if window else None)
-    if "invalid_encrypted_content" in text:
+    if _BAD_REASONING.search(text):
         return ReasoningRejectedError(detail)
     if _ROLE_ORDER.search(text):
         return RoleOrderError(detail)
@@ -131,7 +140,8 @@ def interpret(
         return ImagesRejectedError(detail)
     if "tools" in body and _NO_TOOLS.search(text):
         return ToolsRejectedError()
-    if body.keys() & {"response_format", "text"} and status != 200 and _NO_SCHEMA.search(text):
+    has_a_schema = any("json_schema" in str(body.get(key)) for key in _FORMATS)
+    if has_a_schema and status != 200 and _NO_SCHEMA.search(text):
         return SchemaRejectedError()  # Ollama says it with a 500
     if status in (200, 408, 409, 425, 429) or status >= 500:
         return TransientError(detail, retry_after)

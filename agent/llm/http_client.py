@@ -21,8 +21,8 @@ from agent.network.transport import ProxyLoginError, Transport
 MOST_IDLE, IDLE_SECONDS = 20, 5
 MOST_REDIRECTS = 20
 # httpx2 lets the last two through from a TLS stream.
-_NETWORK_ERRORS = (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream)
-_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
+NETWORK_ERRORS = (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream)
+NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 _parsed = lru_cache(64)(httpx2.URL)
 
 
@@ -78,11 +78,11 @@ class Client:
 
     def __init__(self, pool: Pool, headers: dict[str, str]) -> None:
         self._pool, self._cookies = pool, httpx2.Cookies()
-        self._headers = pool.client.headers.copy()
-        self.set_headers(headers)
+        self._headers, self._given = pool.client.headers.copy(), headers
 
-    def set_headers(self, headers: dict[str, str]) -> None:
-        self._headers.update(headers)
+    def log_in(self, key: str) -> None:
+        self._headers["authorization"] = f"Bearer {key}"
+        self._headers.update(self._given)  # which may have another kind of login
 
     async def get(self, url: str) -> bytes:
         return await self._request(url, None)
@@ -112,8 +112,8 @@ class Client:
             raise Pause("login", str(error)) from None
         except UsageError as error:  # a redirect has led to a proxy that cannot be used
             raise Pause("model", str(error)) from None
-        except _NETWORK_ERRORS as error:
-            raise NetworkError(str(error), unreachable=isinstance(error, _NO_CONNECTION)) from None
+        except NETWORK_ERRORS as error:
+            raise NetworkError(str(error), unreachable=isinstance(error, NO_CONNECTION)) from None
         if not response.is_success:
             raise StatusError(response.status_code, response.text, response.headers)
         return content

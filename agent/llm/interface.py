@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from agent.errors import Pause
 from agent.state.model import Message, Native
+from agent.state.options import Connection
 
 Json = dict[str, Any]
 
@@ -57,6 +58,7 @@ class Reply:
     cache_write_tokens: int = 0
     cost: float | None = None  # in dollars, if the server reports it
     seconds: float = 0  # of the attempt that was answered
+    connection: Connection | None = None  # of the model that gave it, which may be a fallback
 
 
 class ContextOverflowError(Exception):
@@ -81,7 +83,7 @@ class PromptFilteredError(RefusedError):
 
 
 class ReasoningRejectedError(RefusedError):
-    """The request has reasoning that was encrypted for another organisation."""
+    """The request has reasoning that was made for another organisation or conversation."""
 
 
 class ImagesRejectedError(RefusedError):
@@ -98,7 +100,8 @@ class Traits(NamedTuple):
     vision: bool | None = None
 
 
-class Model(Protocol):
+@runtime_checkable
+class LanguageModel(Protocol):
     async def ask(self, prompt: Prompt) -> Reply: ...
 
     async def traits(self) -> Traits: ...

@@ -10,7 +10,7 @@ from agent import threads
 from agent.network import Network
 
 if TYPE_CHECKING:
-    from agent.llm.http_client import Client, Pool
+    from agent.llm.http_client import Pool
 
 
 class SharedPool:
@@ -29,11 +29,8 @@ class SharedPool:
         shared._users += 1
         return shared
 
-    async def client(self, headers: dict[str, str]) -> "Client":
-        pool = await asyncio.shield(self._pool)  # other agents wait for it too
-        from agent.llm.http_client import Client
-
-        return Client(pool, headers)
+    async def built(self) -> "Pool":
+        return await asyncio.shield(self._pool)  # other agents wait for it too
 
     async def release(self) -> None:
         self._users -= 1

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from agent.errors import UsageError
 from agent.llm.interface import Reply
-from agent.llm.providers import is_openai_itself
+from agent.llm.providers import Choice, is_openai_itself
 from agent.state.options import Connection, Options, Price
 from agent.state.usage import Usage
 
@@ -20,7 +20,24 @@ _PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|gro
 _looking_up = threading.Lock()  # so that agents that start together fill the cache once
 
 
-def priced(
+def with_prices(
+    choice: Choice, options: Options, earlier: Connection | None, *, charged: bool
+) -> Choice:
+    """--price holds for a fallback or a summary model only where the table does not have that."""
+
+    def other(one: Choice) -> Choice:
+        own = replace(options, price=None) if _listed(one.connection, options) else options
+        return replace(one, connection=_priced(one.connection, own, None))
+
+    return replace(
+        choice,
+        connection=_priced(choice.connection, options, earlier, charged=charged),
+        fallbacks=tuple(map(other, choice.fallbacks)),
+        summary=choice.summary and other(choice.summary),
+    )
+
+
+def _priced(
     connection: Connection, options: Options, earlier: Connection | None, *, charged: bool = False
 ) -> Connection:
     """This may load the price table, so call it in a thread.
@@ -60,7 +77,8 @@ def _is_openrouter(connection: Connection) -> bool:
 
 
 def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | None:
-    for name, seller in _listings(connection, options) if connection.provider == "openai" else ():
+    is_sold = connection.provider in ("openai", "anthropic")
+    for name, seller in _listings(connection, options) if is_sold else ():
         with _looking_up:
             if prices := _prices(name, datetime.now(UTC).date(), **seller):
                 return prices

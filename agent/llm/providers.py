@@ -1,16 +1,22 @@
 """Choose an agent's model. An agent keeps its provider, and a key is sent only to its server."""
 
 import ipaddress
-from dataclasses import dataclass, field
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from importlib.util import find_spec
 from urllib.parse import urlsplit
 
-from agent.errors import UsageError
+from agent.errors import UsageError, missing_extra
+from agent.llm.interface import Json, LanguageModel
 from agent.network import Network
-from agent.settings import Settings
-from agent.state.options import Connection, Options, Provider
+from agent.settings import Settings, check_key
+from agent.state.options import Connection, Options, OtherModel, Provider, Wire
 
-OPENAI_URL = "https://api.openai.com/v1"
+OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.com"
 MOCK = Connection(provider="mock", model="mock")
+SCRIPTED = Connection(provider="scripted", model="scripted")
+_SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,13 @@ class Choice:
     why: str
     key: str | None = field(default=None, repr=False)
     network: Network = field(default_factory=Network)
+    settings: Json = field(default_factory=dict)  # for each request
+    key_command: str | None = None
+    has_own_login: bool = False  # so the environment's headers are not for its server
+    fallbacks: tuple["Choice", ...] = ()
+    summary: "Choice | None" = None
+    remarks: tuple[str, ...] = ()
+    model: LanguageModel | None = None  # in place of a client for the connection
 
 
 @dataclass(frozen=True)
@@ -58,54 +71,73 @@ _SOURCES: dict[Provider, _Source] = {
         None,
         selected_by=("OLLAMA_MODEL",),
     ),
+    "anthropic": _Source(
+        "ANTHROPIC_BASE_URL",
+        "ANTHROPIC_MODEL",
+        "ANTHROPIC_API_KEY",
+        ANTHROPIC_URL,
+        "claude-sonnet-5-6",
+        selected_by=(),  # many people have this key set for other programs
+    ),
 }
+
+
+class _NoKeyError(UsageError):
+    pass
 
 
 def choose(
     settings: Settings, options: Options, asked: Provider | None, earlier: Connection | None
 ) -> Choice:
-    if asked:
-        provider, why = asked, "asked for with --provider"
-    elif earlier:
-        provider, why = earlier.provider, "the agent keeps its provider"
-    else:
-        provider, why = _first_set(settings)
+    provider, why = _provider(settings, asked, earlier)
     if provider == "mock":
         if options.api_key_command and not asked:
             raise UsageError("--api-key-command needs a provider. Name one with --provider.")
         return Choice(MOCK, why)
-
-    source = _SOURCES[provider]
     kept = earlier if earlier and earlier.provider == provider else None
-    set_url = _url(settings, source)
-    url = set_url or (kept.base_url if kept else source.default_url)
-    # With no URL set, the key is the default server's, whatever server the agent had.
-    key = _value(settings, source.key) if set_url or url == source.default_url else None
-    needs_key = url == OPENAI_URL or provider == "first"
-    needs_key |= bool(kept and kept.keyed and kept.base_url == url)
-    if key is None and needs_key and not options.api_key_command:
-        names = (
-            source.key if set_url or url == source.default_url else f"{source.key} and {source.url}"
-        )
-        raise UsageError(
-            f"This agent uses {provider} at {url}, and has no key for it. "
-            f"Set {names} in the environment or in .env, or choose another --provider."
-        )
-    model = options.model or _value(settings, source.model) or (kept and kept.model)
-    if not (model := model or source.default_model):
+    source, key = _SOURCES[provider], settings.model_keys.get("model")
+    name = options.model or _value(settings, source.model) or (kept and kept.model)
+    if not (name := name or source.default_model):
         raise UsageError(f"Name the model with --model or {source.model}.")
-    api = options.api or ("responses" if is_openai_itself(url) else "chat")
-    connection = Connection(provider=provider, model=model, base_url=url, api=api, keyed=bool(key))
-    network = Network.of(settings.variables)
-    network.check(url)
-    return Choice(connection, why, key, network)
+    if provider == "anthropic" and options.api:
+        raise UsageError("--api does not go with the provider anthropic, which has its own.")
+    url = options.base_url or _url(settings, provider) or (kept.base_url if kept else None)
+    keyed = bool(kept and kept.keyed and kept.base_url == url)
+    wanted = OtherModel(name=name, base_url=url, settings=options.model_settings, keyed=keyed)
+    first = _served_by(provider, wanted, key, settings, options)
+    first = replace(first, why="given as a Model" if key or options.base_url else why)
+    return _with_other_models(first, settings, options)
 
 
 def is_openai_itself(url: str) -> bool:
     return f".{urlsplit(url).hostname}".endswith(".api.openai.com")
 
 
-def _first_set(settings: Settings) -> tuple[Provider, str]:
+def request_settings(given: object, option: str) -> Json:
+    """`given` is a mapping, or a JSON object as text."""
+    try:
+        found = json.loads(given) if isinstance(given, str) else given
+        if not isinstance(found, Mapping):
+            raise TypeError('it is no object such as {"temperature": 0}')
+        settings: Json = json.loads(json.dumps(dict(found), allow_nan=False))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{option} is not usable as JSON: {error}.") from None
+    if taken := [name for name in _SET_BY_STAYER if name in settings]:
+        raise UsageError(f"{option} cannot hold {', '.join(taken)}, which Stayer sets.")
+    return settings
+
+
+def _provider(
+    settings: Settings, asked: Provider | None, earlier: Connection | None
+) -> tuple[Provider, str]:
+    if asked:
+        return asked, "asked for with --provider"
+    if earlier:
+        if earlier.provider == "scripted":
+            raise UsageError(
+                "This agent ran on a ScriptedModel. Pass one again, or name a --provider."
+            )
+        return earlier.provider, "the agent keeps its provider"
     for provider, source in _SOURCES.items():
         for name in source.selected_by:
             if _value(settings, name):
@@ -113,23 +145,111 @@ def _first_set(settings: Settings) -> tuple[Provider, str]:
     return "mock", "no provider is configured"
 
 
+def _served_by(
+    provider: Provider,
+    wanted: OtherModel,
+    own_key: str | None,
+    settings: Settings,
+    options: Options,
+) -> Choice:
+    source, api = _SOURCES[provider], options.api or "chat"
+    usual_url = _url(settings, provider) or source.default_url
+    url = checked_url(wanted.base_url or usual_url, provider, "base_url")
+    # The environment's key is for the environment's server, whatever server the agent has.
+    key = own_key or (_key(settings, source) if url == usual_url else None)
+    needs_key = wanted.keyed or url in (OPENAI_URL, ANTHROPIC_URL) or provider == "first"
+    if key is None and needs_key and not options.api_key_command:
+        names = source.key if url == usual_url else f"{source.key} and {source.url}"
+        advice = f" Set {names} in the environment or in .env, or choose another --provider."
+        raise _NoKeyError(
+            f"This agent uses {provider} at {url}, and has no key for it."
+            f"{advice if source.key else ''} From Python, a Model takes an api_key."
+        )
+    wire: Wire = "responses" if is_openai_itself(url) and not options.api else api
+    if provider == "anthropic":
+        if not find_spec("anthropic"):
+            raise missing_extra("The provider anthropic", "anthropic")
+        wire = "messages"
+    network = Network.of(settings.variables)
+    network.check(url)
+    return Choice(
+        Connection(provider=provider, model=wanted.name, base_url=url, api=wire, keyed=bool(key)),
+        why="",
+        key=key,
+        network=network,
+        settings=wanted.settings,
+        key_command=options.api_key_command,
+        has_own_login=bool(own_key) or (url != usual_url and not options.api_key_command),
+    )
+
+
+def _with_other_models(first: Choice, settings: Settings, options: Options) -> Choice:
+    """One whose key was given to an earlier run is left out, so that the agent can still go on."""
+    remarks: list[str] = []
+
+    def beside(before: Choice, other: OtherModel, role: str) -> Choice | None:
+        try:
+            return _beside(before, other, settings.model_keys.get(role), settings, options)
+        except _NoKeyError:
+            if not other.keyed:
+                raise
+            remarks.append(
+                f"{other.name} is left out: its key was not stored. Pass its Model again."
+            )
+            return None
+
+    chain = [first]
+    for number, other in enumerate(options.fallback_models, 1):
+        chain += filter(None, [beside(chain[-1], other, f"fallback {number}")])
+    summary = beside(first, options.summary_model, "summary") if options.summary_model else None
+    return replace(first, fallbacks=tuple(chain[1:]), summary=summary, remarks=tuple(remarks))
+
+
+def _beside(
+    before: Choice, other: OtherModel, key: str | None, settings: Settings, options: Options
+) -> Choice:
+    """On the server of the model before it, and with that one's key, unless it has its own."""
+    connection = before.connection
+    provider = other.provider or ("openai" if other.base_url else connection.provider)
+    assert provider != "scripted"
+    if provider == connection.provider:
+        other = replace(other, base_url=other.base_url or connection.base_url)
+    if (provider, other.base_url) == (connection.provider, connection.base_url) and not other.keyed:
+        connection = replace(connection, model=other.name)
+        return replace(before, connection=connection, settings=other.settings)
+    api = options.api if other.base_url == connection.base_url else None
+    return _served_by(
+        provider, other, key, settings, replace(options, api=api, api_key_command=None)
+    )
+
+
 def _value(settings: Settings, name: str | None) -> str | None:
     return getattr(settings, name.lower()) if name else None
 
 
-def _url(settings: Settings, source: _Source) -> str | None:
-    if not (given := _value(settings, source.url)):
-        return None
+def _key(settings: Settings, source: _Source) -> str | None:
     try:
-        url = ollama_url(given) if source.url == "OLLAMA_HOST" else given.rstrip("/")
+        return (key := _value(settings, source.key)) and check_key(key)
+    except ValueError as error:
+        raise UsageError(f"Bad setting {source.key}: {error}.") from None
+
+
+def _url(settings: Settings, provider: Provider) -> str | None:
+    name = _SOURCES[provider].url
+    return (given := _value(settings, name)) and checked_url(given, provider, name)
+
+
+def checked_url(given: str, provider: Provider | None, name: str) -> str:
+    try:
+        url = ollama_url(given) if provider == "ollama" else given.rstrip("/")
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("it should start with http:// or https:// and name a host")
         if parts.username or parts.query or len(url.split()) > 1:
             raise ValueError("it cannot hold a login, a query or a space")
     except ValueError as error:
-        raise UsageError(f"{source.url} is not a usable URL: {error}.") from None
-    return url
+        raise UsageError(f"{name} is not a usable URL: {error}.") from None
+    return url.removesuffix("/v1") if provider == "anthropic" else url  # its SDK adds that
 
 
 def ollama_url(host: str) -> str:

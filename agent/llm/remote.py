@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible server."""
+"""A model behind a server, in any of the wire formats."""
 
 import asyncio
 import json
@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_json
 
+from agent import threads
 from agent.errors import Pause, UsageError
-from agent.llm import chat, responses, schema_calls
+from agent.llm import chat, messages, responses, schema_calls
 from agent.llm.failures import (
     MalformedReplyError,
     NetworkError,
@@ -32,33 +33,30 @@ from agent.llm.retries import RetryPolicy
 from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
 from agent.state.model import Message
-from agent.state.options import Options
 
 if TYPE_CHECKING:
-    from agent.llm.http_client import Client
+    from agent.llm.http_client import Client, Pool
 
 
 class RemoteModel:
     def __init__(
         self,
         choice: Choice,
-        options: Options,
+        workspace: str,
         retries: RetryPolicy,
         cleaner: Cleaner,
         deadline: float,
     ) -> None:
         self._connection = connection = choice.connection
         self._retries, self._cleaner, self._deadline = retries, cleaner, deadline
-        self._wire = responses if connection.api == "responses" else chat
-        self._options, self._needs_key = options, bool(options.api_key_command)
+        self._wire = {"chat": chat, "responses": responses, "messages": messages}[connection.api]
+        self._choice, self._workspace, self._needs_key = choice, workspace, bool(choice.key_command)
         self._connecting, self._logins = asyncio.Lock(), 0
         self._takes_schemas = self._takes_user_after_tool = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         self._url = connection.base_url + self._wire.PATH
         self._network = choice.network
         self._proxy = choice.network.proxies.for_url(self._url)
-        self._key = choice.key or "none"
-        self._extra_headers = _openai_headers() if connection.provider == "openai" else {}
         self._pool: SharedPool | None = None
         self._client: Client | None = None
 
@@ -70,10 +68,11 @@ class RemoteModel:
             sent = replace(sent, schema=None)
         if not (as_stored := self._takes_user_after_tool):
             sent = replace(sent, messages=list(_with_acknowledgements(sent.messages)))
-        body = self._wire.request(sent, self._connection)
+        body = self._body(sent)
         if (
             prompt.on_text
             and self._streams
+            and not by_schema
             and (streamed := await self._stream(client, body, prompt.on_text))
         ):
             return streamed
@@ -105,9 +104,8 @@ class RemoteModel:
         async with self._connecting:  # one login serves all the tasks in flight
             if self._client is None:
                 self._client = await self._new_client()
-            if self._needs_key and (command := self._options.api_key_command):
-                self._key = await fetch_key(command, self._options.workspace, self._cleaner)
-                self._client.set_headers(self._headers())
+            if self._needs_key and (command := self._choice.key_command):
+                self._client.log_in(await fetch_key(command, self._workspace, self._cleaner))
                 self._needs_key, self._logins = False, self._logins + 1
             return self._client
 
@@ -116,40 +114,50 @@ class RemoteModel:
             self._retries.announce(f"Warning: {fault}")
         self._pool = self._pool or SharedPool.acquire(self._network)
         try:
-            return await self._pool.client(self._headers())
+            pool = await self._pool.built()
         except UsageError as error:
             raise Pause("model", str(error)) from None
+        make = partial(_client, pool, self._choice)
+        return await threads.run(make) if self._wire is messages else make()
 
-    def _headers(self) -> dict[str, str]:
-        return {
-            "accept": "application/json",
-            "user-agent": "stayer",
-            "authorization": f"Bearer {self._key}",
-            **self._extra_headers,
-        }
+    def _body(self, prompt: Prompt) -> Json:
+        """A setting that is an object, such as `text`, is merged with ours."""
+        body, settings = self._wire.request(prompt, self._connection), self._choice.settings
+        if "max_completion_tokens" in settings:  # some servers refuse both limits together
+            body.pop("max_tokens", None)
+        for name, value in settings.items():
+            ours = body.get(name)
+            body[name] = (
+                ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
+            )
+        return messages.with_room_to_think(body, settings) if self._wire is messages else body
 
     async def _stream(
         self, client: "Client", body: Json, on_text: Callable[[str], None]
     ) -> Reply | None:
         """None after any error. The caller then sends a plain request, which handles errors."""
-        pieces: list[str] = []
-        ending = None
+        began, events = time.monotonic(), list[object]()
 
         def on_event(event: object) -> None:
-            nonlocal ending
-            piece, ends = self._wire.streamed(event)
-            pieces.append(piece)
-            on_text(self._cleaner.text(piece))
-            ending = ends or ending
+            events.append(event)
+            on_text(self._cleaner.text(self._wire.text_in(event)))
 
         with suppress(NetworkError, StatusError, TimeoutError, ValueError):
             async with asyncio.timeout(self._deadline):
-                await client.stream(self._url, to_json(body | {"stream": True}), on_event)
-        if ending is None:
-            return None
-        if ending == "filtered":
-            return Reply(filtered=True, output_tokens=sum(map(bool, pieces)))  # about one each
-        return Reply(self._cleaner.text("".join(pieces)), cut_off=ending == "cut_off")
+                streamed = body | {"stream": True} | self._wire.STREAMING
+                await client.stream(self._url, to_json(streamed), on_event)
+        with suppress(ValueError, TypeError, RecursionError):
+            reply = self._read(json.dumps(self._wire.assembled(events)), began)
+            if reply.filtered and reply.output_tokens is None:
+                reply.output_tokens = sum(bool(self._wire.text_in(one)) for one in events)
+            return reply
+        return None
+
+    def _read(self, text: str, began: float) -> Reply:
+        reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
+        reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
+        reply.connection = self._connection
+        return reply
 
     async def _post(self, client: "Client", body: Json, *, may_log_in: bool = True) -> Reply:
         began, logins = time.monotonic(), self._logins
@@ -166,24 +174,37 @@ class RemoteModel:
             wait = retry_after(error.headers, self._retries.clock.now())
             failure = interpret(error.status, self._cleaner.text(error.text), wait, body, route)
             key_is_refused = error.status == 401 and isinstance(failure, Pause)
-            if key_is_refused and may_log_in and self._options.api_key_command:
+            if key_is_refused and may_log_in and self._choice.key_command:
                 self._needs_key |= logins == self._logins
                 return await self._post(await self._connect(), body, may_log_in=False)
             raise failure from None
         text = raw.decode(errors="replace")
         try:
-            reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
+            return self._read(text, began)
         except (ValueError, RecursionError):
             detail = f"not a usable reply: {self._cleaner.text(text)}"
             raise interpret(200, detail, 0, body, route) from None
-        reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
-        return reply
 
 
-def _with_acknowledgements(messages: Sequence[Message]) -> Iterator[Message]:
+def _client(pool: "Pool", choice: Choice) -> "Client":
+    from agent.llm.http_client import Client
+
+    connection, headers = choice.connection, {"accept": "application/json", "user-agent": "stayer"}
+    if connection.provider == "openai" and not choice.has_own_login:
+        headers |= _openai_headers()
+    client = Client(pool, headers)
+    if connection.provider == "anthropic":
+        from agent.llm.anthropic_client import AnthropicClient
+
+        client = AnthropicClient(pool, connection.base_url, has_own_login=choice.has_own_login)
+    client.log_in(choice.key or "none")
+    return client
+
+
+def _with_acknowledgements(sent: Sequence[Message]) -> Iterator[Message]:
     """An assistant message between each tool result and a user message. It may not be empty."""
-    for place, message in enumerate(messages):
-        if message.role == "user" and place and messages[place - 1].role == "tool":
+    for place, message in enumerate(sent):
+        if message.role == "user" and place and sent[place - 1].role == "tool":
             yield Message(task_id=None, role="assistant", content="I have the result.")
         yield message
 

@@ -1,6 +1,6 @@
 """The Responses wire format. Nothing is stored on the server, so every output item is resent."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from pydantic import BaseModel
@@ -13,6 +13,7 @@ from agent.state.model import Call, Message, Native
 from agent.state.options import Connection
 
 PATH = "/responses"
+STREAMING: Json = {}
 
 
 def request(prompt: Prompt, connection: Connection) -> Json:
@@ -85,15 +86,8 @@ class _Incomplete(BaseModel):
     reason: str | None = None
 
 
-class _Ending(BaseModel):
+class _Response(BaseModel):
     incomplete_details: _Incomplete | None = None
-
-    @property
-    def filtered(self) -> bool:
-        return bool(self.incomplete_details and self.incomplete_details.reason == "content_filter")
-
-
-class _Response(_Ending):
     status: str | None = None
     output: list[Json]
     usage: ReportedUsage | None = None
@@ -104,7 +98,7 @@ def reply(body: object, connection: Connection) -> Reply:
     if response.status not in (None, "completed", "incomplete"):
         raise ValueError(f"the response has the status {response.status!r}")
     counted = (response.usage or ReportedUsage()).as_reply()
-    if response.filtered:
+    if response.incomplete_details and response.incomplete_details.reason == "content_filter":
         return replace(counted, filtered=True)
     items = [_Item.model_validate(item) for item in response.output]
     parts = (part for item in items if item.type == "message" for part in item.content or ())
@@ -125,14 +119,18 @@ def reply(body: object, connection: Connection) -> Reply:
 class _Event(BaseModel):
     type: str
     delta: str = ""
-    response: _Ending | None = None
+    response: Json | None = None
 
 
-def streamed(event: object) -> tuple[str, str | None]:
-    """A piece of the text, and how the reply ended, if it has."""
+def text_in(event: object) -> str:
     read = _Event.model_validate(event)
-    if read.response and read.response.filtered:
-        return "", "filtered"
-    is_text = read.type in ("response.output_text.delta", "response.refusal.delta")
-    ending = {"response.completed": "whole", "response.incomplete": "cut_off"}.get(read.type)
-    return read.delta if is_text else "", ending
+    return (
+        read.delta if read.type in ("response.output_text.delta", "response.refusal.delta") else ""
+    )
+
+
+def assembled(events: Sequence[object]) -> object:
+    """The last event has the whole response. None if the stream broke off."""
+    read = map(_Event.model_validate, reversed(events))
+    endings = ("response.completed", "response.incomplete")
+    return next((event.response for event in read if event.type in endings), None)

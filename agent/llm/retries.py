@@ -17,6 +17,12 @@ FIRST_CONTACT_TRIES = 3
 T = TypeVar("T")
 
 
+class OutageError(Pause):
+    def __init__(self, failure: TransientError) -> None:
+        super().__init__("provider", f"The provider is not answering ({failure}).")
+        self.failure = failure
+
+
 @dataclass
 class RetryPolicy:
     seconds: float
@@ -24,6 +30,7 @@ class RetryPolicy:
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
     held_until: Callable[[datetime], Awaitable[None]] | None = None  # stores a long Retry-After
+    is_hard_limit: bool = False  # a Retry-After that ends after `seconds` is not waited for
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began, tries = self.clock.now(), 0
@@ -33,14 +40,17 @@ class RetryPolicy:
             except TransientError as failure:
                 tries += 1
                 if once or self._gives_up(failure, tries, began):
-                    raise Pause("provider", f"The provider is not answering ({failure}).") from None
+                    raise OutageError(failure) from None
                 await self._back_off(failure, tries)
 
     def _gives_up(self, failure: TransientError, tries: int, began: datetime) -> bool:
+        spent = (self.clock.now() - began).total_seconds()
+        if self.is_hard_limit and spent + failure.retry_after >= self.seconds:
+            return True
         # A server that has never answered is more likely a wrong address than an outage.
         if failure.unreachable and not self.has_answered():
             return tries >= FIRST_CONTACT_TRIES
-        return (self.clock.now() - began).total_seconds() >= self.seconds
+        return spent >= self.seconds
 
     async def _back_off(self, failure: TransientError, tries: int) -> None:
         backoff = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)

@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any
 
 from agent.llm.failures import AUTH_OUTAGE, NetworkError, StatusError
 from agent.llm.interface import Traits
-from agent.llm.providers import is_openai_itself
+from agent.llm.providers import ANTHROPIC_URL, is_openai_itself
 from agent.state.options import Connection
 
 if TYPE_CHECKING:
     from agent.llm.http_client import Client
 
 OLLAMA_DEFAULT = 4096
-OPENAI_AT_LEAST = 128_000
+HOSTED_AT_LEAST = 128_000
 _SIZE, _UNITS = re.compile(r"(\d+(?:\.\d+)?)([MB])"), {"M": 1e6, "B": 1e9}
 NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
 
 
 async def learn_traits(client: "Client", connection: Connection) -> Traits:
-    if is_openai_itself(connection.base_url):
-        return Traits(OPENAI_AT_LEAST)
+    if is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL:
+        return Traits(HOSTED_AT_LEAST)
     try:
         if connection.provider == "ollama":
             return await _of_ollama(client, connection)
@@ -66,7 +66,7 @@ async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | 
 
 
 async def _from_model_list(client: "Client", connection: Connection) -> Traits:
-    url = connection.base_url
+    url = connection.base_url + "/v1" * (connection.provider == "anthropic")
     if connection.provider == "first":  # .../{cluster}/{framework}/v1 has no list of its own
         url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
     listing = json.loads(await client.get(f"{url}/models"))
@@ -80,6 +80,7 @@ async def _from_model_list(client: "Client", connection: Connection) -> Traits:
         model.get("max_model_len")
         or meta.get("n_ctx")
         or model.get("context_length")
+        or model.get("max_input_tokens")
         or (model.get("capabilities") or {}).get("context_window_tokens")
     )
     return Traits(int(size) if size else None, parameters=float(meta.get("n_params") or 0) or None)

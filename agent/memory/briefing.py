@@ -1,6 +1,7 @@
 """Memory as lines of a prompt, each with its date."""
 
 from agent.memory.history import USER, Fact, Turn
+from agent.memory.reranking import Reranker, reranked, to_fetch
 from agent.memory.store import UserStore
 from agent.search.index import excerpt
 from agent.search.words import statements
@@ -22,14 +23,17 @@ def speaker_of(turn: Turn, user: str) -> str:
     return user if turn.speaker == USER else turn.speaker
 
 
-def for_an_agent(store: UserStore, goal: str, room: int, url: str) -> list[str]:
+def for_an_agent(
+    store: UserStore, goal: str, room: int, url: str, reranker: Reranker | None
+) -> list[str]:
     """The facts, and what the user has said about the goal. Without facts, their latest words."""
     notes = store.notes()
     may_send = notes.may_send(url)
     notes = notes.only(may_send)
     facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
-    hits = (hit for hit in store.search(goal, 3, statements_only=True) if may_send(hit.text))
+    found = store.search(goal, to_fetch(reranker, 3), statements_only=True)
+    hits = (hit for hit in reranked(reranker, goal, found, 3) if may_send(hit.text))
     turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
     return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]

@@ -7,7 +7,17 @@ from datetime import datetime
 from pathlib import Path
 
 from agent.errors import UsageError
-from agent.memory.history import ASSISTANT, HEADER, Fact, History, Summary, Turn, decode, encode
+from agent.memory.history import (
+    ASSISTANT,
+    HEADER,
+    TOOLS,
+    Fact,
+    History,
+    Summary,
+    Turn,
+    decode,
+    encode,
+)
 from agent.memory.notes import Notes
 from agent.search.words import sentences, spaced
 
@@ -15,7 +25,9 @@ from agent.search.words import sentences, spaced
 @dataclass(frozen=True)
 class Gone:
     at: datetime | None
-    source: str  # a speaker, "fact", "summary", "damaged line" or "damaged copy"
+    source: (
+        str  # a speaker, "fact", "summary", or a kind of record, such as "damaged line" or "agent"
+    )
     text: str
 
 
@@ -38,10 +50,15 @@ class Forgetting:
         summary, was_a_reply = notes.summary, False
         for _, line in history.lines():
             record = decode(line)
-            if record is None and self._is_in(line):
+            if record is None and self.is_in(line):
                 self.gone.append(Gone(None, "damaged line", line.decode(errors="replace").strip()))
             elif record is None:
                 yield line.rstrip(b"\n") + b"\n"
+            elif isinstance(record, Turn) and record.speaker == TOOLS:
+                if any(unanswered) or self.mentions(record.text):  # its lines are no sentences
+                    self.gone.append(Gone(record.at, record.speaker, record.text))
+                else:
+                    yield encode(record)
             elif isinstance(record, Turn):
                 is_reply = record.speaker == ASSISTANT
                 if is_reply and any(unanswered):  # a reply may paraphrase it
@@ -51,7 +68,7 @@ class Forgetting:
                 if was_a_reply and not is_reply:
                     unanswered.clear()  # what is left there never got a reply
                 if not is_reply:
-                    unanswered.append(self._mentions(record.text))
+                    unanswered.append(self.mentions(record.text))
                 elif unanswered:
                     unanswered.popleft()
                 was_a_reply = is_reply
@@ -64,29 +81,29 @@ class Forgetting:
 
     def copies(self, folder: Path) -> list[Path]:
         """The saved copies of damaged files that contain the text."""
-        found = [path for path in sorted(folder.glob("*")) if self._is_in(path.read_bytes())]
+        found = [path for path in sorted(folder.glob("*")) if self.is_in(path.read_bytes())]
         self.gone += (Gone(None, "damaged copy", path.name) for path in found)
         return found
 
-    def _is_in(self, damaged: bytes) -> bool:
-        text = damaged.replace(b"\0", b"").decode(errors="replace")
-        return self._mentions(text) or self._mentions(text.replace("\\n", " "))
+    def is_in(self, data: bytes) -> bool:
+        text = data.replace(b"\0", b"").decode(errors="replace")
+        return self.mentions(text) or self.mentions(text.replace("\\n", " "))
 
     def _keeps(self, fact: Fact) -> bool:
-        if goes := self._mentions(f"{fact.key} {fact.value} {fact.quote}"):
+        if goes := self.mentions(f"{fact.key} {fact.value} {fact.quote}"):
             self.gone.append(Gone(fact.at, "fact", f"{fact.key}: {fact.value}"))
         return not goes
 
     def _rest_of(self, record: Turn | Summary, source: str) -> Iterator[bytes]:
-        if not self._mentions(record.text):
+        if not self.mentions(record.text):
             yield encode(record)
             return
         parts = [found[0] for found in sentences(record.text)]
-        rest = " ".join(part for part in parts if not self._mentions(part))
-        if rest and not self._mentions(rest):  # or it runs across sentences, and they all go
+        rest = " ".join(part for part in parts if not self.mentions(part))
+        if rest and not self.mentions(rest):  # or it runs across sentences, and they all go
             yield encode(replace(record, text=rest))
-            parts = list(filter(self._mentions, parts))
+            parts = list(filter(self.mentions, parts))
         self.gone.append(Gone(record.at, source, " ".join(parts)))
 
-    def _mentions(self, text: str) -> bool:
+    def mentions(self, text: str) -> bool:
         return self._phrase in spaced(text)

@@ -5,17 +5,21 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from operator import not_
 from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
+from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.versions import stated_version
 
 HEADER = b'{"format_version":%d}\n' % FORMAT_VERSION
 USER, ASSISTANT = "user", "assistant"
+TOOLS = "tool calls"  # as a speaker: those that were made for the reply that follows
+MOST_CHARACTERS = 100_000  # of one turn
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -33,6 +37,7 @@ class Fact(Frozen):
     key: str
     value: str
     quote: str = ""  # the user's own sentence
+    corrected: Annotated[bool, Field(exclude_if=not_)] = False  # by `set_fact`
 
     @property
     def text(self) -> str:
@@ -56,6 +61,11 @@ class Place(Frozen):
 
     offset: NonNegativeInt = 0
     crc: NonNegativeInt = 0
+
+
+def check_length(text: str) -> None:
+    if len(text) > MOST_CHARACTERS:
+        raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
 
 
 def encode(record: Record) -> bytes:

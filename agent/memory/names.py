@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote
 from agent.errors import UsageError
 
 LONGEST_FOLDER = 120  # bytes
+TURNS_FOLDER, USUAL_CONVERSATION = "turns", "chat"
 
 
 def user_name(given: str | None) -> str:
@@ -35,6 +36,11 @@ def user_folder(dir: Path, user: str) -> Path:
     if _is_foreign(users / name):
         raise UsageError(f"{users / name} holds files that are not Stayer's. Choose another --dir.")
     return users / name
+
+
+def turn_folder(of_the_user: Path, conversation: str) -> Path:
+    """Where a turn with tools is kept until it ends."""
+    return of_the_user / TURNS_FOLDER / conversation
 
 
 def _is_foreign(folder: Path) -> bool:

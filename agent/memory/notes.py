@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from pydantic import NonNegativeInt
 
@@ -36,6 +37,9 @@ class Notes(Frozen):
     @property
     def summary_text(self) -> str:
         return self.summary.text if self.summary else ""
+
+    def shown(self, user: str) -> dict[str, Any]:
+        return {"user": user, **self.model_dump(include={"facts", "summary", "recent", "turns"})}
 
     def may_send(self, url: str) -> Callable[[str], bool]:
         withheld = set(self.withheld.get(url, ()))

@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -17,10 +18,11 @@ from agent.errors import explain
 from agent.fs import Disk
 from agent.lock import Lock
 from agent.memory.forgetting import Forgetting, Gone
-from agent.memory.history import History, Record, Turn
-from agent.memory.names import user_folder
+from agent.memory.history import Fact, History, Record, Turn, decode
+from agent.memory.names import TURNS_FOLDER, user_folder
 from agent.memory.notes import Notes, read_notes
 from agent.memory.turn_index import TurnIndex, open_index
+from agent.search.words import spaced
 from agent.state.base import FORMAT_VERSION
 from agent.state.clean import Cleaner
 from agent.state.versions import refuse_newer, stated_version
@@ -53,14 +55,53 @@ class UserStore:
                     self._current()
                     self._with_index(lambda _: None)
 
+    def add_reply(self, turn: Turn) -> None:
+        """Once only, and not if all that it answers has been forgotten meanwhile."""
+        clean = self._cleaner.model(turn)
+        self.learn([clean], lambda notes: bool(notes.turns) and clean not in notes.recent)
+
+    def set_fact(self, key: str, value: str, at: datetime) -> None:
+        with self._locked():
+            known = {spaced(fact.key): fact.key for fact in self._current().facts}
+        self.add(Fact(at=at, key=known.get(spaced(key), key), value=value, corrected=True))
+
+    def export(self) -> dict[str, Any]:
+        """Superseded facts and summaries too, and what is damaged."""
+        notes, lines, copies = Notes(), list[bytes](), list[bytes]()
+        if self.folder.exists():
+            with self._locked():
+                notes, lines = self._current(), [line for _, line in self._history.lines()]
+                copies = [path.read_bytes() for path in sorted(self._damaged.glob("*"))]
+        records = list(map(decode, lines))
+        damaged = [line for line, record in zip(lines, records, strict=True) if not record]
+        superseded = (r for r in records if r and not isinstance(r, Turn) and r not in notes.learnt)
+        return {
+            "user": self.user,
+            **notes.model_dump(mode="json", include={"facts", "summary"}),
+            "turns": [one.model_dump(mode="json") for one in records if isinstance(one, Turn)],
+            "superseded": [one.model_dump(mode="json") for one in superseded],
+            "damaged": [data.decode(errors="replace") for data in (*damaged, *copies)],
+        }
+
     def learn(self, records: Sequence[Record], still_holds: Callable[[Notes], bool]) -> None:
         """Add what was derived from earlier notes, unless its source has been forgotten since."""
+        if not self.folder.exists():
+            return
         with self._locked():
-            if still_holds(self._current()):
-                self._history.append(map(self._cleaner.model, records))
+            if still_holds(notes := self._current()):
+                # A correction outranks what is only now extracted from an earlier turn.
+                set_at = {fact.key: fact.at.timestamp() for fact in notes.facts if fact.corrected}
+                new = (
+                    one
+                    for one in records
+                    if not (isinstance(one, Fact) and one.at.timestamp() < set_at.get(one.key, 0))
+                )
+                self._history.append(map(self._cleaner.model, new))
                 self._current()
 
     def amend(self, change: Callable[[Notes], Notes]) -> None:
+        if not self.folder.exists():
+            return
         with self._locked():
             if (changed := change(notes := self._current())) != notes:
                 changed.save(self._notes, self._disk)
@@ -94,8 +135,9 @@ class UserStore:
                 intent = {"format_version": FORMAT_VERSION, "text": text}
                 self._disk.replace(self._intent, [json.dumps(intent).encode()])
                 self._finish_forgetting(forgetting)
-            with suppress(OSError):
-                self.folder.rmdir()  # if nothing is left
+            for folder in (self.folder / TURNS_FOLDER, self.folder):
+                with suppress(OSError):
+                    folder.rmdir()  # if nothing is left
         return forgetting.gone
 
     @contextmanager

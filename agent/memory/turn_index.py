@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from agent.memory import dates, ranking
-from agent.memory.history import ASSISTANT, USER, History, Place, Turn
+from agent.memory.history import ASSISTANT, TOOLS, USER, History, Place, Turn
 from agent.memory.ranking import BLOCK, SESSION_TURNS, Row
 from agent.search.english import TIME_WORDS
 from agent.search.index import Term, WordIndex
@@ -101,7 +101,9 @@ class TurnIndex:
 
     def _speakers_among(self, said: set[str]) -> set[str]:
         names = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
-        return {name for name in names - {USER, ASSISTANT} if said.intersection(words(name)[:1])}
+        return {
+            name for name in names - {USER, ASSISTANT, TOOLS} if said.intersection(words(name)[:1])
+        }
 
     def _rows(self, numbers: set[int]) -> dict[int, Row]:
         query = "SELECT * FROM turns WHERE number IN (SELECT value FROM json_each(?))"

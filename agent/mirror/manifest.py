@@ -63,10 +63,16 @@ class Manifest(Frozen):
         return set(filter(None, (self.checkpoint, *parts)))
 
     @property
+    def is_held(self) -> bool:
+        """By a process that may still be running."""
+        if not (owner := self.owner) or owner.is_dead:
+            return False
+        return time.time() - self.at.timestamp() <= owner.seconds
+
+    @property
     def listed(self) -> Summary:
-        owner, summary = self.owner, self.summary
-        gone = owner and (owner.is_dead or time.time() - self.at.timestamp() > owner.seconds)
-        if gone and summary.reason is None:
+        summary = self.summary
+        if self.owner and not self.is_held and summary.reason is None:
             detail = "Its process has stopped writing to the mirror."
             return replace(summary, status="crashed", reason="killed", detail=detail)
         return summary

@@ -8,7 +8,8 @@ from agent.state import directions
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER, ContextFiles
 from agent.state.model import AgentState
-from agent.state.prose import fitting, section
+from agent.state.prose import fitting, section, sections
+from agent.state.queries import has_a_workspace
 from agent.state.task import Task
 
 SHOWN_FILES = 30
@@ -19,12 +20,13 @@ def instructions(
 ) -> list[str]:
     """What the user wants, with the first `count` of their directions."""
     further_goals, said = directions.for_a_prompt(state, room, count)
+    standing = sections(state.options.system, state.instructions)
     return [
         section("Background, from the person's chats", known),
         f"Goal: {state.goals[0]}",
         further_goals,
         *_context_files(state.context_files, room),
-        state.instructions and f"The person's instructions:\n{state.instructions}",
+        standing and f"The person's instructions:\n{standing}",
         said,
     ]
 
@@ -66,7 +68,8 @@ def situation(
     return [
         f"Today is {now.astimezone():%Y-%m-%d}.",
         _cycle(state, room // 10),
-        f"Files in the workspace: {shorten(listing, room // 10) or 'none'}",
+        f"Files in the workspace: {shorten(listing, room // 10) or 'none'}"
+        * has_a_workspace(state),
         section("Results of earlier tasks", _newest(results, room // 5, "get_progress")),
         section("Findings", _newest(findings, room // 6, "recall_finding")),
     ]

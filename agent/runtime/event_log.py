@@ -14,6 +14,7 @@ from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.state.task import Command
+from agent.store.numbering import numbered
 from agent.store.records import Position
 from agent.store.writer import Writer
 
@@ -131,7 +132,7 @@ class EventLog:
             if self.writer.end != before:
                 del self._unsynced[: len(events)]
                 self._synced = state, self.writer.end
-                for event in events:
+                for event in numbered(events, self.writer.end.seq):
                     self._observer(event)
 
     async def _in_thread(self, write: Callable[[], None]) -> None:

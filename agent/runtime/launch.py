@@ -56,6 +56,7 @@ class Launch:
     asker: Asker | None
     log: EventLog | None = None
     earlier: AgentState | None = None  # as it was found
+    setup: Setup | None = None
 
     def __post_init__(self) -> None:
         self._cleaner, self._held = Cleaner(self.settings.secrets), AsyncExitStack()
@@ -91,11 +92,13 @@ class Launch:
         loaded, mirror = await self._load(home, is_new=setup is not None)
         if loaded or not setup:
             setup, stop = await threads.run(partial(self._check, home, loaded))
+            self.setup = setup
             if loaded and stop:
                 if mirror:
                     await mirror.send(loaded.state, loaded.end)
                 return stop, home, loaded.state
             tools = None
+        self.setup = setup
         tools = tools or await tools_of(setup, self.settings, self._held, self.stop)
         if mirror:
             await mirror.claim()

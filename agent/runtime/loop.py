@@ -29,6 +29,7 @@ from agent.state.queries import unanswered
 from agent.state.readiness import Wait, blocking_request
 from agent.stopping import Interrupted
 from agent.tools.declare import Tool
+from agent.tracing import span
 
 OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
 _PLANNING = ""  # in place of a task's id
@@ -74,9 +75,15 @@ class Loop:
 
     async def _work_on(self, task_id: str, revisions_made: int) -> None:
         """Until the task ends or has to wait. If the plan has been revised, it may not be ready."""
-        log = self._log
-        if log.state.revisions_made != revisions_made:
+        if self._log.state.revisions_made != revisions_made:
             return
+        with span("run_task", task_id, {"stayer.task.id": task_id}) as current:
+            await self._take_steps(task_id)
+            if (task := self._log.state.tasks.get(task_id)) and task.status == "failed":
+                current.fail("task")
+
+    async def _take_steps(self, task_id: str) -> None:
+        log = self._log
         while True:
             self._stop.check()
             action = next_action(log.state, log.state.tasks[task_id], self._now(), self._tools)

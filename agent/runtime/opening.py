@@ -7,6 +7,7 @@ from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
 from agent.runtime.setup import Setup
 from agent.state import events as ev
+from agent.state.clean import as_text
 from agent.state.context_files import AGENTS_FILE
 from agent.state.model import AgentState
 from agent.state.readiness import runnable
@@ -63,7 +64,8 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
 def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     state = setup.state
     if len(tool_names) == MOST_TOOLS and (
-        unused := set(OPTIONAL) - {*tool_names, *setup.options.without}
+        unused := set(filter(setup.options.offers, OPTIONAL))
+        - {*tool_names, *setup.options.without}
     ):
         yield f"Left out, at the limit of {MOST_TOOLS} tools: {', '.join(sorted(unused))}"
     if not state.tool_names:  # it has never run
@@ -73,7 +75,9 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
         before |= state.connection.model_dump(exclude={"keyed"})
         after |= setup.choice.connection.model_dump(exclude={"keyed"})
     for name, value in after.items():
-        if value != before[name]:
+        if value != before[name] and name in ("system", "output_schema"):  # too long to quote
+            yield f"Changed {name.replace('_', '-')}."
+        elif value != before[name]:
             yield f"Changed {name.replace('_', '-')}: {_say(before[name])} -> {_say(value)}"
     if added := [name for name in tool_names if name not in state.tool_names]:
         yield f"Tools added: {', '.join(added)}"
@@ -90,5 +94,7 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
 
 def _say(value: object) -> str:
     if isinstance(value, tuple):
-        return ", ".join(map(str, value)) or "none"
+        return ", ".join(map(_say, value)) or "none"
+    if isinstance(value, dict):
+        return str(value["name"]) if "keyed" in value else as_text(value)
     return "none" if value in (None, "") else str(value)

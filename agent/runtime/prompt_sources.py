@@ -9,11 +9,13 @@ from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.memory.briefing import for_an_agent
+from agent.memory.reranking import Reranker
 from agent.memory.store import UserStore
 from agent.prompt.choices import MOST_PATHS
 from agent.prompt.situation import SHOWN_FILES
 from agent.runtime.event_log import EventLog
 from agent.state.outline import outline
+from agent.state.queries import has_a_workspace
 from agent.state.task import Task
 from agent.tools.workspace import Workspace
 
@@ -29,7 +31,10 @@ class StableParts:
 
 
 class PromptSources:
-    def __init__(self, log: EventLog, workspace: Workspace, dir: Path, disk: Disk) -> None:
+    def __init__(
+        self, log: EventLog, workspace: Workspace, dir: Path, disk: Disk, reranker: Reranker | None
+    ) -> None:
+        self._reranker = reranker
         self._log, self._workspace, self._dir, self._disk = log, workspace, dir, disk
         self._parts: dict[object, StableParts] = {}
 
@@ -50,6 +55,8 @@ class PromptSources:
         """For a task or, given None, for planning."""
         state = self._log.state
         name = (task.id, task.turn) if task else (state.cycle.number, state.goals_planned)
+        if task and task.definition.role == "chat":  # its opening has the memory
+            return StableParts([], [])
         if name not in self._parts:
             notices: list[str] = []
             memory = await threads.run(lambda: self._memory(room, notices))
@@ -73,6 +80,8 @@ class PromptSources:
         return True
 
     def _names(self, most: int) -> list[str]:
+        if not has_a_workspace(self._log.state):
+            return []
         workspace = self._workspace
         return list(map(workspace.name_of, islice(workspace.files(workspace.root), most)))
 
@@ -81,7 +90,9 @@ class PromptSources:
         url = state.connection.base_url if state.connection else ""
         try:
             store = UserStore(self._dir, state.identity.user, self._disk, cleaner, notices.append)
-            lines = for_an_agent(store, state.goals[-1], min(room // 10, MOST_MEMORY), url)
+            lines = for_an_agent(
+                store, state.goals[-1], min(room // 10, MOST_MEMORY), url, self._reranker
+            )
         except (UsageError, OSError) as error:
             notices.append(f"Going on without the user's memory: {error}")
             return []

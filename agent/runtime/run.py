@@ -30,12 +30,13 @@ from agent.runtime.workspace import sandbox_of, workspace_of
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
-from agent.state.model import Stop
+from agent.state.model import AgentState, Stop
 from agent.state.queries import live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
 from agent.store.recovery import Problems
 from agent.tools.declare import Tool
 from agent.tools.outputs import Outputs
+from agent.tracing import span
 
 
 class Run:
@@ -51,26 +52,45 @@ class Run:
     ) -> None:
         home, disk, clock = log.writer.home, backends.disk, backends.clock
         waiter = Waiter(log, stop, clock, no_wait=setup.no_wait)
-        workspace, outputs = workspace_of(setup, home.dir), Outputs(home.folder, disk, log.cleaner)
+        workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.cleaner)
         retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
         self._log, self._stop, self._folder = log, stop, home.folder
         self._protection, self._snapshots = (
             Protection(log, setup),
             Snapshots(log, stop),
         )
-        guards, sandbox = (self._protection, self._snapshots), sandbox_of(setup, home.dir)
+        guards, sandbox = (self._protection, self._snapshots), sandbox_of(setup)
         self._jobs = JobRunner(
-            home.folder, workspace.root, sandbox, disk, log.cleaner, retry, log.notice
+            home.folder,
+            workspace.root,
+            sandbox,
+            disk,
+            log.cleaner,
+            retry,
+            log.notice,
+            _own_keys(log.state),
         )
         self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
         self._files = FilePerformer(log, waiter, workspace, self._snapshots)
-        sources = PromptSources(log, workspace, home.dir, disk)
+        sources = PromptSources(log, workspace, setup.dir, disk, setup.reranker)
         requests = Requests(log, self._model, sources, outputs)
         performers = Performers(
             log,
-            StepPerformer(log, clock, self._model, requests, sources, tools, outputs),
+            StepPerformer(
+                log,
+                clock,
+                self._model,
+                requests,
+                sources,
+                tools,
+                outputs,
+                setup.output_type,
+                setup.chat,
+            ),
             PlanPerformer(log, clock, requests, sources, tools),
-            ToolPerformer(log, waiter, tools, workspace, outputs, *guards),
+            ToolPerformer(
+                log, waiter, tools, workspace, outputs, *guards, setup.deps, setup.output_type
+            ),
             CommandPerformer(log, waiter, self._jobs, outputs, *guards),
             BackgroundPerformer(log, waiter, self._jobs, outputs, home.folder),
             self._files,
@@ -79,6 +99,16 @@ class Run:
         self._loop = Loop(log, waiter, performers, tools, asker)
 
     async def until_stopped(self, problems: Problems) -> Stop:
+        state = self._log.state
+        provider = {"gen_ai.provider.name": state.connection and state.connection.provider}
+        with span("invoke_agent", name := state.identity.id, provider, agent_id=name) as current:
+            stop = await self._run_and_close(problems)
+            current.set({"stayer.status": stop.status, "stayer.reason": stop.reason})
+            if stop.status in ("failed", "crashed"):
+                current.fail(stop.reason)
+            return stop
+
+    async def _run_and_close(self, problems: Problems) -> Stop:
         try:
             stop = await self._until_it_stops(problems)
             await self._store(stop)
@@ -147,3 +177,9 @@ class Run:
             await self._log.checkpoint()
 
         await threads.uncancelled(asyncio.create_task(store()))
+
+
+def _own_keys(state: AgentState) -> list[str]:
+    """Commands inherit ANTHROPIC_API_KEY, for programs of their own, unless it is the agent's."""
+    models = (state.connection, state.options.summary_model, *state.options.fallback_models)
+    return ["ANTHROPIC_API_KEY"] * any(one and one.provider == "anthropic" for one in models)

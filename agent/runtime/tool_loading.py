@@ -36,7 +36,7 @@ async def tools_of(
     own = _external(own) + [tool for tools in listed.values() for tool in tools]
     later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
     named_now = [name for name in setup.newly_left_out if name not in later]
-    tools = await threads.run(partial(toolbox, own, setup.options.without, named_now))
+    tools = await threads.run(partial(toolbox, own, setup.options, named_now))
     offered.begin(tools, listed)
     for name, server in servers.items():
         offered.relist(name, _external(server.tools))  # it may have changed meanwhile

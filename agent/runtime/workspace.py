@@ -14,13 +14,13 @@ from agent.store.ownership import stored_names
 from agent.tools.workspace import Workspace
 
 
-def workspace_of(setup: Setup, dir: Path) -> Workspace:
+def workspace_of(setup: Setup) -> Workspace:
     root, protected = setup.options.root, Patterns(setup.options.protect)
-    return Workspace(root, _stored_state(dir, root), _trusted(setup), protected)
+    return Workspace(root, _stored_state(setup.dir, root), _trusted(setup), protected)
 
 
-def sandbox_of(setup: Setup, dir: Path) -> Sandbox:
-    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, dir))
+def sandbox_of(setup: Setup) -> Sandbox:
+    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.dir))
 
 
 def stored_folders(options: Options, dir: Path) -> list[Path]:

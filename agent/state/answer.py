@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent.state.clean import one_line
 from agent.state.model import AgentState
-from agent.state.queries import last_result
+from agent.state.queries import is_finished, lacks_its_output, last_result
 from agent.state.task import ForModel, Task
 from agent.state.words import counted, some_of
 
@@ -61,6 +61,8 @@ def _skips(state: AgentState) -> Iterator[str]:
 
 
 def _doubts(state: AgentState) -> Iterator[str]:
+    if state.recovery.output_asked and lacks_its_output(state) and is_finished(state):
+        yield "There is no typed result: the task that was to give it was skipped."
     answering = answering_task(state)
     if answering and answering.unchecked:
         yield f"The answer could not be checked: {answering.unchecked}."

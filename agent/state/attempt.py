@@ -32,6 +32,7 @@ class Ending(Frozen):
     result: str
     evidence: tuple[Evidence, ...] = ()  # as in Task
     unchecked: str = ""
+    output: str | None = None  # the typed result, as JSON; `result` may be only an excerpt
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

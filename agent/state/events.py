@@ -2,6 +2,7 @@
 
 import zlib
 from datetime import UTC, datetime
+from operator import not_
 from typing import Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
@@ -32,6 +33,9 @@ class Event(BaseModel):
 
     type: str
     at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
+    seq: int = Field(
+        default=0, exclude_if=not_
+    )  # set when it is handed out; see store/numbering.py
 
 
 class TaskEvent(Event):

@@ -47,7 +47,8 @@ def upgrade_state(state: "AgentState") -> "AgentState":
         if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
             marked = replace(task, outcome_unknown=cut)
             state = replace(state, tasks=state.tasks.with_task(marked))
-    if (requests := tuple(map(_with_subject, state.requests))) != state.requests:
+    requests = tuple(_with_call(state, _with_subject(one)) for one in state.requests)
+    if requests != state.requests:
         state = replace(state, requests=requests)
     if state.unheard and state.stop and state.stop.status == "completed":
         state = replace(state, unheard=())  # it had no model to read them; they start no new work
@@ -59,6 +60,12 @@ def _with_subject(request: "Request") -> "Request":
     if request.subject or request.kind == "question":
         return request
     return replace(request, subject=request.question.partition("\n")[2])
+
+
+def _with_call(state: "AgentState", request: "Request") -> "Request":
+    calls = (call for one in state.transcript for call in one.calls if call.id == request.call_id)
+    call = next(calls, None)
+    return replace(request, tool=call.name, arguments=call.arguments) if call else request
 
 
 def _cut_off(state: "AgentState", task: Task) -> Iterator[str]:

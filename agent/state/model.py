@@ -95,6 +95,8 @@ class Request(Frozen):
     question: str
     subject: str = ""  # the command or call that the question is about
     call_id: str | None = None
+    tool: str | None = None  # of that call
+    arguments: dict[str, JsonValue] | None = None
     scope: str | None = None  # what "always" would allow
     batch: str | None = None  # the sweep whose cut-off members one answer covers
     sandbox_would_do: bool = False  # under --sandbox it would not have been made
@@ -104,7 +106,7 @@ class Request(Frozen):
     @property
     def shown(self) -> dict[str, Any]:
         fields = {"number", "kind", "question", "subject", "task_id", "batch", "sandbox_would_do"}
-        return self.model_dump(include=fields)
+        return self.model_dump(include={*fields, "tool", "arguments"})
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

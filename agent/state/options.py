@@ -1,6 +1,6 @@
 """What an agent remembers of how it was asked to run. No secret is among it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,6 +9,7 @@ from pydantic import (
     AwareDatetime,
     BeforeValidator,
     Field,
+    JsonValue,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -19,13 +20,25 @@ from agent.state.base import Frozen
 from agent.state.resources import Executor
 from agent.state.schedule import check_schedule
 
-Provider = Literal["openai", "first", "ollama", "mock"]
+Provider = Literal["openai", "first", "ollama", "anthropic", "mock"]
 Api = Literal["responses", "chat"]
+Wire = Api | Literal["messages"]
 Dollars = Annotated[
     tuple[NonNegativeFloat, NonNegativeFloat],
     BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given),
 ]
 Price = tuple[float, float]  # dollars for a million tokens in, and out
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OtherModel(Frozen):
+    """A fallback, or the model for summaries."""
+
+    name: str
+    provider: Provider | None = None
+    base_url: str | None = None
+    settings: dict[str, JsonValue] = field(default_factory=dict)
+    keyed: bool = False  # it needs a key of its own
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,10 +48,15 @@ class Options(Frozen):
     workspace: str
     plan: str | None = None
     instructions: str | None = None
+    system: Annotated[str, Field(max_length=100_000)] = ""
     context_files: bool = True
     tools: tuple[str, ...] = ()
     mcp: str | None = None
     without: tuple[str, ...] = ()
+    builtins: tuple[str, ...] | None = None  # None is all of them
+    deps: bool = False  # the tools were given an object, which cannot be stored
+    output_schema: dict[str, JsonValue] | None = None
+    semantic: bool = False
     allow: tuple[str, ...] = ()
     yes: bool = False
     check: Annotated[str | None, Field(min_length=1)] = None
@@ -54,6 +72,10 @@ class Options(Frozen):
     history_mb: PositiveFloat = 500
     keep: PositiveInt = 5
     model: Annotated[str | None, Field(min_length=1)] = None
+    base_url: str | None = None
+    model_settings: dict[str, JsonValue] = field(default_factory=dict)
+    fallback_models: tuple[OtherModel, ...] = ()
+    summary_model: OtherModel | None = None
     api: Api | None = None
     tool_calls: Literal["auto", "native", "schema"] = "auto"
     context_tokens: Annotated[int | None, Field(ge=1000)] = None
@@ -75,15 +97,19 @@ class Options(Frozen):
     def root(self) -> Path:
         return Path(self.workspace)
 
+    def offers(self, *builtins: str) -> bool:
+        """Whether `builtins` allows any of these tools."""
+        return self.builtins is None or any(name in self.builtins for name in builtins)
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Connection(Frozen):
     """The model that the flags and settings came to."""
 
-    provider: Provider
+    provider: Provider | Literal["scripted"]
     model: str
     base_url: str = ""
-    api: Api = "chat"
+    api: Wire = "chat"
     keyed: bool = False
     price: Price | None = None
     cache_price: Price | None = None  # of input that is read from the cache, and written to it

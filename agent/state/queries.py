@@ -8,6 +8,11 @@ from agent.state.background import Background
 from agent.state.model import AgentState, Call, Message, Request
 from agent.state.task import Task
 
+# The tools that show the workspace itself, and not what was claimed of it.
+INSPECTING = frozenset(
+    "read_file list_files search_files view_image run_command check_command".split()
+)
+
 
 def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
     return [message for message in state.transcript if message.task_id == task_id]
@@ -36,7 +41,8 @@ def to_retry(state: AgentState) -> tuple[str, ...]:
 def due_for_repair(state: AgentState) -> list[Task]:
     """Past the limit too if something was told, or else no model might hear that."""
     recovery, most = state.recovery, state.options.repairs
-    if not (most and has_a_real_model(state) and (recovery.repairs < most or state.unheard)):
+    can_repair = has_a_real_model(state) and state.options.offers("edit_task")
+    if not (most and can_repair and (recovery.repairs < most or state.unheard)):
         return []
     tasks = map(state.tasks.get, recovery.to_repair)
     return [task for task in tasks if task and task.can_be_repaired]
@@ -53,12 +59,32 @@ def has_a_real_model(state: AgentState) -> bool:
     return bool(state.connection and state.connection.provider != "mock")
 
 
+def is_reviewed_by_default(state: AgentState) -> bool:
+    return state.recovery.tasks > 1 and state.options.offers(*INSPECTING)
+
+
+def has_a_workspace(state: AgentState) -> bool:
+    """Whether the model has a tool for its files. If not, it is not told of them."""
+    return state.options.offers(*INSPECTING, "write_file", "edit_file")
+
+
 def is_planning(state: AgentState) -> bool:
     return state.goals_planned < len(state.goals)
 
 
 def is_finished(state: AgentState) -> bool:
     return not is_planning(state) and state.tasks.count_done == len(state.tasks)
+
+
+def gives_the_output(state: AgentState, task: Task) -> bool:
+    """Whether its result must have the output's shape: it is the last, and no repair."""
+    if state.options.output_schema is None or task.repair_of:
+        return False
+    return state.tasks.count_done == len(state.tasks) - 1
+
+
+def lacks_its_output(state: AgentState) -> bool:
+    return state.options.output_schema is not None and state.recovery.output is None
 
 
 def last_result(state: AgentState) -> str | None:

@@ -20,6 +20,8 @@ class Recovery(Frozen):
     unreviewed: bool = False  # a task has run since the last review
     repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
     ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
+    output: str | None = None  # the typed result, as JSON, until more work begins
+    output_asked: bool = False  # a task was added to give it
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

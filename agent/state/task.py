@@ -12,7 +12,7 @@ from agent.state.resources import Executor, Resources
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 Source = Literal["plan", "model", "person"]
-Role = Literal["repair", "review"]
+Role = Literal["repair", "review", "output", "chat"]
 
 
 @dataclass(frozen=True, slots=True)

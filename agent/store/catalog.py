@@ -22,18 +22,14 @@ from agent.store.segments import sealed_path, segment_path
 from agent.store.summary import Summary as Summary
 from agent.store.summary import read_cache, summarise
 
-Listed = tuple[Summary, AgentState | None]  # without a state if it is beyond repair
-
 
 def summaries(dir: Path) -> list[Summary]:
     """Newest first."""
     found = []
     for name, backups in scan(dir).items():
         home = Home(dir, name)
-        if summary := _if_stopped_cleanly(home, backups):
+        if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
             found.append(summary)
-        elif listed := _read(home, backups):
-            found.append(listed[0])
     return sorted(found, key=_age, reverse=True)
 
 
@@ -45,12 +41,6 @@ def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
 def check_user(state: AgentState, user: str | None) -> None:
     if user not in (None, state.identity.user):
         raise UsageError(f"Agent {state.identity.id} belongs to another user, and not to {user}.")
-
-
-def agents_in(dir: Path) -> list[Listed]:
-    """Newest first."""
-    found = (_read(Home(dir, name), backups) for name, backups in scan(dir).items())
-    return sorted(filter(None, found), key=lambda listed: _age(listed[0]), reverse=True)
 
 
 def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
@@ -87,7 +77,7 @@ def _age(summary: Summary) -> tuple[datetime, str]:
     return summary.updated_at, summary.id
 
 
-def _read(home: Home, backups: list[int]) -> Listed | None:
+def _read(home: Home, backups: list[int]) -> Summary | None:
     if not is_agent(home, backups):
         return None
     holder = live_holder(home)  # first: a run that ends in between must not look crashed
@@ -96,8 +86,8 @@ def _read(home: Home, backups: list[int]) -> Listed | None:
     except UsageError as error:
         newest = home.checkpoint if home.checkpoint.exists() else home.dir
         at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
-        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at), None
-    return (summary_of(home, loaded, holder), loaded.state) if loaded else None
+        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
+    return summary_of(home, loaded, holder) if loaded else None
 
 
 def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:

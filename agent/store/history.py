@@ -1,6 +1,7 @@
 """The whole history, a segment at a time, going on past any damage."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from agent.state.apply import apply
@@ -16,13 +17,13 @@ def lines_newest_first(journal: Path, end: Position) -> Iterator[bytes]:
 
 
 def events_in_order(journal: Path, end: Position) -> Iterator[Event]:
-    return (event for _, line in _in_order(journal, end) for event in decode(line))
+    return (event for _, line in records_in_order(journal, end) for event in decode(line))
 
 
 def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]:
     """Each event with the state after it. After a gap, there are none until the next snapshot."""
     state, previous = None, 0
-    for seq, line in _in_order(journal, end):
+    for seq, line in records_in_order(journal, end):
         state, previous = state if seq == previous + 1 else None, seq
         for event in decode(line):
             if state := event.state if isinstance(event, Snapshot) else state:
@@ -30,10 +31,12 @@ def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]
                 yield event, state
 
 
-def _in_order(journal: Path, end: Position) -> Iterator[tuple[int, bytes]]:
-    chain = [(segment.number, last) for segment, last in _chain(journal, end)]
+def records_in_order(journal: Path, end: Position, first: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with its number. Segments from before the `first` record are not read."""
+    needed = takewhile(lambda link: link[1] >= first, _chain(journal, end))
+    chain = [(segment.number, last) for segment, last in needed]
     for number, last in reversed(chain):
-        yield from _records(Segment.read(journal, number), last)
+        yield from (one for one in _records(Segment.read(journal, number), last) if one[0] >= first)
 
 
 def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:

@@ -55,6 +55,11 @@ class Home:
     def backup(self, number: int) -> Path:
         return self.dir / f"{self.id}_{number:04d}.json"
 
+    def drafts(self) -> list[Path]:
+        """The checkpoints that were being written when a process died."""
+        patterns = (f".{self.id}.json.*.tmp", f".{self.id}_[0-9][0-9][0-9][0-9].json.*.tmp")
+        return [draft for pattern in patterns for draft in self.dir.glob(pattern)]
+
     def backups(self) -> list[int]:
         """The numbers of all files that are named like a backup. See `own_backups`."""
         return scan(self.dir).get(self.id, [])

@@ -15,7 +15,7 @@ def files_of(home: Home, latest: int) -> list[Path]:
     backups = map(home.backup, reversed(own_backups(home, latest)))
     inside = (path for path, is_own in entries(home) if is_own and path != home.folder / "lease")
     checkpoint = [] if is_foreign_json(home.checkpoint) else [home.checkpoint]
-    return [*backups, *inside, *checkpoint]
+    return [*home.drafts(), *backups, *inside, *checkpoint]
 
 
 def size_of(home: Home, latest: int) -> int:

@@ -1,32 +1,51 @@
-"""Read a journal as it is written."""
+"""Read a journal as it is written. A reader takes no lock, so it cannot slow the writer."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from agent.errors import UsageError
 from agent.state.apply import apply
 from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.store.head import read_head
+from agent.store.history import records_in_order
 from agent.store.layout import Home
 from agent.store.lease import live_holder
-from agent.store.records import decode
+from agent.store.numbering import PER_RECORD, numbered
+from agent.store.records import Position, decode
 from agent.store.recovery import Loaded
 from agent.store.segments import Walk
 
-POLL_SECONDS = 0.2
+POLL_SECONDS = 0.1
 
 
 def tail(home: Home, loaded: Loaded) -> Iterator[tuple[Event, AgentState]]:
     """Each later event with the state after it, for as long as a process holds the agent."""
-    state, end, seen = loaded.state, loaded.end, None
+    state = loaded.state
+    for event in later_events(home, loaded.end, lambda: bool(live_holder(home))):
+        if event is None:
+            time.sleep(POLL_SECONDS)
+        else:
+            yield event, (state := apply(state, event))
+
+
+def stored_events(home: Home, end: Position, after: int) -> Iterator[Event]:
+    if after // PER_RECORD > end.seq:
+        raise UsageError(f"after={after} is past the last event of agent {home.id}.")
+    for record, line in records_in_order(home.journal, end, first=after // PER_RECORD):
+        yield from (event for event in numbered(decode(line), record) if event.seq > after)
+
+
+def later_events(home: Home, end: Position, goes_on: Callable[[], bool]) -> Iterator[Event | None]:
+    """With None whenever the reader has caught up, and is to wait."""
+    seen = None
     while True:
-        running = live_holder(home)  # first, so that the last records are read too
-        if (head := read_head(home.journal)) != seen or not running:
+        is_last = not goes_on()  # first, so that the last records are read too
+        if (head := read_head(home.journal)) != seen or is_last:
             walk, seen = Walk(home.journal, end), head
-            for event in (event for line in walk for event in decode(line)):
-                state = apply(state, event)
-                yield event, state
+            for line in walk:
+                yield from numbered(decode(line), walk.end.seq)
             end = walk.end
-        if not running:
+        if is_last:
             return
-        time.sleep(POLL_SECONDS)
+        yield None

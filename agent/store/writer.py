@@ -122,10 +122,8 @@ class Writer:
 
     def tidy(self) -> None:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
-        drafts = (f".{self.home.id}.json.*.tmp", f".{self.home.id}_[0-9][0-9][0-9][0-9].json.*.tmp")
-        for pattern in drafts:
-            for draft in self.home.dir.glob(pattern):
-                self.disk.remove(draft)
+        for draft in self.home.drafts():
+            self.disk.remove(draft)
         self._journal.seal()
         with suppress(OSError):
             # Random, so that a filesystem that compresses sets real room aside too.

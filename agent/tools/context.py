@@ -8,6 +8,7 @@ from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.task import Task
 from agent.tools.declare import Injected
+from agent.tools.output_type import OutputType
 from agent.tools.outputs import Outputs
 from agent.tools.workspace import Workspace
 
@@ -19,4 +20,5 @@ class BuiltinContext(Injected):
     workspace: Workspace
     outputs: Outputs
     cleaner: Cleaner
+    output_type: OutputType | None
     past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass

@@ -5,9 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_type_hints, overload
+from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from typing_extensions import TypeVar
 
 from agent.errors import UsageError
 from agent.tools.arguments import corrected
@@ -16,6 +17,7 @@ from agent.tools.containment import contained
 from agent.tools.plain_schema import plain_schema
 
 F = TypeVar("F", bound=Callable[..., Any])
+Deps = TypeVar("Deps", default=Any)
 
 _FLAGS = "__stayer_tool__"
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
@@ -26,12 +28,13 @@ class Injected:
 
 
 @dataclass(frozen=True)
-class ToolContext(Injected):
+class ToolContext(Injected, Generic[Deps]):
     """Give a tool a parameter of this type to learn where and for whom it runs."""
 
     workspace: Path
     user: str
     idempotency_key: str  # the same when this call runs again after a crash
+    deps: Deps = None  # type: ignore[assignment]  # what the agent was given as `deps`
 
 
 class CutOffError(Exception):
@@ -119,7 +122,10 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"the parameter {parameter} cannot be given by name")
-        kinds = filter(inspect.isclass, (hint, *get_args(hint)))  # also of `ToolContext | None`
+        parts = (
+            get_origin(one) or one for one in (hint, *get_args(hint))
+        )  # `ToolContext[X] | None`
+        kinds = filter(inspect.isclass, parts)
         if kind := next((one for one in kinds if issubclass(one, Injected)), None):
             injected[parameter.name] = kind
         else:  # under an alias, since pydantic keeps names such as `schema` for itself

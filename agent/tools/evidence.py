@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agent.state.clean import as_text, one_line
 from agent.state.model import AgentState, Call, Message
-from agent.state.queries import messages_of
+from agent.state.queries import INSPECTING, messages_of
 from agent.state.recovery import Evidence
 from agent.state.task import Task
 from agent.state.words import some_of
@@ -15,10 +15,6 @@ from agent.state.words import some_of
 BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
     "notify_user add_task edit_task skip_task redo_task".split()
-)
-# These show the work itself, and not what was claimed of it.
-INSPECTING = frozenset(
-    "read_file list_files search_files view_image run_command check_command".split()
 )
 LONGEST_EXCERPT, MOST_SOURCES = 200, 10
 MOST_REFUSALS, REFUSED = 2, "that result is not accepted"
@@ -84,6 +80,8 @@ def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
     """A small model makes results up. A larger one may fairly round, count or convert."""
     if state.tasks.graph.added.get(task.id) or task.repair_of:  # it has handed the work on
         return None
+    if task.definition.role == "chat":  # its reply may rest on the user's memory
+        return None
     if task.definition.role == "review" and not sources_of_review(state, task):
         return Doubt("the review has looked at nothing", "First read the files, or run a command.")
     if task.definition.role == "review" and not result.strip():
@@ -132,6 +130,7 @@ def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str
 
 def _shown(state: AgentState, task: Task) -> Iterator[str]:
     yield from (*state.goals, *state.directions, state.instructions, task.description)
+    yield state.options.system
     yield as_text(task.definition.item)
     yield from (message.content for message in messages_of(state, task.id)[:1])
     for output in outputs_seen(state, task):

@@ -11,13 +11,22 @@ _FOR_A_REVIEW = frozenset(
     "run_command check_command stop_command add_task remember_finding forget_finding ask_user "
     "notify_user mark_task_complete mark_task_failed".split()
 )
+_BY_ROLE: dict[str | None, frozenset[str]] = {
+    "review": _FOR_A_REVIEW,
+    "output": _FOR_A_REVIEW - {"add_task", "run_command", "check_command", "stop_command"},
+}
+# A turn of a chat has no plan to change, and its reply is its way to ask or tell the user.
+FOR_A_CHAT = frozenset(
+    "read_file list_files search_files view_image write_file edit_file search_history "
+    "run_command check_command stop_command".split()
+)
 
 
 def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
     """Nothing says whether a user's tool only reads, so a review gets none of those."""
-    if task.definition.role != "review":
+    if not (names := _BY_ROLE.get(task.definition.role)):
         return tools
-    allowed = (tool for name, tool in tools.items() if name in _FOR_A_REVIEW)
+    allowed = (tool for name, tool in tools.items() if name in names)
     return {tool.name: tool for tool in allowed if tool.inline or is_built_in(tool)}
 
 

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
+from agent.state.options import Options
 from agent.tools import commands, files, history, images, planning, revising, workflow
 from agent.tools.declare import Tool
 
@@ -19,10 +20,10 @@ OPTIONAL = (
 )
 
 
-def toolbox(
-    own: Sequence[Tool], without: Sequence[str], named_now: Iterable[str]
-) -> dict[str, Tool]:
+def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> dict[str, Tool]:
     """A remembered name in `without` may be of a tool that has gone; one `named_now` may not."""
+    without = options.without
+    check_builtins(options.builtins or ())
     tools: dict[str, Tool] = {}
     for tool in (*own, *(one for one in _built_in() if one.name not in OPTIONAL)):
         if tool.name in tools:
@@ -35,12 +36,23 @@ def toolbox(
         if name not in (known := tools | optional):
             near = ", ".join(get_close_matches(name, known) or known)
             raise UsageError(f"--without {name}: there is no such tool. There is {near}.")
+    unwanted = {one.name for one in _built_in() if not options.offers(one.name)}
+    unwanted -= {*workflow.ESSENTIAL, *(one.name for one in own)}
+    without = (*without, *unwanted)
     tools = {name: tool for name, tool in tools.items() if name not in without}
     if len(tools) > MOST_TOOLS:
         raise UsageError(f"There are {len(tools)} tools, and the limit is {MOST_TOOLS}.")
     left_out = {*without, *(() if "run_command" in tools else ("check_command", "stop_command"))}
     extra = [(name, tool) for name, tool in optional.items() if name not in left_out]
     return tools | dict(extra[: MOST_TOOLS - len(tools)])
+
+
+def check_builtins(names: Iterable[str]) -> None:
+    known = [tool.name for tool in _built_in()]
+    for name in names:
+        if name not in known:
+            near = ", ".join(get_close_matches(name, known) or known)
+            raise UsageError(f"builtins: there is no built-in tool {name}. There is {near}.")
 
 
 @cache

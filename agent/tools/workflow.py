@@ -1,7 +1,7 @@
 """The tools that steer the run. They change nothing themselves: they return what is to happen."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated
@@ -14,7 +14,7 @@ from agent.state import events as ev
 from agent.state.attempt import Ending
 from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
-from agent.state.queries import messages_of, open_calls
+from agent.state.queries import gives_the_output, messages_of, open_calls
 from agent.tools import evidence
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
@@ -103,7 +103,12 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     """End the current task, once it is done, and give its result."""
     if context.task.conversation.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
-    state, task, text = context.state, context.task, as_text(result)
+    state, task, text, output = context.state, context.task, as_text(result), None
+    if context.output_type and gives_the_output(state, task):
+        try:
+            output = context.output_type.accepted(result)
+        except ValueError as error:
+            raise ToolError(f"`result` has the wrong shape: {error}. Correct it.") from None
     doubt = evidence.doubt_about(state, task, text)
     if (
         doubt
@@ -115,7 +120,7 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     sources = evidence.sources_of_review(state, task) if task.definition.role == "review" else ()
     unchecked = doubt.cause if doubt else ""
     ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
-    return _ending(context, ending)
+    return _ending(context, replace(ending, output=output))
 
 
 def mark_task_failed(context: BuiltinContext, reason: str) -> Change:

@@ -1,5 +1,6 @@
 """What an agent did, cost and needs. It comes from state alone, however long the history."""
 
+import json
 from dataclasses import asdict
 from typing import Any
 
@@ -10,7 +11,14 @@ from agent.state.apply import replay
 from agent.state.background import Background, handle_of
 from agent.state.limits import limits
 from agent.state.model import AgentState
-from agent.state.queries import awaited_job, due_for_repair, live_jobs, needs_a_model, unanswered
+from agent.state.queries import (
+    awaited_job,
+    due_for_repair,
+    is_finished,
+    live_jobs,
+    needs_a_model,
+    unanswered,
+)
 from agent.store.catalog import summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
@@ -53,6 +61,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "undoing": bool(state.history.undoing),
         "warnings": warnings_of(state),
         "answer": answer_of(state),
+        "output": json.loads(state.recovery.output or "null") if is_finished(state) else None,
         "evidence": [one.model_dump() for one in answering.evidence] if answering else [],
         "answers": [one.model_dump() for one in state.answers],
         "revisions": [one.model_dump() for one in state.revisions],

@@ -12,7 +12,7 @@ from lab import ROOT, until
 from scripted import Stall, call, done, plan
 
 from agent import Agent
-from agent.cli.parser import ACTIONS, GOES_WITH, RUNS, SAFEGUARDS, build
+from agent.cli.parser import ACTIONS, FOR_RUNS_AND_CHATS, GOES_WITH, RUNS, SAFEGUARDS, build
 
 
 def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
@@ -30,10 +30,9 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
-    assert (
-        options | {*SAFEGUARDS, "mirror", "on_event", "on_request"}
-        == inspect.signature(Agent).parameters.keys()
-    )
+    options |= {*SAFEGUARDS, *FOR_RUNS_AND_CHATS, "mirror", "output_schema"}
+    only_here = {"on_event", "on_request", "system", "builtins", "deps", "output_type"}
+    assert options | only_here == inspect.signature(Agent).parameters.keys()
 
 
 def test_approve_and_run_again_on_one_object(lab, server):
@@ -47,6 +46,8 @@ def test_approve_and_run_again_on_one_object(lab, server):
             **texts,
             "task_id": "task-1",
             "batch": None,
+            "tool": "run_command",
+            "arguments": {"command": "echo A >> ledger"},
             "sandbox_would_do": True,
         }
     ]

@@ -205,7 +205,7 @@ class Life:
         return self.is_over(outcome) and not self.disk.failing
 
     def observe(self, event):
-        self.announced.append(event)
+        self.announced.append(event.model_copy(update={"seq": 0}))  # as the journal has it
 
     def is_over(self, outcome):
         return outcome.status == "completed"

@@ -289,15 +289,25 @@ def as_wire(say, seen):
 
 
 def as_stream(say, seen):
-    pieces = re.findall(r"\s*\S+", say.text)
+    pieces = re.findall(r"\s*\S+", say.text or "")
     if seen.path.endswith("/responses"):
         events = [{"type": "response.output_text.delta", "delta": piece} for piece in pieces]
         ending = "response.incomplete" if say.filtered else "response.completed"
         events.append({"type": ending, "response": as_wire(say, seen)})
     else:
         events = [{"choices": [{"delta": {"content": piece}}]} for piece in pieces]
-        finish = "content_filter" if say.filtered else "stop"
-        events += [{"choices": [{"delta": {}, "finish_reason": finish}]}, {"choices": []}]
+        whole = as_wire(say, seen)
+        message, finish = whole["choices"][0]["message"], whole["choices"][0]["finish_reason"]
+        deltas = [{"reasoning_content": letter} for letter in say.reasoning or ""]
+        for index, one in enumerate(message.get("tool_calls", ())):
+            parts = [{"name": one["function"]["name"]}]
+            parts += [{"arguments": letter} for letter in one["function"]["arguments"]]
+            deltas += [{"tool_calls": [{"index": index, "function": part}]} for part in parts]
+        events += [{"choices": [{"delta": delta}]} for delta in deltas]
+        events += [{"choices": [{"delta": {}, "finish_reason": finish}]}]
+        events += [
+            {"choices": [], "usage": ("stream_options" in seen.body and whole["usage"]) or None}
+        ]
     sent = events[:1] if say.cut_off else events  # as a stream that breaks
     body = "".join(f"data: {json.dumps(event)}\n\n" for event in sent)
     return Raw(200, body, {"Content-Type": "text/event-stream"})

@@ -22,7 +22,7 @@ from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
-_ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is printed instead
+ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is printed instead
 
 Task = dict[str, Any]
 
@@ -92,7 +92,7 @@ class ProgressPrinter:
             case ev.RunStarted():
                 self._banner(event, now)
             case ev.Replied(message=message):
-                self._planner_calls = {c.id: _call(c.name, c.arguments) for c in message.calls}
+                self._planner_calls = {c.id: call_line(c.name, c.arguments) for c in message.calls}
             case ev.Looked(call_id=call_id, name=name):
                 self._say((f"Before planning: {self._planner_calls.get(call_id, name)}", "dim"))
             case ev.BackgroundClosed(note=note) if note:
@@ -141,8 +141,8 @@ class ProgressPrinter:
                 self._say(lead, ("failed, and will be retried: ", "yellow"), one_line(result, 300))
             case ev.Replied(message=message):
                 for call in message.calls:
-                    if call.name not in _ENDING_TOOLS:
-                        self._say(lead, (_call(call.name, call.arguments), "dim"))
+                    if call.name not in ENDING_TOOLS:
+                        self._say(lead, (call_line(call.name, call.arguments), "dim"))
             case ev.JobStarted(job=job):
                 self._say(lead, (f"$ {one_line(job.command, 200)}", "dim"))
             case ev.JobClaimed(native_id=native_id) if native_id:
@@ -237,7 +237,7 @@ def notice_in(event: ev.Event) -> str:
     return ""
 
 
-def _call(name: str, arguments: dict[str, Any]) -> str:
+def call_line(name: str, arguments: dict[str, Any]) -> str:
     return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"
 
 

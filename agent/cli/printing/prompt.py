@@ -21,10 +21,10 @@ async def ask(
         if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
             progress.has_named_the_sandbox = True
             terminal.say((SANDBOX_HINT, "dim"))
-        return await _answer(terminal, request)
+        return await answer_on(terminal, request)
 
 
-async def _answer(terminal: Terminal, request: dict[str, Any]) -> Answer | None:
+async def answer_on(terminal: Terminal, request: dict[str, Any]) -> Answer | None:
     try:
         terminal.say((request["question"], "bold yellow"))
         scope = request["scope"]

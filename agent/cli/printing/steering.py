@@ -25,7 +25,9 @@ def subject_of(waiting: list[dict[str, Any]], number: int | None, question: str)
 def show_result(agent: Agent, action: str, detail: str, args: Namespace) -> None:
     shown, errors = agent.show(), Terminal(sys.stderr)
     if args.json:
-        print_json({"id": agent.id, "action": action, "detail": detail})
+        print_json({"id": shown["id"], "action": action, "detail": detail})
     errors.say(detail)
-    if shown["reason"] and shown["status"] != "completed":
+    if any(task["role"] == "chat" for task in shown["tasks"]):
+        errors.say("To continue, send the same message to --chat again.")
+    elif shown["reason"] and shown["status"] != "completed":
         errors.say("Continue with: ", (command(args, "--resume", shown["id"]), "bold"))

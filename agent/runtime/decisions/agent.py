@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from agent.runtime.actions import Action, EndCycle, Look, PlanGoal, Record
-from agent.runtime.decisions.recovery import review
+from agent.runtime.decisions.recovery import output, review
 from agent.state import events as ev
 from agent.state.answer import answer_of, warnings_of
 from agent.state.durations import format_duration
@@ -30,7 +30,11 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
         # The last task was skipped, or --check is new.
         task = FlatTask(id=unused_id(state), description="Check the goal", run=check)
         return Record([ev.TaskAdded(task=task)])
-    if is_finished(state) and state.cycle.next_at is None and (added := review(state)):
+    if (
+        is_finished(state)
+        and state.cycle.next_at is None
+        and (added := review(state) or output(state))
+    ):
         return added
     if not every:
         return _ending(state)

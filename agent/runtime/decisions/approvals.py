@@ -34,6 +34,8 @@ def request(
         question=f"{question}\n{subject}" if subject else question,
         subject=subject,
         call_id=call.id if call else None,
+        tool=call.name if call else None,
+        arguments=call.arguments if call else None,
         scope=scope,
         batch=batch,
         sandbox_would_do=sandbox_would_do,

@@ -79,6 +79,6 @@ def _checks(state: AgentState, task: Task) -> list[str]:
     is_for_members = task.is_sweep and checks_each_item(task.definition)
     checks = [with_its_item(task, own)] if own and not is_for_members else []
     is_last = state.tasks.count_done == len(state.tasks) - 1
-    has_passed = task.definition.role == "review" and state.goal_checked == of_goal
+    has_passed = task.definition.role in ("review", "output") and state.goal_checked == of_goal
     is_due = is_last and not has_passed and of_goal != task.definition.run
     return [*checks, of_goal] if of_goal and is_due else checks

@@ -1,4 +1,4 @@
-"""When a repair or a review is added. Both are then ordinary tasks."""
+"""When a repair, a review or a task for the typed result is added. Each is an ordinary task."""
 
 from itertools import count
 
@@ -7,7 +7,12 @@ from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState
-from agent.state.queries import due_for_repair, has_a_real_model
+from agent.state.queries import (
+    due_for_repair,
+    has_a_real_model,
+    is_reviewed_by_default,
+    lacks_its_output,
+)
 
 
 def repair(state: AgentState) -> Record | None:
@@ -32,7 +37,7 @@ def repair(state: AgentState) -> Record | None:
 def review(state: AgentState) -> Record | None:
     """Of a goal whose tasks are done, and whose check has passed."""
     recovery, most = state.recovery, state.options.review
-    most = int(recovery.tasks > 1) if most is None else most
+    most = int(is_reviewed_by_default(state)) if most is None else most
     if not (recovery.unreviewed and recovery.reviews < most and has_a_real_model(state)):
         return None
     description = (
@@ -41,6 +46,17 @@ def review(state: AgentState) -> Record | None:
     added = FlatTask(
         id=_unused_id(state, "review"), description=description, source="model", role="review"
     )
+    return Record([ev.TaskAdded(task=added)])
+
+
+def output(state: AgentState) -> Record | None:
+    """Where the last task gave none, since it was a command, was skipped or was allowed to fail."""
+    if not lacks_its_output(state) or state.recovery.output_asked:
+        return None
+    description = (
+        f"Give the result of this goal, whose work is done: {one_line(state.goals[-1], 300)}"
+    )
+    added = FlatTask(id=_unused_id(state, "output"), description=description, role="output")
     return Record([ev.TaskAdded(task=added)])
 
 

@@ -98,7 +98,7 @@ def after_filtered_prompt(
 
 def after_rejected_reasoning(state: AgentState) -> Record:
     quirks = replace(state.quirks, reasoning_after=state.calls_made)
-    note = "The server cannot read the stored reasoning, as after a change of key; leaving it out."
+    note = "The server refuses the stored reasoning, as after a new key or prompt; leaving it out."
     return Record([ev.QuirksLearnt(quirks=quirks, note=note)])
 
 

@@ -1,5 +1,6 @@
 """Carry out actions. A performer has the effect, and hands its result to a decision."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import assert_never
 
@@ -13,7 +14,10 @@ from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.performers.steps import StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
+from agent.state.events import CallFinished
+from agent.state.model import Call
 from agent.state.task import Task
+from agent.tracing import span
 
 
 @dataclass(frozen=True)
@@ -48,17 +52,36 @@ class Performers:
         # Meanwhile it may have been edited or skipped, or be no longer ready.
         return started if self.log.state.revisions_made == revisions_made else actions.Record()
 
+    async def _traced(self, call: Call, running: Awaitable[actions.Action]) -> actions.Action:
+        names = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id}
+        with span("execute_tool", call.name, names) as current:
+            current.set_content("gen_ai.tool.call.arguments", lambda: call.arguments)
+            match result := await running:
+                case (
+                    actions.FinishCall(text=text, outcome=outcome)
+                    | actions.Record(events=[*_, CallFinished(content=text, outcome=outcome)])
+                ):
+                    current.set_content(
+                        "gen_ai.tool.call.result", lambda: self.log.cleaner.text(text)
+                    )
+                    if outcome != "ok":
+                        current.fail(outcome)
+            return result
+
     async def _effect(self, action: actions.Effect) -> actions.Action:
         match action:
             case actions.AskModel(task):
                 await self.snapshots.for_the_mirror()
                 return await self.steps.ask_model(task)
-            case actions.CallTool(task, call):
+            case actions.CallTool(task, call) if call.name == "run_command":  # its job has the span
                 return await self.tools.call(task, call)
+            case actions.CallTool(task, call):
+                return await self._traced(call, self.tools.call(task, call))
             case actions.FinishCall():
                 return await self.tools.finish(action)
             case actions.RunCommand(task, job, call):
-                return await self.commands.run(task, job, call)
+                running = self.commands.run(task, job, call)
+                return await (self._traced(call, running) if call else running)
             case actions.CheckCommand(task):
                 result = await self.background.check(action)
                 await self.protection.look(task)

@@ -8,9 +8,9 @@ from datetime import datetime
 
 from agent.errors import Pause, UsageError
 from agent.llm.context import Context, size_of
-from agent.llm.interface import Model, Prompt, Reply, Traits
+from agent.llm.interface import LanguageModel, Prompt, Reply, Traits
 from agent.llm.opening import open_model
-from agent.llm.prices import with_cost
+from agent.llm.prices import with_cost, with_prices
 from agent.llm.providers import MOCK, Choice, choose
 from agent.llm.retries import RetryPolicy
 from agent.runtime.decisions.replies import switch_to_schema
@@ -34,12 +34,12 @@ class ModelClient:
         choice: Choice | None,
         settings: Settings,
         retry_seconds: float,
-        model: Model | None = None,  # in place of the provider's
+        model: LanguageModel | None = None,  # in place of the provider's
     ) -> None:
         self.context = Context()
         self._log, self._waiter, self._choice, self._settings = log, waiter, choice, settings
         self._retry_seconds, self._injected_model = retry_seconds, model
-        self._model: Model | None = None
+        self._model: LanguageModel | None = None
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._calls_under_way = 0
 
@@ -48,7 +48,7 @@ class ModelClient:
         state = self._log.state
         return state.quirks.small or calls_by_schema(state) or self.context.window < SMALL_WINDOW
 
-    async def connect(self) -> Model:
+    async def connect(self) -> LanguageModel:
         """On first use, since a run that needs no model should not pay for one."""
         async with self._connecting:
             if self._model is None:
@@ -85,7 +85,7 @@ class ModelClient:
         if self._model:
             await self._model.close()
 
-    async def _reply(self, model: Model, prompt: Prompt, size: int) -> Reply:
+    async def _reply(self, model: LanguageModel, prompt: Prompt, size: int) -> Reply:
         self._waiter.stop.check()
         try:
             return await self._waiter.wait(model.ask(prompt))
@@ -95,7 +95,7 @@ class ModelClient:
                 self._log.record(ev.Spent(usage=self._usage(0, size, Reply())))
             raise
 
-    def _open(self) -> Model:
+    def _open(self) -> LanguageModel:
         log, choice = self._log, self._choice or self._stored_choice()
         retries = RetryPolicy(
             self._retry_seconds,
@@ -113,7 +113,7 @@ class ModelClient:
         with suppress(UsageError):
             choice = choose(self._settings, state.options, None, state.connection)
             if state.connection and choice.connection.origin == state.connection.origin:
-                return choice
+                return with_prices(choice, state.options, state.connection, charged=True)
         raise Pause(
             "model",
             "A further goal has come, which needs a model. If none is set up, set OPENAI_API_KEY, "
@@ -170,17 +170,8 @@ class ModelClient:
             self._log.record(ev.QuirksLearnt(quirks=learnt, note=note))
 
     def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
-        def reported_or_estimated(reported: int | None, characters: int) -> int:
-            return self.context.tokens(characters) if reported is None or reported < 0 else reported
-
-        state = self._log.state
-        written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
-        usage = Usage(
-            steps=steps,
-            input_tokens=reported_or_estimated(reply.input_tokens, size),
-            output_tokens=reported_or_estimated(reply.output_tokens, written),
-        )
-        return with_cost(usage, reply, state.connection or MOCK, state.options)
+        state, usage = self._log.state, self.context.usage(steps, size, reply)
+        return with_cost(usage, reply, reply.connection or state.connection or MOCK, state.options)
 
     def _check_limits(self) -> None:
         for limit in limits(self._log.state):

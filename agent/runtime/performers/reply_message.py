@@ -42,8 +42,8 @@ async def record_reply(
     if reply.secret:
         calls = [_unless_redacted(call, reply.secret) for call in calls]
     state = log.state
-    # The Responses API refuses reasoning whose call is missing; some chat servers require it.
-    is_chat = not state.connection or state.connection.api == "chat"
+    # The other APIs refuse reasoning whose call is missing; some chat servers require it.
+    is_chat = not reply.connection or reply.connection.api == "chat"
     is_usable = is_chat or len(calls) == len(reply.calls)
     message = Message(
         task_id=task_id,

@@ -8,12 +8,15 @@ from agent.clock import Clock
 from agent.errors import Pause
 from agent.llm import interface as llm
 from agent.llm.context import FULL, size_of
+from agent.llm.schemas import external
 from agent.prompt import feedback, masking, summary
 from agent.prompt import task as task_prompt
+from agent.prompt.chat import ChatOpening, with_steps
 from agent.prompt.choices import choices
 from agent.prompt.small_tools import for_small_model
 from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
+from agent.runtime.decisions.endings import finished
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.model import ModelClient
 from agent.runtime.performers.requests import Requests
@@ -21,13 +24,15 @@ from agent.runtime.prompt_sources import PromptSources, StableParts
 from agent.state import events as ev
 from agent.state.clean import shorten
 from agent.state.model import Message
-from agent.state.queries import calls_by_schema, messages_of
+from agent.state.queries import calls_by_schema, gives_the_output, messages_of
 from agent.state.task import Task
 from agent.state.usage import Usage
 from agent.tools.declare import Tool
 from agent.tools.images import data_urls
+from agent.tools.output_type import OutputType
 from agent.tools.outputs import Outputs
 from agent.tools.roles import tools_for
+from agent.tools.workflow import ESSENTIAL, mark_task_complete
 from agent.views.changes import changed_files
 
 LONGEST_SUMMARY = 8000
@@ -42,6 +47,8 @@ class StepPerformer:
     sources: PromptSources
     tools: Mapping[str, Tool]
     outputs: Outputs
+    output_type: OutputType | None
+    chat: ChatOpening | None
 
     async def ask_model(self, task: Task) -> Record:
         log, context = self.log, self.model.context
@@ -67,6 +74,8 @@ class StepPerformer:
         await self.requests.record(task.id, reply, usage)
         if reply.calls:
             return Record()
+        if self.chat and reply.text.strip():
+            return Record([finished(task, "completed", reply.text.strip())])
         return replies.after_reply_without_calls(log.state, log.state.tasks[task.id], prompt, reply)
 
     async def _fitting_prompt(self, task: Task, parts: StableParts) -> tuple[llm.Prompt, int]:
@@ -79,7 +88,7 @@ class StepPerformer:
             size = size_of(prompt := await self._prompt(task.id, parts))
         if size <= room:
             return prompt, size
-        overhead = size - sum(message.size for message in prompt.messages)
+        overhead = size - sum(message.size for message in messages_of(self.log.state, task.id))
         await self._compact(task, max(room - overhead, room // 4))
         prompt = await self._prompt(task.id, parts)
         return prompt, size_of(prompt)
@@ -87,6 +96,8 @@ class StepPerformer:
     def _first_message(
         self, task: Task, files: list[str], changed: list[str], room: int, summed_up: str = ""
     ) -> str:
+        if self.chat:
+            return summed_up
         now = self.clock.now()
         return task_prompt.first_message(self.log.state, task, files, changed, now, room, summed_up)
 
@@ -106,23 +117,34 @@ class StepPerformer:
         )
         state, task = log.state, log.state.tasks[task_id]
         tools = list(tools_for(task, self.tools).values())
+        if self.output_type and gives_the_output(state, task):
+            tools = [self._with_output_type(tool, self.output_type) for tool in tools]
+        if self.chat and not calls_by_schema(state):  # a reply without calls ends the turn
+            tools = [tool for tool in tools if tool.name not in ESSENTIAL]
         if is_small:
             tools = list(
                 for_small_model(tools, task, messages_of(state, task_id), state.quirks.vision)
             )
-        prompt = llm.Prompt(
-            "step",
-            task_prompt.system(state, task, parts.plan, parts.memory, room, is_small=is_small),
-            list(task_prompt.messages(state, task)),
-            tools=[tool.spec for tool in tools],
-            goal=state.goals[-1],
-            task=task.description,
-        )
+        messages, specs = list(task_prompt.messages(state, task)), [tool.spec for tool in tools]
+        if self.chat:
+            prompt = with_steps(self.chat(self.model.context.window), messages, specs)
+        else:
+            system = task_prompt.system(
+                state, task, parts.plan, parts.memory, room, is_small=is_small
+            )
+            prompt = llm.Prompt(
+                "step", system, messages, specs, goal=state.goals[-1], task=task.description
+            )
         if not calls_by_schema(state):
             return prompt
         paths = await self.sources.paths(" ".join(one.content for one in prompt.messages))
         allowed = choices(tools, state, task, paths, self.outputs.limit)
         return replace(prompt, schema_calls=True, choices=allowed)
+
+    def _with_output_type(self, tool: Tool, output_type: OutputType) -> Tool:
+        if tool.function is not mark_task_complete:
+            return tool
+        return replace(tool, spec=external(output_type.in_spec(tool.spec)))
 
     async def _compact(self, task: Task, room: int) -> None:
         """The older messages give way to a summary. `room` is what the task's messages may take."""

@@ -35,6 +35,7 @@ from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
 from agent.tools.files.paths import file_to_change
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
+from agent.tools.output_type import OutputType
 from agent.tools.outputs import EXCERPT, Excerpt, Outputs
 from agent.tools.roles import is_built_in
 from agent.tools.workspace import Workspace
@@ -58,6 +59,8 @@ class ToolPerformer:
     outputs: Outputs
     protection: Protection
     snapshots: Snapshots
+    deps: object
+    output_type: OutputType | None
 
     async def call(self, task: Task, call: Call) -> Action:
         tool = self.tools[call.name]
@@ -178,10 +181,12 @@ class ToolPerformer:
         state, cleaner = self.log.state, self.log.cleaner
         if kind is BuiltinContext:
             task = state.tasks.get(task.id) or task
-            return BuiltinContext(state, task, self.workspace, self.outputs, cleaner, self._past)
+            return BuiltinContext(
+                state, task, self.workspace, self.outputs, cleaner, self.output_type, self._past
+            )
         identity = state.identity
         key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
-        return ToolContext(self.workspace.root, identity.user, key.hexdigest()[:32])
+        return ToolContext(self.workspace.root, identity.user, key.hexdigest()[:32], self.deps)
 
     def _past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
         for line in lines_newest_first(self.log.writer.home.journal, self.log.synced()[1]):

@@ -72,7 +72,8 @@ def _(event: ev.StaleFound, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.Redone, state: AgentState) -> AgentState:
     tasks = revision.redone(state.tasks, event.reset, event.dropped)
-    void, recovery = {*event.reset, *event.dropped}, state.recovery
+    void = {*event.reset, *event.dropped}
+    recovery = replace(state.recovery, output=None, output_asked=False)
     dropped = [task for task in map(state.tasks.get, event.dropped) if task]
     if event.by:
         tasks = plan_edits.after_a_models_redo(state.tasks, tasks, event.reset, event.reason)
@@ -105,6 +106,8 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
     if task.definition.role == "review":
         recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
         return replace(with_tasks(state, task), recovery=recovery)
+    if task.definition.role == "output":
+        return replace(with_tasks(state, task), recovery=replace(recovery, output_asked=True))
     if task.repair_of:
         left = tuple(name for name in recovery.to_repair if name != task.repair_of)
         recovery = replace(recovery, repairs=recovery.repairs + 1, to_repair=left)

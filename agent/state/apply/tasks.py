@@ -44,6 +44,9 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     recovery = state.recovery
     if not (recovery.unreviewed or task.definition.role or task.definition.source == "person"):
         recovery = replace(recovery, unreviewed=True)
+    is_a_check = task.definition.run and task.definition.run == state.options.check
+    if (recovery.output or recovery.output_asked) and not is_a_check:
+        recovery = replace(recovery, output=None, output_asked=task.definition.role == "output")
     started = replace(
         task,
         status="in_progress",
@@ -84,6 +87,8 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     unknown = task.outcome_unknown if event.status == "failed" else ()
     if event.status == "completed" and task.attempt and (ending := task.attempt.ending):
         task = replace(task, evidence=ending.evidence, unchecked=ending.unchecked)
+        if ending.output:
+            state = replace(state, recovery=replace(state.recovery, output=ending.output))
     if event.status == "failed" and task.attempt and task.attempt.checks_failed:
         task = replace(task, failed_a_check=True)
     task = replace(task, status=event.status, result=event.result, outcome_unknown=unknown)

@@ -30,9 +30,9 @@ from agent.tools.declare import CutOffError, Tool, ToolError
 from agent.tools.images import Illustrated
 from agent.tools.mcp.entry import Entry, covers
 from agent.tools.mcp.listing import Listing, may_change
-from agent.tools.mcp.references import self_contained
 from agent.tools.mcp.results import for_model
 from agent.tools.plain_schema import plain_schema
+from agent.tools.references import self_contained
 
 START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
 # The SDK's words for an answer that came and could not be read. It gives them no type of their own.

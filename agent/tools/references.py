@@ -1,4 +1,4 @@
-"""A server's schema in one dialect, 2020-12, with every reference pointing into its `$defs`.
+"""A schema in one dialect, 2020-12, with every reference pointing into its `$defs`.
 
 A $ref may be any JSON pointer, an anchor or an $id. Nothing is fetched.
 """
@@ -19,7 +19,8 @@ _ONLY_FOR_REFERENCES = (
 )
 
 
-def self_contained(schema: Schema) -> Schema:
+def self_contained(schema: Schema, *, strict: bool = False) -> Schema:
+    """If `strict`, a reference that leads nowhere raises Unresolvable."""
     dialect = specification_with(schema.get("$schema", ""), default=DRAFT202012)
     names: dict[int, str] = {}
     targets: dict[str, Any] = {}
@@ -44,6 +45,8 @@ def self_contained(schema: Schema) -> Schema:
         try:
             target = resolver.lookup(address)
         except Unresolvable:
+            if strict:
+                raise Unresolvable(address) from None
             return {"description": f"As defined at {address}, which the server does not supply."}
         if id(target.contents) not in names:
             name = re.sub(r"[^\w-]", "", re.split("[/#]", address)[-1], flags=re.ASCII) or "input"

@@ -1,0 +1,62 @@
+"""One turn of a chat, with the update of the memory after it, in each of its three forms."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from agent import threads
+
+if TYPE_CHECKING:
+    from agent.api.conversation import Conversation
+
+OnText = Callable[[str], None]
+
+
+async def one_turn(
+    opening: Awaitable["Conversation"],
+    text: str | None,
+    timeout: float | None,
+    on_text: OnText | None = None,
+) -> str:
+    began = time.monotonic()
+    async with await opening as conversation:
+        reply = await conversation.reply(text, on_text, timeout=timeout)
+        with suppress(TimeoutError):  # the next turn catches up
+            async with asyncio.timeout(timeout and timeout - (time.monotonic() - began)):
+                await conversation.update_memory()
+    return reply
+
+
+def blocking(turn: Callable[[], Coroutine[Any, Any, str]]) -> str:
+    """KeyboardInterrupt cancels the turn, and is raised again once that is saved."""
+    started: Future[asyncio.Task[str]] = Future()
+
+    async def run() -> str:
+        started.set_result(task := asyncio.create_task(turn()))
+        return await task
+
+    result = threads.start_loop(run)
+    try:
+        return result.result()
+    except KeyboardInterrupt:
+        with suppress(RuntimeError):  # its loop has ended
+            (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
+        wait([result])
+        raise
+
+
+async def streamed(turn: Callable[[OnText], Coroutine[Any, Any, str]]) -> AsyncGenerator[str, None]:
+    """Closing it cancels the turn."""
+    pieces: asyncio.Queue[str | None] = asyncio.Queue()
+    task = asyncio.create_task(turn(pieces.put_nowait))
+    task.add_done_callback(lambda _: pieces.put_nowait(None))
+    try:
+        while (piece := await pieces.get()) is not None:
+            yield piece
+        task.result()
+    finally:
+        task.cancel()
+        await threads.uncancelled(asyncio.gather(task, return_exceptions=True))

@@ -1,0 +1,251 @@
+"""The methods of `Agent` that look at a stored agent, or change it while it does not run.
+
+Each imports what only it needs, so that looking at an agent does not load the runtime.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from agent import threads
+from agent.api.notify import Notifier
+from agent.api.notify_failure import FailureNotifier
+from agent.fs import PathLike
+from agent.memory.names import user_name
+from agent.settings import load_settings
+from agent.store import catalog, health
+from agent.store.layout import Home
+from agent.store.lease import Holder, holder_of
+from agent.store.recovery import Loaded
+
+if TYPE_CHECKING:
+    from agent.manage.deletion import Removed
+    from agent.manage.redo import PlanChanges, Redo
+    from agent.manage.undo import Undone
+
+from agent.api.async_forms import in_thread
+from agent.api.handle import Handle
+
+
+class Management(Handle):
+    def show(self) -> dict[str, Any]:
+        """What it did, what it cost and what it needs, as `--show --json` prints it."""
+        from agent.views.overview import overview
+
+        return overview(*self._load())
+
+    def transcript(self, task: str) -> Iterator[dict[str, Any]]:
+        """A task's whole transcript, from the journal."""
+        from agent.views.transcript import transcript
+
+        return (entry._asdict() for entry in transcript(*self._load(), task))
+
+    def report(self) -> Path:
+        """Write the HTML report into the agent's folder."""
+        from agent.views.page import write_page
+
+        disk, now = self._backends.disk, self._backends.clock.now()
+        return write_page(*self._load(), disk, self._cleaner(), now)
+
+    def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
+        """The files that it, or one task, has changed. With `text`, each has its unified diff."""
+        from agent.file_history.current import current_history
+        from agent.views.changes import Changes
+
+        home, loaded = self._load()
+        state, cleaner = loaded.state, self._cleaner()
+        changes = Changes(current_history(home, state, cleaner), state, cleaner, task)
+        self._announce(*changes.caveats())
+        if not text:
+            return list(map(changes.shown, changes.all))
+        return [changes.shown(one) | {"diff": changes.diff(one)} for one in changes.all]
+
+    def undo(self, at: str | None = None, *, dry_run: bool = False) -> "Undone":
+        """Put the files back as they were before a task, or the first, and reset the tasks since.
+
+        A file that somebody else has changed since is left alone.
+        """
+        from agent.api.options import options_of
+        from agent.manage.offline import open_agent
+        from agent.manage.undo import Undo
+        from agent.mirror.workspace import restore_workspace
+
+        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
+
+        def undo(loaded: Loaded, holder: Holder | None) -> Undo:
+            options = options_of(self._config, loaded.state, cleaner := self._cleaner())
+            return Undo(home, loaded, options, cleaner, at, holder)
+
+        async def apply(announce: Callable[..., None]) -> "Undone":
+            seconds = settings.stayer_lease_seconds
+            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
+                if home.restoring.exists():
+                    state, given = agent.loaded.state, self._config.options
+                    for text in restore_workspace(home, state, given, self._backends.disk):
+                        announce(text)
+                return await undo(agent.loaded, agent.lease.predecessor).apply(agent)
+
+        if dry_run:
+            return undo(catalog.must_load(home), holder_of(home)).preview()
+        return self._observed(apply)
+
+    def fork(
+        self,
+        at: str | None = None,
+        *,
+        id: str | None = None,
+        workspace: PathLike | None = None,
+        with_files: bool = False,
+        dry_run: bool = False,
+    ) -> str | None:
+        """Make a new agent from the moment before a task, or from now, and return its id.
+
+        `with_files` writes the files of that moment into its `workspace`, which is new or empty.
+        """
+        from agent.manage import forking
+
+        return forking.fork(
+            *self._load(),
+            self._backends.disk,
+            self._backends.clock.now(),
+            at=at,
+            name=id,
+            workspace=Path(workspace).expanduser().resolve() if workspace else None,
+            with_files=with_files,
+            dry_run=dry_run,
+            cleaner=self._cleaner(),
+            announce=self._announce,
+        )
+
+    def redo(self, pattern: str, *, dry_run: bool = False) -> "PlanChanges":
+        """Reset the tasks whose ids match a glob, and their dependants. `run` then redoes them.
+
+        The patterns @stale and @failed match the tasks that are so.
+        """
+        from agent.manage.offline import open_agent
+
+        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
+        if dry_run:
+            return self._redo(home).preview(catalog.must_load(home), pattern)
+
+        async def apply(announce: Callable[..., None]) -> "PlanChanges":
+            seconds = settings.stayer_lease_seconds
+            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
+                return await self._redo(home).apply(agent, pattern)
+
+        return self._observed(apply)
+
+    def preview(self) -> "PlanChanges":
+        """What has changed in the plan file and which tasks are stale, as resuming would find."""
+        home, loaded = self._load()
+        return self._redo(home).preview(loaded, None)
+
+    @staticmethod
+    def list(
+        dir: PathLike | None = None, mirror: PathLike | None = None, *, user: str | None = None
+    ) -> "_Summaries":
+        """The agents in a folder, and in a mirror if one is given, newest first."""
+        if mirror is None:
+            agents = catalog.summaries(load_settings().folder(dir))
+        else:
+            from agent.mirror.listing import summaries
+
+            agents = summaries(load_settings(), dir, mirror)
+        return catalog.of_user(agents, user and user_name(user))
+
+    @classmethod
+    def health(
+        cls,
+        dir: PathLike | None = None,
+        notify: str | None = None,
+        *,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> "_Healths":
+        """Verify all that is stored of each agent in a folder, and that none has stalled."""
+        from agent.file_history.current import damage_in
+
+        failures = FailureNotifier(notify, dir, "--health")
+        try:
+            settings = load_settings()
+            notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
+            folder, now = settings.folder(dir, must_exist=True), cls._backends.clock.now()
+            agents = health.examine(folder, now, settings.stayer_stall_seconds, damage_in)
+        except Exception as error:
+            failures.send_error(error, on_notice)
+            raise
+        failures.clear()
+        if notifier and (faults := [f"{a.id}: {fault}" for a in agents for fault in a.faults]):
+            notifier.send("--health found a fault", "\n".join(faults))
+            notifier.finish(on_notice)
+        return agents
+
+    @staticmethod
+    def notify_failure(
+        error: Exception,
+        *,
+        name: str | None = None,
+        dir: PathLike | None = None,
+        notify: str | None = None,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        """Send an error that kept an `Agent` from being made. A run sends its own.
+
+        For one name and folder, the same error is sent once a day.
+        """
+        FailureNotifier(notify, dir, name).send_error(error, on_notice)
+
+    def delete(self, *, dry_run: bool = False) -> "Removed":
+        """Delete the agent's records. Raises Pause if it, or a command of its, is running."""
+        from agent.manage import deletion
+
+        home = catalog.find(self.dir, self._home().id)
+        return deletion.delete(home, self._config.settings.stayer_lease_seconds, dry_run=dry_run)
+
+    @staticmethod
+    def prune(
+        dir: PathLike | None = None, *, dry_run: bool = False, only: Iterable[str] | None = None
+    ) -> "_Removals":
+        """Delete the completed agents in a folder, or `only` those of them."""
+        from agent.manage import deletion
+
+        settings = load_settings()
+        folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
+        return deletion.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
+
+    ashow = in_thread(show)
+    areport = in_thread(report)
+    adiff = in_thread(diff)
+    aundo = in_thread(undo)
+    afork = in_thread(fork)
+    aredo = in_thread(redo)
+    apreview = in_thread(preview)
+    adelete = in_thread(delete)
+    alist = staticmethod(in_thread(list))
+    aprune = staticmethod(in_thread(prune))
+    anotify_failure = staticmethod(in_thread(notify_failure))
+
+    @classmethod
+    async def ahealth(
+        cls,
+        dir: PathLike | None = None,
+        notify: str | None = None,
+        *,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> "_Healths":
+        return await in_thread(cls.health)(dir, notify, on_notice=on_notice)
+
+    async def atranscript(self, task: str) -> "_Entries":
+        return await threads.run(lambda: [*self.transcript(task)])
+
+    def _redo(self, home: Home) -> "Redo":
+        from agent.api.options import options_of
+        from agent.manage.redo import Redo
+
+        cleaner = self._cleaner()
+        return Redo(home, cleaner, lambda state: options_of(self._config, state, cleaner))
+
+
+_Summaries = list[catalog.Summary]  # inside the class, `list` is the method
+_Removals = list["Removed"]
+_Healths = list[health.Health]
+_Entries = list[dict[str, Any]]

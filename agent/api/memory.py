@@ -1,0 +1,153 @@
+"""The public API for one user's memory."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import ValidationError
+
+from agent.api.async_forms import in_thread
+from agent.errors import UsageError, explain
+from agent.fs import Disk, PathLike
+from agent.memory.forgetting import Forgetting, Gone
+from agent.memory.history import MOST_CHARACTERS, USER, Fact, Turn, check_length
+from agent.memory.names import TURNS_FOLDER, user_name
+from agent.memory.reranking import Reranker, reranked, to_fetch
+from agent.memory.store import UserStore
+from agent.settings import load_settings
+from agent.state.clean import Cleaner
+
+if TYPE_CHECKING:
+    from agent.chat.open_turn import OpenTurn
+
+LONGEST_KEY, LONGEST_VALUE = 200, 2000
+
+
+class Memory:
+    """What a user has said, in the folder where agents are kept. It needs no model.
+
+    `semantic` reranks what search finds. `on_notice` is called with a sentence for each repair.
+    """
+
+    _disk: ClassVar[Disk] = Disk()
+
+    def __init__(
+        self,
+        dir: PathLike | None = None,
+        user: str | None = None,
+        *,
+        semantic: bool = False,
+        on_notice: Callable[[str], object] = lambda _: None,
+    ) -> None:
+        self._settings = settings = load_settings()
+        self._dir, self._on_notice = settings.folder(dir), on_notice
+        self._reranker = Reranker(settings.stayer_reranker) if semantic else None
+        self._store = UserStore(
+            self._dir, user_name(user), self._disk, Cleaner(settings.secrets), on_notice
+        )
+        self.user: str = self._store.user
+        self.folder: Path = self._store.folder
+
+    def add(self, text: str, speaker: str = USER, at: datetime | str | None = None) -> None:
+        """Store a turn. It is on disk when this returns."""
+        check_length(text)
+        try:
+            time = datetime.fromisoformat(at) if isinstance(at, str) else at
+            turn = Turn(at=time or datetime.now().astimezone(), speaker=speaker, text=text)
+            turn.at.timestamp()
+        except ValidationError as error:
+            raise UsageError(f"Bad turn {explain(error)}.") from None
+        except (ValueError, OverflowError):
+            raise UsageError(f"Bad turn at: {at!r} is not a time in ISO 8601.") from None
+        self._store.add(turn)
+
+    def search(self, query: str, k: int = 10) -> list[Turn]:
+        """The turns that best answer the query, best first. Any text is a query."""
+        query, k = query[:MOST_CHARACTERS], max(k, 0)
+        hits = self._store.search(query, to_fetch(self._reranker, k))
+        return reranked(self._reranker, query, hits, k)
+
+    def facts(self) -> list[Fact]:
+        """The current facts, oldest first."""
+        return list(self._store.notes().facts)
+
+    def show(self) -> dict[str, Any]:
+        """The facts, the summary and the recent turns, as `--memory --json` prints them."""
+        return self._store.notes().shown(self.user)
+
+    def set_fact(self, key: str, value: str) -> None:
+        """Add a fact, or correct the one with this key. The history keeps what was said."""
+        for name, text, most in (("key", key, LONGEST_KEY), ("value", value, LONGEST_VALUE)):
+            if not (isinstance(text, str) and 0 < len(text.strip()) <= most):
+                raise UsageError(f"A fact's {name} is text of 1 to {most:,} characters.")
+        self._store.set_fact(key.strip(), value.strip(), datetime.now().astimezone())
+
+    def export(self) -> dict[str, Any]:
+        """All that is held on the user, their agents included, as JSON data."""
+        from agent.manage.erasure import agents_of
+        from agent.views.export import exported
+
+        return self._store.export() | {
+            "agents": [exported(*one) for one in agents_of(self._dir, self.user)],
+            "unfinished_turns": [
+                exported(turn.home, turn.load()) for turn in self._turns() if turn.home.dir.exists()
+            ],
+        }
+
+    def forget(
+        self,
+        text: str | None = None,
+        *,
+        agents: bool = False,
+        mirror: PathLike | None = None,
+        dry_run: bool = False,
+    ) -> list[Gone]:
+        """Remove all that mentions the text, or with None everything. Returns what was removed.
+
+        `agents` also deletes the user's agents, here and in their mirrors and in `mirror`. Raises
+        Pause, and changes nothing, while one of them or a turn with tools is running.
+        """
+        if agents and text is not None:
+            raise UsageError("agents=True erases everything, so it takes no text.")
+        if mirror is not None and not agents:
+            raise UsageError("mirror goes with agents=True.")
+        with ExitStack() as held:
+            turns = [one for one in self._turns() if text is None or one.mentions(Forgetting(text))]
+            for turn in () if dry_run else turns:
+                held.enter_context(turn.held())
+            gone = self._erase_agents(mirror, dry_run) if agents else []
+            for turn in turns:
+                if loaded := turn.load():
+                    gone.append(
+                        Gone(loaded.state.updated_at, "unfinished turn", loaded.state.goals[0])
+                    )
+                if not dry_run:
+                    turn.close(datetime.now(UTC))
+        return gone + (self._store.would_forget(text) if dry_run else self._store.forget(text))
+
+    aadd = in_thread(add)
+    asearch = in_thread(search)
+    afacts = in_thread(facts)
+    ashow = in_thread(show)
+    aset_fact = in_thread(set_fact)
+    aexport = in_thread(export)
+    aforget = in_thread(forget)
+
+    def _turns(self) -> "list[OpenTurn]":
+        if not (self.folder / TURNS_FOLDER).is_dir():
+            return []
+        from agent.chat.open_turn import OpenTurn
+
+        return OpenTurn.all_of(self._store, self._disk)
+
+    def _erase_agents(self, mirror: PathLike | None, dry_run: bool) -> list[Gone]:
+        from agent.manage.erasure import Erasure
+        from agent.mirror.bucket import mirror_url
+
+        url = None if mirror is None else mirror_url(mirror)
+        gone, kept = Erasure(self._dir, self.user, self._settings, url).run(dry_run=dry_run)
+        for path in kept:
+            self._on_notice(f"{path} is not Stayer's, and is left alone.")
+        return gone

@@ -1,0 +1,85 @@
+"""Whether a run needs a model, which one, and whether that can do what is asked of it."""
+
+from dataclasses import replace
+
+from agent.api.config import Config
+from agent.errors import UsageError
+from agent.llm import mock
+from agent.llm.prices import with_prices
+from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
+from agent.state.model import AgentState
+from agent.state.options import Options
+from agent.state.queries import (
+    INSPECTING,
+    is_finished,
+    is_planning,
+    is_reviewed_by_default,
+    tasks_for_a_model,
+)
+
+_NOT_FOR_THE_MOCK = {
+    "model": "--model",
+    "model_settings": "--model-settings",
+    "fallback_models": "--fallback-model",
+    "summary_model": "--summary-model",
+}
+
+
+def chosen_model(given: Config, options: Options, state: AgentState | None) -> Choice:
+    if given.scripted:
+        return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
+    if options.api_key_command and "model" in given.settings.model_keys:
+        raise UsageError("api_key_command does not go with a Model that has an api_key.")
+    choice = choose(given.settings, options, given.provider, state.connection if state else None)
+    if choice.connection != MOCK:
+        return choice
+    unused = (flag for name, flag in _NOT_FOR_THE_MOCK.items() if given.options.get(name))
+    advice = "has no effect on the mock. Choose a provider with --provider."
+    return replace(choice, remarks=tuple(f"{flag} {advice}" for flag in unused))
+
+
+def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:
+    """None if nothing that is left needs one."""
+    choice = _if_needed(given, state, options)
+    is_real = choice and choice.connection != MOCK
+    if options.review and not is_real:
+        raise UsageError("--review needs a language model. Set one up, or give --review 0.")
+    if options.review and not options.offers(*INSPECTING):
+        raise UsageError(
+            "review needs a tool to look with, and `builtins` has none. Add read_file."
+        )
+    if _owes_an_output(state, options) and not is_real:
+        raise UsageError("--output-schema and output_type need a language model. Set one up.")
+    return choice
+
+
+def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | None:
+    tasks = tasks_for_a_model(state)
+    if options.every:  # what is done will be to do again
+        tasks = [task for task in state.tasks.values() if not task.definition.command]
+    if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
+        return None
+    choice = chosen_model(given, options, state)
+    is_a_default = choice.connection == MOCK and not (given.provider or state.connection)
+    if is_a_default and not (tasks or is_planning(state)):  # the mock would only seem to do it
+        return None
+    beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
+    if choice.connection == MOCK and beyond_mock:
+        raise UsageError(
+            f"The task {beyond_mock[0].id!r} needs a language model, and the provider is mock "
+            f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
+            f"{', and name it with --provider' if state.connection else ''}."
+        )
+    return with_prices(choice, options, state.connection, charged=state.quirks.charged)
+
+
+def _needs_a_model_later(state: AgentState, options: Options) -> bool:
+    for_a_goal = state.connection if options.every else state.unheard
+    for_a_review = options.review or (is_reviewed_by_default(state) and state.recovery.unreviewed)
+    for_a_repair = any(t.definition.source == "model" and not t.done for t in state.tasks.values())
+    return bool(for_a_goal or for_a_review or for_a_repair or _owes_an_output(state, options))
+
+
+def _owes_an_output(state: AgentState, options: Options) -> bool:
+    has_one = state.recovery.output and is_finished(state) and not options.every
+    return options.output_schema is not None and not has_one

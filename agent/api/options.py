@@ -1,0 +1,104 @@
+"""The options of a run or a chat: those that were given, over those that the agent remembers."""
+
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+from pydantic import ValidationError
+
+from agent.api.config import Config
+from agent.errors import UsageError, explain
+from agent.fs import read_text
+from agent.protection.patterns import as_pattern
+from agent.settings import workspace_secrets
+from agent.state.clean import Cleaner
+from agent.state.model import AgentState
+from agent.state.options import Options, Provider
+
+MOST_INSTRUCTION_BYTES = 100_000
+_OF_A_PROVIDER = (
+    *("model", "base_url", "model_settings", "fallback_models", "summary_model"),
+    *("api", "tool_calls", "context_tokens", "price", "api_key_command"),
+)
+
+
+def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> Options:
+    remembered: dict[str, Any] = earlier.options.model_dump() if earlier else {"workspace": "."}
+    if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
+        remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
+    if given.options.get("model", remembered.get("model")) != remembered.get("model"):
+        remembered["price"] = None
+    options = remembered | given.options
+    options |= {name: None for name in ("every", "mirror") if options.get(name) == "off"}
+    root = Path(options["workspace"]).resolve()
+    if not root.is_dir():
+        moved = " If it has moved, say where with --workspace." if earlier else ""
+        if earlier and earlier.history.head:
+            moved += " If the agent deleted it, make the folder, and --undo restores its files."
+        raise UsageError(f"The workspace {root} is not there.{moved}")
+
+    def pinned(name: str) -> str:
+        path = Path(name)
+        return str(path.relative_to(root) if path.is_relative_to(root) else path)
+
+    cleaner.learn_all(workspace_secrets(root))
+    for part in set(root.parts).intersection(cleaner.secrets):  # as a test database's may be
+        cleaner.exempt_those_in(part)
+    if earlier:  # it was stored before it was known as a secret, and must still resume
+        planned = (t.definition for t in earlier.tasks.named(earlier.tasks.graph.top_level))
+        texts = (
+            str((t.description, t.run, t.check, t.foreach, t.inputs))
+            for t in planned
+            if t.source == "plan"
+        )
+        cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
+    options["workspace"] = str(root)
+    for name in {"plan", "instructions", "mcp"} & given.options.keys():
+        options[name] = pinned(options[name])
+    if "tools" in given.options:
+        options["tools"] = [pinned(name) for name in options["tools"]]
+    if "protect" in given.options:
+        options["protect"] = list(
+            dict.fromkeys(as_pattern(one, root) for one in options["protect"])
+        )
+    if given.provider not in (None, *get_args(Provider)):
+        raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
+    try:
+        valid = Options.model_validate(options)
+    except ValidationError as error:
+        raise UsageError(f"Bad option {explain(error)}.") from None
+    if cleaner.model(valid) != valid:
+        what = cleaner.secret_in(str(valid.model_dump())) or "bytes that are not UTF-8"
+        clean = cleaner.model(valid).model_dump()
+        name = next(name for name, value in valid.model_dump().items() if value != clean[name])
+        raise UsageError(
+            f"An option or the workspace's path holds {what}, which cannot be stored: {name}."
+        )
+    _check_safety_options(given, valid)
+    return valid
+
+
+def _check_safety_options(given: Config, options: Options) -> None:
+    for name in ("network", "writable"):
+        if given.options.get(name) and not options.sandbox:
+            raise UsageError(f"--{name} widens the sandbox, and there is none. Add --sandbox.")
+    for path in given.options.get("writable", ()):
+        if not os.path.exists(path):  # noqa: PTH110
+            raise UsageError(f"--writable {path}: there is no such folder. Create it first.")
+    if given.options.get("mirror_files") and not options.mirror:
+        raise UsageError("--mirror-files needs a --mirror.")
+    if options.mirror and options.mirror_files and not options.history:
+        raise UsageError(
+            "--mirror-files carries the file history, and --no-history turns that off."
+        )
+
+
+def read_instructions(path: Path) -> str:
+    try:
+        return read_text(path, MOST_INSTRUCTION_BYTES).strip()
+    except OverflowError:
+        raise UsageError(f"{path} is over the limit of 100 kB for instructions.") from None
+    except UnicodeDecodeError:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None

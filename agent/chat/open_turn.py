@@ -1,0 +1,135 @@
+"""A turn that may call tools is an agent of one task, kept in the user's folder until it ends.
+
+Then its calls and its reply go into the memory, and its journal is deleted, so that `forget`
+has one place to reach.
+"""
+
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from agent import threads
+from agent.errors import Pause, UsageError
+from agent.fs import Disk
+from agent.jobs.runner import cancel_all
+from agent.lock import EMPTY_SECONDS, Lock
+from agent.memory.forgetting import Forgetting
+from agent.memory.history import ASSISTANT, MOST_CHARACTERS, TOOLS, Turn
+from agent.memory.names import TURNS_FOLDER
+from agent.memory.store import UserStore
+from agent.state import events as ev
+from agent.state.attempt import Idle, InJob, InTool
+from agent.state.clean import as_text, one_line, shorten
+from agent.state.queries import is_finished, last_result, live_jobs, open_calls
+from agent.store.history import events_in_order
+from agent.store.layout import Home
+from agent.store.recovery import Loaded, load
+from agent.tools.workflow import ESSENTIAL
+
+LOCK_SECONDS = 10
+UNKNOWN = "was cut off: outcome unknown. Find out what it did before it is repeated"
+NOT_MADE = "was not made, since the turn ended first"
+DAMAGED = "The record of this turn is damaged, so tools may have run: outcome unknown"
+
+
+@dataclass(frozen=True)
+class OpenTurn:
+    """Every method blocks. `close` needs the `lock`."""
+
+    home: Home
+    store: UserStore
+    disk: Disk
+
+    @staticmethod
+    def all_of(store: UserStore, disk: Disk) -> list["OpenTurn"]:
+        folders = sorted((store.folder / TURNS_FOLDER).glob("*"))
+        names = dict.fromkeys(path.name.partition(".")[0] for path in folders)
+        return [OpenTurn(Home(store.folder / TURNS_FOLDER / n, n), store, disk) for n in names if n]
+
+    def lock(self) -> Lock:
+        self.disk.make_folder(self.home.dir.parent)
+        return Lock(self.home.dir.with_suffix(".lock"), LOCK_SECONDS)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """To end it from outside."""
+        lock, deadline = self.lock(), time.monotonic() + 2 * EMPTY_SECONDS
+        while not lock.try_to_take():
+            if time.monotonic() > deadline:
+                raise Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
+        try:
+            if (loaded := self.load()) and (jobs := live_jobs(loaded.state)):
+                threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
+            yield
+        finally:
+            lock.release()
+
+    def mentions(self, forgetting: Forgetting) -> bool:
+        """True too if there is no telling."""
+        if not (loaded := self.load()):
+            return True
+        events = events_in_order(self.home.journal, loaded.end)
+        return any(forgetting.is_in(event.model_dump_json().encode()) for event in events)
+
+    def load(self) -> Loaded | None:
+        """None too for one that is beyond repair."""
+        with suppress(UsageError):
+            return load(self.home)
+        return None
+
+    def close(self, now: datetime) -> list[str]:
+        """Returns a line for each call that it has left unfinished."""
+        try:
+            loaded = load(self.home)
+            unfinished, finished = _calls(self.home, loaded) if loaded else ([], [])
+        except UsageError:
+            loaded, unfinished, finished = None, [DAMAGED], []
+        # With the state's own time, a close that is repeated after a crash adds nothing twice.
+        at = (loaded.state.updated_at if loaded else now).astimezone()
+        texts = {TOOLS: "\n".join((*unfinished, *finished)), ASSISTANT: reply_of(loaded)}
+        for speaker, text in texts.items():
+            if text:
+                self.store.add_reply(
+                    Turn(at=at, speaker=speaker, text=shorten(text, MOST_CHARACTERS))
+                )
+        self._discard()
+        return unfinished
+
+    def _discard(self) -> None:
+        """By way of a rename, so that a crash leaves all of the turn or none."""
+        ended = self.home.dir.with_suffix(".ended")
+        shutil.rmtree(ended, ignore_errors=True)
+        if self.home.dir.exists():
+            self.disk.rename(self.home.dir, ended)
+            self.disk.sync_folder(ended.parent)
+            shutil.rmtree(ended)
+
+
+def reply_of(loaded: Loaded | None) -> str:
+    """Empty until it has one. A model that calls tools by a schema may end with a failure."""
+    has_ended = loaded and (is_finished(loaded.state) or loaded.state.tasks.count("failed"))
+    return (last_result(loaded.state) or "") if loaded and has_ended else ""
+
+
+def _calls(home: Home, loaded: Loaded) -> tuple[list[str], list[str]]:
+    made: dict[str, str] = {}
+    finished = []
+    for event in events_in_order(home.journal, loaded.end):
+        if isinstance(event, ev.Replied):
+            for call in (one for one in event.message.calls if one.name not in ESSENTIAL):
+                made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"
+        elif isinstance(event, ev.CallFinished) and event.call_id in made:
+            finished.append(f"{made[event.call_id]} gave: {one_line(event.content, 500)}")
+    return [*[DAMAGED] * loaded.problems.unrecorded, *_unfinished(loaded, made)], finished
+
+
+def _unfinished(loaded: Loaded, made: dict[str, str]) -> Iterator[str]:
+    for task in loaded.state.tasks.in_progress():
+        has_begun = isinstance(task.phase, InTool | InJob) or task.phase == Idle(repeating=True)
+        for place, call in enumerate(open_calls(loaded.state, task.id)):
+            if call.id in made:
+                yield f"{made[call.id]} {UNKNOWN if has_begun and not place else NOT_MADE}"

@@ -1,0 +1,101 @@
+"""The shape of an agent's typed result: a Python type, or a JSON Schema alone."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from agent.errors import UsageError, explain
+from agent.state.clean import one_line
+from agent.state.json_schema import Schema
+from agent.tools.arguments import corrected
+from agent.tools.containment import contained, describe
+from agent.tools.plain_schema import plain_schema
+
+
+class OutputType:
+    """Making one is slow, so do it in a thread. Raises UsageError for a shape it cannot use."""
+
+    def __init__(self, schema: Schema, adapter: TypeAdapter[Any] | None = None) -> None:
+        self.schema, self._adapter = schema, adapter
+        self._parameters = _parameters(schema)
+
+    @classmethod
+    def of_type(cls, kind: Any) -> "OutputType":
+        try:
+            if isinstance(kind, str | dict):
+                raise TypeError("it is no type. For a JSON Schema, use output_schema")
+            adapter: TypeAdapter[Any] = TypeAdapter(kind)
+            return cls(adapter.json_schema(), adapter)
+        except (PydanticUserError, NameError, TypeError) as error:
+            raise UsageError(f"Cannot use output_type: {str(error).splitlines()[0]}") from None
+
+    @classmethod
+    def of_schema(cls, schema: Schema) -> "OutputType":
+        from jsonschema import SchemaError
+        from referencing.exceptions import Unresolvable
+
+        try:
+            _validator_for(schema).check_schema(schema)
+            return cls(schema)
+        except SchemaError as error:
+            fault = f"{error.json_path}: {one_line(error.message, 300)}"
+        except Unresolvable as error:
+            fault = f"{error.ref} is not defined in it, and nothing is fetched"
+        raise UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")
+
+    def in_spec(self, spec: Schema) -> Schema:
+        """That of mark_task_complete, as the last task is offered it."""
+        description = f"{spec['description']} It must have the shape that is given here."
+        return spec | {"description": description, "parameters": self._parameters}
+
+    def accepted(self, result: object) -> str:
+        """The result as JSON. Raises ValueError with what is wrong with it."""
+        try:
+            self.parse(text := json.dumps(result, ensure_ascii=False))
+        except ValueError:
+            meant = corrected({"result": result}, self._parameters)["result"]
+            self.parse(text := json.dumps(meant, ensure_ascii=False))
+        return text
+
+    def parse(self, text: str) -> Any:
+        if not self._adapter:
+            return self._checked(json.loads(text))
+        try:
+            with contained():  # a validator is the user's code
+                return self._adapter.validate_json(text)
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
+        except Exception as error:
+            raise ValueError(describe(error)) from None
+
+    def _checked(self, value: object) -> object:
+        errors = zip(self._validator.iter_errors(value), range(5), strict=False)
+        if faults := [f"{one.json_path}: {one_line(one.message, 300)}" for one, _ in errors]:
+            raise ValueError("; ".join(faults))
+        return value
+
+    @cached_property
+    def _validator(self) -> Any:
+        from referencing import Registry
+
+        kind = _validator_for(self.schema)
+        return kind(self.schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+def _validator_for(schema: Schema) -> Any:
+    from jsonschema import Draft202012Validator, validators
+
+    is_named = isinstance(schema.get("$schema"), str)
+    return (
+        validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
+    )
+
+
+def _parameters(schema: Schema) -> Schema:
+    from agent.tools.references import self_contained
+
+    result = self_contained(schema, strict=True)
+    arguments = {"properties": {"result": result}, "required": ["result"]}
+    return plain_schema(arguments | {"$defs": result.pop("$defs")}, "result")
