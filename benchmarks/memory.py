@@ -1,6 +1,7 @@
 """Memory search through the public class: recall on LoCoMo, and cost at 100,000 turns.
 
     python benchmarks/memory.py recall LOCOMO.json
+    python benchmarks/memory.py semantic LOCOMO.json
     python benchmarks/memory.py scale LOCOMO.json
 
 The file is a list of {turns: [{speaker, at, text}], questions: [{question, evidence}]}, where
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from datetime import datetime, timedelta
+from functools import partial
 from itertools import count, islice
 from pathlib import Path
 from statistics import mean, median, quantiles
@@ -24,21 +26,28 @@ from agent import Memory
 SMALL, LARGE = 100, 100_000
 
 
-def recall(conversations):
-    every = []
+def recall(conversations, semantic=False):
+    every, seconds = [], []
     for number, conversation in enumerate(conversations, 1):
         turns, shares = conversation["turns"], []
         said = [(t["speaker"], datetime.fromisoformat(t["at"]), t["text"]) for t in turns]
         with tempfile.TemporaryDirectory() as folder:
-            memory = Memory(folder, "reader")
+            memory = Memory(folder, "reader", semantic=semantic)
             for speaker, at, text in said:
                 memory.add(text, speaker=speaker, at=at)
             for asked in conversation["questions"]:
+                began = time.perf_counter()
                 hits = {(h.speaker, h.at, h.text) for h in memory.search(asked["question"], k=10)}
+                seconds.append(time.perf_counter() - began)
                 shares.append(mean(said[place] in hits for place in asked["evidence"]))
         print(f"conversation {number}: {mean(shares):.3f}")
         every += shares
     print(f"recall@10 over {len(every)} questions: {mean(every):.3f}")
+    first, *later = seconds
+    slow = quantiles(later, n=100)[98]
+    print(
+        f"a query: median {median(later):.3f} s, 99th percentile {slow:.3f} s; first {first:.1f} s"
+    )
 
 
 def timed(action, *args):
@@ -93,4 +102,5 @@ def scale(conversations):
 
 
 if __name__ == "__main__":
-    {"recall": recall, "scale": scale}[sys.argv[1]](json.loads(Path(sys.argv[2]).read_bytes()))
+    actions = {"recall": recall, "semantic": partial(recall, semantic=True), "scale": scale}
+    actions[sys.argv[1]](json.loads(Path(sys.argv[2]).read_bytes()))

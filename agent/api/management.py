@@ -146,7 +146,7 @@ class Management(Handle):
     ) -> "_Summaries":
         """The agents in a folder, and in a mirror if one is given, newest first."""
         if mirror is None:
-            agents = catalog.summaries(load_settings().folder(dir))
+            agents = catalog.summaries(load_settings().folder(dir), user and user_name(user))
         else:
             from agent.mirror.listing import summaries
 

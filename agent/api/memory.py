@@ -14,7 +14,7 @@ from agent.fs import Disk, PathLike
 from agent.memory.forgetting import Forgetting, Gone
 from agent.memory.history import MOST_CHARACTERS, USER, Fact, Turn, check_length
 from agent.memory.names import TURNS_FOLDER, user_name
-from agent.memory.reranking import Reranker, reranked, to_fetch
+from agent.memory.reranking import Reranker, Search
 from agent.memory.store import UserStore
 from agent.settings import load_settings
 from agent.state.clean import Cleaner
@@ -65,9 +65,7 @@ class Memory:
 
     def search(self, query: str, k: int = 10) -> list[Turn]:
         """The turns that best answer the query, best first. Any text is a query."""
-        query, k = query[:MOST_CHARACTERS], max(k, 0)
-        hits = self._store.search(query, to_fetch(self._reranker, k))
-        return reranked(self._reranker, query, hits, k)
+        return Search(self._store, self._reranker, query[:MOST_CHARACTERS], max(k, 0)).best()
 
     def facts(self) -> list[Fact]:
         """The current facts, oldest first."""

@@ -16,6 +16,7 @@ from agent.state import events as ev
 from agent.state.answer import failures
 from agent.state.clean import one_line, shorten
 from agent.state.model import AgentState
+from agent.state.words import counted
 
 DEADLINE = 20
 NOT_SENT = "A notification could not be sent."
@@ -105,7 +106,9 @@ class RunNotifier:
             text = outcome.answer if outcome.status == "completed" else outcome.detail
             if outcome.status == "failed" and (failed := failures(state)):
                 text = f"{text} {one_line((failed[0].result or '')[-300:], 300)}"
-            warnings = (f"Warning: {one_line(one, 200)}" for one in outcome.warnings[:3])
+            warnings = [f"Warning: {one_line(one, 200)}" for one in outcome.warnings[:3]]
+            if (more := len(outcome.warnings) - len(warnings)) > 0:
+                warnings.append(f"--show has {counted(more, 'more warning')}.")
             goal = f"Goal: {one_line(state.goals[-1], 200)}"
             title = f"{outcome.id} {outcome.status} ({outcome.reason})"
             self._notifier.send(

@@ -21,7 +21,7 @@ class UserAgents:
 
     @classmethod
     def of(cls, dir: Path, user: str) -> "UserAgents":
-        own = (one for one in summaries(dir) if one.user == user)
+        own = (one for one in summaries(dir, user) if one.user)
         return cls([(one, state) for one in own if (state := readable_state(Home(dir, one.id)))])
 
     @property

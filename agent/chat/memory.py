@@ -16,7 +16,7 @@ from agent.errors import Pause
 from agent.llm.interface import ContextOverflowError, PromptFilteredError
 from agent.memory.history import ASSISTANT, USER, Turn
 from agent.memory.notes import Notes
-from agent.memory.reranking import Reranker, reranked, to_fetch
+from agent.memory.reranking import Reranker, Search
 from agent.memory.store import UserStore
 from agent.prompt.chat import Recalled
 
@@ -39,13 +39,10 @@ class ChatMemory:
 
     async def begin(self, text: str, *, is_saved: bool = False) -> tuple[Turn, Recalled]:
         """Save the turn, and recall what was known before it."""
-        turn, notes, statements, others = await _to_end(
-            partial(self._search_and_save, text, is_saved)
-        )
+        turn, notes, searches = await _to_end(partial(self._search_and_save, text, is_saved))
 
         def recall() -> Recalled:
-            hits = reranked(self.reranker, text, statements, STATEMENT_HITS)
-            hits += reranked(self.reranker, text, others, OTHER_HITS)
+            hits = [hit for search in searches for hit in search.best() if hit != turn]
             work = self.work()
             known = Recalled(notes, hits, work.found(text), work.unfinished_quotes())
             return known.only(notes.may_send(self._url))
@@ -85,32 +82,22 @@ class ChatMemory:
     def _reflects(self) -> bool:
         return self.model.choice.connection.provider != "mock"
 
-    def _search_and_save(
-        self, text: str, is_saved: bool
-    ) -> tuple[Turn, Notes, list[Turn], list[Turn]]:
+    def _search_and_save(self, text: str, is_saved: bool) -> tuple[Turn, Notes, list[Search]]:
         store, notes = self.store, self.store.notes()
         turn = Turn(at=self._now(), speaker=USER, text=text)
-        statements = store.search(
-            text, to_fetch(self.reranker, STATEMENT_HITS), statements_only=True
-        )
-        others = store.search(text, to_fetch(self.reranker, OTHER_HITS))
+        searches = [
+            Search(store, self.reranker, text, STATEMENT_HITS, statements_only=True),
+            Search(store, self.reranker, text, OTHER_HITS),
+        ]
         if is_saved:
-            same = (
-                one for one in reversed(notes.recent) if (one.speaker, one.text) == (USER, text)
-            )
+            same = (t for t in reversed(notes.recent) if (t.speaker, t.text) == (USER, text))
             turn = next(same, turn)
             earlier = tuple(one for one in notes.recent if one != turn)
-            hits = ([one for one in found if one != turn] for found in (statements, others))
-            return (
-                turn,
-                replace(notes, recent=earlier, turns=notes.turns - 1),
-                next(hits),
-                next(hits),
-            )
+            return turn, replace(notes, recent=earlier, turns=notes.turns - 1), searches
         store.add(turn)
         if self._reflects:
             store.amend(lambda now: replace(now, unexamined=(*now.unexamined[-11:], turn.at)))
-        return turn, notes, statements, others
+        return turn, notes, searches
 
     def _sendable(self, notes: Notes) -> Notes:
         return notes.only(notes.may_send(self._url))

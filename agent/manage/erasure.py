@@ -1,9 +1,8 @@
 """Delete all of a user's agents, here and in mirrors. What is cut off can be run again."""
 
 import gzip
-import json
-import re
 import shutil
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,13 +20,12 @@ from agent.store.history import events_in_order
 from agent.store.layout import Home, is_id
 from agent.store.recovery import Loaded, load
 
-_USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
 _IN_A_MIRROR = ("files", "inbox", "blobs", "manifests")  # the last two say whose it is
 
 
 def agents_of(dir: Path, user: str) -> Iterator[tuple[Home, Loaded | None]]:
     """Without a state for one that is beyond repair, and whose files still name the user."""
-    for summary in catalog.of_user(catalog.summaries(dir), user):
+    for summary in catalog.summaries(dir, user):
         home = Home(dir, summary.id)
         if summary.user == user:
             yield home, load(home)
@@ -115,9 +113,6 @@ def _names(user: str, paths: Iterable[Path]) -> bool:
 
 
 def _user_in(data: bytes) -> str | None:
-    """Of a checkpoint or a journal's segment, which may be compressed or damaged."""
-    with suppress(Exception):
+    with suppress(gzip.BadGzipFile, EOFError, zlib.error):
         data = gzip.decompress(data)
-    with suppress(ValueError):
-        return str(json.loads(found[1])) if (found := _USER.search(data)) else None
-    return None
+    return catalog.user_in(data)

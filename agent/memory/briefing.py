@@ -1,7 +1,7 @@
 """Memory as lines of a prompt, each with its date."""
 
 from agent.memory.history import USER, Fact, Turn
-from agent.memory.reranking import Reranker, reranked, to_fetch
+from agent.memory.reranking import Reranker, Search
 from agent.memory.store import UserStore
 from agent.search.index import excerpt
 from agent.search.words import statements
@@ -32,8 +32,8 @@ def for_an_agent(
     notes = notes.only(may_send)
     facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
-    found = store.search(goal, to_fetch(reranker, 3), statements_only=True)
-    hits = (hit for hit in reranked(reranker, goal, found, 3) if may_send(hit.text))
+    found = Search(store, reranker, goal, 3, statements_only=True).best()
+    hits = (hit for hit in found if may_send(hit.text))
     turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
     return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]

@@ -3,9 +3,7 @@
 The weights were chosen on the LoCoMo development set; docs/benchmarks.md has the method.
 """
 
-import heapq
-from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from agent.search.index import Term
@@ -16,6 +14,7 @@ SEEDS = 200
 
 NEARBY = {0: 1.0, 1: 0.5, 2: 0.5, -1: 0.4, -2: 0.25}  # a word's weight, by distance in turns
 ANSWER = 0.8  # its weight in the next turn, if it occurs in a question
+_REACH = sorted([(ANSWER, 1, True), *((share, step, False) for step, share in NEARBY.items())])
 SESSION = 0.3
 PERIOD = 5.0
 QUESTION, OPENING, OTHER_SPEAKER = 0.8, 1.1, 0.5
@@ -23,6 +22,7 @@ TIME_WORD, TIME_WORD_WHEN_ASKED = 1.1, 1.5
 
 
 class Row(NamedTuple):
+    number: int
     offset: int
     speaker: str
     asks: bool
@@ -30,13 +30,18 @@ class Row(NamedTuple):
     has_time_word: bool  # it has a word such as "yesterday"
 
 
-def candidates(terms: Iterable[Term], k: int) -> set[int]:
-    """The turns that do best by their own words, and those around them."""
-    own: dict[int, float] = {}
+def candidates(terms: Sequence[Term], k: int) -> set[int]:
+    """The turns that do best by their own words, newest first, and those around them."""
+    # Most have one of the words only, and of those only the newest can be among the best.
+    count, contenders, seen = SEEDS + k, set[int](), set[int]()
+    for place, term in enumerate(sorted(terms, key=lambda term: len(term.texts)), 1):
+        contenders.update(seen & term.texts, term.in_order[-count:])
+        seen.update(term.texts if place < len(terms) else ())
+    own = dict.fromkeys(sorted(contenders, reverse=True), 0.0)
     for term in terms:
-        for number in term.texts:
-            own[number] = own.get(number, 0) + term.weight
-    best = heapq.nlargest(SEEDS + k, sorted(own, reverse=True), key=own.__getitem__)
+        for number in contenders & term.texts:
+            own[number] += term.weight
+    best = sorted(own, key=own.__getitem__, reverse=True)[:count]
     return {number + step for number in best for step in NEARBY}
 
 
@@ -48,21 +53,22 @@ def ranked(
     *,
     asks_when: bool,
 ) -> list[int]:
-    scores: Counter[int] = Counter()
-    sessions: Counter[int] = Counter()
+    scores, sessions = dict.fromkeys(rows, 0.0), dict.fromkeys((n // BLOCK for n in rows), 0.0)
     nearby = {number - step for number in rows for step in NEARBY}
+    asking = {number for number, row in rows.items() if row.asks}
     for term in terms:
-        weights: dict[int, float] = {}
-        for number in term.texts & nearby:
-            asks = number in rows and rows[number].asks
-            for step, share in NEARBY.items():
-                weight = term.weight * (ANSWER if asks and step == 1 else share)
-                if weight > weights.get(number + step, 0):
-                    weights[number + step] = weight
-        scores.update(weights)
-        sessions.update(dict.fromkeys({number // BLOCK for number in term.texts}, term.weight))
+        having, shares = term.texts & nearby, dict[int, float]()
+        for share, step, only_questions in _REACH:  # a larger share replaces a smaller
+            sources = having & asking if only_questions else having
+            shares |= dict.fromkeys([number + step for number in sources], share)
+        for number in shares.keys() & scores.keys():
+            scores[number] += term.weight * shares[number]
+        for session in sessions:
+            if term.is_in(session * BLOCK, (session + 1) * BLOCK):
+                sessions[session] += term.weight
     for period in periods:
-        scores.update(dict.fromkeys(period.texts & nearby, period.weight))
+        for number in period.texts & scores.keys():
+            scores[number] += period.weight
 
     def score(number: int) -> tuple[float, int]:
         row = rows[number]

@@ -8,9 +8,15 @@ from typing import Any
 
 from agent.errors import UsageError, missing_extra
 from agent.memory.history import Turn
+from agent.memory.store import UserStore
+from agent.memory.turn_index import Hit, speakers_named
+from agent.search.english import MONTHS
+from agent.search.words import words
 from agent.state.clean import Cleaner, one_line
 
-CANDIDATES = 40
+# Chosen on the LoCoMo development set; docs/benchmarks.md has the method.
+CANDIDATES, CONTEXT_CHARACTERS = 30, 150
+OTHER_SPEAKER = 3  # taken off the model's score, if the query names a speaker
 RANK_OFFSET = 10  # of reciprocal rank fusion: the lower, the more a top place counts
 MOST_TOKENS = 128  # of a query with a turn
 
@@ -24,29 +30,51 @@ class Reranker:
             raise missing_extra("--semantic", "semantic")
         self._model = model
 
-    def best(self, query: str, hits: Sequence[Turn], k: int) -> list[Turn]:
-        """`hits` are in the order of the word search. It blocks."""
-        judged, query = hits[:CANDIDATES], Cleaner().text(query)
-        if len(judged) < 2 or not k:
-            return list(hits[:k])
+    def ordered(self, query: str, hits: Sequence[Hit]) -> list[Hit]:
+        """Fuses the model's order with that of the word search, which `hits` are in."""
         with _using:
-            pairs = [(query, f"{hit.speaker}: {hit.text}") for hit in judged]
+            pairs = [(Cleaner().text(query), _passage(hit)) for hit in hits]
             scores = _load(self._model).predict(pairs, batch_size=8, show_progress_bar=False)
-        by_model = sorted(range(len(judged)), key=lambda place: -scores[place])
+        named = speakers_named({hit.turn.speaker for hit in hits}, set(words(query)))
+        for place, hit in enumerate(hits):
+            scores[place] -= OTHER_SPEAKER if named and hit.turn.speaker not in named else 0
+        by_model = sorted(range(len(hits)), key=lambda place: -scores[place])
         fused = {
             place: 1 / (RANK_OFFSET + place) + 1 / (RANK_OFFSET + rank)
             for rank, place in enumerate(by_model)
         }
-        order = sorted(fused, key=lambda place: (-fused[place], place))
-        return [*(judged[place] for place in order), *hits[CANDIDATES:]][:k]
+        return [hits[place] for place in sorted(fused, key=lambda place: (-fused[place], place))]
 
 
-def to_fetch(reranker: Reranker | None, k: int) -> int:
-    return max(k, CANDIDATES) if reranker else k
+class Search:
+    """Making it searches the words. `best` reranks, which is slow and so holds no lock."""
+
+    def __init__(
+        self,
+        store: UserStore,
+        reranker: Reranker | None,
+        query: str,
+        k: int,
+        *,
+        statements_only: bool = False,
+    ) -> None:
+        self._reranker, self._query, self._k = reranker, query, k
+        count, context = (max(k, CANDIDATES), True) if reranker and k else (k, False)
+        self._hits = store.search(query, count, statements_only=statements_only, context=context)
+
+    def best(self) -> list[Turn]:
+        first, rest = self._hits[:CANDIDATES], self._hits[CANDIDATES:]
+        if self._reranker and len(first) > 1:
+            first = self._reranker.ordered(self._query, first)
+        return [hit.turn for hit in (*first, *rest)][: self._k]
 
 
-def reranked(reranker: Reranker | None, query: str, hits: Sequence[Turn], k: int) -> list[Turn]:
-    return reranker.best(query, hits, k) if reranker else list(hits)
+def _passage(hit: Hit) -> str:
+    """An answer often lacks the words of its question, which the turn before it has."""
+    turn, before = hit
+    context = f"{before.speaker}: {before.text[-CONTEXT_CHARACTERS:]} " if before else ""
+    day = f"{turn.at.day} {MONTHS[turn.at.month - 1]} {turn.at.year}"
+    return f"{day}. {context}{turn.speaker}: {turn.text[: 10 * MOST_TOKENS]}"
 
 
 @cache

@@ -21,7 +21,7 @@ from agent.memory.forgetting import Forgetting, Gone
 from agent.memory.history import Fact, History, Record, Turn, decode
 from agent.memory.names import TURNS_FOLDER, user_folder
 from agent.memory.notes import Notes, read_notes
-from agent.memory.turn_index import TurnIndex, open_index
+from agent.memory.turn_index import Hit, TurnIndex, open_index
 from agent.search.words import spaced
 from agent.state.base import FORMAT_VERSION
 from agent.state.clean import Cleaner
@@ -112,12 +112,14 @@ class UserStore:
         with self._locked():
             return self._current()
 
-    def search(self, query: str, k: int, *, statements_only: bool = False) -> list[Turn]:
+    def search(self, query: str, k: int, *, statements_only: bool, context: bool) -> list[Hit]:
         if not self.folder.exists():
             return []
         with self._locked():
             return self._with_index(
-                lambda index: index.search(query, k, statements_only=statements_only)
+                lambda index: index.search(
+                    query, k, statements_only=statements_only, context=context
+                )
             )
 
     def would_forget(self, text: str | None) -> list[Gone]:

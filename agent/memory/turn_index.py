@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.memory import dates, ranking
 from agent.memory.history import ASSISTANT, TOOLS, USER, History, Place, Turn
@@ -27,6 +28,16 @@ _TABLES = """
     CREATE TABLE IF NOT EXISTS speakers(name PRIMARY KEY);
     CREATE TABLE IF NOT EXISTS covered(version PRIMARY KEY, offset, crc, turns, number, time);
 """
+
+
+class Hit(NamedTuple):
+    turn: Turn
+    before: Turn | None  # in its session, if context was asked for
+
+
+def speakers_named(speakers: set[str], said: set[str]) -> set[str]:
+    people = speakers - {USER, ASSISTANT, TOOLS}
+    return {name for name in people if said.intersection(words(name)[:1])}
 
 
 class StaleIndexError(sqlite3.DatabaseError):
@@ -61,10 +72,11 @@ class TurnIndex:
             covered = (VERSION, end.offset, end.crc, self._total, self._number, self._time)
             db.execute("REPLACE INTO covered VALUES (?, ?, ?, ?, ?, ?)", covered)
 
-    def search(self, query: str, k: int, *, statements_only: bool) -> list[Turn]:
+    def search(self, query: str, k: int, *, statements_only: bool, context: bool) -> list[Hit]:
         """With `statements_only`, only turns in which the user states the words themselves."""
         said, beside = words(query), STATEMENT if statements_only else None
-        speakers = self._speakers_among(set(said))
+        known = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
+        speakers = speakers_named(known, set(said))
         names = {word for speaker in speakers for word in words(speaker)}
         significant = keywords(query)
         asked = [word for word in significant if word not in names] or significant or said
@@ -78,10 +90,16 @@ class TurnIndex:
         numbers = ranking.ranked(rows, terms, periods, speakers, asks_when=asks_when)
         if statements_only:
             numbers = [n for n in numbers if any(n in term.texts for term in (*terms, *periods))]
-        turns = [self._history.turn_at(rows[number].offset) for number in numbers[:k]]
-        if None in turns:
+        before = self._rows({number - 1 for number in numbers[:k]}) if context else {}
+        return [
+            Hit(self._turn(rows[n]), self._turn(before[n - 1]) if n - 1 in before else None)
+            for n in numbers[:k]
+        ]
+
+    def _turn(self, row: Row) -> Turn:
+        if (turn := self._history.turn_at(row.offset)) is None:
             raise StaleIndexError
-        return list(filter(None, turns))
+        return turn
 
     def _add(self, batch: list[tuple[int, Turn]]) -> None:
         rows, texts = [], []
@@ -99,13 +117,7 @@ class TurnIndex:
         self._db.executemany("REPLACE INTO speakers VALUES (?)", {(t.speaker,) for _, t in batch})
         self._words.add(texts)
 
-    def _speakers_among(self, said: set[str]) -> set[str]:
-        names = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
-        return {
-            name for name in names - {USER, ASSISTANT, TOOLS} if said.intersection(words(name)[:1])
-        }
-
     def _rows(self, numbers: set[int]) -> dict[int, Row]:
         query = "SELECT * FROM turns WHERE number IN (SELECT value FROM json_each(?))"
         found = self._db.execute(query, (json.dumps(list(numbers)),))
-        return {number: Row(*rest) for number, *rest in found}
+        return {row.number: row for row in map(Row._make, found)}

@@ -3,10 +3,12 @@
 import json
 import math
 import sqlite3
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 
 from agent.search.words import keywords, sentences, words
 
@@ -19,7 +21,16 @@ PREFIX_WEIGHT = 0.6  # the weight of such a form
 @dataclass(frozen=True)
 class Term:
     weight: float
-    texts: set[int]
+    in_order: list[int]  # the numbers of the texts that have it
+
+    @cached_property
+    def texts(self) -> set[int]:
+        return set(self.in_order)
+
+    def is_in(self, start: int, stop: int) -> bool:
+        """Whether any text in this range has it."""
+        place = bisect_left(self.in_order, start)
+        return place < len(self.in_order) and self.in_order[place] < stop
 
 
 class WordIndex:
@@ -46,15 +57,15 @@ class WordIndex:
             if len(word) >= STEM and word.isalpha() and len(found) < MOST_POSTINGS // 10:
                 start = word[: max(min(STEM, len(word) - 1), len(word) - 3)]
                 alike = self.having(f'"{start}"*', beside)
-                if more := alike - found:
+                if more := sorted(set(alike).difference(found)):
                     terms.append(Term(_idf(len(alike), total) * PREFIX_WEIGHT, more))
         return terms
 
-    def having(self, phrase: str, beside: str | None = None) -> set[int]:
+    def having(self, phrase: str, beside: str | None = None) -> list[int]:
         match = f'({phrase}) AND "{beside}"' if beside else phrase
         newest = "SELECT rowid AS n FROM words WHERE words MATCH ? ORDER BY rowid DESC LIMIT ?"
         query = f"SELECT json_group_array(n) FROM ({newest})"
-        return set(json.loads(self._db.execute(query, (match, MOST_POSTINGS)).fetchone()[0]))
+        return sorted(json.loads(self._db.execute(query, (match, MOST_POSTINGS)).fetchone()[0]))
 
 
 def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> list[int]:

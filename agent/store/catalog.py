@@ -1,6 +1,8 @@
 """The agents in a folder. It only reads, so it works while they run."""
 
+import json
 import os
+import re
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -16,21 +18,33 @@ from agent.store.inbox import Inbox
 from agent.store.layout import Home, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent as is_agent
+from agent.store.ownership import start_of
 from agent.store.records import Position
 from agent.store.recovery import Loaded, load
 from agent.store.segments import sealed_path, segment_path
 from agent.store.summary import Summary as Summary
 from agent.store.summary import read_cache, summarise
 
+_USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
 
-def summaries(dir: Path) -> list[Summary]:
-    """Newest first."""
+
+def summaries(dir: Path, user: str | None = None) -> list[Summary]:
+    """Newest first. Given a user, those of others are passed over without being loaded."""
     found = []
     for name, backups in scan(dir).items():
         home = Home(dir, name)
+        if user and user_in(start_of(home.checkpoint)) not in (user, None):
+            continue
         if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
             found.append(summary)
-    return sorted(found, key=_age, reverse=True)
+    return sorted(of_user(found, user), key=_age, reverse=True)
+
+
+def user_in(data: bytes) -> str | None:
+    """Of a checkpoint or a journal's first segment, which may be damaged."""
+    with suppress(ValueError):
+        return str(json.loads(found[1])) if (found := _USER.search(data)) else None
+    return None
 
 
 def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
@@ -116,7 +130,7 @@ def choose(names: list[str], part: str, place: object) -> str:
 
 
 def latest(dir: Path, user: str | None = None) -> Home:
-    if not (agents := of_user(summaries(dir), user)):
+    if not (agents := summaries(dir, user)):
         whose = f" of {user}" if user else ""
         raise UsageError(f"There is no agent{whose} in {dir}. Start one with --goal.")
     return Home(dir, agents[0].id)

@@ -58,8 +58,10 @@ def check_unused(home: Home) -> None:
     taken += (path for path, is_own in entries(home) if not (is_own and _is_private(home.folder)))
     taken += [home.folder] if home.folder.is_file() else []
     # A start that was killed leaves no report, no record, and no log of another kind.
-    taken += (*home.folder.glob("report.*"), *filter(_start, home.journal.glob("*.jsonl")))
-    taken += (log for log in home.folder.glob("log*.jsonl") if b"format_version" not in _start(log))
+    taken += (*home.folder.glob("report.*"), *filter(start_of, home.journal.glob("*.jsonl")))
+    taken += (
+        log for log in home.folder.glob("log*.jsonl") if b"format_version" not in start_of(log)
+    )
     if taken:
         raise UsageError(
             f"{taken[0]} is not Stayer's, and the id {home.id!r} would take its name. "
@@ -138,7 +140,7 @@ def is_backup(home: Home, number: int, latest: int) -> bool:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    if _CHECKPOINT_START.match(_start(path)):
+    if _CHECKPOINT_START.match(start_of(path)):
         return True
     try:  # an editor may have changed its encoding, or the order of its keys
         return {"format_version", "identity", "goals"} <= set(json.loads(path.read_bytes()).keys())
@@ -146,7 +148,7 @@ def _is_checkpoint(path: Path) -> bool:
         return False
 
 
-def _start(path: Path) -> bytes:
+def start_of(path: Path) -> bytes:
     with suppress(OSError), path.open("rb") as file:
         return file.read(4096)
     return b""

@@ -6,31 +6,33 @@ import json
 import sys
 
 import pytest
-from scripted import call, done, plan
 
 from agent import Agent, Answer, Memory
+from agent.testing import ScriptedModel
 
 COMMAND = "echo A >> ledger"
+RUN, DONE = ("run_command", {"command": COMMAND}), ("mark_task_complete", {"result": "done"})
 
 
-def test_on_request_answers_without_a_pause(lab, server):
+def test_on_request_answers_without_a_pause(lab):
     def allow(request):
         asked.append(request)
         return Answer(approved=True, always=True)
 
-    asked, run = [], call("run_command", command=COMMAND)
-    server.will(plan("T"), run, run, done())
-    assert Agent("G", on_request=allow).run().status == "completed"
+    asked = []
+    assert (
+        Agent("G", model=ScriptedModel([RUN, RUN, DONE]), on_request=allow).run().status
+        == "completed"
+    )
     [request] = asked
     assert request["subject"] == COMMAND and request["scope"] and lab.ledger() == ["A", "A"]
 
 
-def test_an_async_one_can_deny_with_a_reason(lab, server):
+def test_an_async_one_can_deny_with_a_reason(lab):
     async def deny(_):
         return Answer(approved=False, reason="Not today")
 
-    server.will(plan("T"), call("run_command", command=COMMAND), done())
-    agent = Agent("G", on_request=deny)
+    agent = Agent("G", model=ScriptedModel([RUN, DONE]), on_request=deny)
     assert agent.run().status == "completed" and not lab.ledger()
     assert "Denied. Not today" in [entry["content"] for entry in agent.transcript("task-1")]
 
@@ -39,17 +41,15 @@ def test_an_async_one_can_deny_with_a_reason(lab, server):
     ("on_request", "is_logged"),
     [(lambda _: None, False), (lambda _: 1 / 0, True), (sys.exit, True), (lambda _: "yes", True)],
 )
-def test_with_no_answer_the_request_waits(lab, server, on_request, is_logged):
-    server.will(plan("T"), call("run_command", command=COMMAND))
-    outcome = Agent("G", id="a", on_request=on_request).run()
+def test_with_no_answer_the_request_waits(lab, on_request, is_logged):
+    outcome = Agent("G", id="a", model=ScriptedModel([RUN]), on_request=on_request).run()
     assert outcome.reason == "approval" and not lab.ledger()
     assert ("on_request_failed" in (lab.dir / "a/log.jsonl").read_text()) == is_logged
 
 
 @pytest.mark.parametrize("has_subject", [True, False])
-def test_an_approval_names_the_subject_or_else_the_question(lab, server, has_subject):
-    server.will(plan("T"), call("run_command", command=COMMAND))
-    lab.run("G", id="a")
+def test_an_approval_names_the_subject_or_else_the_question(lab, has_subject):
+    lab.run("G", id="a", model=ScriptedModel([RUN]))
     if not has_subject:  # as format 1 stored it
         del (state := lab.state())["requests"][0]["subject"]
         (lab.dir / "a.json").write_text(json.dumps(state))

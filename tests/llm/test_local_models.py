@@ -1,5 +1,6 @@
 """Real steps against real llama.cpp and Ollama servers, which `.ci/models` installs."""
 
+import asyncio
 import json
 import sys
 from contextlib import closing
@@ -9,6 +10,8 @@ from lab import ROOT
 from local_models import LlamaCpp, Ollama
 from proxy import Proxy
 from scripted import call
+
+from agent import Agent, Model
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +85,31 @@ def test_planning(lab, real, monkeypatch):
     request, reply = take_a_step(lab, real, monkeypatch, goal="Say hello", max_steps=1)
     assert request["response_format"]["json_schema"]["name"] == "plan"
     assert "".join(reply["content"].split()).startswith('{"tasks":[{"description":')
+
+
+@pytest.mark.parametrize("real", [LlamaCpp], indirect=True)
+def test_the_messages_api_of_llama_cpp(lab, server, real):
+    server.will(call("mark", text="A"))
+    lab.run_task(max_steps=1, builtins=["read_file"])
+    model = Model("small", provider="anthropic", base_url=real.url, api_key="not-checked")
+    lab.resume(model=model, max_steps=2)
+    [step] = [one for one in real.exchanges if one.path.endswith("/v1/messages")]
+    assert step.status == 200 and b'"tool_result"' in step.request
+    assert lab.state()["usage"]["steps"] == 2 and json.loads(step.body)["usage"]["input_tokens"]
+
+
+@pytest.mark.parametrize("real", [LlamaCpp], indirect=True)
+@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+def test_a_streamed_chat_that_offers_a_tool(real, provider):
+    def add(a: int, b: int):
+        return a + b
+
+    async def pieces():
+        model = Model("small", provider=provider, base_url=f"{real.url}/v1")
+        return [
+            piece async for piece in Agent(model=model, tools=[add]).chat_stream("Who are you?")
+        ]
+
+    assert len(asyncio.run(pieces())) > 1
+    [turn] = [one for one in real.exchanges if one.request]  # so it was not asked again
+    assert json.loads(turn.request)["stream"]

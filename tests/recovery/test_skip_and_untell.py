@@ -24,6 +24,11 @@ def test_a_failed_run_ends_with_its_cause_and_commands_that_work(lab):
     assert lab.cli(*shlex.split(resume)[4:]).code == 0 and lab.ledger() == ["last"]
 
 
+def test_failures_that_are_not_shown_are_counted(lab):
+    lab.plan(*({"id": f"t{n}", "run": "false", "after": []} for n in range(5)))
+    assert "--report a has 2 more failures." in lab.cli(*START).err
+
+
 @pytest.mark.parametrize("task", [{"run": HELD}, {"run": HELD, "foreach": [1, 2, 3]}])
 def test_a_running_command_is_ended_and_the_run_goes_on(lab, task):
     lab.plan({"id": "slow", "retries": 2, **task}, LAST)

@@ -74,6 +74,15 @@ class FaultyDisk(Disk):
         return descriptor
 
     @atomic
+    def append(self, path, data):
+        self._open[descriptor := os.open(path, os.O_WRONLY | os.O_APPEND)] = self._names.get(
+            path, File()
+        )
+        self.write(descriptor, data)
+        self.sync(descriptor)
+        self.close(descriptor)
+
+    @atomic
     def write(self, descriptor, data):
         was_failing = self.failing
         try:
@@ -107,6 +116,10 @@ class FaultyDisk(Disk):
         super().rename(source, target)
         if source in self._names:
             self._names[target] = self._names.pop(source)
+        elif target.is_dir():  # its move is taken to last, and its files are no longer tracked
+            for names in (self._names, self._durable_names):
+                for path in [path for path in names if source in path.parents]:
+                    del names[path]
 
     @atomic
     def remove(self, path):

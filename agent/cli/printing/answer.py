@@ -8,6 +8,7 @@ from agent.cli.printing.command_output import MARGIN
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command
 from agent.state.clean import one_line, shorten
+from agent.state.words import counted
 
 MOST_FAILURES, LAST_LINES = 3, 5
 
@@ -28,6 +29,8 @@ def show_failures(
             out.say((f"{one['id']} failed:", "red"))
             for line in (one["result"] or "").strip().split("\n")[-LAST_LINES:]:
                 out.say(MARGIN + one_line(line, 300))
+    if (more := len(top_level) - MOST_FAILURES) > 0:
+        out.say(f"{command(args, '--report', agent_id)} has {counted(more, 'more failure')}.")
     if top_level:
         name = top_level[0]["id"]
         out.say(f"Resuming retries it. To go on without {name}, or to steer a model first:")
