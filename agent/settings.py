@@ -73,6 +73,8 @@ class Settings(BaseModel):
 
     def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
         """Where agents are kept. Only a folder that was named can be unknown."""
+        if not isinstance(given, str | os.PathLike | None):
+            raise UsageError(f"dir must be a path, and {given!r} is not.")
         folder = Path(self.stayer_dir if given is None else given).expanduser().resolve()
         if given is not None and must_exist and not folder.is_dir():
             raise UsageError(f"There is no folder {folder}.")

@@ -105,6 +105,11 @@ async def run_to_end(work: Callable[[], T]) -> T:
     return await uncancelled(run_io(work))
 
 
+async def run_blocking_write(work: Callable[[], T]) -> T:
+    """`run_to_end`, for a write that may wait for a lock."""
+    return await uncancelled(run(work))
+
+
 async def run_then_cancel(work: Callable[[], T]) -> T:
     """`run_io`, for a result that must be recorded: a cancellation waits for the next `await`."""
     future = run_io(work)

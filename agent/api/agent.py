@@ -10,6 +10,8 @@ from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, Literal
 
+from typing_extensions import TypeForm
+
 from agent import threads
 from agent.api import chatting
 from agent.api.answer import OnRequest
@@ -21,6 +23,7 @@ from agent.api.management import Management
 from agent.api.notify_failure import FailureNotifier, name_of
 from agent.api.observer import Observer
 from agent.api.outcome import Outcome, Output
+from agent.chat.shared import SharedByChats
 from agent.errors import UsageError
 from agent.fs import PathLike
 from agent.mirror.bucket import mirror_url
@@ -29,7 +32,6 @@ from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Provider
 from agent.state.resources import Executor
-from agent.state.usage import Spending
 from agent.stopping import StopRequest
 from agent.store.layout import Home, check_id
 from agent.views.progress import Progress
@@ -83,7 +85,7 @@ class Agent(Management, Generic[Output]):
         without: Iterable[str] | None = None,
         builtins: Iterable[str] | None = None,
         deps: object = None,
-        output_type: type[Output] | None = None,
+        output_type: TypeForm[Output] | None = None,
         output_schema: Mapping[str, Any] | PathLike | None = None,
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
@@ -200,7 +202,7 @@ class Agent(Management, Generic[Output]):
         super().__init__(config, id, resume)
         self._failures = FailureNotifier(notify, dir, name_of(id, resume))
         self._stop = StopRequest()
-        self._spending = Spending()  # of its chats
+        self._chats = SharedByChats()
         self._followed: AgentState | None = None
 
     def run(self) -> Outcome[Output]:
@@ -279,7 +281,7 @@ class Agent(Management, Generic[Output]):
 
         config, name = self._config, self._conversation_name
         also_runs = bool(config.goal or self._resume or "plan" in config.options)
-        return Conversation(config, self._backends, name, self._spending, also_runs=also_runs)
+        return Conversation(config, self._backends, name, self._chats, also_runs=also_runs)
 
     def events(self, after: int = 0, *, wait: bool = False) -> EventStream:
         """Its events whose `seq` is above `after`, for `for` or `async for`, from any process.
@@ -322,31 +324,34 @@ class Agent(Management, Generic[Output]):
 
         The cut-off members of one sweep count as one request.
         """
-        return self._control().answer(request, approved=True)
+        return self._control(self._waiting()).answer(request, approved=True)
 
     def deny(self, reason: str = "", request: int | None = None) -> str:
         """Say no, as `approve` says yes. The reason reaches the model."""
-        return self._control().answer(request, approved=False, reason=reason)
+        return self._control(self._waiting()).answer(request, approved=False, reason=reason)
 
     def stop(self) -> bool:
         """Stop the agent, in whichever process it runs, and end its commands.
 
-        Returns whether it has stopped. A run of this very object, or one on the event loop that
-        calls this, is asked and not waited for.
+        Returns whether it has stopped. A run or a turn of this very object, or a run on the event
+        loop that calls this, is asked and not waited for.
         """
+        if self._chats.stop() and self not in _running:
+            return False
         runs = [self] if self in _running else self._runs_on_this_loop()
         for run in runs:
             run._stop.by_user()
         if runs:
             return False
-        return self._observed(self._control().stop)
+        return self._observed(self._control(self._agent_or_turn()).stop)
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Do what that signal does to the command line: save and stop, and leave commands running.
 
         It is safe to call from any thread or signal handler.
         """
-        self._stop.by_signal(signal_number)
+        if not self._chats.stop() or self in _running:
+            self._stop.by_signal(signal_number)
 
     def command_output(self) -> list[dict[str, Any]]:
         """The last lines of its running commands. It reads files, and any thread may call it."""
@@ -389,10 +394,10 @@ class Agent(Management, Generic[Output]):
 
     async def astop(self) -> bool:
         """`stop`. It waits for a run in this process too, so its tools must not call it."""
-        if self not in _running:
+        if not (self in _running or self._chats.stops):
             return await in_thread(self.stop)()
-        self._stop.by_user()
-        while self in _running:
+        self.stop()
+        while self in _running or self._chats.stops:
             await asyncio.sleep(0.02)
         return True
 
@@ -409,11 +414,11 @@ class Agent(Management, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
-    def _control(self) -> "RemoteControl":
+    def _control(self, home: Home | None = None) -> "RemoteControl":
         from agent.manage.steering import RemoteControl
 
         disk, settings = self._backends.disk, self._config.settings
-        return RemoteControl(self._home(), disk, self._cleaner(), settings, self._announce)
+        return RemoteControl(home or self._home(), disk, self._cleaner(), settings, self._announce)
 
 
 _Agents = list[Agent[Any]]  # inside the class, `list` is a method

@@ -12,7 +12,11 @@ _REFUSED = (
     *("output_type", "output_schema", "repairs", "review", "context_files", "mirror_files"),
     *("history", "history_file_mb", "history_files", "history_mb"),
 )
-_OF_EVERY_TURN = {"history": False, "context_files": False, "keep": 1}
+_FOR_TOOLS = (
+    *("without", "allow", "yes", "deps", "executor", "max_jobs"),
+    *("sandbox", "network", "writable", "protect", "accept_changes"),
+)
+_OF_EVERY_TURN = {"history": False, "context_files": False, "keep": 1, "only_approved": False}
 
 
 def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
@@ -27,9 +31,8 @@ def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
         if (others := [name for name in named if name not in FOR_A_CHAT]) and not also_runs:
             raise UsageError(f"builtins: a chat cannot call {', '.join(others)}.")
         options["builtins"] = [name for name in named if name in FOR_A_CHAT]
-    limits = dict.fromkeys(
-        ("max_steps", "max_tokens", "max_cost", "max_jobs")
-    )  # so none is remembered
+    # An unfinished turn is not to remember a limit that has been lifted.
+    limits = dict.fromkeys(("max_steps", "max_tokens", "max_cost", "max_jobs"))
     options = {"mock_delay": 0, "builtins": [], **limits, **options, **_OF_EVERY_TURN}
     config = replace(config, notify=None, no_wait=False, output_type=None, output_schema=None)
     return replace(config, options=options), notices
@@ -44,9 +47,12 @@ def _unused(config: Config) -> Iterator[str]:
         "output_type": config.output_type is not None,
         "output_schema": config.output_schema is not None,
         "no_wait": config.no_wait,
+        "accept_changes": config.accept_changes,
         "notify": config.notify != config.settings.stayer_notify,
     }
     if refused := [name for name in _REFUSED if given.get(name)]:
         raise UsageError(f"A chat has no use for {', '.join(refused)}.")
     if unused := [name for name in _TOLERATED if given.get(name)]:
         yield f"These have no effect on a chat: {', '.join(unused)}."
+    if not has_tools(config) and (unused := [name for name in _FOR_TOOLS if given.get(name)]):
+        yield f"These have no effect on a chat without tools: {', '.join(unused)}."

@@ -33,8 +33,13 @@ class TurnRunner:
     backends: Backends
     announce: Callable[[str], None]
 
-    async def reply(self, text: str | None, begin: Begin) -> str:
-        """An open turn goes on if there is no text, or the same. Any other text ends it."""
+    @asynccontextmanager
+    async def answered(self, text: str | None, begin: Begin) -> AsyncIterator[str]:
+        """Gives the reply. An open turn goes on if there is no text or the same, or else it ends.
+
+        The turn is kept until the block is left, so that a caller who is cut off before that gets
+        the same reply at the next try, and no tool runs twice.
+        """
         async with self._locked():
             loaded = await threads.run(self.turn.load)
             earlier = loaded.state.goals[0] if loaded else None
@@ -42,28 +47,31 @@ class TurnRunner:
                 raise UsageError("There is no unfinished turn to continue.")
             if text != earlier:
                 await self._end_earlier(loaded, begin)
-            try:
-                exchange = await begin(text, is_saved=text == earlier)
-                outcome = (
-                    None if text == earlier and reply_of(loaded) else await self._run(exchange)
-                )
-            except BaseException:
-                await threads.uncancelled(asyncio.create_task(self._settle()))
-                raise
-            if reply := await threads.uncancelled(asyncio.create_task(self._settle())):
-                return reply
-            raise _error_for(outcome)
+            if not (text == earlier and (reply := reply_of(loaded))):
+                reply = await self._reply(text, begin, is_saved=text == earlier)
+            await threads.run_blocking_write(partial(self.turn.save, self.backends.clock.now()))
+            yield reply
+            await threads.run_then_cancel(self.turn.discard)
+
+    async def _reply(self, text: str, begin: Begin, *, is_saved: bool) -> str:
+        try:
+            outcome = await self._run(await begin(text, is_saved=is_saved))
+        finally:
+            loaded = await threads.uncancelled(asyncio.create_task(self._settle()))
+        if reply := reply_of(loaded):
+            return reply
+        raise _error_for(outcome)
 
     @asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
         """The turns of one conversation wait for each other."""
         lock = await threads.run(self.turn.lock)
         try:
-            while not await threads.uncancelled(threads.run(lock.try_to_take)):
+            while not await threads.run_blocking_write(lock.try_to_take):
                 await asyncio.sleep(0.05)
             yield
         finally:
-            await threads.run_to_end(lock.release)
+            await threads.run_then_cancel(lock.release)
 
     async def _run(self, exchange: Exchange, **options: object) -> Outcome:
         config = replace(
@@ -71,33 +79,35 @@ class TurnRunner:
             goal=exchange.turn.text,
             options=self.config.options | options,
             chat=exchange.opening,
+            requests_made=exchange.known.notes.requests_made,
         )
         backends, home = replace(self.backends, model=exchange), self.turn.home
         run = Run(config, backends, StopRequest(), FailureNotifier(None, None, None), home.dir)
         return await run.run(home.id, resume=False)
 
-    async def _settle(self) -> str:
-        """Close the turn if it has its reply, or has made no call to go on from."""
+    async def _settle(self) -> Loaded | None:
+        """A stop ends the turn's commands. A turn with no call and no reply is not kept."""
         loaded = await threads.run(self.turn.load)
         if loaded and loaded.state.stop and loaded.state.stop.status == "interrupted":
             await cancel_all(self.turn.home.folder, live_jobs(loaded.state))
-        if (reply := reply_of(loaded)) or not (loaded and loaded.state.calls_made):
+        if not (reply_of(loaded) or (loaded and loaded.state.calls_made)):
             await self._close(loaded)
-        return reply
+        return loaded
 
     async def _end_earlier(self, loaded: Loaded | None, begin: Begin) -> None:
         is_answered = await threads.run(lambda: bool(loaded and self._is_answered(loaded)))
         if loaded and is_answered:
-            # What was approved still runs. The limit keeps the model from taking a further step.
-            exchange = await begin(loaded.state.goals[0], is_saved=True)
-            await self._run(exchange, max_steps=max(loaded.state.usage.steps, 1))
+            await self._run(await begin(loaded.state.goals[0], is_saved=True), only_approved=True)
             loaded = await threads.run(self.turn.load)
         await self._close(loaded)
 
     async def _close(self, loaded: Loaded | None) -> None:
         await cancel_all(self.turn.home.folder, live_jobs(loaded.state) if loaded else ())
-        closing = threads.run(partial(self.turn.close, self.backends.clock.now()))
-        for line in await threads.uncancelled(closing):
+        record = await threads.run_blocking_write(
+            partial(self.turn.save, self.backends.clock.now())
+        )
+        await threads.run_to_end(self.turn.discard)
+        for line in record.unfinished:
             self.announce(f"In the unfinished turn: {line}.")
 
     def _is_answered(self, loaded: Loaded) -> bool:
@@ -106,8 +116,7 @@ class TurnRunner:
         return len(unanswered(state)) < len(state.requests)
 
 
-def _error_for(outcome: Outcome | None) -> Exception:
-    assert outcome is not None
+def _error_for(outcome: Outcome) -> Exception:
     if outcome.status == "crashed":
         return RuntimeError(outcome.detail)
     if outcome.status == "interrupted":

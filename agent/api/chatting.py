@@ -1,7 +1,6 @@
 """One turn of a chat, with the update of the memory after it, in each of its three forms."""
 
 import asyncio
-import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -21,13 +20,8 @@ async def one_turn(
     timeout: float | None,
     on_text: OnText | None = None,
 ) -> str:
-    began = time.monotonic()
     async with await opening as conversation:
-        reply = await conversation.reply(text, on_text, timeout=timeout)
-        with suppress(TimeoutError):  # the next turn catches up
-            async with asyncio.timeout(timeout and timeout - (time.monotonic() - began)):
-                await conversation.update_memory()
-    return reply
+        return await conversation.reply(text, on_text, timeout=timeout, update_memory=True)
 
 
 def blocking(turn: Callable[[], Coroutine[Any, Any, str]]) -> str:

@@ -37,11 +37,14 @@ class Config:
     output_type: object
     output_schema: object  # a file's path, or the schema
     chat: "ChatOpening | None" = None  # if the run is a turn of a chat
+    requests_made: int = 0  # by earlier turns, so that no number is used twice
 
 
 def absolute(path: PathLike | None) -> str | None:
     if path is None:
         return None
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"An option that takes a path was given {path!r}.")
     given = Path(path).expanduser()
     typed = Path(os.path.abspath(given))  # noqa: PTH100
     # Resolved, a descriptor's path would name something that the user never typed.

@@ -5,6 +5,7 @@ A turn is on disk before it is answered, and a reply before it is returned.
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
@@ -22,24 +23,32 @@ from agent.backends import Backends
 from agent.chat.exchange import Exchange
 from agent.chat.memory import ChatMemory
 from agent.chat.model import ChatModel
+from agent.chat.shared import SharedByChats
 from agent.chat.text_stream import TextStream
+from agent.chat.turn_limit import TurnLimit
 from agent.errors import Pause, UsageError
-from agent.memory.history import MOST_CHARACTERS, check_length
+from agent.memory.history import MOST_CHARACTERS, Turn, check_length
 from agent.memory.names import turn_folder, user_name
 from agent.memory.reranking import Reranker
 from agent.memory.store import UserStore
 from agent.state.clean import Cleaner, shorten
 from agent.state.prose import sections
-from agent.state.usage import Spending
 from agent.store.catalog import readable_state
 from agent.store.layout import Home
+from agent.store.lease import live_holder
 
 
 class Conversation:
     """Use it with `async with`, on one event loop. Its notices go to the agent's `on_event`."""
 
     def __init__(
-        self, config: Config, backends: Backends, name: str, spending: Spending, *, also_runs: bool
+        self,
+        config: Config,
+        backends: Backends,
+        name: str,
+        shared: SharedByChats,
+        *,
+        also_runs: bool,
     ) -> None:
         config, self._unsaid = for_a_chat(config, also_runs=also_runs)
         settings, self._cleaner = config.settings, (cleaner := Cleaner(config.settings.secrets))
@@ -51,11 +60,11 @@ class Conversation:
             self._unsaid.append("The mock calls no tools in a chat.")
         files = [Path(options.workspace, options.instructions)] if options.instructions else []
         self._instructions = cleaner.text(sections(options.system, *map(read_instructions, files)))
-        self._delivery, self._backends = Delivery(config.on_event), backends
+        self._delivery, self._backends, self._shared = Delivery(config.on_event), backends, shared
         self._config = replace(config, on_event=self._delivery)
         self._notify = announcer(self._delivery, cleaner, backends.clock)
         self._loop: asyncio.AbstractEventLoop | None = None
-        model = ChatModel(choice, options, settings, backends, cleaner, self._announce, spending)
+        model = ChatModel(choice, options, settings, backends, cleaner, self._announce, shared)
         store = UserStore(
             config.dir, user_name(config.user), backends.disk, cleaner, self._announce
         )
@@ -84,6 +93,7 @@ class Conversation:
         on_text: Callable[[str], None] | None = None,
         *,
         timeout: float | None = None,
+        update_memory: bool = False,
     ) -> str:
         """Save a turn and answer it. `on_text` gets the reply in pieces, as they arrive.
 
@@ -92,15 +102,16 @@ class Conversation:
         _check(text, timeout)
         await self.__aenter__()
         stream = TextStream(on_text) if on_text else None
-        try:
-            async with asyncio.timeout(timeout) as limit:
-                reply = await self._reply(text and self._cleaner.text(text).strip(), stream)
-        except TimeoutError:
-            if not limit.expired():
-                raise
-            raise Pause("timeout", f"The turn had no reply within {timeout:g} s.") from None
-        if stream:
-            stream.complete(reply)
+        async with AsyncExitStack() as held:
+            limit = held.enter_context(TurnLimit(timeout, self._shared))
+            async with limit.applied():
+                reply = await self._reply(text and self._cleaner.text(text).strip(), stream, held)
+            if stream:
+                stream.complete(reply)
+            if update_memory:
+                with suppress(Pause):  # the next turn catches up
+                    async with limit.applied():
+                        await self.update_memory()
         return reply
 
     async def update_memory(self) -> None:
@@ -122,7 +133,9 @@ class Conversation:
 
     ashow = in_thread(show)
 
-    async def _reply(self, text: str | None, stream: TextStream | None) -> str:
+    async def _reply(
+        self, text: str | None, stream: TextStream | None, held: AsyncExitStack
+    ) -> str:
         if self._has_tools:
             await threads.run(partial(import_module, "agent.api.chat_turn"))  # it is slow
             from agent.api.chat_turn import TurnRunner
@@ -130,11 +143,14 @@ class Conversation:
 
             turn = OpenTurn(self._home, self._memory.store, self._backends.disk)
             runner = TurnRunner(turn, self._config, self._backends, self._announce)
-            return await runner.reply(text, partial(self._begin, stream=stream))
+            return await held.enter_async_context(
+                runner.answered(text, partial(self._begin, stream=stream))
+            )
         # With no tool there is no effect to journal, and the turn is one request.
         if text is None:
             raise UsageError("There is no text, and only a chat with tools has a turn to continue.")
         exchange = await self._begin(text, stream=stream)
+        exchange.known = exchange.known.with_recent(await threads.run(self._calls_left_open))
         if not (reply := shorten((await exchange.reply()).strip(), MOST_CHARACTERS)):
             raise Pause("provider", "The model's reply was empty.")
         await self._memory.save_reply(reply)
@@ -150,6 +166,19 @@ class Conversation:
             memory.model, turn, known, self._instructions, stream, memory.withhold, self._announce
         )
 
+    def _calls_left_open(self) -> list[Turn]:
+        """A chat without tools cannot continue such a turn, and so it only tells of it."""
+        if not self._home.dir.exists() or live_holder(self._home):
+            return []
+        from agent.chat.open_turn import OpenTurn
+
+        record = OpenTurn(self._home, self._memory.store, self._backends.disk).record(
+            self._backends.clock.now()
+        )
+        for line in record.unfinished:
+            self._announce(f"In the unfinished turn: {line}.")
+        return [] if record.reply else record.turns()
+
     def _announce(self, text: str) -> None:
         """The memory calls this from its threads."""
         if self._loop and not threads.is_on(self._loop):
@@ -160,9 +189,10 @@ class Conversation:
             self._unsaid.append(text)
 
 
-def _check(text: object, timeout: object) -> None:
-    if text is not None and not (isinstance(text, str) and text.strip()):
-        raise UsageError("The turn is empty." if isinstance(text, str) else "A turn must be text.")
-    check_length(text or "")
+def _check(text: str | None, timeout: object) -> None:
+    if text is not None:
+        check_length(text)
+        if not text.strip():
+            raise UsageError("The turn is empty.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise UsageError("timeout must be a number of seconds above 0.")

@@ -19,12 +19,12 @@ class GivenModel:
 def given_model(
     model: object, provider: Provider | None, settings: object, fallback: object, summary: object
 ) -> GivenModel:
-    """A `Model` stands for all that was remembered of an earlier one. A name changes only that."""
+    """A `Model` replaces the remembered settings and fallbacks. A name changes only the name."""
     if isinstance(model, str | None) and (settings, fallback, summary) == (None, None, None):
         return GivenModel(provider, {} if model is None else {"model": model})
     # Only now, so that looking at an agent does not wait for these.
     from agent.llm.model import Model, as_model, with_fallbacks
-    from agent.llm.providers import request_settings
+    from agent.llm.providers import checksum_of, request_settings
 
     if isinstance(model, LanguageModel):
         if any(one is not None for one in (provider, settings, fallback, summary)):
@@ -38,7 +38,7 @@ def given_model(
         fields = {
             name: getattr(other, name) for name in ("name", "provider", "base_url", "settings")
         }
-        return OtherModel(**fields, keyed=bool(other.api_key))
+        return OtherModel(**fields, key_checksum=other.api_key and checksum_of(other.api_key))
 
     if isinstance(model, Model):
         if provider and model.provider not in (None, provider):
@@ -48,7 +48,9 @@ def given_model(
         has_a_server = model.base_url or model.api_key
         provider = provider or model.provider or ("openai" if has_a_server else None)
         own = stored(model, "model")
-        options = {"model": own.name, "base_url": own.base_url, "model_settings": own.settings}
+        options = {"model": own.name, "model_settings": own.settings}
+        if has_a_server:
+            options |= {"base_url": own.base_url, "key_checksum": own.key_checksum}
         fallback = fallback if fallback is not None else model.fallback or "off"
     elif not isinstance(model, str | None):
         raise UsageError("model must be a model's name, or a Model.")
@@ -59,9 +61,8 @@ def given_model(
         chain = with_fallbacks(None if fallback == "off" else as_model(fallback, "fallback_model"))
         options["fallback_models"] = [stored(m, f"fallback {n}") for n, m in enumerate(chain, 1)]
     if summary is not None:
-        if (
-            other := None if summary == "off" else as_model(summary, "summary_model")
-        ) and other.fallback:
+        other = None if summary == "off" else as_model(summary, "summary_model")
+        if other and other.fallback:
             raise UsageError("summary_model takes no fallback: the agent's model is that.")
         options["summary_model"] = other and stored(other, "summary")
     return GivenModel(provider, options, keys)

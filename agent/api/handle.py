@@ -5,11 +5,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 from agent import threads
+from agent.api.async_forms import on_callers_loop
 from agent.api.config import Config
 from agent.api.observer import Delivery, announcer
 from agent.backends import Backends
 from agent.errors import UsageError
-from agent.memory.names import user_name
+from agent.memory.names import USUAL_CONVERSATION, turn_folder, user_folder, user_name
 from agent.state.clean import Cleaner
 from agent.store import catalog
 from agent.store.layout import Home, is_id
@@ -17,9 +18,6 @@ from agent.store.recovery import Loaded
 
 if TYPE_CHECKING:
     from agent.api.run import Run
-
-from agent.api.async_forms import on_callers_loop
-from agent.memory.names import USUAL_CONVERSATION, turn_folder, user_folder
 
 T = TypeVar("T")
 
@@ -31,6 +29,8 @@ class Handle:
         self.id, self.dir = id, config.dir
         self._config, self._resume = config, resume
         self._conversation_name = id or USUAL_CONVERSATION
+        # `--approve chat` names a conversation as it would an agent.
+        self._turn_name = "" if resume is True else resume or self._conversation_name
         self._run: Run | None = None
 
     @property
@@ -76,22 +76,40 @@ class Handle:
         catalog.check_user(loaded.state, self._user)
         return home, loaded
 
-    def _open_turn(self) -> Home | None:
-        """The user's unfinished turn of a chat, if this object names no agent."""
-        config = self._config
-        name = self._resume if isinstance(self._resume, str) else self._conversation_name
-        if self._resume is True or config.goal or "plan" in config.options or not is_id(name):
-            return None
-        if Home(self.dir, name).folder.exists() or not (self.dir / "users").is_dir():
-            return None
+    def _turn_and_agent(self) -> list[Home]:
+        """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""
+        name = self._turn_name
+        if not (is_id(name) and (self.dir / "users").is_dir()):
+            return []
         with suppress(UsageError):  # no user can have this name
-            folder = turn_folder(user_folder(self.dir, user_name(config.user)), name)
-            return Home(folder, name) if folder.exists() else None
-        return None
+            user = user_name(self._config.user)
+            if (turn := Home(turn_folder(user_folder(self.dir, user), name), name)).dir.exists():
+                named = self._known_id or self._resume
+                home = Home(self.dir, named) if isinstance(named, str) else None
+                state = catalog.readable_state(home) if home else None
+                return [turn, home] if home and state and state.identity.user == user else [turn]
+        return []
+
+    def _agent_or_turn(self) -> Home | None:
+        """None where there is no turn to take into account."""
+        return next(reversed(self._turn_and_agent()), None)
+
+    def _waiting(self) -> Home | None:
+        """Of the same two, the one that a request waits in."""
+        homes = self._turn_and_agent()
+        waiting = [
+            one
+            for one in homes
+            if catalog.summary_of(one, catalog.must_load(one)).reason == "approval"
+        ]
+        if len(waiting) > 1:
+            raise UsageError(
+                f"Both the agent {homes[1].id} and a turn of the chat wait for approval. Use one "
+                "Agent object for the chat, and another with `resume` for the agent."
+            )
+        return next(iter(waiting), homes[-1] if homes else None)
 
     def _find(self) -> Home:
-        if turn := self._open_turn():
-            return turn
         if name := self._known_id:
             home = Home(self.dir, name)
         elif isinstance(self._resume, str):
@@ -99,7 +117,7 @@ class Handle:
         elif self._resume:
             home = catalog.latest(self.dir, self._user)
         else:
-            raise UsageError(f"There is no such agent yet in {self.dir}, and no unfinished turn.")
+            raise UsageError(f"There is no such agent yet in {self.dir}.")
         if self._resume:
             self.id = home.id
         return home

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agent import threads
+from agent.api.async_forms import in_thread
+from agent.api.handle import Handle
 from agent.api.notify import Notifier
 from agent.api.notify_failure import FailureNotifier
 from agent.fs import PathLike
@@ -23,15 +25,14 @@ if TYPE_CHECKING:
     from agent.manage.redo import PlanChanges, Redo
     from agent.manage.undo import Undone
 
-from agent.api.async_forms import in_thread
-from agent.api.handle import Handle
-
 
 class Management(Handle):
     def show(self) -> dict[str, Any]:
         """What it did, what it cost and what it needs, as `--show --json` prints it."""
         from agent.views.overview import overview
 
+        if home := self._agent_or_turn():
+            return overview(home, catalog.must_load(home))
         return overview(*self._load())
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 from pydantic import ValidationError
 
@@ -14,6 +14,7 @@ from agent.fs import Disk, PathLike
 from agent.memory.forgetting import Forgetting, Gone
 from agent.memory.history import MOST_CHARACTERS, USER, Fact, Turn, check_length
 from agent.memory.names import TURNS_FOLDER, user_name
+from agent.memory.notes import MOST_FACTS
 from agent.memory.reranking import Reranker, Search
 from agent.memory.store import UserStore
 from agent.settings import load_settings
@@ -65,6 +66,8 @@ class Memory:
 
     def search(self, query: str, k: int = 10) -> list[Turn]:
         """The turns that best answer the query, best first. Any text is a query."""
+        if not (isinstance(query, str) and isinstance(k, SupportsIndex)):
+            raise UsageError("search takes text as its query, and an int as k.")
         return Search(self._store, self._reranker, query[:MOST_CHARACTERS], max(k, 0)).best()
 
     def facts(self) -> list[Fact]:
@@ -80,7 +83,12 @@ class Memory:
         for name, text, most in (("key", key, LONGEST_KEY), ("value", value, LONGEST_VALUE)):
             if not (isinstance(text, str) and 0 < len(text.strip()) <= most):
                 raise UsageError(f"A fact's {name} is text of 1 to {most:,} characters.")
+        before = self.facts()
         self._store.set_fact(key.strip(), value.strip(), datetime.now().astimezone())
+        for lost in {fact.key for fact in before} - {fact.key for fact in self.facts()}:
+            self._on_notice(
+                f"There are {MOST_FACTS} facts at most, so the oldest has gone: {lost}."
+            )
 
     def export(self) -> dict[str, Any]:
         """All that is held on the user, their agents included, as JSON data."""
@@ -122,7 +130,8 @@ class Memory:
                         Gone(loaded.state.updated_at, "unfinished turn", loaded.state.goals[0])
                     )
                 if not dry_run:
-                    turn.close(datetime.now(UTC))
+                    turn.save(datetime.now(UTC))
+                    turn.discard()
         return gone + (self._store.would_forget(text) if dry_run else self._store.forget(text))
 
     aadd = in_thread(add)

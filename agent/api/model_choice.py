@@ -30,7 +30,15 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
         return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
     if options.api_key_command and "model" in given.settings.model_keys:
         raise UsageError("api_key_command does not go with a Model that has an api_key.")
-    choice = choose(given.settings, options, given.provider, state.connection if state else None)
+    earlier = state.connection if state else None
+    choice = choose(given.settings, options, given.provider, earlier)
+    if earlier and "model" in given.settings.model_keys and not options.base_url:
+        usual = choose(given.settings, options, given.provider, None).connection
+        if usual.provider == earlier.provider and usual.base_url != earlier.base_url:
+            raise UsageError(
+                f"The agent has used {earlier.base_url}, and this Model's api_key may be for that "
+                f"or for {usual.base_url}. Give it a base_url."
+            )
     if choice.connection != MOCK:
         return choice
     unused = (flag for name, flag in _NOT_FOR_THE_MOCK.items() if given.options.get(name))

@@ -17,7 +17,7 @@ from agent.state.options import Options, Provider
 
 MOST_INSTRUCTION_BYTES = 100_000
 _OF_A_PROVIDER = (
-    *("model", "base_url", "model_settings", "fallback_models", "summary_model"),
+    *("model", "base_url", "key_checksum", "model_settings", "fallback_models", "summary_model"),
     *("api", "tool_calls", "context_tokens", "price", "api_key_command"),
 )
 
@@ -28,6 +28,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
     if given.options.get("model", remembered.get("model")) != remembered.get("model"):
         remembered["price"] = None
+    if given.provider:  # so the environment has the server and the key, unless a Model does
+        remembered |= {"base_url": None, "key_checksum": None}
     options = remembered | given.options
     options |= {name: None for name in ("every", "mirror") if options.get(name) == "off"}
     root = Path(options["workspace"]).resolve()

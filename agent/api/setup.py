@@ -86,7 +86,8 @@ def prepare(
     state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
     if given.chat and not earlier:
         turn = FlatTask(id="turn", description="Reply to the user", role="chat").to_task()
-        state = replace(state, tasks=state.tasks.with_task(turn), goals_planned=1)
+        tasks = state.tasks.with_task(turn)
+        state = replace(state, tasks=tasks, goals_planned=1, requests_made=given.requests_made)
     if goal and goal != state.goals[0]:
         raise UsageError(
             f"Agent {state.identity.id} has another goal: {one_line(state.goals[0], 200)!r}. "

@@ -64,6 +64,8 @@ class Exchange:
                 "A content filter stopped the model's reply. Your turn is saved, and left out of "
                 "later prompts to this provider.",
             )
+        if reply.cut_off and not reply.calls:
+            self.announce("The reply was cut off at the model's length limit.")
         if self.stream:
             self.stream.complete(reply.text)
         return reply

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 from agent import threads
 from agent.chat import reflection
@@ -22,8 +21,6 @@ from agent.prompt.chat import Recalled
 
 STATEMENT_HITS, OTHER_HITS = 8, 4
 
-T = TypeVar("T")
-
 
 @dataclass(frozen=True)
 class ChatMemory:
@@ -39,7 +36,9 @@ class ChatMemory:
 
     async def begin(self, text: str, *, is_saved: bool = False) -> tuple[Turn, Recalled]:
         """Save the turn, and recall what was known before it."""
-        turn, notes, searches = await _to_end(partial(self._search_and_save, text, is_saved))
+        turn, notes, searches = await threads.run_blocking_write(
+            partial(self._search_and_save, text, is_saved)
+        )
 
         def recall() -> Recalled:
             hits = [hit for search in searches for hit in search.best() if hit != turn]
@@ -50,12 +49,14 @@ class ChatMemory:
         return turn, await threads.run(recall)
 
     async def save_reply(self, text: str) -> None:
-        await _to_end(
+        await threads.run_blocking_write(
             partial(self.store.add_reply, Turn(at=self._now(), speaker=ASSISTANT, text=text))
         )
 
     async def withhold(self, texts: Sequence[str]) -> None:
-        await _to_end(lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts)))
+        await threads.run_blocking_write(
+            lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts))
+        )
 
     async def reflect(self) -> None:
         """Extract facts and summarise. If this is interrupted, the next turn does it."""
@@ -113,7 +114,7 @@ class ChatMemory:
             raise
         try:
             if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
-                await _to_end(
+                await threads.run_blocking_write(
                     lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
                 )
         finally:
@@ -123,19 +124,16 @@ class ChatMemory:
         def without_these(now: Notes) -> Notes:
             return replace(now, unexamined=tuple(sorted({*now.unexamined} - {*notes.unexamined})))
 
-        await _to_end(partial(self.store.amend, without_these))
+        await threads.run_blocking_write(partial(self.store.amend, without_these))
 
     async def _summarise(self) -> None:
         notes = await threads.run(self.store.notes)
         if prompt := reflection.ask_for_summary(self._sendable(notes), self.model.context.room):
             reply = await self.model.ask(replace(prompt, once=True))
             summary = reflection.summary_in(reply, self._now())
-            await _to_end(lambda: self.store.learn([summary], lambda now: now == notes))
+            await threads.run_blocking_write(
+                lambda: self.store.learn([summary], lambda now: now == notes)
+            )
 
     def _now(self) -> datetime:
         return self.clock.now().astimezone()
-
-
-async def _to_end(write: Callable[[], T]) -> T:
-    """Not among the threads for short writes, since it may wait for the user's lock."""
-    return await threads.uncancelled(threads.run(write))

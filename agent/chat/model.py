@@ -6,6 +6,7 @@ from functools import partial
 
 from agent import threads
 from agent.backends import Backends
+from agent.chat.shared import SharedByChats
 from agent.llm.context import Context, size_of
 from agent.llm.interface import LanguageModel, Prompt, PromptFilteredError, Reply, Traits
 from agent.llm.opening import open_model
@@ -16,7 +17,6 @@ from agent.settings import Settings
 from agent.state.clean import Cleaner
 from agent.state.limits import Limit
 from agent.state.options import Options
-from agent.state.usage import Spending
 
 RETRY_SECONDS = 20  # a person is waiting
 
@@ -30,18 +30,23 @@ class ChatModel:
         backends: Backends,
         cleaner: Cleaner,
         announce: Callable[[str], None],
-        spending: Spending,
+        shared: SharedByChats,
     ) -> None:
         self.choice, self.context, self.traits = choice, Context(), Traits(was_down=True)
-        self._options, self._spending, self._model = options, spending, backends.model
+        self._options, self._shared, self._model = options, shared, backends.model
         is_stated = "stayer_retry_seconds" in settings.model_fields_set
         seconds = settings.stayer_retry_seconds if is_stated else RETRY_SECONDS
         retries = RetryPolicy(
-            seconds, backends.clock, announce, lambda: spending.usage.steps > 0, is_hard_limit=True
+            seconds, backends.clock, announce, lambda: shared.usage.steps > 0, is_hard_limit=True
         )
         deadline = settings.stayer_request_seconds
         self._open = partial(
-            open_model, options=options, retries=retries, cleaner=cleaner, deadline=deadline
+            open_model,
+            options=options,
+            retries=retries,
+            cleaner=cleaner,
+            deadline=deadline,
+            down_until=shared.down_until,
         )
 
     async def connect(self) -> LanguageModel:
@@ -59,7 +64,7 @@ class ChatModel:
         self._check_budget()
         model, size = self._model or await self.connect(), size_of(prompt)
         reply = await model.ask(replace(prompt, max_output=self.context.max_output))
-        self._spending.usage += with_cost(
+        self._shared.usage += with_cost(
             self.context.usage(1, size, reply),
             reply,
             reply.connection or self.choice.connection,
@@ -75,7 +80,7 @@ class ChatModel:
             await self._model.close()
 
     def _check_budget(self) -> None:
-        options, usage = self._options, self._spending.usage
+        options, usage = self._options, self._shared.usage
         for flag, most, used in (
             ("--max-tokens", options.max_tokens, usage.tokens),
             ("--max-cost", options.max_cost, usage.cost),

@@ -6,9 +6,9 @@ has one place to reach.
 
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
@@ -32,13 +32,31 @@ from agent.tools.workflow import ESSENTIAL
 
 LOCK_SECONDS = 10
 UNKNOWN = "was cut off: outcome unknown. Find out what it did before it is repeated"
-NOT_MADE = "was not made, since the turn ended first"
+NOT_MADE = "was not made"
 DAMAGED = "The record of this turn is damaged, so tools may have run: outcome unknown"
 
 
 @dataclass(frozen=True)
+class Record:
+    """What a turn has done, with a line for each call."""
+
+    at: datetime
+    unfinished: Sequence[str] = ()
+    finished: Sequence[str] = ()
+    reply: str = ""
+    requests_made: int = 0
+
+    def turns(self) -> list[Turn]:
+        texts = {TOOLS: "\n".join((*self.unfinished, *self.finished)), ASSISTANT: self.reply}
+        said = (
+            (speaker, shorten(text, MOST_CHARACTERS)) for speaker, text in texts.items() if text
+        )
+        return [Turn(at=self.at, speaker=speaker, text=text) for speaker, text in said]
+
+
+@dataclass(frozen=True)
 class OpenTurn:
-    """Every method blocks. `close` needs the `lock`."""
+    """Every method blocks. `save` and `discard` need the `lock`."""
 
     home: Home
     store: UserStore
@@ -81,25 +99,27 @@ class OpenTurn:
             return load(self.home)
         return None
 
-    def close(self, now: datetime) -> list[str]:
-        """Returns a line for each call that it has left unfinished."""
+    def record(self, now: datetime) -> Record:
         try:
             loaded = load(self.home)
-            unfinished, finished = _calls(self.home, loaded) if loaded else ([], [])
         except UsageError:
-            loaded, unfinished, finished = None, [DAMAGED], []
-        # With the state's own time, a close that is repeated after a crash adds nothing twice.
-        at = (loaded.state.updated_at if loaded else now).astimezone()
-        texts = {TOOLS: "\n".join((*unfinished, *finished)), ASSISTANT: reply_of(loaded)}
-        for speaker, text in texts.items():
-            if text:
-                self.store.add_reply(
-                    Turn(at=at, speaker=speaker, text=shorten(text, MOST_CHARACTERS))
-                )
-        self._discard()
-        return unfinished
+            return Record(now.astimezone(), [DAMAGED])
+        if not loaded:
+            return Record(now.astimezone())
+        state, calls = loaded.state, _calls(self.home, loaded)
+        return Record(state.updated_at.astimezone(), *calls, reply_of(loaded), state.requests_made)
 
-    def _discard(self) -> None:
+    def save(self, now: datetime) -> Record:
+        """Into the memory. With the state's own time, doing it again adds nothing twice."""
+        record = self.record(now)
+        for turn in record.turns():
+            self.store.add_reply(turn)
+        self.store.amend(
+            lambda n: replace(n, requests_made=max(n.requests_made, record.requests_made))
+        )
+        return record
+
+    def discard(self) -> None:
         """By way of a rename, so that a crash leaves all of the turn or none."""
         ended = self.home.dir.with_suffix(".ended")
         shutil.rmtree(ended, ignore_errors=True)

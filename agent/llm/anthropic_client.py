@@ -1,9 +1,9 @@
 """Requests through Anthropic's SDK, over shared connections. Import and build it in a thread."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import anthropic
 from pydantic_core import to_json
@@ -17,10 +17,18 @@ from agent.network.transport import ProxyLoginError
 MOST_UNSTREAMED_TOKENS = 21_000  # the SDK asks for a stream where a reply may take ten minutes
 
 
+class _WithoutCustomHeaders(anthropic.AsyncAnthropic):
+    """The SDK sends ANTHROPIC_CUSTOM_HEADERS to any server, and has no option against that."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._custom_headers = {}
+
+
 class AnthropicClient(Client):
     def __init__(self, pool: Pool, url: str, *, has_own_login: bool) -> None:
-        super().__init__(pool, {"anthropic-version": "2023-06-01"})
-        self._sdk = anthropic.AsyncAnthropic(
+        super().__init__(pool, {"anthropic-version": "2023-06-01"})  # for the list of models
+        self._sdk = (_WithoutCustomHeaders if has_own_login else anthropic.AsyncAnthropic)(
             api_key="none",  # given one, it looks for no other credentials
             base_url=url,
             http_client=pool.client,
@@ -29,15 +37,10 @@ class AnthropicClient(Client):
             open_telemetry=False,  # or the usage would be counted twice
         )
         self._messages = self._sdk.messages  # which imports its types
-        # The SDK would send these to any server.
-        lines = os.environ.get("ANTHROPIC_CUSTOM_HEADERS", "").split("\n") * has_own_login
-        names = (line.partition(":")[0].strip().title() for line in lines if line)
-        self._overrides: Json = dict.fromkeys(names, anthropic.omit)
 
     def log_in(self, key: str) -> None:
         super().log_in(key)
         self._sdk.api_key = key
-        self._overrides |= self._sdk.auth_headers if self._overrides else {}
 
     async def post(self, url: str, body: bytes) -> bytes:
         arguments = self._arguments(body)
@@ -64,7 +67,7 @@ class AnthropicClient(Client):
         rest = json.loads(body)
         rest.pop("stream", None)
         required = {name: rest.pop(name) for name in ("model", "max_tokens", "messages")}
-        return {**required, "extra_body": rest, "extra_headers": self._overrides}
+        return {**required, "extra_body": rest}
 
 
 @contextmanager

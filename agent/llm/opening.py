@@ -1,6 +1,7 @@
 """Create the model for a chosen provider. It connects at its first request."""
 
 from dataclasses import replace
+from datetime import datetime
 
 from agent.llm.fallback import SECONDS_BEFORE_FALLBACK, Member, ModelGroup
 from agent.llm.interface import LanguageModel
@@ -14,7 +15,12 @@ from agent.state.options import Options
 
 
 def open_model(
-    choice: Choice, options: Options, retries: RetryPolicy, cleaner: Cleaner, deadline: float
+    choice: Choice,
+    options: Options,
+    retries: RetryPolicy,
+    cleaner: Cleaner,
+    deadline: float,
+    down_until: dict[int, datetime] | None = None,
 ) -> LanguageModel:
     def opened(one: Choice, policy: RetryPolicy) -> LanguageModel:
         model = one.model
@@ -28,8 +34,9 @@ def open_model(
     seconds = min(retries.seconds, SECONDS_BEFORE_FALLBACK if choice.fallbacks else 0)
     briefly = replace(retries, seconds=seconds, held_until=None, is_hard_limit=True)
 
-    def member(one: Choice) -> Member:
-        return Member(one.connection.model, opened(one, briefly))
+    def member(place: int, one: Choice) -> Member:
+        return Member(place, one.connection.model, opened(one, briefly))
 
-    chain = [member(one) for one in (choice, *choice.fallbacks)]
-    return ModelGroup(chain, member(choice.summary) if choice.summary else None, retries)
+    chain = [member(*one) for one in enumerate((choice, *choice.fallbacks))]
+    summary = member(len(chain), choice.summary) if choice.summary else None
+    return ModelGroup(chain, summary, retries, {} if down_until is None else down_until)

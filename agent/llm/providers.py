@@ -1,5 +1,6 @@
 """Choose an agent's model. An agent keeps its provider, and a key is sent only to its server."""
 
+import hashlib
 import ipaddress
 import json
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.
 MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
+_OF_AN_SDK = ("extra_body", "extra_headers", "extra_query")
 
 
 @dataclass(frozen=True)
@@ -103,10 +105,17 @@ def choose(
         raise UsageError("--api does not go with the provider anthropic, which has its own.")
     url = options.base_url or _url(settings, provider) or (kept.base_url if kept else None)
     keyed = bool(kept and kept.keyed and kept.base_url == url)
-    wanted = OtherModel(name=name, base_url=url, settings=options.model_settings, keyed=keyed)
-    first = _served_by(provider, wanted, key, settings, options)
+    wanted = OtherModel(
+        name=name, base_url=url, settings=options.model_settings, key_checksum=options.key_checksum
+    )
+    first = _served_by(provider, wanted, key, settings, options, keyed=keyed)
     first = replace(first, why="given as a Model" if key or options.base_url else why)
     return _with_other_models(first, settings, options)
+
+
+def checksum_of(key: str) -> str:
+    """Too short to give anything of the key away."""
+    return hashlib.sha256(key.encode()).hexdigest()[:4]
 
 
 def is_openai_itself(url: str) -> bool:
@@ -124,6 +133,10 @@ def request_settings(given: object, option: str) -> Json:
         raise UsageError(f"{option} is not usable as JSON: {error}.") from None
     if taken := [name for name in _SET_BY_STAYER if name in settings]:
         raise UsageError(f"{option} cannot hold {', '.join(taken)}, which Stayer sets.")
+    if taken := [name for name in _OF_AN_SDK if name in settings]:
+        raise UsageError(
+            f"{option} go into the request's body as they are, so {taken[0]} has no effect."
+        )
     return settings
 
 
@@ -151,13 +164,20 @@ def _served_by(
     own_key: str | None,
     settings: Settings,
     options: Options,
+    *,
+    keyed: bool = False,
 ) -> Choice:
     source, api = _SOURCES[provider], options.api or "chat"
     usual_url = _url(settings, provider) or source.default_url
     url = checked_url(wanted.base_url or usual_url, provider, "base_url")
     # The environment's key is for the environment's server, whatever server the agent has.
     key = own_key or (_key(settings, source) if url == usual_url else None)
-    needs_key = wanted.keyed or url in (OPENAI_URL, ANTHROPIC_URL) or provider == "first"
+    if wanted.key_checksum not in (None, key and checksum_of(key)) and not options.api_key_command:
+        raise _NoKeyError(
+            f"This agent uses {provider} at {url}, and has no key for it: it had that of a Model. "
+            "Pass the Model again, or name a --provider to use the environment's server and key."
+        )
+    needs_key = keyed or url in (OPENAI_URL, ANTHROPIC_URL) or provider == "first"
     if key is None and needs_key and not options.api_key_command:
         names = source.key if url == usual_url else f"{source.key} and {source.url}"
         advice = f" Set {names} in the environment or in .env, or choose another --provider."
@@ -191,7 +211,7 @@ def _with_other_models(first: Choice, settings: Settings, options: Options) -> C
         try:
             return _beside(before, other, settings.model_keys.get(role), settings, options)
         except _NoKeyError:
-            if not other.keyed:
+            if not other.key_checksum:
                 raise
             remarks.append(
                 f"{other.name} is left out: its key was not stored. Pass its Model again."
@@ -214,7 +234,10 @@ def _beside(
     assert provider != "scripted"
     if provider == connection.provider:
         other = replace(other, base_url=other.base_url or connection.base_url)
-    if (provider, other.base_url) == (connection.provider, connection.base_url) and not other.keyed:
+    if (provider, other.base_url) == (
+        connection.provider,
+        connection.base_url,
+    ) and not other.key_checksum:
         connection = replace(connection, model=other.name)
         return replace(before, connection=connection, settings=other.settings)
     api = options.api if other.base_url == connection.base_url else None

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from agent.backends import Backends
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
+from agent.lock import Lock
 from agent.manage.offline import open_agent
 from agent.mirror.inbox import mirror_inbox
 from agent.mirror.sync import Announce
@@ -86,7 +88,27 @@ class RemoteControl:
         return task.status != "in_progress"
 
     def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
-        """Returns the question."""
+        """Returns the question. Of two answers that are sent at once, the second is refused."""
+        with self._answering():
+            state, question = self._answer(number, approved, reason)
+        self._mirror(state)
+        return question
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        must_load(self.home)  # or the lock would make the folder of an agent that is not there
+        lock = Lock(self.home.folder / "answering", STOP_SECONDS)
+        try:
+            while not lock.try_to_take():
+                pass
+        except OSError as error:
+            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _answer(self, number: int | None, approved: bool, reason: str) -> tuple[AgentState, str]:
         waiting = unanswered(state := self._state())
         chosen = [request for request in waiting if number in (None, request.number)]
         joint = as_one_question([request.shown for request in chosen])
@@ -98,8 +120,7 @@ class RemoteControl:
         for request in chosen:
             shown = request.model_dump(include={"number", "question", "subject"})
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
-        self._mirror(state)
-        return joint or chosen[0].question
+        return state, joint or chosen[0].question
 
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
@@ -132,9 +153,10 @@ class RemoteControl:
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
+        sent = Inbox(self.home, self.disk).waiting()  # first, since a run journals and then deletes
         state = must_load(self.home).state
         self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
-        return replay(state, Inbox(self.home, self.disk).unread(state))
+        return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 
     def _mirror(self, state: AgentState) -> None:
         if warning := mirror_inbox(self.home, state, self.settings):

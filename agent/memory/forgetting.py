@@ -25,9 +25,7 @@ from agent.search.words import sentences, spaced
 @dataclass(frozen=True)
 class Gone:
     at: datetime | None
-    source: (
-        str  # a speaker, "fact", "summary", or a kind of record, such as "damaged line" or "agent"
-    )
+    source: str  # a speaker, or a kind of record, such as "fact" or "agent"
     text: str
 
 
@@ -44,9 +42,7 @@ class Forgetting:
     def remains(self, history: History, notes: Notes) -> Iterator[bytes]:
         """The history without the text. Superseded facts go too, or one could become current."""
         yield HEADER
-        unanswered: deque[bool] = deque(
-            maxlen=2
-        )  # whether each mentions it; two chats can interleave
+        unanswered = deque[bool](maxlen=2)  # whether each mentions it; two chats can interleave
         summary, was_a_reply = notes.summary, False
         for _, line in history.lines():
             record = decode(line)

@@ -63,7 +63,9 @@ class Place(Frozen):
     crc: NonNegativeInt = 0
 
 
-def check_length(text: str) -> None:
+def check_length(text: object) -> None:
+    if not isinstance(text, str):
+        raise UsageError("A turn must be text.")
     if len(text) > MOST_CHARACTERS:
         raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
 

@@ -14,7 +14,9 @@ LONGEST_FOLDER = 120  # bytes
 TURNS_FOLDER, USUAL_CONVERSATION = "turns", "chat"
 
 
-def user_name(given: str | None) -> str:
+def user_name(given: object) -> str:
+    if not isinstance(given, str | None):
+        raise UsageError(f"user must be text, and {given!r} is not.")
     name = unicodedata.normalize("NFC", _login_name() if given is None else given).strip()
     if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
         raise UsageError(f"{name!r} cannot be a user's name: it is empty, or is not plain text.")

@@ -28,6 +28,7 @@ class Notes(Frozen):
     unexamined: tuple[datetime, ...] = ()  # the turns whose facts are still to be extracted
     # By a provider's URL, digests of the texts that its content filter refuses.
     withheld: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    requests_made: NonNegativeInt = 0  # for approvals, in turns that have ended
     history: Place = field(default_factory=Place)
 
     @property

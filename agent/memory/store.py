@@ -241,6 +241,7 @@ class UserStore:
         )
         with suppress(ValueError):  # the old notes are damaged
             earlier = read_notes(self._notes) or Notes()
+            notes = replace(notes, requests_made=earlier.requests_made)
             notes = replace(notes, withheld=earlier.withheld_among(r for _, r in remains.records()))
         notes.save(self._notes, self._disk)
         for copy in forgetting.copies(self._damaged) if forgetting else ():

@@ -51,6 +51,9 @@ class Recalled:
             [quote for quote in self.unfinished if keeps(_quote_text(quote))],
         )
 
+    def with_recent(self, turns: Sequence[Turn]) -> "Recalled":
+        return replace(self, notes=replace(self.notes, recent=(*self.notes.recent, *turns)))
+
     def without(self, texts: Sequence[str]) -> "Recalled":
         return self.only(lambda text: text not in texts)
 

@@ -25,6 +25,7 @@ NOT_COMPLETE = (
     "Deal with that, then end the task again."
 )
 OUT_OF_TIME = "Error: the task has timed out, so this call was not made."
+TURN_HAS_ENDED = "Error: this call was not made, since the user sent another message first."
 UNUSABLE_CALL = "Error: {}, so the tool was not run. Call it again."
 BAD_ARGUMENTS = "Error: bad arguments for {}: {}"
 UNREADABLE_ARGUMENTS = "Error: the arguments could not be read ({!r}). Call it again."

@@ -75,7 +75,11 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
         before |= state.connection.model_dump(exclude={"keyed"})
         after |= setup.choice.connection.model_dump(exclude={"keyed"})
     for name, value in after.items():
-        if value != before[name] and name in ("system", "output_schema"):  # too long to quote
+        if value != before[name] and name in (
+            "system",
+            "output_schema",
+            "key_checksum",
+        ):  # not to quote
             yield f"Changed {name.replace('_', '-')}."
         elif value != before[name]:
             yield f"Changed {name.replace('_', '-')}: {_say(before[name])} -> {_say(value)}"
@@ -96,5 +100,5 @@ def _say(value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_say, value)) or "none"
     if isinstance(value, dict):
-        return str(value["name"]) if "keyed" in value else as_text(value)
+        return str(value["name"]) if "key_checksum" in value else as_text(value)
     return "none" if value in (None, "") else str(value)

@@ -33,9 +33,8 @@ class Event(BaseModel):
 
     type: str
     at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
-    seq: int = Field(
-        default=0, exclude_if=not_
-    )  # set when it is handed out; see store/numbering.py
+    # Set when it is handed out, and not stored; see store/numbering.py.
+    seq: int = Field(default=0, exclude_if=not_)
 
 
 class TaskEvent(Event):

@@ -38,7 +38,7 @@ class OtherModel(Frozen):
     provider: Provider | None = None
     base_url: str | None = None
     settings: dict[str, JsonValue] = field(default_factory=dict)
-    keyed: bool = False  # it needs a key of its own
+    key_checksum: str | None = None  # if it has a key of its own
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -59,6 +59,7 @@ class Options(Frozen):
     semantic: bool = False
     allow: tuple[str, ...] = ()
     yes: bool = False
+    only_approved: bool = False  # a chat's turn is ending, and starts no other call
     check: Annotated[str | None, Field(min_length=1)] = None
     repairs: NonNegativeInt = 3
     review: NonNegativeInt | None = None  # None is 1 for a goal of several tasks, and otherwise 0
@@ -73,6 +74,7 @@ class Options(Frozen):
     keep: PositiveInt = 5
     model: Annotated[str | None, Field(min_length=1)] = None
     base_url: str | None = None
+    key_checksum: str | None = None  # of a `Model`'s key, so that no other is taken for it
     model_settings: dict[str, JsonValue] = field(default_factory=dict)
     fallback_models: tuple[OtherModel, ...] = ()
     summary_model: OtherModel | None = None

@@ -1,6 +1,6 @@
 """What model calls have used and cost."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from pydantic import NonNegativeFloat, NonNegativeInt
 
@@ -31,10 +31,3 @@ class Usage(Frozen):
             output_tokens=self.output_tokens + other.output_tokens,
             cost=self.cost + other.cost,
         )
-
-
-@dataclass
-class Spending:
-    """A running total that is not stored."""
-
-    usage: Usage = field(default_factory=Usage)

@@ -72,7 +72,7 @@ def is_id(name: str) -> bool:
 
 
 def check_id(name: str) -> None:
-    if not is_id(name):
+    if not (isinstance(name, str) and is_id(name)):
         raise UsageError(
             f"{name!r} cannot be an id. Use up to 64 of a-z, 0-9, _ and -, starting with a letter "
             "or digit. It cannot be 'users', or end in _ and four or more digits as a backup does."

@@ -17,7 +17,7 @@ _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
 _TEMPORARY_FILE = r"\.[\w.-]+\.[0-9a-f]{8}\.tmp"
 _IN_THE_FOLDER = re.compile(
     rf"""
-    lease(\.break\.\d+\.[0-9a-f]+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
+    (lease|answering)(\.break\.\d+\.[0-9a-f]+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
     | journal (/(\d{{6,}}\.jsonl(\.gz)? | (head|summary)\.json | unrecorded\.txt))?
     | jobs (/\d+-[0-9a-f]{{16}} (\.done | /(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
     | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json|png|jpeg))?

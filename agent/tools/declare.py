@@ -122,9 +122,8 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
         hint = hints.get(parameter.name, Any)
         if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
             raise TypeError(f"the parameter {parameter} cannot be given by name")
-        parts = (
-            get_origin(one) or one for one in (hint, *get_args(hint))
-        )  # `ToolContext[X] | None`
+        # Also of `ToolContext[Deps] | None`.
+        parts = (get_origin(one) or one for one in (hint, *get_args(hint)))
         kinds = filter(inspect.isclass, parts)
         if kind := next((one for one in kinds if issubclass(one, Injected)), None):
             injected[parameter.name] = kind

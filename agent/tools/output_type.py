@@ -1,6 +1,7 @@
 """The shape of an agent's typed result: a Python type, or a JSON Schema alone."""
 
 import json
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -53,10 +54,16 @@ class OutputType:
     def accepted(self, result: object) -> str:
         """The result as JSON. Raises ValueError with what is wrong with it."""
         try:
-            self.parse(text := json.dumps(result, ensure_ascii=False))
+            value = self.parse(text := json.dumps(result, ensure_ascii=False))
         except ValueError:
             meant = corrected({"result": result}, self._parameters)["result"]
-            self.parse(text := json.dumps(meant, ensure_ascii=False))
+            value = self.parse(text := json.dumps(meant, ensure_ascii=False))
+        if self._adapter:  # with its defaults, which a factory would make anew at each restart
+            with suppress(Exception):
+                whole = self._adapter.dump_json(
+                    value, by_alias=True, round_trip=True, warnings=False
+                ).decode()
+                text = whole if self.parse(whole) == value else text
         return text
 
     def parse(self, text: str) -> Any:

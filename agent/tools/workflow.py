@@ -20,6 +20,7 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
+WRONG_SHAPE, MOST_WRONG_SHAPES = "`result` has the wrong shape", 8
 LONGEST_WAIT = 366 * 86400
 LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
 HOURLY_NOTIFICATIONS, HOUR = 10, timedelta(hours=1)
@@ -108,7 +109,7 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
         try:
             output = context.output_type.accepted(result)
         except ValueError as error:
-            raise ToolError(f"`result` has the wrong shape: {error}. Correct it.") from None
+            return _wrong_shape(context, error)
     doubt = evidence.doubt_about(state, task, text)
     if (
         doubt
@@ -121,6 +122,20 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
     unchecked = doubt.cause if doubt else ""
     ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
     return _ending(context, replace(ending, output=output))
+
+
+def _wrong_shape(context: BuiltinContext, error: ValueError) -> Change:
+    """Each run of such results ends in a pause, since they need not repeat to be a loop."""
+    text, task = f"{WRONG_SHAPE}: {error}. Correct it.", context.task
+    count = 1 + sum(WRONG_SHAPE in one.content[:50] for one in messages_of(context.state, task.id))
+    if count % MOST_WRONG_SHAPES:
+        raise ToolError(text)
+    stuck = Pause(
+        "stuck",
+        f"The model has given {count} results of the wrong shape in task {task.id} ({error}). "
+        "Steer it with --tell, or resume with another --model.",
+    )
+    return Change(f"Error: {text}", [], pause=stuck)
 
 
 def mark_task_failed(context: BuiltinContext, reason: str) -> Change:

@@ -4,12 +4,12 @@ import asyncio
 import hashlib
 import json
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import Body, FastAPI, Header, Request
+from fastapi import Body, FastAPI, Header, HTTPException, Request
 from fastapi.responses import JSONResponse, StreamingResponse
 from lab import Lab, Report, history, measure, order
 
@@ -21,7 +21,7 @@ AGENTS, LAB = DATA / "agents", Lab(DATA / "lab.sqlite")
 User = Annotated[str, Header(alias="X-User")]  # a real service takes this from its login
 Text = Annotated[str, Body(embed=True)]
 
-running: dict[Agent[Report], asyncio.Task[Outcome[Report]]] = {}
+running: set[asyncio.Task[Outcome[Report]]] = set()
 
 
 def assistant(user: str) -> Agent:
@@ -31,7 +31,12 @@ def assistant(user: str) -> Agent:
     )
 
 
-def job(user: str | None, id: str, goal: str | None = None) -> Agent[Report]:
+def job(
+    user: str | None,
+    id: str,
+    goal: str | None = None,
+    on_event: Callable[[Event], None] | None = None,
+) -> Agent[Report]:
     return Agent(
         goal,
         id=id,
@@ -44,6 +49,7 @@ def job(user: str | None, id: str, goal: str | None = None) -> Agent[Report]:
         history=False,
         context_files=False,
         max_steps=30,
+        on_event=on_event,
     )
 
 
@@ -51,9 +57,10 @@ def id_of(user: str, name: str) -> str:
     return hashlib.sha256(json.dumps([user, name]).encode()).hexdigest()[:20]
 
 
-def start(agent: Agent[Report]) -> None:
-    running[agent] = asyncio.create_task(agent.arun())
-    running[agent].add_done_callback(lambda _: running.pop(agent))
+def start(agent: Agent[Report]) -> asyncio.Task[Outcome[Report]]:
+    running.add(task := asyncio.create_task(agent.arun()))
+    task.add_done_callback(running.discard)
+    return task
 
 
 @asynccontextmanager
@@ -63,9 +70,9 @@ async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         if found.status in ("crashed", "interrupted") or found.reason == "provider":
             start(job(found.user, found.id))
     yield
-    for task in running.values():
+    for task in running:
         task.cancel()
-    await asyncio.gather(*running.values(), return_exceptions=True)
+    await asyncio.gather(*running, return_exceptions=True)
 
 
 app = FastAPI(lifespan=lifespan)
@@ -97,8 +104,17 @@ async def decide(user: User, number: int, approve: bool) -> dict[str, str]:
 
 @app.put("/jobs/{name}", status_code=202)
 async def begin_job(user: User, name: str, goal: Text) -> None:
-    start(agent := job(user, id_of(user, name), goal))
-    await anext(agent.events())  # so the job is on disk before the client is told of it
+    """It answers once the job is on disk, or with the reason why it cannot run."""
+    stored = asyncio.get_running_loop().create_future()
+
+    def on_event(event: Event) -> None:
+        if event.seq and not stored.done():
+            stored.set_result(None)
+
+    run = start(job(user, id_of(user, name), goal, on_event))
+    await asyncio.wait([run, stored], return_when=asyncio.FIRST_COMPLETED)
+    if run.done() and run.result().reason == "held":
+        raise HTTPException(409, "A job of this name is running.")
 
 
 @app.get("/jobs/{name}")
@@ -112,7 +128,7 @@ async def job_events(
     user: User, name: str, last_event_id: Annotated[int, Header()] = 0
 ) -> StreamingResponse:
     agent = job(user, id_of(user, name))
-    await agent.ashow()  # an unknown job is refused before the stream begins
+    await anext(agent.events(after=last_event_id - 1 if last_event_id else 0))  # may raise
 
     async def messages() -> AsyncIterator[str]:
         async for event in agent.events(after=last_event_id, wait=True):

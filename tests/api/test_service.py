@@ -112,6 +112,9 @@ def test_a_kill_repeats_no_effect_and_leaves_no_gap(lab, server, count):
         async with service.client("user-99") as stranger, service.client(users[0]) as leaver:
             for path in ("/jobs/first", "/jobs/first/events"):
                 assert (await stranger.get(path)).status_code == 400
+            assert (await leaver.put("/jobs/first", json={"goal": "Another"})).status_code == 400
+            far = {"Last-Event-ID": str(10**12)}
+            assert (await leaver.get("/jobs/first/events", headers=far)).status_code == 400
             assert (await leaver.delete("/me")).status_code == 204
 
     async def together(*work):

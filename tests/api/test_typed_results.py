@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from datetime import date
+from uuid import UUID, uuid4
 
 import pytest
 from pydantic import BaseModel, Field, field_validator
@@ -96,8 +97,11 @@ def test_a_wrong_result_goes_back_and_the_right_one_survives_a_restart(lab):
     assert "TypeError" in errors[2]
     before = lab.stored()
     assert lab.resume(output_type=Grade).output == GRADE
-    assert lab.cli("--resume", "a", "--json").json["output"] == GOOD
-    assert lab.cli("--show", "a", "--json").json["output"] == GOOD and lab.stored() == before
+    assert lab.cli("--resume", "a", "--json").json["output"] == GOOD | {"parts": []}
+    assert (
+        lab.cli("--show", "a", "--json").json["output"]["on"] == GOOD["on"]
+        and lab.stored() == before
+    )
     with pytest.raises(UsageError, match="output_type"):
         lab.resume(output_type=Pair)
 
@@ -118,6 +122,20 @@ def test_any_type_and_a_long_result(lab, kind, given, output):
     outcome = lab.run("G", id="a", model=ScriptedModel([complete(given)]), output_type=kind)
     assert (outcome.exit_code, outcome.output) == (0, output)
     assert lab.resume(output_type=kind).output == output
+
+
+def test_a_default_from_a_factory_is_kept(lab):
+    class Ticket(BaseModel):
+        id: UUID = Field(default_factory=uuid4)
+
+    first = lab.run("G", id="a", model=ScriptedModel([complete({})]), output_type=Ticket)
+    assert lab.resume(output_type=Ticket).output == first.output
+
+
+def test_results_that_are_each_wrong_in_a_new_way_pause_the_run(lab):
+    model = ScriptedModel([*(complete(f"no {n}") for n in range(9)), complete(1)])
+    assert lab.run("G", id="a", model=model, output_type=int).reason == "stuck"
+    assert len(model.requests) == 8 and lab.resume(model=model).output == 1
 
 
 def test_only_the_last_task_and_the_review_are_typed(lab):

@@ -92,6 +92,70 @@ def test_a_denial_reaches_the_model_and_another_message_drops_the_request(lab, a
         agent().chat()
 
 
+@pytest.mark.parametrize("answer", ["approve", "deny"])
+def test_after_an_answer_another_message_starts_no_other_call(agent, effects, answer):
+    paused(agent([PAY, ("hang", {})]).chat, "Pay")
+    getattr(agent(), answer)()
+    assert agent("Stopped.").chat("No, stop") == "Stopped." and effects == [5] * (
+        answer == "approve"
+    )
+    assert "hang({}) gave: Error: this call was not made" in str(agent.model.requests)
+
+
+def test_an_answer_to_an_earlier_turn_approves_nothing(agent):
+    [old] = paused(agent(PAY).chat, "Pay").requests
+    [new] = paused(agent(("pay", {"amount": 999})).chat, "Pay more").requests
+    assert (old["number"], new["number"]) == (1, 2)
+    with pytest.raises(UsageError, match="no such request"):
+        agent().approve(old["number"])
+
+
+def test_of_two_answers_at_once_one_is_refused(agent):
+    async def both():
+        return await asyncio.gather(agent().aapprove(), agent().adeny(), return_exceptions=True)
+
+    paused(agent(PAY).chat, "Pay")
+    assert sum(isinstance(one, UsageError) for one in asyncio.run(both())) == 1
+
+
+def test_a_turn_is_not_taken_for_an_agent(lab, agent, effects):
+    for name in ("chat", "chat-report"):
+        lab.run("G", id=name, user="bob", mock_delay=0)
+    paused(agent(PAY).chat, "Pay")
+    with pytest.raises(UsageError):
+        agent().delete()
+    both = agent(("pay", {"amount": 999}), goal="G")
+    assert both.run().reason == "approval"
+    with pytest.raises(UsageError, match="Both"):
+        both.approve(1)
+    agent().approve(1)
+    assert agent("Done.").chat() == "Done." and effects == [5] and len(Agent.list()) == 3
+
+
+def test_a_reply_that_was_never_returned_is_given_at_the_next_try(server, effects):
+    async def cut_off_in_the_update_of_the_memory():
+        turn = asyncio.create_task(chat.achat("Pay it."))
+        await asyncio.to_thread(until, lambda: len(server.requests) == 3)
+        turn.cancel()
+        await asyncio.wait([turn])
+
+    chat = Agent(user="ann", tools=[pay], deps=effects, yes=True)
+    server.will(call("pay", amount=5), Say("Paid."), Stall(), Say('{"facts": []}'))
+    asyncio.run(cut_off_in_the_update_of_the_memory())
+    assert chat.chat("Pay it.") == "Paid." and effects == [5] and len(said()) == 3
+
+
+def test_a_chat_without_tools_is_told_of_an_unfinished_turn_and_can_be_stopped(lab, agent, server):
+    paused(agent(PAY).chat, "Pay")
+    chat = Agent(user="ann", on_event=lab.events.append, allow=["ls"])
+    server.will(lambda _: chat.interrupt() or Stall(), Say("It was", cut_off=True))
+    server.rule = Say('{"facts": []}')
+    assert paused(chat.chat, "Is it paid?").reason == "stopped"
+    assert chat.chat("Is it paid?") == "It was" and "was not made" in server.requests[1].text
+    for notice in ("was not made", "without tools: allow", "length limit"):
+        assert notice in lab.said()
+
+
 @pytest.mark.parametrize("how", ["timeout", "cancel", "close", "stop"])
 def test_a_turn_is_ended_in_a_tool_which_is_then_not_repeated(lab, agent, effects, how):
     async def cut_off():
@@ -101,7 +165,7 @@ def test_a_turn_is_ended_in_a_tool_which_is_then_not_repeated(lab, agent, effect
         async with aclosing(chat.chat_stream("Go")) as pieces:
             turn = asyncio.ensure_future(anext(pieces) if how == "close" else chat.achat("Go"))
             await asyncio.to_thread(until, lambda: effects)
-            await chat.astop() if how == "stop" else turn.cancel()
+            await agent().astop() if how == "stop" else turn.cancel()
             await turn
 
     with pytest.raises(Pause if how in ("timeout", "stop") else asyncio.CancelledError):

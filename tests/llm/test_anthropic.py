@@ -145,9 +145,11 @@ def test_a_streamed_chat_with_a_tool_and_its_own_key(lab, claude, monkeypatch):
         model = Model("m", provider="anthropic", base_url=f"{claude.root}/v1", api_key="own-key-1")
         return [piece async for piece in Agent(model=model, tools=[add]).chat_stream("2 and 3?")]
 
-    monkeypatch.setenv("ANTHROPIC_CUSTOM_HEADERS", "X-Secret: of another server\nauthorization: no")
+    monkeypatch.setenv(
+        "ANTHROPIC_CUSTOM_HEADERS", "anthropic-workspace-id: other\nauthorization: no"
+    )
     claude.will(thinking(call("add", a=2, b=3)), Say("It is 5."))
     assert asyncio.run(pieces()) == ["It", " is", " 5."]
     last = claude.requests[-1]
     assert blocks(last, "thinking") and blocks(last, "tool_result")[0]["content"] == "5"
-    assert "own-key-1" in str(last.headers) and "x-secret" not in last.headers
+    assert "own-key-1" in str(last.headers) and "anthropic-workspace-id" not in last.headers

@@ -57,6 +57,32 @@ def test_a_resume_keeps_the_server_and_needs_its_key_again(lab, servers, server,
     assert lab.resume(model=model, max_steps=5).exit_code == 0 and not server.requests
 
 
+def test_no_key_is_taken_for_another_or_sent_to_a_guessed_server(lab, server, servers, monkeypatch):
+    own = servers()
+    server.rule = own.rule = call("get_progress")
+    lab.run_task(model=Model("m", base_url=own.url, api_key="the-own-key"), max_steps=1)
+    with pytest.raises(UsageError, match="base_url"):
+        lab.resume(model=Model("m", api_key="which-servers-key"), max_steps=2)
+    monkeypatch.setenv("OPENAI_BASE_URL", own.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "the-operators-key")
+    with pytest.raises(UsageError, match="Pass the Model again"):
+        lab.resume(max_steps=2)
+    monkeypatch.setenv("OPENAI_API_KEY", "the-own-key")
+    lab.resume(max_steps=2)
+    assert keys(own) == {"the-own-key"} and len(own.requests) == 2
+    monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+    lab.resume(provider="openai", max_steps=3)
+    assert len(server.requests) == 1
+
+
+def test_the_chats_of_one_object_remember_an_outage(server, clock):
+    server.rule = lambda seen: DOWN if seen.body["model"] == "big" else Say("Hello.")
+    agent = Agent(model=Model("big", fallback="small"))
+    agent.chat("One?")
+    server.requests.clear()
+    assert agent.chat("Two?") == "Hello." and names(server) == ["small"]
+
+
 def test_settings_from_the_command_line_are_remembered(lab, server, api):
     server.will(call("mark", text="A"), done())
     flags = ("--model-settings", '{"temperature": 0.5}', "--max-steps", "1", "--api", api)
@@ -130,6 +156,11 @@ def test_the_summary_model_extracts_and_summarises(lab, server):
         (lambda: Model("m", settings=[1]), "settings"),
         (lambda: Model("m", settings={"messages": []}), "messages"),
         (lambda: Model("m", settings={"a": object()}), "settings"),
+        (lambda: Model("m", settings={"extra_body": {}}), "extra_body"),
+        (lambda: Agent("G", user=5).run(), "user"),
+        (lambda: Agent(id=5), "id"),
+        (lambda: Agent(dir=5), "dir"),
+        (lambda: Memory().search("a", k="3"), "k"),
         (lambda: Model("m", fallback=3), "fallback"),
         (lambda: Model("m", fallback=ScriptedModel([])), "fallback"),
         (lambda: Model("m", provider="mock", api_key="k"), "api_key"),

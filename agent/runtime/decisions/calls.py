@@ -52,6 +52,9 @@ def next_for_calls(
             return replace(woken, notice=lateness and f"Woke{lateness}.")
         case InTool(abandoned=abandoned):
             return _after_cut_off(state, task, call, tool, crashed=not abandoned)
+        case Idle(repeating=False) if state.options.only_approved:
+            if not any(one.call_id == call.id for one in state.requests):
+                return FinishCall(task, call, feedback.TURN_HAS_ENDED, "error")
         case Idle(repeating=False):  # ask for all of the reply's approvals at once
             needed = (approvals.to_call(state, task, one, tools.get(one.name)) for one in calls)
             if events := approvals.request_events(state, *needed):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime
 
+from agent.errors import Pause
 from agent.runtime.actions import (
     Action,
     AskModel,
@@ -57,6 +58,8 @@ def next_action(
             return Record(
                 [failed(task, f"The task timed out after {task.definition.timeout:g} s.")]
             )
+        case ForModel() if state.options.only_approved:
+            return Record(pause=Pause("stopped", "The user has sent another message."))
         case ForModel():
             return AskModel(task)
 
