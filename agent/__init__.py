@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from agent.state.events import Event
     from agent.tools.declare import ToolContext, tool
     from agent.views.progress import Progress
+    from agent.workers.worker import Worker
 
 __all__ = [
     "Agent",
@@ -27,6 +28,7 @@ __all__ = [
     "Progress",
     "ToolContext",
     "UsageError",
+    "Worker",
     "tool",
 ]
 
@@ -42,6 +44,7 @@ _MODULES = {
     "Progress": "views.progress",
     "ToolContext": "tools.declare",
     "UsageError": "errors",
+    "Worker": "workers.worker",
     "tool": "tools.declare",
 }
 

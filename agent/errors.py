@@ -18,6 +18,7 @@ PauseReason = Literal[
     "provider",
     "scheduler",
     "mirror",
+    "temporal",
     "disk",
     "held",
     "protected",
@@ -45,7 +46,15 @@ class Pause(Exception):
 
     @property
     def exit_code(self) -> int:
-        passes_with_time = ("provider", "scheduler", "mirror", "disk", "held", "timeout")
+        passes_with_time = (
+            "provider",
+            "scheduler",
+            "mirror",
+            "temporal",
+            "disk",
+            "held",
+            "timeout",
+        )
         return 75 if self.reason in passes_with_time else 3
 
 

@@ -26,7 +26,6 @@ PROVIDER_SECRETS = (
     "STAYER_NOTIFY",
 )
 SHORTEST_KEY = 8
-LEASE_SECONDS = 30
 LARGEST_ENV_FILE = 1_000_000
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|(^|_|API|ACCESS|SECRET)KEY|SECRET_KEY_BASE)(_?\d+)?$")
@@ -61,11 +60,12 @@ class Settings(BaseModel):
     anthropic_base_url: str | None = None
     anthropic_model: str | None = None
     stayer_dir: str = "checkpoints"
-    stayer_lease_seconds: PositiveFloat = LEASE_SECONDS
+    stayer_lease_seconds: PositiveFloat = 30
     stayer_request_seconds: PositiveFloat = 900
     stayer_retry_seconds: float = Field(4500, ge=0)
     stayer_stall_seconds: PositiveFloat = 7200
     stayer_notify: str | None = Field(None, repr=False)
+    stayer_temporal_queue: str = "stayer"
     stayer_reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
     model_keys: dict[str, str] = Field({}, repr=False)  # of an agent's `Model`s, by their roles
     variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file

@@ -2,10 +2,12 @@
 
 import asyncio
 import signal
+from collections.abc import Callable
 from contextlib import suppress
 
 from agent.errors import Pause
 from agent.state.model import Stop
+from agent.state.next_run import QUEUED
 
 GRACE_SECONDS = 5
 
@@ -15,7 +17,9 @@ class Interrupted(Exception):
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    def __init__(self, others_wait: Callable[[], bool] | None = None) -> None:
+        """`others_wait` is a worker's: whether another agent is ready, and has no place."""
+        self.others_wait, self.grace_seconds = others_wait, GRACE_SECONDS
         self.stop: Stop | None = None
         self.ends_commands = False
         self.is_error = False
@@ -32,8 +36,14 @@ class StopRequest:
         self._wake_loop()
 
     def by_user(self) -> None:
-        self.stop = self.stop or Stop(status="interrupted", reason="stopped", exit_code=130)
+        if self.stop in (None, QUEUED):
+            self.stop = Stop(status="interrupted", reason="stopped", exit_code=130)
         self.ends_commands = True
+        self._wake_loop()
+
+    def by_worker(self, grace_seconds: int) -> None:
+        """The worker is ending, and another is to go on."""
+        self.stop, self.grace_seconds = self.stop or QUEUED, grace_seconds
         self._wake_loop()
 
     def by_error(self) -> None:

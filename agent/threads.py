@@ -9,7 +9,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -164,6 +164,20 @@ def is_on(loop: asyncio.AbstractEventLoop) -> bool:
         return asyncio.get_running_loop() is loop
     except RuntimeError:
         return False
+
+
+def run_loop(work: Callable[[], Coroutine[Any, Any, T]], interrupt: Callable[[], object]) -> T:
+    """Each KeyboardInterrupt calls `interrupt`, and one is raised again once the work has ended."""
+    result, interrupted = start_loop(work), False
+    while not result.done():
+        try:
+            wait([result], timeout=0.1)
+        except KeyboardInterrupt:
+            interrupted = True
+            interrupt()
+    if interrupted:
+        raise KeyboardInterrupt
+    return result.result()
 
 
 def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":

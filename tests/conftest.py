@@ -11,13 +11,15 @@ import pytest
 from fork_server import ForkServer
 from lab import Lab
 from scripted import Server
-from services import S3, Slurm
+from services import S3, Slurm, Temporal
 
 from agent import Agent
 from agent.backends import Backends
 from agent.clock import Clock
 
-SETTINGS = tuple("OPENAI_ FIRST_ OLLAMA_ ANTHROPIC_ STAYER_ OTEL_ AWS_ SLURM_ SBATCH_".split())
+SETTINGS = tuple(
+    "OPENAI_ FIRST_ OLLAMA_ ANTHROPIC_ STAYER_ OTEL_ AWS_ SLURM_ SBATCH_ TEMPORAL_".split()
+)
 
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the runs would ignore it
 
@@ -107,6 +109,11 @@ def slurm(lab, service, monkeypatch):
 @pytest.fixture
 def s3(lab, service, monkeypatch):
     return service(S3).prepare(monkeypatch)
+
+
+@pytest.fixture
+def temporal(lab, service, monkeypatch):
+    return service(Temporal).prepare(monkeypatch)
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -5,7 +5,9 @@ import os
 import signal
 import time
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, Literal
@@ -16,24 +18,27 @@ from agent import threads
 from agent.api import chatting
 from agent.api.answer import OnRequest
 from agent.api.async_forms import in_thread
-from agent.api.config import Config, absolute, as_list, each
+from agent.api.config import Config, absolute, as_list, checked_address, each
 from agent.api.event_stream import EventStream, events_of
 from agent.api.given_model import given_model
 from agent.api.management import Management
 from agent.api.notify_failure import FailureNotifier, name_of
 from agent.api.observer import Observer
-from agent.api.outcome import Outcome, Output
+from agent.api.outcome import Outcome, Output, not_queued
 from agent.chat.shared import SharedByChats
-from agent.errors import UsageError
+from agent.errors import Pause, UsageError
 from agent.fs import PathLike
 from agent.mirror.bucket import mirror_url
 from agent.settings import SHORTEST_KEY, load_settings
 from agent.state.events import Event
 from agent.state.model import AgentState
-from agent.state.options import Api, Provider
+from agent.state.options import Api, Options, Provider
 from agent.state.resources import Executor
 from agent.stopping import StopRequest
+from agent.store import catalog
 from agent.store.layout import Home, check_id
+from agent.temporal.client import check_installed
+from agent.temporal.waking import wake_or_leave_a_note
 from agent.views.progress import Progress
 
 if TYPE_CHECKING:
@@ -109,6 +114,7 @@ class Agent(Management, Generic[Output]):
         executor: Executor | None = None,
         mirror: PathLike | None = None,
         mirror_files: bool | None = None,
+        temporal: str | None = None,
         price: tuple[float, float] | str | None = None,
         every: str | None = None,
         no_wait: bool = False,
@@ -173,6 +179,7 @@ class Agent(Management, Generic[Output]):
             "executor": executor,
             "mirror": mirror,
             "mirror_files": mirror_files,
+            "temporal": checked_address(temporal),
             "price": price,
             "api_key_command": api_key_command,
             "every": every,
@@ -210,20 +217,28 @@ class Agent(Management, Generic[Output]):
 
         KeyboardInterrupt saves a checkpoint and is then raised again.
         """
-        outcome = threads.start_loop(self.arun)
-        interrupted = False
-        while not outcome.done():
-            try:
-                wait([outcome], timeout=0.1)
-            except KeyboardInterrupt:
-                interrupted = True
-                self.interrupt()
-        if interrupted:
-            raise KeyboardInterrupt
-        return outcome.result()
+        return threads.run_loop(self.arun, self.interrupt)
 
     async def arun(self) -> Outcome[Output]:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
+        return (await self._launch(self._config))[0]
+
+    def submit(self) -> str:
+        """Store the agent as ready for a worker, and return its id. It is not run."""
+        return threads.run_loop(self.asubmit, self.interrupt)
+
+    async def asubmit(self) -> str:
+        """`submit`, on the caller's event loop."""
+        outcome, options = await self._launch(replace(self._config, role="submit"))
+        if outcome.reason not in ("queued", "done", "task"):
+            raise not_queued(outcome)
+        assert outcome.id and options
+        if options.temporal and outcome.reason == "queued":
+            where = (Home(self.dir, outcome.id), options.temporal, options.mirror)
+            await threads.run(partial(wake_or_leave_a_note, *where, self._config.settings))
+        return outcome.id
+
+    async def _launch(self, config: Config) -> tuple[Outcome[Output], Options | None]:
         if self in _running:
             raise UsageError("This Agent is running already.")
         _running[self] = asyncio.get_running_loop()
@@ -231,8 +246,8 @@ class Agent(Management, Generic[Output]):
             await asyncio.wrap_future(_import_runtime())
             from agent.api.run import Run
 
-            self._run = Run(self._config, self._backends, self._stop, self._failures)
-            return await self._run.run(self.id, self._resume)
+            self._run = Run(config, self._backends, self._stop, self._failures)
+            return await self._run.run(self.id, self._resume), self._run.options
         finally:
             if (run := self._run) and run.id and (run.state or self._resume):
                 self.id = self._resume = run.id
@@ -309,26 +324,31 @@ class Agent(Management, Generic[Output]):
 
         While a question waits, this answers it, and returns the question.
         """
-        return self._control().tell(text, request)
+        with self._control() as control:
+            return control.tell(text, request)
 
     def untell(self, text: str) -> str:
         """Take back the one thing told that has this text in it. Returns all of that."""
-        return self._control().untell(text)
+        with self._control() as control:
+            return control.untell(text)
 
     def skip(self, task: str) -> bool:
         """Go on without a task. False if it is in progress, so that the run must first end it."""
-        return self._control().skip(task)
+        with self._control() as control:
+            return control.skip(task)
 
     def approve(self, request: int | None = None) -> str:
         """Say yes to the request that waits, or the one of this number. Returns its question.
 
         The cut-off members of one sweep count as one request.
         """
-        return self._control(self._waiting()).answer(request, approved=True)
+        with self._control(self._waiting()) as control:
+            return control.answer(request, approved=True)
 
     def deny(self, reason: str = "", request: int | None = None) -> str:
         """Say no, as `approve` says yes. The reason reaches the model."""
-        return self._control(self._waiting()).answer(request, approved=False, reason=reason)
+        with self._control(self._waiting()) as control:
+            return control.answer(request, approved=False, reason=reason)
 
     def stop(self) -> bool:
         """Stop the agent, in whichever process it runs, and end its commands.
@@ -343,7 +363,8 @@ class Agent(Management, Generic[Output]):
             run._stop.by_user()
         if runs:
             return False
-        return self._observed(self._control(self._agent_or_turn()).stop)
+        with self._control(self._agent_or_turn()) as control:
+            return self._observed(control.stop)
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Do what that signal does to the command line: save and stop, and leave commands running.
@@ -414,11 +435,30 @@ class Agent(Management, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
-    def _control(self, home: Home | None = None) -> "RemoteControl":
+    @contextmanager
+    def _control(self, home: Home | None = None) -> Iterator["RemoteControl"]:
+        from agent.manage.mirrored import MirrorControl
         from agent.manage.steering import RemoteControl
 
-        disk, settings = self._backends.disk, self._config.settings
-        return RemoteControl(home or self._home(), disk, self._cleaner(), settings, self._announce)
+        settings = self._config.settings
+        if home or not (place := self._given_place()):
+            place = self._place_of(home := home or self._home(), catalog.must_load(home).state)
+
+        def wake() -> None:
+            if place.temporal:
+                try:
+                    wake_or_leave_a_note(place.home, place.temporal, place.mirror, settings)
+                except Pause as pause:
+                    self._announce(f"Warning: {pause}")
+
+        parts = (self._backends.disk, self._cleaner(), settings, self._announce, wake)
+        if place.temporal:
+            check_installed()
+        if place.mirror:
+            with self._copy_of_mirror(place.home, place.mirror) as copy:
+                yield MirrorControl(copy.home, *parts, copy)
+        else:
+            yield RemoteControl(place.home, *parts)
 
 
 _Agents = list[Agent[Any]]  # inside the class, `list` is a method

@@ -10,7 +10,7 @@ from agent.errors import UsageError
 _TOLERATED = ("plan", "keep", "check", "parallel", "mirror", "every", "notify", "no_wait")
 _REFUSED = (
     *("output_type", "output_schema", "repairs", "review", "context_files", "mirror_files"),
-    *("history", "history_file_mb", "history_files", "history_mb"),
+    *("history", "history_file_mb", "history_files", "history_mb", "temporal"),
 )
 _FOR_TOOLS = (
     *("without", "allow", "yes", "deps", "executor", "max_jobs"),

@@ -12,7 +12,9 @@ from agent.errors import UsageError
 from agent.fs import PathLike
 from agent.llm.interface import LanguageModel
 from agent.settings import Settings
-from agent.state.options import Provider
+from agent.state.next_run import Role
+from agent.state.options import Provider, check_address
+from agent.temporal.client import check_installed
 
 if TYPE_CHECKING:
     from agent.prompt.chat import ChatOpening
@@ -36,6 +38,7 @@ class Config:
     deps: object
     output_type: object
     output_schema: object  # a file's path, or the schema
+    role: Role = "run"
     chat: "ChatOpening | None" = None  # if the run is a turn of a chat
     requests_made: int = 0  # by earlier turns, so that no number is used twice
 
@@ -51,6 +54,17 @@ def absolute(path: PathLike | None) -> str | None:
     is_descriptor = typed.is_relative_to("/dev/fd") or typed == Path("/dev/stdin")
     is_special = os.path.exists(given) and not (given.is_file() or given.is_dir())  # noqa: PTH110
     return str(typed if is_descriptor or is_special else given.resolve())
+
+
+def checked_address(temporal: object) -> str | None:
+    if temporal in (None, "off"):
+        return "off" if temporal else None
+    try:
+        address = check_address(str(temporal))
+    except ValueError as error:
+        raise UsageError(f"Bad option temporal: {error}.") from None
+    check_installed()
+    return address
 
 
 def as_list(given: object) -> list[Any] | None:

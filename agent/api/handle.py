@@ -1,8 +1,8 @@
 """Which stored agent an `Agent` object stands for, and how its notices reach the caller."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, TypeVar
 
 from agent import threads
 from agent.api.async_forms import on_callers_loop
@@ -12,14 +12,25 @@ from agent.backends import Backends
 from agent.errors import UsageError
 from agent.memory.names import USUAL_CONVERSATION, turn_folder, user_folder, user_name
 from agent.state.clean import Cleaner
+from agent.state.durations import format_time
+from agent.state.model import AgentState
 from agent.store import catalog
 from agent.store.layout import Home, is_id
 from agent.store.recovery import Loaded
 
 if TYPE_CHECKING:
     from agent.api.run import Run
+    from agent.manage.mirrored import MirrorCopy
 
 T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """Where an agent is reached. `mirror` is set if Temporal moves it between machines."""
+
+    home: Home
+    temporal: str | None
+    mirror: str | None
 
 
 class Handle:
@@ -72,9 +83,44 @@ class Handle:
         return home
 
     def _load(self) -> tuple[Home, Loaded]:
+        home, loaded = self._load_local()
+        if loaded.state.options.temporal and loaded.state.options.mirror:
+            self._announce(
+                f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
+                "It may have gone on elsewhere: --show reads the mirror."
+            )
+        return home, loaded
+
+    def _load_local(self) -> tuple[Home, Loaded]:
         loaded = catalog.must_load(home := self._find())
         catalog.check_user(loaded.state, self._user)
         return home, loaded
+
+    def _given_place(self) -> Place | None:
+        """With `temporal`, `mirror` and its whole id, an agent needs no copy on this machine."""
+        given, name = self._config.options, self._known_id or self._resume
+        temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
+        if "off" in (temporal, mirror) or not (isinstance(name, str) and is_id(name)):
+            return None
+        self.id = name
+        return Place(Home(self.dir, name), temporal, mirror)
+
+    def _place_of(self, home: Home, state: AgentState) -> Place:
+        given = self._config.options.get("temporal", "off")
+        if state.options.temporal:
+            address = state.options.temporal if given == "off" else given
+            return Place(home, address, state.options.mirror)
+        if given != "off":
+            raise UsageError(f"Temporal does not schedule {home.id}. Use --queue --temporal.")
+        return Place(home, None, None)
+
+    @contextmanager
+    def _copy_of_mirror(self, home: Home, url: str) -> Iterator["MirrorCopy"]:
+        from agent.manage.mirrored import copy_of_mirror
+
+        with copy_of_mirror(home.id, url, self._config.settings) as copy:
+            catalog.check_user(catalog.must_load(copy.home).state, self._user)
+            yield copy
 
     def _turn_and_agent(self) -> list[Home]:
         """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""

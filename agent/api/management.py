@@ -4,6 +4,8 @@ Each imports what only it needs, so that looking at an agent does not load the r
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +35,14 @@ class Management(Handle):
 
         if home := self._agent_or_turn():
             return overview(home, catalog.must_load(home))
-        return overview(*self._load())
+        if not (place := self._given_place()):
+            home, loaded = self._load_local()
+            if not (place := self._place_of(home, loaded.state)).mirror:
+                return overview(home, loaded)
+        assert place.mirror
+        with self._copy_of_mirror(place.home, place.mirror) as copy:
+            shown = overview(copy.home, catalog.must_load(copy.home))
+            return shown | (asdict(copy.manifest.listed) if copy.manifest.owner else {})
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
@@ -164,13 +173,20 @@ class Management(Handle):
     ) -> "_Healths":
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
         from agent.file_history.current import damage_in
+        from agent.mirror.listing import has_gone_on
 
         failures = FailureNotifier(notify, dir, "--health")
         try:
             settings = load_settings()
             notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
             folder, now = settings.folder(dir, must_exist=True), cls._backends.clock.now()
-            agents = health.examine(folder, now, settings.stayer_stall_seconds, damage_in)
+            agents = health.examine(
+                folder,
+                now,
+                settings.stayer_stall_seconds,
+                damage_in,
+                partial(has_gone_on, settings),
+            )
         except Exception as error:
             failures.send_error(error, on_notice)
             raise

@@ -48,6 +48,8 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
 
 def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:
     """None if nothing that is left needs one."""
+    if given.role == "submit" and _is_left_to_the_worker(given, state, options):
+        return None
     choice = _if_needed(given, state, options)
     is_real = choice and choice.connection != MOCK
     if options.review and not is_real:
@@ -59,6 +61,13 @@ def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choic
     if _owes_an_output(state, options) and not is_real:
         raise UsageError("--output-schema and output_type need a language model. Set one up.")
     return choice
+
+
+def _is_left_to_the_worker(given: Config, state: AgentState, options: Options) -> bool:
+    """Whoever queues an agent needs no key, unless they name a provider."""
+    if given.provider or given.scripted:
+        return bool(given.scripted)
+    return bool(state.connection) or chosen_model(given, options, state).connection == MOCK
 
 
 def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | None:

@@ -31,7 +31,9 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     if given.provider:  # so the environment has the server and the key, unless a Model does
         remembered |= {"base_url": None, "key_checksum": None}
     options = remembered | given.options
-    options |= {name: None for name in ("every", "mirror") if options.get(name) == "off"}
+    options |= {
+        name: None for name in ("every", "mirror", "temporal") if options.get(name) == "off"
+    }
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""

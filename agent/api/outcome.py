@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, cast, get_args
 
 from typing_extensions import TypeVar
 
+from agent.errors import Pause, PauseReason, UsageError
 from agent.state.answer import answer_of, warnings_of
 from agent.state.model import AgentState, Stop
 from agent.state.queries import is_finished, last_result, unanswered, wake_at
@@ -34,6 +35,18 @@ class Outcome(Generic[Output]):
     warnings: list[str] = field(default_factory=list)  # of skipped work, or a changed check
     answer: str | None = None  # the review's, or that of the last task for a model, or `result`
     output: Output | None = None  # the typed result, once the work is done
+
+
+def not_queued(outcome: Outcome) -> Exception:
+    """For `submit`, which returns an id and so has to raise every other ending."""
+    if outcome.reason in get_args(PauseReason):
+        return Pause(cast(PauseReason, outcome.reason), outcome.detail)
+    if outcome.id is None and outcome.status != "interrupted":
+        return UsageError(outcome.detail)
+    return Pause(
+        "stopped",
+        f"It was not queued: {outcome.status} ({outcome.reason}). {outcome.detail}".strip(),
+    )
 
 
 def outcome_of(

@@ -18,6 +18,7 @@ from agent.runtime import EventLog, Launch
 from agent.state.clean import Cleaner
 from agent.state.events import Notice
 from agent.state.model import AgentState
+from agent.state.options import Options
 from agent.stopping import StopRequest
 
 
@@ -44,6 +45,15 @@ class Run:
     def state(self) -> AgentState | None:
         """None until the agent is opened for writing, which may never happen."""
         return events.state if (events := self._events) else None
+
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether it ended with the agent's last stop, which still holds."""
+        return bool(self._launch and self._launch.is_unchanged)
+
+    @property
+    def options(self) -> Options | None:
+        return self._launch.setup.options if self._launch and self._launch.setup else None
 
     @property
     def _events(self) -> EventLog | None:
@@ -85,6 +95,7 @@ class Run:
             stop=self._stop,
             observer=notifier,
             asker=asker,
+            role=config.role,
         )
         stop, home, state = await launch.run()
         output_type = launch.setup.output_type if launch.setup else None
@@ -98,7 +109,7 @@ class Run:
         if self.state or (last_stop and last_stop.reason == outcome.reason):
             if self._config.notify:
                 await threads.run(self._failures.clear)
-        elif outcome.status == "paused" and outcome.reason != "held":
+        elif outcome.status == "paused" and outcome.reason not in ("held", "queued"):
             await self._notify(self._failures.send, f"paused ({outcome.reason})", outcome.detail)
 
     async def _notify(self, send: Callable[..., None], *arguments: object) -> None:

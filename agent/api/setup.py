@@ -25,6 +25,7 @@ from agent.state.clean import Cleaner, one_line
 from agent.state.context_files import ContextFiles
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Identity
+from agent.state.next_run import BY_A_WORKER
 from agent.state.options import Options
 from agent.state.queries import is_planning, live_jobs
 from agent.state.words import some_of
@@ -47,6 +48,9 @@ def prepare(
         check_user(earlier, user_name(given.user))
     if earlier:
         check_no_undo_is_open(earlier)
+    elif given.role in BY_A_WORKER:
+        raise UsageError(f"It is neither in {given.dir} nor in a --mirror of this worker.")
+    given = _with_functions_noted(given, earlier)
     if output_type := output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
     options = options_of(given, earlier, cleaner)
@@ -55,7 +59,7 @@ def prepare(
         for name in cleaner.exempt
     ]
 
-    if options.notify and "notify" not in given.options:
+    if options.notify and "notify" not in given.options and given.role != "submit":
         remarks.append(
             "Notifications are off: their URL is a secret, and was not stored. "
             "Give --notify again, or put STAYER_NOTIFY in .env."
@@ -95,12 +99,14 @@ def prepare(
         )
     revision = revise(state, plan, Path(options.workspace))
     ahead = replay(state, [*revision.events, *inbox])
-    _check_executors(ahead, options)
+    if given.role != "submit":  # the worker's machine may have what this one lacks
+        _check_executors(ahead, options)
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = model_for_a_run(given, ahead, options)
     remarks += choice.remarks if choice else ()
-    if choice and options.deps and given.deps is None and (tool_files or given.functions):
+    lacks_deps = options.deps and given.deps is None and given.role != "submit"
+    if choice and lacks_deps and (tool_files or given.functions):
         raise UsageError(
             f"Agent {state.identity.id} was given `deps` for its tools. Pass it again."
         )
@@ -120,6 +126,7 @@ def prepare(
         functions=given.functions,
         servers=servers,
         newly_left_out=_newly_left_out(given, earlier),
+        role=given.role,
         no_wait=given.no_wait,
         accept_changes=given.accept_changes,
         deps=given.deps,
@@ -127,9 +134,18 @@ def prepare(
         output_type=output_type,
         chat=given.chat,
     )
-    if options.sandbox:
+    if options.sandbox and given.role != "submit":
         sandbox_of(setup).probe()
     return setup
+
+
+def _with_functions_noted(given: Config, earlier: AgentState | None) -> Config:
+    """A person who resumes without them is told so. A worker has nobody to tell."""
+    had_some = bool(earlier and earlier.options.functions)
+    if had_some and not given.functions and given.role in BY_A_WORKER:
+        raise UsageError("Its tools are Python functions. Run it with Worker(tools=...).")
+    has_some = bool(given.functions) or (had_some and given.role == "submit")
+    return replace(given, options=given.options | {"functions": has_some})
 
 
 def _newly_left_out(given: Config, state: AgentState | None) -> list[str]:

@@ -41,18 +41,12 @@ def dispatch(argv: list[str], signals: Signals, exit: Exit) -> int:
 def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
     # Only the action's own module is imported: --list should not wait for the run's libraries.
     if action in RUNS and not args.dry_run:
-        from agent.cli import run
-
+        action = "queue" if args.queue else "run"
+    if action in ("run", "queue", "worker", "chat"):
         with exporting_spans():
-            return run.main(args, signals, exit)
-    if action == "chat":
-        from agent.cli import chat
-
-        with exporting_spans():
-            return chat.main(args, signals, exit)
+            return int(import_module(f"agent.cli.{action}").main(args, signals, exit))
     signals.exit_on_any()
-    code: int = import_module(f"agent.cli.{action}").main(args)
-    return code
+    return int(import_module(f"agent.cli.{action}").main(args))
 
 
 def _print_error(message: str, code: int) -> int:

@@ -4,10 +4,10 @@ import sys
 import threading
 from argparse import Namespace
 
-from agent import Agent
 from agent.cli.printing.command_output import OutputPrinter, polling
 from agent.cli.printing.overview import show_heading, show_needs, show_notifications
 from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.steering import open_agent
 from agent.cli.printing.terminal import Terminal
 from agent.cli.process.streams import has_failed
 
@@ -15,7 +15,7 @@ POLL_SECONDS = 1
 
 
 def main(args: Namespace) -> int:
-    agent = Agent(resume=args.follow, dir=args.dir, user=args.user)
+    agent = open_agent(args.follow, args)
     events, out = agent.follow(), Terminal(sys.stderr if args.json else sys.stdout)
     printer = ProgressPrinter(out, lambda: agent.progress, args, following=True)
     show_heading(out, before := agent.show())

@@ -13,13 +13,13 @@ def notify_of_bad_flags(argv: list[str]) -> None:
     if sys.stderr.isatty():
         return
     lenient = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for flags in ("--goal -g", "--plan", "--resume -r", "--id", "--health"):
+    for flags in ("--goal -g", "--plan", "--resume -r", "--id", "--health", "--worker"):
         lenient.add_argument(*flags.split(), nargs="?", const=True)
     for flag in ("--dir", "--notify"):
         lenient.add_argument(flag, nargs="?")
     with suppress(ArgumentError, ModuleNotFoundError):
         args = lenient.parse_known_args(argv)[0]
-        if args.goal or args.plan or args.resume or args.id or args.health:
+        if args.goal or args.plan or args.resume or args.id or args.health or args.worker:
             error = UsageError("Its command line is not valid. Run it by hand to see why.")
             notify_failure(error, args)
 

@@ -7,6 +7,7 @@ from typing import Any
 RUNS = ("goal", "plan", "resume")
 ACTIONS = (
     *RUNS,
+    "worker",
     *("list", "show", "diff", "follow", "report", "health"),
     *("tell", "untell", "skip", "approve", "deny", "stop"),
     *("chat", "memory", "forget"),
@@ -14,10 +15,15 @@ ACTIONS = (
 )
 SAFEGUARDS = ("sandbox", "network", "writable", "protect", "accept_changes", "mirror_files")
 FOR_RUNS_AND_CHATS = ("semantic", "model_settings", "fallback_model", "summary_model")
+STEERING = ("tell", "untell", "skip", "approve", "deny", "stop")
+FOR_A_WORKER = ("worker", "dir", "concurrency", "temporal", "mirror", "no_wait", "notify", "json")
 # Options that mean nothing with any other action.
 GOES_WITH = {
     "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
-    "mirror": (*RUNS, "list"),
+    "mirror": (*RUNS, "list", "worker", "show", *STEERING),
+    "temporal": (*RUNS, "worker", "show", *STEERING),
+    "queue": RUNS,
+    "concurrency": ("worker",),
     "task": ("show", "diff"),
     "at": ("fork", "undo"),
     "with_files": ("fork",),
@@ -172,6 +178,21 @@ def build() -> argparse.ArgumentParser:
     add("--every", metavar="SCHEDULE", help="do it again: 6h, a cron expression, or off")
     add("--no-wait", action="store_true", help="do what is ready, then exit 75")
     add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
+
+    add = parser.add_argument_group("run many agents").add_argument
+    add(
+        "--queue", action="store_true", help="with --goal, --plan or --resume: leave it to a worker"
+    )
+    add(
+        "--worker", action="store_const", const=True, help="run every agent in --dir that can go on"
+    )
+    add(
+        "--concurrency",
+        type=int,
+        metavar="N",
+        help="agents that a worker runs at once (default: 10)",
+    )
+    add("--temporal", metavar="HOST:PORT", help="let Temporal schedule them over machines; or off")
     return parser
 
 
@@ -194,4 +215,22 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
             parser.error(f"--{name.replace('_', '-')} goes with --{', --'.join(fitting)}")
     if args.dry_run and args.mirror:
         parser.error("--dry-run looks at the local copy, and does not go with --mirror")
+    if fault := _fault_with_workers(actions[0], args, parser):
+        parser.error(fault)
     return actions[0], args
+
+
+def _fault_with_workers(
+    action: str, args: argparse.Namespace, parser: argparse.ArgumentParser
+) -> str | None:
+    if action == "worker":
+        others = (name for name in vars(args) if name not in FOR_A_WORKER)
+        if name := next((n for n in others if getattr(args, n) != parser.get_default(n)), None):
+            return f"--{name.replace('_', '-')} does not go with --worker: give it with --queue"
+    if args.queue and (args.no_wait or args.dry_run):
+        return f"--queue does not go with --{'no-wait' if args.no_wait else 'dry-run'}"
+    if action in RUNS and args.temporal not in (None, "off") and not args.queue:
+        return "--temporal needs --queue"
+    if args.mirror and not args.temporal and action not in (*RUNS, "list"):
+        return f"--mirror with --{action} needs --temporal"
+    return None

@@ -3,13 +3,13 @@
 import sys
 from argparse import Namespace
 
-from agent import Agent
+from agent.cli.printing.steering import open_agent
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import print_json
 
 
 def main(args: Namespace) -> int:
-    agent = Agent(resume=args.report, dir=args.dir, user=args.user)
+    agent = open_agent(args.report, args)
     path = agent.report()
     if args.json:
         print_json({"id": agent.id, "path": path})

@@ -9,6 +9,7 @@ from textwrap import indent
 from agent import Agent
 from agent.cli.printing.answer import show_answer
 from agent.cli.printing.overview import Overview, show_heading, show_needs, show_notifications
+from agent.cli.printing.steering import open_agent
 from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
 from agent.cli.printing.text import as_json, command, print_json
 from agent.state.clean import as_text, one_line
@@ -20,7 +21,7 @@ _PRIORITY = {"in_progress": 0, "failed": 1}
 
 
 def main(args: Namespace) -> int:
-    agent, out = Agent(resume=args.show, dir=args.dir, user=args.user), Terminal(sys.stdout)
+    agent, out = open_agent(args.show, args), Terminal(sys.stdout)
     if args.task is not None:
         _transcript(out, agent, args)
     elif args.json:

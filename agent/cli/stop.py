@@ -10,7 +10,7 @@ _IDLE = "It was not running."
 _NOT_RUNNING = {
     "crashed": "It was not running: it had crashed.",
     "completed": "It had completed already.",
-    "sleeping": "No process was running it. It is still scheduled: whatever resumes it will go on.",
+    "sleeping": "No process was running it. Workers leave it alone; a cron job's --id resumes it.",
 }
 
 

@@ -90,9 +90,13 @@ class StatusError(Exception):
 
 
 class TransientError(Exception):
-    def __init__(self, detail: str, retry_after: float = 0, *, unreachable: bool = False) -> None:
+    def __init__(
+        self, detail: str, retry_after: float = 0, *, unreachable: bool = False, status: int = 0
+    ) -> None:
         super().__init__(detail)
         self.retry_after, self.unreachable = retry_after, unreachable
+        # Any other failure, such as a 500 or a timeout, may be due to the one request.
+        self.affects_others = unreachable or status in (429, 503, 529)
 
 
 class SchemaRejectedError(Exception):
@@ -144,7 +148,7 @@ def interpret(
     if has_a_schema and status != 200 and _NO_SCHEMA.search(text):
         return SchemaRejectedError()  # Ollama says it with a 500
     if status in (200, 408, 409, 425, 429) or status >= 500:
-        return TransientError(detail, retry_after)
+        return TransientError(detail, retry_after, status=status)
     if status == 404:
         return Pause("model", f"The model or URL was not found ({detail}). Check --model.")
     return RefusedError(detail)

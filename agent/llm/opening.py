@@ -9,6 +9,7 @@ from agent.llm.mock import MockModel
 from agent.llm.providers import Choice
 from agent.llm.remote import RemoteModel
 from agent.llm.retries import RetryPolicy
+from agent.llm.shared_backoff import SharedBackoffs
 from agent.llm.traced import TracedModel
 from agent.state.clean import Cleaner
 from agent.state.options import Options
@@ -21,12 +22,13 @@ def open_model(
     cleaner: Cleaner,
     deadline: float,
     down_until: dict[int, datetime] | None = None,
+    backoffs: SharedBackoffs | None = None,
 ) -> LanguageModel:
     def opened(one: Choice, policy: RetryPolicy) -> LanguageModel:
         model = one.model
         if one.connection.provider == "mock":
             model = MockModel(options.mock_delay, policy.clock)
-        model = model or RemoteModel(one, options.workspace, policy, cleaner, deadline)
+        model = model or RemoteModel(one, options.workspace, policy, cleaner, deadline, backoffs)
         return TracedModel(model, one.connection)
 
     if not (choice.fallbacks or choice.summary):

@@ -30,6 +30,7 @@ from agent.llm.key_command import fetch_key
 from agent.llm.pools import SharedPool
 from agent.llm.providers import Choice
 from agent.llm.retries import RetryPolicy
+from agent.llm.shared_backoff import SharedBackoffs
 from agent.llm.traits import learn_traits
 from agent.state.clean import Cleaner
 from agent.state.model import Message
@@ -46,6 +47,7 @@ class RemoteModel:
         retries: RetryPolicy,
         cleaner: Cleaner,
         deadline: float,
+        backoffs: SharedBackoffs | None = None,
     ) -> None:
         self._connection = connection = choice.connection
         self._retries, self._cleaner, self._deadline = retries, cleaner, deadline
@@ -59,6 +61,8 @@ class RemoteModel:
         self._proxy = choice.network.proxies.for_url(self._url)
         self._pool: SharedPool | None = None
         self._client: Client | None = None
+        account = (connection.origin, choice.key, choice.key_command)
+        self._backoff = None if backoffs is None else backoffs[account]
 
     async def ask(self, prompt: Prompt) -> Reply:
         client = await self._connect()
@@ -76,10 +80,10 @@ class RemoteModel:
             and (streamed := await self._stream(client, body, prompt.on_text))
         ):
             return streamed
+        post = partial(self._post, client, body)
+        attempt = partial(self._backoff.call, post) if self._backoff else post
         try:
-            reply: Reply = await self._retries.call(
-                partial(self._post, client, body), once=prompt.once
-            )
+            reply: Reply = await self._retries.call(attempt, once=prompt.once)
         except SchemaRejectedError:
             self._takes_schemas = False
             return await self.ask(prompt)

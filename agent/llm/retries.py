@@ -23,6 +23,11 @@ class OutageError(Pause):
         self.failure = failure
 
 
+def seconds_to_wait(failure: TransientError, tries: int) -> float:
+    backoff: float = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
+    return max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
+
+
 @dataclass
 class RetryPolicy:
     seconds: float
@@ -53,8 +58,7 @@ class RetryPolicy:
         return spent >= self.seconds
 
     async def _back_off(self, failure: TransientError, tries: int) -> None:
-        backoff = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
-        seconds = max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
+        seconds = seconds_to_wait(failure, tries)
         due = self.clock.now() + timedelta(seconds=seconds)
         if failure.retry_after > SHORT_RETRY_AFTER and self.held_until:
             await self.held_until(due)

@@ -60,7 +60,10 @@ async def open_agent(
     holding = hold_lease(home, disk, lease_seconds, stop, lambda text: announce(text, ev.Notice))
     async with holding as lease:
         loaded = must_load(home)
-        mirror = mirror_of(home, loaded.state.options.mirror, settings, stop, announce)
+        options = loaded.state.options
+        mirror = mirror_of(
+            home, options.mirror, settings, stop, announce, is_required=bool(options.temporal)
+        )
         if mirror and await mirror.catch_up(loaded, disk):
             loaded = must_load(home)
         yield OpenAgent(home, loaded, lease, mirror, backends)

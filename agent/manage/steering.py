@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agent.backends import Backends
-from agent.errors import UsageError
+from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
 from agent.lock import Lock
 from agent.manage.offline import open_agent
 from agent.mirror.inbox import mirror_inbox
 from agent.mirror.sync import Announce
-from agent.settings import LEASE_SECONDS, Settings, workspace_secrets
+from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Stop
-from agent.state.queries import live_jobs, needs_a_model, unanswered
+from agent.state.queries import is_planning, live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question
-from agent.store.catalog import must_load
+from agent.store.backoff import clear_backoff
+from agent.store.catalog import is_served, must_load, next_run_of
+from agent.store.changes import has_workers
 from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
 from agent.store.lease import holder_of, live_holder
@@ -32,6 +34,14 @@ MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
 
 
+def has_ended(state: AgentState) -> bool:
+    if not (stop := state.stop):
+        return False
+    if stop.status == "failed":
+        return not state.cycle.next_at
+    return stop.status == "interrupted" or (stop.status == "completed" and not is_planning(state))
+
+
 @dataclass(frozen=True)
 class RemoteControl:
     home: Home
@@ -39,6 +49,7 @@ class RemoteControl:
     cleaner: Cleaner
     settings: Settings
     warn: Callable[[str], None]
+    wake: Callable[[], None]  # its workflow, if Temporal schedules it
 
     def tell(self, text: str, number: int | None) -> str | None:
         """While a question waits, this is its answer, and the question is returned."""
@@ -56,7 +67,7 @@ class RemoteControl:
                 "this. To change what it does, edit its plan file."
             )
         self._send(ev.Told(text=text.strip()))
-        self._mirror(state)
+        self._deliver(state)
         return None
 
     def untell(self, text: str) -> str:
@@ -73,7 +84,7 @@ class RemoteControl:
         if (after.goals, after.directions) == (state.goals, state.directions):
             raise UsageError("That has become a goal, and is planned already. --skip its tasks.")
         self._send(event)
-        self._mirror(state)
+        self._deliver(state)
         return found[0]
 
     def skip(self, name: str) -> bool:
@@ -84,14 +95,14 @@ class RemoteControl:
             raise UsageError(f"Task {name} has ended already: {task.status}.")
         reason = "Skipped by the person."
         self._send(ev.TaskSkipped(task_id=name, reason=reason, cycle=state.cycle.number))
-        self._mirror(state)
+        self._deliver(state)
         return task.status != "in_progress"
 
     def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
         """Returns the question. Of two answers that are sent at once, the second is refused."""
         with self._answering():
             state, question = self._answer(number, approved, reason)
-        self._mirror(state)
+        self._deliver(state)
         return question
 
     @contextmanager
@@ -124,32 +135,52 @@ class RemoteControl:
 
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
-        if holder := live_holder(self.home):
-            self._send(ev.StopAsked(holder=holder.token))
-            deadline = time.monotonic() + STOP_SECONDS
-            while live_holder(self.home) and time.monotonic() < deadline:
-                await asyncio.sleep(0.05)
-        jobs = live_jobs(self._state())
-        await cancel_all(self.home.folder, jobs)
-        if live_holder(self.home) or any(is_running(self.home.folder, j) for j in jobs):
-            return False
-        if self._has_crashed(must_load(self.home)):
-            await self._record_the_stop(announce)
-        return True
+        deadline = time.monotonic() + STOP_SECONDS
+        while True:
+            await self._end_the_run(deadline)
+            jobs = live_jobs(self._state())
+            await cancel_all(self.home.folder, jobs)
+            if any(is_running(self.home.folder, job) for job in jobs):
+                return False
+            try:
+                if not live_holder(self.home):
+                    await self._record_the_stop(announce)
+                    return True
+            except Pause as pause:
+                if pause.reason != "held" or not has_workers(self.home.dir):
+                    raise  # or else a worker has just taken it
+            if time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(0.05)
 
-    def _has_crashed(self, loaded: Loaded) -> bool:
-        stop = loaded.state.stop
-        return (stop is None or stop.status == "crashed") and not loaded.problems.unrecorded
+    async def _end_the_run(self, deadline: float) -> None:
+        asked = None
+        while (holder := live_holder(self.home)) and time.monotonic() < deadline:
+            if holder.token != asked:
+                self._send(ev.StopAsked(holder=(asked := holder.token)))
+            await asyncio.sleep(0.05)
 
     async def _record_the_stop(self, announce: Announce) -> None:
-        """A crash that a person has dealt with is no longer a fault for --health to report."""
+        """Then workers leave it alone, and --health no longer reports a crash."""
+        if not self._would_go_on(must_load(self.home)):
+            return
         last = holder_of(self.home)
-        seconds = (last and last.duration) or LEASE_SECONDS
-        backends, detail = Backends(self.disk), "It had crashed before it was stopped."
+        seconds = (last and last.duration) or self.settings.stayer_lease_seconds
+        backends = Backends(self.disk)
         async with open_agent(self.home, self.settings, backends, announce, seconds) as agent:
-            if self._has_crashed(agent.loaded):
+            if self._would_go_on(agent.loaded):
+                has_crashed = not (was := agent.loaded.state.stop) or was.status == "crashed"
+                detail = "It had crashed before it was stopped." if has_crashed else ""
                 stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
                 await agent.append(self.cleaner, ev.Stopped(stop=stop))
+                clear_backoff(self.home)
+
+    def _would_go_on(self, loaded: Loaded) -> bool:
+        """Where there are workers, an answer is enough for that."""
+        if loaded.problems.unrecorded:
+            return False
+        may_be_answered = is_served(self.home, loaded.state) and not has_ended(loaded.state)
+        return may_be_answered or next_run_of(self.home, loaded).is_planned
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""
@@ -158,9 +189,10 @@ class RemoteControl:
         self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
         return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 
-    def _mirror(self, state: AgentState) -> None:
+    def _deliver(self, state: AgentState) -> None:
         if warning := mirror_inbox(self.home, state, self.settings):
             self.warn(warning)
+        self.wake()
 
     def _send(self, message: InboxMessage) -> None:
         try:

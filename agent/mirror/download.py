@@ -27,9 +27,13 @@ def restore(
     """Returns where the local copy that it replaces has been put, if there was one."""
     with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
         draft = Home(Path(aside), home.id)
-        _fetch_journal(draft, remote, manifest, disk, check_stop)
-        if manifest.checkpoint:
-            disk.replace(draft.checkpoint, [_blob(remote, manifest.checkpoint)])
+        fetch_records(draft, remote, manifest, disk, check_stop)
+        if manifest.owner:
+            warning = (
+                f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up "
+                f"to {manifest.at:%Y-%m-%d %H:%M:%S} UTC; work after that may have gone unrecorded."
+            )
+            disk.replace(draft.unrecorded, [warning.encode()])
         _fetch_files(home, draft, remote, disk, check_stop)
         check_stop()
         # In this order, what a crash leaves is the mirror's journal, or no agent at all.
@@ -42,19 +46,15 @@ def restore(
     return replaced
 
 
-def _fetch_journal(
+def fetch_records(
     draft: Home, remote: Remote, manifest: Manifest, disk: Disk, check_stop: Callable[[], None]
 ) -> None:
     for number, blobs in _segments(remote, manifest):
         blocks = _until_stopped((_blob(remote, name) for name in blobs), check_stop)
         disk.replace(segment_path(draft.journal, int(number)), blocks)
     HeadFile(draft.journal).note(Head(manifest.end.segment, manifest.end.seq, 0))
-    if manifest.owner:
-        warning = (
-            f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its work up to "
-            f"{manifest.at:%Y-%m-%d %H:%M:%S} UTC; work after that may have gone unrecorded."
-        )
-        disk.replace(draft.unrecorded, [warning.encode()])
+    if manifest.checkpoint:
+        disk.replace(draft.checkpoint, [_blob(remote, manifest.checkpoint)])
 
 
 def _segments(remote: Remote, part: Manifest | Index) -> Iterator[tuple[str, tuple[str, ...]]]:

@@ -13,10 +13,9 @@ from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError
 from agent.mirror.manifest import Remote
 from agent.settings import Settings
-from agent.state.events import StopAsked
 from agent.state.model import AgentState
 from agent.store.history import lines_newest_first
-from agent.store.inbox import Inbox
+from agent.store.inbox import Inbox, outlasts_a_run
 from agent.store.layout import Home
 from agent.store.records import Position
 
@@ -52,7 +51,7 @@ class RemoteInbox:
     def upload(self) -> None:
         sent = self._names()
         for path, message in Inbox(self.home, Disk()).waiting():
-            if message and not isinstance(message, StopAsked) and path.name not in sent:
+            if message and outlasts_a_run(message) and path.name not in sent:
                 with suppress(FileNotFoundError):  # a run has just read it
                     self.remote.bucket.put(self._key(path.name), path.read_bytes())
 

@@ -6,6 +6,7 @@ from agent.fs import PathLike
 from agent.mirror.bucket import Bucket, mirror_url, must_reach
 from agent.mirror.manifest import Remote
 from agent.settings import Settings
+from agent.state.model import AgentState
 from agent.store import catalog
 from agent.store.layout import is_id
 
@@ -24,3 +25,12 @@ def summaries(
     oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
     latest = {one.id: one for one in oldest_first}
     return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
+
+
+def has_gone_on(settings: Settings, state: AgentState) -> bool:
+    """Whether Temporal has run it on another machine since this copy was written."""
+    if not (state.options.temporal and (url := state.options.mirror)):
+        return False
+    with must_reach(url):
+        manifest = Remote(Bucket(url, settings.variables), state.identity.id).latest().manifest
+    return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))

@@ -19,6 +19,7 @@ from agent.mirror.bucket import Bucket
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.versions import refuse_newer, stated_version
 from agent.store.catalog import Summary
+from agent.store.layout import Home
 from agent.store.records import Position
 
 _NAME = re.compile(r"(\d{12})\.json")
@@ -30,9 +31,13 @@ class Owner(Frozen):
     host: str
     pid: int
     seconds: float  # within which it writes again
+    dir: str = ""  # of its local copy
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
+
+    def works_on(self, home: Home) -> bool:
+        return not self.dir or (self.host, self.dir) == (socket.gethostname(), str(home.dir))
 
     @property
     def is_dead(self) -> bool:

@@ -18,7 +18,7 @@ from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.mirror.download import restore
 from agent.mirror.inbox import RemoteInbox
 from agent.mirror.manifest import Latest, Manifest, Remote
-from agent.mirror.upload import TakenOverError, Uploader, continues
+from agent.mirror.upload import TakenOverError, Uploader, continues, has_record
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
@@ -30,6 +30,7 @@ from agent.store.records import Position
 from agent.store.recovery import Loaded
 
 TICK = 1
+INBOX_SECONDS = 2
 FLUSH_SECONDS, HURRIED_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
 
 Synced = Callable[[], tuple[AgentState, Position]]
@@ -44,6 +45,7 @@ def mirror_of(
     announce: Announce,
     *,
     make: bool = False,
+    is_required: bool = False,
 ) -> "Mirror | None":
     """A folder that is only remembered is not made: its disk may not be mounted."""
     if url is None or url == "off":
@@ -51,7 +53,7 @@ def mirror_of(
     if Path(url).is_relative_to(home.dir):
         raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
     bucket = Bucket(url, settings.variables, make=make)
-    return Mirror(home, bucket, settings.stayer_lease_seconds, stop, announce)
+    return Mirror(home, bucket, settings.stayer_lease_seconds, stop, announce, is_required)
 
 
 class Mirror:
@@ -62,15 +64,21 @@ class Mirror:
         lease_seconds: float,
         stop: StopRequest,
         announce: Announce,
+        is_required: bool = False,
     ) -> None:
-        self.announce = announce
+        """It `is_required` if the agent moves between machines: a local copy may be old."""
+        self.announce, self._is_required = announce, is_required
         self._home, self._seconds, self._stop = home, lease_seconds, stop
         self._remote, self._url = Remote(bucket, home.id), bucket.url
         self._uploader = Uploader(home, self._remote, lease_seconds)
         self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
-        self._is_taken_over = False
+        self._is_taken_over, self._inbox_read_at = False, time.monotonic()
         self._confirmed_at = time.time()  # not monotonic, which stands still in a suspend
         self._uploading: asyncio.Task[None] | None = None
+
+    @property
+    def lacks_required_work(self) -> bool:
+        return self._is_required and self._is_failing
 
     async def has_the_agent(self) -> bool:
         with must_reach(self._url):
@@ -86,10 +94,7 @@ class Mirror:
         try:
             latest = await self._wait_until_free()
         except UnreachableError as error:
-            if local is None:
-                with must_reach(self._url):
-                    raise
-            self._warn(error)
+            self._warn_unless_required(error, is_required=local is None)
             return False
         self._uploader.base, theirs = latest, latest.manifest
         if theirs is None:
@@ -98,11 +103,16 @@ class Mirror:
             return False
         if local and theirs.nonce != local.state.identity.nonce:
             raise UsageError(f"The mirror {self._url} holds another agent named {self._home.id}.")
-        if local and continues(self._home, local.end, theirs):
+        # Another copy's owner may have acted, and been lost before its first upload.
+        is_claimed = theirs.owner and not theirs.owner.works_on(self._home)
+        is_unsure = is_claimed and local and local.state.stop and local.end == theirs.end
+        if local and continues(self._home, local.end, theirs) and not is_unsure:
             await self._download_inbox(theirs.nonce, local.end, disk, is_restored=False)
             return False
         with must_reach(self._url):
             replaced = await self._restore(theirs, disk)
+        if replaced and local and self._is_required and not local.problems.edited:
+            replaced = await threads.run(partial(_unless_only_behind, self._home, local, replaced))
         kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
         self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
         await self._download_inbox(theirs.nonce, theirs.end, disk, is_restored=True)
@@ -114,7 +124,7 @@ class Mirror:
         except TakenOverError:
             raise taken_over() from None
         except UnreachableError as error:
-            self._warn(error)
+            self._warn_unless_required(error)
 
     async def wait_until_created(self) -> None:
         """A new agent is claimed by its first upload. If another's came first, ours never was."""
@@ -186,6 +196,9 @@ class Mirror:
                     sent, sent_at, self._is_failing = end, time.monotonic(), False
                     self._confirmed_at = at.timestamp()
             self._tried.set()
+            if not (last or self._is_failing):
+                with suppress(UnreachableError, OSError):  # the next upload meets it too
+                    await threads.run(partial(self._read_inbox, *synced()))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
 
@@ -226,7 +239,20 @@ class Mirror:
         try:
             await self._unless_stopped(threads.run(work))
         except UnreachableError as error:
-            self._warn(error)
+            self._warn_unless_required(error)
+
+    def _read_inbox(self, state: AgentState, end: Position) -> None:
+        """What has been sent from other machines since the run began."""
+        if self._is_required and time.monotonic() - self._inbox_read_at >= INBOX_SECONDS:
+            self._inbox_read_at = time.monotonic()
+            inbox = RemoteInbox(self._home, self._remote, state.identity.nonce)
+            inbox.download(Disk(), end, is_restored=False)
+
+    def _warn_unless_required(self, error: UnreachableError, *, is_required: bool = False) -> None:
+        if is_required or self._is_required:
+            with must_reach(self._url):
+                raise error
+        self._warn(error)
 
     async def _latest(self) -> Latest:
         asking = threads.run(self._remote.latest)
@@ -246,3 +272,11 @@ class Mirror:
                 f"Warning: the mirror {self._url} is not being updated ({error}). The run goes on."
             )
             self.announce(text, ev.Alert)
+
+
+def _unless_only_behind(home: Home, local: Loaded, replaced: Path) -> Path | None:
+    """Delete a replaced copy if the new journal has all of it, or each move would keep one."""
+    if not has_record(home, local.end):
+        return replaced
+    shutil.rmtree(replaced)
+    return None

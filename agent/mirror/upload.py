@@ -44,15 +44,24 @@ def continues(home: Home, end: Position, manifest: Manifest) -> bool:
     theirs = manifest.end
     if theirs == end or theirs.seq > end.seq:
         return theirs == end
-    data = Segment.read(home.journal, theirs.segment).data[: theirs.offset]
-    return data.endswith(b'"sum":"%b"}\n' % theirs.sum.encode())
+    return has_record(home, theirs)
+
+
+def has_record(home: Home, end: Position) -> bool:
+    data = Segment.read(home.journal, end.segment).data[: end.offset]
+    return data.endswith(b'"sum":"%b"}\n' % end.sum.encode())
 
 
 class Uploader:
     def __init__(self, home: Home, remote: Remote, seconds: float) -> None:
         self._home, self._remote = home, remote
-        token = os.urandom(4).hex()
-        self.owner = Owner(token=token, host=socket.gethostname(), pid=os.getpid(), seconds=seconds)
+        self.owner = Owner(
+            token=os.urandom(4).hex(),
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            seconds=seconds,
+            dir=str(home.dir),
+        )
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] | None = None  # of the files that never change
         self._jobs: set[str] = set()  # whose files may have yet to be sent

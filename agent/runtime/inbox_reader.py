@@ -25,12 +25,20 @@ class InboxReader:
                 if message is None:
                     log.record(ev.Repaired(note=f"Set aside inbox/{path.name}: it is unreadable."))
                 elif isinstance(message, ev.StopAsked):
-                    if message.holder == log.writer.lease.token:
-                        self._stop.by_user()
-                        log.record(message)
+                    self._on_stop(message)
                 elif message.mail_id not in log.state.mail_read:
                     log.record(message)
                 await log.before_effect()
                 await log.write(
                     partial(self._inbox.remove if message else log.writer.set_aside, path)
                 )
+
+    def _on_stop(self, message: ev.StopAsked) -> None:
+        """One for any worker is recorded by any run, so that it does not stop a later one."""
+        log, is_for_workers = self._log, message.holder == ev.ANY_WORKER
+        if message.holder == log.writer.lease.token or is_for_workers:
+            if message.mail_id in log.state.mail_read:
+                return
+            if not is_for_workers or self._stop.others_wait:
+                self._stop.by_user()
+            log.record(message)

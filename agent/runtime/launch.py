@@ -1,7 +1,7 @@
 """Open an agent for a run: find or create it, take its lease, load it, and record the start."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from agent.memory.names import user_folder
 from agent.mirror.sync import Mirror, mirror_of
 from agent.mirror.workspace import restore_workspace
 from agent.runtime import opening
+from agent.runtime.admission import marked_as_importing, refusal
 from agent.runtime.approval_prompt import Asker
 from agent.runtime.event_log import EventLog, Observer
 from agent.runtime.run import Run
@@ -25,9 +26,12 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
+from agent.state.next_run import BY_A_WORKER, Role
 from agent.state.queries import to_retry, to_retry_on_resume
 from agent.stopping import Interrupted, StopRequest, disk_failure, paused
 from agent.store.acquire import hold_lease
+from agent.store.backoff import clear_backoff
+from agent.store.catalog import backups_after_a_clean_stop
 from agent.store.inbox import Inbox
 from agent.store.layout import Home, claim_new_id
 from agent.store.lease import Lease
@@ -54,18 +58,25 @@ class Launch:
     stop: StopRequest
     observer: Observer
     asker: Asker | None
+    role: Role
     log: EventLog | None = None
     earlier: AgentState | None = None  # as it was found
     setup: Setup | None = None
+    is_unchanged: bool = False
 
     def __post_init__(self) -> None:
         self._cleaner, self._held = Cleaner(self.settings.secrets), AsyncExitStack()
         self._is_restored = False  # the workspace, from the mirror
+        self._used_mirror: Mirror | None = None
 
     async def run(self) -> Ended:
         try:
             async with self._held:
-                return await self._run()
+                stop, opened, state = await self._run()
+            if self._used_mirror and self._used_mirror.lacks_required_work:
+                behind = "The mirror is behind, so other machines cannot go on with this agent."
+                stop = paused(Pause("mirror", behind))
+            return stop, opened, state
         except UsageError as error:  # it may quote a tools file's error, with a workspace's secret
             raise UsageError(self._cleaner.text(str(error))) from None
         except Pause as pause:
@@ -90,16 +101,25 @@ class Launch:
         holding = hold_lease(home, self.backends.disk, seconds, self.stop, self._notice)
         lease = await self._held.enter_async_context(holding)
         loaded, mirror = await self._load(home, is_new=setup is not None)
+        self._used_mirror = mirror
+        if loaded and (refused := await self._refusal(home, loaded, lease)):
+            if mirror and not loaded.problems.unrecorded:
+                await mirror.send(loaded.state, loaded.end)
+            return refused, home, None
         if loaded or not setup:
             setup, stop = await threads.run(partial(self._check, home, loaded))
             self.setup = setup
             if loaded and stop:
+                self.is_unchanged = True
+                clear_backoff(home)
                 if mirror:
                     await mirror.send(loaded.state, loaded.end)
                 return stop, home, loaded.state
             tools = None
         self.setup = setup
-        tools = tools or await tools_of(setup, self.settings, self._held, self.stop)
+        is_marked = self.role in BY_A_WORKER and setup.tool_files
+        with marked_as_importing(home) if is_marked else nullcontext():
+            tools = tools or await tools_of(setup, self.settings, self._held, self.stop)
         if mirror:
             await mirror.claim()
         log = await self._open(home, lease, loaded, setup, tools)
@@ -112,12 +132,21 @@ class Launch:
             if not loaded:
                 await mirror.wait_until_created()
         run = Run(log, setup, tools, self.settings, self.backends, self.stop, self.asker)
-        return await run.until_stopped(loaded.problems if loaded else Problems()), home, log.state
+        stop = await run.until_stopped(loaded.problems if loaded else Problems())
+        if stop.status != "crashed":
+            clear_backoff(home)
+        return stop, home, log.state
+
+    async def _refusal(self, home: Home, loaded: Loaded, lease: Lease) -> Stop | None:
+        if self.role not in BY_A_WORKER:
+            return None
+        how = {"on_temporal": self.role == "temporal", "has_crashed": bool(lease.predecessor)}
+        return await threads.run(partial(refusal, home, loaded, self.backends.clock.now(), **how))
 
     async def _exists(self) -> bool:
         home = Home(self.dir, self.id or "")
         if self.id:
-            if await threads.run(lambda: is_agent(home, home.backups())):
+            if await threads.run(lambda: is_agent(home, []) or is_agent(home, home.backups())):
                 return True
             await threads.run(partial(check_unused, home))
         mirror = await self._mirror(home, self.mirror_url)
@@ -132,14 +161,17 @@ class Launch:
         self.id = self.id or claim_new_id(disk, self.dir, now).id
 
     async def _load(self, home: Home, *, is_new: bool) -> tuple[Loaded | None, Mirror | None]:
+        def load_local() -> Loaded | None:
+            return load(home, None if self.role == "run" else backups_after_a_clean_stop(home))
+
         try:
-            loaded, is_unreadable = await threads.run(partial(load, home)), False
+            loaded, is_unreadable = await threads.run(load_local), False
         except UsageError:
             if self.mirror_url in (None, "off") or home.checkpoint.exists():
                 raise
             loaded, is_unreadable = None, True  # what is left of a deleted folder
         url = self.mirror_url or (loaded.state.options.mirror if loaded else None)
-        mirror = await self._mirror(home, url)
+        mirror = await self._mirror(home, url, loaded)
         is_restored = mirror and not is_new and await mirror.catch_up(loaded, self.backends.disk)
         if is_restored or is_unreadable:
             loaded = await threads.run(partial(load, home))
@@ -183,10 +215,15 @@ class Launch:
         self.log = await threads.run_to_end(open_log)
         return self.log
 
-    async def _mirror(self, home: Home, url: str | None) -> Mirror | None:
+    async def _mirror(
+        self, home: Home, url: str | None, loaded: Loaded | None = None
+    ) -> Mirror | None:
+        if not url:
+            return None
+        moves = self.given.get("temporal") or (loaded and loaded.state.options.temporal)
+        is_required, make = bool(moves) or self.role == "temporal", self.mirror_url is not None
         where = (home, url, self.settings, self.stop, self._notice)
-        make = self.mirror_url is not None
-        return await threads.run(partial(mirror_of, *where, make=make)) if url else None
+        return await threads.run(lambda: mirror_of(*where, make=make, is_required=is_required))
 
     def _notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
         self.observer(kind(text=self._cleaner.text(text), at=self.backends.clock.now()))

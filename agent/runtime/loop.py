@@ -25,6 +25,7 @@ from agent.runtime.scheduler import Scheduler
 from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
 from agent.state.model import Request, Stop
+from agent.state.next_run import QUEUED
 from agent.state.queries import unanswered
 from agent.state.readiness import Wait, blocking_request
 from agent.stopping import Interrupted
@@ -32,6 +33,8 @@ from agent.tools.declare import Tool
 from agent.tracing import span
 
 OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
+# How long an agent keeps its place in a worker while others wait. MCP servers end with each run.
+TURN_SECONDS, TURN_SECONDS_WITH_MCP = 10, 600
 _PLANNING = ""  # in place of a task's id
 
 
@@ -54,6 +57,8 @@ class Loop:
         self._cancel, self._revisions_seen = performers.commands.cancel, log.state.revisions_made
         self._announced: set[int | str] = set()
         self._directions, self._polled_at = log.state.directions, time.monotonic()
+        self._acted_at: float | None = None  # first, so that every turn makes progress
+        self._is_yielding = False
         log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
@@ -90,10 +95,20 @@ class Loop:
             if isinstance(action, Wait):
                 return
             await self._perform(action)
+            self._acted_at = self._acted_at or time.monotonic()
             if not (task := log.state.tasks.get(task_id)) or task.status != "in_progress":
                 return
             await self._inbox.read()
             await log.checkpoint_if_due()
+            if self._should_yield():
+                return
+
+    def _should_yield(self) -> bool:
+        """Then no further action begins, and none is cut off."""
+        if (others_wait := self._stop.others_wait) and self._acted_at and not self._is_yielding:
+            seconds = TURN_SECONDS_WITH_MCP if self._log.state.options.mcp else TURN_SECONDS
+            self._is_yielding = time.monotonic() - self._acted_at > seconds and others_wait()
+        return self._is_yielding
 
     async def _turn(self) -> Stop | None:
         self._waiter.clock_watch.check()
@@ -103,6 +118,13 @@ class Loop:
             await self._snapshots.after_tasks(self._now())
         await self._log.checkpoint_if_due(between_tasks=True)
         await self._end_skipped_commands()
+        if self._should_yield():
+            await self._prompt.close()
+            self._stop.check()
+            if not self._workers:
+                return QUEUED
+            await self._wait(None, None)
+            return None
         state, timer = self._log.state, None
         # After damage to the journal, nothing runs until the user has said so.
         request = next((one for one in state.requests if one.kind == "unrecorded"), None)

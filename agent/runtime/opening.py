@@ -20,6 +20,7 @@ UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
     "outcome unknown. Look over the workspace. Go on from the last recorded step?"
 )
+_NO_MODEL = ("no task needs a model", "the worker sets it up")
 
 
 def repairs(loaded: Loaded) -> Iterator[ev.Event]:
@@ -53,7 +54,7 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
     return ev.RunStarted(
         options=setup.options,
         connection=setup.choice.connection if setup.choice else None,
-        why=setup.choice.why if setup.choice else "no task needs a model",
+        why=setup.choice.why if setup.choice else _NO_MODEL[setup.role == "submit"],
         instructions=setup.instructions,
         context_files=setup.context_files,
         tool_names=tool_names,
@@ -70,7 +71,9 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
         yield f"Left out, at the limit of {MOST_TOOLS} tools: {', '.join(sorted(unused))}"
     if not state.tool_names:  # it has never run
         return
-    before, after = state.options.model_dump(), setup.options.model_dump()
+    before, after = (
+        one.model_dump(exclude={"functions"}) for one in (state.options, setup.options)
+    )
     if state.connection and setup.choice:
         before |= state.connection.model_dump(exclude={"keyed"})
         after |= setup.choice.connection.model_dump(exclude={"keyed"})

@@ -11,6 +11,7 @@ from agent.errors import Pause
 from agent.jobs.runner import JobRunner, is_running
 from agent.runtime.approval_prompt import Asker
 from agent.runtime.event_log import EventLog
+from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.loop import Loop
 from agent.runtime.performers import Performers
 from agent.runtime.performers.background import BackgroundPerformer
@@ -31,6 +32,7 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.model import AgentState, Stop
+from agent.state.next_run import QUEUED
 from agent.state.queries import live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
 from agent.store.recovery import Problems
@@ -55,6 +57,7 @@ class Run:
         workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.cleaner)
         retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
         self._log, self._stop, self._folder = log, stop, home.folder
+        self._is_queueing = setup.role == "submit"
         self._protection, self._snapshots = (
             Protection(log, setup),
             Snapshots(log, stop),
@@ -70,7 +73,7 @@ class Run:
             log.notice,
             _own_keys(log.state),
         )
-        self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends.model)
+        self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends)
         self._files = FilePerformer(log, waiter, workspace, self._snapshots)
         sources = PromptSources(log, workspace, setup.dir, disk, setup.reranker)
         requests = Requests(log, self._model, sources, outputs)
@@ -129,6 +132,9 @@ class Run:
             await log.checkpoint()  # so that the last stop's is never taken for a current one
             await log.write(log.writer.tidy)
             await self._protection.begin()
+            if self._is_queueing:
+                await InboxReader(log, self._stop).read()
+                return QUEUED
             return await self._loop.run()
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written
@@ -156,6 +162,7 @@ class Run:
         assert stop is not None
         if self._stop.ends_commands:
             await self._jobs.cancel(jobs)
+        if self._stop.ends_commands or stop == QUEUED:
             return stop
         return await self._naming_the_running(stop, jobs)
 
@@ -180,6 +187,9 @@ class Run:
 
 
 def _own_keys(state: AgentState) -> list[str]:
-    """Commands inherit ANTHROPIC_API_KEY, for programs of their own, unless it is the agent's."""
+    """Commands inherit these, for programs of their own, unless they are the agent's."""
     models = (state.connection, state.options.summary_model, *state.options.fallback_models)
-    return ["ANTHROPIC_API_KEY"] * any(one and one.provider == "anthropic" for one in models)
+    keys = ["ANTHROPIC_API_KEY"] * any(one and one.provider == "anthropic" for one in models)
+    return keys + ["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"] * bool(
+        state.options.temporal
+    )

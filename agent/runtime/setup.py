@@ -11,6 +11,7 @@ from agent.plan.changes import Revision
 from agent.prompt.chat import ChatOpening
 from agent.state.context_files import ContextFiles
 from agent.state.model import AgentState
+from agent.state.next_run import Role
 from agent.state.options import Options
 from agent.tools.mcp.entry import Entry
 from agent.tools.output_type import OutputType
@@ -30,6 +31,7 @@ class Setup:
     functions: Sequence[Callable[..., Any]]
     servers: dict[str, Entry]
     newly_left_out: list[str]  # tools that --without has just named, and that must exist
+    role: Role
     no_wait: bool
     accept_changes: bool  # to protected files and the checks' scripts
     deps: object

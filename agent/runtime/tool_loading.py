@@ -1,10 +1,12 @@
 """Load a run's tools and start its MCP servers, before anything is written."""
 
 import asyncio
+import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent import threads
@@ -14,20 +16,27 @@ from agent.network import Network
 from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
 from agent.settings import Settings
+from agent.state.next_run import BY_A_WORKER
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
 from agent.tools.toolbox import toolbox
-from agent.tools.user_files import load_tools
+from agent.tools.user_files import check_neighbours, load_tools
 
 if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
+
+IMPORT_SECONDS = 120
 
 
 async def tools_of(
     setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest
 ) -> OfferedTools:
-    # On the loop, as a file's module-level code may need one for its async tools.
-    own = [tool for path in setup.tool_files for tool in load_tools(path)]
+    own = []
+    for path in setup.tool_files:
+        if setup.role in BY_A_WORKER:
+            own += await _load_beside_others(path, stop)
+        else:  # on the loop, as a file's module-level code may need one for its async tools
+            own += load_tools(path)
     own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
     offered = OfferedTools(setup.options.without)
     is_served = setup.servers and setup.choice
@@ -43,6 +52,22 @@ async def tools_of(
     for name in later:
         offered.announce(f"--without {name}: there is no such tool yet. It will be left out.")
     return offered
+
+
+async def _load_beside_others(path: Path, stop: StopRequest) -> list[Tool]:
+    """In a thread, so that a file that is slow or hangs holds up no other agent."""
+    loading, deadline = threads.run(partial(load_tools, path)), time.monotonic() + IMPORT_SECONDS
+    try:
+        while not loading.done():
+            stop.check()
+            if time.monotonic() > deadline:
+                raise UsageError(f"{path} was not imported within {IMPORT_SECONDS} s.")
+            await asyncio.wait([loading], timeout=0.1)
+    finally:
+        loading.cancel()
+    tools = loading.result()
+    await threads.run(partial(check_neighbours, path))
+    return tools
 
 
 def _external(tools: list[Tool]) -> list[Tool]:

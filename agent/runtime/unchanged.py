@@ -5,6 +5,7 @@ from datetime import datetime
 from agent.jobs.runner import is_running
 from agent.runtime.setup import Setup
 from agent.state.model import Stop
+from agent.state.next_run import QUEUED
 from agent.state.queries import is_finished
 from agent.state.readiness import readiness
 from agent.store.layout import Home
@@ -25,6 +26,8 @@ def unchanged_stop(
         return None
     if setup.choice and setup.choice.connection != state.connection:
         return None
+    if setup.role == "submit" and stop.reason not in ("done", "task"):
+        return stop if stop == QUEUED else None
     ready = readiness(state, now)
     # Only its scheduler can say whether a cluster job has ended.
     running = (job.executor == "local" and is_running(home.folder, job) for job in ready.jobs)

@@ -12,7 +12,7 @@ from agent.runtime.clock_changes import ClockWatch
 from agent.runtime.event_log import EventLog
 from agent.state.durations import format_time
 from agent.state.model import Stop
-from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
+from agent.stopping import Interrupted, StopRequest
 
 POLL_SECONDS = 0.2  # between two looks at the inbox
 
@@ -47,15 +47,19 @@ class Waiter:
     ) -> T:
         """A stop cancels the work: at once or, given `grace` to announce, unless it ends soon."""
         task, stop = asyncio.ensure_future(work), self.stop
-        timeout_at, grace_ends_at = None if timeout is None else time.monotonic() + timeout, None
+        timeout_at = None if timeout is None else time.monotonic() + timeout
+        stopped_at = grace_ends_at = None
         try:
             while not task.done():
                 change, now = stop.next_change(), time.monotonic()
                 if stop.stop:
-                    grace_ends_at = grace_ends_at or now + GRACE_SECONDS
+                    stopped_at = stopped_at or now
+                    grace_ends_at = stopped_at + stop.grace_seconds
                     if grace is None or stop.ends_commands or now >= grace_ends_at:
                         raise Interrupted
-                    self._log.notice_once(grace, grace)
+                    self._log.notice_once(
+                        grace, grace.replace("{seconds}", str(stop.grace_seconds))
+                    )
                 if timeout_at and now >= timeout_at:
                     raise OutOfTimeError
                 left = min((at - now for at in (timeout_at, grace_ends_at) if at), default=None)

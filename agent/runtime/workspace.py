@@ -9,7 +9,7 @@ from agent.runtime.setup import Setup
 from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER
 from agent.state.options import Options
 from agent.store.catalog import is_agent
-from agent.store.layout import Home, owner_of, scan
+from agent.store.layout import WORKERS, Home, owner_of
 from agent.store.ownership import stored_names
 from agent.tools.workspace import Workspace
 
@@ -49,13 +49,14 @@ def _stored_state(dir: Path, root: Path) -> Callable[[Path], bool]:
         path = Path(str(path).casefold())
         if usual_folded in path.parents:
             top = path.relative_to(usual_folded).parts[0]
-            if top == "users" or Home(usual, owner_of(top) or top).journal.is_dir():
+            if top in ("users", WORKERS) or Home(usual, owner_of(top) or top).journal.is_dir():
                 return True
         if not root.is_relative_to(dir):
             return path.is_relative_to(folded)
         # Agents are kept in the workspace itself, or above it: only their own files are private.
         top = next(iter(path.relative_to(folded).parts), "")
         name = owner_of(top)
-        return top == "users" or bool(name and is_agent(Home(dir, name), scan(dir).get(name, [])))
+        home = Home(dir, name) if name else None
+        return top in ("users", WORKERS) or bool(home and is_agent(home, home.backups()))
 
     return is_stored_state

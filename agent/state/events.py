@@ -501,9 +501,12 @@ class GoalsAdded(Event):
     type: Literal["goals_added"] = "goals_added"
 
 
+ANY_WORKER = "worker"
+
+
 class StopAsked(InboxEvent):
     type: Literal["stop_asked"] = "stop_asked"
-    holder: str  # the lease that it is meant for: it must not stop a later run
+    holder: str  # the lease that it is meant for, so that it stops no later run; or ANY_WORKER
 
 
 class Stopped(Event):

@@ -1,5 +1,6 @@
 """What an agent remembers of how it was asked to run. No secret is among it."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
@@ -30,6 +31,13 @@ Dollars = Annotated[
 Price = tuple[float, float]  # dollars for a million tokens in, and out
 
 
+def check_address(address: str) -> str:
+    parts = re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\]):(\d{1,5})", address, re.ASCII)
+    if not (parts and 0 < int(parts[2]) < 65536):
+        raise ValueError("it takes HOST:PORT, such as localhost:7233")
+    return address
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class OtherModel(Frozen):
     """A fallback, or the model for summaries."""
@@ -55,6 +63,7 @@ class Options(Frozen):
     without: tuple[str, ...] = ()
     builtins: tuple[str, ...] | None = None  # None is all of them
     deps: bool = False  # the tools were given an object, which cannot be stored
+    functions: bool = False  # it was given tools as functions, which cannot be stored either
     output_schema: dict[str, JsonValue] | None = None
     semantic: bool = False
     allow: tuple[str, ...] = ()
@@ -90,6 +99,7 @@ class Options(Frozen):
     executor: Executor = "local"
     mirror: str | None = None
     mirror_files: bool = False
+    temporal: Annotated[str, AfterValidator(check_address)] | None = None
     price: Dollars | None = None
     api_key_command: Annotated[str | None, Field(min_length=1)] = None
     every: Annotated[str, AfterValidator(check_schedule)] | None = None

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from agent import threads
 from agent.fs import Disk
 from agent.stopping import StopRequest
+from agent.store.changes import note_change
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.ownership import remove_if_empty
@@ -22,11 +23,14 @@ async def hold_lease(
     def release() -> None:
         if lease:
             lease.release()
+            note_change(home)
         remove_if_empty(home.folder)
 
     try:
         await threads.run_to_end(lambda: disk.make_folder(home.folder))
-        yield (lease := await take_lease(home, seconds, stop, announce))
+        lease = await take_lease(home, seconds, stop, announce)
+        note_change(home)
+        yield lease
     finally:
         await threads.run_to_end(release)
 

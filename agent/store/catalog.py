@@ -4,26 +4,32 @@ import json
 import os
 import re
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.apply import replay
+from agent.state.events import TaskSkipped
 from agent.state.model import AgentState
+from agent.state.next_run import QUEUED, NextRun, next_run
+from agent.store.backoff import read_backoff
+from agent.store.changes import has_workers
 from agent.store.checkpoint import UnreadableError, read_unverified
 from agent.store.head import read_head
-from agent.store.inbox import Inbox
-from agent.store.layout import Home, scan
+from agent.store.inbox import Inbox, outlasts_a_run
+from agent.store.layout import Home, is_id, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent as is_agent
 from agent.store.ownership import start_of
 from agent.store.records import Position
 from agent.store.recovery import Loaded, load
 from agent.store.segments import sealed_path, segment_path
+from agent.store.summary import CachedSummary, read_cache, summarise, with_backoff
 from agent.store.summary import Summary as Summary
-from agent.store.summary import read_cache, summarise
 
 _USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
 
@@ -47,6 +53,13 @@ def user_in(data: bytes) -> str | None:
     return None
 
 
+def user_of(home: Home) -> str | None:
+    if user := user_in(start_of(home.checkpoint)):
+        return user
+    loaded = load(home)
+    return loaded.state.identity.user if loaded else None
+
+
 def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
     """With those whose user is not known: opening one checks that."""
     return [one for one in agents if user is None or one.user in (user, None)]
@@ -62,7 +75,7 @@ def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
     with suppress(UnreadableError, UsageError, OSError):
         if (cached := read_cache(home)) and not Inbox(home, Disk()).waiting():
             is_latest = _is_latest(home, backups, cached.checkpoint_number, cached.end)
-            return cached.summary if is_latest else None
+            return with_backoff(cached.summary, read_backoff(home)) if is_latest else None
         saved = read_unverified(home.checkpoint, home.id)  # an edit at the journal's end counts
         if saved.state.stop and _is_latest(home, backups, saved.number, saved.position):
             return summary_of(home, Loaded(saved.state))
@@ -108,11 +121,52 @@ def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None)
     """As it will be once its inbox is read."""
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     running = state.stop is None and (earlier_holder or live_holder(home))
-    return summarise(loaded, state, running=bool(running))
+    return with_backoff(summarise(loaded, state, running=bool(running)), read_backoff(home))
+
+
+def next_run_of(home: Home, loaded: Loaded) -> NextRun:
+    unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
+    sent_at = min((one.at for one in unread), default=None)
+    has_a_skip = any(isinstance(one, TaskSkipped) for one in unread)
+    planned = next_run(loaded.state, sent_at, has_a_skip=has_a_skip)
+    if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
+        return replace(planned, at=loaded.state.updated_at)
+    return planned
+
+
+def is_served(home: Home, state: AgentState) -> bool:
+    """Whether it is queued, or is kept where workers have been at work."""
+    return state.stop == QUEUED or bool(state.options.temporal) or has_workers(home.dir)
+
+
+def next_run_in_store(home: Home) -> NextRun:
+    """It does not list the folder, and after a clean stop does not load the agent."""
+    if (cached := _current_cache(home)) and Inbox(home, Disk()).is_empty():
+        return cached.next_run
+    loaded = load(home, []) if is_agent(home, []) else None
+    return next_run_of(home, loaded) if loaded else NextRun()
+
+
+def backups_after_a_clean_stop(home: Home) -> list[int] | None:
+    """They then end with the checkpoint's number, so a large folder need not be listed."""
+    if cached := _current_cache(home):
+        numbers = range(cached.checkpoint_number, 0, -1)
+        return list(takewhile(lambda number: home.backup(number).exists(), numbers))
+    return None
+
+
+def _current_cache(home: Home) -> CachedSummary | None:
+    with suppress(OSError):
+        cached = read_cache(home)
+        if cached and _is_latest(home, [], cached.checkpoint_number, cached.end):
+            return cached
+    return None
 
 
 def find(dir: Path, part: str) -> Home:
     """The agent with this id, or the only one whose id starts or ends so."""
+    if is_id(part) and is_agent(Home(dir, part), []):
+        return Home(dir, part)
     names = scan(dir)
     alike = (name for name in names if name.startswith(part) or name.endswith(part))
     return Home(

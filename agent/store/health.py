@@ -11,11 +11,13 @@ from agent.state.attempt import Job
 from agent.state.durations import format_duration
 from agent.state.model import AgentState
 from agent.state.readiness import readiness
-from agent.store.catalog import Summary, summaries
+from agent.store.catalog import Summary, is_served, next_run_of, summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.lease import live_holder
-from agent.store.recovery import audit, load
+from agent.store.recovery import Loaded, audit, load
+
+_READY = ("queued", "answered", "told", "skipped")
 
 
 @dataclass(frozen=True)
@@ -28,34 +30,47 @@ class Health:
 Check = Callable[[Home, AgentState], list[str]]  # returns faults
 
 
-def examine(dir: Path, now: datetime, stall_seconds: float, further: Check) -> list[Health]:
-    return [
-        Health(
-            one.id, one.status, tuple(_faults(Home(dir, one.id), one, now, stall_seconds, further))
-        )
-        for one in summaries(dir)
-    ]
+def examine(
+    dir: Path,
+    now: datetime,
+    stall_seconds: float,
+    further: Check,
+    has_gone_on: Callable[[AgentState], bool],
+) -> list[Health]:
+    """Of an agent that `has_gone_on` elsewhere, only the stored bytes are checked."""
+
+    def faults(summary: Summary) -> list[str]:
+        try:
+            if (loaded := load(home := Home(dir, summary.id))) is None:
+                return []
+            audit(home, loaded, most_segments=None)
+        except (UsageError, OSError) as error:
+            return [str(error)]
+        found = [*loaded.problems.faults, *further(home, loaded.state), *_unreadable(home)]
+        fault = _not_running(home, summary, loaded, now, stall_seconds)
+        return [*found, fault] if fault and not has_gone_on(loaded.state) else found
+
+    return [Health(one.id, one.status, tuple(faults(one))) for one in summaries(dir)]
 
 
-def _faults(
-    home: Home, summary: Summary, now: datetime, stall_seconds: float, further: Check
-) -> list[str]:
-    try:
-        loaded = load(home)
-        if loaded is None:
-            return []
-        audit(home, loaded, most_segments=None)
-    except (UsageError, OSError) as error:
-        return [str(error)]
-    faults = loaded.problems.faults + further(home, loaded.state)
-    for path, message in Inbox(home, Disk()).waiting():
-        if message is None and path.exists():
-            faults.append(f"The message inbox/{path.name} is unreadable.")
+def _unreadable(home: Home) -> list[str]:
+    paths = (path for path, message in Inbox(home, Disk()).waiting() if message is None)
+    return [f"The message inbox/{path.name} is unreadable." for path in paths if path.exists()]
+
+
+def _not_running(
+    home: Home, summary: Summary, loaded: Loaded, now: datetime, limit: float
+) -> str | None:
+    if summary.reason == "backoff":
+        return f"Workers cannot run it. {summary.detail}"
     if summary.status == "crashed":
-        faults.append(f"It crashed. {summary.detail}")
-    elif stall := _stall(home, summary, loaded.state, now, stall_seconds):
-        faults.append(f"It has stalled: {stall}.")
-    return faults
+        return f"It crashed. {summary.detail}"
+    if summary.reason in _READY and is_served(home, loaded.state):
+        waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
+        text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
+        return text if waited >= limit else None
+    stall = _stall(home, summary, loaded.state, now, limit)
+    return stall and f"It has stalled: {stall}."
 
 
 def _stall(

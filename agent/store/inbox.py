@@ -3,6 +3,7 @@
 import os
 import time
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,8 +11,9 @@ from pydantic import Field
 
 from agent.fs import Disk
 from agent.state.base import Frozen
-from agent.state.events import Answered, StopAsked, TaskSkipped, Told, Untold
+from agent.state.events import ANY_WORKER, Answered, StopAsked, TaskSkipped, Told, Untold
 from agent.state.model import AgentState
+from agent.store.changes import note_change
 from agent.store.layout import Home
 
 InboxMessage = Answered | Told | Untold | TaskSkipped | StopAsked
@@ -25,12 +27,15 @@ class _Envelope(Frozen):
 
 class Inbox:
     def __init__(self, home: Home, disk: Disk) -> None:
-        self._folder, self._disk = home.folder / "inbox", disk
+        self._home, self._folder, self._disk = home, home.folder / "inbox", disk
 
     def send(self, message: InboxMessage) -> None:
         name = f"{time.time_ns()}-{os.urandom(4).hex()}"
-        envelope = _Envelope(event=message.model_copy(update={"mail_id": name}))
+        envelope = _Envelope(
+            event=message.model_copy(update={"mail_id": name, "at": datetime.now(UTC)})
+        )
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
+        note_change(self._home)
 
     def is_empty(self) -> bool:
         """Cheap enough to ask on the event loop. A file that is being written does not count."""
@@ -50,6 +55,10 @@ class Inbox:
     def remove(self, path: Path) -> None:
         self._disk.remove(path)
         self._disk.sync_folder(self._folder)
+
+
+def outlasts_a_run(message: InboxMessage) -> bool:
+    return not isinstance(message, StopAsked) or message.holder == ANY_WORKER
 
 
 def _read(path: Path) -> InboxMessage | None:

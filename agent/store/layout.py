@@ -12,6 +12,7 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.ids import GENERATED_ID as GENERATED_ID
 
+WORKERS = ".workers"  # the folder, beside the agents, of what workers share
 _CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _BACKUP = re.compile(r"(.*)_(\d{4,})")
 
@@ -52,17 +53,24 @@ class Home:
         """Says from when work may be missing, in a copy made from a mirror."""
         return self.journal / "unrecorded.txt"
 
+    @cached_property
+    def importing(self) -> Path:
+        """There while a worker imports the agent's tools files."""
+        return self.folder / "importing"
+
     def backup(self, number: int) -> Path:
         return self.dir / f"{self.id}_{number:04d}.json"
 
     def drafts(self) -> list[Path]:
         """The checkpoints that were being written when a process died."""
-        patterns = (f".{self.id}.json.*.tmp", f".{self.id}_[0-9][0-9][0-9][0-9].json.*.tmp")
-        return [draft for pattern in patterns for draft in self.dir.glob(pattern)]
+        draft = re.compile(rf"\.{re.escape(self.id)}(_\d{{4}})?\.json\..*\.tmp")
+        return [
+            self.dir / name for name in _entries(self.dir, f".{self.id}") if draft.fullmatch(name)
+        ]
 
     def backups(self) -> list[int]:
         """The numbers of all files that are named like a backup. See `own_backups`."""
-        return scan(self.dir).get(self.id, [])
+        return scan(self.dir, self.id).get(self.id, [])
 
 
 def is_id(name: str) -> bool:
@@ -88,16 +96,20 @@ def owner_of(entry: str) -> str | None:
     return backup[1] if name != entry and backup and is_id(backup[1]) else None
 
 
-def scan(dir: Path) -> dict[str, list[int]]:
-    """Every name in the folder that could be an agent's, with its backups, newest first."""
+def _entries(dir: Path, prefix: str) -> list[str]:
     try:
         entries = os.listdir(dir)  # noqa: PTH208 - a Path for each of thousands is slow
     except FileNotFoundError:
-        return {}
+        return []
     except OSError as error:
         raise UsageError(f"Cannot read the folder {dir}: {error.strerror}.") from None
+    return [entry for entry in entries if entry.startswith(prefix)]
+
+
+def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
+    """Every name in the folder that could be an agent's, with its backups, newest first."""
     found: dict[str, list[int]] = {}
-    for entry in entries:
+    for entry in _entries(dir, prefix):
         if name := owner_of(entry):
             numbers = found.setdefault(name, [])
             if number := entry.removesuffix(".json")[len(name) + 1 :]:
@@ -106,8 +118,8 @@ def scan(dir: Path) -> dict[str, list[int]]:
 
 
 def claim_new_id(disk: Disk, dir: Path, now: datetime) -> Home:
-    taken = scan(dir)
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
+    taken = scan(dir, stem)
     for number in count(1):
         home = Home(dir, stem if number == 1 else f"{stem}-{number}")
         if home.id in taken:

@@ -109,6 +109,16 @@ def live_holder(home: Home) -> Holder | None:
     return holder if holder and holder.is_alive else None
 
 
+def is_held(home: Home) -> bool:
+    """As `live_holder`, without reading the open files of a holder that renews its lease."""
+    if not (holder := holder_of(home)):
+        return False
+    if holder.is_local and holder.is_fresh:
+        with suppress(psutil.Error):
+            return bool(psutil.Process(holder.pid).status() != psutil.STATUS_ZOMBIE)
+    return holder.is_alive
+
+
 def runs_a_copy(pid: int, home: Home) -> bool:
     """Whether this local process is running an agent with this id in another `--dir`."""
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.state.file_history import PACK
-from agent.store.layout import GENERATED_ID, Home, owner_of, scan
+from agent.store.layout import GENERATED_ID, WORKERS, Home, owner_of, scan
 from agent.store.segments import Segment, segment_numbers
 
 _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
@@ -24,7 +24,7 @@ _IN_THE_FOLDER = re.compile(
     | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
     | scheduler/[0-9a-f]{{64}} (/(launcher_lib|single_launch)\.sh)?
     | history (/({PACK} | restoring))?
-    | undone
+    | undone | importing | backoff\.json
     | inbox (/\d+-[0-9a-f]{{8}}\.json)?
     | damaged (/\d{{16,}}-.+)?
     | \.restore-.+
@@ -107,7 +107,7 @@ def stored_names(dir: Path) -> set[str]:
 
     def is_stored(name: str) -> bool:
         name = name[1:-13] if re.fullmatch(_TEMPORARY_FILE, name) else name
-        return name == "users" or name.startswith(".fork-") or owner_of(name) in agents
+        return name in ("users", WORKERS) or name.startswith(".fork-") or owner_of(name) in agents
 
     return {path.name for path in dir.iterdir() if is_stored(path.name)} if agents else set()
 

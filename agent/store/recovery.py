@@ -45,6 +45,7 @@ class Loaded:
     settled: bool = False  # the checkpoint file holds just this state
     problems: Problems = field(default_factory=Problems)
     backups: list[int] = field(default_factory=list)  # the sound ones, once it is audited
+    listed: list[int] = field(default_factory=list)  # all that are named like one
 
 
 def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
@@ -129,6 +130,7 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
         next_segment=max(*segments, walk.end.segment, head.segment if head else 0) + 1,
         settled=is_latest and base is not None and walk.end == base.position,
         problems=problems,
+        listed=backups,
     )
 
 
@@ -170,7 +172,7 @@ def _is_sound(home: Home, number: int) -> bool:
 def audit(home: Home, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
     """Add the damage that loading had no need to meet: in backups, and in earlier records."""
     problems = loaded.problems
-    numbers = home.backups()
+    numbers = loaded.listed
     loaded.backups = [number for number in numbers if _is_sound(home, number)]
     for number in numbers:
         if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):

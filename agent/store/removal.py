@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from agent.fs import Disk
+from agent.store.changes import clear_changes
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.ownership import entries, is_folder, is_foreign_json, own_backups, remove_if_empty
@@ -50,3 +51,4 @@ def delete(
         lease.release()
         remove_if_empty(home.folder)
     disk.sync_folder(home.dir)
+    clear_changes(home.dir)  # an id can name its user

@@ -3,13 +3,15 @@
 import os
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.model import AgentState
+from agent.state.next_run import NextRun, next_run
 from agent.state.queries import is_planning, unanswered, wake_at
 from agent.state.readiness import readiness
+from agent.store.backoff import Backoff
 from agent.store.layout import Home
 from agent.store.records import Position, add_sum, is_sound
 from agent.store.recovery import Loaded
@@ -68,10 +70,18 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
     return stop.status, stop.reason, stop.detail
 
 
+def with_backoff(summary: Summary, backoff: Backoff) -> Summary:
+    if not backoff.cause or summary.reason is None:
+        return summary
+    status, until = ("crashed", None) if backoff.has_given_up else ("paused", backoff.until)
+    return replace(summary, status=status, reason="backoff", detail=backoff.detail, wake_at=until)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CachedSummary(Frozen):
     format_version: int = FORMAT_VERSION
     summary: Summary
+    next_run: NextRun
     checkpoint_number: int
     checkpoint_crc: int
     end: Position
@@ -82,6 +92,7 @@ def write_cache(home: Home, loaded: Loaded, checkpoint: bytes) -> None:
     """It is not synced and may fail: a reader that finds no valid cache loads the agent."""
     cached = CachedSummary(
         summary=summarise(loaded, loaded.state, running=False),
+        next_run=next_run(loaded.state),
         checkpoint_number=loaded.checkpoint_number,
         checkpoint_crc=zlib.crc32(checkpoint),
         end=loaded.end,

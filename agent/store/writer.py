@@ -32,6 +32,7 @@ class Writer:
         }
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
+        self._may_have_drafts = not (loaded.settled and loaded.state.stop and not lease.predecessor)
         self.check_mirror: Callable[[], None] | None = None  # raises if the mirror has moved on
         self._reserve = home.folder / "reserve"
         problems = loaded.problems
@@ -122,7 +123,7 @@ class Writer:
 
     def tidy(self) -> None:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
-        for draft in self.home.drafts():
+        for draft in self.home.drafts() if self._may_have_drafts else ():
             self.disk.remove(draft)
         self._journal.seal()
         with suppress(OSError):

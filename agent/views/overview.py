@@ -19,7 +19,7 @@ from agent.state.queries import (
     needs_a_model,
     unanswered,
 )
-from agent.store.catalog import summary_of
+from agent.store.catalog import is_served, next_run_of, summary_of
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -58,6 +58,7 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "job_ids": [job.native_id for job in running if job.native_id],
         "command_output": command_output(home.folder, state),
         "background": [_background(state, one) for one in background],
+        "left_to_workers": is_served(home, state) and next_run_of(home, loaded).is_planned,
         "undoing": bool(state.history.undoing),
         "warnings": warnings_of(state),
         "answer": answer_of(state),

@@ -134,9 +134,10 @@ def test_the_log_rotates_and_segments_are_compressed(lab, monkeypatch):
 
 
 @pytest.mark.slow
-def test_systemd_accepts_the_unit(lab):
+@pytest.mark.parametrize("name", ["stayer@.service", "stayer-worker.service"])
+def test_systemd_accepts_the_unit(lab, name):
     (lab.write("../home/.local/bin/stayer", "#!/bin/sh\n")).chmod(0o700)
-    unit = lab.write("stayer@a.service", (ROOT / "examples/systemd/stayer@.service").read_bytes())
+    unit = lab.write(name.replace("@", "@a"), (ROOT / "examples/systemd" / name).read_bytes())
     env = {**os.environ, "XDG_RUNTIME_DIR": str(lab.scratch)}
     verify = ["systemd-analyze", "--user", "verify", unit]
     checked = subprocess.run(verify, env=env, capture_output=True, text=True)

@@ -1,16 +1,20 @@
-"""A real one-node Slurm and a real S3 server (SeaweedFS), on free loopback ports."""
+"""A real one-node Slurm, S3 server (SeaweedFS) and Temporal server, on free loopback ports."""
 
+import asyncio
 import getpass
 import json
 import os
 import socket
 import subprocess
+import time
 from contextlib import ExitStack, suppress
 from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from lab import until
 from obstore.store import S3Store
+from temporalio.client import Client
+from temporalio.service import RPCError
 
 PROBE = "/buckets/lab/probe"
 
@@ -170,3 +174,51 @@ class S3(Service):
             self._filer("PUT", PROBE, data=b"x" * 2000)
             socket.create_connection(("127.0.0.1", self.ports["s3.port"])).close()
             return True
+
+
+class Temporal(Service):
+    """Its workflows outlast a restart. Each test has a task queue of its own."""
+
+    def __init__(self, folder, *settings):
+        super().__init__(folder)
+        self.settings = ("frontend.enableServerVersionCheck=false", *settings)
+        [self.port] = free_ports(1)
+        self.address = f"127.0.0.1:{self.port}"
+
+    @property
+    def variables(self):
+        self.queue = f"queue-{os.urandom(4).hex()}"
+        return {"STAYER_TEMPORAL_QUEUE": self.queue}
+
+    def boot(self):
+        self.start(
+            *("temporal", "server", "start-dev", "--headless", "--log-level", "error"),
+            *("--ip", "127.0.0.1", "--port", str(self.port), "--db-filename", "temporal.db"),
+            *(f"--dynamic-config-value={setting}" for setting in self.settings),
+        )
+        until(self._answers)
+
+    def reset(self):
+        pass
+
+    def ask(self, question):
+        """`question` is an async function of a client."""
+
+        async def asking():
+            return await question(await Client.connect(self.address))
+
+        return asyncio.run(asking())
+
+    def histories(self):
+        """Of each run of each workflow on this test's queue."""
+
+        async def fetch(client):
+            runs = client.list_workflows(f"TaskQueue = '{self.queue}'")
+            return [history async for history in runs.map_histories()]
+
+        return self.ask(fetch)
+
+    def _answers(self):
+        with suppress(RuntimeError, RPCError):
+            return self.ask(lambda client: client.count_workflows())
+        time.sleep(0.2)

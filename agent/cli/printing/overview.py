@@ -57,7 +57,14 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
     if agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
-        out.say("Continue with: ", (command(args, "--resume", agent["id"]), "bold"))
+        show_continuation(out, agent, args)
+
+
+def show_continuation(out: Terminal, agent: Overview, args: Namespace) -> None:
+    lead = (
+        "It is left to a worker. Without one, continue" if agent["left_to_workers"] else "Continue"
+    )
+    out.say(f"{lead} with: ", (command(args, "--resume", agent["id"]), "bold"))
 
 
 def _show_commands(out: Terminal, agent: Overview) -> None:

@@ -5,14 +5,16 @@ from argparse import Namespace
 from typing import Any
 
 from agent import Agent
+from agent.cli.printing.overview import show_continuation
 from agent.cli.printing.progress import print_notice
 from agent.cli.printing.terminal import Terminal
-from agent.cli.printing.text import command, print_json
+from agent.cli.printing.text import print_json
 from agent.state.questions import as_one_question
 
 
-def open_agent(name: str, args: Namespace) -> Agent:
-    return Agent(resume=name, dir=args.dir, user=args.user, on_event=print_notice)
+def open_agent(name: str | bool, args: Namespace) -> Agent:
+    where = {"dir": args.dir, "temporal": args.temporal, "mirror": args.mirror}
+    return Agent(resume=name, user=args.user, on_event=print_notice, **where)
 
 
 def subject_of(waiting: list[dict[str, Any]], number: int | None, question: str) -> str:
@@ -30,4 +32,4 @@ def show_result(agent: Agent, action: str, detail: str, args: Namespace) -> None
     if any(task["role"] == "chat" for task in shown["tasks"]):
         errors.say("To continue, send the same message to --chat again.")
     elif shown["reason"] and shown["status"] != "completed":
-        errors.say("Continue with: ", (command(args, "--resume", shown["id"]), "bold"))
+        show_continuation(errors, shown, args)

@@ -45,7 +45,7 @@ class CommandPerformer:
         await self.snapshots.before_any_change(task)
         if call and job.background:
             await self.log.before_effect()
-            grace = f"Stopping. {handle_of(job)} has {GRACE_SECONDS} s to start."
+            grace = f"Stopping. {handle_of(job)} has {{seconds}} s to start."
             return after_start(task, call, await self._start(task, job, grace))
         job, exit = await self._until_it_ends(task, job)
         if exit.left_behind and job.executor == "local" and self.log.state.history.head:

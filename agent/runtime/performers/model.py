@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 
+from agent.backends import Backends
 from agent.errors import Pause, UsageError
 from agent.llm.context import Context, size_of
 from agent.llm.interface import LanguageModel, Prompt, Reply, Traits
@@ -34,11 +35,11 @@ class ModelClient:
         choice: Choice | None,
         settings: Settings,
         retry_seconds: float,
-        model: LanguageModel | None = None,  # in place of the provider's
+        backends: Backends,
     ) -> None:
         self.context = Context()
         self._log, self._waiter, self._choice, self._settings = log, waiter, choice, settings
-        self._retry_seconds, self._injected_model = retry_seconds, model
+        self._retry_seconds, self._backends = retry_seconds, backends
         self._model: LanguageModel | None = None
         self._connecting, self._is_connected = asyncio.Lock(), False
         self._calls_under_way = 0
@@ -105,7 +106,9 @@ class ModelClient:
             held_until=self._store_retry_time,
         )
         options, deadline = log.state.options, self._settings.stayer_request_seconds
-        return self._injected_model or open_model(choice, options, retries, log.cleaner, deadline)
+        return self._backends.model or open_model(
+            choice, options, retries, log.cleaner, deadline, backoffs=self._backends.backoffs
+        )
 
     def _stored_choice(self) -> Choice:
         """The run began with only commands left to do, and then a further goal came."""

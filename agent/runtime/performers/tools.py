@@ -27,7 +27,7 @@ from agent.state.clean import as_text, shorten
 from agent.state.flat_task import FlatTask
 from agent.state.model import Call
 from agent.state.task import Task
-from agent.stopping import GRACE_SECONDS, Interrupted
+from agent.stopping import Interrupted
 from agent.store.history import lines_newest_first
 from agent.store.records import decode
 from agent.tools.context import BuiltinContext
@@ -127,7 +127,7 @@ class ToolPerformer:
             log.record(ev.CallAbandoned(task_id=task.id, name=call.name, began=False))
             raise
         began, running = time.monotonic(), self._invoke(tool, arguments)
-        grace = f"Stopping. {call.name} has {GRACE_SECONDS} s to finish."
+        grace = f"Stopping. {call.name} has {{seconds}} s to finish."
         try:
             result = await self.waiter.wait(running, grace=grace, timeout=time_left(task))
         except (Interrupted, asyncio.CancelledError):

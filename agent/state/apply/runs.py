@@ -7,6 +7,7 @@ from agent.state.answer import answer_of
 from agent.state.apply.shared import RECENT, change, still_open, with_history, with_incident
 from agent.state.clean import shorten
 from agent.state.model import AgentState, Cycle
+from agent.state.next_run import QUEUED
 from agent.state.options import Quirks
 from agent.state.queries import is_finished
 from agent.state.recovery import CycleAnswer, Recovery
@@ -24,7 +25,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     connection = event.connection or state.connection
     if state.stop is None and state.tool_names:
         state = with_incident(state, event, "Recovered: the last process died without a word.")
-    elif state.stop and state.stop.status != "sleeping":
+    elif state.stop and state.stop.status != "sleeping" and state.stop != QUEUED:
         state = with_incident(state, event, " ".join(("Resumed.", *event.changes)))
     same_model = connection and state.connection and connection.origin == state.connection.origin
     if same_model and connection and connection.price and not state.usage.cost:
@@ -48,7 +49,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.Stopped, state: AgentState) -> AgentState:
     stop = event.stop
-    if stop.status not in ("completed", "sleeping"):
+    if stop.status not in ("completed", "sleeping") and stop != QUEUED:
         text = f"{stop.status.capitalize()} ({stop.reason}). {stop.detail}"
         state = with_incident(state, event, text)
     return replace(state, stop=stop)

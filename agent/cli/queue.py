@@ -1,0 +1,51 @@
+"""--queue: store an agent for a worker, and print its id."""
+
+import sys
+from argparse import Namespace
+
+from agent import Agent, Pause
+from agent.cli.notify import notify_failure
+from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.terminal import Terminal
+from agent.cli.printing.text import command, keywords_for, print_json
+from agent.cli.process.exit import Exit
+from agent.cli.process.signals import Signals
+from agent.cli.process.streams import reserve_stdout
+
+_FIELDS = ("id", "status", "reason", "detail")
+
+
+def main(args: Namespace, signals: Signals, exit: Exit) -> int:
+    out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tools file prints is no result
+    progress = ProgressPrinter(errors, lambda: agent.progress, args)
+    try:
+        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
+    except Exception as error:
+        notify_failure(error, args)
+        raise
+    signals.forward_to(agent.interrupt)
+    trouble = None
+    try:
+        agent.submit()
+    except Pause as pause:
+        if pause.reason != "temporal":
+            raise
+        trouble = pause  # it is stored all the same, so its id is needed
+    shown = agent.show()
+    if args.json:
+        print_json({name: shown[name] for name in _FIELDS}, file=out)
+    else:
+        print(agent.id, file=out, flush=True)
+    if trouble:
+        raise trouble
+    if shown["reason"] == "queued":
+        errors.say("Queued. A worker runs it: ", (command(args, "--worker", *_where(args)), "bold"))
+    else:
+        errors.say(f"It is {shown['status']}.")
+    return 0
+
+
+def _where(args: Namespace) -> list[str]:
+    if args.temporal in (None, "off"):
+        return []
+    return ["--temporal", args.temporal, *(["--mirror", args.mirror] if args.mirror else [])]

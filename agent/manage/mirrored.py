@@ -1,0 +1,80 @@
+"""Look at and steer an agent that Temporal moves between machines.
+
+A local copy may be old, so this works on a temporary copy of the mirror's records.
+"""
+
+import asyncio
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from agent import threads
+from agent.errors import UsageError
+from agent.fs import Disk
+from agent.manage.steering import STOP_SECONDS, RemoteControl, has_ended
+from agent.mirror.bucket import Bucket, must_reach
+from agent.mirror.download import fetch_records
+from agent.mirror.inbox import RemoteInbox
+from agent.mirror.manifest import Manifest, Remote
+from agent.mirror.sync import Announce
+from agent.settings import Settings
+from agent.state import events as ev
+from agent.state.model import AgentState
+from agent.store.layout import Home
+
+FETCH_TRIES = 5
+
+
+@dataclass(frozen=True)
+class MirrorCopy:
+    home: Home
+    remote: Remote
+    manifest: Manifest
+
+
+@contextmanager
+def copy_of_mirror(id: str, url: str, settings: Settings) -> Iterator[MirrorCopy]:
+    remote = Remote(Bucket(url, settings.variables), id)
+    with tempfile.TemporaryDirectory(prefix="stayer-") as folder, must_reach(url):
+        yield _fetch(Path(folder), remote)
+
+
+def _fetch(folder: Path, remote: Remote, tries: int = FETCH_TRIES) -> MirrorCopy:
+    number, manifest = remote.latest()
+    if manifest is None:
+        raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
+    home, disk = Home(folder / str(tries), remote.id), Disk()
+    try:
+        fetch_records(home, remote, manifest, disk, lambda: None)
+    except UsageError:  # a run deletes the blobs that its next manifest replaces
+        if tries > 1 and remote.latest().number != number:
+            return _fetch(folder, remote, tries - 1)
+        raise
+    RemoteInbox(home, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
+    return MirrorCopy(home, remote, manifest)
+
+
+@dataclass(frozen=True)
+class MirrorControl(RemoteControl):
+    copy: MirrorCopy
+
+    async def stop(self, announce: Announce) -> bool:
+        """A worker carries it out, on the machine that runs the agent or on the next."""
+        if has_ended(state := self._state()) and not self.copy.manifest.owner:
+            return True
+        self._send(ev.StopAsked(holder=ev.ANY_WORKER))
+        await threads.run(lambda: self._deliver(state))
+        deadline = time.monotonic() + STOP_SECONDS
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.25)
+            manifest = (await threads.run(self.copy.remote.latest)).manifest
+            if manifest and manifest.summary.status in ("completed", "interrupted"):
+                return True
+        return False
+
+    def _deliver(self, state: AgentState) -> None:
+        RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()
+        self.wake()

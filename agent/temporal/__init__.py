@@ -1,0 +1,1 @@
+"""The Temporal client, and the workflow that schedules one agent."""

@@ -1,0 +1,121 @@
+"""Run the agents that Temporal hands to this process, each turn as one activity."""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import astuple
+from datetime import timedelta
+from functools import partial
+
+from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.client import Client
+from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+
+from agent import threads
+from agent.errors import Pause, UsageError
+from agent.mirror.bucket import Bucket, UnreachableError, must_reach
+from agent.state.next_run import NextRun
+from agent.stopping import StopRequest
+from agent.store.backoff import Backoff, read_backoff
+from agent.store.catalog import next_run_in_store
+from agent.store.layout import Home, is_id
+from agent.temporal.client import connect, reaching, wake
+from agent.temporal.waking import notes
+from agent.temporal.workflow import ACTIVITY, AgentWorkflow, Turn
+from agent.workers.pacing import Pacing
+from agent.workers.runner import Runner
+
+HEARTBEAT_SECONDS = 2
+NOTES_SECONDS = 5
+MISSING_SECONDS = 86_400  # for which a workflow looks for an agent that no worker can find
+
+
+class TemporalScheduler:
+    def __init__(self, runner: Runner, address: str, mirror: str | None) -> None:
+        self._runner, self._address, self._settings = runner, address, runner.settings
+        self._bucket = Bucket(mirror, runner.settings.variables, make=True) if mirror else None
+
+    async def run(self) -> bool:
+        client = await self._connect()
+        worker = Worker(
+            client,
+            task_queue=self._settings.stayer_temporal_queue,
+            workflows=[AgentWorkflow],
+            activities=[self._turn],
+            workflow_runner=UnsandboxedWorkflowRunner(),  # the one workflow is ours, and is pure
+            max_concurrent_activities=self._runner.concurrency,
+            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
+            graceful_shutdown_timeout=timedelta(days=1),  # draining bounds it
+        )
+        async with worker:
+            queue = self._settings.stayer_temporal_queue
+            await self._runner.announce(f"the queue {queue} at {self._address}")
+            handing_over = asyncio.create_task(self._hand_over_notes(client))
+            try:
+                while not self._runner.signals:
+                    await asyncio.sleep(0.2)
+            finally:
+                handing_over.cancel()
+                if not self._runner.signals:
+                    self._runner.drain()
+        return True
+
+    async def _connect(self) -> Client:
+        """Trouble at the start is more likely a wrong setting. Later, the SDK keeps trying."""
+        if bucket := self._bucket:
+            with must_reach(bucket.url):
+                await threads.run(partial(bucket.get, "probe"))
+        client = await connect(self._address, self._settings)
+        async with reaching(self._address, self._settings):
+            request = DescribeNamespaceRequest(namespace=client.namespace)
+            await client.workflow_service.describe_namespace(request)
+        return client
+
+    @activity.defn(name=ACTIVITY)
+    async def _turn(self, turn: Turn) -> Turn:
+        """It raises nothing of the agent's, since Temporal would store the text."""
+        if not is_id(turn.id):
+            return Turn(turn.id)
+        runner, home, began = self._runner, Home(self._runner.dir, turn.id), time.time()
+        is_current = await self._run_with_heartbeats(turn.id)
+        planned, backoff = await threads.run(partial(_look, home, is_current=is_current))
+        pacing = Pacing(*turn.pacing).after(began, now := time.time(), planned)
+        due = now if runner.signals else pacing.due(planned, backoff)
+        if now - pacing.waiting_since > MISSING_SECONDS and not home.folder.exists():
+            due = None
+        return Turn(turn.id, list(astuple(pacing)), None if due is None else max(due - now, 0))
+
+    async def _run_with_heartbeats(self, id: str) -> bool:
+        """Temporal cancels it after an outage of the server. That only ends its turn."""
+        runner, is_cancelled = self._runner, False
+
+        def others_wait() -> bool:
+            return is_cancelled or len(runner.running) >= runner.concurrency
+
+        run = asyncio.create_task(runner.run(id, StopRequest(others_wait)))
+        while not run.done():
+            activity.heartbeat()
+            try:
+                await asyncio.wait([run], timeout=HEARTBEAT_SECONDS)
+            except asyncio.CancelledError:
+                is_cancelled = True
+        return run.result()
+
+    async def _hand_over_notes(self, client: Client) -> None:
+        while True:
+            with suppress(Pause, UnreachableError, OSError):  # a note stays until it is delivered
+                for id, delete in await threads.run(
+                    lambda: [*notes(self._runner.dir, self._bucket)]
+                ):
+                    await wake(client, id, self._settings)
+                    await threads.run(delete)
+            await asyncio.sleep(NOTES_SECONDS)
+
+
+def _look(home: Home, *, is_current: bool) -> tuple[NextRun, Backoff]:
+    with suppress(UsageError, OSError):
+        if is_current:
+            planned = next_run_in_store(home)
+            return planned if planned.on_temporal else NextRun(), read_backoff(home)
+    return NextRun(polls=True), read_backoff(home)

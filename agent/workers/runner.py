@@ -1,0 +1,147 @@
+"""A worker's runs: open one agent, run it until it has to wait, and contain what goes wrong."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from agent import threads
+from agent.api.agent import Agent
+from agent.api.outcome import Outcome
+from agent.api.run import Run
+from agent.errors import Pause, UsageError
+from agent.llm.providers import MOCK
+from agent.llm.shared_backoff import SharedBackoff, SharedBackoffs
+from agent.mirror.bucket import Bucket, must_reach
+from agent.mirror.manifest import Remote
+from agent.settings import Settings
+from agent.state.clean import Cleaner
+from agent.state.next_run import Role
+from agent.stopping import StopRequest
+from agent.store.backoff import read_backoff, write_backoff
+from agent.store.catalog import user_of
+from agent.store.layout import Home
+from agent.tools.containment import describe, start_contained
+from agent.tools.invoke import invoke
+
+DRAIN_SECONDS = 30  # for a tool to finish after the first signal
+_NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
+_LOGGER = logging.getLogger("stayer")
+
+Keywords = Mapping[str, Any]
+PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
+
+
+@dataclass
+class Runner:
+    dir: Path
+    role: Role
+    concurrency: int
+    settings: Settings
+    keywords: Keywords
+    per_agent: PerAgent | None
+    on_outcome: Callable[[Outcome], object] | None
+    on_notice: Callable[[str], object] | None
+    signals: int = 0
+    running: dict[StopRequest, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._backends = replace(Agent._backends, backoffs=SharedBackoffs(SharedBackoff))
+        self._last_reported: dict[str, tuple[str, str]] = {}  # of agents that could not be opened
+
+    def drain(self) -> None:
+        """Any thread may call it. A second call cuts off the tools that are still running."""
+        self.signals += 1
+        for stop in self.running.copy():
+            stop.by_worker(DRAIN_SECONDS if self.signals == 1 else 0)
+
+    async def run(self, id: str, stop: StopRequest) -> bool:
+        """Returns whether the local copy now shows how the agent stands."""
+        self.running[stop] = id
+        try:
+            if self.signals:
+                return False
+            return await self._run(Home(self.dir, id), stop)
+        finally:
+            del self.running[stop]
+
+    async def announce(self, source: str) -> None:
+        await self._notice(f"Running the agents of {source}, {self.concurrency} at a time.")
+
+    async def _notice(self, text: str) -> None:
+        await _call(self.on_notice, Cleaner(self.settings.secrets).text(text))
+
+    async def _run(self, home: Home, stop: StopRequest) -> bool:
+        run, settings = None, self.settings
+        try:
+            keywords = await self._keywords_for(home)
+            agent = await threads.run(partial(Agent, id=home.id, dir=self.dir, **keywords))
+            config = replace(agent._config, role=self.role, no_wait=True)
+            run, settings = Run(config, self._backends, stop, agent._failures), config.settings
+            outcome = await run.run(home.id, resume=False)
+        except Pause as pause:
+            outcome = Outcome("paused", pause.reason, str(pause), pause.exit_code, home.id)
+        except Exception as error:
+            cause = str(error) if isinstance(error, UsageError) else f"{describe(error)}."
+            outcome = Outcome("paused", "error", Cleaner(settings.secrets).text(cause), 2, home.id)
+        state = run.state if run else None
+        is_refused = outcome.exit_code in (2, 3) and not (state or (run and run.is_unchanged))
+        if is_refused or outcome.status == "crashed":
+            outcome = await threads.run(partial(_backed_off, home, outcome))
+        await self._report(home.id, outcome, was_opened=state is not None)
+        if state and state.connection == MOCK and outcome.status == "completed":
+            await self._notice(f"No language model worked on {home.id}: its provider is the mock.")
+        return outcome.reason not in ("held", "mirror", "disk", "backoff")
+
+    async def _keywords_for(self, home: Home) -> Keywords:
+        if not self.per_agent:
+            return self.keywords
+        user = await threads.run(partial(self._user_of, home))
+        own = await invoke(partial(self.per_agent, home.id, user), {})
+        if not isinstance(own, Mapping):
+            raise UsageError("per_agent must return a dict of the keywords of Agent.")
+        if refused := [name for name in _NOT_PER_AGENT if name in own]:
+            raise UsageError(f"per_agent cannot give {', '.join(refused)}.")
+        return {**self.keywords, **own}
+
+    def _user_of(self, home: Home) -> str:
+        user = user_of(home)
+        if user is None and (url := self.keywords.get("mirror")):
+            with must_reach(url):
+                manifest = Remote(Bucket(url, self.settings.variables), home.id).latest().manifest
+            user = manifest.summary.user if manifest else None
+        if user is None:
+            raise UsageError(f"It is neither in {self.dir} nor in a --mirror of this worker.")
+        return user
+
+    async def _report(self, id: str, outcome: Outcome, *, was_opened: bool) -> None:
+        """Not a turn's end or a poll that found nothing new, and the same trouble only once."""
+        trouble = outcome.reason, outcome.detail.partition(" Workers ")[0]
+        is_news = was_opened and outcome.reason != "queued"
+        if was_opened:
+            self._last_reported.pop(id, None)
+        elif outcome.reason in ("backoff", "mirror", "disk"):
+            is_news, self._last_reported[id] = self._last_reported.get(id) != trouble, trouble
+        if is_news:
+            await _call(self.on_outcome, replace(outcome, id=id))
+
+
+def _backed_off(home: Home, outcome: Outcome) -> Outcome:
+    earlier, now = read_backoff(home), datetime.now(UTC)
+    after = earlier.after_crash if outcome.status == "crashed" else earlier.after_error
+    write_backoff(home, backoff := after(outcome.detail, now))
+    if not backoff.cause:
+        return outcome
+    return replace(outcome, status="paused", reason="backoff", detail=backoff.detail)
+
+
+async def _call(callback: Callable[[Any], object] | None, value: object) -> None:
+    try:
+        if callback and inspect.isawaitable(result := callback(value)):
+            await start_contained(result)
+    except (Exception, SystemExit):
+        _LOGGER.warning("callback_failed", exc_info=True)

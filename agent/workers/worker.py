@@ -1,0 +1,129 @@
+"""`Worker`: its options, and its run."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from agent import threads
+from agent.api.agent import Agent
+from agent.api.config import as_list, checked_address
+from agent.api.notify import Notifier
+from agent.api.outcome import Outcome
+from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.fs import PathLike
+from agent.workers.folder import FolderScheduler
+from agent.workers.runner import PerAgent, Runner
+
+if TYPE_CHECKING:
+    from agent.llm.model import Model
+
+MOST_AT_ONCE = 1000
+
+
+class Worker:
+    """Runs every agent in a folder that can go on. It installs no signal handlers.
+
+    `tools`, `deps`, `model` and `notify` go to every agent, as the keywords of `Agent`. `per_agent`
+    takes an agent's id and user, and returns keywords for that one. `on_outcome` gets the end of
+    each run, and `on_notice` the worker's other messages. All three may be async.
+    """
+
+    def __init__(
+        self,
+        dir: PathLike | None = None,
+        *,
+        concurrency: int = 10,
+        tools: Iterable[Callable[..., Any]] = (),
+        deps: object = None,
+        model: "Model | str | None" = None,
+        notify: str | None = None,
+        per_agent: PerAgent | None = None,
+        temporal: str | None = None,
+        mirror: PathLike | None = None,
+        no_wait: bool = False,
+        on_outcome: Callable[[Outcome], object] | None = None,
+        on_notice: Callable[[str], object] | None = None,
+    ) -> None:
+        if not (type(concurrency) is int and 1 <= concurrency <= MOST_AT_ONCE):
+            raise UsageError(f"concurrency is a whole number from 1 to {MOST_AT_ONCE}.")
+        callbacks = {"per_agent": per_agent, "on_outcome": on_outcome, "on_notice": on_notice}
+        for name, callback in callbacks.items():
+            if not (callback is None or callable(callback)):
+                raise UsageError(f"{name} must be a function.")
+        if not all(map(callable, functions := as_list(tools) or [])):
+            raise UsageError("A worker's tools are functions. An agent remembers its own files.")
+        self._temporal = None if temporal == "off" else checked_address(temporal)
+        if mirror is not None and not self._temporal:
+            raise UsageError("A worker's mirror needs temporal. An agent remembers its own.")
+        if no_wait and self._temporal:
+            raise UsageError("no_wait (--no-wait) does not go with temporal.")
+        config = Agent(dir=dir, model=model, notify=notify, mirror=mirror)._config
+        if config.notify:
+            Notifier(config.notify)  # a wrong URL would hold back every agent
+        self.dir, self._no_wait = config.dir, no_wait
+        self._mirror = None if mirror == "off" else config.options.get("mirror")
+        keywords = {"tools": functions, "deps": deps, "model": model, "notify": notify}
+        self._new_runner = partial(
+            Runner,
+            config.dir,
+            "temporal" if self._temporal else "worker",
+            concurrency,
+            config.settings,
+            keywords | {"mirror": self._mirror},
+            per_agent,
+            on_outcome,
+            on_notice,
+        )
+        self._runner, self._is_running = self._new_runner(), False
+        self._signal: int | None = None
+
+    def run(self) -> int:
+        """Until `interrupt` or, with `no_wait`, until nothing is ready. Returns the exit code.
+
+        KeyboardInterrupt drains it, and is then raised again.
+        """
+        return threads.run_loop(self.arun, self.interrupt)
+
+    async def arun(self) -> int:
+        """`run`, on the caller's event loop. Cancelling it drains the worker."""
+        if self._is_running:
+            raise UsageError("This Worker is running already.")
+        self._is_running, work = True, asyncio.create_task(self._work())
+        try:
+            has_more = await asyncio.shield(work)
+            return 128 + self._signal if self._signal else 75 if has_more else 0
+        finally:
+            await self._drain(work)
+            self._runner, self._is_running, self._signal = self._new_runner(), False, None
+
+    def interrupt(self, signal_number: int = signal.SIGINT) -> None:
+        """Drain: queue the running agents for another worker. A second call cuts off their tools.
+
+        It is safe to call from any thread or signal handler.
+        """
+        self._signal = self._signal or signal_number
+        self._runner.drain()
+
+    async def _work(self) -> bool:
+        try:
+            if not self._temporal:
+                return await FolderScheduler(self._runner, no_wait=self._no_wait).run()
+            from agent.workers.on_temporal import TemporalScheduler
+
+            return await TemporalScheduler(self._runner, self._temporal, self._mirror).run()
+        except OSError as error:
+            cause = f"Cannot write {error.filename}: {error.strerror}."
+            raise (
+                UsageError(cause) if error.errno in WRONG_PLACE else Pause("disk", cause)
+            ) from None
+
+    async def _drain(self, work: "asyncio.Task[bool]") -> None:
+        """Each cancellation counts as a signal."""
+        while not work.done():
+            self._runner.drain()
+            try:
+                await asyncio.wait([work])
+            except asyncio.CancelledError:
+                continue

@@ -1,0 +1,159 @@
+"""One agent's trouble, or its greed, harms no other."""
+
+import json
+import time
+
+import pytest
+from lab import TOOLS, until
+from scripted import call, done, error
+
+from agent import Agent, Worker
+
+DONE, BACKOFF = ("completed", "done"), ("paused", "backoff")
+CRASH = f"""{TOOLS}
+@tool
+def crash():
+    os._exit(9)
+"""
+
+
+def end_the_wait(lab, name):
+    if (path := lab.dir / name / "backoff.json").exists():
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"until": None}))
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [("def (", "SyntaxError"), ("import sys; sys.exit(1)", "SystemExit"), ("", "no tools")],
+)
+def test_a_bad_tools_file_is_named_and_tried_again(lab, fleet, source, cause):
+    fleet.submit("bad", tools=[lab.write("own.py", TOOLS)])
+    fleet.submit("good")
+    lab.write("own.py", source)
+    worked = fleet.work("--concurrency", "1")
+    assert worked.code == 75 and fleet.states() == {"bad": BACKOFF, "good": DONE}
+    health = lab.cli("--health")
+    assert health.code == 1
+    assert all(cause in text for text in (worked.err, health.out, lab.cli("--show", "bad").out))
+    lab.write("own.py", TOOLS)
+    end_the_wait(lab, "bad")
+    assert fleet.work().code == lab.cli("--health").code == 0 and fleet.states()["bad"] == DONE
+
+
+def test_an_import_that_hangs_holds_up_no_other(lab, fleet):
+    fleet.submit("slow", tools=[lab.write("own.py", TOOLS)])
+    lab.write("own.py", f"{TOOLS}\nwhile not os.path.exists('go'): time.sleep(0.02)")
+    fleet.submit("good", [call("mark", text="A")])
+    fleet.worker()
+    fleet.until("good", "done")
+    lab.release()
+    fleet.until("slow", "done")
+
+
+def test_an_agent_never_gets_the_neighbour_of_another_tools_file(lab, fleet):
+    for name in ("a", "b"):
+        lab.write(f"{name}/helper.py", f"NAME = {name!r}")
+        tools = lab.write(f"{name}/own.py", f"import helper\n{TOOLS}")
+        lab.cli("--queue", "--id", name, "--plan", fleet.plan(name, []), "--tools", tools)
+    assert "b/helper.py has the name of" in fleet.work("--concurrency", "1").err
+    assert fleet.states() == {"a": DONE, "b": BACKOFF}
+
+
+def test_a_bad_key_store_or_workspace_harms_only_its_agent(lab, fleet):
+    fleet.submit("key", lambda seen: error(401, "Wrong key"))
+    fleet.submit("store")
+    fleet.submit("workspace", workspace=lab.write("own/file", "").parent, tools=[])
+    fleet.submit("good")
+    (lab.root / "own").rename("moved")
+    for path in lab.dir.glob("store*/**/*.json*"):
+        path.write_text("junk")
+    for path in lab.dir.glob("store*.json"):
+        path.write_text("junk")
+    lab.write("checkpoints/notes.json", "{}")
+    worked = fleet.work("--concurrency", "1")
+    assert "cannot be repaired" in worked.err and "notes" not in worked.err
+    assert fleet.states() == {
+        "key": ("paused", "login"),
+        "store": ("damaged", "unreadable"),
+        "workspace": BACKOFF,
+        "good": DONE,
+    }
+
+
+def test_a_per_agent_function_that_raises_harms_only_that_agent(fleet):
+    for name in ("a", "b"):
+        fleet.submit(name)
+    Worker(per_agent=lambda id, user: {"a": {}}[id], no_wait=True).run()
+    assert fleet.states() == {"a": DONE, "b": BACKOFF}
+    assert "KeyError" in fleet.listed()["b"].detail
+
+
+@pytest.mark.parametrize("where", ["tool crash", "tools file"])
+def test_one_that_kills_the_worker_is_backed_off_and_then_left_alone(lab, fleet, where):
+    fleet.submit("bad", lambda seen: call("crash"), tools=[lab.write("own.py", CRASH)])
+    if where == "tools file":
+        lab.write("own.py", "import os; os._exit(9)")
+    fleet.submit("good", [call("mark", text="A")])
+    codes = [fleet.work("--concurrency", "1").code for _ in range(3)]
+    assert codes == [9, 9, 75] and fleet.states() == {"bad": BACKOFF, "good": DONE}
+    assert f"2 times in a row. Its {where}" in lab.cli("--health").out
+    for _ in range(3):
+        end_the_wait(lab, "bad")
+        assert fleet.work().code == 9
+        named = fleet.work()
+    assert named.code == 0 and "5 times in a row" in named.err
+    end_the_wait(lab, "bad")
+    assert fleet.work().code == 0 and fleet.states()["bad"] == ("crashed", "backoff")
+    lab.write("own.py", TOOLS)
+    fleet.scripts["bad"] = lambda seen: done()
+    Agent(resume="bad").submit()
+    assert fleet.work().code == 0 and fleet.states()["bad"] == DONE
+
+
+def test_kills_from_outside_count_against_no_agent_whose_tool_works(lab, fleet):
+    source = f"{TOOLS}\n@tool\ndef step(n: int):\n    n % 2 and os.kill(os.getpid(), 9)"
+    script = [call("step", n=n) for n in range(8)]
+    fleet.submit("a", script, tools=[lab.write("own.py", source)])
+    assert [fleet.work().code for _ in range(5)] == [-9, -9, -9, -9, 0]
+
+
+def test_an_agent_that_never_waits_gives_up_its_place_between_steps(lab, fleet, monkeypatch):
+    def endless(seen):
+        is_over = "other" in lab.ledger()
+        return done() if is_over else call("mark", text=f"{seen.task}-{len(seen.results)}")
+
+    monkeypatch.setattr("agent.runtime.loop.TURN_SECONDS", 0.1)
+    for name in ("a", "b"):
+        fleet.submit(name, endless, max_steps=500)
+    fleet.submit("c", [call("mark", text="other")])
+    assert Worker(concurrency=1, no_wait=True).run() == 0
+    assert set(fleet.states().values()) == {DONE}
+    assert len(set(lab.ledger())) == len(lab.ledger())
+    asked = [(seen.task, len(seen.results)) for seen in fleet.server.requests]
+    assert len(set(asked)) == len(asked)
+
+
+@pytest.mark.parametrize("seconds", [2, pytest.param(7, marks=pytest.mark.slow)])
+def test_a_rate_limit_holds_back_all_agents_and_they_return_one_at_a_time(fleet, server, seconds):
+    def reply(seen):
+        if len(server.requests) == 1:
+            return error(429, "Slow down", retry_after=seconds)
+        time.sleep(0.3)
+        return done()
+
+    fleet.submit("first", reply)
+    worker = fleet.worker()
+    until(lambda: server.requests)
+    for n in range(5):
+        fleet.submit(f"a{n}", reply)
+    until(lambda: set(fleet.states().values()) == {DONE})
+    refused, probe, following, *_ = (seen.at for seen in server.requests)
+    assert probe - refused >= seconds and following - probe >= 0.3
+    assert len(server.requests) == 7 and worker.poll() is None
+
+
+def test_the_errors_of_one_request_hold_back_no_other_agent(fleet, server):
+    fleet.submit("bad", lambda seen: error(500, "This request breaks me", retry_after=600))
+    fleet.submit("good")
+    assert fleet.work("--concurrency", "1").code == 75
+    assert fleet.states() == {"bad": ("sleeping", "provider"), "good": DONE}

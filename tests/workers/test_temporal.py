@@ -1,0 +1,204 @@
+"""--temporal, on a real server."""
+
+import base64
+import re
+import shutil
+import signal
+import time
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from lab import TOOLS, until
+from scripted import call
+from services import Temporal, free_ports
+from tls_front import TlsFront
+
+from agent import Agent
+
+pytestmark = pytest.mark.slow
+
+DONE, MIRROR = ("completed", "done"), "s3://lab/fleet"
+SLOW = """
+@tool
+def slow(text: str, context: ToolContext):
+    note(context, text)
+    time.sleep(0.2)
+    return text
+"""
+
+
+def payloads(histories):
+    """All that Temporal holds, with what is in base64 decoded."""
+    text = "".join(history.to_json() for history in histories)
+    encoded = re.findall(r'"data": "([^"]*)"', text)
+    assert encoded
+    return text + "".join(base64.b64decode(one).decode(errors="replace") for one in encoded)
+
+
+def test_agents_in_a_shared_folder_are_run_and_steered(lab, fleet, temporal):
+    through = ("--temporal", temporal.address)
+    plan = fleet.plan("a", [call("wait", seconds=1), call("gated", text="A")])
+    assert (
+        lab.cli("--queue", "--id", "a", "--plan", plan, "--tools", "tools.py", *through).code == 0
+    )
+    fleet.submit("b", [call("wait", seconds=3600)], temporal=temporal.address)
+    fleet.submit("c", [call("wait", seconds=3600)], temporal=temporal.address)
+    assert fleet.work().code == 0 and not fleet.server.requests  # they are Temporal's
+    worker = fleet.worker(*through)
+    fleet.until("a", "approval")
+    fleet.until("c", "wait")
+    assert lab.cli("--approve", "a").code == lab.cli("--stop", "c").code == 0
+    for name in ("c", "b"):
+        assert lab.cli("--tell", name, "Wake up").code == 0
+    fleet.until("a", "done")
+    fleet.until("b", "done")
+    assert fleet.states()["c"] == ("interrupted", "stopped") and lab.ledger() == ["A"]
+    assert worker.signal(signal.SIGTERM).finish().code == 143
+
+
+def test_a_machine_with_no_copy_reaches_an_agent_that_is_running(lab, fleet, temporal, s3):
+    through = ("--temporal", temporal.address, "--mirror", MIRROR)
+    script = [call("gated", text="A"), call("mark_and_block", text="B"), call("safe_block")]
+    fleet.submit("a", script, temporal=temporal.address, mirror=MIRROR)
+    fleet.worker("--dir", lab.scratch / "worker", *through)
+    fleet.until("a", "approval", mirror=MIRROR)
+    elsewhere = ("--dir", lab.scratch / "elsewhere", *through)
+    assert "gated" in lab.cli("--show", "a").out
+    assert "may have gone on elsewhere" in lab.cli("--report", "a").err
+    assert lab.cli("--deny", "a", "Not today", *elsewhere).code == 0
+    until(lab.ledger)
+    assert "Not today" in fleet.server.requests[-1].text
+    assert lab.cli("--show", "a", "--json", *elsewhere).json["status"] == "running"
+    assert lab.cli("--tell", "a", "Mind the gap", *elsewhere).code == 0
+    until(lambda: Agent(resume="a", dir=lab.scratch / "worker").show()["directions"])
+    assert lab.cli("--stop", "a", *elsewhere).code == 0
+    assert fleet.states(mirror=MIRROR) == {"a": ("interrupted", "stopped")}
+    lab.release()
+    assert lab.cli("--queue", "--resume", "a").code == 0
+    fleet.until("a", "done", mirror=MIRROR)
+    assert lab.ledger().count("B") == 1 and not list(lab.scratch.parent.glob("**/damaged/*"))
+    assert not (lab.scratch / "elsewhere").exists()
+
+
+@pytest.mark.parametrize("is_mirrored", [False, True])
+def test_an_unreachable_server_loses_nothing(lab, fleet, temporal, is_mirrored):
+    mirror = ("--mirror", lab.scratch / "mirror") if is_mirrored else ()
+    where = {"mirror": mirror[1]} if is_mirrored else {}
+    through, down = ("--temporal", temporal.address), f"127.0.0.1:{free_ports(1)[0]}"
+    plan = fleet.plan("a", [call("gated", text="A")])
+    flags = ("--id", "a", "--plan", plan, "--tools", "tools.py", *mirror)
+    queued = lab.cli("--queue", *flags, "--temporal", down)
+    assert (queued.code, queued.out) == (75, "a\n") and "a is saved" in queued.err
+    assert lab.cli("--worker", "--temporal", down).code == 75
+    fleet.worker(*through, *mirror, *["--dir", lab.scratch / "worker"] * is_mirrored)
+    fleet.until("a", "approval", **where)
+    approved = lab.cli("--approve", "a")
+    assert approved.code == 0 and "Cannot use Temporal" in approved.err
+    fleet.until("a", "done", **where)
+    assert lab.ledger() == ["A"]
+
+
+def test_an_old_copy_is_never_run_while_the_mirror_is_down(lab, fleet, temporal):
+    mirror, away = lab.scratch / "mirror", lab.scratch / "away"
+    fleet.submit("a", [call("mark", text="A")], temporal=temporal.address, mirror=mirror)
+    assert lab.cli("--resume", "a", "--dir", lab.scratch / "other", "--mirror", mirror).code == 0
+    mirror.rename(away)
+    worker = fleet.worker("--temporal", temporal.address)
+    until(lambda: "Cannot use the mirror" in worker.err)
+    away.rename(mirror)
+    fleet.until("a", "done")
+    assert lab.ledger() == ["A"]
+
+
+def test_tls_and_an_api_key_come_from_the_settings(lab, fleet, temporal):
+    key = "made-up-temporal-key"
+    with closing(TlsFront(temporal.port, lab.scratch / "ca.pem")) as front:
+        lab.plan({"id": "t", "run": 'echo "key=$TEMPORAL_API_KEY" >> ledger'})
+        flags = ("--queue", "--id", "a", "--plan", "plan.json", "--temporal", front.address)
+        lab.write(".env", f"TEMPORAL_API_KEY={key}")
+        assert lab.cli(*flags).code == 75 and not front.headers  # the certificate is not trusted
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TEMPORAL_TLS_SERVER_CA_CERT_PATH", str(lab.scratch / "ca.pem"))
+            patch.setenv("TEMPORAL_API_KEY", key)
+            assert lab.cli(*flags).code == 0
+            fleet.worker("--temporal", front.address)
+        fleet.until("a", "done")
+        lab.close()
+    assert {one.get("authorization") for one in front.headers} == {f"Bearer {key}"}
+    assert lab.ledger() == ["key="] and key.encode() not in b"".join(lab.stored().values())
+
+
+def test_a_missing_extra_names_its_install_command(lab, monkeypatch):
+    lab.write("hide/sitecustomize.py", "import sys; sys.modules['temporalio'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(lab.root / "hide"))
+    for flags in (["--worker"], ["--queue", "--goal", "G"]):
+        ran = lab.cli(*flags, "--temporal", "127.0.0.1:1")
+        assert ran.code == 2 and "pip install '.[temporal]'" in ran.err and not lab.dir.exists()
+
+
+def test_a_schedule_gets_past_the_limit_on_history(lab, fleet, monkeypatch):
+    limit = 100  # a server's own is 51,200, which benchmarks/workers.py passes
+    limits = (f"limit.historyCount.error={limit}", "limit.historyCount.suggestContinueAsNew=50")
+    with closing(Temporal(lab.scratch, *limits).prepare(monkeypatch)) as temporal:
+        lab.plan({"id": "t", "run": "echo ran >> ledger"})
+        Agent(id="a", plan="plan.json", every="50ms", temporal=temporal.address).submit()
+        fleet.worker("--temporal", temporal.address)
+        until(lambda: len(lab.ledger()) >= 40, 120)
+        lengths = [len(history.events) for history in temporal.histories()]
+    assert max(lengths) < limit < sum(lengths) / 2
+
+
+def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypatch):
+    def script(name):
+        first, second, third = (f"{name}-private-{n}" for n in range(3))
+        sleep = call("wait", seconds=2)
+        return [
+            call("slow", text=first),
+            sleep,
+            call("gated", text=second),
+            call("slow", text=third),
+        ]
+
+    def worker(name):
+        folder = ("--dir", lab.scratch / name, "--concurrency", "5")
+        return fleet.worker(*folder, "--temporal", temporal.address, "--mirror", MIRROR)
+
+    def answer_approvals():
+        """Whether every agent has ended, or asks about what the lost worker may have done."""
+        listed = fleet.listed(mirror=MIRROR).values()
+        for one in listed:
+            if one.reason == "approval" and "gated" in one.detail and one.id not in approved:
+                Agent(resume=one.id).approve()
+                approved.add(one.id)
+        time.sleep(1)
+        return all(one.reason == "done" or "outcome unknown" in one.detail for one in listed)
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up-model-key")
+    monkeypatch.setenv("STAYER_LEASE_SECONDS", "10")
+    lab.write("tools.py", TOOLS + SLOW)
+    names, approved = [f"a{n}" for n in range(100)], set()
+    with closing(Temporal(lab.scratch).prepare(monkeypatch)) as temporal:
+        for name in names:
+            fleet.submit(name, script(name), temporal=temporal.address, mirror=MIRROR)
+        lost, kept = worker("lost"), worker("kept")
+        until(lambda: len(lab.ledger()) >= 30, 200)
+        lost.kill()
+        lost.wait()
+        shutil.rmtree(lab.scratch / "lost")
+        added = worker("added")
+        until(lambda: answer_approvals() or len(approved) >= 20, 300)
+        temporal.close()
+        answer_approvals()
+        temporal.boot()
+        until(answer_approvals, 600)
+        held = payloads(temporal.histories())
+    ended = Counter(fleet.states(mirror=MIRROR).values())
+    print(ended)
+    assert ended.keys() == {DONE, ("paused", "approval")} and ended[DONE] >= 95
+    assert max(Counter(lab.ledger()).values()) == 1 and kept.poll() is added.poll() is None
+    for name in (name for name, state in fleet.states(mirror=MIRROR).items() if state == DONE):
+        assert {f"{name}-private-{n}" for n in range(3)} <= set(lab.ledger())
+    assert '"id":"a7"' in held
+    private = ("private", "The goal", "is done", "gated", "sk-made-up", "made-up-secret-key")
+    assert [text for text in private if text in held] == []
