@@ -73,6 +73,9 @@ class Judge:
         self.lost += results[: len(before)] != before
         self.shown[task], step = results, len(results)
         self.asked[task, step] += 1
+        return self.reply(task, step)
+
+    def reply(self, task, step):
         time.sleep(0.02)
         if task is None:
             parts = [{"description": f"Part {n}", "after": []} for n in range(TASKS)]
@@ -83,8 +86,9 @@ class Judge:
             sweep = {"foreach": SWEPT, "run": f"case {{item}} in *[05]) exit 2;; esac; {MEMBER}"}
             spare = scripted.call("add_task", description="Spare", run="echo spare >> ledger")
             return scripted.call("add_task", description="Sweep", **sweep) + spare + scripted.done()
-        if step == STEPS:
-            return scripted.done()
+        return scripted.done() if step == STEPS else self.order(task, step)
+
+    def order(self, task, step):
         kind = ("mark", "fetch", "mark", "command")[step % 4]
         label = f"{kind}/{task}/{step}"
         self.ordered[label] = (task, step)
@@ -132,13 +136,14 @@ def one_run(seed, kills, parallel):
         tally["unfinished runs"] = code != 0 or lab.start("--health").wait() != 0
         if tally["unfinished runs"]:
             print(f"seed {seed}: exit {code}\n{lab.printed[-2000:]}", file=sys.stderr)
-        tally.update(
-            verdict(judge, Counter((lab.root / "ledger").read_text().split()), lab.printed)
-        )
+        effects = Counter((lab.root / "ledger").read_text().split())
+        tally.update(verdict(judge, effects, lab.printed, SWEPT))
+        missed = len(REPLIES.keys() - judge.shown) + effects["spare"]
+        tally["repairs, skips and reviews lost"] = missed
     return tally
 
 
-def verdict(judge, effects, printed):
+def verdict(judge, effects, printed, swept=()):
     again = Counter(label.split("/")[0] for label in (effects - Counter(set(effects))).elements())
     announced = printed.count("fetch was cut off; running it again") + printed.count("it is held")
     results = {label: judge.shown[task][step] for label, (task, step) in judge.ordered.items()}
@@ -149,9 +154,8 @@ def verdict(judge, effects, printed):
         "reported as outcome unknown": len(unknown),
         "model calls repeated": judge.repeated_calls,
         "effects silently repeated": again.total() - min(again["fetch"], announced),
-        "effects silently left out": len({*results, *SWEPT} - effects.keys() - unknown),
+        "effects silently left out": len({*results, *swept} - effects.keys() - unknown),
         "recorded results lost": judge.lost,
-        "repairs, skips and reviews lost": len(REPLIES.keys() - judge.shown) + effects["spare"],
     }
 
 

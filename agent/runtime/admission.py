@@ -8,7 +8,7 @@ from datetime import datetime
 from agent.state.attempt import InTool
 from agent.state.model import AgentState, Stop
 from agent.state.queries import open_calls
-from agent.store.backoff import Backoff, read_backoff, write_backoff
+from agent.store.backoff import Backoff, clear_backoff, read_backoff, write_backoff
 from agent.store.catalog import next_run_of
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -21,7 +21,10 @@ def refusal(
 ) -> Stop | None:
     """A person may have stopped it, or another worker run it, since the worker looked."""
     planned = next_run_of(home, loaded)
-    if not planned.is_due(now) or planned.on_temporal != on_temporal:
+    if planned.on_temporal != on_temporal:
+        return NOT_DUE
+    if not planned.is_due(now):
+        clear_backoff(home)  # it has gone on elsewhere since
         return NOT_DUE
     earlier = backoff = read_backoff(home)
     if has_crashed and (backoff := _after_a_crash(home, loaded, earlier, now)) != earlier:

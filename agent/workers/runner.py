@@ -11,6 +11,7 @@ from typing import Any
 
 from agent import threads
 from agent.api.agent import Agent
+from agent.api.observer import Observer
 from agent.api.outcome import Outcome
 from agent.api.run import Run
 from agent.errors import Pause, UsageError
@@ -20,6 +21,7 @@ from agent.mirror.bucket import Bucket, must_reach
 from agent.mirror.manifest import Remote
 from agent.settings import Settings
 from agent.state.clean import Cleaner
+from agent.state.events import Event
 from agent.state.next_run import Role
 from agent.stopping import StopRequest
 from agent.store.backoff import read_backoff, write_backoff
@@ -27,6 +29,7 @@ from agent.store.catalog import user_of
 from agent.store.layout import Home
 from agent.tools.containment import describe, start_contained
 from agent.tools.invoke import invoke
+from agent.workers.notices import notice_of
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
 _NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
@@ -80,7 +83,8 @@ class Runner:
         try:
             keywords = await self._keywords_for(home)
             agent = await threads.run(partial(Agent, id=home.id, dir=self.dir, **keywords))
-            config = replace(agent._config, role=self.role, no_wait=True)
+            observer = partial(self._observe, home.id, agent._config.on_event)
+            config = replace(agent._config, role=self.role, no_wait=True, on_event=observer)
             run, settings = Run(config, self._backends, stop, agent._failures), config.settings
             outcome = await run.run(home.id, resume=False)
         except Pause as pause:
@@ -96,6 +100,14 @@ class Runner:
         if state and state.connection == MOCK and outcome.status == "completed":
             await self._notice(f"No language model worked on {home.id}: its provider is the mock.")
         return outcome.reason not in ("held", "mirror", "disk", "backoff")
+
+    def _observe(self, id: str, own: Observer | None, event: Event) -> object:
+        async def pass_on(text: str) -> None:
+            await self._notice(f"{id}: {text}")
+            if own and inspect.isawaitable(result := own(event)):
+                await result
+
+        return pass_on(text) if (text := notice_of(event)) else own and own(event)
 
     async def _keywords_for(self, home: Home) -> Keywords:
         if not self.per_agent:

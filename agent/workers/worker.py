@@ -27,7 +27,7 @@ class Worker:
 
     `tools`, `deps`, `model` and `notify` go to every agent, as the keywords of `Agent`. `per_agent`
     takes an agent's id and user, and returns keywords for that one. `on_outcome` gets the end of
-    each run, and `on_notice` the worker's other messages. All three may be async.
+    each run, and `on_notice` other messages as text. All three may be async.
     """
 
     def __init__(

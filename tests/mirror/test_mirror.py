@@ -92,6 +92,15 @@ def test_after_an_unclean_loss_it_says_from_when_and_asks(lab, server, mirror):
     assert lab.ledger() == ["1"] and listed(mirror).status == "completed"
 
 
+def test_an_owner_that_is_lost_before_its_first_upload_is_not_overlooked(lab, server, folder):
+    assert lab.run_task(mirror=folder, task={"run": "false"}).status == "failed"
+    latest = json.loads(manifest(folder).read_text())
+    owner = {"token": "t", "host": "other", "pid": 1, "seconds": 0.1, "dir": "/elsewhere"}
+    manifest(folder).write_text(json.dumps(latest | {"owner": owner}))  # all that a claim writes
+    outcome = lab.resume()
+    assert outcome.reason == "approval" and "may have gone unrecorded" in lab.said()
+
+
 def test_a_kill_that_leaves_the_local_copy_asks_nothing(lab, server, mirror):
     server.will(Stall(), done())
     running = lab.start(*lab.one_task(), *mirror)

@@ -18,7 +18,7 @@ from faulty_disk import FULL, FULL_ONCE, Died
 from lab import tree
 from PIL import Image
 
-from agent import Agent, ToolContext, UsageError, tool
+from agent import Agent, Pause, ToolContext, UsageError, tool
 from agent.backends import Backends
 from agent.fs import Disk
 from agent.llm.interface import ImagesRejectedError, RawCall, Reply, Traits
@@ -473,4 +473,39 @@ class Repairing(Life):
         assert [request.kind for request in asked] == ["rerun"]
 
 
-LIVES = (Working, Recurring, Talking, Sweeping, Retrying, Watching, Undoing, Cheating, Repairing)
+class Queueing(Life):
+    """It is queued, stopped while it waits for a worker, queued again, and run."""
+
+    tasks, results = ({"run": "echo Q >> commands", "retries": 1},), ("",)
+
+    def take_a_turn(self):
+        stops = [e.stop.reason for e in self.history() if isinstance(e, ev.Stopped)]
+        agent = Agent(
+            id="a", plan=self.root / "plan.json", dir=self.home.dir, workspace=self.root, keep=1
+        )
+        try:
+            agent.submit()
+            if "stopped" not in stops:
+                agent.stop()
+                return False
+        except Pause as pause:
+            assert pause.reason == "disk", pause
+            return False
+        return super().take_a_turn()
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["Q"]
+
+
+LIVES = (
+    Working,
+    Recurring,
+    Talking,
+    Sweeping,
+    Retrying,
+    Watching,
+    Undoing,
+    Cheating,
+    Repairing,
+    Queueing,
+)

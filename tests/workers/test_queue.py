@@ -60,6 +60,7 @@ def test_it_takes_the_crashed_due_answered_and_told(lab, fleet):
     lab.cli("--tell", "told", "Do more")
     until(lambda: set(fleet.states().values()) == {DONE} and fleet.listed()["told"].tasks_done == 2)
     assert lab.ledger().count("approved") == 1
+    assert "crashed: die was cut off; running it again." in worker.err
     assert worker.signal(signal.SIGTERM).finish().code == 143
 
 
