@@ -206,7 +206,7 @@ def test_a_worker_gives_each_agent_what_cannot_be_stored(lab, servers):
         one.headers.get("authorization") or one.headers["Authorization"] for one in own.requests
     }
     assert keys == {f"Bearer {user * 4}" for user in ("zoe", "bob")}
-    Memory("zoe").forget(agents=True)
+    Memory(user="zoe").forget(agents=True)
     assert not any(b"zoe" in data for data in lab.stored().values())
 
 
