@@ -26,6 +26,14 @@ class StopRequest:
         self.signals = 0  # how many have come
         self._wake: asyncio.Future[None] | None = None
 
+    @property
+    def is_a_workers(self) -> bool:
+        return self.others_wait is not None
+
+    @property
+    def is_by_user(self) -> bool:
+        return self.stop is not None and self.stop.reason == "stopped"
+
     def by_signal(self, number: int) -> None:
         name = signal.Signals(number).name
         self.signals += 1

@@ -38,7 +38,7 @@ from agent.stopping import StopRequest
 from agent.store import catalog
 from agent.store.layout import Home, check_id
 from agent.temporal.client import check_installed
-from agent.temporal.waking import wake_or_leave_a_note
+from agent.temporal.waking import wake_workflow
 from agent.views.progress import Progress
 
 if TYPE_CHECKING:
@@ -221,7 +221,11 @@ class Agent(Management, Generic[Output]):
 
     async def arun(self) -> Outcome[Output]:
         """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
-        return (await self._launch(self._config))[0]
+        outcome, options = await self._launch(self._config)
+        has_ended = outcome.status in ("completed", "interrupted")
+        if options and options.temporal and outcome.id and not has_ended:
+            await in_thread(self._wake)(Home(self.dir, outcome.id), options)
+        return outcome
 
     def submit(self) -> str:
         """Store the agent as ready for a worker, and return its id. It is not run."""
@@ -233,9 +237,9 @@ class Agent(Management, Generic[Output]):
         if outcome.reason not in ("queued", "done", "task"):
             raise not_queued(outcome)
         assert outcome.id and options
-        if options.temporal and outcome.reason == "queued":
-            where = (Home(self.dir, outcome.id), options.temporal, options.mirror)
-            await threads.run(partial(wake_or_leave_a_note, *where, self._config.settings))
+        if outcome.reason == "queued":
+            home, settings = Home(self.dir, outcome.id), self._config.settings
+            await threads.run(partial(wake_workflow, home, options, settings))
         return outcome.id
 
     async def _launch(self, config: Config) -> tuple[Outcome[Output], Options | None]:
@@ -435,6 +439,12 @@ class Agent(Management, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
+    def _wake(self, home: Home, options: Options) -> None:
+        try:
+            wake_workflow(home, options, self._config.settings)
+        except Pause as pause:
+            self._announce(f"Warning: {pause}")
+
     @contextmanager
     def _control(self, home: Home | None = None) -> Iterator["RemoteControl"]:
         from agent.manage.mirrored import MirrorControl
@@ -444,12 +454,8 @@ class Agent(Management, Generic[Output]):
         if home or not (place := self._given_place()):
             place = self._place_of(home := home or self._home(), catalog.must_load(home).state)
 
-        def wake() -> None:
-            if place.temporal:
-                try:
-                    wake_or_leave_a_note(place.home, place.temporal, place.mirror, settings)
-                except Pause as pause:
-                    self._announce(f"Warning: {pause}")
+        def wake(options: Options) -> None:
+            self._wake(place.home, replace(options, temporal=place.temporal, mirror=place.mirror))
 
         parts = (self._backends.disk, self._cleaner(), settings, self._announce, wake)
         if place.temporal:

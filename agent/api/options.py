@@ -34,6 +34,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     options |= {
         name: None for name in ("every", "mirror", "temporal") if options.get(name) == "off"
     }
+    if "temporal" in given.options:
+        options["temporal_queue"] = options["temporal"] and given.settings.stayer_temporal_queue
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""

@@ -49,7 +49,7 @@ def prepare(
     if earlier:
         check_no_undo_is_open(earlier)
     elif given.role in BY_A_WORKER:
-        raise UsageError(f"It is neither in {given.dir} nor in a --mirror of this worker.")
+        raise not_found(given.dir)
     given = _with_functions_noted(given, earlier)
     if output_type := output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
@@ -139,11 +139,17 @@ def prepare(
     return setup
 
 
+def not_found(dir: Path) -> UsageError:
+    return UsageError(f"It is neither in {dir} nor in a --mirror of this worker.")
+
+
 def _with_functions_noted(given: Config, earlier: AgentState | None) -> Config:
     """A person who resumes without them is told so. A worker has nobody to tell."""
     had_some = bool(earlier and earlier.options.functions)
     if had_some and not given.functions and given.role in BY_A_WORKER:
         raise UsageError("Its tools are Python functions. Run it with Worker(tools=...).")
+    if given.role in BY_A_WORKER:  # its own go to every agent, needed or not
+        return given
     has_some = bool(given.functions) or (had_some and given.role == "submit")
     return replace(given, options=given.options | {"functions": has_some})
 

@@ -27,6 +27,8 @@ def _stop(agent: Agent) -> tuple[str, int]:
     after = agent.show()
     if not has_stopped and after["reason"] is None:
         return "Asked to stop; its process has not answered yet.", 75
+    if not (has_stopped or after["commands"] or after["status"] == "interrupted"):
+        return "Asked to stop; no worker has carried that out yet.", 75
     detail = "Stopped." if before["reason"] is None else _NOT_RUNNING.get(before["status"], _IDLE)
     if (ended := len(before["commands"]) - len(after["commands"])) > 0:
         detail += f" Ended {counted(ended, 'command')}."

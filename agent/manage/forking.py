@@ -125,7 +125,7 @@ def _initial_state(
         then,
         identity=Identity(id=name, user=user, created_at=now, nonce=os.urandom(8).hex()),
         stop=Stop(status="paused", reason="forked", detail=f"Forked from {origin}.", exit_code=3),
-        options=latest.options,
+        options=replace(latest.options, temporal=None, temporal_queue=None),
         connection=latest.connection,
         quirks=replace(latest.quirks, not_before=None),
         tasks=Tasks(restarted.get(task.id, task) for task in then.tasks.values()),

@@ -14,7 +14,7 @@ from pathlib import Path
 from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.manage.steering import STOP_SECONDS, RemoteControl, has_ended
+from agent.manage.steering import STOP_SECONDS, RemoteControl
 from agent.mirror.bucket import Bucket, must_reach
 from agent.mirror.download import fetch_records
 from agent.mirror.inbox import RemoteInbox
@@ -23,6 +23,7 @@ from agent.mirror.sync import Announce
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
+from agent.state.next_run import has_ended
 from agent.store.layout import Home
 
 FETCH_TRIES = 5
@@ -77,4 +78,4 @@ class MirrorControl(RemoteControl):
 
     def _deliver(self, state: AgentState) -> None:
         RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()
-        self.wake()
+        self.wake(state.options)

@@ -20,7 +20,9 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.model import AgentState, Stop
-from agent.state.queries import is_planning, live_jobs, needs_a_model, unanswered
+from agent.state.next_run import has_ended
+from agent.state.options import Options
+from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question
 from agent.store.backoff import clear_backoff
 from agent.store.catalog import is_served, must_load, next_run_of
@@ -34,14 +36,6 @@ MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
 
 
-def has_ended(state: AgentState) -> bool:
-    if not (stop := state.stop):
-        return False
-    if stop.status == "failed":
-        return not state.cycle.next_at
-    return stop.status == "interrupted" or (stop.status == "completed" and not is_planning(state))
-
-
 @dataclass(frozen=True)
 class RemoteControl:
     home: Home
@@ -49,7 +43,7 @@ class RemoteControl:
     cleaner: Cleaner
     settings: Settings
     warn: Callable[[str], None]
-    wake: Callable[[], None]  # its workflow, if Temporal schedules it
+    wake: Callable[[Options], None]  # its workflow, if Temporal schedules it
 
     def tell(self, text: str, number: int | None) -> str | None:
         """While a question waits, this is its answer, and the question is returned."""
@@ -192,7 +186,7 @@ class RemoteControl:
     def _deliver(self, state: AgentState) -> None:
         if warning := mirror_inbox(self.home, state, self.settings):
             self.warn(warning)
-        self.wake()
+        self.wake(state.options)
 
     def _send(self, message: InboxMessage) -> None:
         try:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from agent.fs import PathLike
 from agent.mirror.bucket import Bucket, mirror_url, must_reach
-from agent.mirror.manifest import Remote
+from agent.mirror.manifest import Manifest, Remote
 from agent.settings import Settings
 from agent.state.model import AgentState
 from agent.store import catalog
@@ -27,10 +27,14 @@ def summaries(
     return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
 
 
+def latest_manifest(settings: Settings, url: str, id: str) -> Manifest | None:
+    with must_reach(url):
+        return Remote(Bucket(url, settings.variables), id).latest().manifest
+
+
 def has_gone_on(settings: Settings, state: AgentState) -> bool:
     """Whether Temporal has run it on another machine since this copy was written."""
     if not (state.options.temporal and (url := state.options.mirror)):
         return False
-    with must_reach(url):
-        manifest = Remote(Bucket(url, settings.variables), state.identity.id).latest().manifest
+    manifest = latest_manifest(settings, url, state.identity.id)
     return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))

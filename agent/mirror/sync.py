@@ -80,6 +80,11 @@ class Mirror:
     def lacks_required_work(self) -> bool:
         return self._is_required and self._is_failing
 
+    @property
+    def has_a_manifest(self) -> bool:
+        """As `catch_up` found it."""
+        return bool(self._uploader.base and self._uploader.base.manifest)
+
     async def has_the_agent(self) -> bool:
         with must_reach(self._url):
             return bool((await self._latest()).number)

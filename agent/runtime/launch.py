@@ -173,6 +173,10 @@ class Launch:
         url = self.mirror_url or (loaded.state.options.mirror if loaded else None)
         mirror = await self._mirror(home, url, loaded)
         is_restored = mirror and not is_new and await mirror.catch_up(loaded, self.backends.disk)
+        if loaded and mirror and self.role == "temporal" and not mirror.has_a_manifest:
+            raise Pause("mirror", f"The mirror {url} lacks it, and the copy here may be old.")
+        if is_restored:
+            clear_backoff(home)  # it has gone on elsewhere, or was queued again there
         if is_restored or is_unreadable:
             loaded = await threads.run(partial(load, home))
         if loaded and mirror:
@@ -221,7 +225,10 @@ class Launch:
         if not url:
             return None
         moves = self.given.get("temporal") or (loaded and loaded.state.options.temporal)
-        is_required, make = bool(moves) or self.role == "temporal", self.mirror_url is not None
+        is_required, make = (
+            bool(moves) or self.role == "temporal",
+            self.mirror_url is not None and self.role != "temporal",
+        )
         where = (home, url, self.settings, self.stop, self._notice)
         return await threads.run(lambda: mirror_of(*where, make=make, is_required=is_required))
 

@@ -1,6 +1,6 @@
-"""The loop: give each ready task a worker, and wait for whatever comes next.
+"""The loop: give each ready task a coroutine, and wait for whatever comes next.
 
-A task that waits for the user or a timer has no worker. One that has paused keeps its slot, so that
+A task that waits for the user or a timer has none. One that has paused keeps its slot, so that
 whatever stopped it stops at most --parallel tasks.
 """
 
@@ -34,7 +34,7 @@ from agent.tracing import span
 
 OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
 # How long an agent keeps its place in a worker while others wait. MCP servers end with each run.
-TURN_SECONDS, TURN_SECONDS_WITH_MCP = 10, 600
+SLICE_SECONDS, SLICE_SECONDS_WITH_MCP = 10, 600
 _PLANNING = ""  # in place of a task's id
 
 
@@ -52,12 +52,12 @@ class Loop:
         self._stop, self._now = waiter.stop, waiter.clock.now
         self._scheduler, self._inbox = Scheduler(), InboxReader(log, waiter.stop)
         self._prompt = ApprovalPrompt(log, asker)
-        self._workers: dict[str, asyncio.Task[None]] = {}
+        self._active: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}
         self._cancel, self._revisions_seen = performers.commands.cancel, log.state.revisions_made
         self._announced: set[int | str] = set()
         self._directions, self._polled_at = log.state.directions, time.monotonic()
-        self._acted_at: float | None = None  # first, so that every turn makes progress
+        self._acted_at: float | None = None  # first, so that every time slice makes progress
         self._is_yielding = False
         log.on_record = self._scheduler.observe
 
@@ -70,12 +70,12 @@ class Loop:
             return stop
         except Exception as error:
             if not (isinstance(error, Pause) and error.reason == "held"):
-                await self._let_workers_finish()
+                await self._let_tasks_finish()
             raise
         finally:
-            for worker in self._workers.values():
-                worker.cancel()
-            await asyncio.gather(*self._workers.values(), return_exceptions=True)
+            for work in self._active.values():
+                work.cancel()
+            await asyncio.gather(*self._active.values(), return_exceptions=True)
             await self._prompt.close()
 
     async def _work_on(self, task_id: str, revisions_made: int) -> None:
@@ -106,14 +106,14 @@ class Loop:
     def _should_yield(self) -> bool:
         """Then no further action begins, and none is cut off."""
         if (others_wait := self._stop.others_wait) and self._acted_at and not self._is_yielding:
-            seconds = TURN_SECONDS_WITH_MCP if self._log.state.options.mcp else TURN_SECONDS
+            seconds = SLICE_SECONDS_WITH_MCP if self._log.state.options.mcp else SLICE_SECONDS
             self._is_yielding = time.monotonic() - self._acted_at > seconds and others_wait()
         return self._is_yielding
 
     async def _turn(self) -> Stop | None:
         self._waiter.clock_watch.check()
         await self._inbox.read()
-        self._collect_workers()
+        self._collect_tasks()
         with suppress(Interrupted):  # the stop is met below
             await self._snapshots.after_tasks(self._now())
         await self._log.checkpoint_if_due(between_tasks=True)
@@ -121,7 +121,7 @@ class Loop:
         if self._should_yield():
             await self._prompt.close()
             self._stop.check()
-            if not self._workers:
+            if not self._active:
                 return QUEUED
             await self._wait(None, None)
             return None
@@ -138,16 +138,16 @@ class Loop:
             await self._perform(added)
             return None
         if not request:
-            self._start_workers()
+            self._start_tasks()
             request = self._prompt.still_open(state) or blocking_request(state)
             timer = self._scheduler.next_timer(state)
-        if not self._workers:
+        if not self._active:
             await self._protection.catch_up()
-        if not (self._workers or self._paused or request or timer):
+        if not (self._active or self._paused or request or timer):
             await self._prompt.close()
             return await self._when_no_task_is_left()
         self._stop.check()
-        if self._paused and not self._workers:
+        if self._paused and not self._active:
             raise self._most_urgent_pause(request)
         if not await self._prompt.show(request):
             await self._wait(request, timer)
@@ -160,9 +160,9 @@ class Loop:
             case Wait(until=due):
                 await self._waiter.sleep_toward(due or self._now(), "schedule", "the next cycle")
                 await self._poll()
-            case PlanGoal() | Look():  # in a worker, so that the inbox is still read
+            case PlanGoal() | Look():  # in a coroutine, so that the inbox is still read
                 self._stop.check()
-                self._workers[_PLANNING] = asyncio.create_task(self._perform(action))
+                self._active[_PLANNING] = asyncio.create_task(self._perform(action))
             case EndCycle(ending, ended) if self._waiter.no_wait:
                 await self._perform(action)
                 if ending.status == "failed":
@@ -174,31 +174,31 @@ class Loop:
         return None
 
     async def _end_skipped_commands(self) -> None:
-        """Their workers are waiting for them, and would not see the --skip until they had ended."""
+        """Their tasks are waiting for them, and would not see the --skip until they had ended."""
         if self._revisions_seen != (state := self._log.state).revisions_made:
             self._revisions_seen = state.revisions_made
             skipped = (task for task in state.tasks.in_progress() if task.skip_reason)
             await asyncio.gather(*(self._cancel(task.job, ()) for task in skipped if task.job))
 
-    def _start_workers(self) -> None:
-        state, busy = self._log.state, self._workers.keys() | self._paused.keys()
+    def _start_tasks(self) -> None:
+        state, busy = self._log.state, self._active.keys() | self._paused.keys()
         ready = self._scheduler.ready(state, self._now(), busy)
         for task in islice(ready, max(state.options.parallel - len(busy), 0)):
             self._stop.check()
-            self._workers[task.id] = asyncio.create_task(
+            self._active[task.id] = asyncio.create_task(
                 self._work_on(task.id, state.revisions_made)
             )
 
-    def _collect_workers(self) -> None:
+    def _collect_tasks(self) -> None:
         state = self._log.state
         if state.directions != self._directions:  # what was said may free a stuck task
             self._directions = state.directions
             self._release(*self._paused)
         paused = filter(None, map(state.tasks.get, self._paused))
         self._release(*(task.id for task in paused if task.skip_reason or task.status == "skipped"))
-        for name in [name for name, worker in self._workers.items() if worker.done()]:
+        for name in [name for name, work in self._active.items() if work.done()]:
             try:
-                self._workers.pop(name).result()
+                self._active.pop(name).result()
             except Interrupted:
                 self._release(name)  # the stop request is still there, and ends this turn
             except (Pause, NotReadyError) as pause:
@@ -217,7 +217,7 @@ class Loop:
     def _pause(self, name: str, pause: Pause | NotReadyError) -> None:
         is_new = all(pause.reason != other.reason for other in self._paused.values())
         self._paused[name] = pause
-        if is_new and isinstance(pause, Pause) and self._workers:
+        if is_new and isinstance(pause, Pause) and self._active:
             text = f"Task {name} has paused ({pause.reason}), and the others go on. {pause}"
             self._log.notice(text, ev.Alert)
 
@@ -229,15 +229,15 @@ class Loop:
     async def _wait(self, request: Request | None, timer: tuple[datetime, str] | None) -> None:
         asking = [self._prompt.answer] if self._prompt.answer else []
         if request and not asking:
-            if not self._workers and (self._waiter.no_wait or not timer):
+            if not self._active and (self._waiter.no_wait or not timer):
                 raise _pause_for(request)
             await self._announce_requests()
         elif not request:
             self._announced.clear()
-        if timer and not (self._workers or asking):
+        if timer and not (self._active or asking):
             await self._waiter.sleep_toward(timer[0], "wait", f"task {timer[1]}")
         else:
-            futures: list[asyncio.Future[Any]] = [*self._workers.values(), *asking]
+            futures: list[asyncio.Future[Any]] = [*self._active.values(), *asking]
             futures.append(self._stop.next_change())
             await asyncio.wait(futures, timeout=POLL_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         await self._poll()
@@ -255,16 +255,16 @@ class Loop:
                 self._log.notice(f"{text} {request.question}", ev.Alert)
 
     async def _poll(self) -> None:
-        """Store what waiting workers have recorded, and see that the agent is still ours."""
+        """Store what waiting tasks have recorded, and see that the agent is still ours."""
         interval = OWNERSHIP_SECONDS if self._log.is_synced else POLL_SECONDS / 2
         if time.monotonic() - self._polled_at >= interval:
             self._polled_at = time.monotonic()
             await self._log.before_effect()
 
-    async def _let_workers_finish(self) -> None:
+    async def _let_tasks_finish(self) -> None:
         """Running tools and commands get their grace period, and their results are recorded."""
         await self._prompt.close()
-        while running := [worker for worker in self._workers.values() if not worker.done()]:
+        while running := [work for work in self._active.values() if not work.done()]:
             self._stop.by_error()
             await asyncio.wait(running, timeout=POLL_SECONDS)
             if not self._stop.is_error:

@@ -114,6 +114,8 @@ class Run:
     async def _run_and_close(self, problems: Problems) -> Stop:
         try:
             stop = await self._until_it_stops(problems)
+            if self._stop.is_by_user and stop.exit_code in (3, 75):
+                stop = await self._interrupted()  # or a worker would go on with it
             await self._store(stop)
         except OSError as error:
             stop = disk_failure(error)

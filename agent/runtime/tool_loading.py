@@ -19,8 +19,9 @@ from agent.settings import Settings
 from agent.state.next_run import BY_A_WORKER
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
+from agent.tools.shared_files import load_shared_tools
 from agent.tools.toolbox import toolbox
-from agent.tools.user_files import check_neighbours, load_tools
+from agent.tools.user_files import load_tools
 
 if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
@@ -56,7 +57,10 @@ async def tools_of(
 
 async def _load_beside_others(path: Path, stop: StopRequest) -> list[Tool]:
     """In a thread, so that a file that is slow or hangs holds up no other agent."""
-    loading, deadline = threads.run(partial(load_tools, path)), time.monotonic() + IMPORT_SECONDS
+    loading, deadline = (
+        threads.run(partial(load_shared_tools, path)),
+        time.monotonic() + IMPORT_SECONDS,
+    )
     try:
         while not loading.done():
             stop.check()
@@ -65,9 +69,7 @@ async def _load_beside_others(path: Path, stop: StopRequest) -> list[Tool]:
             await asyncio.wait([loading], timeout=0.1)
     finally:
         loading.cancel()
-    tools = loading.result()
-    await threads.run(partial(check_neighbours, path))
-    return tools
+    return loading.result()
 
 
 def _external(tools: list[Tool]) -> list[Tool]:

@@ -8,9 +8,8 @@ from agent.protection.patterns import Patterns
 from agent.runtime.setup import Setup
 from agent.state.context_files import AGENTS_FILE, SKILLS_FOLDER
 from agent.state.options import Options
-from agent.store.catalog import is_agent
 from agent.store.layout import WORKERS, Home, owner_of
-from agent.store.ownership import stored_names
+from agent.store.ownership import is_agent, stored_names
 from agent.tools.workspace import Workspace
 
 

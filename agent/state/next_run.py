@@ -1,11 +1,14 @@
 """When a worker should next run an agent that nothing is running."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
 
+from agent.state import events as ev
 from agent.state.base import Frozen
 from agent.state.model import AgentState, Stop
+from agent.state.queries import is_planning
 from agent.state.readiness import readiness
 
 # What an agent is opened for: a run by hand, --queue, or a run by either kind of worker.
@@ -31,19 +34,19 @@ class NextRun(Frozen):
         return self.polls or (self.at is not None and self.at <= now)
 
 
-def next_run(
-    state: AgentState, message_at: datetime | None = None, *, has_a_skip: bool = False
-) -> NextRun:
-    """`message_at` is when its oldest unread message was sent."""
+def next_run(state: AgentState, unread: Sequence[ev.Event] = ()) -> NextRun:
     stop, progress = state.stop, state.usage.steps + state.jobs_made
     never = NextRun(on_temporal=state.options.temporal is not None, progress=progress)
-    if stop is None or stop.status == "crashed" or stop.reason == QUEUED.reason:
+    if stop is None or stop.status == "crashed" or stop == QUEUED:
         return replace(never, at=state.updated_at)
-    has_failed = stop.status == "failed" and not state.cycle.next_at  # a failed cycle has a next
-    if stop.status == "interrupted" or (has_failed and not has_a_skip):
+    has_a_skip = any(isinstance(message, ev.TaskSkipped) for message in unread)
+    if stop.status == "interrupted" or (has_failed(state) and not has_a_skip):
         return never
-    if message_at:
-        return replace(never, at=message_at)
+    sent = [message.at for message in unread]
+    if stop.reason in ("redo", "undo"):  # the person has held it back since the earlier ones
+        sent = [at for at in sent if at > state.updated_at]
+    if sent:
+        return replace(never, at=min(sent))
     # Other tasks go on beside a request. Any other pause for a person holds the whole agent.
     is_held = stop.exit_code == 3 and stop.reason not in ("approval", "question")
     is_held |= any(request.kind == "unrecorded" for request in state.requests)
@@ -52,3 +55,14 @@ def next_run(
     ready = readiness(state, state.updated_at)
     is_temporary = stop.exit_code == 75 and (stop.status == "paused" or not ready.until)
     return replace(never, at=ready.until, polls=is_temporary or bool(ready.jobs))
+
+
+def has_failed(state: AgentState) -> bool:
+    """For good: after a failed cycle there may be another."""
+    return bool(state.stop and state.stop.status == "failed" and not state.cycle.next_at)
+
+
+def has_ended(state: AgentState) -> bool:
+    if state.stop and state.stop.status == "completed":
+        return not is_planning(state)
+    return has_failed(state) or bool(state.stop and state.stop.status == "interrupted")

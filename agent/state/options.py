@@ -100,6 +100,7 @@ class Options(Frozen):
     mirror: str | None = None
     mirror_files: bool = False
     temporal: Annotated[str, AfterValidator(check_address)] | None = None
+    temporal_queue: str | None = None
     price: Dollars | None = None
     api_key_command: Annotated[str | None, Field(min_length=1)] = None
     every: Annotated[str, AfterValidator(check_schedule)] | None = None

@@ -13,7 +13,6 @@ from pathlib import Path
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.apply import replay
-from agent.state.events import TaskSkipped
 from agent.state.model import AgentState
 from agent.state.next_run import QUEUED, NextRun, next_run
 from agent.store.backoff import read_backoff
@@ -23,8 +22,7 @@ from agent.store.head import read_head
 from agent.store.inbox import Inbox, outlasts_a_run
 from agent.store.layout import Home, is_id, scan
 from agent.store.lease import Holder, live_holder
-from agent.store.ownership import is_agent as is_agent
-from agent.store.ownership import start_of
+from agent.store.ownership import is_agent, start_of
 from agent.store.records import Position
 from agent.store.recovery import Loaded, load
 from agent.store.segments import sealed_path, segment_path
@@ -126,9 +124,7 @@ def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None)
 
 def next_run_of(home: Home, loaded: Loaded) -> NextRun:
     unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
-    sent_at = min((one.at for one in unread), default=None)
-    has_a_skip = any(isinstance(one, TaskSkipped) for one in unread)
-    planned = next_run(loaded.state, sent_at, has_a_skip=has_a_skip)
+    planned = next_run(loaded.state, unread)
     if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
         return replace(planned, at=loaded.state.updated_at)
     return planned

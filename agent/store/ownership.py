@@ -36,7 +36,7 @@ _COPY = re.compile(r"undone/\d+(/.+)?", re.DOTALL)  # of a workspace's file, whi
 
 
 def is_agent(home: Home, numbers: list[int]) -> bool:
-    """Whether an agent, however damaged, has this id. `numbers` are those of `survey`."""
+    """Whether an agent, however damaged, has this id. `numbers` are those of `scan`."""
     if os.access(home.journal / "head.json", os.F_OK):
         return True
     if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):

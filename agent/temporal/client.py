@@ -36,14 +36,13 @@ async def connect(address: str, settings: Settings) -> "Client":
         return await Client.connect(**config)
 
 
-async def wake(client: "Client", id: str, settings: Settings) -> None:
+async def wake(client: "Client", id: str, queue: str, settings: Settings) -> None:
     """It starts the workflow if none is running."""
-    from agent.temporal.workflow import NAME, SIGNAL, Turn
+    from agent.temporal.workflow import NAME, SIGNAL, Schedule
 
-    queue = settings.stayer_temporal_queue
     async with reaching(client.service_client.config.target_host, settings):
         await client.start_workflow(
-            NAME, Turn(id), id=f"{queue}/{id}", task_queue=queue, start_signal=SIGNAL
+            NAME, Schedule(id), id=f"{queue}/{id}", task_queue=queue, start_signal=SIGNAL
         )
 
 

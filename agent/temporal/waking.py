@@ -1,4 +1,4 @@
-"""Wake an agent's workflow. If Temporal does not answer, leave a note, and a worker does it later.
+"""Wake an agent's workflow. Until Temporal has answered there is a note, for a worker to act on.
 
 A note is an empty file, `.workers/wake/ID.RANDOM`, in `--dir` and in the mirror.
 """
@@ -10,39 +10,43 @@ from functools import partial
 from pathlib import Path
 
 from agent import threads
-from agent.errors import Pause
+from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError
 from agent.settings import Settings
+from agent.state.options import Options
 from agent.store.layout import WORKERS, Home, is_id
 from agent.temporal import client
 
 _NOTES = f"{WORKERS}/wake"
 
 
-def wake_or_leave_a_note(home: Home, address: str, mirror: str | None, settings: Settings) -> None:
-    """Blocks. Raises Pause if Temporal has not taken it."""
+def wake_workflow(home: Home, options: Options, settings: Settings) -> None:
+    """If Temporal schedules the agent. It blocks, and raises Pause if that has not taken it."""
+    if not (address := options.temporal):
+        return
 
     async def wake() -> None:
-        await client.wake(await client.connect(address, settings), home.id, settings)
+        queue = options.temporal_queue or settings.stayer_temporal_queue
+        await client.wake(await client.connect(address, settings), home.id, queue, settings)
 
+    name, deletions = f"{_NOTES}/{home.id}.{os.urandom(4).hex()}", []
+    fate = f"once Temporal answers, use --queue --resume {home.id}"
+    with suppress(UnreachableError, OSError):
+        if options.mirror:
+            (bucket := Bucket(options.mirror, settings.variables)).put(name, b"")
+            deletions.append(partial(bucket.delete, [name]))
+        if home.folder.is_dir():
+            Disk().replace(home.dir / name, [])
+            deletions.append(partial(Disk().remove, home.dir / name))
+        fate = "a worker hands it to Temporal once that answers"
     try:
         threads.start_loop(wake).result()
-    except Pause as pause:
-        fate = "a worker hands it to Temporal once that answers"
-        try:
-            _leave_a_note(home, mirror, settings)
-        except (UnreachableError, OSError):
-            fate = f"once Temporal answers, use --queue --resume {home.id}"
-        raise Pause("temporal", f"{pause} {home.id} is saved: {fate}.") from None
-
-
-def _leave_a_note(home: Home, mirror: str | None, settings: Settings) -> None:
-    name = f"{_NOTES}/{home.id}.{os.urandom(4).hex()}"
-    if mirror:
-        Bucket(mirror, settings.variables).put(name, b"")
-    if home.folder.is_dir():
-        Disk().replace(home.dir / name, [])
+    except (Pause, UsageError) as error:
+        raise Pause("temporal", f"{error} {home.id} is saved: {fate}.") from None
+    for delete in deletions:
+        with suppress(UnreachableError, OSError):
+            delete()
 
 
 def notes(dir: Path, bucket: Bucket | None) -> Iterator[tuple[str, Callable[[], None]]]:

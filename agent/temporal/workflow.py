@@ -18,7 +18,7 @@ MOST_EVENTS = 1000  # in one history; Temporal ends a workflow at 51,200
 
 
 @dataclass
-class Turn:
+class Schedule:
     id: str
     pacing: list[float] = field(default_factory=list)  # the activity's note to its next run
     wait_seconds: float | None = None  # None if only a person can make it go on
@@ -34,23 +34,25 @@ class AgentWorkflow:
         self._is_woken = True
 
     @workflow.run
-    async def run(self, turn: Turn) -> None:
+    async def run(self, schedule: Schedule) -> None:
         while not _is_history_long():
             self._is_woken = False
-            turn = await workflow.execute_activity(
+            schedule = await workflow.execute_activity(
                 ACTIVITY,
-                turn,
-                result_type=Turn,
+                schedule,
+                result_type=Schedule,
                 start_to_close_timeout=timedelta(days=3650),
                 heartbeat_timeout=HEARTBEAT_TIMEOUT,
                 retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
             )
-            if turn.wait_seconds is None and not self._is_woken:
+            if schedule.wait_seconds is None and not self._is_woken:
                 return  # the next signal starts it again
-            if turn.wait_seconds:
+            if schedule.wait_seconds:
                 with suppress(TimeoutError):
-                    await workflow.wait_condition(lambda: self._is_woken, timeout=turn.wait_seconds)
-        workflow.continue_as_new(turn)  # which begins with a run, so no signal is lost
+                    await workflow.wait_condition(
+                        lambda: self._is_woken, timeout=schedule.wait_seconds
+                    )
+        workflow.continue_as_new(schedule)  # which begins with a run, so no signal is lost
 
 
 def _is_history_long() -> bool:

@@ -20,7 +20,7 @@ from agent.tools.containment import describe
 from agent.tools.declare import Tool, is_declared
 
 __path__: list[str] = []  # only a package can have submodules
-_folders: set[Path] = set()  # of tools files, which are on sys.path for their sake
+tool_folders: set[Path] = set()  # which are on sys.path for a tools file's sake
 
 
 def load_tools(path: Path) -> list[Tool]:
@@ -32,7 +32,7 @@ def load_tools(path: Path) -> list[Tool]:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     sys.modules[f"stayer_tools_{zlib.crc32(bytes(path)):x}"] = module  # as 0.1.0's pickles name it
     if str(path.parent) not in sys.path:
-        _folders.add(path.parent)
+        tool_folders.add(path.parent)
         sys.path.append(str(path.parent))  # it may import its neighbours, as a script can
     try:
         spec.loader.exec_module(module)
@@ -48,21 +48,6 @@ def load_tools(path: Path) -> list[Tool]:
     if not functions:
         raise UsageError(f"{path} declares no tools. Put @tool, from `agent`, on a function.")
     return [Tool.of(function) for function in functions]
-
-
-def check_neighbours(path: Path) -> None:
-    """A process has one module of each name, which may be the neighbour of another tools file."""
-    if _folders - {folder := path.parent}:
-        for own in (*folder.glob("*.py"), *folder.glob("*/__init__.py")):
-            relative = own.relative_to(folder)
-            module = sys.modules.get(relative.parts[0].removesuffix(".py"))
-            other = Path(getattr(module, "__file__", None) or own)
-            is_foreign = other != own and other.parents[len(relative.parts) - 1] in _folders
-            if is_foreign and not (other.exists() and other.read_bytes() == own.read_bytes()):
-                raise UsageError(
-                    f"{own} has the name of {other}, which this worker has imported for another "
-                    "agent. Rename one of them."
-                )
 
 
 class _Loader(SourceFileLoader):

@@ -1,4 +1,4 @@
-"""Run the agents that Temporal hands to this process, each turn as one activity."""
+"""Run the agents that Temporal hands to this process, each run as one activity."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from agent import threads
-from agent.errors import Pause, UsageError
+from agent.errors import Pause
 from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.state.next_run import NextRun
 from agent.stopping import StopRequest
@@ -22,7 +22,7 @@ from agent.store.catalog import next_run_in_store
 from agent.store.layout import Home, is_id
 from agent.temporal.client import connect, reaching, wake
 from agent.temporal.waking import notes
-from agent.temporal.workflow import ACTIVITY, AgentWorkflow, Turn
+from agent.temporal.workflow import ACTIVITY, AgentWorkflow, Schedule
 from agent.workers.pacing import Pacing
 from agent.workers.runner import Runner
 
@@ -42,7 +42,7 @@ class TemporalScheduler:
             client,
             task_queue=self._settings.stayer_temporal_queue,
             workflows=[AgentWorkflow],
-            activities=[self._turn],
+            activities=[self._run_agent],
             workflow_runner=UnsandboxedWorkflowRunner(),  # the one workflow is ours, and is pure
             max_concurrent_activities=self._runner.concurrency,
             max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
@@ -73,21 +73,23 @@ class TemporalScheduler:
         return client
 
     @activity.defn(name=ACTIVITY)
-    async def _turn(self, turn: Turn) -> Turn:
+    async def _run_agent(self, schedule: Schedule) -> Schedule:
         """It raises nothing of the agent's, since Temporal would store the text."""
-        if not is_id(turn.id):
-            return Turn(turn.id)
-        runner, home, began = self._runner, Home(self._runner.dir, turn.id), time.time()
-        is_current = await self._run_with_heartbeats(turn.id)
+        if not is_id(schedule.id):
+            return Schedule(schedule.id)
+        runner, home, began = self._runner, Home(self._runner.dir, schedule.id), time.time()
+        is_current = await self._run_with_heartbeats(schedule.id)
         planned, backoff = await threads.run(partial(_look, home, is_current=is_current))
-        pacing = Pacing(*turn.pacing).after(began, now := time.time(), planned)
+        pacing = Pacing(*schedule.pacing).after(began, now := time.time(), planned)
         due = now if runner.signals else pacing.due(planned, backoff)
         if now - pacing.waiting_since > MISSING_SECONDS and not home.folder.exists():
             due = None
-        return Turn(turn.id, list(astuple(pacing)), None if due is None else max(due - now, 0))
+        return Schedule(
+            schedule.id, list(astuple(pacing)), None if due is None else max(due - now, 0)
+        )
 
     async def _run_with_heartbeats(self, id: str) -> bool:
-        """Temporal cancels it after an outage of the server. That only ends its turn."""
+        """Temporal cancels it after an outage of the server. That only ends its time slice."""
         runner, is_cancelled = self._runner, False
 
         def others_wait() -> bool:
@@ -108,13 +110,13 @@ class TemporalScheduler:
                 for id, delete in await threads.run(
                     lambda: [*notes(self._runner.dir, self._bucket)]
                 ):
-                    await wake(client, id, self._settings)
+                    await wake(client, id, self._settings.stayer_temporal_queue, self._settings)
                     await threads.run(delete)
             await asyncio.sleep(NOTES_SECONDS)
 
 
 def _look(home: Home, *, is_current: bool) -> tuple[NextRun, Backoff]:
-    with suppress(UsageError, OSError):
+    with suppress(Exception):
         if is_current:
             planned = next_run_in_store(home)
             return planned if planned.on_temporal else NextRun(), read_backoff(home)

@@ -14,11 +14,11 @@ from agent.api.agent import Agent
 from agent.api.observer import Observer
 from agent.api.outcome import Outcome
 from agent.api.run import Run
+from agent.api.setup import not_found
 from agent.errors import Pause, UsageError
 from agent.llm.providers import MOCK
 from agent.llm.shared_backoff import SharedBackoff, SharedBackoffs
-from agent.mirror.bucket import Bucket, must_reach
-from agent.mirror.manifest import Remote
+from agent.mirror.listing import latest_manifest
 from agent.settings import Settings
 from agent.state.clean import Cleaner
 from agent.state.events import Event
@@ -50,11 +50,11 @@ class Runner:
     on_outcome: Callable[[Outcome], object] | None
     on_notice: Callable[[str], object] | None
     signals: int = 0
-    running: dict[StopRequest, str] = field(default_factory=dict)
+    running: set[StopRequest] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._backends = replace(Agent._backends, backoffs=SharedBackoffs(SharedBackoff))
-        self._last_reported: dict[str, tuple[str, str]] = {}  # of agents that could not be opened
+        self._last_reported: dict[str, str] = {}  # of agents that could not be opened
 
     def drain(self) -> None:
         """Any thread may call it. A second call cuts off the tools that are still running."""
@@ -64,13 +64,13 @@ class Runner:
 
     async def run(self, id: str, stop: StopRequest) -> bool:
         """Returns whether the local copy now shows how the agent stands."""
-        self.running[stop] = id
+        self.running.add(stop)
         try:
             if self.signals:
                 return False
             return await self._run(Home(self.dir, id), stop)
         finally:
-            del self.running[stop]
+            self.running.remove(stop)
 
     async def announce(self, source: str) -> None:
         await self._notice(f"Running the agents of {source}, {self.concurrency} at a time.")
@@ -94,9 +94,10 @@ class Runner:
             outcome = Outcome("paused", "error", Cleaner(settings.secrets).text(cause), 2, home.id)
         state = run.state if run else None
         is_refused = outcome.exit_code in (2, 3) and not (state or (run and run.is_unchanged))
+        cause = outcome.detail
         if is_refused or outcome.status == "crashed":
             outcome = await threads.run(partial(_backed_off, home, outcome))
-        await self._report(home.id, outcome, was_opened=state is not None)
+        await self._report(home.id, outcome, cause, was_opened=state is not None)
         if state and state.connection == MOCK and outcome.status == "completed":
             await self._notice(f"No language model worked on {home.id}: its provider is the mock.")
         return outcome.reason not in ("held", "mirror", "disk", "backoff")
@@ -123,21 +124,19 @@ class Runner:
     def _user_of(self, home: Home) -> str:
         user = user_of(home)
         if user is None and (url := self.keywords.get("mirror")):
-            with must_reach(url):
-                manifest = Remote(Bucket(url, self.settings.variables), home.id).latest().manifest
+            manifest = latest_manifest(self.settings, url, home.id)
             user = manifest.summary.user if manifest else None
         if user is None:
-            raise UsageError(f"It is neither in {self.dir} nor in a --mirror of this worker.")
+            raise not_found(self.dir)
         return user
 
-    async def _report(self, id: str, outcome: Outcome, *, was_opened: bool) -> None:
-        """Not a turn's end or a poll that found nothing new, and the same trouble only once."""
-        trouble = outcome.reason, outcome.detail.partition(" Workers ")[0]
+    async def _report(self, id: str, outcome: Outcome, cause: str, *, was_opened: bool) -> None:
+        """Not for a time slice's end or a poll, and only once for the same trouble."""
         is_news = was_opened and outcome.reason != "queued"
         if was_opened:
             self._last_reported.pop(id, None)
         elif outcome.reason in ("backoff", "mirror", "disk"):
-            is_news, self._last_reported[id] = self._last_reported.get(id) != trouble, trouble
+            is_news, self._last_reported[id] = self._last_reported.get(id) != cause, cause
         if is_news:
             await _call(self.on_outcome, replace(outcome, id=id))
 

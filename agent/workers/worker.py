@@ -62,7 +62,7 @@ class Worker:
         config = Agent(dir=dir, model=model, notify=notify, mirror=mirror)._config
         if config.notify:
             Notifier(config.notify)  # a wrong URL would hold back every agent
-        self.dir, self._no_wait = config.dir, no_wait
+        self._no_wait = no_wait
         self._mirror = None if mirror == "off" else config.options.get("mirror")
         keywords = {"tools": functions, "deps": deps, "model": model, "notify": notify}
         self._new_runner = partial(

@@ -53,10 +53,24 @@ def test_an_import_that_hangs_holds_up_no_other(lab, fleet):
 def test_an_agent_never_gets_the_neighbour_of_another_tools_file(lab, fleet):
     for name in ("a", "b"):
         lab.write(f"{name}/helper.py", f"NAME = {name!r}")
-        tools = lab.write(f"{name}/own.py", f"import helper\n{TOOLS}")
+        tools = lab.write(f"{name}/own.py", f"{TOOLS}\ndef later():\n    import helper")
         lab.cli("--queue", "--id", name, "--plan", fleet.plan(name, []), "--tools", tools)
     assert "b/helper.py has the name of" in fleet.work("--concurrency", "1").err
     assert fleet.states() == {"a": DONE, "b": BACKOFF}
+
+
+def test_a_tools_file_is_imported_again_only_once_it_has_changed(lab, fleet):
+    source = f"{TOOLS}\nopen('ledger', 'a').write('imported\\n')"
+    for name in ("a", "b"):
+        fleet.submit(name, [call("wait", seconds=3600)], tools=[lab.write("own.py", TOOLS)])
+    lab.write("own.py", source)
+    fleet.worker()
+    until(lambda: set(fleet.states().values()) == {("sleeping", "wait")})
+    assert lab.ledger() == ["imported"]
+    lab.write("own.py", f"{source}\n")
+    Agent(resume="a").tell("Wake up")
+    fleet.until("a", "done")
+    assert lab.ledger() == ["imported"] * 2
 
 
 def test_a_bad_key_store_or_workspace_harms_only_its_agent(lab, fleet):
@@ -122,7 +136,7 @@ def test_an_agent_that_never_waits_gives_up_its_place_between_steps(lab, fleet, 
         is_over = "other" in lab.ledger()
         return done() if is_over else call("mark", text=f"{seen.task}-{len(seen.results)}")
 
-    monkeypatch.setattr("agent.runtime.loop.TURN_SECONDS", 0.1)
+    monkeypatch.setattr("agent.runtime.loop.SLICE_SECONDS", 0.1)
     for name in ("a", "b"):
         fleet.submit(name, endless, max_steps=500)
     fleet.submit("c", [call("mark", text="other")])

@@ -90,6 +90,18 @@ def test_it_leaves_alone_the_stopped_the_failed_and_those_that_need_a_person(lab
     assert fleet.states()["budget"] == DONE and fleet.states()["failed"] != before["failed"]
 
 
+@pytest.mark.parametrize("reset", [lambda agent: agent.redo("*"), lambda agent: agent.undo()])
+def test_an_earlier_message_does_not_start_an_agent_that_was_reset(lab, fleet, reset):
+    fleet.agent("a", [call("mark", text="A"), call("gated", text="B")], history=True).run()
+    (agent := Agent(resume="a")).tell("Be careful")
+    reset(agent)
+    before = lab.ledger()
+    assert fleet.work().code == 0 and lab.ledger() == before
+    agent.tell("Go on")
+    fleet.work()
+    assert lab.ledger() == [*before, "A"]
+
+
 def test_one_that_waits_is_unloaded_and_is_not_written_to(lab, fleet):
     fleet.submit("sleeps", [call("wait", seconds=3600)])
     fleet.submit("asks", [call("gated", text="x")])
@@ -221,6 +233,10 @@ def test_an_agent_with_functions_is_not_run_without_them(lab):
     model = ScriptedModel([("double", {"number": 2}), FINISH])
     assert Worker(tools=[double], model=model, no_wait=True).run() == 0
     assert Agent.list()[0].status == "completed"
+    Agent(id="b", plan=lab.plan({"run": "true"}), every="1d").submit()
+    Worker(tools=[double], no_wait=True).run()
+    Agent(resume="b", every="off").submit()
+    assert lab.cli("--worker", "--no-wait").code == 0  # that worker's tools were not b's own
 
 
 @pytest.mark.parametrize(

@@ -99,16 +99,35 @@ def test_an_unreachable_server_loses_nothing(lab, fleet, temporal, is_mirrored):
     assert lab.ledger() == ["A"]
 
 
-def test_an_old_copy_is_never_run_while_the_mirror_is_down(lab, fleet, temporal):
+@pytest.mark.parametrize("is_named", [False, True])
+def test_an_old_copy_is_never_run_while_the_mirror_is_down(lab, fleet, temporal, is_named):
     mirror, away = lab.scratch / "mirror", lab.scratch / "away"
     fleet.submit("a", [call("mark", text="A")], temporal=temporal.address, mirror=mirror)
     assert lab.cli("--resume", "a", "--dir", lab.scratch / "other", "--mirror", mirror).code == 0
     mirror.rename(away)
-    worker = fleet.worker("--temporal", temporal.address)
-    until(lambda: "Cannot use the mirror" in worker.err)
+    worker = fleet.worker("--temporal", temporal.address, *["--mirror", mirror] * is_named)
+    until(lambda: f"mirror {mirror}" in worker.err)
     away.rename(mirror)
     fleet.until("a", "done")
     assert lab.ledger() == ["A"]
+
+
+def test_a_schedule_is_stopped_between_cycles_and_by_hand(lab, fleet, temporal, monkeypatch):
+    mirror = lab.scratch / "mirror"
+    lab.plan({"run": "echo ran >> ledger"})
+    Agent(id="a", plan="plan.json", every="1d", temporal=temporal.address, mirror=mirror).submit()
+    fleet.worker(
+        "--dir", lab.scratch / "worker", "--temporal", temporal.address, "--mirror", mirror
+    )
+    fleet.until("a", "schedule", mirror=mirror)
+    monkeypatch.delenv("STAYER_TEMPORAL_QUEUE")  # the agent remembers it
+    assert lab.cli("--stop", "a").code == 0 and fleet.listed(mirror=mirror)["a"].reason == "stopped"
+    by_hand = lab.start("--resume", "a")
+    until(lambda: "the next cycle" in by_hand.err)
+    assert lab.cli("--stop", "a").code == 0 and by_hand.finish().code == 130
+    assert lab.cli("--resume", "a", "--every", "3s", "--no-wait").code == 75
+    until(lambda: len(lab.ledger()) >= 3)  # the worker has taken it back
+    assert Agent(resume=Agent(resume="a").fork()).show()["reason"] == "forked"
 
 
 def test_tls_and_an_api_key_come_from_the_settings(lab, fleet, temporal):
