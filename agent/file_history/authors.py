@@ -1,4 +1,4 @@
-"""Whose work a change is. All that changes while a task is at work is taken to be its own."""
+"""Who made a change. Whatever changes while a task is running is attributed to that task."""
 
 import os
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from agent.store.renewal import RENEWALS_PER_LEASE
 class Authors:
     active: tuple[str, ...] = ()
     written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
-    until: float | None = None  # in seconds since the epoch, after which those did nothing
+    until: float | None = None  # epoch seconds after which the active tasks did nothing
 
     @staticmethod
     def of(history: FileHistory, until: float | None = None) -> "Authors":
@@ -37,12 +37,12 @@ class Authors:
 
 
 def encoded(path: str) -> str:
-    """As the state can hold it, whatever its bytes are."""
+    """The path percent-encoded, so that the state can hold it whatever its bytes are."""
     return quote(os.fsencode(path))
 
 
 def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> float | None:
-    """Of an agent that no process runs. None while a command of its does.
+    """When an agent that is not running last did work. None while one of its commands runs.
 
     `holder` is the last process that had its lease, if that has died.
     """

@@ -52,7 +52,7 @@ class Comparer:
         return snapshot
 
     def paths(self, paths: Collection[str], authors: Authors) -> Snapshot:
-        """These alone, and the folders that they are in."""
+        """A snapshot of only these paths and the folders that they are in."""
         tree, listing, snapshot = self._history.tree, Listing(), Snapshot()
         self._scanner.add(paths, listing)
         asked = {one for path in paths for one in (path, *ancestors(path))}
@@ -80,7 +80,7 @@ class Comparer:
                 not tree
                 or is_same(old, new)
                 or path in outputs
-                or self._is_only_found_or_lost(path, now, authors)
+                or self._is_due_to_unlisted_folder(path, now, authors)
             ):
                 groups["nobody", ()][path] = new
             else:
@@ -88,7 +88,7 @@ class Comparer:
         number = self._history.number + 1
         snapshot.steps += (Step(number, *author, group) for author, group in groups.items())
 
-    def _is_only_found_or_lost(self, path: str, now: Listing, authors: Authors) -> bool:
+    def _is_due_to_unlisted_folder(self, path: str, now: Listing, authors: Authors) -> bool:
         """Whether its folder was not listed before, or is not now."""
         tree = self._history.tree
         if path not in tree:

@@ -23,7 +23,7 @@ class Contents:
     history: History
     options: Options
     cleaner: Cleaner
-    sources: dict[str, Source]  # it adds the blocks that the history lacks
+    sources: dict[str, Source]  # `entries` adds the blocks that the history lacks
 
     def entries(
         self,

@@ -1,4 +1,4 @@
-"""Words for what the file history does not cover."""
+"""Describe what the file history does not cover."""
 
 from collections import defaultdict
 

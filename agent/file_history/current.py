@@ -27,7 +27,7 @@ def stored_history(home: Home, state: AgentState) -> History:
 
 
 def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
-    """With what the tasks that are at work, or were cut off, have changed so far."""
+    """The stored history, plus what running or interrupted tasks have changed so far."""
     history, recorded = stored_history(home, state), state.history
     cleaner.learn_all(workspace_secrets(state.options.root))
     if recorded.active or recorded.written:

@@ -31,7 +31,7 @@ class Change:
 
 
 def edits_since(history: History, number: int) -> dict[str, list[Edit]]:
-    """Each path's, from the first that is or may be the agent's."""
+    """Each path's edits, from the first that is or may be the agent's."""
     tree: Tree = {}
     edits: dict[str, list[Edit]] = {}
     for step in history.steps:
@@ -45,7 +45,7 @@ def edits_since(history: History, number: int) -> dict[str, list[Edit]]:
 
 
 def changes_by(history: History, task_ids: Container[str] | None) -> list[Change]:
-    """Of these tasks or, given None, of all. A folder counts only if it was not listed."""
+    """The changes by these tasks, or by all if None. A folder counts only if it was not listed."""
     changes = []
     for path, edits in edits_since(history, 0).items():
         own = [

@@ -57,7 +57,7 @@ class Entry(NamedTuple):
 
 
 Tree = dict[str, Entry]  # by path, relative to the workspace
-# "unsure" is for a change that came after the last sign of life of a run that was cut off, and
+# "unsure" is for a change that came after the last known activity of an interrupted run, and
 # "nobody" for a path that is only recorded differently.
 Author = Literal["agent", "other", "unsure", "undo", "nobody"]
 
@@ -95,7 +95,7 @@ def apply_changes(tree: Tree, changes: dict[str, Entry | None]) -> None:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """From its folder up to the root."""
+    """The folders that hold the path, from its parent up to the root."""
     while path != ROOT:
         yield (path := path.rpartition("/")[0] or ROOT)
 
@@ -110,7 +110,7 @@ def open_file(path: str) -> BinaryIO:
 
 
 def read_blocks(path: str, size: int) -> Iterator[bytes]:
-    """Of the first `size` bytes, since a log may grow for as long as it is read."""
+    """Only the first `size` bytes, since a log may grow for as long as it is read."""
     with open_file(path) as file:
         while size > 0 and (block := file.read(min(BLOCK, size))):
             size -= len(block)

@@ -82,7 +82,7 @@ class History:
                 raise BlockingIOError(0, "It is being written", self._unsaved[digest].path)
 
     def assume(self, snapshot: Snapshot) -> None:
-        """Take it in without writing anything, to look at what has not been recorded yet."""
+        """Apply the snapshot in memory only, to look at what has not been recorded yet."""
         self._unsaved |= snapshot.sources
         self._add_steps(snapshot.steps)
 
@@ -110,7 +110,7 @@ class History:
         self.tree |= snapshot.touched
 
     def rewrite(self, index: Index, disk: Disk, check_stop: Callable[[], None]) -> None:
-        """As one pack of these steps. The old packs stay until `remove_unused`."""
+        """Replace the history with one pack. The old packs stay until `remove_unused`."""
         entries = (entry for step in index.steps for entry in step.changes.values() if entry)
         needed = dict.fromkeys(digest for entry in entries for digest in entry.blocks)
 
@@ -131,7 +131,7 @@ class History:
         return [self.folder / name for name in sorted(set(ours) - set(self.packs))]
 
     def remove_unused(self, disk: Disk) -> None:
-        """Only once the journal names the head."""
+        """Call this only after the journal has recorded the head."""
         for path in self.unused():
             disk.remove(path)
 
@@ -153,5 +153,5 @@ class History:
 
 
 def _new_name(number: int) -> str:
-    """Random too, since a pack of that number may be in a mirror from another copy's run."""
+    """With a random part, since a mirror may have a pack of that number from another copy."""
     return f"{number:08d}-{os.urandom(4).hex()}.pack"

@@ -16,7 +16,7 @@ from agent.file_history.pack import DamagedError
 from agent.fs import Disk, draft_name
 
 CHANGED_SINCE = "somebody else has changed it since"
-_PASSES_WITH_TIME = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
+_TRANSIENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 
 
@@ -38,7 +38,7 @@ class Restorer:
         modes = {path: one.mode for path, one in wanted.items() if one and one.is_folder}
         for folder in folders:
             with suppress(OSError):  # what it holds is then left, with the cause
-                if self._is_folder(folder) and (mode := self._open(folder, wanted)):
+                if self._is_folder(folder) and (mode := self._make_writable(folder, wanted)):
                     modes.setdefault(folder, mode)
         for path in reversed(paths):
             with self._or_leave(path):
@@ -57,7 +57,7 @@ class Restorer:
                     os.chmod(self.root / folder, stat.S_IMODE(modes[folder]))
 
     def move_in(self, source: Path, files: Mapping[str, Entry]) -> None:
-        """Files whose content is not stored. On another filesystem they are left."""
+        """Move in files whose content is not stored. Those on another filesystem are left."""
         for path, entry in files.items():
             old, new = source / path, self.root / path
             if os.path.lexists(new) or not os.path.lexists(old):  # it was done before a crash
@@ -70,8 +70,8 @@ class Restorer:
                 self.disk.rename(old, new)
                 self.disk.sync_folder(new.parent)
 
-    def _open(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
-        """Make it writable, and remove a crash's drafts. Returns a mode to give back to it."""
+    def _make_writable(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
+        """Also removes temporary files left by a crash. Returns the mode to restore, if any."""
         path, recorded = self.root / folder, self.history.tree.get(folder)
         mode = path.stat().st_mode
         if ~mode & stat.S_IRWXU:
@@ -81,7 +81,7 @@ class Restorer:
             is_ours = any(draft_name(one.removeprefix(prefix)) == draft[1] for one in wanted)
             if is_ours and prefix + draft[0] not in self.history.tree:
                 self.disk.remove(path / draft[0])
-        if recorded and recorded.mode | stat.S_IRWXU == mode:  # a crash has left it open
+        if recorded and recorded.mode | stat.S_IRWXU == mode:  # a crash has left it writable
             mode = recorded.mode
         return mode if ~mode & stat.S_IRWXU else None
 
@@ -122,7 +122,7 @@ class Restorer:
                 os.utime(file, ns=(entry.mtime, entry.mtime))
 
     def _is_folder(self, path: str) -> bool:
-        """And reached through no link, so that nothing is written outside the root."""
+        """False if it is reached through a link, so that nothing is written outside the root."""
         full = str(self.root) if path == ROOT else os.path.join(self.root, path)
         return os.path.realpath(full) == full and os.path.isdir(full) and not os.path.isabs(path)
 
@@ -133,7 +133,7 @@ class Restorer:
         except DamagedError as error:
             self.left[path] = str(error).rstrip(".")
         except OSError as error:
-            if error.errno in _PASSES_WITH_TIME:
+            if error.errno in _TRANSIENT_ERRORS:
                 raise
             self.left[path] = (error.strerror or "it cannot be written").lower()
 

@@ -99,7 +99,7 @@ class Scanner:
         return inner
 
     def _own_names(self, folder: str) -> set[str]:
-        """Those of agents' records, and of their mirror."""
+        """The names in this folder that hold agents' records or their mirror."""
         places = (os.path.split(one) for one in (str(self.dir), self.options.mirror or ""))
         names = {name for parent, name in places if parent == folder}
         has_agents = folder in (str(self.dir), f"{self.options.workspace}/checkpoints")

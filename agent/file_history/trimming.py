@@ -9,7 +9,8 @@ from agent.state.options import Options
 
 MOST_PACKS = 1000
 KEPT = 0.75  # of a limit, so that the next snapshot does not reach it again
-LEAST_CHANGES, ENTRY_BYTES = 150_000, 60  # that are held in memory; and of one in an index
+LEAST_CHANGES = 150_000  # the limit on changes held in memory is never lower
+ENTRY_BYTES = 60  # the size of one entry in an index
 
 
 def trimmed(history: History, options: Options) -> Index | None:

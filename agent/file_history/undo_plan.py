@@ -82,7 +82,7 @@ def _only_copies(changed: dict[str, list[Edit]], tree: Tree) -> dict[str, str]:
 
 
 def _outstanding(edits: list[Edit]) -> list[Edit]:
-    """Those since the path was last as the agent found it."""
+    """The edits since the path was last as the agent found it."""
     kept: list[Edit] = []
     for edit in edits:
         if kept or edit.step.task_ids:

@@ -46,7 +46,7 @@ def _lines(history: History, path: str, before: Entry | None, after: Entry | Non
         lines.append(f"Not covered by the file history ({OMISSIONS[omitted]}){size}")
     elif (before and before.content) != (after and after.content):
         try:
-            lines += _body(history, before, after, old, new) or []
+            lines += _body(history, before, after, old, new)
         except OverflowError:
             lines.append(f"Too large to show, {sizes} bytes")
         except BlockingIOError:
@@ -79,7 +79,7 @@ def _content(history: History, entry: Entry | None) -> bytes:
 
 
 def _groups(a: list[str], b: list[str]) -> Iterator[list[Opcode]]:
-    """Where a shortest diff would take too long, all between the first and last change is one."""
+    """The hunks. If a shortest diff would take too long, one hunk covers all the changes."""
     head = _common(a, b)
     tail = _common(a[head:][::-1], b[head:][::-1])
     start, spare = max(head - CONTEXT, 0), max(tail - CONTEXT, 0)

@@ -38,17 +38,17 @@ class BatchExecutor:
         self._files = partial(JobFolder, agent_folder)
         self._submitter = Submitter(name, self._orders)
         self._scheduler = Scheduler(self._submitter, retry_seconds, announce)
-        self._few_threads = asyncio.Semaphore(8)
+        self._thread_limit = asyncio.Semaphore(8)
 
     def is_running(self, job: Job) -> bool:
-        """Or queued, for all that its files can tell."""
+        """Whether it is running or queued, judged by its files alone."""
         files = self._files(job)
         was_submitted = bool(job.native_id or files.is_claimed)
         return was_submitted and not (files.exit() or files.is_packed or self._is_elsewhere(job))
 
     async def start(self, job: Job, context: JobContext) -> str | None:
         """None if the scheduler refuses it. The refusal is then its exit."""
-        async with self._few_threads:
+        async with self._thread_limit:
             await threads.run(partial(self._write_order, job, context))
         try:
             return await self._scheduler.submit(job, self._order(job), context.env)
@@ -116,12 +116,12 @@ class BatchExecutor:
         return bool(job.native_id) and not is_here
 
     def _native_id(self, job: Job) -> str:
-        """Of the copy that has claimed the job, if one has."""
+        """The scheduler's id of the copy that has claimed the job, or else the recorded id."""
         owner = self._files(job).owner()
         return (owner and owner.native_id) or job.native_id or ""
 
     def _exit_after(self, job: Job, ending: str | None) -> Exit | None:
-        """Once the scheduler says that it has ended. None while its record may yet come."""
+        """The exit of a job that the scheduler has ended. None while its record may yet come."""
         files = self._files(job)
         if exit := files.exit():
             if _is_final(exit, files) or (exit.ended == "exited" and not ending):

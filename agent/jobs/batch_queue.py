@@ -18,7 +18,7 @@ SHORTEST_GAP, LONGEST_GAP = 2, 30
 
 
 def gap_after(seconds: float) -> float:
-    """Between two looks at something that has taken this long so far."""
+    """The seconds between two polls of something that has taken this long so far."""
     return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
 
 

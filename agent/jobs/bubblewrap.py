@@ -105,7 +105,7 @@ def _sockets() -> Iterator[str]:
 
 
 class Confinement:
-    """One command's."""
+    """The sandbox of one command."""
 
     def __init__(self, policy: Policy, search_path: str) -> None:
         self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
@@ -115,7 +115,7 @@ class Confinement:
         self.prefix = [*arguments(policy, search_path), *status, "--"]
 
     def ending(self, code: int) -> dict[str, object]:
-        """For the exit record."""
+        """The sandbox's fields of the exit record."""
         # A failed set-up exits 1, as a command may, but reports no exit code.
         if code == 1 and b'"exit-code"' not in self._reported():
             note = f"The sandbox could not start it on {os.uname().nodename}, so it did not run."

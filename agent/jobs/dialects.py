@@ -24,7 +24,7 @@ _SLURM_ENDS = {
     "NF": "lost its node",
     "BF": "lost its node",
 }
-# A refusal of a job that passes with time: a busy scheduler, or a cap on queued jobs.
+# A temporary refusal of a job: a busy scheduler, or a cap on queued jobs.
 TRANSIENT = re.compile(
     r"timed out|temporarily|try again|unable to contact|(MaxSubmit|GrpSubmit)Job"
     r"|would exceed .*limit of jobs|pending job threshold",
@@ -42,7 +42,7 @@ def _slurm(asked: list[str], code: int, out: str, err: str) -> Endings:
 
 
 def _pbs(asked: list[str], code: int, out: str, err: str) -> Endings:
-    """Of `qstat -f`, which asks after each job in turn, and so may answer for only some."""
+    """Reads `qstat -f`, which queries each job in turn, and so may answer for only some."""
     if code and not asked:
         raise ValueError(err)
     known: Endings = {"".join(number): "" for number in _PBS_GONE.findall(err)}

@@ -51,7 +51,7 @@ class JobContext(NamedTuple):
     sandbox: Policy | None
 
     def order(self, job: Job) -> dict[str, object]:
-        """For its supervisor. It holds no secret."""
+        """What its supervisor needs to run it. It holds no secret."""
         return {**job.model_dump(), "workspace": str(self.workspace), "sandbox": self.sandbox}
 
 

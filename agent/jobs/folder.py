@@ -58,7 +58,7 @@ class JobFolder:
         return (self.path / "cancel").exists()
 
     def ended_at(self) -> float:
-        """Or a little later; 0 if it never began here. If its supervisor died, by the heartbeat."""
+        """When it ended at the latest, going by the heartbeat if lost. 0 if it never began here."""
         is_lost = not (exit := self.exit()) or exit.output_crc is None
         for path in (
             [self.path / "owner.json"] if is_lost else [self.path / "exit.json", self._packed]

@@ -78,7 +78,7 @@ class ForkClient:
 
     def __init__(self) -> None:
         self._channel: socket.socket | None = None
-        self._connecting, self._few_descriptors = asyncio.Lock(), asyncio.Semaphore(32)
+        self._connecting, self._descriptor_limit = asyncio.Lock(), asyncio.Semaphore(32)
         self._starting = 0
         self._idle: asyncio.TimerHandle | None = None
 
@@ -88,7 +88,7 @@ class ForkClient:
         if self._idle:
             self._idle.cancel()
         try:
-            async with self._few_descriptors:
+            async with self._descriptor_limit:
                 code = await self._deliver({**order, "folder": str(folder)})
         finally:
             self._starting -= 1

@@ -116,7 +116,7 @@ class JobRunner:
 
 
 def is_running(folder: Path, job: Job) -> bool:
-    """Or queued."""
+    """Whether it is running or queued."""
     return _Executors(folder, Disk()).of(job).is_running(job)
 
 

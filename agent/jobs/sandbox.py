@@ -96,7 +96,7 @@ class Sandbox:
             return self._found
 
     def _credentials(self) -> Iterator[Path]:
-        """But for one that --writable names."""
+        """The credential files and folders, except those that --writable names."""
         for path in map(Path.home().joinpath, CREDENTIALS):
             if os.path.lexists(path) and os.path.realpath(path) not in self._options.writable:
                 yield path

@@ -25,7 +25,7 @@ from agent.state.resources import Resources
 
 DEADLINE = 120
 _EXIT_CODE_LINE = re.compile(r'^echo "\$\?" > ".*\.ec"$', re.MULTILINE)
-# That of the job being submitted, which inherits it. PSI/J would write it into the job's script.
+# The environment that the job being submitted inherits. PSI/J would write it into the script.
 _ENVIRONMENT: ContextVar[dict[str, str] | None] = ContextVar("environment", default=None)
 
 # In the main thread, importing PSI/J would take SIGCHLD. In any other it logs that it could not.

@@ -109,7 +109,7 @@ class Output:
         return gap + self.tail
 
     def save_tail(self) -> None:
-        """Over the last one, which was no longer."""
+        """Overwrites the tail that was saved before, which is never longer than this one."""
         data, written = b"" if self.is_saved else self.after_head(), 0
         while written < len(data):
             written += os.pwrite(self.descriptor, data[written:], self.head_size + written)
@@ -201,7 +201,7 @@ class Command:
         return found
 
     def owns(self, group: int) -> bool:
-        """Of the groups in our session. In a cluster job, that is not ours alone."""
+        """Whether a group of our session is the command's. A cluster job shares its session."""
         return group == self.process.pid or os.getsid(0) == os.getpid() != group
 
     def has_processes(self) -> bool:
@@ -232,8 +232,8 @@ class Command:
                 time.sleep(TICK / 10)
         return True
 
-    def outlast(self) -> None:
-        """What was left running would die at its next write if nobody read the pipe."""
+    def drain(self) -> None:
+        """Read the pipe until it closes, or what was left running would die at its next write."""
         for number in SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         saved = time.monotonic()
@@ -356,7 +356,7 @@ def take_order(runner: socket.socket) -> None:
     with suppress(OSError):
         runner.shutdown(socket.SHUT_WR)
     if printing:
-        printing.outlast()
+        printing.drain()
 
 
 def fork_server() -> None:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.providers import is_openai_itself
-from agent.llm.schemas import portable_tools
+from agent.llm.schemas import portable_tools, reply_schema
 from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Message, Native
@@ -34,13 +34,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
     if prompt.schema:
-        # A tool's optional arguments do not fit the strict subset of JSON Schema.
-        schema = {
-            "name": prompt.purpose,
-            "schema": prompt.schema,
-            "strict": not prompt.schema_calls,
-        }
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": reply_schema(prompt)}
     if prompt.max_output:
         own = is_openai_itself(connection.base_url)
         body["max_completion_tokens" if own else "max_tokens"] = prompt.max_output

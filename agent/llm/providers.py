@@ -18,7 +18,7 @@ OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.
 MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
-_OF_AN_SDK = ("extra_body", "extra_headers", "extra_query")
+_SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def request_settings(given: object, option: str) -> Json:
         raise UsageError(f"{option} is not usable as JSON: {error}.") from None
     if taken := [name for name in _SET_BY_STAYER if name in settings]:
         raise UsageError(f"{option} cannot hold {', '.join(taken)}, which Stayer sets.")
-    if taken := [name for name in _OF_AN_SDK if name in settings]:
+    if taken := [name for name in _SDK_OPTIONS if name in settings]:
         raise UsageError(
             f"{option} go into the request's body as they are, so {taken[0]} has no effect."
         )
@@ -204,7 +204,7 @@ def _served_by(
 
 
 def _with_other_models(first: Choice, settings: Settings, options: Options) -> Choice:
-    """One whose key was given to an earlier run is left out, so that the agent can still go on."""
+    """Add the fallbacks and the summary model, except any whose key only an earlier run had."""
     remarks: list[str] = []
 
     def beside(before: Choice, other: OtherModel, role: str) -> Choice | None:

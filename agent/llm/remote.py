@@ -47,7 +47,7 @@ class RemoteModel:
         retries: RetryPolicy,
         cleaner: Cleaner,
         deadline: float,
-        backoffs: SharedBackoffs | None = None,
+        backoffs: SharedBackoffs | None,
     ) -> None:
         self._connection = connection = choice.connection
         self._retries, self._cleaner, self._deadline = retries, cleaner, deadline

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pydantic import BaseModel
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
-from agent.llm.schemas import portable_tools
+from agent.llm.schemas import portable_tools, reply_schema
 from agent.llm.usage import ReportedUsage
 from agent.state.clean import as_text
 from agent.state.model import Call, Message, Native
@@ -27,12 +27,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         tools = portable_tools(prompt.tools, connection.provider)
         body["tools"] = [{"type": "function", **tool, "strict": False} for tool in tools]
     if prompt.schema:
-        schema = {
-            "name": prompt.purpose,
-            "schema": prompt.schema,
-            "strict": not prompt.schema_calls,
-        }
-        body["text"] = {"format": {"type": "json_schema", **schema}}
+        body["text"] = {"format": {"type": "json_schema", **reply_schema(prompt)}}
     if prompt.max_output:
         body["max_output_tokens"] = prompt.max_output
     return body

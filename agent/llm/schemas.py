@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agent.llm.interface import Json
+from agent.llm.interface import Json, Prompt
 from agent.state.clean import as_text
 from agent.state.json_schema import (
     COMBINATORS,
@@ -70,6 +70,12 @@ def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
     ]
 
 
+def reply_schema(prompt: Prompt) -> Json:
+    """The reply's schema as OpenAI's two wire formats take it."""
+    # A tool's optional arguments do not fit the strict subset of JSON Schema.
+    return {"name": prompt.purpose, "schema": prompt.schema, "strict": not prompt.schema_calls}
+
+
 def for_grammar(schema: Json) -> Json:
     """For a reply's schema. Ollama refuses a part with no type, or takes it for an object."""
     definitions = schema.get("$defs", {})
@@ -88,7 +94,7 @@ def for_grammar(schema: Json) -> Json:
 
 
 def _in_words(schema: Json, keywords: Collection[str]) -> Json:
-    """They move into the description, where the model can still read them."""
+    """Move these keywords into the description, where the model can still read them."""
     said = ", ".join(f"{key}: {as_text(schema[key])}" for key in schema if key in keywords)
     rest = {key: value for key, value in schema.items() if key not in keywords}
     description = f"{schema.get('description', '')} ({said})".strip()

@@ -1,4 +1,4 @@
-"""The `usage` of a reply, in either wire format."""
+"""The `usage` of a reply, in the Chat Completions or the Responses format."""
 
 from pydantic import BaseModel
 

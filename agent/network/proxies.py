@@ -108,7 +108,7 @@ class Proxies:
         return next((proxy for proxy in self.listed if proxy.kind in (scheme, "all")), None)
 
     def exempts(self, host: str, port: int | None) -> bool:
-        """Loopback always is: to a proxy on another machine, it would mean that machine."""
+        """Loopback is always exempt: to a proxy on another machine, it would mean that machine."""
         host = host.lower().strip("[]").rstrip(".")
         return any(_covers(entry, host, port) for entry in (*LOOPBACK, *self.no_proxy))
 

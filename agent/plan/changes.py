@@ -1,4 +1,4 @@
-"""What has changed since the last run: in the plan file, and under the tasks that have finished."""
+"""What has changed since the last run: in the plan file, and in what finished tasks depend on."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

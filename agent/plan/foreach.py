@@ -17,7 +17,7 @@ LONGEST_NUMBER = 100
 
 
 def checked_items(
-    found: list[Any], commands: Iterable[str | None], shell: str | None = None
+    found: list[Any], commands: Iterable[str | None], shell: str | None
 ) -> list[JsonValue]:
     """A scalar stays as it was typed. Raises ValueError, with the item and the cause."""
     if len(found) > MOST_ITEMS:

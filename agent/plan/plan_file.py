@@ -194,7 +194,7 @@ def _tasks(nodes: list[Any], shell: str | None, cleaner: Cleaner) -> tuple[FlatT
 
 
 def _id_from(description: str, made: Counter[str], chosen: set[str | None]) -> str:
-    """From the words and not the place, so that it outlasts a task put in above."""
+    """Made from the description, so that it stays the same when a task is inserted above."""
     stem = "-".join(re.findall(r"\w+", description.lower()))
     if not 0 < len(stem) <= 32:
         stem = f"{stem[:27].rstrip('-')}-{hashlib.sha256(description.encode()).hexdigest()[:4]}"

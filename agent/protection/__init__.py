@@ -1,1 +1,1 @@
-"""The files that the agent may not change, or not in silence: finding them, and hashing them."""
+"""Find and hash the files that the agent may not change, or whose changes are reported."""

@@ -19,7 +19,7 @@ class Digests:
         self._known: dict[str, tuple[tuple[int, ...], str]] = {}
 
     def of(self, paths: Collection[str]) -> dict[str, str]:
-        """Of those that exist. Links are followed."""
+        """The digest of each path that exists. Links are followed."""
         by_content = len(paths) <= MOST_HASHED
         digests = ((path, self._digest(path, by_content=by_content)) for path in paths)
         return {path: digest for path, digest in digests if digest}

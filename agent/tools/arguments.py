@@ -1,4 +1,4 @@
-"""Correct the two slips in a model's arguments that have only one meaning.
+"""Correct the two mistakes in a model's arguments that have only one meaning.
 
 They are JSON in a string where the schema allows no string, and null for an optional field that
 cannot be null.

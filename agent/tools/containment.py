@@ -13,7 +13,7 @@ _is_users: ContextVar[bool] = ContextVar("is_users", default=False)
 
 
 class ToolError(Exception):
-    """A fault that the model can mend. It gets the message as the result."""
+    """An error that the model can correct. It gets the message as the result."""
 
 
 @contextmanager

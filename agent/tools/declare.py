@@ -19,6 +19,7 @@ from agent.tools.plain_schema import plain_schema
 F = TypeVar("F", bound=Callable[..., Any])
 Deps = TypeVar("Deps", default=Any)
 
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FLAGS = "__stayer_tool__"
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
@@ -79,7 +80,7 @@ class Tool:
     def of(cls, function: Callable[..., Any], *, inline: bool = False) -> "Tool":
         name = getattr(function, "__name__", repr(function))
         try:
-            if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            if not TOOL_NAME.fullmatch(name):
                 raise TypeError("a name is 1 to 64 ASCII letters, digits and underscores")
             arguments, injected = _parameters(name, function)
             parameters = plain_schema(arguments.model_json_schema(), name)

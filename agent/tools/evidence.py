@@ -11,7 +11,7 @@ from agent.state.recovery import Evidence
 from agent.state.task import Task
 from agent.state.words import some_of
 
-# Their results say nothing of the world.
+# The results of these tools are not evidence.
 BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
     "notify_user add_task edit_task skip_task redo_task".split()
@@ -105,7 +105,7 @@ def is_refusal(message: Message) -> bool:
 
 
 def _untouched_files(state: AgentState, task: Task) -> list[str]:
-    """Those that the task names, and that no call which succeeded has used or shown."""
+    """The files that the task names, and that no call which succeeded has used or shown."""
     used = " ".join(
         f"{one.call.arguments.get('path')} {one.call.arguments.get('command')} {one.text}"
         for one in outputs_seen(state, task)
@@ -116,7 +116,7 @@ def _untouched_files(state: AgentState, task: Task) -> list[str]:
 
 
 def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str]:
-    """Those that it has not been shown, even to more decimals."""
+    """The numbers in the result that the task has not been shown, even to more decimals."""
     claimed = dict.fromkeys(_NUMBER.findall(result))
     shown = " ".join(_shown(state, task)) if claimed else ""
     known = set(map(float, _numbers_in(shown)))
@@ -144,6 +144,6 @@ def _numbers_in(text: str) -> list[str]:
 
 
 def _find(part: str, text: str) -> int | None:
-    """As a whole word or number."""
+    """Where the part first stands as a whole word or number."""
     found = part in text and re.search(rf"(?<![\w.]){re.escape(part)}(?!\w|\.\d)", text)
     return found.start() if found else None

@@ -62,7 +62,7 @@ def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str
 
 
 def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
-    """Of those whose files are there."""
+    """A data URL for each reference whose file exists."""
     urls = {}
     for name in references:
         if (path := outputs.image_at(name)) and path.is_file():

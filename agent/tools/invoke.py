@@ -45,15 +45,15 @@ def result_text(result: object, cleaner: Cleaner) -> str:
         return "Done."
     value = cleaner.value(result.model_dump() if isinstance(result, BaseModel) else result)
     try:
-        value = to_jsonable_python(value, fallback=_stand_in, inf_nan_mode="strings")
+        value = to_jsonable_python(value, fallback=_json_fallback, inf_nan_mode="strings")
     except ValueError:
-        value = _stand_in(value)
+        value = _json_fallback(value)
     return as_text(value)
 
 
-def _stand_in(value: Any) -> object:
+def _json_fallback(value: Any) -> object:
     with suppress(Exception):
-        return value.tolist()  # NumPy and its kin
+        return value.tolist()  # NumPy and similar arrays
     with suppress(Exception):
         return str(value)
     return object.__repr__(value)

@@ -18,7 +18,7 @@ def shown(root: Path, path: Path) -> str:
     parts = path.parts[len(root.parts) :]
     name = "/".join(parts) or "."
     text = visible(_AMBIGUOUS.sub(lambda found: _escape(found[0]), name))
-    if not unicodedata.is_normalized("NFC", name) and _has_twin(path, root / composed(name)):
+    if not unicodedata.is_normalized("NFC", name) and _is_another_file(path, root / composed(name)):
         text = "".join(one if one.isascii() else _escape(one) for one in text)
     return f"./{text}" if text.startswith(("~", PREFIX)) else text
 
@@ -70,9 +70,9 @@ def _escape(character: str) -> str:
     return f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 
 
-def _has_twin(path: Path, twin: Path) -> bool:
+def _is_another_file(path: Path, other: Path) -> bool:
     try:
-        return not os.path.samestat(path.lstat(), twin.lstat())
+        return not os.path.samestat(path.lstat(), other.lstat())
     except OSError:
         return False
 

@@ -47,7 +47,7 @@ class OutputType:
         raise UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")
 
     def in_spec(self, spec: Schema) -> Schema:
-        """That of mark_task_complete, as the last task is offered it."""
+        """The spec of mark_task_complete as the last task is offered it, with this shape."""
         description = f"{spec['description']} It must have the shape that is given here."
         return spec | {"description": description, "parameters": self._parameters}
 

@@ -26,8 +26,8 @@ class Outputs:
         self._folder, self._disk, self._cleaner = folder, disk, cleaner
         self.limit = EXCERPT  # lowered for a model with a small window
 
-    def clip(self, text: str, limit: int | None = None) -> str:
-        limit = limit or self.limit
+    def clip(self, text: str) -> str:
+        limit = self.limit
         if len(text) <= limit:
             return self._cleaner.text(text)
         name = self.save(text, ".txt")

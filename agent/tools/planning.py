@@ -67,8 +67,7 @@ def get_progress(
         done = f"{state.tasks.count_done} of {len(state.tasks)} tasks done"
         lines = outline(state.tasks, context.task, results=True)
         return "\n".join([f"{done}; {len(state.findings)} findings.", *lines])
-    if (named := state.tasks.get(task)) is None:
-        raise ToolError(f"there is no task {task!r}. Call get_progress() to see them.")
+    named = task_named(context, task)
     members = state.tasks.graph.members.get(task)
     if not members:
         return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
@@ -79,6 +78,12 @@ def get_progress(
     end = offset + len(page)
     more = [f'Read on with get_progress(task="{task}", offset={end}).'] * (end < len(members))
     return "\n".join([f"{task}: {tally(state.tasks.statuses(task))}.", *page, *more])
+
+
+def task_named(context: BuiltinContext, name: str) -> Task:
+    if (task := context.state.tasks.get(name)) is None:
+        raise ToolError(f"there is no task {name!r}. Call get_progress() to see them.")
+    return task
 
 
 def _entry(member: Task, room: int) -> str:

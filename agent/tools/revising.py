@@ -18,7 +18,7 @@ from agent.state.words import counted, some_of
 from agent.tools import loops
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
-from agent.tools.planning import Foreach, Names, check_work
+from agent.tools.planning import Foreach, Names, check_work, task_named
 from agent.tools.workflow import ESSENTIAL, Change, CommandLine, Description, Key
 
 _CANNOT_FAIL = re.compile(r"(^|\|\||;)\s*(true|:|exit 0)\s*;?\s*$|\|\|\s*echo\b[^;&]*$")
@@ -126,8 +126,7 @@ def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> Ch
 
 
 def _own_task(context: BuiltinContext, name: str) -> Task:
-    if (task := context.state.tasks.get(name)) is None:
-        raise ToolError(f"there is no task {name!r}. Call get_progress() to see them.")
+    task = task_named(context, name)
     if task.definition.role:
         raise ToolError(f"{name} is a {task.definition.role}, which cannot be changed.")
     if task.definition.source != "model":
@@ -136,7 +135,7 @@ def _own_task(context: BuiltinContext, name: str) -> Task:
 
 
 def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool) -> Iterator[str]:
-    """Each may be right, and may let unfinished work pass for done. So the user is told."""
+    """Warnings for the user, about edits that could make unfinished work look done."""
     if has_failed and new.run and new.run != old.run and _ignores_failure(old.run, new.run):
         yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
     if has_failed and new.run and not old.run:
@@ -157,7 +156,7 @@ def _ignores_failure(old: str | None, new: str) -> bool:
 
 
 def _leaves_other_work(state: AgentState, task: Task) -> bool:
-    """In its sweep, or else in the current goal."""
+    """Whether other work is done or remains, in its sweep or else in the current goal."""
     tasks = state.tasks
     others = tasks.members_of(task.parent) if task.parent else tasks.named(tasks.graph.top_level)
     return tasks.statuses(task.id)["completed"] > 0 or any(

@@ -282,7 +282,7 @@ class _Scanner:
         self._restrict(first, _INTEGER)
 
     def _bodies(self) -> None:
-        """Of the here-documents of the line that has just ended."""
+        """Read the bodies of the here-documents of the line that has just ended."""
         waiting, self._here_documents = self._here_documents, []
         for operator, word in waiting:
             end = re.sub(r"""\\(.)|'([^']*)'|"([^"]*)\"""", r"\1\2\3", word)

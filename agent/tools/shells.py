@@ -8,12 +8,12 @@ _OTHERS = {"zsh", "ksh", "ksh93", "mksh"}
 
 
 def is_like_sh(shell: str | None) -> bool:
-    """In its quotes and variables."""
+    """Whether it treats quotes and variables as sh does."""
     return _program(shell) in _SCANNED | _OTHERS
 
 
 def evaluates_more(shell: str | None) -> bool:
-    """Such as the numbers given to `test` or `printf`."""
+    """Whether it evaluates more than bash does, such as numbers given to `test` or `printf`."""
     return _program(shell) in _OTHERS
 
 

@@ -125,7 +125,7 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
 
 
 def _wrong_shape(context: BuiltinContext, error: ValueError) -> Change:
-    """Each run of such results ends in a pause, since they need not repeat to be a loop."""
+    """Pause after every MOST_WRONG_SHAPES such results: they are a loop even if they differ."""
     text, task = f"{WRONG_SHAPE}: {error}. Correct it.", context.task
     count = 1 + sum(WRONG_SHAPE in one.content[:50] for one in messages_of(context.state, task.id))
     if count % MOST_WRONG_SHAPES:

@@ -125,7 +125,7 @@ class _Edit:
 
 
 def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
-    """ASCII is, except after a high byte: there Shift-JIS and GBK use it as half a character."""
+    """True of ASCII, except after a high byte: there Shift-JIS and GBK take it for a trail byte."""
     if not (old + new).isascii():
         return False
     first_line = re.escape(old.splitlines()[0].encode())

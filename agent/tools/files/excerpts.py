@@ -13,7 +13,7 @@ FRAGMENTS, PLACES, CANDIDATES, COMPARED = 40, 2000, 20, 400
 
 
 def redacted(text: str, cleaner: Cleaner) -> str:
-    """Before an excerpt is cut, since it may cut through a secret. Lines keep their numbers."""
+    """Call it before cutting an excerpt, which may split a secret. Lines keep their numbers."""
     for secret in cleaner.secrets:
         text = text.replace(secret, REDACTED + "\n" * secret.count("\n"))
     return text

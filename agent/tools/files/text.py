@@ -89,7 +89,7 @@ class TextFile:
 
     @property
     def is_binary(self) -> bool:
-        """A stray NUL, or a run of them after a crash, leaves a log text."""
+        """A log with a stray NUL, or with a run of them after a crash, still counts as text."""
         if self.encoding.mark or (b"\0" not in self.head and is_utf8(self.head)):
             return False
         rest, controls = _CONTROL.subn(b"", self.head)

@@ -26,7 +26,7 @@ from agent.errors import UsageError, explain
 from agent.network import Network
 from agent.network.transport import Transport
 from agent.state.clean import one_line
-from agent.tools.declare import CutOffError, Tool, ToolError
+from agent.tools.declare import TOOL_NAME, CutOffError, Tool, ToolError
 from agent.tools.images import Illustrated
 from agent.tools.mcp.entry import Entry, covers
 from agent.tools.mcp.listing import Listing, may_change
@@ -91,7 +91,7 @@ class Server:
         self._stderr.close()
 
     def may_add(self, name: str) -> bool:
-        """Whether this could name a later tool. A name like a present one is taken for a slip."""
+        """Whether this could name a later tool. A name like a present one is taken for a typo."""
         prefix = f"{self._name}__"
         present = [tool.name.removeprefix(prefix) for tool in self.tools]
         is_new = not get_close_matches(name.removeprefix(prefix), present, cutoff=0.85)
@@ -149,13 +149,13 @@ class Server:
         self._holder, self._release = None, asyncio.Event()
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> str | Illustrated:
-        async with self._probing:  # so that a death between calls puts no call in doubt
+        async with self._probing:  # a server that died between calls is restarted before this one
             is_busy = self._client and self._calls_under_way  # it may serve one request at a time
             if not (is_busy or await self._answers()):
                 await self.start()
         client = self._client
         assert client is not None
-        self._stderr.truncate(0)  # only its latest words are of use
+        self._stderr.truncate(0)  # only its latest output is of use
         self._calls_under_way += 1
         try:
             result = await client.call_tool(name, arguments)
@@ -202,7 +202,7 @@ class Server:
         self._announce(f"The MCP server {self._name!r} does not list its tools now: {cause}")
 
     def _usable(self, listed: list[types.Tool]) -> tuple[list[Tool], list[str]]:
-        """With a message for each of the others."""
+        """The tools that can be used, and a message for each that cannot."""
         tools, faults = [], []
         for one in listed:
             try:
@@ -268,7 +268,7 @@ async def _raise_for_gateway_error(response: httpx2.Response) -> None:
 def _valid_name(server: str, tool: str) -> str:
     """It depends on no other tool, so that a waiting approval keeps its meaning."""
     name = f"{server}__{tool}"
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name) and name.count("__") == 1 and "___" not in name:
+    if TOOL_NAME.fullmatch(name) and name.count("__") == 1 and "___" not in name:
         return name
     digest = hashlib.sha256(repr((server, tool)).encode()).hexdigest()[:6]
     return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server[:16]}__{tool[:39]}_{digest}")
