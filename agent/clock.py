@@ -15,7 +15,7 @@ class Clock:
         await asyncio.sleep(seconds)
 
     async def sleep_briefly(self, seconds: float) -> None:
-        """Part of a wait for a time of day. `sleep` stands still while a laptop is suspended."""
+        """Part of a wait for a time of day. `sleep` pauses while a laptop is suspended."""
         await self.sleep(min(seconds, 1))
 
 

@@ -17,7 +17,7 @@ from agent.errors import UsageError
 
 MOST_BYTES = 10_000_000
 MOST_DEPTH = 20
-_SLIPS = {
+_MISTAKES = {
     **dict.fromkeys(("//", "/*", "# "), "it cannot hold comments"),
     "``": "a Markdown fence was copied with it",
     "": "it is empty, or ends too soon",
@@ -60,13 +60,13 @@ def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
         return parse(data), data
     except json.JSONDecodeError as error:
         before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-        cause: str | None = _SLIPS.get(after[:2], error.msg)
+        cause: str | None = _MISTAKES.get(after[:2], error.msg)
         if before.endswith(",") and after[:1] in ("]", "}"):
             cause = "a comma stands before the closing bracket"
         raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {cause}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise UsageError(f"{path}, line {line}: {_yaml_slip(error, data, line)}.") from None
+        raise UsageError(f"{path}, line {line}: {_yaml_cause(error, data, line)}.") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
         cause = str(error).splitlines()[0]
         raise UsageError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
@@ -76,10 +76,10 @@ def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
         raise UsageError(f"{path}: {error}.") from None
 
 
-def _yaml_slip(error: yaml.MarkedYAMLError, data: bytes, line: int) -> str:
+def _yaml_cause(error: yaml.MarkedYAMLError, data: bytes, line: int) -> str:
     *before, text = [b"", *data.splitlines(), b""][: line + 1]
     if text.startswith(b"```"):
-        return _SLIPS["``"]
+        return _MISTAKES["``"]
     if text.lstrip(b" ").startswith(b"\t"):
         return "YAML is indented with spaces, and this is a tab"
     if "\xa0".encode() in before[-1] + text:

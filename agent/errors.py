@@ -28,7 +28,7 @@ PauseReason = Literal[
     "timeout",
     "stopped",
 ]
-# Errors of a folder that is wrong, which waiting does not mend.
+# Errors of a folder that is wrong, which waiting does not fix.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
 
@@ -46,16 +46,8 @@ class Pause(Exception):
 
     @property
     def exit_code(self) -> int:
-        passes_with_time = (
-            "provider",
-            "scheduler",
-            "mirror",
-            "temporal",
-            "disk",
-            "held",
-            "timeout",
-        )
-        return 75 if self.reason in passes_with_time else 3
+        temporary = ("provider", "scheduler", "mirror", "temporal", "disk", "held", "timeout")
+        return 75 if self.reason in temporary else 3
 
 
 def missing_extra(flag: str, extra: str) -> UsageError:

@@ -34,7 +34,9 @@ class Screen:
             self._write(b"\r" + text)
         rows = self._rows
         if b"\r" in block or b"\b" in block or b"\x1b" in block:
-            rows[:] = (self._thinned(row) if b"\r" in row or b"\b" in row else row for row in rows)
+            rows[:] = (
+                self._without_redraws(row) if b"\r" in row or b"\b" in row else row for row in rows
+            )
         if sum(map(len, rows[-REACH:])) > LONGEST_ROW:
             return self.rest()
         settled, self._rows = rows[:-REACH], rows[-REACH:]
@@ -62,9 +64,9 @@ class Screen:
         row = before + text
         # Now and then, so that a row that is redrawn often is not copied whole each time.
         is_due = len(row).bit_length() > max(len(before).bit_length(), 12)
-        self._rows[self._cursor] = self._thinned(row) if is_due else row
+        self._rows[self._cursor] = self._without_redraws(row) if is_due else row
 
-    def _thinned(self, row: bytes) -> bytes:
+    def _without_redraws(self, row: bytes) -> bytes:
         """The last frame of each wording, so that a bar does not erase a warning on its row."""
         *drawn, last = self._without_backspaces(row).split(b"\r")
         frames = list(filter(bytes.strip, drawn))

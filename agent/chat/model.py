@@ -1,4 +1,4 @@
-"""A chat's model: connected on first use, within the chat's budget, and quick to give up."""
+"""A chat's model: connected on first use, within the chat's budget, and with few retries."""
 
 from collections.abc import Callable
 from dataclasses import replace

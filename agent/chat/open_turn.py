@@ -74,7 +74,7 @@ class OpenTurn:
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """To end it from outside."""
+        """Takes its lock and cancels its commands, so that the caller can end it."""
         lock, deadline = self.lock(), time.monotonic() + 2 * EMPTY_SECONDS
         while not lock.try_to_take():
             if time.monotonic() > deadline:
@@ -87,7 +87,7 @@ class OpenTurn:
             lock.release()
 
     def mentions(self, forgetting: Forgetting) -> bool:
-        """True too if there is no telling."""
+        """Also True if the turn cannot be loaded."""
         if not (loaded := self.load()):
             return True
         events = events_in_order(self.home.journal, loaded.end)

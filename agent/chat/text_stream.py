@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 class TextStream:
-    """An empty line parts two texts: one before a tool call, or one whose stream broke off."""
+    """An empty line follows a text that came before a tool call, or whose stream broke off."""
 
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text

@@ -1,4 +1,4 @@
-"""From arguments to an exit code. Only a bug of ours is ever more than a line or two."""
+"""From arguments to an exit code. An error is a line or two, and a traceback goes to a file."""
 
 import sys
 import tempfile

@@ -31,5 +31,5 @@ def main(args: Namespace) -> int:
         out.say(done if agreed else "Nothing was changed.")
     out.say("Agents' own records are untouched: --delete ID removes an agent.")
     if args.json:
-        print_json({"user": user, "forgotten": bool(agreed), "items": list(map(asdict, gone))})
+        print_json({"user": user, "forgotten": agreed, "items": list(map(asdict, gone))})
     return 0

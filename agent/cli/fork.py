@@ -14,10 +14,8 @@ NOT_REWOUND = "The workspace is not rewound: its files are as the original agent
 def main(args: Namespace) -> int:
     source = Agent(resume=args.fork, dir=args.dir, user=args.user, on_event=print_notice)
     files = {"workspace": args.workspace, "with_files": args.with_files}
-    name, errors = (
-        source.fork(args.at, id=args.id, dry_run=args.dry_run, **files),
-        Terminal(sys.stderr),
-    )
+    name = source.fork(args.at, id=args.id, dry_run=args.dry_run, **files)
+    errors = Terminal(sys.stderr)
     where = f"It works in {args.workspace}" if args.workspace else NOT_REWOUND
     if args.workspace:
         where += ", with the files of that moment." if args.with_files else ", as that folder is."

@@ -51,7 +51,7 @@ class Forgetting:
             elif record is None:
                 yield line.rstrip(b"\n") + b"\n"
             elif isinstance(record, Turn) and record.speaker == TOOLS:
-                if any(unanswered) or self.mentions(record.text):  # its lines are no sentences
+                if any(unanswered) or self.mentions(record.text):  # it is removed whole
                     self.gone.append(Gone(record.at, record.speaker, record.text))
                 else:
                     yield encode(record)

@@ -20,7 +20,7 @@ OTHER_SPEAKER = 3  # taken off the model's score, if the query names a speaker
 RANK_OFFSET = 10  # of reciprocal rank fusion: the lower, the more a top place counts
 MOST_TOKENS = 128  # of a query with a turn
 
-_using = threading.Lock()  # its tokenizer is not safe to share, and it takes every core
+_model_lock = threading.Lock()  # its tokenizer is not safe to share, and it takes every core
 
 
 class Reranker:
@@ -32,7 +32,7 @@ class Reranker:
 
     def ordered(self, query: str, hits: Sequence[Hit]) -> list[Hit]:
         """Fuses the model's order with that of the word search, which `hits` are in."""
-        with _using:
+        with _model_lock:
             pairs = [(Cleaner().text(query), _passage(hit)) for hit in hits]
             scores = _load(self._model).predict(pairs, batch_size=8, show_progress_bar=False)
         named = speakers_named({hit.turn.speaker for hit in hits}, set(words(query)))

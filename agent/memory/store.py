@@ -56,7 +56,7 @@ class UserStore:
                     self._with_index(lambda _: None)
 
     def add_reply(self, turn: Turn) -> None:
-        """Once only, and not if all that it answers has been forgotten meanwhile."""
+        """Skipped if it is stored already, or if every turn has been forgotten meanwhile."""
         clean = self._cleaner.model(turn)
         self.learn([clean], lambda notes: bool(notes.turns) and clean not in notes.recent)
 

@@ -156,7 +156,7 @@ def _users_words(turns: Iterable[Turn]) -> list[Quote]:
 
 
 def _last_topic(recent: Sequence[Turn]) -> list[Turn]:
-    """The user's last two turns, and the three of late that say the most."""
+    """The user's last two turns, and the three recent ones with the most keywords."""
     turns = list({turn.text: turn for turn in recent if turn.speaker != ASSISTANT}.values())
     fullest = sorted(turns[:-2], key=lambda turn: (turn.at.date(), len(keywords(turn.text))))[-3:]
     return [turn for turn in turns if turn in (*fullest, *turns[-2:])]

@@ -52,7 +52,7 @@ def choices(
 
 
 def _premature(task: Task, messages: list[Message], names: list[str], tools: set[str]) -> set[str]:
-    """Or else it answers without looking, and gives up at the first error or refusal."""
+    """Tools to bar, or a small model answers without reading and gives up at its first error."""
     is_first_error = messages[-1].failed and sum(one.failed for one in messages) == 1
     if (is_first_error or evidence.is_refusal(messages[-1])) and (useful := tools & _CORRECTING):
         return tools - useful

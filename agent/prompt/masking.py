@@ -1,4 +1,4 @@
-"""Masking: old tool results give way to a preview, and a pointer to the whole.
+"""Masking: a preview and a pointer to the whole replace each old tool result.
 
 A change makes the provider's prompt cache miss from there on, so results are masked in batches.
 """

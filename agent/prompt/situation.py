@@ -37,19 +37,19 @@ def is_context_whole(state: AgentState, room: int) -> bool:
 
 
 def _context_files(files: ContextFiles, room: int) -> list[str]:
-    text, most = files.instructions, _in_steps(room // 4)
+    text, most = files.instructions, _rounded_down(room // 4)
     if len(text) > most:
         text = f"{text[:most]}\n[Read the rest in {AGENTS_FILE}.]"
     skills = (f"- {one.name} ({one.path}): {one.description}" for one in files.skills)
-    listed = fitting(skills, _in_steps(room // 6), f"(there are more in {SKILLS_FOLDER})")
+    listed = fitting(skills, _rounded_down(room // 6), f"(there are more in {SKILLS_FOLDER})")
     return [
         text and f"The workspace's {AGENTS_FILE}, which is to be followed:\n{text}",
         section("Skills. When one fits the work, read its file and follow it", listed),
     ]
 
 
-def _in_steps(size: int) -> int:
-    """Rounded down to a power of two: the room varies, and the prompt's bytes should not."""
+def _rounded_down(size: int) -> int:
+    """To a power of two: the room varies, and the prompt's bytes should not."""
     return 1 << max(size.bit_length() - 1, 0)
 
 

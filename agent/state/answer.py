@@ -1,4 +1,4 @@
-"""What an agent has to say at the end: its answer, and what the reader must know beside it."""
+"""An agent's final answer, and the warnings that go with it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from agent.state.words import counted, some_of
 
 
 def answering_task(state: AgentState) -> Task | None:
-    """The review, or else the model's last task. Nothing counts that a review has found lacking."""
+    """The review, or else the model's last task. None if the review has added more work."""
     for task in _latest_first(state):
         adder = state.tasks.get(task.definition.added_by)
         if task.repair_of or (adder and adder.repair_of) or not isinstance(task.kind, ForModel):
             continue
-        if task.status == "completed" or (task.status == "failed" and not task.done):
+        if task.status == "completed" or task.blocks:
             return None if _has_added_work(state, task) else task
     return None
 
@@ -32,7 +32,7 @@ def failures(state: AgentState) -> list[Task]:
 
 
 def warnings_of(state: AgentState) -> list[str]:
-    return [*state.watched.warnings, *_skips(state), *state.recovery.warnings, *_doubts(state)]
+    return [*state.watched.warnings, *_skips(state), *state.recovery.warnings, *_caveats(state)]
 
 
 def _latest_first(state: AgentState) -> list[Task]:
@@ -60,7 +60,7 @@ def _skips(state: AgentState) -> Iterator[str]:
         yield f"The model skipped {what}: {reason}"
 
 
-def _doubts(state: AgentState) -> Iterator[str]:
+def _caveats(state: AgentState) -> Iterator[str]:
     if state.recovery.output_asked and lacks_its_output(state) and is_finished(state):
         yield "There is no typed result: the task that was to give it was skipped."
     answering = answering_task(state)

@@ -14,7 +14,7 @@ REDACTED = "[redacted]"
 MAX_DEPTH = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Control characters, marks that reorder a line, and halves of characters.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 M = TypeVar("M", bound=BaseModel | Frozen)
 
@@ -47,7 +47,7 @@ class Cleaner:
         return sorted({self._names[secret] for secret in self._exempt})
 
     def secret_in(self, data: str | bytes) -> str | None:
-        """Words for the first one found, which do not give it away."""
+        """A description of the first one found, without its value."""
         for secret in self.secrets:
             if secret in data if isinstance(data, str) else secret.encode(errors="replace") in data:
                 return f"a secret ({self._names[secret]})"
@@ -84,7 +84,7 @@ class Cleaner:
 
 def printable(text: str) -> str:
     """Escape codes are shown and not dropped, so that a command up for approval hides nothing."""
-    return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def as_text(value: object) -> str:

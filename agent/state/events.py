@@ -58,7 +58,7 @@ class RunStarted(Event):
     type: Literal["run_started"] = "run_started"
     options: Options
     connection: Connection | None
-    why: str  # this model, and no other
+    why: str  # this model was chosen
     instructions: str
     tool_names: tuple[str, ...]
     changes: tuple[str, ...] = ()
@@ -254,7 +254,7 @@ class Replied(Event):
 
 
 class Compacted(TaskEvent):
-    """The task's first `dropped` messages give way to `text`."""
+    """`text` replaces the task's first `dropped` messages."""
 
     type: Literal["compacted"] = "compacted"
     dropped: int
@@ -264,7 +264,7 @@ class Compacted(TaskEvent):
 
 
 class Masked(Event):
-    """Results give way to short texts in the prompt. The journal still has them whole."""
+    """Short texts replace results in the prompt. The journal still has them whole."""
 
     type: Literal["masked"] = "masked"
     task_id: str | None  # None for what the planner has read
@@ -429,7 +429,7 @@ class FilesRecorded(Event):
 
 
 class WorkEnded(Event):
-    """The last sign of life of a run that was cut off. Later changes may be somebody else's."""
+    """The last known activity of a run that was cut off. Later changes may be somebody else's."""
 
     type: Literal["work_ended"] = "work_ended"
     until: float  # in seconds since the epoch, as files' times are
@@ -496,7 +496,7 @@ class Untold(InboxEvent):
 
 
 class GoalsAdded(Event):
-    """What was told too late for any task to hear it."""
+    """What was told too late for any task to read it."""
 
     type: Literal["goals_added"] = "goals_added"
 

@@ -15,7 +15,7 @@ class Exit(BaseModel):
     seconds: float = 0
     output_crc: int | None = None
     started: bool = True  # a cluster job can end in the queue
-    left_behind: str = ""  # words for the processes that outlived the command
+    left_behind: str = ""  # describes the processes that outlived the command
     sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
 
     @property

@@ -117,7 +117,7 @@ class Options(Frozen):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Connection(Frozen):
-    """The model that the flags and settings came to."""
+    """The model that the flags and settings select."""
 
     provider: Provider | Literal["scripted"]
     model: str

@@ -31,15 +31,15 @@ def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
 
 
 def to_retry(state: AgentState) -> tuple[str, ...]:
-    """The failures that stand, and have no repair under way."""
+    """The failed tasks that block the plan, and have no repair under way."""
     tasks = state.tasks.values()
     in_repair = {task.repair_of for task in tasks if not task.done} - {None}
-    failed = (task for task in tasks if task.status == "failed" and not task.done)
+    failed = (task for task in tasks if task.blocks)
     return tuple(task.id for task in failed if (task.parent or task.id) not in in_repair)
 
 
 def due_for_repair(state: AgentState) -> list[Task]:
-    """Past the limit too if something was told, or else no model might hear that."""
+    """Past the limit too while a --tell is unread, or else no model might read it."""
     recovery, most = state.recovery, state.options.repairs
     can_repair = has_a_real_model(state) and state.options.offers("edit_task")
     if not (most and can_repair and (recovery.repairs < most or state.unheard)):
@@ -49,7 +49,7 @@ def due_for_repair(state: AgentState) -> list[Task]:
 
 
 def to_retry_on_resume(state: AgentState) -> tuple[str, ...]:
-    """Not a command whose repair is about to hear what the user has said of it."""
+    """Not a command whose repair is about to read what the user has said of it."""
     advised = {task.id for task in due_for_repair(state) if task.definition.run and state.unheard}
     failed = state.tasks.named(to_retry(state))
     return tuple(task.id for task in failed if (task.parent or task.id) not in advised)
@@ -128,7 +128,7 @@ def live_jobs(state: AgentState, task: Task | None = None) -> list[Job]:
 
 
 def may_have_acted(state: AgentState) -> bool:
-    """Since its protected files were last looked at."""
+    """Whether it may have changed its protected files since they were last checked."""
     if state.watched.unseen or any(not one.ended for one in state.background):
         return True
     has_crashed = state.stop is None

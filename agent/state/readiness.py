@@ -60,7 +60,7 @@ def runnable(state: AgentState, now: datetime) -> Iterator[Task]:
 
 
 def _held_by(unfinished: list[Task], tasks: Tasks) -> set[str]:
-    """A skipped task passes its own wait on."""
+    """The tasks that wait for these, directly or through a skipped task."""
     followers, held, queue = defaultdict[str, list[str]](list), set[str](), unfinished.copy()
     for task in tasks.values():
         for name in task.definition.after:

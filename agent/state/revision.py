@@ -26,12 +26,14 @@ def reopened(task: Task) -> Task:
 
 
 def following(state: AgentState, plan: Sequence[Definition]) -> Tasks:
-    """The tasks once the plan file has been read. What has begun only notes the change."""
-    gated = {request.task_id for request in state.requests if request.kind == "command"}
+    """The tasks once the plan file has been read. One that has begun only gets `revised`."""
+    unapproved = {request.task_id for request in state.requests if request.kind == "command"}
     tasks = {}
     for new in plan:
         old = state.tasks.get(new.id)
-        tasks[new.id] = Task(new) if old is None else _revised(old, new, gated=old.id in gated)
+        tasks[new.id] = (
+            Task(new) if old is None else _revised(old, new, awaits_approval=old.id in unapproved)
+        )
         for one in state.tasks.members_of(new.id) if new.foreach is not None else ():
             now = member(new, one.id, one.latest.item)
             tasks[one.id] = one if one.revised == "removed" else _revised(one, now)
@@ -40,18 +42,18 @@ def following(state: AgentState, plan: Sequence[Definition]) -> Tasks:
             continue
         if task.definition.source != "plan":
             tasks[task.id] = task
-        elif task.status not in ("pending", "failed") and task.id not in gated:
+        elif task.status not in ("pending", "failed") and task.id not in unapproved:
             tasks[task.id] = replace(task, revised="removed")
     return Tasks(tasks.values())
 
 
-def _revised(old: Task, new: Definition, *, gated: bool = False) -> Task:
+def _revised(old: Task, new: Definition, *, awaits_approval: bool = False) -> Task:
     pending = Task(new, attempts=old.attempts)
     if old.revised == "removed" and (old.status == "skipped" or new.foreach is not None):
         return pending  # it is back in the plan, and some of its work was skipped
     if old.definition == new:
         return replace(old, revised=None) if old.revised else old
-    if gated:  # an approval is for what was shown
+    if awaits_approval:  # an approval is for what was shown
         return replace(pending, outcome_unknown=old.outcome_unknown)
     same_status = replace(pending, status=old.status, result=old.result)
     if old.status in ("pending", "failed") and not old.done:

@@ -126,7 +126,7 @@ class Task:
     @property
     def can_be_repaired(self) -> bool:
         is_own = self.definition.source == "model" and not (self.definition.role or self.parent)
-        return is_own and self.status == "failed" and not self.done
+        return is_own and self.blocks
 
     @property
     def is_sweep(self) -> bool:
@@ -142,6 +142,11 @@ class Task:
         if self.status == "failed":  # a sweep allows the failure of its members, and not its own
             return self.latest.allow_failure and not self.is_sweep
         return self.status in ("completed", "skipped")
+
+    @property
+    def blocks(self) -> bool:
+        """Whether it has failed, and the plan does not allow that."""
+        return self.status == "failed" and not self.done
 
     @property
     def phase(self) -> Phase | None:
@@ -167,8 +172,7 @@ class Task:
     @property
     def shown(self) -> dict[str, Any]:
         names = ("id", "description", "status", "result", "attempts", "parent", "stale")
-        blocks = self.status == "failed" and not self.done
-        more = {"role": self.definition.role, "blocks": blocks}
+        more = {"role": self.definition.role, "blocks": self.blocks}
         return {name: getattr(self, name) for name in names} | more
 
 

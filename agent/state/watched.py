@@ -1,4 +1,4 @@
-"""The files that checks rest on, as they were accepted, and what the agent has done to them."""
+"""The files that checks depend on, as they were accepted, and what the agent has done to them."""
 
 from dataclasses import dataclass, field
 
@@ -31,7 +31,7 @@ class Watched(Frozen):
     patterns: tuple[str, ...] = ()  # of --protect
     protected: dict[str, str] = field(default_factory=dict)
     changed: dict[str, str] = field(default_factory=dict)  # those of them that differ now
-    changed_files: str = ""  # words for them: of many files, a digest stands for a folder
+    changed_files: str = ""  # their names; in `changed`, one digest may cover a folder
     scripts: dict[str, str] = field(default_factory=dict)  # unprotected ones, as last seen
     script_changes: tuple[ScriptChange, ...] = ()
     unseen: bool = False  # a task was reset before its last command's work was looked at

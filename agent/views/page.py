@@ -87,8 +87,10 @@ def _tasks(every: list[dict[str, Any]], timeline: Timeline) -> Iterator[dict[str
     histories = timeline.histories
     planning = {"id": None, "description": "Planning", "status": "completed", "result": None}
     every = [planning, *every] if None in histories else every
-    by_claim = sorted(every, key=lambda t: (t["id"] not in histories, t["status"] == "completed"))
-    chosen = _within(TASK_BYTES, by_claim[:MOST_TASKS], _heading)
+    by_priority = sorted(
+        every, key=lambda t: (t["id"] not in histories, t["status"] == "completed")
+    )
+    chosen = _within(TASK_BYTES, by_priority[:MOST_TASKS], _heading)
     names = {task["id"] for task in chosen}
     share = TRANSCRIPT_BYTES // max(len(names & histories.keys()), 1)
     for task in (task for task in every if task["id"] in names):

@@ -57,8 +57,7 @@ class Timeline:
     def add(self, event: ev.Event) -> None:
         match event:
             case ev.RunStarted():
-                if self._latest:
-                    self._halt(Mark(self._latest, "crash", "The process died"))
+                self._mark_any_crash()
                 if self._has_run:
                     self._mark(Mark(event.at, "resume", "Resumed"))
                 self._has_run, self._latest = True, event.at
@@ -77,8 +76,7 @@ class Timeline:
                     caller, Span(self._at_work.pop(caller, event.at), event.at, "interrupted")
                 )
             case ev.Redone(reset=reset, dropped=dropped, by=None):
-                if self._latest:
-                    self._halt(Mark(self._latest, "crash", "The process died"))
+                self._mark_any_crash()
                 self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
                 for name in (*reset, *dropped):
                     self._at_work.pop(name, None)
@@ -100,7 +98,11 @@ class Timeline:
         if self._latest and running:
             for name, start in self._at_work.items():
                 self._span(name, Span(start, now, "in_progress"))
-        elif self._latest:
+        else:
+            self._mark_any_crash()
+
+    def _mark_any_crash(self) -> None:
+        if self._latest:
             self._halt(Mark(self._latest, "crash", "The process died"))
 
     def _halt(self, mark: Mark) -> None:

@@ -1,4 +1,4 @@
-"""The answer, and for a failed run its cause and the ways on."""
+"""The answer, and for a failed run its cause and the commands that continue it."""
 
 from argparse import Namespace
 from textwrap import indent

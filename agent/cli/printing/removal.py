@@ -32,7 +32,7 @@ def confirm_and_delete(
     elif planned:
         out.say("Nothing was changed.")
     if args.json:
-        print_json({"deleted": bool(agreed), "agents": list(map(asdict, removed))})
+        print_json({"deleted": agreed, "agents": list(map(asdict, removed))})
     return 0
 
 

@@ -27,7 +27,7 @@ class Stream(io.RawIOBase):
     def __init__(self, descriptor: int, name: str, stopped_at: StoppedAt) -> None:
         self.name = name
         self.error: OSError | None = None
-        self.follows: Stream | None = None  # another on the same pipe, whose text comes first
+        self.writes_after: Stream | None = None  # another on the same pipe, whose text comes first
         self._descriptor, self._stopped_at = descriptor, stopped_at
         self._was_terminal = os.isatty(descriptor)
         self._backlog: deque[bytes] = deque()
@@ -45,8 +45,8 @@ class Stream(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         data = bytes(data)
-        if self.follows:
-            self.follows.drain()
+        if self.writes_after:
+            self.writes_after.drain()
         if self._is_direct:
             self._send(data)
         elif not self.error:
@@ -153,7 +153,7 @@ class Streams:
         self.out = Stream(os.dup(1), "<stdout>", stopped_at)
         self.errors = ProgressStream(2, "<stderr>", stopped_at)
         if os.path.sameopenfile(1, 2):
-            self.out.follows = self.errors
+            self.out.writes_after = self.errors
         _install("stdout", self.out)
         _install("stderr", self.errors)
 

@@ -1,4 +1,4 @@
-"""Export spans where the OpenTelemetry variables name a collector. A library's user does this."""
+"""Export spans if the OpenTelemetry variables name a collector. The library never does this."""
 
 import os
 import sys

@@ -15,7 +15,7 @@ from agent.state.readiness import Wait
 from agent.state.schedule import is_correction, next_cycle
 from agent.state.words import some_of
 
-MOST_FAILED_CYCLES = 3  # in a row; one bad day should not end a campaign
+MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
 
 
 def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:

@@ -53,10 +53,8 @@ def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Req
     if state.options.yes or call.fault or not (call.stored or tool.accepts(call.arguments)):
         return None  # a call with bad arguments will not run
     if call.name == "run_command" and not call.stored:
-        command, outside = (
-            as_text(call.arguments["command"]),
-            tool.validate(call.arguments)["outside"],
-        )
+        command = as_text(call.arguments["command"])
+        outside = tool.validate(call.arguments)["outside"]
         return _to_run(state, "call", task, command, call, outside=outside)
     if call.name in state.always_allowed:
         return None

@@ -35,16 +35,16 @@ def after_check(
     """`exit` is None while it runs. `output` is what it has printed since the last check."""
     task, job = asked.task, asked.command.job
     status = _status(job, exit, is_stopping=asked.stop)
-    is_news = not (asked.stop or asked.command.ended)
+    is_first_report = not (asked.stop or asked.command.ended)
     is_partly_done = bool(exit and (exit.cut_off or exit.ended_early))
     read = ev.BackgroundRead(
         task_id=task.id,
         name=job.name,
         offset=offset,
         ended=bool(exit),
-        outcome_unknown=is_partly_done and is_news,
+        outcome_unknown=is_partly_done and is_first_report,
     )
-    outcome: CallOutcome = "error" if exit and not exit.succeeded and is_news else "ok"
+    outcome: CallOutcome = "error" if exit and not exit.succeeded and is_first_report else "ok"
     text = f"{handle_of(job)}: {status}\n{feedback.command_output(output) or 'No new output.'}"
     if is_partly_done:
         text = f"{text.rstrip()}\n{feedback.PARTLY_DONE}"

@@ -103,5 +103,6 @@ def how_it_ended(exit: Exit, job: Job) -> str:
             return f"is {job.executor} job {job.native_id} of another copy, and may still run"
         case "lost":
             return "left no record of its end"
-    is_a_signal = exit.code and exit.code < 0
-    return f"killed by signal {-(exit.code or 0)}" if is_a_signal else f"exit code {exit.code}"
+    if exit.code and exit.code < 0:
+        return f"killed by signal {-exit.code}"
+    return f"exit code {exit.code}"

@@ -15,7 +15,7 @@ _NETWORK = re.compile(
     re.I,
 )
 _DENIED = re.compile(r"permission denied|operation not permitted|no such process", re.I)
-# Commands that fail without a word, or as if a hidden file had never been there.
+# Commands that fail with no message, or as if a hidden file had never been there.
 _ONLINE = re.compile(r"\b(curl|wget|nc|ssh|scp|ping|(pip3?|npm|conda) install)\b|://")
 _HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(ssh|aws|netrc|kube|docker)\b|\bs(batch|run)\b")
 _ENV_FILE = re.compile(r"(?<!\w)\.env\b")  # it reads as empty, so nothing need fail

@@ -74,7 +74,7 @@ def is_check(state: AgentState, task: Task, job: Job) -> bool:
 
 
 def _checks(state: AgentState, task: Task) -> list[str]:
-    """The goal's check falls to the last task, whose model can still fix what it finds."""
+    """The goal's check runs with the last task, whose model can still fix what it finds."""
     own, of_goal = task.definition.check, state.options.check
     is_for_members = task.is_sweep and checks_each_item(task.definition)
     checks = [with_its_item(task, own)] if own and not is_for_members else []

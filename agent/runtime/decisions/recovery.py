@@ -25,7 +25,7 @@ def repair(state: AgentState) -> Record | None:
         id=_unused_id(state, "repair"),
         description=f"Repair the failed {task.id}: {one_line(task.description, 300)}",
         before=tuple(dict.fromkeys((task.id, *followers, *defined.before))),
-        allow_failure=True,  # the failure that stands is that of the other task
+        allow_failure=True,  # if it fails, the other task is still the failed one
         executor=defined.executor,
         resources=defined.resources,
         source="model",

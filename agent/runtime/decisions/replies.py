@@ -31,7 +31,7 @@ NOTABLE_GAP = timedelta(hours=1)
 
 
 def before_step(state: AgentState, task: Task, now: datetime, room: int) -> Iterator[ev.Event]:
-    """News is appended to the conversation, so that what was sent stays the same bytes."""
+    """Notes are appended to the conversation, so that what was sent stays the same bytes."""
     is_repeating = task.conversation.repeats >= WARN_AT_REPEATS
     if is_repeating and messages_of(state, task.id)[-1].role == "tool":
         yield ev.Prompted(task_id=task.id, text=feedback.REPEATING)
@@ -104,14 +104,14 @@ def after_rejected_reasoning(state: AgentState) -> Record:
 
 def after_rejected_images(state: AgentState, task: Task, error: RefusedError) -> Record:
     """The request goes again without them, which shows whether they were the cause."""
-    is_blind = isinstance(error, ImagesRejectedError) and not state.quirks.vision
-    why = feedback.NO_VISION if is_blind else feedback.IMAGE_REFUSED.format(error.said)
+    lacks_vision = isinstance(error, ImagesRejectedError) and not state.quirks.vision
+    why = feedback.NO_VISION if lacks_vision else feedback.IMAGE_REFUSED.format(error.said)
     messages = messages_of(state, task.id)
     results = without_images(messages, why)
-    if not is_blind:
+    if not lacks_vision:
         results |= without_images(already_seen(messages), feedback.IMAGE_REMOVED)
     events: list[ev.Event] = [ev.Masked(task_id=task.id, results=results)]
-    if is_blind:
+    if lacks_vision:
         events.append(ev.QuirksLearnt(quirks=replace(state.quirks, vision=False)))
     return Record(events, f"A request with images was refused ({error.said}); leaving them out.")
 

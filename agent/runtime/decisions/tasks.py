@@ -81,7 +81,7 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
     """The attempt begins together with the request for any approval that it needs."""
     if task.status == "in_progress" and task.attempt:  # a stale command, approved already
         return Record([ev.TaskStarted(task_id=task.id, read=read)])
-    # Tasks that an earlier attempt added have waited for it in vain, and this one adds its own.
+    # Tasks that an earlier attempt added and that never ran are removed: this one adds its own.
     added = (state.tasks.graph.added.get(task.id) or ()) if task.attempts else ()
     dropped = tuple(one.id for one in state.tasks.named(added) if not one.attempts)
     started = ev.TaskStarted(task_id=task.id, read=read, dropped=dropped)

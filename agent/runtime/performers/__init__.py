@@ -84,11 +84,11 @@ class Performers:
                 return await (self._traced(call, running) if call else running)
             case actions.CheckCommand(task):
                 result = await self.background.check(action)
-                await self.protection.look(task)
+                await self.protection.scan(task)
                 return result
             case actions.CloseCommands(commands):
                 closed = await self.background.close(commands)
-                await self.protection.look(self.log.state.tasks.get(commands[0].task_id))
+                await self.protection.scan(self.log.state.tasks.get(commands[0].task_id))
                 return closed
             case actions.CancelCommand(job, events):
                 return await self.commands.cancel(job, events)

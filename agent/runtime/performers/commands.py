@@ -51,7 +51,7 @@ class CommandPerformer:
         if exit.left_behind and job.executor == "local" and self.log.state.history.head:
             self.log.record(ev.ProcessesLeft(task_id=task.id))
         if not is_a_check:
-            await self.protection.look(task, may_wait=bool(task.parent and not call))
+            await self.protection.scan(task, may_defer=bool(task.parent and not call))
         elif await self._finds_a_protected_change(task):
             return Record([ev.CheckVoided(task_id=task.id)])
         await self.snapshots.for_the_mirror()
@@ -65,12 +65,12 @@ class CommandPerformer:
         self.log.record(*events)
         await self.log.before_effect()
         await self.jobs.cancel([job])
-        await self.protection.look(None)
+        await self.protection.scan(None)
         return Record()
 
     async def _finds_a_protected_change(self, task: Task) -> bool:
         """If it does, no check counts."""
-        await self.protection.look(task)
+        await self.protection.scan(task)
         return bool(self.log.state.watched.changed)
 
     async def _until_it_ends(self, task: Task, job: Job) -> tuple[Job, Exit]:

@@ -24,11 +24,7 @@ from agent.store.ownership import stored_names
 
 
 class Protection:
-    def __init__(
-        self,
-        log: EventLog,
-        setup: Setup,
-    ) -> None:
+    def __init__(self, log: EventLog, setup: Setup) -> None:
         self._log, self._setup = log, setup
         self._stored: set[str] = set()  # agents' folders, which no pattern is meant to match
         self._root, self._patterns = setup.options.root, setup.options.protect
@@ -36,7 +32,7 @@ class Protection:
         self._digests, self._lock = Digests(self._root), threading.Lock()
         self._scripts: dict[str, str] = {}  # each with its check
         self._accepted: dict[str, str] = {}  # every protected file, as this run found it
-        self._throttle, self._is_put_off, self._put_off_by = Throttle(), False, ""
+        self._throttle, self._is_deferred, self._deferred_by = Throttle(), False, ""
 
     async def begin(self) -> None:
         """What changed while the agent was stopped is the user's doing, and is accepted."""
@@ -47,14 +43,14 @@ class Protection:
         if watched != log.state.watched:
             log.record(ev.FilesAccepted(watched=watched))
 
-    async def look(self, task: Task | None, *, may_wait: bool = False) -> None:
-        """Record what has changed. With `may_wait`, looking takes a tenth of the time at most."""
+    async def scan(self, task: Task | None, *, may_defer: bool = False) -> None:
+        """Record what has changed. With `may_defer`, scans take a tenth of the time at most."""
         if not (self._patterns or self._scripts):
             return
-        if may_wait and task and not self._throttle.is_due:
-            self._is_put_off, self._put_off_by = True, task.parent or task.id
+        if may_defer and task and not self._throttle.is_due:
+            self._is_deferred, self._deferred_by = True, task.parent or task.id
             return
-        self._is_put_off = False
+        self._is_deferred = False
         # A cancellation must not lose the result of the call that came before.
         files, scripts = await threads.run_then_cancel(self._read)
         watched = self._log.state.watched
@@ -63,9 +59,9 @@ class Protection:
             if changed != watched.changed:
                 names = _differences(self._accepted, files) or changed
                 self._log.record(ev.ProtectedChanged(changed=changed, files=some_of(names, 10)))
-        self._record_scripts(scripts, task.id if task else self._put_off_by or None)
+        self._record_scripts(scripts, task.id if task else self._deferred_by or None)
 
-    async def look_at_scripts(self, task: Task) -> None:
+    async def scan_scripts(self, task: Task) -> None:
         """After a file tool, which refuses to write a protected file."""
         if self._scripts:
             self._record_scripts(await threads.run_then_cancel(self._script_digests), task.id)
@@ -78,8 +74,8 @@ class Protection:
             self._log.record(ev.CheckScriptsChanged(digests=new, first=first))
 
     async def catch_up(self) -> None:
-        if self._is_put_off:
-            await self.look(None)
+        if self._is_deferred:
+            await self.scan(None)
 
     def _read(self) -> tuple[dict[str, str], dict[str, str]]:
         with self._lock, self._throttle.timed():

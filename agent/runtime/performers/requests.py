@@ -1,4 +1,4 @@
-"""Send a prompt for a step or a plan. A refusal that a change can cure becomes that change."""
+"""Send a prompt for a step or a plan. If a change would avoid a refusal, return that change."""
 
 from dataclasses import dataclass
 

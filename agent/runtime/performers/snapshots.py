@@ -166,11 +166,7 @@ class Snapshots:
                     await self._take(history, active(before))
 
     async def _take(
-        self,
-        history: History,
-        active: tuple[str, ...],
-        *,
-        is_first: bool = False,
+        self, history: History, active: tuple[str, ...], *, is_first: bool = False
     ) -> None:
         log, authors = self._log, Authors.of(self._log.state.history)
         written = {path: ids for own in self._writing.values() for path, ids in own.items()}

@@ -147,7 +147,7 @@ class StepPerformer:
         return replace(tool, spec=external(output_type.in_spec(tool.spec)))
 
     async def _compact(self, task: Task, room: int) -> None:
-        """The older messages give way to a summary. `room` is what the task's messages may take."""
+        """A summary replaces the older messages. `room` is what the task's messages may take."""
         # First: nothing may delay recording the summary.
         files, changed = await self.sources.files(), await self._changed_files(task)
         messages = messages_of(self.log.state, task.id)

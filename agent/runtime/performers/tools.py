@@ -1,4 +1,4 @@
-"""Call a tool. Its start is on disk before it runs, so a crash never repeats it in silence."""
+"""Call a tool. Its start is on disk before it runs, so a crash never repeats it silently."""
 
 import asyncio
 import hashlib
@@ -76,7 +76,7 @@ class ToolPerformer:
             result = await self._call(task, call, tool, arguments)
         finally:
             self.snapshots.has_written(task)
-        await (self.protection.look_at_scripts if is_one_file else self.protection.look)(task)
+        await (self.protection.scan_scripts if is_one_file else self.protection.scan)(task)
         return result
 
     async def look(self, call: Call, room: int) -> Record:
@@ -110,7 +110,7 @@ class ToolPerformer:
     async def _save_files(self, task: Task, given: str | None) -> bool:
         """Before a tool changes this path or, given None, any. True if it can change no other."""
         file = await threads.run(lambda: file_to_change(self.workspace, given)) if given else None
-        if given is None or (file and _has_other_names(file)):
+        if given is None or (file and _has_hard_links(file)):
             await self.snapshots.before_any_change(task)
             return False
         if file:
@@ -213,7 +213,7 @@ class ToolPerformer:
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
 
 
-def _has_other_names(file: Path) -> bool:
+def _has_hard_links(file: Path) -> bool:
     with suppress(OSError):
         return file.stat().st_nlink > 1
     return False

@@ -4,9 +4,7 @@ from dataclasses import replace
 
 from agent.state import events as ev
 from agent.state.apply.shared import RECENT, change, with_incident, with_phase, with_unknown
-from agent.state.attempt import (
-    InJob,
-)
+from agent.state.attempt import InJob
 from agent.state.background import Background
 from agent.state.clean import one_line
 from agent.state.model import AgentState

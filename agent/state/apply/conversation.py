@@ -15,11 +15,7 @@ from agent.state.apply.shared import (
     with_phase,
     with_unknown,
 )
-from agent.state.attempt import (
-    Idle,
-    InTool,
-    Sleeping,
-)
+from agent.state.attempt import Idle, InTool, Sleeping
 from agent.state.clean import as_text
 from agent.state.model import AgentState, Message
 from agent.state.queries import open_calls

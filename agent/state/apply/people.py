@@ -12,9 +12,7 @@ from agent.state.apply.shared import (
     with_conversation,
     with_repairs_due,
 )
-from agent.state.attempt import (
-    Sleeping,
-)
+from agent.state.attempt import Sleeping
 from agent.state.clean import shorten
 from agent.state.model import AgentState, Notification
 from agent.state.queries import is_finished, messages_of, to_retry
@@ -80,7 +78,7 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
         if task.attempt and isinstance(phase := task.phase, Sleeping):  # it ends a wait
             awake = replace(phase, wake_at=min(phase.wake_at, event.at))
             state = with_attempt(state, task, replace(task.attempt, phase=awake))
-    failed = state.tasks.named(to_retry(state))  # a command cannot hear it, and its repair can
+    failed = state.tasks.named(to_retry(state))  # a command cannot read it, but its repair can
     state = with_repairs_due(state, (task for task in failed if task.definition.run))
     return replace(
         _with_direction(state, event.text),

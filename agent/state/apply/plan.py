@@ -13,9 +13,7 @@ from agent.state.apply.shared import (
     with_incident,
     with_tasks,
 )
-from agent.state.attempt import (
-    Listed,
-)
+from agent.state.attempt import Listed
 from agent.state.clean import one_line
 from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
@@ -137,8 +135,10 @@ def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
         text = f"--skip {event.task_id} came too late: the task had ended."
         return with_incident(state, event, text)
     tasks = plan_edits.skipped(state.tasks, task, event.reason, event.by)
-    is_void = {task.id, *tasks.graph.members.get(task.id, ())}.__contains__
-    requests = (r for r in state.requests if r.kind == "unrecorded" or not is_void(r.task_id or ""))
+    is_skipped = {task.id, *tasks.graph.members.get(task.id, ())}.__contains__
+    requests = (
+        r for r in state.requests if r.kind == "unrecorded" or not is_skipped(r.task_id or "")
+    )
     cycle = still_open(state.cycle) if task.status == "failed" else state.cycle
     return replace(_with_revision(state, event), tasks=tasks, requests=tuple(requests), cycle=cycle)
 

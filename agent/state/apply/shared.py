@@ -5,12 +5,7 @@ from dataclasses import replace
 from functools import reduce, singledispatch
 
 from agent.state import events as ev
-from agent.state.attempt import (
-    Attempt,
-    Conversation,
-    Idle,
-    Phase,
-)
+from agent.state.attempt import Attempt, Conversation, Idle, Phase
 from agent.state.clean import one_line
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Incident

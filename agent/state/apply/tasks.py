@@ -13,11 +13,7 @@ from agent.state.apply.shared import (
     with_repairs_due,
     with_tasks,
 )
-from agent.state.attempt import (
-    Attempt,
-    Conversation,
-    Sleeping,
-)
+from agent.state.attempt import Attempt, Conversation, Sleeping
 from agent.state.model import AgentState, Message
 from agent.state.task import Task
 from agent.state.tasks import Tasks
