@@ -58,42 +58,132 @@ def build() -> argparse.ArgumentParser:
         add_help=False,
     )
 
-    add = parser.add_argument_group("run (ID may be a unique prefix or suffix)").add_argument
-    add("-g", "--goal", metavar="TEXT", help="the model plans the goal into tasks, and they run")
+    latest: dict[str, Any] = {"metavar": "ID", "nargs": "?", "const": True}
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
+
+    add = parser.add_argument_group("start or resume (ID: a unique prefix or suffix)").add_argument
+    add("-g", "--goal", metavar="TEXT", help="plan this goal into tasks, and run them")
     add("--plan", metavar="FILE", help="run the tasks of a YAML or JSON file")
     add(
         "-r", "--resume", metavar="ID", nargs="?", const=True, help="continue (default: the latest)"
     )
+    add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
+    add("--workspace", metavar="DIR", help="working directory (default: the current one)")
+    add("--instructions", metavar="FILE", help="add this file to the system prompt")
+    add(
+        "--context-files",
+        action=argparse.BooleanOptionalAction,
+        help="give the model the workspace's AGENTS.md and skills (default: yes)",
+    )
 
-    add = parser.add_argument_group("look").add_argument
+    add = parser.add_argument_group("see status and results").add_argument
     add("-l", "--list", action="store_const", const=True, help="list the agents")
-    latest: dict[str, Any] = {"metavar": "ID", "nargs": "?", "const": True}
-    add("--show", **latest, help="what it did, what it cost and what it needs")
-    add("--task", metavar="ID", help="with --show: its whole transcript; with --diff: its changes")
-    add("--diff", **latest, help="what it changed in the workspace")
+    add("--show", **latest, help="its answer, progress, cost and pending requests")
     add("--follow", **latest, help="watch a running agent")
     add("--report", **latest, help="write an HTML report, and print its path")
-    add("--health", action="store_const", const=True, help="find damage, crashes and stalls")
+    add("--task", metavar="ID", help="with --show: its transcript; with --diff: its changes")
+    add("--health", action="store_const", const=True, help="find corruption, crashes and stalls")
     add("--json", action="store_true", help="print the result as JSON")
     add("-h", "--help", action="help", help="show this help")
 
-    add = parser.add_argument_group("reach an agent, running or not").add_argument
-    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="a direction, an answer, or a further goal")
-    add("--untell", nargs=2, metavar=("ID", "TEXT"), help="take back what has this text in it")
-    add("--skip", nargs=2, metavar=("ID", "TASK"), help="go on without this task")
-    add("--approve", metavar="ID", help="say yes to what it waits for")
-    add("--deny", nargs="+", metavar=("ID", "REASON"), help="say no")
-    add("--request", type=int, metavar="N", help="which request, where several wait")
+    add = parser.add_argument_group("review and undo file changes").add_argument
+    add("--diff", **latest, help="show its changes to the workspace")
+    add("--undo", metavar="ID", help="restore the files, and reset the tasks")
+    add("--at", metavar="TASK", help="with --undo or --fork: go back to before this task")
+    add("--dry-run", action="store_true", help="show what would happen, and change nothing")
+    add("--history", **switch, help="record files for --diff and --undo (default: yes)")
+    add("--history-file-mb", type=float, metavar="MB", help="largest file recorded (default: 50)")
+    add("--history-files", type=int, metavar="N", help="most files recorded (default: 30000)")
+    add("--history-mb", type=float, metavar="MB", help="total history size (default: 500)")
+
+    add = parser.add_argument_group("choose a model").add_argument
+    add(
+        "--provider",
+        choices=("openai", "first", "ollama", "anthropic", "mock"),
+        help="default: the first configured",
+    )
+    add("--model", help="the model's name")
+    add("--model-settings", metavar="JSON", help='for each request, such as {"temperature": 0}')
+    add("--fallback-model", metavar="NAME", help="takes over in an outage; or off")
+    add("--summary-model", metavar="NAME", help="writes summaries and extracts facts; or off")
+    add("--api", choices=("responses", "chat"), help="OpenAI API format")
+    add("--tool-calls", choices=("auto", "native", "schema"), help="how the model calls tools")
+    add("--context-tokens", type=int, metavar="N", help="context window, if it is not detected")
+    add("--api-key-command", metavar="CMD", help="prints an API key; rerun when one is rejected")
+    add("--mock-delay", type=float, metavar="SECONDS", help="delay per mock reply (default: 0.5)")
+
+    add = parser.add_argument_group("sandbox and permit commands").add_argument
+    add("--sandbox", **switch, help="confine commands to the workspace, and ask for no approval")
+    add("--network", **switch, help="let the sandbox reach the network")
+    add("--writable", **several, metavar="DIR", help="let the sandbox write here too; or off")
+    add("--protect", **several, metavar="GLOB", help="files that the agent may not change; or off")
+    add(
+        "--accept-changes",
+        action="store_true",
+        help="accept changed protected files and check scripts",
+    )
+    add(
+        "--allow",
+        action="append",
+        metavar="PATTERN",
+        help="auto-approve simple commands like 'python *'",
+    )
+    add(
+        "--yes",
+        action=argparse.BooleanOptionalAction,
+        help="auto-approve commands, and skip confirmations",
+    )
+
+    add = parser.add_argument_group("limit spending (over the agent's whole life)").add_argument
+    add("--max-cost", type=float, metavar="USD", help="pause after spending this much")
+    add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
+    add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
+    add("--max-jobs", type=int, metavar="N", help="pause after this many commands")
+    add("--price", metavar="IN,OUT", help="dollars per million tokens, where they are not known")
+
+    add = parser.add_argument_group("approve, steer or stop an agent, running or not").add_argument
+    add("--approve", metavar="ID", help="approve its pending request")
+    add("--deny", nargs="+", metavar=("ID", "REASON"), help="deny its pending request")
+    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="send an instruction, answer or new goal")
+    add("--untell", nargs=2, metavar=("ID", "TEXT"), help="withdraw a --tell containing TEXT")
+    add("--skip", nargs=2, metavar=("ID", "TASK"), help="continue without this task")
+    add("--request", type=int, metavar="N", help="which request, if several are pending")
     add("--stop", metavar="ID", help="stop it, and end its commands")
 
-    add = parser.add_argument_group("chat and memory, for --user").add_argument
-    add("--chat", action="store_const", const=True, help="a conversation that is remembered")
-    add("--timeout", type=float, metavar="SECONDS", help="with --chat: for each turn")
-    add("--semantic", action=argparse.BooleanOptionalAction, help="rerank what memory search finds")
-    add("--memory", action="store_const", const=True, help="show what is known, with dates")
-    add("--forget", metavar="TEXT", nargs="?", const=True, help="remove this, or everything")
+    add = parser.add_argument_group("check the result").add_argument
+    add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
+    add("--output-schema", metavar="FILE.json", help="the JSON Schema that the result must fit")
+    add("--repairs", type=int, metavar="N", help="repairs of failed tasks per goal (default: 3)")
+    add("--review", type=int, metavar="N", help="reviews per goal (default: 1 if several tasks)")
 
-    add = parser.add_argument_group("manage").add_argument
+    add = parser.add_argument_group("add or remove tools").add_argument
+    add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
+    add("--mcp", metavar="FILE.json", help="add the tools of the file's MCP servers")
+    add("--without", action="append", metavar="TOOL", help="disable a tool")
+
+    add = parser.add_argument_group("schedule, parallelize and get notified").add_argument
+    add("--parallel", type=int, metavar="N", help="tasks to run at once (default: 1)")
+    add("--executor", choices=("local", "slurm", "pbs", "lsf"), help="where commands run")
+    add("--every", metavar="SCHEDULE", help="repeat: 6h, a cron expression, or off")
+    add("--no-wait", action="store_true", help="do what is ready, then exit 75")
+    add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
+
+    add = parser.add_argument_group("run many agents with workers").add_argument
+    add("--queue", action="store_true", help="with --goal, --plan or --resume: queue for a worker")
+    add("--worker", action="store_const", const=True, help="run every ready agent in --dir")
+    add("--concurrency", type=int, metavar="N", help="agents per worker at once (default: 10)")
+    add("--temporal", metavar="HOST:PORT", help="schedule across machines with Temporal; or off")
+
+    add = parser.add_argument_group("chat and manage a user's memory").add_argument
+    add("--chat", action="store_const", const=True, help="chat, with long-term memory")
+    add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
+    add("--timeout", type=float, metavar="SECONDS", help="with --chat: time limit per turn")
+    add("--semantic", action=argparse.BooleanOptionalAction, help="rerank memory search results")
+    add("--memory", action="store_const", const=True, help="show what is remembered, with dates")
+    add("--forget", metavar="TEXT", nargs="?", const=True, help="forget this text, or everything")
+
+    add = parser.add_argument_group("rerun, fork or delete agents").add_argument
     add(
         "--redo",
         nargs=2,
@@ -101,98 +191,15 @@ def build() -> argparse.ArgumentParser:
         help="reset these tasks, or @stale or @failed, and their dependants",
     )
     add("--fork", metavar="ID", help="make a new agent from this one; --id names it")
-    add("--undo", metavar="ID", help="put the files back, and reset the tasks")
-    add("--at", metavar="TASK", help="with --fork or --undo: the moment before this task")
     add("--with-files", action="store_true", help="with --fork: write its files into --workspace")
     add("--delete", metavar="ID", help="delete an agent's records")
     add("--prune", action="store_const", const=True, help="delete the completed agents")
-    add("--dry-run", action="store_true", help="show what would happen, and change nothing")
 
-    add = parser.add_argument_group("where and who").add_argument
-    add("--dir", help="where agents are kept (default: STAYER_DIR, or ./checkpoints)")
-    add("--workspace", metavar="DIR", help="where tools work (default: the current folder)")
+    add = parser.add_argument_group("store and back up checkpoints").add_argument
+    add("--dir", help="checkpoint directory (default: STAYER_DIR, or ./checkpoints)")
+    add("--keep", type=int, metavar="N", help="checkpoint backups to keep (default: 5)")
     add("--mirror", metavar="URL", help="keep a copy in s3://, gs://, az:// or a folder; or off")
     add("--mirror-files", action=argparse.BooleanOptionalAction, help="mirror the workspace too")
-    add("--keep", type=int, metavar="N", help="backups to keep (default: 5)")
-    add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
-    add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
-    add("--instructions", metavar="FILE", help="standing instructions for the model")
-    add(
-        "--context-files",
-        action=argparse.BooleanOptionalAction,
-        help="give the model the workspace's AGENTS.md and skills (default: yes)",
-    )
-
-    add = parser.add_argument_group("model").add_argument
-    add(
-        "--provider",
-        choices=("openai", "first", "ollama", "anthropic", "mock"),
-        help="default: the first set",
-    )
-    add("--model", help="the model's name")
-    add("--model-settings", metavar="JSON", help='for each request, such as {"temperature": 0}')
-    add("--fallback-model", metavar="NAME", help="takes over in an outage; or off")
-    add("--summary-model", metavar="NAME", help="writes summaries and extracts facts; or off")
-    add("--api", choices=("responses", "chat"), help="the wire format")
-    add("--tool-calls", choices=("auto", "native", "schema"), help="how the model calls tools")
-    add(
-        "--context-tokens", type=int, metavar="N", help="the model's window, if it cannot be learnt"
-    )
-    add("--api-key-command", metavar="CMD", help="prints a key; run again when one is refused")
-    add("--mock-delay", type=float, metavar="SECONDS", help="for each mock reply (default: 0.5)")
-
-    add = parser.add_argument_group("tools").add_argument
-    add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
-    add("--mcp", metavar="FILE.json", help="add the tools of the file's MCP servers")
-    add("--without", action="append", metavar="TOOL", help="leave a tool out")
-    add("--allow", action="append", metavar="PATTERN", help="run simple commands like 'python *'")
-    add("--yes", action=argparse.BooleanOptionalAction, help="run every command without asking")
-    add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
-    add("--output-schema", metavar="FILE.json", help="the JSON Schema that the result must fit")
-    add("--repairs", type=int, metavar="N", help="of failed tasks, for each goal (default: 3)")
-    add("--review", type=int, metavar="N", help="of each goal (default: 1 if it has several tasks)")
-
-    add = parser.add_argument_group("safety").add_argument
-    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
-    add("--sandbox", **switch, help="confine commands to the workspace, and ask for no approval")
-    add("--network", **switch, help="let the sandbox reach the network")
-    add("--writable", **several, metavar="DIR", help="let the sandbox write here too; or off")
-    add("--protect", **several, metavar="GLOB", help="files that the agent may not change; or off")
-    add("--accept-changes", action="store_true", help="accept its changes to what checks rest on")
-    add("--history", **switch, help="record files for --diff and --undo (default: yes)")
-    add("--history-file-mb", type=float, metavar="MB", help="the largest file (default: 50)")
-    add("--history-files", type=int, metavar="N", help="the most files (default: 30000)")
-    add("--history-mb", type=float, metavar="MB", help="the whole history (default: 500)")
-
-    add = parser.add_argument_group("limits, counted over the agent's life").add_argument
-    add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
-    add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
-    add("--max-cost", type=float, metavar="USD", help="pause after spending this much")
-    add("--max-jobs", type=int, metavar="N", help="pause after this many commands")
-    add("--price", metavar="IN,OUT", help="dollars per million tokens, where they are not known")
-
-    add = parser.add_argument_group("running").add_argument
-    add("--parallel", type=int, metavar="N", help="tasks to run at once (default: 1)")
-    add("--executor", choices=("local", "slurm", "pbs", "lsf"), help="where commands run")
-    add("--every", metavar="SCHEDULE", help="do it again: 6h, a cron expression, or off")
-    add("--no-wait", action="store_true", help="do what is ready, then exit 75")
-    add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
-
-    add = parser.add_argument_group("run many agents").add_argument
-    add(
-        "--queue", action="store_true", help="with --goal, --plan or --resume: leave it to a worker"
-    )
-    add(
-        "--worker", action="store_const", const=True, help="run every agent in --dir that can go on"
-    )
-    add(
-        "--concurrency",
-        type=int,
-        metavar="N",
-        help="agents that a worker runs at once (default: 10)",
-    )
-    add("--temporal", metavar="HOST:PORT", help="let Temporal schedule them over machines; or off")
     return parser
 
 
