@@ -1,7 +1,6 @@
 """The events that a program may want to tell apart. Any other is an `Event` with its `type`."""
 
 from agent.state.events import (
-    Alert,
     Answered,
     ApprovalAsked,
     CallAbandoned,
@@ -12,7 +11,6 @@ from agent.state.events import (
     CycleEnded,
     CycleStarted,
     Event,
-    FindingForgotten,
     FindingStored,
     JobStarted,
     Notice,
@@ -22,17 +20,13 @@ from agent.state.events import (
     RunStarted,
     Stopped,
     TaskAdded,
-    TaskEdited,
     TaskFinished,
     TaskRetried,
-    TaskSkipped,
     TaskStarted,
     Told,
-    WaitStarted,
 )
 
 __all__ = [
-    "Alert",
     "Answered",
     "ApprovalAsked",
     "CallAbandoned",
@@ -43,7 +37,6 @@ __all__ = [
     "CycleEnded",
     "CycleStarted",
     "Event",
-    "FindingForgotten",
     "FindingStored",
     "JobStarted",
     "Notice",
@@ -53,11 +46,8 @@ __all__ = [
     "RunStarted",
     "Stopped",
     "TaskAdded",
-    "TaskEdited",
     "TaskFinished",
     "TaskRetried",
-    "TaskSkipped",
     "TaskStarted",
     "Told",
-    "WaitStarted",
 ]

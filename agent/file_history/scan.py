@@ -69,8 +69,8 @@ class Scanner:
 
     def _list(self, folder: str, room: int, listing: Listing) -> list[str]:
         """Returns the folders in it. This loop is most of a snapshot's cost."""
-        if room <= 0 or folder.rpartition("/")[2] == ".git":
-            listing.unlisted[folder] = "git" if folder.endswith(".git") else "unlisted"
+        if (is_git := folder.rpartition("/")[2] == ".git") or room <= 0:
+            listing.unlisted[folder] = "git" if is_git else "unlisted"
             return []
         absolute = os.path.normpath(f"{self.options.workspace}/{folder}")
         prefix, stamps, inner = "" if folder == ROOT else f"{folder}/", listing.stamps, []

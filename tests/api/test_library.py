@@ -30,7 +30,7 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
 def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
-    options |= {*SAFEGUARDS, *FOR_RUNS_AND_CHATS, "mirror", "output_schema"}
+    options |= {*SAFEGUARDS, *FOR_RUNS_AND_CHATS, "mirror", "temporal", "output_schema"}
     only_here = {"on_event", "on_request", "system", "builtins", "deps", "output_type"}
     assert options | only_here == inspect.signature(Agent).parameters.keys()
 
