@@ -10,7 +10,7 @@ def main(args: Namespace) -> int:
     agent = open_agent(name, args)
     detail = f"Skipped {task}."
     if not agent.skip(task):
-        when = "when the agent is resumed" if agent.show()["reason"] else "now"
+        when = "when the agent next runs" if agent.show()["reason"] else "now"
         detail = f"{task} is in progress. It is ended and skipped {when}."
     show_result(agent, "skip", detail, args)
     return 0

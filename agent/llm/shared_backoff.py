@@ -14,12 +14,14 @@ from typing import TypeVar
 from agent.llm.failures import TransientError
 from agent.llm.retries import SHORT_RETRY_AFTER, seconds_to_wait
 
+LONGEST_WAIT = 900  # seconds, unless the server asks for more
+
 T = TypeVar("T")
 
 
 class SharedBackoff:
     def __init__(self) -> None:
-        self._until = -math.inf  # by the wall clock, as agents' waits are
+        self._until = self._failing_since = -math.inf  # by the wall clock, as agents' waits are
         self._waits = 0  # so that requests that failed together count as one failure
         self._failures = self._successes = self._in_flight = 0
 
@@ -51,7 +53,13 @@ class SharedBackoff:
 
     def _back_off(self, failure: TransientError, *, is_new: bool) -> None:
         self._waits, self._failures = self._waits + is_new, self._failures + is_new
-        seconds = seconds_to_wait(failure, max(self._failures, 1))
+        if is_new and self._failures == 1:
+            self._failing_since = time.time()
+        # Each wait costs every agent a few records, so they grow with a long outage.
+        by_outage = min((time.time() - self._failing_since) / 10, LONGEST_WAIT) * bool(
+            self._failures
+        )
+        seconds = max(seconds_to_wait(failure, max(self._failures, 1)), by_outage)
         self._until, self._successes = max(self._until, time.time() + seconds), 0
 
 

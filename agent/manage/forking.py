@@ -127,7 +127,7 @@ def _initial_state(
         stop=Stop(status="paused", reason="forked", detail=f"Forked from {origin}.", exit_code=3),
         options=replace(latest.options, temporal=None, temporal_queue=None),
         connection=latest.connection,
-        quirks=replace(latest.quirks, not_before=None),
+        quirks=replace(latest.quirks, not_before=None, failing_since=None),
         tasks=Tasks(restarted.get(task.id, task) for task in then.tasks.values()),
         transcript=tuple(
             message for message in then.transcript if message.task_id not in restarted

@@ -129,23 +129,18 @@ class RemoteControl:
 
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
-        deadline = time.monotonic() + STOP_SECONDS
-        while True:
+        deadline, has_stopped = time.monotonic() + STOP_SECONDS, False
+        while not has_stopped and time.monotonic() < deadline:
             await self._end_the_run(deadline)
-            jobs = live_jobs(self._state())
-            await cancel_all(self.home.folder, jobs)
-            if any(is_running(self.home.folder, job) for job in jobs):
-                return False
             try:
-                if not live_holder(self.home):
-                    await self._record_the_stop(announce)
-                    return True
+                if has_stopped := not live_holder(self.home):
+                    await self._record_the_stop(announce)  # or a worker would rerun the commands
             except Pause as pause:
                 if pause.reason != "held" or not has_workers(self.home.dir):
-                    raise  # or else a worker has just taken it
-            if time.monotonic() > deadline:
-                return False
-            await asyncio.sleep(0.05)
+                    raise
+                has_stopped = False  # a worker has just taken it
+        await cancel_all(self.home.folder, jobs := live_jobs(self._state()))
+        return has_stopped and not any(is_running(self.home.folder, job) for job in jobs)
 
     async def _end_the_run(self, deadline: float) -> None:
         asked = None

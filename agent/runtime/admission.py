@@ -6,7 +6,7 @@ from dataclasses import replace
 from datetime import datetime
 
 from agent.state.attempt import InTool
-from agent.state.model import AgentState, Stop
+from agent.state.model import AgentState, Call, Stop
 from agent.state.queries import open_calls
 from agent.store.backoff import Backoff, clear_backoff, read_backoff, write_backoff
 from agent.store.catalog import next_run_of
@@ -27,7 +27,7 @@ def refusal(
         clear_backoff(home)  # it has gone on elsewhere since
         return NOT_DUE
     earlier = backoff = read_backoff(home)
-    if has_crashed and (backoff := _after_a_crash(home, loaded, earlier, now)) != earlier:
+    if has_crashed and (backoff := _after_a_crash(home, loaded.state, earlier, now)) != earlier:
         write_backoff(home, backoff)
     if not backoff.holds(now):
         return None
@@ -48,26 +48,24 @@ def marked_as_importing(home: Home) -> Iterator[None]:
             home.importing.unlink()
 
 
-def _after_a_crash(home: Home, loaded: Loaded, backoff: Backoff, now: datetime) -> Backoff:
+def _after_a_crash(home: Home, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
     """All of a worker's agents die together. It counts against those whose own code was running."""
-    state = loaded.state
     if home.importing.exists():
         home.importing.unlink()
-        backoff = backoff.after_crash("Its tools file was being imported.", now)
-    elif loaded.end.seq == backoff.seq:  # it has not run since the last one
-        return backoff
-    elif running := _running_tools(state):
-        if running <= _tools_that_worked(state, after=backoff.calls_made):
-            backoff = Backoff()
-        backoff = backoff.after_crash(f"Its tool {', '.join(sorted(running))} was running.", now)
-    else:
+        return backoff.after_crash("Its tools file was being imported.", now)
+    if not (running := _running_calls(state)):
         return Backoff()
-    return replace(backoff, seq=loaded.end.seq, calls_made=state.calls_made)
+    if (latest := max(call.number for call in running)) <= backoff.call:  # it has been counted
+        return backoff
+    if (names := {call.name for call in running}) <= _tools_that_worked(state, backoff.call):
+        backoff = Backoff()
+    cause = f"Its tool {', '.join(sorted(names))} was running."
+    return replace(backoff.after_crash(cause, now), call=latest)
 
 
-def _running_tools(state: AgentState) -> set[str]:
+def _running_calls(state: AgentState) -> list[Call]:
     tasks = (task for task in state.tasks.in_progress() if task.phase == InTool())
-    return {call.name for task in tasks for call in open_calls(state, task.id)[:1]}
+    return [call for task in tasks for call in open_calls(state, task.id)[:1]]
 
 
 def _tools_that_worked(state: AgentState, after: int) -> set[str]:

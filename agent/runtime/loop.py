@@ -108,6 +108,7 @@ class Loop:
         if (others_wait := self._stop.others_wait) and self._acted_at and not self._is_yielding:
             seconds = SLICE_SECONDS_WITH_MCP if self._log.state.options.mcp else SLICE_SECONDS
             self._is_yielding = time.monotonic() - self._acted_at > seconds and others_wait()
+            self._is_yielding = self._is_yielding and not self._waiter.must_stay
         return self._is_yielding
 
     async def _turn(self) -> Stop | None:

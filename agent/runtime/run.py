@@ -136,6 +136,8 @@ class Run:
             await self._protection.begin()
             if self._is_queueing:
                 await InboxReader(log, self._stop).read()
+                if log.state.options.mirror_files:  # for a worker that lacks the workspace
+                    await self._snapshots.begin()
                 return QUEUED
             return await self._loop.run()
         except Pause as pause:

@@ -8,10 +8,12 @@ from datetime import datetime
 from typing import TypeVar
 
 from agent.clock import Clock
+from agent.jobs.runner import is_running
 from agent.runtime.clock_changes import ClockWatch
 from agent.runtime.event_log import EventLog
 from agent.state.durations import format_time
 from agent.state.model import Stop
+from agent.state.queries import live_jobs
 from agent.stopping import Interrupted, StopRequest
 
 POLL_SECONDS = 0.2  # between two looks at the inbox
@@ -39,8 +41,20 @@ class NotReadyError(Exception):
 
 class Waiter:
     def __init__(self, log: EventLog, stop: StopRequest, clock: Clock, *, no_wait: bool) -> None:
-        self._log, self.stop, self.clock, self.no_wait = log, stop, clock, no_wait
+        self._log, self.stop, self.clock, self._no_wait = log, stop, clock, no_wait
         self.clock_watch = ClockWatch(log, clock)
+
+    @property
+    def no_wait(self) -> bool:
+        return self._no_wait and not self.must_stay
+
+    @property
+    def must_stay(self) -> bool:
+        """Whether a command runs here that the next worker, on another machine, could not reach."""
+        state, folder = self._log.state, self._log.writer.home.folder
+        if not (self.stop.is_a_workers and state.options.temporal and state.options.mirror):
+            return False
+        return any(job.executor == "local" and is_running(folder, job) for job in live_jobs(state))
 
     async def wait(
         self, work: Awaitable[T], *, grace: str | None = None, timeout: float | None = None

@@ -146,3 +146,4 @@ class Quirks(Frozen):
     window_stated: str = ""  # what --context-tokens or the server said when that was learnt
     reasoning_after: NonNegativeInt | None = None  # reasoning up to this call number is refused
     not_before: AwareDatetime | None = None  # from a long Retry-After
+    failing_since: AwareDatetime | None = None  # the first such since the last reply

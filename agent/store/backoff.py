@@ -27,8 +27,7 @@ class Backoff(Frozen):
     until: AwareDatetime | None = None
     errors: int = 0
     crashes: int = 0
-    seq: int = 0  # the journal's end at the last crash
-    calls_made: int = 0  # by then
+    call: int = 0  # the number of the call that the last crash cut off
 
     @property
     def has_given_up(self) -> bool:

@@ -68,7 +68,12 @@ def _not_running(
     if summary.reason in _READY and is_served(home, loaded.state):
         waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
         text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
+        if loaded.state.options.temporal and loaded.state.options.mirror:
+            text += " A worker that cannot open it says why in its own output."
         return text if waited >= limit else None
+    failing = (now - (loaded.state.quirks.failing_since or now)).total_seconds()
+    if failing >= limit and summary.reason == "provider" and is_served(home, loaded.state):
+        return f"Its provider has been failing for {format_duration(failing)}."
     stall = _stall(home, summary, loaded.state, now, limit)
     return stall and f"It has stalled: {stall}."
 

@@ -1,8 +1,11 @@
 """Connect to Temporal, and wake an agent's workflow. The SDK is imported only when it is used."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import cache
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -12,6 +15,7 @@ from agent.state.clean import Cleaner, one_line
 
 if TYPE_CHECKING:
     from temporalio.client import Client
+    from temporalio.runtime import Runtime
 
 REQUEST_SECONDS = 10
 
@@ -33,7 +37,18 @@ async def connect(address: str, settings: Settings) -> "Client":
         raise UsageError(f"Bad Temporal setting: {_cause(error, settings)}") from None
     config["target_host"] = address
     async with reaching(address, settings):
-        return await Client.connect(**config)
+        return await Client.connect(**config, runtime=_runtime())
+
+
+@cache
+def _runtime() -> "Runtime":
+    """The SDK's default prints its warnings. These go to the `stayer` logger."""
+    from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+
+    forwarding = LogForwardingConfig(logging.getLogger("stayer"))
+    return Runtime(
+        telemetry=TelemetryConfig(logging=replace(LoggingConfig.default, forwarding=forwarding))
+    )
 
 
 async def wake(client: "Client", id: str, queue: str, settings: Settings) -> None:

@@ -51,12 +51,12 @@ class TemporalScheduler:
         async with worker:
             queue = self._settings.stayer_temporal_queue
             await self._runner.announce(f"the queue {queue} at {self._address}")
-            handing_over = asyncio.create_task(self._hand_over_notes(client))
+            watching = asyncio.create_task(self._watch(client))
             try:
                 while not self._runner.signals:
                     await asyncio.sleep(0.2)
             finally:
-                handing_over.cancel()
+                watching.cancel()
                 if not self._runner.signals:
                     self._runner.drain()
         return True
@@ -67,10 +67,13 @@ class TemporalScheduler:
             with must_reach(bucket.url):
                 await threads.run(partial(bucket.get, "probe"))
         client = await connect(self._address, self._settings)
+        await self._check(client)
+        return client
+
+    async def _check(self, client: Client) -> None:
         async with reaching(self._address, self._settings):
             request = DescribeNamespaceRequest(namespace=client.namespace)
             await client.workflow_service.describe_namespace(request)
-        return client
 
     @activity.defn(name=ACTIVITY)
     async def _run_agent(self, schedule: Schedule) -> Schedule:
@@ -104,15 +107,27 @@ class TemporalScheduler:
                 is_cancelled = True
         return run.result()
 
-    async def _hand_over_notes(self, client: Client) -> None:
+    async def _watch(self, client: Client) -> None:
+        """Report an outage of the server, and hand over the wake-ups that others could not send."""
+        is_down = False
         while True:
-            with suppress(Pause, UnreachableError, OSError):  # a note stays until it is delivered
-                for id, delete in await threads.run(
-                    lambda: [*notes(self._runner.dir, self._bucket)]
-                ):
-                    await wake(client, id, self._settings.stayer_temporal_queue, self._settings)
-                    await threads.run(delete)
+            try:
+                await self._check(client)
+                if is_down:
+                    await self._runner.notice("Temporal answers again.")
+                is_down = False
+                await self._hand_over_notes(client)
+            except Pause as pause:
+                if not is_down:
+                    await self._runner.notice(f"{pause} The worker keeps trying.")
+                is_down = True
             await asyncio.sleep(NOTES_SECONDS)
+
+    async def _hand_over_notes(self, client: Client) -> None:
+        with suppress(UnreachableError, OSError):  # a note stays until it is delivered
+            for id, delete in await threads.run(lambda: [*notes(self._runner.dir, self._bucket)]):
+                await wake(client, id, self._settings.stayer_temporal_queue, self._settings)
+                await threads.run(delete)
 
 
 def _look(home: Home, *, is_current: bool) -> tuple[NextRun, Backoff]:

@@ -73,9 +73,9 @@ class Runner:
             self.running.remove(stop)
 
     async def announce(self, source: str) -> None:
-        await self._notice(f"Running the agents of {source}, {self.concurrency} at a time.")
+        await self.notice(f"Running the agents of {source}, {self.concurrency} at a time.")
 
-    async def _notice(self, text: str) -> None:
+    async def notice(self, text: str) -> None:
         await _call(self.on_notice, Cleaner(self.settings.secrets).text(text))
 
     async def _run(self, home: Home, stop: StopRequest) -> bool:
@@ -99,12 +99,12 @@ class Runner:
             outcome = await threads.run(partial(_backed_off, home, outcome))
         await self._report(home.id, outcome, cause, was_opened=state is not None)
         if state and state.connection == MOCK and outcome.status == "completed":
-            await self._notice(f"No language model worked on {home.id}: its provider is the mock.")
+            await self.notice(f"No language model worked on {home.id}: its provider is the mock.")
         return outcome.reason not in ("held", "mirror", "disk", "backoff")
 
     def _observe(self, id: str, own: Observer | None, event: Event) -> object:
         async def pass_on(text: str) -> None:
-            await self._notice(f"{id}: {text}")
+            await self.notice(f"{id}: {text}")
             if own and inspect.isawaitable(result := own(event)):
                 await result
 

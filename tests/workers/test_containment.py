@@ -166,6 +166,13 @@ def test_a_rate_limit_holds_back_all_agents_and_they_return_one_at_a_time(fleet,
     assert len(server.requests) == 7 and worker.poll() is None
 
 
+def test_health_reports_a_provider_that_keeps_failing(lab, fleet, monkeypatch):
+    fleet.submit("a", lambda seen: error(503, "Down", retry_after=60))
+    assert fleet.work().code == 75 and lab.cli("--health").code == 0
+    monkeypatch.setenv("STAYER_STALL_SECONDS", "0.01")
+    assert "Its provider has been failing" in lab.cli("--health").out
+
+
 def test_the_errors_of_one_request_hold_back_no_other_agent(fleet, server):
     fleet.submit("bad", lambda seen: error(500, "This request breaks me", retry_after=600))
     fleet.submit("good")

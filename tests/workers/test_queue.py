@@ -129,14 +129,18 @@ def test_a_schedule_goes_on_after_a_failed_cycle_and_ends_after_three(lab, fleet
 
 
 @pytest.mark.slow
-def test_a_long_command_holds_no_place(lab, fleet):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_a_long_command_holds_no_place(lab, fleet, is_stopped):
     lab.plan({"id": "t", "run": HELD})
     Agent(id="a", plan="plan.json").submit()
     fleet.submit("b")
     fleet.worker("--concurrency", "1")
     fleet.until("b", "done")
+    if is_stopped:
+        assert lab.cli("--stop", "a").code == 0
     lab.release()
-    fleet.until("a", "done")
+    time.sleep(2)
+    fleet.until("a", "stopped" if is_stopped else "done")
     assert lab.ledger() == ["started"]
 
 

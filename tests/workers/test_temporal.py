@@ -130,6 +130,20 @@ def test_a_schedule_is_stopped_between_cycles_and_by_hand(lab, fleet, temporal, 
     assert Agent(resume=Agent(resume="a").fork()).show()["reason"] == "forked"
 
 
+def test_the_workspace_travels_and_a_command_keeps_its_agent_in_place(lab, fleet, temporal):
+    mirror = lab.scratch / "mirror"
+    lab.write("project/input", "from the laptop\n")
+    plan = lab.plan({"run": f"sleep 8; cat input >> {lab.root}/ledger"})
+    where = {"temporal": temporal.address, "mirror": mirror, "mirror_files": True}
+    Agent(id="a", plan=plan, workspace="project", **where).submit()
+    shutil.rmtree(lab.root / "project")
+    through = ("--temporal", temporal.address, "--mirror", mirror)
+    workers = [fleet.worker("--dir", lab.scratch / name, *through) for name in ("one", "two")]
+    fleet.until("a", "done", mirror=mirror)
+    assert lab.ledger() == ["from the laptop"]
+    assert not any("sleeping (command)" in one.err for one in workers)
+
+
 def test_tls_and_an_api_key_come_from_the_settings(lab, fleet, temporal):
     key = "made-up-temporal-key"
     with closing(TlsFront(temporal.port, lab.scratch / "ca.pem")) as front:
@@ -208,7 +222,7 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
         added = worker("added")
         until(lambda: answer_approvals() or len(approved) >= 20, 300)
         temporal.close()
-        answer_approvals()
+        until(lambda: answer_approvals() or "The worker keeps trying" in kept.err)
         temporal.boot()
         until(answer_approvals, 600)
         held = payloads(temporal.histories())

@@ -61,10 +61,14 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
 
 
 def show_continuation(out: Terminal, agent: Overview, args: Namespace) -> None:
-    lead = (
-        "It is left to a worker. Without one, continue" if agent["left_to_workers"] else "Continue"
-    )
-    out.say(f"{lead} with: ", (command(args, "--resume", agent["id"]), "bold"))
+    lead, flags = "Continue with: ", ["--resume", agent["id"]]
+    if agent["left_to_workers"] and agent["status"] != "crashed":
+        lead = "It is left to a worker. Without one, continue with: "
+    elif agent["has_workers"] and agent["reason"] in ("approval", "question"):
+        lead = "Once it is answered, a worker goes on. Without one, continue with: "
+    elif agent["has_workers"]:
+        flags.insert(0, "--queue")
+    out.say(lead, (command(args, *flags), "bold"))
 
 
 def _show_commands(out: Terminal, agent: Overview) -> None:

@@ -80,6 +80,8 @@ class CommandPerformer:
             f"{GRACE_SECONDS} s to finish; after that it keeps running, and --resume collects its "
             "result. A second Ctrl+C ends it."
         )
+        if self.waiter.stop.is_a_workers:
+            grace = f"Stopping. If {shown} does not finish soon, it keeps running."
         await log.before_effect()
         if await self.jobs.is_started(job):
             whose = f"the commands of {task.parent}" if task.parent else shown

@@ -124,7 +124,11 @@ class ModelClient:
         )
 
     async def _store_retry_time(self, time: datetime) -> None:
-        self._log.record(ev.QuirksLearnt(quirks=replace(self._log.state.quirks, not_before=time)))
+        quirks = self._log.state.quirks
+        since = quirks.failing_since or self._waiter.clock.now()
+        self._log.record(
+            ev.QuirksLearnt(quirks=replace(quirks, not_before=time, failing_since=since))
+        )
         await self._log.sync()
         if self._waiter.no_wait:
             raise NotReadyError.until("provider", "the provider", time)
@@ -154,7 +158,9 @@ class ModelClient:
     def _learn(self, prompt: Prompt, reply: Reply, dropped_past: int | None) -> None:
         quirks, window, note = self._log.state.quirks, self.context.shrunk, ""
         charged = quirks.charged or bool(reply.cost)
-        learnt = replace(quirks, answered=True, not_before=None, charged=charged)
+        learnt = replace(
+            quirks, answered=True, not_before=None, failing_since=None, charged=charged
+        )
         if prompt.images:
             learnt = replace(learnt, vision=True)
         if window:  # stored only now that a request has fitted it
