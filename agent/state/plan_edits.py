@@ -28,7 +28,7 @@ def edited(tasks: Tasks, new: Definition) -> Tasks:
 
 
 def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
-    """One in progress is only marked: its worker ends its command, and then the task."""
+    """One in progress is only marked: the run ends its command, and then the task."""
 
     def skip(one: Task) -> Task:
         if one.status != "in_progress":

@@ -45,6 +45,14 @@ def test_a_repair_that_changes_nothing_leaves_the_failure(lab, server, ending):
     assert "There is no answer" in outcome.report.read_text()
 
 
+@pytest.mark.parametrize(("old", "exit_code"), [("false", 0), ("not in the file", 1)])
+def test_a_repair_that_corrects_a_file_has_the_task_run_again(lab, server, old, exit_code):
+    lab.write("job.sh", "echo ran >> ledger; false")
+    fix = call("edit_file", path="job.sh", old=old, new="true")
+    script(lab, server, add("sh job.sh"), repair_1=[fix, done()])
+    assert run(lab).exit_code == exit_code and lab.ledger() == ["ran"] * (2 - exit_code)
+
+
 @pytest.mark.parametrize(
     "command",
     ["true", f"{WRONG} || true", f"{WRONG}; exit 0", f"{WRONG} 2>&1 | tail", "false || echo no"],

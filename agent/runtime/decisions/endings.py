@@ -6,6 +6,7 @@ from agent.prompt import feedback
 from agent.runtime.actions import Record
 from agent.runtime.decisions.commands import after_cut_off, how_it_ended, new_job, with_its_item
 from agent.runtime.decisions.confinement import with_sandbox_note
+from agent.runtime.decisions.recovery import retry_after_repair
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Ending, Job
 from agent.state.clean import one_line
@@ -41,7 +42,7 @@ def conclude(state: AgentState, task: Task, ending: Ending) -> Record:
         return Record([failed(task, f"Its item does not fit the check: {error}.")])
     if checks:
         return new_job(state, task, checks[0], task.definition.timeout, is_check=True)
-    return Record([finished(task, "completed", ending.result)])
+    return Record([*retry_after_repair(state, task), finished(task, "completed", ending.result)])
 
 
 def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:

@@ -5,14 +5,16 @@ from itertools import count
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.clean import one_line
-from agent.state.flat_task import FlatTask
+from agent.state.flat_task import FlatTask, flattened
 from agent.state.model import AgentState
 from agent.state.queries import (
     due_for_repair,
     has_a_real_model,
     is_reviewed_by_default,
     lacks_its_output,
+    messages_of,
 )
+from agent.state.task import Task
 
 
 def repair(state: AgentState) -> Record | None:
@@ -32,6 +34,19 @@ def repair(state: AgentState) -> Record | None:
         role="repair",
     )
     return Record([ev.TaskAdded(task=added)])
+
+
+def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
+    """A repair that has corrected a file need not also ask for its task to run again."""
+    if not ((failed := state.tasks.get(task.repair_of)) and failed.can_be_repaired):
+        return []
+    messages = messages_of(state, task.id)
+    worked = {one.call_id for one in messages if one.role == "tool" and not one.failed}
+    called = {call.name for one in messages for call in one.calls if call.id in worked}
+    if called.isdisjoint(("edit_file", "write_file")):
+        return []
+    same = FlatTask(**flattened(Task(failed.definition)))
+    return [ev.TaskEdited(task=same, changed=(), by=task.id, reason="It has changed files.")]
 
 
 def review(state: AgentState) -> Record | None:
