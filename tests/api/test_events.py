@@ -32,6 +32,7 @@ def test_any_seq_continues_without_a_gap_over_segments_and_runs(lab, monkeypatch
     assert every[-1].model_dump()["seq"] == every[-1].seq
 
 
+@pytest.mark.slow
 def test_from_another_process_over_a_kill(lab):
     lab.plan({"run": HELD})
     running = lab.start("--id", "a", "--plan", "plan.json")

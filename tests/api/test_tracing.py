@@ -77,6 +77,7 @@ def test_a_run_from_the_command_line(lab, server, collector):
     assert "execute_tool mark" not in [one["name"] for one in spans(collector)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capture", ["", "true"])
 def test_an_applications_provider_and_content_only_if_asked(
     server, collector, monkeypatch, capture

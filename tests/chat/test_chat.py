@@ -172,6 +172,7 @@ def test_one_memory_for_chat_and_work(lab, server):
     assert "rhodium" not in last_chat(server).text
 
 
+@pytest.mark.slow
 def test_on_a_terminal_it_edits_streams_and_recalls_lines(lab, server, api):
     memory().add("Is it raining?")
     server.will(Say("Not \x1b[31m today."), Say("Broken off", cut_off=True), Say("Asked again."))
@@ -212,6 +213,7 @@ def test_an_extraction_that_was_missed_is_caught_up(server):
     assert "Okafor" not in server.requests[-1].last
 
 
+@pytest.mark.slow
 def test_a_typed_line_does_not_wait_for_a_slow_extraction(lab, server):
     server.will(Say("Noted."), Stall(), Stall())
     terminal = lab.terminal("--chat", "--user", "ann")

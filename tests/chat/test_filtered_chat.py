@@ -26,6 +26,7 @@ def refusals(server):
     return sum("grisly" in seen.text for seen in server.requests)
 
 
+@pytest.mark.slow
 def test_a_refused_turn_is_kept_and_reaches_no_later_prompt(lab, server):
     chat(lab, "My dog is Biscuit.")
     with pytest.raises(Pause, match=r"content filter refused that message.*It is saved"):

@@ -156,6 +156,7 @@ def test_a_chat_without_tools_is_told_of_an_unfinished_turn_and_can_be_stopped(l
         assert notice in lab.said()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["timeout", "cancel", "close", "stop"])
 def test_a_turn_is_ended_in_a_tool_which_is_then_not_repeated(lab, agent, effects, how):
     async def cut_off():
@@ -275,6 +276,7 @@ def test_a_kill_of_the_command_line_in_a_tool(lab, server, again):
     assert "outcome unknown" in ran.err and "outcome unknown" in server.requests[1].text
 
 
+@pytest.mark.slow
 def test_approval_when_piped_and_on_a_terminal(lab, server):
     lab.write("tools.py", TOOLS)
     server.will(call("gated", text="A"), Say("One."), call("gated", text="B"), Say("Two."))

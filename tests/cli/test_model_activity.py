@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from lab import HELD, until
 from PIL import Image
 from scripted import call, done, plan
@@ -12,6 +13,7 @@ MESSAGE = "The pump <b>leaks</b> \x1b[2J\nCompleted: a"
 SHOWN = "The pump <b>leaks</b> \\x1b[2J\n    Completed: a"
 
 
+@pytest.mark.slow
 def test_a_message_reaches_every_view_while_the_run_goes_on(lab, server, servers):
     hook = servers()
     hook.pages["/hook"] = {}
@@ -40,6 +42,7 @@ def test_a_message_from_a_member_of_a_sweep_is_printed(lab, server):
     assert "Message from the model: Pt is contaminated" in lab.cli("--plan", "plan.json").err
 
 
+@pytest.mark.slow
 def test_a_background_command_is_shown_from_start_to_end(lab, server):
     server.will(call("run_command", command=f"expr 40 + 2; {HELD}", background=True))
     server.will(call("check_command", wait=3600), done())

@@ -52,6 +52,7 @@ def has_ended(pid):
         return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", ["timeout 1h", "setsid -w", "timeout 1h env -i"])
 @pytest.mark.parametrize("how", ["--stop", "--stop after a kill", "timeout"])
 def test_ending_a_command_ends_what_has_left_its_group(lab, wrapper, how):
@@ -68,6 +69,7 @@ def test_ending_a_command_ends_what_has_left_its_group(lab, wrapper, how):
     until(lambda: has_ended(int((lab.root / "pid").read_text())), 5)
 
 
+@pytest.mark.slow
 def test_stop_says_so_if_a_command_lives_on(lab):
     running = lab.start("--id", "a", "--plan", lab.plan({"run": f"echo $PPID > pid; {HELD}"}))
     until(lab.ledger)

@@ -30,6 +30,7 @@ def faults():
     return " ".join(fault for agent in Agent.health() for fault in agent.faults)
 
 
+@pytest.mark.slow
 def test_pauses_failures_and_completion_are_reported_once_each(lab, server, hook, clock):
     for replies in (
         [call("gated", text="x")],
@@ -66,6 +67,7 @@ def test_a_bad_url_or_a_missing_extra_is_refused(lab, monkeypatch):
     assert not lab.dir.exists()
 
 
+@pytest.mark.slow
 def test_health_finds_a_stall_and_a_crash(lab, server, hook, monkeypatch):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "2")
     server.will(Stall())

@@ -56,6 +56,7 @@ def test_show_says_when_it_leaves_commands_out(lab):
     assert text.count("  | part") == 5 and "shown for 5 of the 7 commands" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [(), ("--json",)])
 def test_follow_prints_each_line_once(lab, flags):
     command = f"seq 2; echo ready >> ledger; {AWAIT_MORE}; echo 3; printf '{HOSTILE}\\n'; {HELD}"

@@ -58,6 +58,7 @@ def test_contents_are_stored_once_and_an_append_stores_only_the_end(lab, server)
     assert 3_000_000 < stored(lab) < 3_300_000
 
 
+@pytest.mark.slow
 def test_an_agent_on_a_schedule_stays_within_its_budget(lab, server, clock):
     step = sh("head -c 30000 /dev/urandom > latest; cp latest previous")
     server.rule, sizes = step + done(), []

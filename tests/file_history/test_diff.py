@@ -139,6 +139,7 @@ def test_agents_that_are_kept_in_the_workspace_itself_are_left_out(lab, server):
     assert [one["path"] for one in Agent(resume="a", dir=".").diff()] == ["one", "two"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"x" + data[1:]])
 def test_damage_is_named_and_nothing_wrong_is_restored(lab, server, damage):
     lab.write("a", "old")

@@ -34,6 +34,7 @@ def worked(lab, server):
     return [*trees, tree(lab.root)]
 
 
+@pytest.mark.slow
 def test_it_asks_saves_what_it_overwrites_and_resets_the_tasks(lab, server, worked):
     stored = lab.stored()
     assert lab.cli("--undo", "a").code == 2 and "Nothing was" in lab.piped("n", "--undo", "a").out
@@ -106,6 +107,7 @@ def test_an_edit_after_a_crash_is_not_taken_for_the_agents(lab, server):
     assert (undone.removed, list(undone.left)) == (("own",), ["notes"])
 
 
+@pytest.mark.slow
 def test_one_that_is_cut_off_must_be_finished_first(lab, worked, monkeypatch):
     class Dying(Disk):
         def rename(self, source, target):
@@ -150,6 +152,7 @@ def test_deleting_reclaims_the_history_and_the_copies(lab, server, action):
     assert lab.cli(*action, "--yes").code == 0 and not list(lab.dir.iterdir()) and kept.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [["--at", "t1"], ["--at", "t3"], []])
 def test_a_fork_gets_the_files_of_its_moment(lab, server, worked, at):
     new = lab.scratch / "new/folder"

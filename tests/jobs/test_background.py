@@ -167,6 +167,7 @@ def test_it_cannot_be_started_with_no_way_to_check_it(lab, server):
     assert "leave out `background`" in server.requests[-1].last and not lab.ledger()
 
 
+@pytest.mark.slow
 def test_the_tasks_timeout_holds_while_the_task_is_paused(lab, server):
     server.will(start(), once_it_runs(lab, call("ask_user", question="Well?")))
     assert lab.run_task(task={"timeout": 3}, yes=True).reason == "question"

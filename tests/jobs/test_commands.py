@@ -43,6 +43,7 @@ def power_cut(lab, running):
     until(lambda: has_ended(supervisor.pid))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "ends_first"),
     [
@@ -69,6 +70,7 @@ def test_a_command_outlives_the_runner(lab, server, number, ends_first):
     assert server.requests[-1].results == ["exit code 3\nthe result\n"]
 
 
+@pytest.mark.slow
 def test_a_command_outlives_a_closed_terminal(lab):
     terminal = lab.terminal("--id", "a", "--plan", str(lab.plan({"run": f"{HELD}; echo end"})))
     until(lab.ledger)
@@ -85,6 +87,7 @@ def test_a_timeout_ends_the_whole_group(lab):
     until(lambda: is_gone(lab), 5)
 
 
+@pytest.mark.slow
 def test_a_timeout_holds_with_no_runner(lab):
     running = lab.start("--id", "a", "--plan", lab.plan({"run": STUBBORN, "timeout": "2s"}))
     until(lambda: has_a_pid(lab))
@@ -179,6 +182,7 @@ def test_a_reused_pid_is_never_signalled(lab):
             stranger.kill()
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_agent_leaves_the_originals_command_alone(lab):
     running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD}))
     until(lab.ledger)

@@ -32,6 +32,7 @@ BARS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frame", BARS.values(), ids=BARS)
 @pytest.mark.parametrize("frames", [1000, 100_000])
 def test_redraws_do_not_push_out_a_warning(lab, server, frame, frames):
@@ -97,6 +98,7 @@ def test_output_is_read_as_it_comes_and_once_it_is_packed(lab, monkeypatch):
     assert last_lines(*job, 5) == ["[redacted]", "2%", "µm\\x07"]
 
 
+@pytest.mark.slow
 def test_output_past_what_is_kept_is_still_read_as_it_comes(lab):
     flood = f"yes {'x' * 99} | head -c 66000000; echo first"
     running = lab.start("--id", "a", "--plan", lab.plan({"run": f"{flood}; {HELD}; echo second"}))

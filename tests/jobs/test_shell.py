@@ -177,6 +177,7 @@ def test_no_password_is_asked_for(lab, prompt):
     assert "terminal prompts disabled" in cloned and read.startswith("exit code 1")
 
 
+@pytest.mark.slow
 def test_what_python_printed_before_its_timeout_is_kept(lab):
     script = "import time; print('step 1'); time.sleep(600)"
     [result] = results(lab, {"run": f'{sys.executable} -S -c "{script}"', "timeout": 2})
@@ -241,6 +242,7 @@ def test_a_background_job_lasts_as_long_as_what_it_started(lab):
         assert psutil.Process(int((lab.root / "pid").read_text())).status() == psutil.STATUS_ZOMBIE
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("vim"), reason="vim is not installed")
 def test_vim_does_not_wait_and_still_runs_its_commands(lab):
     lab.write("f", "a\n")

@@ -43,6 +43,7 @@ def test_its_key_alone_chooses_nothing_and_commands_keep_it(lab, claude):
     assert lab.state()["connection"]["provider"] == "mock" and not claude.requests
 
 
+@pytest.mark.slow
 def test_a_goal_from_the_command_line_with_caching_and_its_price(lab, claude):
     cached = {"cache_read_input_tokens": 9000, "cache_creation_input_tokens": 900}
     command = call("run_command", command='echo "key: ${ANTHROPIC_API_KEY:-none}"')

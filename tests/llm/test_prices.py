@@ -81,7 +81,7 @@ def test_a_free_variant_is_not_charged_its_makers_price(lab, server, hosted):
 def test_a_price_that_falls_at_night_is_counted_at_its_highest(lab, server, hosted):
     hosted("https://api.deepseek.com")
     server.rule = spending((1_000_000, 0))
-    lab.run_task(model="deepseek-chat", max_steps=1)
+    lab.run_task(model="deepseek-chat-v3-0324", max_steps=1)  # retired, so its prices stay
     assert lab.state()["usage"]["cost"] == pytest.approx(0.27)
 
 

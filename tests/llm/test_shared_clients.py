@@ -221,6 +221,7 @@ def test_a_redirect_keeps_cookies_and_gives_no_key_to_another_server(
     assert "authorization" not in elsewhere.headers and elsewhere.raw == moved.raw
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("event", ["[DONE]", '{"error": {"message": "overloaded"}}'])
 def test_a_stream_is_read_up_to_its_end_or_an_error(lab, server, event):
     whole = json.dumps({"choices": [{"delta": {"content": "Streamed."}, "finish_reason": "stop"}]})

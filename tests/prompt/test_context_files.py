@@ -20,6 +20,7 @@ def test_the_planner_and_the_task_get_both_and_the_banner_says_so(lab, server):
     assert "Voigt" in server.requests[-1].last
 
 
+@pytest.mark.slow
 def test_they_can_be_turned_off_and_that_is_remembered(lab, server):
     lab.write("AGENTS.md", "Use SI units.")
     lab.write(SKILL, FRONT)

@@ -73,6 +73,7 @@ def test_a_finding_links_to_its_step_and_the_output_that_has_it(lab, server):
         assert f'href="#{name}"' in page and f'id="{name}"' in page and name in steps
 
 
+@pytest.mark.slow
 def test_each_cycles_answer_is_kept_and_the_latest_are_listed(lab, server, clock):
     for cycle in range(1, 24):
         server.will(GIVE_UP if cycle == 22 else done(f"Level {cycle}"))

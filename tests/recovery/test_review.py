@@ -43,6 +43,7 @@ def test_what_was_skipped_and_a_changed_check_are_put_before_it(lab, server):
     assert "[skipped] task-2" in shown and "verify.sh" in shown.partition("Warnings")[2]
 
 
+@pytest.mark.slow
 def test_one_task_a_plan_file_and_the_mock_get_none_unless_it_is_asked_for(lab, server):
     lab.write("sim.sh", "")
     lab.plan("One", "Two")

@@ -65,7 +65,7 @@ def test_the_command_of_a_crashed_agent_is_ended_at_the_resume(lab):
     running = lab.start(*START)
     until(lab.ledger)
     running.signal(9).wait()
-    assert "resumed" in lab.cli("--skip", "a", "slow").err
+    assert "next runs" in lab.cli("--skip", "a", "slow").err
     assert lab.resume().exit_code == 0 and lab.ledger() == ["started", "last"]
 
 

@@ -9,6 +9,7 @@ from scripted import Stall, call, done
 from agent import Agent
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_stop_in_the_second_of_three_calls(lab, server, number):
     server.will(call("mark", text="1") + call("mark_and_block", text="2") + call("mark", text="3"))

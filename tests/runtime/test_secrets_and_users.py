@@ -105,6 +105,7 @@ def test_a_plan_can_watch_any_file(lab, outside):
     assert len(Agent(resume="a").preview().stale) == 1
 
 
+@pytest.mark.slow
 def test_a_named_user_reaches_only_their_own_agents(lab):
     for user in ("bob", "alice"):
         lab.run(id=f"of-{user}", user=user, plan=lab.plan({"run": "true"}))

@@ -132,6 +132,7 @@ def new_york(monkeypatch):
     time.tzset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("every", "start", "gaps"),
     [
@@ -157,11 +158,13 @@ def test_a_file_without_an_end_is_refused(lab, flag):
         lab.run("G", **{flag: "/dev/zero"})
 
 
+@pytest.mark.slow
 def test_a_dotenv_without_an_end_is_refused(lab):
     (lab.root / ".env").symlink_to("/dev/zero")
     assert ".env is over the limit" in lab.cli("--list").err
 
 
+@pytest.mark.slow
 def test_a_plan_and_instructions_come_from_pipes_and_are_not_reread(lab, server):
     server.will(call("ask_user", question="Which?"), done())
     lab.write("plan.yaml", "- Think")

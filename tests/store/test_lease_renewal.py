@@ -12,6 +12,7 @@ from agent import Agent
 from agent.store.lease import Lease
 
 
+@pytest.mark.slow
 def test_filelock_cannot_take_a_lease_that_is_being_renewed(lab, server, monkeypatch):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "1")
     server.will(Stall())

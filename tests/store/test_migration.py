@@ -158,6 +158,7 @@ def files(lab):
     return {path: path.read_bytes() for path in lab.root.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_reads_as_the_release_read_it_and_no_byte_changes(lab, stored, name):
     views, before = stored(name).views, files(lab)

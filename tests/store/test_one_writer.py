@@ -39,6 +39,7 @@ def test_of_eight_resumers_one_runs_even_without_flock(lab, server, monkeypatch,
     assert winner.finish().code == 0 and lab.ledger() == ["1", "2"] and len(server.requests) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("during", ["a tool", "a model call"])
 def test_a_suspended_holder_writes_and_starts_nothing_when_it_wakes(
     lab, server, monkeypatch, during
@@ -74,6 +75,7 @@ def leave_a_foreign_lease(lab, server):
     return lease
 
 
+@pytest.mark.slow
 def test_another_hosts_lease_is_refused_while_renewed_and_then_taken(lab, server, monkeypatch):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "2")
     lease = leave_a_foreign_lease(lab, server)
@@ -89,6 +91,7 @@ def test_a_lease_dated_in_the_future_by_a_wrong_clock_is_taken(lab, server, monk
     assert lab.cli("--resume").code == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", [b"", bytes(60)])
 def test_a_damaged_lease_is_taken(lab, server, monkeypatch, content):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "1")
@@ -108,6 +111,7 @@ def compute():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("clock_step", [0, 3600, -3600])
 def test_a_live_local_holder_is_never_replaced(lab, server, monkeypatch, clock_step):
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "0.3")

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import get_args, get_type_hints
 
+import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel
@@ -142,6 +143,7 @@ class QuickDisk(Disk):
         pass
 
 
+@pytest.mark.slow
 @settings(
     derandomize=True,
     database=None,

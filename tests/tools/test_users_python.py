@@ -324,6 +324,7 @@ def test_a_tools_file_has_no_package(lab, start):
     assert start(source).finish().code == 0 and lab.ledger() == ["('helper', False)"]
 
 
+@pytest.mark.slow
 def test_a_cut_off_call_that_has_ended_does_not_hurry_the_exit(lab, server, start):
     source = """
         def save():

@@ -29,6 +29,7 @@ def test_text_stays_text(page):
     assert "<img" not in html and "<script" not in html and "&lt;script&gt;" in html
 
 
+@pytest.mark.slow
 def test_it_stays_under_5_mb_and_says_what_it_left_out(lab, server):
     swollen = "\"'\x01" * 1300
 

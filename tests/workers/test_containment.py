@@ -102,6 +102,7 @@ def test_a_per_agent_function_that_raises_harms_only_that_agent(fleet):
     assert "KeyError" in fleet.listed()["b"].detail
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["tool crash", "tools file"])
 def test_one_that_kills_the_worker_is_backed_off_and_then_left_alone(lab, fleet, where):
     fleet.submit("bad", lambda seen: call("crash"), tools=[lab.write("own.py", CRASH)])

@@ -102,6 +102,7 @@ def test_an_earlier_message_does_not_start_an_agent_that_was_reset(lab, fleet, r
     assert lab.ledger() == [*before, "A"]
 
 
+@pytest.mark.slow
 def test_one_that_waits_is_unloaded_and_is_not_written_to(lab, fleet):
     fleet.submit("sleeps", [call("wait", seconds=3600)])
     fleet.submit("asks", [call("gated", text="x")])
@@ -181,6 +182,7 @@ def test_workers_share_a_folder_and_take_over_from_one_that_is_killed(lab, fleet
     assert all(one.poll() is None for one in others)
 
 
+@pytest.mark.slow
 def test_health_names_what_no_worker_takes(lab, fleet, monkeypatch):
     fleet.submit("a", [call("gated", text="A")])
     assert lab.cli("--health").code == 0

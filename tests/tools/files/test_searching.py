@@ -5,6 +5,7 @@ import os
 import re
 
 import psutil
+import pytest
 from scripted import call
 
 from agent.tools.files import search as module
@@ -104,6 +105,7 @@ def test_patterns_globs_and_context(lab, results):
     ]
 
 
+@pytest.mark.slow
 def test_a_slow_pattern_is_stopped_and_leaves_no_process(lab, results):
     lab.write("1", "aaa")
     lab.write("2", "a" * 80 + "!")
@@ -145,6 +147,7 @@ def test_a_saved_output_can_be_searched(lab, results):
     assert "line 15000: 15000" in got[1]
 
 
+@pytest.mark.slow
 def test_the_mock_quotes_a_file_that_is_not_utf8(lab):
     lab.write("notes.txt", b"title\ncatalyst: 5 \xb5m")
     assert lab.run("Find the catalyst", id="a", model="mock").exit_code == 0
