@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Sequence
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -83,8 +84,11 @@ def _load(model: str) -> Any:
     from transformers.utils import logging
 
     logging.disable_progress_bar()
+    load = partial(CrossEncoder, model, device="cpu", max_length=MOST_TOKENS)
+    with suppress(Exception):  # with no network, asking the hub for updates takes minutes
+        return load(local_files_only=True)
     try:
-        return CrossEncoder(model, device="cpu", max_length=MOST_TOKENS)
+        return load()
     except Exception as error:  # the hub's client raises many kinds
         raise UsageError(
             f"--semantic cannot load {model} ({one_line(str(error), 300)}). "

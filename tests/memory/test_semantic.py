@@ -33,8 +33,14 @@ def test_it_lifts_the_answer_and_prints_nothing(memory, capfd):
     assert capfd.readouterr().out == ""
 
 
+@pytest.fixture
+def downloaded(memory):
+    """Before `server`, under whose certificates the hub cannot be reached."""
+    memory.search(QUERY)
+
+
 @pytest.mark.slow
-def test_an_agents_prompt_and_a_chat_use_it(lab, memory, server):
+def test_an_agents_prompt_and_a_chat_use_it_offline(lab, memory, downloaded, server):
     memory.set_fact("pet", "dog")
     server.will(done(), done(), Say("A retriever."))
     lab.plan({"description": "Do it"})

@@ -200,10 +200,10 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
     def answer_approvals():
         """Whether every agent has ended, or asks about what the lost worker may have done."""
         listed = fleet.listed(mirror=MIRROR).values()
-        for one in listed:
-            if one.reason == "approval" and "gated" in one.detail and one.id not in approved:
-                Agent(resume=one.id).approve()
-                approved.add(one.id)
+        asking = (one for one in listed if one.reason == "approval" and "gated" in one.detail)
+        for name in [one.id for one in asking if one.id not in approved][:10]:
+            Agent(resume=name).approve()
+            approved.add(name)
         time.sleep(1)
         return all(one.reason == "done" or "outcome unknown" in one.detail for one in listed)
 
@@ -222,7 +222,9 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
         added = worker("added")
         until(lambda: answer_approvals() or len(approved) >= 20, 300)
         temporal.close()
-        until(lambda: answer_approvals() or "The worker keeps trying" in kept.err)
+        answer_approvals()
+        until(lambda: "The worker keeps trying" in kept.err)
+        assert len(approved) < 95
         temporal.boot()
         until(answer_approvals, 600)
         held = payloads(temporal.histories())
