@@ -43,6 +43,7 @@ def downloaded(memory):
 def test_an_agents_prompt_and_a_chat_use_it_offline(lab, memory, downloaded, server):
     memory.set_fact("pet", "dog")
     server.will(done(), done(), Say("A retriever."))
+    server.rule = Say('{"facts": []}')
     lab.plan({"description": "Do it"})
     for semantic in (False, True):
         lab.run(QUERY, plan="plan.json", user="ann", semantic=semantic)
