@@ -20,9 +20,11 @@ from unittest.mock import patch
 
 import psutil
 from kills import TOOLS, Judge, verdict
-from rig import finish, own_cpu, parser_for, rig, run_measures, scripted
+from rig import MAIN, finish, own_cpu, parser_for, rig, run_measures, scripted
 
 from agent import Agent
+from agent.store.layout import Home
+from agent.store.lease import holder_of
 
 SHARD = 50  # sleepers are made in small folders, and then moved together
 IDLE_SECONDS, WAKES, WAKE_GAP = 120, 100, 0.5
@@ -158,7 +160,17 @@ class FleetJudge(Judge):
 
 
 def round_of_kills(seed, most):
+    from fork_server import Forked, ForkServer  # which importing `rig` has put on the path
+
     chance, judge, tally = random.Random(seed), FleetJudge(), Counter(agents=50)
+
+    def start():
+        with (lab.root / ".printed").open("ab") as printed:
+            return Forked([*MAIN, "--worker"], server, stdout=printed, stderr=printed)
+
+    def agents_held_by(worker):
+        homes = (Home(lab.root / "checkpoints", f"a{n}") for n in range(50))
+        return sum(holder.pid == worker.pid for holder in filter(None, map(holder_of, homes)))
 
     def is_over():
         listed = Agent.list()
@@ -176,13 +188,17 @@ def round_of_kills(seed, most):
         (lab.root / "tools.py").write_text(TOOLS)
         for n in range(50):
             agent(f"a{n}", tools=["tools.py"], yes=True).submit()
-        workers = [lab.start("--worker") for _ in range(2)]
+        server = ForkServer()  # so that the time goes into work, and not into 1,000 start-ups
+        workers = [start() for _ in range(2)]
         while tally["kills"] < most and (tally["kills"] % 10 or not is_over()):
-            time.sleep(chance.uniform(0.3, 1.1))
-            (victim := workers.pop(0)).kill()  # in turn, so each lives for one to two seconds
+            victim, deadline = workers.pop(chance.random() < 0.3), time.monotonic() + 2
+            while not (agents_held_by(victim) or time.monotonic() > deadline):
+                time.sleep(0.02)
+            time.sleep(chance.uniform(0, 0.8))
+            victim.kill()
             victim.wait()
-            tally["kills"] += 1
-            workers.append(lab.start("--worker"))
+            tally.update({"kills": 1, "runs that were killed": agents_held_by(victim)})
+            workers.append(start())
         deadline = time.monotonic() + 400
         while not is_over() and time.monotonic() < deadline:
             time.sleep(1)

@@ -125,7 +125,8 @@ def preload():
     sys.path[0] = str(ROOT)
     names = [module.name for module in pkgutil.walk_packages([str(ROOT / "agent")], "agent.")]
     for name in [*names, *PRELOADED]:
-        if not name.startswith("agent.cli") and "mcp" not in name:  # the SDK would slow each exit
+        has_an_sdk = "mcp" in name or name.endswith(("on_temporal", "temporal.workflow"))
+        if not (name.startswith("agent.cli") or has_an_sdk):  # those would slow each exit
             with suppress(ImportError):  # the child that needs it will report it
                 importlib.import_module(name)
     assert threading.active_count() == 1, "an import started a thread, so forking is unsafe"
