@@ -162,7 +162,11 @@ class FleetJudge(Judge):
 def round_of_kills(seed, most):
     from fork_server import Forked, ForkServer  # which importing `rig` has put on the path
 
-    chance, judge, tally = random.Random(seed), FleetJudge(), Counter(agents=50)
+    chance, judge, tally = (
+        random.Random(seed),
+        FleetJudge(),
+        Counter({"agents": 50, "agents with faults": 0}),
+    )
 
     def start():
         with (lab.root / ".printed").open("ab") as printed:
@@ -206,7 +210,9 @@ def round_of_kills(seed, most):
             worker.terminate()
             worker.wait()
         tally["unfinished agents"] = sum(one.status != "completed" for one in Agent.list())
-        tally["agents with faults"] = sum(bool(one.faults) for one in Agent.health())
+        for one in filter(lambda one: one.faults, Agent.health()):
+            tally["agents with faults"] += 1
+            print(f"seed {seed}: {one}", flush=True)
         effects = Counter(" ".join(map(Path.read_text, lab.root.glob("**/ledger"))).split())
         tally.update(verdict(judge, effects, lab.printed))
     return tally

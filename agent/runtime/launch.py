@@ -132,10 +132,7 @@ class Launch:
             if not loaded:
                 await mirror.wait_until_created()
         run = Run(log, setup, tools, self.settings, self.backends, self.stop, self.asker)
-        stop = await run.until_stopped(loaded.problems if loaded else Problems())
-        if stop.status != "crashed":
-            clear_backoff(home)
-        return stop, home, log.state
+        return await run.until_stopped(loaded.problems if loaded else Problems()), home, log.state
 
     async def _refusal(self, home: Home, loaded: Loaded, lease: Lease) -> Stop | None:
         if self.role not in BY_A_WORKER:

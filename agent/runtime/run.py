@@ -35,6 +35,7 @@ from agent.state.model import AgentState, Stop
 from agent.state.next_run import QUEUED
 from agent.state.queries import live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
+from agent.store.backoff import clear_backoff
 from agent.store.recovery import Problems
 from agent.tools.declare import Tool
 from agent.tools.outputs import Outputs
@@ -184,6 +185,8 @@ class Run:
             await self._snapshots.close()
             if stop.status in ("completed", "failed"):
                 await self._files.write_report(stop)
+            if stop.status != "crashed":  # first, or a kill could leave it on a finished agent
+                clear_backoff(self._log.writer.home)
             self._log.record(ev.Stopped(stop=stop))
             await self._log.checkpoint()
 

@@ -40,6 +40,21 @@ def test_a_bad_tools_file_is_named_and_tried_again(lab, fleet, source, cause):
     assert fleet.work().code == lab.cli("--health").code == 0 and fleet.states()["bad"] == DONE
 
 
+def test_a_backoff_is_gone_before_the_end_is_stored(lab, fleet):
+    """Or a kill between the two would leave a finished agent listed as backed off."""
+
+    def note_at_the_end(event):
+        if event.type == "stopped":
+            is_left.append((lab.dir / "a/backoff.json").exists())
+
+    fleet.submit("a")
+    Worker(per_agent=lambda id, user: 1 / 0, no_wait=True).run()
+    end_the_wait(lab, "a")
+    is_left = [(lab.dir / "a/backoff.json").exists()]
+    Worker(per_agent=lambda id, user: {"on_event": note_at_the_end}, no_wait=True).run()
+    assert is_left == [True, False]
+
+
 def test_an_import_that_hangs_holds_up_no_other(lab, fleet):
     fleet.submit("slow", tools=[lab.write("own.py", TOOLS)])
     lab.write("own.py", f"{TOOLS}\nwhile not os.path.exists('go'): time.sleep(0.02)")
