@@ -31,7 +31,7 @@ async def main(context: ToolContext[list[str]]) -> None:
     double("1", context)  # type: ignore[arg-type]
     agent = Agent("G", model=Model("m", fallback=Model("n")), output_type=list[int], tools=[double])
     assert_type((await agent.arun()).output, list[int] | None)
-    assert_type(Agent("G", output_type=int | str).run().output, int | str | None)
+    assert_type(Agent[int | str]("G", output_type=int | str).run().output, int | str | None)
     untyped: Outcome = Agent("G", model=ScriptedModel(["Hi", ("a", {"b": 1})])).run()
     pieces: AsyncIterator[str] = agent.chat_stream("Hello")
     assert_type(await agent.atell("More"), str | None)
