@@ -84,7 +84,7 @@ class Handle:
 
     def _load(self) -> tuple[Home, Loaded]:
         home, loaded = self._load_local()
-        if loaded.state.options.temporal and loaded.state.options.mirror:
+        if loaded.state.options.moves_between_machines:
             self._announce(
                 f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
                 "It may have gone on elsewhere: --show reads the mirror."

@@ -217,7 +217,7 @@ class Management(Handle):
 
         home = catalog.find(self.dir, self._home().id)
         state = None if dry_run else catalog.readable_state(home)
-        if state and state.options.temporal and state.options.mirror:
+        if state and state.options.moves_between_machines:
             self._announce(f"Warning: unless {home.id} is stopped, workers run it from its mirror.")
         return deletion.delete(home, self._config.settings.stayer_lease_seconds, dry_run=dry_run)
 

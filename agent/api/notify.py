@@ -122,8 +122,10 @@ class RunNotifier:
 
 def _should_notify(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
     """Not for a pause that was reported before, or a stop that the user asked for."""
-    if outcome.status == "crashed" or outcome.reason == "queued":
-        return outcome.status == "crashed"
+    if outcome.status == "crashed":
+        return True
+    if outcome.reason == "queued":
+        return False
     if outcome.status != "paused":  # a failed cycle has been reported already
         return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
     return not earlier or _pause_key(earlier) != _pause_key(state)

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from agent.state.attempt import InTool
 from agent.state.model import AgentState, Call, Stop
-from agent.state.queries import open_calls
+from agent.state.queries import open_calls, successful_calls
 from agent.store.backoff import Backoff, clear_backoff, read_backoff, write_backoff
 from agent.store.catalog import next_run_of
 from agent.store.layout import Home
@@ -69,6 +69,4 @@ def _running_calls(state: AgentState) -> list[Call]:
 
 
 def _tools_that_worked(state: AgentState, after: int) -> set[str]:
-    worked = {one.call_id for one in state.transcript if one.role == "tool" and not one.failed}
-    calls = (call for message in state.transcript for call in message.calls)
-    return {call.name for call in calls if call.id in worked and call.number > after}
+    return {call.name for call in successful_calls(state.transcript) if call.number > after}

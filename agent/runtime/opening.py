@@ -20,7 +20,6 @@ UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
     "outcome unknown. Look over the workspace. Go on from the last recorded step?"
 )
-_NO_MODEL = ("no task needs a model", "the worker sets it up")
 
 
 def repairs(loaded: Loaded) -> Iterator[ev.Event]:
@@ -51,10 +50,11 @@ def end_of_work(
 
 
 def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
+    why_none = "the worker sets it up" if setup.role == "submit" else "no task needs a model"
     return ev.RunStarted(
         options=setup.options,
         connection=setup.choice.connection if setup.choice else None,
-        why=setup.choice.why if setup.choice else _NO_MODEL[setup.role == "submit"],
+        why=setup.choice.why if setup.choice else why_none,
         instructions=setup.instructions,
         context_files=setup.context_files,
         tool_names=tool_names,

@@ -52,7 +52,7 @@ class Waiter:
     def must_stay(self) -> bool:
         """Whether a command runs here that the next worker, on another machine, could not reach."""
         state, folder = self._log.state, self._log.writer.home.folder
-        if not (self.stop.is_a_workers and state.options.temporal and state.options.mirror):
+        if not (self.stop.is_a_workers and state.options.moves_between_machines):
             return False
         return any(job.executor == "local" and is_running(folder, job) for job in live_jobs(state))
 

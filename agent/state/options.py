@@ -110,6 +110,11 @@ class Options(Frozen):
     def root(self) -> Path:
         return Path(self.workspace)
 
+    @property
+    def moves_between_machines(self) -> bool:
+        """Then the mirror is current, and a local copy may be old."""
+        return bool(self.temporal and self.mirror)
+
     def offers(self, *builtins: str) -> bool:
         """Whether `builtins` allows any of these tools."""
         return self.builtins is None or any(name in self.builtins for name in builtins)

@@ -1,6 +1,6 @@
 """Questions that state alone answers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 
 from agent.state.attempt import InJob, InTool, Job, Sleeping
@@ -28,6 +28,11 @@ def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
             return [call for call in message.calls if call.id not in answered]
         answered.add(message.call_id)
     return []
+
+
+def successful_calls(messages: Sequence[Message]) -> list[Call]:
+    worked = {one.call_id for one in messages if one.role == "tool" and not one.failed}
+    return [call for one in messages for call in one.calls if call.id in worked]
 
 
 def to_retry(state: AgentState) -> tuple[str, ...]:

@@ -68,7 +68,7 @@ def _not_running(
     if summary.reason in _READY and is_served(home, loaded.state):
         waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
         text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
-        if loaded.state.options.temporal and loaded.state.options.mirror:
+        if loaded.state.options.moves_between_machines:
             text += " A worker that cannot open it says why in its own output."
         return text if waited >= limit else None
     failing = (now - (loaded.state.quirks.failing_since or now)).total_seconds()

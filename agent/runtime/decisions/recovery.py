@@ -13,6 +13,7 @@ from agent.state.queries import (
     is_reviewed_by_default,
     lacks_its_output,
     messages_of,
+    successful_calls,
 )
 from agent.state.task import Task
 
@@ -40,9 +41,7 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     """A repair that has corrected a file need not also ask for its task to run again."""
     if not ((failed := state.tasks.get(task.repair_of)) and failed.can_be_repaired):
         return []
-    messages = messages_of(state, task.id)
-    worked = {one.call_id for one in messages if one.role == "tool" and not one.failed}
-    called = {call.name for one in messages for call in one.calls if call.id in worked}
+    called = {call.name for call in successful_calls(messages_of(state, task.id))}
     if called.isdisjoint(("edit_file", "write_file")):
         return []
     same = FlatTask(**flattened(Task(failed.definition)))
