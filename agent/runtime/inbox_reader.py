@@ -2,12 +2,14 @@
 
 import asyncio
 from functools import partial
+from pathlib import Path
 
 from agent import threads
 from agent.runtime.event_log import EventLog
 from agent.state import events as ev
+from agent.state.model import Stop
 from agent.stopping import StopRequest
-from agent.store.inbox import Inbox
+from agent.store.inbox import Inbox, InboxMessage
 
 
 class InboxReader:
@@ -15,6 +17,8 @@ class InboxReader:
         self._log, self._stop = log, stop
         self._inbox = Inbox(log.writer.home, log.writer.disk)
         self._reading, self._has_read = asyncio.Lock(), False
+        # These stay unread until the run has stopped, so that a kill leaves them for the next.
+        self._stops_under_way: dict[Path, ev.StopAsked] = {}
 
     async def read(self) -> None:
         is_first, self._has_read = not self._has_read, True
@@ -25,20 +29,30 @@ class InboxReader:
             for path, message in await threads.run(self._inbox.waiting):
                 if message is None:
                     log.record(ev.Repaired(note=f"Set aside inbox/{path.name}: it is unreadable."))
-                elif isinstance(message, ev.StopAsked):
-                    self._on_stop(message, was_waiting=is_first)
                 elif message.mail_id not in log.state.mail_read:
-                    log.record(message)
-                await log.before_effect()
-                await log.write(
-                    partial(self._inbox.remove if message else log.writer.set_aside, path)
-                )
+                    self._handle(path, message, was_waiting=is_first)
+                if path not in self._stops_under_way:
+                    await log.before_effect()
+                    await log.write(
+                        partial(self._inbox.remove if message else log.writer.set_aside, path)
+                    )
 
-    def _on_stop(self, message: ev.StopAsked, *, was_waiting: bool) -> None:
-        """A person who resumes an agent overrules a stop that no worker has carried out."""
-        log, is_for_any = self._log, message.holder == ev.ANY_WORKER
-        is_for_this_run = is_for_any or message.holder == log.writer.lease.token
-        if is_for_this_run and message.mail_id not in log.state.mail_read:
-            if self._stop.is_a_workers or not (is_for_any and was_waiting):
+    async def record_the_end(self, stop: Stop) -> None:
+        """In one write with the stops that it carries out."""
+        done = {} if stop.status == "crashed" else self._stops_under_way
+        self._log.record(*done.values(), ev.Stopped(stop=stop))
+        for path in done:
+            await self._log.write(partial(self._inbox.remove, path))
+
+    def _handle(self, path: Path, message: InboxMessage, *, was_waiting: bool) -> None:
+        if not isinstance(message, ev.StopAsked):
+            self._log.record(message)
+        elif message.holder != ev.ANY_WORKER:
+            if message.holder == self._log.writer.lease.token:
                 self._stop.by_user()
-            log.record(message)
+                self._log.record(message)
+        elif was_waiting and not self._stop.is_a_workers:
+            self._log.record(message)  # a person who resumes the agent overrules it
+        elif path not in self._stops_under_way:
+            self._stop.by_user()
+            self._stops_under_way[path] = message

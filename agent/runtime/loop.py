@@ -43,6 +43,7 @@ class Loop:
         self,
         log: EventLog,
         waiter: Waiter,
+        inbox: InboxReader,
         performers: Performers,
         tools: Mapping[str, Tool],
         asker: Asker | None,
@@ -50,7 +51,7 @@ class Loop:
         self._log, self._waiter, self._perform, self._tools = log, waiter, performers.perform, tools
         self._protection, self._snapshots = performers.protection, performers.snapshots
         self._stop, self._now = waiter.stop, waiter.clock.now
-        self._scheduler, self._inbox = Scheduler(), InboxReader(log, waiter.stop)
+        self._scheduler, self._inbox = Scheduler(), inbox
         self._prompt = ApprovalPrompt(log, asker)
         self._active: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}

@@ -100,7 +100,8 @@ class Run:
             self._files,
             *guards,
         )
-        self._loop = Loop(log, waiter, performers, tools, asker)
+        self._inbox = InboxReader(log, stop)
+        self._loop = Loop(log, waiter, self._inbox, performers, tools, asker)
 
     async def until_stopped(self, problems: Problems) -> Stop:
         state = self._log.state
@@ -136,7 +137,7 @@ class Run:
             await log.write(log.writer.tidy)
             await self._protection.begin()
             if self._is_queueing:
-                await InboxReader(log, self._stop).read()
+                await self._inbox.read()
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
                     await self._snapshots.begin()
                 return QUEUED
@@ -187,7 +188,7 @@ class Run:
                 await self._files.write_report(stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent
                 clear_backoff(self._log.writer.home)
-            self._log.record(ev.Stopped(stop=stop))
+            await self._inbox.record_the_end(stop)
             await self._log.checkpoint()
 
         await threads.uncancelled(asyncio.create_task(store()))

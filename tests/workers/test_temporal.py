@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import closing
 
 import pytest
-from lab import TOOLS, until
+from lab import HELD, TOOLS, until
 from scripted import call
 from services import Temporal, free_ports
 from tls_front import TlsFront
@@ -79,6 +79,26 @@ def test_a_machine_with_no_copy_reaches_an_agent_that_is_running(lab, fleet, tem
     fleet.until("a", "done", mirror=MIRROR)
     assert lab.ledger().count("B") == 1 and not list(lab.scratch.parent.glob("**/damaged/*"))
     assert not (lab.scratch / "elsewhere").exists()
+
+
+def test_a_stop_outlasts_the_worker_that_read_it(lab, fleet, temporal):
+    mirror, folder = lab.scratch / "mirror", lab.scratch / "worker"
+    flags = ("--dir", folder, "--temporal", temporal.address, "--mirror", mirror)
+    kills_the_worker = f"trap 'kill -9 $(cat worker.pid)' TERM; {HELD}"
+    plan = lab.plan({"run": kills_the_worker})
+    Agent(id="a", plan=plan, temporal=temporal.address, mirror=mirror).submit()
+    worker = fleet.worker(*flags)
+    lab.write("worker.pid", str(worker.pid))
+    until(lab.ledger)
+    stopping = lab.start("--stop", "a")
+    assert worker.finish().code == -signal.SIGKILL
+    lab.release()
+    fleet.worker(*flags)
+    until(lambda: fleet.listed(mirror=mirror)["a"].reason in ("stopped", "done"), 90)
+    assert fleet.states(mirror=mirror) == {"a": ("interrupted", "stopped")}
+    assert lab.ledger() == ["started"] and stopping.finish().code in (0, 75)
+    assert lab.cli("--queue", "--resume", "a").code == 0
+    fleet.until("a", "done", mirror=mirror)
 
 
 @pytest.mark.parametrize("is_mirrored", [False, True])
