@@ -99,17 +99,10 @@ def prepare(
         )
     revision = revise(state, plan, Path(options.workspace))
     ahead = replay(state, [*revision.events, *inbox])
-    if given.role != "submit":  # the worker's machine may have what this one lacks
-        _check_executors(ahead, options)
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = model_for_a_run(given, ahead, options)
     remarks += choice.remarks if choice else ()
-    lacks_deps = options.deps and given.deps is None and given.role != "submit"
-    if choice and lacks_deps and (tool_files or given.functions):
-        raise UsageError(
-            f"Agent {state.identity.id} was given `deps` for its tools. Pass it again."
-        )
     context_files = ContextFiles()
     if options.context_files:
         context_files = cleaner.model(read_context_files(options.root, remarks.append))
@@ -134,9 +127,20 @@ def prepare(
         output_type=output_type,
         chat=given.chat,
     )
-    if options.sandbox and given.role != "submit":
-        sandbox_of(setup).probe()
+    if given.role != "submit":  # a worker may have what this process lacks
+        _check_it_can_run_here(setup, ahead)
     return setup
+
+
+def _check_it_can_run_here(setup: Setup, ahead: AgentState) -> None:
+    options, has_own_tools = setup.options, setup.tool_files or setup.functions
+    _check_executors(ahead, options)
+    if setup.choice and has_own_tools and options.deps and setup.deps is None:
+        raise UsageError(
+            f"Agent {ahead.identity.id} was given `deps` for its tools. Pass it again."
+        )
+    if options.sandbox:
+        sandbox_of(setup).probe()
 
 
 def not_found(dir: Path) -> UsageError:
