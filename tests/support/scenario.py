@@ -1,7 +1,7 @@
-"""Nine lives, which between them have every kind of event, and the promises that they keep.
+"""Short lives, which between them have every kind of event, and the promises that they keep.
 
 The model and the person keep no place of their own: each acts on what it is shown, so a life can
-be cut at any point. Short lives cost the sweep a fraction of what one long life would.
+be cut at any point. They cost the sweep a fraction of what one long life would.
 """
 
 import asyncio
@@ -84,6 +84,16 @@ SCRIPTS = {
             ("forget_finding", {"key": "k", "reason": "wrong"}),
             ("mark_task_complete", {"result": "repaired"}),
         ]
+    ],
+    "Misspell": [
+        [
+            ("add_task", {"description": "Run", "run": "cat word >> commands"}),
+            ("mark_task_complete", {"result": "misspelt"}),
+        ]
+    ],
+    "Correct": [
+        [("write_file", {"path": "word", "content": "R"})],
+        [("mark_task_complete", {"result": "corrected"})],
     ],
     "Doubt": [[("redo_task", {"task": "task-2", "reason": "doubted"})]],
     "Review": [[("list_files", {})], [("mark_task_complete", {"result": "reviewed"})]],
@@ -473,6 +483,20 @@ class Repairing(Life):
         assert [request.kind for request in asked] == ["rerun"]
 
 
+class Correcting(Life):
+    """A repair only writes a file, and the failed command then runs again."""
+
+    tasks, options = ("Misspell",), (("yes", True), ("review", 0), ("history", False))
+    results = ("misspelt", "", "corrected")
+
+    async def ask(self, ask):
+        return await super().ask(replace(ask, task=ask.task if ask.task in SCRIPTS else "Correct"))
+
+    def assert_its_effects(self):
+        edits = [event for event in self.history() if isinstance(event, ev.TaskEdited)]
+        assert self.lines("commands") == ["R"] and len(edits) == 1
+
+
 class Queueing(Life):
     """It is queued, stopped while it waits for a worker, queued again, and run."""
 
@@ -507,5 +531,6 @@ LIVES = (
     Undoing,
     Cheating,
     Repairing,
+    Correcting,
     Queueing,
 )
