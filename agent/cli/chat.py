@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from agent import Agent
-from agent.cli.printing.progress import ENDING_TOOLS, call_line, notice_in
+from agent.cli.printing.progress import ENDING_TOOLS, call_line
 from agent.cli.printing.prompt import answer_on
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command, keywords_for, print_json
@@ -22,6 +22,7 @@ from agent.errors import Pause, UsageError
 from agent.state import events as ev
 from agent.state.clean import one_line, printable
 from agent.state.durations import format_duration
+from agent.state.notices import notice_in
 from agent.state.words import counted
 
 AGENTS_NAMED = 5

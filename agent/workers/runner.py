@@ -23,13 +23,13 @@ from agent.settings import Settings
 from agent.state.clean import Cleaner
 from agent.state.events import Event
 from agent.state.next_run import Role
+from agent.state.notices import worker_notice_in
 from agent.stopping import StopRequest
 from agent.store.backoff import read_backoff, write_backoff
 from agent.store.catalog import user_of
 from agent.store.layout import Home
 from agent.tools.containment import describe, start_contained
 from agent.tools.invoke import invoke
-from agent.workers.notices import notice_of
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
 _NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
@@ -108,7 +108,7 @@ class Runner:
             if own and inspect.isawaitable(result := own(event)):
                 await result
 
-        return pass_on(text) if (text := notice_of(event)) else own and own(event)
+        return pass_on(text) if (text := worker_notice_in(event)) else own and own(event)
 
     async def _keywords_for(self, home: Home) -> Keywords:
         if not self.per_agent:

@@ -277,3 +277,12 @@ def test_bad_keywords_are_refused():
     ):
         with pytest.raises(UsageError, match=next(iter(keywords))):
             Worker(**keywords)
+
+
+def test_a_changed_check_script_is_named_while_the_agent_still_runs(lab, fleet):
+    lab.write("check.sh", "false")
+    edit = {"id": "edit", "run": "echo true > check.sh", "check": "sh check.sh"}
+    Agent(id="a", plan=lab.plan(edit, {"run": HELD})).submit()
+    worker = fleet.worker()
+    until(lambda: "a: Warning: check.sh was changed during task edit" in worker.err)
+    assert fleet.listed()["a"].status == "running"

@@ -18,6 +18,7 @@ from agent.state import events as ev
 from agent.state.background import handle_of
 from agent.state.clean import as_text, one_line, shorten
 from agent.state.context_files import AGENTS_FILE
+from agent.state.notices import notice_in
 from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
@@ -226,15 +227,6 @@ def print_notice(event: ev.Event) -> None:
     """An `on_event` for actions that run no task."""
     if note := notice_in(event):
         print_warning(note)
-
-
-def notice_in(event: ev.Event) -> str:
-    match event:
-        case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note):
-            return note
-        case ev.CheckScriptsChanged(first=changes):
-            return "\n".join(f"Warning: {one.warning}" for one in changes)
-    return ""
 
 
 def call_line(name: str, arguments: dict[str, Any]) -> str:
