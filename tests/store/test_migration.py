@@ -4,22 +4,20 @@ tests/stored/make_format_1.py shows how each case was made.
 """
 
 import json
-import os
 import shutil
 import signal
 import subprocess
 import sys
-import time
-from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from datetime import datetime, timedelta
 
 import psutil
 import pytest
 from faulty_disk import KILL, POWER_CUT, TORN, Died, FaultyDisk, File
-from lab import HELD, ROOT, TOOLS, until
+from lab import HELD, ROOT, until
 from scripted import Say
+from stored_case import CUT_OFF, GATED, IN_EACH_FORMAT, Case, Stored, files
 
 from agent import Agent, Memory
 
@@ -27,29 +25,14 @@ RELEASE = "c7c7104"
 STORED = ROOT / "tests/stored/format-1/cases"
 
 
-@dataclass
-class Case:
-    effects: str  # those still to come; KEY is the idempotency key that is in the ledger already
-    results: tuple = ("first", "thought", "last")
-    asks: tuple = ()  # a part of each question that the user must answer
-    hears: tuple = ()  # what the model must be sent
-
-
-GATED = Case("middle after last", asks=("gated",))
-CUT_OFF = Case("after last", hears=("outcome unknown",))
 ONCE = Case("ran last", ("", "last"), asks=("outcome unknown",))
-CASES = {
+CASES = IN_EACH_FORMAT | {
     "completed": Case(""),
-    "approval": replace(GATED, hears=("Use SI units",)),
     "question": Case("after last", asks=("Which metal?",), hears=("Platinum",)),
     "sleeping": Case("after last"),
-    "killed_in_tool": CUT_OFF,
     "killed_in_repeatable_tool": Case("KEY after last", hears=("safely done",)),
-    "mid_sweep": Case("c d last", ("4 items: 4 completed.", *(f"is {x}" for x in "abcd"), "last")),
     "queued_on_slurm": Case("job last", ("first", "job", "last")),
-    "mirrored": GATED,
     "mirrored_and_killed": CUT_OFF,
-    "memory": replace(GATED, hears=("queue: prod",)),
     "edited_under_a_command": Case("new last", ("", "last")),
     "edited_under_a_model": GATED,
     "once_timed_out": ONCE,
@@ -58,125 +41,18 @@ CASES = {
 LOCAL = [name for name in CASES if name != "queued_on_slurm"]
 
 
-class Stored:
-    """A copy of one case in the lab, as it is found a day after the release left it."""
-
-    def __init__(self, name, lab, server):
-        self.case, self.lab, self.server, self.asked = CASES[name], lab, server, []
-        for path in lab.root.iterdir():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-        shutil.copytree(STORED / name, lab.root, dirs_exist_ok=True)
-        for path in lab.root.rglob("*"):
-            os.utime(path, (time.time() - 86400,) * 2)
-        lab.write("tools.py", TOOLS)
-        lab.release()
-        self.views, script = (self.read(name) for name in ("views.json", "script.json"))
-        self.ledger = lab.ledger()
-        self.where = {"workspace": "."} | ({"mirror": "mirror"} if "mirror" in name else {})
-        self.flags = [f"--{flag}={value}" for flag, value in self.where.items()]
-        server.requests.clear()
-        server.rule = lambda seen: Say(calls=[script[seen.task][len(seen.results)]])
-
-    def read(self, name):
-        return json.loads((self.lab.root / name).read_text())
-
-    def by_command_line(self):
-        return self.lab.cli("--resume", "a", "--json", *self.flags).json
-
-    def by_library(self):
-        return asdict(self.lab.resume(**self.where))
-
-    def answer(self, requests):
-        for request in requests:
-            self.asked.append(request["question"])
-            agent = Agent(resume="a")
-            agent.tell("Platinum") if request["kind"] == "question" else agent.approve()
-
-    def finish(self, resume):
-        for _ in range(3):
-            if not (outcome := resume())["requests"]:
-                break
-            self.answer(outcome["requests"])
-        assert outcome["status"] == "completed", outcome
-        assert tuple(task["result"] for task in outcome["tasks"]) == self.case.results
-        findings = self.views["show"]["findings"]
-        assert outcome["findings"] == {key: one["value"] for key, one in findings.items()}
-        assert [one.faults for one in Agent.health()] == [()]
-        for task, entries in self.views["tasks"].items():
-            now = [entry["content"] for entry in Agent(resume="a").transcript(task)]
-            assert now[: len(entries)] == [entry["content"] for entry in entries]
-
-    @property
-    def effects(self):
-        """Those expected, and those that there have been, since the release."""
-        assert self.lab.ledger()[: len(self.ledger)] == self.ledger
-        words = self.case.effects.split()
-        expected = Counter(self.ledger[-1] if word == "KEY" else word for word in words)
-        return expected, Counter(self.lab.ledger()[len(self.ledger) :])
-
-    def assert_nothing_is_repeated_or_lost(self):
-        expected, happened = self.effects
-        assert happened == expected
-        assert len(self.asked) == len(self.case.asks), self.asked
-        self.assert_all_were_told()
-
-    def assert_nothing_is_repeated_or_lost_in_silence(self):
-        """A second crash may cut off one more call, which is then announced."""
-        expected, happened = self.effects
-        transcripts = (Agent(resume="a").transcript(task) for task in self.views["tasks"])
-        said = [entry["content"] for entries in transcripts for entry in entries]
-        unknown = sum(text.startswith("outcome unknown") for text in said)
-        unknown -= "outcome unknown" in self.case.hears
-        assert (expected - happened).total() <= unknown <= 1
-        repeats = [self.ledger[-1]] if "KEY" in self.case.effects else []
-        assert list((happened - expected).elements()) in ([], repeats)
-        self.assert_all_were_told()
-
-    def assert_all_were_told(self):
-        assert all(part in " ".join(self.asked) for part in self.case.asks), self.asked
-        for text in self.case.hears:
-            assert text in self.server.requests[-1].text
-
-
 @pytest.fixture
 def stored(lab, server, monkeypatch):
-    monkeypatch.setenv("STAYER_LEASE_SECONDS", "3")  # as the stored leases have it
-    monkeypatch.setenv("STAYER_STALL_SECONDS", "1e9")  # the stores only get older
-    return lambda name: Stored(name, lab, server)
-
-
-def known_part(new, old):
-    """`new` without the keys that `old` lacks: a later release may print more."""
-    if isinstance(new, dict) and isinstance(old, dict):
-        return {key: known_part(new[key], old[key]) for key in old if key in new}
-    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
-        return list(map(known_part, new, old))
-    return new
-
-
-def files(lab):
-    return {path: path.read_bytes() for path in lab.root.rglob("*") if path.is_file()}
+    return lambda name: Stored(STORED / name, CASES[name], lab, server, monkeypatch)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_it_reads_as_the_release_read_it_and_no_byte_changes(lab, stored, name):
-    views, before = stored(name).views, files(lab)
+    old = stored(name)
     if name in ("mid_sweep", "edited_under_a_command"):
-        views["show"]["commands"] = []  # they ran while the release looked
-    for view, flags in {
-        "list": ["--list"],
-        "health": ["--health"],
-        "show": ["--show", "a"],
-    }.items():
-        assert known_part(lab.cli(*flags, "--json").json, views[view]) == views[view]
-    for task, entries in views["tasks"].items():
-        assert known_part(lab.cli("--show", "a", "--task", task, "--json").json, entries) == entries
-    assert lab.cli("--show", "a").code == lab.cli("--report", "a").code == 0
-    after = files(lab)
-    report = after.pop(lab.dir / "a/report.html").decode()
-    assert all(task["result"] in report for task in views["show"]["tasks"] if task["result"])
-    assert after == before
+        old.views["show"]["commands"] = []  # they ran while the release looked
+    old.assert_it_reads_as_the_release_read_it()
 
 
 def assert_it_is_format_2(lab):
