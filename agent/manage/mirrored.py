@@ -72,10 +72,15 @@ class MirrorControl(RemoteControl):
         while time.monotonic() < deadline:
             await asyncio.sleep(0.25)
             manifest = (await threads.run(self.copy.remote.latest)).manifest
-            if manifest and manifest.summary.status in ("completed", "interrupted"):
+            if manifest and manifest != self.copy.manifest and _shows_an_end(manifest):
                 return True
         return False
 
     def _deliver(self, state: AgentState) -> None:
         RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()
         self.wake(state.options)
+
+
+def _shows_an_end(manifest: Manifest) -> bool:
+    status, has_a_next_cycle = manifest.summary.status, manifest.summary.wake_at
+    return status in ("completed", "interrupted") or (status == "failed" and not has_a_next_cycle)

@@ -32,7 +32,7 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.model import AgentState, Stop
-from agent.state.next_run import QUEUED
+from agent.state.next_run import QUEUED, has_ended
 from agent.state.queries import live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
 from agent.store.backoff import clear_backoff
@@ -116,11 +116,14 @@ class Run:
     async def _run_and_close(self, problems: Problems) -> Stop:
         try:
             stop = await self._until_it_stops(problems)
-            if self._stop.is_by_user and stop.exit_code in (3, 75):
+            is_over = stop.status == "crashed" or has_ended(replace(self._log.state, stop=stop))
+            if self._stop.is_by_user and not is_over:
                 stop = await self._interrupted()  # or a worker would go on with it
             await self._store(stop)
         except OSError as error:
-            stop = disk_failure(error)
+            stop, recorded = disk_failure(error), self._log.state.stop
+            if recorded and recorded.reason == "stopped":  # a worker would retry after a pause
+                stop = replace(recorded, detail=stop.detail)
             with suppress(OSError):
                 await self._log.salvage(ev.Stopped(stop=stop))
                 await self._log.checkpoint()
