@@ -122,6 +122,18 @@ class Handle:
             catalog.check_user(catalog.must_load(copy.home).state, self._user)
             yield copy
 
+    @contextmanager
+    def _latest(self) -> Iterator[tuple[Home, Loaded, "MirrorCopy | None"]]:
+        """The local copy or, if Temporal moves the agent, a temporary one of the mirror's."""
+        if not (place := self._given_place()):
+            home, loaded = self._load_local()
+            if not (place := self._place_of(home, loaded.state)).mirror:
+                yield home, loaded, None
+                return
+        assert place.mirror
+        with self._copy_of_mirror(place.home, place.mirror) as copy:
+            yield copy.home, catalog.must_load(copy.home), copy
+
     def _turn_and_agent(self) -> list[Home]:
         """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""
         name = self._turn_name

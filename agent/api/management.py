@@ -35,20 +35,17 @@ class Management(Handle):
 
         if home := self._agent_or_turn():
             return overview(home, catalog.must_load(home))
-        if not (place := self._given_place()):
-            home, loaded = self._load_local()
-            if not (place := self._place_of(home, loaded.state)).mirror:
-                return overview(home, loaded)
-        assert place.mirror
-        with self._copy_of_mirror(place.home, place.mirror) as copy:
-            shown = overview(copy.home, catalog.must_load(copy.home))
-            return shown | (asdict(copy.manifest.listed) if copy.manifest.owner else {})
+        with self._latest() as (home, loaded, copy):
+            running = asdict(copy.manifest.listed) if copy and copy.manifest.owner else {}
+            return overview(home, loaded) | running
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
         from agent.views.transcript import transcript
 
-        return (entry._asdict() for entry in transcript(*self._load(), task))
+        with self._latest() as (home, loaded, copy):
+            entries = (entry._asdict() for entry in transcript(home, loaded, task))
+            return iter(list(entries)) if copy else entries  # the copy is about to be deleted
 
     def report(self) -> Path:
         """Write the HTML report into the agent's folder."""

@@ -2,6 +2,7 @@
 
 import sys
 from argparse import Namespace
+from typing import Any
 
 from agent import Agent, Pause
 from agent.cli.notify import notify_failure
@@ -28,6 +29,9 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     try:
         agent.submit()
     except Pause as pause:
+        if pause.reason == "stopped" and signals.first:
+            errors.say(str(pause))
+            return 128 + signals.first
         if pause.reason != "temporal":
             raise
         trouble = pause  # it is stored all the same, so its id is needed
@@ -38,14 +42,18 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
         print(agent.id, file=out, flush=True)
     if trouble:
         raise trouble
+    if args.notify:
+        errors.say("The URL of --notify is a secret, and was not stored. Give it to the worker.")
     if shown["reason"] == "queued":
-        errors.say("Queued. A worker runs it: ", (command(args, "--worker", *_where(args)), "bold"))
+        errors.say(
+            "Queued. A worker runs it: ", (command(args, "--worker", *_where(shown)), "bold")
+        )
     else:
         errors.say(f"It is {shown['status']}.")
     return 0
 
 
-def _where(args: Namespace) -> list[str]:
-    if args.temporal in (None, "off"):
+def _where(agent: dict[str, Any]) -> list[str]:
+    if not (address := agent["temporal"]):
         return []
-    return ["--temporal", args.temporal, *(["--mirror", args.mirror] if args.mirror else [])]
+    return ["--temporal", address, *(["--mirror", agent["mirror"]] if agent["mirror"] else [])]

@@ -74,7 +74,9 @@ class Launch:
             async with self._held:
                 stop, opened, state = await self._run()
             if self._used_mirror and self._used_mirror.lacks_required_work:
-                behind = "The mirror is behind, so other machines cannot go on with this agent."
+                behind = f"The mirror is behind, so other machines cannot go on with {self.id}."
+                if self.role == "submit":
+                    behind += f" Once it answers, use --queue --resume {self.id}."
                 stop = paused(Pause("mirror", behind))
             return stop, opened, state
         except UsageError as error:  # it may quote a tools file's error, with a workspace's secret

@@ -58,6 +58,8 @@ def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
         "job_ids": [job.native_id for job in running if job.native_id],
         "command_output": command_output(home.folder, state),
         "background": [_background(state, one) for one in background],
+        "mirror": state.options.mirror,
+        "temporal": state.options.temporal,
         "has_workers": (has_workers := is_served(home, state)),
         "left_to_workers": has_workers and next_run_of(home, loaded).is_planned,
         "undoing": bool(state.history.undoing),

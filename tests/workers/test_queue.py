@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import socket
 import time
 
 import pytest
@@ -286,3 +287,21 @@ def test_a_changed_check_script_is_named_while_the_agent_still_runs(lab, fleet):
     worker = fleet.worker()
     until(lambda: "a: Warning: check.sh was changed during task edit" in worker.err)
     assert fleet.listed()["a"].status == "running"
+
+
+def test_queue_says_that_the_worker_needs_the_url_for_notifications(lab, server):
+    url = server.url.replace("http", "json", 1)
+    queued = lab.cli("--queue", "--plan", lab.plan({"run": "true"}), "--notify", url)
+    assert queued.code == 0 and "Give it to the worker" in queued.err
+
+
+def test_a_signal_ends_queue_with_its_own_exit_code(lab, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "made-up-id")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made-up-secret-key")
+        queueing = lab.start("--queue", "--goal", "Look", "--mirror", "s3://lab/fleet")
+        silent.settimeout(30)
+        with silent.accept()[0]:
+            assert queueing.signal(signal.SIGTERM).finish().code == 143
+    assert "It was not queued" in queueing.err and not Agent.list()

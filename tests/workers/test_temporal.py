@@ -2,6 +2,7 @@
 
 import base64
 import re
+import shlex
 import shutil
 import signal
 import time
@@ -66,7 +67,10 @@ def test_a_machine_with_no_copy_reaches_an_agent_that_is_running(lab, fleet, tem
     elsewhere = ("--dir", lab.scratch / "elsewhere", *through)
     assert "gated" in lab.cli("--show", "a").out
     assert "may have gone on elsewhere" in lab.cli("--report", "a").err
-    assert lab.cli("--deny", "a", "Not today", *elsewhere).code == 0
+    suggested = re.search(r"No: .* (--deny a .*)", lab.cli("--show", "a", *elsewhere).out)[1]
+    deny, name, *where = shlex.split(suggested)
+    assert "gated" in lab.cli("--show", "a", "--task", "a", *elsewhere).out
+    assert lab.cli(deny, name, "Not today", *where).code == 0
     until(lab.ledger)
     assert "Not today" in fleet.server.requests[-1].text
     assert lab.cli("--show", "a", "--json", *elsewhere).json["status"] == "running"
@@ -75,7 +79,8 @@ def test_a_machine_with_no_copy_reaches_an_agent_that_is_running(lab, fleet, tem
     assert lab.cli("--stop", "a", *elsewhere).code == 0
     assert fleet.states(mirror=MIRROR) == {"a": ("interrupted", "stopped")}
     lab.release()
-    assert lab.cli("--queue", "--resume", "a").code == 0
+    queued = lab.cli("--queue", "--resume", "a")
+    assert queued.code == 0 and f"--worker {' '.join(through)}" in queued.err
     fleet.until("a", "done", mirror=MIRROR)
     assert lab.ledger().count("B") == 1 and not list(lab.scratch.parent.glob("**/damaged/*"))
     assert not (lab.scratch / "elsewhere").exists()
@@ -99,6 +104,21 @@ def test_a_stop_outlasts_the_worker_that_read_it(lab, fleet, temporal):
     assert lab.ledger() == ["started"] and stopping.finish().code in (0, 75)
     assert lab.cli("--queue", "--resume", "a").code == 0
     fleet.until("a", "done", mirror=mirror)
+
+
+def test_a_stop_that_no_worker_has_seen_is_not_reported_as_done(lab, fleet, temporal):
+    fleet.submit("a", temporal=temporal.address, mirror=lab.scratch / "mirror")
+    assert lab.cli("--resume", "a").code == lab.cli("--tell", "a", "One more thing").code == 0
+    stopping = lab.cli("--stop", "a")
+    assert stopping.code == 75 and "no worker has carried that out yet" in stopping.err
+
+
+def test_an_agent_that_the_mirror_did_not_get_is_named(lab, fleet, temporal, s3):
+    flags = ("--temporal", temporal.address, "--mirror", MIRROR)
+    s3.close()
+    queued = lab.cli("--queue", "--plan", fleet.plan("a", []), *flags)
+    [name] = fleet.listed()
+    assert queued.code == 75 and f"use --queue --resume {name}." in queued.err
 
 
 @pytest.mark.parametrize("is_mirrored", [False, True])

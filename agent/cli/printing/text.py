@@ -10,12 +10,19 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TextIO
 
-from agent.cli.parser import program
+from agent.cli.parser import STEERING, program
 
 
 def command(args: Namespace, *words: str) -> str:
-    where = ("--dir", args.dir) if args.dir else ()
-    return f"{program()} {shlex.join((*words, *where))}"
+    """With the flags that say where the agent is: under Temporal, it may have no copy here."""
+    action, where = words[0].removeprefix("--"), {"--dir": args.dir}
+    if args.temporal not in (None, "off"):
+        if action in ("queue", "show", *STEERING):
+            where["--temporal"] = args.temporal
+        if "--temporal" in where or action == "resume":
+            where["--mirror"] = args.mirror
+    flags = (word for flag, value in where.items() if value for word in (flag, value))
+    return f"{program()} {shlex.join((*words, *flags))}"
 
 
 def hanging(text: str) -> str:

@@ -24,6 +24,10 @@ class Signals:
             before=self._block, after_in_parent=self._unblock, after_in_child=self._reset_in_child
         )
 
+    @property
+    def first(self) -> int | None:
+        return next(iter(self._received), None)
+
     def forward_to(self, target: Callable[[int], object]) -> None:
         earlier, self._target = self._received.copy(), target
         for number in earlier:
