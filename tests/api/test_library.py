@@ -55,6 +55,7 @@ def test_approve_and_run_again_on_one_object(lab, server):
     assert (agent.run().status, lab.ledger()) == ("completed", ["A"])
 
 
+@pytest.mark.slow
 def test_tell_steers_a_run_and_is_a_further_goal_after_it(lab, server):
     agent = Agent("G")
     server.will(

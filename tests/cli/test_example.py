@@ -14,6 +14,7 @@ def example(lab):
     shutil.copytree(ROOT / "examples/catalyst", lab.root, dirs_exist_ok=True, ignore=leftovers)
 
 
+@pytest.mark.slow
 def test_the_plan_recovers_what_the_data_were_made_from(lab):
     ran = lab.cli("--plan", "plan.yaml")
     assert ran.code == 0 and "no task needs a model" in ran.err

@@ -64,6 +64,7 @@ def test_the_task_in_progress_goes_on_from_its_last_step(lab, server, number, ap
     assert lab.ledger() == ["A"]
 
 
+@pytest.mark.slow
 def test_a_signal_during_start_up_still_leaves_an_agent_to_resume(lab):
     slow_import = "import pathlib, time\npathlib.Path('ledger').write_text('x')\ntime.sleep(1)\n"
     lab.write("tools.py", f"{slow_import}from agent import tool\n@tool\ndef f(): pass")

@@ -38,6 +38,7 @@ def winner(outcome):
     return float(re.search(r"([+-][\d.]+) eV", outcome.result)[1])
 
 
+@pytest.mark.slow
 def test_it_finds_the_peak_and_finds_it_anew_once_the_script_is_mended(lab):
     outcome = lab.run(id="a", plan="plan.yaml", parallel=4)
     assert winner(outcome) == pytest.approx(peak(50), abs=0.0125)

@@ -70,6 +70,7 @@ def test_an_action_imports_no_slow_library_that_it_does_not_use(lab):
         assert not imported(lab, *action) & {*SLOW_TO_IMPORT, "agent.runtime"}, action
 
 
+@pytest.mark.slow
 def test_a_run_on_a_server_imports_all_that_it_needs(lab, server, api):
     server.will(done())
     assert imported(lab, *lab.one_task(), "--api", api) & SLOW_TO_IMPORT == {"httpx2"}

@@ -25,6 +25,7 @@ def test_a_call_that_succeeds_after_mark_task_complete_does_not(lab, server):
     assert lab.run_task().exit_code == 0 and lab.ledger() == ["1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("running", [False, True])
 def test_what_is_told_to_a_plan_of_commands_becomes_a_further_goal(lab, server, running):
     server.will(plan("Plot it"), done("plotted"))
@@ -83,6 +84,7 @@ def test_stop_says_so_if_a_command_lives_on(lab):
     assert stopped.code == 75 and "has not ended" in stopped.err and "Ended" not in stopped.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crashed", [False, True])
 def test_stop_claims_no_command_that_there_was_not_and_clears_a_crash(lab, server, crashed):
     server.will(Stall(), done())

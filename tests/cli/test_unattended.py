@@ -96,6 +96,7 @@ def test_health_finds_an_agent_that_nothing_resumes(lab, server, clock, reply, h
     assert "nothing to resume it" in faults()
 
 
+@pytest.mark.slow
 def test_prune_takes_completed_agents_alone_and_asks_first(lab):
     for name, steps in (("done", 99), ("done-too", 99), ("paused", 1), ("told", 99)):
         lab.run("G", id=name, mock_delay=0, max_steps=steps)

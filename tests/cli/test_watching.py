@@ -73,6 +73,7 @@ def test_follow_prints_each_line_once(lab, flags):
     assert not flags or all(json.loads(line)["type"] for line in ran.out.splitlines())
 
 
+@pytest.mark.slow
 def test_the_live_display_gives_the_last_lines(lab):
     lab.plan({"run": f"seq 100 200; printf '{HOSTILE}\\n'; {AWAIT_MORE}; expr 300 + 1; {HELD}"})
     terminal = lab.terminal("--id", "a", "--plan", "plan.json")

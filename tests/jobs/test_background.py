@@ -183,6 +183,7 @@ def test_a_retry_is_told_of_one_that_was_cut_off(lab, server):
     assert "`kill -9 $$` was cut off" in lab.cli("--show").out
 
 
+@pytest.mark.slow
 def test_each_of_two_waits_is_announced_once(lab, server):
     lab.plan(*({"description": name, "after": []} for name in "AB"))
     steps = [start("sleep 1.5"), call("check_command", wait=600), done()]

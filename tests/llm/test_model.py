@@ -47,6 +47,7 @@ def test_two_agents_have_two_servers_and_two_keys(lab, servers, server, monkeypa
     assert not server.requests and not any(b"key-of" in data for data in lab.stored().values())
 
 
+@pytest.mark.slow
 def test_a_resume_keeps_the_server_and_needs_its_key_again(lab, servers, server, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "of-the-environment")
     model = Model("m", base_url=(own := servers()).url, api_key="the-own-key")

@@ -57,6 +57,7 @@ def test_constraints_are_described_to_the_model_and_checked_by_us(lab, server, a
     assert '"default": {"pattern": "dots"}' in first.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("style", "calls"), [("native", call), ("schema", by_schema)])
 def test_an_mcp_tools_schema_is_relaxed_too(lab, server, style, calls):
     entry = {"command": sys.executable, "args": [str(lab.write("papers.py", MCP_SERVER))]}

@@ -73,6 +73,7 @@ def connections_to(server):
     return sum(bool(peer) and peer.port == server.server_port for peer in peers)
 
 
+@pytest.mark.slow
 def test_slow_set_up_happens_once_and_off_the_loop(server):
     server.rule = done()
     env = os.environ | {"PYTHONPATH": str(ROOT)}

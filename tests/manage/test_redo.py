@@ -212,6 +212,7 @@ def test_the_cut_off_members_of_a_sweep_are_ruled_on_together_or_alone(lab):
     assert skipped == [first["task_id"]] and len(lab.ledger()) == 5
 
 
+@pytest.mark.slow
 def test_always_at_the_terminal_answers_for_every_cut_off_member(lab):
     stopped_at_work(lab, {"id": "s", "foreach": [1, 2, 3], "run": HELD, "once": True}, started=3)
     lab.release()

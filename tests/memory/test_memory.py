@@ -100,6 +100,7 @@ def test_dates_and_speakers_in_a_query_count(memory):
         assert (hit.speaker, hit.at.month) == ("Ada", 6)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     st.text(st.characters(exclude_categories=()))

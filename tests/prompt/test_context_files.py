@@ -107,6 +107,7 @@ def test_the_file_tools_cannot_write_what_would_become_instructions(lab, server,
     assert (lab.root / "AGENTS.md").exists() == (lab.root / SKILL).exists() != are_read
 
 
+@pytest.mark.slow
 def test_a_folder_with_no_skill_file_is_named(lab, server):
     lab.write(".agents/skills/group/fit/SKILL.md", FRONT)
     server.will(done())

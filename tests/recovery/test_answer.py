@@ -43,6 +43,7 @@ def test_a_failure_that_is_allowed_is_not_the_answer(lab, server):
     assert lab.run(plan="plan.json").answer == "found"
 
 
+@pytest.mark.slow
 def test_it_opens_the_notification(lab, server):
     server.pages["/hook"] = {}
     script(lab, server, add(RIGHT))

@@ -29,6 +29,7 @@ def test_failures_that_are_not_shown_are_counted(lab):
     assert "--report a has 2 more failures." in lab.cli(*START).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", [{"run": HELD}, {"run": HELD, "foreach": [1, 2, 3]}])
 def test_a_running_command_is_ended_and_the_run_goes_on(lab, task):
     lab.plan({"id": "slow", "retries": 2, **task}, LAST)

@@ -65,6 +65,7 @@ def test_a_step_that_keeps_killing_the_process_is_held_and_named(lab, server):
     assert lab.resume().status == "completed" and server.requests[-1].results == ["survived"]
 
 
+@pytest.mark.slow
 def test_clean_stops_do_not_count_as_crashes(lab, server):
     def interrupt(seen):
         agent.interrupt()

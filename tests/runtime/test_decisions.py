@@ -174,6 +174,7 @@ def from_outside(state, now):
     return [*answers, ev.Told(text="Hurry", at=now), ev.TasksReopened(task_ids=failed)]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, database=None, deadline=None, max_examples=60)
 @given(st.data())
 def test_the_scheduler_finds_the_tasks_that_a_scan_finds(data):

@@ -23,6 +23,7 @@ def pay():
     released.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("retries", [0, 1])
 @pytest.mark.parametrize("cut", [call("pay", amount=75), call("run_command", command="sleep 75")])
 def test_the_attempt_after_a_timeout_is_told_what_was_cut_off(lab, server, pay, retries, cut):

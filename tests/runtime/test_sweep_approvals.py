@@ -42,6 +42,7 @@ def test_allow_covers_a_simple_command_whatever_its_items_hold(lab, server, comm
     assert [task["result"] for task in outcome.tasks[2:]] == items
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "second", "asks_again"),
     [

@@ -127,6 +127,7 @@ def test_a_task_that_was_edited_after_it_began_is_stale_and_is_redone_as_edited(
     assert lab.ledger() == ["first", *["before", "middle", "after", "last"] * 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["once_timed_out", "once_killed"])
 def test_a_once_command_that_ended_early_is_skipped_if_denied(lab, stored, name):
     old = stored(name)

@@ -200,6 +200,7 @@ def test_a_command_that_the_model_adds_as_a_task_needs_approval(lab, server):
     assert (lab.resume().status, lab.ledger()) == ("completed", ["A"])
 
 
+@pytest.mark.slow
 def test_on_a_terminal_it_asks_yes_no_or_always(lab, server):
     commands = ["touch one", "touch two", "mkdir three", "mkdir four", "touch five"]
     server.will(*(call("run_command", command=command) for command in commands), Say("x") + done())

@@ -72,6 +72,7 @@ def work():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--json"], []])
 def test_all_that_a_tool_prints_goes_to_stderr(start, flags):
     ran = start(NOISY, *flags).finish()
@@ -118,6 +119,7 @@ def test_pools_run_the_files_functions_and_classes(server, start, method, name):
     assert ran.err.count("in a worker") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"])
 def test_a_forked_child_dies_of_a_signal_however_soon_it_comes(server, start, name):
     source = f"""
@@ -157,6 +159,7 @@ BLOCKED_POOL = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", POOLS)
 def test_forked_workers_get_the_grace_after_ctrl_c(lab, start, pool):
     running = start(BLOCKED_POOL.format("fork", POOLS[pool]))

@@ -22,6 +22,7 @@ def end_the_wait(lab, name):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"until": None}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "cause"),
     [("def (", "SyntaxError"), ("import sys; sys.exit(1)", "SystemExit"), ("", "no tools")],

@@ -121,6 +121,7 @@ def test_one_that_waits_is_unloaded_and_is_not_written_to(lab, fleet):
     assert fleet.states()["asks"] == ("interrupted", "stopped") and not lab.ledger()
 
 
+@pytest.mark.slow
 def test_a_schedule_goes_on_after_a_failed_cycle_and_ends_after_three(lab, fleet):
     lab.plan({"id": "t", "run": "echo ran >> ledger; false"})
     Agent(id="a", plan="plan.json", every="100ms").submit()
@@ -169,6 +170,7 @@ def test_a_signal_drains_it_and_another_carries_on(lab, fleet, server, signals):
     assert ("outcome unknown" in server.requests[-1].results[0]) == (signals == 2)
 
 
+@pytest.mark.slow
 def test_workers_share_a_folder_and_take_over_from_one_that_is_killed(lab, fleet):
     fleet.submit("held", [call("safe_block")])
     first = fleet.worker()
