@@ -10,7 +10,7 @@ from agent.state.clean import one_line
 from agent.state.context_files import SKILL_FILE
 from agent.state.model import Call, Message
 
-KEPT = 30_000  # characters of the latest messages, and the least that a batch frees
+KEPT = 24_000  # characters of the latest messages, and the least that a batch frees
 KEPT_REPLIES = 2  # whose results stay, however large
 SMALLEST_BATCH = 8  # results
 LONGEST_UNMASKED = 400
