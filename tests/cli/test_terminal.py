@@ -3,6 +3,7 @@
 import os
 import re
 
+from lab import until
 from scripted import Stall, call, done, plan
 
 HOSTILE = "[bold red]x[/] [/nope] :smile: \x1b[2J\x1b]0;title\x07\x9b31m\rover \u202e"
@@ -31,6 +32,7 @@ def test_a_terminal_gets_a_live_line_and_ctrl_c_works_there(lab, server):
     terminal = lab.terminal(*lab.one_task())
     terminal.expect(r"step 2 \| [\d,]+ tokens \| \d+ s \| mark_and_block")
     assert SHOWN in terminal.before and "\x1b]0;" not in terminal.before
+    until(lambda: "B" in lab.ledger())  # the line names the call before the tool starts
     terminal.sendintr()
     terminal.expect("mark_and_block has 5 s to finish")
     lab.release()
