@@ -7,7 +7,7 @@ from collections import ChainMap
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import platformdirs
 from dotenv.parser import parse_stream
@@ -64,6 +64,7 @@ class Settings(BaseModel):
     stayer_request_seconds: PositiveFloat = 900
     stayer_retry_seconds: float = Field(4500, ge=0)
     stayer_stall_seconds: PositiveFloat = 7200
+    stayer_sandbox: Literal["on", "off"] = "on"
     stayer_notify: str | None = Field(None, repr=False)
     stayer_temporal_queue: str = "stayer"
     stayer_reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
