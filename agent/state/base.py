@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import ConfigDict, TypeAdapter
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 

@@ -55,8 +55,8 @@ def test_it_reads_as_the_release_read_it_and_no_byte_changes(lab, stored, name):
     old.assert_it_reads_as_the_release_read_it()
 
 
-def assert_it_is_format_2(lab):
-    assert lab.state()["format_version"] == 2
+def assert_it_is_format_3(lab):
+    assert lab.state()["format_version"] == 3
 
 
 @pytest.mark.parametrize("name", [name for name in LOCAL if name not in ("completed", "sleeping")])
@@ -70,7 +70,7 @@ def test_it_goes_on(lab, stored, name, source):
         path.unlink()
     old.finish(old.by_command_line)
     old.assert_nothing_is_repeated_or_lost()
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_a_completed_agent_does_nothing_again_until_it_is_redone(lab, stored):
     assert lab.cli("--redo", "a", "last", *old.flags).code == 0
     old.finish(old.by_command_line)
     assert lab.ledger() == [*old.ledger, "last"] and not old.server.requests
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
 
 
 def test_a_completed_agent_with_a_remark_that_no_model_read_stays_complete(lab, server, stored):
@@ -111,7 +111,7 @@ def test_a_sleeping_agent_wakes_when_it_was_going_to(lab, stored, clock):
     old.finish(old.by_library)
     assert wake_at <= clock.time < wake_at + timedelta(hours=1)
     old.assert_nothing_is_repeated_or_lost()
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
 
 
 def test_a_task_that_was_edited_after_it_began_is_stale_and_is_redone_as_edited(
@@ -152,7 +152,7 @@ def test_it_goes_on_from_the_mirror_alone_which_then_has_the_whole(lab, stored, 
     for _ in range(2):
         old.finish(old.by_command_line)
         old.assert_nothing_is_repeated_or_lost()
-        assert_it_is_format_2(lab)
+        assert_it_is_format_3(lab)
         shutil.rmtree(lab.dir)
 
 
@@ -168,7 +168,7 @@ def test_a_users_memory_is_whole_and_grows(lab, server, stored):
     memory = Memory(lab.dir, "ada")
     assert {one.key: one.value for one in memory.facts()} == {"queue": "prod", "metal": "platinum"}
     assert memory.search("freezer code", k=1)[0].text == "The freezer's code is 4417."
-    assert json.loads((lab.dir / "users/ada/memory.json").read_text())["format_version"] == 2
+    assert json.loads((lab.dir / "users/ada/memory.json").read_text())["format_version"] == 3
 
 
 @pytest.mark.slow
@@ -177,7 +177,7 @@ def test_a_queued_job_that_slurm_no_longer_knows_runs_once(lab, stored, slurm):
     old.finish(old.by_command_line)
     old.assert_nothing_is_repeated_or_lost()
     assert len(slurm.jobs()) == 1
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
 
 
 class UsedDisk(FaultyDisk):
@@ -219,7 +219,7 @@ def test_a_first_resume_that_dies_at_any_write_loses_nothing(
         old.finish(old.by_library)
         old.assert_nothing_is_repeated_or_lost_in_silence()
         if name != "completed":
-            assert_it_is_format_2(lab)
+            assert_it_is_format_3(lab)
         return disk.operations
 
     struck = {"write"} if how == TORN else {"write", "sync", "rename"}
@@ -269,7 +269,7 @@ def test_commands_that_the_release_left_running_are_collected(lab, start_release
     members = new.finish().json["tasks"][1:]
     assert [(one["result"], one["attempts"]) for one in members] == [(x, 1) for x in "abcd"]
     assert sorted(lab.ledger()) == list("abcd") and lab.cli("--health").code == 0
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
 
 
 @pytest.mark.slow
@@ -310,4 +310,4 @@ def test_a_job_that_the_release_queued_is_collected(
     assert new.finish().json["result"] == f"in {queued}"
     assert lab.ledger() == ["ran"] and slurm.jobs() == [blocker, queued]
     assert lab.cli("--health").code == 0
-    assert_it_is_format_2(lab)
+    assert_it_is_format_3(lab)
