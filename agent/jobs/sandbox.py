@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from agent.clock import Throttle
@@ -34,28 +35,23 @@ class Sandbox:
         self._found, self._throttle, self._lock = Found(), Throttle(), threading.Lock()
 
     def probe(self) -> None:
-        """Raises UsageError unless a command can be confined here."""
+        """Raise UsageError unless a command can be confined here."""
+        if cause := self.obstacle():
+            raise UsageError(f"--sandbox cannot be enforced, so nothing was run: {cause}")
+
+    def obstacle(self) -> str:
+        """Say why no command can be confined here, and what to install. Empty if one can."""
         if sys.platform != "linux":
-            raise _refusal("bubblewrap exists only on Linux. Use a Linux container or machine.")
+            return "bubblewrap exists only on Linux. Use a Linux container or machine."
         if not self._program:
-            raise _refusal(f"`bwrap` is not on the PATH. Install it with {_INSTALL}.")
+            return f"`bwrap` is not on the PATH. Install it with {_INSTALL}."
         if self._options.root in self._stored:
-            raise _refusal("it hides --dir and a mirror, and one of them is the workspace itself.")
+            return "it hides --dir and a mirror, and one of them is the workspace itself."
         try:
-            words = arguments(self.policy(lambda _: None), os.environ.get("PATH", ""))
-            ran = subprocess.run(
-                [*words, "--", "/bin/sh", "-c", ":"],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                errors="replace",
-                timeout=60,
-                start_new_session=True,
-            )
-        except (Pause, OSError, subprocess.TimeoutExpired) as error:
-            raise _refusal(one_line(str(error), 400)) from None
-        if ran.returncode:
-            said = one_line(ran.stderr, 300) or f"exit code {ran.returncode}"
-            raise _refusal(f"{self._program} failed ({said}). {_NAMESPACES}")
+            _try_out(self._program)
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return f"{self._program} failed ({one_line(str(error), 300)}). {_NAMESPACES}"
+        return ""
 
     def policy(self, warn: Callable[[str], object]) -> Policy:
         """It searches the workspace, so call it in a thread."""
@@ -105,5 +101,19 @@ class Sandbox:
         return any(map(path.is_relative_to, (self._options.workspace, *self._options.writable)))
 
 
-def _refusal(cause: str) -> UsageError:
-    return UsageError(f"--sandbox cannot be enforced, so nothing was run: {cause}")
+@cache
+def _try_out(program: str) -> None:
+    """Raise OSError unless bubblewrap works. Only a success is remembered."""
+    policy = Policy(
+        program=program, network=False, writable=["/"], read_only=[], hidden=[], trusted=[]
+    )
+    ran = subprocess.run(
+        [*arguments(policy, ""), "--", "/bin/sh", "-c", ":"],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        errors="replace",
+        timeout=60,
+        start_new_session=True,
+    )
+    if ran.returncode:
+        raise OSError(ran.stderr or f"exit code {ran.returncode}")
