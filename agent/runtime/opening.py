@@ -72,7 +72,8 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     if not state.tool_names:  # it has never run
         return
     before, after = (
-        one.model_dump(exclude={"functions"}) for one in (state.options, setup.options)
+        one.model_dump(exclude={"functions", "workspace_from_dir"})
+        for one in (state.options, setup.options)
     )
     if state.connection and setup.choice:
         before |= state.connection.model_dump(exclude={"keyed"})

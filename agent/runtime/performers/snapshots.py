@@ -7,7 +7,7 @@ is that task's work. A file tool's work is known by its path.
 import asyncio
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import partial
@@ -18,6 +18,7 @@ from agent.errors import Pause
 from agent.file_history.authors import Authors, encoded
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
+from agent.file_history.edits import changes_by
 from agent.file_history.entry import ancestors
 from agent.file_history.history import History, Snapshot
 from agent.file_history.pack import DamagedError
@@ -114,6 +115,18 @@ class Snapshots:
         }
         if idle:
             await self._update(lambda active: tuple(one for one in active if one not in idle))
+
+    async def after_calls(self) -> None:
+        await self.for_the_mirror()
+
+    async def changed_by(self, task_ids: Container[str] | None) -> list[str] | None:
+        """List the paths that these tasks, or all, may have changed. None if that is not known."""
+        if not (history := self._history) or history.is_trimmed:
+            return None
+        if not self.current:
+            await self._update(lambda active: active)
+        async with self._lock:
+            return [one.path for one in await threads.run(lambda: changes_by(history, task_ids))]
 
     async def for_the_mirror(self) -> None:
         """So that the mirror has the files that the work so far has made."""
