@@ -47,7 +47,7 @@ def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
         for path, working_folder in _run_by(text, folder):
             name = os.path.normpath(path)
             name = os.path.relpath(name, root) if Path(name).is_relative_to(root) else name
-            if name not in found and not os.path.isdir(path):  # noqa: PTH112
+            if name not in found and not os.path.isdir(path):
                 found[name] = check
                 if room and (script := _as_shell_script(path)):
                     waiting.append((check, script, working_folder))
@@ -115,11 +115,11 @@ def _commands(text: str) -> Iterator[list[str]]:
 
 def _expanded(word: str, folder: Path) -> list[str]:
     """A sweep's placeholder, or a variable, could stand for anything."""
-    word = re.sub(r"^(\$\{?PWD\}?|\$\(.*\))/", "", os.path.expanduser(word))  # noqa: PTH111
+    word = re.sub(r"^(\$\{?PWD\}?|\$\(.*\))/", "", os.path.expanduser(word))
     pattern = re.sub(r"\$?\{[^}]*\}|\$\w+", "*", word)
     if not pattern.strip("*/") or "\0" in pattern:
         return []
-    return glob.glob(pattern, root_dir=folder) if glob.has_magic(pattern) else [word]  # noqa: PTH207
+    return glob.glob(pattern, root_dir=folder) if glob.has_magic(pattern) else [word]
 
 
 def _as_shell_script(path: Path) -> str:

@@ -41,7 +41,7 @@ class Patterns:
 
 def as_pattern(given: str, root: Path) -> str:
     """What a person typed, as it is stored. It may be a path, which a shell has expanded."""
-    path = Path(os.path.normpath(root / os.path.expanduser(given)))  # noqa: PTH111
+    path = Path(os.path.normpath(root / os.path.expanduser(given)))
     if not path.is_relative_to(root):  # it may be reached through a link, as /tmp is on macOS
         path = Path(os.path.realpath(path.parent), path.name)
     if not given.strip() or given.startswith("!"):

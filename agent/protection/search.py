@@ -1,16 +1,14 @@
 """Find the protected files, repositories and .env files of a workspace of any size."""
 
 import os
-from collections import deque
-from collections.abc import Container, Iterable
-from contextlib import suppress
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from agent.protection.patterns import Patterns
+from agent.protection.walk import Folder, leads_back, walk
 from agent.settings import is_env_file
-from agent.state.workspace_names import CACHES, is_environment
+from agent.state.workspace_names import CACHES
 
 MOST_ENTRIES = 200_000
 PARTLY_SEARCHED = (
@@ -27,6 +25,8 @@ class Found:
     protected: set[str] = field(default_factory=set)
     repositories: list[str] = field(default_factory=list)
     env_files: list[str] = field(default_factory=list)
+    stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
+    link_targets: set[str] = field(default_factory=set)  # of protected links; these are absolute
     is_whole: bool = True
 
 
@@ -40,35 +40,62 @@ def search(
         name = f"{start}/" if start and is_folder else start
         if start and patterns.matches(name) and os.path.lexists(root / start):
             found.protected.add(name)
-        elif is_folder:
+        if is_folder:
             _search_folder(root, name, patterns, left_out, found)
     return found
+
+
+def files_in(root: Path, paths: Iterable[str], left_out: Container[str]) -> Iterator[str]:
+    """Yield each file, and those in each folder, however many. `left_out` has absolute paths."""
+    for path in paths:
+        if not (root / path).is_dir():
+            yield path
+        elif not leads_back(root, str(root / path)):
+            for folder in walk(root, path, follow_links=True):
+                _prune(root, folder, left_out)
+                yield from (folder.path + entry.name for entry in folder.files)
 
 
 def _search_folder(
     root: Path, start: str, patterns: Patterns, left_out: Container[str], found: Found
 ) -> None:
-    waiting, room = deque([(start, False)]), MOST_ENTRIES
-    while waiting and room > 0:
-        folder, is_protected = waiting.popleft()
-        entries: list[os.DirEntry[str]] = []
-        with suppress(OSError), os.scandir(root / folder) as listing:
-            entries = list(islice(listing, room))
-        room -= len(entries)
-        if folder != start and is_environment(folder[:-1], {one.name for one in entries}):
+    inside = {start} & found.protected  # the protected folders, and those below them
+    for folder in walk(root, start, follow_links=bool(patterns), most=MOST_ENTRIES):
+        found.is_whole &= folder.is_whole
+        if folder.is_environment:
+            folder.folders.clear()
             continue
+        if folder.path and folder.stored and not (folder.files or folder.folders):
+            found.stored.append(folder.path)
+        else:
+            found.stored += (folder.path + name for name in folder.stored)
+        if any(entry.name == ".git" for entry in (*folder.folders, *folder.files)):
+            found.repositories.append(f"{folder.path}.git")
+        found.env_files += (folder.path + one.name for one in folder.files if is_env_file(one.name))
+        _prune(root, folder, left_out)
+        if patterns:
+            _match(root, folder, patterns, inside, found)
+
+
+def _match(root: Path, folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> None:
+    is_inside = folder.path in inside
+    for entries, ending in ((folder.files, ""), (folder.folders, "/")):
         for entry in entries:
-            if entry.name in CACHES or entry.path in left_out:
+            path = folder.path + entry.name + ending
+            if not is_inside and not patterns.matches(path):
                 continue
-            is_folder = entry.is_dir(follow_symlinks=False)
-            path = f"{folder}{entry.name}{'/' * is_folder}"
-            if entry.name == ".git":
-                found.repositories.append(path)
-                continue
-            if matches := bool(patterns) and not is_protected and patterns.matches(path):
+            if not is_inside:
                 found.protected.add(path)
-            if is_folder:
-                waiting.append((path, is_protected or matches))
-            elif is_env_file(entry.name):
-                found.env_files.append(path)
-    found.is_whole &= room > 0
+            if ending:
+                inside.add(path)
+            if entry.is_symlink() and not leads_back(root, str(root / path)):
+                found.link_targets.add(os.path.realpath(root / path))
+
+
+def _prune(root: Path, folder: Folder, left_out: Container[str]) -> None:
+    folder.folders = [
+        entry
+        for entry in folder.folders
+        if entry.name not in (".git", *CACHES)
+        and os.path.join(root, folder.path + entry.name) not in left_out
+    ]

@@ -13,6 +13,7 @@ from agent.fs import Disk
 from agent.state.ids import GENERATED_ID as GENERATED_ID
 
 WORKERS = ".workers"  # the folder, beside the agents, of what workers share
+IGNORE_FILE = ".gitignore"
 _CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _BACKUP = re.compile(r"(.*)_(\d{4,})")
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from agent.errors import UsageError
 from agent.state.file_history import PACK
-from agent.store.layout import GENERATED_ID, WORKERS, Home, owner_of, scan
+from agent.state.versions import stated_version
+from agent.store.layout import GENERATED_ID, IGNORE_FILE, WORKERS, Home, owner_of
 from agent.store.segments import Segment, segment_numbers
 
 _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
@@ -102,14 +103,41 @@ def is_folder(path: Path) -> bool:
 
 
 def stored_names(dir: Path) -> set[str]:
-    """Those of the folder's entries that are agents' files, or their users'."""
-    agents = {name for name, numbers in scan(dir).items() if is_agent(Home(dir, name), numbers)}
+    """List the folder's entries that are agents' files, or their users'."""
+    return {path.name for path in dir.iterdir() if is_stored(str(dir), path.name)}
 
-    def is_stored(name: str) -> bool:
-        name = name[1:-13] if re.fullmatch(_TEMPORARY_FILE, name) else name
-        return name in ("users", WORKERS) or name.startswith(".fork-") or owner_of(name) in agents
 
-    return {path.name for path in dir.iterdir() if is_stored(path.name)} if agents else set()
+def is_stored(dir: str, name: str) -> bool:
+    """Whether an entry of any folder is Stayer's: of an agent, a mirror, or users' memory."""
+    name = name.lower()  # macOS takes a name in any letter case
+    name = name[1:-13] if re.fullmatch(_TEMPORARY_FILE, name) else name
+    if name == IGNORE_FILE:
+        return is_own_ignore_file(Path(dir, name))
+    if name == WORKERS or name.startswith(".fork-"):
+        return _is_private(Path(dir, name))
+    return marks_a_store(dir, owner_of(name) or name)
+
+
+def marks_a_store(dir: str, name: str) -> bool:
+    """Whether a subfolder is an agent's, here or in a mirror, or holds users' memory.
+
+    A walk asks this of every folder, so the usual answer costs two system calls.
+    """
+    folder = f"{dir}/{name}"
+    if name == "users":
+        return any(stated_version(start_of(one)) for one in Path(folder).glob("*/memory.json"))
+    if ".undone" in name:  # what an undo had set aside, of an agent that was then deleted
+        return bool(re.fullmatch(r".+\.undone(-\d+)?", name)) and _is_private(Path(folder))
+    if os.access(f"{folder}/manifests", os.F_OK):
+        manifests = Path(folder).glob("manifests/0*.json")
+        return any(stated_version(start_of(one)) for one in manifests)
+    return os.access(f"{folder}/journal/head.json", os.F_OK)
+
+
+def is_own_ignore_file(path: Path) -> bool:
+    """Whether Stayer wrote this .gitignore. It is `*`, or a list that starts with itself."""
+    start = start_of(path) if _is_private(path) else b""
+    return start == b"*\n" or start.startswith(b"/.gitignore\n")
 
 
 def remove_if_empty(folder: Path) -> None:

@@ -1,19 +1,23 @@
 """The folder that the file tools are confined to."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
+from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
+from agent.protection.search import search
+from agent.protection.walk import is_environment, walk
 from agent.settings import is_env_file
+from agent.state.options import Options
+from agent.store.layout import WORKERS
+from agent.store.ownership import is_stored
 from agent.tools import names
 from agent.tools.declare import ToolError
-
-_GENERATED = ("__pycache__", "node_modules")
 
 
 class Kind(StrEnum):
@@ -38,9 +42,17 @@ class Entry:
 @dataclass(frozen=True)
 class Workspace:
     root: Path
-    is_stored_state: Callable[[Path], bool]
+    hidden: tuple[Path, ...] = ()  # besides `.env` files and agents' files, wherever they are
     read_only: tuple[Path, ...] = ()
     protected: Patterns = field(default_factory=Patterns)
+
+    @classmethod
+    def of(cls, options: Options, dir: Path, trusted: tuple[Path, ...]) -> Self:
+        """Make a run's workspace. `trusted` has the files that tell the agent what to do."""
+        stores = (dir, dir / "users", dir / WORKERS, Path(options.mirror or ""))
+        hidden = (*filter(Path.is_absolute, stores), *hidden_paths(options))
+        read_only = (*trusted, *read_only_paths(options))
+        return cls(options.root, hidden, read_only, Patterns(options.protect))
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
         """`located` is the path that `given` stands for, where it is not meant literally."""
@@ -48,7 +60,7 @@ class Workspace:
         path = Path(os.path.realpath(located))
         if not path.is_relative_to(self.root):
             raise ToolError(f"{given} is outside the workspace. Use a path that list_files shows.")
-        if is_env_file(path.name) or is_env_file(located.name) or self._is_private(path):
+        if self._is_private(located, path) or self._is_stored(path):
             raise ToolError(f"{given} is private: the file tools do not reach it.")
         return path
 
@@ -64,9 +76,12 @@ class Workspace:
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
         if in_git or any(_is_within(path, other) for other in self.read_only):
             raise ToolError(f"{given} is read-only.")
-        for one in (path, Path(os.path.normpath(located or self.root / given))):  # if it is a link
-            if self.protected.covers(os.path.relpath(one, self.root)):
-                raise ToolError(f"{given} is read-only: the person has protected it.")
+        as_given = os.path.normpath(located or self.root / given)  # which differs behind a link
+        is_covered = any(
+            self.protected.covers(os.path.relpath(one, self.root)) for one in (path, as_given)
+        )
+        if is_covered or not self._protected_targets.isdisjoint(map(str, (path, *path.parents))):
+            raise ToolError(f"{given} is read-only: the person has protected it.")
         return path
 
     def files(self, folder: Path) -> Iterator[Path]:
@@ -77,19 +92,16 @@ class Workspace:
         self, folder: Path, enters: Callable[[Entry], bool] = lambda entry: not entry.aside
     ) -> Iterator[Entry]:
         """Every entry, the shallowest first. Links to folders are not followed."""
-        waiting = deque([folder])
-        while waiting:
-            parent = waiting.popleft()
-            try:
-                with os.scandir(parent) as scan:
-                    found = sorted(scan, key=lambda one: one.name)
-            except OSError:
+        for listed in walk(folder):
+            parent = folder / listed.path
+            if listed.error:
                 yield Entry(parent, Kind.UNREADABLE)
-                continue
-            for entry in (self._entry(parent / one.name, one) for one in found):
-                yield entry
-                if entry.kind is Kind.FOLDER and enters(entry):
-                    waiting.append(entry.path)
+            entries = {name: Entry(parent / name, Kind.PRIVATE) for name in listed.stored}
+            for one in (*listed.files, *listed.folders):
+                entries[one.name] = self._entry(parent / one.name, one)
+            yield from (entries[name] for name in sorted(entries))
+            opened = (one for one in listed.folders if entries[one.name].kind is Kind.FOLDER)
+            listed.folders = [one for one in opened if enters(entries[one.name])]
 
     def name_of(self, path: Path) -> str:
         return names.shown(self.root, path)
@@ -100,9 +112,7 @@ class Workspace:
             size = found.stat().st_size if kind is Kind.FILE else 0
         except OSError:
             return Entry(path, Kind.UNREADABLE)
-        if found.name in _GENERATED or (
-            kind is Kind.FOLDER and os.access(path / "pyvenv.cfg", os.F_OK)
-        ):
+        if found.name == "__pycache__" or (kind is Kind.FOLDER and is_environment(str(path))):
             return Entry(path, kind, size, "generated")
         return Entry(path, kind, size, "hidden" if found.name.startswith(".") else "")
 
@@ -110,7 +120,7 @@ class Workspace:
         target = Path(os.path.realpath(path)) if found.is_symlink() else path
         if target is not path and not target.is_relative_to(self.root):
             return Kind.OUTSIDE_LINK
-        if is_env_file(path.name) or is_env_file(target.name) or self._is_private(target):
+        if self._is_private(path, target) or (target is not path and self._is_stored(target)):
             return Kind.PRIVATE
         if found.is_symlink() and not os.access(target, os.F_OK):
             return Kind.BROKEN_LINK
@@ -120,12 +130,34 @@ class Workspace:
             return Kind.FOLDER if os.access(path, os.R_OK | os.X_OK) else Kind.UNREADABLE
         return Kind.FILE if found.is_file() else Kind.SPECIAL
 
-    def _is_private(self, path: Path) -> bool:
-        return self.is_stored_state(path) or _same_file(path, self.root / ".env")
+    def _is_private(self, given: Path, target: Path) -> bool:
+        if is_env_file(given.name) or is_env_file(target.name):
+            return True
+        is_hidden = any(_folded(one).startswith(self._hidden_prefixes) for one in (given, target))
+        return is_hidden or _same_file(target, self.root / ".env")
+
+    def _is_stored(self, path: Path) -> bool:
+        inside = (path, *path.parents)[: len(path.parts) - len(self.root.parts)]
+        return any(is_stored(str(one.parent), one.name) for one in inside)
+
+    @cached_property
+    def _hidden_prefixes(self) -> tuple[str, ...]:
+        """Each hidden path, as it is named and where it leads, unless it holds the workspace."""
+        paths = {_folded(one) for path in self.hidden for one in (path, os.path.realpath(path))}
+        return tuple(path for path in paths if not _folded(self.root).startswith(path))
+
+    @cached_property
+    def _protected_targets(self) -> set[str]:
+        return search(self.root, self.protected, self.protected.starts).link_targets
+
+
+def _folded(path: Path | str) -> str:
+    """Spell a path for comparing prefixes. macOS takes a name in any letter case."""
+    return f"{str(path).casefold().rstrip('/')}/"
 
 
 def _is_within(path: Path, other: Path) -> bool:
-    return path.is_relative_to(os.path.realpath(other)) or _same_file(path, other)
+    return _folded(path).startswith(_folded(os.path.realpath(other))) or _same_file(path, other)
 
 
 def _same_file(one: Path, other: Path) -> bool:

@@ -1,0 +1,121 @@
+"""Walk a workspace. Whatever lists one uses this, and so agrees on links, packages and stores."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import islice
+from operator import attrgetter
+from pathlib import Path
+
+from agent.store.ownership import is_stored, marks_a_store
+
+
+@dataclass(slots=True)
+class Folder:
+    """A folder's entries, by name. Their `stat` works only until the walk goes on."""
+
+    path: str  # relative to the root: "" or "a/b/"
+    files: list[os.DirEntry[str]] = field(default_factory=list)  # all that is not a folder
+    folders: list[os.DirEntry[str]] = field(default_factory=list)  # remove one to skip it
+    stored: list[str] = field(default_factory=list)  # agents' files, which neither list has
+    is_environment: bool = False  # never true of the folder that the walk starts from
+    is_whole: bool = True  # false once the limit on entries is reached
+    error: OSError | None = None
+
+
+def walk(
+    root: Path,
+    start: str = "",
+    *,
+    follow_links: bool = False,
+    most: int | None = None,
+    known: Callable[[str], tuple[Sequence[str], int] | None] = lambda _: None,
+) -> Iterator[Folder]:
+    """Yield `start` and the folders below it: the shallowest first, hidden and linked ones last.
+
+    With `follow_links`, a link to a folder counts as one. It is entered once, and not at all if
+    it leads back to a folder that holds it or the root. `most` limits the entries that are read.
+    A folder is neither read nor yielded if `known` gives its subfolders and its count of entries.
+    """
+    first = f"{start.rstrip('/')}/" if start else ""
+    room = sys.maxsize if most is None else most
+    early, late, followed = deque([first]), deque[str](), set[str]()
+    while waiting := early or late:
+        path = waiting.popleft()
+        if room > 0 and (remembered := known(path)):
+            names, count = remembered
+        else:
+            absolute = os.path.join(root, path)
+            with _listed(absolute, path, max(room, 0), follow_links) as (folder, count):
+                folder.is_environment = path != first and is_environment(absolute)
+                yield folder
+                names = [one.name for one in folder.folders if not one.is_symlink()]
+                for link in (one.name for one in folder.folders if one.is_symlink()):
+                    if _is_new_way(root, absolute, link, followed):
+                        late.append(f"{path}{link}/")
+        room -= count
+        for name in names:
+            (late if name.startswith(".") else waiting).append(f"{path}{name}/")
+
+
+def is_environment(folder: str) -> bool:
+    """Whether a folder holds installed packages: a virtualenv, a conda environment or npm's."""
+    return (
+        folder.rstrip("/").endswith("/node_modules")
+        or os.access(f"{folder}/pyvenv.cfg", os.F_OK)
+        or os.access(f"{folder}/conda-meta", os.F_OK)
+    )
+
+
+def leads_back(root: Path, link: str) -> bool:
+    """Whether a link leads to a folder that holds the link itself, or the root."""
+    target = os.path.realpath(link)
+    return any(Path(one).resolve().is_relative_to(target) for one in (os.path.dirname(link), root))
+
+
+def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
+    link = os.path.join(os.path.realpath(folder), name)
+    is_new = link not in followed
+    followed.add(link)
+    return is_new and not leads_back(root, link)
+
+
+@contextmanager
+def _listed(
+    absolute: str, path: str, room: int, follow_links: bool
+) -> Iterator[tuple[Folder, int]]:
+    """Read a folder and count its entries. It stays open, which makes their `stat` faster."""
+    folder, descriptor, entries = Folder(path), None, []
+    try:
+        try:
+            descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY)
+            with os.scandir(descriptor) as listing:
+                entries = sorted(islice(listing, room), key=attrgetter("name"))
+            _sort_into(folder, absolute, entries, follow_links)
+        except OSError as error:
+            folder = Folder(path, error=error)
+        folder.is_whole = len(entries) < room
+        yield folder, len(entries)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _sort_into(
+    folder: Folder, absolute: str, entries: list[os.DirEntry[str]], follow_links: bool
+) -> None:
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False) or (
+            follow_links and entry.is_symlink() and os.path.isdir(absolute + entry.name)
+        ):
+            folder.folders.append(entry)
+        else:
+            folder.files.append(entry)
+    if any(marks_a_store(absolute, entry.name) for entry in folder.folders):
+        folder.stored = [entry.name for entry in entries if is_stored(absolute, entry.name)]
+        stored = set(folder.stored)
+        folder.files = [entry for entry in folder.files if entry.name not in stored]
+        folder.folders = [entry for entry in folder.folders if entry.name not in stored]
