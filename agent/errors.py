@@ -1,6 +1,7 @@
 """The two ways in which work is refused or put off. Anything else that is raised is a bug."""
 
 import errno
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ PauseReason = Literal[
     "disk",
     "held",
     "protected",
+    "unverified",
     "sandbox",
     "workspace",
     "loop",
@@ -34,6 +36,14 @@ WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 
 class UsageError(Exception):
     """Bad usage, input or settings, or damage beyond repair. Nothing was changed."""
+
+
+class UntrustedError(UsageError):
+    """Lines of a workspace's `.env` need a person's trust. `trust()` gives it, and remembers it."""
+
+    def __init__(self, lines: str, trust: Callable[[], bool]) -> None:
+        super().__init__(f"{lines}\nIf you trust these lines, run it again with --trust.")
+        self.lines, self.trust = lines, trust
 
 
 class Pause(Exception):

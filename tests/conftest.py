@@ -53,6 +53,7 @@ def lab(tmp_path, monkeypatch, fork_server):
     home.mkdir()
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(home / ".config"))
+    monkeypatch.delenv("XDG_STATE_HOME", raising=False)
     monkeypatch.setenv("STAYER_SANDBOX", "off")  # so that tests do not depend on bubblewrap
     monkeypatch.setenv("PATH", str(home / "bin"), prepend=os.pathsep)
     monkeypatch.chdir(root)

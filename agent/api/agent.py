@@ -4,7 +4,7 @@ import asyncio
 import os
 import signal
 import time
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -58,6 +58,7 @@ class Agent(Management, Generic[Output]):
     remembers. `resume` is an id or part of one, or True for the latest agent. `tools` takes
     functions and files. `on_event` is called with each event, once that is on disk, and is
     awaited if it is async. `on_request` answers approvals and questions while the run goes on.
+    With `ask_ahead`, it is asked at the start whether the plan's commands may run a model's code.
     """
 
     def __init__(
@@ -101,6 +102,7 @@ class Agent(Management, Generic[Output]):
         network: bool | None = None,
         writable: Iterable[PathLike] | PathLike | None = None,
         protect: Iterable[PathLike] | PathLike | None = None,
+        edit: Iterable[PathLike] | PathLike | None = None,
         accept_changes: bool = False,
         history: bool | None = None,
         history_file_mb: float | None = None,
@@ -121,6 +123,7 @@ class Agent(Management, Generic[Output]):
         notify: str | None = None,
         on_event: Observer | None = None,
         on_request: OnRequest | None = None,
+        ask_ahead: bool = False,
     ) -> None:
         if resume and (goal or plan or id):
             raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
@@ -167,6 +170,8 @@ class Agent(Management, Generic[Output]):
             "network": network,
             "writable": each(absolute, writable),
             "protect": each(os.fspath, protect),
+            "edit": each(os.fspath, edit),
+            "mock": given.provider == "mock" if given.provider else None,
             "history": history,
             "history_file_mb": history_file_mb,
             "history_files": history_files,
@@ -196,6 +201,7 @@ class Agent(Management, Generic[Output]):
             functions=list(filter(callable, tools)),
             no_wait=no_wait,
             accept_changes=accept_changes,
+            ask_ahead=ask_ahead,
             notify=notify,
             on_event=on_event,
             on_request=on_request,
@@ -341,15 +347,15 @@ class Agent(Management, Generic[Output]):
         with self._control() as control:
             return control.skip(task)
 
-    def approve(self, request: int | None = None) -> str:
+    def approve(self, request: int | Collection[int] | None = None) -> str:
         """Say yes to the request that waits, or the one of this number. Returns its question.
 
-        The cut-off members of one sweep count as one request.
+        The cut-off members of one sweep count as one request, and several numbers may name them.
         """
         with self._control(self._waiting()) as control:
             return control.answer(request, approved=True)
 
-    def deny(self, reason: str = "", request: int | None = None) -> str:
+    def deny(self, reason: str = "", request: int | Collection[int] | None = None) -> str:
         """Say no, as `approve` says yes. The reason reaches the model."""
         with self._control(self._waiting()) as control:
             return control.answer(request, approved=False, reason=reason)

@@ -31,6 +31,7 @@ class Config:
     functions: Sequence[Callable[..., Any]]
     no_wait: bool
     accept_changes: bool
+    ask_ahead: bool
     notify: str | None
     on_event: Observer | None
     on_request: OnRequest | None

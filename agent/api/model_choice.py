@@ -7,16 +7,19 @@ from agent.errors import UsageError
 from agent.llm import mock
 from agent.llm.prices import with_prices
 from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
+from agent.state import events as ev
 from agent.state.model import AgentState
+from agent.state.next_run import BY_A_WORKER
 from agent.state.options import Options
 from agent.state.queries import (
     INSPECTING,
     is_finished,
     is_planning,
-    is_reviewed_by_default,
+    most_reviews,
     tasks_for_a_model,
 )
 
+_KEYS = "OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
 _NOT_FOR_THE_MOCK = {
     "model": "--model",
     "model_settings": "--model-settings",
@@ -30,7 +33,7 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
         return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
     if options.api_key_command and "model" in given.settings.model_keys:
         raise UsageError("api_key_command does not go with a Model that has an api_key.")
-    earlier = state.connection if state else None
+    earlier = state.connection if state and not _has_a_stand_in(state, options) else None
     choice = choose(given.settings, options, given.provider, earlier)
     if earlier and "model" in given.settings.model_keys and not options.base_url:
         usual = choose(given.settings, options, given.provider, None).connection
@@ -44,6 +47,21 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
     unused = (flag for name, flag in _NOT_FOR_THE_MOCK.items() if given.options.get(name))
     advice = "has no effect on the mock. Choose a provider with --provider."
     return replace(choice, remarks=tuple(f"{flag} {advice}" for flag in unused))
+
+
+def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> list[ev.Event]:
+    """Once a real model is set up, what the mock did for lack of one is dropped."""
+    if not _has_a_stand_in(state, state.options) or given.role == "submit":
+        return []
+    dropped = tuple(task.id for task in state.tasks.values() if task.definition.source == "model")
+    if not dropped or chosen_model(given, options, state).connection == MOCK:
+        return []
+    withdrawn = dict.fromkeys(key for key, one in state.findings.items() if one.task_id in dropped)
+    return [ev.Redone(reset=(), dropped=dropped, withdrawn=withdrawn, replan=True)]
+
+
+def _has_a_stand_in(state: AgentState, options: Options) -> bool:
+    return state.connection == MOCK and not options.mock
 
 
 def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:
@@ -77,22 +95,28 @@ def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | N
     if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
         return None
     choice = chosen_model(given, options, state)
-    is_a_default = choice.connection == MOCK and not (given.provider or state.connection)
-    if is_a_default and not (tasks or is_planning(state)):  # the mock would only seem to do it
-        return None
+    is_a_stand_in = choice.connection == MOCK and not options.mock
+    if is_a_stand_in and not (state.connection or tasks or is_planning(state)):
+        return None  # the mock would only seem to do it
+    if is_a_stand_in and given.role in BY_A_WORKER:
+        raise UsageError(
+            f"It needs a language model, and this worker has none. Give the worker {_KEYS}. "
+            "To try the mock, queue it with --provider mock."
+        )
     beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
     if choice.connection == MOCK and beyond_mock:
         raise UsageError(
             f"The task {beyond_mock[0].id!r} needs a language model, and the provider is mock "
-            f"({choice.why}). Set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
-            f"{', and name it with --provider' if state.connection else ''}."
+            f"({choice.why}). Set {_KEYS}"
+            f"{', and name it with --provider' if state.connection and options.mock else ''}."
         )
     return with_prices(choice, options, state.connection, charged=state.quirks.charged)
 
 
 def _needs_a_model_later(state: AgentState, options: Options) -> bool:
     for_a_goal = state.connection if options.every else state.unheard
-    for_a_review = options.review or (is_reviewed_by_default(state) and state.recovery.unreviewed)
+    is_open = not (state.stop and state.stop.status == "completed")
+    for_a_review = options.review or (is_open and state.recovery.unreviewed and most_reviews(state))
     for_a_repair = any(t.definition.source == "model" and not t.done for t in state.tasks.values())
     return bool(for_a_goal or for_a_review or for_a_repair or _owes_an_output(state, options))
 

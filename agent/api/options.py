@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from agent.api.config import Config
 from agent.errors import UsageError, explain
+from agent.file_history.copies import check_not_a_copy
 from agent.fs import read_text
 from agent.protection.patterns import as_pattern
 from agent.settings import workspace_secrets
@@ -16,6 +17,7 @@ from agent.state.model import AgentState
 from agent.state.options import Options, Provider
 
 MOST_INSTRUCTION_BYTES = 100_000
+_OF_A_NEW_AGENT: dict[str, Any] = {"workspace": ".", "sandbox": None}
 _OF_A_PROVIDER = (
     *("model", "base_url", "key_checksum", "model_settings", "fallback_models", "summary_model"),
     *("api", "tool_calls", "context_tokens", "price", "api_key_command"),
@@ -23,7 +25,7 @@ _OF_A_PROVIDER = (
 
 
 def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> Options:
-    remembered: dict[str, Any] = earlier.options.model_dump() if earlier else {"workspace": "."}
+    remembered = earlier.options.model_dump() if earlier else _OF_A_NEW_AGENT.copy()
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
     if given.options.get("model", remembered.get("model")) != remembered.get("model"):
@@ -43,6 +45,9 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
             moved += " If the agent deleted it, make the folder, and --undo restores its files."
         raise UsageError(f"The workspace {root} is not there.{moved}")
 
+    if earlier and "workspace" not in given.options:
+        check_not_a_copy(given.dir, earlier)
+
     def pinned(name: str) -> str:
         path = Path(name)
         return str(path.relative_to(root) if path.is_relative_to(root) else path)
@@ -59,14 +64,13 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         )
         cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
     options["workspace"] = str(root)
+    options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
     for name in {"plan", "instructions", "mcp"} & given.options.keys():
         options[name] = pinned(options[name])
     if "tools" in given.options:
         options["tools"] = [pinned(name) for name in options["tools"]]
-    if "protect" in given.options:
-        options["protect"] = list(
-            dict.fromkeys(as_pattern(one, root) for one in options["protect"])
-        )
+    for name in {"protect", "edit"} & given.options.keys():
+        options[name] = list(dict.fromkeys(as_pattern(one, root) for one in options[name]))
     if given.provider not in (None, *get_args(Provider)):
         raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
     try:
@@ -85,9 +89,6 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
 
 
 def _check_safety_options(given: Config, options: Options) -> None:
-    for name in ("network", "writable"):
-        if given.options.get(name) and not options.sandbox:
-            raise UsageError(f"--{name} widens the sandbox, and there is none. Add --sandbox.")
     for path in given.options.get("writable", ()):
         if not os.path.exists(path):  # noqa: PTH110
             raise UsageError(f"--writable {path}: there is no such folder. Create it first.")

@@ -72,7 +72,7 @@ def outcome_of(
         tasks=[task.shown for task in state.tasks.values()],
         findings={key: finding.value for key, finding in state.findings.items()},
         requests=[request.shown for request in unanswered(state)],
-        report=home.folder / "report.md" if stop.status in ("completed", "failed") else None,
+        report=home.folder / "report.md" if stop.has_a_report else None,
         wake_at=wake_at(state),
         warnings=warnings,
         output=output,

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from agent.api.config import Config
 from agent.api.context_files import read_context_files
-from agent.api.model_choice import model_for_a_run
+from agent.api.model_choice import in_place_of_the_mock, model_for_a_run
 from agent.api.options import options_of, read_instructions
 from agent.api.output import output_type_of
+from agent.api.sandbox_choice import with_sandbox_chosen
 from agent.clock import Clock
 from agent.errors import UsageError
 from agent.jobs.submission import check_executor
@@ -18,7 +19,7 @@ from agent.memory.names import user_name
 from agent.memory.reranking import Reranker
 from agent.plan.changes import revise
 from agent.plan.plan_file import Plan, can_reread, is_a_stream, read_plan
-from agent.runtime import Setup, sandbox_of
+from agent.runtime import Setup
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
@@ -76,9 +77,11 @@ def prepare(
             fate = "was a pipe or a device" if is_a_stream(path) else "is gone"
             remarks.append(f"{path} {fate}; going on without rereading it.")
 
-    plan = next((read_plan(path, cleaner) for path in present("plan", options.plan)), None)
+    # A worker runs what was queued: by now these files may have been rewritten for another agent.
+    named = (None, None) if given.role in BY_A_WORKER else (options.plan, options.instructions)
+    plan = next((read_plan(path, cleaner) for path in present("plan", named[0])), None)
     instructions = earlier.instructions if earlier else ""
-    for path in present("instructions", options.instructions):
+    for path in present("instructions", named[1]):
         instructions = cleaner.text(read_instructions(path))
     tool_files = [path for name in options.tools for path in present("tools", name)]
     listed = (
@@ -98,6 +101,9 @@ def prepare(
             "Choose another --id, or add to its goals with --tell."
         )
     revision = revise(state, plan, Path(options.workspace))
+    revision = replace(
+        revision, events=(*in_place_of_the_mock(given, state, options), *revision.events)
+    )
     ahead = replay(state, [*revision.events, *inbox])
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
@@ -122,6 +128,7 @@ def prepare(
         role=given.role,
         no_wait=given.no_wait,
         accept_changes=given.accept_changes,
+        ask_ahead=given.ask_ahead,
         deps=given.deps,
         reranker=Reranker(settings.stayer_reranker) if options.semantic and choice else None,
         output_type=output_type,
@@ -129,7 +136,7 @@ def prepare(
     )
     if given.role != "submit":  # a worker may have what this process lacks
         _check_it_can_run_here(setup, ahead)
-    return setup
+    return with_sandbox_chosen(given, setup, ahead)
 
 
 def _check_it_can_run_here(setup: Setup, ahead: AgentState) -> None:
@@ -139,8 +146,6 @@ def _check_it_can_run_here(setup: Setup, ahead: AgentState) -> None:
         raise UsageError(
             f"Agent {ahead.identity.id} was given `deps` for its tools. Pass it again."
         )
-    if options.sandbox:
-        sandbox_of(setup).probe()
 
 
 def not_found(dir: Path) -> UsageError:

@@ -13,10 +13,20 @@ ACTIONS = (
     *("chat", "memory", "forget"),
     *("redo", "undo", "fork", "delete", "prune"),
 )
-SAFEGUARDS = ("sandbox", "network", "writable", "protect", "accept_changes", "mirror_files")
+SAFEGUARDS = ("sandbox", "network", "writable", "protect", "edit", "accept_changes", "mirror_files")
 FOR_RUNS_AND_CHATS = ("semantic", "model_settings", "fallback_model", "summary_model")
 STEERING = ("tell", "untell", "skip", "approve", "deny", "stop")
-FOR_A_WORKER = ("worker", "dir", "concurrency", "temporal", "mirror", "no_wait", "notify", "json")
+FOR_A_WORKER = (
+    "worker",
+    "dir",
+    "concurrency",
+    "temporal",
+    "mirror",
+    "no_wait",
+    "notify",
+    "json",
+    "trust",
+)
 # Options that mean nothing with any other action.
 GOES_WITH = {
     "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
@@ -114,15 +124,13 @@ def build() -> argparse.ArgumentParser:
     add("--mock-delay", type=float, metavar="SECONDS", help="delay per mock reply (default: 0.5)")
 
     add = parser.add_argument_group("sandbox and permit commands").add_argument
-    add("--sandbox", **switch, help="confine commands to the workspace, and ask for no approval")
+    add("--sandbox", **switch, help="confine every command (default: a model's, and checks)")
     add("--network", **switch, help="let the sandbox reach the network")
     add("--writable", **several, metavar="DIR", help="let the sandbox write here too; or off")
     add("--protect", **several, metavar="GLOB", help="files that the agent may not change; or off")
-    add(
-        "--accept-changes",
-        action="store_true",
-        help="accept changed protected files and check scripts",
-    )
+    add("--trust", action="store_true", help="trust the lines that the workspace's .env has now")
+    add("--edit", **several, metavar="GLOB", help="files that the work is meant to change; or off")
+    add("--accept-changes", action="store_true", help="accept unverified work or protected changes")
     add(
         "--allow",
         action="append",
@@ -148,14 +156,14 @@ def build() -> argparse.ArgumentParser:
     add("--tell", nargs=2, metavar=("ID", "TEXT"), help="send an instruction, answer or new goal")
     add("--untell", nargs=2, metavar=("ID", "TEXT"), help="withdraw a --tell containing TEXT")
     add("--skip", nargs=2, metavar=("ID", "TASK"), help="continue without this task")
-    add("--request", type=int, metavar="N", help="which request, if several are pending")
+    add("--request", type=_requests, metavar="N", help="which request: one, or a sweep's, as 3-6")
     add("--stop", metavar="ID", help="stop it, and end its commands")
 
     add = parser.add_argument_group("check the result").add_argument
     add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
     add("--output-schema", metavar="FILE.json", help="the JSON Schema that the result must fit")
     add("--repairs", type=int, metavar="N", help="repairs of failed tasks per goal (default: 3)")
-    add("--review", type=int, metavar="N", help="reviews per goal (default: 1 if several tasks)")
+    add("--review", type=int, metavar="N", help="most reviews per goal (default: 3 for a --goal)")
 
     add = parser.add_argument_group("add or remove tools").add_argument
     add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
@@ -203,6 +211,15 @@ def build() -> argparse.ArgumentParser:
     return parser
 
 
+def _requests(text: str) -> int | set[int]:
+    from agent.state.questions import from_ranges  # which --help should not wait for
+
+    try:
+        return int(text) if text.isdecimal() else from_ranges(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
 def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     parser = build()
     args = parser.parse_args(argv)
@@ -220,6 +237,8 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     for name, fitting in GOES_WITH.items():
         if getattr(args, name) not in (None, False) and actions[0] not in fitting:
             parser.error(f"--{name.replace('_', '-')} goes with --{', --'.join(fitting)}")
+    if args.tell and isinstance(args.request, set):
+        parser.error("--tell answers one --request")
     if args.dry_run and args.mirror:
         parser.error("--dry-run looks at the local copy, and does not go with --mirror")
     if fault := _fault_with_workers(actions[0], args, parser):

@@ -8,7 +8,7 @@ from textwrap import indent
 
 from agent import Agent, Outcome
 from agent.cli.notify import notify_failure
-from agent.cli.printing.answer import show_answer, show_failures
+from agent.cli.printing.answer import show_answer, show_failures, show_ways_to_verify
 from agent.cli.printing.progress import ProgressPrinter
 from agent.cli.printing.prompt import ask, is_interactive
 from agent.cli.printing.requests import show_requests
@@ -30,7 +30,9 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     progress = ProgressPrinter(errors, lambda: agent.progress, args)
     on_request = partial(ask, errors, progress) if is_interactive() else None
     try:
-        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress, on_request=on_request)
+        agent: Agent = Agent(
+            **keywords_for(Agent, args), on_event=progress, on_request=on_request, ask_ahead=True
+        )
     except Exception as error:
         notify_failure(error, args)
         raise
@@ -48,20 +50,13 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
         _results(Terminal(out), outcome)
     _ending(errors, outcome, args)
     if progress.provider == "mock":
-        switch = f"resume with {command(args, '--resume', outcome.id or '')} --provider NAME"
-        errors.say(
-            (
-                "No language model worked on this goal: the mock only surveys and searches. "
-                "For a real one, set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL, and "
-                f"{'start again' if outcome.exit_code == 0 else switch}.",
-                "yellow",
-            )
-        )
+        advice = "set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
+        errors.say((f"The mock is no language model. For a real one, {advice}.", "yellow"))
     return outcome.exit_code
 
 
 def _results(out: Terminal, outcome: Outcome) -> None:
-    show_answer(out, outcome.answer, outcome.status, LONGEST_ANSWER)
+    show_answer(out, outcome.answer, outcome.reason, LONGEST_ANSWER)
     ended = [task for task in outcome.tasks if task["result"] is not None]
     if outcome.status == "completed" and [task["result"] for task in ended] == [outcome.answer]:
         ended = []
@@ -97,5 +92,7 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
     if outcome.status == "failed":
         show_failures(errors, outcome.id, outcome.tasks, args)
+    if outcome.reason == "unverified":
+        return show_ways_to_verify(errors, outcome.id, args)
     show_requests(errors, outcome.id, outcome.requests, args)
     return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))

@@ -38,7 +38,7 @@ def main(args: Namespace) -> int:
 
 def _answers(out: Terminal, agent: Overview) -> None:
     if not agent["cycle"]:
-        show_answer(out, agent["answer"], agent["status"], 4000)
+        show_answer(out, agent["answer"], agent["reason"], 4000)
         for one in agent["evidence"] if agent["status"] == "completed" else ():
             out.say((f"  Checked in {one['step']}: {one['call']}", "dim"))
     if answers := agent["answers"][::-1][:ANSWERS]:
@@ -50,7 +50,7 @@ def _answers(out: Terminal, agent: Overview) -> None:
         )
         for warning in one["warnings"]:
             out.say((f"    Warning: {warning}", "yellow"))
-    if answers or (agent["answer"] and agent["status"] == "completed"):
+    if answers or (agent["answer"] and agent["reason"] in ("done", "unverified")):
         out.say()
 
 

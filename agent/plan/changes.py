@@ -1,5 +1,6 @@
 """What has changed since the last run: in the plan file, and in what finished tasks depend on."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -30,9 +31,10 @@ def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
         events.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
         lines = list(_differences(state, plan)) if state.plan_source else []
     state = replay(state, events)
-    causes = {} if state.cycle.next_at else _stale(state, root)  # the next cycle redoes it all
-    if causes != {task.id: task.stale for task in state.tasks.values() if task.stale}:
-        events.append(ev.StaleFound(causes=causes))
+    causes, checksum = ({}, 0) if state.cycle.next_at else _stale(state, root)  # all will be redone
+    known = {task.id: task.stale for task in state.tasks.values() if task.stale}
+    if causes != known or (causes and checksum != state.stale_checksum):
+        events.append(ev.StaleFound(causes=causes, checksum=checksum))
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [f"Plan: and {len(lines) - MOST_LINES:,} more changes."]
     return Revision(tuple(events), tuple(lines))
@@ -54,7 +56,8 @@ def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
             yield f"Plan: changed {', '.join(keys)} of {name}."
 
 
-def _stale(state: AgentState, root: Path) -> dict[str, str]:
+def _stale(state: AgentState, root: Path) -> tuple[dict[str, str], int]:
+    """Each stale task's cause, and a checksum of what those tasks would now run and read."""
     digest = cache(partial(inputs.digest, root))
 
     def own_cause(task: Task) -> str | None:
@@ -70,7 +73,7 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
         if new.inputs != old.inputs:
             return "its list of inputs has changed"
         for pattern, read in zip(() if task.is_sweep else old.inputs, task.read, strict=False):
-            if digest(pattern, old.source == "model") != read:
+            if not inputs.is_same(read, digest(pattern, old.source == "model")):
                 return f"{pattern} has changed"
         for name in old.after if task.turn else ():
             earlier = state.tasks.get(name)
@@ -84,13 +87,17 @@ def _stale(state: AgentState, root: Path) -> dict[str, str]:
         name: f"{file} has changed"
         for name, task in ran.items()
         if name not in causes and task.read and isinstance(file := task.definition.foreach, str)
-        if digest(file) not in (*task.read, inputs.MISSING)
+        if not any(inputs.is_same(read, digest(file)) for read in (*task.read, inputs.MISSING))
     }
     causes |= relisted
+    changed = [ran[name].latest for name in causes]
+    read = [digest(name, one.source == "model") for one in changed for name in one.inputs]
+    lists = [digest(one.foreach) for one in changed if isinstance(one.foreach, str)]
+    checksum = zlib.crc32(ascii((changed, read, lists)).encode()) if changed else 0
     for name, through in downstream(state.tasks, causes, relisted).items() if causes else ():
         if name in ran:
             causes.setdefault(name, f"it depends on {through}")
-    return causes
+    return causes, checksum
 
 
 def _has_run(task: Task) -> bool:

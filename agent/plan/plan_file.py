@@ -48,8 +48,10 @@ class _Entry(BaseModel):
     check: Text | None = None
     shell: Text | None = None
     timeout: Duration | None = None
-    retries: int = Field(0, ge=0)
+    retries: int = Field(default=0, ge=0)
     once: bool = False
+    repeatable: bool | None = None
+    sandbox: bool | None = None
     approval: bool = False
     allow_failure: bool = False
     executor: Executor | None = None
@@ -81,8 +83,8 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
             raise _MistakeError(
                 f"it holds {secret}, which cannot be stored; {advice}use its $NAME instead"
             )
-        goal, shell, entries = _top_level(document)
-        tasks = _tasks(entries, shell, cleaner)
+        goal, defaults, entries = _top_level(document)
+        tasks = _tasks(entries, defaults, cleaner)
     except _MistakeError as mistake:
         raise UsageError(f"{path}{mistake}.") from None
     where = f" in {path.name}" if path.is_file() else ""
@@ -90,11 +92,12 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
 
 
-def _top_level(document: Any) -> tuple[str | None, str | None, list[Any]]:
+def _top_level(document: Any) -> tuple[str | None, _Entry, list[Any]]:
+    """The goal, the defaults for every task, and the tasks."""
     document = {"tasks": document} if isinstance(document, list) else document
     if not isinstance(document, dict):
         raise _MistakeError("a plan is a mapping with `goal` and `tasks`")
-    _refuse_unknown_keys(document, ("goal", "shell", "tasks"))
+    _refuse_unknown_keys(document, ("goal", "shell", "repeatable", "tasks"))
     goal, entries = document.get("goal"), document.get("tasks")
     if not isinstance(goal, str | None):
         raise _MistakeError("`goal` should be text", document, "goal")
@@ -102,7 +105,11 @@ def _top_level(document: Any) -> tuple[str | None, str | None, list[Any]]:
         raise _MistakeError("`tasks` should be a list of at least one task", document, "tasks")
     if len(entries) > MOST_TASKS:
         raise _MistakeError(f"its {len(entries):,} tasks are over the limit of {MOST_TASKS:,}")
-    return goal and goal.strip(), _shell(document), entries
+    try:
+        defaults = _Entry(shell=_shell(document), repeatable=document.get("repeatable"))
+    except ValidationError as error:
+        raise _MistakeError(explain(error), document, "repeatable") from None
+    return goal and goal.strip(), defaults, entries
 
 
 def _shell(node: dict[str, Any], task: int = 0) -> str | None:
@@ -133,7 +140,7 @@ def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int
             raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
 
 
-def _entry(node: Any, number: int, shell: str | None, cleaner: Cleaner) -> _Entry:
+def _entry(node: Any, number: int, defaults: _Entry, cleaner: Cleaner) -> _Entry:
     node = {"description": node} if isinstance(node, str) else node
     if not isinstance(node, dict):
         raise _MistakeError("a task is a description, or a mapping", task=number)
@@ -150,7 +157,12 @@ def _entry(node: Any, number: int, shell: str | None, cleaner: Cleaner) -> _Entr
             raise _MistakeError(f"`{key}` is empty", node, key, number)
     if not (entry.description or entry.run):
         raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
-    entry.shell = _shell(node, number) or shell
+    entry.shell = _shell(node, number) or defaults.shell
+    if entry.repeatable and (entry.once or not entry.run):
+        cause = "`repeatable` is for a task with `run`, and without `once`"
+        raise _MistakeError(cause, node, "repeatable", number)
+    if entry.repeatable is None:
+        entry.repeatable = bool(defaults.repeatable and entry.run and not entry.once)
     if entry.once and not entry.run:
         raise _MistakeError("`once` is for a task with `run`", node, "once", number)
     for key, command in (("run", entry.run), ("check", entry.check)):
@@ -174,8 +186,8 @@ def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[Jso
         raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
 
 
-def _tasks(nodes: list[Any], shell: str | None, cleaner: Cleaner) -> tuple[FlatTask, ...]:
-    entries = [_entry(node, number, shell, cleaner) for number, node in enumerate(nodes, 1)]
+def _tasks(nodes: list[Any], defaults: _Entry, cleaner: Cleaner) -> tuple[FlatTask, ...]:
+    entries = [_entry(node, number, defaults, cleaner) for number, node in enumerate(nodes, 1)]
     chosen, made = {entry.id for entry in entries}, Counter[str]()
     tasks: dict[str, FlatTask] = {}
     above: list[str] = []

@@ -29,6 +29,7 @@ change nothing, to see whether the goal is met and its figures are right. Then d
 - If it is met, call mark_task_complete with the answer first, and then your evidence: the file \
 and line, or the command and its output.
 - If work is missing or wrong, call add_task for each part, and then mark_task_complete.
+- If you cannot tell, call mark_task_complete with `confirmed` false, and say why in the result.
 - If it cannot be met, call mark_task_failed with the cause."""
 
 MOST_CAUSES = 8

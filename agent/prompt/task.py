@@ -9,6 +9,7 @@ from agent.prompt.recovery import briefing
 from agent.prompt.situation import instructions, situation
 from agent.state.background import handle_of
 from agent.state.clean import one_line, shorten
+from agent.state.confinement import confines_the_model
 from agent.state.items import item_text
 from agent.state.model import AgentState, Message
 from agent.state.prose import fitting, section, sections
@@ -32,7 +33,7 @@ def system(
 ) -> str:
     return sections(
         rules.SHORT if is_small else rules.full(state.tool_names),
-        rules.restrictions(state.options),
+        rules.restrictions(state.options, confines_the_model(state.options, task.definition)),
         *instructions(state, known, room, task.conversation.directions),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",

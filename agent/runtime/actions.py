@@ -75,6 +75,20 @@ class RunCommand:
 
 
 @dataclass(frozen=True)
+class CheckCode:
+    """Before the person's own command runs unconfined, see whether a model has changed code."""
+
+    task: Task
+    job: Job  # to start if none has
+    is_check: bool
+
+
+@dataclass(frozen=True)
+class CheckInputs:
+    """Before the work counts as done, see whether any task's inputs have changed since it ran."""
+
+
+@dataclass(frozen=True)
 class CheckCommand:
     """Read a background command's status and new output, once any wait for it is over."""
 
@@ -124,6 +138,8 @@ Effect = (
     | CallTool
     | FinishCall
     | RunCommand
+    | CheckCode
+    | CheckInputs
     | CheckCommand
     | CloseCommands
     | CancelCommand

@@ -13,9 +13,9 @@ from itertools import islice
 from typing import Any
 
 from agent.errors import Pause
-from agent.runtime.actions import CloseCommands, EndCycle, Look, PlanGoal
+from agent.runtime.actions import CheckInputs, CloseCommands, EndCycle, Look, PlanGoal
 from agent.runtime.approval_prompt import ApprovalPrompt, Asker
-from agent.runtime.decisions import next_action, next_agent_action, use_answer
+from agent.runtime.decisions import approvals, next_action, next_agent_action, use_answer
 from agent.runtime.decisions.background import left_over
 from agent.runtime.decisions.recovery import repair
 from agent.runtime.event_log import EventLog
@@ -60,6 +60,7 @@ class Loop:
         self._directions, self._polled_at = log.state.directions, time.monotonic()
         self._acted_at: float | None = None  # first, so that every time slice makes progress
         self._is_yielding = False
+        self._inputs_checked_after = log.state.tasks_started  # opening the agent has done so
         log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
@@ -78,6 +79,15 @@ class Loop:
                 work.cancel()
             await asyncio.gather(*self._active.values(), return_exceptions=True)
             await self._prompt.close()
+
+    async def ask_ahead(self) -> None:
+        """Only a yes is stored, so that a run without the person never waits for this request."""
+        if not (request := approvals.to_run_own_later(self._log.state)):
+            return
+        [asked] = approvals.request_events(self._log.state, request)
+        answer = await self._prompt.ask_unrecorded(asked.request, self._inbox.read, self._stop)
+        if answer and answer.approved:
+            self._log.record(asked, answer, ev.AnswerUsed(number=answer.number))
 
     async def _work_on(self, task_id: str, revisions_made: int) -> None:
         """Until the task ends or has to wait. If the plan has been revised, it may not be ready."""
@@ -156,7 +166,9 @@ class Loop:
         return None
 
     async def _when_no_task_is_left(self) -> Stop | None:
-        match action := next_agent_action(self._log.state, self._now()):
+        state = self._log.state
+        is_checked = self._inputs_checked_after == state.tasks_started
+        match action := next_agent_action(state, self._now(), inputs_checked=is_checked):
             case Stop():
                 return action
             case Wait(until=due):
@@ -165,6 +177,9 @@ class Loop:
             case PlanGoal() | Look():  # in a coroutine, so that the inbox is still read
                 self._stop.check()
                 self._active[_PLANNING] = asyncio.create_task(self._perform(action))
+            case CheckInputs():
+                await self._perform(action)
+                self._inputs_checked_after = state.tasks_started
             case EndCycle(ending, ended) if self._waiter.no_wait:
                 await self._perform(action)
                 if ending.status == "failed":

@@ -10,6 +10,7 @@ from agent.backends import Backends
 from agent.errors import Pause
 from agent.jobs.runner import JobRunner, is_running
 from agent.runtime.approval_prompt import Asker
+from agent.runtime.decisions.approvals import no_longer_needed
 from agent.runtime.event_log import EventLog
 from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.loop import Loop
@@ -31,9 +32,10 @@ from agent.runtime.workspace import sandbox_of, workspace_of
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
+from agent.state.doubts import doubts_of
 from agent.state.model import AgentState, Stop
 from agent.state.next_run import QUEUED, has_ended
-from agent.state.queries import live_jobs
+from agent.state.queries import is_finished, live_jobs
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
 from agent.store.backoff import clear_backoff
 from agent.store.recovery import Problems
@@ -59,6 +61,7 @@ class Run:
         retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
         self._log, self._stop, self._folder = log, stop, home.folder
         self._is_queueing = setup.role == "submit"
+        self._accepts, self._asks_ahead = setup.accept_changes, setup.ask_ahead
         self._protection, self._snapshots = (
             Protection(log, setup),
             Snapshots(log, stop),
@@ -139,11 +142,16 @@ class Run:
             await log.checkpoint()  # so that the last stop's is never taken for a current one
             await log.write(log.writer.tidy)
             await self._protection.begin()
+            log.record(*no_longer_needed(log.state))
+            if self._accepts and is_finished(log.state) and (doubts := doubts_of(log.state)):
+                log.record(ev.DoubtsAccepted(doubts=tuple(doubts)))
             if self._is_queueing:
                 await self._inbox.read()
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
                     await self._snapshots.begin()
                 return QUEUED
+            if self._asks_ahead:
+                await self._loop.ask_ahead()
             return await self._loop.run()
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written
@@ -187,7 +195,7 @@ class Run:
         async def store() -> None:
             await self._protection.catch_up()
             await self._snapshots.close()
-            if stop.status in ("completed", "failed"):
+            if stop.has_a_report:
                 await self._files.write_report(stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent
                 clear_backoff(self._log.writer.home)

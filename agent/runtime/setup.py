@@ -33,7 +33,8 @@ class Setup:
     newly_left_out: list[str]  # tools that --without has just named, and that must exist
     role: Role
     no_wait: bool
-    accept_changes: bool  # to protected files and the checks' scripts
+    accept_changes: bool  # to protected files, and whatever leaves the work unverified
+    ask_ahead: bool
     deps: object
     reranker: Reranker | None
     output_type: OutputType | None

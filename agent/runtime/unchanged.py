@@ -4,6 +4,7 @@ from datetime import datetime
 
 from agent.jobs.runner import is_running
 from agent.runtime.setup import Setup
+from agent.state.doubts import has_stale_doubt
 from agent.state.model import Stop
 from agent.state.next_run import QUEUED
 from agent.state.queries import is_finished
@@ -20,7 +21,7 @@ def unchanged_stop(
     untouched = loaded.settled and not (problems.faults or problems.remarks)
     if not (stop and untouched and setup.options == state.options) or setup.revision.events:
         return None
-    if setup.accept_changes and state.watched.script_changes:
+    if setup.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
         return None
     if now < state.updated_at:  # the clock was set back, so its waits may have to move
         return None
@@ -35,8 +36,10 @@ def unchanged_stop(
     if stop.status == "sleeping":
         is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
         return stop if setup.no_wait and is_asleep else None
+    is_reported = is_finished(state) and (home.folder / "report.md").exists()
     still_holds = {
-        "done": is_finished(state) and (home.folder / "report.md").exists(),
+        "done": is_reported and not has_stale_doubt(state),
+        "unverified": is_reported,
         "task": state.cycle.next_at is None,
         "approval": is_waiting and not attended,
         "question": is_waiting and not attended,

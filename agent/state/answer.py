@@ -9,6 +9,8 @@ from agent.state.queries import is_finished, lacks_its_output, last_result
 from agent.state.task import ForModel, Task
 from agent.state.words import counted, some_of
 
+BY_THE_MOCK = "No language model worked on this goal: the mock only surveys and searches."
+
 
 def answering_task(state: AgentState) -> Task | None:
     """The review, or else the model's last task. None if the review has added more work."""
@@ -22,7 +24,13 @@ def answering_task(state: AgentState) -> Task | None:
 
 
 def answer_of(state: AgentState) -> str | None:
-    return task.result if (task := answering_task(state)) else last_result(state)
+    answer = task.result if (task := answering_task(state)) else last_result(state)
+    is_the_mocks = answer and task and state.connection and state.connection.provider == "mock"
+    return f"{answer}\n{BY_THE_MOCK}" if is_the_mocks else answer
+
+
+def latest_review(state: AgentState) -> Task | None:
+    return next((task for task in _latest_first(state) if task.definition.role == "review"), None)
 
 
 def failures(state: AgentState) -> list[Task]:
@@ -66,8 +74,7 @@ def _caveats(state: AgentState) -> Iterator[str]:
     answering = answering_task(state)
     if answering and answering.unchecked:
         yield f"The answer could not be checked: {answering.unchecked}."
-    reviews = (task for task in _latest_first(state) if task.definition.role == "review")
-    if review := next(reviews, None):
+    if review := latest_review(state):
         said = one_line(review.result or "", 300)
         if review.status == "skipped":
             yield f"The review has not passed. {said}"

@@ -113,6 +113,7 @@ class TaskEdited(Event):
     reason: str = ""
     items_kept: int = 0  # that have completed with the earlier command
     warnings: tuple[str, ...] = ()
+    masks: bool = False  # the command had failed, and now cannot
 
     @property
     def key(self) -> str:
@@ -184,6 +185,14 @@ class StaleFound(Event):
 
     type: Literal["stale_found"] = "stale_found"
     causes: dict[str, str]
+    checksum: int = 0  # of the changed inputs, which tells a further change from an accepted one
+
+
+class DoubtsAccepted(Event):
+    """The person takes the work as it is, so it is no longer `unverified`."""
+
+    type: Literal["doubts_accepted"] = "doubts_accepted"
+    doubts: tuple[str, ...]
 
 
 class Redone(Event):
@@ -192,6 +201,7 @@ class Redone(Event):
     dropped: tuple[str, ...]
     withdrawn: dict[str, Finding | None]  # each with the earlier finding that stands again
     undo: bool = False  # by --undo, and not --redo
+    replan: bool = False  # the tasks were the mock's, and a real model now plans the goals
     by: str | None = None  # a model's task, which has named the first of `reset`
     reason: str = ""
     warnings: tuple[str, ...] = ()
@@ -202,6 +212,8 @@ class Redone(Event):
 
     @property
     def account(self) -> str:
+        if self.replan:
+            return "A model is set up now, so it starts over on what the mock stood in for."
         removed = f", and removed {some_of(self.dropped)}" if self.dropped else ""
         return f"{self.author} reset {some_of(self.reset)}{removed}. {self.reason}".strip()
 
@@ -215,6 +227,7 @@ class TaskFinished(TaskEvent):
     type: Literal["task_finished"] = "task_finished"
     status: Literal["completed", "failed", "skipped"]
     result: str
+    denied: bool = False  # it has failed because the person did not let it run
 
 
 class EndingProposed(TaskEvent):
@@ -360,6 +373,7 @@ class CycleEnded(Event):
     fault: str = ""
     answer: str | None = None  # None if it had ended before, and only `next_at` has moved
     warnings: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # which would have left a single run unverified
 
 
 class CycleStarted(Event):
@@ -417,6 +431,12 @@ class CheckScriptsChanged(Event):
     first: tuple[ScriptChange, ...]  # those that had not changed before
 
 
+class CodeUnchanged(Event):
+    """Whatever a model has written so far is data, so the person's own commands may run."""
+
+    type: Literal["code_unchanged"] = "code_unchanged"
+
+
 class FilesRecorded(Event):
     """The file history has the workspace as it is. The fields are those of `FileHistory`."""
 
@@ -426,6 +446,7 @@ class FilesRecorded(Event):
     active: tuple[str, ...] = ()
     written: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     first: bool = False  # the history begins here
+    branches: tuple[str, ...] | None = None  # git's branches and their commits, if they have moved
 
 
 class WorkEnded(Event):
@@ -542,6 +563,7 @@ Journaled = Annotated[
     | Swept
     | Released
     | StaleFound
+    | DoubtsAccepted
     | Redone
     | TaskRetried
     | TaskFinished
@@ -573,6 +595,7 @@ Journaled = Annotated[
     | ProtectedChanged
     | CheckVoided
     | CheckScriptsChanged
+    | CodeUnchanged
     | FilesRecorded
     | WorkEnded
     | ProcessesLeft

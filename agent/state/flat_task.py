@@ -39,6 +39,8 @@ class FlatTask(Frozen):
     resources: Resources | None = None
     approval: bool = False
     allow_failure: bool = False
+    repeatable: bool = False
+    sandbox: bool | None = None
     source: Source = "person"
     added_by: str | None = None
     role: Role | None = None
@@ -49,6 +51,8 @@ class FlatTask(Frozen):
     outcome_unknown: tuple[str, ...] = ()
     failed_a_check: bool = False
     needs_rerun_approval: bool = False
+    denied: bool = False
+    called: tuple[str, ...] = ()
     skip_reason: str | None = None
     skipped_by: str | None = None
     evidence: tuple[Evidence, ...] = ()

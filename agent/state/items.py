@@ -106,6 +106,8 @@ def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
         executor=sweep.executor,
         resources=sweep.resources,
         allow_failure=sweep.allow_failure,
+        repeatable=sweep.repeatable,
+        sandbox=sweep.sandbox,
         source=sweep.source,
     )
 

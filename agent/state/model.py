@@ -25,7 +25,7 @@ from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.state.watched import Watched
 
-RequestKind = Literal["call", "command", "rerun", "unrecorded", "question"]
+RequestKind = Literal["call", "command", "own_command", "rerun", "unrecorded", "question"]
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
 
 
@@ -100,6 +100,7 @@ class Request(Frozen):
     scope: str | None = None  # what "always" would allow
     batch: str | None = None  # the sweep whose cut-off members one answer covers
     sandbox_would_do: bool = False  # under --sandbox it would not have been made
+    joint: bool = False  # an answer given during the run serves for all of its `batch`
     approved: bool | None = None
     reason: str = ""
 
@@ -115,6 +116,10 @@ class Stop(Frozen):
     reason: str
     detail: str = ""
     exit_code: int
+
+    @property
+    def has_a_report(self) -> bool:
+        return self.status in ("completed", "failed") or self.reason == "unverified"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -186,6 +191,7 @@ class AgentState(Frozen):
     watched: Watched = field(default_factory=Watched)
     history: FileHistory = field(default_factory=FileHistory)
     recovery: Recovery = field(default_factory=Recovery)
+    stale_checksum: int = 0  # as in StaleFound
     revisions: tuple[Incident, ...] = ()  # the latest changes to the plan and the findings
     revisions_made: NonNegativeInt = 0
     answers: tuple[CycleAnswer, ...] = ()  # of the latest cycles
@@ -199,6 +205,7 @@ class AgentState(Frozen):
     incidents: tuple[Incident, ...] = ()  # the latest stops and recoveries
     notes: tuple[str, ...] = ()  # for the model, before its next call
     briefed_at: AwareDatetime | None = None  # when the model last replied, or was told the time
+    model_acted_at: AwareDatetime | None = None  # first, since the code was last found unchanged
     calls_made: NonNegativeInt = 0
     tasks_started: NonNegativeInt = 0
     jobs_made: NonNegativeInt = 0

@@ -54,6 +54,7 @@ class Options(Frozen):
     """The flags. A file inside the workspace is named relative to it, so that both can move."""
 
     workspace: str
+    workspace_from_dir: str | None = None  # the way there from --dir, to recognise a copy of both
     plan: str | None = None
     instructions: str | None = None
     system: Annotated[str, Field(max_length=100_000)] = ""
@@ -71,11 +72,13 @@ class Options(Frozen):
     only_approved: bool = False  # a chat's turn is ending, and starts no other call
     check: Annotated[str | None, Field(min_length=1)] = None
     repairs: NonNegativeInt = 3
-    review: NonNegativeInt | None = None  # None is 1 for a goal of several tasks, and otherwise 0
-    sandbox: bool = False
+    review: NonNegativeInt | None = None  # None leaves it to `most_reviews`
+    sandbox: bool | None = False  # a new agent has None, which leaves it to `default_sandbox`
+    default_sandbox: Literal["on", "off", "unavailable"] = "off"  # as the latest run found it
     network: bool = False
     writable: tuple[str, ...] = ()
     protect: tuple[str, ...] = ()
+    edit: tuple[str, ...] = ()
     history: bool = True
     history_file_mb: PositiveFloat = 50
     history_files: PositiveInt = 30_000
@@ -90,6 +93,7 @@ class Options(Frozen):
     api: Api | None = None
     tool_calls: Literal["auto", "native", "schema"] = "auto"
     context_tokens: Annotated[int | None, Field(ge=1000)] = None
+    mock: bool = False  # it was asked for, and does not stand in for a missing key
     mock_delay: NonNegativeFloat = 0.5
     max_steps: PositiveInt | None = None
     max_tokens: PositiveInt | None = None
@@ -111,13 +115,17 @@ class Options(Frozen):
         return Path(self.workspace)
 
     @property
+    def has_sandbox(self) -> bool:
+        return self.sandbox or self.default_sandbox == "on"
+
+    @property
     def moves_between_machines(self) -> bool:
         """Then the mirror is current, and a local copy may be old."""
         return bool(self.temporal and self.mirror)
 
     def offers(self, *builtins: str) -> bool:
         """Whether `builtins` allows any of these tools."""
-        return self.builtins is None or any(name in self.builtins for name in builtins)
+        return any(self.builtins is None or name in self.builtins for name in builtins)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -21,7 +21,8 @@ def edited(tasks: Tasks, new: Definition) -> Tasks:
     """Pending, and so are a sweep's failed members. The others keep their results."""
     failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
     old = tasks[new.id]
-    changed = {task.id: reopened(task) for task in (replace(old, definition=new), *failed)}
+    again = (replace(old, definition=new), *failed)
+    changed = {task.id: replace(reopened(task), called=task.called) for task in again}
     if new.command and new.run == old.definition.run and old.failed_a_check:
         changed[new.id] = replace(changed[new.id], needs_rerun_approval=True)
     return Tasks(changed.get(task.id, task) for task in tasks.values())
@@ -52,6 +53,8 @@ def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
 def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], reason: str) -> Tasks:
     """`reset` begins with the task that was named, whose next attempt is told why."""
     changed, names = {}, set(reset)
+    dropped = (task for task in before.values() if task.id not in tasks)
+    by_dropped = [name for task in dropped for name in task.called]  # which will be added anew
     for task in (tasks[name] for name in reset if name in tasks):
         old = before[task.id]
         has_run = any(map(_may_have_run, (old, *before.members_of(old.id))))
@@ -61,8 +64,14 @@ def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], rea
             task,
             result=result.strip() if task.id == reset[0] and not task.definition.command else None,
             needs_rerun_approval=task.definition.once and is_asked_for and has_run,
+            denied=old.denied,
+            called=tuple(dict.fromkeys((*old.called, *_calls_under_way(old), *by_dropped))),
         )
     return Tasks(changed.get(task.id, task) for task in tasks.values())
+
+
+def _calls_under_way(task: Task) -> tuple[str, ...]:
+    return task.attempt.called if task.attempt else ()
 
 
 def _may_have_run(task: Task) -> bool:

@@ -12,6 +12,8 @@ from agent.state.task import Task
 INSPECTING = frozenset(
     "read_file list_files search_files view_image run_command check_command".split()
 )
+WRITING = ("write_file", "edit_file")
+DEFAULT_REVIEWS = 3  # the later ones follow only if the one before has added work
 
 
 def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
@@ -64,13 +66,20 @@ def has_a_real_model(state: AgentState) -> bool:
     return bool(state.connection and state.connection.provider != "mock")
 
 
-def is_reviewed_by_default(state: AgentState) -> bool:
-    return state.recovery.tasks > 1 and state.options.offers(*INSPECTING)
+def most_reviews(state: AgentState) -> int:
+    """By default, a goal that a real model has planned is reviewed, given a tool to look with."""
+    options = state.options
+    if options.review is not None:
+        return options.review
+    is_scripted = state.connection and state.connection.provider == "scripted"
+    can_look = options.offers(*INSPECTING.difference(options.without, ["check_command"]))
+    is_planned = state.recovery.tasks and has_a_real_model(state)
+    return DEFAULT_REVIEWS if is_planned and can_look and not is_scripted else 0
 
 
 def has_a_workspace(state: AgentState) -> bool:
     """Whether the model has a tool for its files. If not, it is not told of them."""
-    return state.options.offers(*INSPECTING, "write_file", "edit_file")
+    return state.options.offers(*INSPECTING, *WRITING)
 
 
 def is_planning(state: AgentState) -> bool:
@@ -141,6 +150,12 @@ def may_have_acted(state: AgentState) -> bool:
         isinstance(task.phase, InJob | InTool) or (has_crashed and task.is_sweep)
         for task in state.tasks.in_progress()
     )
+
+
+def is_a_model_acting(state: AgentState) -> bool:
+    """Whether a command or a tool call of a model is under way, or about to be."""
+    has_a_call = any(open_calls(state, task.id) for task in state.tasks.in_progress())
+    return has_a_call or any(job.by_model for job in live_jobs(state))
 
 
 def background_of(state: AgentState, task: Task) -> list[Background]:

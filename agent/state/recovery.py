@@ -17,6 +17,8 @@ class Recovery(Frozen):
     first_turn: NonNegativeInt = 0  # of its tasks; earlier ones were for another goal
     to_repair: tuple[str, ...] = ()  # the tasks whose failure has had no repair
     warnings: tuple[str, ...] = ()  # of changes to the plan that may hide a failure
+    masked: tuple[str, ...] = ()  # failed commands that a model has changed so that they pass
+    accepted: tuple[str, ...] = ()  # doubts about the work, by the person
     unreviewed: bool = False  # a task has run since the last review
     repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
     ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed

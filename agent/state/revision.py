@@ -22,6 +22,7 @@ def reopened(task: Task) -> Task:
         attempts=task.attempts,
         outcome_unknown=task.outcome_unknown,
         needs_rerun_approval=task.needs_rerun_approval,
+        denied=task.denied,
     )
 
 
@@ -57,7 +58,7 @@ def _revised(old: Task, new: Definition, *, awaits_approval: bool = False) -> Ta
         return replace(pending, outcome_unknown=old.outcome_unknown)
     same_status = replace(pending, status=old.status, result=old.result)
     if old.status in ("pending", "failed") and not old.done:
-        return replace(same_status, outcome_unknown=old.outcome_unknown)
+        return replace(same_status, outcome_unknown=old.outcome_unknown, denied=old.denied)
     if not old.is_sweep or new.foreach is None or (old.attempt and old.attempt.ending):
         return replace(old, revised=new)
     if old.definition.foreach != new.foreach:

@@ -52,6 +52,8 @@ class Definition:
     resources: Resources | None = None
     approval: bool = False
     allow_failure: bool = False
+    repeatable: bool = False  # its command may run again after it was lost with its machine
+    sandbox: bool | None = None  # in place of the agent's setting
     source: Source = "person"
     added_by: str | None = None
     role: Role | None = None  # a repair's task is the first of `before`
@@ -89,6 +91,8 @@ class Task:
     outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
     failed_a_check: bool = False  # after its own work had succeeded
     needs_rerun_approval: bool = False  # a model has reset this `once` command, which had run
+    denied: bool = False  # by the person, who is asked again before it runs
+    called: tuple[str, ...] = ()  # the user's tools, in attempts that a model may have run again
     skip_reason: str | None = None  # the result that the user has given it while it was in progress
     skipped_by: str | None = None  # a model's task
     evidence: tuple[Evidence, ...] = ()  # what a review has looked at
@@ -140,7 +144,7 @@ class Task:
     @property
     def done(self) -> bool:
         if self.status == "failed":  # a sweep allows the failure of its members, and not its own
-            return self.latest.allow_failure and not self.is_sweep
+            return self.latest.allow_failure and not (self.is_sweep or self.denied)
         return self.status in ("completed", "skipped")
 
     @property

@@ -13,6 +13,7 @@ class ScriptChange(Frozen):
     path: str
     check: str  # that runs it
     task_id: str | None  # that was at work when the change was first seen
+    by_model: bool = True  # or else only the person's own commands were at work
 
     @property
     def warning(self) -> str:

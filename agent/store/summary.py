@@ -58,7 +58,7 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
         return "crashed", "killed", "The process ended without a word."
     if stop.status == "completed" and loaded.state.tasks.count_done < len(loaded.state.tasks):
         return "paused", "edited", "A hand edit left tasks to do."
-    if stop.status == "completed" and is_planning(state):
+    if stop.reason in ("done", "unverified") and is_planning(state):
         return "paused", "told", "It has a further goal, and is ready to go on."
     if stop.reason == "task" and state.revisions_made > loaded.state.revisions_made:
         return "paused", "skipped", "A task has been skipped, and it is ready to go on."

@@ -139,6 +139,7 @@ def add_task(
         allow_failure=allow_failure,
         executor=adder.definition.executor,
         resources=adder.definition.resources,
+        sandbox=adder.definition.sandbox,
         source="model",
         added_by=adder.id,
         lineage=() if run else loops.lineage_after(state, adder),

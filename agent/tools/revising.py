@@ -54,13 +54,17 @@ def edit_task(
     new = replace(FlatTask(**was | changes), once=bool(run or old.definition.run))
     items = list(new.foreach) if isinstance(new.foreach, tuple) else new.foreach
     remark = check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
+    masks = bool(
+        "run" in changes and old.attempts and _ignores_failure(old.definition.run, new.run)
+    )
     event = ev.TaskEdited(
         task=new,
         changed=tuple(changes),
         by=context.task.id,
         reason=reason,
         items_kept=context.state.tasks.statuses(task)["completed"] if "run" in changes else 0,
-        warnings=tuple(_may_hide(FlatTask(**was), new, has_failed=has_failed)),
+        warnings=tuple(_may_hide(FlatTask(**was), new, has_failed=has_failed, masks=masks)),
+        masks=masks,
     )
     change = Change("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
     rounds = context.state.recovery.repeats.get(event.key, 0) + 1 if has_failed else 0
@@ -72,6 +76,8 @@ def skip_task(context: BuiltinContext, task: str, reason: Description) -> Change
     old = _own_task(context, task)
     if old.status not in ("pending", "failed"):
         raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be skipped.")
+    if _is_denied(context.state, old):
+        raise ToolError(f"the person has denied {task}, and only they can skip it.")
     if not _leaves_other_work(context.state, old):
         raise ToolError(f"without {task} nothing would have been done. Fix it, or give up.")
     return Change(
@@ -92,6 +98,8 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
     affected = list(state.tasks.named((*reset, *dropped, *filter(None, [old.parent]))))
     if theirs := [one.id for one in affected if one.definition.source != "model"]:
         raise ToolError(f"the person's own tasks have used its result: {some_of(theirs)}.")
+    if denied := [name for name in dropped if state.tasks[name].denied]:
+        raise ToolError(f"that would remove what the person has denied: {some_of(denied)}.")
     if busy := [one.id for one in affected if one.status == "in_progress" and one.id != caller]:
         raise ToolError(f"these depend on it, and are in progress: {some_of(busy)}.")
     ends_the_caller = caller in (void := {*reset, *dropped})
@@ -134,9 +142,9 @@ def _own_task(context: BuiltinContext, name: str) -> Task:
     return task
 
 
-def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool) -> Iterator[str]:
+def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool, masks: bool) -> Iterator[str]:
     """Warnings for the user, about edits that could make unfinished work look done."""
-    if has_failed and new.run and new.run != old.run and _ignores_failure(old.run, new.run):
+    if masks and new.run:
         yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
     if has_failed and new.run and not old.run:
         yield f"The model replaced the failed {old.id} with a command: {one_line(new.run, 200)}"
@@ -149,10 +157,10 @@ def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool) -> Iterator[str
             yield f"The model took {counted(len(gone), 'item')} out of {old.id}: {some_of(gone)}."
 
 
-def _ignores_failure(old: str | None, new: str) -> bool:
-    """A line's exit code is that of its last command, so one added after `|` or `;` decides it."""
-    added = new.partition(old)[2].strip().strip(";") if old else ""
-    return bool(_CANNOT_FAIL.search(new) or (re.search(r"[|;]", added) and "pipefail" not in new))
+def _ignores_failure(old: str | None, new: str | None) -> bool:
+    """A line's exit code is that of its last command, so one added after `;` decides it."""
+    added = new.partition(old)[2].strip().strip(";") if old and new else ""
+    return bool(_CANNOT_FAIL.search(new or "") or re.search(r"[;\n]", added))
 
 
 def _leaves_other_work(state: AgentState, task: Task) -> bool:
@@ -176,6 +184,10 @@ def _reset_with(state: AgentState, task: Task) -> tuple[tuple[str, ...], tuple[s
     return tuple(names), dropped
 
 
+def _is_denied(state: AgentState, task: Task) -> bool:
+    return any(one.denied for one in (task, *state.tasks.members_of(task.id)))
+
+
 def _status(task: Task) -> str:
     return task.status.replace("_", " ")
 
@@ -188,6 +200,9 @@ def _new_order(context: BuiltinContext, task: Task, after: list[str]) -> tuple[s
             raise ToolError(f"`after` names {name!r}, and no task has that id.")
         if name in later:
             raise ToolError(f"`after` names {name}, which would wait for {task.id} in turn.")
+    denied = [one.id for one in tasks.values() if one.denied and one.id != task.id]
+    if task.id in downstream(tasks, denied):
+        raise ToolError(f"{task.id} waits for what the person has denied, so its order must stay.")
     # A retry drops what its task had added. That task then stands in for what is gone.
     adders = (one.definition.added_by for one in (task, *tasks.named(after)))
     earlier = (name for name in (*adders, *after) if name and name not in later)

@@ -100,7 +100,7 @@ def recall_finding(context: BuiltinContext, key: Key) -> str:
     return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
 
 
-def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
+def mark_task_complete(context: BuiltinContext, result: Value, confirmed: bool = True) -> Change:
     """End the current task, once it is done, and give its result."""
     if context.task.conversation.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
@@ -110,16 +110,15 @@ def mark_task_complete(context: BuiltinContext, result: Value) -> Change:
             output = context.output_type.accepted(result)
         except ValueError as error:
             return _wrong_shape(context, error)
-    doubt = evidence.doubt_about(state, task, text)
-    if (
-        doubt
-        and sum(map(evidence.is_refusal, messages_of(state, task.id))) < evidence.MOST_REFUSALS
-    ):
+    doubt, is_a_review = evidence.doubt_about(state, task, text), task.definition.role == "review"
+    refusals = sum(map(evidence.is_refusal, messages_of(state, task.id)))
+    if doubt and refusals < evidence.MOST_REFUSALS:
         raise ToolError(f"{evidence.REFUSED}: {doubt.cause}. {doubt.advice}")
-    if doubt and state.quirks.small:
+    if doubt and not is_a_review:
         return mark_task_failed(context, f"Not accepted, since {doubt.cause}: {text}")
-    sources = evidence.sources_of_review(state, task) if task.definition.role == "review" else ()
-    unchecked = doubt.cause if doubt else ""
+    sources = evidence.sources_of_review(state, task) if is_a_review else ()
+    unchecked = "" if confirmed else "the model says that it could not confirm it"
+    unchecked = doubt.cause if doubt else unchecked
     ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
     return _ending(context, replace(ending, output=output))
 

@@ -44,7 +44,9 @@ def _markdown(state: AgentState, stop: Stop, changes: Reported) -> str:
 
 
 def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
-    if stop.status != "completed":
+    if stop.reason == "unverified":
+        yield f"**The work is unverified.** {_inline(stop.detail)}"
+    if stop.status == "failed":
         yield f"**There is no answer.** {_inline(stop.detail)}"
     elif answer := answer_of(state):
         yield from ("## Answer", _block(answer))

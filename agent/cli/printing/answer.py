@@ -11,12 +11,23 @@ from agent.state.clean import one_line, shorten
 from agent.state.words import counted
 
 MOST_FAILURES, LAST_LINES = 3, 5
+_TITLES = {"done": "Answer", "unverified": "Answer, unverified"}  # by the reason of a stop
 
 
-def show_answer(out: Terminal, answer: str | None, status: str, longest: int) -> None:
+def show_answer(out: Terminal, answer: str | None, reason: str | None, longest: int) -> None:
     """What an unfinished agent has so far is no answer yet."""
-    if answer and status == "completed":
-        out.say(("Answer\n", "bold"), indent(shorten(answer, longest), "  "))
+    if answer and reason in _TITLES:
+        out.say((f"{_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
+
+
+def show_ways_to_verify(out: Terminal, agent_id: str, args: Namespace) -> None:
+    for purpose, words in (
+        ("See what it changed:", ("--diff", agent_id)),
+        ("Accept it as it is: ", ("--resume", agent_id, "--accept-changes")),
+        ("Ask for more work:  ", ("--tell", agent_id, "what is missing")),
+        ("Take it back:       ", ("--undo", agent_id)),
+    ):
+        out.say(f"  {purpose} ", (command(args, *words), "bold"))
 
 
 def show_failures(

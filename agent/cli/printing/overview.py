@@ -4,7 +4,7 @@ from argparse import Namespace
 from datetime import UTC, datetime
 from typing import Any
 
-from agent.cli.printing.answer import show_failures
+from agent.cli.printing.answer import show_failures, show_ways_to_verify
 from agent.cli.printing.command_output import MOST_COMMANDS, OutputPrinter
 from agent.cli.printing.requests import show_requests
 from agent.cli.printing.stale import show_stale
@@ -56,7 +56,9 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
-    if agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
+    if agent["reason"] == "unverified":
+        show_ways_to_verify(out, agent["id"], args)
+    elif agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
         show_continuation(out, agent, args)
 
 

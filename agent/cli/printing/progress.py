@@ -102,8 +102,9 @@ class ProgressPrinter:
                 self._say(f"Planned {counted(len(tasks), 'task')}.")
             case ev.TasksReopened(task_ids=names, revised=False):
                 self._say((f"Retrying what failed: {some_of(names, 10)}", "yellow"))
-            case ev.CycleEnded(fault=fault):
-                self._say((f"The cycle has ended. {fault}".strip(), "red" if fault else "green"))
+            case ev.CycleEnded(fault=fault, doubts=doubts):
+                colour = "red" if fault else "yellow" if doubts else "green"
+                self._say((" ".join(("The cycle has ended.", *doubts, fault)).strip(), colour))
             case ev.CycleStarted(late=late):
                 self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
@@ -235,9 +236,15 @@ def call_line(name: str, arguments: dict[str, Any]) -> str:
 
 def _safeguards(event: ev.RunStarted) -> Iterator[tuple[str, str]]:
     options = event.options
-    if options.sandbox:
+    if options.has_sandbox:
         writable = ", ".join(("the workspace", *options.writable))
-        yield "Sandbox", f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        limits = f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        yield (
+            "Sandbox",
+            limits if options.sandbox else f"{limits}; for the model's commands and checks",
+        )
+    if options.edit:
+        yield "To edit", some_of(options.edit, 10)
     if options.protect:
         yield "Protected", some_of(options.protect, 10)
     if not options.history:

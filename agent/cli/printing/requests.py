@@ -5,7 +5,7 @@ from typing import Any
 
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command
-from agent.state.questions import as_one_question
+from agent.state.questions import as_one_question, as_ranges
 
 SANDBOX_HINT = "With --sandbox, commands run confined to the workspace, and need no approval."
 
@@ -16,10 +16,11 @@ def show_requests(
     """Each with the commands that answer it later."""
     would_do = any(request["sandbox_would_do"] for request in requests)
     if joint := as_one_question(requests):
-        hint = "Add --request N to rule on one alone; --show --json has their numbers."
-        requests = [requests[0] | {"question": f"{joint}\n{hint}"}]
+        hint = "Give --request one number to rule on that alone; --show --json has them all."
+        numbers = as_ranges(request["number"] for request in requests)
+        requests = [requests[0] | {"question": f"{joint}\n{hint}", "number": numbers}]
     for request in requests:
-        which = ("--request", str(request["number"])) if len(requests) > 1 else ()
+        which = ("--request", str(request["number"]))  # so that the line can answer nothing else
         terminal.say(request["question"])
         if request["kind"] == "question":
             answer = command(args, "--tell", agent_id, "your answer", *which)

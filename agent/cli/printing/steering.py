@@ -9,7 +9,7 @@ from agent.cli.printing.overview import show_continuation
 from agent.cli.printing.progress import print_notice
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import print_json
-from agent.state.questions import as_one_question
+from agent.state.questions import as_one_question, is_among
 
 
 def open_agent(name: str | bool, args: Namespace) -> Agent:
@@ -17,9 +17,9 @@ def open_agent(name: str | bool, args: Namespace) -> Agent:
     return Agent(resume=name, user=args.user, on_event=print_notice, **where)
 
 
-def subject_of(waiting: list[dict[str, Any]], number: int | None, question: str) -> str:
+def subject_of(waiting: list[dict[str, Any]], numbers: int | set[int] | None, question: str) -> str:
     """What an answered question was about. `waiting` are the requests from before the answer."""
-    answered = [request for request in waiting if number in (None, request["number"])]
+    answered = [request for request in waiting if is_among(request["number"], numbers)]
     subject = answered[0]["subject"] if answered else ""  # none in a store of format 1
     return (as_one_question(answered, subject) or subject) if subject else question
 

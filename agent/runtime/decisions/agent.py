@@ -3,10 +3,11 @@
 from dataclasses import replace
 from datetime import datetime
 
-from agent.runtime.actions import Action, EndCycle, Look, PlanGoal, Record
+from agent.runtime.actions import Action, CheckInputs, EndCycle, Look, PlanGoal, Record
 from agent.runtime.decisions.recovery import output, review
 from agent.state import events as ev
 from agent.state.answer import answer_of, warnings_of
+from agent.state.doubts import doubts_of
 from agent.state.durations import format_duration
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Stop
@@ -18,7 +19,10 @@ from agent.state.words import some_of
 MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
 
 
-def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
+def next_agent_action(
+    state: AgentState, now: datetime, *, inputs_checked: bool = True
+) -> Action | Wait | Stop:
+    """`inputs_checked` says that the stale tasks were looked for after the last task began."""
     every, check = state.options.every, state.options.check
     if pause := state.watched.pause:
         return Record(pause=pause)
@@ -28,7 +32,9 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
         return Look(calls[0]) if (calls := open_calls(state, None)) else PlanGoal()
     if check not in (None, state.goal_checked) and is_finished(state):
         # The last task was skipped, or --check is new.
-        task = FlatTask(id=unused_id(state), description="Check the goal", run=check)
+        task = FlatTask(
+            id=unused_id(state), description="Check the goal", run=check, repeatable=True
+        )
         return Record([ev.TaskAdded(task=task)])
     if (
         is_finished(state)
@@ -36,6 +42,8 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
         and (added := review(state) or output(state))
     ):
         return added
+    if is_finished(state) and state.cycle.next_at is None and not inputs_checked:
+        return CheckInputs()
     if not every:
         return _ending(state)
     if state.cycle.next_at is None:
@@ -50,6 +58,8 @@ def next_agent_action(state: AgentState, now: datetime) -> Action | Wait | Stop:
 
 
 def _ending(state: AgentState) -> Stop:
+    if is_finished(state) and not state.options.every and (doubts := doubts_of(state)):
+        return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
     if is_finished(state):
         return Stop(status="completed", reason="done", exit_code=0)
     failed = [name for name in to_retry(state) if state.tasks[name].parent is None]
@@ -66,7 +76,10 @@ def _end_cycle(state: AgentState, due: datetime) -> EndCycle | Stop:
         detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
         return replace(ending, detail=detail)
     answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
-    ended = ev.CycleEnded(next_at=due, fault=ending.detail, answer=answer, warnings=warnings)
+    doubts = tuple(f"Unverified: {one}" for one in doubts_of(state)) if is_finished(state) else ()
+    ended = ev.CycleEnded(
+        next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
+    )
     return EndCycle(ending, ended)
 
 

@@ -4,8 +4,15 @@ from dataclasses import replace
 
 from agent.state import events as ev
 from agent.state.clean import as_text
+from agent.state.confinement import (
+    OWN_COMMANDS,
+    confines_the_model,
+    guarded_commands,
+    guards_own_commands,
+)
 from agent.state.items import item_text
 from agent.state.model import AgentState, Call, Request, RequestKind
+from agent.state.queries import needs_a_model, unanswered
 from agent.state.task import Task
 from agent.state.words import counted, some_of
 from agent.tools.declare import Tool
@@ -13,6 +20,7 @@ from agent.tools.patterns import is_allowed, scope_of
 from agent.tools.quoting import as_typed
 
 MOST_CRASHES = 3  # in one call or command, after which it is not repeated unasked
+IF_DENIED = "Denying holds up the task and its dependants; --skip goes on without it."
 
 
 def request(
@@ -42,34 +50,44 @@ def request(
     )
 
 
-def request_events(state: AgentState, *requests: Request | None) -> list[ev.Event]:
+def request_events(state: AgentState, *requests: Request | None) -> list[ev.ApprovalAsked]:
     numbered = enumerate(filter(None, requests), state.requests_made + 1)
     return [ev.ApprovalAsked(request=replace(one, number=number)) for number, one in numbered]
 
 
 def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Request | None:
-    if not (tool and tool.approval) or any(one.call_id == call.id for one in state.requests):
+    repeats = bool(tool and not tool.repeatable and _would_repeat(state, task, call))
+    if not (tool and (repeats or (tool.approval and not state.options.yes))):
         return None
-    if state.options.yes or call.fault or not (call.stored or tool.accepts(call.arguments)):
+    if any(one.call_id == call.id for one in state.requests):
+        return None
+    if call.fault or not (call.stored or tool.accepts(call.arguments)):
         return None  # a call with bad arguments will not run
     if call.name == "run_command" and not call.stored:
         command = as_text(call.arguments["command"])
         outside = tool.validate(call.arguments)["outside"]
         return _to_run(state, "call", task, command, call, outside=outside)
-    if call.name in state.always_allowed:
+    if call.name in state.always_allowed and not repeats:
         return None
     whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
     subject = f"{call.name}({as_text(call.arguments)}){whole}"
+    if repeats:
+        question = (
+            f"The model is doing task {task.id} over. It has called {call.name} before, and that "
+            "tool is not declared repeatable. Call it again?"
+        )
+        return request("call", task, question, subject, call=call)
     return request("call", task, "Call this tool?", subject, call=call, scope=call.name)
 
 
 def to_start(state: AgentState, task: Task) -> Request | None:
     defined = task.definition
-    if task.is_sweep or task.parent:  # a sweep asks once it knows its size
+    if task.is_sweep or (task.parent and not task.denied):  # a sweep asks once it knows its size
         return None
-    if defined.approval and not state.options.yes:
+    if task.denied or (defined.approval and not state.options.yes):
         question = "Run this command?" if defined.run else "Start this task?"
-        return request("command", task, question, defined.run or defined.description)
+        subject = defined.run or defined.description
+        return request("command", task, question, subject, batch=task.parent)
     if defined.run and defined.source == "model":
         return _to_run(state, "command", task, defined.run)
     return None
@@ -77,10 +95,11 @@ def to_start(state: AgentState, task: Task) -> Request | None:
 
 def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Request | None:
     defined, scope = sweep.definition, None
-    if state.options.yes or not (defined.approval or (defined.run and defined.source == "model")):
-        return None
-    if defined.run and not defined.approval:
-        if state.options.sandbox:
+    always_asks = sweep.denied or (defined.approval and not state.options.yes)
+    if not always_asks:
+        if state.options.yes or not (defined.run and defined.source == "model"):
+            return None
+        if confines_the_model(state.options, defined):
             return None
         # No pattern or scope covers a command that has no simple form.
         commands = (as_typed(defined.run, one.definition.item) for one in members)
@@ -92,7 +111,7 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
     question = f"Run {counted(len(members), 'command' if defined.run else 'task')} for {sweep.id}?"
     items = some_of(item_text(one.definition.item) for one in members)
     subject = f"{defined.run or defined.description}\nfor each of: {items}"
-    would_do = not defined.approval
+    would_do = not always_asks and defined.sandbox is None
     return request("command", sweep, question, subject, scope=scope, sandbox_would_do=would_do)
 
 
@@ -100,19 +119,53 @@ def to_repeat(state: AgentState, task: Task) -> Request | None:
     """Before a further attempt at a `once` command that has run, or may have."""
     if task.needs_rerun_approval:
         question = (
-            f"Task {task.id} has run, and the model wants it redone. "
-            "Denying skips the task. Run it again?"
+            f"Task {task.id} has run, and the model wants it redone. {IF_DENIED} Run it again?"
         )
         return request("rerun", task, question, task.definition.run or "", batch=task.parent)
     scope = scope_of_repeats(task.parent, "again")
-    if not (task.definition.once and task.outcome_unknown) or scope in state.always_allowed:
+    if (
+        not ((task.definition.once or task.denied) and task.outcome_unknown)
+        or scope in state.always_allowed
+    ):
         return None
     question = (
         f"Task {task.id} was cut off in {task.outcome_unknown[-1]}: outcome unknown. "
-        "Denying skips the task. Run it again?"
+        f"{IF_DENIED} Run it again?"
     )
     command = task.definition.run or ""
     return request("rerun", task, question, command, scope=scope, batch=task.parent)
+
+
+def to_run_own(task: Task, command: str, changed: list[str]) -> Request:
+    question = (
+        f"Code has changed since the model began to work: {some_of(changed)}. Your own command "
+        "may run it, outside any sandbox. Run this, and from now on your other commands?"
+    )
+    return request("own_command", task, question, command, scope=OWN_COMMANDS, batch=task.parent)
+
+
+def to_run_own_later(state: AgentState) -> Request | None:
+    """For a person who is there at the start, and may be gone when a command is due."""
+    if not (needs_a_model(state) and (commands := guarded_commands(state))):
+        return None
+    question = (
+        "Your own commands run outside any sandbox, and may run code that the model writes. "
+        "If you say no, the run pauses to ask once that is about to happen. Allow it?"
+    )
+    return request("own_command", None, question, some_of(commands, 5, 200), scope=OWN_COMMANDS)
+
+
+def no_longer_needed(state: AgentState) -> list[ev.Event]:
+    """Withdraw the requests that would not have been made with this run's options."""
+
+    def is_needless(request: Request) -> bool:
+        if not (task := state.tasks.get(request.task_id)):
+            return False
+        if request.kind == "own_command":
+            return not guards_own_commands(state, task.latest)
+        return request.sandbox_would_do and confines_the_model(state.options, task.definition)
+
+    return [ev.AnswerUsed(number=one.number) for one in unanswered(state) if is_needless(one)]
 
 
 def scope_of_repeats(sweep: str | None, when: str) -> str | None:
@@ -128,12 +181,26 @@ def _to_run(
     *,
     outside: bool = False,
 ) -> Request | None:
-    sandbox = state.options.sandbox
+    sandbox = confines_the_model(state.options, task.definition)
     if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
         return None
     question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
-    would_do, scope = not (sandbox or outside), scope_of(command)
+    would_do, scope = (
+        not (sandbox or outside) and task.definition.sandbox is None,
+        scope_of(command),
+    )
     return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
+
+
+def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
+    """Whether only an earlier attempt has called this tool, at this task or one that added it."""
+    if task.attempt and call.name in task.attempt.called:
+        return False
+    whole = state.tasks.get(task.parent) or task
+    adder = state.tasks.get(whole.definition.added_by)
+    return call.name in task.called or bool(
+        adder and adder.attempts > 1 and call.name in adder.called
+    )
 
 
 def _is_permitted(state: AgentState, command: str) -> bool:

@@ -4,15 +4,17 @@ import hashlib
 from dataclasses import replace
 
 from agent.errors import Pause
-from agent.runtime.actions import Record
+from agent.runtime.actions import CheckCode, Record
 from agent.runtime.decisions import approvals
 from agent.runtime.decisions.confinement import is_confined
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Job
 from agent.state.clean import one_line
+from agent.state.confinement import guards_own_commands
 from agent.state.exits import Exit
 from agent.state.limits import limits
 from agent.state.model import AgentState
+from agent.state.queries import is_a_model_acting
 from agent.state.task import ForModel, Task
 from agent.tools.quoting import with_item
 from agent.tools.shells import is_like_sh
@@ -37,30 +39,55 @@ def new_job(
     is_check: bool = False,
     background: bool = False,
     outside: bool = False,
-) -> Record:
+) -> Record | CheckCode:
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
-    # Not random: if this record is lost, the same step finds the same job and does not repeat it.
-    digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     is_a_call = isinstance(task.kind, ForModel) and not is_check
     is_goals_check = is_check and command == state.options.check != task.definition.check
     # A model writes for a shell like sh, and --allow judges its commands by that syntax.
     is_plain = is_goals_check or (is_a_call and not is_like_sh(task.definition.shell))
     by_model = not is_check and (is_a_call or task.definition.source == "model")
     job = Job(
-        name=f"{state.jobs_made + 1}-{digest[:16]}",
+        name=_job_name(state, task, command),
         command=command,
         timeout=timeout,
         shell=None if is_plain else task.definition.shell,
         by_model=by_model,
         background=background,
-        sandboxed=not outside and is_confined(state, task, by_model=by_model),
         outside=outside,
     )
     if not is_check:
         executor = task.definition.executor or state.options.executor
         job = replace(job, executor=executor, resources=task.definition.resources)
-    return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])
+    job = replace(job, sandboxed=is_confined(state, task, job))
+    started = ev.JobStarted(task_id=task.id, job=job, is_check=is_check)
+    is_exposed = state.model_acted_at and not (by_model or job.sandboxed)
+    is_guarded = is_exposed and guards_own_commands(
+        state, None if is_goals_check else task.definition
+    )
+    return CheckCode(task, job, is_check) if is_guarded else Record([started])
+
+
+def after_checking_code(
+    state: AgentState, before: AgentState, asked: CheckCode, changed: list[str]
+) -> Record:
+    """`before` is the state as the search for changed code began."""
+    if state.tasks.get(asked.task.id) is not asked.task:  # it was skipped meanwhile
+        return Record()
+    if changed:
+        request = approvals.to_run_own(asked.task, asked.job.command, changed)
+        return Record(approvals.request_events(state, request))
+    job = replace(asked.job, name=_job_name(state, asked.task, asked.job.command))
+    started = ev.JobStarted(task_id=asked.task.id, job=job, is_check=asked.is_check)
+    may_be_changing = state.calls_made != before.calls_made or is_a_model_acting(before)
+    is_news = before.model_acted_at and not may_be_changing
+    return Record([ev.CodeUnchanged(), started] if is_news else [started])
+
+
+def _job_name(state: AgentState, task: Task, command: str) -> str:
+    """It is not random, so that a step whose record is lost finds the job and does not rerun it."""
+    digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
+    return f"{state.jobs_made + 1}-{digest[:16]}"
 
 
 def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record:
@@ -72,21 +99,25 @@ def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record
     batch = None if held else task.parent
     scope = approvals.scope_of_repeats(batch, "beside another copy's" if is_elsewhere else "again")
     once = (task.definition.once or new.once) and not is_check
+    is_declared_safe = is_check or not crashed or new.repeatable or new.retries > 0
     is_wanted = is_check or task.revised != "removed"
-    is_safe = not held and (not (once or is_elsewhere) or scope in state.always_allowed)
+    needs_approval = once or is_elsewhere or not is_declared_safe
+    is_safe = not held and (not needs_approval or scope in state.always_allowed)
     what = f"`{one_line(job.command, 80)}`"
     cut = ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=is_wanted and is_safe)
     if is_safe or not is_wanted:
         return Record([cut])
     times = f" {approvals.MOST_CRASHES} times, and is held" if held else ""
+    is_joint = bool(batch) and not (once or is_elsewhere)
+    others = f", and the other commands of {batch} that were lost with it" if is_joint else ""
     question = (
         f"Task {task.id} was cut off{times}: outcome unknown. Its command "
-        f"{how_it_ended(exit, job)}. Denying skips the task. Run it again?"
+        f"{how_it_ended(exit, job)}. {approvals.IF_DENIED} Run it again{others}?"
     )
     is_the_same = is_check or new.run == task.definition.run
     subject = job.command if is_the_same else new.run or new.description
     request = approvals.request("rerun", task, question, subject, scope=scope, batch=batch)
-    return Record([cut, *approvals.request_events(state, request)])
+    return Record([cut, *approvals.request_events(state, replace(request, joint=is_joint))])
 
 
 def how_it_ended(exit: Exit, job: Job) -> str:

@@ -3,6 +3,7 @@
 import re
 
 from agent.prompt import feedback
+from agent.state import confinement
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 from agent.state.model import AgentState
@@ -21,16 +22,20 @@ _HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(ssh|aws|netrc|kube|docker)\b|\bs
 _ENV_FILE = re.compile(r"(?<!\w)\.env\b")  # it reads as empty, so nothing need fail
 
 
-def is_confined(state: AgentState, task: Task, *, by_model: bool) -> bool:
-    """A model's command that the sandbox let start without approval stays in it."""
-    if state.options.sandbox or state.options.yes or not (by_model and task.definition.command):
-        return state.options.sandbox
-    approved = state.tasks.get(task.parent) or task
-    return bool(approved.attempt and approved.attempt.sandboxed)
+def is_confined(state: AgentState, task: Task, job: Job) -> bool:
+    options, defined = state.options, task.definition
+    if not job.by_model and task.attempt and task.attempt.ending:
+        return confinement.confines_the_check(options, defined, job.command)
+    if not defined.command:
+        return confinement.confines_the_model(options, defined) and not job.outside
+    # A model's command that the sandbox let start without approval stays in it.
+    attempt = (state.tasks.get(task.parent) or task).attempt
+    began_in_it = bool(job.by_model and attempt and attempt.sandboxed and not options.yes)
+    return began_in_it or confinement.confines_the_run(options, defined)
 
 
 def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:
-    if job.outside or not (job.sandboxed or state.options.sandbox):
+    if not job.sandboxed:
         return output
     has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
     is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))

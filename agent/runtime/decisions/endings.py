@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agent.prompt import feedback
-from agent.runtime.actions import Record
+from agent.runtime.actions import CheckCode, Record
 from agent.runtime.decisions.commands import after_cut_off, how_it_ended, new_job, with_its_item
 from agent.runtime.decisions.confinement import with_sandbox_note
 from agent.runtime.decisions.recovery import retry_after_repair
@@ -32,7 +32,7 @@ def failed(task: Task, result: str) -> ev.Event:
     return finished(task, "failed", result)
 
 
-def conclude(state: AgentState, task: Task, ending: Ending) -> Record:
+def conclude(state: AgentState, task: Task, ending: Ending) -> Record | CheckCode:
     if ending.status == "failed":
         return Record([failed(task, ending.result)])
     passed = (task.attempt or Attempt()).checks_passed

@@ -10,9 +10,9 @@ from agent.state.model import AgentState
 from agent.state.queries import (
     due_for_repair,
     has_a_real_model,
-    is_reviewed_by_default,
     lacks_its_output,
     messages_of,
+    most_reviews,
     successful_calls,
 )
 from agent.state.task import Task
@@ -31,6 +31,7 @@ def repair(state: AgentState) -> Record | None:
         allow_failure=True,  # if it fails, the other task is still the failed one
         executor=defined.executor,
         resources=defined.resources,
+        sandbox=defined.sandbox,
         source="model",
         role="repair",
     )
@@ -49,10 +50,10 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
 
 
 def review(state: AgentState) -> Record | None:
-    """Of a goal whose tasks are done, and whose check has passed."""
-    recovery, most = state.recovery, state.options.review
-    most = int(is_reviewed_by_default(state)) if most is None else most
-    if not (recovery.unreviewed and recovery.reviews < most and has_a_real_model(state)):
+    """Add a review task once the goal's tasks are done and its check has passed."""
+    recovery = state.recovery
+    is_due = recovery.unreviewed and recovery.reviews < most_reviews(state)
+    if not (is_due and has_a_real_model(state)):
         return None
     description = (
         f"Review the work on this goal, and give its answer: {one_line(state.goals[-1], 300)}"

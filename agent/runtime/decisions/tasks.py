@@ -65,13 +65,14 @@ def next_action(
 
 
 def use_answer(state: AgentState, request: Request) -> Action:
-    """To a request about a task as a whole: yes goes on, and no skips the task."""
+    """To a request about a task as a whole: yes goes on, and no fails the task."""
     events: list[ev.Event] = [ev.AnswerUsed(number=request.number)]
     task = state.tasks.get(request.task_id)
     if task and request.approved and request.kind == "command" and task.is_sweep:
         events.append(ev.Released(task_id=task.id))
     if task and not request.approved and not task.done:
-        events.append(finished(task, "skipped", f"Skipped by the person. {request.reason}".strip()))
+        result = f"Denied by the person. {request.reason}".strip()
+        events.append(ev.TaskFinished(task_id=task.id, status="failed", result=result, denied=True))
         if task.job:
             return CancelCommand(task.job, events)
     return Record(events)

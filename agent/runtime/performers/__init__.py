@@ -71,7 +71,7 @@ class Performers:
     async def _effect(self, action: actions.Effect) -> actions.Action:
         match action:
             case actions.AskModel(task):
-                await self.snapshots.for_the_mirror()
+                await self.snapshots.after_calls()
                 return await self.steps.ask_model(task)
             case actions.CallTool(task, call) if call.name == "run_command":  # its job has the span
                 return await self.tools.call(task, call)
@@ -82,6 +82,10 @@ class Performers:
             case actions.RunCommand(task, job, call):
                 running = self.commands.run(task, job, call)
                 return await (self._traced(call, running) if call else running)
+            case actions.CheckCode():
+                return await self.protection.check_code(action)
+            case actions.CheckInputs():
+                return await self.files.check_inputs()
             case actions.CheckCommand(task):
                 result = await self.background.check(action)
                 await self.protection.scan(task)

@@ -9,6 +9,7 @@ from agent.jobs.runner import JobRunner
 from agent.runtime.actions import Action, Record
 from agent.runtime.decisions.background import after_start
 from agent.runtime.decisions.calls import after_command
+from agent.runtime.decisions.confinement import is_confined
 from agent.runtime.decisions.endings import after_job, is_check
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
@@ -108,7 +109,7 @@ class CommandPerformer:
             log.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
         self.waiter.stop.check()
         # It may have been recorded by a run that had no sandbox.
-        job = replace(job, sandboxed=job.sandboxed or (options.sandbox and not job.outside))
+        job = replace(job, sandboxed=job.sandboxed or is_confined(log.state, task, job))
         starting = asyncio.ensure_future(self.jobs.start(job))
         try:
             await asyncio.wait([starting], timeout=START_SECONDS)

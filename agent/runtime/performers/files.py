@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from agent import threads
 from agent.errors import UsageError
 from agent.plan import inputs
+from agent.plan.changes import revise
 from agent.plan.sweeps import outdated_members, read_items
 from agent.runtime.actions import Record
 from agent.runtime.decisions.endings import finished
@@ -41,6 +42,11 @@ class FilePerformer:
                 text = f"Warning: no {file} matches {name}, an input of {task.parent or task.id}."
                 self.log.notice_once(task.parent or text, text)
         return after_reading_inputs(self.log.state, task, read)
+
+    async def check_inputs(self) -> Record:
+        state = self.log.state
+        revising = threads.run(lambda: revise(state, None, self.workspace.root))
+        return Record((await self.waiter.wait(revising)).events)
 
     async def list_items(self, sweep: Task) -> Record:
         await self.log.sync()  # withdrawn findings are looked up in the journal

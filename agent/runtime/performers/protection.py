@@ -1,5 +1,6 @@
 """Notice when the agent changes a protected file, or a script that a check runs."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -7,20 +8,22 @@ from dataclasses import replace
 from agent import threads
 from agent.clock import Throttle
 from agent.protection.check_scripts import scripts_of
-from agent.protection.digests import MOST_HASHED, Digests, files_in, grouped
+from agent.protection.code_changes import changed_code
+from agent.protection.digests import MOST_HASHED, digests_of, grouped
 from agent.protection.patterns import Patterns
-from agent.protection.search import PARTLY_SEARCHED, search
+from agent.protection.search import PARTLY_SEARCHED, files_in, search
+from agent.runtime.actions import CheckCode, Record
+from agent.runtime.decisions.commands import after_checking_code
 from agent.runtime.event_log import EventLog
 from agent.runtime.setup import Setup
 from agent.runtime.workspace import stored_folders
 from agent.state import events as ev
 from agent.state.clean import printable
 from agent.state.model import AgentState
-from agent.state.queries import may_have_acted
+from agent.state.queries import has_work_for_a_model, is_a_model_acting, may_have_acted
 from agent.state.task import Task
 from agent.state.watched import ScriptChange, Watched
 from agent.state.words import some_of
-from agent.store.ownership import stored_names
 
 
 class Protection:
@@ -29,7 +32,8 @@ class Protection:
         self._stored: set[str] = set()  # agents' folders, which no pattern is meant to match
         self._root, self._patterns = setup.options.root, setup.options.protect
         self._matcher = Patterns(self._patterns)
-        self._digests, self._lock = Digests(self._root), threading.Lock()
+        self._editable, self._checking_code = Patterns(setup.options.edit), asyncio.Lock()
+        self._lock = threading.Lock()
         self._scripts: dict[str, str] = {}  # each with its check
         self._accepted: dict[str, str] = {}  # every protected file, as this run found it
         self._throttle, self._is_deferred, self._deferred_by = Throttle(), False, ""
@@ -66,11 +70,22 @@ class Protection:
         if self._scripts:
             self._record_scripts(await threads.run_then_cancel(self._script_digests), task.id)
 
+    async def check_code(self, asked: CheckCode) -> Record:
+        async with self._checking_code:  # the members of a sweep share the first one's search
+            before, changed = self._log.state, list[str]()
+            folders, job = (before.options.workspace, *before.options.writable), asked.job
+            if since := before.model_acted_at:
+                changed = await threads.run(lambda: changed_code(folders, since, job.command))
+            return after_checking_code(self._log.state, before, asked, changed)
+
     def _record_scripts(self, scripts: dict[str, str], task_id: str | None) -> None:
         watched = self._log.state.watched
         if new := _differences(watched.scripts, scripts):
-            known = {one.path for one in watched.script_changes}
-            first = tuple(self._change(path, task_id) for path in new if path not in known)
+            by_model = _may_be_a_models(self._log.state, task_id)
+            known = {one.path for one in watched.script_changes if one.by_model or not by_model}
+            first = tuple(
+                self._change(path, task_id, by_model) for path in new if path not in known
+            )
             self._log.record(ev.CheckScriptsChanged(digests=new, first=first))
 
     async def catch_up(self) -> None:
@@ -97,10 +112,14 @@ class Protection:
             if is_the_same or path in protected or self._matcher.covers(path)
         }
         protected |= {path: before.protected.get(path, "") for path in changed}
-        script_changes = {} if accepts else {one.path: one for one in before.script_changes}
+        script_changes = {
+            one.path: one
+            for one in before.script_changes
+            if not (accepts or self._editable.covers(one.path))
+        }
         for path in _differences(before.scripts, scripts) if has_acted else ():
             if path in before.scripts.keys() & scripts.keys() and path not in script_changes:
-                script_changes[path] = self._change(path, None)
+                script_changes[path] = self._change(path, None, has_work_for_a_model(state))
         return replace(
             Watched(patterns=self._patterns, protected=protected, changed=changed, scripts=scripts),
             changed_files=before.changed_files if changed == before.changed else "",
@@ -108,13 +127,13 @@ class Protection:
         )
 
     def _find_scripts(self, state: AgentState, warn: Callable[[str], None]) -> dict[str, str]:
-        options, patterns = state.options, self._matcher
+        options, left_out = state.options, (self._matcher, self._editable)
         tasks = state.tasks.named(state.tasks.graph.top_level)
         of_the_plan = dict.fromkeys(filter(None, (task.latest.check for task in tasks)))
         found = scripts_of(filter(None, (*of_the_plan, options.check)), self._root)
-        if options.plan and of_the_plan and not options.sandbox:  # its checks count on a resume
+        if options.plan and of_the_plan and not options.has_sandbox:  # its checks count on a resume
             found.setdefault(options.plan, next(iter(of_the_plan)))
-        paths = sorted((one for one in found if not patterns.covers(one)), key=len)
+        paths = sorted((one for one in found if not any(p.covers(one) for p in left_out)), key=len)
         if len(paths) > MOST_HASHED:
             warn(
                 f"The checks run {len(paths):,} files, and only {MOST_HASHED:,} are watched for "
@@ -130,25 +149,30 @@ class Protection:
         if warn and not found.is_whole:
             warn(PARTLY_SEARCHED)
         paths = set(files_in(self._root, found.protected, self._stored))
-        if paths and str(self._root) in self._stored:  # as with --dir .
-            own = stored_names(self._root)
-            paths = {path for path in paths if path.partition("/")[0] not in own}
         for pattern in given:
             if warn and not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
                 warn(f"Warning: --protect {pattern} matches no file yet.")
-        return {self._key(path): digest for path, digest in self._digests.of(paths).items()}
+        return {self._key(path): digest for path, digest in digests_of(self._root, paths).items()}
 
     def _script_digests(self) -> dict[str, str]:
-        digests = self._digests.of(self._scripts)
+        digests = digests_of(self._root, self._scripts)
         return {self._key(path): digests.get(path, "") for path in self._scripts}
 
-    def _change(self, key: str, task_id: str | None) -> ScriptChange:
+    def _change(self, key: str, task_id: str | None, by_model: bool) -> ScriptChange:
         check = next((check for path, check in self._scripts.items() if self._key(path) == key), "")
-        return ScriptChange(path=key, check=check, task_id=task_id)
+        return ScriptChange(path=key, check=check, task_id=task_id, by_model=by_model)
 
     def _key(self, path: str) -> str:
         """A path as the state can hold it."""
         return self._log.cleaner.text(printable(path))
+
+
+def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
+    """Whether a change that is first seen during this task may be a model's work."""
+    if not (task := state.tasks.get(task_id)):
+        return has_work_for_a_model(state)
+    is_own = task.definition.command and task.definition.source != "model"
+    return not is_own or is_a_model_acting(state)
 
 
 def _is_still_changed(before: Watched, path: str, digest: str) -> bool:

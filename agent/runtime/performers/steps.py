@@ -117,8 +117,7 @@ class StepPerformer:
         )
         state, task = log.state, log.state.tasks[task_id]
         tools = list(tools_for(task, self.tools).values())
-        if self.output_type and gives_the_output(state, task):
-            tools = [self._with_output_type(tool, self.output_type) for tool in tools]
+        tools = [self._as_offered(tool, task) for tool in tools]
         if self.chat and not calls_by_schema(state):  # a reply without calls ends the turn
             tools = [tool for tool in tools if tool.name not in ESSENTIAL]
         if is_small:
@@ -141,10 +140,19 @@ class StepPerformer:
         allowed = choices(tools, state, task, paths, self.outputs.limit)
         return replace(prompt, schema_calls=True, choices=allowed)
 
-    def _with_output_type(self, tool: Tool, output_type: OutputType) -> Tool:
+    def _as_offered(self, tool: Tool, task: Task) -> Tool:
+        """The last task's result may have a shape, and only a review can leave one unconfirmed."""
         if tool.function is not mark_task_complete:
             return tool
-        return replace(tool, spec=external(output_type.in_spec(tool.spec)))
+        spec, confirmed = tool.spec, tool.spec["parameters"]["properties"]["confirmed"]
+        if self.output_type and gives_the_output(self.log.state, task):
+            spec = external(self.output_type.in_spec(spec))
+        properties = {"result": spec["parameters"]["properties"]["result"]}
+        if task.definition.role == "review":
+            properties["confirmed"] = confirmed
+        return replace(
+            tool, spec=spec | {"parameters": spec["parameters"] | {"properties": properties}}
+        )
 
     async def _compact(self, task: Task, room: int) -> None:
         """A summary replaces the older messages. `room` is what the task's messages may take."""

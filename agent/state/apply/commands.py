@@ -3,7 +3,14 @@
 from dataclasses import replace
 
 from agent.state import events as ev
-from agent.state.apply.shared import RECENT, change, with_incident, with_phase, with_unknown
+from agent.state.apply.shared import (
+    RECENT,
+    change,
+    with_incident,
+    with_phase,
+    with_unknown,
+    with_warnings,
+)
 from agent.state.attempt import InJob
 from agent.state.background import Background
 from agent.state.clean import one_line
@@ -16,8 +23,14 @@ def _(event: ev.JobStarted, state: AgentState) -> AgentState:
         with_phase(state, event, InJob(job=event.job)),
         jobs_made=state.jobs_made + 1,
         commands_run=state.commands_run + (not event.is_check),
+        model_acted_at=state.model_acted_at or (event.at if event.job.by_model else None),
         goal_checked=None if state.tasks[event.task_id].definition.role else state.goal_checked,
     )
+
+
+@change.register
+def _(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
+    return replace(state, model_acted_at=None)
 
 
 @change.register
@@ -55,5 +68,6 @@ def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
 def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
     background = tuple(one for one in state.background if one.job.name not in event.names)
     if event.note:
-        state = replace(with_incident(state, event, event.note), notes=(*state.notes, event.note))
+        state = with_warnings(with_incident(state, event, event.note), event.note)
+        state = replace(state, notes=(*state.notes, event.note))
     return replace(state, background=background)

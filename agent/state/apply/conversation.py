@@ -18,7 +18,7 @@ from agent.state.apply.shared import (
 from agent.state.attempt import Idle, InTool, Sleeping
 from agent.state.clean import as_text
 from agent.state.model import AgentState, Message
-from agent.state.queries import open_calls
+from agent.state.queries import INSPECTING, WRITING, open_calls
 from agent.state.task import Command
 
 RECENT_CALLS = 12
@@ -102,6 +102,8 @@ def _(event: ev.Masked, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.CallStarted, state: AgentState) -> AgentState:
+    if not (state.model_acted_at or event.name in INSPECTING):
+        state = replace(state, model_acted_at=event.at)
     return with_phase(state, event, InTool())
 
 
@@ -137,6 +139,9 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         repeats=own.repeats + 1 if repeated else 0,
         seconds=own.seconds + event.seconds,
     )
+    has_acted = isinstance(attempt.phase, InTool) and event.outcome != "error"
+    if has_acted and event.name not in (*INSPECTING, *WRITING, *attempt.called):
+        attempt = replace(attempt, called=(*attempt.called, event.name))
     ending = None if failed and attempt.is_completing else attempt.ending
     attempt = replace(attempt, phase=IDLE, crashes=0, ending=ending, conversation=conversation)
     if event.outcome == "unknown":

@@ -7,15 +7,16 @@ from agent.state.apply.shared import (
     RECENT,
     change,
     in_conversation,
-    task_of,
     with_attempt,
     with_conversation,
     with_repairs_due,
 )
-from agent.state.attempt import Sleeping
+from agent.state.attempt import Attempt, Sleeping
 from agent.state.clean import shorten
-from agent.state.model import AgentState, Notification
+from agent.state.confinement import OWN_COMMANDS
+from agent.state.model import AgentState, Notification, Request
 from agent.state.queries import is_finished, messages_of, to_retry
+from agent.state.task import Task
 
 _TOLD = "The person has just told you: {}"
 
@@ -38,12 +39,17 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
     request = next((r for r in state.requests if (r.number, r.question, r.approved) == shown), None)
     if request is None:
         return state
-    scopes = [request.scope] if event.always and request.scope else []
+    is_for_good = event.always or (event.approved and request.scope == OWN_COMMANDS)
+    scopes = [request.scope] if is_for_good and request.scope else []
     requests = []
     for one in state.requests:
         if one is request:
             one = replace(one, approved=event.approved, reason=event.reason)
-        elif one.batch and one.scope in scopes and one.approved is None:
+        elif (
+            (one.batch or one.kind == "own_command")
+            and one.scope in scopes
+            and one.approved is None
+        ):
             one = replace(one, approved=True)
         requests.append(one)
     if request.kind == "question" and event.reason:  # no summary may lose it
@@ -62,11 +68,9 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
     for request in state.requests:
-        if request.number == event.number and request.kind == "rerun" and request.task_id:
-            task, attempt = task_of(state, request.task_id)
-            if request.call_id is None and task.definition.command:
-                task = replace(task, outcome_unknown=())
-            state = with_attempt(state, task, replace(attempt, crashes=0))
+        task = state.tasks.get(request.task_id)
+        if request.number == event.number and task and task.attempt:
+            state = with_attempt(state, *_after_answer(task, task.attempt, request))
     return replace(state, requests=tuple(r for r in state.requests if r.number != event.number))
 
 
@@ -116,6 +120,17 @@ def _(event: ev.GoalsAdded, state: AgentState) -> AgentState:
     goals = (*state.goals, *state.unheard)
     directions = tuple(text for text in state.directions if text not in state.unheard)
     return replace(state, goals=goals, directions=directions, unheard=(), notes=())
+
+
+def _after_answer(task: Task, attempt: Attempt, request: Request) -> tuple[Task, Attempt]:
+    if request.approved is None:  # it is withdrawn, since the sandbox has come to serve instead
+        return task, replace(attempt, sandboxed=attempt.sandboxed or request.sandbox_would_do)
+    if request.approved and request.call_id is None:
+        is_settled = request.kind == "rerun" and task.definition.command
+        task = replace(
+            task, denied=False, outcome_unknown=() if is_settled else task.outcome_unknown
+        )
+    return task, replace(attempt, crashes=0) if request.kind == "rerun" else attempt
 
 
 def _with_direction(state: AgentState, text: str) -> AgentState:

@@ -12,9 +12,11 @@ from agent.state.apply.shared import (
     with_attempt,
     with_incident,
     with_tasks,
+    with_warnings,
 )
 from agent.state.attempt import Listed
 from agent.state.clean import one_line
+from agent.state.confinement import confines_the_model
 from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
 from agent.state.recovery import Recovery
@@ -57,29 +59,41 @@ def _(event: ev.Swept, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.Released, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
-    attempt = replace(attempt, phase=Listed(released=True), sandboxed=state.options.sandbox)
+    sandboxed = confines_the_model(state.options, task.definition)
+    attempt = replace(attempt, phase=Listed(released=True), sandboxed=sandboxed)
     return with_attempt(state, task, attempt)
 
 
 @change.register
 def _(event: ev.StaleFound, state: AgentState) -> AgentState:
     changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
-    return with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
+    state = with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
+    recovery = replace(state.recovery, accepted=())
+    return replace(state, recovery=recovery, stale_checksum=event.checksum)
+
+
+@change.register
+def _(event: ev.DoubtsAccepted, state: AgentState) -> AgentState:
+    accepted = (*state.recovery.accepted, *event.doubts)
+    state = with_incident(state, event, f"Accepted: {' '.join(event.doubts)}")
+    return replace(state, recovery=replace(state.recovery, accepted=accepted))
 
 
 @change.register
 def _(event: ev.Redone, state: AgentState) -> AgentState:
     tasks = revision.redone(state.tasks, event.reset, event.dropped)
     void = {*event.reset, *event.dropped}
-    recovery = replace(state.recovery, output=None, output_asked=False)
+    state = with_warnings(state, *event.warnings)
+    recovery = replace(state.recovery, output=None, output_asked=False, accepted=())
     dropped = [task for task in map(state.tasks.get, event.dropped) if task]
     if event.by:
         tasks = plan_edits.after_a_models_redo(state.tasks, tasks, event.reset, event.reason)
         ran = (t.definition.run or "" for t in dropped if t.definition.once and t.attempts)
         ran_once = tuple(dict.fromkeys((*recovery.ran_once, *ran)))
         recovery = replace(_repeated(recovery, event.reset[0]), ran_once=ran_once)
-        recovery = _with_warnings(recovery, event.warnings)
         state = _with_revision(state, event)
+    elif event.replan:
+        state = replace(state, goals_planned=int(state.plan_source is not None))
     else:  # the work will be new, so it gets its repairs and reviews again
         reviews = sum(task.definition.role == "review" for task in dropped)
         recovery = replace(
@@ -119,7 +133,10 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
     has_failed = plan_edits.has_failures(state.tasks, event.task.id)
-    recovery = _with_warnings(state.recovery, event.warnings)
+    recovery = with_warnings(state, *event.warnings).recovery
+    if "run" in event.changed:
+        others = tuple(name for name in recovery.masked if name != event.task.id)
+        recovery = replace(recovery, masked=(*others, event.task.id) if event.masks else others)
     return replace(
         _with_revision(state, event),
         tasks=plan_edits.edited(state.tasks, event.task.to_definition()),
@@ -172,10 +189,6 @@ def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -
 def _with_revision(state: AgentState, event: ev.Revision) -> AgentState:
     revisions = (*state.revisions, Incident(at=event.at, text=one_line(event.account, 600)))
     return replace(state, revisions=revisions[-RECENT:], revisions_made=state.revisions_made + 1)
-
-
-def _with_warnings(recovery: Recovery, warnings: tuple[str, ...]) -> Recovery:
-    return replace(recovery, warnings=tuple(dict.fromkeys((*recovery.warnings, *warnings))))
 
 
 def _repeated(recovery: Recovery, key: str) -> Recovery:

@@ -71,7 +71,7 @@ def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
         state = with_incident(state, event, f"Cycle {state.cycle.number}: {event.fault}")
     number, answers = state.cycle.number, state.answers
     if event.answer is not None:
-        answer, warnings = shorten(event.answer, 2000), event.warnings[:RECENT]
+        answer, warnings = shorten(event.answer, 2000), (*event.doubts, *event.warnings)[:RECENT]
         new = CycleAnswer(
             cycle=number, at=event.at, answer=answer, fault=event.fault, warnings=warnings
         )

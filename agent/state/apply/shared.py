@@ -13,6 +13,7 @@ from agent.state.task import ForModel, Task
 from agent.state.tasks import Tasks
 
 RECENT = 20  # incidents, notifications, cut-off calls and the ids of inbox messages
+MOST_WARNINGS = 100
 IDLE, _NEW = Idle(), Attempt()
 
 
@@ -61,6 +62,11 @@ def with_history(state: AgentState, history: FileHistory) -> AgentState:
 def with_unknown(task: Task, what: str) -> Task:
     unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
     return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
+
+
+def with_warnings(state: AgentState, *new: str) -> AgentState:
+    warnings = tuple(dict.fromkeys((*state.recovery.warnings, *new)))[-MOST_WARNINGS:]
+    return replace(state, recovery=replace(state.recovery, warnings=warnings))
 
 
 def with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:

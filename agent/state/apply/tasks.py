@@ -14,6 +14,7 @@ from agent.state.apply.shared import (
     with_tasks,
 )
 from agent.state.attempt import Attempt, Conversation, Sleeping
+from agent.state.confinement import confines_the_model
 from agent.state.model import AgentState, Message
 from agent.state.task import Task
 from agent.state.tasks import Tasks
@@ -30,7 +31,8 @@ def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
-    tasks, sandboxed = state.tasks, state.options.sandbox or attempt.sandboxed
+    tasks = state.tasks
+    sandboxed = confines_the_model(state.options, task.definition) or attempt.sandboxed
     attempt = Attempt(crashes=attempt.crashes, sandboxed=sandboxed)  # a stale command starts over
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
@@ -88,6 +90,8 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if event.status == "failed" and task.attempt and task.attempt.checks_failed:
         task = replace(task, failed_a_check=True)
     task = replace(task, status=event.status, result=event.result, outcome_unknown=unknown)
+    called = dict.fromkeys((*task.called, *(task.attempt.called if task.attempt else ())))
+    task = replace(task, denied=event.denied, called=tuple(called))
     return with_repairs_due(_ended(state, task), [task])
 
 

@@ -1,0 +1,61 @@
+"""Which commands run in the sandbox, and which of the others need approval for that reason."""
+
+from agent.state.model import AgentState
+from agent.state.options import Options
+from agent.state.task import Definition
+
+OWN_COMMANDS = "your own commands outside the sandbox"  # as a scope in `always_allowed`
+
+
+def confines_the_model(options: Options, task: Definition) -> bool:
+    """Whether the commands that a model writes for this task run in the sandbox."""
+    if (chosen := _chosen(options, task)) is not None:
+        return chosen
+    return options.default_sandbox == "on" and (task.executor or options.executor) == "local"
+
+
+def confines_the_check(options: Options, task: Definition, check: str) -> bool:
+    """The goal's check follows the agent's setting, whichever task it runs with."""
+    chosen = _chosen(options, None if check == options.check != task.check else task)
+    return options.default_sandbox == "on" if chosen is None else chosen
+
+
+def confines_the_run(options: Options, task: Definition) -> bool:
+    """Whether the task's own command runs in the sandbox. By default, a person's does not."""
+    is_the_goals_check = task.source == "person" and task.run == options.check
+    if task.source == "model" or is_the_goals_check:
+        return confines_the_model(options, task)
+    return bool(_chosen(options, task))
+
+
+def guards_own_commands(state: AgentState, task: Definition | None) -> bool:
+    """Whether a person's unconfined command needs approval once a model has changed code."""
+    options = state.options
+    is_waived = options.yes or _chosen(options, task) is not None
+    return not (
+        is_waived or options.default_sandbox == "off" or OWN_COMMANDS in state.always_allowed
+    )
+
+
+def guarded_commands(state: AgentState) -> list[str]:
+    """The person's commands that are still to run, and that may come to need that approval."""
+    options, commands = state.options, []
+    for task in state.tasks.named(state.tasks.graph.top_level):
+        defined = task.latest
+        if (task.done and not options.every) or not guards_own_commands(state, defined):
+            continue
+        if defined.run and defined.source != "model" and not confines_the_run(options, defined):
+            commands.append(defined.run)
+        if defined.check and options.default_sandbox == "unavailable":
+            commands.append(defined.check)
+    if (
+        options.check
+        and options.default_sandbox == "unavailable"
+        and guards_own_commands(state, None)
+    ):
+        commands.append(options.check)
+    return commands
+
+
+def _chosen(options: Options, task: Definition | None) -> bool | None:
+    return options.sandbox if task is None or task.sandbox is None else task.sandbox
