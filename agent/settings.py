@@ -1,21 +1,29 @@
 """Settings from the environment, then `./.env`, then `.env` in the user's config folder."""
 
-import io
 import os
 import re
-from collections import ChainMap
 from collections.abc import Iterable
-from contextlib import suppress
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Literal
 
-import platformdirs
-from dotenv.parser import parse_stream
-from dotenv.variables import parse_variables
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PositiveFloat, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    InstanceOf,
+    PositiveFloat,
+    ValidationError,
+)
 
-from agent.errors import UsageError, explain
-from agent.fs import PathLike, read_text
+from agent import env_file
+from agent.env_file import Line, read_env_file
+from agent.env_file import config_file as config_file
+from agent.errors import UntrustedError, UsageError, explain
+from agent.fs import PathLike
+from agent.state.clean import REDACTED, Cleaner, one_line
 
 PROVIDER_SECRETS = (
     "OPENAI_API_KEY",
@@ -26,7 +34,8 @@ PROVIDER_SECRETS = (
     "STAYER_NOTIFY",
 )
 SHORTEST_KEY = 8
-LARGEST_ENV_FILE = 1_000_000
+_NOT_FROM_A_FILE = ("STAYER_SANDBOX", "STAYER_TRUST")
+_URL = re.compile(r"://(?:[^/?#\\\s]*@)?([^/?#\\\s]*)\S*")
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
 _SECRET_NAME = re.compile(r"(TOKEN|SECRET|(^|_|API|ACCESS|SECRET)KEY|SECRET_KEY_BASE)(_?\d+)?$")
 _PASSWORD_IN_URL = re.compile(r"://([^/\s:]*):([^/\s]+)@")
@@ -69,13 +78,31 @@ class Settings(BaseModel):
     stayer_temporal_queue: str = "stayer"
     stayer_reranker: str = "cross-encoder/ms-marco-MiniLM-L6-v2"
     model_keys: dict[str, str] = Field({}, repr=False)  # of an agent's `Model`s, by their roles
-    variables: dict[str, str] = Field({}, repr=False)  # all of them, for an MCP file
     secrets: dict[str, str] = Field({}, repr=False)  # each with the name of its variable
+    trusted: dict[str, str] = Field({}, repr=False)  # every variable that counts
+    untrusted: list[InstanceOf[Line]] = []  # the lines of `./.env` that do not
+    gives_trust: bool = False
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """All variables, for using the network. Leaving one out could reach the wrong server."""
+        self.check_trust()
+        return self.trusted
+
+    def check_trust(self, workspace: Path | None = None, *, only: str | None = None) -> None:
+        """Refuse to go on if `./.env` or the workspace's has an untrusted line, or has `only`."""
+        lines = [line for line in self.untrusted if only in (None, line.name.upper())]
+        if workspace:
+            lines += _untrusted(workspace_lines(workspace / ".env"), gives_trust=self.gives_trust)
+        if lines:
+            raise refusal_of(lines)
 
     def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
         """Where agents are kept. Only a folder that was named can be unknown."""
         if not isinstance(given, str | os.PathLike | None):
             raise UsageError(f"dir must be a path, and {given!r} is not.")
+        if given is None:
+            self.check_trust(only="STAYER_DIR")
         folder = Path(self.stayer_dir if given is None else given).expanduser().resolve()
         if given is not None and must_exist and not folder.is_dir():
             raise UsageError(f"There is no folder {folder}.")
@@ -89,31 +116,84 @@ def command_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name not in PROVIDER_SECRETS}
 
 
-def config_file() -> Path:
-    return platformdirs.user_config_path("stayer") / ".env"
-
-
-def load_settings() -> Settings:
-    layers = (_read(config_file()), _read(Path(".env")), dict(os.environ))
-    pairs = [(name, value.strip()) for layer in layers for name, value in layer.items()]
-    given = {name: value for name, value in pairs if value}
-    own = {"VARIABLES": given, "SECRETS": secrets_among(pairs), "MODEL_KEYS": {}}
+def load_settings(*, trust: bool = False) -> Settings:
+    """With `trust`, the lines that a workspace's `.env` has now are trusted from now on."""
+    files = [read_env_file(config_file()), read_env_file(Path(".env"))]
+    # Skipping a bad line could lose a key, and the run would go to the wrong model.
+    if fault := files[0].fault or files[1].fault:
+        raise UsageError(fault)
+    lines = files[0].lines + files[1].lines
+    untrusted = _untrusted(lines, gives_trust=trust)
+    variables = _variables(lines)
+    own = {"TRUSTED": variables, "SECRETS": _secrets(lines), "MODEL_KEYS": {}}
     try:
-        return Settings.model_validate(given | own)
+        return Settings.model_validate(
+            variables | own | {"UNTRUSTED": untrusted, "GIVES_TRUST": trust}
+        )
     except ValidationError as error:
         raise UsageError(f"Bad setting {explain(error)}") from None
 
 
 def readable_settings() -> Settings:
     """What a notification needs, even where there is a bad setting or a bad line in `.env`."""
-    with suppress(UsageError):
-        return load_settings()
-    paths = (config_file(), Path(".env"))
-    pairs = [(name.upper(), value) for path in paths for name, value in _readable_pairs(path)]
-    pairs = [(name, value.strip()) for name, value in (*pairs, *os.environ.items()) if value]
-    given = dict(pairs)
+    lines = workspace_lines(config_file()) + workspace_lines(Path(".env"))
+    variables = _variables(lines)
     return Settings.model_construct(
-        stayer_notify=given.get("STAYER_NOTIFY"), variables=given, secrets=secrets_among(pairs)
+        stayer_notify=variables.get("STAYER_NOTIFY"), trusted=variables, secrets=_secrets(lines)
+    )
+
+
+def workspace_lines(path: Path) -> list[Line]:
+    """A workspace's file may be another program's, so a fault in it is no error."""
+    return read_env_file(path).lines if os.path.isfile(path) else []  # noqa: PTH113
+
+
+def refusal_of(lines: list[Line]) -> UsageError:
+    """The error that names these untrusted lines."""
+    for line in lines:
+        if line.name.upper() in _NOT_FROM_A_FILE:
+            return UsageError(
+                f"{line.path}, line {line.number}: {line.name} counts only in the real "
+                "environment. Remove the line."
+            )
+    listed = dict.fromkeys(
+        f"\n  {line.path}, line {line.number}: {_shown(line)} ({line.risk})" for line in lines
+    )
+    text = "A .env file can come with someone else's code, so these lines need your trust:"
+    return UntrustedError(text + "".join(listed), partial(env_file.trust, lines))
+
+
+def _untrusted(lines: list[Line], *, gives_trust: bool) -> list[Line]:
+    if gives_trust:
+        env_file.trust(lines)
+    return [line for line in lines if not _counts(line)]
+
+
+def _counts(line: Line) -> bool:
+    return line.is_trusted and line.name.upper() not in _NOT_FROM_A_FILE
+
+
+def _shown(line: Line) -> str:
+    """The line with no secret, and of a URL only the host, since the error may be sent on."""
+    name = line.name.upper()
+    is_hidden = is_secret(name, line.written) or name.endswith(("HEADERS", "_DATA"))
+    value = REDACTED if is_hidden else _URL.sub(r"://\1", line.written)
+    cleaner = Cleaner(secrets_among([(name, line.written)]))
+    return one_line(cleaner.text(f"{line.name}={value}"), 200)
+
+
+def _variables(lines: list[Line]) -> dict[str, str]:
+    """A file's variable keeps its name, and is known in capitals too, as the settings are."""
+    pairs: list[tuple[str, str]] = []
+    for _, of_one_file in groupby(filter(_counts, lines), lambda line: line.path):
+        own = {line.name: line.value for line in of_one_file}
+        pairs += ({name.upper(): value for name, value in own.items()} | own).items()
+    return {name: value.strip() for name, value in (*pairs, *os.environ.items()) if value.strip()}
+
+
+def _secrets(lines: list[Line]) -> dict[str, str]:
+    return secrets_among(
+        [*((line.name.upper(), line.value) for line in lines), *os.environ.items()]
     )
 
 
@@ -130,40 +210,26 @@ def is_secret(name: str, value: str) -> bool:
 def is_env_file(name: str) -> bool:
     """One that is kept from the model."""
     name = name.lower()
-    return name == ".env" or (name.startswith(".env.") and name != ".env.example")
+    return name in (".env", ".envrc") or (name.startswith(".env.") and name != ".env.example")
 
 
 def env_files(folder: Path) -> list[Path]:
     """`.env` and its variants, such as `.env.local`."""
-    found = (folder / ".env", *sorted(folder.glob(".env.*")))
+    found = (folder / ".env", folder / ".envrc", *sorted(folder.glob(".env.*")))
     examples = (".example", ".sample", ".template")
     return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
 
 
-def env_values(text: str) -> dict[str, str]:
-    """As python-dotenv gives them, except that `${NAME}` in single quotes stays, as in a shell."""
-    values: dict[str, str] = {}
-    known = ChainMap(values, os.environ)
-    for entry in parse_stream(io.StringIO(text)):
-        if entry.key and entry.value is not None:
-            is_literal = entry.original.string.partition("=")[2].lstrip().startswith("'")
-            expanded = (part.resolve(known) for part in parse_variables(entry.value))
-            values[entry.key] = entry.value if is_literal else "".join(expanded)
-    return values
-
-
 def workspace_secrets(root: Path) -> dict[str, str]:
-    """Its commands can print these files. They may be another program's, so a fault is no error."""
-    secrets: dict[str, str] = {}
-    for path in env_files(root):
-        secrets |= secrets_among((name, value.strip()) for name, value in _readable_pairs(path))
-    return secrets
+    """The secrets in the workspace's `.env` files, which its commands can print."""
+    lines = (line for path in env_files(root) for line in workspace_lines(path))
+    return secrets_among((line.name, line.value) for line in lines)
 
 
 def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     secrets = {}
-    for name, value in pairs:
-        if is_secret(name, value):
+    for name, given in pairs:
+        if is_secret(name, value := given.strip()):
             secrets[value] = name
         for user, password in _PASSWORD_IN_URL.findall(value):
             if password != user and is_secret("PASSWORD", password):
@@ -178,29 +244,3 @@ def _is_a_path(value: str) -> bool:
     """Such as that of a key file. A key in base64 can start with / too, but with no real folder."""
     parts = Path(os.path.expanduser(value)).parts  # noqa: PTH111
     return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)
-
-
-def _readable_pairs(path: Path) -> list[tuple[str, str]]:
-    with suppress(OSError), path.open(encoding="utf-8-sig", errors="replace") as file:
-        entries = parse_stream(io.StringIO(file.read(LARGEST_ENV_FILE)))
-        return [(entry.key, entry.value) for entry in entries if entry.key and entry.value]
-    return []
-
-
-def _read(path: Path) -> dict[str, str]:
-    try:
-        text = read_text(path, LARGEST_ENV_FILE)
-    except OverflowError:
-        raise UsageError(f"{path} is over the limit of 1 MB.") from None
-    except (FileNotFoundError, IsADirectoryError):  # some people keep a virtualenv in `.env/`
-        return {}
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    for entry in parse_stream(io.StringIO(text)):
-        if entry.error:  # skipping it could lose a key, and the run would go to the wrong model
-            written = entry.original.string
-            line = entry.original.line + written[: -len(written.lstrip())].count("\n")
-            raise UsageError(f"{path}, line {line}: expected NAME=value.")
-    return {name.upper(): value for name, value in env_values(text).items() if value}

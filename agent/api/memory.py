@@ -40,9 +40,12 @@ class Memory:
         user: str | None = None,
         *,
         semantic: bool = False,
+        trust: bool = False,
         on_notice: Callable[[str], object] = lambda _: None,
     ) -> None:
-        self._settings = settings = load_settings()
+        self._settings = settings = load_settings(trust=trust)
+        if semantic:
+            settings.check_trust(only="STAYER_RERANKER")
         self._dir, self._on_notice = settings.folder(dir), on_notice
         self._reranker = Reranker(settings.stayer_reranker) if semantic else None
         self._store = UserStore(

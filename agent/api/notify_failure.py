@@ -14,7 +14,7 @@ from pathlib import Path
 import platformdirs
 
 from agent.api.notify import NOT_SENT, Notifier, NotifierError
-from agent.errors import Pause, UsageError
+from agent.errors import Pause, UntrustedError, UsageError
 from agent.fs import PathLike
 from agent.settings import readable_settings
 from agent.state.clean import Cleaner
@@ -53,6 +53,8 @@ class FailureNotifier:
 
     def send_error(self, error: Exception, on_notice: Callable[[str], object]) -> None:
         if isinstance(error, NotifierError):  # the caller reports it, and it cannot be sent
+            return
+        if isinstance(error, UntrustedError) and os.isatty(0):  # a person is about to be asked
             return
         is_expected = isinstance(error, UsageError | Pause | OSError)
         self.send("could not run", str(error) if is_expected else repr(error), on_notice)

@@ -11,7 +11,7 @@ from agent.cli.parser import RUNS, parse
 from agent.cli.process.exit import Exit
 from agent.cli.process.signals import Signals
 from agent.cli.process.tracing import exporting_spans
-from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.errors import WRONG_PLACE, Pause, UntrustedError, UsageError
 
 
 def dispatch(argv: list[str], signals: Signals, exit: Exit) -> int:
@@ -44,9 +44,24 @@ def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
         action = "queue" if args.queue else "run"
     if action in ("run", "queue", "worker", "chat"):
         with exporting_spans():
-            return int(import_module(f"agent.cli.{action}").main(args, signals, exit))
+            return _asking_for_trust(action, args, signals, (signals, exit))
     signals.exit_on_any()
-    return int(import_module(f"agent.cli.{action}").main(args))
+    return _asking_for_trust(action, args, signals, ())
+
+
+def _asking_for_trust(
+    action: str, args: Namespace, signals: Signals, more: tuple[object, ...]
+) -> int:
+    """An action that meets an untrusted line has changed nothing, so it can start again."""
+    while True:
+        try:
+            return int(import_module(f"agent.cli.{action}").main(args, *more))
+        except UntrustedError as error:
+            from agent.cli.trust import gains_trust
+
+            signals.exit_on_any()
+            if not gains_trust(error, has_flag=args.trust):
+                raise
 
 
 def _print_error(message: str, code: int) -> int:

@@ -1,6 +1,5 @@
 """A command's environment: the runner's, what `.env` adds, and nothing that waits for a person."""
 
-import os
 import re
 from collections.abc import Container
 from contextlib import suppress
@@ -8,14 +7,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent import threads
+from agent.env_file import Line
+from agent.errors import Pause
 from agent.jobs.bubblewrap import Policy
 from agent.settings import (
-    LARGEST_ENV_FILE,
     PROVIDER_SECRETS,
     command_environment,
     config_file,
-    env_values,
+    refusal_of,
     secrets_among,
+    workspace_lines,
 )
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner
@@ -62,28 +63,37 @@ class Environment:
         self._files = (config_file(), Path(".env").absolute(), workspace / ".env")
         self._cleaner, self._withheld = cleaner, withheld
         self._versions: list[tuple[int, int] | None] = [None] * len(self._files)
-        self._values: dict[str, str] = {}
+        self._lines: dict[str, Line] = {}
+        self._untrusted: set[str] = set()
 
     async def of(self, job: Job) -> dict[str, str]:
         if (versions := list(map(_version, self._files))) != self._versions:
-            layers = await threads.run(lambda: list(map(_read, self._files)))
-            self._values = {
-                name: value
-                for layer in layers
-                for name, value in layer.items()
-                if name not in self._withheld
-            }
+            self._lines, self._untrusted = await threads.run(self._read)
             self._versions = versions
-            self._cleaner.learn_all(secrets_among((n, v.strip()) for n, v in self._values.items()))
+            self._cleaner.learn_all(secrets_among((n, one.value) for n, one in self._lines.items()))
         env = {n: value for n, value in command_environment().items() if n not in self._withheld}
         if job.by_model and job.sandboxed:  # nobody has approved it
-            return _unattended(
-                {n: v for n, v in env.items() if not secrets_among([(n, v.strip())])}
-            )
+            return _unattended({n: v for n, v in env.items() if not _is_secret(n, v)})
         # A model's command gets only what it names, so that `env` does not list the files for it.
-        names = re.findall(rf"\$\{{?({_NAME})", job.command) if job.by_model else self._values
-        env |= {n: self._values[n] for n in names if n in self._values and not env.get(n)}
-        return _unattended(env)
+        names = re.findall(rf"\$\{{?({_NAME})", job.command) if job.by_model else self._lines
+        lines = [self._lines[name] for name in names if name in self._lines and not env.get(name)]
+        if untrusted := [line for line in lines if line.name in self._untrusted]:
+            raise Pause("workspace", f"A .env changed during the run. {refusal_of(untrusted)}")
+        return _unattended(env | {line.name: line.value for line in lines})
+
+    def _read(self) -> tuple[dict[str, Line], set[str]]:
+        lines = {
+            line.name: line
+            for path in self._files
+            for line in workspace_lines(path)
+            if re.fullmatch(_NAME, line.name)
+            if line.name not in self._withheld and line.name.upper() not in PROVIDER_SECRETS
+        }
+        return lines, {name for name, line in lines.items() if not line.is_trusted}
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(secrets_among([(name, value)]))
 
 
 def _unattended(env: dict[str, str]) -> dict[str, str]:
@@ -98,17 +108,3 @@ def _version(path: Path) -> tuple[int, int] | None:
         stat = path.stat()
         return stat.st_ctime_ns, stat.st_size
     return None
-
-
-def _read(path: Path) -> dict[str, str]:
-    """The workspace's file may be another program's, so a line that is no variable is no error."""
-    if not (os.access(path, os.R_OK) and path.is_file()):
-        return {}
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        values = env_values(file.read(LARGEST_ENV_FILE))
-    return {
-        name: value
-        for name, value in values.items()
-        if value and "\0" not in value and re.fullmatch(_NAME, name)
-        if name.upper() not in PROVIDER_SECRETS
-    }

@@ -30,6 +30,7 @@ class Choice:
     settings: Json = field(default_factory=dict)  # for each request
     key_command: str | None = None
     has_own_login: bool = False  # so the environment's headers are not for its server
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     fallbacks: tuple["Choice", ...] = ()
     summary: "Choice | None" = None
     remarks: tuple[str, ...] = ()
@@ -91,6 +92,7 @@ class _NoKeyError(UsageError):
 def choose(
     settings: Settings, options: Options, asked: Provider | None, earlier: Connection | None
 ) -> Choice:
+    settings.check_trust()
     provider, why = _provider(settings, asked, earlier)
     if provider == "mock":
         if options.api_key_command and not asked:
@@ -192,6 +194,7 @@ def _served_by(
         wire = "messages"
     network = Network.of(settings.variables)
     network.check(url)
+    has_own_login = bool(own_key) or (url != usual_url and not options.api_key_command)
     return Choice(
         Connection(provider=provider, model=wanted.name, base_url=url, api=wire, keyed=bool(key)),
         why="",
@@ -199,8 +202,17 @@ def _served_by(
         network=network,
         settings=wanted.settings,
         key_command=options.api_key_command,
-        has_own_login=bool(own_key) or (url != usual_url and not options.api_key_command),
+        has_own_login=has_own_login,
+        headers=_headers(settings.variables) if provider == "openai" and not has_own_login else {},
     )
+
+
+def _headers(variables: Mapping[str, str]) -> dict[str, str]:
+    """The headers that OpenAI's SDK takes from these variables."""
+    named = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
+    headers = {header: variables[name] for header, name in named.items() if name in variables}
+    lines = (line.partition(":") for line in variables.get("OPENAI_CUSTOM_HEADERS", "").split("\n"))
+    return headers | {name.strip().lower(): value.strip() for name, colon, value in lines if colon}
 
 
 def _with_other_models(first: Choice, settings: Settings, options: Options) -> Choice:

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -194,9 +193,7 @@ def _client(pool: "Pool", choice: Choice) -> "Client":
     from agent.llm.http_client import Client
 
     connection, headers = choice.connection, {"accept": "application/json", "user-agent": "stayer"}
-    if connection.provider == "openai" and not choice.has_own_login:
-        headers |= _openai_headers()
-    client = Client(pool, headers)
+    client = Client(pool, {**headers, **choice.headers})
     if connection.provider == "anthropic":
         from agent.llm.anthropic_client import AnthropicClient
 
@@ -211,13 +208,3 @@ def _with_acknowledgements(sent: Sequence[Message]) -> Iterator[Message]:
         if message.role == "user" and place and sent[place - 1].role == "tool":
             yield Message(task_id=None, role="assistant", content="I have the result.")
         yield message
-
-
-def _openai_headers() -> dict[str, str]:
-    """From the environment variables that OpenAI's SDK reads."""
-    variables = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-    headers = {header: os.environ[name] for header, name in variables.items() if name in os.environ}
-    lines = (
-        line.partition(":") for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
-    )
-    return headers | {name.strip().lower(): value.strip() for name, colon, value in lines if colon}

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any, TextIO
 
 STALL_SECONDS = 5  # after a stop, with a reader that takes nothing
@@ -167,6 +168,7 @@ class Streams:
         return code
 
 
+@cache
 def reserve_stdout() -> TextIO:
     """Returns standard output. From now on, all that others write there goes to standard error."""
     result = sys.stdout
