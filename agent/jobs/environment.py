@@ -18,6 +18,7 @@ from agent.settings import (
     secrets_among,
     workspace_lines,
 )
+from agent.state import shapes
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner
 
@@ -93,7 +94,7 @@ class Environment:
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(secrets_among([(name, value)]))
+    return bool(secrets_among([(name, value)]) or shapes.find(f"{name}={value}"))
 
 
 def _unattended(env: dict[str, str]) -> dict[str, str]:

@@ -143,7 +143,7 @@ class RemoteModel:
 
         def on_event(event: object) -> None:
             events.append(event)
-            on_text(self._cleaner.text(self._wire.text_in(event)))
+            on_text(self._cleaner.without_shapes().text(self._wire.text_in(event)))
 
         with suppress(NetworkError, StatusError, TimeoutError, ValueError):
             async with asyncio.timeout(self._deadline):
@@ -157,7 +157,8 @@ class RemoteModel:
         return None
 
     def _read(self, text: str, began: float) -> Reply:
-        reply: Reply = self._wire.reply(self._cleaner.value(json.loads(text)), self._connection)
+        known = self._cleaner.without_shapes()  # a model may make up a token, as for a test
+        reply: Reply = self._wire.reply(known.value(json.loads(text)), self._connection)
         reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
         reply.connection = self._connection
         return reply

@@ -8,9 +8,10 @@ from typing import Any, TypeVar, cast
 
 from pydantic import BaseModel
 
+from agent.state import shapes
 from agent.state.base import Frozen
+from agent.state.shapes import REDACTED as REDACTED
 
-REDACTED = "[redacted]"
 MAX_DEPTH = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Control characters, marks that reorder a line, and halves of characters.
@@ -20,13 +21,18 @@ M = TypeVar("M", bound=BaseModel | Frozen)
 
 
 class Cleaner:
-    """Takes out lone surrogates, non-finite numbers, deep nesting and the secrets it knows."""
+    """Takes out lone surrogates, non-finite numbers, deep nesting and secrets."""
 
     def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
-        """`secrets` has each value with the name of its variable."""
+        """`secrets` has each value with the name of its variable.
+
+        Given them, even if there are none, it also takes out whatever has the shape of a secret.
+        """
+        self._by_shape = secrets is not None
         self.secrets: list[str] = []
         self._names: dict[str, str] = {}
         self._exempt: set[str] = set()
+        self._exempt_shapes: set[str] = set()
         self.learn_all(secrets or {})
 
     def learn(self, secret: str, name: str = "a key") -> None:
@@ -41,21 +47,48 @@ class Cleaner:
     def exempt_those_in(self, text: str) -> None:
         self._exempt |= {secret for secret in self.secrets if secret in text}
         self.learn_all({})
+        self.exempt_shapes_in(text)
+
+    def exempt_shapes_in(self, text: str) -> None:
+        self._exempt_shapes |= {text[start:end] for start, end, _ in self.shapes_in(text)}
+
+    def shapes_in(self, text: str) -> list[shapes.Span]:
+        return shapes.find(text, self._exempt_shapes) if self._by_shape else []
+
+    def stream(self) -> shapes.Stream:
+        return shapes.Stream(self._exempt_shapes)
+
+    def without_shapes(self) -> "Cleaner":
+        """A cleaner that takes out only the secrets that this one knows by their values."""
+        known = Cleaner()
+        known.secrets, known._names = self.secrets, self._names
+        return known
 
     @property
     def exempt(self) -> list[str]:
         return sorted({self._names[secret] for secret in self._exempt})
 
-    def secret_in(self, data: str | bytes) -> str | None:
+    def secret_in(self, data: str | bytes, *, by_shape: bool = False) -> str | None:
         """A description of the first one found, without its value."""
         for secret in self.secrets:
             if secret in data if isinstance(data, str) else secret.encode(errors="replace") in data:
                 return f"a secret ({self._names[secret]})"
-        return None
+        if not by_shape:
+            return None
+        text = data if isinstance(data, str) else data.decode("latin-1")
+        return next((kind for _, _, kind in self.shapes_in(text)), None)
+
+    def by_shape(self, text: str, after: str = "") -> str:
+        """Redact only by shape, which keeps every line. `after` is the text that came before."""
+        if not self._by_shape:
+            return text
+        after = after[-shapes.REACH :]
+        return shapes.redact(after + text, self._exempt_shapes, len(after))
 
     def text(self, text: str) -> str:
         for secret in self.secrets:
             text = text.replace(secret, REDACTED)
+        text = self.by_shape(text)
         return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
     def value(self, value: object, depth: int = MAX_DEPTH) -> Any:

@@ -58,11 +58,11 @@ class Outputs:
 
     def _clean_chunks(self, text: str) -> Iterator[bytes]:
         """A piece at a time, so that a huge result is not copied whole."""
-        start = 0
+        start, known, stream = 0, self._cleaner.without_shapes(), self._cleaner.stream()
         while start < len(text):
             end = start + _CHUNK
             for secret in self._cleaner.secrets:
                 cut = text.find(secret, max(end - len(secret) + 1, 0), end + len(secret) - 1)
                 end = end if cut < 0 else cut + len(secret)
-            yield self._cleaner.text(text[start:end]).encode()
+            yield stream.add(known.text(text[start:end]), is_last=end >= len(text)).encode()
             start = end

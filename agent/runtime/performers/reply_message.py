@@ -1,16 +1,17 @@
 """A model's reply as a message that is bounded, and that any provider will take back."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from agent import threads
 from agent.llm.interface import RawCall, Reply
 from agent.runtime.event_log import EventLog
 from agent.state import events as ev
-from agent.state.clean import REDACTED, Cleaner, as_text, shorten
+from agent.state.clean import REDACTED, as_text, shorten
 from agent.state.model import Call, Message
 from agent.state.usage import Usage
 from agent.tools.arguments import call_arguments
+from agent.tools.masks import puts_back_a_mask
 from agent.tools.outputs import Outputs
 from agent.tools.workflow import ESSENTIAL
 
@@ -18,14 +19,23 @@ LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
 LARGEST_COMMAND = 130_000  # any valid one, as JSON: a request for approval must show all of it
 LARGEST_NATIVE = 200_000
 MOST_CALLS = 64  # in one reply
+_ONLY_STORING = (*ESSENTIAL, "remember_finding", "ask_user", "notify_user")
+# These only read, or else compare with the file, which may really hold such a text.
+_MAY_HAVE_MASKS = ("search_files", "search_history", "write_file", "edit_file")
+_MASKED = (
+    "the arguments hold a mask that was shown in place of a secret, and is not its value. "
+    "Use the secret's $NAME, copy its file with a command, or use edit_file on the text around it"
+)
 
 
 async def record_reply(
     log: EventLog, outputs: Outputs, task_id: str | None, reply: Reply, usage: Usage
 ) -> None:
     def bounded() -> tuple[str, list[Call]]:
+        if task_id is None:  # a plan, which may have commands
+            log.cleaner.exempt_shapes_in(reply.text)
         raw = _kept(reply.calls, log.state.tool_names)
-        return outputs.clip(reply.text), [_parsed(one, log.cleaner, outputs) for one in raw]
+        return outputs.clip(reply.text), [_parsed(one, log, outputs) for one in raw]
 
     is_large = any(len(call.arguments) > LARGEST_ARGUMENTS // 2 for call in reply.calls)
     needs_a_file = is_large or len(reply.text) > outputs.limit
@@ -62,15 +72,22 @@ def _kept(calls: list[RawCall], tools: Container[str]) -> list[RawCall]:
     return calls[:MOST_CALLS] + ([raw for raw in dropped if raw.name in tools] or dropped)[:1]
 
 
-def _parsed(raw: RawCall, cleaner: Cleaner, outputs: Outputs) -> Call:
+def _parsed(raw: RawCall, log: EventLog, outputs: Outputs) -> Call:
     name = "".join(c if c.isascii() and (c.isalnum() or c in "_-") else "_" for c in raw.name[:64])
     call = Call(id="", name=name or "unnamed", arguments={})
     try:
-        arguments = cleaner.value(call_arguments(raw.arguments))
+        arguments = log.cleaner.without_shapes().value(call_arguments(raw.arguments))
     except (ValueError, RecursionError) as error:
         return replace(call, fault=f"the arguments were cut off or are not JSON ({error})")
     if not isinstance(arguments, dict):
         return replace(call, fault="the arguments are not a JSON object")
+    if name not in _ONLY_STORING:
+        texts = "\n".join(_texts(arguments))
+        # The model is shown no secret, so one that it writes is made up, as for a test.
+        log.cleaner.exempt_shapes_in(texts)
+        if name not in _MAY_HAVE_MASKS and puts_back_a_mask("", texts, log.state, log.cleaner):
+            call = replace(call, fault=_MASKED)
+    arguments = log.cleaner.value(arguments)
     largest = LARGEST_COMMAND if name == "run_command" else LARGEST_ARGUMENTS
     if len(whole := as_text(arguments)) <= largest:
         return replace(call, arguments=arguments)
@@ -78,8 +95,15 @@ def _parsed(raw: RawCall, cleaner: Cleaner, outputs: Outputs) -> Call:
     return replace(call, arguments=dict(excerpt), stored=outputs.save(whole, ".json"))
 
 
+def _texts(value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
 def _unless_redacted(call: Call, secret: str) -> Call:
-    only_stores = call.name in (*ESSENTIAL, "remember_finding", "ask_user", "notify_user")
-    if only_stores or not (call.stored or REDACTED in as_text(call.arguments)):
+    if call.name in _ONLY_STORING or not (call.stored or REDACTED in as_text(call.arguments)):
         return call
     return replace(call, fault=f"the arguments spell out {secret}, which cannot be passed on")

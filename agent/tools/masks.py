@@ -1,0 +1,86 @@
+"""What the model is shown in place of a secret, and the rule that it is never written back."""
+
+import re
+from collections.abc import Iterator
+
+from agent.state import shapes
+from agent.state.clean import REDACTED, Cleaner
+from agent.state.model import AgentState
+from agent.tools.context import BuiltinContext
+from agent.tools.declare import ToolError
+
+STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
+_MASK = re.compile(rf"{re.escape(REDACTED)}|\*{{4,}}")
+_LAST_WORD = re.compile(r"\w+(?=\W*\Z)")
+_ESCAPE = re.compile(r"\\[nrt]")
+
+
+def margin(cleaner: Cleaner) -> int:
+    """How many bytes on each side of a page `with_stars` needs, to see a secret that is cut."""
+    return 4 * max(shapes.REACH, *map(len, cleaner.secrets), 0)
+
+
+def with_stars(data: bytes, encoding: str, cleaner: Cleaner) -> bytes:
+    """These bytes of a file with each secret turned to stars, so that no offset changes."""
+    star = "*".encode(encoding)
+    for form in (
+        one.encode(as_, "replace") for one in cleaner.secrets for as_ in (encoding, "utf-8")
+    ):
+        data = data.replace(form, (star * len(form))[: len(form)])
+    masked, width = bytearray(data), len(star)
+    for start, end, _ in cleaner.shapes_in(
+        data[max(star.find(b"*"), 0) :: width].decode("latin-1")
+    ):
+        masked[start * width : end * width] = star * (end - start)
+    return bytes(masked[: len(data)])
+
+
+def refuse_masks(before: str, after: str, context: BuiltinContext) -> None:
+    """Keep a file tool from writing a mask in a secret's place."""
+    if puts_back_a_mask(before, after, context.state, context.cleaner):
+        raise ToolError(
+            "the new text has the mask that was shown in place of a secret. Nothing was changed. "
+            "Use edit_file on the text around it, or copy its file with a command."
+        )
+
+
+def puts_back_a_mask(before: str, after: str, state: AgentState, cleaner: Cleaner) -> bool:
+    """Whether a text that replaces `before` has a mask where a secret stood, there or elsewhere."""
+    if not _MASK.search(after):
+        return False
+    held = [secret for secret in cleaner.secrets if secret in before]
+    held += [before[start:end] for start, end, _ in cleaner.shapes_in(before)]
+    has_more_masks = len(_MASK.findall(after)) > len(_MASK.findall(before))
+    if has_more_masks and any(after.count(secret) < before.count(secret) for secret in set(held)):
+        return True
+    new = set(_places(after)) - set(_places(before))
+    shown = {place for text in _shown(state) for place in _places(text, has_stars=STARS in text)}
+    # A secret that was shown alone on its line has no word to know it by.
+    stands_alone = ("", REDACTED) in shown and REDACTED not in before
+    return any(
+        (word, mask) in shown or (stands_alone and mask == REDACTED)
+        for word, mask in new
+        if word or mask == REDACTED
+    )
+
+
+def exempt_what_is_stored(state: AgentState, cleaner: Cleaner) -> None:
+    """Leave alone the shapes in an agent's own goals, tasks and calls, so that none is changed."""
+    defined = (task.definition for task in state.tasks.values())
+    tasks = [(one.description, one.run, one.check, one.foreach, one.item) for one in defined]
+    calls = [call.arguments for message in state.transcript for call in message.calls]
+    cleaner.exempt_shapes_in(str((state.goals, tasks, calls)))
+
+
+def _places(text: str, *, has_stars: bool = True) -> Iterator[tuple[str, str]]:
+    """Each mask, with the last word before it on its line."""
+    for mask in _MASK.finditer(text):
+        if has_stars or mask[0] == REDACTED:
+            line = text[max(mask.start() - 60, 0) : mask.start()].rpartition("\n")[2]
+            word = _LAST_WORD.search(_ESCAPE.sub(" ", line))
+            yield word[0] if word else "", mask[0][: len(REDACTED)]
+
+
+def _shown(state: AgentState) -> Iterator[str]:
+    yield from state.goals
+    yield from (message.content for message in state.transcript if message.role != "assistant")
