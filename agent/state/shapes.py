@@ -51,7 +51,7 @@ _LONG_WORD = re.compile(b"w" * 20 + b"w*")
 
 # Secrets with no prefix, known by what stands before them. Each is the pattern's last group.
 _LABELLED = {
-    r"://": r"""([^\s:/?#"<>]{0,200}):([^\s/?#"'`<>{}\[\]\\]{4,500})@(?=[\w\[${])""",
+    r"://": r"""([^\s:/?#"<>]{0,200}):([^\s/?#"'`<>{}\[\]\\]{4,500})@(?!sha\d)(?=[\w\[${])""",
     r"uthorization": r"""["']?[:=] ?["']?(?i:bearer|basic|token) ([\w.~+/-]{16,}=*)""",
     r"UTHORIZATION": r": (?i:bearer|basic|token) ([\w.~+/-]{16,}=*)",
     r"ccessKey": r"\W{1,6}([A-Za-z0-9+/]{40})(?![\w+/])",  # AWS, in its three spellings

@@ -55,7 +55,9 @@ def hook(lab):
 
 
 def test_each_risky_line_is_named_and_no_other(lab):
-    ordinary = [f"{name}={value}" for name, value in ORDINARY.items() if name not in str(RISKY)]
+    ordinary = [
+        f"{name}={value}" for name, value in ORDINARY.items() if name not in ("AWS_REGION", "ENV")
+    ]
     lab.write(".env", "\n".join([*RISKY, *ordinary]))
     ran = lab.cli("--plan", lab.plan({"run": "true"}))
     named = [line.split(": ")[1].partition("=")[0] for line in ran.err.splitlines()[1:-1]]
@@ -122,7 +124,7 @@ def test_a_file_cannot_give_trust_or_turn_off_the_sandbox(lab, file, line):
 def test_reading_is_blocked_only_by_a_line_that_it_needs(lab):
     lab.run(id="a", plan=lab.plan({"run": "true"}))
     lab.write(".env", "BASH_ENV=./hook.sh")
-    assert [lab.cli(*flags).code for flags in (["--list"], ["--show"], ["--diff"])] == [0, 0, 0]
+    assert [lab.cli(*flags).code for flags in (["--list"], ["--show"], ["--report"])] == [0, 0, 0]
     lab.write(".env", "STAYER_DIR=elsewhere")
     assert "STAYER_DIR" in lab.cli("--list").err
     assert len(lab.cli("--list", "--json", "--dir", "checkpoints").json) == 1
@@ -154,10 +156,11 @@ def test_values_cannot_double_without_end(lab):
 @pytest.mark.parametrize(("typed", "code"), [("y\n", 0), ("\n", 2), ("\x03", 130)])
 @pytest.mark.parametrize("folder", [".", "there"])
 def test_a_terminal_is_asked_once(lab, typed, code, folder):
-    lab.write(f"{folder}/.env", "PYTHONPATH=src")
-    flags = ["--plan", lab.plan({"run": "echo $PYTHONPATH"}), "--workspace", folder]
+    lab.write(f"{folder}/.env", "CPATH=src")
+    lab.plan({"run": "test $CPATH = src"})
+    flags = ["--plan", "plan.json", "--workspace", folder]
     terminal = lab.terminal(*flags)
-    terminal.expect(r"(?s)PYTHONPATH=src.*\[y/N\]")
+    terminal.expect(r"(?s)CPATH=src.*\[y/N\]")
     terminal.send(typed)
     terminal.expect(pexpect.EOF)
     assert terminal.wait() == code
@@ -167,9 +170,9 @@ def test_a_terminal_is_asked_once(lab, typed, code, folder):
 @pytest.mark.slow
 def test_a_resume_asks_about_the_workspace_that_it_remembers(lab):
     lab.write("there/data", "")
-    plan = lab.plan({"run": "test $PYTHONPATH = src"})
+    plan = lab.plan({"run": "test $CPATH = src"})
     assert lab.run(id="a", plan=plan, workspace="there").exit_code == 1
-    lab.write("there/.env", "PYTHONPATH=src")
+    lab.write("there/.env", "CPATH=src")
     terminal = lab.terminal("--resume", "a")
     terminal.expect(r"\[y/N\]")
     terminal.sendline("y")

@@ -113,9 +113,10 @@ def test_no_tool_shows_or_stores_a_secret(lab, server):
     assert_hidden(lab, server)
 
 
-def test_a_diff_and_a_report_hide_it_and_undo_restores_it(lab):
+def test_a_diff_and_a_report_hide_it_and_undo_restores_it(lab, server):
     lab.write("config", FILE)
-    lab.run(id="a", plan=lab.plan({"run": "sed -i '1d;20d' config"}))
+    server.will(call("run_command", command="sed -i '1d;20d' config"), done())
+    lab.run_task(yes=True)
     shown = lab.cli("--diff").out + Agent(resume="a").report().read_text()
     assert "do not apply" in shown
     assert not any(secret in shown for secret in (TOKEN, PASSWORD, *LINES))
@@ -197,7 +198,8 @@ def test_an_agent_that_was_stored_with_a_token_goes_on_unchanged(lab, monkeypatc
         as_before.setattr(shapes, "find", lambda *_: [])
         assert lab.run(f"Use {TOKEN}", id="a", plan=plan).exit_code == 1
     lab.release()
-    assert lab.run(f"Use {TOKEN}", id="a", plan=plan).exit_code == 0 and lab.ledger() == [TOKEN]
+    assert lab.resume().exit_code == 0 and lab.ledger() == [TOKEN]
+    assert lab.run(f"Use {TOKEN}", id="a", plan=plan).exit_code == 0
 
 
 @pytest.mark.slow
