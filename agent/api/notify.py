@@ -91,6 +91,9 @@ class RunNotifier:
             match event:
                 case ev.CycleEnded(fault=fault) if fault:
                     self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
+                case ev.CycleEnded(doubts=doubts) if doubts:
+                    title = f"a cycle of {state.identity.id} is unverified"
+                    self._notifier.send(title, " ".join(doubts))
                 case ev.ApprovalAsked(request=request) if self._interactive:  # so it does not pause
                     self._notifier.send(f"{state.identity.id} is asking", request.question)
                 case ev.Notified(text=text):

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent import threads
-from agent.env_file import Line
 from agent.errors import Pause
 from agent.jobs.bubblewrap import Policy
 from agent.settings import (
@@ -18,6 +17,7 @@ from agent.settings import (
     secrets_among,
     workspace_lines,
 )
+from agent.settings.env_file import Line
 from agent.state import shapes
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner

@@ -94,7 +94,8 @@ def test_no_tool_shows_or_stores_a_secret(lab, server):
     lab.write("long", "x" * 999_980 + f" {TOKEN}\n")
     lab.write("mine.py", "from agent import tool\n@tool\ndef load(name: str) -> str:\n"
         '    """Load."""\n    return open(name).read()\n')  # fmt: skip
-    split = "head -c 70 config; sleep 0.2; head -c 900 config | tail -c +71; sleep 0.2; tail -c +901 config"
+    parts = ("head -c 70 config", "head -c 900 config | tail -c +71", "tail -c +901 config")
+    split = "; sleep 0.2; ".join(parts)
     calls = [
         call("read_file", path="config"),
         call("read_file", path="config", offset=FILE.index(TOKEN) + 10),

@@ -18,11 +18,11 @@ from pydantic import (
     ValidationError,
 )
 
-from agent import env_file
-from agent.env_file import Line, read_env_file
-from agent.env_file import config_file as config_file
 from agent.errors import UntrustedError, UsageError, explain
 from agent.fs import PathLike
+from agent.settings import env_file
+from agent.settings.env_file import Line, read_env_file
+from agent.settings.env_file import config_file as config_file
 from agent.state.clean import REDACTED, Cleaner, one_line
 
 PROVIDER_SECRETS = (
