@@ -17,6 +17,7 @@ from agent.fs import Disk
 from agent.jobs.batch_queue import Scheduler
 from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
+from agent.jobs.pipelines import strict_script
 from agent.jobs.submission import RefusedError, Submitter
 from agent.settings import config_file, env_files
 from agent.state.attempt import Job
@@ -67,7 +68,7 @@ class BatchExecutor:
         try:
             while not ((exit := files.exit()) and _is_final(exit, files)):
                 asked.add(native_id := self._native_id(job))
-                age = time.monotonic() - began
+                files.check_space(age := time.monotonic() - began)
                 ending = await self._scheduler.ending(native_id, 0 if exit else age)
                 ended = ending is not None and native_id == self._native_id(job)
                 if ended and (exit := await threads.run(partial(self._exit_after, job, ending))):
@@ -101,7 +102,7 @@ class BatchExecutor:
     def _write_order(self, job: Job, context: JobContext) -> None:
         workspace, env, secrets, _ = context
         hidden = [name for name, value in env.items() if value in secrets]
-        order = context.order(job) | {"secret_names": hidden}
+        order = context.order(job) | {"secret_names": hidden, "script": strict_script(job)}
         order |= {"format_version": 1, "folder": str(self._files(job).path)}
         order |= {"secret_places": list(_places_of(secrets, workspace))}
         self._disk.replace(self._order(job), [json.dumps(order).encode()])

@@ -4,9 +4,11 @@ The packed file is synced before the folder is removed, so there is always one o
 therefore looks in the folder first.
 """
 
+import errno
 import json
 import os
 import shutil
+import stat
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +18,7 @@ from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
 from agent.job_output import command_excerpt
-from agent.jobs.supervisor import HEARTBEAT
+from agent.jobs.supervisor import HEARTBEAT, NO_SPACE
 from agent.output_files import PACKED, open_output, output_name
 from agent.state.attempt import Job
 from agent.state.exits import Exit
@@ -69,6 +71,17 @@ class JobFolder:
 
     def exit(self) -> Exit | None:
         return _read(f"{self.path}/exit.json", Exit) or _read(self._packed, Exit)
+
+    def check_space(self, waited: float) -> None:
+        """Raise OSError if the command has ended, and its supervisor cannot write down how."""
+        if waited < HEARTBEAT:  # there may be room by now, and it tries again each second
+            return
+        try:
+            mode = (self.path / "owner.json").stat().st_mode
+        except OSError:
+            return
+        if stat.S_IMODE(mode) == NO_SPACE and not self.exit():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
 
     def owner(self) -> Owner | None:
         return _read(f"{self.path}/owner.json", Owner)

@@ -16,6 +16,7 @@ from agent.jobs import supervisor
 from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.fork_server import ForkClient
+from agent.jobs.pipelines import strict_script
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 
@@ -34,14 +35,16 @@ class LocalExecutor:
 
     async def start(self, job: Job, context: JobContext) -> None:
         order = context.order(job) | {"env": context.env, "secrets": context.secrets}
+        order |= {"script": strict_script(job)}
         await self._fork_client.start(self._files(job).path, order)
 
     async def wait(self, job: Job) -> Exit:
         files, began = self._files(job), time.monotonic()
         liveness = _Liveness(files)
         while not (exit := files.exit()) and liveness.check():
+            files.check_space(waited := time.monotonic() - began)
             # Often at first, so that a short command is not kept waiting.
-            await asyncio.sleep(min(0.002 + (time.monotonic() - began) / 20, 0.25))
+            await asyncio.sleep(min(0.002 + waited / 20, 0.25))
         exit = exit or files.exit() or Exit(ended="lost")  # a supervisor writes it, and then ends
         if not files.is_claimed and await threads.run(partial(_runs_for_another_copy, job.name)):
             return Exit(ended="elsewhere")

@@ -6,11 +6,13 @@ disk. In a cluster job its argument is the order's file.
 """
 
 import errno
+import fcntl
 import json
 import os
 import re
 import select
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -18,7 +20,6 @@ import sys
 import time
 import zlib
 from contextlib import suppress
-from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __name__ != "__main__":
@@ -33,6 +34,9 @@ TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
 STRAGGLER_GRACE = 0.5  # for what ends just after the command, such as the tee of `> >(tee log)`
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 COLOUR, UNFINISHED_CODE = re.compile(rb"\x1b\[[\d;:]*[mK]"), re.compile(rb"\x1b(\[[\d;:]*)?\Z")
+# What Python, Node and xargs print, in place of dying of SIGPIPE, when their reader has gone.
+CUT_OFF = re.compile(rb"^(BrokenPipeError: |Error: write EPIPE|xargs: .* signal 13$)", re.MULTILINE)
+NO_SPACE = 0o400  # the mode of owner.json while the exit record cannot be written
 
 
 def boot_id() -> str:
@@ -136,56 +140,57 @@ def _partial_match(secret: bytes, data: bytes, end: int) -> int:
     return end - start if start >= 0 else 0
 
 
-@cache
-def default_shell() -> list[str]:
-    """bash, with the options that make it act as this machine's /bin/sh does, or else that."""
-
-    def printed(*command: str) -> bytes:
-        with suppress(OSError):
-            return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).stdout
-        return b""
-
-    # Without --norc it reads ~/.bashrc under ssh. Before 4.4 it has no inherit_errexit.
-    if not (known := printed("env", "-u", "BASH_ENV", "bash", "--norc", "-c", "shopt").split()):
-        return ["/bin/sh"]
-    options = [name for name in ("expand_aliases", "inherit_errexit") if name.encode() in known]
-    options += ["xpg_echo"] * (printed("/bin/sh", "-c", r"echo '\t'") == b"\t\n")
-    return ["bash", "--norc", *(word for name in options for word in ("-O", name))]
+def shell_words(job: dict[str, Any]) -> list[str]:
+    """Return the shell, its options and the text for it to run."""
+    if job.get("shell"):
+        program, *options = shlex.split(job["shell"])
+        return [os.path.expanduser(program), *options, "-c", job["command"]]
+    if shutil.which("bash", path=job["env"].get("PATH")):
+        # Without --norc it reads ~/.bashrc under ssh.
+        return ["bash", "--norc", "-c", job.get("script") or job["command"]]
+    return ["/bin/sh", "-c", job["command"]]
 
 
 class Command:
     """The shell, what it has started, and the pipe that they all print to."""
 
     def __init__(self, job: dict[str, Any], output: Output) -> None:
-        shell = shlex.split(job["shell"]) if job.get("shell") else default_shell()
         policy, search_path = job.get("sandbox"), job["env"].get("PATH", "")
         self.sandbox = sandbox = bubblewrap.Confinement(policy, search_path) if policy else None
+        env, passed = {**job["env"], "STAYER_JOB": job["name"]}, []
+        self.questions, self.shell_end = socket.socketpair()
+        if job.get("script"):  # see pipelines.py. Scripts use the low descriptors themselves
+            passed.append(fcntl.fcntl(self.shell_end, fcntl.F_DUPFD, 100))
+            env["STAYER_PIPE_FD"] = str(passed[0])
         self.process = subprocess.Popen(
-            [
-                *(sandbox.prefix if sandbox else ()),
-                os.path.expanduser(shell[0]),
-                *shell[1:],
-                "-c",
-                job["command"],
-            ],
+            [*(sandbox.prefix if sandbox else ()), *shell_words(job)],
             cwd=job["workspace"],
-            env={**job["env"], "STAYER_JOB": job["name"]},
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
-            pass_fds=[sandbox.descriptor] if sandbox else (),
+            pass_fds=passed + ([sandbox.descriptor] if sandbox else []),
         )
         assert self.process.stdout is not None
         self.pipe, self.is_open, self.output = self.process.stdout.fileno(), True, output
+        self.recent = b""  # the end of what was printed since the shell's last question
 
     def read(self, seconds: float) -> bool:
-        if not (self.is_open and select.select([self.pipe], [], [], seconds)[0]):
-            return False
-        data = os.read(self.pipe, 1 << 16)
-        self.output.add(data)
-        self.is_open = bool(data)
-        return self.is_open
+        """Take in some output, or else answer the shell. Returns whether there was either."""
+        watched: list[Any] = [self.questions, self.pipe] if self.is_open else [self.questions]
+        ready = select.select(watched, [], [], seconds if self.is_open else 0)[0]
+        if self.pipe in ready:
+            data = os.read(self.pipe, 1 << 16)
+            self.output.add(data)
+            self.recent = self.recent[-(1 << 16) :] + data
+            self.is_open = bool(data)
+            return self.is_open
+        if ready and self.questions.recv(1):
+            was_cut_off = CUT_OFF.search(COLOUR.sub(b"", self.recent))
+            self.questions.send(b"cut off\n" if was_cut_off else b"failed\n")
+            self.recent = b""
+        return bool(ready)
 
     def processes(self) -> dict[int, tuple[int, str]]:
         """Each with its group and name. `timeout` and job control start groups of their own."""
@@ -336,6 +341,9 @@ def supervise(job: dict[str, Any], output: Output) -> Command | None:
         except OSError as error:
             if error.errno == errno.EFBIG:  # a limit on file size, which waiting does not lift
                 output.drop_tail()
+            else:  # a change of mode needs no space. The runner stops, and a later one collects
+                with suppress(OSError):
+                    os.chmod("owner.json", NO_SPACE)
             time.sleep(1)
     return printing
 
@@ -360,7 +368,6 @@ def take_order(runner: socket.socket) -> None:
 
 
 def fork_server() -> None:
-    default_shell()  # once, for all that are forked
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that none is left a zombie
     channel = socket.socket(fileno=0)
     while descriptors := socket.recv_fds(channel, 1, 1)[1]:

@@ -13,8 +13,8 @@ from functools import lru_cache
 from pydantic import JsonValue
 
 from agent.state.items import PLACEHOLDER, value_at
+from agent.state.shell_syntax import SLOT, Quoting, Slot, slots_of
 from agent.tools.patterns import is_simple
-from agent.tools.shell_syntax import SLOT, Quoting, Slot, slots_of
 from agent.tools.shells import evaluates_more, is_like_sh
 
 _REFERENCES: dict[Quoting, str] = {

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -32,23 +31,12 @@ def results(lab, *tasks, **options):
     return [task["result"] for task in lab.run(id="a", plan=plan, **options).tasks]
 
 
-def test_bash_is_the_shell_without_e_or_pipefail(lab):
-    lab.write("env.sh", "X=1")
-    commands = "sh -c 'exit 3' &> log", "source env.sh; echo ${X}{a,b}", "false; false | echo on"
-    assert results(lab, *commands) == ["exit code 3", "1a 1b", "on"]
-
-
-def test_a_command_gives_what_it_gave_under_sh(lab, monkeypatch):
+def test_bash_is_the_shell_without_e_or_a_bashrc(lab, monkeypatch):
     monkeypatch.setenv("SSH_CLIENT", "127.0.0.1 1 22")
     monkeypatch.delenv("SHLVL", raising=False)
-    lab.write("../home/.bashrc", "echo welcome")
-    commands = [
-        r"echo 'a\tb\nc\\d'; echo -n e; echo 'f\c'; echo g",
-        "alias say='echo said'\nsay it",
-        "(set -e; x=$(false; echo on); echo $x); echo $?",
-    ]
-    under_sh = [subprocess.getoutput(command) for command in commands]
-    assert results(lab, *commands, r"echo -e 'a\tb'") == [*under_sh, "a\tb"]
+    lab.write("../home/.bashrc", "echo welcome"), lab.write("env.sh", "X=1")
+    commands = "sh -c 'exit 3' &> log", "source env.sh; echo ${X}{a,b}", r"false; echo 'a\tb'"
+    assert results(lab, *commands) == ["exit code 3", "1a 1b", r"a\tb"]
 
 
 def test_without_bash_it_is_sh(lab, monkeypatch):

@@ -1,6 +1,7 @@
-"""Find how the shell will read each slot of a command: POSIX sh, and what bash adds to it."""
+"""Find a command's pipelines, and how the shell reads each slot: POSIX sh, and what bash adds."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -30,7 +31,7 @@ _NO_SUBSCRIPT = Rule(
 _NO_EXPANSION = Rule(r"[^$`]*", "where the shell evaluates it, so it may not hold $ or `")
 _IN_A_COMMENT = Rule(r"(?s).*", "")
 
-_OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&&|\|\||[;&|<>()\n]")
+_OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&>|&&|\|[|&]|[;&|<>()\n]")
 # A keyword may follow the end of a compound command at once, as in `if { a; } then b; fi`.
 _BEFORE_A_COMMAND = frozenset(
     "! { } if then elif else fi while until do done time -p coproc command builtin".split()
@@ -68,6 +69,70 @@ def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
 
 
 @dataclass
+class Pipeline:
+    """Where two or more programs joined by | stand in a command's text."""
+
+    start: int
+    end: int
+    is_negated: bool  # by a ! before it, or before a group that holds it
+    last_program: int = 0  # where the one after the last | starts
+    is_open: bool = False  # a | is the last thing read
+
+
+def pipelines_of(command: str) -> list[Pipeline]:
+    """List the pipelines whose status the shell waits for, which leaves out those before a &."""
+    scanner = _Scanner(command, [], 0, [], [])
+    with suppress(ValueError, RecursionError):  # a command that bash could not be given either
+        scanner.commands()
+    return scanner.pipelines
+
+
+class _Pipelines:
+    """Collects the pipelines of one list of commands, as its words and operators are read."""
+
+    def __init__(self, found: list[Pipeline], *, is_negated: bool) -> None:
+        self._found, self._in_a_negation = found, is_negated
+        self._unfinished: list[Pipeline | None] = [None]  # one more inside each compound command
+
+    @property
+    def is_negated(self) -> bool:
+        return self._in_a_negation or any(one and one.is_negated for one in self._unfinished)
+
+    def extend(self, start: int, end: int, *, negates: bool = False) -> None:
+        pipeline = self._unfinished[-1] or Pipeline(start, end, self.is_negated)
+        if pipeline.is_open:
+            pipeline.last_program, pipeline.is_open = start, False
+        pipeline.end = end
+        pipeline.is_negated |= negates
+        self._unfinished[-1] = pipeline
+
+    def first_word(self, word: str, start: int) -> None:
+        """Take a word that stands where it would be a keyword."""
+        if word in ("then", "elif", "else", "do"):
+            return self.finish()
+        if word in ("}", "fi", "done", "esac") and len(self._unfinished) > 1:
+            self.finish()
+            self._unfinished.pop()
+        self.extend(start, start + len(word), negates=word == "!")
+        if word in ("{", "if", "while", "until", "for", "select", "case"):
+            self._unfinished.append(None)
+
+    def separator(self, operator: str) -> None:
+        pipeline = self._unfinished[-1]
+        if pipeline and operator in ("|", "|&"):
+            pipeline.is_open = True
+        elif operator == "&":
+            self._unfinished[-1] = None
+        elif not (pipeline and pipeline.is_open):  # a line may end after the |
+            self.finish()
+
+    def finish(self) -> None:
+        pipeline, self._unfinished[-1] = self._unfinished[-1], None
+        if pipeline and pipeline.last_program and not pipeline.is_open:
+            self._found.append(pipeline)
+
+
+@dataclass
 class _Command:
     """What has been read of a list of commands."""
 
@@ -101,14 +166,14 @@ class _Command:
             self.open_cases, self.in_pattern = self.open_cases - 1, False
         elif word == "in" and self.program == "case" and len(self.words) == 2:
             self.words, self.open_cases, self.in_pattern = [], self.open_cases + 1, True
-        elif self._ends_a_heading(word):
+        elif self.ends_a_heading(word):
             self.words = []
         elif self.words or self.in_pattern:
             self.words.append(word)
         elif not (word in _BEFORE_A_COMMAND or _ASSIGNMENT.match(word)):
             self.words = [word]
 
-    def _ends_a_heading(self, word: str) -> bool:
+    def ends_a_heading(self, word: str) -> bool:
         """Whether a keyword may follow it with no operator between."""
         if self.program in ("for", "select"):
             return word == "do" and len(self.words) == 2
@@ -124,39 +189,52 @@ class _Scanner:
         self._evaluated = evaluated  # variables whose values are read as arithmetic or as names
         self._here_documents: list[tuple[str, str]] = []  # operator and word, until the line ends
         self._not_arithmetic: set[int] = set()
+        self.pipelines: list[Pipeline] = []
+        self._list = _Pipelines(self.pipelines, is_negated=False)
 
-    def commands(self, *, is_array: bool = False) -> None:
+    def commands(self, *, is_array: bool = False, is_glob: bool = False) -> None:
         """Up to the `)` that closes them, or the end."""
-        command = _Command()
-        while self._take(r"(?:[ \t]|\\\n)*") and self._at < len(self._text):
+        command, outer = _Command(), self._list
+        self._list = _Pipelines([] if is_glob else self.pipelines, is_negated=outer.is_negated)
+        while self._take(r"(?:[ \t]|\\\n)*") and (start := self._at) < len(self._text):
             if comment := self._take(r"#[^\n]*"):
                 self._slots += [Slot("none", -1, _IN_A_COMMENT)] * comment[0].count(SLOT)
             elif self._take(r"[<>]\("):
                 self._substitution()
+                self._list.extend(start, self._at)
             elif command.program != "[[" and self._double_parentheses():
                 command.words = []
+                self._list.extend(start, self._at)
             elif found := self._take(rf"(?:[0-9]+(?=[<>]))?({_OPERATOR.pattern})"):
-                if not self._operator(found[1], command):
-                    return
+                if not self._operator(found[1], command, start):
+                    break
             else:
                 self._argument(command, is_array=is_array)
+        self._list.finish()
+        self._list = outer
 
-    def _operator(self, operator: str, command: _Command) -> bool:
+    def _operator(self, operator: str, command: _Command, start: int) -> bool:
         """False if it closes the list."""
         if operator == "\n":
             self._bodies()
         if command.program == "[[" or (command.program, operator) == ("case", "\n"):
             return True
-        if operator[0] in "<>":
+        if operator[0] in "<>" or operator == "&>":
             command.redirection = operator
+            self._list.extend(start, self._at)
         elif command.in_pattern:
             if operator == ")":
                 command.words, command.in_pattern = [], False
+                self._list.finish()
         elif operator == ")":
             return False
         else:
             if operator == "(":
-                self.commands(is_array=self._text.endswith("=(", 0, self._at))
+                before = self._text[start - 1 : start]
+                self.commands(is_array=before == "=", is_glob=before in tuple("?*+@!"))
+                self._list.extend(start, self._at)
+            else:
+                self._list.separator(operator)
             command.words = []
             command.in_pattern = bool(command.open_cases) and operator[:2] in (";;", ";&")
         return True
@@ -171,6 +249,11 @@ class _Scanner:
                 self._subscript(element[1] or self._last_array(start))
         self._read(" \t\n;&|<>()", "none")
         word = self._text[start : self._at]
+        is_first = not command.words and (word == "esac" or not command.in_pattern)
+        if not redirection and (is_first or command.ends_a_heading(word)):
+            self._list.first_word(word, start)
+        else:
+            self._list.extend(start, self._at)
         if redirection in ("<<", "<<-"):
             if SLOT in word:
                 raise ValueError("in the word that ends a here-document")
@@ -215,7 +298,11 @@ class _Scanner:
             self._take('"')
         elif backquoted := self._take(r"`((?:\\.|[^`])*)`?"):
             escape = r"\\([$`\\])" if quoting == "none" else r'\\([$`\\"])'
-            self._inner(re.sub(escape, r"\1", backquoted[1]), self._depth + 1).commands()
+            inner = self._inner(re.sub(escape, r"\1", backquoted[1]), self._depth + 1)
+            if inner._text == backquoted[1]:  # with no escapes, it can be read in place
+                inner._text, inner._at = self._text[: backquoted.end(1)], backquoted.start(1)
+                inner.pipelines, inner._list = self.pipelines, self._list
+            inner.commands()
         elif self._take(r"\$\{"):
             self._parameter(quoting, in_body=in_body)
         elif self._take(r"\$\["):
