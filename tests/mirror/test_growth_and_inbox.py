@@ -72,7 +72,7 @@ def test_a_mirror_of_format_1_is_continued(lab, folder, monkeypatch):
     old, [name] = manifest(folder), [path.name for path in folder.iterdir()]
     where = {"resume": name, "mirror": folder, "workspace": lab.root}
     first = lab.run(**where)
-    assert (old["format_version"], manifest(folder)["format_version"]) == (1, 2)
+    assert (old["format_version"], manifest(folder)["format_version"]) == (1, 3)
     assert manifest(folder)["older"] and not old["segments"].keys() & manifest(folder)["segments"]
     assert Agent(**where, dir="elsewhere").run().tasks == first.tasks
     restored = segments(Path("elsewhere", name))
