@@ -2,14 +2,17 @@
 
 import asyncio
 import signal
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 
 from agent.errors import Pause
 from agent.state.model import Stop
 from agent.state.next_run import QUEUED
 
 GRACE_SECONDS = 5
+STOPPED = Stop(status="interrupted", reason="stopped", exit_code=130)
 
 
 class Interrupted(Exception):
@@ -24,6 +27,8 @@ class StopRequest:
         self.ends_commands = False
         self.is_error = False
         self.signals = 0  # how many have come
+        self.is_a_resume = False
+        self._run_asked_at: float | None = None
         self._wake: asyncio.Future[None] | None = None
 
     @property
@@ -33,6 +38,18 @@ class StopRequest:
     @property
     def is_by_user(self) -> bool:
         return self.stop is not None and self.stop.reason == "stopped"
+
+    def note_start(self, at: float | None = None) -> None:
+        """Note when the run was asked for, which is some time before it has the agent's lease."""
+        self._run_asked_at = self._run_asked_at or at or time.time()
+
+    def lifts(self, stopped_at: datetime) -> bool:
+        """Whether this run overrules a --stop. Only a resume does, if it was asked for later.
+
+        A stop dated in the future comes from a machine whose clock is ahead, and counts as earlier.
+        """
+        now = time.time()
+        return self.is_a_resume and not (self._run_asked_at or now) < stopped_at.timestamp() <= now
 
     def by_signal(self, number: int) -> None:
         name = signal.Signals(number).name
@@ -45,7 +62,7 @@ class StopRequest:
 
     def by_user(self) -> None:
         if self.stop in (None, QUEUED):
-            self.stop = Stop(status="interrupted", reason="stopped", exit_code=130)
+            self.stop = STOPPED
         self.ends_commands = True
         self._wake_loop()
 

@@ -128,12 +128,54 @@ async def uncancelled(future: "asyncio.Future[T]") -> T:
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
+        await outwait(future)
+        raise
+
+
+async def cancelled_once(work: Coroutine[Any, Any, T]) -> T:
+    """Run work in a task that gets only the caller's first cancellation, and so can clean up.
+
+    An anyio scope cancels its tasks again at each `await`, in `finally` blocks too.
+    """
+    task = asyncio.create_task(work)
+    try:
+        return await asyncio.shield(task)
+    except asyncio.CancelledError:
+        task.cancel()
+        await outwait(task)
+        raise
+
+
+async def too_late_to_cancel(future: "asyncio.Future[T]") -> T:
+    """Give the future's result even to a caller that is cancelled, so that it can return that.
+
+    The cancellation comes back if the caller awaits again, unless a timeout has withdrawn it.
+    """
+    caller = asyncio.current_task()
+    assert caller is not None
+    earlier = caller.cancelling()
+
+    def cancel_again(message: object = None) -> None:
+        if caller.cancelling() > earlier and caller.cancel(message):
+            caller.uncancel()  # it is one request, and not two
+
+    try:
+        return await uncancelled(future)
+    except asyncio.CancelledError as error:
+        caller.get_loop().call_soon(cancel_again, *error.args[:1])
+        return future.result()
+
+
+async def outwait(future: "asyncio.Future[Any]") -> None:
+    """Wait until the future is done, ignoring its result and any cancellation of the caller."""
+    import anyio  # only a cancellation needs it
+
+    with anyio.CancelScope(shield=True):  # or this loop would spin inside a cancelled scope
         while not future.done():
             with suppress(asyncio.CancelledError):
                 await asyncio.wait([future])
-        if not future.cancelled():
-            future.exception()  # or asyncio would log it as never retrieved
-        raise
+    if not future.cancelled():
+        future.exception()  # or asyncio would log it as never retrieved
 
 
 def _run_in(pool: _Pool, work: Callable[[], T]) -> "asyncio.Future[T]":

@@ -1,8 +1,7 @@
 """A turn of a chat with tools, run by the same loop as any task."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
@@ -14,6 +13,7 @@ from agent.api.outcome import Outcome
 from agent.api.run import Run
 from agent.backends import Backends
 from agent.chat.exchange import Exchange
+from agent.chat.held_turn import HeldTurn
 from agent.chat.open_turn import OpenTurn, reply_of
 from agent.errors import Pause, PauseReason, UsageError
 from agent.jobs.runner import cancel_all
@@ -33,45 +33,31 @@ class TurnRunner:
     backends: Backends
     announce: Callable[[str], None]
 
-    @asynccontextmanager
-    async def answered(self, text: str | None, begin: Begin) -> AsyncIterator[str]:
-        """Gives the reply. An open turn goes on if there is no text or the same, or else it ends.
+    async def answer(self, text: str | None, begin: Begin, held: HeldTurn) -> str:
+        """Return the reply. An open turn goes on if there is no text or the same, or else ends."""
+        held.lock = await threads.run(self.turn.lock)  # a conversation's turns wait for each other
+        while not await threads.run_blocking_write(held.lock.try_to_take):
+            await asyncio.sleep(0.05)
+        loaded = await threads.run(self.turn.load)
+        earlier = loaded.state.goals[0] if loaded else None
+        if not (text := text or earlier):
+            raise UsageError("There is no unfinished turn to continue.")
+        if text != earlier:
+            await self._end_earlier(loaded, begin)
+        if not (loaded and text == earlier and reply_of(loaded)):
+            loaded = await self._reply(text, begin, is_saved=text == earlier)
+        await threads.run_blocking_write(partial(self.turn.save, self.backends.clock.now()))
+        held.discard = partial(self.turn.discard_if_current, loaded.state.identity.nonce)
+        return reply_of(loaded)
 
-        The turn is kept until the block is left, so that a caller who is cut off before that gets
-        the same reply at the next try, and no tool runs twice.
-        """
-        async with self._locked():
-            loaded = await threads.run(self.turn.load)
-            earlier = loaded.state.goals[0] if loaded else None
-            if not (text := text or earlier):
-                raise UsageError("There is no unfinished turn to continue.")
-            if text != earlier:
-                await self._end_earlier(loaded, begin)
-            if not (text == earlier and (reply := reply_of(loaded))):
-                reply = await self._reply(text, begin, is_saved=text == earlier)
-            await threads.run_blocking_write(partial(self.turn.save, self.backends.clock.now()))
-            yield reply
-            await threads.run_then_cancel(self.turn.discard)
-
-    async def _reply(self, text: str, begin: Begin, *, is_saved: bool) -> str:
+    async def _reply(self, text: str, begin: Begin, *, is_saved: bool) -> Loaded:
         try:
             outcome = await self._run(await begin(text, is_saved=is_saved))
         finally:
             loaded = await threads.uncancelled(asyncio.create_task(self._settle()))
-        if reply := reply_of(loaded):
-            return reply
+        if loaded and reply_of(loaded):
+            return loaded
         raise _error_for(outcome)
-
-    @asynccontextmanager
-    async def _locked(self) -> AsyncIterator[None]:
-        """The turns of one conversation wait for each other."""
-        lock = await threads.run(self.turn.lock)
-        try:
-            while not await threads.run_blocking_write(lock.try_to_take):
-                await asyncio.sleep(0.05)
-            yield
-        finally:
-            await threads.run_then_cancel(lock.release)
 
     async def _run(self, exchange: Exchange, **options: object) -> Outcome:
         config = replace(

@@ -7,21 +7,27 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from agent import threads
+from agent.chat.held_turn import HeldTurn
 
 if TYPE_CHECKING:
     from agent.api.conversation import Conversation
 
+READER_SECONDS = 5  # for which a finished stream that is not read keeps the next turn waiting
+
 OnText = Callable[[str], None]
+Opening = Callable[[], Awaitable["Conversation"]]
 
 
-async def one_turn(
-    opening: Awaitable["Conversation"],
-    text: str | None,
-    timeout: float | None,
-    on_text: OnText | None = None,
+async def whole(opening: Opening, text: str | None, timeout: float | None) -> str:
+    async with HeldTurn() as held:
+        return await threads.cancelled_once(_answer(opening, text, None, timeout, held))
+
+
+async def _answer(
+    opening: Opening, text: str | None, on_text: OnText | None, timeout: float | None, held: HeldTurn
 ) -> str:
-    async with await opening as conversation:
-        return await conversation.reply(text, on_text, timeout=timeout, update_memory=True)
+    async with await opening() as conversation:
+        return await conversation._answer(text, on_text, timeout, held, update_memory=True)
 
 
 def blocking(turn: Callable[[], Coroutine[Any, Any, str]]) -> str:
@@ -40,6 +46,44 @@ def blocking(turn: Callable[[], Coroutine[Any, Any, str]]) -> str:
             (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
         wait([result])
         raise
+
+
+async def in_pieces(
+    opening: Opening, text: str | None, timeout: float | None
+) -> AsyncGenerator[str, None]:
+    """Closing it cancels the turn, which ends only once the last piece has been taken."""
+    pieces: asyncio.Queue[str | Exception | None] = asyncio.Queue()
+
+    async def answer() -> None:
+        try:
+            await _answer(opening, text, pieces.put_nowait, timeout, held)
+        except Exception as error:
+            pieces.put_nowait(error)
+        else:
+            pieces.put_nowait(None)
+        await asyncio.sleep(READER_SECONDS)
+        await threads.run_to_end(held.release)
+
+    async with HeldTurn() as held:
+        task = asyncio.create_task(answer())
+        try:
+            while (piece := await pieces.get()) is not None:
+                if isinstance(piece, Exception):
+                    raise piece
+                yield piece
+        finally:
+            task.cancel()
+            await threads.uncancelled(asyncio.gather(task, return_exceptions=True))
+
+
+async def one_turn(
+    opening: Awaitable["Conversation"],
+    text: str | None,
+    timeout: float | None,
+    on_text: OnText | None = None,
+) -> str:
+    async with await opening as conversation:
+        return await conversation.reply(text, on_text, timeout=timeout, update_memory=True)
 
 
 async def streamed(turn: Callable[[OnText], Coroutine[Any, Any, str]]) -> AsyncGenerator[str, None]:

@@ -5,7 +5,7 @@ A turn is on disk before it is answered, and a reply before it is returned.
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
@@ -15,12 +15,14 @@ from typing import Any, Self
 from agent import threads
 from agent.api.async_forms import in_thread
 from agent.api.chat_options import for_a_chat, has_tools
+from agent.api.chatting import OnText
 from agent.api.config import Config
 from agent.api.model_choice import chosen_model
 from agent.api.observer import Delivery, announcer
 from agent.api.options import options_of, read_instructions
 from agent.backends import Backends
 from agent.chat.exchange import Exchange
+from agent.chat.held_turn import HeldTurn
 from agent.chat.memory import ChatMemory
 from agent.chat.model import ChatModel
 from agent.chat.shared import SharedByChats
@@ -99,20 +101,9 @@ class Conversation:
 
         With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now.
         """
-        _check(text, timeout)
-        await self.__aenter__()
-        stream = TextStream(on_text) if on_text else None
-        async with AsyncExitStack() as held:
-            limit = held.enter_context(TurnLimit(timeout, self._shared))
-            async with limit.applied():
-                reply = await self._reply(text and self._cleaner.text(text).strip(), stream, held)
-            if stream:
-                stream.complete(reply)
-            if update_memory:
-                with suppress(Pause):  # the next turn catches up
-                    async with limit.applied():
-                        await self.update_memory()
-        return reply
+        async with HeldTurn() as held:
+            answering = self._answer(text, on_text, timeout, held, update_memory=update_memory)
+            return await threads.cancelled_once(answering)
 
     async def update_memory(self) -> None:
         """Extract facts and update the summary. If it is cancelled, the next call catches up."""
@@ -133,9 +124,30 @@ class Conversation:
 
     ashow = in_thread(show)
 
-    async def _reply(
-        self, text: str | None, stream: TextStream | None, held: AsyncExitStack
+    async def _answer(
+        self,
+        text: str | None,
+        on_text: OnText | None,
+        timeout: float | None,
+        held: HeldTurn,
+        *,
+        update_memory: bool,
     ) -> str:
+        _check(text, timeout)
+        await self.__aenter__()
+        stream = TextStream(on_text) if on_text else None
+        with TurnLimit(timeout, self._shared) as limit:
+            async with limit.applied():
+                reply = await self._reply(text and self._cleaner.text(text).strip(), stream, held)
+            if stream:
+                stream.complete(reply)
+            if update_memory:
+                with suppress(Pause):  # the next turn catches up
+                    async with limit.applied():
+                        await self.update_memory()
+        return reply
+
+    async def _reply(self, text: str | None, stream: TextStream | None, held: HeldTurn) -> str:
         if self._has_tools:
             await threads.run(partial(import_module, "agent.api.chat_turn"))  # it is slow
             from agent.api.chat_turn import TurnRunner
@@ -143,9 +155,7 @@ class Conversation:
 
             turn = OpenTurn(self._home, self._memory.store, self._backends.disk)
             runner = TurnRunner(turn, self._config, self._backends, self._announce)
-            return await held.enter_async_context(
-                runner.answered(text, partial(self._begin, stream=stream))
-            )
+            return await runner.answer(text, partial(self._begin, stream=stream), held)
         # With no tool there is no effect to journal, and the turn is one request.
         if text is None:
             raise UsageError("There is no text, and only a chat with tools has a turn to continue.")

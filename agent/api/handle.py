@@ -77,9 +77,8 @@ class Handle:
 
     def _home(self) -> Home:
         home = self._find()
-        running = self._run.state if self._run else None
-        if self._user and (state := running or catalog.readable_state(home)):
-            catalog.check_user(state, self._user)
+        if self._user and catalog.known_user_of(home) not in (self._user, None):
+            raise catalog.of_another_user(home.id, self._user)
         return home
 
     def _load(self) -> tuple[Home, Loaded]:
@@ -171,7 +170,7 @@ class Handle:
         if name := self._known_id:
             home = Home(self.dir, name)
         elif isinstance(self._resume, str):
-            home = catalog.find(self.dir, self._resume)
+            home = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
         elif self._resume:
             home = catalog.latest(self.dir, self._user)
         else:

@@ -16,7 +16,7 @@ def which_to_resume(
 ) -> str | Outcome:
     """Its id, or why none is resumed."""
     if isinstance(part, str) and not mirror:
-        return catalog.find(dir, part).id
+        return catalog.find_by_part(dir, part, user_name(user)).id
     try:
         agents = summaries(settings, dir, mirror)
     except (Pause, UsageError) as error:  # a local copy can go on without the mirror
@@ -26,7 +26,8 @@ def which_to_resume(
                 raise
             return Outcome("paused", error.reason, str(error), error.exit_code)
     if isinstance(part, str):
-        return catalog.choose([one.id for one in agents], part, f"{dir} or the mirror")
+        users = {one.id: one.user for one in agents}
+        return catalog.choose(users, part, f"{dir} or the mirror", user_name(user))
     if not (agents := catalog.of_user(agents, name := None if user is None else user_name(user))):
         whose = f" of {name}" if name else ""
         return Outcome("completed", "nothing", f"There is no agent{whose} in {dir}.", 0)
@@ -42,5 +43,5 @@ def which_to_resume(
 
 def _is_here(part: str | bool, names: list[str], dir: Path, mirror: str | None) -> bool:
     if isinstance(part, str):
-        return any(name.startswith(part) or name.endswith(part) for name in names)
+        return any(catalog.is_short_for(part, name) for name in names)
     return bool(names) and catalog.must_load(Home(dir, names[0])).state.options.mirror == mirror

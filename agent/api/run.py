@@ -60,6 +60,10 @@ class Run:
         return self._launch.log if self._launch else None
 
     async def run(self, id: str | None, resume: str | bool) -> Outcome:
+        self._stop.note_start()
+        return await threads.cancelled_once(self._run_and_notify(id, resume))
+
+    async def _run_and_notify(self, id: str | None, resume: str | bool) -> Outcome:
         try:
             outcome = await self._run(id, resume)
         except Exception as error:
@@ -72,7 +76,7 @@ class Run:
             await self._delivery.finish(self._stop)
 
     async def _run(self, id: str | None, resume: str | bool) -> Outcome:
-        config = self._config
+        config, self._stop.is_a_resume = self._config, bool(resume)
         if resume and not id:
             where = (config.dir, config.options.get("mirror"), config.settings)
             chosen = await threads.run(partial(which_to_resume, resume, *where, user=config.user))

@@ -128,6 +128,11 @@ class OpenTurn:
             self.disk.sync_folder(ended.parent)
             shutil.rmtree(ended)
 
+    def discard_if_current(self, nonce: str) -> None:
+        """Discard the turn with this nonce, unless a later message has replaced it."""
+        if (loaded := self.load()) and loaded.state.identity.nonce == nonce:
+            self.discard()
+
 
 def reply_of(loaded: Loaded | None) -> str:
     """Empty until it has one. A model that calls tools by a schema may end with a failure."""

@@ -10,7 +10,7 @@ _IDLE = "It was not running."
 _NOT_RUNNING = {
     "crashed": "It was not running: it had crashed.",
     "completed": "It had completed already.",
-    "sleeping": "No process was running it. If a cron job resumes it, remove that too.",
+    "sleeping": "No process was running it.",
 }
 
 
@@ -30,8 +30,8 @@ def _stop(agent: Agent) -> tuple[str, int]:
     if not (has_stopped or after["commands"] or after["status"] == "interrupted"):
         return "Asked to stop; no worker has carried that out yet.", 75
     detail = "Stopped." if before["reason"] is None else _NOT_RUNNING.get(before["status"], _IDLE)
-    if before["reason"] and before["status"] not in ("crashed", after["status"]):
-        detail += f" Workers now leave it alone, until --queue --resume {after['id']}."
+    if after["reason"] == "stopped":
+        detail += " It stays stopped until it is resumed."
     if (ended := len(before["commands"]) - len(after["commands"])) > 0:
         detail += f" Ended {counted(ended, 'command')}."
     if left := after["commands"]:

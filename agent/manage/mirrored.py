@@ -23,7 +23,7 @@ from agent.mirror.sync import Announce
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
-from agent.state.next_run import has_ended
+from agent.state.next_run import has_ended, has_no_work_left
 from agent.store.layout import Home
 
 FETCH_TRIES = 5
@@ -64,10 +64,13 @@ class MirrorControl(RemoteControl):
 
     async def stop(self, announce: Announce) -> bool:
         """A worker carries it out, on the machine that runs the agent or on the next."""
-        if has_ended(state := self._state()) and not self.copy.manifest.owner:
+        state, is_idle = self._state(), not self.copy.manifest.owner
+        if is_idle and has_no_work_left(state):
             return True
         self._send(ev.StopAsked(holder=ev.ANY_WORKER))
         await threads.run(lambda: self._deliver(state))
+        if is_idle and has_ended(state):  # workers leave it alone, and any other run reads this
+            return True
         deadline = time.monotonic() + STOP_SECONDS
         while time.monotonic() < deadline:
             await asyncio.sleep(0.25)

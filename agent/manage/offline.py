@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agent.backends import Backends
 from agent.jobs.runner import cancel_all
@@ -12,7 +12,8 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner
-from agent.stopping import StopRequest
+from agent.state.next_run import is_stopped
+from agent.stopping import STOPPED, StopRequest
 from agent.store.acquire import hold_lease
 from agent.store.catalog import must_load
 from agent.store.layout import Home
@@ -37,6 +38,7 @@ class OpenAgent:
     async def open_log(
         self, cleaner: Cleaner, cancel: Iterable[Job] = ()
     ) -> AsyncIterator[EventLog]:
+        """An agent that a person has stopped stays stopped, whatever is recorded."""
         home, loaded = self.home, self.loaded
         audit(home, loaded)
         if self.mirror:
@@ -46,6 +48,8 @@ class OpenAgent:
             log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
             log.record(*repairs(loaded), *end_of_work(home, loaded.state, self.lease))
             yield log
+            if is_stopped(loaded.state) and not is_stopped(log.state) and log.state.stop:
+                log.record(ev.Stopped(stop=replace(STOPPED, detail=log.state.stop.detail)))
             await log.write(lambda: writer.keep_damaged_files(loaded.problems))
             await log.checkpoint()
         if self.mirror:

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.backends import Backends
@@ -19,14 +20,14 @@ from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
-from agent.state.model import AgentState, Stop
-from agent.state.next_run import has_ended
+from agent.state.model import AgentState
+from agent.state.next_run import has_no_work_left, is_stopped
 from agent.state.options import Options
 from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question
+from agent.stopping import STOPPED
 from agent.store.backoff import clear_backoff
-from agent.store.catalog import is_served, must_load, next_run_of
-from agent.store.changes import has_workers
+from agent.store.catalog import must_load, next_run_of
 from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
 from agent.store.lease import holder_of, live_holder
@@ -130,15 +131,17 @@ class RemoteControl:
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
         deadline, has_stopped = time.monotonic() + STOP_SECONDS, False
+        asked_at = datetime.now(UTC)
         while not has_stopped and time.monotonic() < deadline:
             await self._end_the_run(deadline)
             try:
                 if has_stopped := not live_holder(self.home):
-                    await self._record_the_stop(announce)  # or a worker would rerun the commands
+                    await self._record_the_stop(announce, asked_at)
             except Pause as pause:
-                if pause.reason != "held" or not has_workers(self.home.dir):
+                is_elsewhere = time.monotonic() > deadline and not live_holder(self.home)
+                if pause.reason != "held" or is_elsewhere:
                     raise
-                has_stopped = False  # a worker has just taken it
+                has_stopped = False  # another run has just taken it
         await cancel_all(self.home.folder, jobs := live_jobs(self._state()))
         return has_stopped and not any(is_running(self.home.folder, job) for job in jobs)
 
@@ -149,27 +152,26 @@ class RemoteControl:
                 self._send(ev.StopAsked(holder=(asked := holder.token)))
             await asyncio.sleep(0.05)
 
-    async def _record_the_stop(self, announce: Announce) -> None:
-        """Then workers leave it alone, and --health no longer reports a crash."""
-        if not self._would_go_on(must_load(self.home)):
+    async def _record_the_stop(self, announce: Announce, asked_at: datetime) -> None:
+        """Then only a later resume runs the agent, and --health no longer reports a crash."""
+        if not self._could_go_on(must_load(self.home), asked_at):
             return
         last = holder_of(self.home)
         seconds = (last and last.duration) or self.settings.stayer_lease_seconds
         backends = Backends(self.disk)
         async with open_agent(self.home, self.settings, backends, announce, seconds) as agent:
-            if self._would_go_on(agent.loaded):
+            if self._could_go_on(agent.loaded, asked_at):
                 has_crashed = not (was := agent.loaded.state.stop) or was.status == "crashed"
                 detail = "It had crashed before it was stopped." if has_crashed else ""
-                stop = Stop(status="interrupted", reason="stopped", detail=detail, exit_code=130)
-                await agent.append(self.cleaner, ev.Stopped(stop=stop))
+                await agent.append(self.cleaner, ev.Stopped(stop=replace(STOPPED, detail=detail)))
                 clear_backoff(self.home)
 
-    def _would_go_on(self, loaded: Loaded) -> bool:
-        """Where there are workers, an answer is enough for that."""
-        if loaded.problems.unrecorded:
+    def _could_go_on(self, loaded: Loaded, asked_at: datetime) -> bool:
+        """An earlier stop is not enough: a resume that is starting up would lift it."""
+        state = loaded.state
+        if loaded.problems.unrecorded or (is_stopped(state) and state.updated_at >= asked_at):
             return False
-        may_be_answered = is_served(self.home, loaded.state) and not has_ended(loaded.state)
-        return may_be_answered or next_run_of(self.home, loaded).is_planned
+        return not has_no_work_left(state) or next_run_of(self.home, loaded).is_planned
 
     def _state(self) -> AgentState:
         """As it will be once the inbox is read, so that nothing is answered twice."""

@@ -163,14 +163,15 @@ class Mirror:
     async def flush(self) -> None:
         assert self._uploading is not None
         self._closing.set()
-        began, is_announced = time.monotonic(), False
+        began, is_announced, caller = time.monotonic(), False, asyncio.current_task()
         while not self._uploading.done():
             await asyncio.wait([self._uploading], timeout=0.1)
             alive_at = max(began, self._uploader.heartbeat_at)  # a slow upload is waited for
             if alive_at > began and not (is_announced or self._stop.stop):
                 is_announced = True
                 self.announce(f"Still uploading to the mirror {self._url}.", ev.Notice)
-            deadline = began + HURRIED_SECONDS if self._stop.stop else alive_at + FLUSH_SECONDS
+            is_hurried = self._stop.stop or (caller and caller.cancelling())
+            deadline = began + HURRIED_SECONDS if is_hurried else alive_at + FLUSH_SECONDS
             if not self._uploading.done() and time.monotonic() > deadline:
                 self._uploader.abandon()
                 self._uploading.cancel()
@@ -226,11 +227,13 @@ class Mirror:
         return latest
 
     async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
-        work = partial(restore, self._home, self._remote, manifest, disk, self._stop.check)
+        given_up = StopRequest()
+        work = partial(restore, self._home, self._remote, manifest, disk, given_up.check)
         restoring = threads.run(work)
         try:
             await self._unless_stopped(restoring)
-        except Interrupted:  # it stops at its next chunk, and removes its draft
+        except (Interrupted, asyncio.CancelledError):
+            given_up.by_error()  # it stops at its next chunk, and removes its draft
             with suppress(Exception):
                 await asyncio.wait_for(restoring, HURRIED_SECONDS)
             raise

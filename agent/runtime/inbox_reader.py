@@ -51,7 +51,7 @@ class InboxReader:
             if message.holder == self._log.writer.lease.token:
                 self._stop.by_user()
                 self._log.record(message)
-        elif was_waiting and not self._stop.is_a_workers:
+        elif was_waiting and self._stop.lifts(message.at):
             self._log.record(message)  # a person who resumes the agent overrules it
         elif path not in self._stops_under_way:
             self._stop.by_user()

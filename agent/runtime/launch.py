@@ -26,9 +26,9 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.next_run import BY_A_WORKER, Role
+from agent.state.next_run import BY_A_WORKER, Role, is_stopped
 from agent.state.queries import to_retry, to_retry_on_resume
-from agent.stopping import Interrupted, StopRequest, disk_failure, paused
+from agent.stopping import STOPPED, Interrupted, StopRequest, disk_failure, paused
 from agent.store.acquire import hold_lease
 from agent.store.backoff import clear_backoff
 from agent.store.catalog import backups_after_a_clean_stop
@@ -194,6 +194,9 @@ class Launch:
             return setup, None
         self.earlier, now = earlier, self.backends.clock.now()
         audit(home, loaded)
+        may_go_on = setup.chat or self.stop.lifts(loaded.state.updated_at)
+        if is_stopped(loaded.state) and not may_go_on:
+            return setup, replace(STOPPED, detail="It was stopped, and stays so until --resume.")
         if inbox or (self.retry_failed and to_retry(loaded.state)):
             return setup, None
         return setup, unchanged_stop(home, loaded, setup, now, attended=bool(self.asker))

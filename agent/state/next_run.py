@@ -62,7 +62,17 @@ def has_failed(state: AgentState) -> bool:
     return bool(state.stop and state.stop.status == "failed" and not state.cycle.next_at)
 
 
-def has_ended(state: AgentState) -> bool:
+def is_stopped(state: AgentState) -> bool:
+    """Whether a person has stopped the agent, and nobody has resumed it since."""
+    stop = state.stop
+    return stop is not None and (stop.status, stop.reason) == ("interrupted", "stopped")
+
+
+def has_no_work_left(state: AgentState) -> bool:
     if state.stop and state.stop.status == "completed":
         return not is_planning(state)
-    return has_failed(state) or bool(state.stop and state.stop.status == "interrupted")
+    return has_failed(state)
+
+
+def has_ended(state: AgentState) -> bool:
+    return has_no_work_left(state) or bool(state.stop and state.stop.status == "interrupted")

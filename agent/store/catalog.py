@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from pathlib import Path
 from agent.errors import UsageError
 from agent.fs import Disk
 from agent.state.apply import replay
+from agent.state.ids import GENERATED_ID
 from agent.state.model import AgentState
 from agent.state.next_run import QUEUED, NextRun, next_run
 from agent.store.backoff import read_backoff
@@ -58,14 +60,25 @@ def user_of(home: Home) -> str | None:
     return loaded.state.identity.user if loaded else None
 
 
+def known_user_of(home: Home) -> str | None:
+    """Return the agent's user, or None if it is too damaged to tell."""
+    with suppress(UsageError):
+        return user_of(home) if is_agent(home, []) or is_agent(home, home.backups()) else None
+    return None
+
+
 def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
     """With those whose user is not known: opening one checks that."""
     return [one for one in agents if user is None or one.user in (user, None)]
 
 
 def check_user(state: AgentState, user: str | None) -> None:
-    if user not in (None, state.identity.user):
-        raise UsageError(f"Agent {state.identity.id} belongs to another user, and not to {user}.")
+    if user is not None and user != state.identity.user:
+        raise of_another_user(state.identity.id, user)
+
+
+def of_another_user(id: str, user: str) -> UsageError:
+    return UsageError(f"Agent {id} belongs to another user, and not to {user}.")
 
 
 def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
@@ -159,24 +172,48 @@ def _current_cache(home: Home) -> CachedSummary | None:
     return None
 
 
-def find(dir: Path, part: str) -> Home:
-    """The agent with this id, or the only one whose id starts or ends so."""
-    if is_id(part) and is_agent(Home(dir, part), []):
-        return Home(dir, part)
-    names = scan(dir)
-    alike = (name for name in names if name.startswith(part) or name.endswith(part))
-    return Home(
-        dir, choose([one for one in alike if is_agent(Home(dir, one), names[one])], part, dir)
-    )
+def find(dir: Path, id: str) -> Home:
+    """Return the agent that has exactly this id."""
+    home = Home(dir, id)
+    if not (is_id(id) and (is_agent(home, []) or is_agent(home, home.backups()))):
+        raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
+    return home
 
 
-def choose(names: list[str], part: str, place: object) -> str:
-    alike = sorted(name for name in names if name.startswith(part) or name.endswith(part))
-    if part in alike or len(alike) == 1:
-        return part if part in alike else alike[0]
-    if alike:
+def find_by_part(dir: Path, part: str, user: str) -> Home:
+    """Return the agent with this id, or the only one of this user's that it is short for."""
+    with suppress(UsageError):
+        return find(dir, part)
+    homes = (Home(dir, name) for name in scan(dir) if is_short_for(part, name))
+    return Home(dir, choose({home.id: known_user_of(home) for home in homes}, part, dir, user))
+
+
+def choose(users: Mapping[str, str | None], part: str, place: object, user: str) -> str:
+    """`users` gives the user of each id. Only a whole id reaches another user's agent."""
+    if part in users:
+        return part
+    alike = sorted(name for name in users if users[name] == user and is_short_for(part, name))
+    if len(alike) > 1:
         raise UsageError(f"{part!r} fits several agents: {', '.join(alike[:10])}.")
-    raise UsageError(f"There is no agent {part!r} in {place}. --list shows those there are.")
+    if not alike:
+        raise UsageError(
+            f"There is no agent {part!r} in {place}, and none of {user}'s that it is short for. "
+            "--list shows those there are."
+        )
+    return alike[0]
+
+
+def is_short_for(part: str, name: str) -> bool:
+    """Whether it is a prefix or suffix of this id, and not likely the id of an agent that is gone.
+
+    So `job-1` is not short for `job-12`, and a whole generated id is short for no other.
+    """
+    if GENERATED_ID.fullmatch(part) or not part:
+        return part == name
+    cuts = [len(part)] * name.startswith(part) + [len(name) - len(part)] * name.endswith(part)
+    if GENERATED_ID.fullmatch(name) or part == name:
+        return bool(cuts)
+    return any(not name[cut - 1 : cut + 1].isdigit() for cut in cuts)
 
 
 def latest(dir: Path, user: str | None = None) -> Home:

@@ -3,8 +3,11 @@
 import asyncio
 import signal
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
+
+import anyio
 
 from agent import threads
 from agent.api.agent import Agent
@@ -120,10 +123,9 @@ class Worker:
             ) from None
 
     async def _drain(self, work: "asyncio.Task[bool]") -> None:
-        """Each cancellation counts as a signal."""
-        while not work.done():
-            self._runner.drain()
-            try:
-                await asyncio.wait([work])
-            except asyncio.CancelledError:
-                continue
+        """Each cancellation counts as a signal, but for an anyio scope's endless repeats."""
+        with anyio.CancelScope(shield=True):
+            while not work.done():
+                self._runner.drain()
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([work])

@@ -12,6 +12,7 @@ _SIGINTS_TO_FORCE_EXIT = 4  # for when a tool has blocked the event loop
 
 class Signals:
     def __init__(self) -> None:
+        self.began_at = time.time()  # before the slow imports
         self.stopped_at: float | None = None  # on the monotonic clock
         self._received: list[int] = []
         self._target: Callable[[int], object] | None = None
