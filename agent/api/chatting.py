@@ -24,7 +24,11 @@ async def whole(opening: Opening, text: str | None, timeout: float | None) -> st
 
 
 async def _answer(
-    opening: Opening, text: str | None, on_text: OnText | None, timeout: float | None, held: HeldTurn
+    opening: Opening,
+    text: str | None,
+    on_text: OnText | None,
+    timeout: float | None,
+    held: HeldTurn,
 ) -> str:
     async with await opening() as conversation:
         return await conversation._answer(text, on_text, timeout, held, update_memory=True)
@@ -52,28 +56,25 @@ async def in_pieces(
     opening: Opening, text: str | None, timeout: float | None
 ) -> AsyncGenerator[str, None]:
     """Closing it cancels the turn, which ends only once the last piece has been taken."""
-    pieces: asyncio.Queue[str | Exception | None] = asyncio.Queue()
+    pieces: asyncio.Queue[str | None] = asyncio.Queue()
 
-    async def answer() -> None:
-        try:
-            await _answer(opening, text, pieces.put_nowait, timeout, held)
-        except Exception as error:
-            pieces.put_nowait(error)
-        else:
-            pieces.put_nowait(None)
+    async def release_if_unread() -> None:
+        await asyncio.wait([turn])
         await asyncio.sleep(READER_SECONDS)
         await threads.run_to_end(held.release)
 
     async with HeldTurn() as held:
-        task = asyncio.create_task(answer())
+        turn = asyncio.create_task(_answer(opening, text, pieces.put_nowait, timeout, held))
+        turn.add_done_callback(lambda _: pieces.put_nowait(None))
+        releasing = asyncio.create_task(release_if_unread())
         try:
             while (piece := await pieces.get()) is not None:
-                if isinstance(piece, Exception):
-                    raise piece
                 yield piece
+            turn.result()
         finally:
-            task.cancel()
-            await threads.uncancelled(asyncio.gather(task, return_exceptions=True))
+            turn.cancel()
+            releasing.cancel()
+            await threads.uncancelled(asyncio.gather(turn, releasing, return_exceptions=True))
 
 
 async def one_turn(

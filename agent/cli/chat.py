@@ -127,10 +127,14 @@ class Chat:
     def _with_advice(self, error: Exception) -> Exception:
         if not (isinstance(error, Pause) and error.requests):
             return error
-        yes, no = (self._command(flag, self._args.id or "chat") for flag in ("--approve", "--deny"))
-        return Pause(
-            error.reason, f"{error}\n  Yes: {yes}\n  No:  {no}\nThen send the same line again."
-        )
+        lines = [str(error)]
+        for request in error.requests:
+            which = (self._args.id or "chat", "--request", str(request["number"]))
+            if len(error.requests) > 1:
+                lines.append(f"{request['number']}: {one_line(request['question'], 200)}")
+            lines.append(f"  Yes: {self._command('--approve', *which)}")
+            lines.append(f"  No:  {self._command('--deny', *which)}")
+        return Pause(error.reason, "\n".join([*lines, "Then send the same line again."]))
 
     def _on_event(self, event: ev.Event) -> None:
         match event:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -24,7 +24,7 @@ from agent.state.model import AgentState
 from agent.state.next_run import has_no_work_left, is_stopped
 from agent.state.options import Options
 from agent.state.queries import live_jobs, needs_a_model, unanswered
-from agent.state.questions import as_one_question
+from agent.state.questions import as_one_question, is_among
 from agent.stopping import STOPPED
 from agent.store.backoff import clear_backoff
 from agent.store.catalog import must_load, next_run_of
@@ -35,6 +35,8 @@ from agent.store.recovery import Loaded
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
+
+Numbers = int | Collection[int] | None  # of requests; None for whichever waits
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class RemoteControl:
         self._deliver(state)
         return task.status != "in_progress"
 
-    def answer(self, number: int | None, *, approved: bool, reason: str = "") -> str:
+    def answer(self, number: Numbers, *, approved: bool, reason: str = "") -> str:
         """Returns the question. Of two answers that are sent at once, the second is refused."""
         with self._answering():
             state, question = self._answer(number, approved, reason)
@@ -114,9 +116,9 @@ class RemoteControl:
         finally:
             lock.release()
 
-    def _answer(self, number: int | None, approved: bool, reason: str) -> tuple[AgentState, str]:
+    def _answer(self, number: Numbers, approved: bool, reason: str) -> tuple[AgentState, str]:
         waiting = unanswered(state := self._state())
-        chosen = [request for request in waiting if number in (None, request.number)]
+        chosen = [request for request in waiting if is_among(request.number, number)]
         joint = as_one_question([request.shown for request in chosen])
         if len(chosen) != 1 and not joint:
             listed = "".join(f"\n  {r.number}: {one_line(r.question, 200)}" for r in waiting)

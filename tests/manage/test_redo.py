@@ -20,7 +20,10 @@ def run(lab):
 
     def run(*tasks, **options):
         (lab.root / "ledger").unlink(missing_ok=True)
-        return lab.run(id="a", plan=lab.plan(*tasks), **options)
+        plan = lab.plan(*tasks)
+        if any(one.reason == "stopped" for one in Agent.list()):
+            return lab.run(resume="a", **options)
+        return lab.run(id="a", plan=plan, **options)
 
     return run
 
