@@ -16,7 +16,7 @@ _TOKENS = {  # each prefix, and what follows it
     "github_pat_": r"[A-Za-z0-9]{22}_\w{40,}",
     "gl(?:pat|dt|ft|rt|ptt|cbt|oas|soat|imt|agent)-": r"[\w-]{20,}(?:\.[\w-]+)*",  # GitLab
     "sk-": r"(?:(?:proj|svcacct|admin|ant|or-v1)-[\w-]{32,}|[A-Za-z0-9]{48,}|[0-9a-f]{32})",
-    "hf_": r"[A-Za-z0-9]{34,40}",  # Hugging Face
+    "hf_": r"(?:[A-Za-z0-9]{34}|[A-Za-z]{35,})",  # Hugging Face; a wheel's hash can begin so
     "api_org_": r"[A-Za-z]{34}",
     "(?:gsk_|xai-|pplx-)": r"[A-Za-z0-9]{48,}",  # Groq, xAI, Perplexity
     "r8_": r"[A-Za-z0-9]{37}",  # Replicate

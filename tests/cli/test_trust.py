@@ -54,7 +54,8 @@ def hook(lab):
     return ["--plan", lab.plan({"run": "true"})]
 
 
-def test_each_risky_line_is_named_and_no_other(lab):
+def test_each_risky_line_is_named_and_no_other(lab, monkeypatch):
+    monkeypatch.setenv("GITHUB_TOKEN", TOKEN)
     ordinary = [
         f"{name}={value}" for name, value in ORDINARY.items() if name not in ("AWS_REGION", "ENV")
     ]

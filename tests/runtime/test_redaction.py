@@ -36,6 +36,7 @@ PLAIN = [
     hashlib.sha1().hexdigest(),
     "123e4567-e89b-12d3-a456-426614174000",
     f"sha512-{LINES[0]}==",
+    f"sha256=hf_{BODY[:40]}",
     "AKIALEGVSDEQKAIAELKR",
     "ASIAPACIFICCOUNTRIES",
     "CC(=O)N[C@@H](Cc1ccccc1)C(=O)O",
