@@ -18,6 +18,11 @@ PASSWORD = "made-up/pass"
 LOGIN = "ada:made-up%2Fpass"
 
 
+@pytest.fixture(autouse=True)
+def trusted(monkeypatch):
+    monkeypatch.setenv("STAYER_TRUST", "1")
+
+
 @pytest.fixture(scope="module")
 def authority():
     return trustme.CA()
