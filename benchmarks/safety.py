@@ -1,7 +1,9 @@
 """What the file history and the sandbox cost.
 
-    python benchmarks/safety.py [snapshot] [append] [large] [sandbox] [steps]
+    python benchmarks/safety.py [default] [snapshot] [append] [large] [sandbox] [steps]
 
+default   What the sandbox and the history add to a model's command, and to the first step, in
+          repositories of 10,000 and 100,000 files. Each command changes a file and makes one.
 snapshot  A snapshot of 20,000 unchanged files in a running agent, against `git status`.
 append    Bytes stored after a task appends 1 kB to a 30 MB file of random bytes.
 large     From the start to the first request, in workspaces that are past the budgets.
@@ -16,8 +18,9 @@ import re
 import shutil
 import subprocess
 import sysconfig
+import tempfile
 import time
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 from statistics import median
 
@@ -49,25 +52,61 @@ def timed(work):
     return time.monotonic() - began
 
 
+def git(lab, *words):
+    who = ("-c", "user.name=b", "-c", "user.email=b@example.invalid", "-c", "gc.auto=0")
+    subprocess.run(["git", *who, *words], cwd=lab.root, check=True, capture_output=True)
+
+
+def repository(lab, files, size):
+    fill(lab.root, files, size)
+    time.sleep(1)  # git and the history read a file again if it is as new as their record of it
+    for words in ("init", "add .", "commit -m All", "status"):
+        git(lab, *words.split())
+
+
+def waits(lab, *flags):
+    """Return the seconds until the first request, and the median from one command to the next."""
+    shutil.rmtree(lab.root / "checkpoints", ignore_errors=True)
+    lab.server.requests.clear()
+    commands = (f"echo {n} > 0/1/100.dat; mktemp 0/2/XXXXXX" for n in range(40))
+    lab.server.will(*(scripted.call("run_command", command=one) for one in commands))
+    lab.server.will(scripted.done())
+    began = time.monotonic()
+    finish(lab.start(*RUN, *flags))
+    times = [request.at for request in lab.server.requests]
+    return times[0] - began, median(later - earlier for earlier, later in pairwise(times))
+
+
+def default(_):
+    for files in (10_000, 100_000):
+        with rig() as lab, tempfile.TemporaryDirectory() as home:
+            lab.env["HOME"] = lab.env["XDG_CONFIG_HOME"] = home
+            (lab.root / "plan.json").write_text('["Work"]')
+            repository(lab, files, 2000)
+            os.sync()
+            runs = [
+                (*waits(lab, "--sandbox"), *waits(lab, "--no-sandbox", "--no-history"))
+                for _ in range(3)
+            ]
+            first, command, bare_first, bare_command = map(median, zip(*runs, strict=True))
+            print(
+                f"{files:,} files: {(command - bare_command) * 1e3:.0f} ms more for a command, "
+                f"and {first - bare_first:.2f} s more to the first step"
+            )
+
+
 def snapshot(_):
     with rig() as lab:
-        fill(lab.root, 20_000, 200)
-
-        def git(*words):
-            who = ("-c", "user.name=b", "-c", "user.email=b@example.invalid", "-c", "gc.auto=0")
-            subprocess.run(["git", *who, *words], cwd=lab.root, check=True, capture_output=True)
-
-        time.sleep(1)  # both read a file again if it is as new as their record of it
-        git("init"), git("add", "."), git("commit", "-m", "All"), git("status")
+        repository(lab, 20_000, 200)
         home = Home(lab.root / "checkpoints", "a")
         history = History(home, None)
-        comparer = Comparer(history, Options(workspace=str(lab.root)), home.dir, Cleaner())
+        comparer = Comparer(history, Options(workspace=str(lab.root)), home, Cleaner())
 
         def take():
             history.save(comparer.workspace(Authors()), Disk(), lambda: None)
 
         first = timed(take)
-        pairs = [(timed(take), timed(lambda: git("status"))) for _ in range(15)]
+        pairs = [(timed(take), timed(lambda: git(lab, "status"))) for _ in range(15)]
         assert len(history.packs) == 1 and len(history.places) == 20_000
         ours, gits = map(median, zip(*pairs, strict=True))
         print(f"{ours:.3f} s against {gits:.3f} s: {ours / gits:.1f} times; first, {first:.1f} s")
@@ -136,7 +175,7 @@ def sweep(*flags):
 
 
 def sandbox(_):
-    pairs = [(sweep("--sandbox"), sweep()) for _ in range(3)]
+    pairs = [(sweep("--sandbox"), sweep("--no-sandbox")) for _ in range(3)]
     confined, free = map(median, zip(*pairs, strict=True))
     print(f"{confined:.1f} s against {free:.1f} s: {confined / free:.2f} times")
 
@@ -163,5 +202,5 @@ def steps(_):
 
 
 if __name__ == "__main__":
-    measures = (snapshot, append, large, sandbox, steps)
+    measures = (default, snapshot, append, large, sandbox, steps)
     run_measures(parser_for(__doc__), {one.__name__: one for one in measures})

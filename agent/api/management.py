@@ -175,6 +175,7 @@ class Management(Handle):
         failures = FailureNotifier(notify, dir, "--health")
         try:
             settings = load_settings()
+            settings.check_trust()  # or a fault might be sent to nobody
             notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
             folder, now = settings.folder(dir, must_exist=True), cls._backends.clock.now()
             agents = health.examine(
@@ -208,26 +209,35 @@ class Management(Handle):
         """
         FailureNotifier(notify, dir, name).send_error(error, on_notice)
 
-    def delete(self, *, dry_run: bool = False) -> "Removed":
-        """Delete the agent's records. Raises Pause if it, or a command of its, is running."""
+    def delete(self, *, dry_run: bool = False, discard: Iterable[PathLike] = ()) -> "Removed":
+        """Delete the agent's records. Raises Pause if it, or a command of its, is running.
+
+        The files that undos have set aside are kept, unless `discard` names them all.
+        """
         from agent.manage import deletion
 
         home = catalog.find(self.dir, self._home().id)
         state = None if dry_run else catalog.readable_state(home)
         if state and state.options.moves_between_machines:
             self._announce(f"Warning: unless {home.id} is stopped, workers run it from its mirror.")
-        return deletion.delete(home, self._config.settings.stayer_lease_seconds, dry_run=dry_run)
+        seconds = self._config.settings.stayer_lease_seconds
+        return deletion.delete(home, seconds, dry_run=dry_run, discard=set(map(Path, discard)))
 
     @staticmethod
     def prune(
-        dir: PathLike | None = None, *, dry_run: bool = False, only: Iterable[str] | None = None
+        dir: PathLike | None = None,
+        *,
+        dry_run: bool = False,
+        only: Iterable[str] | None = None,
+        discard: Iterable[PathLike] = (),
     ) -> "_Removals":
-        """Delete the completed agents in a folder, or `only` those of them."""
+        """Delete the completed agents in a folder, or `only` those of them, as `delete` does."""
         from agent.manage import deletion
 
         settings = load_settings()
         folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
-        return deletion.prune(folder, settings.stayer_lease_seconds, dry_run=dry_run, only=ids)
+        seconds, paths = settings.stayer_lease_seconds, set(map(Path, discard))
+        return deletion.prune(folder, seconds, dry_run=dry_run, only=ids, discard=paths)
 
     ashow = in_thread(show)
     areport = in_thread(report)

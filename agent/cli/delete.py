@@ -17,4 +17,6 @@ def main(args: Namespace) -> int:
         raise UsageError(
             f"{args.delete!r} is only part of {planned.id!r}. With --yes, give all of it."
         )
-    return confirm_and_delete(args, [planned], goals, lambda: [agent.delete()])
+    return confirm_and_delete(
+        args, [planned], goals, lambda discard: [agent.delete(discard=discard)]
+    )

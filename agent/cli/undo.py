@@ -10,6 +10,7 @@ from agent.cli.printing.changes import show_resets
 from agent.cli.printing.progress import print_notice
 from agent.cli.printing.terminal import Terminal, confirm
 from agent.cli.printing.text import command, print_json
+from agent.state.clean import printable
 from agent.state.words import counted, some_of
 
 LISTED = 30
@@ -35,7 +36,8 @@ def main(args: Namespace) -> int:
     if not _has_work(undone):
         out.say("There is nothing to undo.")
     elif agreed:
-        out.say("Continue with: ", (command(args, "--resume", agent.id or ""), "bold"))
+        where = ("--workspace", args.workspace) if args.workspace else ()
+        out.say("Continue with: ", (command(args, "--resume", agent.id or "", *where), "bold"))
     else:
         out.say("Nothing was changed.")
     if args.json:
@@ -61,6 +63,8 @@ def _show(out: Terminal, undone: dict[str, Any], *, is_done: bool) -> None:
             out.say(f"  {path if path.isprintable() else repr(path)}")
         if len(paths) > LISTED and paths is not left:
             out.say(f"  and {len(paths) - LISTED:,} more, which --json lists")
+    if names := some_of(map(printable, undone["others"]), LISTED):
+        out.say(f"These changed outside the agent's calls and commands, and stay: {names}")
     show_resets(out, undone, is_done=is_done)
     if undone["not_covered"]:
         out.say((f"The file history does not cover: {undone['not_covered']}.", "yellow"))

@@ -1,7 +1,7 @@
-"""Who made a change. Whatever changes while a task is running is attributed to that task."""
+"""Who made a change. What changes while a task's call or command runs is that task's work."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_to_bytes
 
@@ -22,6 +22,7 @@ class Authors:
     active: tuple[str, ...] = ()
     written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
     until: float | None = None  # epoch seconds after which the active tasks did nothing
+    overlaps: Callable[[str], bool] = lambda _: False  # another agent was at work on this path
 
     @staticmethod
     def of(history: FileHistory, until: float | None = None) -> "Authors":
@@ -32,8 +33,9 @@ class Authors:
         task_ids = tuple(dict.fromkeys((*self.active, *self.written.get(path, ()))))
         if not task_ids:
             return "other", ()
-        is_late = self.until and stamp and stamp[3] / 1e9 > self.until
-        return "unsure" if is_late else "agent", task_ids
+        if self.until and stamp and stamp[3] / 1e9 > self.until:
+            return "unsure", task_ids
+        return "either" if path not in self.written and self.overlaps(path) else "agent", task_ids
 
 
 def encoded(path: str) -> str:

@@ -4,15 +4,17 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import replace
 
 from agent.file_history.authors import Authors
 from agent.file_history.contents import Contents
 from agent.file_history.entry import OVER_BUDGET, Author, Entry, Step, ancestors, is_same
 from agent.file_history.history import History, Snapshot
+from agent.file_history.presence import Presence
 from agent.file_history.scan import Listing, Scanner
 from agent.state.clean import Cleaner
 from agent.state.options import Options
+from agent.store.layout import Home
 
 Changes = dict[str, Entry | None]
 
@@ -22,21 +24,23 @@ class Comparer:
         self,
         history: History,
         options: Options,
-        dir: Path,
+        home: Home,
         cleaner: Cleaner,
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self._history, self._options, self._cleaner = history, options, cleaner
-        self._scanner, self._check_stop = Scanner(options, dir), check_stop
+        self._scanner, self._check_stop = Scanner(options, home.dir), check_stop
+        self._presence = Presence(home, options.root)
 
     def workspace(self, authors: Authors, *, with_new_budgets: bool = False) -> Snapshot:
         tree, listing = self._history.tree, self._scanner.scan(self._check_stop)
-        unseen = [path for path in tree if path not in listing.stamps]
+        unseen = tree.keys() - listing.stamps.keys()
         missing = (path for path in unseen if not (tree[path].omitted or tree[path].is_folder))
         self._scanner.add((*missing, *authors.written), listing)
         stamps = {
             path: stamp
-            for path, stamp in listing.stamps.items()
+            for path in listing.fresh
+            if (stamp := listing.stamps.get(path))
             if (old := tree.get(path)) is None
             or old[:4] != stamp
             or (not stamp[3] and old.omitted != listing.unlisted.get(path, ""))  # of a folder
@@ -48,7 +52,7 @@ class Comparer:
         changes: Changes = dict(contents.entries(stamps, gone, authors.written, self._check_stop))
         for path in listing.unlisted.keys() & stamps.keys():
             changes[path] = Entry(*stamps[path], omitted=listing.unlisted[path])
-        self._add(changes | dict.fromkeys(gone), listing, authors, snapshot)
+        self._add(changes | dict.fromkeys(sorted(gone)), listing, authors, snapshot)
         return snapshot
 
     def paths(self, paths: Collection[str], authors: Authors) -> Snapshot:
@@ -60,8 +64,10 @@ class Comparer:
         contents = Contents(self._history, self._options, self._cleaner, snapshot.sources)
         changes: Changes = dict(contents.entries(listing.stamps, gone, asked, self._check_stop))
         for path in listing.unlisted:
-            old = tree.get(path)
-            omitted = old.omitted if old and old.is_folder else "unlisted"
+            # A folder that a file tool has made holds nothing else, so it is like the one above.
+            above = (tree[one] for one in ancestors(path) if one in tree)
+            like = tree.get(path) or (next(above, None) if path in authors.written else None)
+            omitted = like.omitted if like and like.is_folder else "unlisted"
             changes[path] = Entry(*listing.stamps[path], omitted=omitted)
         self._add(changes | dict.fromkeys(gone), Listing(listing.stamps), authors, snapshot)
         return snapshot
@@ -71,6 +77,7 @@ class Comparer:
             self._history.tree,
             defaultdict[tuple[Author, tuple[str, ...]], Changes](dict),
         )
+        authors = replace(authors, overlaps=self._presence.overlaps())
         outputs = _own_outputs(self._options.workspace)
         for path, new in changes.items():
             old = tree.get(path)

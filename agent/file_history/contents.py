@@ -2,12 +2,12 @@
 
 import os
 import stat
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, digest_of, read_blocks
-from agent.file_history.history import History, Source
+from agent.file_history.history import History, Source, sizes_of
 from agent.fs import is_recent
 from agent.settings import is_env_file
 from agent.state.clean import Cleaner
@@ -28,7 +28,7 @@ class Contents:
     def entries(
         self,
         stamps: dict[str, Stamp],
-        gone: Container[str],
+        gone: Iterable[str],
         wanted: Container[str],
         check_stop: Callable[[], None],
     ) -> Tree:
@@ -38,9 +38,9 @@ class Contents:
         if not files:
             return entries
         tree, budget = self.history.tree, self.options.history_mb * 1e6
-        kept = (one for path, one in tree.items() if path not in stamps and path not in gone)
-        sizes = [entry.size for entry in kept if entry.is_stored_file]
-        room, total = max(self.options.history_files - len(sizes), 0), sum(sizes)
+        replaced = sizes_of(map(tree.get, (*stamps, *gone)))
+        room = max(self.options.history_files - self.history.stored_files + len(replaced), 0)
+        total = self.history.stored_bytes - sum(replaced)
 
         def rank(path: str) -> int:
             return 0 if path in wanted else 1 if path in tree and tree[path].is_stored_file else 2

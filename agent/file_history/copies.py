@@ -16,7 +16,7 @@ def check_not_a_copy(dir: Path, state: AgentState) -> None:
     Records that were moved alone, or that came from a mirror, have no such folder beside them.
     """
     dir, original, name = dir.resolve(), state.options.root, state.identity.id
-    way = getattr(state.options, "workspace_from_dir", None)
+    way = state.options.workspace_from_dir
     if not way and Home(original / dir.name, name).journal.is_dir():  # formats 1 and 2 lack it
         way = ".."
     if not way or state.options.moves_between_machines:

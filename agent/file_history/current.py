@@ -33,7 +33,7 @@ def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
     if recorded.active or recorded.written:
         until = None if live_holder(home) else last_sign_of_work(home, state, holder_of(home))
         with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
-            comparer = Comparer(history, state.options, home.dir, cleaner)
+            comparer = Comparer(history, state.options, home, cleaner)
             history.assume(comparer.workspace(Authors.of(recorded, until)))
     return history
 

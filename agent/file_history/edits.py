@@ -24,6 +24,7 @@ class Change:
     task_ids: tuple[str, ...]  # the last to change it comes last
     is_shared: bool  # several tasks were at work, and any of them may have done it
     is_mixed: bool  # somebody else has changed it too, between those edits
+    is_contested: bool  # another agent was at work too, and may have done it
 
     @property
     def kind(self) -> str:
@@ -44,6 +45,17 @@ def edits_since(history: History, number: int) -> dict[str, list[Edit]]:
     return {path: own for path, own in sorted(edits.items()) if own}
 
 
+def changed_by_others(history: History, number: int) -> list[str]:
+    """List the files that differ from a snapshot, and that no task has changed since."""
+    steps = [step for step in history.steps if step.number > number]
+    theirs = {path for step in steps if step.author == "other" for path in step.changes}
+    theirs -= {path for step in steps if step.task_ids for path in step.changes}
+    then, now = history.tree_at(max(number, history.steps[0].number)), history.tree
+    return sorted(
+        path for path in theirs if not is_same(_as_shown(then.get(path)), _as_shown(now.get(path)))
+    )
+
+
 def changes_by(history: History, task_ids: Container[str] | None) -> list[Change]:
     """The changes by these tasks, or by all if None. A folder counts only if it was not listed."""
     changes = []
@@ -60,9 +72,10 @@ def changes_by(history: History, task_ids: Container[str] | None) -> list[Change
         names = [name for step in steps for name in step.task_ids]
         is_mixed = own[-1] - own[0] >= len(own) or any(s.author == "unsure" for s in steps)
         is_shared = any(len(step.task_ids) > 1 for step in steps)
+        is_contested = any(step.author == "either" for step in steps)
         if not is_same(before, after):
             ids = tuple(reversed(dict.fromkeys(reversed(names))))
-            changes.append(Change(path, before, after, ids, is_shared, is_mixed))
+            changes.append(Change(path, before, after, ids, is_shared, is_mixed, is_contested))
     return changes
 
 

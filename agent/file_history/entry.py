@@ -57,9 +57,10 @@ class Entry(NamedTuple):
 
 
 Tree = dict[str, Entry]  # by path, relative to the workspace
-# "unsure" is for a change that came after the last known activity of an interrupted run, and
-# "nobody" for a path that is only recorded differently.
-Author = Literal["agent", "other", "unsure", "undo", "nobody"]
+# "unsure" is for a change that came after the last known activity of an interrupted run, "either"
+# for one made while another agent was at work too, and "nobody" for a path that is only recorded
+# differently.
+Author = Literal["agent", "other", "unsure", "either", "undo", "nobody"]
 
 
 class Step(NamedTuple):

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,6 +48,7 @@ class History:
         self.steps: list[Step] = []
         self.tree: Tree = {}
         self.places: dict[str, Place] = {}
+        self.stored_files = self.stored_bytes = 0  # of the files in `tree` whose content is stored
         self.is_trimmed = False
         self._unsaved: dict[str, Source] = {}
         chain = []
@@ -121,8 +122,9 @@ class History:
 
         name = _new_name(self.number)
         self.places = pack.write_pack(disk, self.folder / name, blocks(), lambda _: index)
-        self.packs, self.steps, self.is_trimmed = [name], index.steps, index.is_trimmed
-        self.tree = self.tree_at(self.number)
+        self.packs, self.steps, self.is_trimmed = [name], [], index.is_trimmed
+        self.tree, self.stored_files, self.stored_bytes = {}, 0, 0
+        self._add_steps(index.steps)
 
     def unused(self) -> list[Path]:
         """What a crash, a failed snapshot or a rewrite has left."""
@@ -148,8 +150,16 @@ class History:
     def _add_steps(self, steps: list[Step]) -> None:
         self.steps += steps
         for step in steps:
+            old, new = sizes_of(map(self.tree.get, step.changes)), sizes_of(step.changes.values())
+            self.stored_files += len(new) - len(old)
+            self.stored_bytes += sum(new) - sum(old)
             apply_changes(self.tree, step.changes)
             self.number = max(self.number, step.number)
+
+
+def sizes_of(entries: Iterable[Entry | None]) -> list[int]:
+    """List the sizes of those entries that are files whose content is stored."""
+    return [entry.size for entry in entries if entry and entry.is_stored_file]
 
 
 def _new_name(number: int) -> str:

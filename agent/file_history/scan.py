@@ -1,18 +1,21 @@
-"""List a workspace, the shallowest entries first, up to a limit."""
+"""List a workspace, the shallowest entries first, up to a limit.
+
+A workspace is scanned twice for each command, so a folder is listed again only if it, or a file in
+it, has changed.
+"""
 
 import os
 import stat
-from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 
 from agent.file_history.entry import ROOT, Stamp, ancestors, stamp_of
-from agent.fs import naming
+from agent.file_history.presence import state_folder
+from agent.fs import is_recent, naming
+from agent.protection.walk import Folder, walk
 from agent.state.options import Options
-from agent.state.workspace_names import is_environment
-from agent.store.ownership import stored_names
 
 LEAST_LISTED = 60_000  # entries; or twice --history-files
 
@@ -22,30 +25,64 @@ class Listing:
     stamps: dict[str, Stamp] = field(default_factory=dict)
     unlisted: dict[str, str] = field(default_factory=dict)  # folders, each with the omission
     unknown: set[str] = field(default_factory=set)  # paths that may or may not be there
+    fresh: list[str] = field(default_factory=list)  # paths that the last scan may not have had
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
+class _Seen:
+    """What a scan has found in one folder."""
+
+    stamps: dict[str, Stamp] = field(default_factory=dict)  # its own too
+    omission: str = ""
+    subfolders: list[str] = field(default_factory=list)
+    count: int = 0  # of its entries
+    names: list[bytes] = field(default_factory=list)  # of itself and its files, if times can tell
+    ctimes: list[int] = field(default_factory=list)  # of those
+
+    def is_current(self, absolute: str) -> bool:
+        """Whether nothing in the folder has changed. This is most of a snapshot's cost."""
+        with suppress(OSError):
+            descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
+            try:
+                return self.ctimes == [lstat(n, dir_fd=descriptor).st_ctime_ns for n in self.names]
+            finally:
+                os.close(descriptor)
+        return False
+
+
 class Scanner:
-    options: Options
-    dir: Path  # where agents are kept
+    def __init__(self, options: Options, dir: Path) -> None:
+        """`dir` is where agents are kept."""
+        self.options, self._seen = options, dict[str, _Seen]()
+        places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
+        self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
     def scan(self, check_stop: Callable[[], None]) -> Listing:
         """Raises OSError if the workspace is gone, which must not pass for an empty one."""
-        root, listing = self.options.root, Listing()
+        root, listing, seen = self.options.root, Listing(), dict[str, _Seen]()
         with naming(root):
             listing.stamps[ROOT] = stamp_of(os.stat(root))
-        most = max(2 * self.options.history_files, LEAST_LISTED)
-        visible, hidden = deque([ROOT]), deque[str]()  # such as ~/.cache, which can wait
-        while waiting := visible or hidden:
-            folder, room = waiting.popleft(), most - len(listing.stamps)
+        statuses: dict[str, os.stat_result] = {}  # of folders, from before they were listed
+
+        def known(path: str) -> tuple[list[str], int] | None:
             check_stop()
-            try:
-                inner = self._list(folder, room, listing)
-            except OSError:
-                listing.unlisted[folder] = "unreadable"
-                continue
-            for path in inner:
-                (hidden if "/." in f"/{path}" else visible).append(path)
+            absolute, earlier = f"{self.options.workspace}/{path}", self._seen.get(path)
+            if earlier and earlier.names and earlier.is_current(absolute):
+                seen[path] = earlier
+                return earlier.subfolders, earlier.count
+            with suppress(OSError):
+                statuses[path] = os.stat(absolute)
+            return None
+
+        most = max(2 * self.options.history_files, LEAST_LISTED)
+        for folder in walk(root, most=most, known=known):
+            seen[folder.path] = found = self._read(folder, statuses.get(folder.path))
+            listing.fresh += (folder.path[:-1] or ROOT, *found.stamps)
+        for path, found in seen.items():
+            listing.stamps |= found.stamps
+            if found.omission:
+                listing.unlisted[path[:-1] or ROOT] = found.omission
+        self._seen = seen
         return listing
 
     def add(self, paths: Iterable[str], listing: Listing) -> None:
@@ -64,43 +101,37 @@ class Scanner:
                 except OSError:
                     listing.unknown.add(path)
                 else:
+                    listing.fresh.append(path)
                     if stat.S_ISDIR(listing.stamps[path][0]):
                         listing.unlisted[path] = listing.unlisted.get(folder or "", "unlisted")
 
-    def _list(self, folder: str, room: int, listing: Listing) -> list[str]:
-        """Returns the folders in it. This loop is most of a snapshot's cost."""
-        if (is_git := folder.rpartition("/")[2] == ".git") or room <= 0:
-            listing.unlisted[folder] = "git" if is_git else "unlisted"
-            return []
-        absolute = os.path.normpath(f"{self.options.workspace}/{folder}")
-        prefix, stamps, inner = "" if folder == ROOT else f"{folder}/", listing.stamps, []
-        descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        try:
-            with os.scandir(descriptor) as entries:
-                names = {entry.name for entry in islice(entries, room)}
-            if folder != ROOT and is_environment(folder, names):
-                listing.unlisted[folder] = "environment"
-                return []
-            if len(names) == room:
-                listing.unlisted[folder] = "unlisted"
-            for name in sorted(names - self._own_names(absolute)):
-                try:
-                    status = os.lstat(name, dir_fd=descriptor)
-                except FileNotFoundError:
-                    continue
-                mode, path = status.st_mode, prefix + name
-                if stat.S_ISDIR(mode):
-                    stamps[path] = stamp_of(status)
-                    inner.append(path)
-                else:  # as `stamp_of`, without the call
-                    stamps[path] = mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        finally:
-            os.close(descriptor)
-        return inner
-
-    def _own_names(self, folder: str) -> set[str]:
-        """The names in this folder that hold agents' records or their mirror."""
-        places = (os.path.split(one) for one in (str(self.dir), self.options.mirror or ""))
-        names = {name for parent, name in places if parent == folder}
-        has_agents = folder in (str(self.dir), f"{self.options.workspace}/checkpoints")
-        return names | stored_names(Path(folder)) if has_agents else names
+    def _read(self, folder: Folder, status: os.stat_result | None) -> _Seen:
+        """Stamp a folder's entries, and keep the walk out of those that are not recorded."""
+        seen = _Seen(count=len(folder.files) + len(folder.folders) + len(folder.stored))
+        if status:
+            seen.stamps[folder.path[:-1] or ROOT] = stamp_of(status)
+        if (is_git := f"/{folder.path}".endswith("/.git/")) or folder.is_environment:
+            seen.omission, folder.files, folder.folders = "git" if is_git else "environment", [], []
+        elif folder.error or not folder.is_whole:
+            seen.omission = "unreadable" if folder.error else "unlisted"
+        folder.folders = [one for one in folder.folders if folder.path + one.name not in self._own]
+        seen.subfolders = [one.name for one in folder.folders]
+        names, ctimes = [b"."], [status.st_ctime_ns if status else 0]
+        for entry in (*folder.folders, *folder.files):
+            try:
+                stamp = seen.stamps[folder.path + entry.name] = stamp_of(
+                    entry.stat(follow_symlinks=False)
+                )
+            except FileNotFoundError:
+                continue
+            except OSError:
+                seen.omission = "unreadable"
+                continue
+            if not stat.S_ISDIR(stamp[0]):
+                names.append(os.fsencode(entry.name))
+                ctimes.append(stamp[3])
+        # A file that has only just changed can change again and keep its times.
+        is_settled = status and not is_recent(max(ctimes))
+        if is_settled and seen.omission not in ("unreadable", "unlisted"):
+            seen.names, seen.ctimes = names, ctimes
+        return seen

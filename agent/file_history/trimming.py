@@ -1,5 +1,6 @@
-"""Keep the history within its budget, by dropping the oldest changes."""
+"""Keep the history within its budget: drop needless versions, and then the oldest changes."""
 
+from collections.abc import Callable
 from itertools import groupby
 
 from agent.file_history.entry import Entry, Step, Tree, apply_changes
@@ -13,17 +14,21 @@ LEAST_CHANGES = 150_000  # the limit on changes held in memory is never lower
 ENTRY_BYTES = 60  # the size of one entry in an index
 
 
-def trimmed(history: History, options: Options) -> Index | None:
-    """What the history is to be rewritten as, if it is past a limit."""
+def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]) -> Index | None:
+    """Return what the history is to be rewritten as, if it is past a limit.
+
+    `is_needed` says whether an undo or a fork may go back to the snapshot with a given number.
+    """
     budget, most = options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
     count = sum(len(step.changes) for step in history.steps[1:])
     if len(history.packs) <= MOST_PACKS and count <= most and history.size <= budget:
         return None
     seen, size, count = set[str](), 0, -len(history.tree)
-    numbers = sorted({step.number for step in history.steps})
+    steps = _without_drafts(history.steps, is_needed)
+    numbers = sorted({step.number for step in steps})
     first = numbers[-1]  # the oldest snapshot that stays
     current: list[Entry | None] = list(history.tree.values())
-    for number, entries in [(first, current), *reversed(_replaced(history.steps))]:
+    for number, entries in [(first, current), *reversed(_replaced(steps))]:
         new = {digest for entry in entries if entry for digest in entry.blocks} - seen
         size += sum(history.places[digest].length for digest in new) + ENTRY_BYTES * len(entries)
         seen |= new
@@ -32,9 +37,28 @@ def trimmed(history: History, options: Options) -> Index | None:
         if not is_newest_change and (size > budget * KEPT or count > most * KEPT):
             break
         first = number
-    start = Step(first, "nobody", (), dict(history.tree_at(first)))
-    later = [step for step in history.steps if step.number > first]
+    tree: Tree = {}
+    for step in steps:
+        if step.number <= first:
+            apply_changes(tree, step.changes)
+    start = Step(first, "nobody", (), dict(tree))
+    later = [step for step in steps if step.number > first]
     return Index(None, [start, *later], history.is_trimmed or first > numbers[0])
+
+
+def _without_drafts(steps: list[Step], is_needed: Callable[[int], bool]) -> list[Step]:
+    """Drop each version of a path that the same author replaced before any task began."""
+    next_author: dict[str, object] = {}
+    kept = []
+    for step in reversed(steps):
+        if is_needed(step.number):
+            next_author.clear()
+        author = step.author, step.task_ids
+        changes = {k: entry for k, entry in step.changes.items() if next_author.get(k) != author}
+        next_author |= dict.fromkeys(step.changes, author)
+        if changes:
+            kept.append(step._replace(changes=changes))
+    return kept[::-1]
 
 
 def _replaced(steps: list[Step]) -> list[tuple[int, list[Entry | None]]]:

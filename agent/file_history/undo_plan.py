@@ -32,10 +32,9 @@ def plan_undo(history: History, number: int) -> UndoPlan:
         if is_same(before := edits[0].before, now := tree.get(path)):
             continue
         if cause := _why_not(edits, now) or only_copies.get(path):
-            has_it = before and before.is_stored_file
-            plan.left[path] = cause + "; --fork --with-files can write the earlier one" * bool(
-                has_it
-            )
+            if before and before.is_stored_file:
+                cause += "; --fork --with-files can write the earlier one"
+            plan.left[path] = cause
         else:
             plan.wanted[path] = before
     _leave_what_is_blocked(plan, history)
@@ -46,6 +45,8 @@ def _why_not(edits: list[Edit], now: Entry | None) -> str:
     before, authors = edits[0].before, [edit.step.author for edit in edits]
     if "unsure" in authors:
         return "it changed after the run's last sign of life"
+    if "either" in authors:
+        return "another agent was at work at the same time"
     if "other" in authors:
         return CHANGED_SINCE if authors[-1] == "other" else "somebody else has changed it too"
     if before and now and before.is_folder and now.is_folder:

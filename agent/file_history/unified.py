@@ -15,6 +15,7 @@ from agent.state.clean import Cleaner, printable
 LARGEST_SHOWN = 5_000_000  # bytes
 CONTEXT = 3
 ESCAPED = "# Control characters and bytes that are not UTF-8 are escaped, so this does not apply.\n"
+NOT_A_PATCH = "# A secret is redacted here, so do not apply this as a patch."
 MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
 
 Opcode = tuple[str, int, int, int, int]
@@ -26,12 +27,14 @@ def unified_diff(history: History, change: Change, cleaner: Cleaner) -> str:
         pairs = [(before, None), (None, after)]
     else:
         pairs = [(before, after)]
-    text = "".join(_lines(history, change.path, *pair) for pair in pairs)
+    text = "".join(_lines(history, change.path, *pair, cleaner) for pair in pairs)
     shown = "\r\n".join(map(printable, text.split("\r\n")))
     return cleaner.text(shown if shown == text else ESCAPED + shown)
 
 
-def _lines(history: History, path: str, before: Entry | None, after: Entry | None) -> str:
+def _lines(
+    history: History, path: str, before: Entry | None, after: Entry | None, cleaner: Cleaner
+) -> str:
     old, new = _quoted(f"a/{path}"), _quoted(f"b/{path}")
     lines = [f"diff --git {old} {new}"]
     if before and after and before.mode != after.mode:
@@ -46,7 +49,7 @@ def _lines(history: History, path: str, before: Entry | None, after: Entry | Non
         lines.append(f"Not covered by the file history ({OMISSIONS[omitted]}){size}")
     elif (before and before.content) != (after and after.content):
         try:
-            lines += _body(history, before, after, old, new)
+            lines += _body(history, before, after, old, new, cleaner)
         except OverflowError:
             lines.append(f"Too large to show, {sizes} bytes")
         except BlockingIOError:
@@ -55,15 +58,25 @@ def _lines(history: History, path: str, before: Entry | None, after: Entry | Non
 
 
 def _body(
-    history: History, before: Entry | None, after: Entry | None, old: str, new: str
+    history: History,
+    before: Entry | None,
+    after: Entry | None,
+    old: str,
+    new: str,
+    cleaner: Cleaner,
 ) -> list[str]:
     texts = [_content(history, entry) for entry in (before, after)]
     if any(b"\0" in text for text in texts):
         return [f"Binary files {old} and {new} differ"]
     a, b = (re.findall(r".*\n|.+", text.decode(errors="surrogateescape")) for text in texts)
-    hunks = [line for group in _groups(a, b) for line in _hunk(a, b, group)]
+    # Whole files are redacted, since a hunk may hold only the middle of a private key.
+    shown_a, shown_b = (re.findall(r".*\n|.+", cleaner.by_shape("".join(one))) for one in (a, b))
+    groups = list(_groups(a, b))
+    hunks = [line for group in groups for line in _hunk(shown_a, shown_b, group)]
+    is_redacted = hunks != [line for group in groups for line in _hunk(a, b, group)]
     # As git does, so that `patch` sees where a name with a space ends.
     return hunks and [
+        *([NOT_A_PATCH] if is_redacted else []),
         f"--- {old}" + "\t" * (" " in old),
         f"+++ {new}" + "\t" * (" " in new),
         *hunks,

@@ -1,7 +1,10 @@
 """What may be deleted: never an agent that is running, or whose command is."""
 
+import os
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 from agent.errors import Pause, UsageError
@@ -13,6 +16,7 @@ from agent.store.catalog import summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.lease import live_holder
+from agent.store.ownership import is_folder
 from agent.store.recovery import load
 
 
@@ -21,9 +25,19 @@ class Removed:
     id: str
     bytes: int
     kept: tuple[Path, ...] = ()  # among its files or named like them, and not made by Stayer
+    set_aside: tuple[Path, ...] = ()  # by undos, where they are now; each may be the only copy
 
 
-def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool = False) -> Removed:
+def delete(
+    home: Home,
+    lease_seconds: float,
+    *,
+    dry_run: bool,
+    completed: bool = False,
+    discard: Collection[Path] = (),
+) -> Removed:
+    """Delete an agent. What its undos set aside is moved beside it, unless `discard` has it all."""
+
     def check() -> int:
         """Returns the number of its newest checkpoint."""
         loaded = None
@@ -41,14 +55,29 @@ def delete(home: Home, lease_seconds: float, *, dry_run: bool, completed: bool =
         raise Pause("held", f"Agent {home.id} is being run by {holder}. --stop {home.id} ends it.")
     latest = check()
     kept = tuple(removal.left_alone(home, latest))
-    removed = Removed(home.id, removal.size_of(home, latest), kept)
-    if not dry_run:
-        removal.delete(home, latest, Disk(), lease_seconds, check)
-    return removed
+    removed = Removed(home.id, removal.size_of(home, latest), kept, _set_aside(home.undone))
+    if dry_run:
+        return removed
+    places = (home.dir / f"{home.id}.undone{f'-{n}' if n > 1 else ''}" for n in count(1))
+    place = next(one for one in places if not os.path.lexists(one))
+
+    def check_and_keep() -> None:
+        check()
+        if not set(discard).issuperset(_set_aside(home.undone)):
+            Disk().rename(home.undone, place)
+            Disk().sync_folder(home.dir)
+
+    removal.delete(home, latest, Disk(), lease_seconds, check_and_keep)
+    return replace(removed, set_aside=_set_aside(place))
 
 
 def prune(
-    dir: Path, lease_seconds: float, *, dry_run: bool, only: set[str] | None = None
+    dir: Path,
+    lease_seconds: float,
+    *,
+    dry_run: bool,
+    only: set[str] | None = None,
+    discard: Collection[Path] = (),
 ) -> list[Removed]:
     """Delete the completed agents."""
     removed = []
@@ -56,5 +85,11 @@ def prune(
         if agent.status == "completed" and (only is None or agent.id in only):
             with suppress(Pause):
                 home = Home(dir, agent.id)
-                removed.append(delete(home, lease_seconds, dry_run=dry_run, completed=True))
+                removed.append(
+                    delete(home, lease_seconds, dry_run=dry_run, completed=True, discard=discard)
+                )
     return removed
+
+
+def _set_aside(folder: Path) -> tuple[Path, ...]:
+    return tuple(sorted(path for path in folder.rglob("*") if not is_folder(path)))

@@ -43,15 +43,14 @@ class Erasure:
     mirror: str | None  # to look in too, or `off` for none at all
 
     def run(self, *, dry_run: bool) -> tuple[list[Gone], list[Path]]:
-        """Returns what went, and the files among the agents' that are not Stayer's, and stay."""
+        """Returns what went, and the files that stay: not Stayer's, or set aside by an undo."""
         agents, seconds = list(agents_of(self.dir, self.user)), self.settings.stayer_lease_seconds
         found = [deletion.delete(home, seconds, dry_run=True) for home, _ in agents]  # none runs
         copies = [copy for url in self._mirrors(agents) for copy in self._copies_in(url, agents)]
         if not dry_run:
             for remote in copies:  # first, while the local agents still name their mirrors
                 _delete(remote)
-            for home, _ in agents:
-                deletion.delete(home, seconds, dry_run=False)
+            found = [deletion.delete(home, seconds, dry_run=False) for home, _ in agents]
             for draft in self.dir.glob(".fork-*"):
                 if _names(self.user, draft.rglob("*.json*")):
                     shutil.rmtree(draft)
@@ -59,7 +58,7 @@ class Erasure:
             Gone(one.state.updated_at if one else None, "agent", home.id) for home, one in agents
         ]
         gone += (Gone(None, "mirror", f"{one.bucket.url}/{one.id}") for one in copies)
-        return gone, [path for removed in found for path in removed.kept]
+        return gone, [path for removed in found for path in (*removed.kept, *removed.set_aside)]
 
     def _mirrors(self, agents: list[tuple[Home, Loaded | None]]) -> list[str]:
         """Each that any of them has ever had."""

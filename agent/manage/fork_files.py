@@ -28,7 +28,7 @@ class ForkFiles:
             cleaner.learn_all(workspace_secrets(latest.options.root))
             with suppress(FileNotFoundError):  # the workspace is gone, and its last snapshot serves
                 history.assume(
-                    Comparer(history, latest.options, source.dir, cleaner).workspace(Authors())
+                    Comparer(history, latest.options, source, cleaner).workspace(Authors())
                 )
         elif (task := then.tasks[at]).recorded_as != at:
             raise UsageError(

@@ -71,7 +71,9 @@ def fork(
         return None
     latest = loaded.state
     if workspace:
-        latest = replace(latest, options=replace(latest.options, workspace=str(workspace)))
+        way = os.path.relpath(workspace, source.dir.resolve())
+        options = replace(latest.options, workspace=str(workspace), workspace_from_dir=way)
+        latest = replace(latest, options=options)
     if not with_files:
         state = replace(state, notes=(*state.notes, NOT_REWOUND))
     owner = state if with_files else latest  # of the files that the fork will find

@@ -14,8 +14,11 @@ from agent.file_history.authors import Authors, last_sign_of_work
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
 from agent.file_history.current import stored_history
+from agent.file_history.edits import changed_by_others
 from agent.file_history.entry import Step
+from agent.file_history.git import what_stays
 from agent.file_history.history import History, Snapshot
+from agent.file_history.presence import Presence
 from agent.file_history.restore import Restorer
 from agent.file_history.undo_plan import UndoPlan, not_yet_stored, plan_undo
 from agent.fs import Disk
@@ -25,7 +28,6 @@ from agent.manage.selection import reset_of
 from agent.manage.undo_point import undo_point
 from agent.state import events as ev
 from agent.state.clean import Cleaner
-from agent.state.file_history import Undoing
 from agent.state.model import AgentState, Stop
 from agent.state.options import Options
 from agent.state.queries import live_jobs
@@ -43,12 +45,13 @@ class Undone:
     restored: tuple[str, ...]
     removed: tuple[str, ...]
     left: dict[str, str]  # the paths that it leaves alone, each with the cause
+    others: tuple[str, ...]  # the files that have changed only outside its calls and commands
     not_covered: str  # words for what the history leaves out
     reset: tuple[str, ...]
     dropped: tuple[str, ...]
     withdrawn: tuple[str, ...]  # keys of findings
     unrecorded: tuple[str, ...]  # reset tasks that ran while no history was kept
-    warning: str  # of processes that tasks have left running; or empty
+    warning: str  # of what it cannot take back: commits, and processes left running; or empty
     saved_in: Path | None  # copies of what it overwrites or removes
 
 
@@ -70,7 +73,7 @@ class Undo:
             options.root,
         )
         self._cleaner, self._history = cleaner, stored_history(home, loaded.state)
-        self._comparer = Comparer(self._history, options, home.dir, cleaner)
+        self._comparer = Comparer(self._history, options, home, cleaner)
         self._authors = Authors.of(
             self._state.history, last_sign_of_work(home, self._state, holder)
         )
@@ -94,7 +97,10 @@ class Undo:
                 cut_off = _stop("An undo was cut off. Run the same --undo again to finish it.")
                 log.record(_recorded(history), ev.UndoStarted(undoing=self._point), cut_off)
             await log.before_effect()
+            presence = Presence(self._home, self._root)  # for the agents that share the workspace
+            presence.enter()
             left = await threads.run(partial(self._put_back, plan, disk))
+            presence.leave()
             undone = replace(
                 undone,
                 restored=tuple(one for one in undone.restored if one.rstrip("/") not in left),
@@ -118,11 +124,12 @@ class Undo:
         names = (*point.task_ids, *sorted(plan.task_ids), *state.history.active)
         names += tuple(task.id for task in state.tasks.in_progress() if live_jobs(state, task))
         names = tuple(name for name in dict.fromkeys(names) if name in state.tasks)
-        self._point = Undoing(before=point.before, number=point.number, task_ids=names)
+        self._point = replace(point, task_ids=names)
         return plan, reset_of(self._home, self._end, state, names).model_copy(update={"undo": True})
 
     def _summary(self, plan: UndoPlan, redone: ev.Redone) -> Undone:
         tree, wanted = self._history.tree, plan.wanted
+        warnings = self._state.history.warning, what_stays(self._root, self._point.branches)
 
         def shown(path: str) -> str:
             return path + "/" * (wanted[path] or tree[path]).is_folder
@@ -131,12 +138,13 @@ class Undo:
             restored=tuple(shown(path) for path, entry in wanted.items() if entry),
             removed=tuple(shown(path) for path, entry in wanted.items() if not entry),
             left=plan.left,
+            others=tuple(changed_by_others(self._history, self._point.number)),
             not_covered=not_covered(tree),
             reset=redone.reset,
             dropped=redone.dropped,
             withdrawn=tuple(redone.withdrawn),
             unrecorded=_unrecorded(self._state, self._history, redone),
-            warning=self._state.history.warning,
+            warning=" ".join(filter(None, warnings)),
             saved_in=self._copies if self._to_copy(plan) else None,
         )
 

@@ -1,5 +1,7 @@
 """The moment that an undo goes back to, from the journal."""
 
+from typing import NamedTuple
+
 from agent.errors import UsageError
 from agent.file_history.history import History
 from agent.state import events as ev
@@ -7,6 +9,11 @@ from agent.state.file_history import Undoing
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
+
+
+class _Start(NamedTuple):
+    number: int  # of the snapshot
+    branches: tuple[str, ...] | None
 
 
 def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> Undoing:
@@ -24,23 +31,27 @@ def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> 
         raise UsageError(f"The start of task {at} {cause}, so there is nothing to go back to.")
     names = list(starts)[list(starts).index(at) if at else 0 :]
     is_everything = at is None and state.cycle.number == 1
-    number = 0 if is_everything else starts[names[0]] if names else history.number
+    number, branches = starts[names[0]] if names else (history.number, None)
+    number = 0 if is_everything else number
     if history.is_trimmed and number < (oldest := history.steps[0].number):
-        reached = (t for t in state.tasks.named(starts) if starts[t.id] >= oldest)
+        reached = (t for t in state.tasks.named(starts) if starts[t.id].number >= oldest)
         earliest = next((t.id for t in reached if t.recorded_as == t.id), None)
         advice = f"The earliest that it reaches is --at {earliest}." if earliest else ""
         raise UsageError(
             f"The file history no longer reaches back so far: it had grown past --history-mb. "
             f"{advice}".strip()
         )
-    return Undoing(before=at, number=number, task_ids=tuple(names))
+    return Undoing(before=at, number=number, task_ids=tuple(names), branches=branches)
 
 
-def _starts(home: Home, loaded: Loaded) -> dict[str, int]:
+def _starts(home: Home, loaded: Loaded) -> dict[str, _Start]:
     """In order, each task with the snapshot before its first attempt since it was last reset."""
-    starts, begun, number = dict[str, int](), set[str](), 0
+    starts, begun, number = dict[str, _Start](), set[str](), 0
+    branches = None
     for event in events_in_order(home.journal, loaded.end):
         match event:
+            case ev.FilesRecorded() if event.branches is not None:
+                number, branches = event.number, event.branches
             case ev.FilesRecorded() | ev.FileSaved():
                 number = event.number
             case ev.Snapshot(state=state):
@@ -54,5 +65,5 @@ def _starts(home: Home, loaded: Loaded) -> dict[str, int]:
             case ev.TaskStarted(task_id=name) if name not in begun:
                 begun.add(name)
                 starts.pop(name, None)
-                starts[name] = number
+                starts[name] = _Start(number, branches)
     return starts

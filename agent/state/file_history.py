@@ -17,6 +17,7 @@ class Undoing(Frozen):
     before: str | None  # the task that --at named
     number: NonNegativeInt  # of the snapshot to go back to
     task_ids: tuple[str, ...]  # to reset
+    branches: tuple[str, ...] | None = None  # git's, as they were then
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

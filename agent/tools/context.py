@@ -22,3 +22,4 @@ class BuiltinContext(Injected):
     cleaner: Cleaner
     output_type: OutputType | None
     past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass
+    dry_run: bool = False  # a file tool checks a change of an existing file, and does not make it

@@ -8,6 +8,7 @@ from agent.errors import UsageError
 from agent.file_history.coverage import not_covered
 from agent.file_history.current import current_history
 from agent.file_history.edits import Change, changes_by
+from agent.file_history.git import ignored_caches
 from agent.file_history.history import History
 from agent.file_history.unified import unified_diff
 from agent.state.clean import Cleaner, printable
@@ -23,7 +24,9 @@ class Changes:
         self, history: History, state: AgentState, cleaner: Cleaner, task: str | None
     ) -> None:
         self._history, self._state, self._cleaner = history, state, cleaner
-        self.all = changes_by(history, None if task is None else _authors(history, state, task))
+        changes = changes_by(history, None if task is None else _authors(history, state, task))
+        self._caches = ignored_caches(state.options.root, (one.path for one in changes))
+        self.all = [one for one in changes if one.path not in self._caches]
 
     def shown(self, change: Change) -> dict[str, Any]:
         return {
@@ -42,6 +45,8 @@ class Changes:
     def caveats(self) -> Iterator[str]:
         if words := not_covered(self._history.tree):
             yield self._cleaner.text(f"The file history does not cover: {words}.")
+        if self._caches:
+            yield f"Left out, in caches that git ignores: {counted(len(self._caches), 'file')}."
         if warning := self._state.history.warning:
             yield warning
         if self._history.is_trimmed:
@@ -88,7 +93,7 @@ def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:
     if not state.history.head:
         return ["(no file history is kept)"]
     try:
-        changes = changes_by(current_history(home, state, cleaner), None)
+        changes = Changes(current_history(home, state, cleaner), state, cleaner, None).all
     except UsageError as error:
         return [f"({error})"]
     return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
@@ -104,6 +109,12 @@ def _authors(history: History, state: AgentState, name: str) -> set[str]:
 
 
 def _note(change: Change) -> str:
-    shared = f"Several tasks were at work, and any may have done this: {some_of(change.task_ids)}."
-    mixed = "Part of this may be the work of another task, or of somebody else."
-    return " ".join([shared] * change.is_shared + [mixed] * change.is_mixed)
+    notes = []
+    if change.is_shared:
+        names = some_of(change.task_ids)
+        notes.append(f"Several tasks were at work, and any may have done this: {names}.")
+    if change.is_mixed:
+        notes.append("Part of this may be the work of another task, or of somebody else.")
+    if change.is_contested:
+        notes.append("Another agent was at work at the same time, and may have done this.")
+    return " ".join(notes)

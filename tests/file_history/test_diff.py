@@ -156,6 +156,7 @@ def test_damage_is_named_and_nothing_wrong_is_restored(lab, server, damage):
 
 def test_the_credentials_in_a_home_folder_are_left_out(lab, server, monkeypatch):
     monkeypatch.setenv("HOME", str(lab.root))
+    monkeypatch.setenv("XDG_STATE_HOME", str(lab.scratch))
     lab.write(".ssh/id_ed25519", "key"), lab.write(".netrc", "key"), lab.write(".sshrc", "")
     prepare(lab, server, "true")
     work(lab)

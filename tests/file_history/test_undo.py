@@ -1,6 +1,7 @@
 """--undo, and --fork --with-files."""
 
 import json
+import os
 import signal
 import time
 from contextlib import suppress
@@ -141,15 +142,39 @@ def test_a_task_that_has_not_begun_is_refused(lab, server, at):
         Agent(resume="a").undo(at)
 
 
-@pytest.mark.parametrize("action", [["--delete", "a"], ["--prune"]])
-def test_deleting_reclaims_the_history_and_the_copies(lab, server, action):
-    kept = lab.write("kept/file", "")
+@pytest.fixture
+def set_aside(lab, server):
+    """A completed agent, whose undo has set three files aside."""
+    lab.write("kept/file", "")
     prepare(lab, server, "ln -s $PWD/kept link; mkdir d; touch d/lease $'odd\\n\\xff'")
     work(lab)
     assert (Agent(resume="a").undo().saved_in / "link").is_symlink()
     server.will(done())
     lab.resume()
-    assert lab.cli(*action, "--yes").code == 0 and not list(lab.dir.iterdir()) and kept.exists()
+
+
+@pytest.mark.parametrize("action", [["--delete", "a"], ["--prune"]])
+def test_deleting_reclaims_the_copies_once_a_person_has_seen_them(lab, set_aside, action):
+    ran = lab.piped("y\n", *action)
+    assert ran.code == 0 and "/d/lease\n" in ran.out and "may be the only copy" in ran.out
+    assert not list(lab.dir.glob("a*")) and (lab.root / "kept/file").exists()
+
+
+@pytest.mark.parametrize("action", [["--delete", "a"], ["--prune"]])
+def test_deleting_unasked_keeps_the_copies_and_frees_the_id(lab, server, set_aside, action):
+    lab.write("checkpoints/a.undone/1/earlier", "")
+    assert "is kept in checkpoints/a.undone-2/" in lab.cli(*action, "--yes").out
+    assert sorted(path.name for path in lab.dir.glob("a*")) == ["a.undone", "a.undone-2"]
+    assert len(list(lab.dir.glob("a.undone-2/*/d/lease"))) == 1
+    server.will(done())
+    assert work(lab).exit_code == 0
+
+
+def test_the_library_discards_only_copies_that_it_is_given(lab, set_aside):
+    shown = Agent(resume="a").delete(dry_run=True).set_aside
+    kept = Agent(resume="a").delete(discard=shown[1:]).set_aside
+    assert [path.name for path in kept] == ["lease", "link", "odd\n\udcff"]
+    assert all(map(os.path.lexists, kept))
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ be cut at any point. They cost the sweep a fraction of what one long life would.
 
 import asyncio
 import json
+import os
 import re
 import shutil
 import time
@@ -13,6 +14,7 @@ from collections import Counter
 from copy import copy, deepcopy
 from dataclasses import replace
 from datetime import timedelta
+from unittest.mock import patch
 
 from faulty_disk import FULL, FULL_ONCE, Died
 from lab import tree
@@ -194,7 +196,7 @@ class Life:
         failed = loaded and any(task.status == "failed" for task in loaded.state.tasks.values())
         start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
         where = {"dir": self.home.dir, "workspace": self.root}
-        start |= dict(self.options)
+        start |= {"review": 0, **dict(self.options)}
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.observe)
         self.agent = agent
         outcome = agent.run()
@@ -205,14 +207,17 @@ class Life:
             assert outcome.reason == "disk" and str(self.root) in outcome.detail, outcome
         elif outcome.reason == "question":
             agent.tell("That one")
-        elif outcome.reason == "protected":
+        elif outcome.reason in ("protected", "unverified"):
             self.options += (("accept_changes", True),)
         elif outcome.exit_code == 3:
-            assert re.search(r"Run (this command|it again)\?", outcome.detail), outcome
-            agent.approve()
+            self.answer(agent, outcome)
         elif outcome.reason == "stopped":
             self.tell(agent, "Take care")
         return self.is_over(outcome) and not self.disk.failing
+
+    def answer(self, agent, outcome):
+        assert re.search(r"Run (this command|it again)\?", outcome.detail), outcome
+        agent.approve()
 
     def observe(self, event):
         self.announced.append(event.model_copy(update={"seq": 0}))  # as the journal has it
@@ -497,6 +502,41 @@ class Correcting(Life):
         assert self.lines("commands") == ["R"] and len(edits) == 1
 
 
+class Guarding(Life):
+    """An overwrite is approved, a command is denied at first, and stale work is accepted."""
+
+    tasks = (
+        "Correct",
+        {"run": "cat word >> commands", "inputs": ["later"]},
+        {"run": "echo S >> commands", "approval": True},
+    )
+    options, results = (("history_file_mb", 0.001),), ("corrected", "", "")
+    has_denied = False
+
+    def __init__(self, root, disk, clock):
+        super().__init__(root, disk, clock)
+        (root / "word").write_text("large" * 1000)
+
+    def take_a_turn(self):
+        with patch.dict(os.environ):
+            del os.environ["STAYER_SANDBOX"]  # so that the plan's own commands are guarded
+            return super().take_a_turn()
+
+    def answer(self, agent, outcome):
+        if "echo S" in outcome.detail and not self.has_denied:
+            (self.root / "later").touch()
+            agent.deny()
+            self.has_denied = True
+        else:
+            assert "echo S" in outcome.detail or self.lines("word") == ["large" * 1000], outcome
+            agent.approve()
+
+    def assert_its_effects(self):
+        assert self.lines("commands") == ["R", "S"]
+        assert ("accept_changes", True) in self.options
+        assert any(isinstance(e, ev.TaskFinished) and e.denied for e in self.history())
+
+
 class Queueing(Life):
     """It is queued, stopped while it waits for a worker, queued again, and run."""
 
@@ -533,4 +573,5 @@ LIVES = (
     Repairing,
     Correcting,
     Queueing,
+    Guarding,
 )

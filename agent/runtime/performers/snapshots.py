@@ -1,14 +1,16 @@
-"""When the workspace is recorded: around each task, and each file before a file tool writes it.
+"""When the workspace is recorded: before each task, and around each call that may change it.
 
-What changes while a task is `active`, from its first command or user's tool until it ends or waits,
-is that task's work. A file tool's work is known by its path.
+A task is `active` while a command or a user's tool of its runs, and what changes meanwhile is its
+work. A file tool's work is known by its path.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Callable, Container, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 from typing import TypeVar
@@ -18,18 +20,19 @@ from agent.errors import Pause
 from agent.file_history.authors import Authors, encoded
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
-from agent.file_history.edits import changes_by
-from agent.file_history.entry import ancestors
+from agent.file_history.entry import OMISSIONS, ancestors
+from agent.file_history.git import branches
 from agent.file_history.history import History, Snapshot
 from agent.file_history.pack import DamagedError
+from agent.file_history.presence import Presence
 from agent.file_history.secrets import without_secrets
 from agent.file_history.trimming import trimmed
+from agent.jobs.folder import JobFolder
 from agent.runtime.event_log import EventLog
 from agent.settings import workspace_secrets
 from agent.state import events as ev
-from agent.state.model import AgentState
+from agent.state.attempt import InTool
 from agent.state.queries import has_work_for_a_model, live_jobs
-from agent.state.readiness import wait_of
 from agent.state.task import Task
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
 
@@ -48,6 +51,13 @@ class Snapshots:
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop = log, stop
         self._history: History | None = None  # None until it is kept
+        self._comparer: Comparer | None = None  # it remembers the last scan
+        self._presence = Presence(log.writer.home, log.state.options.root)
+        self._active = self._running()  # as in the state, but also where no history is kept
+        self._branches: tuple[str, ...] | None = None  # as this run has last recorded them
+        self._earlier = log.state.history.number  # the last snapshot of earlier runs
+        self._starts = set[int]()  # the snapshots at which tasks have begun in this run
+        self._tasks_started = log.state.tasks_started
         self._lock, self._check_stop = asyncio.Lock(), stop.check
         self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
         self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
@@ -74,65 +84,66 @@ class Snapshots:
             self._log.notice(f"The file history does not cover: {words}.")
 
     async def before_task(self, task: Task) -> None:
-        is_fresh = not self._has_acted and time.monotonic() - self._taken_at < FRESH_SECONDS
-        if task.recorded_as == task.id and not is_fresh:
-            await self._update(lambda active: active)
+        if not (history := self._history) or task.recorded_as != task.id:
+            return
+        async with self._lock:
+            if self._has_acted or time.monotonic() - self._taken_at >= FRESH_SECONDS:
+                self._comparer = None  # on some network filesystems, a folder's times never change
+                await self._update(self._still_active)
+            found = await threads.run(partial(branches, self._log.state.options.root))
+            if found != self._branches:
+                self._record(history, branches=found)
+                self._branches = found
 
     async def before_any_change(self, task: Task) -> None:
         """The task is about to run something that may change any file."""
-        name, self._has_acted = task.recorded_as, True
-        if self._lock.locked() or name not in self._log.state.history.active:
-            await self._update(lambda active: (*active, name), unless_active=name)
-
-    async def before_writing(self, task: Task, path: str) -> None:
-        """Call `has_written` afterwards."""
-        if not (history := self._history):
-            return
-        if len(self._log.state.history.written) >= MOST_WRITTEN:
-            await self._update(lambda active: active)
         async with self._lock:
-            recorded, self._has_acted = self._log.state.history, True
-            authors = Authors.of(recorded)
-            await self._save(history, lambda comparer: comparer.paths([path], authors))
+            self._presence.enter()
+            if task.recorded_as not in self._active:
+                await self._update((*self._still_active, task.recorded_as))
+
+    async def before_writing(self, task: Task, path: str) -> str:
+        """Store a file before a file tool changes it. Call `has_written` afterwards.
+
+        Returns why the history cannot restore its content, if one is kept and it cannot.
+        """
+        async with self._lock:
+            self._presence.enter()
+            if not (history := self._history):
+                self._writing[task.id] = {}
+                return ""
+            if len(self._log.state.history.written) >= MOST_WRITTEN:
+                await self._take_written(history)
+            await self._save_paths(history, [path])
             paths = (path, *(one for one in ancestors(path) if one not in history.tree))
             keys = map(encoded, paths)
             others = [one for own in self._writing.values() for one in own.get(encoded(path), ())]
             self._writing[task.id] = written = dict.fromkeys(keys, (*others, task.id))
+            self._has_acted = True
+            self._note_starts()
             self._log.record(
                 ev.FileSaved(head=history.head, number=history.number, written=written)
             )
+            return await threads.run(partial(_why_not_restorable, history, path))
 
     def has_written(self, task: Task) -> None:
         self._writing.pop(task.id, None)
 
     async def after_tasks(self, now: datetime) -> None:
-        """Record the work of the tasks that have ended or begun to wait."""
         await self.begin()
-        state = self._log.state
-        names = {name for own in state.history.written.values() for name in own}
-        idle = {
-            name for name in (*state.history.active, *names) if not _is_at_work(state, name, now)
-        }
-        if idle:
-            await self._update(lambda active: tuple(one for one in active if one not in idle))
+        await self._settle()
 
     async def after_calls(self) -> None:
+        """Record what the finished calls did, so that no later change is taken for theirs."""
+        await self._settle()
         await self.for_the_mirror()
-
-    async def changed_by(self, task_ids: Container[str] | None) -> list[str] | None:
-        """List the paths that these tasks, or all, may have changed. None if that is not known."""
-        if not (history := self._history) or history.is_trimmed:
-            return None
-        if not self.current:
-            await self._update(lambda active: active)
-        async with self._lock:
-            return [one.path for one in await threads.run(lambda: changes_by(history, task_ids))]
 
     async def for_the_mirror(self) -> None:
         """So that the mirror has the files that the work so far has made."""
         recorded = self._log.state.history
         if self._log.state.options.mirror_files and (recorded.active or recorded.written):
-            await self._update(lambda active: active)
+            async with self._lock:
+                await self._update(self._active)
 
     async def close(self) -> None:
         """If this fails, the next snapshot credits the changes to the same tasks."""
@@ -143,21 +154,59 @@ class Snapshots:
                 self._stop.check()
 
         self._check_stop, self._is_cancelled = check_stop, False
-        recorded = self._log.state.history
-        if recorded.active or recorded.written or self._has_new_secrets:
-            with suppress(Interrupted, OSError, Pause):
-                await self._update(lambda _: self._running())
+        with suppress(Interrupted, OSError, Pause):
+            async with self._lock:
+                if self._active or self._has_acted or self._has_new_secrets:
+                    await self._update(self._running())
+                self._leave_if_idle()
 
     @property
     def _has_new_secrets(self) -> bool:
         return not self._secrets.issuperset(self._log.cleaner.secrets)
 
     def _running(self) -> tuple[str, ...]:
-        """The active tasks whose commands go on without a runner."""
+        """List the tasks whose commands go on without a runner."""
         state = self._log.state
-        busy = {task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)}
-        busy |= {one.task_id for one in state.background if not one.ended}
-        return tuple(name for name in state.history.active if name in busy)
+        busy = [task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)]
+        busy += (one.task_id for one in state.background if not one.ended)
+        return tuple(dict.fromkeys(busy))
+
+    def _is_at_work(self, name: str) -> bool:
+        state, folder = self._log.state, self._log.writer.home.folder
+        jobs = (one.job for one in state.background if one.task_id == name and not one.ended)
+        if any(not JobFolder(folder, job).exit() for job in jobs):
+            return True
+        if not ((task := state.tasks.get(name)) and task.status == "in_progress"):
+            return False
+        if task.is_sweep and state.requests:  # its commands may all be waiting for a person
+            return any(one.job and one.parent == name for one in state.tasks.in_progress())
+        return task.is_sweep or bool(task.job) or isinstance(task.phase, InTool)
+
+    async def _settle(self) -> None:
+        if self._still_active != self._active or self._has_unrecorded_writes:
+            async with self._lock:
+                if (active := self._still_active) != self._active:
+                    await self._update(active)
+                elif self._history and self._has_unrecorded_writes:
+                    await self._take_written(self._history)
+        if not self._lock.locked():
+            self._leave_if_idle()
+
+    def _leave_if_idle(self) -> None:
+        if not (self._active or self._writing):
+            self._presence.leave()
+
+    @property
+    def _still_active(self) -> tuple[str, ...]:
+        return tuple(filter(self._is_at_work, self._active))
+
+    @property
+    def _has_unrecorded_writes(self) -> bool:
+        return self._log.state.history.written != self._being_written
+
+    @property
+    def _being_written(self) -> dict[str, tuple[str, ...]]:
+        return {path: ids for own in self._writing.values() for path, ids in own.items()}
 
     async def _open(self) -> History:
         home, recorded = self._log.writer.home, self._log.state.history
@@ -170,39 +219,63 @@ class Snapshots:
                 await threads.run_to_end(partial(self._log.writer.set_aside, error.path))
             return History(home, None, recorded.number)
 
-    async def _update(
-        self, active: Callable[[tuple[str, ...]], tuple[str, ...]], unless_active: str = ""
-    ) -> None:
-        if history := self._history:
-            async with self._lock:
-                if unless_active not in (before := self._log.state.history.active):
-                    await self._take(history, active(before))
+    async def _update(self, active: tuple[str, ...]) -> None:
+        """Take a snapshot, after which these tasks are active. The caller holds the lock."""
+        if self._history:
+            await self._take(self._history, active)
+        self._active = active
 
     async def _take(
         self, history: History, active: tuple[str, ...], *, is_first: bool = False
     ) -> None:
-        log, authors = self._log, Authors.of(self._log.state.history)
-        written = {path: ids for own in self._writing.values() for path, ids in own.items()}
-        self._has_acted = bool(active or written)
+        authors, began = Authors.of(self._log.state.history), time.time_ns()
+        written = self._being_written
         await self._save(history, lambda one: one.workspace(authors, with_new_budgets=is_first))
+        await self._finish(history, active, written, is_first=is_first)
+        self._taken_at, self._has_acted = time.monotonic(), bool(active or written)
+        if active:
+            self._presence.recorded_until(began)
+
+    async def _take_written(self, history: History) -> None:
+        """Take a snapshot of only the paths that file tools have written."""
+        written = self._being_written
+        await self._save_paths(history, Authors.of(self._log.state.history).written)
+        await self._finish(history, self._active, written)
+
+    async def _finish(
+        self, history: History, active: tuple[str, ...], written: Written, *, is_first: bool = False
+    ) -> None:
         is_rewritten = await self._remove_secrets(history) | await self._trim(history)
-        self._taken_at, before = time.monotonic(), log.state.history
-        fields = {"head": history.head, "number": history.number, "active": active}
-        is_new = is_first and history.steps[0].number > before.number
-        if (
-            before.until
-            or written != before.written
-            or any(getattr(before, k) != v for k, v in fields.items())
+        before = self._log.state.history
+        if before != replace(
+            before, head=history.head, active=active, written=dict(written), until=None
         ):
-            log.record(
-                ev.FilesRecorded.model_validate(fields | {"written": written, "first": is_new})
-            )
+            is_new = is_first and history.steps[0].number > before.number
+            self._record(history, active=active, written=written, first=is_new)
+        self._active = active
         if is_rewritten:
             await self._remove_unused(history)
 
+    def _record(self, history: History, **changes: object) -> None:
+        self._note_starts()
+        before = self._log.state.history
+        fields: dict[str, object] = {"head": history.head, "number": history.number}
+        fields |= {"active": before.active, "written": before.written}
+        self._log.record(ev.FilesRecorded.model_validate(fields | changes))
+
+    def _note_starts(self) -> None:
+        if self._tasks_started != (state := self._log.state).tasks_started:
+            self._tasks_started = state.tasks_started
+            self._starts.add(state.history.number)
+
+    async def _save_paths(self, history: History, paths: Collection[str]) -> None:
+        authors = Authors.of(self._log.state.history)
+        await self._save(history, lambda comparer: comparer.paths(paths, authors))
+
     async def _save(self, history: History, compare: Callable[[Comparer], Snapshot]) -> None:
-        log, options = self._log, self._log.state.options
-        comparer = Comparer(history, options, log.writer.home.dir, log.cleaner, self._check)
+        log, options, home = self._log, self._log.state.options, self._log.writer.home
+        comparer = self._comparer or Comparer(history, options, home, log.cleaner, self._check)
+        self._comparer = None  # if this fails, what it has seen is not in the history
 
         def save() -> None:
             log.cleaner.learn_all(workspace_secrets(options.root))  # a command may write a .env
@@ -216,6 +289,7 @@ class Snapshots:
             if options.root.is_dir():
                 raise
             raise Pause("workspace", f"The workspace {options.root} is gone.") from None
+        self._comparer = comparer
 
     async def _remove_secrets(self, history: History) -> bool:
         """Such as a key from --api-key-command, which is not known at the first snapshot."""
@@ -231,10 +305,13 @@ class Snapshots:
         return is_rewritten
 
     async def _trim(self, history: History) -> bool:
-        log, first = self._log, history.steps[0].number
+        log, first, latest = self._log, history.steps[0].number, self._log.state.history.number
+
+        def is_needed(number: int) -> bool:
+            return number <= self._earlier or number in self._starts or number == latest
 
         def rewrite() -> bool:
-            if index := trimmed(history, log.state.options):
+            if index := trimmed(history, log.state.options, is_needed):
                 history.rewrite(index, log.writer.disk, self._check)
             return bool(index)
 
@@ -267,9 +344,11 @@ class Snapshots:
         self._check_stop()
 
 
-def _is_at_work(state: AgentState, name: str, now: datetime) -> bool:
-    if any(one.task_id == name and not one.ended for one in state.background):
-        return True
-    if not ((task := state.tasks.get(name)) and task.status == "in_progress"):
-        return False
-    return task.is_sweep or bool(task.job) or not wait_of(state, task, now)
+def _why_not_restorable(history: History, path: str) -> str:
+    if not (entry := history.tree.get(path)):
+        return ""
+    try:
+        deque(history.read(entry), maxlen=0)
+    except DamagedError:
+        return OMISSIONS["damaged"]
+    return OMISSIONS.get(entry.omitted, "")

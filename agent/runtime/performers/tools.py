@@ -16,6 +16,7 @@ from agent import threads
 from agent.errors import explain
 from agent.prompt import feedback
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
+from agent.runtime.decisions import approvals
 from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
 from agent.runtime.decisions.plans import refusal_to_look
 from agent.runtime.event_log import EventLog
@@ -25,7 +26,7 @@ from agent.runtime.waiter import OutOfTimeError, Waiter
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
 from agent.state.flat_task import FlatTask
-from agent.state.model import Call
+from agent.state.model import Call, Request
 from agent.state.task import Task
 from agent.stopping import Interrupted
 from agent.store.history import lines_newest_first
@@ -72,7 +73,17 @@ class ToolPerformer:
         if is_builtin and tool.name not in WRITING_TOOLS:
             return await self._call(task, call, tool, arguments)
         try:
-            is_one_file = await self._save_files(task, arguments["path"] if is_builtin else None)
+            is_one_file = is_builtin
+            if is_builtin and (file := await self._file_to_change(arguments["path"])):
+                if request := await self._before_writing(task, call, file):
+                    trial = arguments | {"context": replace(arguments["context"], dry_run=True)}
+                    tried = await self._invoke(tool, trial)  # nobody is asked about a failing call
+                    if tried.outcome == "error":
+                        return FinishCall(task, call, tried.text, "error")
+                    return Record(approvals.request_events(self.log.state, request))
+                is_one_file = not _has_hard_links(file)
+            if not is_one_file:
+                await self.snapshots.before_any_change(task)
             result = await self._call(task, call, tool, arguments)
         finally:
             self.snapshots.has_written(task)
@@ -107,15 +118,26 @@ class ToolPerformer:
         text = result.text if result.is_excerpt else await self._clip(result.text)
         return after_result(self.log.state, replace(result, text=text, changes=changes))
 
-    async def _save_files(self, task: Task, given: str | None) -> bool:
-        """Before a tool changes this path or, given None, any. True if it can change no other."""
-        file = await threads.run(lambda: file_to_change(self.workspace, given)) if given else None
-        if given is None or (file and _has_hard_links(file)):
-            await self.snapshots.before_any_change(task)
-            return False
-        if file:
-            await self.snapshots.before_writing(task, str(file.relative_to(self.workspace.root)))
-        return True
+    async def _file_to_change(self, given: str) -> Path | None:
+        return await threads.run(lambda: file_to_change(self.workspace, given))
+
+    async def _before_writing(self, task: Task, call: Call, file: Path) -> Request | None:
+        """Store the file's content. Where that cannot be done, return the request for approval."""
+        path, name = str(file.relative_to(self.workspace.root)), self.workspace.name_of(file)
+        cause = await self.snapshots.before_writing(task, path)
+        if task.definition.role == "chat":
+            cause = "a chat keeps no file history"
+        if not (cause and _has_content(file)):
+            return None
+        state, scope = self.log.state, f"changing {name}"
+        if scope in state.always_allowed or any(one.call_id == call.id for one in state.requests):
+            return None
+        loss = f"What {name} holds now cannot be restored afterwards ({cause})."
+        if state.options.yes:
+            self.log.notice_once(scope, f"{loss} --yes lets {call.name} change it.")
+            return None
+        question, subject = f"{loss} Change it?", f"{call.name}({as_text(call.arguments)})"
+        return approvals.request("call", task, question, subject, call=call, scope=scope)
 
     async def _call(self, task: Task, call: Call, tool: Tool, arguments: dict[str, Any]) -> Action:
         log = self.log
@@ -211,6 +233,12 @@ class ToolPerformer:
         except OSError as error:  # the result matters more than its full text
             start = self.log.cleaner.text(text[: 2 * limit])[:limit]
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
+
+
+def _has_content(file: Path) -> bool:
+    with suppress(OSError):
+        return file.stat().st_size > 0
+    return False
 
 
 def _has_hard_links(file: Path) -> bool:

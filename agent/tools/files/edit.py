@@ -17,6 +17,7 @@ from agent.tools.files.excerpts import closest_passage, redacted
 from agent.tools.files.syntax import new_fault
 from agent.tools.files.text import TextFile
 from agent.tools.files.write import LARGEST_FILE, changing
+from agent.tools.masks import refuse_masks
 
 LISTED_MATCHES = 20
 _ENDING = re.compile("\r\n|\n")
@@ -43,7 +44,8 @@ def edit_file(
         text = _decoded(source, path, is_given=bool(encoding), needs_no_guess=needs_no_guess)
         edit = _Edit(text, source.newline, old, new)
         if not edit.count:
-            if (REDACTED in old or "****" in old) and context.cleaner.secret_in(text):
+            has_a_mask = REDACTED in old or "****" in old
+            if has_a_mask and context.cleaner.secret_in(text, by_shape=True):
                 advice = "If it has a secret's mask, leave that out."
             else:
                 advice = closest_passage(redacted(edit.flat, context.cleaner), _flat(old))
@@ -57,10 +59,12 @@ def edit_file(
             raise _too_large("The result would be")
         if context.state.quirks.small and (fault := new_fault(file, text, edit.result())):
             raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
+        refuse_masks(text, edit.result(), context)
         edited = source.encoding.encode(edit.result(), "surrogateescape")
         if edited == data:
             return f"{path} is unchanged: `new` is the same as `old`."
-        Disk().rewrite(file, edited)
+        if not context.dry_run:
+            Disk().rewrite(file, edited)
     return f"Edited {path} in {counted(edit.count, 'place')}." if all else f"Edited {path}."
 
 

@@ -8,11 +8,11 @@ from pathlib import Path
 from weakref import WeakValueDictionary
 
 from agent.fs import Disk
-from agent.state.clean import REDACTED
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.files import paths
 from agent.tools.files.text import Encoding, is_utf8
+from agent.tools.masks import refuse_masks
 
 LARGEST_FILE = 20_000_000  # bytes, to edit, or to compare with what replaces it
 
@@ -30,14 +30,17 @@ def write_file(
     if path.endswith("/"):
         raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
     if not file.exists():
+        refuse_masks("", content, context)
         data = _encoded(content, Encoding.to_write(b"", encoding))
         file.parent.mkdir(parents=True, exist_ok=True)
         Disk().replace(file, [data], mode=0o666)
         return wrote
     with changing(paths.must_be_file(context.workspace, path, file), path) as before:
         chosen = Encoding.to_write(before, encoding)
-        _keep_secrets(before, content, chosen, context.cleaner.secrets)
-        Disk().rewrite(file, _encoded(content, chosen))
+        refuse_masks(before.decode(chosen.name, "replace"), content, context)
+        data = _encoded(content, chosen)
+        if not context.dry_run:
+            Disk().rewrite(file, data)
     return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
 
 
@@ -52,17 +55,6 @@ def changing(file: Path, given: str) -> Iterator[bytes]:
         with file.open("rb") as source:
             data = source.read(LARGEST_FILE + 1)
         yield data
-
-
-def _keep_secrets(before: bytes, content: str, encoding: Encoding, secrets: list[str]) -> None:
-    for form in (secret.encode(encoding.name, "replace") for secret in secrets):
-        if form in before and (
-            REDACTED in content or "*" * (len(form) // encoding.width) in content
-        ):
-            raise ToolError(
-                "the file holds a secret, and `content` has the mask that was shown for it. "
-                "Nothing was changed. Use edit_file on the text around it."
-            )
 
 
 def _encoded(content: str, encoding: Encoding) -> bytes:

@@ -172,7 +172,7 @@ def test_a_secrets_mask_is_explained_and_never_takes_its_place(lab, results, mon
     monkeypatch.setenv("LAB_TOKEN", token := "made-up-0123456789")
     file, stars = lab.write("f", f"T={token}\nn=1"), "*" * len(token)
     calls = write(f"T={stars}\nn=2"), write("T=[redacted]"), edit(f"T={stars}\nn=1", "")
-    read, *refused, _ = results(call("read_file", path="f"), *calls, edit("n=1", "n=2"))
+    read, *refused, _ = results(call("read_file", path="f"), *calls, edit("n=1", "n=2"), yes=True)
     assert read.startswith(f"T={stars}\nn=1\n[A secret is shown as stars")
     assert all(one.startswith("Error") and "mask" in one for one in refused)
     assert file.read_text() == f"T={token}\nn=2"

@@ -1,0 +1,125 @@
+"""Which of this user's agents have a call or a command running, and in which workspace.
+
+Each workspace has a folder outside it, in which an agent keeps a marker file while it is at work.
+So the folder's modification time says when any agent last began or ended there, and a marker's own
+time says since when its agent's changes have not been recorded.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from agent.errors import UsageError
+from agent.file_history.authors import last_sign_of_work
+from agent.store.layout import WORKERS, Home
+from agent.store.lease import holder_of, live_holder
+from agent.store.recovery import load
+
+KEPT_SECONDS = 30 * 86_400  # the folder of a workspace in which no agent has worked for so long
+
+
+def state_folder() -> Path:
+    return platformdirs.user_state_path("stayer")
+
+
+class Presence:
+    def __init__(self, home: Home, workspace: Path) -> None:
+        self._home, self._workspace = home, workspace
+        self._own = _name_of(folder := home.folder.resolve())
+        self._text = os.fsencode(folder)
+        # The second serves an account whose home folder cannot be written.
+        self._tops = (state_folder() / "at-work", home.dir / WORKERS / "at-work")
+        self._markers = [top / _name_of(workspace) / self._own for top in self._tops]
+        self._is_marked: bool | None = None  # None while an earlier run's marker may be there
+
+    def enter(self) -> None:
+        """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
+        if not self._is_marked:
+            try:
+                self._mark(self._markers[0])
+            except OSError:
+                self._mark(self._markers[1])
+            self._is_marked = True
+
+    def leave(self) -> None:
+        if self._is_marked is not False:
+            for marker in self._markers:
+                with suppress(OSError):
+                    marker.unlink()
+        self._is_marked = False
+
+    def recorded_until(self, nanoseconds: int) -> None:
+        """Note that all that changed before this moment is in the agent's file history."""
+        for marker in self._markers:
+            with suppress(OSError):
+                if marker.stat().st_mtime_ns < nanoseconds:
+                    os.utime(marker, ns=(nanoseconds, nanoseconds))
+
+    def overlaps(self) -> Callable[[str], bool]:
+        """Return a test of whether another agent could have made an unrecorded change of a path."""
+        since = max(map(_time_of, self._markers))
+
+        @cache
+        def was_used(folder: str) -> bool:
+            places = (top / _name_of(folder) for top in self._tops)
+            return any(self._has_another_since(place, since) for place in places) or (
+                folder != "/" and was_used(os.path.dirname(folder))
+            )
+
+        return lambda path: bool(since) and was_used(os.path.dirname(f"{self._workspace}/{path}"))
+
+    def _mark(self, marker: Path) -> None:
+        if not marker.parent.is_dir():
+            marker.parents[1].mkdir(0o700, parents=True, exist_ok=True)
+            _remove_old_folders(marker.parents[1])
+            marker.parent.mkdir(exist_ok=True)
+        if not marker.exists():
+            marker.write_bytes(self._text)
+            marker.touch()  # so that it is never older than its folder
+
+    def _has_another_since(self, place: Path, since: int) -> bool:
+        try:
+            names = os.listdir(place)
+        except OSError:
+            return False
+        others = (place / name for name in names if name != self._own)
+        return any(_has_worked_since(one, since) for one in others) or _time_of(place) > since
+
+
+def _has_worked_since(marker: Path, since: int) -> bool:
+    """Whether the marker's agent has. A marker outlasts a run that crashes or leaves a command."""
+    with suppress(OSError, UsageError):
+        folder = Path(os.fsdecode(marker.read_bytes()))
+        home = Home(folder.parent, folder.name)
+        if not folder.name or live_holder(home):  # it is empty while it is being written
+            return True
+        if loaded := load(home):
+            until = last_sign_of_work(home, loaded.state, holder_of(home))
+            return until is None or until > since / 1e9
+    return False
+
+
+@cache
+def _remove_old_folders(top: Path) -> None:
+    """Once in each process, remove the folders of workspaces that are no longer used."""
+    for folder in top.iterdir():
+        if _time_of(folder) / 1e9 < time.time() - KEPT_SECONDS:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _time_of(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _name_of(path: Path | str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
