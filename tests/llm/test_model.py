@@ -34,7 +34,7 @@ def test_two_agents_have_two_servers_and_two_keys(lab, servers, server, monkeypa
 
         model = Model("m", base_url=its.url, api_key=key, settings={"seed": 7})
         assert "key-of" not in repr(model)
-        return Agent("G", model=model, tools=[leak], yes=True).arun()
+        return Agent("G", model=model, tools=[leak], yes=True, review=0).arun()
 
     async def all_of_them():
         return await asyncio.gather(*(agent(*one) for one in own.items()))

@@ -121,7 +121,7 @@ def test_settings_come_from_flags_environment_and_two_env_files(lab, monkeypatch
 def test_a_bad_env_file_is_named(lab, content, cause):
     lab.write(".env", content)
     with pytest.raises(UsageError, match=cause):
-        banner_only(lab)
+        banner_only(lab, trust=True)
 
 
 @pytest.mark.parametrize(
@@ -188,7 +188,7 @@ def test_a_model_without_native_calls_gets_a_schema(lab, server, first):
 )
 def test_a_server_without_schemas_is_asked_in_words(lab, server, refusal):
     server.will(error(*refusal), Say('{"tasks": ["T"]}'), done())
-    assert lab.run("G").status == "completed"
+    assert lab.run("G", review=0).status == "completed"
     assert "response_format" not in server.requests[1].body
 
 

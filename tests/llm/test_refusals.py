@@ -38,7 +38,7 @@ def test_a_call_that_the_server_cannot_parse_is_a_bad_reply(lab, server, clock, 
         json.dumps({"call": {"name": "mark_task_complete", "arguments": {"result": 1}}})
     )
     server.will(unparsed, plan("T"), unparsed, call("list_files"), unparsed, unparsed, by_schema)
-    assert lab.run("G", id="a").status == "completed"
+    assert lab.run("G", review=0, id="a").status == "completed"
     assert "could not parse your tool call" in server.requests[3].last
     assert ["tools" in seen.body for seen in server.requests[2:]] == [True] * 4 + [False]
     assert "could not parse the model's" in lab.said() and not clock.slept
@@ -106,7 +106,7 @@ def test_reasoning_of_another_organisation_is_dropped_for_good(lab, server, api)
 def test_a_plan_is_corrected_without_its_reasoning(lab, server, api):
     server.refuses = lambda seen: '"stale"' in seen.text and OTHER_ORGANISATION
     server.will(Say("No plan.", reasoning="stale"), plan("T"), done())
-    assert lab.run("G", api=api).status == "completed"
+    assert lab.run("G", review=0, api=api).status == "completed"
 
 
 def mistral(seen):
@@ -152,7 +152,7 @@ def test_a_filtered_result_names_the_task_and_redo_goes_on(lab, server, content_
 def test_a_filtered_goal_can_be_reworded_as_the_message_says(lab, server, content_filter):
     server.refuses = content_filter("grisly")
     server.will(plan("T"), done())
-    detail = lab.run("A grisly goal", id="a").detail
+    detail = lab.run("A grisly goal", id="a", review=0).detail
     assert "for the plan" in detail and "edit a.json" in detail
     checkpoint = lab.dir / "a.json"
     checkpoint.write_text(checkpoint.read_text().replace("grisly", "mild"))
@@ -173,7 +173,7 @@ def test_a_filtered_reply_runs_nothing_and_is_no_sign_of_missing_tools(lab, serv
 def test_replies_that_are_always_filtered_pause_the_run(lab, server, api):
     server.will(Say(filtered=True), plan("T"))
     server.rule = Say(filtered=True)
-    outcome = lab.run("G", id="a", api=api)
+    outcome = lab.run("G", review=0, id="a", api=api)
     assert "content filter stopped it" in server.requests[1].last
     assert outcome.reason == "stuck" and "content filter stopped 3 replies" in outcome.detail
     server.rule = done()

@@ -49,7 +49,7 @@ def by_schema(name, /, **arguments):
 def test_constraints_are_described_to_the_model_and_checked_by_us(lab, server, api, style, calls):
     server.will(plan("T"), calls("find", pattern="soon"), calls("find", pattern="1999"))
     server.will(calls("mark_task_complete", result="r"))
-    assert lab.run("G", tools=[find], api=api, tool_calls=style).result == "r"
+    assert lab.run("G", review=0, tools=[find], api=api, tool_calls=style).result == "r"
     _, first, refused, found = server.requests
     assert "should match pattern" in refused.last and "found 1999" in found.last
     described = {"description": r"When (pattern: \d{4})", "type": "string"}

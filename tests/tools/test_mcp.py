@@ -208,6 +208,8 @@ def test_a_server_over_http_follows_the_proxy_settings(lab, server, http):
         for scheme in ("http", "socks5"):
             lab.write(".env", f"ALL_PROXY={scheme}://{proxy.address}")
             with pytest.raises(UsageError, match=rf"proxy {scheme}://{proxy.address} \(ALL_PROXY"):
-                lab.run_task(mcp=configure(lab, url=url.replace("127.0.0.1", "lab.site.test")))
+                lab.run_task(
+                    trust=True, mcp=configure(lab, url=url.replace("127.0.0.1", "lab.site.test"))
+                )
         server.will(done())
         assert lab.run_task(mcp=configure(lab, url=url)).status == "completed"
