@@ -24,9 +24,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __name__ != "__main__":
     from agent.jobs import bubblewrap
+    from agent.state import shapes
 else:  # as a script it has no package. Last, so that no file here hides a standard module
-    sys.path.append(os.path.dirname(__file__))
+    sys.path += [here := os.path.dirname(__file__), os.path.join(here, os.pardir, "state")]
     import bubblewrap
+    import shapes
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
@@ -78,6 +80,7 @@ class Output:
 
     def __init__(self, secrets: list[str]) -> None:
         self.secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
+        self.by_shape = shapes.Stream()
         self.descriptor = private("output.txt", os.O_WRONLY | os.O_CREAT)
         self.room, self.head_size, self.head_crc = HEAD_BYTES, 0, 0
         self.held, self.tail, self.left_out, self.is_saved = b"", bytearray(), 0, True
@@ -90,7 +93,7 @@ class Output:
         cut = code.start() if code else len(data)
         cut -= max((_partial_match(secret, data, cut) for secret in self.secrets), default=0)
         self.held = data[cut:]
-        self.keep(data[:cut])
+        self.keep(self.by_shape.add(data[:cut].decode("latin-1")).encode("latin-1"))
 
     def keep(self, data: bytes) -> None:
         if self.room:
@@ -126,7 +129,7 @@ class Output:
     def finish(self) -> int:
         """Returns the file's checksum."""
         held, self.held = self.held, b""
-        self.keep(held)
+        self.keep(self.by_shape.add(held.decode("latin-1"), is_last=True).encode("latin-1"))
         self.save_tail()
         os.fsync(self.descriptor)
         return zlib.crc32(self.after_head(), self.head_crc)

@@ -98,16 +98,7 @@ def test_a_full_disk_pauses_the_run_and_the_result_is_kept(lab):
     lab.plan({"run": "echo ran >> ledger; cat /dev/zero > small/junk; seq 9999; true"})
     run = f"{' '.join(MAIN)} --id a --plan plan.json --dir small/agents"
     script = f"{run} 2> said; echo $? > code; rm small/junk; {run}"
-    small_disk = [
-        "bwrap",
-        "--dev-bind",
-        "/",
-        "/",
-        "--size",
-        "4000000",
-        "--tmpfs",
-        lab.root / "small",
-    ]
+    small_disk = f"bwrap --dev-bind / / --size 4000000 --tmpfs {lab.root}/small".split()
     ran = subprocess.run([*small_disk, "sh", "-c", script], capture_output=True, timeout=90)
     assert (lab.root / "code").read_text() == "75\n"
     assert "No space left on device" in (lab.root / "said").read_text()

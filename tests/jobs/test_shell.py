@@ -192,6 +192,7 @@ def test_what_ends_with_the_command_is_not_left_behind(lab):
 
 def test_a_plans_commands_get_the_env_files(lab, monkeypatch):
     monkeypatch.setenv("A", "environment")
+    monkeypatch.setenv("STAYER_TRUST", "1")
     lab.write("../home/.config/stayer/.env", "A=config\nB=config\nC=config\nD=config")
     lab.write(".env", f"\ufeffA=here\r\nexport B='he re'\r\nC=x\r\nlab_token={TOKEN}\r\n")
     lab.write("work/.env", "C=${A}s\nnot a variable\nOPENAI_API_KEY=made-up-key")
