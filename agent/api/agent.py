@@ -95,6 +95,7 @@ class Agent(Management, Generic[Output]):
         output_schema: Mapping[str, Any] | PathLike | None = None,
         allow: Iterable[str] | None = None,
         yes: bool | None = None,
+        trust: bool = False,
         check: str | None = None,
         repairs: int | None = None,
         review: int | None = None,
@@ -139,7 +140,8 @@ class Agent(Management, Generic[Output]):
             raise UsageError("tools takes functions, and paths of files.")
         given = given_model(model, provider, model_settings, fallback_model, summary_model)
         keys = {key: "an api_key" for key in given.keys.values() if len(key) >= SHORTEST_KEY}
-        settings = load_settings().with_secrets(keys).model_copy(update={"model_keys": given.keys})
+        settings = load_settings(trust=trust).with_secrets(keys)
+        settings = settings.model_copy(update={"model_keys": given.keys})
         notify = notify or settings.stayer_notify
         if notify:
             settings = settings.with_secrets({notify: "STAYER_NOTIFY"})
@@ -218,11 +220,13 @@ class Agent(Management, Generic[Output]):
         self._chats = SharedByChats()
         self._followed: AgentState | None = None
 
-    def run(self) -> Outcome[Output]:
+    def run(self, *, asked_at: float | None = None) -> Outcome[Output]:
         """Work until the goal is reached or something stops the run. A second call resumes.
 
-        KeyboardInterrupt saves a checkpoint and is then raised again.
+        KeyboardInterrupt saves a checkpoint and is then raised again. A resume lifts only a stop
+        that was sent before `asked_at`, in seconds since the epoch; by default, before this call.
         """
+        self._stop.note_start(asked_at)
         return threads.run_loop(self.arun, self.interrupt)
 
     async def arun(self) -> Outcome[Output]:
@@ -233,8 +237,9 @@ class Agent(Management, Generic[Output]):
             await in_thread(self._wake)(Home(self.dir, outcome.id), options)
         return outcome
 
-    def submit(self) -> str:
+    def submit(self, *, asked_at: float | None = None) -> str:
         """Store the agent as ready for a worker, and return its id. It is not run."""
+        self._stop.note_start(asked_at)
         return threads.run_loop(self.asubmit, self.interrupt)
 
     async def asubmit(self) -> str:
@@ -252,6 +257,7 @@ class Agent(Management, Generic[Output]):
         if self in _running:
             raise UsageError("This Agent is running already.")
         _running[self] = asyncio.get_running_loop()
+        self._stop.note_start()
         try:
             await asyncio.wrap_future(_import_runtime())
             from agent.api.run import Run
@@ -290,15 +296,13 @@ class Agent(Management, Generic[Output]):
 
     async def achat(self, text: str | None = None, *, timeout: float | None = None) -> str:
         """`chat`, on the caller's event loop. Cancelling it cancels the turn."""
-        return await chatting.one_turn(self.aconversation(), text, timeout)
+        return await chatting.whole(self.aconversation, text, timeout)
 
     def chat_stream(
         self, text: str | None = None, *, timeout: float | None = None
     ) -> AsyncGenerator[str, None]:
         """`achat`, as the pieces of its text. Closing it cancels the turn."""
-        return chatting.streamed(
-            lambda on_text: chatting.one_turn(self.aconversation(), text, timeout, on_text)
-        )
+        return chatting.in_pieces(self.aconversation, text, timeout)
 
     def conversation(self) -> "Conversation":
         """The user's conversation, for many turns over one connection. Use `async with`."""

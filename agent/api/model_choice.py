@@ -50,8 +50,9 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
 
 
 def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> list[ev.Event]:
-    """Once a real model is set up, what the mock did for lack of one is dropped."""
-    if not _has_a_stand_in(state, state.options) or given.role == "submit":
+    """Once a real model is set up, it replaces the mock's stand-in work, or its answer."""
+    is_only_the_mocks = _has_a_stand_in(state, state.options) or is_finished(state)
+    if state.connection != MOCK or not is_only_the_mocks or given.role == "submit":
         return []
     dropped = tuple(task.id for task in state.tasks.values() if task.definition.source == "model")
     if not dropped or chosen_model(given, options, state).connection == MOCK:

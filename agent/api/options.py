@@ -15,6 +15,7 @@ from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.state.options import Options, Provider
+from agent.tools.masks import exempt_what_is_stored
 
 MOST_INSTRUCTION_BYTES = 100_000
 _OF_A_NEW_AGENT: dict[str, Any] = {"workspace": ".", "sandbox": None}
@@ -63,6 +64,7 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
             if t.source == "plan"
         )
         cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
+        exempt_what_is_stored(earlier, cleaner)
     options["workspace"] = str(root)
     options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
     for name in {"plan", "instructions", "mcp"} & given.options.keys():
@@ -78,7 +80,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     except ValidationError as error:
         raise UsageError(f"Bad option {explain(error)}.") from None
     if cleaner.model(valid) != valid:
-        what = cleaner.secret_in(str(valid.model_dump())) or "bytes that are not UTF-8"
+        secret = cleaner.secret_in(str(valid.model_dump()), by_shape=True)
+        what = secret or "bytes that are not UTF-8"
         clean = cleaner.model(valid).model_dump()
         name = next(name for name, value in valid.model_dump().items() if value != clean[name])
         raise UsageError(

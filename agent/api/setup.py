@@ -55,6 +55,7 @@ def prepare(
     if output_type := output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
     options = options_of(given, earlier, cleaner)
+    settings.check_trust(options.root)
     remarks = [
         f"{name} is not hidden: its value is in this agent's path, options or plan."
         for name in cleaner.exempt
@@ -90,6 +91,8 @@ def prepare(
     servers: dict[str, Entry] = next(listed, {})
 
     goal = given.goal and cleaner.text(given.goal).strip()
+    if not earlier and (secret := cleaner.secret_in(given.goal or "", by_shape=True)):
+        remarks.append(f"The goal holds {secret}, which is redacted. Give its $NAME instead.")
     state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
     if given.chat and not earlier:
         turn = FlatTask(id="turn", description="Reply to the user", role="chat").to_task()

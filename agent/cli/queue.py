@@ -27,7 +27,7 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     signals.forward_to(agent.interrupt)
     trouble = None
     try:
-        agent.submit()
+        agent.submit(asked_at=signals.began_at)
     except Pause as pause:
         if pause.reason == "stopped" and signals.first:
             errors.say(str(pause))

@@ -39,7 +39,7 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     signals.forward_to(agent.interrupt)
     try:
         with progress.live(agent.command_output):
-            outcome = agent.run()
+            outcome = agent.run(asked_at=signals.began_at)
     finally:
         exit.waits_for_tools = not Agent.has_abandoned_calls()
     if outcome.status == "interrupted":  # by --stop too, which sends no signal
@@ -50,8 +50,10 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
         _results(Terminal(out), outcome)
     _ending(errors, outcome, args)
     if progress.provider == "mock":
-        advice = "set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
-        errors.say((f"The mock is no language model. For a real one, {advice}.", "yellow"))
+        resume = command(args, "--resume", outcome.id or "")
+        switch = f"{resume} --provider NAME" if progress.asked_for_mock else resume
+        advice = f"set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL, and then: {switch}"
+        errors.say((f"The mock is no language model. For a real one, {advice}", "yellow"))
     return outcome.exit_code
 
 

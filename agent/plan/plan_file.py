@@ -77,7 +77,7 @@ class _MistakeError(Exception):
 def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     document, data = read_document(path)
     try:
-        if secret := cleaner.secret_in(data):
+        if secret := cleaner.secret_in(data, by_shape=True):
             is_withheld = any(f"({name})" in secret for name in PROVIDER_SECRETS)
             advice = "set it under a name of your own in .env, and " * is_withheld
             raise _MistakeError(

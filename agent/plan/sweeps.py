@@ -42,7 +42,7 @@ def _in_file(name: str, root: Path, cleaner: Cleaner) -> list[JsonValue]:
     if (path := root / name).exists() and not path.is_file():  # reading a pipe could never end
         raise ValueError(f"{name} is not a regular file")
     found, data = read_document(path)
-    if secret := cleaner.secret_in(data):
+    if secret := cleaner.secret_in(data, by_shape=True):
         raise ValueError(f"{name} holds {secret}, which cannot be stored")
     if not isinstance(found, list):
         raise ValueError(f'{name} is not a list. It should be JSON such as ["a", "b"]')

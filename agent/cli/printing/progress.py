@@ -45,6 +45,7 @@ class ProgressPrinter:
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
         self.has_named_the_sandbox = False  # a prompt for approval does, once
         self.provider: str | None = None  # known once the banner is drawn
+        self.asked_for_mock = False
 
     def __call__(self, event: ev.Event) -> None:
         if note := notice_in(event):
@@ -186,7 +187,7 @@ class ProgressPrinter:
     def _banner(self, event: ev.RunStarted, now: Progress) -> None:
         connection, model = event.connection, f"none ({event.why})"
         if connection:
-            self.provider = connection.provider
+            self.provider, self.asked_for_mock = connection.provider, event.options.mock
             named = (
                 "" if self.provider == "mock" else f", {connection.model} at {connection.base_url}"
             )
