@@ -67,6 +67,7 @@ _PLACEHOLDER = re.compile(
 )
 
 _KEY_START = re.compile(r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----")
+_KEY_END = re.compile(r"\n-----END [A-Z0-9 ]{0,20}PRIVATE KEY")
 # The gap allows for quotes, `\n`, a diff's signs, grep's file names and the key's own headers.
 _KEY_LINE = re.compile(r"(?:(?!-----).){0,200}?(?<!\\)([A-Za-z0-9+/]{32,}=*)", re.DOTALL)
 _KEY_REST = re.compile(r"((?:(?!-----).){0,400})-----END", re.DOTALL)
@@ -85,7 +86,7 @@ def find(text: str, exempt: Container[str] = ()) -> list[Span]:
     """The secrets in a text, in order. None holds a line break, and two may overlap."""
     if len(text) < 10:
         return []
-    found = (*_tokens(text), *_labelled(text), *_private_keys(text))
+    found = (*_tokens(text), *_labelled(text), *_private_keys(text), *_ends_of_keys(text))
     return sorted(span for span in found if text[span[0] : span[1]] not in exempt)
 
 
@@ -139,6 +140,19 @@ def _private_keys(text: str) -> Iterator[Span]:
         if rest and (end > header.end() or _BASE64.fullmatch(rest[1].strip())):
             for piece in _BASE64.finditer(text, *rest.span(1)):
                 yield *piece.span(), "a private key"
+
+
+def _ends_of_keys(text: str) -> Iterator[Span]:
+    """The last lines of a key, which `tail` prints without its first."""
+    start = 0
+    for footer in _KEY_END.finditer(text):
+        end, start = footer.start(), max(start, footer.start() - REACH)
+        for line in reversed(text[start:end].split("\n")):
+            if not _BASE64.fullmatch(line):
+                break
+            yield end - len(line), end, "a private key"
+            end -= len(line) + 1
+        start = footer.end()
 
 
 def _start_of_unfinished(text: str) -> int:

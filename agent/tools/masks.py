@@ -8,11 +8,14 @@ from agent.state.clean import REDACTED, Cleaner
 from agent.state.model import AgentState
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError
+from agent.tools.outputs import PREFIX
 
 STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
 _MASK = re.compile(rf"{re.escape(REDACTED)}|\*{{4,}}")
 _LAST_WORD = re.compile(r"\w+(?=\W*\Z)")
-_ESCAPE = re.compile(r"\\[nrt]")
+_ESCAPE = re.compile(r"\\[nr]")
+
+Place = tuple[str, str]  # the last word before a mask on its line, and the mask
 
 
 def margin(cleaner: Cleaner) -> int:
@@ -53,15 +56,12 @@ def puts_back_a_mask(before: str, after: str, state: AgentState, cleaner: Cleane
     has_more_masks = len(_MASK.findall(after)) > len(_MASK.findall(before))
     if has_more_masks and any(after.count(secret) < before.count(secret) for secret in set(held)):
         return True
-    new = set(_places(after)) - set(_places(before))
-    shown = {place for text in _shown(state) for place in _places(text, has_stars=STARS in text)}
+    shown, own = _masks_so_far(state)
+    new = set(_places(after)) - set(_places(before)) - own
     # A secret that was shown alone on its line has no word to know it by.
-    stands_alone = ("", REDACTED) in shown and REDACTED not in before
-    return any(
-        (word, mask) in shown or (stands_alone and mask == REDACTED)
-        for word, mask in new
-        if word or mask == REDACTED
-    )
+    if ("", REDACTED) in shown and REDACTED not in before:
+        return any(mask == REDACTED for _, mask in new) or bool(new & shown)
+    return bool(new & shown)
 
 
 def exempt_what_is_stored(state: AgentState, cleaner: Cleaner) -> None:
@@ -72,15 +72,27 @@ def exempt_what_is_stored(state: AgentState, cleaner: Cleaner) -> None:
     cleaner.exempt_shapes_in(str((state.goals, tasks, calls)))
 
 
-def _places(text: str, *, has_stars: bool = True) -> Iterator[tuple[str, str]]:
-    """Each mask, with the last word before it on its line."""
+def _masks_so_far(state: AgentState) -> tuple[set[Place], set[Place]]:
+    """Those that may have hidden a secret from the model, and those that it wrote before any."""
+    shown, own = {one for goal in state.goals for one in _places(goal)}, set[Place]()
+    file_reads = set[str]()
+    for message in state.transcript:
+        for call in message.calls:
+            if not (call.fault or shown):
+                own.update(_places(str(call.arguments)))
+            if call.name == "read_file" and PREFIX not in str(call.arguments):
+                file_reads.add(call.id)
+        if message.role != "assistant":
+            # read_file shows a secret as stars, so there the other mask is the file's own text.
+            has_stars, is_a_file = STARS in message.content, message.call_id in file_reads
+            places = _places(message.content)
+            shown |= {one for one in places if (not is_a_file if REDACTED in one else has_stars)}
+    return shown, own
+
+
+def _places(text: str) -> Iterator[Place]:
     for mask in _MASK.finditer(text):
-        if has_stars or mask[0] == REDACTED:
-            line = text[max(mask.start() - 60, 0) : mask.start()].rpartition("\n")[2]
-            word = _LAST_WORD.search(_ESCAPE.sub(" ", line))
+        line = _ESCAPE.sub("\n", text[max(mask.start() - 60, 0) : mask.start()]).rpartition("\n")[2]
+        word = _LAST_WORD.search(line)
+        if word or mask[0] == REDACTED:  # a line of stars alone is a rule, or part of a comment
             yield word[0] if word else "", mask[0][: len(REDACTED)]
-
-
-def _shown(state: AgentState) -> Iterator[str]:
-    yield from state.goals
-    yield from (message.content for message in state.transcript if message.role != "assistant")

@@ -106,6 +106,7 @@ def test_no_tool_shows_or_stores_a_secret(lab, server):
         call("search_files", pattern="pat ="),
         call("edit_file", path="config", old=f"pat = ghp_\n{KEY[:20]}", new=""),
         call("run_command", command=split),
+        call("run_command", command="tail -n 9 config"),
         call("load", name="config"),
         call("load", name="long"),
     ]
@@ -159,6 +160,19 @@ def test_a_file_that_really_has_the_word_can_be_changed(lab, server):
     lab.run_task()
     assert (lab.root / "a.py").read_text() == f'MARK = "[redacted]"  # ******\nPAT = "{TOKEN}"\n'
     assert (lab.root / "b.md").read_text() == "# Notes\nBy [redacted]"
+
+
+def test_a_model_can_redact_files_of_its_own_accord(lab, server):
+    lab.write("form", "Name: [redacted]")
+    server.will(
+        call("read_file", path="form"),
+        call("write_file", path="a", content="Name: [redacted]"),
+        call("run_command", command="cat a"),
+        call("run_command", command="printf 'Name: [redacted]' > b"),
+        done(),
+    )
+    lab.run_task(yes=True)
+    assert [(lab.root / name).read_text() for name in "ab"] == ["Name: [redacted]"] * 2
 
 
 def test_what_a_model_makes_up_is_written_as_it_is_even_after_a_resume(lab, server):

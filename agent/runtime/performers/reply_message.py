@@ -82,10 +82,10 @@ def _parsed(raw: RawCall, log: EventLog, outputs: Outputs) -> Call:
     if not isinstance(arguments, dict):
         return replace(call, fault="the arguments are not a JSON object")
     if name not in _ONLY_STORING:
-        texts = "\n".join(_texts(arguments))
         # The model is shown no secret, so one that it writes is made up, as for a test.
-        log.cleaner.exempt_shapes_in(texts)
-        if name not in _MAY_HAVE_MASKS and puts_back_a_mask("", texts, log.state, log.cleaner):
+        log.cleaner.exempt_shapes_in("\n".join(_texts(arguments)))
+        acted_on = "\n".join(_texts(arguments | {"description": None}))
+        if name not in _MAY_HAVE_MASKS and puts_back_a_mask("", acted_on, log.state, log.cleaner):
             call = replace(call, fault=_MASKED)
     arguments = log.cleaner.value(arguments)
     largest = LARGEST_COMMAND if name == "run_command" else LARGEST_ARGUMENTS
