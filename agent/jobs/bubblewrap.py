@@ -4,24 +4,34 @@ The supervisor imports this file, so it too uses the standard library alone.
 """
 
 import glob
+import json
 import os
 import re
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import TypedDict
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
-PRIVATE = ("/tmp", "/var/tmp", "/run")  # each command gets empty ones
+if TYPE_CHECKING or __package__:
+    from agent.jobs import scratch
+else:  # beside the supervisor, which is run as a script
+    import scratch
+
+PRIVATE = ("/tmp", "/var/tmp", "/run")  # a command does not see the machine's
 GPUS = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/kfd", "/dev/accel")
 # Kept of /run: the list of name servers, removable disks, and NixOS's programs and drivers.
 KEPT = ("/etc/resolv.conf", "/run/media", "/run/current-system", "/run/opengl-driver")
-# In place of a hidden file. /dev/null is a device, at which `git diff` and `cp -r` fail.
-EMPTY = os.path.join(os.path.dirname(__file__), "empty.py")
 NOT_STARTED = 126  # as a shell exits when it cannot run a program
+FEW_PATHS = 100  # bubblewrap's start slows with the square of the number of mounts
+_READABLE = ("read_only", "overlay")
 
 
 class Policy(TypedDict):
-    """All paths are absolute."""
+    """All paths are absolute. A cluster job that an older release queued has only the first six."""
 
     program: str
     network: bool
@@ -29,51 +39,164 @@ class Policy(TypedDict):
     read_only: list[str]
     hidden: list[str]
     trusted: list[str]  # a later run would obey these, so a command may not create one
+    visible: NotRequired[list[str]]  # even if they are under /tmp
+    replaced: NotRequired[dict[str, str]]  # files, and the file that a command sees for each
+    scratch: NotRequired[str]  # shared by the agent's commands. A cluster job makes its own
+    nsenter: NotRequired[str]  # the program with which they come to share a network
+    overlays: NotRequired[bool]  # whether a cache can be written in place, and stay unchanged
 
 
-def arguments(policy: Policy, search_path: str) -> list[str]:
-    """Not --new-session or --die-with-parent: the supervisor signals the command's group."""
-    mounts = _mounts(policy, search_path)
-    words = [policy["program"], "--unshare-user", "--unshare-pid", "--unshare-ipc"]
-    words += ["--unshare-net"] * (not policy["network"])
-    words += ["--cap-drop", "ALL", "--ro-bind", "/", "/"]
-    words += ["--bind", "/", "/"] * (mounts.pop("/", "") == "writable")
-    words += ["--dev", "/dev", "--proc", "/proc"]
-    for device in (one for pattern in GPUS for one in glob.glob(pattern)):
-        words += ["--dev-bind", device, device]
-    last = []
-    for path, kind in sorted(mounts.items()):  # a folder comes before what it holds
-        if kind == "read_only":
-            words += ["--ro-bind", path, path]
-        elif kind == "writable":
-            words += ["--dev-bind" if path.startswith("/dev/") else "--bind", path, path]
-        elif kind == "hidden" and not os.path.isdir(path):
-            words += ["--ro-bind", EMPTY, path]
-        else:
-            words += ["--tmpfs", path]
-            last += ["--remount-ro", path] * (kind == "hidden")
-    return [*words, *last, "--setenv", "TMPDIR", "/tmp", "--chdir", policy["writable"][0]]
+class Confinement:
+    """The sandbox of one command."""
 
+    def __init__(self, policy: Policy, env: Mapping[str, str]) -> None:
+        self._policy, self._env = policy, env
+        self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
+        self._scratch = scratch.Scratch(Path(policy.get("scratch") or f"{tempfile.mkdtemp()}/job"))
+        writable = _existing(policy["writable"])
+        self._caches = {
+            variable: path
+            for variable, path in scratch.caches(env).items()
+            if not _inside(f"{path}/", writable)
+        }
 
-def _mounts(policy: Policy, search_path: str) -> dict[str, str]:
-    """What is mounted at each path. Of two at one path, the later one counts."""
-    private, writable = _existing(list(PRIVATE)), _existing(policy["writable"])
-    # Or else a write beside the workspace would seem to work, and programs there would be gone.
-    beside = map(os.path.dirname, _existing([*writable, *search_path.split(os.pathsep)]))
-    kept = [one for one in (*beside, *_existing(list(KEPT))) if _inside(one, private)]
-    kept += [one for one in KEPT[1:] if os.path.exists(one)]  # these may be links
-    mounts = dict.fromkeys(private, "private")
-    mounts |= {one: "read_only" for one in kept if not _inside(one, writable)}
-    mounts |= dict.fromkeys(writable, "writable")
-    sockets = [one for one in _sockets() if not _inside(one, writable)]
-    for kind, paths in (("read_only", policy["read_only"]), ("hidden", policy["hidden"] + sockets)):
-        for path in sorted(set(_existing(paths)) - set(private)):
-            around = _kind_at(path, mounts)
-            if around == "writable":  # a mount cannot be renamed, and so hide what it holds
-                mounts |= dict.fromkeys(_folders_up_to_a_mount(path, mounts), "writable")
-            if around == "writable" or (around, kind) == ("read_only", "hidden"):
-                mounts[path] = kind
-    return mounts
+    def start(
+        self, command: Sequence[str], *, pass_fds: Sequence[int] = (), **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start the command as Popen would."""
+        policy, nsenter = self._policy, self._policy.get("nsenter")
+        self._scratch.make()
+        for variable, path in self._caches.items():
+            # An overlay forgets what is written, which matters only if that can be downloaded.
+            is_whole = policy.get("overlays", False) and not policy["network"]
+            self._scratch.link_cache(variable, path, is_whole=is_whole)
+        words = self.arguments()
+        is_shared = nsenter and not policy["network"]
+        with self._scratch.network(policy["program"]) if is_shared else nullcontext() as shared:
+            if nsenter and shared:
+                network, user = (f"/proc/{os.getpid()}/fd/{one}" for one in shared)
+                namespaces = f"--user={user}", f"--net={network}"
+                words = [nsenter, "--preserve-credentials", *namespaces, *words]
+            elif not policy["network"]:
+                words.append("--unshare-net")
+            reading, writing = os.pipe()
+            self._status = open(reading, "rb", buffering=0)  # noqa: SIM115 (`ending` closes it)
+            with open(writing, "wb"):
+                words += ["--json-status-fd", str(writing), "--", *command]
+                process = subprocess.Popen(words, pass_fds=[*pass_fds, writing], **options)
+            if shared and (first := self._status.readline()):
+                self._scratch.add_member(json.loads(first)["child-pid"], shared[0])
+        return process
+
+    def run(self, command: Sequence[str], stderr: int) -> tuple[int, bytes]:
+        """Run a short command of Stayer's own, and return its exit code and output."""
+        with self.start(
+            command,
+            env=self._env,
+            start_new_session=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=stderr,
+        ) as process:
+            try:
+                output = process.communicate(timeout=60)[0]
+            finally:
+                process.kill()
+                self._status.close()
+        return process.returncode, output
+
+    def ending(self, code: int) -> dict[str, object]:
+        """Tidy up after the command, and return the sandbox's fields of the exit record."""
+        with self._status as status:
+            os.set_blocking(status.fileno(), False)
+            reported = status.read(1 << 16) or b""
+        if not self._policy.get("scratch"):
+            self._scratch.remove()
+            with suppress(OSError):
+                self._scratch.path.parent.rmdir()
+        # A failed set-up exits 1, as a command may, but reports no exit code.
+        if code == 1 and b'"exit-code"' not in reported:
+            note = f"The sandbox could not start it on {os.uname().nodename}, so it did not run."
+            return {"code": NOT_STARTED, "sandbox_note": note}
+        return {"sandbox_note": " ".join(self._rename_new_trusted_files())}
+
+    def arguments(self) -> list[str]:
+        """Not --new-session or --die-with-parent: the supervisor signals the command's group."""
+        policy, own, mounts = self._policy, self._scratch.path, self._mounts()
+        words = [policy["program"], "--unshare-user", "--unshare-pid", "--unshare-ipc"]
+        words += ["--cap-drop", "ALL"]
+        words += ["--bind" if mounts.pop("/", "") == "writable" else "--ro-bind", "/", "/"]
+        words += ["--dev", "/dev", "--proc", "/proc"]
+        for device in (one for pattern in GPUS for one in glob.glob(pattern)):
+            words += ["--dev-bind", device, device]
+        temporary = {os.path.realpath("/tmp"): "tmp", os.path.realpath("/var/tmp"): "var"}
+        last = []
+        for path, kind in sorted(mounts.items()):  # a folder comes before what it holds
+            if kind == "read_only":
+                words += ["--ro-bind", path, path]
+            elif kind == "writable":
+                words += ["--dev-bind" if path.startswith("/dev/") else "--bind", path, path]
+            elif kind == "overlay":
+                words += ["--overlay-src", path, "--tmp-overlay", path]
+            elif kind == "private" and path in temporary:
+                words += ["--bind", f"{own}/{temporary[path]}", path]
+            elif kind == "private":
+                words += ["--tmpfs", path]
+            elif os.path.isdir(path):
+                words += ["--tmpfs", path]
+                last += ["--remount-ro", path]
+            else:  # not /dev/null, a device, at which `git diff` and `cp -r` fail
+                words += ["--ro-bind", f"{own}/empty", path]
+        for path, shown in policy.get("replaced", {}).items():
+            words += ["--ro-bind-try", shown, path]
+        words += ["--bind", f"{own}/cache", scratch.CACHE, *last]
+        for variable in self._caches:
+            words += ["--setenv", variable, f"{scratch.CACHE}/{variable}"]
+        return [*words, "--setenv", "TMPDIR", "/tmp", "--chdir", policy["writable"][0]]
+
+    def _mounts(self) -> dict[str, str]:
+        """What is mounted at each path. Of two at one path, the later one counts."""
+        policy, caches = self._policy, _existing(list(self._caches.values()))
+        private, writable = _existing(list(PRIVATE)), _existing(policy["writable"])
+        # Or else a write beside the workspace would seem to work, and programs there would be gone.
+        programs = self._env.get("PATH", "").split(os.pathsep)
+        beside = map(os.path.dirname, _existing([*writable, *programs]))
+        needed = [*KEPT, *policy.get("visible", ()), *self._env.get("PYTHONPATH", "").split(":")]
+        kept = [one for one in (*beside, *caches, *_existing(needed)) if _inside(one, private)]
+        kept += [one for one in KEPT[1:] if os.path.exists(one)]  # these may be links
+        mounts = dict.fromkeys(private, "private")
+        mounts |= {one: "read_only" for one in kept if not _inside(one, writable)}
+        if policy.get("overlays"):
+            mounts |= dict.fromkeys(filter(os.path.isdir, set(caches) - set(private)), "overlay")
+        mounts |= dict.fromkeys(writable, "writable")
+        sockets = [one for one in _sockets() if not _inside(one, writable)]
+        hidden = [*policy["hidden"], str(self._scratch.path.parent), *sockets]
+        guarded = {"read_only": _existing(policy["read_only"]), "hidden": _existing(hidden)}
+        are_few = sum(_inside(one, writable) for one in chain(*guarded.values())) < FEW_PATHS
+        for kind, paths in guarded.items():
+            for path in sorted(set(paths) - set(private)):
+                around = _kind_at(path, mounts)
+                # A mount cannot be renamed, which would move what it holds from under its guard.
+                if around == "writable" and are_few:
+                    mounts |= dict.fromkeys(_folders_up_to_a_mount(path, mounts), "writable")
+                if around == "writable" or (kind == "hidden" and around in _READABLE):
+                    mounts[path] = kind
+        return mounts
+
+    def _rename_new_trusted_files(self) -> Iterator[str]:
+        """A missing file cannot be made read-only. Yields a sentence for each."""
+        for path in filter(os.path.lexists, self._missing):
+            if path.endswith("/.env") and os.path.isdir(path):  # a virtualenv
+                continue
+            aside = f"{path}.untrusted"
+            while os.path.lexists(aside):
+                aside += "~"
+            with suppress(OSError):
+                os.rename(path, aside)
+                yield (
+                    f"{os.path.basename(path)} appeared while it ran. Stayer would obey that file, "
+                    f"so the sandbox renamed it to {os.path.basename(aside)}."
+                )
 
 
 def _existing(paths: list[str]) -> list[str]:
@@ -102,40 +225,3 @@ def _sockets() -> Iterator[str]:
             with suppress(OSError):
                 if stat.S_ISSOCK(os.lstat(path).st_mode):
                     yield os.fsdecode(path)
-
-
-class Confinement:
-    """The sandbox of one command."""
-
-    def __init__(self, policy: Policy, search_path: str) -> None:
-        self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
-        self._status, self.descriptor = os.pipe()
-        os.set_blocking(self._status, False)
-        status = ["--json-status-fd", str(self.descriptor)]
-        self.prefix = [*arguments(policy, search_path), *status, "--"]
-
-    def ending(self, code: int) -> dict[str, object]:
-        """The sandbox's fields of the exit record."""
-        # A failed set-up exits 1, as a command may, but reports no exit code.
-        if code == 1 and b'"exit-code"' not in self._reported():
-            note = f"The sandbox could not start it on {os.uname().nodename}, so it did not run."
-            return {"code": NOT_STARTED, "sandbox_note": note}
-        return {"sandbox_note": " ".join(self._rename_new_trusted_files())}
-
-    def _reported(self) -> bytes:
-        with suppress(BlockingIOError):
-            return os.read(self._status, 1 << 16)
-        return b""
-
-    def _rename_new_trusted_files(self) -> Iterator[str]:
-        """A missing file cannot be made read-only. Yields a sentence for each."""
-        for path in filter(os.path.lexists, self._missing):
-            aside = f"{path}.untrusted"
-            while os.path.lexists(aside):
-                aside += "~"
-            with suppress(OSError):
-                os.rename(path, aside)
-                yield (
-                    f"{os.path.basename(path)} appeared while it ran. Stayer would obey that file, "
-                    f"so the sandbox renamed it to {os.path.basename(aside)}."
-                )

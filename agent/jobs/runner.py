@@ -15,7 +15,7 @@ from agent.jobs.bubblewrap import Policy
 from agent.jobs.environment import Environment, JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.local import LocalExecutor
-from agent.jobs.sandbox import Sandbox
+from agent.jobs.sandbox import Sandbox, remove_temporary_files
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner, one_line
 from agent.state.exits import Exit
@@ -66,7 +66,7 @@ class JobRunner:
                 await self._write(partial(self._disk.make_folder, files.path.parent))
         env, policy = (
             await self._environment.of(job),
-            await self._policy() if job.sandboxed else None,
+            await self._policy(job) if job.sandboxed else None,
         )
         context = JobContext(self._workspace, env, self._cleaner.secrets, policy)
         if native_id := await self._executors.of(job).start(job, context):
@@ -92,14 +92,18 @@ class JobRunner:
     async def cancel(self, jobs: Iterable[Job]) -> None:
         await self._executors.cancel(map(self._with_id, jobs))
 
-    async def close(self) -> None:
+    async def close(self, *, is_done: bool = False) -> None:
         """Commands go on. Once this returns, no packing is under way."""
+        if is_done:
+            await threads.run(partial(remove_temporary_files, self._folder))
         await asyncio.gather(*map(asyncio.wrap_future, self._writes), return_exceptions=True)
         await self._executors.close()
 
-    async def _policy(self) -> Policy:
+    async def _policy(self, job: Job) -> Policy:
         warnings = set[str]()
-        policy = await threads.run(lambda: self._sandbox.policy(warnings.add))
+        policy = await threads.run(lambda: self._sandbox.policy(self._folder, warnings.add))
+        if job.executor != "local":  # the node has its own temporary folder, and its own kernel
+            policy.update({"scratch": "", "nsenter": "", "overlays": False})
         for text in warnings - self._warnings:
             self._announce(text)
         self._warnings |= warnings

@@ -158,22 +158,22 @@ class Command:
     """The shell, what it has started, and the pipe that they all print to."""
 
     def __init__(self, job: dict[str, Any], output: Output) -> None:
-        policy, search_path = job.get("sandbox"), job["env"].get("PATH", "")
-        self.sandbox = sandbox = bubblewrap.Confinement(policy, search_path) if policy else None
+        policy = job.get("sandbox")
+        self.sandbox = bubblewrap.Confinement(policy, job["env"]) if policy else None
         env, passed = {**job["env"], "STAYER_JOB": job["name"]}, []
         self.questions, self.shell_end = socket.socketpair()
         if job.get("script"):  # see pipelines.py. Scripts use the low descriptors themselves
             passed.append(fcntl.fcntl(self.shell_end, fcntl.F_DUPFD, 100))
             env["STAYER_PIPE_FD"] = str(passed[0])
-        self.process = subprocess.Popen(
-            [*(sandbox.prefix if sandbox else ()), *shell_words(job)],
+        self.process = (self.sandbox.start if self.sandbox else subprocess.Popen)(
+            shell_words(job),
             cwd=job["workspace"],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
-            pass_fds=passed + ([sandbox.descriptor] if sandbox else []),
+            pass_fds=passed,
         )
         assert self.process.stdout is not None
         self.pipe, self.is_open, self.output = self.process.stdout.fileno(), True, output

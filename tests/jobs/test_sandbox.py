@@ -219,7 +219,8 @@ def test_the_devices_of_gpus_are_passed_in(lab, monkeypatch):
     """With an ordinary file for a device, since a test machine has no GPU."""
     monkeypatch.setattr(bubblewrap, "GPUS", (str(lab.write("nvidia0", "")),))
     policy = {"program": "bwrap", "network": False, "writable": [str(lab.root)]}
-    words = bubblewrap.arguments(policy | {"read_only": [], "hidden": []}, "")
+    policy |= {"read_only": [], "hidden": [], "trusted": [], "scratch": str(lab.scratch / "a/b")}
+    words = bubblewrap.Confinement(policy, {}).arguments()
     assert f"--dev-bind {lab.root}/nvidia0" in " ".join(words[words.index("--dev") :])
 
 
