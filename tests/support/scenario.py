@@ -194,7 +194,8 @@ class Life:
     def take_a_turn(self):
         loaded = load(self.home)
         failed = loaded and any(task.status == "failed" for task in loaded.state.tasks.values())
-        start = {"resume": "a"} if failed else {"id": "a", "plan": self.root / "plan.json"}
+        is_held = failed or (loaded and loaded.state.stop and loaded.state.stop.reason == "stopped")
+        start = {"resume": "a"} if is_held else {"id": "a", "plan": self.root / "plan.json"}
         where = {"dir": self.home.dir, "workspace": self.root}
         start |= {"review": 0, **dict(self.options)}
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.observe)
@@ -544,8 +545,9 @@ class Queueing(Life):
 
     def take_a_turn(self):
         stops = [e.stop.reason for e in self.history() if isinstance(e, ev.Stopped)]
+        start = {"resume": "a"} if "stopped" in stops else {"id": "a"}
         agent = Agent(
-            id="a", plan=self.root / "plan.json", dir=self.home.dir, workspace=self.root, keep=1
+            **start, plan=self.root / "plan.json", dir=self.home.dir, workspace=self.root, keep=1
         )
         try:
             agent.submit()
