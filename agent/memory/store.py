@@ -26,6 +26,7 @@ from agent.search.words import spaced
 from agent.state.base import FORMAT_VERSION
 from agent.state.clean import Cleaner
 from agent.state.versions import refuse_newer, stated_version
+from agent.store.git import keep_from_git
 
 LEASE_SECONDS, WAIT_SECONDS = 10, 60
 REFRESH_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
@@ -41,6 +42,7 @@ class UserStore:
         self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
         self._history = History(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
+        self._keep_from_git = cache(lambda: keep_from_git(dir, Path.cwd()))
         self._damaged = self.folder / "damaged"
         self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
 
@@ -49,6 +51,8 @@ class UserStore:
             before = self._history.end.offset
             if not before:
                 self._current().save(self._notes, self._disk)
+            with suppress(OSError):  # tried again with the next record
+                self._keep_from_git()
             self._history.append([self._cleaner.model(record)])
             if self._history.end.offset // REFRESH_BYTES > before // REFRESH_BYTES:
                 with suppress(OSError):  # the record is safe, and these catch up later

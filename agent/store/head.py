@@ -1,6 +1,7 @@
 """`head.json`: a copy of the journal's last position, which tells truncation from a crash.
 
-It is written after each sync and is never synced itself, so it may lag and never leads.
+It is written after each sync and is never synced itself, so it may lag and never leads. Inside a
+repository there is a second copy, which shows that git has put back an earlier state of the agent.
 """
 
 import json
@@ -13,6 +14,8 @@ from agent.state.base import FORMAT_VERSION
 from agent.store.records import add_sum, is_sound
 
 _FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # fixed width
+# Git tracks nothing in a folder named .git, so no reset, checkout or stash takes this copy back.
+UNTRACKED_COPY = ".git/head.json"
 
 
 class Head(NamedTuple):
@@ -22,8 +25,14 @@ class Head(NamedTuple):
 
 
 def read_head(journal: Path) -> Head | None:
+    heads = (_read(f"{journal}/{name}") for name in ("head.json", UNTRACKED_COPY))
+    return max(filter(None, heads), default=None)
+
+
+def _read(path: str) -> Head | None:
     try:
-        line = (journal / "head.json").read_bytes()
+        with open(path, "rb") as file:  # noqa: PTH123 - pathlib would double the cost
+            line = file.read()
     except OSError:
         return None
     if not is_sound(line):
@@ -36,17 +45,23 @@ class HeadFile:
     """Opened for each write, so that a sleeping agent holds no descriptor for it."""
 
     def __init__(self, journal: Path) -> None:
-        self._path, self._sized = str(journal / "head.json"), False
-        os.close(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600))
+        self._paths, self._sized = [str(journal / "head.json")], False
+        copy = journal / UNTRACKED_COPY
+        if copy.exists() or any((folder / ".git").exists() for folder in journal.parents):
+            copy.parent.mkdir(mode=0o700, exist_ok=True)
+            self._paths.append(str(copy))
+        for path in self._paths:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
 
     def note(self, head: Head) -> None:
         line = add_sum(_FORM % (FORMAT_VERSION, *head))
         with suppress(OSError):  # the journal is complete without it
-            descriptor = os.open(self._path, os.O_WRONLY)
-            try:
-                os.write(descriptor, line)
-                if not self._sized:
-                    os.ftruncate(descriptor, len(line))
-                    self._sized = True
-            finally:
-                os.close(descriptor)
+            for path in self._paths:
+                descriptor = os.open(path, os.O_WRONLY)
+                try:
+                    os.write(descriptor, line)
+                    if not self._sized:
+                        os.ftruncate(descriptor, len(line))
+                finally:
+                    os.close(descriptor)
+            self._sized = True

@@ -10,7 +10,7 @@ from pathlib import Path
 from agent.errors import Pause
 from agent.fs import Disk, naming
 from agent.state.events import CallStarted, Event, JobStarted
-from agent.store.head import Head, HeadFile
+from agent.store.head import Head, HeadFile, read_head
 from agent.store.records import Position, encode, sum_of
 from agent.store.segments import header, sealed_path, segment_numbers, segment_path
 
@@ -30,7 +30,8 @@ class Journal:
     ) -> None:
         self.end = end
         self._disk, self._folder, self._fresh_start = disk, folder, fresh_start
-        self._last_effect = 0
+        head = read_head(folder)
+        self._last_effect = min(head.effect, end.seq) if head else 0
         self._descriptor: int | None = None
         disk.make_folder(folder)
         self._head = HeadFile(folder)
@@ -67,8 +68,16 @@ class Journal:
         # In this order: sealing writes the second name before it removes the first.
         if any(os.access(successor, os.F_OK) for successor in self._successors):
             raise taken_over()
-        if not os.access(self._path, os.F_OK):
-            raise OSError(errno.ENOENT, "The journal was removed while in use", str(self._path))
+        if not self._is_in_place():
+            cause = "The journal was removed or replaced while in use"
+            raise OSError(errno.ENOENT, cause, str(self._path))
+
+    def _is_in_place(self) -> bool:
+        """`git stash` and `git reset` can put a copy there, which would not get what is written."""
+        try:
+            return os.path.samestat(self._path.stat(), self._status)
+        except FileNotFoundError:
+            return False
 
     def roll(self) -> None:
         """Continue in a new segment, which leaves behind the bytes of any failed write."""
@@ -93,6 +102,7 @@ class Journal:
             raise taken_over() from None
         self.close()
         self._descriptor, self._path, self._number, self._size = descriptor, path, number, 0
+        self._status = os.fstat(descriptor)
         self._successors = (
             str(segment_path(self._folder, number + 1)),
             str(sealed_path(self._folder, number + 1)),

@@ -11,6 +11,7 @@ from pathlib import Path
 from agent.errors import UsageError
 from agent.state.file_history import PACK
 from agent.state.versions import stated_version
+from agent.store.head import UNTRACKED_COPY
 from agent.store.layout import GENERATED_ID, IGNORE_FILE, WORKERS, Home, owner_of
 from agent.store.segments import Segment, segment_numbers
 
@@ -20,6 +21,7 @@ _IN_THE_FOLDER = re.compile(
     rf"""
     (lease|answering)(\.break\.\d+\.[0-9a-f]+)? | reserve | log(\.1)?\.jsonl | report\.(md|html)
     | journal (/(\d{{6,}}\.jsonl(\.gz)? | (head|summary)\.json | unrecorded\.txt))?
+    | journal/\.git (/head\.json)?
     | jobs (/\d+-[0-9a-f]{{16}} (\.done | /(output\.txt | cancel | (owner|exit)\.json(\.tmp)?))?)?
     | outputs (/([0-9a-f]{{12}} | \d+_[0-9a-f]{{16}})\.(txt|json|png|jpeg))?
     | scheduler (/\d+-[0-9a-f]{{16}}\.json | /(slurm|pbs\w*|lsf)(/.+)?)?
@@ -38,7 +40,7 @@ _COPY = re.compile(r"undone/\d+(/.+)?", re.DOTALL)  # of a workspace's file, whi
 
 def is_agent(home: Home, numbers: list[int]) -> bool:
     """Whether an agent, however damaged, has this id. `numbers` are those of `scan`."""
-    if os.access(home.journal / "head.json", os.F_OK):
+    if any(os.access(home.journal / name, os.F_OK) for name in ("head.json", UNTRACKED_COPY)):
         return True
     if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):
         return True

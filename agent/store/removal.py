@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent.fs import Disk
 from agent.store.changes import clear_changes
+from agent.store.git import stop_ignoring
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.ownership import entries, is_folder, is_foreign_json, own_backups, remove_if_empty
@@ -51,4 +52,6 @@ def delete(
         lease.release()
         remove_if_empty(home.folder)
     disk.sync_folder(home.dir)
+    with suppress(OSError):
+        stop_ignoring(home)
     clear_changes(home.dir)  # an id can name its user

@@ -9,7 +9,9 @@ from pathlib import Path
 from agent.fs import Disk
 from agent.state.events import Event
 from agent.state.model import AgentState
+from agent.state.options import Options
 from agent.store.checkpoint import Checkpoint
+from agent.store.git import keep_from_git
 from agent.store.journal import Journal, taken_over
 from agent.store.layout import Home
 from agent.store.lease import Lease
@@ -46,6 +48,7 @@ class Writer:
         if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
             self._journal.close()
             raise taken_over()
+        self._keep_from_git(loaded.state.options)
 
     @property
     def end(self) -> Position:
@@ -91,6 +94,7 @@ class Writer:
         self.disk.replace(self.home.checkpoint, [data])
         if state.stop:
             write_cache(self.home, Loaded(state, self._journal.end, number), data)
+            self._keep_from_git(state.options)  # the run may have made a repository, or files here
         while len(self._backups) > state.options.keep:
             oldest = next(iter(self._backups))
             if self._backups.pop(oldest) == self._size_and_mtime(oldest):  # it is still ours
@@ -134,6 +138,11 @@ class Writer:
         self._journal.close()
         with suppress(OSError):
             self.disk.remove(self._reserve)
+
+    def _keep_from_git(self, options: Options) -> None:
+        for folder in filter(Path.is_absolute, (self.home.dir, Path(options.mirror or ""))):
+            with suppress(OSError):  # tried again at each start and stop
+                keep_from_git(folder, options.root, self.home.id)
 
     def _size_and_mtime(self, number: int) -> tuple[int, int] | None:
         with suppress(OSError):

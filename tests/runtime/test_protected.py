@@ -153,3 +153,27 @@ def test_which_files_a_check_rests_on(lab, check, path):
     lab.plan({"run": f"echo '#' | tee {' '.join(names)}", "check": f"exit 0; {check}"})
     warnings = lab.run(plan="plan.json").warnings
     assert [text.split()[0] for text in warnings] == [path] * bool(path)
+
+
+@pytest.fixture
+def expected(lab):
+    """A file that is also tests/data/expected.txt, in folders whose links go round in loops."""
+    file = lab.write("fixtures/expected.txt", "42")
+    (lab.root / "tests").mkdir()
+    links = {"tests/data": "../fixtures", "fixtures/a": "../tests", "fixtures/b": "../tests"}
+    for link, target in (links | {"tests/up": "..", "tests/self": "self"}).items():
+        (lab.root / link).symlink_to(target)
+    return file
+
+
+@pytest.mark.parametrize("pattern", ["tests", "tests/**", "**/data/*.txt"])
+def test_a_change_in_a_linked_folder_pauses_the_run(lab, expected, pattern):
+    outcome = lab.run(plan=lab.plan({"run": "echo 7 > fixtures/expected.txt"}), protect=pattern)
+    assert outcome.reason == "protected" and "tests/data/expected.txt" in outcome.detail
+
+
+@pytest.mark.parametrize("pattern", ["tests", "**/data/*.txt"])
+def test_the_file_tools_refuse_what_a_protected_link_leads_to(lab, server, expected, pattern):
+    server.will(write("fixtures/expected.txt", "7"), write("notes.txt", "free"), done())
+    assert lab.run_task(protect=pattern).exit_code == 0
+    assert expected.read_text() == "42" and (lab.root / "notes.txt").read_text() == "free"
