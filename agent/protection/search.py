@@ -3,6 +3,7 @@
 import os
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from agent.protection.patterns import Patterns
@@ -22,19 +23,27 @@ PARTLY_SEARCHED = (
 class Found:
     """Paths relative to the workspace. That of a protected folder ends in /."""
 
+    root: Path = Path()
     protected: set[str] = field(default_factory=set)
     repositories: list[str] = field(default_factory=list)
     env_files: list[str] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
-    link_targets: set[str] = field(default_factory=set)  # of protected links; these are absolute
+    links: set[str] = field(default_factory=set)  # inside the protected folders
     is_whole: bool = True
+
+    @cached_property
+    def link_targets(self) -> set[str]:
+        """The absolute paths of what is protected by way of a link."""
+        paths = (str(self.root / name) for name in self.protected | self.links)
+        linked = (path for path in paths if os.path.realpath(path) != path)
+        return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
 
 
 def search(
     root: Path, patterns: Patterns, starts: Iterable[str], left_out: Container[str] = ()
 ) -> Found:
     """At and below each of `starts`. `left_out` has absolute paths."""
-    found = Found()
+    found = Found(root)
     for start in starts:
         is_folder = (root / start).is_dir()
         name = f"{start}/" if start and is_folder else start
@@ -74,22 +83,20 @@ def _search_folder(
         found.env_files += (folder.path + one.name for one in folder.files if is_env_file(one.name))
         _prune(root, folder, left_out)
         if patterns:
-            _match(root, folder, patterns, inside, found)
+            _match(folder, patterns, inside, found)
 
 
-def _match(root: Path, folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> None:
+def _match(folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> None:
     is_inside = folder.path in inside
     for entries, ending in ((folder.files, ""), (folder.folders, "/")):
         for entry in entries:
             path = folder.path + entry.name + ending
-            if not is_inside and not patterns.matches(path):
-                continue
-            if not is_inside:
+            if is_inside and entry.is_symlink():
+                found.links.add(path)
+            elif not is_inside and patterns.matches(path):
                 found.protected.add(path)
-            if ending:
+            if ending and (is_inside or path in found.protected):
                 inside.add(path)
-            if entry.is_symlink() and not leads_back(root, str(root / path)):
-                found.link_targets.add(os.path.realpath(root / path))
 
 
 def _prune(root: Path, folder: Folder, left_out: Container[str]) -> None:

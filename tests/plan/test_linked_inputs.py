@@ -20,7 +20,7 @@ def linked(lab):
 
 
 def stale():
-    return list(Agent(resume="a").preview().stale)
+    return [task["id"] for task in Agent(resume="a").preview().stale]
 
 
 @pytest.mark.parametrize("pattern", ["raw", "r*", "raw/**", "raw/**/*.txt", "**/data/*"])

@@ -79,6 +79,7 @@ def test_a_store_of_an_earlier_release_is_ignored_from_its_next_run(lab, git, re
     assert (lab.dir / ".gitignore").read_text() == "*\n" and unignored(git) == []
 
 
+@slow
 @pytest.mark.parametrize("dir", ["checkpoints", "."])
 def test_a_memory_is_ignored(lab, git, dir):
     assert lab.piped("I live in Oslo\n", "--chat", "--user", "al", "--dir", dir).code == 0

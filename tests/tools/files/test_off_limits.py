@@ -72,7 +72,8 @@ def test_a_workspace_inside_pythons_prefix_can_be_written(lab, results, monkeypa
 def test_another_store_is_private_in_any_subfolder(lab, results):
     lab.run(id="b", dir="team/runs", plan=lab.plan({"run": f"echo {HIDDEN}"}))
     (lab.root / "plan.json").unlink()
-    assert lab.piped(f"{HIDDEN}\n", "--chat", "--user", "al", "--dir", "team/chat").code == 0
+    chat = ("--chat", "--user", "al", "--dir", "team/chat", "--provider", "mock")
+    assert lab.piped(f"{HIDDEN}\n", *chat).code == 0
     assert Memory(user="al", dir="team/chat").search("model")
     lab.write("team/runs/scores.json", "not-for-long")
     *refused, found = results(
