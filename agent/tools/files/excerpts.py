@@ -12,11 +12,11 @@ LINE, LONGEST_MATCH, PASSAGE = 200, 500, 2000  # characters shown
 FRAGMENTS, PLACES, CANDIDATES, COMPARED = 40, 2000, 20, 400
 
 
-def redacted(text: str, cleaner: Cleaner) -> str:
+def redacted(text: str, cleaner: Cleaner, after: str = "") -> str:
     """Call it before cutting an excerpt, which may split a secret. Lines keep their numbers."""
     for secret in cleaner.secrets:
         text = text.replace(secret, REDACTED + "\n" * secret.count("\n"))
-    return text
+    return cleaner.by_shape(text, after)
 
 
 def around(line: str, start: int = 0, end: int = 0) -> str:

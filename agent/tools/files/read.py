@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from agent.state.clean import Cleaner
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import ToolError, tool
 from agent.tools.files.paths import call_text, open_file
 from agent.tools.files.text import TextFile
+from agent.tools.masks import STARS, margin, with_stars
 from agent.tools.outputs import PREFIX
 
 MOST_COUNTED = 256_000_000  # bytes; past that, the lines that remain are not counted
-STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
 
 
 @tool(repeatable=True)
@@ -45,7 +46,7 @@ def read_file(
         if file.size == file.start:
             return "(the file is empty)"
         room = max(context.outputs.limit - len(path) - 400, 100)
-        reader = _Reader(file, path, encoding, room, context.cleaner.secrets)
+        reader = _Reader(file, path, encoding, room, context.cleaner)
         if start_line or end_line:
             return reader.lines(start_line or 1, end_line)
         return reader.page(offset)
@@ -57,7 +58,7 @@ class _Reader:
     path: str
     encoding: str | None
     room: int  # bytes
-    secrets: list[str]
+    cleaner: Cleaner
 
     def page(self, offset: int) -> str:
         if offset >= self.file.size:
@@ -128,13 +129,9 @@ class _Reader:
 
     def _masked(self, start: int, end: int) -> tuple[bytes, bool]:
         """Secrets become stars, even where a page cuts through one."""
-        name, width = self.file.encoding.name, self.file.encoding.width
-        forms = [one.encode(form, "replace") for one in self.secrets for form in (name, "utf-8")]
-        margin = max(map(len, forms), default=0)
-        before = min(start, margin)
-        data = stored = self.file.read(start - before, end + margin)
-        for form in forms:
-            data = data.replace(form, ("*" * (len(form) // width + 1)).encode(name)[: len(form)])
+        before = min(start, reach := margin(self.cleaner))
+        stored = self.file.read(start - before, end + reach)
+        data = with_stars(stored, self.file.encoding.name, self.cleaner)
         page = slice(before, before + end - start)
         return data[page], data[page] != stored[page]
 

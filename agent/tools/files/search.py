@@ -158,7 +158,10 @@ class _Search:
             self.results.skipped.add("Some context could not be read", found.name)
 
     def _blocks(self, file: TextFile) -> Iterator[tuple[int, str]]:
-        return ((first, redacted(text, self._context.cleaner)) for first, text in file.blocks())
+        previous = ""
+        for first, text in file.blocks():
+            yield first, redacted(text, self._context.cleaner, after=previous)
+            previous = text + "\n"
 
     def _check_time(self) -> None:
         if time.monotonic() > self._deadline:
