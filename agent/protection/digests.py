@@ -5,11 +5,10 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Collection, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 
 from agent.fs import is_recent
-from agent.protection.search import files_in as files_in
 
 MOST_HASHED = 1000  # files; past this, or the next, a size and a time stand in
 LARGEST_HASHED = 16_000_000
@@ -67,8 +66,3 @@ def grouped(digests: Mapping[str, str]) -> dict[str, str]:
     return {
         k: hashlib.sha256(ascii(lines).encode()).hexdigest()[:32] for k, lines in groups.items()
     }
-
-
-class Digests:  # until performers/protection.py calls `digests_of`
-    def __init__(self, root: Path) -> None:
-        self.of = partial(digests_of, root)

@@ -53,11 +53,21 @@ def keep_from_git(dir: Path, workspace: Path, id: str | None = None) -> None:
 def stop_ignoring(home: Home) -> None:
     """Free a deleted agent's names, which the user may want, and which may name its user."""
     file = home.dir / IGNORE_FILE
-    if found := (file, "") if is_own_ignore_file(file) else _exclude_file(home.dir):
-        file, prefix = found
-        lines, own = _read_lines(file), set(_lines_of(home.id, prefix))
+    is_own = is_own_ignore_file(file)
+    if found := (file, "") if is_own else _exclude_file(home.dir):
+        lines, own = _read_lines(found[0]), set(_lines_of(home.id, found[1]))
         if own.issubset(lines):
-            Disk().rewrite(file, _joined([line for line in lines if line not in own]))
+            Disk().rewrite(found[0], _joined([line for line in lines if line not in own]))
+    if is_own and not _is_in_use(home.dir):
+        text = file.read_bytes()
+        file.unlink()
+        if _is_in_use(home.dir):  # an agent has started meanwhile, and counts on the file
+            Disk().replace(file, [text])
+
+
+def _is_in_use(dir: Path) -> bool:
+    with os.scandir(dir) as listing:
+        return any(one.name != IGNORE_FILE and is_stored(str(dir), one.name) for one in listing)
 
 
 def _holds_other_files(dir: Path, most: int | None) -> bool:

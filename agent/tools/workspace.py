@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
@@ -42,7 +42,7 @@ class Entry:
 @dataclass(frozen=True)
 class Workspace:
     root: Path
-    hidden: Any = ()  # besides `.env` files and agents' files, wherever they are
+    hidden: tuple[Path, ...] = ()  # besides `.env` files and agents' files, wherever they are
     read_only: tuple[Path, ...] = ()
     protected: Patterns = field(default_factory=Patterns)
 
@@ -131,8 +131,6 @@ class Workspace:
         return Kind.FILE if found.is_file() else Kind.SPECIAL
 
     def _is_private(self, given: Path, target: Path) -> bool:
-        if callable(self.hidden):  # until runtime/workspace.py calls `of`
-            return is_env_file(given.name) or is_env_file(target.name) or self.hidden(target)
         if is_env_file(given.name) or is_env_file(target.name):
             return True
         is_hidden = any(_folded(one).startswith(self._hidden_prefixes) for one in (given, target))
