@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from agent.fs import is_recent
 from agent.protection.patterns import Patterns
 from agent.protection.walk import Folder, leads_back, walk
 from agent.settings import is_env_file
@@ -30,6 +32,8 @@ class Found:
     stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
     links: set[str] = field(default_factory=set)  # inside the protected folders
     is_whole: bool = True
+    # The folders that held none of these: when each last changed, its subfolders and its size.
+    plain: dict[str, tuple[int, list[str], int]] = field(default_factory=dict)
 
     @cached_property
     def link_targets(self) -> set[str]:
@@ -40,10 +44,17 @@ class Found:
 
 
 def search(
-    root: Path, patterns: Patterns, starts: Iterable[str], left_out: Container[str] = ()
+    root: Path,
+    patterns: Patterns,
+    starts: Iterable[str],
+    left_out: Container[str] = (),
+    earlier: Found | None = None,
 ) -> Found:
-    """At and below each of `starts`. `left_out` has absolute paths."""
-    found = Found(root)
+    """Search at and below each of `starts`. `left_out` has absolute paths.
+
+    A folder in which the `earlier` search found nothing is read again only if it has changed.
+    """
+    found = Found(root, plain=earlier.plain if earlier else {})
     for start in starts:
         is_folder = (root / start).is_dir()
         name = f"{start}/" if start and is_folder else start
@@ -69,25 +80,47 @@ def _search_folder(
     root: Path, start: str, patterns: Patterns, left_out: Container[str], found: Found
 ) -> None:
     inside = {start} & found.protected  # the protected folders, and those below them
-    for folder in walk(root, start, follow_links=bool(patterns), most=MOST_ENTRIES):
+    settled: dict[str, int] = {}  # the ctime of each folder whose next change would show in it
+
+    def known(path: str) -> tuple[list[str], int] | None:
+        with suppress(OSError):
+            if not is_recent(changed := os.stat(f"{root}/{path}").st_ctime_ns):
+                settled[path] = changed
+            if (plain := found.plain.get(path)) and plain[0] == changed:
+                return plain[1:]
+        return None
+
+    for folder in walk(root, start, follow_links=bool(patterns), most=MOST_ENTRIES, known=known):
         found.is_whole &= folder.is_whole
         if folder.is_environment:
             folder.folders.clear()
             continue
-        if folder.path and folder.stored and not (folder.files or folder.folders):
-            found.stored.append(folder.path)
-        else:
-            found.stored += (folder.path + name for name in folder.stored)
-        if any(entry.name == ".git" for entry in (*folder.folders, *folder.files)):
-            found.repositories.append(f"{folder.path}.git")
-        found.env_files += (folder.path + one.name for one in folder.files if is_env_file(one.name))
+        count, has_names = len(folder.files) + len(folder.folders), _note_names(folder, found)
         _prune(root, folder, left_out)
-        if patterns:
-            _match(folder, patterns, inside, found)
+        has_match = bool(patterns) and _match(folder, patterns, inside, found)
+        has_links = any(entry.is_symlink() for entry in folder.folders)
+        is_plain = folder.is_whole and not (folder.error or has_names or has_match or has_links)
+        if is_plain and folder.path in settled:
+            names = [entry.name for entry in folder.folders]
+            found.plain[folder.path] = settled[folder.path], names, count
 
 
-def _match(folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> None:
-    is_inside = folder.path in inside
+def _note_names(folder: Folder, found: Found) -> bool:
+    """Note a folder's agents, repository and .env files, and return whether it has any."""
+    if folder.path and folder.stored and not (folder.files or folder.folders):
+        found.stored.append(folder.path)
+    else:
+        found.stored += (folder.path + name for name in folder.stored)
+    if has_git := any(entry.name == ".git" for entry in (*folder.folders, *folder.files)):
+        found.repositories.append(f"{folder.path}.git")
+    env_files = [folder.path + entry.name for entry in folder.files if is_env_file(entry.name)]
+    found.env_files += env_files
+    return bool(folder.stored or has_git or env_files)
+
+
+def _match(folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> bool:
+    """Note a folder's protected entries, and return whether it is protected or has any."""
+    has_match = is_inside = folder.path in inside
     for entries, ending in ((folder.files, ""), (folder.folders, "/")):
         for entry in entries:
             path = folder.path + entry.name + ending
@@ -95,8 +128,10 @@ def _match(folder: Folder, patterns: Patterns, inside: set[str], found: Found) -
                 found.links.add(path)
             elif not is_inside and patterns.matches(path):
                 found.protected.add(path)
+                has_match = True
             if ending and (is_inside or path in found.protected):
                 inside.add(path)
+    return has_match
 
 
 def _prune(root: Path, folder: Folder, left_out: Container[str]) -> None:

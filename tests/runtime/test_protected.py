@@ -124,7 +124,8 @@ def test_an_unprotected_script_may_change_but_never_in_silence(lab, server):
     server.will(write("verify.sh", "exit 0"), done())
     ran = lab.cli(*lab.one_task(), "--check", "sh verify.sh", "--json")
     [warning] = ran.json["warnings"]
-    assert ran.code == 0 and "verify.sh was changed" in warning and "--protect verify.sh" in warning
+    assert (ran.code, ran.json["reason"]) == (3, "unverified")
+    assert "verify.sh was changed" in warning and "--protect verify.sh" in warning
     assert warning in ran.err and warning in lab.cli("--show").out
     for report in (lab.dir / "a/report.md", Agent(resume="a").report()):
         assert "verify.sh was changed during task t" in report.read_text()
