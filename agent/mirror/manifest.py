@@ -17,6 +17,7 @@ from pydantic import AwareDatetime, ValidationError
 
 from agent.mirror.bucket import Bucket
 from agent.state.base import FORMAT_VERSION, Frozen
+from agent.state.next_run import NextRun
 from agent.state.versions import refuse_newer, stated_version
 from agent.store.catalog import Summary
 from agent.store.layout import Home
@@ -60,6 +61,7 @@ class Manifest(Frozen):
     checkpoint: str | None  # a blob
     segments: dict[str, tuple[str, ...]]  # each file's blobs, in order
     older: str | None = None  # the blob of an Index, with the segments before these
+    next_run: NextRun | None = None  # formats 1 and 2 lack it
 
     @property
     def blobs(self) -> set[str]:

@@ -22,6 +22,7 @@ from agent.mirror.manifest import Index, Latest, Manifest, Owner, Remote, digest
 from agent.output_files import PACKED
 from agent.state.base import FORMAT_VERSION
 from agent.state.model import AgentState
+from agent.state.next_run import next_run
 from agent.state.queries import live_jobs
 from agent.store.catalog import summary_of
 from agent.store.layout import Home
@@ -96,6 +97,7 @@ class Uploader:
             nonce=state.identity.nonce,
             end=end,
             summary=summary_of(self._home, Loaded(state)),
+            next_run=next_run(state),
             checkpoint=self._send_checkpoint(end, earlier, known),
             segments=self._send_segments(end, earlier, known),
             older=earlier.older if earlier else None,

@@ -19,9 +19,8 @@ from agent.settings import Settings
 from agent.state.next_run import BY_A_WORKER
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
-from agent.tools.shared_files import load_shared_tools
 from agent.tools.toolbox import toolbox
-from agent.tools.user_files import load_tools
+from agent.tools.user_files import load_tools, modules_of_a_run
 
 if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
@@ -32,12 +31,7 @@ IMPORT_SECONDS = 120
 async def tools_of(
     setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest
 ) -> OfferedTools:
-    own = []
-    for path in setup.tool_files:
-        if setup.role in BY_A_WORKER:
-            own += await _load_beside_others(path, stop)
-        else:  # on the loop, as a file's module-level code may need one for its async tools
-            own += load_tools(path)
+    own = await _load_files(setup, held, stop) if setup.tool_files else []
     own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
     offered = OfferedTools(setup.options.without)
     is_served = setup.servers and setup.choice
@@ -55,10 +49,21 @@ async def tools_of(
     return offered
 
 
-async def _load_beside_others(path: Path, stop: StopRequest) -> list[Tool]:
+async def _load_files(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> list[Tool]:
+    tools, in_a_worker = [], setup.role in BY_A_WORKER
+    key = held.enter_context(modules_of_a_run(setup.tool_files, in_a_worker=in_a_worker))
+    for path in setup.tool_files:
+        if in_a_worker:
+            tools += await _load_beside_others(path, key, stop)
+        else:  # on the loop, as a file's module-level code may need one for its async tools
+            tools += load_tools(path, key)
+    return tools
+
+
+async def _load_beside_others(path: Path, key: str, stop: StopRequest) -> list[Tool]:
     """In a thread, so that a file that is slow or hangs holds up no other agent."""
     loading, deadline = (
-        threads.run(partial(load_shared_tools, path)),
+        threads.run(partial(load_tools, path, key)),
         time.monotonic() + IMPORT_SECONDS,
     )
     try:

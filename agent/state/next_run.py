@@ -24,11 +24,15 @@ class NextRun(Frozen):
     at: datetime | None = None
     polls: bool = False  # it waits for what gives no time, such as a command or a provider
     on_temporal: bool = False
+    temporal_queue: str | None = None
     progress: int = 0  # rises with each model call and command
 
     @property
     def is_planned(self) -> bool:
         return self.polls or self.at is not None
+
+    def is_on(self, queue: str) -> bool:
+        return self.on_temporal and self.temporal_queue in (queue, None)
 
     def is_due(self, now: datetime) -> bool:
         return self.polls or (self.at is not None and self.at <= now)
@@ -36,7 +40,8 @@ class NextRun(Frozen):
 
 def next_run(state: AgentState, unread: Sequence[ev.Event] = ()) -> NextRun:
     stop, progress = state.stop, state.usage.steps + state.jobs_made
-    never = NextRun(on_temporal=state.options.temporal is not None, progress=progress)
+    on_temporal, queue = state.options.temporal is not None, state.options.temporal_queue
+    never = NextRun(on_temporal=on_temporal, temporal_queue=queue, progress=progress)
     if stop is None or stop.status == "crashed" or stop == QUEUED:
         return replace(never, at=state.updated_at)
     has_a_skip = any(isinstance(message, ev.TaskSkipped) for message in unread)

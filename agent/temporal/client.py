@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from importlib.util import find_spec
@@ -59,6 +59,17 @@ async def wake(client: "Client", id: str, queue: str, settings: Settings) -> Non
         await client.start_workflow(
             NAME, Schedule(id), id=f"{queue}/{id}", task_queue=queue, start_signal=SIGNAL
         )
+
+
+async def ensure_workflow(client: "Client", id: str, queue: str, settings: Settings) -> None:
+    """Start the agent's workflow if none is running, and leave a running one undisturbed."""
+    from temporalio.exceptions import WorkflowAlreadyStartedError
+
+    from agent.temporal.workflow import NAME, Schedule
+
+    async with reaching(client.service_client.config.target_host, settings):
+        with suppress(WorkflowAlreadyStartedError):
+            await client.start_workflow(NAME, Schedule(id), id=f"{queue}/{id}", task_queue=queue)
 
 
 @asynccontextmanager

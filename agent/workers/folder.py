@@ -14,7 +14,6 @@ from typing import Any
 from agent import threads
 from agent.errors import UsageError
 from agent.state.next_run import NextRun
-from agent.stopping import StopRequest
 from agent.store.backoff import Backoff, read_backoff
 from agent.store.catalog import next_run_in_store
 from agent.store.changes import ChangeReader
@@ -130,7 +129,7 @@ class FolderScheduler:
         pacing, look = self._pacing.get(name, Pacing()), await threads.run(partial(_look, home))
         # Another worker may have been quicker.
         if look and (due := pacing.due(*look)) is not None and due <= began:
-            await self._runner.run(name, StopRequest(self._others_wait))
+            await self._runner.run(name, self._others_wait)
             if look := await threads.run(partial(_look, home)):
                 self._pacing[name] = pacing.after(began, time.time(), look[0])
 

@@ -13,21 +13,21 @@ from temporalio.client import Client
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
 from agent import threads
-from agent.errors import Pause
+from agent.errors import Pause, UsageError
 from agent.mirror.bucket import Bucket, UnreachableError, must_reach
 from agent.state.next_run import NextRun
-from agent.stopping import StopRequest
 from agent.store.backoff import Backoff, read_backoff
 from agent.store.catalog import next_run_in_store
 from agent.store.layout import Home, is_id
-from agent.temporal.client import connect, reaching, wake
-from agent.temporal.waking import notes
+from agent.temporal.client import connect, ensure_workflow, reaching, wake
+from agent.temporal.waking import needing_a_workflow, notes
 from agent.temporal.workflow import ACTIVITY, AgentWorkflow, Schedule
 from agent.workers.pacing import Pacing
 from agent.workers.runner import Runner
 
 HEARTBEAT_SECONDS = 2
 NOTES_SECONDS = 5
+RECONCILE_SECONDS = 3600  # between two checks that every agent has its workflow
 MISSING_SECONDS = 86_400  # for which a workflow looks for an agent that no worker can find
 
 
@@ -70,10 +70,11 @@ class TemporalScheduler:
         await self._check(client)
         return client
 
-    async def _check(self, client: Client) -> None:
+    async def _check(self, client: Client) -> str:
+        """Return the namespace's id, which changes when the server loses its data."""
         async with reaching(self._address, self._settings):
             request = DescribeNamespaceRequest(namespace=client.namespace)
-            await client.workflow_service.describe_namespace(request)
+            return (await client.workflow_service.describe_namespace(request)).namespace_info.id
 
     @activity.defn(name=ACTIVITY)
     async def _run_agent(self, schedule: Schedule) -> Schedule:
@@ -98,7 +99,7 @@ class TemporalScheduler:
         def others_wait() -> bool:
             return is_cancelled or len(runner.running) >= runner.concurrency
 
-        run = asyncio.create_task(runner.run(id, StopRequest(others_wait)))
+        run = asyncio.create_task(runner.run(id, others_wait))
         while not run.done():
             activity.heartbeat()
             try:
@@ -108,20 +109,36 @@ class TemporalScheduler:
         return run.result()
 
     async def _watch(self, client: Client) -> None:
-        """Report an outage of the server, and hand over the wake-ups that others could not send."""
-        is_down = False
+        """Report an outage of the server, and give it what it has missed or lost."""
+        is_down, known, reconcile_at = False, None, 0.0
         while True:
             try:
-                await self._check(client)
+                namespace = await self._check(client)
+                if is_down or namespace != known:
+                    known, reconcile_at = namespace, 0
                 if is_down:
                     await self._runner.notice("Temporal answers again.")
                 is_down = False
                 await self._hand_over_notes(client)
+                if time.monotonic() >= reconcile_at and await self._reconcile(client):
+                    reconcile_at = time.monotonic() + RECONCILE_SECONDS
             except Pause as pause:
                 if not is_down:
                     await self._runner.notice(f"{pause} The worker keeps trying.")
                 is_down = True
             await asyncio.sleep(NOTES_SECONDS)
+
+    async def _reconcile(self, client: Client) -> bool:
+        """Start the workflows that are missing. False if the agents could not be listed."""
+        queue = self._settings.stayer_temporal_queue
+        listing = partial(needing_a_workflow, self._runner.dir, self._bucket, queue)
+        try:
+            ids = await threads.run(listing)
+        except (UnreachableError, UsageError, OSError):
+            return False
+        for id in ids:
+            await ensure_workflow(client, id, queue, self._settings)
+        return True
 
     async def _hand_over_notes(self, client: Client) -> None:
         with suppress(UnreachableError, OSError):  # a note stays until it is delivered

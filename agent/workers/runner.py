@@ -30,6 +30,7 @@ from agent.store.catalog import user_of
 from agent.store.layout import Home
 from agent.tools.containment import describe, start_contained
 from agent.tools.invoke import invoke
+from agent.workers.quarantine import Quarantine
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
 _NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
@@ -54,6 +55,7 @@ class Runner:
 
     def __post_init__(self) -> None:
         self._backends = replace(Agent._backends, backoffs=SharedBackoffs(SharedBackoff))
+        self._quarantine = Quarantine()
         self._last_reported: dict[str, str] = {}  # of agents that could not be opened
 
     def drain(self) -> None:
@@ -62,13 +64,15 @@ class Runner:
         for stop in self.running.copy():
             stop.by_worker(DRAIN_SECONDS if self.signals == 1 else 0)
 
-    async def run(self, id: str, stop: StopRequest) -> bool:
+    async def run(self, id: str, others_wait: Callable[[], bool]) -> bool:
         """Returns whether the local copy now shows how the agent stands."""
-        self.running.add(stop)
+        home, quarantine = Home(self.dir, id), self._quarantine
+        self.running.add(stop := StopRequest(lambda: quarantine.is_waited_for or others_wait()))
         try:
-            if self.signals:
-                return False
-            return await self._run(Home(self.dir, id), stop)
+            backoff = await threads.run_io(partial(read_backoff, home))
+            crashes = 0 if backoff.holds(datetime.now(UTC)) else backoff.crashes
+            async with quarantine.admitted(crashes, stop):
+                return not self.signals and await self._run(home, stop)
         finally:
             self.running.remove(stop)
 
