@@ -39,7 +39,7 @@ def test_a_script_mended_halfway_redoes_only_what_it_had_spoilt(lab, run):
     assert "2 items of sim (sim.sh has changed)" in lab.cli("--resume", "--dry-run").out
     assert lab.stored() == before
     ran = lab.cli("--resume", "--max-jobs", "99")
-    assert ran.code == 0 and "--redo a @stale" in ran.err
+    assert ran.code == 3 and "--redo a @stale" in ran.err
     assert lab.ledger() == ["other", "old a", "old b", "new c", "sum"]
 
     before = lab.stored()
@@ -59,6 +59,7 @@ def test_a_changed_command_is_named_and_not_redone_unasked(lab, run):
     assert stale(outcome) == {
         **dict.fromkeys(["sim:a", "sim:b", "sim:c"], "its command has changed"),
         "sum": "it depends on sim",
+        "new": "it depends on sum",
     }
     for line in ("added new.", "removed other.", "changed run of sim."):
         assert f"Plan: {line}" in lab.said()
@@ -179,7 +180,7 @@ def test_a_mended_sweep_that_is_denied_does_not_run(lab, run):
     [asked] = run(sweep | {"run": "echo mended >> ledger"}, yes=False).requests
     assert "Run 2 commands" in asked["question"]
     Agent(resume="a").deny()
-    assert {task["status"] for task in lab.resume().tasks} == {"skipped"} and lab.ledger() == []
+    assert lab.resume().status == "failed" and lab.ledger() == []
 
 
 def test_a_stopped_command_is_not_stale_once_it_has_run_on_its_new_inputs(lab, run):
@@ -211,8 +212,9 @@ def test_the_cut_off_members_of_a_sweep_are_ruled_on_together_or_alone(lab):
     first = asked.json["requests"][0]
     Agent(resume="a").deny(request=first["number"])
     assert "2 commands of s" in Agent(resume="a").approve()
-    skipped = [task["id"] for task in lab.resume().tasks if task["status"] == "skipped"]
-    assert skipped == [first["task_id"]] and len(lab.ledger()) == 5
+    members = [task for task in lab.resume().tasks if task["parent"]]
+    denied = [task["id"] for task in members if task["status"] == "failed"]
+    assert denied == [first["task_id"]] and len(lab.ledger()) == 5
 
 
 @pytest.mark.slow

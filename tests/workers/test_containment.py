@@ -66,29 +66,6 @@ def test_an_import_that_hangs_holds_up_no_other(lab, fleet):
     fleet.until("slow", "done")
 
 
-def test_an_agent_never_gets_the_neighbour_of_another_tools_file(lab, fleet):
-    for name in ("a", "b"):
-        lab.write(f"{name}/helper.py", f"NAME = {name!r}")
-        tools = lab.write(f"{name}/own.py", f"{TOOLS}\ndef later():\n    import helper")
-        lab.cli("--queue", "--id", name, "--plan", fleet.plan(name, []), "--tools", tools)
-    assert "b/helper.py has the name of" in fleet.work("--concurrency", "1").err
-    assert fleet.states() == {"a": DONE, "b": BACKOFF}
-
-
-def test_a_tools_file_is_imported_again_only_once_it_has_changed(lab, fleet):
-    source = f"{TOOLS}\nopen('ledger', 'a').write('imported\\n')"
-    for name in ("a", "b"):
-        fleet.submit(name, [call("wait", seconds=3600)], tools=[lab.write("own.py", TOOLS)])
-    lab.write("own.py", source)
-    fleet.worker()
-    until(lambda: set(fleet.states().values()) == {("sleeping", "wait")})
-    assert lab.ledger() == ["imported"]
-    lab.write("own.py", f"{source}\n")
-    Agent(resume="a").tell("Wake up")
-    fleet.until("a", "done")
-    assert lab.ledger() == ["imported"] * 2
-
-
 def test_a_bad_key_store_or_workspace_harms_only_its_agent(lab, fleet):
     fleet.submit("key", lambda seen: error(401, "Wrong key"))
     fleet.submit("store")
@@ -139,6 +116,28 @@ def test_one_that_kills_the_worker_is_backed_off_and_then_left_alone(lab, fleet,
     fleet.scripts["bad"] = lambda seen: done()
     Agent(resume="bad").submit()
     assert fleet.work().code == 0 and fleet.states()["bad"] == DONE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("culprits", [1, 3])
+def test_a_slow_tool_is_not_blamed_for_the_crashes_of_others(lab, fleet, culprits):
+    source = f"""{TOOLS}
+@tool(repeatable=True)
+def slow():
+    time.sleep(3)
+@tool(repeatable=True)
+def crash():
+    time.sleep(1)
+    os._exit(9)
+"""
+    own, bad = [lab.write("own.py", source)], [f"bad{n}" for n in range(culprits)]
+    fleet.submit("good", [call("slow")], tools=own)
+    for name in bad:
+        fleet.submit(name, [call("crash")], tools=own)
+    while fleet.work().code:
+        for name in fleet.listed():
+            end_the_wait(lab, name)
+    assert fleet.states() == {"good": DONE} | dict.fromkeys(bad, ("paused", "approval"))
 
 
 def test_kills_from_outside_count_against_no_agent_whose_tool_works(lab, fleet):

@@ -210,6 +210,39 @@ def test_a_missing_extra_names_its_install_command(lab, monkeypatch):
         assert ran.code == 2 and "pip install '.[temporal]'" in ran.err and not lab.dir.exists()
 
 
+@pytest.mark.parametrize("is_mirrored", [False, True])
+@pytest.mark.parametrize("stays_up", [False, True])
+def test_agents_outlast_a_server_that_loses_its_data(
+    lab, fleet, monkeypatch, is_mirrored, stays_up
+):
+    where = {"mirror": lab.scratch / "mirror"} if is_mirrored else {}
+    flags = ("--mirror", where["mirror"], "--dir", lab.scratch / "worker") if is_mirrored else ()
+    with closing(Temporal(lab.scratch).prepare(monkeypatch)) as temporal:
+        given = where | {"temporal": temporal.address}
+        fleet.submit("answered", [call("gated", text="A")], **given)
+        fleet.submit("asleep", [call("wait", seconds=15), call("mark", text="B")], **given)
+        fleet.submit("stopped", [call("wait", seconds=15), call("mark", text="C")], **given)
+        fleet.agent("not-temporals", [call("mark", text="D")], **where).submit()
+        worker = fleet.worker("--temporal", temporal.address, *flags)
+        fleet.until("answered", "approval", **where)
+        fleet.until("asleep", "wait", **where)
+        assert lab.cli("--stop", "stopped").code == 0
+        worker.signal(signal.SIGSTOP) if stays_up else worker.signal(signal.SIGTERM).finish()
+        fleet.submit("queued", [call("mark", text="E")], **given)
+        Agent(resume="answered").approve()
+        temporal.close()
+        for file in lab.scratch.glob("temporal.db*"):
+            file.unlink()
+        if stays_up:
+            worker.signal(signal.SIGCONT)
+        temporal.boot()
+        if not stays_up:
+            fleet.worker("--temporal", temporal.address, *flags)
+        for name in ("answered", "asleep", "queued"):
+            fleet.until(name, "done", **where)
+    assert sorted(lab.ledger()) == ["A", "B", "E"]
+
+
 def test_a_schedule_gets_past_the_limit_on_history(lab, fleet, monkeypatch):
     limit = 100  # a server's own is 51,200, which benchmarks/workers.py passes
     limits = (f"limit.historyCount.error={limit}", "limit.historyCount.suggestContinueAsNew=50")
