@@ -16,7 +16,7 @@ import threading
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib.abc import Loader
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -96,7 +96,7 @@ def _drop_unused() -> None:
     for folder in _added.difference(*_folders.values()):
         _added.remove(folder)
         sys.path_importer_cache.pop(folder, None)
-        if folder in sys.path:
+        while folder in sys.path:  # a tools file may have added it again
             sys.path.remove(folder)
 
 
@@ -119,8 +119,8 @@ def _places(spec: ModuleSpec) -> set[Path]:
     return {Path(one).resolve() for one in spec.submodule_search_locations or [spec.origin or ""]}
 
 
-def _builtins_for(package: str, folder: str) -> dict[str, Any]:
-    """Return builtins with which `import helper` gives this package's own `helper`."""
+def _builtins_for(prefix: str, folder: str) -> dict[str, Any]:
+    """Return builtins with which `import helper` gives the module `helper` under this prefix."""
 
     @cache
     def is_own(name: str) -> bool:
@@ -132,10 +132,18 @@ def _builtins_for(package: str, folder: str) -> dict[str, Any]:
         top = name.partition(".")[0]
         # C code, such as pickle's, passes an empty list, and then looks for the plain name.
         if level or fromlist == [] or not is_own(top):
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{package}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{package}.{top}"]
+            module = builtins.__import__(name, globals, locals, fromlist, level)
+            return own_importlib if module is importlib and fromlist != [] else module
+        module = builtins.__import__(prefix + name, globals, locals, fromlist)
+        return module if fromlist else sys.modules[prefix + top]
 
+    def import_module(name: str, package: str | None = None) -> ModuleType:
+        is_relative = name.startswith(".")
+        own = prefix if not is_relative and is_own(name.partition(".")[0]) else ""
+        return importlib.import_module(own + name, package)
+
+    own_importlib = ModuleType("importlib")
+    vars(own_importlib).update(import_module=import_module, __getattr__=partial(getattr, importlib))
     return vars(builtins) | {"__import__": import_own}
 
 
@@ -157,7 +165,7 @@ class _Loader(SourceFileLoader):
 
 class _PackageLoader(Loader):
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = _builtins_for(module.__name__, module.__path__[0])
+        vars(module)["__builtins__"] = _builtins_for(f"{module.__name__}.", module.__path__[0])
 
 
 class _Finder:

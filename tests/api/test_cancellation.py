@@ -1,4 +1,4 @@
-"""Cancel at each turn of the event loop: once, as asyncio does, and at every await, as anyio does."""
+"""Cancel work at each step: once, as asyncio does, or again at every await, as anyio does."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -6,8 +6,10 @@ from contextlib import aclosing, suppress
 import anyio
 import pytest
 from lab import TOOLS
+from scripted import Say, call
 
 from agent import Agent, Worker, threads
+from agent.chat.open_turn import OpenTurn
 from agent.store.layout import Home
 from agent.store.lease import holder_of
 from agent.testing import ScriptedModel
@@ -97,8 +99,6 @@ def test_a_cancelled_run_frees_its_lease(lab, cancelled_at, method, stride):
 @pytest.mark.parametrize("how", HOWS[:2])
 @pytest.mark.parametrize("form", ["achat", "stream", "reply"])
 def test_a_cancelled_turn_never_pays_twice(lab, server, cancelled_at, form, how):
-    from scripted import Say, call
-
     def reply(seen):
         if not seen.body.get("tools"):
             return Say('{"facts": []}')
@@ -126,8 +126,6 @@ def test_a_cancelled_turn_never_pays_twice(lab, server, cancelled_at, form, how)
 
 @pytest.mark.parametrize("how", HOWS)
 def test_a_cancellation_as_a_turn_ends_loses_neither_the_reply_nor_itself(lab, monkeypatch, how):
-    from agent.chat.open_turn import OpenTurn
-
     async def caller():
         loop, discard = asyncio.get_running_loop(), OpenTurn.discard
         with suppress(TimeoutError), anyio.CancelScope() as scope:
@@ -172,16 +170,12 @@ def test_an_anyio_scope_drains_a_worker_without_cutting_its_tools_off(lab):
         return "finished"
 
     async def main():
-        with scope:
-            await Worker(model=model, tools=[slow]).arun()
-
-    async def with_a_scope():
         nonlocal scope
-        scope = anyio.CancelScope()
-        await main()
+        with anyio.CancelScope() as scope:
+            await Worker(model=model, tools=[slow]).arun()
 
     scope, model = None, ScriptedModel([("slow", {})])
     Agent("G", id="a", model=model, tools=[slow]).submit()
-    asyncio.run(with_a_scope())
+    asyncio.run(main())
     assert lab.state()["transcript"][-1]["content"] == "finished"
     assert Agent.list()[0].reason == "queued" and not holder_of(Home(lab.dir, "a"))

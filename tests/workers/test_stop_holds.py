@@ -10,14 +10,13 @@ from agent import Agent, Pause, Worker
 TICK = {"id": "t", "run": "echo tick >> ledger"}
 
 
-@pytest.mark.parametrize("then", ["tell", "redo", "undo"])
+@pytest.mark.parametrize("then", ["show", "redo", "undo"])
 def test_it_holds_against_the_line_that_made_the_agent(lab, clock, then):
     def agent():
-        return Agent(id="a", plan=lab.plan(TICK, "Think"), provider="mock", mock_delay=0, **line)
+        return Agent(id="a", plan=lab.plan(TICK), every="1h", no_wait=True)
 
-    line = {"every": "1h", "no_wait": True}
     assert agent().run().exit_code == 75 and Agent(resume="a").stop()
-    getattr(Agent(resume="a"), then)(*{"tell": ["More"], "redo": ["t"], "undo": []}[then])
+    getattr(Agent(resume="a"), then)(*["t"] * (then == "redo"))
     clock.time = clock.time.replace(year=clock.time.year + 1)
     before = lab.stored(), lab.ledger()
     held = agent().run()

@@ -14,9 +14,11 @@ from agent import Agent, Worker
 from agent.testing import ScriptedModel
 
 CART = """
-import basket, shop.till
+import importlib.util, shop.till
+from importlib import import_module
 from agent import tool
-OWN = []
+OWN, basket = [], import_module("basket")
+assert importlib.util.find_spec and basket is __import__("basket")
 
 @tool
 def add(item: str):
@@ -91,7 +93,7 @@ def test_pools_and_old_pickles_work_with_a_runs_own_modules(lab, fleet, method):
         def work():
             with multiprocessing.get_context("{method}").Pool(1) as pool:
                 [back] = pool.map(weigh, [Sample()])
-            return [isinstance(back, Sample), pickle.loads(b"csample\\\\nSample\\\\n.").mass]
+            return [isinstance(back, Sample), pickle.loads(b"csample\\nSample\\n.").mass]
     """
     for name in ("a", "b"):
         fleet.submit(name, [call("work")], tools=[lab.write("own/pool.py", source)])
@@ -107,7 +109,8 @@ def test_a_module_of_the_program_itself_stays_shared(lab, cart, monkeypatch):
         from agent.testing import ScriptedModel
 
         for name in ("ann", "bob", "cy"):
-            model = ScriptedModel([("add", {"item": name}), ("mark_task_complete", {"result": "r"})])
+            calls = [("add", {"item": name}), ("mark_task_complete", {"result": "r"})]
+            model = ScriptedModel(calls)
             Agent("Shop", model=model, tools="own/cart.py").run()
         print(model.requests[-1]["messages"][-1]["content"])
     """
