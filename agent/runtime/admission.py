@@ -55,12 +55,14 @@ def _after_a_crash(home: Home, state: AgentState, backoff: Backoff, now: datetim
         return backoff.after_crash("Its tools file was being imported.", now)
     if not (running := _running_calls(state)):
         return Backoff()
-    if (latest := max(call.number for call in running)) <= backoff.call:  # it has been counted
+    latest = max(call.number for call in running)
+    repeats = sum(task.attempt.crashes for task in state.tasks.in_progress() if task.attempt)
+    if (latest, repeats) <= (backoff.call, backoff.repeats):  # it has been counted
         return backoff
     if (names := {call.name for call in running}) <= _tools_that_worked(state, backoff.call):
         backoff = Backoff()
     cause = f"Its tool {', '.join(sorted(names))} was running."
-    return replace(backoff.after_crash(cause, now), call=latest)
+    return replace(backoff.after_crash(cause, now), call=latest, repeats=repeats)
 
 
 def _running_calls(state: AgentState) -> list[Call]:

@@ -28,6 +28,7 @@ class Backoff(Frozen):
     errors: int = 0
     crashes: int = 0
     call: int = 0  # the number of the call that the last crash cut off
+    repeats: int = 0  # how often the calls that it cut off had been repeated
 
     @property
     def has_given_up(self) -> bool:

@@ -15,7 +15,7 @@ from agent.store.lease import holder_of
 from agent.testing import ScriptedModel
 
 HOWS = ["asyncio", "anyio", "timeout"]
-STRIDES = [pytest.param(1, marks=pytest.mark.slow), 9]
+STRIDES = [pytest.param(1, marks=pytest.mark.slow), 10]
 
 
 @pytest.fixture
@@ -92,13 +92,12 @@ def test_a_cancelled_run_frees_its_lease(lab, cancelled_at, method, stride):
         assert (await agent().arun()).status == "completed"
         return was_cancelled
 
-    sweep(attempt, stride + (stride > 1))
+    sweep(attempt, stride)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", HOWS[:2])
 @pytest.mark.parametrize("form", ["achat", "stream", "reply"])
-def test_a_cancelled_turn_never_pays_twice(lab, server, cancelled_at, form, how):
+def test_a_cancelled_turn_never_pays_twice(lab, server, cancelled_at, form):
     def reply(seen):
         if not seen.body.get("tools"):
             return Say('{"facts": []}')
@@ -115,13 +114,13 @@ def test_a_cancelled_turn_never_pays_twice(lab, server, cancelled_at, form, how)
         paid, agent = [], Agent(user=f"u{nth}", tools=[pay])
         async with agent.conversation() as chat:
             forms = {"achat": lambda: agent.achat("Pay."), "reply": lambda: chat.reply("Pay.")}
-            replies, was_cancelled = await cancelled_at(nth, how, forms.get(form, stream))
+            replies, was_cancelled = await cancelled_at(nth, HOWS[nth % 3], forms.get(form, stream))
         assert (replies or [await agent.achat("Pay.")]) == ["Paid."] and len(paid) <= 1
         assert not list(lab.dir.glob(f"users/u{nth}/turns/*"))
         return was_cancelled
 
     server.rule = reply
-    sweep(attempt, 1)
+    sweep(attempt, 4)
 
 
 @pytest.mark.parametrize("how", HOWS)

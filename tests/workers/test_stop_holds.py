@@ -6,11 +6,12 @@ import pytest
 from lab import HELD, until
 
 from agent import Agent, Pause, Worker
+from agent.testing import ScriptedModel
 
 TICK = {"id": "t", "run": "echo tick >> ledger"}
 
 
-@pytest.mark.parametrize("then", ["show", "redo", "undo"])
+@pytest.mark.parametrize("then", ["show", "redo"])
 def test_it_holds_against_the_line_that_made_the_agent(lab, clock, then):
     def agent():
         return Agent(id="a", plan=lab.plan(TICK), every="1h", no_wait=True)
@@ -38,6 +39,16 @@ def test_a_signal_alone_does_not_hold(lab, is_stopped):
     assert not is_stopped or lab.cli("--stop", "a").code == 0
     lab.release()
     assert lab.cli("--id", "a").code == (130 if is_stopped else 0)  # as systemd starts it
+
+
+def test_it_outlasts_an_undo_and_a_message(lab):
+    model = ScriptedModel(
+        [("write_file", {"path": "x", "content": "x"}), ("wait", {"seconds": 99})]
+    )
+    assert lab.run("G", id="a", model=model, no_wait=True).status == "sleeping"
+    agent = Agent(resume="a")
+    assert agent.stop() and agent.undo().removed == ("x",) and agent.tell("More") is None
+    assert lab.run(id="a", model=model).reason == "stopped"
 
 
 def test_it_holds_for_an_agent_that_was_waiting_for_a_person(lab):
