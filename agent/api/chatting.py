@@ -75,27 +75,3 @@ async def in_pieces(
             turn.cancel()
             releasing.cancel()
             await threads.uncancelled(asyncio.gather(turn, releasing, return_exceptions=True))
-
-
-async def one_turn(
-    opening: Awaitable["Conversation"],
-    text: str | None,
-    timeout: float | None,
-    on_text: OnText | None = None,
-) -> str:
-    async with await opening as conversation:
-        return await conversation.reply(text, on_text, timeout=timeout, update_memory=True)
-
-
-async def streamed(turn: Callable[[OnText], Coroutine[Any, Any, str]]) -> AsyncGenerator[str, None]:
-    """Closing it cancels the turn."""
-    pieces: asyncio.Queue[str | None] = asyncio.Queue()
-    task = asyncio.create_task(turn(pieces.put_nowait))
-    task.add_done_callback(lambda _: pieces.put_nowait(None))
-    try:
-        while (piece := await pieces.get()) is not None:
-            yield piece
-        task.result()
-    finally:
-        task.cancel()
-        await threads.uncancelled(asyncio.gather(task, return_exceptions=True))

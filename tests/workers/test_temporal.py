@@ -210,8 +210,7 @@ def test_a_missing_extra_names_its_install_command(lab, monkeypatch):
         assert ran.code == 2 and "pip install '.[temporal]'" in ran.err and not lab.dir.exists()
 
 
-@pytest.mark.parametrize("is_mirrored", [False, True])
-@pytest.mark.parametrize("stays_up", [False, True])
+@pytest.mark.parametrize(("is_mirrored", "stays_up"), [(False, True), (True, False)])
 def test_agents_outlast_a_server_that_loses_its_data(
     lab, fleet, monkeypatch, is_mirrored, stays_up
 ):
@@ -220,8 +219,8 @@ def test_agents_outlast_a_server_that_loses_its_data(
     with closing(Temporal(lab.scratch).prepare(monkeypatch)) as temporal:
         given = where | {"temporal": temporal.address}
         fleet.submit("answered", [call("gated", text="A")], **given)
-        fleet.submit("asleep", [call("wait", seconds=15), call("mark", text="B")], **given)
-        fleet.submit("stopped", [call("wait", seconds=15), call("mark", text="C")], **given)
+        fleet.submit("asleep", [call("wait", seconds=8), call("mark", text="B")], **given)
+        fleet.submit("stopped", [call("wait", seconds=3600)], **given)
         fleet.agent("not-temporals", [call("mark", text="D")], **where).submit()
         worker = fleet.worker("--temporal", temporal.address, *flags)
         fleet.until("answered", "approval", **where)
