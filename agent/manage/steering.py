@@ -32,6 +32,7 @@ from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
 from agent.store.lease import holder_of, live_holder
 from agent.store.recovery import Loaded
+from agent.tools.masks import exempt_what_is_stored
 
 MOST_CHARACTERS = 20_000
 STOP_SECONDS = 10
@@ -180,6 +181,7 @@ class RemoteControl:
         sent = Inbox(self.home, self.disk).waiting()  # first, since a run journals and then deletes
         state = must_load(self.home).state
         self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
+        exempt_what_is_stored(state, self.cleaner)  # an answer quotes its request
         return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 
     def _deliver(self, state: AgentState) -> None:

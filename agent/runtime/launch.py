@@ -80,7 +80,8 @@ class Launch:
                 stop = paused(Pause("mirror", behind))
             return stop, opened, state
         except UsageError as error:  # it may quote a tools file's error, with a workspace's secret
-            raise UsageError(self._cleaner.text(str(error))) from None
+            error.args = (self._cleaner.text(str(error)),)
+            raise error from None
         except Pause as pause:
             stop = paused(pause)
         except Interrupted:

@@ -46,6 +46,7 @@ class Worker:
         temporal: str | None = None,
         mirror: PathLike | None = None,
         no_wait: bool = False,
+        trust: bool = False,
         on_outcome: Callable[[Outcome], object] | None = None,
         on_notice: Callable[[str], object] | None = None,
     ) -> None:
@@ -62,7 +63,8 @@ class Worker:
             raise UsageError("A worker's mirror needs temporal. An agent remembers its own.")
         if no_wait and self._temporal:
             raise UsageError("no_wait (--no-wait) does not go with temporal.")
-        config = Agent(dir=dir, model=model, notify=notify, mirror=mirror)._config
+        config = Agent(dir=dir, model=model, notify=notify, mirror=mirror, trust=trust)._config
+        config.settings.check_trust()
         if config.notify:
             Notifier(config.notify)  # a wrong URL would hold back every agent
         self._no_wait = no_wait
@@ -74,7 +76,7 @@ class Worker:
             "temporal" if self._temporal else "worker",
             concurrency,
             config.settings,
-            keywords | {"mirror": self._mirror},
+            keywords | {"mirror": self._mirror, "trust": trust},
             per_agent,
             on_outcome,
             on_notice,
