@@ -81,7 +81,7 @@ def test_an_agent_started_on_mock_says_how_to_switch(lab, server):
     assert "--provider" in lab.cli("--resume", "--max-steps", "2").err.splitlines()[-1]
     assert server.requests == []
     server.rule = done()
-    assert lab.resume(provider="openai", max_steps=99).status == "completed"
+    assert lab.resume(provider="openai", max_steps=99, review=0).status == "completed"
     assert "Changed provider: mock -> openai" in lab.said()
 
 
