@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agent.protection.digests import content_digest
 from agent.protection.walk import walk
+from agent.store.ownership import is_stored
 from agent.tools.workspace import Workspace
 
 MISSING = "missing-missing"
@@ -75,10 +76,11 @@ def _matches(root: Path, pattern: str) -> Iterator[str]:
     """Expand a glob. The walk expands `**`, since `glob` goes round and round a loop of links."""
     head, deep, _ = f"/{pattern}/".partition("/**/")
     if not deep:
-        yield from glob.glob(pattern, root_dir=root)
+        names = glob.glob(pattern, root_dir=root)
+        yield from (name for name in names if not is_stored(*os.path.split(root / name)))
         return
     rest = pattern[len(head) + 3 :]
-    for start in glob.glob(f"{head[1:]}/", root_dir=root) if head else [""]:
+    for start in glob.glob(head[1:] or "/", root_dir=root) if head else [""]:
         if start and not rest:
             yield start
         for folder in walk(root, start, follow_links=True):

@@ -23,7 +23,7 @@ from agent.store.ownership import (
     stored_names,
 )
 
-MOST_RECHECKED = 50  # entries, when looking for a user's files in a folder that had none
+MOST_RECHECKED = 1000  # entries; a larger folder keeps its `*` without being looked through
 _EVERYTHING = b"*\n"
 _OF_A_USER = "memory.json history.jsonl index.sqlite* forgetting.json next.jsonl lock turns damaged"
 _SHARED = (WORKERS, ".fork-*", ".*.json.????????.tmp", "*.undone/", "*.undone-[0-9]*/")
@@ -44,7 +44,7 @@ def keep_from_git(dir: Path, workspace: Path, id: str | None = None) -> None:
             _append(found[0], _lines(dir, id, found[1]))
     elif is_own and text != _EVERYTHING:
         _append(file, _lines(dir, id))
-    elif is_project or _holds_other_files(dir, MOST_RECHECKED if exists else None):
+    elif is_project or (_has_gained_other_files(dir) if exists else _holds_other_files(dir)):
         Disk().replace(file, [_joined([f"/{IGNORE_FILE}", *_lines(dir, id)])])
     elif not exists:
         Disk().replace(file, [_EVERYTHING])
@@ -70,9 +70,17 @@ def _is_in_use(dir: Path) -> bool:
         return any(one.name != IGNORE_FILE and is_stored(str(dir), one.name) for one in listing)
 
 
-def _holds_other_files(dir: Path, most: int | None) -> bool:
+def _holds_other_files(dir: Path) -> bool:
+    return not all(_is_own(dir, path.name) for path in dir.iterdir())
+
+
+def _has_gained_other_files(dir: Path) -> bool:
+    """Every run asks this, so a folder with a checkpoint beside it passes for an agent's."""
     with os.scandir(dir) as listing:
-        return not all(_is_own(dir, entry.name) for entry in islice(listing, most))
+        names = {entry.name for entry in islice(listing, MOST_RECHECKED + 1)}
+    agents = {name for name in names if f"{name}.json" in names}
+    others = (name for name in names if owner_of(name) not in agents)
+    return len(names) <= MOST_RECHECKED and not all(_is_own(dir, name) for name in others)
 
 
 def _is_own(dir: Path, name: str) -> bool:

@@ -133,7 +133,9 @@ def marks_a_store(dir: str, name: str) -> bool:
     if os.access(f"{folder}/manifests", os.F_OK):
         manifests = Path(folder).glob("manifests/0*.json")
         return any(stated_version(start_of(one)) for one in manifests)
-    return os.access(f"{folder}/journal/head.json", os.F_OK)
+    if os.access(head := f"{folder}/journal/head.json", os.F_OK):  # it is empty at the very start
+        return bool(stated_version(start_of(Path(head)))) or _is_private(Path(head))
+    return False
 
 
 def is_own_ignore_file(path: Path) -> bool:

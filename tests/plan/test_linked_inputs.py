@@ -40,3 +40,9 @@ def test_a_digest_from_before_links_were_followed_still_holds(lab, linked):
     assert stale() == []
     lab.write("raw/notes.txt", "other")
     assert stale() == ["fit"]
+
+
+@pytest.mark.parametrize("pattern", [".", "**/*.json"])
+def test_the_agents_own_files_are_no_input(lab, pattern):
+    plan = lab.plan({"id": "fit", "run": "true", "inputs": [pattern]})
+    assert lab.run(id="a", plan=plan).exit_code == 0 and stale() == []
