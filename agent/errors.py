@@ -24,7 +24,6 @@ PauseReason = Literal[
     "held",
     "protected",
     "unverified",
-    "sandbox",
     "workspace",
     "loop",
     "timeout",

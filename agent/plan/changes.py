@@ -1,6 +1,5 @@
 """What has changed since the last run: in the plan file, and in what finished tasks depend on."""
 
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -31,10 +30,10 @@ def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
         events.append(ev.PlanRead(source=plan.source, tasks=plan.tasks))
         lines = list(_differences(state, plan)) if state.plan_source else []
     state = replay(state, events)
-    causes, checksum = ({}, 0) if state.cycle.next_at else _stale(state, root)  # all will be redone
+    found = _stale(state, root)
     known = {task.id: task.stale for task in state.tasks.values() if task.stale}
-    if causes != known or (causes and checksum != state.stale_checksum):
-        events.append(ev.StaleFound(causes=causes, checksum=checksum))
+    if (found.causes, found.changed_inputs) != (known, state.changed_inputs):
+        events.append(found)
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [f"Plan: and {len(lines) - MOST_LINES:,} more changes."]
     return Revision(tuple(events), tuple(lines))
@@ -56,9 +55,16 @@ def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
             yield f"Plan: changed {', '.join(keys)} of {name}."
 
 
-def _stale(state: AgentState, root: Path) -> tuple[dict[str, str], int]:
-    """Each stale task's cause, and a checksum of what those tasks would now run and read."""
+def _stale(state: AgentState, root: Path) -> ev.StaleFound:
+    if state.cycle.next_at:  # the next cycle redoes it all
+        return ev.StaleFound(causes={})
     digest = cache(partial(inputs.digest, root))
+
+    def changed_inputs(task: Task) -> dict[str, str]:
+        names, is_a_models = task.definition.inputs, task.definition.source == "model"
+        pairs = zip(() if task.is_sweep else names, task.read, strict=False)
+        now = ((name, read, digest(name, is_a_models)) for name, read in pairs)
+        return {name: new for name, read, new in now if not inputs.is_same(read, new)}
 
     def own_cause(task: Task) -> str | None:
         old, new = task.definition, task.latest
@@ -72,9 +78,8 @@ def _stale(state: AgentState, root: Path) -> tuple[dict[str, str], int]:
             return "its description has changed"
         if new.inputs != old.inputs:
             return "its list of inputs has changed"
-        for pattern, read in zip(() if task.is_sweep else old.inputs, task.read, strict=False):
-            if not inputs.is_same(read, digest(pattern, old.source == "model")):
-                return f"{pattern} has changed"
+        for pattern in changed_inputs(task):
+            return f"{pattern} has changed"
         for name in old.after if task.turn else ():
             earlier = state.tasks.get(name)
             if earlier and (earlier.turn > task.turn or not earlier.done):
@@ -84,20 +89,18 @@ def _stale(state: AgentState, root: Path) -> tuple[dict[str, str], int]:
     ran = {task.id: task for task in state.tasks.values() if _has_run(task)}
     causes = {name: cause for name, task in ran.items() if (cause := own_cause(task))}
     relisted = {
-        name: f"{file} has changed"
+        name: file
         for name, task in ran.items()
         if name not in causes and task.read and isinstance(file := task.definition.foreach, str)
         if not any(inputs.is_same(read, digest(file)) for read in (*task.read, inputs.MISSING))
     }
-    causes |= relisted
-    changed = [ran[name].latest for name in causes]
-    read = [digest(name, one.source == "model") for one in changed for name in one.inputs]
-    lists = [digest(one.foreach) for one in changed if isinstance(one.foreach, str)]
-    checksum = zlib.crc32(ascii((changed, read, lists)).encode()) if changed else 0
+    changed = {one: new for name in causes for one, new in changed_inputs(ran[name]).items()}
+    changed |= {file: digest(file) for file in relisted.values()}
+    causes |= {name: f"{file} has changed" for name, file in relisted.items()}
     for name, through in downstream(state.tasks, causes, relisted).items() if causes else ():
         if name in ran:
             causes.setdefault(name, f"it depends on {through}")
-    return causes, checksum
+    return ev.StaleFound(causes=causes, changed_inputs=changed)
 
 
 def _has_run(task: Task) -> bool:

@@ -60,7 +60,7 @@ class Loop:
         self._directions, self._polled_at = log.state.directions, time.monotonic()
         self._acted_at: float | None = None  # first, so that every time slice makes progress
         self._is_yielding = False
-        self._inputs_checked_after = log.state.tasks_started  # opening the agent has done so
+        self._inputs_checked_for = log.state.tasks  # opening the agent has done so
         log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
@@ -167,7 +167,7 @@ class Loop:
 
     async def _when_no_task_is_left(self) -> Stop | None:
         state = self._log.state
-        is_checked = self._inputs_checked_after == state.tasks_started
+        is_checked = self._inputs_checked_for is state.tasks
         match action := next_agent_action(state, self._now(), inputs_checked=is_checked):
             case Stop():
                 return action
@@ -179,7 +179,7 @@ class Loop:
                 self._active[_PLANNING] = asyncio.create_task(self._perform(action))
             case CheckInputs():
                 await self._perform(action)
-                self._inputs_checked_after = state.tasks_started
+                self._inputs_checked_for = self._log.state.tasks
             case EndCycle(ending, ended) if self._waiter.no_wait:
                 await self._perform(action)
                 if ending.status == "failed":

@@ -4,7 +4,6 @@ from datetime import datetime
 
 from agent.jobs.runner import is_running
 from agent.runtime.setup import Setup
-from agent.state.doubts import has_stale_doubt
 from agent.state.model import Stop
 from agent.state.next_run import QUEUED
 from agent.state.queries import is_finished
@@ -38,8 +37,8 @@ def unchanged_stop(
         return stop if setup.no_wait and is_asleep else None
     is_reported = is_finished(state) and (home.folder / "report.md").exists()
     still_holds = {
-        "done": is_reported and not has_stale_doubt(state),
-        "unverified": is_reported,
+        "done": is_reported,
+        "unverified": is_reported and not state.watched.script_changes,  # one may be restored
         "task": state.cycle.next_at is None,
         "approval": is_waiting and not attended,
         "question": is_waiting and not attended,

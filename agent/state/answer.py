@@ -71,6 +71,9 @@ def _skips(state: AgentState) -> Iterator[str]:
 def _caveats(state: AgentState) -> Iterator[str]:
     if state.recovery.output_asked and lacks_its_output(state) and is_finished(state):
         yield "There is no typed result: the task that was to give it was skipped."
+    stale = dict.fromkeys(t.parent or t.id for t in state.tasks.values() if t.stale and t.done)
+    if stale:
+        yield f"These results are out of date: {some_of(stale)}."
     answering = answering_task(state)
     if answering and answering.unchecked:
         yield f"The answer could not be checked: {answering.unchecked}."

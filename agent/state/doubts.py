@@ -11,12 +11,8 @@ from agent.state.words import some_of
 
 def doubts_of(state: AgentState) -> list[str]:
     """Those that the person has not accepted, for an agent whose tasks are all done."""
-    found = (*_scripts(state), *_review(state), *_hidden_failures(state), *_stale(state))
+    found = (*_scripts(state), *_review(state), *_hidden_failures(state), *_changed_inputs(state))
     return [doubt for doubt in found if doubt not in state.recovery.accepted]
-
-
-def has_stale_doubt(state: AgentState) -> bool:
-    return any(doubt not in state.recovery.accepted for doubt in _stale(state))
 
 
 def _scripts(state: AgentState) -> Iterator[str]:
@@ -71,9 +67,6 @@ def _is_replaced(state: AgentState, task: Task) -> bool:
     return any(one.status == "completed" for names in added for one in state.tasks.named(names))
 
 
-def _stale(state: AgentState) -> Iterator[str]:
-    stale = [task for task in state.tasks.values() if task.stale and task.status != "skipped"]
-    if stale:
-        names = some_of(dict.fromkeys(task.parent or task.id for task in stale))
-        causes = some_of(dict.fromkeys(task.stale or "" for task in stale), 3, 100)
-        yield f"These results are out of date: {names} ({causes})."
+def _changed_inputs(state: AgentState) -> Iterator[str]:
+    if state.changed_inputs:
+        yield f"These inputs have changed since their tasks ran: {some_of(state.changed_inputs)}."

@@ -185,7 +185,7 @@ class StaleFound(Event):
 
     type: Literal["stale_found"] = "stale_found"
     causes: dict[str, str]
-    checksum: int = 0  # of the changed inputs, which tells a further change from an accepted one
+    changed_inputs: dict[str, str] = Field(default_factory=dict)  # each with its digest now
 
 
 class DoubtsAccepted(Event):

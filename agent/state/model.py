@@ -191,7 +191,7 @@ class AgentState(Frozen):
     watched: Watched = field(default_factory=Watched)
     history: FileHistory = field(default_factory=FileHistory)
     recovery: Recovery = field(default_factory=Recovery)
-    stale_checksum: int = 0  # as in StaleFound
+    changed_inputs: dict[str, str] = field(default_factory=dict)  # as in StaleFound
     revisions: tuple[Incident, ...] = ()  # the latest changes to the plan and the findings
     revisions_made: NonNegativeInt = 0
     answers: tuple[CycleAnswer, ...] = ()  # of the latest cycles

@@ -51,5 +51,7 @@ def test_a_worker_runs_the_plan_and_instructions_as_they_were_queued(lab, server
         lab.cli("--queue", "--id", name, "--plan", "plan.json", "--instructions", "rules.txt")
     lab.cli("--worker", "--no-wait", "--concurrency", "1")
     assert lab.ledger() == ["a", "b"]
-    assert [f"You serve {n}." in seen.system for n, seen in zip("ab", server.requests, strict=True)] == [True] * 2
+    assert [
+        f"You serve {n}." in seen.system for n, seen in zip("ab", server.requests, strict=True)
+    ] == [True] * 2
     assert "changed run of pay" in lab.cli("--resume", "a").err

@@ -34,7 +34,9 @@ def test_there_is_no_review_without_a_tool_to_look_with(lab, server):
 
 
 def test_a_scripted_model_gets_no_review():
-    model = ScriptedModel(['{"tasks": ["One", "Two"]}', *[[("mark_task_complete", {"result": "x"})]] * 2])
+    model = ScriptedModel(
+        ['{"tasks": ["One", "Two"]}', *[[("mark_task_complete", {"result": "x"})]] * 2]
+    )
     outcome = Agent("Count", model=model).run()
     assert (outcome.exit_code, len(outcome.tasks)) == (0, 2)
 
@@ -61,7 +63,9 @@ def test_a_review_can_say_that_it_could_not_confirm_the_answer(lab, server):
     ran = run(lab, server, plan=[plan("Count")], task_1=[done("42")], review_1=[LOOK, unsure])
     assert "could not confirm" in doubt_of(ran)
 
-    server.rule = by_task(plan=[plan("Count again")], task_3=[done("2")], review_2=[LOOK, done("2")])
+    server.rule = by_task(
+        plan=[plan("Count again")], task_3=[done("2")], review_2=[LOOK, done("2")]
+    )
     lab.cli("--tell", "a", "The data is back")
     again = lab.cli("--resume", "a", "--json")
     assert (again.code, again.json["answer"]) == (0, "2")
@@ -164,7 +168,7 @@ def test_a_changed_input_is_a_doubt_each_time_that_it_changes(lab):
     assert lab.cli(*line).code == 0
     for text in ("echo new\n", "echo newer\n"):
         lab.write("sim.sh", text)
-        assert "sim (sim.sh has changed)" in doubt_of(lab.cli(*line))
+        assert "their tasks ran: sim.sh" in doubt_of(lab.cli(*line))
         assert [lab.cli(*ACCEPT).code, lab.cli(*line).code] == [0, 0]
     lab.cli("--redo", "a", "@stale")
     assert lab.cli(*line).json["answer"] == "newer"
@@ -172,7 +176,9 @@ def test_a_changed_input_is_a_doubt_each_time_that_it_changes(lab):
 
 def test_an_input_that_changes_during_the_run_is_a_doubt(lab):
     lab.write("in.txt", "1\n")
-    outcome = lab.run(plan=lab.plan({"run": "cat in.txt", "inputs": "in.txt"}, {"run": "echo 2 > in.txt"}))
+    outcome = lab.run(
+        plan=lab.plan({"run": "cat in.txt", "inputs": "in.txt"}, {"run": "echo 2 > in.txt"})
+    )
     assert (outcome.exit_code, outcome.reason) == (3, "unverified")
 
 
@@ -181,7 +187,10 @@ def test_a_cycle_reports_its_doubt_and_the_schedule_goes_on(lab, server):
     ran = run(lab, server, *flags, plan=[plan("Count")], task_1=[done()], review_1=[done("42")] * 3)
     assert (ran.code, ran.json["reason"]) == (75, "schedule")
     doubt = "Unverified: review-1 has not confirmed the answer: the review has looked at nothing."
-    assert doubt in ran.err and doubt in lab.cli("--show", "a", "--json").json["answers"][0]["warnings"]
+    assert (
+        doubt in ran.err
+        and doubt in lab.cli("--show", "a", "--json").json["answers"][0]["warnings"]
+    )
 
 
 def test_background_work_that_is_cut_off_is_in_the_warnings(lab, server):

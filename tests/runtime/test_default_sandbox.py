@@ -1,7 +1,6 @@
 """With no option given, a model's code runs in the sandbox, or else only with approval."""
 
 import re
-import shutil
 
 import pytest
 from scripted import call, done
@@ -75,7 +74,6 @@ def test_without_bubblewrap_the_banner_says_why_and_commands_ask(lab, server, no
     ran = start(lab, "Work")
     assert (ran.code, lab.ledger()) == (3, [])
     assert "There is no sandbox" in ran.err and "No permissions to create a namespace" in ran.err
-    assert "With --sandbox" not in ran.err
     assert lab.cli("--resume", "a", "--sandbox").code == 2
     with pytest.raises(UsageError, match="cannot be enforced"):
         lab.run(plan=lab.plan({"run": "true", "sandbox": True}))
@@ -141,7 +139,7 @@ def test_at_a_terminal_that_is_asked_at_the_start(lab, server, answer):
     lab.plan("Work", OWN)
     terminal = lab.terminal("--id", "a", "--plan", "plan.json")
     terminal.expect(r"\[y\]es")
-    assert server.requests == [] and shutil.which("bwrap")
+    assert server.requests == []
     terminal.sendline(answer)
     if answer == "n":
         terminal.expect("lib.py. Your own command")

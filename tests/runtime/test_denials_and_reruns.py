@@ -3,6 +3,7 @@
 import json
 import re
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -69,10 +70,11 @@ def lose_the_machine(lab, *flags, started=1):
     until(lambda: len(lab.ledger()) == started)
     until(lambda: lab.journal().count('"job_claimed"') >= started)
     running.signal(signal.SIGKILL).wait()
-    ours = [one for one in psutil.process_iter(["cwd"]) if one.info["cwd"] == str(lab.root)]
-    ours = {one for command in ours if HELD in " ".join(command.cmdline()) for one in (command.parent(), command)}
-    for process in sorted(ours, key=lambda one: one.pid):
-        process.kill()
+    for owner in lab.dir.glob("a/jobs/*/owner.json"):
+        supervisor = psutil.Process(json.loads(owner.read_text())["pid"])
+        for process in (supervisor, *supervisor.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
     lab.release()
 
 

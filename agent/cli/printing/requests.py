@@ -7,7 +7,7 @@ from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command
 from agent.state.questions import as_one_question, as_ranges
 
-SANDBOX_HINT = "With --sandbox, commands run confined to the workspace, and need no approval."
+SANDBOX_HINT = "With --sandbox, which needs bubblewrap, commands run confined and unasked."
 
 
 def show_requests(

@@ -22,7 +22,7 @@ MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
 def next_agent_action(
     state: AgentState, now: datetime, *, inputs_checked: bool = True
 ) -> Action | Wait | Stop:
-    """`inputs_checked` says that the stale tasks were looked for after the last task began."""
+    """`inputs_checked` says that the stale tasks were looked for after the last one ended."""
     every, check = state.options.every, state.options.check
     if pause := state.watched.pause:
         return Record(pause=pause)

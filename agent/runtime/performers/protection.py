@@ -112,12 +112,14 @@ class Protection:
             if is_the_same or path in protected or self._matcher.covers(path)
         }
         protected |= {path: before.protected.get(path, "") for path in changed}
+        edited = _differences(before.scripts, scripts)
+        restored = edited.keys() & scripts if not has_acted and _can_recheck(state) else set()
         script_changes = {
             one.path: one
             for one in before.script_changes
-            if not (accepts or self._editable.covers(one.path))
+            if not (accepts or self._editable.covers(one.path) or one.path in restored)
         }
-        for path in _differences(before.scripts, scripts) if has_acted else ():
+        for path in edited if has_acted else ():
             if path in before.scripts.keys() & scripts.keys() and path not in script_changes:
                 script_changes[path] = self._change(path, None, has_work_for_a_model(state))
         return replace(
@@ -165,6 +167,11 @@ class Protection:
     def _key(self, path: str) -> str:
         """A path as the state can hold it."""
         return self._log.cleaner.text(printable(path))
+
+
+def _can_recheck(state: AgentState) -> bool:
+    """The goal's check can run again on a script that the person has restored; a task's cannot."""
+    return not any(task.definition.check for task in state.tasks.values())
 
 
 def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:

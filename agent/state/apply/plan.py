@@ -68,8 +68,10 @@ def _(event: ev.Released, state: AgentState) -> AgentState:
 def _(event: ev.StaleFound, state: AgentState) -> AgentState:
     changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
     state = with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
+    if event.changed_inputs == state.changed_inputs:
+        return state
     recovery = replace(state.recovery, accepted=())
-    return replace(state, recovery=recovery, stale_checksum=event.checksum)
+    return replace(state, recovery=recovery, changed_inputs=event.changed_inputs)
 
 
 @change.register
