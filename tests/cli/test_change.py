@@ -89,7 +89,8 @@ def test_a_campaign_that_a_release_stored_opens_whole(lab, stored, source):
     ]
     assert "Completed: Pt 1" in [one["content"] for one in Agent(resume="a").transcript("scale:Pt")]
     Agent(resume="a").approve()
-    assert lab.resume().exit_code == 0 and lab.ledger() == ["published"]
+    assert lab.resume().reason == "unverified" and lab.ledger() == ["published"]
+    assert lab.resume(accept_changes=True).exit_code == 0 and lab.ledger() == ["published"]
 
 
 def test_a_model_named_for_the_mock_is_not_passed_over_in_silence(lab):

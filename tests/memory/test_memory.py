@@ -130,7 +130,8 @@ def test_users_are_kept_apart(lab):
         Memory(user=name).add(f"word{number} shared")
     for number, name in enumerate(names):
         assert [hit.text for hit in Memory(user=name).search("shared")] == [f"word{number} shared"]
-    assert {path.parent.parent for path in lab.stored()} == {lab.dir / "users"}
+    stored = lab.stored().keys() - {lab.dir / ".gitignore"}
+    assert {path.parent.parent for path in stored} == {lab.dir / "users"}
     assert all(path.stat().st_mode & 0o77 == 0 for path in lab.stored())
     refused = lab.piped("hi", "--chat", "--user", "Ann")
     assert refused.code == 2 and "'ann'" in refused.err

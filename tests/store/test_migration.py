@@ -33,7 +33,7 @@ CASES = IN_EACH_FORMAT | {
     "killed_in_repeatable_tool": Case("KEY after last", hears=("safely done",)),
     "queued_on_slurm": Case("job last", ("first", "job", "last")),
     "mirrored_and_killed": CUT_OFF,
-    "edited_under_a_command": Case("new last", ("", "last")),
+    "edited_under_a_command": Case("new last", ("", "last"), asks=("t was cut off",)),
     "edited_under_a_model": GATED,
     "once_timed_out": ONCE,
     "once_killed": ONCE,

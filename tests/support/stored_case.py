@@ -26,7 +26,11 @@ CUT_OFF = Case("after last", hears=("outcome unknown",))
 IN_EACH_FORMAT = {
     "approval": replace(GATED, hears=("Use SI units",)),
     "memory": replace(GATED, hears=("queue: prod",)),
-    "mid_sweep": Case("c d last", ("4 items: 4 completed.", *(f"is {x}" for x in "abcd"), "last")),
+    "mid_sweep": Case(
+        "c d last",
+        ("4 items: 4 completed.", *(f"is {x}" for x in "abcd"), "last"),
+        asks=("s:c was cut off",),
+    ),
     "killed_in_tool": CUT_OFF,
     "mirrored": GATED,
 }
