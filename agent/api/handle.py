@@ -9,7 +9,7 @@ from agent.api.async_forms import on_callers_loop
 from agent.api.config import Config
 from agent.api.observer import Delivery, announcer
 from agent.backends import Backends
-from agent.errors import UsageError
+from agent.errors import Pause, UsageError
 from agent.memory.names import USUAL_CONVERSATION, turn_folder, user_folder, user_name
 from agent.state.clean import Cleaner
 from agent.state.durations import format_time
@@ -132,6 +132,16 @@ class Handle:
         assert place.mirror
         with self._copy_of_mirror(place.home, place.mirror) as copy:
             yield copy.home, catalog.must_load(copy.home), copy
+
+    def _check_no_worker_goes_on(self, state: AgentState) -> None:
+        """Refuse to delete the local copy of an agent that workers would run from its mirror."""
+        from agent.mirror.listing import latest_manifest
+
+        id, url = state.identity.id, state.options.mirror
+        if url and state.options.moves_between_machines:
+            manifest = latest_manifest(self._config.settings, url, id)
+            if manifest and manifest.summary.status not in ("completed", "failed", "interrupted"):
+                raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
 
     def _turn_and_agent(self) -> list[Home]:
         """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""

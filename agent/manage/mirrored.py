@@ -24,6 +24,7 @@ from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.state.next_run import has_ended, has_no_work_left
+from agent.store.inbox import InboxMessage
 from agent.store.layout import Home
 
 FETCH_TRIES = 5
@@ -78,6 +79,14 @@ class MirrorControl(RemoteControl):
             if manifest and manifest != self.copy.manifest and _shows_an_end(manifest):
                 return True
         return False
+
+    def _send(self, message: InboxMessage) -> None:
+        """No lock reaches other machines, so the mirror decides which of two answers is first."""
+        inbox = RemoteInbox(self.home, self.copy.remote, self.copy.manifest.nonce)
+        if not isinstance(message, ev.Answered):
+            super()._send(message)
+        elif not inbox.send_answer(self.cleaner.model(message)):
+            raise UsageError(f"Request {message.number} has just been answered by somebody else.")
 
     def _deliver(self, state: AgentState) -> None:
         RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()

@@ -13,6 +13,7 @@ from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError
 from agent.mirror.manifest import Remote
 from agent.settings import Settings
+from agent.state.events import Answered
 from agent.state.model import AgentState
 from agent.store.history import lines_newest_first
 from agent.store.inbox import Inbox, outlasts_a_run
@@ -54,6 +55,13 @@ class RemoteInbox:
             if message and outlasts_a_run(message) and path.name not in sent:
                 with suppress(FileNotFoundError):  # a run has just read it
                     self.remote.bucket.put(self._key(path.name), path.read_bytes())
+
+    def send_answer(self, answer: Answered) -> bool:
+        """Send it under a name that only one answer to its request can have. False if taken."""
+        name = f"{answer.number:019d}-00000000"
+        Inbox(self.home, Disk()).send(answer, name)
+        data = (self.home.folder / "inbox" / f"{name}.json").read_bytes()
+        return self.remote.bucket.create(self._key(f"{name}.json"), data)
 
     def download(self, disk: Disk, end: Position, *, is_restored: bool) -> None:
         """Under the lease. A restored journal may have recorded messages that are still here."""

@@ -29,8 +29,8 @@ class Inbox:
     def __init__(self, home: Home, disk: Disk) -> None:
         self._home, self._folder, self._disk = home, home.folder / "inbox", disk
 
-    def send(self, message: InboxMessage) -> None:
-        name = f"{time.time_ns()}-{os.urandom(4).hex()}"
+    def send(self, message: InboxMessage, name: str | None = None) -> None:
+        name = name or f"{time.time_ns()}-{os.urandom(4).hex()}"
         envelope = _Envelope(
             event=message.model_copy(update={"mail_id": name, "at": datetime.now(UTC)})
         )

@@ -35,7 +35,8 @@ def sent(hook):
     ],
 )
 @pytest.mark.parametrize("given", ["flag", "dotenv"])
-def test_exit_2_is_notified_once(lab, hook, flags, dotenv, said, given):
+def test_exit_2_is_notified_once(lab, hook, monkeypatch, flags, dotenv, said, given):
+    monkeypatch.setenv("STAYER_TRUST", "1")
     lab.write(".env", f"STAYER_NOTIFY={hook.target if given == 'dotenv' else ''}\n{dotenv}\n")
     flags = [*flags.split(), *["--notify", hook.target] * (given == "flag")]
     assert [lab.cli(*flags).code for _ in "12"] == [2, 2]

@@ -174,6 +174,7 @@ def test_a_run_that_ends_in_an_outage_completes_and_is_uploaded_later(lab, s3, m
         outage.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
         ran = lab.cli("--plan", "plan.json", "--mirror", "s3://lab")
     assert ran.code == 0 and "is behind" in ran.err
+    monkeypatch.setenv("STAYER_TRUST", "1")
     for name, value in s3.variables.items():
         monkeypatch.delenv(name)
         with Path(".env").open("a") as file:

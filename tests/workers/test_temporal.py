@@ -15,7 +15,8 @@ from scripted import call
 from services import Temporal, free_ports
 from tls_front import TlsFront
 
-from agent import Agent
+from agent import Agent, UsageError
+from agent.mirror.inbox import RemoteInbox
 
 pytestmark = pytest.mark.slow
 
@@ -111,6 +112,21 @@ def test_a_stop_that_no_worker_has_seen_is_not_reported_as_done(lab, fleet, temp
     assert lab.cli("--resume", "a").code == lab.cli("--tell", "a", "One more thing").code == 0
     stopping = lab.cli("--stop", "a")
     assert stopping.code == 75 and "no worker has carried that out yet" in stopping.err
+
+
+def test_of_two_answers_sent_at_once_one_is_refused(lab, temporal, monkeypatch):
+    def deny_first(inbox, answer):
+        monkeypatch.setattr(RemoteInbox, "send_answer", send_answer)
+        Agent(resume="a").deny()
+        return send_answer(inbox, answer)
+
+    plan = lab.plan({"run": "echo ran >> ledger", "approval": True})
+    lab.run(id="a", plan=plan, temporal=temporal.address, mirror=lab.scratch / "mirror")
+    send_answer = RemoteInbox.send_answer
+    monkeypatch.setattr(RemoteInbox, "send_answer", deny_first)
+    with pytest.raises(UsageError, match="answered by somebody else"):
+        Agent(resume="a").approve()
+    assert lab.resume().status == "failed" and not lab.ledger()
 
 
 def test_an_agent_that_the_mirror_did_not_get_is_named(lab, fleet, temporal, s3):
