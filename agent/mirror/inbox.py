@@ -4,6 +4,7 @@ They are outside the manifest, so that sending one does not need to own the agen
 """
 
 import re
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -58,7 +59,7 @@ class RemoteInbox:
 
     def send_answer(self, answer: Answered) -> bool:
         """Send it under a name that only one answer to its request can have. False if taken."""
-        name = f"{answer.number:019d}-00000000"
+        name = f"{answer.number:019d}-{zlib.crc32(answer.question.encode()):08x}"
         Inbox(self.home, Disk()).send(answer, name)
         data = (self.home.folder / "inbox" / f"{name}.json").read_bytes()
         return self.remote.bucket.create(self._key(f"{name}.json"), data)
