@@ -1,9 +1,10 @@
 """What the file history and the sandbox cost.
 
-    python benchmarks/safety.py [default] [snapshot] [append] [large] [sandbox] [steps]
+    python benchmarks/safety.py [default] [snapshot] [append] [large] [sandbox] [steps] [--files N]
 
 default   What the sandbox and the history add to a model's command, and to the first step, in
-          repositories of 10,000 and 100,000 files. Each command changes a file and makes one.
+          repositories of --files files. Each command changes a file and makes one. The model
+          replies at once, and then after 0.5 s.
 snapshot  A snapshot of 20,000 unchanged files in a running agent, against `git status`.
 append    Bytes stored after a task appends 1 kB to a 30 MB file of random bytes.
 large     From the start to the first request, in workspaces that are past the budgets.
@@ -64,35 +65,41 @@ def repository(lab, files, size):
         git(lab, *words.split())
 
 
-def waits(lab, *flags):
-    """Return the seconds until the first request, and the median from one command to the next."""
+def waits(lab, thought, *flags):
+    """Return the seconds until the first request, and the median from one request to the next."""
     shutil.rmtree(lab.root / "checkpoints", ignore_errors=True)
-    lab.server.requests.clear()
-    commands = (f"echo {n} > 0/1/100.dat; mktemp 0/2/XXXXXX" for n in range(40))
-    lab.server.will(*(scripted.call("run_command", command=one) for one in commands))
-    lab.server.will(scripted.done())
-    began = time.monotonic()
+    requests = lab.server.requests
+    requests.clear()
+
+    def reply(_):
+        time.sleep(thought)
+        command = f"echo {len(requests)} > 0/1/100.dat; mktemp 0/2/XXXXXX"
+        step = scripted.call("run_command", command=command)
+        return step if len(requests) <= 15 else scripted.done()
+
+    lab.server.rule, began = reply, time.monotonic()
     finish(lab.start(*RUN, *flags))
-    times = [request.at for request in lab.server.requests]
-    return times[0] - began, median(later - earlier for earlier, later in pairwise(times))
+    return requests[0].at - began, median(b.at - a.at for a, b in pairwise(requests))
 
 
-def default(_):
-    for files in (10_000, 100_000):
+def default(args):
+    for files in args.files:
         with rig() as lab, tempfile.TemporaryDirectory() as home:
             lab.env["HOME"] = lab.env["XDG_CONFIG_HOME"] = home
             (lab.root / "plan.json").write_text('["Work"]')
             repository(lab, files, 2000)
-            os.sync()
-            runs = [
-                (*waits(lab, "--sandbox"), *waits(lab, "--no-sandbox", "--no-history"))
-                for _ in range(3)
-            ]
-            first, command, bare_first, bare_command = map(median, zip(*runs, strict=True))
-            print(
-                f"{files:,} files: {(command - bare_command) * 1e3:.0f} ms more for a command, "
-                f"and {first - bare_first:.2f} s more to the first step"
-            )
+            for thought in (0, 0.5):
+                runs = [
+                    (*waits(lab, thought), *waits(lab, thought, "--no-sandbox", "--no-history"))
+                    for _ in range(3)
+                ]
+                first, command, bare_first, bare_command = map(median, zip(*runs, strict=True))
+                print(
+                    f"{files:,} files, replies in {thought} s: "
+                    f"{(command - bare_command) * 1e3:.0f} ms more for a command, "
+                    f"and {first - bare_first:.2f} s more to the first step"
+                )
+            assert re.search(r"Sandbox +on", lab.printed), "This needs bubblewrap."
 
 
 def snapshot(_):
@@ -203,4 +210,6 @@ def steps(_):
 
 if __name__ == "__main__":
     measures = (default, snapshot, append, large, sandbox, steps)
-    run_measures(parser_for(__doc__), {one.__name__: one for one in measures})
+    parser = parser_for(__doc__)
+    parser.add_argument("--files", type=int, nargs="+", default=[10_000, 100_000])
+    run_measures(parser, {one.__name__: one for one in measures})

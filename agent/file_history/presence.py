@@ -36,23 +36,23 @@ class Presence:
         # The second serves an account whose home folder cannot be written.
         self._tops = (state_folder() / "at-work", home.dir / WORKERS / "at-work")
         self._markers = [top / _name_of(workspace) / self._own for top in self._tops]
-        self._is_marked: bool | None = None  # None while an earlier run's marker may be there
+        self.is_marked: bool | None = None  # None while an earlier run's marker may be there
 
     def enter(self) -> None:
         """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
-        if not self._is_marked:
+        if not self.is_marked:
             try:
                 self._mark(self._markers[0])
             except OSError:
                 self._mark(self._markers[1])
-            self._is_marked = True
+            self.is_marked = True
 
     def leave(self) -> None:
-        if self._is_marked is not False:
+        if self.is_marked is not False:
             for marker in self._markers:
                 with suppress(OSError):
                     marker.unlink()
-        self._is_marked = False
+        self.is_marked = False
 
     def recorded_until(self, nanoseconds: int) -> None:
         """Note that all that changed before this moment is in the agent's file history."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.jobs.runner import is_running
+from agent.jobs.sandbox import remove_temporary_files
 from agent.state.queries import live_jobs
 from agent.store import removal
 from agent.store.catalog import summaries
@@ -68,6 +69,7 @@ def delete(
             Disk().sync_folder(home.dir)
 
     removal.delete(home, latest, Disk(), lease_seconds, check_and_keep)
+    remove_temporary_files(home.folder)
     return replace(removed, set_aside=_set_aside(place))
 
 

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import time
 
 import pytest
 from edits import FLAGS, changes, prepare, sh, work, write
@@ -41,6 +42,24 @@ def test_edits_between_commands_stay_and_are_named(lab, server):
     assert texts == ["theirs", "theirs3\n", "theirs"]
 
 
+@pytest.mark.slow
+def test_a_large_workspace_is_recorded_while_the_model_thinks(lab, server):
+    def meddle(_):
+        until(lambda: '"active":[]' in lab.journal().rpartition("job_started")[2])
+        lab.write("many/0", "theirs")
+        time.sleep(2)  # longer than a scan takes
+        return sh("echo 3 > many/0")
+
+    for n in range(2000):
+        lab.write(f"many/{n}", "old")
+    lab.plan({"id": "t", "description": "Work"})
+    server.will(sh("rm many/1"), sh("touch new"), meddle, sh("echo 4 > many/2"), done())
+    work(lab)
+    undone = Agent(resume="a").undo()
+    assert (undone.restored, undone.removed) == (("many/0", "many/1", "many/2"), ("new",))
+    assert (lab.root / "many/0").read_text() == "theirs"
+
+
 @pytest.mark.parametrize("old", ["old", "not there"])
 def test_a_file_tool_claims_its_file_only_while_it_runs(lab, server, old):
     lab.write("doc", "old"), lab.plan({"id": "t", "description": "Work"})
@@ -65,7 +84,7 @@ def test_a_background_command_counts_until_it_ends(lab, server):
     assert (undone.removed, undone.others) == (("go", "late", "ledger"), ("theirs",))
 
 
-@pytest.mark.parametrize("where", [".", "sub"])
+@pytest.mark.parametrize("where", [".", pytest.param("sub", marks=pytest.mark.slow)])
 def test_the_work_of_an_agent_with_another_dir_and_no_history_stays(lab, server, where):
     (lab.root / "sub").mkdir()
     plan = lab.scratch / "other.json"
@@ -81,6 +100,7 @@ def test_the_work_of_an_agent_with_another_dir_and_no_history_stays(lab, server,
     assert undone.removed == (("sub/alone",) if where == "." else ("go", "ledger", "sub/alone"))
 
 
+@pytest.mark.slow
 def test_a_command_that_has_outlived_its_runner_counts_until_it_ends(lab, server):
     lab.plan({"run": HELD})
     running = lab.start("--id", "b", "--plan", "plan.json")
@@ -107,6 +127,7 @@ def test_agents_that_take_turns_undo_their_own_work(lab, server):
     assert (undone.removed, undone.others) == (("one", "two"), ("result",))
 
 
+@pytest.mark.slow
 def test_agents_with_one_dir_know_of_each_other_with_no_home_folder(lab, server, monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(lab.write("a-file", "")))
     lab.write("other.json", '[{"run": "touch result"}]')
@@ -128,6 +149,7 @@ def test_a_store_in_a_subfolder_is_not_recorded(lab, server):
     assert tree(lab.root / "sub/agents") == stored
 
 
+@pytest.mark.slow
 def test_a_change_deep_in_a_folder_that_was_scanned_before_is_seen(lab, server):
     for name in ("a/b/same-size", "a/b/gone", "a/c/kept"):
         lab.write(name, "old")
@@ -150,6 +172,7 @@ def test_a_copy_of_the_project_must_say_whose_files_it_means(lab, server, monkey
     assert (lab.root / "out").exists() and not (copy / "out").exists()
 
 
+@pytest.mark.slow
 def test_records_that_were_moved_alone_are_no_copy(lab, server):
     prepare(lab, server, write("out", "result"))
     work(lab)

@@ -533,7 +533,7 @@ class Guarding(Life):
             agent.approve()
 
     def assert_its_effects(self):
-        assert self.lines("commands") == ["R", "S"]
+        assert self.lines("commands") == ["RS"]
         assert ("accept_changes", True) in self.options
         assert any(isinstance(e, ev.TaskFinished) and e.denied for e in self.history())
 
@@ -545,10 +545,9 @@ class Queueing(Life):
 
     def take_a_turn(self):
         stops = [e.stop.reason for e in self.history() if isinstance(e, ev.Stopped)]
-        start = {"resume": "a"} if "stopped" in stops else {"id": "a"}
-        agent = Agent(
-            **start, plan=self.root / "plan.json", dir=self.home.dir, workspace=self.root, keep=1
-        )
+        start = {"id": "a", "plan": self.root / "plan.json"}
+        start = {"resume": "a"} if "stopped" in stops else start
+        agent = Agent(**start, dir=self.home.dir, workspace=self.root, keep=1)
         try:
             agent.submit()
             if "stopped" not in stops:

@@ -37,6 +37,7 @@ from agent.state.task import Task
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
 
 FRESH_SECONDS = 0.1  # for which the snapshot after one task also serves as that before the next
+LARGE = 2000  # paths in a workspace, from which a scan takes long enough to be worth hiding
 MOST_WRITTEN = 100  # paths in the state, before a snapshot clears them
 TRIMMED = (
     "The file history has reached its budget (--history-mb), so its oldest changes were dropped. "
@@ -58,6 +59,8 @@ class Snapshots:
         self._earlier = log.state.history.number  # the last snapshot of earlier runs
         self._starts = set[int]()  # the snapshots at which tasks have begun in this run
         self._tasks_started = log.state.tasks_started
+        self._recording: asyncio.Task[None] | None = None  # while the model is asked
+        self._scan_seconds = 0.0
         self._lock, self._check_stop = asyncio.Lock(), stop.check
         self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
         self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
@@ -98,8 +101,17 @@ class Snapshots:
     async def before_any_change(self, task: Task) -> None:
         """The task is about to run something that may change any file."""
         async with self._lock:
+            # An edit can slip in behind a scan in any case. Using one that has only just ended
+            # at most doubles the time for that, and the marker has covered other agents' edits.
+            is_fresh = time.monotonic() - self._taken_at < min(self._scan_seconds, FRESH_SECONDS)
+            can_reuse = is_fresh and self._presence.is_marked and not self._has_acted
             self._presence.enter()
-            if task.recorded_as not in self._active:
+            if task.recorded_as in self._active:
+                return
+            if self._history and self._is_large and can_reuse:
+                self._active, self._has_acted = (task.recorded_as,), True
+                self._record(self._history, active=self._active)
+            else:
                 await self._update((*self._still_active, task.recorded_as))
 
     async def before_writing(self, task: Task, path: str) -> str:
@@ -132,11 +144,21 @@ class Snapshots:
     async def after_tasks(self, now: datetime) -> None:
         await self.begin()
         await self._settle()
+        self._leave_if_idle()
 
     async def after_calls(self) -> None:
         """Record what the finished calls did, so that no later change is taken for theirs."""
-        await self._settle()
-        await self.for_the_mirror()
+
+        async def record() -> None:
+            with suppress(Interrupted, OSError, Pause):  # `after_tasks` then meets it again
+                await self._settle()
+
+        if not self._is_large or self._log.state.options.mirror_files:
+            await self._settle()
+            self._leave_if_idle()
+            await self.for_the_mirror()
+        elif not self._recording or self._recording.done():
+            self._recording = asyncio.create_task(record())
 
     async def for_the_mirror(self) -> None:
         """So that the mirror has the files that the work so far has made."""
@@ -154,11 +176,13 @@ class Snapshots:
                 self._stop.check()
 
         self._check_stop, self._is_cancelled = check_stop, False
+        if self._recording:
+            await self._recording
         with suppress(Interrupted, OSError, Pause):
             async with self._lock:
                 if self._active or self._has_acted or self._has_new_secrets:
                     await self._update(self._running())
-                self._leave_if_idle()
+        self._leave_if_idle()
 
     @property
     def _has_new_secrets(self) -> bool:
@@ -189,12 +213,14 @@ class Snapshots:
                     await self._update(active)
                 elif self._history and self._has_unrecorded_writes:
                     await self._take_written(self._history)
-        if not self._lock.locked():
-            self._leave_if_idle()
 
     def _leave_if_idle(self) -> None:
-        if not (self._active or self._writing):
+        if not (self._active or self._writing or self._lock.locked()):
             self._presence.leave()
+
+    @property
+    def _is_large(self) -> bool:
+        return bool(self._history and len(self._history.tree) >= LARGE)
 
     @property
     def _still_active(self) -> tuple[str, ...]:
@@ -231,10 +257,10 @@ class Snapshots:
         authors, began = Authors.of(self._log.state.history), time.time_ns()
         written = self._being_written
         await self._save(history, lambda one: one.workspace(authors, with_new_budgets=is_first))
+        self._taken_at, self._scan_seconds = time.monotonic(), (time.time_ns() - began) / 1e9
         await self._finish(history, active, written, is_first=is_first)
-        self._taken_at, self._has_acted = time.monotonic(), bool(active or written)
-        if active:
-            self._presence.recorded_until(began)
+        self._has_acted = bool(active or written)
+        self._presence.recorded_until(began)
 
     async def _take_written(self, history: History) -> None:
         """Take a snapshot of only the paths that file tools have written."""
