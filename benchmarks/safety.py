@@ -99,7 +99,7 @@ def default(args):
                     f"{(command - bare_command) * 1e3:.0f} ms more for a command, "
                     f"and {first - bare_first:.2f} s more to the first step"
                 )
-            assert re.search(r"Sandbox +on", lab.printed), "This needs bubblewrap."
+            assert "no network; writes to" in lab.printed, "This needs bubblewrap."
 
 
 def snapshot(_):

@@ -217,9 +217,8 @@ class Management(Handle):
         from agent.manage import deletion
 
         home = catalog.find(self.dir, self._home().id)
-        state = None if dry_run else catalog.readable_state(home)
-        if state and state.options.moves_between_machines:
-            self._announce(f"Warning: unless {home.id} is stopped, workers run it from its mirror.")
+        if state := catalog.readable_state(home):
+            self._check_no_worker_goes_on(state)
         seconds = self._config.settings.stayer_lease_seconds
         return deletion.delete(home, seconds, dry_run=dry_run, discard=set(map(Path, discard)))
 

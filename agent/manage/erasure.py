@@ -16,6 +16,7 @@ from agent.mirror.manifest import Manifest, Remote
 from agent.settings import Settings
 from agent.state.events import RunStarted
 from agent.store import catalog
+from agent.store.git import stop_ignoring
 from agent.store.history import events_in_order
 from agent.store.layout import Home, is_id
 from agent.store.recovery import Loaded, load
@@ -105,6 +106,8 @@ def _delete(remote: Remote) -> None:
             shutil.rmtree(path)
         with suppress(OSError):
             folder.rmdir()
+        with suppress(OSError):
+            stop_ignoring(Home(folder.parent, remote.id))
 
 
 def _names(user: str, paths: Iterable[Path]) -> bool:

@@ -26,6 +26,7 @@ from agent.state.task import Task
 from agent.state.tasks import Tasks
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.checkpoint import Checkpoint
+from agent.store.git import keep_from_git
 from agent.store.history import replayed
 from agent.store.inbox import Inbox
 from agent.store.journal import Journal
@@ -94,6 +95,8 @@ def fork(
     checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
     for path in (home.backup(1), home.checkpoint):
         disk.replace(path, [checkpoint])
+    with suppress(OSError):
+        keep_from_git(home.dir, latest.options.root)
     return home.id
 
 

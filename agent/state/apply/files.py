@@ -9,7 +9,11 @@ from agent.state.model import AgentState
 
 @change.register
 def _(event: ev.FilesAccepted, state: AgentState) -> AgentState:
-    return replace(state, watched=event.watched)
+    old, new = state.watched, event.watched
+    cleared = (one.path for one in old.script_changes if one not in new.script_changes)
+    if any(path in new.scripts and new.scripts[path] != old.scripts.get(path) for path in cleared):
+        state = replace(state, goal_checked=None)  # the person has restored a script of the check
+    return replace(state, watched=new)
 
 
 @change.register
