@@ -167,7 +167,11 @@ class Confinement:
         mounts = dict.fromkeys(private, "private")
         mounts |= {one: "read_only" for one in kept if not _inside(one, writable)}
         if policy.get("overlays"):
-            mounts |= dict.fromkeys(filter(os.path.isdir, set(caches) - set(private)), "overlay")
+            # A folder that holds one of these is more than a cache, so no write to it may vanish.
+            lasting = [f"{one}/" for one in (*private, *writable, self._env.get("HOME", ""))]
+            for cache in filter(os.path.isdir, caches):
+                if not any(_inside(one, [cache]) for one in lasting):
+                    mounts[cache] = "overlay"
         mounts |= dict.fromkeys(writable, "writable")
         sockets = [one for one in _sockets() if not _inside(one, writable)]
         hidden = [*policy["hidden"], str(self._scratch.path.parent), *sockets]

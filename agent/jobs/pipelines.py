@@ -27,13 +27,15 @@ _STATUS = (
 )
 _GREP = r"\b([efz]?grep|rg)\b"
 _STOPS_EARLY = re.compile(rf"\|&?\s*(head\b|read\b|sed\b.*q|awk\b.*exit|{_GREP}.* -[-\w]*[qm])")
+_GIVES_UP = re.compile(r"\s*\|\|\s*(\{[^}]*;\s*)?(exit [1-9]|false\b)")
 _BRANCHES = re.compile(r"(?<![^\s;&|({])!\s|\b(if|elif|while|until|exit|return|false)\b|\$\?|\|\|")
 
 
 def strict_script(job: Job) -> str | None:
     """Return what bash is to run in place of the job's command, if that has pipelines to guard."""
     command, insertions = job.command, list[tuple[int, str]]()
-    if job.shell or "|" not in command:
+    is_copied = re.search(r"(declare|typeset) -f", command)  # a function, for a shell elsewhere
+    if job.shell or is_copied or "|" not in command:
         return None
     pipelines = pipelines_of(command)
     for pipeline in pipelines:
@@ -46,7 +48,9 @@ def strict_script(job: Job) -> str | None:
         insertions.append((pipeline.end, f'; _pipeline {may_ask} "${{PIPESTATUS[@]}}"; }}'))
     for at, text in sorted(insertions, reverse=True):
         command = command[:at] + text + command[at:]
-    return _STATUS + command if insertions else None
+    # A function that is passed to another bash may have a pipeline.
+    exported = "export -f _pipeline; " if re.search(r"export -f|set -\w*a", command) else ""
+    return _STATUS + exported + command if insertions else None
 
 
 def _asks_a_question(command: str, pipeline: Pipeline) -> bool:
@@ -62,5 +66,4 @@ def _asks_a_question(command: str, pipeline: Pipeline) -> bool:
     keywords = re.findall(r"\b(?:if|elif|while|until|then|do)\b", before)
     if keywords and keywords[-1] not in ("then", "do"):
         return True
-    is_handled = after.lstrip().startswith("||")
-    return not is_handled and bool(_BRANCHES.search(after))
+    return not _GIVES_UP.match(after) and bool(_BRANCHES.search(after))

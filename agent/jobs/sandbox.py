@@ -115,7 +115,8 @@ class Sandbox:
             root, starts = self._options.root, {"", *self._patterns.starts}
             with self._throttle.timed():
                 stored = [path for store in self._stores for path in _agents_files(store, root)]
-                self._found = search(root, self._patterns, starts, set(map(str, stored)))
+                left_out = set(map(str, stored))
+                self._found = search(root, self._patterns, starts, left_out, self._found)
                 stored += map(root.joinpath, self._found.stored)
                 self._stored = [path for path in stored if path.name != IGNORE_FILE]
 

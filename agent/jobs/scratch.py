@@ -20,11 +20,12 @@ _CACHES = {
     "UV_CACHE_DIR": "",
     "PIP_CACHE_DIR": "",
     "HF_HOME": "",
+    "HF_HUB_CACHE": "",
     "TORCH_HOME": "",
 }
 # Programs add to these folders, so each is made anew, with a link to each thing that it holds.
 _GROWING = frozenset(
-    "XDG_CACHE_HOME MPLCONFIGDIR HF_HOME TORCH_HOME "
+    "XDG_CACHE_HOME MPLCONFIGDIR HF_HOME HF_HUB_CACHE TORCH_HOME "
     "huggingface hub datasets torch checkpoints".split()
 )
 # Programs write all over these, and can fill them again.

@@ -34,6 +34,7 @@ def conclude(seen):
 def test_a_sweep_is_proposed_repaired_and_reviewed(lab, server, monkeypatch):
     shutil.copytree(ROOT / "examples/diffusion", lab.root, dirs_exist_ok=True)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.delenv("STAYER_SANDBOX")
     server.rule = by_task(
         plan=[plan("Read NOTES.txt, and set up the runs")],
         task_1=[call("read_file", path="NOTES.txt"), propose],

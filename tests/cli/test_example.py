@@ -24,11 +24,13 @@ def test_the_plan_recovers_what_the_data_were_made_from(lab):
     assert "C-31 converts" in (lab.root / "out/report.md").read_text()
 
 
-def test_a_model_gets_the_same_steps_and_a_wrong_simulation_is_caught(lab, server):
+def test_a_model_gets_the_same_steps_and_a_wrong_simulation_is_caught(lab, server, monkeypatch):
+    monkeypatch.delenv("STAYER_SANDBOX")
     lab.write("out/simulation.json", '{"rate_per_s": 1.0, "conversion": 0.5}')
     server.will(plan("Study"), call("analyse") + call("validate"), done())
+    server.will(call("read_file", path="out/analysis.json"), done())
     assert lab.cli("--goal", "G", "--tools", "tools.py").code == 0
-    analysed, validated = server.requests[-1].results
+    analysed, validated = server.requests[2].results
     assert analysed.startswith("C-31 is the fastest of 4")
     assert validated.startswith("Error: ValueError")
-    assert {"simulate", "report"} <= server.requests[-1].tools.keys()
+    assert {"simulate", "report"} <= server.requests[2].tools.keys()

@@ -50,7 +50,11 @@ def test_it_finds_the_peak_and_finds_it_anew_once_the_script_is_mended(lab):
     assert outcome.tasks[0]["attempts"] == 1
 
 
-def test_a_model_drives_the_rounds(lab, server):
+@pytest.mark.parametrize("has_sandbox", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_model_drives_the_rounds(lab, server, monkeypatch, has_sandbox):
+    if has_sandbox:
+        monkeypatch.delenv("STAYER_SANDBOX")
+
     def steer(seen):
         if "State the best" in seen.system.rpartition("Current task")[2]:
             return done(re.search(r"- best: (.*)", seen.last)[1] + " eV")
@@ -69,7 +73,8 @@ def test_a_model_drives_the_rounds(lab, server):
         return reply + done()
 
     server.rule = steer
-    outcome = lab.run(plan="with_model.yaml", parallel=4, allow=["python simulate.py *"])
+    allowed = {} if has_sandbox else {"allow": ["python simulate.py *"]}
+    outcome = lab.run(plan="with_model.yaml", parallel=4, **allowed)
     report = next(task for task in outcome.tasks if task["id"] == "report")
     assert float(report["result"].split()[0]) == pytest.approx(peak(50), abs=0.0125)
     assert sum(task["parent"] is not None for task in outcome.tasks) == 15

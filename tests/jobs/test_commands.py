@@ -128,7 +128,7 @@ def test_a_schedulers_repeated_signal_spares_the_command(lab, number):
 
 def test_a_lost_command_runs_again_announced_and_never_beside_a_survivor(lab):
     command = "[ -e pid ] && exit 0; echo $$ > pid; while :; do sleep 0.05; done"
-    running = lab.start("--id", "a", "--plan", lab.plan({"run": command}))
+    running = lab.start("--id", "a", "--plan", lab.plan({"run": command, "repeatable": True}))
     until(lambda: has_a_pid(lab))
     power_cut(lab, running)
     assert not is_gone(lab)
@@ -138,7 +138,7 @@ def test_a_lost_command_runs_again_announced_and_never_beside_a_survivor(lab):
 
 
 @pytest.mark.parametrize(
-    ("answer", "runs", "status"), [("approve", 2, "completed"), ("deny", 1, "skipped")]
+    ("answer", "runs", "status"), [("approve", 2, "completed"), ("deny", 1, "failed")]
 )
 def test_once_waits_for_a_person(lab, answer, runs, status):
     running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD, "once": True}))
@@ -161,13 +161,13 @@ def test_a_models_lost_command_is_outcome_unknown(lab, server):
 
 
 def test_a_command_that_keeps_killing_its_supervisor_is_held(lab):
-    outcome = lab.run(plan=lab.plan({"run": "echo x >> ledger; kill -9 $PPID"}))
+    outcome = lab.run(plan=lab.plan({"run": "echo x >> ledger; kill -9 $PPID", "repeatable": True}))
     assert outcome.exit_code == 3 and "3 times, and is held" in outcome.detail
     assert len(lab.ledger()) == 3
 
 
 def test_a_reused_pid_is_never_signalled(lab):
-    running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD}))
+    running = lab.start("--id", "a", "--plan", lab.plan({"run": HELD, "repeatable": True}))
     until(lab.ledger)
     power_cut(lab, running)
     with subprocess.Popen(["sleep", "100"], start_new_session=True) as stranger:
@@ -197,7 +197,7 @@ def test_a_copy_of_the_agent_leaves_the_originals_command_alone(lab):
 def test_a_stale_command_that_keeps_taking_the_machine_down_is_held(lab):
     lab.write("input", "first")
     crash = "echo ran >> ledger; kill -9 $PPID"
-    lab.plan({"id": "one", "run": "true", "inputs": ["input"]}, {"run": crash})
+    lab.plan({"id": "one", "run": "true", "inputs": ["input"]}, {"run": crash, "repeatable": True})
     assert lab.run(id="a", plan="plan.json", max_jobs=2).reason == "budget"
     lab.write("input", "second")
     assert lab.resume(max_jobs=3).reason == "budget"

@@ -1,5 +1,6 @@
 """The default sandbox does not get in the way of ordinary work."""
 
+import asyncio
 import json
 import os
 import shutil
@@ -178,6 +179,23 @@ def test_a_command_and_a_check_reach_the_models_server(lab, work, how):
         get = f'{PYTHON} -c "{fetch}" http://127.0.0.1:{port}'
         found = work(start, f"until grep -qs Serving log; do sleep 0.1; done; {get}", check=get)
     assert [found[1]] == ok("up")
+
+
+def test_the_agents_of_one_service_each_have_their_own_tmp(lab, server):
+    def rule(seen):
+        return done(seen.last) if seen.results else sh("echo x >> /tmp/a; sleep 1; cat /tmp/a")
+
+    async def serve():
+        agents = (Agent(id=name, plan=lab.plan({"description": "Do it"})) for name in "abc")
+        return await asyncio.gather(*(agent.arun() for agent in agents))
+
+    server.rule = rule
+    assert [one.result.split() for one in asyncio.run(serve())] == [["exit", "code", "0", "x"]] * 3
+
+
+def test_a_write_beside_the_workspace_fails_even_in_a_cache_folder(lab, work, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(lab.root.parent))
+    assert "Read-only file system" in work("echo x > ../results")[0]
 
 
 def test_the_workspace_can_be_the_home_folder(lab, work, monkeypatch):

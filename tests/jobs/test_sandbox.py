@@ -1,20 +1,23 @@
 """--sandbox on the real bubblewrap, against the mistakes that a model makes."""
 
+import json
 import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from pathlib import Path
 
 import psutil
 import pytest
 from edits import sh
-from lab import HELD, tree, until
+from lab import HELD, MAIN, tree, until
 from scripted import call, done
 
 from agent import Agent, UsageError
 from agent.jobs import bubblewrap
+from agent.jobs.fork_server import SUPERVISOR
 
 confined = pytest.mark.slow  # these need bubblewrap
 FLAGS = ("--id", "a", "--plan", "plan.json", "--sandbox")
@@ -222,6 +225,28 @@ def test_the_devices_of_gpus_are_passed_in(lab, monkeypatch):
     policy |= {"read_only": [], "hidden": [], "trusted": [], "scratch": str(lab.scratch / "a/b")}
     words = bubblewrap.Confinement(policy, {}).arguments()
     assert f"--dev-bind {lab.root}/nvidia0" in " ".join(words[words.index("--dev") :])
+
+
+@confined
+def test_a_job_that_the_last_release_queued_still_runs(lab):
+    """Its order has none of the newer fields."""
+    policy = {"program": shutil.which("bwrap"), "network": False, "writable": [str(lab.root)]}
+    policy |= {"read_only": [], "hidden": [str(lab.write("secret", "kept"))], "trusted": []}
+    order = {"name": "1-a", "command": "cat secret; echo ran | cat", "timeout": None}
+    order |= {"executor": "slurm", "workspace": str(lab.root), "sandbox": policy}
+    order |= {"secret_names": [], "folder": str(folder := lab.scratch / "job")}
+    subprocess.run([*SUPERVISOR, lab.write("order.json", json.dumps(order))], check=True)
+    assert json.loads((folder / "exit.json").read_text())["code"] == 0
+    assert (folder / "output.txt").read_text() == "ran\n"
+
+
+@confined
+def test_a_full_tmp_fails_the_command_with_the_cause(lab):
+    lab.plan({"run": "cat /dev/zero > /tmp/junk", "allow_failure": True}, {"run": "rm /tmp/junk"})
+    (small := lab.scratch / "small").mkdir()
+    small_disk = f"bwrap --dev-bind / / --size 1000000 --tmpfs {small} --setenv TMPDIR {small}"
+    assert subprocess.run([*small_disk.split(), *MAIN, *FLAGS], timeout=90).returncode == 0
+    assert "No space left on device" in lab.state()["tasks"][0]["result"]
 
 
 @confined

@@ -145,7 +145,7 @@ def test_stop_cancels_running_and_queued_jobs(lab, slurm, runner):
     running.finish()
     assert lab.ledger() == ["started"]
     lab.release()
-    assert lab.cli(*FLAGS).code == 0 and len(lab.ledger()) == 4
+    assert lab.cli("--resume").code == 0 and len(lab.ledger()) == 4
 
 
 def test_a_copy_never_cancels_a_job_by_its_id_and_asks_before_it_runs_it_again(lab, slurm):
