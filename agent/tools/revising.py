@@ -159,7 +159,7 @@ def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool, masks: bool) ->
 
 def _ignores_failure(old: str | None, new: str | None) -> bool:
     """A line's exit code is that of its last command, so one added after `;` decides it."""
-    added = new.partition(old)[2].strip().strip(";") if old and new else ""
+    added = new.partition(old)[2].rstrip("; \n") if old and new else ""
     return bool(_CANNOT_FAIL.search(new or "") or re.search(r"[;\n]", added))
 
 

@@ -145,7 +145,7 @@ def test_a_failure_that_other_work_replaces_is_no_doubt(lab, server):
 
 
 @pytest.mark.parametrize(
-    ("command", "code"), [("false || true", 3), ("false; echo ok", 3), ("true", 0)]
+    ("command", "code"), [("false || true", 3), ("false; echo ok", 3), ("test 1", 0)]
 )
 def test_a_failure_that_is_masked_is_a_doubt(lab, server, command, code):
     adds = [call("add_task", description="Fit", run="false"), done()]

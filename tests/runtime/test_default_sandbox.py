@@ -84,7 +84,7 @@ def test_a_check_asks_once_a_model_has_changed_code(lab, server, no_bubblewrap):
     check = "echo checked >> ledger"
     ran = start(lab, {"description": "One", "check": check}, {"description": "Two", "check": check})
     assert (ran.code, lab.ledger()) == (3, []) and "lib.py" in ran.err
-    lab.cli(*re.search(r"--approve .*", ran.err)[0].split())
+    lab.cli(*re.search(r"--approve a .*", ran.err)[0].split())
     assert lab.cli("--resume", "a").code == 0 and lab.ledger() == ["checked"] * 2
 
 
@@ -115,7 +115,7 @@ def test_each_way_to_waive_that_approval(lab, server, no_bubblewrap, monkeypatch
 def test_a_sweep_of_own_commands_asks_once(lab, server, no_bubblewrap):
     server.will(WRITE_CODE, done())
     ran = start(lab, "Work", OWN | {"foreach": [1, 2, 3]}, flags=("--parallel", "2"))
-    [line] = re.findall(r"--approve .*", ran.err)
+    [line] = re.findall(r"--approve a .*", ran.err)
     assert (ran.code, lab.ledger()) == (3, []) and lab.cli(*line.split()).code == 0
     assert lab.cli("--resume", "a").code == 0 and lab.ledger() == ["ran"] * 3
 
