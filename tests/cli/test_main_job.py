@@ -34,7 +34,8 @@ def test_goal_ctrl_c_list_resume(lab):
     assert resumed.code == 0
     assert "[1/4]" not in resumed.err
     assert "Changed mock-delay: 0.3 -> 0.0" in resumed.err
-    assert resumed.err.splitlines()[-1].startswith("No language model worked on this goal")
+    assert "No language model worked on this goal" in resumed.out.partition("Results")[0]
+    assert resumed.err.splitlines()[-1].startswith("The mock is no language model")
     assert "The workspace holds 1 file." in resumed.out
     state = lab.state(listed["id"])
     assert [(t["status"], t["attempts"]) for t in state["tasks"]] == [("completed", 1)] * 4
@@ -168,5 +169,5 @@ def test_id_continues_without_retrying_and_resume_retries(lab):
 
 def test_stayer_dir_names_the_folder(lab):
     lab.write(".env", "STAYER_DIR=elsewhere")
-    lab.run("G", id="a", mock_delay=0)
+    lab.run("G", id="a", mock_delay=0, trust=True)
     assert json.loads((lab.root / "elsewhere/a.json").read_text())["identity"]["id"] == "a"

@@ -16,7 +16,7 @@ def test_piped_output_is_plain_lines(lab, server):
         call("remember_finding", key=HOSTILE, value="```\n<b>"),
         done(HOSTILE),
     )
-    ran = lab.cli("--goal", f"Goal {HOSTILE}", "--id", "a")
+    ran = lab.cli("--goal", f"Goal {HOSTILE}", "--id", "a", "--review", "0")
     listed = lab.cli("--list").out
     assert ran.err.startswith(f"Agent     a\nGoal      Goal {SHOWN}")
     assert f"Provider  openai, scripted at {server.url} (OPENAI_BASE_URL is set)" in ran.err

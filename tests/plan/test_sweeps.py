@@ -153,10 +153,12 @@ def test_a_batch_is_approved_once_and_only_as_it_was_shown(lab):
     assert lab.resume().exit_code == 0 and lab.ledger() == list("abc")
 
 
-def test_what_is_denied_is_skipped(lab):
+def test_a_denied_sweep_can_be_skipped(lab):
     sweep = {"foreach": list("ab"), "run": NOTE, "approval": True}
     run(lab, sweep, {"run": "echo c >> ledger", "approval": True})
     Agent(resume="a").deny()
+    assert lab.resume().exit_code == 1
+    Agent(resume="a").skip("echo-item-ledger")
     assert "echo c" in lab.resume().detail
     Agent(resume="a").approve()
     assert [task["status"] for task in lab.resume().tasks] == ["skipped"] * 3 + ["completed"]

@@ -13,7 +13,7 @@ def test_the_planner_and_the_task_get_both_and_the_banner_says_so(lab, server):
     lab.write("AGENTS.md", "Use SI units.")
     lab.write(SKILL, FRONT)
     server.will(plan("A"), call("read_file", path=SKILL), done())
-    assert "AGENTS.md" in lab.cli("--goal", "Fit").err
+    assert "AGENTS.md" in lab.cli("--goal", "Fit", "--review", "0").err
     for seen in server.requests:
         assert "Use SI units." in seen.system and f"fit-peaks ({SKILL}): Fit peaks" in seen.system
         assert "Voigt" not in seen.system

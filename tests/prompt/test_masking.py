@@ -80,6 +80,6 @@ def test_what_the_planner_has_read_is_masked_if_a_content_filter_refuses_it(lab,
     lab.write("notes.txt", "BADWORD")
     server.refuses = azure_filter("BADWORD")
     server.will(call("read_file", path="notes.txt"), plan("A"), done())
-    assert lab.run("Measure", id="a").exit_code == 0
+    assert lab.run("Measure", id="a", review=0).exit_code == 0
     assert "a content filter refused the request" in server.requests[2].last
     assert lab.cli("--report").code == 0

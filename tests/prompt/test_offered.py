@@ -25,7 +25,7 @@ def test_a_small_one_keeps_the_short_ones(lab, server, parameters, window):
     server.pages["/v1/models"] = listing(parameters)
     lab.write("notes.txt", "")
     server.will(plan("A"), done())
-    lab.run("Goal", context_tokens=window)
+    lab.run("Goal", context_tokens=window, review=0)
     planning, step = server.requests
     assert "tools" not in planning.body and "hours.txt" in planning.text
     assert len(step.system) < 500 and not step.tools.keys() & NEW_TOOLS

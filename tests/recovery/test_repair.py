@@ -55,7 +55,7 @@ def test_a_repair_that_corrects_a_file_has_the_task_run_again(lab, server, old, 
 
 @pytest.mark.parametrize(
     "command",
-    ["true", f"{WRONG} || true", f"{WRONG}; exit 0", f"{WRONG} 2>&1 | tail", "false || echo no"],
+    ["true", f"{WRONG} || true", f"{WRONG}; exit 0", f"{WRONG}; echo ok", "false || echo no"],
 )
 def test_an_edit_that_hides_the_exit_code_is_named(lab, server, command):
     script(lab, server, add(WRONG), repair_1=[edit("task-2", run=command), done()])
@@ -99,11 +99,17 @@ def test_a_further_goals_only_task_cannot_be_skipped_either(lab, server):
     assert (outcome.exit_code, outcome.answer) == (1, "beyond me")
 
 
+def test_a_pipe_hides_no_failure(lab, server):
+    piped = [edit("task-2", run=f"{WRONG} 2>&1 | tail"), done()]
+    script(lab, server, add(WRONG), repair_1=piped, repair_2=[GIVE_UP])
+    assert run(lab).exit_code == 1
+
+
 def test_what_a_model_skips_is_named_wherever_the_outcome_is(lab, server):
     script(lab, server, add(WRONG), repair_1=[skip("task-2") + done()])
     ran = lab.cli("--goal", "G", "--id", "a", "--yes", "--review", "0")
     warning = "The model skipped task-2 (Simulate): not needed"
-    assert ran.code == 0 and warning in ran.err
+    assert ran.code == 3 and warning in ran.err
     assert lab.resume().warnings == [warning] and warning in lab.cli("--show", "a").out
     assert "skipped task-2" in (lab.dir / "a/report.md").read_text()
     assert "unknown flag" in lab.resume().tasks[1]["result"]
@@ -145,7 +151,7 @@ def test_a_sweep_gets_one_repair_and_only_its_failed_items_run_again(lab, server
     mend = call("write_file", path="fixed", content="") + skip("task-2:worse") + edit("task-2")
     script(lab, server, add(SWEEP, foreach=items), repair_1=[mend + done()])
     outcome = run(lab, parallel=parallel)
-    assert outcome.exit_code == 0 and "task-2:worse" in outcome.warnings[0]
+    assert outcome.reason == "unverified" and "task-2:worse" in outcome.warnings[0]
     ran = sorted(line.split()[1] for line in lab.ledger())
     assert ran == sorted([*items, "bad1", "bad2", "bad3"])
     [shown] = (seen.last for seen in server.sent_for("repair-1"))

@@ -89,7 +89,7 @@ def test_an_empty_answer_is_refused(lab, server):
 
 def test_a_result_that_it_has_rejected_is_not_the_answer(lab, server):
     two_tasks(lab, server, review_1=[LOOK, add("echo 41") + done("The claim is wrong")])
-    outcome = lab.run("G", yes=True)
+    outcome = lab.run("G", yes=True, review=1)
     assert outcome.answer == "41" and "The claim is wrong" in outcome.warnings[0]
 
 
@@ -115,7 +115,7 @@ def test_the_check_runs_again_after_a_reviews_command(lab, server):
     assert lab.run("G", check="test -e out.txt", yes=True).exit_code == 1
 
 
-@pytest.mark.parametrize(("reviews", "answer"), [(None, "made up for"), (2, "all there")])
+@pytest.mark.parametrize(("reviews", "answer"), [(1, "made up for"), (None, "all there")])
 def test_it_adds_what_is_missing_and_reviews_are_bounded(lab, server, reviews, answer):
     script(
         lab,

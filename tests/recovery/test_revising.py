@@ -74,7 +74,7 @@ def test_a_redo_asks_before_it_repeats_a_command_even_with_yes(lab, server, appr
     outcome = run(lab)
     assert (outcome.reason, len(lab.ledger())) == ("approval", 1)
     Agent(resume="a").approve() if approved else Agent(resume="a").deny()
-    assert (lab.resume().exit_code, len(lab.ledger())) == (0, runs)
+    assert (lab.resume(repairs=0).exit_code, len(lab.ledger())) == (0 if approved else 1, runs)
 
 
 def test_a_command_that_a_redone_task_adds_again_is_asked_for_too(lab, server):

@@ -205,7 +205,7 @@ def test_a_learnt_limit_that_nothing_fits_is_tried_again_on_resume(lab, server):
 def test_a_request_for_a_plan_is_shrunk_too(lab, server):
     server.will(plan("T"), *(call("remember_finding", key=n, value="x" * 900) for n in "abcdefgh"))
     server.will(done(), error(400, "maximum context length is 3000 tokens"), plan("U"))
-    lab.run("G", id="a")
+    lab.run("G", id="a", review=0)
     lab.cli("--tell", "a", "A further goal")
     server.requests.clear()
     assert lab.resume(max_steps=11).reason == "budget"

@@ -28,7 +28,7 @@ def test_tokens_count_over_the_agents_life_with_plans_and_cancelled_calls(lab, s
     assert lab.state()["usage"]["input_tokens"] > 1000  # the cancelled call, by estimate
     assert lab.resume().reason == "budget" and len(server.requests) == 2
     server.will(costing(done(), None))
-    assert lab.resume(max_tokens=9000).exit_code == 0
+    assert lab.resume(max_tokens=9000, review=0).exit_code == 0
     assert lab.state()["usage"]["input_tokens"] > 2000  # so is one with no `usage`
 
 

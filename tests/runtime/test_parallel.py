@@ -47,7 +47,8 @@ def test_the_model_can_plan_tasks_that_run_together(lab, server):
     steps = [{"description": "A", "after": []}, {"description": "B", "after": []}]
     server.will(Say(json.dumps({"tasks": [*steps, {"description": "C", "after": [1, 2]}]})))
     server.rule = done()
-    assert lab.run("Goal", parallel=4).exit_code == 0 and most_at_once(lab.events) == 2
+    assert lab.run("Goal", parallel=4, review=0).exit_code == 0
+    assert most_at_once(lab.events) == 2
 
 
 def test_a_person_or_a_timer_holds_up_no_other_task(lab, server, clock):

@@ -83,13 +83,14 @@ def test_once_asks_before_it_runs_again(lab, end, more):
     assert lab.resume().exit_code == 0 and lab.ledger() == ["ran"] * 2
 
 
-def test_once_asks_after_the_plan_is_mended_and_denying_skips_it(lab):
+def test_once_asks_after_the_plan_is_mended_and_denying_fails_it(lab):
     task = {**ENDS["timeout"], "id": "t", "once": True}
     lab.run(id="a", plan=lab.plan(task))
     lab.plan(task | {"timeout": "1h"})
     assert lab.resume().reason == "approval"
     Agent(resume="a").deny()
-    assert lab.resume().tasks[0]["status"] == "skipped" and lab.ledger() == ["ran"]
+    assert lab.resume().tasks[0]["status"] == "failed"
+    assert "outcome unknown" in lab.resume(yes=True).detail and lab.ledger() == ["ran"]
 
 
 @pytest.mark.parametrize(

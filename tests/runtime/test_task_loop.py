@@ -12,7 +12,7 @@ from agent import Agent, UsageError
 def test_a_wrong_plan_goes_back_with_its_fault(lab, server, api):
     server.will(Say("Sure! First we look."), Say('{"tasks": []}'))
     server.will(Say('```json\n{"tasks": ["Only task"]}\n```'), done())
-    outcome = lab.run("G", api=api)
+    outcome = lab.run("G", api=api, review=0)
     assert [task["description"] for task in outcome.tasks] == ["Only task"]
     assert '"strict": true' in server.requests[0].text and "json_schema" in server.requests[0].text
     assert "not JSON" in server.requests[1].last
@@ -24,7 +24,7 @@ def test_a_model_that_cannot_plan_pauses_the_run(lab, server):
     outcome = lab.run("G", id="a")
     assert (outcome.exit_code, outcome.reason, len(server.requests)) == (3, "stuck", 4)
     server.will(plan("T"), done())
-    assert lab.resume().status == "completed"
+    assert lab.resume(review=0).status == "completed"
 
 
 def test_the_step_cap_is_no_success(lab, server):

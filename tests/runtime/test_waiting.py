@@ -78,7 +78,7 @@ def test_missed_cycles_fire_once_and_old_ones_do_not_grow_the_state(lab, server,
         kept = call("remember_finding", key=f"k{number % 2}", value=number)
         server.will(plan("Look"), kept + done(f"Saw {number}"))
         lab.events.clear()
-        outcome = lab.run("Watch", id="a", every="1d", no_wait=True)
+        outcome = lab.run("Watch", id="a", every="1d", no_wait=True, review=0)
         assert (outcome.exit_code, len(outcome.tasks)) == (75, 1)
         assert (outcome.wake_at - began) % DAY == timedelta(0) < outcome.wake_at - clock.time <= DAY
         sizes.append(len(str(lab.state() | {"answers": "bounded; see test_answer.py"})))

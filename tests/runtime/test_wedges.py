@@ -79,7 +79,7 @@ def test_any_amount_that_the_person_says_fits_a_small_window(lab, server, how, s
 def test_many_further_goals_fit_and_the_model_can_read_them_whole(lab, server):
     server.window = 8000
     server.will(done())
-    lab.run_task(context_tokens=8000)
+    lab.run_task(context_tokens=8000, review=0)
     for number in range(6):
         Agent(resume="a").tell(long_text(number))
         server.will(plan("More"), call("read_file", path="stayer:directions.txt"), done())
