@@ -246,6 +246,7 @@ def test_field_defaults_and_an_optional_context(lab, server):
 
 def test_agents_in_the_usual_folder_are_private_to_one_that_is_kept_elsewhere(lab, server):
     lab.run(id="other", plan=lab.plan({"run": "true"}))
+    Agent(user="ann", provider="mock").chat("My name is Ann.")
     lab.write("checkpoints/epoch-3.json", "weights")
     paths = ("other.json", "other/log.jsonl", "users/ann/history.jsonl", "epoch-3.json")
     server.will(*(call("read_file", path=f"checkpoints/{path}") for path in paths), done())
