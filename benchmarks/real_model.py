@@ -30,7 +30,7 @@ def attempt(goal, root, main):
     for name, content in goal.files.items():
         (root / name).write_text(content)
     confined = ["bwrap", "--ro-bind", "/", "/", "--dev", "/dev", "--bind", root, root]
-    flags = ["--goal", goal.text, "--yes", "--json", "--max-steps", str(MAX_STEPS)]
+    flags = ["--goal", goal.text, "--yes", "--no-sandbox", "--json", "--max-steps", str(MAX_STEPS)]
     command = [*confined, sys.executable, main, *flags]
     ran = subprocess.run(command, cwd=root, capture_output=True, text=True)
     return json.loads(ran.stdout), ran.stderr

@@ -30,7 +30,8 @@ def cost_of_output(size):
     with rig() as lab:
         command = scripted.call("run_command", command=f"yes 'a line of output' | head -c {size}")
         lab.server.will(scripted.plan("Print"), command, scripted.done())
-        _, status, usage = os.wait4(lab.start("--id", "a", "--goal", "Print", "--yes").pid, 0)
+        process = lab.start("--id", "a", "--goal", "Print", "--yes", "--review", "0")
+        _, status, usage = os.wait4(process.pid, 0)
         assert status == 0, lab.printed
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         checkpoint = (lab.root / "checkpoints/a.json").stat().st_size
