@@ -106,7 +106,7 @@ def test_without_job_history_a_queued_job_is_waited_for(lab, flags):
 def test_without_job_history_only_an_unknown_job_is_gone(lab, flags):
     for mark in ("no-history", "full"):
         (lab.scratch / "queue" / mark).touch()
-    lab.plan({"id": "s", "foreach": ["a", "b"], "run": "echo {item} >> ledger", "repeatable": True})
+    lab.plan({"id": "s", "foreach": ["a", "b"], "run": "echo {item} >> ledger"})
     running = lab.start(*flags, "--parallel", "2")
     until((lab.scratch / "queue/2.pid").exists)
     after_queries(lab, running, 2)
