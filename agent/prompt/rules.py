@@ -61,7 +61,8 @@ def restrictions(options: Options, is_confined: bool) -> str:
     writable = some_of(("the workspace", *options.writable), 10, 200)
     sandbox = (
         f"Commands run in a sandbox{'' if options.network else ' with no network'}. They can write "
-        f"only to {writable}, and to a private /tmp. .git is read-only."
+        f"only to {writable}, and to a private /tmp, which is deleted at the end. "
+        ".git is read-only."
     )
     protected = f"These files are protected. Never change them: {some_of(options.protect, 20)}"
     return "\n".join([sandbox] * is_confined + [protected] * bool(options.protect))

@@ -99,7 +99,9 @@ def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record
     batch = None if held else task.parent
     scope = approvals.scope_of_repeats(batch, "beside another copy's" if is_elsewhere else "again")
     once = (task.definition.once or new.once) and not is_check
-    is_declared_safe = is_check or not crashed or new.repeatable or new.retries > 0
+    is_declared_safe = (
+        is_check or not (crashed and exit.started) or new.repeatable or new.retries > 0
+    )
     is_wanted = is_check or task.revised != "removed"
     needs_approval = once or is_elsewhere or not is_declared_safe
     is_safe = not held and (not needs_approval or scope in state.always_allowed)
