@@ -105,7 +105,8 @@ def test_an_edit_after_a_crash_is_not_taken_for_the_agents(lab, server):
     (running := lab.start(*FLAGS)).finish()
     until(lambda: lab.write("notes", "theirs").stat().st_mtime > lab.root.stat().st_mtime + 0.5)
     undone = Agent(resume="a").undo()
-    assert (undone.removed, list(undone.left)) == (("own",), ["notes"])
+    assert (undone.removed, [*undone.left, *undone.others]) == (("own",), ["notes"])
+    assert (lab.root / "notes").read_text() == "theirs"
 
 
 @pytest.mark.slow
