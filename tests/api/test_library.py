@@ -21,7 +21,7 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
 
     before, during = handlers(), []
     server.will(plan("T"), call("remember_finding", key="k", value=1), done("r"))
-    outcome = Agent("G", on_event=lambda _: during.append(handlers())).run()
+    outcome = Agent("G", review=0, on_event=lambda _: during.append(handlers())).run()
     assert (outcome.status, outcome.reason, outcome.result) == ("completed", "done", "r")
     assert outcome.findings == {"k": 1} and outcome.report.exists()
     assert during and all(seen == before for seen in during)
@@ -37,7 +37,7 @@ def test_every_option_of_the_command_line_is_a_keyword():
 
 def test_approve_and_run_again_on_one_object(lab, server):
     server.will(plan("T"), call("run_command", command="echo A >> ledger"), done())
-    agent = Agent("G")
+    agent = Agent("G", review=0)
     texts = {"question": "Run this command?\necho A >> ledger", "subject": "echo A >> ledger"}
     assert agent.run().requests == [
         {
@@ -57,7 +57,7 @@ def test_approve_and_run_again_on_one_object(lab, server):
 
 @pytest.mark.slow
 def test_tell_steers_a_run_and_is_a_further_goal_after_it(lab, server):
-    agent = Agent("G")
+    agent = Agent("G", review=0)
     server.will(
         plan("T"), lambda _: agent.tell("Use kelvin") or call("get_progress"), done("300 K")
     )
@@ -74,7 +74,7 @@ def test_the_awaitable_twin_can_be_stopped_or_cancelled(lab, server):
     server.rule = Stall()
 
     async def scenario():
-        agent = Agent("G", id="a")
+        agent = Agent("G", id="a", review=0)
         running = asyncio.create_task(agent.arun())
         await asyncio.to_thread(until, lambda: len(server.requests) == 1)
         agent.stop()
