@@ -53,6 +53,7 @@ def test_each_file_harmed_in_each_way(lab, server, stop):
     stopped_agent(lab, server, stop)
     pristine = shutil.copytree(lab.root, lab.scratch / "pristine")
     files = lab.stored()
+    del files[lab.dir / ".gitignore"]  # which holds no state
     assert {path.suffix for path in files} >= {".json", ".jsonl", ".gz"}
     for path, data in files.items():
         for name, harm in HARMS.items():
