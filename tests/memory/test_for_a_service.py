@@ -97,7 +97,8 @@ def test_erasure_leaves_no_byte_here_or_in_any_mirror_that_it_had(lab):
     assert {"agent", "mirror", "unfinished turn", "user"} <= {one.source for one in listed}
     memory.forget(agents=True)
     assert traces("zelda", *places) == [] and traces("quentin", *places) == others
-    assert [path.name for path in (*first.iterdir(), *second.iterdir())] == ["a7"]
+    assert sorted(path.name for path in first.iterdir()) == [".gitignore", "a7"]
+    assert list(second.iterdir()) == []
 
 
 def test_a_mirror_of_format_1_whose_agent_is_not_here(lab):

@@ -82,7 +82,7 @@ def assert_it_recovers(lab, server, path, remains):
     if outcome.reason == "approval":
         assert "outcome unknown" in outcome.detail and len(lab.ledger()) == 4
         Agent(resume="a").deny()
-        assert lab.resume().tasks[0]["status"] == "skipped" and len(lab.ledger()) == 4
+        assert lab.resume().tasks[0]["status"] == "failed" and len(lab.ledger()) == 4
     else:
         assert outcome.reason == "budget"
         assert lab.resume(max_steps=99).result == "é"  # the step after the repair has survived
