@@ -129,11 +129,14 @@ def test_a_task_that_was_edited_after_it_began_is_stale_and_is_redone_as_edited(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["once_timed_out", "once_killed"])
-def test_a_once_command_that_ended_early_is_skipped_if_denied(lab, stored, name):
+def test_a_once_command_that_ended_early_is_not_repeated_if_denied(lab, stored, name):
     old = stored(name)
     asked = old.by_command_line()
     assert asked["reason"] == "approval" and "outcome unknown" in asked["detail"]
     assert lab.ledger() == ["ran"] and lab.cli("--deny", "a").code == 0
+    denied, last = old.by_command_line()["tasks"]
+    assert (denied["status"], last["status"]) == ("failed", "pending") and lab.ledger() == ["ran"]
+    assert lab.cli("--skip", "a", denied["id"]).code == 0
     assert [task["status"] for task in old.by_command_line()["tasks"]] == ["skipped", "completed"]
     assert lab.ledger() == ["ran", "last"]
 
