@@ -32,6 +32,7 @@ def test_every_option_of_the_command_line_is_a_keyword():
     options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
     options |= {*SAFEGUARDS, *FOR_RUNS_AND_CHATS, "mirror", "temporal", "output_schema"}
     only_here = {"on_event", "on_request", "system", "builtins", "deps", "output_type"}
+    only_here |= {"ask_ahead"}
     assert options | only_here == inspect.signature(Agent).parameters.keys()
 
 

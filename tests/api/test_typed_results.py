@@ -143,7 +143,7 @@ def test_only_the_last_task_and_the_review_are_typed(lab):
     model = ScriptedModel(
         ['{"tasks": ["One", "Two"]}', complete("1"), complete({"purity": 0}), *review]
     )
-    assert lab.run("G", model=model, output_type=Grade).output == GRADE
+    assert lab.run("G", model=model, output_type=Grade, review=1).output == GRADE
     assert list(map(is_typed, model.requests[1:])) == [False, True, True, True]
 
 

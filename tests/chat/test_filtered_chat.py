@@ -37,7 +37,7 @@ def test_a_refused_turn_is_kept_and_reaches_no_later_prompt(lab, server):
     assert "Biscuit" in server.requests[0].text
     assert any(seen.system.startswith("Sum") for seen in server.requests)
     server.will(plan("T"), done())
-    assert lab.run("Write a story").status == "completed"
+    assert lab.run("Write a story", review=0).status == "completed"
     assert refusals(server) == 0 and "filter" not in lab.said()
     assert Memory().search("grisly")[0].text == REFUSED
     assert "leave out 1 remembered text" in lab.piped("", "--chat").err
@@ -78,7 +78,7 @@ def test_a_refused_combination_is_answered_without_the_memory(lab, server):
 def test_an_agent_goes_on_without_a_memory_that_is_refused(lab, server):
     Memory().add(REFUSED)
     server.will(plan("T"), done())
-    assert lab.run("Write a story").status == "completed"
+    assert lab.run("Write a story", review=0).status == "completed"
     assert "without the user's memory" in lab.said()
 
 
@@ -129,7 +129,7 @@ def test_a_turn_whose_reply_is_filtered_does_not_block_later_turns(lab, server):
         chat(lab, REFUSED)
     assert chat(lab, "Hello?") == "Fine."
     server.will(plan("T"), done())
-    assert lab.run("Write a story").status == "completed"
+    assert lab.run("Write a story", review=0).status == "completed"
 
 
 def test_a_remembered_text_is_found_when_its_refusal_is_an_empty_reply(lab, server):

@@ -68,10 +68,12 @@ def test_the_checkpoints_folder_is_deleted_mid_run(lab, mirror):
     asked = lab.cli(*command)
     assert asked.code == 3 and "Restored a from the mirror" in asked.err
     assert lab.cli("--approve", "a").code == 0
+    asked = lab.cli(*command)
+    assert asked.code == 3 and "cut off" in asked.err and lab.cli("--approve", "a").code == 0
     resumed = lab.start(*command)
     until(lambda: len(lab.ledger()) == 5)
     lab.release()
-    assert resumed.finish().code == 0 and "running it again" in resumed.err
+    assert resumed.finish().code == 0
     assert lab.ledger() == ["0", "1", "2", "started", "started"]
 
 
@@ -142,10 +144,10 @@ def test_an_owner_that_was_suspended_stops_when_it_wakes(lab, server, mirror):
     sleeper.signal(signal.SIGSTOP)
     assert lab.cli("--resume", *mirror, *ELSEWHERE).code == 3
     assert lab.cli("--deny", "a", *ELSEWHERE).code == 0
-    assert lab.cli("--resume", *ELSEWHERE).code == 0
+    assert lab.cli("--resume", *ELSEWHERE).code == 1  # a denied task has failed
     lab.release()
     woken = sleeper.signal(signal.SIGCONT).finish()
-    assert woken.code == 75 and lab.ledger() == ["1"] and listed(mirror).status == "completed"
+    assert woken.code == 75 and lab.ledger() == ["1"] and listed(mirror).status == "failed"
 
 
 def test_an_outage_warns_and_catches_up(lab, s3):

@@ -38,7 +38,7 @@ def test_whoever_queues_needs_no_model(lab, fleet, monkeypatch):
 
 
 def test_a_worker_without_a_model_says_so(lab):
-    lab.cli("--queue", "--goal", "Look", "--mock-delay", "0")
+    lab.cli("--queue", "--goal", "Look", "--provider", "mock", "--mock-delay", "0")
     assert "No language model worked on" in lab.cli("--worker", "--no-wait").err
 
 
@@ -48,7 +48,7 @@ def test_it_takes_the_crashed_due_answered_and_told(lab, fleet):
         "answered": [call("gated", text="approved")],
         "told": [],
     }.items():
-        fleet.agent(name, script, no_wait=True).run()
+        fleet.agent(name, script, no_wait=True, review=0).run()
     plan = fleet.plan("crashed", [call("die")])
     assert lab.cli("--id", "crashed", "--plan", plan, "--tools", "tools.py").code == -9
     lab.release()

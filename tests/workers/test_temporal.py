@@ -15,7 +15,7 @@ from scripted import call
 from services import Temporal, free_ports
 from tls_front import TlsFront
 
-from agent import Agent, UsageError
+from agent import Agent, Pause, UsageError
 from agent.mirror.inbox import RemoteInbox
 
 pytestmark = pytest.mark.slow
@@ -127,6 +127,13 @@ def test_of_two_answers_sent_at_once_one_is_refused(lab, temporal, monkeypatch):
     with pytest.raises(UsageError, match="answered by somebody else"):
         Agent(resume="a").approve()
     assert lab.resume().status == "failed" and not lab.ledger()
+
+
+def test_an_agent_is_not_deleted_while_workers_would_run_it_from_its_mirror(lab, fleet, temporal):
+    fleet.submit("a", temporal=temporal.address, mirror=lab.scratch / "mirror")
+    with pytest.raises(Pause, match="--stop a"):
+        Agent(id="a").delete()
+    assert lab.resume().status == "completed" and Agent(id="a").delete().id == "a"
 
 
 def test_an_agent_that_the_mirror_did_not_get_is_named(lab, fleet, temporal, s3):
