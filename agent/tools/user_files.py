@@ -8,12 +8,14 @@ The first run of a program has no key, and imports its neighbours just as a scri
 """
 
 import builtins
+import gc
 import importlib.util
 import logging
 import os
 import sys
 import threading
 import traceback
+import typing
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -23,6 +25,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
+
+import psutil
 
 from agent.errors import UsageError
 from agent.tools.containment import describe
@@ -35,6 +39,7 @@ _lock = threading.Lock()
 _programs_modules: set[str] = set()  # what was imported before the first run, which stays shared
 _folders: dict[str, set[str]] = {}  # of each live run's tools files, by its key
 _added: set[str] = set()  # the folders that are on sys.path only for a tools file's sake
+_collect_at_bytes = 0
 logging.getLogger(__name__)  # or a placeholder would keep the loggers of every copy
 
 
@@ -54,6 +59,7 @@ def modules_of_a_run(paths: Sequence[Path], *, in_a_worker: bool) -> Iterator[st
             with _lock:
                 del _folders[key]
                 _drop_unused()
+            _collect_if_grown()
 
 
 def load_tools(path: Path, key: str) -> list[Tool]:
@@ -98,6 +104,16 @@ def _drop_unused() -> None:
         sys.path_importer_cache.pop(folder, None)
         while folder in sys.path:  # a tools file may have added it again
             sys.path.remove(folder)
+
+
+def _collect_if_grown() -> None:
+    """Modules are reference cycles, and Python's collector does not see how much data they hold."""
+    global _collect_at_bytes
+    if psutil.Process().memory_info().rss > _collect_at_bytes:
+        for clear_cache in getattr(typing, "_cleanups", ()):  # they hold the modules' classes
+            clear_cache()
+        gc.collect()
+        _collect_at_bytes = psutil.Process().memory_info().rss * 5 // 4
 
 
 def _is_a_neighbour(folder: str, name: str) -> bool:
