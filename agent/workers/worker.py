@@ -76,7 +76,7 @@ class Worker:
             "temporal" if self._temporal else "worker",
             concurrency,
             config.settings,
-            keywords | {"mirror": self._mirror, "trust": trust},
+            keywords | {"mirror": self._mirror},
             per_agent,
             on_outcome,
             on_notice,

@@ -281,7 +281,7 @@ def test_approval_when_piped_and_on_a_terminal(lab, server):
     lab.write("tools.py", TOOLS)
     server.will(call("gated", text="A"), Say("One."), call("gated", text="B"), Say("Two."))
     ran = lab.piped("First?\n", *CHAT)
-    assert ran.code == 3 and "--approve chat --user ann" in ran.err
+    assert ran.code == 3 and "--approve chat --request 1 --user ann" in ran.err
     assert lab.cli("--approve", "chat", "--user", "ann").code == 0
     assert lab.piped("First?\n", *CHAT).out.endswith("One.\n")
     terminal = lab.terminal(*CHAT)

@@ -194,3 +194,14 @@ def test_the_errors_of_one_request_hold_back_no_other_agent(fleet, server):
     fleet.submit("good")
     assert fleet.work("--concurrency", "1").code == 75
     assert fleet.states() == {"bad": ("sleeping", "provider"), "good": DONE}
+
+
+def test_a_workers_trust_covers_only_the_lines_that_it_started_with(lab, fleet):
+    fleet.submit("here")
+    fleet.submit("later", workspace=lab.write("own/file", "").parent)
+    lab.write(".env", "BASH_ENV=/dev/null")
+    worker = Worker(trust=True, no_wait=True)
+    lab.write("own/.env", "BASH_ENV=planted.sh")
+    worker.run()
+    assert fleet.states() == {"here": DONE, "later": BACKOFF}
+    assert "BASH_ENV" in fleet.listed()["later"].detail
