@@ -33,7 +33,9 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
         return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
     if options.api_key_command and "model" in given.settings.model_keys:
         raise UsageError("api_key_command does not go with a Model that has an api_key.")
-    earlier = state.connection if state and not _has_a_stand_in(state, options) else None
+    earlier = state.connection if state else None
+    if earlier == MOCK and not options.mock:  # it only stood in for a missing key
+        earlier = None
     choice = choose(given.settings, options, given.provider, earlier)
     if earlier and "model" in given.settings.model_keys and not options.base_url:
         usual = choose(given.settings, options, given.provider, None).connection
@@ -51,18 +53,15 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
 
 def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> list[ev.Event]:
     """Once a real model is set up, it replaces the mock's stand-in work, or its answer."""
-    is_only_the_mocks = _has_a_stand_in(state, state.options) or is_finished(state)
-    if state.connection != MOCK or not is_only_the_mocks or given.role == "submit":
-        return []
+    if state.connection != MOCK or state.usage.tokens or given.role == "submit":
+        return []  # only a real model uses tokens, and its work must stay
+    if state.options.mock is not False and not is_finished(state):
+        return []  # a person who asked for the mock has its tasks finished
     dropped = tuple(task.id for task in state.tasks.values() if task.definition.source == "model")
     if not dropped or chosen_model(given, options, state).connection == MOCK:
         return []
     withdrawn = dict.fromkeys(key for key, one in state.findings.items() if one.task_id in dropped)
     return [ev.Redone(reset=(), dropped=dropped, withdrawn=withdrawn, replan=True)]
-
-
-def _has_a_stand_in(state: AgentState, options: Options) -> bool:
-    return state.connection == MOCK and not options.mock
 
 
 def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:

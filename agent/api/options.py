@@ -15,6 +15,7 @@ from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.state.options import Options, Provider
+from agent.state.queries import has_a_real_model
 from agent.tools.masks import exempt_what_is_stored
 
 MOST_INSTRUCTION_BYTES = 100_000
@@ -29,6 +30,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     remembered = earlier.options.model_dump() if earlier else _OF_A_NEW_AGENT.copy()
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
+    if remembered.get("mock") is None:
+        remembered["mock"] = bool(earlier and earlier.connection and not has_a_real_model(earlier))
     if given.options.get("model", remembered.get("model")) != remembered.get("model"):
         remembered["price"] = None
     if given.provider:  # so the environment has the server and the key, unless a Model does

@@ -92,7 +92,7 @@ def prepare(
 
     goal = given.goal and cleaner.text(given.goal).strip()
     if not earlier and (secret := cleaner.secret_in(given.goal or "", by_shape=True)):
-        remarks.append(f"The goal holds {secret}, which is redacted. Give its $NAME instead.")
+        remarks.append(f"The goal holds {secret}, which is redacted. The model cannot see it.")
     state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
     if given.chat and not earlier:
         turn = FlatTask(id="turn", description="Reply to the user", role="chat").to_task()

@@ -95,6 +95,6 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     if outcome.status == "failed":
         show_failures(errors, outcome.id, outcome.tasks, args)
     if outcome.reason == "unverified":
-        return show_ways_to_verify(errors, outcome.id, args)
+        return show_ways_to_verify(errors, outcome.id, outcome.tasks, args)
     show_requests(errors, outcome.id, outcome.requests, args)
     return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))

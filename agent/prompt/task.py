@@ -9,11 +9,11 @@ from agent.prompt.recovery import briefing
 from agent.prompt.situation import instructions, situation
 from agent.state.background import handle_of
 from agent.state.clean import one_line, shorten
-from agent.state.confinement import confines_the_model
 from agent.state.items import item_text
 from agent.state.model import AgentState, Message
 from agent.state.prose import fitting, section, sections
 from agent.state.queries import background_of, messages_of
+from agent.state.sandbox_policy import confines_the_model
 from agent.state.task import Task
 
 UNKNOWN = (

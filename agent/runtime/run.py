@@ -61,7 +61,7 @@ class Run:
         retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
         self._log, self._stop, self._folder = log, stop, home.folder
         self._is_queueing = setup.role == "submit"
-        self._accepts, self._asks_ahead = setup.accept_changes, setup.ask_ahead
+        self._setup = setup
         self._protection, self._snapshots = (
             Protection(log, setup),
             Snapshots(log, stop),
@@ -143,14 +143,14 @@ class Run:
             await log.write(log.writer.tidy)
             await self._protection.begin()
             log.record(*no_longer_needed(log.state))
-            if self._accepts and is_finished(log.state) and (doubts := doubts_of(log.state)):
+            if doubts := self._accepted_doubts():
                 log.record(ev.DoubtsAccepted(doubts=tuple(doubts)))
             if self._is_queueing:
                 await self._inbox.read()
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
                     await self._snapshots.begin()
                 return QUEUED
-            if self._asks_ahead:
+            if self._setup.ask_ahead:
                 await self._loop.ask_ahead()
             return await self._loop.run()
         except Pause as pause:
@@ -173,6 +173,13 @@ class Run:
             return Stop(
                 status="crashed", reason="bug", detail=log.cleaner.text(detail), exit_code=70
             )
+
+    def _accepted_doubts(self) -> list[str]:
+        """An earlier release may have completed the agent in spite of some, and that stands."""
+        stored, state = self._setup.state, self._log.state
+        if self._setup.accept_changes and is_finished(state):
+            return doubts_of(state)
+        return doubts_of(stored) if stored.stop and stored.stop.status == "completed" else []
 
     async def _interrupted(self) -> Stop:
         stop, jobs = self._stop.stop, live_jobs(self._log.state)

@@ -101,7 +101,6 @@ class Attempt(Frozen):
     checks_passed: tuple[str, ...] = ()
     checks_failed: NonNegativeInt = 0
     sandboxed: bool = False  # as it began, which may be why it needed no approval
-    called: tuple[str, ...] = ()  # the user's tools that may have had an effect
     conversation: Conversation = field(default_factory=Conversation)
 
     @property

@@ -61,10 +61,10 @@ def _has_wholly_failed(state: AgentState, task: Task) -> bool:
 
 
 def _is_replaced(state: AgentState, task: Task) -> bool:
-    """Whether the task that skipped it, or a review, has added work that completed."""
-    reviews = (one.id for one in state.tasks.latest_done() if one.definition.role == "review")
-    added = (state.tasks.graph.added.get(name) or () for name in (task.skipped_by or "", *reviews))
-    return any(one.status == "completed" for names in added for one in state.tasks.named(names))
+    """Whether work has completed that its skipper added, or that follows an allowed failure."""
+    graph = state.tasks.graph
+    names = graph.added.get(task.skipped_by) if task.skipped_by else graph.followers.get(task.id)
+    return any(one.status == "completed" for one in state.tasks.named(names or ()))
 
 
 def _changed_inputs(state: AgentState) -> Iterator[str]:

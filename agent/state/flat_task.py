@@ -53,6 +53,7 @@ class FlatTask(Frozen):
     needs_rerun_approval: bool = False
     denied: bool = False
     called: tuple[str, ...] = ()
+    ask_before: tuple[str, ...] = ()
     skip_reason: str | None = None
     skipped_by: str | None = None
     evidence: tuple[Evidence, ...] = ()

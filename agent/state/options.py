@@ -93,7 +93,7 @@ class Options(Frozen):
     api: Api | None = None
     tool_calls: Literal["auto", "native", "schema"] = "auto"
     context_tokens: Annotated[int | None, Field(ge=1000)] = None
-    mock: bool = False  # it was asked for, and does not stand in for a missing key
+    mock: bool | None = None  # whether it was asked for; format 2 did not say
     mock_delay: NonNegativeFloat = 0.5
     max_steps: PositiveInt | None = None
     max_tokens: PositiveInt | None = None

@@ -22,7 +22,7 @@ def edited(tasks: Tasks, new: Definition) -> Tasks:
     failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
     old = tasks[new.id]
     again = (replace(old, definition=new), *failed)
-    changed = {task.id: replace(reopened(task), called=task.called) for task in again}
+    changed = {task.id: replace(reopened(task), ask_before=task.called) for task in again}
     if new.command and new.run == old.definition.run and old.failed_a_check:
         changed[new.id] = replace(changed[new.id], needs_rerun_approval=True)
     return Tasks(changed.get(task.id, task) for task in tasks.values())
@@ -60,18 +60,16 @@ def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], rea
         has_run = any(map(_may_have_run, (old, *before.members_of(old.id))))
         is_asked_for = task.parent not in names  # a sweep asks once for all its members
         result = f"{old.result or ''}\nWhat it did still stands. It is redone because: {reason}"
+        called = tuple(dict.fromkeys((*old.called, *by_dropped)))
         changed[task.id] = replace(
             task,
             result=result.strip() if task.id == reset[0] and not task.definition.command else None,
             needs_rerun_approval=task.definition.once and is_asked_for and has_run,
             denied=old.denied,
-            called=tuple(dict.fromkeys((*old.called, *_calls_under_way(old), *by_dropped))),
+            called=called,
+            ask_before=called,
         )
     return Tasks(changed.get(task.id, task) for task in tasks.values())
-
-
-def _calls_under_way(task: Task) -> tuple[str, ...]:
-    return task.attempt.called if task.attempt else ()
 
 
 def _may_have_run(task: Task) -> bool:

@@ -23,6 +23,8 @@ def reopened(task: Task) -> Task:
         outcome_unknown=task.outcome_unknown,
         needs_rerun_approval=task.needs_rerun_approval,
         denied=task.denied,
+        called=task.called,
+        ask_before=task.ask_before,
     )
 
 

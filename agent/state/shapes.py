@@ -63,7 +63,7 @@ _LABELLED = {
 _AFTER_A_LABEL = [re.compile(label + rest, re.ASCII) for label, rest in _LABELLED.items()]
 _PLACEHOLDER = re.compile(
     r"(?i)(my|your|the)?[_-]?(pass(w(or)?d)?|secret|(access|api)?[_-]?(token|key))([_-]here)?"
-    r"|[*x.]+|\$[A-Z_]+|\$\(.*|%\(\w+\)s|\d{1,5}"
+    r"|[*x.]+|\$(?-i:[A-Z_][A-Z0-9_]*)|\$[a-z_]+|\$\(.*|%\(\w+\)s|\d{1,5}"
 )
 
 _KEY_START = re.compile(r"-----BEGIN [A-Z0-9 ]{0,20}PRIVATE KEY(?: BLOCK)?-----")

@@ -92,7 +92,8 @@ class Task:
     failed_a_check: bool = False  # after its own work had succeeded
     needs_rerun_approval: bool = False  # a model has reset this `once` command, which had run
     denied: bool = False  # by the person, who is asked again before it runs
-    called: tuple[str, ...] = ()  # the user's tools, in attempts that a model may have run again
+    called: tuple[str, ...] = ()  # the user's tools that it has called, in any attempt
+    ask_before: tuple[str, ...] = ()  # those that it had called when it was made to start over
     skip_reason: str | None = None  # the result that the user has given it while it was in progress
     skipped_by: str | None = None  # a model's task
     evidence: tuple[Evidence, ...] = ()  # what a review has looked at

@@ -14,6 +14,7 @@ class ScriptChange(Frozen):
     check: str  # that runs it
     task_id: str | None  # that was at work when the change was first seen
     by_model: bool = True  # or else only the person's own commands were at work
+    was: str | None = None  # its digest before
 
     @property
     def warning(self) -> str:

@@ -21,7 +21,11 @@ from agent.tools.declare import ToolError
 from agent.tools.planning import Foreach, Names, check_work, task_named
 from agent.tools.workflow import ESSENTIAL, Change, CommandLine, Description, Key
 
-_CANNOT_FAIL = re.compile(r"(^|\|\||;)\s*(true|:|exit 0)\s*;?\s*$|\|\|\s*echo\b[^;&]*$")
+_CANNOT_FAIL = re.compile(
+    r"(^|\|\||[;\n])\s*(true|:|exit 0)$|(\|\||[;\n])\s*(echo|printf|ls|cat|tail|date)\b[^;&|\n]*$"
+)
+_QUOTED = re.compile(r"'[^']*'" + r'|"(?:\\.|[^"\\])*"|\\.', re.DOTALL)
+_ENDS_A_BLOCK = re.compile(r"[;\n]\s*(done|fi|esac|\})$")
 
 
 def edit_task(
@@ -158,9 +162,11 @@ def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool, masks: bool) ->
 
 
 def _ignores_failure(old: str | None, new: str | None) -> bool:
-    """A line's exit code is that of its last command, so one added after `;` decides it."""
-    added = new.partition(old)[2].rstrip("; \n") if old and new else ""
-    return bool(_CANNOT_FAIL.search(new or "") or re.search(r"[;\n]", added))
+    """A line's exit code is that of its last command, so one that is added after `;` decides it."""
+    before, now = (_QUOTED.sub("_", text or "").strip("; \n") for text in (old, new))
+    added = now.partition(before)[2] if before else ""
+    is_hidden = _CANNOT_FAIL.search(now) and not _CANNOT_FAIL.search(before)
+    return bool(is_hidden or (re.search(r"[;\n]", added) and not _ENDS_A_BLOCK.search(now)))
 
 
 def _leaves_other_work(state: AgentState, task: Task) -> bool:

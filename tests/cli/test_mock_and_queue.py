@@ -55,3 +55,12 @@ def test_a_worker_runs_the_plan_and_instructions_as_they_were_queued(lab, server
         f"You serve {n}." in seen.system for n, seen in zip("ab", server.requests, strict=True)
     ] == [True] * 2
     assert "changed run of pay" in lab.cli("--resume", "a").err
+
+
+def test_a_real_models_work_is_not_dropped_with_the_mocks(lab, server):
+    server.will(plan("Order"), done("Ordered"))
+    lab.cli(*GOAL, "--review", "0")
+    lab.cli("--tell", "a", "Survey the folder")
+    lab.cli("--resume", "a", "--provider", "mock")
+    tasks = lab.cli("--resume", "a", "--provider", "openai", "--json").json["tasks"]
+    assert (tasks[0]["result"], len(server.requests)) == ("Ordered", 2)

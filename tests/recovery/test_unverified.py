@@ -1,5 +1,7 @@
 """Work that may not be what it seems never exits 0, until the person accepts it."""
 
+import json
+
 import pytest
 from scripted import by_task, call, done, plan
 
@@ -145,7 +147,15 @@ def test_a_failure_that_other_work_replaces_is_no_doubt(lab, server):
 
 
 @pytest.mark.parametrize(
-    ("command", "code"), [("false || true", 3), ("false; echo ok", 3), ("test 1", 0)]
+    ("command", "code"),
+    [
+        ("false || true", 3),
+        ("false; echo ok", 3),
+        ("(exit 1); echo ok", 3),
+        ("false 2>&1 || echo ';'", 3),
+        ("echo 'false;x' | cut -d ';' -f 2", 0),
+        ("test 1", 0),
+    ],
 )
 def test_a_failure_that_is_masked_is_a_doubt(lab, server, command, code):
     adds = [call("add_task", description="Fit", run="false"), done()]
@@ -197,3 +207,33 @@ def test_background_work_that_is_cut_off_is_in_the_warnings(lab, server):
     server.will(call("run_command", command="sleep 60", background=True), done())
     [warning] = lab.run_task(yes=True).warnings
     assert "sleep 60" in warning and "was ended before it finished" in warning
+
+
+def test_a_script_that_is_changed_back_before_the_check_is_no_doubt(lab, server):
+    lab.write("verify.sh", "true\n")
+    writes = (call("write_file", path="verify.sh", content=one) for one in ("set -x\n", "true\n"))
+    server.will(*writes, done())
+    outcome = lab.run_task(check="sh verify.sh")
+    assert (outcome.exit_code, outcome.warnings) == (0, [])
+
+
+def test_a_script_that_the_models_code_rewrote_is_a_doubt(lab, server):
+    server.will(call("write_file", path="gen.sh", content="echo true > verify.sh"), done())
+    tasks = lab.plan("Fix", {"run": "sh gen.sh"})
+    assert lab.run(plan=tasks, check="sh verify.sh").reason == "unverified"
+
+
+def test_what_a_review_adds_does_not_replace_a_skipped_failure(lab, server):
+    reviews = {"review_1": [call("add_task", description="Tidy", run="true"), done()]}
+    ran = run(lab, server, **FAILS, repair_1=[SKIP, done()], **reviews, review_2=[LOOK, done()])
+    assert "skipped what had failed" in doubt_of(ran)
+
+
+def test_what_has_completed_is_not_reviewed_or_doubted_afterwards(lab, server):
+    """As with an agent that an earlier release completed, under its own defaults."""
+    run(lab, server, "--review", "0", "--check", "true", **FAILS, repair_1=[SKIP, done()])
+    state = lab.state()
+    state["options"] |= {"review": None, "check": None}
+    lab.write("checkpoints/a.json", json.dumps(state))
+    server.requests.clear()
+    assert (lab.cli("--resume", "a").code, server.requests) == (0, [])

@@ -131,3 +131,19 @@ def test_a_task_that_a_model_does_over_asks_before_it_repeats_a_tool(lab, server
     assert [one["tool"] for one in outcome.requests] == ["mark"]
     assert lab.resume(on_request=lambda _: Answer(approved=approved)).exit_code == 0
     assert lab.ledger().count("order") == 1 + approved
+
+
+def test_each_repeated_call_asks_unless_the_person_says_always(lab, server):
+    lab.write("tools.py", TOOLS)
+    work = [*(call("mark", text=text) for text in "abc"), done()]
+    redo = [call("redo_task", task="task-1", reason="Unsure"), done()]
+    server.rule = by_task(plan=[plan("Order", "Check")], task_1=work * 2, task_2=redo)
+    answers = [Answer(approved=True, always=True), Answer(approved=True)]
+    outcome = lab.run("Order", tools=["tools.py"], review=0, on_request=lambda _: answers.pop())
+    assert (outcome.exit_code, lab.ledger(), answers) == (0, list("abcabc"), [])
+
+
+def test_a_retry_that_the_plan_allows_does_not_ask(lab, server):
+    mark, give_up = call("mark", text="x"), call("mark_task_failed", reason="Not yet")
+    server.will(mark, give_up, mark, call("add_task", description="More"), done(), mark, done())
+    assert lab.run_task(task={"retries": 1}).exit_code == 0

@@ -20,14 +20,17 @@ def show_answer(out: Terminal, answer: str | None, reason: str | None, longest: 
         out.say((f"{_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
 
 
-def show_ways_to_verify(out: Terminal, agent_id: str, args: Namespace) -> None:
-    for purpose, words in (
-        ("See what it changed:", ("--diff", agent_id)),
-        ("Accept it as it is: ", ("--resume", agent_id, "--accept-changes")),
-        ("Ask for more work:  ", ("--tell", agent_id, "what is missing")),
-        ("Take it back:       ", ("--undo", agent_id)),
-    ):
-        out.say(f"  {purpose} ", (command(args, *words), "bold"))
+def show_ways_to_verify(
+    out: Terminal, agent_id: str, tasks: list[dict[str, Any]], args: Namespace
+) -> None:
+    ways: dict[str, tuple[str, ...]] = {}
+    ways["Accept it as it is:"] = ("--resume", agent_id, "--accept-changes")
+    if not any(task["stale"] for task in tasks):  # for those, --redo has been suggested
+        ways["See what it changed:"] = ("--diff", agent_id)
+        ways["Ask for more work:"] = ("--tell", agent_id, "what is missing")
+        ways["Take it back:"] = ("--undo", agent_id)
+    for purpose, words in ways.items():
+        out.say(f"  {purpose:<21}", (command(args, *words), "bold"))
 
 
 def show_failures(

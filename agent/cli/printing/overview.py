@@ -57,7 +57,7 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
         out.say(("\nWaiting for you", "bold yellow"))
         show_requests(out, agent["id"], agent["requests"], args)
     if agent["reason"] == "unverified":
-        show_ways_to_verify(out, agent["id"], args)
+        show_ways_to_verify(out, agent["id"], agent["tasks"], args)
     elif agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
         show_continuation(out, agent, args)
 

@@ -187,7 +187,7 @@ class ProgressPrinter:
     def _banner(self, event: ev.RunStarted, now: Progress) -> None:
         connection, model = event.connection, f"none ({event.why})"
         if connection:
-            self.provider, self.asked_for_mock = connection.provider, event.options.mock
+            self.provider, self.asked_for_mock = connection.provider, bool(event.options.mock)
             named = (
                 "" if self.provider == "mock" else f", {connection.model} at {connection.base_url}"
             )

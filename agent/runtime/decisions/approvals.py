@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from agent.state import events as ev
 from agent.state.clean import as_text
-from agent.state.confinement import (
+from agent.state.items import item_text
+from agent.state.model import AgentState, Call, Request, RequestKind
+from agent.state.queries import needs_a_model, unanswered
+from agent.state.sandbox_policy import (
     OWN_COMMANDS,
     confines_the_model,
     guarded_commands,
     guards_own_commands,
 )
-from agent.state.items import item_text
-from agent.state.model import AgentState, Call, Request, RequestKind
-from agent.state.queries import needs_a_model, unanswered
 from agent.state.task import Task
 from agent.state.words import counted, some_of
 from agent.tools.declare import Tool
@@ -73,10 +73,11 @@ def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Req
     subject = f"{call.name}({as_text(call.arguments)}){whole}"
     if repeats:
         question = (
-            f"The model is doing task {task.id} over. It has called {call.name} before, and that "
+            f"Task {task.id} is being done over. {call.name} was called before, and that "
             "tool is not declared repeatable. Call it again?"
         )
-        return request("call", task, question, subject, call=call)
+        scope = _scope_of_recalls(task, call)
+        return request("call", task, question, subject, call=call, scope=scope)
     return request("call", task, "Call this tool?", subject, call=call, scope=call.name)
 
 
@@ -86,6 +87,8 @@ def to_start(state: AgentState, task: Task) -> Request | None:
         return None
     if task.denied or (defined.approval and not state.options.yes):
         question = "Run this command?" if defined.run else "Start this task?"
+        if task.denied:
+            question = f"You denied {task.id}. It starts from the beginning. {question}"
         subject = defined.run or defined.description
         return request("command", task, question, subject, batch=task.parent)
     if defined.run and defined.source == "model":
@@ -193,14 +196,14 @@ def _to_run(
 
 
 def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
-    """Whether only an earlier attempt has called this tool, at this task or one that added it."""
-    if task.attempt and call.name in task.attempt.called:
-        return False
-    whole = state.tasks.get(task.parent) or task
-    adder = state.tasks.get(whole.definition.added_by)
-    return call.name in task.called or bool(
-        adder and adder.attempts > 1 and call.name in adder.called
-    )
+    """Whether this task, or the one that added it, had called the tool before it started over."""
+    adder = state.tasks.get((state.tasks.get(task.parent) or task).definition.added_by)
+    has_called = call.name in (*task.ask_before, *(adder.ask_before if adder else ()))
+    return has_called and _scope_of_recalls(task, call) not in state.always_allowed
+
+
+def _scope_of_recalls(task: Task, call: Call) -> str:
+    return f"calling {call.name} again in {task.parent or task.id}"
 
 
 def _is_permitted(state: AgentState, command: str) -> bool:

@@ -10,11 +10,11 @@ from agent.runtime.decisions.confinement import is_confined
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Job
 from agent.state.clean import one_line
-from agent.state.confinement import guards_own_commands
 from agent.state.exits import Exit
 from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.queries import is_a_model_acting
+from agent.state.sandbox_policy import guards_own_commands
 from agent.state.task import ForModel, Task
 from agent.tools.quoting import with_item
 from agent.tools.shells import is_like_sh
@@ -60,12 +60,13 @@ def new_job(
         executor = task.definition.executor or state.options.executor
         job = replace(job, executor=executor, resources=task.definition.resources)
     job = replace(job, sandboxed=is_confined(state, task, job))
-    started = ev.JobStarted(task_id=task.id, job=job, is_check=is_check)
     is_exposed = state.model_acted_at and not (by_model or job.sandboxed)
     is_guarded = is_exposed and guards_own_commands(
         state, None if is_goals_check else task.definition
     )
-    return CheckCode(task, job, is_check) if is_guarded else Record([started])
+    if is_guarded:
+        return CheckCode(task, job, is_check)
+    return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])
 
 
 def after_checking_code(

@@ -3,7 +3,7 @@
 import re
 
 from agent.prompt import feedback
-from agent.state import confinement
+from agent.state import sandbox_policy
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 from agent.state.model import AgentState
@@ -25,13 +25,13 @@ _ENV_FILE = re.compile(r"(?<!\w)\.env\b")  # it reads as empty, so nothing need 
 def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     options, defined = state.options, task.definition
     if not job.by_model and task.attempt and task.attempt.ending:
-        return confinement.confines_the_check(options, defined, job.command)
+        return sandbox_policy.confines_the_check(options, defined, job.command)
     if not defined.command:
-        return confinement.confines_the_model(options, defined) and not job.outside
+        return sandbox_policy.confines_the_model(options, defined) and not job.outside
     # A model's command that the sandbox let start without approval stays in it.
     attempt = (state.tasks.get(task.parent) or task).attempt
     began_in_it = bool(job.by_model and attempt and attempt.sandboxed and not options.yes)
-    return began_in_it or confinement.confines_the_run(options, defined)
+    return began_in_it or sandbox_policy.confines_the_run(options, defined)
 
 
 def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:

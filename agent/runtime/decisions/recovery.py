@@ -42,6 +42,8 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     """A repair that has corrected a file need not also ask for its task to run again."""
     if not ((failed := state.tasks.get(task.repair_of)) and failed.can_be_repaired):
         return []
+    if failed.denied:  # no file can have been the cause
+        return []
     called = {call.name for call in successful_calls(messages_of(state, task.id))}
     if called.isdisjoint(("edit_file", "write_file")):
         return []

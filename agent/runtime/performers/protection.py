@@ -20,7 +20,7 @@ from agent.runtime.workspace import stored_folders
 from agent.state import events as ev
 from agent.state.clean import printable
 from agent.state.model import AgentState
-from agent.state.queries import has_work_for_a_model, is_a_model_acting, may_have_acted
+from agent.state.queries import has_work_for_a_model, may_have_acted
 from agent.state.task import Task
 from agent.state.watched import ScriptChange, Watched
 from agent.state.words import some_of
@@ -87,6 +87,18 @@ class Protection:
                 self._change(path, task_id, by_model) for path in new if path not in known
             )
             self._log.record(ev.CheckScriptsChanged(digests=new, first=first))
+            self._forget_reverted(task_id)
+
+    def _forget_reverted(self, task_id: str | None) -> None:
+        """A script that a task has changed back, before any check ran it, is as good as before."""
+        watched = self._log.state.watched
+        kept = tuple(
+            one
+            for one in watched.script_changes
+            if (one.task_id, one.was) != (task_id, watched.scripts.get(one.path, ""))
+        )
+        if kept != watched.script_changes:
+            self._log.record(ev.FilesAccepted(watched=replace(watched, script_changes=kept)))
 
     async def catch_up(self) -> None:
         if self._is_deferred:
@@ -162,7 +174,8 @@ class Protection:
 
     def _change(self, key: str, task_id: str | None, by_model: bool) -> ScriptChange:
         check = next((check for path, check in self._scripts.items() if self._key(path) == key), "")
-        return ScriptChange(path=key, check=check, task_id=task_id, by_model=by_model)
+        was = self._log.state.watched.scripts.get(key, "")
+        return ScriptChange(path=key, check=check, task_id=task_id, by_model=by_model, was=was)
 
     def _key(self, path: str) -> str:
         """A path as the state can hold it."""
@@ -179,7 +192,7 @@ def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
     if not (task := state.tasks.get(task_id)):
         return has_work_for_a_model(state)
     is_own = task.definition.command and task.definition.source != "model"
-    return not is_own or is_a_model_acting(state)
+    return not is_own or bool(state.model_acted_at)  # the command may have run its code
 
 
 def _is_still_changed(before: Watched, path: str, digest: str) -> bool:

@@ -24,7 +24,8 @@ _ONLY_STORING = (*ESSENTIAL, "remember_finding", "ask_user", "notify_user")
 _MAY_HAVE_MASKS = ("search_files", "search_history", "write_file", "edit_file")
 _MASKED = (
     "the arguments hold a mask that was shown in place of a secret, and is not its value. "
-    "Use the secret's $NAME, copy its file with a command, or use edit_file on the text around it"
+    "Use edit_file on the text around it, copy its file with a command, or use its $NAME in a "
+    "command outside any sandbox"
 )
 
 

@@ -140,8 +140,8 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         seconds=own.seconds + event.seconds,
     )
     has_acted = isinstance(attempt.phase, InTool) and event.outcome != "error"
-    if has_acted and event.name not in (*INSPECTING, *WRITING, *attempt.called):
-        attempt = replace(attempt, called=(*attempt.called, event.name))
+    if has_acted and event.name not in (*INSPECTING, *WRITING, *task.called):
+        task = replace(task, called=(*task.called, event.name))
     ending = None if failed and attempt.is_completing else attempt.ending
     attempt = replace(attempt, phase=IDLE, crashes=0, ending=ending, conversation=conversation)
     if event.outcome == "unknown":

@@ -13,9 +13,9 @@ from agent.state.apply.shared import (
 )
 from agent.state.attempt import Attempt, Sleeping
 from agent.state.clean import shorten
-from agent.state.confinement import OWN_COMMANDS
 from agent.state.model import AgentState, Notification, Request
 from agent.state.queries import is_finished, messages_of, to_retry
+from agent.state.sandbox_policy import OWN_COMMANDS
 from agent.state.task import Task
 
 _TOLD = "The person has just told you: {}"

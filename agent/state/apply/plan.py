@@ -16,10 +16,10 @@ from agent.state.apply.shared import (
 )
 from agent.state.attempt import Listed
 from agent.state.clean import one_line
-from agent.state.confinement import confines_the_model
 from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
 from agent.state.recovery import Recovery
+from agent.state.sandbox_policy import confines_the_model
 
 
 @change.register

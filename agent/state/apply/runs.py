@@ -32,6 +32,8 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
         state = replace(state, usage=state.usage.at(connection.price))  # it was not known before
     if not state.options.history:
         state = with_history(state, replace(state.history, unrecorded_turns=state.tasks_started))
+    if state.stop and state.stop.status == "completed" and event.options.review is None:
+        state = replace(state, recovery=replace(state.recovery, unreviewed=False))  # not afterwards
     same_schedule = event.options.every == state.options.every
     return replace(
         state,

@@ -14,8 +14,8 @@ from agent.state.apply.shared import (
     with_tasks,
 )
 from agent.state.attempt import Attempt, Conversation, Sleeping
-from agent.state.confinement import confines_the_model
 from agent.state.model import AgentState, Message
+from agent.state.sandbox_policy import confines_the_model
 from agent.state.task import Task
 from agent.state.tasks import Tasks
 
@@ -90,8 +90,8 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if event.status == "failed" and task.attempt and task.attempt.checks_failed:
         task = replace(task, failed_a_check=True)
     task = replace(task, status=event.status, result=event.result, outcome_unknown=unknown)
-    called = dict.fromkeys((*task.called, *(task.attempt.called if task.attempt else ())))
-    task = replace(task, denied=event.denied, called=tuple(called))
+    if event.denied:  # its check may have been, after its work was done
+        task = replace(task, denied=True, ask_before=task.called)
     return with_repairs_due(_ended(state, task), [task])
 
 
