@@ -31,7 +31,7 @@ def repairs(loaded: Loaded) -> Iterator[ev.Event]:
     if problems.unrecorded:
         next_up = (*state.tasks.in_progress(), *runnable(state, state.updated_at))
         task = next((task for task in next_up if not task.is_sweep), None)
-        question = UNRECORDED + (f" Denying skips the task {task.id}." if task else "")
+        question = UNRECORDED + (f" Denying holds up the task {task.id}." if task else "")
         yield from request_events(state, request("unrecorded", task, question))
         yield ev.Noted(text=feedback.STEPS_LOST)
 
@@ -72,7 +72,7 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     if not state.tool_names:  # it has never run
         return
     before, after = (
-        one.model_dump(exclude={"functions", "workspace_from_dir"})
+        one.model_dump(exclude={"functions", "mock", "workspace_from_dir"})
         for one in (state.options, setup.options)
     )
     if state.connection and setup.choice:

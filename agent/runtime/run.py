@@ -131,7 +131,7 @@ class Run:
                 await self._log.salvage(ev.Stopped(stop=stop))
                 await self._log.checkpoint()
         finally:
-            await self._jobs.close(is_done=has_ended(self._log.state))
+            await self._jobs.close(is_done=is_finished(self._log.state))
             await self._model.close()
         return stop
 
