@@ -46,7 +46,7 @@ class RetryPolicy:
                 tries += 1
                 if once or self._gives_up(failure, tries, began):
                     raise OutageError(failure) from None
-                await self._back_off(failure, tries)
+                await self._back_off(failure, tries, began)
 
     def _gives_up(self, failure: TransientError, tries: int, began: datetime) -> bool:
         spent = (self.clock.now() - began).total_seconds()
@@ -57,8 +57,10 @@ class RetryPolicy:
             return tries >= FIRST_CONTACT_TRIES
         return spent >= self.seconds
 
-    async def _back_off(self, failure: TransientError, tries: int) -> None:
+    async def _back_off(self, failure: TransientError, tries: int, began: datetime) -> None:
         seconds = seconds_to_wait(failure, tries)
+        if self.is_hard_limit:
+            seconds = min(seconds, self.seconds - (self.clock.now() - began).total_seconds())
         due = self.clock.now() + timedelta(seconds=seconds)
         if failure.retry_after > SHORT_RETRY_AFTER and self.held_until:
             await self.held_until(due)

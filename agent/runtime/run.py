@@ -131,7 +131,8 @@ class Run:
                 await self._log.salvage(ev.Stopped(stop=stop))
                 await self._log.checkpoint()
         finally:
-            await self._jobs.close(is_done=is_finished(self._log.state))
+            ended = self._log.state.stop
+            await self._jobs.close(is_done=ended is not None and ended.status == "completed")
             await self._model.close()
         return stop
 

@@ -69,12 +69,12 @@ def test_the_banner_names_context_files_and_the_planner_s_looks_are_shown(lab, s
     for name in ("fit", "plot"):
         lab.write(f".agents/skills/{name}/SKILL.md", f"---\nname: {name}\ndescription: How\n---\n")
     server.will(call("read_file", path="data.csv"), plan("Weigh"), done())
-    printed = lab.cli("--goal", "G", "--id", "a").err
+    printed = lab.cli("--goal", "G", "--id", "a", "--review", "0").err
     assert "Context   AGENTS.md added to the instructions; 2 skills listed\n" in printed
     assert "Before planning: read_file(data.csv)\n" in printed
     assert "41.5" in Agent(resume="a").report().read_text()
     server.will(plan("Weigh"), done())
-    assert "Context " not in lab.cli("--goal", "G", "--no-context-files").err
+    assert "Context " not in lab.cli("--goal", "G", "--no-context-files", "--review", "0").err
 
 
 def test_images_and_masking_get_a_line(lab, server):

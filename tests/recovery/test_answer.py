@@ -124,7 +124,8 @@ class TestASmallModel:
 
     def test_a_plan_of_one_task_keeps_the_goals_words(self, lab, server):
         server.will(plan("Sort by price"), done())
-        assert lab.run("Which is widest?").tasks[0]["description"] == "Which is widest?"
+        [task] = lab.run("Which is widest?", review=0).tasks
+        assert task["description"] == "Which is widest?"
 
     def test_through_a_schema_it_must_look_first_and_again_after_an_error(self, lab, server):
         def allowed(seen):
