@@ -98,14 +98,17 @@ class Disk:
     def rewrite(self, path: Path, data: bytes) -> None:
         """Change a file's content and nothing else about it.
 
-        Whole or not at all where a new file can take its place, and otherwise in place.
+        Whole or not at all where a new file can take its place, and otherwise in place. Its hard
+        links, which may be anywhere, keep the old content.
         """
-        if path.stat().st_nlink == 1 and sys.platform == "linux":  # others have no os.setxattr
+        if sys.platform == "linux":  # others have no os.setxattr
             try:
                 return self.replace(path, [data], like=path)
             except OSError as error:
                 if error.errno not in _IRREPLACEABLE:
                     raise
+        if (status := path.stat()).st_nlink > 1:
+            return self.replace(path, [data], stat.S_IMODE(status.st_mode))
         with naming(path):
             self._overwrite(path, data)
 

@@ -17,8 +17,9 @@ def check_not_a_copy(dir: Path, state: AgentState) -> None:
     """
     dir, original, name = dir.resolve(), state.options.root, state.identity.id
     way = state.options.workspace_from_dir
-    if not way and Home(original / dir.name, name).journal.is_dir():  # formats 1 and 2 lack it
-        way = ".."
+    for above in () if way else (dir, *dir.parents):  # formats 1 and 2 do not store the way
+        if Home(original / dir.relative_to(above), name).journal.is_dir():
+            way = os.path.relpath(above, dir)
     if not way or state.options.moves_between_machines:
         return
     copy = (dir / way).resolve()

@@ -95,8 +95,7 @@ def fork(
     checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
     for path in (home.backup(1), home.checkpoint):
         disk.replace(path, [checkpoint])
-    with suppress(OSError):
-        keep_from_git(home.dir, latest.options.root)
+    keep_from_git(home.dir, latest.options.root, home.id, announce)
     return home.id
 
 

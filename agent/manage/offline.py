@@ -1,6 +1,6 @@
 """Record events for an agent that is not running, here and in its mirror."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass, replace
 
@@ -29,6 +29,7 @@ class OpenAgent:
     lease: Lease
     mirror: Mirror | None
     backends: Backends
+    warn: Callable[[str], object]
 
     async def append(self, cleaner: Cleaner, *events: ev.Event, cancel: Iterable[Job] = ()) -> None:
         async with self.open_log(cleaner, cancel) as log:
@@ -44,7 +45,7 @@ class OpenAgent:
         if self.mirror:
             await self.mirror.claim()
         await cancel_all(home.folder, cancel)
-        with closing(Writer(home, self.backends.disk, self.lease, loaded)) as writer:
+        with closing(Writer(home, self.backends.disk, self.lease, loaded, self.warn)) as writer:
             log = EventLog(loaded.state, writer, self.backends.clock, cleaner)
             log.record(*repairs(loaded), *end_of_work(home, loaded.state, self.lease))
             yield log
@@ -61,8 +62,11 @@ async def open_agent(
     home: Home, settings: Settings, backends: Backends, announce: Announce, lease_seconds: float
 ) -> AsyncIterator[OpenAgent]:
     stop, disk = StopRequest(), backends.disk
-    holding = hold_lease(home, disk, lease_seconds, stop, lambda text: announce(text, ev.Notice))
-    async with holding as lease:
+
+    def notice(text: str) -> None:
+        announce(text, ev.Notice)
+
+    async with hold_lease(home, disk, lease_seconds, stop, notice) as lease:
         loaded = must_load(home)
         options = loaded.state.options
         mirror = mirror_of(
@@ -70,4 +74,4 @@ async def open_agent(
         )
         if mirror and await mirror.catch_up(loaded, disk):
             loaded = must_load(home)
-        yield OpenAgent(home, loaded, lease, mirror, backends)
+        yield OpenAgent(home, loaded, lease, mirror, backends, notice)

@@ -42,7 +42,7 @@ class UserStore:
         self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
         self._history = History(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
-        self._keep_from_git = cache(lambda: keep_from_git(dir, Path.cwd()))
+        self._keep_from_git = cache(lambda: keep_from_git(dir, Path.cwd(), None, self._announce))
         self._damaged = self.folder / "damaged"
         self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
 
@@ -51,8 +51,7 @@ class UserStore:
             before = self._history.end.offset
             if not before:
                 self._current().save(self._notes, self._disk)
-            with suppress(OSError):  # tried again with the next record
-                self._keep_from_git()
+            self._keep_from_git()
             self._history.append([self._cleaner.model(record)])
             if self._history.end.offset // REFRESH_BYTES > before // REFRESH_BYTES:
                 with suppress(OSError):  # the record is safe, and these catch up later

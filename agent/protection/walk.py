@@ -6,11 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
 
-from agent.store.ownership import is_stored, marks_a_store
+from agent.store.ownership import is_private, is_stored
+
+MOST_OPENED = 1000
 
 
 @dataclass(slots=True)
@@ -114,7 +116,11 @@ def _sort_into(
             folder.folders.append(entry)
         else:
             folder.files.append(entry)
-    if any(marks_a_store(absolute, entry.name) for entry in folder.folders):
+    # A checkpoint may be all that is left of an agent. A data set's files are too many to open.
+    opens_all = not folder.path and len(entries) <= MOST_OPENED
+    named = (entry for entry in folder.files if entry.name.endswith(".json"))
+    checkpoints = (entry for entry in named if opens_all or is_private(absolute + entry.name))
+    if any(is_stored(absolute, entry.name) for entry in chain(folder.folders, checkpoints)):
         folder.stored = [entry.name for entry in entries if is_stored(absolute, entry.name)]
         stored = set(folder.stored)
         folder.files = [entry for entry in folder.files if entry.name not in stored]

@@ -8,56 +8,64 @@ ignored by name: in a .gitignore of its own if it can have one, or else in the r
 import os
 import re
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 from agent.fs import Disk
-from agent.store.layout import IGNORE_FILE, WORKERS, Home, is_id, owner_of
-from agent.store.ownership import (
-    entries,
-    is_agent,
-    is_own_ignore_file,
-    is_stored,
-    start_of,
-    stored_names,
-)
+from agent.store.layout import IGNORE_FILE, WORKERS, Home, owner_of
+from agent.store.ownership import entries, is_stored, start_of, stored_names
 
-MOST_RECHECKED = 1000  # entries; a larger folder keeps its `*` without being looked through
-_EVERYTHING = b"*\n"
+MOST_RECHECKED = 1000  # entries; a larger folder is ignored by name, which needs no looking
+_HEADING = "# Stayer's files"  # starts a project's .gitignore that was made before its repository
 _OF_A_USER = "memory.json history.jsonl index.sqlite* forgetting.json next.jsonl lock turns damaged"
 _SHARED = (WORKERS, ".fork-*", ".*.json.????????.tmp", "*.undone/", "*.undone-[0-9]*/")
 
 
-def keep_from_git(dir: Path, workspace: Path, id: str | None = None) -> None:
-    """Have git ignore what Stayer keeps in `dir`, unless the user has emptied its .gitignore.
+def keep_from_git(
+    dir: Path, workspace: Path, id: str | None, warn: Callable[[str], object]
+) -> None:
+    """Have git ignore an agent's files in `dir` or, given no id, users' memory."""
+    try:
+        _ignore(dir, workspace, id)
+    except (OSError, subprocess.SubprocessError) as error:
+        warn(f"Warning: git may stage or clean Stayer's files in {dir}: {error}")
 
-    `id` is that of an agent whose files may not be there yet.
-    """
+
+def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
     file = dir / IGNORE_FILE
-    exists, is_own, text = os.path.lexists(file), is_own_ignore_file(file), start_of(file)
-    if exists and not is_own and (not text.strip() or b"*" in text.splitlines()):
-        return
+    exists, is_own = os.path.lexists(file), is_stored(str(dir), IGNORE_FILE)
+    lines = start_of(file).splitlines()
+    if not dir.is_dir() or (file.is_file() and not is_own and (not any(lines) or b"*" in lines)):
+        return  # the user has chosen to commit everything here, or nothing
     is_project = workspace.is_relative_to(dir) or os.path.lexists(dir / ".git")
-    if not is_own and (exists or is_project):
-        if found := _exclude_file(dir):
-            _append(found[0], _lines(dir, id, found[1]))
-    elif is_own and text != _EVERYTHING:
-        _append(file, _lines(dir, id))
-    elif is_project or (_has_gained_other_files(dir) if exists else _holds_other_files(dir)):
-        Disk().replace(file, [_joined([f"/{IGNORE_FILE}", *_lines(dir, id)])])
-    elif not exists:
-        Disk().replace(file, [_EVERYTHING])
+    if is_own or not (exists or is_project):
+        if lines in ([], [b"*"]):
+            if not is_project and _holds_only_ours(dir):
+                if not exists:
+                    Disk().replace(file, [b"*\n"])
+                return
+            Disk().replace(file, [_joined([f"/{IGNORE_FILE}"])])
+        _add(file, dir, id)
+    elif found := _exclude_file(dir):
+        _add(found[0], dir, id, found[1])
+    elif not exists or not _missing(file, [_HEADING]):
+        _append(file, [_HEADING])
+        _add(file, dir, id)
+    else:
+        raise OSError("its .gitignore is yours, and there is no repository yet to note them in.")
 
 
 def stop_ignoring(home: Home) -> None:
     """Free a deleted agent's names, which the user may want, and which may name its user."""
     file = home.dir / IGNORE_FILE
-    is_own = is_own_ignore_file(file)
-    if found := (file, "") if is_own else _exclude_file(home.dir):
-        lines, own = _read_lines(found[0]), set(_lines_of(home.id, found[1]))
-        if own.issubset(lines):
-            Disk().rewrite(found[0], _joined([line for line in lines if line not in own]))
+    is_own = is_stored(str(home.dir), IGNORE_FILE)
+    if is_own or not _missing(file, [_HEADING]):
+        _remove(file, home.id)
+    with suppress(subprocess.SubprocessError):
+        if not is_own and (found := _exclude_file(home.dir)):
+            _remove(found[0], home.id, found[1])
     if is_own and not _is_in_use(home.dir):
         text = file.read_bytes()
         file.unlink()
@@ -70,67 +78,60 @@ def _is_in_use(dir: Path) -> bool:
         return any(one.name != IGNORE_FILE and is_stored(str(dir), one.name) for one in listing)
 
 
-def _holds_other_files(dir: Path) -> bool:
-    return not all(_is_own(dir, path.name) for path in dir.iterdir())
-
-
-def _has_gained_other_files(dir: Path) -> bool:
-    """Every run asks this, so a folder with a checkpoint beside it passes for an agent's."""
+def _holds_only_ours(dir: Path) -> bool:
     with os.scandir(dir) as listing:
-        names = {entry.name for entry in islice(listing, MOST_RECHECKED + 1)}
-    agents = {name for name in names if f"{name}.json" in names}
-    others = (name for name in names if owner_of(name) not in agents)
-    return len(names) <= MOST_RECHECKED and not all(_is_own(dir, name) for name in others)
-
-
-def _is_own(dir: Path, name: str) -> bool:
-    """Unlike `is_stored`, this also knows what is damaged, or is only now being made."""
-    if is_stored(str(dir), name) or re.fullmatch(r"\..+\.[0-9a-f]{8}\.tmp", name):
-        return True
-    if name == "users":
-        return not (dir / name).stat().st_mode & 0o077
-    if not (owner := owner_of(name)):
-        return False
-    home = Home(dir, owner)
-    is_new = name == owner and home.folder.is_dir() and all(own for _, own in entries(home))
-    return is_new or is_agent(home, [])
+        names = sorted(entry.name for entry in islice(listing, MOST_RECHECKED + 1))
+    one_of_each = {owner_of(name) or name: name for name in reversed(names)}.values()
+    others = (Home(dir, name) for name in one_of_each if not is_stored(str(dir), name))
+    # Another process may be starting an agent, whose folder then holds nothing of the user's.
+    are_new = (one.folder.is_dir() and all(own for _, own in entries(one)) for one in others)
+    return len(names) <= MOST_RECHECKED and all(are_new)
 
 
 def _exclude_file(dir: Path) -> tuple[Path, str] | None:
     """Find the repository's own list of ignored paths, and the pattern that leads to `dir`."""
-    if any(os.path.lexists(folder / ".git") for folder in (dir, *dir.parents)):
-        with suppress(OSError, subprocess.SubprocessError):  # no git, or it refuses the repository
-            command = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
-            said = subprocess.check_output(command, cwd=dir, stderr=subprocess.DEVNULL, timeout=30)
-            file, _, prefix = os.fsdecode(said).removesuffix("\n").partition("\n")
-            return dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?")
-    return None
+    if not any(os.path.lexists(folder / ".git") for folder in (dir, *dir.parents)):
+        return None
+    command = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
+    said = subprocess.check_output(command, cwd=dir, stderr=subprocess.DEVNULL, timeout=30)
+    file, _, prefix = os.fsdecode(said).removesuffix("\n").partition("\n")
+    return dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?")
+
+
+def _add(file: Path, dir: Path, id: str | None, prefix: str = "") -> None:
+    """Add an agent's lines. Only the first to do so looks for the folder's other agents."""
+    lines, ids = _missing(file, [f"/{prefix}{name}" for name in _SHARED]), {id}
+    if lines:
+        ids |= {owner for name in stored_names(dir) if (owner := owner_of(name))}
+        if (dir / "users").is_dir() and stored_names(dir / "users"):
+            ids.add(None)
+    _append(file, lines + sorted(line for one in ids for line in _lines_of(one, prefix)))
 
 
 def _append(file: Path, lines: list[str]) -> None:
     """Append the missing lines, so that agents that start together lose none of each other's."""
-    present = set(_read_lines(file))
-    if missing := [line for line in lines if line not in present]:
+    if missing := _missing(file, lines):
         file.parent.mkdir(exist_ok=True)
         with file.open("ab") as out:
             is_open_ended = out.tell() and not file.read_bytes().endswith(b"\n")
             out.write(_joined(["", *missing] if is_open_ended else missing))
 
 
-def _lines(dir: Path, id: str | None, prefix: str = "") -> list[str]:
-    stored = stored_names(dir)
-    shared = [*_SHARED, *(f"users/*/{name}" for name in _OF_A_USER.split() if "users" in stored)]
-    ids = sorted(filter(None, {id, *filter(is_id, stored)}))
-    of_agents = (line for one in ids for line in _lines_of(one, prefix))
-    return [*(f"/{prefix}{name}" for name in shared), *of_agents]
+def _missing(file: Path, lines: list[str]) -> list[str]:
+    text = b"\n" + (file.read_bytes() if file.exists() else b"")
+    return [line for line in lines if _joined(["", line]) not in text]
 
 
-def _lines_of(id: str, prefix: str) -> list[str]:
+def _remove(file: Path, id: str, prefix: str = "") -> None:
+    if not _missing(file, own := _lines_of(id, prefix)):
+        lines = os.fsdecode(file.read_bytes()).removesuffix("\n").split("\n")
+        Disk().rewrite(file, _joined([line for line in lines if line not in own]))
+
+
+def _lines_of(id: str | None, prefix: str) -> list[str]:
+    if id is None:
+        return [f"/{prefix}users/*/{name}" for name in _OF_A_USER.split()]
     return [f"/{prefix}{id}{end}" for end in ("/", ".json", "_[0-9][0-9][0-9][0-9]*.json")]
-
-
-def _read_lines(file: Path) -> list[str]:
-    return os.fsdecode(file.read_bytes()).removesuffix("\n").split("\n") if file.exists() else []
 
 
 def _joined(lines: list[str]) -> bytes:

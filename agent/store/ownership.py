@@ -3,12 +3,13 @@
 import json
 import os
 import re
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 from agent.errors import UsageError
+from agent.fs import PathLike
 from agent.state.file_history import PACK
 from agent.state.versions import stated_version
 from agent.store.head import UNTRACKED_COPY
@@ -16,6 +17,7 @@ from agent.store.layout import GENERATED_ID, IGNORE_FILE, WORKERS, Home, owner_o
 from agent.store.segments import Segment, segment_numbers
 
 _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')
+_CHECKPOINT_KEY = re.compile(rb'"(format_version|identity|checkpoint)"')
 _TEMPORARY_FILE = r"\.[\w.-]+\.[0-9a-f]{8}\.tmp"
 _IN_THE_FOLDER = re.compile(
     rf"""
@@ -35,12 +37,49 @@ _IN_THE_FOLDER = re.compile(
     """,
     re.VERBOSE,
 )
+_BESIDE_THE_AGENTS = re.compile(rf"{re.escape(WORKERS)}|\.fork-.+|.+\.undone(-\d+)?")
+_MARKS = ("/journal", ".json")  # an agent's folder has one of these in it or beside it
 _COPY = re.compile(r"undone/\d+(/.+)?", re.DOTALL)  # of a workspace's file, which may be a link
+
+
+def is_stored(dir: str, name: str) -> bool:
+    """Whether an entry of any folder is Stayer's: of an agent, a mirror, or users' memory.
+
+    A walk asks this of every folder, so the usual answer costs three system calls at most.
+    """
+    path = f"{dir}/{name}"
+    if dir.rstrip("/").lower().endswith("/users") and _has_our_file(path, "memory.json", "lock"):
+        return True
+    name = name.lower()  # macOS takes a name in any letter case
+    if name == "users":  # a project may have a folder of that name too
+        with suppress(OSError), os.scandir(path) as listing:
+            found = [is_stored(path, one.name) for one in islice(listing, 100)]
+            return any(found) and (all(found) or is_private(path))
+        return False
+    if name == IGNORE_FILE:
+        return is_private(path) and start_of(path).startswith((b"*\n", b"/.gitignore\n"))
+    if name.startswith(".") or ".undone" in name:
+        if re.fullmatch(_TEMPORARY_FILE, name):
+            return name[1:-13] == IGNORE_FILE or is_stored(dir, name[1:-13])
+        return bool(_BESIDE_THE_AGENTS.fullmatch(name)) and is_private(path)
+    if not (id := owner_of(name)):
+        return False
+    if os.access(f"{dir}/{id}/manifests", os.F_OK):
+        return any(map(_is_ours, Path(dir, id).glob("manifests/0*.json")))
+    if name == id and not any(os.access(f"{dir}/{id}{end}", os.F_OK) for end in _MARKS):
+        return False
+    number = name.removesuffix(".json")[len(id) + 1 :]
+    return is_agent(Home(Path(dir), id), [int(number)] if number else [])
+
+
+def stored_names(dir: Path) -> set[str]:
+    """List the folder's entries that are agents' files, or their users'."""
+    return {name for name in os.listdir(dir) if is_stored(str(dir), name)}  # noqa: PTH208
 
 
 def is_agent(home: Home, numbers: list[int]) -> bool:
     """Whether an agent, however damaged, has this id. `numbers` are those of `scan`."""
-    if any(os.access(home.journal / name, os.F_OK) for name in ("head.json", UNTRACKED_COPY)):
+    if _has_our_file(f"{home.dir}/{home.id}/journal", "head.json", UNTRACKED_COPY):
         return True
     if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):
         return True
@@ -58,7 +97,7 @@ def check_unused(home: Home) -> None:
     """A new agent may not take the names of files that are not Stayer's."""
     paths = [home.checkpoint, *map(home.backup, home.backups())]
     taken = [path for path in paths if os.path.lexists(path)]
-    taken += (path for path, is_own in entries(home) if not (is_own and _is_private(home.folder)))
+    taken += (path for path, is_own in entries(home) if not (is_own and is_private(home.folder)))
     taken += [home.folder] if home.folder.is_file() else []
     # A start that was killed leaves no report, no record, and no log of another kind.
     taken += (*home.folder.glob("report.*"), *filter(start_of, home.journal.glob("*.jsonl")))
@@ -104,50 +143,10 @@ def is_folder(path: Path) -> bool:
     return path.is_dir() and not path.is_symlink()
 
 
-def stored_names(dir: Path) -> set[str]:
-    """List the folder's entries that are agents' files, or their users'."""
-    return {path.name for path in dir.iterdir() if is_stored(str(dir), path.name)}
-
-
-def is_stored(dir: str, name: str) -> bool:
-    """Whether an entry of any folder is Stayer's: of an agent, a mirror, or users' memory."""
-    name = name.lower()  # macOS takes a name in any letter case
-    name = name[1:-13] if re.fullmatch(_TEMPORARY_FILE, name) else name
-    if name == IGNORE_FILE:
-        return is_own_ignore_file(Path(dir, name))
-    if name == WORKERS or name.startswith(".fork-"):
-        return _is_private(Path(dir, name))
-    return marks_a_store(dir, owner_of(name) or name)
-
-
-def marks_a_store(dir: str, name: str) -> bool:
-    """Whether a subfolder is an agent's, here or in a mirror, or holds users' memory.
-
-    A walk asks this of every folder, so the usual answer costs two system calls.
-    """
-    folder = f"{dir}/{name}"
-    if name == "users":
-        return any(stated_version(start_of(one)) for one in Path(folder).glob("*/memory.json"))
-    if ".undone" in name:  # what an undo had set aside, of an agent that was then deleted
-        return bool(re.fullmatch(r".+\.undone(-\d+)?", name)) and _is_private(Path(folder))
-    if os.access(f"{folder}/manifests", os.F_OK):
-        manifests = Path(folder).glob("manifests/0*.json")
-        return any(stated_version(start_of(one)) for one in manifests)
-    if os.access(head := f"{folder}/journal/head.json", os.F_OK):  # it is empty at the very start
-        return bool(stated_version(start_of(Path(head)))) or _is_private(Path(head))
-    return False
-
-
-def is_own_ignore_file(path: Path) -> bool:
-    """Whether Stayer wrote this .gitignore. It is `*`, or a list that starts with itself."""
-    start = start_of(path) if _is_private(path) else b""
-    return start == b"*\n" or start.startswith(b"/.gitignore\n")
-
-
 def remove_if_empty(folder: Path) -> None:
     """Stayer's folders are private. Any other was there before the agent."""
     with suppress(OSError):
-        if _is_private(folder):
+        if is_private(folder):
             folder.rmdir()
 
 
@@ -161,7 +160,7 @@ def is_backup(home: Home, number: int, latest: int) -> bool:
     except (ValueError, RecursionError):
         is_plausible = number <= latest or (number == latest + 1 and not data.strip(b"\0"))
         return bool(_CHECKPOINT_START.match(data)) or (
-            is_plausible and _is_private(home.backup(number))
+            is_plausible and is_private(home.backup(number))
         )
     try:  # a copy that the user made has another number inside
         return bool(
@@ -172,21 +171,35 @@ def is_backup(home: Home, number: int, latest: int) -> bool:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    if _CHECKPOINT_START.match(start_of(path)):
+    if _CHECKPOINT_START.match(start := start_of(path)):
         return True
-    try:  # an editor may have changed its encoding, or the order of its keys
-        return {"format_version", "identity", "goals"} <= set(json.loads(path.read_bytes()).keys())
-    except (OSError, ValueError, RecursionError, AttributeError):
-        return False
+    # An editor may have changed its encoding, or the order of its keys.
+    with suppress(OSError, ValueError, RecursionError, AttributeError):
+        if _CHECKPOINT_KEY.search(start.replace(b"\0", b"")):
+            keys = set(json.loads(path.read_bytes()).keys())
+            return {"format_version", "identity", "goals"} <= keys
+    return False
 
 
-def start_of(path: Path) -> bytes:
-    with suppress(OSError), path.open("rb") as file:
-        return file.read(4096)
+def _has_our_file(folder: str, *names: str) -> bool:
+    return any(_is_ours(f"{folder}/{name}") for name in names)
+
+
+def _is_ours(path: PathLike) -> bool:
+    """Whether a file with a name that Stayer uses has its mode or, as after a copy, its version."""
+    return is_private(path) or bool(stated_version(start_of(path)))
+
+
+def start_of(path: PathLike) -> bytes:
+    with suppress(OSError):
+        if Path(path).is_file():  # a pipe would block
+            with Path(path).open("rb") as file:
+                return file.read(4096)
     return b""
 
 
-def _is_private(path: Path) -> bool:
+def is_private(path: PathLike) -> bool:
+    """Whether only its owner may use it, as is true of all that Stayer makes for itself."""
     with suppress(OSError):
-        return not stat.S_IMODE(path.stat().st_mode) & 0o077
+        return not os.stat(path).st_mode & 0o077  # noqa: PTH116 - a Path would double the cost
     return False

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from agent.fs import Disk
@@ -26,8 +27,16 @@ RESERVE_BYTES = 128_000
 
 
 class Writer:
-    def __init__(self, home: Home, disk: Disk, lease: Lease, loaded: Loaded) -> None:
+    def __init__(
+        self,
+        home: Home,
+        disk: Disk,
+        lease: Lease,
+        loaded: Loaded,
+        warn: Callable[[str], object] = lambda _: None,
+    ) -> None:
         self.home, self.disk, self.lease = home, disk, lease
+        self._warn = cache(warn)  # each warning once
         self._number = loaded.checkpoint_number
         self._backups = {
             number: self._size_and_mtime(number) for number in reversed(loaded.backups)
@@ -141,8 +150,7 @@ class Writer:
 
     def _keep_from_git(self, options: Options) -> None:
         for folder in filter(Path.is_absolute, (self.home.dir, Path(options.mirror or ""))):
-            with suppress(OSError):  # tried again at each start and stop
-                keep_from_git(folder, options.root, self.home.id)
+            keep_from_git(folder, options.root, self.home.id, self._warn)
 
     def _size_and_mtime(self, number: int) -> tuple[int, int] | None:
         with suppress(OSError):

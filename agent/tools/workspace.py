@@ -19,6 +19,8 @@ from agent.store.ownership import is_stored
 from agent.tools import names
 from agent.tools.declare import ToolError
 
+USER_FILES = ("memory.json", "history.jsonl", "next.jsonl", "forgetting.json")
+
 
 class Kind(StrEnum):
     FILE = "file"
@@ -45,14 +47,15 @@ class Workspace:
     hidden: tuple[Path, ...] = ()  # besides `.env` files and agents' files, wherever they are
     read_only: tuple[Path, ...] = ()
     protected: Patterns = field(default_factory=Patterns)
+    memories: Path | None = None  # the folder in which no user's memory may be planted
 
     @classmethod
     def of(cls, options: Options, dir: Path, trusted: tuple[Path, ...]) -> Self:
         """Make a run's workspace. `trusted` has the files that tell the agent what to do."""
-        stores = (dir, dir / "users", dir / WORKERS, Path(options.mirror or ""))
+        stores = (dir, dir / WORKERS, Path(options.mirror or ""))
         hidden = (*filter(Path.is_absolute, stores), *hidden_paths(options))
         read_only = (*trusted, *read_only_paths(options))
-        return cls(options.root, hidden, read_only, Patterns(options.protect))
+        return cls(options.root, hidden, read_only, Patterns(options.protect), dir / "users")
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
         """`located` is the path that `given` stands for, where it is not meant literally."""
@@ -74,7 +77,8 @@ class Workspace:
     def to_write(self, given: str, located: Path | None = None) -> Path:
         path = self.to_read(given, located)
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
-        if in_git or any(_is_within(path, other) for other in self.read_only):
+        memories = [self.memories] if self.memories and path.name.lower() in USER_FILES else []
+        if in_git or any(_is_within(path, other) for other in (*self.read_only, *memories)):
             raise ToolError(f"{given} is read-only.")
         as_given = os.path.normpath(located or self.root / given)  # which differs behind a link
         is_covered = any(

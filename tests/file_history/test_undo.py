@@ -80,11 +80,13 @@ def test_it_never_writes_through_a_link(lab, worked):
     assert "data/a.csv" in Agent(resume="a").undo().left and not (lab.scratch / "a.csv").exists()
 
 
-def test_a_write_to_a_file_with_two_names_is_undone_in_both(lab, server):
+def test_a_write_to_a_file_with_two_names_changes_one_and_is_undone(lab, server):
     (lab.root / "second").hardlink_to(lab.write("first", "old"))
     prepare(lab, server, write("first", "new"))
     work(lab)
-    assert Agent(resume="a").undo().restored == ("first", "second")
+    assert (lab.root / "second").read_text() == "old"
+    assert Agent(resume="a").undo().restored == ("first",)
+    assert (lab.root / "first").read_text() == "old"
 
 
 def test_a_running_agent_is_refused_and_a_killed_ones_command_is_ended(lab, server):

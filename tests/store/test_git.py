@@ -65,6 +65,33 @@ def test_weights_that_a_run_saves_among_the_checkpoints_are_not_ignored(lab, git
     assert unignored(git) == ["checkpoints/model.pt"]
 
 
+def test_a_large_folder_does_not_hide_a_file_that_is_added_later(lab, git, monkeypatch):
+    monkeypatch.setattr("agent.store.git.MOST_RECHECKED", 5)
+    for name in "abc":
+        lab.run(id=name, plan="plan.json")
+    lab.write("checkpoints/model.pt", "mine")
+    assert unignored(git) == ["checkpoints/model.pt"]
+
+
+@pytest.mark.parametrize("dir", ["checkpoints", "."])
+def test_only_the_first_run_beside_a_users_file_looks_at_other_agents(lab, git, monkeypatch, dir):
+    mine = lab.write(f"{dir}/model.pt", "mine").relative_to(lab.root)
+    lab.run(id="a", dir=dir, plan="plan.json")
+    monkeypatch.setattr("agent.store.git.stored_names", None)
+    assert lab.run(id="b", dir=dir, plan="plan.json").exit_code == 0
+    assert unignored(git) == [str(mine)]
+
+
+def test_agents_in_a_project_are_ignored_as_soon_as_it_is_a_repository(lab, git):
+    shutil.rmtree(lab.root / ".git")
+    lab.run(id="a", dir=".", plan="plan.json")
+    lab.run(id="b", dir=".", plan=lab.plan({"run": "git init -q && git add ."}))
+    assert git("ls-files").split() == [".gitignore", "plan.json"]
+    Agent(resume="a", dir=".").delete()
+    lab.write("a.json", "mine")
+    assert unignored(git) == ["a.json"]
+
+
 def test_an_emptied_gitignore_stays_empty(lab, git):
     lab.run(id="a", plan="plan.json")
     (lab.dir / ".gitignore").write_text("")

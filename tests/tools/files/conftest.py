@@ -24,7 +24,7 @@ def results(lab, server):
         server.rule = reply
         plan = lab.scratch / "plan.json"
         plan.write_text('{"goal": "G", "tasks": ["Do it"]}')
-        outcome = lab.run(plan=plan, dir=lab.scratch / "agents", **options)
+        outcome = lab.run(plan=plan, **{"dir": lab.scratch / "agents"} | options)
         assert outcome.status == "completed", outcome
         return got
 

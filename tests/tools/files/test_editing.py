@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import sys
+from types import SimpleNamespace
 
 import pytest
 from scripted import call
@@ -132,7 +133,7 @@ def test_owner_mode_attributes_and_links_are_kept(lab, results, monkeypatch, how
     file.chmod(0o664)
     (lab.root / "link").symlink_to(name)
     if how == "hard link":
-        (lab.root / "twin").hardlink_to(file)
+        (lab.scratch / "twin").hardlink_to(file)
     if how == "not the owner":
         monkeypatch.setattr(os, "fchown", refuse)
     before = sorted(lab.root.iterdir())
@@ -144,8 +145,24 @@ def test_owner_mode_attributes_and_links_are_kept(lab, results, monkeypatch, how
     assert {one.read_text() for one in before} == {"three five"}
 
 
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+@pytest.mark.parametrize("change", [write("lr = 2"), edit("1", "2")])
+def test_a_file_that_is_linked_from_a_cache_changes_only_here(
+    lab, results, monkeypatch, platform, change
+):
+    monkeypatch.setattr("agent.fs.sys", SimpleNamespace(platform=platform))
+    (file := lab.write("f", "lr = 1")).chmod(0o750)
+    (cached := lab.scratch / "cached").hardlink_to(file)
+    results(change)
+    assert (file.read_text(), cached.read_text()) == ("lr = 2", "lr = 1")
+    assert stat.S_IMODE(file.stat().st_mode) == 0o750
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
 @pytest.mark.parametrize("has_a_link", [False, True])
-def test_a_full_disk_leaves_the_old_content(lab, has_a_link):
+def test_a_full_disk_leaves_the_old_content(lab, monkeypatch, has_a_link, platform):
+    monkeypatch.setattr("agent.fs.sys", SimpleNamespace(platform=platform))
+
     class FullDisk(Disk):
         def write(self, descriptor, data):
             os.write(descriptor, data[:2])

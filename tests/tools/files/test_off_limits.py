@@ -1,5 +1,6 @@
 """What the file tools neither show nor change, with no option given."""
 
+import shutil
 import sys
 
 import pytest
@@ -84,6 +85,39 @@ def test_another_store_is_private_in_any_subfolder(lab, results):
     )
     assert all("is private" in one for one in refused), refused
     assert HIDDEN not in found and "not-for-long" in found
+
+
+@pytest.mark.parametrize(("dir", "mode"), [(".", 0o600), (".", 0o644), ("team", 0o600)])
+@pytest.mark.parametrize("kept", ["old.json", "old_0001.json"])
+def test_an_agent_that_has_only_a_checkpoint_is_private(lab, results, dir, mode, kept):
+    lab.run(id="old", dir=dir, plan=lab.plan({"description": HIDDEN, "run": "true"}))
+    shutil.rmtree(lab.root / dir / "old")
+    for path in {lab.root / "plan.json", *(lab.root / dir).glob("old*")} - {lab.root / dir / kept}:
+        path.unlink()
+    (lab.root / dir / kept).chmod(mode)
+    lab.write(f"{dir}/scores.json", '{"not-for": "long"}')
+    calls = call("read_file", path=f"{dir}/{kept}"), call("search_files", text="not-for")
+    read, found = results(*calls)
+    assert "is private" in read and HIDDEN not in found and "long" in found
+
+
+@pytest.mark.parametrize("has_a_memory", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_projects_own_users_folder_is_open_beside_the_agents(lab, results, has_a_memory):
+    lab.write("users/models.py", "not-for-long = 1")
+    if has_a_memory:
+        chat = ("--chat", "--user", "al", "--dir", ".", "--provider", "mock")
+        assert lab.piped(f"{HIDDEN}\n", *chat).code == 0
+    read, found, _, planted, memory = results(
+        call("read_file", path="users/models.py"),
+        call("search_files", text="not-for"),
+        write("users/tests/test_models.py"),
+        write("users/bo/memory.json"),
+        call("read_file", path="users/al/history.jsonl"),
+        dir=".",
+    )
+    assert "not-for-long" in read and "not-for-long" in found and HIDDEN not in found
+    assert (lab.root / "users/tests/test_models.py").read_text() == "changed"
+    assert "is read-only" in planted and ("is private" in memory) == has_a_memory
 
 
 @pytest.mark.parametrize("marker", ["conda-meta/history", "pyvenv.cfg"])

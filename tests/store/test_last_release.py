@@ -1,0 +1,61 @@
+"""What release efdb4d8 stores, run here from git's history, goes on in this one."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+from lab import ROOT
+from scripted import call, done
+
+pytestmark = pytest.mark.slow
+TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
+
+
+@pytest.fixture(scope="module")
+def release_main(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.check_output(["git", "archive", "efdb4d8", "agent", "main.py"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder / "main.py"
+
+
+@pytest.fixture
+def start_release(lab, release_main):
+    def start(*flags):
+        command = [sys.executable, release_main, "--id", "a", "--plan", "plan.json", *flags]
+        lab.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL))
+        return lab.processes[-1]
+
+    return start
+
+
+@pytest.mark.parametrize("dir", ["checkpoints", "runs/agents", "."])
+def test_an_undo_in_a_copy_leaves_the_original_alone(lab, server, start_release, dir):
+    notes = lab.write("notes.txt", "old\n")
+    lab.one_task()
+    server.will(call("write_file", path="notes.txt", content="new\n"), done())
+    assert start_release("--dir", dir).wait() == 0
+    copy = shutil.copytree(lab.root, lab.scratch / "copy")
+    undo = ("--undo", "a", "--yes", "--dir", str(copy / dir))
+    refused = lab.cli(*undo)
+    assert refused.code == 2 and "in a copy" in refused.err
+    assert lab.cli(*undo, "--workspace", str(copy)).code == 0
+    assert (notes.read_text(), (copy / "notes.txt").read_text()) == ("new\n", "old\n")
+
+
+def test_a_plan_that_holds_a_token_goes_on(lab, start_release):
+    lab.plan({"run": f"echo {TOKEN} >> ledger"}, {"run": f"echo 2 {TOKEN} >> ledger"})
+    assert start_release("--max-jobs", "1").wait() == 3
+    assert lab.cli("--resume", "a", "--max-jobs", "9").code == 0
+    assert lab.ledger() == [TOKEN, f"2 {TOKEN}"] and lab.cli("--health").code == 0
+
+
+def test_a_call_that_holds_a_token_goes_on(lab, server, start_release):
+    lab.write("key.txt", TOKEN)
+    lab.one_task()
+    server.will(call("read_file", path="key.txt"), call("gated", text=TOKEN), done())
+    assert start_release("--tools", "tools.py").wait() == 3
+    assert lab.cli("--approve", "a").code == 0
+    assert lab.cli("--resume", "a").code == 0
+    assert lab.ledger() == [TOKEN] and lab.cli("--health").code == 0
