@@ -207,7 +207,8 @@ class Launch:
     ) -> EventLog:
         def open_log() -> EventLog:
             state = replace(setup.state, identity=replace(setup.state.identity, id=home.id))
-            writer = Writer(home, self.backends.disk, lease, loaded or for_new_agent(home, state))
+            stored = loaded or for_new_agent(home, state)
+            writer = Writer(home, self.backends.disk, lease, stored, self._notice)
             self._held.push_async_callback(threads.run_to_end, writer.close)
             log = EventLog(state, writer, self.backends.clock, self._cleaner, self.observer)
             log.record(*opening.repairs(loaded) if loaded else [ev.Snapshot(state=state)])

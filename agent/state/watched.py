@@ -32,6 +32,7 @@ class Watched(Frozen):
 
     patterns: tuple[str, ...] = ()  # of --protect
     protected: dict[str, str] = field(default_factory=dict)
+    follows_links: bool = False  # `protected` covers linked subfolders, as format 2's did not
     changed: dict[str, str] = field(default_factory=dict)  # those of them that differ now
     changed_files: str = ""  # their names; in `changed`, one digest may cover a folder
     scripts: dict[str, str] = field(default_factory=dict)  # unprotected ones, as last seen

@@ -92,6 +92,13 @@ def test_agents_in_a_project_are_ignored_as_soon_as_it_is_a_repository(lab, git)
     assert unignored(git) == ["a.json"]
 
 
+def test_it_says_once_that_its_files_cannot_be_ignored(lab, git):
+    shutil.rmtree(lab.root / ".git/info")
+    lab.write(".git/info", "not a folder")
+    assert lab.run(id="a", dir=".", plan="plan.json").exit_code == 0
+    assert lab.said().count("git may stage or clean Stayer's files") == 1
+
+
 def test_an_emptied_gitignore_stays_empty(lab, git):
     lab.run(id="a", plan="plan.json")
     (lab.dir / ".gitignore").write_text("")

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from lab import ROOT
+from lab import HELD, ROOT, until
 from scripted import call, done
 
 pytestmark = pytest.mark.slow
@@ -42,6 +42,27 @@ def test_an_undo_in_a_copy_leaves_the_original_alone(lab, server, start_release,
     assert refused.code == 2 and "in a copy" in refused.err
     assert lab.cli(*undo, "--workspace", str(copy)).code == 0
     assert (notes.read_text(), (copy / "notes.txt").read_text()) == ("new\n", "old\n")
+
+
+@pytest.mark.parametrize("change", [None, "data/own.csv", "data/linked/set.csv"])
+@pytest.mark.parametrize("pattern", ["data", "*.csv", "data/linked"])
+def test_a_linked_subfolder_is_no_change_to_a_protected_one(lab, start_release, pattern, change):
+    lab.write("data/own.csv", "1")
+    (lab.scratch / "shared").mkdir()
+    (lab.root / "data/linked").symlink_to(lab.scratch / "shared")
+    lab.write("data/linked/set.csv", "1")
+    lab.plan({"run": HELD, "check": "true"})
+    old = start_release("--protect", pattern)
+    until(lab.ledger)
+    old.kill()
+    old.wait()
+    (lab.dir / "a/lease").unlink()  # so as not to wait for it to expire
+    if change:
+        lab.write(change, "2")
+    lab.release()
+    was_watched = "data/linked/set.csv" if pattern == "data/linked" else "data/own.csv"
+    reason = lab.cli("--resume", "a", "--json").json["reason"]
+    assert (reason == "protected") == (change == was_watched), reason
 
 
 def test_a_plan_that_holds_a_token_goes_on(lab, start_release):

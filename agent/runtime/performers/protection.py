@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from agent import threads
 from agent.clock import Throttle
@@ -116,7 +117,9 @@ class Protection:
         self._scripts = self._find_scripts(state, warn)
         protected, scripts = grouped(self._accepted), self._script_digests()
         is_the_same = before.patterns == self._patterns
-        now = protected if is_the_same else grouped(self._protected(before.patterns))
+        now = protected
+        if not (is_the_same and before.follows_links):
+            now = grouped(self._protected(before.patterns, follows_links=before.follows_links))
         changed = {
             path: digest
             for path, digest in _differences(before.protected, now).items()
@@ -136,6 +139,7 @@ class Protection:
                 script_changes[path] = self._change(path, None, has_work_for_a_model(state))
         return replace(
             Watched(patterns=self._patterns, protected=protected, changed=changed, scripts=scripts),
+            follows_links=bool(self._patterns),
             changed_files=before.changed_files if changed == before.changed else "",
             script_changes=tuple(script_changes.values()),
         )
@@ -156,13 +160,25 @@ class Protection:
         return {path: found[path] for path in paths[:MOST_HASHED]}
 
     def _protected(
-        self, given: tuple[str, ...], warn: Callable[[str], None] | None = None
+        self,
+        given: tuple[str, ...],
+        warn: Callable[[str], None] | None = None,
+        *,
+        follows_links: bool = True,
     ) -> dict[str, str]:
         patterns = self._matcher if given == self._patterns else Patterns(given)
         found = search(self._root, patterns, patterns.starts, self._stored)
         if warn and not found.is_whole:
             warn(PARTLY_SEARCHED)
         paths = set(files_in(self._root, found.protected, self._stored))
+        if not follows_links:
+            starts = (
+                one for start in patterns.starts for one in (Path(start), *Path(start).parents)
+            )
+            named = {*starts, *map(Path, found.protected)}
+            folders = {folder for path in paths for folder in Path(path).parents} - named
+            links = {folder for folder in folders if (self._root / folder).is_symlink()}
+            paths = {path for path in paths if links.isdisjoint(Path(path).parents)}
         for pattern in given:
             if warn and not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
                 warn(f"Warning: --protect {pattern} matches no file yet.")

@@ -73,21 +73,19 @@ class ToolPerformer:
         if is_builtin and tool.name not in WRITING_TOOLS:
             return await self._call(task, call, tool, arguments)
         try:
-            is_one_file = is_builtin
-            if is_builtin and (file := await self._file_to_change(arguments["path"])):
-                if request := await self._before_writing(task, call, file):
-                    trial = arguments | {"context": replace(arguments["context"], dry_run=True)}
-                    tried = await self._invoke(tool, trial)  # nobody is asked about a failing call
-                    if tried.outcome == "error":
-                        return FinishCall(task, call, tried.text, "error")
-                    return Record(approvals.request_events(self.log.state, request))
-                is_one_file = not _has_hard_links(file)
-            if not is_one_file:
+            file = await self._file_to_change(arguments["path"]) if is_builtin else None
+            if file and (request := await self._before_writing(task, call, file)):
+                trial = arguments | {"context": replace(arguments["context"], dry_run=True)}
+                tried = await self._invoke(tool, trial)  # nobody is asked about a failing call
+                if tried.outcome == "error":
+                    return FinishCall(task, call, tried.text, "error")
+                return Record(approvals.request_events(self.log.state, request))
+            if not is_builtin:
                 await self.snapshots.before_any_change(task)
             result = await self._call(task, call, tool, arguments)
         finally:
             self.snapshots.has_written(task)
-        await (self.protection.scan_scripts if is_one_file else self.protection.scan)(task)
+        await (self.protection.scan_scripts if is_builtin else self.protection.scan)(task)
         return result
 
     async def look(self, call: Call, room: int) -> Record:
@@ -238,10 +236,4 @@ class ToolPerformer:
 def _has_content(file: Path) -> bool:
     with suppress(OSError):
         return file.stat().st_size > 0
-    return False
-
-
-def _has_hard_links(file: Path) -> bool:
-    with suppress(OSError):
-        return file.stat().st_nlink > 1
     return False
