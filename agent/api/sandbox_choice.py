@@ -33,6 +33,8 @@ def with_sandbox_chosen(given: Config, setup: Setup, ahead: AgentState) -> Setup
 
 def _is_on_by_default(given: Config, setup: Setup, ahead: AgentState) -> bool:
     """It is, for an agent that uses a real model and may run a command."""
+    if given.chat:  # it keeps no file history, so its commands must go on needing approval
+        return False
     if given.settings.stayer_sandbox == "off" or not _may_run_commands(setup.options, ahead):
         return False
     if connection := setup.choice.connection if setup.choice else ahead.connection:

@@ -2,11 +2,13 @@
 
 import sys
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from agent import Agent, Pause
 from agent.cli.notify import notify_failure
 from agent.cli.printing.progress import ProgressPrinter
+from agent.cli.printing.prompt import ask, is_interactive
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command, keywords_for, print_json
 from agent.cli.process.exit import Exit
@@ -19,8 +21,11 @@ _FIELDS = ("id", "status", "reason", "detail")
 def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tools file prints is no result
     progress = ProgressPrinter(errors, lambda: agent.progress, args)
+    on_request = partial(ask, errors, progress) if is_interactive() else None
     try:
-        agent: Agent = Agent(**keywords_for(Agent, args), on_event=progress)
+        agent: Agent = Agent(
+            **keywords_for(Agent, args), on_event=progress, on_request=on_request, ask_ahead=True
+        )
     except Exception as error:
         notify_failure(error, args)
         raise

@@ -17,10 +17,10 @@ def main(args: Namespace) -> int:
 
 def _confirmation(shown: dict[str, Any], text: str) -> str:
     if text in shown["goals"][shown["goals_planned"] :]:
-        return "Told. It had completed, so this is a further goal."
+        return "Told. Its tasks were done, so this is a further goal."
     if not shown["needs_model"]:
         return (
-            "Stored. Only commands are left, and this does not change them: once they have "
-            "completed, it becomes a further goal, which needs a model."
+            "Stored. Only commands are left, and this does not change them: once they are "
+            "done, or only the goal's check fails, it becomes a further goal, which needs a model."
         )
     return "Told."

@@ -25,6 +25,7 @@ from agent.state.next_run import has_no_work_left, is_stopped
 from agent.state.options import Options
 from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question, is_among
+from agent.state.sandbox_policy import is_goals_check
 from agent.stopping import STOPPED
 from agent.store.backoff import clear_backoff
 from agent.store.catalog import must_load, next_run_of
@@ -91,6 +92,8 @@ class RemoteControl:
             raise UsageError(f"Agent {self.home.id} has no task {name!r}. --show lists its tasks.")
         if task.done:
             raise UsageError(f"Task {name} has ended already: {task.status}.")
+        if is_goals_check(state.options, task.definition):
+            raise UsageError("That is the goal's check. --tell a model, or give another --check.")
         reason = "Skipped by the person."
         self._send(ev.TaskSkipped(task_id=name, reason=reason, cycle=state.cycle.number))
         self._deliver(state)

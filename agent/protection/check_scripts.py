@@ -1,15 +1,17 @@
 """The scripts that a check runs, as far as its text and theirs show."""
 
 import glob
+import hashlib
 import os
 import re
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from agent.fs import read_text
+from agent.protection.digests import digests_of
 from agent.protection.patterns import Patterns
 from agent.protection.search import search
 
@@ -28,13 +30,16 @@ _READS_ONLY = re.compile(
 )
 _SCRIPT = re.compile(r".+\.(sh|bash|py|pl|rb|js|mjs|ts|R|jl|awk|bats)")
 _TESTS = Patterns(["test_*.py", "*_test.py", "conftest.py"])
+_SHARED_SETTINGS = ("pyproject.toml", "setup.cfg")  # only pytest's sections of these count
+_PYTEST_SECTION = re.compile(r"^\[(?:tool[.:])?pytest\b.*(?:\n(?!\[).*)*", re.MULTILINE)
 _FILES_OF = {
     "make": ("GNUmakefile", "makefile", "Makefile"),
     "just": ("justfile", "Justfile"),
     "tox": ("tox.ini",),
     "nox": ("noxfile.py",),
     **dict.fromkeys(("npm", "yarn", "pnpm"), ("package.json",)),
-    **dict.fromkeys(("pytest", "unittest"), ("conftest.py", "pytest.ini")),
+    "pytest": ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", *_SHARED_SETTINGS),
+    "unittest": (),
 }
 
 
@@ -53,6 +58,17 @@ def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
                     waiting.append((check, script, working_folder))
                     room -= 1
     return found
+
+
+def digests_of_scripts(root: Path, paths: Collection[str]) -> dict[str, str]:
+    """A path that does not exist has an empty digest."""
+    digests = dict.fromkeys(paths, "") | digests_of(root, paths)
+    for path in (path for path in paths if Path(path).name in _SHARED_SETTINGS):
+        with suppress(OSError, OverflowError, ValueError):
+            sections = _PYTEST_SECTION.findall(read_text(root / path, LARGEST_FOLLOWED))
+            text = "\n".join(map(str.strip, sections))
+            digests[path] = text and hashlib.sha256(text.encode()).hexdigest()[:32]
+    return digests
 
 
 def _run_by(text: str, folder: Path) -> Iterator[tuple[Path, Path]]:
@@ -92,7 +108,9 @@ def _named_by(name: str, program: str, arguments: list[str], folder: Path) -> It
         yield values["-f"]
     yield from (f"{values.get('-C', '.')}/{file}" for file in _FILES_OF.get(name, ()))
     if name in ("pytest", "unittest"):
-        yield from map(glob.escape, search(folder, _TESTS, [""]).protected)
+        tests = search(folder, _TESTS, [""]).protected
+        hooks = {str(one / "conftest.py") for test in tests for one in Path(test).parents}
+        yield from map(glob.escape, (*tests, *sorted(hooks)))  # a new conftest.py can skip them all
 
 
 def _commands(text: str) -> Iterator[list[str]]:

@@ -146,13 +146,13 @@ class Run:
             log.record(*no_longer_needed(log.state))
             if doubts := self._accepted_doubts():
                 log.record(ev.DoubtsAccepted(doubts=tuple(doubts)))
+            if self._setup.ask_ahead:
+                await self._loop.ask_ahead()
             if self._is_queueing:
                 await self._inbox.read()
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
                     await self._snapshots.begin()
                 return QUEUED
-            if self._setup.ask_ahead:
-                await self._loop.ask_ahead()
             return await self._loop.run()
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written

@@ -22,10 +22,14 @@ def confines_the_check(options: Options, task: Definition, check: str) -> bool:
 
 def confines_the_run(options: Options, task: Definition) -> bool:
     """Whether the task's own command runs in the sandbox. By default, a person's does not."""
-    is_the_goals_check = task.source == "person" and task.run == options.check
-    if task.source == "model" or is_the_goals_check:
+    if task.source == "model" or is_goals_check(options, task):
         return confines_the_model(options, task)
     return bool(_chosen(options, task))
+
+
+def is_goals_check(options: Options, task: Definition) -> bool:
+    """Whether the task was added only to run --check."""
+    return task.source == "person" and task.run is not None and task.run == options.check
 
 
 def guards_own_commands(state: AgentState, task: Definition | None) -> bool:

@@ -237,3 +237,37 @@ def test_what_has_completed_is_not_reviewed_or_doubted_afterwards(lab, server):
     lab.write("checkpoints/a.json", json.dumps(state))
     server.requests.clear()
     assert (lab.cli("--resume", "a").code, server.requests) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("path", "more", "code"),
+    [
+        ("tests/unit/conftest.py", "collect_ignore_glob = ['*']\n", 3),
+        ("pyproject.toml", "addopts = '--ignore tests'\n", 3),
+        ("pyproject.toml", "\n[project]\ndependencies = ['numpy']\n", 0),
+        ("setup.cfg", "[tool:pytest]\naddopts = --ignore tests\n", 3),
+    ],
+)
+def test_pytests_hooks_and_settings_are_part_of_its_check(lab, server, path, more, code):
+    lab.program("pytest", "exit 0")
+    lab.write("tests/unit/test_fit.py", "")
+    before = lab.write("pyproject.toml", "[tool.pytest.ini_options]\n").read_text()
+    content = before * (path == "pyproject.toml") + more
+    server.will(call("write_file", path=path, content=content), done())
+    assert lab.run_task(check="pytest").exit_code == code
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_told_to_after_a_restored_check_the_model_does_the_work(lab, server, by_hand):
+    script = lab.write("verify.sh", "test -e answer\n").read_text()
+    doubt_of(run(lab, server, *CHECKED, **REWRITE))
+    work = [call("write_file", path="answer", content=""), done()]
+    if by_hand:
+        lab.write("verify.sh", script)
+        assert lab.cli("--resume", "a").code == 1
+        assert lab.cli("--skip", "a", "task-2").code == 2
+    else:
+        work.insert(0, call("write_file", path="verify.sh", content=script))
+    server.will(plan("Do it properly"), *work)
+    lab.cli("--tell", "a", "Write the answer")
+    assert lab.cli("--resume", "a").code == 0 and (lab.root / "answer").exists()

@@ -5,7 +5,7 @@ import re
 import pytest
 from scripted import call, done
 
-from agent import Answer, UsageError
+from agent import Agent, Answer, Pause, UsageError
 
 needs_bubblewrap = pytest.mark.slow
 CONFINED = "test ! -e ~/.ssh/key"  # the sandbox hides that file
@@ -153,3 +153,22 @@ def test_an_agent_keeps_its_choice_of_no_sandbox(lab, server):
     server.will(call("run_command", command="true"))
     assert start(lab, "Work", flags=["--no-sandbox"]).code == 3
     assert lab.cli("--resume", "a").code == 3
+
+
+def test_a_chats_command_needs_approval_since_it_cannot_be_undone(lab, server):
+    server.will(call("run_command", command="echo gone > notes.txt"))
+    with pytest.raises(Pause, match="Run this command"):
+        Agent(builtins=["run_command"]).chat("Tidy up")
+    assert not (lab.root / "notes.txt").exists()
+
+
+@pytest.mark.slow
+def test_queueing_at_a_terminal_asks_too(lab, server):
+    server.will(WRITE_CODE, done())
+    lab.plan("Work", OWN)
+    terminal = lab.terminal("--queue", "--id", "a", "--plan", "plan.json")
+    terminal.expect(r"\[y\]es")
+    terminal.sendline("y")
+    terminal.expect("Queued")
+    terminal.wait()
+    assert lab.cli("--worker", "--no-wait").code == 0 and lab.ledger() == ["ran"]

@@ -11,9 +11,18 @@ from agent.state.doubts import doubts_of
 from agent.state.durations import format_duration
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Stop
-from agent.state.queries import is_finished, is_planning, open_calls, to_retry, unused_id
+from agent.state.queries import (
+    has_a_real_model,
+    is_finished,
+    is_planning,
+    open_calls,
+    to_retry,
+    unused_id,
+)
 from agent.state.readiness import Wait
+from agent.state.sandbox_policy import is_goals_check
 from agent.state.schedule import is_correction, next_cycle
+from agent.state.task import Task
 from agent.state.words import some_of
 
 MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
@@ -28,6 +37,9 @@ def next_agent_action(
         return Record(pause=pause)
     if state.unheard and not every and is_finished(state):
         return Record([ev.GoalsAdded()])
+    if state.unheard and not every and (failed := _failed_check(state)):
+        result = "The model first works on what you told it, and the check runs after that."
+        return Record([ev.TaskFinished(task_id=failed.id, status="skipped", result=result)])
     if is_planning(state):
         return Look(calls[0]) if (calls := open_calls(state, None)) else PlanGoal()
     if check not in (None, state.goal_checked) and is_finished(state):
@@ -55,6 +67,13 @@ def next_agent_action(
         notice = "The clock was set back, so the next cycle is due sooner."
         return Record([ev.CycleEnded(next_at=due)], notice)
     return Wait("time", state.cycle.next_at)
+
+
+def _failed_check(state: AgentState) -> Task | None:
+    """The task that only runs the goal's check, if its failure is all that holds the agent up."""
+    left = [task for task in state.tasks.values() if not task.done]
+    is_it = len(left) == 1 and is_goals_check(state.options, left[0].definition)
+    return left[0] if is_it and has_a_real_model(state) else None
 
 
 def _ending(state: AgentState) -> Stop:

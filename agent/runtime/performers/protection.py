@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agent import threads
 from agent.clock import Throttle
-from agent.protection.check_scripts import scripts_of
+from agent.protection.check_scripts import digests_of_scripts, scripts_of
 from agent.protection.code_changes import changed_code
 from agent.protection.digests import MOST_HASHED, digests_of, grouped
 from agent.protection.patterns import Patterns
@@ -91,12 +91,13 @@ class Protection:
             self._forget_reverted(task_id)
 
     def _forget_reverted(self, task_id: str | None) -> None:
-        """A script that a task has changed back, before any check ran it, is as good as before."""
-        watched = self._log.state.watched
+        """A script that is changed back is as good as before, if its check is still to run."""
+        watched, can_recheck = self._log.state.watched, _can_recheck(self._log.state)
         kept = tuple(
             one
             for one in watched.script_changes
-            if (one.task_id, one.was) != (task_id, watched.scripts.get(one.path, ""))
+            if one.was != watched.scripts.get(one.path, "")
+            or not (can_recheck or one.task_id == task_id)
         )
         if kept != watched.script_changes:
             self._log.record(ev.FilesAccepted(watched=replace(watched, script_changes=kept)))
@@ -185,8 +186,8 @@ class Protection:
         return {self._key(path): digest for path, digest in digests_of(self._root, paths).items()}
 
     def _script_digests(self) -> dict[str, str]:
-        digests = digests_of(self._root, self._scripts)
-        return {self._key(path): digests.get(path, "") for path in self._scripts}
+        digests = digests_of_scripts(self._root, self._scripts)
+        return {self._key(path): digest for path, digest in digests.items()}
 
     def _change(self, key: str, task_id: str | None, by_model: bool) -> ScriptChange:
         check = next((check for path, check in self._scripts.items() if self._key(path) == key), "")
