@@ -49,7 +49,7 @@ def test_a_goal_from_the_command_line_with_caching_and_its_price(lab, claude):
     command = call("run_command", command='echo "key: ${ANTHROPIC_API_KEY:-none}"')
     claude.will(plan("T"), command + call("nonsense"), replace(done("Seen"), usage=cached))
     flags = ("--provider", "anthropic", "--model", "claude-haiku-4-5", "--yes", "--json")
-    assert lab.cli("--goal", "G", "--id", "a", *flags).json["answer"] == "Seen"
+    assert lab.cli("--goal", "G", "--id", "a", "--review", "0", *flags).json["answer"] == "Seen"
     planning, _, last = claude.requests
     assert planning.body["output_config"]["format"]["type"] == "json_schema"
     assert KEY in json.dumps(last.headers) and not any(

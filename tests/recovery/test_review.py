@@ -44,11 +44,11 @@ def test_what_was_skipped_and_a_changed_check_are_put_before_it(lab, server):
 
 
 @pytest.mark.slow
-def test_one_task_a_plan_file_and_the_mock_get_none_unless_it_is_asked_for(lab, server):
+def test_a_plan_file_and_the_mock_get_none_unless_it_is_asked_for(lab, server):
     lab.write("sim.sh", "")
     lab.plan("One", "Two")
-    server.will(plan("Only"), done(), done(), done())
-    for outcome in (lab.run("G"), lab.run(plan="plan.json"), lab.run("G", provider="mock")):
+    server.will(done(), done())
+    for outcome in (lab.run(plan="plan.json"), lab.run("G", provider="mock")):
         assert outcome.exit_code == 0 and not any(task["role"] for task in outcome.tasks)
     lab.plan({"run": "true"})
     server.will(LOOK, done("reviewed"))
