@@ -6,7 +6,6 @@ disk. In a cluster job its argument is the order's file.
 """
 
 import errno
-import fcntl
 import json
 import os
 import re
@@ -36,8 +35,6 @@ TICK, HEARTBEAT, TERM_GRACE = 0.1, 2, 0.5
 STRAGGLER_GRACE = 0.5  # for what ends just after the command, such as the tee of `> >(tee log)`
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 COLOUR, UNFINISHED_CODE = re.compile(rb"\x1b\[[\d;:]*[mK]"), re.compile(rb"\x1b(\[[\d;:]*)?\Z")
-# What Python, Node and xargs print, in place of dying of SIGPIPE, when their reader has gone.
-CUT_OFF = re.compile(rb"^(BrokenPipeError: |Error: write EPIPE|xargs: .* signal 13$)", re.MULTILINE)
 NO_SPACE = 0o400  # the mode of owner.json while the exit record cannot be written
 
 
@@ -160,40 +157,26 @@ class Command:
     def __init__(self, job: dict[str, Any], output: Output) -> None:
         policy = job.get("sandbox")
         self.sandbox = bubblewrap.Confinement(policy, job["env"]) if policy else None
-        env, passed = {**job["env"], "STAYER_JOB": job["name"]}, []
-        self.questions, self.shell_end = socket.socketpair()
-        if job.get("script"):  # see pipelines.py. Scripts use the low descriptors themselves
-            passed.append(fcntl.fcntl(self.shell_end, fcntl.F_DUPFD, 100))
-            env["STAYER_PIPE_FD"] = str(passed[0])
         self.process = (self.sandbox.start if self.sandbox else subprocess.Popen)(
             shell_words(job),
             cwd=job["workspace"],
-            env=env,
+            env={**job["env"], "STAYER_JOB": job["name"]},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             process_group=0,
-            pass_fds=passed,
         )
         assert self.process.stdout is not None
         self.pipe, self.is_open, self.output = self.process.stdout.fileno(), True, output
-        self.recent = b""  # the end of what was printed since the shell's last question
 
     def read(self, seconds: float) -> bool:
-        """Take in some output, or else answer the shell. Returns whether there was either."""
-        watched: list[Any] = [self.questions, self.pipe] if self.is_open else [self.questions]
-        ready = select.select(watched, [], [], seconds if self.is_open else 0)[0]
-        if self.pipe in ready:
-            data = os.read(self.pipe, 1 << 16)
-            self.output.add(data)
-            self.recent = self.recent[-(1 << 16) :] + data
-            self.is_open = bool(data)
-            return self.is_open
-        if ready and self.questions.recv(1):
-            was_cut_off = CUT_OFF.search(COLOUR.sub(b"", self.recent))
-            self.questions.send(b"cut off\n" if was_cut_off else b"failed\n")
-            self.recent = b""
-        return bool(ready)
+        """Take in some output, and return whether there was any."""
+        if not (self.is_open and select.select([self.pipe], [], [], seconds)[0]):
+            return False
+        data = os.read(self.pipe, 1 << 16)
+        self.output.add(data)
+        self.is_open = bool(data)
+        return self.is_open
 
     def processes(self) -> dict[int, tuple[int, str]]:
         """Each with its group and name. `timeout` and job control start groups of their own."""

@@ -36,6 +36,7 @@ _OPERATOR = re.compile(r";;&?|;&|<<<|<<-?|[<>]&|>\||&>|&&|\|[|&]|[;&|<>()\n]")
 _BEFORE_A_COMMAND = frozenset(
     "! { } if then elif else fi while until do done time -p coproc command builtin".split()
 )
+_KEYWORD = re.compile(r"(then|elif|else|do|fi|done|esac|\})(?![^\s;&|<>()])")
 _DECLARING = frozenset("declare typeset local export readonly".split())
 _COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
 _TESTING, _PRINTF_V = ("[[", "[", "test"), ["printf", "-v"]
@@ -70,65 +71,77 @@ def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
 
 @dataclass
 class Pipeline:
-    """Where two or more programs joined by | stand in a command's text."""
+    """Where one command, or several joined by |, stand in a script's text."""
 
-    start: int
-    end: int
-    is_negated: bool  # by a ! before it, or before a group that holds it
-    last_program: int = 0  # where the one after the last | starts
+    stages: list[tuple[int, int]]  # the start and end of each
+    outer: "Pipeline | None"  # that of the compound command or substitution that holds it
+    is_condition: bool  # of an `if`, `elif`, `while` or `until`
+    is_negated: bool = False
     is_open: bool = False  # a | is the last thing read
+
+    @property
+    def start(self) -> int:
+        return self.stages[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.stages[-1][1]
+
+    @property
+    def nest(self) -> "list[Pipeline]":
+        """This pipeline and all that hold it."""
+        return [self, *self.outer.nest] if self.outer else [self]
 
 
 def pipelines_of(command: str) -> list[Pipeline]:
-    """List the pipelines whose status the shell waits for, which leaves out those before a &."""
+    """List in order the pipelines that the shell waits for, which leaves out those before a &."""
     scanner = _Scanner(command, [], 0, [], [])
     with suppress(ValueError, RecursionError):  # a command that bash could not be given either
         scanner.commands()
-    return scanner.pipelines
+    return sorted(scanner.pipelines, key=lambda pipeline: pipeline.start)
 
 
 class _Pipelines:
     """Collects the pipelines of one list of commands, as its words and operators are read."""
 
-    def __init__(self, found: list[Pipeline], *, is_negated: bool) -> None:
-        self._found, self._in_a_negation = found, is_negated
-        self._unfinished: list[Pipeline | None] = [None]  # one more inside each compound command
+    def __init__(self, found: list[Pipeline], outer: Pipeline | None) -> None:
+        self._found, self._outer, self._in_a_condition = found, outer, False
+        self.current: Pipeline | None = None
 
-    @property
-    def is_negated(self) -> bool:
-        return self._in_a_negation or any(one and one.is_negated for one in self._unfinished)
-
-    def extend(self, start: int, end: int, *, negates: bool = False) -> None:
-        pipeline = self._unfinished[-1] or Pipeline(start, end, self.is_negated)
+    def extend(self, start: int, end: int) -> Pipeline:
+        pipeline = self.current or Pipeline([(start, end)], self._outer, self._in_a_condition)
         if pipeline.is_open:
-            pipeline.last_program, pipeline.is_open = start, False
-        pipeline.end = end
-        pipeline.is_negated |= negates
-        self._unfinished[-1] = pipeline
+            pipeline.stages.append((start, end))
+        pipeline.stages[-1], pipeline.is_open = (pipeline.stages[-1][0], end), False
+        self.current = pipeline
+        return pipeline
 
     def first_word(self, word: str, start: int) -> None:
         """Take a word that stands where it would be a keyword."""
         if word in ("then", "elif", "else", "do"):
+            self._in_a_condition = word == "elif"
             return self.finish()
-        if word in ("}", "fi", "done", "esac") and len(self._unfinished) > 1:
+        if word in ("}", "fi", "done", "esac") and self._outer:
             self.finish()
-            self._unfinished.pop()
-        self.extend(start, start + len(word), negates=word == "!")
+            self.current, self._outer = self._outer, self._outer.outer
+            self._in_a_condition = self.current.is_condition
+        pipeline = self.extend(start, start + len(word))
+        pipeline.is_negated |= word == "!"
         if word in ("{", "if", "while", "until", "for", "select", "case"):
-            self._unfinished.append(None)
+            self.current, self._outer = None, pipeline
+            self._in_a_condition = word in ("if", "while", "until")
 
     def separator(self, operator: str) -> None:
-        pipeline = self._unfinished[-1]
-        if pipeline and operator in ("|", "|&"):
-            pipeline.is_open = True
+        if self.current and operator in ("|", "|&"):
+            self.current.is_open = True
         elif operator == "&":
-            self._unfinished[-1] = None
-        elif not (pipeline and pipeline.is_open):  # a line may end after the |
+            self.current = None
+        elif not (self.current and self.current.is_open):  # a line may end after the |
             self.finish()
 
     def finish(self) -> None:
-        pipeline, self._unfinished[-1] = self._unfinished[-1], None
-        if pipeline and pipeline.last_program and not pipeline.is_open:
+        pipeline, self.current = self.current, None
+        if pipeline and not pipeline.is_open:
             self._found.append(pipeline)
 
 
@@ -190,16 +203,17 @@ class _Scanner:
         self._here_documents: list[tuple[str, str]] = []  # operator and word, until the line ends
         self._not_arithmetic: set[int] = set()
         self.pipelines: list[Pipeline] = []
-        self._list = _Pipelines(self.pipelines, is_negated=False)
+        self._list = _Pipelines(self.pipelines, None)
 
     def commands(self, *, is_array: bool = False, is_glob: bool = False) -> None:
         """Up to the `)` that closes them, or the end."""
         command, outer = _Command(), self._list
-        self._list = _Pipelines([] if is_glob else self.pipelines, is_negated=outer.is_negated)
+        self._list = _Pipelines([] if is_glob else self.pipelines, outer.current)
         while self._take(r"(?:[ \t]|\\\n)*") and (start := self._at) < len(self._text):
             if comment := self._take(r"#[^\n]*"):
                 self._slots += [Slot("none", -1, _IN_A_COMMENT)] * comment[0].count(SLOT)
             elif self._take(r"[<>]\("):
+                self._list.extend(start, self._at)
                 self._substitution()
                 self._list.extend(start, self._at)
             elif command.program != "[[" and self._double_parentheses():
@@ -231,6 +245,7 @@ class _Scanner:
         else:
             if operator == "(":
                 before = self._text[start - 1 : start]
+                self._list.extend(start, self._at)
                 self.commands(is_array=before == "=", is_glob=before in tuple("?*+@!"))
                 self._list.extend(start, self._at)
             else:
@@ -247,6 +262,8 @@ class _Scanner:
             name = "" if is_array else r"\w+"
             if element := self._take(rf"({name})\[(?=[^\n]*\]\+?=)"):
                 self._subscript(element[1] or self._last_array(start))
+        if not _KEYWORD.match(self._text, start):  # so that a substitution in it has an outer
+            self._list.extend(start, self._at)
         self._read(" \t\n;&|<>()", "none")
         word = self._text[start : self._at]
         is_first = not command.words and (word == "esac" or not command.in_pattern)

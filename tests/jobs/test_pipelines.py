@@ -37,6 +37,21 @@ CODES = {
     f"(time {FAILS} | cat) | cat": 3,
     "sh <<'E' | cat\necho 'a | b'; exit 3\nE": 3,
     f"{FAILS} | cat; exit $((PIPESTATUS[0] + 1))": 4,
+    f"{FAILS} | grep FAILED || exit $?": 3,
+    f"{FAILS} | grep FAILED || exit": 3,
+    f"{FAILS} | grep FAILED || {{ echo no; exit 4; }}": 4,
+    f"{FAILS} | grep FAILED; exit $?": 3,
+    f"set -e\n{FAILS} | grep FAILED\nif true; then :; fi": 3,
+    f"if true; then {FAILS} | grep FAILED; fi": 3,
+    f"f() {{ {FAILS} | grep FAILED; }}; f": 3,
+    f'echo "wait while it trains" && {FAILS} | grep FAILED': 3,
+    f"{FAILS} | grep FAILED && {PYTHON} 'print(1 if 1 else 0)'": 3,
+    "set -e; { sh -c 'exit 3'; exit 4; } | cat": 3,
+    # bash 5.2 is apt to misread these once they are rewritten.
+    "x=$(cat <<E | tr 3 4\n3\nE\n); exit $x": 4,
+    "x=$(cat <<E | tee f\n4\nE\n); [ -e _pipeline ] || exit $x": 4,
+    "x=$(cat <<E\nE\necho 4 | cat); exit $x": 4,
+    "x=$(sh <<E | sort\nexit 3\nE\n)": 3,
     # A writer that its reader has cut off has not failed.
     "yes | head -1": 0,
     "set -e; x=$(yes | cat | head -1); yes | head -1 && exit 4": 4,
@@ -45,6 +60,16 @@ CODES = {
     "yes | sh -c 'exit 3'": 3,
     "yes | xargs -n 1 echo | head -1": 0,
     f"{ENDLESS} | head -1 && exit 4": 4,
+    f"{ENDLESS} 2>&1 | head -1": 0,
+    f"set -e; {ENDLESS} 2> /dev/null | grep 1 | /usr/bin/head -1": 0,
+    "set -e; yes | head -1": 0,
+    "cat /dev/zero | head -c 1": 0,
+    "echo a > log; tail -f log | grep -q a": 0,
+    "while yes | head -1; do :; done | head -1": 0,
+    f"{PYTHON} 'print(*range(50000), sep=chr(10)); 1 / 0' 2>&1 | head -1": 1,
+    f"{PYTHON} 'print(*range(50000), sep=chr(10)); 1 / 0' | sort | head -1": 1,
+    f"{PYTHON} '1 / 0' 2>&1 | tail": 1,
+    "sh -c 'exit 240' | head -1": 240,
     f"{ENDLESS} | head -1; {FAILS} | head -1": 3,
     f"{PYTHON} 'print(1); 1 / 0' | head -1": 1,
     f"{PYTHON} 'raise BrokenPipeError(32, \"a socket\")' | tee log": 1,
@@ -53,6 +78,14 @@ CODES = {
     f"! ({FAILS} | grep -q FAILED)": 1,
     f"! {{ {FAILS} | awk /FAILED/; }}": 1,
     f"if {FAILS} | grep FAILED; then exit 4; fi": 4,
+    f"if {FAILS} | LC_ALL=C grep -q FAILED; then exit 4; fi": 4,
+    f"if {FAILS} | /usr/bin/grep -q FAILED; then exit 4; fi": 4,
+    f"if false; then :; elif {FAILS} | awk /FAILED/; then exit 4; fi": 4,
+    f"if x=$({FAILS} | grep FAILED); then exit 4; fi": 4,
+    f"while {{ :; }} && {FAILS} | grep FAILED; do exit 4; done": 4,
+    f'{FAILS} | grep -q FAILED && bad=1; [ -z "$bad" ]': 1,
+    f"({FAILS} | grep -q FAILED) && exit 4 || exit 0": 4,
+    f"f()\n{{ {FAILS} | grep -q FAILED; }}; g() {{ f; }}; if g; then exit 4; fi": 4,
     f"{FAILS} | grep -q FAILED && exit 4; true": 4,
     f"{FAILS} | grep -q FAILED || exit 0; exit 4": 4,
     f"{FAILS} | grep -q FAILED; [ $? != 0 ]": 1,
@@ -77,6 +110,18 @@ def test_the_exit_code_of_a_pipeline(lab, sandbox):
     assert dict(zip(CODES, found, strict=True)) == CODES
 
 
+@pytest.mark.slow
+def test_a_slow_writer_is_cut_off_only_if_it_writes_again(lab):
+    start = "import time\nprint(1); time.sleep(1.5)"
+    ends = ("1 / 0", "while True: print(1); time.sleep(0.1)")
+    assert codes(lab, [{"run": f"{PYTHON} '{start}\n{end}' | head -1"} for end in ends]) == [1, 0]
+
+
+def test_a_failure_that_is_expected_adds_nothing_to_the_result(lab):
+    plan = lab.plan({"run": "echo a | grep b | wc -l || true"})
+    assert lab.run(plan=plan).tasks[0]["result"].strip() == "0"
+
+
 def test_a_named_shell_keeps_its_own_rule(lab):
     tasks = [{"run": f"{FAILS} | cat", "shell": shell} for shell in ("bash", "sh")]
     assert codes(lab, tasks) == [0, 0]
@@ -85,7 +130,8 @@ def test_a_named_shell_keeps_its_own_rule(lab):
 def test_it_holds_for_a_models_command_and_a_check(lab, server):
     server.will(sh(f"{FAILS} | cat"), done(), sh("touch fixed"), done())
     assert lab.run_task(yes=True, check="cat fixed | cat").exit_code == 0
-    assert server.requests[1].last == "exit code 3\nFAILED\n"
+    named = "[Pipeline stage 1 (sh) exited with code 3.]"
+    assert server.requests[1].last == f"exit code 3\nFAILED\n{named}\n"
     assert "The check `cat fixed | cat` failed" in server.requests[2].last
 
 
