@@ -10,9 +10,9 @@ import re
 import stat
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
@@ -50,26 +50,25 @@ class Confinement:
     """The sandbox of one command."""
 
     def __init__(self, policy: Policy, env: Mapping[str, str]) -> None:
-        self._policy, self._env = policy, env
+        self._policy, self._env, self._began = policy, env, time.time() - 0.05  # as files are timed
+        self.has_failed = False  # to start, so that the command did not run
         self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
         self._scratch = scratch.Scratch(Path(policy.get("scratch") or f"{tempfile.mkdtemp()}/job"))
         writable = _existing(policy["writable"])
         self._caches = {
             variable: path
-            for variable, path in scratch.caches(env).items()
+            for variable, path in scratch.caches(env, is_online=policy["network"]).items()
             if not _inside(f"{path}/", writable)
         }
+        # An overlay forgets what is written to it, which would lose a download without a word.
+        self._has_overlays = policy.get("overlays", False) and not policy["network"]
 
-    def start(
-        self, command: Sequence[str], *, pass_fds: Sequence[int] = (), **options: Any
-    ) -> "subprocess.Popen[bytes]":
+    def start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         """Start the command as Popen would."""
         policy, nsenter = self._policy, self._policy.get("nsenter")
         self._scratch.make()
         for variable, path in self._caches.items():
-            # An overlay forgets what is written, which matters only if that can be downloaded.
-            is_whole = policy.get("overlays", False) and not policy["network"]
-            self._scratch.link_cache(variable, path, is_whole=is_whole)
+            self._scratch.link_cache(variable, path, is_whole=self._has_overlays)
         words = self.arguments()
         is_shared = nsenter and not policy["network"]
         with self._scratch.network(policy["program"]) if is_shared else nullcontext() as shared:
@@ -83,7 +82,7 @@ class Confinement:
             self._status = open(reading, "rb", buffering=0)  # noqa: SIM115 (`ending` closes it)
             with open(writing, "wb"):
                 words += ["--json-status-fd", str(writing), "--", *command]
-                process = subprocess.Popen(words, pass_fds=[*pass_fds, writing], **options)
+                process = subprocess.Popen(words, pass_fds=[writing], **options)
             if shared and (first := self._status.readline()):
                 self._scratch.add_member(json.loads(first)["child-pid"], shared[0])
         return process
@@ -114,8 +113,10 @@ class Confinement:
             self._scratch.remove()
             with suppress(OSError):
                 self._scratch.path.parent.rmdir()
+        self._remove_mount_points()
         # A failed set-up exits 1, as a command may, but reports no exit code.
-        if code == 1 and b'"exit-code"' not in reported:
+        self.has_failed = code == 1 and b'"exit-code"' not in reported
+        if self.has_failed:
             note = f"The sandbox could not start it on {os.uname().nodename}, so it did not run."
             return {"code": NOT_STARTED, "sandbox_note": note}
         return {"sandbox_note": " ".join(self._rename_new_trusted_files())}
@@ -125,7 +126,8 @@ class Confinement:
         policy, own, mounts = self._policy, self._scratch.path, self._mounts()
         words = [policy["program"], "--unshare-user", "--unshare-pid", "--unshare-ipc"]
         words += ["--cap-drop", "ALL"]
-        words += ["--bind" if mounts.pop("/", "") == "writable" else "--ro-bind", "/", "/"]
+        root = mounts.pop("/", "read_only")  # it is mounted first, or it would cover /dev and /proc
+        words += ["--bind" if root == "writable" else "--ro-bind", "/", "/"]
         words += ["--dev", "/dev", "--proc", "/proc"]
         for device in (one for pattern in GPUS for one in glob.glob(pattern)):
             words += ["--dev-bind", device, device]
@@ -150,6 +152,8 @@ class Confinement:
         for path, shown in policy.get("replaced", {}).items():
             words += ["--ro-bind-try", shown, path]
         words += ["--bind", f"{own}/cache", scratch.CACHE, *last]
+        words += ["--lock-file", f"{scratch.CACHE}/{scratch.IN_USE}"]
+        words += ["--setenv", "GIT_TEMPLATE_DIR", f"{scratch.CACHE}/{scratch.GIT_TEMPLATE}"]
         for variable in self._caches:
             words += ["--setenv", variable, f"{scratch.CACHE}/{variable}"]
         return [*words, "--setenv", "TMPDIR", "/tmp", "--chdir", policy["writable"][0]]
@@ -166,7 +170,7 @@ class Confinement:
         kept += [one for one in KEPT[1:] if os.path.exists(one)]  # these may be links
         mounts = dict.fromkeys(private, "private")
         mounts |= {one: "read_only" for one in kept if not _inside(one, writable)}
-        if policy.get("overlays"):
+        if self._has_overlays:
             # A folder that holds one of these is more than a cache, so no write to it may vanish.
             lasting = [f"{one}/" for one in (*private, *writable, self._env.get("HOME", ""))]
             for cache in filter(os.path.isdir, caches):
@@ -176,16 +180,25 @@ class Confinement:
         sockets = [one for one in _sockets() if not _inside(one, writable)]
         hidden = [*policy["hidden"], str(self._scratch.path.parent), *sockets]
         guarded = {"read_only": _existing(policy["read_only"]), "hidden": _existing(hidden)}
-        are_few = sum(_inside(one, writable) for one in chain(*guarded.values())) < FEW_PATHS
+        are_few = sum(_inside(one, writable) for one in guarded["read_only"]) < FEW_PATHS
         for kind, paths in guarded.items():
             for path in sorted(set(paths) - set(private)):
                 around = _kind_at(path, mounts)
                 # A mount cannot be renamed, which would move what it holds from under its guard.
-                if around == "writable" and are_few:
+                if around == "writable" and (are_few or kind == "hidden"):
                     mounts |= dict.fromkeys(_folders_up_to_a_mount(path, mounts), "writable")
                 if around == "writable" or (kind == "hidden" and around in _READABLE):
                     mounts[path] = kind
         return mounts
+
+    def _remove_mount_points(self) -> None:
+        """bubblewrap leaves an empty file if one to hide, such as an old backup, has just gone."""
+        for path in self._policy["hidden"]:
+            with suppress(OSError):
+                found = os.lstat(path)
+                is_blank = (found.st_mode, found.st_size) == (stat.S_IFREG | 0o444, 0)
+                if is_blank and found.st_mtime > self._began:
+                    os.unlink(path)
 
     def _rename_new_trusted_files(self) -> Iterator[str]:
         """A missing file cannot be made read-only. Yields a sentence for each."""

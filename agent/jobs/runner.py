@@ -101,7 +101,9 @@ class JobRunner:
 
     async def _policy(self, job: Job) -> Policy:
         warnings = set[str]()
-        policy = await threads.run(lambda: self._sandbox.policy(self._folder, warnings.add))
+        policy = await threads.run(
+            partial(self._sandbox.policy, self._folder, job.command, warnings.add)
+        )
         if job.executor != "local":  # the node has its own temporary folder, and its own kernel
             policy.update({"scratch": "", "nsenter": "", "overlays": False})
         for text in warnings - self._warnings:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -19,14 +20,16 @@ from agent.jobs.git_view import Indexes, checkout_of, git_folders
 from agent.jobs.scratch import Scratch, caches
 from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
-from agent.protection.search import PARTLY_SEARCHED, Found, search
+from agent.protection.search import PARTLY_SEARCHED, Found, SkippedFolders, search
 from agent.settings import config_file
 from agent.state.clean import one_line
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE
-from agent.store.ownership import is_stored
+from agent.store.ownership import is_own_ignore_file, is_stored
 
 MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
+_MOST_SCRIPTS, _SCRIPT_BYTES = 1000, 100_000  # that are read to see if one saves to checkpoints/
+_CHECKPOINTS = re.compile(rb"\bcheckpoints\b")
 _TOO_MANY = (
     f"The sandbox can guard {MOST_MOUNTS:,} paths in the workspace, so it leaves the deepest .git "
     "folders and protected files writable. Choose a smaller --workspace, or protect whole folders."
@@ -43,7 +46,8 @@ class Sandbox:
         """`trusted` has the files that tell the agent what to do, and `stores` agents' folders."""
         self._options, self._trusted, self._stores = options, trusted, stores
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
-        self._found, self._stored, self._indexes = Found(), list[Path](), Indexes()
+        self._found, self._indexes = Found(), Indexes()
+        self._skipped, self._shares_checkpoints = SkippedFolders(options.root), False
         self._throttle, self._lock = Throttle(), threading.Lock()
 
     def probe(self) -> None:
@@ -65,33 +69,35 @@ class Sandbox:
             return f"it could not be started ({error})."
         return ""
 
-    def policy(self, folder: Path, warn: Callable[[str], object]) -> Policy:
+    def policy(self, folder: Path, command: str, warn: Callable[[str], object]) -> Policy:
         """Make the policy of the agent that has this folder. It searches, so use a thread."""
         with self._lock:
-            self._search()
+            self._shares_checkpoints |= bool(_CHECKPOINTS.search(os.fsencode(command)))
+            stored = self._search()
             if not self._found.is_whole:
                 warn(PARTLY_SEARCHED)
-            policy = self._paths(warn)
-            policy["scratch"] = str(min(_scratch_folders(folder), key=self._is_writable))
+            policy = self._paths(stored, self._scratch(folder), warn)
             with suppress(OSError, subprocess.SubprocessError):  # the command will say why
                 abilities = _abilities(policy["program"], *caches(os.environ).values())
                 policy["nsenter"], policy["overlays"] = abilities
             inside = filter(self._is_writable, map(Path, policy["hidden"]))
             replaced = self._indexes.replacing(inside, policy)
-        for path in (folder / IGNORE_FILE for folder in self._stored):
-            if self._is_writable(path) and os.path.isfile(path):  # noqa: PTH113
+        for path in (folder / IGNORE_FILE for folder in (*self._stores, *stored)):
+            if is_own_ignore_file(path) and self._is_writable(path):
                 replaced[str(path)] = str(path)  # or `git clean` would try to remove its folder
         return policy | {"replaced": replaced}
 
-    def _paths(self, warn: Callable[[str], object]) -> Policy:
+    def _paths(self, stored: list[Path], scratch: Scratch, warn: Callable[[str], object]) -> Policy:
         options, root, found = self._options, self._options.root, self._found
         program, environment = self._program or "bwrap", read_only_paths(options)
         if self._is_writable(settings := config_file().parent):
             with suppress(OSError):  # what does not exist cannot be hidden
                 settings.mkdir(0o700, parents=True, exist_ok=True)
-        hidden = [*hidden_paths(options), *self._stored, *map(root.joinpath, found.env_files)]
+        hidden = [*hidden_paths(options), *stored, *map(root.joinpath, found.env_files)]
         hidden = [path for path in dict.fromkeys(hidden) if _is_to_hide(path)]
-        guarded = [*map(root.joinpath, (".git", *found.repositories, *found.protected))]
+        # The workspace's own is guarded whoever made it, since Stayer and the person run git there.
+        repositories = (one for one in found.repositories if not _is_made_in(scratch, root / one))
+        guarded = [*map(root.joinpath, (".git", *repositories, *found.protected))]
         guarded += filter(self._is_writable, map(Path, found.link_targets))
         guarded.sort(key=lambda path: len(path.parts))
         if len(guarded) > (room := max(MOST_MOUNTS - len(hidden), FEW_PATHS)):
@@ -108,17 +114,47 @@ class Sandbox:
             hidden=list(map(str, hidden)),
             trusted=list(dict.fromkeys(map(str, filter(self._is_writable, trusted)))),
             visible=list(map(str, (*environment, *repository, checkout or root, Path.home()))),
+            scratch=str(scratch.path),
         )
 
-    def _search(self) -> None:
+    def _search(self) -> list[Path]:
+        """Search the workspace, unless that was done too lately, and list all agents' files."""
+        root, starts = self._options.root, {"", *self._patterns.starts}
         if self._throttle.is_due:
-            root, starts = self._options.root, {"", *self._patterns.starts}
             with self._throttle.timed():
-                stored = [path for store in self._stores for path in _agents_files(store, root)]
-                left_out = set(map(str, stored))
-                self._found = search(root, self._patterns, starts, left_out, self._found)
-                stored += map(root.joinpath, self._found.stored)
-                self._stored = [path for path in stored if path.name != IGNORE_FILE]
+                left_out = set(map(str, self._in_the_stores()))
+                self._found = search(root, self._patterns, starts, left_out, self._skipped)
+            scripts = map(root.joinpath, self._found.scripts[:_MOST_SCRIPTS])
+            self._shares_checkpoints = self._shares_checkpoints or any(
+                map(_names_checkpoints, scripts)
+            )
+        found = map(root.joinpath, self._found.stored)
+        others = (one for one in found if {one, one.parent}.isdisjoint(self._stores))
+        return [path for path in (*self._in_the_stores(), *others) if path.name != IGNORE_FILE]
+
+    def _in_the_stores(self) -> Iterator[Path]:
+        """Yield each store, or only what is Stayer's in it if the user's files go there too.
+
+        Hiding all of it is faster, and covers what is saved while a command runs.
+        """
+        root = self._options.root
+        for store in self._stores:
+            names = os.listdir(store) if store.is_dir() else []  # noqa: PTH208
+            if not root.is_relative_to(store):
+                is_shared = self._shares_checkpoints and store == root / "checkpoints"
+                others = (name for name in names if not is_stored(str(store), name))
+                if len(names) > MOST_MOUNTS or not (is_shared or any(others)):
+                    yield store
+                    continue
+            yield from (store / name for name in names if is_stored(str(store), name))
+
+    def _scratch(self, folder: Path) -> Scratch:
+        usual, other = map(Scratch, sorted(_scratch_folders(folder), key=self._is_writable))
+        try:
+            usual.make()
+        except OSError:
+            return other
+        return usual
 
     def _is_writable(self, path: Path) -> bool:
         return any(map(path.is_relative_to, (self._options.workspace, *self._options.writable)))
@@ -131,20 +167,23 @@ def remove_temporary_files(folder: Path) -> None:
 
 
 def _scratch_folders(folder: Path) -> list[Path]:
-    """The second is for a workspace that holds the first."""
+    """The second is for a workspace that holds the first, or a TMPDIR that cannot be used."""
     name = f"stayer-{os.getuid()}/{hashlib.sha256(bytes(folder)).hexdigest()[:16]}"
     return [Path(os.environ.get("TMPDIR") or "/tmp", name).resolve(), Path("/var/tmp", name)]
 
 
-def _agents_files(store: Path, root: Path) -> Iterator[Path]:
-    """Yield the folder, or only what is Stayer's in it if it has the user's files too."""
-    names = os.listdir(store) if store.is_dir() else []  # noqa: PTH208
-    may_hide_all = not root.is_relative_to(store)
-    if may_hide_all and len(names) > MOST_MOUNTS:
-        yield store
-        return
-    own = [store / name for name in names if is_stored(str(store), name)]
-    yield from [store] if may_hide_all and len(own) == len(names) else own
+def _names_checkpoints(script: Path) -> bool:
+    """Whether a script speaks of `checkpoints`, as one that trains a model often does."""
+    with suppress(OSError):
+        if script.is_file():  # and no pipe
+            with script.open("rb") as file:
+                return bool(_CHECKPOINTS.search(file.read(_SCRIPT_BYTES)))
+    return False
+
+
+def _is_made_in(scratch: Scratch, git: Path) -> bool:
+    """Whether one of the agent's sandboxed commands made this repository."""
+    return any(os.path.lexists(one / scratch.git_mark) for one in git_folders(git.parent)[:1])
 
 
 def _is_to_hide(path: Path) -> bool:

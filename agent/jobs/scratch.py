@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 CACHE = "/run/cache"  # where a command finds the agent's own caches
+IN_USE = "in-use"  # a file there, which each sandbox locks for as long as any process is in it
+GIT_TEMPLATE = "git-template"  # a folder there, which git copies into each repository that it makes
 # The variable that moves each cache, and where it is by default, unless that is inside another.
 _CACHES = {
     "XDG_CACHE_HOME": ".cache",
@@ -23,23 +25,25 @@ _CACHES = {
     "HF_HUB_CACHE": "",
     "TORCH_HOME": "",
 }
+# These work offline while they are read-only, so they are moved only to let them download.
+_ONLINE_CACHES = {"CARGO_HOME": ".cargo", "GOPATH": "go", "GOMODCACHE": ""}
 # Programs add to these folders, so each is made anew, with a link to each thing that it holds.
 _GROWING = frozenset(
-    "XDG_CACHE_HOME MPLCONFIGDIR HF_HOME HF_HUB_CACHE TORCH_HOME "
-    "huggingface hub datasets torch checkpoints".split()
+    "XDG_CACHE_HOME MPLCONFIGDIR HF_HOME HF_HUB_CACHE TORCH_HOME CARGO_HOME GOPATH "
+    "huggingface hub datasets torch checkpoints pypoetry virtualenvs".split()
 )
 # Programs write all over these, and can fill them again.
 _REFILLED = frozenset(
-    "npm_config_cache UV_CACHE_DIR PIP_CACHE_DIR "
+    "npm_config_cache UV_CACHE_DIR PIP_CACHE_DIR GOMODCACHE registry git pkg artifacts cache "
     "uv pip yarn pnpm deno go-build ccache pre-commit matplotlib fontconfig .locks xet".split()
 )
 _NS_GET_USERNS = 0xB701  # the ioctl that gives the user namespace that owns another
 
 
-def caches(env: Mapping[str, str]) -> dict[str, str]:
+def caches(env: Mapping[str, str], *, is_online: bool = False) -> dict[str, str]:
     """Return the user's cache folders, by the variable that names each. They need not exist."""
-    home = env.get("HOME", "")
-    paths = {name: env.get(name) or (path and f"{home}/{path}") for name, path in _CACHES.items()}
+    home, usual = env.get("HOME", ""), _CACHES | _ONLINE_CACHES if is_online else _CACHES
+    paths = {name: env.get(name) or (path and f"{home}/{path}") for name, path in usual.items()}
     return {name: os.path.realpath(path) for name, path in paths.items() if path.startswith("/")}
 
 
@@ -48,6 +52,7 @@ class Scratch:
 
     def __init__(self, path: Path) -> None:
         self.path, self._members = path, path / "network"
+        self.git_mark = f"made-by-agent-{path.name}"  # a file of the template
 
     def make(self) -> None:
         parent = self.path.parent
@@ -56,7 +61,10 @@ class Scratch:
             raise PermissionError(f"{parent} belongs to another user. Set TMPDIR to another folder")
         for name in ("tmp", "var", "cache", "network"):
             (self.path / name).mkdir(0o700, parents=True, exist_ok=True)
-        (self.path / "empty").touch()
+        for name in ("hooks", "info"):
+            (self.path / "cache" / GIT_TEMPLATE / name).mkdir(parents=True, exist_ok=True)
+        for name in ("empty", f"cache/{IN_USE}", f"cache/{GIT_TEMPLATE}/{self.git_mark}"):
+            (self.path / name).touch()
 
     def link_cache(self, variable: str, source: str, *, is_whole: bool) -> None:
         """Make the agent's version of a cache. Unless `is_whole`, what can be refilled is empty."""
@@ -90,9 +98,8 @@ class Scratch:
         with suppress(OSError):
             if self.path.parent.lstat().st_uid != os.getuid():
                 return
-            if network := self._running_network():
-                os.close(network)
-                return
+            with suppress(FileNotFoundError), (self.path / "cache" / IN_USE).open("r+") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             for parent, names, _ in os.walk(self.path):  # Go makes its folders read-only
                 for folder in (Path(parent, name) for name in names):
                     if not folder.is_symlink():

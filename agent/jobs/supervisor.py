@@ -123,6 +123,11 @@ class Output:
         self.tail, self.left_out = bytearray(), 0
         os.ftruncate(self.descriptor, self.head_size)
 
+    def clear(self) -> None:
+        self.held, self.by_shape, self.head_size, self.head_crc = b"", shapes.Stream(), 0, 0
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        self.drop_tail()
+
     def finish(self) -> int:
         """Returns the file's checksum."""
         held, self.held = self.held, b""
@@ -307,7 +312,7 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
         raise
 
 
-def supervise(job: dict[str, Any], output: Output) -> Command | None:
+def supervise(job: dict[str, Any], output: Output, tries: int = 5) -> Command | None:
     """Returns the command if what it left running may yet print."""
     began, printing = time.monotonic(), None
     try:
@@ -317,6 +322,9 @@ def supervise(job: dict[str, Any], output: Output) -> Command | None:
         ending = {"ended": "exited", "code": 127}
     else:
         ending = run(command, job)
+        if tries > 1 and command.sandbox and command.sandbox.has_failed:
+            output.clear()  # a checkpoint may have been replaced just as it was being hidden
+            return supervise(job, output, tries - 1)
         printing = command if command.is_open and ending["left_behind"] else None
     ending["seconds"] = time.monotonic() - began
     while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted

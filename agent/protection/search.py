@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -19,6 +18,8 @@ PARTLY_SEARCHED = (
     "files are looked for in the shallowest of them. A --protect pattern that starts with its "
     "folder is always found."
 )
+_SCRIPTS = tuple(".py .ipynb .sh .jl .R .js .ts .yaml .yml .toml .json .cfg Makefile".split())
+_INSTALLED = frozenset("bin lib lib64 include share pkgs envs".split())  # in an environment
 
 
 @dataclass
@@ -31,9 +32,8 @@ class Found:
     env_files: list[str] = field(default_factory=list)
     stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
     links: set[str] = field(default_factory=set)  # inside the protected folders
+    scripts: list[str] = field(default_factory=list)  # and settings, in the folders that were read
     is_whole: bool = True
-    # The folders that held none of these: when each last changed, its subfolders and its size.
-    plain: dict[str, tuple[int, list[str], int]] = field(default_factory=dict)
 
     @cached_property
     def link_targets(self) -> set[str]:
@@ -43,25 +43,49 @@ class Found:
         return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
 
 
+class SkippedFolders:
+    """The folders in which a search found nothing. The next skips each one that is unchanged."""
+
+    def __init__(self, root: Path) -> None:
+        self._root, self._ctime = root, 0
+        self._folders: dict[str, tuple[int, list[str], int]] = {}
+
+    def recall(self, path: str) -> tuple[list[str], int] | None:
+        """Return a folder's subfolders and its count of entries, unless it has to be read."""
+        try:
+            self._ctime = os.stat(f"{self._root}/{path}").st_ctime_ns
+        except OSError:
+            return None
+        ctime, names, count = self._folders.get(path, (None, [], 0))
+        if ctime == self._ctime:
+            return names, count
+        if is_recent(self._ctime):  # a further change might not show in it
+            self._ctime = 0
+        return None
+
+    def add(self, folder: Folder, count: int) -> None:
+        """Take the folder that `recall` was last asked for, now that it has been read."""
+        has_links = any(entry.is_symlink() for entry in folder.folders)
+        if self._ctime and folder.is_whole and not (folder.error or has_links):
+            self._folders[folder.path] = self._ctime, [one.name for one in folder.folders], count
+
+
 def search(
     root: Path,
     patterns: Patterns,
     starts: Iterable[str],
     left_out: Container[str] = (),
-    earlier: Found | None = None,
+    skipped: SkippedFolders | None = None,
 ) -> Found:
-    """Search at and below each of `starts`. `left_out` has absolute paths.
-
-    A folder in which the `earlier` search found nothing is read again only if it has changed.
-    """
-    found = Found(root, plain=earlier.plain if earlier else {})
+    """Search at and below each of `starts`. `left_out` has absolute paths."""
+    found, skipped = Found(root), skipped or SkippedFolders(root)
     for start in starts:
         is_folder = (root / start).is_dir()
         name = f"{start}/" if start and is_folder else start
         if start and patterns.matches(name) and os.path.lexists(root / start):
             found.protected.add(name)
         if is_folder:
-            _search_folder(root, name, patterns, left_out, found)
+            _search_folder(name, patterns, left_out, skipped, found)
     return found
 
 
@@ -77,32 +101,21 @@ def files_in(root: Path, paths: Iterable[str], left_out: Container[str]) -> Iter
 
 
 def _search_folder(
-    root: Path, start: str, patterns: Patterns, left_out: Container[str], found: Found
+    start: str, patterns: Patterns, left_out: Container[str], skipped: SkippedFolders, found: Found
 ) -> None:
+    root, follow = found.root, bool(patterns)
     inside = {start} & found.protected  # the protected folders, and those below them
-    settled: dict[str, int] = {}  # the ctime of each folder whose next change would show in it
-
-    def known(path: str) -> tuple[list[str], int] | None:
-        with suppress(OSError):
-            if not is_recent(changed := os.stat(f"{root}/{path}").st_ctime_ns):
-                settled[path] = changed
-            if (plain := found.plain.get(path)) and plain[0] == changed:
-                return plain[1:]
-        return None
-
-    for folder in walk(root, start, follow_links=bool(patterns), most=MOST_ENTRIES, known=known):
+    for folder in walk(root, start, follow_links=follow, most=MOST_ENTRIES, known=skipped.recall):
         found.is_whole &= folder.is_whole
-        if folder.is_environment:
-            folder.folders.clear()
-            continue
         count, has_names = len(folder.files) + len(folder.folders), _note_names(folder, found)
+        if folder.path.endswith("node_modules/") and folder.is_environment:
+            folder.folders = []
+        elif folder.is_environment:  # as after `python -m venv .`, it may be a project too
+            folder.folders = [one for one in folder.folders if one.name not in _INSTALLED]
         _prune(root, folder, left_out)
         has_match = bool(patterns) and _match(folder, patterns, inside, found)
-        has_links = any(entry.is_symlink() for entry in folder.folders)
-        is_plain = folder.is_whole and not (folder.error or has_names or has_match or has_links)
-        if is_plain and folder.path in settled:
-            names = [entry.name for entry in folder.folders]
-            found.plain[folder.path] = settled[folder.path], names, count
+        if not (has_names or has_match):
+            skipped.add(folder, count)
 
 
 def _note_names(folder: Folder, found: Found) -> bool:
@@ -115,6 +128,7 @@ def _note_names(folder: Folder, found: Found) -> bool:
         found.repositories.append(f"{folder.path}.git")
     env_files = [folder.path + entry.name for entry in folder.files if is_env_file(entry.name)]
     found.env_files += env_files
+    found.scripts += (folder.path + one.name for one in folder.files if one.name.endswith(_SCRIPTS))
     return bool(folder.stored or has_git or env_files)
 
 

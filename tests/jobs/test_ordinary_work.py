@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from edits import sh
-from lab import ROOT, tree
+from lab import ROOT, tree, until
 from scripted import call, done
 
 from agent import Agent
@@ -158,6 +159,95 @@ def test_tmp_lasts_from_one_command_to_the_next_until_the_agent_ends(lab, server
     assert lab.cli("--approve", "a").code == 0 == lab.resume().exit_code
     assert [server.requests[-1].last] == ok("kept")
     assert not list(Path(os.environ["TMPDIR"]).glob("stayer-*/*"))
+
+
+def temporary_files():
+    return [path.name for path in Path(os.environ["TMPDIR"]).glob("stayer-*/*/tmp/*")]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_tmp_outlasts_an_interruption_of_the_last_check(lab, number):
+    lab.plan({"run": "echo kept > /tmp/a"})
+    check = "echo began >> ledger; until [ -e go ]; do sleep 0.1; done; grep kept /tmp/a"
+    running = lab.start("--id", "a", "--plan", "plan.json", "--sandbox", "--check", check)
+    until(lab.ledger)
+    running.signal(number).finish()
+    assert temporary_files() == ["a"]
+    lab.write("go", "")
+    assert lab.cli("--resume").code == 0 and temporary_files() == []
+
+
+def test_a_failed_agent_keeps_its_tmp_for_the_next_try(lab):
+    lab.plan({"run": "echo kept > /tmp/a"}, {"id": "t", "run": "cat go /tmp/a"})
+    assert lab.cli("--id", "a", "--plan", "plan.json", "--sandbox").code == 1
+    lab.write("go", "")
+    assert lab.cli("--redo", "a", "t").code == 0 and "kept" in lab.cli("--resume").out
+
+
+def test_tmp_lasts_from_one_cycle_to_the_next(lab):
+    lab.plan({"run": "touch /tmp/a"})
+    lab.cli("--id", "a", "--plan", "plan.json", "--sandbox", "--every", "1h", "--no-wait")
+    assert temporary_files() == ["a"]
+
+
+@pytest.mark.parametrize("network", [False, True])
+def test_what_is_left_running_keeps_its_tmp(lab, network):
+    later = "until [ -e go ]; do sleep 0.1; done; cat /tmp/a >> ledger 2>&1"
+    plan = lab.plan({"run": f"echo kept > /tmp/a; timeout 60 sh -c '{later}' &> /dev/null &"})
+    assert lab.run(plan=plan, sandbox=True, network=network).exit_code == 0
+    lab.write("go", "")
+    until(lab.ledger)
+    assert lab.ledger() == ["kept"]
+
+
+def test_a_tmpdir_that_cannot_be_used_is_passed_over(work, monkeypatch):
+    monkeypatch.setenv("TMPDIR", "/proc/gone")
+    assert work("echo kept > /tmp/a; echo made", "cat /tmp/a") == ok("made", "kept")
+
+
+@pytest.mark.parametrize("command", ["mkdir -p checkpoints; cd checkpoints", ". src/train.sh"])
+def test_a_program_can_save_to_checkpoints_beside_hidden_records(lab, work, command):
+    lab.write("src/train.sh", "cd checkpoints" if "train" in command else "")
+    meddle = "for f in a.json a/journal/x a/inbox; do (echo > $f) 2> /dev/null && echo $f; done"
+    look = "grep -r . a*; mv $PWD ../moved 2> /dev/null; cat model.pt"
+    assert work(f"{command}; echo w > model.pt; {meddle}; {look}") == ok("w")
+    assert (lab.dir / "model.pt").read_text() == "w\n"
+
+
+def test_a_sweep_can_save_to_checkpoints_while_the_agent_does(lab):
+    tasks = [{"run": f"echo {n} | tee checkpoints/{n}.pt", "after": []} for n in range(40)]
+    outcome = lab.run(plan=lab.plan(*tasks), sandbox=True, parallel=4)
+    assert [task["result"].strip() for task in outcome.tasks] == list(map(str, range(40)))
+    assert len(list(lab.dir.glob("*.pt"))) == 40 and len(list(lab.dir.glob("a_*.json"))) == 5
+
+
+def test_a_models_own_repository_stays_writable_and_no_other(lab, work):
+    shell(f"git init -q yours; {GIT} -C yours commit -qm one --allow-empty")
+    commit = f"{GIT} commit -qm two --allow-empty 2> /dev/null && echo committed || echo refused"
+    assert work(
+        "git init -q sub; git clone -q yours copy; git init -q; git init -q yours &> /dev/null; echo",
+        f"for one in sub copy yours .; do (cd $one; {commit}); done",
+        "rm -rf sub copy && echo removed",
+    ) == ok("", "committed\ncommitted\nrefused\nrefused", "removed")
+
+
+def test_a_virtualenv_made_in_a_project_does_not_expose_its_env_files(lab, work):
+    lab.write("api/pyvenv.cfg", ""), lab.write("api/.env", "A=b"), lab.write("api/db/.env", "A=b")
+    assert work("cat api/.env api/db/.env | wc -c")[0].startswith("exit code 0\n0\n")
+
+
+def test_with_the_network_a_write_to_a_cache_lasts_or_fails(lab, work):
+    for name in (".cache/pypoetry/virtualenvs/old", ".cache/other/old", ".cargo/registry/old"):
+        lab.write(f"../home/{name}", "old\n")
+    before, cache = home(lab), "$XDG_CACHE_HOME"
+    new = f"{cache}/pypoetry/virtualenvs/new $CARGO_HOME/registry/new $GOPATH/pkg/mod"
+    found = work(
+        f"mkdir -p {new} && cat {cache}/other/old",
+        f"ls -d {new} | wc -l",
+        f"mkdir {cache}/other/new",
+        network=True,
+    )
+    assert found[:2] == ok("old", 3) and "Read-only file system" in found[2] and home(lab) == before
 
 
 def test_deleting_an_agent_deletes_its_tmp(lab, server):

@@ -100,7 +100,7 @@ def test_removing_everything_spares_the_state_and_can_be_undone(lab, run):
     lab.write("data/one.csv", "1,2\n"), lab.write(".git/HEAD", "main"), lab.write(".env", "A=b")
     lab.one_task()
     before = tree(lab.root)
-    run("rm -rf ./* ./.[a-z]*; ls checkpoints > /tmp/seen; test ! -s /tmp/seen || touch saw")
+    run("rm -rf ./* ./.[a-z]*; ! grep -r . checkpoints/a* || touch saw")
     assert not (lab.root / "data").exists() and not (lab.root / "saw").exists()
     assert Agent.health()[0].faults == ()
     assert lab.cli("--undo", "a", "--yes").code == 0 and tree(lab.root) == before
