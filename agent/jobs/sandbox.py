@@ -29,7 +29,7 @@ from agent.store.ownership import is_own_ignore_file, is_stored
 
 MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
 _MOST_SCRIPTS, _SCRIPT_BYTES = 1000, 100_000  # that are read to see if one saves to checkpoints/
-_CHECKPOINTS = re.compile(rb"\bcheckpoints\b")
+_CHECKPOINTS = re.compile(rb"\bcheckpoints\b(?!/\*)")  # a glob names no new file
 _TOO_MANY = (
     f"The sandbox can guard {MOST_MOUNTS:,} paths in the workspace, so it leaves the deepest .git "
     "folders and protected files writable. Choose a smaller --workspace, or protect whole folders."

@@ -162,7 +162,7 @@ def test_tmp_lasts_from_one_command_to_the_next_until_the_agent_ends(lab, server
 
 
 def temporary_files():
-    return [path.name for path in Path(os.environ["TMPDIR"]).glob("stayer-*/*/tmp/*")]
+    return [path.name for path in Path(os.environ["TMPDIR"]).glob("stayer-*/*/tmp/a")]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -218,14 +218,14 @@ def test_a_sweep_can_save_to_checkpoints_while_the_agent_does(lab):
     tasks = [{"run": f"echo {n} | tee checkpoints/{n}.pt", "after": []} for n in range(40)]
     outcome = lab.run(plan=lab.plan(*tasks), sandbox=True, parallel=4)
     assert [task["result"].strip() for task in outcome.tasks] == list(map(str, range(40)))
-    assert len(list(lab.dir.glob("*.pt"))) == 40 and len(list(lab.dir.glob("a_*.json"))) == 5
+    assert len(list(lab.dir.glob("*.pt"))) == 40 and len(list(lab.dir.glob("*_0*.json"))) == 5
 
 
 def test_a_models_own_repository_stays_writable_and_no_other(lab, work):
     shell(f"git init -q yours; {GIT} -C yours commit -qm one --allow-empty")
     commit = f"{GIT} commit -qm two --allow-empty 2> /dev/null && echo committed || echo refused"
     assert work(
-        "git init -q sub; git clone -q yours copy; git init -q; git init -q yours &> /dev/null; echo",
+        "git init -q sub; git clone -q yours copy; git init -q; git init yours 2>&-; echo",
         f"for one in sub copy yours .; do (cd $one; {commit}); done",
         "rm -rf sub copy && echo removed",
     ) == ok("", "committed\ncommitted\nrefused\nrefused", "removed")
