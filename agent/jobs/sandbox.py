@@ -25,7 +25,7 @@ from agent.settings import config_file
 from agent.state.clean import one_line
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE
-from agent.store.ownership import is_own_ignore_file, is_stored
+from agent.store.ownership import is_stored
 
 MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
 _MOST_SCRIPTS, _SCRIPT_BYTES = 1000, 100_000  # that are read to see if one saves to checkpoints/
@@ -83,7 +83,7 @@ class Sandbox:
             inside = filter(self._is_writable, map(Path, policy["hidden"]))
             replaced = self._indexes.replacing(inside, policy)
         for path in (folder / IGNORE_FILE for folder in (*self._stores, *stored)):
-            if is_own_ignore_file(path) and self._is_writable(path):
+            if is_stored(str(path.parent), IGNORE_FILE) and self._is_writable(path):
                 replaced[str(path)] = str(path)  # or `git clean` would try to remove its folder
         return policy | {"replaced": replaced}
 
