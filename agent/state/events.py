@@ -447,6 +447,7 @@ class FilesRecorded(Event):
     written: dict[str, tuple[str, ...]] = Field(default_factory=dict)
     first: bool = False  # the history begins here
     branches: tuple[str, ...] | None = None  # git's branches and their commits, if they have moved
+    warnings: tuple[str, ...] = ()  # of files that the history cannot restore
 
 
 class WorkEnded(Event):

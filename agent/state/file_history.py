@@ -17,6 +17,7 @@ class Undoing(Frozen):
     before: str | None  # the task that --at named
     number: NonNegativeInt  # of the snapshot to go back to
     task_ids: tuple[str, ...]  # to reset
+    saved_as: NonNegativeInt | None = None  # its folder in undone/; format 2 used `number`
     branches: tuple[str, ...] | None = None  # git's, as they were then
 
 

@@ -3,7 +3,15 @@
 from dataclasses import replace
 
 from agent.state import events as ev
-from agent.state.apply.shared import IDLE, RECENT, change, with_attempt, with_history, with_phase
+from agent.state.apply.shared import (
+    IDLE,
+    RECENT,
+    change,
+    with_attempt,
+    with_history,
+    with_phase,
+    with_warnings,
+)
 from agent.state.model import AgentState
 
 
@@ -43,6 +51,7 @@ def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
+    state = with_warnings(state, *event.warnings) if event.warnings else state
     history = replace(state.history, head=event.head, number=event.number)
     if event.first:
         history = replace(history, unrecorded_turns=state.tasks_started)
