@@ -17,7 +17,7 @@ from agent.fs import Disk
 from agent.store.layout import IGNORE_FILE, WORKERS, Home, owner_of
 from agent.store.ownership import entries, is_stored, start_of, stored_names
 
-MOST_RECHECKED = 1000  # entries; a larger folder is ignored by name, which needs no looking
+MOST_RECHECKED = 1000  # entries, so that a start stays cheap; to list them all would slow git
 _HEADING = "# Stayer's files"  # starts a project's .gitignore that was made before its repository
 _OF_A_USER = "memory.json history.jsonl index.sqlite* forgetting.json next.jsonl lock turns damaged"
 _SHARED = (WORKERS, ".fork-*", ".*.json.????????.tmp", "*.undone/", "*.undone-[0-9]*/")
@@ -80,12 +80,12 @@ def _is_in_use(dir: Path) -> bool:
 
 def _holds_only_ours(dir: Path) -> bool:
     with os.scandir(dir) as listing:
-        names = sorted(entry.name for entry in islice(listing, MOST_RECHECKED + 1))
+        names = sorted(entry.name for entry in islice(listing, MOST_RECHECKED))
     one_of_each = {owner_of(name) or name: name for name in reversed(names)}.values()
     others = (Home(dir, name) for name in one_of_each if not is_stored(str(dir), name))
     # Another process may be starting an agent, whose folder then holds nothing of the user's.
     are_new = (one.folder.is_dir() and all(own for _, own in entries(one)) for one in others)
-    return len(names) <= MOST_RECHECKED and all(are_new)
+    return all(are_new)
 
 
 def _exclude_file(dir: Path) -> tuple[Path, str] | None:

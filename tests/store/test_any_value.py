@@ -28,7 +28,7 @@ def test_half_characters_and_stray_bytes_in_the_c_locale(lab, server, api, monke
     assert lab.cli("--goal", b"m\xb2", *flags).code == 3
     assert lab.cli("--list").code == 0
     server.will(done("\ud83d"))
-    assert lab.cli("--resume", "--max-steps", "3").code == 0
+    assert lab.cli("--resume", "--max-steps", "3", "--review", "0").code == 0
     assert lab.state()["findings"]["k\ufffd"]["value"] == "v\ufffd é"
     listing, output = server.requests[-1].results[1:3]
     assert "\ncaf\\xb2.txt (2 bytes)" in listing and output.startswith("exit code 0\né\ufffd\n[")
