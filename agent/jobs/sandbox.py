@@ -47,6 +47,7 @@ class Sandbox:
         self._options, self._trusted, self._stores = options, trusted, stores
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
         self._found, self._indexes = Found(), Indexes()
+        self._own_names = {store: set[str]() for store in stores}  # so that each is judged once
         self._skipped, self._shares_checkpoints = SkippedFolders(options.root), False
         self._throttle, self._lock = Throttle(), threading.Lock()
 
@@ -139,14 +140,16 @@ class Sandbox:
         """
         root = self._options.root
         for store in self._stores:
-            names = os.listdir(store) if store.is_dir() else []  # noqa: PTH208
-            if not root.is_relative_to(store):
-                is_shared = self._shares_checkpoints and store == root / "checkpoints"
-                others = (name for name in names if not is_stored(str(store), name))
-                if len(names) > MOST_MOUNTS or not (is_shared or any(others)):
-                    yield store
-                    continue
-            yield from (store / name for name in names if is_stored(str(store), name))
+            names = set(os.listdir(store) if store.is_dir() else ())  # noqa: PTH208
+            may_hide_all, own = not root.is_relative_to(store), self._own_names[store]
+            if may_hide_all and len(names) > MOST_MOUNTS:
+                yield store
+                continue
+            own &= names
+            own |= {name for name in names - own if is_stored(str(store), name)}
+            is_shared = self._shares_checkpoints and store == root / "checkpoints"
+            is_shared |= any(os.path.lexists(store / name) for name in names - own)
+            yield from [store] if may_hide_all and not is_shared else map(store.joinpath, own)
 
     def _scratch(self, folder: Path) -> Scratch:
         usual, other = map(Scratch, sorted(_scratch_folders(folder), key=self._is_writable))
