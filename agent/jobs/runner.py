@@ -56,8 +56,11 @@ class JobRunner:
         job = self._with_id(job)
         return JobFolder(self._folder, job).is_claimed or self._executors.of(job).is_running(job)
 
-    async def start(self, job: Job) -> str | None:
-        """Harmless if it has been started. Returns the scheduler's id, if there is one."""
+    async def start(self, job: Job, read_only: Iterable[str] = ()) -> str | None:
+        """Harmless if it has been started. Returns the scheduler's id, if there is one.
+
+        `read_only` has more paths for the sandbox to guard, from this job alone.
+        """
         job, files = self._with_id(job), JobFolder(self._folder, job)
         if job.claimed or job.native_id or files.is_claimed:
             return job.native_id
@@ -68,6 +71,8 @@ class JobRunner:
             await self._environment.of(job),
             await self._policy(job) if job.sandboxed else None,
         )
+        if policy:
+            policy["read_only"] += read_only
         context = JobContext(self._workspace, env, self._cleaner.secrets, policy)
         if native_id := await self._executors.of(job).start(job, context):
             self._native_ids[job.name] = native_id
