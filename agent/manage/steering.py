@@ -10,6 +10,7 @@ from pathlib import Path
 
 from agent.backends import Backends
 from agent.errors import Pause, UsageError
+from agent.file_history.presence import Presence
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
 from agent.lock import Lock
@@ -148,8 +149,12 @@ class RemoteControl:
                 if pause.reason != "held" or is_elsewhere:
                     raise
                 has_stopped = False  # another run has just taken it
-        await cancel_all(self.home.folder, jobs := live_jobs(self._state()))
-        return has_stopped and not any(is_running(self.home.folder, job) for job in jobs)
+        state = self._state()
+        await cancel_all(self.home.folder, jobs := live_jobs(state))
+        has_ended = has_stopped and not any(is_running(self.home.folder, job) for job in jobs)
+        if has_ended and jobs and not state.history.active:  # or else an undo needs the marker
+            Presence(self.home, state.options.root).leave()
+        return has_ended
 
     async def _end_the_run(self, deadline: float) -> None:
         asked = None
