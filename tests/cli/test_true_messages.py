@@ -37,7 +37,8 @@ def test_what_is_told_to_a_plan_of_commands_becomes_a_further_goal(lab, server, 
     assert told.code == 0 and "further goal" in told.err
     lab.release()
     assert first.finish().code == (3 if running else -9)
-    assert lab.resume().result == "plotted" and "Plot the results" in server.requests[0].last
+    assert lab.resume(review=0).result == "plotted"
+    assert "Plot the results" in server.requests[0].last
 
 
 def test_telling_a_schedule_of_commands_is_refused(lab):

@@ -111,7 +111,7 @@ def test_prune_takes_completed_agents_alone_and_asks_first(lab):
     assert [one["id"] for one in lab.cli("--prune", "--yes", "--json").json["agents"]] == [
         "done-too"
     ]
-    assert {path.name[:4] for path in lab.dir.iterdir()} == {"paus", "told"}
+    assert {path.name[:4] for path in lab.dir.iterdir()} == {".git", "paus", "told"}
     assert lab.run(resume="paused", max_steps=99).exit_code == 0
 
 
