@@ -1,10 +1,11 @@
 """What the file history and the sandbox cost.
 
-    python benchmarks/safety.py [default] [snapshot] [append] [large] [sandbox] [steps] [--files N]
+    python benchmarks/safety.py [NAME...] [--files N]
 
 default   What the sandbox and the history add to a model's command, and to the first step, in
           repositories of --files files. Each command changes a file and makes one. The model
           replies at once, and then after 0.5 s.
+guards    What it adds to a command to guard 50 files that the history cannot restore.
 snapshot  A snapshot of 20,000 unchanged files in a running agent, against `git status`.
 append    Bytes stored after a task appends 1 kB to a 30 MB file of random bytes.
 large     From the start to the first request, in workspaces that are past the budgets.
@@ -100,6 +101,18 @@ def default(args):
                     f"and {first - bare_first:.2f} s more to the first step"
                 )
             assert "no network; writes to" in lab.printed, "This needs bubblewrap."
+
+
+def guards(_):
+    with rig() as lab, tempfile.TemporaryDirectory() as home:
+        lab.env["HOME"] = lab.env["XDG_CONFIG_HOME"] = home
+        (lab.root / "plan.json").write_text('["Work"]')
+        repository(lab, 10_000, 2000)
+        for n in range(50):
+            (lab.root / f"{n}.h5").write_bytes(bytes(20_000))
+        flags = ("--history-file-mb", "0.01")
+        more = [waits(lab, 0, *flags)[1] - waits(lab, 0, *flags, "--sandbox")[1] for _ in range(5)]
+        print(f"{median(more) * 1e3:.0f} ms more for a command")
 
 
 def snapshot(_):
@@ -209,7 +222,7 @@ def steps(_):
 
 
 if __name__ == "__main__":
-    measures = (default, snapshot, append, large, sandbox, steps)
+    measures = (default, guards, snapshot, append, large, sandbox, steps)
     parser = parser_for(__doc__)
     parser.add_argument("--files", type=int, nargs="+", default=[10_000, 100_000])
     run_measures(parser, {one.__name__: one for one in measures})

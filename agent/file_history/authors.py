@@ -43,6 +43,25 @@ def encoded(path: str) -> str:
     return quote(os.fsencode(path))
 
 
+def tasks_with_commands(state: AgentState) -> tuple[str, ...]:
+    """List the tasks whose commands go on without a runner."""
+    busy = [task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)]
+    busy += (one.task_id for one in state.background if not one.ended)
+    return tuple(dict.fromkeys(busy))
+
+
+def is_at_work(home: Home, state: AgentState, task_id: str) -> bool:
+    """Whether a call or a command of the task may be changing files now."""
+    jobs = (one.job for one in state.background if one.task_id == task_id and not one.ended)
+    if any(not JobFolder(home.folder, job).exit() for job in jobs):
+        return True
+    if not ((task := state.tasks.get(task_id)) and task.status == "in_progress"):
+        return False
+    if task.is_sweep and state.requests:  # its commands may all be waiting for a person
+        return any(one.job and one.parent == task_id for one in state.tasks.in_progress())
+    return task.is_sweep or bool(task.job) or isinstance(task.phase, InTool)
+
+
 def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> float | None:
     """When an agent that is not running last did work. None while one of its commands runs.
 

@@ -12,8 +12,8 @@ from agent.store.layout import Home
 def check_not_a_copy(dir: Path, state: AgentState) -> None:
     """Raise UsageError if the agent's records have been copied together with its workspace.
 
-    The copy lies where the workspace lay, as seen from the records, and has some of its files.
-    Records that were moved alone, or that came from a mirror, have no such folder beside them.
+    The copy lies where the workspace lay, as seen from the records, and the original still has
+    records of its own. It has none if these were moved.
     """
     dir, original, name = dir.resolve(), state.options.root, state.identity.id
     way = state.options.workspace_from_dir
@@ -24,8 +24,8 @@ def check_not_a_copy(dir: Path, state: AgentState) -> None:
         return
     copy = (dir / way).resolve()
     with suppress(OSError):
-        shared = set(os.listdir(copy)) & set(os.listdir(original)) - {dir.name}
-        if not copy.samefile(original) and any(not one.startswith(".") for one in shared):
+        records = Home(original / os.path.relpath(dir, copy), name)
+        if records.journal.is_dir() and not (records.dir.samefile(dir) or copy.samefile(original)):
             raise UsageError(
                 f"Agent {name} worked in {original}, and these records are in a copy of that. "
                 f"Say whose files to change: --workspace {copy} or --workspace {original}."

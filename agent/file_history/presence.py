@@ -2,26 +2,28 @@
 
 Each workspace has a folder outside it, in which an agent keeps a marker file while it is at work.
 So the folder's modification time says when any agent last began or ended there, and a marker's own
-time says since when its agent's changes have not been recorded.
+time says since when its agent's changes have not been recorded. A file tool changes only one path,
+so it leaves a stamp for that path instead: a file with the agent's name and the time.
 """
 
 import hashlib
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import platformdirs
 
 from agent.errors import UsageError
 from agent.file_history.authors import last_sign_of_work
+from agent.state.model import AgentState
 from agent.store.layout import WORKERS, Home
 from agent.store.lease import holder_of, live_holder
 from agent.store.recovery import load
 
-KEPT_SECONDS = 30 * 86_400  # the folder of a workspace in which no agent has worked for so long
+KEPT_SECONDS = 30 * 86_400  # a stamp, or the folder of a workspace in which no agent works
 
 
 def state_folder() -> Path:
@@ -54,6 +56,14 @@ class Presence:
                     marker.unlink()
         self.is_marked = False
 
+    def stamp(self, paths: Iterable[str]) -> None:
+        """Note that a file tool changes these paths of the workspace at this moment."""
+        for name in (_stamp_of(f"{self._workspace}/{path}") for path in paths):
+            try:
+                self._stamp(self._tops[0] / name)
+            except OSError:
+                self._stamp(self._tops[1] / name)
+
     def recorded_until(self, nanoseconds: int) -> None:
         """Note that all that changed before this moment is in the agent's file history."""
         for marker in self._markers:
@@ -72,16 +82,28 @@ class Presence:
                 folder != "/" and was_used(os.path.dirname(folder))
             )
 
-        return lambda path: bool(since) and was_used(os.path.dirname(f"{self._workspace}/{path}"))
+        def is_contested(path: str) -> bool:
+            absolute = f"{self._workspace}/{path}"
+            return was_used(os.path.dirname(absolute)) or self._another_wrote(absolute, since)
+
+        return lambda path: bool(since) and is_contested(path)
 
     def _mark(self, marker: Path) -> None:
         if not marker.parent.is_dir():
-            marker.parents[1].mkdir(0o700, parents=True, exist_ok=True)
-            _remove_old_folders(marker.parents[1])
+            _prepare(marker.parents[1])
             marker.parent.mkdir(exist_ok=True)
         if not marker.exists():
             marker.write_bytes(self._text)
             marker.touch()  # so that it is never older than its folder
+
+    def _stamp(self, stamp: Path) -> None:
+        _prepare(stamp.parent)
+        stamp.write_bytes(self._text)
+        os.utime(stamp, ns=(time.time_ns(),) * 2)  # the filesystem's own clock lags
+
+    def _another_wrote(self, absolute: str, since: int) -> bool:
+        stamps = (top / _stamp_of(absolute) for top in self._tops)
+        return any(_time_of(one) > since and one.read_bytes() != self._text for one in stamps)
 
     def _has_another_since(self, place: Path, since: int) -> bool:
         try:
@@ -99,19 +121,30 @@ def _has_worked_since(marker: Path, since: int) -> bool:
         home = Home(folder.parent, folder.name)
         if not folder.name or live_holder(home):  # it is empty while it is being written
             return True
-        if loaded := load(home):
-            until = last_sign_of_work(home, loaded.state, holder_of(home))
+        if state := _state_of(home, _time_of(home.checkpoint)):
+            until = last_sign_of_work(home, state, holder_of(home))
             return until is None or until > since / 1e9
     return False
 
 
+@lru_cache(maxsize=16)
+def _state_of(home: Home, _saved_at: int) -> AgentState | None:
+    """Load an idle agent only once, until its next run saves a checkpoint."""
+    return loaded.state if (loaded := load(home)) else None
+
+
+def _prepare(top: Path) -> None:
+    top.mkdir(0o700, parents=True, exist_ok=True)
+    _remove_old(top)
+
+
 @cache
-def _remove_old_folders(top: Path) -> None:
-    """Once in each process, remove the folders of workspaces that are no longer used."""
-    for folder in top.iterdir():
-        if _time_of(folder) / 1e9 < time.time() - KEPT_SECONDS:
+def _remove_old(top: Path) -> None:
+    """Once in each process, remove old stamps, and the folders of workspaces no longer used."""
+    for path in top.iterdir():
+        if _time_of(path) / 1e9 < time.time() - KEPT_SECONDS:
             with suppress(OSError):
-                folder.rmdir()
+                (path.rmdir if path.is_dir() else path.unlink)()
 
 
 def _time_of(path: Path) -> int:
@@ -119,6 +152,10 @@ def _time_of(path: Path) -> int:
         return path.stat().st_mtime_ns
     except OSError:
         return 0
+
+
+def _stamp_of(path: str) -> str:
+    return f"{_name_of(path)}.written"
 
 
 def _name_of(path: Path | str) -> str:

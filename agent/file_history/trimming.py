@@ -6,6 +6,7 @@ from itertools import groupby
 from agent.file_history.entry import Entry, Step, Tree, apply_changes
 from agent.file_history.history import History
 from agent.file_history.pack import Index
+from agent.file_history.unrestorable import Unrestorable
 from agent.state.options import Options
 
 MOST_PACKS = 1000
@@ -20,7 +21,8 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
     `is_needed` says whether an undo or a fork may go back to the snapshot with a given number.
     """
     budget, most = options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
-    count = sum(len(step.changes) for step in history.steps[1:])
+    oldest = history.steps[0].number
+    count = sum(len(step.changes) for step in history.steps if step.number > oldest)
     if len(history.packs) <= MOST_PACKS and count <= most and history.size <= budget:
         return None
     seen, size, count = set[str](), 0, -len(history.tree)
@@ -41,9 +43,12 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
     for step in steps:
         if step.number <= first:
             apply_changes(tree, step.changes)
+    # What the agent had made by then stays its own, though no longer that of any task.
+    made = Unrestorable(step for step in steps if step.number <= first).made
+    own = Step(first, "agent", (), {path: tree.pop(path) for path in sorted(made)})
     start = Step(first, "nobody", (), dict(tree))
     later = [step for step in steps if step.number > first]
-    return Index(None, [start, *later], history.is_trimmed or first > numbers[0])
+    return Index(None, [start, own, *later], history.is_trimmed or first > numbers[0])
 
 
 def _without_drafts(steps: list[Step], is_needed: Callable[[int], bool]) -> list[Step]:

@@ -79,7 +79,9 @@ class Undo:
         )
         if (begun := self._state.history.undoing) and begun.before != at:
             check_no_undo_is_open(self._state)
-        self._point = begun or undo_point(home, loaded, self._history, at)
+        self._point = begun or replace(
+            undo_point(home, loaded, self._history, at), saved_as=_next_number(home.undone)
+        )
 
     def preview(self) -> Undone:
         return self._summary(*self._plan(self._history.assume))
@@ -150,7 +152,7 @@ class Undo:
 
     @property
     def _copies(self) -> Path:
-        return self._home.undone.resolve() / str(self._history.number)
+        return self._home.undone.resolve() / str(self._point.saved_as or self._history.number)
 
     def _to_copy(self, plan: UndoPlan) -> list[str]:
         tree = self._history.tree
@@ -182,6 +184,10 @@ def _unrecorded(state: AgentState, history: History, redone: ev.Redone) -> tuple
     known = {name for step in history.steps for name in step.task_ids}
     tasks = state.tasks.named((*redone.reset, *redone.dropped))
     return tuple(t.id for t in tasks if 0 < t.turn <= recorded and t.recorded_as not in known)
+
+
+def _next_number(folder: Path) -> int:
+    return 1 + max((int(one.name) for one in folder.glob("*") if one.name.isdecimal()), default=0)
 
 
 def _recorded(history: History) -> ev.FilesRecorded:

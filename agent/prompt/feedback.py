@@ -44,6 +44,10 @@ READ_ONLY = (
     "Protected files, .git, Stayer's own folders and environment, and what is outside the "
     "workspace are read-only there."
 )
+ORIGINALS = (
+    "So are the person's files that could not be restored afterwards, such as large ones, and "
+    "folders full of those. Write new files elsewhere in the workspace."
+)
 HIDDEN = (
     "The sandbox hides .env files, credentials, the agent's state, other processes and system "
     "services, and it has its own /tmp."

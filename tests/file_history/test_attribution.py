@@ -45,7 +45,7 @@ def test_edits_between_commands_stay_and_are_named(lab, server):
 @pytest.mark.slow
 def test_a_large_workspace_is_recorded_while_the_model_thinks(lab, server):
     def meddle(_):
-        until(lambda: '"active":[]' in lab.journal().rpartition("job_started")[2])
+        until(lambda: '"active":[]' in lab.journal().rpartition("job_claimed")[2])
         lab.write("many/0", "theirs")
         time.sleep(2)  # longer than a scan takes
         return sh("echo 3 > many/0")
@@ -177,10 +177,40 @@ def test_records_that_were_moved_alone_are_no_copy(lab, server):
     prepare(lab, server, write("out", "result"))
     work(lab)
     moved = shutil.move(lab.dir, lab.scratch)
+    shutil.copy(lab.root / "plan.json", lab.scratch)  # a name in common proves nothing
     assert Agent(resume="a", dir=moved).undo().removed == ("out",)
-    shutil.copytree(lab.root, lab.scratch, dirs_exist_ok=True)
+    shutil.copytree(moved, lab.dir)
     with pytest.raises(UsageError, match="in a copy of that"):
         Agent(resume="a", dir=moved).undo()
+
+
+def test_a_copy_is_known_though_the_agent_has_emptied_the_workspace(lab, server):
+    lab.write("src/code", "")
+    prepare(lab, server, "rm -r src plan.json")
+    work(lab)
+    copy = shutil.copytree(lab.root, lab.scratch / "copy")
+    with pytest.raises(UsageError, match="in a copy of that"):
+        Agent(resume="a", dir=copy / "checkpoints").undo()
+    assert not (lab.root / "src").exists()
+
+
+def test_another_agents_file_tool_contests_only_its_own_path(lab, server):
+    lab.write("keep", "good")
+    lab.plan({"description": "Work"})
+    server.will(sh(f"rm keep; {HELD}"), write("notes/new", "theirs"), done(), done())
+    running = lab.start(*FLAGS)
+    until(lab.ledger)
+    lab.run(id="b", plan="plan.json")
+    lab.release(), running.finish()
+    undone = Agent(resume="a").undo()
+    assert undone.restored == ("keep",) and undone.left["notes/new"] == OVERLAP
+    assert (lab.root / "notes/new").read_text() == "theirs"
+
+
+def test_each_undo_has_the_next_number(lab, server):
+    prepare(lab, server, "touch one", "touch two")
+    work(lab)
+    assert [Agent(resume="a").undo(at).saved_in.name for at in ("t2", "t1")] == ["1", "2"]
 
 
 def test_it_says_which_commits_and_branches_stay(lab, server):

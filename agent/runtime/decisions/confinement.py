@@ -34,13 +34,20 @@ def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     return began_in_it or sandbox_policy.confines_the_run(options, defined)
 
 
+def guards_originals(state: AgentState, job: Job) -> bool:
+    """Whether the person's files that the history cannot restore are read-only to the job."""
+    options = state.options
+    return job.sandboxed and job.by_model and options.sandbox is None and options.history
+
+
 def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:
     if not job.sandboxed:
         return output
     has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
     is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
     causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
-    causes += [feedback.READ_ONLY] if _FILES.search(output) else []
+    if _FILES.search(output):
+        causes += [feedback.READ_ONLY, *[feedback.ORIGINALS] * guards_originals(state, job)]
     is_hidden = _ENV_FILE.search(job.command) or (has_failed and _HIDDEN.search(job.command))
     if is_hidden or _DENIED.search(output):
         causes.append(feedback.HIDDEN)

@@ -9,7 +9,7 @@ from agent.jobs.runner import JobRunner
 from agent.runtime.actions import Action, Record
 from agent.runtime.decisions.background import after_start
 from agent.runtime.decisions.calls import after_command
-from agent.runtime.decisions.confinement import is_confined
+from agent.runtime.decisions.confinement import guards_originals, is_confined
 from agent.runtime.decisions.endings import after_job, is_check
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
@@ -110,7 +110,8 @@ class CommandPerformer:
         self.waiter.stop.check()
         # It may have been recorded by a run that had no sandbox.
         job = replace(job, sandboxed=job.sandboxed or is_confined(log.state, task, job))
-        starting = asyncio.ensure_future(self.jobs.start(job))
+        guarded = await self.snapshots.paths_to_guard() if guards_originals(log.state, job) else []
+        starting = asyncio.ensure_future(self.jobs.start(job, guarded))
         try:
             await asyncio.wait([starting], timeout=START_SECONDS)
             native_id = await self.waiter.wait(starting, grace=grace)

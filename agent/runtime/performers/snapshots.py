@@ -2,6 +2,9 @@
 
 A task is `active` while a command or a user's tool of its runs, and what changes meanwhile is its
 work. A file tool's work is known by its path.
+
+That takes two scans for each command, which is too slow in a large workspace. There the scan after
+a command runs while the model is asked, and serves the next command too if it has only just ended.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from typing import TypeVar
 
 from agent import threads
 from agent.errors import Pause
-from agent.file_history.authors import Authors, encoded
+from agent.file_history.authors import Authors, encoded, is_at_work, tasks_with_commands
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
 from agent.file_history.entry import OMISSIONS, ancestors
@@ -27,13 +30,13 @@ from agent.file_history.pack import DamagedError
 from agent.file_history.presence import Presence
 from agent.file_history.secrets import without_secrets
 from agent.file_history.trimming import trimmed
-from agent.jobs.folder import JobFolder
+from agent.file_history.unrestorable import Unrestorable
 from agent.runtime.event_log import EventLog
 from agent.settings import workspace_secrets
 from agent.state import events as ev
-from agent.state.attempt import InTool
-from agent.state.queries import has_work_for_a_model, live_jobs
+from agent.state.queries import has_work_for_a_model
 from agent.state.task import Task
+from agent.state.words import some_of
 from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
 
 FRESH_SECONDS = 0.1  # for which the snapshot after one task also serves as that before the next
@@ -43,6 +46,12 @@ TRIMMED = (
     "The file history has reached its budget (--history-mb), so its oldest changes were dropped. "
     "--diff and --undo no longer reach them."
 )
+GUARDED = " A model's commands need approval to change such files of yours."
+UNGUARDED = (
+    "The file history cannot restore these, and they are too many for the sandbox to guard: {}. "
+    "--protect FOLDER guards a whole folder."
+)
+LOST = "The agent changed, moved or deleted what the file history cannot restore: {}."
 
 T = TypeVar("T")
 Written = Mapping[str, tuple[str, ...]]
@@ -54,14 +63,19 @@ class Snapshots:
         self._history: History | None = None  # None until it is kept
         self._comparer: Comparer | None = None  # it remembers the last scan
         self._presence = Presence(log.writer.home, log.state.options.root)
-        self._active = self._running()  # as in the state, but also where no history is kept
+        self._active = tasks_with_commands(
+            self._log.state
+        )  # as in the state, but also where no history is kept
         self._branches: tuple[str, ...] | None = None  # as this run has last recorded them
         self._earlier = log.state.history.number  # the last snapshot of earlier runs
         self._starts = set[int]()  # the snapshots at which tasks have begun in this run
         self._tasks_started = log.state.tasks_started
-        self._recording: asyncio.Task[None] | None = None  # while the model is asked
-        self._scan_seconds = 0.0
+        self._recording: asyncio.Task[None] | None = None  # the scan while the model is asked
+        self._scan_seconds = 0.0  # how long the last one took
+        self._unrestorable, self._unguarded = Unrestorable(()), set[str]()
+        self._warnings: list[str] = []  # for the next record
         self._lock, self._check_stop = asyncio.Lock(), stop.check
+        self._stamped: dict[str, list[str]] = {}  # by task: those paths, even with no history
         self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
         self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
         self._taken_at, self._has_acted, self._is_cancelled = -math.inf, False, False
@@ -80,11 +94,28 @@ class Snapshots:
             return
         async with self._lock:
             history = await self._open()
-            await self._take(history, self._running(), is_first=True)
+            self._unrestorable = await threads.run(partial(Unrestorable, history.steps))
+            await self._take(history, tasks_with_commands(self._log.state), is_first=True)
             self._history = history
         await self._remove_unused(history)
         if words := not_covered(history.tree):
-            self._log.notice(f"The file history does not cover: {words}.")
+            is_on = options.sandbox is None and options.default_sandbox == "on"
+            guarded = GUARDED if is_on and self._unrestorable.guards(options)[0] else ""
+            self._log.notice(f"The file history does not cover: {words}.{guarded}")
+
+    async def paths_to_guard(self) -> list[str]:
+        """List what a model's command may not change, and warn of what had to be left out."""
+        if not (history := self._history):
+            return []
+        options = self._log.state.options
+        async with self._lock:
+            guarded, unguarded = self._unrestorable.guards(options)
+            if not self._unguarded.issuperset(unguarded):
+                self._warn(UNGUARDED, [one for one in unguarded if one not in self._unguarded])
+                self._unguarded.update(unguarded)
+                self._log.notice(self._warnings[-1])
+                self._record(history)
+        return [str(options.root / path) for path in guarded]
 
     async def before_task(self, task: Task) -> None:
         if not (history := self._history) or task.recorded_as != task.id:
@@ -101,14 +132,11 @@ class Snapshots:
     async def before_any_change(self, task: Task) -> None:
         """The task is about to run something that may change any file."""
         async with self._lock:
-            # An edit can slip in behind a scan in any case. Using one that has only just ended
-            # at most doubles the time for that, and the marker has covered other agents' edits.
-            is_fresh = time.monotonic() - self._taken_at < min(self._scan_seconds, FRESH_SECONDS)
-            can_reuse = is_fresh and self._presence.is_marked and not self._has_acted
+            can_reuse = self._can_reuse_the_last_scan
             self._presence.enter()
             if task.recorded_as in self._active:
                 return
-            if self._history and self._is_large and can_reuse:
+            if self._history and can_reuse:
                 self._active, self._has_acted = (task.recorded_as,), True
                 self._record(self._history, active=self._active)
             else:
@@ -120,9 +148,11 @@ class Snapshots:
         Returns why the history cannot restore its content, if one is kept and it cannot.
         """
         async with self._lock:
-            self._presence.enter()
+            root = self._log.state.options.root
+            new_folders = (one for one in ancestors(path) if not (root / one).exists())
+            self._stamped[task.id] = [path, *new_folders]
+            self._presence.stamp(self._stamped[task.id])
             if not (history := self._history):
-                self._writing[task.id] = {}
                 return ""
             if len(self._log.state.history.written) >= MOST_WRITTEN:
                 await self._take_written(history)
@@ -140,6 +170,8 @@ class Snapshots:
 
     def has_written(self, task: Task) -> None:
         self._writing.pop(task.id, None)
+        with suppress(OSError):  # the call's result matters more, and it was stamped before
+            self._presence.stamp(self._stamped.pop(task.id, ()))
 
     async def after_tasks(self, now: datetime) -> None:
         await self.begin()
@@ -181,30 +213,12 @@ class Snapshots:
         with suppress(Interrupted, OSError, Pause):
             async with self._lock:
                 if self._active or self._has_acted or self._has_new_secrets:
-                    await self._update(self._running())
+                    await self._update(tasks_with_commands(self._log.state))
         self._leave_if_idle()
 
     @property
     def _has_new_secrets(self) -> bool:
         return not self._secrets.issuperset(self._log.cleaner.secrets)
-
-    def _running(self) -> tuple[str, ...]:
-        """List the tasks whose commands go on without a runner."""
-        state = self._log.state
-        busy = [task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)]
-        busy += (one.task_id for one in state.background if not one.ended)
-        return tuple(dict.fromkeys(busy))
-
-    def _is_at_work(self, name: str) -> bool:
-        state, folder = self._log.state, self._log.writer.home.folder
-        jobs = (one.job for one in state.background if one.task_id == name and not one.ended)
-        if any(not JobFolder(folder, job).exit() for job in jobs):
-            return True
-        if not ((task := state.tasks.get(name)) and task.status == "in_progress"):
-            return False
-        if task.is_sweep and state.requests:  # its commands may all be waiting for a person
-            return any(one.job and one.parent == name for one in state.tasks.in_progress())
-        return task.is_sweep or bool(task.job) or isinstance(task.phase, InTool)
 
     async def _settle(self) -> None:
         if self._still_active != self._active or self._has_unrecorded_writes:
@@ -215,7 +229,7 @@ class Snapshots:
                     await self._take_written(self._history)
 
     def _leave_if_idle(self) -> None:
-        if not (self._active or self._writing or self._lock.locked()):
+        if not (self._active or self._lock.locked()):
             self._presence.leave()
 
     @property
@@ -223,8 +237,19 @@ class Snapshots:
         return bool(self._history and len(self._history.tree) >= LARGE)
 
     @property
+    def _can_reuse_the_last_scan(self) -> bool:
+        """Whether it ended less long ago than it took, and the marker has been up since.
+
+        A person's edit can slip in behind any scan, and this at most doubles the time for that.
+        """
+        is_fresh = time.monotonic() - self._taken_at < min(self._scan_seconds, FRESH_SECONDS)
+        is_unchanged = bool(self._presence.is_marked) and not self._has_acted
+        return self._is_large and is_fresh and is_unchanged
+
+    @property
     def _still_active(self) -> tuple[str, ...]:
-        return tuple(filter(self._is_at_work, self._active))
+        home, state = self._log.writer.home, self._log.state
+        return tuple(name for name in self._active if is_at_work(home, state, name))
 
     @property
     def _has_unrecorded_writes(self) -> bool:
@@ -273,21 +298,31 @@ class Snapshots:
     ) -> None:
         is_rewritten = await self._remove_secrets(history) | await self._trim(history)
         before = self._log.state.history
-        if before != replace(
+        if self._warnings or before != replace(
             before, head=history.head, active=active, written=dict(written), until=None
         ):
             is_new = is_first and history.steps[0].number > before.number
             self._record(history, active=active, written=written, first=is_new)
         self._active = active
         if is_rewritten:
+            self._unrestorable = await threads.run(partial(Unrestorable, history.steps))
             await self._remove_unused(history)
 
     def _record(self, history: History, **changes: object) -> None:
         self._note_starts()
         before = self._log.state.history
         fields: dict[str, object] = {"head": history.head, "number": history.number}
-        fields |= {"active": before.active, "written": before.written}
+        fields |= {"active": before.active, "written": before.written, "warnings": self._warnings}
         self._log.record(ev.FilesRecorded.model_validate(fields | changes))
+        self._warnings = []
+
+    def _warn(self, text: str, paths: list[str]) -> None:
+        if paths:
+            self._warnings.append(text.format(some_of(paths, 10, 200)))
+
+    def _is_a_models(self, task_id: str) -> bool:
+        task = self._log.state.tasks.get(task_id)
+        return not (task and task.definition.command) or task.definition.source == "model"
 
     def _note_starts(self) -> None:
         if self._tasks_started != (state := self._log.state).tasks_started:
@@ -308,6 +343,10 @@ class Snapshots:
             if (snapshot := compare(comparer)).steps:
                 log.writer.check_ownership()
             history.save(snapshot, log.writer.disk, self._check)
+            for step in snapshot.steps:
+                lost = self._unrestorable.follow(step)
+                if any(map(self._is_a_models, step.task_ids)):
+                    self._warn(LOST, lost)
 
         try:
             await self._in_thread(save)
