@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import pytest
 from edits import FLAGS, changes, prepare, sh, work, write
@@ -11,6 +12,7 @@ from lab import HELD, tree, until
 from scripted import call, done
 
 from agent import Agent, UsageError
+from agent.file_history import presence
 
 OVERLAP = "another agent was at work at the same time"
 
@@ -113,6 +115,22 @@ def test_a_command_that_has_outlived_its_runner_counts_until_it_ends(lab, server
     lab.resume(max_steps=9)
     undone = Agent(resume="a").undo()
     assert (undone.removed, undone.left["first"]) == (("second",), OVERLAP)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("keeps_a_history", "loads"), [(False, 0), (True, 1)])
+def test_a_stopped_agent_is_not_loaded_at_each_snapshot(
+    lab, server, monkeypatch, keeps_a_history, loads
+):
+    lab.plan({"run": HELD}, *[{"description": "Work"}] * keeps_a_history)
+    running = lab.start("--id", "b", "--plan", "plan.json", "--yes")
+    until(lab.ledger)
+    running.signal(signal.SIGKILL).finish()
+    assert lab.cli("--stop", "b").code == 0
+    monkeypatch.setattr(presence, "load", load := Mock(wraps=presence.load))
+    prepare(lab, server, "touch one", "touch two")
+    work(lab)
+    assert Agent(resume="a").undo().removed == ("one", "two") and load.call_count == loads
 
 
 def test_agents_that_take_turns_undo_their_own_work(lab, server):
