@@ -111,15 +111,25 @@ async def run_blocking_write(work: Callable[[], T]) -> T:
 
 
 async def run_then_cancel(work: Callable[[], T]) -> T:
-    """`run_io`, for a result that must be recorded: a cancellation waits for the next `await`."""
-    future = run_io(work)
+    """`run_io`, for a result that even a cancelled caller must get, to record or return it.
+
+    The cancellation comes back if the caller awaits again, unless a timeout has withdrawn it.
+    """
+    future, caller = run_io(work), asyncio.current_task()
+    assert caller is not None
+    earlier = caller.cancelling()
+
+    def cancel_again(message: object = None) -> None:
+        if caller.cancelling() > earlier and caller.cancel(message):
+            caller.uncancel()  # it is one request, and not two
+
     try:
         return await uncancelled(future)
-    except asyncio.CancelledError:
-        caller = asyncio.current_task()
-        assert caller is not None
-        caller.uncancel()
-        caller.cancel()
+    except asyncio.CancelledError as error:
+        earlier = min(
+            earlier, caller.cancelling() - 1
+        )  # a call before this one may have put it off
+        caller.get_loop().call_soon(cancel_again, *error.args[:1])
         return future.result()
 
 
@@ -144,26 +154,6 @@ async def cancelled_once(work: Coroutine[Any, Any, T]) -> T:
         task.cancel()
         await outwait(task)
         raise
-
-
-async def too_late_to_cancel(future: "asyncio.Future[T]") -> T:
-    """Give the future's result even to a caller that is cancelled, so that it can return that.
-
-    The cancellation comes back if the caller awaits again, unless a timeout has withdrawn it.
-    """
-    caller = asyncio.current_task()
-    assert caller is not None
-    earlier = caller.cancelling()
-
-    def cancel_again(message: object = None) -> None:
-        if caller.cancelling() > earlier and caller.cancel(message):
-            caller.uncancel()  # it is one request, and not two
-
-    try:
-        return await uncancelled(future)
-    except asyncio.CancelledError as error:
-        caller.get_loop().call_soon(cancel_again, *error.args[:1])
-        return future.result()
 
 
 async def outwait(future: "asyncio.Future[Any]") -> None:

@@ -133,15 +133,20 @@ class Handle:
         with self._copy_of_mirror(place.home, place.mirror) as copy:
             yield copy.home, catalog.must_load(copy.home), copy
 
-    def _check_no_worker_goes_on(self, state: AgentState) -> None:
-        """Refuse to delete the local copy of an agent that workers would run from its mirror."""
-        from agent.mirror.listing import latest_manifest
+    def _check_no_worker_goes_on(self, state: AgentState) -> str | None:
+        """Refuse to delete the local copy of an agent that workers would run from its mirror.
+
+        Returns a warning if the mirror cannot tell, since it may be gone for good.
+        """
+        from agent.manage.mirrored import will_go_on
 
         id, url = state.identity.id, state.options.mirror
-        if url and state.options.moves_between_machines:
-            manifest = latest_manifest(self._config.settings, url, id)
-            if manifest and manifest.summary.status not in ("completed", "failed", "interrupted"):
-                raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
+        try:
+            if not (url and state.options.temporal and will_go_on(id, url, self._config.settings)):
+                return None
+        except (Pause, UsageError) as error:
+            return f"Warning: {error} If the mirror still has {id}, workers may run it from there."
+        raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
 
     def _turn_and_agent(self) -> list[Home]:
         """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""

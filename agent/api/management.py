@@ -209,6 +209,16 @@ class Management(Handle):
         """
         FailureNotifier(notify, dir, name).send_error(error, on_notice)
 
+    @staticmethod
+    def serve_one_user() -> None:
+        """Import the modules beside tools files as a script does, with one copy for all runs.
+
+        Call it before the first run, and only in a program that has one user.
+        """
+        from agent.tools import user_modules
+
+        user_modules.has_one_user = True
+
     def delete(self, *, dry_run: bool = False, discard: Iterable[PathLike] = ()) -> "Removed":
         """Delete the agent's records. Raises Pause if it, or a command of its, is running.
 
@@ -217,8 +227,9 @@ class Management(Handle):
         from agent.manage import deletion
 
         home = catalog.find(self.dir, self._home().id)
-        if state := catalog.readable_state(home):
-            self._check_no_worker_goes_on(state)
+        state = catalog.readable_state(home)
+        if state and (warning := self._check_no_worker_goes_on(state)) and not dry_run:
+            self._announce(warning)
         seconds = self._config.settings.stayer_lease_seconds
         return deletion.delete(home, seconds, dry_run=dry_run, discard=set(map(Path, discard)))
 

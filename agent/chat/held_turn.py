@@ -24,7 +24,7 @@ class HeldTurn:
         if self.lock and error_type:
             await threads.run_to_end(self.release)
         elif self.lock:
-            await threads.too_late_to_cancel(threads.run(self._end))
+            await threads.run_then_cancel(self._end)
 
     def release(self) -> None:
         """Let the conversation's next message go ahead."""

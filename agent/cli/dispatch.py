@@ -42,6 +42,10 @@ def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
     # Only the action's own module is imported: --list should not wait for the run's libraries.
     if action in RUNS and not args.dry_run:
         action = "queue" if args.queue else "run"
+    if action in ("run", "chat"):
+        from agent import Agent
+
+        Agent.serve_one_user()
     if action in ("run", "queue", "worker", "chat"):
         with exporting_spans():
             return _asking_for_trust(action, args, signals, (signals, exit))

@@ -18,13 +18,14 @@ from agent.manage.steering import STOP_SECONDS, RemoteControl
 from agent.mirror.bucket import Bucket, must_reach
 from agent.mirror.download import fetch_records
 from agent.mirror.inbox import RemoteInbox
+from agent.mirror.listing import latest_manifest
 from agent.mirror.manifest import Manifest, Remote
 from agent.mirror.sync import Announce
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.state.next_run import has_ended, has_no_work_left
-from agent.store.inbox import InboxMessage
+from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
 
 FETCH_TRIES = 5
@@ -42,6 +43,16 @@ def copy_of_mirror(id: str, url: str, settings: Settings) -> Iterator[MirrorCopy
     remote = Remote(Bucket(url, settings.variables), id)
     with tempfile.TemporaryDirectory(prefix="stayer-") as folder, must_reach(url):
         yield _fetch(Path(folder), remote)
+
+
+def will_go_on(id: str, url: str, settings: Settings) -> bool:
+    """Whether workers may still run the agent: it has not ended, and no stop waits for them."""
+    manifest = latest_manifest(settings, url, id)
+    if not manifest or _shows_an_end(manifest):
+        return False
+    with copy_of_mirror(id, url, settings) as copy:
+        unread = (message for _, message in Inbox(copy.home, Disk()).waiting())
+        return copy.manifest.is_held or not any(isinstance(one, ev.StopAsked) for one in unread)
 
 
 def _fetch(folder: Path, remote: Remote, tries: int = FETCH_TRIES) -> MirrorCopy:

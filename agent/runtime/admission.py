@@ -17,11 +17,14 @@ NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", ex
 
 
 def refusal(
-    home: Home, loaded: Loaded, now: datetime, *, on_temporal: bool, has_crashed: bool
+    home: Home, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
 ) -> Stop | None:
-    """A person may have stopped it, or another worker run it, since the worker looked."""
+    """A person may have stopped it, or another worker run it, since the worker looked.
+
+    `queue` is the worker's task queue, if Temporal gives it its agents.
+    """
     planned = next_run_of(home, loaded)
-    if planned.on_temporal != on_temporal:
+    if planned.on_temporal if queue is None else not planned.is_on(queue):
         return NOT_DUE
     if not planned.is_due(now):
         clear_backoff(home)  # it has gone on elsewhere since

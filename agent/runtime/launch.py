@@ -140,8 +140,9 @@ class Launch:
     async def _refusal(self, home: Home, loaded: Loaded, lease: Lease) -> Stop | None:
         if self.role not in BY_A_WORKER:
             return None
-        how = {"on_temporal": self.role == "temporal", "has_crashed": bool(lease.predecessor)}
-        return await threads.run(partial(refusal, home, loaded, self.backends.clock.now(), **how))
+        queue = self.settings.stayer_temporal_queue if self.role == "temporal" else None
+        check = partial(refusal, queue=queue, has_crashed=bool(lease.predecessor))
+        return await threads.run(partial(check, home, loaded, self.backends.clock.now()))
 
     async def _exists(self) -> bool:
         home = Home(self.dir, self.id or "")

@@ -20,7 +20,8 @@ from agent.state.next_run import BY_A_WORKER
 from agent.stopping import StopRequest
 from agent.tools.declare import Tool, ToolError
 from agent.tools.toolbox import toolbox
-from agent.tools.user_files import load_tools, modules_of_a_run
+from agent.tools.user_files import load_tools
+from agent.tools.user_modules import UserModules, modules_of
 
 if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
@@ -50,20 +51,20 @@ async def tools_of(
 
 
 async def _load_files(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> list[Tool]:
-    tools, in_a_worker = [], setup.role in BY_A_WORKER
-    key = held.enter_context(modules_of_a_run(setup.tool_files, in_a_worker=in_a_worker))
+    tools = []
     for path in setup.tool_files:
-        if in_a_worker:
-            tools += await _load_beside_others(path, key, stop)
+        modules = held.enter_context(modules_of(setup.state.identity.user, path.parent))
+        if setup.role in BY_A_WORKER:
+            tools += await _load_beside_others(path, modules, stop)
         else:  # on the loop, as a file's module-level code may need one for its async tools
-            tools += load_tools(path, key)
+            tools += load_tools(path, modules, reuse=False)
     return tools
 
 
-async def _load_beside_others(path: Path, key: str, stop: StopRequest) -> list[Tool]:
+async def _load_beside_others(path: Path, modules: UserModules, stop: StopRequest) -> list[Tool]:
     """In a thread, so that a file that is slow or hangs holds up no other agent."""
     loading, deadline = (
-        threads.run(partial(load_tools, path, key)),
+        threads.run(partial(load_tools, path, modules, reuse=True)),
         time.monotonic() + IMPORT_SECONDS,
     )
     try:

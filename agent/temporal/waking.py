@@ -85,12 +85,23 @@ def _needs_one_by_the_mirror(queue: str, remote: Remote) -> bool:
     return False
 
 
-def notes(dir: Path, bucket: Bucket | None) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Each note's agent, and a function that deletes the note. Both block."""
+def notes(dir: Path, bucket: Bucket | None, queue: str) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Give each note's agent, unless another queue has it, and a function that deletes the note.
+
+    Both block.
+    """
+
+    def is_ours(id: str) -> bool:
+        with suppress(UsageError, OSError):  # a run reports it
+            manifest = Remote(bucket, id).latest().manifest if bucket else None
+            planned = manifest.next_run if manifest else next_run_in_store(Home(dir, id))
+            return not planned or planned.temporal_queue in (queue, None)
+        return True
+
     for path in (dir / _NOTES).glob("*"):
-        if is_id(path.stem):
+        if is_id(path.stem) and is_ours(path.stem):
             yield path.stem, partial(path.unlink, missing_ok=True)
     with suppress(UnreachableError):  # they are still there at the next look
         for key in bucket.keys(_NOTES) if bucket else ():
-            if bucket and is_id(name := key.partition(".")[0]):
+            if bucket and is_id(name := key.partition(".")[0]) and is_ours(name):
                 yield name, partial(bucket.delete, [f"{_NOTES}/{key}"])

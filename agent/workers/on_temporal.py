@@ -34,13 +34,14 @@ MISSING_SECONDS = 86_400  # for which a workflow looks for an agent that no work
 class TemporalScheduler:
     def __init__(self, runner: Runner, address: str, mirror: str | None) -> None:
         self._runner, self._address, self._settings = runner, address, runner.settings
+        self._queue = runner.settings.stayer_temporal_queue
         self._bucket = Bucket(mirror, runner.settings.variables, make=True) if mirror else None
 
     async def run(self) -> bool:
         client = await self._connect()
         worker = Worker(
             client,
-            task_queue=self._settings.stayer_temporal_queue,
+            task_queue=self._queue,
             workflows=[AgentWorkflow],
             activities=[self._run_agent],
             workflow_runner=UnsandboxedWorkflowRunner(),  # the one workflow is ours, and is pure
@@ -49,8 +50,7 @@ class TemporalScheduler:
             graceful_shutdown_timeout=timedelta(days=1),  # draining bounds it
         )
         async with worker:
-            queue = self._settings.stayer_temporal_queue
-            await self._runner.announce(f"the queue {queue} at {self._address}")
+            await self._runner.announce(f"the queue {self._queue} at {self._address}")
             watching = asyncio.create_task(self._watch(client))
             try:
                 while not self._runner.signals:
@@ -83,7 +83,9 @@ class TemporalScheduler:
             return Schedule(schedule.id)
         runner, home, began = self._runner, Home(self._runner.dir, schedule.id), time.time()
         is_current = await self._run_with_heartbeats(schedule.id)
-        planned, backoff = await threads.run(partial(_look, home, is_current=is_current))
+        planned, backoff = await threads.run(
+            partial(_look, home, self._queue, is_current=is_current)
+        )
         pacing = Pacing(*schedule.pacing).after(began, now := time.time(), planned)
         due = now if runner.signals else pacing.due(planned, backoff)
         if now - pacing.waiting_since > MISSING_SECONDS and not home.folder.exists():
@@ -130,26 +132,26 @@ class TemporalScheduler:
 
     async def _reconcile(self, client: Client) -> bool:
         """Start the workflows that are missing. False if the agents could not be listed."""
-        queue = self._settings.stayer_temporal_queue
-        listing = partial(needing_a_workflow, self._runner.dir, self._bucket, queue)
+        listing = partial(needing_a_workflow, self._runner.dir, self._bucket, self._queue)
         try:
             ids = await threads.run(listing)
         except (UnreachableError, UsageError, OSError):
             return False
         for id in ids:
-            await ensure_workflow(client, id, queue, self._settings)
+            await ensure_workflow(client, id, self._queue, self._settings)
         return True
 
     async def _hand_over_notes(self, client: Client) -> None:
         with suppress(UnreachableError, OSError):  # a note stays until it is delivered
-            for id, delete in await threads.run(lambda: [*notes(self._runner.dir, self._bucket)]):
-                await wake(client, id, self._settings.stayer_temporal_queue, self._settings)
+            found = notes(self._runner.dir, self._bucket, self._queue)
+            for id, delete in await threads.run(lambda: [*found]):
+                await wake(client, id, self._queue, self._settings)
                 await threads.run(delete)
 
 
-def _look(home: Home, *, is_current: bool) -> tuple[NextRun, Backoff]:
+def _look(home: Home, queue: str, *, is_current: bool) -> tuple[NextRun, Backoff]:
     with suppress(Exception):
         if is_current:
             planned = next_run_in_store(home)
-            return planned if planned.on_temporal else NextRun(), read_backoff(home)
+            return planned if planned.is_on(queue) else NextRun(), read_backoff(home)
     return NextRun(polls=True), read_backoff(home)

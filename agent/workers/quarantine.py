@@ -6,7 +6,7 @@ All of a worker's agents die together, and nothing shows whose tool was at fault
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from agent.stopping import StopRequest
 
@@ -16,30 +16,35 @@ LONGEST_SECONDS = 300  # for which a suspect waits for the others to end, or the
 
 class Quarantine:
     def __init__(self) -> None:
-        self._arrived = self._running = 0
+        self._waiting = self._running = 0
         self._closed_until = 0.0
         self._entrance, self._one_suspect = asyncio.Lock(), asyncio.Lock()
 
     @property
     def is_waited_for(self) -> bool:
         """Whether a run is waiting for those in progress to end."""
-        return self._arrived > self._running
+        return self._waiting > 0
 
     @asynccontextmanager
     async def admitted(self, crashes: int, stop: StopRequest) -> AsyncIterator[None]:
         """Wait until an agent with this many crashes in a row may run, or the worker is ending."""
         is_suspect = crashes >= SUSPECT_CRASHES
-        self._arrived += 1
-        async with self._one_suspect if is_suspect else nullcontext():
-            async with self._entrance:
-                await self._wait(stop, is_suspect=is_suspect)
+        async with AsyncExitStack() as held:
+            self._waiting += 1
+            try:
+                if is_suspect:
+                    await held.enter_async_context(self._one_suspect)
+                async with self._entrance:
+                    await self._wait(stop, is_suspect=is_suspect)
+            finally:
+                self._waiting -= 1
             self._running += 1
             if is_suspect:
                 self._closed_until = time.monotonic() + LONGEST_SECONDS
             try:
                 yield
             finally:
-                self._arrived, self._running = self._arrived - 1, self._running - 1
+                self._running -= 1
                 if is_suspect:
                     self._closed_until = 0
 

@@ -90,7 +90,14 @@ def test_another_users_agent_or_a_seq_from_elsewhere_is_refused(lab):
 
 
 def test_every_blocking_method_has_an_async_form():
-    immediate = {"interrupt", "has_abandoned_calls", "events", "follow", "chat_stream"}
+    immediate = {
+        "interrupt",
+        "has_abandoned_calls",
+        "serve_one_user",
+        "events",
+        "follow",
+        "chat_stream",
+    }
     for kind in (Agent, Memory, Conversation):
         public = {n: m for n, m in inspect.getmembers(kind, inspect.isroutine) if n[0] != "_"}
         awaitable = {name for name, one in public.items() if inspect.iscoroutinefunction(one)}

@@ -1,6 +1,7 @@
 """--temporal, on a real server."""
 
 import base64
+import json
 import re
 import shlex
 import shutil
@@ -134,6 +135,41 @@ def test_an_agent_is_not_deleted_while_workers_would_run_it_from_its_mirror(lab,
     with pytest.raises(Pause, match="--stop a"):
         Agent(id="a").delete()
     assert lab.resume().status == "completed" and Agent(id="a").delete().id == "a"
+
+
+@pytest.mark.parametrize("gone", ["workers", "mirror"])
+def test_an_agent_can_be_deleted_once_its_workers_or_its_mirror_are_gone(lab, fleet, gone):
+    mirror, down = lab.scratch / "mirror", f"127.0.0.1:{free_ports(1)[0]}"
+    flags = ("--id", "a", "--plan", fleet.plan("a", []), "--temporal", down, "--mirror", mirror)
+    assert lab.cli("--queue", *flags).code == lab.cli("--delete", "a", "--yes").code == 75
+    shutil.rmtree(mirror) if gone == "mirror" else lab.cli("--stop", "a")
+    deleted = lab.cli("--delete", "a", "--yes")
+    assert (deleted.code, fleet.listed()) == (0, {})
+    assert deleted.err.count("workers may run it from there") == (gone == "mirror")
+
+
+def test_a_worker_leaves_an_agent_of_another_queue_alone(lab, fleet, temporal, monkeypatch):
+    mirror, down = lab.scratch / "mirror", f"127.0.0.1:{free_ports(1)[0]}"
+    with monkeypatch.context() as patch:
+        patch.setenv("STAYER_TEMPORAL_QUEUE", f"other-{temporal.queue}")
+        for name in ("old", "new"):
+            with pytest.raises(Pause):
+                fleet.submit(name, [call("mark", text=name)], temporal=down, mirror=mirror)
+    for path in mirror.glob("old/manifests/*"):  # as format 2 wrote them
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"next_run": None}))
+    flags = ("--temporal", temporal.address, "--mirror", mirror)
+    fleet.worker("--dir", lab.scratch / "worker", *flags)
+
+    def have_all_ended():
+        ends = [history.events[-1] for history in temporal.histories()]
+        field = "workflow_execution_completed_event_attributes"
+        return ends and all(end.HasField(field) for end in ends)
+
+    until(have_all_ended)
+    assert not lab.ledger() and list(mirror.glob(".workers/wake/new.*"))
+    monkeypatch.setenv("STAYER_TEMPORAL_QUEUE", f"other-{temporal.queue}")
+    fleet.worker("--dir", lab.scratch / "other", *flags)
+    until(lambda: sorted(lab.ledger()) == ["new", "old"])
 
 
 def test_an_agent_that_the_mirror_did_not_get_is_named(lab, fleet, temporal, s3):
