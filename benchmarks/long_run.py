@@ -204,8 +204,11 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--against", nargs="+", choices=others, default=others)
     parser.add_argument("--compare-only", action="store_true", help="leave out the long run")
+    parser.add_argument("--no-history", action="store_true", help="as the peers, keep no files")
     parser.add_argument("--plot")
     args = parser.parse_args()
+    if args.no_history:
+        COMMANDS["Stayer"].append("--no-history")
     SPAN = args.span
     if not args.compare_only and (args.steps % SPAN or args.against == ["bare"]):
         parser.error("the long run needs DBOS or LangGraph, and --steps a multiple of --span")

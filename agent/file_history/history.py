@@ -49,6 +49,8 @@ class History:
         self.tree: Tree = {}
         self.places: dict[str, Place] = {}
         self.stored_files = self.stored_bytes = 0  # of the files in `tree` whose content is stored
+        self.size = 0  # of its packs, in bytes
+        self.later_changes = 0  # how many its steps hold, after the first snapshot
         self.is_trimmed = False
         self._unsaved: dict[str, Source] = {}
         chain = []
@@ -61,10 +63,6 @@ class History:
     @property
     def head(self) -> str:
         return self.packs[-1]
-
-    @property
-    def size(self) -> int:
-        return sum(os.path.getsize(f"{self.folder}/{name}") for name in self.packs)
 
     def tree_at(self, number: int) -> Tree:
         tree: Tree = {}
@@ -124,6 +122,7 @@ class History:
         self.places = pack.write_pack(disk, self.folder / name, blocks(), lambda _: index)
         self.packs, self.steps, self.is_trimmed = [name], [], index.is_trimmed
         self.tree, self.stored_files, self.stored_bytes = {}, 0, 0
+        self.size, self.later_changes = os.path.getsize(self.folder / name), 0
         self._add_steps(index.steps)
 
     def unused(self) -> list[Path]:
@@ -143,6 +142,7 @@ class History:
 
     def _add_pack(self, name: str, index: Index, places: dict[str, Place]) -> None:
         self.packs.append(name)
+        self.size += os.path.getsize(self.folder / name)
         self.places |= places
         self.is_trimmed |= index.is_trimmed
         self._add_steps(index.steps)
@@ -153,6 +153,7 @@ class History:
             old, new = sizes_of(map(self.tree.get, step.changes)), sizes_of(step.changes.values())
             self.stored_files += len(new) - len(old)
             self.stored_bytes += sum(new) - sum(old)
+            self.later_changes += len(step.changes) if step.number > self.steps[0].number else 0
             apply_changes(self.tree, step.changes)
             self.number = max(self.number, step.number)
 

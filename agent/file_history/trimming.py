@@ -15,16 +15,17 @@ LEAST_CHANGES = 150_000  # the limit on changes held in memory is never lower
 ENTRY_BYTES = 60  # the size of one entry in an index
 
 
-def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]) -> Index | None:
-    """Return what the history is to be rewritten as, if it is past a limit.
+def is_past_a_limit(history: History, options: Options) -> bool:
+    budget, most = _limits(options)
+    return len(history.packs) > MOST_PACKS or history.later_changes > most or history.size > budget
+
+
+def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]) -> Index:
+    """Return what the history is to be rewritten as.
 
     `is_needed` says whether an undo or a fork may go back to the snapshot with a given number.
     """
-    budget, most = options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
-    oldest = history.steps[0].number
-    count = sum(len(step.changes) for step in history.steps if step.number > oldest)
-    if len(history.packs) <= MOST_PACKS and count <= most and history.size <= budget:
-        return None
+    budget, most = _limits(options)
     seen, size, count = set[str](), 0, -len(history.tree)
     steps = _without_drafts(history.steps, is_needed)
     numbers = sorted({step.number for step in steps})
@@ -49,6 +50,11 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
     start = Step(first, "nobody", (), dict(tree))
     later = [step for step in steps if step.number > first]
     return Index(None, [start, own, *later], history.is_trimmed or first > numbers[0])
+
+
+def _limits(options: Options) -> tuple[float, int]:
+    """The most bytes on disk, and the most changes in memory."""
+    return options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
 
 
 def _without_drafts(steps: list[Step], is_needed: Callable[[int], bool]) -> list[Step]:

@@ -29,7 +29,7 @@ from agent.file_history.history import History, Snapshot
 from agent.file_history.pack import DamagedError
 from agent.file_history.presence import Presence
 from agent.file_history.secrets import without_secrets
-from agent.file_history.trimming import trimmed
+from agent.file_history.trimming import is_past_a_limit, trimmed
 from agent.file_history.unrestorable import Unrestorable
 from agent.runtime.event_log import EventLog
 from agent.settings import workspace_secrets
@@ -375,13 +375,13 @@ class Snapshots:
         def is_needed(number: int) -> bool:
             return number <= self._earlier or number in self._starts or number == latest
 
-        def rewrite() -> bool:
-            if index := trimmed(history, log.state.options, is_needed):
-                history.rewrite(index, log.writer.disk, self._check)
-            return bool(index)
+        def rewrite() -> None:
+            history.rewrite(trimmed(history, options, is_needed), log.writer.disk, self._check)
 
-        if history.head == log.state.history.head or not await self._in_thread(rewrite):
+        options = log.state.options
+        if history.head == log.state.history.head or not is_past_a_limit(history, options):
             return False
+        await self._in_thread(rewrite)
         if history.steps[0].number > first:
             log.notice_once("history", TRIMMED)
         return True
