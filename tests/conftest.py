@@ -2,6 +2,8 @@ import asyncio
 import gc
 import os
 import signal
+import subprocess
+import sys
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -9,7 +11,7 @@ from functools import cache
 import certifi
 import pytest
 from fork_server import ForkServer
-from lab import Lab
+from lab import ROOT, Lab
 from scripted import Server
 from services import S3, Slurm, Temporal
 
@@ -116,6 +118,25 @@ def s3(lab, service, monkeypatch):
 @pytest.fixture
 def temporal(lab, service, monkeypatch):
     return service(Temporal).prepare(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def release_main(request, tmp_path_factory):
+    """The main.py of the commit that the test's module names as its RELEASE."""
+    folder, command = tmp_path_factory.mktemp("release"), ["git", "archive", request.module.RELEASE]
+    archive = subprocess.check_output([*command, "agent", "main.py"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder / "main.py"
+
+
+@pytest.fixture
+def start_release(lab, release_main):
+    def start(*flags):
+        command = [sys.executable, release_main, "--id", "a", "--plan", "plan.json", *flags]
+        lab.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL))
+        return lab.processes[-1]
+
+    return start
 
 
 @pytest.fixture(params=["chat", "responses"])

@@ -1,33 +1,14 @@
 """What release efdb4d8 stores, run here from git's history, goes on in this one."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
-from lab import HELD, ROOT, until
+from lab import HELD, until
 from scripted import call, done
 
 pytestmark = pytest.mark.slow
+RELEASE = "efdb4d8"
 TOKEN = "ghp_" + "a1B2c3D4e5F6" * 3
-
-
-@pytest.fixture(scope="module")
-def release_main(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", "efdb4d8", "agent", "main.py"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder / "main.py"
-
-
-@pytest.fixture
-def start_release(lab, release_main):
-    def start(*flags):
-        command = [sys.executable, release_main, "--id", "a", "--plan", "plan.json", *flags]
-        lab.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL))
-        return lab.processes[-1]
-
-    return start
 
 
 @pytest.mark.parametrize("dir", ["checkpoints", "runs/agents", "."])

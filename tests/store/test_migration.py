@@ -6,8 +6,6 @@ tests/stored/make_format_1.py shows how each case was made.
 import json
 import shutil
 import signal
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -233,24 +231,6 @@ def test_a_first_resume_that_dies_at_any_write_loses_nothing(
         except AssertionError as error:
             error.add_note(f"with the fault {how} at operation {n}, a {operation}")
             raise
-
-
-@pytest.fixture(scope="session")
-def release_main(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.check_output(["git", "archive", RELEASE, "agent", "main.py"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    return folder / "main.py"
-
-
-@pytest.fixture
-def start_release(lab, release_main):
-    def start(*flags):
-        command = [sys.executable, release_main, "--id", "a", "--plan", "plan.json", *flags]
-        lab.processes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL))
-        return lab.processes[-1]
-
-    return start
 
 
 @pytest.mark.slow
