@@ -328,6 +328,14 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
         folder = ("--dir", lab.scratch / name, "--concurrency", "5")
         return fleet.worker(*folder, "--temporal", temporal.address, "--mirror", MIRROR)
 
+    def freeze_in_a_call(process, folder):
+        """Whether it is now frozen in a tool, so that its loss must leave an agent in doubt."""
+        process.send_signal(signal.SIGSTOP)
+        ends = (path.read_text().splitlines()[-1:] for path in folder.glob("*/journal/*.jsonl"))
+        if not (is_in_a_call := any('"call_started"' in line for end in ends for line in end)):
+            process.send_signal(signal.SIGCONT)
+        return is_in_a_call
+
     def answer_approvals():
         """Whether every agent has ended, or asks about what the lost worker may have done."""
         listed = fleet.listed(mirror=MIRROR).values()
@@ -347,6 +355,7 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
             fleet.submit(name, script(name), temporal=temporal.address, mirror=MIRROR)
         lost, kept = worker("lost"), worker("kept")
         until(lambda: len(lab.ledger()) >= 30, 200)
+        until(lambda: freeze_in_a_call(lost, lab.scratch / "lost"), 200)
         lost.kill()
         lost.wait()
         shutil.rmtree(lab.scratch / "lost")
