@@ -8,6 +8,7 @@ from agent.state.clean import one_line
 from agent.state.flat_task import FlatTask, flattened
 from agent.state.model import AgentState
 from agent.state.queries import (
+    WRITING,
     due_for_repair,
     has_a_real_model,
     lacks_its_output,
@@ -45,7 +46,7 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     if failed.denied:  # no file can have been the cause
         return []
     called = {call.name for call in successful_calls(messages_of(state, task.id))}
-    if called.isdisjoint(("edit_file", "write_file")):
+    if called.isdisjoint(WRITING):
         return []
     same = FlatTask(**flattened(Task(failed.definition)))
     return [ev.TaskEdited(task=same, changed=(), by=task.id, reason="It has changed files.")]

@@ -27,6 +27,7 @@ from agent.state import events as ev
 from agent.state.clean import as_text, shorten
 from agent.state.flat_task import FlatTask
 from agent.state.model import Call, Request
+from agent.state.queries import WRITING
 from agent.state.task import Task
 from agent.stopping import Interrupted
 from agent.store.history import lines_newest_first
@@ -40,8 +41,6 @@ from agent.tools.output_type import OutputType
 from agent.tools.outputs import EXCERPT, Excerpt, Outputs
 from agent.tools.roles import is_built_in
 from agent.tools.workspace import Workspace
-
-WRITING_TOOLS = ("write_file", "edit_file")
 
 
 class _Result(NamedTuple):
@@ -70,7 +69,7 @@ class ToolPerformer:
         if tool.inline:
             return self._call_inline(task, call, tool, arguments)
         is_builtin = is_built_in(tool)
-        if is_builtin and tool.name not in WRITING_TOOLS:
+        if is_builtin and tool.name not in WRITING:
             return await self._call(task, call, tool, arguments)
         try:
             file = await self._file_to_change(arguments["path"]) if is_builtin else None
