@@ -1,4 +1,4 @@
-"""The two ways in which work is refused or put off. Anything else that is raised is a bug."""
+"""The ways in which work is refused or put off. Anything else that is raised is a bug."""
 
 import errno
 from collections.abc import Callable
@@ -43,6 +43,10 @@ class UntrustedError(UsageError):
     def __init__(self, lines: str, trust: Callable[[], bool]) -> None:
         super().__init__(f"{lines}\nIf you trust these lines, run it again with --trust.")
         self.lines, self.trust = lines, trust
+
+
+class ToolError(Exception):
+    """An error that the model can correct. It gets the message as the result."""
 
 
 class Pause(Exception):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent import threads
-from agent.errors import UsageError, missing_extra
+from agent.errors import ToolError, UsageError, missing_extra
 from agent.llm.schemas import external
 from agent.network import Network
 from agent.runtime.offered_tools import OfferedTools
@@ -18,7 +18,7 @@ from agent.runtime.setup import Setup
 from agent.settings import Settings
 from agent.state.next_run import BY_A_WORKER
 from agent.stopping import StopRequest
-from agent.tools.declare import Tool, ToolError
+from agent.tools.declare import Tool
 from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
 from agent.tools.user_modules import UserModules, modules_of

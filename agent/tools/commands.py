@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from pydantic import PositiveFloat
 
+from agent.errors import ToolError
 from agent.state.background import Background, handle_of
 from agent.state.clean import one_line
 from agent.state.queries import background_of
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.workflow import LONGEST_TIMEOUT, CommandLine, Seconds
 
 MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen

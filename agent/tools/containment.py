@@ -7,13 +7,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar
 
+from agent.errors import ToolError
+
 T = TypeVar("T")
 
 _is_users: ContextVar[bool] = ContextVar("is_users", default=False)
-
-
-class ToolError(Exception):
-    """An error that the model can correct. It gets the message as the result."""
 
 
 @contextmanager

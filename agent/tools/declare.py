@@ -12,7 +12,6 @@ from typing_extensions import TypeVar
 
 from agent.errors import UsageError
 from agent.tools.arguments import corrected
-from agent.tools.containment import ToolError as ToolError
 from agent.tools.containment import contained
 from agent.tools.plain_schema import plain_schema
 

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from agent.errors import ToolError
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files import existing_file
 from agent.tools.outputs import Outputs
 

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator
 
+from agent.errors import ToolError
 from agent.state import shapes
 from agent.state.clean import REDACTED, Cleaner
 from agent.state.model import AgentState
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError
 from agent.tools.outputs import PREFIX
 
 STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"

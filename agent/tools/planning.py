@@ -9,7 +9,7 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
 
 from agent.documents import read_document
-from agent.errors import UsageError
+from agent.errors import ToolError, UsageError
 from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.dependencies import downstream
@@ -23,7 +23,6 @@ from agent.state.tasks import Tasks
 from agent.tools import loops
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError
 from agent.tools.quoting import check_template, with_item
 from agent.tools.workflow import Change, CommandLine, Description
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from agent.errors import ToolError
 from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.dependencies import downstream, reset_with
@@ -17,7 +18,6 @@ from agent.state.task import Task
 from agent.state.words import counted, some_of
 from agent.tools import loops
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError
 from agent.tools.planning import Foreach, Names, check_work, task_named
 from agent.tools.workflow import ESSENTIAL, Change, CommandLine, Description, Key
 

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import Field, JsonValue, WithJsonSchema
 
-from agent.errors import Pause
+from agent.errors import Pause, ToolError
 from agent.search.index import best_matches
 from agent.state import events as ev
 from agent.state.attempt import Ending
@@ -17,7 +17,6 @@ from agent.state.durations import format_time
 from agent.state.queries import gives_the_output, messages_of, open_calls
 from agent.tools import evidence
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 WRONG_SHAPE, MOST_WRONG_SHAPES = "`result` has the wrong shape", 8

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, Self
 
+from agent.errors import ToolError
 from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
 from agent.protection.search import search
@@ -17,7 +18,6 @@ from agent.state.options import Options
 from agent.store.layout import WORKERS
 from agent.store.ownership import is_stored
 from agent.tools import names
-from agent.tools.declare import ToolError
 
 USER_FILES = ("memory.json", "history.jsonl", "next.jsonl", "forgetting.json")
 

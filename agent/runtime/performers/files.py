@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from agent import threads
-from agent.errors import UsageError
+from agent.errors import ToolError, UsageError
 from agent.plan import inputs
 from agent.plan.changes import revise
 from agent.plan.sweeps import outdated_members, read_items
@@ -17,7 +17,6 @@ from agent.state import events as ev
 from agent.state.model import Stop
 from agent.state.task import Task
 from agent.store.findings import withdrawn_with
-from agent.tools.declare import ToolError
 from agent.tools.workspace import Workspace
 from agent.views.changes import reported
 from agent.views.markdown import write_report

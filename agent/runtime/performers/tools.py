@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from agent import threads
-from agent.errors import explain
+from agent.errors import ToolError, explain
 from agent.prompt import feedback
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
 from agent.runtime.decisions import approvals
@@ -33,7 +33,7 @@ from agent.stopping import Interrupted
 from agent.store.history import lines_newest_first
 from agent.store.records import decode
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import CutOffError, Tool, ToolContext, ToolError
+from agent.tools.declare import CutOffError, Tool, ToolContext
 from agent.tools.files.paths import file_to_change
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text

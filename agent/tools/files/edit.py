@@ -7,11 +7,12 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import chain, islice, repeat
 
+from agent.errors import ToolError
 from agent.fs import Disk
 from agent.state.clean import REDACTED
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.excerpts import closest_passage, redacted
 from agent.tools.files.syntax import new_fault

@@ -4,8 +4,8 @@ import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from agent.errors import ToolError
 from agent.tools import names
-from agent.tools.declare import ToolError
 from agent.tools.workspace import Entry
 
 MOST_ALTERNATIVES, LONGEST_GLOB = 100, 1000

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from pydantic import NonNegativeInt
 
+from agent.errors import ToolError
 from agent.state.prose import fitting
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.globs import HOW_GLOBS_MATCH, Glob
 from agent.tools.files.skipped import SECONDS, Skipped, may_hold_files, why_closed

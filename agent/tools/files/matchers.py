@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from agent.tools.declare import ToolError
+from agent.errors import ToolError
 from agent.tools.files import regex_worker
 
 # For each matching line: its index, where its first match starts and ends, and how many it has.

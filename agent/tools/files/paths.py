@@ -11,10 +11,10 @@ from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
+from agent.errors import ToolError
 from agent.state import directions
 from agent.tools import names
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError
 from agent.tools.outputs import PREFIX
 from agent.tools.workspace import Workspace
 

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from agent.errors import ToolError
 from agent.state.clean import Cleaner
 from agent.state.words import counted
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files.paths import call_text, open_file
 from agent.tools.files.text import TextFile
 from agent.tools.masks import STARS, margin, with_stars

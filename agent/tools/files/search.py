@@ -11,8 +11,9 @@ from typing import Annotated, BinaryIO
 
 from pydantic import Field
 
+from agent.errors import ToolError
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.excerpts import LINE, around, redacted
 from agent.tools.files.globs import Glob

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import BinaryIO
 
-from agent.tools.declare import ToolError
+from agent.errors import ToolError
 
 HEAD, CHUNK = 8192, 1 << 18  # bytes
 LONGEST_LINE = 32_000_000  # characters, for `blocks`

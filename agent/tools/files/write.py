@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from agent.errors import ToolError
 from agent.fs import Disk
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import ToolError, tool
+from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.text import Encoding, is_utf8
 from agent.tools.masks import refuse_masks

@@ -22,11 +22,11 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from agent import threads
-from agent.errors import UsageError, explain
+from agent.errors import ToolError, UsageError, explain
 from agent.network import Network
 from agent.network.transport import Transport
 from agent.state.clean import one_line
-from agent.tools.declare import TOOL_NAME, CutOffError, Tool, ToolError
+from agent.tools.declare import TOOL_NAME, CutOffError, Tool
 from agent.tools.images import Illustrated
 from agent.tools.mcp.entry import Entry, covers
 from agent.tools.mcp.listing import Listing, may_change

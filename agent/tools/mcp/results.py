@@ -6,8 +6,8 @@ from contextlib import suppress
 
 from mcp import types
 
+from agent.errors import ToolError
 from agent.state.clean import as_text
-from agent.tools.declare import ToolError
 from agent.tools.images import Illustrated
 
 
