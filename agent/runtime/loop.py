@@ -21,13 +21,12 @@ from agent.runtime.decisions.recovery import repair
 from agent.runtime.event_log import EventLog
 from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.performers import Performers
-from agent.runtime.scheduler import Scheduler
 from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
 from agent.state import events as ev
 from agent.state.model import Request, Stop
 from agent.state.next_run import QUEUED
 from agent.state.queries import unanswered
-from agent.state.readiness import Wait, blocking_request
+from agent.state.readiness import Scheduler, Wait, blocking_request
 from agent.stopping import Interrupted
 from agent.tools.declare import Tool
 from agent.tracing import span

@@ -10,7 +10,7 @@ from agent.state import events as ev
 from agent.state.clean import as_text
 from agent.state.context_files import AGENTS_FILE
 from agent.state.model import AgentState
-from agent.state.readiness import runnable
+from agent.state.readiness import Scheduler
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.recovery import Loaded
@@ -29,7 +29,7 @@ def repairs(loaded: Loaded) -> Iterator[ev.Event]:
     for note in (*problems.faults, *problems.remarks):
         yield ev.Repaired(note=note)
     if problems.unrecorded:
-        next_up = (*state.tasks.in_progress(), *runnable(state, state.updated_at))
+        next_up = (*state.tasks.in_progress(), *Scheduler().ready(state, state.updated_at))
         task = next((task for task in next_up if not task.is_sweep), None)
         question = UNRECORDED + (f" Denying holds up the task {task.id}." if task else "")
         yield from request_events(state, request("unrecorded", task, question))

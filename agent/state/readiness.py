@@ -1,16 +1,31 @@
 """Can a task, or a whole agent, go on? If not, until when does it wait, or on what?"""
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from heapq import heappop, heappush
 from typing import Literal
 
+from agent.state import events as ev
 from agent.state.attempt import Job, Listed
 from agent.state.model import AgentState, Request
 from agent.state.queries import awaited_job, is_planning, open_calls, unanswered, wake_at
 from agent.state.task import Task
 from agent.state.tasks import Tasks
+
+# These can change any number of tasks, or their order.
+_REBUILDS_INDEX = (
+    ev.Snapshot,
+    ev.Planned,
+    ev.PlanRead,
+    ev.Swept,
+    ev.Redone,
+    ev.TaskEdited,
+    ev.TaskSkipped,
+    ev.TasksReopened,
+    ev.CycleStarted,
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +35,7 @@ class Wait:
 
 
 def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
-    """Of a task in progress. None if it can go on."""
+    """Return what a task in progress waits for, or None if it can go on."""
     if task.skip_reason and not task.is_sweep:
         return None
     if any(one.task_id == task.id and _blocks(state, one) for one in state.requests):
@@ -34,42 +49,142 @@ def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
 
 
 def blocking_request(state: AgentState) -> Request | None:
-    """The oldest that holds a task up."""
+    """Return the oldest request that holds a task up."""
     return next((request for request in state.requests if _blocks(state, request)), None)
 
 
 def _blocks(state: AgentState, request: Request) -> bool:
-    """One about a later call of a reply does not hold its task up yet."""
+    """A request about a later call of a reply does not hold its task up yet."""
     if request.approved is not None or request.call_id is None:
         return request.approved is None
     return any(call.id == request.call_id for call in open_calls(state, request.task_id or "")[:1])
 
 
-def runnable(state: AgentState, now: datetime) -> Iterator[Task]:
-    """Those in progress that wait for nothing, and then those that can start.
+class Scheduler:
+    """Says which task goes next, at a cost that does not depend on the size of the plan.
 
-    This reads every task. A run gets the same answer from its scheduler's indexes.
+    Its indexes are derived from the state, kept current from events, and never stored.
     """
-    tasks = state.tasks
-    left = [task for task in tasks.values() if not task.done]
-    yield from (t for t in left if t.status == "in_progress" and not wait_of(state, t, now))
-    held = _held_by(left, tasks)
-    for task in (task for task in left if task.status == "pending" and task.id not in held):
-        if not (sweep := tasks.get(task.parent)) or sweep.is_released:
-            yield task
+
+    def __init__(self) -> None:
+        self._index: _Index | None = None
+        self._changed: dict[str, None] = {}  # ids, in order
+        self._has_user_input = False  # which may end any task's wait
+
+    def observe(self, event: ev.Event) -> None:
+        if isinstance(event, _REBUILDS_INDEX) or (
+            isinstance(event, ev.TaskStarted) and event.dropped
+        ):
+            self._index = None
+        elif isinstance(event, ev.TaskEvent):
+            self.reconsider(event.task_id)
+        elif isinstance(event, ev.TaskAdded):
+            self.reconsider(event.task.id)
+        elif isinstance(event, ev.Answered | ev.AnswerUsed | ev.Told):
+            self._has_user_input = True
+
+    def reconsider(self, task_id: str) -> None:
+        self._changed[task_id] = None
+
+    def ready(self, state: AgentState, now: datetime, busy: Container[str] = ()) -> Iterator[Task]:
+        """Yield the tasks in progress that wait for nothing, and then those that can start.
+
+        A task that is yielded or `busy` is dropped until its next event, or until `reconsider`.
+        """
+        index, tasks, seen = self._update(state.tasks), state.tasks, set()
+        while (timer := self.next_timer(state)) and timer[0] <= now:
+            index.queue(tasks[heappop(index.timers)[1]], tasks)
+        while index.candidates:
+            rank, _, name = heappop(index.candidates)
+            if name in busy or name in seen or rank != index.rank(task := tasks[name], tasks):
+                continue
+            seen.add(name)
+            if task.status == "pending" or not (wait := wait_of(state, task, now)):
+                yield task
+            elif wait.until:
+                heappush(index.timers, (wait.until, name))
+
+    def next_timer(self, state: AgentState) -> tuple[datetime, str] | None:
+        """Return the first task to wake, of those that `ready` has found asleep."""
+        timers = self._index.timers if self._index else []
+        while timers and state.tasks[timers[0][1]].wake_at != timers[0][0]:
+            heappop(timers)
+        return timers[0] if timers else None
+
+    def _update(self, tasks: Tasks) -> "_Index":
+        if self._index is None:
+            self._index = _Index(tasks)
+        else:
+            waiting = tasks.in_progress() if self._has_user_input else []
+            for task in (*filter(None, map(tasks.get, self._changed)), *waiting):
+                self._index.update(task, tasks)
+        self._changed, self._has_user_input = {}, False
+        return self._index
 
 
-def _held_by(unfinished: list[Task], tasks: Tasks) -> set[str]:
-    """The tasks that wait for these, directly or through a skipped task."""
-    followers, held, queue = defaultdict[str, list[str]](list), set[str](), unfinished.copy()
-    for task in tasks.values():
-        for name in task.definition.after:
-            followers[name].append(task.id)
-    for task in queue:
-        new = {*task.definition.before, *followers.get(task.id, ())} - held
-        held |= new
-        queue += (one for one in map(tasks.get, new) if one and one.status == "skipped")
-    return held
+class _Index:
+    def __init__(self, tasks: Tasks) -> None:
+        self.candidates: list[tuple[int, int, str]] = []  # a heap of rank, place and id
+        self.timers: list[tuple[datetime, str]] = []  # a heap
+        self._places: dict[str, int] = {}
+        self._dependants = defaultdict[str, list[str]](list)
+        self._unmet = Counter[str]()  # how many tasks each one waits for
+        self._unfinished: set[str] = set()
+        self._sweeps: dict[str, tuple[bool, bool]] = {}  # whether each is released, and done
+        every = tasks.values()
+        for task in every:
+            self._add(task)
+        for task in every:
+            self._set_done(task, tasks)
+            if task.is_sweep:
+                self._sweeps[task.id] = task.is_released, task.done
+        for task in every:
+            self.queue(task, tasks)
+
+    def update(self, task: Task, tasks: Tasks) -> None:
+        if task.id not in self._places:
+            self._add(task)
+        for name in (task.id, task.parent, *self._set_done(task, tasks)):
+            if affected := tasks.get(name):
+                self.queue(affected, tasks)
+        if task.is_sweep and self._sweeps.get(task.id) != (task.is_released, task.done):
+            self._sweeps[task.id] = task.is_released, task.done
+            for member in tasks.members_of(task.id):
+                self.update(member, tasks)
+
+    def queue(self, task: Task, tasks: Tasks) -> None:
+        if task.id in self._places and (rank := self.rank(task, tasks)) is not None:
+            heappush(self.candidates, (rank, self._places[task.id], task.id))
+
+    def rank(self, task: Task, tasks: Tasks) -> int | None:
+        """Return the task's priority, or None if it has ended or cannot start yet."""
+        if task.status == "in_progress":
+            return 0
+        if task.status != "pending" or self._unmet[task.id]:
+            return None
+        return None if (sweep := tasks.get(task.parent)) and not sweep.is_released else 1
+
+    def _add(self, task: Task) -> None:
+        name, defined = task.id, task.definition
+        self._places[name] = len(self._places)
+        edges = [*((one, name) for one in defined.after), *((name, one) for one in defined.before)]
+        for earlier, later in edges:
+            self._dependants[earlier].append(later)
+            self._unmet[later] += earlier in self._unfinished
+
+    def _set_done(self, task: Task, tasks: Tasks) -> list[str]:
+        """Return the tasks whose wait has changed. A skipped task passes its own wait on."""
+        changed, queue = list[str](), [task]
+        for one in queue:
+            holds = not one.done or (one.status == "skipped" and self._unmet[one.id] > 0)
+            if holds != (one.id in self._unfinished):
+                self._unfinished ^= {one.id}
+                dependants = self._dependants.get(one.id, [])
+                for name in dependants:
+                    self._unmet[name] += 1 if holds else -1
+                changed += dependants
+                queue += (t for t in map(tasks.get, dependants) if t and t.status == "skipped")
+        return changed
 
 
 @dataclass(frozen=True)
@@ -82,12 +197,13 @@ class Readiness:
 
 
 def readiness(state: AgentState, now: datetime) -> Readiness:
-    """For --list, --health, and a resume that may have nothing to do."""
+    """Give the one answer on which --list, --health, workers and an idle resume all rest."""
     until, requests = wake_at(state), unanswered(state)
     jobs = [job for task in state.tasks.in_progress() if (job := awaited_job(state, task))]
     can_go_on = is_due = until is not None and until <= now
     is_held = state.cycle.next_at or state.quirks.not_before or len(jobs) >= state.options.parallel
     if not (is_due or is_held or any(request.kind == "unrecorded" for request in requests)):
         can_plan = is_planning(state) and not state.tasks.in_progress()
-        can_go_on = can_plan or any(not awaited_job(state, task) for task in runnable(state, now))
+        ready = Scheduler().ready(state, now)
+        can_go_on = can_plan or any(not awaited_job(state, task) for task in ready)
     return Readiness(can_go_on, is_due, until, requests, jobs)

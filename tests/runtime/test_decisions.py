@@ -10,14 +10,13 @@ from hypothesis import strategies as st
 from agent import tool
 from agent.runtime import actions
 from agent.runtime.decisions import next_action, next_agent_action
-from agent.runtime.scheduler import Scheduler
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.attempt import Ending
 from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Call, Identity, Message, Request
 from agent.state.options import Options
-from agent.state.readiness import Wait, readiness, runnable
+from agent.state.readiness import Scheduler, Wait, readiness, wait_of
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.tools.declare import Tool
@@ -172,6 +171,21 @@ def from_outside(state, now):
     answers = (ev.Answered(number=r.number, question="?", approved=True) for r in state.requests)
     failed = tuple(task.id for task in state.tasks.values() if task.status == "failed")
     return [*answers, ev.Told(text="Hurry", at=now), ev.TasksReopened(task_ids=failed)]
+
+
+def runnable(state, now):
+    """What the scheduler's indexes should give, found by reading every task."""
+    tasks = state.tasks.values()
+
+    def is_held(task):
+        after = task.definition.after
+        earlier = [one for one in tasks if one.id in after or task.id in one.definition.before]
+        return any(not one.done or (one.status == "skipped" and is_held(one)) for one in earlier)
+
+    yield from (t for t in tasks if t.status == "in_progress" and not wait_of(state, t, now))
+    for task in (task for task in tasks if task.status == "pending" and not is_held(task)):
+        if not (sweep := state.tasks.get(task.parent)) or sweep.is_released:
+            yield task
 
 
 @pytest.mark.slow
