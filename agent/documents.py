@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from agent.errors import UsageError
+from agent.fs import read_bytes
 
 MOST_BYTES = 10_000_000
 MOST_DEPTH = 20
@@ -49,13 +50,7 @@ def read_json(path: Path) -> Any:
 
 
 def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(data) > MOST_BYTES:
-        raise UsageError(f"{path} is over the limit of 10 MB.")
+    data = read_bytes(path, MOST_BYTES)
     try:
         return parse(data), data
     except json.JSONDecodeError as error:

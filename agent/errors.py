@@ -63,6 +63,28 @@ class Pause(Exception):
         return 75 if self.reason in temporary else 3
 
 
+def cannot_read(error: OSError) -> UsageError:
+    return UsageError(f"Cannot read {error.filename}: {error.strerror}.")
+
+
+def cannot_write(error: OSError) -> UsageError:
+    return UsageError(f"Cannot write {error.filename}: {error.strerror}.")
+
+
+def write_failure(error: OSError) -> UsageError | Pause:
+    """Return a usage error if the folder is wrong, and a pause if waiting may help."""
+    refusal = cannot_write(error)
+    return refusal if error.errno in WRONG_PLACE else Pause("disk", str(refusal))
+
+
+def not_utf8(source: object) -> UsageError:
+    return UsageError(f"{source} is not UTF-8 text. Save it as UTF-8.")
+
+
+def no_such_task(agent_id: str, task_id: str) -> UsageError:
+    return UsageError(f"Agent {agent_id} has no task {task_id!r}. --show lists its tasks.")
+
+
 def missing_extra(flag: str, extra: str) -> UsageError:
     return UsageError(f"{flag} needs an extra. In Stayer's checkout, run: pip install '.[{extra}]'")
 

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from agent.errors import UsageError, cannot_read, not_utf8
+
 PathLike = str | os.PathLike[str]
 
 # On macOS too, Python's fsync is the plain call; docs/guarantees.md has what follows from that.
@@ -156,13 +158,25 @@ def _extended_attributes(file: Path | int) -> dict[str, bytes]:
         return {}
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """As UTF-8. Raises OverflowError past the limit: a device or a pipe may never end."""
-    with path.open("rb") as file:
-        data = file.read(most_bytes + 1)
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    """Read a person's file, or raise UsageError. The limit also ends an endless device or pipe."""
+    try:
+        with naming(path), path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise cannot_read(error) from None
     if len(data) > most_bytes:
-        raise OverflowError
-    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        limit = f"{most_bytes / 1e6:g} MB" if most_bytes >= 1e6 else f"{most_bytes / 1e3:g} kB"
+        raise UsageError(f"{path} is over the limit of {limit}.")
+    return data
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """Read a person's text file as UTF-8, or raise UsageError."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, most_bytes)), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise not_utf8(path) from None
 
 
 def is_recent(ctime_ns: int) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime
 
-from agent.errors import Pause
+from agent.errors import Pause, cannot_write
 from agent.state.model import Stop
 from agent.state.next_run import QUEUED
 
@@ -97,4 +97,4 @@ def paused(pause: Pause) -> Stop:
 
 
 def disk_failure(error: OSError) -> Stop:
-    return paused(Pause("disk", f"Cannot write {error.filename}: {error.strerror}."))
+    return paused(Pause("disk", str(cannot_write(error))))

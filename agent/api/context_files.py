@@ -6,6 +6,7 @@ from pathlib import Path
 
 import yaml
 
+from agent.errors import UsageError
 from agent.fs import read_text
 from agent.state.clean import one_line
 from agent.state.context_files import AGENTS_FILE, SKILL_FILE, SKILLS_FOLDER, ContextFiles, Skill
@@ -57,10 +58,8 @@ def _text(root: Path, path: Path) -> str:
         if not target.is_file():
             raise ValueError("it is not a regular file")
         return "\n".join(read_text(target, MOST_BYTES).splitlines())
-    except OverflowError:
-        raise ValueError("it is over the limit of 100 kB") from None
-    except UnicodeDecodeError:
-        raise ValueError("it is not UTF-8 text. Save it as UTF-8") from None
+    except UsageError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
     except (OSError, RuntimeError) as error:  # the latter is for a loop of links
         raise ValueError(f"it cannot be read ({getattr(error, 'strerror', error)})") from None
 

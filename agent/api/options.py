@@ -107,11 +107,4 @@ def _check_safety_options(given: Config, options: Options) -> None:
 
 
 def read_instructions(path: Path) -> str:
-    try:
-        return read_text(path, MOST_INSTRUCTION_BYTES).strip()
-    except OverflowError:
-        raise UsageError(f"{path} is over the limit of 100 kB for instructions.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    return read_text(path, MOST_INSTRUCTION_BYTES).strip()

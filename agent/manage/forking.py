@@ -11,7 +11,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from agent.errors import UsageError
+from agent.errors import UsageError, no_such_task
 from agent.fs import Disk
 from agent.manage.fork_files import ForkFiles, check_workspace
 from agent.output_files import PREFIX, READABLE, open_output
@@ -115,7 +115,7 @@ def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState
     if found:
         return found
     if (task := loaded.state.tasks.get(task_id)) is None:
-        raise UsageError(f"Agent {source.id} has no task {task_id!r}. --show lists its tasks.")
+        raise no_such_task(source.id, task_id)
     cause = "is lost from the journal" if task.attempts else "has not come yet"
     raise UsageError(f"The start of task {task_id} {cause}. Without --at, it forks from now.")
 

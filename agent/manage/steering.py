@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.backends import Backends
-from agent.errors import Pause, UsageError
+from agent.errors import Pause, UsageError, cannot_write, no_such_task
 from agent.file_history.presence import Presence
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
@@ -90,7 +90,7 @@ class RemoteControl:
     def skip(self, name: str) -> bool:
         state = self._state()
         if (task := state.tasks.get(name)) is None:
-            raise UsageError(f"Agent {self.home.id} has no task {name!r}. --show lists its tasks.")
+            raise no_such_task(self.home.id, name)
         if task.done:
             raise UsageError(f"Task {name} has ended already: {task.status}.")
         if is_goals_check(state.options, task.definition):
@@ -115,7 +115,7 @@ class RemoteControl:
             while not lock.try_to_take():
                 pass
         except OSError as error:
-            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+            raise cannot_write(error) from None
         try:
             yield
         finally:
@@ -201,4 +201,4 @@ class RemoteControl:
         try:
             Inbox(self.home, self.disk).send(self.cleaner.model(message))
         except OSError as error:
-            raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+            raise cannot_write(error) from None

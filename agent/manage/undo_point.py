@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from agent.errors import UsageError
+from agent.errors import UsageError, no_such_task
 from agent.file_history.history import History
 from agent.state import events as ev
 from agent.state.file_history import Undoing
@@ -21,7 +21,7 @@ def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> 
     state, starts = loaded.state, _starts(home, loaded)
     task = state.tasks.get(at)
     if at is not None and not task:
-        raise UsageError(f"Agent {home.id} has no task {at!r}. --show lists its tasks.")
+        raise no_such_task(home.id, at)
     if task and task.recorded_as != at:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
     if task and at not in starts:

@@ -10,6 +10,7 @@ from contextlib import suppress
 from itertools import dropwhile, pairwise
 from pathlib import Path
 
+from agent.errors import UsageError
 from agent.fs import read_text
 from agent.protection.digests import digests_of
 from agent.protection.patterns import Patterns
@@ -64,7 +65,7 @@ def digests_of_scripts(root: Path, paths: Collection[str]) -> dict[str, str]:
     """A path that does not exist has an empty digest."""
     digests = dict.fromkeys(paths, "") | digests_of(root, paths)
     for path in (path for path in paths if Path(path).name in _SHARED_SETTINGS):
-        with suppress(OSError, OverflowError, ValueError):
+        with suppress(OSError, UsageError, ValueError):
             sections = _PYTEST_SECTION.findall(read_text(root / path, LARGEST_FOLLOWED))
             text = "\n".join(map(str.strip, sections))
             digests[path] = text and hashlib.sha256(text.encode()).hexdigest()[:32]
@@ -141,7 +142,7 @@ def _expanded(word: str, folder: Path) -> list[str]:
 
 
 def _as_shell_script(path: Path) -> str:
-    with suppress(OSError, OverflowError, ValueError):
+    with suppress(OSError, UsageError, ValueError):
         text = read_text(path, LARGEST_FOLLOWED) if path.is_file() else ""
         is_shell = re.match(r"#!.*sh\b", text) or (path.suffix == "" and not text.startswith("#!"))
         return text if is_shell or path.suffix in (".sh", ".bash") else ""

@@ -9,7 +9,7 @@ from typing import Any
 
 from agent import threads
 from agent.backends import Backends
-from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.errors import WRONG_PLACE, Pause, UsageError, cannot_write
 from agent.memory.names import user_folder
 from agent.mirror.sync import Mirror, mirror_of
 from agent.mirror.workspace import restore_workspace
@@ -89,7 +89,7 @@ class Launch:
             stop = self.stop.stop
         except OSError as error:
             if error.errno in WRONG_PLACE:
-                raise UsageError(f"Cannot write {error.filename}: {error.strerror}.") from None
+                raise cannot_write(error) from None
             stop = disk_failure(error)
         home = Home(self.dir, self.id) if self.id else None
         return stop, home if home and home.checkpoint.exists() else None, None

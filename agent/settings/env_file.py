@@ -18,6 +18,9 @@ import platformdirs
 from dotenv.parser import parse_stream
 from dotenv.variables import Atom, Literal, Variable, parse_variables
 
+from agent.errors import cannot_read, not_utf8
+from agent.fs import naming
+
 LARGEST_FILE = 1_000_000
 
 
@@ -94,16 +97,16 @@ def config_file() -> Path:
 def read_env_file(path: Path) -> EnvFile:
     path, fault = Path(os.path.realpath(path.parent), path.name), None
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with naming(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             text = file.read(LARGEST_FILE + 1)  # a device or a pipe may never end
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):  # `.env/` is a virtualenv
         return EnvFile()
     except OSError as error:
-        return EnvFile(fault=f"Cannot read {path}: {error.strerror}.")
+        return EnvFile(fault=str(cannot_read(error)))
     if len(text) > LARGEST_FILE:
         fault = f"{path} is over the limit of 1 MB."
     elif re.search("[\udc80-\udcff]", text):
-        fault = f"{path} is not UTF-8 text. Save it as UTF-8."
+        fault = str(not_utf8(path))
     parsed = _parse(path, text)
     return EnvFile(parsed.lines, fault or parsed.fault)
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from agent.errors import UsageError
+from agent.errors import UsageError, cannot_read
 from agent.fs import Disk
 from agent.state.ids import GENERATED_ID as GENERATED_ID
 
@@ -103,7 +103,7 @@ def _entries(dir: Path, prefix: str) -> list[str]:
     except FileNotFoundError:
         return []
     except OSError as error:
-        raise UsageError(f"Cannot read the folder {dir}: {error.strerror}.") from None
+        raise cannot_read(error) from None
     return [entry for entry in entries if entry.startswith(prefix)]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from agent.errors import UsageError, explain
+from agent.errors import UsageError, cannot_read, explain
 from agent.state.apply import apply
 from agent.state.events import Event, Snapshot
 from agent.state.format_1 import upgrade_state
@@ -53,7 +53,7 @@ def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
     try:
         return _load(home, home.backups() if backups is None else backups)
     except OSError as error:
-        raise UsageError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        raise cannot_read(error) from None
     except ValidationError as error:
         raise UsageError(
             f"The journal in {home.journal} has a record that this Stayer does not know "

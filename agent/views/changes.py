@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent.errors import UsageError
+from agent.errors import UsageError, no_such_task
 from agent.file_history.coverage import not_covered
 from agent.file_history.current import current_history
 from agent.file_history.edits import Change, changes_by
@@ -102,7 +102,7 @@ def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:
 def _authors(history: History, state: AgentState, name: str) -> set[str]:
     task = state.tasks.get(name)
     if not (task or any(name in step.task_ids for step in history.steps)):
-        raise UsageError(f"Agent {state.identity.id} has no task {name!r}. --show lists its tasks.")
+        raise no_such_task(state.identity.id, name)
     if task and task.recorded_as != name:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --task {task.parent}.")
     return {name, *(one.id for one in state.tasks.members_of(name))}

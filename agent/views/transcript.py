@@ -5,7 +5,7 @@ from datetime import datetime
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from agent.errors import UsageError
+from agent.errors import no_such_task
 from agent.state import events as ev
 from agent.state.background import handle_of
 from agent.state.clean import as_text
@@ -35,7 +35,7 @@ def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
     entries = _entries(events_in_order(home.journal, loaded.end), task_id)
     first = list(islice(entries, 1))
     if not first and task_id not in loaded.state.tasks:
-        raise UsageError(f"Agent {home.id} has no task {task_id!r}. --show lists its tasks.")
+        raise no_such_task(home.id, task_id)
     return chain(first, entries)
 
 

@@ -14,7 +14,7 @@ from agent.api.agent import Agent
 from agent.api.config import as_list, checked_address
 from agent.api.notify import Notifier
 from agent.api.outcome import Outcome
-from agent.errors import WRONG_PLACE, Pause, UsageError
+from agent.errors import UsageError, write_failure
 from agent.fs import PathLike
 from agent.workers.folder import FolderScheduler
 from agent.workers.runner import PerAgent, Runner
@@ -119,10 +119,7 @@ class Worker:
 
             return await TemporalScheduler(self._runner, self._temporal, self._mirror).run()
         except OSError as error:
-            cause = f"Cannot write {error.filename}: {error.strerror}."
-            raise (
-                UsageError(cause) if error.errno in WRONG_PLACE else Pause("disk", cause)
-            ) from None
+            raise write_failure(error) from None
 
     async def _drain(self, work: "asyncio.Task[bool]") -> None:
         """Each cancellation counts as a signal, but for an anyio scope's endless repeats."""
