@@ -3,9 +3,10 @@
 import asyncio
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import datetime
+from typing import TypeVar
 
 from agent.errors import Pause, cannot_write
 from agent.state.model import Stop
@@ -14,8 +15,14 @@ from agent.state.next_run import QUEUED
 GRACE_SECONDS = 5
 STOPPED = Stop(status="interrupted", reason="stopped", exit_code=130)
 
+T = TypeVar("T")
+
 
 class Interrupted(Exception):
+    pass
+
+
+class OutOfTimeError(Exception):
     pass
 
 
@@ -81,9 +88,41 @@ class StopRequest:
         if self.stop:
             raise Interrupted
 
+    async def wait(
+        self,
+        work: Awaitable[T],
+        *,
+        timeout: float | None = None,
+        on_grace: Callable[[], object] | None = None,
+    ) -> T:
+        """Wait for the work. A stop cancels it and raises Interrupted; a timeout, OutOfTimeError.
+
+        Given `on_grace`, a stop calls that, and first lets the work have the grace period.
+        """
+        task = asyncio.ensure_future(work)
+        timeout_at = None if timeout is None else time.monotonic() + timeout
+        stopped_at = grace_ends_at = None
+        try:
+            while not task.done():
+                change, now = self.next_change(), time.monotonic()
+                if self.stop:
+                    stopped_at = stopped_at or now
+                    grace_ends_at = stopped_at + self.grace_seconds
+                    if on_grace is None or self.ends_commands or now >= grace_ends_at:
+                        raise Interrupted
+                    on_grace()
+                if timeout_at and now >= timeout_at:
+                    raise OutOfTimeError
+                left = min((at - now for at in (timeout_at, grace_ends_at) if at), default=None)
+                await asyncio.wait((task, change), timeout=left, return_when="FIRST_COMPLETED")
+            return task.result()
+        finally:
+            task.cancel()
+
     def next_change(self) -> "asyncio.Future[None]":
-        if self._wake is None or self._wake.done():
-            self._wake = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        if self._wake is None or self._wake.done() or self._wake.get_loop() is not loop:
+            self._wake = loop.create_future()
         return self._wake
 
     def _wake_loop(self) -> None:

@@ -1,6 +1,8 @@
 """Run blocking work in daemon threads. Those of `asyncio.to_thread` would delay the exit.
 
-The work sees the context variables of its caller, and runs even if the caller stops waiting.
+A coroutine uses `run`, or `run_to_end` for work that it must not leave behind. The work sees the
+context variables of its caller, and runs even if the caller stops waiting. `anyio.to_thread` would
+skip the work of a caller that is cancelled first, and costs half as much again for each call.
 """
 
 import asyncio
@@ -81,6 +83,7 @@ _unbounded, _io = _Pool(math.inf), _Pool(IO_THREADS)
 
 
 def start(work: Callable[[], T]) -> "Future[T]":
+    """Start work in a thread, for a caller that has no event loop or must outlive it."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     _unbounded.submit(work, partial(_settle, future))
@@ -88,34 +91,20 @@ def start(work: Callable[[], T]) -> "Future[T]":
 
 
 def run(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """For work that may take any time. It starts at once."""
+    """Start work that may take any time. It gets a thread at once."""
     return _run_in(_unbounded, work)
 
 
-def run_io(work: Callable[[], T]) -> "asyncio.Future[T]":
-    """For our own short disk work, which must not wait for other work or call a user's code.
+async def run_to_end(
+    work: Callable[[], T], *, may_wait: bool = False, keep_result: bool = False
+) -> T:
+    """Run our own disk work. A caller that is cancelled still waits until the work has ended.
 
     It queues for one of a few threads, since hundreds would starve the event loop of the GIL.
+    Work that `may_wait`, as for a lock or a server, gets its own. With `keep_result`, a cancelled
+    caller gets the result, and is cancelled at its next `await` unless a timeout withdraws that.
     """
-    return _run_in(_io, work)
-
-
-async def run_to_end(work: Callable[[], T]) -> T:
-    """`run_io`, for a write: a caller that is cancelled still waits until it has ended."""
-    return await uncancelled(run_io(work))
-
-
-async def run_blocking_write(work: Callable[[], T]) -> T:
-    """`run_to_end`, for a write that may wait for a lock."""
-    return await uncancelled(run(work))
-
-
-async def run_then_cancel(work: Callable[[], T]) -> T:
-    """`run_io`, for a result that even a cancelled caller must get, to record or return it.
-
-    The cancellation comes back if the caller awaits again, unless a timeout has withdrawn it.
-    """
-    future, caller = run_io(work), asyncio.current_task()
+    future, caller = _run_in(_unbounded if may_wait else _io, work), asyncio.current_task()
     assert caller is not None
     earlier = caller.cancelling()
 
@@ -126,15 +115,15 @@ async def run_then_cancel(work: Callable[[], T]) -> T:
     try:
         return await uncancelled(future)
     except asyncio.CancelledError as error:
-        earlier = min(
-            earlier, caller.cancelling() - 1
-        )  # a call before this one may have put it off
+        if not keep_result:
+            raise
+        earlier = min(earlier, caller.cancelling() - 1)  # an earlier call may have put it off
         caller.get_loop().call_soon(cancel_again, *error.args[:1])
         return future.result()
 
 
 async def uncancelled(future: "asyncio.Future[T]") -> T:
-    """A cancellation of the caller is raised once the future is done."""
+    """Wait for the future. A cancellation of the caller is raised once it is done."""
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:
@@ -199,7 +188,7 @@ def is_on(loop: asyncio.AbstractEventLoop) -> bool:
 
 
 def run_loop(work: Callable[[], Coroutine[Any, Any, T]], interrupt: Callable[[], object]) -> T:
-    """Each KeyboardInterrupt calls `interrupt`, and one is raised again once the work has ended."""
+    """Run a coroutine to its end. A KeyboardInterrupt calls `interrupt`, and is raised after."""
     result, interrupted = start_loop(work), False
     while not result.done():
         try:
@@ -213,7 +202,7 @@ def run_loop(work: Callable[[], Coroutine[Any, Any, T]], interrupt: Callable[[],
 
 
 def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
-    """On a loop of its own: asyncio.run here would take over SIGINT, and fail inside a notebook."""
+    """Start a coroutine in a thread: asyncio.run would take SIGINT, and fail in a notebook."""
     future: Future[T] = Future()
 
     async def main() -> None:  # sets the result before the loop waits for leftover tasks

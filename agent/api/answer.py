@@ -1,16 +1,13 @@
 """`on_request`: the caller answers a request while the run goes on."""
 
 import asyncio
-import inspect
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from agent import threads
 from agent.state.events import Answered
 from agent.state.model import Request
-from agent.tools.containment import contained, start_contained
+from agent.tools.containment import call_back
 
 
 @dataclass(frozen=True)
@@ -26,11 +23,10 @@ OnRequest = Callable[[dict[str, Any]], Answer | Awaitable[Answer | None] | None]
 async def ask(
     on_request: OnRequest, warn: Callable[..., None], request: Request
 ) -> Answered | None:
-    """None if the callback gives no answer or fails, which leaves the request waiting."""
-    call = contained()(partial(on_request, request.shown | {"scope": request.scope}))
+    """Ask the callback. If it gives no answer or fails, return None: the request stays open."""
     try:
-        result = call() if inspect.iscoroutinefunction(on_request) else await threads.run(call)
-        answer = await start_contained(result) if inspect.isawaitable(result) else result
+        shown = request.shown | {"scope": request.scope}
+        answer = await call_back(on_request, shown, may_block=True)
         if answer is None:
             return None
         return Answered(

@@ -1,7 +1,6 @@
 """The forms of blocking methods that are safe on an event loop."""
 
 import asyncio
-import inspect
 from collections.abc import Callable, Coroutine
 from contextvars import ContextVar
 from functools import wraps
@@ -10,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 from agent import threads
 from agent.api.observer import Observer
 from agent.state.events import Event
+from agent.tools.containment import call_back
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,8 +38,8 @@ def on_callers_loop(observer: Observer | None) -> Observer | None:
     if not (observer and (loop := _callers_loop.get())):
         return observer
 
-    async def deliver(event: Event) -> None:
-        if inspect.isawaitable(result := observer(event)):
-            await result
+    def deliver(event: Event) -> object:
+        delivering = asyncio.run_coroutine_threadsafe(call_back(observer, event), loop)
+        return asyncio.wrap_future(delivering)
 
-    return lambda event: asyncio.wrap_future(asyncio.run_coroutine_threadsafe(deliver(event), loop))
+    return deliver

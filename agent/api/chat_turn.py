@@ -36,8 +36,7 @@ class TurnRunner:
     async def answer(self, text: str | None, begin: Begin, held: HeldTurn) -> str:
         """Return the reply. An open turn goes on if there is no text or the same, or else ends."""
         held.lock = await threads.run(self.turn.lock)  # a conversation's turns wait for each other
-        while not await threads.run_blocking_write(held.lock.try_to_take):
-            await asyncio.sleep(0.05)
+        await held.lock.take()
         loaded = await threads.run(self.turn.load)
         earlier = loaded.state.goals[0] if loaded else None
         if not (text := text or earlier):
@@ -46,7 +45,7 @@ class TurnRunner:
             await self._end_earlier(loaded, begin)
         if not (loaded and text == earlier and reply_of(loaded)):
             loaded = await self._reply(text, begin, is_saved=text == earlier)
-        await threads.run_blocking_write(partial(self.turn.save, self.backends.clock.now()))
+        await threads.run_to_end(partial(self.turn.save, self.backends.clock.now()), may_wait=True)
         held.discard = partial(self.turn.discard_if_current, loaded.state.identity.nonce)
         return reply_of(loaded)
 
@@ -89,8 +88,8 @@ class TurnRunner:
 
     async def _close(self, loaded: Loaded | None) -> None:
         await cancel_all(self.turn.home.folder, live_jobs(loaded.state) if loaded else ())
-        record = await threads.run_blocking_write(
-            partial(self.turn.save, self.backends.clock.now())
+        record = await threads.run_to_end(
+            partial(self.turn.save, self.backends.clock.now()), may_wait=True
         )
         await threads.run_to_end(self.turn.discard)
         for line in record.unfinished:

@@ -24,7 +24,7 @@ class HeldTurn:
         if self.lock and error_type:
             await threads.run_to_end(self.release)
         elif self.lock:
-            await threads.run_then_cancel(self._end)
+            await threads.run_to_end(self._end, keep_result=True)
 
     def release(self) -> None:
         """Let the conversation's next message go ahead."""

@@ -36,8 +36,8 @@ class ChatMemory:
 
     async def begin(self, text: str, *, is_saved: bool = False) -> tuple[Turn, Recalled]:
         """Save the turn, and recall what was known before it."""
-        turn, notes, searches = await threads.run_blocking_write(
-            partial(self._search_and_save, text, is_saved)
+        turn, notes, searches = await threads.run_to_end(
+            partial(self._search_and_save, text, is_saved), may_wait=True
         )
 
         def recall() -> Recalled:
@@ -49,13 +49,15 @@ class ChatMemory:
         return turn, await threads.run(recall)
 
     async def save_reply(self, text: str) -> None:
-        await threads.run_blocking_write(
-            partial(self.store.add_reply, Turn(at=self._now(), speaker=ASSISTANT, text=text))
+        await threads.run_to_end(
+            partial(self.store.add_reply, Turn(at=self._now(), speaker=ASSISTANT, text=text)),
+            may_wait=True,
         )
 
     async def withhold(self, texts: Sequence[str]) -> None:
-        await threads.run_blocking_write(
-            lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts))
+        await threads.run_to_end(
+            lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts)),
+            may_wait=True,
         )
 
     async def reflect(self) -> None:
@@ -114,8 +116,9 @@ class ChatMemory:
             raise
         try:
             if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
-                await threads.run_blocking_write(
-                    lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
+                await threads.run_to_end(
+                    lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent)),
+                    may_wait=True,
                 )
         finally:
             await self._mark_examined(notes)
@@ -124,15 +127,15 @@ class ChatMemory:
         def without_these(now: Notes) -> Notes:
             return replace(now, unexamined=tuple(sorted({*now.unexamined} - {*notes.unexamined})))
 
-        await threads.run_blocking_write(partial(self.store.amend, without_these))
+        await threads.run_to_end(partial(self.store.amend, without_these), may_wait=True)
 
     async def _summarise(self) -> None:
         notes = await threads.run(self.store.notes)
         if prompt := reflection.ask_for_summary(self._sendable(notes), self.model.context.room):
             reply = await self.model.ask(replace(prompt, once=True))
             summary = reflection.summary_in(reply, self._now())
-            await threads.run_blocking_write(
-                lambda: self.store.learn([summary], lambda now: now == notes)
+            await threads.run_to_end(
+                lambda: self.store.learn([summary], lambda now: now == notes), may_wait=True
             )
 
     def _now(self) -> datetime:

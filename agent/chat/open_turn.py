@@ -5,7 +5,6 @@ has one place to reach.
 """
 
 import shutil
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -75,16 +74,11 @@ class OpenTurn:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Takes its lock and cancels its commands, so that the caller can end it."""
-        lock, deadline = self.lock(), time.monotonic() + 2 * EMPTY_SECONDS
-        while not lock.try_to_take():
-            if time.monotonic() > deadline:
-                raise Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
-        try:
+        busy = Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
+        with self.lock().held(2 * EMPTY_SECONDS, busy):
             if (loaded := self.load()) and (jobs := live_jobs(loaded.state)):
                 threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
             yield
-        finally:
-            lock.release()
 
     def mentions(self, forgetting: Forgetting) -> bool:
         """Also True if the turn cannot be loaded."""

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -110,16 +110,12 @@ class RemoteControl:
     @contextmanager
     def _answering(self) -> Iterator[None]:
         must_load(self.home)  # or the lock would make the folder of an agent that is not there
-        lock = Lock(self.home.folder / "answering", STOP_SECONDS)
-        try:
-            while not lock.try_to_take():
-                pass
-        except OSError as error:
-            raise cannot_write(error) from None
-        try:
+        with ExitStack() as held:
+            try:
+                held.enter_context(Lock(self.home.folder / "answering", STOP_SECONDS).held())
+            except OSError as error:
+                raise cannot_write(error) from None
             yield
-        finally:
-            lock.release()
 
     def _answer(self, number: Numbers, approved: bool, reason: str) -> tuple[AgentState, str]:
         waiting = unanswered(state := self._state())

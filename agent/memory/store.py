@@ -148,19 +148,14 @@ class UserStore:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         self._disk.make_folder(self.folder)
-        lock, deadline = Lock(self.folder / "lock", LEASE_SECONDS), time.monotonic() + WAIT_SECONDS
-        while not lock.try_to_take():
-            if time.monotonic() > deadline:
-                raise OSError(errno.EBUSY, "Another process holds it", str(self.folder))
-        try:
+        busy = OSError(errno.EBUSY, "Another process holds it", str(self.folder))
+        with Lock(self.folder / "lock", LEASE_SECONDS).held(WAIT_SECONDS, busy):
             for path in filter(Path.exists, (self._history.path, self._notes)):
                 with path.open("rb") as file:
                     refuse_newer(stated_version(file.read(100)), path)
             if self._intent.exists() or self._next.exists():
                 self._finish_forgetting(self._interrupted())
             yield
-        finally:
-            lock.release()
 
     def _current(self) -> Notes:
         """The notes, repaired if necessary, and brought up to the end of the history."""

@@ -9,7 +9,6 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from agent import threads
 from agent.errors import Pause, UsageError
@@ -92,7 +91,7 @@ class Mirror:
     async def check_access(self) -> None:
         """Before a new agent: a wrong bucket or key is refused, and an outage is not."""
         with suppress(Pause), must_reach(self._url):
-            await self._unless_stopped(threads.run(self._remote.bucket.folders))
+            await self._stop.wait(threads.run(self._remote.bucket.folders))
 
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
         """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
@@ -125,7 +124,7 @@ class Mirror:
 
     async def claim(self) -> None:
         try:
-            await self._unless_stopped(threads.run(self._uploader.claim))
+            await self._stop.wait(threads.run(self._uploader.claim))
         except TakenOverError:
             raise taken_over() from None
         except UnreachableError as error:
@@ -134,7 +133,7 @@ class Mirror:
     async def wait_until_created(self) -> None:
         """A new agent is claimed by its first upload. If another's came first, ours never was."""
         with suppress(Interrupted):  # the run meets the stop next
-            await self._unless_stopped(asyncio.ensure_future(self._tried.wait()))
+            await self._stop.wait(self._tried.wait())
         if self._is_taken_over:
             shutil.rmtree(self._home.journal)
             raise Pause("held", f"Another machine has just started {self._home.id}.")
@@ -217,7 +216,7 @@ class Mirror:
             self.announce(text, ev.Notice)
             deadline = time.monotonic() + owner.seconds
             while time.monotonic() < deadline:
-                await self._unless_stopped(asyncio.ensure_future(asyncio.sleep(TICK / 2)))
+                await self._stop.wait(asyncio.sleep(TICK / 2))
                 if (now := await self._latest()).number != latest.number:
                     if now.manifest and now.manifest.owner is None:
                         return now
@@ -231,13 +230,12 @@ class Mirror:
         work = partial(restore, self._home, self._remote, manifest, disk, given_up.check)
         restoring = threads.run(work)
         try:
-            await self._unless_stopped(restoring)
+            return await self._stop.wait(asyncio.shield(restoring))
         except (Interrupted, asyncio.CancelledError):
             given_up.by_error()  # it stops at its next chunk, and removes its draft
             with suppress(Exception):
                 await asyncio.wait_for(restoring, HURRIED_SECONDS)
             raise
-        return restoring.result()
 
     async def _download_inbox(
         self, nonce: str, end: Position, disk: Disk, *, is_restored: bool
@@ -245,7 +243,7 @@ class Mirror:
         inbox = RemoteInbox(self._home, self._remote, nonce)
         work = partial(inbox.download, disk, end, is_restored=is_restored)
         try:
-            await self._unless_stopped(threads.run(work))
+            await self._stop.wait(threads.run(work))
         except UnreachableError as error:
             self._warn_unless_required(error)
 
@@ -263,15 +261,7 @@ class Mirror:
         self._warn(error)
 
     async def _latest(self) -> Latest:
-        asking = threads.run(self._remote.latest)
-        await self._unless_stopped(asking)
-        return asking.result()
-
-    async def _unless_stopped(self, work: "asyncio.Future[Any]") -> None:
-        while not work.done():
-            self._stop.check()
-            await asyncio.wait([work], timeout=0.1)
-        work.result()
+        return await self._stop.wait(threads.run(self._remote.latest))
 
     def _warn(self, error: Exception) -> None:
         if not self._is_failing:

@@ -182,7 +182,7 @@ class Launch:
             loaded = await threads.run(partial(load, home))
         if loaded and mirror:
             where = (home, loaded.state, self.given, self.backends.disk)
-            for text in await threads.uncancelled(threads.run(partial(restore_workspace, *where))):
+            for text in await threads.run_to_end(partial(restore_workspace, *where), may_wait=True):
                 self._is_restored = True
                 self._notice(text)
         return loaded, mirror

@@ -1,7 +1,6 @@
 """Load a run's tools and start its MCP servers, before anything is written."""
 
 import asyncio
-import time
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
 from agent.settings import Settings
 from agent.state.next_run import BY_A_WORKER
-from agent.stopping import StopRequest
+from agent.stopping import OutOfTimeError, StopRequest
 from agent.tools.declare import Tool
 from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
@@ -63,19 +62,11 @@ async def _load_files(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> 
 
 async def _load_beside_others(path: Path, modules: UserModules, stop: StopRequest) -> list[Tool]:
     """In a thread, so that a file that is slow or hangs holds up no other agent."""
-    loading, deadline = (
-        threads.run(partial(load_tools, path, modules, reuse=True)),
-        time.monotonic() + IMPORT_SECONDS,
-    )
+    loading = threads.run(partial(load_tools, path, modules, reuse=True))
     try:
-        while not loading.done():
-            stop.check()
-            if time.monotonic() > deadline:
-                raise UsageError(f"{path} was not imported within {IMPORT_SECONDS} s.")
-            await asyncio.wait([loading], timeout=0.1)
-    finally:
-        loading.cancel()
-    return loading.result()
+        return await stop.wait(loading, timeout=IMPORT_SECONDS)
+    except OutOfTimeError:
+        raise UsageError(f"{path} was not imported within {IMPORT_SECONDS} s.") from None
 
 
 def _external(tools: list[Tool]) -> list[Tool]:
@@ -100,10 +91,7 @@ async def _start(
         held.push_async_callback(servers[name].close)
         starts.append(asyncio.create_task(servers[name].start()))
         held.callback(starts[-1].cancel)
-    started = asyncio.gather(*starts, return_exceptions=True)
-    while not started.done():
-        stop.check()
-        await asyncio.wait([started], timeout=0.1)
+    await stop.wait(asyncio.gather(*starts, return_exceptions=True))
     try:
         for start in starts:
             start.result()

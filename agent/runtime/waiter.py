@@ -1,10 +1,9 @@
 """Waiting that a stop can end."""
 
-import asyncio
-import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import TypeVar
 
 from agent.clock import Clock
@@ -14,15 +13,11 @@ from agent.runtime.event_log import EventLog
 from agent.state.durations import format_time
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
-from agent.stopping import Interrupted, StopRequest
+from agent.stopping import OutOfTimeError, StopRequest
 
 POLL_SECONDS = 0.2  # between two looks at the inbox
 
 T = TypeVar("T")
-
-
-class OutOfTimeError(Exception):
-    pass
 
 
 class NotReadyError(Exception):
@@ -60,27 +55,12 @@ class Waiter:
         self, work: Awaitable[T], *, grace: str | None = None, timeout: float | None = None
     ) -> T:
         """A stop cancels the work: at once or, given `grace` to announce, unless it ends soon."""
-        task, stop = asyncio.ensure_future(work), self.stop
-        timeout_at = None if timeout is None else time.monotonic() + timeout
-        stopped_at = grace_ends_at = None
-        try:
-            while not task.done():
-                change, now = stop.next_change(), time.monotonic()
-                if stop.stop:
-                    stopped_at = stopped_at or now
-                    grace_ends_at = stopped_at + stop.grace_seconds
-                    if grace is None or stop.ends_commands or now >= grace_ends_at:
-                        raise Interrupted
-                    self._log.notice_once(
-                        grace, grace.replace("{seconds}", str(stop.grace_seconds))
-                    )
-                if timeout_at and now >= timeout_at:
-                    raise OutOfTimeError
-                left = min((at - now for at in (timeout_at, grace_ends_at) if at), default=None)
-                await asyncio.wait((task, change), timeout=left, return_when="FIRST_COMPLETED")
-            return task.result()
-        finally:
-            task.cancel()
+
+        def announce(text: str) -> None:
+            self._log.notice_once(text, text.replace("{seconds}", str(self.stop.grace_seconds)))
+
+        on_grace = partial(announce, grace) if grace else None
+        return await self.stop.wait(work, timeout=timeout, on_grace=on_grace)
 
     async def sleep_toward(self, due: datetime, reason: str, what: str) -> None:
         """A short part of a wait. It is by the wall clock, which goes on in a suspended laptop."""

@@ -1,8 +1,8 @@
 """Wait for an agent's lease, and say why the wait is long."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from functools import cache
 
 from agent import threads
 from agent.fs import Disk
@@ -17,8 +17,13 @@ from agent.store.ownership import remove_if_empty
 async def hold_lease(
     home: Home, disk: Disk, seconds: float, stop: StopRequest, announce: Callable[[str], None]
 ) -> AsyncIterator[Lease]:
-    """In the agent's folder, which is made if need be, and removed again if it stays empty."""
-    lease = Lease(home, seconds)
+    """Hold the agent's lease. Its folder is made if need be, and removed if it stays empty."""
+    lease, announce = Lease(home, seconds), cache(announce)  # each text once
+
+    def while_waiting() -> None:
+        stop.check()
+        if holder := lease.watched:
+            announce(f"Held by {holder}; watching it for {holder.duration:g} s.")
 
     def release() -> None:
         if lease.token:
@@ -28,19 +33,8 @@ async def hold_lease(
 
     try:
         await threads.run_to_end(lambda: disk.make_folder(home.folder))
-        await _take(lease, stop, announce)
+        await lease.take(while_waiting)
         note_change(home)
         yield lease
     finally:
         await threads.run_to_end(release)
-
-
-async def _take(lease: Lease, stop: StopRequest, announce: Callable[[str], None]) -> None:
-    announced, run = False, threads.run_to_end
-    while not await run(lease.try_to_take):
-        stop.check()
-        if lease.watched and not announced:
-            # Each attempt now sleeps, which would hold up other agents' disk work.
-            announced, run = True, threads.run_blocking_write
-            announce(f"Held by {lease.watched}; watching it for {lease.watched.duration:g} s.")
-        await asyncio.sleep(0.05)

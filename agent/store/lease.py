@@ -131,9 +131,10 @@ def runs_a_copy(pid: int, home: Home) -> bool:
     return any(one.is_running_here for one in others)
 
 
-class Lease:
+class Lease(Lock):
     def __init__(self, home: Home, seconds: float) -> None:
-        self._home, self._lock = home, Lock(_path(home), seconds)
+        super().__init__(_path(home), seconds)
+        self._home = home
         self._file: LeaseFile | None = None
         self.token: str | None = None
         self.watched: Holder | None = None
@@ -147,7 +148,7 @@ class Lease:
         """Blocks briefly. False means try again: the holder may be gone, and is being watched."""
         self.predecessor = holder_of(self._home) or self.predecessor
         try:
-            if self._lock.try_to_take() and self._keep_without_filelock():
+            if super().try_to_take() and self._keep_without_filelock():
                 return True
         except LeaseSettingsMismatch:
             raise UsageError(
@@ -163,13 +164,13 @@ class Lease:
 
         False if a contender creates the file first.
         """
-        lease, path = self._lock.lease, _path(self._home).absolute()
+        lease, path = self.lease, _path(self._home).absolute()
         try:
             token, record = lease.token, path.read_bytes()
         except FileNotFoundError:  # a contender has moved it aside, to see if it is stale
             return False
         finally:
-            self._lock.release()
+            super().release()
         if token and token.encode() in record:
             with suppress(FileExistsError):
                 self._file, self.token = LeaseFile(path, record, lease.lease_duration), token
@@ -177,7 +178,7 @@ class Lease:
 
     def _check_holder(self, holder: Holder) -> None:
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
-            self._lock.lease.force_break()  # killed, but not yet reaped
+            self.lease.force_break()  # killed, but not yet reaped
             return
         if holder.is_running_here or self.watched not in (None, holder):
             raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")

@@ -37,19 +37,16 @@ def delete(
 ) -> None:
     """`check` runs under the lease, and raises if the agent must stay."""
     disk.make_folder(home.folder)
-    lease = Lease(home, lease_seconds)
-    while not lease.try_to_take():
-        pass
     try:
-        check()
-        for path in files_of(home, latest):
-            if is_folder(path):
-                with suppress(OSError):  # it holds a file of the user's
-                    path.rmdir()
-            else:
-                disk.remove(path)
+        with Lease(home, lease_seconds).held():
+            check()
+            for path in files_of(home, latest):
+                if is_folder(path):
+                    with suppress(OSError):  # it holds a file of the user's
+                        path.rmdir()
+                else:
+                    disk.remove(path)
     finally:
-        lease.release()
         remove_if_empty(home.folder)
     disk.sync_folder(home.dir)
     with suppress(OSError):

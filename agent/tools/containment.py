@@ -1,12 +1,15 @@
 """Users' code may raise anything. What is not an Exception becomes a ToolError here."""
 
 import asyncio
+import inspect
 import os
-from collections.abc import Awaitable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
+from agent import threads
 from agent.errors import ToolError
 
 T = TypeVar("T")
@@ -25,6 +28,19 @@ def contained() -> Iterator[None]:
         if isinstance(error, Exception | asyncio.CancelledError):
             raise
         raise _as_tool_error(error) from error
+
+
+async def call_back(
+    function: Callable[..., Any], *arguments: object, may_block: bool = False
+) -> Any:
+    """Call a user's function, plain or async. It raises only an Exception or CancelledError.
+
+    A plain function that `may_block` runs in a thread.
+    """
+    call = partial(contained()(function), *arguments)
+    in_thread = may_block and not inspect.iscoroutinefunction(function)
+    result = await threads.run(call) if in_thread else call()
+    return await start_contained(result) if inspect.isawaitable(result) else result
 
 
 def start_contained(work: Awaitable[T]) -> "asyncio.Task[T]":

@@ -3,37 +3,37 @@
 import asyncio
 import inspect
 from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from agent import threads
 from agent.state.clean import Cleaner, as_text
-from agent.tools.containment import contained, describe, start_contained
+from agent.tools.containment import call_back, contained, describe
 
 # Calls that were cancelled, and whose threads or processes may run on for ever.
 cut_off: set[object] = set()
 
 
 async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
-    """Raises only an Exception or CancelledError, whatever the function raises."""
+    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
+    returned: Future[None] = Future()
 
     def call() -> object:
-        with contained():
+        try:
             return function(**arguments)
+        finally:
+            returned.set_result(None)
 
-    thread = None if inspect.iscoroutinefunction(function) else threads.start(call)
     try:
-        result = await asyncio.wrap_future(thread) if thread else call()
-        return await start_contained(result) if inspect.isawaitable(result) else result
+        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
-            running = thread if thread and not thread.done() else None
-            cut_off.add(running)  # of an async tool, there is no telling when they have ended
-            if running:
-                running.add_done_callback(cut_off.discard)
+            # Of an async tool, there is no telling when they have ended.
+            cut_off.add(None if returned.done() else returned)
+            returned.add_done_callback(cut_off.discard)
         raise
 
 

@@ -1,6 +1,5 @@
 """A worker's runs: open one agent, run it until it has to wait, and contain what goes wrong."""
 
-import inspect
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,8 +27,7 @@ from agent.stopping import StopRequest
 from agent.store.backoff import read_backoff, write_backoff
 from agent.store.catalog import user_of
 from agent.store.layout import Home
-from agent.tools.containment import describe, start_contained
-from agent.tools.invoke import invoke
+from agent.tools.containment import call_back, describe
 from agent.workers.quarantine import Quarantine
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
@@ -69,7 +67,7 @@ class Runner:
         home, quarantine = Home(self.dir, id), self._quarantine
         self.running.add(stop := StopRequest(lambda: quarantine.is_waited_for or others_wait()))
         try:
-            backoff = await threads.run_io(partial(read_backoff, home))
+            backoff = await threads.run_to_end(partial(read_backoff, home))
             crashes = 0 if backoff.holds(datetime.now(UTC)) else backoff.crashes
             async with quarantine.admitted(crashes, stop):
                 return not self.signals and await self._run(home, stop)
@@ -109,8 +107,8 @@ class Runner:
     def _observe(self, id: str, own: Observer | None, event: Event) -> object:
         async def pass_on(text: str) -> None:
             await self.notice(f"{id}: {text}")
-            if own and inspect.isawaitable(result := own(event)):
-                await result
+            if own:
+                await call_back(own, event)
 
         return pass_on(text) if (text := worker_notice_in(event)) else own and own(event)
 
@@ -118,7 +116,7 @@ class Runner:
         if not self.per_agent:
             return self.keywords
         user = await threads.run(partial(self._user_of, home))
-        own = await invoke(partial(self.per_agent, home.id, user), {})
+        own = await call_back(self.per_agent, home.id, user, may_block=True)
         if not isinstance(own, Mapping):
             raise UsageError("per_agent must return a dict of the keywords of Agent.")
         if refused := [name for name in _NOT_PER_AGENT if name in own]:
@@ -156,7 +154,7 @@ def _backed_off(home: Home, outcome: Outcome) -> Outcome:
 
 async def _call(callback: Callable[[Any], object] | None, value: object) -> None:
     try:
-        if callback and inspect.isawaitable(result := callback(value)):
-            await start_contained(result)
-    except (Exception, SystemExit):
+        if callback:
+            await call_back(callback, value)
+    except Exception:
         _LOGGER.warning("callback_failed", exc_info=True)

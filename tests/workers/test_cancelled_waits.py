@@ -29,8 +29,8 @@ def test_a_cancellation_outlasts_two_results_in_a_row():
     results, cancelled = [], threading.Event()
 
     async def work():
-        results.append(await threads.run_then_cancel(cancelled.wait))
-        results.append(await threads.run_then_cancel(lambda: "second"))
+        results.append(await threads.run_to_end(cancelled.wait, keep_result=True))
+        results.append(await threads.run_to_end(lambda: "second", keep_result=True))
         await asyncio.sleep(1)
 
     async def main():

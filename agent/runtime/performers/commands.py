@@ -14,7 +14,7 @@ from agent.runtime.decisions.endings import after_job, is_check
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.waiter import NotReadyError, OutOfTimeError, Waiter
+from agent.runtime.waiter import NotReadyError, Waiter
 from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.attempt import Job
@@ -23,7 +23,7 @@ from agent.state.clean import one_line
 from agent.state.exits import Exit
 from agent.state.model import Call
 from agent.state.task import Task
-from agent.stopping import GRACE_SECONDS, Interrupted
+from agent.stopping import GRACE_SECONDS, Interrupted, OutOfTimeError
 from agent.tools.outputs import Outputs
 
 RESULT_BYTES = 2000  # of the end of the output, for a task's result

@@ -57,7 +57,7 @@ class Protection:
             return
         self._is_deferred = False
         # A cancellation must not lose the result of the call that came before.
-        files, scripts = await threads.run_then_cancel(self._read)
+        files, scripts = await threads.run_to_end(self._read, keep_result=True)
         watched = self._log.state.watched
         if changed := _differences(watched.protected, grouped(files)):
             changed = watched.changed | changed
@@ -69,7 +69,9 @@ class Protection:
     async def scan_scripts(self, task: Task) -> None:
         """After a file tool, which refuses to write a protected file."""
         if self._scripts:
-            self._record_scripts(await threads.run_then_cancel(self._script_digests), task.id)
+            self._record_scripts(
+                await threads.run_to_end(self._script_digests, keep_result=True), task.id
+            )
 
     async def check_code(self, asked: CheckCode) -> Record:
         async with self._checking_code:  # the members of a sweep share the first one's search

@@ -40,7 +40,7 @@ async def record_reply(
 
     is_large = any(len(call.arguments) > LARGEST_ARGUMENTS // 2 for call in reply.calls)
     needs_a_file = is_large or len(reply.text) > outputs.limit
-    text, calls = await threads.run_then_cancel(bounded) if needs_a_file else bounded()
+    text, calls = await threads.run_to_end(bounded, keep_result=True) if needs_a_file else bounded()
     if len(calls) > MOST_CALLS:
         what = (
             f"only the first {MOST_CALLS} calls of a reply run, and the last "
