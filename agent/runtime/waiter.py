@@ -13,7 +13,8 @@ from agent.runtime.event_log import EventLog
 from agent.state.durations import format_time
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
-from agent.stopping import OutOfTimeError, StopRequest
+from agent.stopping import OutOfTimeError as OutOfTimeError
+from agent.stopping import StopRequest
 
 POLL_SECONDS = 0.2  # between two looks at the inbox
 
