@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 from agent import Agent
-from agent.cli.printing.progress import ENDING_TOOLS, call_line
 from agent.cli.printing.prompt import answer_on
 from agent.cli.printing.terminal import Terminal
 from agent.cli.printing.text import command, keywords_for, print_json
@@ -22,7 +21,7 @@ from agent.errors import Pause, UsageError
 from agent.state import events as ev
 from agent.state.clean import one_line, printable
 from agent.state.durations import format_duration
-from agent.state.notices import notice_in
+from agent.state.notices import describe, notice_in
 from agent.state.words import counted
 
 AGENTS_NAMED = 5
@@ -137,24 +136,18 @@ class Chat:
         return Pause(error.reason, "\n".join([*lines, "Then send the same line again."]))
 
     def _on_event(self, event: ev.Event) -> None:
-        match event:
-            case ev.Replied(message=message):
-                for call in (one for one in message.calls if one.name not in ENDING_TOOLS):
-                    self._end_line()
-                    self._errors.say((f"  {call_line(call.name, call.arguments)}", "dim"))
-            case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
-                self._announce(f"  {one_line(content, 300)}")
-            case ev.CutOff(what=what, repeating=True):
-                self._announce(f"  {what} was cut off; running it again.")
-            case _ if notice := notice_in(event):
-                self._announce(notice)
+        if isinstance(event, ev.Replied | ev.CallFinished | ev.CutOff):
+            for remark in describe(event):
+                self._announce(f"  {remark.brief}", remark.style)
+        elif notice := notice_in(event):
+            self._announce(notice)
 
     def _greet(self, known: dict[str, Any]) -> None:
         user, unfinished = known["user"], known["unfinished"]
         model = f"{known['provider']}, {known['model']}"
         if known["provider"] == "mock":
             model = "mock, which is no language model and only quotes what it remembers"
-        self._errors.say(("Provider  ", "bold"), f"{model} ({known['why']})")
+        self._errors.field("Provider", f"{model} ({known['why']})")
         if known["recent"]:
             away = format_duration(time.time() - known["recent"][-1]["at"].timestamp())
             self._out.say(f"Hello again, {user}. We last spoke {away} ago.")
@@ -182,10 +175,10 @@ class Chat:
                 (f"{more} shows all {len(unfinished)}; --resume ID continues one.", "dim")
             )
 
-    def _announce(self, text: str) -> None:
+    def _announce(self, text: str, style: str = "yellow") -> None:
         if self._held is None:
             self._end_line()
-            self._errors.say((text, "yellow"))
+            self._errors.say((text, style))
         else:
             self._held.append(text)
 

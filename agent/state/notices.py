@@ -1,11 +1,83 @@
-"""The events that a person should see, as text."""
+"""An event as text: the one wording for a run's progress, a chat, a worker and a transcript."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from agent.state import events as ev
-from agent.state.clean import one_line
+from agent.state.background import handle_of
+from agent.state.clean import as_text, one_line
+from agent.state.words import counted, some_of
+
+_ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is shown instead
+
+
+class Remark(NamedTuple):
+    text: str
+    style: str = ""  # on a terminal
+    longest: int | None = 300  # None if it is never cut
+
+    @property
+    def brief(self) -> str:
+        return one_line(self.text, self.longest) if self.longest else self.text
+
+
+def describe(event: ev.Event) -> Iterator[Remark]:
+    """Say what happened, without naming the event's task. Routine events yield nothing."""
+    match event:
+        case ev.Replied(message=message):
+            for call in message.calls:
+                if call.name not in _ENDING_TOOLS:
+                    yield Remark(call_line(call.name, call.arguments), "dim")
+        case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
+            yield Remark(content, "yellow")
+        case ev.CallFinished(name=name, images=images) if images:
+            yield Remark(f"{name} returned {counted(len(images), 'image')}.", "dim")
+        case ev.CutOff(what=what, repeating=True):
+            yield Remark(f"{what} was cut off; running it again.", "yellow", None)
+        case ev.JobStarted(job=job):
+            yield Remark(f"$ {job.command}", "dim", 200)
+        case ev.JobClaimed(native_id=native_id) if native_id:
+            yield Remark(f"Submitted as job {native_id}.", "dim")
+        case ev.BackgroundStarted(job=job):
+            yield Remark(f"In the background as {handle_of(job)}.", "dim")
+        case ev.BackgroundClosed(note=note) if note:
+            yield Remark(note, "yellow", 600)
+        case ev.Notified(text=text):
+            yield Remark(f"Message from the model: {text}", "bold yellow", None)
+        case ev.Checked(command=command, passed=True):
+            yield Remark(f"The check `{one_line(command, 80)}` passed.", "dim")
+        case ev.Checked(command=command, output=output):
+            yield Remark(f"The check `{one_line(command, 80)}` failed: {output}", "yellow")
+        case ev.Compacted(dropped=count):
+            yield Remark(f"Compacted {count} messages to make room.", "dim")
+        case ev.Masked(results=results):
+            yield Remark(f"Masked {counted(len(results), 'old result')} in the prompt.", "dim")
+        case ev.TaskStarted(dropped=names) if names:
+            yield Remark(f"Removed what the last attempt added: {some_of(names, 10)}", "yellow")
+        case ev.TaskRetried(result=result):
+            yield Remark(f"Failed, and will be retried: {result}", "yellow")
+        case ev.Swept(items=items, withdrawn=keys):
+            yield Remark(f"Listed {counted(len(items), 'item')}.", "dim")
+            if keys:
+                text = f"Withdrew the findings of changed items: {some_of(keys, 10)}"
+                yield Remark(text, "yellow", None)
+        case ev.TaskEdited() | ev.TaskSkipped() | ev.Redone() | ev.FindingForgotten():
+            yield Remark(event.account, "yellow", 600)
+        case ev.Planned(tasks=tasks):
+            yield Remark(f"Planned {counted(len(tasks), 'task')}.")
+        case ev.TasksReopened(task_ids=names, revised=False):
+            yield Remark(f"Retrying what failed: {some_of(names, 10)}", "yellow", None)
+        case ev.CycleEnded(fault=fault, doubts=doubts):
+            colour = "red" if fault else "yellow" if doubts else "green"
+            yield Remark(" ".join(("The cycle has ended.", *doubts, fault)).strip(), colour, None)
+        case ev.Told(text=text):
+            yield Remark(f"Told: {text}", "bold")
+        case ev.Untold(text=text):
+            yield Remark(f"Withdrawn: {text}", "bold")
 
 
 def notice_in(event: ev.Event) -> str:
-    """A warning or a remark, or the empty string."""
+    """Return the warning that is shown even where no progress is, or the empty string."""
     match event:
         case ev.Notice(text=note) | ev.Repaired(note=note) | ev.QuirksLearnt(note=note):
             return note
@@ -15,14 +87,15 @@ def notice_in(event: ev.Event) -> str:
 
 
 def worker_notice_in(event: ev.Event) -> str:
-    """A worker shows no progress, so it also passes on repeats and the model's messages."""
-    match event:
-        case ev.Notified(text=text):
-            return f"Message from the model: {text}"
-        case ev.CutOff(what=what, repeating=True):
-            return f"{what} was cut off; running it again."
-        case ev.CallFinished(outcome="unknown", name=name):
-            return f"{name} was cut off: outcome unknown."
-        case ev.RunStarted(changes=changes):
-            return one_line(" ".join(changes), 1000)
+    """Return what a worker, which shows no progress, says of an event, or the empty string."""
+    if isinstance(event, ev.RunStarted):
+        return one_line(" ".join(event.changes), 1000)
+    if isinstance(event, ev.CallFinished) and event.outcome == "unknown":
+        return f"{event.name} was cut off: outcome unknown."
+    if isinstance(event, ev.Notified | ev.CutOff):
+        return " ".join(remark.brief for remark in describe(event))
     return notice_in(event)
+
+
+def call_line(name: str, arguments: dict[str, Any]) -> str:
+    return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 from agent.errors import no_such_task
 from agent.state import events as ev
-from agent.state.background import handle_of
 from agent.state.clean import as_text
 from agent.state.model import Request
-from agent.state.words import counted
+from agent.state.notices import describe
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -44,9 +43,8 @@ def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
     for event in events:
         if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
             fate = "Reset" if task_id in event.reset else "Removed"
-            yield Entry(
-                task_id, event.at, "runner", f"{fate} by {event.author}. {event.reason}".strip()
-            )
+            text = f"{fate} by {event.author}. {event.reason}".strip()
+            yield Entry(task_id, event.at, "runner", text)
         elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
             yield entry
 
@@ -66,27 +64,18 @@ class Transcriber:
                 calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
                 return Entry(message.task_id, event.at, "assistant", message.content, calls)
             case ev.CallFinished():
-                images = (f"[image {name}]" for name in event.images)
-                return Entry(
-                    event.task_id,
-                    event.at,
-                    "tool",
-                    "\n".join((event.content, *images)),
-                    step=event.call_id,
-                )
+                text = "\n".join((event.content, *(f"[image {name}]" for name in event.images)))
+                return Entry(event.task_id, event.at, "tool", text, step=event.call_id)
             case ev.Looked():
                 return Entry(None, event.at, "tool", event.content)
             case ev.BackgroundStarted(job=job):
                 self._starters[job.name] = event.task_id
-                text = f"In the background as {handle_of(job)}."
-                return Entry(event.task_id, event.at, "runner", text)
-            case ev.BackgroundClosed(names=names, note=note):
+                return _by_the_runner(event.task_id, event)
+            case ev.BackgroundClosed(names=names):
                 starters = [self._starters.pop(name) for name in names if name in self._starters]
-                return Entry(starters[0], event.at, "runner", note) if note and starters else None
+                return _by_the_runner(starters[0], event) if starters else None
             case ev.TaskEdited(task=task):
-                return Entry(task.id, event.at, "runner", event.account)
-            case ev.TaskSkipped() | ev.FindingForgotten():
-                return Entry(event.task_id, event.at, "runner", event.account)
+                return _by_the_runner(task.id, event)
             case ev.ApprovalAsked(request=request):
                 self._askers[request.number] = request
                 return Entry(request.task_id, event.at, "runner", request.question)
@@ -96,31 +85,24 @@ class Transcriber:
                 if request.kind == "question" and event.approved:
                     answer = event.reason or "Yes."
                 return Entry(request.task_id, event.at, "user", answer)
-            case ev.TaskEvent() | ev.Masked() if remark := _remark(event):
-                return Entry(event.task_id, event.at, "runner", remark)
+            case ev.TaskEvent() | ev.TaskSkipped() | ev.Masked():
+                return _by_the_runner(event.task_id, event)
         return None
 
 
-def _remark(event: ev.TaskEvent | ev.Masked) -> str | None:
+def _by_the_runner(task_id: str | None, event: ev.Event) -> Entry | None:
+    """Describe an event. A transcript also has routine events, and the output of each check."""
     match event:
         case ev.TaskStarted():
-            return "Started."
-        case ev.Swept(items=items):
-            return f"Listed {counted(len(items), 'item')}."
-        case ev.JobStarted(job=job):
-            return f"$ {job.command}"
-        case ev.JobClaimed(native_id=native_id) if native_id:
-            return f"Submitted as job {native_id}."
-        case ev.Notified(text=text):
-            return f"Message for the user: {text}"
-        case ev.Masked(results=results):
-            return f"Masked {counted(len(results), 'old result')} in the prompt."
-        case ev.Checked(passed=passed, output=output):
-            return f"The check {'passed' if passed else 'failed'}. {output}".strip()
-        case ev.CutOff(what=what) | ev.CallAbandoned(name=what, began=True):
-            return f"{what} was cut off."
-        case ev.TaskRetried(result=result):
-            return f"Failed, and will be retried: {result}"
+            text = "Started."
         case ev.TaskFinished(status=status, result=result):
-            return f"{status.capitalize()}: {result}"
-    return None
+            text = f"{status.capitalize()}: {result}"
+        case ev.Notified(text=message):
+            text = f"Message for the user: {message}"
+        case ev.Checked(passed=passed, output=output):
+            text = f"The check {'passed' if passed else 'failed'}. {output}".strip()
+        case ev.CutOff(what=what, repeating=False) | ev.CallAbandoned(name=what, began=True):
+            text = f"{what} was cut off."
+        case _:
+            text = "\n".join(remark.text for remark in describe(event))
+    return Entry(task_id, event.at, "runner", text) if text else None

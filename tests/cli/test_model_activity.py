@@ -47,7 +47,7 @@ def test_a_background_command_is_shown_from_start_to_end(lab, server):
     server.will(call("run_command", command=f"expr 40 + 2; {HELD}", background=True))
     server.will(call("check_command", wait=3600), done())
     terminal = lab.terminal(*lab.one_task(), "--yes")
-    terminal.expect("in the background as job-1")
+    terminal.expect("In the background as job-1")
     terminal.expect_exact("  | job-1: 42")
     terminal.expect("waiting for job-1: expr")
     text = lab.cli("--show", "a").out

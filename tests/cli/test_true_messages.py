@@ -124,7 +124,7 @@ def test_list_counts_stale_tasks(lab):
 def test_show_tells_a_queued_job_from_a_running_one(lab, slurm):
     held = {"run": HELD, "resources": {"options": {"begin": "now+1hour"}}}
     running = lab.start("--id", "a", "--plan", lab.plan(held), "--executor", "slurm")
-    until(lambda: "submitted as job" in running.err)
+    until(lambda: "Submitted as job" in running.err)
     assert "A command is queued" in lab.cli("--show").out
     slurm("scontrol", "update", f"job={slurm.jobs('pending')[0]}", "StartTime=now")
     until(lab.ledger)

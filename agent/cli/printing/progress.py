@@ -15,15 +15,13 @@ from agent.cli.printing.stale import show_stale
 from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal, print_warning
 from agent.cli.printing.text import hanging
 from agent.state import events as ev
-from agent.state.background import handle_of
-from agent.state.clean import as_text, one_line, shorten
+from agent.state.clean import one_line, shorten
 from agent.state.context_files import AGENTS_FILE
-from agent.state.notices import notice_in
+from agent.state.notices import call_line, describe, notice_in
 from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
-ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is printed instead
 
 Task = dict[str, Any]
 
@@ -50,18 +48,17 @@ class ProgressPrinter:
     def __call__(self, event: ev.Event) -> None:
         if note := notice_in(event):
             self._say((note, "yellow"))
-        if isinstance(event, ev.Revision):
-            return self._say((f"  {one_line(event.account, 600)}", "yellow"))
-        if not (now := self._progress()):
-            return None
-        name = event.message.task_id if isinstance(event, ev.Replied) else None
-        task = now.task(getattr(event, "task_id", name) or "")
-        if task is None:
-            self._agent_event(event, now)
-        elif task["parent"] and not _is_always_shown(event):
-            self._member_event(event, now, task, task["parent"])
-        else:
-            self._task_event(event, now, task)
+        elif isinstance(event, ev.Revision):  # its text names the task
+            self._describe(event, "  ")
+        elif now := self._progress():
+            subject = event.message if isinstance(event, ev.Replied) else event
+            task = now.task(getattr(subject, "task_id", None) or "")
+            if task is None:
+                self._agent_event(event, now)
+            elif not task["parent"] or _is_always_shown(event):
+                self._task_event(event, now, task)
+            elif isinstance(event, ev.TaskFinished | ev.TaskRetried):
+                self._member_ended(event, now, task)
 
     def live(self, command_output: Callable[[], list[Output]]) -> AbstractContextManager[None]:
         return self._status.shown(command_output)
@@ -89,6 +86,10 @@ class ProgressPrinter:
     def _say(self, *parts: Part) -> None:
         self._terminal.say(*parts) if self._held is None else self._held.append(parts)
 
+    def _describe(self, event: ev.Event, lead: Part) -> None:
+        for remark in describe(event):
+            self._say(lead, (hanging(remark.brief), remark.style))
+
     def _agent_event(self, event: ev.Event, now: Progress) -> None:
         match event:
             case ev.RunStarted():
@@ -97,15 +98,6 @@ class ProgressPrinter:
                 self._planner_calls = {c.id: call_line(c.name, c.arguments) for c in message.calls}
             case ev.Looked(call_id=call_id, name=name):
                 self._say((f"Before planning: {self._planner_calls.get(call_id, name)}", "dim"))
-            case ev.BackgroundClosed(note=note) if note:
-                self._say((f"  {one_line(note, 600)}", "yellow"))
-            case ev.Planned(tasks=tasks):
-                self._say(f"Planned {counted(len(tasks), 'task')}.")
-            case ev.TasksReopened(task_ids=names, revised=False):
-                self._say((f"Retrying what failed: {some_of(names, 10)}", "yellow"))
-            case ev.CycleEnded(fault=fault, doubts=doubts):
-                colour = "red" if fault else "yellow" if doubts else "green"
-                self._say((" ".join(("The cycle has ended.", *doubts, fault)).strip(), colour))
             case ev.CycleStarted(late=late):
                 self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
@@ -117,102 +109,41 @@ class ProgressPrinter:
                 self._say(
                     f"  {one_line(event.subject or event.question, 100)}: ", (answer[:300], "bold")
                 )
-            case ev.Untold(text=text):
-                self._say(("Withdrawn: ", "bold"), one_line(text, 300))
-            case ev.Told(text=text):
-                self._say(("Told: ", "bold"), one_line(text, 300))
+            case _:
+                self._describe(event, "  " if isinstance(event, ev.BackgroundClosed) else "")
 
     def _task_event(self, event: ev.Event, now: Progress, task: Task) -> None:
         is_alone = now.parallel == 1 and not task["parent"]
         lead = ("  " if is_alone else f"  {one_line(task['id'], 40)}: ", "dim")
         match event:
-            case ev.TaskStarted(dropped=dropped):
+            case ev.TaskStarted():
                 self._heading(now, task, "")
-                if dropped:
-                    text = f"Removed what the last attempt added: {some_of(dropped, 10)}"
-                    self._say(lead, (text, "yellow"))
-            case ev.Swept(items=items, withdrawn=withdrawn):
-                self._say(lead, (f"{counted(len(items), 'item')}", "dim"))
-                if withdrawn:
-                    text = f"Withdrew the findings of changed items: {some_of(withdrawn, 10)}"
-                    self._say(lead, (text, "yellow"))
             case ev.TaskFinished(status=status, result=result):
                 shown = hanging(shorten(result, 600))
                 colour = STATUS_COLOURS.get(status, "red")
                 self._say(lead, (status, colour), f": {shown}" if shown else "")
-            case ev.TaskRetried(result=result):
-                self._say(lead, ("failed, and will be retried: ", "yellow"), one_line(result, 300))
-            case ev.Replied(message=message):
-                for call in message.calls:
-                    if call.name not in ENDING_TOOLS:
-                        self._say(lead, (call_line(call.name, call.arguments), "dim"))
-            case ev.JobStarted(job=job):
-                self._say(lead, (f"$ {one_line(job.command, 200)}", "dim"))
-            case ev.JobClaimed(native_id=native_id) if native_id:
-                self._say(lead, (f"submitted as job {native_id}", "dim"))
-            case ev.BackgroundStarted(job=job):
-                self._say(lead, (f"in the background as {handle_of(job)}", "dim"))
-            case ev.Notified(text=text):
-                self._say(lead, ("Message from the model: ", "bold yellow"), hanging(text))
-            case ev.CallFinished(outcome="ok", name=name, images=images) if images:
-                self._say(lead, (f"{name} returned {counted(len(images), 'image')}.", "dim"))
-            case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
-                self._say(lead, (one_line(content, 300), "yellow"))
-            case ev.CutOff(what=what, repeating=True):
-                self._say(lead, (f"{what} was cut off; running it again.", "yellow"))
-            case ev.Checked(command=command, passed=passed, output=output):
-                verdict = "passed" if passed else f"failed: {one_line(output, 200)}"
-                text = f"check `{one_line(command, 80)}` {verdict}"
-                self._say(lead, (text, "dim" if passed else "yellow"))
-            case ev.Compacted(dropped=dropped):
-                self._say(lead, (f"Compacted {dropped} messages to make room.", "dim"))
-            case ev.Masked(results=results):
-                text = f"Masked {counted(len(results), 'old result')} in the prompt."
-                self._say(lead, (text, "dim"))
             case ev.CallAbandoned(name=name, began=True) if self._is_following:
                 self._say(lead, (f"{name} was cut off.", "yellow"))
+        self._describe(event, lead)
 
-    def _member_event(self, event: ev.Event, now: Progress, task: Task, sweep: str) -> None:
-        if not isinstance(event, ev.TaskFinished | ev.TaskRetried):
-            return
+    def _member_ended(
+        self, event: ev.TaskFinished | ev.TaskRetried, now: Progress, task: Task
+    ) -> None:
+        sweep = task["parent"]
         if isinstance(event, ev.TaskRetried) or event.status == "failed":
             self._failures[sweep] += 1
             if self._failures[sweep] <= MOST_FAILURES:
                 self._task_event(event, now, task)
         if time.monotonic() - self._tallied_at >= TALLY_SECONDS:
             self._tallied_at = time.monotonic()
-            counts = tally(now.counts(sweep))
-            self._say((f"  {sweep}: {counts}", "dim"))
+            self._say((f"  {sweep}: {tally(now.counts(sweep))}", "dim"))
 
     def _banner(self, event: ev.RunStarted, now: Progress) -> None:
-        connection, model = event.connection, f"none ({event.why})"
-        if connection:
-            self.provider, self.asked_for_mock = connection.provider, bool(event.options.mock)
-            named = (
-                "" if self.provider == "mock" else f", {connection.model} at {connection.base_url}"
-            )
-            model = f"{self.provider}{named} ({event.why})"
+        if event.connection:
+            self.provider, self.asked_for_mock = event.connection.provider, bool(event.options.mock)
         tasks = now.tasks()
-        done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
-        if any(task["parent"] for task in tasks):
-            done += ", with the items of sweeps"
-        for label, value in (
-            ("Agent", now.id),
-            ("Goal", one_line(now.goal, 300)),
-            ("Progress", done),
-            ("Provider", model),
-        ):
+        for label, value in _banner_fields(event, now, tasks):
             self._terminal.field(label, value)
-        if event.options.workspace != os.path.realpath(os.curdir):
-            self._terminal.field("Works in", event.options.workspace)
-        if connection and (context := _context_in(event)):
-            self._terminal.field("Context", context)
-        for label, value in _safeguards(event):
-            self._terminal.field(label, value)
-        for limit in now.limits:
-            if connection or limit.flag == "--max-jobs":
-                most, used = limit.format(limit.most), limit.format(limit.used)
-                self._terminal.field("Limit", f"{most} ({limit.flag}); {used} used")
         for change in event.changes:
             self._say((change, "yellow"))
         if not now.finished:  # or the run ends at once, and says it then
@@ -231,25 +162,45 @@ def print_notice(event: ev.Event) -> None:
         print_warning(note)
 
 
-def call_line(name: str, arguments: dict[str, Any]) -> str:
-    return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"
+def _is_always_shown(event: ev.Event) -> bool:
+    """Nothing is repeated silently, and no message is lost, however large the sweep."""
+    if isinstance(event, ev.CallFinished):
+        return event.outcome == "unknown"
+    return isinstance(event, ev.Notified | ev.CutOff | ev.CallAbandoned)
 
 
-def _safeguards(event: ev.RunStarted) -> Iterator[tuple[str, str]]:
-    options = event.options
+def _banner_fields(
+    event: ev.RunStarted, now: Progress, tasks: list[Task]
+) -> Iterator[tuple[str, str]]:
+    options, connection = event.options, event.connection
+    yield "Agent", now.id
+    yield "Goal", one_line(now.goal, 300)
+    done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
+    has_members = any(task["parent"] for task in tasks)
+    yield "Progress", f"{done}, with the items of sweeps" if has_members else done
+    provider = connection.provider if connection else "none"
+    if connection and provider != "mock":
+        provider += f", {connection.model} at {connection.base_url}"
+    yield "Provider", f"{provider} ({event.why})"
+    if options.workspace != os.path.realpath(os.curdir):
+        yield "Works in", options.workspace
+    if connection and (context := _context_in(event)):
+        yield "Context", context
     if options.has_sandbox:
         writable = ", ".join(("the workspace", *options.writable))
-        limits = f"{'with the' if options.network else 'no'} network; writes to {writable}"
-        yield (
-            "Sandbox",
-            limits if options.sandbox else f"{limits}; for the model's commands and checks",
-        )
+        rules = f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        scope = "" if options.sandbox else "; for the model's commands and checks"
+        yield "Sandbox", rules + scope
     if options.edit:
         yield "To edit", some_of(options.edit, 10)
     if options.protect:
         yield "Protected", some_of(options.protect, 10)
     if not options.history:
         yield "History", "off, so changes to files cannot be undone"
+    for limit in now.limits:
+        if connection or limit.flag == "--max-jobs":
+            most, used = limit.format(limit.most), limit.format(limit.used)
+            yield "Limit", f"{most} ({limit.flag}); {used} used"
 
 
 def _context_in(event: ev.RunStarted) -> str:
@@ -257,12 +208,3 @@ def _context_in(event: ev.RunStarted) -> str:
     added = files.instructions and f"{AGENTS_FILE} added to the instructions"
     listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
     return "; ".join(filter(None, (added, listed)))
-
-
-def _is_always_shown(event: ev.Event) -> bool:
-    """Nothing is repeated silently, and no message is lost, however large the sweep."""
-    if isinstance(event, ev.Notified):
-        return True
-    if isinstance(event, ev.CallFinished):
-        return event.outcome == "unknown"
-    return isinstance(event, ev.CutOff) or (isinstance(event, ev.CallAbandoned) and event.began)

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any, TextIO
 
@@ -41,7 +42,7 @@ class Stream(io.RawIOBase):
 
     @property
     def has_lost_reader(self) -> bool:
-        gone = (errno.EPIPE, errno.ECONNRESET, *[errno.EIO] * self._was_terminal)
+        gone = (errno.EIO,) if self._was_terminal else (errno.EPIPE, errno.ECONNRESET)
         return self.error is not None and self.error.errno in gone
 
     def write(self, data: Any) -> int:
@@ -132,9 +133,18 @@ class ProgressStream(Stream):
             self._dropped_bytes += len(data)
             return
         was_idle = not self._backlog
+        if was_idle and not (data := self._write_without_waiting(data)):
+            return
         self._append(data)
         if was_idle:  # this keeps the order with what child processes write
             self._changed.wait_for(lambda: not self._backlog, 0.2)
+
+    def _write_without_waiting(self, data: bytes) -> bytes:
+        """Return what is left for the thread. A hand-off to it costs more than the write does."""
+        if hasattr(os, "RWF_NOWAIT"):
+            with suppress(OSError):  # the pipe is full, or it is a terminal, which lacks this flag
+                return data[os.pwritev(self._descriptor, [data], -1, os.RWF_NOWAIT) :]
+        return data
 
     def _caught_up(self) -> None:
         if count := self._dropped_bytes:
