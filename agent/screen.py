@@ -71,7 +71,8 @@ class Screen:
         *drawn, last = self._without_backspaces(row).split(b"\r")
         frames = list(filter(bytes.strip, drawn))
         is_open = bool(last.strip())  # the next block may add to it
-        frames += [last] * is_open
+        if is_open:
+            frames.append(last)
         wordings = b"\r".join(frames).translate(None, _NOT_WORDING).split(b"\r") if frames else []
         places = sorted(dict(zip(wordings, count())).values())
         kept = [frames[place] for place in (places[-1:] if len(places) > MOST_WORDINGS else places)]

@@ -135,7 +135,7 @@ class Memory:
                 if not dry_run:
                     turn.save(datetime.now(UTC))
                     turn.discard()
-        return gone + (self._store.would_forget(text) if dry_run else self._store.forget(text))
+        return gone + self._store.forget(text, dry_run=dry_run)
 
     aadd = in_thread(add)
     asearch = in_thread(search)

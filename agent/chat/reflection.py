@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from agent.llm.interface import Prompt, Reply
 from agent.llm.schema_calls import loads_reply
 from agent.memory.briefing import turn_line
-from agent.memory.history import Fact, Summary, Turn
+from agent.memory.history import ChatSummary, Fact, Turn
 from agent.memory.notes import Notes
 from agent.search.words import spaced, statements
 from agent.state.clean import shorten
@@ -83,10 +83,10 @@ def ask_for_summary(notes: Notes, room: int) -> Prompt | None:
     return Prompt("summary", SUMMARISE, [_user_message(text)])
 
 
-def summary_in(reply: Reply, now: datetime) -> Summary:
+def summary_in(reply: Reply, now: datetime) -> ChatSummary:
     if reply.cut_off or not 0 < len(reply.text.strip()) <= LONGEST_SUMMARY:
         raise ValueError("it was empty, cut off or too long")
-    return Summary(at=now, text=reply.text.strip())
+    return ChatSummary(at=now, text=reply.text.strip())
 
 
 def _user_message(text: str) -> Message:

@@ -24,16 +24,16 @@ def speaker_of(turn: Turn, user: str) -> str:
 
 
 def for_an_agent(
-    store: UserStore, goal: str, room: int, url: str, reranker: Reranker | None
+    store: UserStore, goal: str, budget: int, url: str, reranker: Reranker | None
 ) -> list[str]:
     """The facts, and what the user has said about the goal. Without facts, their latest words."""
     notes = store.notes()
     may_send = notes.may_send(url)
     notes = notes.only(may_send)
-    facts = fitting(map(fact_line, reversed(notes.facts)), room * 2 // 3)[::-1]
+    facts = fitting(map(fact_line, reversed(notes.facts)), budget * 2 // 3)[::-1]
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
     found = Search(store, reranker, goal, 3, statements_only=True).best()
     hits = (hit for hit in found if may_send(hit.text))
     turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}
-    return [*facts, *sorted(fitting(lines, room - sum(map(len, facts))), key=lines.__getitem__)]
+    return [*facts, *sorted(fitting(lines, budget - sum(map(len, facts))), key=lines.__getitem__)]

@@ -11,9 +11,9 @@ from agent.memory.history import (
     ASSISTANT,
     HEADER,
     TOOLS,
+    ChatSummary,
     Fact,
-    History,
-    Summary,
+    HistoryFile,
     Turn,
     decode,
     encode,
@@ -39,7 +39,7 @@ class Forgetting:
         if self._phrase.isspace():
             raise UsageError(f"{self.text!r} has no word in it to forget.")
 
-    def remains(self, history: History, notes: Notes) -> Iterator[bytes]:
+    def remains(self, history: HistoryFile, notes: Notes) -> Iterator[bytes]:
         """The history without the text. Superseded facts go too, or one could become current."""
         yield HEADER
         unanswered = deque[bool](maxlen=2)  # whether each mentions it; two chats can interleave
@@ -68,7 +68,7 @@ class Forgetting:
                 elif unanswered:
                     unanswered.popleft()
                 was_a_reply = is_reply
-            elif isinstance(record, Summary) and summary and record.at == summary.at:
+            elif isinstance(record, ChatSummary) and summary and record.at == summary.at:
                 yield from self._rest_of(summary, "summary")  # the turns after it are not in it
                 summary = None
         yield from map(encode, filter(self._keeps, notes.facts))
@@ -90,7 +90,7 @@ class Forgetting:
             self.gone.append(Gone(fact.at, "fact", f"{fact.key}: {fact.value}"))
         return not goes
 
-    def _rest_of(self, record: Turn | Summary, source: str) -> Iterator[bytes]:
+    def _rest_of(self, record: Turn | ChatSummary, source: str) -> Iterator[bytes]:
         if not self.mentions(record.text):
             yield encode(record)
             return

@@ -45,18 +45,20 @@ class Fact(Frozen):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Summary(Frozen):
+class ChatSummary(Frozen):
     type: Literal["summary"] = "summary"
     at: datetime
     text: str
 
 
-Record = Turn | Fact | Summary
-_RECORD: TypeAdapter[Record] = TypeAdapter(Annotated[Record, Field(discriminator="type")])
+MemoryRecord = Turn | Fact | ChatSummary
+_RECORD: TypeAdapter[MemoryRecord] = TypeAdapter(
+    Annotated[MemoryRecord, Field(discriminator="type")]
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Place(Frozen):
+class Bookmark(Frozen):
     """How far a derived file has read. The checksum detects a change to the history."""
 
     offset: NonNegativeInt = 0
@@ -70,35 +72,35 @@ def check_length(text: object) -> None:
         raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
 
 
-def encode(record: Record) -> bytes:
+def encode(record: MemoryRecord) -> bytes:
     return record.model_dump_json().encode() + b"\n"
 
 
-def decode(line: bytes) -> Record | None:
+def decode(line: bytes) -> MemoryRecord | None:
     try:
         return _RECORD.validate_json(line.removeprefix(codecs.BOM_UTF8))
     except ValidationError:
         return None
 
 
-class History:
+class HistoryFile:
     def __init__(self, path: Path, disk: Disk, announce: Callable[[str], object]) -> None:
         self.path, self._disk, self._announce = path, disk, announce
 
     @property
-    def end(self) -> Place:
+    def end(self) -> Bookmark:
         size = self.path.stat().st_size if self.path.exists() else 0
-        return Place(offset=size, crc=zlib.crc32(self._before(size)))
+        return Bookmark(offset=size, crc=zlib.crc32(self._before(size)))
 
-    def reaches(self, place: Place) -> bool:
+    def reaches(self, place: Bookmark) -> bool:
         return zlib.crc32(self._before(place.offset)) == place.crc
 
-    def append(self, records: Iterable[Record]) -> None:
+    def append(self, records: Iterable[MemoryRecord]) -> None:
         data = b"".join(map(encode, records))
         if not (size := self.end.offset):
             return self._disk.replace(self.path, [HEADER, data])
-        torn = not self._before(size).endswith(b"\n")
-        return self._disk.append(self.path, b"\n" * torn + data)
+        is_torn = not self._before(size).endswith(b"\n")
+        return self._disk.append(self.path, b"\n" + data if is_torn else data)
 
     def lines(self, offset: int = 0) -> Iterator[tuple[int, bytes]]:
         if not self.path.exists():
@@ -110,7 +112,7 @@ class History:
                     yield offset, line
                 offset += len(line)
 
-    def records(self, offset: int = 0) -> Iterator[tuple[int, Record]]:
+    def records(self, offset: int = 0) -> Iterator[tuple[int, MemoryRecord]]:
         unreadable = []
         for start, line in self.lines(offset):
             if record := decode(line):

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import NonNegativeInt
 
 from agent.fs import Disk
-from agent.memory.history import Fact, Place, Record, Summary, Turn
+from agent.memory.history import Bookmark, ChatSummary, Fact, MemoryRecord, Turn
 from agent.state.base import FORMAT_VERSION, Frozen
 
 RECENT_TURNS = 24
@@ -21,7 +21,7 @@ MOST_FACTS = 50  # past this the oldest goes, and search still finds its sentenc
 class Notes(Frozen):
     format_version: int = FORMAT_VERSION
     facts: tuple[Fact, ...] = ()
-    summary: Summary | None = None
+    summary: ChatSummary | None = None
     recent: tuple[Turn, ...] = ()
     turns: NonNegativeInt = 0
     unsummarised: NonNegativeInt = 0
@@ -29,10 +29,10 @@ class Notes(Frozen):
     # By a provider's URL, digests of the texts that its content filter refuses.
     withheld: dict[str, tuple[str, ...]] = field(default_factory=dict)
     requests_made: NonNegativeInt = 0  # for approvals, in turns that have ended
-    history: Place = field(default_factory=Place)
+    history: Bookmark = field(default_factory=Bookmark)
 
     @property
-    def learnt(self) -> tuple[Record, ...]:
+    def learnt(self) -> tuple[MemoryRecord, ...]:
         return (*self.facts, self.summary) if self.summary else self.facts
 
     @property
@@ -50,7 +50,7 @@ class Notes(Frozen):
         digests = dict.fromkeys((*self.withheld.get(url, ()), *map(_digest, texts)))
         return replace(self, withheld=self.withheld | {url: tuple(digests)})
 
-    def withheld_among(self, records: Iterable[Record]) -> dict[str, tuple[str, ...]]:
+    def withheld_among(self, records: Iterable[MemoryRecord]) -> dict[str, tuple[str, ...]]:
         """`withheld`, without a trace of any text that is not in these records."""
         listed = {digest for digests in self.withheld.values() for digest in digests}
         left = listed and listed.intersection(_digest(record.text) for record in records)
@@ -66,7 +66,7 @@ class Notes(Frozen):
             recent=tuple(turn for turn in self.recent if keeps(turn.text)),
         )
 
-    def after(self, records: Iterable[Record]) -> "Notes":
+    def after(self, records: Iterable[MemoryRecord]) -> "Notes":
         facts, recent = {fact.key: fact for fact in self.facts}, list(self.recent)
         summary, unsummarised = self.summary, self.unsummarised
         turns = self.turns

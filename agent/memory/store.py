@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from agent.errors import explain
 from agent.fs import Disk
 from agent.lock import Lock
 from agent.memory.forgetting import Forgetting, Gone
-from agent.memory.history import Fact, History, Record, Turn, decode
+from agent.memory.history import Fact, HistoryFile, MemoryRecord, Turn, decode
 from agent.memory.names import TURNS_FOLDER, user_folder
 from agent.memory.notes import Notes, read_notes
 from agent.memory.turn_index import Hit, TurnIndex, open_index
@@ -40,13 +40,13 @@ class UserStore:
     ) -> None:
         self.user, self.folder = user, user_folder(dir, user)
         self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
-        self._history = History(self.folder / "history.jsonl", disk, self._announce)
+        self._history = HistoryFile(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
         self._keep_from_git = cache(lambda: keep_from_git(dir, Path.cwd(), None, self._announce))
         self._damaged = self.folder / "damaged"
         self._intent, self._next = self.folder / "forgetting.json", self.folder / "next.jsonl"
 
-    def add(self, record: Record) -> None:
+    def add(self, record: MemoryRecord) -> None:
         with self._locked():
             before = self._history.end.offset
             if not before:
@@ -64,8 +64,7 @@ class UserStore:
         self.learn([clean], lambda notes: bool(notes.turns) and clean not in notes.recent)
 
     def set_fact(self, key: str, value: str, at: datetime) -> None:
-        with self._locked():
-            known = {spaced(fact.key): fact.key for fact in self._current().facts}
+        known = {spaced(fact.key): fact.key for fact in self.notes().facts}
         self.add(Fact(at=at, key=known.get(spaced(key), key), value=value, corrected=True))
 
     def export(self) -> dict[str, Any]:
@@ -86,7 +85,7 @@ class UserStore:
             "damaged": [data.decode(errors="replace") for data in (*damaged, *copies)],
         }
 
-    def learn(self, records: Sequence[Record], still_holds: Callable[[Notes], bool]) -> None:
+    def learn(self, records: Sequence[MemoryRecord], still_holds: Callable[[Notes], bool]) -> None:
         """Add what was derived from earlier notes, unless its source has been forgotten since."""
         if not self.folder.exists():
             return
@@ -119,30 +118,24 @@ class UserStore:
         if not self.folder.exists():
             return []
         with self._locked():
-            return self._with_index(
-                lambda index: index.search(
-                    query, k, statements_only=statements_only, context=context
-                )
-            )
+            search = partial(TurnIndex.search, statements_only=statements_only, context=context)
+            return self._with_index(lambda index: search(index, query, k))
 
-    def would_forget(self, text: str | None) -> list[Gone]:
+    def forget(self, text: str | None, *, dry_run: bool) -> list[Gone]:
         forgetting = Forgetting(text)
-        if self.folder.exists():
-            with self._locked():
+        if not self.folder.exists():
+            return []
+        with self._locked():
+            if dry_run:
                 list(forgetting.remains(self._history, self._current()))
                 forgetting.copies(self._damaged)
-        return forgetting.gone
-
-    def forget(self, text: str | None) -> list[Gone]:
-        forgetting = Forgetting(text)
-        if self.folder.exists():
-            with self._locked():
-                intent = {"format_version": FORMAT_VERSION, "text": text}
-                self._disk.replace(self._intent, [json.dumps(intent).encode()])
-                self._finish_forgetting(forgetting)
-            for folder in (self.folder / TURNS_FOLDER, self.folder):
-                with suppress(OSError):
-                    folder.rmdir()  # if nothing is left
+                return forgetting.gone
+            intent = {"format_version": FORMAT_VERSION, "text": text}
+            self._disk.replace(self._intent, [json.dumps(intent).encode()])
+            self._finish_forgetting(forgetting)
+        for folder in (self.folder / TURNS_FOLDER, self.folder):
+            with suppress(OSError):
+                folder.rmdir()  # if nothing is left
         return forgetting.gone
 
     @contextmanager
@@ -233,7 +226,7 @@ class UserStore:
             if forgetting is None:
                 return
             self._disk.replace(self._next, forgetting.remains(self._history, self._current()))
-        remains = History(self._next, self._disk, lambda _: None)
+        remains = HistoryFile(self._next, self._disk, lambda _: None)
         notes = replace(
             Notes().after(record for _, record in remains.records()), history=remains.end
         )

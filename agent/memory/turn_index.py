@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.memory import dates, ranking
-from agent.memory.history import ASSISTANT, TOOLS, USER, History, Place, Turn
+from agent.memory.history import ASSISTANT, TOOLS, USER, Bookmark, HistoryFile, Turn
 from agent.memory.ranking import BLOCK, SESSION_TURNS, Row
 from agent.search.english import TIME_WORDS
 from agent.search.index import Term, WordIndex
@@ -45,7 +45,7 @@ class StaleIndexError(sqlite3.DatabaseError):
 
 
 @contextmanager
-def open_index(path: Path, history: History) -> Iterator["TurnIndex"]:
+def open_index(path: Path, history: HistoryFile) -> Iterator["TurnIndex"]:
     path.touch(0o600)
     with closing(sqlite3.connect(f"{path.as_uri()}?nolock=1", uri=True)) as db:
         db.executescript(f"PRAGMA synchronous=NORMAL; BEGIN; {_TABLES}")
@@ -59,11 +59,11 @@ class TurnIndex:
     _number: int  # of the last turn
     _time: float
 
-    def __init__(self, db: sqlite3.Connection, history: History) -> None:
+    def __init__(self, db: sqlite3.Connection, history: HistoryFile) -> None:
         self._db, self._history, self._words = db, history, WordIndex(db)
         covered = db.execute("SELECT * FROM covered").fetchone() or (VERSION, 0, 0, 0, -1, 0)
         version, offset, crc, self._total, self._number, self._time = covered
-        if version != VERSION or not history.reaches(Place(offset=offset, crc=crc)):
+        if version != VERSION or not history.reaches(Bookmark(offset=offset, crc=crc)):
             raise StaleIndexError
         if (end := history.end).offset > offset:
             turns = ((at, one) for at, one in history.records(offset) if isinstance(one, Turn))

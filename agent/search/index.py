@@ -94,7 +94,7 @@ def excerpt(text: str, query: str, size: int) -> str:
     parts = list(sentences(text))
     best = best_matches((part[0] for part in parts), query, 1)
     start = min(parts[best[0]].start(), len(text) - size + 1) if best else 0
-    return "…" * bool(start) + text[start : start + size]
+    return ("…" if start else "") + text[start : start + size]
 
 
 def _longest(asked: Sequence[str]) -> list[str]:

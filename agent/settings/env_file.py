@@ -133,7 +133,7 @@ def _parse(path: Path, text: str) -> EnvFile:
     is_the_users = path == Path(os.path.realpath(config_file().parent), ".env")
     lines: dict[str, Line] = {}
     values: dict[str, str] = {}
-    known, faults, room = ChainMap(values, os.environ), [], 2 * LARGEST_FILE
+    known, faults, budget = ChainMap(values, os.environ), [], 2 * LARGEST_FILE
     for entry in parse_stream(io.StringIO(text)):
         source = entry.original.string
         number = entry.original.line + source[: len(source) - len(source.lstrip())].count("\n")
@@ -143,7 +143,7 @@ def _parse(path: Path, text: str) -> EnvFile:
             is_literal = source.partition("=")[2].lstrip().startswith("'")
             parts: list[Atom] = [Literal(written)] if is_literal else [*parse_variables(written)]
             pieces = [part.resolve(known) for part in parts]
-            if (room := room - sum(map(len, pieces))) < 0:
+            if (budget := budget - sum(map(len, pieces))) < 0:
                 faults.append(f"{path}, line {number}: the values are over the limit of 2 MB.")
                 break
             used = {part.name: lines.get(part.name) for part in parts if isinstance(part, Variable)}

@@ -12,12 +12,12 @@ def sections(*parts: str | None) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def fitting(lines: Iterable[str], room: int, more: str | None = None) -> list[str]:
+def fitting(lines: Iterable[str], budget: int, more: str | None = None) -> list[str]:
     """The first lines, as many as fit; then `more`, if any were left out."""
     kept: list[str] = []
     for line in lines:
-        room -= len(line) + 1
-        if room < 0:
+        budget -= len(line) + 1
+        if budget < 0:
             return [*kept, more] if more else kept
         kept.append(line)
     return kept

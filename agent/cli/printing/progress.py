@@ -178,7 +178,7 @@ def _banner_fields(
     done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
     has_members = any(task["parent"] for task in tasks)
     yield "Progress", f"{done}, with the items of sweeps" if has_members else done
-    provider = connection.provider if connection else "none"
+    provider: str = connection.provider if connection else "none"
     if connection and provider != "mock":
         provider += f", {connection.model} at {connection.base_url}"
     yield "Provider", f"{provider} ({event.why})"
