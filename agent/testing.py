@@ -52,9 +52,6 @@ class ScriptedModel(Model):
     async def traits(self) -> Traits:
         return Traits(100_000)
 
-    async def close(self) -> None:
-        pass
-
 
 def _unscripted(prompt: Prompt, next_text: str) -> str | None:
     """None if the next reply of the script is to be given."""

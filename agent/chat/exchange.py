@@ -1,19 +1,21 @@
-"""The requests for one turn. Each opens with the memory, less what a content filter refuses."""
+"""The requests for one turn. Each opens with the memory, unless a content filter refuses that."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
 
-from agent.chat.filtering import refused_among
 from agent.chat.model import ChatModel
 from agent.chat.text_stream import TextStream
 from agent.errors import Pause
 from agent.llm.context import Context, size_of
-from agent.llm.interface import ContextOverflowError, Prompt, PromptFilteredError, Reply, Traits
+from agent.llm.interface import ContextOverflowError, Prompt, PromptFilteredError, Reply, StalePromptError, Traits
 from agent.memory.history import Turn
-from agent.prompt.chat import Recalled, ask_for_reply, with_opening
-from agent.state.clean import one_line
+from agent.prompt.chat import Recalled, ask_for_reply
 
-MOST_OVERFLOWS = 4
+MOST_TRIES = 5
+WITHOUT_MEMORY = (
+    "A content filter refused the request; asking again without the user's memory, which is "
+    "unchanged. --memory shows it, and --forget TEXT removes a part."
+)
 
 
 @dataclass
@@ -31,12 +33,14 @@ class Exchange:
 
     async def reply(self) -> str:
         context = self.model.context
-        for _ in range(MOST_OVERFLOWS):
+        for _ in range(MOST_TRIES):
             prompt = self._opening(context.room)
             try:
                 return (await self.ask(prompt)).text
             except ContextOverflowError as overflow:
                 context.overflowed(size_of(prompt), overflow.window)
+            except StalePromptError:
+                continue
         raise Pause("model", "The message does not fit the model's context.")
 
     def opening(self, window: int) -> Prompt:
@@ -46,17 +50,13 @@ class Exchange:
     async def ask(self, prompt: Prompt) -> Reply:
         if prompt.purpose == "summary":
             return await self.model.ask(prompt)
-        on_text = self.stream.add if self.stream else None
-        while True:
-            if self.stream:
-                self.stream.begin()
-            try:
-                reply = await self.model.ask(replace(prompt, on_text=on_text))
-                break
-            except PromptFilteredError as error:
-                before = self._opening(self.room)
-                await self._leave_out_refused(error)
-                prompt = with_opening(prompt, before, self._opening(self.room))
+        if self.stream:
+            self.stream.begin()
+            prompt = replace(prompt, on_text=self.stream.add)
+        try:
+            reply = await self.model.ask(prompt)
+        except PromptFilteredError as error:
+            raise await self._after_refusal(error) from None
         if reply.filtered:
             await self.withhold([self.turn.text])  # or the model would answer it with the next turn
             raise Pause(
@@ -73,41 +73,21 @@ class Exchange:
     async def traits(self) -> Traits:
         return self.model.traits
 
-    async def close(self) -> None:
-        """The model stays open for the next turn."""
-
-    def _opening(self, room: int, known: Recalled | None = None) -> Prompt:
+    def _opening(self, room: int) -> Prompt:
         if len(self.turn.text) > room // 2 and room != self.room:
             self.announce("The model sees only the start of that message; all of it is saved.")
         self.room = room
-        return ask_for_reply(self.turn, known or self.known, self.instructions, room)
+        return ask_for_reply(self.turn, self.known, self.instructions, room)
 
-    async def _leave_out_refused(self, error: PromptFilteredError) -> None:
-        """Such text stays in the memory, and out of this and later prompts."""
-        if not self.known.texts or await self._is_refused(()):
-            await self.withhold([self.turn.text])
-            raise Pause(
-                "model",
-                f"A content filter refused that message ({error.said}). It is saved, and "
-                "left out of later prompts to this provider.",
-            ) from None
-        self.announce("A content filter refused something remembered; finding out what.")
-        refused = await refused_among(self.known.texts, self._is_refused)
-        await self.withhold(refused)
-        for text in refused:
-            self.announce(
-                f"Still saved, but left out of prompts to this provider: {one_line(text, 200)}"
-            )
-        if not refused:
-            self.announce(
-                "No single part is refused, so this reply is made without the memory. "
-                "--memory shows it, and --forget TEXT removes a part."
-            )
-        self.known = self.known.without(refused or self.known.texts)
-
-    async def _is_refused(self, texts: Sequence[str]) -> bool:
-        try:
-            await self.model.ask(self._opening(self.room, self.known.only(texts.__contains__)))
-        except PromptFilteredError:
-            return True
-        return False
+    async def _after_refusal(self, error: PromptFilteredError) -> Exception:
+        """Leave the memory out. If the turn is refused even so, keep it out of later prompts."""
+        if (without_memory := self.known.only(lambda _: False)) != self.known:
+            self.known = without_memory
+            self.announce(WITHOUT_MEMORY)
+            return StalePromptError()
+        await self.withhold([self.turn.text])
+        return Pause(
+            "model",
+            f"A content filter refused that message ({error.said}). It is saved, and "
+            "left out of later prompts to this provider.",
+        )

@@ -76,20 +76,14 @@ _ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistr
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
 
 
-class NetworkError(Exception):
-    """No complete response came. `unreachable` means that no connection was made."""
-
-    def __init__(self, detail: str, *, unreachable: bool) -> None:
-        super().__init__(detail)
-        self.unreachable = unreachable
-
-
 class StatusError(Exception):
     def __init__(self, status: int, text: str, headers: Mapping[str, str]) -> None:
         self.status, self.text, self.headers = status, text, headers
 
 
 class TransientError(Exception):
+    """A failure that may pass. `unreachable` means that no connection was made."""
+
     def __init__(
         self, detail: str, retry_after: float = 0, *, unreachable: bool = False, status: int = 0
     ) -> None:

@@ -1,148 +1,151 @@
-"""HTTP requests to a model server. Import this and build a `Pool` in a thread: both are slow."""
+"""Requests through OpenAI's SDK. Import this and build a `Client` in a thread: both are slow."""
 
 import asyncio
-import json
-import ssl
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
-from functools import lru_cache
-from http.cookiejar import CookieJar, DefaultCookiePolicy
-from typing import Any, cast
-from weakref import WeakSet
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 import anyio
 import httpx2
+import openai
+from pydantic_core import to_json
 
 from agent.errors import Pause, UsageError
-from agent.llm.failures import NetworkError, StatusError
+from agent.llm.failures import StatusError, TransientError
+from agent.llm.interface import Json
+from agent.llm.providers import Choice
 from agent.network import Network
-from agent.network.transport import ProxyLoginError, Transport
+from agent.network.transport import ProxyLoginError, Transport, tls_context
 
-MOST_IDLE, IDLE_SECONDS = 20, 5
-MOST_REDIRECTS = 20
-# httpx2 lets the last two through from a TLS stream.
-NETWORK_ERRORS = (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream)
-NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
-_parsed = lru_cache(64)(httpx2.URL)
+IDLE_SECONDS = 5
+MOST_IDLE = 20
+TIMEOUT = httpx2.Timeout(None, connect=15)  # the caller limits the time of the whole request
+_NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
-class Pool:
-    """Connections that agents on one event loop share. It holds no key, header or cookie."""
+class Pool(Transport):
+    """Connections that the agents on one event loop share. It holds no key, header or cookie."""
 
     def __init__(self, network: Network) -> None:
         anyio.run(anyio.sleep, 0)  # imports anyio's asyncio backend here, and not on the loop
         limits = httpx2.Limits(
             max_connections=None, max_keepalive_connections=MOST_IDLE, keepalive_expiry=IDLE_SECONDS
         )
-        self.client = httpx2.AsyncClient(
-            transport=Transport(network, limits),
-            cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
-            timeout=httpx2.Timeout(None, connect=15),
-        )
-        self.sockets: WeakSet[Any] = WeakSet()
+        super().__init__(network, limits)
+        self._users: set[Client] = set()
         self._requests = 0
-        self._cleanup: asyncio.TimerHandle | asyncio.Task[None] | None = None
+        self._expiry: asyncio.TimerHandle | None = None
+        self._closing: asyncio.Future[object] | None = None
 
-    def __enter__(self) -> None:
-        """Entered for each request: httpx2 closes expired connections only during a request."""
+    @contextmanager
+    def used_by(self, client: "Client") -> Iterator[None]:
+        """Close the connections after an idle time, which httpx2 does only during a request."""
+        self._users.add(client)
         self._requests += 1
-        if isinstance(self._cleanup, asyncio.TimerHandle):
-            self._cleanup.cancel()
+        if self._expiry:
+            self._expiry.cancel()
+        try:
+            yield
+        finally:
+            self._requests -= 1
+            if not self._requests:
+                self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
 
-    def __exit__(self, *_: object) -> None:
-        self._requests -= 1
-        if not self._requests and not self.client.is_closed:
-            self._cleanup = asyncio.get_running_loop().call_later(IDLE_SECONDS + 0.1, self._expire)
-
-    async def close(self) -> None:
-        if self._cleanup:
-            self._cleanup.cancel()
-        await self.client.aclose()
+    async def release(self, client: "Client") -> None:
+        self._users.discard(client)
+        if self._expiry and not self._users:
+            self._expiry.cancel()
+            await self.aclose()
 
     def _expire(self) -> None:
-        expired, self.sockets = list(self.sockets), WeakSet()
-        self._cleanup = asyncio.create_task(_close_all(expired))
+        # The routes are taken now, so that a request that begins meanwhile gets new ones.
+        self._closing = asyncio.gather(*(route.aclose() for route in self.take_routes()))
 
 
-async def _close_all(sockets: list[Any]) -> None:
-    for socket in sockets:
-        with suppress(OSError):
-            await socket.aclose()
+_pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()
+_finding_a_pool = threading.Lock()
+
+
+def _pool_for(network: Network, loop: asyncio.AbstractEventLoop) -> Pool:
+    with _finding_a_pool:
+        key = (loop, network, tls_context(network.certificates))
+        pool = _pools[key] = _pools.get(key) or Pool(network)
+        return pool
+
+
+class _WithGivenHeaders(openai.AsyncOpenAI):
+    """The SDK would send OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS anywhere."""
+
+    given_headers: dict[str, str]
+
+    @property
+    def default_headers(self) -> dict[str, str | openai.Omit]:
+        json = "application/json"
+        return {"accept": json, "content-type": json, "user-agent": "stayer", **self.given_headers}
 
 
 class Client:
-    """One agent's headers and cookies, over a shared pool.
+    """One agent's key, headers and cookies, over a shared pool.
 
-    Raises NetworkError or StatusError, or Pause for a proxy that a person must put right.
+    Raises StatusError or TransientError, or Pause for a proxy that a person must put right.
     """
 
-    def __init__(self, pool: Pool, headers: dict[str, str]) -> None:
-        self._pool, self._cookies = pool, httpx2.Cookies()
-        self._headers, self._given = pool.client.headers.copy(), headers
+    def __init__(self, choice: Choice, loop: asyncio.AbstractEventLoop) -> None:
+        self._base_url, self._pool = choice.connection.base_url, _pool_for(choice.network, loop)
+        self._openai = _WithGivenHeaders(
+            api_key="none",  # given one, it does not look in the environment
+            base_url=self._base_url,
+            http_client=httpx2.AsyncClient(transport=self._pool, follow_redirects=True),
+            timeout=TIMEOUT,
+            max_retries=0,
+        )
+        self._openai.given_headers = dict(choice.headers)
 
     def log_in(self, key: str) -> None:
-        self._headers["authorization"] = f"Bearer {key}"
-        self._headers.update(self._given)  # which may have another kind of login
+        self._openai.api_key = key
 
     async def get(self, url: str) -> bytes:
-        return await self._request(url, None)
+        with self._request():
+            return (await self._openai.get(url, cast_to=httpx2.Response)).content
 
-    async def post(self, url: str, body: bytes) -> bytes:
-        return await self._request(url, body)
+    async def post(self, url: str, body: Json) -> bytes:
+        with self._request():
+            response = await self._openai.post(url, cast_to=httpx2.Response, content=to_json(body))
+            return response.content
 
-    async def stream(self, url: str, body: bytes, on_event: Callable[[object], None]) -> None:
-        """Pass on the JSON of each server-sent event. ValueError for one that reports an error."""
-        await self._request(url, body, on_event)
+    async def stream(self, url: str, body: Json, on_event: Callable[[object], None]) -> None:
+        """Pass on the JSON of each server-sent event."""
+        with self._request():
+            events = await self._openai.post(
+                url,
+                cast_to=object,
+                content=to_json(body | {"stream": True}),
+                stream=True,
+                stream_cls=openai.AsyncStream[object],
+            )
+            async with events:
+                async for event in events:
+                    on_event(event)
 
-    async def _request(
-        self, url: str, body: bytes | None, on_event: Callable[[object], None] | None = None
-    ) -> bytes:
-        method = "GET" if body is None else "POST"
-        request = httpx2.Request(method, _parsed(url), headers=self._headers, content=body)
-        if body is not None:
-            request.headers.setdefault("Content-Type", "application/json")
+    async def close(self) -> None:
+        await self._pool.release(self)
+
+    @contextmanager
+    def _request(self) -> Iterator[None]:
         try:
-            with self._pool:
-                async with aclosing(await self._send(request)) as response:
-                    if on_event and response.is_success:
-                        await _read_events(response, on_event)
-                        return b""
-                    content = await response.aread()
-        except ProxyLoginError as error:
-            raise Pause("login", str(error)) from None
+            with self._pool.used_by(self):
+                yield
+        except openai.APIStatusError as error:
+            response = error.response
+            raise StatusError(response.status_code, response.text, response.headers) from None
+        except openai.APIError as error:
+            raise self._network_failure(error.__cause__ or error) from None
         except UsageError as error:  # a redirect has led to a proxy that cannot be used
             raise Pause("model", str(error)) from None
-        except NETWORK_ERRORS as error:
-            raise NetworkError(str(error), unreachable=isinstance(error, NO_CONNECTION)) from None
-        if not response.is_success:
-            raise StatusError(response.status_code, response.text, response.headers)
-        return content
 
-    async def _send(self, request: httpx2.Request) -> httpx2.Response:
-        """Redirects are followed here, because the shared client keeps no cookies."""
-        for _ in range(MOST_REDIRECTS + 1):
-            if self._cookies:
-                self._cookies.set_cookie_header(request)
-            response = await self._pool.client.send(request, stream=True)
-            self._cookies.extract_cookies(response)
-            if socket := response.extensions.get("network_stream"):
-                self._pool.sockets.add(socket)
-            if response.next_request is None:
-                return response
-            request = response.next_request
-            await response.aclose()
-        raise httpx2.TooManyRedirects("Exceeded maximum allowed redirects.")
-
-
-async def _read_events(response: httpx2.Response, on_event: Callable[[object], None]) -> None:
-    response.headers["Content-Type"] = "text/event-stream"  # a gateway may mislabel it
-    source = aiter(httpx2.EventSource(response, max_event_size=None))
-    async with aclosing(cast(AsyncGenerator[httpx2.ServerSentEvent], source)) as events:
-        async for event in events:
-            if event.data.startswith("[DONE]"):
-                return
-            if event.data:
-                data = json.loads(event.data)
-                if isinstance(data, dict) and data.get("error"):
-                    raise ValueError("the stream reported an error")
-                on_event(data)
+    def _network_failure(self, cause: BaseException) -> Exception:
+        if isinstance(cause, ProxyLoginError):
+            return Pause("login", str(cause))
+        unreachable = isinstance(cause, _NO_CONNECTION)
+        return TransientError(f"{self._base_url}: {cause}", unreachable=unreachable)

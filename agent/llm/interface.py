@@ -66,6 +66,10 @@ class ContextOverflowError(Exception):
         self.window = window
 
 
+class StalePromptError(Exception):
+    """What the prompt was made from has changed, so it is to be made and sent again."""
+
+
 class ToolsRejectedError(Exception):
     """The server or model has no native tool calls."""
 
@@ -105,5 +109,3 @@ class LanguageModel(Protocol):
     async def ask(self, prompt: Prompt) -> Reply: ...
 
     async def traits(self) -> Traits: ...
-
-    async def close(self) -> None: ...

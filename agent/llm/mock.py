@@ -36,9 +36,6 @@ class MockModel:
     async def traits(self) -> Traits:
         return Traits(1_000_000)
 
-    async def close(self) -> None:
-        pass
-
 
 def _next_call(prompt: Prompt) -> RawCall:
     script = TASKS[prompt.task](prompt.goal)

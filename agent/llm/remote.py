@@ -9,14 +9,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from pydantic_core import to_json
-
 from agent import threads
 from agent.errors import Pause, UsageError
 from agent.llm import chat, messages, responses, schema_calls
 from agent.llm.failures import (
     MalformedReplyError,
-    NetworkError,
     RoleOrderError,
     SchemaRejectedError,
     StatusError,
@@ -26,7 +23,6 @@ from agent.llm.failures import (
 )
 from agent.llm.interface import Json, Prompt, Reply, Traits
 from agent.llm.key_command import fetch_key
-from agent.llm.pools import SharedPool
 from agent.llm.providers import Choice
 from agent.llm.retries import RetryPolicy
 from agent.llm.shared_backoff import SharedBackoffs
@@ -35,7 +31,7 @@ from agent.state.clean import Cleaner
 from agent.state.model import Message
 
 if TYPE_CHECKING:
-    from agent.llm.http_client import Client, Pool
+    from agent.llm.http_client import Client
 
 
 class RemoteModel:
@@ -56,9 +52,7 @@ class RemoteModel:
         self._takes_schemas = self._takes_user_after_tool = True
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         self._url = connection.base_url + self._wire.PATH
-        self._network = choice.network
         self._proxy = choice.network.proxies.for_url(self._url)
-        self._pool: SharedPool | None = None
         self._client: Client | None = None
         account = (connection.origin, choice.key, choice.key_command)
         self._backoff = None if backoffs is None else backoffs[account]
@@ -99,9 +93,9 @@ class RemoteModel:
         return await learn_traits(await self._connect(), self._connection)
 
     async def close(self) -> None:
-        pool, self._pool, self._client = self._pool, None, None
-        if pool:
-            await pool.release()
+        client, self._client = self._client, None
+        if client:
+            await client.close()
 
     async def _connect(self) -> "Client":
         async with self._connecting:  # one login serves all the tasks in flight
@@ -113,15 +107,12 @@ class RemoteModel:
             return self._client
 
     async def _new_client(self) -> "Client":
-        if fault := self._network.certificates.folder_fault():
+        if fault := self._choice.network.certificates.folder_fault():
             self._retries.announce(f"Warning: {fault}")
-        self._pool = self._pool or SharedPool.acquire(self._network)
         try:
-            pool = await self._pool.built()
+            return await threads.run(partial(_client, self._choice, asyncio.get_running_loop()))
         except UsageError as error:
             raise Pause("model", str(error)) from None
-        make = partial(_client, pool, self._choice)
-        return await threads.run(make) if self._wire is messages else make()
 
     def _body(self, prompt: Prompt) -> Json:
         """A setting that is an object, such as `text`, is merged with ours."""
@@ -145,10 +136,9 @@ class RemoteModel:
             events.append(event)
             on_text(self._cleaner.without_shapes().text(self._wire.text_in(event)))
 
-        with suppress(NetworkError, StatusError, TimeoutError, ValueError):
+        with suppress(TransientError, StatusError, TimeoutError, ValueError):
             async with asyncio.timeout(self._deadline):
-                streamed = body | {"stream": True} | self._wire.STREAMING
-                await client.stream(self._url, to_json(streamed), on_event)
+                await client.stream(self._url, body | self._wire.STREAMING, on_event)
         with suppress(ValueError, TypeError, RecursionError):
             reply = self._read(json.dumps(self._wire.assembled(events)), began)
             if reply.filtered and reply.output_tokens is None:
@@ -168,12 +158,9 @@ class RemoteModel:
         route = f" through {self._proxy}" if self._proxy else ""
         try:
             async with asyncio.timeout(self._deadline):  # a read timeout restarts with each byte
-                raw = await client.post(self._url, to_json(body))
+                raw = await client.post(self._url, body)
         except TimeoutError:
             raise TransientError(f"no reply within {self._deadline:g} s{route}") from None
-        except NetworkError as error:
-            cause = f"{self._connection.base_url}: {error}"
-            raise TransientError(cause, unreachable=error.unreachable) from None
         except StatusError as error:
             wait = retry_after(error.headers, self._retries.clock.now())
             failure = interpret(error.status, self._cleaner.text(error.text), wait, body, route)
@@ -190,15 +177,16 @@ class RemoteModel:
             raise interpret(200, detail, 0, body, route) from None
 
 
-def _client(pool: "Pool", choice: Choice) -> "Client":
-    from agent.llm.http_client import Client
-
-    connection, headers = choice.connection, {"accept": "application/json", "user-agent": "stayer"}
-    client = Client(pool, {**headers, **choice.headers})
-    if connection.provider == "anthropic":
+def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":
+    """An SDK is slow to import, so that is done only now."""
+    if choice.connection.provider == "anthropic":
         from agent.llm.anthropic_client import AnthropicClient
 
-        client = AnthropicClient(pool, connection.base_url, has_own_login=choice.has_own_login)
+        client: Client = AnthropicClient(choice, loop)
+    else:
+        from agent.llm import http_client
+
+        client = http_client.Client(choice, loop)
     client.log_in(choice.key or "none")
     return client
 

@@ -4,7 +4,9 @@ import random
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
+
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
 
 from agent.clock import Clock
 from agent.errors import Pause
@@ -38,32 +40,48 @@ class RetryPolicy:
     is_hard_limit: bool = False  # a Retry-After that ends after `seconds` is not waited for
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
-        began, tries = self.clock.now(), 0
-        while True:
-            try:
-                return await attempt()
-            except TransientError as failure:
-                tries += 1
-                if once or self._gives_up(failure, tries, began):
-                    raise OutageError(failure) from None
-                await self._back_off(failure, tries, began)
+        began = self.clock.now()
 
-    def _gives_up(self, failure: TransientError, tries: int, began: datetime) -> bool:
-        spent = (self.clock.now() - began).total_seconds()
+        def spent() -> float:
+            return (self.clock.now() - began).total_seconds()
+
+        retrying = AsyncRetrying(
+            retry=retry_if_exception_type(TransientError),
+            stop=lambda state: once or self._gives_up(state, spent()),
+            wait=lambda state: self._seconds_to_wait(state, spent()),
+            before_sleep=self._report,
+            sleep=self._sleep,
+            reraise=True,
+        )
+        try:
+            return await retrying(attempt)
+        except TransientError as failure:
+            raise OutageError(failure) from None
+
+    def _gives_up(self, state: RetryCallState, spent: float) -> bool:
+        failure = _failure(state)
         if self.is_hard_limit and spent + failure.retry_after >= self.seconds:
             return True
         # A server that has never answered is more likely a wrong address than an outage.
         if failure.unreachable and not self.has_answered():
-            return tries >= FIRST_CONTACT_TRIES
+            return state.attempt_number >= FIRST_CONTACT_TRIES
         return spent >= self.seconds
 
-    async def _back_off(self, failure: TransientError, tries: int, began: datetime) -> None:
-        seconds = seconds_to_wait(failure, tries)
-        if self.is_hard_limit:
-            seconds = min(seconds, self.seconds - (self.clock.now() - began).total_seconds())
-        due = self.clock.now() + timedelta(seconds=seconds)
+    def _seconds_to_wait(self, state: RetryCallState, spent: float) -> float:
+        seconds = seconds_to_wait(_failure(state), state.attempt_number)
+        return min(seconds, self.seconds - spent) if self.is_hard_limit else seconds
+
+    async def _report(self, state: RetryCallState) -> None:
+        failure, seconds = _failure(state), state.upcoming_sleep
         if failure.retry_after > SHORT_RETRY_AFTER and self.held_until:
-            await self.held_until(due)
+            await self.held_until(self.clock.now() + timedelta(seconds=seconds))
         self.announce(f"The provider failed ({failure}). Trying again in {seconds:.1f} s.")
+
+    async def _sleep(self, seconds: float) -> None:
+        due = self.clock.now() + timedelta(seconds=seconds)
         while (left := (due - self.clock.now()).total_seconds()) > 0:
             await self.clock.sleep_briefly(left)
+
+
+def _failure(state: RetryCallState) -> TransientError:
+    return cast(TransientError, state.outcome and state.outcome.exception())

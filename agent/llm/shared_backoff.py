@@ -52,13 +52,14 @@ class SharedBackoff:
             await asyncio.sleep(0.05)
 
     def _back_off(self, failure: TransientError, *, is_new: bool) -> None:
-        self._waits, self._failures = self._waits + is_new, self._failures + is_new
-        if is_new and self._failures == 1:
-            self._failing_since = time.time()
+        if is_new:
+            self._waits += 1
+            self._failures += 1
+            if self._failures == 1:
+                self._failing_since = time.time()
         # Each wait costs every agent a few records, so they grow with a long outage.
-        by_outage = min((time.time() - self._failing_since) / 10, LONGEST_WAIT) * bool(
-            self._failures
-        )
+        outage = time.time() - self._failing_since if self._failures else 0
+        by_outage = min(outage / 10, LONGEST_WAIT)
         seconds = max(seconds_to_wait(failure, max(self._failures, 1)), by_outage)
         self._until, self._successes = max(self._until, time.time() + seconds), 0
 

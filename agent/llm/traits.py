@@ -5,7 +5,7 @@ import json
 import re
 from typing import TYPE_CHECKING, Any
 
-from agent.llm.failures import AUTH_OUTAGE, NetworkError, StatusError
+from agent.llm.failures import AUTH_OUTAGE, StatusError, TransientError
 from agent.llm.interface import Traits
 from agent.llm.providers import ANTHROPIC_URL, is_openai_itself
 from agent.state.options import Connection
@@ -27,7 +27,7 @@ async def learn_traits(client: "Client", connection: Connection) -> Traits:
             return await _of_ollama(client, connection)
         async with asyncio.timeout(5):
             return await _from_model_list(client, connection)
-    except NetworkError:
+    except TransientError:
         return Traits(was_down=True)
     except StatusError as error:
         is_down = error.status in (502, 503, 504) or AUTH_OUTAGE.search(error.text)
@@ -42,7 +42,7 @@ async def _of_ollama(client: "Client", connection: Connection) -> Traits:
     async with asyncio.timeout(300):
         await client.get(f"{root}/api/ps")  # fails unless this is Ollama itself
         # Only a loaded model has a size, and a request with no prompt loads it.
-        await client.post(f"{root}/api/generate", json.dumps({"model": names[0]}).encode())
+        await client.post(f"{root}/api/generate", {"model": connection.model})
         loaded = json.loads(await client.get(f"{root}/api/ps"))
     model: Any = next((one for one in loaded["models"] if one["name"] in names), {})
     size = _SIZE.fullmatch(model.get("details", {}).get("parameter_size", ""))
@@ -59,7 +59,7 @@ async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | 
     """Asked first, since some versions drop an image in silence where the model has no vision."""
     try:
         async with asyncio.timeout(30):
-            shown = await client.post(f"{root}/api/show", json.dumps({"model": model}).encode())
+            shown = await client.post(f"{root}/api/show", {"model": model})
         return "vision" in json.loads(shown)["capabilities"]
     except (StatusError, TimeoutError, LookupError, TypeError, ValueError):
         return None

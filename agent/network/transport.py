@@ -26,8 +26,9 @@ class Transport(httpx2.AsyncBaseTransport):
 
     def __init__(self, network: Network, limits: httpx2.Limits | None = None) -> None:
         self._network, self._limits = network, limits or httpx2.Limits()
-        self._tls = _tls_context(network.certificates)
-        self._routes: dict[Proxy | None, httpx2.AsyncHTTPTransport] = {None: self._route(None)}
+        self._tls = tls_context(network.certificates)
+        self._route(None)  # imports httpcore2 here, and not on the loop
+        self._routes: dict[Proxy | None, httpx2.AsyncHTTPTransport] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         proxies = self._network.proxies
@@ -49,8 +50,13 @@ class Transport(httpx2.AsyncBaseTransport):
         return response
 
     async def aclose(self) -> None:
-        for route in list(self._routes.values()):
+        for route in self.take_routes():
             await route.aclose()
+
+    def take_routes(self) -> list[httpx2.AsyncHTTPTransport]:
+        """Hand over the open connections, to be closed. A later request opens new ones."""
+        routes, self._routes = self._routes, {}
+        return list(routes.values())
 
     def _route(self, proxy: Proxy | None) -> httpx2.AsyncHTTPTransport:
         through = None
@@ -75,7 +81,7 @@ class Transport(httpx2.AsyncBaseTransport):
         return type(error)(cause)
 
 
-def _tls_context(certificates: Certificates) -> ssl.SSLContext:
+def tls_context(certificates: Certificates) -> ssl.SSLContext:
     changed_at = None
     with suppress(OSError):
         changed_at = certificates.file and certificates.file.stat().st_mtime_ns

@@ -8,10 +8,10 @@ from datetime import datetime
 
 from agent.backends import Backends
 from agent.errors import Pause, UsageError
-from agent.llm.context import Context, size_of
-from agent.llm.interface import LanguageModel, Prompt, Reply, Traits
-from agent.llm.opening import open_model
-from agent.llm.prices import with_cost, with_prices
+from agent.llm.client import ModelClient
+from agent.llm.context import size_of
+from agent.llm.interface import Prompt, Reply
+from agent.llm.prices import with_prices
 from agent.llm.providers import MOCK, Choice, choose
 from agent.llm.retries import RetryPolicy
 from agent.runtime.decisions.replies import switch_to_schema
@@ -27,7 +27,9 @@ from agent.stopping import Interrupted
 SMALL_PARAMETERS, SMALL_WINDOW = 5e9, 16_000  # below either, a model gets the short prompt
 
 
-class ModelClient:
+class RunModel(ModelClient):
+    """The model of a run, which records what it learns about the server in the journal."""
+
     def __init__(
         self,
         log: EventLog,
@@ -37,11 +39,17 @@ class ModelClient:
         retry_seconds: float,
         backends: Backends,
     ) -> None:
-        self.context = Context()
+        retries = RetryPolicy(
+            retry_seconds,
+            waiter.clock,
+            announce=log.notice,
+            has_answered=lambda: log.state.quirks.answered,
+            held_until=self._store_retry_time,
+        )
+        options, deadline = log.state.options, settings.stayer_request_seconds
+        super().__init__(options, retries, log.cleaner, deadline, backends.model, backends.backoffs)
         self._log, self._waiter, self._choice, self._settings = log, waiter, choice, settings
-        self._retry_seconds, self._backends = retry_seconds, backends
-        self._model: LanguageModel | None = None
-        self._connecting, self._is_connected = asyncio.Lock(), False
+        self._connecting = asyncio.Lock()
         self._calls_under_way = 0
 
     @property
@@ -49,29 +57,35 @@ class ModelClient:
         state = self._log.state
         return state.quirks.small or calls_by_schema(state) or self.context.window < SMALL_WINDOW
 
-    async def connect(self) -> LanguageModel:
-        """On first use, since a run that needs no model should not pay for one."""
+    async def connect(self) -> None:
+        """Connect on first use, since a run that needs no model should not pay for one."""
         async with self._connecting:
-            if self._model is None:
+            if not self._chain:
                 await self._log.sync()
-                self._model = self._open()
-            if not self._is_connected:
-                self._adopt(await self._waiter.wait(self._model.traits()))
-        return self._model
+                self._open(self._choice or self._stored_choice())
+            if self.traits.was_down:
+                await self._waiter.wait(self._learn_traits())
+                self._record_traits()
 
     async def ask(self, prompt: Prompt) -> tuple[Reply, Usage]:
-        log, context, size = self._log, self.context, size_of(prompt)
+        log = self._log
         self._check_limits()
         while (due := log.state.quirks.not_before) and due > self._waiter.clock.now():
             await self._waiter.sleep_toward(due, "provider", "the provider")
-        model = await self.connect()
+        await self.connect()
         self._check_limits()  # other tasks may have spent in the meantime
         with self.unrecorded_call():
             await log.before_effect()
-            reply = await self._reply(model, replace(prompt, max_output=context.max_output), size)
-        context.answered(size, reply.input_tokens)
-        self._learn(prompt, reply, context.dropped_past(prompt, size, reply.input_tokens))
-        return reply, self._usage(1, size, reply)
+            self._waiter.stop.check()
+            try:
+                reply, usage = await self._waiter.wait(self._call(prompt))
+            except Interrupted:
+                may_be_billed = log.state.connection != MOCK and not log.state.quirks.not_before
+                if may_be_billed:
+                    log.record(ev.Spent(usage=self._usage(0, size_of(prompt), Reply())))
+                raise
+        self._learn(prompt, reply)
+        return reply, usage
 
     @contextmanager
     def unrecorded_call(self) -> Iterator[None]:
@@ -81,34 +95,6 @@ class ModelClient:
             yield
         finally:
             self._calls_under_way -= 1
-
-    async def close(self) -> None:
-        if self._model:
-            await self._model.close()
-
-    async def _reply(self, model: LanguageModel, prompt: Prompt, size: int) -> Reply:
-        self._waiter.stop.check()
-        try:
-            return await self._waiter.wait(model.ask(prompt))
-        except Interrupted:
-            state = self._log.state
-            if state.connection != MOCK and not state.quirks.not_before:  # it may be billed
-                self._log.record(ev.Spent(usage=self._usage(0, size, Reply())))
-            raise
-
-    def _open(self) -> LanguageModel:
-        log, choice = self._log, self._choice or self._stored_choice()
-        retries = RetryPolicy(
-            self._retry_seconds,
-            self._waiter.clock,
-            announce=log.notice,
-            has_answered=lambda: log.state.quirks.answered,
-            held_until=self._store_retry_time,
-        )
-        options, deadline = log.state.options, self._settings.stayer_request_seconds
-        return self._backends.model or open_model(
-            choice, options, retries, log.cleaner, deadline, backoffs=self._backends.backoffs
-        )
 
     def _stored_choice(self) -> Choice:
         """The run began with only commands left to do, and then a further goal came."""
@@ -133,12 +119,10 @@ class ModelClient:
         if self._waiter.no_wait:
             raise NotReadyError.until("provider", "the provider", time)
 
-    def _adopt(self, traits: Traits) -> None:
-        state, context = self._log.state, self.context
-        if (stated := state.options.context_tokens or traits.window) != context.stated:
-            context.stated, context.shrunk = stated, None
+    def _record_traits(self) -> None:
+        state, context, traits = self._log.state, self.context, self.traits
         # A learnt limit holds until the user or the server states another size.
-        if not stated or state.quirks.window_stated == self._stated_window():
+        if not context.stated or state.quirks.window_stated == self._stated_window():
             context.shrunk = context.shrunk or state.quirks.window
         told = replace(
             state.quirks,
@@ -149,13 +133,13 @@ class ModelClient:
             self._log.record(ev.QuirksLearnt(quirks=told))
         if traits.small and state.options.tool_calls == "auto":
             self._log.record(*switch_to_schema(self._log.state, "The model is small"))
-        self._is_connected = not traits.was_down
 
     def _stated_window(self) -> str:
         source = "--context-tokens" if self._log.state.options.context_tokens else "server"
         return f"{source} {self.context.stated}" if self.context.stated else ""
 
-    def _learn(self, prompt: Prompt, reply: Reply, dropped_past: int | None) -> None:
+    def _learn(self, prompt: Prompt, reply: Reply) -> None:
+        dropped_past = self.context.dropped_past(prompt, size_of(prompt), reply.input_tokens)
         quirks, window, note = self._log.state.quirks, self.context.shrunk, ""
         charged = quirks.charged or bool(reply.cost)
         learnt = replace(
@@ -177,10 +161,6 @@ class ModelClient:
             )
         if note or learnt != quirks:
             self._log.record(ev.QuirksLearnt(quirks=learnt, note=note))
-
-    def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
-        state, usage = self._log.state, self.context.usage(steps, size, reply)
-        return with_cost(usage, reply, reply.connection or state.connection or MOCK, state.options)
 
     def _check_limits(self) -> None:
         for limit in limits(self._log.state):

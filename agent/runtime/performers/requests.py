@@ -8,7 +8,7 @@ from agent.prompt.situation import is_context_whole
 from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
 from agent.runtime.event_log import EventLog
-from agent.runtime.performers.model import ModelClient
+from agent.runtime.performers.model import RunModel
 from agent.runtime.performers.reply_message import record_reply
 from agent.runtime.prompt_sources import PromptSources, StableParts
 from agent.state import directions
@@ -30,7 +30,7 @@ CONTEXT_SHORTENED = (
 @dataclass(frozen=True)
 class Requests:
     log: EventLog
-    model: ModelClient
+    model: RunModel
     sources: PromptSources
     outputs: Outputs
 
@@ -53,6 +53,8 @@ class Requests:
             answer = await self.model.ask(prompt)
         except llm.ContextOverflowError as overflow:
             return self._shrink(size_of(prompt), window, overflow)
+        except llm.StalePromptError:
+            return Record()
         except llm.ToolsRejectedError:
             return replies.after_rejected_tools(self.log.state)
         except llm.RefusedError as error:
