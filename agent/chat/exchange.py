@@ -7,7 +7,14 @@ from agent.chat.model import ChatModel
 from agent.chat.text_stream import TextStream
 from agent.errors import Pause
 from agent.llm.context import Context, size_of
-from agent.llm.interface import ContextOverflowError, Prompt, PromptFilteredError, Reply, StalePromptError, Traits
+from agent.llm.interface import (
+    ContextOverflowError,
+    Prompt,
+    PromptFilteredError,
+    Reply,
+    StalePromptError,
+    Traits,
+)
 from agent.memory.history import Turn
 from agent.prompt.chat import Recalled, ask_for_reply
 

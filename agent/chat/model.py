@@ -7,6 +7,7 @@ from agent import threads
 from agent.backends import Backends
 from agent.chat.shared import SharedByChats
 from agent.llm.client import ModelClient
+from agent.llm.context import size_of
 from agent.llm.interface import Prompt, PromptFilteredError, Reply
 from agent.llm.prices import with_prices
 from agent.llm.providers import Choice
@@ -51,7 +52,7 @@ class ChatModel(ModelClient):
         self._check_budget()
         if not self._chain:
             await self.connect()
-        reply, usage = await self._call(prompt)
+        reply, usage = await self._call(prompt, size_of(prompt))
         self._shared.usage += usage
         if reply.filtered and not reply.output_tokens:  # Gemini's way to refuse a prompt
             raise PromptFilteredError("no reply was begun")

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from functools import partial
 
-from agent.llm.context import Context, size_of
+from agent.llm.context import Context
 from agent.llm.interface import LanguageModel, Prompt, Reply, Traits
 from agent.llm.mock import MockModel
 from agent.llm.prices import with_cost
@@ -89,8 +89,8 @@ class ModelClient:
         if (stated := self._options.context_tokens or self.traits.window) != self.context.stated:
             self.context.stated, self.context.shrunk = stated, None
 
-    async def _call(self, prompt: Prompt) -> tuple[Reply, Usage]:
-        size, prompt = size_of(prompt), replace(prompt, max_output=self.context.max_output)
+    async def _call(self, prompt: Prompt, size: int) -> tuple[Reply, Usage]:
+        prompt = replace(prompt, max_output=self.context.max_output)
         members = self._for_summaries if prompt.purpose in ("summary", "facts") else self._chain
         if self._stand_in:  # a chat's turn, whose own client traces the call, or a test's model
             reply = await self._stand_in.ask(prompt)

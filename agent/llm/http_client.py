@@ -36,7 +36,7 @@ class Pool(Transport):
         self._users: set[Client] = set()
         self._requests = 0
         self._expiry: asyncio.TimerHandle | None = None
-        self._closing: asyncio.Future[object] | None = None
+        self._closing: asyncio.Future[list[None]] | None = None
 
     @contextmanager
     def used_by(self, client: "Client") -> Iterator[None]:

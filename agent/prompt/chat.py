@@ -37,12 +37,6 @@ class Recalled:
     found: Sequence[Quote]  # by the user's agents
     unfinished: Sequence[Quote]
 
-    @property
-    def texts(self) -> list[str]:
-        records = (*self.notes.learnt, *self.hits, *self.notes.recent)
-        quotes = map(_quote_text, (*self.found, *self.unfinished))
-        return list(dict.fromkeys((*quotes, *(record.text for record in records))))
-
     def only(self, keeps: Callable[[str], bool]) -> "Recalled":
         return Recalled(
             self.notes.only(keeps),
@@ -53,9 +47,6 @@ class Recalled:
 
     def with_recent(self, turns: Sequence[Turn]) -> "Recalled":
         return replace(self, notes=replace(self.notes, recent=(*self.notes.recent, *turns)))
-
-    def without(self, texts: Sequence[str]) -> "Recalled":
-        return self.only(lambda text: text not in texts)
 
 
 def _quote_text(quote: Quote) -> str:
@@ -99,15 +90,6 @@ def with_steps(opening: Prompt, steps: Sequence[Message], tools: Sequence[Json])
         )
     system = sections(opening.system, WITH_TOOLS)
     return Prompt("step", system, [*earlier, turn, *steps[1:]], tools, task=opening.task)
-
-
-def with_opening(prompt: Prompt, old: Prompt, new: Prompt) -> Prompt:
-    """The same request, with less of the memory."""
-    system = new.system + prompt.system.removeprefix(old.system)
-    summary = prompt.messages[len(old.messages) - 1].content.removeprefix(old.messages[-1].content)
-    turn = replace(new.messages[-1], content=new.messages[-1].content + summary)
-    steps = prompt.messages[len(old.messages) :]
-    return replace(prompt, system=system, messages=[*new.messages[:-1], turn, *steps])
 
 
 def _today(now: datetime, notes: Notes) -> str:

@@ -18,7 +18,7 @@ from agent.runtime.performers import Performers
 from agent.runtime.performers.background import BackgroundPerformer
 from agent.runtime.performers.commands import CommandPerformer
 from agent.runtime.performers.files import FilePerformer
-from agent.runtime.performers.model import ModelClient
+from agent.runtime.performers.model import RunModel
 from agent.runtime.performers.planning import PlanPerformer
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.requests import Requests
@@ -77,7 +77,7 @@ class Run:
             log.notice,
             _own_keys(log.state),
         )
-        self._model = ModelClient(log, waiter, setup.choice, settings, retry, backends)
+        self._model = RunModel(log, waiter, setup.choice, settings, retry, backends)
         self._files = FilePerformer(log, waiter, workspace, self._snapshots)
         sources = PromptSources(log, workspace, setup.dir, disk, setup.reranker)
         requests = Requests(log, self._model, sources, outputs)

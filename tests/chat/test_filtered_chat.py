@@ -4,7 +4,7 @@ import json
 
 import pexpect
 import pytest
-from scripted import Raw, Say, azure_filter, done, openrouter_filter, plan
+from scripted import Raw, Say, azure_filter, call, done, openrouter_filter, plan
 
 from agent import Agent, Memory, Pause
 
@@ -43,11 +43,14 @@ def test_a_refused_turn_is_kept_and_reaches_no_later_prompt(lab, server):
     assert "leave out 1 remembered text" in lab.piped("", "--chat").err
 
 
-def test_a_refused_text_that_was_stored_earlier_is_found_and_named(lab, server):
+def test_a_refused_text_that_was_stored_earlier_costs_the_memory_until_it_is_forgotten(lab, server):
     for text in ("My dog is Biscuit.", REFUSED, "Hello?", "A grisly end.", "Anyone?"):
         Memory().add(text)
     assert chat(lab, "Who is my dog?") == "Fine."
-    assert REFUSED in lab.said() and "A grisly end." in lab.said() and "Biscuit" not in lab.said()
+    refused, answered = server.requests[:2]
+    assert REFUSED in refused.text and "Biscuit" not in answered.text
+    assert "without the user's memory" in lab.said() and "--forget" in lab.said()
+    Memory().forget("grisly")
     server.requests.clear()
     assert chat(lab, "And the story?") == "Fine."
     assert refusals(server) == 0 and "Biscuit" in server.requests[0].text
@@ -61,10 +64,9 @@ def test_a_refused_fact_summary_or_result_of_an_agent_is_left_out(lab, server):
     summary = {"at": "2026-01-01T00:00:00", "text": "A grisly summary."}
     edits = {"facts": [{"key": "taste", "value": "grisly"}], "summary": summary}
     path.write_text(json.dumps(json.loads(path.read_text()) | edits))
-    assert chat(lab, "I am back.") == "Fine."
     server.requests.clear()
-    chat(lab, "I am back again.")
-    assert refusals(server) == 0 and Memory().facts()[0].value == "grisly"
+    assert chat(lab, "I am back.") == "Fine."
+    assert "grisly" not in server.requests[1].text and Memory().facts()[0].value == "grisly"
 
 
 def test_a_refused_combination_is_answered_without_the_memory(lab, server):
@@ -72,7 +74,7 @@ def test_a_refused_combination_is_answered_without_the_memory(lab, server):
     server.refuses = lambda seen: "Biscuit" in seen.text and refuses(seen)
     Memory().add("My dog is Biscuit.")
     Memory().add(REFUSED)
-    assert chat(lab, "Hello?") == "Fine." and "without the memory" in lab.said()
+    assert chat(lab, "Hello?") == "Fine." and "without the user's memory" in lab.said()
 
 
 def test_an_agent_goes_on_without_a_memory_that_is_refused(lab, server):
@@ -132,11 +134,22 @@ def test_a_turn_whose_reply_is_filtered_does_not_block_later_turns(lab, server):
     assert lab.run("Write a story", review=0).status == "completed"
 
 
-def test_a_remembered_text_is_found_when_its_refusal_is_an_empty_reply(lab, server):
+def test_a_remembered_text_is_left_out_when_its_refusal_is_an_empty_reply(lab, server):
     """Gemini reports even a refused prompt as a filtered reply."""
     ending = {"index": 0, "finish_reason": "content_filter: PROHIBITED_CONTENT"}
     server.refuses = lambda seen: "grisly" in seen.text and Raw(200, {"choices": [ending]})
     Memory().add("My dog is Biscuit.")
     Memory().add(REFUSED)
     assert chat(lab, "Who is my dog?") == "Fine."
-    assert REFUSED in lab.said() and "Biscuit" not in lab.said()
+    assert "without the user's memory" in lab.said()
+
+
+def test_a_turn_with_tools_goes_on_without_a_memory_that_is_refused(lab, server):
+    def look():
+        """Look around."""
+        return "A garden."
+
+    Memory().add(REFUSED)
+    server.will(call("look"), Say("It is a garden."))
+    assert Agent(tools=[look], on_event=lab.events.append).chat("Look.") == "It is a garden."
+    assert refusals(server) == 1 and "without the user's memory" in lab.said()

@@ -25,7 +25,7 @@ def note(what):
     print(json.dumps([what, asyncio._get_running_loop() is not None]))
 
 def hook(event, args):
-    slow = ("anyio", "genai_prices", "h11", "httpcore2", "httpx2")
+    slow = ("anyio", "genai_prices", "h11", "httpcore2", "httpx2", "openai")
     if event == "import" and args[0].partition(".")[0] in slow:
         note(args[0])
 
@@ -82,7 +82,7 @@ def test_slow_set_up_happens_once_and_off_the_loop(server):
     notes = [json.loads(line) for line in ran.stdout.splitlines()]
     assert [what for what, on_a_loop in notes if on_a_loop] == []
     names = [what for what, _ in notes]
-    assert names.count("certificates") == 1 and {"httpx2", "genai_prices"} <= set(names)
+    assert names.count("certificates") == 1 and {"httpx2", "openai", "genai_prices"} <= set(names)
 
 
 @pytest.mark.slow

@@ -27,7 +27,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 # Besides the package `agent`: what it imports late.
 PRELOADED = """
-    anyio._backends._asyncio argparse httpcore2 rich.console rich.live
+    anyio._backends._asyncio argparse httpcore2 openai rich.console rich.live
 """.split()
 READ_AT_START = ("PYTHON", "LC_", "LANG", "LD_")
 OPTIONS = {"stdin", "stdout", "stderr", "cwd", "env", "text", "encoding", "errors", "bufsize"}

@@ -68,7 +68,7 @@ class RunModel(ModelClient):
                 self._record_traits()
 
     async def ask(self, prompt: Prompt) -> tuple[Reply, Usage]:
-        log = self._log
+        log, size = self._log, size_of(prompt)
         self._check_limits()
         while (due := log.state.quirks.not_before) and due > self._waiter.clock.now():
             await self._waiter.sleep_toward(due, "provider", "the provider")
@@ -78,13 +78,13 @@ class RunModel(ModelClient):
             await log.before_effect()
             self._waiter.stop.check()
             try:
-                reply, usage = await self._waiter.wait(self._call(prompt))
+                reply, usage = await self._waiter.wait(self._call(prompt, size))
             except Interrupted:
                 may_be_billed = log.state.connection != MOCK and not log.state.quirks.not_before
                 if may_be_billed:
-                    log.record(ev.Spent(usage=self._usage(0, size_of(prompt), Reply())))
+                    log.record(ev.Spent(usage=self._usage(0, size, Reply())))
                 raise
-        self._learn(prompt, reply)
+        self._learn(prompt, reply, self.context.dropped_past(prompt, size, reply.input_tokens))
         return reply, usage
 
     @contextmanager
@@ -138,8 +138,7 @@ class RunModel(ModelClient):
         source = "--context-tokens" if self._log.state.options.context_tokens else "server"
         return f"{source} {self.context.stated}" if self.context.stated else ""
 
-    def _learn(self, prompt: Prompt, reply: Reply) -> None:
-        dropped_past = self.context.dropped_past(prompt, size_of(prompt), reply.input_tokens)
+    def _learn(self, prompt: Prompt, reply: Reply, dropped_past: int | None) -> None:
         quirks, window, note = self._log.state.quirks, self.context.shrunk, ""
         charged = quirks.charged or bool(reply.cost)
         learnt = replace(

@@ -18,7 +18,7 @@ from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
 from agent.runtime.decisions.endings import finished
 from agent.runtime.event_log import EventLog
-from agent.runtime.performers.model import ModelClient
+from agent.runtime.performers.model import RunModel
 from agent.runtime.performers.requests import Requests
 from agent.runtime.prompt_sources import PromptSources, StableParts
 from agent.state import events as ev
@@ -42,7 +42,7 @@ LONGEST_SUMMARY = 8000
 class StepPerformer:
     log: EventLog
     clock: Clock
-    model: ModelClient
+    model: RunModel
     requests: Requests
     sources: PromptSources
     tools: Mapping[str, Tool]
