@@ -5,25 +5,13 @@ from contextlib import suppress
 from agent.errors import UsageError
 from agent.file_history.authors import Authors, last_sign_of_work
 from agent.file_history.compare import Comparer
-from agent.file_history.history import History
+from agent.file_history.history import History, stored_history
 from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.layout import Home
 from agent.store.lease import holder_of, live_holder
-
-
-def stored_history(home: Home, state: AgentState) -> History:
-    """Raises UsageError if there is none."""
-    if state.history.head:
-        return History(home, state.history.head, state.history.number)
-    cause = "no model has worked for it, and a plan's own commands are not recorded"
-    if not state.options.history:
-        cause = "it ran with --no-history"
-    elif state.connection:
-        cause = "none was kept when it last ran"
-    raise UsageError(f"Agent {home.id} has no file history: {cause}.")
 
 
 def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:

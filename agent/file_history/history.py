@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.errors import UsageError
 from agent.file_history import pack
 from agent.file_history.entry import Entry, Step, Tree, apply_changes, digest_of, open_file
 from agent.file_history.pack import Index, Place
 from agent.fs import Disk
 from agent.state.file_history import PACK
+from agent.state.model import AgentState
 from agent.store.layout import Home
 
 
@@ -166,3 +168,15 @@ def sizes_of(entries: Iterable[Entry | None]) -> list[int]:
 def _new_name(number: int) -> str:
     """With a random part, since a mirror may have a pack of that number from another copy."""
     return f"{number:08d}-{os.urandom(4).hex()}.pack"
+
+
+def stored_history(home: Home, state: AgentState) -> History:
+    """Return the history that the state names. Raises UsageError if there is none."""
+    if state.history.head:
+        return History(home, state.history.head, state.history.number)
+    cause = "no model has worked for it, and a plan's own commands are not recorded"
+    if not state.options.history:
+        cause = "it ran with --no-history"
+    elif state.connection:
+        cause = "none was kept when it last ran"
+    raise UsageError(f"Agent {home.id} has no file history: {cause}.")

@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from agent import threads
+from agent.clock import Clock
 from agent.fs import Disk
 from agent.jobs.batch_queue import Scheduler
 from agent.jobs.environment import JobContext
@@ -34,11 +35,12 @@ class BatchExecutor:
         disk: Disk,
         retry_seconds: float,
         announce: Callable[[str], None],
+        clock: Clock,
     ) -> None:
         self._orders, self._disk = agent_folder / "scheduler", disk
         self._files = partial(JobFolder, agent_folder)
         self._submitter = Submitter(name, self._orders)
-        self._scheduler = Scheduler(self._submitter, retry_seconds, announce)
+        self._scheduler = Scheduler(self._submitter, retry_seconds, announce, clock)
         self._thread_limit = asyncio.Semaphore(8)
 
     def is_running(self, job: Job) -> bool:

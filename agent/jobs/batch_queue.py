@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from agent import threads
+from agent.clock import Clock
 from agent.errors import Pause
 from agent.jobs.dialects import TRANSIENT, Endings
 from agent.jobs.submission import RefusedError, Submitter
@@ -22,10 +23,19 @@ def gap_after(seconds: float) -> float:
     return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
 
 
+class _OutageError(Exception):
+    """The scheduler failed to take a job, for a cause that is not the job's."""
+
+
 class Scheduler:
     def __init__(
-        self, submitter: Submitter, retry_seconds: float, announce: Callable[[str], None]
+        self,
+        submitter: Submitter,
+        retry_seconds: float,
+        announce: Callable[[str], None],
+        clock: Clock,
     ) -> None:
+        self._clock = clock
         self._submitter, self._retry_seconds, self._announce = submitter, retry_seconds, announce
         self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
         self._watched: set[str] = set()
@@ -34,25 +44,34 @@ class Scheduler:
         self._failures: dict[str, tuple[float, str]] = {}  # since when, and what was said
 
     async def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
-        """Raises RefusedError only if the scheduler answers, and refuses this very job twice."""
-        began, refused = time.monotonic(), False
+        """Submit a job. RefusedError means that the scheduler answers, and refused it twice."""
+        import tenacity  # --show imports this module, and never submits
+
+        through_outages = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_OutageError),
+            wait=lambda attempt: gap_after(attempt.idle_for),
+            sleep=self._clock.sleep,
+        )
+        twice = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(RefusedError),
+            stop=tenacity.stop_after_attempt(2),
+            reraise=True,
+        )
         async with self._submitting:
-            while True:
-                self._check_deadline("submit")
-                try:
-                    native_id = await threads.run(partial(self._submitter.submit, job, order, env))
-                except RefusedError as error:
-                    if TRANSIENT.search(str(error)) or not await self._ask():
-                        self._note_failure("submit", str(error))
-                        await asyncio.sleep(gap_after(time.monotonic() - began))
-                    elif refused:
-                        self._failures.pop("submit", None)
-                        raise
-                    else:
-                        refused = True
-                else:
-                    self._failures.pop("submit", None)
-                    return native_id
+            return await twice(through_outages, self._submit_once, job, order, env)
+
+    async def _submit_once(self, job: Job, order: Path, env: dict[str, str]) -> str:
+        self._check_deadline("submit")
+        try:
+            native_id = await threads.run(partial(self._submitter.submit, job, order, env))
+        except RefusedError as error:
+            if TRANSIENT.search(str(error)) or not await self._ask():
+                self._note_failure("submit", str(error))
+                raise _OutageError from error
+            self._failures.pop("submit", None)
+            raise
+        self._failures.pop("submit", None)
+        return native_id
 
     async def ending(self, native_id: str, age: float) -> str | None:
         """How the scheduler ended the job: "" if it did not, or has forgotten. None until then."""
@@ -83,9 +102,9 @@ class Scheduler:
     def _note_failure(self, kind: str, said: str) -> None:
         if not self._failures:
             self._announce(f"The scheduler failed ({one_line(said, 200)}). Trying again.")
-        self._failures.setdefault(kind, (time.monotonic(), one_line(said, 200)))
+        self._failures.setdefault(kind, (self._clock.now().timestamp(), one_line(said, 200)))
 
     def _check_deadline(self, kind: str) -> None:
         since, said = self._failures.get(kind, (math.inf, ""))
-        if time.monotonic() - since >= self._retry_seconds:
+        if self._clock.now().timestamp() - since >= self._retry_seconds:
             raise Pause("scheduler", f"The scheduler is not answering ({said}). Its jobs go on.")

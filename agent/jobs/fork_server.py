@@ -112,12 +112,17 @@ class ForkClient:
 
     async def _deliver(self, order: dict[str, object]) -> int | None:
         """The supervisor's answer: 0 or an errno."""
-        data, broken = json.dumps(order).encode(), None
-        for _ in range(TRIES):  # a Ctrl+C can kill the server before it has detached
-            channel = await self._connect(broken)
-            with suppress(ConnectionError):
+        import tenacity  # --show imports this module, and starts no command
+
+        data, channel = json.dumps(order).encode(), None
+        async for attempt in tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(ConnectionError),
+            stop=tenacity.stop_after_attempt(TRIES),
+            retry_error_callback=lambda _: None,
+        ):
+            channel = await self._connect(broken=channel)
+            with attempt:  # a Ctrl+C can kill the server before it has detached
                 return await _send(channel, data)
-            broken = channel
         return None
 
     async def _connect(self, broken: socket.socket | None) -> socket.socket:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Protocol
 
 from agent import threads
+from agent.clock import Clock
 from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
 from agent.jobs.bubblewrap import Policy
@@ -42,9 +43,10 @@ class JobRunner:
         retry_seconds: float,
         announce: Callable[[str], None],
         withheld: Container[str] = (),  # variables, beside the keys that no command ever gets
+        clock: Clock | None = None,
     ) -> None:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
-        self._executors = _Executors(folder, disk, retry_seconds, announce)
+        self._executors = _Executors(folder, disk, retry_seconds, announce, clock)
         self._environment, self._announce = Environment(workspace, cleaner, withheld), announce
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
@@ -148,8 +150,9 @@ class _Executors:
         disk: Disk,
         retry_seconds: float = 0,
         announce: Callable[[str], None] = lambda text: None,
+        clock: Clock | None = None,
     ) -> None:
-        self._batch_options = folder, disk, retry_seconds, announce
+        self._batch_options = folder, disk, retry_seconds, announce, clock or Clock()
         self._by_name: dict[str, Executor] = {"local": LocalExecutor(folder)}
 
     def of(self, job: Job) -> Executor:

@@ -8,7 +8,7 @@ from agent.errors import UsageError
 from agent.file_history.authors import Authors
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
-from agent.file_history.current import stored_history
+from agent.file_history.history import stored_history
 from agent.file_history.restore import Restorer
 from agent.fs import Disk
 from agent.settings import workspace_secrets

@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
@@ -27,8 +29,6 @@ from agent.state.model import AgentState
 from agent.state.next_run import has_ended, has_no_work_left
 from agent.store.inbox import Inbox, InboxMessage
 from agent.store.layout import Home
-
-FETCH_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -55,16 +55,21 @@ def will_go_on(id: str, url: str, settings: Settings) -> bool:
         return copy.manifest.is_held or not any(isinstance(one, ev.StopAsked) for one in unread)
 
 
-def _fetch(folder: Path, remote: Remote, tries: int = FETCH_TRIES) -> MirrorCopy:
+class _ReplacedError(UsageError):
+    """A run has written its next manifest, and deleted blobs of the one that was being read."""
+
+
+@retry(retry=retry_if_exception_type(_ReplacedError), stop=stop_after_attempt(5), reraise=True)
+def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
     number, manifest = remote.latest()
     if manifest is None:
         raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
-    home, disk = Home(folder / str(tries), remote.id), Disk()
+    home, disk = Home(folder / str(number), remote.id), Disk()
     try:
         fetch_records(home, remote, manifest, disk, lambda: None)
-    except UsageError:  # a run deletes the blobs that its next manifest replaces
-        if tries > 1 and remote.latest().number != number:
-            return _fetch(folder, remote, tries - 1)
+    except UsageError as error:
+        if remote.latest().number != number:
+            raise _ReplacedError(*error.args) from None
         raise
     RemoteInbox(home, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
     return MirrorCopy(home, remote, manifest)

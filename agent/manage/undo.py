@@ -13,11 +13,10 @@ from agent import threads
 from agent.file_history.authors import Authors, last_sign_of_work
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
-from agent.file_history.current import stored_history
 from agent.file_history.edits import changed_by_others
 from agent.file_history.entry import Step
 from agent.file_history.git import what_stays
-from agent.file_history.history import History, Snapshot
+from agent.file_history.history import History, Snapshot, stored_history
 from agent.file_history.presence import Presence
 from agent.file_history.restore import Restorer
 from agent.file_history.undo_plan import UndoPlan, not_yet_stored, plan_undo

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent import threads
+from agent.clock import Clock
 from agent.errors import ToolError, UsageError, missing_extra
 from agent.llm.schemas import external
 from agent.network import Network
@@ -29,13 +30,19 @@ IMPORT_SECONDS = 120
 
 
 async def tools_of(
-    setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest
+    setup: Setup,
+    settings: Settings,
+    held: AsyncExitStack,
+    stop: StopRequest,
+    clock: Clock | None = None,
 ) -> OfferedTools:
     own = await _load_files(setup, held, stop) if setup.tool_files else []
     own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
     offered = OfferedTools(setup.options.without)
     is_served = setup.servers and setup.choice
-    servers = await _start(setup, settings, held, stop, offered) if is_served else {}
+    servers = (
+        await _start(setup, settings, held, stop, offered, clock or Clock()) if is_served else {}
+    )
     listed = {name: _external(server.tools) for name, server in servers.items()}
     own = _external(own) + [tool for tools in listed.values() for tool in tools]
     later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
@@ -74,7 +81,12 @@ def _external(tools: list[Tool]) -> list[Tool]:
 
 
 async def _start(
-    setup: Setup, settings: Settings, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools
+    setup: Setup,
+    settings: Settings,
+    held: AsyncExitStack,
+    stop: StopRequest,
+    offered: OfferedTools,
+    clock: Clock,
 ) -> dict[str, "Server"]:
     def relist(name: str) -> None:
         offered.relist(name, _external(servers[name].tools))
@@ -87,7 +99,7 @@ async def _start(
     starts, root = [], setup.options.root
     network = await threads.run(partial(Network.of, settings.variables))
     for name, entry in setup.servers.items():
-        servers[name] = client.Server(name, entry, root, network, relist, offered.announce)
+        servers[name] = client.Server(name, entry, root, network, relist, offered.announce, clock)
         held.push_async_callback(servers[name].close)
         starts.append(asyncio.create_task(servers[name].start()))
         held.callback(starts[-1].cancel)

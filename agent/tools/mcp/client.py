@@ -22,6 +22,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 from pydantic import ValidationError
 
 from agent import threads
+from agent.clock import Clock
 from agent.errors import ToolError, UsageError, explain
 from agent.network import Network
 from agent.network.transport import Transport
@@ -61,13 +62,15 @@ class Server:
         network: Network,
         on_change: Callable[[str], None],
         announce: Callable[[str], None],
+        clock: Clock,
     ) -> None:
         """`on_change` gets the server's name whenever `tools` has changed."""
         self.tools: list[Tool] = []
         self._name, self._entry, self._workspace = name, entry, workspace
         self._network = network
         self._on_change, self._announce = on_change, announce
-        self._listing, self._listed = Listing(self._on_list, self._not_listed), list[types.Tool]()
+        self._listing = Listing(self._on_list, self._not_listed, clock)
+        self._listed: list[types.Tool] = []
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._client: mcp.Client | None = None
         self._holder: asyncio.Task[None] | None = None

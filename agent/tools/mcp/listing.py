@@ -5,12 +5,16 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import mcp
+import tenacity
 from mcp import types
 from mcp.client.subscriptions import ListenNotSupportedError
 
+from agent.clock import Clock
+
 LIST_SECONDS = 60
 AFTER_CALL_SECONDS = 2  # the call's result is not on disk yet
-PAUSE_SECONDS, LONGEST_PAUSE = 0.2, 60
+PAUSE_SECONDS = 0.2
+_BACKOFF = tenacity.wait_exponential(multiplier=2 * PAUSE_SECONDS, max=60)
 
 
 class Listing:
@@ -18,8 +22,9 @@ class Listing:
         self,
         on_list: Callable[[list[types.Tool]], Awaitable[None]],
         on_failure: Callable[[Exception], None],
+        clock: Clock,
     ) -> None:
-        self._on_list, self._on_failure = on_list, on_failure
+        self._on_list, self._on_failure, self._sleep = on_list, on_failure, clock.sleep
         self._stale, self._reading = asyncio.Event(), asyncio.Lock()
 
     async def on_message(self, message: object) -> None:
@@ -47,32 +52,35 @@ class Listing:
         await asyncio.gather(self._read_when_stale(client), self._subscribe(client))
 
     async def _read_when_stale(self, client: mcp.Client) -> None:
-        pause = PAUSE_SECONDS  # some servers announce a change whenever they are asked
         while await self._stale.wait():
-            self._stale.clear()
-            try:
-                await asyncio.wait_for(self.read(client), LIST_SECONDS)
-                pause = PAUSE_SECONDS
-            except Exception as error:
-                if pause == PAUSE_SECONDS and not isinstance(error, TimeoutError):  # or just busy
-                    self._on_failure(error)
-                pause = min(2 * pause, LONGEST_PAUSE)
-                self._stale.set()
-            await asyncio.sleep(pause)
+            async for attempt in tenacity.AsyncRetrying(
+                self._sleep, wait=_BACKOFF, after=self._report
+            ):
+                with attempt:
+                    self._stale.clear()
+                    await asyncio.wait_for(self.read(client), LIST_SECONDS)
+            await asyncio.sleep(PAUSE_SECONDS)  # some servers announce a change at every listing
+
+    def _report(self, attempt: tenacity.RetryCallState) -> None:
+        """Report the first of a row of failures, unless the server is just busy."""
+        error = attempt.outcome.exception() if attempt.outcome else None
+        if (
+            attempt.attempt_number == 1
+            and isinstance(error, Exception)
+            and not isinstance(error, TimeoutError)
+        ):
+            self._on_failure(error)
 
     async def _subscribe(self, client: mcp.Client) -> None:
-        """Since protocol 2026-07-28, a server notifies only the clients that ask."""
-        pause = PAUSE_SECONDS
-        while may_change(client):
-            with suppress(Exception):
-                try:
+        """Ask for notifications: since protocol 2026-07-28, a server sends none unasked."""
+        async for attempt in tenacity.AsyncRetrying(self._sleep, wait=_BACKOFF):
+            with attempt, suppress(ListenNotSupportedError):
+                if may_change(client):
                     async with client.listen(tools_list_changed=True) as changes:
                         self._stale.set()  # earlier changes are not sent again
                         async for _ in changes:
                             self._stale.set()
-                except ListenNotSupportedError:
-                    return
-            await asyncio.sleep(pause := min(2 * pause, LONGEST_PAUSE))
+                    raise tenacity.TryAgain
 
 
 def may_change(client: mcp.Client) -> bool:
