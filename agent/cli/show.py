@@ -14,6 +14,7 @@ from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
 from agent.cli.printing.text import as_json, command, print_json
 from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
+from agent.state.notices import with_calls
 from agent.state.outline import tally
 
 TASKS, MEMBERS, FINDINGS, INCIDENTS, ANSWERS = 15, 5, 10, 6, 5
@@ -123,8 +124,7 @@ def _transcript(out: Terminal, agent: Agent, args: Namespace) -> None:
         else:
             step = f", step {entry['step']}" if entry["step"] else ""
             out.say((f"{entry['role']} ", "bold cyan"), (format_time(entry["at"]) + step, "dim"))
-            calls = (f"{call['name']}({as_text(call['arguments'])})" for call in entry["calls"])
-            out.say(indent("\n".join(filter(None, (entry["content"], *calls))), "  "))
+            out.say(indent(with_calls(entry["content"], entry["calls"]), "  "))
         separator = ","
     if args.json:
         print("[]" if separator == "[" else "]")

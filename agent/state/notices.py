@@ -1,6 +1,6 @@
 """An event as text: the one wording for a run's progress, a chat, a worker and a transcript."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from agent.state import events as ev
@@ -95,6 +95,12 @@ def worker_notice_in(event: ev.Event) -> str:
     if isinstance(event, ev.Notified | ev.CutOff):
         return " ".join(remark.brief for remark in describe(event))
     return notice_in(event)
+
+
+def with_calls(content: str, calls: Iterable[dict[str, Any]]) -> str:
+    """Return the text of a transcript's entry, followed by each of its calls in full."""
+    lines = (f"{call['name']}({as_text(call['arguments'])})" for call in calls)
+    return "\n".join(filter(None, (content, *lines)))
 
 
 def call_line(name: str, arguments: dict[str, Any]) -> str:

@@ -1,7 +1,6 @@
 """What the agent changed in the workspace, for --diff and the reports."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 from agent.errors import UsageError, no_such_task
@@ -15,6 +14,7 @@ from agent.state.clean import Cleaner, printable
 from agent.state.model import AgentState
 from agent.state.words import counted, some_of
 from agent.store.layout import Home
+from agent.views.sections import ReportItem
 
 MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
 
@@ -55,37 +55,28 @@ class Changes:
             yield "Some of its work was done while no file history was kept, and is left out."
 
 
-@dataclass
-class Reported:
-    """As much as a report has room for."""
-
-    files: list[dict[str, Any]] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
-
-
 def reported(
     home: Home, state: AgentState, cleaner: Cleaner, history: History | None = None
-) -> Reported:
-    """A run gives its own `history`, since a second copy would double the memory."""
-    report, room = Reported(), MOST_CHARACTERS
+) -> list[ReportItem]:
+    """List as many changes as fit in a report. A run passes its own `history`, to save memory."""
     if not state.history.head:
-        return report
-    whole = f"--diff {home.id} has"
+        return []
+    items, budget, whole = [], MOST_CHARACTERS, f"--diff {home.id} has"
     try:
         changes = Changes(history or current_history(home, state, cleaner), state, cleaner, None)
         for change in changes.all[:MOST_LISTED]:
-            diff = changes.diff(change) if room > 0 else f"[No room is left here; {whole} it.]"
-            room -= len(diff)  # its whole length, so that the time is bounded too
+            diff = changes.diff(change) if budget > 0 else f"[No room is left here; {whole} it.]"
+            budget -= len(diff)  # its whole length, so that the time is bounded too
             if len(diff) > LONGEST_DIFF:
                 diff = f"{diff[:LONGEST_DIFF]}\n[Cut short; {whole} all of it.]"
             path = cleaner.text(printable(change.path))
-            report.files.append(changes.shown(change) | {"path": path, "diff": diff.rstrip("\n")})
+            title = f"{path} ({change.kind}, {change.task_ids[-1]})"
+            items.append(ReportItem(title, diff.rstrip("\n"), _note(change), is_diff=True))
     except UsageError as error:
-        return Reported(remarks=[str(error)])
+        return [ReportItem(str(error))]
     if (more := len(changes.all) - MOST_LISTED) > 0:
-        report.remarks.append(f"Left out here: {counted(more, 'more file')}; {whole} them all.")
-    report.remarks += changes.caveats()
-    return report
+        items.append(ReportItem(f"Left out here: {counted(more, 'more file')}; {whole} them all."))
+    return [*items, *map(ReportItem, changes.caveats())]
 
 
 def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:

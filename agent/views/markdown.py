@@ -1,23 +1,23 @@
 """`report.md`: what a finished run did and found. Text from models and tools stays text."""
 
 import re
-import shlex
 from collections.abc import Iterator
 
 from agent.fs import Disk
-from agent.state.answer import answer_of, answering_task, warnings_of
-from agent.state.clean import as_text, one_line
-from agent.state.durations import format_time
+from agent.state.answer import answer_of, warnings_of
+from agent.state.clean import one_line
 from agent.state.model import AgentState, Stop
 from agent.store.layout import Home
-from agent.views.changes import Reported
+from agent.views.sections import ReportItem, evidence_for_the_answer, sections
 
 
-def write_report(home: Home, disk: Disk, state: AgentState, stop: Stop, changes: Reported) -> None:
+def write_report(
+    home: Home, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
+) -> None:
     disk.replace(home.folder / "report.md", [_markdown(state, stop, changes).encode()])
 
 
-def _markdown(state: AgentState, stop: Stop, changes: Reported) -> str:
+def _markdown(state: AgentState, stop: Stop, changes: list[ReportItem]) -> str:
     connection, usage = state.connection, state.usage
     by = "No language model worked on this goal."
     if connection and connection.provider != "mock":
@@ -30,15 +30,12 @@ def _markdown(state: AgentState, stop: Stop, changes: Reported) -> str:
         f"{len(state.tasks)} tasks done. {by}",
         *(f"**Warning:** {_inline(text)}" for text in warnings_of(state)),
     ]
-    for title, section in (
-        ("Failed or skipped", _not_done(state)),
-        ("Changed files", _files(changes)),
-        ("The latest messages from the model", _messages(state)),
-        ("Findings", _findings(state)),
-        ("The latest changes to the plan", (f"- {_inline(one.text)}" for one in state.revisions)),
-        ("Tasks", _tasks(state)),
-    ):
-        if lines := list(section):
+    tasks = (
+        ReportItem(f"{task.description} ({task.status})", task.result or "")
+        for task in state.tasks.values()
+    )
+    for title, items in (sections(state, changes) | {"Tasks": tasks}).items():
+        if lines := [line for item in items for line in _paragraphs(item)]:
             parts += [f"## {title}", *lines]
     return "\n\n".join(parts) + "\n"
 
@@ -50,45 +47,16 @@ def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
         yield f"**There is no answer.** {_inline(stop.detail)}"
     elif answer := answer_of(state):
         yield from ("## Answer", _block(answer))
-        for one in task.evidence if (task := answering_task(state)) else ():
-            yield f"- Checked in step {one.step}, {_inline(one.call)}: {_inline(one.excerpt)}"
+        yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
 
 
-def _not_done(state: AgentState) -> Iterator[str]:
-    for task in state.tasks.values():
-        if task.status in ("failed", "skipped"):
-            result = one_line((task.result or "")[-300:], 300)
-            yield f"- {_inline(task.id)} ({task.status}): {_inline(result)}"
-
-
-def _files(changes: Reported) -> Iterator[str]:
-    for file in changes.files:
-        yield f"### {_inline(file['path'])} ({file['change']}, {_inline(file['task_id'])})"
-        yield from filter(None, (_inline(file["note"]), _block(file["diff"], "diff")))
-    yield from map(_inline, changes.remarks)
-
-
-def _messages(state: AgentState) -> Iterator[str]:
-    for one in state.notifications:
-        yield from (f"### {format_time(one.at)}, {_inline(one.task_id)}", _block(one.text))
-
-
-def _findings(state: AgentState) -> Iterator[str]:
-    for key, finding in state.findings.items():
-        yield from (f"### {_inline(key)}", _block(as_text(finding.value)))
-        if finding.step and (name := finding.task_id):
-            whole = _inline(shlex.join(("--show", state.identity.id, "--task", name)))
-            yield f"Recorded in step {finding.step}; {whole} has the steps."
-        if source := finding.source:
-            lead = "From" if source.has_value else "No output has it word for word. The last was"
-            yield f"{lead} step {source.step}, {_inline(source.call)}: {_inline(source.excerpt)}"
-
-
-def _tasks(state: AgentState) -> Iterator[str]:
-    for task in state.tasks.values():
-        yield f"### {_inline(task.description)} ({task.status})"
-        if task.result:
-            yield _block(task.result)
+def _paragraphs(item: ReportItem) -> Iterator[str]:
+    yield f"{'###' if item.text else '-'} {_inline(item.title)}"
+    if item.note:
+        yield _inline(item.note)
+    if item.text:
+        yield _block(item.text, "diff" if item.is_diff else "text")
+    yield from (_inline(one.text) for one in item.citations)
 
 
 def _inline(text: str) -> str:

@@ -26,8 +26,12 @@ from agent.store.recovery import Loaded
 from agent.views.command_output import command_output
 
 
+def with_unread_messages(home: Home, state: AgentState) -> AgentState:
+    return replay(state, Inbox(home, Disk()).unread(state))
+
+
 def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
-    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
+    state = with_unread_messages(home, loaded.state)
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if is_running(home.folder, job)]
     answering = answering_task(state)

@@ -9,7 +9,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
 from agent.fs import Disk
-from agent.state.clean import Cleaner, as_text, printable, shorten
+from agent.state.clean import Cleaner, printable, shorten
 from agent.state.durations import format_duration, format_time
 from agent.state.limits import format_dollars, format_spend
 from agent.state.usage import Usage
@@ -17,9 +17,10 @@ from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
 from agent.views.changes import reported
-from agent.views.overview import overview
+from agent.views.overview import overview, with_unread_messages
+from agent.views.sections import ReportItem, evidence_for_the_answer, sections
 from agent.views.timeline import LONGEST_ENTRY, MOST_TASKS, Timeline
-from agent.views.transcript import Entry
+from agent.views.transcript import TranscriptEntry
 
 # In bytes once escaped. With the timeline and the bounded texts, they come to under 5 MB.
 TRANSCRIPT_BYTES, FINDING_BYTES, TASK_BYTES = 2_000_000, 500_000, 500_000
@@ -41,15 +42,19 @@ def write_page(home: Home, loaded: Loaded, disk: Disk, cleaner: Cleaner, now: da
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
     pages.filters |= {"time": format_time, "cut": shorten}
-    changes = reported(home, loaded.state, cleaner)
+    state = with_unread_messages(home, loaded.state)
+    shared = sections(state, reported(home, state, cleaner))
+    contents = _contents(agent, timeline, {title: list(items) for title, items in shared.items()})
     page = pages.get_template("page.html").render(
-        _contents(agent, timeline), now=now, changes=changes
+        contents, now=now, evidence=evidence_for_the_answer(state)
     )
     disk.replace(path := home.folder / "report.html", [page.encode()])
     return path
 
 
-def _contents(agent: dict[str, Any], timeline: Timeline) -> dict[str, Any]:
+def _contents(
+    agent: dict[str, Any], timeline: Timeline, shared: dict[str, list[ReportItem]]
+) -> dict[str, Any]:
     times = [mark.at for mark in timeline.marks] + [at for at, _ in timeline.spend]
     times += [at for history in timeline.histories.values() for s in history.spans for at in s[:2]]
     start, end = min(times, default=agent["created_at"]), max(times, default=agent["updated_at"])
@@ -59,10 +64,7 @@ def _contents(agent: dict[str, Any], timeline: Timeline) -> dict[str, Any]:
         return round((at - start).total_seconds() / seconds * 100, 2)
 
     tasks = list(_tasks(agent["tasks"], timeline))
-    findings = [(k, as_text(f["value"]), f) for k, f in reversed(agent["findings"].items())]
-    findings = _within(
-        FINDING_BYTES, findings, lambda one: one[0] + one[1][:LONGEST_ENTRY] + str(one[2]["source"])
-    )
+    findings = _within(FINDING_BYTES, shared["Findings"][::-1], _text_of)
     return {
         "agent": agent,
         "spend": format_spend(agent["usage"]),
@@ -74,16 +76,15 @@ def _contents(agent: dict[str, Any], timeline: Timeline) -> dict[str, Any]:
         "place": place,
         "marks": timeline.marks,
         "tasks": tasks,
-        "findings": findings,
+        "sections": shared | {"Findings": findings},
         "steps": {entry.step for task in tasks for entry in (*task["first"], *task["last"])},
-        "not_done": [task for task in agent["tasks"] if task["status"] in ("failed", "skipped")],
         "charts": list(_charts(timeline.spend, place)),
         "left_out": list(_left_out(agent, timeline, tasks, len(findings))),
     }
 
 
 def _tasks(every: list[dict[str, Any]], timeline: Timeline) -> Iterator[dict[str, Any]]:
-    """Those last worked on, then those still to come. Each has a fair share of the room."""
+    """Those last worked on, then those still to come. Each has a fair share of the budget."""
     histories = timeline.histories
     planning = {"id": None, "description": "Planning", "status": "completed", "result": None}
     every = [planning, *every] if None in histories else every
@@ -94,8 +95,8 @@ def _tasks(every: list[dict[str, Any]], timeline: Timeline) -> Iterator[dict[str
     names = {task["id"] for task in chosen}
     share = TRANSCRIPT_BYTES // max(len(names & histories.keys()), 1)
     for task in (task for task in every if task["id"] in names):
-        first: list[Entry] = []
-        last: list[Entry] = []
+        first: list[TranscriptEntry] = []
+        last: list[TranscriptEntry] = []
         if history := histories.get(task["id"]):
             first = _within(share // 3, history.first, lambda entry: entry.content)
             rest = [*history.first[len(first) :], *history.last]
@@ -110,9 +111,13 @@ def _heading(task: dict[str, Any]) -> str:
     return f"{task['id']}{task['description'][:300] * 2}{(task['result'] or '')[:LONGEST_ENTRY]}"
 
 
-def _within(room: int, items: list[Any], text_of: Callable[[Any], str]) -> list[Any]:
+def _text_of(item: ReportItem) -> str:
+    return item.title + item.text[:LONGEST_ENTRY] + item.note + str(item.citations)
+
+
+def _within(budget: int, items: list[Any], text_of: Callable[[Any], str]) -> list[Any]:
     for count, item in enumerate(items):
-        if (room := room - len(escape(printable(text_of(item))).encode()) - MARKUP) < 0:
+        if (budget := budget - len(escape(printable(text_of(item))).encode()) - MARKUP) < 0:
             return items[:count]
     return items
 

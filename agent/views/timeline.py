@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from agent.state import events as ev
 from agent.state.clean import shorten
+from agent.state.notices import with_calls
 from agent.state.usage import Usage
-from agent.views.transcript import Entry, Transcriber
+from agent.views.transcript import Transcriber, TranscriptEntry
 
 MOST_TASKS, MOST_SPANS, MOST_MARKS, MOST_POINTS = 200, 30, 300, 400
 FIRST_ENTRIES, LAST_ENTRIES, LONGEST_ENTRY = 20, 100, 2000
 
 
-class Span(NamedTuple):
+class Bar(NamedTuple):
     start: datetime
     end: datetime
     ending: str  # a task's status, or "interrupted"
@@ -30,14 +31,15 @@ class Mark(NamedTuple):
 class TaskHistory:
     """Of one task: when it was worked on, and the start and end of its transcript."""
 
-    spans: deque[Span] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
-    first: list[Entry] = field(default_factory=list)
-    last: deque[Entry] = field(default_factory=lambda: deque(maxlen=LAST_ENTRIES))
+    spans: deque[Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
+    first: list[TranscriptEntry] = field(default_factory=list)
+    last: deque[TranscriptEntry] = field(default_factory=lambda: deque(maxlen=LAST_ENTRIES))
     entries: int = 0
     span_count: int = 0
 
-    def add(self, entry: Entry) -> None:
-        entry = entry._replace(content=shorten(entry.text, LONGEST_ENTRY), calls=())
+    def add(self, entry: TranscriptEntry) -> None:
+        text = with_calls(entry.content, entry.calls)
+        entry = entry._replace(content=shorten(text, LONGEST_ENTRY), calls=())
         (self.first if len(self.first) < FIRST_ENTRIES else self.last).append(entry)
         self.entries += 1
 
@@ -70,11 +72,10 @@ class Timeline:
                 self._at_work[event.task_id] = event.at
             case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
                 ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
-                self._span(event.task_id, Span(self._at_work.pop(event.task_id), event.at, ending))
+                self._span(event.task_id, Bar(self._at_work.pop(event.task_id), event.at, ending))
             case ev.Redone(by=str(caller)) if caller in (*event.reset, *event.dropped):
-                self._span(
-                    caller, Span(self._at_work.pop(caller, event.at), event.at, "interrupted")
-                )
+                start = self._at_work.pop(caller, event.at)
+                self._span(caller, Bar(start, event.at, "interrupted"))
             case ev.Redone(reset=reset, dropped=dropped, by=None):
                 self._mark_any_crash()
                 self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
@@ -97,7 +98,7 @@ class Timeline:
     def close(self, now: datetime, *, running: bool) -> None:
         if self._latest and running:
             for name, start in self._at_work.items():
-                self._span(name, Span(start, now, "in_progress"))
+                self._span(name, Bar(start, now, "in_progress"))
         else:
             self._mark_any_crash()
 
@@ -108,13 +109,13 @@ class Timeline:
     def _halt(self, mark: Mark) -> None:
         self._mark(mark)
         for name, start in self._at_work.items():
-            self._span(name, Span(start, mark.at, "interrupted"))
+            self._span(name, Bar(start, mark.at, "interrupted"))
 
     def _mark(self, mark: Mark) -> None:
         self.marks.append(mark)
         self.mark_count += 1
 
-    def _span(self, task_id: str, span: Span) -> None:
+    def _span(self, task_id: str, span: Bar) -> None:
         history = self._history(task_id)
         history.spans.append(span)
         history.span_count += 1

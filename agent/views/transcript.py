@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from agent.errors import no_such_task
 from agent.state import events as ev
-from agent.state.clean import as_text
 from agent.state.model import Request
 from agent.state.notices import describe
 from agent.store.history import events_in_order
@@ -15,7 +14,7 @@ from agent.store.layout import Home
 from agent.store.recovery import Loaded
 
 
-class Entry(NamedTuple):
+class TranscriptEntry(NamedTuple):
     task_id: str | None  # None while planning
     at: datetime
     role: str  # user, assistant, tool, or runner for what Stayer itself did
@@ -23,13 +22,8 @@ class Entry(NamedTuple):
     calls: tuple[dict[str, Any], ...] = ()
     step: str | None = None  # the id of the call whose result it is
 
-    @property
-    def text(self) -> str:
-        calls = (f"{call['name']}({as_text(call['arguments'])})" for call in self.calls)
-        return "\n".join(filter(None, (self.content, *calls)))
 
-
-def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
+def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
     """Of every attempt at the task, in every cycle, and after --redo has removed it."""
     entries = _entries(events_in_order(home.journal, loaded.end), task_id)
     first = list(islice(entries, 1))
@@ -38,13 +32,13 @@ def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[Entry]:
     return chain(first, entries)
 
 
-def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[Entry]:
+def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[TranscriptEntry]:
     transcriber = Transcriber()
     for event in events:
         if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
             fate = "Reset" if task_id in event.reset else "Removed"
             text = f"{fate} by {event.author}. {event.reason}".strip()
-            yield Entry(task_id, event.at, "runner", text)
+            yield TranscriptEntry(task_id, event.at, "runner", text)
         elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
             yield entry
 
@@ -56,18 +50,20 @@ class Transcriber:
         self._askers: dict[int, Request] = {}
         self._starters: dict[str, str] = {}  # by job name
 
-    def entry(self, event: ev.Event) -> Entry | None:
+    def entry(self, event: ev.Event) -> TranscriptEntry | None:
         match event:
             case ev.Prompted() | ev.Compacted() | ev.NotesDelivered():
-                return Entry(event.task_id, event.at, "user", event.text)
+                return TranscriptEntry(event.task_id, event.at, "user", event.text)
             case ev.Replied(message=message):
                 calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
-                return Entry(message.task_id, event.at, "assistant", message.content, calls)
+                return TranscriptEntry(
+                    message.task_id, event.at, "assistant", message.content, calls
+                )
             case ev.CallFinished():
                 text = "\n".join((event.content, *(f"[image {name}]" for name in event.images)))
-                return Entry(event.task_id, event.at, "tool", text, step=event.call_id)
+                return TranscriptEntry(event.task_id, event.at, "tool", text, step=event.call_id)
             case ev.Looked():
-                return Entry(None, event.at, "tool", event.content)
+                return TranscriptEntry(None, event.at, "tool", event.content)
             case ev.BackgroundStarted(job=job):
                 self._starters[job.name] = event.task_id
                 return _by_the_runner(event.task_id, event)
@@ -78,19 +74,19 @@ class Transcriber:
                 return _by_the_runner(task.id, event)
             case ev.ApprovalAsked(request=request):
                 self._askers[request.number] = request
-                return Entry(request.task_id, event.at, "runner", request.question)
+                return TranscriptEntry(request.task_id, event.at, "runner", request.question)
             case ev.Answered() if event.number in self._askers:
                 request = self._askers.pop(event.number)
                 answer = f"{'Approved' if event.approved else 'Denied'}. {event.reason}".strip()
                 if request.kind == "question" and event.approved:
                     answer = event.reason or "Yes."
-                return Entry(request.task_id, event.at, "user", answer)
+                return TranscriptEntry(request.task_id, event.at, "user", answer)
             case ev.TaskEvent() | ev.TaskSkipped() | ev.Masked():
                 return _by_the_runner(event.task_id, event)
         return None
 
 
-def _by_the_runner(task_id: str | None, event: ev.Event) -> Entry | None:
+def _by_the_runner(task_id: str | None, event: ev.Event) -> TranscriptEntry | None:
     """Describe an event. A transcript also has routine events, and the output of each check."""
     match event:
         case ev.TaskStarted():
@@ -105,4 +101,4 @@ def _by_the_runner(task_id: str | None, event: ev.Event) -> Entry | None:
             text = f"{what} was cut off."
         case _:
             text = "\n".join(remark.text for remark in describe(event))
-    return Entry(task_id, event.at, "runner", text) if text else None
+    return TranscriptEntry(task_id, event.at, "runner", text) if text else None
