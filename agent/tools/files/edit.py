@@ -1,11 +1,11 @@
 """edit_file: the matched text changes, and no other byte."""
 
 import io
+import json
 import re
-from array import array
-from bisect import bisect_left
-from collections.abc import Iterator
-from itertools import chain, islice, repeat
+import tomllib
+from collections.abc import Callable
+from itertools import chain, repeat
 
 from agent.errors import ToolError
 from agent.fs import Disk
@@ -15,13 +15,13 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.excerpts import closest_passage, redacted
-from agent.tools.files.syntax import new_fault
 from agent.tools.files.text import TextFile
 from agent.tools.files.write import LARGEST_FILE, changing
 from agent.tools.masks import refuse_masks
 
 LISTED_MATCHES = 20
-_ENDING = re.compile("\r\n|\n")
+_ENDING = r"(?:\r\n|(?<!\r)\n)"
+_PARSERS: dict[str, Callable[[str], object]] = {".json": json.loads, ".toml": tomllib.loads}
 
 
 @tool
@@ -41,92 +41,77 @@ def edit_file(
         if len(data) > LARGEST_FILE:
             raise _too_large(f"{path} is")
         source = TextFile(io.BytesIO(data), encoding)
-        needs_no_guess = _is_the_same_in_any_encoding(data, old, new)
-        text = _decoded(source, path, is_given=bool(encoding), needs_no_guess=needs_no_guess)
-        edit = _Edit(text, source.newline, old, new)
-        if not edit.count:
+        text = _decoded(source, path, old, new, is_given=bool(encoding))
+        flat = _flat(text).replace(source.newline, "\n")
+        searched, newline = (text, source.newline) if "\r" in old else (flat, "\n")
+        if not (count := searched.count(old)):
             has_a_mask = REDACTED in old or "****" in old
             if has_a_mask and context.cleaner.secret_in(text, by_shape=True):
                 advice = "If it has a secret's mask, leave that out."
             else:
-                advice = closest_passage(redacted(edit.flat, context.cleaner), _flat(old))
+                advice = closest_passage(redacted(flat, context.cleaner), _flat(old))
             raise ToolError(f"`old` is not in {path}. {advice}")
-        if not all and (several := edit.ambiguity()):
-            raise ToolError(
-                f"`old` stands {several} of {path}. Give more of the text around the one that you "
-                "mean, or set `all` to replace each."
-            )
-        if len(text) + edit.count * (len(new) - len(old)) > LARGEST_FILE:
+        if not all:
+            _refuse_several(path, searched, newline, old)
+        if len(text) + count * (len(new) - len(old)) > LARGEST_FILE:
             raise _too_large("The result would be")
-        if context.state.quirks.small and (fault := new_fault(file, text, edit.result())):
+        result = _replaced(text, source.newline, old, new)
+        parse = _PARSERS.get(file.suffix.lower()) if context.state.quirks.small else None
+        if parse and (fault := _fault(parse, result)) and not _fault(parse, text):
             raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
-        refuse_masks(text, edit.result(), context)
-        edited = source.encoding.encode(edit.result(), "surrogateescape")
+        refuse_masks(text, result, context)
+        edited = source.encoding.encode(result, "surrogateescape")
         if edited == data:
             return f"{path} is unchanged: `new` is the same as `old`."
         if not context.dry_run:
             Disk().rewrite(file, edited)
-    return f"Edited {path} in {counted(edit.count, 'place')}." if all else f"Edited {path}."
+    return f"Edited {path} in {counted(count, 'place')}." if all else f"Edited {path}."
 
 
-class _Edit:
+def _refuse_several(path: str, text: str, newline: str, old: str) -> None:
+    starts = [text.find(old)]  # they may overlap
+    while len(starts) < LISTED_MATCHES and (start := text.find(old, starts[-1] + 1)) >= 0:
+        starts.append(start)
+    if len(starts) == 1:
+        return
+    lines = dict.fromkeys(str(text.count(newline, 0, start) + 1) for start in starts)
+    count = max(text.count(old), len(starts))
+    which = f"the first {len(starts)} " if count > len(starts) else ""
+    where = f"{'lines' if len(lines) > 1 else 'line'} {', '.join(lines)}"
+    raise ToolError(
+        f"`old` stands {count:,} times, {which}at {where} of {path}. Give more of the text around "
+        "the one that you mean, or set `all` to replace each."
+    )
+
+
+def _replaced(text: str, newline: str, old: str, new: str) -> str:
     """A line feed in `old` matches any line ending, and one in `new` takes the ending there."""
+    if "\r" not in text or "\n" not in old + new or _flat(old) == _flat(new) != old:
+        return text.replace(old, new)
+    *lines, last = [new] if "\r" in new else new.split("\n")
+    if newline == "\r":
+        return text.replace(old.replace("\n", "\r"), "\r".join([*lines, last]))
+    line_end, of_the_line = -1, ""
 
-    def __init__(self, text: str, newline: str, old: str, new: str) -> None:
-        self._text, self._newline, self._old, self._new = text, newline, old, new
-        self.flat = _flat(text).replace(newline, "\n")
-        self._is_exact = "\r" in old or "\r" not in text
-        self._searched = text if self._is_exact else self.flat
-        self.count = self._searched.count(old)
-
-    def ambiguity(self) -> str:
-        starts = list(islice(self._starts(step=1), LISTED_MATCHES))  # they may overlap
-        if len(starts) == 1:
-            return ""
-        newline = self._newline if self._is_exact else "\n"
-        lines = dict.fromkeys(self._searched.count(newline, 0, start) + 1 for start in starts)
-        count = max(self.count, len(starts))
-        which = f"the first {len(starts)} " if count > len(starts) else ""
-        listed = ", ".join(map(str, lines))
-        return f"{count:,} times, {which}at {'lines' if len(lines) > 1 else 'line'} {listed}"
-
-    def result(self) -> str:
-        text, old, new = self._text, self._old, self._new
-        if "\r" not in text or "\n" not in old + new or _flat(old) == _flat(new) != old:
-            return text.replace(old, new)
-        # Where the searched text lacks a carriage return.
-        dropped = array("q")
-        if not self._is_exact:
-            dropped.extend(one.start() - n for n, one in enumerate(re.finditer("\r\n", text)))
-        result, done, line_end, ending = io.StringIO(newline=""), 0, -1, ""
-        for found in self._starts(step=len(old)):
-            start, end = (at + bisect_left(dropped, at) for at in (found, found + len(old)))
-            if line_end < end:
-                line_end = text.find("\n", end) % (len(text) + 1)
-                ending = self._ending_at(line_end)
-            result.write(text[done:start] + self._with_endings(start, end, ending))
-            done = end
-        return result.getvalue() + text[done:]
-
-    def _with_endings(self, start: int, end: int, of_the_line: str) -> str:
-        if "\r" in self._new:
-            return self._new
-        if self._newline == "\r":
-            return self._new.replace("\n", "\r")
-        endings = _ENDING.findall(self._text, start, end) or [of_the_line]
-        *lines, last = self._new.split("\n")
+    def with_endings(found: re.Match[str]) -> str:
+        nonlocal line_end, of_the_line
+        if line_end < found.end():  # a last line with no ending takes that of the line before it
+            line_end = text.find("\n", found.end()) % (len(text) + 1)
+            feed = text.rfind("\n", 0, line_end + 1)
+            of_the_line = "\r\n" if text[feed - 1 : feed] == "\r" else "\n"
+        endings = re.findall(_ENDING, found[0]) or [of_the_line]
         return "".join(map(str.__add__, lines, chain(endings, repeat(endings[-1])))) + last
 
-    def _ending_at(self, line_end: int) -> str:
-        """A last line that has none takes that of the line before it."""
-        feed = self._text.rfind("\n", 0, line_end + 1)
-        return "\r\n" if self._text[feed - 1 : feed] == "\r" else "\n"
+    old_lines = [old] if "\r" in old else old.split("\n")
+    return re.sub(_ENDING.join(map(re.escape, old_lines)), with_endings, text)
 
-    def _starts(self, step: int) -> Iterator[int]:
-        start = self._searched.find(self._old)
-        while start >= 0:
-            yield start
-            start = self._searched.find(self._old, start + step)
+
+def _fault(parse: Callable[[str], object], text: str) -> str:
+    try:
+        parse(text)
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return ""
 
 
 def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
@@ -137,11 +122,13 @@ def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
     return old < "0" or not re.search(rb"[\x80-\xff]" + first_line, data)
 
 
-def _decoded(source: TextFile, path: str, *, is_given: bool, needs_no_guess: bool) -> str:
+def _decoded(source: TextFile, path: str, old: str, new: str, *, is_given: bool) -> str:
     name, data = source.encoding.name, source.read(source.start, source.size)
     if source.is_binary and not is_given:
         raise ToolError(f"{path} is binary. If it is text, such as UTF-16, give its `encoding`.")
-    is_safe = name == "utf-8" and (needs_no_guess or bool(source.encoding.mark))
+    is_safe = name == "utf-8" and (
+        source.encoding.mark or _is_the_same_in_any_encoding(data, old, new)
+    )
     errors = "surrogateescape" if is_safe else "strict"
     try:
         text = data.decode(name, errors)

@@ -1,18 +1,17 @@
 """Which entries under a folder a call asks for."""
 
-import re
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from agent.errors import ToolError
 from agent.tools import names
 from agent.tools.workspace import Entry
 
-MOST_ALTERNATIVES, LONGEST_GLOB = 100, 1000
+MOST_ALTERNATIVES = 100
+LONGEST_GLOB = 1000
 HOW_GLOBS_MATCH = (
     "`*.csv` matches at any depth, `runs/**/*.csv` matches from `path`, and case matters."
 )
-_BRACES = re.compile(r"\{([^{}]*,[^{}]*)\}")
 
 
 class Glob:
@@ -21,59 +20,52 @@ class Glob:
     def __init__(self, folder: Path, pattern: str | None) -> None:
         if pattern and len(pattern) > LONGEST_GLOB:
             raise ToolError(f"`glob` is over {LONGEST_GLOB:,} characters.")
-        self._depth = len(folder.parts)
         pattern = names.composed(names.unescaped(pattern or "*")).removeprefix(f"{folder}/")
-        self._patterns = [_segments(one) for one in _alternatives(pattern)]
+        patterns = [_parts(one) for one in _alternatives(pattern)]
+        self._depth = len(folder.parts)
+        self._matches = _compiled(patterns)
+        self._leads_to = _compiled(one[:end] for one in patterns for end in range(1, len(one)))
+        self._parts = {part for one in patterns for part in one}
+        self._hidden = _compiled([part] for part in self._parts if part.startswith("."))
 
     def matches(self, path: Path) -> bool:
-        return () in self._remainders(path)
+        return self._matches(self._relative(path))
 
     def reaches_into(self, folder: Path) -> bool:
-        return any(self._remainders(folder))
+        return self._leads_to(self._relative(folder))
 
     def wants(self, entry: Entry) -> bool:
         """What is hidden or generated must be spelled out, as in `.github/**` or `.*`."""
         name = names.composed(entry.path.name)
-        return not entry.aside or any(
-            one == name or (one.startswith(".") and fnmatchcase(name, one))
-            for pattern in self._patterns
-            for one in pattern
-        )
+        return not entry.aside or name in self._parts or self._hidden(name)
 
     def enters(self, folder: Entry) -> bool:
         return self.wants(folder) and self.reaches_into(folder.path)
 
-    def _remainders(self, path: Path) -> set[tuple[str, ...]]:
-        """What is left of the patterns once they have matched the path."""
-        rests = set(self._patterns)
-        for part in map(names.composed, path.parts[self._depth :]):
-            deep = {rest for rest in rests if rest[:1] == ("**",)}
-            heads = (rests - deep) | {rest[1:] for rest in deep}
-            rests = deep | {
-                rest[1:]
-                for rest in heads
-                if rest and (part == rest[0] or fnmatchcase(part, rest[0]))
-            }
-        return rests
-
-
-def _segments(pattern: str) -> tuple[str, ...]:
-    pattern = pattern + "**" if pattern.endswith("/") else pattern
-    pattern = pattern if "/" in pattern else f"**/{pattern}"
-    segments: list[str] = []
-    for one in pattern.split("/"):
-        if one not in ("", ".") and [*segments[-1:], one] != ["**", "**"]:
-            segments.append(one)
-    return (*segments, "*") if segments[-1:] == ["**"] else tuple(segments)
+    def _relative(self, path: Path) -> str:
+        return names.composed("/".join(path.parts[self._depth :]))
 
 
 def _alternatives(pattern: str) -> list[str]:
-    if not (found := _BRACES.search(pattern)):
-        return [pattern]
-    before, after = pattern[: found.start()], pattern[found.end() :]
-    expanded: list[str] = []
-    for choice in found[1].split(","):
-        expanded += _alternatives(before + choice + after)
-        if len(expanded) > MOST_ALTERNATIVES:
-            raise ToolError(f"`glob` has over {MOST_ALTERNATIVES} alternatives.")
-    return expanded
+    """Expand the braces. Brackets give a set, and also stand for themselves, as in `app/[id]/*`."""
+    import bracex
+
+    try:
+        found = bracex.expand(pattern, keep_escapes=True, limit=MOST_ALTERNATIVES)
+    except bracex.ExpansionLimitException:
+        raise ToolError(f"`glob` has over {MOST_ALTERNATIVES} alternatives.") from None
+    return found + [one.replace("[", r"\[") for one in found if "[" in one]
+
+
+def _parts(pattern: str) -> list[str]:
+    path = pattern if "/" in pattern else f"**/{pattern}"
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    takes_all_below = path.endswith("/") or parts[-1:] == ["**"]
+    return [*parts, "**", "*"] if takes_all_below else parts
+
+
+def _compiled(patterns: Iterable[list[str]]) -> Callable[[str], bool]:
+    from wcmatch import glob
+
+    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.CASE
+    return glob.compile(list({"/".join(parts) for parts in patterns}), flags=flags, limit=0).match

@@ -13,7 +13,7 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.globs import HOW_GLOBS_MATCH, Glob
-from agent.tools.files.skipped import SECONDS, Skipped, may_hold_files, why_closed
+from agent.tools.files.skipped import SECONDS, Skipped
 from agent.tools.workspace import Entry, Kind, Workspace
 
 PAGE = 200  # entries
@@ -117,12 +117,8 @@ class _Listing:
                 return
             if glob.matches(entry.path):
                 self._entries.append(entry)
-            elif (
-                (cause := why_closed(entry, glob))
-                and may_hold_files(entry)
-                and glob.reaches_into(entry.path)
-            ):
-                self.skipped.add(f"Not opened ({cause})", f"{self._workspace.name_of(entry.path)}/")
+            else:
+                self.skipped.add_if_closed("Not opened", self._workspace, entry, glob)
 
 
 def _line(workspace: Workspace, entry: Entry, folder: str = "folder") -> str:

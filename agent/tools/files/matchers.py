@@ -1,89 +1,64 @@
-"""Finding plain text or a regular expression in a block of lines, in any letter case."""
+"""Find plain text or a regular expression in a block of lines, in any letter case."""
 
-import marshal
+import math
 import re
-import signal
-import subprocess
-import sys
+import time
 import unicodedata
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Iterator
 
 from agent.errors import ToolError
-from agent.tools.files import regex_worker
 
-# For each matching line: its index, where its first match starts and ends, and how many it has.
-Matcher = Callable[[str], list[tuple[int, int, int, int]]]
-
-
-class SlowPatternError(ToolError):
-    pass
+CPU_SECONDS = 2  # for a block, and as much again for each ten million characters
+QUICK_SECONDS = 0.001  # for which the search of a line may keep other threads waiting
+MOST_REPEATS = 100_000  # `regex` compiles a copy of each required repeat, at about 300 bytes
 
 
-def plain_matcher(text: str) -> Matcher:
-    forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
-    wanted = list(dict.fromkeys(form.casefold() for form in forms))
+class Matcher:
+    """Its methods raise TimeoutError for a pattern that is too slow."""
 
-    def match(block: str) -> list[tuple[int, int, int, int]]:
-        folded = block.casefold()
-        if not (present := [form for form in wanted if form in folded]):
-            return []
-        found = []
-        for index, (line, lower) in enumerate(
-            zip(block.split("\n"), folded.split("\n"), strict=True)
-        ):
-            for form in present:
-                if (start := lower.find(form)) >= 0:
-                    span = (start, start + len(form))
-                    if len(line) != len(lower):
-                        span = (_unfolded(line, span[0]), _unfolded(line, span[1]))
-                    found.append((index, *span, lower.count(form)))
-                    break
-        return found
+    def __init__(self, text: str, *, is_regex: bool) -> None:
+        import regex
 
-    return match
-
-
-@contextmanager
-def regex_matcher(pattern: str) -> Iterator[Matcher]:
-    if posix := re.search(r"\[:[a-z]+:\](?=.*\])", pattern[:1000]):  # `re` takes it for a set
-        raise ToolError(rf"Python's patterns have no {posix[0]}. Use \d, \s, \w or a range.")
-    worker = subprocess.Popen(
-        [sys.executable, "-I", "-S", regex_worker.__file__],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,  # so that Ctrl+C lets the call finish
-    )
-
-    def ask(text: str) -> Any:
-        assert worker.stdin and worker.stdout
+        forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+        self._plain = set() if is_regex else {form.casefold() for form in forms}
+        pattern = _as_in_python(text) if is_regex else "|".join(map(regex.escape, forms))
+        flags = regex.IGNORECASE if is_regex else regex.IGNORECASE | regex.FULLCASE
         try:
-            marshal.dump(text, worker.stdin)
-            worker.stdin.flush()
-            return marshal.loads(marshal.load(worker.stdout))
-        except (EOFError, BrokenPipeError):
-            if worker.wait() == -signal.SIGPROF:
-                raise SlowPatternError("The pattern is too slow, and was stopped.") from None
-            raise ToolError(f"The search ended with exit code {worker.returncode}.") from None
+            self._pattern = regex.compile(pattern, flags, cache_pattern=False)
+        except (regex.error, ValueError, RecursionError) as error:
+            advice = "For plain text, leave out `regex`."
+            raise ToolError(
+                f"`text` is not a valid regular expression: {error}. {advice}"
+            ) from None
 
-    with suppress(BrokenPipeError), worker:
-        try:
-            if fault := ask(pattern):
-                raise ToolError(
-                    f"`text` is not a valid regular expression: {fault}. For plain text, leave "
-                    "out `regex`."
-                )
-            yield ask
-        finally:
-            worker.kill()
+    def matches(self, block: str) -> Iterator[tuple[int, str, tuple[int, int]]]:
+        """Yield the index and text of each matching line, with the span of its first match."""
+        if self._plain and not any(form in block.casefold() for form in self._plain):
+            return
+        deadline = time.thread_time() + _seconds_for(block)
+        for index, line in enumerate(block.split("\n")):
+            try:  # it keeps the GIL, since waiting for it after each line would be far slower
+                found = self._pattern.search(line, concurrent=False, timeout=QUICK_SECONDS)
+            except TimeoutError:
+                left = max(deadline - time.thread_time(), QUICK_SECONDS)
+                found = self._pattern.search(line, concurrent=True, timeout=left)
+            if found:
+                yield index, line, found.span()
+
+    def count(self, line: str) -> int:
+        found = self._pattern.finditer(line, concurrent=True, timeout=_seconds_for(line))
+        return sum(1 for one in found if one[0])
 
 
-def _unfolded(line: str, position: int) -> int:
-    """The place in a line of a position in its folded form, where ß has become ss."""
-    index = 0
-    for step in (4096, 64, 1):
-        while 0 < (size := len(line[index : index + step].casefold())) <= position:
-            index, position = index + step, position - size
-    return min(index, len(line))
+def _seconds_for(text: str) -> float:
+    return CPU_SECONDS * (1 + len(text) / 1e7)
+
+
+def _as_in_python(pattern: str) -> str:
+    """Escape the braces that are no count, since `regex` takes `item_{i}` for a fuzzy match."""
+    pattern = re.sub(r"(\\[Np]?.)|\{(?![\d,]+\})", lambda found: found[1] or r"\{", pattern)
+    of_groups = map(float, re.findall(r"\)\{([1-9]\d*)", pattern))
+    of_characters = map(float, re.findall(r"[^)\\]\{([1-9]\d*)", pattern))
+    if math.prod(of_groups) * max(of_characters, default=1) > MOST_REPEATS:
+        raise ToolError(f"`text` asks for over {MOST_REPEATS:,} repeats. Use + or a lower count.")
+    return pattern

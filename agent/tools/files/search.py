@@ -3,11 +3,9 @@
 import re
 import time
 from bisect import insort
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import Annotated
 
 from pydantic import Field
 
@@ -17,18 +15,16 @@ from agent.tools.declare import tool
 from agent.tools.files import paths
 from agent.tools.files.excerpts import LINE, around, redacted
 from agent.tools.files.globs import Glob
-from agent.tools.files.matchers import Matcher, SlowPatternError, plain_matcher, regex_matcher
+from agent.tools.files.matchers import Matcher
 from agent.tools.files.search_results import SHOWN_FILES, SHOWN_LINES, FileMatches, Results
-from agent.tools.files.skipped import SECONDS, may_hold_files, why_closed
+from agent.tools.files.skipped import SECONDS
 from agent.tools.files.text import LONGEST_LINE, LineTooLongError, TextFile
 from agent.tools.outputs import PREFIX
-from agent.tools.workspace import Entry, Kind
+from agent.tools.workspace import Kind
 
 LARGE_FILE = 20_000_000  # bytes; these come last, so that they cannot use up the others' time
 MOST_CONTEXT = 50
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
-
-_Opener = Callable[[], BinaryIO]
 
 
 @tool(repeatable=True)
@@ -47,79 +43,62 @@ def search_files(
     """
     if "\n" in text and not regex:
         raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
-    with regex_matcher(text) if regex else nullcontext(plain_matcher(text)) as matcher:
-        search = _Search(builtin, matcher, Results(text, path, glob, regex, context))
-        search.run()
-    return search.results.text(builtin.outputs.limit)
+    results = Results(text, path, glob, regex, context)
+    _Search(builtin, results).run()
+    return results.text(builtin.outputs.limit)
+
+
+class _StoppedError(Exception):
+    pass
 
 
 class _Search:
-    def __init__(self, context: BuiltinContext, matcher: Matcher, results: Results) -> None:
-        self._context, self._matcher, self.results = context, matcher, results
+    def __init__(self, context: BuiltinContext, results: Results) -> None:
+        self._context, self._results = context, results
+        self._matcher = Matcher(results.wanted, is_regex=results.is_regex)
         self._deadline = time.monotonic() + SECONDS
-        self._openers: dict[str, _Opener] = {}  # of the files with a match
-        self._at = results.path
 
     def run(self) -> None:
-        results = self.results
+        workspace, results = self._context.workspace, self._results
         try:
-            for name, opener in self._files():
-                self._at = name
-                self._search(name, opener)
-        except SlowPatternError:
-            results.stopped = (
-                f"The pattern is too slow, and was stopped in {self._at}. The rest was not "
-                "searched. Avoid nested repeats such as (a+)+, and a leading .*"
-            )
-        except _OutOfTimeError:
-            results.stopped = (
-                f"Stopped after {SECONDS} s, at {self._at}. The rest was not searched. Narrow "
-                "`path` or `glob`, or use a command such as grep."
-            )
-        for found in results.best if results.context else ():
-            self._add_context(found)
+            if results.path.startswith(PREFIX):
+                self._search(results.path)
+            elif (start := paths.to_read(workspace, results.path)).is_dir():
+                self._search_folder(start)
+            else:
+                self._search(workspace.name_of(paths.must_be_file(workspace, results.path, start)))
+        except _StoppedError as stop:
+            results.stopped = str(stop)
+        if results.context:
+            for found in results.best:
+                self._add_context(found)
 
-    def _files(self) -> Iterator[tuple[str, _Opener]]:
-        context, given = self._context, self.results.path
-        workspace = context.workspace
-        if given.startswith(PREFIX):
-            yield given, partial(paths.open_file, context, given)
-        elif not (start := paths.to_read(workspace, given)).is_dir():
-            file = paths.must_be_file(workspace, given, start)
-            yield workspace.name_of(file), partial(_open, file)
-        else:
-            for file in self._under(start):
-                yield workspace.name_of(file), partial(_open, file)
-
-    def _under(self, folder: Path) -> Iterator[Path]:
-        glob, large = Glob(folder, self.results.glob), []
-        for entry in self._context.workspace.walk(folder, glob.enters):
-            self._check_time()
-            if cause := why_closed(entry, glob):
-                self._skip(entry, glob, cause)
-            elif entry.kind is Kind.FILE and glob.matches(entry.path):
+    def _search_folder(self, folder: Path) -> None:
+        workspace, glob, large = self._context.workspace, Glob(folder, self._results.glob), []
+        for entry in workspace.walk(folder, glob.enters):
+            self._check_time(name := workspace.name_of(entry.path))
+            if self._results.skipped.add_if_closed("Not searched", workspace, entry, glob):
+                continue
+            if entry.kind is Kind.FILE and glob.matches(entry.path):
                 if entry.size > LARGE_FILE:
-                    large.append(entry)
+                    large.append((entry.size, name, entry.path))
                 else:
-                    yield entry.path
-        yield from (entry.path for entry in sorted(large, key=lambda entry: entry.size))
+                    self._search(name, entry.path)
+        for _, name, path in sorted(large):
+            self._search(name, path)
 
-    def _skip(self, entry: Entry, glob: Glob, cause: str) -> None:
-        is_folder = may_hold_files(entry)
-        if glob.reaches_into(entry.path) if is_folder else glob.matches(entry.path):
-            name = self._context.workspace.name_of(entry.path) + "/" * is_folder
-            self.results.skipped.add(f"Not searched ({cause})", name)
-
-    def _search(self, name: str, opener: _Opener) -> None:
-        results, found = self.results, FileMatches(name)
+    def _search(self, name: str, checked: Path | None = None) -> None:
+        """Search one file. `checked` is its path, if the walk has found that it may be read."""
+        results, found = self._results, FileMatches(name)
         results.notice_name(name)
         try:
-            with opener() as source:
+            with checked.open("rb") if checked else paths.open_file(self._context, name) as source:
                 file = TextFile(source)
                 if file.is_binary and not name.startswith(PREFIX):
                     return results.skipped.add("Not searched (binary; use a command)", name)
                 results.searched += 1
-                self._scan(file, found)
+                for first, block in self._blocks(file):
+                    self._scan(first, block, found)
         except LineTooLongError as error:
             cause = f"Searched only up to a line of over {LONGEST_LINE:,} characters"
             results.skipped.add(cause, f"{name} (line {error})")
@@ -127,36 +106,41 @@ class _Search:
             results.skipped.add(f"Could not be read ({error.strerror})", name)
         finally:  # a search that is stopped keeps what it has found
             if found.count:
-                results.counts[name], self._openers[name] = found.count, opener
+                results.counts[name] = found.count
                 insort(results.best, found, key=lambda one: -one.count)
                 del results.best[SHOWN_FILES:]
 
-    def _scan(self, file: TextFile, found: FileMatches) -> None:
-        is_utf8 = True
-        for first, block in self._blocks(file):
-            self._check_time()
-            if is_utf8 and not block.isascii() and _NOT_UTF8.search(block):
-                is_utf8 = False
-                self.results.skipped.add("Not UTF-8, so only ASCII could match", found.name)
-            if matches := self._matcher(block):
-                found.count, found.last = found.count + len(matches), first + matches[-1][0]
-                if kept := matches[: SHOWN_LINES - len(found.lines)]:
-                    lines = block.split("\n")
-                    found.lines |= {first + n: _excerpt(lines[n], *match) for n, *match in kept}
+    def _scan(self, first: int, block: str, found: FileMatches) -> None:
+        self._check_time(found.name)
+        if found.is_utf8 and not block.isascii() and _NOT_UTF8.search(block):
+            found.is_utf8 = False
+            self._results.skipped.add("Not UTF-8, so only ASCII could match", found.name)
+        try:
+            for index, line, span in self._matcher.matches(block):
+                found.count, found.last = found.count + 1, first + index
+                if found.count <= SHOWN_LINES:
+                    found.lines[found.last] = around(line, *span)
+                    if len(line) > LINE and (count := self._matcher.count(line)) > 1:
+                        more = f" [the first of {count:,} matches in this line; grep -o gives all]"
+                        found.lines[found.last] += more
+        except TimeoutError:
+            raise _StoppedError(
+                f"The pattern is too slow, and was stopped in {found.name}. The rest was not "
+                "searched. Avoid nested repeats such as (a+)+, and a leading .*"
+            ) from None
 
     def _add_context(self, found: FileMatches) -> None:
-        reach = self.results.context
+        reach = self._results.context
         wanted = {n for line in found.lines for n in range(line - reach, line + reach + 1)}
-        last = max(wanted)
         try:
-            with self._openers[found.name]() as source:
+            with paths.open_file(self._context, found.name) as source:
                 for first, block in self._blocks(TextFile(source)):
-                    if first > last:
+                    if first > max(wanted):
                         break
                     numbered = enumerate(block.split("\n"), first)
                     found.context |= {n: around(line) for n, line in numbered if n in wanted}
-        except (OSError, LineTooLongError):
-            self.results.skipped.add("Some context could not be read", found.name)
+        except (OSError, ToolError, LineTooLongError):
+            self._results.skipped.add("Some context could not be read", found.name)
 
     def _blocks(self, file: TextFile) -> Iterator[tuple[int, str]]:
         previous = ""
@@ -164,20 +148,9 @@ class _Search:
             yield first, redacted(text, self._context.cleaner, after=previous)
             previous = text + "\n"
 
-    def _check_time(self) -> None:
+    def _check_time(self, place: str) -> None:
         if time.monotonic() > self._deadline:
-            raise _OutOfTimeError
-
-
-class _OutOfTimeError(Exception):
-    pass
-
-
-def _excerpt(line: str, start: int, end: int, count: int) -> str:
-    is_hiding_more = count > 1 and len(line) > LINE
-    more = f" [the first of {count:,} matches in this line; grep -o gives all]" * is_hiding_more
-    return around(line, start, end) + more
-
-
-def _open(file: Path) -> BinaryIO:
-    return file.open("rb")
+            raise _StoppedError(
+                f"Stopped after {SECONDS} s, at {place}. The rest was not searched. Narrow `path` "
+                "or `glob`, or use a command such as grep."
+            )

@@ -17,6 +17,7 @@ class FileMatches:
     name: str
     count: int = 0
     last: int = 0  # the number of the last matching line
+    is_utf8: bool = True
     lines: dict[int, str] = field(default_factory=dict)  # the first that match, by number
     context: dict[int, str] = field(default_factory=dict)
 
@@ -89,15 +90,14 @@ class Results:
     def _advice(self) -> str:
         if self.glob and not self.searched:
             return f"No text file matches {self.glob}. {HOW_GLOBS_MATCH} Try it without `glob`."
-        tries = []
         if self.is_regex:
-            tries.append("a simpler pattern (it is matched against one line at a time)")
+            other = "a simpler pattern (it is matched against one line at a time)"
         elif _LIKE_A_PATTERN.search(self.wanted[:200]):
-            tries.append("regex=true, if the text is a pattern")
+            other = "regex=true, if the text is a pattern"
         elif len(self.wanted.split()) > 1:
-            tries.append("just one of the words (they must stand together, in this order)")
+            other = "just one of the words (they must stand together, in this order)"
         else:
-            tries.append("a shorter or different word")
+            other = "a shorter or different word"
         if self.glob or self.path != ".":
-            tries.append("the whole workspace")
-        return f"The same search will find nothing again. Try {', '.join(tries)}, or list_files."
+            other += ", the whole workspace"
+        return f"The same search will find nothing again. Try {other}, or list_files."

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 
 from agent.state.clean import shorten
 from agent.tools.files.globs import Glob
-from agent.tools.workspace import Entry, Kind
+from agent.tools.workspace import Entry, Kind, Workspace
 
 SECONDS = 20  # for one listing or search
 MOST_NAMED = 30  # for each cause
@@ -20,6 +20,24 @@ class Skipped:
         self._counts[cause] += 1
         if self._counts[cause] <= MOST_NAMED:
             self._names[cause].append(shorten(name, 200))
+
+    def add_if_closed(self, verb: str, workspace: Workspace, entry: Entry, glob: Glob) -> bool:
+        """Note a file that is not read, or a folder that is not entered, if the glob covers it."""
+        if entry.kind is Kind.FOLDER_LINK:
+            cause = f"{entry.kind}; give it as `path`"
+        elif entry.kind not in (Kind.FILE, Kind.FOLDER):
+            cause = entry.kind
+        elif not glob.wants(entry):
+            cause = f"{entry.aside}; give it as `path`"
+        else:
+            return False
+        name = workspace.name_of(entry.path)
+        if entry.kind is Kind.UNREADABLE or os.path.isdir(entry.path):  # noqa: PTH112 (never raises)
+            if glob.reaches_into(entry.path):
+                self.add(f"{verb} ({cause})", f"{name}/")
+        elif glob.matches(entry.path):
+            self.add(f"{verb} ({cause})", name)
+        return True
 
     def lines(self, room: int) -> list[str]:
         return [
@@ -36,18 +54,3 @@ def listed(names: list[str], count: int, room: int) -> str:
             break
         shown.append(name)
     return ", ".join(shown) + (f" and {count - len(shown):,} more" if count > len(shown) else "")
-
-
-def why_closed(entry: Entry, glob: Glob) -> str:
-    """Why a file is not read, or a folder not entered. Empty if it is."""
-    if entry.kind is Kind.FOLDER_LINK:
-        return f"{entry.kind}; give it as `path`"
-    if entry.kind not in (Kind.FILE, Kind.FOLDER):
-        return entry.kind
-    return "" if glob.wants(entry) else f"{entry.aside}; give it as `path`"
-
-
-def may_hold_files(entry: Entry) -> bool:
-    if entry.kind in (Kind.FILE, Kind.FOLDER):
-        return entry.kind is Kind.FOLDER
-    return entry.kind is Kind.UNREADABLE or os.path.isdir(entry.path)  # noqa: PTH112 (never raises)

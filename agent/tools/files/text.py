@@ -38,27 +38,19 @@ class Encoding:
     mark: bytes = b""
 
     @classmethod
-    def to_read(cls, head: bytes, given: str | None) -> "Encoding":
-        if marked := cls._marked(head):
-            return marked
+    def of(cls, head: bytes, given: str | None, *, to_write: bool = False) -> "Encoding":
+        """Choose the encoding of a file that starts with `head`."""
+        for mark, name in _MARKS.items():
+            if head.startswith(mark):
+                return cls(name, mark)
         name = _codec(given)
+        if to_write and (plain := _WRITES_A_MARK.get(name)):
+            return cls(plain, "\ufeff".encode(plain))
         if name in ("utf-16", "utf-32"):
             raise ToolError(
                 f"The file has no byte order mark, so `encoding` must be {name}-le or {name}-be."
             )
         return cls(_WRITES_A_MARK.get(name, name))
-
-    @classmethod
-    def to_write(cls, head: bytes, given: str | None) -> "Encoding":
-        if marked := cls._marked(head):
-            return marked
-        if plain := _WRITES_A_MARK.get(name := _codec(given)):
-            return cls(plain, "\ufeff".encode(plain))
-        return cls(name)
-
-    @classmethod
-    def _marked(cls, head: bytes) -> "Encoding | None":
-        return next((cls(_MARKS[mark], mark) for mark in _MARKS if head.startswith(mark)), None)
 
     @property
     def width(self) -> int:
@@ -80,7 +72,7 @@ class TextFile:
         self._file = file
         self.size = file.seek(0, io.SEEK_END)
         self.head = self.read(0, HEAD)
-        self.encoding = Encoding.to_read(self.head, encoding)
+        self.encoding = Encoding.of(self.head, encoding)
         self.start = len(self.encoding.mark)
 
     @property

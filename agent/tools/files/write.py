@@ -32,12 +32,12 @@ def write_file(
         raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
     if not file.exists():
         refuse_masks("", content, context)
-        data = _encoded(content, Encoding.to_write(b"", encoding))
+        data = _encoded(content, Encoding.of(b"", encoding, to_write=True))
         file.parent.mkdir(parents=True, exist_ok=True)
         Disk().replace(file, [data], mode=0o666)
         return wrote
     with changing(paths.must_be_file(context.workspace, path, file), path) as before:
-        chosen = Encoding.to_write(before, encoding)
+        chosen = Encoding.of(before, encoding, to_write=True)
         refuse_masks(before.decode(chosen.name, "replace"), content, context)
         data = _encoded(content, chosen)
         if not context.dry_run:

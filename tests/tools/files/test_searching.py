@@ -4,7 +4,6 @@ import gzip
 import os
 import re
 
-import psutil
 import pytest
 from scripted import call
 
@@ -88,7 +87,7 @@ def test_patterns_globs_and_context(lab, results):
         search(r"^e = -\d\.5$", regex=True, glob="*.log", context=1),
         search("(?-i:e) =", regex=True),
         search("(", regex=True),
-        search("[[:digit:]]", regex=True),
+        search("= -[[:digit:]]", regex=True),
         *(search("E =", glob=one) for one in ("*.{log,csv}", "runs/*", "runs/**/out.*", "**/a/*")),
     )
     assert around.split("\n")[1:] == [
@@ -96,7 +95,7 @@ def test_patterns_globs_and_context(lab, results):
         *("  line 1- one", "  line 2: E = -1.5", "  line 3- two"),
         *("  line 4: E = -2.5", "  line 5- three"),
     ]
-    assert cased.startswith("found in 0") and "not a valid" in invalid and r"Use \d" in posix
+    assert cased.startswith("found in 0") and "not a valid" in invalid and "found in 3 of" in posix
     assert [re.findall(r"out\.(\w+):", one) for one in globbed] == [
         ["log", "csv"],
         ["txt"],
@@ -105,14 +104,29 @@ def test_patterns_globs_and_context(lab, results):
     ]
 
 
-@pytest.mark.slow
-def test_a_slow_pattern_is_stopped_and_leaves_no_process(lab, results):
+def test_braces_and_brackets_may_be_plain_text(lab, results):
+    lab.write("app/[id]/page.py", "name = item_{i}\nitem = 1")
+    lab.write("app/i/page.py", "item_1")
+    braces, brackets, repeats, many = results(
+        search("item_{i}", regex=True),
+        search("item", glob="app/[id]/*"),
+        search("(a{1000}){1000}", regex=True),
+        search(glob="{1..200}"),
+    )
+    assert braces.split("\n")[1:] == [
+        "app/[id]/page.py: 1 matching line",
+        "  line 1: name = item_{i}",
+    ]
+    assert brackets.startswith("found in 2 of 2")
+    assert "over 100,000 repeats" in repeats and "over 100 alternatives" in many
+
+
+def test_a_slow_pattern_is_stopped(lab, results, monkeypatch):
+    monkeypatch.setattr("agent.tools.files.matchers.CPU_SECONDS", 0.05)
     lab.write("1", "aaa")
     lab.write("2", "a" * 80 + "!")
-    (found,) = results(search("(a+)+$", regex=True))
+    (found,) = results(search("(a|aa)+$", regex=True))
     assert "too slow, and was stopped in 2" in found and "line 1: aaa" in found
-    alive = (one for one in psutil.Process().children() if one.status() != psutil.STATUS_ZOMBIE)
-    assert not any("regex_worker" in " ".join(one.cmdline()) for one in alive)
 
 
 def test_a_search_that_reaches_a_limit_says_where(lab, results, monkeypatch):
