@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from agent.views.progress import Progress
     from agent.workers.worker import Worker
 
+__version__ = "0.1.0"
 __all__ = [
     "Agent",
     "Answer",

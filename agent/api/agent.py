@@ -1,7 +1,6 @@
 """`Agent`, on which the command line is built too: its options, runs, chats and steering."""
 
 import asyncio
-import os
 import signal
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeForm
 
@@ -18,9 +17,8 @@ from agent import threads
 from agent.api import chatting
 from agent.api.answer import OnRequest
 from agent.api.async_forms import in_thread
-from agent.api.config import Config, absolute, as_list, checked_address, each
+from agent.api.config import Config, configure
 from agent.api.event_stream import EventStream, events_of
-from agent.api.given_model import given_model
 from agent.api.management import Management
 from agent.api.notify_failure import FailureNotifier, name_of
 from agent.api.observer import Observer
@@ -28,15 +26,12 @@ from agent.api.outcome import Outcome, Output, not_queued
 from agent.chat.shared import SharedByChats
 from agent.errors import Pause, UsageError
 from agent.fs import PathLike
-from agent.mirror.bucket import mirror_url
-from agent.settings import SHORTEST_KEY, load_settings
 from agent.state.events import Event
 from agent.state.model import AgentState
-from agent.state.options import Api, Options, Provider
-from agent.state.resources import Executor
+from agent.state.options import Api, Executor, Options, Provider, ToolCalls
 from agent.stopping import StopRequest
 from agent.store import catalog
-from agent.store.layout import Home, check_id
+from agent.store.layout import Home
 from agent.temporal.client import check_installed
 from agent.temporal.waking import wake_workflow
 from agent.views.progress import Progress
@@ -82,7 +77,7 @@ class Agent(Management, Generic[Output]):
         fallback_model: "Model | str | None" = None,
         summary_model: "Model | str | None" = None,
         api: Api | None = None,
-        tool_calls: Literal["auto", "native", "schema"] | None = None,
+        tool_calls: ToolCalls | None = None,
         api_key_command: str | None = None,
         context_tokens: int | None = None,
         mock_delay: float | None = None,
@@ -126,96 +121,9 @@ class Agent(Management, Generic[Output]):
         on_request: OnRequest | None = None,
         ask_ahead: bool = False,
     ) -> None:
-        if resume and (goal or plan or id):
-            raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
-        if id is not None:
-            check_id(id)
-        if output_type is not None and output_schema is not None:
-            raise UsageError("output_type and output_schema do not go together.")
-        for name, callback in (("on_event", on_event), ("on_request", on_request)):
-            if not (callback is None or callable(callback)):
-                raise UsageError(f"{name} must be a function.")
-        tools = as_list(tools) or []
-        if not all(callable(one) or isinstance(one, str | os.PathLike) for one in tools):
-            raise UsageError("tools takes functions, and paths of files.")
-        given = given_model(model, provider, model_settings, fallback_model, summary_model)
-        keys = {key: "an api_key" for key in given.keys.values() if len(key) >= SHORTEST_KEY}
-        settings = load_settings(trust=trust).with_secrets(keys)
-        settings = settings.model_copy(update={"model_keys": given.keys})
-        notify = notify or settings.stayer_notify
-        if notify:
-            settings = settings.with_secrets({notify: "STAYER_NOTIFY"})
-        mirror = None if mirror is None else mirror_url(mirror)
-        options = {
-            "plan": absolute(plan),
-            "workspace": absolute(workspace),
-            "keep": keep,
-            "instructions": absolute(instructions),
-            "context_files": context_files,
-            "system": system,
-            "semantic": semantic,
-            "api": api,
-            "tool_calls": tool_calls,
-            "context_tokens": context_tokens,
-            "mock_delay": mock_delay,
-            "tools": [absolute(one) for one in tools if not callable(one)] or None,
-            "mcp": absolute(mcp),
-            "without": as_list(without),
-            "builtins": as_list(builtins),
-            "deps": None if deps is None else True,
-            "allow": as_list(allow),
-            "yes": yes,
-            "check": check,
-            "repairs": repairs,
-            "review": review,
-            "sandbox": sandbox,
-            "network": network,
-            "writable": each(absolute, writable),
-            "protect": each(os.fspath, protect),
-            "edit": each(os.fspath, edit),
-            "mock": given.provider == "mock" if given.provider else None,
-            "history": history,
-            "history_file_mb": history_file_mb,
-            "history_files": history_files,
-            "history_mb": history_mb,
-            "max_steps": max_steps,
-            "max_tokens": max_tokens,
-            "max_cost": max_cost,
-            "max_jobs": max_jobs,
-            "parallel": parallel,
-            "executor": executor,
-            "mirror": mirror,
-            "mirror_files": mirror_files,
-            "temporal": checked_address(temporal),
-            "price": price,
-            "api_key_command": api_key_command,
-            "every": every,
-            "notify": True if notify else None,
-        }
-        config = Config(
-            dir=settings.folder(dir, must_exist=bool(resume) and not mirror),
-            settings=settings,
-            goal=goal,
-            user=user,
-            provider=given.provider,
-            options={name: value for name, value in options.items() if value is not None}
-            | given.options,
-            functions=list(filter(callable, tools)),
-            no_wait=no_wait,
-            accept_changes=accept_changes,
-            ask_ahead=ask_ahead,
-            notify=notify,
-            on_event=on_event,
-            on_request=on_request,
-            scripted=given.scripted,
-            deps=deps,
-            output_type=output_type,
-            output_schema=absolute(output_schema)
-            if isinstance(output_schema, str | os.PathLike)
-            else output_schema,
-        )
+        config = configure(locals())
         super().__init__(config, id, resume)
-        self._failures = FailureNotifier(notify, dir, name_of(id, resume))
+        self._failures = FailureNotifier(config.notify, dir, name_of(id, resume))
         self._stop = StopRequest()
         self._chats = SharedByChats()
         self._followed: AgentState | None = None

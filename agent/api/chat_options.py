@@ -1,28 +1,23 @@
 """Which of an agent's options a chat uses. None of the others is passed over in silence."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 from agent.api.config import Config
 from agent.errors import UsageError
+from agent.state.options import NOT_STORED, STORED
 
-# Release 0.1.0 let a chat have these, so they only get a notice.
-_TOLERATED = ("plan", "keep", "check", "parallel", "mirror", "every", "notify", "no_wait")
-_REFUSED = (
-    *("output_type", "output_schema", "repairs", "review", "context_files", "mirror_files"),
-    *("history", "history_file_mb", "history_files", "history_mb", "temporal"),
-)
-_FOR_TOOLS = (
-    *("without", "allow", "yes", "deps", "executor", "max_jobs"),
-    *("sandbox", "network", "writable", "protect", "accept_changes"),
-)
+_OPTIONS = STORED | NOT_STORED
+_UNUSED = [name for name, one in _OPTIONS.items() if not ("chat" in one.actions or one.for_tools)]
 _OF_EVERY_TURN = {"history": False, "context_files": False, "keep": 1, "only_approved": False}
 
 
 def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
-    """With notices. If the agent `also_runs` a goal, what a chat cannot use is for that run."""
-    notices = [] if also_runs else list(_unused(config))
-    options = {k: v for k, v in config.options.items() if k not in (*_TOLERATED, *_REFUSED)}
+    """Return the options of a chat, and notices of those that have no effect.
+
+    If the agent `also_runs` a goal, what a chat cannot use is meant for that run, and no fault.
+    """
+    notices = [] if also_runs else _check_unused(config)
+    options = {name: value for name, value in config.options.items() if name not in _UNUSED}
     if named := options.get("builtins"):
         from agent.tools.roles import FOR_A_CHAT
         from agent.tools.toolbox import check_builtins
@@ -32,27 +27,24 @@ def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
             raise UsageError(f"builtins: a chat cannot call {', '.join(others)}.")
         options["builtins"] = [name for name in named if name in FOR_A_CHAT]
     # An unfinished turn is not to remember a limit that has been lifted.
-    limits = dict.fromkeys(("max_steps", "max_tokens", "max_cost", "max_jobs"))
+    limits = dict.fromkeys(name for name in STORED if name.startswith("max_"))
     options = {"mock_delay": 0, "builtins": [], **limits, **options, **_OF_EVERY_TURN}
-    config = replace(config, notify=None, no_wait=False, output_type=None, output_schema=None)
-    return replace(config, options=options), notices
+    defaults = {name: NOT_STORED[name].default for name in _UNUSED if name in NOT_STORED}
+    return replace(config, options=options, **defaults), notices
 
 
 def has_tools(config: Config) -> bool:
     return bool(config.functions or any(map(config.options.get, ("tools", "mcp", "builtins"))))
 
 
-def _unused(config: Config) -> Iterator[str]:
-    given = config.options | {
-        "output_type": config.output_type is not None,
-        "output_schema": config.output_schema is not None,
-        "no_wait": config.no_wait,
-        "accept_changes": config.accept_changes,
-        "notify": config.notify != config.settings.stayer_notify,
-    }
-    if refused := [name for name in _REFUSED if given.get(name)]:
+def _check_unused(config: Config) -> list[str]:
+    given = {name for name in STORED if config.options.get(name)}
+    given |= {name for name, one in NOT_STORED.items() if getattr(config, name) is not one.default}
+    if config.notify == config.settings.stayer_notify:  # the variable is meant for runs
+        given.discard("notify")
+    if refused := [name for name in _UNUSED if name in given]:
         raise UsageError(f"A chat has no use for {', '.join(refused)}.")
-    if unused := [name for name in _TOLERATED if given.get(name)]:
-        yield f"These have no effect on a chat: {', '.join(unused)}."
-    if not has_tools(config) and (unused := [name for name in _FOR_TOOLS if given.get(name)]):
-        yield f"These have no effect on a chat without tools: {', '.join(unused)}."
+    idle = [name for name, one in _OPTIONS.items() if one.for_tools and name in given]
+    if idle and not has_tools(config):
+        return [f"These have no effect on a chat without tools: {', '.join(idle)}."]
+    return []

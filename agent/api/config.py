@@ -1,52 +1,117 @@
 """What an `Agent` was made with. Importing this does not load the runtime."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agent.api.answer import OnRequest
+from agent.api.given_model import given_model
 from agent.api.observer import Observer
 from agent.errors import UsageError
-from agent.fs import PathLike
 from agent.llm.interface import LanguageModel
-from agent.settings import Settings
+from agent.mirror.bucket import mirror_url
+from agent.settings import SHORTEST_KEY, Settings, load_settings
 from agent.state.next_run import Role
-from agent.state.options import Provider, check_address
+from agent.state.options import NOT_STORED, STORED, CallOptions, Option, check_address
+from agent.store.layout import check_id
 from agent.temporal.client import check_installed
 
 if TYPE_CHECKING:
     from agent.prompt.chat import ChatOpening
 
+_OF_THE_MODEL = ("model", "provider", "model_settings", "fallback_model", "summary_model")
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
-class Config:
+class Config(CallOptions):
     dir: Path
     settings: Settings
     goal: str | None
-    user: str | None
-    provider: Provider | None
     options: dict[str, Any]  # those that an agent remembers, and that were given
     functions: Sequence[Callable[..., Any]]
-    no_wait: bool
-    accept_changes: bool
-    ask_ahead: bool
-    notify: str | None
     on_event: Observer | None
     on_request: OnRequest | None
     scripted: LanguageModel | None
-    deps: object
-    output_type: object
-    output_schema: object  # a file's path, or the schema
     role: Role = "run"
     chat: "ChatOpening | None" = None  # if the run is a turn of a chat
     requests_made: int = 0  # by earlier turns, so that no number is used twice
 
 
-def absolute(path: PathLike | None) -> str | None:
-    if path is None:
-        return None
+def configure(keywords: Mapping[str, Any]) -> Config:
+    """Check the keywords of `Agent`, and sort them by whether they are stored."""
+    _check_keywords(keywords)
+    model = given_model(*(keywords[name] for name in _OF_THE_MODEL))
+    keys = {key: "an api_key" for key in model.keys.values() if len(key) >= SHORTEST_KEY}
+    settings = load_settings(trust=keywords["trust"]).with_secrets(keys)
+    settings = settings.model_copy(update={"model_keys": model.keys})
+    if notify := keywords["notify"] or settings.stayer_notify:
+        settings = settings.with_secrets({notify: "STAYER_NOTIFY"})
+    tools, mirror = as_list(keywords["tools"]) or [], keywords["mirror"]
+    if not all(callable(one) or isinstance(one, str | os.PathLike) for one in tools):
+        raise UsageError("tools takes functions, and paths of files.")
+    given = {name: keywords[name] for name in STORED if name not in _OF_THE_MODEL} | {
+        "tools": [one for one in tools if not callable(one)] or None,
+        "mirror": None if mirror is None else mirror_url(mirror),
+        "temporal": checked_address(keywords["temporal"]),
+        "price": price.split(",") if isinstance(price := keywords["price"], str) else price,
+    }
+    options = {
+        name: _as_stored(STORED[name], one) for name, one in given.items() if one is not None
+    }
+    if model.provider:
+        options["mock"] = model.provider == "mock"
+    if keywords["deps"] is not None:
+        options["deps"] = True
+    if notify:
+        options["notify"] = True
+    for_this_call: dict[str, Any] = {name: keywords[name] for name in NOT_STORED} | {
+        "dir": settings.folder(keywords["dir"], must_exist=bool(keywords["resume"]) and not mirror),
+        "provider": model.provider,
+        "notify": notify,
+    }
+    if isinstance(schema := keywords["output_schema"], str | os.PathLike):
+        for_this_call["output_schema"] = absolute(schema)
+    return Config(
+        **for_this_call,
+        settings=settings,
+        goal=keywords["goal"],
+        options=options | model.options,
+        functions=list(filter(callable, tools)),
+        on_event=keywords["on_event"],
+        on_request=keywords["on_request"],
+        scripted=model.scripted,
+    )
+
+
+def _check_keywords(keywords: Mapping[str, Any]) -> None:
+    if keywords["resume"] and any(keywords[name] for name in ("goal", "plan", "id")):
+        raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
+    if keywords["id"] is not None:
+        check_id(keywords["id"])
+    if keywords["output_type"] is not None and keywords["output_schema"] is not None:
+        raise UsageError("output_type and output_schema do not go together.")
+    for name in ("on_event", "on_request"):
+        if not (keywords[name] is None or callable(keywords[name])):
+            raise UsageError(f"{name} must be a function.")
+
+
+def _as_stored(option: Option, given: object) -> object:
+    """Return a given value with its paths made absolute, and as a list if the option is one."""
+    if not option.is_list:
+        return absolute(given) if option.path else given
+    values = as_list(given) or []
+    if option.off and "off" in values:
+        if len(values) > 1:
+            raise UsageError("`off` clears the list, so it stands alone. For a file, write ./off.")
+        return []
+    if option.path:
+        return list(map(os.fspath if option.path == "pattern" else absolute, values))
+    return values
+
+
+def absolute(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"An option that takes a path was given {path!r}.")
     given = Path(path).expanduser()
@@ -72,14 +137,3 @@ def as_list(given: object) -> list[Any] | None:
     if given is None:
         return None
     return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-def each(
-    convert: Callable[[Any], object], given: Iterable[PathLike] | PathLike | None
-) -> list[object] | None:
-    """For an option that takes several paths. `off` clears those that are remembered."""
-    if (paths := as_list(given)) is None:
-        return None
-    if "off" in paths and len(paths) > 1:
-        raise UsageError("`off` clears the list, so it stands alone. For a file, write ./off.")
-    return [] if paths == ["off"] else list(map(convert, paths))

@@ -14,7 +14,7 @@ from agent.protection.patterns import as_pattern
 from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
-from agent.state.options import Options, Provider
+from agent.state.options import STORED, Option, Options, Provider
 from agent.state.queries import has_a_real_model
 from agent.tools.masks import exempt_what_is_stored
 
@@ -37,9 +37,7 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     if given.provider:  # so the environment has the server and the key, unless a Model does
         remembered |= {"base_url": None, "key_checksum": None}
     options = remembered | given.options
-    options |= {
-        name: None for name in ("every", "mirror", "temporal") if options.get(name) == "off"
-    }
+    options |= {name: None for name in STORED if STORED[name].off and options.get(name) == "off"}
     if "temporal" in given.options:
         options["temporal_queue"] = options["temporal"] and given.settings.stayer_temporal_queue
     root = Path(options["workspace"]).resolve()
@@ -51,10 +49,6 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
 
     if earlier and "workspace" not in given.options:
         check_not_a_copy(given.dir, earlier)
-
-    def pinned(name: str) -> str:
-        path = Path(name)
-        return str(path.relative_to(root) if path.is_relative_to(root) else path)
 
     cleaner.learn_all(workspace_secrets(root))
     for part in set(root.parts).intersection(cleaner.secrets):  # as a test database's may be
@@ -70,12 +64,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         exempt_what_is_stored(earlier, cleaner)
     options["workspace"] = str(root)
     options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
-    for name in {"plan", "instructions", "mcp"} & given.options.keys():
-        options[name] = pinned(options[name])
-    if "tools" in given.options:
-        options["tools"] = [pinned(name) for name in options["tools"]]
-    for name in {"protect", "edit"} & given.options.keys():
-        options[name] = list(dict.fromkeys(as_pattern(one, root) for one in options[name]))
+    for name in STORED.keys() & given.options.keys():
+        options[name] = _relative(STORED[name], options[name], root)
     if given.provider not in (None, *get_args(Provider)):
         raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
     try:
@@ -92,6 +82,19 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         )
     _check_safety_options(given, valid)
     return valid
+
+
+def _relative(option: Option, value: Any, root: Path) -> object:
+    """Name a file or pattern inside the workspace relative to it, so that both can move."""
+
+    def file(name: str) -> str:
+        return str(Path(name).relative_to(root)) if Path(name).is_relative_to(root) else name
+
+    if option.path == "pattern":
+        return list(dict.fromkeys(as_pattern(one, root) for one in value))
+    if option.path == "file":
+        return list(map(file, value)) if option.is_list else file(value)
+    return value
 
 
 def _check_safety_options(given: Config, options: Options) -> None:

@@ -7,11 +7,12 @@ from argparse import Namespace
 from importlib import import_module
 
 from agent.cli.notify import notify_of_bad_flags
-from agent.cli.parser import RUNS, parse
+from agent.cli.parser import parse
 from agent.cli.process.exit import Exit
 from agent.cli.process.signals import Signals
 from agent.cli.process.tracing import exporting_spans
 from agent.errors import WRONG_PLACE, Pause, UntrustedError, UsageError
+from agent.state.options import RUNS
 
 
 def dispatch(argv: list[str], signals: Signals, exit: Exit) -> int:
@@ -40,7 +41,9 @@ def dispatch(argv: list[str], signals: Signals, exit: Exit) -> int:
 
 def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
     # Only the action's own module is imported: --list should not wait for the run's libraries.
-    if action in RUNS and not args.dry_run:
+    if action == "preview":
+        action = "resume"
+    elif action in RUNS:
         action = "queue" if args.queue else "run"
     if action in ("run", "chat"):
         from agent import Agent

@@ -1,214 +1,59 @@
-"""The flags."""
+"""The actions, the flags that follow from the declared options, and the help."""
 
 import argparse
 import sys
-from typing import Any
+from dataclasses import MISSING, dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-RUNS = ("goal", "plan", "resume")
-ACTIONS = (
-    *RUNS,
-    "worker",
-    *("list", "show", "diff", "follow", "report", "health"),
-    *("tell", "untell", "skip", "approve", "deny", "stop"),
-    *("chat", "memory", "forget"),
-    *("redo", "undo", "fork", "delete", "prune"),
-)
-SAFEGUARDS = ("sandbox", "network", "writable", "protect", "edit", "accept_changes", "mirror_files")
-FOR_RUNS_AND_CHATS = ("semantic", "model_settings", "fallback_model", "summary_model")
-STEERING = ("tell", "untell", "skip", "approve", "deny", "stop")
-FOR_A_WORKER = (
-    "worker",
-    "dir",
-    "concurrency",
-    "temporal",
-    "mirror",
-    "no_wait",
-    "notify",
-    "json",
-    "trust",
-)
-# Options that mean nothing with any other action.
-GOES_WITH = {
-    "dry_run": ("resume", "redo", "undo", "forget", "fork", "delete", "prune"),
-    "mirror": (*RUNS, "list", "worker", "show", *STEERING),
-    "temporal": (*RUNS, "worker", "show", *STEERING),
-    "queue": RUNS,
-    "concurrency": ("worker",),
-    "task": ("show", "diff"),
-    "at": ("fork", "undo"),
-    "with_files": ("fork",),
-    **dict.fromkeys(SAFEGUARDS, RUNS),
-    "output_schema": RUNS,
-    "timeout": ("chat",),
-    **dict.fromkeys(FOR_RUNS_AND_CHATS, (*RUNS, "chat")),
-    "request": ("tell", "approve", "deny"),
+from agent import __version__
+from agent.state import options as declared
+from agent.state.options import EVERY_ACTION, GENERAL, RUNS, WORKERS, Option, Topic
+
+EXAMPLES = """\
+%(prog)s --goal "Fix the failing tests" --check pytest
+       %(prog)s --list
+       %(prog)s --resume --max-cost 50"""
+ABOUT = "Stayer runs an LLM agent for days or months. Ctrl+C at any moment loses nothing."
+EPILOG = """\
+--help beside an action, as in --undo --help, lists all of its options.
+exit codes: 0 completed, 1 failed, 2 bad usage, 3 needs a person, 70 a bug,
+75 try again later, 128+n stopped by signal n"""
+COMMONEST = ("id", "check", "model", "max_cost", "yes", "dir", "json")
+
+
+class Action(NamedTuple):
+    operands: str  # as the help shows them
+    help: str
+    short: str | None = None
+
+
+ACTIONS = {
+    "goal": Action("TEXT", "plan this goal into tasks, and run them", "-g"),
+    "plan": Action("FILE", "run the tasks of a YAML or JSON file"),
+    "resume": Action("[ID]", "carry on where it stopped", "-r"),
+    "worker": Action("", "run every ready agent in --dir"),
+    "list": Action("", "list the agents", "-l"),
+    "show": Action("[ID]", "show its answer, progress, cost and requests"),
+    "diff": Action("[ID]", "show its changes to the workspace"),
+    "follow": Action("[ID]", "watch a running agent"),
+    "report": Action("[ID]", "write an HTML report, and print its path"),
+    "health": Action("", "find corruption, crashes and stalls"),
+    "tell": Action("ID TEXT", "send an instruction, an answer or a new goal"),
+    "untell": Action("ID TEXT", "withdraw a --tell containing TEXT"),
+    "skip": Action("ID TASK", "continue without this task"),
+    "approve": Action("ID", "approve its pending request"),
+    "deny": Action("ID [REASON]", "deny its pending request"),
+    "stop": Action("ID", "stop it, and end its commands"),
+    "chat": Action("", "chat, with long-term memory"),
+    "memory": Action("", "show what is remembered, with dates"),
+    "forget": Action("[TEXT]", "forget this text, or everything"),
+    "redo": Action("ID GLOB", "reset these tasks, or @stale or @failed"),
+    "undo": Action("ID", "restore the files, and reset the tasks"),
+    "fork": Action("ID", "make a new agent from this one; --id names it"),
+    "delete": Action("ID", "delete an agent's records"),
+    "prune": Action("", "delete the completed agents"),
 }
-
-
-def program() -> str:
-    """How the person started us, for the commands that we suggest."""
-    script = sys.argv[0]
-    return f"python {script}" if script.endswith(".py") else "stayer"
-
-
-def build() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog=program(),
-        usage=(
-            '%(prog)s --goal "TEXT"   start an agent; Ctrl+C at any moment loses nothing\n'
-            "       %(prog)s --list          see your agents\n"
-            "       %(prog)s --resume [ID]   carry on where it stopped"
-        ),
-        description="Stayer runs an LLM agent for days or months, and survives being stopped.",
-        epilog=(
-            "exit codes: 0 completed, 1 failed, 2 bad usage, 3 needs a person, 70 a bug, "
-            "75 try again later, 128+n stopped by signal n"
-        ),
-        allow_abbrev=False,
-        add_help=False,
-    )
-
-    latest: dict[str, Any] = {"metavar": "ID", "nargs": "?", "const": True}
-    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
-    several: dict[str, Any] = {"action": "extend", "nargs": "+"}
-
-    add = parser.add_argument_group("start or resume (ID: a unique prefix or suffix)").add_argument
-    add("-g", "--goal", metavar="TEXT", help="plan this goal into tasks, and run them")
-    add("--plan", metavar="FILE", help="run the tasks of a YAML or JSON file")
-    add(
-        "-r", "--resume", metavar="ID", nargs="?", const=True, help="continue (default: the latest)"
-    )
-    add("--id", metavar="NAME", help="start this agent if it is new, otherwise continue it")
-    add("--workspace", metavar="DIR", help="working directory (default: the current one)")
-    add("--instructions", metavar="FILE", help="add this file to the system prompt")
-    add(
-        "--context-files",
-        action=argparse.BooleanOptionalAction,
-        help="give the model the workspace's AGENTS.md and skills (default: yes)",
-    )
-
-    add = parser.add_argument_group("see status and results").add_argument
-    add("-l", "--list", action="store_const", const=True, help="list the agents")
-    add("--show", **latest, help="its answer, progress, cost and pending requests")
-    add("--follow", **latest, help="watch a running agent")
-    add("--report", **latest, help="write an HTML report, and print its path")
-    add("--task", metavar="ID", help="with --show: its transcript; with --diff: its changes")
-    add("--health", action="store_const", const=True, help="find corruption, crashes and stalls")
-    add("--json", action="store_true", help="print the result as JSON")
-    add("-h", "--help", action="help", help="show this help")
-
-    add = parser.add_argument_group("review and undo file changes").add_argument
-    add("--diff", **latest, help="show its changes to the workspace")
-    add("--undo", metavar="ID", help="restore the files, and reset the tasks")
-    add("--at", metavar="TASK", help="with --undo or --fork: go back to before this task")
-    add("--dry-run", action="store_true", help="show what would happen, and change nothing")
-    add("--history", **switch, help="record files for --diff and --undo (default: yes)")
-    add("--history-file-mb", type=float, metavar="MB", help="largest file recorded (default: 50)")
-    add("--history-files", type=int, metavar="N", help="most files recorded (default: 30000)")
-    add("--history-mb", type=float, metavar="MB", help="total history size (default: 500)")
-
-    add = parser.add_argument_group("choose a model").add_argument
-    add(
-        "--provider",
-        choices=("openai", "first", "ollama", "anthropic", "mock"),
-        help="default: the first configured",
-    )
-    add("--model", help="the model's name")
-    add("--model-settings", metavar="JSON", help='for each request, such as {"temperature": 0}')
-    add("--fallback-model", metavar="NAME", help="takes over in an outage; or off")
-    add("--summary-model", metavar="NAME", help="writes summaries and extracts facts; or off")
-    add("--api", choices=("responses", "chat"), help="OpenAI API format")
-    add("--tool-calls", choices=("auto", "native", "schema"), help="how the model calls tools")
-    add("--context-tokens", type=int, metavar="N", help="context window, if it is not detected")
-    add("--api-key-command", metavar="CMD", help="prints an API key; rerun when one is rejected")
-    add("--mock-delay", type=float, metavar="SECONDS", help="delay per mock reply (default: 0.5)")
-
-    add = parser.add_argument_group("sandbox and permit commands").add_argument
-    add("--sandbox", **switch, help="confine every command (default: a model's, and checks)")
-    add("--network", **switch, help="let the sandbox reach the network")
-    add("--writable", **several, metavar="DIR", help="let the sandbox write here too; or off")
-    add("--protect", **several, metavar="GLOB", help="files that the agent may not change; or off")
-    add("--trust", action="store_true", help="trust the lines that the workspace's .env has now")
-    add("--edit", **several, metavar="GLOB", help="files that the work is meant to change; or off")
-    add("--accept-changes", action="store_true", help="accept unverified work or protected changes")
-    add(
-        "--allow",
-        action="append",
-        metavar="PATTERN",
-        help="auto-approve simple commands like 'python *'",
-    )
-    add(
-        "--yes",
-        action=argparse.BooleanOptionalAction,
-        help="auto-approve commands, and skip confirmations",
-    )
-
-    add = parser.add_argument_group("limit spending (over the agent's whole life)").add_argument
-    add("--max-cost", type=float, metavar="USD", help="pause after spending this much")
-    add("--max-tokens", type=int, metavar="N", help="pause after this many tokens")
-    add("--max-steps", type=int, metavar="N", help="pause after this many model calls")
-    add("--max-jobs", type=int, metavar="N", help="pause after this many commands")
-    add("--price", metavar="IN,OUT", help="dollars per million tokens, where they are not known")
-
-    add = parser.add_argument_group("approve, steer or stop an agent, running or not").add_argument
-    add("--approve", metavar="ID", help="approve its pending request")
-    add("--deny", nargs="+", metavar=("ID", "REASON"), help="deny its pending request")
-    add("--tell", nargs=2, metavar=("ID", "TEXT"), help="send an instruction, answer or new goal")
-    add("--untell", nargs=2, metavar=("ID", "TEXT"), help="withdraw a --tell containing TEXT")
-    add("--skip", nargs=2, metavar=("ID", "TASK"), help="continue without this task")
-    add("--request", type=_requests, metavar="N", help="which request: one, or a sweep's, as 3-6")
-    add("--stop", metavar="ID", help="stop it, and end its commands")
-
-    add = parser.add_argument_group("check the result").add_argument
-    add("--check", metavar="CMD", help="the goal is reached only when this exits 0")
-    add("--output-schema", metavar="FILE.json", help="the JSON Schema that the result must fit")
-    add("--repairs", type=int, metavar="N", help="repairs of failed tasks per goal (default: 3)")
-    add("--review", type=int, metavar="N", help="most reviews per goal (default: 3 for a --goal)")
-
-    add = parser.add_argument_group("add or remove tools").add_argument
-    add("--tools", action="append", metavar="FILE.py", help="add the file's @tool functions")
-    add("--mcp", metavar="FILE.json", help="add the tools of the file's MCP servers")
-    add("--without", action="append", metavar="TOOL", help="disable a tool")
-
-    add = parser.add_argument_group("schedule, parallelize and get notified").add_argument
-    add("--parallel", type=int, metavar="N", help="tasks to run at once (default: 1)")
-    add("--executor", choices=("local", "slurm", "pbs", "lsf"), help="where commands run")
-    add("--every", metavar="SCHEDULE", help="repeat: 6h, a cron expression, or off")
-    add("--no-wait", action="store_true", help="do what is ready, then exit 75")
-    add("--notify", metavar="URL", help="report pauses, failures and completion through Apprise")
-
-    add = parser.add_argument_group("run many agents with workers").add_argument
-    add("--queue", action="store_true", help="with --goal, --plan or --resume: queue for a worker")
-    add("--worker", action="store_const", const=True, help="run every ready agent in --dir")
-    add("--concurrency", type=int, metavar="N", help="agents per worker at once (default: 10)")
-    add("--temporal", metavar="HOST:PORT", help="schedule across machines with Temporal; or off")
-
-    add = parser.add_argument_group("chat and manage a user's memory").add_argument
-    add("--chat", action="store_const", const=True, help="chat, with long-term memory")
-    add("--user", metavar="NAME", help="whose agent or chat it is (default: the login name)")
-    add("--timeout", type=float, metavar="SECONDS", help="with --chat: time limit per turn")
-    add("--semantic", action=argparse.BooleanOptionalAction, help="rerank memory search results")
-    add("--memory", action="store_const", const=True, help="show what is remembered, with dates")
-    add("--forget", metavar="TEXT", nargs="?", const=True, help="forget this text, or everything")
-
-    add = parser.add_argument_group("rerun, fork or delete agents").add_argument
-    add(
-        "--redo",
-        nargs=2,
-        metavar=("ID", "GLOB"),
-        help="reset these tasks, or @stale or @failed, and their dependants",
-    )
-    add("--fork", metavar="ID", help="make a new agent from this one; --id names it")
-    add("--with-files", action="store_true", help="with --fork: write its files into --workspace")
-    add("--delete", metavar="ID", help="delete an agent's records")
-    add("--prune", action="store_const", const=True, help="delete the completed agents")
-
-    add = parser.add_argument_group("store and back up checkpoints").add_argument
-    add("--dir", help="checkpoint directory (default: STAYER_DIR, or ./checkpoints)")
-    add("--keep", type=int, metavar="N", help="checkpoint backups to keep (default: 5)")
-    add("--mirror", metavar="URL", help="keep a copy in s3://, gs://, az:// or a folder; or off")
-    add("--mirror-files", action=argparse.BooleanOptionalAction, help="mirror the workspace too")
-    return parser
 
 
 def _requests(text: str) -> int | set[int]:
@@ -220,43 +65,186 @@ def _requests(text: str) -> int | set[int]:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+@dataclass(init=False, repr=False, eq=False)
+class _Flags:
+    """The options that are no keywords of `Agent`."""
+
+    json: bool = GENERAL(False, help="print the result as JSON", actions=EVERY_ACTION)
+    dry_run: bool = GENERAL(
+        False,
+        help="show what would happen, and change nothing",
+        actions=("resume", *declared.REVISING, "forget"),
+    )
+    task: str | None = GENERAL(
+        None, "TASK", "show only this task's transcript or changes", actions=("show", "diff")
+    )
+    request: object = GENERAL(
+        None,
+        "N",
+        "which request: one, or a sweep's, as 3-6",
+        parse=_requests,
+        actions=("tell", "approve", "deny"),
+    )
+    at: str | None = declared.HISTORY(
+        None, "TASK", "go back to before this task", actions=("undo", "fork")
+    )
+    with_files: bool = declared.HISTORY(
+        False, help="write the files of that moment into --workspace", actions=("fork",)
+    )
+    queue: bool = WORKERS(False, help="queue the agent for a worker, and do not run it")
+    concurrency: int | None = WORKERS(
+        None, "N", "agents to run at once (default: 10)", actions=("worker",)
+    )
+    timeout: float | None = declared.MEMORY(
+        None, "SECONDS", "time limit per turn", actions=("chat",)
+    )
+
+
+OPTIONS = {
+    name: option
+    for name, option in (
+        declared.STORED | declared.NOT_STORED | declared.declarations(_Flags)
+    ).items()
+    if option.help
+}
+
+
+def program() -> str:
+    """Return how the person started Stayer, for the commands that it suggests."""
+    script = sys.argv[0]
+    return f"python {script}" if script.endswith(".py") else "stayer"
+
+
+def flag(name: str) -> str:
+    """Return how an action or an option is written on the command line."""
+    return "--resume --dry-run" if name == "preview" else f"--{name.replace('_', '-')}"
+
+
+def help_of(option: Option) -> str:
+    """Return an option's help, with its choices and the default that its field has."""
+    text = f"{option.help}; or off" if option.off else f"{option.help}"
+    if get_origin(option.kind) is Literal:
+        text += f": {', '.join(get_args(option.kind))}"
+    if option.default and option.default is not MISSING:
+        text += f" (default: {'yes' if option.default is True else option.default})"
+    return text
+
+
 def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
-    parser = build()
+    """Return the action and the flags. Raises SystemExit once it has printed help or a fault."""
+    if "--help" in argv or "-h" in argv:  # first, since beside it an action needs no operand
+        _help(argv).print_help()
+        sys.exit(0)
+    parser = _new_parser(EXAMPLES)
+    parser.add_argument("--version", action="version", version=f"stayer {__version__}")
+    for name in ACTIONS:
+        _add_action(parser, name)
+    for name in OPTIONS:
+        _add_option(parser, name)
     args = parser.parse_args(argv)
     actions = [name for name in ACTIONS if getattr(args, name) is not None]
     if actions == ["goal", "plan"] or (not actions and args.id):
         actions = ["plan"]
     if not actions:
-        parser.print_help(sys.stderr)
-        parser.exit(2)
+        _help([]).print_help(sys.stderr)
+        sys.exit(2)
     if len(actions) > 1:
         parser.error(f"one action per call: --{actions[0]} and --{actions[1]} do not go together")
     for name in (*ACTIONS, "dir", "mirror"):
         if isinstance(value := getattr(args, name), str) and not value.strip():
             parser.error(f"--{name} is empty")
-    for name, fitting in GOES_WITH.items():
-        if getattr(args, name) not in (None, False) and actions[0] not in fitting:
-            parser.error(f"--{name.replace('_', '-')} goes with --{', --'.join(fitting)}")
-    if args.tell and isinstance(args.request, set):
-        parser.error("--tell answers one --request")
-    if args.dry_run and args.mirror:
-        parser.error("--dry-run looks at the local copy, and does not go with --mirror")
-    if fault := _fault_with_workers(actions[0], args, parser):
+    action = "preview" if args.resume and args.dry_run else actions[0]
+    for name in OPTIONS:
+        is_given = getattr(args, name) is not parser.get_default(name)
+        if is_given and action not in OPTIONS[name].actions:
+            parser.error(_misplaced(name, getattr(args, name), action))
+    if fault := _bad_combination(action, args):
         parser.error(fault)
-    return actions[0], args
+    return action, args
 
 
-def _fault_with_workers(
-    action: str, args: argparse.Namespace, parser: argparse.ArgumentParser
-) -> str | None:
-    if action == "worker":
-        others = (name for name in vars(args) if name not in FOR_A_WORKER)
-        if name := next((n for n in others if getattr(args, n) != parser.get_default(n)), None):
-            return f"--{name.replace('_', '-')} does not go with --worker: give it with --queue"
-    if args.queue and (args.no_wait or args.dry_run):
-        return f"--queue does not go with --{'no-wait' if args.no_wait else 'dry-run'}"
+def _misplaced(name: str, value: object, action: str) -> str:
+    given, fitting = flag(f"no_{name}" if value is False else name), OPTIONS[name].actions
+    if action == "worker" and "goal" in fitting:
+        return f"{given} does not go with --worker: give it with --queue"
+    others = ", ".join(flag(one) for one in fitting if one in ACTIONS)
+    return f"{given} does not go with {flag(action)}: it goes with {others}"
+
+
+def _bad_combination(action: str, args: argparse.Namespace) -> str | None:
+    if args.tell and isinstance(args.request, set):
+        return "--tell answers one --request"
+    if args.queue and args.no_wait:
+        return "--queue does not go with --no-wait"
     if action in RUNS and args.temporal not in (None, "off") and not args.queue:
         return "--temporal needs --queue"
     if args.mirror and not args.temporal and action not in (*RUNS, "list"):
         return f"--mirror with --{action} needs --temporal"
     return None
+
+
+def _help(argv: list[str]) -> argparse.ArgumentParser:
+    """Return a parser that has only what the help shows: an action's options, or the overview."""
+    words = {word.partition("=")[0] for word in argv}
+    action = next((name for name, one in ACTIONS.items() if words & {flag(name), one.short}), None)
+    if action is None:
+        parser = _new_parser(EXAMPLES, description=ABOUT, epilog=EPILOG)
+        group = parser.add_argument_group(
+            "actions (an ID may be shortened; [ID] defaults to the latest)"
+        )
+        for name in ACTIONS:
+            _add_action(group, name)
+        group = parser.add_argument_group("common options")
+        for name in COMMONEST:
+            _add_option(group, name)
+        group.add_argument("--version", action="store_true", help="print the version")
+        return parser
+    operands, text, _ = ACTIONS[action]
+    usage = f"%(prog)s {flag(action)} {operands}".rstrip()
+    parser = _new_parser(f"{usage} [OPTIONS]", description=text)
+    topics: dict[Topic, list[str]] = {}
+    for name, option in OPTIONS.items():
+        if action in option.actions:
+            topics.setdefault(option.topic, []).append(name)
+    for topic, names in topics.items():
+        group = parser.add_argument_group(topic.title)
+        for name in names:
+            _add_option(group, name)
+    return parser
+
+
+def _new_parser(usage: str, **texts: Any) -> argparse.ArgumentParser:
+    # At a fixed width, the overview fits in 50 lines on any terminal.
+    layout = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_position=28)
+    return argparse.ArgumentParser(
+        program(), usage, formatter_class=layout, allow_abbrev=False, add_help=False, **texts
+    )
+
+
+def _add_action(parser: Any, name: str) -> None:
+    operands, text, short = ACTIONS[name]
+    words = tuple(word.strip("[]") for word in operands.split())
+    if not words:
+        form: dict[str, Any] = {"action": "store_const", "const": True}
+    elif len(words) == 2:
+        form = {"metavar": words, "nargs": "+" if "[" in operands else 2}
+    elif "[" in operands:
+        form = {"metavar": words[0], "nargs": "?", "const": True}
+    else:
+        form = {"metavar": words[0]}
+    parser.add_argument(*filter(None, (short, flag(name))), help=text, **form)
+
+
+def _add_option(parser: Any, name: str) -> None:
+    option = OPTIONS[name]
+    form: dict[str, Any] = {"metavar": option.metavar}
+    if option.kind is bool:  # one that is remembered needs a --no- form, to be turned off again
+        is_stored = name in declared.STORED
+        form = {"action": argparse.BooleanOptionalAction if is_stored else "store_true"}
+    elif option.is_list:  # a shell's glob gives several paths at once
+        form |= {"action": "extend", "nargs": "+" if option.path else 1}
+    elif get_origin(option.kind) is Literal:
+        form = {"metavar": "NAME", "choices": get_args(option.kind)}
+    else:
+        form["type"] = option.kind if option.kind in (int, float) else option.parse
+    parser.add_argument(flag(name), help=help_of(option).replace("%", "%%"), **form)

@@ -1,13 +1,14 @@
-"""The base of every stored value."""
+"""The base of every stored value. Pydantic is imported late, since `--help` reads the options."""
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from pydantic import ConfigDict, TypeAdapter
+if TYPE_CHECKING:
+    from pydantic import ConfigDict, TypeAdapter
 
 FORMAT_VERSION = 3
-STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+STRICT: "ConfigDict" = {"extra": "forbid", "allow_inf_nan": False}
 
 
 class Frozen:
@@ -38,4 +39,22 @@ class Frozen:
         return _adapter(type(self)).dump_json(self, **options).decode()
 
 
-_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+class CheckedBy:
+    """In an annotation, this is pydantic's `AfterValidator`, but it does not import pydantic."""
+
+    def __init__(self, check: Callable[[Any], object]) -> None:
+        self._check = check
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
+        from pydantic import AfterValidator
+
+        return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
+
+
+def _new_adapter(cls: Any) -> "TypeAdapter[Any]":
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(cls)
+
+
+_adapter: Callable[[Any], "TypeAdapter[Any]"] = cache(_new_adapter)

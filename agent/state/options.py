@@ -1,34 +1,94 @@
-"""What an agent remembers of how it was asked to run. No secret is among it."""
+"""Every option is declared once, here. Its flag, help, checks, storage and docs follow from it.
+
+To add one, give it a field in `Options` or `CallOptions`, and a keyword in `Agent`.
+`--help` reads this module, so it imports no library.
+"""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass, field, fields
+from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    BeforeValidator,
-    Field,
-    JsonValue,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
-
-from agent.state.base import Frozen
-from agent.state.resources import Executor
-from agent.state.schedule import check_schedule
+from agent.state.base import CheckedBy, Frozen
 
 Provider = Literal["openai", "first", "ollama", "anthropic", "mock"]
 Api = Literal["responses", "chat"]
 Wire = Api | Literal["messages"]
-Dollars = Annotated[
-    tuple[NonNegativeFloat, NonNegativeFloat],
-    BeforeValidator(lambda given: given.split(",") if isinstance(given, str) else given),
-]
+ToolCalls = Literal["auto", "native", "schema"]
+Executor = Literal["local", "slurm", "pbs", "lsf"]
 Price = tuple[float, float]  # dollars for a million tokens in, and out
+
+# The actions. `preview` is --resume with --dry-run.
+RUNS = ("goal", "plan", "resume")
+RUNS_AND_CHAT = (*RUNS, "chat")
+STATUS = ("list", "show", "diff", "follow", "report", "health")
+STEERING = ("tell", "untell", "skip", "approve", "deny", "stop")
+REVISING = ("preview", "redo", "undo", "fork", "delete", "prune")
+OF_A_USER = (*RUNS_AND_CHAT, *STATUS, *STEERING, *REVISING, "memory", "forget")
+EVERY_ACTION = (*OF_A_USER, "worker")
+
+
+class Option(NamedTuple):
+    """What an option's declaration says. `declarations` adds the type and default of its field."""
+
+    topic: "Topic"
+    actions: tuple[str, ...]  # those that take it
+    metavar: str | None
+    help: str | None  # None if it is only a keyword in Python
+    # A path is made absolute. Inside the workspace, a `file` or `pattern` is stored relative to it.
+    path: Literal["folder", "file", "pattern"] | None = None
+    off: bool = False  # the value `off` clears what the agent remembers
+    for_tools: bool = False  # in Python a chat takes it too, and uses it only if it has tools
+    parse: Callable[[str], object] | None = None  # the flag's text, where its type does not say how
+    type: Any = None
+    default: Any = None
+
+    @property
+    def kind(self) -> Any:
+        """The type of its value, without `Annotated` and `| None`."""
+        kind = self.type
+        while get_origin(kind) is Annotated or type(None) in get_args(kind):
+            kind = get_args(kind)[0]
+        return kind
+
+    @property
+    def is_list(self) -> bool:
+        return bool(self.kind == tuple[str, ...])
+
+
+class Topic(NamedTuple):
+    """A section of the help. Calling it declares an option there, as a field of a dataclass."""
+
+    title: str
+    page: str  # under docs/
+    actions: tuple[str, ...] = RUNS  # those that take its options, unless an option names others
+
+    def __call__(
+        self, default: object, metavar: str | None = None, help: str | None = None, **traits: Any
+    ) -> Any:
+        """`traits` are fields of `Option`, and constraints of pydantic's `Field`, such as `gt`."""
+        own = {name: traits.pop(name) for name in Option._fields if name in traits}
+        option = Option(self, own.pop("actions", self.actions), metavar, help, **own)
+        if default == {}:
+            return field(default_factory=dict, metadata={"option": option, **traits})
+        return field(default=default, metadata={"option": option, **traits})
+
+
+GENERAL = Topic("general", "cli.md", RUNS_AND_CHAT)
+PROMPT = Topic("instruct the model", "prompts.md", RUNS_AND_CHAT)
+MODEL = Topic("choose a model", "providers.md", RUNS_AND_CHAT)
+TOOLS = Topic("add, remove and permit tools", "tools.md", RUNS_AND_CHAT)
+SAFETY = Topic("sandbox commands and protect files", "safety.md")
+RESULT = Topic("check the result", "recovery.md")
+HISTORY = Topic("review and undo file changes", "undo.md")
+LIMITS = Topic("limit spending, over the agent's whole life", "unattended.md", RUNS_AND_CHAT)
+SCHEDULE = Topic("schedule and get notified", "unattended.md")
+CAMPAIGN = Topic("run many tasks", "campaigns.md")
+CLUSTER = Topic("use a cluster and a mirror", "clusters.md")
+WORKERS = Topic("run many agents with workers", "workers.md")
+MEMORY = Topic("chat and memory", "memory.md", RUNS_AND_CHAT)
 
 
 def check_address(address: str) -> str:
@@ -38,6 +98,24 @@ def check_address(address: str) -> str:
     return address
 
 
+def _check_schedule(every: str) -> str:
+    from agent.state.schedule import check_schedule  # which --help should not wait for
+
+    return check_schedule(every)
+
+
+def _check_zone(time: datetime) -> datetime:
+    if time.tzinfo is None:
+        raise ValueError("the time has no zone")
+    return time
+
+
+def _check_price(price: Price) -> Price:
+    if min(price) < 0:
+        raise ValueError("a price cannot be negative")
+    return price
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class OtherModel(Frozen):
     """A fallback, or the model for summaries."""
@@ -45,69 +123,113 @@ class OtherModel(Frozen):
     name: str
     provider: Provider | None = None
     base_url: str | None = None
-    settings: dict[str, JsonValue] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
     key_checksum: str | None = None  # if it has a key of its own
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Options(Frozen):
-    """The flags. A file inside the workspace is named relative to it, so that both can move."""
+    """The options that an agent stores and remembers, with no secret among them.
 
-    workspace: str
+    A field with no topic is not given by the user, but derived from what was.
+    """
+
+    workspace: str = GENERAL(
+        MISSING,
+        "DIR",
+        "working directory (default: the current one)",
+        path="folder",
+        actions=(*RUNS_AND_CHAT, "preview", "redo", "undo", "fork"),
+    )
     workspace_from_dir: str | None = None  # the way there from --dir, to recognise a copy of both
-    plan: str | None = None
-    instructions: str | None = None
-    system: Annotated[str, Field(max_length=100_000)] = ""
-    context_files: bool = True
-    tools: tuple[str, ...] = ()
-    mcp: str | None = None
-    without: tuple[str, ...] = ()
-    builtins: tuple[str, ...] | None = None  # None is all of them
+    plan: str | None = GENERAL(None, path="file", actions=RUNS)  # its flag is an action
+    instructions: str | None = PROMPT(None, "FILE", "add this to the system prompt", path="file")
+    system: str = PROMPT("", max_length=100_000)
+    context_files: bool = PROMPT(True, help="use AGENTS.md and skills", actions=RUNS)
+    tools: tuple[str, ...] = TOOLS((), "FILE.py", "add the file's @tool functions", path="file")
+    mcp: str | None = TOOLS(None, "FILE.json", "add the tools of its MCP servers", path="file")
+    without: tuple[str, ...] = TOOLS((), "TOOL", "disable a tool", for_tools=True)
+    builtins: tuple[str, ...] | None = TOOLS(None)  # None is all of them
     deps: bool = False  # the tools were given an object, which cannot be stored
     functions: bool = False  # it was given tools as functions, which cannot be stored either
-    output_schema: dict[str, JsonValue] | None = None
-    semantic: bool = False
-    allow: tuple[str, ...] = ()
-    yes: bool = False
+    output_schema: dict[str, Any] | None = None
+    semantic: bool = MEMORY(False, help="rerank memory search results")
+    allow: tuple[str, ...] = TOOLS(
+        (), "PATTERN", "auto-approve simple commands like 'python *'", for_tools=True
+    )
+    yes: bool = TOOLS(
+        False,
+        help="auto-approve commands, and skip confirmations",
+        for_tools=True,
+        actions=(*RUNS_AND_CHAT, "undo", "delete", "prune", "forget"),
+    )
     only_approved: bool = False  # a chat's turn is ending, and starts no other call
-    check: Annotated[str | None, Field(min_length=1)] = None
-    repairs: NonNegativeInt = 3
-    review: NonNegativeInt | None = None  # None leaves it to `most_reviews`
-    sandbox: bool | None = False  # a new agent has None, which leaves it to `default_sandbox`
+    check: str | None = RESULT(None, "CMD", "the goal is reached when this exits 0", min_length=1)
+    repairs: int = RESULT(3, "N", "repairs of failed tasks per goal", ge=0)
+    review: int | None = RESULT(None, "N", "most reviews per goal (default: 3 for a --goal)", ge=0)
+    sandbox: bool | None = SAFETY(  # a new agent has None, which leaves it to `default_sandbox`
+        False, help="confine every command (default: a model's, and checks)", for_tools=True
+    )
     default_sandbox: Literal["on", "off", "unavailable"] = "off"  # as the latest run found it
-    network: bool = False
-    writable: tuple[str, ...] = ()
-    protect: tuple[str, ...] = ()
-    edit: tuple[str, ...] = ()
-    history: bool = True
-    history_file_mb: PositiveFloat = 50
-    history_files: PositiveInt = 30_000
-    history_mb: PositiveFloat = 500
-    keep: PositiveInt = 5
-    model: Annotated[str | None, Field(min_length=1)] = None
+    network: bool = SAFETY(False, help="let the sandbox reach the network", for_tools=True)
+    writable: tuple[str, ...] = SAFETY(
+        (), "DIR", "let the sandbox write here too", path="folder", off=True, for_tools=True
+    )
+    protect: tuple[str, ...] = SAFETY(
+        (), "GLOB", "files that the agent may not change", path="pattern", off=True, for_tools=True
+    )
+    edit: tuple[str, ...] = SAFETY(
+        (), "GLOB", "files that the work should change", path="pattern", off=True, for_tools=True
+    )
+    history: bool = HISTORY(True, help="record files for --diff and --undo")
+    history_file_mb: float = HISTORY(50, "MB", "largest file recorded", gt=0)
+    history_files: int = HISTORY(30_000, "N", "most files recorded", gt=0)
+    history_mb: float = HISTORY(500, "MB", "total history size", gt=0)
+    keep: int = GENERAL(5, "N", "checkpoint backups to keep", gt=0, actions=RUNS)
+    model: str | None = MODEL(None, "NAME", "the model's name", min_length=1)
     base_url: str | None = None
     key_checksum: str | None = None  # of a `Model`'s key, so that no other is taken for it
-    model_settings: dict[str, JsonValue] = field(default_factory=dict)
+    model_settings: dict[str, Any] = MODEL({}, "JSON", 'for each request, as {"temperature": 0}')
     fallback_models: tuple[OtherModel, ...] = ()
-    summary_model: OtherModel | None = None
-    api: Api | None = None
-    tool_calls: Literal["auto", "native", "schema"] = "auto"
-    context_tokens: Annotated[int | None, Field(ge=1000)] = None
+    summary_model: OtherModel | None = MODEL(None, "NAME", "writes summaries and facts", off=True)
+    api: Api | None = MODEL(None, help="OpenAI API format")
+    tool_calls: ToolCalls = MODEL("auto", help="how the model calls tools")
+    context_tokens: int | None = MODEL(None, "N", "context window, if it is not detected", ge=1000)
     mock: bool | None = None  # whether it was asked for; format 2 did not say
-    mock_delay: NonNegativeFloat = 0.5
-    max_steps: PositiveInt | None = None
-    max_tokens: PositiveInt | None = None
-    max_cost: PositiveFloat | None = None
-    max_jobs: PositiveInt | None = None
-    parallel: Annotated[int, Field(ge=1, le=1000)] = 1
-    executor: Executor = "local"
-    mirror: str | None = None
-    mirror_files: bool = False
-    temporal: Annotated[str, AfterValidator(check_address)] | None = None
+    mock_delay: float = MODEL(0.5, "SECONDS", "delay per mock reply", ge=0)
+    max_steps: int | None = LIMITS(None, "N", "pause after this many model calls", gt=0)
+    max_tokens: int | None = LIMITS(None, "N", "pause after this many tokens", gt=0)
+    max_cost: float | None = LIMITS(None, "USD", "pause after spending this much", gt=0)
+    max_jobs: int | None = LIMITS(None, "N", "pause after this many commands", gt=0, for_tools=True)
+    parallel: int = CAMPAIGN(1, "N", "tasks to run at once", ge=1, le=1000)
+    executor: Executor = CLUSTER(
+        "local", help="where commands run", for_tools=True, actions=RUNS_AND_CHAT
+    )
+    mirror: str | None = CLUSTER(
+        None,
+        "URL",
+        "keep a copy in s3://, gs://, az:// or a folder",
+        off=True,
+        actions=(*RUNS, "worker", "list", "show", *STEERING),
+    )
+    mirror_files: bool = CLUSTER(False, help="mirror the workspace too")
+    temporal: Annotated[str, CheckedBy(check_address)] | None = WORKERS(
+        None,
+        "HOST:PORT",
+        "schedule across machines with Temporal",
+        off=True,
+        actions=(*RUNS, "worker", "show", *STEERING),
+    )
     temporal_queue: str | None = None
-    price: Dollars | None = None
-    api_key_command: Annotated[str | None, Field(min_length=1)] = None
-    every: Annotated[str, AfterValidator(check_schedule)] | None = None
+    price: Annotated[Price, CheckedBy(_check_price)] | None = LIMITS(
+        None, "IN,OUT", "dollars per million tokens, where they are not known"
+    )
+    api_key_command: str | None = MODEL(
+        None, "CMD", "prints an API key; rerun when one is rejected", min_length=1
+    )
+    every: Annotated[str, CheckedBy(_check_schedule)] | None = SCHEDULE(
+        None, "SCHEDULE", "repeat: 6h, or a cron expression", off=True
+    )
     notify: bool = False  # the URL is a secret
 
     @property
@@ -126,6 +248,58 @@ class Options(Frozen):
     def offers(self, *builtins: str) -> bool:
         """Whether `builtins` allows any of these tools."""
         return any(self.builtins is None or name in self.builtins for name in builtins)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # it holds secrets
+class CallOptions:
+    """The options that are not stored as they were given, since they hold for one call."""
+
+    id: str | None = GENERAL(
+        None,
+        "NAME",
+        "start this agent if it is new, or else continue it",
+        actions=("goal", "plan", "chat", "fork"),
+    )
+    dir: Path | None = GENERAL(
+        None, "DIR", "checkpoints (default: STAYER_DIR, or ./checkpoints)", actions=EVERY_ACTION
+    )
+    user: str | None = GENERAL(
+        None, "NAME", "whose agent or chat it is (default: the login name)", actions=OF_A_USER
+    )
+    trust: bool = GENERAL(
+        False, help="trust the lines that the workspace's .env has now", actions=EVERY_ACTION
+    )
+    provider: Provider | None = MODEL(None, help="who serves it (default: the first configured)")
+    fallback_model: object = MODEL(None, "NAME", "takes over in an outage", off=True)
+    deps: object = TOOLS(None, for_tools=True)
+    output_type: object = RESULT(None)
+    output_schema: object = RESULT(None, "FILE.json", "the JSON Schema that the result must fit")
+    accept_changes: bool = RESULT(
+        False, help="accept unverified work or protected changes", for_tools=True
+    )
+    ask_ahead: bool = GENERAL(False)
+    no_wait: bool = SCHEDULE(
+        False, help="do what is ready, then exit 75", actions=(*RUNS, "worker")
+    )
+    notify: str | None = SCHEDULE(
+        None,
+        "URL",
+        "report pauses, failures and completion through Apprise",
+        actions=(*RUNS, "worker", "health"),
+    )
+
+
+def declarations(cls: Any) -> dict[str, Option]:
+    """Return the options that the fields of a dataclass declare, by name."""
+    return {
+        one.name: one.metadata["option"]._replace(type=one.type, default=one.default)
+        for one in fields(cls)
+        if "option" in one.metadata
+    }
+
+
+STORED = declarations(Options)
+NOT_STORED = declarations(CallOptions)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -155,8 +329,11 @@ class Quirks(Frozen):
     small: bool = False  # in parameters, so it gets the short prompt
     vision: bool | None = None  # None until the server has said, or shown, whether it has
     charged: bool = False  # a reply has reported a cost above zero
-    window: PositiveInt | None = None  # past which the server refuses a request, or drops messages
+    # Past the window, the server refuses a request, or drops messages.
+    window: int | None = field(default=None, metadata={"gt": 0})
     window_stated: str = ""  # what --context-tokens or the server said when that was learnt
-    reasoning_after: NonNegativeInt | None = None  # reasoning up to this call number is refused
-    not_before: AwareDatetime | None = None  # from a long Retry-After
-    failing_since: AwareDatetime | None = None  # the first such since the last reply
+    # Reasoning up to this call number is refused.
+    reasoning_after: int | None = field(default=None, metadata={"ge": 0})
+    # From a long Retry-After, and the first of those since the last reply.
+    not_before: Annotated[datetime, CheckedBy(_check_zone)] | None = None
+    failing_since: Annotated[datetime, CheckedBy(_check_zone)] | None = None

@@ -2,14 +2,13 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
 from agent.state.base import Frozen
 from agent.state.durations import Duration
-
-Executor = Literal["local", "slurm", "pbs", "lsf"]
+from agent.state.options import Executor as Executor
 
 
 def _one_word(text: str) -> str:

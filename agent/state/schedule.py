@@ -33,7 +33,12 @@ def is_correction(every: str, set_back: timedelta) -> bool:
 
 
 def _is_cron(every: str) -> bool:
-    return every in _NAMED or len(every.split()) >= 5
+    """Tell a cron expression from a length of time, which may have as many words."""
+    try:
+        parse_duration(every)
+    except ValueError:
+        return every in _NAMED or len(every.split()) >= 5
+    return False
 
 
 def _next_by_cron(expression: str, after: datetime) -> datetime:

@@ -1,7 +1,6 @@
 """`Agent` does what the command line does, and touches neither signals nor the terminal."""
 
 import asyncio
-import inspect
 import os
 import signal
 import subprocess
@@ -12,7 +11,6 @@ from lab import ROOT, until
 from scripted import Stall, call, done, plan
 
 from agent import Agent
-from agent.cli.parser import ACTIONS, FOR_RUNS_AND_CHATS, GOES_WITH, RUNS, SAFEGUARDS, build
 
 
 def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
@@ -26,14 +24,6 @@ def test_it_prints_nothing_and_installs_no_handlers(lab, server, capfd):
     assert outcome.findings == {"k": 1} and outcome.report.exists()
     assert during and all(seen == before for seen in during)
     assert capfd.readouterr() == ("", "")
-
-
-def test_every_option_of_the_command_line_is_a_keyword():
-    options = vars(build().parse_args([])).keys() - {*ACTIONS, *GOES_WITH, "json"} | set(RUNS)
-    options |= {*SAFEGUARDS, *FOR_RUNS_AND_CHATS, "mirror", "temporal", "output_schema"}
-    only_here = {"on_event", "on_request", "system", "builtins", "deps", "output_type"}
-    only_here |= {"ask_ahead"}
-    assert options | only_here == inspect.signature(Agent).parameters.keys()
 
 
 def test_approve_and_run_again_on_one_object(lab, server):

@@ -245,11 +245,18 @@ def test_an_outage_is_not_waited_out(lab, server, clock, failure):
 
 
 def test_options_that_a_chat_cannot_use_are_named(lab, agent):
-    for options in ({"output_type": int}, {"review": 1}, {"builtins": ["add_task"]}):
+    for options in (
+        {"output_type": int},
+        {"review": 1},
+        {"builtins": ["add_task"]},
+        {"check": "true"},
+        {"every": "1h"},
+    ):
         with pytest.raises(UsageError, match=next(iter(options))):
             agent(**options).chat("Hello")
-    Agent(tools=[pay], check="true", every="1h", on_event=lab.events.append).chat("Hello")
-    assert "no effect on a chat: check, every" in lab.said() and "calls no tools" in lab.said()
+    Agent(tools=[pay], on_event=lab.events.append).chat("Hello")
+    Agent(yes=True, on_event=lab.events.append).chat("Hello")
+    assert "no effect on a chat without tools: yes" in lab.said() and "calls no tools" in lab.said()
 
 
 def test_forget_reaches_an_unfinished_turn_and_the_calls_of_others(lab, agent):

@@ -84,7 +84,7 @@ def test_the_other_actions_import_all_that_they_need(lab):
         ["--follow", "a"],
         ["--report", "a"],
         ["--fork", "a", "--id", "b"],
-        ["--redo", "a", "t", "--yes"],
+        ["--redo", "a", "t"],
         ["--resume", "a", "--dry-run"],
         ["--stop", "a"],
         ["--prune", "--dry-run"],

@@ -144,7 +144,7 @@ def test_a_filtered_result_names_the_task_and_redo_goes_on(lab, server, content_
     assert (outcome.exit_code, outcome.reason) == (3, "model") and "key" not in outcome.detail
     assert "content filter refused the request for task t" in outcome.detail
     assert "--redo a t" in outcome.detail
-    assert lab.cli("--redo", "a", "t", "--yes").code == 0
+    assert lab.cli("--redo", "a", "t").code == 0
     assert lab.resume().status == "completed"
 
 

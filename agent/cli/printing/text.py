@@ -10,7 +10,8 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TextIO
 
-from agent.cli.parser import STEERING, program
+from agent.cli.parser import program
+from agent.state.options import STEERING
 
 
 def command(args: Namespace, *words: str) -> str:
