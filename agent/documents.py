@@ -45,7 +45,7 @@ def read_document(path: Path) -> tuple[Any, bytes]:
 
 
 def read_json(path: Path) -> Any:
-    """Unlike a document, it has its numbers as numbers."""
+    """Read a JSON file, keeping its numbers as numbers."""
     return _read(path, partial(_json, number=None))[0]
 
 

@@ -90,7 +90,7 @@ def missing_extra(flag: str, extra: str) -> UsageError:
 
 
 def explain(error: "ValidationError") -> str:
-    """The first few faults on one line, each with its field and without the value."""
+    """Put the first few faults on one line, each with its field and without the value."""
     faults = []
     for fault in error.errors()[:5]:
         field = ".".join(str(part) for part in fault["loc"])

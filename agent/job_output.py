@@ -19,7 +19,7 @@ _GAP, _BYTES_AFTER_GAP = re.compile(rb"\n\[(\d+) bytes were not kept\]\n\Z"), 1_
 
 
 def command_excerpt(file: BinaryIO, name: str, span: range, limit: int, head_share: float) -> str:
-    """Of these bytes of a command's output, as a terminal would have shown them."""
+    """Return the start and end of these bytes of output, as a terminal would have shown them."""
     screen, head, tail, size = Screen(), b"", b"", 0
     file.seek(span.start)
     while True:
@@ -42,7 +42,7 @@ def command_excerpt(file: BinaryIO, name: str, span: range, limit: int, head_sha
 
 
 def last_lines(folder: Path, job_name: str, count: int) -> list[str]:
-    """The last that are not blank, safe for a terminal. It reads one block at most."""
+    """Return a job's last non-blank lines, safe for a terminal. This reads one block at most."""
     try:
         with open_output(folder, output_name(job_name)) as file:
             start = file.seek(max(file.seek(0, io.SEEK_END) - BLOCK, 0))
@@ -57,7 +57,7 @@ def last_lines(folder: Path, job_name: str, count: int) -> list[str]:
 
 
 def new_output(folder: Path, job_name: str, offset: int, limit: int) -> tuple[str, int]:
-    """An excerpt of what a job has printed since byte `offset`, and the next offset.
+    """Return an excerpt of what a job has printed since byte `offset`, and the next offset.
 
     Offsets count the bytes that were not kept too. It can take a second, so call it in a thread.
     """
@@ -78,7 +78,7 @@ def new_output(folder: Path, job_name: str, offset: int, limit: int) -> tuple[st
 
 
 def _next_block(file: BinaryIO, end: int) -> bytes:
-    """It does not end inside an escape code."""
+    """Read a block that does not end inside an escape code."""
     block = file.read(max(min(BLOCK, end - file.tell()), 0))
     if file.tell() < end and (cut := block.rfind(b"\x1b", -2000)) > 0:
         file.seek(cut - len(block), io.SEEK_CUR)
@@ -87,7 +87,7 @@ def _next_block(file: BinaryIO, end: int) -> bytes:
 
 
 def _gap(file: BinaryIO, size: int) -> tuple[int, int]:
-    """Where its note starts, and how much further on the bytes after it were printed."""
+    """Return where the note of dropped bytes starts, and the shift of the offsets after it."""
     end = max(size - _BYTES_AFTER_GAP, 0)
     start = file.seek(max(end - 64, 0))
     note = _GAP.search(file.read(end - start))

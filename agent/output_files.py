@@ -11,7 +11,7 @@ PACKED = ".done"  # jobs/NAME.done is a job's exit record on one line, and then 
 
 
 def open_output(folder: Path, name: str) -> BinaryIO:
-    """A packed job's output keeps the name that it had in the job's folder."""
+    """Open a saved output. A packed job's keeps the name that it had in the job's folder."""
     path = folder / name
     try:
         return path.open("rb")

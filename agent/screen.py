@@ -24,7 +24,7 @@ class Screen:
         self.has_dropped_redraws = False
 
     def add(self, block: bytes) -> bytes:
-        """Returns the text that can no longer be redrawn."""
+        """Draw a block of output, and return the text that can no longer be redrawn."""
         block = block.replace(b"\r\n", b"\n")
         first, *rest = _UP_OR_DOWN.split(block)
         self._write(first)
@@ -67,7 +67,7 @@ class Screen:
         self._rows[self._cursor] = self._without_redraws(row) if is_due else row
 
     def _without_redraws(self, row: bytes) -> bytes:
-        """The last frame of each wording, so that a bar does not erase a warning on its row."""
+        """Keep the last frame of each wording, so that a progress bar does not erase a warning."""
         *drawn, last = self._without_backspaces(row).split(b"\r")
         frames = list(filter(bytes.strip, drawn))
         is_open = bool(last.strip())  # the next block may add to it
@@ -80,7 +80,7 @@ class Screen:
         return b"\r".join(kept if is_open else [*kept, last])
 
     def _without_backspaces(self, row: bytes) -> bytes:
-        """Those that nothing follows yet have erased nothing, and stay."""
+        """Apply the backspaces. Those that nothing follows yet have erased nothing, and stay."""
         if b"\b" not in row:
             return row
         text, cells = row.decode(errors="surrogateescape"), list[str]()

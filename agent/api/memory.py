@@ -68,17 +68,17 @@ class Memory:
         self._store.add(turn)
 
     def search(self, query: str, k: int = 10) -> list[Turn]:
-        """The turns that best answer the query, best first. Any text is a query."""
+        """Return the turns that best answer the query, best first. Any text is a query."""
         if not (isinstance(query, str) and isinstance(k, SupportsIndex)):
             raise UsageError("search takes text as its query, and an int as k.")
         return Search(self._store, self._reranker, query[:MOST_CHARACTERS], max(k, 0)).best()
 
     def facts(self) -> list[Fact]:
-        """The current facts, oldest first."""
+        """Return the current facts, oldest first."""
         return list(self._store.notes().facts)
 
     def show(self) -> dict[str, Any]:
-        """The facts, the summary and the recent turns, as `--memory --json` prints them."""
+        """Return the facts, the summary and the recent turns, as `--memory --json` prints them."""
         return self._store.notes().shown(self.user)
 
     def set_fact(self, key: str, value: str) -> None:
@@ -94,7 +94,7 @@ class Memory:
             )
 
     def export(self) -> dict[str, Any]:
-        """All that is held on the user, their agents included, as JSON data."""
+        """Return all that is held on the user, their agents included, as JSON data."""
         from agent.manage.erasure import agents_of
         from agent.views.export import exported
 

@@ -60,7 +60,7 @@ class FailureNotifier:
         self.send("could not run", str(error) if is_expected else repr(error), on_notice)
 
     def clear(self) -> None:
-        """The call has worked, so its next failure is sent at once."""
+        """Forget the last failure once the call has worked, so that the next is sent at once."""
         with suppress(OSError):
             self._record.unlink()
 

@@ -26,7 +26,7 @@ sys.exit(not apprise.Apprise(url).notify(**message))
 def send_from_process(
     url: str, message: Mapping[str, str], network: Network, direct: list[str]
 ) -> bool:
-    """`direct` has hosts to reach with no proxy."""
+    """Send a message, and return whether it arrived. The `direct` hosts bypass the proxy."""
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     if "*" not in network.proxies.no_proxy:
         env |= {f"{proxy.kind}_proxy": proxy.url for proxy in network.proxies.listed}
@@ -48,7 +48,7 @@ def send_from_process(
 
 
 def _usual_authorities() -> bytes:
-    """Those that Apprise trusts by itself. A site's own would not verify a public service."""
+    """Return the certificates that Apprise trusts by default, which a public service needs."""
     from requests.utils import DEFAULT_CA_BUNDLE_PATH
 
     named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")

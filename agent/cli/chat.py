@@ -64,7 +64,7 @@ class Chat:
         return 128 + next(iter(stops), signal.SIGINT)
 
     async def _talk(self) -> bool:
-        """Whether it went on to the end of input."""
+        """Answer line after line, and return whether the end of input was reached."""
         async with self._conversation:
             self._greet(known := self._conversation.show())
             typed = [turn["text"] for turn in known["recent"] if turn["speaker"] == "user"]

@@ -98,7 +98,7 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
 
 
 def _most_relevant(tasks: list[Overview]) -> list[Overview]:
-    """Those that are in progress or failed, and then those nearest to the first pending one."""
+    """Choose the tasks that are running or failed, then those nearest the first pending one."""
     few = len(tasks) <= TASKS
     notable = (t for t in tasks if t["parent"] and (few or t["status"] in _PRIORITY))
     members = {task["id"] for task in islice(notable, TASKS if few else MEMBERS)}

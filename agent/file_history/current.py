@@ -15,7 +15,7 @@ from agent.store.lease import holder_of, live_holder
 
 
 def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
-    """The stored history, plus what running or interrupted tasks have changed so far."""
+    """Return the stored history, plus what running or interrupted tasks have changed so far."""
     history, recorded = stored_history(home, state), state.history
     cleaner.learn_all(workspace_secrets(state.options.root))
     if recorded.active or recorded.written:
@@ -27,7 +27,7 @@ def current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
 
 
 def damage_in(home: Home, state: AgentState) -> list[str]:
-    """For --health. A copy from a mirror may have no history, which is no fault."""
+    """List the faults of the file history. A copy from a mirror may have none, which is fine."""
     try:
         if not live_holder(home):
             check_no_undo_is_open(state)

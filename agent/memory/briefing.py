@@ -26,7 +26,7 @@ def speaker_of(turn: Turn, user: str) -> str:
 def for_an_agent(
     store: UserStore, goal: str, budget: int, url: str, reranker: Reranker | None
 ) -> list[str]:
-    """The facts, and what the user has said about the goal. Without facts, their latest words."""
+    """List the facts and what the user said about the goal; with no facts, their latest words."""
     notes = store.notes()
     may_send = notes.may_send(url)
     notes = notes.only(may_send)

@@ -16,12 +16,12 @@ _ISO = re.compile(r"\b(\d{4})-(\d\d)(?:-(\d\d))?\b")
 
 
 def tokens_of(day: date) -> list[str]:
-    """No word of a text can hold a §."""
+    """Return a day's tokens for the index. Each has a §, which no word of a text can hold."""
     return [f"§m{day.month}", f"§m{day.month}y{day.year}", f"§d{day.toordinal()}"]
 
 
 def periods_in(query: str) -> list[list[str]]:
-    """The month that a query names, and the days, each as a list of date tokens."""
+    """Return the month and the days that a query names, each as a list of date tokens."""
     if iso := _ISO.search(query):
         year, month, day = iso[1], int(iso[2]), iso[3]
     elif (written := _WRITTEN.search(query)) and written[0].lower() != "may":

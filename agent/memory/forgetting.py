@@ -40,7 +40,7 @@ class Forgetting:
             raise UsageError(f"{self.text!r} has no word in it to forget.")
 
     def remains(self, history: HistoryFile, notes: Notes) -> Iterator[bytes]:
-        """The history without the text. Superseded facts go too, or one could become current."""
+        """Yield the history without the text. Superseded facts go too, or one could return."""
         yield HEADER
         unanswered = deque[bool](maxlen=2)  # whether each mentions it; two chats can interleave
         summary, was_a_reply = notes.summary, False
@@ -76,7 +76,7 @@ class Forgetting:
             yield from self._rest_of(summary, "summary")
 
     def copies(self, folder: Path) -> list[Path]:
-        """The saved copies of damaged files that contain the text."""
+        """Find the saved copies of damaged files that contain the text."""
         found = [path for path in sorted(folder.glob("*")) if self.is_in(path.read_bytes())]
         self.gone += (Gone(None, "damaged copy", path.name) for path in found)
         return found

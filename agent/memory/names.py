@@ -41,12 +41,12 @@ def user_folder(dir: Path, user: str) -> Path:
 
 
 def turn_folder(of_the_user: Path, conversation: str) -> Path:
-    """Where a turn with tools is kept until it ends."""
+    """Return the folder in which a turn with tools is kept until it ends."""
     return of_the_user / TURNS_FOLDER / conversation
 
 
 def _is_foreign(folder: Path) -> bool:
-    """Stayer makes the folder private. A copy, or one made by hand, is known by its keys."""
+    """Say whether a folder is another program's. Stayer's own is private, or has its keys."""
     if not folder.is_dir() or not folder.stat().st_mode & 0o077:
         return False
     start = b""

@@ -31,7 +31,7 @@ class Row(NamedTuple):
 
 
 def candidates(terms: Sequence[Term], k: int) -> set[int]:
-    """The turns that do best by their own words, newest first, and those around them."""
+    """Choose the turns that score best by their own words, and the turns around them."""
     # Most have one of the words only, and of those only the newest can be among the best.
     count, contenders, seen = SEEDS + k, set[int](), set[int]()
     for place, term in enumerate(sorted(terms, key=lambda term: len(term.texts)), 1):

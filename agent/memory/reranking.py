@@ -48,7 +48,7 @@ class Reranker:
 
 
 class Search:
-    """Making it searches the words. `best` reranks, which is slow and so holds no lock."""
+    """A search by words, done at once. `best` reranks it, which is slow and so holds no lock."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Search:
 
 
 def _passage(hit: Hit) -> str:
-    """An answer often lacks the words of its question, which the turn before it has."""
+    """Join a turn to the one before it, since an answer often lacks its question's words."""
     turn, before = hit
     context = f"{before.speaker}: {before.text[-CONTEXT_CHARACTERS:]} " if before else ""
     day = f"{turn.at.day} {MONTHS[turn.at.month - 1]} {turn.at.year}"

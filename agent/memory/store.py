@@ -59,7 +59,7 @@ class UserStore:
                     self._with_index(lambda _: None)
 
     def add_reply(self, turn: Turn) -> None:
-        """Skipped if it is stored already, or if every turn has been forgotten meanwhile."""
+        """Store a reply, unless it is stored already or every turn has been forgotten since."""
         clean = self._cleaner.model(turn)
         self.learn([clean], lambda notes: bool(notes.turns) and clean not in notes.recent)
 
@@ -68,7 +68,7 @@ class UserStore:
         self.add(Fact(at=at, key=known.get(spaced(key), key), value=value, corrected=True))
 
     def export(self) -> dict[str, Any]:
-        """Superseded facts and summaries too, and what is damaged."""
+        """Return the whole memory, including superseded facts and summaries, and damaged data."""
         notes, lines, copies = Notes(), list[bytes](), list[bytes]()
         if self.folder.exists():
             with self._locked():
@@ -151,7 +151,7 @@ class UserStore:
             yield
 
     def _current(self) -> Notes:
-        """The notes, repaired if necessary, and brought up to the end of the history."""
+        """Return the notes, repaired if necessary, and brought up to the end of the history."""
         stored = notes = self._stored_notes()
         if notes and not self._history.reaches(notes.history):
             notes = self._reconciled(notes)

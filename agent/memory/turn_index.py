@@ -73,7 +73,7 @@ class TurnIndex:
             db.execute("REPLACE INTO covered VALUES (?, ?, ?, ?, ?, ?)", covered)
 
     def search(self, query: str, k: int, *, statements_only: bool, context: bool) -> list[Hit]:
-        """With `statements_only`, only turns in which the user states the words themselves."""
+        """Find the best turns. `statements_only` keeps those in which the user states the words."""
         said, beside = words(query), STATEMENT if statements_only else None
         known = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
         speakers = speakers_named(known, set(said))

@@ -28,7 +28,7 @@ class Term:
         return set(self.in_order)
 
     def is_in(self, start: int, stop: int) -> bool:
-        """Whether any text in this range has it."""
+        """Say whether any text in this range has the term."""
         place = bisect_left(self.in_order, start)
         return place < len(self.in_order) and self.in_order[place] < stop
 
@@ -47,7 +47,7 @@ class WordIndex:
         self._db.executemany("INSERT INTO words(rowid, body) VALUES (?, ?)", rows)
 
     def terms(self, asked: Sequence[str], total: int, *, beside: str | None = None) -> list[Term]:
-        """The texts that have each word, weighted by rarity. With `beside`, they have that too."""
+        """Find the texts with each word, and with `beside` if given. Rare words weigh more."""
         terms = []
         for word in _longest(asked):
             found = self.having(f'"{word}"', beside)
@@ -69,7 +69,7 @@ class WordIndex:
 
 
 def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> list[int]:
-    """The indexes of the texts that match best, and that have at least `share` of the top score."""
+    """Return the indexes of the best matches that have at least `share` of the top score."""
     with closing(sqlite3.connect(":memory:")) as db:
         index, sizes = WordIndex(db), []
 
@@ -88,7 +88,7 @@ def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> 
 
 
 def excerpt(text: str, query: str, size: int) -> str:
-    """Of a long text, the part that starts at the sentence which matches the query best."""
+    """Cut a long text to the part that starts at the sentence which best matches the query."""
     if len(text) <= size:
         return text
     parts = list(sentences(text))

@@ -52,12 +52,12 @@ def words(text: str) -> list[str]:
 
 
 def keywords(text: str) -> list[str]:
-    """The distinct words that say what a text is about."""
+    """Return the distinct words that say what a text is about."""
     return [word for word in dict.fromkeys(words(text)) if word not in STOP_WORDS]
 
 
 def spaced(text: str) -> str:
-    """With a space on each side of every word, so that `in` finds a phrase by whole words."""
+    """Put a space on each side of every word, so that `in` finds a phrase by whole words."""
     apart = _UNSPACED.sub(lambda run: f" {' '.join(run[0])} ", _fold(text))
     return f" {' '.join(apart.split())} "
 

@@ -98,7 +98,7 @@ class Settings(BaseModel):
             raise refusal_of(lines)
 
     def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
-        """Where agents are kept. Only a folder that was named can be unknown."""
+        """Return the folder in which agents are kept. `must_exist` applies only to a given one."""
         if not isinstance(given, str | os.PathLike | None):
             raise UsageError(f"dir must be a path, and {given!r} is not.")
         if given is None:
@@ -117,7 +117,7 @@ def command_environment() -> dict[str, str]:
 
 
 def load_settings(*, trust: bool = False) -> Settings:
-    """With `trust`, the lines that a workspace's `.env` has now are trusted from now on."""
+    """Read the settings. With `trust`, the present lines of `./.env` are trusted from now on."""
     files = [read_env_file(config_file()), read_env_file(Path(".env"))]
     # Skipping a bad line could lose a key, and the run would go to the wrong model.
     if fault := files[0].fault or files[1].fault:
@@ -135,7 +135,7 @@ def load_settings(*, trust: bool = False) -> Settings:
 
 
 def readable_settings() -> Settings:
-    """What a notification needs, even where there is a bad setting or a bad line in `.env`."""
+    """Read what a notification needs, even if there is a bad setting or a bad line in `.env`."""
     lines = workspace_lines(config_file()) + workspace_lines(Path(".env"))
     variables = _variables(lines)
     return Settings.model_construct(
@@ -144,12 +144,12 @@ def readable_settings() -> Settings:
 
 
 def workspace_lines(path: Path) -> list[Line]:
-    """A workspace's file may be another program's, so a fault in it is no error."""
+    """Read a `.env` file and ignore its faults, since it may be another program's."""
     return read_env_file(path).lines if os.path.isfile(path) else []  # noqa: PTH113
 
 
 def refusal_of(lines: list[Line]) -> UsageError:
-    """The error that names these untrusted lines."""
+    """Return the error that names these untrusted lines."""
     for line in lines:
         if line.name.upper() in _NOT_FROM_A_FILE:
             return UsageError(
@@ -174,7 +174,7 @@ def _counts(line: Line) -> bool:
 
 
 def _shown(line: Line) -> str:
-    """The line with no secret, and of a URL only the host, since the error may be sent on."""
+    """Quote a line without its secrets or a URL's path, since the error may be sent on."""
     name = line.name.upper()
     is_hidden = is_secret(name, line.written) or name.endswith(("HEADERS", "_DATA"))
     value = REDACTED if is_hidden else _URL.sub(r"://\1", line.written)
@@ -183,7 +183,7 @@ def _shown(line: Line) -> str:
 
 
 def _variables(lines: list[Line]) -> dict[str, str]:
-    """A file's variable keeps its name, and is known in capitals too, as the settings are."""
+    """Merge the files with the environment. A file's variable is also known in capitals."""
     pairs: list[tuple[str, str]] = []
     for _, of_one_file in groupby(filter(_counts, lines), lambda line: line.path):
         own = {line.name: line.value for line in of_one_file}
@@ -208,20 +208,20 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def is_env_file(name: str) -> bool:
-    """One that is kept from the model."""
+    """Say whether a file of this name may hold secrets, and so is kept from the model."""
     name = name.lower()
     return name in (".env", ".envrc") or (name.startswith(".env.") and name != ".env.example")
 
 
 def env_files(folder: Path) -> list[Path]:
-    """`.env` and its variants, such as `.env.local`."""
+    """List a folder's `.env` and its variants, such as `.env.local`."""
     found = (folder / ".env", folder / ".envrc", *sorted(folder.glob(".env.*")))
     examples = (".example", ".sample", ".template")
     return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
 
 
 def workspace_secrets(root: Path) -> dict[str, str]:
-    """The secrets in the workspace's `.env` files, which its commands can print."""
+    """Find the secrets in the workspace's `.env` files, which its commands can print."""
     lines = (line for path in env_files(root) for line in workspace_lines(path))
     return secrets_among((line.name, line.value) for line in lines)
 
@@ -241,6 +241,6 @@ def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 
 
 def _is_a_path(value: str) -> bool:
-    """Such as that of a key file. A key in base64 can start with / too, but with no real folder."""
+    """Tell a path from a key. A key in base64 can start with / too, but names no real folder."""
     parts = Path(os.path.expanduser(value)).parts  # noqa: PTH111
     return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)

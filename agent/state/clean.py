@@ -59,7 +59,7 @@ class Cleaner:
         return shapes.Stream(self._exempt_shapes)
 
     def without_shapes(self) -> "Cleaner":
-        """A cleaner that takes out only the secrets that this one knows by their values."""
+        """Return a copy that takes out only the secrets whose values are known."""
         known = Cleaner()
         known.secrets, known._names = self.secrets, self._names
         return known
@@ -69,7 +69,7 @@ class Cleaner:
         return sorted({self._names[secret] for secret in self._exempt})
 
     def secret_in(self, data: str | bytes, *, by_shape: bool = False) -> str | None:
-        """A description of the first one found, without its value."""
+        """Describe the first secret in the data, without giving its value."""
         for secret in self.secrets:
             if secret in data if isinstance(data, str) else secret.encode(errors="replace") in data:
                 return f"a secret ({self._names[secret]})"
@@ -116,7 +116,7 @@ class Cleaner:
 
 
 def printable(text: str) -> str:
-    """Escape codes are shown and not dropped, so that a command up for approval hides nothing."""
+    """Spell out control characters, so that a command that is up for approval hides nothing."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 

@@ -9,17 +9,16 @@ from agent.state.tasks import Tasks
 from agent.state.words import counted
 
 NEIGHBOURS = 10  # on each side
-_WORDS = {"in_progress": "in progress"}
 
 
 def tally(statuses: Iterable[str] | Counter[str]) -> str:
     counts = Counter(statuses)
-    each = (f"{count:,} {_WORDS.get(status, status)}" for status, count in sorted(counts.items()))
+    each = (f"{count:,} {status.replace('_', ' ')}" for status, count in sorted(counts.items()))
     return f"{counted(counts.total(), 'item')}: {', '.join(each)}".removesuffix(": ")
 
 
 def outline(tasks: Tasks, around: Task, *, results: bool = False) -> list[str]:
-    """The tasks near one, which is all that a model is shown of a long plan."""
+    """List the tasks near this one, which is all that a model is shown of a long plan."""
     ids, name = tasks.graph.top_level, around.parent or around.id
     place = ids.index(name) if name in ids else 0
     lines = []

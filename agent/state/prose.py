@@ -13,7 +13,7 @@ def sections(*parts: str | None) -> str:
 
 
 def fitting(lines: Iterable[str], budget: int, more: str | None = None) -> list[str]:
-    """The first lines, as many as fit; then `more`, if any were left out."""
+    """Keep the first lines that fit the budget, and add `more` if any were left out."""
     kept: list[str] = []
     for line in lines:
         budget -= len(line) + 1

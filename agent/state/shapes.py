@@ -83,7 +83,7 @@ Span = tuple[int, int, str]  # its start, its end, and what it is
 
 
 def find(text: str, exempt: Container[str] = ()) -> list[Span]:
-    """The secrets in a text, in order. None holds a line break, and two may overlap."""
+    """Find the secrets in a text, in order. None holds a line break, and two may overlap."""
     if len(text) < 10:
         return []
     found = (*_tokens(text), *_labelled(text), *_private_keys(text), *_ends_of_keys(text))
@@ -91,7 +91,7 @@ def find(text: str, exempt: Container[str] = ()) -> list[Span]:
 
 
 def redact(text: str, exempt: Container[str] = (), start: int = 0, end: int | None = None) -> str:
-    """The text from `start` to `end` with each secret replaced. The rest helps to find them."""
+    """Return `text[start:end]` with each secret replaced. The rest helps to find them."""
     pieces, end = [], len(text) if end is None else end
     for first, last, _ in find(text, exempt):
         if start < last and first < end:
@@ -129,7 +129,7 @@ def _labelled(text: str) -> Iterator[Span]:
 
 
 def _private_keys(text: str) -> Iterator[Span]:
-    """Each line of a key is one span, so that the lines of a file keep their numbers."""
+    """Find private keys line by line, so that the lines of a file keep their numbers."""
     for header in _KEY_START.finditer(text):
         end = header.end()
         while line := _KEY_LINE.match(text, end):
@@ -143,7 +143,7 @@ def _private_keys(text: str) -> Iterator[Span]:
 
 
 def _ends_of_keys(text: str) -> Iterator[Span]:
-    """The last lines of a key, which `tail` prints without its first."""
+    """Find the last lines of a key, which `tail` prints without its first."""
     start = 0
     for footer in _KEY_END.finditer(text):
         end, start = footer.start(), max(start, footer.start() - REACH)

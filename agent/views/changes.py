@@ -80,7 +80,7 @@ def reported(
 
 
 def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:
-    """A line for each, for a review."""
+    """List the changed files for a review, one to a line."""
     if not state.history.head:
         return ["(no file history is kept)"]
     try:

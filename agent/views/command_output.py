@@ -15,7 +15,7 @@ MOST_COMMANDS, MOST_LINES = 20, 10
 
 
 def command_output(folder: Path, state: AgentState) -> list[dict[str, Any]]:
-    """Of the first that have printed anything: a sweep may have thousands."""
+    """Return the last lines of the first commands that have any: a sweep may have thousands."""
     return list(islice(_outputs(folder, state), MOST_COMMANDS))
 
 

@@ -8,7 +8,7 @@ from agent.store.recovery import Loaded
 
 
 def exported(home: Home, loaded: Loaded | None) -> dict[str, Any]:
-    """`files` names what is not in it: commands' output, images, and the file history."""
+    """Dump an agent. `files` names what is left out: commands' output, images, file history."""
     texts = [path for path in home.folder.glob("outputs/*") if path.suffix in (".txt", ".json")]
     events = events_in_order(home.journal, loaded.end) if loaded else ()
     others = {path for path in home.folder.rglob("*") if path.is_file()} - set(texts)

@@ -84,7 +84,7 @@ def _contents(
 
 
 def _tasks(every: list[dict[str, Any]], timeline: Timeline) -> Iterator[dict[str, Any]]:
-    """Those last worked on, then those still to come. Each has a fair share of the budget."""
+    """Choose the tasks last worked on, then those to come. Each gets an equal byte budget."""
     histories = timeline.histories
     planning = {"id": None, "description": "Planning", "status": "completed", "result": None}
     every = [planning, *every] if None in histories else every

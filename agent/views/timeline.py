@@ -29,7 +29,7 @@ class Mark(NamedTuple):
 
 @dataclass
 class TaskHistory:
-    """Of one task: when it was worked on, and the start and end of its transcript."""
+    """When one task was worked on, and the start and end of its transcript."""
 
     spans: deque[Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
     first: list[TranscriptEntry] = field(default_factory=list)
@@ -129,7 +129,7 @@ class Timeline:
         return history
 
     def _spent(self, at: datetime, usage: Usage) -> None:
-        """Every `stride`th call is a point, and the latest one always is."""
+        """Add to the chart of spending, which keeps every `stride`th call and the latest."""
         self._usage += usage
         if self._calls % self._stride:
             self.spend.pop()

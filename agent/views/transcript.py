@@ -24,7 +24,7 @@ class TranscriptEntry(NamedTuple):
 
 
 def transcript(home: Home, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
-    """Of every attempt at the task, in every cycle, and after --redo has removed it."""
+    """Read a task's entries from every attempt and cycle, even after --redo has removed it."""
     entries = _entries(events_in_order(home.journal, loaded.end), task_id)
     first = list(islice(entries, 1))
     if not first and task_id not in loaded.state.tasks:
@@ -44,7 +44,7 @@ def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[TranscriptEnt
 
 
 class Transcriber:
-    """An answer or a closed job names no task, and belongs to the one that asked or started it."""
+    """Turns events into entries. An answer or a closed job goes to the task that began it."""
 
     def __init__(self) -> None:
         self._askers: dict[int, Request] = {}

@@ -15,7 +15,7 @@ _TITLES = {"done": "Answer", "unverified": "Answer, unverified"}  # by the reaso
 
 
 def show_answer(out: Terminal, answer: str | None, reason: str | None, longest: int) -> None:
-    """What an unfinished agent has so far is no answer yet."""
+    """Print the answer of a finished agent. An unfinished one has no answer yet."""
     if answer and reason in _TITLES:
         out.say((f"{_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
 

@@ -16,7 +16,7 @@ Output = dict[str, Any]  # an item of `Agent.command_output()`
 
 @contextmanager
 def polling(poll: Callable[[], object], seconds: float) -> Iterator[None]:
-    """In a thread of its own: it reads files, and neither the run nor the display should wait."""
+    """Call `poll` in a thread of its own, so that neither the run nor the display waits."""
     ended = threading.Event()
 
     def repeat() -> None:
@@ -66,7 +66,7 @@ def _lines_by_job(outputs: list[Output]) -> dict[str, list[str]]:
 
 
 def _after(before: list[str], lines: list[str]) -> list[str]:
-    """The last line of `before` may have been redrawn or completed since."""
+    """Return the lines that are new. The last line of `before` may have been redrawn since."""
     for earlier in (before, before[:-1]):
         for common in range(min(len(earlier), len(lines)), 0, -1):
             if earlier[-common:] == lines[:common]:

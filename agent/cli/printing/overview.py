@@ -39,7 +39,7 @@ def show_heading(out: Terminal, agent: Overview) -> None:
 
 
 def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
-    """What the agent waits for, and the commands that answer and continue it."""
+    """Print what the agent waits for, and the commands that answer and continue it."""
     if agent["detail"] and agent["reason"] not in ("approval", "question"):
         out.say((f"\n{agent['detail']}", "yellow"))
     is_timed_wait = agent["status"] == "sleeping" and agent["reason"] in _TIMED_WAITS

@@ -23,8 +23,6 @@ from agent.state.words import counted, some_of
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
 
-Task = dict[str, Any]
-
 
 class ProgressPrinter:
     def __init__(
@@ -112,7 +110,7 @@ class ProgressPrinter:
             case _:
                 self._describe(event, "  " if isinstance(event, ev.BackgroundClosed) else "")
 
-    def _task_event(self, event: ev.Event, now: Progress, task: Task) -> None:
+    def _task_event(self, event: ev.Event, now: Progress, task: dict[str, Any]) -> None:
         is_alone = now.parallel == 1 and not task["parent"]
         lead = ("  " if is_alone else f"  {one_line(task['id'], 40)}: ", "dim")
         match event:
@@ -127,7 +125,7 @@ class ProgressPrinter:
         self._describe(event, lead)
 
     def _member_ended(
-        self, event: ev.TaskFinished | ev.TaskRetried, now: Progress, task: Task
+        self, event: ev.TaskFinished | ev.TaskRetried, now: Progress, task: dict[str, Any]
     ) -> None:
         sweep = task["parent"]
         if isinstance(event, ev.TaskRetried) or event.status == "failed":
@@ -150,14 +148,14 @@ class ProgressPrinter:
             show_stale(self._terminal, now.id, tasks, self._args)
         self.continuing(now)
 
-    def _heading(self, now: Progress, task: Task, remark: str) -> None:
+    def _heading(self, now: Progress, task: dict[str, Any], remark: str) -> None:
         place = f"[{now.position(task['id'])}/{now.tasks_total}] "
         name = f"{one_line(task['id'], 40)}: " if now.parallel > 1 else ""
         self._say((f"{place}{name}{one_line(task['description'], 300)}", "bold"), remark)
 
 
 def print_notice(event: ev.Event) -> None:
-    """An `on_event` for actions that run no task."""
+    """Print an event's warning. This is the `on_event` of actions that run no task."""
     if note := notice_in(event):
         print_warning(note)
 
@@ -170,7 +168,7 @@ def _is_always_shown(event: ev.Event) -> bool:
 
 
 def _banner_fields(
-    event: ev.RunStarted, now: Progress, tasks: list[Task]
+    event: ev.RunStarted, now: Progress, tasks: list[dict[str, Any]]
 ) -> Iterator[tuple[str, str]]:
     options, connection = event.options, event.connection
     yield "Agent", now.id

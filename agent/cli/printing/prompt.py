@@ -16,7 +16,7 @@ from agent.cli.printing.terminal import Terminal
 async def ask(
     terminal: Terminal, progress: ProgressPrinter, request: dict[str, Any]
 ) -> Answer | None:
-    """None at the end of input."""
+    """Pause the progress display and ask for an answer. Return None at the end of input."""
     with progress.paused():
         if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
             progress.has_named_the_sandbox = True
@@ -65,7 +65,7 @@ async def _read_line() -> str:
 
 
 def is_interactive() -> bool:
-    """Whether a person can answer. A job in the background would be suspended for reading."""
+    """Say whether a person can answer. A background job would be suspended for reading."""
     try:
         return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:

@@ -13,7 +13,7 @@ SANDBOX_HINT = "With --sandbox, which needs bubblewrap, commands run confined an
 def show_requests(
     terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
 ) -> None:
-    """Each with the commands that answer it later."""
+    """Print each request with the commands that answer it later."""
     would_do = any(request["sandbox_would_do"] for request in requests)
     if joint := as_one_question(requests):
         hint = "Give --request one number to rule on that alone; --show --json has them all."
