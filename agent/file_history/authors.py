@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from urllib.parse import quote, unquote_to_bytes
 
 from agent.file_history.entry import Author, Stamp
-from agent.jobs.folder import JobFolder
-from agent.jobs.runner import is_running
+from agent.jobs.folder import JobFolder, is_running
 from agent.state.attempt import InTool, Job
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState
@@ -71,9 +70,8 @@ def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> f
         return state.history.until
     ends: list[float | None] = [state.updated_at.timestamp()]
     if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
-        ends.append(
-            holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
-        )  # its next renewal
+        next_renewal = holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
+        ends.append(next_renewal)
     ends += (_end_of(home, job) for job in live_jobs(state))
     return None if None in ends else max(filter(None, ends))
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, digest_of, read_blocks
+from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, read_blocks
 from agent.file_history.history import History, Source, sizes_of
+from agent.file_history.pack import digest_of
 from agent.fs import is_recent
 from agent.settings import is_env_file
 from agent.state.clean import Cleaner

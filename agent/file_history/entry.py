@@ -1,6 +1,5 @@
 """What is recorded of one path, and of one group of changes."""
 
-import hashlib
 import os
 import stat
 from collections.abc import Iterator
@@ -99,10 +98,6 @@ def ancestors(path: str) -> Iterator[str]:
     """The folders that hold the path, from its parent up to the root."""
     while path != ROOT:
         yield (path := path.rpartition("/")[0] or ROOT)
-
-
-def digest_of(block: bytes) -> str:
-    return hashlib.sha256(block).hexdigest()[:32]
 
 
 def open_file(path: str) -> BinaryIO:

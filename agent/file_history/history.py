@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.errors import UsageError
 from agent.file_history import pack
-from agent.file_history.entry import Entry, Step, Tree, apply_changes, digest_of, open_file
-from agent.file_history.pack import Index, Place
+from agent.file_history.entry import Author, Entry, Step, Tree, apply_changes, open_file
+from agent.file_history.pack import BlockAddress, PackIndex, digest_of
 from agent.fs import Disk
 from agent.state.file_history import PACK
 from agent.state.model import AgentState
@@ -46,21 +46,26 @@ class History:
     def __init__(self, home: Home, head: str | None, number: int = 0) -> None:
         """Raises DamagedError. `number` is that of the last snapshot, which a fork inherits."""
         self.folder, self.number = home.file_history, number
+        self.is_trimmed = False
+        self._clear()
+        chain = []
+        while head:
+            index, places = pack.read_index(self.folder / head)
+            chain.append((head, [_step(*fields) for fields in index.steps], places))
+            self.is_trimmed |= index.is_trimmed
+            head = index.parent
+        for name, steps, places in reversed(chain):
+            self._add_pack(name, steps, places)
+
+    def _clear(self) -> None:
         self.packs: list[str] = []
         self.steps: list[Step] = []
         self.tree: Tree = {}
-        self.places: dict[str, Place] = {}
+        self.places: dict[str, BlockAddress] = {}
         self.stored_files = self.stored_bytes = 0  # of the files in `tree` whose content is stored
         self.size = 0  # of its packs, in bytes
         self.later_changes = 0  # how many its steps hold, after the first snapshot
-        self.is_trimmed = False
         self._unsaved: dict[str, Source] = {}
-        chain = []
-        while head:
-            chain.append((head, *pack.read_index(self.folder / head)))
-            head = chain[-1][1].parent
-        for name, index, places in reversed(chain):
-            self._add_pack(name, index, places)
 
     @property
     def head(self) -> str:
@@ -88,47 +93,45 @@ class History:
         self._add_steps(snapshot.steps)
 
     def save(self, snapshot: Snapshot, disk: Disk, check_stop: Callable[[], None]) -> None:
-        """If this raises, the history is as it was."""
+        """Store a snapshot as a new pack. If this raises, the history is as it was."""
 
         def blocks() -> Iterator[tuple[str, bytes]]:
+            lost = set()
             for digest, source in snapshot.sources.items():
                 check_stop()
                 if block := source.read(digest):
                     yield digest, pack.compress(block)
-
-        def finish(places: dict[str, Place]) -> Index:
-            lost = snapshot.sources.keys() - places.keys()
-            for changes in (step.changes for step in snapshot.steps if lost):
-                for path, entry in changes.items():
+                else:
+                    lost.add(digest)
+            for step in steps if lost else ():
+                for path, entry in step.changes.items():
                     if entry and not lost.isdisjoint(entry.blocks):
-                        changes[path] = Entry(*entry[:3], omitted="changing")
-            return index
+                        step.changes[path] = Entry(*entry[:3], omitted="changing")
 
-        if snapshot.steps:
-            index = Index(self.packs[-1] if self.packs else None, snapshot.steps)
-            name = _new_name(snapshot.steps[0].number)
-            self._add_pack(name, index, pack.write_pack(disk, self.folder / name, blocks(), finish))
+        if steps := snapshot.steps:
+            name = _new_name(steps[0].number)
+            index = PackIndex(self.head if self.packs else None, steps)
+            self._add_pack(name, steps, pack.write_pack(disk, self.folder / name, blocks(), index))
         self.tree |= snapshot.touched
 
-    def rewrite(self, index: Index, disk: Disk, check_stop: Callable[[], None]) -> None:
-        """Replace the history with one pack. The old packs stay until `remove_unused`."""
-        entries = (entry for step in index.steps for entry in step.changes.values() if entry)
-        needed = dict.fromkeys(digest for entry in entries for digest in entry.blocks)
+    def rewrite(self, steps: list[Step], disk: Disk, check_stop: Callable[[], None]) -> None:
+        """Replace the history with one pack of these steps. The old packs are then `unused`."""
+        entries = (entry for step in steps for entry in step.changes.values() if entry)
 
         def blocks() -> Iterator[tuple[str, bytes]]:
-            for digest in needed:
+            for digest in dict.fromkeys(digest for entry in entries for digest in entry.blocks):
                 check_stop()
                 yield digest, pack.read_compressed(self.folder, self.places[digest])
 
         name = _new_name(self.number)
-        self.places = pack.write_pack(disk, self.folder / name, blocks(), lambda _: index)
-        self.packs, self.steps, self.is_trimmed = [name], [], index.is_trimmed
-        self.tree, self.stored_files, self.stored_bytes = {}, 0, 0
-        self.size, self.later_changes = os.path.getsize(self.folder / name), 0
-        self._add_steps(index.steps)
+        index = PackIndex(None, steps, self.is_trimmed or steps[0].number > self.steps[0].number)
+        places = pack.write_pack(disk, self.folder / name, blocks(), index)
+        self.is_trimmed = index.is_trimmed
+        self._clear()
+        self._add_pack(name, steps, places)
 
     def unused(self) -> list[Path]:
-        """What a crash, a failed snapshot or a rewrite has left."""
+        """List the files that a crash, a failed snapshot or a rewrite has left."""
         names = os.listdir(self.folder) if self.folder.is_dir() else []
         ours = (name for name in names if re.fullmatch(rf"{PACK}|\.{PACK}\.\w+\.tmp", name))
         return [self.folder / name for name in sorted(set(ours) - set(self.packs))]
@@ -142,12 +145,11 @@ class History:
         for digest, place in self.places.items():
             pack.read_block(self.folder, place, digest)
 
-    def _add_pack(self, name: str, index: Index, places: dict[str, Place]) -> None:
+    def _add_pack(self, name: str, steps: list[Step], places: dict[str, BlockAddress]) -> None:
         self.packs.append(name)
         self.size += os.path.getsize(self.folder / name)
         self.places |= places
-        self.is_trimmed |= index.is_trimmed
-        self._add_steps(index.steps)
+        self._add_steps(steps)
 
     def _add_steps(self, steps: list[Step]) -> None:
         self.steps += steps
@@ -163,6 +165,17 @@ class History:
 def sizes_of(entries: Iterable[Entry | None]) -> list[int]:
     """List the sizes of those entries that are files whose content is stored."""
     return [entry.size for entry in entries if entry and entry.is_stored_file]
+
+
+def _step(
+    number: int, author: Author, task_ids: list[str], changes: dict[str, Any], back_to: int
+) -> Step:
+    """Make a step from its fields, as a pack's JSON holds them."""
+    entries = {
+        path: one and Entry._make((*one[:4], tuple(one[4]), one[5]))
+        for path, one in changes.items()
+    }
+    return Step(number, author, tuple(task_ids), entries, back_to)
 
 
 def _new_name(number: int) -> str:

@@ -3,15 +3,15 @@
 One pack holds one snapshot, and is written whole or not at all.
 """
 
+import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent.errors import UsageError
-from agent.file_history.entry import Entry, Step, digest_of
 from agent.fs import Disk
 from agent.state.base import FORMAT_VERSION
 from agent.state.versions import refuse_newer
@@ -36,16 +36,20 @@ class DamagedError(UsageError):
         self.path = path
 
 
-class Place(NamedTuple):
+class BlockAddress(NamedTuple):
     pack: str
     offset: int
     length: int
 
 
-class Index(NamedTuple):
+class PackIndex(NamedTuple):
     parent: str | None  # the pack before it
-    steps: list[Step]
+    steps: list[Any]  # the file history's, as JSON holds them
     is_trimmed: bool = False  # its first step stands for older ones, which were dropped
+
+
+def digest_of(block: bytes) -> str:
+    return hashlib.sha256(block).hexdigest()[:32]
 
 
 def compress(data: bytes) -> bytes:
@@ -53,23 +57,20 @@ def compress(data: bytes) -> bytes:
 
 
 def write_pack(
-    disk: Disk,
-    path: Path,
-    blocks: Iterable[tuple[str, bytes]],
-    index: Callable[[dict[str, Place]], Index],
-) -> dict[str, Place]:
-    """`blocks` are compressed. The index is made last, once it is known which there are."""
-    places: dict[str, Place] = {}
+    disk: Disk, path: Path, blocks: Iterable[tuple[str, bytes]], index: PackIndex
+) -> dict[str, BlockAddress]:
+    """Write compressed blocks, each given with its digest. The index is read after the last."""
+    places: dict[str, BlockAddress] = {}
 
     def chunks() -> Iterator[bytes]:
         held, offset = bytearray(), 0
         for digest, data in blocks:
-            places[digest], offset = Place(path.name, offset, len(data)), offset + len(data)
+            places[digest], offset = BlockAddress(path.name, offset, len(data)), offset + len(data)
             held += data
             if len(held) >= WRITE_BYTES:
                 yield bytes(held)
                 held.clear()
-        fields = {"format_version": FORMAT_VERSION, **index(places)._asdict()}
+        fields = {"format_version": FORMAT_VERSION, **index._asdict()}
         fields["blocks"] = {digest: place[1:] for digest, place in places.items()}
         data = compress(json.dumps(fields, separators=(",", ":")).encode())
         yield bytes(held) + data + len(data).to_bytes(8)
@@ -78,7 +79,7 @@ def write_pack(
     return places
 
 
-def read_index(path: Path) -> tuple[Index, dict[str, Place]]:
+def read_index(path: Path) -> tuple[PackIndex, dict[str, BlockAddress]]:
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -88,15 +89,11 @@ def read_index(path: Path) -> tuple[Index, dict[str, Place]]:
     except (FileNotFoundError, zstd.ZstdError, ValueError):
         raise DamagedError(path) from None
     refuse_newer(fields["format_version"], path)
-    steps = [
-        Step(number, author, tuple(ids), {k: v and _entry(*v) for k, v in changes.items()}, back_to)
-        for number, author, ids, changes, back_to in fields["steps"]
-    ]
-    places = {digest: Place(path.name, *span) for digest, span in fields["blocks"].items()}
-    return Index(fields["parent"], steps, fields["is_trimmed"]), places
+    places = {digest: BlockAddress(path.name, *span) for digest, span in fields["blocks"].items()}
+    return PackIndex(fields["parent"], fields["steps"], fields["is_trimmed"]), places
 
 
-def read_compressed(folder: Path, place: Place) -> bytes:
+def read_compressed(folder: Path, place: BlockAddress) -> bytes:
     try:
         with (folder / place.pack).open("rb") as file:
             return os.pread(file.fileno(), place.length, place.offset)
@@ -104,7 +101,7 @@ def read_compressed(folder: Path, place: Place) -> bytes:
         raise DamagedError(folder / place.pack) from None
 
 
-def read_block(folder: Path, place: Place, digest: str) -> bytes:
+def read_block(folder: Path, place: BlockAddress, digest: str) -> bytes:
     try:
         block = zstd.decompress(read_compressed(folder, place))
     except zstd.ZstdError:
@@ -112,7 +109,3 @@ def read_block(folder: Path, place: Place, digest: str) -> bytes:
     if digest_of(block) != digest:
         raise DamagedError(folder / place.pack)
     return block
-
-
-def _entry(mode: int, size: int, mtime: int, ctime: int, content: list[str], omitted: str) -> Entry:
-    return Entry(mode, size, mtime, ctime, tuple(content), omitted)

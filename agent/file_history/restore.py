@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from agent.file_history.entry import ROOT, Entry, ancestors, digest_of, read_blocks, stamp_of
+from agent.file_history.entry import ROOT, Entry, ancestors, read_blocks, stamp_of
 from agent.file_history.history import History
-from agent.file_history.pack import DamagedError
+from agent.file_history.pack import DamagedError, digest_of
 from agent.fs import Disk, draft_name
 
 CHANGED_SINCE = "somebody else has changed it since"

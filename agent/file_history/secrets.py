@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from itertools import pairwise
 
-from agent.file_history.entry import Entry
+from agent.file_history.entry import Entry, Step
 from agent.file_history.history import History
-from agent.file_history.pack import DamagedError, Index, read_block
+from agent.file_history.pack import DamagedError, read_block
 from agent.state.clean import Cleaner
 
 
 def without_secrets(
     history: History, cleaner: Cleaner, check_stop: Callable[[], None]
-) -> Index | None:
-    """What the history is to be rewritten as, if it holds one."""
+) -> list[Step]:
+    """Return the history's steps, with no content for each file that holds a secret."""
     overlap = max((len(one.encode(errors="replace")) for one in cleaner.secrets), default=1)
     starts, ends, omitted = dict[str, bytes](), dict[str, bytes](), dict[str, str]()
     for digest, place in history.places.items():
@@ -30,11 +30,11 @@ def without_secrets(
             return None
         joints = (ends[one] + starts[other] for one, other in pairwise(entry.blocks))
         causes = [omitted[one] for one in entry.blocks if one in omitted]
-        causes += ["secret"] * any(map(cleaner.secret_in, joints))
+        if any(map(cleaner.secret_in, joints)):
+            causes.append("secret")
         return entry._replace(content=(), omitted=causes[0]) if causes else entry
 
-    steps = [
+    return [
         step._replace(changes={path: cleaned(entry) for path, entry in step.changes.items()})
         for step in history.steps
     ]
-    return Index(None, steps, history.is_trimmed) if steps != history.steps else None

@@ -5,7 +5,6 @@ from itertools import groupby
 
 from agent.file_history.entry import Entry, Step, Tree, apply_changes
 from agent.file_history.history import History
-from agent.file_history.pack import Index
 from agent.file_history.unrestorable import Unrestorable
 from agent.state.options import Options
 
@@ -20,8 +19,8 @@ def is_past_a_limit(history: History, options: Options) -> bool:
     return len(history.packs) > MOST_PACKS or history.later_changes > most or history.size > budget
 
 
-def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]) -> Index:
-    """Return what the history is to be rewritten as.
+def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]) -> list[Step]:
+    """Return the steps that the history is to be rewritten as.
 
     `is_needed` says whether an undo or a fork may go back to the snapshot with a given number.
     """
@@ -48,8 +47,7 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
     made = Unrestorable(step for step in steps if step.number <= first).made
     own = Step(first, "agent", (), {path: tree.pop(path) for path in sorted(made)})
     start = Step(first, "nobody", (), dict(tree))
-    later = [step for step in steps if step.number > first]
-    return Index(None, [start, own, *later], history.is_trimmed or first > numbers[0])
+    return [start, own, *(step for step in steps if step.number > first)]
 
 
 def _limits(options: Options) -> tuple[float, int]:

@@ -18,7 +18,6 @@ from agent.fs import Disk
 from agent.jobs.batch_queue import Scheduler
 from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
-from agent.jobs.pipelines import strict_script
 from agent.jobs.submission import RefusedError, Submitter
 from agent.settings import config_file, env_files
 from agent.state.attempt import Job
@@ -37,24 +36,17 @@ class BatchExecutor:
         announce: Callable[[str], None],
         clock: Clock,
     ) -> None:
-        self._orders, self._disk = agent_folder / "scheduler", disk
-        self._files = partial(JobFolder, agent_folder)
-        self._submitter = Submitter(name, self._orders)
+        self._files, self._disk = partial(JobFolder, agent_folder), disk
+        self._submitter = Submitter(name, agent_folder / "scheduler")
         self._scheduler = Scheduler(self._submitter, retry_seconds, announce, clock)
         self._thread_limit = asyncio.Semaphore(8)
-
-    def is_running(self, job: Job) -> bool:
-        """Whether it is running or queued, judged by its files alone."""
-        files = self._files(job)
-        was_submitted = bool(job.native_id or files.is_claimed)
-        return was_submitted and not (files.exit() or files.is_packed or self._is_elsewhere(job))
 
     async def start(self, job: Job, context: JobContext) -> str | None:
         """None if the scheduler refuses it. The refusal is then its exit."""
         async with self._thread_limit:
             await threads.run(partial(self._write_order, job, context))
         try:
-            return await self._scheduler.submit(job, self._order(job), context.env)
+            return await self._scheduler.submit(job, self._files(job).order, context.env)
         except RefusedError as error:
             refused = Exit(ended="scheduler", detail=f"was refused: {error}")
             await threads.run(partial(self._files(job).end_unstarted, refused))
@@ -64,7 +56,7 @@ class BatchExecutor:
         files = self._files(job)
         if files.is_packed:
             return files.exit() or Exit(ended="lost")
-        if self._is_elsewhere(job):
+        if files.is_elsewhere:
             return Exit(ended="elsewhere")
         began, asked = time.monotonic(), set()
         try:
@@ -85,7 +77,7 @@ class BatchExecutor:
     async def cancel(self, job: Job) -> None:
         """It ends even if the scheduler does not answer: it finds itself cancelled, or claimed."""
         files, cancelled = self._files(job), Exit(ended="cancelled")
-        if files.exit() or files.is_packed or self._is_elsewhere(job):
+        if files.exit() or files.is_packed or files.is_elsewhere:
             return
         if not await threads.run(partial(files.end_unstarted, cancelled)):
             files.request_cancel()
@@ -95,28 +87,19 @@ class BatchExecutor:
         if not files.exit():  # the scheduler may kill its supervisor before that can say so
             await threads.run(partial(files.write_exit, cancelled))
 
-    async def close(self) -> None:
-        """It holds nothing open."""
-
-    def _order(self, job: Job) -> Path:
-        return self._orders / f"{job.name}.json"
-
     def _write_order(self, job: Job, context: JobContext) -> None:
-        workspace, env, secrets, _ = context
-        hidden = [name for name, value in env.items() if value in secrets]
-        order = context.order(job) | {"secret_names": hidden, "script": strict_script(job)}
-        order |= {"format_version": 1, "folder": str(self._files(job).path)}
-        order |= {"secret_places": list(_places_of(secrets, workspace))}
-        self._disk.replace(self._order(job), [json.dumps(order).encode()])
+        order, env, secrets = context
+        order = order | {
+            "format_version": 1,
+            "folder": str(self._files(job).path),
+            "secret_names": [name for name, value in env.items() if value in secrets],
+            "secret_places": list(_places_of(secrets, Path(order["workspace"]))),
+        }
+        self._disk.replace(self._files(job).order, [json.dumps(order).encode()])
 
     def _tidy(self, job: Job) -> None:
-        self._order(job).unlink(missing_ok=True)
+        self._files(job).order.unlink(missing_ok=True)
         self._submitter.tidy(job, self._native_id(job))
-
-    def _is_elsewhere(self, job: Job) -> bool:
-        """Another copy of the agent submitted it. Here its id may be that of an unrelated job."""
-        is_here = self._order(job).exists() or self._files(job).is_claimed
-        return bool(job.native_id) and not is_here
 
     def _native_id(self, job: Job) -> str:
         """The scheduler's id of the copy that has claimed the job, or else the recorded id."""

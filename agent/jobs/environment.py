@@ -4,11 +4,10 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent import threads
 from agent.errors import Pause
-from agent.jobs.bubblewrap import Policy
 from agent.settings import (
     PROVIDER_SECRETS,
     command_environment,
@@ -45,16 +44,11 @@ _GIT_EDITORS = (
 
 
 class JobContext(NamedTuple):
-    """What a job runs with, besides what its record says."""
+    """What a job runs with."""
 
-    workspace: Path
+    order: dict[str, Any]  # what its supervisor needs to run it. It holds no secret
     env: dict[str, str]
     secrets: list[str]  # to keep out of its output
-    sandbox: Policy | None
-
-    def order(self, job: Job) -> dict[str, object]:
-        """What its supervisor needs to run it. It holds no secret."""
-        return {**job.model_dump(), "workspace": str(self.workspace), "sandbox": self.sandbox}
 
 
 class Environment:

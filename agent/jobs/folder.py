@@ -9,26 +9,35 @@ import json
 import os
 import shutil
 import stat
+import time
 import zlib
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
 from pydantic import BaseModel
 
 from agent.fs import Disk, PathLike
 from agent.job_output import command_excerpt
-from agent.jobs.supervisor import HEARTBEAT, NO_SPACE
 from agent.output_files import PACKED, open_output, output_name
 from agent.state.attempt import Job
 from agent.state.exits import Exit
 
 LARGEST_PACKED = 250_000  # bytes of output; beside more, the folder is not worth a copy
+# These two are part of the folder's format. The supervisor, which is a script, has them too.
+HEARTBEAT = 2  # seconds
+NO_SPACE = 0o400  # the mode of owner.json while the exit record cannot be written
+SILENCE = 10 * HEARTBEAT  # after which a supervisor that we cannot see counts as gone
+CLOCK_SKEW = 3600
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class Owner(BaseModel):
+class JobOwner(BaseModel):
+    """The supervisor that has claimed a job."""
+
     host: str
     boot_id: str
     pid: int
@@ -40,7 +49,18 @@ class JobFolder:
     def __init__(self, agent_folder: Path, job: Job) -> None:
         self.path = agent_folder / f"jobs/{job.name}"
         self._packed = self.path.with_suffix(PACKED)
-        self._agent_folder, self._output = agent_folder, output_name(job.name)
+        self._agent_folder, self._job = agent_folder, job
+        self._beat, self._beat_seen_at = 0.0, time.monotonic()
+
+    @property
+    def order(self) -> Path:
+        """The file that tells a cluster job's supervisor what to run."""
+        return self._agent_folder / f"scheduler/{self._job.name}.json"
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """Whether another copy of the agent submitted it. Here its id may be another job's."""
+        return bool(self._job.native_id) and not (self.order.exists() or self.is_claimed)
 
     @property
     def is_claimed(self) -> bool:
@@ -83,8 +103,8 @@ class JobFolder:
         if stat.S_IMODE(mode) == NO_SPACE and not self.exit():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
 
-    def owner(self) -> Owner | None:
-        return _read(f"{self.path}/owner.json", Owner)
+    def owner(self) -> JobOwner | None:
+        return _read(f"{self.path}/owner.json", JobOwner)
 
     def heartbeat(self) -> float | None:
         """A supervisor touches its folder for as long as the command runs."""
@@ -92,6 +112,21 @@ class JobFolder:
             return self.path.stat().st_mtime
         except FileNotFoundError:
             return None
+
+    def has_supervisor(self) -> bool:
+        """Whether the supervisor is alive: by its pid on this host, and else by its heartbeat."""
+        owner = self.owner()
+        if owner and (owner.host, owner.boot_id) == (os.uname().nodename, _boot_id()):
+            try:  # a process that merely has the same pid has other arguments
+                return psutil.Process(owner.pid).cmdline()[-1] == owner.token
+            except (psutil.Error, IndexError, ValueError):
+                return False
+        if (beat := self.heartbeat()) is None:
+            return False
+        if beat != self._beat:
+            self._beat, self._beat_seen_at = beat, time.monotonic()
+        is_long_past = time.time() - beat > CLOCK_SKEW  # a short --no-wait run can tell too
+        return time.monotonic() - self._beat_seen_at < SILENCE and not is_long_past
 
     def request_cancel(self) -> None:
         with suppress(FileNotFoundError):  # it has just been packed
@@ -133,13 +168,30 @@ class JobFolder:
             self.path.rmdir()
 
     def output(self, exit: Exit, limit: int, head_share: float) -> str:
-        with suppress(FileNotFoundError), open_output(self._agent_folder, self._output) as file:
+        name = output_name(self._job.name)
+        with suppress(FileNotFoundError), open_output(self._agent_folder, name) as file:
             crc = 0
             while chunk := file.read(1 << 20):
                 crc = zlib.crc32(chunk, crc)
             if exit.output_crc in (None, crc):
-                return command_excerpt(file, self._output, range(file.tell()), limit, head_share)
-        return f"[The output, {self._output}, is missing or damaged.]"
+                return command_excerpt(file, name, range(file.tell()), limit, head_share)
+        return f"[The output, {name}, is missing or damaged.]"
+
+
+def is_running(agent_folder: Path, job: Job) -> bool:
+    """Whether a job is running or queued. A cluster job is judged by its files alone."""
+    files = JobFolder(agent_folder, job)
+    if job.executor == "local":
+        return files.path.exists() and not files.exit() and files.has_supervisor()
+    was_submitted = bool(job.native_id or files.is_claimed)
+    return was_submitted and not (files.exit() or files.is_packed or files.is_elsewhere)
+
+
+@cache
+def _boot_id() -> str:
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
 
 
 def _encode(exit: Exit) -> bytes:

@@ -12,16 +12,11 @@ from pathlib import Path
 import psutil
 
 from agent import threads
-from agent.jobs import supervisor
 from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.fork_server import ForkClient
-from agent.jobs.pipelines import strict_script
 from agent.state.attempt import Job
 from agent.state.exits import Exit
-
-SILENCE = 10 * supervisor.HEARTBEAT  # after which a supervisor that we cannot see counts as gone
-CLOCK_SKEW = 3600
 
 
 class LocalExecutor:
@@ -29,19 +24,13 @@ class LocalExecutor:
         self._files = partial(JobFolder, agent_folder)
         self._fork_client = ForkClient()
 
-    def is_running(self, job: Job) -> bool:
-        files = self._files(job)
-        return files.path.exists() and not files.exit() and _Liveness(files).check()
-
     async def start(self, job: Job, context: JobContext) -> None:
-        order = context.order(job) | {"env": context.env, "secrets": context.secrets}
-        order |= {"script": strict_script(job)}
+        order = context.order | {"env": context.env, "secrets": context.secrets}
         await self._fork_client.start(self._files(job).path, order)
 
     async def wait(self, job: Job) -> Exit:
         files, began = self._files(job), time.monotonic()
-        liveness = _Liveness(files)
-        while not (exit := files.exit()) and liveness.check():
+        while not (exit := files.exit()) and files.has_supervisor():
             files.check_space(waited := time.monotonic() - began)
             # Often at first, so that a short command is not kept waiting.
             await asyncio.sleep(min(0.002 + waited / 20, 0.25))
@@ -62,27 +51,6 @@ class LocalExecutor:
 
     async def close(self) -> None:
         await self._fork_client.close()
-
-
-class _Liveness:
-    """Whether a job's supervisor is alive: by its pid on this host, and else by its heartbeat."""
-
-    def __init__(self, files: JobFolder) -> None:
-        self._files, self._beat, self._changed_at = files, 0.0, time.monotonic()
-
-    def check(self) -> bool:
-        owner = self._files.owner()
-        if owner and (owner.host, owner.boot_id) == (os.uname().nodename, supervisor.boot_id()):
-            try:  # a process that merely has the same pid has other arguments
-                return psutil.Process(owner.pid).cmdline()[-1] == owner.token
-            except (psutil.Error, IndexError, ValueError):
-                return False
-        if (beat := self._files.heartbeat()) is None:
-            return False
-        if beat != self._beat:
-            self._beat, self._changed_at = beat, time.monotonic()
-        is_long_past = time.time() - beat > CLOCK_SKEW  # a short --no-wait run can tell too
-        return time.monotonic() - self._changed_at < SILENCE and not is_long_past
 
 
 def _runs_for_another_copy(name: str) -> bool:

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable, Container, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from typing import Protocol
 
 from agent import threads
 from agent.clock import Clock
@@ -15,19 +14,13 @@ from agent.jobs.batch import BatchExecutor
 from agent.jobs.bubblewrap import Policy
 from agent.jobs.environment import Environment, JobContext
 from agent.jobs.folder import JobFolder
+from agent.jobs.folder import is_running as is_running
 from agent.jobs.local import LocalExecutor
+from agent.jobs.pipelines import strict_script
 from agent.jobs.sandbox import Sandbox, remove_temporary_files
 from agent.state.attempt import Job
 from agent.state.clean import Cleaner, one_line
 from agent.state.exits import Exit
-
-
-class Executor(Protocol):
-    def is_running(self, job: Job) -> bool: ...
-    async def start(self, job: Job, context: JobContext) -> str | None: ...
-    async def wait(self, job: Job) -> Exit: ...
-    async def cancel(self, job: Job) -> None: ...
-    async def close(self) -> None: ...
 
 
 class JobRunner:
@@ -46,7 +39,8 @@ class JobRunner:
         clock: Clock | None = None,
     ) -> None:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
-        self._executors = _Executors(folder, disk, retry_seconds, announce, clock)
+        self._local = LocalExecutor(folder)
+        self._batch = cache(lambda name: BatchExecutor(name, folder, disk, retry_seconds, announce, clock or Clock()))
         self._environment, self._announce = Environment(workspace, cleaner, withheld), announce
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
@@ -56,7 +50,7 @@ class JobRunner:
     async def is_started(self, job: Job) -> bool:
         """Whether a supervisor or a scheduler has it already."""
         job = self._with_id(job)
-        return JobFolder(self._folder, job).is_claimed or self._executors.of(job).is_running(job)
+        return JobFolder(self._folder, job).is_claimed or is_running(self._folder, job)
 
     async def start(self, job: Job, read_only: Iterable[str] = ()) -> str | None:
         """Harmless if it has been started. Returns the scheduler's id, if there is one.
@@ -69,20 +63,17 @@ class JobRunner:
         async with self._making_folder:  # no job starts before the folder has been synced
             if not files.path.parent.is_dir():
                 await self._write(partial(self._disk.make_folder, files.path.parent))
-        env, policy = (
-            await self._environment.of(job),
-            await self._policy(job) if job.sandboxed else None,
-        )
-        if policy:
-            policy["read_only"] += read_only
-        context = JobContext(self._workspace, env, self._cleaner.secrets, policy)
-        if native_id := await self._executors.of(job).start(job, context):
+        env = await self._environment.of(job)
+        policy = await self._policy(job, read_only) if job.sandboxed else None
+        order = {"workspace": str(self._workspace), "sandbox": policy, "script": strict_script(job)}
+        context = JobContext(job.model_dump() | order, env, self._cleaner.secrets)
+        if native_id := await self._executor(job).start(job, context):
             self._native_ids[job.name] = native_id
         return native_id
 
     async def wait(self, job: Job) -> Exit:
         """Cancelling this leaves the command running. It can be repeated, in any later run too."""
-        exit = await self._executors.of(job).wait(self._with_id(job))
+        exit = await self._executor(job).wait(self._with_id(job))
         await self._write(partial(JobFolder(self._folder, job).pack, exit, self._disk))
         self._native_ids.pop(job.name, None)
         if exit.remark:
@@ -97,20 +88,24 @@ class JobRunner:
         return f"{text.rstrip()}\n[{exit.remark}]".lstrip("\n") if exit.remark else text
 
     async def cancel(self, jobs: Iterable[Job]) -> None:
-        await self._executors.cancel(map(self._with_id, jobs))
+        await asyncio.gather(*(self._executor(job).cancel(self._with_id(job)) for job in jobs))
 
     async def close(self, *, is_done: bool = False) -> None:
         """Commands go on. Once this returns, no packing is under way."""
         if is_done:
             await threads.run(partial(remove_temporary_files, self._folder))
         await asyncio.gather(*map(asyncio.wrap_future, self._writes), return_exceptions=True)
-        await self._executors.close()
+        await self._local.close()
 
-    async def _policy(self, job: Job) -> Policy:
+    def _executor(self, job: Job) -> LocalExecutor | BatchExecutor:
+        return self._local if job.executor == "local" else self._batch(job.executor)
+
+    async def _policy(self, job: Job, read_only: Iterable[str]) -> Policy:
         warnings = set[str]()
         policy = await threads.run(
             partial(self._sandbox.policy, self._folder, job.command, warnings.add)
         )
+        policy["read_only"] += read_only
         if job.executor != "local":  # the node has its own temporary folder, and its own kernel
             policy.update({"scratch": "", "nsenter": "", "overlays": False})
         for text in warnings - self._warnings:
@@ -128,41 +123,14 @@ class JobRunner:
         self._writes.remove(writing)  # it stays for `close` if the caller was cancelled
 
 
-def is_running(folder: Path, job: Job) -> bool:
-    """Whether it is running or queued."""
-    return _Executors(folder, Disk()).of(job).is_running(job)
-
-
 def is_queued(folder: Path, job: Job) -> bool:
     return is_running(folder, job) and not JobFolder(folder, job).is_claimed
 
 
 async def cancel_all(folder: Path, jobs: Iterable[Job]) -> None:
-    await _Executors(folder, Disk()).cancel(jobs)
-
-
-class _Executors:
-    """An agent's executors, each made when a job first needs it."""
-
-    def __init__(
-        self,
-        folder: Path,
-        disk: Disk,
-        retry_seconds: float = 0,
-        announce: Callable[[str], None] = lambda text: None,
-        clock: Clock | None = None,
-    ) -> None:
-        self._batch_options = folder, disk, retry_seconds, announce, clock or Clock()
-        self._by_name: dict[str, Executor] = {"local": LocalExecutor(folder)}
-
-    def of(self, job: Job) -> Executor:
-        if job.executor not in self._by_name:
-            self._by_name[job.executor] = BatchExecutor(job.executor, *self._batch_options)
-        return self._by_name[job.executor]
-
-    async def cancel(self, jobs: Iterable[Job]) -> None:
-        await asyncio.gather(*(self.of(job).cancel(job) for job in jobs))
-
-    async def close(self) -> None:
-        for executor in self._by_name.values():
-            await executor.close()
+    """End the commands of an agent that has no run."""
+    local = LocalExecutor(folder)
+    batch = cache(lambda name: BatchExecutor(name, folder, Disk(), 0, lambda text: None, Clock()))
+    await asyncio.gather(
+        *((local if job.executor == "local" else batch(job.executor)).cancel(job) for job in jobs)
+    )

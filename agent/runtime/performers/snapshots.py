@@ -361,9 +361,10 @@ class Snapshots:
         log, secrets = self._log, set(self._log.cleaner.secrets)
 
         def rewrite() -> bool:
-            if index := without_secrets(history, log.cleaner, self._check):
-                history.rewrite(index, log.writer.disk, self._check)
-            return bool(index)
+            steps = without_secrets(history, log.cleaner, self._check)
+            if differs := steps != history.steps:
+                history.rewrite(steps, log.writer.disk, self._check)
+            return differs
 
         is_rewritten = self._has_new_secrets and await self._in_thread(rewrite)
         self._secrets = secrets
