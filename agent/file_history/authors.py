@@ -21,20 +21,22 @@ class Authors:
     active: tuple[str, ...] = ()
     written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
     until: float | None = None  # epoch seconds after which the active tasks did nothing
-    overlaps: Callable[[str], bool] = lambda _: False  # another agent was at work on this path
 
     @staticmethod
     def of(history: FileHistory, until: float | None = None) -> "Authors":
         written = {os.fsdecode(unquote_to_bytes(k)): ids for k, ids in history.written.items()}
         return Authors(history.active, written, until or history.until)
 
-    def of_change(self, path: str, stamp: Stamp | None) -> tuple[Author, tuple[str, ...]]:
+    def of_change(
+        self, path: str, stamp: Stamp | None, overlaps: Callable[[str], bool]
+    ) -> tuple[Author, tuple[str, ...]]:
+        """Say who changed a path. `overlaps` tells whether another agent was at work on it."""
         task_ids = tuple(dict.fromkeys((*self.active, *self.written.get(path, ()))))
         if not task_ids:
             return "other", ()
         if self.until and stamp and stamp[3] / 1e9 > self.until:
             return "unsure", task_ids
-        return "either" if path not in self.written and self.overlaps(path) else "agent", task_ids
+        return "either" if path not in self.written and overlaps(path) else "agent", task_ids
 
 
 def encoded(path: str) -> str:

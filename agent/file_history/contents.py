@@ -3,8 +3,6 @@
 import os
 import stat
 from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
-from functools import cached_property
 
 from agent.file_history.entry import BLOCK, Entry, Stamp, Tree, read_blocks
 from agent.file_history.history import History, Source, sizes_of
@@ -19,25 +17,24 @@ from agent.state.workspace_names import CREDENTIALS
 SHARE, SHARE_WITH_WANTED = 0.5, 0.75
 
 
-@dataclass(frozen=True)
 class Contents:
-    history: History
-    options: Options
-    cleaner: Cleaner
-    sources: dict[str, Source]  # `entries` adds the blocks that the history lacks
+    def __init__(
+        self, history: History, options: Options, cleaner: Cleaner, check_stop: Callable[[], None]
+    ) -> None:
+        self.history, self.options, self.cleaner = history, options, cleaner
+        self._check_stop, home = check_stop, os.path.realpath(os.path.expanduser("~"))
+        self._credentials = tuple(f"{home}/{name}/" for name in CREDENTIALS)
 
-    def entries(
-        self,
-        stamps: dict[str, Stamp],
-        gone: Iterable[str],
-        wanted: Container[str],
-        check_stop: Callable[[], None],
-    ) -> Tree:
-        """`wanted` paths come first, and are not held to the budget for the number of files."""
+    def read(
+        self, stamps: dict[str, Stamp], gone: Iterable[str], wanted: Container[str]
+    ) -> tuple[Tree, dict[str, Source]]:
+        """Return each path's entry, and where the blocks that the history lacks are.
+
+        `wanted` paths come first, and are not held to the budget for the number of files.
+        """
+        sources: dict[str, Source] = {}
         entries = {path: self._unread(path, stamp) for path, stamp in stamps.items()}
         files = [path for path, entry in entries.items() if entry.is_stored_file]
-        if not files:
-            return entries
         tree, budget = self.history.tree, self.options.history_mb * 1e6
         replaced = sizes_of(map(tree.get, (*stamps, *gone)))
         room = max(self.options.history_files - self.history.stored_files + len(replaced), 0)
@@ -53,14 +50,9 @@ class Contents:
             if path in surplus or total + entry.size > budget * share:
                 entries[path] = entry._replace(omitted="count" if path in surplus else "total")
             else:
-                entries[path] = self._read(path, entry, check_stop)
-                total += entry.size * entries[path].is_stored_file
-        return entries
-
-    @cached_property
-    def _credentials(self) -> tuple[str, ...]:
-        home = os.path.realpath(os.path.expanduser("~"))
-        return tuple(f"{home}/{name}/" for name in CREDENTIALS)
+                entries[path] = self._read(path, entry, sources)
+                total += entry.size if entries[path].is_stored_file else 0
+        return entries, sources
 
     def _unread(self, path: str, stamp: Stamp) -> Entry:
         entry, name = Entry(*stamp), path.rpartition("/")[2]
@@ -80,27 +72,25 @@ class Contents:
         is_large = entry.size > self.options.history_file_mb * 1e6
         return entry._replace(omitted="size") if is_large else entry
 
-    def _read(self, path: str, entry: Entry, check_stop: Callable[[], None]) -> Entry:
+    def _read(self, path: str, entry: Entry, sources: dict[str, Source]) -> Entry:
         old, absolute = self.history.tree.get(path), f"{self.options.workspace}/{path}"
         if old and old[:4] == entry[:4] and (old.is_stored_file or old.omitted == "secret"):
             return old
         entry = entry._replace(ctime=0) if is_recent(entry.ctime) else entry
-        sources: list[tuple[str, Source]] = []
+        blocks: list[tuple[str, Source]] = []
         overlap, tail = 4 * max(map(len, self.cleaner.secrets), default=1), b""
         try:
             for block in read_blocks(absolute, entry.size):
-                check_stop()
+                self._check_stop()
                 if self.cleaner.secrets and self.cleaner.secret_in(tail + block):
                     return entry._replace(omitted="secret")
                 tail = block[-overlap:]
-                sources.append(
-                    (digest_of(block), Source(absolute, len(sources) * BLOCK, len(block)))
-                )
+                blocks.append((digest_of(block), Source(absolute, len(blocks) * BLOCK, len(block))))
         except OSError:
             if old and old.is_stored_file and old[1:3] == entry[1:3]:  # only its mode has changed
                 return entry._replace(content=old.content)
             return Entry(*entry[:3], omitted="unreadable")
-        if sum(source.length for _, source in sources) != entry.size:
+        if sum(source.length for _, source in blocks) != entry.size:
             return Entry(*entry[:3], omitted="changing")
-        self.sources.update(one for one in sources if one[0] not in self.history.places)
-        return entry._replace(content=tuple(digest for digest, _ in sources))
+        sources.update(one for one in blocks if one[0] not in self.history.places)
+        return entry._replace(content=tuple(digest for digest, _ in blocks))

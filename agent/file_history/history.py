@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 from agent.errors import UsageError
 from agent.file_history import pack
-from agent.file_history.entry import Author, Entry, Step, Tree, apply_changes, open_file
+from agent.file_history.entry import OMISSIONS, Author, Entry, Step, Tree, apply_changes, open_file
 from agent.file_history.pack import BlockAddress, PackIndex, digest_of
 from agent.fs import Disk
 from agent.state.file_history import PACK
@@ -86,6 +87,16 @@ class History:
                 yield block
             else:
                 raise BlockingIOError(0, "It is being written", self._unsaved[digest].path)
+
+    def why_not_restorable(self, path: str) -> str:
+        """Say why the path's present content cannot be restored. Empty if it can, or has none."""
+        if not (entry := self.tree.get(path)):
+            return ""
+        try:
+            deque(self.read(entry), maxlen=0)
+        except pack.DamagedError:
+            return OMISSIONS["damaged"]
+        return OMISSIONS.get(entry.omitted, "")
 
     def assume(self, snapshot: Snapshot) -> None:
         """Apply the snapshot in memory only, to look at what has not been recorded yet."""

@@ -38,15 +38,13 @@ class Presence:
         # The second serves an account whose home folder cannot be written.
         self._tops = (state_folder() / "at-work", home.dir / WORKERS / "at-work")
         self._markers = [top / _name_of(workspace) / self._own for top in self._tops]
+        self._places = lru_cache(256)(lambda folder: [top / _name_of(folder) for top in self._tops])
         self.is_marked: bool | None = None  # None while an earlier run's marker may be there
 
     def enter(self) -> None:
         """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
         if not self.is_marked:
-            try:
-                self._mark(self._markers[0])
-            except OSError:
-                self._mark(self._markers[1])
+            _in_either(self._markers, self._mark)
             self.is_marked = True
 
     def leave(self) -> None:
@@ -59,10 +57,7 @@ class Presence:
     def stamp(self, paths: Iterable[str]) -> None:
         """Note that a file tool changes these paths of the workspace at this moment."""
         for name in (_stamp_of(f"{self._workspace}/{path}") for path in paths):
-            try:
-                self._stamp(self._tops[0] / name)
-            except OSError:
-                self._stamp(self._tops[1] / name)
+            _in_either([top / name for top in self._tops], self._stamp)
 
     def recorded_until(self, nanoseconds: int) -> None:
         """Note that all that changed before this moment is in the agent's file history."""
@@ -73,14 +68,13 @@ class Presence:
 
     def overlaps(self) -> Callable[[str], bool]:
         """Return a test of whether another agent could have made an unrecorded change of a path."""
-        since = max(map(_time_of, self._markers))
+        since, known = max(map(_time_of, self._markers)), dict[str, bool]()
 
-        @cache
         def was_used(folder: str) -> bool:
-            places = (top / _name_of(folder) for top in self._tops)
-            return any(self._has_another_since(place, since) for place in places) or (
-                folder != "/" and was_used(os.path.dirname(folder))
-            )
+            if folder not in known:
+                here = any(self._has_another_since(one, since) for one in self._places(folder))
+                known[folder] = here or (folder != "/" and was_used(os.path.dirname(folder)))
+            return known[folder]
 
         def is_contested(path: str) -> bool:
             absolute = f"{self._workspace}/{path}"
@@ -89,12 +83,16 @@ class Presence:
         return lambda path: bool(since) and is_contested(path)
 
     def _mark(self, marker: Path) -> None:
-        if not marker.parent.is_dir():
+        try:
+            with marker.open("xb", buffering=0) as file:
+                file.write(self._text)
+            os.utime(marker)  # so that it is never older than its folder
+        except FileExistsError:
+            pass
+        except FileNotFoundError:
             _prepare(marker.parents[1])
             marker.parent.mkdir(exist_ok=True)
-        if not marker.exists():
-            marker.write_bytes(self._text)
-            marker.touch()  # so that it is never older than its folder
+            self._mark(marker)
 
     def _stamp(self, stamp: Path) -> None:
         _prepare(stamp.parent)
@@ -112,6 +110,13 @@ class Presence:
             return False
         others = (place / name for name in names if name != self._own)
         return any(_has_worked_since(one, since) for one in others) or _time_of(place) > since
+
+
+def _in_either(paths: list[Path], write: Callable[[Path], None]) -> None:
+    try:
+        write(paths[0])
+    except OSError:
+        write(paths[1])
 
 
 def _has_worked_since(marker: Path, since: int) -> bool:

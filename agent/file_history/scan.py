@@ -21,7 +21,9 @@ LEAST_LISTED = 60_000  # entries; or twice --history-files
 
 
 @dataclass
-class Listing:
+class Scan:
+    """What a look at the workspace, or at some of its paths, has found."""
+
     stamps: dict[str, Stamp] = field(default_factory=dict)
     unlisted: dict[str, str] = field(default_factory=dict)  # folders, each with the omission
     unknown: set[str] = field(default_factory=set)  # paths that may or may not be there
@@ -57,11 +59,15 @@ class Scanner:
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
-    def scan(self, check_stop: Callable[[], None]) -> Listing:
+    def forget(self) -> None:
+        """Have the next scan list every folder again."""
+        self._seen = {}
+
+    def scan(self, check_stop: Callable[[], None]) -> Scan:
         """Raises OSError if the workspace is gone, which must not pass for an empty one."""
-        root, listing, seen = self.options.root, Listing(), dict[str, _Seen]()
+        root, scan, seen = self.options.root, Scan(), dict[str, _Seen]()
         with naming(root):
-            listing.stamps[ROOT] = stamp_of(os.stat(root))
+            scan.stamps[ROOT] = stamp_of(os.stat(root))
         statuses: dict[str, os.stat_result] = {}  # of folders, from before they were listed
 
         def known(path: str) -> tuple[list[str], int] | None:
@@ -77,33 +83,33 @@ class Scanner:
         most = max(2 * self.options.history_files, LEAST_LISTED)
         for folder in walk(root, most=most, known=known):
             seen[folder.path] = found = self._read(folder, statuses.get(folder.path))
-            listing.fresh += (folder.path[:-1] or ROOT, *found.stamps)
+            scan.fresh += (folder.path[:-1] or ROOT, *found.stamps)
         for path, found in seen.items():
-            listing.stamps |= found.stamps
+            scan.stamps |= found.stamps
             if found.omission:
-                listing.unlisted[path[:-1] or ROOT] = found.omission
+                scan.unlisted[path[:-1] or ROOT] = found.omission
         self._seen = seen
-        return listing
+        return scan
 
-    def add(self, paths: Iterable[str], listing: Listing) -> None:
+    def add(self, paths: Iterable[str], scan: Scan) -> None:
         """Look these up one by one, where the folders that hold them have not been listed."""
-        missing = [path for path in paths if path not in listing.stamps]
+        missing = [path for path in paths if path not in scan.stamps]
         wanted = {one for path in missing for one in (path, *ancestors(path))}
-        for path in sorted(wanted - listing.stamps.keys(), key=lambda one: (one != ROOT, one)):
+        for path in sorted(wanted - scan.stamps.keys(), key=lambda one: (one != ROOT, one)):
             folder = next(ancestors(path), None)
-            if folder in listing.unknown:
-                listing.unknown.add(path)
-            elif folder is None or folder in listing.unlisted:
+            if folder in scan.unknown:
+                scan.unknown.add(path)
+            elif folder is None or folder in scan.unlisted:
                 try:
-                    listing.stamps[path] = stamp_of(os.lstat(f"{self.options.workspace}/{path}"))
+                    scan.stamps[path] = stamp_of(os.lstat(f"{self.options.workspace}/{path}"))
                 except (FileNotFoundError, NotADirectoryError):
                     continue
                 except OSError:
-                    listing.unknown.add(path)
+                    scan.unknown.add(path)
                 else:
-                    listing.fresh.append(path)
-                    if stat.S_ISDIR(listing.stamps[path][0]):
-                        listing.unlisted[path] = listing.unlisted.get(folder or "", "unlisted")
+                    scan.fresh.append(path)
+                    if stat.S_ISDIR(scan.stamps[path][0]):
+                        scan.unlisted[path] = scan.unlisted.get(folder or "", "unlisted")
 
     def _read(self, folder: Folder, status: os.stat_result | None) -> _Seen:
         """Stamp a folder's entries, and keep the walk out of those that are not recorded."""

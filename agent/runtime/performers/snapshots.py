@@ -10,22 +10,19 @@ a command runs while the model is asked, and serves the next command too if it h
 import asyncio
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import replace
-from datetime import datetime
 from functools import partial
-from typing import TypeVar
+from typing import Any
 
 from agent import threads
 from agent.errors import Pause
 from agent.file_history.authors import Authors, encoded, is_at_work, tasks_with_commands
 from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
-from agent.file_history.entry import OMISSIONS, ancestors
+from agent.file_history.entry import Step, ancestors
 from agent.file_history.git import branches
-from agent.file_history.history import History, Snapshot
+from agent.file_history.history import History
 from agent.file_history.pack import DamagedError
 from agent.file_history.presence import Presence
 from agent.file_history.secrets import without_secrets
@@ -34,6 +31,7 @@ from agent.file_history.unrestorable import Unrestorable
 from agent.runtime.event_log import EventLog
 from agent.settings import workspace_secrets
 from agent.state import events as ev
+from agent.state.model import AgentState
 from agent.state.queries import has_work_for_a_model
 from agent.state.task import Task
 from agent.state.words import some_of
@@ -53,92 +51,76 @@ UNGUARDED = (
 )
 LOST = "The agent changed, moved or deleted what the file history cannot restore: {}."
 
-T = TypeVar("T")
-Written = Mapping[str, tuple[str, ...]]
+Written = dict[str, tuple[str, ...]]  # percent-encoded paths, each with the tasks that write it
 
 
 class Snapshots:
+    """Decides when a snapshot is taken, and tells other agents when this one is at work."""
+
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
-        self._log, self._stop = log, stop
-        self._history: History | None = None  # None until it is kept
-        self._comparer: Comparer | None = None  # it remembers the last scan
+        self._log, self._stop, self._lock = log, stop, asyncio.Lock()
+        self._recorder: _Recorder | None = None  # None while no history is kept
         self._presence = Presence(log.writer.home, log.state.options.root)
-        self._active = tasks_with_commands(
-            self._log.state
-        )  # as in the state, but also where no history is kept
+        self._active = tasks_with_commands(log.state)  # as in the state, but with no history too
         self._branches: tuple[str, ...] | None = None  # as this run has last recorded them
-        self._earlier = log.state.history.number  # the last snapshot of earlier runs
-        self._starts = set[int]()  # the snapshots at which tasks have begun in this run
-        self._tasks_started = log.state.tasks_started
         self._recording: asyncio.Task[None] | None = None  # the scan while the model is asked
-        self._scan_seconds = 0.0  # how long the last one took
-        self._unrestorable, self._unguarded = Unrestorable(()), set[str]()
-        self._warnings: list[str] = []  # for the next record
-        self._lock, self._check_stop = asyncio.Lock(), stop.check
-        self._stamped: dict[str, list[str]] = {}  # by task: those paths, even with no history
-        self._writing: dict[str, Written] = {}  # by task: what its file tool is writing now
-        self._secrets = set(log.cleaner.secrets)  # those that the history is known not to hold
-        self._taken_at, self._has_acted, self._is_cancelled = -math.inf, False, False
+        self._stamped: dict[str, list[str]] = {}  # by task: what its file tool is writing now
+        self._writing: dict[str, Written] = {}  # the same, as the state has it
+        self._secrets = set(log.cleaner.secrets)  # those that were known as the run began
+        self._has_acted = False  # since the last scan
 
     @property
     def current(self) -> History | None:
         """The history, if it has all that the agent has done."""
         recorded = self._log.state.history
-        return None if recorded.active or recorded.written else self._history
+        is_behind = recorded.active or recorded.written
+        return self._recorder.history if self._recorder and not is_behind else None
 
     async def begin(self) -> None:
-        """A plan of commands alone has no history: the user wrote all that it does."""
+        """Start the history. A plan of commands alone has none: the user wrote all that it does."""
         state, options = self._log.state, self._log.state.options
         is_wanted = state.history.head or options.mirror_files or has_work_for_a_model(state)
-        if self._history or not (options.history and is_wanted):
+        if self._recorder or not (options.history and is_wanted):
             return
         async with self._lock:
-            history = await self._open()
-            self._unrestorable = await threads.run(partial(Unrestorable, history.steps))
-            await self._take(history, tasks_with_commands(self._log.state), is_first=True)
-            self._history = history
-        await self._remove_unused(history)
-        if words := not_covered(history.tree):
+            make = partial(_Recorder, self._log, self._stop, await self._open(), self._secrets)
+            recorder = await threads.run(make)
+            await self._scan(recorder, tasks_with_commands(self._log.state))
+            self._recorder = recorder
+        if words := not_covered(recorder.history.tree):
             is_on = options.sandbox is None and options.default_sandbox == "on"
-            guarded = GUARDED if is_on and self._unrestorable.guards(options)[0] else ""
+            guarded = GUARDED if is_on and recorder.unrestorable.guards(options)[0] else ""
             self._log.notice(f"The file history does not cover: {words}.{guarded}")
 
     async def paths_to_guard(self) -> list[str]:
         """List what a model's command may not change, and warn of what had to be left out."""
-        if not (history := self._history):
+        if not self._recorder:
             return []
-        options = self._log.state.options
         async with self._lock:
-            guarded, unguarded = self._unrestorable.guards(options)
-            if not self._unguarded.issuperset(unguarded):
-                self._warn(UNGUARDED, [one for one in unguarded if one not in self._unguarded])
-                self._unguarded.update(unguarded)
-                self._log.notice(self._warnings[-1])
-                self._record(history)
-        return [str(options.root / path) for path in guarded]
+            return self._recorder.paths_to_guard()
 
     async def before_task(self, task: Task) -> None:
-        if not (history := self._history) or task.recorded_as != task.id:
+        if not (recorder := self._recorder) or task.recorded_as != task.id:
             return
         async with self._lock:
-            if self._has_acted or time.monotonic() - self._taken_at >= FRESH_SECONDS:
-                self._comparer = None  # on some network filesystems, a folder's times never change
+            if self._has_acted or time.monotonic() - recorder.scanned_at >= FRESH_SECONDS:
+                recorder.comparer.forget()  # on some network filesystems, folders keep their times
                 await self._update(self._still_active)
             found = await threads.run(partial(branches, self._log.state.options.root))
             if found != self._branches:
-                self._record(history, branches=found)
+                recorder.record(branches=found)
                 self._branches = found
 
     async def before_any_change(self, task: Task) -> None:
-        """The task is about to run something that may change any file."""
+        """Mark the task as active, since it is about to run something that may change any file."""
         async with self._lock:
             can_reuse = self._can_reuse_the_last_scan
             self._presence.enter()
             if task.recorded_as in self._active:
                 return
-            if self._history and can_reuse:
+            if self._recorder and can_reuse:
                 self._active, self._has_acted = (task.recorded_as,), True
-                self._record(self._history, active=self._active)
+                self._recorder.record(active=self._active)
             else:
                 await self._update((*self._still_active, task.recorded_as))
 
@@ -152,28 +134,24 @@ class Snapshots:
             new_folders = (one for one in ancestors(path) if not (root / one).exists())
             self._stamped[task.id] = [path, *new_folders]
             self._presence.stamp(self._stamped[task.id])
-            if not (history := self._history):
+            if not (recorder := self._recorder):
                 return ""
             if len(self._log.state.history.written) >= MOST_WRITTEN:
-                await self._take_written(history)
-            await self._save_paths(history, [path])
-            paths = (path, *(one for one in ancestors(path) if one not in history.tree))
-            keys = map(encoded, paths)
+                await self._take_written(recorder)
+            await recorder.store([path])
+            paths = (path, *(one for one in ancestors(path) if one not in recorder.history.tree))
             others = [one for own in self._writing.values() for one in own.get(encoded(path), ())]
-            self._writing[task.id] = written = dict.fromkeys(keys, (*others, task.id))
+            self._writing[task.id] = dict.fromkeys(map(encoded, paths), (*others, task.id))
             self._has_acted = True
-            self._note_starts()
-            self._log.record(
-                ev.FileSaved(head=history.head, number=history.number, written=written)
-            )
-            return await threads.run(partial(_why_not_restorable, history, path))
+            recorder.record_saved(self._writing[task.id])
+            return await threads.run(partial(recorder.history.why_not_restorable, path))
 
     def has_written(self, task: Task) -> None:
         self._writing.pop(task.id, None)
         with suppress(OSError):  # the call's result matters more, and it was stamped before
             self._presence.stamp(self._stamped.pop(task.id, ()))
 
-    async def after_tasks(self, now: datetime) -> None:
+    async def after_tasks(self, now: object) -> None:
         await self.begin()
         await self._settle()
         self._leave_if_idle()
@@ -193,40 +171,31 @@ class Snapshots:
             self._recording = asyncio.create_task(record())
 
     async def for_the_mirror(self) -> None:
-        """So that the mirror has the files that the work so far has made."""
+        """Take a snapshot, so that the mirror has the files that the work so far has made."""
         recorded = self._log.state.history
         if self._log.state.options.mirror_files and (recorded.active or recorded.written):
             async with self._lock:
                 await self._update(self._active)
 
     async def close(self) -> None:
-        """If this fails, the next snapshot credits the changes to the same tasks."""
-        deadline = time.monotonic() + GRACE_SECONDS
-
-        def check_stop() -> None:
-            if time.monotonic() > deadline:
-                self._stop.check()
-
-        self._check_stop, self._is_cancelled = check_stop, False
+        """Take a last snapshot. If that fails, the next credits the changes to the same tasks."""
+        if recorder := self._recorder:
+            recorder.allow(GRACE_SECONDS)
         if self._recording:
             await self._recording
         with suppress(Interrupted, OSError, Pause):
             async with self._lock:
-                if self._active or self._has_acted or self._has_new_secrets:
+                if self._active or self._has_acted or (recorder and recorder.has_new_secrets):
                     await self._update(tasks_with_commands(self._log.state))
         self._leave_if_idle()
-
-    @property
-    def _has_new_secrets(self) -> bool:
-        return not self._secrets.issuperset(self._log.cleaner.secrets)
 
     async def _settle(self) -> None:
         if self._still_active != self._active or self._has_unrecorded_writes:
             async with self._lock:
                 if (active := self._still_active) != self._active:
                     await self._update(active)
-                elif self._history and self._has_unrecorded_writes:
-                    await self._take_written(self._history)
+                elif self._recorder and self._has_unrecorded_writes:
+                    await self._take_written(self._recorder)
 
     def _leave_if_idle(self) -> None:
         if not (self._active or self._lock.locked()):
@@ -234,7 +203,7 @@ class Snapshots:
 
     @property
     def _is_large(self) -> bool:
-        return bool(self._history and len(self._history.tree) >= LARGE)
+        return bool(self._recorder and len(self._recorder.history.tree) >= LARGE)
 
     @property
     def _can_reuse_the_last_scan(self) -> bool:
@@ -242,9 +211,10 @@ class Snapshots:
 
         A person's edit can slip in behind any scan, and this at most doubles the time for that.
         """
-        is_fresh = time.monotonic() - self._taken_at < min(self._scan_seconds, FRESH_SECONDS)
-        is_unchanged = bool(self._presence.is_marked) and not self._has_acted
-        return self._is_large and is_fresh and is_unchanged
+        if not (self._recorder and self._is_large and self._presence.is_marked) or self._has_acted:
+            return False
+        age = time.monotonic() - self._recorder.scanned_at
+        return age < min(self._recorder.scan_seconds, FRESH_SECONDS)
 
     @property
     def _still_active(self) -> tuple[str, ...]:
@@ -256,7 +226,7 @@ class Snapshots:
         return self._log.state.history.written != self._being_written
 
     @property
-    def _being_written(self) -> dict[str, tuple[str, ...]]:
+    def _being_written(self) -> Written:
         return {path: ids for own in self._writing.values() for path, ids in own.items()}
 
     async def _open(self) -> History:
@@ -272,149 +242,167 @@ class Snapshots:
 
     async def _update(self, active: tuple[str, ...]) -> None:
         """Take a snapshot, after which these tasks are active. The caller holds the lock."""
-        if self._history:
-            await self._take(self._history, active)
+        if self._recorder:
+            await self._scan(self._recorder, active)
         self._active = active
 
-    async def _take(
-        self, history: History, active: tuple[str, ...], *, is_first: bool = False
-    ) -> None:
-        authors, began = Authors.of(self._log.state.history), time.time_ns()
-        written = self._being_written
-        await self._save(history, lambda one: one.workspace(authors, with_new_budgets=is_first))
-        self._taken_at, self._scan_seconds = time.monotonic(), (time.time_ns() - began) / 1e9
-        await self._finish(history, active, written, is_first=is_first)
-        self._has_acted = bool(active or written)
+    async def _scan(self, recorder: "_Recorder", active: tuple[str, ...]) -> None:
+        began, written = time.time_ns(), self._being_written
+        await recorder.take(None, active, written)
+        self._active, self._has_acted = active, bool(active or written)
         self._presence.recorded_until(began)
+        await recorder.remove_unused()
 
-    async def _take_written(self, history: History) -> None:
+    async def _take_written(self, recorder: "_Recorder") -> None:
         """Take a snapshot of only the paths that file tools have written."""
-        written = self._being_written
-        await self._save_paths(history, Authors.of(self._log.state.history).written)
-        await self._finish(history, self._active, written)
+        paths = Authors.of(self._log.state.history).written
+        await recorder.take(paths, self._active, self._being_written)
+        await recorder.remove_unused()
 
-    async def _finish(
-        self, history: History, active: tuple[str, ...], written: Written, *, is_first: bool = False
+
+class _Recorder:
+    """Adds snapshots to the history, and names them in the journal. It takes one at a time."""
+
+    def __init__(
+        self, log: EventLog, stop: StopRequest, history: History, secrets: set[str]
     ) -> None:
-        is_rewritten = await self._remove_secrets(history) | await self._trim(history)
-        before = self._log.state.history
-        if self._warnings or before != replace(
-            before, head=history.head, active=active, written=dict(written), until=None
-        ):
-            is_new = is_first and history.steps[0].number > before.number
-            self._record(history, active=active, written=written, first=is_new)
-        self._active = active
-        if is_rewritten:
-            self._unrestorable = await threads.run(partial(Unrestorable, history.steps))
-            await self._remove_unused(history)
+        """`secrets` are those that the history is taken not to hold."""
+        self._log, self._stop, self.history, self._secrets = log, stop, history, secrets
+        state = log.state
+        self.comparer = Comparer(history, state.options, log.writer.home, log.cleaner, self._check)
+        self.unrestorable, self._unguarded = Unrestorable(history.steps), set[str]()
+        self.scanned_at, self.scan_seconds = -math.inf, 0.0
+        self._earlier = state.history.number  # the last snapshot of earlier runs
+        self._starts = set[int]()  # the snapshots at which tasks have begun in this run
+        self._tasks_started = state.tasks_started
+        self._warnings: list[str] = []  # for the next record
+        self._is_first = self._may_have_unused = True
+        self._has_dropped_changes = False  # in this run
+        self._is_cancelled, self._grace_ends = False, -math.inf
 
-    def _record(self, history: History, **changes: object) -> None:
+    @property
+    def has_new_secrets(self) -> bool:
+        return not self._secrets.issuperset(self._log.cleaner.secrets)
+
+    def allow(self, seconds: float) -> None:
+        """Let snapshots go on for this long, though the run is stopping."""
+        self._is_cancelled, self._grace_ends = False, time.monotonic() + seconds
+
+    async def take(
+        self, paths: Collection[str] | None, active: tuple[str, ...], written: Written
+    ) -> None:
+        """Store a snapshot, and record that these tasks and paths are at work from now on."""
+        await self.store(paths)
+        was, head = self._log.state.history, self.history.head
+        is_news = was.until or (was.head, was.active, was.written) != (head, active, written)
+        if is_news or self._warnings:
+            is_new = self._is_first and self.history.steps[0].number > was.number
+            self.record(active=active, written=written, first=is_new)
+        self._is_first = False
+
+    async def store(self, paths: Collection[str] | None) -> None:
+        """Store these paths, or the whole workspace. A cancellation ends that early, and waits."""
+        state = self._log.state
+        storing = threads.run(partial(self._store, paths, state))
+        try:
+            await asyncio.wait([storing])
+            storing.result()
+        except asyncio.CancelledError:
+            self._is_cancelled = True
+            await threads.outwait(storing)
+            raise
+        except (FileNotFoundError, NotADirectoryError):
+            if state.options.root.is_dir():
+                raise
+            raise Pause("workspace", f"The workspace {state.options.root} is gone.") from None
+        if self._has_dropped_changes:
+            self._log.notice_once("history", TRIMMED)
+
+    def record(self, **changes: Any) -> None:
+        was, history = self._log.state.history, self.history
+        fields: dict[str, Any] = {"active": was.active, "written": was.written} | changes
+        fields["warnings"] = self._warnings
         self._note_starts()
-        before = self._log.state.history
-        fields: dict[str, object] = {"head": history.head, "number": history.number}
-        fields |= {"active": before.active, "written": before.written, "warnings": self._warnings}
-        self._log.record(ev.FilesRecorded.model_validate(fields | changes))
+        self._log.record(ev.FilesRecorded(head=history.head, number=history.number, **fields))
         self._warnings = []
 
-    def _warn(self, text: str, paths: list[str]) -> None:
-        if paths:
-            self._warnings.append(text.format(some_of(paths, 10, 200)))
+    def record_saved(self, written: Written) -> None:
+        history = self.history
+        self._note_starts()
+        self._log.record(ev.FileSaved(head=history.head, number=history.number, written=written))
 
-    def _is_a_models(self, task_id: str) -> bool:
-        task = self._log.state.tasks.get(task_id)
-        return not (task and task.definition.command) or task.definition.source == "model"
+    def paths_to_guard(self) -> list[str]:
+        options = self._log.state.options
+        guarded, unguarded = self.unrestorable.guards(options)
+        if new := [path for path in unguarded if path not in self._unguarded]:
+            self._unguarded.update(new)
+            self._warnings.append(UNGUARDED.format(some_of(new, 10, 200)))
+            self._log.notice(self._warnings[-1])
+            self.record()
+        return [str(options.root / path) for path in guarded]
+
+    async def remove_unused(self) -> None:
+        """Delete the packs that a crash or a rewrite has left, once the journal has the head."""
+        if not self._may_have_unused:
+            return
+        if await threads.run(self.history.unused):
+            await self._log.before_effect()
+            await self._log.write(partial(self.history.remove_unused, self._log.writer.disk))
+        self._may_have_unused = False
 
     def _note_starts(self) -> None:
         if self._tasks_started != (state := self._log.state).tasks_started:
             self._tasks_started = state.tasks_started
             self._starts.add(state.history.number)
 
-    async def _save_paths(self, history: History, paths: Collection[str]) -> None:
-        authors = Authors.of(self._log.state.history)
-        await self._save(history, lambda comparer: comparer.paths(paths, authors))
-
-    async def _save(self, history: History, compare: Callable[[Comparer], Snapshot]) -> None:
-        log, options, home = self._log, self._log.state.options, self._log.writer.home
-        comparer = self._comparer or Comparer(history, options, home, log.cleaner, self._check)
-        self._comparer = None  # if this fails, what it has seen is not in the history
-
-        def save() -> None:
-            log.cleaner.learn_all(workspace_secrets(options.root))  # a command may write a .env
-            if (snapshot := compare(comparer)).steps:
+    def _store(self, paths: Collection[str] | None, state: AgentState) -> None:
+        log, history, began = self._log, self.history, time.monotonic()
+        log.cleaner.learn_all(workspace_secrets(state.options.root))  # a command may write a .env
+        try:
+            authors = Authors.of(state.history)
+            if paths is None:
+                snapshot = self.comparer.workspace(authors, with_new_budgets=self._is_first)
+            else:
+                snapshot = self.comparer.paths(paths, authors)
+            if snapshot.steps:
                 log.writer.check_ownership()
             history.save(snapshot, log.writer.disk, self._check)
-            for step in snapshot.steps:
-                lost = self._unrestorable.follow(step)
-                if any(map(self._is_a_models, step.task_ids)):
-                    self._warn(LOST, lost)
-
-        try:
-            await self._in_thread(save)
-        except (FileNotFoundError, NotADirectoryError):
-            if options.root.is_dir():
-                raise
-            raise Pause("workspace", f"The workspace {options.root} is gone.") from None
-        self._comparer = comparer
-
-    async def _remove_secrets(self, history: History) -> bool:
-        """Such as a key from --api-key-command, which is not known at the first snapshot."""
-        log, secrets = self._log, set(self._log.cleaner.secrets)
-
-        def rewrite() -> bool:
-            steps = without_secrets(history, log.cleaner, self._check)
-            if differs := steps != history.steps:
-                history.rewrite(steps, log.writer.disk, self._check)
-            return differs
-
-        is_rewritten = self._has_new_secrets and await self._in_thread(rewrite)
-        self._secrets = secrets
-        return is_rewritten
-
-    async def _trim(self, history: History) -> bool:
-        log, first, latest = self._log, history.steps[0].number, self._log.state.history.number
-
-        def is_needed(number: int) -> bool:
-            return number <= self._earlier or number in self._starts or number == latest
-
-        def rewrite() -> None:
-            history.rewrite(trimmed(history, options, is_needed), log.writer.disk, self._check)
-
-        options = log.state.options
-        if history.head == log.state.history.head or not is_past_a_limit(history, options):
-            return False
-        await self._in_thread(rewrite)
-        if history.steps[0].number > first:
-            log.notice_once("history", TRIMMED)
-        return True
-
-    async def _remove_unused(self, history: History) -> None:
-        if await threads.run(history.unused):
-            await self._log.before_effect()
-            await self._log.write(lambda: history.remove_unused(self._log.writer.disk))
-
-    async def _in_thread(self, work: Callable[[], T]) -> T:
-        """A cancellation ends the work early, and waits for that."""
-        future = threads.run(work)
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError:
-            self._is_cancelled = True
-            with suppress(Exception):
-                await threads.uncancelled(future)
+        except BaseException:
+            self.comparer.forget()  # what it has seen is not in the history
             raise
-        return future.result()
+        if paths is None:
+            self.scanned_at, self.scan_seconds = time.monotonic(), time.monotonic() - began
+        for step in snapshot.steps:
+            lost = self.unrestorable.follow(step)
+            if lost and any(_is_a_models(state, name) for name in step.task_ids):
+                self._warnings.append(LOST.format(some_of(lost, 10, 200)))
+        # Such as a key from --api-key-command, which is not known at the first snapshot.
+        if self.has_new_secrets:
+            secrets = set(log.cleaner.secrets)
+            if (steps := without_secrets(history, log.cleaner, self._check)) != history.steps:
+                self._rewrite(steps)
+            self._secrets = secrets
+        if history.head != state.history.head and is_past_a_limit(history, state.options):
+            oldest = history.steps[0].number
+            self._rewrite(trimmed(history, state.options, self._is_needed))
+            self._has_dropped_changes = history.steps[0].number > oldest
+
+    def _is_needed(self, number: int) -> bool:
+        """Whether an undo or a fork may go back to the snapshot with this number."""
+        is_latest = number == self._log.state.history.number
+        return number <= self._earlier or number in self._starts or is_latest
+
+    def _rewrite(self, steps: list[Step]) -> None:
+        self.history.rewrite(steps, self._log.writer.disk, self._check)
+        self.unrestorable, self._may_have_unused = Unrestorable(steps), True
 
     def _check(self) -> None:
         if self._is_cancelled:
             raise Interrupted
-        self._check_stop()
+        if time.monotonic() > self._grace_ends:
+            self._stop.check()
 
 
-def _why_not_restorable(history: History, path: str) -> str:
-    if not (entry := history.tree.get(path)):
-        return ""
-    try:
-        deque(history.read(entry), maxlen=0)
-    except DamagedError:
-        return OMISSIONS["damaged"]
-    return OMISSIONS.get(entry.omitted, "")
+def _is_a_models(state: AgentState, task_id: str) -> bool:
+    task = state.tasks.get(task_id)
+    return not (task and task.definition.command) or task.definition.source == "model"
