@@ -15,7 +15,7 @@ from pathlib import Path
 from agent import threads
 from agent.clock import Clock
 from agent.fs import Disk
-from agent.jobs.batch_queue import Scheduler
+from agent.jobs.batch_queue import BatchScheduler
 from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.submission import RefusedError, Submitter
@@ -38,7 +38,7 @@ class BatchExecutor:
     ) -> None:
         self._files, self._disk = partial(JobFolder, agent_folder), disk
         self._submitter = Submitter(name, agent_folder / "scheduler")
-        self._scheduler = Scheduler(self._submitter, retry_seconds, announce, clock)
+        self._scheduler = BatchScheduler(self._submitter, retry_seconds, announce, clock)
         self._thread_limit = asyncio.Semaphore(8)
 
     async def start(self, job: Job, context: JobContext) -> str | None:

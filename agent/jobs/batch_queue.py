@@ -27,7 +27,7 @@ class _OutageError(Exception):
     """The scheduler failed to take a job, for a cause that is not the job's."""
 
 
-class Scheduler:
+class BatchScheduler:
     def __init__(
         self,
         submitter: Submitter,

@@ -8,9 +8,8 @@ from typing import Any
 
 from agent.errors import UsageError
 from agent.file_history.coverage import not_covered
-from agent.file_history.current import stored_history
 from agent.file_history.entry import Entry
-from agent.file_history.history import History
+from agent.file_history.history import History, stored_history
 from agent.file_history.pack import DamagedError
 from agent.file_history.restore import Restorer
 from agent.fs import Disk

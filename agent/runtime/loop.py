@@ -126,7 +126,7 @@ class Loop:
         await self._inbox.read()
         self._collect_tasks()
         with suppress(Interrupted):  # the stop is met below
-            await self._snapshots.after_tasks(self._now())
+            await self._snapshots.after_tasks()
         await self._log.checkpoint_if_due(between_tasks=True)
         await self._end_skipped_commands()
         if self._should_yield():

@@ -151,7 +151,7 @@ class Snapshots:
         with suppress(OSError):  # the call's result matters more, and it was stamped before
             self._presence.stamp(self._stamped.pop(task.id, ()))
 
-    async def after_tasks(self, now: object) -> None:
+    async def after_tasks(self) -> None:
         await self.begin()
         await self._settle()
         self._leave_if_idle()
