@@ -1,4 +1,4 @@
-"""The command line: a module for each action, named as its flag is, on the public API alone.
+"""The command line: a module for each group of actions, on the public API alone.
 
 Nothing slow is imported until the signal handlers are in place.
 """

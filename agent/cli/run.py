@@ -1,20 +1,22 @@
-"""--goal, --plan and --resume: run an agent, and say how it ended and what continues it."""
+"""The actions that run or queue agents: --goal, --plan, --resume and --worker."""
 
 import gc
 import sys
 from argparse import Namespace
+from datetime import datetime
 from functools import partial
 from textwrap import indent
+from typing import TextIO
 
-from agent import Agent, Outcome
+from agent import Agent, Outcome, Pause
 from agent.cli.notify import notify_failure
 from agent.cli.printing.answer import show_answer, show_failures, show_ways_to_verify
 from agent.cli.printing.progress import ProgressPrinter
 from agent.cli.printing.prompt import ask, is_interactive
 from agent.cli.printing.requests import show_requests
 from agent.cli.printing.stale import show_stale
-from agent.cli.printing.terminal import Terminal
-from agent.cli.printing.text import command, keywords_for, print_json
+from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal
+from agent.cli.printing.text import as_json, command, hanging, keywords_for, print_json
 from agent.cli.process.exit import Exit
 from agent.cli.process.signals import Signals
 from agent.cli.process.streams import reserve_stdout
@@ -27,6 +29,14 @@ SHOWN = 40  # results and findings; the report has them all
 def main(args: Namespace, signals: Signals, exit: Exit) -> int:
     gc.freeze()  # our imports live to the end, so collections can skip them, at exit too
     out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tool prints is no result
+    try:
+        return (_work if args.worker else _run)(args, signals, out, errors)
+    finally:
+        exit.waits_for_tools = not Agent.has_abandoned_calls()
+
+
+def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:
+    """Run or queue an agent, and say how it ended and what continues it."""
     progress = ProgressPrinter(errors, lambda: agent.progress, args)
     on_request = partial(ask, errors, progress) if is_interactive() else None
     try:
@@ -37,11 +47,10 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
         notify_failure(error, args)
         raise
     signals.forward_to(agent.interrupt)
-    try:
-        with progress.live(agent.command_output):
-            outcome = agent.run(asked_at=signals.began_at)
-    finally:
-        exit.waits_for_tools = not Agent.has_abandoned_calls()
+    if args.queue:
+        return _queue(agent, args, signals, out, errors)
+    with progress.live(agent.command_output):
+        outcome = agent.run(asked_at=signals.began_at)
     if outcome.status == "interrupted":  # by --stop too, which sends no signal
         signals.note_stop()
     if args.json:
@@ -98,3 +107,69 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
         return show_ways_to_verify(errors, outcome.id, outcome.tasks, args)
     show_requests(errors, outcome.id, outcome.requests, args)
     return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))
+
+
+def _queue(agent: Agent, args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:
+    """Store an agent for a worker, and print its id."""
+    trouble = None
+    try:
+        agent.submit(asked_at=signals.began_at)
+    except Pause as pause:
+        if pause.reason == "stopped" and signals.first:
+            errors.say(str(pause))
+            return 128 + signals.first
+        if pause.reason != "temporal":
+            raise
+        trouble = pause  # it is stored all the same, so its id is needed
+    shown = agent.show()
+    if args.json:
+        print_json({name: shown[name] for name in ("id", "status", "reason", "detail")}, file=out)
+    else:
+        print(agent.id, file=out, flush=True)
+    if trouble:
+        raise trouble
+    if args.notify:
+        errors.say("The URL of --notify is a secret, and was not stored. Give it to the worker.")
+    if shown["reason"] != "queued":
+        errors.say(f"It is {shown['status']}.")
+        return 0
+    where = ["--temporal", shown["temporal"]] if shown["temporal"] else []
+    if where and shown["mirror"]:
+        where += ["--mirror", shown["mirror"]]
+    errors.say("Queued. A worker runs it: ", (command(args, "--worker", *where), "bold"))
+    return 0
+
+
+def _work(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:
+    """Run every agent that can go on, and print a line for the end of each run."""
+    from agent import Worker  # which a single run should not wait for
+
+    def say(*parts: Part) -> None:
+        errors.say((f"{datetime.now():%Y-%m-%d %H:%M:%S} ", "dim"), *parts)
+
+    def notice(text: str) -> None:
+        say(hanging(text))
+
+    def show(outcome: Outcome) -> None:
+        if args.json:
+            fields = ("id", "status", "reason", "detail", "wake_at", "answer", "warnings")
+            print(as_json({name: getattr(outcome, name) for name in fields}), file=out, flush=True)
+        text = outcome.answer if outcome.status == "completed" else outcome.detail
+        say(
+            f"{outcome.id}: ",
+            (f"{outcome.status} ({outcome.reason})", STATUS_COLOURS.get(outcome.status, "red")),
+            f". {one_line(text or '', 600)}".rstrip(),
+        )
+        for warning in outcome.warnings:
+            say((f"{outcome.id}: Warning: {one_line(warning, 300)}", "yellow"))
+
+    try:
+        worker = Worker(**keywords_for(Worker, args), on_outcome=show, on_notice=notice)
+        signals.forward_to(worker.interrupt)
+        code = worker.run()
+    except Exception as error:
+        notify_failure(error, args)
+        raise
+    if code > 128:
+        errors.say("Stopped. The agents that were running are queued for the next worker.")
+    return code

@@ -9,9 +9,9 @@ from textwrap import indent
 from agent import Agent
 from agent.cli.printing.answer import show_answer
 from agent.cli.printing.overview import Overview, show_heading, show_needs, show_notifications
-from agent.cli.printing.steering import open_agent
 from agent.cli.printing.terminal import STATUS_COLOURS, Terminal
 from agent.cli.printing.text import as_json, command, print_json
+from agent.cli.status import open_agent
 from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
 from agent.state.notices import with_calls
