@@ -101,6 +101,7 @@ class Client:
             max_retries=0,
         )
         self._openai.given_headers = dict(choice.headers)
+        self._openai._platform = "Unknown"  # or it starts a thread for a header that is not sent
 
     def log_in(self, key: str) -> None:
         self._openai.api_key = key
