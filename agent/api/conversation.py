@@ -5,7 +5,6 @@ A turn is on disk before it is answered, and a reply before it is returned.
 
 import asyncio
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import partial
 from importlib import import_module
@@ -27,7 +26,6 @@ from agent.chat.memory import ChatMemory
 from agent.chat.model import ChatModel
 from agent.chat.shared import SharedByChats
 from agent.chat.text_stream import TextStream
-from agent.chat.turn_limit import TurnLimit
 from agent.errors import Pause, UsageError
 from agent.memory.history import MOST_CHARACTERS, Turn, check_length
 from agent.memory.names import turn_folder, user_name
@@ -67,13 +65,10 @@ class Conversation:
         self._notify = announcer(self._delivery, cleaner, backends.clock)
         self._loop: asyncio.AbstractEventLoop | None = None
         model = ChatModel(choice, options, settings, backends, cleaner, self._announce, shared)
-        store = UserStore(
-            config.dir, user_name(config.user), backends.disk, cleaner, self._announce
-        )
+        user, announce = user_name(config.user), self._announce
+        store = UserStore(config.dir, user, backends.disk, cleaner, announce)
         reranker = Reranker(settings.stayer_reranker) if options.semantic else None
-        self._memory = ChatMemory(
-            config.dir, store, model, reranker, backends.clock, self._announce
-        )
+        self._memory = ChatMemory(config.dir, store, model, reranker, backends.clock, announce)
         self._home = Home(turn_folder(store.folder, name), name)
 
     async def __aenter__(self) -> Self:
@@ -135,16 +130,17 @@ class Conversation:
     ) -> str:
         _check(text, timeout)
         await self.__aenter__()
-        stream = TextStream(on_text) if on_text else None
-        with TurnLimit(timeout, self._shared) as limit:
-            async with limit.applied():
+        stream, reply = TextStream(on_text) if on_text else None, ""
+        try:
+            async with self._shared.turn(timeout):
                 reply = await self._reply(text and self._cleaner.text(text).strip(), stream, held)
-            if stream:
-                stream.complete(reply)
-            if update_memory:
-                with suppress(Pause):  # the next turn catches up
-                    async with limit.applied():
-                        await self.update_memory()
+                if stream:
+                    stream.complete(reply)
+                if update_memory:
+                    await self.update_memory()
+        except Pause:
+            if not reply:  # or else only the memory's update was cut off, and the next catches up
+                raise
         return reply
 
     async def _reply(self, text: str | None, stream: TextStream | None, held: HeldTurn) -> str:
@@ -182,11 +178,9 @@ class Conversation:
             return []
         from agent.chat.open_turn import OpenTurn
 
-        record = OpenTurn(self._home, self._memory.store, self._backends.disk).record(
-            self._backends.clock.now()
-        )
-        for line in record.unfinished:
-            self._announce(f"In the unfinished turn: {line}.")
+        turn = OpenTurn(self._home, self._memory.store, self._backends.disk)
+        record = turn.record(self._backends.clock.now())
+        record.report(self._announce)
         return [] if record.reply else record.turns()
 
     def _announce(self, text: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from agent import threads
 from agent.api.async_forms import in_thread
@@ -19,13 +19,23 @@ from agent.memory.names import user_name
 from agent.settings import load_settings
 from agent.store import catalog, health
 from agent.store.layout import Home
-from agent.store.lease import Holder, holder_of
 from agent.store.recovery import Loaded
 
 if TYPE_CHECKING:
     from agent.manage.deletion import Removed
-    from agent.manage.redo import PlanChanges, Redo
+    from agent.manage.redo import PlanChanges
     from agent.manage.undo import Undone
+    from agent.runtime.opening import OpenAgent
+
+T = TypeVar("T", covariant=True)
+
+
+class _Change(Protocol[T]):
+    """An undo or a redo, as it has been worked out for a loaded agent."""
+
+    def preview(self) -> T: ...
+
+    async def apply(self, agent: "OpenAgent") -> T: ...
 
 
 class Management(Handle):
@@ -72,29 +82,9 @@ class Management(Handle):
 
         A file that somebody else has changed since is left alone.
         """
-        from agent.api.options import options_of
-        from agent.manage.offline import open_agent
         from agent.manage.undo import Undo
-        from agent.mirror.workspace import restore_workspace
 
-        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
-
-        def undo(loaded: Loaded, holder: Holder | None) -> Undo:
-            options = options_of(self._config, loaded.state, cleaner := self._cleaner())
-            return Undo(home, loaded, options, cleaner, at, holder)
-
-        async def apply(announce: Callable[..., None]) -> "Undone":
-            seconds = settings.stayer_lease_seconds
-            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
-                if home.restoring.exists():
-                    state, given = agent.loaded.state, self._config.options
-                    for text in restore_workspace(home, state, given, self._backends.disk):
-                        announce(text)
-                return await undo(agent.loaded, agent.lease.predecessor).apply(agent)
-
-        if dry_run:
-            return undo(catalog.must_load(home), holder_of(home)).preview()
-        return self._observed(apply)
+        return self._change(partial(Undo, at=at), dry_run=dry_run)
 
     def fork(
         self,
@@ -129,23 +119,15 @@ class Management(Handle):
 
         The patterns @stale and @failed match the tasks that are so.
         """
-        from agent.manage.offline import open_agent
+        from agent.manage.redo import Redo
 
-        home, settings = catalog.find(self.dir, self._home().id), self._config.settings
-        if dry_run:
-            return self._redo(home).preview(catalog.must_load(home), pattern)
-
-        async def apply(announce: Callable[..., None]) -> "PlanChanges":
-            seconds = settings.stayer_lease_seconds
-            async with open_agent(home, settings, self._backends, announce, seconds) as agent:
-                return await self._redo(home).apply(agent, pattern)
-
-        return self._observed(apply)
+        return self._change(partial(Redo, pattern=pattern), dry_run=dry_run)
 
     def preview(self) -> "PlanChanges":
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        home, loaded = self._load()
-        return self._redo(home).preview(loaded, None)
+        from agent.manage.redo import Redo
+
+        return self._planned(partial(Redo, pattern=None), *self._load()).preview()
 
     @staticmethod
     def list(
@@ -274,12 +256,27 @@ class Management(Handle):
     async def atranscript(self, task: str) -> "_Entries":
         return await threads.run(lambda: [*self.transcript(task)])
 
-    def _redo(self, home: Home) -> "Redo":
+    def _change(self, plan: Callable[..., _Change[T]], *, dry_run: bool) -> T:
+        """Make a change under the agent's lease, or with `dry_run` say what it would do."""
+        from agent.runtime.opening import open_agent
+
+        home, given = catalog.find(self.dir, self._home().id), self._config
+        if dry_run:
+            return self._planned(plan, home, catalog.must_load(home)).preview()
+
+        async def apply(announce: Callable[..., None]) -> T:
+            async with open_agent(home, given.settings, self._backends, announce) as agent:
+                if home.restoring.exists():
+                    await agent.restore_workspace(given.options)
+                return await self._planned(plan, home, agent.loaded).apply(agent)
+
+        return self._observed(apply)
+
+    def _planned(self, plan: Callable[..., _Change[T]], home: Home, loaded: Loaded) -> _Change[T]:
         from agent.api.options import options_of
-        from agent.manage.redo import Redo
 
         cleaner = self._cleaner()
-        return Redo(home, cleaner, lambda state: options_of(self._config, state, cleaner))
+        return plan(home, loaded, options_of(self._config, loaded.state, cleaner), cleaner)
 
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method

@@ -133,8 +133,7 @@ class Memory:
                         Gone(loaded.state.updated_at, "unfinished turn", loaded.state.goals[0])
                     )
                 if not dry_run:
-                    turn.save(datetime.now(UTC))
-                    turn.discard()
+                    turn.end(datetime.now(UTC))
         return gone + self._store.forget(text, dry_run=dry_run)
 
     aadd = in_thread(add)

@@ -77,33 +77,29 @@ class RunNotifier:
     """Hands a run's events on to the observer, and notifies of those that a person would want."""
 
     def __init__(
-        self,
-        notifier: Notifier | None,
-        observer: Observer,
-        state: Callable[[], AgentState | None],
-        interactive: bool,
+        self, observer: Observer, state: Callable[[], AgentState | None], interactive: bool
     ) -> None:
-        self._notifier = notifier
+        self.sender: Notifier | None = None  # set if the run has --notify
         self._observer, self._state, self._interactive = observer, state, interactive
 
     def __call__(self, event: ev.Event) -> None:
-        if self._notifier and (state := self._state()):
+        if self.sender and (state := self._state()):
             match event:
                 case ev.CycleEnded(fault=fault) if fault:
-                    self._notifier.send(f"a cycle of {state.identity.id} failed", fault)
+                    self.sender.send(f"a cycle of {state.identity.id} failed", fault)
                 case ev.CycleEnded(doubts=doubts) if doubts:
                     title = f"a cycle of {state.identity.id} is unverified"
-                    self._notifier.send(title, " ".join(doubts))
+                    self.sender.send(title, " ".join(doubts))
                 case ev.ApprovalAsked(request=request) if self._interactive:  # so it does not pause
-                    self._notifier.send(f"{state.identity.id} is asking", request.question)
+                    self.sender.send(f"{state.identity.id} is asking", request.question)
                 case ev.Notified(text=text):
-                    self._notifier.send(f"a message from {state.identity.id}", text)
+                    self.sender.send(f"a message from {state.identity.id}", text)
                 case ev.Alert(text=text):
-                    self._notifier.send(f"{state.identity.id} needs you", text)
+                    self.sender.send(f"{state.identity.id} needs you", text)
         self._observer(event)
 
     async def close(self, outcome: Outcome, earlier: AgentState | None) -> None:
-        if not (self._notifier and (state := self._state())):
+        if not (self.sender and (state := self._state())):
             return
         if _should_notify(outcome, earlier, state):
             text = outcome.answer if outcome.status == "completed" else outcome.detail
@@ -114,11 +110,11 @@ class RunNotifier:
                 warnings.append(f"--show has {counted(more, 'more warning')}.")
             goal = f"Goal: {one_line(state.goals[-1], 200)}"
             title = f"{outcome.id} {outcome.status} ({outcome.reason})"
-            self._notifier.send(
+            self.sender.send(
                 title, "\n\n".join([shorten(text or "", 600), *warnings, goal]).strip()
             )
         notices: list[str] = []
-        await threads.run(partial(self._notifier.finish, notices.append))
+        await threads.run(partial(self.sender.finish, notices.append))
         for text in notices:
             self._observer(ev.Notice(text=text, at=state.updated_at))
 

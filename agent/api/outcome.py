@@ -50,15 +50,12 @@ def not_queued(outcome: Outcome) -> Exception:
 
 
 def outcome_of(
-    stop: Stop,
-    home: Home | None = None,
-    state: AgentState | None = None,
-    output_type: "OutputType | None" = None,
+    stop: Stop, home: Home, state: AgentState | None, output_type: "OutputType | None"
 ) -> Outcome:
-    outcome: Outcome = Outcome(
-        stop.status, stop.reason, stop.detail, stop.exit_code, home.id if home else None
-    )
-    if home is None or state is None:
+    """The outcome has an id only if the agent was stored, and details only with its `state`."""
+    id = home.id if state or (home.id and home.checkpoint.exists()) else None
+    outcome: Outcome = Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, id)
+    if state is None:
         return outcome
     output, warnings = None, warnings_of(state)
     if output_type and state.recovery.output and is_finished(state):

@@ -2,23 +2,22 @@
 
 from pathlib import Path
 
+from agent.api.config import Config
 from agent.api.outcome import Outcome
 from agent.errors import Pause, UsageError
 from agent.memory.names import user_name
 from agent.mirror.listing import summaries
-from agent.settings import Settings
 from agent.store import catalog
 from agent.store.layout import Home
 
 
-def which_to_resume(
-    part: str | bool, dir: Path, mirror: str | None, settings: Settings, user: str | None = None
-) -> str | Outcome:
-    """Its id, or why none is resumed."""
+def which_to_resume(part: str | bool, given: Config) -> str | Outcome:
+    """Return the agent's id, or the outcome that says why none is resumed."""
+    dir, mirror, user = given.dir, given.options.get("mirror"), given.user
     if isinstance(part, str) and not mirror:
         return catalog.find_by_part(dir, part, user_name(user)).id
     try:
-        agents = summaries(settings, dir, mirror)
+        agents = summaries(given.settings, dir, mirror)
     except (Pause, UsageError) as error:  # a local copy can go on without the mirror
         agents = catalog.summaries(dir)
         if not _is_here(part, [one.id for one in agents], dir, mirror):

@@ -1,6 +1,8 @@
-"""One call of `Agent.arun`: choose the agent, launch it, and send the notifications."""
+"""One call of `Agent.arun`: choose the agent, check and open it, run it, and notify of the end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,17 +11,35 @@ from agent.api.answer import ask
 from agent.api.config import Config
 from agent.api.notify import Notifier, RunNotifier
 from agent.api.notify_failure import FailureNotifier
-from agent.api.observer import Delivery
+from agent.api.observer import Delivery, announcer
 from agent.api.outcome import Outcome, outcome_of
 from agent.api.resuming import which_to_resume
 from agent.api.setup import prepare
 from agent.backends import Backends
-from agent.runtime import EventLog, Launch
+from agent.errors import WRONG_PLACE, Pause, UsageError, cannot_write
+from agent.memory.names import user_folder
+from agent.mirror.sync import mirror_of
+from agent.runtime.admission import marked_as_importing, refusal
+from agent.runtime.event_log import EventLog
+from agent.runtime.offered_tools import OfferedTools
+from agent.runtime.opening import OpenAgent, open_agent, run_started
+from agent.runtime.run import Runtime
+from agent.runtime.setup import Setup
+from agent.runtime.tool_loading import tools_of
+from agent.runtime.unchanged import unchanged_stop
+from agent.state import events as ev
+from agent.state.apply import replay
 from agent.state.clean import Cleaner
-from agent.state.events import Notice
-from agent.state.model import AgentState
+from agent.state.model import AgentState, Stop
+from agent.state.next_run import BY_A_WORKER, is_stopped
 from agent.state.options import Options
-from agent.stopping import StopRequest
+from agent.state.queries import to_retry, to_retry_on_resume
+from agent.stopping import STOPPED, Interrupted, StopRequest, disk_failure, paused
+from agent.store.backoff import clear_backoff
+from agent.store.inbox import Inbox
+from agent.store.layout import Home, claim_new_id
+from agent.store.ownership import check_unused, is_agent
+from agent.store.recovery import Loaded, Problems, audit
 
 
 class Run:
@@ -32,40 +52,34 @@ class Run:
         dir: Path | None = None,
     ) -> None:
         """`dir` is for a turn of a chat, which is kept apart from the agents."""
-        self._dir = dir or config.dir
+        self.id: str | None = None
+        self.is_unchanged = False  # whether it ended with the agent's last stop, which still holds
+        self._dir, self._cleaner = dir or config.dir, Cleaner(config.settings.secrets)
         self._config, self._backends, self._stop, self._failures = config, backends, stop, failures
-        self._delivery = Delivery(config.on_event, lambda: self._events and self._events.logger)
-        self._launch: Launch | None = None
-
-    @property
-    def id(self) -> str | None:
-        return self._launch.id if self._launch else None
+        self._delivery = Delivery(config.on_event, lambda: self._log and self._log.logger)
+        self._notifier = RunNotifier(self._delivery, lambda: self.state, bool(config.on_request))
+        self._announce = announcer(self._notifier, self._cleaner, backends.clock)
+        self._earlier: AgentState | None = None  # as it was found
+        self._setup: Setup | None = None
+        self._log: EventLog | None = None
 
     @property
     def state(self) -> AgentState | None:
-        """None until the agent is opened for writing, which may never happen."""
-        return events.state if (events := self._events) else None
-
-    @property
-    def is_unchanged(self) -> bool:
-        """Whether it ended with the agent's last stop, which still holds."""
-        return bool(self._launch and self._launch.is_unchanged)
+        """The state is None until the agent is opened for writing, which may never happen."""
+        return self._log.state if self._log else None
 
     @property
     def options(self) -> Options | None:
-        return self._launch.setup.options if self._launch and self._launch.setup else None
-
-    @property
-    def _events(self) -> EventLog | None:
-        return self._launch.log if self._launch else None
+        return self._setup.options if self._setup else None
 
     async def run(self, id: str | None, resume: str | bool) -> Outcome:
         self._stop.note_start()
-        return await threads.cancelled_once(self._run_and_notify(id, resume))
+        self.id, self._stop.is_a_resume = id, bool(resume)
+        return await threads.cancelled_once(self._run_and_notify(resume))
 
-    async def _run_and_notify(self, id: str | None, resume: str | bool) -> Outcome:
+    async def _run_and_notify(self, resume: str | bool) -> Outcome:
         try:
-            outcome = await self._run(id, resume)
+            outcome = await self._choose_and_run(resume)
         except Exception as error:
             await self._notify(self._failures.send_error, error)
             raise
@@ -75,41 +89,156 @@ class Run:
         finally:
             await self._delivery.finish(self._stop)
 
-    async def _run(self, id: str | None, resume: str | bool) -> Outcome:
-        config, self._stop.is_a_resume = self._config, bool(resume)
-        if resume and not id:
-            where = (config.dir, config.options.get("mirror"), config.settings)
-            chosen = await threads.run(partial(which_to_resume, resume, *where, user=config.user))
+    async def _choose_and_run(self, resume: str | bool) -> Outcome:
+        config = self._config
+        if resume and not self.id:
+            chosen = await threads.run(partial(which_to_resume, resume, config))
             if isinstance(chosen, Outcome):
                 return chosen
-            id = chosen
-        asker = partial(ask, config.on_request, self._delivery.warn) if config.on_request else None
-        # In a thread, since importing Apprise is slow.
-        sender = await threads.run(partial(Notifier, config.notify)) if config.notify else None
-        notifier = RunNotifier(sender, self._delivery, lambda: self.state, bool(asker))
-        self._launch = launch = Launch(
-            dir=self._dir,
-            id=id,
-            prepare=partial(prepare, config, self._backends.clock),
-            mirror_url=config.options.get("mirror"),
-            given=config.options,
-            retry_failed=bool(resume),
-            settings=config.settings,
-            backends=self._backends,
-            stop=self._stop,
-            observer=notifier,
-            asker=asker,
-            role=config.role,
-        )
-        stop, home, state = await launch.run()
-        output_type = launch.setup.output_type if launch.setup else None
-        outcome = await threads.run(partial(outcome_of, stop, home, state, output_type))
-        await notifier.close(outcome, launch.earlier)
+            self.id = chosen
+        if config.notify:  # in a thread, since importing Apprise is slow
+            self._notifier.sender = await threads.run(partial(Notifier, config.notify))
+        stop, state = await self._until_stopped()
+        output_type = self._setup.output_type if self._setup else None
+        outcome = await threads.run(partial(outcome_of, stop, self._home, state, output_type))
+        await self._notifier.close(outcome, self._earlier)
         return outcome
+
+    @property
+    def _home(self) -> Home:
+        return Home(self._dir, self.id or "")
+
+    async def _until_stopped(self) -> tuple[Stop, AgentState | None]:
+        """Return the stop and, unless the agent could not be run, the state that it is left in."""
+        try:
+            return await self._open_and_run()
+        except UsageError as error:  # it may quote a tools file's error, with a workspace's secret
+            error.args = (self._cleaner.text(str(error)),)
+            raise error from None
+        except Pause as pause:
+            return paused(pause), None
+        except Interrupted:
+            assert self._stop.stop is not None
+            return self._stop.stop, None
+        except OSError as error:
+            if error.errno in WRONG_PLACE:
+                raise cannot_write(error) from None
+            return disk_failure(error), None
+
+    async def _open_and_run(self) -> tuple[Stop, AgentState | None]:
+        config, tools = self._config, None
+        async with AsyncExitStack() as held:
+            if is_new := not await self._exists():  # it is checked before its folder is made
+                setup = await threads.run(partial(self._prepare, None))
+                tools = await tools_of(
+                    setup, config.settings, held, self._stop, self._backends.clock
+                )
+                await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
+            where = (self._home, config.settings, self._backends, self._announce, self._stop)
+            opening = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
+            agent = await held.enter_async_context(opening)
+            if agent.found and (stop := await self._why_not_to_run(agent, agent.found)):
+                state = self._earlier if self.is_unchanged else None
+            else:
+                stop = await self._run(agent, None if agent.found else tools)
+                state = self.state
+        if agent.mirror and agent.mirror.lacks_required_work:
+            behind = f"The mirror is behind, so other machines cannot go on with {self.id}."
+            if config.role == "submit":
+                behind += f" Once it answers, use --queue --resume {self.id}."
+            stop = paused(Pause("mirror", behind))
+        return stop, state
+
+    async def _exists(self) -> bool:
+        home, config = self._home, self._config
+        if self.id:
+            if await threads.run(lambda: is_agent(home, []) or is_agent(home, home.backups())):
+                return True
+            await threads.run(partial(check_unused, home))
+        if not (url := config.options.get("mirror")):
+            return False
+        where = (home, url, config.settings, self._stop, self._announce)
+        mirror = await threads.run(lambda: mirror_of(*where, make=config.role != "temporal"))
+        if mirror and not self.id:
+            await mirror.check_access()
+        # An outage raises, so that it never starts the agent afresh.
+        return bool(mirror and self.id and await mirror.has_the_agent())
+
+    def _prepare(self, earlier: AgentState | None, inbox: Sequence[ev.Event] = ()) -> Setup:
+        self._setup = prepare(self._config, self._backends.clock, earlier, inbox, self._cleaner)
+        self._earlier = earlier
+        return self._setup
+
+    def _claim_id(self, user: str) -> None:
+        user_folder(self._dir, user)  # refuses a name that is too like another user's
+        disk, now = self._backends.disk, self._backends.clock.now()
+        self.id = self.id or claim_new_id(disk, self._dir, now).id
+
+    async def _why_not_to_run(self, agent: OpenAgent, loaded: Loaded) -> Stop | None:
+        """Check a stored agent. Return a stop if it is to be left as it is."""
+        config, stop = self._config, None
+        if agent.mirror:
+            await agent.restore_workspace(config.options)
+        if config.role in BY_A_WORKER:
+            queue = config.settings.stayer_temporal_queue if config.role == "temporal" else None
+            check = partial(refusal, queue=queue, has_crashed=bool(agent.lease.predecessor))
+            stop = await threads.run(partial(check, agent.home, loaded, self._backends.clock.now()))
+            if stop and loaded.problems.unrecorded:  # the mirror is not to get a damaged copy
+                return stop
+        if not stop and (stop := await threads.run(partial(self._stop_that_holds, loaded))):
+            self.is_unchanged = True
+            clear_backoff(agent.home)
+        if stop and agent.mirror:
+            await agent.mirror.send(loaded.state, loaded.end)
+        return stop
+
+    def _stop_that_holds(self, loaded: Loaded) -> Stop | None:
+        """Check the options, and return the last stop if nothing has changed that could lift it."""
+        home, state, config = self._home, loaded.state, self._config
+        inbox = [message for _, message in Inbox(home, self._backends.disk).waiting()]
+        setup = self._prepare(state, list(filter(None, inbox)))
+        now = self._backends.clock.now()
+        audit(home, loaded)
+        if is_stopped(state) and not (config.chat or self._stop.lifts(state.updated_at)):
+            return replace(STOPPED, detail="It was stopped, and stays so until --resume.")
+        if inbox or (self._stop.is_a_resume and to_retry(state)):
+            return None
+        return unchanged_stop(home, loaded, setup, now, attended=bool(config.on_request))
+
+    async def _run(self, agent: OpenAgent, tools: OfferedTools | None) -> Stop:
+        config, mirror = self._config, agent.mirror
+        setup = self._setup or await threads.run(partial(self._prepare, None))
+        if tools is None:
+            is_marked = config.role in BY_A_WORKER and setup.tool_files
+            with marked_as_importing(agent.home) if is_marked else nullcontext():
+                tools = await tools_of(
+                    setup, config.settings, agent.held, self._stop, self._backends.clock
+                )
+        log = await agent.open_log(setup.state, self._cleaner, self._notifier)
+        await threads.run_to_end(partial(self._record_start, log, setup, tuple(tools)))
+        self._log = log
+        tools.attach(log)
+        if mirror:
+            await log.sync()
+            mirror.announce, log.writer.check_mirror = log.notice, mirror.check_ownership
+            mirror.keep_current(log.synced)
+            agent.held.push_async_callback(mirror.flush)
+            if not agent.found:
+                await mirror.wait_until_created()
+        asker = partial(ask, config.on_request, self._delivery.warn) if config.on_request else None
+        runtime = Runtime(log, setup, tools, config.settings, self._backends, self._stop, asker)
+        return await runtime.until_stopped(agent.found.problems if agent.found else Problems())
+
+    def _record_start(self, log: EventLog, setup: Setup, tool_names: tuple[str, ...]) -> None:
+        log.record(*setup.revision.events, run_started(setup, tool_names))
+        if self._stop.is_a_resume:
+            ahead = replay(log.state, Inbox(self._home, self._backends.disk).unread(log.state))
+            if failed := to_retry_on_resume(ahead):
+                log.record(ev.TasksReopened(task_ids=failed))
 
     async def _notify_if_unrecorded(self, outcome: Outcome) -> None:
         """`RunNotifier` reports only the stops that are in the agent's journal."""
-        last_stop = self._launch and self._launch.earlier and self._launch.earlier.stop
+        last_stop = self._earlier and self._earlier.stop
         if self.state or (last_stop and last_stop.reason == outcome.reason):
             if self._config.notify:
                 await threads.run(self._failures.clear)
@@ -121,5 +250,4 @@ class Run:
         if self._config.notify:
             await threads.run(partial(send, *arguments, notices.append))
         for text in notices:
-            cleaned = Cleaner(self._config.settings.secrets).text(text)
-            self._delivery(Notice(text=cleaned, at=self._backends.clock.now()))
+            self._announce(text)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from agent import threads
 from agent.chat import reflection
@@ -20,6 +21,7 @@ from agent.memory.store import UserStore
 from agent.prompt.chat import Recalled
 
 STATEMENT_HITS, OTHER_HITS = 8, 4
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,7 @@ class ChatMemory:
 
     async def begin(self, text: str, *, is_saved: bool = False) -> tuple[Turn, Recalled]:
         """Save the turn, and recall what was known before it."""
-        turn, notes, searches = await threads.run_to_end(
-            partial(self._search_and_save, text, is_saved), may_wait=True
-        )
+        turn, notes, searches = await _write(partial(self._search_and_save, text, is_saved))
 
         def recall() -> Recalled:
             hits = [hit for search in searches for hit in search.best() if hit != turn]
@@ -49,21 +49,17 @@ class ChatMemory:
         return turn, await threads.run(recall)
 
     async def save_reply(self, text: str) -> None:
-        await threads.run_to_end(
-            partial(self.store.add_reply, Turn(at=self._now(), speaker=ASSISTANT, text=text)),
-            may_wait=True,
-        )
+        reply = Turn(at=self._now(), speaker=ASSISTANT, text=text)
+        await _write(partial(self.store.add_reply, reply))
 
     async def withhold(self, texts: Sequence[str]) -> None:
-        await threads.run_to_end(
-            lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts)),
-            may_wait=True,
-        )
+        await _write(lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts)))
 
     async def reflect(self) -> None:
         """Extract facts and summarise. If this is interrupted, the next turn does it."""
-        steps = (("facts", self._extract), ("summary", self._summarise))
-        for what, attempt in steps if self._reflects else ():
+        if not self._reflects:
+            return
+        for what, attempt in (("facts", self._extract), ("summary", self._summarise)):
             try:
                 await attempt()
             except PromptFilteredError:
@@ -71,10 +67,9 @@ class ChatMemory:
                     f"A content filter refused the request for {what}; the turn is saved."
                 )
             except (Pause, ContextOverflowError, ValueError) as error:
-                is_spent = isinstance(error, Pause) and error.reason == "budget"
-                cause = (
-                    "The limit leaves nothing for the" if is_spent else "The model gave no usable"
-                )
+                cause = "The model gave no usable"
+                if isinstance(error, Pause) and error.reason == "budget":
+                    cause = "The limit leaves nothing for the"
                 self.announce(f"{cause} {what}; the turn is saved all the same.")
 
     @property
@@ -116,9 +111,8 @@ class ChatMemory:
             raise
         try:
             if reply and (facts := reflection.facts_in(reply, turns, notes.facts)):
-                await threads.run_to_end(
-                    lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent)),
-                    may_wait=True,
+                await _write(
+                    lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
                 )
         finally:
             await self._mark_examined(notes)
@@ -127,16 +121,18 @@ class ChatMemory:
         def without_these(now: Notes) -> Notes:
             return replace(now, unexamined=tuple(sorted({*now.unexamined} - {*notes.unexamined})))
 
-        await threads.run_to_end(partial(self.store.amend, without_these), may_wait=True)
+        await _write(partial(self.store.amend, without_these))
 
     async def _summarise(self) -> None:
         notes = await threads.run(self.store.notes)
         if prompt := reflection.ask_for_summary(self._sendable(notes), self.model.context.room):
             reply = await self.model.ask(replace(prompt, once=True))
             summary = reflection.summary_in(reply, self._now())
-            await threads.run_to_end(
-                lambda: self.store.learn([summary], lambda now: now == notes), may_wait=True
-            )
+            await _write(lambda: self.store.learn([summary], lambda now: now == notes))
 
     def _now(self) -> datetime:
         return self.clock.now().astimezone()
+
+
+async def _write(work: Callable[[], T]) -> T:
+    return await threads.run_to_end(work, may_wait=True)  # for the memory's lock

@@ -5,8 +5,8 @@ has one place to reach.
 """
 
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -23,7 +23,9 @@ from agent.memory.store import UserStore
 from agent.state import events as ev
 from agent.state.attempt import Idle, InJob, InTool
 from agent.state.clean import as_text, one_line, shorten
+from agent.state.model import AgentState
 from agent.state.queries import is_finished, last_result, live_jobs, open_calls
+from agent.store.catalog import readable_state
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded, load
@@ -36,7 +38,7 @@ DAMAGED = "The record of this turn is damaged, so tools may have run: outcome un
 
 
 @dataclass(frozen=True)
-class Record:
+class TurnRecord:
     """What a turn has done, with a line for each call."""
 
     at: datetime
@@ -52,10 +54,14 @@ class Record:
         )
         return [Turn(at=self.at, speaker=speaker, text=text) for speaker, text in said]
 
+    def report(self, announce: Callable[[str], None]) -> None:
+        for line in self.unfinished:
+            announce(f"In the unfinished turn: {line}.")
+
 
 @dataclass(frozen=True)
 class OpenTurn:
-    """Every method blocks. `save` and `discard` need the `lock`."""
+    """Every method blocks. Those that change the turn need its `lock`."""
 
     home: Home
     store: UserStore
@@ -71,14 +77,10 @@ class OpenTurn:
         self.disk.make_folder(self.home.dir.parent)
         return Lock(self.home.dir.with_suffix(".lock"), LOCK_SECONDS)
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Takes its lock and cancels its commands, so that the caller can end it."""
+    def held(self) -> AbstractContextManager[None]:
+        """Take its lock for the block, or raise Pause if the turn is running."""
         busy = Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
-        with self.lock().held(2 * EMPTY_SECONDS, busy):
-            if (loaded := self.load()) and (jobs := live_jobs(loaded.state)):
-                threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
-            yield
+        return self.lock().held(2 * EMPTY_SECONDS, busy)
 
     def mentions(self, forgetting: Forgetting) -> bool:
         """Also True if the turn cannot be loaded."""
@@ -93,18 +95,22 @@ class OpenTurn:
             return load(self.home)
         return None
 
-    def record(self, now: datetime) -> Record:
+    def state(self) -> AgentState | None:
+        return readable_state(self.home)
+
+    def record(self, now: datetime) -> TurnRecord:
         try:
             loaded = load(self.home)
         except UsageError:
-            return Record(now.astimezone(), [DAMAGED])
+            return TurnRecord(now.astimezone(), [DAMAGED])
         if not loaded:
-            return Record(now.astimezone())
+            return TurnRecord(now.astimezone())
         state, calls = loaded.state, _calls(self.home, loaded)
-        return Record(state.updated_at.astimezone(), *calls, reply_of(loaded), state.requests_made)
+        at = state.updated_at.astimezone()
+        return TurnRecord(at, *calls, reply_of(state), state.requests_made)
 
-    def save(self, now: datetime) -> Record:
-        """Into the memory. With the state's own time, doing it again adds nothing twice."""
+    def save(self, now: datetime) -> TurnRecord:
+        """Save the turn in the memory, with the state's own time, so that it is added once."""
         record = self.record(now)
         for turn in record.turns():
             self.store.add_reply(turn)
@@ -113,8 +119,19 @@ class OpenTurn:
         )
         return record
 
+    def cancel_commands(self) -> None:
+        if (state := self.state()) and (jobs := live_jobs(state)):
+            threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
+
+    def end(self, now: datetime) -> TurnRecord:
+        """End the turn where it stands, and keep in the memory what it has done."""
+        self.cancel_commands()
+        record = self.save(now)
+        self.discard()
+        return record
+
     def discard(self) -> None:
-        """By way of a rename, so that a crash leaves all of the turn or none."""
+        """Delete the turn by way of a rename, so that a crash leaves all of the turn or none."""
         ended = self.home.dir.with_suffix(".ended")
         shutil.rmtree(ended, ignore_errors=True)
         if self.home.dir.exists():
@@ -124,14 +141,15 @@ class OpenTurn:
 
     def discard_if_current(self, nonce: str) -> None:
         """Discard the turn with this nonce, unless a later message has replaced it."""
-        if (loaded := self.load()) and loaded.state.identity.nonce == nonce:
+        if (state := self.state()) and state.identity.nonce == nonce:
             self.discard()
 
 
-def reply_of(loaded: Loaded | None) -> str:
-    """Empty until it has one. A model that calls tools by a schema may end with a failure."""
-    has_ended = loaded and (is_finished(loaded.state) or loaded.state.tasks.count("failed"))
-    return (last_result(loaded.state) or "") if loaded and has_ended else ""
+def reply_of(state: AgentState | None) -> str:
+    """Return the reply, or "". A model that calls tools by a schema may reply with a failure."""
+    if state and (is_finished(state) or state.tasks.count("failed")):
+        return last_result(state) or ""
+    return ""
 
 
 def _calls(home: Home, loaded: Loaded) -> tuple[list[str], list[str]]:
@@ -143,10 +161,12 @@ def _calls(home: Home, loaded: Loaded) -> tuple[list[str], list[str]]:
                 made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"
         elif isinstance(event, ev.CallFinished) and event.call_id in made:
             finished.append(f"{made[event.call_id]} gave: {one_line(event.content, 500)}")
-    return [*[DAMAGED] * loaded.problems.unrecorded, *_unfinished(loaded, made)], finished
+    return list(_unfinished(loaded, made)), finished
 
 
 def _unfinished(loaded: Loaded, made: dict[str, str]) -> Iterator[str]:
+    if loaded.problems.unrecorded:
+        yield DAMAGED
     for task in loaded.state.tasks.in_progress():
         has_begun = isinstance(task.phase, InTool | InJob) or task.phase == Idle(repeating=True)
         for place, call in enumerate(open_calls(loaded.state, task.id)):

@@ -1,12 +1,11 @@
 """`--redo`: reset tasks of a stopped agent, or see what that, or resuming, would change."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from agent.manage.offline import OpenAgent
 from agent.manage.selection import redone
-from agent.plan.changes import Revision, revise
+from agent.plan.changes import revise
 from agent.plan.plan_file import can_reread, read_plan
+from agent.runtime.opening import OpenAgent
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
@@ -28,43 +27,41 @@ class PlanChanges:
     withdrawn: tuple[str, ...] = ()  # keys of findings
 
 
-@dataclass(frozen=True)
 class Redo:
-    home: Home
-    cleaner: Cleaner
-    options_of: Callable[[AgentState], Options]  # as a resume would have them
+    def __init__(
+        self, home: Home, loaded: Loaded, options: Options, cleaner: Cleaner, pattern: str | None
+    ) -> None:
+        """The plan file is reread first, as by a resume. With no `pattern`, nothing is reset."""
+        check_no_undo_is_open(loaded.state)
+        path = options.root / options.plan if options.plan else None
+        plan = read_plan(path, cleaner) if path and can_reread(path) else None
+        self._cleaner, self._revision = cleaner, revise(loaded.state, plan, options.root)
+        self._state = replay(loaded.state, self._revision.events)
+        self._redone = None
+        if pattern is not None:
+            self._redone = redone(home, loaded.end, self._state, pattern, options.root)
 
-    def preview(self, loaded: Loaded, pattern: str | None) -> PlanChanges:
-        return self._changes(loaded, pattern)[0]
+    def preview(self) -> PlanChanges:
+        differences = self._revision.differences
+        if not (event := self._redone):
+            return PlanChanges(differences, _stale(self._state))
+        stale = _stale(replay(self._state, [event]))
+        return PlanChanges(differences, stale, event.reset, event.dropped, tuple(event.withdrawn))
 
-    async def apply(self, agent: OpenAgent, pattern: str) -> PlanChanges:
-        changes, events = self._changes(agent.loaded, pattern)
-        if void := {*changes.reset, *changes.dropped}:
-            state = replay(agent.loaded.state, events[:-1])
+    async def apply(self, agent: OpenAgent) -> PlanChanges:
+        state, event = self._state, self._redone
+        if event and (void := {*event.reset, *event.dropped}):
             affected = void | {state.tasks[name].parent for name in void}
             begun = (task for task in state.tasks.in_progress() if task.id in affected)
             jobs = [job for task in begun for job in live_jobs(state, task)]
-            detail = f"{counted(len(changes.reset), 'task')} reset by --redo."
-            stop = Stop(status="paused", reason="redo", detail=detail, exit_code=3)
-            await agent.append(self.cleaner, *events, ev.Stopped(stop=stop), cancel=jobs)
-        return changes
+            stopped = paused_by("redo", f"{counted(len(event.reset), 'task')} reset by --redo.")
+            async with agent.recording(self._cleaner, cancel=jobs) as log:
+                log.record(*self._revision.events, event, stopped)
+        return self.preview()
 
-    def _changes(self, loaded: Loaded, pattern: str | None) -> tuple[PlanChanges, list[ev.Event]]:
-        check_no_undo_is_open(loaded.state)
-        options = self.options_of(loaded.state)  # it refuses a workspace that is missing
-        revision = self._reread(loaded.state, options)
-        state = replay(loaded.state, revision.events)
-        if pattern is None:
-            return PlanChanges(revision.differences, _stale(state)), []
-        event = redone(self.home, loaded.end, state, pattern, options.root)
-        void = (event.reset, event.dropped, tuple(event.withdrawn))
-        changes = PlanChanges(revision.differences, _stale(replay(state, [event])), *void)
-        return changes, [*revision.events, event]
 
-    def _reread(self, state: AgentState, options: Options) -> Revision:
-        path = options.root / options.plan if options.plan else None
-        plan = read_plan(path, self.cleaner) if path and can_reread(path) else None
-        return revise(state, plan, options.root)
+def paused_by(reason: str, detail: str) -> ev.Stopped:
+    return ev.Stopped(stop=Stop(status="paused", reason=reason, detail=detail, exit_code=3))
 
 
 def _stale(state: AgentState) -> list[dict[str, str | None]]:

@@ -2,11 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path
 
 from agent.backends import Backends
 from agent.errors import Pause, UsageError, cannot_write, no_such_task
@@ -14,9 +12,9 @@ from agent.file_history.presence import Presence
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all, is_running
 from agent.lock import Lock
-from agent.manage.offline import open_agent
 from agent.mirror.inbox import mirror_inbox
 from agent.mirror.sync import Announce
+from agent.runtime.opening import open_agent
 from agent.settings import Settings, workspace_secrets
 from agent.state import events as ev
 from agent.state.apply import replay
@@ -102,23 +100,17 @@ class RemoteControl:
 
     def answer(self, number: Numbers, *, approved: bool, reason: str = "") -> str:
         """Returns the question. Of two answers that are sent at once, the second is refused."""
-        with self._answering():
-            state, question = self._answer(number, approved, reason)
+        must_load(self.home)  # or the lock would make the folder of an agent that is not there
+        try:
+            with Lock(self.home.folder / "answering", STOP_SECONDS).held():
+                question = self._answer(state := self._state(), number, approved, reason)
+        except OSError as error:
+            raise cannot_write(error) from None
         self._deliver(state)
         return question
 
-    @contextmanager
-    def _answering(self) -> Iterator[None]:
-        must_load(self.home)  # or the lock would make the folder of an agent that is not there
-        with ExitStack() as held:
-            try:
-                held.enter_context(Lock(self.home.folder / "answering", STOP_SECONDS).held())
-            except OSError as error:
-                raise cannot_write(error) from None
-            yield
-
-    def _answer(self, number: Numbers, approved: bool, reason: str) -> tuple[AgentState, str]:
-        waiting = unanswered(state := self._state())
+    def _answer(self, state: AgentState, number: Numbers, approved: bool, reason: str) -> str:
+        waiting = unanswered(state)
         chosen = [request for request in waiting if is_among(request.number, number)]
         joint = as_one_question([request.shown for request in chosen])
         if len(chosen) != 1 and not joint:
@@ -129,7 +121,7 @@ class RemoteControl:
         for request in chosen:
             shown = request.model_dump(include={"number", "question", "subject"})
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
-        return state, joint or chosen[0].question
+        return joint or chosen[0].question
 
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. False if they have been asked, and have not all ended."""
@@ -163,14 +155,15 @@ class RemoteControl:
         """Then only a later resume runs the agent, and --health no longer reports a crash."""
         if not self._could_go_on(must_load(self.home), asked_at):
             return
-        last = holder_of(self.home)
-        seconds = (last and last.duration) or self.settings.stayer_lease_seconds
-        backends = Backends(self.disk)
-        async with open_agent(self.home, self.settings, backends, announce, seconds) as agent:
+        settings = self.settings
+        if (last := holder_of(self.home)) and last.duration:
+            settings = settings.model_copy(update={"stayer_lease_seconds": last.duration})
+        async with open_agent(self.home, settings, Backends(self.disk), announce) as agent:
             if self._could_go_on(agent.loaded, asked_at):
                 has_crashed = not (was := agent.loaded.state.stop) or was.status == "crashed"
                 detail = "It had crashed before it was stopped." if has_crashed else ""
-                await agent.append(self.cleaner, ev.Stopped(stop=replace(STOPPED, detail=detail)))
+                async with agent.recording(self.cleaner) as log:
+                    log.record(ev.Stopped(stop=replace(STOPPED, detail=detail)))
                 clear_backoff(self.home)
 
     def _could_go_on(self, loaded: Loaded, asked_at: datetime) -> bool:
@@ -184,7 +177,7 @@ class RemoteControl:
         """As it will be once the inbox is read, so that nothing is answered twice."""
         sent = Inbox(self.home, self.disk).waiting()  # first, since a run journals and then deletes
         state = must_load(self.home).state
-        self.cleaner.learn_all(workspace_secrets(Path(state.options.workspace)))
+        self.cleaner.learn_all(workspace_secrets(state.options.root))
         exempt_what_is_stored(state, self.cleaner)  # an answer quotes its request
         return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 

@@ -22,19 +22,22 @@ from agent.file_history.restore import Restorer
 from agent.file_history.undo_plan import UndoPlan, not_yet_stored, plan_undo
 from agent.fs import Disk
 from agent.jobs.runner import cancel_all
-from agent.manage.offline import OpenAgent
+from agent.manage.redo import paused_by
 from agent.manage.selection import reset_of
 from agent.manage.undo_point import undo_point
+from agent.runtime.opening import OpenAgent
 from agent.state import events as ev
 from agent.state.clean import Cleaner
-from agent.state.model import AgentState, Stop
+from agent.state.model import AgentState
 from agent.state.options import Options
 from agent.state.queries import live_jobs
 from agent.state.words import counted
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.layout import Home
-from agent.store.lease import Holder
+from agent.store.lease import Holder, holder_of
 from agent.store.recovery import Loaded
+
+CUT_OFF = "An undo was cut off. Run the same --undo again to finish it."
 
 
 @dataclass(frozen=True)
@@ -56,26 +59,12 @@ class Undone:
 
 class Undo:
     def __init__(
-        self,
-        home: Home,
-        loaded: Loaded,
-        options: Options,
-        cleaner: Cleaner,
-        at: str | None,
-        holder: Holder | None,
+        self, home: Home, loaded: Loaded, options: Options, cleaner: Cleaner, at: str | None
     ) -> None:
-        """`holder` is the process that died with the agent, if one did."""
-        self._home, self._end, self._state, self._root = (
-            home,
-            loaded.end,
-            loaded.state,
-            options.root,
-        )
+        self._home, self._root = home, options.root
+        self._end, self._state = loaded.end, loaded.state
         self._cleaner, self._history = cleaner, stored_history(home, loaded.state)
         self._comparer = Comparer(self._history, options, home, cleaner)
-        self._authors = Authors.of(
-            self._state.history, last_sign_of_work(home, self._state, holder)
-        )
         if (begun := self._state.history.undoing) and begun.before != at:
             check_no_undo_is_open(self._state)
         self._point = begun or replace(
@@ -83,19 +72,22 @@ class Undo:
         )
 
     def preview(self) -> Undone:
-        return self._summary(*self._plan(self._history.assume))
+        return self._summary(
+            *self._plan(self._history.assume, self._authors(holder_of(self._home)))
+        )
 
     async def apply(self, agent: OpenAgent) -> Undone:
         disk, history = agent.backends.disk, self._history
+        authors = self._authors(agent.lease.predecessor)
         await cancel_all(self._home.folder, live_jobs(self._state))
         save = partial(history.save, disk=disk, check_stop=lambda: None)
-        plan, redone = await threads.run(partial(self._plan, save))
+        plan, redone = await threads.run(partial(self._plan, save, authors))
         undone = self._summary(plan, redone)
         if not (plan.wanted or redone.reset or redone.dropped or self._state.history.undoing):
             return replace(undone, saved_in=None)
-        async with agent.open_log(self._cleaner) as log:
+        async with agent.recording(self._cleaner) as log:
             if not self._state.history.undoing:
-                cut_off = _stop("An undo was cut off. Run the same --undo again to finish it.")
+                cut_off = paused_by("undo", CUT_OFF)
                 log.record(_recorded(history), ev.UndoStarted(undoing=self._point), cut_off)
             await log.before_effect()
             presence = Presence(self._home, self._root)  # for the agents that share the workspace
@@ -111,14 +103,20 @@ class Undo:
             paths = plan.wanted.keys() - left.keys()
             await threads.run(lambda: save(self._as_undone(paths)))
             scripts = tuple(s.path for s in self._state.watched.script_changes if s.path in paths)
-            stopped = _stop(f"{counted(len(redone.reset), 'task')} reset by --undo.")
+            stopped = paused_by("undo", f"{counted(len(redone.reset), 'task')} reset by --undo.")
             log.record(_recorded(history), redone, ev.UndoFinished(scripts=scripts), stopped)
         return undone
 
-    def _plan(self, take: Callable[[Snapshot], None]) -> tuple[UndoPlan, ev.Redone]:
+    def _authors(self, holder: Holder | None) -> Authors:
+        """`holder` is the process that died with the agent, if one did."""
+        return Authors.of(self._state.history, last_sign_of_work(self._home, self._state, holder))
+
+    def _plan(
+        self, take: Callable[[Snapshot], None], authors: Authors
+    ) -> tuple[UndoPlan, ev.Redone]:
         state, history, point = self._state, self._history, self._point
         if not state.history.undoing:
-            take(self._comparer.workspace(self._authors))
+            take(self._comparer.workspace(authors))
             if paths := not_yet_stored(history, point.number):
                 take(self._comparer.paths(paths, Authors()))
         plan = plan_undo(history, point.number)
@@ -191,7 +189,3 @@ def _next_number(folder: Path) -> int:
 
 def _recorded(history: History) -> ev.FilesRecorded:
     return ev.FilesRecorded(head=history.head, number=history.number)
-
-
-def _stop(detail: str) -> ev.Stopped:
-    return ev.Stopped(stop=Stop(status="paused", reason="undo", detail=detail, exit_code=3))

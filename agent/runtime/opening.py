@@ -1,28 +1,176 @@
-"""The events that a run opens with: what was repaired, what has changed, and that it has begun."""
+"""Open an agent for writing: take its lease, load it, catch up from its mirror, and repair it.
 
-from collections.abc import Iterator
+A run opens it in this way, and so does whatever changes it between runs, such as `--undo`.
+"""
 
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from agent import threads
+from agent.backends import Backends
+from agent.errors import Pause, UsageError
 from agent.file_history.authors import last_sign_of_work
+from agent.jobs.runner import cancel_all
+from agent.mirror.sync import Announce, Mirror, mirror_of
+from agent.mirror.workspace import restore_workspace
 from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
+from agent.runtime.event_log import EventLog, Observer
 from agent.runtime.setup import Setup
+from agent.settings import Settings
 from agent.state import events as ev
-from agent.state.clean import as_text
+from agent.state.attempt import Job
+from agent.state.clean import Cleaner, as_text
 from agent.state.context_files import AGENTS_FILE
 from agent.state.model import AgentState
+from agent.state.next_run import Role, is_stopped
 from agent.state.readiness import Scheduler
+from agent.stopping import STOPPED, StopRequest
+from agent.store.acquire import hold_lease
+from agent.store.backoff import clear_backoff
+from agent.store.catalog import backups_after_a_clean_stop
 from agent.store.layout import Home
 from agent.store.lease import Lease
-from agent.store.recovery import Loaded
+from agent.store.recovery import Loaded, audit, for_new_agent, load
+from agent.store.writer import Writer
 from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
 
 UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
     "outcome unknown. Look over the workspace. Go on from the last recorded step?"
 )
+_NOT_REPORTED = {"functions", "mock", "workspace_from_dir"}  # options, when they change
+_NOT_QUOTED = ("system", "output_schema", "key_checksum")
 
 
-def repairs(loaded: Loaded) -> Iterator[ev.Event]:
+@dataclass
+class OpenAgent:
+    """An agent whose lease this process holds. Nothing is recorded until its log is opened."""
+
+    home: Home
+    lease: Lease
+    found: Loaded | None  # None if nothing has been recorded yet
+    mirror: Mirror | None
+    backends: Backends
+    announce: Announce
+    held: AsyncExitStack  # it is closed before the lease is released
+    is_workspace_restored: bool = False
+
+    @property
+    def loaded(self) -> Loaded:
+        if self.found is None:
+            raise UsageError(f"There is no agent {self.home.id!r} in {self.home.dir}.")
+        return self.found
+
+    async def restore_workspace(self, given: Mapping[str, Any]) -> None:
+        """Bring the workspace up to the file history, if `--mirror-files` calls for that."""
+        work = partial(restore_workspace, self.home, self.loaded.state, given, self.backends.disk)
+        for text in await threads.run_to_end(work, may_wait=True):
+            self.is_workspace_restored = True
+            self.announce(text, ev.Notice)
+
+    async def open_log(
+        self, state: AgentState, cleaner: Cleaner, observer: Observer = lambda _: None
+    ) -> EventLog:
+        """Claim the agent in its mirror, and record its repairs, or a new agent's first state."""
+        home, found = self.home, self.found
+        state = replace(state, identity=replace(state.identity, id=home.id))
+
+        def open_log() -> EventLog:
+            stored = found or for_new_agent(home, state)
+            writer = Writer(home, self.backends.disk, self.lease, stored, self._warn)
+            self.held.push_async_callback(threads.run_to_end, writer.close)
+            log = EventLog(state, writer, self.backends.clock, cleaner, observer)
+            log.record(*_repairs(found) if found else [ev.Snapshot(state=state)])
+            log.record(*self._end_of_work(state))
+            return log
+
+        if self.mirror:
+            await self.mirror.claim()
+        return await threads.run_to_end(open_log)
+
+    @asynccontextmanager
+    async def recording(
+        self, cleaner: Cleaner, cancel: Iterable[Job] = ()
+    ) -> AsyncIterator[EventLog]:
+        """Record events between runs. An agent that a person has stopped stays stopped."""
+        loaded = self.loaded
+        audit(self.home, loaded)
+        log = await self.open_log(loaded.state, cleaner)
+        await cancel_all(self.home.folder, cancel)
+        yield log
+        if is_stopped(loaded.state) and not is_stopped(log.state) and log.state.stop:
+            log.record(ev.Stopped(stop=replace(STOPPED, detail=log.state.stop.detail)))
+        await log.write(lambda: log.writer.keep_damaged_files(loaded.problems))
+        await log.checkpoint()
+        if self.mirror:
+            await self.mirror.send(*log.synced())
+
+    def _warn(self, text: str) -> None:
+        self.announce(text, ev.Notice)
+
+    def _end_of_work(self, state: AgentState) -> Iterator[ev.Event]:
+        """Date a crashed run's last work first, since any other event would pass for later work."""
+        history = state.history
+        if not (history.head and (history.active or history.written)):
+            return
+        if self.is_workspace_restored:  # what the mirror lacked was not deleted by a task
+            yield ev.FilesRecorded(head=history.head, number=history.number)
+        elif not history.until and (
+            until := last_sign_of_work(self.home, state, self.lease.predecessor)
+        ):
+            yield ev.WorkEnded(until=until)
+
+
+@asynccontextmanager
+async def open_agent(
+    home: Home,
+    settings: Settings,
+    backends: Backends,
+    announce: Announce,
+    stop: StopRequest | None = None,
+    *,
+    given: Mapping[str, Any] | None = None,
+    role: Role = "run",
+    is_new: bool = False,
+) -> AsyncIterator[OpenAgent]:
+    """Hold the agent's lease for the block. The `given` options may name its mirror."""
+    stop, given, disk = stop or StopRequest(), given or {}, backends.disk
+    named = given.get("mirror")
+
+    def load_local() -> Loaded | None:
+        return load(home, None if role == "run" else backups_after_a_clean_stop(home))
+
+    def mirror_at(url: str, local: Loaded | None) -> Mirror | None:
+        moves = given.get("temporal") or (local and local.state.options.temporal)
+        make, is_required = bool(named) and role != "temporal", bool(moves) or role == "temporal"
+        return mirror_of(home, url, settings, stop, announce, make=make, is_required=is_required)
+
+    seconds = settings.stayer_lease_seconds
+    holding = hold_lease(home, disk, seconds, stop, lambda text: announce(text, ev.Notice))
+    async with holding as lease, AsyncExitStack() as held:
+        try:
+            found, is_unreadable = await threads.run(load_local), False
+        except UsageError:
+            if named in (None, "off") or home.checkpoint.exists():
+                raise
+            found, is_unreadable = None, True  # what is left of a deleted folder
+        url = named or (found.state.options.mirror if found else None)
+        mirror = await threads.run(partial(mirror_at, url, found)) if url else None
+        is_restored = mirror and not is_new and await mirror.catch_up(found, disk)
+        if found and mirror and role == "temporal" and not mirror.has_a_manifest:
+            raise Pause("mirror", f"The mirror {url} lacks it, and the copy here may be old.")
+        if is_restored:
+            clear_backoff(home)  # it has gone on elsewhere, or was queued again there
+        if is_restored or is_unreadable:
+            found = await threads.run(partial(load, home))
+        yield OpenAgent(home, lease, found, mirror, backends, announce, held)
+
+
+def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
     state, problems = loaded.state, loaded.problems
     if problems.edited or problems.migrated or problems.bad_segments:
         yield ev.Snapshot(state=state)
@@ -34,19 +182,6 @@ def repairs(loaded: Loaded) -> Iterator[ev.Event]:
         question = UNRECORDED + (f" Denying holds up the task {task.id}." if task else "")
         yield from request_events(state, request("unrecorded", task, question))
         yield ev.Noted(text=feedback.STEPS_LOST)
-
-
-def end_of_work(
-    home: Home, state: AgentState, lease: Lease, *, is_restored: bool = False
-) -> Iterator[ev.Event]:
-    """Before anything else is recorded, which would pass for a later sign of life."""
-    history = state.history
-    if not (history.head and (history.active or history.written)):
-        return
-    if is_restored:  # what the mirror lacked was not deleted by a task
-        yield ev.FilesRecorded(head=history.head, number=history.number)
-    elif not history.until and (until := last_sign_of_work(home, state, lease.predecessor)):
-        yield ev.WorkEnded(until=until)
 
 
 def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
@@ -71,22 +206,15 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
         yield f"Left out, at the limit of {MOST_TOOLS} tools: {', '.join(sorted(unused))}"
     if not state.tool_names:  # it has never run
         return
-    before, after = (
-        one.model_dump(exclude={"functions", "mock", "workspace_from_dir"})
-        for one in (state.options, setup.options)
-    )
+    before = state.options.model_dump(exclude=_NOT_REPORTED)
+    after = setup.options.model_dump(exclude=_NOT_REPORTED)
     if state.connection and setup.choice:
         before |= state.connection.model_dump(exclude={"keyed"})
         after |= setup.choice.connection.model_dump(exclude={"keyed"})
     for name, value in after.items():
-        if value != before[name] and name in (
-            "system",
-            "output_schema",
-            "key_checksum",
-        ):  # not to quote
-            yield f"Changed {name.replace('_', '-')}."
-        elif value != before[name]:
-            yield f"Changed {name.replace('_', '-')}: {_say(before[name])} -> {_say(value)}"
+        if value != before[name]:
+            how = "." if name in _NOT_QUOTED else f": {_say(before[name])} -> {_say(value)}"
+            yield f"Changed {name.replace('_', '-')}{how}"
     if added := [name for name in tool_names if name not in state.tool_names]:
         yield f"Tools added: {', '.join(added)}"
     if removed := [name for name in state.tool_names if name not in tool_names]:

@@ -44,7 +44,7 @@ from agent.tools.outputs import Outputs
 from agent.tracing import span
 
 
-class Run:
+class Runtime:
     def __init__(
         self,
         log: EventLog,
@@ -76,6 +76,7 @@ class Run:
             retry,
             log.notice,
             _own_keys(log.state),
+            clock,
         )
         self._model = RunModel(log, waiter, setup.choice, settings, retry, backends)
         self._files = FilePerformer(log, waiter, workspace, self._snapshots)
@@ -216,7 +217,7 @@ class Run:
 def _own_keys(state: AgentState) -> list[str]:
     """Commands inherit these, for programs of their own, unless they are the agent's."""
     models = (state.connection, state.options.summary_model, *state.options.fallback_models)
-    keys = ["ANTHROPIC_API_KEY"] * any(one and one.provider == "anthropic" for one in models)
-    return keys + ["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"] * bool(
-        state.options.temporal
-    )
+    keys = ["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"] if state.options.temporal else []
+    if any(one and one.provider == "anthropic" for one in models):
+        keys.append("ANTHROPIC_API_KEY")
+    return keys
