@@ -65,6 +65,8 @@ def _premature(task: Task, messages: list[Message], names: list[str], tools: set
 def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:
     parameters = portable(tool.spec)["parameters"]
     properties = parameters["properties"]
+    if tool.is_built_in:  # a grammar costs no tokens
+        parameters["additionalProperties"] = False
     if tool.function is planning.add_task:
         for name in ("after", "inputs", "allow_failure"):
             del properties[name]

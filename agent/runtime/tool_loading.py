@@ -2,7 +2,6 @@
 
 import asyncio
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +10,6 @@ from typing import TYPE_CHECKING
 from agent import threads
 from agent.clock import Clock
 from agent.errors import ToolError, UsageError, missing_extra
-from agent.llm.schemas import external
 from agent.network import Network
 from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
@@ -43,14 +41,14 @@ async def tools_of(
     servers = (
         await _start(setup, settings, held, stop, offered, clock or Clock()) if is_served else {}
     )
-    listed = {name: _external(server.tools) for name, server in servers.items()}
-    own = _external(own) + [tool for tools in listed.values() for tool in tools]
+    listed = {name: server.tools for name, server in servers.items()}
+    own += [tool for tools in listed.values() for tool in tools]
     later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
     named_now = [name for name in setup.newly_left_out if name not in later]
     tools = await threads.run(partial(toolbox, own, setup.options, named_now))
     offered.begin(tools, listed)
     for name, server in servers.items():
-        offered.relist(name, _external(server.tools))  # it may have changed meanwhile
+        offered.relist(name, server.tools)  # it may have changed meanwhile
     for name in later:
         offered.announce(f"--without {name}: there is no such tool yet. It will be left out.")
     return offered
@@ -76,10 +74,6 @@ async def _load_beside_others(path: Path, modules: UserModules, stop: StopReques
         raise UsageError(f"{path} was not imported within {IMPORT_SECONDS} s.") from None
 
 
-def _external(tools: list[Tool]) -> list[Tool]:
-    return [replace(tool, spec=external(tool.spec)) for tool in tools]
-
-
 async def _start(
     setup: Setup,
     settings: Settings,
@@ -89,7 +83,7 @@ async def _start(
     clock: Clock,
 ) -> dict[str, "Server"]:
     def relist(name: str) -> None:
-        offered.relist(name, _external(servers[name].tools))
+        offered.relist(name, servers[name].tools)
 
     try:
         client = await threads.run(partial(import_module, "agent.tools.mcp.client"))

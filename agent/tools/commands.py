@@ -44,10 +44,7 @@ def run_command(
     outside: bool = False,
 ) -> Command:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds.
-
-    With `background` it returns at once, and the command runs on until this task ends.
-    If there is a sandbox, `outside` asks the person to let the command leave it.
-    """
+    `background` returns at once. `outside` asks the person to let it leave the sandbox."""
     if background and "check_command" not in context.state.tool_names:
         raise ToolError("this run has no check_command, so leave out `background`.")
     unseen = sum(not one.ended for one in background_of(context.state, context.task))
@@ -61,15 +58,13 @@ def run_command(
 
 
 def check_command(context: BuiltinContext, job: str = "", wait: Seconds = 0) -> Check:
-    """A background command's status and new output. `job` defaults to the latest.
-
-    It waits up to `wait` seconds for the command to end, at no cost.
-    """
+    """Get the status and new output of a background `job`, or the latest.
+    It waits up to `wait` seconds for its end, at no cost."""
     return Check(_named(context, job), wait)
 
 
 def stop_command(context: BuiltinContext, job: str = "") -> Cancel:
-    """End a background command. `job` defaults to the latest."""
+    """End a background `job`, or the latest."""
     return Cancel(_named(context, job))
 
 

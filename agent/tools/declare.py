@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints, overload
 
@@ -11,9 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_mod
 from typing_extensions import TypeVar
 
 from agent.errors import UsageError
+from agent.llm.schemas import external
 from agent.tools.arguments import corrected
 from agent.tools.containment import contained
-from agent.tools.plain_schema import plain_schema
+from agent.tools.plain_schema import plain_schema, types_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 Deps = TypeVar("Deps", default=Any)
@@ -73,22 +74,37 @@ class Tool:
     spec: dict[str, Any]
     repeatable: bool = False
     approval: bool = False
+    is_built_in: bool = False
     inline: bool = False  # it only returns what is to happen, so it cannot be cut off
 
     @classmethod
-    def of(cls, function: Callable[..., Any], *, inline: bool = False) -> "Tool":
+    def of(
+        cls, function: Callable[..., Any], *, is_built_in: bool = False, inline: bool = False
+    ) -> "Tool":
         name = getattr(function, "__name__", repr(function))
         try:
             if not TOOL_NAME.fullmatch(name):
                 raise TypeError("a name is 1 to 64 ASCII letters, digits and underscores")
             arguments, injected = _parameters(name, function)
-            parameters = plain_schema(arguments.model_json_schema(), name)
+            schema = arguments.model_json_schema()
+            parameters = types_only(schema) if is_built_in else plain_schema(schema, name)
         except (PydanticUserError, NameError, TypeError) as error:
             raise UsageError(f"Cannot use {name} as a tool: {str(error).splitlines()[0]}") from None
         description = inspect.getdoc(function) or name.replace("_", " ")
         spec = {"name": name, "description": description, "parameters": parameters}
-        flags = getattr(function, _FLAGS, {})
-        return cls(name, function, arguments, injected, spec, inline=inline, **flags)
+        spec = spec if is_built_in else external(spec)
+        flags = getattr(function, _FLAGS, {}) | {"is_built_in": is_built_in, "inline": inline}
+        return cls(name, function, arguments, injected, spec, **flags)
+
+    @property
+    def properties(self) -> dict[str, Any]:
+        """The schema of each argument, by name."""
+        return dict(self.spec["parameters"]["properties"])
+
+    def offering(self, properties: dict[str, Any], **spec: str) -> "Tool":
+        """Return the same tool, described to the model with these arguments."""
+        parameters = self.spec["parameters"] | {"properties": properties}
+        return replace(self, spec=self.spec | spec | {"parameters": parameters})
 
     def accepts(self, arguments: dict[str, Any]) -> bool:
         try:

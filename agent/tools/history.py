@@ -19,7 +19,7 @@ _CALL_ID = re.compile(r"c\d{8,}")
 
 @tool(repeatable=True)
 def search_history(context: BuiltinContext, text: str) -> str:
-    """Search all your earlier steps, also those that are no longer shown."""
+    """Search all your earlier steps, also those no longer shown."""
     if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
         for event in context.past(lambda line: call_id in line):
             if isinstance(event, ev.CallFinished) and event.call_id == call_id:

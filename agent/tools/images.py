@@ -40,7 +40,7 @@ class Fitted:
 
 @tool(repeatable=True)
 def view_image(context: BuiltinContext, path: str) -> Illustrated:
-    """Look at a PNG, JPEG, GIF or WebP image, such as a plot."""
+    """Look at a PNG, JPEG, GIF or WebP image."""
     with existing_file(context, path).open("rb") as file:
         return Illustrated("", [file.read(LARGEST_FILE + 1)])
 

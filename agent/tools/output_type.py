@@ -2,16 +2,19 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from agent.errors import UsageError, explain
+from agent.llm.schemas import external
 from agent.state.clean import one_line
 from agent.state.json_schema import Schema
 from agent.tools.arguments import corrected
 from agent.tools.containment import contained, describe
+from agent.tools.declare import Tool
 from agent.tools.plain_schema import plain_schema
 
 
@@ -46,10 +49,12 @@ class OutputType:
             fault = f"{error.ref} is not defined in it, and nothing is fetched"
         raise UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")
 
-    def in_spec(self, spec: Schema) -> Schema:
-        """The spec of mark_task_complete as the last task is offered it, with this shape."""
-        description = f"{spec['description']} It must have the shape that is given here."
-        return spec | {"description": description, "parameters": self._parameters}
+    def offered_in(self, tool: Tool) -> Tool:
+        """Give mark_task_complete, as the last task is offered it, a result of this shape."""
+        description = f"{tool.spec['description']} It must have the shape that is given here."
+        spec = external(tool.spec | {"parameters": self._parameters})
+        properties = tool.properties | self._parameters["properties"]
+        return replace(tool, spec=spec).offering(properties, description=description)
 
     def accepted(self, result: object) -> str:
         """The result as JSON. Raises ValueError with what is wrong with it."""

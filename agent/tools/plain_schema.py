@@ -20,12 +20,22 @@ _GROUPS = (
     {"contains", "minContains", "maxContains"},
     {"if", "then", "else"},
 )
+_STRUCTURE = {"type", "items", "properties", "required"}
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 
 
 def plain_schema(schema: Schema, tool: str) -> Schema:
     """Its references must all point into its `$defs`."""
     return _Inliner(schema, tool).whole()
+
+
+def types_only(schema: Schema) -> Schema:
+    """Keep only a built-in tool's types, to save tokens. A call past a limit gets an error."""
+    if "anyOf" in schema:
+        options = [types_only(one) for one in schema["anyOf"] if one["type"] != "null"]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+    kept = {key: value for key, value in schema.items() if key in _STRUCTURE}
+    return map_children(kept, lambda child, _: types_only(child))
 
 
 class _Inliner:

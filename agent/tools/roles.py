@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 from agent.state.task import Task
-from agent.tools.context import BuiltinContext
 from agent.tools.declare import Tool
 
 _FOR_A_REVIEW = frozenset(
@@ -26,9 +25,8 @@ def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
     """Nothing says whether a user's tool only reads, so a review gets none of those."""
     if not (names := _BY_ROLE.get(task.definition.role)):
         return tools
-    allowed = (tool for name, tool in tools.items() if name in names)
-    return {tool.name: tool for tool in allowed if tool.inline or is_built_in(tool)}
+    return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}
 
 
 def is_built_in(tool: Tool) -> bool:
-    return BuiltinContext in tool.injected.values()
+    return tool.is_built_in

@@ -1,6 +1,6 @@
 """The tools of one run: the user's own and the built-in ones, less those left out."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from difflib import get_close_matches
 from functools import cache
 
@@ -10,7 +10,8 @@ from agent.tools import commands, files, history, images, planning, revising, wo
 from agent.tools.declare import Tool
 
 MOST_TOOLS = 128  # Chat Completions takes no more
-# A user's tools may have these names, or take these places under the limit.
+# A user's tools may take these names, or these places under the limit. The runner knows the
+# other built-in tools by name: it would approve any `run_command` as a sandboxed command.
 OPTIONAL = (
     "view_image",
     "check_command",
@@ -22,42 +23,47 @@ OPTIONAL = (
 
 def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> dict[str, Tool]:
     """A remembered name in `without` may be of a tool that has gone; one `named_now` may not."""
-    without = options.without
     check_builtins(options.builtins or ())
     tools: dict[str, Tool] = {}
-    for tool in (*own, *(one for one in _built_in() if one.name not in OPTIONAL)):
-        if tool.name in tools:
+    for tool in (*own, *_built_in()):
+        if tool.name in tools and not _is_optional(tool):
             raise UsageError(f"Two tools are named {tool.name}. Rename one.")
-        tools[tool.name] = tool
-    optional = {one.name: one for one in _built_in() if one.name not in tools}
-    for name in set(without).intersection(workflow.ESSENTIAL):
+        tools.setdefault(tool.name, tool)
+    for name in set(options.without).intersection(workflow.ESSENTIAL):
         raise UsageError(f"--without {name}: no task could end without that tool.")
     for name in named_now:
-        if name not in (known := tools | optional):
-            near = ", ".join(get_close_matches(name, known) or known)
-            raise UsageError(f"--without {name}: there is no such tool. There is {near}.")
-    unwanted = {one.name for one in _built_in() if not options.offers(one.name)}
-    unwanted -= {*workflow.ESSENTIAL, *(one.name for one in own)}
-    without = (*without, *unwanted)
-    tools = {name: tool for name, tool in tools.items() if name not in without}
-    if len(tools) > MOST_TOOLS:
-        raise UsageError(f"There are {len(tools)} tools, and the limit is {MOST_TOOLS}.")
-    left_out = {*without, *(() if "run_command" in tools else ("check_command", "stop_command"))}
-    extra = [(name, tool) for name, tool in optional.items() if name not in left_out]
-    return tools | dict(extra[: MOST_TOOLS - len(tools)])
+        _check_name(name, tools, f"--without {name}: there is no such tool")
+    wanted = [tool for tool in tools.values() if _is_wanted(tool, options)]
+    if (count := sum(not _is_optional(tool) for tool in wanted)) > MOST_TOOLS:
+        raise UsageError(f"There are {count} tools, and the limit is {MOST_TOOLS}.")
+    return {tool.name: tool for tool in sorted(wanted, key=_is_optional)[:MOST_TOOLS]}
 
 
 def check_builtins(names: Iterable[str]) -> None:
     known = [tool.name for tool in _built_in()]
     for name in names:
-        if name not in known:
-            near = ", ".join(get_close_matches(name, known) or known)
-            raise UsageError(f"builtins: there is no built-in tool {name}. There is {near}.")
+        _check_name(name, known, f"builtins: there is no built-in tool {name}")
+
+
+def _check_name(name: str, known: Collection[str], fault: str) -> None:
+    if name not in known:
+        raise UsageError(f"{fault}. There is {', '.join(get_close_matches(name, known) or known)}.")
+
+
+def _is_optional(tool: Tool) -> bool:
+    return tool.is_built_in and tool.name in OPTIONAL
+
+
+def _is_wanted(tool: Tool, options: Options) -> bool:
+    if not tool.is_built_in or tool.name in workflow.ESSENTIAL:
+        return tool.name not in options.without
+    needed = (tool.name, "run_command") if tool.function in commands.TOOLS else (tool.name,)
+    return all(options.offers(name) and name not in options.without for name in needed)
 
 
 @cache
-def _built_in() -> tuple[Tool, ...]:
+def _built_in() -> list[Tool]:
     acting: tuple[Callable[..., object], ...]
     acting = (*files.TOOLS, images.view_image, history.search_history)
     steering = (*planning.TOOLS, *revising.TOOLS, *commands.TOOLS, *workflow.TOOLS)
-    return (*map(Tool.of, acting), *(Tool.of(function, inline=True) for function in steering))
+    return [Tool.of(one, is_built_in=True, inline=one in steering) for one in (*acting, *steering)]

@@ -52,17 +52,17 @@ class Question:
 
 
 def ask_user(question: Description) -> Question:
-    """Ask the person something that you cannot find out. The answer may take days."""
+    """Ask the person what you cannot find out. It may take days."""
     return Question(question)
 
 
 def wait(seconds: Seconds) -> Wait:
-    """Wait, at no cost, for as long as need be. Use it between looks at something slow."""
+    """Wait, at no cost, between looks at something slow."""
     return Wait(seconds)
 
 
 def notify_user(context: BuiltinContext, message: Description) -> Change:
-    """Tell the person something that cannot wait for the end. The work goes on."""
+    """Tell the person something urgent, not progress. The work goes on."""
     now, latest = context.state.updated_at, context.state.notifications[-HOURLY_NOTIFICATIONS:]
     if len(latest) == HOURLY_NOTIFICATIONS and latest[0].at <= now < latest[0].at + HOUR:
         raise ToolError(
@@ -73,7 +73,7 @@ def notify_user(context: BuiltinContext, message: Description) -> Change:
 
 
 def save_checkpoint(reason: str) -> Change:
-    """Write a checkpoint now. Every step is saved in any case."""
+    """Write a checkpoint. Every step is saved anyway."""
     return Change("Checkpoint saved.", [ev.CheckpointAsked(reason=one_line(reason, 300))])
 
 
@@ -86,7 +86,7 @@ def remember_finding(context: BuiltinContext, key: Key, value: Value) -> Change:
 
 
 def recall_finding(context: BuiltinContext, key: Key) -> str:
-    """Look up a stored finding by its key, or by words in it."""
+    """Look up a finding by its key or words."""
     findings = context.state.findings
     if key in findings:
         return as_text(findings[key].value)

@@ -8,7 +8,6 @@ from agent.clock import Clock
 from agent.errors import Pause
 from agent.llm import interface as llm
 from agent.llm.context import FULL, size_of
-from agent.llm.schemas import external
 from agent.prompt import feedback, masking, summary
 from agent.prompt import task as task_prompt
 from agent.prompt.chat import ChatOpening, with_steps
@@ -144,15 +143,11 @@ class StepPerformer:
         """The last task's result may have a shape, and only a review can leave one unconfirmed."""
         if tool.function is not mark_task_complete:
             return tool
-        spec, confirmed = tool.spec, tool.spec["parameters"]["properties"]["confirmed"]
+        if task.definition.role != "review":
+            tool = tool.offering({"result": tool.properties["result"]})
         if self.output_type and gives_the_output(self.log.state, task):
-            spec = external(self.output_type.in_spec(spec))
-        properties = {"result": spec["parameters"]["properties"]["result"]}
-        if task.definition.role == "review":
-            properties["confirmed"] = confirmed
-        return replace(
-            tool, spec=spec | {"parameters": spec["parameters"] | {"properties": properties}}
-        )
+            tool = self.output_type.offered_in(tool)
+        return tool
 
     async def _compact(self, task: Task, room: int) -> None:
         """A summary replaces the older messages. `room` is what the task's messages may take."""

@@ -33,7 +33,8 @@ def edit_file(
     all: bool = False,
     encoding: str | None = None,
 ) -> str:
-    """Replace the exact text `old` in a file. It must occur once, unless `all` is true."""
+    """Replace the one place in a file where the text `old` stands.
+    With `all`, replace each."""
     file = paths.must_be_file(context.workspace, path, paths.to_write(context.workspace, path))
     if not old:
         raise ToolError("`old` is empty. Give the text to replace, or use write_file.")

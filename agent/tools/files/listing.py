@@ -24,7 +24,8 @@ MOST_COUNTED = 20_000  # entries in the folders that are summed up
 def list_files(
     context: BuiltinContext, path: str = ".", glob: str | None = None, offset: NonNegativeInt = 0
 ) -> str:
-    """List the workspace or a folder, with sizes. `glob` picks names, such as *.csv."""
+    """List the files in the workspace, or in one of its folders.
+    `glob` picks names, such as *.csv."""
     workspace, room = context.workspace, context.outputs.limit
     start = paths.to_read(workspace, path)
     if not start.exists():

@@ -28,7 +28,7 @@ def read_file(
     end_line: PositiveInt | None = None,
     encoding: str | None = None,
 ) -> str:
-    """Read a text file, or its lines from start_line to end_line. A long one comes in parts."""
+    """Read a text file. A long one comes in parts."""
     if offset >= 2**63:
         raise ToolError("No file is as long as that `offset`.")
     if offset and (start_line or end_line):

@@ -37,10 +37,7 @@ def search_files(
     context: Annotated[int, Field(ge=0, le=MOST_CONTEXT)] = 0,
 ) -> str:
     """Find the lines that hold some text, in any letter case.
-
-    With `regex`, text is a Python pattern. `glob` picks files, such as *.csv. `context` adds
-    that many lines around each match.
-    """
+    `regex` makes it a Python pattern. `context` adds that many lines around each."""
     if "\n" in text and not regex:
         raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
     results = Results(text, path, glob, regex, context)

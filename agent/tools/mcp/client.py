@@ -24,6 +24,7 @@ from pydantic import ValidationError
 from agent import threads
 from agent.clock import Clock
 from agent.errors import ToolError, UsageError, explain
+from agent.llm.schemas import external
 from agent.network import Network
 from agent.network.transport import Transport
 from agent.state.clean import one_line
@@ -222,20 +223,12 @@ class Server:
         entry, name = self._entry, _valid_name(self._name, listed.name)
         hints = (entry.trust_hints and listed.annotations) or types.ToolAnnotations()
         parameters = plain_schema(self_contained(listed.input_schema), name)
-        return Tool(
-            name,
-            call,
-            arguments=None,
-            injected={},
-            spec={
-                "name": name,
-                "description": listed.description or listed.title or name,
-                "parameters": parameters,
-            },
-            repeatable=covers(entry.repeatable, listed.name)
-            or bool(hints.read_only_hint or hints.idempotent_hint),
-            approval=not (covers(entry.auto_approve, listed.name) or hints.read_only_hint),
-        )
+        description = listed.description or listed.title or name
+        spec = external({"name": name, "description": description, "parameters": parameters})
+        is_idempotent = bool(hints.read_only_hint or hints.idempotent_hint)
+        repeatable = is_idempotent or covers(entry.repeatable, listed.name)
+        approval = not (hints.read_only_hint or covers(entry.auto_approve, listed.name))
+        return Tool(name, call, None, {}, spec, repeatable=repeatable, approval=approval)
 
     def _why(self, error: BaseException) -> str:
         while isinstance(error, BaseExceptionGroup):
