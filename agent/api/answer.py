@@ -1,10 +1,10 @@
 """`on_request`: the caller answers a request while the run goes on."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from agent.api.observer import logging_failure
 from agent.state.events import Answered
 from agent.state.model import Request
 from agent.tools.containment import call_back
@@ -24,21 +24,15 @@ async def ask(
     on_request: OnRequest, warn: Callable[..., None], request: Request
 ) -> Answered | None:
     """Ask the callback. If it gives no answer or fails, return None: the request stays open."""
-    try:
+    with logging_failure("on_request_failed", warn):
         shown = request.shown | {"scope": request.scope}
-        answer = await call_back(on_request, shown, may_block=True)
-        if answer is None:
-            return None
-        return Answered(
-            number=request.number,
-            question=request.question,
-            subject=request.subject,
-            approved=answer.approved,
-            reason=answer.reason,
-            always=answer.always and answer.approved,
-        )
-    except (Exception, asyncio.CancelledError):
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise
-        warn("on_request_failed", exc_info=True)
-        return None
+        if (answer := await call_back(on_request, shown, may_block=True)) is not None:
+            return Answered(
+                number=request.number,
+                question=request.question,
+                subject=request.subject,
+                approved=answer.approved,
+                reason=answer.reason,
+                always=answer.always and answer.approved,
+            )
+    return None

@@ -6,7 +6,8 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import copy_context
 from typing import Any
 
@@ -14,7 +15,7 @@ from agent.clock import Clock
 from agent.state.clean import Cleaner
 from agent.state.events import Event, Notice
 from agent.stopping import GRACE_SECONDS, StopRequest
-from agent.tools.containment import start_contained
+from agent.tools.containment import call_back, start_contained
 
 Observer = Callable[[Event], object]
 
@@ -22,11 +23,23 @@ _LOGGER = logging.getLogger("stayer")
 _LOGGER.addHandler(logging.NullHandler())  # the library prints nothing
 
 
+@contextmanager
+def logging_failure(what: str, warn: Callable[..., None] = _LOGGER.warning) -> Iterator[None]:
+    """Log what an awaited callback raises. Only a cancellation of the caller gets through."""
+    try:
+        yield
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        warn(what, exc_info=True)
+
+
 class Delivery:
     """A plain function is called at once. An async one is awaited while the run goes on."""
 
     def __init__(self, observer: Observer | None, log: Callable[[], Any] = lambda: None) -> None:
-        self._observer, self._agent_log = observer, log
+        self._observer, self._agent_log = observer or (lambda _: None), log
         self._context = copy_context()
         self._queue: deque[Event] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -34,8 +47,14 @@ class Delivery:
     def __call__(self, event: Event) -> None:
         if self._task:
             self._queue.append(event)
-        elif (result := self._call(event)) is not None:
-            self._task = self._context.run(asyncio.create_task, self._await_all(result))
+            return
+        try:
+            result = self._observer(event)
+        except BaseException:
+            self.warn("observer_failed", exc_info=True)
+        else:
+            if inspect.isawaitable(result):
+                self._task = self._context.run(asyncio.create_task, self._await_all(result))
 
     async def finish(self, stop: StopRequest | None = None) -> None:
         """Wait until every event is delivered; after a stop, only briefly or until a signal."""
@@ -52,32 +71,15 @@ class Delivery:
                 self._queue.clear()
                 self._task.cancel()
 
-    def _call(self, event: Event) -> Awaitable[object] | None:
+    async def _await_all(self, first: Awaitable[object]) -> None:
         try:
-            result = self._observer(event) if self._observer else None
-        except BaseException:
-            self.warn("observer_failed", exc_info=True)
-            return None
-        return result if inspect.isawaitable(result) else None
-
-    async def _await_all(self, result: Awaitable[object] | None) -> None:
-        try:
-            while result is not None or self._queue:
-                if result is not None:
-                    await self._await(start_contained(result))
-                result = self._call(self._queue.popleft()) if self._queue else None
+            with logging_failure("observer_failed", self.warn):
+                await start_contained(first)
+            while self._queue:
+                with logging_failure("observer_failed", self.warn):
+                    await call_back(self._observer, self._queue.popleft())
         finally:
             self._task = None
-
-    async def _await(self, call: "asyncio.Task[object]") -> None:
-        try:
-            await asyncio.wait([call])  # so that its own CancelledError is not taken for ours
-        finally:
-            call.cancel()
-        try:
-            call.result()
-        except BaseException:
-            self.warn("observer_failed", exc_info=True)
 
     def warn(self, what: str, **details: Any) -> None:
         (self._agent_log() or _LOGGER).warning(what, **details)

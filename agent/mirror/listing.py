@@ -1,27 +1,23 @@
 """The agents here and in a mirror, as one list."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 from agent.fs import PathLike
 from agent.mirror.bucket import Bucket, mirror_url, must_reach
-from agent.mirror.manifest import Manifest, Remote
+from agent.mirror.manifest import Manifest, Remote, for_each_agent
 from agent.settings import Settings
 from agent.state.model import AgentState
 from agent.store import catalog
-from agent.store.layout import is_id
 
 
 def summaries(
     settings: Settings, dir: PathLike | None, mirror: PathLike | None
 ) -> list[catalog.Summary]:
-    """Newest first. Of an agent that is in both places, the later state."""
+    """List the agents, newest first. One that is in both places shows its later state."""
     local = catalog.summaries(settings.folder(dir))
     if mirror is None or (url := mirror_url(mirror)) == "off":
         return local
-    bucket = Bucket(url, settings.variables)
-    with must_reach(url), ThreadPoolExecutor(16) as pool:
-        remotes = [Remote(bucket, name) for name in bucket.folders() if is_id(name)]
-        mirrored = [one.manifest.listed for one in pool.map(Remote.latest, remotes) if one.manifest]
+    with must_reach(url):
+        found = for_each_agent(Bucket(url, settings.variables), Remote.latest)
+    mirrored = [manifest.listed for _, manifest in found.values() if manifest]
     oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
     latest = {one.id: one for one in oldest_first}
     return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)

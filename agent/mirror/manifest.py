@@ -8,9 +8,11 @@ import hashlib
 import re
 import socket
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import psutil
 from pydantic import AwareDatetime, ValidationError
@@ -20,10 +22,12 @@ from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.next_run import NextRun
 from agent.state.versions import refuse_newer, stated_version
 from agent.store.catalog import Summary
-from agent.store.layout import Home
+from agent.store.layout import Home, is_id
 from agent.store.records import Position
 
 _NAME = re.compile(r"(\d{12})\.json")
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -135,3 +139,10 @@ class Remote:
     def files(self) -> str:
         """Large outputs and the records of commands, which never change once written."""
         return f"{self.id}/files"
+
+
+def for_each_agent(bucket: Bucket, ask: Callable[[Remote], T]) -> dict[str, T]:
+    """Ask the same of every agent in a mirror, several at a time. The keys are their ids."""
+    ids = list(filter(is_id, bucket.folders()))
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(ids, pool.map(lambda id: ask(Remote(bucket, id)), ids), strict=True))

@@ -19,12 +19,12 @@ NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", ex
 def refusal(
     home: Home, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
 ) -> Stop | None:
-    """A person may have stopped it, or another worker run it, since the worker looked.
+    """Return why a worker of this queue may not run the agent now, or None if it may.
 
-    `queue` is the worker's task queue, if Temporal gives it its agents.
+    A person may have stopped the agent, or another worker run it, since the worker looked.
     """
     planned = next_run_of(home, loaded)
-    if planned.on_temporal if queue is None else not planned.is_on(queue):
+    if not planned.is_on(queue):
         return NOT_DUE
     if not planned.is_due(now):
         clear_backoff(home)  # it has gone on elsewhere since

@@ -31,7 +31,10 @@ class NextRun(Frozen):
     def is_planned(self) -> bool:
         return self.polls or self.at is not None
 
-    def is_on(self, queue: str) -> bool:
+    def is_on(self, queue: str | None) -> bool:
+        """Whether it is for the workers of this Temporal queue or, given None, of its folder."""
+        if queue is None:
+            return not self.on_temporal
         return self.on_temporal and self.temporal_queue in (queue, None)
 
     def is_due(self, now: datetime) -> bool:

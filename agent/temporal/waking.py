@@ -4,36 +4,37 @@ A note is an empty file, `.workers/wake/ID.RANDOM`, in `--dir` and in the mirror
 """
 
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from itertools import compress
 from pathlib import Path
 
 from agent import threads
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError
-from agent.mirror.manifest import Remote
+from agent.mirror.manifest import Remote, for_each_agent
 from agent.settings import Settings
 from agent.state.options import Options
 from agent.store.backoff import read_backoff
 from agent.store.catalog import next_run_in_store
 from agent.store.layout import WORKERS, Home, is_id, scan
-from agent.temporal import client
+from agent.temporal.client import TaskQueue
 
 _NOTES = f"{WORKERS}/wake"
 
 
 def wake_workflow(home: Home, options: Options, settings: Settings) -> None:
-    """If Temporal schedules the agent. It blocks, and raises Pause if that has not taken it."""
-    if not (address := options.temporal):
+    """Wake the agent's workflow, if it has one. It blocks, and raises Pause if that fails."""
+    if not options.temporal:
         return
+    queue = TaskQueue(
+        options.temporal, options.temporal_queue or settings.stayer_temporal_queue, settings
+    )
 
     async def wake() -> None:
-        queue = options.temporal_queue or settings.stayer_temporal_queue
-        await client.wake(await client.connect(address, settings), home.id, queue, settings)
+        await queue.connect()
+        await queue.start_workflow(home.id, wake=True)
 
     name, deletions = f"{_NOTES}/{home.id}.{os.urandom(4).hex()}", []
     fate = f"once Temporal answers, use --queue --resume {home.id}"
@@ -60,10 +61,8 @@ def needing_a_workflow(dir: Path, bucket: Bucket | None, queue: str) -> list[str
     Temporal may have lost their workflows, so the folder or the mirror is the record of them.
     """
     if bucket:
-        remotes = [Remote(bucket, name) for name in bucket.folders() if is_id(name)]
-        with ThreadPoolExecutor(16) as pool:
-            needs = pool.map(partial(_needs_one_by_the_mirror, queue), remotes)
-            return [remote.id for remote in compress(remotes, needs)]
+        needs = for_each_agent(bucket, partial(_needs_one_by_the_mirror, queue))
+        return [id for id in needs if needs[id]]
     return [name for name in scan(dir) if _needs_one(queue, Home(dir, name))]
 
 
@@ -85,8 +84,8 @@ def _needs_one_by_the_mirror(queue: str, remote: Remote) -> bool:
     return False
 
 
-def notes(dir: Path, bucket: Bucket | None, queue: str) -> Iterator[tuple[str, Callable[[], None]]]:
-    """Give each note's agent, unless another queue has it, and a function that deletes the note.
+def notes(dir: Path, bucket: Bucket | None, queue: str) -> list[tuple[str, Callable[[], None]]]:
+    """List each note's agent, unless another queue has it, and a function that deletes the note.
 
     Both block.
     """
@@ -98,10 +97,11 @@ def notes(dir: Path, bucket: Bucket | None, queue: str) -> Iterator[tuple[str, C
             return not planned or planned.temporal_queue in (queue, None)
         return True
 
-    for path in (dir / _NOTES).glob("*"):
-        if is_id(path.stem) and is_ours(path.stem):
-            yield path.stem, partial(path.unlink, missing_ok=True)
-    with suppress(UnreachableError):  # they are still there at the next look
-        for key in bucket.keys(_NOTES) if bucket else ():
-            if bucket and is_id(name := key.partition(".")[0]) and is_ours(name):
-                yield name, partial(bucket.delete, [f"{_NOTES}/{key}"])
+    found: list[tuple[str, Callable[[], None]]] = [
+        (path.stem, partial(path.unlink, missing_ok=True)) for path in (dir / _NOTES).glob("*")
+    ]
+    if bucket:
+        with suppress(UnreachableError):  # they are still there at the next look
+            for key in bucket.keys(_NOTES):
+                found.append((key.partition(".")[0], partial(bucket.delete, [f"{_NOTES}/{key}"])))
+    return [(id, delete) for id, delete in found if is_id(id) and is_ours(id)]

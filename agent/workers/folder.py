@@ -4,9 +4,8 @@ import asyncio
 import os
 import time
 from collections import deque
-from contextlib import closing
+from contextlib import closing, suppress
 from datetime import UTC, datetime
-from functools import partial
 from heapq import heapify, heappop, heappush
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ from typing import Any
 from agent import threads
 from agent.errors import UsageError
 from agent.state.next_run import NextRun
-from agent.store.backoff import Backoff, read_backoff
-from agent.store.catalog import next_run_in_store
+from agent.store.backoff import Backoff
 from agent.store.changes import ChangeReader
 from agent.store.layout import Home, scan
 from agent.store.lease import is_held
@@ -27,6 +25,7 @@ HELD_SECONDS = 1  # between two looks at an agent that another process runs
 SCAN_SECONDS = 60  # between two checks of every agent, for what the change log has missed
 BATCH = 50  # agents that are looked at between two ticks, after a scan
 
+_AT_ONCE = NextRun(at=datetime.fromtimestamp(0, UTC))
 _Look = tuple[NextRun, Backoff] | None  # None while another process runs it
 
 
@@ -45,53 +44,53 @@ class FolderScheduler:
         self._scan_at = self._held_at = 0.0
 
     async def run(self) -> bool:
-        """Until it is drained or, with `no_wait`, idle. Returns whether any agent is to go on."""
+        """Run until drained or, with `no_wait`, idle. Returns whether any agent is to go on."""
         with closing(ChangeReader(self._dir)) as changes:
             changes.read()  # it raises if the folder cannot be used
             await self._runner.announce(str(self._dir))
             try:
-                while not self._runner.signals:
-                    await self._look_at(self._to_look_at(changes))
-                    self._start_runs()
-                    is_looking = self._scan or self._scanned or self._changed
-                    if self._no_wait and not (is_looking or self._runs):
-                        break
-                    await self._tick()
+                await self._serve(changes)
             finally:
-                if self._runs and not self._runner.signals:
+                if self._runs and not self._runner.stop.signals:
                     self._runner.drain()
                 await asyncio.gather(*self._runs.values())
         return bool(self._due or self._held)
 
+    async def _serve(self, changes: ChangeReader) -> None:
+        while not self._runner.stop.signals:
+            if names := self._to_look_at(changes):
+                for name, look in (await self._look_at(*names)).items():
+                    self._plan(name, look)
+            self._start_runs()
+            if self._no_wait and not (self._scan or self._scanned or self._changed or self._runs):
+                return
+            await self._tick()
+
     def _to_look_at(self, changes: ChangeReader) -> set[str]:
         now = time.monotonic()
-        if (noted := self._read(changes)) is None:
-            self._scan_at = 0
+        with suppress(OSError):  # the scans go on
+            if (noted := changes.read()) is None:
+                self._scan_at = 0
+            self._changed.update(noted or ())
         if self._scan and self._scan.done():
             self._scanned += self._scan.result()
             self._scan = None
         if now >= self._scan_at and not self._scan:
             self._scan, self._scan_at = threads.run(self._changed_on_disk), now + SCAN_SECONDS
-        names, self._changed = self._changed | (noted or set()), set()
+        names, self._changed = self._changed, set()
         if now >= self._held_at:
             names, self._held_at = names | self._held, now + HELD_SECONDS
         names.update(self._scanned.popleft() for _ in range(min(BATCH, len(self._scanned))))
         return names - self._runs.keys()
 
-    @staticmethod
-    def _read(changes: ChangeReader) -> set[str] | None:
-        try:
-            return changes.read()
-        except OSError:  # the scans go on
-            return set()
+    async def _look_at(self, *names: str) -> dict[str, _Look]:
+        def look(name: str) -> _Look:
+            with suppress(Exception):  # opening it names the damage
+                if is_held(Home(self._dir, name)):
+                    return None
+            return self._runner.look(name, if_unreadable=_AT_ONCE)
 
-    async def _look_at(self, names: set[str]) -> None:
-        if names:
-            looks = await threads.run(
-                lambda: {name: _look(Home(self._dir, name)) for name in names}
-            )
-            for name, look in looks.items():
-                self._plan(name, look)
+        return await threads.run(lambda: {name: look(name) for name in names})
 
     def _plan(self, name: str, look: _Look) -> None:
         self._held.add(name) if look is None else self._held.discard(name)
@@ -119,26 +118,30 @@ class FolderScheduler:
         return len(self._runs) >= self._runner.concurrency and self._has_one_due()
 
     def _start_runs(self) -> None:
-        """The one that has been due for longest goes first."""
+        """Start the agents that are due. The one that has been due for longest goes first."""
         while len(self._runs) < self._runner.concurrency and self._has_one_due():
             del self._due[name := heappop(self._timers)[1]]
             self._runs[name] = asyncio.create_task(self._attempt(name))
 
     async def _attempt(self, name: str) -> None:
-        home, began = Home(self._dir, name), time.time()
-        pacing, look = self._pacing.get(name, Pacing()), await threads.run(partial(_look, home))
+        began, pacing = time.time(), self._pacing.get(name, Pacing())
+        look = (await self._look_at(name))[name]
         # Another worker may have been quicker.
         if look and (due := pacing.due(*look)) is not None and due <= began:
             await self._runner.run(name, self._others_wait)
-            if look := await threads.run(partial(_look, home)):
+            if look := (await self._look_at(name))[name]:
                 self._pacing[name] = pacing.after(began, time.time(), look[0])
 
     async def _tick(self) -> None:
         if not (self._scanned or self._changed):
-            tick: asyncio.Future[Any] = asyncio.create_task(asyncio.sleep(TICK_SECONDS))
-            work = [tick, *self._runs.values(), *filter(None, [self._scan])]
-            await asyncio.wait(work, return_when=asyncio.FIRST_COMPLETED)
-            tick.cancel()
+            work: list[asyncio.Future[Any] | None] = [
+                self._runner.stop.next_change(),
+                self._scan,
+                *self._runs.values(),
+            ]
+            await asyncio.wait(
+                filter(None, work), timeout=TICK_SECONDS, return_when="FIRST_COMPLETED"
+            )
         for name in [name for name, run in self._runs.items() if run.done()]:
             self._runs.pop(name).result()
             self._changed.add(name)
@@ -153,18 +156,8 @@ class FolderScheduler:
         return [*changed, *(earlier.keys() - self._stamps.keys())]
 
 
-def _look(home: Home) -> _Look:
-    try:
-        if is_held(home):
-            return None
-        planned = next_run_in_store(home)
-    except Exception:  # opening it repairs the damage, or names it
-        planned = NextRun(at=datetime.fromtimestamp(0, UTC))
-    return NextRun() if planned.on_temporal else planned, read_backoff(home)
-
-
 def _stamp(dir: Path, name: str) -> int:
-    """It changes with each record, checkpoint, message and lease."""
+    """Return a number that changes with each record, checkpoint, message and lease."""
     times = []
     for ending in ("", ".json", "/journal/head.json", "/inbox"):
         try:

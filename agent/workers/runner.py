@@ -1,6 +1,6 @@
 """A worker's runs: open one agent, run it until it has to wait, and contain what goes wrong."""
 
-import logging
+import signal
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -10,7 +10,7 @@ from typing import Any
 
 from agent import threads
 from agent.api.agent import Agent
-from agent.api.observer import Observer
+from agent.api.observer import Observer, logging_failure
 from agent.api.outcome import Outcome
 from agent.api.run import Run
 from agent.api.setup import not_found
@@ -21,18 +21,17 @@ from agent.mirror.listing import latest_manifest
 from agent.settings import Settings
 from agent.state.clean import Cleaner
 from agent.state.events import Event
-from agent.state.next_run import Role
+from agent.state.next_run import NextRun, Role
 from agent.state.notices import worker_notice_in
 from agent.stopping import StopRequest
-from agent.store.backoff import read_backoff, write_backoff
-from agent.store.catalog import user_of
+from agent.store.backoff import Backoff, read_backoff, write_backoff
+from agent.store.catalog import next_run_in_store, user_of
 from agent.store.layout import Home
 from agent.tools.containment import call_back, describe
 from agent.workers.quarantine import Quarantine
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
 _NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
-_LOGGER = logging.getLogger("stayer")
 
 Keywords = Mapping[str, Any]
 PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
@@ -40,15 +39,17 @@ PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
 
 @dataclass
 class Runner:
+    """What a scheduler works with, be it the folder's or Temporal's."""
+
     dir: Path
-    role: Role
+    queue: str | None  # Temporal's, or None for the folder's own workers
     concurrency: int
     settings: Settings
     keywords: Keywords
     per_agent: PerAgent | None
     on_outcome: Callable[[Outcome], object] | None
     on_notice: Callable[[str], object] | None
-    signals: int = 0
+    stop: StopRequest = field(default_factory=StopRequest)  # of the worker itself
     running: set[StopRequest] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -56,21 +57,30 @@ class Runner:
         self._quarantine = Quarantine()
         self._last_reported: dict[str, str] = {}  # of agents that could not be opened
 
-    def drain(self) -> None:
-        """Any thread may call it. A second call cuts off the tools that are still running."""
-        self.signals += 1
+    def drain(self, signal_number: int = signal.SIGINT) -> None:
+        """Queue the running agents again, from any thread. A second call cuts off their tools."""
+        self.stop.by_signal(signal_number)
         for stop in self.running.copy():
-            stop.by_worker(DRAIN_SECONDS if self.signals == 1 else 0)
+            stop.by_worker(DRAIN_SECONDS if self.stop.signals == 1 else 0)
+
+    def look(self, id: str, *, if_unreadable: NextRun) -> tuple[NextRun, Backoff]:
+        """Read when this worker is to run the agent next. It blocks."""
+        home = Home(self.dir, id)
+        try:
+            planned = next_run_in_store(home)
+        except Exception:  # opening it repairs the damage, or names it
+            return if_unreadable, read_backoff(home)
+        return planned if planned.is_on(self.queue) else NextRun(), read_backoff(home)
 
     async def run(self, id: str, others_wait: Callable[[], bool]) -> bool:
-        """Returns whether the local copy now shows how the agent stands."""
+        """Run an agent until it has to wait. Returns whether the local copy is now current."""
         home, quarantine = Home(self.dir, id), self._quarantine
         self.running.add(stop := StopRequest(lambda: quarantine.is_waited_for or others_wait()))
         try:
             backoff = await threads.run_to_end(partial(read_backoff, home))
             crashes = 0 if backoff.holds(datetime.now(UTC)) else backoff.crashes
             async with quarantine.admitted(crashes, stop):
-                return not self.signals and await self._run(home, stop)
+                return not self.stop.signals and await self._run(home, stop)
         finally:
             self.running.remove(stop)
 
@@ -86,7 +96,8 @@ class Runner:
             keywords = await self._keywords_for(home)
             agent = await threads.run(partial(Agent, id=home.id, dir=self.dir, **keywords))
             observer = partial(self._observe, home.id, agent._config.on_event)
-            config = replace(agent._config, role=self.role, no_wait=True, on_event=observer)
+            role: Role = "worker" if self.queue is None else "temporal"
+            config = replace(agent._config, role=role, no_wait=True, on_event=observer)
             run, settings = Run(config, self._backends, stop, agent._failures), config.settings
             outcome = await run.run(home.id, resume=False)
         except Pause as pause:
@@ -133,7 +144,7 @@ class Runner:
         return user
 
     async def _report(self, id: str, outcome: Outcome, cause: str, *, was_opened: bool) -> None:
-        """Not for a time slice's end or a poll, and only once for the same trouble."""
+        """Call `on_outcome`, but not for a time slice's end, a poll, or the same trouble again."""
         is_news = was_opened and outcome.reason != "queued"
         if was_opened:
             self._last_reported.pop(id, None)
@@ -153,8 +164,6 @@ def _backed_off(home: Home, outcome: Outcome) -> Outcome:
 
 
 async def _call(callback: Callable[[Any], object] | None, value: object) -> None:
-    try:
-        if callback:
+    if callback:
+        with logging_failure("callback_failed"):
             await call_back(callback, value)
-    except Exception:
-        _LOGGER.warning("callback_failed", exc_info=True)

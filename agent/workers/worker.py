@@ -73,7 +73,7 @@ class Worker:
         self._new_runner = partial(
             Runner,
             config.dir,
-            "temporal" if self._temporal else "worker",
+            config.settings.stayer_temporal_queue if self._temporal else None,
             concurrency,
             config.settings,
             keywords | {"mirror": self._mirror},
@@ -82,7 +82,6 @@ class Worker:
             on_notice,
         )
         self._runner, self._is_running = self._new_runner(), False
-        self._signal: int | None = None
 
     def run(self) -> int:
         """Until `interrupt` or, with `no_wait`, until nothing is ready. Returns the exit code.
@@ -98,18 +97,19 @@ class Worker:
         self._is_running, work = True, asyncio.create_task(self._work())
         try:
             has_more = await asyncio.shield(work)
-            return 128 + self._signal if self._signal else 75 if has_more else 0
+            if stop := self._runner.stop.stop:
+                return stop.exit_code
+            return 75 if has_more else 0
         finally:
             await self._drain(work)
-            self._runner, self._is_running, self._signal = self._new_runner(), False, None
+            self._runner, self._is_running = self._new_runner(), False
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Drain: queue the running agents for another worker. A second call cuts off their tools.
 
         It is safe to call from any thread or signal handler.
         """
-        self._signal = self._signal or signal_number
-        self._runner.drain()
+        self._runner.drain(signal_number)
 
     async def _work(self) -> bool:
         try:
