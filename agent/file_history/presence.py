@@ -14,20 +14,15 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
 
-import platformdirs
-
 from agent.errors import UsageError
 from agent.file_history.authors import last_sign_of_work
+from agent.protection.off_limits import state_folder
 from agent.state.model import AgentState
 from agent.store.layout import WORKERS, Home
 from agent.store.lease import holder_of, live_holder
 from agent.store.recovery import load
 
 KEPT_SECONDS = 30 * 86_400  # a stamp, or the folder of a workspace in which no agent works
-
-
-def state_folder() -> Path:
-    return platformdirs.user_state_path("stayer")
 
 
 class Presence:

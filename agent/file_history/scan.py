@@ -7,14 +7,14 @@ it, has changed.
 import os
 import stat
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from agent.file_history.entry import ROOT, Stamp, ancestors, stamp_of
-from agent.file_history.presence import state_folder
-from agent.fs import is_recent, naming
-from agent.protection.walk import Folder, walk
+from agent.fs import naming
+from agent.protection.off_limits import state_folder
+from agent.protection.walk import Folder, Memo, walk
 from agent.state.options import Options
 
 LEAST_LISTED = 60_000  # entries; or twice --history-files
@@ -30,26 +30,12 @@ class Scan:
     fresh: list[str] = field(default_factory=list)  # paths that the last scan may not have had
 
 
-@dataclass(slots=True)
-class _Seen:
+class _Seen(NamedTuple):
     """What a scan has found in one folder."""
 
-    stamps: dict[str, Stamp] = field(default_factory=dict)  # its own too
-    omission: str = ""
-    subfolders: list[str] = field(default_factory=list)
-    count: int = 0  # of its entries
-    names: list[bytes] = field(default_factory=list)  # of itself and its files, if times can tell
-    ctimes: list[int] = field(default_factory=list)  # of those
-
-    def is_current(self, absolute: str) -> bool:
-        """Whether nothing in the folder has changed. This is most of a snapshot's cost."""
-        with suppress(OSError):
-            descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
-            try:
-                return self.ctimes == [lstat(n, dir_fd=descriptor).st_ctime_ns for n in self.names]
-            finally:
-                os.close(descriptor)
-        return False
+    stamps: dict[str, Stamp]  # its own too
+    omission: str
+    memo: Memo | None
 
 
 class Scanner:
@@ -68,26 +54,21 @@ class Scanner:
         root, scan, seen = self.options.root, Scan(), dict[str, _Seen]()
         with naming(root):
             scan.stamps[ROOT] = stamp_of(os.stat(root))
-        statuses: dict[str, os.stat_result] = {}  # of folders, from before they were listed
-
-        def known(path: str) -> tuple[list[str], int] | None:
+        memos = {path: one.memo for path, one in self._seen.items()}
+        for folder in walk(
+            root, most=max(2 * self.options.history_files, LEAST_LISTED), memos=memos
+        ):
             check_stop()
-            absolute, earlier = f"{self.options.workspace}/{path}", self._seen.get(path)
-            if earlier and earlier.names and earlier.is_current(absolute):
-                seen[path] = earlier
-                return earlier.subfolders, earlier.count
-            with suppress(OSError):
-                statuses[path] = os.stat(absolute)
-            return None
-
-        most = max(2 * self.options.history_files, LEAST_LISTED)
-        for folder in walk(root, most=most, known=known):
-            seen[folder.path] = found = self._read(folder, statuses.get(folder.path))
-            scan.fresh += (folder.path[:-1] or ROOT, *found.stamps)
-        for path, found in seen.items():
+            name = folder.path[:-1] or ROOT
+            if folder.is_unchanged:
+                found = self._seen[folder.path]
+            else:
+                found = self._read(folder)
+                scan.fresh += (name, *found.stamps)
+            seen[folder.path] = found
             scan.stamps |= found.stamps
             if found.omission:
-                scan.unlisted[path[:-1] or ROOT] = found.omission
+                scan.unlisted[name] = found.omission
         self._seen = seen
         return scan
 
@@ -111,33 +92,24 @@ class Scanner:
                     if stat.S_ISDIR(scan.stamps[path][0]):
                         scan.unlisted[path] = scan.unlisted.get(folder or "", "unlisted")
 
-    def _read(self, folder: Folder, status: os.stat_result | None) -> _Seen:
+    def _read(self, folder: Folder) -> _Seen:
         """Stamp a folder's entries, and keep the walk out of those that are not recorded."""
-        seen = _Seen(count=len(folder.files) + len(folder.folders) + len(folder.stored))
-        if status:
-            seen.stamps[folder.path[:-1] or ROOT] = stamp_of(status)
+        stamps = {folder.path[:-1] or ROOT: stamp_of(folder.status)} if folder.status else {}
+        omission, ctimes = "", {}
         if (is_git := f"/{folder.path}".endswith("/.git/")) or folder.is_environment:
-            seen.omission, folder.files, folder.folders = "git" if is_git else "environment", [], []
+            omission, folder.files, folder.folders = "git" if is_git else "environment", [], []
         elif folder.error or not folder.is_whole:
-            seen.omission = "unreadable" if folder.error else "unlisted"
+            omission = "unreadable" if folder.error else "unlisted"
         folder.folders = [one for one in folder.folders if folder.path + one.name not in self._own]
-        seen.subfolders = [one.name for one in folder.folders]
-        names, ctimes = [b"."], [status.st_ctime_ns if status else 0]
         for entry in (*folder.folders, *folder.files):
             try:
-                stamp = seen.stamps[folder.path + entry.name] = stamp_of(
-                    entry.stat(follow_symlinks=False)
-                )
+                status = entry.stat(follow_symlinks=False)
             except FileNotFoundError:
                 continue
             except OSError:
-                seen.omission = "unreadable"
+                omission = "unreadable"
                 continue
-            if not stat.S_ISDIR(stamp[0]):
-                names.append(os.fsencode(entry.name))
-                ctimes.append(stamp[3])
-        # A file that has only just changed can change again and keep its times.
-        is_settled = status and not is_recent(max(ctimes))
-        if is_settled and seen.omission not in ("unreadable", "unlisted"):
-            seen.names, seen.ctimes = names, ctimes
-        return seen
+            stamps[folder.path + entry.name] = stamp_of(status)
+            if not stat.S_ISDIR(status.st_mode):
+                ctimes[entry.name] = status.st_ctime_ns
+        return _Seen(stamps, omission, None if omission == "unreadable" else folder.memo(ctimes))

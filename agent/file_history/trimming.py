@@ -39,14 +39,10 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
         if not is_newest_change and (size > budget * KEPT or count > most * KEPT):
             break
         first = number
-    tree: Tree = {}
-    for step in steps:
-        if step.number <= first:
-            apply_changes(tree, step.changes)
+    earlier = Unrestorable(step for step in steps if step.number <= first)
     # What the agent had made by then stays its own, though no longer that of any task.
-    made = Unrestorable(step for step in steps if step.number <= first).made
-    own = Step(first, "agent", (), {path: tree.pop(path) for path in sorted(made)})
-    start = Step(first, "nobody", (), dict(tree))
+    own = Step(first, "agent", (), {path: earlier.tree.pop(path) for path in sorted(earlier.made)})
+    start = Step(first, "nobody", (), dict(earlier.tree))
     return [start, own, *(step for step in steps if step.number > first)]
 
 

@@ -23,69 +23,60 @@ Opcode = tuple[str, int, int, int, int]
 
 def unified_diff(history: History, change: Change, cleaner: Cleaner) -> str:
     before, after = change.before, change.after
-    if before and after and before.is_link != after.is_link:
-        pairs = [(before, None), (None, after)]
-    else:
-        pairs = [(before, after)]
-    text = "".join(_lines(history, change.path, *pair, cleaner) for pair in pairs)
+    is_replaced = before and after and before.is_link != after.is_link
+    pairs = [(before, None), (None, after)] if is_replaced else [(before, after)]
+    text = "".join(
+        f"{line}\n" for pair in pairs for line in _lines(history, change.path, *pair, cleaner)
+    )
     shown = "\r\n".join(map(printable, text.split("\r\n")))
     return cleaner.text(shown if shown == text else ESCAPED + shown)
 
 
 def _lines(
     history: History, path: str, before: Entry | None, after: Entry | None, cleaner: Cleaner
-) -> str:
+) -> Iterator[str]:
     old, new = _quoted(f"a/{path}"), _quoted(f"b/{path}")
-    lines = [f"diff --git {old} {new}"]
-    if before and after and before.mode != after.mode:
-        lines += [f"old mode {_mode(before)}", f"new mode {_mode(after)}"]
-    elif only := None if before and after else before or after:
-        lines.append(f"{'deleted' if before else 'new'} file mode {_mode(only)}")
-    old, new = old if before else "/dev/null", new if after else "/dev/null"
-    entries = list(filter(None, (before, after)))
+    entries = [entry for entry in (before, after) if entry]
+    yield f"diff --git {old} {new}"
+    if not (before and after):
+        yield f"{'deleted' if before else 'new'} file mode {_mode(entries[0])}"
+    elif before.mode != after.mode:
+        yield from (f"old mode {_mode(before)}", f"new mode {_mode(after)}")
     sizes = " -> ".join(f"{entry.size:,}" for entry in entries)
     if omitted := next((entry.omitted for entry in entries if entry.omitted), ""):
         size = "" if entries[0].is_folder else f", {sizes} bytes"
-        lines.append(f"Not covered by the file history ({OMISSIONS[omitted]}){size}")
-    elif (before and before.content) != (after and after.content):
+        yield f"Not covered by the file history ({OMISSIONS[omitted]}){size}"
+    elif before and after and before.content == after.content:
+        return
+    elif any(entry.size > LARGEST_SHOWN for entry in entries):
+        yield f"Too large to show, {sizes} bytes"
+    else:
         try:
-            lines += _body(history, before, after, old, new, cleaner)
-        except OverflowError:
-            lines.append(f"Too large to show, {sizes} bytes")
+            texts = [_content(history, entry) for entry in (before, after)]
+            yield from _body(
+                texts, old if before else "/dev/null", new if after else "/dev/null", cleaner
+            )
         except BlockingIOError:
-            lines.append("Not shown: it is being written")
-    return "".join(f"{line}\n" for line in lines)
+            yield "Not shown: it is being written"
 
 
-def _body(
-    history: History,
-    before: Entry | None,
-    after: Entry | None,
-    old: str,
-    new: str,
-    cleaner: Cleaner,
-) -> list[str]:
-    texts = [_content(history, entry) for entry in (before, after)]
+def _body(texts: list[bytes], old: str, new: str, cleaner: Cleaner) -> Iterator[str]:
     if any(b"\0" in text for text in texts):
-        return [f"Binary files {old} and {new} differ"]
+        yield f"Binary files {old} and {new} differ"
+        return
     a, b = (re.findall(r".*\n|.+", text.decode(errors="surrogateescape")) for text in texts)
     # Whole files are redacted, since a hunk may hold only the middle of a private key.
     shown_a, shown_b = (re.findall(r".*\n|.+", cleaner.by_shape("".join(one))) for one in (a, b))
     groups = list(_groups(a, b))
     hunks = [line for group in groups for line in _hunk(shown_a, shown_b, group)]
-    is_redacted = hunks != [line for group in groups for line in _hunk(a, b, group)]
-    # As git does, so that `patch` sees where a name with a space ends.
-    return hunks and [
-        *([NOT_A_PATCH] if is_redacted else []),
-        f"--- {old}" + "\t" * (" " in old),
-        f"+++ {new}" + "\t" * (" " in new),
-        *hunks,
-    ]
+    if hunks != [line for group in groups for line in _hunk(a, b, group)]:
+        yield NOT_A_PATCH
+    for mark, name in (("---", old), ("+++", new)) if hunks else ():
+        yield f"{mark} {name}\t" if " " in name else f"{mark} {name}"  # `patch` needs that tab
+    yield from hunks
 
 
 def _content(history: History, entry: Entry | None) -> bytes:
-    if entry and entry.size > LARGEST_SHOWN:
-        raise OverflowError
     if entry and entry.is_link:
         return os.fsencode(entry.content[0])
     return b"".join(history.read(entry)) if entry else b""
@@ -142,10 +133,11 @@ def _mode(entry: Entry) -> str:
 
 
 def _quoted(name: str) -> str:
-    if name.isprintable() and not re.search(r'["\\]', name):
-        return name
-    plain = (one.isprintable() and one not in '"\\' for one in name)
-    escaped = ("".join(f"\\{byte:03o}" for byte in os.fsencode(one)) for one in name)
-    return (
-        '"' + "".join(c if ok else e for c, ok, e in zip(name, plain, escaped, strict=True)) + '"'
+    escaped = "".join(
+        one if one.isprintable() and one not in '"\\' else _in_octal(one) for one in name
     )
+    return name if escaped == name else f'"{escaped}"'
+
+
+def _in_octal(character: str) -> str:
+    return "".join(f"\\{byte:03o}" for byte in os.fsencode(character))

@@ -17,7 +17,7 @@ class Unrestorable:
     def __init__(self, steps: Iterable[Step]) -> None:
         self.made = set[str]()  # paths that the agent has made, and nobody else has changed since
         self._theirs: Tree = {}  # the other paths whose content is not stored
-        self._tree: Tree = {}
+        self.tree: Tree = {}
         self._guards: tuple[list[str], list[str]] | None = None
         for step in steps:
             self.follow(step)
@@ -31,7 +31,7 @@ class Unrestorable:
             if not new or step.author == "other":
                 self.made.discard(path)
             elif is_agents and path not in changed and new[1:3] not in moved:
-                if new.omitted or path not in self._tree:
+                if new.omitted or path not in self.tree:
                     self.made.add(path)
             elif step.author == "nobody" and next(ancestors(path), None) in self.made:
                 self.made.add(path)  # its folder had not been listed
@@ -39,7 +39,7 @@ class Unrestorable:
                 self._theirs[path] = new
             if self._guards and self._may_change_the_guards(path, changed, self._guards[0]):
                 self._guards = None
-        apply_changes(self._tree, step.changes)
+        apply_changes(self.tree, step.changes)
         return [path for path, old in changed.items() if is_agents and _is_lost(old, step, path)]
 
     def guards(self, options: Options) -> tuple[list[str], list[str]]:
@@ -78,7 +78,7 @@ class Unrestorable:
 
         Nothing can be added to such a folder, so one that holds the agent's work is never taken.
         """
-        entries = Counter(next(ancestors(path), None) for path in self._tree)
+        entries = Counter(next(ancestors(path), None) for path in self.tree)
         held: dict[str, dict[str, int]] = {}  # by folder
         for path, size in sizes.items():
             held.setdefault(next(ancestors(path), ROOT), {})[path] = size

@@ -40,11 +40,8 @@ class JobRunner:
     ) -> None:
         self._folder, self._workspace, self._disk, self._cleaner = folder, workspace, disk, cleaner
         self._local = LocalExecutor(folder)
-        self._batch = cache(
-            lambda name: BatchExecutor(
-                name, folder, disk, retry_seconds, announce, clock or Clock()
-            )
-        )
+        options = folder, disk, retry_seconds, announce, clock or Clock()
+        self._batch = cache(lambda name: BatchExecutor(name, *options))
         self._environment, self._announce = Environment(workspace, cleaner, withheld), announce
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued

@@ -20,7 +20,8 @@ from agent.jobs.git_view import Indexes, checkout_of, git_folders
 from agent.jobs.scratch import Scratch, caches
 from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
-from agent.protection.search import PARTLY_SEARCHED, Found, SkippedFolders, search
+from agent.protection.search import PARTLY_SEARCHED, Found, search
+from agent.protection.walk import Memo
 from agent.settings import config_file
 from agent.state.clean import one_line
 from agent.state.options import Options
@@ -48,7 +49,7 @@ class Sandbox:
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
         self._found, self._indexes = Found(), Indexes()
         self._own_names = {store: set[str]() for store in stores}  # so that each is judged once
-        self._skipped, self._shares_checkpoints = SkippedFolders(options.root), False
+        self._memos, self._shares_checkpoints = dict[str, Memo | None](), False
         self._throttle, self._lock = Throttle(), threading.Lock()
 
     def probe(self) -> None:
@@ -124,7 +125,7 @@ class Sandbox:
         if self._throttle.is_due:
             with self._throttle.timed():
                 left_out = set(map(str, self._in_the_stores()))
-                self._found = search(root, self._patterns, starts, left_out, self._skipped)
+                self._found = search(root, self._patterns, starts, left_out, self._memos)
             scripts = map(root.joinpath, self._found.scripts[:_MOST_SCRIPTS])
             self._shares_checkpoints = self._shares_checkpoints or any(
                 map(_names_checkpoints, scripts)

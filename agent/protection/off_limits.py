@@ -14,11 +14,15 @@ from agent.state.options import Options
 from agent.state.workspace_names import CREDENTIALS
 
 
+def state_folder() -> Path:
+    return platformdirs.user_state_path("stayer")
+
+
 def hidden_paths(options: Options) -> list[Path]:
     """List what a model may not see: credentials, `.env` files and Stayer's own user folders."""
     credentials = _not_loosened(map(Path.home().joinpath, CREDENTIALS), options)
     settings = [*env_files(options.root), *env_files(Path.cwd()), config_file()]
-    own = [config_file().parent, platformdirs.user_state_path("stayer")]
+    own = [config_file().parent, state_folder()]
     return [*credentials, *settings, *_not_around(own, options)]
 
 

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from agent.fs import is_recent
 from agent.protection.patterns import Patterns
-from agent.protection.walk import Folder, leads_back, walk
+from agent.protection.walk import Folder, Memo, leads_back, walk
 from agent.settings import is_env_file
 from agent.state.workspace_names import CACHES
 
@@ -43,49 +42,25 @@ class Found:
         return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
 
 
-class SkippedFolders:
-    """The folders in which a search found nothing. The next skips each one that is unchanged."""
-
-    def __init__(self, root: Path) -> None:
-        self._root, self._ctime = root, 0
-        self._folders: dict[str, tuple[int, list[str], int]] = {}
-
-    def recall(self, path: str) -> tuple[list[str], int] | None:
-        """Return a folder's subfolders and its count of entries, unless it has to be read."""
-        try:
-            self._ctime = os.stat(f"{self._root}/{path}").st_ctime_ns
-        except OSError:
-            return None
-        ctime, names, count = self._folders.get(path, (None, [], 0))
-        if ctime == self._ctime:
-            return names, count
-        if is_recent(self._ctime):  # a further change might not show in it
-            self._ctime = 0
-        return None
-
-    def add(self, folder: Folder, count: int) -> None:
-        """Take the folder that `recall` was last asked for, now that it has been read."""
-        has_links = any(entry.is_symlink() for entry in folder.folders)
-        if self._ctime and folder.is_whole and not (folder.error or has_links):
-            self._folders[folder.path] = self._ctime, [one.name for one in folder.folders], count
-
-
 def search(
     root: Path,
     patterns: Patterns,
     starts: Iterable[str],
     left_out: Container[str] = (),
-    skipped: SkippedFolders | None = None,
+    memos: dict[str, Memo | None] | None = None,
 ) -> Found:
-    """Search at and below each of `starts`. `left_out` has absolute paths."""
-    found, skipped = Found(root), skipped or SkippedFolders(root)
+    """Search at and below each of `starts`. `left_out` has absolute paths.
+
+    `memos` gains the folders in which nothing is found, for the next search to skip.
+    """
+    found, memos = Found(root), {} if memos is None else memos
     for start in starts:
         is_folder = (root / start).is_dir()
         name = f"{start}/" if start and is_folder else start
         if start and patterns.matches(name) and os.path.lexists(root / start):
             found.protected.add(name)
         if is_folder:
-            _search_folder(name, patterns, left_out, skipped, found)
+            _search_folder(name, patterns, left_out, memos, found)
     return found
 
 
@@ -101,21 +76,26 @@ def files_in(root: Path, paths: Iterable[str], left_out: Container[str]) -> Iter
 
 
 def _search_folder(
-    start: str, patterns: Patterns, left_out: Container[str], skipped: SkippedFolders, found: Found
+    start: str,
+    patterns: Patterns,
+    left_out: Container[str],
+    memos: dict[str, Memo | None],
+    found: Found,
 ) -> None:
     root, follow = found.root, bool(patterns)
     inside = {start} & found.protected  # the protected folders, and those below them
-    for folder in walk(root, start, follow_links=follow, most=MOST_ENTRIES, known=skipped.recall):
+    for folder in walk(root, start, follow_links=follow, most=MOST_ENTRIES, memos=memos):
+        if folder.is_unchanged:
+            continue
         found.is_whole &= folder.is_whole
-        count, has_names = len(folder.files) + len(folder.folders), _note_names(folder, found)
+        has_names = _note_names(folder, found)
         if folder.path.endswith("node_modules/") and folder.is_environment:
             folder.folders = []
         elif folder.is_environment:  # as after `python -m venv .`, it may be a project too
             folder.folders = [one for one in folder.folders if one.name not in _INSTALLED]
         _prune(root, folder, left_out)
         has_match = bool(patterns) and _match(folder, patterns, inside, found)
-        if not (has_names or has_match):
-            skipped.add(folder, count)
+        memos[folder.path] = None if has_names or has_match else folder.memo({})
 
 
 def _note_names(folder: Folder, found: Found) -> bool:

@@ -3,16 +3,40 @@
 import os
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
+from agent.fs import is_recent
 from agent.store.ownership import is_private, is_stored
 
 MOST_OPENED = 1000
+
+
+class Memo(NamedTuple):
+    """What lets a later walk skip a folder: the times of it and of its files that matter."""
+
+    ctime: int
+    names: list[bytes]
+    ctimes: list[int]
+    subfolders: list[str]
+    entries: int
+
+    def is_current(self, absolute: str, status: os.stat_result) -> bool:
+        """Whether those times are as they were. This is most of a snapshot's cost."""
+        if self.ctime != status.st_ctime_ns:
+            return False
+        with suppress(OSError):
+            descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
+            try:
+                return self.ctimes == [lstat(n, dir_fd=descriptor).st_ctime_ns for n in self.names]
+            finally:
+                os.close(descriptor)
+        return False
 
 
 @dataclass(slots=True)
@@ -20,12 +44,26 @@ class Folder:
     """A folder's entries, by name. Their `stat` works only until the walk goes on."""
 
     path: str  # relative to the root: "" or "a/b/"
+    status: os.stat_result | None = None  # from before it was read
     files: list[os.DirEntry[str]] = field(default_factory=list)  # all that is not a folder
     folders: list[os.DirEntry[str]] = field(default_factory=list)  # remove one to skip it
     stored: list[str] = field(default_factory=list)  # agents' files, which neither list has
     is_environment: bool = False  # never true of the folder that the walk starts from
     is_whole: bool = True  # false once the limit on entries is reached
+    is_unchanged: bool = False  # by its memo, so it was not read and the lists are empty
+    entries: int = 0  # how many were read
     error: OSError | None = None
+
+    def memo(self, ctimes: Mapping[str, int]) -> Memo | None:
+        """Make a memo that watches the files with these times. None if times cannot tell."""
+        has_links = any(one.is_symlink() for one in self.folders)
+        if not self.status or self.error or not self.is_whole or has_links:
+            return None
+        ctime, times = self.status.st_ctime_ns, list(ctimes.values())
+        if is_recent(max([ctime, *times])):  # it could change again, and keep its times
+            return None
+        names, subfolders = list(map(os.fsencode, ctimes)), [one.name for one in self.folders]
+        return Memo(ctime, names, times, subfolders, self.entries)
 
 
 def walk(
@@ -34,31 +72,34 @@ def walk(
     *,
     follow_links: bool = False,
     most: int | None = None,
-    known: Callable[[str], tuple[Sequence[str], int] | None] = lambda _: None,
+    memos: Mapping[str, Memo | None] = {},
 ) -> Iterator[Folder]:
     """Yield `start` and the folders below it: the shallowest first, hidden and linked ones last.
 
     With `follow_links`, a link to a folder counts as one. It is entered once, and not at all if
     it leads back to a folder that holds it or the root. `most` limits the entries that are read.
-    A folder is neither read nor yielded if `known` gives its subfolders and its count of entries.
+    A folder is not read again while its entry in `memos` is current.
     """
     first = f"{start.rstrip('/')}/" if start else ""
     room = sys.maxsize if most is None else most
     early, late, followed = deque([first]), deque[str](), set[str]()
     while waiting := early or late:
         path = waiting.popleft()
-        if room > 0 and (remembered := known(path)):
-            names, count = remembered
+        absolute, status, memo = os.path.join(root, path), None, memos.get(path)
+        with suppress(OSError):
+            status = os.stat(absolute)
+        if room > 0 and memo and status and memo.is_current(absolute, status):
+            folder, names = Folder(path, is_unchanged=True, entries=memo.entries), memo.subfolders
+            yield folder
         else:
-            absolute = os.path.join(root, path)
-            with _listed(absolute, path, max(room, 0), follow_links) as (folder, count):
+            with _listed(Folder(path, status), absolute, max(room, 0), follow_links) as folder:
                 folder.is_environment = path != first and is_environment(absolute)
                 yield folder
                 names = [one.name for one in folder.folders if not one.is_symlink()]
                 for link in (one.name for one in folder.folders if one.is_symlink()):
                     if _is_new_way(root, absolute, link, followed):
                         late.append(f"{path}{link}/")
-        room -= count
+        room -= folder.entries
         for name in names:
             (late if name.startswith(".") else waiting).append(f"{path}{name}/")
 
@@ -86,11 +127,9 @@ def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
 
 
 @contextmanager
-def _listed(
-    absolute: str, path: str, room: int, follow_links: bool
-) -> Iterator[tuple[Folder, int]]:
-    """Read a folder and count its entries. It stays open, which makes their `stat` faster."""
-    folder, descriptor, entries = Folder(path), None, []
+def _listed(folder: Folder, absolute: str, room: int, follow_links: bool) -> Iterator[Folder]:
+    """Read a folder's entries. It stays open, which makes their `stat` faster."""
+    descriptor, entries = None, []
     try:
         try:
             descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY)
@@ -98,9 +137,9 @@ def _listed(
                 entries = sorted(islice(listing, room), key=attrgetter("name"))
             _sort_into(folder, absolute, entries, follow_links)
         except OSError as error:
-            folder = Folder(path, error=error)
-        folder.is_whole = len(entries) < room
-        yield folder, len(entries)
+            folder = Folder(folder.path, folder.status, error=error)
+        folder.entries, folder.is_whole = len(entries), len(entries) < room
+        yield folder
     finally:
         if descriptor is not None:
             os.close(descriptor)
