@@ -15,7 +15,6 @@ class OfferedTools(dict[str, Tool]):
     def __init__(self, without: Collection[str]) -> None:
         self._without = without
         self._listed: dict[str, dict[str, Tool]] = {}  # by server, offered or not
-        self._owners: dict[str, str] = {}
         self._withdrawn: dict[str, tuple[Tool, set[str]]] = {}  # with the ids of its due calls
         self._log: EventLog | None = None
         self._unsaid: list[str] = []
@@ -35,9 +34,7 @@ class OfferedTools(dict[str, Tool]):
     def begin(self, tools: Mapping[str, Tool], listed: Mapping[str, Sequence[Tool]]) -> None:
         """`tools` has all that the run starts with, the `listed` ones of each server included."""
         self.update(tools)
-        for server, own in listed.items():
-            self._listed[server] = self._wanted(own)
-            self._owners |= {tool.name: server for tool in own if tools.get(tool.name) is tool}
+        self._listed = {server: self._wanted(own) for server, own in listed.items()}
 
     def attach(self, log: EventLog) -> None:
         self._log = log
@@ -53,15 +50,14 @@ class OfferedTools(dict[str, Tool]):
             return
         before, now = self._listed[server], self._wanted(tools)
         self._listed[server] = now
-        own = [name for name, owner in self._owners.items() if owner == server]
+        own = [tool.name for tool in self.values() if before.get(tool.name) is tool]
         removed = [name for name in own if name not in now]
         changed = [name for name in own if name in now and now[name].spec != self[name].spec]
         for name in removed:
             self._withdrawn[name] = self.pop(name), self._due(name)
-            del self._owners[name]
         self.update({name: now[name] for name in own if name in now})
         added = self._fill()
-        refused = [name for name in now if name not in before and self._owners.get(name) != server]
+        refused = [name for name in now if name not in before and self.get(name) is not now[name]]
         changes = {
             "Added": added,
             "Removed": removed,
@@ -75,11 +71,10 @@ class OfferedTools(dict[str, Tool]):
     def _fill(self) -> list[str]:
         """Offer what there is room for, of any server."""
         added = []
-        for server, tools in self._listed.items():
-            for name, tool in tools.items():
-                if name not in self and len(self) < MOST_TOOLS:
-                    self[name], self._owners[name] = tool, server
-                    added.append(name)
+        for tool in (one for tools in self._listed.values() for one in tools.values()):
+            if tool.name not in self and len(self) < MOST_TOOLS:
+                self[tool.name] = tool
+                added.append(tool.name)
         return added
 
     def _wanted(self, tools: Sequence[Tool]) -> dict[str, Tool]:

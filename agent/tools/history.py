@@ -3,7 +3,6 @@
 import heapq
 import re
 import string
-from collections.abc import Iterator
 
 from agent.search.index import excerpt
 from agent.search.words import keywords, words
@@ -41,10 +40,10 @@ def search_history(context: BuiltinContext, text: str) -> str:
         )
 
     for age, event in enumerate(context.past(may_beat_the_worst)):
-        for said in _texts(event):
-            if (score := fit(said)) and all(said != hit[3] for hit in best):
-                push = heapq.heappush if len(best) < HITS else heapq.heappushpop
-                push(best, (score, -age, event, said))
+        said = _text_of(event)
+        if (score := fit(said)) and all(said != hit[3] for hit in best):
+            push = heapq.heappush if len(best) < HITS else heapq.heappushpop
+            push(best, (score, -age, event, said))
     lines = (
         f"- {event.at:%Y-%m-%d %H:%M} UTC: {one_line(excerpt(said, text, LONGEST), LONGEST)}"
         for _, _, event, said in sorted(best, reverse=True)
@@ -56,21 +55,20 @@ def _stem(word: str) -> str:
     return word[: max(STEM, len(word) - 2)] if word.isalpha() else word
 
 
-def _texts(event: ev.Event) -> Iterator[str]:
-    """At most one for each event."""
+def _text_of(event: ev.Event) -> str:
     match event:
         case ev.CallFinished(name=name, content=content) if name != "search_history":
-            yield f"{name} returned: {content}"
+            return f"{name} returned: {content}"
         case ev.Replied(message=message):
             calls = (c for c in message.calls if c.name != "search_history")
             called = " ".join(f"{call.name}({as_text(call.arguments)})" for call in calls)
-            if said := f"{message.content} {called}".strip():
-                yield said
+            return f"{message.content} {called}".strip()
         case ev.TaskFinished(task_id=name, status=status, result=result):
-            yield f"Task {name} {status}: {result}"
+            return f"Task {name} {status}: {result}"
         case ev.Checked(command=command, output=output):
-            yield f"The check `{command}` printed: {output}"
+            return f"The check `{command}` printed: {output}"
         case ev.TaskRetried(task_id=name, result=result):
-            yield f"Task {name} failed: {result}"
+            return f"Task {name} failed: {result}"
         case ev.Told(text=text):
-            yield f"The person told you: {text}"
+            return f"The person told you: {text}"
+    return ""

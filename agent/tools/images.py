@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from agent.errors import ToolError
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
-from agent.tools.files import existing_file
+from agent.tools.files.paths import open_file
 from agent.tools.outputs import Outputs
 
 if TYPE_CHECKING:
@@ -31,17 +31,10 @@ class Illustrated:
     images: Sequence[bytes]
 
 
-@dataclass(frozen=True)
-class Fitted:
-    data: bytes
-    suffix: str
-    description: str  # of the original, and of what was done to it
-
-
 @tool(repeatable=True)
 def view_image(context: BuiltinContext, path: str) -> Illustrated:
     """Look at a PNG, JPEG, GIF or WebP image."""
-    with existing_file(context, path).open("rb") as file:
+    with open_file(context, path) as file:
         return Illustrated("", [file.read(LARGEST_FILE + 1)])
 
 
@@ -50,9 +43,9 @@ def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str
     lines, references = [result.text], []
     for data in result.images[:MOST_IMAGES]:
         try:
-            image = fitted(data)
-            references.append(outputs.save_image(image.data, image.suffix))
-            lines.append(f"Image {references[-1]}: {image.description}.")
+            fitted, suffix, description = _fitted(data)
+            references.append(outputs.save_image(fitted, suffix))
+            lines.append(f"Image {references[-1]}: {description}.")
         except (ToolError, OSError) as error:
             if not result.text and len(result.images) == 1:
                 raise
@@ -72,30 +65,35 @@ def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
     return urls
 
 
-def fitted(data: bytes) -> Fitted:
-    """Always encoded anew, so that no provider is sent a damaged file, or its metadata."""
+def _fitted(data: bytes) -> tuple[bytes, str, str]:
+    """Encode an image anew, so that no provider is sent a damaged file, or its metadata.
+
+    Returns it with its suffix, and a description of the original and of what was done to it.
+    """
     from PIL import Image, UnidentifiedImageError
 
     if len(data) > LARGEST_FILE:
         raise ToolError(f"the image is over the limit of {LARGEST_FILE:,} bytes.")
-    too_large = ToolError(f"the image is over the limit of {MOST_PIXELS:,} pixels.")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
             image = Image.open(io.BytesIO(data), formats=FORMATS)
         if image.width * image.height > MOST_PIXELS:
-            raise too_large
-        return _fitted(image)
+            raise Image.DecompressionBombError
+        picture, description = _as_picture(image)
     except Image.DecompressionBombError:
-        raise too_large from None
+        raise ToolError(f"the image is over the limit of {MOST_PIXELS:,} pixels.") from None
     except UnidentifiedImageError:
         raise ToolError(
             "it is no PNG, JPEG, GIF or WebP image. A command can convert it."
         ) from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise ToolError(f"the image is damaged, or still being written ({error}).") from None
+    if image.format != "JPEG" and len(png := _encoded(picture, "PNG")) <= LARGEST_PNG:
+        return png, ".png", description
+    return _encoded(picture, "JPEG"), ".jpeg", description
 
 
-def _fitted(original: "Image") -> Fitted:
+def _as_picture(original: "Image") -> tuple["Image", str]:
     from PIL import Image, ImageOps
 
     remarks = [f"{original.format}, {original.width} x {original.height}"]
@@ -112,9 +110,7 @@ def _fitted(original: "Image") -> Fitted:
     if is_transparent:  # some servers would put a plot's black text on black
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
     image.info.clear()
-    if original.format != "JPEG" and len(data := _encoded(image, "PNG")) <= LARGEST_PNG:
-        return Fitted(data, ".png", ", ".join(remarks))
-    return Fitted(_encoded(image, "JPEG"), ".jpeg", ", ".join(remarks))
+    return image, ", ".join(remarks)
 
 
 def _stretched(image: "Image", remarks: list[str]) -> "Image":

@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -15,7 +16,7 @@ from agent.state.json_schema import Schema
 from agent.tools.arguments import corrected
 from agent.tools.containment import contained, describe
 from agent.tools.declare import Tool
-from agent.tools.plain_schema import plain_schema
+from agent.tools.plain_schema import Inliner
 
 
 class OutputType:
@@ -23,7 +24,17 @@ class OutputType:
 
     def __init__(self, schema: Schema, adapter: TypeAdapter[Any] | None = None) -> None:
         self.schema, self._adapter = schema, adapter
-        self._parameters = _parameters(schema)
+        inliner = Inliner(schema, "result")
+        result = inliner.whole()
+        if inliner.unresolved:
+            raise _unusable(f"{inliner.unresolved[0]} is not defined in it, and nothing is fetched")
+        self._parameters: Schema = {
+            "type": "object",
+            "properties": {"result": result},
+            "required": ["result"],
+        }
+        if "$defs" in result:
+            self._parameters["$defs"] = result.pop("$defs")
 
     @classmethod
     def of_type(cls, kind: Any) -> "OutputType":
@@ -38,16 +49,12 @@ class OutputType:
     @classmethod
     def of_schema(cls, schema: Schema) -> "OutputType":
         from jsonschema import SchemaError
-        from referencing.exceptions import Unresolvable
 
         try:
             _validator_for(schema).check_schema(schema)
-            return cls(schema)
         except SchemaError as error:
-            fault = f"{error.json_path}: {one_line(error.message, 300)}"
-        except Unresolvable as error:
-            fault = f"{error.ref} is not defined in it, and nothing is fetched"
-        raise UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")
+            raise _unusable(_fault(error)) from None
+        return cls(schema)
 
     def offered_in(self, tool: Tool) -> Tool:
         """Give mark_task_complete, as the last task is offered it, a result of this shape."""
@@ -83,8 +90,7 @@ class OutputType:
             raise ValueError(describe(error)) from None
 
     def _checked(self, value: object) -> object:
-        errors = zip(self._validator.iter_errors(value), range(5), strict=False)
-        if faults := [f"{one.json_path}: {one_line(one.message, 300)}" for one, _ in errors]:
+        if faults := list(map(_fault, islice(self._validator.iter_errors(value), 5))):
             raise ValueError("; ".join(faults))
         return value
 
@@ -99,15 +105,13 @@ class OutputType:
 def _validator_for(schema: Schema) -> Any:
     from jsonschema import Draft202012Validator, validators
 
-    is_named = isinstance(schema.get("$schema"), str)
-    return (
-        validators.validator_for(schema, Draft202012Validator) if is_named else Draft202012Validator
-    )
+    named = schema if isinstance(schema.get("$schema"), str) else {}
+    return validators.validator_for(named, Draft202012Validator)
 
 
-def _parameters(schema: Schema) -> Schema:
-    from agent.tools.references import self_contained
+def _fault(error: Any) -> str:
+    return f"{error.json_path}: {one_line(error.message, 300)}"
 
-    result = self_contained(schema, strict=True)
-    arguments = {"properties": {"result": result}, "required": ["result"]}
-    return plain_schema(arguments | {"$defs": result.pop("$defs")}, "result")
+
+def _unusable(fault: str) -> UsageError:
+    return UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")

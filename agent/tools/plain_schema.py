@@ -1,7 +1,8 @@
-"""A schema with the same meaning, in few tokens and with as few references as can be.
+"""A schema with the same meaning, in one dialect (2020-12), in few tokens and references.
 
 Ollama drops a $ref, so a definition is written out where it is used. It stays in `$defs` only if
-it is recursive, or if copies of it would make the schema much larger.
+it is recursive, or if copies of it would make the schema much larger. A $ref may be any JSON
+pointer, an anchor or an $id. Nothing is fetched.
 """
 
 import json
@@ -9,10 +10,16 @@ import re
 from collections import Counter
 from typing import Any
 
-from agent.state.json_schema import DEFS, Schema, map_children, referred
+from agent.state.json_schema import DEFS, Schema, map_children
 
 LARGEST_COPY = 2000  # characters
 DEEPEST = 12  # definitions written out inside one another
+_REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
+_ONLY_FOR_REFERENCES = (
+    *("$schema", "$id", "$defs", "definitions"),
+    *("$anchor", "$dynamicAnchor", "$recursiveAnchor"),
+    "discriminator",  # it names definitions; each branch has its own tag
+)
 # Each of these changes the meaning of the others in its group.
 _GROUPS = (
     {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties"},
@@ -25,8 +32,10 @@ _ANNOTATIONS = {"title", "description", "default", "examples"}
 
 
 def plain_schema(schema: Schema, tool: str) -> Schema:
-    """Its references must all point into its `$defs`."""
-    return _Inliner(schema, tool).whole()
+    """Simplify a tool's input schema. A reference that leads nowhere is put in words."""
+    plain = {"type": "object", "properties": {}} | Inliner(schema, tool).whole()
+    plain.pop("title", None)
+    return plain
 
 
 def types_only(schema: Schema) -> Schema:
@@ -38,58 +47,91 @@ def types_only(schema: Schema) -> Schema:
     return map_children(kept, lambda child, _: types_only(child))
 
 
-class _Inliner:
-    def __init__(self, schema: Schema, tool: str) -> None:
-        self._root, self._tool = dict(schema), tool
-        self._given = self._root.pop("$defs", {})
-        self._uses = Counter(re.findall(r'"\$ref": "#/\$defs/([^"]*)"', _json(schema)))
+class Inliner:
+    def __init__(self, schema: Schema, prefix: str) -> None:
+        """`prefix` starts each name in `$defs`, as the definitions of all tools share a grammar."""
+        from referencing.jsonschema import DRAFT202012, specification_with
+
+        self.unresolved: list[str] = []
+        self._schema, self._prefix = schema, prefix
+        self._dialect = specification_with(schema.get("$schema", ""), default=DRAFT202012)
+        self._uses = Counter(map(_name_in, re.findall(r'"\$ref": "([^"]*)"', _json(schema))))
+        self._labels: dict[int, str] = {}  # by the identity of a definition
         self._expanded: dict[str, Any] = {}
         self._inside: list[str] = []
-        self._kept: list[str] = []
+        self._kept: list[tuple[str, Any]] = []
 
     def whole(self) -> Schema:
-        self._uses[referred(self._root)] = 1  # the top level is always written out
-        plain: Schema = {"type": "object", "properties": {}} | self._plain(self._root, "")
-        plain.pop("title", None)
-        kept = {}
-        for name in self._kept:  # it grows meanwhile
-            kept[self._label(name)] = self._definition(name)
-        return plain | ({"$defs": kept} if kept else {})
+        from referencing import Registry
 
-    def _plain(self, node: Any, name: str) -> Any:
+        resolver = Registry().resolver_with_root(self._dialect.create_resource(self._schema))
+        self._uses[_name_in(self._schema.get("$ref", ""))] = 1  # the top is always written out
+        plain: Schema = self._plain(self._schema, self._prefix, resolver)
+        kept = {label: self._definition(label, one) for label, one in self._kept}  # it grows
+        return plain | {"$defs": kept} if kept else plain
+
+    def _plain(self, node: Any, name: str, resolver: Any) -> Any:
+        def child(one: Any, name: str) -> Any:
+            resource = self._dialect.create_resource(one if isinstance(one, dict) else {})
+            return self._plain(one, name, resolver.in_subresource(resource))
+
         if not isinstance(node, dict):
             return node
-        plain = map_children(node, self._plain)
+        kept = {key: value for key, value in node.items() if key not in _ONLY_FOR_REFERENCES}
+        plain = _modern(map_children(kept, child))
         if "title" in plain and _letters(str(plain["title"])) == _letters(name):
             del plain["title"]
-        plain.pop("discriminator", None)  # it names definitions; each branch has its own tag
-        parts = plain.pop("allOf", [])
-        if target := referred(plain):
-            del plain["$ref"]
-            parts.insert(0, self._in_place_of(target))
-        for part in parts:
+        parts = [self._in_place_of(plain.pop(key), resolver) for key in _REFERENCES if key in plain]
+        for part in (*parts, *plain.pop("allOf", ())):
             plain = _merged(plain, part) or plain | {"allOf": [*plain.get("allOf", ()), part]}
         return plain
 
-    def _in_place_of(self, name: str) -> Any:
-        if name not in self._inside and len(self._inside) < DEEPEST:
-            found = self._definition(name)
-            if self._uses[name] == 1 or len(_json(found)) <= LARGEST_COPY:
+    def _in_place_of(self, address: str, resolver: Any) -> Any:
+        from referencing.exceptions import Unresolvable
+
+        try:
+            target = resolver.lookup(address)
+        except Unresolvable:
+            self.unresolved.append(address)
+            return {"description": f"As defined at {address}, which the server does not supply."}
+        name = _name_in(address)
+        is_only_use = self._uses[name] <= 1 and id(target.contents) not in self._labels
+        label = f"{self._prefix}.{name}"
+        if label in self._labels.values():
+            label += f".{len(self._labels)}"
+        label = self._labels.setdefault(id(target.contents), label)
+        if label not in self._inside and len(self._inside) < DEEPEST:
+            found = self._definition(label, target)
+            if is_only_use or len(_json(found)) <= LARGEST_COPY:
                 return found
-        if name not in self._kept:
-            self._kept.append(name)
-        return {"$ref": DEFS + self._label(name)}
+        self._kept.append((label, target))
+        return {"$ref": DEFS + label}
 
-    def _definition(self, name: str) -> Any:
-        if name not in self._expanded:
-            self._inside.append(name)
-            self._expanded[name] = self._plain(self._given.get(name, {}), name)
+    def _definition(self, label: str, target: Any) -> Any:
+        if label not in self._expanded:
+            self._inside.append(label)
+            name = label.removeprefix(self._prefix)
+            self._expanded[label] = self._plain(target.contents, name, target.resolver)
             self._inside.pop()
-        return self._expanded[name]
+        return self._expanded[label]
 
-    def _label(self, name: str) -> str:
-        """The definitions of all tools share one grammar."""
-        return f"{self._tool}.{name}"
+
+def _name_in(address: str) -> str:
+    return re.sub(r"[^\w-]", "", re.split("[/#]", address)[-1], flags=re.ASCII) or "input"
+
+
+def _modern(schema: Schema) -> Schema:
+    """The forms of earlier drafts that 2020-12 forbids, and so providers refuse."""
+    if isinstance(schema.get("items"), list):
+        schema["prefixItems"] = schema.pop("items")
+        if "additionalItems" in schema:
+            schema["items"] = schema.pop("additionalItems")
+    for bound, flag in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if isinstance(schema.get(flag), bool) and schema.pop(flag) and bound in schema:
+            schema[flag] = schema.pop(bound)
+    if isinstance(schema.get("required"), bool):  # draft 3, which servers still write
+        del schema["required"]
+    return schema
 
 
 def _merged(outer: Schema, inner: Any) -> Schema | None:

@@ -4,19 +4,10 @@ from collections.abc import Callable
 
 from agent.tools.files.edit import edit_file
 from agent.tools.files.listing import list_files
-from agent.tools.files.paths import existing_file
 from agent.tools.files.read import read_file
 from agent.tools.files.search import search_files
 from agent.tools.files.write import write_file
 
-__all__ = [
-    "TOOLS",
-    "edit_file",
-    "existing_file",
-    "list_files",
-    "read_file",
-    "search_files",
-    "write_file",
-]
+__all__ = ["TOOLS", "edit_file", "list_files", "read_file", "search_files"]
 
 TOOLS: tuple[Callable[..., str], ...] = (read_file, write_file, edit_file, list_files, search_files)

@@ -40,21 +40,17 @@ def file_to_change(workspace: Workspace, given: str) -> Path | None:
     return None
 
 
-def existing_file(context: BuiltinContext, path: str) -> Path:
-    """The regular file that a workspace path or a `stayer:` reference names."""
-    saved = context.outputs.path_of(path.removeprefix(PREFIX)) if path.startswith(PREFIX) else None
-    saved = saved or context.outputs.image_at(path)
-    return must_be_file(context.workspace, path, saved or to_read(context.workspace, path))
-
-
 def open_file(context: BuiltinContext, path: str) -> BinaryIO:
-    """Also what has no file of its own: the directions, and the output of a packed job."""
+    """Open the file that a workspace path or a `stayer:` reference names."""
     if path == directions.PATH:
         return io.BytesIO(directions.in_full(context.state).encode())
-    if path.startswith(PREFIX) and context.outputs.path_of(path.removeprefix(PREFIX)):
-        with suppress(FileNotFoundError):
-            return context.outputs.open(path.removeprefix(PREFIX))
-    return existing_file(context, path).open("rb")
+    if path.startswith(PREFIX) and context.outputs.path_of(name := path.removeprefix(PREFIX)):
+        try:
+            return context.outputs.open(name)
+        except FileNotFoundError:
+            raise ToolError(f"{path} does not exist.") from None
+    file = context.outputs.image_at(path) or to_read(context.workspace, path)
+    return must_be_file(context.workspace, path, file).open("rb")
 
 
 def must_be_file(workspace: Workspace, given: str, path: Path) -> Path:

@@ -4,6 +4,7 @@ import os
 from collections import Counter, defaultdict
 
 from agent.state.clean import shorten
+from agent.state.prose import fitting
 from agent.tools.files.globs import Glob
 from agent.tools.workspace import Entry, Kind, Workspace
 
@@ -48,9 +49,6 @@ class Skipped:
 
 def listed(names: list[str], count: int, room: int) -> str:
     """As many as fit, and at least one."""
-    shown = names[:1]
-    for name in names[1:]:
-        if (room := room - len(name) - 2) < len(names[0]):
-            break
-        shown.append(name)
-    return ", ".join(shown) + (f" and {count - len(shown):,} more" if count > len(shown) else "")
+    shown = names[: max(len(fitting((f"{name}," for name in names), room)), 1)]
+    more = f" and {count - len(shown):,} more" if count > len(shown) else ""
+    return ", ".join(shown) + more

@@ -34,7 +34,6 @@ from agent.tools.mcp.entry import Entry, covers
 from agent.tools.mcp.listing import Listing, may_change
 from agent.tools.mcp.results import for_model
 from agent.tools.plain_schema import plain_schema
-from agent.tools.references import self_contained
 
 START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
 # The SDK's words for an answer that came and could not be read. It gives them no type of their own.
@@ -222,7 +221,7 @@ class Server:
 
         entry, name = self._entry, _valid_name(self._name, listed.name)
         hints = (entry.trust_hints and listed.annotations) or types.ToolAnnotations()
-        parameters = plain_schema(self_contained(listed.input_schema), name)
+        parameters = plain_schema(listed.input_schema, name)
         description = listed.description or listed.title or name
         spec = external({"name": name, "description": description, "parameters": parameters})
         is_idempotent = bool(hints.read_only_hint or hints.idempotent_hint)

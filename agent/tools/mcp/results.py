@@ -49,16 +49,14 @@ def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: b
         data = base64.b64decode(encoded)
         if kind.startswith("text/") or kind.endswith(("json", "xml")):
             return f"[{what}]\n{data.decode()}"
-        if not kind.startswith("image/"):
-            raise ToolError("only text and images can be.")
-        if is_error:
-            raise ToolError("it came with an error.")
     except UnicodeDecodeError:
         return f"[{what}, not shown: it is not UTF-8.]"
     except ValueError:
         return f"[{what}, not shown: it is not valid base64.]"
-    except ToolError as error:
-        return f"[{what}, not shown: {error}]"
+    if not kind.startswith("image/"):
+        return f"[{what}, not shown: only text and images can be.]"
+    if is_error:
+        return f"[{what}, not shown: it came with an error.]"
     images.append(data)
     return f"[{what}]"
 
