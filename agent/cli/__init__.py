@@ -13,9 +13,14 @@ from agent.cli.process.signals import Signals
 def main() -> NoReturn:
     signals = Signals()
     gc.set_threshold(10_000)  # at the default, collecting slows the imports
-    from agent.cli.dispatch import dispatch
+    from agent.cli.overview import overview
     from agent.cli.process.exit import Exit
     from agent.cli.process.streams import Streams
 
     exit = Exit(signals, Streams(lambda: signals.stopped_at))
+    if sys.argv[1:] in (["--help"], ["-h"]):
+        print(overview())
+        exit.with_code(0)
+    from agent.cli.dispatch import dispatch
+
     exit.with_code(dispatch(sys.argv[1:], signals, exit))

@@ -1,6 +1,6 @@
 """From arguments to an exit code. An error is a line or two, and a traceback goes to a file.
 
-Each function imports what only it needs, so that `--help` and `--list` wait for no more than that.
+Each function imports what only it needs, so that `--list` does not wait for the runtime.
 """
 
 import sys

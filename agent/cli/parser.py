@@ -1,59 +1,14 @@
-"""The actions, the flags that follow from the declared options, and the help."""
+"""The flags, their checks and the help of each action, which all follow from the declarations."""
 
 import argparse
 import sys
 from dataclasses import MISSING, dataclass
-from functools import partial
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from agent import __version__
+from agent.cli.overview import ACTIONS, overview, program
 from agent.state import options as declared
 from agent.state.options import EVERY_ACTION, GENERAL, RUNS, WORKERS, Option, Topic
-
-EXAMPLES = """\
-%(prog)s --goal "Fix the failing tests" --check pytest
-       %(prog)s --list
-       %(prog)s --resume --max-cost 50"""
-ABOUT = "Stayer runs an LLM agent for days or months. Ctrl+C at any moment loses nothing."
-EPILOG = """\
---help beside an action, as in --undo --help, lists all of its options.
-exit codes: 0 completed, 1 failed, 2 bad usage, 3 needs a person, 70 a bug,
-75 try again later, 128+n stopped by signal n"""
-COMMONEST = ("id", "check", "model", "max_cost", "yes", "dir", "json")
-
-
-class Action(NamedTuple):
-    operands: str  # as the help shows them
-    help: str
-    short: str | None = None
-
-
-ACTIONS = {
-    "goal": Action("TEXT", "plan this goal into tasks, and run them", "-g"),
-    "plan": Action("FILE", "run the tasks of a YAML or JSON file"),
-    "resume": Action("[ID]", "carry on where it stopped", "-r"),
-    "worker": Action("", "run every ready agent in --dir"),
-    "list": Action("", "list the agents", "-l"),
-    "show": Action("[ID]", "show its answer, progress, cost and requests"),
-    "diff": Action("[ID]", "show its changes to the workspace"),
-    "follow": Action("[ID]", "watch a running agent"),
-    "report": Action("[ID]", "write an HTML report, and print its path"),
-    "health": Action("", "find corruption, crashes and stalls"),
-    "tell": Action("ID TEXT", "send an instruction, an answer or a new goal"),
-    "untell": Action("ID TEXT", "withdraw a --tell containing TEXT"),
-    "skip": Action("ID TASK", "continue without this task"),
-    "approve": Action("ID", "approve its pending request"),
-    "deny": Action("ID [REASON]", "deny its pending request"),
-    "stop": Action("ID", "stop it, and end its commands"),
-    "chat": Action("", "chat, with long-term memory"),
-    "memory": Action("", "show what is remembered, with dates"),
-    "forget": Action("[TEXT]", "forget this text, or everything"),
-    "redo": Action("ID GLOB", "reset these tasks, or @stale or @failed"),
-    "undo": Action("ID", "restore the files, and reset the tasks"),
-    "fork": Action("ID", "make a new agent from this one; --id names it"),
-    "delete": Action("ID", "delete an agent's records"),
-    "prune": Action("", "delete the completed agents"),
-}
 
 
 def _requests(text: str) -> int | set[int]:
@@ -109,12 +64,6 @@ OPTIONS = {
 }
 
 
-def program() -> str:
-    """Return how the person started Stayer, for the commands that it suggests."""
-    script = sys.argv[0]
-    return f"python {script}" if script.endswith(".py") else "stayer"
-
-
 def flag(name: str) -> str:
     """Return how an action or an option is written on the command line."""
     return "--resume --dry-run" if name == "preview" else f"--{name.replace('_', '-')}"
@@ -133,9 +82,9 @@ def help_of(option: Option) -> str:
 def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     """Return the action and the flags. Raises SystemExit once it has printed help or a fault."""
     if "--help" in argv or "-h" in argv:  # first, since beside it an action needs no operand
-        _help(argv).print_help()
+        print(_help(argv))
         sys.exit(0)
-    parser = _new_parser(EXAMPLES)
+    parser = _new_parser("%(prog)s ACTION [OPTIONS]; --help lists them")
     parser.add_argument("--version", action="version", version=f"stayer {__version__}")
     for name in ACTIONS:
         _add_action(parser, name)
@@ -146,7 +95,7 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     if actions == ["goal", "plan"] or (not actions and args.id):
         actions = ["plan"]
     if not actions:
-        _help([]).print_help(sys.stderr)
+        print(overview(), file=sys.stderr)
         sys.exit(2)
     if len(actions) > 1:
         parser.error(f"one action per call: --{actions[0]} and --{actions[1]} do not go together")
@@ -183,25 +132,15 @@ def _bad_combination(action: str, args: argparse.Namespace) -> str | None:
     return None
 
 
-def _help(argv: list[str]) -> argparse.ArgumentParser:
-    """Return a parser that has only what the help shows: an action's options, or the overview."""
+def _help(argv: list[str]) -> str:
+    """Return all the options of the action that is named, or else the overview."""
     words = {word.partition("=")[0] for word in argv}
     action = next((name for name, one in ACTIONS.items() if words & {flag(name), one.short}), None)
     if action is None:
-        parser = _new_parser(EXAMPLES, description=ABOUT, epilog=EPILOG)
-        group = parser.add_argument_group(
-            "actions (an ID may be shortened; [ID] defaults to the latest)"
-        )
-        for name in ACTIONS:
-            _add_action(group, name)
-        group = parser.add_argument_group("common options")
-        for name in COMMONEST:
-            _add_option(group, name)
-        group.add_argument("--version", action="store_true", help="print the version")
-        return parser
+        return overview()
     operands, text, _ = ACTIONS[action]
     usage = f"%(prog)s {flag(action)} {operands}".rstrip()
-    parser = _new_parser(f"{usage} [OPTIONS]", description=text)
+    parser = _new_parser(f"{usage} [OPTIONS]", text)
     topics: dict[Topic, list[str]] = {}
     for name, option in OPTIONS.items():
         if action in option.actions:
@@ -210,29 +149,25 @@ def _help(argv: list[str]) -> argparse.ArgumentParser:
         group = parser.add_argument_group(topic.title)
         for name in names:
             _add_option(group, name)
-    return parser
+    return parser.format_help().rstrip()
 
 
-def _new_parser(usage: str, **texts: Any) -> argparse.ArgumentParser:
-    # At a fixed width, the overview fits in 50 lines on any terminal.
-    layout = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_position=28)
+def _new_parser(usage: str, description: str | None = None) -> argparse.ArgumentParser:
     return argparse.ArgumentParser(
-        program(), usage, formatter_class=layout, allow_abbrev=False, add_help=False, **texts
+        program(), usage, description, allow_abbrev=False, add_help=False
     )
 
 
-def _add_action(parser: Any, name: str) -> None:
-    operands, text, short = ACTIONS[name]
-    words = tuple(word.strip("[]") for word in operands.split())
-    if not words:
-        form: dict[str, Any] = {"action": "store_const", "const": True}
-    elif len(words) == 2:
-        form = {"metavar": words, "nargs": "+" if "[" in operands else 2}
+def _add_action(parser: argparse.ArgumentParser, name: str) -> None:
+    operands, _, short = ACTIONS[name]
+    form: dict[str, Any] = {}
+    if not operands:
+        form = {"action": "store_const", "const": True}
+    elif " " in operands:
+        form = {"nargs": "+" if "[" in operands else 2}
     elif "[" in operands:
-        form = {"metavar": words[0], "nargs": "?", "const": True}
-    else:
-        form = {"metavar": words[0]}
-    parser.add_argument(*filter(None, (short, flag(name))), help=text, **form)
+        form = {"nargs": "?", "const": True}
+    parser.add_argument(*filter(None, (short, flag(name))), **form)
 
 
 def _add_option(parser: Any, name: str) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from agent import Agent, UsageError, __version__
-from agent.cli.parser import ACTIONS, OPTIONS, flag, help_of, parse
+from agent.cli.overview import ACTIONS
+from agent.cli.parser import OPTIONS, flag, help_of, parse
 from agent.state.options import EVERY_ACTION, NOT_STORED, RUNS, STORED
 
 REFERENCE = Path(__file__).parents[2] / "docs/cli.md"
@@ -60,6 +61,8 @@ def test_help_is_short_and_has_every_action(lab, monkeypatch):
     ran = lab.cli("--help")
     assert ran.code == 0 and len(ran.out.splitlines()) <= 50
     assert all(f" {flag(action)} " in ran.out for action in ACTIONS)
+    for name, text in re.findall(r"^  --([\w-]+) \w* +(.*)", ran.out.split("common")[1], re.M)[:-1]:
+        assert text == help_of(OPTIONS[name.replace("-", "_")])
     assert lab.cli("--version").out == f"stayer {__version__}\n"
 
 

@@ -10,7 +10,7 @@ from datetime import datetime
 from itertools import islice
 from typing import Any, TextIO
 
-from agent.cli.parser import program
+from agent.cli.overview import program
 from agent.state.options import STEERING
 
 
