@@ -19,19 +19,20 @@ from agent.api.answer import OnRequest
 from agent.api.async_forms import in_thread
 from agent.api.config import Config, configure
 from agent.api.event_stream import EventStream, events_of
-from agent.api.management import Management
+from agent.api.management import StoredAgent
 from agent.api.notify_failure import FailureNotifier, name_of
 from agent.api.observer import Observer
 from agent.api.outcome import Outcome, Output, not_queued
 from agent.chat.shared import SharedByChats
 from agent.errors import Pause, UsageError
 from agent.fs import PathLike
+from agent.state.apply import apply
 from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Executor, Options, Provider, ToolCalls
 from agent.stopping import StopRequest
-from agent.store import catalog
 from agent.store.layout import Home
+from agent.store.numbering import PER_RECORD
 from agent.temporal.client import check_installed
 from agent.temporal.waking import wake_workflow
 from agent.views.progress import Progress
@@ -46,7 +47,7 @@ START_SECONDS = 1  # for which `events` waits for a new agent's run to begin
 _running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
 
 
-class Agent(Management, Generic[Output]):
+class Agent(StoredAgent, Generic[Output]):
     """An agent that is checkpointed as it works. It installs no signal handlers and prints nothing.
 
     The keywords are the command line's options. One that is left out keeps the value that the agent
@@ -121,9 +122,8 @@ class Agent(Management, Generic[Output]):
         on_request: OnRequest | None = None,
         ask_ahead: bool = False,
     ) -> None:
-        config = configure(locals())
-        super().__init__(config, id, resume)
-        self._failures = FailureNotifier(config.notify, dir, name_of(id, resume))
+        super().__init__(configure(locals()), resume)
+        self._failures = FailureNotifier(self._config.notify, dir, name_of(id, resume))
         self._stop = StopRequest()
         self._chats = SharedByChats()
         self._followed: AgentState | None = None
@@ -237,7 +237,7 @@ class Agent(Management, Generic[Output]):
 
         def check_may_block() -> None:
             if self._runs_on_this_loop():
-                raise UsageError("`for` would block the loop that runs the agent. Use `async for`.")
+                raise UsageError("This would block the run's loop. Use `async for` over events().")
 
         return EventStream(events_of(self._load, is_starting, after, wait), check_may_block)
 
@@ -310,22 +310,9 @@ class Agent(Management, Generic[Output]):
 
     def follow(self) -> Iterator[Event]:
         """Its events from now on, until no process runs it."""
-        from agent.store.tail import tail
-
-        home, loaded = self._load()
+        _, loaded = self._load_local()
         self._followed = loaded.state
-
-        def events() -> Iterator[Event]:
-            if self._runs_on_this_loop():
-                raise UsageError("follow() would block the loop that runs the agent. Use on_event.")
-            try:
-                for event, state in tail(home, loaded):
-                    self._followed = state
-                    yield event
-            finally:
-                self._followed = None
-
-        return events()
+        return self._applying(loaded.state, self.events((loaded.end.seq + 1) * PER_RECORD - 1))
 
     atell = in_thread(tell)
     auntell = in_thread(untell)
@@ -343,6 +330,15 @@ class Agent(Management, Generic[Output]):
         while self in _running or self._chats.stops:
             await asyncio.sleep(0.02)
         return True
+
+    def _applying(self, state: AgentState, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass the events on, and keep `progress` up to date with them."""
+        try:
+            for event in events:
+                self._followed = state = apply(state, event)
+                yield event
+        finally:
+            self._followed = None
 
     def _is_the_same_as(self, other: "Agent[Any]") -> bool:
         name = other._known_id or other._resume
@@ -368,21 +364,18 @@ class Agent(Management, Generic[Output]):
         from agent.manage.mirrored import MirrorControl
         from agent.manage.steering import RemoteControl
 
-        settings = self._config.settings
-        if home or not (place := self._given_place()):
-            place = self._place_of(home := home or self._home(), catalog.must_load(home).state)
+        with self._reach(home) as found:
 
-        def wake(options: Options) -> None:
-            self._wake(place.home, replace(options, temporal=place.temporal, mirror=place.mirror))
+            def wake(options: Options) -> None:
+                mirror = found.copy.remote.bucket.url if found.copy else None
+                where = replace(options, temporal=found.temporal, mirror=mirror)
+                self._wake(Home(self.dir, found.home.id), where)
 
-        parts = (self._backends.disk, self._cleaner(), settings, self._announce, wake)
-        if place.temporal:
-            check_installed()
-        if place.mirror:
-            with self._copy_of_mirror(place.home, place.mirror) as copy:
-                yield MirrorControl(copy.home, *parts, copy)
-        else:
-            yield RemoteControl(place.home, *parts)
+            if found.temporal:
+                check_installed()
+            disk, settings = self._backends.disk, self._config.settings
+            parts = (found.home, disk, self._cleaner(), settings, self._announce, wake)
+            yield MirrorControl(*parts, found.copy) if found.copy else RemoteControl(*parts)
 
 
 _Agents = list[Agent[Any]]  # inside the class, `list` is a method

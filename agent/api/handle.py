@@ -25,21 +25,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
-    """Where an agent is reached. `mirror` is set if Temporal moves it between machines."""
+class Reached(NamedTuple):
+    """An agent's latest records: a temporary `copy` of its mirror's, if Temporal moves it."""
 
     home: Home
+    loaded: Loaded
     temporal: str | None
-    mirror: str | None
+    copy: "MirrorCopy | None" = None
 
 
-class Handle:
+class AgentLocator:
+    """The base of `Agent` that finds the stored agent, in its folder, a mirror or a chat."""
+
     _backends: ClassVar[Backends] = Backends()
 
-    def __init__(self, config: Config, id: str | None, resume: str | bool) -> None:
-        self.id, self.dir = id, config.dir
+    def __init__(self, config: Config, resume: str | bool) -> None:
+        self.id, self.dir = config.id, config.dir
         self._config, self._resume = config, resume
-        self._conversation_name = id or USUAL_CONVERSATION
+        self._conversation_name = config.id or USUAL_CONVERSATION
         # `--approve chat` names a conversation as it would an agent.
         self._turn_name = "" if resume is True else resume or self._conversation_name
         self._run: Run | None = None
@@ -95,43 +98,30 @@ class Handle:
         catalog.check_user(loaded.state, self._user)
         return home, loaded
 
-    def _given_place(self) -> Place | None:
-        """With `temporal`, `mirror` and its whole id, an agent needs no copy on this machine."""
+    @contextmanager
+    def _reach(self, home: Home | None = None) -> Iterator[Reached]:
+        """Open the latest records of this agent, or those in `home`."""
         given, name = self._config.options, self._known_id or self._resume
         temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
-        if "off" in (temporal, mirror) or not (isinstance(name, str) and is_id(name)):
-            return None
-        self.id = name
-        return Place(Home(self.dir, name), temporal, mirror)
-
-    def _place_of(self, home: Home, state: AgentState) -> Place:
-        given = self._config.options.get("temporal", "off")
-        if state.options.temporal:
-            address = state.options.temporal if given == "off" else given
-            return Place(home, address, state.options.mirror)
-        if given != "off":
-            raise UsageError(f"Temporal does not schedule {home.id}. Use --queue --temporal.")
-        return Place(home, None, None)
-
-    @contextmanager
-    def _copy_of_mirror(self, home: Home, url: str) -> Iterator["MirrorCopy"]:
+        if not home and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
+            self.id = name  # with both options and its whole id, it needs no copy on this machine
+        else:
+            home, loaded = (home, catalog.must_load(home)) if home else self._load_local()
+            name, stored = home.id, loaded.state.options
+            if temporal == "off":
+                temporal = stored.temporal
+            elif not stored.temporal:
+                raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
+            if not stored.moves_between_machines:
+                yield Reached(home, loaded, temporal)
+                return
+            mirror = stored.mirror
         from agent.manage.mirrored import copy_of_mirror
 
-        with copy_of_mirror(home.id, url, self._config.settings) as copy:
-            catalog.check_user(catalog.must_load(copy.home).state, self._user)
-            yield copy
-
-    @contextmanager
-    def _latest(self) -> Iterator[tuple[Home, Loaded, "MirrorCopy | None"]]:
-        """The local copy or, if Temporal moves the agent, a temporary one of the mirror's."""
-        if not (place := self._given_place()):
-            home, loaded = self._load_local()
-            if not (place := self._place_of(home, loaded.state)).mirror:
-                yield home, loaded, None
-                return
-        assert place.mirror
-        with self._copy_of_mirror(place.home, place.mirror) as copy:
-            yield copy.home, catalog.must_load(copy.home), copy
+        with copy_of_mirror(name, mirror, self._config.settings) as copy:
+            loaded = catalog.must_load(copy.home)
+            catalog.check_user(loaded.state, self._user)
+            yield Reached(copy.home, loaded, temporal, copy)
 
     def _check_no_worker_goes_on(self, state: AgentState) -> str | None:
         """Refuse to delete the local copy of an agent that workers would run from its mirror.

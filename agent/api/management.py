@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from agent import threads
 from agent.api.async_forms import in_thread
-from agent.api.handle import Handle
+from agent.api.handle import AgentLocator
 from agent.api.notify import Notifier
 from agent.api.notify_failure import FailureNotifier
 from agent.fs import PathLike
@@ -38,22 +38,23 @@ class _Change(Protocol[T]):
     async def apply(self, agent: "OpenAgent") -> T: ...
 
 
-class Management(Handle):
+class StoredAgent(AgentLocator):
+    """The base of `Agent` that has the methods for which no run is needed."""
+
     def show(self) -> dict[str, Any]:
         """What it did, what it cost and what it needs, as `--show --json` prints it."""
         from agent.views.overview import overview
 
-        if home := self._agent_or_turn():
-            return overview(home, catalog.must_load(home))
-        with self._latest() as (home, loaded, copy):
-            running = asdict(copy.manifest.listed) if copy and copy.manifest.owner else {}
-            return overview(home, loaded) | running
+        with self._reach(self._agent_or_turn()) as found:
+            manifest = found.copy and found.copy.manifest
+            running = asdict(manifest.listed) if manifest and manifest.owner else {}
+            return overview(found.home, found.loaded) | running
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
         from agent.views.transcript import transcript
 
-        with self._latest() as (home, loaded, copy):
+        with self._reach() as (home, loaded, _, copy):
             entries = (entry._asdict() for entry in transcript(home, loaded, task))
             return iter(list(entries)) if copy else entries  # the copy is about to be deleted
 

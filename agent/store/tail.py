@@ -1,32 +1,17 @@
 """Read a journal as it is written. A reader takes no lock, so it cannot slow the writer."""
 
-import time
 from collections.abc import Callable, Iterator
 
 from agent.errors import UsageError
-from agent.state.apply import apply
 from agent.state.events import Event
-from agent.state.model import AgentState
 from agent.store.head import read_head
 from agent.store.history import records_in_order
 from agent.store.layout import Home
-from agent.store.lease import live_holder
 from agent.store.numbering import PER_RECORD, numbered
 from agent.store.records import Position, decode
-from agent.store.recovery import Loaded
 from agent.store.segments import Walk
 
 POLL_SECONDS = 0.1
-
-
-def tail(home: Home, loaded: Loaded) -> Iterator[tuple[Event, AgentState]]:
-    """Each later event with the state after it, for as long as a process holds the agent."""
-    state = loaded.state
-    for event in later_events(home, loaded.end, lambda: bool(live_holder(home))):
-        if event is None:
-            time.sleep(POLL_SECONDS)
-        else:
-            yield event, (state := apply(state, event))
 
 
 def stored_events(home: Home, end: Position, after: int) -> Iterator[Event]:
