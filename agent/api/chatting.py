@@ -1,77 +1,70 @@
 """One turn of a chat, with the update of the memory after it, in each of its three forms."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from concurrent.futures import Future, wait
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from agent import threads
-from agent.chat.held_turn import HeldTurn
 
 if TYPE_CHECKING:
+    from agent.api.chat_turn import ChatTurn
     from agent.api.conversation import Conversation
 
 READER_SECONDS = 5  # for which a finished stream that is not read keeps the next turn waiting
 
-OnText = Callable[[str], None]
 Opening = Callable[[], Awaitable["Conversation"]]
 
 
 async def whole(opening: Opening, text: str | None, timeout: float | None) -> str:
-    async with HeldTurn() as held:
-        return await threads.cancelled_once(_answer(opening, text, None, timeout, held))
+    conversation = await opening()
+    async with conversation._turn(None) as turn:
+        return await threads.cancelled_once(_answer(conversation, turn, text, timeout))
 
 
 async def _answer(
-    opening: Opening,
-    text: str | None,
-    on_text: OnText | None,
-    timeout: float | None,
-    held: HeldTurn,
+    conversation: "Conversation", turn: "ChatTurn", text: str | None, timeout: float | None
 ) -> str:
-    async with await opening() as conversation:
-        return await conversation._answer(text, on_text, timeout, held, update_memory=True)
+    async with conversation:  # it is closed first, since nothing may be awaited after the turn
+        return await turn.answer(text, timeout, update_memory=True)
 
 
-def blocking(turn: Callable[[], Coroutine[Any, Any, str]]) -> str:
+def blocking(turn: Callable[[], Awaitable[str]]) -> str:
     """KeyboardInterrupt cancels the turn, and is raised again once that is saved."""
-    started: Future[asyncio.Task[str]] = Future()
+    started: Future[asyncio.Future[str]] = Future()
 
     async def run() -> str:
-        started.set_result(task := asyncio.create_task(turn()))
+        started.set_result(task := asyncio.ensure_future(turn()))
         return await task
 
-    result = threads.start_loop(run)
-    try:
-        return result.result()
-    except KeyboardInterrupt:
+    def cancel() -> None:
         with suppress(RuntimeError):  # its loop has ended
             (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
-        wait([result])
-        raise
+
+    return threads.run_loop(run, cancel)
 
 
 async def in_pieces(
     opening: Opening, text: str | None, timeout: float | None
 ) -> AsyncGenerator[str, None]:
     """Closing it cancels the turn, which ends only once the last piece has been taken."""
-    pieces: asyncio.Queue[str | None] = asyncio.Queue()
+    conversation, pieces = await opening(), asyncio.Queue[str | None]()
 
     async def release_if_unread() -> None:
-        await asyncio.wait([turn])
+        await asyncio.wait([answering])
         await asyncio.sleep(READER_SECONDS)
-        await threads.run_to_end(held.release)
+        await turn.release()
 
-    async with HeldTurn() as held:
-        turn = asyncio.create_task(_answer(opening, text, pieces.put_nowait, timeout, held))
-        turn.add_done_callback(lambda _: pieces.put_nowait(None))
+    async with conversation._turn(pieces.put_nowait) as turn:
+        answering = asyncio.create_task(_answer(conversation, turn, text, timeout))
+        answering.add_done_callback(lambda _: pieces.put_nowait(None))
         releasing = asyncio.create_task(release_if_unread())
         try:
             while (piece := await pieces.get()) is not None:
                 yield piece
-            turn.result()
+            answering.result()
         finally:
-            turn.cancel()
+            answering.cancel()
             releasing.cancel()
-            await threads.uncancelled(asyncio.gather(turn, releasing, return_exceptions=True))
+            await threads.uncancelled(asyncio.gather(answering, releasing, return_exceptions=True))

@@ -6,36 +6,29 @@ A turn is on disk before it is answered, and a reply before it is returned.
 import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self
 
 from agent import threads
 from agent.api.async_forms import in_thread
 from agent.api.chat_options import for_a_chat, has_tools
-from agent.api.chatting import OnText
+from agent.api.chat_turn import ChatTurn
 from agent.api.config import Config
 from agent.api.model_choice import chosen_model
 from agent.api.observer import Delivery, announcer
 from agent.api.options import options_of, read_instructions
 from agent.backends import Backends
-from agent.chat.exchange import Exchange
-from agent.chat.held_turn import HeldTurn
 from agent.chat.memory import ChatMemory
 from agent.chat.model import ChatModel
+from agent.chat.open_turn import OpenTurn
 from agent.chat.shared import SharedByChats
 from agent.chat.text_stream import TextStream
-from agent.errors import Pause, UsageError
-from agent.memory.history import MOST_CHARACTERS, Turn, check_length
 from agent.memory.names import turn_folder, user_name
 from agent.memory.reranking import Reranker
 from agent.memory.store import UserStore
-from agent.state.clean import Cleaner, shorten
+from agent.state.clean import Cleaner
 from agent.state.prose import sections
-from agent.store.catalog import readable_state
 from agent.store.layout import Home
-from agent.store.lease import live_holder
 
 
 class Conversation:
@@ -51,17 +44,17 @@ class Conversation:
         also_runs: bool,
     ) -> None:
         config, self._unsaid = for_a_chat(config, also_runs=also_runs)
-        settings, self._cleaner = config.settings, (cleaner := Cleaner(config.settings.secrets))
+        settings, cleaner = config.settings, Cleaner(config.settings.secrets)
         options = options_of(config, None, cleaner)
         choice = chosen_model(config, options, None)
         self._unsaid += choice.remarks
-        self._has_tools = has_tools(config) and choice.connection.provider != "mock"
-        if has_tools(config) and not self._has_tools:
+        uses_tools = has_tools(config) and choice.connection.provider != "mock"
+        if has_tools(config) and not uses_tools:
             self._unsaid.append("The mock calls no tools in a chat.")
         files = [Path(options.workspace, options.instructions)] if options.instructions else []
-        self._instructions = cleaner.text(sections(options.system, *map(read_instructions, files)))
-        self._delivery, self._backends, self._shared = Delivery(config.on_event), backends, shared
-        self._config = replace(config, on_event=self._delivery)
+        instructions = cleaner.text(sections(options.system, *map(read_instructions, files)))
+        self._delivery = Delivery(config.on_event)
+        config = replace(config, on_event=self._delivery)
         self._notify = announcer(self._delivery, cleaner, backends.clock)
         self._loop: asyncio.AbstractEventLoop | None = None
         model = ChatModel(choice, options, settings, backends, cleaner, self._announce, shared)
@@ -69,7 +62,10 @@ class Conversation:
         store = UserStore(config.dir, user, backends.disk, cleaner, announce)
         reranker = Reranker(settings.stayer_reranker) if options.semantic else None
         self._memory = ChatMemory(config.dir, store, model, reranker, backends.clock, announce)
-        self._home = Home(turn_folder(store.folder, name), name)
+        stored = OpenTurn(Home(turn_folder(store.folder, name), name), store, backends.disk)
+        self._blank_turn = ChatTurn(
+            config, backends, cleaner, shared, self._memory, stored, instructions, uses_tools
+        )
 
     async def __aenter__(self) -> Self:
         self._loop = asyncio.get_running_loop()
@@ -96,8 +92,9 @@ class Conversation:
 
         With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now.
         """
-        async with HeldTurn() as held:
-            answering = self._answer(text, on_text, timeout, held, update_memory=update_memory)
+        await self.__aenter__()
+        async with self._turn(on_text) as turn:
+            answering = turn.answer(text, timeout, update_memory=update_memory)
             return await threads.cancelled_once(answering)
 
     async def update_memory(self) -> None:
@@ -107,7 +104,8 @@ class Conversation:
     def show(self) -> dict[str, Any]:
         """The fields of `Memory.show`, the model, and what the user has left unfinished."""
         store, choice = self._memory.store, self._memory.model.choice
-        notes, turn = store.notes(), readable_state(self._home) if self._has_tools else None
+        notes, blank = store.notes(), self._blank_turn
+        turn = blank.stored.state() if blank.has_tools else None
         return notes.shown(store.user) | {
             "provider": choice.connection.provider,
             "model": choice.connection.model,
@@ -119,69 +117,8 @@ class Conversation:
 
     ashow = in_thread(show)
 
-    async def _answer(
-        self,
-        text: str | None,
-        on_text: OnText | None,
-        timeout: float | None,
-        held: HeldTurn,
-        *,
-        update_memory: bool,
-    ) -> str:
-        _check(text, timeout)
-        await self.__aenter__()
-        stream, reply = TextStream(on_text) if on_text else None, ""
-        try:
-            async with self._shared.turn(timeout):
-                reply = await self._reply(text and self._cleaner.text(text).strip(), stream, held)
-                if stream:
-                    stream.complete(reply)
-                if update_memory:
-                    await self.update_memory()
-        except Pause:
-            if not reply:  # or else only the memory's update was cut off, and the next catches up
-                raise
-        return reply
-
-    async def _reply(self, text: str | None, stream: TextStream | None, held: HeldTurn) -> str:
-        if self._has_tools:
-            await threads.run(partial(import_module, "agent.api.chat_turn"))  # it is slow
-            from agent.api.chat_turn import TurnRunner
-            from agent.chat.open_turn import OpenTurn
-
-            turn = OpenTurn(self._home, self._memory.store, self._backends.disk)
-            runner = TurnRunner(turn, self._config, self._backends, self._announce)
-            return await runner.answer(text, partial(self._begin, stream=stream), held)
-        # With no tool there is no effect to journal, and the turn is one request.
-        if text is None:
-            raise UsageError("There is no text, and only a chat with tools has a turn to continue.")
-        exchange = await self._begin(text, stream=stream)
-        exchange.known = exchange.known.with_recent(await threads.run(self._calls_left_open))
-        if not (reply := shorten((await exchange.reply()).strip(), MOST_CHARACTERS)):
-            raise Pause("provider", "The model's reply was empty.")
-        await self._memory.save_reply(reply)
-        return reply
-
-    async def _begin(
-        self, text: str, *, stream: TextStream | None, is_saved: bool = False
-    ) -> Exchange:
-        memory = self._memory
-        turn, known = await memory.begin(text, is_saved=is_saved)
-        await memory.model.connect()
-        return Exchange(
-            memory.model, turn, known, self._instructions, stream, memory.withhold, self._announce
-        )
-
-    def _calls_left_open(self) -> list[Turn]:
-        """A chat without tools cannot continue such a turn, and so it only tells of it."""
-        if not self._home.dir.exists() or live_holder(self._home):
-            return []
-        from agent.chat.open_turn import OpenTurn
-
-        turn = OpenTurn(self._home, self._memory.store, self._backends.disk)
-        record = turn.record(self._backends.clock.now())
-        record.report(self._announce)
-        return [] if record.reply else record.turns()
+    def _turn(self, on_text: Callable[[str], None] | None) -> ChatTurn:
+        return replace(self._blank_turn, stream=TextStream(on_text) if on_text else None)
 
     def _announce(self, text: str) -> None:
         """The memory calls this from its threads."""
@@ -191,12 +128,3 @@ class Conversation:
             self._notify(text)
         else:
             self._unsaid.append(text)
-
-
-def _check(text: str | None, timeout: object) -> None:
-    if text is not None:
-        check_length(text)
-        if not text.strip():
-            raise UsageError("The turn is empty.")
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise UsageError("timeout must be a number of seconds above 0.")

@@ -139,11 +139,6 @@ class OpenTurn:
             self.disk.sync_folder(ended.parent)
             shutil.rmtree(ended)
 
-    def discard_if_current(self, nonce: str) -> None:
-        """Discard the turn with this nonce, unless a later message has replaced it."""
-        if (state := self.state()) and state.identity.nonce == nonce:
-            self.discard()
-
 
 def reply_of(state: AgentState | None) -> str:
     """Return the reply, or "". A model that calls tools by a schema may reply with a failure."""
