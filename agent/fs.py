@@ -35,13 +35,9 @@ class Disk:
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
     def append(self, path: Path, data: bytes) -> None:
-        with naming(path):
-            descriptor = os.open(path, os.O_WRONLY | os.O_APPEND)
-            try:
-                self.write(descriptor, data)
-                self.sync(descriptor)
-            finally:
-                self.close(descriptor)
+        with naming(path), self._closing(os.open(path, os.O_WRONLY | os.O_APPEND)) as descriptor:
+            self.write(descriptor, data)
+            self.sync(descriptor)
 
     def write(self, descriptor: int, data: bytes) -> None:
         while data:
@@ -73,6 +69,12 @@ class Disk:
         folder.mkdir(mode=0o700, exist_ok=not exclusive)
         self.sync_folder(folder.parent)
 
+    def move(self, source: Path, target: Path) -> None:
+        """Rename a file or a folder durably. The folder that it goes into is made if need be."""
+        self.make_folder(target.parent)
+        self.rename(source, target)
+        self.sync_folder(target.parent)
+
     def replace(
         self, path: Path, chunks: Iterable[bytes], mode: int = 0o600, *, like: Path | None = None
     ) -> None:
@@ -81,15 +83,12 @@ class Disk:
         try:
             with naming(path):
                 self.make_folder(path.parent)
-                descriptor = self.create(draft, mode)
-                try:
+                with self._closing(self.create(draft, mode)) as descriptor:
                     for chunk in chunks:
                         self.write(descriptor, chunk)
                     if like:
                         _copy_attributes(like, descriptor)
                     self.sync(descriptor)
-                finally:
-                    self.close(descriptor)
                 self.rename(draft, path)
                 self.sync_folder(path.parent)
         except Exception:
@@ -111,12 +110,7 @@ class Disk:
                     raise
         if (status := path.stat()).st_nlink > 1:
             return self.replace(path, [data], stat.S_IMODE(status.st_mode))
-        with naming(path):
-            self._overwrite(path, data)
-
-    def _overwrite(self, path: Path, data: bytes) -> None:
-        descriptor = os.open(path, os.O_WRONLY)
-        try:
+        with naming(path), self._closing(os.open(path, os.O_WRONLY)) as descriptor:
             size = os.lseek(descriptor, 0, os.SEEK_END)
             try:  # grow it first, so that a full disk leaves the old content
                 self.write(descriptor, data[size:])
@@ -128,6 +122,11 @@ class Disk:
             self.write(descriptor, data[:size])
             os.ftruncate(descriptor, len(data))
             self.sync(descriptor)
+
+    @contextmanager
+    def _closing(self, descriptor: int) -> Iterator[int]:
+        try:
+            yield descriptor
         finally:
             self.close(descriptor)
 

@@ -18,7 +18,7 @@ from agent.api.setup import prepare
 from agent.backends import Backends
 from agent.errors import WRONG_PLACE, Pause, UsageError, cannot_write
 from agent.memory.names import user_folder
-from agent.mirror.sync import mirror_of
+from agent.mirror.sync import Mirror
 from agent.runtime.admission import marked_as_importing, refusal
 from agent.runtime.event_log import EventLog
 from agent.runtime.offered_tools import OfferedTools
@@ -152,17 +152,17 @@ class Run:
     async def _exists(self) -> bool:
         home, config = self._home, self._config
         if self.id:
-            if await threads.run(lambda: is_agent(home, []) or is_agent(home, home.backups())):
+            if await threads.run(partial(is_agent, home)):
                 return True
             await threads.run(partial(check_unused, home))
-        if not (url := config.options.get("mirror")):
+        if (url := config.options.get("mirror")) in (None, "off"):
             return False
         where = (home, url, config.settings, self._stop, self._announce)
-        mirror = await threads.run(lambda: mirror_of(*where, make=config.role != "temporal"))
-        if mirror and not self.id:
+        mirror = await threads.run(lambda: Mirror(*where, make=config.role != "temporal"))
+        if not self.id:
             await mirror.check_access()
         # An outage raises, so that it never starts the agent afresh.
-        return bool(mirror and self.id and await mirror.has_the_agent())
+        return bool(self.id and await mirror.has_the_agent())
 
     def _prepare(self, earlier: AgentState | None, inbox: Sequence[ev.Event] = ()) -> Setup:
         self._setup = prepare(self._config, self._backends.clock, earlier, inbox, self._cleaner)

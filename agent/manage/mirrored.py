@@ -18,7 +18,7 @@ from agent.errors import UsageError
 from agent.fs import Disk
 from agent.manage.steering import STOP_SECONDS, RemoteControl
 from agent.mirror.bucket import Bucket, must_reach
-from agent.mirror.download import fetch_records
+from agent.mirror.download import Download
 from agent.mirror.inbox import RemoteInbox
 from agent.mirror.listing import latest_manifest
 from agent.mirror.manifest import Manifest, Remote
@@ -66,7 +66,7 @@ def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
         raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
     home, disk = Home(folder / str(number), remote.id), Disk()
     try:
-        fetch_records(home, remote, manifest, disk, lambda: None)
+        Download(remote, manifest, disk).fetch_records(home)
     except UsageError as error:
         if remote.latest().number != number:
             raise _ReplacedError(*error.args) from None

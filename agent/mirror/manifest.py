@@ -64,7 +64,7 @@ class Manifest(Frozen):
     summary: Summary
     checkpoint: str | None  # a blob
     segments: dict[str, tuple[str, ...]]  # each file's blobs, in order
-    older: str | None = None  # the blob of an Index, with the segments before these
+    older: str | None = None  # the blob of a SegmentIndex, with the earlier segments
     next_run: NextRun | None = None  # formats 1 and 2 lack it
 
     @property
@@ -90,7 +90,7 @@ class Manifest(Frozen):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Index(Frozen):
+class SegmentIndex(Frozen):
     """Closed segments, moved out of the manifest so that it does not grow with the history."""
 
     format_version: int = FORMAT_VERSION

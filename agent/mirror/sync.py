@@ -4,25 +4,26 @@ import asyncio
 import shutil
 import socket
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from agent import threads
 from agent.errors import Pause, UsageError
 from agent.fs import Disk
 from agent.mirror.bucket import Bucket, UnreachableError, must_reach
-from agent.mirror.download import restore
+from agent.mirror.download import Download
 from agent.mirror.inbox import RemoteInbox
 from agent.mirror.manifest import Latest, Manifest, Remote
-from agent.mirror.upload import TakenOverError, Uploader, continues, has_record
+from agent.mirror.upload import Uploader, continues, has_record
 from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.stopping import Interrupted, StopRequest
-from agent.store.journal import taken_over
+from agent.store.journal import TakenOverError
 from agent.store.layout import Home
 from agent.store.lease import runs_a_copy
 from agent.store.records import Position
@@ -30,46 +31,36 @@ from agent.store.recovery import Loaded
 
 TICK = 1
 INBOX_SECONDS = 2
-FLUSH_SECONDS, HURRIED_SECONDS = 60, 4  # a scheduler's kill follows its signal closely
+FLUSH_SECONDS = 60
+HURRIED_SECONDS = 4  # a scheduler's kill follows its signal closely
 
+T = TypeVar("T")
 Synced = Callable[[], tuple[AgentState, Position]]
 Announce = Callable[[str, type[ev.Notice]], None]
-
-
-def mirror_of(
-    home: Home,
-    url: str | None,
-    settings: Settings,
-    stop: StopRequest,
-    announce: Announce,
-    *,
-    make: bool = False,
-    is_required: bool = False,
-) -> "Mirror | None":
-    """A folder that is only remembered is not made: its disk may not be mounted."""
-    if url is None or url == "off":
-        return None
-    if Path(url).is_relative_to(home.dir):
-        raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
-    bucket = Bucket(url, settings.variables, make=make)
-    return Mirror(home, bucket, settings.stayer_lease_seconds, stop, announce, is_required)
 
 
 class Mirror:
     def __init__(
         self,
         home: Home,
-        bucket: Bucket,
-        lease_seconds: float,
+        url: str,
+        settings: Settings,
         stop: StopRequest,
         announce: Announce,
+        *,
+        make: bool = False,
         is_required: bool = False,
     ) -> None:
-        """It `is_required` if the agent moves between machines: a local copy may be old."""
+        """A folder is made only with `make`: the disk of a remembered one may not be mounted.
+
+        A mirror `is_required` if the agent moves between machines, so that a local copy may be old.
+        """
+        if Path(url).is_relative_to(home.dir):
+            raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
         self.announce, self._is_required = announce, is_required
-        self._home, self._seconds, self._stop = home, lease_seconds, stop
-        self._remote, self._url = Remote(bucket, home.id), bucket.url
-        self._uploader = Uploader(home, self._remote, lease_seconds)
+        self._home, self._seconds, self._stop = home, settings.stayer_lease_seconds, stop
+        self._remote, self._url = Remote(Bucket(url, settings.variables, make=make), home.id), url
+        self._uploader = Uploader(home, self._remote, self._seconds)
         self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
         self._is_taken_over, self._inbox_read_at = False, time.monotonic()
         self._confirmed_at = time.time()  # not monotonic, which stands still in a suspend
@@ -81,24 +72,23 @@ class Mirror:
 
     @property
     def has_a_manifest(self) -> bool:
-        """As `catch_up` found it."""
-        return bool(self._uploader.base and self._uploader.base.manifest)
+        return self._uploader.manifest is not None
 
     async def has_the_agent(self) -> bool:
         with must_reach(self._url):
-            return bool((await self._latest()).number)
+            return bool((await self._ask(self._remote.latest)).number)
 
     async def check_access(self) -> None:
         """Before a new agent: a wrong bucket or key is refused, and an outage is not."""
         with suppress(Pause), must_reach(self._url):
-            await self._stop.wait(threads.run(self._remote.bucket.folders))
+            await self._ask(self._remote.bucket.folders)
 
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
         """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
-        try:
+        latest = None
+        with self._tolerating_an_outage(is_required=local is None):
             latest = await self._wait_until_free()
-        except UnreachableError as error:
-            self._warn_unless_required(error, is_required=local is None)
+        if latest is None:
             return False
         self._uploader.base, theirs = latest, latest.manifest
         if theirs is None:
@@ -123,12 +113,8 @@ class Mirror:
         return True
 
     async def claim(self) -> None:
-        try:
-            await self._stop.wait(threads.run(self._uploader.claim))
-        except TakenOverError:
-            raise taken_over() from None
-        except UnreachableError as error:
-            self._warn_unless_required(error)
+        with self._tolerating_an_outage():
+            await self._ask(self._uploader.claim)
 
     async def wait_until_created(self) -> None:
         """A new agent is claimed by its first upload. If another's came first, ours never was."""
@@ -154,7 +140,7 @@ class Mirror:
 
     async def send(self, state: AgentState, end: Position) -> None:
         """The state of an agent that is not running, if the mirror lacks it."""
-        manifest = self._uploader.base and self._uploader.base.manifest
+        manifest = self._uploader.manifest
         if not (manifest and manifest.end == end and manifest.owner is None):
             self.keep_current(lambda: (state, end))
             await self.flush()
@@ -209,7 +195,7 @@ class Mirror:
 
     async def _wait_until_free(self) -> Latest:
         """An owner that may be alive is watched for as long as it may stay silent."""
-        latest = await self._latest()
+        latest = await self._ask(self._remote.latest)
         owner = latest.manifest and latest.manifest.owner
         if owner and not owner.is_dead:
             text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
@@ -217,7 +203,7 @@ class Mirror:
             deadline = time.monotonic() + owner.seconds
             while time.monotonic() < deadline:
                 await self._stop.wait(asyncio.sleep(TICK / 2))
-                if (now := await self._latest()).number != latest.number:
+                if (now := await self._ask(self._remote.latest)).number != latest.number:
                     if now.manifest and now.manifest.owner is None:
                         return now
                     raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
@@ -227,8 +213,8 @@ class Mirror:
 
     async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
         given_up = StopRequest()
-        work = partial(restore, self._home, self._remote, manifest, disk, given_up.check)
-        restoring = threads.run(work)
+        download = Download(self._remote, manifest, disk, given_up.check)
+        restoring = threads.run(partial(download.restore, self._home))
         try:
             return await self._stop.wait(asyncio.shield(restoring))
         except (Interrupted, asyncio.CancelledError):
@@ -241,11 +227,8 @@ class Mirror:
         self, nonce: str, end: Position, disk: Disk, *, is_restored: bool
     ) -> None:
         inbox = RemoteInbox(self._home, self._remote, nonce)
-        work = partial(inbox.download, disk, end, is_restored=is_restored)
-        try:
-            await self._stop.wait(threads.run(work))
-        except UnreachableError as error:
-            self._warn_unless_required(error)
+        with self._tolerating_an_outage():
+            await self._ask(partial(inbox.download, disk, end, is_restored=is_restored))
 
     def _read_inbox(self, state: AgentState, end: Position) -> None:
         """What has been sent from other machines since the run began."""
@@ -254,14 +237,17 @@ class Mirror:
             inbox = RemoteInbox(self._home, self._remote, state.identity.nonce)
             inbox.download(Disk(), end, is_restored=False)
 
-    def _warn_unless_required(self, error: UnreachableError, *, is_required: bool = False) -> None:
-        if is_required or self._is_required:
-            with must_reach(self._url):
-                raise error
-        self._warn(error)
+    @contextmanager
+    def _tolerating_an_outage(self, *, is_required: bool = False) -> Iterator[None]:
+        """Turn an outage into a warning, unless there is no going on without the mirror."""
+        try:
+            with must_reach(self._url) if is_required or self._is_required else nullcontext():
+                yield
+        except UnreachableError as error:
+            self._warn(error)
 
-    async def _latest(self) -> Latest:
-        return await self._stop.wait(threads.run(self._remote.latest))
+    async def _ask(self, request: Callable[[], T]) -> T:
+        return await self._stop.wait(threads.run(request))
 
     def _warn(self, error: Exception) -> None:
         if not self._is_failing:

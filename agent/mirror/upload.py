@@ -18,13 +18,14 @@ from agent import threads
 from agent.file_history.pack import read_index
 from agent.mirror.bucket import UnreachableError
 from agent.mirror.inbox import RemoteInbox
-from agent.mirror.manifest import Index, Latest, Manifest, Owner, Remote, digest_of
+from agent.mirror.manifest import Latest, Manifest, Owner, Remote, SegmentIndex, digest_of
 from agent.output_files import PACKED
 from agent.state.base import FORMAT_VERSION
 from agent.state.model import AgentState
 from agent.state.next_run import next_run
 from agent.state.queries import live_jobs
 from agent.store.catalog import summary_of
+from agent.store.journal import TakenOverError
 from agent.store.layout import Home
 from agent.store.records import Position
 from agent.store.recovery import Loaded
@@ -34,10 +35,6 @@ BLOCK = 256_000  # of the journal; only a segment's last block is sent again as 
 HEARTBEAT_SECONDS = 10  # at most, between two heartbeats during a long upload
 INDEX_BLOBS = 32  # closed segments move to an index once they have this many blobs
 _JOB_NAME = re.compile(rb'"(\d+-[0-9a-f]{16})"')
-
-
-class TakenOverError(Exception):
-    """Another machine has written since we did."""
 
 
 def continues(home: Home, end: Position, manifest: Manifest) -> bool:
@@ -64,7 +61,8 @@ class Uploader:
             dir=str(home.dir),
         )
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
-        self._sent: set[str] | None = None  # of the files that never change
+        self._sent: set[str] = set()  # of the files that never change
+        self._is_listed = False  # whether `_sent` has those that earlier runs sent
         self._jobs: set[str] = set()  # whose files may have yet to be sent
         self._knows_the_chain = False  # once it has been followed to its first pack
         self._replaced: set[str] = set()  # packs of a file history that has been rewritten
@@ -72,10 +70,14 @@ class Uploader:
         self.heartbeat_at = -math.inf  # when the mirror last answered one; monotonic
         self._began, self._is_abandoned = -math.inf, False
 
+    @property
+    def manifest(self) -> Manifest | None:
+        return self.base.manifest if self.base else None
+
     def claim(self) -> None:
         """Take the agent with one write, before anything runs."""
-        if self.base and self.base.manifest:
-            self._publish(replace(self.base.manifest, owner=self.owner))
+        if self.manifest:
+            self._publish(replace(self.manifest, owner=self.owner))
 
     def is_superseded(self) -> bool:
         ours, (number, manifest) = self.base, self._remote.latest()
@@ -105,7 +107,9 @@ class Uploader:
         self._send_files(state)
         self._send_history(state)
         self._publish(self._bounded(manifest))
-        self._delete_replaced_packs()
+        self._remote.bucket.delete(f"{self._remote.files}/{name}" for name in self._replaced)
+        self._sent -= self._replaced
+        self._replaced = set()
         unused = earlier.blobs - manifest.blobs if earlier else ()
         self._remote.bucket.delete(map(self._remote.blob_key, unused))
         if state.mail_read != self._mail_read:
@@ -118,7 +122,7 @@ class Uploader:
         closed = {name: blobs for name, blobs in manifest.segments.items() if name != current}
         if sum(map(len, closed.values())) < INDEX_BLOBS:
             return manifest
-        index = Index(segments=closed, older=manifest.older).model_dump_json().encode()
+        index = SegmentIndex(segments=closed, older=manifest.older).model_dump_json().encode()
         rest = {name: blobs for name, blobs in manifest.segments.items() if name == current}
         return replace(manifest, segments=rest, older=self._send_blob(index, {}))
 
@@ -149,7 +153,7 @@ class Uploader:
         if max(numbers, default=0) > number:  # ours was free only because it had been cleared away
             raise TakenOverError
         if self.base.number not in (0, *numbers):  # so the blobs that ours names are gone too
-            self.base, self._sent = Latest(0, None), None
+            self.base, self._is_listed = Latest(0, None), False
             remote.bucket.delete([remote.manifest_key(number)])
             raise UnreachableError("it has been emptied, and is sent again")
         self.base = Latest(number, manifest)
@@ -194,10 +198,10 @@ class Uploader:
     def _send_files(self, state: AgentState) -> None:
         """jobs/ is listed once. After that, the journal names each new job."""
         folder = self._home.folder
-        if self._sent is None:
+        if not self._is_listed:
             self._jobs.update(name.removesuffix(PACKED) for name in _names(folder / "jobs"))
             self._jobs.update(job.name for job in live_jobs(state))
-            self._sent = set(self._remote.bucket.keys(self._remote.files))
+            self._sent, self._is_listed = set(self._remote.bucket.keys(self._remote.files)), True
         for name in _names(folder / "outputs"):
             self._send_file(f"outputs/{name}")
         for job in sorted(self._jobs):
@@ -206,7 +210,6 @@ class Uploader:
 
     def _send_history(self, state: AgentState) -> None:
         """The oldest first, so that a pack in the mirror always has those before it."""
-        assert self._sent is not None
         unsent, name = [], state.history.head if state.options.mirror_files else None
         while name and not (self._knows_the_chain and f"history/{name}" in self._sent):
             unsent.append(f"history/{name}")
@@ -219,15 +222,8 @@ class Uploader:
                 raise FileNotFoundError("the file history has just been rewritten")
         self._knows_the_chain = bool(unsent) or self._knows_the_chain
 
-    def _delete_replaced_packs(self) -> None:
-        assert self._sent is not None
-        self._remote.bucket.delete(f"{self._remote.files}/{name}" for name in self._replaced)
-        self._sent -= self._replaced
-        self._replaced = set()
-
     def _send_job(self, job: str) -> bool:
         """False until it has ended."""
-        assert self._sent is not None
         packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._home.folder
         if packed in self._sent or exit in self._sent:
             return True
@@ -241,7 +237,6 @@ class Uploader:
         return exit in self._sent or self._send_file(packed)
 
     def _send_file(self, name: str) -> bool:
-        assert self._sent is not None
         if name not in self._sent and (path := self._home.folder / name).exists():
             self._put(f"{self._remote.files}/{name}", path)
             self._sent.add(name)
@@ -260,15 +255,13 @@ class Uploader:
         sending.result()
 
     def _heartbeat(self) -> None:
-        manifest = self.base and self.base.manifest
-        if manifest and manifest.owner == self.owner:
-            self._publish(manifest)
+        if self.manifest and self.manifest.owner == self.owner:
+            self._publish(self.manifest)
         else:
             self._remote.numbers()
         self.heartbeat_at = time.monotonic()
 
 
 def _names(folder: Path) -> list[str]:
-    return (
-        [path.name for path in folder.iterdir() if path.name[0] != "."] if folder.is_dir() else []
-    )
+    paths = folder.iterdir() if folder.is_dir() else ()
+    return [path.name for path in paths if not path.name.startswith(".")]

@@ -14,7 +14,7 @@ from agent.backends import Backends
 from agent.errors import Pause, UsageError
 from agent.file_history.authors import last_sign_of_work
 from agent.jobs.runner import cancel_all
-from agent.mirror.sync import Announce, Mirror, mirror_of
+from agent.mirror.sync import Announce, Mirror
 from agent.mirror.workspace import restore_workspace
 from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
@@ -144,10 +144,10 @@ async def open_agent(
     def load_local() -> Loaded | None:
         return load(home, None if role == "run" else backups_after_a_clean_stop(home))
 
-    def mirror_at(url: str, local: Loaded | None) -> Mirror | None:
+    def mirror_at(url: str, local: Loaded | None) -> Mirror:
         moves = given.get("temporal") or (local and local.state.options.temporal)
         make, is_required = bool(named) and role != "temporal", bool(moves) or role == "temporal"
-        return mirror_of(home, url, settings, stop, announce, make=make, is_required=is_required)
+        return Mirror(home, url, settings, stop, announce, make=make, is_required=is_required)
 
     seconds = settings.stayer_lease_seconds
     holding = hold_lease(home, disk, seconds, stop, lambda text: announce(text, ev.Notice))
@@ -159,7 +159,7 @@ async def open_agent(
                 raise
             found, is_unreadable = None, True  # what is left of a deleted folder
         url = named or (found.state.options.mirror if found else None)
-        mirror = await threads.run(partial(mirror_at, url, found)) if url else None
+        mirror = await threads.run(partial(mirror_at, url, found)) if url and url != "off" else None
         is_restored = mirror and not is_new and await mirror.catch_up(found, disk)
         if found and mirror and role == "temporal" and not mirror.has_a_manifest:
             raise Pause("mirror", f"The mirror {url} lacks it, and the copy here may be old.")

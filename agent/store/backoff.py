@@ -17,7 +17,8 @@ from agent.state.durations import format_time
 from agent.store.layout import Home
 
 MOST_CRASHES = 5  # in a row, after which only a person starts it again
-FIRST_SECONDS, LONGEST_SECONDS = 5, 300
+FIRST_SECONDS = 5
+LONGEST_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

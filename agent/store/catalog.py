@@ -43,7 +43,7 @@ def summaries(dir: Path, user: str | None = None) -> list[Summary]:
             continue
         if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
             found.append(summary)
-    return sorted(of_user(found, user), key=_age, reverse=True)
+    return sorted(of_user(found, user), key=lambda one: (one.updated_at, one.id), reverse=True)
 
 
 def user_in(data: bytes) -> str | None:
@@ -63,7 +63,7 @@ def user_of(home: Home) -> str | None:
 def known_user_of(home: Home) -> str | None:
     """Return the agent's user, or None if it is too damaged to tell."""
     with suppress(UsageError):
-        return user_of(home) if is_agent(home, []) or is_agent(home, home.backups()) else None
+        return user_of(home) if is_agent(home) else None
     return None
 
 
@@ -84,9 +84,8 @@ def of_another_user(id: str, user: str) -> UsageError:
 def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
     """Most agents have, and then the journal need not be read, and often not the state either."""
     with suppress(UnreadableError, UsageError, OSError):
-        if (cached := read_cache(home)) and not Inbox(home, Disk()).waiting():
-            is_latest = _is_latest(home, backups, cached.checkpoint_number, cached.end)
-            return with_backoff(cached.summary, read_backoff(home)) if is_latest else None
+        if (cached := _current_cache(home, backups)) and Inbox(home, Disk()).is_empty():
+            return with_backoff(cached.summary, read_backoff(home))
         saved = read_unverified(home.checkpoint, home.id)  # an edit at the journal's end counts
         if saved.state.stop and _is_latest(home, backups, saved.number, saved.position):
             return summary_of(home, Loaded(saved.state))
@@ -109,10 +108,6 @@ def _file_names(segment: int) -> list[str]:
     home = Home(Path(), "any")
     following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
     return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
-
-
-def _age(summary: Summary) -> tuple[datetime, str]:
-    return summary.updated_at, summary.id
 
 
 def _read(home: Home, backups: list[int]) -> Summary | None:
@@ -150,7 +145,7 @@ def is_served(home: Home, state: AgentState) -> bool:
 
 def next_run_in_store(home: Home) -> NextRun:
     """It does not list the folder, and after a clean stop does not load the agent."""
-    if (cached := _current_cache(home)) and Inbox(home, Disk()).is_empty():
+    if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
         return cached.next_run
     loaded = load(home, []) if is_agent(home, []) else None
     return next_run_of(home, loaded) if loaded else NextRun()
@@ -158,16 +153,17 @@ def next_run_in_store(home: Home) -> NextRun:
 
 def backups_after_a_clean_stop(home: Home) -> list[int] | None:
     """They then end with the checkpoint's number, so a large folder need not be listed."""
-    if cached := _current_cache(home):
+    if cached := _current_cache(home, []):
         numbers = range(cached.checkpoint_number, 0, -1)
         return list(takewhile(lambda number: home.backup(number).exists(), numbers))
     return None
 
 
-def _current_cache(home: Home) -> CachedSummary | None:
+def _current_cache(home: Home, backups: list[int]) -> CachedSummary | None:
+    """Return the summary cache, if nothing was stored after it."""
     with suppress(OSError):
         cached = read_cache(home)
-        if cached and _is_latest(home, [], cached.checkpoint_number, cached.end):
+        if cached and _is_latest(home, backups, cached.checkpoint_number, cached.end):
             return cached
     return None
 
@@ -175,7 +171,7 @@ def _current_cache(home: Home) -> CachedSummary | None:
 def find(dir: Path, id: str) -> Home:
     """Return the agent that has exactly this id."""
     home = Home(dir, id)
-    if not (is_id(id) and (is_agent(home, []) or is_agent(home, home.backups()))):
+    if not (is_id(id) and is_agent(home)):
         raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
     return home
 
@@ -210,7 +206,9 @@ def is_short_for(part: str, name: str) -> bool:
     """
     if GENERATED_ID.fullmatch(part) or not part:
         return part == name
-    cuts = [len(part)] * name.startswith(part) + [len(name) - len(part)] * name.endswith(part)
+    cuts = [len(part)] if name.startswith(part) else []
+    if name.endswith(part):
+        cuts.append(len(name) - len(part))
     if GENERATED_ID.fullmatch(name) or part == name:
         return bool(cuts)
     return any(not name[cut - 1 : cut + 1].isdigit() for cut in cuts)
@@ -224,12 +222,10 @@ def latest(dir: Path, user: str | None = None) -> Home:
 
 
 def readable_state(home: Home) -> AgentState | None:
-    """None also for an agent that is beyond repair."""
-    try:
-        loaded = load(home)
-    except UsageError:
-        return None
-    return loaded.state if loaded else None
+    """Return the agent's state, or None if it is missing or beyond repair."""
+    with suppress(UsageError):
+        return must_load(home).state
+    return None
 
 
 def must_load(home: Home) -> Loaded:

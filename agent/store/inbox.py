@@ -20,7 +20,7 @@ InboxMessage = Answered | Told | Untold | TaskSkipped | StopAsked
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Envelope(Frozen):
+class _MessageFile(Frozen):
     format_version: Literal[1] = 1
     event: Annotated[InboxMessage, Field(discriminator="type")]
 
@@ -31,7 +31,7 @@ class Inbox:
 
     def send(self, message: InboxMessage, name: str | None = None) -> None:
         name = name or f"{time.time_ns()}-{os.urandom(4).hex()}"
-        envelope = _Envelope(
+        envelope = _MessageFile(
             event=message.model_copy(update={"mail_id": name, "at": datetime.now(UTC)})
         )
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
@@ -63,6 +63,6 @@ def outlasts_a_run(message: InboxMessage) -> bool:
 
 def _read(path: Path) -> InboxMessage | None:
     try:
-        return _Envelope.model_validate_json(path.read_bytes()).event
+        return _MessageFile.model_validate_json(path.read_bytes()).event
     except (ValueError, OSError):
         return None

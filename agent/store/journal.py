@@ -18,8 +18,9 @@ SEGMENT_BYTES = 1_000_000
 WORTH_SEALING = 4096  # a smaller file takes one block of disk either way
 
 
-def taken_over() -> Pause:
-    return Pause("held", "Another process has taken this agent over, so this one stopped.")
+class TakenOverError(Pause):
+    def __init__(self) -> None:
+        super().__init__("held", "Another process has taken this agent over, so this one stopped.")
 
 
 class Journal:
@@ -67,7 +68,7 @@ class Journal:
         """If this passes, whoever takes over later will see all that was appended before it."""
         # In this order: sealing writes the second name before it removes the first.
         if any(os.access(successor, os.F_OK) for successor in self._successors):
-            raise taken_over()
+            raise TakenOverError
         if not self._is_in_place():
             cause = "The journal was removed or replaced while in use"
             raise OSError(errno.ENOENT, cause, str(self._path))
@@ -99,7 +100,7 @@ class Journal:
             with naming(path):
                 descriptor = self._disk.create(path)
         except FileExistsError:
-            raise taken_over() from None
+            raise TakenOverError from None
         self.close()
         self._descriptor, self._path, self._number, self._size = descriptor, path, number, 0
         self._status = os.fstat(descriptor)
@@ -109,7 +110,7 @@ class Journal:
         )
         if sealed_path(self._folder, number).exists():  # later writers used it while we were paused
             self._disk.remove(path)
-            raise taken_over()
+            raise TakenOverError
         with naming(path):
             self._disk.sync_folder(self._folder)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -58,6 +59,10 @@ class Home:
     def importing(self) -> Path:
         """There while a worker imports the agent's tools files."""
         return self.folder / "importing"
+
+    def damaged(self, name: str) -> Path:
+        """Return a new path under which to keep a file that is set aside."""
+        return self.folder / "damaged" / f"{time.time_ns()}-{name}"
 
     def backup(self, number: int) -> Path:
         return self.dir / f"{self.id}_{number:04d}.json"

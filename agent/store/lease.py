@@ -64,11 +64,10 @@ class Holder:
         # In another mount namespace its path means nothing here, and psutil may not list it.
         with suppress(OSError):
             paths += Path(f"/proc/{self.pid}/fd").iterdir()
-        return any(map(self._is_the_lease, paths))
-
-    def _is_the_lease(self, path: Path) -> bool:
-        with suppress(OSError):
-            return path.samefile(self.path)
+        for path in paths:
+            with suppress(OSError):
+                if path.samefile(self.path):
+                    return True
         return False
 
     @property

@@ -77,8 +77,10 @@ def stored_names(dir: Path) -> set[str]:
     return {name for name in os.listdir(dir) if is_stored(str(dir), name)}  # noqa: PTH208
 
 
-def is_agent(home: Home, numbers: list[int]) -> bool:
-    """Whether an agent, however damaged, has this id. `numbers` are those of `scan`."""
+def is_agent(home: Home, numbers: list[int] | None = None) -> bool:
+    """Whether an agent, however damaged, has this id. `numbers` are its backups', if known."""
+    if numbers is None:  # a large folder is listed only if the other signs are missing
+        return is_agent(home, []) or is_agent(home, home.backups())
     if _has_our_file(f"{home.dir}/{home.id}/journal", "head.json", UNTRACKED_COPY):
         return True
     if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):

@@ -5,6 +5,8 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from agent.fs import Disk
+
 RENEWALS_PER_LEASE = 3
 
 
@@ -15,7 +17,7 @@ class LeaseFile:
         """Raises FileExistsError if there is another holder."""
         self.interval = seconds / RENEWALS_PER_LEASE
         self._path, self._failures, self._lock = path, 0, threading.Lock()
-        self._file = open(path, "xb", buffering=0, opener=_open_private)  # noqa: SIM115
+        self._file = os.fdopen(Disk().create(path), "wb", buffering=0)
         try:
             self._file.write(record)
             _renewer.add(self)
@@ -42,10 +44,6 @@ class LeaseFile:
 
     def _is_in_place(self) -> bool:
         return os.path.samestat(self._path.lstat(), os.fstat(self._file.fileno()))
-
-
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 class _Renewer:

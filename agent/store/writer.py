@@ -13,7 +13,7 @@ from agent.state.model import AgentState
 from agent.state.options import Options
 from agent.store.checkpoint import Checkpoint
 from agent.store.git import keep_from_git
-from agent.store.journal import Journal, taken_over
+from agent.store.journal import Journal, TakenOverError
 from agent.store.layout import Home
 from agent.store.lease import Lease
 from agent.store.records import Position
@@ -56,7 +56,7 @@ class Writer:
         )
         if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
             self._journal.close()
-            raise taken_over()
+            raise TakenOverError
         self._keep_from_git(loaded.state.options)
 
     @property
@@ -74,7 +74,7 @@ class Writer:
 
     def check_ownership(self) -> None:
         if self.lease.is_lost:
-            raise taken_over()
+            raise TakenOverError
         if self.check_mirror:
             self.check_mirror()
         self._journal.check_ownership()
@@ -126,13 +126,10 @@ class Writer:
                 self.set_aside(path)
         for path in dict.fromkeys(problems.bad_segments):
             if path.is_file():
-                self.disk.replace(self._damaged_path(path), [path.read_bytes()])
+                self.disk.replace(self.home.damaged(path.name), [path.read_bytes()])
 
     def set_aside(self, path: Path) -> None:
-        kept = self._damaged_path(path)
-        self.disk.make_folder(kept.parent)
-        self.disk.rename(path, kept)
-        self.disk.sync_folder(kept.parent)
+        self.disk.move(path, self.home.damaged(path.name))
 
     def tidy(self) -> None:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
@@ -157,6 +154,3 @@ class Writer:
             stat = self.home.backup(number).stat()
             return stat.st_size, stat.st_mtime_ns
         return None
-
-    def _damaged_path(self, path: Path) -> Path:
-        return self.home.folder / "damaged" / f"{time.time_ns()}-{path.name}"
