@@ -24,11 +24,11 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
 from agent.state.context_files import ContextFiles
-from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Identity
 from agent.state.next_run import BY_A_WORKER
 from agent.state.options import Options
 from agent.state.queries import is_planning, live_jobs
+from agent.state.task import Definition, Task
 from agent.state.words import some_of
 from agent.store.catalog import check_no_undo_is_open, check_user
 from agent.tools.mcp.config import read_servers
@@ -95,7 +95,7 @@ def prepare(
         remarks.append(f"The goal holds {secret}, which is redacted. The model cannot see it.")
     state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
     if given.chat and not earlier:
-        turn = FlatTask(id="turn", description="Reply to the user", role="chat").to_task()
+        turn = Task(Definition(id="turn", description="Reply to the user", role="chat"))
         tasks = state.tasks.with_task(turn)
         state = replace(state, tasks=tasks, goals_planned=1, requests_made=given.requests_made)
     if goal and goal != state.goals[0]:

@@ -42,7 +42,7 @@ def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
 def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
     planned = (t for t in state.tasks.values() if t.definition.source == "plan" and not t.parent)
     old = {task.id: task.latest for task in planned if task.revised != "removed"}
-    new = {task.id: task.to_definition() for task in plan.tasks}
+    new = {task.id: task for task in plan.tasks}
     if added := [name for name in new if name not in old]:
         yield f"Plan: added {some_of(added, MOST_LINES)}."
     if removed := [name for name in old if name not in new]:

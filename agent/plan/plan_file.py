@@ -6,65 +6,37 @@ import re
 import shlex
 import shutil
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    Field,
-    JsonValue,
-    StringConstraints,
-    ValidationError,
-)
+from pydantic import JsonValue, ValidationError
 
 from agent.documents import Mapping, read_document
 from agent.errors import UsageError, explain
 from agent.plan.foreach import checked_items
 from agent.settings import PROVIDER_SECRETS
 from agent.state.clean import Cleaner, one_line
-from agent.state.durations import Duration
-from agent.state.flat_task import FlatTask
 from agent.state.model import PlanSource
-from agent.state.resources import Executor, Resources
+from agent.state.resources import Resources
+from agent.state.task import Definition
 from agent.tools.quoting import check_template
 
 MOST_TASKS = 100_000
-
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Names = Annotated[list[Text], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
-
-
-class _Entry(BaseModel):
-    id: Annotated[Text, Field(max_length=200)] | None = None
-    description: Text | None = None
-    run: Text | None = None
-    foreach: Any = None
-    after: Names | None = None
-    inputs: Names = []
-    check: Text | None = None
-    shell: Text | None = None
-    timeout: Duration | None = None
-    retries: int = Field(default=0, ge=0)
-    once: bool = False
-    repeatable: bool | None = None
-    sandbox: bool | None = None
-    approval: bool = False
-    allow_failure: bool = False
-    executor: Executor | None = None
-    resources: Resources | None = None
-
-
-KEYS = tuple(_Entry.model_fields)
+LONGEST_ID = 200
+# The fields of a definition that a plan file may set.
+KEYS = tuple(
+    """id description run foreach after inputs check shell timeout retries once repeatable sandbox
+    approval allow_failure executor resources""".split()
+)
 
 
 @dataclass(frozen=True)
 class Plan:
     source: PlanSource
-    tasks: tuple[FlatTask, ...]
+    tasks: tuple[Definition, ...]
 
 
 class _MistakeError(Exception):
@@ -92,8 +64,8 @@ def read_plan(path: Path, cleaner: Cleaner) -> Plan:
     return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
 
 
-def _top_level(document: Any) -> tuple[str | None, _Entry, list[Any]]:
-    """The goal, the defaults for every task, and the tasks."""
+def _top_level(document: Any) -> tuple[str | None, Definition, list[Any]]:
+    """Return the goal, the defaults for every task, and the tasks."""
     document = {"tasks": document} if isinstance(document, list) else document
     if not isinstance(document, dict):
         raise _MistakeError("a plan is a mapping with `goal` and `tasks`")
@@ -105,10 +77,9 @@ def _top_level(document: Any) -> tuple[str | None, _Entry, list[Any]]:
         raise _MistakeError("`tasks` should be a list of at least one task", document, "tasks")
     if len(entries) > MOST_TASKS:
         raise _MistakeError(f"its {len(entries):,} tasks are over the limit of {MOST_TASKS:,}")
-    try:
-        defaults = _Entry(shell=_shell(document), repeatable=document.get("repeatable"))
-    except ValidationError as error:
-        raise _MistakeError(explain(error), document, "repeatable") from None
+    defaults = _validated(
+        {"shell": _shell(document), "repeatable": document.get("repeatable")}, document
+    )
     return goal and goal.strip(), defaults, entries
 
 
@@ -140,72 +111,94 @@ def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int
             raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
 
 
-def _entry(node: Any, number: int, defaults: _Entry, cleaner: Cleaner) -> _Entry:
-    node = {"description": node} if isinstance(node, str) else node
+def _validated(given: dict[str, Any], node: dict[str, Any], task: int = 0) -> Definition:
+    """Make a definition of the values that are not null. Its id and description may be empty."""
+    fields = {key: value for key, value in given.items() if value is not None}
+    try:
+        return Definition.model_validate({"id": "", "description": "", "source": "plan"} | fields)
+    except ValidationError as error:
+        raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0], task) from None
+
+
+def _stripped(value: Any, node: dict[str, Any], key: str, number: int) -> Any:
+    """Strip a text, or each one in a list, and refuse an empty one."""
+    if isinstance(value, list):
+        return [_stripped(one, node, key, number) for one in value]
+    value = value.strip() if isinstance(value, str) else value
+    if value == "" or (value is None and key in ("run", "check")):
+        raise _MistakeError(f"`{key}` is empty", node, key, number)
+    return value
+
+
+def _definition(node: Any, number: int, defaults: Definition, cleaner: Cleaner) -> Definition:
     if not isinstance(node, dict):
         raise _MistakeError("a task is a description, or a mapping", task=number)
     _refuse_unknown_keys(node, KEYS, number)
     if isinstance(node.get("resources"), dict):
         _refuse_unknown_keys(node["resources"], tuple(Resources.__dataclass_fields__), number)
-    try:
-        given = {key: value for key, value in node.items() if value is not None}
-        entry = _Entry.model_validate(cleaner.value(given))
-    except ValidationError as error:
-        raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0], number) from None
-    for key in ("run", "check", "foreach"):
-        if key in node and node[key] is None:
-            raise _MistakeError(f"`{key}` is empty", node, key, number)
-    if not (entry.description or entry.run):
+    given = {
+        key: _stripped(cleaner.value(value), node, key, number)
+        for key, value in node.items()
+        if key != "foreach"
+    }
+    given |= {key: [given[key]] for key in ("after", "inputs") if isinstance(given.get(key), str)}
+    given["shell"] = _shell(node, number) or defaults.shell
+    task = _validated(given, node, number)
+    if len(task.id) > LONGEST_ID:
+        raise _MistakeError(f"`id` should have at most {LONGEST_ID} characters", node, "id", number)
+    if not (task.description or task.run):
         raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
-    entry.shell = _shell(node, number) or defaults.shell
-    if entry.repeatable and (entry.once or not entry.run):
+    if task.repeatable and (task.once or not task.run):
         cause = "`repeatable` is for a task with `run`, and without `once`"
         raise _MistakeError(cause, node, "repeatable", number)
-    if entry.repeatable is None:
-        entry.repeatable = bool(defaults.repeatable and entry.run and not entry.once)
-    if entry.once and not entry.run:
+    if task.once and not task.run:
         raise _MistakeError("`once` is for a task with `run`", node, "once", number)
-    for key, command in (("run", entry.run), ("check", entry.check)):
+    if defaults.repeatable and given.get("repeatable") is None and task.run and not task.once:
+        task = replace(task, repeatable=True)
+    return (
+        replace(task, foreach=_foreach(task, node, number, cleaner)) if "foreach" in node else task
+    )
+
+
+def _foreach(
+    task: Definition, node: dict[str, Any], number: int, cleaner: Cleaner
+) -> str | tuple[JsonValue, ...]:
+    if (given := node["foreach"]) is None:
+        raise _MistakeError("`foreach` is empty", node, "foreach", number)
+    for key, command in (("run", task.run), ("check", task.check)):
         try:
-            check_template(command or "" if "foreach" in node else "", entry.shell)
+            check_template(command or "", task.shell)
         except ValueError as error:
             raise _MistakeError(str(error), node, key, number) from None
-    if "foreach" in node:
-        entry.foreach = _foreach(entry, node, number)
-    return entry
-
-
-def _foreach(entry: _Entry, node: dict[str, Any], number: int) -> str | list[JsonValue]:
-    if isinstance(entry.foreach, str) and entry.foreach.strip():
-        return entry.foreach.strip()
+    if isinstance(given, str) and given.strip():
+        return cleaner.text(given).strip()
     try:
-        if not isinstance(node["foreach"], list):
+        if not isinstance(given, list):
             raise ValueError("it should be a list, or the name of a JSON file")
-        return checked_items(node["foreach"], (entry.run, entry.check), entry.shell)
+        return tuple(checked_items(given, (task.run, task.check), task.shell))
     except ValueError as error:
         raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
 
 
-def _tasks(nodes: list[Any], defaults: _Entry, cleaner: Cleaner) -> tuple[FlatTask, ...]:
-    entries = [_entry(node, number, defaults, cleaner) for number, node in enumerate(nodes, 1)]
-    chosen, made = {entry.id for entry in entries}, Counter[str]()
-    tasks: dict[str, FlatTask] = {}
-    above: list[str] = []
-    for number, (entry, node) in enumerate(zip(entries, nodes, strict=True), 1):
-        description = entry.description or one_line(entry.run or "", 200)
-        name = entry.id or _id_from(description, made, chosen)
+def _tasks(nodes: list[Any], defaults: Definition, cleaner: Cleaner) -> tuple[Definition, ...]:
+    nodes = [{"description": node} if isinstance(node, str) else node for node in nodes]
+    given = [_definition(node, number, defaults, cleaner) for number, node in enumerate(nodes, 1)]
+    chosen, made = {task.id for task in given}, Counter[str]()
+    tasks: dict[str, Definition] = {}
+    above: tuple[str, ...] = ()
+    for number, (task, node) in enumerate(zip(given, nodes, strict=True), 1):
+        description = task.description or one_line(task.run or "", 200)
+        name = task.id or _id_from(description, made, chosen)
         if name in tasks:
             raise _MistakeError(f"duplicate id {name!r}", node, "id", number)
-        fields = entry.model_dump(exclude={"id", "description", "after"})
-        after = tuple(above if entry.after is None else entry.after)
-        fields |= {"id": name, "description": description, "after": after, "source": "plan"}
-        tasks[name] = FlatTask.model_validate(fields)
-        above = [name]
+        after = above if node.get("after") is None else task.after
+        tasks[name] = replace(task, id=name, description=description, after=after)
+        above = (name,)
     _check_order(tasks, nodes)
     return tuple(tasks.values())
 
 
-def _id_from(description: str, made: Counter[str], chosen: set[str | None]) -> str:
+def _id_from(description: str, made: Counter[str], chosen: set[str]) -> str:
     """Made from the description, so that it stays the same when a task is inserted above."""
     stem = "-".join(re.findall(r"\w+", description.lower()))
     if not 0 < len(stem) <= 32:
@@ -217,7 +210,7 @@ def _id_from(description: str, made: Counter[str], chosen: set[str | None]) -> s
             return name
 
 
-def _check_order(tasks: dict[str, FlatTask], nodes: list[Any]) -> None:
+def _check_order(tasks: dict[str, Definition], nodes: list[Any]) -> None:
     for place, task in enumerate(tasks.values()):
         for name in task.after:
             if name not in tasks:

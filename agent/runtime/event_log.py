@@ -13,7 +13,6 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
-from agent.state.task import Command
 from agent.store.numbering import numbered
 from agent.store.records import Position
 from agent.store.writer import Writer
@@ -143,5 +142,5 @@ class EventLog:
     def _ends_a_task(self, event: ev.Event) -> bool:
         """The commands of a sweep are durable in the journal, and may share a checkpoint."""
         if isinstance(event, ev.TaskFinished) and (task := self.state.tasks.get(event.task_id)):
-            return not (task.parent and isinstance(task.kind, Command))
+            return not (task.parent and task.kind == "command")
         return isinstance(event, ev.Planned)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from agent.state.clean import one_line
 from agent.state.model import AgentState
 from agent.state.queries import is_finished, lacks_its_output, last_result
-from agent.state.task import ForModel, Task
+from agent.state.task import Task
 from agent.state.words import counted, some_of
 
 BY_THE_MOCK = "No language model worked on this goal: the mock only surveys and searches."
@@ -16,7 +16,7 @@ def answering_task(state: AgentState) -> Task | None:
     """The review, or else the model's last task. None if the review has added more work."""
     for task in _latest_first(state):
         adder = state.tasks.get(task.definition.added_by)
-        if task.repair_of or (adder and adder.repair_of) or not isinstance(task.kind, ForModel):
+        if task.repair_of or (adder and adder.repair_of) or task.kind != "model":
             continue
         if task.status == "completed" or task.blocks:
             return None if _has_added_work(state, task) else task

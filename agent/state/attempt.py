@@ -1,7 +1,7 @@
 """Where the current attempt at a task stands."""
 
-from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
 
 from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -106,3 +106,25 @@ class Attempt(Frozen):
     @property
     def is_completing(self) -> bool:
         return self.ending is not None and self.ending.status == "completed"
+
+
+def upgrade_attempt(stored: Any) -> Any:
+    """Convert an attempt of format 1, which was one wide object with no `phase`."""
+    if not isinstance(stored, dict) or "phase" in stored:
+        return stored
+    rest = dict(stored)
+    names = ("call", "job", "wake_at", "waited", "sweep")
+    call, job, wake_at, waited, sweep = (rest.pop(name, None) for name in names)
+    phase: dict[str, Any] = {"type": "idle", "repeating": call == "again"}
+    if job:
+        phase = {"type": "job", "job": job}
+    elif wake_at:
+        phase = {"type": "sleeping", "wake_at": wake_at, "seconds": waited or 0}
+    elif call in ("started", "abandoned"):
+        phase = {"type": "tool", "abandoned": call == "abandoned"}
+    elif sweep and not rest.get("ending"):
+        phase = {"type": "listed", "released": sweep == "released"}
+    conversation = {
+        one.name: rest.pop(one.name) for one in fields(Conversation) if one.name in rest
+    }
+    return {"phase": phase, "conversation": conversation, **rest}

@@ -12,7 +12,6 @@ from agent.state.base import STRICT
 from agent.state.clean import as_text, one_line
 from agent.state.context_files import ContextFiles
 from agent.state.file_history import PackName, Undoing
-from agent.state.flat_task import FlatTask
 from agent.state.model import (
     AgentState,
     Finding,
@@ -23,6 +22,7 @@ from agent.state.model import (
 )
 from agent.state.options import Connection, Options, Quirks
 from agent.state.recovery import Evidence
+from agent.state.task import StoredDefinition
 from agent.state.usage import Usage
 from agent.state.watched import ScriptChange, Watched
 from agent.state.words import counted, some_of
@@ -80,7 +80,7 @@ class Planned(Event):
     """The model's tasks for the first goal that had none."""
 
     type: Literal["planned"] = "planned"
-    tasks: tuple[FlatTask, ...]
+    tasks: tuple[StoredDefinition, ...]
 
 
 class Looked(Event):
@@ -95,19 +95,19 @@ class Looked(Event):
 class PlanRead(Event):
     type: Literal["plan_read"] = "plan_read"
     source: PlanSource
-    tasks: tuple[FlatTask, ...]
+    tasks: tuple[StoredDefinition, ...]
 
 
 class TaskAdded(Event):
     type: Literal["task_added"] = "task_added"
-    task: FlatTask
+    task: StoredDefinition
 
 
 class TaskEdited(Event):
     """By a model. The task is pending afterwards."""
 
     type: Literal["task_edited"] = "task_edited"
-    task: FlatTask
+    task: StoredDefinition
     changed: tuple[str, ...]  # the names of fields
     by: str  # the model's task
     reason: str = ""

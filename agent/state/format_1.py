@@ -3,15 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
 
 from agent.state.clean import as_text, one_line
-from agent.state.task import Command, Task
+from agent.state.model import AgentState, Request
+from agent.state.task import Task
 
-if TYPE_CHECKING:
-    from agent.state.model import AgentState, Request
-
-_CONVERSATION = "call_failed idle_replies recent_calls repeats seconds summary notes unheard"
 # Format 1 recorded these facts only as text, and that text can no longer change.
 _ENDED_EARLY = re.compile(
     r"(?:The check `.*` failed: )?(timed out after \S+ s|killed by signal \d+"
@@ -21,27 +17,7 @@ _ENDED_EARLY = re.compile(
 _CUT_OFF = ("outcome unknown", "timed out after", "killed by signal")
 
 
-def upgrade_attempt(stored: Any) -> Any:
-    """Its `work` was one wide object, with no `phase`."""
-    if not isinstance(stored, dict) or "phase" in stored:
-        return stored
-    rest = dict(stored)
-    names = ("call", "job", "wake_at", "waited", "sweep")
-    call, job, wake_at, waited, sweep = (rest.pop(name, None) for name in names)
-    phase: dict[str, Any] = {"type": "idle", "repeating": call == "again"}
-    if job:
-        phase = {"type": "job", "job": job}
-    elif wake_at:
-        phase = {"type": "sleeping", "wake_at": wake_at, "seconds": waited or 0}
-    elif call in ("started", "abandoned"):
-        phase = {"type": "tool", "abandoned": call == "abandoned"}
-    elif sweep and not rest.get("ending"):
-        phase = {"type": "listed", "released": sweep == "released"}
-    conversation = {name: rest.pop(name) for name in _CONVERSATION.split() if name in rest}
-    return {"phase": phase, "conversation": conversation, **rest}
-
-
-def upgrade_state(state: "AgentState") -> "AgentState":
+def upgrade_state(state: AgentState) -> AgentState:
     """The same object if nothing has to change."""
     for task in state.tasks.values():
         if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
@@ -55,23 +31,23 @@ def upgrade_state(state: "AgentState") -> "AgentState":
     return state
 
 
-def _with_subject(request: "Request") -> "Request":
+def _with_subject(request: Request) -> Request:
     """The command or call was only in the question, after its first line."""
     if request.subject or request.kind == "question":
         return request
     return replace(request, subject=request.question.partition("\n")[2])
 
 
-def _with_call(state: "AgentState", request: "Request") -> "Request":
+def _with_call(state: AgentState, request: Request) -> Request:
     calls = (call for one in state.transcript for call in one.calls if call.id == request.call_id)
     call = next(calls, None)
     return replace(request, tool=call.name, arguments=call.arguments) if call else request
 
 
-def _cut_off(state: "AgentState", task: Task) -> Iterator[str]:
-    if isinstance(task.kind, Command):
+def _cut_off(state: AgentState, task: Task) -> Iterator[str]:
+    if task.kind == "command":
         if not task.attempt and (found := _ENDED_EARLY.match(task.result or "")):
-            yield f"`{one_line(task.kind.line, 80)}` ({found[1]})"
+            yield f"`{one_line(task.definition.run or '', 80)}` ({found[1]})"
         return
     messages = [one for one in state.transcript if one.task_id == task.id]
     results = {one.call_id: one.content for one in messages}

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pydantic import JsonValue
 
 from agent.state.clean import one_line
-from agent.state.task import Definition, Sweep
+from agent.state.task import Definition
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
 _LABEL = re.compile(r"[\w.+-]{1,40}")
@@ -97,7 +97,8 @@ def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
         description=description,
         parent=sweep.id,
         item=item,
-        kind=sweep.kind.each if isinstance(sweep.kind, Sweep) else sweep.kind,
+        run=sweep.run,
+        once=sweep.once,
         check=sweep.check if checks_each_item(sweep) else None,
         inputs=tuple(filled(pattern, item) for pattern in sweep.inputs),
         shell=sweep.shell,

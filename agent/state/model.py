@@ -18,9 +18,9 @@ from agent.state.background import Background
 from agent.state.base import Frozen
 from agent.state.context_files import ContextFiles
 from agent.state.file_history import FileHistory
-from agent.state.flat_task import FlatTask, flattened
 from agent.state.options import Connection, Options, Quirks
 from agent.state.recovery import CycleAnswer, Evidence, Recovery
+from agent.state.task import StoredTask, flattened
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.state.watched import Watched
@@ -155,7 +155,7 @@ def _by_id(tasks: object) -> object:
         raise ValueError("should be a list")
     indexed: dict[str, object] = {}
     for place, task in enumerate(tasks):
-        name = str(task.get("id", place) if isinstance(task, dict) else getattr(task, "id", place))
+        name = str(task.get("id", place) if isinstance(task, dict) else place)
         if name in indexed:
             raise ValueError(f"two tasks have the id {name!r}")
         indexed[name] = task
@@ -163,9 +163,9 @@ def _by_id(tasks: object) -> object:
 
 
 _StoredTasks = Annotated[
-    dict[str, FlatTask],
+    dict[str, StoredTask],
     BeforeValidator(_by_id),
-    AfterValidator(lambda flat: Tasks(one.to_task() for one in flat.values())),
+    AfterValidator(lambda by_id: Tasks(by_id.values())),
     PlainSerializer(lambda tasks: list(map(flattened, tasks.values()))),
 ]
 

@@ -23,7 +23,7 @@ def edited(tasks: Tasks, new: Definition) -> Tasks:
     old = tasks[new.id]
     again = (replace(old, definition=new), *failed)
     changed = {task.id: replace(reopened(task), ask_before=task.called) for task in again}
-    if new.command and new.run == old.definition.run and old.failed_a_check:
+    if new.run and new.run == old.definition.run and old.failed_a_check:
         changed[new.id] = replace(changed[new.id], needs_rerun_approval=True)
     return Tasks(changed.get(task.id, task) for task in tasks.values())
 
@@ -63,7 +63,7 @@ def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], rea
         called = tuple(dict.fromkeys((*old.called, *by_dropped)))
         changed[task.id] = replace(
             task,
-            result=result.strip() if task.id == reset[0] and not task.definition.command else None,
+            result=result.strip() if task.id == reset[0] and not task.definition.run else None,
             needs_rerun_approval=task.definition.once and is_asked_for and has_run,
             denied=old.denied,
             called=called,

@@ -114,7 +114,7 @@ def wake_at(state: AgentState) -> datetime | None:
 
 
 def tasks_for_a_model(state: AgentState) -> list[Task]:
-    return [task for task in state.tasks.values() if not (task.definition.command or task.done)]
+    return [task for task in state.tasks.values() if not (task.definition.run or task.done)]
 
 
 def has_work_for_a_model(state: AgentState) -> bool:
@@ -127,7 +127,7 @@ def needs_a_model(state: AgentState) -> bool:
     if not state.options.every:
         return is_planning(state) or bool(tasks_for_a_model(state))
     has_a_goal_to_plan = state.plan_source is None or len(state.goals) > 1
-    return has_a_goal_to_plan or any(not task.definition.command for task in state.tasks.values())
+    return has_a_goal_to_plan or any(not task.definition.run for task in state.tasks.values())
 
 
 def unanswered(state: AgentState) -> list[Request]:

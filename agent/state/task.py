@@ -1,12 +1,30 @@
-"""A task: its definition, which a plan or a model gives, and its progress."""
+"""A task: its definition, which a plan or a model gives, its progress, and its stored form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import JsonValue
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PlainSerializer,
+    PlainValidator,
+)
 
-from agent.state.attempt import Attempt, Conversation, InJob, Job, Listed, Phase, Sleeping
+from agent.state.attempt import (
+    Attempt,
+    Conversation,
+    InJob,
+    Job,
+    Listed,
+    Phase,
+    Sleeping,
+    upgrade_attempt,
+)
+from agent.state.base import Frozen
+from agent.state.durations import Duration
 from agent.state.recovery import Evidence
 from agent.state.resources import Executor, Resources
 
@@ -15,30 +33,13 @@ Source = Literal["plan", "model", "person"]
 Role = Literal["repair", "review", "output", "chat"]
 
 
-@dataclass(frozen=True, slots=True)
-class ForModel:
-    """The model works on it, with tools."""
-
-
-@dataclass(frozen=True, slots=True)
-class Command:
-    line: str
-    once: bool = False  # it is not safe to repeat
-
-
-@dataclass(frozen=True, slots=True)
-class Sweep:
-    """One member task for each item."""
-
-    items: str | tuple[JsonValue, ...]  # a file, or the items
-    each: ForModel | Command
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Definition:
+class Definition(Frozen):
     id: str
     description: str
-    kind: ForModel | Command | Sweep
+    run: str | None = None  # its command, or that of its members; without one, a model does it
+    once: bool = False  # the command is not safe to repeat
+    foreach: str | tuple[JsonValue, ...] | None = None  # a sweep's items, or their file
     after: tuple[str, ...] = ()
     before: tuple[str, ...] = ()  # tasks that were planned earlier, and wait for this one too
     parent: str | None = None  # the sweep that it is a member of
@@ -46,8 +47,8 @@ class Definition:
     inputs: tuple[str, ...] = ()
     check: str | None = None
     shell: str | None = None  # in place of bash
-    timeout: float | None = None
-    retries: int = 0
+    timeout: Duration | None = None
+    retries: NonNegativeInt = 0
     executor: Executor | None = None  # in place of --executor
     resources: Resources | None = None
     approval: bool = False
@@ -60,32 +61,32 @@ class Definition:
     lineage: tuple[int, ...] = ()  # of the chain of tasks that added it; see tools/loops.py
 
     @property
-    def command(self) -> Command | None:
-        """Its own, or that of its members. None if a model does the work."""
-        kind = self.kind.each if isinstance(self.kind, Sweep) else self.kind
-        return kind if isinstance(kind, Command) else None
+    def command(self) -> str | None:
+        return self.run
 
-    @property
-    def run(self) -> str | None:
-        return command.line if (command := self.command) else None
 
-    @property
-    def foreach(self) -> str | tuple[JsonValue, ...] | None:
-        return self.kind.items if isinstance(self.kind, Sweep) else None
+def _without_progress(stored: object) -> object:
+    if not isinstance(stored, dict):
+        return stored
+    return {name: value for name, value in stored.items() if name not in _STORED_PROGRESS}
 
-    @property
-    def once(self) -> bool:
-        return command.once if (command := self.command) else False
+
+# A definition is stored as a task that has not begun. An event has all of its fields.
+StoredDefinition = Annotated[
+    Definition,
+    BeforeValidator(_without_progress),
+    PlainSerializer(lambda definition: flattened(Task(definition), with_defaults=True)),
+]
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class Task(Frozen):
     definition: Definition
     status: TaskStatus = "pending"
     result: str | None = None
-    attempts: int = 0
-    retries_used: int = 0
-    turn: int = 0  # its place among all the starts of tasks
+    attempts: NonNegativeInt = 0
+    retries_used: NonNegativeInt = 0
+    turn: NonNegativeInt = 0  # its place among all the starts of tasks
     read: tuple[str, ...] = ()  # a digest of each input as it started, or of a sweep's file
     stale: str | None = None  # why its result is out of date
     outcome_unknown: tuple[str, ...] = ()  # what was cut off, in this attempt or an earlier one
@@ -98,8 +99,8 @@ class Task:
     skipped_by: str | None = None  # a model's task
     evidence: tuple[Evidence, ...] = ()  # what a review has looked at
     unchecked: str = ""  # why its result may not rest on what its tools showed
-    attempt: Attempt | None = None
-    revised: Definition | Literal["removed"] | None = None  # by the plan file, since it began
+    attempt: Annotated[Attempt | None, BeforeValidator(upgrade_attempt), Field(alias="work")] = None
+    revised: StoredDefinition | Literal["removed"] | None = None  # by the plan, since it began
 
     @property
     def id(self) -> str:
@@ -116,17 +117,18 @@ class Task:
     @property
     def recorded_as(self) -> str:
         """In the file history, a sweep of commands is one task, to save a snapshot of each."""
-        return self.parent if self.parent and self.definition.command else self.id
+        return self.parent if self.parent and self.definition.run else self.id
 
     @property
-    def kind(self) -> ForModel | Command | Sweep:
-        return self.definition.kind
+    def kind(self) -> Literal["sweep", "command", "model"]:
+        if self.is_sweep:
+            return "sweep"
+        return "command" if self.definition.run else "model"
 
     @property
     def repair_of(self) -> str | None:
-        return (
-            next(iter(self.definition.before), None) if self.definition.role == "repair" else None
-        )
+        defined = self.definition
+        return defined.before[0] if defined.role == "repair" and defined.before else None
 
     @property
     def can_be_repaired(self) -> bool:
@@ -135,7 +137,7 @@ class Task:
 
     @property
     def is_sweep(self) -> bool:
-        return isinstance(self.definition.kind, Sweep)
+        return self.definition.foreach is not None
 
     @property
     def latest(self) -> Definition:
@@ -182,3 +184,31 @@ class Task:
 
 
 _NEW = Attempt()
+_ALWAYS_STORED = ("id", "description", "status", "result", "attempts")
+_DEFINED = {one.name: one.default for one in fields(Definition)}
+_PROGRESS = {one.name: one.default for one in fields(Task) if one.name != "definition"}
+_STORED_PROGRESS = _PROGRESS.keys() - {"attempt"} | {"work"}
+
+
+def flattened(task: Task, *, with_defaults: bool = False) -> dict[str, Any]:
+    """Return the task as it is stored: one flat object.
+
+    Fields that are not set are left out, since they would be most of a large sweep's checkpoint.
+    """
+    flat = {name: getattr(task, name) for name in _ALWAYS_STORED}
+    for part, defaults in ((task.definition, _DEFINED), (task, _PROGRESS)):
+        for name, default in defaults.items():
+            if (value := getattr(part, name)) != default or with_defaults:
+                flat["work" if name == "attempt" else name] = value
+    if isinstance(task.revised, Definition):
+        flat["revised"] = flattened(Task(task.revised))
+    return flat
+
+
+def _from_flat(stored: Any) -> Task:
+    definition = Definition.model_validate(_without_progress(stored))
+    progress = {name: value for name, value in stored.items() if name in _STORED_PROGRESS}
+    return Task.model_validate({"definition": definition, **progress})
+
+
+StoredTask = Annotated[Any, PlainValidator(_from_flat)]

@@ -15,9 +15,9 @@ from pydantic_core import from_json, to_json, to_jsonable_python
 from agent.errors import UsageError, explain
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.clean import Cleaner
-from agent.state.flat_task import flattened
 from agent.state.model import AgentState
 from agent.state.queries import messages_of, unpaired
+from agent.state.task import flattened
 from agent.state.tasks import Tasks
 from agent.state.versions import refuse_newer
 from agent.store.records import Position

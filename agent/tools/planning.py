@@ -13,12 +13,11 @@ from agent.errors import ToolError, UsageError
 from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.dependencies import downstream
-from agent.state.flat_task import FlatTask
 from agent.state.items import PLACEHOLDER, item_text
 from agent.state.outline import outline, tally
 from agent.state.prose import fitting
 from agent.state.queries import unused_id
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 from agent.state.tasks import Tasks
 from agent.tools import loops
 from agent.tools.arguments import from_json
@@ -126,7 +125,7 @@ def add_task(
         or adder.repair_of
         or any(t.definition.before for t in state.tasks.named(follows))
     )
-    task = FlatTask(
+    task = Definition(
         id=unused_id(state),
         description=description,
         after=tuple(dict.fromkeys((adder.id, *follows))),

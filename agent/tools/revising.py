@@ -9,12 +9,11 @@ from agent.errors import ToolError
 from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.dependencies import downstream, reset_with
-from agent.state.flat_task import FlatTask, flattened
 from agent.state.items import item_text
 from agent.state.model import AgentState
 from agent.state.plan_edits import has_failures
 from agent.state.queries import open_calls
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 from agent.state.words import counted, some_of
 from agent.tools import loops
 from agent.tools.context import BuiltinContext
@@ -50,24 +49,22 @@ def edit_task(
         "foreach": tuple(foreach) if isinstance(foreach, list) else foreach,
         "after": None if after is None else _new_order(context, old, after),
     }
-    was = flattened(Task(old.definition))
-    changes = {k: v for k, v in changes.items() if v is not None and v != was.get(k, ())}
+    was = old.definition
+    changes = {k: v for k, v in changes.items() if v is not None and v != getattr(was, k)}
     has_failed = has_failures(context.state.tasks, task)
     if not (changes or has_failed):
         raise ToolError(f"that changes nothing, and {task} is pending already.")
-    new = replace(FlatTask(**was | changes), once=bool(run or old.definition.run))
+    new = replace(was, **changes, once=bool(run or was.run))
     items = list(new.foreach) if isinstance(new.foreach, tuple) else new.foreach
     remark = check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
-    masks = bool(
-        "run" in changes and old.attempts and _ignores_failure(old.definition.run, new.run)
-    )
+    masks = bool("run" in changes and old.attempts and _ignores_failure(was.run, new.run))
     event = ev.TaskEdited(
         task=new,
         changed=tuple(changes),
         by=context.task.id,
         reason=reason,
         items_kept=context.state.tasks.statuses(task)["completed"] if "run" in changes else 0,
-        warnings=tuple(_may_hide(FlatTask(**was), new, has_failed=has_failed, masks=masks)),
+        warnings=tuple(_may_hide(was, new, has_failed=has_failed, masks=masks)),
         masks=masks,
     )
     change = Change("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
@@ -146,7 +143,7 @@ def _own_task(context: BuiltinContext, name: str) -> Task:
     return task
 
 
-def _may_hide(old: FlatTask, new: FlatTask, *, has_failed: bool, masks: bool) -> Iterator[str]:
+def _may_hide(old: Definition, new: Definition, *, has_failed: bool, masks: bool) -> Iterator[str]:
     """Warnings for the user, about edits that could make unfinished work look done."""
     if masks and new.run:
         yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"

@@ -10,7 +10,7 @@ from agent.state.limits import Limit, limits
 from agent.state.model import AgentState
 from agent.state.outline import tally
 from agent.state.queries import awaited_job, is_finished, open_calls, unanswered
-from agent.state.task import Command, Task
+from agent.state.task import Task
 
 
 class Progress:
@@ -69,7 +69,7 @@ class Progress:
 
 
 def _activity(state: AgentState, task: Task) -> str:
-    is_command = isinstance(task.kind, Command)
+    is_command = task.kind == "command"
     if job := task.job:
         number = f"job {job.native_id}: " if job.native_id else ""
         return number + (task.description if task.parent and is_command else job.command)

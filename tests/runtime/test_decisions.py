@@ -13,10 +13,10 @@ from agent.runtime.decisions import next_action, next_agent_action
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.attempt import Ending
-from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Call, Identity, Message, Request
 from agent.state.options import Options
 from agent.state.readiness import Scheduler, Wait, readiness, wait_of
+from agent.state.task import Definition
 from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.tools.declare import Tool
@@ -55,7 +55,7 @@ ASLEEP = ev.WaitStarted(task_id="t", wake_at=LATER, seconds=3600)
 
 
 def after(*events, **task):
-    planned = ev.Planned(tasks=(FlatTask(id="t", description="T", **task),))
+    planned = ev.Planned(tasks=(Definition(id="t", description="T", **task),))
     return replay(UNPLANNED, [planned, *events])
 
 
@@ -141,7 +141,7 @@ def test_an_agent_plans_and_then_stops_as_its_tasks_ended(status, code):
 def new_task(draw, name, earlier, **fields):
     some = st.lists(st.sampled_from(earlier), unique=True, max_size=2) if earlier else st.just([])
     items, may_fail = draw(st.sampled_from([None, None, (1, 2)])), draw(st.booleans())
-    task = FlatTask(id=name, description=name, run="true", foreach=items, allow_failure=may_fail)
+    task = Definition(id=name, description=name, run="true", foreach=items, allow_failure=may_fail)
     return replace(task, after=tuple(draw(some)), **fields)
 
 

@@ -21,9 +21,9 @@ from agent.state import model
 from agent.state.attempt import Job
 from agent.state.base import Frozen
 from agent.state.clean import Cleaner
-from agent.state.flat_task import FlatTask
 from agent.state.options import Connection, Options, Quirks
 from agent.state.recovery import Evidence
+from agent.state.task import Definition, Task
 from agent.state.tasks import Tasks
 from agent.store.layout import Home
 from agent.store.lease import Lease
@@ -84,7 +84,7 @@ def of_type(hint):
 BY_NAME = {
     "task_id": task_ids,
     "task_ids": some(task_ids),
-    (FlatTask, "id"): task_ids,
+    (Definition, "id"): task_ids,
     "source": st.just("plan"),
     (ev.FindingStored, "source"): st.none() | st.deferred(lambda: anything(Evidence)),
     (model.Finding, "source"): st.none(),
@@ -96,7 +96,7 @@ BY_NAME = {
     "warnings": some(texts),
     (ev.PlanRead, "source"): st.deferred(lambda: anything(model.PlanSource)),
     (ev.PlanRead, "tasks"): st.just(
-        tuple(FlatTask(id=name, description="d", source="plan") for name in ("t1", "t2"))
+        tuple(Definition(id=name, description="d", source="plan") for name in ("t1", "t2"))
     ),
     (Job, "name"): st.just("1-job"),
     "items": st.dictionaries(st.sampled_from(["t1:a", "t1:b"]), values),
@@ -124,7 +124,7 @@ def newborn(goal):
         identity=model.Identity(id="a", user="u", created_at=NOW, nonce="n"),
         updated_at=NOW,
         goals=("g",),
-        tasks=Tasks(FlatTask(id=n, description=n, source="plan").to_task() for n in ("t1", "t2")),
+        tasks=Tasks(Task(Definition(id=n, description=n, source="plan")) for n in ("t1", "t2")),
         findings={},
         options=Options(workspace="."),
         transcript=(),

@@ -9,7 +9,6 @@ from agent.state import events as ev
 from agent.state.answer import answer_of, warnings_of
 from agent.state.doubts import doubts_of
 from agent.state.durations import format_duration
-from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Stop
 from agent.state.queries import (
     has_a_real_model,
@@ -22,7 +21,7 @@ from agent.state.queries import (
 from agent.state.readiness import Wait
 from agent.state.sandbox_policy import is_goals_check
 from agent.state.schedule import is_correction, next_cycle
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 from agent.state.words import some_of
 
 MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
@@ -44,7 +43,7 @@ def next_agent_action(
         return Look(calls[0]) if (calls := open_calls(state, None)) else PlanGoal()
     if check not in (None, state.goal_checked) and is_finished(state):
         # The last task was skipped, or --check is new.
-        task = FlatTask(
+        task = Definition(
             id=unused_id(state), description="Check the goal", run=check, repeatable=True
         )
         return Record([ev.TaskAdded(task=task)])

@@ -15,7 +15,7 @@ from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.queries import is_a_model_acting
 from agent.state.sandbox_policy import guards_own_commands
-from agent.state.task import ForModel, Task
+from agent.state.task import Task
 from agent.tools.quoting import with_item
 from agent.tools.shells import is_like_sh
 
@@ -42,7 +42,7 @@ def new_job(
 ) -> Record | CheckCode:
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
-    is_a_call = isinstance(task.kind, ForModel) and not is_check
+    is_a_call = task.kind == "model" and not is_check
     is_goals_check = is_check and command == state.options.check != task.definition.check
     # A model writes for a shell like sh, and --allow judges its commands by that syntax.
     is_plain = is_goals_check or (is_a_call and not is_like_sh(task.definition.shell))

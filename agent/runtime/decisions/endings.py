@@ -13,7 +13,7 @@ from agent.state.clean import one_line
 from agent.state.exits import Exit
 from agent.state.items import checks_each_item
 from agent.state.model import AgentState
-from agent.state.task import Command, ForModel, Task
+from agent.state.task import Task
 
 MOST_FAILED_CHECKS = 3
 
@@ -50,7 +50,7 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     if exit.cut_off:
         return after_cut_off(state, task, job, exit)
     attempt, events = task.attempt or Attempt(), list[ev.Event]()
-    if exit.ended_early and isinstance(task.kind, Command):  # so the command's effect is unknown
+    if exit.ended_early and task.kind == "command":  # so the command's effect is unknown
         what = f"`{one_line(job.command, 80)}` ({how_it_ended(exit, job)})"
         events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
     output = output if exit.succeeded else with_sandbox_note(state, job, exit, output)
@@ -63,7 +63,7 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     if passed:
         return Record(events)
     failure = f"The check `{job.command}` failed: {output}"
-    if isinstance(task.kind, ForModel) and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
+    if task.kind == "model" and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
         text = feedback.CHECK_FAILED.format(failure)
         return Record([*events, ev.Prompted(task_id=task.id, text=text)])
     return Record([*events, failed(task, failure)])

@@ -13,9 +13,9 @@ from agent.prompt.planning import LOOKING_TOOLS, has_room_to_look
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.clean import Cleaner, shorten
-from agent.state.flat_task import FlatTask
 from agent.state.model import AgentState, Call
 from agent.state.queries import messages_of, unused_id
+from agent.state.task import Definition
 
 LONGEST_DESCRIPTION = 4000
 TRIES = 4
@@ -74,8 +74,8 @@ def _read(reply: Reply) -> _Plan:
     return _Plan.model_validate(Cleaner().value(found))
 
 
-def _tasks(state: AgentState, plan: _Plan) -> tuple[FlatTask, ...]:
-    tasks: list[FlatTask] = []
+def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:
+    tasks: list[Definition] = []
     for place, step in enumerate(plan.tasks):
         after: tuple[str, ...] = (tasks[-1].id,) if tasks else ()
         if step.after is not None and state.options.parallel > 1:
@@ -85,5 +85,5 @@ def _tasks(state: AgentState, plan: _Plan) -> tuple[FlatTask, ...]:
         name, description = unused_id(state, place), step.description
         if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
             description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
-        tasks.append(FlatTask(id=name, description=description, after=after, source="model"))
+        tasks.append(Definition(id=name, description=description, after=after, source="model"))
     return tuple(tasks)

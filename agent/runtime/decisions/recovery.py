@@ -5,7 +5,6 @@ from itertools import count
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.clean import one_line
-from agent.state.flat_task import FlatTask, flattened
 from agent.state.model import AgentState
 from agent.state.queries import (
     WRITING,
@@ -16,7 +15,7 @@ from agent.state.queries import (
     most_reviews,
     successful_calls,
 )
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 
 
 def repair(state: AgentState) -> Record | None:
@@ -25,7 +24,7 @@ def repair(state: AgentState) -> Record | None:
         return None
     task, defined = due[0], due[0].definition
     followers = state.tasks.graph.followers.get(task.id) or ()
-    added = FlatTask(
+    added = Definition(
         id=_unused_id(state, "repair"),
         description=f"Repair the failed {task.id}: {one_line(task.description, 300)}",
         before=tuple(dict.fromkeys((task.id, *followers, *defined.before))),
@@ -48,8 +47,8 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     called = {call.name for call in successful_calls(messages_of(state, task.id))}
     if called.isdisjoint(WRITING):
         return []
-    same = FlatTask(**flattened(Task(failed.definition)))
-    return [ev.TaskEdited(task=same, changed=(), by=task.id, reason="It has changed files.")]
+    reason = "It has changed files."
+    return [ev.TaskEdited(task=failed.definition, changed=(), by=task.id, reason=reason)]
 
 
 def review(state: AgentState) -> Record | None:
@@ -61,7 +60,7 @@ def review(state: AgentState) -> Record | None:
     description = (
         f"Review the work on this goal, and give its answer: {one_line(state.goals[-1], 300)}"
     )
-    added = FlatTask(
+    added = Definition(
         id=_unused_id(state, "review"), description=description, source="model", role="review"
     )
     return Record([ev.TaskAdded(task=added)])
@@ -74,7 +73,7 @@ def output(state: AgentState) -> Record | None:
     description = (
         f"Give the result of this goal, whose work is done: {one_line(state.goals[-1], 300)}"
     )
-    added = FlatTask(id=_unused_id(state, "output"), description=description, role="output")
+    added = Definition(id=_unused_id(state, "output"), description=description, role="output")
     return Record([ev.TaskAdded(task=added)])
 
 

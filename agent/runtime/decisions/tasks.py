@@ -23,7 +23,7 @@ from agent.state.model import AgentState, Request
 from agent.state.outline import tally
 from agent.state.queries import open_calls
 from agent.state.readiness import Wait, wait_of
-from agent.state.task import Command, ForModel, Sweep, Task
+from agent.state.task import Task
 from agent.state.words import some_of
 from agent.tools.declare import Tool
 
@@ -50,17 +50,17 @@ def next_action(
     if task.attempt.ending:
         return conclude(state, task, task.attempt.ending)
     match task.kind:
-        case Command(line):
-            return _next_for_command(state, task, line)
-        case Sweep():
+        case "command":
+            return _next_for_command(state, task, task.definition.run or "")
+        case "sweep":
             return _next_for_sweep(state, task)
-        case ForModel() if is_out_of_time(task):
+        case "model" if is_out_of_time(task):
             return Record(
                 [failed(task, f"The task timed out after {task.definition.timeout:g} s.")]
             )
-        case ForModel() if state.options.only_approved:
+        case "model" if state.options.only_approved:
             return Record(pause=Pause("stopped", "The user has sent another message."))
-        case ForModel():
+        case "model":
             return AskModel(task)
 
 
@@ -93,7 +93,7 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
 def _begin(state: AgentState, task: Task) -> Action:
     if task.revised:
         return _follow_the_plan(state, task)
-    if isinstance(task.kind, Command) and (pause := job_limit(state)):
+    if task.kind == "command" and (pause := job_limit(state)):
         return Record(pause=pause)
     return Start(task)
 

@@ -25,10 +25,9 @@ from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.waiter import OutOfTimeError, Waiter
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
-from agent.state.flat_task import FlatTask
 from agent.state.model import Call, Request
 from agent.state.queries import WRITING
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 from agent.stopping import Interrupted
 from agent.store.history import lines_newest_first
 from agent.store.records import decode
@@ -92,7 +91,7 @@ class ToolPerformer:
         state = self.log.state
         if not (text := refusal_to_look(state, call, self.tools, room)):
             tool, goal = self.tools[call.name], state.goals[state.goals_planned]
-            planning = FlatTask(id="plan", description=shorten(goal, 100)).to_task()
+            planning = Task(Definition(id="plan", description=shorten(goal, 100)))
             if isinstance(arguments := await self._valid_arguments(planning, call, tool), str):
                 text = arguments
             else:

@@ -19,7 +19,6 @@ from agent.state.attempt import Idle, InTool, Sleeping
 from agent.state.clean import as_text
 from agent.state.model import AgentState, Message
 from agent.state.queries import INSPECTING, WRITING, open_calls
-from agent.state.task import Command
 
 RECENT_CALLS = 12
 
@@ -115,7 +114,7 @@ def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.CutOff, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
-    if isinstance(task.kind, Command) and not event.repeating:
+    if task.kind == "command" and not event.repeating:
         task = with_unknown(task, event.what)
     phase, crashes = Idle(repeating=isinstance(task.phase, InTool)), attempt.crashes + event.crashed
     state = with_incident(state, event, f"{event.what} was cut off in task {task.id}.")

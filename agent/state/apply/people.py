@@ -126,7 +126,7 @@ def _after_answer(task: Task, attempt: Attempt, request: Request) -> tuple[Task,
     if request.approved is None:  # it is withdrawn, since the sandbox has come to serve instead
         return task, replace(attempt, sandboxed=attempt.sandboxed or request.sandbox_would_do)
     if request.approved and request.call_id is None:
-        is_settled = request.kind == "rerun" and task.definition.command
+        is_settled = request.kind == "rerun" and task.definition.run
         task = replace(
             task, denied=False, outcome_unknown=() if is_settled else task.outcome_unknown
         )

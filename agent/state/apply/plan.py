@@ -20,12 +20,13 @@ from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
 from agent.state.recovery import Recovery
 from agent.state.sandbox_policy import confines_the_model
+from agent.state.task import Task
 
 
 @change.register
 def _(event: ev.Planned, state: AgentState) -> AgentState:
     return replace(
-        with_tasks(state, *(task.to_task() for task in event.tasks)),
+        with_tasks(state, *map(Task, event.tasks)),
         goals_planned=state.goals_planned + 1,
         recovery=Recovery(tasks=len(event.tasks), first_turn=state.tasks_started + 1),
         goal_checked=None,
@@ -35,7 +36,7 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.PlanRead, state: AgentState) -> AgentState:
-    tasks = revision.following(state, [task.to_definition() for task in event.tasks])
+    tasks = revision.following(state, event.tasks)
     begun = {task.id for task in tasks.values() if task.attempt}
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
     return replace(
@@ -116,7 +117,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
-    task, recovery = event.task.to_task(), state.recovery
+    task, recovery = Task(event.task), state.recovery
     if task.definition.role == "review":
         recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
         return replace(with_tasks(state, task), recovery=recovery)
@@ -141,7 +142,7 @@ def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
         recovery = replace(recovery, masked=(*others, event.task.id) if event.masks else others)
     return replace(
         _with_revision(state, event),
-        tasks=plan_edits.edited(state.tasks, event.task.to_definition()),
+        tasks=plan_edits.edited(state.tasks, event.task),
         recovery=_repeated(recovery, event.key) if has_failed else recovery,
         goal_checked=None,
     )

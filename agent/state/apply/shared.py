@@ -9,7 +9,7 @@ from agent.state.attempt import Attempt, Conversation, Idle, Phase
 from agent.state.clean import one_line
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Incident
-from agent.state.task import ForModel, Task
+from agent.state.task import Task
 from agent.state.tasks import Tasks
 
 RECENT = 20  # incidents, notifications, cut-off calls and the ids of inbox messages
@@ -28,7 +28,7 @@ def task_of(state: AgentState, task_id: str) -> tuple[Task, Attempt]:
 
 
 def in_conversation(state: AgentState) -> list[Task]:
-    return [task for task in state.tasks.in_progress() if isinstance(task.kind, ForModel)]
+    return [task for task in state.tasks.in_progress() if task.kind == "model"]
 
 
 def with_tasks(state: AgentState, *tasks: Task) -> AgentState:
