@@ -77,7 +77,7 @@ Phase = Idle | InTool | InJob | Sleeping | Listed
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Conversation(Frozen):
+class ConversationState(Frozen):
     """What is tracked beside the messages of a task for a model."""
 
     call_failed: bool = False  # one of the latest reply's
@@ -101,7 +101,7 @@ class Attempt(Frozen):
     checks_passed: tuple[str, ...] = ()
     checks_failed: NonNegativeInt = 0
     sandboxed: bool = False  # as it began, which may be why it needed no approval
-    conversation: Conversation = field(default_factory=Conversation)
+    conversation: ConversationState = field(default_factory=ConversationState)
 
     @property
     def is_completing(self) -> bool:
@@ -125,6 +125,6 @@ def upgrade_attempt(stored: Any) -> Any:
     elif sweep and not rest.get("ending"):
         phase = {"type": "listed", "released": sweep == "released"}
     conversation = {
-        one.name: rest.pop(one.name) for one in fields(Conversation) if one.name in rest
+        one.name: rest.pop(one.name) for one in fields(ConversationState) if one.name in rest
     }
     return {"phase": phase, "conversation": conversation, **rest}

@@ -15,7 +15,7 @@ from pydantic import (
 
 from agent.state.attempt import (
     Attempt,
-    Conversation,
+    ConversationState,
     InJob,
     Job,
     Listed,
@@ -173,7 +173,7 @@ class Task(Frozen):
         return self.done or (isinstance(phase := self.phase, Listed) and phase.released)
 
     @property
-    def conversation(self) -> Conversation:
+    def conversation(self) -> ConversationState:
         return (self.attempt or _NEW).conversation
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce, singledispatch
 
 from agent.state import events as ev
-from agent.state.attempt import Attempt, Conversation, Idle, Phase
+from agent.state.attempt import Attempt, ConversationState, Idle, Phase
 from agent.state.clean import one_line
 from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Incident
@@ -44,7 +44,7 @@ def with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentSta
     return with_attempt(state, task, replace(attempt, phase=phase))
 
 
-def with_conversation(state: AgentState, task: Task, conversation: Conversation) -> AgentState:
+def with_conversation(state: AgentState, task: Task, conversation: ConversationState) -> AgentState:
     return with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
 
 

@@ -13,7 +13,7 @@ from agent.state.apply.shared import (
     with_repairs_due,
     with_tasks,
 )
-from agent.state.attempt import Attempt, Conversation, Sleeping
+from agent.state.attempt import Attempt, ConversationState, Sleeping
 from agent.state.model import AgentState, Message
 from agent.state.sandbox_policy import confines_the_model
 from agent.state.task import Task
@@ -37,7 +37,7 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
         notes = (f"{note} Add again those that are still needed.",)
-        attempt = replace(attempt, conversation=Conversation(notes=notes))
+        attempt = replace(attempt, conversation=ConversationState(notes=notes))
         tasks = tasks.without(event.dropped)
     recovery = state.recovery
     if not (recovery.unreviewed or task.definition.role or task.definition.source == "person"):
