@@ -41,7 +41,6 @@ class Chat:
         # What a tool prints is no reply. A terminal's line editor needs stdout as it is.
         self._stdout = reserve_stdout() if args.tools and not self._is_typed else sys.stdout
         self._out, self._is_in_a_line = self._errors if args.json else Terminal(self._stdout), False
-        self._held: list[str] | None = None  # notices, while the person is typing
         ask = partial(answer_on, self._errors) if self._is_typed else None
         agent: Agent = Agent(**keywords_for(Agent, args), on_event=self._on_event, on_request=ask)
         self._conversation = agent.conversation()
@@ -82,17 +81,15 @@ class Chat:
         if not self._is_typed:
             await self._conversation.update_memory()
             return await read()
-        updating, self._held = asyncio.create_task(self._conversation.update_memory()), []
-        try:
-            line = await read()
-            # A line that was typed must not wait, unsaved, for a slow model.
-            if updating.done() or line is None:
-                await updating
-        finally:
-            updating.cancel()
-            held, self._held = self._held or [], None
-        for notice in held:
-            self._announce(notice)
+        updating = asyncio.create_task(self._conversation.update_memory())
+        with self._errors.held():
+            try:
+                line = await read()
+                # A line that was typed must not wait, unsaved, for a slow model.
+                if updating.done() or line is None:
+                    await updating
+            finally:
+                updating.cancel()
         return line
 
     async def _answer(self, line: str) -> bool:
@@ -176,11 +173,8 @@ class Chat:
             )
 
     def _announce(self, text: str, style: str = "yellow") -> None:
-        if self._held is None:
-            self._end_line()
-            self._errors.say((text, style))
-        else:
-            self._held.append(text)
+        self._end_line()
+        self._errors.say((text, style))
 
     def _command(self, *words: str) -> str:
         user = ("--user", self._args.user) if self._args.user else ()

@@ -10,11 +10,10 @@ from typing import TextIO
 
 from agent import Agent, Outcome, Pause
 from agent.cli.notify import notify_failure
-from agent.cli.printing.answer import show_answer, show_failures, show_ways_to_verify
+from agent.cli.printing.answer import show_answer
+from agent.cli.printing.overview import show_choices, show_warnings
 from agent.cli.printing.progress import ProgressPrinter
 from agent.cli.printing.prompt import ask, is_interactive
-from agent.cli.printing.requests import show_requests
-from agent.cli.printing.stale import show_stale
 from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal
 from agent.cli.printing.text import as_json, command, hanging, keywords_for, print_json
 from agent.cli.process.exit import Exit
@@ -38,7 +37,7 @@ def main(args: Namespace, signals: Signals, exit: Exit) -> int:
 def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:
     """Run or queue an agent, and say how it ended and what continues it."""
     progress = ProgressPrinter(errors, lambda: agent.progress, args)
-    on_request = partial(ask, errors, progress) if is_interactive() else None
+    on_request = partial(ask, progress) if is_interactive() else None
     try:
         agent: Agent = Agent(
             **keywords_for(Agent, args), on_event=progress, on_request=on_request, ask_ahead=True
@@ -49,7 +48,7 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
     signals.forward_to(agent.interrupt)
     if args.queue:
         return _queue(agent, args, signals, out, errors)
-    with progress.live(agent.command_output):
+    with progress.status.shown(agent.command_output):
         outcome = agent.run(asked_at=signals.began_at)
     if outcome.status == "interrupted":  # by --stop too, which sends no signal
         signals.note_stop()
@@ -81,10 +80,7 @@ def _results(out: Terminal, outcome: Outcome) -> None:
     ]
     findings = [(key, as_text(value)) for key, value in outcome.findings.items()]
     for title, entries in (("Results", results), ("Findings", findings)):
-        if entries:
-            left_out = f" (the last {SHOWN} of {len(entries)})" if len(entries) > SHOWN else ""
-            out.say((f"\n{title}{left_out}", "bold"))
-        for name, text in entries[-SHOWN:]:
+        for name, text in out.latest(title, entries, SHOWN, count=True):
             out.say((f"  {name}", "cyan"), f"\n{indent(shorten(text, 4000), '    ')}".rstrip())
     out.say(("\nReport: ", "bold"), str(outcome.report))
 
@@ -93,20 +89,16 @@ def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     if outcome.id is None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
-    show_stale(errors, outcome.id, outcome.tasks, args)
-    for warning in outcome.warnings:
-        errors.say((f"Warning: {warning}", "yellow"))
+    show_warnings(errors, vars(outcome), args)
     if outcome.status == "completed":
         return errors.say((f"Completed: {outcome.id}", "bold green"))
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")
     saved = "Checkpoint saved. " if outcome.status == "interrupted" else ""
     errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
-    if outcome.status == "failed":
-        show_failures(errors, outcome.id, outcome.tasks, args)
-    if outcome.reason == "unverified":
-        return show_ways_to_verify(errors, outcome.id, outcome.tasks, args)
-    show_requests(errors, outcome.id, outcome.requests, args)
-    return errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))
+    show_choices(errors, vars(outcome), args)
+    if outcome.reason != "unverified":
+        errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))
+    return None
 
 
 def _queue(agent: Agent, args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:

@@ -46,9 +46,8 @@ def _answers(out: Terminal, agent: Overview) -> None:
         out.say(("Answers of the latest cycles", "bold"))
     for one in answers:
         lead = (f"  {one['cycle']}, {format_time(one['at'])}  ", "dim")
-        out.say(
-            lead, (f"{one['fault']} " if one["fault"] else "", "red"), one_line(one["answer"], 500)
-        )
+        fault = f"{one['fault']} " if one["fault"] else ""
+        out.say(lead, (fault, "red"), one_line(one["answer"], 500))
         for warning in one["warnings"]:
             out.say((f"    Warning: {warning}", "yellow"))
     if answers or (agent["answer"] and agent["reason"] in ("done", "unverified")):
@@ -73,26 +72,17 @@ def _work(out: Terminal, agent: Overview, args: Namespace) -> None:
     seen = Counter(task["status"] for task in shown if not task["parent"])
     if hidden := Counter(task["status"] for task in top_level) - seen:
         out.say(f"  and {', '.join(f'{count:,} {status}' for status, count in hidden.items())}")
-    if findings := list(agent["findings"].items()):
-        of = f" (the last {FINDINGS} of {len(findings):,})" if len(findings) > FINDINGS else ""
-        out.say((f"\nFindings{of}", "bold"))
-    for key, finding in findings[-FINDINGS:]:
+    findings = list(agent["findings"].items())
+    for key, finding in out.latest("Findings", findings, FINDINGS, count=True):
         out.say((f"  {one_line(key, 60)}: ", "cyan"), one_line(as_text(finding["value"]), 200))
         if finding["step"]:
-            source = (
-                f", from {one['step']} {one['call']}"
-                if (one := finding["source"]) and one["has_value"]
-                else ""
-            )
-            out.say((f"    {finding['task_id']}, step {finding['step']}{source}", "dim"))
-    if agent["revisions"]:
-        out.say(("\nChanges to the plan", "bold"))
-    for one in agent["revisions"][-INCIDENTS:]:
-        out.say((f"  {format_time(one['at'])}  ", "dim"), one_line(one["text"], 300))
-    if agent["incidents"]:
-        out.say(("\nStops and recoveries", "bold"))
-    for incident in agent["incidents"][-INCIDENTS:]:
-        out.say((f"  {format_time(incident['at'])}  ", "dim"), one_line(incident["text"], 200))
+            origin = f"{finding['task_id']}, step {finding['step']}"
+            if (source := finding["source"]) and source["has_value"]:
+                origin += f", from {source['step']} {source['call']}"
+            out.say((f"    {origin}", "dim"))
+    for title, key in (("Changes to the plan", "revisions"), ("Stops and recoveries", "incidents")):
+        for one in out.latest(title, agent[key], INCIDENTS, count=False):
+            out.say((f"  {format_time(one['at'])}  ", "dim"), one_line(one["text"], 300))
     if tasks:
         out.say((f"\nA transcript: {command(args, '--show', agent['id'], '--task', 'ID')}", "dim"))
 

@@ -47,19 +47,30 @@ def show_needs(out: Terminal, agent: Overview, args: Namespace) -> None:
     is_said_elsewhere = is_timed_wait or is_for_a_command
     if agent["wake_at"] and agent["status"] != "completed" and not is_said_elsewhere:
         out.say(f"\nWaiting until {format_time(agent['wake_at'])}.")
-    for warning in agent["warnings"]:
-        out.say((f"Warning: {warning}", "yellow"))
-    if agent["status"] == "failed":
-        show_failures(out, agent["id"], agent["tasks"], args)
     _show_commands(out, agent)
-    show_stale(out, agent["id"], agent["tasks"], args)
+    show_warnings(out, agent, args)
     if agent["requests"]:
         out.say(("\nWaiting for you", "bold yellow"))
-        show_requests(out, agent["id"], agent["requests"], args)
+    show_choices(out, agent, args)
+    is_over = agent["status"] == "completed" or agent["reason"] == "unverified"
+    if agent["reason"] and not (is_over or agent["undoing"]):
+        show_continuation(out, agent, args)
+
+
+def show_warnings(out: Terminal, agent: Overview, args: Namespace) -> None:
+    """Print the stale tasks and the warnings of an overview, or of an outcome."""
+    show_stale(out, agent["id"], agent["tasks"], args)
+    for warning in agent["warnings"]:
+        out.say((f"Warning: {warning}", "yellow"))
+
+
+def show_choices(out: Terminal, agent: Overview, args: Namespace) -> None:
+    """Print what a person can do about the stop in an overview, or in an outcome."""
+    show_requests(out, agent["id"], agent["requests"], args)
+    if agent["status"] == "failed":
+        show_failures(out, agent["id"], agent["tasks"], args)
     if agent["reason"] == "unverified":
         show_ways_to_verify(out, agent["id"], agent["tasks"], args)
-    elif agent["reason"] and agent["status"] != "completed" and not agent["undoing"]:
-        show_continuation(out, agent, args)
 
 
 def show_continuation(out: Terminal, agent: Overview, args: Namespace) -> None:
@@ -90,10 +101,8 @@ def _show_commands(out: Terminal, agent: Overview) -> None:
 
 
 def show_notifications(out: Terminal, agent: Overview) -> None:
-    if notifications := agent["notifications"]:
-        some = f" (the last {NOTIFICATIONS})" if len(notifications) > NOTIFICATIONS else ""
-        out.say((f"\nMessages from the model{some}", "bold"))
-    for one in notifications[-NOTIFICATIONS:]:
+    messages = agent["notifications"]
+    for one in out.latest("Messages from the model", messages, NOTIFICATIONS, count=False):
         out.say((f"  {format_time(one['at'])}  ", "dim"), hanging(one["text"]))
 
 

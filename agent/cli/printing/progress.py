@@ -3,13 +3,12 @@
 import os
 import time
 from argparse import Namespace
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from agent import Progress
-from agent.cli.printing.command_output import Output
 from agent.cli.printing.live_status import LiveStatus
 from agent.cli.printing.stale import show_stale
 from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal, print_warning
@@ -21,7 +20,7 @@ from agent.state.notices import call_line, describe, notice_in
 from agent.state.outline import tally
 from agent.state.words import counted, some_of
 
-TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING, MOST_HELD = 5, 10, 8, 500
+TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING = 5, 10, 8
 
 
 class ProgressPrinter:
@@ -35,8 +34,8 @@ class ProgressPrinter:
     ) -> None:
         self._terminal, self._progress, self._args = terminal, progress, args
         self._is_following = following
-        self._status = LiveStatus(terminal.console, progress)
-        self._held: deque[tuple[Part, ...]] | None = None
+        self.status = LiveStatus(terminal.console, progress)
+        self._say = terminal.say
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
         self.has_named_the_sandbox = False  # a prompt for approval does, once
@@ -58,31 +57,20 @@ class ProgressPrinter:
             elif isinstance(event, ev.TaskFinished | ev.TaskRetried):
                 self._member_ended(event, now, task)
 
-    def live(self, command_output: Callable[[], list[Output]]) -> AbstractContextManager[None]:
-        return self._status.shown(command_output)
-
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """While the user types, output is buffered."""
-        self._status.hide()
-        self._held = held = deque[tuple[Part, ...]](maxlen=MOST_HELD)
+        """Print nothing while the user types."""
+        self.status.hide()
         try:
-            yield
+            with self._terminal.held():
+                yield
         finally:
-            self._held = None
-            if len(held) == MOST_HELD:
-                self._say(("Earlier lines are left out; --show has the whole.", "dim"))
-            for parts in held:
-                self._say(*parts)
-            self._status.show()
+            self.status.show()
 
     def continuing(self, now: Progress) -> None:
         active = filter(None, map(now.task, now.active()))
         for task in [task for task in active if not task["parent"]][:MOST_CONTINUING]:
             self._heading(now, task, " (continuing)")
-
-    def _say(self, *parts: Part) -> None:
-        self._terminal.say(*parts) if self._held is None else self._held.append(parts)
 
     def _describe(self, event: ev.Event, lead: Part) -> None:
         for remark in describe(event):
@@ -104,9 +92,8 @@ class ProgressPrinter:
                 self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
             case ev.Answered(approved=approved, mail_id=sent) if sent or self._is_following:
                 answer = event.reason if approved and event.reason else "yes" if approved else "no"
-                self._say(
-                    f"  {one_line(event.subject or event.question, 100)}: ", (answer[:300], "bold")
-                )
+                subject = one_line(event.subject or event.question, 100)
+                self._say(f"  {subject}: ", (answer[:300], "bold"))
             case _:
                 self._describe(event, "  " if isinstance(event, ev.BackgroundClosed) else "")
 

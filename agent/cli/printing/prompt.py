@@ -13,10 +13,9 @@ from agent.cli.printing.requests import SANDBOX_HINT
 from agent.cli.printing.terminal import Terminal
 
 
-async def ask(
-    terminal: Terminal, progress: ProgressPrinter, request: dict[str, Any]
-) -> Answer | None:
+async def ask(progress: ProgressPrinter, request: dict[str, Any]) -> Answer | None:
     """Pause the progress display and ask for an answer. Return None at the end of input."""
+    terminal = Terminal(sys.stderr)  # the display's own holds back what it is given
     with progress.paused():
         if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
             progress.has_named_the_sandbox = True
