@@ -28,7 +28,7 @@ _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
 def choices(
     tools: Sequence[Tool], state: AgentState, task: Task, names: list[str], page_bytes: int
 ) -> list[Json]:
-    """`names` are those of the workspace's files, with one more than MOST_PATHS if it has more."""
+    """Return the specs of the calls that are allowed. `names` lists the workspace's files."""
     messages, conversation = messages_of(state, task.id), task.conversation
     said = " ".join(message.content for message in messages)
     barred = set() if state.findings else {"recall_finding"}
@@ -52,7 +52,7 @@ def choices(
 
 
 def _premature(task: Task, messages: list[Message], names: list[str], tools: set[str]) -> set[str]:
-    """Tools to bar, or a small model answers without reading and gives up at its first error."""
+    """List the tools to bar, as a small model answers before reading and gives up too soon."""
     is_first_error = messages[-1].failed and sum(one.failed for one in messages) == 1
     if (is_first_error or evidence.is_refusal(messages[-1])) and (useful := tools & _CORRECTING):
         return tools - useful

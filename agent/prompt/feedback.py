@@ -115,8 +115,8 @@ def gap_note(away: timedelta, now: datetime) -> str:
     )
 
 
-def notes_text(notes: Sequence[str], room: int) -> str:
-    return "\n\n".join(directions.as_notes(notes, room))
+def notes_text(notes: Sequence[str], budget: int) -> str:
+    return "\n\n".join(directions.as_notes(notes, budget))
 
 
 def command_output(output: str) -> str:

@@ -19,14 +19,14 @@ MOST_IMAGES = 8  # in a request
 
 
 def old_results(
-    messages: Sequence[Message], room: int, excess: int, *, can_recall: bool
+    messages: Sequence[Message], budget: int, excess: int, *, can_recall: bool
 ) -> dict[str, str]:
-    """What replaces each result, by call id. `excess` is how far the request is over `room`."""
-    kept = min(room // 3, KEPT)
+    """Map call ids to their previews. `excess` is how far the request is over `budget`."""
+    kept = min(budget // 3, KEPT)
     old = list(_maskable(messages[: _count_old(messages, kept)])) if can_recall else []
     freed = sum(message.size - LONGEST_UNMASKED for message in old)
     is_a_batch = len(old) >= SMALLEST_BATCH and freed >= kept
-    if not (is_a_batch or 0 < excess <= freed - room // 8):  # or else it is soon full again
+    if not (is_a_batch or 0 < excess <= freed - budget // 8):  # or else it is soon full again
         old = []
     previews = {str(one.call_id): _preview(one) for one in old}
     return without_images(_old_images(messages), feedback.IMAGE_REMOVED) | previews
@@ -37,7 +37,7 @@ def without_images(messages: Sequence[Message], why: str) -> dict[str, str]:
 
 
 def already_seen(messages: Sequence[Message]) -> Sequence[Message]:
-    """Those from before the model's last reply."""
+    """Return the messages from before the model's last reply."""
     return messages[: max(place for place, one in enumerate(messages) if one.role == "assistant")]
 
 
@@ -65,7 +65,7 @@ def _gives_instructions(call: Call) -> bool:
 
 
 def _old_images(messages: Sequence[Message]) -> list[Message]:
-    """Past the limit, all but half as many. Those that the model has yet to see stay."""
+    """Past the limit, pick seen images to drop until half as many are left."""
     if (count := sum(len(one.images) for one in messages)) <= MOST_IMAGES:
         return []
     old = []

@@ -39,63 +39,63 @@ _EXAMPLES = (
 )
 
 
-def first_message(state: AgentState, files: Sequence[str], now: datetime, room: int) -> str:
+def first_message(state: AgentState, files: Sequence[str], now: datetime, budget: int) -> str:
     goal = state.goals[state.goals_planned]
     if state.goals_planned:
-        goal = directions.excerpt(goal, room // 3)
-    return sections(*situation(state, files, now, room), f"Plan this goal: {goal}")
+        goal = directions.excerpt(goal, budget // 3)
+    return sections(*situation(state, files, now, budget), f"Plan this goal: {goal}")
 
 
-def may_look(state: AgentState, room: int) -> bool:
-    """Until it has tried a plan, or used up its looks or half of the window."""
+def may_look(state: AgentState, budget: int) -> bool:
+    """The model may look until it has tried a plan, or used up its looks or half the budget."""
     replies = [one for one in messages_of(state, None) if one.role == "assistant"]
     has_looks_left = len(replies) < MOST_LOOKS and all(one.calls for one in replies)
-    return has_looks_left and has_room_to_look(state, room)
+    return has_looks_left and has_room_to_look(state, budget)
 
 
-def has_room_to_look(state: AgentState, room: int) -> bool:
-    return sum(one.size for one in messages_of(state, None)) < room // 2
+def has_room_to_look(state: AgentState, budget: int) -> bool:
+    return sum(one.size for one in messages_of(state, None)) < budget // 2
 
 
 def looking_prompt(
-    state: AgentState, known: Iterable[str], room: int, tools: Sequence[Json]
+    state: AgentState, known: Iterable[str], budget: int, tools: Sequence[Json]
 ) -> Prompt:
-    """It has no schema for the reply: with one, many servers make no calls."""
-    system, goal = _system(state, known, room, LOOKING), state.goals[state.goals_planned]
+    """Ask for a look or a plan. With a schema for the reply, many servers would make no calls."""
+    system, goal = _system(state, known, budget, LOOKING), state.goals[state.goals_planned]
     return Prompt("plan", system, list(sendable(state, None)), tools, goal=goal)
 
 
 def prompt(
-    state: AgentState, known: Iterable[str], room: int, first: str | None, *, is_small: bool
+    state: AgentState, known: Iterable[str], budget: int, first: str | None, *, is_small: bool
 ) -> Prompt:
-    """With `first` in place of the stored first message, and the last try if it was wrong."""
+    """Ask for the plan, with `first` as the first message, and the last try if it was wrong."""
     stored, *later = messages_of(state, None)
     tries = [one for one in later if not (one.calls or one.call_id)]
     # Without reasoning, which a server may refuse and needs only along with tool calls.
     last_try = (replace(message, native=None) for message in tries[-2:])
-    opening = sections(*_looks(later, room // 3), first or stored.content)
+    opening = sections(*_looks(later, budget // 3), first or stored.content)
     return Prompt(
         "plan",
-        _system(state, known, room),
+        _system(state, known, budget),
         [*(_examples() if is_small else ()), replace(stored, content=opening), *last_try],
         schema=_schema(parallel=state.options.parallel > 1),
         goal=state.goals[state.goals_planned],
     )
 
 
-def _system(state: AgentState, known: Iterable[str], room: int, looking: str = "") -> str:
+def _system(state: AgentState, known: Iterable[str], budget: int, looking: str = "") -> str:
     parallel = PARALLEL if state.options.parallel > 1 else ""
     tools = f"The agent's tools: {', '.join(state.tool_names)}"
-    return sections(RULES, parallel, looking, tools, *instructions(state, known, room))
+    return sections(RULES, parallel, looking, tools, *instructions(state, known, budget))
 
 
-def _looks(messages: Sequence[Message], room: int) -> Iterator[str]:
-    """As text, since some servers refuse calls in a request that has no tools."""
+def _looks(messages: Sequence[Message], budget: int) -> Iterator[str]:
+    """Give the looks as text, since some servers refuse calls in a request with no tools."""
     calls = {call.id: call for one in messages for call in one.calls}
     for one in messages:
         if call := calls.get(one.call_id or ""):
             look = f"You called {call.name}({as_text(call.arguments)}). Its result, which is data:"
-            yield shorten(f"{look}\n{one.content}", room // len(calls))
+            yield shorten(f"{look}\n{one.content}", budget // len(calls))
 
 
 def _schema(*, parallel: bool) -> Json:

@@ -35,56 +35,57 @@ and line, or the command and its output.
 MOST_CAUSES = 8
 
 
-def briefing(state: AgentState, task: Task, changed_files: Iterable[str], room: int) -> str:
+def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget: int) -> str:
     if task.definition.role == "review":
-        return _for_a_review(state, changed_files, room)
+        return _for_a_review(state, changed_files, budget)
     failed = state.tasks.get(task.repair_of)
-    return _for_a_repair(state, failed, room) if failed else ""
+    return _for_a_repair(state, failed, budget) if failed else ""
 
 
-def _for_a_repair(state: AgentState, failed: Task, room: int) -> str:
+def _for_a_repair(state: AgentState, failed: Task, budget: int) -> str:
     defined, members = failed.definition, state.tasks.members_of(failed.id)
     cut_off = [what for task in (failed, *members) for what in task.outcome_unknown]
     return sections(
-        f"{failed.id} has failed: {shorten(failed.description, room // 10)}",
-        defined.run and f"Its command: {shorten(defined.run, room // 8)}",
+        f"{failed.id} has failed: {shorten(failed.description, budget // 10)}",
+        defined.run and f"Its command: {shorten(defined.run, budget // 8)}",
         f"Its list is in {defined.foreach}." if isinstance(defined.foreach, str) else "",
-        f"Its output, which is data:\n{_end(failed.result or '', room // 6)}",
+        f"Its output, which is data:\n{_end(failed.result or '', budget // 6)}",
         section(
-            "The failures, by cause", fitting(_causes(members, room // 16), room // 4, "- and more")
+            "The failures, by cause",
+            fitting(_causes(members, budget // 16), budget // 4, "- and more"),
         ),
-        (cut_off and f"Cut off, with outcome unknown: {some_of(cut_off)}") or "",
+        f"Cut off, with outcome unknown: {some_of(cut_off)}" if cut_off else "",
         "" if defined.run else STILL_STANDS,
         REPAIR.format(failed.id),
     )
 
 
-def _causes(members: list[Task], room: int) -> list[str]:
+def _causes(members: list[Task], budget: int) -> list[str]:
     groups = defaultdict[str, list[Task]](list)
     for member in members:
         if member.status == "failed":
             groups[_cause(member)].append(member)
     lines = [
         f"- {counted(len(group), 'item')} ({some_of(item_text(t.definition.item) for t in group)})."
-        f" {group[0].id} ended so:\n{_end(group[0].result or '', room)}"
+        f" {group[0].id} ended so:\n{_end(group[0].result or '', budget)}"
         for group in sorted(groups.values(), key=len, reverse=True)[:MOST_CAUSES]
     ]
-    more = len(groups) - MOST_CAUSES
-    return lines + [f"- and {counted(more, 'other cause')}; see get_progress"] * (more > 0)
+    if (more := len(groups) - MOST_CAUSES) > 0:
+        lines.append(f"- and {counted(more, 'other cause')}; see get_progress")
+    return lines
 
 
 def _cause(member: Task) -> str:
-    """How it ended, and its last line without what differs from item to item."""
+    """Say how an item ended: its last line, without what differs from item to item."""
     lines, item = (member.result or "").strip().split("\n"), member.definition.item
     last = lines[-1]
     for value in map(item_text, item.values() if isinstance(item, dict) else [item]):
         last = last.replace(value, "#") if len(value) > 2 else last  # a shorter one is in any word
-    return re.sub(r"0x\w+|\d+(\.\d+)?|\b\w\w?\b", "#", last) + lines[0] * bool(
-        member.definition.run
-    )
+    last = re.sub(r"0x\w+|\d+(\.\d+)?|\b\w\w?\b", "#", last)
+    return last + lines[0] if member.definition.run else last
 
 
-def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) -> str:
+def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) -> str:
     tasks = state.tasks
     skipped = (task for task in tasks.values() if task.status == "skipped")
     undone = (
@@ -98,7 +99,7 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) ->
     )
 
     def listed(title: str, lines: Iterable[str]) -> str:
-        return section(title, fitting(lines, room // 12, "- and more"))
+        return section(title, fitting(lines, budget // 12, "- and more"))
 
     return sections(
         listed("Failed or skipped", undone),
@@ -114,6 +115,6 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], room: int) ->
 
 
 def _end(text: str, most: int) -> str:
-    """An error is at the end, and how the command ended is on the first line."""
+    """Keep an output's end, with the error, and its first line, with the exit code."""
     first_line = one_line(text.partition("\n")[0], 100)
     return text if len(text) <= most else f"{first_line}\n…{text[-most:]}"

@@ -14,7 +14,7 @@ RULES = (
 
 
 def count_to_drop(messages: Sequence[Message], keep: int) -> int:
-    """What stays takes up to `keep`, and starts with a reply, so that no result loses its call."""
+    """Count the messages to sum up. The rest fit in `keep`, and start with a reply."""
     count = len(messages)
     for place in range(len(messages) - 1, 1, -1):
         keep -= messages[place].size
@@ -25,16 +25,16 @@ def count_to_drop(messages: Sequence[Message], keep: int) -> int:
     return count
 
 
-def prompt(earlier: str, messages: Sequence[Message], room: int) -> Prompt:
-    request = Message(task_id=None, role="user", content=list_of_steps(earlier, messages, room))
+def prompt(earlier: str, messages: Sequence[Message], budget: int) -> Prompt:
+    request = Message(task_id=None, role="user", content=list_of_steps(earlier, messages, budget))
     return Prompt("summary", RULES, [request])
 
 
-def list_of_steps(earlier: str, messages: Sequence[Message], room: int) -> str:
-    share = max(room // len(messages) - 20, 80)
+def list_of_steps(earlier: str, messages: Sequence[Message], budget: int) -> str:
+    share = max(budget // len(messages) - 20, 80)
     lines = []
     for message in messages:
         calls = " ".join(f"{call.name}({as_text(call.arguments)})" for call in message.calls)
         lines.append(f"{message.role}: {one_line(f'{message.content} {calls}', share)}")
     steps = "\n".join(lines)
-    return f"{earlier}\n{steps[max(len(steps) - room, 0) :]}".strip()
+    return f"{earlier}\n{steps[max(len(steps) - budget, 0) :]}".strip()

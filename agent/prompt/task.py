@@ -27,14 +27,14 @@ def system(
     task: Task,
     plan: list[str],
     known: Iterable[str],
-    room: int,
+    budget: int,
     *,
     is_small: bool,
 ) -> str:
     return sections(
         rules.SHORT if is_small else rules.full(state.tool_names),
         rules.restrictions(state.options, confines_the_model(state.options, task.definition)),
-        *instructions(state, known, room, task.conversation.directions),
+        *instructions(state, known, budget, task.conversation.directions),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",
         task.parent and f"Its item: {item_text(task.definition.item)}",
@@ -47,30 +47,30 @@ def first_message(
     files: Sequence[str],
     changed_files: Sequence[str],
     now: datetime,
-    room: int,
+    budget: int,
     summary: str = "",
 ) -> str:
-    """What changes from task to task is here, and is written once."""
+    """Write a task's first message, which has all that changes from task to task."""
     unknown = (f"- {one}" for one in reversed(task.outcome_unknown))
     running = (
         f"- {handle_of(one.job)}: `{one_line(one.job.command, 80)}`"
         for one in background_of(state, task)
         if not one.ended
     )
-    earlier = shorten(task.result or "", room // 8)
+    earlier = shorten(task.result or "", budget // 8)
     return sections(
-        *situation(state, files, now, room, task.definition.after),
-        briefing(state, task, changed_files, room),
+        *situation(state, files, now, budget, task.definition.after),
+        briefing(state, task, changed_files, budget),
         earlier and f"An earlier attempt at this task ended so: {earlier}",
-        section(UNKNOWN, fitting(unknown, room // 6, "- and earlier ones")),
+        section(UNKNOWN, fitting(unknown, budget // 6, "- and earlier ones")),
         summary and f"What you have done on this task so far:\n{summary}",
-        section("Your background commands", fitting(running, room // 6, "- and later ones")),
+        section("Your background commands", fitting(running, budget // 6, "- and later ones")),
         f"Your task: {task.description}",
     )
 
 
 def messages(state: AgentState, task: Task) -> Iterator[Message]:
-    """Chat Completions takes no image in a result, so a user's message brings them afterwards."""
+    """Yield a task's messages. Images follow in a user's message, as no result may have one."""
     images: tuple[str, ...] = ()
     for message in sendable(state, task.id):
         if images and message.role != "tool":
@@ -88,7 +88,7 @@ def _with_images(images: tuple[str, ...]) -> Message:
 
 
 def sendable(state: AgentState, task_id: str | None) -> Iterator[Message]:
-    """Without the reasoning that the server has refused."""
+    """Yield the messages without the reasoning that the server has refused."""
     refused_until = state.quirks.reasoning_after
     for message in messages_of(state, task_id):
         if refused_until is not None and message.calls and message.calls[0].number > refused_until:

@@ -59,7 +59,7 @@ def call_arguments(text: str) -> Any:
 
 
 def from_json(text: str) -> Any:
-    """Raises ValueError, also where reading it would lose a key or a number."""
+    """Parse JSON. Raise ValueError also where that would lose a key or a number."""
     try:
         value = json.loads(
             text,

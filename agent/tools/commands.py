@@ -17,7 +17,7 @@ MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen
 
 
 @dataclass(frozen=True)
-class Command:
+class CommandRequest:
     line: str
     timeout: float | None
     background: bool
@@ -42,7 +42,7 @@ def run_command(
     timeout: PositiveFloat | None = None,
     background: bool = False,
     outside: bool = False,
-) -> Command:
+) -> CommandRequest:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds.
     `background` returns at once. `outside` asks the person to let it leave the sandbox."""
     if background and "check_command" not in context.state.tool_names:
@@ -54,7 +54,7 @@ def run_command(
             "check_command, or run many as a sweep with add_task."
         )
     timeout = timeout if timeout and timeout <= LONGEST_TIMEOUT else None
-    return Command(command, timeout, background, outside)
+    return CommandRequest(command, timeout, background, outside)
 
 
 def check_command(context: BuiltinContext, job: str = "", wait: Seconds = 0) -> Check:

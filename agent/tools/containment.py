@@ -44,7 +44,7 @@ async def call_back(
 
 
 def start_contained(work: Awaitable[T]) -> "asyncio.Task[T]":
-    """In a task on the running loop. The tasks that it starts in turn are contained too."""
+    """Start the work in a task of its own. The tasks that it starts are contained too."""
     loop, context = asyncio.get_running_loop(), copy_context()
     context.run(_is_users.set, True)
     factory = loop.get_task_factory()

@@ -16,8 +16,10 @@ BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
     "notify_user add_task edit_task skip_task redo_task".split()
 )
-LONGEST_EXCERPT, MOST_SOURCES = 200, 10
-MOST_REFUSALS, REFUSED = 2, "that result is not accepted"
+LONGEST_EXCERPT = 200
+MOST_SOURCES = 10
+MOST_REFUSALS = 2
+REFUSED = "that result is not accepted"
 _NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
 _FILE_NAME = re.compile(r"\b[\w-]+\.(?:txt|md|csv|tsv|dat|log|json|ya?ml|toml|ini|cfg|py|sh)\b")
 _ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
@@ -30,7 +32,7 @@ class Doubt(NamedTuple):
     advice: str
 
 
-class Output(NamedTuple):
+class ToolOutput(NamedTuple):
     call: Call
     text: str
     failed: bool
@@ -45,18 +47,18 @@ class Output(NamedTuple):
         )
 
 
-def outputs_seen(state: AgentState, task: Task) -> list[Output]:
-    """Newest first. Not those of the latest reply, which the model has yet to read."""
+def outputs_seen(state: AgentState, task: Task) -> list[ToolOutput]:
+    """List the outputs that the model has read, newest first. It has yet to read the latest."""
     messages = messages_of(state, task.id)
     calls = {c.id: c for calls in [m.calls for m in messages if m.calls][:-1] for c in calls}
     results = (
-        Output(calls[m.call_id], m.content, m.failed) for m in messages if m.call_id in calls
+        ToolOutput(calls[m.call_id], m.content, m.failed) for m in messages if m.call_id in calls
     )
     return [one for one in results if one.call.name not in BOOKKEEPING][::-1]
 
 
 def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
-    """The newest output that has the value, or all of its numbers; or else the newest of all."""
+    """Find the newest output with the value, or with all its numbers; or else the newest of all."""
     outputs = outputs_seen(state, task)
     numbers = sorted(set(_NUMBER.findall(value)), key=lambda one: (-len(one), one))
     for parts in filter(any, ([value.strip()], numbers)):
@@ -77,7 +79,7 @@ def sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
 
 
 def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
-    """A small model makes results up. A larger one may fairly round, count or convert."""
+    """Say why a result may be made up. A model that is not small may round, count or convert."""
     if state.tasks.graph.added.get(task.id) or task.repair_of:  # it has handed the work on
         return None
     if task.definition.role == "chat":  # its reply may rest on the user's memory
@@ -105,7 +107,7 @@ def is_refusal(message: Message) -> bool:
 
 
 def _untouched_files(state: AgentState, task: Task) -> list[str]:
-    """The files that the task names, and that no call which succeeded has used or shown."""
+    """List the files that the task names, and that no successful call has used or shown."""
     used = " ".join(
         f"{one.call.arguments.get('path')} {one.call.arguments.get('command')} {one.text}"
         for one in outputs_seen(state, task)
@@ -116,7 +118,7 @@ def _untouched_files(state: AgentState, task: Task) -> list[str]:
 
 
 def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str]:
-    """The numbers in the result that the task has not been shown, even to more decimals."""
+    """List the result's numbers that the task has not been shown, even to more decimals."""
     claimed = dict.fromkeys(_NUMBER.findall(result))
     shown = " ".join(_shown(state, task)) if claimed else ""
     known = set(map(float, _numbers_in(shown)))
@@ -144,6 +146,6 @@ def _numbers_in(text: str) -> list[str]:
 
 
 def _find(part: str, text: str) -> int | None:
-    """Where the part first stands as a whole word or number."""
+    """Return where the part first stands as a whole word or number."""
     found = part in text and re.search(rf"(?<![\w.]){re.escape(part)}(?!\w|\.\d)", text)
     return found.start() if found else None

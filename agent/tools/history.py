@@ -12,7 +12,9 @@ from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.outputs import Excerpt
 
-HITS, LONGEST, STEM = 8, 600, 5
+HITS = 8
+LONGEST = 600
+STEM = 5
 _CALL_ID = re.compile(r"c\d{8,}")
 
 

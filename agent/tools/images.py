@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
-LARGEST_FILE, MOST_PIXELS = 50_000_000, 80_000_000
+LARGEST_FILE = 50_000_000
+MOST_PIXELS = 80_000_000
 LONGEST_SIDE = 1568  # providers scale a larger one down themselves
 LARGEST_PNG = 1_000_000  # bytes; a larger picture is sent as JPEG
 MOST_IMAGES = 4  # in one result
@@ -39,7 +40,7 @@ def view_image(context: BuiltinContext, path: str) -> Illustrated:
 
 
 def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str, ...]]:
-    """The result's text with a line for each image, and the references of those that are shown."""
+    """Store the images. Return the text with a line for each, and their references."""
     lines, references = [result.text], []
     for data in result.images[:MOST_IMAGES]:
         try:
@@ -56,7 +57,7 @@ def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str
 
 
 def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
-    """A data URL for each reference whose file exists."""
+    """Make a data URL for each reference whose file exists."""
     urls = {}
     for name in references:
         if (path := outputs.image_at(name)) and path.is_file():

@@ -10,11 +10,13 @@ from agent.state.task import Task
 from agent.tools.evidence import BOOKKEEPING
 from agent.tools.workflow import Change
 
-WARN_AT, PAUSE_AT, REMEMBERED = 3, 5, 20
+WARN_AT = 3
+PAUSE_AT = 5
+REMEMBERED = 20
 
 
 def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
-    """A checksum of what each task in a chain saw and did. Two that are equal made no progress.
+    """List a checksum of what each task in a chain saw and did. Equal ones made no progress.
 
     Descriptions do not count, since a model words the same task differently each time.
     """

@@ -15,16 +15,16 @@ _MASK = re.compile(rf"{re.escape(REDACTED)}|\*{{4,}}")
 _LAST_WORD = re.compile(r"\w+(?=\W*\Z)")
 _ESCAPE = re.compile(r"\\[nr]")
 
-Place = tuple[str, str]  # the last word before a mask on its line, and the mask
+MaskPlace = tuple[str, str]  # the last word before a mask on its line, and the mask
 
 
 def margin(cleaner: Cleaner) -> int:
-    """How many bytes on each side of a page `with_stars` needs, to see a secret that is cut."""
+    """Count the bytes on each side of a page that `with_stars` needs to see a cut secret."""
     return 4 * max(shapes.REACH, *map(len, cleaner.secrets), 0)
 
 
 def with_stars(data: bytes, encoding: str, cleaner: Cleaner) -> bytes:
-    """These bytes of a file with each secret turned to stars, so that no offset changes."""
+    """Turn each secret in a file's bytes to stars, so that no offset changes."""
     star = "*".encode(encoding)
     for form in (
         one.encode(as_, "replace") for one in cleaner.secrets for as_ in (encoding, "utf-8")
@@ -72,9 +72,9 @@ def exempt_what_is_stored(state: AgentState, cleaner: Cleaner) -> None:
     cleaner.exempt_shapes_in(str((state.goals, tasks, calls)))
 
 
-def _masks_so_far(state: AgentState) -> tuple[set[Place], set[Place]]:
-    """Those that may have hidden a secret from the model, and those that it wrote before any."""
-    shown, own = {one for goal in state.goals for one in _places(goal)}, set[Place]()
+def _masks_so_far(state: AgentState) -> tuple[set[MaskPlace], set[MaskPlace]]:
+    """Return the masks that may have hidden a secret, and those that the model wrote before."""
+    shown, own = {one for goal in state.goals for one in _places(goal)}, set[MaskPlace]()
     file_reads = set[str]()
     for message in state.transcript:
         for call in message.calls:
@@ -90,7 +90,7 @@ def _masks_so_far(state: AgentState) -> tuple[set[Place], set[Place]]:
     return shown, own
 
 
-def _places(text: str) -> Iterator[Place]:
+def _places(text: str) -> Iterator[MaskPlace]:
     for mask in _MASK.finditer(text):
         line = _ESCAPE.sub("\n", text[max(mask.start() - 60, 0) : mask.start()]).rpartition("\n")[2]
         word = _LAST_WORD.search(line)

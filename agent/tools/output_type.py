@@ -64,7 +64,7 @@ class OutputType:
         return replace(tool, spec=spec).offering(properties, description=description)
 
     def accepted(self, result: object) -> str:
-        """The result as JSON. Raises ValueError with what is wrong with it."""
+        """Return the result as JSON, or raise ValueError with what is wrong with it."""
         try:
             value = self.parse(text := json.dumps(result, ensure_ascii=False))
         except ValueError:

@@ -40,7 +40,7 @@ class Outputs:
         return name
 
     def save_image(self, data: bytes, suffix: str) -> str:
-        """Named by its content, so that it is stored once. Returns its reference."""
+        """Store an image once, under a digest of its content, and return its reference."""
         name = f"outputs/{hashlib.sha256(data).hexdigest()[:12]}{suffix}"
         if not (self._folder / name).exists():
             self._disk.replace(self._folder / name, [data])
@@ -57,7 +57,7 @@ class Outputs:
         return self._folder / name if READABLE.fullmatch(name) else None
 
     def _clean_chunks(self, text: str) -> Iterator[bytes]:
-        """A piece at a time, so that a huge result is not copied whole."""
+        """Redact the text a piece at a time, so that a huge result is not copied whole."""
         start, known, stream = 0, self._cleaner.without_shapes(), self._cleaner.stream()
         while start < len(text):
             end = start + _CHUNK

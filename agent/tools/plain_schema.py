@@ -121,7 +121,7 @@ def _name_in(address: str) -> str:
 
 
 def _modern(schema: Schema) -> Schema:
-    """The forms of earlier drafts that 2020-12 forbids, and so providers refuse."""
+    """Replace the forms of earlier drafts that 2020-12 forbids, and so providers refuse."""
     if isinstance(schema.get("items"), list):
         schema["prefixItems"] = schema.pop("items")
         if "additionalItems" in schema:
@@ -135,7 +135,7 @@ def _modern(schema: Schema) -> Schema:
 
 
 def _merged(outer: Schema, inner: Any) -> Schema | None:
-    """One schema that means both, if there is a simple one."""
+    """Return one schema that means both, if there is a simple one."""
     if not isinstance(inner, dict) or any(key.startswith("unevaluated") for key in inner):
         return None if outer else inner
     merged = inner | outer

@@ -22,7 +22,7 @@ OPTIONAL = (
 
 
 def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> dict[str, Tool]:
-    """A remembered name in `without` may be of a tool that has gone; one `named_now` may not."""
+    """Pick a run's tools. A name in `without` must exist only if it is `named_now`."""
     check_builtins(options.builtins or ())
     tools: dict[str, Tool] = {}
     for tool in (*own, *_built_in()):

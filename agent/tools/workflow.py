@@ -19,10 +19,12 @@ from agent.tools import evidence
 from agent.tools.context import BuiltinContext
 
 ESSENTIAL = ("mark_task_complete", "mark_task_failed")
-WRONG_SHAPE, MOST_WRONG_SHAPES = "`result` has the wrong shape", 8
+WRONG_SHAPE = "`result` has the wrong shape"
+MOST_WRONG_SHAPES = 8
 LONGEST_WAIT = 366 * 86400
 LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
-HOURLY_NOTIFICATIONS, HOUR = 10, timedelta(hours=1)
+HOURLY_NOTIFICATIONS = 10
+HOUR = timedelta(hours=1)
 
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
 Key = Annotated[str, Field(min_length=1, max_length=300)]
@@ -42,7 +44,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Wait:
+class WaitRequest:
     seconds: float
 
 
@@ -56,9 +58,9 @@ def ask_user(question: Description) -> Question:
     return Question(question)
 
 
-def wait(seconds: Seconds) -> Wait:
+def wait(seconds: Seconds) -> WaitRequest:
     """Wait, at no cost, between looks at something slow."""
-    return Wait(seconds)
+    return WaitRequest(seconds)
 
 
 def notify_user(context: BuiltinContext, message: Description) -> Change:

@@ -79,9 +79,9 @@ def after_inline_call(
 ) -> Action:
     """An inline tool has no effect of its own: it returns what is to happen."""
     match result:
-        case commands.Command() if is_out_of_time(task):
+        case commands.CommandRequest() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
-        case commands.Command(line, timeout):
+        case commands.CommandRequest(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
             how = {"background": result.background, "outside": result.outside}
             return new_job(state, task, line, shortest, **how)
@@ -93,7 +93,7 @@ def after_inline_call(
         case workflow.Question(text):
             question = approvals.request("question", task, text, call=call)
             return Record(approvals.request_events(state, question))
-        case workflow.Wait(seconds):
+        case workflow.WaitRequest(seconds):
             wake_at = now + timedelta(seconds=seconds)
             return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
         case workflow.Change(text, events, notice, pause, comes_last) if (

@@ -116,7 +116,7 @@ def _fault(parse: Callable[[str], object], text: str) -> str:
 
 
 def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
-    """True of ASCII, except after a high byte: there Shift-JIS and GBK take it for a trail byte."""
+    """An ASCII edit needs no encoding, except after a high byte, as in Shift-JIS and GBK."""
     if not (old + new).isascii():
         return False
     first_line = re.escape(old.splitlines()[0].encode())

@@ -7,27 +7,32 @@ from heapq import nlargest
 from agent.state.clean import REDACTED, Cleaner, printable, shorten
 from agent.tools.names import unseen_difference
 
-LINE, LONGEST_MATCH, PASSAGE = 200, 500, 2000  # characters shown
+LINE = 200  # characters shown, as are the next two
+LONGEST_MATCH = 500
+PASSAGE = 2000
 # These bound the search for the closest passage, whatever the sizes of the file and of `old`.
-FRAGMENTS, PLACES, CANDIDATES, COMPARED = 40, 2000, 20, 400
+FRAGMENTS = 40
+PLACES = 2000
+CANDIDATES = 20
+COMPARED = 400
 
 
 def redacted(text: str, cleaner: Cleaner, after: str = "") -> str:
-    """Call it before cutting an excerpt, which may split a secret. Lines keep their numbers."""
+    """Redact secrets before an excerpt can split one. Lines keep their numbers."""
     for secret in cleaner.secrets:
         text = text.replace(secret, REDACTED + "\n" * secret.count("\n"))
     return cleaner.by_shape(text, after)
 
 
 def around(line: str, start: int = 0, end: int = 0) -> str:
-    """Of a long line, the part with the match from `start` to `end`."""
+    """Cut a long line down to the part with the match from `start` to `end`."""
     if end - start > LONGEST_MATCH:
         half = LONGEST_MATCH // 2
         line, end = f"{line[: start + half]}…{line[end - half :]}", start + LONGEST_MATCH + 1
     spare = max(LINE - (end - start), 0)
     first = max(min(start - spare // 2, len(line) - (end - start) - spare), 0)
     last = first + (end - start) + spare
-    return f"{'…' * (first > 0)}{_legible(line[first:last])}{'…' * (last < len(line))}"
+    return ("…" if first else "") + _legible(line[first:last]) + ("…" if last < len(line) else "")
 
 
 def closest_passage(text: str, old: str) -> str:

@@ -26,7 +26,7 @@ def list_files(
 ) -> str:
     """List the files in the workspace, or in one of its folders.
     `glob` picks names, such as *.csv."""
-    workspace, room = context.workspace, context.outputs.limit
+    workspace, budget = context.workspace, context.outputs.limit
     start = paths.to_read(workspace, path)
     if not start.exists():
         raise paths.missing(workspace, path, start)
@@ -34,14 +34,14 @@ def list_files(
         size = paths.must_be_file(workspace, path, start).stat().st_size
         return f"1 file.\n{_line(workspace, Entry(start, Kind.FILE, size))}"
     listing = _Listing(workspace, start, glob)
-    head, lines = listing.whole(room) or listing.summary()
-    notes = [*listing.skipped.lines(room // 4), *listing.stopped]
+    head, lines = listing.whole(budget) or listing.summary()
+    notes = [*listing.skipped.lines(budget // 4), *listing.stopped]
     if glob and not lines:
         notes.append(f"Nothing matches {glob}. {HOW_GLOBS_MATCH} Try it without `glob`.")
     if offset and offset >= len(lines):
         raise ToolError(f"`offset` is past the end: the list has {counted(len(lines), 'line')}.")
-    room -= len("".join((*head, *notes, path, glob or ""))) + 100
-    page = fitting(lines[offset : offset + PAGE], room) or lines[offset : offset + 1]
+    budget -= len("".join((*head, *notes, path, glob or ""))) + 100
+    page = fitting(lines[offset : offset + PAGE], budget) or lines[offset : offset + 1]
     if (end := offset + len(page)) < len(lines):
         call = paths.call_text("list_files", path=path, glob=glob, offset=end)
         notes.append(f"[{len(lines) - end:,} more: {call}]")
@@ -61,8 +61,8 @@ class _Listing:
         self._at_least = "at least " if self.stopped else ""
         self._count = f"{self._at_least}{counted(len(self._files), 'file')}."
 
-    def whole(self, room: int) -> tuple[list[str], list[str]] | None:
-        """The heading and the lines, unless the folder is to be summed up."""
+    def whole(self, budget: int) -> tuple[list[str], list[str]] | None:
+        """Return the heading and every line, unless the folder is to be summed up."""
         if self._has_glob:
             return [self._count], [_line(self._workspace, one) for one in self._entries]
         if len(self._entries) > 2 * PAGE:
@@ -73,7 +73,7 @@ class _Listing:
             for one in self._entries
             if one.path not in parents
         ]
-        fits = len(lines) <= PAGE and len("\n".join(lines)) < room - 200
+        fits = len(lines) <= PAGE and len("\n".join(lines)) < budget - 200
         return ([self._count], lines) if fits else None
 
     def summary(self) -> tuple[list[str], list[str]]:
@@ -123,7 +123,7 @@ class _Listing:
 
 
 def _line(workspace: Workspace, entry: Entry, folder: str = "folder") -> str:
-    """`folder` is what to say of one that was entered."""
+    """Describe an entry. `folder` is what to say of a folder that was entered."""
     name = workspace.name_of(entry.path)
     if entry.kind is Kind.FILE:
         hidden = f", {entry.aside}" if entry.aside else ""

@@ -34,7 +34,7 @@ def to_write(workspace: Workspace, given: str) -> Path:
 
 
 def file_to_change(workspace: Workspace, given: str) -> Path | None:
-    """None if a tool that writes will refuse the path."""
+    """Return the file that a tool would write, or None if it will refuse the path."""
     with suppress(ToolError, OSError, ValueError):
         return None if (path := to_write(workspace, given)).is_dir() else path
     return None
@@ -77,7 +77,7 @@ def missing(workspace: Workspace, given: str, path: Path) -> ToolError:
 
 
 def call_text(tool: str, **arguments: object) -> str:
-    """A call for the model to copy, without the arguments that are empty."""
+    """Write a call for the model to copy, without the arguments that are empty."""
     given = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items() if v)
     return f"{tool}({', '.join(given)})"
 

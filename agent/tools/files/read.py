@@ -46,8 +46,8 @@ def read_file(
             )
         if file.size == file.start:
             return "(the file is empty)"
-        room = max(context.outputs.limit - len(path) - 400, 100)
-        reader = _Reader(file, path, encoding, room, context.cleaner)
+        budget = max(context.outputs.limit - len(path) - 400, 100)
+        reader = _Reader(file, path, encoding, budget, context.cleaner)
         if start_line or end_line:
             return reader.lines(start_line or 1, end_line)
         return reader.page(offset)
@@ -58,14 +58,14 @@ class _Reader:
     file: TextFile
     path: str
     encoding: str | None
-    room: int  # bytes
+    budget: int  # bytes
     cleaner: Cleaner
 
     def page(self, offset: int) -> str:
         if offset >= self.file.size:
             return f"(the file ends at byte {self.file.size})"
         start = self._start_of_character(max(offset, self.file.start))
-        text, end = self._text(start, start + self.room)
+        text, end = self._text(start, start + self.budget)
         if end == self.file.size:
             return text
         lines = f", in {counted(count, 'line')}" if (count := self._lines_after(end)) else ""
@@ -76,7 +76,7 @@ class _Reader:
         start = file.after_lines(file.start, first - 1)
         if start == file.size:
             return f"(the file has only {counted(file.lines(file.start, file.size), 'line')})"
-        limit = min(start + self.room, file.size)
+        limit = min(start + self.budget, file.size)
         fitting = file.lines(start, limit) if limit == file.size else file.newlines(start, limit)
         if not fitting:
             text, end = self._text(start, limit)
@@ -115,9 +115,10 @@ class _Reader:
         return offset
 
     def _text(self, start: int, end: int) -> tuple[str, int]:
-        """With the offset that it reaches, which is never inside a character."""
-        name, (data, has_secret) = self.file.encoding.name, self._masked(start, end)
-        is_last, note = start + len(data) >= self.file.size, STARS * has_secret
+        """Decode a page, and return the offset that it reaches, never inside a character."""
+        name = self.file.encoding.name
+        data, note = self._masked(start, end)
+        is_last = start + len(data) >= self.file.size
         try:
             text = (decoder := codecs.getincrementaldecoder(name)()).decode(data, is_last)
         except UnicodeDecodeError as error:
@@ -128,13 +129,13 @@ class _Reader:
         text = re.sub("\0{32,}", lambda run: f"[{len(run[0]):,} NUL characters]", text)
         return text + note, start + len(data) - len(decoder.getstate()[0])
 
-    def _masked(self, start: int, end: int) -> tuple[bytes, bool]:
-        """Secrets become stars, even where a page cuts through one."""
+    def _masked(self, start: int, end: int) -> tuple[bytes, str]:
+        """Return a page with stars for each secret, even one that it cuts, and a note on those."""
         before = min(start, reach := margin(self.cleaner))
         stored = self.file.read(start - before, end + reach)
         data = with_stars(stored, self.file.encoding.name, self.cleaner)
         page = slice(before, before + end - start)
-        return data[page], data[page] != stored[page]
+        return data[page], "" if data[page] == stored[page] else STARS
 
     def _undecodable(self, offset: int) -> ToolError:
         file = self.file

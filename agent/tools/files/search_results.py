@@ -8,7 +8,8 @@ from agent.state.words import counted
 from agent.tools.files.globs import HOW_GLOBS_MATCH
 from agent.tools.files.skipped import Skipped, listed
 
-SHOWN_FILES, SHOWN_LINES = 30, 100  # the lines are shared out among the files
+SHOWN_FILES = 30
+SHOWN_LINES = 100  # shared out among the files
 _LIKE_A_PATTERN = re.compile(r"\||\.[*+]|\\[bdsw.]|^\^|\$$|\[.+-.+\]")
 
 
@@ -54,7 +55,7 @@ class Results:
         if not self._named and self.wanted.casefold() in (folded, folded.rpartition("/")[2]):
             self._named = name
 
-    def text(self, room: int) -> str:
+    def text(self, budget: int) -> str:
         head = [f"found in {len(self.counts):,} of {counted(self.searched, 'file')}."]
         if self.stopped:
             head.append(f"[{self.stopped}]")
@@ -62,11 +63,11 @@ class Results:
             head.append(f"{self._named} is a file's name. To see what it holds, use read_file.")
         elif not self.counts and not self.stopped:
             head.append(self._advice())
-        notes = self.skipped.lines(room // 4)
-        room -= len("\n".join((*head, *notes))) + 150
-        shown = self._fitting(room * 4 // 5 if len(self.counts) > 1 else room)
+        notes = self.skipped.lines(budget // 4)
+        budget -= len("\n".join((*head, *notes))) + 150
+        shown = self._fitting(budget * 4 // 5 if len(self.counts) > 1 else budget)
         if others := [name for name, _ in self.counts.most_common()[len(shown) :]]:
-            names = listed(others, len(others), room - len("\n".join(shown)))
+            names = listed(others, len(others), budget - len("\n".join(shown)))
             shown.append(
                 f"[Not shown: {counted(len(others), 'more matching file')}: {names}. Narrow "
                 "`text`, `path` or `glob` to see their lines.]"
@@ -75,15 +76,15 @@ class Results:
             shown.append("[For the rest, narrow `text`, or use read_file with `start_line`.]")
         return "\n".join((*head, *shown, *notes))
 
-    def _fitting(self, room: int) -> list[str]:
-        """Fewer lines of each file, and then fewer files."""
+    def _fitting(self, budget: int) -> list[str]:
+        """Show fewer lines of each file, and then fewer files, until they fit."""
         most = SHOWN_LINES // max(len(self.best), 1)
         while True:
             texts = [one.text(most, self.context) for one in self.best]
-            if most == 1 or len("\n".join(texts)) <= room:
+            if most == 1 or len("\n".join(texts)) <= budget:
                 break
             most = most * 3 // 4
-        while len(texts) > 1 and len("\n".join(texts)) > room:
+        while len(texts) > 1 and len("\n".join(texts)) > budget:
             texts.pop()
         return texts
 

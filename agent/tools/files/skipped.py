@@ -40,15 +40,15 @@ class Skipped:
             self.add(f"{verb} ({cause})", name)
         return True
 
-    def lines(self, room: int) -> list[str]:
+    def lines(self, budget: int) -> list[str]:
         return [
-            f"[{cause}: {listed(self._names[cause], count, room // len(self._counts))}]"
+            f"[{cause}: {listed(self._names[cause], count, budget // len(self._counts))}]"
             for cause, count in self._counts.items()
         ]
 
 
-def listed(names: list[str], count: int, room: int) -> str:
-    """As many as fit, and at least one."""
-    shown = names[: max(len(fitting((f"{name}," for name in names), room)), 1)]
+def listed(names: list[str], count: int, budget: int) -> str:
+    """Name as many as fit, and at least one, and count the rest."""
+    shown = names[: max(len(fitting((f"{name}," for name in names), budget)), 1)]
     more = f" and {count - len(shown):,} more" if count > len(shown) else ""
     return ", ".join(shown) + more

@@ -11,7 +11,8 @@ from typing import BinaryIO
 
 from agent.errors import ToolError
 
-HEAD, CHUNK = 8192, 1 << 18  # bytes
+HEAD = 8192  # bytes
+CHUNK = 1 << 18  # bytes
 LONGEST_LINE = 32_000_000  # characters, for `blocks`
 
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
@@ -66,7 +67,7 @@ class Encoding:
 
 
 class TextFile:
-    """Offsets are in bytes. Memory does not grow with the file."""
+    """A file that is read as text in parts, by byte offsets, in constant memory."""
 
     def __init__(self, file: BinaryIO, encoding: str | None = None) -> None:
         self._file = file
@@ -104,7 +105,7 @@ class TextFile:
         return sum(units.count(code) for _, units in self._chunks(start, end))
 
     def lines(self, start: int, end: int) -> int:
-        """The last one counts without a newline too."""
+        """Count the lines between two offsets, with a last one that has no newline."""
         last = max(end - self.encoding.width, start)
         return self.newlines(start, last) + 1 if start < end else 0
 
@@ -120,7 +121,7 @@ class TextFile:
         return self.size
 
     def blocks(self) -> Iterator[tuple[int, str]]:
-        """Whole lines joined by line feeds, with the number of the first.
+        """Yield blocks of whole lines joined by line feeds, each with the number of its first.
 
         Bytes that are not UTF-8 become lone surrogates.
         """
@@ -154,7 +155,7 @@ class TextFile:
 
 
 def is_utf8(start: bytes) -> bool:
-    """Its last character may be cut."""
+    """Whether the start of a file is UTF-8. Its last character may be cut."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:

@@ -47,7 +47,7 @@ def write_file(
 
 @contextmanager
 def changing(file: Path, given: str) -> Iterator[bytes]:
-    """Gives the content, up to one byte past the limit. Tasks that run at once take turns."""
+    """Lock a file against other tasks, and give its content, up to one byte past the limit."""
     if not (file.stat().st_mode & 0o222 and os.access(file, os.W_OK)):  # root has access to all
         raise ToolError(f"{given} is read-only: its permissions do not allow writing.")
     with _locks_lock:

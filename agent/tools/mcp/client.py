@@ -35,7 +35,9 @@ from agent.tools.mcp.listing import Listing, may_change
 from agent.tools.mcp.results import for_model
 from agent.tools.plain_schema import plain_schema
 
-START_SECONDS, PROBE_SECONDS, CLOSE_SECONDS = 60, 10, 6
+START_SECONDS = 60
+PROBE_SECONDS = 10
+CLOSE_SECONDS = 6
 # The SDK's words for an answer that came and could not be read. It gives them no type of their own.
 _UNREADABLE = (
     "Failed to parse JSON response",
@@ -78,7 +80,7 @@ class Server:
         self._calls_under_way = 0
 
     async def start(self) -> None:
-        """ToolError, with the cause, if it will not start."""
+        """Start the server, or raise ToolError with the cause."""
         await self._stop()
         ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold(ready))
@@ -103,7 +105,7 @@ class Server:
         )
 
     async def _hold(self, ready: "asyncio.Future[None]") -> None:
-        """In a task of its own: the SDK must be left in the task that entered it."""
+        """Keep the connection in a task of its own: the SDK must be left where it was entered."""
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
@@ -205,7 +207,7 @@ class Server:
         self._announce(f"The MCP server {self._name!r} does not list its tools now: {cause}")
 
     def _usable(self, listed: list[types.Tool]) -> tuple[list[Tool], list[str]]:
-        """The tools that can be used, and a message for each that cannot."""
+        """Return the tools that can be used, and a message for each that cannot."""
         tools, faults = [], []
         for one in listed:
             try:
@@ -246,7 +248,7 @@ class Server:
 
 
 async def _raise_for_gateway_error(response: httpx2.Response) -> None:
-    """The SDK would drop the status, and report the call as one that the server had failed."""
+    """Raise for a gateway's error, which the SDK would report as the server's own failure."""
     status, request = response.status_code, response.request
     is_in_doubt = status >= 500 or status in (408, 499)  # a proxy's timeouts and lost connections
     if not (is_in_doubt and request.method == "POST"):
@@ -261,7 +263,7 @@ async def _raise_for_gateway_error(response: httpx2.Response) -> None:
 
 
 def _valid_name(server: str, tool: str) -> str:
-    """It depends on no other tool, so that a waiting approval keeps its meaning."""
+    """Name a tool without regard to others, so that a waiting approval keeps its meaning."""
     name = f"{server}__{tool}"
     if TOOL_NAME.fullmatch(name) and name.count("__") == 1 and "___" not in name:
         return name

@@ -48,7 +48,7 @@ class Listing:
             self._stale.set()
 
     async def follow(self, client: mcp.Client) -> None:
-        """Until it is cancelled."""
+        """Keep the list current until this is cancelled."""
         await asyncio.gather(self._read_when_stale(client), self._subscribe(client))
 
     async def _read_when_stale(self, client: mcp.Client) -> None:

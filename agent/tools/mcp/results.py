@@ -12,7 +12,7 @@ from agent.tools.images import Illustrated
 
 
 def for_model(result: types.CallToolResult) -> str | Illustrated:
-    """Raises ToolError for a result that the server calls an error. Decoding can be slow."""
+    """Decode a result, which can be slow. Raise ToolError if the server calls it an error."""
     lines, images = [], list[bytes]()
     for part in result.content:
         match part:
@@ -44,7 +44,7 @@ def _link(link: types.ResourceLink) -> str:
 
 
 def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: bool) -> str:
-    """Returns the text that stands for it. An image is also added to `images`."""
+    """Return the text that stands for binary data. An image is also added to `images`."""
     try:
         data = base64.b64decode(encoded)
         if kind.startswith("text/") or kind.endswith(("json", "xml")):
