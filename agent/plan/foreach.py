@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import JsonValue
 
 from agent.documents import Bare
-from agent.state.clean import Cleaner, one_line
-from agent.state.items import NUMBER, TYPED, item_text
-from agent.tools.quoting import with_item
+from agent.state.clean import Cleaner
+from agent.state.items import NUMBER, TYPED
+from agent.tools.quoting import check_items
 
-MOST_ITEMS, LARGEST_ITEM = 100_000, 20_000
+MOST_ITEMS = 100_000
 LONGEST_NUMBER = 100
 
 
@@ -23,17 +23,7 @@ def checked_items(
     if len(found) > MOST_ITEMS:
         raise ValueError(f"its {len(found):,} items are over the limit of {MOST_ITEMS:,}")
     items = Cleaner().value([str(one) if isinstance(one, str) else _typed(one) for one in found])
-    templates = list(filter(None, commands))
-    for number, item in enumerate(items, 1):
-        try:
-            if item is None:
-                raise ValueError("it is empty; if `null` or `~` is meant as text, put it in quotes")
-            if len(item_text(item)) > LARGEST_ITEM:
-                raise ValueError(f"it is over the limit of {LARGEST_ITEM:,} characters")
-            for template in templates:
-                with_item(template, item, shell)
-        except (LookupError, ValueError) as error:
-            raise ValueError(f"item {number}, {one_line(item_text(item), 60)}: {error}") from None
+    check_items(items, commands, shell)
     return list(items)
 
 

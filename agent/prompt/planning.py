@@ -50,10 +50,10 @@ def may_look(state: AgentState, budget: int) -> bool:
     """The model may look until it has tried a plan, or used up its looks or half the budget."""
     replies = [one for one in messages_of(state, None) if one.role == "assistant"]
     has_looks_left = len(replies) < MOST_LOOKS and all(one.calls for one in replies)
-    return has_looks_left and has_room_to_look(state, budget)
+    return has_looks_left and has_budget_to_look(state, budget)
 
 
-def has_room_to_look(state: AgentState, budget: int) -> bool:
+def has_budget_to_look(state: AgentState, budget: int) -> bool:
     return sum(one.size for one in messages_of(state, None)) < budget // 2
 
 

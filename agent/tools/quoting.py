@@ -7,16 +7,18 @@ are inert there are accepted.
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 from pydantic import JsonValue
 
-from agent.state.items import PLACEHOLDER, value_at
+from agent.state.clean import one_line
+from agent.state.items import PLACEHOLDER, item_text, value_at
 from agent.state.shell_syntax import SLOT, Quoting, Slot, slots_of
 from agent.tools.patterns import is_simple
 from agent.tools.shells import evaluates_more, is_like_sh
 
+LARGEST_ITEM = 20_000
 _REFERENCES: dict[Quoting, str] = {
     "none": '"${NAME}"',
     "operand": '"${NAME}"',
@@ -41,6 +43,23 @@ def with_item(template: str, item: JsonValue, shell: str | None = None) -> str:
 def check_template(template: str, shell: str | None = None) -> None:
     """Raises ValueError if a placeholder stands where no item can."""
     _slots(template, shell)
+
+
+def check_items(
+    items: Iterable[JsonValue], commands: Iterable[str | None], shell: str | None = None
+) -> None:
+    """Raise ValueError, with the item and the cause, unless a sweep can run each of them."""
+    templates = list(filter(None, commands))
+    for number, item in enumerate(items, 1):
+        try:
+            if item is None:
+                raise ValueError("it is empty; if `null` or `~` is meant as text, put it in quotes")
+            if len(item_text(item)) > LARGEST_ITEM:
+                raise ValueError(f"it is over the limit of {LARGEST_ITEM:,} characters")
+            for template in templates:
+                with_item(template, item, shell)
+        except (LookupError, ValueError) as error:
+            raise ValueError(f"item {number}, {one_line(item_text(item), 60)}: {error}") from None
 
 
 def as_typed(template: str, item: JsonValue) -> str | None:

@@ -36,8 +36,8 @@ def edit_task(
     after: Names | None = None,
     reason: str = "",
 ) -> Change:
-    """Change a pending or failed task. A failed one then runs again, even if nothing is changed.
-    Of a sweep, only the items that failed or are new run."""
+    """Correct a failed task. It then runs again.
+    It can also change a pending one. A sweep runs only failed or new items."""
     old = _own_task(context, task)
     if old.parent:
         raise ToolError(f"{task} is one item of {old.parent}. Edit that: only failed items rerun.")
@@ -73,21 +73,20 @@ def edit_task(
 
 
 def skip_task(context: BuiltinContext, task: str, reason: Description) -> Change:
-    """Drop a pending or failed task that the goal does not need. The person is told."""
+    """Drop an unfinished task that the goal does not need. The person is told."""
     old = _own_task(context, task)
     if old.status not in ("pending", "failed"):
         raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be skipped.")
-    if _is_denied(context.state, old):
+    if any(one.denied for one in (old, *context.state.tasks.members_of(task))):
         raise ToolError(f"the person has denied {task}, and only they can skip it.")
     if not _leaves_other_work(context.state, old):
         raise ToolError(f"without {task} nothing would have been done. Fix it, or give up.")
-    return Change(
-        f"Skipped {task}.", [ev.TaskSkipped(task_id=task, reason=reason, by=context.task.id)]
-    )
+    event = ev.TaskSkipped(task_id=task, reason=reason, by=context.task.id)
+    return Change(f"Skipped {task}.", [event])
 
 
 def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change:
-    """Run a finished task again, and then the tasks that depend on it."""
+    """Rerun a finished task and those that depend on it."""
     state, old, caller = context.state, _own_task(context, task), context.task.id
     if old.status == "failed":
         return edit_task(context, old.parent or task, reason=reason)
@@ -127,7 +126,7 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
 
 
 def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> Change:
-    """Withdraw a finding that has turned out to be wrong."""
+    """Withdraw a wrong finding."""
     if key not in context.state.findings:
         raise ToolError(f"there is no finding {key!r}. recall_finding gives the nearest.")
     event = ev.FindingForgotten(task_id=context.task.id, key=key, reason=reason)
@@ -185,10 +184,6 @@ def _reset_with(state: AgentState, task: Task) -> tuple[tuple[str, ...], tuple[s
     affected = state.tasks.named(reset)
     names = (t.id for t in affected if t.status != "skipped" or comes_back in (t.id, t.parent))
     return tuple(names), dropped
-
-
-def _is_denied(state: AgentState, task: Task) -> bool:
-    return any(one.denied for one in (task, *state.tasks.members_of(task.id)))
 
 
 def _status(task: Task) -> str:

@@ -9,7 +9,7 @@ from agent.errors import Pause, explain
 from agent.llm.interface import Reply
 from agent.llm.schema_calls import loads_reply
 from agent.prompt import feedback
-from agent.prompt.planning import LOOKING_TOOLS, has_room_to_look
+from agent.prompt.planning import LOOKING_TOOLS, has_budget_to_look
 from agent.runtime.actions import Record
 from agent.state import events as ev
 from agent.state.clean import Cleaner, shorten
@@ -44,7 +44,7 @@ def refusal_to_look(state: AgentState, call: Call, tools: Container[str], room: 
         return feedback.ONLY_LOOKING.format(", ".join(allowed))
     if call.fault:
         return feedback.UNUSABLE_CALL.format(call.fault)
-    return "" if has_room_to_look(state, room) else feedback.NO_ROOM_TO_LOOK
+    return "" if has_budget_to_look(state, room) else feedback.NO_ROOM_TO_LOOK
 
 
 def after_plan(state: AgentState, reply: Reply) -> Record:
