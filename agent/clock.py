@@ -15,7 +15,7 @@ class Clock:
         await asyncio.sleep(seconds)
 
     async def sleep_briefly(self, seconds: float) -> None:
-        """Part of a wait for a time of day. `sleep` pauses while a laptop is suspended."""
+        """Sleep a second at most toward a time of day: a suspend would pause a long sleep."""
         await self.sleep(min(seconds, 1))
 
 

@@ -56,7 +56,7 @@ class Disk:
         path.unlink(missing_ok=True)
 
     def sync_file(self, path: Path) -> None:
-        """Of another process, which may have died between its write and its sync."""
+        """Sync the file of another process, which may have died before it could."""
         _sync_path(path)
 
     def sync_folder(self, folder: Path) -> None:
@@ -132,12 +132,12 @@ class Disk:
 
 
 def draft_name(name: str) -> str:
-    """The part of a file's name that its temporary file has."""
+    """Return the part of a file's name that its temporary file has."""
     return name if len(os.fsencode(name)) <= 200 else name[:50]
 
 
 def _copy_attributes(source: Path, descriptor: int) -> None:
-    """Unlike shutil.copystat, it fails if one cannot be copied. ACLs are extended attributes."""
+    """Copy the owner, mode and ACLs. Unlike shutil.copystat, fail if one cannot be copied."""
     status = source.stat()
     os.fchown(descriptor, status.st_uid, status.st_gid)
     wanted, inherited = _extended_attributes(source), _extended_attributes(descriptor)

@@ -53,7 +53,7 @@ class Lock:
             self.lease.release()
 
     def _break_if_left_empty(self) -> None:
-        """A holder killed before it wrote the file leaves it empty, and filelock keeps waiting."""
+        """Break a lock whose holder died before it wrote the file: filelock would wait on."""
         since, self._empty_since = self._empty_since or time.monotonic(), None
         with suppress(FileNotFoundError):
             if self._path.stat().st_size == 0:

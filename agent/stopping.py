@@ -74,12 +74,12 @@ class StopRequest:
         self._wake_loop()
 
     def by_worker(self, grace_seconds: int) -> None:
-        """The worker is ending, and another is to go on."""
+        """Queue the agent for another worker, since this one is ending."""
         self.stop, self.grace_seconds = self.stop or QUEUED, grace_seconds
         self._wake_loop()
 
     def by_error(self) -> None:
-        """One task has met what ends the run, and the others are to wind down."""
+        """Wind the other tasks down, since one has met an error that ends the run."""
         if self.stop is None:
             self.stop, self.is_error = Stop(status="crashed", reason="bug", exit_code=70), True
             self._wake_loop()

@@ -224,11 +224,3 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
 
     threading.Thread(target=copy_context().run, args=[serve], daemon=True).start()
     return future
-
-
-def run_io(work: Callable[[], T]) -> "asyncio.Future[T]":
-    return _run_in(_io, work)
-
-
-async def run_then_cancel(work: Callable[[], T]) -> T:
-    return await run_to_end(work, keep_result=True)

@@ -18,7 +18,7 @@ BATCH = 100
 
 
 class EventStream:
-    """It reads when it is asked to, and so holds few events however far behind it is."""
+    """Reads an agent's events on demand, and so holds few however far behind it is."""
 
     def __init__(self, events: Iterator[Event | None], check_may_block: Callable[[], None]) -> None:
         self._events, self._check_may_block = events, check_may_block
@@ -42,7 +42,7 @@ class EventStream:
         return self
 
     async def __anext__(self) -> Event:
-        """Cancelling it, as a timeout does, loses no event."""
+        """Return the next event. Cancelling this, as a timeout does, loses no event."""
         while self._reading or not (self._ready or self._has_ended):
             self._reading = self._reading or threads.run(self._read)
             await asyncio.wait([self._reading])
@@ -66,7 +66,7 @@ class EventStream:
 def events_of(
     load: Callable[[], tuple[Home, Loaded]], is_starting: Callable[[], bool], after: int, wait: bool
 ) -> Iterator[Event | None]:
-    """`is_starting` is true for a run in this process, which may not hold its lease yet."""
+    """Yield events, or None to wait. A run here that `is_starting` may have no lease yet."""
     while True:
         may_appear = is_starting()
         try:

@@ -36,7 +36,7 @@ def logging_failure(what: str, warn: Callable[..., None] = _LOGGER.warning) -> I
 
 
 class Delivery:
-    """A plain function is called at once. An async one is awaited while the run goes on."""
+    """Calls a plain observer at once, and awaits an async one while the run goes on."""
 
     def __init__(self, observer: Observer | None, log: Callable[[], Any] = lambda: None) -> None:
         self._observer, self._agent_log = observer or (lambda _: None), log
@@ -86,7 +86,7 @@ class Delivery:
 
 
 def announcer(observer: Observer, cleaner: Cleaner, clock: Clock) -> Callable[..., None]:
-    """A function that sends a text as a `Notice`, for work that has no journal open."""
+    """Return a function that sends a text as a `Notice`, for work with no journal open."""
 
     def announce(text: str, kind: type[Notice] = Notice) -> None:
         observer(kind(text=cleaner.text(text), at=clock.now()))

@@ -80,7 +80,7 @@ class MirrorControl(RemoteControl):
     copy: MirrorCopy
 
     async def stop(self, announce: Announce) -> bool:
-        """A worker carries it out, on the machine that runs the agent or on the next."""
+        """Ask for a stop, which the agent's worker or its next one carries out."""
         state, is_idle = self._state(), not self.copy.manifest.owner
         if is_idle and has_no_work_left(state):
             return True
@@ -97,7 +97,7 @@ class MirrorControl(RemoteControl):
         return False
 
     def _send(self, message: InboxMessage) -> None:
-        """No lock reaches other machines, so the mirror decides which of two answers is first."""
+        """Send a message. No lock spans machines, so the mirror decides between two answers."""
         inbox = RemoteInbox(self.home, self.copy.remote, self.copy.manifest.nonce)
         if not isinstance(message, ev.Answered):
             super()._send(message)

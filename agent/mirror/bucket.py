@@ -42,7 +42,7 @@ class UnusableError(UnreachableError):
 
 @contextmanager
 def must_reach(url: str) -> Iterator[None]:
-    """For when there is no going on without the mirror."""
+    """End the run at a failure of the mirror: with a pause, or an error if it is unusable."""
     try:
         yield
     except UnusableError as error:
@@ -52,7 +52,7 @@ def must_reach(url: str) -> Iterator[None]:
 
 
 def mirror_url(given: PathLike) -> str:
-    """In the form that is stored: a folder is an absolute path."""
+    """Check a mirror's URL and return its stored form, in which a folder's path is absolute."""
     text = os.fspath(given).strip()
     url = _URL.fullmatch(text)
     if text == "off":
@@ -102,7 +102,7 @@ class Bucket:
             store.put(key, data, max_concurrency=1)  # so that a part has the link to itself
 
     def create(self, key: str, data: bytes) -> bool:
-        """A conditional write, which is False if the key is taken."""
+        """Write a key only if it is free. Returns False if it is taken."""
         with self._reaching(), suppress(self._errors.AlreadyExistsError):
             self._to_write(key, "small").put(key, data, mode="create")
             return True
@@ -114,7 +114,7 @@ class Bucket:
                 self._store().delete(key)
 
     def keys(self, prefix: str) -> list[str]:
-        """Relative to the prefix."""
+        """List the keys under a prefix, relative to it."""
         with self._reaching():
             found = (one["path"] for batch in self._store().list(prefix) for one in batch)
             return [key.removeprefix(f"{prefix}/") for key in found]
@@ -124,7 +124,7 @@ class Bucket:
             return list(self._store().list_with_delimiter()["common_prefixes"])
 
     def _to_write(self, key: str, use: _Use) -> Any:
-        """obstore's files follow the umask, so in a folder each agent gets a private one."""
+        """Return the store for a write. In a folder, an agent's part is first made private."""
         store = self._store(use)
         if not _URL.fullmatch(self.url):
             Path(self.url, key.partition("/")[0]).mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -44,7 +44,7 @@ def mirror_inbox(home: Home, state: AgentState, settings: Settings) -> str | Non
 
 @dataclass(frozen=True)
 class RemoteInbox:
-    """Every method blocks."""
+    """An agent's inbox in its mirror. Every method blocks."""
 
     home: Home
     remote: Remote
@@ -58,14 +58,14 @@ class RemoteInbox:
                     self.remote.bucket.put(self._key(path.name), path.read_bytes())
 
     def send_answer(self, answer: Answered) -> bool:
-        """Send it under a name that only one answer to its request can have. False if taken."""
+        """Send an answer under its request's name. Returns False if another has that name."""
         name = f"{answer.number:019d}-{zlib.crc32(answer.question.encode()):08x}"
         Inbox(self.home, Disk()).send(answer, name)
         data = (self.home.folder / "inbox" / f"{name}.json").read_bytes()
         return self.remote.bucket.create(self._key(f"{name}.json"), data)
 
     def download(self, disk: Disk, end: Position, *, is_restored: bool) -> None:
-        """Under the lease. A restored journal may have recorded messages that are still here."""
+        """Fetch the unread messages, under the lease. Drop any that a restored journal has."""
         inbox = Inbox(self.home, disk)
         here = {path.name: path for path, _ in inbox.waiting()}
         missing = self._names() - here.keys()
@@ -77,7 +77,7 @@ class RemoteInbox:
             inbox.remove(here[name])
 
     def delete_read(self, end: Position) -> None:
-        """`end` is how far the mirror's journal goes."""
+        """Delete the messages that the mirror's journal, which goes up to `end`, has recorded."""
         self.remote.bucket.delete(map(self._key, self._recorded(self._names(), end)))
 
     def _names(self) -> set[str]:
@@ -91,7 +91,7 @@ class RemoteInbox:
         return f"{self._prefix}/{name}"
 
     def _recorded(self, names: set[str], end: Position) -> set[str]:
-        """From the journal, since state keeps only the latest ids."""
+        """Find which of these messages the journal has. The state keeps only the latest ids."""
         unseen, lines = set(names), lines_newest_first(self.home.journal, end)
         while unseen and (line := next(lines, None)):
             unseen -= {f"{found.decode()}.json" for found in _RECORDED.findall(line)}

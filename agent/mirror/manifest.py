@@ -69,13 +69,13 @@ class Manifest(Frozen):
 
     @property
     def blobs(self) -> set[str]:
-        """Those that a later manifest may replace, which an index and its blobs never are."""
+        """The blobs that a later manifest may replace. An index and its blobs always stay."""
         parts = (blob for blobs in self.segments.values() for blob in blobs)
         return set(filter(None, (self.checkpoint, *parts)))
 
     @property
     def is_held(self) -> bool:
-        """By a process that may still be running."""
+        """Whether its owner may still be running."""
         if not (owner := self.owner) or owner.is_dead:
             return False
         return time.time() - self.at.timestamp() <= owner.seconds
@@ -137,7 +137,7 @@ class Remote:
 
     @property
     def files(self) -> str:
-        """Large outputs and the records of commands, which never change once written."""
+        """The prefix of large outputs and commands' records, which never change."""
         return f"{self.id}/files"
 
 

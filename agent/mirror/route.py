@@ -16,12 +16,12 @@ class Route:
         self._proxy: Proxy | None = None
 
     def client_options(self) -> dict[str, str | bytes]:
-        """Raises ValueError for a proxy that cannot be used."""
+        """Return obstore's options. Raises ValueError for a proxy that cannot be used."""
         pem = self._network.certificates.pem()
         return self._proxy_options() | ({"root_certificate": pem} if pem else {})
 
     def note(self, error: Exception) -> str:
-        """What to add to an error of obstore's, which names neither setting."""
+        """Name the proxy or the certificates behind an error, since obstore names neither."""
         note = f", through {self._proxy}" if self._proxy else ""
         if "InvalidCertificate" in str(error) or "No CA certificates" in str(error):
             advice = self._network.certificates.advice().rstrip(".")

@@ -79,12 +79,12 @@ class Mirror:
             return bool((await self._ask(self._remote.latest)).number)
 
     async def check_access(self) -> None:
-        """Before a new agent: a wrong bucket or key is refused, and an outage is not."""
+        """Refuse a wrong bucket or key before a new agent starts. An outage is not refused."""
         with suppress(Pause), must_reach(self._url):
             await self._ask(self._remote.bucket.folders)
 
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
-        """Returns whether the local copy was made anew. With one at hand, an outage only warns."""
+        """Restore the agent if the mirror is ahead of `local`. Returns whether it did."""
         latest = None
         with self._tolerating_an_outage(is_required=local is None):
             latest = await self._wait_until_free()
@@ -117,7 +117,7 @@ class Mirror:
             await self._ask(self._uploader.claim)
 
     async def wait_until_created(self) -> None:
-        """A new agent is claimed by its first upload. If another's came first, ours never was."""
+        """Wait for the upload that claims a new agent. If another machine won, remove ours."""
         with suppress(Interrupted):  # the run meets the stop next
             await self._stop.wait(self._tried.wait())
         if self._is_taken_over:
@@ -139,7 +139,7 @@ class Mirror:
         self._uploading.add_done_callback(lambda _: self._tried.set())
 
     async def send(self, state: AgentState, end: Position) -> None:
-        """The state of an agent that is not running, if the mirror lacks it."""
+        """Upload the state of an agent that is not running, if the mirror lacks it."""
         manifest = self._uploader.manifest
         if not (manifest and manifest.end == end and manifest.owner is None):
             self.keep_current(lambda: (state, end))
@@ -194,7 +194,7 @@ class Mirror:
                 await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
 
     async def _wait_until_free(self) -> Latest:
-        """An owner that may be alive is watched for as long as it may stay silent."""
+        """Watch an owner that may be alive for as long as it may stay silent."""
         latest = await self._ask(self._remote.latest)
         owner = latest.manifest and latest.manifest.owner
         if owner and not owner.is_dead:
@@ -231,7 +231,7 @@ class Mirror:
             await self._ask(partial(inbox.download, disk, end, is_restored=is_restored))
 
     def _read_inbox(self, state: AgentState, end: Position) -> None:
-        """What has been sent from other machines since the run began."""
+        """Download the messages that other machines have sent since the run began."""
         if self._is_required and time.monotonic() - self._inbox_read_at >= INBOX_SECONDS:
             self._inbox_read_at = time.monotonic()
             inbox = RemoteInbox(self._home, self._remote, state.identity.nonce)

@@ -84,7 +84,7 @@ class Uploader:
         return bool(ours and manifest and number > ours.number and manifest.owner != self.owner)
 
     def abandon(self) -> None:
-        """A push that is still under way publishes nothing more: a later run may own the agent."""
+        """Keep a push that is under way from publishing, since a later run may own the agent."""
         self._is_abandoned = True
 
     def push(self, state: AgentState, end: Position, at: datetime, *, last: bool) -> None:
@@ -196,7 +196,7 @@ class Uploader:
         return known[digest]
 
     def _send_files(self, state: AgentState) -> None:
-        """jobs/ is listed once. After that, the journal names each new job."""
+        """Send outputs and ended jobs. jobs/ is listed once; the journal names each new job."""
         folder = self._home.folder
         if not self._is_listed:
             self._jobs.update(name.removesuffix(PACKED) for name in _names(folder / "jobs"))
@@ -209,7 +209,7 @@ class Uploader:
                 self._jobs.remove(job)
 
     def _send_history(self, state: AgentState) -> None:
-        """The oldest first, so that a pack in the mirror always has those before it."""
+        """Send the new packs, oldest first, so that each in the mirror has those before it."""
         unsent, name = [], state.history.head if state.options.mirror_files else None
         while name and not (self._knows_the_chain and f"history/{name}" in self._sent):
             unsent.append(f"history/{name}")
@@ -223,7 +223,7 @@ class Uploader:
         self._knows_the_chain = bool(unsent) or self._knows_the_chain
 
     def _send_job(self, job: str) -> bool:
-        """False until it has ended."""
+        """Send a job's files. Returns False if the job has not ended yet."""
         packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._home.folder
         if packed in self._sent or exit in self._sent:
             return True
@@ -243,7 +243,7 @@ class Uploader:
         return name in self._sent
 
     def _put(self, key: str, data: bytes | Path) -> None:
-        """With heartbeats, so that a slow upload neither loses the lease nor hides an outage."""
+        """Upload with heartbeats, so that a slow link neither loses the lease nor hides faults."""
         sending = threads.start(partial(self._remote.bucket.put, key, data))
         interval = min(self.owner.seconds / 3, HEARTBEAT_SECONDS)
         while not sending.done():

@@ -41,7 +41,7 @@ def refusal(
 
 @contextmanager
 def marked_as_importing(home: Home) -> Iterator[None]:
-    """The mark stays only if the process dies, of which the journal would show nothing."""
+    """Leave a mark if the process dies in the block, since the journal would show nothing."""
     with suppress(OSError):
         home.importing.touch(0o600)
     try:
@@ -52,7 +52,7 @@ def marked_as_importing(home: Home) -> Iterator[None]:
 
 
 def _after_a_crash(home: Home, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
-    """All of a worker's agents die together. It counts against those whose own code was running."""
+    """Count a worker's crash against this agent, but only if its own code was running."""
     if home.importing.exists():
         home.importing.unlink()
         return backoff.after_crash("Its tools file was being imported.", now)

@@ -20,11 +20,11 @@ class ApprovalPrompt:
         self.answer: asyncio.Future[ev.Answered | None] | None = None  # while it is asking
 
     def still_open(self, state: AgentState) -> Request | None:
-        """The request on the screen stays there, even if an older one now holds a task up."""
+        """Return the request on the screen. It stays, even if an older one holds a task up."""
         return self._request if self.answer and self._request in state.requests else None
 
     async def show(self, request: Request | None) -> bool:
-        """True once an answer has been recorded."""
+        """Put a request on the screen. Returns True once an answer has been recorded."""
         if self._request != request:  # it may have been answered from another terminal
             await self.close()
         if self.answer and self.answer.done():
@@ -42,7 +42,7 @@ class ApprovalPrompt:
     async def ask_unrecorded(
         self, request: Request, read_inbox: Callable[[], Awaitable[None]], stop: StopRequest
     ) -> ev.Answered | None:
-        """Nothing else happens until it is answered, or the run is stopped."""
+        """Ask without recording. Nothing else happens until the answer or a stop comes."""
         if not self._asker:
             return None
         await self._log.sync()

@@ -33,7 +33,7 @@ class EventLog:
         self.logger = open_logger(writer.home.folder, cleaner)
         self.on_record: Observer = lambda _: None  # before the event is on disk
         self._clock, self._observer = clock, observer
-        self._synced, self._unsynced = (state, writer.end), list[ev.Event]()
+        self._synced, self._unsynced = (state, writer.journal.end), list[ev.Event]()
         self._writing = asyncio.Lock()
         self._failure: OSError | None = None
         self._checkpoint_asked = self._task_ended = False
@@ -69,7 +69,7 @@ class EventLog:
         async with self._writing:
             if self._failure:  # nothing may follow half a record
                 raise self._failure
-            await self._append(self.writer.append, then)
+            await self._append(self.writer.journal.append, then)
 
     async def checkpoint(self) -> None:
         self._checkpoint_asked = self._task_ended = False
@@ -84,8 +84,8 @@ class EventLog:
         after_a_task = between_tasks and self._task_ended and writer.checkpoint_is_affordable
         if after_a_task or self._checkpoint_asked or writer.checkpoint_is_due:
             await self.checkpoint()
-        if writer.is_full and not self._failure:
-            await self.write(writer.roll_if_full)
+        if writer.journal.is_full and not self._failure:
+            await self.write(writer.journal.roll_if_full)
 
     async def salvage(self, stopped: ev.Stopped) -> None:
         """After a write has failed, try once more to store what is in memory."""
@@ -112,7 +112,7 @@ class EventLog:
     async def _append(
         self, append: Callable[[Sequence[ev.Event]], None], then: Callable[[], object]
     ) -> None:
-        events, state, before = self._unsynced.copy(), self.state, self.writer.end
+        events, state, before = self._unsynced.copy(), self.state, self.writer.journal.end
 
         def write() -> None:
             if events:
@@ -128,16 +128,15 @@ class EventLog:
         try:
             await self._in_thread(write)
         finally:
-            if self.writer.end != before:
+            if self.writer.journal.end != before:
                 del self._unsynced[: len(events)]
-                self._synced = state, self.writer.end
-                for event in numbered(events, self.writer.end.seq):
+                self._synced = state, self.writer.journal.end
+                for event in numbered(events, self.writer.journal.end.seq):
                     self._observer(event)
 
     async def _in_thread(self, write: Callable[[], None]) -> None:
         """Asking a mirror can take seconds, so it stays out of the threads that agents share."""
-        run = threads.run if self.writer.check_mirror else threads.run_io
-        await threads.uncancelled(run(write))
+        await threads.run_to_end(write, may_wait=bool(self.writer.check_mirror))
 
     def _ends_a_task(self, event: ev.Event) -> bool:
         """The commands of a sweep are durable in the journal, and may share a checkpoint."""

@@ -38,7 +38,7 @@ class InboxReader:
                     )
 
     async def record_the_end(self, stop: Stop) -> None:
-        """In one write with the stops that it carries out."""
+        """Record the end of the run, in one write with the stops that it carries out."""
         done = {} if stop.status == "crashed" else self._stops_under_way
         self._log.record(*done.values(), ev.Stopped(stop=stop))
         for path in done:

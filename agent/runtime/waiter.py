@@ -13,8 +13,7 @@ from agent.runtime.event_log import EventLog
 from agent.state.durations import format_time
 from agent.state.model import Stop
 from agent.state.queries import live_jobs
-from agent.stopping import OutOfTimeError as OutOfTimeError
-from agent.stopping import StopRequest
+from agent.stopping import OutOfTimeError, StopRequest
 
 POLL_SECONDS = 0.2  # between two looks at the inbox
 
@@ -22,7 +21,7 @@ T = TypeVar("T")
 
 
 class NotReadyError(Exception):
-    """With --no-wait: nothing more can be done now."""
+    """A run with --no-wait can do nothing more for now."""
 
     exit_code = 75
 
@@ -55,7 +54,7 @@ class Waiter:
     async def wait(
         self, work: Awaitable[T], *, grace: str | None = None, timeout: float | None = None
     ) -> T:
-        """A stop cancels the work: at once or, given `grace` to announce, unless it ends soon."""
+        """Wait for the work. A stop cancels it at once or, given `grace` to announce, soon."""
 
         def announce(text: str) -> None:
             self._log.notice_once(text, text.replace("{seconds}", str(self.stop.grace_seconds)))
@@ -64,7 +63,7 @@ class Waiter:
         return await self.stop.wait(work, timeout=timeout, on_grace=on_grace)
 
     async def sleep_toward(self, due: datetime, reason: str, what: str) -> None:
-        """A short part of a wait. It is by the wall clock, which goes on in a suspended laptop."""
+        """Sleep for a short part of a wait. It goes by the wall clock, as a suspend requires."""
         if (seconds := (due - self.clock.now()).total_seconds()) <= 0:
             return
         waiting = NotReadyError.until(reason, what, due)

@@ -49,7 +49,7 @@ class Backoff(Frozen):
         return replace(self, cause=cause, until=until, errors=self.errors + 1)
 
     def after_crash(self, cause: str, now: datetime) -> "Backoff":
-        """The first costs no wait: the process may have been killed from outside."""
+        """Count a crash. The first costs no wait, since it may have been a kill from outside."""
         if not self.crashes:
             return Backoff(crashes=1)
         cause = f"It has crashed {self.crashes + 1} times in a row. {cause}"
@@ -58,7 +58,7 @@ class Backoff(Frozen):
 
 
 def _later(now: datetime, factor: int) -> datetime:
-    """With jitter, so that agents that died with a faulty one do not start with it again."""
+    """Pick the next try's time, with jitter, so that agents that died together start apart."""
     seconds = min(FIRST_SECONDS * factor, LONGEST_SECONDS) * random.uniform(0.5, 1)
     return now + timedelta(seconds=seconds)
 
@@ -72,7 +72,7 @@ def read_backoff(home: Home) -> Backoff:
 
 
 def write_backoff(home: Home, backoff: Backoff) -> None:
-    """If it cannot be written, a worker still waits between its attempts."""
+    """Store the backoff. If that fails, a worker still waits between its attempts."""
     if home.folder.is_dir():
         with suppress(OSError):
             Disk().replace(home.folder / "backoff.json", [backoff.model_dump_json().encode()])

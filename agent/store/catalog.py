@@ -35,7 +35,7 @@ _USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
 
 
 def summaries(dir: Path, user: str | None = None) -> list[Summary]:
-    """Newest first. Given a user, those of others are passed over without being loaded."""
+    """List the agents, newest first. Given a user, those of others are not even loaded."""
     found = []
     for name, backups in scan(dir).items():
         home = Home(dir, name)
@@ -47,7 +47,7 @@ def summaries(dir: Path, user: str | None = None) -> list[Summary]:
 
 
 def user_in(data: bytes) -> str | None:
-    """Of a checkpoint or a journal's first segment, which may be damaged."""
+    """Find the user in the start of a checkpoint or of a journal, which may be damaged."""
     with suppress(ValueError):
         return str(json.loads(found[1])) if (found := _USER.search(data)) else None
     return None
@@ -68,7 +68,7 @@ def known_user_of(home: Home) -> str | None:
 
 
 def of_user(agents: list[Summary], user: str | None) -> list[Summary]:
-    """With those whose user is not known: opening one checks that."""
+    """Keep a user's agents, and those whose user is unknown: opening one checks that."""
     return [one for one in agents if user is None or one.user in (user, None)]
 
 
@@ -82,7 +82,7 @@ def of_another_user(id: str, user: str) -> UsageError:
 
 
 def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
-    """Most agents have, and then the journal need not be read, and often not the state either."""
+    """Summarise an agent that stopped cleanly, as most have, without reading its journal."""
     with suppress(UnreadableError, UsageError, OSError):
         if (cached := _current_cache(home, backups)) and Inbox(home, Disk()).is_empty():
             return with_backoff(cached.summary, read_backoff(home))
@@ -104,7 +104,7 @@ def _is_latest(home: Home, backups: list[int], number: int, end: Position) -> bo
 
 @lru_cache
 def _file_names(segment: int) -> list[str]:
-    """Of a segment, and then of what may follow it. As text, since making a Path is slow."""
+    """Name a segment, then the files that may follow it. They are text, since a Path is slow."""
     home = Home(Path(), "any")
     following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
     return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
@@ -124,7 +124,7 @@ def _read(home: Home, backups: list[int]) -> Summary | None:
 
 
 def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
-    """As it will be once its inbox is read."""
+    """Summarise an agent as it will be once its inbox has been read."""
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     running = state.stop is None and (earlier_holder or live_holder(home))
     return with_backoff(summarise(loaded, state, running=bool(running)), read_backoff(home))
@@ -144,7 +144,7 @@ def is_served(home: Home, state: AgentState) -> bool:
 
 
 def next_run_in_store(home: Home) -> NextRun:
-    """It does not list the folder, and after a clean stop does not load the agent."""
+    """Read an agent's next run without listing the folder, and from its cache if possible."""
     if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
         return cached.next_run
     loaded = load(home, []) if is_agent(home, []) else None
@@ -152,7 +152,7 @@ def next_run_in_store(home: Home) -> NextRun:
 
 
 def backups_after_a_clean_stop(home: Home) -> list[int] | None:
-    """They then end with the checkpoint's number, so a large folder need not be listed."""
+    """Find the backups without listing the folder. Returns None unless the stop was clean."""
     if cached := _current_cache(home, []):
         numbers = range(cached.checkpoint_number, 0, -1)
         return list(takewhile(lambda number: home.backup(number).exists(), numbers))
@@ -185,7 +185,7 @@ def find_by_part(dir: Path, part: str, user: str) -> Home:
 
 
 def choose(users: Mapping[str, str | None], part: str, place: object, user: str) -> str:
-    """`users` gives the user of each id. Only a whole id reaches another user's agent."""
+    """Pick an id from `users`, which gives each one's user. Another user's must be whole."""
     if part in users:
         return part
     alike = sorted(name for name in users if users[name] == user and is_short_for(part, name))

@@ -19,7 +19,7 @@ def _path(dir: Path) -> Path:
 
 
 def has_workers(dir: Path) -> bool:
-    """Now or earlier."""
+    """Whether a worker has ever served this folder."""
     return os.access(_path(dir), os.F_OK)
 
 
@@ -45,7 +45,7 @@ class ChangeReader:
         self._known: int | None = None
 
     def read(self) -> set[str] | None:
-        """The ids since the last call. None if some may have been missed, as at the first."""
+        """Return the ids since the last call, or None if some may be missed, as at the first."""
         Disk().make_folder(self._path.parent)
         # Opened each time, since NFS shows another machine's writes only then.
         descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)

@@ -42,7 +42,7 @@ def _read(path: str) -> Head | None:
 
 
 class HeadFile:
-    """Opened for each write, so that a sleeping agent holds no descriptor for it."""
+    """Writes the head. It opens the file each time, so a sleeping agent holds no descriptor."""
 
     def __init__(self, journal: Path) -> None:
         self._paths, self._sized = [str(journal / "head.json")], False

@@ -21,7 +21,7 @@ def events_in_order(journal: Path, end: Position) -> Iterator[Event]:
 
 
 def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]:
-    """Each event with the state after it. After a gap, there are none until the next snapshot."""
+    """Yield each event with the state after it. After a gap, wait for the next snapshot."""
     state, previous = None, 0
     for seq, line in records_in_order(journal, end):
         state, previous = state if seq == previous + 1 else None, seq
@@ -32,7 +32,7 @@ def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]
 
 
 def records_in_order(journal: Path, end: Position, first: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Each with its number. Segments from before the `first` record are not read."""
+    """Yield each record from the `first` on, with its number. No earlier segment is read."""
     needed = takewhile(lambda link: link[1] >= first, _chain(journal, end))
     chain = [(segment.number, last) for segment, last in needed]
     for number, last in reversed(chain):
@@ -40,7 +40,7 @@ def records_in_order(journal: Path, end: Position, first: int = 0) -> Iterator[t
 
 
 def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:
-    """Newest first, each segment with the last of its records that counts."""
+    """Yield the segments, newest first, each with the last of its records that counts."""
     for number in reversed(segment_numbers(journal)):
         if number <= end.segment and (segment := Segment.read(journal, number)).after:
             yield segment, end.seq

@@ -38,13 +38,13 @@ class Inbox:
         note_change(self._home)
 
     def is_empty(self) -> bool:
-        """Cheap enough to ask on the event loop. A file that is being written does not count."""
+        """Whether no whole message waits. This is cheap enough to ask on the event loop."""
         if not os.access(self._folder, os.F_OK):
             return True
         return not any(path.suffix == ".json" for path in self._folder.iterdir())
 
     def waiting(self) -> list[tuple[Path, InboxMessage | None]]:
-        """Oldest first, with None for a file that cannot be read."""
+        """List the messages, oldest first, with None for a file that cannot be read."""
         if not os.access(self._folder, os.F_OK):
             return []
         return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]

@@ -24,7 +24,7 @@ class TakenOverError(Pause):
 
 
 class Journal:
-    """Any thread may call its methods, but only one at a time."""
+    """Appends records to segments. Any thread may call its methods, but only one at a time."""
 
     def __init__(
         self, disk: Disk, folder: Path, end: Position, number: int, *, fresh_start: bool
@@ -65,7 +65,7 @@ class Journal:
         self._head.note(Head(self._number, self.end.seq, self._last_effect))
 
     def check_ownership(self) -> None:
-        """If this passes, whoever takes over later will see all that was appended before it."""
+        """Raise if the journal is no longer ours. If it is, a later owner sees all so far."""
         # In this order: sealing writes the second name before it removes the first.
         if any(os.access(successor, os.F_OK) for successor in self._successors):
             raise TakenOverError
@@ -74,7 +74,7 @@ class Journal:
             raise OSError(errno.ENOENT, cause, str(self._path))
 
     def _is_in_place(self) -> bool:
-        """`git stash` and `git reset` can put a copy there, which would not get what is written."""
+        """Whether the segment is still our file: `git stash` can put a copy in its place."""
         try:
             return os.path.samestat(self._path.stat(), self._status)
         except FileNotFoundError:
@@ -84,6 +84,11 @@ class Journal:
         """Continue in a new segment, which leaves behind the bytes of any failed write."""
         self.check_ownership()
         self._claim(self._number + 1)
+
+    def roll_if_full(self) -> None:
+        if self.is_full:
+            self.roll()
+            self.seal()
 
     def seal(self) -> None:
         """Compress the segments that are no longer written to."""

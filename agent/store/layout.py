@@ -42,22 +42,22 @@ class Home:
 
     @cached_property
     def restoring(self) -> Path:
-        """There until the workspace has been brought up to a history from the mirror."""
+        """This file exists until the workspace has been restored from a mirror's history."""
         return self.file_history / "restoring"
 
     @cached_property
     def undone(self) -> Path:
-        """Copies of what each undo has overwritten or removed."""
+        """This folder has copies of what each undo has overwritten or removed."""
         return self.folder / "undone"
 
     @cached_property
     def unrecorded(self) -> Path:
-        """Says from when work may be missing, in a copy made from a mirror."""
+        """In a copy made from a mirror, this file says from when work may be missing."""
         return self.journal / "unrecorded.txt"
 
     @cached_property
     def importing(self) -> Path:
-        """There while a worker imports the agent's tools files."""
+        """This file exists while a worker imports the agent's tools files."""
         return self.folder / "importing"
 
     def damaged(self, name: str) -> Path:
@@ -68,14 +68,14 @@ class Home:
         return self.dir / f"{self.id}_{number:04d}.json"
 
     def drafts(self) -> list[Path]:
-        """The checkpoints that were being written when a process died."""
+        """List the checkpoints that were being written when a process died."""
         draft = re.compile(rf"\.{re.escape(self.id)}(_\d{{4}})?\.json\..*\.tmp")
         return [
             self.dir / name for name in _entries(self.dir, f".{self.id}") if draft.fullmatch(name)
         ]
 
     def backups(self) -> list[int]:
-        """The numbers of all files that are named like a backup. See `own_backups`."""
+        """List the numbers of all files that are named like a backup. See `own_backups`."""
         return scan(self.dir, self.id).get(self.id, [])
 
 
@@ -94,7 +94,7 @@ def check_id(name: str) -> None:
 
 
 def owner_of(entry: str) -> str | None:
-    """The id that a file or folder of this name would belong to."""
+    """Return the id that a file or folder of this name would belong to."""
     name = entry.removesuffix(".json")
     if is_id(name):
         return name
@@ -113,7 +113,7 @@ def _entries(dir: Path, prefix: str) -> list[str]:
 
 
 def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
-    """Every name in the folder that could be an agent's, with its backups, newest first."""
+    """List every name in the folder that could be an agent's, with its backups, newest first."""
     found: dict[str, list[int]] = {}
     for entry in _entries(dir, prefix):
         if name := owner_of(entry):

@@ -52,11 +52,11 @@ class Holder:
 
     @property
     def is_running_here(self) -> bool:
-        """True even if the lease has expired: a tool that holds the GIL stops the renewals."""
+        """Whether it runs, even with an expired lease: a tool holding the GIL stops renewals."""
         return self.is_local and self.is_alive and not self.is_suspended
 
     def _is_open_in(self, process: psutil.Process) -> bool:
-        """A holder keeps the file open. That detects a reused pid, and needs no clock."""
+        """Whether the process has the lease open, as a holder does. That detects a reused pid."""
         try:
             paths = [Path(file.path) for file in process.open_files()]
         except psutil.AccessDenied:
@@ -96,7 +96,7 @@ def holder_of(home: Home) -> Holder | None:
 
 
 def _pid_namespace() -> str:
-    """As filelock writes it. Containers can share a host name, and number their processes apart."""
+    """Name our pid namespace as filelock does. Containers can share a host name."""
     with suppress(OSError):
         if (inode := Path("/proc/self/ns/pid").stat().st_ino) != _INITIAL_PID_NAMESPACE:
             return f"{inode:x}"
@@ -109,7 +109,7 @@ def live_holder(home: Home) -> Holder | None:
 
 
 def is_held(home: Home) -> bool:
-    """As `live_holder`, without reading the open files of a holder that renews its lease."""
+    """Whether a live process holds the lease. It is cheaper than `live_holder`, and less sure."""
     if not (holder := holder_of(home)):
         return False
     if holder.is_local and holder.is_fresh:
@@ -144,7 +144,7 @@ class Lease(Lock):
         return bool(self._file and self._file.is_lost and holder_of(self._home))
 
     def try_to_take(self) -> bool:
-        """Blocks briefly. False means try again: the holder may be gone, and is being watched."""
+        """Try briefly. False means try again: the holder may be gone, and is being watched."""
         self.predecessor = holder_of(self._home) or self.predecessor
         try:
             if super().try_to_take() and self._keep_without_filelock():

@@ -96,7 +96,7 @@ def is_agent(home: Home, numbers: list[int] | None = None) -> bool:
 
 
 def check_unused(home: Home) -> None:
-    """A new agent may not take the names of files that are not Stayer's."""
+    """Refuse a new agent whose id would take the name of a file that is not Stayer's."""
     paths = [home.checkpoint, *map(home.backup, home.backups())]
     taken = [path for path in paths if os.path.lexists(path)]
     taken += (path for path, is_own in entries(home) if not (is_own and is_private(home.folder)))
@@ -114,7 +114,7 @@ def check_unused(home: Home) -> None:
 
 
 def own_backups(home: Home, latest: int) -> list[int]:
-    """Newest first, damaged ones too. `latest` is the number of the newest sound checkpoint."""
+    """List the backups, damaged or not, newest first. `latest` is the newest sound number."""
     return [number for number in home.backups() if is_backup(home, number, latest)]
 
 
@@ -128,7 +128,7 @@ def is_foreign_json(path: Path) -> bool:
 
 
 def entries(home: Home) -> Iterator[tuple[Path, bool]]:
-    """What the agent's folder holds, folders after their content, and whether Stayer made each."""
+    """Yield each path in the agent's folder, deepest first, and whether Stayer made it."""
 
     def walk(folder: Path) -> Iterator[tuple[Path, bool]]:
         for path in sorted(folder.iterdir()):
@@ -146,7 +146,7 @@ def is_folder(path: Path) -> bool:
 
 
 def remove_if_empty(folder: Path) -> None:
-    """Stayer's folders are private. Any other was there before the agent."""
+    """Remove an empty folder if it is private. Any other was there before the agent."""
     with suppress(OSError):
         if is_private(folder):
             folder.rmdir()

@@ -45,7 +45,7 @@ def sum_of(line: bytes) -> str:
 
 
 def encode(events: Sequence[Event], after: Position) -> bytes:
-    """One line, so that the events are stored all together or not at all."""
+    """Encode events as one line, so that they are stored all together or not at all."""
     parts = (event.model_dump_json().encode() for event in events)
     return add_sum(b'{"seq":%d,"events":[%b]}' % (after.seq + 1, b",".join(parts)), after.sum)
 

@@ -49,7 +49,7 @@ class Loaded:
 
 
 def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
-    """None if no agent was ever recorded here."""
+    """Load the agent, or return None if none was ever recorded here."""
     try:
         return _load(home, home.backups() if backups is None else backups)
     except OSError as error:
@@ -62,7 +62,7 @@ def load(home: Home, backups: list[int] | None = None) -> Loaded | None:
 
 
 def for_new_agent(home: Home, state: AgentState) -> Loaded:
-    """A new agent. A start that died before its first record may have left empty segments."""
+    """Start a journal after any empty segments that a start which died early has left."""
     return Loaded(state, next_segment=max(segment_numbers(home.journal), default=0) + 1)
 
 
@@ -141,7 +141,7 @@ def _is_snapshot_of(state: AgentState, event: Event) -> bool:
 def _newest_good(
     home: Home, backups: list[int], problems: Problems
 ) -> tuple[Checkpoint | None, bool]:
-    """The checkpoint to start from, and whether it is the latest one's own file."""
+    """Return the checkpoint to start from, and whether it is the latest one's own file."""
     latest = None
     try:
         latest = read_checkpoint(home.checkpoint, home.id)

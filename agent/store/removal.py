@@ -13,7 +13,7 @@ from agent.store.ownership import entries, is_folder, is_foreign_json, own_backu
 
 
 def files_of(home: Home, latest: int) -> list[Path]:
-    """In an order in which what is left after a crash is still this agent, to be deleted again."""
+    """List the agent's files in an order for deleting: what a crash leaves is still the agent."""
     backups = map(home.backup, reversed(own_backups(home, latest)))
     inside = (path for path, is_own in entries(home) if is_own and path != home.folder / "lease")
     checkpoint = [] if is_foreign_json(home.checkpoint) else [home.checkpoint]
@@ -25,7 +25,7 @@ def size_of(home: Home, latest: int) -> int:
 
 
 def left_alone(home: Home, latest: int) -> list[Path]:
-    """The files among the agent's, or named like them, that Stayer did not make."""
+    """List the files among the agent's, or named like them, that Stayer did not make."""
     own = set(files_of(home, latest))
     beside = (home.checkpoint, *map(home.backup, home.backups()))
     inside = (path for path, is_own in entries(home) if not is_own)
@@ -35,7 +35,7 @@ def left_alone(home: Home, latest: int) -> list[Path]:
 def delete(
     home: Home, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
 ) -> None:
-    """`check` runs under the lease, and raises if the agent must stay."""
+    """Delete the agent. `check` runs under its lease, and raises if the agent must stay."""
     disk.make_folder(home.folder)
     try:
         with Lease(home, lease_seconds).held():

@@ -11,10 +11,10 @@ RENEWALS_PER_LEASE = 3
 
 
 class LeaseFile:
-    """Kept open, which shows local contenders that its holder is alive."""
+    """A lease's file. It is kept open, which shows local contenders that its holder is alive."""
 
     def __init__(self, path: Path, record: bytes, seconds: float) -> None:
-        """Raises FileExistsError if there is another holder."""
+        """Create the file. Raises FileExistsError if there is another holder."""
         self.interval = seconds / RENEWALS_PER_LEASE
         self._path, self._failures, self._lock = path, 0, threading.Lock()
         self._file = os.fdopen(Disk().create(path), "wb", buffering=0)

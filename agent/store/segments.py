@@ -32,7 +32,7 @@ def segment_numbers(journal: Path) -> list[int]:
 
 
 def header(after: Position, *, fresh_start: bool) -> bytes:
-    """`fresh_start` says that damage before this segment is known, and that a snapshot follows."""
+    """Make a segment's header. With `fresh_start`, earlier damage is known; a snapshot follows."""
     fields = {
         "format_version": FORMAT_VERSION,
         "after": after._asdict(),
@@ -60,7 +60,7 @@ class Segment:
         return segment
 
     def records(self, after: Position) -> Iterator[tuple[Position, bytes]]:
-        """The valid records that follow a position in this segment, or the one it starts from."""
+        """Yield the valid records after a position in this segment or the one before it."""
         start = after.offset if after.segment == self.number else self.data.find(b"\n") + 1
         while end := self.data.find(b"\n", start) + 1:
             line = self.data[start:end]

@@ -16,7 +16,6 @@ from agent.store.git import keep_from_git
 from agent.store.journal import Journal, TakenOverError
 from agent.store.layout import Home
 from agent.store.lease import Lease
-from agent.store.records import Position
 from agent.store.recovery import Loaded, Problems
 from agent.store.segments import Walk
 from agent.store.summary import write_cache
@@ -47,7 +46,7 @@ class Writer:
         self.check_mirror: Callable[[], None] | None = None  # raises if the mirror has moved on
         self._reserve = home.folder / "reserve"
         problems = loaded.problems
-        self._journal = Journal(
+        self.journal = Journal(
             disk,
             home.journal,
             loaded.end,
@@ -55,33 +54,26 @@ class Writer:
             fresh_start=bool(problems.bad_segments),
         )
         if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
-            self._journal.close()
+            self.journal.close()
             raise TakenOverError
         self._keep_from_git(loaded.state.options)
-
-    @property
-    def end(self) -> Position:
-        return self._journal.end
-
-    def append(self, events: Sequence[Event]) -> None:
-        self._journal.append(events)
 
     def append_after_failure(self, events: Sequence[Event]) -> None:
         """Give up the reserve, so that even a full disk has room for the last result."""
         self.disk.remove(self._reserve)
-        self._journal.roll()
-        self._journal.append(events)
+        self.journal.roll()
+        self.journal.append(events)
 
     def check_ownership(self) -> None:
         if self.lease.is_lost:
             raise TakenOverError
         if self.check_mirror:
             self.check_mirror()
-        self._journal.check_ownership()
+        self.journal.check_ownership()
 
     @property
     def checkpoint_is_due(self) -> bool:
-        behind = self._journal.end.seq - self._covered
+        behind = self.journal.end.seq - self._covered
         return behind >= RECORDS_PER_CHECKPOINT and self.checkpoint_is_affordable
 
     @property
@@ -89,20 +81,20 @@ class Writer:
         return time.monotonic() >= self._large_due_at
 
     def checkpoint(self, state: AgentState) -> None:
-        """The state must be that of the journal's end."""
+        """Write a checkpoint and its backup. The state must be that of the journal's end."""
         began = time.monotonic()
         number = self._number + 1
         while os.path.lexists(self.home.backup(number)):  # another program's file
             number += 1
-        data = Checkpoint(state, number, self._journal.end).encode()
+        data = Checkpoint(state, number, self.journal.end).encode()
         self.check_ownership()
         self.disk.replace(self.home.backup(number), [data])
-        self._number, self._covered = number, self._journal.end.seq
+        self._number, self._covered = number, self.journal.end.seq
         self._backups[number] = self._size_and_mtime(number)
         self.check_ownership()
         self.disk.replace(self.home.checkpoint, [data])
         if state.stop:
-            write_cache(self.home, Loaded(state, self._journal.end, number), data)
+            write_cache(self.home, Loaded(state, self.journal.end, number), data)
             self._keep_from_git(state.options)  # the run may have made a repository, or files here
         while len(self._backups) > state.options.keep:
             oldest = next(iter(self._backups))
@@ -110,15 +102,6 @@ class Writer:
                 self.disk.remove(self.home.backup(oldest))
         if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
             self._large_due_at = began + 10 * (time.monotonic() - began)
-
-    @property
-    def is_full(self) -> bool:
-        return self._journal.is_full
-
-    def roll_if_full(self) -> None:
-        if self._journal.is_full:
-            self._journal.roll()
-            self._journal.seal()
 
     def keep_damaged_files(self, problems: Problems) -> None:
         for path in problems.bad_checkpoints:
@@ -135,13 +118,13 @@ class Writer:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
         for draft in self.home.drafts() if self._may_have_drafts else ():
             self.disk.remove(draft)
-        self._journal.seal()
+        self.journal.seal()
         with suppress(OSError):
             # Random, so that a filesystem that compresses sets real room aside too.
             self.disk.replace(self._reserve, [os.urandom(RESERVE_BYTES)])
 
     def close(self) -> None:
-        self._journal.close()
+        self.journal.close()
         with suppress(OSError):
             self.disk.remove(self._reserve)
 

@@ -83,7 +83,7 @@ class TemporalScheduler:
         )
 
     async def _run_with_heartbeats(self, id: str) -> bool:
-        """Temporal cancels it after an outage of the server. That only ends its time slice."""
+        """Run an agent. If Temporal cancels that after an outage, only its time slice ends."""
         runner, is_cancelled = self._runner, False
 
         def others_wait() -> bool:

@@ -84,14 +84,14 @@ class Worker:
         self._runner, self._is_running = self._new_runner(), False
 
     def run(self) -> int:
-        """Until `interrupt` or, with `no_wait`, until nothing is ready. Returns the exit code.
+        """Run until `interrupt` or, with `no_wait`, until idle. Returns the exit code.
 
         KeyboardInterrupt drains it, and is then raised again.
         """
         return threads.run_loop(self.arun, self.interrupt)
 
     async def arun(self) -> int:
-        """`run`, on the caller's event loop. Cancelling it drains the worker."""
+        """Run as `run` does, on the caller's event loop. Cancelling this drains the worker."""
         if self._is_running:
             raise UsageError("This Worker is running already.")
         self._is_running, work = True, asyncio.create_task(self._work())
@@ -122,7 +122,7 @@ class Worker:
             raise write_failure(error) from None
 
     async def _drain(self, work: "asyncio.Task[bool]") -> None:
-        """Each cancellation counts as a signal, but for an anyio scope's endless repeats."""
+        """Drain the work. Each cancellation counts as a signal, except an anyio scope's repeats."""
         with anyio.CancelScope(shield=True):
             while not work.done():
                 self._runner.drain()

@@ -22,13 +22,13 @@ from agent.runtime.decisions.plans import refusal_to_look
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.waiter import OutOfTimeError, Waiter
+from agent.runtime.waiter import Waiter
 from agent.state import events as ev
 from agent.state.clean import as_text, shorten
 from agent.state.model import Call, Request
 from agent.state.queries import WRITING
 from agent.state.task import Definition, Task
-from agent.stopping import Interrupted
+from agent.stopping import Interrupted, OutOfTimeError
 from agent.store.history import lines_newest_first
 from agent.store.records import decode
 from agent.tools.context import BuiltinContext
@@ -164,7 +164,9 @@ class ToolPerformer:
     async def _invoke(self, tool: Tool, arguments: dict[str, Any]) -> _Result:
         try:
             if isinstance(returned := await invoke(tool.function, arguments), Illustrated):
-                return await threads.run_then_cancel(lambda: self._with_images(returned))
+                return await threads.run_to_end(
+                    lambda: self._with_images(returned), keep_result=True
+                )
             text = result_text(returned, self.log.cleaner)
             return _Result(text, is_excerpt=isinstance(returned, Excerpt))
         except CutOffError:
@@ -225,7 +227,7 @@ class ToolPerformer:
         if len(text) <= limit:
             return text
         try:
-            return await threads.run_then_cancel(lambda: self.outputs.clip(text))
+            return await threads.run_to_end(lambda: self.outputs.clip(text), keep_result=True)
         except OSError as error:  # the result matters more than its full text
             start = self.log.cleaner.text(text[: 2 * limit])[:limit]
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
