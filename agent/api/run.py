@@ -130,9 +130,7 @@ class Run:
         async with AsyncExitStack() as held:
             if is_new := not await self._exists():  # it is checked before its folder is made
                 setup = await threads.run(partial(self._prepare, None))
-                tools = await tools_of(
-                    setup, config.settings, held, self._stop, self._backends.clock
-                )
+                tools = await tools_of(setup, held, self._stop, self._backends.clock)
                 await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
             where = (self._home, config.settings, self._backends, self._announce, self._stop)
             opening = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
@@ -211,9 +209,7 @@ class Run:
         if tools is None:
             is_marked = config.role in BY_A_WORKER and setup.tool_files
             with marked_as_importing(agent.home) if is_marked else nullcontext():
-                tools = await tools_of(
-                    setup, config.settings, agent.held, self._stop, self._backends.clock
-                )
+                tools = await tools_of(setup, agent.held, self._stop, self._backends.clock)
         log = await agent.open_log(setup.state, self._cleaner, self._notifier)
         await threads.run_to_end(partial(self._record_start, log, setup, tuple(tools)))
         self._log = log
@@ -226,7 +222,7 @@ class Run:
             if not agent.found:
                 await mirror.wait_until_created()
         asker = partial(ask, config.on_request, self._delivery.warn) if config.on_request else None
-        runtime = Runtime(log, setup, tools, config.settings, self._backends, self._stop, asker)
+        runtime = Runtime(log, setup, tools, self._backends, self._stop, asker)
         return await runtime.until_stopped(agent.found.problems if agent.found else Problems())
 
     def _record_start(self, log: EventLog, setup: Setup, tool_names: tuple[str, ...]) -> None:

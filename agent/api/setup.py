@@ -1,7 +1,7 @@
 """Check all that a run was given, against what the agent remembers, before anything is written."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -19,7 +19,7 @@ from agent.memory.names import user_name
 from agent.memory.reranking import Reranker
 from agent.plan.changes import revise
 from agent.plan.plan_file import Plan, can_reread, is_a_stream, read_plan
-from agent.runtime import Setup
+from agent.runtime.setup import Setup
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner, one_line
@@ -29,10 +29,10 @@ from agent.state.next_run import BY_A_WORKER
 from agent.state.options import Options
 from agent.state.queries import is_planning, live_jobs
 from agent.state.task import Definition, Task
+from agent.state.tasks import Tasks
 from agent.state.words import some_of
 from agent.store.catalog import check_no_undo_is_open, check_user
 from agent.tools.mcp.config import read_servers
-from agent.tools.mcp.entry import Entry
 
 MOST_GOAL_CHARACTERS = 100_000
 
@@ -67,46 +67,37 @@ def prepare(
             "Give --notify again, or put STAYER_NOTIFY in .env."
         )
 
-    def present(option: str, name: str | None) -> Iterator[Path]:
+    def is_present(option: str, name: str) -> bool:
         """A file that is only remembered may be gone; one that was just named may not."""
-        if name is None:
-            return
-        path = Path(options.workspace, name)
-        if option in given.options or can_reread(path):
-            yield path
-        else:
+        path = options.root / name
+        if not (is_there := option in given.options or can_reread(path)):
             fate = "was a pipe or a device" if is_a_stream(path) else "is gone"
             remarks.append(f"{path} {fate}; going on without rereading it.")
+        return is_there
 
+    plan, instructions, servers = None, earlier.instructions if earlier else "", {}
     # A worker runs what was queued: by now these files may have been rewritten for another agent.
-    named = (None, None) if given.role in BY_A_WORKER else (options.plan, options.instructions)
-    plan = next((read_plan(path, cleaner) for path in present("plan", named[0])), None)
-    instructions = earlier.instructions if earlier else ""
-    for path in present("instructions", named[1]):
-        instructions = cleaner.text(read_instructions(path))
-    tool_files = [path for name in options.tools for path in present("tools", name)]
-    listed = (
-        read_servers(path, settings.variables, cleaner) for path in present("mcp", options.mcp)
-    )
-    servers: dict[str, Entry] = next(listed, {})
+    if given.role not in BY_A_WORKER:
+        if options.plan and is_present("plan", options.plan):
+            plan = read_plan(options.root / options.plan, cleaner)
+        if options.instructions and is_present("instructions", options.instructions):
+            instructions = cleaner.text(read_instructions(options.root / options.instructions))
+    tool_files = [options.root / name for name in options.tools if is_present("tools", name)]
+    if options.mcp and is_present("mcp", options.mcp):
+        servers = read_servers(options.root / options.mcp, settings.variables, cleaner)
 
     goal = given.goal and cleaner.text(given.goal).strip()
     if not earlier and (secret := cleaner.secret_in(given.goal or "", by_shape=True)):
         remarks.append(f"The goal holds {secret}, which is redacted. The model cannot see it.")
-    state = earlier or _initial_state(goal, given.user, plan, options, clock.now())
-    if given.chat and not earlier:
-        turn = Task(Definition(id="turn", description="Reply to the user", role="chat"))
-        tasks = state.tasks.with_task(turn)
-        state = replace(state, tasks=tasks, goals_planned=1, requests_made=given.requests_made)
+    state = earlier or _initial_state(given, goal, plan, options, clock.now())
     if goal and goal != state.goals[0]:
         raise UsageError(
             f"Agent {state.identity.id} has another goal: {one_line(state.goals[0], 200)!r}. "
             "Choose another --id, or add to its goals with --tell."
         )
-    revision = revise(state, plan, Path(options.workspace))
-    revision = replace(
-        revision, events=(*in_place_of_the_mock(given, state, options), *revision.events)
-    )
+    revision = revise(state, plan, options.root)
+    replacing = in_place_of_the_mock(given, state, options)
+    revision = replace(revision, events=(*replacing, *revision.events))
     ahead = replay(state, [*revision.events, *inbox])
     if options.executor == "local" and (idle := _with_unused_resources(ahead)):
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
@@ -116,7 +107,7 @@ def prepare(
     if options.context_files:
         context_files = cleaner.model(read_context_files(options.root, remarks.append))
     setup = Setup(
-        dir=given.dir,
+        given=given,
         state=state,
         options=options,
         choice=choice,
@@ -125,30 +116,16 @@ def prepare(
         revision=revision,
         remarks=remarks,
         tool_files=tool_files,
-        functions=given.functions,
         servers=servers,
-        newly_left_out=_newly_left_out(given, earlier),
-        role=given.role,
-        no_wait=given.no_wait,
-        accept_changes=given.accept_changes,
-        ask_ahead=given.ask_ahead,
-        deps=given.deps,
         reranker=Reranker(settings.stayer_reranker) if options.semantic and choice else None,
         output_type=output_type,
-        chat=given.chat,
     )
     if given.role != "submit":  # a worker may have what this process lacks
-        _check_it_can_run_here(setup, ahead)
-    return with_sandbox_chosen(given, setup, ahead)
-
-
-def _check_it_can_run_here(setup: Setup, ahead: AgentState) -> None:
-    options, has_own_tools = setup.options, setup.tool_files or setup.functions
-    _check_executors(ahead, options)
-    if setup.choice and has_own_tools and options.deps and setup.deps is None:
-        raise UsageError(
-            f"Agent {ahead.identity.id} was given `deps` for its tools. Pass it again."
-        )
+        _check_executors(ahead, options)
+        if choice and (tool_files or given.functions) and options.deps and given.deps is None:
+            id = state.identity.id
+            raise UsageError(f"Agent {id} was given `deps` for its tools. Pass it again.")
+    return with_sandbox_chosen(setup, ahead)
 
 
 def not_found(dir: Path) -> UsageError:
@@ -158,18 +135,12 @@ def not_found(dir: Path) -> UsageError:
 def _with_functions_noted(given: Config, earlier: AgentState | None) -> Config:
     """A person who resumes without them is told so. A worker has nobody to tell."""
     had_some = bool(earlier and earlier.options.functions)
-    if had_some and not given.functions and given.role in BY_A_WORKER:
-        raise UsageError("Its tools are Python functions. Run it with Worker(tools=...).")
-    if given.role in BY_A_WORKER:  # its own go to every agent, needed or not
-        return given
+    if given.role in BY_A_WORKER:
+        if had_some and not given.functions:
+            raise UsageError("Its tools are Python functions. Run it with Worker(tools=...).")
+        return given  # a worker's own functions go to every agent, needed or not
     has_some = bool(given.functions) or (had_some and given.role == "submit")
     return replace(given, options=given.options | {"functions": has_some})
-
-
-def _newly_left_out(given: Config, state: AgentState | None) -> list[str]:
-    """The tools just named in --without, but for any that was called and may have gone."""
-    called = {call.name for one in state.transcript for call in one.calls} if state else set()
-    return [name for name in given.options.get("without", ()) if name not in called]
 
 
 def _check_executors(state: AgentState, options: Options) -> None:
@@ -187,14 +158,19 @@ def _with_unused_resources(state: AgentState) -> list[str]:
 
 
 def _initial_state(
-    goal: str | None, user: str | None, plan: Plan | None, options: Options, now: datetime
+    given: Config, goal: str | None, plan: Plan | None, options: Options, now: datetime
 ) -> AgentState:
     if not (goal := goal or (plan.source.goal if plan else None)):
         raise UsageError("A new agent needs a goal or a plan.")
     if len(goal) > MOST_GOAL_CHARACTERS:
         raise UsageError("The goal is over the limit of 100,000 characters.")
-    identity = Identity(id="", user=user_name(user), created_at=now, nonce=os.urandom(8).hex())
+    user, nonce = user_name(given.user), os.urandom(8).hex()
+    identity = Identity(id="", user=user, created_at=now, nonce=nonce)
     fields = {"tasks": [], "findings": {}, "transcript": (), "options": options}
-    return AgentState.model_validate(
+    state = AgentState.model_validate(
         {"identity": identity, "updated_at": now, "goals": [goal], **fields}
     )
+    if not given.chat:
+        return state
+    turn = Task(Definition(id="turn", description="Reply to the user", role="chat"))
+    return replace(state, tasks=Tasks([turn]), goals_planned=1, requests_made=given.requests_made)

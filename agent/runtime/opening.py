@@ -185,7 +185,7 @@ def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
 
 
 def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
-    why_none = "the worker sets it up" if setup.role == "submit" else "no task needs a model"
+    why_none = "the worker sets it up" if setup.given.role == "submit" else "no task needs a model"
     return ev.RunStarted(
         options=setup.options,
         connection=setup.choice.connection if setup.choice else None,

@@ -29,7 +29,6 @@ from agent.runtime.prompt_sources import PromptSources
 from agent.runtime.setup import Setup
 from agent.runtime.waiter import NotReadyError, Waiter
 from agent.runtime.workspace import sandbox_of, workspace_of
-from agent.settings import Settings
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.doubts import doubts_of
@@ -50,17 +49,19 @@ class Runtime:
         log: EventLog,
         setup: Setup,
         tools: dict[str, Tool],
-        settings: Settings,
         backends: Backends,
         stop: StopRequest,
         asker: Asker | None,
     ) -> None:
+        settings = setup.given.settings
         home, disk, clock = log.writer.home, backends.disk, backends.clock
-        waiter = Waiter(log, stop, clock, no_wait=setup.no_wait)
+        waiter = Waiter(log, stop, clock, no_wait=setup.given.no_wait)
         workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.cleaner)
-        retry = min(settings.stayer_retry_seconds, GRACE_SECONDS if setup.no_wait else math.inf)
+        retry = min(
+            settings.stayer_retry_seconds, GRACE_SECONDS if setup.given.no_wait else math.inf
+        )
         self._log, self._stop, self._folder = log, stop, home.folder
-        self._is_queueing = setup.role == "submit"
+        self._is_queueing = setup.given.role == "submit"
         self._setup = setup
         self._protection, self._snapshots = (
             Protection(log, setup),
@@ -80,7 +81,7 @@ class Runtime:
         )
         self._model = RunModel(log, waiter, setup.choice, settings, retry, backends)
         self._files = FilePerformer(log, waiter, workspace, self._snapshots)
-        sources = PromptSources(log, workspace, setup.dir, disk, setup.reranker)
+        sources = PromptSources(log, workspace, setup.given.dir, disk, setup.reranker)
         requests = Requests(log, self._model, sources, outputs)
         performers = Performers(
             log,
@@ -93,11 +94,11 @@ class Runtime:
                 tools,
                 outputs,
                 setup.output_type,
-                setup.chat,
+                setup.given.chat,
             ),
             PlanPerformer(log, clock, requests, sources, tools),
             ToolPerformer(
-                log, waiter, tools, workspace, outputs, *guards, setup.deps, setup.output_type
+                log, waiter, tools, workspace, outputs, *guards, setup.given.deps, setup.output_type
             ),
             CommandPerformer(log, waiter, self._jobs, outputs, *guards),
             BackgroundPerformer(log, waiter, self._jobs, outputs, home.folder),
@@ -147,7 +148,7 @@ class Runtime:
             log.record(*no_longer_needed(log.state))
             if doubts := self._accepted_doubts():
                 log.record(ev.DoubtsAccepted(doubts=tuple(doubts)))
-            if self._setup.ask_ahead:
+            if self._setup.given.ask_ahead:
                 await self._loop.ask_ahead()
             if self._is_queueing:
                 await self._inbox.read()
@@ -179,7 +180,7 @@ class Runtime:
     def _accepted_doubts(self) -> list[str]:
         """An earlier release may have completed the agent in spite of some, and that stands."""
         stored, state = self._setup.state, self._log.state
-        if self._setup.accept_changes and is_finished(state):
+        if self._setup.given.accept_changes and is_finished(state):
             return doubts_of(state)
         return doubts_of(stored) if stored.stop and stored.stop.status == "completed" else []
 

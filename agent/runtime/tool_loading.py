@@ -13,13 +13,12 @@ from agent.errors import ToolError, UsageError, missing_extra
 from agent.network import Network
 from agent.runtime.offered_tools import OfferedTools
 from agent.runtime.setup import Setup
-from agent.settings import Settings
 from agent.state.next_run import BY_A_WORKER
 from agent.stopping import OutOfTimeError, StopRequest
 from agent.tools.declare import Tool
 from agent.tools.toolbox import toolbox
 from agent.tools.user_files import load_tools
-from agent.tools.user_modules import UserModules, modules_of
+from agent.tools.user_modules import modules_of
 
 if TYPE_CHECKING:
     from agent.tools.mcp.client import Server
@@ -28,23 +27,20 @@ IMPORT_SECONDS = 120
 
 
 async def tools_of(
-    setup: Setup,
-    settings: Settings,
-    held: AsyncExitStack,
-    stop: StopRequest,
-    clock: Clock | None = None,
+    setup: Setup, held: AsyncExitStack, stop: StopRequest, clock: Clock
 ) -> OfferedTools:
-    own = await _load_files(setup, held, stop) if setup.tool_files else []
-    own += await threads.run(lambda: list(map(Tool.of, setup.functions)))
-    offered = OfferedTools(setup.options.without)
+    """The files' modules and the servers stay until `held` is closed."""
+    own, offered = list[Tool](), OfferedTools(setup.options.without)
+    for path in setup.tool_files:
+        own += await _load_file(path, setup, held, stop)
+    own += await threads.run(lambda: list(map(Tool.of, setup.given.functions)))
     is_served = setup.servers and setup.choice
-    servers = (
-        await _start(setup, settings, held, stop, offered, clock or Clock()) if is_served else {}
-    )
+    servers = await _start(setup, held, stop, offered, clock) if is_served else {}
     listed = {name: server.tools for name, server in servers.items()}
     own += [tool for tools in listed.values() for tool in tools]
-    later = [n for n in setup.newly_left_out if any(s.may_add(n) for s in servers.values())]
-    named_now = [name for name in setup.newly_left_out if name not in later]
+    left_out = _newly_left_out(setup)
+    later = [n for n in left_out if any(s.may_add(n) for s in servers.values())]
+    named_now = [name for name in left_out if name not in later]
     tools = await threads.run(partial(toolbox, own, setup.options, named_now))
     offered.begin(tools, listed)
     for name, server in servers.items():
@@ -54,19 +50,20 @@ async def tools_of(
     return offered
 
 
-async def _load_files(setup: Setup, held: AsyncExitStack, stop: StopRequest) -> list[Tool]:
-    tools = []
-    for path in setup.tool_files:
-        modules = held.enter_context(modules_of(setup.state.identity.user, path.parent))
-        if setup.role in BY_A_WORKER:
-            tools += await _load_beside_others(path, modules, stop)
-        else:  # on the loop, as a file's module-level code may need one for its async tools
-            tools += load_tools(path, modules, reuse=False)
-    return tools
+def _newly_left_out(setup: Setup) -> list[str]:
+    """Return the tools just named in --without, but for any that was called and may have gone."""
+    called = {call.name for one in setup.state.transcript for call in one.calls}
+    return [name for name in setup.given.options.get("without", ()) if name not in called]
 
 
-async def _load_beside_others(path: Path, modules: UserModules, stop: StopRequest) -> list[Tool]:
-    """In a thread, so that a file that is slow or hangs holds up no other agent."""
+async def _load_file(
+    path: Path, setup: Setup, held: AsyncExitStack, stop: StopRequest
+) -> list[Tool]:
+    modules = held.enter_context(modules_of(setup.state.identity.user, path.parent))
+    if setup.given.role not in BY_A_WORKER:
+        # It runs on the loop, as the file's module-level code may need one for its async tools.
+        return load_tools(path, modules, reuse=False)
+    # A worker uses a thread, so that a file that is slow or hangs holds up no other agent.
     loading = threads.run(partial(load_tools, path, modules, reuse=True))
     try:
         return await stop.wait(loading, timeout=IMPORT_SECONDS)
@@ -75,12 +72,7 @@ async def _load_beside_others(path: Path, modules: UserModules, stop: StopReques
 
 
 async def _start(
-    setup: Setup,
-    settings: Settings,
-    held: AsyncExitStack,
-    stop: StopRequest,
-    offered: OfferedTools,
-    clock: Clock,
+    setup: Setup, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools, clock: Clock
 ) -> dict[str, "Server"]:
     def relist(name: str) -> None:
         offered.relist(name, servers[name].tools)
@@ -91,7 +83,7 @@ async def _start(
         raise missing_extra("--mcp", "mcp") from None
     servers: dict[str, Server] = {}
     starts, root = [], setup.options.root
-    network = await threads.run(partial(Network.of, settings.variables))
+    network = await threads.run(partial(Network.of, setup.given.settings.variables))
     for name, entry in setup.servers.items():
         servers[name] = client.Server(name, entry, root, network, relist, offered.announce, clock)
         held.push_async_callback(servers[name].close)

@@ -20,13 +20,13 @@ def unchanged_stop(
     untouched = loaded.settled and not (problems.faults or problems.remarks)
     if not (stop and untouched and setup.options == state.options) or setup.revision.events:
         return None
-    if setup.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
+    if setup.given.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
         return None
     if now < state.updated_at:  # the clock was set back, so its waits may have to move
         return None
     if setup.choice and setup.choice.connection != state.connection:
         return None
-    if setup.role == "submit" and stop.reason not in ("done", "task"):
+    if setup.given.role == "submit" and stop.reason not in ("done", "task"):
         return stop if stop == QUEUED else None
     ready = readiness(state, now)
     # Only its scheduler can say whether a cluster job has ended.
@@ -34,7 +34,7 @@ def unchanged_stop(
     is_waiting = not ready.is_due and all(running)
     if stop.status == "sleeping":
         is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
-        return stop if setup.no_wait and is_asleep else None
+        return stop if setup.given.no_wait and is_asleep else None
     is_reported = is_finished(state) and (home.folder / "report.md").exists()
     still_holds = {
         "done": is_reported,

@@ -11,22 +11,25 @@ from agent.tools.workspace import Workspace
 
 
 def workspace_of(setup: Setup) -> Workspace:
-    return Workspace.of(setup.options, setup.dir, _trusted(setup))
+    return Workspace.of(setup.options, setup.given.dir, _trusted(setup))
 
 
 def sandbox_of(setup: Setup) -> Sandbox:
-    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.dir))
+    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.given.dir))
 
 
 def stored_folders(options: Options, dir: Path) -> list[Path]:
-    """Those that hold agents' records."""
-    usual, mirror = options.root / "checkpoints", Path(options.mirror or "")
-    has_others = usual != dir and usual.is_dir() and stored_names(usual)
-    return [dir, *[usual] * bool(has_others), *[mirror] * mirror.is_absolute()]
+    """Return the folders that hold agents' records."""
+    folders, usual, mirror = [dir], options.root / "checkpoints", Path(options.mirror or "")
+    if usual != dir and usual.is_dir() and stored_names(usual):
+        folders.append(usual)
+    if mirror.is_absolute():
+        folders.append(mirror)
+    return folders
 
 
 def _trusted(setup: Setup) -> tuple[Path, ...]:
-    """The files that tell the agent what to do."""
+    """Return the files that tell the agent what to do."""
     options = setup.options
     ours = (options.plan, options.instructions, options.mcp, *options.tools)
     if options.context_files:  # or else a tool's result could become a lasting order

@@ -113,7 +113,7 @@ class Protection:
             return self._protected(self._patterns), self._script_digests()
 
     def _at_the_start(self, state: AgentState, warn: Callable[[str], None]) -> Watched:
-        before, accepts = state.watched, self._setup.accept_changes
+        before, accepts = state.watched, self._setup.given.accept_changes
         self._stored = set(map(str, stored_folders(state.options, self._log.writer.home.dir)))
         has_acted = may_have_acted(self._setup.state) and not accepts
         self._accepted = self._protected(self._patterns, warn)
