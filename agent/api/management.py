@@ -17,7 +17,7 @@ from agent.api.notify_failure import FailureNotifier
 from agent.fs import PathLike
 from agent.memory.names import user_name
 from agent.settings import load_settings
-from agent.store import catalog, health
+from agent.store import catalog
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from agent.manage.redo import PlanChanges
     from agent.manage.undo import Undone
     from agent.runtime.opening import OpenAgent
+    from agent.views.health import Health
 
 T = TypeVar("T", covariant=True)
 
@@ -67,12 +68,10 @@ class StoredAgent(AgentLocator):
 
     def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
         """The files that it, or one task, has changed. With `text`, each has its unified diff."""
-        from agent.file_history.current import current_history
-        from agent.views.changes import Changes
+        from agent.views.changes import ChangedFiles
 
         home, loaded = self._load()
-        state, cleaner = loaded.state, self._cleaner()
-        changes = Changes(current_history(home, state, cleaner), state, cleaner, task)
+        changes = ChangedFiles(home, loaded.state, self._cleaner(), task)
         self._announce(*changes.caveats())
         if not text:
             return list(map(changes.shown, changes.all))
@@ -152,8 +151,7 @@ class StoredAgent(AgentLocator):
         on_notice: Callable[[str], object] = lambda _: None,
     ) -> "_Healths":
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
-        from agent.file_history.current import damage_in
-        from agent.mirror.listing import has_gone_on
+        from agent.views.health import examine
 
         failures = FailureNotifier(notify, dir, "--health")
         try:
@@ -161,13 +159,7 @@ class StoredAgent(AgentLocator):
             settings.check_trust()  # or a fault might be sent to nobody
             notifier = Notifier(url) if (url := notify or settings.stayer_notify) else None
             folder, now = settings.folder(dir, must_exist=True), cls._backends.clock.now()
-            agents = health.examine(
-                folder,
-                now,
-                settings.stayer_stall_seconds,
-                damage_in,
-                partial(has_gone_on, settings),
-            )
+            agents = examine(folder, now, settings)
         except Exception as error:
             failures.send_error(error, on_notice)
             raise
@@ -282,5 +274,5 @@ class StoredAgent(AgentLocator):
 
 _Summaries = list[catalog.Summary]  # inside the class, `list` is the method
 _Removals = list["Removed"]
-_Healths = list[health.Health]
+_Healths = list["Health"]
 _Entries = list[dict[str, Any]]

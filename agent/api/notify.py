@@ -110,9 +110,8 @@ class RunNotifier:
                 warnings.append(f"--show has {counted(more, 'more warning')}.")
             goal = f"Goal: {one_line(state.goals[-1], 200)}"
             title = f"{outcome.id} {outcome.status} ({outcome.reason})"
-            self.sender.send(
-                title, "\n\n".join([shorten(text or "", 600), *warnings, goal]).strip()
-            )
+            body = "\n\n".join([shorten(text or "", 600), *warnings, goal])
+            self.sender.send(title, body.strip())
         notices: list[str] = []
         await threads.run(partial(self.sender.finish, notices.append))
         for text in notices:

@@ -32,9 +32,8 @@ class FailureNotifier:
         if not (url := self._url or settings.stayer_notify):
             return
         title, secrets = f"{self._name} {ending}", settings.secrets
-        body = Cleaner(secrets | {url: "STAYER_NOTIFY"}).text(
-            f"{detail}\n\nFolder: {self._call[0]}"
-        )
+        text = f"{detail}\n\nFolder: {self._call[0]}"
+        body = Cleaner(secrets | {url: "STAYER_NOTIFY"}).text(text)
         digest = _digest(url, title, body)
         with suppress(OSError, ValueError):
             age = time.time() - self._record.stat().st_mtime

@@ -15,7 +15,7 @@ from agent.cli.status import open_agent
 from agent.state.clean import as_text, one_line
 from agent.state.durations import format_time
 from agent.state.notices import with_calls
-from agent.state.outline import tally
+from agent.state.words import tally
 
 TASKS, MEMBERS, FINDINGS, INCIDENTS, ANSWERS = 15, 5, 10, 6, 5
 _PRIORITY = {"in_progress": 0, "failed": 1}

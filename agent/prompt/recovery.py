@@ -8,10 +8,9 @@ from agent.state.answer import failures
 from agent.state.clean import one_line, shorten
 from agent.state.items import item_text
 from agent.state.model import AgentState
-from agent.state.outline import tally
 from agent.state.prose import fitting, section, sections
 from agent.state.task import Task
-from agent.state.words import counted, some_of
+from agent.state.words import counted, some_of, tally
 
 REPAIR = """\
 Find the cause. Then call edit_task to correct {0}, or with no changes to run it again once you \

@@ -52,7 +52,7 @@ class Cleaner:
     def exempt_shapes_in(self, text: str) -> None:
         self._exempt_shapes |= {text[start:end] for start, end, _ in self.shapes_in(text)}
 
-    def shapes_in(self, text: str) -> list[shapes.Span]:
+    def shapes_in(self, text: str) -> list[shapes.Secret]:
         return shapes.find(text, self._exempt_shapes) if self._by_shape else []
 
     def stream(self) -> shapes.Stream:

@@ -1,20 +1,11 @@
 """A plan of any size in a few lines: a sweep is one line, with a count of its members."""
 
-from collections import Counter
-from collections.abc import Iterable
-
 from agent.state.clean import one_line
 from agent.state.task import Task
 from agent.state.tasks import Tasks
-from agent.state.words import counted
+from agent.state.words import tally
 
 NEIGHBOURS = 10  # on each side
-
-
-def tally(statuses: Iterable[str] | Counter[str]) -> str:
-    counts = Counter(statuses)
-    each = (f"{count:,} {status.replace('_', ' ')}" for status, count in sorted(counts.items()))
-    return f"{counted(counts.total(), 'item')}: {', '.join(each)}".removesuffix(": ")
 
 
 def outline(tasks: Tasks, around: Task, *, results: bool = False) -> list[str]:

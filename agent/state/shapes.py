@@ -79,10 +79,10 @@ _UNFINISHED = re.compile(
 )
 _LONGEST_TOKEN = 2000
 
-Span = tuple[int, int, str]  # its start, its end, and what it is
+Secret = tuple[int, int, str]  # its start, its end, and what it is
 
 
-def find(text: str, exempt: Container[str] = ()) -> list[Span]:
+def find(text: str, exempt: Container[str] = ()) -> list[Secret]:
     """Find the secrets in a text, in order. None holds a line break, and two may overlap."""
     if len(text) < 10:
         return []
@@ -114,13 +114,13 @@ class Stream:
         return redact(text, self._exempt, start, end)
 
 
-def _tokens(text: str) -> Iterator[Span]:
+def _tokens(text: str) -> Iterator[Secret]:
     for word in _LONG_WORD.finditer(text.encode("ascii", "replace").translate(_AS_W)):
         for token in _TOKEN.finditer(text, *word.span()):
             yield *token.span(), "a token"
 
 
-def _labelled(text: str) -> Iterator[Span]:
+def _labelled(text: str) -> Iterator[Secret]:
     for pattern in _AFTER_A_LABEL:
         for found in pattern.finditer(text):
             *user, secret = found.groups()
@@ -128,7 +128,7 @@ def _labelled(text: str) -> Iterator[Span]:
                 yield *found.span(pattern.groups), "a password in a URL" if user else "a token"
 
 
-def _private_keys(text: str) -> Iterator[Span]:
+def _private_keys(text: str) -> Iterator[Secret]:
     """Find private keys line by line, so that the lines of a file keep their numbers."""
     for header in _KEY_START.finditer(text):
         end = header.end()
@@ -142,7 +142,7 @@ def _private_keys(text: str) -> Iterator[Span]:
                 yield *piece.span(), "a private key"
 
 
-def _ends_of_keys(text: str) -> Iterator[Span]:
+def _ends_of_keys(text: str) -> Iterator[Secret]:
     """Find the last lines of a key, which `tail` prints without its first."""
     start = 0
     for footer in _KEY_END.finditer(text):

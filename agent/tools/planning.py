@@ -14,11 +14,12 @@ from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.dependencies import downstream
 from agent.state.items import PLACEHOLDER, item_text
-from agent.state.outline import outline, tally
+from agent.state.outline import outline
 from agent.state.prose import fitting
 from agent.state.queries import unused_id
 from agent.state.task import Definition, Task
 from agent.state.tasks import Tasks
+from agent.state.words import tally
 from agent.tools import loops
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext

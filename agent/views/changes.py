@@ -1,28 +1,38 @@
 """What the agent changed in the workspace, for --diff and the reports."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from agent.errors import UsageError, no_such_task
+from agent.file_history.authors import Authors, last_sign_of_work
+from agent.file_history.compare import Comparer
 from agent.file_history.coverage import not_covered
-from agent.file_history.current import current_history
 from agent.file_history.edits import Change, changes_by
 from agent.file_history.git import ignored_caches
-from agent.file_history.history import History
+from agent.file_history.history import History, stored_history
 from agent.file_history.unified import unified_diff
+from agent.settings import workspace_secrets
 from agent.state.clean import Cleaner, printable
 from agent.state.model import AgentState
 from agent.state.words import counted, some_of
 from agent.store.layout import Home
+from agent.store.lease import holder_of, live_holder
 from agent.views.sections import ReportItem
 
 MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
 
 
-class Changes:
+class ChangedFiles:
     def __init__(
-        self, history: History, state: AgentState, cleaner: Cleaner, task: str | None
+        self,
+        home: Home,
+        state: AgentState,
+        cleaner: Cleaner,
+        task: str | None = None,
+        history: History | None = None,
     ) -> None:
+        history = history or _current_history(home, state, cleaner)
         self._history, self._state, self._cleaner = history, state, cleaner
         changes = changes_by(history, None if task is None else _authors(history, state, task))
         self._caches = ignored_caches(state.options.root, (one.path for one in changes))
@@ -63,7 +73,7 @@ def reported(
         return []
     items, budget, whole = [], MOST_CHARACTERS, f"--diff {home.id} has"
     try:
-        changes = Changes(history or current_history(home, state, cleaner), state, cleaner, None)
+        changes = ChangedFiles(home, state, cleaner, history=history)
         for change in changes.all[:MOST_LISTED]:
             diff = changes.diff(change) if budget > 0 else f"[No room is left here; {whole} it.]"
             budget -= len(diff)  # its whole length, so that the time is bounded too
@@ -84,10 +94,22 @@ def changed_files(home: Home, state: AgentState, cleaner: Cleaner) -> list[str]:
     if not state.history.head:
         return ["(no file history is kept)"]
     try:
-        changes = Changes(current_history(home, state, cleaner), state, cleaner, None).all
+        changes = ChangedFiles(home, state, cleaner).all
     except UsageError as error:
         return [f"({error})"]
     return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
+
+
+def _current_history(home: Home, state: AgentState, cleaner: Cleaner) -> History:
+    """Return the stored history, plus what running or interrupted tasks have changed so far."""
+    history, recorded = stored_history(home, state), state.history
+    cleaner.learn_all(workspace_secrets(state.options.root))
+    if recorded.active or recorded.written:
+        until = None if live_holder(home) else last_sign_of_work(home, state, holder_of(home))
+        with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
+            comparer = Comparer(history, state.options, home, cleaner)
+            history.assume(comparer.workspace(Authors.of(recorded, until)))
+    return history
 
 
 def _authors(history: History, state: AgentState, name: str) -> set[str]:

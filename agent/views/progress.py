@@ -8,9 +8,9 @@ from agent.state.background import handle_of
 from agent.state.durations import format_time
 from agent.state.limits import Limit, limits
 from agent.state.model import AgentState
-from agent.state.outline import tally
 from agent.state.queries import awaited_job, is_finished, open_calls, unanswered
 from agent.state.task import Task
+from agent.state.words import tally
 
 
 class Progress:

@@ -11,7 +11,7 @@ from agent.state.clean import one_line
 MOST_COMMANDS = 5
 MARGIN = "  | "  # so that no line of output passes for one of ours
 
-Output = dict[str, Any]  # an item of `Agent.command_output()`
+LastLines = dict[str, Any]  # an item of `Agent.command_output()`
 
 
 @contextmanager
@@ -36,11 +36,11 @@ def polling(poll: Callable[[], object], seconds: float) -> Iterator[None]:
 class OutputPrinter:
     """Prints only the lines that it has not printed before."""
 
-    def __init__(self, out: Terminal, shown: list[Output] | None = None) -> None:
+    def __init__(self, out: Terminal, shown: list[LastLines] | None = None) -> None:
         self._out, self._shown = out, _lines_by_job(shown or [])
         self._latest: str | None = None
 
-    def show(self, outputs: list[Output]) -> None:
+    def show(self, outputs: list[LastLines]) -> None:
         for one in outputs[:MOST_COMMANDS]:
             before, lines = self._shown.get(one["job"], []), one["last_lines"]
             if not (new := _after(before, lines)):
@@ -55,13 +55,13 @@ class OutputPrinter:
         """Something else was printed, so the next lines need a heading."""
         self._latest = None
 
-    def _heading(self, one: Output) -> None:
+    def _heading(self, one: LastLines) -> None:
         name = one_line(one["task_id"], 40) + (f", {one['job']}" if one["background"] else "")
         self._out.say((f"  Last lines of {name} ({one_line(one['command'], 80)}):", "dim"))
         self._latest = one["job"]
 
 
-def _lines_by_job(outputs: list[Output]) -> dict[str, list[str]]:
+def _lines_by_job(outputs: list[LastLines]) -> dict[str, list[str]]:
     return {one["job"]: one["last_lines"] for one in outputs[:MOST_COMMANDS]}
 
 

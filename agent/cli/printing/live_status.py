@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.text import Text
 
 from agent import Progress
-from agent.cli.printing.command_output import MARGIN, Output, polling
+from agent.cli.printing.command_output import MARGIN, LastLines, polling
 from agent.cli.printing.terminal import styled
 from agent.state.clean import one_line
 from agent.state.durations import format_duration
@@ -21,10 +21,10 @@ class LiveStatus:
     def __init__(self, console: Console, progress: Callable[[], Progress | None]) -> None:
         self._console, self._progress, self._began = console, progress, time.monotonic()
         self._live: Live | None = None
-        self._outputs: list[Output] = []
+        self._outputs: list[LastLines] = []
 
     @contextmanager
-    def shown(self, command_output: Callable[[], list[Output]]) -> Iterator[None]:
+    def shown(self, command_output: Callable[[], list[LastLines]]) -> Iterator[None]:
         def poll() -> None:
             self._outputs = command_output() if self._progress() else []
 

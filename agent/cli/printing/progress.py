@@ -17,8 +17,7 @@ from agent.state import events as ev
 from agent.state.clean import one_line, shorten
 from agent.state.context_files import AGENTS_FILE
 from agent.state.notices import call_line, describe, notice_in
-from agent.state.outline import tally
-from agent.state.words import counted, some_of
+from agent.state.words import counted, some_of, tally
 
 TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING = 5, 10, 8
 

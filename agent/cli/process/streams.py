@@ -20,7 +20,7 @@ MOST_BACKLOG_BYTES = 8_000_000
 StoppedAt = Callable[[], float | None]
 
 
-class Stream(io.RawIOBase):
+class OutputStream(io.RawIOBase):
     """Keeps its first error, and discards all after it. A write waits for the reader.
 
     A thread does the writing, since a blocked write cannot be given up.
@@ -29,7 +29,9 @@ class Stream(io.RawIOBase):
     def __init__(self, descriptor: int, name: str, stopped_at: StoppedAt) -> None:
         self.name = name
         self.error: OSError | None = None
-        self.writes_after: Stream | None = None  # another on the same pipe, whose text comes first
+        self.writes_after: OutputStream | None = (
+            None  # another on the same pipe, whose text comes first
+        )
         self._descriptor, self._stopped_at = descriptor, stopped_at
         self._was_terminal = os.isatty(descriptor)
         self._backlog: deque[bytes] = deque()
@@ -120,7 +122,7 @@ class Stream(io.RawIOBase):
                 self.error = error
 
 
-class ProgressStream(Stream):
+class ProgressStream(OutputStream):
     """The run does not wait for the reader of this one, since it must go on to notice a stop."""
 
     _dropped_bytes = 0
@@ -161,7 +163,7 @@ class Streams:
                 os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
                 os.set_inheritable(descriptor, True)
                 setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
-        self.out = Stream(os.dup(1), "<stdout>", stopped_at)
+        self.out = OutputStream(os.dup(1), "<stdout>", stopped_at)
         self.errors = ProgressStream(2, "<stderr>", stopped_at)
         if os.path.sameopenfile(1, 2):
             self.out.writes_after = self.errors

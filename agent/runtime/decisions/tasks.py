@@ -20,11 +20,10 @@ from agent.runtime.decisions.endings import conclude, failed, finished
 from agent.state import events as ev
 from agent.state.attempt import Ending, Listed
 from agent.state.model import AgentState, Request
-from agent.state.outline import tally
 from agent.state.queries import open_calls
 from agent.state.readiness import Wait, wait_of
 from agent.state.task import Task
-from agent.state.words import some_of
+from agent.state.words import some_of, tally
 from agent.tools.declare import Tool
 
 

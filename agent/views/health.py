@@ -1,17 +1,19 @@
 """Check every stored byte of every agent in a folder, and that none has crashed or stalled."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
 from agent.errors import UsageError
+from agent.file_history.history import stored_history
 from agent.fs import Disk
+from agent.mirror.listing import has_gone_on
+from agent.settings import Settings
 from agent.state.attempt import Job
 from agent.state.durations import format_duration
 from agent.state.model import AgentState
 from agent.state.readiness import readiness
-from agent.store.catalog import Summary, is_served, next_run_of, summaries
+from agent.store.catalog import Summary, check_no_undo_is_open, is_served, next_run_of, summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.lease import live_holder
@@ -27,17 +29,8 @@ class Health:
     faults: tuple[str, ...]
 
 
-Check = Callable[[Home, AgentState], list[str]]  # returns faults
-
-
-def examine(
-    dir: Path,
-    now: datetime,
-    stall_seconds: float,
-    further: Check,
-    has_gone_on: Callable[[AgentState], bool],
-) -> list[Health]:
-    """Of an agent that `has_gone_on` elsewhere, only the stored bytes are checked."""
+def examine(dir: Path, now: datetime, settings: Settings) -> list[Health]:
+    """Check each agent. Of one that has gone on elsewhere, only the stored bytes are checked."""
 
     def faults(summary: Summary) -> list[str]:
         try:
@@ -46,11 +39,23 @@ def examine(
             audit(home, loaded, most_segments=None)
         except (UsageError, OSError) as error:
             return [str(error)]
-        found = [*loaded.problems.faults, *further(home, loaded.state), *_unreadable(home)]
-        fault = _not_running(home, summary, loaded, now, stall_seconds)
-        return [*found, fault] if fault and not has_gone_on(loaded.state) else found
+        found = [*loaded.problems.faults, *_damage_in(home, loaded.state), *_unreadable(home)]
+        fault = _not_running(home, summary, loaded, now, settings.stayer_stall_seconds)
+        return [*found, fault] if fault and not has_gone_on(settings, loaded.state) else found
 
     return [Health(one.id, one.status, tuple(faults(one))) for one in summaries(dir)]
+
+
+def _damage_in(home: Home, state: AgentState) -> list[str]:
+    """List the faults of the file history. A copy from a mirror may have none, which is fine."""
+    try:
+        if not live_holder(home):
+            check_no_undo_is_open(state)
+        if state.history.head and home.file_history.is_dir():
+            stored_history(home, state).verify()
+    except UsageError as error:
+        return [str(error)]
+    return []
 
 
 def _unreadable(home: Home) -> list[str]:
