@@ -100,7 +100,7 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
 def _as_stored(option: Option, given: object) -> object:
     """Return a given value with its paths made absolute, and as a list if the option is one."""
     if not option.is_list:
-        return absolute(given) if option.path else given
+        return absolute(given) if option.path and not (option.off and given == "off") else given
     values = as_list(given) or []
     if option.off and "off" in values:
         if len(values) > 1:
