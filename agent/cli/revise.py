@@ -32,6 +32,11 @@ def _is_agreed(question: str, args: Namespace) -> bool:
     return not args.dry_run and (args.yes or confirm(question))
 
 
+def _show_continuation(out: Terminal, agent: Agent, args: Namespace) -> None:
+    where = ("--workspace", args.workspace) if args.workspace else ()  # only a run stores it
+    out.say("Continue with: ", (command(args, "--resume", agent.id or "", *where), "bold"))
+
+
 def _preview(args: Namespace) -> None:
     agent = open_agent(args.resume, args)
     found, out = agent.preview(), _terminal(args)
@@ -51,7 +56,7 @@ def _redo(args: Namespace) -> None:
     elif args.dry_run:
         out.say(UNCHANGED)
     else:
-        out.say("Continue with: ", (command(args, "--resume", agent.id or ""), "bold"))
+        _show_continuation(out, agent, args)
 
 
 def _show_changes(out: Terminal, agent_id: str, changes: dict[str, Any], args: Namespace) -> None:
@@ -88,8 +93,7 @@ def _undo(args: Namespace) -> None:
     if not _has_work(undone):
         out.say("There is nothing to undo.")
     elif agreed:
-        where = ("--workspace", args.workspace) if args.workspace else ()
-        out.say("Continue with: ", (command(args, "--resume", agent.id or "", *where), "bold"))
+        _show_continuation(out, agent, args)
     else:
         out.say(UNCHANGED)
     if args.json:

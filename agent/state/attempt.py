@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from agent.state.base import Frozen
+from agent.state.options import Executor
 from agent.state.recovery import Evidence
-from agent.state.resources import Executor, Resources
+from agent.state.resources import Resources
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

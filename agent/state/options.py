@@ -1,7 +1,7 @@
 """Every option is declared once, here. Its flag, help, checks, storage and docs follow from it.
 
 To add one, give it a field in `Options` or `CallOptions`, and a keyword in `Agent`.
-`--help` reads this module, so it imports no library.
+An action's `--help` reads this module, so it imports no library.
 """
 
 import re

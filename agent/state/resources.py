@@ -8,7 +8,6 @@ from pydantic import AfterValidator, BeforeValidator, PositiveInt
 
 from agent.state.base import Frozen
 from agent.state.durations import Duration
-from agent.state.options import Executor as Executor
 
 
 def _one_word(text: str) -> str:

@@ -25,8 +25,9 @@ from agent.state.attempt import (
 )
 from agent.state.base import Frozen
 from agent.state.durations import Duration
+from agent.state.options import Executor
 from agent.state.recovery import Evidence
-from agent.state.resources import Executor, Resources
+from agent.state.resources import Resources
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 Source = Literal["plan", "model", "person"]

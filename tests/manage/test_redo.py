@@ -274,3 +274,4 @@ def test_a_missing_workspace_makes_nothing_stale(lab):
     with pytest.raises(UsageError, match="say where with --workspace"):
         Agent(resume="a").redo("@stale")
     assert lab.cli("--redo", "a", "@stale", "--workspace", "there", "--json").json["reset"] == []
+    assert "--resume a --workspace there" in lab.cli("--redo", "a", "*", "--workspace", "there").out
