@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.file_history.entry import ROOT, Stamp, ancestors, stamp_of
-from agent.fs import naming
 from agent.protection.off_limits import state_folder
 from agent.protection.walk import Folder, Memo, walk
 from agent.state.options import Options
@@ -41,7 +40,8 @@ class _Seen(NamedTuple):
 class Scanner:
     def __init__(self, options: Options, dir: Path) -> None:
         """`dir` is where agents are kept."""
-        self.options, self._seen = options, dict[str, _Seen]()
+        self._root, self._seen = options.root, dict[str, _Seen]()
+        self._most = max(2 * options.history_files, LEAST_LISTED)
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
@@ -51,13 +51,10 @@ class Scanner:
 
     def scan(self, check_stop: Callable[[], None]) -> Scan:
         """Raises OSError if the workspace is gone, which must not pass for an empty one."""
-        root, scan, seen = self.options.root, Scan(), dict[str, _Seen]()
-        with naming(root):
-            scan.stamps[ROOT] = stamp_of(os.stat(root))
+        scan, seen = Scan(), dict[str, _Seen]()
+        scan.stamps[ROOT] = stamp_of(os.stat(self._root))
         memos = {path: one.memo for path, one in self._seen.items()}
-        for folder in walk(
-            root, most=max(2 * self.options.history_files, LEAST_LISTED), memos=memos
-        ):
+        for folder in walk(self._root, most=self._most, memos=memos):
             check_stop()
             name = folder.path[:-1] or ROOT
             if folder.is_unchanged:
@@ -82,7 +79,7 @@ class Scanner:
                 scan.unknown.add(path)
             elif folder is None or folder in scan.unlisted:
                 try:
-                    scan.stamps[path] = stamp_of(os.lstat(f"{self.options.workspace}/{path}"))
+                    scan.stamps[path] = stamp_of(os.lstat(f"{self._root}/{path}"))
                 except (FileNotFoundError, NotADirectoryError):
                     continue
                 except OSError:

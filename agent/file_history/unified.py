@@ -42,6 +42,7 @@ def _lines(
         yield f"{'deleted' if before else 'new'} file mode {_mode(entries[0])}"
     elif before.mode != after.mode:
         yield from (f"old mode {_mode(before)}", f"new mode {_mode(after)}")
+    old, new = old if before else "/dev/null", new if after else "/dev/null"
     sizes = " -> ".join(f"{entry.size:,}" for entry in entries)
     if omitted := next((entry.omitted for entry in entries if entry.omitted), ""):
         size = "" if entries[0].is_folder else f", {sizes} bytes"
@@ -53,9 +54,7 @@ def _lines(
     else:
         try:
             texts = [_content(history, entry) for entry in (before, after)]
-            yield from _body(
-                texts, old if before else "/dev/null", new if after else "/dev/null", cleaner
-            )
+            yield from _body(texts, old, new, cleaner)
         except BlockingIOError:
             yield "Not shown: it is being written"
 

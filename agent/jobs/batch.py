@@ -42,7 +42,7 @@ class BatchExecutor:
         self._thread_limit = asyncio.Semaphore(8)
 
     async def start(self, job: Job, context: JobContext) -> str | None:
-        """None if the scheduler refuses it. The refusal is then its exit."""
+        """Submit the job and return its id. If it is refused, that is its exit, and it has none."""
         async with self._thread_limit:
             await threads.run(partial(self._write_order, job, context))
         try:
@@ -75,7 +75,7 @@ class BatchExecutor:
         return exit
 
     async def cancel(self, job: Job) -> None:
-        """It ends even if the scheduler does not answer: it finds itself cancelled, or claimed."""
+        """End the job. If the scheduler does not answer, the job finds itself cancelled."""
         files, cancelled = self._files(job), Exit(ended="cancelled")
         if files.exit() or files.is_packed or files.is_elsewhere:
             return
@@ -102,12 +102,12 @@ class BatchExecutor:
         self._submitter.tidy(job, self._native_id(job))
 
     def _native_id(self, job: Job) -> str:
-        """The scheduler's id of the copy that has claimed the job, or else the recorded id."""
+        """Return the id of the copy that has claimed the job, or else the recorded id."""
         owner = self._files(job).owner()
         return (owner and owner.native_id) or job.native_id or ""
 
     def _exit_after(self, job: Job, ending: str | None) -> Exit | None:
-        """The exit of a job that the scheduler has ended. None while its record may yet come."""
+        """Return the exit of a job that the scheduler has ended, unless its record may yet come."""
         files = self._files(job)
         if exit := files.exit():
             if _is_final(exit, files) or (exit.ended == "exited" and not ending):
@@ -132,7 +132,7 @@ def _is_final(exit: Exit, files: JobFolder) -> bool:
 
 
 def _places_of(secrets: list[str], workspace: Path) -> Iterator[tuple[str, int, int]]:
-    """A secret that is only in a file: the file, the length and a checksum find it on the node."""
+    """Yield the file, length and checksum by which a node finds each secret that is in a file."""
     for path in (config_file(), Path(".env").absolute(), *env_files(workspace)):
         with suppress(OSError):
             data = path.read_bytes() if path.is_file() else b""

@@ -19,7 +19,7 @@ SHORTEST_GAP, LONGEST_GAP = 2, 30
 
 
 def gap_after(seconds: float) -> float:
-    """The seconds between two polls of something that has taken this long so far."""
+    """Return the seconds between two polls of something that has taken this long so far."""
     return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
 
 
@@ -74,7 +74,7 @@ class BatchScheduler:
         return native_id
 
     async def ending(self, native_id: str, age: float) -> str | None:
-        """How the scheduler ended the job: "" if it did not, or has forgotten. None until then."""
+        """Say how the scheduler ended a job: "" if it did not, or forgot it. None until then."""
         self._watched.add(native_id)
         async with self._asking:
             if time.monotonic() - self._asked_at >= gap_after(age):

@@ -6,8 +6,6 @@ they do not know. So the answers are read here.
 
 import json
 import re
-from collections.abc import Callable
-from typing import NamedTuple
 
 # For each job that is known: None while it is queued or running, or how the scheduler ended it,
 # which is "" if it did not.
@@ -50,20 +48,17 @@ def _pbs(asked: list[str], code: int, out: str, err: str) -> Endings:
         # The first of each name counts: a later one may be a line of an exported variable.
         job = dict(reversed(re.findall(r"^    (\S+) = (.*)", listing, re.MULTILINE)))
         how = f"was ended by PBS ({job.get('comment', 'no reason given')})"
-        has_ended, has_failed = job["job_state"] in ("F", "X"), job.get("Exit_status") != "0"
-        known[_pbs_number(listing)] = how * has_failed if has_ended else None
+        ending = "" if job.get("Exit_status") == "0" else how
+        known[_pbs_number(listing)] = ending if job["job_state"] in ("F", "X") else None
     if missing := [name for name in asked if _pbs_number(name) not in known]:
-        raise ValueError(_without_gone(err) or f"qstat said nothing of {missing[0]}")
+        said = "\n".join(line for line in err.splitlines() if not _PBS_GONE.search(line))
+        raise ValueError(said or f"qstat said nothing of {missing[0]}")
     return {name: known[_pbs_number(name)] for name in asked}
 
 
 def _pbs_number(native_id: str) -> str:
     """The server's name that follows it may be given in full or not."""
     return re.split(r"\D", native_id, maxsplit=1)[0]
-
-
-def _without_gone(err: str) -> str:
-    return "\n".join(line for line in err.splitlines() if not _PBS_GONE.search(line))
 
 
 def _lsf(asked: list[str], code: int, out: str, err: str) -> Endings:
@@ -73,19 +68,11 @@ def _lsf(asked: list[str], code: int, out: str, err: str) -> Endings:
     for job in json.loads(out).get("RECORDS", ()):
         if "ERROR" not in job:
             reason = job.get("EXIT_REASON") or job.get("KILL_REASON") or "no reason given"
-            endings[job["JOBID"]] = {"DONE": "", "EXIT": f"was ended by LSF ({reason})"}.get(
-                job["STAT"]
-            )
+            ends = {"DONE": "", "EXIT": f"was ended by LSF ({reason})"}
+            endings[job["JOBID"]] = ends.get(job["STAT"])
     return endings
 
 
-class Dialect(NamedTuple):
-    submit: str
-    read: Callable[[list[str], int, str, str], Endings]  # ValueError if there was no answer
-
-
-DIALECTS = {
-    "slurm": Dialect("sbatch", _slurm),
-    "pbs": Dialect("qsub", _pbs),
-    "lsf": Dialect("bsub", _lsf),
-}
+# Each reads the answer of its scheduler's status command, and raises ValueError if there was none.
+READERS = {"slurm": _slurm, "pbs": _pbs, "lsf": _lsf}
+SUBMIT_PROGRAMS = {"slurm": "sbatch", "pbs": "qsub", "lsf": "bsub"}

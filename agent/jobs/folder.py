@@ -80,13 +80,14 @@ class JobFolder:
         return (self.path / "cancel").exists()
 
     def ended_at(self) -> float:
-        """When it ended at the latest, going by the heartbeat if lost. 0 if it never began here."""
-        is_lost = not (exit := self.exit()) or exit.output_crc is None
-        for path in (
-            [self.path / "owner.json"] if is_lost else [self.path / "exit.json", self._packed]
-        ):
+        """Return the latest that it can have ended, or 0 if it never began here."""
+        if (exit := self.exit()) and exit.output_crc is not None:
+            paths, margin = [self.path / "exit.json", self._packed], 0
+        else:
+            paths, margin = [self.path / "owner.json"], 2 * HEARTBEAT
+        for path in paths:
             with suppress(OSError):
-                return path.stat().st_mtime + 2 * HEARTBEAT * is_lost
+                return path.stat().st_mtime + margin
         return 0
 
     def exit(self) -> Exit | None:

@@ -1,10 +1,7 @@
 """A command on this machine, under a supervisor that outlives the runner."""
 
 import asyncio
-import os
-import threading
 import time
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,6 +20,7 @@ class LocalExecutor:
     def __init__(self, agent_folder: Path) -> None:
         self._files = partial(JobFolder, agent_folder)
         self._fork_client = ForkClient()
+        self._orphaned, self._killing = set[str](), asyncio.Lock()
 
     async def start(self, job: Job, context: JobContext) -> None:
         order = context.order | {"env": context.env, "secrets": context.secrets}
@@ -38,7 +36,7 @@ class LocalExecutor:
         if not files.is_claimed and await threads.run(partial(_runs_for_another_copy, job.name)):
             return Exit(ended="elsewhere")
         if exit.ended != "exited":
-            await asyncio.wrap_future(_orphans.kill(job.name))
+            await asyncio.shield(self._kill_orphans(job.name))
         return exit
 
     async def cancel(self, job: Job) -> None:
@@ -52,6 +50,14 @@ class LocalExecutor:
     async def close(self) -> None:
         await self._fork_client.close()
 
+    async def _kill_orphans(self, name: str) -> None:
+        """Kill what has outlived the job. Jobs that end together share a pass over processes."""
+        self._orphaned.add(name)
+        async with self._killing:
+            if name in self._orphaned:
+                names, self._orphaned = self._orphaned, set()
+                await threads.run(partial(_kill_processes_of, names))
+
 
 def _runs_for_another_copy(name: str) -> bool:
     """A supervisor's working directory is its job's folder."""
@@ -59,35 +65,9 @@ def _runs_for_another_copy(name: str) -> bool:
     return any(path.name == name and path.is_dir() for path in map(Path, folders))
 
 
-class _Orphans:
-    """Kills what left a supervisor's session, or outlived it, by its STAYER_JOB variable.
-
-    Jobs that end together share one pass over the processes.
-    """
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._lock = threading.Lock()
-        self._names: set[str] = set()
-
-    def kill(self, name: str) -> "Future[None]":
-        with self._lock:
-            if not self._names:
-                self._next_pass = threads.start(self._pass)
-            self._names.add(name)
-            return self._next_pass
-
-    def _pass(self) -> None:
-        time.sleep(0.02)
-        with self._lock:
-            names, self._names = self._names, set()
-        for process in psutil.process_iter():
-            with suppress(psutil.Error, OSError):
-                if process.environ().get("STAYER_JOB") in names:
-                    process.kill()
-
-
-_orphans = _Orphans()
+def _kill_processes_of(jobs: set[str]) -> None:
+    """Kill by the variable STAYER_JOB, which finds those that have left the job's session too."""
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, OSError):
+            if process.environ().get("STAYER_JOB") in jobs:
+                process.kill()

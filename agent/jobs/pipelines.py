@@ -58,8 +58,9 @@ def strict_script(job: Job) -> str | None:
     for at, text in reversed(insertions):
         command = command[:at] + text + command[at:]
     # A function that is passed to another bash may have a pipeline.
-    exported = "export -f _pipeline _drain; " * bool(re.search(r"export -f|set -\w*a", command))
-    return _STATUS + _DRAIN + exported + command if insertions else None
+    if re.search(r"export -f|set -\w*a", command):
+        command = f"export -f _pipeline _drain; {command}"
+    return _STATUS + _DRAIN + command if insertions else None
 
 
 class _Script:
@@ -79,14 +80,17 @@ class _Script:
                 yield from self._guard(pipeline)
 
     def _guard(self, pipeline: Pipeline) -> Iterator[tuple[int, str]]:
-        programs, status, earlier = self._programs(pipeline), "PIPESTATUS[0]", ""
+        """Yield the insertions that drain a pipeline's filters, and call `_pipeline` after it."""
+        programs, earlier = self._programs(pipeline), ""
+        status = "PIPESTATUS[0]"  # of the latest stage, as bash's arithmetic
         for at, (start, end) in enumerate(pipeline.stages[1:], 1):
             writer, reader = programs[at - 1], f"PIPESTATUS[{at}]"
             is_simple = self._text[start] not in "({"
             if drains := is_simple and programs[at] in _FILTERS and writer not in _FOLLOWERS:
                 yield start, "if "
                 yield end, '; then _drain 0; else _drain "$?"; fi'
-            earlier = f' "{at} ({writer})" "$(({status}))" "$(({reader * drains}))"{earlier}'
+            cut_off = reader if drains else 0
+            earlier = f' "{at} ({writer})" "$(({status}))" "$(({cut_off}))"{earlier}'
             status = f"({reader} == 240 ? 0 : {reader})" if drains else reader
         if drains:  # or else `set -e` would see the 240
             yield pipeline.end, " | cat"

@@ -21,7 +21,7 @@ from agent.jobs.scratch import Scratch, caches
 from agent.protection.off_limits import hidden_paths, read_only_paths
 from agent.protection.patterns import Patterns
 from agent.protection.search import PARTLY_SEARCHED, Found, search
-from agent.protection.walk import Memo
+from agent.protection.walk import Memos
 from agent.settings import config_file
 from agent.state.clean import one_line
 from agent.state.options import Options
@@ -49,7 +49,7 @@ class Sandbox:
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
         self._found, self._indexes = Found(), Indexes()
         self._own_names = {store: set[str]() for store in stores}  # so that each is judged once
-        self._memos, self._shares_checkpoints = dict[str, Memo | None](), False
+        self._memos, self._shares_checkpoints = Memos(), False
         self._throttle, self._lock = Throttle(), threading.Lock()
 
     def probe(self) -> None:

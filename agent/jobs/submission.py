@@ -17,7 +17,7 @@ from types import SimpleNamespace
 from typing import IO, Any
 
 from agent.errors import UsageError, missing_extra
-from agent.jobs.dialects import DIALECTS, NO_PBS_HISTORY, Endings
+from agent.jobs.dialects import NO_PBS_HISTORY, READERS, SUBMIT_PROGRAMS, Endings
 from agent.jobs.fork_server import SUPERVISOR
 from agent.settings import command_environment
 from agent.state.attempt import Job
@@ -33,18 +33,18 @@ logging.getLogger("psij").addHandler(logging.NullHandler())
 
 
 class RefusedError(Exception):
-    pass
+    """The scheduler did not take a job."""
 
 
 def check_executor(name: str) -> None:
     if not find_spec("psij"):
         raise missing_extra(f"The executor {name}", "cluster")
-    if not shutil.which(program := DIALECTS[name].submit):
+    if not shutil.which(program := SUBMIT_PROGRAMS[name]):
         raise UsageError(f"The executor {name} needs `{program}`, which is not on the PATH.")
 
 
 def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
-    """Without the variables of a job that we may be running in, or that filter what is listed."""
+    """Run a scheduler's command, without the variables of a job around us or of a filter."""
     env = {
         name: value
         for name, value in (_ENVIRONMENT.get() or command_environment()).items()
@@ -78,7 +78,7 @@ class Submitter:
         return self._made
 
     def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
-        """The scheduler's id for it."""
+        """Submit the job, and return the scheduler's id for it."""
         import psij
 
         program, *arguments = (*SUPERVISOR, str(order))
@@ -106,10 +106,10 @@ class Submitter:
         if self._has_history and NO_PBS_HISTORY in err:  # it then lists nothing, and exits 0
             self._has_history = False
             return self.query(native_ids)
-        return DIALECTS[self.name].read(native_ids, code, out, err)
+        return READERS[self.name](native_ids, code, out, err)
 
     def start_error(self, job: Job) -> str:
-        """What was printed if the supervisor itself could not start."""
+        """Return what was printed if the supervisor itself could not start."""
         with suppress(OSError):
             return self._errors(job).read_text(errors="replace").strip()[-500:]
         return ""

@@ -69,7 +69,7 @@ def write_record(name: str, *, durable: bool, **fields: object) -> None:
         sync_folder(".")
 
 
-class Output:
+class OutputFile:
     """The start of the output goes to disk as it comes. Past that, the end is saved now and then.
 
     Colour codes are dropped first, since one in the middle of a secret would hide it.
@@ -156,10 +156,10 @@ def shell_words(job: dict[str, Any]) -> list[str]:
     return ["/bin/sh", "-c", job["command"]]
 
 
-class Command:
+class RunningCommand:
     """The shell, what it has started, and the pipe that they all print to."""
 
-    def __init__(self, job: dict[str, Any], output: Output) -> None:
+    def __init__(self, job: dict[str, Any], output: OutputFile) -> None:
         policy = job.get("sandbox")
         self.sandbox = bubblewrap.Confinement(policy, job["env"]) if policy else None
         self.process = (self.sandbox.start if self.sandbox else subprocess.Popen)(
@@ -206,10 +206,9 @@ class Command:
     def end(self) -> None:
         for number, grace in ((signal.SIGTERM, TERM_GRACE), (signal.SIGKILL, 0)):
             groups = {group for group, _ in self.processes().values()}
-            # Until the leader has been waited for, its id cannot pass to another group.
-            for group in groups | (
-                {self.process.pid} if self.process.returncode is None else set()
-            ):
+            if self.process.returncode is None:  # until then, its id cannot pass to another group
+                groups.add(self.process.pid)
+            for group in groups:
                 with suppress(OSError):
                     os.killpg(group, number)
             time.sleep(grace)
@@ -241,7 +240,7 @@ class Command:
                     self.output.save_tail() if self.is_open else self.output.finish()
 
 
-def watch(command: Command, job: dict[str, Any], signals: list[int]) -> str:
+def watch(command: RunningCommand, job: dict[str, Any], signals: list[int]) -> str:
     """Until the shell ends. A background job lasts as long as anything that it has started."""
     process, timeout, is_local = command.process, job["timeout"], job["executor"] == "local"
     began = beat = time.monotonic()
@@ -262,7 +261,7 @@ def watch(command: Command, job: dict[str, Any], signals: list[int]) -> str:
     return "exited"
 
 
-def run(command: Command, job: dict[str, Any]) -> dict[str, Any]:
+def run(command: RunningCommand, job: dict[str, Any]) -> dict[str, Any]:
     """Returns how it ended, for the exit record."""
     signals: list[int] = []
     for number in SIGNALS:
@@ -280,19 +279,22 @@ def run(command: Command, job: dict[str, Any]) -> dict[str, Any]:
     return ending | command.sandbox.ending(code) if command.sandbox else ending
 
 
-def leave_behind(command: Command, job: dict[str, Any]) -> str:
+def leave_behind(command: RunningCommand, job: dict[str, Any]) -> str:
     """What the command left running goes on, except on a cluster. Returns words that say which."""
     named = ((pid, name) for pid, (_, name) in command.processes().items())
     found = [f"{name} (pid {pid})" for pid, name in named if name != "bwrap"]
-    which = ", ".join(found[:5]) + f" and {len(found) - 5} more" * (len(found) > 5) or "a process"
+    which = ", ".join(found[:5]) or "a process"
+    if len(found) > 5:
+        which += f" and {len(found) - 5} more"
     if job["executor"] != "local":
         command.end()
         return f"It left {which} running, which ends with the job. To let it finish, add `wait`."
-    later = f" Later output is added to stayer:jobs/{job['name']}/output.txt." * command.is_open
-    return f"It left {which} running in the background, and nothing waits for that.{later}"
+    said = f"It left {which} running in the background, and nothing waits for that."
+    later = f"Later output is added to stayer:jobs/{job['name']}/output.txt."
+    return f"{said} {later}" if command.is_open else said
 
 
-def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Output:
+def claim(folder: str, secrets: list[str], native_id: str | None = None) -> OutputFile:
     """Raises FileExistsError if another has it, so starting a supervisor twice is harmless."""
     os.mkdir(folder, 0o700)
     try:
@@ -304,7 +306,7 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
         owner |= {"token": sys.argv[-1], "native_id": native_id}
         # A power cut ends the owner too, so this need not outlast one.
         write_record("owner.json", durable=False, **owner, started=time.time())
-        return Output(secrets)
+        return OutputFile(secrets)
     except OSError:  # nothing ran, so the claim is given back
         for name in os.listdir(folder):
             os.unlink(os.path.join(folder, name))
@@ -312,11 +314,11 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
         raise
 
 
-def supervise(job: dict[str, Any], output: Output, tries: int = 5) -> Command | None:
+def supervise(job: dict[str, Any], output: OutputFile, tries: int = 5) -> RunningCommand | None:
     """Returns the command if what it left running may yet print."""
     began, printing = time.monotonic(), None
     try:
-        command = Command(job, output)
+        command = RunningCommand(job, output)
     except (OSError, ValueError) as error:
         output.add(f"The command could not be started: {error}".encode(errors="replace"))
         ending = {"ended": "exited", "code": 127}

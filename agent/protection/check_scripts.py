@@ -82,10 +82,8 @@ def _run_by(text: str, folder: Path) -> Iterator[tuple[Path, Path]]:
         elif re.fullmatch(_SHELL, name) and arguments[1:] and re.fullmatch(r"-\w*c", arguments[0]):
             yield from _run_by(arguments[1], folder)
         elif not _READS_ONLY.fullmatch(name):
+            inner = folder / dict(pairwise(arguments)).get("-C", ".") if name == "make" else folder
             for word in _named_by(name, program, arguments, folder):
-                inner = (
-                    folder / dict(pairwise(arguments)).get("-C", ".") if name == "make" else folder
-                )
                 yield from ((folder / one, inner) for one in _expanded(word, folder))
 
 
@@ -124,7 +122,8 @@ def _commands(text: str) -> Iterator[list[str]]:
             for word in lexer:
                 if re.fullmatch(r"[<>]+&?|&>+", word):
                     target = next(lexer, "")
-                    commands[-1] += [target] * (word == "<")  # as in `sh < verify.sh`
+                    if word == "<":  # as in `sh < verify.sh`
+                        commands[-1].append(target)
                 elif re.fullmatch(r"[;&|()]+", word):
                     commands.append([])
                 else:

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from agent.protection.patterns import Patterns
-from agent.protection.walk import Folder, Memo, leads_back, walk
+from agent.protection.walk import Folder, Memos, leads_back, walk
 from agent.settings import is_env_file
 from agent.state.workspace_names import CACHES
 
@@ -47,7 +47,7 @@ def search(
     patterns: Patterns,
     starts: Iterable[str],
     left_out: Container[str] = (),
-    memos: dict[str, Memo | None] | None = None,
+    memos: Memos | None = None,
 ) -> Found:
     """Search at and below each of `starts`. `left_out` has absolute paths.
 
@@ -76,11 +76,7 @@ def files_in(root: Path, paths: Iterable[str], left_out: Container[str]) -> Iter
 
 
 def _search_folder(
-    start: str,
-    patterns: Patterns,
-    left_out: Container[str],
-    memos: dict[str, Memo | None],
-    found: Found,
+    start: str, patterns: Patterns, left_out: Container[str], memos: Memos, found: Found
 ) -> None:
     root, follow = found.root, bool(patterns)
     inside = {start} & found.protected  # the protected folders, and those below them

@@ -39,6 +39,9 @@ class Memo(NamedTuple):
         return False
 
 
+Memos = dict[str, Memo | None]  # by a folder's path
+
+
 @dataclass(slots=True)
 class Folder:
     """A folder's entries, by name. Their `stat` works only until the walk goes on."""
