@@ -25,16 +25,17 @@ _NAMES = frozenset(
 _CLOCK_TICK = 0.02  # by which a file's time can lag behind the clock
 
 
-def changed_code(folders: Sequence[str], since: datetime, command: str) -> list[str]:
-    """The workspace is the first of `folders`. What `command` runs is code, whatever its name."""
-    root, began = Path(folders[0]), since.timestamp()
+def changed_files(folders: Sequence[str], since: datetime) -> dict[Path, bool]:
+    """Find the files that have changed, each with whether it is code by its name or content."""
+    paths = (path for folder in folders for path in _changed_files(Path(folder), since.timestamp()))
+    return {path: _is_code(path) for path in paths}
+
+
+def code_among(changed: dict[Path, bool], root: Path, command: str) -> list[str]:
+    """Name the changed files that are code. What `command` runs is code, whatever its name."""
     scripts = {root / name for name in scripts_of([command], root)}
-    return sorted(
-        str(path).removeprefix(f"{root}/")
-        for folder in folders
-        for path in _changed_files(Path(folder), began)
-        if path in scripts or _is_code(path)
-    )
+    paths = (path for path, is_code in changed.items() if is_code or path in scripts)
+    return sorted(str(path).removeprefix(f"{root}/") for path in paths)
 
 
 def _changed_files(top: Path, began: float) -> Iterator[Path]:
@@ -43,9 +44,8 @@ def _changed_files(top: Path, began: float) -> Iterator[Path]:
         folder.folders = [one for one in folder.folders if one.name not in (".git", *CACHES)]
         for entry in folder.files:
             with suppress(OSError):
-                if _is_newer(entry.stat(follow_symlinks=False), began) or _is_newer(
-                    entry.stat(), began
-                ):
+                is_new = _is_newer(entry.stat(follow_symlinks=False), began)
+                if is_new or _is_newer(entry.stat(), began):
                     yield top / folder.path / entry.name
 
 

@@ -6,6 +6,7 @@ import pytest
 from scripted import call, done
 
 from agent import Agent, Answer, Pause, UsageError
+from agent.runtime.performers import protection
 
 needs_bubblewrap = pytest.mark.slow
 CONFINED = "test ! -e ~/.ssh/key"  # the sandbox hides that file
@@ -118,6 +119,23 @@ def test_a_sweep_of_own_commands_asks_once(lab, server, no_bubblewrap):
     [line] = re.findall(r"--approve a .*", ran.err)
     assert (ran.code, lab.ledger()) == (3, []) and lab.cli(*line.split()).code == 0
     assert lab.cli("--resume", "a").code == 0 and lab.ledger() == ["ran"] * 3
+
+
+@pytest.mark.parametrize(("name", "ran"), [("data.csv", 8), ("lib.py", 0)])
+def test_a_sweep_shares_searches_while_a_models_command_runs(
+    lab, server, no_bubblewrap, monkeypatch, name, ran
+):
+    searches, search = [], protection.changed_files
+    monkeypatch.setattr(protection, "changed_files", lambda *a: searches.append(a) or search(*a))
+    wait = "timeout 20 sh -c 'until test -e {}; do sleep 0.02; done'"
+    lab.program(
+        "work", f"{wait.format('gate')}; touch {name}; {wait.format('ledger') if ran else ''}"
+    )
+    server.will(call("run_command", command="work"), done())
+    gate = {"id": "gate", "run": f"touch gate; {wait.format(name)}", "after": [], "sandbox": False}
+    sweep = OWN | {"foreach": list(range(8)), "after": ["gate"]}
+    result = start(lab, "Work", gate, sweep, flags=("--parallel", "9", "--allow", "work"))
+    assert (result.code, lab.ledger()) == (0 if ran else 3, ["ran"] * ran) and len(searches) < 8
 
 
 def test_a_callback_is_asked_only_when_the_command_is_due(lab, server, no_bubblewrap):

@@ -2,14 +2,17 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from agent import threads
 from agent.clock import Throttle
 from agent.protection.check_scripts import digests_of_scripts, scripts_of
-from agent.protection.code_changes import changed_code
+from agent.protection.code_changes import changed_files, code_among
 from agent.protection.digests import MOST_HASHED, digests_of, grouped
 from agent.protection.patterns import Patterns
 from agent.protection.search import PARTLY_SEARCHED, files_in, search
@@ -27,6 +30,16 @@ from agent.state.watched import ScriptChange, Watched
 from agent.state.words import some_of
 
 
+class _Search(NamedTuple):
+    began: float
+    state: AgentState  # as it began
+    changed: dict[Path, bool]
+
+    def serves(self, asked_at: float, now: AgentState) -> bool:
+        """Whether it began after a command asked for it, and no model has made a call since."""
+        return self.began > asked_at and self.state.calls_made == now.calls_made
+
+
 class Protection:
     def __init__(self, log: EventLog, setup: Setup) -> None:
         self._log, self._setup = log, setup
@@ -34,6 +47,7 @@ class Protection:
         self._root, self._patterns = setup.options.root, setup.options.protect
         self._matcher = Patterns(self._patterns)
         self._editable, self._checking_code = Patterns(setup.options.edit), asyncio.Lock()
+        self._search: _Search | None = None  # the latest for changed code
         self._lock = threading.Lock()
         self._scripts: dict[str, str] = {}  # each with its check
         self._accepted: dict[str, str] = {}  # every protected file, as this run found it
@@ -67,19 +81,28 @@ class Protection:
         self._record_scripts(scripts, task.id if task else self._deferred_by or None)
 
     async def scan_scripts(self, task: Task) -> None:
-        """After a file tool, which refuses to write a protected file."""
+        """Scan only the scripts, since a file tool refuses to write a protected file."""
         if self._scripts:
-            self._record_scripts(
-                await threads.run_to_end(self._script_digests, keep_result=True), task.id
-            )
+            scripts = await threads.run_to_end(self._script_digests, keep_result=True)
+            self._record_scripts(scripts, task.id)
 
     async def check_code(self, asked: CheckCode) -> Record:
-        async with self._checking_code:  # the members of a sweep share the first one's search
-            before, changed = self._log.state, list[str]()
-            folders, job = (before.options.workspace, *before.options.writable), asked.job
-            if since := before.model_acted_at:
-                changed = await threads.run(lambda: changed_code(folders, since, job.command))
-            return after_checking_code(self._log.state, before, asked, changed)
+        """Look for code that a model has changed, before one of the person's own commands runs.
+
+        Commands that wait for a search, as the members of a sweep do, share the next one.
+        """
+        asked_at, options = time.monotonic(), self._log.state.options
+        async with self._checking_code:
+            if not (since := self._log.state.model_acted_at):
+                return after_checking_code(self._log.state, self._log.state, asked, [])
+            if not (self._search and self._search.serves(asked_at, self._log.state)):
+                began, before = time.monotonic(), self._log.state
+                folders = (options.workspace, *options.writable)
+                changed = await threads.run(partial(changed_files, folders, since))
+                self._search = _Search(began, before, changed)
+            _, before, changed = self._search
+            code = await threads.run(partial(code_among, changed, self._root, asked.job.command))
+            return after_checking_code(self._log.state, before, asked, code)
 
     def _record_scripts(self, scripts: dict[str, str], task_id: str | None) -> None:
         watched = self._log.state.watched
@@ -175,13 +198,7 @@ class Protection:
             warn(PARTLY_SEARCHED)
         paths = set(files_in(self._root, found.protected, self._stored))
         if not follows_links:
-            starts = (
-                one for start in patterns.starts for one in (Path(start), *Path(start).parents)
-            )
-            named = {*starts, *map(Path, found.protected)}
-            folders = {folder for path in paths for folder in Path(path).parents} - named
-            links = {folder for folder in folders if (self._root / folder).is_symlink()}
-            paths = {path for path in paths if links.isdisjoint(Path(path).parents)}
+            paths = _not_behind_links(self._root, paths, patterns.starts, found.protected)
         for pattern in given:
             if warn and not any(map(Patterns([pattern]).covers, (*found.protected, *paths))):
                 warn(f"Warning: --protect {pattern} matches no file yet.")
@@ -197,8 +214,18 @@ class Protection:
         return ScriptChange(path=key, check=check, task_id=task_id, by_model=by_model, was=was)
 
     def _key(self, path: str) -> str:
-        """A path as the state can hold it."""
+        """Spell a path as the state can hold it."""
         return self._log.cleaner.text(printable(path))
+
+
+def _not_behind_links(
+    root: Path, paths: set[str], starts: list[str], matches: set[str]
+) -> set[str]:
+    """Select the files that format 2 hashed, which left out linked subfolders."""
+    named = {one for start in starts for one in (Path(start), *Path(start).parents)}
+    folders = {folder for path in paths for folder in Path(path).parents} - named
+    links = {one for one in folders - set(map(Path, matches)) if (root / one).is_symlink()}
+    return {path for path in paths if links.isdisjoint(Path(path).parents)}
 
 
 def _can_recheck(state: AgentState) -> bool:
