@@ -54,7 +54,7 @@ class ScriptedModel(Model):
 
 
 def _unscripted(prompt: Prompt, next_text: str) -> str | None:
-    """None if the next reply of the script is to be given."""
+    """Answer a request that the script need not hold, or return None to use the script."""
     is_json = next_text.lstrip().startswith("{")
     match prompt.purpose:
         case "plan" if not (is_json and '"tasks"' in next_text):

@@ -13,12 +13,13 @@ from typing import Any
 from agent.state.clean import as_text
 
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_CAPTURING = ("true", "span_only", "span_and_event")
 
 _agent_id: ContextVar[str | None] = ContextVar("agent_id", default=None)
 
 
 class Span:
-    """Without a tracer provider, it does nothing."""
+    """A span that does nothing unless the application has set up a tracer provider."""
 
     def __init__(self, span: Any = None) -> None:
         self._span = span if span and span.is_recording() else None
@@ -28,16 +29,12 @@ class Span:
             self._span.set_attributes({k: v for k, v in attributes.items() if v is not None})
 
     def set_content(self, name: str, content: Callable[[], object]) -> None:
-        """Only if the application has asked for it."""
-        if self._span and os.environ.get(CAPTURE, "").lower() in (
-            "true",
-            "span_only",
-            "span_and_event",
-        ):
+        """Record a prompt or a result, but only if the application has asked for them."""
+        if self._span and os.environ.get(CAPTURE, "").lower() in _CAPTURING:
             self._span.set_attribute(name, as_text(content()))
 
     def fail(self, kind: str) -> None:
-        """With no message, which could hold a prompt or a result."""
+        """Mark the span as failed. It gets no message, which could hold a prompt or a result."""
         if self._span:
             from opentelemetry.trace import StatusCode
 

@@ -65,7 +65,7 @@ def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> 
 
 
 def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:
-    """None if nothing that is left needs one."""
+    """Choose the model for a run, or return None if nothing that is left needs one."""
     if given.role == "submit" and _is_left_to_the_worker(given, state, options):
         return None
     choice = _if_needed(given, state, options)

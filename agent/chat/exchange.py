@@ -51,7 +51,7 @@ class Exchange:
         raise Pause("model", "The message does not fit the model's context.")
 
     def opening(self, window: int) -> Prompt:
-        """It leaves half for tools and steps, and stays the same bytes while the window does."""
+        """Fill half of the window, with the same bytes each time. Tools and steps get the rest."""
         return self._opening(Context(window).room // 2)
 
     async def ask(self, prompt: Prompt) -> Reply:

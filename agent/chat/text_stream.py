@@ -11,7 +11,7 @@ class TextStream:
         self._received = self._sent = self._gap = ""
 
     def begin(self) -> None:
-        """Another request follows."""
+        """Start on the text of another request."""
         self._gap = "\n\n" if self._sent else self._gap
         self._received = self._sent = ""
 

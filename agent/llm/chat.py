@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.providers import is_openai_itself
@@ -74,7 +74,8 @@ class _Function(BaseModel):
 
 
 class _Call(BaseModel):
-    function: _Function
+    index: int | None = None
+    function: _Function = _Function()
     extra_content: object = None
 
 
@@ -87,21 +88,32 @@ class _Message(BaseModel, extra="allow"):
     refusal: str | None = None
     tool_calls: list[_Call] | None = None
 
+    @property
+    def text(self) -> str:
+        text = self.content or self.refusal or ""
+        return text if isinstance(text, str) else "".join(part.text for part in text)
+
 
 class _Choice(BaseModel):
     message: _Message | None = None
+    delta: _Message | None = None
     finish_reason: str | None = None
 
 
 class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
+    """A whole reply, or one event of a stream."""
+
+    choices: list[_Choice] = []
     usage: ReportedUsage | None = None
 
 
 def reply(body: object, connection: Connection) -> Reply:
     completion = _Completion.model_validate(body)
+    if not completion.choices:
+        raise ValueError("the reply has no choices")
     choice, counted = completion.choices[0], (completion.usage or ReportedUsage()).as_reply()
-    ending = _ending(choice.finish_reason)
+    # Gemini adds its own reason, as in `content_filter: RECITATION`.
+    ending = (choice.finish_reason or "").partition(":")[0]
     if ending in ("error", "abort"):
         raise ValueError(f"the reply ended with {choice.finish_reason!r}")
     if ending == "content_filter":
@@ -110,7 +122,6 @@ def reply(body: object, connection: Connection) -> Reply:
         return replace(counted, malformed=str(choice.finish_reason))
     if (message := choice.message) is None:
         raise ValueError("the reply has no message")
-    text = message.content or message.refusal or ""
     calls = message.tool_calls or []
     extras = message.model_extra or {}
     items: list[Json] = [
@@ -119,54 +130,27 @@ def reply(body: object, connection: Connection) -> Reply:
     ]
     return replace(
         counted,
-        text=text if isinstance(text, str) else "".join(part.text for part in text),
-        calls=[RawCall(call.function.name or "", _as_json(call.function)) for call in calls],
+        text=message.text,
+        calls=[_raw_call(call.function) for call in calls],
         cut_off=ending == "length",
         native=Native(origin=connection.origin, items=tuple(items)) if any(items) else None,
     )
 
 
-def _ending(finish_reason: str | None) -> str:
-    """Gemini adds its own reason, as in `content_filter: RECITATION`."""
-    return (finish_reason or "").partition(":")[0]
-
-
-def _as_json(function: _Function) -> str:
-    arguments = function.arguments
-    return arguments if isinstance(arguments, str) else json.dumps(arguments or {})
-
-
-class _CallDelta(BaseModel):
-    index: int | None = None
-    function: _Function = _Function()
-    extra_content: object = None
-
-
-class _MessageDelta(BaseModel, extra="allow"):
-    content: object = None
-    refusal: str | None = None
-    tool_calls: list[_CallDelta] | None = None
-
-
-class _Delta(BaseModel):
-    delta: _MessageDelta | None = None
-    finish_reason: str | None = None
-
-
-class _Chunk(BaseModel):
-    choices: list[_Delta] = []
-    usage: Json | None = None
+def _raw_call(function: _Function) -> RawCall:
+    given = function.arguments
+    arguments = given if isinstance(given, str) else json.dumps(given or {})
+    return RawCall(function.name or "", arguments)
 
 
 def text_in(event: object) -> str:
-    delta = next((choice.delta for choice in _Chunk.model_validate(event).choices), None)
-    piece = delta and (delta.content or delta.refusal)
-    return piece if isinstance(piece, str) else ""
+    delta = next((choice.delta for choice in _Completion.model_validate(event).choices), None)
+    return delta.text if delta else ""
 
 
 def assembled(events: Sequence[object]) -> object:
-    """The body that a request without a stream would have got. None if the stream broke off."""
-    chunks = list(map(_Chunk.model_validate, events))
+    """Return the body that a plain request would have got, or None if the stream broke off."""
+    chunks = list(map(_Completion.model_validate, events))
     choices = [chunk.choices[0] for chunk in chunks if chunk.choices]
     if not (ending := next((c.finish_reason for c in reversed(choices) if c.finish_reason), None)):
         return None
@@ -178,11 +162,11 @@ def assembled(events: Sequence[object]) -> object:
             message[name] = "".join(parts)
         elif parts:
             message[name] = [item for part in parts for item in part]
-    usage = next((chunk.usage for chunk in reversed(chunks) if chunk.usage), None)
+    usage = next((chunk.usage.model_dump() for chunk in reversed(chunks) if chunk.usage), None)
     return {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
 
 
-def _joined_calls(deltas: list[_MessageDelta]) -> list[Json]:
+def _joined_calls(deltas: list[_Message]) -> list[Json]:
     """Some servers give all calls one index, or none. Then a name begins the next call."""
     calls: list[Json] = []
     by_index: dict[int | None, Json] = {}

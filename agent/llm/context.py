@@ -25,7 +25,7 @@ def size_of(prompt: Prompt) -> int:
 
 
 def _tool_size(tool: Json) -> int:
-    """A built-in tool's schema is small, and is not worth measuring at each step."""
+    """Estimate a tool's size. A built-in's schema is too small to measure at each step."""
     return len(tool["description"]) + (len(str(tool["parameters"])) if is_external(tool) else 250)
 
 
@@ -62,7 +62,7 @@ class Context:
         return int(size / self.characters_per_token)
 
     def usage(self, steps: int, size: int, reply: Reply) -> Usage:
-        """With estimates where the server reports no counts, and with no cost yet."""
+        """Count a call's tokens, with estimates where the server reports none. It has no cost."""
 
         def count(reported: int | None, characters: int) -> int:
             return self.tokens(characters) if reported is None or reported < 0 else reported
@@ -79,7 +79,7 @@ class Context:
             self.characters_per_token = min(max(size / input_tokens, 1), 4)
 
     def dropped_past(self, prompt: Prompt, size: int, input_tokens: int | None) -> int | None:
-        """The window, if the request grew and its count did not: Ollama drops messages silently."""
+        """Return the window if a request grew and its count did not, as when Ollama drops text."""
         if prompt.purpose != "step":
             return None
         # Chat templates omit the reasoning from before the latest user message, which lowers the

@@ -108,7 +108,7 @@ class RoleOrderError(RefusedError):
 def interpret(
     status: int, text: str, retry_after: float, body: Mapping[str, object], route: str
 ) -> Exception:
-    """`route` names the proxy, if there is one: the answer may be its own."""
+    """Turn a server's answer into an error. `route` names any proxy, whose answer it may be."""
     if wrapped := _WRAPPED.search(text):
         status = int(wrapped[1])
     detail = f"{status}{route}: {one_line(text, 400)}"

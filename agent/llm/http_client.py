@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
@@ -36,7 +36,7 @@ class Pool(Transport):
         self._users: set[Client] = set()
         self._requests = 0
         self._expiry: asyncio.TimerHandle | None = None
-        self._closing: asyncio.Future[list[None]] | None = None
+        self._closing: Awaitable[object] | None = None
 
     @contextmanager
     def used_by(self, client: "Client") -> Iterator[None]:
@@ -60,7 +60,8 @@ class Pool(Transport):
 
     def _expire(self) -> None:
         # The routes are taken now, so that a request that begins meanwhile gets new ones.
-        self._closing = asyncio.gather(*(route.aclose() for route in self.take_routes()))
+        closing = [route.aclose() for route in self.take_routes()]
+        self._closing = asyncio.gather(*closing, return_exceptions=True)
 
 
 _pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()

@@ -14,7 +14,7 @@ DEADLINE = 120
 
 
 async def fetch_key(command: str, folder: str, cleaner: Cleaner) -> str:
-    """The last line that it prints."""
+    """Run the command, and return the last line that it prints."""
     process = await asyncio.create_subprocess_shell(
         command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
     )

@@ -50,7 +50,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
 
 
 def with_room_to_think(body: Json, settings: Json) -> Json:
-    """The API refuses a budget for thinking that is not under max_tokens."""
+    """Add the budget for thinking to max_tokens, since the API refuses one that is not less."""
     match settings:
         case {"thinking": {"budget_tokens": int(budget)}} if "max_tokens" not in settings:
             return body | {"max_tokens": body["max_tokens"] + budget}

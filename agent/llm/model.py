@@ -50,7 +50,7 @@ class Model:
 
 
 def as_model(given: object, option: str) -> Model:
-    """The Model for a fallback or for summaries, from a name or a Model."""
+    """Make the Model for a fallback or for summaries from a name or a Model."""
     if isinstance(given, str) and given.strip():
         return Model(given)
     if not isinstance(given, Model) or isinstance(given, LanguageModel) or given.provider == "mock":

@@ -23,7 +23,7 @@ _looking_up = threading.Lock()  # so that agents that start together fill the ca
 def with_prices(
     choice: Choice, options: Options, earlier: Connection | None, *, charged: bool
 ) -> Choice:
-    """--price holds for a fallback or a summary model only where the table does not have that."""
+    """Price each model. --price holds for a fallback or summary model only if it is unlisted."""
 
     def other(one: Choice) -> Choice:
         own = replace(options, price=None) if _listed(one.connection, options) else options
@@ -86,7 +86,7 @@ def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | N
 
 
 def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each name to try, and where, as arguments of `calc_price`. None for most local servers."""
+    """Yield each name and seller to try in `calc_price`. Most local servers have none."""
     url = connection.base_url
     model = connection.model.removeprefix("models/")  # Gemini takes a name with or without it
     is_free = model.endswith(":free")

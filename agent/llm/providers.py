@@ -14,7 +14,9 @@ from agent.network import Network
 from agent.settings import Settings, check_key
 from agent.state.options import Connection, Options, OtherModel, Provider, Wire
 
-OPENAI_URL, ANTHROPIC_URL = "https://api.openai.com/v1", "https://api.anthropic.com"
+OPENAI_URL = "https://api.openai.com/v1"
+ANTHROPIC_URL = "https://api.anthropic.com"
+FIRST_URL = "https://inference-api.alcf.anl.gov/resource_server/sophia/vllm/v1"
 MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
@@ -42,46 +44,25 @@ class _Source:
     """The names of a provider's settings, and its defaults."""
 
     url: str
-    model: str
     key: str | None
     default_url: str
     default_model: str | None
-    selected_by: tuple[str, ...]
 
 
 _SOURCES: dict[Provider, _Source] = {
-    "openai": _Source(
-        "OPENAI_BASE_URL",
-        "OPENAI_MODEL",
-        "OPENAI_API_KEY",
-        OPENAI_URL,
-        "gpt-6-luna",
-        selected_by=("OPENAI_API_KEY", "OPENAI_BASE_URL"),
-    ),
-    "first": _Source(
-        "FIRST_API_BASE",
-        "FIRST_MODEL",
-        "FIRST_API_KEY",
-        "https://inference-api.alcf.anl.gov/resource_server/sophia/vllm/v1",
-        "openai/gpt-oss-120b",
-        selected_by=("FIRST_API_KEY",),
-    ),
-    "ollama": _Source(
-        "OLLAMA_HOST",
-        "OLLAMA_MODEL",
-        None,
-        "http://127.0.0.1:11434/v1",
-        None,
-        selected_by=("OLLAMA_MODEL",),
-    ),
+    "openai": _Source("OPENAI_BASE_URL", "OPENAI_API_KEY", OPENAI_URL, "gpt-6-luna"),
+    "first": _Source("FIRST_API_BASE", "FIRST_API_KEY", FIRST_URL, "openai/gpt-oss-120b"),
+    "ollama": _Source("OLLAMA_HOST", None, "http://127.0.0.1:11434/v1", None),
     "anthropic": _Source(
-        "ANTHROPIC_BASE_URL",
-        "ANTHROPIC_MODEL",
-        "ANTHROPIC_API_KEY",
-        ANTHROPIC_URL,
-        "claude-sonnet-5-6",
-        selected_by=(),  # many people have this key set for other programs
+        "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ANTHROPIC_URL, "claude-sonnet-5-6"
     ),
+}
+# ANTHROPIC_API_KEY selects nothing, since many people have it set for other programs.
+_SELECTED_BY: dict[str, Provider] = {
+    "OPENAI_API_KEY": "openai",
+    "OPENAI_BASE_URL": "openai",
+    "FIRST_API_KEY": "first",
+    "OLLAMA_MODEL": "ollama",
 }
 
 
@@ -99,10 +80,10 @@ def choose(
             raise UsageError("--api-key-command needs a provider. Name one with --provider.")
         return Choice(MOCK, why)
     kept = earlier if earlier and earlier.provider == provider else None
-    source, key = _SOURCES[provider], settings.model_keys.get("model")
-    name = options.model or _value(settings, source.model) or (kept and kept.model)
-    if not (name := name or source.default_model):
-        raise UsageError(f"Name the model with --model or {source.model}.")
+    variable, key = f"{provider.upper()}_MODEL", settings.model_keys.get("model")
+    name = options.model or _value(settings, variable) or (kept and kept.model)
+    if not (name := name or _SOURCES[provider].default_model):
+        raise UsageError(f"Name the model with --model or {variable}.")
     if provider == "anthropic" and options.api:
         raise UsageError("--api does not go with the provider anthropic, which has its own.")
     url = options.base_url or _url(settings, provider) or (kept.base_url if kept else None)
@@ -116,7 +97,7 @@ def choose(
 
 
 def checksum_of(key: str) -> str:
-    """Too short to give anything of the key away."""
+    """Return a checksum that is too short to give anything of the key away."""
     return hashlib.sha256(key.encode()).hexdigest()[:4]
 
 
@@ -125,7 +106,7 @@ def is_openai_itself(url: str) -> bool:
 
 
 def request_settings(given: object, option: str) -> Json:
-    """`given` is a mapping, or a JSON object as text."""
+    """Check the settings for each request, given as a mapping or as the text of a JSON object."""
     try:
         found = json.loads(given) if isinstance(given, str) else given
         if not isinstance(found, Mapping):
@@ -153,10 +134,9 @@ def _provider(
                 "This agent ran on a ScriptedModel. Pass one again, or name a --provider."
             )
         return earlier.provider, "the agent keeps its provider"
-    for provider, source in _SOURCES.items():
-        for name in source.selected_by:
-            if _value(settings, name):
-                return provider, f"{name} is set"
+    for name, provider in _SELECTED_BY.items():
+        if _value(settings, name):
+            return provider, f"{name} is set"
     return "mock", "no provider is configured"
 
 
@@ -208,7 +188,7 @@ def _served_by(
 
 
 def _headers(variables: Mapping[str, str]) -> dict[str, str]:
-    """The headers that OpenAI's SDK takes from these variables."""
+    """Read the headers as OpenAI's SDK does, but from variables that include those of `.env`."""
     named = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
     headers = {header: variables[name] for header, name in named.items() if name in variables}
     lines = (line.partition(":") for line in variables.get("OPENAI_CUSTOM_HEADERS", "").split("\n"))
@@ -240,16 +220,14 @@ def _with_other_models(first: Choice, settings: Settings, options: Options) -> C
 def _beside(
     before: Choice, other: OtherModel, key: str | None, settings: Settings, options: Options
 ) -> Choice:
-    """On the server of the model before it, and with that one's key, unless it has its own."""
+    """Give another model the server and key of the one before it, unless it has its own."""
     connection = before.connection
     provider = other.provider or ("openai" if other.base_url else connection.provider)
     assert provider != "scripted"
     if provider == connection.provider:
         other = replace(other, base_url=other.base_url or connection.base_url)
-    if (provider, other.base_url) == (
-        connection.provider,
-        connection.base_url,
-    ) and not other.key_checksum:
+    is_same_server = provider == connection.provider and other.base_url == connection.base_url
+    if is_same_server and not other.key_checksum:
         connection = replace(connection, model=other.name)
         return replace(before, connection=connection, settings=other.settings)
     api = options.api if other.base_url == connection.base_url else None
@@ -288,7 +266,7 @@ def checked_url(given: str, provider: Provider | None, name: str) -> str:
 
 
 def ollama_url(host: str) -> str:
-    """OLLAMA_HOST as Ollama reads it: the port is 11434 only where there is no scheme."""
+    """Read OLLAMA_HOST as Ollama does: the port is 11434 only where there is no scheme."""
     scheme, _, rest = host.rpartition("://")
     address, _, path = rest.partition("/")
     if address.count(":") > 1 and not address.startswith("["):

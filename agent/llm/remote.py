@@ -115,7 +115,7 @@ class RemoteModel:
             raise Pause("model", str(error)) from None
 
     def _body(self, prompt: Prompt) -> Json:
-        """A setting that is an object, such as `text`, is merged with ours."""
+        """Build the request. A user's setting that is an object is merged with ours."""
         body, settings = self._wire.request(prompt, self._connection), self._choice.settings
         if "max_completion_tokens" in settings:  # some servers refuse both limits together
             body.pop("max_tokens", None)
@@ -129,7 +129,7 @@ class RemoteModel:
     async def _stream(
         self, client: "Client", body: Json, on_text: Callable[[str], None]
     ) -> Reply | None:
-        """None after any error. The caller then sends a plain request, which handles errors."""
+        """Stream a reply, or return None after any error, which a plain request will handle."""
         began, events = time.monotonic(), list[object]()
 
         def on_event(event: object) -> None:
@@ -178,7 +178,7 @@ class RemoteModel:
 
 
 def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":
-    """An SDK is slow to import, so that is done only now."""
+    """Build the provider's client. Its SDK is slow to import, so that is done only now."""
     if choice.connection.provider == "anthropic":
         from agent.llm.anthropic_client import AnthropicClient
 
@@ -192,7 +192,7 @@ def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":
 
 
 def _with_acknowledgements(sent: Sequence[Message]) -> Iterator[Message]:
-    """An assistant message between each tool result and a user message. It may not be empty."""
+    """Put an assistant message, which may not be empty, between a result and a user message."""
     for place, message in enumerate(sent):
         if message.role == "user" and place and sent[place - 1].role == "tool":
             yield Message(task_id=None, role="assistant", content="I have the result.")

@@ -77,12 +77,8 @@ class _Item(BaseModel):
     content: list[_Part] | None = None
 
 
-class _Incomplete(BaseModel):
-    reason: str | None = None
-
-
 class _Response(BaseModel):
-    incomplete_details: _Incomplete | None = None
+    incomplete_details: Json | None = None
     status: str | None = None
     output: list[Json]
     usage: ReportedUsage | None = None
@@ -93,7 +89,7 @@ def reply(body: object, connection: Connection) -> Reply:
     if response.status not in (None, "completed", "incomplete"):
         raise ValueError(f"the response has the status {response.status!r}")
     counted = (response.usage or ReportedUsage()).as_reply()
-    if response.incomplete_details and response.incomplete_details.reason == "content_filter":
+    if (response.incomplete_details or {}).get("reason") == "content_filter":
         return replace(counted, filtered=True)
     items = [_Item.model_validate(item) for item in response.output]
     parts = (part for item in items if item.type == "message" for part in item.content or ())
@@ -119,13 +115,12 @@ class _Event(BaseModel):
 
 def text_in(event: object) -> str:
     read = _Event.model_validate(event)
-    return (
-        read.delta if read.type in ("response.output_text.delta", "response.refusal.delta") else ""
-    )
+    is_text = read.type in ("response.output_text.delta", "response.refusal.delta")
+    return read.delta if is_text else ""
 
 
 def assembled(events: Sequence[object]) -> object:
-    """The last event has the whole response. None if the stream broke off."""
+    """Return the whole response from the last event, or None if the stream broke off."""
     read = map(_Event.model_validate, reversed(events))
     endings = ("response.completed", "response.incomplete")
     return next((event.response for event in read if event.type in endings), None)

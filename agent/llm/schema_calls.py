@@ -103,7 +103,7 @@ def read(reply: Reply) -> Reply:
 
 
 def loads_reply(text: str) -> object:
-    """The JSON that a reply consists of, without any code fence or reasoning before it."""
+    """Parse a reply as JSON, ignoring a code fence and any reasoning before it."""
     bare = _FENCE.fullmatch(text)
     try:
         return json.loads(bare[1] if bare else text, strict=False)
@@ -112,7 +112,7 @@ def loads_reply(text: str) -> object:
 
 
 def tight(value: object) -> str:
-    """JSON without spaces: a small model copies them, and its grammar then garbles the rest."""
+    """Write JSON without spaces: a small model copies them, and its grammar garbles the rest."""
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 

@@ -33,7 +33,7 @@ _OLLAMA_KEEPS_AT_THE_TOP = ("type", "properties", "required", "$defs")
 
 
 def external(tool: Json) -> Json:
-    """Marks a user's or a server's tool, whose description need not explain its arguments."""
+    """Mark a user's or a server's tool, whose description need not explain its arguments."""
     return tool | {_EXTERNAL: True}
 
 
@@ -58,7 +58,7 @@ def portable(tool: Json) -> Json:
 
 
 def portable_tools(tools: Sequence[Json], provider: str = "") -> Sequence[Json]:
-    """The result is cached, since each step offers the same tools. Do not change it."""
+    """Adapt tools to a provider. The result is cached for later steps, so do not change it."""
     return _from_json(to_json(list(tools)), provider == "ollama")
 
 
@@ -71,13 +71,13 @@ def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
 
 
 def reply_schema(prompt: Prompt) -> Json:
-    """The reply's schema as OpenAI's two wire formats take it."""
+    """Return the reply's schema as OpenAI's two wire formats take it."""
     # A tool's optional arguments do not fit the strict subset of JSON Schema.
     return {"name": prompt.purpose, "schema": prompt.schema, "strict": not prompt.schema_calls}
 
 
 def for_grammar(schema: Json) -> Json:
-    """For a reply's schema. Ollama refuses a part with no type, or takes it for an object."""
+    """Give each part a type: Ollama refuses a part with none, or takes it for an object."""
     definitions = schema.get("$defs", {})
 
     def typed(node: Any, _: str = "") -> Any:
@@ -118,12 +118,12 @@ def _safe_to_relax(schema: Json) -> Json:
 
 
 def _as_any_of(schema: Json) -> Json:
-    """What is left under `oneOf` is to be put in words."""
+    """Move the options to `anyOf`, and leave a note under `oneOf` to be put in words."""
     return schema | {"anyOf": schema["oneOf"], "oneOf": "the options in anyOf"}
 
 
 def _top_level(schema: Json, definitions: Json) -> Json:
-    """The arguments that its combinators declare become its own."""
+    """Make the arguments that a schema's combinators declare its own properties."""
     moved = {key: schema[key] for key in _NOT_AT_THE_TOP if key in schema}
     properties = dict(schema.get("properties", {}))
     for name, options in _declared(moved, definitions).items():
@@ -150,7 +150,7 @@ def _with_properties(schema: Json, definitions: Json) -> Json:
 
 
 def _declared(schema: Json, definitions: Json) -> dict[str, list[Any]]:
-    """Each property of any branch, with the schemas that it has there."""
+    """Return each property of any branch, with the schemas that it has there."""
     found: dict[str, list[Any]] = {}
     for branch in branches(schema, definitions):
         for name, one in branch.get("properties", {}).items():
@@ -176,13 +176,13 @@ def _with_items(schema: Json) -> Json:
 
 
 def _outline(options: list[Any]) -> Json:
-    """Their types and no more, since whole copies would double the size at each level."""
+    """Keep only the options' types, since whole copies would double the size at each level."""
     types = types_allowed({"anyOf": options}, {})
     return {} if len(types) == len(TYPES) else {"anyOf": [{"type": t} for t in TYPES if t in types]}
 
 
 def _for_ollama(tool: Json) -> Json:
-    """It drops every other keyword before the model sees the schema."""
+    """Put in words each keyword that Ollama would drop before the model sees the schema."""
 
     def kept(schema: Json) -> Json:
         if "oneOf" in schema and "anyOf" not in schema:

@@ -42,7 +42,7 @@ class SharedBackoff:
         return result
 
     async def _wait_for_a_turn(self) -> None:
-        """A long wait is raised, so that the agent is unloaded or uses its fallback."""
+        """Wait out a short delay. Raise for a long one, so the agent unloads or falls back."""
         while (elapsed := time.time() - self._until) < 0 or (
             self._in_flight > self._successes + elapsed
         ):

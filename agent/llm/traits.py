@@ -56,7 +56,7 @@ async def _of_ollama(client: "Client", connection: Connection) -> Traits:
 
 
 async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | None:
-    """Asked first, since some versions drop an image in silence where the model has no vision."""
+    """Ask whether the model takes images, since some versions would drop one in silence."""
     try:
         async with asyncio.timeout(30):
             shown = await client.post(f"{root}/api/show", {"model": model})

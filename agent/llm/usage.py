@@ -23,7 +23,7 @@ class ReportedUsage(BaseModel):
     is_byok: object = None
 
     def as_reply(self) -> Reply:
-        """A reply that has these counts and no content yet."""
+        """Return a reply that has these counts and no content yet."""
         cache = self.prompt_tokens_details or _Cache()
         counts = self.prompt_tokens, self.completion_tokens
         # Some gateways send both formats' names, with zeros under those that they do not use.

@@ -14,11 +14,11 @@ class Network:
 
     @classmethod
     def of(cls, variables: Mapping[str, str]) -> "Network":
-        """`variables` are those of the environment and of `.env`."""
+        """Read the settings from the variables of the environment and of `.env`."""
         return cls(Proxies.of(variables), Certificates.of(variables))
 
     def check(self, url: str) -> None:
-        """Raises UsageError for a setting that would fail every request to this URL."""
+        """Raise UsageError for a setting that would fail every request to this URL."""
         proxy = self.proxies.for_url(url)
         uses_tls = url.lower().startswith("https:") or (proxy and proxy.scheme == "https")
         self.certificates.check(needed=bool(uses_tls))

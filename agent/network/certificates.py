@@ -43,7 +43,7 @@ class Certificates:
         return f"SSL_CERT_DIR names {named}, which is not a folder. Correct it, or unset it."
 
     def advice(self) -> str:
-        """For when a server's certificate could not be verified."""
+        """Say what to do when a server's certificate could not be verified."""
         if fault := self.fault():
             return fault
         if self.file:
@@ -53,7 +53,7 @@ class Certificates:
         return "If your site has its own certificate authority, name its file in SSL_CERT_FILE."
 
     def pem(self) -> bytes:
-        """All that can be read, for a library that takes one bundle."""
+        """Join every certificate that can be read, for a library that takes one bundle."""
         paths = [self.file] if self.file else []
         for folder in self.folders:
             with suppress(OSError):

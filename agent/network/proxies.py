@@ -94,7 +94,7 @@ class Proxies:
         return cls(tuple(Proxy(kind, value) for kind, value in values.items() if value), no_proxy)
 
     def for_url(self, url: str) -> Proxy | None:
-        """Raises UsageError if that proxy cannot be used."""
+        """Return the proxy for a URL, or raise UsageError if that proxy cannot be used."""
         parts = urlsplit(url)
         port = parts.port or (443 if parts.scheme == "https" else 80)
         proxy = self.for_scheme(parts.scheme)
@@ -113,7 +113,7 @@ class Proxies:
         return any(_covers(entry, host, port) for entry in (*LOOPBACK, *self.no_proxy))
 
     def exemptions(self) -> list[str]:
-        """For a library that reads NO_PROXY itself, and knows no `*.` before a domain."""
+        """List the exempt hosts for a library that reads NO_PROXY itself, and knows no `*.`."""
         return [*LOOPBACK, *(entry.removeprefix("*.") for entry in self.no_proxy)]
 
 

@@ -89,7 +89,7 @@ class RunModel(ModelClient):
 
     @contextmanager
     def unrecorded_call(self) -> Iterator[None]:
-        """It counts toward --max-steps, though the state does not have its usage yet."""
+        """Count a call toward --max-steps while the state does not have its usage yet."""
         self._calls_under_way += 1
         try:
             yield
@@ -97,7 +97,7 @@ class RunModel(ModelClient):
             self._calls_under_way -= 1
 
     def _stored_choice(self) -> Choice:
-        """The run began with only commands left to do, and then a further goal came."""
+        """Choose the stored model for a goal that came to a run with only commands to do."""
         state = self._log.state
         with suppress(UsageError):
             choice = choose(self._settings, state.options, None, state.connection)

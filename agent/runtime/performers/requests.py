@@ -84,7 +84,7 @@ class Requests:
         return replies.after_filtered_prompt(state, task, error)
 
     def _shrink(self, size: int, window: int, overflow: llm.ContextOverflowError) -> Record:
-        """A request of this size, made for this window, was refused as too long."""
+        """Shrink the context after a request of this size and window was refused as too long."""
         context = self.model.context
         if context.window < window:  # another task has met it first
             return Record()
