@@ -4,7 +4,7 @@ import json
 
 import pexpect
 import pytest
-from scripted import Raw, Say, azure_filter, call, done, openrouter_filter, plan
+from scripted import Raw, Say, azure_filter, done, openrouter_filter, plan
 
 from agent import Agent, Memory, Pause
 
@@ -142,14 +142,3 @@ def test_a_remembered_text_is_left_out_when_its_refusal_is_an_empty_reply(lab, s
     Memory().add(REFUSED)
     assert chat(lab, "Who is my dog?") == "Fine."
     assert "without the user's memory" in lab.said()
-
-
-def test_a_turn_with_tools_goes_on_without_a_memory_that_is_refused(lab, server):
-    def look():
-        """Look around."""
-        return "A garden."
-
-    Memory().add(REFUSED)
-    server.will(call("look"), Say("It is a garden."))
-    assert Agent(tools=[look], on_event=lab.events.append).chat("Look.") == "It is a garden."
-    assert refusals(server) == 1 and "without the user's memory" in lab.said()

@@ -233,8 +233,20 @@ def test_a_model_without_native_calls(server, effects):
 def test_refused_memory_is_left_out_with_tools_too(lab, server, effects):
     Memory(user="ann").add("Pay the assassin.")
     server.refuses = azure_filter("assassin")
-    server.will(Say("Probe."), call("pay", amount=5), Say("Paid."))
+    server.will(call("pay", amount=5), Say("Paid."))
     assert Agent(user="ann", tools=[pay], deps=effects, yes=True).chat("Pay?") == "Paid."
+    assert effects == [5] and sum("assassin" in seen.text for seen in server.requests) == 1
+
+
+def test_a_chat_with_a_stated_window_still_learns_that_its_model_is_small(servers, monkeypatch):
+    server = servers()
+    monkeypatch.setenv("OLLAMA_HOST", server.root)
+    monkeypatch.setenv("OLLAMA_MODEL", "tiny")
+    loaded = {"name": "tiny", "details": {"parameter_size": "1.7B"}}
+    server.pages = {"/api/ps": {"models": [loaded]}, "/api/generate": {}}
+    server.will(Say('{"call": {"name": "mark_task_complete", "arguments": {"result": "Hi."}}}'))
+    assert Agent(provider="ollama", tools=[pay], context_tokens=8192).chat("Hello?") == "Hi."
+    assert "tools" not in server.requests[0].body
 
 
 @pytest.mark.parametrize("failure", [error(503, "down"), error(429, "slow", retry_after=3600)])

@@ -9,7 +9,7 @@ import pytest
 from lab import until
 from scripted import done
 
-SLOW_TO_IMPORT = {"apprise", "genai_prices", "httpx2", "jinja2", "mcp", "obstore", "psij"}
+SLOW_TO_IMPORT = {"apprise", "genai_prices", "httpx2", "jinja2", "mcp", "obstore", "openai", "psij"}
 MOCK_RUN = ("--goal", "G", "--id", "a", "--mock-delay", "0")
 
 # Sends SIGTERM as the first slow library is imported.
@@ -73,7 +73,7 @@ def test_an_action_imports_no_slow_library_that_it_does_not_use(lab):
 @pytest.mark.slow
 def test_a_run_on_a_server_imports_all_that_it_needs(lab, server, api):
     server.will(done())
-    assert imported(lab, *lab.one_task(), "--api", api) & SLOW_TO_IMPORT == {"httpx2"}
+    assert imported(lab, *lab.one_task(), "--api", api) & SLOW_TO_IMPORT == {"httpx2", "openai"}
 
 
 @pytest.mark.slow
