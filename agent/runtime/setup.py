@@ -10,7 +10,7 @@ from agent.plan.changes import Revision
 from agent.state.context_files import ContextFiles
 from agent.state.model import AgentState
 from agent.state.options import Options
-from agent.tools.mcp.entry import Entry
+from agent.tools.mcp.entry import ServerConfig
 from agent.tools.output_type import OutputType
 
 if TYPE_CHECKING:
@@ -28,6 +28,6 @@ class Setup:
     revision: Revision
     remarks: list[str]
     tool_files: list[Path]
-    servers: dict[str, Entry]
+    servers: dict[str, ServerConfig]
     reranker: Reranker | None
     output_type: OutputType | None

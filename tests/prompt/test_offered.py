@@ -1,5 +1,6 @@
 """The rules and tools that each kind of model gets."""
 
+import json
 from datetime import timedelta
 
 import pytest
@@ -18,6 +19,7 @@ def test_a_large_model_gets_the_full_rules_and_all_tools(lab, server):
     lab.run_task()
     [seen] = server.requests
     assert "Look before you act" in seen.system and seen.tools.keys() >= NEW_TOOLS
+    assert len(json.dumps(seen.body, separators=(",", ":"))) < 4 * 2300  # tokens, with the task's
 
 
 @pytest.mark.parametrize(("parameters", "window"), [(3.1e9, 32_000), (None, 8000)])

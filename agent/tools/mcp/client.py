@@ -30,7 +30,7 @@ from agent.network.transport import Transport
 from agent.state.clean import one_line
 from agent.tools.declare import TOOL_NAME, CutOffError, Tool
 from agent.tools.images import Illustrated
-from agent.tools.mcp.entry import Entry, covers
+from agent.tools.mcp.entry import ServerConfig, covers
 from agent.tools.mcp.listing import Listing, may_change
 from agent.tools.mcp.results import for_model
 from agent.tools.plain_schema import plain_schema
@@ -59,7 +59,7 @@ class Server:
     def __init__(
         self,
         name: str,
-        entry: Entry,
+        entry: ServerConfig,
         workspace: Path,
         network: Network,
         on_change: Callable[[str], None],

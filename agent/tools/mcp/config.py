@@ -11,12 +11,14 @@ from agent.documents import read_document
 from agent.errors import UsageError, explain
 from agent.settings import is_secret
 from agent.state.clean import Cleaner
-from agent.tools.mcp.entry import Entry
+from agent.tools.mcp.entry import ServerConfig
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 
 
-def read_servers(path: Path, variables: Mapping[str, str], cleaner: Cleaner) -> dict[str, Entry]:
+def read_servers(
+    path: Path, variables: Mapping[str, str], cleaner: Cleaner
+) -> dict[str, ServerConfig]:
     document, _ = read_document(path)
     servers = document.get("mcpServers") if isinstance(document, dict) else None
     if not isinstance(servers, dict):
@@ -25,7 +27,7 @@ def read_servers(path: Path, variables: Mapping[str, str], cleaner: Cleaner) -> 
     for name, given in servers.items():
         try:
             if not (isinstance(given, dict) and given.get("disabled") is True):
-                entries[name] = Entry.model_validate(_expanded(given, variables))
+                entries[name] = ServerConfig.model_validate(_expanded(given, variables))
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else error
             raise UsageError(f"{path}, server {name!r}: {cause}.") from None

@@ -8,7 +8,7 @@ Text = Annotated[str, BeforeValidator(lambda v: str(v).lower() if isinstance(v, 
 Which = bool | list[str]  # all of the server's tools, none, or those named
 
 
-class Entry(BaseModel):
+class ServerConfig(BaseModel):
     command: str | None = Field(None, min_length=1)
     args: list[Text] = []
     env: dict[str, Text] = {}
