@@ -51,16 +51,16 @@ def check_key(key: str) -> str:
     return key
 
 
-Key = Annotated[str, AfterValidator(check_key)]
+ApiKey = Annotated[str, AfterValidator(check_key)]
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, alias_generator=str.upper)
 
-    openai_api_key: Key | None = Field(None, repr=False)
+    openai_api_key: ApiKey | None = Field(None, repr=False)
     openai_base_url: str | None = None
     openai_model: str | None = None
-    first_api_key: Key | None = Field(None, repr=False)
+    first_api_key: ApiKey | None = Field(None, repr=False)
     first_api_base: str | None = None
     first_model: str | None = None
     ollama_model: str | None = None

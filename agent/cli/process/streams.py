@@ -29,9 +29,7 @@ class OutputStream(io.RawIOBase):
     def __init__(self, descriptor: int, name: str, stopped_at: StoppedAt) -> None:
         self.name = name
         self.error: OSError | None = None
-        self.writes_after: OutputStream | None = (
-            None  # another on the same pipe, whose text comes first
-        )
+        self.writes_after: OutputStream | None = None  # on the same pipe; its text comes first
         self._descriptor, self._stopped_at = descriptor, stopped_at
         self._was_terminal = os.isatty(descriptor)
         self._backlog: deque[bytes] = deque()
