@@ -192,6 +192,21 @@ def test_on_a_terminal_it_edits_streams_and_recalls_lines(lab, server, api):
     assert memory().search("asked")[0].text == "Asked again."
 
 
+@pytest.mark.slow
+def test_a_notice_that_came_during_typing_is_shown_after_ctrl_c(lab, server):
+    for number in range(12):  # so that a summary is due
+        memory().add(f"Note {number}.")
+    server.will(Say("Fine."), Say("These are no facts."), Stall())
+    terminal = lab.terminal("--chat", "--user", "ann")
+    terminal.expect("you>")
+    terminal.send("I am Ann.\r")
+    terminal.expect("Fine.")
+    terminal.expect("you>")
+    until(lambda: list(map(purpose, server.requests)) == ["chat", "facts", "summary"])
+    terminal.sendintr()
+    terminal.expect("The model gave no usable facts")
+
+
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [(b"caf\xe9", "not UTF-8"), (b"x" * 500_000, "over the limit")],
