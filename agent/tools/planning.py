@@ -23,7 +23,7 @@ from agent.state.words import tally
 from agent.tools import loops
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
-from agent.tools.quoting import check_template, with_item
+from agent.tools.quoting import check_items, check_template
 from agent.tools.workflow import Change, CommandLine, Description
 
 LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the event loop
@@ -60,7 +60,7 @@ Foreach = Annotated[
 def get_progress(
     context: BuiltinContext, task: str | None = None, offset: NonNegativeInt = 0
 ) -> str:
-    """See the tasks, with their status and results. Name a sweep to page through its results."""
+    """See all tasks' status and results, or page through one sweep's."""
     state = context.state
     if not task:
         done = f"{state.tasks.count_done} of {len(state.tasks)} tasks done"
@@ -70,13 +70,14 @@ def get_progress(
     members = state.tasks.graph.members.get(task)
     if not members:
         return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
-    room = context.outputs.limit
+    budget = context.outputs.limit
     page = fitting(
-        (_entry(one, room // 4) for one in state.tasks.named(members[offset:])), room - 500
+        (_entry(one, budget // 4) for one in state.tasks.named(members[offset:])), budget - 500
     )
     end = offset + len(page)
-    more = [f'Read on with get_progress(task="{task}", offset={end}).'] * (end < len(members))
-    return "\n".join([f"{task}: {tally(state.tasks.statuses(task))}.", *page, *more])
+    if end < len(members):
+        page.append(f'Read on with get_progress(task="{task}", offset={end}).')
+    return "\n".join([f"{task}: {tally(state.tasks.statuses(task))}.", *page])
 
 
 def task_named(context: BuiltinContext, name: str) -> Task:
@@ -85,16 +86,16 @@ def task_named(context: BuiltinContext, name: str) -> Task:
     return task
 
 
-def _entry(member: Task, room: int) -> str:
+def _entry(member: Task, budget: int) -> str:
     item = one_line(item_text(member.definition.item), 200)
     shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
     result = member.result or ""
     end = (
-        f"…{result[-room:]}"
-        if member.definition.run and len(result) > room
-        else shorten(result, room)
+        f"…{result[-budget:]}"
+        if member.definition.run and len(result) > budget
+        else shorten(result, budget)
     )
-    return f"- [{member.status}] {shorten(shown, room)} -> {end}".removesuffix(" -> ")
+    return f"- [{member.status}] {shorten(shown, budget)} -> {end}".removesuffix(" -> ")
 
 
 def add_task(
@@ -153,27 +154,22 @@ def add_task(
 def check_work(
     context: BuiltinContext, run: str | None, foreach: str | list[JsonValue] | None
 ) -> str:
-    """Returns a remark for the model."""
+    """Refuse a command or a sweep that cannot run. Return a remark for the model."""
     if run and "run_command" not in context.state.tool_names:
         raise ToolError("this agent may not run commands.")
-    if run:
-        _check_command(run, is_sweep=foreach is not None)
-    if isinstance(foreach, list):
-        _check_items(foreach, run)
+    if run and foreach is None and PLACEHOLDER.search(run):
+        raise ToolError("`run` has {item}, which needs `foreach`.")
+    try:
+        check_template(run or "")
+        if isinstance(foreach, list):
+            check_items(foreach, [run])
+    except ValueError as error:
+        raise ToolError(f"{error}.") from None
     return _check_file(context, foreach) if isinstance(foreach, str) else ""
 
 
-def _check_command(run: str, *, is_sweep: bool) -> None:
-    if PLACEHOLDER.search(run) and not is_sweep:
-        raise ToolError("`run` has {item}, which needs `foreach`.")
-    try:
-        check_template(run)
-    except ValueError as error:
-        raise ToolError(f"{error}.") from None
-
-
 def _check_file(context: BuiltinContext, name: str) -> str:
-    """Returns a remark for the model. An earlier task may yet write the file."""
+    """Refuse what can be no file of items. An earlier task may yet write one that is missing."""
     if not context.workspace.can_read(name):
         raise ToolError(f"`foreach` names {name!r}, which is outside the workspace or private.")
     if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
@@ -189,17 +185,6 @@ def _may_hold_a_list(path: Path) -> bool:
         return path.stat().st_size > LARGEST_CHECKED or isinstance(read_document(path)[0], list)
     except (UsageError, OSError):
         return False
-
-
-def _check_items(items: list[JsonValue], run: str | None) -> None:
-    for number, item in enumerate(items, 1):
-        try:
-            if item is None:
-                raise ValueError("it is empty")
-            if run:
-                with_item(run, item)
-        except (LookupError, ValueError) as error:
-            raise ToolError(f"`foreach`, item {number}: {error}.") from None
 
 
 def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:

@@ -105,8 +105,8 @@ def test_a_foreach_that_would_fail_later_is_refused_at_once(lab, server):
         ("[12e03456]", "needs quotes"),
         ('{"Pt": 1}', "should be a list"),
         ("../items.json", "outside the workspace"),
-        ('[{"name": "Pt"}, null]', "item 2: it is empty"),
-        (["Pt"], "item 1: it has nothing for {item.name}"),
+        ('[{"name": "Pt"}, null]', "item 2, null: it is empty"),
+        (["Pt"], "item 1, Pt: it has nothing for {item.name}"),
     ]
     calls = [call("add_task", description="d", run="echo {item.name}", foreach=c) for c, _ in cases]
     for (_, cause), result in zip(cases, results_of(lab, server, calls), strict=True):
