@@ -178,6 +178,12 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise not_utf8(path) from None
 
 
+def read_quickly(path: str) -> bytes:
+    """Read one of our own small files. `--list` reads thousands, and pathlib doubles the cost."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall()
+
+
 def is_recent(ctime_ns: int) -> bool:
     """Whether a file changed so lately that a further change could leave its times the same."""
     tick = 50_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000  # some count whole seconds

@@ -135,8 +135,7 @@ class OpenTurn:
         ended = self.home.dir.with_suffix(".ended")
         shutil.rmtree(ended, ignore_errors=True)
         if self.home.dir.exists():
-            self.disk.rename(self.home.dir, ended)
-            self.disk.sync_folder(ended.parent)
+            self.disk.move(self.home.dir, ended)
             shutil.rmtree(ended)
 
 

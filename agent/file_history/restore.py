@@ -66,9 +66,7 @@ class Restorer:
                 if old.resolve() != old or stamp_of(old.lstat())[:3] != entry[:3]:
                     self.left[path] = CHANGED_SINCE
                     continue
-                self.disk.make_folder(new.parent)
-                self.disk.rename(old, new)
-                self.disk.sync_folder(new.parent)
+                self.disk.move(old, new)
 
     def _make_writable(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
         """Also removes temporary files left by a crash. Returns the mode to restore, if any."""

@@ -65,8 +65,7 @@ def delete(
     def check_and_keep() -> None:
         check()
         if not set(discard).issuperset(_set_aside(home.undone)):
-            Disk().rename(home.undone, place)
-            Disk().sync_folder(home.dir)
+            Disk().move(home.undone, place)
 
     removal.delete(home, latest, Disk(), lease_seconds, check_and_keep)
     remove_temporary_files(home.folder)

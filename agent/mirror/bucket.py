@@ -16,7 +16,9 @@ from agent.state.clean import one_line
 
 # In seconds. obstore's read timeout also runs while a request's body is sent, so it cannot tell a
 # slow upload from a stalled one. A large upload goes in parts instead, each with its own deadline.
-STALL_SECONDS, PART_SECONDS, DOWNLOAD_SECONDS = 30, 600, 86_400
+STALL_SECONDS = 30
+PART_SECONDS = 600
+DOWNLOAD_SECONDS = 86_400
 SMALL_BYTES = 256_000  # what is sent within STALL_SECONDS on any link that sends a part in time
 
 _Use = Literal["small", "download", "upload"]

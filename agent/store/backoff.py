@@ -11,7 +11,7 @@ from datetime import datetime, timedelta
 
 from pydantic import AwareDatetime
 
-from agent.fs import Disk
+from agent.fs import Disk, read_quickly
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.durations import format_time
 from agent.store.layout import Home
@@ -66,8 +66,8 @@ def _later(now: datetime, factor: int) -> datetime:
 def read_backoff(home: Home) -> Backoff:
     path = f"{home.dir}/{home.id}/backoff.json"  # as text, since --list asks for every agent
     if os.access(path, os.F_OK):
-        with suppress(OSError, ValueError), open(path, "rb") as file:  # noqa: PTH123
-            return Backoff.model_validate_json(file.read())
+        with suppress(OSError, ValueError):
+            return Backoff.model_validate_json(read_quickly(path))
     return Backoff()
 
 

@@ -53,7 +53,7 @@ class Checkpoint:
     edited: bool = False
 
     def encode(self) -> bytes:
-        """Tasks are converted a batch at a time, so a large plan costs little beyond the result."""
+        """Make the bytes. Tasks go a batch at a time, so a large plan needs little memory."""
         document = {
             "format_version": FORMAT_VERSION,
             **replace(self.state, tasks=Tasks()).model_dump(mode="json"),
@@ -88,7 +88,7 @@ def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
 
 
 def read_unverified(path: Path, agent_id: str) -> Checkpoint:
-    """Without computing the digest, so it is checked as if it had been edited, and not cleaned."""
+    """Read a checkpoint without its digest. It is checked as if edited, but is not cleaned."""
     return _validated(_read(path)[0], path, agent_id, edited=True)
 
 
@@ -115,14 +115,14 @@ def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: b
 
 
 def read_document(path: Path) -> tuple[dict[str, Any], bool]:
-    """The file's content, and whether that differs from what its digest says."""
+    """Return the file's content, and whether that differs from what its digest says."""
     document, stated = _read(path)
     tasks = document.get("tasks")
     return document, not isinstance(tasks, list) or stated != _digest(document, _batches(tasks))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], object]:
-    """The file's content, and the digest that it states."""
+    """Return the file's content, and the digest that it states."""
     try:
         document = _parse(path.read_bytes())
     except FileNotFoundError:
@@ -145,7 +145,7 @@ def _parse(data: bytes) -> Any:
 
 
 def _digest(document: dict[str, Any], task_batches: Iterable[list[Any]]) -> str:
-    """The SHA-256 of `json.dumps(document, sort_keys=True)`, with these as its tasks.
+    """Return the SHA-256 of `json.dumps(document, sort_keys=True)`, with these as its tasks.
 
     It is of the content and not the bytes: saving with other spacing or line ends is no edit.
     """

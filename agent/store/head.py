@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.fs import read_quickly
 from agent.state.base import FORMAT_VERSION
 from agent.store.records import add_sum, is_sound
 
@@ -30,15 +31,11 @@ def read_head(journal: Path) -> Head | None:
 
 
 def _read(path: str) -> Head | None:
-    try:
-        with open(path, "rb") as file:  # noqa: PTH123 - pathlib would double the cost
-            line = file.read()
-    except OSError:
-        return None
-    if not is_sound(line):
-        return None
-    fields = json.loads(line)
-    return Head(fields["segment"], fields["seq"], fields["effect"])
+    with suppress(OSError):
+        if is_sound(line := read_quickly(path)):
+            fields = json.loads(line)
+            return Head(fields["segment"], fields["seq"], fields["effect"])
+    return None
 
 
 class HeadFile:

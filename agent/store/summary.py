@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
+from agent.fs import read_quickly
 from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.model import AgentState
 from agent.state.next_run import NextRun, next_run
@@ -109,14 +110,9 @@ def read_cache(home: Home) -> CachedSummary | None:
     """None unless it is intact, and describes the checkpoint file as that is now."""
     base = f"{home.dir}/{home.id}"
     with suppress(OSError, ValueError):
-        if is_sound(line := _read(f"{base}/journal/{FILE_NAME}")):
+        if is_sound(line := read_quickly(f"{base}/journal/{FILE_NAME}")):
             cached = CachedSummary.model_validate_json(line)
-            found = (FORMAT_VERSION, home.id, zlib.crc32(_read(f"{base}.json")))
+            found = (FORMAT_VERSION, home.id, zlib.crc32(read_quickly(f"{base}.json")))
             if found == (cached.format_version, cached.summary.id, cached.checkpoint_crc):
                 return cached
     return None
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - pathlib would double the cost
-        return file.readall()

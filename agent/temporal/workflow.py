@@ -12,7 +12,9 @@ from datetime import timedelta
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 
-NAME, ACTIVITY, SIGNAL = "StayerAgent", "run_agent", "wake"
+NAME = "StayerAgent"
+ACTIVITY = "run_agent"
+SIGNAL = "wake"
 HEARTBEAT_TIMEOUT = timedelta(seconds=20)
 MOST_EVENTS = 1000  # in one history; Temporal ends a workflow at 51,200
 

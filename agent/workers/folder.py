@@ -93,7 +93,10 @@ class FolderScheduler:
         return await threads.run(lambda: {name: look(name) for name in names})
 
     def _plan(self, name: str, look: _Look) -> None:
-        self._held.add(name) if look is None else self._held.discard(name)
+        if look is None:
+            self._held.add(name)
+        else:
+            self._held.discard(name)
         due = self._pacing.get(name, Pacing()).due(*look) if look else None
         if due is None:
             self._due.pop(name, None)

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from agent.state.next_run import NextRun
 from agent.store.backoff import Backoff
 
-SHORTEST_POLL, LONGEST_POLL = 1, 30  # in seconds; between them, a tenth of the wait so far
+SHORTEST_POLL = 1  # in seconds; between the two, a poll comes after a tenth of the wait so far
+LONGEST_POLL = 30
 
 
 @dataclass(frozen=True, slots=True)

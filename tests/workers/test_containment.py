@@ -1,5 +1,6 @@
 """One agent's trouble, or its greed, harms no other."""
 
+import asyncio
 import json
 import time
 
@@ -205,3 +206,16 @@ def test_a_workers_trust_covers_only_the_lines_that_it_started_with(lab, fleet):
     worker.run()
     assert fleet.states() == {"here": DONE, "later": BACKOFF}
     assert "BASH_ENV" in fleet.listed()["later"].detail
+
+
+@pytest.mark.parametrize("raised", [SystemExit, KeyboardInterrupt, asyncio.CancelledError])
+def test_a_workers_callbacks_may_raise_anything(lab, caplog, raised):
+    def fail(value):
+        seen.append(value)
+        raise raised
+
+    seen = []
+    Agent(id="a", plan=lab.plan({"run": "true"})).submit()
+    assert Worker(no_wait=True, on_outcome=fail, on_notice=fail).run() == 0
+    assert [one.status for one in seen if not isinstance(one, str)] == ["completed"]
+    assert caplog.messages.count("callback_failed") == len(seen)
