@@ -139,7 +139,7 @@ class AgentLocator:
         raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
 
     def _turn_and_agent(self) -> list[Home]:
-        """Empty unless the user has an unfinished turn. Then that, and any agent of this object."""
+        """Return the user's unfinished turn and any agent of this object; with no turn, neither."""
         name = self._turn_name
         if not (is_id(name) and (self.dir / "users").is_dir()):
             return []
@@ -153,11 +153,11 @@ class AgentLocator:
         return []
 
     def _agent_or_turn(self) -> Home | None:
-        """None where there is no turn to take into account."""
+        """Return the agent rather than the turn, or None if there is no turn to consider."""
         return next(reversed(self._turn_and_agent()), None)
 
     def _waiting(self) -> Home | None:
-        """Of the same two, the one that a request waits in."""
+        """Return whichever of the turn and the agent waits for an approval."""
         homes = self._turn_and_agent()
         waiting = [
             one

@@ -3,6 +3,7 @@
 Each imports what only it needs, so that looking at an agent does not load the runtime.
 """
 
+import builtins  # in the class, `list` is a method
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
@@ -132,7 +133,7 @@ class StoredAgent(AgentLocator):
     @staticmethod
     def list(
         dir: PathLike | None = None, mirror: PathLike | None = None, *, user: str | None = None
-    ) -> "_Summaries":
+    ) -> builtins.list[catalog.Summary]:
         """The agents in a folder, and in a mirror if one is given, newest first."""
         if mirror is None:
             agents = catalog.summaries(load_settings().folder(dir), user and user_name(user))
@@ -149,7 +150,7 @@ class StoredAgent(AgentLocator):
         notify: str | None = None,
         *,
         on_notice: Callable[[str], object] = lambda _: None,
-    ) -> "_Healths":
+    ) -> builtins.list["Health"]:
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
         from agent.views.health import examine
 
@@ -215,7 +216,7 @@ class StoredAgent(AgentLocator):
         dry_run: bool = False,
         only: Iterable[str] | None = None,
         discard: Iterable[PathLike] = (),
-    ) -> "_Removals":
+    ) -> builtins.list["Removed"]:
         """Delete the completed agents in a folder, or `only` those of them, as `delete` does."""
         from agent.manage import deletion
 
@@ -243,10 +244,10 @@ class StoredAgent(AgentLocator):
         notify: str | None = None,
         *,
         on_notice: Callable[[str], object] = lambda _: None,
-    ) -> "_Healths":
+    ) -> builtins.list["Health"]:
         return await in_thread(cls.health)(dir, notify, on_notice=on_notice)
 
-    async def atranscript(self, task: str) -> "_Entries":
+    async def atranscript(self, task: str) -> builtins.list[dict[str, Any]]:
         return await threads.run(lambda: [*self.transcript(task)])
 
     def _change(self, plan: Callable[..., _Change[T]], *, dry_run: bool) -> T:
@@ -270,9 +271,3 @@ class StoredAgent(AgentLocator):
 
         cleaner = self._cleaner()
         return plan(home, loaded, options_of(self._config, loaded.state, cleaner), cleaner)
-
-
-_Summaries = list[catalog.Summary]  # inside the class, `list` is the method
-_Removals = list["Removed"]
-_Healths = list["Health"]
-_Entries = list[dict[str, Any]]
