@@ -29,10 +29,11 @@ class UserAgents:
         return [agent for agent, _ in self.agents if agent.status != "completed"]
 
     def unfinished_quotes(self) -> list[Quote]:
-        return [
-            Quote(f"Unfinished agent {one.id} ({progress_of(one)})", one.goal, whole=True)
-            for one in self.unfinished[:NAMED]
-        ]
+        quotes = []
+        for one in self.unfinished[:NAMED]:
+            progress = f"{one.status}, {one.tasks_done} of {one.tasks_total} tasks done"
+            quotes.append(Quote(f"Unfinished agent {one.id} ({progress})", one.goal, whole=True))
+        return quotes
 
     def found(self, query: str) -> list[Quote]:
         """The best matches, then the latest results, since "what did it find?" matches nothing."""
@@ -43,16 +44,8 @@ class UserAgents:
     def _results(self) -> Iterator[Quote]:
         for agent, state in self.agents:
             source = f"Agent {agent.id} ({one_line(agent.goal, 80)}) found"
-            results = (
-                task.result
-                for task in reversed(state.tasks.values())
-                if task.done and not task.parent
-            )
-            if result := next(filter(None, results), None):
+            done = (one for one in reversed(state.tasks.values()) if one.done and not one.parent)
+            if result := next((task.result for task in done if task.result), None):
                 yield Quote(source, result[:2000], whole=True)
             for key, finding in reversed(state.findings.items()):
                 yield Quote(source, f"{key}: {as_text(finding.value)[:2000]}", whole=True)
-
-
-def progress_of(agent: Summary) -> str:
-    return f"{agent.status}, {agent.tasks_done} of {agent.tasks_total} tasks done"

@@ -25,7 +25,7 @@ _IN_A_MIRROR = ("files", "inbox", "blobs", "manifests")  # the last two say whos
 
 
 def agents_of(dir: Path, user: str) -> Iterator[tuple[Home, Loaded | None]]:
-    """Without a state for one that is beyond repair, and whose files still name the user."""
+    """Yield the user's agents. One that is beyond repair counts if its files name the user."""
     for summary in catalog.summaries(dir, user):
         home = Home(dir, summary.id)
         if summary.user == user:
@@ -62,7 +62,7 @@ class Erasure:
         return gone, [path for removed in found for path in (*removed.kept, *removed.set_aside)]
 
     def _mirrors(self, agents: list[tuple[Home, Loaded | None]]) -> list[str]:
-        """Each that any of them has ever had."""
+        """Return each mirror that any of the agents has ever had."""
         if self.mirror == "off":
             return []
         urls = {self.mirror}
@@ -78,7 +78,9 @@ class Erasure:
                 for remote in (Remote(bucket, name) for name in bucket.folders() if is_id(name)):
                     manifest = remote.latest().manifest
                     if self._is_the_users(remote, manifest) if manifest else remote.id in local:
-                        _check_not_running(remote, manifest)
+                        if manifest and manifest.is_held:
+                            owner = manifest.owner
+                            raise Pause("held", f"Agent {remote.id} is being run by {owner}.")
                         yield remote
         except UsageError as error:
             raise UsageError(f'{error} To erase only what is here, pass mirror="off".') from None
@@ -89,11 +91,6 @@ class Erasure:
             return manifest.summary.user == self.user
         blobs = (remote.bucket.get(remote.blob_key(name)) for name in sorted(manifest.blobs))
         return any(_user_in(data) == self.user for data in blobs if data)
-
-
-def _check_not_running(remote: Remote, manifest: Manifest | None) -> None:
-    if manifest and manifest.is_held:
-        raise Pause("held", f"Agent {remote.id} is being run by {manifest.owner}.")
 
 
 def _delete(remote: Remote) -> None:

@@ -3,17 +3,18 @@
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
 from datetime import datetime
-from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 from agent.errors import UsageError, no_such_task
+from agent.file_history.coverage import not_covered
 from agent.fs import Disk
-from agent.manage.fork_files import ForkFiles, check_workspace
+from agent.manage.fork_files import check_workspace, files_at, write_files
 from agent.output_files import PREFIX, READABLE, open_output
 from agent.state import events as ev
 from agent.state.apply import apply, replay
@@ -24,6 +25,7 @@ from agent.state.model import AgentState, Identity, Stop
 from agent.state.queries import background_of, may_have_acted, open_calls
 from agent.state.task import Task
 from agent.state.tasks import Tasks
+from agent.state.words import some_of
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.checkpoint import Checkpoint
 from agent.store.git import keep_from_git
@@ -37,6 +39,8 @@ from agent.tools.outputs import IMAGE
 
 NOT_REWOUND = "The workspace may hold files from a later attempt at this work."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern}|{IMAGE.pattern})")
+
+E = TypeVar("E", bound=ev.Event)
 
 
 def fork(
@@ -53,24 +57,25 @@ def fork(
     cleaner: Cleaner,
     announce: Callable[[str], None],
 ) -> str | None:
-    check_no_undo_is_open(loaded.state)
+    check_no_undo_is_open(latest := loaded.state)
     check_workspace(workspace, with_files=with_files)
     if name is not None:
         check_id(name)
         if name in scan(source.dir):
             raise UsageError(f"The id {name!r} is taken. Choose another --id.")
-    count, state = (
-        (None, _with_unread_messages(source, loaded, disk))
-        if at is None
-        else _before(source, loaded, at)
-    )
+    if at is None:
+        told = (one for one in Inbox(source, disk).unread(latest) if isinstance(one, ev.Told))
+        count, state = None, replay(latest, told)
+    else:
+        count, state = _before(source, loaded, at)
     if workspace and with_files:
-        files = ForkFiles(source, loaded.state, state, at, cleaner)
-        for text in (*files.omissions(), *(() if dry_run else files.write(workspace, disk))):
-            announce(text)
+        files, tree = files_at(source, latest, state, at, cleaner)
+        if words := not_covered(tree, everything=True):
+            announce(f"Left out, since the file history does not cover them: {words}.")
+        if not dry_run and (left := write_files(files, tree, workspace, disk)):
+            announce(f"Could not be written: {some_of(left, 10, 200)}.")
     if dry_run:
         return None
-    latest = loaded.state
     if workspace:
         way = os.path.relpath(workspace, source.dir.resolve())
         options = replace(latest.options, workspace=str(workspace), workspace_from_dir=way)
@@ -83,13 +88,11 @@ def fork(
     # Built aside: half of the copied history would load as the original agent, with its keys.
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
         draft = Home(Path(aside), home.id)
-        own = partial(_with_own_outputs, source=source, draft=draft, disk=disk)
         origin = f"{source.id} before its task {at}" if at else source.id
-        snapshot = own(
-            ev.Snapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
-        )
-        assert isinstance(snapshot, ev.Snapshot)
-        history = (own(event) for event, _ in islice(replayed(source.journal, loaded.end), count))
+        first = ev.Snapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
+        snapshot = _with_own_outputs(first, source, draft, disk)
+        events = islice(replayed(source.journal, loaded.end), count)
+        history = (_with_own_outputs(event, source, draft, disk) for event, _ in events)
         end = _write(draft, disk, history, snapshot)
         disk.rename(draft.folder, home.folder)
     checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
@@ -99,13 +102,8 @@ def fork(
     return home.id
 
 
-def _with_unread_messages(source: Home, loaded: Loaded, disk: Disk) -> AgentState:
-    unread = Inbox(source, disk).unread(loaded.state)
-    return replay(loaded.state, (one for one in unread if isinstance(one, ev.Told)))
-
-
 def _before(source: Home, loaded: Loaded, task_id: str) -> tuple[int, AgentState]:
-    """How many events came before the task's first attempt in its latest cycle, and the state."""
+    """Count the events before the task's first attempt in its latest cycle, and give the state."""
     found, before = None, None
     for count, (event, state) in enumerate(replayed(source.journal, loaded.end)):
         begins = isinstance(event, ev.TaskStarted) and event.task_id == task_id
@@ -155,7 +153,7 @@ def _started_over(state: AgentState, task: Task) -> Task:
     return replace(task, status="pending", attempt=None, outcome_unknown=unknown)
 
 
-def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) -> ev.Event:
+def _with_own_outputs(event: E, source: Home, draft: Home, disk: Disk) -> E:
     def copied(reference: re.Match[str]) -> str:
         name = re.sub(r"jobs/(\w+)-(\w+)/output", r"outputs/\1_\2", reference[1])
         if not (copy := draft.folder / name).exists():
@@ -169,14 +167,11 @@ def _with_own_outputs(event: ev.Event, source: Home, draft: Home, disk: Disk) ->
 
 def _write(draft: Home, disk: Disk, history: Iterator[ev.Event], snapshot: ev.Event) -> Position:
     journal = Journal(disk, draft.journal, ORIGIN, 1, fresh_start=False)
-    batches: Iterable[list[ev.Event]] = iter(lambda: list(islice(history, 100)), [])
-    try:
-        for batch in batches:
+    with closing(journal):
+        while batch := list(islice(history, 100)):
             journal.append(batch)
             if journal.is_full:
                 journal.roll()
                 journal.seal()
         journal.append([snapshot])
-    finally:
-        journal.close()
     return journal.end

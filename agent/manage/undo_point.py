@@ -6,6 +6,7 @@ from agent.errors import UsageError, no_such_task
 from agent.file_history.history import History
 from agent.state import events as ev
 from agent.state.file_history import Undoing
+from agent.state.task import Task
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded
@@ -17,18 +18,16 @@ class _Start(NamedTuple):
 
 
 def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> Undoing:
-    """Before the task or, given None, before the cycle's first; with the tasks begun since."""
+    """Find the moment before the task, or the cycle's first, and the tasks begun since."""
     state, starts = loaded.state, _starts(home, loaded)
-    task = state.tasks.get(at)
-    if at is not None and not task:
-        raise no_such_task(home.id, at)
-    if task and task.recorded_as != at:
-        raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
-    if task and at not in starts:
-        cause = (
-            "has been undone, or is lost from the journal" if task.attempts else "has not come yet"
-        )
-        raise UsageError(f"The start of task {at} {cause}, so there is nothing to go back to.")
+    if at is not None:
+        if (task := state.tasks.get(at)) is None:
+            raise no_such_task(home.id, at)
+        check_is_recorded_alone(task)
+        if at not in starts:
+            lost = "has been undone, or is lost from the journal"
+            cause = lost if task.attempts else "has not come yet"
+            raise UsageError(f"The start of task {at} {cause}, so there is nothing to go back to.")
     names = list(starts)[list(starts).index(at) if at else 0 :]
     is_everything = at is None and state.cycle.number == 1
     number, branches = starts[names[0]] if names else (history.number, None)
@@ -44,8 +43,13 @@ def undo_point(home: Home, loaded: Loaded, history: History, at: str | None) -> 
     return Undoing(before=at, number=number, task_ids=tuple(names), branches=branches)
 
 
+def check_is_recorded_alone(task: Task) -> None:
+    if task.recorded_as != task.id:
+        raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
+
+
 def _starts(home: Home, loaded: Loaded) -> dict[str, _Start]:
-    """In order, each task with the snapshot before its first attempt since it was last reset."""
+    """List each task in order, with the snapshot before its first attempt since any reset."""
     starts, begun, number = dict[str, _Start](), set[str](), 0
     branches = None
     for event in events_in_order(home.journal, loaded.end):

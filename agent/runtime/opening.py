@@ -3,7 +3,7 @@
 A run opens it in this way, and so does whatever changes it between runs, such as `--undo`.
 """
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from agent.backends import Backends
 from agent.errors import Pause, UsageError
 from agent.file_history.authors import last_sign_of_work
 from agent.jobs.runner import cancel_all
-from agent.mirror.sync import Announce, Mirror
+from agent.mirror.sync import Mirror
 from agent.mirror.workspace import restore_workspace
 from agent.prompt import feedback
 from agent.runtime.decisions.approvals import request, request_events
@@ -55,7 +55,7 @@ class OpenAgent:
     found: Loaded | None  # None if nothing has been recorded yet
     mirror: Mirror | None
     backends: Backends
-    announce: Announce
+    announce: Callable[..., None]
     held: AsyncExitStack  # it is closed before the lease is released
     is_workspace_restored: bool = False
 
@@ -70,7 +70,7 @@ class OpenAgent:
         work = partial(restore_workspace, self.home, self.loaded.state, given, self.backends.disk)
         for text in await threads.run_to_end(work, may_wait=True):
             self.is_workspace_restored = True
-            self.announce(text, ev.Notice)
+            self.announce(text)
 
     async def open_log(
         self, state: AgentState, cleaner: Cleaner, observer: Observer = lambda _: None
@@ -81,7 +81,7 @@ class OpenAgent:
 
         def open_log() -> EventLog:
             stored = found or for_new_agent(home, state)
-            writer = Writer(home, self.backends.disk, self.lease, stored, self._warn)
+            writer = Writer(home, self.backends.disk, self.lease, stored, self.announce)
             self.held.push_async_callback(threads.run_to_end, writer.close)
             log = EventLog(state, writer, self.backends.clock, cleaner, observer)
             log.record(*_repairs(found) if found else [ev.Snapshot(state=state)])
@@ -109,9 +109,6 @@ class OpenAgent:
         if self.mirror:
             await self.mirror.send(*log.synced())
 
-    def _warn(self, text: str) -> None:
-        self.announce(text, ev.Notice)
-
     def _end_of_work(self, state: AgentState) -> Iterator[ev.Event]:
         """Date a crashed run's last work first, since any other event would pass for later work."""
         history = state.history
@@ -130,7 +127,7 @@ async def open_agent(
     home: Home,
     settings: Settings,
     backends: Backends,
-    announce: Announce,
+    announce: Callable[..., None],
     stop: StopRequest | None = None,
     *,
     given: Mapping[str, Any] | None = None,
@@ -149,8 +146,7 @@ async def open_agent(
         make, is_required = bool(named) and role != "temporal", bool(moves) or role == "temporal"
         return Mirror(home, url, settings, stop, announce, make=make, is_required=is_required)
 
-    seconds = settings.stayer_lease_seconds
-    holding = hold_lease(home, disk, seconds, stop, lambda text: announce(text, ev.Notice))
+    holding = hold_lease(home, disk, settings.stayer_lease_seconds, stop, announce)
     async with holding as lease, AsyncExitStack() as held:
         try:
             found, is_unreadable = await threads.run(load_local), False

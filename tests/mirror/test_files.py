@@ -51,6 +51,16 @@ def test_the_first_machine_catches_up_but_keeps_what_was_never_recorded(lab):
     assert "b (somebody else" in lab.said() and not (lab.root / "gone").exists()
 
 
+def test_a_redo_on_the_first_machine_works_on_the_latest_files(lab):
+    mirror, other = lab.scratch / "mirror", lab.scratch / "other"
+    lab.write("a", "old")
+    lab.plan({"run": "true"}, {"id": "t", "run": "echo new > a"})
+    assert work(lab, mirror=mirror, mirror_files=True, max_jobs=1).reason == "budget"
+    assert lab.resume(mirror=mirror, dir="m2", workspace=other, max_jobs=9).exit_code == 0
+    assert Agent(resume="a", workspace=".").redo("t").reset == ("t",)
+    assert (lab.root / "a").read_text() == "new\n"
+
+
 def test_the_mirror_drops_what_the_history_drops(lab, server):
     prepare(lab, server, *["head -c 30000 /dev/urandom > f; sleep 0.6"] * 6)
     work(lab, mirror=lab.scratch / "mirror", mirror_files=True, history_mb=0.1)
