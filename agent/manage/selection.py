@@ -3,16 +3,17 @@
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 from agent.errors import UsageError
 from agent.plan.sweeps import outdated_members, read_items
 from agent.state import events as ev
 from agent.state.clean import Cleaner
-from agent.state.dependencies import reset_with
+from agent.state.dependencies import reset_with, withdrawn_with
 from agent.state.model import AgentState
 from agent.state.task import Task
-from agent.store.findings import withdrawn_with
+from agent.store.history import events_newest_first
 from agent.store.layout import Home
 from agent.store.records import Position
 
@@ -41,7 +42,8 @@ def reset_of(
         _, dropped_with_them = reset_with(state.tasks, added, unlisted=added)
         gone = dict.fromkeys((*dropped, *outdated, *dropped_with_them))
         reset, dropped = tuple(name for name in reset if name not in gone), tuple(gone)
-    withdrawn = withdrawn_with({*matched, *reset, *dropped}, home, end, state)
+    past = partial(events_newest_first, home.journal, end)
+    withdrawn = withdrawn_with(state, {*matched, *reset, *dropped}, past)
     return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
 
 

@@ -24,7 +24,7 @@ from agent.state.next_run import has_no_work_left, is_stopped
 from agent.state.options import Options
 from agent.state.queries import live_jobs, needs_a_model, unanswered
 from agent.state.questions import as_one_question, is_among
-from agent.state.sandbox_policy import is_goals_check
+from agent.state.sandbox_policy import is_check_task
 from agent.stopping import STOPPED
 from agent.store.backoff import clear_backoff
 from agent.store.catalog import must_load, next_run_of
@@ -91,7 +91,7 @@ class RemoteControl:
             raise no_such_task(self.home.id, name)
         if task.done:
             raise UsageError(f"Task {name} has ended already: {task.status}.")
-        if is_goals_check(state.options, task.definition):
+        if is_check_task(state.options, task.definition):
             raise UsageError("That is the goal's check. --tell a model, or give another --check.")
         reason = "Skipped by the person."
         self._send(ev.TaskSkipped(task_id=name, reason=reason, cycle=state.cycle.number))

@@ -4,7 +4,7 @@ The journal and checkpoints are written in a thread, one write at a time, off th
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from agent import threads
 from agent.clock import Clock
@@ -13,6 +13,7 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.clean import Cleaner
 from agent.state.model import AgentState
+from agent.store.history import events_newest_first
 from agent.store.numbering import numbered
 from agent.store.records import Position
 from agent.store.writer import Writer
@@ -55,6 +56,11 @@ class EventLog:
 
     def synced(self) -> tuple[AgentState, Position]:
         return self._synced
+
+    def past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
+        """Yield the recorded events, newest first. Of those on disk, `wanted` selects records."""
+        yield from reversed(self._unsynced.copy())
+        yield from events_newest_first(self.writer.home.journal, self._synced[1], wanted)
 
     async def sync(self) -> None:
         if self._unsynced or self._failure:

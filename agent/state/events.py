@@ -395,6 +395,12 @@ class FindingStored(TaskEvent):
     step: str | None = None
     source: Evidence | None = None
 
+    @property
+    def finding(self) -> Finding:
+        return Finding(
+            value=self.value, task_id=self.task_id, at=self.at, step=self.step, source=self.source
+        )
+
 
 class FindingForgotten(TaskEvent):
     type: Literal["finding_forgotten"] = "finding_forgotten"

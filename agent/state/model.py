@@ -177,7 +177,7 @@ class AgentState(Frozen):
     stop: Stop | None = None  # None while running, and so after a crash
     goals: Annotated[tuple[str, ...], Field(min_length=1)]
     goals_planned: NonNegativeInt = 0
-    goal_checked: str | None = None  # the --check command that has passed
+    goal_checked: str | None = None  # the --check command, if it has passed on the finished work
     instructions: str = ""
     context_files: ContextFiles = field(default_factory=ContextFiles)
     directions: tuple[str, ...] = ()  # from --tell

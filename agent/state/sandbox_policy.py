@@ -16,20 +16,25 @@ def confines_the_model(options: Options, task: Definition) -> bool:
 
 def confines_the_check(options: Options, task: Definition, check: str) -> bool:
     """The goal's check follows the agent's setting, whichever task it runs with."""
-    chosen = _chosen(options, None if check == options.check != task.check else task)
+    chosen = _chosen(options, None if is_goals_check(options, task, check) else task)
     return options.default_sandbox == "on" if chosen is None else chosen
 
 
 def confines_the_run(options: Options, task: Definition) -> bool:
     """Whether the task's own command runs in the sandbox. By default, a person's does not."""
-    if task.source == "model" or is_goals_check(options, task):
+    if task.source == "model" or is_check_task(options, task):
         return confines_the_model(options, task)
     return bool(_chosen(options, task))
 
 
-def is_goals_check(options: Options, task: Definition) -> bool:
+def is_check_task(options: Options, task: Definition) -> bool:
     """Whether the task was added only to run --check."""
     return task.source == "person" and task.run is not None and task.run == options.check
+
+
+def is_goals_check(options: Options, task: Definition, check: str) -> bool:
+    """Return whether a check that runs with this task is --check, and not the task's own."""
+    return check == options.check != task.check
 
 
 def guards_own_commands(state: AgentState, task: Definition | None) -> bool:

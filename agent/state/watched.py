@@ -43,6 +43,11 @@ class Watched(Frozen):
     def warnings(self) -> list[str]:
         return [one.warning for one in self.script_changes]
 
+    def is_a_script_restored_in(self, now: "Watched") -> bool:
+        """Return whether the person has put back a check's script that the agent had changed."""
+        paths = (one.path for one in self.script_changes if one not in now.script_changes)
+        return any(now.scripts.get(path) not in (None, self.scripts.get(path)) for path in paths)
+
     @property
     def pause(self) -> Pause | None:
         if not self.changed:

@@ -1,6 +1,6 @@
 """The whole history, a segment at a time, going on past any damage."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
@@ -14,6 +14,15 @@ from agent.store.segments import Segment, segment_numbers
 def lines_newest_first(journal: Path, end: Position) -> Iterator[bytes]:
     for segment, last in _chain(journal, end):
         yield from (line for _, line in reversed(_records(segment, last)))
+
+
+def events_newest_first(
+    journal: Path, end: Position, wanted: Callable[[str], bool]
+) -> Iterator[Event]:
+    """Decode only the records whose text is `wanted`, since decoding is most of the cost."""
+    for line in lines_newest_first(journal, end):
+        if wanted(line.decode()):
+            yield from reversed(decode(line))
 
 
 def events_in_order(journal: Path, end: Position) -> Iterator[Event]:

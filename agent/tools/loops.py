@@ -32,7 +32,7 @@ def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
         elif call.name in ("add_task", "remember_finding"):
             facts.append([call.arguments.get(name) for name in ("run", "foreach", "value")])
     for task in filter(None, map(state.tasks.get, adder.definition.after)):
-        if task.definition.command:
+        if task.definition.run:
             facts += (one.result for one in (task, *state.tasks.members_of(task.id)))
     return (*adder.definition.lineage, zlib.crc32(ascii(facts).encode()))[-REMEMBERED:]
 

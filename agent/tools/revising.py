@@ -8,7 +8,7 @@ from typing import Any
 from agent.errors import ToolError
 from agent.state import events as ev
 from agent.state.clean import one_line
-from agent.state.dependencies import downstream, reset_with
+from agent.state.dependencies import downstream, reset_with, withdrawn_with
 from agent.state.items import item_text
 from agent.state.model import AgentState
 from agent.state.plan_edits import has_failures
@@ -105,11 +105,10 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
     ends_the_caller = caller in (void := {*reset, *dropped})
     if ends_the_caller and any(one.name not in ESSENTIAL for one in open_calls(state, caller)[1:]):
         raise ToolError("your own task would start over too, so make this your last call.")
-    began, findings = state.cycle.began_at or state.identity.created_at, state.findings.items()
     event = ev.Redone(
         reset=tuple(dict.fromkeys((task, *reset))),
         dropped=dropped,
-        withdrawn={key: None for key, one in findings if one.task_id in void and one.at >= began},
+        withdrawn=withdrawn_with(state, void, context.past),
         by=caller,
         reason=reason,
         warnings=tuple(

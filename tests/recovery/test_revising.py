@@ -123,6 +123,29 @@ def test_a_task_still_waits_if_the_one_that_it_was_put_after_is_dropped(lab, ser
     assert statuses(lab.resume()) == {"task-1": "failed", "task-2": "pending"}
 
 
+def gap(value):
+    return call("remember_finding", key="gap", value=value)
+
+
+@pytest.mark.parametrize(
+    ("between", "restored"),
+    [
+        (call("recall_finding", key="gap"), {"gap": "1.12"}),
+        (call("forget_finding", key="gap", reason="Wrong."), {}),
+    ],
+    ids=["overwritten", "forgotten"],
+)
+def test_a_redo_restores_the_finding_that_was_overwritten(lab, server, between, restored):
+    server.rule = by_task(
+        plan=[plan("One", "Two", "Three")],
+        task_1=[gap("1.12") + between + done()],
+        task_2=[gap("9.99") + done(), done()],
+        task_3=[redo("task-2"), done()],
+    )
+    assert run(lab).findings == restored
+    assert all(one["step"] for one in Agent(resume="a").show()["findings"].values())
+
+
 def test_a_forgotten_finding_stays_in_the_journal_alone(lab, server):
     store = call("remember_finding", key="gap", value="1.1 eV")
     forget = call("forget_finding", key="gap", reason="It was for silicon.")

@@ -105,6 +105,19 @@ def test_a_skip_does_not_get_round_the_goals_check(lab):
     assert lab.resume().exit_code == 1
 
 
+@pytest.mark.parametrize("allowed", [True, False], ids=["allowed", "skipped"])
+@pytest.mark.parametrize("parallel", ["1", "2"])
+def test_the_goals_check_runs_again_after_work_that_failed(lab, allowed, parallel):
+    build = {"id": "build", "run": "touch out", "check": "test -e out"}
+    spoil = "until grep -rq 'task_[f]inished' checkpoints; do sleep 0.02; done; rm out; false"
+    lab.plan(build, {"id": "tidy", "run": spoil, "after": [], "allow_failure": allowed})
+    lab.cli(*START, "--check", build["check"], "--parallel", parallel)
+    if not allowed:
+        lab.cli("--skip", "a", "tidy")
+    outcome = lab.resume()
+    assert (outcome.exit_code, outcome.tasks[-1]["description"]) == (1, "Check the goal")
+
+
 @pytest.mark.parametrize(("task", "cause"), [("nope", "has no task"), ("last", "has ended")])
 def test_a_wrong_skip_is_refused(lab, task, cause):
     lab.plan(LAST)

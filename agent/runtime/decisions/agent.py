@@ -19,7 +19,7 @@ from agent.state.queries import (
     unused_id,
 )
 from agent.state.readiness import Wait
-from agent.state.sandbox_policy import is_goals_check
+from agent.state.sandbox_policy import is_check_task
 from agent.state.schedule import is_correction, next_cycle
 from agent.state.task import Definition, Task
 from agent.state.words import some_of
@@ -71,7 +71,7 @@ def next_agent_action(
 def _failed_check(state: AgentState) -> Task | None:
     """The task that only runs the goal's check, if its failure is all that holds the agent up."""
     left = [task for task in state.tasks.values() if not task.done]
-    is_it = len(left) == 1 and is_goals_check(state.options, left[0].definition)
+    is_it = len(left) == 1 and is_check_task(state.options, left[0].definition)
     return left[0] if is_it and has_a_real_model(state) else None
 
 

@@ -14,7 +14,7 @@ from agent.state.exits import Exit
 from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.queries import is_a_model_acting
-from agent.state.sandbox_policy import guards_own_commands
+from agent.state.sandbox_policy import guards_own_commands, is_goals_check
 from agent.state.task import Task
 from agent.tools.quoting import with_item
 from agent.tools.shells import is_like_sh
@@ -43,9 +43,9 @@ def new_job(
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
     is_a_call = task.kind == "model" and not is_check
-    is_goals_check = is_check and command == state.options.check != task.definition.check
+    of_goal = is_check and is_goals_check(state.options, task.definition, command)
     # A model writes for a shell like sh, and --allow judges its commands by that syntax.
-    is_plain = is_goals_check or (is_a_call and not is_like_sh(task.definition.shell))
+    is_plain = of_goal or (is_a_call and not is_like_sh(task.definition.shell))
     by_model = not is_check and (is_a_call or task.definition.source == "model")
     job = Job(
         name=_job_name(state, task, command),
@@ -61,9 +61,7 @@ def new_job(
         job = replace(job, executor=executor, resources=task.definition.resources)
     job = replace(job, sandboxed=is_confined(state, task, job))
     is_exposed = state.model_acted_at and not (by_model or job.sandboxed)
-    is_guarded = is_exposed and guards_own_commands(
-        state, None if is_goals_check else task.definition
-    )
+    is_guarded = is_exposed and guards_own_commands(state, None if of_goal else task.definition)
     if is_guarded:
         return CheckCode(task, job, is_check)
     return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])

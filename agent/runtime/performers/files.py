@@ -14,9 +14,9 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.waiter import Waiter
 from agent.state import events as ev
+from agent.state.dependencies import withdrawn_with
 from agent.state.model import Stop
 from agent.state.task import Task
-from agent.store.findings import withdrawn_with
 from agent.tools.workspace import Workspace
 from agent.views.changes import reported
 from agent.views.markdown import write_report
@@ -63,7 +63,7 @@ class FilePerformer:
         await log.write(lambda: write_report(writer.home, writer.disk, state, stop, changes))
 
     def _listing(self, sweep: Task) -> ev.Swept:
-        (state, end), defined, root = self.log.synced(), sweep.definition, self.workspace.root
+        state, defined, root = self.log.state, sweep.definition, self.workspace.root
         files = [defined.foreach] if isinstance(defined.foreach, str) else []
         for name in files if defined.source == "model" else ():
             self.workspace.to_read(name)
@@ -74,7 +74,7 @@ class FilePerformer:
         # A model may write each round to the same file, and that leaves the earlier rounds good.
         read = tuple(inputs.digest(root, name) for name in files if defined.source == "plan")
         changed = outdated_members(state.tasks, sweep.id, items)
-        withdrawn = withdrawn_with(set(changed), self.log.writer.home, end, state)
+        withdrawn = withdrawn_with(state, set(changed), self.log.past)
         return ev.Swept(
             task_id=sweep.id, items=items, read=read, changed=changed, withdrawn=withdrawn
         )

@@ -405,4 +405,4 @@ class _Recorder:
 
 def _is_a_models(state: AgentState, task_id: str) -> bool:
     task = state.tasks.get(task_id)
-    return not (task and task.definition.command) or task.definition.source == "model"
+    return not (task and task.definition.run) or task.definition.source == "model"

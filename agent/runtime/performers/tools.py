@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,8 +29,6 @@ from agent.state.model import Call, Request
 from agent.state.queries import WRITING
 from agent.state.task import Definition, Task
 from agent.stopping import Interrupted, OutOfTimeError
-from agent.store.history import lines_newest_first
-from agent.store.records import decode
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import CutOffError, Tool, ToolContext
 from agent.tools.files.paths import file_to_change
@@ -202,16 +200,11 @@ class ToolPerformer:
         if kind is BuiltinContext:
             task = state.tasks.get(task.id) or task
             return BuiltinContext(
-                state, task, self.workspace, self.outputs, cleaner, self.output_type, self._past
+                state, task, self.workspace, self.outputs, cleaner, self.output_type, self.log.past
             )
         identity = state.identity
         key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
         return ToolContext(self.workspace.root, identity.user, key.hexdigest()[:32], self.deps)
-
-    def _past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
-        for line in lines_newest_first(self.log.writer.home.journal, self.log.synced()[1]):
-            if wanted(line.decode()):
-                yield from reversed(decode(line))
 
     async def _with_excerpts(self, event: ev.Event) -> ev.Event:
         match event:

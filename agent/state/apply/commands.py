@@ -24,7 +24,6 @@ def _(event: ev.JobStarted, state: AgentState) -> AgentState:
         jobs_made=state.jobs_made + 1,
         commands_run=state.commands_run + (not event.is_check),
         model_acted_at=state.model_acted_at or (event.at if event.job.by_model else None),
-        goal_checked=None if state.tasks[event.task_id].definition.role else state.goal_checked,
     )
 
 

@@ -17,11 +17,7 @@ from agent.state.model import AgentState
 
 @change.register
 def _(event: ev.FilesAccepted, state: AgentState) -> AgentState:
-    old, new = state.watched, event.watched
-    cleared = (one.path for one in old.script_changes if one not in new.script_changes)
-    if any(path in new.scripts and new.scripts[path] != old.scripts.get(path) for path in cleared):
-        state = replace(state, goal_checked=None)  # the person has restored a script of the check
-    return replace(state, watched=new)
+    return replace(state, watched=event.watched)
 
 
 @change.register
@@ -34,7 +30,7 @@ def _(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
         "person has dealt with that. Do not change a protected file."
     )
     watched = replace(state.watched, changed=event.changed, changed_files=event.files)
-    return replace(state, watched=watched, goal_checked=None, notes=(*state.notes, note))
+    return replace(state, watched=watched, notes=(*state.notes, note))
 
 
 @change.register

@@ -29,7 +29,6 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
         with_tasks(state, *map(Task, event.tasks)),
         goals_planned=state.goals_planned + 1,
         recovery=Recovery(tasks=len(event.tasks), first_turn=state.tasks_started + 1),
-        goal_checked=None,
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
     )
 
@@ -43,7 +42,6 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
         state,
         goals=(event.source.goal, *state.goals[1:]) if follows_plan else state.goals,
         goals_planned=max(state.goals_planned, 1),
-        goal_checked=None,
         plan_source=event.source,
         tasks=tasks,
         requests=tuple(r for r in state.requests if r.kind == "unrecorded" or r.task_id in begun),
@@ -109,7 +107,6 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
         transcript=tuple(message for message in state.transcript if message.task_id not in void),
         requests=tuple(r for r in state.requests if r.task_id not in affected),
         cycle=still_open(state.cycle),
-        goal_checked=None,
         recovery=recovery,
         watched=state.watched if event.by else replace(state.watched, unseen=may_have_acted(state)),
     )
@@ -130,7 +127,7 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
         recovery = replace(recovery, tasks=recovery.tasks + 1)
     if task.definition.run in recovery.ran_once:
         task = replace(task, needs_rerun_approval=True)
-    return replace(state, tasks=state.tasks.with_task(task), goal_checked=None, recovery=recovery)
+    return replace(with_tasks(state, task), recovery=recovery)
 
 
 @change.register
@@ -144,7 +141,6 @@ def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
         _with_revision(state, event),
         tasks=plan_edits.edited(state.tasks, event.task),
         recovery=_repeated(recovery, event.key) if has_failed else recovery,
-        goal_checked=None,
     )
 
 
@@ -173,9 +169,7 @@ def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
 def _(event: ev.FindingStored, state: AgentState) -> AgentState:
     findings = dict(state.findings)
     findings.pop(event.key, None)  # the newest comes last
-    findings[event.key] = Finding(
-        value=event.value, task_id=event.task_id, at=event.at, step=event.step, source=event.source
-    )
+    findings[event.key] = event.finding
     return replace(state, findings=findings)
 
 

@@ -96,7 +96,6 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
         cycle=cycle,
         tasks=Tasks(Task(one) for one in kept if one.source == "plan" and not one.parent),
         goals_planned=int(state.plan_source is not None),
-        goal_checked=None,
         transcript=(),
         recovery=Recovery(),
         revisions=(),
