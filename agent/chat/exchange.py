@@ -15,14 +15,11 @@ from agent.llm.interface import (
     StalePromptError,
     Traits,
 )
+from agent.memory.briefing import WITHOUT_MEMORY
 from agent.memory.history import Turn
 from agent.prompt.chat import Recalled, ask_for_reply
 
 MOST_TRIES = 5
-WITHOUT_MEMORY = (
-    "A content filter refused the request; asking again without the user's memory, which is "
-    "unchanged. --memory shows it, and --forget TEXT removes a part."
-)
 
 
 @dataclass

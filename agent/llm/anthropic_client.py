@@ -2,12 +2,10 @@
 
 import asyncio
 import json
-import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import anthropic
-import anyio
 import httpx2
 from pydantic_core import to_json
 
@@ -71,8 +69,6 @@ class AnthropicClient(Client):
             raise StatusError(error.status_code, text, error.response.headers) from None
         except anthropic.APIConnectionError as error:
             raise self._network_failure(error.__cause__ or error) from None
-        except (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream) as error:  # in a stream
-            raise self._network_failure(error) from None
 
 
 def _arguments(body: Json) -> Json:

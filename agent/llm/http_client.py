@@ -1,6 +1,7 @@
 """Requests through OpenAI's SDK. Import this and build a `Client` in a thread: both are slow."""
 
 import asyncio
+import ssl
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -143,6 +144,8 @@ class Client:
             raise StatusError(response.status_code, response.text, response.headers) from None
         except openai.APIError as error:
             raise self._network_failure(error.__cause__ or error) from None
+        except (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream) as error:
+            raise self._network_failure(error) from None  # an SDK lets these out of a stream
         except UsageError as error:  # a redirect has led to a proxy that cannot be used
             raise Pause("model", str(error)) from None
 

@@ -25,7 +25,6 @@ from agent.state.json_schema import (
 
 _EXTERNAL = "external"
 _CONSTRAINTS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
-_NOT_BLANK = (("pattern", r"\S"), ("minLength", 1))  # not worth the tokens in a built-in tool
 _NOT_AT_THE_TOP = (*COMBINATORS, "not", "enum", "const", "$ref")
 _MAY_BE_BOOLEAN = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
 _OLLAMA_KEEPS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
@@ -43,14 +42,13 @@ def is_external(tool: Json) -> bool:
 
 def portable(tool: Json) -> Json:
     given = tool["parameters"]
-    definitions, unsaid = given.get("$defs", {}), () if is_external(tool) else _NOT_BLANK
+    definitions = given.get("$defs", {})
 
     def relaxed(schema: Any, place: str) -> Any:
         if not isinstance(schema, dict):  # llama.cpp refuses `true` and `false` as schemas
             return {} if schema else {"not": {}}
-        kept = {key: value for key, value in schema.items() if (key, value) not in unsaid}
-        flags = {key: kept[key] for key in _MAY_BE_BOOLEAN if isinstance(kept.get(key), bool)}
-        whole = _with_items(_with_properties(_safe_to_relax(kept), definitions))
+        flags = {key: schema[key] for key in _MAY_BE_BOOLEAN if isinstance(schema.get(key), bool)}
+        whole = _with_items(_with_properties(_safe_to_relax(schema), definitions))
         return _in_words(map_children(whole, relaxed) | flags, _CONSTRAINTS)
 
     spec = {key: value for key, value in tool.items() if key != _EXTERNAL}

@@ -8,6 +8,11 @@ from agent.search.words import statements
 from agent.state.clean import one_line
 from agent.state.prose import fitting
 
+WITHOUT_MEMORY = (
+    "A content filter refused the request; asking again without the user's memory, which is "
+    "unchanged. --memory shows it, and --forget TEXT removes a part."
+)
+
 
 def fact_line(fact: Fact) -> str:
     source = f' they said "{one_line(fact.quote, 160)}"' if fact.quote else ""

@@ -8,7 +8,7 @@ from pathlib import Path
 from agent import threads
 from agent.errors import UsageError
 from agent.fs import Disk
-from agent.memory.briefing import for_an_agent
+from agent.memory.briefing import WITHOUT_MEMORY, for_an_agent
 from agent.memory.reranking import Reranker
 from agent.memory.store import UserStore
 from agent.prompt.choices import MOST_PATHS
@@ -69,14 +69,11 @@ class PromptSources:
         return self._parts[name]
 
     def drop_memory(self, parts: StableParts) -> bool:
-        """After a content filter's refusal. False if the prompt had none."""
+        """Leave the memory out after a content filter's refusal. Return False if there was none."""
         if not parts.memory:
             return False
         parts.memory = []
-        self._log.notice(
-            "A content filter refused the request; asking again without the user's memory, which "
-            "is unchanged. --memory shows it, and --forget TEXT removes a part."
-        )
+        self._log.notice(WITHOUT_MEMORY)
         return True
 
     def _names(self, most: int) -> list[str]:

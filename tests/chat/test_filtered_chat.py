@@ -32,6 +32,7 @@ def test_a_refused_turn_is_kept_and_reaches_no_later_prompt(lab, server):
     with pytest.raises(Pause, match=r"content filter refused that message.*It is saved"):
         chat(lab, REFUSED)
     server.requests.clear()
+    lab.events.clear()
     for number in range(14):  # so that it is recent, then summarised, and then only a search hit
         assert chat(lab, f"My dog likes story {number}.") == "Fine."
     assert "Biscuit" in server.requests[0].text

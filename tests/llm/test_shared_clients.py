@@ -235,3 +235,13 @@ def test_a_stream_is_read_up_to_its_end_or_an_error(lab, server, event):
     terminal.expect("Streamed." if event == "[DONE]" else "Plain.")
     terminal.close()
     assert server.requests[0].body["stream"]
+
+
+def test_a_stream_whose_error_cannot_be_read_is_asked_for_again(server):
+    server.will(Raw(500, "not compressed", {"Content-Encoding": "gzip"}), Say("Plain."))
+
+    async def main():
+        async with Agent().conversation() as conversation:
+            return await conversation.reply("Hello?", on_text=lambda _: None)
+
+    assert asyncio.run(main()) == "Plain." and server.requests[0].body["stream"]
