@@ -91,7 +91,7 @@ def _is_left_to_the_worker(given: Config, state: AgentState, options: Options) -
 def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | None:
     tasks = tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
-        tasks = [task for task in state.tasks.values() if not task.definition.command]
+        tasks = [task for task in state.tasks.values() if not task.definition.run]
     if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
         return None
     choice = chosen_model(given, options, state)

@@ -89,7 +89,7 @@ def fork(
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
         draft = Home(Path(aside), home.id)
         origin = f"{source.id} before its task {at}" if at else source.id
-        first = ev.Snapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
+        first = ev.StateSnapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
         snapshot = _with_own_outputs(first, source, draft, disk)
         events = islice(replayed(source.journal, loaded.end), count)
         history = (_with_own_outputs(event, source, draft, disk) for event, _ in events)

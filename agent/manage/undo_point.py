@@ -58,7 +58,7 @@ def _starts(home: Home, loaded: Loaded) -> dict[str, _Start]:
                 number, branches = event.number, event.branches
             case ev.FilesRecorded() | ev.FileSaved():
                 number = event.number
-            case ev.Snapshot(state=state):
+            case ev.StateSnapshot(state=state):
                 number = state.history.number
             case ev.CycleStarted():
                 starts, begun = {}, set()

@@ -84,7 +84,7 @@ class OpenAgent:
             writer = Writer(home, self.backends.disk, self.lease, stored, self.announce)
             self.held.push_async_callback(threads.run_to_end, writer.close)
             log = EventLog(state, writer, self.backends.clock, cleaner, observer)
-            log.record(*_repairs(found) if found else [ev.Snapshot(state=state)])
+            log.record(*_repairs(found) if found else [ev.StateSnapshot(state=state)])
             log.record(*self._end_of_work(state))
             return log
 
@@ -169,7 +169,7 @@ async def open_agent(
 def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
     state, problems = loaded.state, loaded.problems
     if problems.edited or problems.migrated or problems.bad_segments:
-        yield ev.Snapshot(state=state)
+        yield ev.StateSnapshot(state=state)
     for note in (*problems.faults, *problems.remarks):
         yield ev.Repaired(note=note)
     if problems.unrecorded:

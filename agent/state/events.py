@@ -2,8 +2,9 @@
 
 import zlib
 from datetime import UTC, datetime
-from operator import not_
-from typing import Annotated, Literal
+from functools import reduce
+from operator import not_, or_
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
@@ -47,7 +48,7 @@ class InboxEvent(Event):
     mail_id: str | None = None
 
 
-class Snapshot(Event):
+class StateSnapshot(Event):
     """The whole state: a new agent, a hand edit, a migration, or the state after damage."""
 
     type: Literal["snapshot"] = "snapshot"
@@ -553,70 +554,11 @@ class Alert(Notice):
     """Something needs a person, though the run goes on. --notify passes it on."""
 
 
-Revision = TaskEdited | TaskSkipped | Redone | FindingForgotten  # each has an `account`
-Journaled = Annotated[
-    Snapshot
-    | RunStarted
-    | Repaired
-    | QuirksLearnt
-    | Planned
-    | Looked
-    | PlanRead
-    | TaskAdded
-    | TaskEdited
-    | TaskSkipped
-    | TasksReopened
-    | TaskStarted
-    | Swept
-    | Released
-    | StaleFound
-    | DoubtsAccepted
-    | Redone
-    | TaskRetried
-    | TaskFinished
-    | EndingProposed
-    | Checked
-    | Prompted
-    | Noted
-    | NotesDelivered
-    | Replied
-    | Compacted
-    | Masked
-    | CallStarted
-    | CallAbandoned
-    | CallFinished
-    | CutOff
-    | JobStarted
-    | JobClaimed
-    | BackgroundStarted
-    | BackgroundRead
-    | BackgroundClosed
-    | WaitStarted
-    | Notified
-    | CycleEnded
-    | CycleStarted
-    | Spent
-    | FindingStored
-    | FindingForgotten
-    | FilesAccepted
-    | ProtectedChanged
-    | CheckVoided
-    | CheckScriptsChanged
-    | CodeUnchanged
-    | FilesRecorded
-    | WorkEnded
-    | ProcessesLeft
-    | FileSaved
-    | UndoStarted
-    | UndoFinished
-    | CheckpointAsked
-    | ApprovalAsked
-    | Answered
-    | AnswerUsed
-    | Told
-    | Untold
-    | GoalsAdded
-    | StopAsked
-    | Stopped,
-    Field(discriminator="type"),
-]
+PlanChange = TaskEdited | TaskSkipped | Redone | FindingForgotten  # each has an `account`
+
+if TYPE_CHECKING:
+    Journaled = Event
+else:  # every event that has a `type` of its own, but for notices
+    _KINDS = (*Event.__subclasses__(), *TaskEvent.__subclasses__(), *InboxEvent.__subclasses__())
+    _STORED = (kind for kind in _KINDS if kind not in (TaskEvent, InboxEvent, Notice))
+    Journaled = Annotated[reduce(or_, _STORED), Field(discriminator="type")]

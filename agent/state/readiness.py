@@ -16,7 +16,7 @@ from agent.state.tasks import Tasks
 
 # These can change any number of tasks, or their order.
 _REBUILDS_INDEX = (
-    ev.Snapshot,
+    ev.StateSnapshot,
     ev.Planned,
     ev.PlanRead,
     ev.Swept,

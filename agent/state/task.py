@@ -31,7 +31,7 @@ from agent.state.resources import Resources
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 Source = Literal["plan", "model", "person"]
-Role = Literal["repair", "review", "output", "chat"]
+TaskRole = Literal["repair", "review", "output", "chat"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -58,12 +58,8 @@ class Definition(Frozen):
     sandbox: bool | None = None  # in place of the agent's setting
     source: Source = "person"
     added_by: str | None = None
-    role: Role | None = None  # a repair's task is the first of `before`
+    role: TaskRole | None = None  # a repair's task is the first of `before`
     lineage: tuple[int, ...] = ()  # of the chain of tasks that added it; see tools/loops.py
-
-    @property
-    def command(self) -> str | None:
-        return self.run
 
 
 def _without_progress(stored: object) -> object:

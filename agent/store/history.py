@@ -5,7 +5,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from agent.state.apply import apply
-from agent.state.events import Event, Snapshot
+from agent.state.events import Event, StateSnapshot
 from agent.state.model import AgentState
 from agent.store.records import Position, decode
 from agent.store.segments import Segment, segment_numbers
@@ -35,7 +35,7 @@ def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]
     for seq, line in records_in_order(journal, end):
         state, previous = state if seq == previous + 1 else None, seq
         for event in decode(line):
-            if state := event.state if isinstance(event, Snapshot) else state:
+            if state := event.state if isinstance(event, StateSnapshot) else state:
                 state = apply(state, event)
                 yield event, state
 

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from agent.errors import UsageError, cannot_read, explain
 from agent.state.apply import apply
-from agent.state.events import Event, Snapshot
+from agent.state.events import Event, StateSnapshot
 from agent.state.format_1 import upgrade_state
 from agent.state.model import AgentState
 from agent.state.versions import stated_version
@@ -84,7 +84,7 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
             )
         problems.edited = False  # the edit is in the journal already
         for event in events:
-            if isinstance(event, Snapshot):
+            if isinstance(event, StateSnapshot):
                 state = event.state
             if state is not None:
                 state = apply(state, event)
@@ -135,7 +135,7 @@ def _load(home: Home, backups: list[int]) -> Loaded | None:
 
 
 def _is_snapshot_of(state: AgentState, event: Event) -> bool:
-    return isinstance(event, Snapshot) and event.state in (state, upgrade_state(state))
+    return isinstance(event, StateSnapshot) and event.state in (state, upgrade_state(state))
 
 
 def _newest_good(

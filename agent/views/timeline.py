@@ -82,14 +82,14 @@ class Timeline:
                 for name in (*reset, *dropped):
                     self._at_work.pop(name, None)
                 self._latest = None
-            case ev.Snapshot(state=state):
+            case ev.StateSnapshot(state=state):
                 at_work = (t.id for t in state.tasks.values() if t.status == "in_progress")
                 self._at_work = {name: self._at_work.get(name, event.at) for name in at_work}
                 self._usage = state.usage
             case ev.Replied() | ev.Compacted() | ev.Spent():
                 self._spent(event.at, event.usage)
         # A new run records its repairs before it starts, and they do not date the crash.
-        opening = ev.Repaired | ev.Snapshot | ev.PlanRead | ev.StaleFound
+        opening = ev.Repaired | ev.StateSnapshot | ev.PlanRead | ev.StaleFound
         if self._latest and not isinstance(event, opening):
             self._latest = event.at
         if entry := self._transcriber.entry(event):

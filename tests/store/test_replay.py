@@ -165,7 +165,7 @@ def test_checkpoint_plus_tail_equals_full_replay(steps):
 
     async def record_all():
         log = open_log(for_new_agent(home, newborn("g")))
-        log.record(ev.Snapshot(state=log.state))
+        log.record(ev.StateSnapshot(state=log.state))
         await log.checkpoint()
         for event, then in steps:
             log.record(event)

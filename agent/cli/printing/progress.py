@@ -44,7 +44,7 @@ class ProgressPrinter:
     def __call__(self, event: ev.Event) -> None:
         if note := notice_in(event):
             self._say((note, "yellow"))
-        elif isinstance(event, ev.Revision):  # its text names the task
+        elif isinstance(event, ev.PlanChange):  # its text names the task
             self._describe(event, "  ")
         elif now := self._progress():
             subject = event.message if isinstance(event, ev.Replied) else event

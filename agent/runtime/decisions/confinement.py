@@ -26,7 +26,7 @@ def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     options, defined = state.options, task.definition
     if not job.by_model and task.attempt and task.attempt.ending:
         return sandbox_policy.confines_the_check(options, defined, job.command)
-    if not defined.command:
+    if not defined.run:
         return sandbox_policy.confines_the_model(options, defined) and not job.outside
     # A model's command that the sandbox let start without approval stays in it.
     attempt = (state.tasks.get(task.parent) or task).attempt

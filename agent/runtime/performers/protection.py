@@ -237,7 +237,7 @@ def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
     """Whether a change that is first seen during this task may be a model's work."""
     if not (task := state.tasks.get(task_id)):
         return has_work_for_a_model(state)
-    is_own = task.definition.command and task.definition.source != "model"
+    is_own = task.definition.run and task.definition.source != "model"
     return not is_own or bool(state.model_acted_at)  # the command may have run its code
 
 

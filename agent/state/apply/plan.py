@@ -183,7 +183,7 @@ def _without_findings(state: AgentState, withdrawn: dict[str, Finding | None]) -
     return replace(state, findings={key: finding for key, finding in findings.items() if finding})
 
 
-def _with_revision(state: AgentState, event: ev.Revision) -> AgentState:
+def _with_revision(state: AgentState, event: ev.PlanChange) -> AgentState:
     revisions = (*state.revisions, Incident(at=event.at, text=one_line(event.account, 600)))
     return replace(state, revisions=revisions[-RECENT:], revisions_made=state.revisions_made + 1)
 

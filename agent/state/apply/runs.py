@@ -16,7 +16,7 @@ from agent.state.tasks import Tasks
 
 
 @change.register
-def _(event: ev.Snapshot, state: AgentState) -> AgentState:
+def _(event: ev.StateSnapshot, state: AgentState) -> AgentState:
     return event.state
 
 
