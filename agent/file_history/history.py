@@ -153,6 +153,7 @@ class History:
             disk.remove(path)
 
     def verify(self) -> None:
+        """Raise DamagedError unless every block is as it was stored."""
         for digest, place in self.places.items():
             pack.read_block(self.folder, place, digest)
 

@@ -4,7 +4,6 @@ import re
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from agent import threads
 from agent.errors import Pause
@@ -41,14 +40,6 @@ _GIT_EDITORS = (
     "'core.editor=${VISUAL:-$EDITOR}' "
     r"""'sequence.editor=sh -c "$(git var GIT_EDITOR) \"\$@\"" editor'"""
 )
-
-
-class JobContext(NamedTuple):
-    """What a job runs with."""
-
-    order: dict[str, Any]  # what its supervisor needs to run it. It holds no secret
-    env: dict[str, str]
-    secrets: list[str]  # to keep out of its output
 
 
 class Environment:

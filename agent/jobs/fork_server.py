@@ -12,7 +12,6 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from pathlib import Path
 
 from agent import threads
 from agent.jobs import supervisor
@@ -82,22 +81,22 @@ class ForkClient:
         self._starting = 0
         self._idle: asyncio.TimerHandle | None = None
 
-    async def start(self, folder: Path, order: dict[str, object]) -> None:
-        """Returns once a supervisor has the job."""
+    async def start(self, order: dict[str, object]) -> None:
+        """Hand over an order, and return once a supervisor has the job."""
         self._starting += 1
         if self._idle:
             self._idle.cancel()
         try:
             async with self._descriptor_limit:
-                code = await self._deliver({**order, "folder": str(folder)})
+                code = await self._deliver(order)
         finally:
             self._starting -= 1
             if not self._starting:
                 self._idle = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._release)
         if code is None:
-            raise OSError(errno.ECHILD, "Its supervisor could not be started", str(folder))
+            raise OSError(errno.ECHILD, "Its supervisor could not be started", order["folder"])
         if code:
-            raise OSError(code, os.strerror(code), str(folder))
+            raise OSError(code, os.strerror(code), order["folder"])
 
     async def close(self) -> None:
         if self._idle:

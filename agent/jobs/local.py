@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from agent import threads
-from agent.jobs.environment import JobContext
 from agent.jobs.folder import JobFolder
 from agent.jobs.fork_server import ForkClient
 from agent.state.attempt import Job
@@ -22,9 +22,10 @@ class LocalExecutor:
         self._fork_client = ForkClient()
         self._orphaned, self._killing = set[str](), asyncio.Lock()
 
-    async def start(self, job: Job, context: JobContext) -> None:
-        order = context.order | {"env": context.env, "secrets": context.secrets}
-        await self._fork_client.start(self._files(job).path, order)
+    async def start(
+        self, job: Job, order: dict[str, Any], env: dict[str, str], secrets: list[str]
+    ) -> None:
+        await self._fork_client.start(order | {"env": env, "secrets": secrets})
 
     async def wait(self, job: Job) -> Exit:
         files, began = self._files(job), time.monotonic()

@@ -12,7 +12,7 @@ from agent.clock import Clock
 from agent.fs import Disk
 from agent.jobs.batch import BatchExecutor
 from agent.jobs.bubblewrap import Policy
-from agent.jobs.environment import Environment, JobContext
+from agent.jobs.environment import Environment
 from agent.jobs.folder import JobFolder
 from agent.jobs.folder import is_running as is_running
 from agent.jobs.local import LocalExecutor
@@ -66,9 +66,9 @@ class JobRunner:
                 await self._write(partial(self._disk.make_folder, files.path.parent))
         env = await self._environment.of(job)
         policy = await self._policy(job, read_only) if job.sandboxed else None
-        order = {"workspace": str(self._workspace), "sandbox": policy, "script": strict_script(job)}
-        context = JobContext(job.model_dump() | order, env, self._cleaner.secrets)
-        if native_id := await self._executor(job).start(job, context):
+        order = job.model_dump() | {"folder": str(files.path), "workspace": str(self._workspace)}
+        order |= {"sandbox": policy, "script": strict_script(job)}  # it holds no secret
+        if native_id := await self._executor(job).start(job, order, env, self._cleaner.secrets):
             self._native_ids[job.name] = native_id
         return native_id
 

@@ -4,7 +4,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from operator import attrgetter
@@ -20,16 +20,13 @@ MOST_OPENED = 1000
 class Memo(NamedTuple):
     """What lets a later walk skip a folder: the times of it and of its files that matter."""
 
-    ctime: int
-    names: list[bytes]
+    names: list[bytes]  # "." is the folder
     ctimes: list[int]
     subfolders: list[str]
     entries: int
 
-    def is_current(self, absolute: str, status: os.stat_result) -> bool:
+    def is_current(self, absolute: str) -> bool:
         """Whether those times are as they were. This is most of a snapshot's cost."""
-        if self.ctime != status.st_ctime_ns:
-            return False
         with suppress(OSError):
             descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
             try:
@@ -62,11 +59,11 @@ class Folder:
         has_links = any(one.is_symlink() for one in self.folders)
         if not self.status or self.error or not self.is_whole or has_links:
             return None
-        ctime, times = self.status.st_ctime_ns, list(ctimes.values())
-        if is_recent(max([ctime, *times])):  # it could change again, and keep its times
+        ctimes = {".": self.status.st_ctime_ns, **ctimes}
+        if is_recent(max(ctimes.values())):  # it could change again, and keep its times
             return None
         names, subfolders = list(map(os.fsencode, ctimes)), [one.name for one in self.folders]
-        return Memo(ctime, names, times, subfolders, self.entries)
+        return Memo(names, list(ctimes.values()), subfolders, self.entries)
 
 
 def walk(
@@ -88,14 +85,12 @@ def walk(
     early, late, followed = deque([first]), deque[str](), set[str]()
     while waiting := early or late:
         path = waiting.popleft()
-        absolute, status, memo = os.path.join(root, path), None, memos.get(path)
-        with suppress(OSError):
-            status = os.stat(absolute)
-        if room > 0 and memo and status and memo.is_current(absolute, status):
+        absolute = os.path.join(root, path)
+        if room > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
             folder, names = Folder(path, is_unchanged=True, entries=memo.entries), memo.subfolders
             yield folder
         else:
-            with _listed(Folder(path, status), absolute, max(room, 0), follow_links) as folder:
+            with _listed(absolute, path, max(room, 0), follow_links) as folder:
                 folder.is_environment = path != first and is_environment(absolute)
                 yield folder
                 names = [one.name for one in folder.folders if not one.is_symlink()]
@@ -130,22 +125,20 @@ def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
 
 
 @contextmanager
-def _listed(folder: Folder, absolute: str, room: int, follow_links: bool) -> Iterator[Folder]:
+def _listed(absolute: str, path: str, room: int, follow_links: bool) -> Iterator[Folder]:
     """Read a folder's entries. It stays open, which makes their `stat` faster."""
-    descriptor, entries = None, []
-    try:
+    folder, entries = Folder(path), []
+    with ExitStack() as stack:
         try:
-            descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY)
+            folder.status = os.stat(absolute)
+            stack.callback(os.close, descriptor := os.open(absolute, os.O_RDONLY | os.O_DIRECTORY))
             with os.scandir(descriptor) as listing:
                 entries = sorted(islice(listing, room), key=attrgetter("name"))
             _sort_into(folder, absolute, entries, follow_links)
         except OSError as error:
-            folder = Folder(folder.path, folder.status, error=error)
+            folder = Folder(path, folder.status, error=error)
         folder.entries, folder.is_whole = len(entries), len(entries) < room
         yield folder
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
 
 
 def _sort_into(
