@@ -40,7 +40,7 @@ class Authors:
 
 
 def encoded(path: str) -> str:
-    """The path percent-encoded, so that the state can hold it whatever its bytes are."""
+    """Percent-encode a path, so that the state can hold it whatever its bytes are."""
     return quote(os.fsencode(path))
 
 
@@ -64,7 +64,7 @@ def is_at_work(home: Home, state: AgentState, task_id: str) -> bool:
 
 
 def last_sign_of_work(home: Home, state: AgentState, holder: Holder | None) -> float | None:
-    """When an agent that is not running last did work. None while one of its commands runs.
+    """Return when a stopped agent last did work, or None while one of its commands runs.
 
     `holder` is the last process that had its lease, if that has died.
     """

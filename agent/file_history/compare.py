@@ -108,7 +108,7 @@ class Comparer:
 
 
 def _own_outputs(workspace: str) -> set[str]:
-    """The files that this process prints to, such as nohup.out."""
+    """Find the files that this process prints to, such as nohup.out."""
     paths = set()
     for descriptor in (1, 2):
         with suppress(OSError):

@@ -7,7 +7,7 @@ from agent.state.words import counted, some_of
 
 
 def not_covered(tree: Tree, *, everything: bool = False) -> str:
-    """Empty if there is nothing to say. .git and .env files are named only with `everything`."""
+    """Describe what is left out, if anything. .git and .env files count with `everything`."""
     by_cause = defaultdict[str, list[str]](list)
     for path, entry in tree.items():
         if entry.omitted and (everything or entry.omitted not in BY_DESIGN):

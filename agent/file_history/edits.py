@@ -32,7 +32,7 @@ class Change:
 
 
 def edits_since(history: History, number: int) -> dict[str, list[Edit]]:
-    """Each path's edits, from the first that is or may be the agent's."""
+    """List each path's edits after a snapshot, from the first that may be the agent's."""
     tree: Tree = {}
     edits: dict[str, list[Edit]] = {}
     for step in history.steps:
@@ -57,7 +57,7 @@ def changed_by_others(history: History, number: int) -> list[str]:
 
 
 def changes_by(history: History, task_ids: Container[str] | None) -> list[Change]:
-    """The changes by these tasks, or by all if None. A folder counts only if it was not listed."""
+    """List the changes by these tasks, or by all. A folder counts only if it was not listed."""
     changes = []
     for path, edits in edits_since(history, 0).items():
         own = [

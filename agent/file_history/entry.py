@@ -95,18 +95,18 @@ def apply_changes(tree: Tree, changes: dict[str, Entry | None]) -> None:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """The folders that hold the path, from its parent up to the root."""
+    """Yield the folders that hold the path, from its parent up to the root."""
     while path != ROOT:
         yield (path := path.rpartition("/")[0] or ROOT)
 
 
 def open_file(path: str) -> BinaryIO:
-    """A link or a pipe may have taken the file's place since it was listed."""
+    """Open a file, without following a link or waiting on a pipe that has taken its place."""
     return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
 
 
 def read_blocks(path: str, size: int) -> Iterator[bytes]:
-    """Only the first `size` bytes, since a log may grow for as long as it is read."""
+    """Read the first `size` bytes only, since a log may grow for as long as it is read."""
     with open_file(path) as file:
         while size > 0 and (block := file.read(min(BLOCK, size))):
             size -= len(block)

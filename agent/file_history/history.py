@@ -27,7 +27,7 @@ class Source(NamedTuple):
     length: int
 
     def read(self, digest: str) -> bytes | None:
-        """None if it has changed since it was hashed."""
+        """Read the block, or return None if it has changed since it was hashed."""
         with suppress(OSError), open_file(self.path) as file:
             block = os.pread(file.fileno(), self.length, self.offset)
             return block if digest_of(block) == digest else None
@@ -191,7 +191,7 @@ def _step(
 
 
 def _new_name(number: int) -> str:
-    """With a random part, since a mirror may have a pack of that number from another copy."""
+    """Name a pack. The random part sets it apart from another copy's in a mirror."""
     return f"{number:08d}-{os.urandom(4).hex()}.pack"
 
 

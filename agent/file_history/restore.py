@@ -32,7 +32,7 @@ class Restorer:
     replaced: set[str] = field(default_factory=set)  # or removed
 
     def restore(self, wanted: Mapping[str, Entry | None]) -> None:
-        """None is for a path that is to go."""
+        """Give each path its entry, or remove it if that is None."""
         paths = sorted(wanted.keys() - {ROOT})
         folders = sorted({one for path in paths for one in ancestors(path)}, key=len)
         modes = {path: one.mode for path, one in wanted.items() if one and one.is_folder}
@@ -69,7 +69,7 @@ class Restorer:
                 self.disk.move(old, new)
 
     def _make_writable(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
-        """Also removes temporary files left by a crash. Returns the mode to restore, if any."""
+        """Open a folder for writing, and remove a crash's drafts. Returns a mode to restore."""
         path, recorded = self.root / folder, self.history.tree.get(folder)
         mode = path.stat().st_mode
         if ~mode & stat.S_IRWXU:
@@ -120,7 +120,7 @@ class Restorer:
                 os.utime(file, ns=(entry.mtime, entry.mtime))
 
     def _is_folder(self, path: str) -> bool:
-        """False if it is reached through a link, so that nothing is written outside the root."""
+        """Whether it is a folder that no link leads to, so that writes stay in the root."""
         full = str(self.root) if path == ROOT else os.path.join(self.root, path)
         return os.path.realpath(full) == full and os.path.isdir(full) and not os.path.isabs(path)
 

@@ -47,7 +47,7 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
 
 
 def _limits(options: Options) -> tuple[float, int]:
-    """The most bytes on disk, and the most changes in memory."""
+    """Return the most bytes on disk, and the most changes in memory."""
     return options.history_mb * 1e6, max(LEAST_CHANGES, 5 * options.history_files)
 
 
@@ -67,7 +67,7 @@ def _without_drafts(steps: list[Step], is_needed: Callable[[int], bool]) -> list
 
 
 def _replaced(steps: list[Step]) -> list[tuple[int, list[Entry | None]]]:
-    """Each snapshot but the last, with those of its entries that the next one replaced."""
+    """List each snapshot but the last, with those of its entries that the next replaced."""
     tree: Tree = {}
     found, previous = [], None
     for number, group in groupby(steps, lambda step: step.number):

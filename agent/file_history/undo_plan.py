@@ -16,7 +16,7 @@ class UndoPlan:
 
 
 def not_yet_stored(history: History, number: int) -> list[str]:
-    """The agent's files that the budgets left out. Once stored, they can be removed."""
+    """List the agent's files that the budgets left out. Once stored, they can be removed."""
     entries = ((path, history.tree.get(path)) for path in edits_since(history, number))
     return [path for path, entry in entries if entry and entry.omitted in OVER_BUDGET]
 
@@ -83,7 +83,7 @@ def _only_copies(changed: dict[str, list[Edit]], tree: Tree) -> dict[str, str]:
 
 
 def _outstanding(edits: list[Edit]) -> list[Edit]:
-    """The edits since the path was last as the agent found it."""
+    """Select the edits since the path was last as the agent found it."""
     kept: list[Edit] = []
     for edit in edits:
         if kept or edit.step.task_ids:

@@ -82,7 +82,7 @@ def _content(history: History, entry: Entry | None) -> bytes:
 
 
 def _groups(a: list[str], b: list[str]) -> Iterator[list[Opcode]]:
-    """The hunks. If a shortest diff would take too long, one hunk covers all the changes."""
+    """Yield the hunks. If a shortest diff would take too long, one covers all the changes."""
     head = _common(a, b)
     tail = _common(a[head:][::-1], b[head:][::-1])
     start, spare = max(head - CONTEXT, 0), max(tail - CONTEXT, 0)
@@ -105,7 +105,7 @@ def _common(a: list[str], b: list[str]) -> int:
 
 
 def _comparisons(a: list[str], b: list[str]) -> int:
-    """An estimate: each break between matching runs costs a pass over the pairs of equal lines."""
+    """Estimate a diff's cost: each break between matching runs is a pass over equal pairs."""
     in_a, in_b, popular = Counter(a), Counter(b), len(b) // 100 + 1
     pairs = sum(in_a[line] * count for line, count in in_b.items() if count <= popular)
     kept = {one for one in pairwise(a) if one[1] in in_b}

@@ -93,6 +93,6 @@ class Unrestorable:
 
 
 def _is_lost(old: Entry, step: Step, path: str) -> bool:
-    """A change of mode alone loses nothing."""
+    """Whether a step has removed or changed a path's content, and not only its mode."""
     new = step.changes[path]
     return old.omitted != "special" and (new is None or new[1:3] != old[1:3])

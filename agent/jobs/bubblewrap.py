@@ -122,7 +122,8 @@ class Confinement:
         return {"sandbox_note": " ".join(self._rename_new_trusted_files())}
 
     def arguments(self) -> list[str]:
-        """Not --new-session or --die-with-parent: the supervisor signals the command's group."""
+        """List the words that start bubblewrap with this policy."""
+        # Not --new-session or --die-with-parent: the supervisor signals the command's group.
         policy, own, mounts = self._policy, self._scratch.path, self._mounts()
         words = [policy["program"], "--unshare-user", "--unshare-pid", "--unshare-ipc"]
         words += ["--cap-drop", "ALL"]
@@ -159,7 +160,7 @@ class Confinement:
         return [*words, "--setenv", "TMPDIR", "/tmp", "--chdir", policy["writable"][0]]
 
     def _mounts(self) -> dict[str, str]:
-        """What is mounted at each path. Of two at one path, the later one counts."""
+        """Say what is mounted at each path. Of two at one path, the later one counts."""
         policy, caches = self._policy, _existing(list(self._caches.values()))
         private, writable = _existing(list(PRIVATE)), _existing(policy["writable"])
         # Or else a write beside the workspace would seem to work, and programs there would be gone.
@@ -201,7 +202,7 @@ class Confinement:
                     os.unlink(path)
 
     def _rename_new_trusted_files(self) -> Iterator[str]:
-        """A missing file cannot be made read-only. Yields a sentence for each."""
+        """Rename each trusted file that was missing, and so not read-only, and say so."""
         for path in filter(os.path.lexists, self._missing):
             if path.endswith("/.env") and os.path.isdir(path):  # a virtualenv
                 continue
@@ -236,7 +237,7 @@ def _folders_up_to_a_mount(path: str, mounts: dict[str, str]) -> Iterator[str]:
 
 
 def _sockets() -> Iterator[str]:
-    """A socket on a read-only mount can still be connected to."""
+    """List the machine's Unix sockets, which a read-only mount does not keep a command from."""
     with suppress(OSError), open("/proc/net/unix", "rb") as table:
         for path in set(re.findall(rb"^(?:\S+ +){7}(/.*)$", table.read(), re.MULTILINE)):
             with suppress(OSError):

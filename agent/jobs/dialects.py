@@ -57,7 +57,7 @@ def _pbs(asked: list[str], code: int, out: str, err: str) -> Endings:
 
 
 def _pbs_number(native_id: str) -> str:
-    """The server's name that follows it may be given in full or not."""
+    """Return an id's number, since the server's name after it may be given in full or not."""
     return re.split(r"\D", native_id, maxsplit=1)[0]
 
 

@@ -108,7 +108,7 @@ class JobFolder:
         return _read(f"{self.path}/owner.json", JobOwner)
 
     def heartbeat(self) -> float | None:
-        """A supervisor touches its folder for as long as the command runs."""
+        """Return when the supervisor last touched its folder, as it does while it runs."""
         try:
             return self.path.stat().st_mtime
         except FileNotFoundError:

@@ -110,7 +110,7 @@ class ForkClient:
         return threads.run(SERVER.stop_if_unused)
 
     async def _deliver(self, order: dict[str, object]) -> int | None:
-        """The supervisor's answer: 0 or an errno."""
+        """Send an order, and return the supervisor's answer: 0 or an errno."""
         import tenacity  # --show imports this module, and starts no command
 
         data, channel = json.dumps(order).encode(), None
@@ -150,7 +150,7 @@ async def _send(channel: socket.socket, data: bytes) -> int:
 
 
 def _pass_descriptor(channel: socket.socket, passed: socket.socket) -> bool:
-    """False while the server's queue is full."""
+    """Pass a socket to the server. Returns False while the server's queue is full."""
     if channel.fileno() < 0:  # another client has replaced a dead server
         raise ConnectionError
     try:

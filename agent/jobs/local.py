@@ -61,7 +61,7 @@ class LocalExecutor:
 
 
 def _runs_for_another_copy(name: str) -> bool:
-    """A supervisor's working directory is its job's folder."""
+    """Whether a supervisor of this job runs, going by the working directory of each process."""
     folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
     return any(path.name == name and path.is_dir() for path in map(Path, folders))
 

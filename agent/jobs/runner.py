@@ -54,7 +54,7 @@ class JobRunner:
         return JobFolder(self._folder, job).is_claimed or is_running(self._folder, job)
 
     async def start(self, job: Job, read_only: Iterable[str] = ()) -> str | None:
-        """Harmless if it has been started. Returns the scheduler's id, if there is one.
+        """Start a job unless it has been started, and return the scheduler's id, if any.
 
         `read_only` has more paths for the sandbox to guard, from this job alone.
         """
@@ -82,7 +82,7 @@ class JobRunner:
         return exit
 
     async def output(self, job: Job, exit: Exit, limit: int, head_share: float = 0.5) -> str:
-        """An excerpt of at most `limit` bytes, with the reference to the rest."""
+        """Return at most `limit` bytes of the output, with the reference to the rest."""
         files = JobFolder(self._folder, job)
         read = partial(files.output, exit, limit, head_share)
         text = read() if files.is_tiny else await threads.run(read)

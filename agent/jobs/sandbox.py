@@ -171,7 +171,7 @@ def remove_temporary_files(folder: Path) -> None:
 
 
 def _scratch_folders(folder: Path) -> list[Path]:
-    """The second is for a workspace that holds the first, or a TMPDIR that cannot be used."""
+    """List where the scratch may be. The second serves if TMPDIR is unusable or writable."""
     name = f"stayer-{os.getuid()}/{hashlib.sha256(bytes(folder)).hexdigest()[:16]}"
     return [Path(os.environ.get("TMPDIR") or "/tmp", name).resolve(), Path("/var/tmp", name)]
 
@@ -191,7 +191,7 @@ def _is_made_in(scratch: Scratch, git: Path) -> bool:
 
 
 def _is_to_hide(path: Path) -> bool:
-    """A folder named .env is a virtualenv."""
+    """Whether the path exists and is no virtualenv, as a folder named .env may be."""
     return os.path.exists(path) and not os.path.exists(path / "pyvenv.cfg")  # noqa: PTH110
 
 

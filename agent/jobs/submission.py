@@ -158,7 +158,7 @@ def _psij_executor(name: str, folder: Path) -> Any:
             return SimpleNamespace(register_job=lambda job: None)
 
         def generate_submit_script(self, job: object, context: object, file: IO[str]) -> None:
-            """Without its exit code file, which could be written after we have tidied up."""
+            """Write a script with no exit code file, which could appear after we tidy up."""
             super().generate_submit_script(job, context, script := io.StringIO())
             file.write(_EXIT_CODE_LINE.sub("true", script.getvalue()))
 

@@ -129,7 +129,7 @@ class OutputFile:
         self.drop_tail()
 
     def finish(self) -> int:
-        """Returns the file's checksum."""
+        """Write and sync the rest of the output, and return the file's checksum."""
         held, self.held = self.held, b""
         self.keep(self.by_shape.add(held.decode("latin-1"), is_last=True).encode("latin-1"))
         self.save_tail()
@@ -138,7 +138,7 @@ class OutputFile:
 
 
 def _partial_match(secret: bytes, data: bytes, end: int) -> int:
-    """How much of the secret comes just before `end`: the rest may be in the next read."""
+    """Count the secret's bytes just before `end`, since the rest may be in the next read."""
     start = data.find(secret[:1], max(end - len(secret) + 1, 0), end)
     while start >= 0 and not secret.startswith(data[start:end]):
         start = data.find(secret[:1], start + 1, end)
@@ -184,7 +184,7 @@ class RunningCommand:
         return self.is_open
 
     def processes(self) -> dict[int, tuple[int, str]]:
-        """Each with its group and name. `timeout` and job control start groups of their own."""
+        """Find its processes, each with its group and name. `timeout` starts its own group."""
         found, session = {}, os.getsid(0)
         with suppress(OSError):  # there is no /proc on macOS, where the runner ends them
             for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
@@ -215,7 +215,7 @@ class RunningCommand:
         self.process.wait()
 
     def settle(self) -> bool:
-        """Once the shell has ended, reads the rest. False if something is still running."""
+        """Read the rest after the shell has ended. Returns False if something still runs."""
         for _ in range(32):  # all that the pipe can hold, however slow the disk is
             if not self.read(0):
                 break
@@ -241,7 +241,7 @@ class RunningCommand:
 
 
 def watch(command: RunningCommand, job: dict[str, Any], signals: list[int]) -> str:
-    """Until the shell ends. A background job lasts as long as anything that it has started."""
+    """Wait for the shell to end or, in a background job, for all that it has started."""
     process, timeout, is_local = command.process, job["timeout"], job["executor"] == "local"
     began = beat = time.monotonic()
     while process.poll() is None or (job.get("background") and command.has_processes()):
@@ -262,7 +262,7 @@ def watch(command: RunningCommand, job: dict[str, Any], signals: list[int]) -> s
 
 
 def run(command: RunningCommand, job: dict[str, Any]) -> dict[str, Any]:
-    """Returns how it ended, for the exit record."""
+    """See the command to its end, and return the fields of the exit record."""
     signals: list[int] = []
     for number in SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
@@ -280,7 +280,7 @@ def run(command: RunningCommand, job: dict[str, Any]) -> dict[str, Any]:
 
 
 def leave_behind(command: RunningCommand, job: dict[str, Any]) -> str:
-    """What the command left running goes on, except on a cluster. Returns words that say which."""
+    """Describe what the command left running, and end it if this is a cluster job."""
     named = ((pid, name) for pid, (_, name) in command.processes().items())
     found = [f"{name} (pid {pid})" for pid, name in named if name != "bwrap"]
     which = ", ".join(found[:5]) or "a process"
@@ -315,7 +315,7 @@ def claim(folder: str, secrets: list[str], native_id: str | None = None) -> Outp
 
 
 def supervise(job: dict[str, Any], output: OutputFile, tries: int = 5) -> RunningCommand | None:
-    """Returns the command if what it left running may yet print."""
+    """Run the job and write its exit record. Returns the command if it may yet print."""
     began, printing = time.monotonic(), None
     try:
         command = RunningCommand(job, output)
@@ -345,7 +345,7 @@ def supervise(job: dict[str, Any], output: OutputFile, tries: int = 5) -> Runnin
 
 
 def take_order(runner: socket.socket) -> None:
-    """The runner gets one byte, 0 or an errno, and then learns of the end as the socket closes."""
+    """Claim and run a job. The runner gets 0 or an errno, and the socket closes at the end."""
     runner.set_inheritable(False)
     job, output, code = json.loads(runner.makefile("rb").readline()), None, 0
     try:

@@ -45,7 +45,7 @@ _FILES_OF = {
 
 
 def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
-    """Each path with a check that runs it. It need not exist: the agent may yet write it."""
+    """Find each script, with a check that runs it. It need not exist yet."""
     found: dict[str, str] = {}
     waiting, room = [(check, check, root) for check in checks], MOST_FOLLOWED
     while waiting:
@@ -62,7 +62,7 @@ def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
 
 
 def digests_of_scripts(root: Path, paths: Collection[str]) -> dict[str, str]:
-    """A path that does not exist has an empty digest."""
+    """Return each script's digest, which is empty if it does not exist."""
     digests = dict.fromkeys(paths, "") | digests_of(root, paths)
     for path in (path for path in paths if Path(path).name in _SHARED_SETTINGS):
         with suppress(OSError, UsageError, ValueError):
@@ -73,7 +73,7 @@ def digests_of_scripts(root: Path, paths: Collection[str]) -> dict[str, str]:
 
 
 def _run_by(text: str, folder: Path) -> Iterator[tuple[Path, Path]]:
-    """Each file, with the folder that it runs in."""
+    """Yield each file that the text runs, with the folder that it runs in."""
     for words in _commands(text):
         program, *arguments = words
         name = Path(program).name or program
@@ -113,7 +113,7 @@ def _named_by(name: str, program: str, arguments: list[str], folder: Path) -> It
 
 
 def _commands(text: str) -> Iterator[list[str]]:
-    """The words of each simple command, without those that only say how it runs."""
+    """Yield the words of each simple command, without those that only say how it runs."""
     for line in text.replace("\\\n", " ").splitlines():
         lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
@@ -132,7 +132,7 @@ def _commands(text: str) -> Iterator[list[str]]:
 
 
 def _expanded(word: str, folder: Path) -> list[str]:
-    """A sweep's placeholder, or a variable, could stand for anything."""
+    """List the paths that a word may name. A placeholder or a variable matches anything."""
     word = re.sub(r"^(\$\{?PWD\}?|\$\(.*\))/", "", os.path.expanduser(word))
     pattern = re.sub(r"\$?\{[^}]*\}|\$\w+", "*", word)
     if not pattern.strip("*/") or "\0" in pattern:

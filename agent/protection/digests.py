@@ -53,7 +53,7 @@ def _digest(path: str, by_content: bool) -> str:
 
 
 def grouped(digests: Mapping[str, str]) -> dict[str, str]:
-    """Few enough to keep in the state: of many files, a digest for each folder near the top."""
+    """Make the digests few enough for the state: of many, one for each folder near the top."""
     if len(digests) <= MOST_HASHED:
         return dict(digests)
     for depth in (2, 1, 0):

@@ -20,7 +20,7 @@ class Patterns:
         return bool(self._patterns)
 
     def matches(self, path: str) -> bool:
-        """`path` is relative to the workspace. A folder matches if all that it could hold does."""
+        """Whether a relative path matches. A folder does if all that it could hold does."""
         return self._spec.match_file(f"{path}\0" if path.endswith("/") else path)
 
     def covers(self, path: str) -> bool:
@@ -40,7 +40,7 @@ class Patterns:
 
 
 def as_pattern(given: str, root: Path) -> str:
-    """What a person typed, as it is stored. It may be a path, which a shell has expanded."""
+    """Turn what a person typed, which may be a path, into the pattern that is stored."""
     path = Path(os.path.normpath(root / os.path.expanduser(given)))
     if not path.is_relative_to(root):  # it may be reached through a link, as /tmp is on macOS
         path = Path(os.path.realpath(path.parent), path.name)

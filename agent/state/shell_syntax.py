@@ -53,7 +53,7 @@ class Slot:
 
 
 def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
-    """In order. Raises ValueError, with the place, if a slot stands where no value can.
+    """List a command's slots. Raises ValueError, with the place, if one can take no value.
 
     A value may reach any variable, so all are restricted if the command evaluates one.
     """
@@ -206,7 +206,7 @@ class _Scanner:
         self._list = _Pipelines(self.pipelines, None)
 
     def commands(self, *, is_array: bool = False, is_glob: bool = False) -> None:
-        """Up to the `)` that closes them, or the end."""
+        """Read commands up to the `)` that closes them, or the end."""
         command, outer = _Command(), self._list
         self._list = _Pipelines([] if is_glob else self.pipelines, outer.current)
         while self._take(r"(?:[ \t]|\\\n)*") and (start := self._at) < len(self._text):
@@ -228,7 +228,7 @@ class _Scanner:
         self._list = outer
 
     def _operator(self, operator: str, command: _Command, start: int) -> bool:
-        """False if it closes the list."""
+        """Take an operator, and return False if it closes the list."""
         if operator == "\n":
             self._bodies()
         if command.program == "[[" or (command.program, operator) == ("case", "\n"):
@@ -297,7 +297,7 @@ class _Scanner:
             command.add(word)
 
     def _read(self, ends: str, quoting: Quoting, *, in_body: bool = False) -> None:
-        """Up to one of these characters, outside any quotes and expansions."""
+        """Read up to one of these characters, outside any quotes and expansions."""
         while self._at < len(self._text) and self._text[self._at] not in ends:
             self._piece(quoting, in_body=in_body)
 
@@ -404,7 +404,7 @@ class _Scanner:
             self._evaluated += _VARIABLE.findall(word)
 
     def _restrict(self, first: int, rule: Rule) -> None:
-        """The slots read since `first`, but for those that are arguments of an inner command."""
+        """Give a rule to the slots read since `first`, except those of an inner command."""
         for slot in self._slots[first:]:
             if slot.depth == self._depth and slot.rule is not _INTEGER:
                 slot.rule = rule

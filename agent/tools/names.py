@@ -14,7 +14,7 @@ _AMBIGUOUS = re.compile(rf"(?<![^/]) | (?![^/])|(?={_ESCAPE.pattern})\\")
 
 
 def shown(root: Path, path: Path) -> str:
-    """The name of a path under `root`, which `located` turns back into that path."""
+    """Name a path under `root`, in a form that `located` turns back into that path."""
     parts = path.parts[len(root.parts) :]
     name = "/".join(parts) or "."
     text = visible(_AMBIGUOUS.sub(lambda found: _escape(found[0]), name))
@@ -24,7 +24,7 @@ def shown(root: Path, path: Path) -> str:
 
 
 def located(root: Path, given: str) -> Path:
-    """Each part as it is on disk: with its escapes undone, as given, or in another Unicode form."""
+    """Find each part on disk: with its escapes undone, as given, or in another Unicode form."""
     path = root
     for part in Path(given).parts:
         meant = unescaped(part)
@@ -50,7 +50,7 @@ def composed(text: str) -> str:
 
 
 def unseen_difference(given: str, actual: str) -> str:
-    """A sentence on the first difference, if a reader could miss it."""
+    """Describe the first difference between two names, if a reader could miss it."""
     differing = (pair for pair in zip(given, actual, strict=False) if pair[0] != pair[1])
     wrote, has = next(differing, ("", ""))
     if not wrote or ((wrote + has).isascii() and any("!" <= one <= "~" for one in (wrote, has))):

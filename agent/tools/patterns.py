@@ -35,6 +35,6 @@ def is_allowed(command: str, patterns: Iterable[str]) -> bool:
 
 
 def scope_of(command: str) -> str:
-    """What "always" allows: the same program, or for anything but a simple command, just that."""
+    """Say what "always" allows: a simple command's program, or else just that command."""
     program = _PROGRAM.match(command) if is_simple(command) else None
     return f"`{program[0]}` with any arguments" if program else f"exactly `{command}`"

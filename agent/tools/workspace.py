@@ -58,7 +58,7 @@ class Workspace:
         return cls(options.root, hidden, read_only, Patterns(options.protect), dir / "users")
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
-        """`located` is the path that `given` stands for, where it is not meant literally."""
+        """Return the real path, or raise ToolError. `located` is what `given` stands for."""
         located = located or self.root / given
         path = Path(os.path.realpath(located))
         if not path.is_relative_to(self.root):
@@ -89,7 +89,7 @@ class Workspace:
         return path
 
     def files(self, folder: Path) -> Iterator[Path]:
-        """What a person would think of as the files here: no hidden ones, no virtualenvs."""
+        """Yield the files in a folder, without hidden ones and virtualenvs."""
         return (one.path for one in self.walk(folder) if one.kind is Kind.FILE and not one.aside)
 
     def walk(

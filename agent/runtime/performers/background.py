@@ -51,7 +51,7 @@ class BackgroundPerformer:
         return await self.waiter.wait(self.jobs.wait(job))
 
     async def _wait(self, task_id: str, job: Job) -> Exit | None:
-        """Until the job ends or the task is due to wake, which a --tell brings forward."""
+        """Wait until the job ends or the task is due to wake, which --tell brings forward."""
         ending = asyncio.ensure_future(self.jobs.wait(job))
         try:
             while not ending.done():
