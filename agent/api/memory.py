@@ -96,12 +96,15 @@ class Memory:
     def export(self) -> dict[str, Any]:
         """Return all that is held on the user, their agents included, as JSON data."""
         from agent.manage.erasure import agents_of
+        from agent.store.catalog import load_if_readable
         from agent.views.export import exported
 
         return self._store.export() | {
             "agents": [exported(*one) for one in agents_of(self._dir, self.user)],
             "unfinished_turns": [
-                exported(turn.home, turn.load()) for turn in self._turns() if turn.home.dir.exists()
+                exported(turn.home, load_if_readable(turn.home))
+                for turn in self._turns()
+                if turn.home.dir.exists()
             ],
         }
 
@@ -128,10 +131,8 @@ class Memory:
                 held.enter_context(turn.held())
             gone = self._erase_agents(mirror, dry_run) if agents else []
             for turn in turns:
-                if loaded := turn.load():
-                    gone.append(
-                        Gone(loaded.state.updated_at, "unfinished turn", loaded.state.goals[0])
-                    )
+                if state := turn.state():
+                    gone.append(Gone(state.updated_at, "unfinished turn", state.goals[0]))
                 if not dry_run:
                     turn.end(datetime.now(UTC))
         return gone + self._store.forget(text, dry_run=dry_run)

@@ -6,7 +6,7 @@ has one place to reach.
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -23,13 +23,12 @@ from agent.memory.store import UserStore
 from agent.state import events as ev
 from agent.state.attempt import Idle, InJob, InTool
 from agent.state.clean import as_text, one_line, shorten
-from agent.state.model import AgentState
+from agent.state.model import ENDING_TOOLS, AgentState
 from agent.state.queries import is_finished, last_result, live_jobs, open_calls
-from agent.store.catalog import readable_state
+from agent.store.catalog import load_if_readable, readable_state
 from agent.store.history import events_in_order
 from agent.store.layout import Home
 from agent.store.recovery import Loaded, load
-from agent.tools.workflow import ESSENTIAL
 
 LOCK_SECONDS = 10
 UNKNOWN = "was cut off: outcome unknown. Find out what it did before it is repeated"
@@ -83,17 +82,11 @@ class OpenTurn:
         return self.lock().held(2 * EMPTY_SECONDS, busy)
 
     def mentions(self, forgetting: Forgetting) -> bool:
-        """Also True if the turn cannot be loaded."""
-        if not (loaded := self.load()):
+        """Return whether the turn has the text, or cannot be loaded and so may have it."""
+        if not (loaded := load_if_readable(self.home)):
             return True
         events = events_in_order(self.home.journal, loaded.end)
         return any(forgetting.is_in(event.model_dump_json().encode()) for event in events)
-
-    def load(self) -> Loaded | None:
-        """None too for one that is beyond repair."""
-        with suppress(UsageError):
-            return load(self.home)
-        return None
 
     def state(self) -> AgentState | None:
         return readable_state(self.home)
@@ -151,7 +144,7 @@ def _calls(home: Home, loaded: Loaded) -> tuple[list[str], list[str]]:
     finished = []
     for event in events_in_order(home.journal, loaded.end):
         if isinstance(event, ev.Replied):
-            for call in (one for one in event.message.calls if one.name not in ESSENTIAL):
+            for call in (one for one in event.message.calls if one.name not in ENDING_TOOLS):
                 made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"
         elif isinstance(event, ev.CallFinished) and event.call_id in made:
             finished.append(f"{made[event.call_id]} gave: {one_line(event.content, 500)}")

@@ -7,18 +7,17 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from agent.errors import Pause, UsageError
+from agent.errors import Pause
 from agent.fs import Disk
 from agent.jobs.runner import is_running
 from agent.jobs.sandbox import remove_temporary_files
 from agent.state.queries import live_jobs
 from agent.store import removal
-from agent.store.catalog import summaries
+from agent.store.catalog import load_if_readable, summaries
 from agent.store.inbox import Inbox
 from agent.store.layout import Home
 from agent.store.lease import live_holder
 from agent.store.ownership import is_folder
-from agent.store.recovery import load
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,8 @@ def delete(
     """Delete an agent. What its undos set aside is moved beside it, unless `discard` has it all."""
 
     def check() -> int:
-        """Returns the number of its newest checkpoint."""
-        loaded = None
-        with suppress(UsageError):  # one that is beyond repair can still be deleted
-            loaded = load(home)
+        """Raise Pause if the agent must stay, or return the number of its newest checkpoint."""
+        loaded = load_if_readable(home)  # one that is beyond repair can still be deleted
         stop = loaded and loaded.state.stop
         jobs = live_jobs(loaded.state) if loaded else []
         if any(is_running(home.folder, job) for job in jobs):
@@ -84,11 +81,10 @@ def prune(
     removed = []
     for agent in summaries(dir):
         if agent.status == "completed" and (only is None or agent.id in only):
-            with suppress(Pause):
+            with suppress(Pause):  # it has more to do after all
                 home = Home(dir, agent.id)
-                removed.append(
-                    delete(home, lease_seconds, dry_run=dry_run, completed=True, discard=discard)
-                )
+                gone = delete(home, lease_seconds, dry_run=dry_run, completed=True, discard=discard)
+                removed.append(gone)
     return removed
 
 

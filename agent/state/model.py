@@ -25,6 +25,7 @@ from agent.state.tasks import Tasks
 from agent.state.usage import Usage
 from agent.state.watched import Watched
 
+ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # each ends its task
 RequestKind = Literal["call", "command", "own_command", "rerun", "unrecorded", "question"]
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
 

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 from agent.state import events as ev
 from agent.state.background import handle_of
 from agent.state.clean import as_text, one_line
+from agent.state.model import ENDING_TOOLS
 from agent.state.words import counted, some_of
-
-_ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # the task's result is shown instead
 
 
 class Remark(NamedTuple):
@@ -26,7 +25,7 @@ def describe(event: ev.Event) -> Iterator[Remark]:
     match event:
         case ev.Replied(message=message):
             for call in message.calls:
-                if call.name not in _ENDING_TOOLS:
+                if call.name not in ENDING_TOOLS:  # the task's result is shown instead
                     yield Remark(call_line(call.name, call.arguments), "dim")
         case ev.CallFinished(outcome=outcome, content=content) if outcome != "ok":
             yield Remark(content, "yellow")

@@ -221,11 +221,15 @@ def latest(dir: Path, user: str | None = None) -> Home:
     return Home(dir, agents[0].id)
 
 
-def readable_state(home: Home) -> AgentState | None:
-    """Return the agent's state, or None if it is missing or beyond repair."""
+def load_if_readable(home: Home) -> Loaded | None:
+    """Load the agent, or return None if it is missing or beyond repair."""
     with suppress(UsageError):
-        return must_load(home).state
+        return load(home)
     return None
+
+
+def readable_state(home: Home) -> AgentState | None:
+    return loaded.state if (loaded := load_if_readable(home)) else None
 
 
 def must_load(home: Home) -> Loaded:
