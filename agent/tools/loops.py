@@ -8,7 +8,7 @@ from agent.state.model import AgentState
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools.evidence import BOOKKEEPING
-from agent.tools.workflow import Change
+from agent.tools.workflow import StateChange
 
 WARN_AT = 3
 PAUSE_AT = 5
@@ -37,7 +37,7 @@ def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
     return (*adder.definition.lineage, zlib.crc32(ascii(facts).encode()))[-REMEMBERED:]
 
 
-def with_warning(change: Change, rounds: int, what: str) -> Change:
+def with_warning(change: StateChange, rounds: int, what: str) -> StateChange:
     if rounds < WARN_AT:
         return change
     warning = f"Warning: {what}, {rounds} times now."

@@ -24,7 +24,7 @@ from agent.tools import loops
 from agent.tools.arguments import from_json
 from agent.tools.context import BuiltinContext
 from agent.tools.quoting import check_items, check_template
-from agent.tools.workflow import Change, CommandLine, Description
+from agent.tools.workflow import CommandLine, Description, StateChange
 
 LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the event loop
 _MUST_HOLD = "it must hold a JSON list when the task starts."
@@ -106,7 +106,7 @@ def add_task(
     after: Names | None = None,
     inputs: Names | None = None,
     allow_failure: bool = False,
-) -> Change:
+) -> StateChange:
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
     With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`."""
@@ -144,7 +144,7 @@ def add_task(
         added_by=adder.id,
         lineage=() if run else loops.lineage_after(state, adder),
     )
-    change = Change(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
+    change = StateChange(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
     return loops.with_warning(
         change, rounds, "a task has added another with no progress in between"

@@ -18,7 +18,7 @@ from agent.state.words import counted, some_of
 from agent.tools import loops
 from agent.tools.context import BuiltinContext
 from agent.tools.planning import Foreach, Names, check_work, task_named
-from agent.tools.workflow import ESSENTIAL, Change, CommandLine, Description, Key
+from agent.tools.workflow import ESSENTIAL, CommandLine, Description, Key, StateChange
 
 _CANNOT_FAIL = re.compile(
     r"(^|\|\||[;\n])\s*(true|:|exit 0)$|(\|\||[;\n])\s*(echo|printf|ls|cat|tail|date)\b[^;&|\n]*$"
@@ -35,7 +35,7 @@ def edit_task(
     foreach: Foreach | None = None,
     after: Names | None = None,
     reason: str = "",
-) -> Change:
+) -> StateChange:
     """Correct a failed task. It then runs again.
     It can also change a pending one. A sweep runs only failed or new items."""
     old = _own_task(context, task)
@@ -67,12 +67,12 @@ def edit_task(
         warnings=tuple(_may_hide(was, new, has_failed=has_failed, masks=masks)),
         masks=masks,
     )
-    change = Change("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
+    change = StateChange("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
     rounds = context.state.recovery.repeats.get(event.key, 0) + 1 if has_failed else 0
     return loops.with_warning(change, rounds, f"{task} is being retried in the same form")
 
 
-def skip_task(context: BuiltinContext, task: str, reason: Description) -> Change:
+def skip_task(context: BuiltinContext, task: str, reason: Description) -> StateChange:
     """Drop an unfinished task that the goal does not need. The person is told."""
     old = _own_task(context, task)
     if old.status not in ("pending", "failed"):
@@ -82,10 +82,10 @@ def skip_task(context: BuiltinContext, task: str, reason: Description) -> Change
     if not _leaves_other_work(context.state, old):
         raise ToolError(f"without {task} nothing would have been done. Fix it, or give up.")
     event = ev.TaskSkipped(task_id=task, reason=reason, by=context.task.id)
-    return Change(f"Skipped {task}.", [event])
+    return StateChange(f"Skipped {task}.", [event])
 
 
-def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change:
+def redo_task(context: BuiltinContext, task: str, reason: Description) -> StateChange:
     """Rerun a finished task and those that depend on it."""
     state, old, caller = context.state, _own_task(context, task), context.task.id
     if old.status == "failed":
@@ -118,18 +118,18 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> Change
             if one.can_be_repaired
         ),
     )
-    change = Change(f"Reset {counted(len(reset), 'task')}: {some_of(reset)}.", [event])
+    change = StateChange(f"Reset {counted(len(reset), 'task')}: {some_of(reset)}.", [event])
     rounds = state.recovery.repeats.get(task, 0) + 1
     change = replace(change, comes_last=ends_the_caller)
     return loops.with_warning(change, rounds, f"{task} is being redone")
 
 
-def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> Change:
+def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> StateChange:
     """Withdraw a wrong finding."""
     if key not in context.state.findings:
         raise ToolError(f"there is no finding {key!r}. recall_finding gives the nearest.")
     event = ev.FindingForgotten(task_id=context.task.id, key=key, reason=reason)
-    return Change(f"Withdrew {key}.", [event])
+    return StateChange(f"Withdrew {key}.", [event])
 
 
 def _own_task(context: BuiltinContext, name: str) -> Task:

@@ -26,7 +26,3 @@ def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
     if not (names := _BY_ROLE.get(task.definition.role)):
         return tools
     return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}
-
-
-def is_built_in(tool: Tool) -> bool:
-    return tool.is_built_in

@@ -35,7 +35,7 @@ Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
 
 
 @dataclass(frozen=True)
-class Change:
+class StateChange:
     text: str
     events: Sequence[ev.Event]
     notice: str = ""  # for the user
@@ -63,7 +63,7 @@ def wait(seconds: Seconds) -> WaitRequest:
     return WaitRequest(seconds)
 
 
-def notify_user(context: BuiltinContext, message: Description) -> Change:
+def notify_user(context: BuiltinContext, message: Description) -> StateChange:
     """Tell the person something urgent, not progress. The work goes on."""
     now, latest = context.state.updated_at, context.state.notifications[-HOURLY_NOTIFICATIONS:]
     if len(latest) == HOURLY_NOTIFICATIONS and latest[0].at <= now < latest[0].at + HOUR:
@@ -71,20 +71,22 @@ def notify_user(context: BuiltinContext, message: Description) -> Change:
             f"it was not sent: the limit is {HOURLY_NOTIFICATIONS} an hour, so the next can go at "
             f"{format_time(latest[0].at + HOUR)}. Until then, store it with remember_finding."
         )
-    return Change("Posted for the person.", [ev.Notified(task_id=context.task.id, text=message)])
+    return StateChange(
+        "Posted for the person.", [ev.Notified(task_id=context.task.id, text=message)]
+    )
 
 
-def save_checkpoint(reason: str) -> Change:
+def save_checkpoint(reason: str) -> StateChange:
     """Write a checkpoint. Every step is saved anyway."""
-    return Change("Checkpoint saved.", [ev.CheckpointAsked(reason=one_line(reason, 300))])
+    return StateChange("Checkpoint saved.", [ev.CheckpointAsked(reason=one_line(reason, 300))])
 
 
-def remember_finding(context: BuiltinContext, key: Key, value: Value) -> Change:
+def remember_finding(context: BuiltinContext, key: Key, value: Value) -> StateChange:
     """Store a fact for later tasks and the final report."""
     state, task = context.state, context.task
     step, source = open_calls(state, task.id)[0].id, evidence.source_of(state, task, as_text(value))
     stored = ev.FindingStored(task_id=task.id, key=key, value=value, step=step, source=source)
-    return Change(f"Stored {key}.", [stored])
+    return StateChange(f"Stored {key}.", [stored])
 
 
 def recall_finding(context: BuiltinContext, key: Key) -> str:
@@ -101,7 +103,9 @@ def recall_finding(context: BuiltinContext, key: Key) -> str:
     return "\n".join([f"There is no finding {key!r}. The nearest are:", *lines])
 
 
-def mark_task_complete(context: BuiltinContext, result: Value, confirmed: bool = True) -> Change:
+def mark_task_complete(
+    context: BuiltinContext, result: Value, confirmed: bool = True
+) -> StateChange:
     """End the current task, once it is done, and give its result."""
     if context.task.conversation.call_failed:
         raise ToolError("an earlier call in this reply failed. Look at its result first.")
@@ -124,7 +128,7 @@ def mark_task_complete(context: BuiltinContext, result: Value, confirmed: bool =
     return _ending(context, replace(ending, output=output))
 
 
-def _wrong_shape(context: BuiltinContext, error: ValueError) -> Change:
+def _wrong_shape(context: BuiltinContext, error: ValueError) -> StateChange:
     """Pause after every MOST_WRONG_SHAPES such results: they are a loop even if they differ."""
     text, task = f"{WRONG_SHAPE}: {error}. Correct it.", context.task
     count = 1 + sum(WRONG_SHAPE in one.content[:50] for one in messages_of(context.state, task.id))
@@ -135,21 +139,21 @@ def _wrong_shape(context: BuiltinContext, error: ValueError) -> Change:
         f"The model has given {count} results of the wrong shape in task {task.id} ({error}). "
         "Steer it with --tell, or resume with another --model.",
     )
-    return Change(f"Error: {text}", [], pause=stuck)
+    return StateChange(f"Error: {text}", [], pause=stuck)
 
 
-def mark_task_failed(context: BuiltinContext, reason: str) -> Change:
+def mark_task_failed(context: BuiltinContext, reason: str) -> StateChange:
     """Give up the current task, if it cannot be done."""
     return _ending(context, Ending(status="failed", result=reason))
 
 
-def _ending(context: BuiltinContext, ending: Ending) -> Change:
+def _ending(context: BuiltinContext, ending: Ending) -> StateChange:
     if context.state.unheard or context.task.conversation.unheard:
         raise ToolError("the task has not ended, since the person has just told you something.")
     replies = [one for one in messages_of(context.state, context.task.id) if one.calls]
     if any(call.name == "ask_user" for one in replies[-1:] for call in one.calls):
         raise ToolError("the task has not ended, since this reply asks the person something.")
-    return Change("Noted.", [ev.EndingProposed(task_id=context.task.id, ending=ending)])
+    return StateChange("Noted.", [ev.EndingProposed(task_id=context.task.id, ending=ending)])
 
 
 TOOLS: tuple[Callable[..., object], ...] = (

@@ -96,12 +96,12 @@ def after_inline_call(
         case workflow.WaitRequest(seconds):
             wake_at = now + timedelta(seconds=seconds)
             return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
-        case workflow.Change(text, events, notice, pause, comes_last) if (
+        case workflow.StateChange(text, events, notice, pause, comes_last) if (
             notice or pause or comes_last
         ):
             finished = _finished(FinishCall(task, call, shorten(text, 1000)))
             return Record([finished, *events] if comes_last else [*events, finished], notice, pause)
-        case workflow.Change(text, events):
+        case workflow.StateChange(text, events):
             return FinishCall(task, call, text, changes=events)
     return FinishCall(task, call, str(result))
 

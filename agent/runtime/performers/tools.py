@@ -36,7 +36,6 @@ from agent.tools.images import Illustrated, stored_images
 from agent.tools.invoke import error_text, invoke, result_text
 from agent.tools.output_type import OutputType
 from agent.tools.outputs import EXCERPT, Excerpt, Outputs
-from agent.tools.roles import is_built_in
 from agent.tools.workspace import Workspace
 
 
@@ -65,23 +64,22 @@ class ToolPerformer:
             return FinishCall(task, call, arguments, "error")
         if tool.inline:
             return self._call_inline(task, call, tool, arguments)
-        is_builtin = is_built_in(tool)
-        if is_builtin and tool.name not in WRITING:
+        if tool.is_built_in and tool.name not in WRITING:
             return await self._call(task, call, tool, arguments)
         try:
-            file = await self._file_to_change(arguments["path"]) if is_builtin else None
+            file = await self._file_to_change(arguments["path"]) if tool.is_built_in else None
             if file and (request := await self._before_writing(task, call, file)):
                 trial = arguments | {"context": replace(arguments["context"], dry_run=True)}
                 tried = await self._invoke(tool, trial)  # nobody is asked about a failing call
                 if tried.outcome == "error":
                     return FinishCall(task, call, tried.text, "error")
                 return Record(approvals.request_events(self.log.state, request))
-            if not is_builtin:
+            if not tool.is_built_in:
                 await self.snapshots.before_any_change(task)
             result = await self._call(task, call, tool, arguments)
         finally:
             self.snapshots.has_written(task)
-        await (self.protection.scan_scripts if is_builtin else self.protection.scan)(task)
+        await (self.protection.scan_scripts if tool.is_built_in else self.protection.scan)(task)
         return result
 
     async def look(self, call: Call, room: int) -> Record:
