@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from agent.llm.interface import Json
 from agent.llm.schemas import portable
 from agent.output_files import PREFIX
-from agent.state.model import AgentState, Message
+from agent.state.model import ENDING_TOOLS, AgentState, Message
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools import evidence, files, planning
 from agent.tools.declare import Tool
-from agent.tools.workflow import ESSENTIAL
 
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
@@ -36,7 +35,7 @@ def choices(
         barred.add("search_history")
     if conversation.repeats:
         replies = [one.calls for one in messages if one.calls][-conversation.repeats :]
-        barred |= {call.name for calls in replies for call in calls} - set(ESSENTIAL)
+        barred |= {call.name for calls in replies for call in calls} - set(ENDING_TOOLS)
     if state.quirks.small:
         barred |= _premature(task, messages, names, {tool.name for tool in tools} - barred)
     references = _REFERENCE.findall(said)
@@ -58,7 +57,7 @@ def _premature(task: Task, messages: list[Message], names: list[str], tools: set
         return tools - useful
     is_first = not (task.conversation.summary or any(one.calls for one in messages))
     if is_first and "read_file" in tools and any(name in task.description for name in names):
-        return {*ESSENTIAL, "search_files"}
+        return {*ENDING_TOOLS, "search_files"}
     return set()
 
 

@@ -10,7 +10,7 @@ from agent.state import events as ev
 from agent.state.clean import one_line
 from agent.state.dependencies import downstream, reset_with, withdrawn_with
 from agent.state.items import item_text
-from agent.state.model import AgentState
+from agent.state.model import ENDING_TOOLS, AgentState
 from agent.state.plan_edits import has_failures
 from agent.state.queries import open_calls
 from agent.state.task import Definition, Task
@@ -18,7 +18,7 @@ from agent.state.words import counted, some_of
 from agent.tools import loops
 from agent.tools.context import BuiltinContext
 from agent.tools.planning import Foreach, Names, check_work, task_named
-from agent.tools.workflow import ESSENTIAL, CommandLine, Description, Key, StateChange
+from agent.tools.workflow import CommandLine, Description, Key, StateChange
 
 _CANNOT_FAIL = re.compile(
     r"(^|\|\||[;\n])\s*(true|:|exit 0)$|(\|\||[;\n])\s*(echo|printf|ls|cat|tail|date)\b[^;&|\n]*$"
@@ -103,7 +103,9 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> StateC
     if busy := [one.id for one in affected if one.status == "in_progress" and one.id != caller]:
         raise ToolError(f"these depend on it, and are in progress: {some_of(busy)}.")
     ends_the_caller = caller in (void := {*reset, *dropped})
-    if ends_the_caller and any(one.name not in ESSENTIAL for one in open_calls(state, caller)[1:]):
+    if ends_the_caller and any(
+        one.name not in ENDING_TOOLS for one in open_calls(state, caller)[1:]
+    ):
         raise ToolError("your own task would start over too, so make this your last call.")
     event = ev.Redone(
         reset=tuple(dict.fromkeys((task, *reset))),

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from agent.errors import UsageError
+from agent.state.model import ENDING_TOOLS
 from agent.state.options import Options
 from agent.tools import commands, files, history, images, planning, revising, workflow
 from agent.tools.declare import Tool
@@ -29,7 +30,7 @@ def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> 
         if tool.name in tools and not _is_optional(tool):
             raise UsageError(f"Two tools are named {tool.name}. Rename one.")
         tools.setdefault(tool.name, tool)
-    for name in set(options.without).intersection(workflow.ESSENTIAL):
+    for name in set(options.without).intersection(ENDING_TOOLS):
         raise UsageError(f"--without {name}: no task could end without that tool.")
     for name in named_now:
         _check_name(name, tools, f"--without {name}: there is no such tool")
@@ -55,7 +56,7 @@ def _is_optional(tool: Tool) -> bool:
 
 
 def _is_wanted(tool: Tool, options: Options) -> bool:
-    if not tool.is_built_in or tool.name in workflow.ESSENTIAL:
+    if not tool.is_built_in or tool.name in ENDING_TOOLS:
         return tool.name not in options.without
     needed = (tool.name, "run_command") if tool.function in commands.TOOLS else (tool.name,)
     return all(options.offers(name) and name not in options.without for name in needed)

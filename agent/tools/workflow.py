@@ -18,7 +18,6 @@ from agent.state.queries import gives_the_output, messages_of, open_calls
 from agent.tools import evidence
 from agent.tools.context import BuiltinContext
 
-ESSENTIAL = ("mark_task_complete", "mark_task_failed")
 WRONG_SHAPE = "`result` has the wrong shape"
 MOST_WRONG_SHAPES = 8
 LONGEST_WAIT = 366 * 86400

@@ -8,18 +8,17 @@ from agent.llm.interface import RawCall, Reply
 from agent.runtime.event_log import EventLog
 from agent.state import events as ev
 from agent.state.clean import REDACTED, as_text, shorten
-from agent.state.model import Call, Message
+from agent.state.model import ENDING_TOOLS, Call, Message
 from agent.state.usage import Usage
 from agent.tools.arguments import call_arguments
 from agent.tools.masks import puts_back_a_mask
 from agent.tools.outputs import Outputs
-from agent.tools.workflow import ESSENTIAL
 
 LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
 LARGEST_COMMAND = 130_000  # any valid one, as JSON: a request for approval must show all of it
 LARGEST_NATIVE = 200_000
 MOST_CALLS = 64  # in one reply
-_ONLY_STORING = (*ESSENTIAL, "remember_finding", "ask_user", "notify_user")
+_ONLY_STORING = (*ENDING_TOOLS, "remember_finding", "ask_user", "notify_user")
 # These only read, or else compare with the file, which may really hold such a text.
 _MAY_HAVE_MASKS = ("search_files", "search_history", "write_file", "edit_file")
 _MASKED = (
@@ -48,7 +47,7 @@ async def record_reply(
         )
         log.notice(f"In {f'task {task_id}' if task_id else 'planning'}, {what}.")
         # The task cannot end before the model has read that.
-        calls = [replace(call, fault=what) if call.name in ESSENTIAL else call for call in calls]
+        calls = [replace(call, fault=what) if call.name in ENDING_TOOLS else call for call in calls]
         calls[-1] = replace(calls[-1], fault=f"{what}. This is one of them")
     if reply.secret:
         calls = [_unless_redacted(call, reply.secret) for call in calls]

@@ -22,7 +22,7 @@ from agent.runtime.performers.requests import Requests
 from agent.runtime.prompt_sources import PromptSources, StableParts
 from agent.state import events as ev
 from agent.state.clean import shorten
-from agent.state.model import Message
+from agent.state.model import ENDING_TOOLS, Message
 from agent.state.queries import calls_by_schema, gives_the_output, messages_of
 from agent.state.task import Task
 from agent.state.usage import Usage
@@ -31,7 +31,7 @@ from agent.tools.images import data_urls
 from agent.tools.output_type import OutputType
 from agent.tools.outputs import Outputs
 from agent.tools.roles import tools_for
-from agent.tools.workflow import ESSENTIAL, mark_task_complete
+from agent.tools.workflow import mark_task_complete
 from agent.views.changes import changed_files
 
 LONGEST_SUMMARY = 8000
@@ -118,7 +118,7 @@ class StepPerformer:
         tools = list(tools_for(task, self.tools).values())
         tools = [self._as_offered(tool, task) for tool in tools]
         if self.chat and not calls_by_schema(state):  # a reply without calls ends the turn
-            tools = [tool for tool in tools if tool.name not in ESSENTIAL]
+            tools = [tool for tool in tools if tool.name not in ENDING_TOOLS]
         if is_small:
             tools = list(
                 for_small_model(tools, task, messages_of(state, task_id), state.quirks.vision)
