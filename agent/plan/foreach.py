@@ -19,7 +19,7 @@ LONGEST_NUMBER = 100
 def checked_items(
     found: list[Any], commands: Iterable[str | None], shell: str | None
 ) -> list[JsonValue]:
-    """A scalar stays as it was typed. Raises ValueError, with the item and the cause."""
+    """Return the items, each scalar as it was typed. A bad one raises ValueError with the cause."""
     if len(found) > MOST_ITEMS:
         raise ValueError(f"its {len(found):,} items are over the limit of {MOST_ITEMS:,}")
     items = Cleaner().value([str(one) if isinstance(one, str) else _typed(one) for one in found])

@@ -199,7 +199,7 @@ def _tasks(nodes: list[Any], defaults: Definition, cleaner: Cleaner) -> tuple[De
 
 
 def _id_from(description: str, made: Counter[str], chosen: set[str]) -> str:
-    """Made from the description, so that it stays the same when a task is inserted above."""
+    """Make an id from the description, so that inserting a task above does not change it."""
     stem = "-".join(re.findall(r"\w+", description.lower()))
     if not 0 < len(stem) <= 32:
         stem = f"{stem[:27].rstrip('-')}-{hashlib.sha256(description.encode()).hexdigest()[:4]}"
@@ -230,6 +230,6 @@ def can_reread(path: Path) -> bool:
 
 
 def is_a_stream(path: Path) -> bool:
-    """Such as `<(...)`. Its name means something else to the next process."""
+    """Return whether it is a pipe such as `<(...)`, which the next process cannot read again."""
     is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
     return is_descriptor or path.is_fifo() or path.is_char_device()

@@ -16,7 +16,7 @@ from agent.state.tasks import Tasks
 def read_items(
     sweep: Definition, tasks: Tasks, root: Path, cleaner: Cleaner
 ) -> dict[str, JsonValue]:
-    """The sweep's items, by the ids of its members."""
+    """Return the sweep's items, by the ids of its members."""
     given = sweep.foreach
     items = _in_file(given, root, cleaner) if isinstance(given, str) else list(given or ())
     named = with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check), sweep.shell))
@@ -26,7 +26,7 @@ def read_items(
 
 
 def outdated_members(tasks: Tasks, sweep: str, items: Mapping[str, JsonValue]) -> tuple[str, ...]:
-    """Ended members whose item has changed, or that failed and are no longer in the list."""
+    """Return the ended members whose item has changed, or that failed and have left the list."""
     ended = (one for one in tasks.members_of(sweep) if one.attempts and not one.attempt)
     return tuple(
         one.id

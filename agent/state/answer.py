@@ -13,7 +13,7 @@ BY_THE_MOCK = "No language model worked on this goal: the mock only surveys and 
 
 
 def answering_task(state: AgentState) -> Task | None:
-    """The review, or else the model's last task. None if the review has added more work."""
+    """Return the review, or else the model's last task, or None if the review added work."""
     for task in _latest_first(state):
         adder = state.tasks.get(task.definition.added_by)
         if task.repair_of or (adder and adder.repair_of) or task.kind != "model":
@@ -34,7 +34,7 @@ def latest_review(state: AgentState) -> Task | None:
 
 
 def failures(state: AgentState) -> list[Task]:
-    """At the top level, those that the plan allows included."""
+    """Return the failed top-level tasks, including those that the plan allows to fail."""
     top_level = state.tasks.named(state.tasks.graph.top_level)
     return [t for t in top_level if t.status == "failed" and t.definition.role != "repair"]
 
@@ -44,7 +44,7 @@ def warnings_of(state: AgentState) -> list[str]:
 
 
 def _latest_first(state: AgentState) -> list[Task]:
-    """Of the current goal. A task that was added stands last in the plan, but may run earlier."""
+    """Sort the current goal's tasks by their start, since an added one may run out of order."""
     tasks = state.tasks.named(reversed(state.tasks.graph.top_level))
     begun = (task for task in tasks if task.turn >= state.recovery.first_turn)
     return sorted(begun, key=lambda task: -task.turn)

@@ -18,5 +18,5 @@ class Background(Frozen):
 
 
 def handle_of(job: Job) -> str:
-    """What the model and people call it."""
+    """Return the name by which the model and the user know a job."""
     return f"job-{job.name.partition('-')[0]}"

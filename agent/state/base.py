@@ -12,10 +12,10 @@ STRICT: "ConfigDict" = {"extra": "forbid", "allow_inf_nan": False}
 
 
 class Frozen:
-    """Of frozen dataclasses, so that mypy checks each `replace`. Pydantic reads and writes them.
+    """Stored values are frozen dataclasses, so that mypy checks each `replace`.
 
-    Only `model_validate` checks the fields. The methods have pydantic's names, since users get
-    these values inside events, which are pydantic models.
+    Pydantic reads and writes them, and only `model_validate` checks the fields. The methods have
+    pydantic's names, since users get these values inside events, which are pydantic models.
     """
 
     __slots__ = ()

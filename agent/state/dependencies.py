@@ -12,7 +12,7 @@ _MARKS = ('"finding_stored"', '"finding_forgotten"', '"redone"', '"swept"', '"cy
 
 
 def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()) -> dict[str, str]:
-    """What depends on these tasks, each with the task through which it does.
+    """Return what depends on these tasks, each with the task through which it does.
 
     What depends on a sweep depends on each of its members. The sweep itself does not.
     The members of a sweep that is only to be `relisted` are not affected.
@@ -40,7 +40,7 @@ def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()
 def reset_with(
     tasks: Tasks, names: Sequence[str], relisted: Container[str] = (), unlisted: Sequence[str] = ()
 ) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The tasks that redoing these resets, and those that it removes."""
+    """Return the tasks that redoing these resets, and those that it removes."""
     void = {*unlisted, *names, *downstream(tasks, names, relisted)}
     # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
     added = {task.id for task in tasks.values() if task.definition.added_by in void}

@@ -14,22 +14,22 @@ def in_full(state: AgentState) -> str:
     return sections(*_sections(state.goals[1:], state.directions))
 
 
-def for_a_prompt(state: AgentState, room: int, count: int | None) -> list[str]:
-    """With the first `count` directions. Word for word while they take two fifths of the room."""
-    goals, directions, share = state.goals[1:], state.directions[:count], _share(room)
+def for_a_prompt(state: AgentState, budget: int, count: int | None) -> list[str]:
+    """Return the further goals and `count` directions, cut to fit two fifths of the budget."""
+    goals, directions, share = state.goals[1:], state.directions[:count], _share(budget)
     if _size(goals) + _size(directions) > share:
         goals = _fitted(goals, max(share - _size(directions), share // 2))
         directions = _fitted(directions, share - _size(goals))
     return _sections(goals, directions)
 
 
-def as_notes(texts: Sequence[str], room: int) -> tuple[str, ...]:
-    """What is said during a task gets the same share of the room."""
-    return _fitted(texts, _share(room))
+def as_notes(texts: Sequence[str], budget: int) -> tuple[str, ...]:
+    """Fit what the user says during a task into the same share of the budget."""
+    return _fitted(texts, _share(budget))
 
 
-def is_whole(state: AgentState, room: int) -> bool:
-    return _size(state.goals[1:]) + _size(state.directions) <= _share(room)
+def is_whole(state: AgentState, budget: int) -> bool:
+    return _size(state.goals[1:]) + _size(state.directions) <= _share(budget)
 
 
 def excerpt(text: str, most: int) -> str:
@@ -39,23 +39,23 @@ def excerpt(text: str, most: int) -> str:
     return f"{text[:half]} [… shortened: {READ_ON}] {text[-half:]}"
 
 
-def _fitted(texts: Sequence[str], room: int) -> tuple[str, ...]:
-    """The newest are kept first."""
+def _fitted(texts: Sequence[str], budget: int) -> tuple[str, ...]:
+    """Fit the texts into the budget by shortening or dropping the oldest first."""
     kept: list[str] = []
     for text in reversed(texts):
-        if len(text) > room:
-            text = excerpt(text, SHORTEST_EXCERPT if kept else room * 3 // 4)
-        if kept and len(text) > room:
+        if len(text) > budget:
+            text = excerpt(text, SHORTEST_EXCERPT if kept else budget * 3 // 4)
+        if kept and len(text) > budget:
             kept.append(f"({len(texts) - len(kept):,} earlier ones are left out: {READ_ON})")
             break
         kept.append(text)
-        room -= _size([text])
+        budget -= _size([text])
     return tuple(reversed(kept))
 
 
-def _share(room: int) -> int:
-    # Rounded, since the room is an estimate that moves, and the prompt should stay the same bytes.
-    return max(room * 2 // 5 // 500 * 500, 500)
+def _share(budget: int) -> int:
+    # Rounded, since the budget is a moving estimate, and the prompt should stay the same bytes.
+    return max(budget * 2 // 5 // 500 * 500, 500)
 
 
 def _size(texts: Sequence[str]) -> int:

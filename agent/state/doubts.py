@@ -10,7 +10,7 @@ from agent.state.words import some_of
 
 
 def doubts_of(state: AgentState) -> list[str]:
-    """Those that the person has not accepted, for an agent whose tasks are all done."""
+    """Return the doubts about a finished agent's work that the person has not accepted."""
     found = (*_scripts(state), *_review(state), *_hidden_failures(state), *_changed_inputs(state))
     return [doubt for doubt in found if doubt not in state.recovery.accepted]
 

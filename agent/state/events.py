@@ -13,14 +13,7 @@ from agent.state.base import STRICT
 from agent.state.clean import as_text, one_line
 from agent.state.context_files import ContextFiles
 from agent.state.file_history import PackName, Undoing
-from agent.state.model import (
-    AgentState,
-    Finding,
-    Message,
-    PlanSource,
-    Request,
-    Stop,
-)
+from agent.state.model import AgentState, Finding, Message, PlanSource, Request, Stop
 from agent.state.options import Connection, Options, Quirks
 from agent.state.recovery import Evidence
 from agent.state.task import StoredDefinition
@@ -105,7 +98,7 @@ class TaskAdded(Event):
 
 
 class TaskEdited(Event):
-    """By a model. The task is pending afterwards."""
+    """A model has changed a task, which is pending afterwards."""
 
     type: Literal["task_edited"] = "task_edited"
     task: StoredDefinition
@@ -118,23 +111,18 @@ class TaskEdited(Event):
 
     @property
     def key(self) -> str:
-        """The same for each edit that leaves the task in the same form."""
+        """Every edit that leaves the task in the same form has the same key."""
         form = (self.task.run or self.task.description, self.task.foreach)
         return f"{self.task.id} {zlib.crc32(ascii(form).encode()):08x}"
 
     @property
     def account(self) -> str:
-        new = (
-            f"{name} to `{one_line(as_text(getattr(self.task, name)), 200)}`"
-            for name in self.changed
-        )
-        what = (
-            f"edited {self.task.id}: {', '.join(new)}"
-            if self.changed
-            else f"retries {self.task.id}"
-        )
-        kept = f"The earlier command gave the results of {counted(self.items_kept, 'item')}. "
-        return f"{self.by} {what}. {kept * bool(self.items_kept)}{self.reason}".strip()
+        values = {name: one_line(as_text(getattr(self.task, name)), 200) for name in self.changed}
+        new = ", ".join(f"{name} to `{value}`" for name, value in values.items())
+        what = f"edited {self.task.id}: {new}." if new else f"retries {self.task.id}."
+        if self.items_kept:
+            what += f" The earlier command gave the results of {counted(self.items_kept, 'item')}."
+        return f"{self.by} {what} {self.reason}".strip()
 
 
 class TaskSkipped(InboxEvent):
@@ -146,11 +134,9 @@ class TaskSkipped(InboxEvent):
 
     @property
     def account(self) -> str:
-        return (
-            f"{self.by} skipped {self.task_id}. {self.reason}"
-            if self.by
-            else f"You skipped {self.task_id}."
-        )
+        if self.by:
+            return f"{self.by} skipped {self.task_id}. {self.reason}"
+        return f"You skipped {self.task_id}."
 
 
 class TasksReopened(Event):
@@ -525,7 +511,7 @@ class Untold(InboxEvent):
 
 
 class GoalsAdded(Event):
-    """What was told too late for any task to read it."""
+    """What was told too late for any task to read it becomes further goals."""
 
     type: Literal["goals_added"] = "goals_added"
 
@@ -544,7 +530,7 @@ class Stopped(Event):
 
 
 class Notice(Event):
-    """Worth showing, and no change of state: it goes to observers and the log only."""
+    """A remark that changes no state. It goes to observers and the log, and is not journaled."""
 
     type: Literal["notice"] = "notice"
     text: str

@@ -28,7 +28,7 @@ class Exit(BaseModel):
 
     @property
     def ended_early(self) -> bool:
-        """By a timeout, a scheduler or a signal, so that any part of its effect may be there."""
+        """Whether a timeout, a scheduler or a signal ended it, so that its effect is unknown."""
         if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
             code = self.code or 0
             by_signal = code < 0 or 128 < code < 128 + signal.NSIG

@@ -18,7 +18,7 @@ _CUT_OFF = ("outcome unknown", "timed out after", "killed by signal")
 
 
 def upgrade_state(state: AgentState) -> AgentState:
-    """The same object if nothing has to change."""
+    """Add what format 1 did not store. Return the same object if nothing has to change."""
     for task in state.tasks.values():
         if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
             marked = replace(task, outcome_unknown=cut)
@@ -32,7 +32,7 @@ def upgrade_state(state: AgentState) -> AgentState:
 
 
 def _with_subject(request: Request) -> Request:
-    """The command or call was only in the question, after its first line."""
+    """Take the command or call from the question, where format 1 had it after the first line."""
     if request.subject or request.kind == "question":
         return request
     return replace(request, subject=request.question.partition("\n")[2])

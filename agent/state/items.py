@@ -19,7 +19,7 @@ TYPED = "$number"  # {"$number": "1.10"} stores a number that JSON would write b
 
 
 def item_text(item: JsonValue) -> str:
-    """Text as it is, and anything else as JSON, with its numbers as they were typed."""
+    """Return text as it is, and anything else as JSON, with its numbers as they were typed."""
     return item if isinstance(item, str) else _as_json(item)
 
 
@@ -33,7 +33,7 @@ def _as_json(value: JsonValue) -> str:
 
 
 def by_value(item: JsonValue) -> JsonValue:
-    """As ordinary JSON, in which 1.10 and 1.1 are the same number."""
+    """Convert an item to ordinary JSON, in which 1.10 and 1.1 are the same number."""
     if isinstance(item, list):
         return list(map(by_value, item))
     if not isinstance(item, dict):
@@ -58,7 +58,7 @@ def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
 
 
 def filled(text: str, item: JsonValue) -> str:
-    """For people, models and file names; never for a shell."""
+    """Fill in the placeholders without quoting, so the result must never reach a shell."""
 
     def value(placeholder: re.Match[str]) -> str:
         try:
@@ -88,7 +88,7 @@ def _label(item: JsonValue) -> str:
 
 
 def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
-    """The task for one item. Its commands stay templates, and are filled in as they run."""
+    """Define the task for one item. Its commands stay templates, and are filled in as they run."""
     description = filled(sweep.description, item)
     if not PLACEHOLDER.search(sweep.description):
         description += f" ({one_line(item_text(item), 60)})"

@@ -13,23 +13,26 @@ EPOCH = datetime.fromtimestamp(0, UTC)
 
 
 def has_failures(tasks: Tasks, name: str) -> bool:
-    """A sweep is pending again once an item is skipped, though others may still be failed."""
+    """Return whether the task or a member has failed. A skipped item leaves its sweep pending."""
     return tasks[name].status == "failed" or tasks.statuses(name)["failed"] > 0
 
 
 def edited(tasks: Tasks, new: Definition) -> Tasks:
-    """Pending, and so are a sweep's failed members. The others keep their results."""
-    failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
+    """Make the task pending, with a sweep's failed members. The others keep their results."""
+
+    def again(task: Task) -> Task:
+        return replace(reopened(task), ask_before=task.called)
+
     old = tasks[new.id]
-    again = (replace(old, definition=new), *failed)
-    changed = {task.id: replace(reopened(task), ask_before=task.called) for task in again}
+    task = again(replace(old, definition=new))
     if new.run and new.run == old.definition.run and old.failed_a_check:
-        changed[new.id] = replace(changed[new.id], needs_rerun_approval=True)
-    return Tasks(changed.get(task.id, task) for task in tasks.values())
+        task = replace(task, needs_rerun_approval=True)
+    failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
+    return tasks.with_tasks([task, *map(again, failed)])
 
 
 def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
-    """One in progress is only marked: the run ends its command, and then the task."""
+    """Skip a task with its members and repairs. One in progress is marked, for the run to end."""
 
     def skip(one: Task) -> Task:
         if one.status != "in_progress":
@@ -44,14 +47,14 @@ def skipped(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
     members = (one for one in tasks.members_of(task.id) if not one.done)
     repairs = (one for one in tasks.values() if one.repair_of == task.id and not one.done)
     repairs = (one for one in repairs if one.status == "pending" or not by)
-    changed = {one.id: skip(one) for one in (task, *members, *repairs)}
+    changed = [skip(one) for one in (task, *members, *repairs)]
     if (sweep := tasks.get(task.parent)) and sweep.status == "failed":  # it may now succeed
-        changed[sweep.id] = reopened(sweep)
-    return Tasks(changed.get(one.id, one) for one in tasks.values())
+        changed.append(reopened(sweep))
+    return tasks.with_tasks(changed)
 
 
 def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], reason: str) -> Tasks:
-    """`reset` begins with the task that was named, whose next attempt is told why."""
+    """Keep what guards the reset tasks against repeats, and tell the first why it is redone."""
     changed, names = {}, set(reset)
     dropped = (task for task in before.values() if task.id not in tasks)
     by_dropped = [name for task in dropped for name in task.called]  # which will be added anew
@@ -69,10 +72,10 @@ def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], rea
             called=called,
             ask_before=called,
         )
-    return Tasks(changed.get(task.id, task) for task in tasks.values())
+    return tasks.with_tasks(changed.values())
 
 
 def _may_have_run(task: Task) -> bool:
-    """To its end. One that has plainly failed may be retried, as on any resume."""
+    """Return whether it may have run to its end. One that has plainly failed may be retried."""
     is_unsettled = task.outcome_unknown or task.failed_a_check or task.needs_rerun_approval
     return task.status == "completed" or bool(is_unsettled)

@@ -21,7 +21,7 @@ def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
 
 
 def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
-    """The calls of the task's latest reply that have no result yet."""
+    """Return the calls of the task's latest reply that have no result yet."""
     answered = set()
     for message in reversed(state.transcript):
         if message.task_id != task_id:
@@ -38,7 +38,7 @@ def successful_calls(messages: Sequence[Message]) -> list[Call]:
 
 
 def to_retry(state: AgentState) -> tuple[str, ...]:
-    """The failed tasks that block the plan, and have no repair under way."""
+    """Return the failed tasks that block the plan, and have no repair under way."""
     tasks = state.tasks.values()
     in_repair = {task.repair_of for task in tasks if not task.done} - {None}
     failed = (task for task in tasks if task.blocks)
@@ -46,7 +46,7 @@ def to_retry(state: AgentState) -> tuple[str, ...]:
 
 
 def due_for_repair(state: AgentState) -> list[Task]:
-    """Past the limit too while a --tell is unread, or else no model might read it."""
+    """Return the failed tasks to repair. An unread --tell lifts the limit, so that it is read."""
     recovery, most = state.recovery, state.options.repairs
     can_repair = has_a_real_model(state) and state.options.offers("edit_task")
     if not (most and can_repair and (recovery.repairs < most or state.unheard)):
@@ -56,7 +56,7 @@ def due_for_repair(state: AgentState) -> list[Task]:
 
 
 def to_retry_on_resume(state: AgentState) -> tuple[str, ...]:
-    """Not a command whose repair is about to read what the user has said of it."""
+    """Return the tasks to retry, but no command whose repair is about to read a --tell."""
     advised = {task.id for task in due_for_repair(state) if task.definition.run and state.unheard}
     failed = state.tasks.named(to_retry(state))
     return tuple(task.id for task in failed if (task.parent or task.id) not in advised)
@@ -78,7 +78,7 @@ def most_reviews(state: AgentState) -> int:
 
 
 def has_a_workspace(state: AgentState) -> bool:
-    """Whether the model has a tool for its files. If not, it is not told of them."""
+    """Return whether the model has a tool for its files. If not, it is not told of them."""
     return state.options.offers(*INSPECTING, *WRITING)
 
 
@@ -91,7 +91,7 @@ def is_finished(state: AgentState) -> bool:
 
 
 def gives_the_output(state: AgentState, task: Task) -> bool:
-    """Whether its result must have the output's shape: it is the last, and no repair."""
+    """Return whether the task must give the typed result, since it is the last and is no repair."""
     if state.options.output_schema is None or task.repair_of:
         return False
     return state.tasks.count_done == len(state.tasks) - 1
@@ -108,7 +108,7 @@ def last_result(state: AgentState) -> str | None:
 
 
 def wake_at(state: AgentState) -> datetime | None:
-    """The earliest of the times that it waits for."""
+    """Return the earliest of the times that the agent waits for."""
     waits = (task.wake_at for task in state.tasks.in_progress())
     return min(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)), default=None)
 
@@ -118,12 +118,12 @@ def tasks_for_a_model(state: AgentState) -> list[Task]:
 
 
 def has_work_for_a_model(state: AgentState) -> bool:
-    """Now or earlier. It reads no task."""
+    """Return whether the agent plans or has used a model, without reading its tasks."""
     return bool(state.connection) or is_planning(state)
 
 
 def needs_a_model(state: AgentState) -> bool:
-    """Whether anything but commands is left to do, now or in later cycles."""
+    """Return whether anything but commands is left to do, now or in later cycles."""
     if not state.options.every:
         return is_planning(state) or bool(tasks_for_a_model(state))
     has_a_goal_to_plan = state.plan_source is None or len(state.goals) > 1
@@ -135,14 +135,14 @@ def unanswered(state: AgentState) -> list[Request]:
 
 
 def live_jobs(state: AgentState, task: Task | None = None) -> list[Job]:
-    """Those not known to have ended, background ones included: of one task, or else of all."""
+    """Return the jobs of one task, or of all, that may still run, background ones included."""
     tasks = [task] if task else state.tasks.in_progress()
     background = background_of(state, task) if task else state.background
     return [*(t.job for t in tasks if t.job), *(one.job for one in background if not one.ended)]
 
 
 def may_have_acted(state: AgentState) -> bool:
-    """Whether it may have changed its protected files since they were last checked."""
+    """Whether the agent may have changed its protected files since they were last checked."""
     if state.watched.unseen or any(not one.ended for one in state.background):
         return True
     has_crashed = state.stop is None
@@ -153,26 +153,26 @@ def may_have_acted(state: AgentState) -> bool:
 
 
 def is_a_model_acting(state: AgentState) -> bool:
-    """Whether a command or a tool call of a model is under way, or about to be."""
+    """Return whether a command or a tool call of a model is under way, or about to be."""
     has_a_call = any(open_calls(state, task.id) for task in state.tasks.in_progress())
     return has_a_call or any(job.by_model for job in live_jobs(state))
 
 
 def background_of(state: AgentState, task: Task) -> list[Background]:
-    """Of its current attempt."""
+    """Return the background commands of the task's current attempt."""
     attempt = (task.id, task.turn) if task.status == "in_progress" else None
     return [one for one in state.background if (one.task_id, one.turn) == attempt]
 
 
 def awaited_job(state: AgentState, task: Task) -> Job | None:
-    """Its own, or the background job that check_command waits for."""
+    """Return the task's own job, or the background job that check_command waits for."""
     if isinstance(sleep := task.phase, Sleeping):
         return next((one.job for one in state.background if one.job.name == sleep.job), None)
     return task.job
 
 
 def unused_id(state: AgentState, offset: int = 0) -> str:
-    """An id for the task `offset` places after the next new one."""
+    """Return an id for the task `offset` places after the next new one."""
     name = f"task-{state.tasks.statuses(None).total() + 1 + offset}"
     while name in state.tasks:
         name += "b"
@@ -180,7 +180,7 @@ def unused_id(state: AgentState, offset: int = 0) -> str:
 
 
 def unpaired(messages: Iterable[Message]) -> str | None:
-    """The id of a result without its call, or of a call that was left without a result."""
+    """Return the id of a result without its call, or of a call that was left without a result."""
     waiting: list[str | None] = []
     for message in messages:
         if message.role != "tool":

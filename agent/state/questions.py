@@ -27,7 +27,7 @@ def as_one_question(requests: list[dict[str, Any]], text: str | None = None) -> 
 
 
 def as_ranges(numbers: Iterable[int]) -> str:
-    """Such as `3-6,9`."""
+    """Write numbers in the form `3-6,9`."""
     runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
     ranges = ([number for _, number in run] for _, run in runs)
     return ",".join(f"{one[0]}-{one[-1]}" if one[1:] else str(one[0]) for one in ranges)
@@ -43,5 +43,5 @@ def from_ranges(text: str) -> set[int]:
 
 
 def is_among(number: int, given: int | Collection[int] | None) -> bool:
-    """Whether a request is one that `--request` names. Without that flag, any is."""
+    """Return whether a request is one that `--request` names. Without that flag, any is."""
     return number in given if isinstance(given, Collection) else given in (None, number)

@@ -9,7 +9,7 @@ from agent.state.base import Frozen
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Recovery(Frozen):
-    """Of the current goal or cycle."""
+    """What is counted and remembered for the current goal or cycle, and reset for the next."""
 
     repairs: NonNegativeInt = 0
     reviews: NonNegativeInt = 0

@@ -1,6 +1,6 @@
 """How the tasks change when a plan is reread, a sweep is listed, or work is to be redone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from pydantic import JsonValue
@@ -15,7 +15,7 @@ _LISTED = Attempt(phase=Listed())
 
 
 def reopened(task: Task) -> Task:
-    """Pending, as the plan file has it now, with what the next attempt must know."""
+    """Make the task pending as the plan file has it now, with what its next attempt must know."""
     return Task(
         task.latest,
         result=task.result,
@@ -29,7 +29,7 @@ def reopened(task: Task) -> Task:
 
 
 def following(state: AgentState, plan: Sequence[Definition]) -> Tasks:
-    """The tasks once the plan file has been read. One that has begun only gets `revised`."""
+    """Make the tasks follow the plan file. One that has begun only gets `revised`."""
     unapproved = {request.task_id for request in state.requests if request.kind == "command"}
     tasks = {}
     for new in plan:
@@ -70,34 +70,27 @@ def _revised(old: Task, new: Definition, *, awaits_approval: bool = False) -> Ta
 
 
 def listed(tasks: Tasks, sweep: Task, items: Mapping[str, JsonValue]) -> Tasks:
-    """The tasks with a sweep's members behind it. One that has left the list stays if it ran."""
+    """Put a sweep's members behind it. One that has left the list stays if it ran."""
     earlier = {task.id: task for task in tasks.members_of(sweep.id)}
-
-    def in_order() -> Iterator[Task]:
-        for task in tasks.values():
-            if task.id == sweep.id:
-                yield replace(sweep, attempt=_LISTED)
-                yield from members()
-            elif task.id not in earlier:
-                yield task
-
-    def members() -> Iterator[Task]:
-        for name, item in items.items():
-            new, old = member(sweep.definition, name, item), earlier.get(name)
-            is_kept = old and (old.definition.item == item or old.attempt)
-            yield _revised(old, new) if old and is_kept else Task(new)
-        for task in earlier.values():
-            if task.id not in items and task.status not in ("pending", "failed"):
-                yield replace(task, revised="removed")
-            elif task.id not in items and task.attempts and sweep.definition.source == "model":
-                # Or else leaving out what has failed would pass for success.
-                result = f"It was left out of the list.\nIt had failed: {task.result}"
-                yield replace(task, status="skipped", result=result, skipped_by=sweep.id)
-
-    return Tasks(in_order())
+    members = []
+    for name, item in items.items():
+        new, old = member(sweep.definition, name, item), earlier.get(name)
+        is_kept = old and (old.definition.item == item or old.attempt)
+        members.append(_revised(old, new) if old and is_kept else Task(new))
+    for task in (task for task in earlier.values() if task.id not in items):
+        if task.status not in ("pending", "failed"):
+            members.append(replace(task, revised="removed"))
+        elif task.attempts and sweep.definition.source == "model":
+            # Or else leaving out what has failed would pass for success.
+            result = f"It was left out of the list.\nIt had failed: {task.result}"
+            members.append(replace(task, status="skipped", result=result, skipped_by=sweep.id))
+    others = [task for task in tasks.values() if task.id not in earlier]
+    place = [task.id for task in others].index(sweep.id)
+    return Tasks([*others[:place], replace(sweep, attempt=_LISTED), *members, *others[place + 1 :]])
 
 
 def redone(before: Tasks, reset: Sequence[str], dropped: Sequence[str]) -> Tasks:
+    """Start the tasks in `reset` over, and remove those in `dropped`."""
     gone = set(dropped)
     tasks = {task.id: task for task in before.values() if task.id not in gone}
     for task in (tasks[name] for name in reset if name in tasks):

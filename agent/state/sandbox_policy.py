@@ -8,7 +8,7 @@ OWN_COMMANDS = "your own commands outside the sandbox"  # as a scope in `always_
 
 
 def confines_the_model(options: Options, task: Definition) -> bool:
-    """Whether the commands that a model writes for this task run in the sandbox."""
+    """Return whether the commands that a model writes for this task run in the sandbox."""
     if (chosen := _chosen(options, task)) is not None:
         return chosen
     return options.default_sandbox == "on" and (task.executor or options.executor) == "local"
@@ -28,7 +28,7 @@ def confines_the_run(options: Options, task: Definition) -> bool:
 
 
 def is_check_task(options: Options, task: Definition) -> bool:
-    """Whether the task was added only to run --check."""
+    """Return whether the task was added only to run --check."""
     return task.source == "person" and task.run is not None and task.run == options.check
 
 
@@ -38,7 +38,7 @@ def is_goals_check(options: Options, task: Definition, check: str) -> bool:
 
 
 def guards_own_commands(state: AgentState, task: Definition | None) -> bool:
-    """Whether a person's unconfined command needs approval once a model has changed code."""
+    """Return whether a person's unconfined command needs approval once a model has changed code."""
     options = state.options
     is_waived = options.yes or _chosen(options, task) is not None
     return not (
@@ -47,21 +47,18 @@ def guards_own_commands(state: AgentState, task: Definition | None) -> bool:
 
 
 def guarded_commands(state: AgentState) -> list[str]:
-    """The person's commands that are still to run, and that may come to need that approval."""
+    """Return the person's commands still to run that need approval if a model changes code."""
     options, commands = state.options, []
+    lacks_sandbox = options.default_sandbox == "unavailable"
     for task in state.tasks.named(state.tasks.graph.top_level):
         defined = task.latest
         if (task.done and not options.every) or not guards_own_commands(state, defined):
             continue
         if defined.run and defined.source != "model" and not confines_the_run(options, defined):
             commands.append(defined.run)
-        if defined.check and options.default_sandbox == "unavailable":
+        if defined.check and lacks_sandbox:
             commands.append(defined.check)
-    if (
-        options.check
-        and options.default_sandbox == "unavailable"
-        and guards_own_commands(state, None)
-    ):
+    if options.check and lacks_sandbox and guards_own_commands(state, None):
         commands.append(options.check)
     return commands
 

@@ -138,7 +138,7 @@ class Task(Frozen):
 
     @property
     def latest(self) -> Definition:
-        """As the plan file has it now."""
+        """The definition as the plan file has it now."""
         return self.revised if isinstance(self.revised, Definition) else self.definition
 
     @property

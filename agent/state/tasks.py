@@ -15,7 +15,7 @@ LATEST_DONE = 20
 
 
 class Tasks:
-    """Immutable. Its counts and its graph are derived from the tasks, and are never stored."""
+    """An immutable list of tasks. Its counts and its graph are derived, and never stored."""
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         by_id = {task.id: task for task in tasks}
@@ -54,18 +54,18 @@ class Tasks:
         return map(self._by_id.__getitem__, names)
 
     def in_progress(self) -> list[Task]:
-        """In the order in which they started."""
+        """Return the tasks in progress, in the order in which they started."""
         return sorted(self.named(self._in_progress), key=lambda task: (task.turn, task.id))
 
     def latest_done(self) -> list[Task]:
-        """A few top-level tasks that are done, from the one that started last."""
+        """Return a few top-level tasks that are done, from the one that started last."""
         return [task for task in self.named(reversed(self._latest_done)) if task.done]
 
     def members_of(self, sweep: str) -> list[Task]:
         return list(self.named(self.graph.members.get(sweep, ())))
 
     def statuses(self, sweep: str | None) -> Counter[str]:
-        """Of a sweep's members or, given None, of the tasks that are no members."""
+        """Count a sweep's members by status or, given None, the top-level tasks."""
         counts = ((one, self._counts.get((sweep, one)) or 0) for one in get_args(TaskStatus))
         return Counter({status: count for status, count in counts if count})
 
@@ -79,7 +79,7 @@ class Tasks:
         return self._graph
 
     def with_task(self, task: Task) -> "Tasks":
-        """In place of the one with its id, or else at the end."""
+        """Put the task in place of the one with its id, or else at the end."""
         old, new, name = self.get(task.id), copy(self), task.id
         new._by_id = self._by_id.insert(name, task)
         new.count_done += task.done - bool(old and old.done)
@@ -100,6 +100,10 @@ class Tasks:
         others = self._in_progress.discard(name)
         new._in_progress = others.insert(name) if task.status == "in_progress" else others
         return new
+
+    def with_tasks(self, changed: Iterable[Task]) -> "Tasks":
+        """Do as `with_task` does for each, at a cost that grows with the whole plan."""
+        return Tasks([*self.values(), *changed])
 
     def without(self, names: Iterable[str]) -> "Tasks":
         gone = set(names)
@@ -132,7 +136,7 @@ class Graph:
         return Graph(tuple(top_level), _frozen(members), *persistent)
 
     def with_last(self, new: Definition) -> "Graph | None":
-        """None if it must be made anew."""
+        """Extend the graph by one task, or return None if it must be built anew."""
         if new.parent:
             return None
         added, last, followers = self.added, self.last_added, self.followers

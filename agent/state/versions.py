@@ -10,7 +10,7 @@ _STATED = re.compile(rb'"format_version":\s*(\d{1,9})')
 
 
 def stated_version(data: bytes) -> int | None:
-    """Without parsing the rest, which a later format may write in any way."""
+    """Read the version without parsing the rest, which a later format may write in any way."""
     found = _STATED.search(data, endpos=100)
     return int(found[1]) if found else None
 

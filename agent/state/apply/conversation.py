@@ -18,7 +18,7 @@ from agent.state.apply.shared import (
 from agent.state.attempt import Idle, InTool, Sleeping
 from agent.state.clean import as_text
 from agent.state.model import AgentState, Message
-from agent.state.queries import INSPECTING, WRITING, open_calls
+from agent.state.queries import INSPECTING, WRITING, messages_of, open_calls
 
 RECENT_CALLS = 12
 
@@ -78,7 +78,7 @@ def _(event: ev.Replied, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.Compacted, state: AgentState) -> AgentState:
-    own = [message for message in state.transcript if message.task_id == event.task_id]
+    own = messages_of(state, event.task_id)
     others = (message for message in state.transcript if message.task_id != event.task_id)
     opening = Message(task_id=event.task_id, role="user", content=event.text)
     task = state.tasks[event.task_id]

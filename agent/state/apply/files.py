@@ -8,7 +8,6 @@ from agent.state.apply.shared import (
     RECENT,
     change,
     with_attempt,
-    with_history,
     with_phase,
     with_warnings,
 )
@@ -47,39 +46,37 @@ def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
-    state = with_warnings(state, *event.warnings) if event.warnings else state
-    history = replace(state.history, head=event.head, number=event.number)
+    history = replace(state.history, head=event.head, number=event.number, until=None)
+    history = replace(history, active=event.active, written=event.written)
     if event.first:
         history = replace(history, unrecorded_turns=state.tasks_started)
-    return with_history(
-        state, replace(history, active=event.active, written=event.written, until=None)
-    )
+    return replace(with_warnings(state, *event.warnings), history=history)
 
 
 @change.register
 def _(event: ev.WorkEnded, state: AgentState) -> AgentState:
-    return with_history(state, replace(state.history, until=event.until))
+    return replace(state, history=replace(state.history, until=event.until))
 
 
 @change.register
 def _(event: ev.ProcessesLeft, state: AgentState) -> AgentState:
     names = dict.fromkeys((*state.history.left_running, state.tasks[event.task_id].recorded_as))
-    return with_history(state, replace(state.history, left_running=tuple(names)[-RECENT:]))
+    return replace(state, history=replace(state.history, left_running=tuple(names)[-RECENT:]))
 
 
 @change.register
 def _(event: ev.FileSaved, state: AgentState) -> AgentState:
     history = replace(state.history, head=event.head, number=event.number)
-    return with_history(state, replace(history, written=history.written | event.written))
+    return replace(state, history=replace(history, written=history.written | event.written))
 
 
 @change.register
 def _(event: ev.UndoStarted, state: AgentState) -> AgentState:
-    return with_history(state, replace(state.history, undoing=event.undoing))
+    return replace(state, history=replace(state.history, undoing=event.undoing))
 
 
 @change.register
 def _(event: ev.UndoFinished, state: AgentState) -> AgentState:
     kept = tuple(one for one in state.watched.script_changes if one.path not in event.scripts)
     state = replace(state, watched=replace(state.watched, script_changes=kept))
-    return with_history(state, replace(state.history, undoing=None))
+    return replace(state, history=replace(state.history, undoing=None))

@@ -43,13 +43,10 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
     scopes = [request.scope] if is_for_good and request.scope else []
     requests = []
     for one in state.requests:
+        is_covered = (one.batch or one.kind == "own_command") and one.scope in scopes
         if one is request:
             one = replace(one, approved=event.approved, reason=event.reason)
-        elif (
-            (one.batch or one.kind == "own_command")
-            and one.scope in scopes
-            and one.approved is None
-        ):
+        elif is_covered and one.approved is None:
             one = replace(one, approved=True)
         requests.append(one)
     if request.kind == "question" and event.reason:  # no summary may lose it
@@ -94,18 +91,16 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.Untold, state: AgentState) -> AgentState:
     text, first_unplanned = event.text, max(state.goals_planned, 1)
-    first_unplanned += bool(state.goals_planned and messages_of(state, None))  # it is under way
-    goals = (
-        *state.goals[:first_unplanned],
-        *(g for g in state.goals[first_unplanned:] if g != text),
-    )
-    is_heard, told = text in state.directions and text not in state.unheard, _TOLD.format(text)
-    withdrawn = f"The person has withdrawn this, so no longer follow it: {text}"
+    if state.goals_planned and messages_of(state, None):  # its planning is under way
+        first_unplanned += 1
+    unplanned = (goal for goal in state.goals[first_unplanned:] if goal != text)
+    goals, told = (*state.goals[:first_unplanned], *unplanned), _TOLD.format(text)
     for task in in_conversation(state):  # its system prompt is made anew
-        notes = (*(one for one in task.conversation.notes if one != told), *[withdrawn] * is_heard)
-        state = with_conversation(
-            state, task, replace(task.conversation, directions=None, notes=notes)
-        )
+        notes = tuple(one for one in task.conversation.notes if one != told)
+        if text in state.directions and text not in state.unheard:
+            notes += (f"The person has withdrawn this, so no longer follow it: {text}",)
+        conversation = replace(task.conversation, directions=None, notes=notes)
+        state = with_conversation(state, task, conversation)
     return replace(
         state,
         goals=goals,
@@ -126,10 +121,9 @@ def _after_answer(task: Task, attempt: Attempt, request: Request) -> tuple[Task,
     if request.approved is None:  # it is withdrawn, since the sandbox has come to serve instead
         return task, replace(attempt, sandboxed=attempt.sandboxed or request.sandbox_would_do)
     if request.approved and request.call_id is None:
-        is_settled = request.kind == "rerun" and task.definition.run
-        task = replace(
-            task, denied=False, outcome_unknown=() if is_settled else task.outcome_unknown
-        )
+        task = replace(task, denied=False)
+        if request.kind == "rerun" and task.definition.run:
+            task = replace(task, outcome_unknown=())
     return task, replace(attempt, crashes=0) if request.kind == "rerun" else attempt
 
 

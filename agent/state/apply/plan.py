@@ -117,10 +117,9 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
     task, recovery = Task(event.task), state.recovery
     if task.definition.role == "review":
         recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
-        return replace(with_tasks(state, task), recovery=recovery)
-    if task.definition.role == "output":
-        return replace(with_tasks(state, task), recovery=replace(recovery, output_asked=True))
-    if task.repair_of:
+    elif task.definition.role == "output":
+        recovery = replace(recovery, output_asked=True)
+    elif task.repair_of:
         left = tuple(name for name in recovery.to_repair if name != task.repair_of)
         recovery = replace(recovery, repairs=recovery.repairs + 1, to_repair=left)
     elif recovery.tasks and task.definition.source == "model":
@@ -151,10 +150,8 @@ def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
         text = f"--skip {event.task_id} came too late: the task had ended."
         return with_incident(state, event, text)
     tasks = plan_edits.skipped(state.tasks, task, event.reason, event.by)
-    is_skipped = {task.id, *tasks.graph.members.get(task.id, ())}.__contains__
-    requests = (
-        r for r in state.requests if r.kind == "unrecorded" or not is_skipped(r.task_id or "")
-    )
+    skipped = {task.id, *tasks.graph.members.get(task.id, ())}
+    requests = (r for r in state.requests if r.kind == "unrecorded" or r.task_id not in skipped)
     cycle = still_open(state.cycle) if task.status == "failed" else state.cycle
     return replace(_with_revision(state, event), tasks=tasks, requests=tuple(requests), cycle=cycle)
 

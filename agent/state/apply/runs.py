@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from agent.state import events as ev
 from agent.state.answer import answer_of
-from agent.state.apply.shared import RECENT, change, still_open, with_history, with_incident
+from agent.state.apply.shared import RECENT, change, still_open, with_incident
 from agent.state.clean import shorten
 from agent.state.model import AgentState, Cycle
 from agent.state.next_run import QUEUED
@@ -31,7 +31,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     if same_model and connection and connection.price and not state.usage.cost:
         state = replace(state, usage=state.usage.at(connection.price))  # it was not known before
     if not state.options.history:
-        state = with_history(state, replace(state.history, unrecorded_turns=state.tasks_started))
+        state = replace(state, history=replace(state.history, unrecorded_turns=state.tasks_started))
     if state.stop and state.stop.status == "completed" and event.options.review is None:
         state = replace(state, recovery=replace(state.recovery, unreviewed=False))  # not afterwards
     same_schedule = event.options.every == state.options.every

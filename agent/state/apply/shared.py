@@ -7,7 +7,6 @@ from functools import reduce, singledispatch
 from agent.state import events as ev
 from agent.state.attempt import Attempt, ConversationState, Idle, Phase
 from agent.state.clean import one_line
-from agent.state.file_history import FileHistory
 from agent.state.model import AgentState, Cycle, Incident
 from agent.state.task import Task
 from agent.state.tasks import Tasks
@@ -55,16 +54,14 @@ def with_repairs_due(state: AgentState, tasks: Iterable[Task]) -> AgentState:
     return replace(state, recovery=replace(state.recovery, to_repair=to_repair))
 
 
-def with_history(state: AgentState, history: FileHistory) -> AgentState:
-    return replace(state, history=history)
-
-
 def with_unknown(task: Task, what: str) -> Task:
     unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
     return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
 
 
 def with_warnings(state: AgentState, *new: str) -> AgentState:
+    if not new:
+        return state
     warnings = tuple(dict.fromkeys((*state.recovery.warnings, *new)))[-MOST_WARNINGS:]
     return replace(state, recovery=replace(state.recovery, warnings=warnings))
 
