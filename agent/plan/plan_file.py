@@ -141,7 +141,11 @@ def _definition(node: Any, number: int, defaults: Definition, cleaner: Cleaner) 
         for key, value in node.items()
         if key != "foreach"
     }
-    given |= {key: [given[key]] for key in ("after", "inputs") if isinstance(given.get(key), str)}
+    for key in ("after", "inputs"):
+        if isinstance(given.get(key), str):
+            given[key] = [given[key]]
+        elif not isinstance(given.get(key), list | None):
+            raise _MistakeError(f"`{key}` should be a name, or a list of them", node, key, number)
     given["shell"] = _shell(node, number) or defaults.shell
     task = _validated(given, node, number)
     if len(task.id) > LONGEST_ID:

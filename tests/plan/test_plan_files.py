@@ -66,6 +66,8 @@ def test_a_plan_as_people_save_it_gives_the_same_run(lab, name, content):
         ("- run: a\n\tid: b", "line 4: YAML is indented with spaces"),
         ("- run: a\n  timeout: soon", "line 4.*'soon' is not a length of time"),
         ("- run: a\n  retries: -1", "line 4.*retries"),
+        ("- {run: a, after: {b: c}}", "line 3.*`after` should be a name, or a list"),
+        ("- run: ' '", "line 3.*`run` is empty"),
         ("- id: x", "line 3.*needs a `description` or a `run`"),
         ("- Step 1: think", "needs quotes"),
         ("- run: ! grep x y", "line 3: text that starts with ! needs quotes"),
