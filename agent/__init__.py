@@ -5,16 +5,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from agent.api.agent import Agent
-    from agent.api.answer import Answer
+    from agent.api.callbacks import Answer
     from agent.api.conversation import Conversation
     from agent.api.memory import Memory
-    from agent.api.outcome import Outcome
-    from agent.errors import Pause, UsageError
-    from agent.llm.model import Model
+    from agent.api.results import Outcome, Progress
+    from agent.api.worker import Worker
+    from agent.common.errors import Pause, UsageError
+    from agent.llm.providers import Model
     from agent.state.events import Event
     from agent.tools.declare import ToolContext, tool
-    from agent.views.progress import Progress
-    from agent.workers.worker import Worker
 
 __version__ = "0.1.0"
 __all__ = [
@@ -35,17 +34,17 @@ __all__ = [
 
 _MODULES = {
     "Agent": "api.agent",
-    "Answer": "api.answer",
+    "Answer": "api.callbacks",
     "Conversation": "api.conversation",
     "Memory": "api.memory",
     "Event": "state.events",
-    "Model": "llm.model",
-    "Outcome": "api.outcome",
-    "Pause": "errors",
-    "Progress": "views.progress",
+    "Model": "llm.providers",
+    "Outcome": "api.results",
+    "Pause": "common.errors",
+    "Progress": "api.results",
     "ToolContext": "tools.declare",
-    "UsageError": "errors",
-    "Worker": "workers.worker",
+    "UsageError": "common.errors",
+    "Worker": "api.worker",
     "tool": "tools.declare",
 }
 

@@ -7,12 +7,11 @@ from typing import Any
 
 from pydantic_core import to_json
 
-from agent.errors import Pause, UsageError
+from agent.common.errors import Pause, UsageError
+from agent.common.text import one_line, shorten
 from agent.llm import chat
 from agent.llm.interface import Prompt, RawCall, Reply, Traits
-from agent.llm.model import Model
-from agent.llm.providers import SCRIPTED
-from agent.state.clean import one_line, shorten
+from agent.llm.providers import SCRIPTED, Model
 
 __all__ = ["ScriptedModel"]
 

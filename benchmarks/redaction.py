@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from agent.state import shapes
+from agent.common import secret_shapes
 
 RANDOM = random.Random(0)
 MB = 1_000_000
@@ -61,7 +61,7 @@ def measure(name: str, texts: Iterable[str]) -> None:
     seconds = 0.0
     for text in texts:
         began = time.process_time()
-        spans = shapes.find(text)
+        spans = secret_shapes.find(text)
         seconds += time.process_time() - began
         size, count = size + len(text), count + 1
         changed, found = changed + bool(spans), found + len(spans)
@@ -85,7 +85,7 @@ def main() -> None:
         times = []
         for size in (MB // 10, MB):
             began = time.process_time()
-            shapes.Stream().add(unit * (size // len(unit)))
+            secret_shapes.Stream().add(unit * (size // len(unit)))
             times.append(f"{time.process_time() - began:.3f} s")
         print(f"{unit[:12]!r} repeated to 0.1 MB and 1 MB: {', '.join(times)}")
 

@@ -28,13 +28,13 @@ from statistics import median
 
 from rig import finish, parser_for, rig, run_measures, scripted
 
-from agent.file_history.authors import Authors
-from agent.file_history.compare import Comparer
-from agent.file_history.history import History
-from agent.fs import Disk
-from agent.state.clean import Cleaner
+from agent.common.fs import Disk
+from agent.common.redaction import Redactor
 from agent.state.options import Options
-from agent.store.layout import Home
+from agent.store.layout import AgentPaths
+from agent.workspace.authors import Authors
+from agent.workspace.compare import Comparer
+from agent.workspace.history import History
 
 RUN = ("--id", "a", "--plan", "plan.json", "--yes")
 
@@ -118,9 +118,9 @@ def guards(_):
 def snapshot(_):
     with rig() as lab:
         repository(lab, 20_000, 200)
-        home = Home(lab.root / "checkpoints", "a")
+        home = AgentPaths(lab.root / "checkpoints", "a")
         history = History(home, None)
-        comparer = Comparer(history, Options(workspace=str(lab.root)), home, Cleaner())
+        comparer = Comparer(history, Options(workspace=str(lab.root)), home, Redactor())
 
         def take():
             history.save(comparer.workspace(Authors()), Disk(), lambda: None)

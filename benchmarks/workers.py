@@ -23,7 +23,7 @@ from kills import TOOLS, Judge, verdict
 from rig import MAIN, finish, own_cpu, parser_for, rig, run_measures, scripted
 
 from agent import Agent
-from agent.store.layout import Home
+from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of
 
 SHARD = 50  # sleepers are made in small folders, and then moved together
@@ -173,7 +173,7 @@ def round_of_kills(seed, most):
             return Forked([*MAIN, "--worker"], server, stdout=printed, stderr=printed)
 
     def agents_held_by(worker):
-        homes = (Home(lab.root / "checkpoints", f"a{n}") for n in range(50))
+        homes = (AgentPaths(lab.root / "checkpoints", f"a{n}") for n in range(50))
         return sum(holder.pid == worker.pid for holder in filter(None, map(holder_of, homes)))
 
     def is_over():

@@ -16,8 +16,8 @@ from scripted import Server
 from services import S3, Slurm, Temporal
 
 from agent import Agent
-from agent.backends import Backends
-from agent.clock import Clock
+from agent.common.threads import Clock
+from agent.llm.interface import Backends
 
 SETTINGS = tuple(
     "OPENAI_ FIRST_ OLLAMA_ ANTHROPIC_ STAYER_ OTEL_ AWS_ SLURM_ SBATCH_ TEMPORAL_".split()

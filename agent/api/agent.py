@@ -3,9 +3,17 @@
 import asyncio
 import signal
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import (
+    AsyncGenerator,
+    Awaitable,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+)
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from importlib import import_module
@@ -13,38 +21,33 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeForm
 
-from agent import threads
-from agent.api import chatting
-from agent.api.answer import OnRequest
-from agent.api.async_forms import in_thread
+from agent.api.callbacks import Observer, OnRequest, in_thread
 from agent.api.config import Config, configure
-from agent.api.event_stream import EventStream, events_of
 from agent.api.management import StoredAgent
-from agent.api.notify_failure import FailureNotifier, name_of
-from agent.api.observer import Observer
-from agent.api.outcome import Outcome, Output, not_queued
-from agent.chat.shared import SharedByChats
-from agent.errors import Pause, UsageError
-from agent.fs import PathLike
+from agent.api.notify import FailureNotifier, name_of
+from agent.api.results import EventStream, Outcome, Output, Progress, events_of, not_queued
+from agent.api.temporal import check_installed, wake_workflow
+from agent.common import threads
+from agent.common.errors import Pause, UsageError
+from agent.common.fs import PathLike
+from agent.memory.chat import SharedByChats
 from agent.state.apply import apply
 from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Executor, Options, Provider, ToolCalls
-from agent.stopping import StopRequest
-from agent.store.layout import Home
-from agent.store.numbering import PER_RECORD
-from agent.temporal.client import check_installed
-from agent.temporal.waking import wake_workflow
-from agent.views.progress import Progress
+from agent.state.stopping import StopRequest
+from agent.store.history import PER_RECORD
+from agent.store.layout import AgentPaths
 
 if TYPE_CHECKING:
-    from agent.api.conversation import Conversation
-    from agent.llm.model import Model
-    from agent.manage.steering import RemoteControl
+    from agent.api.conversation import ChatTurn, Conversation
+    from agent.api.steering import RemoteControl
+    from agent.llm.providers import Model
 
 START_SECONDS = 1  # for which `events` waits for a new agent's run to begin
-
 _running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
+READER_SECONDS = 5  # for which a finished stream that is not read keeps the next turn waiting
+Opening = Callable[[], Awaitable["Conversation"]]
 
 
 class Agent(StoredAgent, Generic[Output]):
@@ -142,7 +145,7 @@ class Agent(StoredAgent, Generic[Output]):
         outcome, options = await self._launch(self._config)
         has_ended = outcome.status in ("completed", "interrupted")
         if options and options.temporal and outcome.id and not has_ended:
-            await in_thread(self._wake)(Home(self.dir, outcome.id), options)
+            await in_thread(self._wake)(AgentPaths(self.dir, outcome.id), options)
         return outcome
 
     def submit(self, *, asked_at: float | None = None) -> str:
@@ -157,7 +160,7 @@ class Agent(StoredAgent, Generic[Output]):
             raise not_queued(outcome)
         assert outcome.id and options
         if outcome.reason == "queued":
-            home, settings = Home(self.dir, outcome.id), self._config.settings
+            home, settings = AgentPaths(self.dir, outcome.id), self._config.settings
             await threads.run(partial(wake_workflow, home, options, settings))
         return outcome.id
 
@@ -190,7 +193,7 @@ class Agent(StoredAgent, Generic[Output]):
 
         Its threads or processes could then keep the program from exiting.
         """
-        from agent.tools.invoke import cut_off
+        from agent.tools.declare import cut_off
 
         return bool(cut_off)
 
@@ -200,17 +203,17 @@ class Agent(StoredAgent, Generic[Output]):
         With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now, as
         in an outage, at a limit, after `timeout` seconds, or when a tool needs approval.
         """
-        return chatting.blocking(partial(self.achat, text, timeout=timeout))
+        return blocking_turn(partial(self.achat, text, timeout=timeout))
 
     async def achat(self, text: str | None = None, *, timeout: float | None = None) -> str:
         """`chat`, on the caller's event loop. Cancelling it cancels the turn."""
-        return await chatting.whole(self.aconversation, text, timeout)
+        return await whole_turn(self.aconversation, text, timeout)
 
     def chat_stream(
         self, text: str | None = None, *, timeout: float | None = None
     ) -> AsyncGenerator[str, None]:
         """`achat`, as the pieces of its text. Closing it cancels the turn."""
-        return chatting.in_pieces(self.aconversation, text, timeout)
+        return turn_in_pieces(self.aconversation, text, timeout)
 
     def conversation(self) -> "Conversation":
         """The user's conversation, for many turns over one connection. Use `async with`."""
@@ -298,11 +301,11 @@ class Agent(StoredAgent, Generic[Output]):
 
     def command_output(self) -> list[dict[str, Any]]:
         """The last lines of its running commands. It reads files, and any thread may call it."""
-        from agent.views.command_output import command_output
+        from agent.views.overview import command_output
 
         run = self._run
         if state := (run.state if run else self._followed):
-            return command_output(Home(self.dir, state.identity.id).folder, state)
+            return command_output(AgentPaths(self.dir, state.identity.id).folder, state)
         if run or self in _running:  # it has not opened the agent yet
             return []
         home, loaded = self._load()
@@ -353,28 +356,27 @@ class Agent(StoredAgent, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
-    def _wake(self, home: Home, options: Options) -> None:
+    def _wake(self, home: AgentPaths, options: Options) -> None:
         try:
             wake_workflow(home, options, self._config.settings)
         except Pause as pause:
             self._announce(f"Warning: {pause}")
 
     @contextmanager
-    def _control(self, home: Home | None = None) -> Iterator["RemoteControl"]:
-        from agent.manage.mirrored import MirrorControl
-        from agent.manage.steering import RemoteControl
+    def _control(self, home: AgentPaths | None = None) -> Iterator["RemoteControl"]:
+        from agent.api.steering import MirrorControl, RemoteControl
 
         with self._reach(home) as found:
 
             def wake(options: Options) -> None:
                 mirror = found.copy.remote.bucket.url if found.copy else None
                 where = replace(options, temporal=found.temporal, mirror=mirror)
-                self._wake(Home(self.dir, found.home.id), where)
+                self._wake(AgentPaths(self.dir, found.home.id), where)
 
             if found.temporal:
                 check_installed()
             disk, settings = self._backends.disk, self._config.settings
-            parts = (found.home, disk, self._cleaner(), settings, self._announce, wake)
+            parts = (found.home, disk, self._redactor(), settings, self._announce, wake)
             yield MirrorControl(*parts, found.copy) if found.copy else RemoteControl(*parts)
 
 
@@ -385,3 +387,59 @@ _Agents = list[Agent[Any]]  # inside the class, `list` is a method
 def _import_runtime() -> "Future[object]":
     """In a thread, since it would stall the caller's event loop for half a second."""
     return threads.start(partial(import_module, "agent.api.run"))
+
+
+# MERGED: One turn of a chat, with the update of the memory after it, in each of its three forms.
+
+
+async def whole_turn(opening: Opening, text: str | None, timeout: float | None) -> str:
+    conversation = await opening()
+    async with conversation._turn(None) as turn:
+        return await threads.cancelled_once(_answer(conversation, turn, text, timeout))
+
+
+async def _answer(
+    conversation: "Conversation", turn: "ChatTurn", text: str | None, timeout: float | None
+) -> str:
+    async with conversation:  # it is closed first, since nothing may be awaited after the turn
+        return await turn.answer(text, timeout, update_memory=True)
+
+
+def blocking_turn(turn: Callable[[], Awaitable[str]]) -> str:
+    """KeyboardInterrupt cancels the turn, and is raised again once that is saved."""
+    started: Future[asyncio.Future[str]] = Future()
+
+    async def run() -> str:
+        started.set_result(task := asyncio.ensure_future(turn()))
+        return await task
+
+    def cancel() -> None:
+        with suppress(RuntimeError):  # its loop has ended
+            (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
+
+    return threads.run_loop(run, cancel)
+
+
+async def turn_in_pieces(
+    opening: Opening, text: str | None, timeout: float | None
+) -> AsyncGenerator[str, None]:
+    """Closing it cancels the turn, which ends only once the last piece has been taken."""
+    conversation, pieces = await opening(), asyncio.Queue[str | None]()
+
+    async def release_if_unread() -> None:
+        await asyncio.wait([answering])
+        await asyncio.sleep(READER_SECONDS)
+        await turn.release()
+
+    async with conversation._turn(pieces.put_nowait) as turn:
+        answering = asyncio.create_task(_answer(conversation, turn, text, timeout))
+        answering.add_done_callback(lambda _: pieces.put_nowait(None))
+        releasing = asyncio.create_task(release_if_unread())
+        try:
+            while (piece := await pieces.get()) is not None:
+                yield piece
+            answering.result()
+        finally:
+            answering.cancel()
+            releasing.cancel()
+            await threads.uncancelled(asyncio.gather(answering, releasing, return_exceptions=True))

@@ -1,43 +1,213 @@
-"""The methods of `Agent` that look at a stored agent, or change it while it does not run.
-
-Each imports what only it needs, so that looking at an agent does not load the runtime.
-"""
+"""Which stored agent an `Agent` object stands for, and how its notices reach the caller."""
 
 import builtins  # in the class, `list` is a method
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
-from agent import threads
-from agent.api.async_forms import in_thread
-from agent.api.handle import AgentLocator
-from agent.api.notify import Notifier
-from agent.api.notify_failure import FailureNotifier
-from agent.fs import PathLike
-from agent.memory.names import user_name
-from agent.settings import load_settings
+from agent.api.callbacks import Delivery, announcer, in_thread, on_callers_loop
+from agent.api.config import Config
+from agent.api.notify import FailureNotifier, Notifier
+from agent.common import threads
+from agent.common.errors import Pause, UsageError
+from agent.common.fs import PathLike
+from agent.common.redaction import Redactor
+from agent.common.settings import load_settings
+from agent.common.times import format_time
+from agent.llm.interface import Backends
+from agent.memory.records import USUAL_CONVERSATION, turn_folder, user_folder, user_name
+from agent.state.model import AgentState
 from agent.store import catalog
-from agent.store.layout import Home
-from agent.store.recovery import Loaded
+from agent.store.checkpoint import Loaded
+from agent.store.layout import AgentPaths, is_id
 
 if TYPE_CHECKING:
-    from agent.manage.deletion import Removed
-    from agent.manage.redo import PlanChanges
-    from agent.manage.undo import Undone
+    from agent.api.deletion import Removed
+    from agent.api.run import Run
+    from agent.api.steering import MirrorCopy
+    from agent.api.undo import PlanChanges, Undone
     from agent.runtime.opening import OpenAgent
-    from agent.views.health import Health
+    from agent.views.overview import Health
 
-T = TypeVar("T", covariant=True)
+T = TypeVar("T")
+Result = TypeVar("Result", covariant=True)
 
 
-class _Change(Protocol[T]):
+class Reached(NamedTuple):
+    """An agent's latest records: a temporary `copy` of its mirror's, if Temporal moves it."""
+
+    home: AgentPaths
+    loaded: Loaded
+    temporal: str | None
+    copy: "MirrorCopy | None" = None
+
+
+class AgentLocator:
+    """The base of `Agent` that finds the stored agent, in its folder, a mirror or a chat."""
+
+    _backends: ClassVar[Backends] = Backends()
+
+    def __init__(self, config: Config, resume: str | bool) -> None:
+        self.id, self.dir = config.id, config.dir
+        self._config, self._resume = config, resume
+        self._conversation_name = config.id or USUAL_CONVERSATION
+        # `--approve chat` names a conversation as it would an agent.
+        self._turn_name = "" if resume is True else resume or self._conversation_name
+        self._run: Run | None = None
+
+    @property
+    def _known_id(self) -> str | None:
+        return self.id or (run.id if (run := self._run) else None)
+
+    @property
+    def _user(self) -> str | None:
+        return None if self._config.user is None else user_name(self._config.user)
+
+    def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
+        """Run work that sends notices, and wait until `on_event` has had them."""
+        redactor, observer = self._redactor(), on_callers_loop(self._config.on_event)
+
+        async def run() -> T:
+            delivery = Delivery(observer)
+            try:
+                return await work(announcer(delivery, redactor, self._backends.clock))
+            finally:
+                await delivery.finish()
+
+        return threads.start_loop(run).result()
+
+    def _announce(self, *texts: str) -> None:
+        async def work(announce: Callable[[str], None]) -> None:
+            for text in texts:
+                announce(text)
+
+        self._observed(work)
+
+    def _redactor(self) -> Redactor:
+        return Redactor(self._config.settings.secrets)
+
+    def _home(self) -> AgentPaths:
+        home = self._find()
+        if self._user and catalog.known_user_of(home) not in (self._user, None):
+            raise catalog.of_another_user(home.id, self._user)
+        return home
+
+    def _load(self) -> tuple[AgentPaths, Loaded]:
+        home, loaded = self._load_local()
+        if loaded.state.options.moves_between_machines:
+            self._announce(
+                f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
+                "It may have gone on elsewhere: --show reads the mirror."
+            )
+        return home, loaded
+
+    def _load_local(self) -> tuple[AgentPaths, Loaded]:
+        loaded = catalog.must_load(home := self._find())
+        catalog.check_user(loaded.state, self._user)
+        return home, loaded
+
+    @contextmanager
+    def _reach(self, home: AgentPaths | None = None) -> Iterator[Reached]:
+        """Open the latest records of this agent, or those in `home`."""
+        given, name = self._config.options, self._known_id or self._resume
+        temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
+        if not home and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
+            self.id = name  # with both options and its whole id, it needs no copy on this machine
+        else:
+            home, loaded = (home, catalog.must_load(home)) if home else self._load_local()
+            name, stored = home.id, loaded.state.options
+            if temporal == "off":
+                temporal = stored.temporal
+            elif not stored.temporal:
+                raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
+            if not stored.moves_between_machines:
+                yield Reached(home, loaded, temporal)
+                return
+            mirror = stored.mirror
+        from agent.api.steering import copy_of_mirror
+
+        with copy_of_mirror(name, mirror, self._config.settings) as copy:
+            loaded = catalog.must_load(copy.home)
+            catalog.check_user(loaded.state, self._user)
+            yield Reached(copy.home, loaded, temporal, copy)
+
+    def _check_no_worker_goes_on(self, state: AgentState) -> str | None:
+        """Refuse to delete the local copy of an agent that workers would run from its mirror.
+
+        Returns a warning if the mirror cannot tell, since it may be gone for good.
+        """
+        from agent.api.steering import will_go_on
+
+        id, url = state.identity.id, state.options.mirror
+        try:
+            if not (url and state.options.temporal and will_go_on(id, url, self._config.settings)):
+                return None
+        except (Pause, UsageError) as error:
+            return f"Warning: {error} If the mirror still has {id}, workers may run it from there."
+        raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
+
+    def _turn_and_agent(self) -> list[AgentPaths]:
+        """Return the user's unfinished turn and any agent of this object; with no turn, neither."""
+        name = self._turn_name
+        if not (is_id(name) and (self.dir / "users").is_dir()):
+            return []
+        with suppress(UsageError):  # no user can have this name
+            user = user_name(self._config.user)
+            if (
+                turn := AgentPaths(turn_folder(user_folder(self.dir, user), name), name)
+            ).dir.exists():
+                named = self._known_id or self._resume
+                home = AgentPaths(self.dir, named) if isinstance(named, str) else None
+                state = catalog.readable_state(home) if home else None
+                return [turn, home] if home and state and state.identity.user == user else [turn]
+        return []
+
+    def _agent_or_turn(self) -> AgentPaths | None:
+        """Return the agent rather than the turn, or None if there is no turn to consider."""
+        return next(reversed(self._turn_and_agent()), None)
+
+    def _waiting(self) -> AgentPaths | None:
+        """Return whichever of the turn and the agent waits for an approval."""
+        homes = self._turn_and_agent()
+        waiting = [
+            one
+            for one in homes
+            if catalog.summary_of(one, catalog.must_load(one)).reason == "approval"
+        ]
+        if len(waiting) > 1:
+            raise UsageError(
+                f"Both the agent {homes[1].id} and a turn of the chat wait for approval. Use one "
+                "Agent object for the chat, and another with `resume` for the agent."
+            )
+        return next(iter(waiting), homes[-1] if homes else None)
+
+    def _find(self) -> AgentPaths:
+        if name := self._known_id:
+            home = AgentPaths(self.dir, name)
+        elif isinstance(self._resume, str):
+            home = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
+        elif self._resume:
+            home = catalog.latest(self.dir, self._user)
+        else:
+            raise UsageError(f"There is no such agent yet in {self.dir}.")
+        if self._resume:
+            self.id = home.id
+        return home
+
+
+# MERGED: The methods of `Agent` that look at a stored agent, or change it while it does not run.
+# Each imports what only it needs, so that looking at an agent does not load the runtime.
+
+
+class _Change(Protocol[Result]):
     """An undo or a redo, as it has been worked out for a loaded agent."""
 
-    def preview(self) -> T: ...
+    def preview(self) -> Result: ...
 
-    async def apply(self, agent: "OpenAgent") -> T: ...
+    async def apply(self, agent: "OpenAgent") -> Result: ...
 
 
 class StoredAgent(AgentLocator):
@@ -54,7 +224,7 @@ class StoredAgent(AgentLocator):
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """A task's whole transcript, from the journal."""
-        from agent.views.transcript import transcript
+        from agent.views.page import transcript
 
         with self._reach() as (home, loaded, _, copy):
             entries = (entry._asdict() for entry in transcript(home, loaded, task))
@@ -65,14 +235,14 @@ class StoredAgent(AgentLocator):
         from agent.views.page import write_page
 
         disk, now = self._backends.disk, self._backends.clock.now()
-        return write_page(*self._load(), disk, self._cleaner(), now)
+        return write_page(*self._load(), disk, self._redactor(), now)
 
     def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
         """The files that it, or one task, has changed. With `text`, each has its unified diff."""
-        from agent.views.changes import ChangedFiles
+        from agent.views.report import ChangedFiles
 
         home, loaded = self._load()
-        changes = ChangedFiles(home, loaded.state, self._cleaner(), task)
+        changes = ChangedFiles(home, loaded.state, self._redactor(), task)
         self._announce(*changes.caveats())
         if not text:
             return list(map(changes.shown, changes.all))
@@ -83,7 +253,7 @@ class StoredAgent(AgentLocator):
 
         A file that somebody else has changed since is left alone.
         """
-        from agent.manage.undo import Undo
+        from agent.api.undo import Undo
 
         return self._change(partial(Undo, at=at), dry_run=dry_run)
 
@@ -100,9 +270,9 @@ class StoredAgent(AgentLocator):
 
         `with_files` writes the files of that moment into its `workspace`, which is new or empty.
         """
-        from agent.manage import forking
+        from agent.api.fork import fork_agent
 
-        return forking.fork(
+        return fork_agent(
             *self._load(),
             self._backends.disk,
             self._backends.clock.now(),
@@ -111,7 +281,7 @@ class StoredAgent(AgentLocator):
             workspace=Path(workspace).expanduser().resolve() if workspace else None,
             with_files=with_files,
             dry_run=dry_run,
-            cleaner=self._cleaner(),
+            redactor=self._redactor(),
             announce=self._announce,
         )
 
@@ -120,13 +290,13 @@ class StoredAgent(AgentLocator):
 
         The patterns @stale and @failed match the tasks that are so.
         """
-        from agent.manage.redo import Redo
+        from agent.api.undo import Redo
 
         return self._change(partial(Redo, pattern=pattern), dry_run=dry_run)
 
     def preview(self) -> "PlanChanges":
         """What has changed in the plan file and which tasks are stale, as resuming would find."""
-        from agent.manage.redo import Redo
+        from agent.api.undo import Redo
 
         return self._planned(partial(Redo, pattern=None), *self._load()).preview()
 
@@ -138,7 +308,7 @@ class StoredAgent(AgentLocator):
         if mirror is None:
             agents = catalog.summaries(load_settings().folder(dir), user and user_name(user))
         else:
-            from agent.mirror.listing import summaries
+            from agent.store.mirror_files import summaries
 
             agents = summaries(load_settings(), dir, mirror)
         return catalog.of_user(agents, user and user_name(user))
@@ -152,7 +322,7 @@ class StoredAgent(AgentLocator):
         on_notice: Callable[[str], object] = lambda _: None,
     ) -> builtins.list["Health"]:
         """Verify all that is stored of each agent in a folder, and that none has stalled."""
-        from agent.views.health import examine
+        from agent.views.overview import examine
 
         failures = FailureNotifier(notify, dir, "--health")
         try:
@@ -191,23 +361,25 @@ class StoredAgent(AgentLocator):
 
         Call it before the first run, and only in a program that has one user.
         """
-        from agent.tools import user_modules
+        from agent.tools import user_files
 
-        user_modules.has_one_user = True
+        user_files.has_one_user = True
 
     def delete(self, *, dry_run: bool = False, discard: Iterable[PathLike] = ()) -> "Removed":
         """Delete the agent's records. Raises Pause if it, or a command of its, is running.
 
         The files that undos have set aside are kept, unless `discard` names them all.
         """
-        from agent.manage import deletion
+        from agent.api import deletion
 
         home = catalog.find(self.dir, self._home().id)
         state = catalog.readable_state(home)
         if state and (warning := self._check_no_worker_goes_on(state)) and not dry_run:
             self._announce(warning)
         seconds = self._config.settings.stayer_lease_seconds
-        return deletion.delete(home, seconds, dry_run=dry_run, discard=set(map(Path, discard)))
+        return deletion.delete_agent(
+            home, seconds, dry_run=dry_run, discard=set(map(Path, discard))
+        )
 
     @staticmethod
     def prune(
@@ -218,7 +390,7 @@ class StoredAgent(AgentLocator):
         discard: Iterable[PathLike] = (),
     ) -> builtins.list["Removed"]:
         """Delete the completed agents in a folder, or `only` those of them, as `delete` does."""
-        from agent.manage import deletion
+        from agent.api import deletion
 
         settings = load_settings()
         folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
@@ -250,7 +422,7 @@ class StoredAgent(AgentLocator):
     async def atranscript(self, task: str) -> builtins.list[dict[str, Any]]:
         return await threads.run(lambda: [*self.transcript(task)])
 
-    def _change(self, plan: Callable[..., _Change[T]], *, dry_run: bool) -> T:
+    def _change(self, plan: Callable[..., _Change[Result]], *, dry_run: bool) -> Result:
         """Make a change under the agent's lease, or with `dry_run` say what it would do."""
         from agent.runtime.opening import open_agent
 
@@ -258,7 +430,7 @@ class StoredAgent(AgentLocator):
         if dry_run:
             return self._planned(plan, home, catalog.must_load(home)).preview()
 
-        async def apply(announce: Callable[..., None]) -> T:
+        async def apply(announce: Callable[..., None]) -> Result:
             async with open_agent(home, given.settings, self._backends, announce) as agent:
                 if home.restoring.exists():
                     await agent.restore_workspace(given.options)
@@ -266,8 +438,10 @@ class StoredAgent(AgentLocator):
 
         return self._observed(apply)
 
-    def _planned(self, plan: Callable[..., _Change[T]], home: Home, loaded: Loaded) -> _Change[T]:
+    def _planned(
+        self, plan: Callable[..., _Change[Result]], home: AgentPaths, loaded: Loaded
+    ) -> _Change[Result]:
         from agent.api.options import options_of
 
-        cleaner = self._cleaner()
-        return plan(home, loaded, options_of(self._config, loaded.state, cleaner), cleaner)
+        redactor = self._redactor()
+        return plan(home, loaded, options_of(self._config, loaded.state, redactor), redactor)

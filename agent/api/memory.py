@@ -8,20 +8,26 @@ from typing import TYPE_CHECKING, Any, ClassVar, SupportsIndex
 
 from pydantic import ValidationError
 
-from agent.api.async_forms import in_thread
-from agent.errors import UsageError, explain
-from agent.fs import Disk, PathLike
-from agent.memory.forgetting import Forgetting, Gone
-from agent.memory.history import MOST_CHARACTERS, USER, Fact, Turn, check_length
-from agent.memory.names import TURNS_FOLDER, user_name
-from agent.memory.notes import MOST_FACTS
-from agent.memory.reranking import Reranker, Search
-from agent.memory.store import UserStore
-from agent.settings import load_settings
-from agent.state.clean import Cleaner
+from agent.api.callbacks import in_thread
+from agent.common.errors import UsageError, explain
+from agent.common.fs import Disk, PathLike
+from agent.common.redaction import Redactor
+from agent.common.settings import load_settings
+from agent.memory.recall import Reranker, Search
+from agent.memory.records import (
+    MOST_CHARACTERS,
+    MOST_FACTS,
+    TURNS_FOLDER,
+    USER,
+    Fact,
+    Turn,
+    check_length,
+    user_name,
+)
+from agent.memory.store import Forgetting, Gone, UserStore
 
 if TYPE_CHECKING:
-    from agent.chat.open_turn import OpenTurn
+    from agent.memory.chat import OpenTurn
 
 LONGEST_KEY, LONGEST_VALUE = 200, 2000
 
@@ -49,7 +55,7 @@ class Memory:
         self._dir, self._on_notice = settings.folder(dir), on_notice
         self._reranker = Reranker(settings.stayer_reranker) if semantic else None
         self._store = UserStore(
-            self._dir, user_name(user), self._disk, Cleaner(settings.secrets), on_notice
+            self._dir, user_name(user), self._disk, Redactor(settings.secrets), on_notice
         )
         self.user: str = self._store.user
         self.folder: Path = self._store.folder
@@ -95,9 +101,9 @@ class Memory:
 
     def export(self) -> dict[str, Any]:
         """Return all that is held on the user, their agents included, as JSON data."""
-        from agent.manage.erasure import agents_of
+        from agent.api.deletion import agents_of
         from agent.store.catalog import load_if_readable
-        from agent.views.export import exported
+        from agent.views.overview import exported
 
         return self._store.export() | {
             "agents": [exported(*one) for one in agents_of(self._dir, self.user)],
@@ -148,13 +154,13 @@ class Memory:
     def _turns(self) -> "list[OpenTurn]":
         if not (self.folder / TURNS_FOLDER).is_dir():
             return []
-        from agent.chat.open_turn import OpenTurn
+        from agent.memory.chat import OpenTurn
 
         return OpenTurn.all_of(self._store, self._disk)
 
     def _erase_agents(self, mirror: PathLike | None, dry_run: bool) -> list[Gone]:
-        from agent.manage.erasure import Erasure
-        from agent.mirror.bucket import mirror_url
+        from agent.api.deletion import Erasure
+        from agent.store.bucket import mirror_url
 
         url = None if mirror is None else mirror_url(mirror)
         gone, kept = Erasure(self._dir, self.user, self._settings, url).run(dry_run=dry_run)

@@ -1,25 +1,43 @@
 """`--notify`, through Apprise. A notification that fails never harms the run."""
 
-from collections.abc import Callable, Iterator
+import hashlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from agent import threads
-from agent.api.notify_process import send_from_process
-from agent.api.observer import Observer
-from agent.api.outcome import Outcome
-from agent.errors import UsageError, missing_extra
-from agent.network import Network
-from agent.settings import readable_settings
+import platformdirs
+
+from agent.api.callbacks import Observer
+from agent.api.results import Outcome
+from agent.common import threads
+from agent.common.errors import Pause, UntrustedError, UsageError, missing_extra
+from agent.common.fs import PathLike
+from agent.common.network import Certificates, Network
+from agent.common.redaction import Redactor
+from agent.common.settings import readable_settings
+from agent.common.text import counted, one_line, shorten
 from agent.state import events as ev
-from agent.state.answer import failures
-from agent.state.clean import one_line, shorten
+from agent.state.describe import failures
 from agent.state.model import AgentState
-from agent.state.words import counted
 
 DEADLINE = 20
 NOT_SENT = "A notification could not be sent."
+REPEAT_SECONDS = 86_400
+PROCESS_DEADLINE = 120
+_SEND = """
+import apprise, json, sys
+url, message = json.load(sys.stdin)
+sys.exit(not apprise.Apprise(url).notify(**message))
+"""
 
 
 class NotifierError(UsageError):
@@ -135,3 +153,101 @@ def _pause_key(state: AgentState) -> object:
 
 def _arrived(sending: "Future[bool]") -> bool:
     return sending.done() and not sending.exception() and sending.result()
+
+
+# MERGED: Notify of a call that failed before it had an agent to record that in, such as one that
+# exits 2.
+# A schedule repeats such a call every few minutes, so what was sent is noted in the user's state
+# folder, and the same failure is sent once a day.
+
+
+class FailureNotifier:
+    def __init__(self, url: str | None, dir: PathLike | None, name: str | None) -> None:
+        self._url, self._name = url, name or "a run"
+        self._call = (os.path.realpath(os.curdir if dir is None else dir), name)
+
+    def send(self, ending: str, detail: str, on_notice: Callable[[str], object]) -> None:
+        settings = readable_settings()
+        if not (url := self._url or settings.stayer_notify):
+            return
+        title, secrets = f"{self._name} {ending}", settings.secrets
+        text = f"{detail}\n\nFolder: {self._call[0]}"
+        body = Redactor(secrets | {url: "STAYER_NOTIFY"}).text(text)
+        digest = _digest(url, title, body)
+        with suppress(OSError, ValueError):
+            age = time.time() - self._record.stat().st_mtime
+            if abs(age) < REPEAT_SECONDS and self._record.read_text() == digest:
+                return
+        try:
+            notifier = Notifier(url)
+        except NotifierError:
+            on_notice(NOT_SENT)
+            return
+        notifier.send(Redactor(secrets).text(title), body)
+        if notifier.finish(on_notice):
+            with suppress(OSError):  # then it is sent again, which is better than never
+                self._record.parent.mkdir(parents=True, exist_ok=True)
+                self._record.write_text(digest)
+
+    def send_error(self, error: Exception, on_notice: Callable[[str], object]) -> None:
+        if isinstance(error, NotifierError):  # the caller reports it, and it cannot be sent
+            return
+        if isinstance(error, UntrustedError) and os.isatty(0):  # a person is about to be asked
+            return
+        is_expected = isinstance(error, UsageError | Pause | OSError)
+        self.send("could not run", str(error) if is_expected else repr(error), on_notice)
+
+    def clear(self) -> None:
+        """Forget the last failure once the call has worked, so that the next is sent at once."""
+        with suppress(OSError):
+            self._record.unlink()
+
+    @property
+    def _record(self) -> Path:
+        return platformdirs.user_state_path("stayer") / "notified" / _digest(*self._call)
+
+
+def name_of(id: object, resume: object) -> str | None:
+    return next((name for name in (id, resume) if isinstance(name, str)), None)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
+
+
+# MERGED: Send a notification through a site's proxy, or with its certificates.
+# Apprise takes these from the environment alone, which belongs to the program that embeds Stayer.
+# So it runs in a process of its own.
+
+
+def send_from_process(
+    url: str, message: Mapping[str, str], network: Network, direct: list[str]
+) -> bool:
+    """Send a message, and return whether it arrived. The `direct` hosts bypass the proxy."""
+    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    if "*" not in network.proxies.no_proxy:
+        env |= {f"{proxy.kind}_proxy": proxy.url for proxy in network.proxies.listed}
+    env["no_proxy"] = ",".join(direct + network.proxies.exemptions())
+    with tempfile.NamedTemporaryFile(suffix=".pem") as bundle:
+        if pem := network.certificates.pem():
+            bundle.write(_usual_authorities() + b"\n" + pem)
+            bundle.flush()
+            env["REQUESTS_CA_BUNDLE"] = env["SSL_CERT_FILE"] = bundle.name
+        sent = subprocess.run(
+            [sys.executable, "-P", "-c", _SEND],  # -P: nothing is imported from the workspace
+            input=json.dumps([url, message]).encode(),  # `ps` would show an argument
+            env=env,
+            capture_output=True,
+            timeout=PROCESS_DEADLINE,
+            start_new_session=True,  # Ctrl+C is for the run
+        )
+    return sent.returncode == 0
+
+
+def _usual_authorities() -> bytes:
+    """Return the certificates that Apprise trusts by default, which a public service needs."""
+    from requests.utils import DEFAULT_CA_BUNDLE_PATH
+
+    named = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    path = Path(named or DEFAULT_CA_BUNDLE_PATH)
+    return Certificates(path, (path,)).pem()  # a file or a folder

@@ -1,22 +1,35 @@
 """The options of a run or a chat: those that were given, over those that the agent remembers."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 from pydantic import ValidationError
 
 from agent.api.config import Config
-from agent.errors import UsageError, explain
-from agent.file_history.copies import check_not_a_copy
-from agent.fs import read_text
-from agent.protection.patterns import as_pattern
-from agent.settings import workspace_secrets
-from agent.state.clean import Cleaner
+from agent.common.errors import UsageError, explain
+from agent.common.fs import read_text
+from agent.common.redaction import Redactor
+from agent.common.settings import workspace_secrets
+from agent.llm import mock
+from agent.llm.prices import with_prices
+from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
+from agent.state import events as ev
 from agent.state.model import AgentState
-from agent.state.options import STORED, Option, Options, Provider
-from agent.state.queries import has_a_real_model
-from agent.tools.masks import exempt_what_is_stored
+from agent.state.options import NOT_STORED, STORED, Option, Options, Provider
+from agent.state.queries import (
+    INSPECTING,
+    has_a_real_model,
+    is_finished,
+    is_planning,
+    most_reviews,
+    tasks_for_a_model,
+)
+from agent.state.readiness import BY_A_WORKER
+from agent.tools.context import exempt_what_is_stored
+from agent.workspace.authors import check_not_a_copy
+from agent.workspace.walk import as_pattern
 
 MOST_INSTRUCTION_BYTES = 100_000
 _OF_A_NEW_AGENT: dict[str, Any] = {"workspace": ".", "sandbox": None}
@@ -24,9 +37,19 @@ _OF_A_PROVIDER = (
     *("model", "base_url", "key_checksum", "model_settings", "fallback_models", "summary_model"),
     *("api", "tool_calls", "context_tokens", "price", "api_key_command"),
 )
+_KEYS = "OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
+_NOT_FOR_THE_MOCK = {
+    "model": "--model",
+    "model_settings": "--model-settings",
+    "fallback_models": "--fallback-model",
+    "summary_model": "--summary-model",
+}
+_OPTIONS = STORED | NOT_STORED
+_UNUSED = [name for name, one in _OPTIONS.items() if not ("chat" in one.actions or one.for_tools)]
+_OF_EVERY_TURN = {"history": False, "context_files": False, "keep": 1, "only_approved": False}
 
 
-def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> Options:
+def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) -> Options:
     remembered = earlier.options.model_dump() if earlier else _OF_A_NEW_AGENT.copy()
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
@@ -50,9 +73,9 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
     if earlier and "workspace" not in given.options:
         check_not_a_copy(given.dir, earlier)
 
-    cleaner.learn_all(workspace_secrets(root))
-    for part in set(root.parts).intersection(cleaner.secrets):  # as a test database's may be
-        cleaner.exempt_those_in(part)
+    redactor.learn_all(workspace_secrets(root))
+    for part in set(root.parts).intersection(redactor.secrets):  # as a test database's may be
+        redactor.exempt_those_in(part)
     if earlier:  # it was stored before it was known as a secret, and must still resume
         planned = (t.definition for t in earlier.tasks.named(earlier.tasks.graph.top_level))
         texts = (
@@ -60,8 +83,8 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
             for t in planned
             if t.source == "plan"
         )
-        cleaner.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
-        exempt_what_is_stored(earlier, cleaner)
+        redactor.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
+        exempt_what_is_stored(earlier, redactor)
     options["workspace"] = str(root)
     options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
     for name in STORED.keys() & given.options.keys():
@@ -72,10 +95,10 @@ def options_of(given: Config, earlier: AgentState | None, cleaner: Cleaner) -> O
         valid = Options.model_validate(options)
     except ValidationError as error:
         raise UsageError(f"Bad option {explain(error)}.") from None
-    if cleaner.model(valid) != valid:
-        secret = cleaner.secret_in(str(valid.model_dump()), by_shape=True)
+    if redactor.model(valid) != valid:
+        secret = redactor.secret_in(str(valid.model_dump()), by_shape=True)
         what = secret or "bytes that are not UTF-8"
-        clean = cleaner.model(valid).model_dump()
+        clean = redactor.model(valid).model_dump()
         name = next(name for name, value in valid.model_dump().items() if value != clean[name])
         raise UsageError(
             f"An option or the workspace's path holds {what}, which cannot be stored: {name}."
@@ -111,3 +134,146 @@ def _check_safety_options(given: Config, options: Options) -> None:
 
 def read_instructions(path: Path) -> str:
     return read_text(path, MOST_INSTRUCTION_BYTES).strip()
+
+
+# MERGED: Whether a run needs a model, which one, and whether that can do what is asked of it.
+
+
+def chosen_model(given: Config, options: Options, state: AgentState | None) -> Choice:
+    if given.scripted:
+        return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
+    if options.api_key_command and "model" in given.settings.model_keys:
+        raise UsageError("api_key_command does not go with a Model that has an api_key.")
+    earlier = state.connection if state else None
+    if earlier == MOCK and not options.mock:  # it only stood in for a missing key
+        earlier = None
+    choice = choose(given.settings, options, given.provider, earlier)
+    if earlier and "model" in given.settings.model_keys and not options.base_url:
+        usual = choose(given.settings, options, given.provider, None).connection
+        if usual.provider == earlier.provider and usual.base_url != earlier.base_url:
+            raise UsageError(
+                f"The agent has used {earlier.base_url}, and this Model's api_key may be for that "
+                f"or for {usual.base_url}. Give it a base_url."
+            )
+    if choice.connection != MOCK:
+        return choice
+    unused = (flag for name, flag in _NOT_FOR_THE_MOCK.items() if given.options.get(name))
+    advice = "has no effect on the mock. Choose a provider with --provider."
+    return replace(choice, remarks=tuple(f"{flag} {advice}" for flag in unused))
+
+
+def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> list[ev.Event]:
+    """Once a real model is set up, it replaces the mock's stand-in work, or its answer."""
+    if state.connection != MOCK or state.usage.tokens or given.role == "submit":
+        return []  # only a real model uses tokens, and its work must stay
+    if state.options.mock is not False and not is_finished(state):
+        return []  # a person who asked for the mock has its tasks finished
+    dropped = tuple(task.id for task in state.tasks.values() if task.definition.source == "model")
+    if not dropped or chosen_model(given, options, state).connection == MOCK:
+        return []
+    withdrawn = dict.fromkeys(key for key, one in state.findings.items() if one.task_id in dropped)
+    return [ev.Redone(reset=(), dropped=dropped, withdrawn=withdrawn, replan=True)]
+
+
+def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choice | None:
+    """Choose the model for a run, or return None if nothing that is left needs one."""
+    if given.role == "submit" and _is_left_to_the_worker(given, state, options):
+        return None
+    choice = _if_needed(given, state, options)
+    is_real = choice and choice.connection != MOCK
+    if options.review and not is_real:
+        raise UsageError("--review needs a language model. Set one up, or give --review 0.")
+    if options.review and not options.offers(*INSPECTING):
+        raise UsageError(
+            "review needs a tool to look with, and `builtins` has none. Add read_file."
+        )
+    if _owes_an_output(state, options) and not is_real:
+        raise UsageError("--output-schema and output_type need a language model. Set one up.")
+    return choice
+
+
+def _is_left_to_the_worker(given: Config, state: AgentState, options: Options) -> bool:
+    """Whoever queues an agent needs no key, unless they name a provider."""
+    if given.provider or given.scripted:
+        return bool(given.scripted)
+    return bool(state.connection) or chosen_model(given, options, state).connection == MOCK
+
+
+def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | None:
+    tasks = tasks_for_a_model(state)
+    if options.every:  # what is done will be to do again
+        tasks = [task for task in state.tasks.values() if not task.definition.run]
+    if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
+        return None
+    choice = chosen_model(given, options, state)
+    is_a_stand_in = choice.connection == MOCK and not options.mock
+    if is_a_stand_in and not (state.connection or tasks or is_planning(state)):
+        return None  # the mock would only seem to do it
+    if is_a_stand_in and given.role in BY_A_WORKER:
+        raise UsageError(
+            f"It needs a language model, and this worker has none. Give the worker {_KEYS}. "
+            "To try the mock, queue it with --provider mock."
+        )
+    beyond_mock = [task for task in tasks if task.description not in mock.TASKS]
+    if choice.connection == MOCK and beyond_mock:
+        raise UsageError(
+            f"The task {beyond_mock[0].id!r} needs a language model, and the provider is mock "
+            f"({choice.why}). Set {_KEYS}"
+            f"{', and name it with --provider' if state.connection and options.mock else ''}."
+        )
+    return with_prices(choice, options, state.connection, charged=state.quirks.charged)
+
+
+def _needs_a_model_later(state: AgentState, options: Options) -> bool:
+    for_a_goal = state.connection if options.every else state.unheard
+    is_open = not (state.stop and state.stop.status == "completed")
+    for_a_review = options.review or (is_open and state.recovery.unreviewed and most_reviews(state))
+    for_a_repair = any(t.definition.source == "model" and not t.done for t in state.tasks.values())
+    return bool(for_a_goal or for_a_review or for_a_repair or _owes_an_output(state, options))
+
+
+def _owes_an_output(state: AgentState, options: Options) -> bool:
+    has_one = state.recovery.output and is_finished(state) and not options.every
+    return options.output_schema is not None and not has_one
+
+
+# MERGED: Which of an agent's options a chat uses. None of the others is passed over in silence.
+
+
+def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
+    """Return the options of a chat, and notices of those that have no effect.
+
+    If the agent `also_runs` a goal, what a chat cannot use is meant for that run, and no fault.
+    """
+    notices = [] if also_runs else _check_unused(config)
+    options = {name: value for name, value in config.options.items() if name not in _UNUSED}
+    if named := options.get("builtins"):
+        from agent.tools.declare import FOR_A_CHAT
+        from agent.tools.toolbox import check_builtins
+
+        check_builtins(named)
+        if (others := [name for name in named if name not in FOR_A_CHAT]) and not also_runs:
+            raise UsageError(f"builtins: a chat cannot call {', '.join(others)}.")
+        options["builtins"] = [name for name in named if name in FOR_A_CHAT]
+    # An unfinished turn is not to remember a limit that has been lifted.
+    limits = dict.fromkeys(name for name in STORED if name.startswith("max_"))
+    options = {"mock_delay": 0, "builtins": [], **limits, **options, **_OF_EVERY_TURN}
+    defaults = {name: NOT_STORED[name].default for name in _UNUSED if name in NOT_STORED}
+    return replace(config, options=options, **defaults), notices
+
+
+def has_tools(config: Config) -> bool:
+    return bool(config.functions or any(map(config.options.get, ("tools", "mcp", "builtins"))))
+
+
+def _check_unused(config: Config) -> list[str]:
+    given = {name for name in STORED if config.options.get(name)}
+    given |= {name for name, one in NOT_STORED.items() if getattr(config, name) is not one.default}
+    if config.notify == config.settings.stayer_notify:  # the variable is meant for runs
+        given.discard("notify")
+    if refused := [name for name in _UNUSED if name in given]:
+        raise UsageError(f"A chat has no use for {', '.join(refused)}.")
+    idle = [name for name, one in _OPTIONS.items() if one.for_tools and name in given]
+    if idle and not has_tools(config):
+        return [f"These have no effect on a chat without tools: {', '.join(idle)}."]
+    return []

@@ -6,40 +6,41 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from agent import threads
-from agent.api.answer import ask
+from agent.api.callbacks import Delivery, announcer, ask
 from agent.api.config import Config
-from agent.api.notify import Notifier, RunNotifier
-from agent.api.notify_failure import FailureNotifier
-from agent.api.observer import Delivery, announcer
-from agent.api.outcome import Outcome, outcome_of
-from agent.api.resuming import which_to_resume
+from agent.api.notify import FailureNotifier, Notifier, RunNotifier
+from agent.api.results import Outcome, outcome_of
 from agent.api.setup import prepare
-from agent.backends import Backends
-from agent.errors import WRONG_PLACE, Pause, UsageError, cannot_write
-from agent.memory.names import user_folder
-from agent.mirror.sync import Mirror
-from agent.runtime.admission import marked_as_importing, refusal
+from agent.common import threads
+from agent.common.errors import WRONG_PLACE, Pause, UsageError, cannot_write
+from agent.common.redaction import Redactor
+from agent.llm.interface import Backends
+from agent.memory.records import user_folder, user_name
 from agent.runtime.event_log import EventLog
-from agent.runtime.offered_tools import OfferedTools
-from agent.runtime.opening import OpenAgent, open_agent, run_started
+from agent.runtime.opening import (
+    OpenAgent,
+    marked_as_importing,
+    open_agent,
+    refusal,
+    run_started,
+    unchanged_stop,
+)
 from agent.runtime.run import Runtime
-from agent.runtime.setup import Setup
-from agent.runtime.tool_loading import tools_of
-from agent.runtime.unchanged import unchanged_stop
+from agent.runtime.setup import OfferedTools, Setup, tools_of
 from agent.state import events as ev
 from agent.state.apply import replay
-from agent.state.clean import Cleaner
 from agent.state.model import AgentState, Stop
-from agent.state.next_run import BY_A_WORKER, is_stopped
 from agent.state.options import Options
 from agent.state.queries import to_retry, to_retry_on_resume
-from agent.stopping import STOPPED, Interrupted, StopRequest, disk_failure, paused
-from agent.store.backoff import clear_backoff
-from agent.store.inbox import Inbox
-from agent.store.layout import Home, claim_new_id
+from agent.state.readiness import BY_A_WORKER, is_stopped
+from agent.state.stopping import STOPPED, Interrupted, StopRequest, disk_failure, paused
+from agent.store import catalog
+from agent.store.checkpoint import Loaded, Problems, audit
+from agent.store.inbox import Inbox, clear_backoff
+from agent.store.layout import AgentPaths, claim_new_id
+from agent.store.mirror import Mirror
+from agent.store.mirror_files import summaries
 from agent.store.ownership import check_unused, is_agent
-from agent.store.recovery import Loaded, Problems, audit
 
 
 class Run:
@@ -54,11 +55,11 @@ class Run:
         """`dir` is for a turn of a chat, which is kept apart from the agents."""
         self.id: str | None = None
         self.is_unchanged = False  # whether it ended with the agent's last stop, which still holds
-        self._dir, self._cleaner = dir or config.dir, Cleaner(config.settings.secrets)
+        self._dir, self._redactor = dir or config.dir, Redactor(config.settings.secrets)
         self._config, self._backends, self._stop, self._failures = config, backends, stop, failures
         self._delivery = Delivery(config.on_event, lambda: self._log and self._log.logger)
         self._notifier = RunNotifier(self._delivery, lambda: self.state, bool(config.on_request))
-        self._announce = announcer(self._notifier, self._cleaner, backends.clock)
+        self._announce = announcer(self._notifier, self._redactor, backends.clock)
         self._earlier: AgentState | None = None  # as it was found
         self._setup: Setup | None = None
         self._log: EventLog | None = None
@@ -105,15 +106,15 @@ class Run:
         return outcome
 
     @property
-    def _home(self) -> Home:
-        return Home(self._dir, self.id or "")
+    def _home(self) -> AgentPaths:
+        return AgentPaths(self._dir, self.id or "")
 
     async def _until_stopped(self) -> tuple[Stop, AgentState | None]:
         """Return the stop and, unless the agent could not be run, the state that it is left in."""
         try:
             return await self._open_and_run()
         except UsageError as error:  # it may quote a tools file's error, with a workspace's secret
-            error.args = (self._cleaner.text(str(error)),)
+            error.args = (self._redactor.text(str(error)),)
             raise error from None
         except Pause as pause:
             return paused(pause), None
@@ -163,7 +164,7 @@ class Run:
         return bool(self.id and await mirror.has_the_agent())
 
     def _prepare(self, earlier: AgentState | None, inbox: Sequence[ev.Event] = ()) -> Setup:
-        self._setup = prepare(self._config, self._backends.clock, earlier, inbox, self._cleaner)
+        self._setup = prepare(self._config, self._backends.clock, earlier, inbox, self._redactor)
         self._earlier = earlier
         return self._setup
 
@@ -210,7 +211,7 @@ class Run:
             is_marked = config.role in BY_A_WORKER and setup.tool_files
             with marked_as_importing(agent.home) if is_marked else nullcontext():
                 tools = await tools_of(setup, agent.held, self._stop, self._backends.clock)
-        log = await agent.open_log(setup.state, self._cleaner, self._notifier)
+        log = await agent.open_log(setup.state, self._redactor, self._notifier)
         await threads.run_to_end(partial(self._record_start, log, setup, tuple(tools)))
         self._log = log
         tools.attach(log)
@@ -247,3 +248,43 @@ class Run:
             await threads.run(partial(send, *arguments, notices.append))
         for text in notices:
             self._announce(text)
+
+
+# MERGED: Which agent `--resume` means.
+
+
+def which_to_resume(part: str | bool, given: Config) -> str | Outcome:
+    """Return the agent's id, or the outcome that says why none is resumed."""
+    dir, mirror, user = given.dir, given.options.get("mirror"), given.user
+    if isinstance(part, str) and not mirror:
+        return catalog.find_by_part(dir, part, user_name(user)).id
+    try:
+        agents = summaries(given.settings, dir, mirror)
+    except (Pause, UsageError) as error:  # a local copy can go on without the mirror
+        agents = catalog.summaries(dir)
+        if not _is_here(part, [one.id for one in agents], dir, mirror):
+            if isinstance(error, UsageError):
+                raise
+            return Outcome("paused", error.reason, str(error), error.exit_code)
+    if isinstance(part, str):
+        users = {one.id: one.user for one in agents}
+        return catalog.choose(users, part, f"{dir} or the mirror", user_name(user))
+    if not (agents := catalog.of_user(agents, name := None if user is None else user_name(user))):
+        whose = f" of {name}" if name else ""
+        return Outcome("completed", "nothing", f"There is no agent{whose} in {dir}.", 0)
+    others = [f"{one.id} ({one.status})" for one in agents[1:] if one.status != "completed"]
+    if agents[0].status == "completed" and others:
+        detail = (
+            f"The latest agent, {agents[0].id}, is complete. These are not: "
+            f"{', '.join(others)}. Name one with --resume ID."
+        )
+        return Outcome("paused", "choice", detail, 3)
+    return agents[0].id
+
+
+def _is_here(part: str | bool, names: list[str], dir: Path, mirror: str | None) -> bool:
+    if isinstance(part, str):
+        return any(catalog.is_short_for(part, name) for name in names)
+    return (
+        bool(names) and catalog.must_load(AgentPaths(dir, names[0])).state.options.mirror == mirror
+    )

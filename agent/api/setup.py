@@ -1,40 +1,56 @@
 """Check all that a run was given, against what the agent remembers, before anything is written."""
 
+import json
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from agent.api.config import Config
-from agent.api.context_files import read_context_files
-from agent.api.model_choice import in_place_of_the_mock, model_for_a_run
-from agent.api.options import options_of, read_instructions
-from agent.api.output import output_type_of
-from agent.api.sandbox_choice import with_sandbox_chosen
-from agent.clock import Clock
-from agent.errors import UsageError
-from agent.jobs.submission import check_executor
-from agent.memory.names import user_name
-from agent.memory.reranking import Reranker
-from agent.plan.changes import revise
-from agent.plan.plan_file import Plan, can_reread, is_a_stream, read_plan
-from agent.runtime.setup import Setup
+from agent.api.options import in_place_of_the_mock, model_for_a_run, options_of, read_instructions
+from agent.common.documents import read_json
+from agent.common.errors import UsageError
+from agent.common.fs import read_text
+from agent.common.redaction import Redactor
+from agent.common.text import one_line, some_of
+from agent.common.threads import Clock
+from agent.jobs.batch import check_executor
+from agent.memory.recall import Reranker
+from agent.memory.records import user_name
+from agent.runtime.plan_changes import revise
+from agent.runtime.plan_file import Plan, can_reread, is_a_stream, read_plan
+from agent.runtime.setup import Setup, sandbox_of
 from agent.state import events as ev
 from agent.state.apply import replay
-from agent.state.clean import Cleaner, one_line
-from agent.state.context_files import ContextFiles
-from agent.state.model import AgentState, Identity
-from agent.state.next_run import BY_A_WORKER
+from agent.state.model import (
+    AGENTS_FILE,
+    SKILL_FILE,
+    SKILLS_FOLDER,
+    AgentState,
+    ContextFiles,
+    Identity,
+    Skill,
+)
 from agent.state.options import Options
-from agent.state.queries import is_planning, live_jobs
-from agent.state.task import Definition, Task
-from agent.state.tasks import Tasks
-from agent.state.words import some_of
+from agent.state.queries import is_planning, live_jobs, needs_a_model
+from agent.state.readiness import BY_A_WORKER
+from agent.state.task import Definition, Task, Tasks
 from agent.store.catalog import check_no_undo_is_open, check_user
-from agent.tools.mcp.config import read_servers
+from agent.tools.context import OutputType
+from agent.tools.mcp_config import read_servers
 
 MOST_GOAL_CHARACTERS = 100_000
+LARGEST_SCHEMA = 100_000  # characters
+MOST_BYTES, MOST_SKILLS = 100_000, 200
+LONGEST_NAME, LONGEST_DESCRIPTION = 64, 1024  # as the Agent Skills specification has them
+_FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
+_UNQUOTED = re.compile(r"""^([\w-]+):[ \t]+(?=[^\s"'|>#])""", re.MULTILINE)
+Warn = Callable[[str], None]
 
 
 def prepare(
@@ -42,7 +58,7 @@ def prepare(
     clock: Clock,
     earlier: AgentState | None,
     inbox: Sequence[ev.Event],
-    cleaner: Cleaner,
+    redactor: Redactor,
 ) -> Setup:
     settings = given.settings
     if earlier and given.user is not None:
@@ -54,11 +70,11 @@ def prepare(
     given = _with_functions_noted(given, earlier)
     if output_type := output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
-    options = options_of(given, earlier, cleaner)
+    options = options_of(given, earlier, redactor)
     settings.check_trust(options.root)
     remarks = [
         f"{name} is not hidden: its value is in this agent's path, options or plan."
-        for name in cleaner.exempt
+        for name in redactor.exempt
     ]
 
     if options.notify and "notify" not in given.options and given.role != "submit":
@@ -79,15 +95,15 @@ def prepare(
     # A worker runs what was queued: by now these files may have been rewritten for another agent.
     if given.role not in BY_A_WORKER:
         if options.plan and is_present("plan", options.plan):
-            plan = read_plan(options.root / options.plan, cleaner)
+            plan = read_plan(options.root / options.plan, redactor)
         if options.instructions and is_present("instructions", options.instructions):
-            instructions = cleaner.text(read_instructions(options.root / options.instructions))
+            instructions = redactor.text(read_instructions(options.root / options.instructions))
     tool_files = [options.root / name for name in options.tools if is_present("tools", name)]
     if options.mcp and is_present("mcp", options.mcp):
-        servers = read_servers(options.root / options.mcp, settings.variables, cleaner)
+        servers = read_servers(options.root / options.mcp, settings.variables, redactor)
 
-    goal = given.goal and cleaner.text(given.goal).strip()
-    if not earlier and (secret := cleaner.secret_in(given.goal or "", by_shape=True)):
+    goal = given.goal and redactor.text(given.goal).strip()
+    if not earlier and (secret := redactor.secret_in(given.goal or "", by_shape=True)):
         remarks.append(f"The goal holds {secret}, which is redacted. The model cannot see it.")
     state = earlier or _initial_state(given, goal, plan, options, clock.now())
     if goal and goal != state.goals[0]:
@@ -105,7 +121,7 @@ def prepare(
     remarks += choice.remarks if choice else ()
     context_files = ContextFiles()
     if options.context_files:
-        context_files = cleaner.model(read_context_files(options.root, remarks.append))
+        context_files = redactor.model(read_context_files(options.root, remarks.append))
     setup = Setup(
         given=given,
         state=state,
@@ -174,3 +190,146 @@ def _initial_state(
         return state
     turn = Task(Definition(id="turn", description="Reply to the user", role="chat"))
     return replace(state, tasks=Tasks([turn]), goals_planned=1, requests_made=given.requests_made)
+
+
+# MERGED: `output_type` and `--output-schema`: which shape a run's result must have.
+
+
+def output_type_of(given: Config, earlier: AgentState | None) -> OutputType | None:
+    """With neither option, the schema that the agent remembers."""
+    if given.output_type is not None:
+        output = OutputType.of_type(given.output_type)
+    elif given.output_schema is not None:
+        output = OutputType.of_schema(_schema(given.output_schema))
+    elif earlier and earlier.options.output_schema is not None:
+        return OutputType(earlier.options.output_schema)
+    else:
+        return None
+    if earlier and (stored := earlier.recovery.output) and not earlier.options.every:
+        try:
+            output.parse(stored)
+        except ValueError as error:
+            raise UsageError(
+                f"The stored result of {earlier.identity.id} does not fit this output_type or "
+                f"--output-schema ({error}). Resume without it, or --redo its last task."
+            ) from None
+    return output
+
+
+def _schema(given: object) -> dict[str, Any]:
+    found = read_json(Path(given)) if isinstance(given, str) else given
+    try:
+        if not isinstance(found, Mapping):
+            raise TypeError('it is no object such as {"type": "number"}')
+        if len(text := json.dumps(dict(found), allow_nan=False)) > LARGEST_SCHEMA:
+            raise ValueError(f"it is over the limit of {LARGEST_SCHEMA:,} characters")
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"--output-schema is not a usable JSON Schema: {error}.") from None
+    schema: dict[str, Any] = json.loads(text)
+    return schema
+
+
+# MERGED: Whether a run has the sandbox: by choice, by default, or not at all.
+
+
+def with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
+    """`ahead` is the state as the run will find it. Raises UsageError if a choice cannot be met."""
+    options, remarks = replace(setup.options, default_sandbox="off"), list[str]()
+    tasks = [task.latest for task in ahead.tasks.named(ahead.tasks.graph.top_level)]
+    is_chosen = options.sandbox or any(task.sandbox for task in tasks)
+    if options.sandbox is None and _is_on_by_default(setup, ahead):
+        options = replace(options, default_sandbox="on")
+    if setup.given.role != "submit" and (
+        is_chosen or options.has_sandbox
+    ):  # a worker finds its own
+        if is_chosen:
+            sandbox_of(setup).probe()
+        elif obstacle := sandbox_of(setup).obstacle():
+            options = replace(options, default_sandbox="unavailable")
+            remarks.append(f"There is no sandbox, so a model's commands need approval: {obstacle}")
+    if setup.given.options.get("network") and not is_chosen and options.default_sandbox == "off":
+        raise UsageError("--network widens the sandbox, and there is none. Add --sandbox.")
+    if options.sandbox and (free := [t.id for t in tasks if t.sandbox is False and not t.added_by]):
+        remarks.append(f"The plan puts these outside the sandbox: {some_of(free)}.")
+    return replace(setup, options=options, remarks=[*remarks, *setup.remarks])
+
+
+def _is_on_by_default(setup: Setup, ahead: AgentState) -> bool:
+    """It is, for an agent that uses a real model and may run a command."""
+    if setup.given.chat:  # it keeps no file history, so its commands must go on needing approval
+        return False
+    if setup.given.settings.stayer_sandbox == "off" or not _may_run_commands(setup.options, ahead):
+        return False
+    if connection := setup.choice.connection if setup.choice else ahead.connection:
+        return connection.provider not in ("mock", "scripted")
+    return setup.given.role == "submit" and not setup.given.scripted and needs_a_model(ahead)
+
+
+def _may_run_commands(options: Options, state: AgentState) -> bool:
+    has_own = any(task.latest.run or task.latest.check for task in state.tasks.values())
+    return bool(options.offers("run_command") or options.check or has_own)
+
+
+# MERGED: Read the workspace's AGENTS.md and skills. A fault in one is a warning: nobody named the
+# file.
+
+
+def read_context_files(root: Path, warn: Warn) -> ContextFiles:
+    try:
+        instructions = _text(root, root / AGENTS_FILE).strip()
+    except ValueError as error:
+        warn(f"{AGENTS_FILE} is left out: {error}.")
+        instructions = ""
+    return ContextFiles(instructions=instructions, skills=tuple(_skills(root, warn)))
+
+
+def _skills(root: Path, warn: Warn) -> Iterator[Skill]:
+    paths = sorted((root / SKILLS_FOLDER).glob(f"*/{SKILL_FILE}"))
+    for folder in sorted({*(root / SKILLS_FOLDER).glob("[!.]*/")} - {one.parent for one in paths}):
+        warn(f"{folder.relative_to(root)} is left out: it has no {SKILL_FILE}.")
+    if len(paths) > MOST_SKILLS:
+        warn(f"Only the first {MOST_SKILLS} of the {len(paths):,} skills are listed.")
+    for path in paths[:MOST_SKILLS]:
+        shown = str(path.relative_to(root))
+        try:
+            fields = _front_matter(_text(root, path))
+        except ValueError as error:
+            warn(f"{shown} is left out: {error}.")
+            continue
+        if len(description := fields["description"]) > LONGEST_DESCRIPTION:
+            warn(f"The description in {shown} is cut to {LONGEST_DESCRIPTION:,} characters.")
+        name = one_line(fields.get("name") or path.parent.name, LONGEST_NAME)
+        yield Skill(name=name, description=one_line(description, LONGEST_DESCRIPTION), path=shown)
+
+
+def _text(root: Path, path: Path) -> str:
+    """Empty if there is no such file."""
+    try:
+        if not (path.is_symlink() or path.exists()):
+            return ""
+        target = path.resolve(strict=True)
+        if not target.is_relative_to(root) or target.name.startswith(".env"):
+            raise ValueError("it is a link to a file that the agent may not read")
+        if not target.is_file():
+            raise ValueError("it is not a regular file")
+        return "\n".join(read_text(target, MOST_BYTES).splitlines())
+    except UsageError as error:
+        raise ValueError(str(error).removesuffix(".")) from None
+    except (OSError, RuntimeError) as error:  # the latter is for a loop of links
+        raise ValueError(f"it cannot be read ({getattr(error, 'strerror', error)})") from None
+
+
+def _front_matter(text: str) -> dict[str, str]:
+    if not (found := _FRONT_MATTER.match(text)):
+        raise ValueError("it does not begin with front matter between two lines of ---")
+    # People write `: ` and ` #` in unquoted values, so each is read as a block of text.
+    try:
+        fields = yaml.load(_UNQUOTED.sub(r"\1: >-\n ", found[1]), yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = getattr(error, "problem", "it cannot be parsed")
+        raise ValueError(f"its front matter is not YAML ({problem})") from None
+    pairs = fields.items() if isinstance(fields, dict) else ()
+    texts = {key: " ".join(value.split()) for key, value in pairs if isinstance(value, str)}
+    if not texts.get("description"):
+        raise ValueError("its front matter has no description")
+    return texts

@@ -7,15 +7,14 @@ import gc
 import sys
 from typing import NoReturn
 
-from agent.cli.process.signals import Signals
+from agent.cli.process import Signals
 
 
 def main() -> NoReturn:
     signals = Signals()
     gc.set_threshold(10_000)  # at the default, collecting slows the imports
-    from agent.cli.overview import overview
-    from agent.cli.process.exit import Exit
-    from agent.cli.process.streams import Streams
+    from agent.cli.actions import overview
+    from agent.cli.process import Exit, Streams
 
     exit = Exit(signals, Streams(lambda: signals.stopped_at))
     if sys.argv[1:] in (["--help"], ["-h"]):

@@ -3,28 +3,28 @@
 import asyncio
 import signal
 import sys
+import threading
 import time
 from argparse import Namespace
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from agent import Agent
-from agent.cli.printing.prompt import answer_on
-from agent.cli.printing.terminal import Terminal
-from agent.cli.printing.text import command, keywords_for, print_json
-from agent.cli.process.exit import Exit
-from agent.cli.process.signals import Signals
-from agent.cli.process.stdin import Reader, piped_lines, typed_lines
-from agent.cli.process.streams import reserve_stdout
-from agent.errors import Pause, UsageError
+from agent.cli.process import Exit, Signals, reserve_stdout
+from agent.cli.progress import answer_on
+from agent.cli.terminal import Terminal, command, keywords_for, print_json
+from agent.common.errors import Pause, UsageError
+from agent.common.text import counted, one_line, printable
+from agent.common.times import format_duration
 from agent.state import events as ev
-from agent.state.clean import one_line, printable
-from agent.state.durations import format_duration
-from agent.state.notices import describe, notice_in
-from agent.state.words import counted
+from agent.state.describe import describe, notice_in
 
 AGENTS_NAMED = 5
+MOST_LINE_BYTES = 1_000_000  # more than any turn that is accepted
+Reader = Callable[[], Awaitable[str | None]]
 
 
 def main(args: Namespace, signals: Signals, exit: Exit) -> int:
@@ -179,3 +179,55 @@ class Chat:
     def _command(self, *words: str) -> str:
         user = ("--user", self._args.user) if self._args.user else ()
         return command(self._args, *words, *user)
+
+
+# MERGED: Where a chat's turns come from. Each reader gives None at the end of input.
+
+
+def typed_lines(earlier: Sequence[str]) -> Reader:
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import InMemoryHistory
+
+    # Not a history file, which --forget would have to know of.
+    session = PromptSession[str]("you> ", history=InMemoryHistory(list(map(printable, earlier))))
+
+    async def read() -> str | None:
+        try:
+            return await session.prompt_async(handle_sigint=False)
+        except EOFError:
+            return None
+
+    return read
+
+
+async def piped_lines() -> str | None:
+    # As bytes, so that a bad line fails alone, and not the ones before it too.
+    data = await asyncio.wrap_future(_start_reading())
+    if len(data) > MOST_LINE_BYTES:
+        raise UsageError("A turn is over the limit: its line is longer than 1 MB.")
+    try:
+        line = data.decode("utf-8-sig")
+        if "\0" in line:
+            raise UnicodeError
+    except UnicodeError:
+        raise UsageError("The input is not UTF-8 text. Save it as UTF-8.") from None
+    return line.rstrip("\r\n") if data else None
+
+
+def _start_reading() -> "Future[bytes]":
+    """In a daemon thread: one of `asyncio.to_thread` would keep the process from exiting."""
+    line: Future[bytes] = Future()
+    line.set_running_or_notify_cancel()
+
+    def read() -> None:
+        try:
+            line.set_result(_STDIN.readline(MOST_LINE_BYTES + 1))
+        except OSError as error:
+            line.set_exception(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    return line
+
+
+# A reader of our own: at exit, Python waits for the lock of sys.stdin, which a thread may hold.
+_STDIN = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115

@@ -9,13 +9,9 @@ from functools import partial
 from typing import Any
 
 from agent import Agent, Memory, UsageError
-from agent.cli.printing.stale import show_stale
-from agent.cli.printing.terminal import Terminal, confirm, print_warning
-from agent.cli.printing.text import command, print_json
 from agent.cli.status import open_agent
-from agent.state.clean import one_line, printable
-from agent.state.ids import GENERATED_ID
-from agent.state.words import counted, some_of
+from agent.cli.terminal import Terminal, command, confirm, print_json, print_warning, show_stale
+from agent.common.text import GENERATED_ID, counted, one_line, printable, some_of
 
 LISTED = 30  # paths or remembered texts, a line each
 NAMED = 20  # tasks or findings, on one line

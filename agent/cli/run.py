@@ -9,17 +9,20 @@ from textwrap import indent
 from typing import TextIO
 
 from agent import Agent, Outcome, Pause
-from agent.cli.notify import notify_failure
-from agent.cli.printing.answer import show_answer
-from agent.cli.printing.overview import show_choices, show_warnings
-from agent.cli.printing.progress import ProgressPrinter
-from agent.cli.printing.prompt import ask, is_interactive
-from agent.cli.printing.terminal import STATUS_COLOURS, Part, Terminal
-from agent.cli.printing.text import as_json, command, hanging, keywords_for, print_json
-from agent.cli.process.exit import Exit
-from agent.cli.process.signals import Signals
-from agent.cli.process.streams import reserve_stdout
-from agent.state.clean import as_text, one_line, shorten
+from agent.cli.process import Exit, Signals, notify_failure, reserve_stdout
+from agent.cli.progress import ProgressPrinter, ask, is_interactive
+from agent.cli.status import show_answer, show_choices, show_warnings
+from agent.cli.terminal import (
+    STATUS_COLOURS,
+    Part,
+    Terminal,
+    as_json,
+    command,
+    hanging,
+    keywords_for,
+    print_json,
+)
+from agent.common.text import as_text, one_line, shorten
 
 LONGEST_ANSWER = 20_000
 SHOWN = 40  # results and findings; the report has them all

@@ -6,12 +6,10 @@ from collections.abc import Callable
 from functools import partial
 
 from agent import Agent
-from agent.cli.printing.overview import show_continuation
-from agent.cli.printing.terminal import Terminal
-from agent.cli.printing.text import print_json
-from agent.cli.status import open_agent
-from agent.state.questions import as_one_question, is_among
-from agent.state.words import counted, some_of
+from agent.cli.status import open_agent, show_continuation
+from agent.cli.terminal import Terminal, print_json
+from agent.common.text import counted, some_of
+from agent.state.describe import as_one_question, is_among
 
 _IDLE = "It was not running."
 _NOT_RUNNING = {

@@ -8,25 +8,23 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from agent.clock import Throttle
-from agent.errors import UsageError
+from agent.common.errors import UsageError
+from agent.common.settings import config_file
+from agent.common.text import one_line
+from agent.common.threads import Throttle
 from agent.jobs.bubblewrap import FEW_PATHS, Confinement, Policy
-from agent.jobs.git_view import Indexes, checkout_of, git_folders
 from agent.jobs.scratch import Scratch, caches
-from agent.protection.off_limits import hidden_paths, read_only_paths
-from agent.protection.patterns import Patterns
-from agent.protection.search import PARTLY_SEARCHED, Found, search
-from agent.protection.walk import Memos
-from agent.settings import config_file
-from agent.state.clean import one_line
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE
 from agent.store.ownership import is_stored
+from agent.workspace.protection import PARTLY_SEARCHED, Found, hidden_paths, read_only_paths, search
+from agent.workspace.walk import Memos, Patterns
 
 MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
 _MOST_SCRIPTS, _SCRIPT_BYTES = 1000, 100_000  # that are read to see if one saves to checkpoints/
@@ -40,6 +38,14 @@ _NAMESPACES = (
     "It needs user namespaces. In Ubuntu 24.04 AppArmor blocks them, and so do most containers; "
     "docs/safety.md has the settings."
 )
+# Prints a copy of the index in which git takes these paths to be unchanged. A repository's
+# settings can name programs for git to run, so this runs in the sandbox too.
+_MARK = """
+cd "$1" && copy=$(mktemp -p /dev/shm) && cp -p "$2" "$copy" && shift 2 || exit
+export GIT_INDEX_FILE=$copy GIT_LITERAL_PATHSPECS=1
+git ls-files -z -- "$@" | git -c core.splitIndex=false update-index -z --skip-worktree --stdin
+cat "$copy"
+"""
 
 
 class Sandbox:
@@ -102,11 +108,11 @@ class Sandbox:
         guarded = [*map(root.joinpath, (".git", *repositories, *found.protected))]
         guarded += filter(self._is_writable, map(Path, found.link_targets))
         guarded.sort(key=lambda path: len(path.parts))
-        if len(guarded) > (room := max(MOST_MOUNTS - len(hidden), FEW_PATHS)):
+        if len(guarded) > (budget := max(MOST_MOUNTS - len(hidden), FEW_PATHS)):
             warn(_TOO_MANY)
         checkout = checkout_of(root / "any")
         repository = git_folders(checkout) if checkout else []
-        read_only = [*guarded[:room], *repository, *self._trusted, *environment, Path(program)]
+        read_only = [*guarded[:budget], *repository, *self._trusted, *environment, Path(program)]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
         return Policy(
             program=program,
@@ -220,3 +226,63 @@ def _abilities(program: str, *caches: str) -> tuple[str, bool]:
         if code == 0:
             return ability
     raise subprocess.SubprocessError(said.decode(errors="replace") or f"exit code {code}")
+
+
+# MERGED: Keep git's view true in the sandbox, where a tracked file that is hidden would look
+# changed.
+
+
+def git_folders(checkout: Path) -> list[Path]:
+    """List where git keeps a checkout's records. For a linked worktree, that is elsewhere."""
+    folders = [checkout / ".git"]
+    with suppress(OSError, ValueError):
+        folders[0] = checkout / folders[0].read_text().removeprefix("gitdir:").strip()
+        folders.append(folders[0] / (folders[0] / "commondir").read_text().strip())
+    return [one.resolve() for one in folders if os.path.isfile(one / "HEAD")]  # noqa: PTH113
+
+
+def checkout_of(path: Path) -> Path | None:
+    return next((one for one in path.parents if os.path.lexists(one / ".git")), None)
+
+
+class Indexes:
+    """Copies of git's index files, each made again only when its original has changed."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Path, tuple[object, Path | None]] = {}
+
+    def replacing(self, hidden: Iterable[Path], policy: Policy) -> dict[str, str]:
+        """Return each index that may list a hidden path, with the copy to show in its place."""
+        by_checkout = defaultdict[Path, list[str]](list)
+        for path in sorted(hidden):
+            if checkout := checkout_of(path):
+                by_checkout[checkout].append(str(path.relative_to(checkout)))
+        replaced = {}
+        for checkout, names in by_checkout.items():
+            with suppress(OSError, IndexError, subprocess.SubprocessError):  # git needs no copy
+                index = git_folders(checkout)[0] / "index"
+                version = index.stat().st_ctime_ns, names
+                known, copy = self._copies.get(index, (None, None))
+                if known != version or (copy and not copy.exists()):
+                    self._copies[index] = version, None
+                    self._copies[index] = version, (copy := _marked(checkout, index, names, policy))
+                if copy:
+                    replaced[str(index)] = str(copy)
+        return replaced
+
+
+def _marked(checkout: Path, index: Path, names: list[str], policy: Policy) -> Path | None:
+    content, written = index.read_bytes(), index.stat().st_mtime_ns
+    is_compressed = content[7:8] == b"\4"  # version 4 shortens the names
+    if not (is_compressed or any(os.fsencode(name) in content for name in names)):
+        return None
+    sandbox = Confinement(policy, {"PATH": os.environ.get("PATH", os.defpath)})
+    command = ["/bin/sh", "-c", _MARK, "sh", str(checkout), str(index), *names]
+    code, marked = sandbox.run(command, stderr=subprocess.DEVNULL)
+    if code:
+        return None
+    copy = Path(policy["scratch"], f"index-{hashlib.sha256(bytes(index)).hexdigest()[:16]}")
+    copy.unlink(missing_ok=True)  # a running command keeps the old one
+    copy.write_bytes(marked)
+    os.utime(copy, ns=(written, written))  # git compares this with the files' times
+    return copy

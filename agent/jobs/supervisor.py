@@ -22,12 +22,12 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING or __name__ != "__main__":
+    from agent.common import secret_shapes
     from agent.jobs import bubblewrap
-    from agent.state import shapes
 else:  # as a script it has no package. Last, so that no file here hides a standard module
-    sys.path += [here := os.path.dirname(__file__), os.path.join(here, os.pardir, "state")]
+    sys.path += [here := os.path.dirname(__file__), os.path.join(here, os.pardir, "common")]
     import bubblewrap
-    import shapes
+    import secret_shapes
 
 HEAD_BYTES, TAIL_BYTES = 64_000_000, 1_000_000  # what is kept of the output
 JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID"}
@@ -77,7 +77,7 @@ class OutputFile:
 
     def __init__(self, secrets: list[str]) -> None:
         self.secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
-        self.by_shape = shapes.Stream()
+        self.by_shape = secret_shapes.Stream()
         self.descriptor = private("output.txt", os.O_WRONLY | os.O_CREAT)
         self.room, self.head_size, self.head_crc = HEAD_BYTES, 0, 0
         self.held, self.tail, self.left_out, self.is_saved = b"", bytearray(), 0, True
@@ -124,7 +124,7 @@ class OutputFile:
         os.ftruncate(self.descriptor, self.head_size)
 
     def clear(self) -> None:
-        self.held, self.by_shape, self.head_size, self.head_crc = b"", shapes.Stream(), 0, 0
+        self.held, self.by_shape, self.head_size, self.head_crc = b"", secret_shapes.Stream(), 0, 0
         os.lseek(self.descriptor, 0, os.SEEK_SET)
         self.drop_tail()
 

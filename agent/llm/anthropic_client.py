@@ -9,10 +9,10 @@ import anthropic
 import httpx2
 from pydantic_core import to_json
 
-from agent.llm.failures import StatusError, TransientError
-from agent.llm.http_client import TIMEOUT, Client
 from agent.llm.interface import Json
+from agent.llm.openai_client import TIMEOUT, Client
 from agent.llm.providers import Choice
+from agent.llm.retries import StatusError, TransientError
 
 MOST_UNSTREAMED_TOKENS = 21_000  # the SDK asks for a stream where a reply may take ten minutes
 

@@ -7,11 +7,10 @@ from dataclasses import replace
 
 from pydantic import BaseModel
 
-from agent.llm.interface import Json, Prompt, RawCall, Reply
+from agent.common.text import as_text
+from agent.llm.interface import Json, Prompt, RawCall, Reply, ReportedUsage
 from agent.llm.providers import is_openai_itself
 from agent.llm.schemas import portable_tools, reply_schema
-from agent.llm.usage import ReportedUsage
-from agent.state.clean import as_text
 from agent.state.model import Message, Native
 from agent.state.options import Connection
 

@@ -3,27 +3,36 @@
 It falls back to another model in an outage, measures the context, and prices and traces each call.
 """
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from functools import partial
+from urllib.parse import urlsplit
 
-from agent.llm.context import Context
-from agent.llm.interface import LanguageModel, Prompt, Reply, Traits
+from agent.common.redaction import Redactor
+from agent.common.times import format_duration
+from agent.common.tracing import span
+from agent.llm.interface import Json, LanguageModel, Prompt, Reply, Traits
 from agent.llm.mock import MockModel
 from agent.llm.prices import with_cost
 from agent.llm.providers import Choice
 from agent.llm.remote import RemoteModel
-from agent.llm.retries import LONGEST_RETRY_AFTER, OutageError, RetryPolicy
-from agent.llm.shared_backoff import SharedBackoffs
-from agent.llm.traced import ask_traced
-from agent.state.clean import Cleaner
-from agent.state.durations import format_duration
+from agent.llm.retries import LONGEST_RETRY_AFTER, OutageError, RetryPolicy, SharedBackoffs
+from agent.llm.schema_calls import EXAMPLES_SIZE
+from agent.llm.schemas import is_external
+from agent.state.model import Message, Usage
 from agent.state.options import Connection, Options
-from agent.state.usage import Usage
 
 SECONDS_BEFORE_FALLBACK = 2  # of retries, so that one failed request changes no model
 SECONDS_BEFORE_RETURN = 60
+ASSUMED_WINDOW = 32_000
+LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
+SMALLEST_WINDOW = 1500
+TASKS_TRACKED = 100
+MOST_CHARACTERS_PER_TOKEN = 4.5  # in ordinary text
+FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
+_THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -43,14 +52,14 @@ class ModelClient:
         self,
         options: Options,
         retries: RetryPolicy,
-        cleaner: Cleaner,
+        redactor: Redactor,
         deadline: float,
         stand_in: LanguageModel | None,
         backoffs: SharedBackoffs | None = None,
     ) -> None:
         self.context, self.traits = Context(), Traits(was_down=True)
         self.down_until: dict[int, datetime] = {}
-        self._options, self._retries, self._cleaner = options, retries, cleaner
+        self._options, self._retries, self._redactor = options, retries, redactor
         self._deadline, self._stand_in, self._backoffs = deadline, stand_in, backoffs
         self._chain: list[_Member] = []  # the primary model, and then its fallbacks
         self._for_summaries: list[_Member] = []
@@ -76,7 +85,7 @@ class ModelClient:
                 model = MockModel(self._options.mock_delay, retries.clock)
             elif model is None:
                 model = RemoteModel(
-                    one, workspace, retries, self._cleaner, self._deadline, self._backoffs
+                    one, workspace, retries, self._redactor, self._deadline, self._backoffs
                 )
             return _Member(place, one.connection, model)
 
@@ -133,3 +142,140 @@ class ModelClient:
                 f"{name} is tried again in {format_duration(seconds)}."
             )
         self.down_until[member.place] = self._retries.clock.now() + timedelta(seconds=seconds)
+
+
+# MERGED: The context window. Sizes are in characters, converted to tokens at a measured rate.
+
+
+def size_of(prompt: Prompt) -> int:
+    tools = sum(map(_tool_size, prompt.tools))
+    examples = EXAMPLES_SIZE if prompt.schema_calls else 0
+    return len(prompt.system) + tools + examples + sum(message.size for message in prompt.messages)
+
+
+def _tool_size(tool: Json) -> int:
+    """Estimate a tool's size. A built-in's schema is too small to measure at each step."""
+    return len(tool["description"]) + (len(str(tool["parameters"])) if is_external(tool) else 250)
+
+
+def _reasoning_size(message: Message) -> int:
+    if message.role != "assistant":
+        return 0
+    inline = _THINKING.match(message.content)
+    separate = len(str(message.native.items)) if message.native else 0
+    return separate + (inline.end() if inline else 0)
+
+
+@dataclass
+class Context:
+    stated: int | None = None  # by the user or the server
+    shrunk: int | None = None  # after the server refused a request
+    overflows: int = 0  # in a row
+    characters_per_token: float = 3.5
+    last: dict[int, tuple[int, int]] = field(default_factory=dict)  # a task's size and tokens
+
+    @property
+    def window(self) -> int:
+        return min(self.stated or ASSUMED_WINDOW, self.shrunk or LARGEST_WINDOW)
+
+    @property
+    def budget(self) -> int:
+        return int(self.window * FULL * self.characters_per_token)
+
+    @property
+    def max_output(self) -> int | None:
+        """Only a small window needs a cap, which keeps a long reply from filling it."""
+        return self.window // 4 if self.stated and self.stated <= 16_384 else None
+
+    def tokens(self, size: int) -> int:
+        return int(size / self.characters_per_token)
+
+    def usage(self, steps: int, size: int, reply: Reply) -> Usage:
+        """Count a call's tokens, with estimates where the server reports none. It has no cost."""
+
+        def count(reported: int | None, characters: int) -> int:
+            return self.tokens(characters) if reported is None or reported < 0 else reported
+
+        written = len(reply.text) + sum(len(call.arguments) for call in reply.calls)
+        return Usage(
+            steps=steps,
+            input_tokens=count(reply.input_tokens, size),
+            output_tokens=count(reply.output_tokens, written),
+        )
+
+    def answered(self, size: int, input_tokens: int | None) -> None:
+        if input_tokens:
+            self.characters_per_token = min(max(size / input_tokens, 1), 4)
+
+    def dropped_past(self, prompt: Prompt, size: int, input_tokens: int | None) -> int | None:
+        """Return the window if a request grew and its count did not, as when Ollama drops text."""
+        if prompt.purpose != "step":
+            return None
+        # Chat templates omit the reasoning from before the latest user message, which lowers the
+        # count. So a request is compared only with one that it extends, with as much omitted.
+        reasoning = omitted = 0
+        for message in prompt.messages:
+            reasoning += _reasoning_size(message)
+            omitted = reasoning if message.role == "user" else omitted
+        task = hash((prompt.system, prompt.schema_calls, prompt.messages[0].content, omitted))
+        size, tokens = size - reasoning, input_tokens or 0
+        last_size, last_tokens = self.last.pop(task, (0, 0))
+        self.last[task] = (size, tokens)
+        if len(self.last) > TASKS_TRACKED:
+            del self.last[next(iter(self.last))]
+        stuck = size > last_size and SMALLEST_WINDOW <= tokens <= last_tokens
+        if not (stuck and size > tokens * MOST_CHARACTERS_PER_TOKEN):
+            return None
+        self.shrunk = min(last_tokens, self.window)
+        return self.shrunk
+
+    def overflowed(self, size: int, window: int | None) -> None:
+        self.overflows += 1
+        self.shrunk = max(min(window or self.window, self.window, self.tokens(size)), 1)
+
+
+# MERGED: A span for each model call, with its retries. Usage is on this span alone, to be counted
+# once.
+
+
+async def ask_traced(model: LanguageModel, connection: Connection, prompt: Prompt) -> Reply:
+    attributes = {
+        "gen_ai.provider.name": connection.provider,
+        "gen_ai.request.model": connection.model,
+        "server.address": urlsplit(connection.base_url).hostname,
+    }
+    with span("chat", connection.model, attributes) as current:
+        current.set_content("gen_ai.system_instructions", lambda: [_text(prompt.system)])
+        current.set_content("gen_ai.input.messages", lambda: list(map(_sent, prompt.messages)))
+        reply = await model.ask(prompt)
+        current.set({"gen_ai.usage.input_tokens": reply.input_tokens})
+        current.set({"gen_ai.usage.output_tokens": reply.output_tokens})
+        current.set_content("gen_ai.output.messages", lambda: [_received(reply)])
+        return reply
+
+
+def _sent(message: Message) -> Json:
+    parts = [_text(message.content)] if message.content else []
+    if message.call_id:
+        parts = [{"type": "tool_call_response", "id": message.call_id, "response": message.content}]
+    parts += [_call(call.name, call.arguments) | {"id": call.id} for call in message.calls]
+    return {"role": message.role, "parts": parts}
+
+
+def _received(reply: Reply) -> Json:
+    text = [_text(reply.text)] if reply.text else []
+    calls = [_call(call.name, call.arguments) for call in reply.calls]
+    ending = "length" if reply.cut_off else "tool_call" if calls else "stop"
+    return {
+        "role": "assistant",
+        "parts": [*text, *calls],
+        "finish_reason": "content_filter" if reply.filtered else ending,
+    }
+
+
+def _call(name: str, arguments: object) -> Json:
+    return {"type": "tool_call", "name": name, "arguments": arguments}
+
+
+def _text(content: str) -> Json:
+    return {"type": "text", "content": content}

@@ -3,19 +3,18 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Sequence
 
-from agent.clock import Clock
-from agent.llm import mock_chat
-from agent.llm.interface import Prompt, RawCall, Reply, Traits
-from agent.search.english import STOP_WORDS
-from agent.state.clean import one_line
+from agent.common.search import STOP_WORDS, best_matches, is_question, keywords, sentences
+from agent.common.text import one_line
+from agent.common.threads import Clock
+from agent.llm.interface import Prompt, Quote, RawCall, Reply, Traits
 
 # A script yields a call and is sent its result. It is replayed from the start for each reply.
 Script = Generator[RawCall, str, str]
-
 _MATCHING_FILE = re.compile(r"^(\S.*): ([\d,]+) matching lines?$", re.MULTILINE)
 _MATCHING_LINE = re.compile(r"^  line \d+: (.*)$", re.MULTILINE)
+QUOTED = 3
 
 
 class MockModel:
@@ -30,7 +29,7 @@ class MockModel:
         elif prompt.purpose == "step":
             reply.calls = [_next_call(prompt)]
         elif prompt.purpose == "chat":
-            reply.text = mock_chat.answer(prompt)
+            reply.text = chat_answer(prompt)
         return reply
 
     async def traits(self) -> Traits:
@@ -111,3 +110,41 @@ TASKS: dict[str, Callable[[str], Script]] = {
     "Read the best matches and store findings": _read,
     "Sum up what was found": _sum_up,
 }
+
+
+# MERGED: The mock's chat replies, which only quote what was retrieved from memory.
+
+
+def chat_answer(prompt: Prompt) -> str:
+    wanted = keywords(prompt.task)
+    parts = _sentences(quote for quote in prompt.recalled if quote.text != prompt.task)
+    stated = [part for part in parts if not is_question(part.text)]
+    found = _best(stated, wanted) or _best(parts, wanted)
+    lines = _lines(found)
+    # Where the quotes leave words of the message unanswered, the latest topic may be what is meant.
+    if not found or set(wanted).difference(*(keywords(quote.text) for quote in found)):
+        latest = [one for one in prompt.latest if one not in found and one.text != prompt.task]
+        if latest:
+            lines += ["Where we left off:", *_lines(latest)]
+    if lines:
+        return "\n".join(lines)
+    return "I remember nothing about that." if is_question(prompt.task) else "Noted."
+
+
+def _sentences(quotes: Iterable[Quote]) -> list[Quote]:
+    """A sentence that was said twice counts once, at its later place."""
+    parts: dict[str, Quote] = {}
+    for quote in quotes:
+        for text in [quote.text] if quote.whole else [m[0] for m in sentences(quote.text)]:
+            parts.pop(text, None)
+            parts[text] = quote._replace(text=text)
+    return list(parts.values())
+
+
+def _best(parts: Sequence[Quote], wanted: list[str]) -> list[Quote]:
+    places = best_matches((part.text for part in parts), " ".join(wanted), QUOTED, share=0.6)
+    return [parts[place] for place in sorted(places, reverse=True)]
+
+
+def _lines(quotes: Iterable[Quote]) -> list[str]:
+    return [f'{quote.source}: "{one_line(quote.text, 300)}"' for quote in quotes]

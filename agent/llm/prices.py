@@ -9,11 +9,11 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
 
-from agent.errors import UsageError
+from agent.common.errors import UsageError
 from agent.llm.interface import Reply
 from agent.llm.providers import Choice, is_openai_itself
+from agent.state.model import Usage
 from agent.state.options import Connection, Options, Price
-from agent.state.usage import Usage
 
 # Nobody hosts these for free, so behind any gateway they cost about their maker's price.
 _PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|grok).*)")

@@ -1,17 +1,25 @@
-"""Choose an agent's model. An agent keeps its provider, and a key is sent only to its server."""
+"""`Model`: which model an agent uses, where it is served, and with what key."""
 
+import asyncio
 import hashlib
 import ipaddress
 import json
-from collections.abc import Mapping
+import os
+import signal
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
+from subprocess import DEVNULL, PIPE
+from typing import Any, get_args
 from urllib.parse import urlsplit
 
-from agent.errors import UsageError, missing_extra
+from agent.common.errors import Pause, UsageError, missing_extra
+from agent.common.network import Network
+from agent.common.redaction import Redactor
+from agent.common.settings import SHORTEST_KEY, Settings, check_key
+from agent.common.text import one_line
 from agent.llm.interface import Json, LanguageModel
-from agent.network import Network
-from agent.settings import Settings, check_key
 from agent.state.options import Connection, Options, OtherModel, Provider, Wire
 
 OPENAI_URL = "https://api.openai.com/v1"
@@ -21,6 +29,65 @@ MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
 _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
+DEADLINE = 120
+
+
+class Model:
+    """What is left out comes from the environment or, for a fallback, from the model before it.
+
+    With `base_url` or `api_key`, the provider is `openai` unless one is named. `settings` go into
+    each request. `fallback` takes over in an outage. The key is never stored.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        provider: Provider | None = None,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        settings: Mapping[str, Any] | None = None,
+        fallback: "Model | str | None" = None,
+    ) -> None:
+        optional = {"base_url": base_url, "api_key": api_key}
+        texts = {"name": name} | {k: value for k, value in optional.items() if value is not None}
+        for option, value in texts.items():
+            if not (isinstance(value, str) and value.strip()):
+                raise UsageError(f"A Model's {option} must be text, and not empty.")
+        if provider not in (None, *get_args(Provider)):
+            raise UsageError(f"A Model's provider is one of {', '.join(get_args(Provider))}.")
+        if provider == "mock" and (base_url or api_key or settings or fallback):
+            raise UsageError("The mock takes no base_url, api_key, settings or fallback.")
+        try:
+            self.api_key = api_key and check_key(api_key.strip())
+        except ValueError as error:
+            raise UsageError(f"Bad api_key: {error}.") from None
+        self.name, self.provider = name.strip(), provider
+        self.base_url = base_url and checked_url(base_url.strip(), provider, "base_url")
+        self.settings = request_settings({} if settings is None else settings, "settings")
+        self.fallback = None if fallback is None else as_model(fallback, "fallback")
+
+    def __repr__(self) -> str:
+        return f"Model({self.name!r}, provider={self.provider!r}, base_url={self.base_url!r})"
+
+
+def as_model(given: object, option: str) -> Model:
+    """Make the Model for a fallback or for summaries from a name or a Model."""
+    if isinstance(given, str) and given.strip():
+        return Model(given)
+    if not isinstance(given, Model) or isinstance(given, LanguageModel) or given.provider == "mock":
+        raise UsageError(f"{option} must be the name of a model on a server, or a Model of one.")
+    return given
+
+
+def with_fallbacks(model: Model | None) -> Iterator[Model]:
+    while model:
+        yield model
+        model = model.fallback
+
+
+# MERGED: Choose an agent's model. An agent keeps its provider, and a key is sent only to its
+# server.
 
 
 @dataclass(frozen=True)
@@ -278,3 +345,36 @@ def ollama_url(host: str) -> str:
     port = parts.port or {"": 11434, "https": 443}.get(scheme, 80)
     base = f"{scheme or 'http'}://{'127.0.0.1' if name == '0.0.0.0' else name}:{port}/{path}"
     return base.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+# MERGED: `--api-key-command`: a command that prints a fresh key.
+
+
+async def fetch_key(command: str, folder: str, redactor: Redactor) -> str:
+    """Run the command, and return the last line that it prints."""
+    process = await asyncio.create_subprocess_shell(
+        command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
+    )
+    try:
+        out, err = await asyncio.wait_for(process.communicate(), DEADLINE)
+    except TimeoutError:
+        raise _login_error(f"gave no key in {DEADLINE} s") from None
+    finally:
+        if process.returncode is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+    key = out.decode(errors="replace").strip().rpartition("\n")[2].strip()
+    if process.returncode:
+        stderr = one_line(redactor.text(err.decode(errors="replace")), 300)
+        raise _login_error(f"ended with exit code {process.returncode} ({stderr})")
+    try:
+        check_key(key)
+    except ValueError:
+        raise _login_error("printed no usable key on its last line") from None
+    if len(key) >= SHORTEST_KEY:
+        redactor.learn(key)
+    return key
+
+
+def _login_error(what: str) -> Pause:
+    return Pause("login", f"The --api-key-command {what}. Log in again, or fix the command.")

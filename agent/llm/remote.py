@@ -2,36 +2,42 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from agent import threads
-from agent.errors import Pause, UsageError
+from agent.common import threads
+from agent.common.errors import Pause, UsageError
+from agent.common.redaction import Redactor
 from agent.llm import chat, messages, responses, schema_calls
-from agent.llm.failures import (
+from agent.llm.interface import Json, Prompt, Reply, Traits
+from agent.llm.providers import ANTHROPIC_URL, Choice, fetch_key, is_openai_itself
+from agent.llm.retries import (
+    AUTH_OUTAGE,
     MalformedReplyError,
+    RetryPolicy,
     RoleOrderError,
     SchemaRejectedError,
+    SharedBackoffs,
     StatusError,
     TransientError,
     interpret,
     retry_after,
 )
-from agent.llm.interface import Json, Prompt, Reply, Traits
-from agent.llm.key_command import fetch_key
-from agent.llm.providers import Choice
-from agent.llm.retries import RetryPolicy
-from agent.llm.shared_backoff import SharedBackoffs
-from agent.llm.traits import learn_traits
-from agent.state.clean import Cleaner
 from agent.state.model import Message
+from agent.state.options import Connection
 
 if TYPE_CHECKING:
-    from agent.llm.http_client import Client
+    from agent.llm.openai_client import Client
+
+OLLAMA_DEFAULT = 4096
+HOSTED_AT_LEAST = 128_000
+_SIZE, _UNITS = re.compile(r"(\d+(?:\.\d+)?)([MB])"), {"M": 1e6, "B": 1e9}
+NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
 
 
 class RemoteModel:
@@ -40,12 +46,12 @@ class RemoteModel:
         choice: Choice,
         workspace: str,
         retries: RetryPolicy,
-        cleaner: Cleaner,
+        redactor: Redactor,
         deadline: float,
         backoffs: SharedBackoffs | None,
     ) -> None:
         self._connection = connection = choice.connection
-        self._retries, self._cleaner, self._deadline = retries, cleaner, deadline
+        self._retries, self._redactor, self._deadline = retries, redactor, deadline
         self._wire = {"chat": chat, "responses": responses, "messages": messages}[connection.api]
         self._choice, self._workspace, self._needs_key = choice, workspace, bool(choice.key_command)
         self._connecting, self._logins = asyncio.Lock(), 0
@@ -102,7 +108,7 @@ class RemoteModel:
             if self._client is None:
                 self._client = await self._new_client()
             if self._needs_key and (command := self._choice.key_command):
-                self._client.log_in(await fetch_key(command, self._workspace, self._cleaner))
+                self._client.log_in(await fetch_key(command, self._workspace, self._redactor))
                 self._needs_key, self._logins = False, self._logins + 1
             return self._client
 
@@ -134,7 +140,7 @@ class RemoteModel:
 
         def on_event(event: object) -> None:
             events.append(event)
-            on_text(self._cleaner.without_shapes().text(self._wire.text_in(event)))
+            on_text(self._redactor.without_shapes().text(self._wire.text_in(event)))
 
         with suppress(TransientError, StatusError, TimeoutError, ValueError):
             async with asyncio.timeout(self._deadline):
@@ -147,9 +153,9 @@ class RemoteModel:
         return None
 
     def _read(self, text: str, began: float) -> Reply:
-        known = self._cleaner.without_shapes()  # a model may make up a token, as for a test
+        known = self._redactor.without_shapes()  # a model may make up a token, as for a test
         reply: Reply = self._wire.reply(known.value(json.loads(text)), self._connection)
-        reply.seconds, reply.secret = time.monotonic() - began, self._cleaner.secret_in(text)
+        reply.seconds, reply.secret = time.monotonic() - began, self._redactor.secret_in(text)
         reply.connection = self._connection
         return reply
 
@@ -163,7 +169,7 @@ class RemoteModel:
             raise TransientError(f"no reply within {self._deadline:g} s{route}") from None
         except StatusError as error:
             wait = retry_after(error.headers, self._retries.clock.now())
-            failure = interpret(error.status, self._cleaner.text(error.text), wait, body, route)
+            failure = interpret(error.status, self._redactor.text(error.text), wait, body, route)
             key_is_refused = error.status == 401 and isinstance(failure, Pause)
             if key_is_refused and may_log_in and self._choice.key_command:
                 self._needs_key |= logins == self._logins
@@ -173,7 +179,7 @@ class RemoteModel:
         try:
             return self._read(text, began)
         except (ValueError, RecursionError):
-            detail = f"not a usable reply: {self._cleaner.text(text)}"
+            detail = f"not a usable reply: {self._redactor.text(text)}"
             raise interpret(200, detail, 0, body, route) from None
 
 
@@ -184,9 +190,9 @@ def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":
 
         client: Client = AnthropicClient(choice, loop)
     else:
-        from agent.llm import http_client
+        from agent.llm import openai_client
 
-        client = http_client.Client(choice, loop)
+        client = openai_client.Client(choice, loop)
     client.log_in(choice.key or "none")
     return client
 
@@ -197,3 +203,73 @@ def _with_acknowledgements(sent: Sequence[Message]) -> Iterator[Message]:
         if message.role == "user" and place and sent[place - 1].role == "tool":
             yield Message(task_id=None, role="assistant", content="I have the result.")
         yield message
+
+
+# MERGED: Ask a server for its context size. Each kind of server reports it differently.
+
+
+async def learn_traits(client: "Client", connection: Connection) -> Traits:
+    if is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL:
+        return Traits(HOSTED_AT_LEAST)
+    try:
+        if connection.provider == "ollama":
+            return await _of_ollama(client, connection)
+        async with asyncio.timeout(5):
+            return await _from_model_list(client, connection)
+    except TransientError:
+        return Traits(was_down=True)
+    except StatusError as error:
+        is_down = error.status in (502, 503, 504) or AUTH_OUTAGE.search(error.text)
+        return Traits(was_down=bool(is_down))
+    except (TimeoutError, LookupError, TypeError, ValueError, AttributeError):
+        return Traits()  # not every server reports it
+
+
+async def _of_ollama(client: "Client", connection: Connection) -> Traits:
+    root = connection.base_url.removesuffix("/v1")
+    names = (connection.model, f"{connection.model}:latest")
+    async with asyncio.timeout(300):
+        await client.get(f"{root}/api/ps")  # fails unless this is Ollama itself
+        # Only a loaded model has a size, and a request with no prompt loads it.
+        await client.post(f"{root}/api/generate", {"model": connection.model})
+        loaded = json.loads(await client.get(f"{root}/api/ps"))
+    model: Any = next((one for one in loaded["models"] if one["name"] in names), {})
+    size = _SIZE.fullmatch(model.get("details", {}).get("parameter_size", ""))
+    parameters = float(size[1]) * _UNITS[size[2]] if size else None
+    return Traits(
+        int(model.get("context_length", OLLAMA_DEFAULT)),
+        small=parameters is not None and parameters < NATIVE_CALLS_FROM,
+        parameters=parameters,
+        vision=await _ollama_has_vision(client, root, connection.model),
+    )
+
+
+async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | None:
+    """Ask whether the model takes images, since some versions would drop one in silence."""
+    try:
+        async with asyncio.timeout(30):
+            shown = await client.post(f"{root}/api/show", {"model": model})
+        return "vision" in json.loads(shown)["capabilities"]
+    except (StatusError, TimeoutError, LookupError, TypeError, ValueError):
+        return None
+
+
+async def _from_model_list(client: "Client", connection: Connection) -> Traits:
+    url = connection.base_url + "/v1" * (connection.provider == "anthropic")
+    if connection.provider == "first":  # .../{cluster}/{framework}/v1 has no list of its own
+        url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
+    listing = json.loads(await client.get(f"{url}/models"))
+    models = listing["data"] if isinstance(listing, dict) else listing
+    by_id = {model.get("id"): model for model in models}
+    # OpenRouter does not list routing variants such as `:nitro`.
+    model = by_id.get(connection.model) or by_id.get(connection.model.rpartition(":")[0], {})
+    model = models[0] if len(models) == 1 else model
+    meta = model.get("meta") or {}  # llama.cpp's
+    size = (
+        model.get("max_model_len")
+        or meta.get("n_ctx")
+        or model.get("context_length")
+        or model.get("max_input_tokens")
+        or (model.get("capabilities") or {}).get("context_window_tokens")
+    )
+    return Traits(int(size) if size else None, parameters=float(meta.get("n_params") or 0) or None)

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Literal
 
+from agent.common.text import as_text, shorten
 from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.schemas import for_grammar, is_external, portable_tools
-from agent.state.clean import as_text, shorten
 from agent.state.model import Message
 
 _FENCE = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?\s*", re.DOTALL)

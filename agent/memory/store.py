@@ -4,9 +4,10 @@ import errno
 import json
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cache, partial
 from pathlib import Path
@@ -14,32 +15,136 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from agent.errors import explain
-from agent.fs import Disk
-from agent.lock import Lock
-from agent.memory.forgetting import Forgetting, Gone
-from agent.memory.history import Fact, HistoryFile, MemoryRecord, Turn, decode
-from agent.memory.names import TURNS_FOLDER, user_folder
-from agent.memory.notes import Notes, read_notes
-from agent.memory.turn_index import Hit, TurnIndex, open_index
-from agent.search.words import spaced
-from agent.state.base import FORMAT_VERSION
-from agent.state.clean import Cleaner
-from agent.state.versions import refuse_newer, stated_version
-from agent.store.git import keep_from_git
+from agent.common.errors import UsageError, explain
+from agent.common.fs import Disk, Lock
+from agent.common.redaction import Redactor
+from agent.common.search import sentences, spaced
+from agent.memory.index import Hit, TurnIndex, open_index
+from agent.memory.records import (
+    ASSISTANT,
+    HEADER,
+    TOOLS,
+    TURNS_FOLDER,
+    ChatSummary,
+    Fact,
+    HistoryFile,
+    MemoryRecord,
+    Notes,
+    Turn,
+    decode,
+    encode,
+    read_notes,
+    user_folder,
+)
+from agent.state.base import FORMAT_VERSION, refuse_newer, stated_version
+from agent.store.ownership import keep_from_git
 
 LEASE_SECONDS, WAIT_SECONDS = 10, 60
 REFRESH_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
-
 T = TypeVar("T")
+
+
+# MERGED: Forgetting a text removes each sentence that contains it, and all that was derived from
+# them.
+
+
+@dataclass(frozen=True)
+class Gone:
+    at: datetime | None
+    source: str  # a speaker, or a kind of record, such as "fact" or "agent"
+    text: str
+
+
+@dataclass
+class Forgetting:
+    text: str | None  # None for everything
+    gone: list[Gone] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._phrase = "" if self.text is None else spaced(self.text)
+        if self._phrase.isspace():
+            raise UsageError(f"{self.text!r} has no word in it to forget.")
+
+    def remains(self, history: HistoryFile, notes: Notes) -> Iterator[bytes]:
+        """Yield the history without the text. Superseded facts go too, or one could return."""
+        yield HEADER
+        unanswered = deque[bool](maxlen=2)  # whether each mentions it; two chats can interleave
+        summary, was_a_reply = notes.summary, False
+        for _, line in history.lines():
+            record = decode(line)
+            if record is None and self.is_in(line):
+                self.gone.append(Gone(None, "damaged line", line.decode(errors="replace").strip()))
+            elif record is None:
+                yield line.rstrip(b"\n") + b"\n"
+            elif isinstance(record, Turn) and record.speaker == TOOLS:
+                if any(unanswered) or self.mentions(record.text):  # it is removed whole
+                    self.gone.append(Gone(record.at, record.speaker, record.text))
+                else:
+                    yield encode(record)
+            elif isinstance(record, Turn):
+                is_reply = record.speaker == ASSISTANT
+                if is_reply and any(unanswered):  # a reply may paraphrase it
+                    self.gone.append(Gone(record.at, record.speaker, record.text))
+                else:
+                    yield from self._rest_of(record, record.speaker)
+                if was_a_reply and not is_reply:
+                    unanswered.clear()  # what is left there never got a reply
+                if not is_reply:
+                    unanswered.append(self.mentions(record.text))
+                elif unanswered:
+                    unanswered.popleft()
+                was_a_reply = is_reply
+            elif isinstance(record, ChatSummary) and summary and record.at == summary.at:
+                yield from self._rest_of(summary, "summary")  # the turns after it are not in it
+                summary = None
+        yield from map(encode, filter(self._keeps, notes.facts))
+        if summary:
+            yield from self._rest_of(summary, "summary")
+
+    def copies(self, folder: Path) -> list[Path]:
+        """Find the saved copies of damaged files that contain the text."""
+        found = [path for path in sorted(folder.glob("*")) if self.is_in(path.read_bytes())]
+        self.gone += (Gone(None, "damaged copy", path.name) for path in found)
+        return found
+
+    def is_in(self, data: bytes) -> bool:
+        text = data.replace(b"\0", b"").decode(errors="replace")
+        return self.mentions(text) or self.mentions(text.replace("\\n", " "))
+
+    def _keeps(self, fact: Fact) -> bool:
+        if goes := self.mentions(f"{fact.key} {fact.value} {fact.quote}"):
+            self.gone.append(Gone(fact.at, "fact", f"{fact.key}: {fact.value}"))
+        return not goes
+
+    def _rest_of(self, record: Turn | ChatSummary, source: str) -> Iterator[bytes]:
+        if not self.mentions(record.text):
+            yield encode(record)
+            return
+        parts = [found[0] for found in sentences(record.text)]
+        rest = " ".join(part for part in parts if not self.mentions(part))
+        if rest and not self.mentions(rest):  # or it runs across sentences, and they all go
+            yield encode(replace(record, text=rest))
+            parts = list(filter(self.mentions, parts))
+        self.gone.append(Gone(record.at, source, " ".join(parts)))
+
+    def mentions(self, text: str) -> bool:
+        return self._phrase in spaced(text)
+
+
+# MERGED: One user's files. Each operation takes their lock and reads afresh, so chats can overlap.
 
 
 class UserStore:
     def __init__(
-        self, dir: Path, user: str, disk: Disk, cleaner: Cleaner, announce: Callable[[str], object]
+        self,
+        dir: Path,
+        user: str,
+        disk: Disk,
+        redactor: Redactor,
+        announce: Callable[[str], object],
     ) -> None:
         self.user, self.folder = user, user_folder(dir, user)
-        self._disk, self._cleaner, self._announce = disk, cleaner, cache(announce)  # each once
+        self._disk, self._redactor, self._announce = disk, redactor, cache(announce)  # each once
         self._history = HistoryFile(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
         self._keep_from_git = cache(lambda: keep_from_git(dir, Path.cwd(), None, self._announce))
@@ -52,7 +157,7 @@ class UserStore:
             if not before:
                 self._current().save(self._notes, self._disk)
             self._keep_from_git()
-            self._history.append([self._cleaner.model(record)])
+            self._history.append([self._redactor.model(record)])
             if self._history.end.offset // REFRESH_BYTES > before // REFRESH_BYTES:
                 with suppress(OSError):  # the record is safe, and these catch up later
                     self._current()
@@ -60,7 +165,7 @@ class UserStore:
 
     def add_reply(self, turn: Turn) -> None:
         """Store a reply, unless it is stored already or every turn has been forgotten since."""
-        clean = self._cleaner.model(turn)
+        clean = self._redactor.model(turn)
         self.learn([clean], lambda notes: bool(notes.turns) and clean not in notes.recent)
 
     def set_fact(self, key: str, value: str, at: datetime) -> None:
@@ -98,7 +203,7 @@ class UserStore:
                     for one in records
                     if not (isinstance(one, Fact) and one.at.timestamp() < set_at.get(one.key, 0))
                 )
-                self._history.append(map(self._cleaner.model, new))
+                self._history.append(map(self._redactor.model, new))
                 self._current()
 
     def amend(self, change: Callable[[Notes], Notes]) -> None:

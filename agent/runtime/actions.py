@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from agent.errors import Pause
-from agent.state.attempt import Job
-from agent.state.background import Background
+from agent.common.errors import Pause
+from agent.state.attempt import Background, Job
 from agent.state.events import CycleEnded, Event
 from agent.state.model import Call, Stop
 from agent.state.task import Task

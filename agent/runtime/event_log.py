@@ -4,21 +4,37 @@ The journal and checkpoints are written in a thread, one write at a time, off th
 """
 
 import asyncio
+import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
-from agent import threads
-from agent.clock import Clock
-from agent.runtime.logger import log_event, open_logger
+import structlog
+
+from agent.common import threads
+from agent.common.redaction import Redactor
+from agent.common.threads import Clock
 from agent.state import events as ev
 from agent.state.apply import replay
-from agent.state.clean import Cleaner
+from agent.state.base import FORMAT_VERSION
 from agent.state.model import AgentState
-from agent.store.history import events_newest_first
-from agent.store.numbering import numbered
-from agent.store.records import Position
+from agent.store.history import events_newest_first, numbered
+from agent.store.journal import Position
 from agent.store.writer import Writer
 
 Observer = Callable[[ev.Event], object]
+ROTATE_BYTES = 5_000_000
+_LOGGED = {
+    ev.RunStarted: {"connection", "changes"},
+    ev.Repaired: {"note"},
+    ev.TaskStarted: {"task_id"},
+    ev.TaskFinished: {"task_id", "status"},
+    ev.CutOff: {"task_id", "what"},
+    ev.Stopped: {"stop"},
+    ev.Notice: {"text"},
+    ev.Alert: {"text"},
+}
 
 
 class EventLog:
@@ -27,11 +43,11 @@ class EventLog:
         state: AgentState,
         writer: Writer,
         clock: Clock,
-        cleaner: Cleaner,
+        redactor: Redactor,
         observer: Observer = lambda _: None,
     ) -> None:
-        self.state, self.writer, self.cleaner = state, writer, cleaner
-        self.logger = open_logger(writer.home.folder, cleaner)
+        self.state, self.writer, self.redactor = state, writer, redactor
+        self.logger = open_logger(writer.home.folder, redactor)
         self.on_record: Observer = lambda _: None  # before the event is on disk
         self._clock, self._observer = clock, observer
         self._synced, self._unsynced = (state, writer.journal.end), list[ev.Event]()
@@ -42,7 +58,7 @@ class EventLog:
 
     def record(self, *events: ev.Event) -> None:
         now = self._clock.now()
-        cleaned = [self.cleaner.model(event, at=now) for event in events]
+        cleaned = [self.redactor.model(event, at=now) for event in events]
         self.state = replay(self.state, cleaned)
         self._unsynced += cleaned
         for event in cleaned:
@@ -104,7 +120,7 @@ class EventLog:
             self._failure = None
 
     def notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
-        notice = kind(text=self.cleaner.text(text), at=self._clock.now())
+        notice = kind(text=self.redactor.text(text), at=self._clock.now())
         log_event(self.logger, notice)
         self._observer(notice)
 
@@ -149,3 +165,40 @@ class EventLog:
         if isinstance(event, ev.TaskFinished) and (task := self.state.tasks.get(event.task_id)):
             return not (task.parent and task.kind == "command")
         return isinstance(event, ev.Planned)
+
+
+# MERGED: The agent's log: a JSON line for each thing of note. A log that fails never stops the run.
+
+
+class _File:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def info(self, line: str) -> None:
+        with suppress(OSError):
+            descriptor = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            with os.fdopen(descriptor, "ab") as file:
+                file.write(f"{line}\n".encode())
+                if file.tell() > ROTATE_BYTES:
+                    self._path.replace(self._path.with_suffix(".1.jsonl"))
+
+    warning = error = info
+
+
+def open_logger(folder: Path, redactor: Redactor) -> Any:
+    return structlog.BoundLogger(
+        _File(folder / "log.jsonl"),
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            lambda _logger, _level, entry: redactor.value(entry),
+            structlog.processors.JSONRenderer(),
+        ],
+        context={"format_version": FORMAT_VERSION, "pid": os.getpid()},
+    )
+
+
+def log_event(logger: Any, event: ev.Event) -> None:
+    if fields := _LOGGED.get(type(event)):
+        logger.info(event.type, **event.model_dump(include=fields))

@@ -12,24 +12,28 @@ from datetime import datetime
 from itertools import islice
 from typing import Any
 
-from agent.errors import Pause
+from agent.common.errors import Pause
+from agent.common.tracing import span
 from agent.runtime.actions import CheckInputs, CloseCommands, EndCycle, Look, PlanGoal
-from agent.runtime.approval_prompt import ApprovalPrompt, Asker
 from agent.runtime.decisions import approvals, next_action, next_agent_action, use_answer
-from agent.runtime.decisions.background import left_over
-from agent.runtime.decisions.recovery import repair
+from agent.runtime.decisions.commands import left_over
+from agent.runtime.decisions.planning import repair
 from agent.runtime.event_log import EventLog
-from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.performers import Performers
-from agent.runtime.waiter import POLL_SECONDS, NotReadyError, Waiter
+from agent.runtime.waiting import (
+    POLL_SECONDS,
+    ApprovalPrompt,
+    Asker,
+    InboxReader,
+    NotReadyError,
+    Waiter,
+)
 from agent.state import events as ev
 from agent.state.model import Request, Stop
-from agent.state.next_run import QUEUED
 from agent.state.queries import unanswered
-from agent.state.readiness import Scheduler, Wait, blocking_request
-from agent.stopping import Interrupted
+from agent.state.readiness import QUEUED, Scheduler, Wait, blocking_request
+from agent.state.stopping import Interrupted
 from agent.tools.declare import Tool
-from agent.tracing import span
 
 OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
 # How long an agent keeps its place in a worker while others wait. MCP servers end with each run.

@@ -4,39 +4,39 @@ A run opens it in this way, and so does whatever changes it between runs, such a
 """
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from typing import Any
 
-from agent import threads
-from agent.backends import Backends
-from agent.errors import Pause, UsageError
-from agent.file_history.authors import last_sign_of_work
-from agent.jobs.runner import cancel_all
-from agent.mirror.sync import Mirror
-from agent.mirror.workspace import restore_workspace
-from agent.prompt import feedback
+from agent.common import threads
+from agent.common.errors import Pause, UsageError
+from agent.common.redaction import Redactor
+from agent.common.settings import Settings
+from agent.common.text import as_text
+from agent.jobs.runner import cancel_all, is_running
+from agent.llm.interface import Backends
 from agent.runtime.decisions.approvals import request, request_events
 from agent.runtime.event_log import EventLog, Observer
+from agent.runtime.prompts import feedback
 from agent.runtime.setup import Setup
-from agent.settings import Settings
 from agent.state import events as ev
-from agent.state.attempt import Job
-from agent.state.clean import Cleaner, as_text
-from agent.state.context_files import AGENTS_FILE
-from agent.state.model import AgentState
-from agent.state.next_run import Role, is_stopped
-from agent.state.readiness import Scheduler
-from agent.stopping import STOPPED, StopRequest
-from agent.store.acquire import hold_lease
-from agent.store.backoff import clear_backoff
-from agent.store.catalog import backups_after_a_clean_stop
-from agent.store.layout import Home
+from agent.state.attempt import InTool, Job
+from agent.state.model import AGENTS_FILE, AgentState, Call, Stop
+from agent.state.queries import is_finished, open_calls, successful_calls
+from agent.state.readiness import QUEUED, Role, Scheduler, is_stopped, readiness
+from agent.state.stopping import STOPPED, StopRequest
+from agent.store.catalog import backups_after_a_clean_stop, next_run_of
+from agent.store.checkpoint import Loaded, audit, for_new_agent, load
+from agent.store.inbox import Backoff, clear_backoff, read_backoff, write_backoff
+from agent.store.layout import AgentPaths
 from agent.store.lease import Lease
-from agent.store.recovery import Loaded, audit, for_new_agent, load
-from agent.store.writer import Writer
+from agent.store.mirror import Mirror
+from agent.store.writer import Writer, hold_lease
 from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
+from agent.workspace.authors import last_sign_of_work
+from agent.workspace.restore import restore_workspace
 
 UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
@@ -44,13 +44,14 @@ UNRECORDED = (
 )
 _NOT_REPORTED = {"functions", "mock", "workspace_from_dir"}  # options, when they change
 _NOT_QUOTED = ("system", "output_schema", "key_checksum")
+NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", exit_code=75)
 
 
 @dataclass
 class OpenAgent:
     """An agent whose lease this process holds. Nothing is recorded until its log is opened."""
 
-    home: Home
+    home: AgentPaths
     lease: Lease
     found: Loaded | None  # None if nothing has been recorded yet
     mirror: Mirror | None
@@ -73,7 +74,7 @@ class OpenAgent:
             self.announce(text)
 
     async def open_log(
-        self, state: AgentState, cleaner: Cleaner, observer: Observer = lambda _: None
+        self, state: AgentState, redactor: Redactor, observer: Observer = lambda _: None
     ) -> EventLog:
         """Claim the agent in its mirror, and record its repairs, or a new agent's first state."""
         home, found = self.home, self.found
@@ -83,7 +84,7 @@ class OpenAgent:
             stored = found or for_new_agent(home, state)
             writer = Writer(home, self.backends.disk, self.lease, stored, self.announce)
             self.held.push_async_callback(threads.run_to_end, writer.close)
-            log = EventLog(state, writer, self.backends.clock, cleaner, observer)
+            log = EventLog(state, writer, self.backends.clock, redactor, observer)
             log.record(*_repairs(found) if found else [ev.StateSnapshot(state=state)])
             log.record(*self._end_of_work(state))
             return log
@@ -94,12 +95,12 @@ class OpenAgent:
 
     @asynccontextmanager
     async def recording(
-        self, cleaner: Cleaner, cancel: Iterable[Job] = ()
+        self, redactor: Redactor, cancel: Iterable[Job] = ()
     ) -> AsyncIterator[EventLog]:
         """Record events between runs. An agent that a person has stopped stays stopped."""
         loaded = self.loaded
         audit(self.home, loaded)
-        log = await self.open_log(loaded.state, cleaner)
+        log = await self.open_log(loaded.state, redactor)
         await cancel_all(self.home.folder, cancel)
         yield log
         if is_stopped(loaded.state) and not is_stopped(log.state) and log.state.stop:
@@ -124,7 +125,7 @@ class OpenAgent:
 
 @asynccontextmanager
 async def open_agent(
-    home: Home,
+    home: AgentPaths,
     settings: Settings,
     backends: Backends,
     announce: Callable[..., None],
@@ -230,3 +231,105 @@ def _say(value: object) -> str:
     if isinstance(value, dict):
         return str(value["name"]) if "key_checksum" in value else as_text(value)
     return "none" if value in (None, "") else str(value)
+
+
+# MERGED: Under the lease: whether a worker may run an agent now, and whose fault a crash was.
+
+
+def refusal(
+    home: AgentPaths, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
+) -> Stop | None:
+    """Return why a worker of this queue may not run the agent now, or None if it may.
+
+    A person may have stopped the agent, or another worker run it, since the worker looked.
+    """
+    planned = next_run_of(home, loaded)
+    if not planned.is_on(queue):
+        return NOT_DUE
+    if not planned.is_due(now):
+        clear_backoff(home)  # it has gone on elsewhere since
+        return NOT_DUE
+    earlier = backoff = read_backoff(home)
+    if has_crashed and (backoff := _after_a_crash(home, loaded.state, earlier, now)) != earlier:
+        write_backoff(home, backoff)
+    if not backoff.holds(now):
+        return None
+    if backoff == earlier:
+        return NOT_DUE
+    return Stop(status="paused", reason="backoff", detail=backoff.detail, exit_code=75)
+
+
+@contextmanager
+def marked_as_importing(home: AgentPaths) -> Iterator[None]:
+    """Leave a mark if the process dies in the block, since the journal would show nothing."""
+    with suppress(OSError):
+        home.importing.touch(0o600)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            home.importing.unlink()
+
+
+def _after_a_crash(home: AgentPaths, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
+    """Count a worker's crash against this agent, but only if its own code was running."""
+    if home.importing.exists():
+        home.importing.unlink()
+        return backoff.after_crash("Its tools file was being imported.", now)
+    if not (running := _running_calls(state)):
+        return Backoff()
+    latest = max(call.number for call in running)
+    repeats = sum(task.attempt.crashes for task in state.tasks.in_progress() if task.attempt)
+    if (latest, repeats) <= (backoff.call, backoff.repeats):  # it has been counted
+        return backoff
+    if (names := {call.name for call in running}) <= _tools_that_worked(state, backoff.call):
+        backoff = Backoff()
+    cause = f"Its tool {', '.join(sorted(names))} was running."
+    return replace(backoff.after_crash(cause, now), call=latest, repeats=repeats)
+
+
+def _running_calls(state: AgentState) -> list[Call]:
+    tasks = (task for task in state.tasks.in_progress() if task.phase == InTool())
+    return [call for task in tasks for call in open_calls(state, task.id)[:1]]
+
+
+def _tools_that_worked(state: AgentState, after: int) -> set[str]:
+    return {call.name for call in successful_calls(state.transcript) if call.number > after}
+
+
+# MERGED: An agent that cannot go on is left byte for byte as it is, however often it is resumed.
+
+
+def unchanged_stop(
+    home: AgentPaths, loaded: Loaded, setup: Setup, now: datetime, *, attended: bool
+) -> Stop | None:
+    """The last stop, if nothing has changed that could lift it."""
+    state, problems, stop = loaded.state, loaded.problems, loaded.state.stop
+    untouched = loaded.settled and not (problems.faults or problems.remarks)
+    if not (stop and untouched and setup.options == state.options) or setup.revision.events:
+        return None
+    if setup.given.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
+        return None
+    if now < state.updated_at:  # the clock was set back, so its waits may have to move
+        return None
+    if setup.choice and setup.choice.connection != state.connection:
+        return None
+    if setup.given.role == "submit" and stop.reason not in ("done", "task"):
+        return stop if stop == QUEUED else None
+    ready = readiness(state, now)
+    # Only its scheduler can say whether a cluster job has ended.
+    running = (job.executor == "local" and is_running(home.folder, job) for job in ready.jobs)
+    is_waiting = not ready.is_due and all(running)
+    if stop.status == "sleeping":
+        is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
+        return stop if setup.given.no_wait and is_asleep else None
+    is_reported = is_finished(state) and (home.folder / "report.md").exists()
+    still_holds = {
+        "done": is_reported,
+        "unverified": is_reported and not state.watched.script_changes,  # one may be restored
+        "task": state.cycle.next_at is None,
+        "approval": is_waiting and not attended,
+        "question": is_waiting and not attended,
+        "budget": is_waiting,
+    }
+    return stop if still_holds.get(stop.reason) else None

@@ -5,42 +5,34 @@ import math
 from contextlib import suppress
 from dataclasses import replace
 
-from agent import threads
-from agent.backends import Backends
-from agent.errors import Pause
+from agent.common import threads
+from agent.common.errors import Pause
+from agent.common.tracing import span
 from agent.jobs.runner import JobRunner, is_running
-from agent.runtime.approval_prompt import Asker
+from agent.llm.interface import Backends
 from agent.runtime.decisions.approvals import no_longer_needed
 from agent.runtime.event_log import EventLog
-from agent.runtime.inbox_reader import InboxReader
 from agent.runtime.loop import Loop
-from agent.runtime.performers import Performers
-from agent.runtime.performers.background import BackgroundPerformer
-from agent.runtime.performers.commands import CommandPerformer
-from agent.runtime.performers.files import FilePerformer
-from agent.runtime.performers.model import RunModel
-from agent.runtime.performers.planning import PlanPerformer
+from agent.runtime.performers import FilePerformer, Performers
+from agent.runtime.performers.commands import BackgroundPerformer, CommandPerformer
+from agent.runtime.performers.model import PromptSources, Requests, RunModel
 from agent.runtime.performers.protection import Protection
-from agent.runtime.performers.requests import Requests
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.performers.steps import StepPerformer
+from agent.runtime.performers.steps import PlanPerformer, StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
-from agent.runtime.prompt_sources import PromptSources
-from agent.runtime.setup import Setup
-from agent.runtime.waiter import NotReadyError, Waiter
-from agent.runtime.workspace import sandbox_of, workspace_of
+from agent.runtime.setup import Setup, sandbox_of, workspace_of
+from agent.runtime.waiting import Asker, InboxReader, NotReadyError, Waiter
 from agent.state import events as ev
 from agent.state.attempt import Job
-from agent.state.doubts import doubts_of
+from agent.state.describe import doubts_of
 from agent.state.model import AgentState, Stop
-from agent.state.next_run import QUEUED, has_ended
 from agent.state.queries import is_finished, live_jobs
-from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
-from agent.store.backoff import clear_backoff
-from agent.store.recovery import Problems
+from agent.state.readiness import QUEUED, has_ended
+from agent.state.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
+from agent.store.checkpoint import Problems
+from agent.store.inbox import clear_backoff
+from agent.tools.context import Outputs
 from agent.tools.declare import Tool
-from agent.tools.outputs import Outputs
-from agent.tracing import span
 
 
 class Runtime:
@@ -56,7 +48,7 @@ class Runtime:
         settings = setup.given.settings
         home, disk, clock = log.writer.home, backends.disk, backends.clock
         waiter = Waiter(log, stop, clock, no_wait=setup.given.no_wait)
-        workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.cleaner)
+        workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.redactor)
         retry = min(
             settings.stayer_retry_seconds, GRACE_SECONDS if setup.given.no_wait else math.inf
         )
@@ -73,7 +65,7 @@ class Runtime:
             workspace.root,
             sandbox,
             disk,
-            log.cleaner,
+            log.redactor,
             retry,
             log.notice,
             _own_keys(log.state),
@@ -174,7 +166,7 @@ class Runtime:
             log.logger.error("bug", exc_info=True)
             detail = f"A bug in Stayer: {error!r}. The traceback is in {self._folder}/log.jsonl."
             return Stop(
-                status="crashed", reason="bug", detail=log.cleaner.text(detail), exit_code=70
+                status="crashed", reason="bug", detail=log.redactor.text(detail), exit_code=70
             )
 
     def _accepted_doubts(self) -> list[str]:

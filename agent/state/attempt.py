@@ -1,14 +1,103 @@
-"""Where the current attempt at a task stands."""
+"""What a command asks of a batch scheduler."""
 
+import re
+import signal
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 
+from agent.common.times import Duration
 from agent.state.base import Frozen
 from agent.state.options import Executor
-from agent.state.recovery import Evidence
-from agent.state.resources import Resources
+
+TIMED_OUT = 124  # the exit code of timeout(1)
+
+
+def _one_word(text: str) -> str:
+    # PSI/J writes these into a script, and its quoting breaks on anything else.
+    if not re.fullmatch(r"[\w@%+=:,./-]+", text, re.ASCII):
+        raise ValueError(f"{text[:40]!r} may hold only letters, digits and _@%+=:,./-")
+    return text
+
+
+def _in_bytes(given: object) -> object:
+    if given is None or (isinstance(given, int) and given >= 1024**2):  # bytes, as it is stored
+        return given
+    text = str(given).strip()
+    if not (size := re.fullmatch(r"(\d+(?:\.\d+)?) *([MGT])I?B?", text.upper())):
+        raise ValueError(f"{text[:40]!r} is not a size with a unit, such as 500M or 4G")
+    return max(int(float(size[1]) * 1024 ** ("MGT".index(size[2]) + 2)), 1024**2)
+
+
+Word = Annotated[str, AfterValidator(_one_word)]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Resources(Frozen):
+    queue: Word | None = None
+    account: Word | None = None
+    nodes: PositiveInt | None = None
+    cpus: PositiveInt | None = None  # on each node
+    gpus: PositiveInt | None = None
+    memory: Annotated[PositiveInt, BeforeValidator(_in_bytes)] | None = None
+    time: Duration | None = None
+    options: dict[Word, Word] | None = None  # the scheduler's own
+
+
+# MERGED: What is tracked of repairs, reviews and changes to the plan, and the answers of past
+# cycles.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Recovery(Frozen):
+    """What is counted and remembered for the current goal or cycle, and reset for the next."""
+
+    repairs: NonNegativeInt = 0
+    reviews: NonNegativeInt = 0
+    tasks: NonNegativeInt = 0  # that a model has planned or added; 0 for a plan file
+    first_turn: NonNegativeInt = 0  # of its tasks; earlier ones were for another goal
+    to_repair: tuple[str, ...] = ()  # the tasks whose failure has had no repair
+    warnings: tuple[str, ...] = ()  # of changes to the plan that may hide a failure
+    masked: tuple[str, ...] = ()  # failed commands that a model has changed so that they pass
+    accepted: tuple[str, ...] = ()  # doubts about the work, by the person
+    unreviewed: bool = False  # a task has run since the last review
+    repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
+    ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
+    output: str | None = None  # the typed result, as JSON, until more work begins
+    output_asked: bool = False  # a task was added to give it
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Evidence(Frozen):
+    """A tool's output, as evidence."""
+
+    step: str  # the call's id
+    call: str  # as text, shortened
+    excerpt: str
+    has_value: bool = False  # the excerpt has the finding's value; or else it is only the latest
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CycleAnswer(Frozen):
+    cycle: int
+    at: AwareDatetime
+    answer: str
+    fault: str = ""
+    warnings: tuple[str, ...] = ()
+
+
+# MERGED: Where the current attempt at a task stands.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -129,3 +218,55 @@ def upgrade_attempt(stored: Any) -> Any:
         one.name: rest.pop(one.name) for one in fields(ConversationState) if one.name in rest
     }
     return {"phase": phase, "conversation": conversation, **rest}
+
+
+# MERGED: A command that runs while its task goes on.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Background(Frozen):
+    job: Job
+    task_id: str
+    turn: NonNegativeInt  # of the attempt that started it, with which it ends
+    read: NonNegativeInt = 0  # bytes of its output that the model has been given
+    ended: bool = False  # and the model has been told
+
+
+def handle_of(job: Job) -> str:
+    """Return the name by which the model and the user know a job."""
+    return f"job-{job.name.partition('-')[0]}"
+
+
+# MERGED: How a command ended.
+
+
+class Exit(BaseModel):
+    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
+    detail: str = ""  # what the scheduler did
+    code: int | None = None
+    seconds: float = 0
+    output_crc: int | None = None
+    started: bool = True  # a cluster job can end in the queue
+    left_behind: str = ""  # describes the processes that outlived the command
+    sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
+
+    @property
+    def remark(self) -> str:
+        return f"{self.left_behind} {self.sandbox_note}".strip()
+
+    @property
+    def cut_off(self) -> bool:
+        return self.ended in ("cancelled", "lost", "elsewhere")
+
+    @property
+    def ended_early(self) -> bool:
+        """Whether a timeout, a scheduler or a signal ended it, so that its effect is unknown."""
+        if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
+            code = self.code or 0
+            by_signal = code < 0 or 128 < code < 128 + signal.NSIG
+            return code == TIMED_OUT or (by_signal and code != 128 + signal.SIGPIPE)
+        return self.started
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended == "exited" and self.code == 0

@@ -1,14 +1,19 @@
 """The base of every stored value. Pydantic is imported late, since `--help` reads the options."""
 
+import re
 from collections.abc import Callable
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from agent.common.errors import UsageError
 
 if TYPE_CHECKING:
     from pydantic import ConfigDict, TypeAdapter
 
 FORMAT_VERSION = 3
 STRICT: "ConfigDict" = {"extra": "forbid", "allow_inf_nan": False}
+_STATED = re.compile(rb'"format_version":\s*(\d{1,9})')
 
 
 class Frozen:
@@ -58,3 +63,20 @@ def _new_adapter(cls: Any) -> "TypeAdapter[Any]":
 
 
 _adapter: Callable[[Any], "TypeAdapter[Any]"] = cache(_new_adapter)
+
+
+# MERGED: Every stored format has a version, and one from a later release is left alone.
+
+
+def stated_version(data: bytes) -> int | None:
+    """Read the version without parsing the rest, which a later format may write in any way."""
+    found = _STATED.search(data, endpos=100)
+    return int(found[1]) if found else None
+
+
+def refuse_newer(version: object, path: Path) -> None:
+    if isinstance(version, int | float) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format_version {version}, and this Stayer reads up to {FORMAT_VERSION}. "
+            "Upgrade Stayer. Nothing was changed."
+        )

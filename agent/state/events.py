@@ -8,18 +8,25 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
-from agent.state.attempt import Ending, Job
+from agent.common.text import as_text, counted, one_line, some_of
+from agent.state.attempt import Ending, Evidence, Job
 from agent.state.base import STRICT
-from agent.state.clean import as_text, one_line
-from agent.state.context_files import ContextFiles
-from agent.state.file_history import PackName, Undoing
-from agent.state.model import AgentState, Finding, Message, PlanSource, Request, Stop
+from agent.state.model import (
+    AgentState,
+    ContextFiles,
+    Finding,
+    Message,
+    PackName,
+    PlanSource,
+    Request,
+    ScriptChange,
+    Stop,
+    Undoing,
+    Usage,
+    Watched,
+)
 from agent.state.options import Connection, Options, Quirks
-from agent.state.recovery import Evidence
 from agent.state.task import StoredDefinition
-from agent.state.usage import Usage
-from agent.state.watched import ScriptChange, Watched
-from agent.state.words import counted, some_of
 
 
 class Event(BaseModel):

@@ -1,6 +1,6 @@
-"""An agent's whole state. It grows with tasks and findings, and not with steps."""
+"""What model calls have used and cost."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -10,24 +10,159 @@ from pydantic import (
     Field,
     GetPydanticSchema,
     JsonValue,
+    NonNegativeFloat,
     NonNegativeInt,
     PlainSerializer,
 )
 
-from agent.state.background import Background
+from agent.common.errors import Pause
+from agent.common.text import one_line, some_of
+from agent.state.attempt import Background, CycleAnswer, Evidence, Recovery
 from agent.state.base import Frozen
-from agent.state.context_files import ContextFiles
-from agent.state.file_history import FileHistory
-from agent.state.options import Connection, Options, Quirks
-from agent.state.recovery import CycleAnswer, Evidence, Recovery
-from agent.state.task import StoredTask, flattened
-from agent.state.tasks import Tasks
-from agent.state.usage import Usage
-from agent.state.watched import Watched
+from agent.state.options import Connection, Options, Price, Quirks
+from agent.state.task import StoredTask, Tasks, flattened
 
+AGENTS_FILE, SKILLS_FOLDER, SKILL_FILE = "AGENTS.md", ".agents/skills", "SKILL.md"
+PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
+PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
 ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # each ends its task
 RequestKind = Literal["call", "command", "own_command", "rerun", "unrecorded", "question"]
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Usage(Frozen):
+    steps: NonNegativeInt = 0
+    input_tokens: NonNegativeInt = 0
+    output_tokens: NonNegativeInt = 0
+    cost: NonNegativeFloat = 0  # in dollars, of the calls whose price was known
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def at(self, price: Price) -> "Usage":
+        return replace(
+            self, cost=(self.input_tokens * price[0] + self.output_tokens * price[1]) / 1e6
+        )
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            steps=self.steps + other.steps,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            cost=self.cost + other.cost,
+        )
+
+
+# MERGED: What the workspace itself tells the model: AGENTS.md, and skills.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Skill(Frozen):
+    name: str
+    description: str
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ContextFiles(Frozen):
+    instructions: str = ""  # the text of AGENTS.md
+    skills: tuple[Skill, ...] = ()
+
+
+# MERGED: Where the file history stands. Its contents are in packs, beside the journal.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Undoing(Frozen):
+    before: str | None  # the task that --at named
+    number: NonNegativeInt  # of the snapshot to go back to
+    task_ids: tuple[str, ...]  # to reset
+    saved_as: NonNegativeInt | None = None  # its folder in undone/; format 2 used `number`
+    branches: tuple[str, ...] | None = None  # git's, as they were then
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FileHistory(Frozen):
+    head: PackName | None = None  # the newest pack, which names the one before it
+    number: NonNegativeInt = 0  # of the newest snapshot
+    # What has changed since then is the work of these tasks; or, of a path that a file tool has
+    # written, which is percent-encoded here, of those.
+    active: tuple[str, ...] = ()
+    written: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    until: float | None = None  # after which those did nothing, if their run was cut off
+    left_running: tuple[str, ...] = ()  # tasks with processes that outlived their commands
+    unrecorded_turns: NonNegativeInt = 0  # the tasks that started before it was kept
+    undoing: Undoing | None = None  # until an undo has finished
+
+    @property
+    def warning(self) -> str:
+        if not self.left_running:
+            return ""
+        return (
+            f"These tasks left processes running: {some_of(self.left_running)}. What those have "
+            "changed since is not in the file history, and --undo does not end them."
+        )
+
+
+# MERGED: The files that checks depend on, as they were accepted, and what the agent has done to
+# them.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ScriptChange(Frozen):
+    path: str
+    check: str  # that runs it
+    task_id: str | None  # that was at work when the change was first seen
+    by_model: bool = True  # or else only the person's own commands were at work
+    was: str | None = None  # its digest before
+
+    @property
+    def warning(self) -> str:
+        when = f"during task {self.task_id}" if self.task_id else "while the agent was at work"
+        advice = "" if self.path.startswith("/") else f" --protect {self.path} prevents that."
+        return (
+            f"{self.path} was changed {when}, and the check `{one_line(self.check, 80)}` depends "
+            f"on it. See that the check still tests what you want.{advice}"
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Watched(Frozen):
+    """Digests are by path. That of a file that is gone is empty, or left out."""
+
+    patterns: tuple[str, ...] = ()  # of --protect
+    protected: dict[str, str] = field(default_factory=dict)
+    follows_links: bool = False  # `protected` covers linked subfolders, as format 2's did not
+    changed: dict[str, str] = field(default_factory=dict)  # those of them that differ now
+    changed_files: str = ""  # their names; in `changed`, one digest may cover a folder
+    scripts: dict[str, str] = field(default_factory=dict)  # unprotected ones, as last seen
+    script_changes: tuple[ScriptChange, ...] = ()
+    unseen: bool = False  # a task was reset before its last command's work was looked at
+
+    @property
+    def warnings(self) -> list[str]:
+        return [one.warning for one in self.script_changes]
+
+    def is_a_script_restored_in(self, now: "Watched") -> bool:
+        """Return whether the person has put back a check's script that the agent had changed."""
+        paths = (one.path for one in self.script_changes if one not in now.script_changes)
+        return any(now.scripts.get(path) not in (None, self.scripts.get(path)) for path in paths)
+
+    @property
+    def pause(self) -> Pause | None:
+        if not self.changed:
+            return None
+        return Pause(
+            "protected",
+            f"Protected, and changed while the agent was at work: "
+            f"{self.changed_files or some_of(self.changed)}. No check counts until you put that "
+            "right, by hand or with --undo, or resume with --accept-changes.",
+        )
+
+
+# MERGED: An agent's whole state. It grows with tasks and findings, and not with steps.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -99,7 +99,7 @@ def check_address(address: str) -> str:
 
 
 def _check_schedule(every: str) -> str:
-    from agent.state.schedule import check_schedule  # which --help should not wait for
+    from agent.common.times import check_schedule  # which --help should not wait for
 
     return check_schedule(every)
 

@@ -1,12 +1,16 @@
 """Questions that state alone answers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from datetime import datetime
+from typing import NamedTuple
 
-from agent.state.attempt import InJob, InTool, Job, Sleeping
-from agent.state.background import Background
-from agent.state.model import AgentState, Call, Message, Request
-from agent.state.task import Task
+from agent.common.errors import Pause
+from agent.common.text import format_dollars
+from agent.state import events as ev
+from agent.state.attempt import Background, InJob, InTool, Job, Sleeping
+from agent.state.model import AgentState, Call, Finding, Message, Request
+from agent.state.options import Options
+from agent.state.task import Definition, Task, Tasks
 
 # The tools that show the workspace itself, and not what was claimed of it.
 INSPECTING = frozenset(
@@ -14,6 +18,11 @@ INSPECTING = frozenset(
 )
 WRITING = ("write_file", "edit_file")
 DEFAULT_REVIEWS = 3  # the later ones follow only if the one before has added work
+# Yields the journal's events, newest first. It may leave out records whose text fails the test.
+Past = Callable[[Callable[[str], bool]], Iterator[ev.Event]]
+_MARKS = ('"finding_stored"', '"finding_forgotten"', '"redone"', '"swept"', '"cycle_started"')
+DEFAULT_COST, DEFAULT_TOKENS = 25, 50_000_000
+OWN_COMMANDS = "your own commands outside the sandbox"  # as a scope in `always_allowed`
 
 
 def messages_of(state: AgentState, task_id: str | None) -> list[Message]:
@@ -197,3 +206,178 @@ def unpaired(messages: Iterable[Message]) -> str | None:
 def calls_by_schema(state: AgentState) -> bool:
     style = state.options.tool_calls
     return style == "schema" or (style == "auto" and state.quirks.schema_calls)
+
+
+# MERGED: Which tasks depend on which, and what is reset or withdrawn with a task that is redone.
+
+
+def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()) -> dict[str, str]:
+    """Return what depends on these tasks, each with the task through which it does.
+
+    What depends on a sweep depends on each of its members. The sweep itself does not.
+    The members of a sweep that is only to be `relisted` are not affected.
+    """
+    graph, queue = tasks.graph, list(names)
+    found: dict[str, str] = {}
+    followed, listed = set[str](), set[str]()
+    for name in queue:
+        whole, dependants = tasks.get(tasks[name].parent) or tasks[name], list[str]()
+        if whole.id not in followed:
+            followed.add(whole.id)
+            dependants += whole.definition.before
+            dependants += graph.followers.get(whole.id) or ()
+            dependants += graph.added.get(whole.id) or ()
+        if name not in listed and (name not in relisted or name in found):
+            listed.add(name)
+            dependants += graph.members.get(name, ())
+        for dependant in dependants:
+            if dependant in tasks and dependant not in found:
+                found[dependant] = whole.id
+                queue.append(dependant)
+    return found
+
+
+def reset_with(
+    tasks: Tasks, names: Sequence[str], relisted: Container[str] = (), unlisted: Sequence[str] = ()
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the tasks that redoing these resets, and those that it removes."""
+    void = {*unlisted, *names, *downstream(tasks, names, relisted)}
+    # A task that is redone adds its tasks anew, and one that has left the plan does not come back.
+    added = {task.id for task in tasks.values() if task.definition.added_by in void}
+    gone = {*added, *unlisted} | {name for name in void if tasks[name].revised == "removed"}
+    gone |= {task.id for task in tasks.values() if task.parent in gone}
+    begun = (task for task in tasks.values() if task.status != "pending" or task.result)
+    reset = tuple(task.id for task in begun if task.id in void and task.id not in gone)
+    return reset, tuple(name for name in tasks.ids if name in gone)
+
+
+def withdrawn_with(state: AgentState, tasks: Set[str], past: Past) -> dict[str, Finding | None]:
+    """Return these tasks' findings of this cycle, each with the one that it replaced, if any."""
+    began = state.cycle.began_at
+    withdrawn: dict[str, Finding | None] = {
+        key: None
+        for key, finding in state.findings.items()
+        if finding.task_id in tasks and not (began and finding.at < began)
+    }
+    left_the_plan = (task.id for task in state.tasks.values() if task.revised == "removed")
+    void, wanted = {*tasks, *left_the_plan}, set(withdrawn)
+    events = past(lambda line: any(mark in line for mark in _MARKS))
+    while wanted and (event := next(events, None)):
+        match event:
+            case ev.CycleStarted():  # ids are used again in each cycle
+                void = set()
+            case ev.Redone():
+                void |= {*event.reset, *event.dropped}
+            case ev.Swept():
+                void |= set(event.changed)
+            case ev.FindingForgotten(key=key):  # what it held before was found to be wrong
+                wanted.discard(key)
+            case ev.FindingStored(key=key) if key in wanted and event.task_id not in void:
+                withdrawn[key] = event.finding
+                wanted.remove(key)
+    return withdrawn
+
+
+# MERGED: The limits on spending, counted over an agent's life.
+
+
+class Limit(NamedTuple):
+    flag: str
+    most: float
+    used: float
+
+    def format(self, amount: float) -> str:
+        unit = self.flag.removeprefix("--max-")
+        return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
+
+    def pause(self, under_way: int = 0) -> Pause | None:
+        """None until it is reached."""
+        if (used := self.used + under_way) < self.most:
+            return None
+        spent = f"{self.format(used)} used, and the limit is {self.format(self.most)}"
+        return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
+
+
+def limits(state: AgentState) -> list[Limit]:
+    """Those that were given, or else a default that stops a runaway bill."""
+    options, usage = state.options, state.usage
+    steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
+    if (connection := state.connection) and not (steps or tokens):
+        is_paid = any(connection.price or ()) or state.quirks.charged
+        if not is_paid and not (cost and connection.price):
+            tokens = DEFAULT_TOKENS
+        if is_paid or connection.reports_cost:
+            cost = cost or DEFAULT_COST
+    return [
+        Limit(flag, most, used)
+        for flag, most, used in (
+            ("--max-steps", steps, usage.steps),
+            ("--max-tokens", tokens, usage.tokens),
+            ("--max-cost", cost, usage.cost),
+            ("--max-jobs", options.max_jobs, state.commands_run),
+        )
+        if most
+    ]
+
+
+# MERGED: Which commands run in the sandbox, and which of the others need approval for that reason.
+
+
+def confines_the_model(options: Options, task: Definition) -> bool:
+    """Return whether the commands that a model writes for this task run in the sandbox."""
+    if (chosen := _chosen(options, task)) is not None:
+        return chosen
+    return options.default_sandbox == "on" and (task.executor or options.executor) == "local"
+
+
+def confines_the_check(options: Options, task: Definition, check: str) -> bool:
+    """The goal's check follows the agent's setting, whichever task it runs with."""
+    chosen = _chosen(options, None if is_goals_check(options, task, check) else task)
+    return options.default_sandbox == "on" if chosen is None else chosen
+
+
+def confines_the_run(options: Options, task: Definition) -> bool:
+    """Whether the task's own command runs in the sandbox. By default, a person's does not."""
+    if task.source == "model" or is_check_task(options, task):
+        return confines_the_model(options, task)
+    return bool(_chosen(options, task))
+
+
+def is_check_task(options: Options, task: Definition) -> bool:
+    """Return whether the task was added only to run --check."""
+    return task.source == "person" and task.run is not None and task.run == options.check
+
+
+def is_goals_check(options: Options, task: Definition, check: str) -> bool:
+    """Return whether a check that runs with this task is --check, and not the task's own."""
+    return check == options.check != task.check
+
+
+def guards_own_commands(state: AgentState, task: Definition | None) -> bool:
+    """Return whether a person's unconfined command needs approval once a model has changed code."""
+    options = state.options
+    is_waived = options.yes or _chosen(options, task) is not None
+    return not (
+        is_waived or options.default_sandbox == "off" or OWN_COMMANDS in state.always_allowed
+    )
+
+
+def guarded_commands(state: AgentState) -> list[str]:
+    """Return the person's commands still to run that need approval if a model changes code."""
+    options, commands = state.options, []
+    lacks_sandbox = options.default_sandbox == "unavailable"
+    for task in state.tasks.named(state.tasks.graph.top_level):
+        defined = task.latest
+        if (task.done and not options.every) or not guards_own_commands(state, defined):
+            continue
+        if defined.run and defined.source != "model" and not confines_the_run(options, defined):
+            commands.append(defined.run)
+        if defined.check and lacks_sandbox:
+            commands.append(defined.check)
+    if options.check and lacks_sandbox and guards_own_commands(state, None):
+        commands.append(options.check)
+    return commands
+
+
+def _chosen(options: Options, task: Definition | None) -> bool | None:
+    return options.sandbox if task is None or task.sandbox is None else task.sandbox

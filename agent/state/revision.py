@@ -1,17 +1,27 @@
 """How the tasks change when a plan is reread, a sweep is listed, or work is to be redone."""
 
-from collections.abc import Mapping, Sequence
+import hashlib
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC, datetime
 
 from pydantic import JsonValue
 
-from agent.state.attempt import Attempt, Listed
-from agent.state.items import member
+from agent.common.text import one_line
+from agent.state.attempt import Attempt, Listed, Sleeping
 from agent.state.model import AgentState
-from agent.state.task import Definition, Task
-from agent.state.tasks import Tasks
+from agent.state.task import Definition, Task, Tasks
 
 _LISTED = Attempt(phase=Listed())
+EPOCH = datetime.fromtimestamp(0, UTC)
+PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
+_LABEL = re.compile(r"[\w.+-]{1,40}")
+NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
+TYPED = "$number"  # {"$number": "1.10"} stores a number that JSON would write back as 1.1
 
 
 def reopened(task: Task) -> Task:
@@ -99,3 +109,177 @@ def redone(before: Tasks, reset: Sequence[str], dropped: Sequence[str]) -> Tasks
         if (sweep := tasks.get(name or "")) and sweep.status != "pending":  # it keeps its list
             tasks[sweep.id] = replace(sweep, status="in_progress", result=None, attempt=_LISTED)
     return Tasks(tasks.values())
+
+
+# MERGED: How the tasks change when a model or the user edits, skips or redoes one.
+
+
+def has_failures(tasks: Tasks, name: str) -> bool:
+    """Return whether the task or a member has failed. A skipped item leaves its sweep pending."""
+    return tasks[name].status == "failed" or tasks.statuses(name)["failed"] > 0
+
+
+def after_edit(tasks: Tasks, new: Definition) -> Tasks:
+    """Make the task pending, with a sweep's failed members. The others keep their results."""
+
+    def again(task: Task) -> Task:
+        return replace(reopened(task), ask_before=task.called)
+
+    old = tasks[new.id]
+    task = again(replace(old, definition=new))
+    if new.run and new.run == old.definition.run and old.failed_a_check:
+        task = replace(task, needs_rerun_approval=True)
+    failed = (one for one in tasks.members_of(new.id) if one.status == "failed")
+    return tasks.with_tasks([task, *map(again, failed)])
+
+
+def after_skip(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
+    """Skip a task with its members and repairs. One in progress is marked, for the run to end."""
+
+    def skip(one: Task) -> Task:
+        if one.status != "in_progress":
+            cause = f"\nIt had failed: {one.result}" if one.status == "failed" else ""
+            result = one_line(reason, 4000) + cause
+            return replace(one, status="skipped", result=result, skipped_by=by, outcome_unknown=())
+        attempt = one.attempt
+        if attempt and isinstance(sleep := attempt.phase, Sleeping) and sleep.job:
+            attempt = replace(attempt, phase=replace(sleep, wake_at=EPOCH))
+        return replace(one, skip_reason=reason, attempt=attempt)
+
+    members = (one for one in tasks.members_of(task.id) if not one.done)
+    repairs = (one for one in tasks.values() if one.repair_of == task.id and not one.done)
+    repairs = (one for one in repairs if one.status == "pending" or not by)
+    changed = [skip(one) for one in (task, *members, *repairs)]
+    if (sweep := tasks.get(task.parent)) and sweep.status == "failed":  # it may now succeed
+        changed.append(reopened(sweep))
+    return tasks.with_tasks(changed)
+
+
+def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], reason: str) -> Tasks:
+    """Keep what guards the reset tasks against repeats, and tell the first why it is redone."""
+    changed, names = {}, set(reset)
+    dropped = (task for task in before.values() if task.id not in tasks)
+    by_dropped = [name for task in dropped for name in task.called]  # which will be added anew
+    for task in (tasks[name] for name in reset if name in tasks):
+        old = before[task.id]
+        has_run = any(map(_may_have_run, (old, *before.members_of(old.id))))
+        is_asked_for = task.parent not in names  # a sweep asks once for all its members
+        result = f"{old.result or ''}\nWhat it did still stands. It is redone because: {reason}"
+        called = tuple(dict.fromkeys((*old.called, *by_dropped)))
+        changed[task.id] = replace(
+            task,
+            result=result.strip() if task.id == reset[0] and not task.definition.run else None,
+            needs_rerun_approval=task.definition.once and is_asked_for and has_run,
+            denied=old.denied,
+            called=called,
+            ask_before=called,
+        )
+    return tasks.with_tasks(changed.values())
+
+
+def _may_have_run(task: Task) -> bool:
+    """Return whether it may have run to its end. One that has plainly failed may be retried."""
+    is_unsettled = task.outcome_unknown or task.failed_a_check or task.needs_rerun_approval
+    return task.status == "completed" or bool(is_unsettled)
+
+
+# MERGED: A sweep's items: their ids, and their place in a text.
+
+
+def item_text(item: JsonValue) -> str:
+    """Return text as it is, and anything else as JSON, with its numbers as they were typed."""
+    return item if isinstance(item, str) else _as_json(item)
+
+
+def _as_json(value: JsonValue) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_json, value))}]"
+    if not isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    pairs = (f"{_as_json(key)}: {_as_json(one)}" for key, one in value.items())
+    return _as_typed(value) or "{" + ", ".join(pairs) + "}"
+
+
+def by_value(item: JsonValue) -> JsonValue:
+    """Convert an item to ordinary JSON, in which 1.10 and 1.1 are the same number."""
+    if isinstance(item, list):
+        return list(map(by_value, item))
+    if not isinstance(item, dict):
+        return item
+    if typed := _as_typed(item):
+        number: float = json.loads(typed)
+        return number
+    return {key: by_value(one) for key, one in item.items()}
+
+
+def _as_typed(value: dict[str, JsonValue]) -> str | None:
+    typed = value.get(TYPED) if len(value) == 1 else None
+    return typed if isinstance(typed, str) and NUMBER.fullmatch(typed) else None
+
+
+def value_at(placeholder: re.Match[str], item: JsonValue) -> str:
+    for field in placeholder[1].split(".")[1:]:
+        if not isinstance(item, dict) or field not in item:
+            raise LookupError(f"it has nothing for {placeholder[0]}")
+        item = item[field]
+    return item_text(item)
+
+
+def filled(text: str, item: JsonValue) -> str:
+    """Fill in the placeholders without quoting, so the result must never reach a shell."""
+
+    def value(placeholder: re.Match[str]) -> str:
+        try:
+            return value_at(placeholder, item)
+        except LookupError:
+            return placeholder[0]
+
+    return PLACEHOLDER.sub(value, text)
+
+
+def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
+    """An id comes from the item and not its place, so that it outlasts a change to the list."""
+    seen, named = Counter[str](), {}
+    for item in items:
+        seen[label := _label(by_value(item))] += 1
+        named[f"{sweep_id}:{label}" + (f"~{seen[label]}" if seen[label] > 1 else "")] = item
+    return named
+
+
+def _label(item: JsonValue) -> str:
+    if isinstance(item, dict):
+        item = item.get("id", item.get("name", dict(sorted(item.items()))))
+    if _LABEL.fullmatch(text := unicodedata.normalize("NFC", item_text(item))):
+        return text
+    words = "-".join(re.findall(r"\w+", text))[:30]
+    return f"{words}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("-")
+
+
+def member(sweep: Definition, name: str, item: JsonValue) -> Definition:
+    """Define the task for one item. Its commands stay templates, and are filled in as they run."""
+    description = filled(sweep.description, item)
+    if not PLACEHOLDER.search(sweep.description):
+        description += f" ({one_line(item_text(item), 60)})"
+    return Definition(
+        id=name,
+        description=description,
+        parent=sweep.id,
+        item=item,
+        run=sweep.run,
+        once=sweep.once,
+        check=sweep.check if checks_each_item(sweep) else None,
+        inputs=tuple(filled(pattern, item) for pattern in sweep.inputs),
+        shell=sweep.shell,
+        timeout=sweep.timeout,
+        retries=sweep.retries,
+        executor=sweep.executor,
+        resources=sweep.resources,
+        allow_failure=sweep.allow_failure,
+        repeatable=sweep.repeatable,
+        sandbox=sweep.sandbox,
+        source=sweep.source,
+    )
+
+
+def checks_each_item(sweep: Definition) -> bool:
+    return bool(PLACEHOLDER.search(sweep.check or ""))

@@ -3,42 +3,143 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
-from agent.errors import UsageError
-from agent.fs import Disk
+from agent.common.errors import UsageError
+from agent.common.fs import Disk, read_quickly
+from agent.common.text import GENERATED_ID
 from agent.state.apply import replay
-from agent.state.ids import GENERATED_ID
+from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.model import AgentState
-from agent.state.next_run import QUEUED, NextRun, next_run
-from agent.store.backoff import read_backoff
-from agent.store.changes import has_workers
-from agent.store.checkpoint import UnreadableError, read_unverified
-from agent.store.head import read_head
-from agent.store.inbox import Inbox, outlasts_a_run
-from agent.store.layout import Home, is_id, scan
+from agent.state.queries import is_planning, unanswered, wake_at
+from agent.state.readiness import QUEUED, NextRun, next_run, readiness
+from agent.store.checkpoint import Loaded, UnreadableError, load, read_unverified
+from agent.store.inbox import Backoff, Inbox, has_workers, outlasts_a_run, read_backoff
+from agent.store.journal import Position, add_sum, is_sound, read_head, sealed_path, segment_path
+from agent.store.layout import AgentPaths, is_id, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent, start_of
-from agent.store.records import Position
-from agent.store.recovery import Loaded, load
-from agent.store.segments import sealed_path, segment_path
-from agent.store.summary import CachedSummary, read_cache, summarise, with_backoff
-from agent.store.summary import Summary as Summary
 
 _USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
+FILE_NAME = "summary.json"  # in the journal's folder
+
+
+# MERGED: An agent's row in `--list`, and the file that caches it while the agent is stopped.
+
+
+@dataclass(frozen=True)
+class Summary:
+    id: str
+    goal: str
+    status: str
+    reason: str | None
+    detail: str
+    wake_at: datetime | None
+    tasks_done: int
+    tasks_total: int
+    updated_at: datetime
+    user: str | None = None  # None if it is beyond repair, or in a mirror of format 1
+    tasks_stale: int = 0  # as the last run found them
+
+
+def summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
+    """`state` is the loaded one after its unread inbox messages.
+
+    The summary of an agent that is not running is cached, so it must not depend on the time.
+    """
+    due, at = wake_at(loaded.state), loaded.state.updated_at
+    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
+    if running and due:
+        ready = readiness(loaded.state, datetime.now(UTC))
+        status = "running" if ready.can_go_on or ready.jobs else "sleeping"
+    done, total, goal = state.tasks.count_done, len(state.tasks), state.goals[-1]
+    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
+    how = (status, reason, detail)
+    return Summary(state.identity.id, goal, *how, due, done, total, at, user, stale)
+
+
+def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
+    stop = loaded.state.stop
+    if loaded.problems.unrecorded:
+        return "damaged", "journal", " ".join(loaded.problems.faults)
+    if stop is None:
+        return "crashed", "killed", "The process ended without a word."
+    if stop.status == "completed" and loaded.state.tasks.count_done < len(loaded.state.tasks):
+        return "paused", "edited", "A hand edit left tasks to do."
+    if stop.reason in ("done", "unverified") and is_planning(state):
+        return "paused", "told", "It has a further goal, and is ready to go on."
+    if stop.reason == "task" and state.revisions_made > loaded.state.revisions_made:
+        return "paused", "skipped", "A task has been skipped, and it is ready to go on."
+    if stop.reason in ("approval", "question"):
+        if not (waiting := unanswered(state)):
+            return "paused", "answered", "It has been answered, and is ready to go on."
+        reason = "question" if waiting[0].kind == "question" else "approval"
+        return "paused", reason, waiting[0].question
+    return stop.status, stop.reason, stop.detail
+
+
+def with_backoff(summary: Summary, backoff: Backoff) -> Summary:
+    if not backoff.cause or summary.reason is None:
+        return summary
+    status, until = ("crashed", None) if backoff.has_given_up else ("paused", backoff.until)
+    return replace(summary, status=status, reason="backoff", detail=backoff.detail, wake_at=until)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CachedSummary(Frozen):
+    format_version: int = FORMAT_VERSION
+    summary: Summary
+    next_run: NextRun
+    checkpoint_number: int
+    checkpoint_crc: int
+    end: Position
+    sum: str = ""  # of the file itself
+
+
+def write_cache(home: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
+    """It is not synced and may fail: a reader that finds no valid cache loads the agent."""
+    cached = CachedSummary(
+        summary=summarise(loaded, loaded.state, running=False),
+        next_run=next_run(loaded.state),
+        checkpoint_number=loaded.checkpoint_number,
+        checkpoint_crc=zlib.crc32(checkpoint),
+        end=loaded.end,
+    )
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with (
+        suppress(OSError),
+        os.fdopen(os.open(home.journal / FILE_NAME, flags, 0o600), "wb") as file,
+    ):
+        file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
+
+
+def read_cache(home: AgentPaths) -> CachedSummary | None:
+    """None unless it is intact, and describes the checkpoint file as that is now."""
+    base = f"{home.dir}/{home.id}"
+    with suppress(OSError, ValueError):
+        if is_sound(line := read_quickly(f"{base}/journal/{FILE_NAME}")):
+            cached = CachedSummary.model_validate_json(line)
+            found = (FORMAT_VERSION, home.id, zlib.crc32(read_quickly(f"{base}.json")))
+            if found == (cached.format_version, cached.summary.id, cached.checkpoint_crc):
+                return cached
+    return None
+
+
+# MERGED: The agents in a folder. It only reads, so it works while they run.
 
 
 def summaries(dir: Path, user: str | None = None) -> list[Summary]:
     """List the agents, newest first. Given a user, those of others are not even loaded."""
     found = []
     for name, backups in scan(dir).items():
-        home = Home(dir, name)
+        home = AgentPaths(dir, name)
         if user and user_in(start_of(home.checkpoint)) not in (user, None):
             continue
         if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
@@ -53,14 +154,14 @@ def user_in(data: bytes) -> str | None:
     return None
 
 
-def user_of(home: Home) -> str | None:
+def user_of(home: AgentPaths) -> str | None:
     if user := user_in(start_of(home.checkpoint)):
         return user
     loaded = load(home)
     return loaded.state.identity.user if loaded else None
 
 
-def known_user_of(home: Home) -> str | None:
+def known_user_of(home: AgentPaths) -> str | None:
     """Return the agent's user, or None if it is too damaged to tell."""
     with suppress(UsageError):
         return user_of(home) if is_agent(home) else None
@@ -81,7 +182,7 @@ def of_another_user(id: str, user: str) -> UsageError:
     return UsageError(f"Agent {id} belongs to another user, and not to {user}.")
 
 
-def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
+def _if_stopped_cleanly(home: AgentPaths, backups: list[int]) -> Summary | None:
     """Summarise an agent that stopped cleanly, as most have, without reading its journal."""
     with suppress(UnreadableError, UsageError, OSError):
         if (cached := _current_cache(home, backups)) and Inbox(home, Disk()).is_empty():
@@ -92,7 +193,7 @@ def _if_stopped_cleanly(home: Home, backups: list[int]) -> Summary | None:
     return None
 
 
-def _is_latest(home: Home, backups: list[int], number: int, end: Position) -> bool:
+def _is_latest(home: AgentPaths, backups: list[int], number: int, end: Position) -> bool:
     """Whether nothing was stored after the checkpoint with this number and journal position."""
     head = read_head(home.journal)
     if number < max(backups, default=0) or not head or head[:2] != (end.segment, end.seq):
@@ -105,12 +206,12 @@ def _is_latest(home: Home, backups: list[int], number: int, end: Position) -> bo
 @lru_cache
 def _file_names(segment: int) -> list[str]:
     """Name a segment, then the files that may follow it. They are text, since a Path is slow."""
-    home = Home(Path(), "any")
+    home = AgentPaths(Path(), "any")
     following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
     return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
 
 
-def _read(home: Home, backups: list[int]) -> Summary | None:
+def _read(home: AgentPaths, backups: list[int]) -> Summary | None:
     if not is_agent(home, backups):
         return None
     holder = live_holder(home)  # first: a run that ends in between must not look crashed
@@ -123,14 +224,14 @@ def _read(home: Home, backups: list[int]) -> Summary | None:
     return summary_of(home, loaded, holder) if loaded else None
 
 
-def summary_of(home: Home, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
+def summary_of(home: AgentPaths, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
     """Summarise an agent as it will be once its inbox has been read."""
     state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
     running = state.stop is None and (earlier_holder or live_holder(home))
     return with_backoff(summarise(loaded, state, running=bool(running)), read_backoff(home))
 
 
-def next_run_of(home: Home, loaded: Loaded) -> NextRun:
+def next_run_of(home: AgentPaths, loaded: Loaded) -> NextRun:
     unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
     planned = next_run(loaded.state, unread)
     if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
@@ -138,12 +239,12 @@ def next_run_of(home: Home, loaded: Loaded) -> NextRun:
     return planned
 
 
-def is_served(home: Home, state: AgentState) -> bool:
+def is_served(home: AgentPaths, state: AgentState) -> bool:
     """Whether it is queued, or is kept where workers have been at work."""
     return state.stop == QUEUED or bool(state.options.temporal) or has_workers(home.dir)
 
 
-def next_run_in_store(home: Home) -> NextRun:
+def next_run_in_store(home: AgentPaths) -> NextRun:
     """Read an agent's next run without listing the folder, and from its cache if possible."""
     if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
         return cached.next_run
@@ -151,7 +252,7 @@ def next_run_in_store(home: Home) -> NextRun:
     return next_run_of(home, loaded) if loaded else NextRun()
 
 
-def backups_after_a_clean_stop(home: Home) -> list[int] | None:
+def backups_after_a_clean_stop(home: AgentPaths) -> list[int] | None:
     """Find the backups without listing the folder. Returns None unless the stop was clean."""
     if cached := _current_cache(home, []):
         numbers = range(cached.checkpoint_number, 0, -1)
@@ -159,7 +260,7 @@ def backups_after_a_clean_stop(home: Home) -> list[int] | None:
     return None
 
 
-def _current_cache(home: Home, backups: list[int]) -> CachedSummary | None:
+def _current_cache(home: AgentPaths, backups: list[int]) -> CachedSummary | None:
     """Return the summary cache, if nothing was stored after it."""
     with suppress(OSError):
         cached = read_cache(home)
@@ -168,20 +269,22 @@ def _current_cache(home: Home, backups: list[int]) -> CachedSummary | None:
     return None
 
 
-def find(dir: Path, id: str) -> Home:
+def find(dir: Path, id: str) -> AgentPaths:
     """Return the agent that has exactly this id."""
-    home = Home(dir, id)
+    home = AgentPaths(dir, id)
     if not (is_id(id) and is_agent(home)):
         raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
     return home
 
 
-def find_by_part(dir: Path, part: str, user: str) -> Home:
+def find_by_part(dir: Path, part: str, user: str) -> AgentPaths:
     """Return the agent with this id, or the only one of this user's that it is short for."""
     with suppress(UsageError):
         return find(dir, part)
-    homes = (Home(dir, name) for name in scan(dir) if is_short_for(part, name))
-    return Home(dir, choose({home.id: known_user_of(home) for home in homes}, part, dir, user))
+    homes = (AgentPaths(dir, name) for name in scan(dir) if is_short_for(part, name))
+    return AgentPaths(
+        dir, choose({home.id: known_user_of(home) for home in homes}, part, dir, user)
+    )
 
 
 def choose(users: Mapping[str, str | None], part: str, place: object, user: str) -> str:
@@ -214,25 +317,25 @@ def is_short_for(part: str, name: str) -> bool:
     return any(not name[cut - 1 : cut + 1].isdigit() for cut in cuts)
 
 
-def latest(dir: Path, user: str | None = None) -> Home:
+def latest(dir: Path, user: str | None = None) -> AgentPaths:
     if not (agents := summaries(dir, user)):
         whose = f" of {user}" if user else ""
         raise UsageError(f"There is no agent{whose} in {dir}. Start one with --goal.")
-    return Home(dir, agents[0].id)
+    return AgentPaths(dir, agents[0].id)
 
 
-def load_if_readable(home: Home) -> Loaded | None:
+def load_if_readable(home: AgentPaths) -> Loaded | None:
     """Load the agent, or return None if it is missing or beyond repair."""
     with suppress(UsageError):
         return load(home)
     return None
 
 
-def readable_state(home: Home) -> AgentState | None:
+def readable_state(home: AgentPaths) -> AgentState | None:
     return loaded.state if (loaded := load_if_readable(home)) else None
 
 
-def must_load(home: Home) -> Loaded:
+def must_load(home: AgentPaths) -> Loaded:
     if (loaded := load(home)) is None:
         raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
     return loaded

@@ -3,8 +3,10 @@
 import hashlib
 import io
 import json
+import os
+import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,21 +14,40 @@ from typing import Any, TypeVar
 from pydantic import NonNegativeInt, ValidationError
 from pydantic_core import from_json, to_json, to_jsonable_python
 
-from agent.errors import UsageError, explain
-from agent.state.base import FORMAT_VERSION, Frozen
-from agent.state.clean import Cleaner
-from agent.state.model import AgentState
+from agent.common.errors import UsageError, cannot_read, explain
+from agent.common.redaction import Redactor
+from agent.common.text import as_text, one_line
+from agent.state.apply import apply
+from agent.state.base import FORMAT_VERSION, Frozen, refuse_newer, stated_version
+from agent.state.events import Event, StateSnapshot
+from agent.state.model import AgentState, Request
 from agent.state.queries import messages_of, unpaired
-from agent.state.task import flattened
-from agent.state.tasks import Tasks
-from agent.state.versions import refuse_newer
-from agent.store.records import Position
+from agent.state.task import Task, Tasks, flattened
+from agent.store.journal import (
+    ORIGIN,
+    Position,
+    Segment,
+    Walk,
+    decode,
+    history_gaps,
+    read_head,
+    segment_numbers,
+)
+from agent.store.layout import AgentPaths
+from agent.store.ownership import is_backup
 
 BATCH_SIZE = 1000
 _ENVELOPE = ("format_version", "checkpoint")
 _TASKS_OPEN = b'\n  "tasks": ['
-
 T = TypeVar("T")
+# Format 1 recorded these facts only as text, and that text can no longer change.
+_ENDED_EARLY = re.compile(
+    r"(?:The check `.*` failed: )?(timed out after \S+ s|killed by signal \d+"
+    r"|exit code (?:124|129|1[3-8]\d|19[0-2])(?<!141)|The \w+ job (?!was refused|could not).*)$",
+    re.MULTILINE,
+)
+_CUT_OFF = ("outcome unknown", "timed out after", "killed by signal")
+RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
 
 
 class UnreadableError(Exception):
@@ -83,7 +104,7 @@ class Checkpoint:
 def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
     document, edited = read_document(path)
     if edited:
-        document = Cleaner().value(document, depth=100)
+        document = Redactor().value(document, depth=100)
     return _validated(document, path, agent_id, edited=edited)
 
 
@@ -173,3 +194,213 @@ def _invalid(path: Path, cause: str) -> UsageError:
         f"{path} is invalid: {cause}. Correct it, or copy the newest backup over it. "
         "Nothing was changed."
     )
+
+
+# MERGED: What differs in a state that format 1 stored.
+
+
+def upgrade_state(state: AgentState) -> AgentState:
+    """Add what format 1 did not store. Return the same object if nothing has to change."""
+    for task in state.tasks.values():
+        if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
+            marked = replace(task, outcome_unknown=cut)
+            state = replace(state, tasks=state.tasks.with_task(marked))
+    requests = tuple(_with_call(state, _with_subject(one)) for one in state.requests)
+    if requests != state.requests:
+        state = replace(state, requests=requests)
+    if state.unheard and state.stop and state.stop.status == "completed":
+        state = replace(state, unheard=())  # it had no model to read them; they start no new work
+    return state
+
+
+def _with_subject(request: Request) -> Request:
+    """Take the command or call from the question, where format 1 had it after the first line."""
+    if request.subject or request.kind == "question":
+        return request
+    return replace(request, subject=request.question.partition("\n")[2])
+
+
+def _with_call(state: AgentState, request: Request) -> Request:
+    calls = (call for one in state.transcript for call in one.calls if call.id == request.call_id)
+    call = next(calls, None)
+    return replace(request, tool=call.name, arguments=call.arguments) if call else request
+
+
+def _cut_off(state: AgentState, task: Task) -> Iterator[str]:
+    if task.kind == "command":
+        if not task.attempt and (found := _ENDED_EARLY.match(task.result or "")):
+            yield f"`{one_line(task.definition.run or '', 80)}` ({found[1]})"
+        return
+    messages = [one for one in state.transcript if one.task_id == task.id]
+    results = {one.call_id: one.content for one in messages}
+    for call in (call for one in messages for call in one.calls):
+        if results.get(call.id, "").startswith(_CUT_OFF):
+            yield one_line(f"{call.name}({as_text(call.arguments)})", 300)
+
+
+# MERGED: Loading is the newest good checkpoint, then the journal after it. It only reads.
+# What it finds wrong comes back beside the state, for the next writer to mend and announce.
+
+
+@dataclass
+class Problems:
+    faults: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # no damage: an edit, or a crash's traces
+    bad_checkpoints: list[Path] = field(default_factory=list)
+    bad_segments: list[Path] = field(default_factory=list)
+    edited: bool = False
+    migrated: bool = False  # the state differs from what format 1 stored
+    unrecorded: bool = False  # a tool or command may have run with no record left of it
+
+
+@dataclass
+class Loaded:
+    state: AgentState
+    end: Position = ORIGIN
+    checkpoint_number: int = 0
+    next_segment: int = 1
+    settled: bool = False  # the checkpoint file holds just this state
+    problems: Problems = field(default_factory=Problems)
+    backups: list[int] = field(default_factory=list)  # the sound ones, once it is audited
+    listed: list[int] = field(default_factory=list)  # all that are named like one
+
+
+def load(home: AgentPaths, backups: list[int] | None = None) -> Loaded | None:
+    """Load the agent, or return None if none was ever recorded here."""
+    try:
+        return _load(home, home.backups() if backups is None else backups)
+    except OSError as error:
+        raise cannot_read(error) from None
+    except ValidationError as error:
+        raise UsageError(
+            f"The journal in {home.journal} has a record that this Stayer does not know "
+            f"({explain(error)}). Upgrade Stayer. Nothing was changed."
+        ) from None
+
+
+def for_new_agent(home: AgentPaths, state: AgentState) -> Loaded:
+    """Start a journal after any empty segments that a start which died early has left."""
+    return Loaded(state, next_segment=max(segment_numbers(home.journal), default=0) + 1)
+
+
+def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
+    problems = Problems()
+    head = read_head(home.journal)  # first, so that a live writer cannot make it lead
+    segments = segment_numbers(home.journal)
+    base, is_latest = _newest_good(home, backups, problems)
+    state = base.state if base else None
+    walk = Walk(home.journal, base.position if base else ORIGIN)
+    problems.edited = bool(base and base.edited)
+    for line in walk:
+        events = decode(line)
+        if problems.edited and not (state and _is_snapshot_of(state, events[0])):
+            raise UsageError(
+                f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
+                "would undo recorded work. Copy the newest backup over it, resume, stop the run "
+                "with Ctrl+C, and edit it then. Nothing was changed."
+            )
+        problems.edited = False  # the edit is in the journal already
+        for event in events:
+            if isinstance(event, StateSnapshot):
+                state = event.state
+            if state is not None:
+                state = apply(state, event)
+    if state is None:
+        if head or walk.broken or backups or home.checkpoint.exists():
+            raise UsageError(
+                f"Agent {home.id} cannot be repaired: {home.checkpoint} is unreadable or missing, "
+                "and neither a backup nor the journal can stand in for it. Nothing was changed."
+            )
+        return None
+
+    last = walk.last
+    if not (last and last.number == walk.end.segment):  # a later one has no record yet
+        last = Segment.read(home.journal, walk.end.segment)
+    if stated_version(last.data) == 1:
+        stored, state = state, upgrade_state(state)
+        problems.migrated = state is not stored
+    if problems.edited:
+        problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
+    cut_short = head is not None and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)
+    if walk.broken or cut_short:
+        damaged = walk.broken or (walk.last.path if walk.last else home.journal)
+        problems.bad_segments.append(damaged)
+        problems.faults.append(
+            f"The journal is damaged or cut short at {damaged.name}: what it recorded after "
+            f"record {walk.end.seq} ({state.updated_at:%Y-%m-%d %H:%M:%S} UTC) is lost."
+        )
+        problems.unrecorded = bool(walk.broken) or (head is not None and head.effect > walk.end.seq)
+    elif walk.torn:
+        problems.remarks.append(f"Dropped the torn last record of {walk.torn.name}.")
+    if head is None and state.stop is None and (walk.last is None or walk.last.after is None):
+        problems.unrecorded = True
+    elif head is None and walk.end.seq > 1 and segments:
+        problems.remarks.append("journal/head.json was missing or damaged, and is written anew.")
+    if os.access(home.unrecorded, os.F_OK):
+        problems.faults.append(home.unrecorded.read_text(errors="replace"))
+        problems.bad_checkpoints.append(home.unrecorded)
+        problems.unrecorded = True
+    return Loaded(
+        state,
+        walk.end,
+        checkpoint_number=base.number if base else 0,
+        next_segment=max(*segments, walk.end.segment, head.segment if head else 0) + 1,
+        settled=is_latest and base is not None and walk.end == base.position,
+        problems=problems,
+        listed=backups,
+    )
+
+
+def _is_snapshot_of(state: AgentState, event: Event) -> bool:
+    return isinstance(event, StateSnapshot) and event.state in (state, upgrade_state(state))
+
+
+def _newest_good(
+    home: AgentPaths, backups: list[int], problems: Problems
+) -> tuple[Checkpoint | None, bool]:
+    """Return the checkpoint to start from, and whether it is the latest one's own file."""
+    latest = None
+    try:
+        latest = read_checkpoint(home.checkpoint, home.id)
+    except UnreadableError as cause:
+        source = "a backup and the journal" if backups else "the journal"
+        problems.faults.append(f"{home.checkpoint.name} {cause}; it is rebuilt from {source}.")
+        problems.bad_checkpoints.append(home.checkpoint)
+    for number in backups:
+        if latest and (latest.edited or latest.number >= number):
+            break
+        if _is_sound(home, number):
+            if latest:
+                problems.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
+            return read_checkpoint(home.backup(number), home.id), False
+    return latest, latest is not None
+
+
+def _is_sound(home: AgentPaths, number: int) -> bool:
+    try:
+        document, edited = read_document(home.backup(number))
+    except (UnreadableError, PermissionError):
+        return False
+    if edited:
+        return False
+    return (document["identity"]["id"], document["checkpoint"]["number"]) == (home.id, number)
+
+
+def audit(home: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
+    """Add the damage that loading had no need to meet: in backups, and in earlier records."""
+    problems = loaded.problems
+    numbers = loaded.listed
+    loaded.backups = [number for number in numbers if _is_sound(home, number)]
+    for number in numbers:
+        if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
+            backup = home.backup(number)
+            problems.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
+            problems.bad_checkpoints.append(backup)
+    for segment, first, last in history_gaps(home.journal, loaded.end, most_segments):
+        problems.bad_segments.append(segment.path)
+        problems.faults.append(
+            f"The journal segment {segment.path.name} is "
+            f"{'damaged' if segment.path.exists() else 'missing'}: the history "
+            f"{f'from record {first} ' if first else ''}up to record {last} is lost. "
+            "The checkpoint holds the state, and the journal goes on from it."
+        )

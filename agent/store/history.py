@@ -1,14 +1,18 @@
 """The whole history, a segment at a time, going on past any damage."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from pathlib import Path
 
+from agent.common.errors import UsageError
 from agent.state.apply import apply
 from agent.state.events import Event, StateSnapshot
 from agent.state.model import AgentState
-from agent.store.records import Position, decode
-from agent.store.segments import Segment, segment_numbers
+from agent.store.journal import Position, Segment, Walk, decode, read_head, segment_numbers
+from agent.store.layout import AgentPaths
+
+POLL_SECONDS = 0.1
+PER_RECORD = 1_000_000  # far more events than a record can have
 
 
 def lines_newest_first(journal: Path, end: Position) -> Iterator[bytes]:
@@ -59,3 +63,39 @@ def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:
 def _records(segment: Segment, last: int) -> list[tuple[int, bytes]]:
     records = segment.records(segment.after) if segment.after else ()
     return [(position.seq, line) for position, line in records if position.seq <= last]
+
+
+# MERGED: Read a journal as it is written. A reader takes no lock, so it cannot slow the writer.
+
+
+def stored_events(home: AgentPaths, end: Position, after: int) -> Iterator[Event]:
+    if after // PER_RECORD > end.seq:
+        raise UsageError(f"after={after} is past the last event of agent {home.id}.")
+    for record, line in records_in_order(home.journal, end, first=after // PER_RECORD):
+        yield from (event for event in numbered(decode(line), record) if event.seq > after)
+
+
+def later_events(
+    home: AgentPaths, end: Position, goes_on: Callable[[], bool]
+) -> Iterator[Event | None]:
+    """With None whenever the reader has caught up, and is to wait."""
+    seen = None
+    while True:
+        is_last = not goes_on()  # first, so that the last records are read too
+        if (head := read_head(home.journal)) != seen or is_last:
+            walk, seen = Walk(home.journal, end), head
+            for line in walk:
+                yield from numbered(decode(line), walk.end.seq)
+            end = walk.end
+        if is_last:
+            return
+        yield None
+
+
+# MERGED: An event's `seq` is its place in the journal. So it needs no storing, and can be looked
+# up.
+
+
+def numbered(events: Iterable[Event], record: int) -> list[Event]:
+    places = enumerate(events, record * PER_RECORD)
+    return [event.model_copy(update={"seq": seq}) for seq, event in places]

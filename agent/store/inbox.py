@@ -1,22 +1,28 @@
 """How other processes reach the writer: a file each, journaled before it is deleted."""
 
 import os
+import random
 import time
-from dataclasses import dataclass
-from datetime import UTC, datetime
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AwareDatetime, Field
 
-from agent.fs import Disk
-from agent.state.base import Frozen
+from agent.common.fs import Disk, read_quickly
+from agent.common.times import format_time
+from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.events import ANY_WORKER, Answered, StopAsked, TaskSkipped, Told, Untold
 from agent.state.model import AgentState
-from agent.store.changes import note_change
-from agent.store.layout import Home
+from agent.store.layout import WORKERS, AgentPaths, is_id
 
 InboxMessage = Answered | Told | Untold | TaskSkipped | StopAsked
+LARGEST = 1_000_000  # bytes, after which the log begins again
+MOST_CRASHES = 5  # in a row, after which only a person starts it again
+FIRST_SECONDS = 5
+LONGEST_SECONDS = 300
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -26,7 +32,7 @@ class _MessageFile(Frozen):
 
 
 class Inbox:
-    def __init__(self, home: Home, disk: Disk) -> None:
+    def __init__(self, home: AgentPaths, disk: Disk) -> None:
         self._home, self._folder, self._disk = home, home.folder / "inbox", disk
 
     def send(self, message: InboxMessage, name: str | None = None) -> None:
@@ -66,3 +72,131 @@ def _read(path: Path) -> InboxMessage | None:
         return _MessageFile.model_validate_json(path.read_bytes()).event
     except (ValueError, OSError):
         return None
+
+
+# MERGED: The change log, from which workers learn which agents to look at: a line with an id for
+# each.
+# It is only a hint, and is never synced: workers also check every agent once a minute. Without a
+# worker there is no such file, and nothing is written.
+
+
+def _path(dir: Path) -> Path:
+    return dir / WORKERS / "changes"
+
+
+def has_workers(dir: Path) -> bool:
+    """Whether a worker has ever served this folder."""
+    return os.access(_path(dir), os.F_OK)
+
+
+def note_change(home: AgentPaths) -> None:
+    with suppress(OSError):
+        descriptor = os.open(_path(home.dir), os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, f"{home.id}\n".encode())
+        finally:
+            os.close(descriptor)
+
+
+def clear_changes(dir: Path) -> None:
+    if has_workers(dir):
+        with suppress(OSError):
+            Disk().replace(_path(dir), [])
+
+
+class ChangeReader:
+    def __init__(self, dir: Path) -> None:
+        self._dir, self._path, self._offset = dir, _path(dir), 0
+        # Kept open, so that a new log cannot get the same inode and pass for it.
+        self._known: int | None = None
+
+    def read(self) -> set[str] | None:
+        """Return the ids since the last call, or None if some may be missed, as at the first."""
+        Disk().make_folder(self._path.parent)
+        # Opened each time, since NFS shows another machine's writes only then.
+        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            status = os.fstat(descriptor)
+            if self._known is None or not os.path.samestat(status, os.fstat(self._known)):
+                self.close()
+                self._known, self._offset = os.dup(descriptor), status.st_size
+                return None
+            data = os.pread(descriptor, max(status.st_size - self._offset, 0), self._offset)
+        finally:
+            os.close(descriptor)
+        lines = data[: data.rfind(b"\n") + 1]
+        self._offset += len(lines)
+        if self._offset > LARGEST:
+            clear_changes(self._dir)
+        return set(filter(is_id, lines.decode(errors="replace").split()))
+
+    def close(self) -> None:
+        known, self._known = self._known, None
+        if known is not None:
+            os.close(known)
+
+
+# MERGED: `backoff.json`: why workers hold an agent back, and until when.
+# It is outside the journal, since an agent that cannot be opened cannot record anything.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Backoff(Frozen):
+    format_version: int = FORMAT_VERSION
+    cause: str = ""  # empty while nothing is held back
+    until: AwareDatetime | None = None
+    errors: int = 0
+    crashes: int = 0
+    call: int = 0  # the number of the call that the last crash cut off
+    repeats: int = 0  # how often the calls that it cut off had been repeated
+
+    @property
+    def has_given_up(self) -> bool:
+        return self.crashes >= MOST_CRASHES
+
+    @property
+    def detail(self) -> str:
+        if self.has_given_up or not self.until:
+            return f"{self.cause} Workers leave it alone until it is queued or resumed."
+        return f"{self.cause} Workers try it again from {format_time(self.until)}."
+
+    def holds(self, now: datetime) -> bool:
+        return self.has_given_up or (self.until is not None and now < self.until)
+
+    def after_error(self, cause: str, now: datetime) -> "Backoff":
+        until = _later(now, 2 ** min(self.errors, 10))
+        return replace(self, cause=cause, until=until, errors=self.errors + 1)
+
+    def after_crash(self, cause: str, now: datetime) -> "Backoff":
+        """Count a crash. The first costs no wait, since it may have been a kill from outside."""
+        if not self.crashes:
+            return Backoff(crashes=1)
+        cause = f"It has crashed {self.crashes + 1} times in a row. {cause}"
+        until = _later(now, 4 ** (self.crashes - 1))
+        return Backoff(cause=cause, until=until, crashes=self.crashes + 1)
+
+
+def _later(now: datetime, factor: int) -> datetime:
+    """Pick the next try's time, with jitter, so that agents that died together start apart."""
+    seconds = min(FIRST_SECONDS * factor, LONGEST_SECONDS) * random.uniform(0.5, 1)
+    return now + timedelta(seconds=seconds)
+
+
+def read_backoff(home: AgentPaths) -> Backoff:
+    path = f"{home.dir}/{home.id}/backoff.json"  # as text, since --list asks for every agent
+    if os.access(path, os.F_OK):
+        with suppress(OSError, ValueError):
+            return Backoff.model_validate_json(read_quickly(path))
+    return Backoff()
+
+
+def write_backoff(home: AgentPaths, backoff: Backoff) -> None:
+    """Store the backoff. If that fails, a worker still waits between its attempts."""
+    if home.folder.is_dir():
+        with suppress(OSError):
+            Disk().replace(home.folder / "backoff.json", [backoff.model_dump_json().encode()])
+
+
+def clear_backoff(home: AgentPaths) -> None:
+    with suppress(OSError):
+        (home.folder / "backoff.json").unlink()

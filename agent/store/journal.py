@@ -1,21 +1,264 @@
-"""Writing the journal. Creating the next segment fences off the writer of the previous one."""
+"""The journal's lines. Each is a JSON object that ends in a checksum chained to the one before."""
 
 import errno
 import gzip
+import json
 import os
-from collections.abc import Sequence
+import re
+import zlib
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
-from agent.errors import Pause
-from agent.fs import Disk, naming
-from agent.state.events import CallStarted, Event, JobStarted
-from agent.store.head import Head, HeadFile, read_head
-from agent.store.records import Position, encode, sum_of
-from agent.store.segments import header, sealed_path, segment_numbers, segment_path
+from agent.common.errors import Pause
+from agent.common.fs import Disk, naming, read_quickly
+from agent.state.base import FORMAT_VERSION, Frozen, refuse_newer, stated_version
+from agent.state.events import CallStarted, Event, JobStarted, Journaled
 
+NO_SUM = "00000000"
+_ENDING = len(b',"sum":"00000000"}\n')
+_FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # fixed width
+# Git tracks nothing in a folder named .git, so no reset, checkout or stash takes this copy back.
+UNTRACKED_COPY = ".git/head.json"
+_NAME = re.compile(r"(\d+)\.jsonl(\.gz)?")
 SEGMENT_BYTES = 1_000_000
 WORTH_SEALING = 4096  # a smaller file takes one block of disk either way
+
+
+class Position(NamedTuple):
+    """The end of a record."""
+
+    segment: int
+    offset: int
+    seq: int
+    sum: str
+
+
+ORIGIN = Position(0, 0, 0, NO_SUM)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class _Record(Frozen):
+    seq: int
+    events: list[Journaled]
+    sum: str
+
+
+def add_sum(json_object: bytes, previous: str = NO_SUM) -> bytes:
+    body = json_object[:-1]
+    return b'%b,"sum":"%08x"}\n' % (body, zlib.crc32(body, int(previous, 16)))
+
+
+def is_sound(line: bytes, previous: str = NO_SUM) -> bool:
+    return line == add_sum(line[:-_ENDING] + b"}", previous)
+
+
+def sum_of(line: bytes) -> str:
+    return line[-11:-3].decode()
+
+
+def encode(events: Sequence[Event], after: Position) -> bytes:
+    """Encode events as one line, so that they are stored all together or not at all."""
+    parts = (event.model_dump_json().encode() for event in events)
+    return add_sum(b'{"seq":%d,"events":[%b]}' % (after.seq + 1, b",".join(parts)), after.sum)
+
+
+def decode(line: bytes) -> Sequence[Event]:
+    return _Record.model_validate_json(line).events
+
+
+# MERGED: `head.json`: a copy of the journal's last position, which tells truncation from a crash.
+# It is written after each sync and is never synced itself, so it may lag and never leads. Inside a
+# repository there is a second copy, which shows that git has put back an earlier state of the
+# agent.
+
+
+class Head(NamedTuple):
+    segment: int
+    seq: int
+    effect: int  # the last record that let a tool or command start
+
+
+def read_head(journal: Path) -> Head | None:
+    heads = (_read(f"{journal}/{name}") for name in ("head.json", UNTRACKED_COPY))
+    return max(filter(None, heads), default=None)
+
+
+def _read(path: str) -> Head | None:
+    with suppress(OSError):
+        if is_sound(line := read_quickly(path)):
+            fields = json.loads(line)
+            return Head(fields["segment"], fields["seq"], fields["effect"])
+    return None
+
+
+class HeadFile:
+    """Writes the head. It opens the file each time, so a sleeping agent holds no descriptor."""
+
+    def __init__(self, journal: Path) -> None:
+        self._paths, self._sized = [str(journal / "head.json")], False
+        copy = journal / UNTRACKED_COPY
+        if copy.exists() or any((folder / ".git").exists() for folder in journal.parents):
+            copy.parent.mkdir(mode=0o700, exist_ok=True)
+            self._paths.append(str(copy))
+        for path in self._paths:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def note(self, head: Head) -> None:
+        line = add_sum(_FORM % (FORMAT_VERSION, *head))
+        with suppress(OSError):  # the journal is complete without it
+            for path in self._paths:
+                descriptor = os.open(path, os.O_WRONLY)
+                try:
+                    os.write(descriptor, line)
+                    if not self._sized:
+                        os.ftruncate(descriptor, len(line))
+                finally:
+                    os.close(descriptor)
+            self._sized = True
+
+
+# MERGED: Reading the journal: numbered segments, each with a header that says where the last one
+# ended.
+
+
+def segment_path(journal: Path, number: int) -> Path:
+    return journal / f"{number:06d}.jsonl"
+
+
+def sealed_path(journal: Path, number: int) -> Path:
+    return journal / f"{number:06d}.jsonl.gz"
+
+
+def segment_numbers(journal: Path) -> list[int]:
+    if not journal.is_dir():
+        return []
+    names = (_NAME.fullmatch(path.name) for path in journal.iterdir())
+    return sorted({int(name[1]) for name in names if name})
+
+
+def header(after: Position, *, fresh_start: bool) -> bytes:
+    """Make a segment's header. With `fresh_start`, earlier damage is known; a snapshot follows."""
+    fields = {
+        "format_version": FORMAT_VERSION,
+        "after": after._asdict(),
+        "fresh_start": fresh_start,
+    }
+    return add_sum(json.dumps(fields, separators=(",", ":")).encode())
+
+
+@dataclass
+class Segment:
+    number: int
+    path: Path
+    data: bytes
+    after: Position | None = None  # None when the header cannot be read
+    fresh_start: bool = False
+
+    @classmethod
+    def read(cls, journal: Path, number: int) -> "Segment":
+        segment = cls(number, *_contents(journal, number))
+        first = segment.data[: segment.data.find(b"\n") + 1]
+        refuse_newer(stated_version(first), segment.path)
+        if is_sound(first):
+            fields = json.loads(first)
+            segment.after, segment.fresh_start = Position(**fields["after"]), fields["fresh_start"]
+        return segment
+
+    def records(self, after: Position) -> Iterator[tuple[Position, bytes]]:
+        """Yield the valid records after a position in this segment or the one before it."""
+        start = after.offset if after.segment == self.number else self.data.find(b"\n") + 1
+        while end := self.data.find(b"\n", start) + 1:
+            line = self.data[start:end]
+            if not is_sound(line, after.sum):
+                return
+            after, start = Position(self.number, end, after.seq + 1, sum_of(line)), end
+            yield after, line
+
+
+def _contents(journal: Path, number: int) -> tuple[Path, bytes]:
+    plain, sealed = segment_path(journal, number), sealed_path(journal, number)
+    try:
+        return plain, plain.read_bytes()
+    except FileNotFoundError:
+        pass
+    try:
+        return sealed, gzip.decompress(sealed.read_bytes())
+    except FileNotFoundError:
+        return plain, b""
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        return sealed, b""
+
+
+@dataclass
+class Walk:
+    """Iterates over the records after a position, then reports any damage beyond them."""
+
+    journal: Path
+    end: Position
+    torn: Path | None = None  # ends in part of a record, as a crash can leave it
+    broken: Path | None = None  # is unreadable, with more records beyond
+    last: Segment | None = field(default=None, repr=False)
+
+    def __iter__(self) -> Iterator[bytes]:
+        later = [n for n in segment_numbers(self.journal) if n > self.end.segment]
+        starts = {number: Segment.read(self.journal, number).after for number in later}
+        # The latest writer to continue from a position wins; whatever else follows it is ignored.
+        successors = {after: number for number, after in starts.items() if after}
+        number = successors.pop(self.end, self.end.segment)
+        while True:
+            self.last = Segment.read(self.journal, number)
+            for position, line in self.last.records(self.end):
+                self.end = position
+                yield line
+                if position in successors:
+                    break
+            if self.end not in successors:
+                break
+            number = successors.pop(self.end)
+        self._find_damage(self.last, {n: after for n, after in starts.items() if n > number})
+
+    def _find_damage(self, last: Segment, unreached: dict[int, Position | None]) -> None:
+        start = self.end.offset if self.end.segment == last.number else last.data.find(b"\n") + 1
+        rest = last.data[start:]
+        if rest[:-1].count(b"\n") or any(unreached.values()):
+            self.broken = last.path
+        elif rest:
+            self.torn = last.path
+        for number in unreached:
+            segment = Segment.read(self.journal, number)
+            if segment.after is None and segment.data[:-1].count(b"\n") > 1:
+                self.broken = segment.path
+
+
+class Gap(NamedTuple):
+    segment: Segment
+    first: int | None  # the first record lost, if known
+    last: int
+
+
+def history_gaps(journal: Path, end: Position, most_segments: int | None) -> Iterator[Gap]:
+    """Check the records up to a position, from the newest segment back."""
+    checked = 0
+    while end.segment and checked != most_segments:
+        segment = Segment.read(journal, end.segment)
+        if segment.after is None:
+            yield Gap(segment, None, end.seq)
+            return
+        reached = segment.after
+        for reached, _ in segment.records(segment.after):
+            if reached.seq == end.seq:
+                break
+        if reached != end:
+            yield Gap(segment, reached.seq + 1, end.seq)
+        if segment.fresh_start:
+            return
+        end, checked = segment.after, checked + 1
+
+
+# MERGED: Writing the journal. Creating the next segment fences off the writer of the previous one.
 
 
 class TakenOverError(Pause):

@@ -9,18 +9,27 @@ from functools import cached_property
 from itertools import count
 from pathlib import Path
 
-from agent.errors import UsageError, cannot_read
-from agent.fs import Disk
-from agent.state.ids import GENERATED_ID as GENERATED_ID
+from agent.common.errors import UsageError, cannot_read
+from agent.common.fs import Disk
+from agent.common.text import GENERATED_ID as GENERATED_ID
 
 WORKERS = ".workers"  # the folder, beside the agents, of what workers share
 IGNORE_FILE = ".gitignore"
 _CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _BACKUP = re.compile(r"(.*)_(\d{4,})")
+CACHES = ("__pycache__", ".pytest_cache")  # running a test writes these beside it
+# In the home folder. The sandbox hides them, and the file history leaves them out.
+CREDENTIALS = """
+    .ssh .gnupg .aws .azure .kube .docker .globus .netrc .git-credentials .pgpass .my.cnf .pypirc
+    .npmrc .s3cfg .boto .vault-token .password-store .mozilla .config/gcloud .config/gh
+    .config/git/credentials .config/rclone .config/google-chrome .config/chromium
+    .local/share/keyrings .cache/huggingface/token .cache/huggingface/stored_tokens
+    .huggingface .kaggle .cargo/credentials.toml .terraform.d/credentials.tfrc.json
+""".split()
 
 
 @dataclass(frozen=True)
-class Home:
+class AgentPaths:
     dir: Path
     id: str
 
@@ -123,11 +132,11 @@ def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
     return {name: sorted(numbers, reverse=True) for name, numbers in found.items()}
 
 
-def claim_new_id(disk: Disk, dir: Path, now: datetime) -> Home:
+def claim_new_id(disk: Disk, dir: Path, now: datetime) -> AgentPaths:
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
     taken = scan(dir, stem)
     for number in count(1):
-        home = Home(dir, stem if number == 1 else f"{stem}-{number}")
+        home = AgentPaths(dir, stem if number == 1 else f"{stem}-{number}")
         if home.id in taken:
             continue
         try:
@@ -138,3 +147,6 @@ def claim_new_id(disk: Disk, dir: Path, now: datetime) -> Home:
         else:
             break
     return home
+
+
+# MERGED: Names that get special treatment in a workspace: caches and credentials.

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,12 +11,12 @@ from pathlib import Path
 import psutil
 from filelock import LeaseSettingsMismatch, SoftFileLease
 
-from agent.errors import Pause, UsageError
-from agent.lock import Lock
-from agent.store.layout import Home
-from agent.store.renewal import LeaseFile
+from agent.common.errors import Pause, UsageError
+from agent.common.fs import Disk, Lock
+from agent.store.layout import AgentPaths
 
 _INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+RENEWALS_PER_LEASE = 3
 
 
 @dataclass(frozen=True)
@@ -77,11 +78,11 @@ class Holder:
         return self.status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
-def _path(home: Home) -> Path:
+def _path(home: AgentPaths) -> Path:
     return home.folder / "lease"
 
 
-def holder_of(home: Home) -> Holder | None:
+def holder_of(home: AgentPaths) -> Holder | None:
     try:
         renewed_at = _path(home).stat().st_mtime
     except OSError:
@@ -103,12 +104,12 @@ def _pid_namespace() -> str:
     return ""
 
 
-def live_holder(home: Home) -> Holder | None:
+def live_holder(home: AgentPaths) -> Holder | None:
     holder = holder_of(home)
     return holder if holder and holder.is_alive else None
 
 
-def is_held(home: Home) -> bool:
+def is_held(home: AgentPaths) -> bool:
     """Whether a live process holds the lease. It is cheaper than `live_holder`, and less sure."""
     if not (holder := holder_of(home)):
         return False
@@ -118,20 +119,20 @@ def is_held(home: Home) -> bool:
     return holder.is_alive
 
 
-def runs_a_copy(pid: int, home: Home) -> bool:
+def runs_a_copy(pid: int, home: AgentPaths) -> bool:
     """Whether this local process is running an agent with this id in another `--dir`."""
     try:
         files = [Path(file.path) for file in psutil.Process(pid).open_files()]
     except psutil.Error:
         return False
     leases = (file for file in files if file.parts[-2:] == (home.id, "lease"))
-    holders = (holder_of(Home(file.parents[1], home.id)) for file in leases)
+    holders = (holder_of(AgentPaths(file.parents[1], home.id)) for file in leases)
     others = (one for one in holders if one and one.path != _path(home).resolve())
     return any(one.is_running_here for one in others)
 
 
 class Lease(Lock):
-    def __init__(self, home: Home, seconds: float) -> None:
+    def __init__(self, home: AgentPaths, seconds: float) -> None:
         super().__init__(_path(home), seconds)
         self._home = home
         self._file: LeaseFile | None = None
@@ -187,3 +188,78 @@ class Lease(Lock):
         file, self._file, self.token = self._file, None, None
         if file:
             file.remove()
+
+
+# MERGED: The lease files that this process holds. One thread renews them all.
+
+
+class LeaseFile:
+    """A lease's file. It is kept open, which shows local contenders that its holder is alive."""
+
+    def __init__(self, path: Path, record: bytes, seconds: float) -> None:
+        """Create the file. Raises FileExistsError if there is another holder."""
+        self.interval = seconds / RENEWALS_PER_LEASE
+        self._path, self._failures, self._lock = path, 0, threading.Lock()
+        self._file = os.fdopen(Disk().create(path), "wb", buffering=0)
+        try:
+            self._file.write(record)
+            _renewer.add(self)
+        except BaseException:
+            self.remove()
+            raise
+
+    @property
+    def is_lost(self) -> bool:
+        return self._failures >= 2  # one can come from a contender moving the file aside briefly
+
+    def renew(self) -> None:
+        renewed = False
+        with self._lock, suppress(OSError, ValueError):  # ValueError: it has just been closed
+            os.utime(self._file.fileno())
+            renewed = self._is_in_place()
+        self._failures = 0 if renewed else self._failures + 1
+
+    def remove(self) -> None:
+        _renewer.discard(self)
+        with self._lock, suppress(OSError), self._file:
+            if self._is_in_place():
+                self._path.unlink()
+
+    def _is_in_place(self) -> bool:
+        return os.path.samestat(self._path.lstat(), os.fstat(self._file.fileno()))
+
+
+class _Renewer:
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._files: set[LeaseFile] = set()
+        self._changed, self._started = threading.Condition(), False
+        self._interval: float | None = None  # of the current wait
+
+    def add(self, file: LeaseFile) -> None:
+        with self._changed:
+            if not self._started:
+                threading.Thread(target=self._run, name="stayer-leases", daemon=True).start()
+                self._started = True
+            self._files.add(file)
+            if self._interval is None or file.interval < self._interval:
+                self._changed.notify()
+
+    def discard(self, file: LeaseFile) -> None:
+        with self._changed:
+            self._files.discard(file)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._interval = min((file.interval for file in self._files), default=None)
+                self._changed.wait(self._interval)
+                files = list(self._files)
+            for file in files:
+                file.renew()
+
+
+_renewer = _Renewer()

@@ -2,23 +2,24 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import cache
 from pathlib import Path
 
-from agent.fs import Disk
+from agent.common import threads
+from agent.common.fs import Disk
 from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Options
-from agent.store.checkpoint import Checkpoint
-from agent.store.git import keep_from_git
-from agent.store.journal import Journal, TakenOverError
-from agent.store.layout import Home
+from agent.state.stopping import StopRequest
+from agent.store.catalog import write_cache
+from agent.store.checkpoint import Checkpoint, Loaded, Problems
+from agent.store.inbox import note_change
+from agent.store.journal import Journal, TakenOverError, Walk
+from agent.store.layout import AgentPaths
 from agent.store.lease import Lease
-from agent.store.recovery import Loaded, Problems
-from agent.store.segments import Walk
-from agent.store.summary import write_cache
+from agent.store.ownership import keep_from_git, remove_if_empty
 
 RECORDS_PER_CHECKPOINT = 400
 LARGE_STATE = 256_000
@@ -28,7 +29,7 @@ RESERVE_BYTES = 128_000
 class Writer:
     def __init__(
         self,
-        home: Home,
+        home: AgentPaths,
         disk: Disk,
         lease: Lease,
         loaded: Loaded,
@@ -137,3 +138,33 @@ class Writer:
             stat = self.home.backup(number).stat()
             return stat.st_size, stat.st_mtime_ns
         return None
+
+
+# MERGED: Wait for an agent's lease, and say why the wait is long.
+
+
+@asynccontextmanager
+async def hold_lease(
+    home: AgentPaths, disk: Disk, seconds: float, stop: StopRequest, announce: Callable[[str], None]
+) -> AsyncIterator[Lease]:
+    """Hold the agent's lease. Its folder is made if need be, and removed if it stays empty."""
+    lease, announce = Lease(home, seconds), cache(announce)  # each text once
+
+    def while_waiting() -> None:
+        stop.check()
+        if holder := lease.watched:
+            announce(f"Held by {holder}; watching it for {holder.duration:g} s.")
+
+    def release() -> None:
+        if lease.token:
+            lease.release()
+            note_change(home)
+        remove_if_empty(home.folder)
+
+    try:
+        await threads.run_to_end(lambda: disk.make_folder(home.folder))
+        await lease.take(while_waiting)
+        note_change(home)
+        yield lease
+    finally:
+        await threads.run_to_end(release)

@@ -1,27 +1,47 @@
 """A tool is declared once: its signature gives the schema, and its docstring the description."""
 
+import asyncio
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
-from agent.errors import UsageError
+from agent.common.errors import UsageError, call_back, contained, describe
+from agent.common.redaction import Redactor
+from agent.common.text import as_text
 from agent.llm.schemas import external
-from agent.tools.arguments import corrected
-from agent.tools.containment import contained
-from agent.tools.plain_schema import plain_schema, types_only
+from agent.state.task import Task
+from agent.tools.schemas import corrected, plain_schema, types_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 Deps = TypeVar("Deps", default=Any)
-
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FLAGS = "__stayer_tool__"
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+# Calls that were cancelled, and whose threads or processes may run on for ever.
+cut_off: set[object] = set()
+_FOR_A_REVIEW = frozenset(
+    "read_file list_files search_files view_image search_history get_progress recall_finding "
+    "run_command check_command stop_command add_task remember_finding forget_finding ask_user "
+    "notify_user mark_task_complete mark_task_failed".split()
+)
+_BY_ROLE: dict[str | None, frozenset[str]] = {
+    "review": _FOR_A_REVIEW,
+    "output": _FOR_A_REVIEW - {"add_task", "run_command", "check_command", "stop_command"},
+}
+# A turn of a chat has no plan to change, and its reply is its way to ask or tell the user.
+FOR_A_CHAT = frozenset(
+    "read_file list_files search_files view_image write_file edit_file search_history "
+    "run_command check_command stop_command".split()
+)
 
 
 class Injected:
@@ -148,3 +168,62 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
             aliased = Annotated[hint, Field(alias=parameter.name)]  # type: ignore[valid-type]
             fields[f"arg_{parameter.name}"] = (aliased, default)
     return create_model(name, __config__=_ARGUMENTS, **fields), injected
+
+
+# MERGED: Call a tool's function, and turn whatever it returns or raises into text.
+
+
+async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
+    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
+    returned: Future[None] = Future()
+
+    def call() -> object:
+        try:
+            return function(**arguments)
+        finally:
+            returned.set_result(None)
+
+    try:
+        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            # Of an async tool, there is no telling when they have ended.
+            cut_off.add(None if returned.done() else returned)
+            returned.add_done_callback(cut_off.discard)
+        raise
+
+
+@contained()  # a generator, a serializer or `__str__` is the user's code too
+def result_text(result: object, redactor: Redactor) -> str:
+    if isinstance(result, str):
+        return result
+    if result is None:
+        return "Done."
+    value = redactor.value(result.model_dump() if isinstance(result, BaseModel) else result)
+    try:
+        value = to_jsonable_python(value, fallback=_json_fallback, inf_nan_mode="strings")
+    except ValueError:
+        value = _json_fallback(value)
+    return as_text(value)
+
+
+def _json_fallback(value: Any) -> object:
+    with suppress(Exception):
+        return value.tolist()  # NumPy and similar arrays
+    with suppress(Exception):
+        return str(value)
+    return object.__repr__(value)
+
+
+def error_text(error: BaseException) -> str:
+    return f"Error: {describe(error)}"
+
+
+# MERGED: The tools that a task may call. A review may look, and may not change anything itself.
+
+
+def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
+    """Nothing says whether a user's tool only reads, so a review gets none of those."""
+    if not (names := _BY_ROLE.get(task.definition.role)):
+        return tools
+    return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}

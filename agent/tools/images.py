@@ -7,11 +7,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from agent.errors import ToolError
-from agent.tools.context import BuiltinContext
+from agent.common.errors import ToolError
+from agent.tools.context import BuiltinContext, Outputs
 from agent.tools.declare import tool
-from agent.tools.files.paths import open_file
-from agent.tools.outputs import Outputs
+from agent.tools.file_text import open_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -2,35 +2,48 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
 
-from agent.documents import read_document
-from agent.errors import ToolError, UsageError
+from agent.common.documents import read_document
+from agent.common.errors import Pause, ToolError, UsageError
+from agent.common.text import counted, fitting, one_line, shorten, some_of, tally
+from agent.jobs.shell import check_items, check_template
 from agent.state import events as ev
-from agent.state.clean import one_line, shorten
-from agent.state.dependencies import downstream
-from agent.state.items import PLACEHOLDER, item_text
-from agent.state.outline import outline
-from agent.state.prose import fitting
-from agent.state.queries import unused_id
-from agent.state.task import Definition, Task
-from agent.state.tasks import Tasks
-from agent.state.words import tally
-from agent.tools import loops
-from agent.tools.arguments import from_json
+from agent.state.describe import outline
+from agent.state.model import ENDING_TOOLS, AgentState
+from agent.state.queries import (
+    downstream,
+    messages_of,
+    open_calls,
+    reset_with,
+    unused_id,
+    withdrawn_with,
+)
+from agent.state.revision import PLACEHOLDER, has_failures, item_text
+from agent.state.task import Definition, Task, Tasks
 from agent.tools.context import BuiltinContext
-from agent.tools.quoting import check_items, check_template
-from agent.tools.workflow import CommandLine, Description, StateChange
+from agent.tools.schemas import from_json
+from agent.tools.workflow import BOOKKEEPING, CommandLine, Description, Key, StateChange
 
 LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the event loop
 _MUST_HOLD = "it must hold a JSON list when the task starts."
 _LIST = {"type": "array", "items": {"type": "string"}}
 # Not `[ab]*.csv` or `[old] items.json`, which are names.
 _MEANT_AS_JSON = re.compile(r"""\s*(\[\s*["'{\[].*|\[.*\]\s*|\{\s*["'].*)""", re.DOTALL)
+_CANNOT_FAIL = re.compile(
+    r"(^|\|\||[;\n])\s*(true|:|exit 0)$|(\|\||[;\n])\s*(echo|printf|ls|cat|tail|date)\b[^;&|\n]*$"
+)
+_QUOTED = re.compile(r"'[^']*'" + r'|"(?:\\.|[^"\\])*"|\\.', re.DOTALL)
+_ENDS_A_BLOCK = re.compile(r"[;\n]\s*(done|fi|esac|\})$")
+WARN_AT = 3
+PAUSE_AT = 5
+REMEMBERED = 20
 
 
 def _list_or_name(value: object) -> object:
@@ -142,13 +155,11 @@ def add_task(
         sandbox=adder.definition.sandbox,
         source="model",
         added_by=adder.id,
-        lineage=() if run else loops.lineage_after(state, adder),
+        lineage=() if run else lineage_after(state, adder),
     )
     change = StateChange(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
-    return loops.with_warning(
-        change, rounds, "a task has added another with no progress in between"
-    )
+    return with_loop_warning(change, rounds, "a task has added another with no progress in between")
 
 
 def check_work(
@@ -198,4 +209,239 @@ def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str
     )
 
 
-TOOLS: tuple[Callable[..., object], ...] = (get_progress, add_task)
+PLANNING_TOOLS: tuple[Callable[..., object], ...] = (get_progress, add_task)
+
+
+# MERGED: The tools with which a model corrects its own plan. A plan file's tasks are not its own.
+
+
+def edit_task(
+    context: BuiltinContext,
+    task: str,
+    description: Description | None = None,
+    run: CommandLine | None = None,
+    foreach: Foreach | None = None,
+    after: Names | None = None,
+    reason: str = "",
+) -> StateChange:
+    """Correct a failed task. It then runs again.
+    It can also change a pending one. A sweep runs only failed or new items."""
+    old = _own_task(context, task)
+    if old.parent:
+        raise ToolError(f"{task} is one item of {old.parent}. Edit that: only failed items rerun.")
+    if old.status not in ("pending", "failed"):
+        raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be edited.")
+    changes: dict[str, Any] = {
+        "description": description,
+        "run": run,
+        "foreach": tuple(foreach) if isinstance(foreach, list) else foreach,
+        "after": None if after is None else _new_order(context, old, after),
+    }
+    was = old.definition
+    changes = {k: v for k, v in changes.items() if v is not None and v != getattr(was, k)}
+    has_failed = has_failures(context.state.tasks, task)
+    if not (changes or has_failed):
+        raise ToolError(f"that changes nothing, and {task} is pending already.")
+    new = replace(was, **changes, once=bool(run or was.run))
+    items = list(new.foreach) if isinstance(new.foreach, tuple) else new.foreach
+    remark = check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
+    masks = bool("run" in changes and old.attempts and _ignores_failure(was.run, new.run))
+    event = ev.TaskEdited(
+        task=new,
+        changed=tuple(changes),
+        by=context.task.id,
+        reason=reason,
+        items_kept=context.state.tasks.statuses(task)["completed"] if "run" in changes else 0,
+        warnings=tuple(_may_hide(was, new, has_failed=has_failed, masks=masks)),
+        masks=masks,
+    )
+    change = StateChange("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
+    rounds = context.state.recovery.repeats.get(event.key, 0) + 1 if has_failed else 0
+    return with_loop_warning(change, rounds, f"{task} is being retried in the same form")
+
+
+def skip_task(context: BuiltinContext, task: str, reason: Description) -> StateChange:
+    """Drop an unfinished task that the goal does not need. The person is told."""
+    old = _own_task(context, task)
+    if old.status not in ("pending", "failed"):
+        raise ToolError(f"{task} is {_status(old)}. Only a pending or failed task can be skipped.")
+    if any(one.denied for one in (old, *context.state.tasks.members_of(task))):
+        raise ToolError(f"the person has denied {task}, and only they can skip it.")
+    if not _leaves_other_work(context.state, old):
+        raise ToolError(f"without {task} nothing would have been done. Fix it, or give up.")
+    event = ev.TaskSkipped(task_id=task, reason=reason, by=context.task.id)
+    return StateChange(f"Skipped {task}.", [event])
+
+
+def redo_task(context: BuiltinContext, task: str, reason: Description) -> StateChange:
+    """Rerun a finished task and those that depend on it."""
+    state, old, caller = context.state, _own_task(context, task), context.task.id
+    if old.status == "failed":
+        return edit_task(context, old.parent or task, reason=reason)
+    if not old.done:
+        raise ToolError(f"{task} is {_status(old)}. Only a finished task can be redone.")
+    if old.status == "skipped" and not old.skipped_by:
+        raise ToolError(f"the person has skipped {task}, and only they can bring it back.")
+    reset, dropped = _reset_with(state, old)
+    affected = list(state.tasks.named((*reset, *dropped, *filter(None, [old.parent]))))
+    if theirs := [one.id for one in affected if one.definition.source != "model"]:
+        raise ToolError(f"the person's own tasks have used its result: {some_of(theirs)}.")
+    if denied := [name for name in dropped if state.tasks[name].denied]:
+        raise ToolError(f"that would remove what the person has denied: {some_of(denied)}.")
+    if busy := [one.id for one in affected if one.status == "in_progress" and one.id != caller]:
+        raise ToolError(f"these depend on it, and are in progress: {some_of(busy)}.")
+    ends_the_caller = caller in (void := {*reset, *dropped})
+    if ends_the_caller and any(
+        one.name not in ENDING_TOOLS for one in open_calls(state, caller)[1:]
+    ):
+        raise ToolError("your own task would start over too, so make this your last call.")
+    event = ev.Redone(
+        reset=tuple(dict.fromkeys((task, *reset))),
+        dropped=dropped,
+        withdrawn=withdrawn_with(state, void, context.past),
+        by=caller,
+        reason=reason,
+        warnings=tuple(
+            f"The model dropped {one.id} ({one_line(one.description, 100)}), which had failed, "
+            f"by redoing {task}."
+            for one in state.tasks.named(dropped)
+            if one.can_be_repaired
+        ),
+    )
+    change = StateChange(f"Reset {counted(len(reset), 'task')}: {some_of(reset)}.", [event])
+    rounds = state.recovery.repeats.get(task, 0) + 1
+    change = replace(change, comes_last=ends_the_caller)
+    return with_loop_warning(change, rounds, f"{task} is being redone")
+
+
+def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> StateChange:
+    """Withdraw a wrong finding."""
+    if key not in context.state.findings:
+        raise ToolError(f"there is no finding {key!r}. recall_finding gives the nearest.")
+    event = ev.FindingForgotten(task_id=context.task.id, key=key, reason=reason)
+    return StateChange(f"Withdrew {key}.", [event])
+
+
+def _own_task(context: BuiltinContext, name: str) -> Task:
+    task = task_named(context, name)
+    if task.definition.role:
+        raise ToolError(f"{name} is a {task.definition.role}, which cannot be changed.")
+    if task.definition.source != "model":
+        raise ToolError(f"{name} is the person's own task, and only they can change it.")
+    return task
+
+
+def _may_hide(old: Definition, new: Definition, *, has_failed: bool, masks: bool) -> Iterator[str]:
+    """Warnings for the user, about edits that could make unfinished work look done."""
+    if masks and new.run:
+        yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
+    if has_failed and new.run and not old.run:
+        yield f"The model replaced the failed {old.id} with a command: {one_line(new.run, 200)}"
+    if has_failed and not new.run and old.description not in new.description:
+        was, now = one_line(old.description, 200), one_line(new.description, 200)
+        yield f"The model reworded {old.id} after it had failed, from “{was}” to “{now}”."
+    if isinstance(old.foreach, tuple) and isinstance(new.foreach, tuple) and not has_failed:
+        kept = set(map(item_text, new.foreach))
+        if gone := [item for item in map(item_text, old.foreach) if item not in kept]:
+            yield f"The model took {counted(len(gone), 'item')} out of {old.id}: {some_of(gone)}."
+
+
+def _ignores_failure(old: str | None, new: str | None) -> bool:
+    """A line's exit code is that of its last command, so one that is added after `;` decides it."""
+    before, now = (_QUOTED.sub("_", text or "").strip("; \n") for text in (old, new))
+    added = now.partition(before)[2] if before else ""
+    is_hidden = _CANNOT_FAIL.search(now) and not _CANNOT_FAIL.search(before)
+    return bool(is_hidden or (re.search(r"[;\n]", added) and not _ENDS_A_BLOCK.search(now)))
+
+
+def _leaves_other_work(state: AgentState, task: Task) -> bool:
+    """Whether other work is done or remains, in its sweep or else in the current goal."""
+    tasks = state.tasks
+    others = tasks.members_of(task.parent) if task.parent else tasks.named(tasks.graph.top_level)
+    return tasks.statuses(task.id)["completed"] > 0 or any(
+        one.status in ("pending", "in_progress")
+        or (one.status == "completed" and one.turn >= state.recovery.first_turn)
+        for one in others
+        if one.id != task.id and not one.definition.role
+    )
+
+
+def _reset_with(state: AgentState, task: Task) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """What was skipped stays so, unless it is this task or was skipped along with it."""
+    reset, dropped = reset_with(state.tasks, [task.id])
+    comes_back = task.id if task.status == "skipped" else ""
+    affected = state.tasks.named(reset)
+    names = (t.id for t in affected if t.status != "skipped" or comes_back in (t.id, t.parent))
+    return tuple(names), dropped
+
+
+def _status(task: Task) -> str:
+    return task.status.replace("_", " ")
+
+
+def _new_order(context: BuiltinContext, task: Task, after: list[str]) -> tuple[str, ...]:
+    tasks = context.state.tasks
+    later = {task.id, *downstream(tasks, [task.id])}
+    for name in after:
+        if name not in tasks:
+            raise ToolError(f"`after` names {name!r}, and no task has that id.")
+        if name in later:
+            raise ToolError(f"`after` names {name}, which would wait for {task.id} in turn.")
+    denied = [one.id for one in tasks.values() if one.denied and one.id != task.id]
+    if task.id in downstream(tasks, denied):
+        raise ToolError(f"{task.id} waits for what the person has denied, so its order must stay.")
+    # A retry drops what its task had added. That task then stands in for what is gone.
+    adders = (one.definition.added_by for one in (task, *tasks.named(after)))
+    earlier = (name for name in (*adders, *after) if name and name not in later)
+    return tuple(dict.fromkeys(earlier))
+
+
+REVISING_TOOLS: tuple[Callable[..., object], ...] = (
+    edit_task,
+    skip_task,
+    redo_task,
+    forget_finding,
+)
+
+
+# MERGED: Loops that span tasks: each round gets a warning from the third on, and the fifth a pause.
+
+
+def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
+    """List a checksum of what each task in a chain saw and did. Equal ones made no progress.
+
+    Descriptions do not count, since a model words the same task differently each time.
+    """
+    earlier = state.tasks.graph.added.get(adder.id)
+    if earlier and (lineage := state.tasks[earlier[-1]].definition.lineage):
+        return lineage  # so that adding thousands stays cheap
+    messages = messages_of(state, adder.id)
+    results = {message.call_id: message.content for message in messages}
+    facts: list[object] = []
+    for call in (call for message in messages for call in message.calls if call.id in results):
+        if call.name not in BOOKKEEPING:  # a wait's result has the time, so polling is no loop
+            facts.append((call.name, call.arguments, results[call.id]))
+        elif call.name in ("add_task", "remember_finding"):
+            facts.append([call.arguments.get(name) for name in ("run", "foreach", "value")])
+    for task in filter(None, map(state.tasks.get, adder.definition.after)):
+        if task.definition.run:
+            facts += (one.result for one in (task, *state.tasks.members_of(task.id)))
+    return (*adder.definition.lineage, zlib.crc32(ascii(facts).encode()))[-REMEMBERED:]
+
+
+def with_loop_warning(change: StateChange, rounds: int, what: str) -> StateChange:
+    if rounds < WARN_AT:
+        return change
+    warning = f"Warning: {what}, {rounds} times now."
+    advice = "Change your approach, or call mark_task_failed."
+    pause = Pause(
+        "loop",
+        f"The plan is going round in a loop: {what}, {rounds} times now. Steer it with --tell, "
+        "end the loop with --skip, or resume with another --model.",
+    )
+    return replace(
+        change,
+        text=f"{change.text}\n{warning} {advice}",
+        notice=warning if rounds < PAUSE_AT else "",
+        pause=pause if rounds >= PAUSE_AT else None,
+    )

@@ -1,22 +1,27 @@
 """The tools that steer the run. They change nothing themselves: they return what is to happen."""
 
-from collections.abc import Callable, Sequence
+import heapq
+import re
+import string
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import Field, JsonValue, WithJsonSchema
 
-from agent.errors import Pause, ToolError
-from agent.search.index import best_matches
+from agent.common.errors import Pause, ToolError
+from agent.common.search import best_matches, excerpt, keywords, words
+from agent.common.text import as_text, one_line, some_of
+from agent.common.times import format_time
 from agent.state import events as ev
-from agent.state.attempt import Ending
-from agent.state.clean import as_text, one_line
-from agent.state.durations import format_time
-from agent.state.queries import gives_the_output, messages_of, open_calls
-from agent.tools import evidence
-from agent.tools.context import BuiltinContext
+from agent.state.attempt import Ending, Evidence
+from agent.state.model import AgentState, Call, Message
+from agent.state.queries import INSPECTING, gives_the_output, messages_of, open_calls
+from agent.state.task import Task
+from agent.tools.context import BuiltinContext, Excerpt
+from agent.tools.declare import tool
 
 WRONG_SHAPE = "`result` has the wrong shape"
 MOST_WRONG_SHAPES = 8
@@ -24,13 +29,28 @@ LONGEST_WAIT = 366 * 86400
 LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
 HOURLY_NOTIFICATIONS = 10
 HOUR = timedelta(hours=1)
-
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
 Key = Annotated[str, Field(min_length=1, max_length=300)]
 Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
 CommandLine = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=20_000)]
 # Any JSON is taken. The schema says string, since some servers need a type.
 Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
+# The results of these tools are not evidence.
+BOOKKEEPING = frozenset(
+    "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
+    "notify_user add_task edit_task skip_task redo_task".split()
+)
+LONGEST_EXCERPT = 200
+MOST_SOURCES = 10
+MOST_REFUSALS = 2
+REFUSED = "that result is not accepted"
+_NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
+_FILE_NAME = re.compile(r"\b[\w-]+\.(?:txt|md|csv|tsv|dat|log|json|ya?ml|toml|ini|cfg|py|sh)\b")
+_ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
+HITS = 8
+LONGEST = 600
+STEM = 5
+_CALL_ID = re.compile(r"c\d{8,}")
 
 
 @dataclass(frozen=True)
@@ -83,7 +103,7 @@ def save_checkpoint(reason: str) -> StateChange:
 def remember_finding(context: BuiltinContext, key: Key, value: Value) -> StateChange:
     """Store a fact for later tasks and the final report."""
     state, task = context.state, context.task
-    step, source = open_calls(state, task.id)[0].id, evidence.source_of(state, task, as_text(value))
+    step, source = open_calls(state, task.id)[0].id, source_of(state, task, as_text(value))
     stored = ev.FindingStored(task_id=task.id, key=key, value=value, step=step, source=source)
     return StateChange(f"Stored {key}.", [stored])
 
@@ -114,13 +134,13 @@ def mark_task_complete(
             output = context.output_type.accepted(result)
         except ValueError as error:
             return _wrong_shape(context, error)
-    doubt, is_a_review = evidence.doubt_about(state, task, text), task.definition.role == "review"
-    refusals = sum(map(evidence.is_refusal, messages_of(state, task.id)))
-    if doubt and refusals < evidence.MOST_REFUSALS:
-        raise ToolError(f"{evidence.REFUSED}: {doubt.cause}. {doubt.advice}")
+    doubt, is_a_review = doubt_about(state, task, text), task.definition.role == "review"
+    refusals = sum(map(is_refusal, messages_of(state, task.id)))
+    if doubt and refusals < MOST_REFUSALS:
+        raise ToolError(f"{REFUSED}: {doubt.cause}. {doubt.advice}")
     if doubt and not is_a_review:
         return mark_task_failed(context, f"Not accepted, since {doubt.cause}: {text}")
-    sources = evidence.sources_of_review(state, task) if is_a_review else ()
+    sources = sources_of_review(state, task) if is_a_review else ()
     unchecked = "" if confirmed else "the model says that it could not confirm it"
     unchecked = doubt.cause if doubt else unchecked
     ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
@@ -165,3 +185,193 @@ TOOLS: tuple[Callable[..., object], ...] = (
     mark_task_complete,
     mark_task_failed,
 )
+
+
+# MERGED: What a task's tools have shown it, against what it claims.
+
+
+class Doubt(NamedTuple):
+    """Why a result may not rest on evidence, and what would settle it."""
+
+    cause: str
+    advice: str
+
+
+class ToolOutput(NamedTuple):
+    call: Call
+    text: str
+    failed: bool
+
+    def as_evidence(self, excerpt: str, *, has_value: bool = False) -> Evidence:
+        arguments = one_line(", ".join(map(as_text, self.call.arguments.values())), 100)
+        return Evidence(
+            step=self.call.id,
+            call=f"{self.call.name}({arguments})",
+            excerpt=one_line(excerpt, LONGEST_EXCERPT),
+            has_value=has_value,
+        )
+
+
+def outputs_seen(state: AgentState, task: Task) -> list[ToolOutput]:
+    """List the outputs that the model has read, newest first. It has yet to read the latest."""
+    messages = messages_of(state, task.id)
+    calls = {c.id: c for calls in [m.calls for m in messages if m.calls][:-1] for c in calls}
+    results = (
+        ToolOutput(calls[m.call_id], m.content, m.failed) for m in messages if m.call_id in calls
+    )
+    return [one for one in results if one.call.name not in BOOKKEEPING][::-1]
+
+
+def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
+    """Find the newest output with the value, or with all its numbers; or else the newest of all."""
+    outputs = outputs_seen(state, task)
+    numbers = sorted(set(_NUMBER.findall(value)), key=lambda one: (-len(one), one))
+    for parts in filter(any, ([value.strip()], numbers)):
+        for output in outputs:
+            if (start := _find(parts[0], output.text)) is not None and all(
+                _find(part, output.text) is not None for part in parts[1:]
+            ):
+                start = max(output.text.rfind("\n", 0, start) + 1, start - 80)
+                return output.as_evidence(output.text[start:].partition("\n")[0], has_value=True)
+    return outputs[0].as_evidence(outputs[0].text) if outputs else None
+
+
+def sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
+    seen = (
+        one for one in outputs_seen(state, task) if one.call.name in INSPECTING and not one.failed
+    )
+    return tuple(one.as_evidence(one.text) for one in seen)[:MOST_SOURCES][::-1]
+
+
+def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
+    """Say why a result may be made up. A model that is not small may round, count or convert."""
+    if state.tasks.graph.added.get(task.id) or task.repair_of:  # it has handed the work on
+        return None
+    if task.definition.role == "chat":  # its reply may rest on the user's memory
+        return None
+    if task.definition.role == "review" and not sources_of_review(state, task):
+        return Doubt("the review has looked at nothing", "First read the files, or run a command.")
+    if task.definition.role == "review" and not result.strip():
+        return Doubt("it is empty", "Give the answer to the goal.")
+    if not state.quirks.small:
+        return None
+    for last in outputs_seen(state, task)[:1]:
+        if last.failed:
+            advice = "Read its error, and correct the call or the file."
+            return Doubt(f"the last call, {last.call.name}, failed", advice)
+    if not task.definition.role and (names := _untouched_files(state, task)):
+        return Doubt(f"no call has touched {some_of(names)}", "Use read_file or run_command.")
+    if numbers := _unsupported_numbers(state, task, result):
+        advice = "Do not work out numbers yourself. Print them with run_command."
+        return Doubt(f"no tool has shown {some_of(numbers)}", advice)
+    return None
+
+
+def is_refusal(message: Message) -> bool:
+    return message.failed and REFUSED in message.content
+
+
+def _untouched_files(state: AgentState, task: Task) -> list[str]:
+    """List the files that the task names, and that no successful call has used or shown."""
+    used = " ".join(
+        f"{one.call.arguments.get('path')} {one.call.arguments.get('command')} {one.text}"
+        for one in outputs_seen(state, task)
+        if not one.failed
+    )
+    names = dict.fromkeys(_FILE_NAME.findall(task.description))
+    return [name for name in names if name not in used]
+
+
+def _unsupported_numbers(state: AgentState, task: Task, result: str) -> list[str]:
+    """List the result's numbers that the task has not been shown, even to more decimals."""
+    claimed = dict.fromkeys(_NUMBER.findall(result))
+    shown = " ".join(_shown(state, task)) if claimed else ""
+    known = set(map(float, _numbers_in(shown)))
+
+    def is_known(number: str) -> bool:
+        value, decimals = float(number.replace(",", "")), len(number.partition(".")[2])
+        return value in known or any(round(one, decimals) == value for one in known if decimals)
+
+    return [number for number in claimed if not is_known(number)]
+
+
+def _shown(state: AgentState, task: Task) -> Iterator[str]:
+    yield from (*state.goals, *state.directions, state.instructions, task.description)
+    yield state.options.system
+    yield as_text(task.definition.item)
+    yield from (message.content for message in messages_of(state, task.id)[:1])
+    for output in outputs_seen(state, task):
+        own = set(_ANY_NUMBER.findall(as_text(output.call.arguments)))  # `echo 42` shows nothing
+        yield from (number for number in _numbers_in(output.text) if number not in own)
+
+
+def _numbers_in(text: str) -> list[str]:
+    """A comma may stand between two numbers, or within one."""
+    return _ANY_NUMBER.findall(f"{text} {text.replace(',', '')}")
+
+
+def _find(part: str, text: str) -> int | None:
+    """Return where the part first stands as a whole word or number."""
+    found = part in text and re.search(rf"(?<![\w.]){re.escape(part)}(?!\w|\.\d)", text)
+    return found.start() if found else None
+
+
+# MERGED: The model's search of its own past, of which its prompt holds only the end.
+
+
+@tool(repeatable=True)
+def search_history(context: BuiltinContext, text: str) -> str:
+    """Search all your earlier steps, also those no longer shown."""
+    if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
+        for event in context.past(lambda line: call_id in line):
+            if isinstance(event, ev.CallFinished) and event.call_id == call_id:
+                return Excerpt(event.content)
+    wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
+    wanted = [
+        _stem(word.strip(string.punctuation) or word) for word in wanted or text.casefold().split()
+    ][:12]
+
+    def fit(said: str) -> int:
+        folded = said.casefold()
+        return sum(word in folded for word in wanted)
+
+    best: list[tuple[int, int, ev.Event, str]] = []  # a heap, with the worst hit first
+
+    def may_beat_the_worst(line: str) -> bool:
+        return fit(line.replace('\\"', '"').replace("\\\\", "\\")) > (
+            best[0][0] if len(best) == HITS else 0
+        )
+
+    for age, event in enumerate(context.past(may_beat_the_worst)):
+        said = _text_of(event)
+        if (score := fit(said)) and all(said != hit[3] for hit in best):
+            push = heapq.heappush if len(best) < HITS else heapq.heappushpop
+            push(best, (score, -age, event, said))
+    lines = (
+        f"- {event.at:%Y-%m-%d %H:%M} UTC: {one_line(excerpt(said, text, LONGEST), LONGEST)}"
+        for _, _, event, said in sorted(best, reverse=True)
+    )
+    return "\n".join(lines) or "Nothing in your history has those words."
+
+
+def _stem(word: str) -> str:
+    return word[: max(STEM, len(word) - 2)] if word.isalpha() else word
+
+
+def _text_of(event: ev.Event) -> str:
+    match event:
+        case ev.CallFinished(name=name, content=content) if name != "search_history":
+            return f"{name} returned: {content}"
+        case ev.Replied(message=message):
+            calls = (c for c in message.calls if c.name != "search_history")
+            called = " ".join(f"{call.name}({as_text(call.arguments)})" for call in calls)
+            return f"{message.content} {called}".strip()
+        case ev.TaskFinished(task_id=name, status=status, result=result):
+            return f"Task {name} {status}: {result}"
+        case ev.Checked(command=command, output=output):
+            return f"The check `{command}` printed: {output}"
+        case ev.TaskRetried(task_id=name, result=result):
+            return f"Task {name} failed: {result}"
+        case ev.Told(text=text):
+            return f"The person told you: {text}"
+    return ""

@@ -1,36 +1,58 @@
 """What an agent did, cost and needs. It comes from state alone, however long the history."""
 
 import json
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
-from agent.fs import Disk
+from agent.common.errors import UsageError
+from agent.common.fs import Disk
+from agent.common.output import last_lines
+from agent.common.settings import Settings
+from agent.common.times import format_duration
 from agent.jobs.runner import is_queued, is_running
-from agent.state.answer import answer_of, answering_task, warnings_of
 from agent.state.apply import replay
-from agent.state.background import Background, handle_of
-from agent.state.limits import limits
+from agent.state.attempt import Background, Job, handle_of
+from agent.state.describe import answer_of, answering_task, warnings_of
 from agent.state.model import AgentState
 from agent.state.queries import (
     awaited_job,
     due_for_repair,
     is_finished,
+    limits,
     live_jobs,
     needs_a_model,
     unanswered,
 )
-from agent.store.catalog import is_served, next_run_of, summary_of
+from agent.state.readiness import readiness
+from agent.store.catalog import (
+    Summary,
+    check_no_undo_is_open,
+    is_served,
+    next_run_of,
+    summaries,
+    summary_of,
+)
+from agent.store.checkpoint import Loaded, audit, load
+from agent.store.history import events_in_order
 from agent.store.inbox import Inbox
-from agent.store.layout import Home
-from agent.store.recovery import Loaded
-from agent.views.command_output import command_output
+from agent.store.layout import AgentPaths
+from agent.store.lease import live_holder
+from agent.store.mirror_files import has_gone_on
+from agent.workspace.history import stored_history
+
+MOST_COMMANDS, MOST_LINES = 20, 10
+_READY = ("queued", "answered", "told", "skipped")
 
 
-def with_unread_messages(home: Home, state: AgentState) -> AgentState:
+def with_unread_messages(home: AgentPaths, state: AgentState) -> AgentState:
     return replay(state, Inbox(home, Disk()).unread(state))
 
 
-def overview(home: Home, loaded: Loaded) -> dict[str, Any]:
+def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
     state = with_unread_messages(home, loaded.state)
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if is_running(home.folder, job)]
@@ -85,4 +107,135 @@ def _background(state: AgentState, one: Background) -> dict[str, Any]:
         "job": handle_of(one.job),
         "command": one.job.command,
         "awaited_until": task.wake_at if task and is_awaited else None,
+    }
+
+
+# MERGED: The last lines of the commands that are running.
+
+
+def command_output(folder: Path, state: AgentState) -> list[dict[str, Any]]:
+    """Return the last lines of the first commands that have any: a sweep may have thousands."""
+    return list(islice(_outputs(folder, state), MOST_COMMANDS))
+
+
+def _outputs(folder: Path, state: AgentState) -> Iterator[dict[str, Any]]:
+    for task in state.tasks.in_progress():
+        for job in live_jobs(state, task):
+            if (lines := last_lines(folder, job.name, MOST_LINES)) and is_running(folder, job):
+                yield {
+                    "task_id": task.id,
+                    "job": handle_of(job),
+                    "command": job.command,
+                    "background": job.background,
+                    "last_lines": lines,
+                }
+
+
+# MERGED: Check every stored byte of every agent in a folder, and that none has crashed or stalled.
+
+
+@dataclass(frozen=True)
+class Health:
+    id: str
+    status: str
+    faults: tuple[str, ...]
+
+
+def examine(dir: Path, now: datetime, settings: Settings) -> list[Health]:
+    """Check each agent. Of one that has gone on elsewhere, only the stored bytes are checked."""
+
+    def faults(summary: Summary) -> list[str]:
+        try:
+            if (loaded := load(home := AgentPaths(dir, summary.id))) is None:
+                return []
+            audit(home, loaded, most_segments=None)
+        except (UsageError, OSError) as error:
+            return [str(error)]
+        found = [*loaded.problems.faults, *_damage_in(home, loaded.state), *_unreadable(home)]
+        fault = _not_running(home, summary, loaded, now, settings.stayer_stall_seconds)
+        return [*found, fault] if fault and not has_gone_on(settings, loaded.state) else found
+
+    return [Health(one.id, one.status, tuple(faults(one))) for one in summaries(dir)]
+
+
+def _damage_in(home: AgentPaths, state: AgentState) -> list[str]:
+    """List the faults of the file history. A copy from a mirror may have none, which is fine."""
+    try:
+        if not live_holder(home):
+            check_no_undo_is_open(state)
+        if state.history.head and home.file_history.is_dir():
+            stored_history(home, state).verify()
+    except UsageError as error:
+        return [str(error)]
+    return []
+
+
+def _unreadable(home: AgentPaths) -> list[str]:
+    paths = (path for path, message in Inbox(home, Disk()).waiting() if message is None)
+    return [f"The message inbox/{path.name} is unreadable." for path in paths if path.exists()]
+
+
+def _not_running(
+    home: AgentPaths, summary: Summary, loaded: Loaded, now: datetime, limit: float
+) -> str | None:
+    if summary.reason == "backoff":
+        return f"Workers cannot run it. {summary.detail}"
+    if summary.status == "crashed":
+        return f"It crashed. {summary.detail}"
+    if summary.reason in _READY and is_served(home, loaded.state):
+        waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
+        text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
+        if loaded.state.options.moves_between_machines:
+            text += " A worker that cannot open it says why in its own output."
+        return text if waited >= limit else None
+    failing = (now - (loaded.state.quirks.failing_since or now)).total_seconds()
+    if failing >= limit and summary.reason == "provider" and is_served(home, loaded.state):
+        return f"Its provider has been failing for {format_duration(failing)}."
+    stall = _stall(home, summary, loaded.state, now, limit)
+    return stall and f"It has stalled: {stall}."
+
+
+def _stall(
+    home: AgentPaths, summary: Summary, state: AgentState, now: datetime, limit: float
+) -> str | None:
+    is_temporary = state.stop and state.stop.exit_code == 75
+    if not (summary.status in ("running", "sleeping") or is_temporary):
+        return None
+    holder = live_holder(home)
+    if holder and holder.is_suspended and not holder.is_fresh:
+        return f"{holder} is suspended"
+    ready = readiness(state, now)
+    heartbeats = (_last_heartbeat(home, job) for job in ready.jobs)
+    idle = (now - max(filter(None, (summary.updated_at, ready.until, *heartbeats)))).total_seconds()
+    in_a_queue = holder and any(job.native_id for job in ready.jobs)
+    if idle < limit or ready.requests or in_a_queue:
+        return None
+    due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
+    return f"it has {due} {format_duration(idle)}"
+
+
+def _last_heartbeat(home: AgentPaths, job: Job) -> datetime | None:
+    """A supervisor touches its folder for as long as the command runs."""
+    try:
+        return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)
+    except FileNotFoundError:
+        return None
+
+
+# MERGED: All that is stored of an agent, as JSON data.
+
+
+def exported(home: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
+    """Dump an agent. `files` names what is left out: commands' output, images, file history."""
+    texts = [path for path in home.folder.glob("outputs/*") if path.suffix in (".txt", ".json")]
+    events = events_in_order(home.journal, loaded.end) if loaded else ()
+    others = {path for path in home.folder.rglob("*") if path.is_file()} - set(texts)
+    return {
+        "id": home.id,
+        "state": loaded and loaded.state.model_dump(mode="json"),
+        "events": [event.model_dump(mode="json") for event in events],
+        "outputs": {path.name: path.read_text(errors="replace") for path in sorted(texts)},
+        "files": [
+            str(path) for path in sorted(others) if not (loaded and path.parent == home.journal)
+        ],
     }

@@ -1,34 +1,264 @@
 """`--report`: one HTML page with no script and no outside file. Every part of it is bounded."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import escape
 
-from agent.fs import Disk
-from agent.state.clean import Cleaner, printable, shorten
-from agent.state.durations import format_duration, format_time
-from agent.state.limits import format_dollars, format_spend
-from agent.state.usage import Usage
+from agent.common.errors import no_such_task
+from agent.common.fs import Disk
+from agent.common.redaction import Redactor
+from agent.common.text import format_dollars, format_spend, printable, shorten
+from agent.common.times import format_duration, format_time
+from agent.state import events as ev
+from agent.state.describe import describe, with_calls
+from agent.state.model import Request, Usage
+from agent.store.checkpoint import Loaded
 from agent.store.history import events_in_order
-from agent.store.layout import Home
-from agent.store.recovery import Loaded
-from agent.views.changes import reported
+from agent.store.layout import AgentPaths
 from agent.views.overview import overview, with_unread_messages
-from agent.views.sections import ReportItem, evidence_for_the_answer, sections
-from agent.views.timeline import LONGEST_ENTRY, MOST_TASKS, Timeline
-from agent.views.transcript import TranscriptEntry
+from agent.views.report import ReportItem, evidence_for_the_answer, reported, sections
 
 # In bytes once escaped. With the timeline and the bounded texts, they come to under 5 MB.
 TRANSCRIPT_BYTES, FINDING_BYTES, TASK_BYTES = 2_000_000, 500_000, 500_000
 MARKUP = 200  # around one item
 MOST_LISTED = 10  # of goals, directions and requests
+MOST_TASKS, MOST_SPANS, MOST_MARKS, MOST_POINTS = 200, 30, 300, 400
+FIRST_ENTRIES, LAST_ENTRIES, LONGEST_ENTRY = 20, 100, 2000
 
 
-def write_page(home: Home, loaded: Loaded, disk: Disk, cleaner: Cleaner, now: datetime) -> Path:
+# MERGED: The journal's events as the entries of each task's transcript.
+
+
+class TranscriptEntry(NamedTuple):
+    task_id: str | None  # None while planning
+    at: datetime
+    role: str  # user, assistant, tool, or runner for what Stayer itself did
+    content: str
+    calls: tuple[dict[str, Any], ...] = ()
+    step: str | None = None  # the id of the call whose result it is
+
+
+def transcript(home: AgentPaths, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
+    """Read a task's entries from every attempt and cycle, even after --redo has removed it."""
+    entries = _entries(events_in_order(home.journal, loaded.end), task_id)
+    first = list(islice(entries, 1))
+    if not first and task_id not in loaded.state.tasks:
+        raise no_such_task(home.id, task_id)
+    return chain(first, entries)
+
+
+def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[TranscriptEntry]:
+    transcriber = Transcriber()
+    for event in events:
+        if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
+            fate = "Reset" if task_id in event.reset else "Removed"
+            text = f"{fate} by {event.author}. {event.reason}".strip()
+            yield TranscriptEntry(task_id, event.at, "runner", text)
+        elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
+            yield entry
+
+
+class Transcriber:
+    """Turns events into entries. An answer or a closed job goes to the task that began it."""
+
+    def __init__(self) -> None:
+        self._askers: dict[int, Request] = {}
+        self._starters: dict[str, str] = {}  # by job name
+
+    def entry(self, event: ev.Event) -> TranscriptEntry | None:
+        match event:
+            case ev.Prompted() | ev.Compacted() | ev.NotesDelivered():
+                return TranscriptEntry(event.task_id, event.at, "user", event.text)
+            case ev.Replied(message=message):
+                calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
+                return TranscriptEntry(
+                    message.task_id, event.at, "assistant", message.content, calls
+                )
+            case ev.CallFinished():
+                text = "\n".join((event.content, *(f"[image {name}]" for name in event.images)))
+                return TranscriptEntry(event.task_id, event.at, "tool", text, step=event.call_id)
+            case ev.Looked():
+                return TranscriptEntry(None, event.at, "tool", event.content)
+            case ev.BackgroundStarted(job=job):
+                self._starters[job.name] = event.task_id
+                return _by_the_runner(event.task_id, event)
+            case ev.BackgroundClosed(names=names):
+                starters = [self._starters.pop(name) for name in names if name in self._starters]
+                return _by_the_runner(starters[0], event) if starters else None
+            case ev.TaskEdited(task=task):
+                return _by_the_runner(task.id, event)
+            case ev.ApprovalAsked(request=request):
+                self._askers[request.number] = request
+                return TranscriptEntry(request.task_id, event.at, "runner", request.question)
+            case ev.Answered() if event.number in self._askers:
+                request = self._askers.pop(event.number)
+                answer = f"{'Approved' if event.approved else 'Denied'}. {event.reason}".strip()
+                if request.kind == "question" and event.approved:
+                    answer = event.reason or "Yes."
+                return TranscriptEntry(request.task_id, event.at, "user", answer)
+            case ev.TaskEvent() | ev.TaskSkipped() | ev.Masked():
+                return _by_the_runner(event.task_id, event)
+        return None
+
+
+def _by_the_runner(task_id: str | None, event: ev.Event) -> TranscriptEntry | None:
+    """Describe an event. A transcript also has routine events, and the output of each check."""
+    match event:
+        case ev.TaskStarted():
+            text = "Started."
+        case ev.TaskFinished(status=status, result=result):
+            text = f"{status.capitalize()}: {result}"
+        case ev.Notified(text=message):
+            text = f"Message for the user: {message}"
+        case ev.Checked(passed=passed, output=output):
+            text = f"The check {'passed' if passed else 'failed'}. {output}".strip()
+        case ev.CutOff(what=what, repeating=False) | ev.CallAbandoned(name=what, began=True):
+            text = f"{what} was cut off."
+        case _:
+            text = "\n".join(remark.text for remark in describe(event))
+    return TranscriptEntry(task_id, event.at, "runner", text) if text else None
+
+
+# MERGED: One pass over the whole history, keeping a bounded part of it for the report.
+
+
+class Bar(NamedTuple):
+    start: datetime
+    end: datetime
+    ending: str  # a task's status, or "interrupted"
+
+
+class Mark(NamedTuple):
+    at: datetime
+    kind: str  # stop, crash or resume
+    text: str
+
+
+@dataclass
+class TaskHistory:
+    """When one task was worked on, and the start and end of its transcript."""
+
+    spans: deque[Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
+    first: list[TranscriptEntry] = field(default_factory=list)
+    last: deque[TranscriptEntry] = field(default_factory=lambda: deque(maxlen=LAST_ENTRIES))
+    entries: int = 0
+    span_count: int = 0
+
+    def add(self, entry: TranscriptEntry) -> None:
+        text = with_calls(entry.content, entry.calls)
+        entry = entry._replace(content=shorten(text, LONGEST_ENTRY), calls=())
+        (self.first if len(self.first) < FIRST_ENTRIES else self.last).append(entry)
+        self.entries += 1
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.histories: dict[str | None, TaskHistory] = {}  # the task last worked on comes last
+        self.marks: deque[Mark] = deque(maxlen=MOST_MARKS)
+        self.mark_count = 0
+        self.spend: list[tuple[datetime, Usage]] = []
+        self._transcriber, self._usage = Transcriber(), Usage()
+        self._calls, self._stride = 0, 1
+        self._at_work: dict[str, datetime] = {}
+        self._latest: datetime | None = None  # None between runs
+        self._has_run = False
+
+    def add(self, event: ev.Event) -> None:
+        match event:
+            case ev.RunStarted():
+                self._mark_any_crash()
+                if self._has_run:
+                    self._mark(Mark(event.at, "resume", "Resumed"))
+                self._has_run, self._latest = True, event.at
+                self._at_work = dict.fromkeys(self._at_work, event.at)
+            case ev.Stopped(stop=stop):
+                if stop.status != "completed" and stop.reason not in ("redo", "undo"):
+                    self._halt(Mark(event.at, "stop", f"{stop.status} ({stop.reason})"))
+                self._latest = None
+            case ev.TaskStarted():
+                self._at_work[event.task_id] = event.at
+            case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
+                ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
+                self._span(event.task_id, Bar(self._at_work.pop(event.task_id), event.at, ending))
+            case ev.Redone(by=str(caller)) if caller in (*event.reset, *event.dropped):
+                start = self._at_work.pop(caller, event.at)
+                self._span(caller, Bar(start, event.at, "interrupted"))
+            case ev.Redone(reset=reset, dropped=dropped, by=None):
+                self._mark_any_crash()
+                self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
+                for name in (*reset, *dropped):
+                    self._at_work.pop(name, None)
+                self._latest = None
+            case ev.StateSnapshot(state=state):
+                at_work = (t.id for t in state.tasks.values() if t.status == "in_progress")
+                self._at_work = {name: self._at_work.get(name, event.at) for name in at_work}
+                self._usage = state.usage
+            case ev.Replied() | ev.Compacted() | ev.Spent():
+                self._spent(event.at, event.usage)
+        # A new run records its repairs before it starts, and they do not date the crash.
+        opening = ev.Repaired | ev.StateSnapshot | ev.PlanRead | ev.StaleFound
+        if self._latest and not isinstance(event, opening):
+            self._latest = event.at
+        if entry := self._transcriber.entry(event):
+            self._history(entry.task_id).add(entry)
+
+    def close(self, now: datetime, *, running: bool) -> None:
+        if self._latest and running:
+            for name, start in self._at_work.items():
+                self._span(name, Bar(start, now, "in_progress"))
+        else:
+            self._mark_any_crash()
+
+    def _mark_any_crash(self) -> None:
+        if self._latest:
+            self._halt(Mark(self._latest, "crash", "The process died"))
+
+    def _halt(self, mark: Mark) -> None:
+        self._mark(mark)
+        for name, start in self._at_work.items():
+            self._span(name, Bar(start, mark.at, "interrupted"))
+
+    def _mark(self, mark: Mark) -> None:
+        self.marks.append(mark)
+        self.mark_count += 1
+
+    def _span(self, task_id: str, span: Bar) -> None:
+        history = self._history(task_id)
+        history.spans.append(span)
+        history.span_count += 1
+
+    def _history(self, task_id: str | None) -> TaskHistory:
+        history = self.histories[task_id] = (
+            self.histories.pop(task_id) if task_id in self.histories else TaskHistory()
+        )
+        if len(self.histories) > MOST_TASKS:
+            del self.histories[next(iter(self.histories))]
+        return history
+
+    def _spent(self, at: datetime, usage: Usage) -> None:
+        """Add to the chart of spending, which keeps every `stride`th call and the latest."""
+        self._usage += usage
+        if self._calls % self._stride:
+            self.spend.pop()
+        self._calls += 1
+        self.spend.append((at, self._usage))
+        if len(self.spend) == MOST_POINTS and self._calls % self._stride == 0:
+            self.spend, self._stride = self.spend[1::2], self._stride * 2
+
+
+# MERGED: `--report`: one HTML page with no script and no outside file. Every part of it is bounded.
+
+
+def write_page(
+    home: AgentPaths, loaded: Loaded, disk: Disk, redactor: Redactor, now: datetime
+) -> Path:
     agent, timeline = overview(home, loaded), Timeline()
     for event in events_in_order(home.journal, loaded.end):
         timeline.add(event)
@@ -43,7 +273,7 @@ def write_page(home: Home, loaded: Loaded, disk: Disk, cleaner: Cleaner, now: da
     )
     pages.filters |= {"time": format_time, "cut": shorten}
     state = with_unread_messages(home, loaded.state)
-    shared = sections(state, reported(home, state, cleaner))
+    shared = sections(state, reported(home, state, redactor))
     contents = _contents(agent, timeline, {title: list(items) for title, items in shared.items()})
     page = pages.get_template("page.html").render(
         contents, now=now, evidence=evidence_for_the_answer(state)
@@ -125,12 +355,14 @@ def _within(budget: int, items: list[Any], text_of: Callable[[Any], str]) -> lis
 def _charts(
     spend: list[tuple[datetime, Usage]], place: Callable[[datetime], float]
 ) -> Iterator[dict[str, str]]:
-    for title, field, say in (
+    for title, measure, say in (
         ("Tokens", "tokens", "{:,}".format),
         ("Cost", "cost", format_dollars),
     ):
-        if top := max((getattr(usage, field) for _, usage in spend), default=0):
-            heights = ((place(at), 100 - 100 * getattr(usage, field) / top) for at, usage in spend)
+        if top := max((getattr(usage, measure) for _, usage in spend), default=0):
+            heights = (
+                (place(at), 100 - 100 * getattr(usage, measure) / top) for at, usage in spend
+            )
             path = "M0 100" + "".join(f"H{x}V{y:.2f}" for x, y in heights) + "H100"
             yield {"title": title, "top": say(top), "path": path}
 

@@ -8,9 +8,10 @@ import pytest
 from lab import TOOLS
 from scripted import Say, call
 
-from agent import Agent, Worker, threads
-from agent.chat.open_turn import OpenTurn
-from agent.store.layout import Home
+from agent import Agent, Worker
+from agent.common import threads
+from agent.memory.chat import OpenTurn
+from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of
 from agent.testing import ScriptedModel
 
@@ -87,7 +88,7 @@ def test_a_cancelled_run_frees_its_lease(lab, cancelled_at, method, stride):
             return Agent("G", id=f"a{nth}", model=model, history=False)
 
         _, was_cancelled = await cancelled_at(nth, HOWS[nth % 3], getattr(agent(), method))
-        assert not holder_of(Home(lab.dir, f"a{nth}"))
+        assert not holder_of(AgentPaths(lab.dir, f"a{nth}"))
         assert "crashed" not in [one.status for one in Agent.list()]
         assert (await agent().arun()).status == "completed"
         return was_cancelled
@@ -158,7 +159,7 @@ def test_a_stream_that_is_left_unread_keeps_its_reply_and_blocks_nothing(monkeyp
             assert await agent.achat("Pay.") == "Paid." and paid == [1]
 
     paid = []
-    monkeypatch.setattr("agent.api.chatting.READER_SECONDS", 0)
+    monkeypatch.setattr("agent.api.agent.READER_SECONDS", 0)
     asyncio.run(main())
 
 
@@ -177,4 +178,4 @@ def test_an_anyio_scope_drains_a_worker_without_cutting_its_tools_off(lab):
     Agent("G", id="a", model=model, tools=[slow]).submit()
     asyncio.run(main())
     assert lab.state()["transcript"][-1]["content"] == "finished"
-    assert Agent.list()[0].reason == "queued" and not holder_of(Home(lab.dir, "a"))
+    assert Agent.list()[0].reason == "queued" and not holder_of(AgentPaths(lab.dir, "a"))

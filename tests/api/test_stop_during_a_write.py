@@ -9,8 +9,8 @@ from lab import until
 from scripted import Say, call, done
 
 from agent import Agent
-from agent.backends import Backends
-from agent.fs import Disk
+from agent.common.fs import Disk
+from agent.llm.interface import Backends
 
 LONG = "long " * 50_000
 

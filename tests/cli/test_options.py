@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from agent import Agent, UsageError, __version__
-from agent.cli.overview import ACTIONS
-from agent.cli.parser import OPTIONS, flag, help_of, parse
+from agent.cli.actions import ACTIONS
+from agent.cli.dispatch import OPTIONS, flag, help_of, parse
 from agent.state.options import EVERY_ACTION, NOT_STORED, RUNS, STORED
 
 REFERENCE = Path(__file__).parents[2] / "docs/cli.md"

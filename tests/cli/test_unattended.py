@@ -129,7 +129,7 @@ def test_delete_never_touches_a_running_agent_or_command(lab):
 
 
 def test_the_log_rotates_and_segments_are_compressed(lab, monkeypatch):
-    monkeypatch.setattr("agent.runtime.logger.ROTATE_BYTES", 300)
+    monkeypatch.setattr("agent.runtime.event_log.ROTATE_BYTES", 300)
     monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 5000)
     lab.run("G", id="a", mock_delay=0)
     assert 0 < sum(path.stat().st_size for path in lab.dir.glob("a/log*")) < 1200

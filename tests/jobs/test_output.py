@@ -6,7 +6,7 @@ import pytest
 from lab import HELD, until
 from scripted import call, done
 
-from agent.job_output import last_lines, new_output
+from agent.common.output import last_lines, new_output
 
 TOKEN = "made-up-0123456789"
 

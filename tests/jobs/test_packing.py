@@ -17,11 +17,11 @@ from faulty_disk import FULL, KILL, POWER_CUT, TORN, Died, FaultyDisk
 from lab import HELD, until
 from scripted import call, done
 
-from agent.fs import Disk
-from agent.jobs.fork_server import SUPERVISOR
+from agent.common.fs import Disk
+from agent.common.redaction import Redactor
+from agent.jobs.local import SUPERVISOR
 from agent.jobs.runner import JobRunner
 from agent.state.attempt import Job
-from agent.state.clean import Cleaner
 
 JOB = Job(name="1-0123456789abcdef", command="echo ran >> ledger; echo out")
 
@@ -30,7 +30,7 @@ def collect(lab, job=JOB, disk=None):
     """In a run of its own, which has no record of any earlier one."""
 
     async def run():
-        runner = JobRunner(lab.dir / "a", lab.root, None, disk or Disk(), Cleaner(), 1, print)
+        runner = JobRunner(lab.dir / "a", lab.root, None, disk or Disk(), Redactor(), 1, print)
         try:
             await asyncio.gather(runner.start(job), runner.start(job))
             exit = await runner.wait(job)
@@ -139,7 +139,7 @@ def fork_servers():
 def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
     async def run():
         folders = [lab.dir / name for name in "abc"]
-        runners = [JobRunner(one, lab.root, None, Disk(), Cleaner(), 1, print) for one in folders]
+        runners = [JobRunner(one, lab.root, None, Disk(), Redactor(), 1, print) for one in folders]
         before, job = psutil.Process().num_fds(), replace(JOB, command=HELD)
         await asyncio.gather(*(runner.start(job) for runner in runners))
         [server] = fork_servers()
@@ -153,7 +153,7 @@ def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
             await runner.close()
         assert not fork_servers()
 
-    monkeypatch.setattr("agent.jobs.fork_server.IDLE_SECONDS", 1)
+    monkeypatch.setattr("agent.jobs.local.IDLE_SECONDS", 1)
     asyncio.run(run())
 
 

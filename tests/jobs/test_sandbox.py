@@ -17,7 +17,7 @@ from scripted import call, done
 
 from agent import Agent, UsageError
 from agent.jobs import bubblewrap
-from agent.jobs.fork_server import SUPERVISOR
+from agent.jobs.local import SUPERVISOR
 
 confined = pytest.mark.slow  # these need bubblewrap
 FLAGS = ("--id", "a", "--plan", "plan.json", "--sandbox")

@@ -12,12 +12,11 @@ import pytest
 from lab import until
 from scripted import call, done
 
-from agent.fs import Disk
+from agent.common.fs import Disk
+from agent.common.redaction import Redactor
 from agent.jobs.runner import JobRunner
+from agent.jobs.shell import is_allowed, with_item
 from agent.state.attempt import Job
-from agent.state.clean import Cleaner
-from agent.tools.patterns import is_allowed
-from agent.tools.quoting import with_item
 
 TOKEN = "made-up-0123456789"
 WHICH = "echo ${BASH_VERSION:+ba}sh"
@@ -218,7 +217,7 @@ def test_a_background_job_lasts_as_long_as_what_it_started(lab):
     job = Job(name="1-0123456789abcdef", command=command, background=True)
 
     async def run():
-        runner = JobRunner(lab.dir / "a", lab.root, None, Disk(), Cleaner(), 1, print)
+        runner = JobRunner(lab.dir / "a", lab.root, None, Disk(), Redactor(), 1, print)
         await runner.start(job)
         await asyncio.to_thread(until, (lab.root / "ready").exists)
         await runner.cancel([job])

@@ -7,8 +7,8 @@ import pytest
 from scripted import Raw, Say, Stall, call, done, error
 
 from agent import Agent, UsageError
+from agent.common.settings import config_file
 from agent.llm.providers import ollama_url
-from agent.settings import config_file
 
 OPENAI_KEY, FIRST_KEY = "sk-made-up-openai", "made-up-first-token"
 

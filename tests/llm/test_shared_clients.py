@@ -14,7 +14,7 @@ from lab import ROOT, until
 from scripted import Raw, Say, as_wire, call, done
 
 from agent import Agent
-from agent.llm import http_client
+from agent.llm import openai_client
 
 # Prints each slow import and each load of certificates, with whether it ran on an event loop.
 WATCHED = """
@@ -88,7 +88,7 @@ def test_slow_set_up_happens_once_and_off_the_loop(server):
 @pytest.mark.slow
 def test_sleeping_agents_hold_no_thread_and_two_descriptors_each(lab, server, monkeypatch):
     count, process = 60, psutil.Process()
-    monkeypatch.setattr(http_client, "IDLE_SECONDS", 0.2)
+    monkeypatch.setattr(openai_client, "IDLE_SECONDS", 0.2)
     monkeypatch.setenv("STAYER_LEASE_SECONDS", "1")
     together = threading.Barrier(count, timeout=60)  # so each agent has opened a connection
     server.rule = lambda _: (together.wait(), call("wait", seconds=3600))[1]
@@ -116,7 +116,7 @@ def test_sleeping_agents_hold_no_thread_and_two_descriptors_each(lab, server, mo
 
 
 def test_an_agent_goes_on_after_its_idle_connection_was_closed(lab, server, monkeypatch):
-    monkeypatch.setattr(http_client, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(openai_client, "IDLE_SECONDS", 0.05)
 
     def pause():
         until(lambda: connections_to(server) == 0)

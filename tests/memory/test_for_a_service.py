@@ -10,7 +10,7 @@ from lab import HELD, ROOT, until
 from scripted import Say, error
 
 from agent import Agent, Memory, Pause, UsageError, tool
-from agent.mirror.bucket import Bucket
+from agent.store.bucket import Bucket
 from agent.testing import ScriptedModel
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scripted import Say
 
 from agent import Agent, Memory, UsageError
-from agent.fs import Disk
+from agent.common.fs import Disk
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from faulty_disk import POWER_CUT, Died, FaultyDisk
 from scripted import Say, call, done, error
 
 from agent import Agent, tool
-from agent.backends import Backends
+from agent.llm.interface import Backends
 
 pytestmark = pytest.mark.slow
 

@@ -13,12 +13,10 @@ from agent.runtime.decisions import next_action, next_agent_action
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.attempt import Ending
-from agent.state.model import AgentState, Call, Identity, Message, Request
+from agent.state.model import AgentState, Call, Identity, Message, Request, Usage
 from agent.state.options import Options
 from agent.state.readiness import Scheduler, Wait, readiness, wait_of
-from agent.state.task import Definition
-from agent.state.tasks import Tasks
-from agent.state.usage import Usage
+from agent.state.task import Definition, Tasks
 from agent.tools.declare import Tool
 
 NOW = datetime(2027, 1, 4, tzinfo=UTC)

@@ -12,7 +12,7 @@ import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
 from scenario import LIVES, Snapshot, Undoing, Working
 
-from agent.jobs.fork_server import SERVER
+from agent.jobs.local import SERVER
 from agent.state.events import Journaled
 from agent.tools.declare import Tool
 

@@ -11,8 +11,8 @@ from scripted import Say
 from stored_case import IN_EACH_FORMAT, Case, Stored
 
 from agent import Agent, Memory, Worker
-from agent.store.backoff import read_backoff
-from agent.store.layout import Home
+from agent.store.inbox import read_backoff
+from agent.store.layout import AgentPaths
 
 STORED = ROOT / "tests/stored/format-2/cases"
 REVIEWED = ("started", "right", "No plot is needed.", "repaired", "It fits.")
@@ -105,7 +105,7 @@ def test_a_model_reads_packed_output(lab, server, stored):
 def test_a_worker_finishes_the_queued_and_the_backed_off(lab, stored):
     old = stored("queued")
     assert {one.id: one.reason for one in Agent.list()} == {"a": "backoff", "b": "queued"}
-    assert read_backoff(Home(lab.dir, "a")).errors == 1
+    assert read_backoff(AgentPaths(lab.dir, "a")).errors == 1
     worker = Worker(no_wait=True, per_agent=lambda id, user: {"workspace": "."})
     assert worker.run() == 0
     assert [one.status for one in Agent.list()] == ["completed"] * 2

@@ -20,10 +20,9 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path[:0] = [str(HERE.parents[1]), str(HERE.parent / "support")]
 
+from agent.file_history.pack import zstd  # noqa: E402
 from lab import TOOLS, Lab, until  # noqa: E402
 from scripted import Say, Server  # noqa: E402
-
-from agent.file_history.pack import zstd  # noqa: E402
 
 WORKSPACE, SCRATCH = Path("/srv/lab"), Path("/srv/scratch")
 UNSHARE = "unshare --map-root-user --uts --pid --fork --mount-proc".split()

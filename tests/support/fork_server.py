@@ -125,7 +125,7 @@ def preload():
     sys.path[0] = str(ROOT)
     names = [module.name for module in pkgutil.walk_packages([str(ROOT / "agent")], "agent.")]
     for name in [*names, *PRELOADED]:
-        has_an_sdk = "mcp" in name or name.endswith(("on_temporal", "temporal.workflow"))
+        has_an_sdk = "mcp" in name or name.endswith(("temporal_worker", "temporal_workflow"))
         if not (name.startswith("agent.cli") or has_an_sdk):  # those would slow each exit
             with suppress(ImportError):  # the child that needs it will report it
                 importlib.import_module(name)

@@ -21,17 +21,15 @@ from lab import tree
 from PIL import Image
 
 from agent import Agent, Pause, ToolContext, UsageError, tool
-from agent.backends import Backends
-from agent.fs import Disk
-from agent.llm.interface import ImagesRejectedError, RawCall, Reply, Traits
+from agent.common.fs import Disk
+from agent.llm.interface import Backends, ImagesRejectedError, RawCall, Reply, Traits
 from agent.state import events as ev
 from agent.state.apply import replay
+from agent.store.checkpoint import load
 from agent.store.inbox import Inbox
-from agent.store.layout import Home
+from agent.store.journal import ORIGIN, Walk, decode
+from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of
-from agent.store.records import ORIGIN, decode
-from agent.store.recovery import load
-from agent.store.segments import Walk
 
 SEND = ("add_task", {"description": "Send", "run": "echo J >> commands"})
 SCRIPTS = {
@@ -110,7 +108,7 @@ class Life:
 
     def __init__(self, root, disk, clock):
         self.root, self.disk, self.clock = root, disk, clock
-        self.home = Home(root / "checkpoints", "a")
+        self.home = AgentPaths(root / "checkpoints", "a")
         self.marks, self.fetches, self.asked, self.announced = [], [], [], []
         self.halted, self.cancelled, self.told, self.agent = False, False, [], None
         root.mkdir()

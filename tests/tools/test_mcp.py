@@ -117,7 +117,7 @@ def test_a_server_that_is_busy_with_one_task_is_not_restarted_for_another(lab, s
         time.sleep(0.5 * (seen.task == "second"))
         return call("lab__hog", seconds=2 * (seen.task == "first"))
 
-    monkeypatch.setattr("agent.tools.mcp.client.PROBE_SECONDS", 0.5)
+    monkeypatch.setattr("agent.tools.mcp_client.PROBE_SECONDS", 0.5)
     server.rule = rule
     plan = lab.plan(
         *({"id": name, "description": name, "after": []} for name in ("first", "second"))

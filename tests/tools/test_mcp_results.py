@@ -11,7 +11,7 @@ from mcp.types import CallToolResult
 from PIL import Image
 from scripted import call, done
 
-from agent.tools.mcp.results import for_model
+from agent.tools.mcp_client import for_model
 
 pytestmark = pytest.mark.slow
 

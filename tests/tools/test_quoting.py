@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from agent.tools.quoting import as_typed, check_template, with_item
+from agent.jobs.shell import as_typed, check_template, with_item
 
 AWKWARD = [
     "two  words",

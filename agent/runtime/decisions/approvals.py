@@ -1,26 +1,41 @@
 """What needs the user's approval. Each function returns the request, or None if none is needed."""
 
+import re
 from dataclasses import replace
 
+from agent.common.text import as_text, counted, some_of
+from agent.jobs.shell import as_typed, is_allowed, scope_of
+from agent.runtime.prompts import feedback
 from agent.state import events as ev
-from agent.state.clean import as_text
-from agent.state.items import item_text
+from agent.state.attempt import Exit, Job
 from agent.state.model import AgentState, Call, Request, RequestKind
-from agent.state.queries import needs_a_model, unanswered
-from agent.state.sandbox_policy import (
+from agent.state.queries import (
     OWN_COMMANDS,
+    confines_the_check,
     confines_the_model,
+    confines_the_run,
     guarded_commands,
     guards_own_commands,
+    needs_a_model,
+    unanswered,
 )
+from agent.state.revision import item_text
 from agent.state.task import Task
-from agent.state.words import counted, some_of
 from agent.tools.declare import Tool
-from agent.tools.patterns import is_allowed, scope_of
-from agent.tools.quoting import as_typed
 
 MOST_CRASHES = 3  # in one call or command, after which it is not repeated unasked
 IF_DENIED = "Denying holds up the task and its dependants; --skip goes on without it."
+_FILES = re.compile(r"read-only file ?system|readonly database|device or resource busy", re.I)
+_NETWORK = re.compile(
+    r"network is unreachable|name resolution|resolve host|name or service not known|ENETUNREACH"
+    r"|connection refused|ECONNREFUSED|EAI_AGAIN|(failed|unable|n't|not) (to )?connect",
+    re.I,
+)
+_DENIED = re.compile(r"permission denied|operation not permitted|no such process", re.I)
+# Commands that fail with no message, or as if a hidden file had never been there.
+_ONLINE = re.compile(r"\b(curl|wget|nc|ssh|scp|ping|(pip3?|npm|conda) install)\b|://")
+_HIDDEN = re.compile(r"\bcheckpoints\b|/tmp/|\.(ssh|aws|netrc|kube|docker)\b|\bs(batch|run)\b")
+_ENV_FILE = re.compile(r"(?<!\w)\.env\b")  # it reads as empty, so nothing need fail
 
 
 def request(
@@ -208,3 +223,42 @@ def _scope_of_recalls(task: Task, call: Call) -> str:
 
 def _is_permitted(state: AgentState, command: str) -> bool:
     return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)
+
+
+# MERGED: Which commands run in the sandbox, and what is said when it is the likely cause of a
+# failure.
+
+
+def is_confined(state: AgentState, task: Task, job: Job) -> bool:
+    options, defined = state.options, task.definition
+    if not job.by_model and task.attempt and task.attempt.ending:
+        return confines_the_check(options, defined, job.command)
+    if not defined.run:
+        return confines_the_model(options, defined) and not job.outside
+    # A model's command that the sandbox let start without approval stays in it.
+    attempt = (state.tasks.get(task.parent) or task).attempt
+    began_in_it = bool(job.by_model and attempt and attempt.sandboxed and not options.yes)
+    return began_in_it or confines_the_run(options, defined)
+
+
+def guards_originals(state: AgentState, job: Job) -> bool:
+    """Whether the person's files that the history cannot restore are read-only to the job."""
+    options = state.options
+    return job.sandboxed and job.by_model and options.sandbox is None and options.history
+
+
+def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:
+    if not job.sandboxed:
+        return output
+    has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
+    is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
+    causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
+    if _FILES.search(output):
+        causes += [feedback.READ_ONLY, *[feedback.ORIGINALS] * guards_originals(state, job)]
+    is_hidden = _ENV_FILE.search(job.command) or (has_failed and _HIDDEN.search(job.command))
+    if is_hidden or _DENIED.search(output):
+        causes.append(feedback.HIDDEN)
+    if not causes:
+        return output
+    advice = feedback.ASK_FOR_OUTSIDE if job.by_model else feedback.WIDEN_THE_SANDBOX
+    return f"{output.rstrip()}\n{feedback.SANDBOXED.format(' '.join(causes), advice)}".lstrip()

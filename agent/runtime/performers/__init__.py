@@ -4,20 +4,92 @@ from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import assert_never
 
+from agent.common import threads
+from agent.common.errors import ToolError, UsageError
+from agent.common.tracing import span
 from agent.runtime import actions
+from agent.runtime.actions import Record
+from agent.runtime.decisions import after_reading_inputs, finished
 from agent.runtime.event_log import EventLog
-from agent.runtime.performers.background import BackgroundPerformer
-from agent.runtime.performers.commands import CommandPerformer
-from agent.runtime.performers.files import FilePerformer
-from agent.runtime.performers.planning import PlanPerformer
+from agent.runtime.performers.commands import BackgroundPerformer, CommandPerformer
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.performers.steps import StepPerformer
+from agent.runtime.performers.steps import PlanPerformer, StepPerformer
 from agent.runtime.performers.tools import ToolPerformer
+from agent.runtime.plan_changes import MISSING, input_digest, revise
+from agent.runtime.plan_file import outdated_members, read_items
+from agent.runtime.waiting import Waiter
+from agent.state import events as ev
 from agent.state.events import CallFinished
-from agent.state.model import Call
+from agent.state.model import Call, Stop
+from agent.state.queries import withdrawn_with
 from agent.state.task import Task
-from agent.tracing import span
+from agent.views.report import reported, write_report
+from agent.workspace.access import Workspace
+
+# MERGED: The actions that read or write plain files: a task's inputs, a sweep's items, and the
+# report.
+
+
+@dataclass(frozen=True)
+class FilePerformer:
+    log: EventLog
+    waiter: Waiter
+    workspace: Workspace
+    snapshots: Snapshots
+
+    async def start(self, task: Task) -> Record:
+        names, root = () if task.is_sweep else task.definition.inputs, self.workspace.root
+        confined, read = task.definition.source == "model", tuple[str, ...]()
+        if names:
+            hashing = threads.run(lambda: tuple(input_digest(root, n, confined) for n in names))
+            read = await self.waiter.wait(hashing)
+        for name, digest in zip(names, read, strict=True):
+            if digest == MISSING:
+                file = "file in the workspace" if confined else "file"
+                text = f"Warning: no {file} matches {name}, an input of {task.parent or task.id}."
+                self.log.notice_once(task.parent or text, text)
+        return after_reading_inputs(self.log.state, task, read)
+
+    async def check_inputs(self) -> Record:
+        state = self.log.state
+        revising = threads.run(lambda: revise(state, None, self.workspace.root))
+        return Record((await self.waiter.wait(revising)).events)
+
+    async def list_items(self, sweep: Task) -> Record:
+        await self.log.sync()  # withdrawn findings are looked up in the journal
+        try:
+            return Record([await threads.run(lambda: self._listing(sweep))])
+        except (UsageError, ToolError, ValueError) as error:
+            cause = f"`foreach` cannot be used: {error}".rstrip(".")
+            return Record([finished(sweep, "failed", f"{cause}.")])
+
+    async def write_report(self, stop: Stop) -> None:
+        log, writer, state = self.log, self.log.writer, self.log.state
+        history = self.snapshots.current
+        changes = await threads.run(lambda: reported(writer.home, state, log.redactor, history))
+        await log.before_effect()
+        await log.write(lambda: write_report(writer.home, writer.disk, state, stop, changes))
+
+    def _listing(self, sweep: Task) -> ev.Swept:
+        state, defined, root = self.log.state, sweep.definition, self.workspace.root
+        files = [defined.foreach] if isinstance(defined.foreach, str) else []
+        for name in files if defined.source == "model" else ():
+            self.workspace.to_read(name)
+        items = read_items(defined, state.tasks, root, self.log.redactor)
+        for name in items:
+            if (other := state.tasks.get(name)) and other.parent != sweep.id:
+                raise ValueError(f"another task has the id {name!r}")
+        # A model may write each round to the same file, and that leaves the earlier rounds good.
+        read = tuple(input_digest(root, name) for name in files if defined.source == "plan")
+        changed = outdated_members(state.tasks, sweep.id, items)
+        withdrawn = withdrawn_with(state, set(changed), self.log.past)
+        return ev.Swept(
+            task_id=sweep.id, items=items, read=read, changed=changed, withdrawn=withdrawn
+        )
+
+
+# MERGED: Carry out actions. A performer has the effect, and hands its result to a decision.
 
 
 @dataclass(frozen=True)
@@ -62,7 +134,7 @@ class Performers:
                     | actions.Record(events=[*_, CallFinished(content=text, outcome=outcome)])
                 ):
                     current.set_content(
-                        "gen_ai.tool.call.result", lambda: self.log.cleaner.text(text)
+                        "gen_ai.tool.call.result", lambda: self.log.redactor.text(text)
                     )
                     if outcome != "ok":
                         current.fail(outcome)
@@ -103,7 +175,7 @@ class Performers:
             case actions.PlanGoal():
                 return await self.plans.plan_goal()
             case actions.Look(call):
-                return await self.tools.look(call, self.steps.model.context.room)
+                return await self.tools.look(call, self.steps.model.context.budget)
             case actions.EndCycle(ending, event):
                 await self.files.write_report(ending)
                 return actions.Record([event])

@@ -1,30 +1,31 @@
 """Run a job through the job runner, wherever it runs."""
 
 import asyncio
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
-from agent import threads
-from agent.jobs.runner import JobRunner
-from agent.runtime.actions import Action, Record
-from agent.runtime.decisions.background import after_start
+from agent.common import threads
+from agent.common.output import new_output
+from agent.common.settings import workspace_secrets
+from agent.common.text import one_line
+from agent.jobs.runner import JobRunner, is_running
+from agent.runtime.actions import Action, CheckCommand, FinishCall, Record
+from agent.runtime.decisions import after_job, is_check
+from agent.runtime.decisions.approvals import guards_originals, is_confined, with_sandbox_note
 from agent.runtime.decisions.calls import after_command
-from agent.runtime.decisions.confinement import guards_originals, is_confined
-from agent.runtime.decisions.endings import after_job, is_check
+from agent.runtime.decisions.commands import after_check, after_closing, after_start
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.waiter import NotReadyError, Waiter
-from agent.settings import workspace_secrets
+from agent.runtime.waiting import NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.attempt import Job
-from agent.state.background import handle_of
-from agent.state.clean import one_line
-from agent.state.exits import Exit
+from agent.state.attempt import Background, Exit, Job, handle_of
 from agent.state.model import Call
+from agent.state.stopping import GRACE_SECONDS, Interrupted, OutOfTimeError
 from agent.state.task import Task
-from agent.stopping import GRACE_SECONDS, Interrupted, OutOfTimeError
-from agent.tools.outputs import Outputs
+from agent.tools.context import Outputs
 
 RESULT_BYTES = 2000  # of the end of the output, for a task's result
 START_SECONDS = 1  # in which a stop waits for a job to start, so that it can be cancelled
@@ -104,7 +105,7 @@ class CommandPerformer:
         if job.claimed:
             return job
         if not task.parent:  # an earlier command may have written one
-            log.cleaner.learn_all(await threads.run(lambda: workspace_secrets(options.root)))
+            log.redactor.learn_all(await threads.run(lambda: workspace_secrets(options.root)))
         elif job.executor != "local" and options.parallel == 1:
             log.notice_once("parallel", "Jobs are queued one at a time. --parallel N queues N.")
         self.waiter.stop.check()
@@ -121,3 +122,51 @@ class CommandPerformer:
         if native_id:  # at once: the id is how the job is found again
             await log.sync()
         return replace(job, claimed=True, native_id=native_id)
+
+
+# MERGED: Look at the commands that run in the background, and end them.
+
+
+@dataclass(frozen=True)
+class BackgroundPerformer:
+    log: EventLog
+    waiter: Waiter
+    jobs: JobRunner
+    outputs: Outputs
+    folder: Path
+
+    async def check(self, asked: CheckCommand) -> FinishCall:
+        command, began = asked.command, time.monotonic()
+        await self.log.before_effect()
+        if asked.stop:
+            await self.jobs.cancel([command.job])
+        exit = await self._exit(command.job) or await self._wait(asked.task.id, command.job)
+        output, offset = await threads.run(
+            lambda: new_output(self.folder, command.job.name, command.read, self.outputs.limit)
+        )
+        output = with_sandbox_note(self.log.state, command.job, exit, output)
+        return after_check(asked, exit, output, offset, time.monotonic() - began)
+
+    async def close(self, commands: list[Background]) -> Record:
+        unseen = [one.job for one in commands if not one.ended]
+        await self.log.before_effect()
+        await self.jobs.cancel(unseen)
+        return after_closing(commands, {job.name: await self._exit(job) for job in unseen})
+
+    async def _exit(self, job: Job) -> Exit | None:
+        if await threads.run(lambda: is_running(self.folder, job)):
+            return None
+        return await self.waiter.wait(self.jobs.wait(job))
+
+    async def _wait(self, task_id: str, job: Job) -> Exit | None:
+        """Wait until the job ends or the task is due to wake, which --tell brings forward."""
+        ending = asyncio.ensure_future(self.jobs.wait(job))
+        try:
+            while not ending.done():
+                due = self.log.state.tasks[task_id].wake_at
+                if due is None or due <= self.waiter.clock.now():
+                    return None
+                await self.waiter.sleep_toward(due, "command", handle_of(job))
+            return ending.result()
+        finally:
+            ending.cancel()

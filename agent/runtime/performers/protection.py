@@ -9,25 +9,27 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from agent import threads
-from agent.clock import Throttle
-from agent.protection.check_scripts import digests_of_scripts, scripts_of
-from agent.protection.code_changes import changed_files, code_among
-from agent.protection.digests import MOST_HASHED, digests_of, grouped
-from agent.protection.patterns import Patterns
-from agent.protection.search import PARTLY_SEARCHED, files_in, search
+from agent.common import threads
+from agent.common.text import printable, some_of
+from agent.common.threads import Throttle
 from agent.runtime.actions import CheckCode, Record
 from agent.runtime.decisions.commands import after_checking_code
 from agent.runtime.event_log import EventLog
-from agent.runtime.setup import Setup
-from agent.runtime.workspace import stored_folders
+from agent.runtime.setup import Setup, stored_folders
 from agent.state import events as ev
-from agent.state.clean import printable
-from agent.state.model import AgentState
+from agent.state.model import AgentState, ScriptChange, Watched
 from agent.state.queries import has_work_for_a_model, may_have_acted
 from agent.state.task import Task
-from agent.state.watched import ScriptChange, Watched
-from agent.state.words import some_of
+from agent.workspace.protection import (
+    PARTLY_SEARCHED,
+    changed_files,
+    code_among,
+    digests_of_scripts,
+    files_in,
+    scripts_of,
+    search,
+)
+from agent.workspace.walk import MOST_HASHED, Patterns, digests_of, grouped
 
 
 class _Search(NamedTuple):
@@ -215,7 +217,7 @@ class Protection:
 
     def _key(self, path: str) -> str:
         """Spell a path as the state can hold it."""
-        return self._log.cleaner.text(printable(path))
+        return self._log.redactor.text(printable(path))
 
 
 def _not_behind_links(

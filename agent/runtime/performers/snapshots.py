@@ -15,27 +15,22 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from agent import threads
-from agent.errors import Pause
-from agent.file_history.authors import Authors, encoded, is_at_work, tasks_with_commands
-from agent.file_history.compare import Comparer
-from agent.file_history.coverage import not_covered
-from agent.file_history.entry import Step, ancestors
-from agent.file_history.git import branches
-from agent.file_history.history import History
-from agent.file_history.pack import DamagedError
-from agent.file_history.presence import Presence
-from agent.file_history.secrets import without_secrets
-from agent.file_history.trimming import is_past_a_limit, trimmed
-from agent.file_history.unrestorable import Unrestorable
+from agent.common import threads
+from agent.common.errors import Pause
+from agent.common.settings import workspace_secrets
+from agent.common.text import some_of
 from agent.runtime.event_log import EventLog
-from agent.settings import workspace_secrets
 from agent.state import events as ev
 from agent.state.model import AgentState
 from agent.state.queries import has_work_for_a_model
+from agent.state.stopping import GRACE_SECONDS, Interrupted, StopRequest
 from agent.state.task import Task
-from agent.state.words import some_of
-from agent.stopping import GRACE_SECONDS, Interrupted, StopRequest
+from agent.store.pack import DamagedError
+from agent.workspace.authors import Authors, Presence, encoded, is_at_work, tasks_with_commands
+from agent.workspace.compare import Comparer
+from agent.workspace.diff import branches
+from agent.workspace.history import History, Step, ancestors, not_covered
+from agent.workspace.retention import Unrestorable, is_past_a_limit, trimmed, without_secrets
 
 FRESH_SECONDS = 0.1  # for which the snapshot after one task also serves as that before the next
 LARGE = 2000  # paths in a workspace, from which a scan takes long enough to be worth hiding
@@ -66,7 +61,7 @@ class Snapshots:
         self._recording: asyncio.Task[None] | None = None  # the scan while the model is asked
         self._stamped: dict[str, list[str]] = {}  # by task: what its file tool is writing now
         self._writing: dict[str, Written] = {}  # the same, as the state has it
-        self._secrets = set(log.cleaner.secrets)  # those that were known as the run began
+        self._secrets = set(log.redactor.secrets)  # those that were known as the run began
         self._has_acted = False  # since the last scan
 
     @property
@@ -269,7 +264,7 @@ class _Recorder:
         """`secrets` are those that the history is taken not to hold."""
         self._log, self._stop, self.history, self._secrets = log, stop, history, secrets
         state = log.state
-        self.comparer = Comparer(history, state.options, log.writer.home, log.cleaner, self._check)
+        self.comparer = Comparer(history, state.options, log.writer.home, log.redactor, self._check)
         self.unrestorable, self._unguarded = Unrestorable(history.steps), set[str]()
         self.scanned_at, self.scan_seconds = -math.inf, 0.0
         self._earlier = state.history.number  # the last snapshot of earlier runs
@@ -282,7 +277,7 @@ class _Recorder:
 
     @property
     def has_new_secrets(self) -> bool:
-        return not self._secrets.issuperset(self._log.cleaner.secrets)
+        return not self._secrets.issuperset(self._log.redactor.secrets)
 
     def allow(self, seconds: float) -> None:
         """Let snapshots go on for this long, though the run is stopping."""
@@ -357,7 +352,7 @@ class _Recorder:
 
     def _store(self, paths: Collection[str] | None, state: AgentState) -> None:
         log, history, began = self._log, self.history, time.monotonic()
-        log.cleaner.learn_all(workspace_secrets(state.options.root))  # a command may write a .env
+        log.redactor.learn_all(workspace_secrets(state.options.root))  # a command may write a .env
         try:
             authors = Authors.of(state.history)
             if paths is None:
@@ -378,8 +373,8 @@ class _Recorder:
                 self._warnings.append(LOST.format(some_of(lost, 10, 200)))
         # Such as a key from --api-key-command, which is not known at the first snapshot.
         if self.has_new_secrets:
-            secrets = set(log.cleaner.secrets)
-            if (steps := without_secrets(history, log.cleaner, self._check)) != history.steps:
+            secrets = set(log.redactor.secrets)
+            if (steps := without_secrets(history, log.redactor, self._check)) != history.steps:
                 self._rewrite(steps)
             self._secrets = secrets
         if history.head != state.history.head and is_past_a_limit(history, state.options):

@@ -12,31 +12,28 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from agent import threads
-from agent.errors import ToolError, explain
-from agent.prompt import feedback
+from agent.common import threads
+from agent.common.errors import ToolError, explain
+from agent.common.text import as_text, shorten
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
 from agent.runtime.decisions import approvals
 from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
-from agent.runtime.decisions.plans import refusal_to_look
+from agent.runtime.decisions.planning import refusal_to_look
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.waiter import Waiter
+from agent.runtime.prompts import feedback
+from agent.runtime.waiting import Waiter
 from agent.state import events as ev
-from agent.state.clean import as_text, shorten
 from agent.state.model import Call, Request
 from agent.state.queries import WRITING
+from agent.state.stopping import Interrupted, OutOfTimeError
 from agent.state.task import Definition, Task
-from agent.stopping import Interrupted, OutOfTimeError
-from agent.tools.context import BuiltinContext
-from agent.tools.declare import CutOffError, Tool, ToolContext
-from agent.tools.files.paths import file_to_change
+from agent.tools.context import EXCERPT, BuiltinContext, Excerpt, Outputs, OutputType
+from agent.tools.declare import CutOffError, Tool, ToolContext, error_text, invoke, result_text
+from agent.tools.file_text import file_to_change
 from agent.tools.images import Illustrated, stored_images
-from agent.tools.invoke import error_text, invoke, result_text
-from agent.tools.output_type import OutputType
-from agent.tools.outputs import EXCERPT, Excerpt, Outputs
-from agent.tools.workspace import Workspace
+from agent.workspace.access import Workspace
 
 
 class _Result(NamedTuple):
@@ -82,10 +79,10 @@ class ToolPerformer:
         await (self.protection.scan_scripts if tool.is_built_in else self.protection.scan)(task)
         return result
 
-    async def look(self, call: Call, room: int) -> Record:
+    async def look(self, call: Call, budget: int) -> Record:
         """It only reads, so its start needs no record."""
         state = self.log.state
-        if not (text := refusal_to_look(state, call, self.tools, room)):
+        if not (text := refusal_to_look(state, call, self.tools, budget)):
             tool, goal = self.tools[call.name], state.goals[state.goals_planned]
             planning = Task(Definition(id="plan", description=shorten(goal, 100)))
             if isinstance(arguments := await self._valid_arguments(planning, call, tool), str):
@@ -163,7 +160,7 @@ class ToolPerformer:
                 return await threads.run_to_end(
                     lambda: self._with_images(returned), keep_result=True
                 )
-            text = result_text(returned, self.log.cleaner)
+            text = result_text(returned, self.log.redactor)
             return _Result(text, is_excerpt=isinstance(returned, Excerpt))
         except CutOffError:
             raise
@@ -194,11 +191,11 @@ class ToolPerformer:
         return call.arguments
 
     def _context(self, kind: type, task: Task, call: Call) -> object:
-        state, cleaner = self.log.state, self.log.cleaner
+        state, redactor = self.log.state, self.log.redactor
         if kind is BuiltinContext:
             task = state.tasks.get(task.id) or task
             return BuiltinContext(
-                state, task, self.workspace, self.outputs, cleaner, self.output_type, self.log.past
+                state, task, self.workspace, self.outputs, redactor, self.output_type, self.log.past
             )
         identity = state.identity
         key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())
@@ -220,7 +217,7 @@ class ToolPerformer:
         try:
             return await threads.run_to_end(lambda: self.outputs.clip(text), keep_result=True)
         except OSError as error:  # the result matters more than its full text
-            start = self.log.cleaner.text(text[: 2 * limit])[:limit]
+            start = self.log.redactor.text(text[: 2 * limit])[:limit]
             return f"{start}\n[The rest could not be saved: {error.strerror}]"
 
 

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from agent.common.text import one_line
 from agent.state import events as ev
-from agent.state import plan_edits, revision
-from agent.state.apply.shared import (
+from agent.state import revision
+from agent.state.apply.tasks import (
     RECENT,
     change,
     still_open,
@@ -14,12 +15,9 @@ from agent.state.apply.shared import (
     with_tasks,
     with_warnings,
 )
-from agent.state.attempt import Listed
-from agent.state.clean import one_line
+from agent.state.attempt import Listed, Recovery
 from agent.state.model import AgentState, Finding, Incident
-from agent.state.queries import may_have_acted
-from agent.state.recovery import Recovery
-from agent.state.sandbox_policy import confines_the_model
+from agent.state.queries import confines_the_model, may_have_acted
 from agent.state.task import Task
 
 
@@ -88,7 +86,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
     recovery = replace(state.recovery, output=None, output_asked=False, accepted=())
     dropped = [task for task in map(state.tasks.get, event.dropped) if task]
     if event.by:
-        tasks = plan_edits.after_a_models_redo(state.tasks, tasks, event.reset, event.reason)
+        tasks = revision.after_a_models_redo(state.tasks, tasks, event.reset, event.reason)
         ran = (t.definition.run or "" for t in dropped if t.definition.once and t.attempts)
         ran_once = tuple(dict.fromkeys((*recovery.ran_once, *ran)))
         recovery = replace(_repeated(recovery, event.reset[0]), ran_once=ran_once)
@@ -131,14 +129,14 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
-    has_failed = plan_edits.has_failures(state.tasks, event.task.id)
+    has_failed = revision.has_failures(state.tasks, event.task.id)
     recovery = with_warnings(state, *event.warnings).recovery
     if "run" in event.changed:
         others = tuple(name for name in recovery.masked if name != event.task.id)
         recovery = replace(recovery, masked=(*others, event.task.id) if event.masks else others)
     return replace(
         _with_revision(state, event),
-        tasks=plan_edits.edited(state.tasks, event.task),
+        tasks=revision.after_edit(state.tasks, event.task),
         recovery=_repeated(recovery, event.key) if has_failed else recovery,
     )
 
@@ -149,7 +147,7 @@ def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
     if not task or task.done or event.cycle not in (None, state.cycle.number):
         text = f"--skip {event.task_id} came too late: the task had ended."
         return with_incident(state, event, text)
-    tasks = plan_edits.skipped(state.tasks, task, event.reason, event.by)
+    tasks = revision.after_skip(state.tasks, task, event.reason, event.by)
     skipped = {task.id, *tasks.graph.members.get(task.id, ())}
     requests = (r for r in state.requests if r.kind == "unrecorded" or r.task_id not in skipped)
     cycle = still_open(state.cycle) if task.status == "failed" else state.cycle

@@ -1,25 +1,93 @@
-"""A task's attempts, from start to check and end."""
+"""The function that each event registers with, and the small changes that several make."""
 
+import zlib
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import reduce, singledispatch
 
+from agent.common.text import as_text, one_line
 from agent.state import events as ev
-from agent.state.apply.shared import (
-    IDLE,
-    change,
-    still_open,
-    task_of,
-    with_attempt,
-    with_phase,
-    with_repairs_due,
-    with_tasks,
+from agent.state.attempt import (
+    Attempt,
+    Background,
+    ConversationState,
+    Idle,
+    InJob,
+    InTool,
+    Phase,
+    Sleeping,
 )
-from agent.state.attempt import Attempt, ConversationState, Sleeping
-from agent.state.model import AgentState, Message
-from agent.state.sandbox_policy import confines_the_model
-from agent.state.task import Task
-from agent.state.tasks import Tasks
+from agent.state.model import AgentState, Cycle, Incident, Message
+from agent.state.queries import INSPECTING, WRITING, confines_the_model, messages_of, open_calls
+from agent.state.task import Task, Tasks
 
+RECENT = 20  # incidents, notifications, cut-off calls and the ids of inbox messages
+MOST_WARNINGS = 100
+IDLE, _NEW = Idle(), Attempt()
 PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
+RECENT_CALLS = 12
+
+
+@singledispatch
+def change(event: ev.Event, state: AgentState) -> AgentState:
+    return state  # such as CheckpointAsked, which is in the journal as history alone
+
+
+def task_of(state: AgentState, task_id: str) -> tuple[Task, Attempt]:
+    task = state.tasks[task_id]
+    return task, task.attempt or _NEW
+
+
+def in_conversation(state: AgentState) -> list[Task]:
+    return [task for task in state.tasks.in_progress() if task.kind == "model"]
+
+
+def with_tasks(state: AgentState, *tasks: Task) -> AgentState:
+    return replace(state, tasks=reduce(Tasks.with_task, tasks, state.tasks))
+
+
+def with_attempt(state: AgentState, task: Task, attempt: Attempt) -> AgentState:
+    return with_tasks(state, replace(task, attempt=attempt))
+
+
+def with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentState:
+    task, attempt = task_of(state, event.task_id)
+    return with_attempt(state, task, replace(attempt, phase=phase))
+
+
+def with_conversation(state: AgentState, task: Task, conversation: ConversationState) -> AgentState:
+    return with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
+
+
+def with_repairs_due(state: AgentState, tasks: Iterable[Task]) -> AgentState:
+    if not (due := [task.id for task in tasks if task.can_be_repaired]):
+        return state
+    to_repair = tuple(dict.fromkeys((*state.recovery.to_repair, *due)))
+    return replace(state, recovery=replace(state.recovery, to_repair=to_repair))
+
+
+def with_unknown(task: Task, what: str) -> Task:
+    unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
+    return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
+
+
+def with_warnings(state: AgentState, *new: str) -> AgentState:
+    if not new:
+        return state
+    warnings = tuple(dict.fromkeys((*state.recovery.warnings, *new)))[-MOST_WARNINGS:]
+    return replace(state, recovery=replace(state.recovery, warnings=warnings))
+
+
+def with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
+    incident = Incident(at=event.at, text=one_line(text, 300))
+    return replace(state, incidents=(*state.incidents, incident)[-RECENT:])
+
+
+def still_open(cycle: Cycle) -> Cycle:
+    return replace(cycle, next_at=None) if cycle.next_at else cycle
+
+
+# MERGED: A task's attempts, from start to check and end.
 
 
 @change.register
@@ -134,3 +202,208 @@ def _(event: ev.Checked, state: AgentState) -> AgentState:
         failed = attempt.checks_failed + 1
         attempt = replace(attempt, checks_passed=(), checks_failed=failed, ending=None)
     return with_attempt(state, task, replace(attempt, phase=IDLE, crashes=0))
+
+
+# MERGED: What a model is told and replies, and its calls.
+
+
+@change.register
+def _(event: ev.Looked, state: AgentState) -> AgentState:
+    result = Message(task_id=None, role="tool", content=event.content, call_id=event.call_id)
+    return _with_message(state, result)
+
+
+@change.register
+def _(event: ev.Prompted, state: AgentState) -> AgentState:
+    if event.filtered and (task := state.tasks.get(event.task_id)):
+        count = task.conversation.filtered_replies + 1
+        state = with_conversation(state, task, replace(task.conversation, filtered_replies=count))
+    return _with_message(state, Message(task_id=event.task_id, role="user", content=event.text))
+
+
+@change.register
+def _(event: ev.Noted, state: AgentState) -> AgentState:
+    return replace(state, notes=(*state.notes, event.text))
+
+
+@change.register
+def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
+    for task in in_conversation(state) if state.notes else ():  # the others get theirs in turn
+        own = task.conversation
+        notes, unheard = (*own.notes, *state.notes), own.unheard or bool(state.unheard)
+        state = with_conversation(state, task, replace(own, notes=notes, unheard=unheard))
+    task = state.tasks[event.task_id]
+    state = with_conversation(state, task, replace(task.conversation, notes=(), unheard=False))
+    message = Message(task_id=event.task_id, role="user", content=event.text)
+    return replace(_with_message(state, message), notes=(), unheard=(), briefed_at=event.at)
+
+
+@change.register
+def _(event: ev.Replied, state: AgentState) -> AgentState:
+    message = event.message
+    if message.task_id is not None:
+        task = state.tasks[message.task_id]
+        conversation = replace(
+            task.conversation,
+            idle_replies=0 if message.calls else task.conversation.idle_replies + 1,
+            filtered_replies=0,
+            call_failed=False,
+            seconds=task.conversation.seconds + event.seconds,
+        )
+        state = with_conversation(state, task, conversation)
+    return replace(
+        state,
+        transcript=(*state.transcript, message),
+        usage=state.usage + event.usage,
+        briefed_at=event.at,
+        calls_made=state.calls_made + len(message.calls),
+    )
+
+
+@change.register
+def _(event: ev.Compacted, state: AgentState) -> AgentState:
+    own = messages_of(state, event.task_id)
+    others = (message for message in state.transcript if message.task_id != event.task_id)
+    opening = Message(task_id=event.task_id, role="user", content=event.text)
+    task = state.tasks[event.task_id]
+    conversation = replace(task.conversation, summary=event.summary, directions=None)
+    return replace(
+        with_conversation(state, task, conversation),
+        transcript=(*others, opening, *own[event.dropped :]),
+        usage=state.usage + event.usage,
+    )
+
+
+@change.register
+def _(event: ev.Masked, state: AgentState) -> AgentState:
+    def masked(message: Message) -> Message:
+        text = event.results.get(message.call_id or "")
+        return message if text is None else replace(message, content=text, images=())
+
+    return replace(state, transcript=tuple(map(masked, state.transcript)))
+
+
+@change.register
+def _(event: ev.CallStarted, state: AgentState) -> AgentState:
+    if not (state.model_acted_at or event.name in INSPECTING):
+        state = replace(state, model_acted_at=event.at)
+    return with_phase(state, event, InTool())
+
+
+@change.register
+def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
+    return with_phase(state, event, InTool(abandoned=True) if event.began else IDLE)
+
+
+@change.register
+def _(event: ev.CutOff, state: AgentState) -> AgentState:
+    task, attempt = task_of(state, event.task_id)
+    if task.kind == "command" and not event.repeating:
+        task = with_unknown(task, event.what)
+    phase, crashes = Idle(repeating=isinstance(task.phase, InTool)), attempt.crashes + event.crashed
+    state = with_incident(state, event, f"{event.what} was cut off in task {task.id}.")
+    return with_attempt(state, task, replace(attempt, phase=phase, crashes=crashes))
+
+
+@change.register
+def _(event: ev.CallFinished, state: AgentState) -> AgentState:
+    task, attempt = task_of(state, event.task_id)
+    own, failed = attempt.conversation, event.outcome != "ok"
+    asked = [c.arguments for c in open_calls(state, task.id) if c.id == event.call_id]
+    checksum = zlib.crc32(f"{event.name}{asked}{'' if task.wake_at else event.content}".encode())
+    repeated = checksum in own.recent_calls
+    # Polling with waits is no loop, unless the waits are too short to matter.
+    if isinstance(attempt.phase, Sleeping) and attempt.phase.seconds:
+        repeated = (checksum,) == own.recent_calls[-1:] and attempt.phase.seconds < 1
+    conversation = replace(
+        own,
+        call_failed=own.call_failed or failed,
+        recent_calls=(*own.recent_calls, checksum)[-RECENT_CALLS:],
+        repeats=own.repeats + 1 if repeated else 0,
+        seconds=own.seconds + event.seconds,
+    )
+    has_acted = isinstance(attempt.phase, InTool) and event.outcome != "error"
+    if has_acted and event.name not in (*INSPECTING, *WRITING, *task.called):
+        task = replace(task, called=(*task.called, event.name))
+    ending = None if failed and attempt.is_completing else attempt.ending
+    attempt = replace(attempt, phase=IDLE, crashes=0, ending=ending, conversation=conversation)
+    if event.outcome == "unknown":
+        text = f"{event.name} was cut off in task {task.id}: outcome unknown."
+        state = with_incident(state, event, text)
+        task = with_unknown(task, f"{event.name}({''.join(map(as_text, asked))})")
+    result = Message(
+        task_id=task.id,
+        role="tool",
+        content=event.content,
+        call_id=event.call_id,
+        images=event.images,
+        failed=failed,
+    )
+    return replace(
+        state,
+        tasks=state.tasks.with_task(replace(task, attempt=attempt)),
+        transcript=(*state.transcript, result),
+        requests=tuple(request for request in state.requests if request.call_id != event.call_id),
+    )
+
+
+def _with_message(state: AgentState, message: Message) -> AgentState:
+    return replace(state, transcript=(*state.transcript, message))
+
+
+# MERGED: Commands, in the foreground and the background.
+
+
+@change.register
+def _(event: ev.JobStarted, state: AgentState) -> AgentState:
+    return replace(
+        with_phase(state, event, InJob(job=event.job)),
+        jobs_made=state.jobs_made + 1,
+        commands_run=state.commands_run + (not event.is_check),
+        model_acted_at=state.model_acted_at or (event.at if event.job.by_model else None),
+    )
+
+
+@change.register
+def _(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
+    return replace(state, model_acted_at=None)
+
+
+@change.register
+def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
+    if job := state.tasks[event.task_id].job:
+        claimed = replace(job, claimed=True, native_id=event.native_id)
+        return with_phase(state, event, InJob(job=claimed))
+    return state
+
+
+@change.register
+def _(event: ev.BackgroundStarted, state: AgentState) -> AgentState:
+    started = Background(job=event.job, task_id=event.task_id, turn=state.tasks[event.task_id].turn)
+    ended = [one for one in state.background if one.ended and one.task_id == event.task_id]
+    kept = (one for one in state.background if one not in ended[:-RECENT])
+    return replace(state, background=(*kept, started))
+
+
+@change.register
+def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
+    background = (
+        replace(one, read=event.offset, ended=event.ended) if one.job.name == event.name else one
+        for one in state.background
+    )
+    if event.outcome_unknown:
+        [command] = (one.job.command for one in state.background if one.job.name == event.name)
+        what = f"`{one_line(command, 80)}`"
+        task = with_unknown(state.tasks[event.task_id], what)
+        text = f"{what} was cut off in task {task.id}: outcome unknown."
+        state = replace(with_incident(state, event, text), tasks=state.tasks.with_task(task))
+    return replace(state, background=tuple(background))
+
+
+@change.register
+def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
+    background = tuple(one for one in state.background if one.job.name not in event.names)
+    if event.note:
+        state = with_warnings(with_incident(state, event, event.note), event.note)
+        state = replace(state, notes=(*state.notes, event.note))
+    return replace(state, background=background)

@@ -7,7 +7,7 @@ import sys
 import pytest
 from scripted import call
 
-from agent.tools.files import listing
+from agent.tools import file_listing
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="macOS has no such names")
 
@@ -55,8 +55,8 @@ def test_a_large_folder_is_summed_up(lab, results, monkeypatch):
     lab.write(".cache/299.csv", "")
 
     def with_a_limit(last):
-        if listing.MOST_COUNTED > 250:
-            monkeypatch.setattr(listing, "MOST_COUNTED", 250)
+        if file_listing.MOST_COUNTED > 250:
+            monkeypatch.setattr(file_listing, "MOST_COUNTED", 250)
             return call("list_files")
 
     whole, picked, none, limited = results(

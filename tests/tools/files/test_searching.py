@@ -7,8 +7,7 @@ import re
 import pytest
 from scripted import call
 
-from agent.tools.files import search as module
-from agent.tools.files import text
+from agent.tools import file_search, file_text
 
 
 def search(text="needle", **arguments):
@@ -25,7 +24,7 @@ def test_the_excerpt_shows_the_match_whatever_the_file(lab, results):
         "redrawn": b"10%\r" * 3000 + b"\x1b[31mneedle\n",
         "latin": b"\xb5 needle",
         "wide": "µ needle".encode("utf-16"),
-        "across": b"\n" * (text.CHUNK - 3) + b"needle",
+        "across": b"\n" * (file_text.CHUNK - 3) + b"needle",
     }
     for name, data in files.items():
         lab.write(name, data)
@@ -122,7 +121,7 @@ def test_braces_and_brackets_may_be_plain_text(lab, results):
 
 
 def test_a_slow_pattern_is_stopped(lab, results, monkeypatch):
-    monkeypatch.setattr("agent.tools.files.matchers.CPU_SECONDS", 0.05)
+    monkeypatch.setattr("agent.tools.file_search.CPU_SECONDS", 0.05)
     lab.write("1", "aaa")
     lab.write("2", "a" * 80 + "!")
     (found,) = results(search("(a|aa)+$", regex=True))
@@ -131,11 +130,11 @@ def test_a_slow_pattern_is_stopped(lab, results, monkeypatch):
 
 def test_a_search_that_reaches_a_limit_says_where(lab, results, monkeypatch):
     lab.write("f", "needle\n" + "x" * 600_000)
-    monkeypatch.setattr(text, "LONGEST_LINE", 300_000)
+    monkeypatch.setattr(file_text, "LONGEST_LINE", 300_000)
 
     def with_no_time(last):
-        if module.SECONDS > 0:
-            monkeypatch.setattr(module, "SECONDS", -1)
+        if file_search.SECONDS > 0:
+            monkeypatch.setattr(file_search, "SECONDS", -1)
             return search(path="f")
 
     long, late = results(search(), with_no_time)

@@ -1,1 +1,0 @@
-"""A conversation that reads and updates a user's memory."""

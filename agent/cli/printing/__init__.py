@@ -1,1 +1,0 @@
-"""Output and prompts that several actions share."""

@@ -1,1 +1,0 @@
-"""The process itself: its signals, its standard streams and its exit."""

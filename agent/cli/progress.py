@@ -1,0 +1,344 @@
+"""Prints a run's events, a line or two for each. A sweep's members are only counted."""
+
+import asyncio
+import os
+import sys
+import termios
+import time
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from agent import Answer, Progress
+from agent.cli.terminal import (
+    MARGIN,
+    SANDBOX_HINT,
+    STATUS_COLOURS,
+    LastLines,
+    Part,
+    Terminal,
+    hanging,
+    polling,
+    print_warning,
+    show_stale,
+    styled,
+)
+from agent.common.text import counted, one_line, shorten, some_of, tally
+from agent.common.times import format_duration
+from agent.state import events as ev
+from agent.state.describe import call_line, describe, notice_in
+from agent.state.model import AGENTS_FILE
+
+TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING = 5, 10, 8
+MOST_ROWS, MOST_LINES, POLL_SECONDS = 8, 3, 0.5
+
+
+class ProgressPrinter:
+    def __init__(
+        self,
+        terminal: Terminal,
+        progress: Callable[[], Progress | None],
+        args: Namespace,
+        *,
+        following: bool = False,
+    ) -> None:
+        self._terminal, self._progress, self._args = terminal, progress, args
+        self._is_following = following
+        self.status = LiveStatus(terminal.console, progress)
+        self._say = terminal.say
+        self._tallied_at, self._failures = time.monotonic(), Counter[str]()
+        self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
+        self.has_named_the_sandbox = False  # a prompt for approval does, once
+        self.provider: str | None = None  # known once the banner is drawn
+        self.asked_for_mock = False
+
+    def __call__(self, event: ev.Event) -> None:
+        if note := notice_in(event):
+            self._say((note, "yellow"))
+        elif isinstance(event, ev.PlanChange):  # its text names the task
+            self._describe(event, "  ")
+        elif now := self._progress():
+            subject = event.message if isinstance(event, ev.Replied) else event
+            task = now.task(getattr(subject, "task_id", None) or "")
+            if task is None:
+                self._agent_event(event, now)
+            elif not task["parent"] or _is_always_shown(event):
+                self._task_event(event, now, task)
+            elif isinstance(event, ev.TaskFinished | ev.TaskRetried):
+                self._member_ended(event, now, task)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Print nothing while the user types."""
+        self.status.hide()
+        try:
+            with self._terminal.held():
+                yield
+        finally:
+            self.status.show()
+
+    def continuing(self, now: Progress) -> None:
+        active = filter(None, map(now.task, now.active()))
+        for task in [task for task in active if not task["parent"]][:MOST_CONTINUING]:
+            self._heading(now, task, " (continuing)")
+
+    def _describe(self, event: ev.Event, lead: Part) -> None:
+        for remark in describe(event):
+            self._say(lead, (hanging(remark.brief), remark.style))
+
+    def _agent_event(self, event: ev.Event, now: Progress) -> None:
+        match event:
+            case ev.RunStarted():
+                self._banner(event, now)
+            case ev.Replied(message=message):
+                self._planner_calls = {c.id: call_line(c.name, c.arguments) for c in message.calls}
+            case ev.Looked(call_id=call_id, name=name):
+                self._say((f"Before planning: {self._planner_calls.get(call_id, name)}", "dim"))
+            case ev.CycleStarted(late=late):
+                self._failures.clear()
+                lateness = f", {late} late; it stands for any that were missed" if late else ""
+                self._say((f"Cycle {now.cycle}", "bold"), lateness)
+            case ev.ApprovalAsked(request=request) if self._is_following:
+                self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
+            case ev.Answered(approved=approved, mail_id=sent) if sent or self._is_following:
+                answer = event.reason if approved and event.reason else "yes" if approved else "no"
+                subject = one_line(event.subject or event.question, 100)
+                self._say(f"  {subject}: ", (answer[:300], "bold"))
+            case _:
+                self._describe(event, "  " if isinstance(event, ev.BackgroundClosed) else "")
+
+    def _task_event(self, event: ev.Event, now: Progress, task: dict[str, Any]) -> None:
+        is_alone = now.parallel == 1 and not task["parent"]
+        lead = ("  " if is_alone else f"  {one_line(task['id'], 40)}: ", "dim")
+        match event:
+            case ev.TaskStarted():
+                self._heading(now, task, "")
+            case ev.TaskFinished(status=status, result=result):
+                shown = hanging(shorten(result, 600))
+                colour = STATUS_COLOURS.get(status, "red")
+                self._say(lead, (status, colour), f": {shown}" if shown else "")
+            case ev.CallAbandoned(name=name, began=True) if self._is_following:
+                self._say(lead, (f"{name} was cut off.", "yellow"))
+        self._describe(event, lead)
+
+    def _member_ended(
+        self, event: ev.TaskFinished | ev.TaskRetried, now: Progress, task: dict[str, Any]
+    ) -> None:
+        sweep = task["parent"]
+        if isinstance(event, ev.TaskRetried) or event.status == "failed":
+            self._failures[sweep] += 1
+            if self._failures[sweep] <= MOST_FAILURES:
+                self._task_event(event, now, task)
+        if time.monotonic() - self._tallied_at >= TALLY_SECONDS:
+            self._tallied_at = time.monotonic()
+            self._say((f"  {sweep}: {tally(now.counts(sweep))}", "dim"))
+
+    def _banner(self, event: ev.RunStarted, now: Progress) -> None:
+        if event.connection:
+            self.provider, self.asked_for_mock = event.connection.provider, bool(event.options.mock)
+        tasks = now.tasks()
+        for label, value in _banner_fields(event, now, tasks):
+            self._terminal.field(label, value)
+        for change in event.changes:
+            self._say((change, "yellow"))
+        if not now.finished:  # or the run ends at once, and says it then
+            show_stale(self._terminal, now.id, tasks, self._args)
+        self.continuing(now)
+
+    def _heading(self, now: Progress, task: dict[str, Any], remark: str) -> None:
+        place = f"[{now.position(task['id'])}/{now.tasks_total}] "
+        name = f"{one_line(task['id'], 40)}: " if now.parallel > 1 else ""
+        self._say((f"{place}{name}{one_line(task['description'], 300)}", "bold"), remark)
+
+
+def print_notice(event: ev.Event) -> None:
+    """Print an event's warning. This is the `on_event` of actions that run no task."""
+    if note := notice_in(event):
+        print_warning(note)
+
+
+def _is_always_shown(event: ev.Event) -> bool:
+    """Nothing is repeated silently, and no message is lost, however large the sweep."""
+    if isinstance(event, ev.CallFinished):
+        return event.outcome == "unknown"
+    return isinstance(event, ev.Notified | ev.CutOff | ev.CallAbandoned)
+
+
+def _banner_fields(
+    event: ev.RunStarted, now: Progress, tasks: list[dict[str, Any]]
+) -> Iterator[tuple[str, str]]:
+    options, connection = event.options, event.connection
+    yield "Agent", now.id
+    yield "Goal", one_line(now.goal, 300)
+    done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
+    has_members = any(task["parent"] for task in tasks)
+    yield "Progress", f"{done}, with the items of sweeps" if has_members else done
+    provider: str = connection.provider if connection else "none"
+    if connection and provider != "mock":
+        provider += f", {connection.model} at {connection.base_url}"
+    yield "Provider", f"{provider} ({event.why})"
+    if options.workspace != os.path.realpath(os.curdir):
+        yield "Works in", options.workspace
+    if connection and (context := _context_in(event)):
+        yield "Context", context
+    if options.has_sandbox:
+        writable = ", ".join(("the workspace", *options.writable))
+        rules = f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        scope = "" if options.sandbox else "; for the model's commands and checks"
+        yield "Sandbox", rules + scope
+    if options.edit:
+        yield "To edit", some_of(options.edit, 10)
+    if options.protect:
+        yield "Protected", some_of(options.protect, 10)
+    if not options.history:
+        yield "History", "off, so changes to files cannot be undone"
+    for limit in now.limits:
+        if connection or limit.flag == "--max-jobs":
+            most, used = limit.format(limit.most), limit.format(limit.used)
+            yield "Limit", f"{most} ({limit.flag}); {used} used"
+
+
+def _context_in(event: ev.RunStarted) -> str:
+    files = event.context_files
+    added = files.instructions and f"{AGENTS_FILE} added to the instructions"
+    listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
+    return "; ".join(filter(None, (added, listed)))
+
+
+# MERGED: The live lines at the foot of a terminal: the totals, and what each task does and prints.
+
+
+class LiveStatus:
+    def __init__(self, console: Console, progress: Callable[[], Progress | None]) -> None:
+        self._console, self._progress, self._began = console, progress, time.monotonic()
+        self._live: Live | None = None
+        self._outputs: list[LastLines] = []
+
+    @contextmanager
+    def shown(self, command_output: Callable[[], list[LastLines]]) -> Iterator[None]:
+        def poll() -> None:
+            self._outputs = command_output() if self._progress() else []
+
+        with polling(poll, POLL_SECONDS) if self._console.is_interactive else nullcontext():
+            self.show()
+            try:
+                yield
+            finally:
+                self.hide()
+
+    def show(self) -> None:
+        if self._console.is_interactive:
+            self._live = Live(
+                console=self._console,
+                get_renderable=self._lines,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+
+    def hide(self) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
+
+    def _lines(self) -> Text:
+        width = self._console.width - 1
+        lines = [styled((row, "dim")) for row in self._output_rows()]
+        lines += [styled((one_line(row, width), "cyan")) for row in self._rows()]
+        for line in lines:  # wide characters take two columns
+            line.expand_tabs()
+            line.truncate(width, overflow="ellipsis")
+        return Text("\n").join(lines)
+
+    def _output_rows(self) -> Iterator[str]:
+        outputs = self._outputs[:MOST_ROWS]
+        now = self._progress()
+        is_alone = len(outputs) == 1 and now and len(now.active()) == 1
+        for one in outputs:
+            owner = "" if is_alone else f"{one_line(one['task_id'], 30)}: "
+            name = f"{one['job']}: " if one["background"] else owner
+            for line in one["last_lines"][-max(MOST_LINES // len(outputs), 1) :]:
+                yield MARGIN + name + line
+
+    def _rows(self) -> list[str]:
+        elapsed = format_duration(time.monotonic() - self._began)
+        if (now := self._progress()) is None:
+            return [f"{elapsed} | starting"]
+        spent = f"step {now.steps} | {now.tokens:,} tokens | " if now.model else ""
+        done = f"{now.tasks_done:,} of {now.tasks_total:,} done | " if now.tasks_total else ""
+        totals, active = f"{done}{spent}{elapsed}", now.active()
+        if not active:
+            return [f"{totals} | {'sleeping' if now.next_cycle_at else 'waiting for the model'}"]
+        if len(active) == 1:
+            return [f"{totals} | {now.activity(active[0])}"]
+        rows = [f"{name} | {now.activity(name)}" for name in active[:MOST_ROWS]]
+        more = [f"and {len(active) - MOST_ROWS:,} more"] if len(active) > MOST_ROWS else []
+        return [*rows, *more, totals]
+
+
+# MERGED: Ask the user at the terminal to answer a request.
+
+
+async def ask(progress: ProgressPrinter, request: dict[str, Any]) -> Answer | None:
+    """Pause the progress display and ask for an answer. Return None at the end of input."""
+    terminal = Terminal(sys.stderr)  # the display's own holds back what it is given
+    with progress.paused():
+        if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
+            progress.has_named_the_sandbox = True
+            terminal.say((SANDBOX_HINT, "dim"))
+        return await answer_on(terminal, request)
+
+
+async def answer_on(terminal: Terminal, request: dict[str, Any]) -> Answer | None:
+    try:
+        terminal.say((request["question"], "bold yellow"))
+        scope = request["scope"]
+        while request["kind"] == "question":
+            terminal.say("Your answer: ", end="")
+            if not (line := await _read_line()):
+                return None
+            if line.strip():
+                return Answer(approved=True, reason=line.strip())
+        always = f", [a]lways allow {scope}" if scope else ""
+        while True:
+            terminal.say(f"[y]es, [n]o (a reason may follow){always}: ", end="")
+            if not (line := await _read_line()):
+                return None
+            word, _, reason = line.strip().partition(" ")
+            word = word.lower().rstrip(",.:")
+            means_always = scope and word in ("a", "always") and not reason
+            if word in ("y", "yes", "n", "no") or means_always:
+                return Answer(approved=word[0] != "n", reason=reason, always=word[0] == "a")
+    except asyncio.CancelledError:
+        with suppress(termios.error):  # what was half typed must not answer the next request
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        terminal.say()
+        raise
+
+
+async def _read_line() -> str:
+    # Not input(): a stop, or an answer from another terminal, must be able to cancel the wait.
+    loop, descriptor, readable = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    loop.add_reader(descriptor, readable.set)
+    try:
+        await readable.wait()
+        return os.read(descriptor, 4096).decode(errors="replace")
+    except OSError:
+        return ""
+    finally:
+        loop.remove_reader(descriptor)
+
+
+def is_interactive() -> bool:
+    """Say whether a person can answer. A background job would be suspended for reading."""
+    try:
+        return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return os.isatty(0) and sys.stderr.isatty()

@@ -1,0 +1,1 @@
+"""What every package uses: errors, files, threads, text, settings and the network."""

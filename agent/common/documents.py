@@ -1,0 +1,166 @@
+"""Read YAML or JSON into lists, mappings and text, with limits and with line numbers.
+
+Every scalar stays the text that was typed, as in YAML 1.2's failsafe schema: `no`, `007` and `1.10`
+are fine ids, and it is the field that says when text is a number.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from agent.common.errors import UsageError
+from agent.common.fs import read_bytes
+
+MOST_BYTES = 10_000_000
+MOST_DEPTH = 20
+_MISTAKES = {
+    **dict.fromkeys(("//", "/*", "# "), "it cannot hold comments"),
+    "``": "a Markdown fence was copied with it",
+    "": "it is empty, or ends too soon",
+}
+
+
+class LocatedMapping(dict[str, Any]):
+    line: int | None = None
+    key_lines: dict[str, int]
+
+
+class Bare(str):
+    """A scalar that was typed without quotes."""
+
+
+@dataclass
+class _Node:
+    value: Any
+    size: int  # with aliases expanded
+
+
+def read_document(path: Path) -> tuple[Any, bytes]:
+    return _read(path, _json if path.suffix.lower() == ".json" else _yaml)
+
+
+def read_json(path: Path) -> Any:
+    """Read a JSON file, keeping its numbers as numbers."""
+    return _read(path, partial(_json, number=None))[0]
+
+
+def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
+    data = read_bytes(path, MOST_BYTES)
+    try:
+        return parse(data), data
+    except json.JSONDecodeError as error:
+        before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        cause: str | None = _MISTAKES.get(after[:2], error.msg)
+        if before.endswith(",") and after[:1] in ("]", "}"):
+            cause = "a comma stands before the closing bracket"
+        raise UsageError(f"{path}, line {error.lineno}: not valid JSON: {cause}.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UsageError(f"{path}, line {line}: {_yaml_cause(error, data, line)}.") from None
+    except (yaml.YAMLError, UnicodeDecodeError) as error:
+        cause = str(error).splitlines()[0]
+        raise UsageError(f"{path} is not UTF-8 text ({cause}). Save it as UTF-8.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deeply.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}.") from None
+
+
+def _yaml_cause(error: yaml.MarkedYAMLError, data: bytes, line: int) -> str:
+    *before, text = [b"", *data.splitlines(), b""][: line + 1]
+    if text.startswith(b"```"):
+        return _MISTAKES["``"]
+    if text.lstrip(b" ").startswith(b"\t"):
+        return "YAML is indented with spaces, and this is a tab"
+    if "\xa0".encode() in before[-1] + text:
+        return f"{error.problem}; there is a no-break space here or on the line above"
+    return f"{error.problem} ({error.context})" if error.context else str(error.problem)
+
+
+def _json(data: bytes, number: type[Bare] | None = Bare) -> Any:
+    def mapping(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise ValueError(f"the key {key!r} stands twice in one object")
+            found[key] = value
+        return found
+
+    return json.loads(data, object_pairs_hook=mapping, parse_int=number, parse_float=number)
+
+
+def _yaml(data: bytes) -> Any:
+    # From the parser's events, since a loader would expand an alias bomb before we could count it.
+    events: Iterator[Any] = yaml.parse(data, Loader=yaml.CBaseLoader)
+    anchors: dict[str, _Node] = {}
+
+    def node(event: Any, depth: int) -> _Node:
+        if depth > MOST_DEPTH:
+            raise _fault(event, "nested too deeply")
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise _fault(
+                    event, f"*{event.anchor} names no earlier anchor; quote it if it is text"
+                )
+            return anchors[str(event.anchor)]
+        if event.tag and not event.tag.startswith("tag:yaml.org,2002:"):
+            raise _fault(event, f"text that starts with {event.tag[0]} needs quotes")
+        if isinstance(event, yaml.ScalarEvent):
+            is_null = not event.style and event.value in ("", "~", "null")
+            text = event.value if event.style else Bare(event.value)
+            made = _Node(None if is_null else text, len(text) + 1)
+        else:
+            made = collection(event, depth)
+        if event.anchor:
+            anchors[event.anchor] = made
+        return made
+
+    def collection(start: Any, depth: int) -> _Node:
+        items, size = [], 1
+        while not isinstance(event := next(events), yaml.CollectionEndEvent):
+            child = node(event, depth + 1)
+            items.append((child.value, event))
+            if (size := size + child.size) > MOST_BYTES:
+                raise _fault(event, "over the limit of 10 MB once its aliases are expanded")
+        is_list = isinstance(start, yaml.SequenceStartEvent)
+        return _Node([value for value, _ in items] if is_list else _mapping(start, items), size)
+
+    documents = [
+        node(next(events), 0).value
+        for event in events
+        if isinstance(event, yaml.DocumentStartEvent)
+    ]
+    documents = [document for document in documents if document is not None]
+    if len(documents) > 1:
+        raise ValueError("it holds several YAML documents, and should be one")
+    return documents[0] if documents else None
+
+
+def _mapping(start: Any, items: list[tuple[Any, Any]]) -> LocatedMapping:
+    mapping = LocatedMapping()
+    mapping.line, mapping.key_lines = start.start_mark.line + 1, {}
+    for (key, event), (value, _) in zip(items[::2], items[1::2], strict=True):
+        if not isinstance(key, str):
+            raise _fault(
+                event, "a key must be text; put quotes around text that starts with { or ["
+            )
+        if key in mapping.key_lines:
+            raise _fault(event, f"the key {key!r} stands twice")
+        mapping.key_lines[key] = event.start_mark.line + 1
+        if key != "<<":
+            mapping[key] = value
+            continue
+        for merged in value if isinstance(value, list) else [value]:
+            if not isinstance(merged, dict):
+                raise _fault(event, "<< takes a mapping")
+            mapping.update({name: one for name, one in merged.items() if name not in mapping})
+    return mapping
+
+
+def _fault(event: Any, cause: str) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=cause, problem_mark=event.start_mark)

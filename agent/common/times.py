@@ -1,0 +1,120 @@
+"""Lengths of time as people write them: `90`, `45s`, `1h30m`, `2 days`, `12:00:00`."""
+
+import re
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
+
+from cronsim import CronSim, CronSimError
+from pydantic import BeforeValidator, Field
+
+_UNITS = {
+    name: seconds
+    for seconds, names in {
+        0.001: "ms",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for name in names.split()
+}
+_NUMBER = r"\d+(?:\.\d+)?"
+_PART = re.compile(rf"({_NUMBER})\s*([a-z]+)\s*")
+_NAMED = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+}
+LONGEST_SHIFT = timedelta(hours=3)  # by daylight saving; as in cron, more is a correction
+
+
+def parse_duration(text: str) -> float:
+    text = text.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", text):
+        return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
+    parts = _PART.findall(text[:100])
+    if not parts or _PART.sub("", text[:100]) or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(
+            f"{text[:40]!r} is not a length of time such as 90s, 1h30m, 2d or 12:00:00"
+        )
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def format_duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{max(seconds, 0):.0f} s"
+
+
+def format_time(time: datetime) -> str:
+    return f"{time.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
+Duration = Annotated[
+    float,
+    BeforeValidator(lambda given: parse_duration(given) if isinstance(given, str) else given),
+    Field(gt=0, le=1e13, allow_inf_nan=False),  # a timedelta holds little more
+]
+
+
+# MERGED: When cycles are due: every so long, or by a cron expression in local time.
+
+
+def next_cycle(every: str, anchor: datetime, after: datetime) -> datetime:
+    """The first time due after `after`. An interval counts from `anchor`, so it does not drift."""
+    expression = _NAMED.get(every, every)
+    if _is_cron(every):
+        return _next_by_cron(expression, after)
+    interval = timedelta(seconds=parse_duration(expression))
+    return anchor + interval * ((after - anchor) // interval + 1)
+
+
+def is_correction(every: str, set_back: timedelta) -> bool:
+    """Whether a schedule follows a clock that was set back so far, or lets it catch up."""
+    seconds = set_back.total_seconds()
+    return seconds > LONGEST_SHIFT.total_seconds() or (
+        not _is_cron(every) and seconds > parse_duration(every)
+    )
+
+
+def _is_cron(every: str) -> bool:
+    """Tell a cron expression from a length of time, which may have as many words."""
+    try:
+        parse_duration(every)
+    except ValueError:
+        return every in _NAMED or len(every.split()) >= 5
+    return False
+
+
+def _next_by_cron(expression: str, after: datetime) -> datetime:
+    """As in cron, a fixed time of day is due once in an hour that repeats, and `*` in both."""
+    repeats = any(field.startswith("*") for field in expression.split()[-5:-3])
+    local, later = after.astimezone(), (after + LONGEST_SHIFT).astimezone()
+    fall = (local.utcoffset() or timedelta()) - (later.utcoffset() or timedelta())
+    found = []
+    for time in CronSim(expression, local.replace(tzinfo=None) - max(fall, timedelta())):
+        first, second = sorted(time.replace(fold=fold).astimezone(UTC) for fold in (0, 1))
+        if first.astimezone().replace(tzinfo=None) != time:  # the clocks skip it
+            first = second
+        found += [due for due in ((first, second) if repeats else (first,)) if due > after]
+        if first > after:
+            break
+    return min(found)
+
+
+def check_schedule(every: str) -> str:
+    sample = datetime(2027, 1, 1, tzinfo=UTC)
+    try:
+        next_cycle(every, sample, sample)
+    except (ValueError, ArithmeticError, CronSimError, StopIteration) as error:
+        cause = f" ({error})" if isinstance(error, CronSimError) else ""
+        raise ValueError(
+            f"{every!r} is neither a length of time such as 6h, nor a cron expression such as "
+            f"'0 6 * * *'{cause}"
+        ) from None
+    return every

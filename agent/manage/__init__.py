@@ -1,1 +1,0 @@
-"""What is done to an agent from outside its run: steer, redo, fork and delete."""

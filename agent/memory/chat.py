@@ -1,0 +1,382 @@
+"""What the chats of one `Agent` object share. None of it is stored."""
+
+import asyncio
+import shutil
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+
+from agent.common import threads
+from agent.common.errors import Pause, UsageError
+from agent.common.fs import EMPTY_SECONDS, Disk, Lock
+from agent.common.redaction import Redactor
+from agent.common.settings import Settings
+from agent.common.text import as_text, one_line, shorten
+from agent.jobs.runner import cancel_all
+from agent.llm.client import Context, ModelClient, size_of
+from agent.llm.interface import (
+    Backends,
+    ContextOverflowError,
+    Prompt,
+    PromptFilteredError,
+    Reply,
+    StalePromptError,
+    Traits,
+)
+from agent.llm.prices import with_prices
+from agent.llm.providers import Choice
+from agent.llm.retries import RetryPolicy
+from agent.memory.recall import WITHOUT_MEMORY, Recalled, ask_for_reply
+from agent.memory.records import ASSISTANT, MOST_CHARACTERS, TOOLS, TURNS_FOLDER, Turn
+from agent.memory.store import Forgetting, UserStore
+from agent.state import events as ev
+from agent.state.attempt import Idle, InJob, InTool
+from agent.state.model import ENDING_TOOLS, AgentState, Usage
+from agent.state.options import Options
+from agent.state.queries import Limit, is_finished, last_result, live_jobs, open_calls
+from agent.store.catalog import load_if_readable, readable_state
+from agent.store.checkpoint import Loaded, load
+from agent.store.history import events_in_order
+from agent.store.layout import AgentPaths
+
+RETRY_SECONDS = 20  # a person is waiting
+MOST_TRIES = 5
+LOCK_SECONDS = 10
+UNKNOWN = "was cut off: outcome unknown. Find out what it did before it is repeated"
+NOT_MADE = "was not made"
+DAMAGED = "The record of this turn is damaged, so tools may have run: outcome unknown"
+
+
+@dataclass
+class SharedByChats:
+    usage: Usage = field(default_factory=Usage)
+    down_until: dict[int, datetime] = field(default_factory=dict)  # as a `ModelGroup` has it
+    stops: set[Callable[[], object]] = field(default_factory=set)  # one for each running turn
+
+    def stop(self) -> bool:
+        """Stop the running turns, from any thread. Return whether there were any."""
+        for stop in (stops := self.stops.copy()):
+            with suppress(RuntimeError):  # its loop has ended
+                stop()
+        return bool(stops)
+
+    @asynccontextmanager
+    async def turn(self, seconds: float | None) -> AsyncIterator[None]:
+        """Cancel the block and raise Pause after `seconds`, or when `stop` is called."""
+        timeout, is_stopped = asyncio.timeout(seconds), False
+
+        def expire() -> None:
+            nonlocal is_stopped
+            if stop in self.stops and not timeout.expired():
+                is_stopped = True
+                timeout.reschedule(0)
+
+        self.stops.add(stop := partial(asyncio.get_running_loop().call_soon_threadsafe, expire))
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            if is_stopped:
+                raise Pause("stopped", "The turn was stopped.") from None
+            raise Pause("timeout", f"The turn had no reply within {seconds:g} s.") from None
+        finally:
+            self.stops.discard(stop)
+
+
+# MERGED: A chat's model: connected on first use, within the chat's budget, and with few retries.
+
+
+class ChatModel(ModelClient):
+    def __init__(
+        self,
+        choice: Choice,
+        options: Options,
+        settings: Settings,
+        backends: Backends,
+        redactor: Redactor,
+        announce: Callable[[str], None],
+        shared: SharedByChats,
+    ) -> None:
+        is_stated = "stayer_retry_seconds" in settings.model_fields_set
+        seconds = settings.stayer_retry_seconds if is_stated else RETRY_SECONDS
+        retries = RetryPolicy(
+            seconds, backends.clock, announce, lambda: shared.usage.steps > 0, is_hard_limit=True
+        )
+        super().__init__(
+            options, retries, redactor, settings.stayer_request_seconds, backends.model
+        )
+        self.choice, self.down_until, self._shared = choice, shared.down_until, shared
+
+    async def connect(self) -> None:
+        if not self._chain:
+            pricing = partial(with_prices, self.choice, self._options, None, charged=False)
+            priced = await threads.run(pricing)
+            if not self._chain:  # or another turn has been first
+                self._open(priced)
+        if self.traits.was_down:
+            await self._learn_traits()
+
+    async def ask(self, prompt: Prompt) -> Reply:
+        self._check_budget()
+        if not self._chain:
+            await self.connect()
+        reply, usage = await self._call(prompt, size_of(prompt))
+        self._shared.usage += usage
+        if reply.filtered and not reply.output_tokens:  # Gemini's way to refuse a prompt
+            raise PromptFilteredError("no reply was begun")
+        return reply
+
+    def _check_budget(self) -> None:
+        options, usage = self._options, self._shared.usage
+        for flag, most, used in (
+            ("--max-tokens", options.max_tokens, usage.tokens),
+            ("--max-cost", options.max_cost, usage.cost),
+        ):
+            if most and (pause := Limit(flag, most, used).pause()):
+                raise pause
+
+
+# MERGED: The text of a turn as it arrives, so that its pieces always end with the whole reply.
+
+
+class TextStream:
+    """An empty line follows a text that came before a tool call, or whose stream broke off."""
+
+    def __init__(self, on_text: Callable[[str], None]) -> None:
+        self._on_text = on_text
+        self._received = self._sent = self._gap = ""
+
+    def begin(self) -> None:
+        """Start on the text of another request."""
+        self._gap = "\n\n" if self._sent else self._gap
+        self._received = self._sent = ""
+
+    def add(self, piece: str) -> None:
+        self._received += piece
+        self.complete(self._received)
+
+    def complete(self, text: str) -> None:
+        """Send what has not been sent of this text."""
+        if not (text := text.strip()).startswith(self._sent):
+            self.begin()
+        if rest := text[len(self._sent) :]:
+            gap, self._gap, self._sent = self._gap, "", text
+            self._on_text(gap + rest)
+
+
+# MERGED: The requests for one turn. Each opens with the memory, unless a content filter refuses
+# that.
+
+
+@dataclass
+class Exchange:
+    """With tools, it is the model of the turn's run. Without, `reply` is the whole turn."""
+
+    model: ChatModel
+    turn: Turn
+    known: Recalled
+    instructions: str
+    stream: TextStream | None
+    withhold: Callable[[Sequence[str]], Awaitable[None]]
+    announce: Callable[[str], None]
+    budget: int = 0  # for the opening
+
+    async def reply(self) -> str:
+        context = self.model.context
+        for _ in range(MOST_TRIES):
+            prompt = self._opening(context.budget)
+            try:
+                return (await self.ask(prompt)).text
+            except ContextOverflowError as overflow:
+                context.overflowed(size_of(prompt), overflow.window)
+            except StalePromptError:
+                continue
+        raise Pause("model", "The message does not fit the model's context.")
+
+    def opening(self, window: int) -> Prompt:
+        """Fill half of the window, with the same bytes each time. Tools and steps get the rest."""
+        return self._opening(Context(window).budget // 2)
+
+    async def ask(self, prompt: Prompt) -> Reply:
+        if prompt.purpose == "summary":
+            return await self.model.ask(prompt)
+        if self.stream:
+            self.stream.begin()
+            prompt = replace(prompt, on_text=self.stream.add)
+        try:
+            reply = await self.model.ask(prompt)
+        except PromptFilteredError as error:
+            raise await self._after_refusal(error) from None
+        if reply.filtered:
+            await self.withhold([self.turn.text])  # or the model would answer it with the next turn
+            raise Pause(
+                "model",
+                "A content filter stopped the model's reply. Your turn is saved, and left out of "
+                "later prompts to this provider.",
+            )
+        if reply.cut_off and not reply.calls:
+            self.announce("The reply was cut off at the model's length limit.")
+        if self.stream:
+            self.stream.complete(reply.text)
+        return reply
+
+    async def traits(self) -> Traits:
+        return self.model.traits
+
+    def _opening(self, budget: int) -> Prompt:
+        if len(self.turn.text) > budget // 2 and budget != self.budget:
+            self.announce("The model sees only the start of that message; all of it is saved.")
+        self.budget = budget
+        return ask_for_reply(self.turn, self.known, self.instructions, budget)
+
+    async def _after_refusal(self, error: PromptFilteredError) -> Exception:
+        """Leave the memory out. If the turn is refused even so, keep it out of later prompts."""
+        if (without_memory := self.known.only(lambda _: False)) != self.known:
+            self.known = without_memory
+            self.announce(WITHOUT_MEMORY)
+            return StalePromptError()
+        await self.withhold([self.turn.text])
+        return Pause(
+            "model",
+            f"A content filter refused that message ({error.said}). It is saved, and "
+            "left out of later prompts to this provider.",
+        )
+
+
+# MERGED: A turn that may call tools is an agent of one task, kept in the user's folder until it
+# ends.
+# Then its calls and its reply go into the memory, and its journal is deleted, so that `forget` has
+# one place to reach.
+
+
+@dataclass(frozen=True)
+class TurnRecord:
+    """What a turn has done, with a line for each call."""
+
+    at: datetime
+    unfinished: Sequence[str] = ()
+    finished: Sequence[str] = ()
+    reply: str = ""
+    requests_made: int = 0
+
+    def turns(self) -> list[Turn]:
+        texts = {TOOLS: "\n".join((*self.unfinished, *self.finished)), ASSISTANT: self.reply}
+        said = (
+            (speaker, shorten(text, MOST_CHARACTERS)) for speaker, text in texts.items() if text
+        )
+        return [Turn(at=self.at, speaker=speaker, text=text) for speaker, text in said]
+
+    def report(self, announce: Callable[[str], None]) -> None:
+        for line in self.unfinished:
+            announce(f"In the unfinished turn: {line}.")
+
+
+@dataclass(frozen=True)
+class OpenTurn:
+    """Every method blocks. Those that change the turn need its `lock`."""
+
+    home: AgentPaths
+    store: UserStore
+    disk: Disk
+
+    @staticmethod
+    def all_of(store: UserStore, disk: Disk) -> list["OpenTurn"]:
+        folders = sorted((store.folder / TURNS_FOLDER).glob("*"))
+        names = dict.fromkeys(path.name.partition(".")[0] for path in folders)
+        return [
+            OpenTurn(AgentPaths(store.folder / TURNS_FOLDER / n, n), store, disk)
+            for n in names
+            if n
+        ]
+
+    def lock(self) -> Lock:
+        self.disk.make_folder(self.home.dir.parent)
+        return Lock(self.home.dir.with_suffix(".lock"), LOCK_SECONDS)
+
+    def held(self) -> AbstractContextManager[None]:
+        """Take its lock for the block, or raise Pause if the turn is running."""
+        busy = Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
+        return self.lock().held(2 * EMPTY_SECONDS, busy)
+
+    def mentions(self, forgetting: Forgetting) -> bool:
+        """Return whether the turn has the text, or cannot be loaded and so may have it."""
+        if not (loaded := load_if_readable(self.home)):
+            return True
+        events = events_in_order(self.home.journal, loaded.end)
+        return any(forgetting.is_in(event.model_dump_json().encode()) for event in events)
+
+    def state(self) -> AgentState | None:
+        return readable_state(self.home)
+
+    def record(self, now: datetime) -> TurnRecord:
+        try:
+            loaded = load(self.home)
+        except UsageError:
+            return TurnRecord(now.astimezone(), [DAMAGED])
+        if not loaded:
+            return TurnRecord(now.astimezone())
+        state, calls = loaded.state, _calls(self.home, loaded)
+        at = state.updated_at.astimezone()
+        return TurnRecord(at, *calls, reply_of(state), state.requests_made)
+
+    def save(self, now: datetime) -> TurnRecord:
+        """Save the turn in the memory, with the state's own time, so that it is added once."""
+        record = self.record(now)
+        for turn in record.turns():
+            self.store.add_reply(turn)
+        self.store.amend(
+            lambda n: replace(n, requests_made=max(n.requests_made, record.requests_made))
+        )
+        return record
+
+    def cancel_commands(self) -> None:
+        if (state := self.state()) and (jobs := live_jobs(state)):
+            threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
+
+    def end(self, now: datetime) -> TurnRecord:
+        """End the turn where it stands, and keep in the memory what it has done."""
+        self.cancel_commands()
+        record = self.save(now)
+        self.discard()
+        return record
+
+    def discard(self) -> None:
+        """Delete the turn by way of a rename, so that a crash leaves all of the turn or none."""
+        ended = self.home.dir.with_suffix(".ended")
+        shutil.rmtree(ended, ignore_errors=True)
+        if self.home.dir.exists():
+            self.disk.move(self.home.dir, ended)
+            shutil.rmtree(ended)
+
+
+def reply_of(state: AgentState | None) -> str:
+    """Return the reply, or "". A model that calls tools by a schema may reply with a failure."""
+    if state and (is_finished(state) or state.tasks.count("failed")):
+        return last_result(state) or ""
+    return ""
+
+
+def _calls(home: AgentPaths, loaded: Loaded) -> tuple[list[str], list[str]]:
+    made: dict[str, str] = {}
+    finished = []
+    for event in events_in_order(home.journal, loaded.end):
+        if isinstance(event, ev.Replied):
+            for call in (one for one in event.message.calls if one.name not in ENDING_TOOLS):
+                made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"
+        elif isinstance(event, ev.CallFinished) and event.call_id in made:
+            finished.append(f"{made[event.call_id]} gave: {one_line(event.content, 500)}")
+    return list(_unfinished(loaded, made)), finished
+
+
+def _unfinished(loaded: Loaded, made: dict[str, str]) -> Iterator[str]:
+    if loaded.problems.unrecorded:
+        yield DAMAGED
+    for task in loaded.state.tasks.in_progress():
+        has_begun = isinstance(task.phase, InTool | InJob) or task.phase == Idle(repeating=True)
+        for place, call in enumerate(open_calls(loaded.state, task.id)):
+            if call.id in made:
+                yield f"{made[call.id]} {UNKNOWN if has_begun and not place else NOT_MADE}"

@@ -1,1 +1,0 @@
-"""The text that a model is sent, made from state with no I/O."""

@@ -1,0 +1,165 @@
+"""The model's plan for a goal becomes tasks. A plan that is wrong goes back with its fault."""
+
+from collections.abc import Container
+from itertools import count
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, StringConstraints, ValidationError, model_validator
+
+from agent.common.errors import Pause, explain
+from agent.common.redaction import Redactor
+from agent.common.text import one_line, shorten
+from agent.llm.interface import Reply
+from agent.llm.schema_calls import loads_reply
+from agent.runtime.actions import Record
+from agent.runtime.prompts import LOOKING_TOOLS, feedback, has_budget_to_look
+from agent.state import events as ev
+from agent.state.model import AgentState, Call
+from agent.state.queries import (
+    WRITING,
+    due_for_repair,
+    has_a_real_model,
+    lacks_its_output,
+    messages_of,
+    most_reviews,
+    successful_calls,
+    unused_id,
+)
+from agent.state.task import Definition, Task
+
+LONGEST_DESCRIPTION = 4000
+TRIES = 4
+MOST_TASKS = 200
+
+
+class _Step(BaseModel, defer_build=True):
+    description: Annotated[
+        str, StringConstraints(strip_whitespace=True, min_length=1, max_length=LONGEST_DESCRIPTION)
+    ]
+    after: list[int] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_bare_string(cls, given: Any) -> Any:
+        return {"description": given} if isinstance(given, str) else given
+
+
+class _Plan(BaseModel, defer_build=True):
+    tasks: list[_Step] = Field(min_length=1, max_length=MOST_TASKS)
+
+
+def refusal_to_look(state: AgentState, call: Call, tools: Container[str], budget: int) -> str:
+    """Empty if the planner's call is to run."""
+    if call.name not in (allowed := [name for name in LOOKING_TOOLS if name in tools]):
+        return feedback.ONLY_LOOKING.format(", ".join(allowed))
+    if call.fault:
+        return feedback.UNUSABLE_CALL.format(call.fault)
+    return "" if has_budget_to_look(state, budget) else feedback.NO_ROOM_TO_LOOK
+
+
+def after_plan(state: AgentState, reply: Reply) -> Record:
+    """`state` has the reply."""
+    try:
+        return Record([ev.Planned(tasks=_tasks(state, _read(reply)))])
+    except ValueError as error:
+        fault = explain(error) if isinstance(error, ValidationError) else str(error)
+    tries = sum(one.role == "assistant" and not one.calls for one in messages_of(state, None))
+    stuck = Pause("stuck", f"The model gave no valid plan in {TRIES} tries: {fault}")
+    return Record(
+        [ev.Prompted(task_id=None, text=feedback.BAD_PLAN.format(fault))],
+        "A content filter stopped the model's plan." if reply.filtered else "",
+        None if tries % TRIES else stuck,
+    )
+
+
+def _read(reply: Reply) -> _Plan:
+    if reply.filtered:
+        raise ValueError("the provider's content filter stopped it")
+    try:
+        found = loads_reply(reply.text)
+    except ValueError as error:
+        if reply.cut_off:
+            raise ValueError("it was cut off, so make it shorter") from None
+        raise ValueError(f"it is not JSON ({error})") from None
+    return _Plan.model_validate(Redactor().value(found))
+
+
+def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:
+    tasks: list[Definition] = []
+    for place, step in enumerate(plan.tasks):
+        after: tuple[str, ...] = (tasks[-1].id,) if tasks else ()
+        if step.after is not None and state.options.parallel > 1:
+            if not all(1 <= number <= place for number in step.after):
+                raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
+            after = tuple(tasks[number - 1].id for number in step.after)
+        name, description = unused_id(state, place), step.description
+        if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
+            description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
+        tasks.append(Definition(id=name, description=description, after=after, source="model"))
+    return tuple(tasks)
+
+
+# MERGED: When a repair, a review or a task for the typed result is added. Each is an ordinary task.
+
+
+def repair(state: AgentState) -> Record | None:
+    """For the first failure of a model's task that has not had one."""
+    if not (due := due_for_repair(state)):
+        return None
+    task, defined = due[0], due[0].definition
+    followers = state.tasks.graph.followers.get(task.id) or ()
+    added = Definition(
+        id=_unused_id(state, "repair"),
+        description=f"Repair the failed {task.id}: {one_line(task.description, 300)}",
+        before=tuple(dict.fromkeys((task.id, *followers, *defined.before))),
+        allow_failure=True,  # if it fails, the other task is still the failed one
+        executor=defined.executor,
+        resources=defined.resources,
+        sandbox=defined.sandbox,
+        source="model",
+        role="repair",
+    )
+    return Record([ev.TaskAdded(task=added)])
+
+
+def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
+    """A repair that has corrected a file need not also ask for its task to run again."""
+    if not ((failed := state.tasks.get(task.repair_of)) and failed.can_be_repaired):
+        return []
+    if failed.denied:  # no file can have been the cause
+        return []
+    called = {call.name for call in successful_calls(messages_of(state, task.id))}
+    if called.isdisjoint(WRITING):
+        return []
+    reason = "It has changed files."
+    return [ev.TaskEdited(task=failed.definition, changed=(), by=task.id, reason=reason)]
+
+
+def review(state: AgentState) -> Record | None:
+    """Add a review task once the goal's tasks are done and its check has passed."""
+    recovery = state.recovery
+    is_due = recovery.unreviewed and recovery.reviews < most_reviews(state)
+    if not (is_due and has_a_real_model(state)):
+        return None
+    description = (
+        f"Review the work on this goal, and give its answer: {one_line(state.goals[-1], 300)}"
+    )
+    added = Definition(
+        id=_unused_id(state, "review"), description=description, source="model", role="review"
+    )
+    return Record([ev.TaskAdded(task=added)])
+
+
+def output(state: AgentState) -> Record | None:
+    """Where the last task gave none, since it was a command, was skipped or was allowed to fail."""
+    if not lacks_its_output(state) or state.recovery.output_asked:
+        return None
+    description = (
+        f"Give the result of this goal, whose work is done: {one_line(state.goals[-1], 300)}"
+    )
+    added = Definition(id=_unused_id(state, "output"), description=description, role="output")
+    return Record([ev.TaskAdded(task=added)])
+
+
+def _unused_id(state: AgentState, role: str) -> str:
+    return next(name for n in count(1) if (name := f"{role}-{n}") not in state.tasks)

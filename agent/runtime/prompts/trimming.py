@@ -1,0 +1,233 @@
+"""Masking: a preview and a pointer to the whole replace each old tool result.
+
+A change makes the provider's prompt cache miss from there on, so results are masked in batches.
+"""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from agent.common.output import PREFIX
+from agent.common.text import as_text, one_line
+from agent.llm.interface import Json, Prompt
+from agent.llm.schemas import portable
+from agent.runtime.prompts import feedback
+from agent.state.model import ENDING_TOOLS, SKILL_FILE, AgentState, Call, Message
+from agent.state.queries import messages_of
+from agent.state.task import Task
+from agent.tools import images, planning, workflow
+from agent.tools.declare import Tool
+from agent.tools.file_listing import list_files
+from agent.tools.file_search import search_files
+from agent.tools.files import edit_file, read_file
+from agent.tools.planning import REVISING_TOOLS, edit_task, skip_task
+from agent.tools.toolbox import FILE_TOOLS, check_command, run_command, stop_command
+
+KEPT = 24_000  # characters of the latest messages, and the least that a batch frees
+KEPT_REPLIES = 2  # whose results stay, however large
+SMALLEST_BATCH = 8  # results
+LONGEST_UNMASKED = 400
+PREVIEW = 80
+MOST_IMAGES = 8  # in a request
+RULES = (
+    "Below is an agent's record of its work on a task. Sum it up for that agent, who will see "
+    "your summary and not the record. Keep what was done, what was found (with exact figures and "
+    "file names), what failed, and what is left. Be brief."
+)
+MOST_PATHS = 200  # in a larger workspace a path is free text
+# The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
+_NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
+# Not write_file, with which it would make up the file that is missing.
+_CORRECTING = {"read_file", "edit_file", "run_command", "edit_task"}
+_REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
+_FOR_LARGER_MODELS = (check_command, stop_command, workflow.notify_user)
+_FOR_A_REPAIR = (edit_task, skip_task)
+# These have only the first line of their description, which covers these arguments.
+_BASIC_ARGUMENTS: dict[Callable[..., object], tuple[str, ...]] = {
+    read_file: ("path", "offset"),
+    list_files: ("path",),
+    search_files: ("text", "path"),
+    edit_file: ("path", "old", "new"),
+    edit_task: ("task", "description", "run"),
+    run_command: ("command", "timeout"),
+}
+
+
+def masks_for_old_results(
+    messages: Sequence[Message], budget: int, excess: int, *, can_recall: bool
+) -> dict[str, str]:
+    """Map call ids to their previews. `excess` is how far the request is over `budget`."""
+    kept = min(budget // 3, KEPT)
+    old = list(_maskable(messages[: _count_old(messages, kept)])) if can_recall else []
+    freed = sum(message.size - LONGEST_UNMASKED for message in old)
+    is_a_batch = len(old) >= SMALLEST_BATCH and freed >= kept
+    if not (is_a_batch or 0 < excess <= freed - budget // 8):  # or else it is soon full again
+        old = []
+    previews = {str(one.call_id): _preview(one) for one in old}
+    return masks_for_images(_old_images(messages), feedback.IMAGE_REMOVED) | previews
+
+
+def masks_for_images(messages: Sequence[Message], why: str) -> dict[str, str]:
+    return {str(one.call_id): f"{one.content}\n{why}" for one in messages if one.images}
+
+
+def already_seen(messages: Sequence[Message]) -> Sequence[Message]:
+    """Return the messages from before the model's last reply."""
+    return messages[: max(place for place, one in enumerate(messages) if one.role == "assistant")]
+
+
+def _count_old(messages: Sequence[Message], kept: int) -> int:
+    replies = 0
+    for place in range(len(messages) - 1, 0, -1):
+        kept -= messages[place].size
+        if kept < 0 and replies >= KEPT_REPLIES:
+            return place + 1
+        replies += bool(messages[place].calls)
+    return 0
+
+
+def _maskable(messages: Sequence[Message]) -> Iterator[Message]:
+    spared = {call.id for one in messages for call in one.calls if _gives_instructions(call)}
+    for one in messages:
+        is_large = one.images or len(one.content) > LONGEST_UNMASKED
+        if one.role == "tool" and is_large and one.call_id not in spared:
+            yield one
+
+
+def _gives_instructions(call: Call) -> bool:
+    is_a_skill = call.name == "read_file" and str(call.arguments.get("path")).endswith(SKILL_FILE)
+    return is_a_skill or call.name == "ask_user"
+
+
+def _old_images(messages: Sequence[Message]) -> list[Message]:
+    """Past the limit, pick seen images to drop until half as many are left."""
+    if (count := sum(len(one.images) for one in messages)) <= MOST_IMAGES:
+        return []
+    old = []
+    for message in already_seen(messages):
+        if message.images and count > MOST_IMAGES // 2:
+            old.append(message)
+            count -= len(message.images)
+    return old
+
+
+def _preview(result: Message) -> str:
+    pointer = f'[Old result, cut. All of it: search_history(text="{result.call_id}")]'
+    return f"{one_line(result.content, PREVIEW)}\n{pointer}"
+
+
+# MERGED: Compaction: which of a task's messages go, and the prompt that sums them up.
+
+
+def count_to_drop(messages: Sequence[Message], keep: int) -> int:
+    """Count the messages to sum up. The rest fit in `keep`, and start with a reply."""
+    count = len(messages)
+    for place in range(len(messages) - 1, 1, -1):
+        keep -= messages[place].size
+        if keep < 0:
+            break
+        if messages[place].role == "assistant":
+            count = place
+    return count
+
+
+def summary_prompt(earlier: str, messages: Sequence[Message], budget: int) -> Prompt:
+    request = Message(task_id=None, role="user", content=list_of_steps(earlier, messages, budget))
+    return Prompt("summary", RULES, [request])
+
+
+def list_of_steps(earlier: str, messages: Sequence[Message], budget: int) -> str:
+    share = max(budget // len(messages) - 20, 80)
+    lines = []
+    for message in messages:
+        calls = " ".join(f"{call.name}({as_text(call.arguments)})" for call in message.calls)
+        lines.append(f"{message.role}: {one_line(f'{message.content} {calls}', share)}")
+    steps = "\n".join(lines)
+    return f"{earlier}\n{steps[max(len(steps) - budget, 0) :]}".strip()
+
+
+# MERGED: What a model that calls tools through a schema may call next.
+# A small model repeats itself, and invents paths, however it is told not to. A schema can rule both
+# out, and unlike a change to the prompt it leaves the server's cache whole.
+
+
+def choices(
+    tools: Sequence[Tool], state: AgentState, task: Task, names: list[str], page_bytes: int
+) -> list[Json]:
+    """Return the specs of the calls that are allowed. `names` lists the workspace's files."""
+    messages, conversation = messages_of(state, task.id), task.conversation
+    said = " ".join(message.content for message in messages)
+    barred = set() if state.findings else {"recall_finding"}
+    if not (conversation.summary or "search_history(" in said):
+        barred.add("search_history")
+    if conversation.repeats:
+        replies = [one.calls for one in messages if one.calls][-conversation.repeats :]
+        barred |= {call.name for calls in replies for call in calls} - set(ENDING_TOOLS)
+    if state.quirks.small:
+        barred |= _premature(task, messages, names, {tool.name for tool in tools} - barred)
+    references = _REFERENCE.findall(said)
+    paths = list(dict.fromkeys((*names, *references)))
+    if len(paths) > MOST_PATHS or not all(path.isprintable() for path in paths):
+        paths = []
+    if paths and all(path in said for path in paths):
+        barred.add("list_files")
+    sizes = (len(one.content.encode()) for one in messages if one.role == "tool")
+    paged = bool(references) or max(sizes, default=0) > page_bytes // 2  # it may have a next page
+    swept, allowed = bool(state.tasks.graph.members), (t for t in tools if t.name not in barred)
+    return [_narrowed(tool, paths, paged=paged, swept=swept) for tool in allowed]
+
+
+def _premature(task: Task, messages: list[Message], names: list[str], tools: set[str]) -> set[str]:
+    """List the tools to bar, as a small model answers before reading and gives up too soon."""
+    is_first_error = messages[-1].failed and sum(one.failed for one in messages) == 1
+    if (is_first_error or workflow.is_refusal(messages[-1])) and (useful := tools & _CORRECTING):
+        return tools - useful
+    is_first = not (task.conversation.summary or any(one.calls for one in messages))
+    if is_first and "read_file" in tools and any(name in task.description for name in names):
+        return {*ENDING_TOOLS, "search_files"}
+    return set()
+
+
+def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json:
+    parameters = portable(tool.spec)["parameters"]
+    properties = parameters["properties"]
+    if tool.is_built_in:  # a grammar costs no tokens
+        parameters["additionalProperties"] = False
+    if tool.function is planning.add_task:
+        for name in ("after", "inputs", "allow_failure"):
+            del properties[name]
+    if tool.function is planning.get_progress and not swept:
+        properties.clear()
+    if tool.function is read_file and not paged:
+        del properties["offset"]
+    if tool.function in (read_file, edit_file) and paths:
+        properties["path"] = {"type": "string", "enum": paths}
+    elif tool.function in (list_files, search_files) and paths:
+        del properties["path"]  # all of so small a workspace fits in one result
+    elif tool.function in FILE_TOOLS:
+        properties["path"] = _NEW_PATH
+    return tool.spec | {"parameters": parameters}
+
+
+# MERGED: The tools that a small model is offered. It does better with few, and with few arguments.
+
+
+def for_small_model(
+    tools: Iterable[Tool], task: Task, messages: Iterable[Message], vision: bool | None
+) -> Iterator[Tool]:
+    """An argument that a result advises, such as `encoding`, is offered from then on."""
+    results = " ".join(message.content for message in messages if message.role == "tool")
+    withheld = {*_FOR_LARGER_MODELS, *REVISING_TOOLS}
+    if task.repair_of:
+        withheld.difference_update(_FOR_A_REPAIR)
+    if not vision:
+        withheld.add(images.view_image)
+    for tool in (one for one in tools if one.function not in withheld):
+        if basic := _BASIC_ARGUMENTS.get(tool.function):
+            properties = {
+                name: schema
+                for name, schema in tool.properties.items()
+                if name in basic or f"`{name}`" in results or f" {name}=" in results
+            }
+            yield tool.offering(properties, description=tool.spec["description"].split("\n")[0])
+        else:
+            yield tool

@@ -1,0 +1,357 @@
+"""A manifest names one whole state of an agent, and is written only after all that it names.
+
+Manifests are numbered, and each is created by a conditional write. So of two machines that go on
+from the same one, only one can write the next.
+"""
+
+import gzip
+import hashlib
+import re
+import socket
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import psutil
+from pydantic import AwareDatetime, ValidationError
+
+from agent.common import threads
+from agent.common.errors import UsageError
+from agent.common.fs import Disk, PathLike
+from agent.common.settings import Settings
+from agent.state.base import FORMAT_VERSION, Frozen, refuse_newer, stated_version
+from agent.state.events import Answered
+from agent.state.model import PACK, AgentState
+from agent.state.readiness import NextRun
+from agent.store import catalog
+from agent.store.bucket import Bucket, UnreachableError, mirror_url, must_reach
+from agent.store.catalog import Summary
+from agent.store.history import lines_newest_first
+from agent.store.inbox import Inbox, outlasts_a_run
+from agent.store.journal import Head, HeadFile, Position, segment_path
+from agent.store.layout import AgentPaths, is_id
+from agent.store.ownership import own_backups
+
+_NAME = re.compile(r"(\d{12})\.json")
+T = TypeVar("T")
+_FILE = re.compile(rf"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)|history/{PACK}")
+SEND_SECONDS = 10
+_MESSAGE_NAME = re.compile(r"\d+-[0-9a-f]{8}\.json")
+_RECORDED = re.compile(rb'"mail_id":"([\w-]+)"')
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Owner(Frozen):
+    token: str
+    host: str
+    pid: int
+    seconds: float  # within which it writes again
+    dir: str = ""  # of its local copy
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+    def works_on(self, home: AgentPaths) -> bool:
+        return not self.dir or (self.host, self.dir) == (socket.gethostname(), str(home.dir))
+
+    @property
+    def is_dead(self) -> bool:
+        try:
+            return (
+                self.host == socket.gethostname() and psutil.Process(self.pid).status() == "zombie"
+            )
+        except psutil.NoSuchProcess:
+            return True
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Manifest(Frozen):
+    format_version: int = FORMAT_VERSION
+    at: AwareDatetime  # all that was recorded by then is here
+    owner: Owner | None  # None once a run has stopped, with nothing left to upload
+    nonce: str
+    end: Position
+    summary: Summary
+    checkpoint: str | None  # a blob
+    segments: dict[str, tuple[str, ...]]  # each file's blobs, in order
+    older: str | None = None  # the blob of a SegmentIndex, with the earlier segments
+    next_run: NextRun | None = None  # formats 1 and 2 lack it
+
+    @property
+    def blobs(self) -> set[str]:
+        """The blobs that a later manifest may replace. An index and its blobs always stay."""
+        parts = (blob for blobs in self.segments.values() for blob in blobs)
+        return set(filter(None, (self.checkpoint, *parts)))
+
+    @property
+    def is_held(self) -> bool:
+        """Whether its owner may still be running."""
+        if not (owner := self.owner) or owner.is_dead:
+            return False
+        return time.time() - self.at.timestamp() <= owner.seconds
+
+    @property
+    def listed(self) -> Summary:
+        summary = self.summary
+        if self.owner and not self.is_held and summary.reason is None:
+            detail = "Its process has stopped writing to the mirror."
+            return replace(summary, status="crashed", reason="killed", detail=detail)
+        return summary
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SegmentIndex(Frozen):
+    """Closed segments, moved out of the manifest so that it does not grow with the history."""
+
+    format_version: int = FORMAT_VERSION
+    segments: dict[str, tuple[str, ...]]
+    older: str | None
+
+
+class Latest(NamedTuple):
+    number: int  # 0 if there is none
+    manifest: Manifest | None  # None too if it is damaged
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Remote:
+    """One agent's part of a mirror."""
+
+    bucket: Bucket
+    id: str
+
+    def numbers(self) -> list[int]:
+        names = map(_NAME.fullmatch, self.bucket.keys(f"{self.id}/manifests"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def latest(self) -> Latest:
+        while numbers := self.numbers():
+            key = self.manifest_key(numbers[-1])
+            if (data := self.bucket.get(key)) is not None:  # or its owner has just replaced it
+                refuse_newer(stated_version(data), Path(key))
+                try:
+                    return Latest(numbers[-1], Manifest.model_validate_json(data))
+                except ValidationError:
+                    return Latest(numbers[-1], None)
+        return Latest(0, None)
+
+    def manifest_key(self, number: int) -> str:
+        return f"{self.id}/manifests/{number:012d}.json"
+
+    def blob_key(self, blob: str) -> str:
+        return f"{self.id}/blobs/{blob}"
+
+    @property
+    def files(self) -> str:
+        """The prefix of large outputs and commands' records, which never change."""
+        return f"{self.id}/files"
+
+
+def for_each_agent(bucket: Bucket, ask: Callable[[Remote], T]) -> dict[str, T]:
+    """Ask the same of every agent in a mirror, several at a time. The keys are their ids."""
+    ids = list(filter(is_id, bucket.folders()))
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(ids, pool.map(lambda id: ask(Remote(bucket, id)), ids), strict=True))
+
+
+# MERGED: The agents here and in a mirror, as one list.
+
+
+def summaries(
+    settings: Settings, dir: PathLike | None, mirror: PathLike | None
+) -> list[catalog.Summary]:
+    """List the agents, newest first. One that is in both places shows its later state."""
+    local = catalog.summaries(settings.folder(dir))
+    if mirror is None or (url := mirror_url(mirror)) == "off":
+        return local
+    with must_reach(url):
+        found = for_each_agent(Bucket(url, settings.variables), Remote.latest)
+    mirrored = [manifest.listed for _, manifest in found.values() if manifest]
+    oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
+    latest = {one.id: one for one in oldest_first}
+    return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
+
+
+def latest_manifest(settings: Settings, url: str, id: str) -> Manifest | None:
+    with must_reach(url):
+        return Remote(Bucket(url, settings.variables), id).latest().manifest
+
+
+def has_gone_on(settings: Settings, state: AgentState) -> bool:
+    """Whether Temporal has run it on another machine since this copy was written."""
+    if not (state.options.temporal and (url := state.options.mirror)):
+        return False
+    manifest = latest_manifest(settings, url, state.identity.id)
+    return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))
+
+
+# MERGED: Make the local copy of an agent from the mirror, whole or not at all.
+
+
+@dataclass(frozen=True)
+class Download:
+    """The state that one manifest names. Every method blocks, and calls `check_stop` often."""
+
+    remote: Remote
+    manifest: Manifest
+    disk: Disk
+    check_stop: Callable[[], None] = lambda: None
+
+    def restore(self, home: AgentPaths) -> Path | None:
+        """Make the local copy. Returns where the one that it replaces was put, if there was one."""
+        manifest, disk = self.manifest, self.disk
+        with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
+            self.fetch_records(draft := AgentPaths(Path(aside), home.id))
+            if manifest.owner:
+                warning = (
+                    f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its "
+                    f"work up to {manifest.at:%Y-%m-%d %H:%M:%S} UTC; work after that may have "
+                    "gone unrecorded."
+                )
+                disk.replace(draft.unrecorded, [warning.encode()])
+            self._fetch_files(home, draft.folder / "download")
+            self.check_stop()
+            # In this order, what a crash leaves is the mirror's journal, or no agent at all.
+            replaced = _set_aside(home, disk)
+            disk.move(draft.journal, home.journal)
+            if manifest.checkpoint:
+                disk.move(draft.checkpoint, home.checkpoint)
+        return replaced
+
+    def fetch_records(self, draft: AgentPaths) -> None:
+        """Write the journal and the checkpoint."""
+        part: Manifest | SegmentIndex | None = self.manifest
+        while part:
+            for number, blobs in part.segments.items():
+                self._write(segment_path(draft.journal, int(number)), map(self._blob, blobs))
+            part = SegmentIndex.model_validate_json(self._blob(part.older)) if part.older else None
+        HeadFile(draft.journal).note(Head(self.manifest.end.segment, self.manifest.end.seq, 0))
+        if self.manifest.checkpoint:
+            self._write(draft.checkpoint, [self._blob(self.manifest.checkpoint)])
+
+    def _fetch_files(self, home: AgentPaths, draft: Path) -> None:
+        """Fetch each file by way of the draft, so that a broken download leaves nothing behind."""
+        remote = self.remote
+        names = set(filter(_FILE.fullmatch, remote.bucket.keys(remote.files)))
+        for name in sorted(names, reverse=True):  # a command's output before its exit
+            is_whole = name.replace("output.txt", "exit.json") in names
+            if is_whole and not (path := home.folder / name).exists():
+                self._write(draft, remote.bucket.download(f"{remote.files}/{name}"))
+                self.disk.move(draft, path)
+        if any(name.startswith("history/") for name in names):
+            self.disk.replace(home.restoring, [])
+
+    def _write(self, path: Path, chunks: Iterable[bytes]) -> None:
+        def until_stopped() -> Iterator[bytes]:
+            for chunk in chunks:
+                self.check_stop()
+                yield chunk
+
+        self.disk.replace(path, until_stopped())
+
+    def _blob(self, name: str) -> bytes:
+        with suppress(gzip.BadGzipFile, EOFError, zlib.error):
+            data = gzip.decompress(self.remote.bucket.get(self.remote.blob_key(name)) or b"")
+            if name.endswith(f"-{digest_of(data)}"):
+                return data
+        raise UsageError(
+            f"The mirror of {self.remote.id} is damaged: blobs/{name} is missing or altered. "
+            "Nothing was changed."
+        )
+
+
+def _set_aside(home: AgentPaths, disk: Disk) -> Path | None:
+    stored = [*map(home.backup, own_backups(home, latest=0)), home.checkpoint, home.journal]
+    if not (present := [path for path in stored if path.exists()]):
+        return None
+    evidence = home.damaged("replaced")
+    for path in present:
+        disk.move(path, evidence / path.name)
+    disk.sync_folder(home.dir)
+    return evidence
+
+
+# MERGED: Unread inbox messages in the mirror. One stays until the mirror's journal has recorded it.
+# They are outside the manifest, so that sending one does not need to own the agent.
+
+
+def mirror_inbox(home: AgentPaths, state: AgentState, settings: Settings) -> str | None:
+    """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
+    if (url := state.options.mirror) is None or url == "off":
+        return None
+    try:
+        remote = Remote(Bucket(url, settings.variables), home.id)
+        threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
+    except (UnreachableError, UsageError, OSError) as error:
+        cause = str(error) or f"not done after {SEND_SECONDS} s"
+        return (
+            f"Warning: the mirror {url} may not have this message ({cause}). "
+            "It is saved on this machine."
+        )
+    return None
+
+
+@dataclass(frozen=True)
+class RemoteInbox:
+    """An agent's inbox in its mirror. Every method blocks."""
+
+    home: AgentPaths
+    remote: Remote
+    nonce: str  # so that another agent with this id never gets them
+
+    def upload(self) -> None:
+        sent = self._names()
+        for path, message in Inbox(self.home, Disk()).waiting():
+            if message and outlasts_a_run(message) and path.name not in sent:
+                with suppress(FileNotFoundError):  # a run has just read it
+                    self.remote.bucket.put(self._key(path.name), path.read_bytes())
+
+    def send_answer(self, answer: Answered) -> bool:
+        """Send an answer under its request's name. Returns False if another has that name."""
+        name = f"{answer.number:019d}-{zlib.crc32(answer.question.encode()):08x}"
+        Inbox(self.home, Disk()).send(answer, name)
+        data = (self.home.folder / "inbox" / f"{name}.json").read_bytes()
+        return self.remote.bucket.create(self._key(f"{name}.json"), data)
+
+    def download(self, disk: Disk, end: Position, *, is_restored: bool) -> None:
+        """Fetch the unread messages, under the lease. Drop any that a restored journal has."""
+        inbox = Inbox(self.home, disk)
+        here = {path.name: path for path, _ in inbox.waiting()}
+        missing = self._names() - here.keys()
+        read = self._recorded(missing | here.keys() if is_restored else missing, end)
+        for name in sorted(missing - read):
+            if (data := self.remote.bucket.get(self._key(name))) is not None:
+                disk.replace(self.home.folder / "inbox" / name, [data])
+        for name in read & here.keys():
+            inbox.remove(here[name])
+
+    def delete_read(self, end: Position) -> None:
+        """Delete the messages that the mirror's journal, which goes up to `end`, has recorded."""
+        self.remote.bucket.delete(map(self._key, self._recorded(self._names(), end)))
+
+    def _names(self) -> set[str]:
+        return set(filter(_MESSAGE_NAME.fullmatch, self.remote.bucket.keys(self._prefix)))
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.home.id}/inbox/{self.nonce}"
+
+    def _key(self, name: str) -> str:
+        return f"{self._prefix}/{name}"
+
+    def _recorded(self, names: set[str], end: Position) -> set[str]:
+        """Find which of these messages the journal has. The state keeps only the latest ids."""
+        unseen, lines = set(names), lines_newest_first(self.home.journal, end)
+        while unseen and (line := next(lines, None)):
+            unseen -= {f"{found.decode()}.json" for found in _RECORDED.findall(line)}
+        return names - unseen

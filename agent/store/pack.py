@@ -1,0 +1,110 @@
+"""A pack: compressed blocks, then a compressed JSON index, then the index's length in 8 bytes.
+
+One pack holds one snapshot, and is written whole or not at all.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agent.common.errors import UsageError
+from agent.common.fs import Disk
+from agent.state.base import FORMAT_VERSION, refuse_newer
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+WRITE_BYTES = 1_000_000
+_OPTIONS: dict[int, int] = {
+    zstd.CompressionParameter.compression_level: 1,
+    zstd.CompressionParameter.checksum_flag: 1,
+}
+
+
+class DamagedError(UsageError):
+    def __init__(self, path: Path) -> None:
+        damaged = f"The file history is damaged: {path} is missing or altered."
+        absent = "The file history is not here. A mirror carries it only with --mirror-files."
+        super().__init__(damaged if path.parent.is_dir() else absent)
+        self.path = path
+
+
+class BlockAddress(NamedTuple):
+    pack: str
+    offset: int
+    length: int
+
+
+class PackIndex(NamedTuple):
+    parent: str | None  # the pack before it
+    steps: list[Any]  # the file history's, as JSON holds them
+    is_trimmed: bool = False  # its first step stands for older ones, which were dropped
+
+
+def digest_of(block: bytes) -> str:
+    return hashlib.sha256(block).hexdigest()[:32]
+
+
+def compress(data: bytes) -> bytes:
+    return zstd.compress(data, options=_OPTIONS)
+
+
+def write_pack(
+    disk: Disk, path: Path, blocks: Iterable[tuple[str, bytes]], index: PackIndex
+) -> dict[str, BlockAddress]:
+    """Write compressed blocks, each given with its digest. The index is read after the last."""
+    places: dict[str, BlockAddress] = {}
+
+    def chunks() -> Iterator[bytes]:
+        held, offset = bytearray(), 0
+        for digest, data in blocks:
+            places[digest], offset = BlockAddress(path.name, offset, len(data)), offset + len(data)
+            held += data
+            if len(held) >= WRITE_BYTES:
+                yield bytes(held)
+                held.clear()
+        fields = {"format_version": FORMAT_VERSION, **index._asdict()}
+        fields["blocks"] = {digest: place[1:] for digest, place in places.items()}
+        data = compress(json.dumps(fields, separators=(",", ":")).encode())
+        yield bytes(held) + data + len(data).to_bytes(8)
+
+    disk.replace(path, chunks())
+    return places
+
+
+def read_index(path: Path) -> tuple[PackIndex, dict[str, BlockAddress]]:
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            file.seek(max(size - 8, 0))
+            file.seek(max(size - 8 - (length := int.from_bytes(file.read())), 0))
+            fields = json.loads(zstd.decompress(file.read(min(length, size))))
+    except (FileNotFoundError, zstd.ZstdError, ValueError):
+        raise DamagedError(path) from None
+    refuse_newer(fields["format_version"], path)
+    places = {digest: BlockAddress(path.name, *span) for digest, span in fields["blocks"].items()}
+    return PackIndex(fields["parent"], fields["steps"], fields["is_trimmed"]), places
+
+
+def read_compressed(folder: Path, place: BlockAddress) -> bytes:
+    try:
+        with (folder / place.pack).open("rb") as file:
+            return os.pread(file.fileno(), place.length, place.offset)
+    except FileNotFoundError:
+        raise DamagedError(folder / place.pack) from None
+
+
+def read_block(folder: Path, place: BlockAddress, digest: str) -> bytes:
+    try:
+        block = zstd.decompress(read_compressed(folder, place))
+    except zstd.ZstdError:
+        block = b""
+    if digest_of(block) != digest:
+        raise DamagedError(folder / place.pack)
+    return block

@@ -1,1 +1,0 @@
-"""The Temporal client, and the workflow that schedules one agent."""

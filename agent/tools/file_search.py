@@ -1,0 +1,316 @@
+"""search_files: which files are searched, and what is found in them."""
+
+import math
+import re
+import time
+import unicodedata
+from bisect import insort
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from agent.common.errors import ToolError
+from agent.common.text import counted
+from agent.tools import file_text
+from agent.tools.context import PREFIX, BuiltinContext
+from agent.tools.declare import tool
+from agent.tools.file_listing import HOW_GLOBS_MATCH, SECONDS, Glob, Skipped, listed
+from agent.tools.file_text import LINE, LONGEST_LINE, LineTooLongError, TextFile, around, redacted
+from agent.workspace.access import Kind
+
+LARGE_FILE = 20_000_000  # bytes; these come last, so that they cannot use up the others' time
+MOST_CONTEXT = 50
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
+CPU_SECONDS = 2  # for a block, and as much again for each ten million characters
+QUICK_SECONDS = 0.001  # for which the search of a line may keep other threads waiting
+MOST_REPEATS = 100_000  # `regex` compiles a copy of each required repeat, at about 300 bytes
+SHOWN_FILES = 30
+SHOWN_LINES = 100  # shared out among the files
+_LIKE_A_PATTERN = re.compile(r"\||\.[*+]|\\[bdsw.]|^\^|\$$|\[.+-.+\]")
+
+
+# MERGED: What a search found, as text that fits in one result and says what did not fit.
+
+
+@dataclass
+class FileMatches:
+    name: str
+    count: int = 0
+    last: int = 0  # the number of the last matching line
+    is_utf8: bool = True
+    lines: dict[int, str] = field(default_factory=dict)  # the first that match, by number
+    context: dict[int, str] = field(default_factory=dict)
+
+    def text(self, most: int, reach: int) -> str:
+        matching = list(self.lines)[:most]
+        near = {n for line in matching for n in range(line - reach, line + reach + 1)}
+        numbers = sorted({*matching, *(near & self.context.keys())})
+        lines = [f"{self.name}: {counted(self.count, 'matching line')}"]
+        lines += [
+            f"  line {n}: {self.lines[n]}" if n in self.lines else f"  line {n}- {self.context[n]}"
+            for n in numbers
+        ]
+        if left := self.count - len(self.lines.keys() & numbers):
+            lines.append(f"  [{left:,} more not shown, the last at line {self.last}]")
+        return "\n".join(lines)
+
+
+@dataclass
+class Results:
+    wanted: str
+    path: str
+    glob: str | None
+    is_regex: bool
+    context: int
+    searched: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
+    best: list[FileMatches] = field(default_factory=list)  # those with the most matches first
+    skipped: Skipped = field(default_factory=Skipped)
+    stopped: str = ""
+    _named: str = ""
+
+    def notice_name(self, name: str) -> None:
+        folded = name.casefold()
+        if not self._named and self.wanted.casefold() in (folded, folded.rpartition("/")[2]):
+            self._named = name
+
+    def text(self, budget: int) -> str:
+        head = [f"found in {len(self.counts):,} of {counted(self.searched, 'file')}."]
+        if self.stopped:
+            head.append(f"[{self.stopped}]")
+        if self._named:
+            head.append(f"{self._named} is a file's name. To see what it holds, use read_file.")
+        elif not self.counts and not self.stopped:
+            head.append(self._advice())
+        notes = self.skipped.lines(budget // 4)
+        budget -= len("\n".join((*head, *notes))) + 150
+        shown = self._fitting(budget * 4 // 5 if len(self.counts) > 1 else budget)
+        if others := [name for name, _ in self.counts.most_common()[len(shown) :]]:
+            names = listed(others, len(others), budget - len("\n".join(shown)))
+            shown.append(
+                f"[Not shown: {counted(len(others), 'more matching file')}: {names}. Narrow "
+                "`text`, `path` or `glob` to see their lines.]"
+            )
+        elif any("more not shown" in one for one in shown):
+            shown.append("[For the rest, narrow `text`, or use read_file with `start_line`.]")
+        return "\n".join((*head, *shown, *notes))
+
+    def _fitting(self, budget: int) -> list[str]:
+        """Show fewer lines of each file, and then fewer files, until they fit."""
+        most = SHOWN_LINES // max(len(self.best), 1)
+        while True:
+            texts = [one.text(most, self.context) for one in self.best]
+            if most == 1 or len("\n".join(texts)) <= budget:
+                break
+            most = most * 3 // 4
+        while len(texts) > 1 and len("\n".join(texts)) > budget:
+            texts.pop()
+        return texts
+
+    def _advice(self) -> str:
+        if self.glob and not self.searched:
+            return f"No text file matches {self.glob}. {HOW_GLOBS_MATCH} Try it without `glob`."
+        if self.is_regex:
+            other = "a simpler pattern (it is matched against one line at a time)"
+        elif _LIKE_A_PATTERN.search(self.wanted[:200]):
+            other = "regex=true, if the text is a pattern"
+        elif len(self.wanted.split()) > 1:
+            other = "just one of the words (they must stand together, in this order)"
+        else:
+            other = "a shorter or different word"
+        if self.glob or self.path != ".":
+            other += ", the whole workspace"
+        return f"The same search will find nothing again. Try {other}, or list_files."
+
+
+# MERGED: search_files: which files are searched, and what is found in them.
+
+
+@tool(repeatable=True)
+def search_files(
+    builtin: BuiltinContext,
+    text: str,
+    path: str = ".",
+    regex: bool = False,
+    glob: str | None = None,
+    context: Annotated[int, Field(ge=0, le=MOST_CONTEXT)] = 0,
+) -> str:
+    """Find the lines that hold some text, in any letter case.
+    `regex` makes it a Python pattern. `context` adds that many lines around each."""
+    if "\n" in text and not regex:
+        raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
+    results = Results(text, path, glob, regex, context)
+    _Search(builtin, results).run()
+    return results.text(builtin.outputs.limit)
+
+
+class _StoppedError(Exception):
+    pass
+
+
+class _Search:
+    def __init__(self, context: BuiltinContext, results: Results) -> None:
+        self._context, self._results = context, results
+        self._matcher = Matcher(results.wanted, is_regex=results.is_regex)
+        self._deadline = time.monotonic() + SECONDS
+
+    def run(self) -> None:
+        workspace, results = self._context.workspace, self._results
+        try:
+            if results.path.startswith(PREFIX):
+                self._search(results.path)
+            elif (start := file_text.path_to_read(workspace, results.path)).is_dir():
+                self._search_folder(start)
+            else:
+                self._search(
+                    workspace.name_of(file_text.must_be_file(workspace, results.path, start))
+                )
+        except _StoppedError as stop:
+            results.stopped = str(stop)
+        if results.context:
+            for found in results.best:
+                self._add_context(found)
+
+    def _search_folder(self, folder: Path) -> None:
+        workspace, glob, large = self._context.workspace, Glob(folder, self._results.glob), []
+        for entry in workspace.walk(folder, glob.enters):
+            self._check_time(name := workspace.name_of(entry.path))
+            if self._results.skipped.add_if_closed("Not searched", workspace, entry, glob):
+                continue
+            if entry.kind is Kind.FILE and glob.matches(entry.path):
+                if entry.size > LARGE_FILE:
+                    large.append((entry.size, name, entry.path))
+                else:
+                    self._search(name, entry.path)
+        for _, name, path in sorted(large):
+            self._search(name, path)
+
+    def _search(self, name: str, checked: Path | None = None) -> None:
+        """Search one file. `checked` is its path, if the walk has found that it may be read."""
+        results, found = self._results, FileMatches(name)
+        results.notice_name(name)
+        try:
+            with (
+                checked.open("rb")
+                if checked
+                else file_text.open_file(self._context, name) as source
+            ):
+                file = TextFile(source)
+                if file.is_binary and not name.startswith(PREFIX):
+                    return results.skipped.add("Not searched (binary; use a command)", name)
+                results.searched += 1
+                for first, block in self._blocks(file):
+                    self._scan(first, block, found)
+        except LineTooLongError as error:
+            cause = f"Searched only up to a line of over {LONGEST_LINE:,} characters"
+            results.skipped.add(cause, f"{name} (line {error})")
+        except OSError as error:
+            results.skipped.add(f"Could not be read ({error.strerror})", name)
+        finally:  # a search that is stopped keeps what it has found
+            if found.count:
+                results.counts[name] = found.count
+                insort(results.best, found, key=lambda one: -one.count)
+                del results.best[SHOWN_FILES:]
+
+    def _scan(self, first: int, block: str, found: FileMatches) -> None:
+        self._check_time(found.name)
+        if found.is_utf8 and not block.isascii() and _NOT_UTF8.search(block):
+            found.is_utf8 = False
+            self._results.skipped.add("Not UTF-8, so only ASCII could match", found.name)
+        try:
+            for index, line, span in self._matcher.matches(block):
+                found.count, found.last = found.count + 1, first + index
+                if found.count <= SHOWN_LINES:
+                    found.lines[found.last] = around(line, *span)
+                    if len(line) > LINE and (count := self._matcher.count(line)) > 1:
+                        more = f" [the first of {count:,} matches in this line; grep -o gives all]"
+                        found.lines[found.last] += more
+        except TimeoutError:
+            raise _StoppedError(
+                f"The pattern is too slow, and was stopped in {found.name}. The rest was not "
+                "searched. Avoid nested repeats such as (a+)+, and a leading .*"
+            ) from None
+
+    def _add_context(self, found: FileMatches) -> None:
+        reach = self._results.context
+        wanted = {n for line in found.lines for n in range(line - reach, line + reach + 1)}
+        try:
+            with file_text.open_file(self._context, found.name) as source:
+                for first, block in self._blocks(TextFile(source)):
+                    if first > max(wanted):
+                        break
+                    numbered = enumerate(block.split("\n"), first)
+                    found.context |= {n: around(line) for n, line in numbered if n in wanted}
+        except (OSError, ToolError, LineTooLongError):
+            self._results.skipped.add("Some context could not be read", found.name)
+
+    def _blocks(self, file: TextFile) -> Iterator[tuple[int, str]]:
+        previous = ""
+        for first, text in file.blocks():
+            yield first, redacted(text, self._context.redactor, after=previous)
+            previous = text + "\n"
+
+    def _check_time(self, place: str) -> None:
+        if time.monotonic() > self._deadline:
+            raise _StoppedError(
+                f"Stopped after {SECONDS} s, at {place}. The rest was not searched. Narrow `path` "
+                "or `glob`, or use a command such as grep."
+            )
+
+
+# MERGED: Find plain text or a regular expression in a block of lines, in any letter case.
+
+
+class Matcher:
+    """Its methods raise TimeoutError for a pattern that is too slow."""
+
+    def __init__(self, text: str, *, is_regex: bool) -> None:
+        import regex
+
+        forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
+        self._plain = set() if is_regex else {form.casefold() for form in forms}
+        pattern = _as_in_python(text) if is_regex else "|".join(map(regex.escape, forms))
+        flags = regex.IGNORECASE if is_regex else regex.IGNORECASE | regex.FULLCASE
+        try:
+            self._pattern = regex.compile(pattern, flags, cache_pattern=False)
+        except (regex.error, ValueError, RecursionError) as error:
+            advice = "For plain text, leave out `regex`."
+            raise ToolError(
+                f"`text` is not a valid regular expression: {error}. {advice}"
+            ) from None
+
+    def matches(self, block: str) -> Iterator[tuple[int, str, tuple[int, int]]]:
+        """Yield the index and text of each matching line, with the span of its first match."""
+        if self._plain and not any(form in block.casefold() for form in self._plain):
+            return
+        deadline = time.thread_time() + _seconds_for(block)
+        for index, line in enumerate(block.split("\n")):
+            try:  # it keeps the GIL, since waiting for it after each line would be far slower
+                found = self._pattern.search(line, concurrent=False, timeout=QUICK_SECONDS)
+            except TimeoutError:
+                left = max(deadline - time.thread_time(), QUICK_SECONDS)
+                found = self._pattern.search(line, concurrent=True, timeout=left)
+            if found:
+                yield index, line, found.span()
+
+    def count(self, line: str) -> int:
+        found = self._pattern.finditer(line, concurrent=True, timeout=_seconds_for(line))
+        return sum(1 for one in found if one[0])
+
+
+def _seconds_for(text: str) -> float:
+    return CPU_SECONDS * (1 + len(text) / 1e7)
+
+
+def _as_in_python(pattern: str) -> str:
+    """Escape the braces that are no count, since `regex` takes `item_{i}` for a fuzzy match."""
+    pattern = re.sub(r"(\\[Np]?.)|\{(?![\d,]+\})", lambda found: found[1] or r"\{", pattern)
+    of_groups = map(float, re.findall(r"\)\{([1-9]\d*)", pattern))
+    of_characters = map(float, re.findall(r"[^)\\]\{([1-9]\d*)", pattern))
+    if math.prod(of_groups) * max(of_characters, default=1) > MOST_REPEATS:
+        raise ToolError(f"`text` asks for over {MOST_REPEATS:,} repeats. Use + or a lower count.")
+    return pattern

@@ -1,0 +1,359 @@
+"""read_file: a page of a file, from a byte offset or by line numbers."""
+
+import codecs
+import io
+import json
+import os
+import re
+import threading
+import tomllib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain, repeat
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from agent.common.errors import ToolError
+from agent.common.fs import Disk
+from agent.common.redaction import REDACTED, Redactor
+from agent.common.text import counted
+from agent.tools import file_text
+from agent.tools.context import PREFIX, STARS, BuiltinContext, margin, refuse_masks, with_stars
+from agent.tools.declare import tool
+from agent.tools.file_text import (
+    Encoding,
+    TextFile,
+    call_text,
+    closest_passage,
+    is_utf8,
+    open_file,
+    redacted,
+)
+
+MOST_COUNTED = 256_000_000  # bytes; past that, the lines that remain are not counted
+LARGEST_FILE = 20_000_000  # bytes, to edit, or to compare with what replaces it
+_locks: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
+_locks_lock = threading.Lock()
+LISTED_MATCHES = 20
+_ENDING = r"(?:\r\n|(?<!\r)\n)"
+_PARSERS: dict[str, Callable[[str], object]] = {".json": json.loads, ".toml": tomllib.loads}
+
+
+@tool(repeatable=True)
+def read_file(
+    context: BuiltinContext,
+    path: str,
+    offset: NonNegativeInt = 0,
+    start_line: PositiveInt | None = None,
+    end_line: PositiveInt | None = None,
+    encoding: str | None = None,
+) -> str:
+    """Read a text file. A long one comes in parts."""
+    if offset >= 2**63:
+        raise ToolError("No file is as long as that `offset`.")
+    if offset and (start_line or end_line):
+        raise ToolError("Give `offset`, which counts bytes, or a range of lines, and not both.")
+    if start_line and end_line and end_line < start_line:
+        raise ToolError(f"`end_line` ({end_line}) is before `start_line` ({start_line}).")
+    with open_file(context, path) as source:
+        file = TextFile(source, encoding)
+        if file.is_image:
+            raise ToolError(f"{path} is an image. Use {call_text('view_image', path=path)}.")
+        if file.is_binary and not encoding and not path.startswith(PREFIX):
+            raise ToolError(
+                f"{path} is binary: read it with a command. If it is text, such as UTF-16 with no "
+                "byte order mark, give `encoding`."
+            )
+        if file.size == file.start:
+            return "(the file is empty)"
+        budget = max(context.outputs.limit - len(path) - 400, 100)
+        reader = _Reader(file, path, encoding, budget, context.redactor)
+        if start_line or end_line:
+            return reader.lines(start_line or 1, end_line)
+        return reader.page(offset)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    file: TextFile
+    path: str
+    encoding: str | None
+    budget: int  # bytes
+    redactor: Redactor
+
+    def page(self, offset: int) -> str:
+        if offset >= self.file.size:
+            return f"(the file ends at byte {self.file.size})"
+        start = self._start_of_character(max(offset, self.file.start))
+        text, end = self._text(start, start + self.budget)
+        if end == self.file.size:
+            return text
+        lines = f", in {counted(count, 'line')}" if (count := self._lines_after(end)) else ""
+        return f"{text}\n[{self.file.size - end:,} more bytes{lines}: {self._call(offset=end)}]"
+
+    def lines(self, first: int, last: int | None) -> str:
+        file = self.file
+        start = file.after_lines(file.start, first - 1)
+        if start == file.size:
+            return f"(the file has only {counted(file.lines(file.start, file.size), 'line')})"
+        limit = min(start + self.budget, file.size)
+        fitting = file.lines(start, limit) if limit == file.size else file.newlines(start, limit)
+        if not fitting:
+            text, end = self._text(start, limit)
+            rest = self._remaining(file.after_lines(start, 1))
+            return f"{text}\n[Line {first} is cut short, {rest}. Read on: {self._call(offset=end)}]"
+        count = min(fitting, last - first + 1) if last else fitting
+        text, end = self._text(start, file.after_lines(start, count))
+        reached = first + count - 1
+        note = f"Lines {first} to {reached}, {self._remaining(end)}"
+        if end < file.size:
+            unread = last if last and last > reached else None
+            note += f": {self._call(start_line=reached + 1, end_line=unread)}"
+        return text.removesuffix("\n") + f"\n[{note}]"
+
+    def _remaining(self, offset: int) -> str:
+        if offset == self.file.size:
+            return "and no lines remain"
+        if count := self._lines_after(offset):
+            return f"with {counted(count, 'more line')} after"
+        return f"with {self.file.size - offset:,} more bytes after, too many to count their lines"
+
+    def _lines_after(self, offset: int) -> int | None:
+        size = self.file.size
+        return self.file.lines(offset, size) if size - offset <= MOST_COUNTED else None
+
+    def _call(self, **where: int | None) -> str:
+        return call_text("read_file", path=self.path, encoding=self.encoding, **where)
+
+    def _start_of_character(self, offset: int) -> int:
+        name, width = self.file.encoding.name, self.file.encoding.width
+        offset -= offset % width
+        for start in range(offset, max(offset - 4, self.file.start - 1), -width):
+            first = self.file.read(start, start + 4).decode(name, "replace")[:1]
+            if first != "\ufffd" and start + len(first.encode(name)) > offset:
+                return start
+        return offset
+
+    def _text(self, start: int, end: int) -> tuple[str, int]:
+        """Decode a page, and return the offset that it reaches, never inside a character."""
+        name = self.file.encoding.name
+        data, note = self._masked(start, end)
+        is_last = start + len(data) >= self.file.size
+        try:
+            text = (decoder := codecs.getincrementaldecoder(name)()).decode(data, is_last)
+        except UnicodeDecodeError as error:
+            if not (self.file.encoding.mark or self.path.startswith(PREFIX)):
+                raise self._undecodable(start + error.start) from None
+            text = (decoder := codecs.getincrementaldecoder(name)("replace")).decode(data, is_last)
+            note += f"\n[Bytes that are not {name.upper()} are shown as \ufffd.]"
+        text = re.sub("\0{32,}", lambda run: f"[{len(run[0]):,} NUL characters]", text)
+        return text + note, start + len(data) - len(decoder.getstate()[0])
+
+    def _masked(self, start: int, end: int) -> tuple[bytes, str]:
+        """Return a page with stars for each secret, even one that it cuts, and a note on those."""
+        before = min(start, reach := margin(self.redactor))
+        stored = self.file.read(start - before, end + reach)
+        data = with_stars(stored, self.file.encoding.name, self.redactor)
+        page = slice(before, before + end - start)
+        return data[page], "" if data[page] == stored[page] else STARS
+
+    def _undecodable(self, offset: int) -> ToolError:
+        file = self.file
+        place = f"offset {offset}"
+        if offset <= MOST_COUNTED:
+            place = f"line {file.newlines(file.start, offset) + 1}"
+        return ToolError(
+            f"{self.path} is not {file.encoding.name.upper()}: it has the byte "
+            f"0x{file.read(offset, offset + 1).hex()} at {place}. Give its `encoding`, such as "
+            "latin-1 or cp1252. If it is not text, read it with a command."
+        )
+
+
+# MERGED: write_file, and what any change to an existing file must respect.
+
+
+@tool(repeatable=True)
+def write_file(
+    context: BuiltinContext, path: str, content: str, encoding: str | None = None
+) -> str:
+    """Create a text file, or replace all of it."""
+    file = file_text.path_to_write(context.workspace, path)
+    wrote = f"Wrote {len(content)} characters to {path}."
+    if path.endswith("/"):
+        raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
+    if not file.exists():
+        refuse_masks("", content, context)
+        data = _encoded(content, Encoding.of(b"", encoding, to_write=True))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Disk().replace(file, [data], mode=0o666)
+        return wrote
+    with changing(file_text.must_be_file(context.workspace, path, file), path) as before:
+        chosen = Encoding.of(before, encoding, to_write=True)
+        refuse_masks(before.decode(chosen.name, "replace"), content, context)
+        data = _encoded(content, chosen)
+        if not context.dry_run:
+            Disk().rewrite(file, data)
+    return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
+
+
+@contextmanager
+def changing(file: Path, given: str) -> Iterator[bytes]:
+    """Lock a file against other tasks, and give its content, up to one byte past the limit."""
+    if not (file.stat().st_mode & 0o222 and os.access(file, os.W_OK)):  # root has access to all
+        raise ToolError(f"{given} is read-only: its permissions do not allow writing.")
+    with _locks_lock:
+        lock = _locks.setdefault(file, threading.Lock())
+    with lock:
+        with file.open("rb") as source:
+            data = source.read(LARGEST_FILE + 1)
+        yield data
+
+
+def _encoded(content: str, encoding: Encoding) -> bytes:
+    return encoding.encode(content.removeprefix("\ufeff") if encoding.mark else content)
+
+
+def _remarks(before: bytes, content: str, encoding: Encoding, *, is_given: bool) -> Iterator[str]:
+    if encoding.mark and before.startswith(encoding.mark):
+        yield f"It keeps its byte order mark, and is {encoding.name.upper()}."
+    elif not is_given and (b"\0" in before or not is_utf8(before)):
+        yield "It was not UTF-8 text, and now it is. For another encoding, give `encoding`."
+    if "\r\n".encode(encoding.name) in before and "\n" in content and "\r\n" not in content:
+        yield "Its lines ended in CRLF, and now end in LF."
+
+
+# MERGED: edit_file: the matched text changes, and no other byte.
+
+
+@tool
+def edit_file(
+    context: BuiltinContext,
+    path: str,
+    old: str,
+    new: str,
+    all: bool = False,
+    encoding: str | None = None,
+) -> str:
+    """Replace the one place in a file where the text `old` stands.
+    With `all`, replace each."""
+    file = file_text.must_be_file(
+        context.workspace, path, file_text.path_to_write(context.workspace, path)
+    )
+    if not old:
+        raise ToolError("`old` is empty. Give the text to replace, or use write_file.")
+    with changing(file, path) as data:
+        if len(data) > LARGEST_FILE:
+            raise _too_large(f"{path} is")
+        source = TextFile(io.BytesIO(data), encoding)
+        text = _decoded(source, path, old, new, is_given=bool(encoding))
+        flat = _flat(text).replace(source.newline, "\n")
+        searched, newline = (text, source.newline) if "\r" in old else (flat, "\n")
+        if not (count := searched.count(old)):
+            has_a_mask = REDACTED in old or "****" in old
+            if has_a_mask and context.redactor.secret_in(text, by_shape=True):
+                advice = "If it has a secret's mask, leave that out."
+            else:
+                advice = closest_passage(redacted(flat, context.redactor), _flat(old))
+            raise ToolError(f"`old` is not in {path}. {advice}")
+        if not all:
+            _refuse_several(path, searched, newline, old)
+        if len(text) + count * (len(new) - len(old)) > LARGEST_FILE:
+            raise _too_large("The result would be")
+        result = _replaced(text, source.newline, old, new)
+        parse = _PARSERS.get(file.suffix.lower()) if context.state.quirks.small else None
+        if parse and (fault := _fault(parse, result)) and not _fault(parse, text):
+            raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
+        refuse_masks(text, result, context)
+        edited = source.encoding.encode(result, "surrogateescape")
+        if edited == data:
+            return f"{path} is unchanged: `new` is the same as `old`."
+        if not context.dry_run:
+            Disk().rewrite(file, edited)
+    return f"Edited {path} in {counted(count, 'place')}." if all else f"Edited {path}."
+
+
+def _refuse_several(path: str, text: str, newline: str, old: str) -> None:
+    starts = [text.find(old)]  # they may overlap
+    while len(starts) < LISTED_MATCHES and (start := text.find(old, starts[-1] + 1)) >= 0:
+        starts.append(start)
+    if len(starts) == 1:
+        return
+    lines = dict.fromkeys(str(text.count(newline, 0, start) + 1) for start in starts)
+    count = max(text.count(old), len(starts))
+    which = f"the first {len(starts)} " if count > len(starts) else ""
+    where = f"{'lines' if len(lines) > 1 else 'line'} {', '.join(lines)}"
+    raise ToolError(
+        f"`old` stands {count:,} times, {which}at {where} of {path}. Give more of the text around "
+        "the one that you mean, or set `all` to replace each."
+    )
+
+
+def _replaced(text: str, newline: str, old: str, new: str) -> str:
+    """A line feed in `old` matches any line ending, and one in `new` takes the ending there."""
+    if "\r" not in text or "\n" not in old + new or _flat(old) == _flat(new) != old:
+        return text.replace(old, new)
+    *lines, last = [new] if "\r" in new else new.split("\n")
+    if newline == "\r":
+        return text.replace(old.replace("\n", "\r"), "\r".join([*lines, last]))
+    line_end, of_the_line = -1, ""
+
+    def with_endings(found: re.Match[str]) -> str:
+        nonlocal line_end, of_the_line
+        if line_end < found.end():  # a last line with no ending takes that of the line before it
+            line_end = text.find("\n", found.end()) % (len(text) + 1)
+            feed = text.rfind("\n", 0, line_end + 1)
+            of_the_line = "\r\n" if text[feed - 1 : feed] == "\r" else "\n"
+        endings = re.findall(_ENDING, found[0]) or [of_the_line]
+        return "".join(map(str.__add__, lines, chain(endings, repeat(endings[-1])))) + last
+
+    old_lines = [old] if "\r" in old else old.split("\n")
+    return re.sub(_ENDING.join(map(re.escape, old_lines)), with_endings, text)
+
+
+def _fault(parse: Callable[[str], object], text: str) -> str:
+    try:
+        parse(text)
+    except (ValueError, RecursionError) as error:
+        return str(error)
+    return ""
+
+
+def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
+    """An ASCII edit needs no encoding, except after a high byte, as in Shift-JIS and GBK."""
+    if not (old + new).isascii():
+        return False
+    first_line = re.escape(old.splitlines()[0].encode())
+    return old < "0" or not re.search(rb"[\x80-\xff]" + first_line, data)
+
+
+def _decoded(source: TextFile, path: str, old: str, new: str, *, is_given: bool) -> str:
+    name, data = source.encoding.name, source.read(source.start, source.size)
+    if source.is_binary and not is_given:
+        raise ToolError(f"{path} is binary. If it is text, such as UTF-16, give its `encoding`.")
+    is_safe = name == "utf-8" and (
+        source.encoding.mark or _is_the_same_in_any_encoding(data, old, new)
+    )
+    errors = "surrogateescape" if is_safe else "strict"
+    try:
+        text = data.decode(name, errors)
+    except UnicodeDecodeError as error:
+        line = source.newlines(source.start, source.start + error.start) + 1
+        advice = "Use a command" if source.encoding.mark else "Give its `encoding`, such as latin-1"
+        raise ToolError(
+            f"{path} is not {name.upper()}: it has the byte {data[error.start]:#04x} at line "
+            f"{line}. Nothing was changed. {advice}."
+        ) from None
+    if text.encode(name, errors) != data:
+        raise ToolError(f"Saving {path} as {name} would change other bytes too. Use a command.")
+    return text
+
+
+def _flat(text: str) -> str:
+    return text.replace("\r\n", "\n")
+
+
+def _too_large(subject: str) -> ToolError:
+    return ToolError(f"{subject} over {LARGEST_FILE:,} bytes, too large to edit. Use a command.")

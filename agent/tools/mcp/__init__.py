@@ -1,1 +1,0 @@
-"""Tools from MCP servers: the config file, and the client."""

@@ -1,0 +1,260 @@
+"""`report.md`: what a finished run did and found. Text from models and tools stays text."""
+
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from agent.common.errors import UsageError, no_such_task
+from agent.common.fs import Disk
+from agent.common.redaction import Redactor
+from agent.common.settings import workspace_secrets
+from agent.common.text import as_text, counted, one_line, printable, some_of
+from agent.common.times import format_time
+from agent.state.attempt import Evidence
+from agent.state.describe import answer_of, answering_task, warnings_of
+from agent.state.model import AgentState, Stop
+from agent.store.layout import AgentPaths
+from agent.store.lease import holder_of, live_holder
+from agent.workspace.authors import Authors, last_sign_of_work
+from agent.workspace.compare import Comparer
+from agent.workspace.diff import Change, changes_by, ignored_caches, unified_diff
+from agent.workspace.history import History, not_covered, stored_history
+
+MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
+
+
+# MERGED: The sections that `report.md` and `report.html` share, as plain text for each to escape.
+
+
+class Citation(NamedTuple):
+    step: str  # the page links to it
+    text: str
+
+
+class ReportItem(NamedTuple):
+    title: str
+    text: str = ""  # shown as it is, in a block
+    note: str = ""
+    citations: tuple[Citation, ...] = ()
+    is_diff: bool = False
+
+
+def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable[ReportItem]]:
+    return {
+        "Failed or skipped": (
+            ReportItem(f"{task.id} ({task.status}): {one_line((task.result or '')[-300:], 300)}")
+            for task in state.tasks.values()
+            if task.status in ("failed", "skipped")
+        ),
+        "Changed files": changes,
+        "The latest messages from the model": (
+            ReportItem(f"{format_time(one.at)}, {one.task_id}", one.text)
+            for one in state.notifications
+        ),
+        "Findings": _findings(state),
+        "The latest changes to the plan": (
+            ReportItem(f"{format_time(one.at)}: {one.text}") for one in state.revisions
+        ),
+    }
+
+
+def evidence_for_the_answer(state: AgentState) -> list[Citation]:
+    task = answering_task(state)
+    return [_cite("Checked in", one) for one in task.evidence] if task else []
+
+
+def _findings(state: AgentState) -> Iterator[ReportItem]:
+    for key, finding in state.findings.items():
+        citations = []
+        if (step := finding.step) and finding.task_id:
+            show = shlex.join(("--show", state.identity.id, "--task", finding.task_id))
+            citations.append(Citation(step, f"Recorded in step {step}; {show} has the steps."))
+        if source := finding.source:
+            lead = "From" if source.has_value else "No output has it word for word. The last was"
+            citations.append(_cite(lead, source))
+        yield ReportItem(key, as_text(finding.value), format_time(finding.at), tuple(citations))
+
+
+def _cite(lead: str, source: Evidence) -> Citation:
+    return Citation(source.step, f"{lead} step {source.step}, {source.call}: {source.excerpt}")
+
+
+# MERGED: `report.md`: what a finished run did and found. Text from models and tools stays text.
+
+
+def write_report(
+    home: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
+) -> None:
+    disk.replace(home.folder / "report.md", [_markdown(state, stop, changes).encode()])
+
+
+def _markdown(state: AgentState, stop: Stop, changes: list[ReportItem]) -> str:
+    connection, usage = state.connection, state.usage
+    by = "No language model worked on this goal."
+    if connection and connection.provider != "mock":
+        by = f"Model: {_inline(connection.model)}; {usage.steps:,} steps, {usage.tokens:,} tokens."
+    parts = [
+        f"# {_inline(state.goals[0])}",
+        *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
+        *_answer(state, stop),
+        f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
+        f"{len(state.tasks)} tasks done. {by}",
+        *(f"**Warning:** {_inline(text)}" for text in warnings_of(state)),
+    ]
+    tasks = (
+        ReportItem(f"{task.description} ({task.status})", task.result or "")
+        for task in state.tasks.values()
+    )
+    for title, items in (sections(state, changes) | {"Tasks": tasks}).items():
+        if lines := [line for item in items for line in _paragraphs(item)]:
+            parts += [f"## {title}", *lines]
+    return "\n\n".join(parts) + "\n"
+
+
+def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
+    if stop.reason == "unverified":
+        yield f"**The work is unverified.** {_inline(stop.detail)}"
+    if stop.status == "failed":
+        yield f"**There is no answer.** {_inline(stop.detail)}"
+    elif answer := answer_of(state):
+        yield from ("## Answer", _block(answer))
+        yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
+
+
+def _paragraphs(item: ReportItem) -> Iterator[str]:
+    yield f"{'###' if item.text else '-'} {_inline(item.title)}"
+    if item.note:
+        yield _inline(item.note)
+    if item.text:
+        yield _block(item.text, "diff" if item.is_diff else "text")
+    yield from (_inline(one.text) for one in item.citations)
+
+
+def _inline(text: str) -> str:
+    return re.sub(
+        r"[\\`*\[\]<>&#|~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(one_line(text, 4000))
+    )
+
+
+def _block(text: str, language: str = "text") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{_printable(text)}\n{fence}"
+
+
+def _printable(text: str) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
+
+
+# MERGED: What the agent changed in the workspace, for --diff and the reports.
+
+
+class ChangedFiles:
+    def __init__(
+        self,
+        home: AgentPaths,
+        state: AgentState,
+        redactor: Redactor,
+        task: str | None = None,
+        history: History | None = None,
+    ) -> None:
+        history = history or _current_history(home, state, redactor)
+        self._history, self._state, self._redactor = history, state, redactor
+        changes = changes_by(history, None if task is None else _authors(history, state, task))
+        self._caches = ignored_caches(state.options.root, (one.path for one in changes))
+        self.all = [one for one in changes if one.path not in self._caches]
+
+    def shown(self, change: Change) -> dict[str, Any]:
+        return {
+            "path": change.path,
+            "change": change.kind,
+            "task_id": change.task_ids[-1],
+            "task_ids": list(change.task_ids),
+            "shared": change.is_shared,
+            "covered": not any(one and one.omitted for one in (change.before, change.after)),
+            "note": _note(change),
+        }
+
+    def diff(self, change: Change) -> str:
+        return unified_diff(self._history, change, self._redactor)
+
+    def caveats(self) -> Iterator[str]:
+        if words := not_covered(self._history.tree):
+            yield self._redactor.text(f"The file history does not cover: {words}.")
+        if self._caches:
+            yield f"Left out, in caches that git ignores: {counted(len(self._caches), 'file')}."
+        if warning := self._state.history.warning:
+            yield warning
+        if self._history.is_trimmed:
+            yield "The oldest changes are left out: the file history had reached --history-mb."
+        if self._state.history.unrecorded_turns or not self._state.options.history:
+            yield "Some of its work was done while no file history was kept, and is left out."
+
+
+def reported(
+    home: AgentPaths, state: AgentState, redactor: Redactor, history: History | None = None
+) -> list[ReportItem]:
+    """List as many changes as fit in a report. A run passes its own `history`, to save memory."""
+    if not state.history.head:
+        return []
+    items, budget, whole = [], MOST_CHARACTERS, f"--diff {home.id} has"
+    try:
+        changes = ChangedFiles(home, state, redactor, history=history)
+        for change in changes.all[:MOST_LISTED]:
+            diff = changes.diff(change) if budget > 0 else f"[No room is left here; {whole} it.]"
+            budget -= len(diff)  # its whole length, so that the time is bounded too
+            if len(diff) > LONGEST_DIFF:
+                diff = f"{diff[:LONGEST_DIFF]}\n[Cut short; {whole} all of it.]"
+            path = redactor.text(printable(change.path))
+            title = f"{path} ({change.kind}, {change.task_ids[-1]})"
+            items.append(ReportItem(title, diff.rstrip("\n"), _note(change), is_diff=True))
+    except UsageError as error:
+        return [ReportItem(str(error))]
+    if (more := len(changes.all) - MOST_LISTED) > 0:
+        items.append(ReportItem(f"Left out here: {counted(more, 'more file')}; {whole} them all."))
+    return [*items, *map(ReportItem, changes.caveats())]
+
+
+def changed_files(home: AgentPaths, state: AgentState, redactor: Redactor) -> list[str]:
+    """List the changed files for a review, one to a line."""
+    if not state.history.head:
+        return ["(no file history is kept)"]
+    try:
+        changes = ChangedFiles(home, state, redactor).all
+    except UsageError as error:
+        return [f"({error})"]
+    return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
+
+
+def _current_history(home: AgentPaths, state: AgentState, redactor: Redactor) -> History:
+    """Return the stored history, plus what running or interrupted tasks have changed so far."""
+    history, recorded = stored_history(home, state), state.history
+    redactor.learn_all(workspace_secrets(state.options.root))
+    if recorded.active or recorded.written:
+        until = None if live_holder(home) else last_sign_of_work(home, state, holder_of(home))
+        with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
+            comparer = Comparer(history, state.options, home, redactor)
+            history.assume(comparer.workspace(Authors.of(recorded, until)))
+    return history
+
+
+def _authors(history: History, state: AgentState, name: str) -> set[str]:
+    task = state.tasks.get(name)
+    if not (task or any(name in step.task_ids for step in history.steps)):
+        raise no_such_task(state.identity.id, name)
+    if task and task.recorded_as != name:
+        raise UsageError(f"A sweep of commands is recorded as a whole: give --task {task.parent}.")
+    return {name, *(one.id for one in state.tasks.members_of(name))}
+
+
+def _note(change: Change) -> str:
+    notes = []
+    if change.is_shared:
+        names = some_of(change.task_ids)
+        notes.append(f"Several tasks were at work, and any may have done this: {names}.")
+    if change.is_mixed:
+        notes.append("Part of this may be the work of another task, or of somebody else.")
+    if change.is_contested:
+        notes.append("Another agent was at work at the same time, and may have done this.")
+    return " ".join(notes)

@@ -1,0 +1,260 @@
+"""Who made a change. What changes while a task's call or command runs is that task's work."""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
+
+from agent.common.errors import UsageError
+from agent.state.attempt import InTool, Job
+from agent.state.model import AgentState, FileHistory
+from agent.state.queries import live_jobs
+from agent.store.checkpoint import load
+from agent.store.job_files import JobFolder, is_running
+from agent.store.layout import WORKERS, AgentPaths
+from agent.store.lease import RENEWALS_PER_LEASE, Holder, holder_of, live_holder
+from agent.workspace.history import Author, Stamp
+from agent.workspace.protection import state_folder
+
+KEPT_SECONDS = 30 * 86_400  # a stamp, or the folder of a workspace in which no agent works
+
+
+@dataclass(frozen=True)
+class Authors:
+    active: tuple[str, ...] = ()
+    written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
+    until: float | None = None  # epoch seconds after which the active tasks did nothing
+
+    @staticmethod
+    def of(history: FileHistory, until: float | None = None) -> "Authors":
+        written = {os.fsdecode(unquote_to_bytes(k)): ids for k, ids in history.written.items()}
+        return Authors(history.active, written, until or history.until)
+
+    def of_change(
+        self, path: str, stamp: Stamp | None, overlaps: Callable[[str], bool]
+    ) -> tuple[Author, tuple[str, ...]]:
+        """Say who changed a path. `overlaps` tells whether another agent was at work on it."""
+        task_ids = tuple(dict.fromkeys((*self.active, *self.written.get(path, ()))))
+        if not task_ids:
+            return "other", ()
+        if self.until and stamp and stamp[3] / 1e9 > self.until:
+            return "unsure", task_ids
+        return "either" if path not in self.written and overlaps(path) else "agent", task_ids
+
+
+def encoded(path: str) -> str:
+    """Percent-encode a path, so that the state can hold it whatever its bytes are."""
+    return quote(os.fsencode(path))
+
+
+def tasks_with_commands(state: AgentState) -> tuple[str, ...]:
+    """List the tasks whose commands go on without a runner."""
+    busy = [task.recorded_as for task in state.tasks.in_progress() if live_jobs(state, task)]
+    busy += (one.task_id for one in state.background if not one.ended)
+    return tuple(dict.fromkeys(busy))
+
+
+def is_at_work(home: AgentPaths, state: AgentState, task_id: str) -> bool:
+    """Whether a call or a command of the task may be changing files now."""
+    jobs = (one.job for one in state.background if one.task_id == task_id and not one.ended)
+    if any(not JobFolder(home.folder, job).exit() for job in jobs):
+        return True
+    if not ((task := state.tasks.get(task_id)) and task.status == "in_progress"):
+        return False
+    if task.is_sweep and state.requests:  # its commands may all be waiting for a person
+        return any(one.job and one.parent == task_id for one in state.tasks.in_progress())
+    return task.is_sweep or bool(task.job) or isinstance(task.phase, InTool)
+
+
+def last_sign_of_work(home: AgentPaths, state: AgentState, holder: Holder | None) -> float | None:
+    """Return when a stopped agent last did work, or None while one of its commands runs.
+
+    `holder` is the last process that had its lease, if that has died.
+    """
+    if state.history.until:
+        return state.history.until
+    ends: list[float | None] = [state.updated_at.timestamp()]
+    if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
+        next_renewal = holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
+        ends.append(next_renewal)
+    ends += (_end_of(home, job) for job in live_jobs(state))
+    return None if None in ends else max(filter(None, ends))
+
+
+def _end_of(home: AgentPaths, job: Job) -> float | None:
+    return None if is_running(home.folder, job) else JobFolder(home.folder, job).ended_at()
+
+
+# MERGED: Which of this user's agents have a call or a command running, and in which workspace.
+# Each workspace has a folder outside it, in which an agent keeps a marker file while it is at work.
+# So the folder's modification time says when any agent last began or ended there, and a marker's
+# own time says since when its agent's changes have not been recorded. A file tool changes only one
+# path, so it leaves a stamp for that path instead: a file with the agent's name and the time.
+
+
+class Presence:
+    def __init__(self, home: AgentPaths, workspace: Path) -> None:
+        self._home, self._workspace = home, workspace
+        self._own = _name_of(folder := home.folder.resolve())
+        self._text = os.fsencode(folder)
+        # The second serves an account whose home folder cannot be written.
+        self._tops = (state_folder() / "at-work", home.dir / WORKERS / "at-work")
+        self._markers = [top / _name_of(workspace) / self._own for top in self._tops]
+        self._places = lru_cache(256)(lambda folder: [top / _name_of(folder) for top in self._tops])
+        self.is_marked: bool | None = None  # None while an earlier run's marker may be there
+
+    def enter(self) -> None:
+        """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
+        if not self.is_marked:
+            _in_either(self._markers, self._mark)
+            self.is_marked = True
+
+    def leave(self) -> None:
+        if self.is_marked is not False:
+            for marker in self._markers:
+                with suppress(OSError):
+                    marker.unlink()
+        self.is_marked = False
+
+    def stamp(self, paths: Iterable[str]) -> None:
+        """Note that a file tool changes these paths of the workspace at this moment."""
+        for name in (_stamp_of(f"{self._workspace}/{path}") for path in paths):
+            _in_either([top / name for top in self._tops], self._stamp)
+
+    def recorded_until(self, nanoseconds: int) -> None:
+        """Note that all that changed before this moment is in the agent's file history."""
+        for marker in self._markers:
+            with suppress(OSError):
+                if marker.stat().st_mtime_ns < nanoseconds:
+                    os.utime(marker, ns=(nanoseconds, nanoseconds))
+
+    def overlaps(self) -> Callable[[str], bool]:
+        """Return a test of whether another agent could have made an unrecorded change of a path."""
+        since, known = max(map(_time_of, self._markers)), dict[str, bool]()
+
+        def was_used(folder: str) -> bool:
+            if folder not in known:
+                here = any(self._has_another_since(one, since) for one in self._places(folder))
+                known[folder] = here or (folder != "/" and was_used(os.path.dirname(folder)))
+            return known[folder]
+
+        def is_contested(path: str) -> bool:
+            absolute = f"{self._workspace}/{path}"
+            return was_used(os.path.dirname(absolute)) or self._another_wrote(absolute, since)
+
+        return lambda path: bool(since) and is_contested(path)
+
+    def _mark(self, marker: Path) -> None:
+        try:
+            with marker.open("xb", buffering=0) as file:
+                file.write(self._text)
+            os.utime(marker)  # so that it is never older than its folder
+        except FileExistsError:
+            pass
+        except FileNotFoundError:
+            _prepare(marker.parents[1])
+            marker.parent.mkdir(exist_ok=True)
+            self._mark(marker)
+
+    def _stamp(self, stamp: Path) -> None:
+        _prepare(stamp.parent)
+        stamp.write_bytes(self._text)
+        os.utime(stamp, ns=(time.time_ns(),) * 2)  # the filesystem's own clock lags
+
+    def _another_wrote(self, absolute: str, since: int) -> bool:
+        stamps = (top / _stamp_of(absolute) for top in self._tops)
+        return any(_time_of(one) > since and one.read_bytes() != self._text for one in stamps)
+
+    def _has_another_since(self, place: Path, since: int) -> bool:
+        try:
+            names = os.listdir(place)
+        except OSError:
+            return False
+        others = (place / name for name in names if name != self._own)
+        return any(_has_worked_since(one, since) for one in others) or _time_of(place) > since
+
+
+def _in_either(paths: list[Path], write: Callable[[Path], None]) -> None:
+    try:
+        write(paths[0])
+    except OSError:
+        write(paths[1])
+
+
+def _has_worked_since(marker: Path, since: int) -> bool:
+    """Whether the marker's agent has. A marker outlasts a run that crashes or leaves a command."""
+    with suppress(OSError, UsageError):
+        folder = Path(os.fsdecode(marker.read_bytes()))
+        home = AgentPaths(folder.parent, folder.name)
+        if not folder.name or live_holder(home):  # it is empty while it is being written
+            return True
+        if state := _state_of(home, _time_of(home.checkpoint)):
+            until = last_sign_of_work(home, state, holder_of(home))
+            return until is None or until > since / 1e9
+    return False
+
+
+@lru_cache(maxsize=16)
+def _state_of(home: AgentPaths, _saved_at: int) -> AgentState | None:
+    """Load an idle agent only once, until its next run saves a checkpoint."""
+    return loaded.state if (loaded := load(home)) else None
+
+
+def _prepare(top: Path) -> None:
+    top.mkdir(0o700, parents=True, exist_ok=True)
+    _remove_old(top)
+
+
+@cache
+def _remove_old(top: Path) -> None:
+    """Once in each process, remove old stamps, and the folders of workspaces no longer used."""
+    for path in top.iterdir():
+        if _time_of(path) / 1e9 < time.time() - KEPT_SECONDS:
+            with suppress(OSError):
+                (path.rmdir if path.is_dir() else path.unlink)()
+
+
+def _time_of(path: Path) -> int:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return 0
+
+
+def _stamp_of(path: str) -> str:
+    return f"{_name_of(path)}.written"
+
+
+def _name_of(path: Path | str) -> str:
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
+# MERGED: Recognise a copy of a project, whose agents still name the original as their workspace.
+
+
+def check_not_a_copy(dir: Path, state: AgentState) -> None:
+    """Raise UsageError if the agent's records have been copied together with its workspace.
+
+    The copy lies where the workspace lay, as seen from the records, and the original still has
+    records of its own. It has none if these were moved.
+    """
+    dir, original, name = dir.resolve(), state.options.root, state.identity.id
+    way = state.options.workspace_from_dir
+    for above in () if way else (dir, *dir.parents):  # formats 1 and 2 do not store the way
+        if AgentPaths(original / dir.relative_to(above), name).journal.is_dir():
+            way = os.path.relpath(above, dir)
+    if not way or state.options.moves_between_machines:
+        return
+    copy = (dir / way).resolve()
+    with suppress(OSError):
+        records = AgentPaths(original / os.path.relpath(dir, copy), name)
+        if records.journal.is_dir() and not (records.dir.samefile(dir) or copy.samefile(original)):
+            raise UsageError(
+                f"Agent {name} worked in {original}, and these records are in a copy of that. "
+                f"Say whose files to change: --workspace {copy} or --workspace {original}."
+            )

@@ -1,0 +1,284 @@
+"""Walk a workspace. Whatever lists one uses this, and so agrees on links, packages and stores."""
+
+import hashlib
+import os
+import re
+import stat
+import sys
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import chain, islice
+from operator import attrgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from pathspec import GitIgnoreSpec
+
+from agent.common.errors import UsageError
+from agent.common.fs import is_recent
+from agent.store.ownership import is_private, is_stored
+
+MOST_OPENED = 1000
+_WILDCARD = re.compile(r"[*?\[\\]")
+MOST_HASHED = 1000  # files; past this, or the next, a size and a time stand in
+LARGEST_HASHED = 16_000_000
+
+
+class Memo(NamedTuple):
+    """What lets a later walk skip a folder: the times of it and of its files that matter."""
+
+    names: list[bytes]  # "." is the folder
+    ctimes: list[int]
+    subfolders: list[str]
+    entries: int
+
+    def is_current(self, absolute: str) -> bool:
+        """Whether those times are as they were. This is most of a snapshot's cost."""
+        with suppress(OSError):
+            descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
+            try:
+                return self.ctimes == [lstat(n, dir_fd=descriptor).st_ctime_ns for n in self.names]
+            finally:
+                os.close(descriptor)
+        return False
+
+
+Memos = dict[str, Memo | None]  # by a folder's path
+
+
+@dataclass(slots=True)
+class Folder:
+    """A folder's entries, by name. Their `stat` works only until the walk goes on."""
+
+    path: str  # relative to the root: "" or "a/b/"
+    status: os.stat_result | None = None  # from before it was read
+    files: list[os.DirEntry[str]] = field(default_factory=list)  # all that is not a folder
+    folders: list[os.DirEntry[str]] = field(default_factory=list)  # remove one to skip it
+    stored: list[str] = field(default_factory=list)  # agents' files, which neither list has
+    is_environment: bool = False  # never true of the folder that the walk starts from
+    is_whole: bool = True  # false once the limit on entries is reached
+    is_unchanged: bool = False  # by its memo, so it was not read and the lists are empty
+    entries: int = 0  # how many were read
+    error: OSError | None = None
+
+    def memo(self, ctimes: Mapping[str, int]) -> Memo | None:
+        """Make a memo that watches the files with these times. None if times cannot tell."""
+        has_links = any(one.is_symlink() for one in self.folders)
+        if not self.status or self.error or not self.is_whole or has_links:
+            return None
+        ctimes = {".": self.status.st_ctime_ns, **ctimes}
+        if is_recent(max(ctimes.values())):  # it could change again, and keep its times
+            return None
+        names, subfolders = list(map(os.fsencode, ctimes)), [one.name for one in self.folders]
+        return Memo(names, list(ctimes.values()), subfolders, self.entries)
+
+
+def walk(
+    root: Path,
+    start: str = "",
+    *,
+    follow_links: bool = False,
+    most: int | None = None,
+    memos: Mapping[str, Memo | None] = {},
+) -> Iterator[Folder]:
+    """Yield `start` and the folders below it: the shallowest first, hidden and linked ones last.
+
+    With `follow_links`, a link to a folder counts as one. It is entered once, and not at all if
+    it leads back to a folder that holds it or the root. `most` limits the entries that are read.
+    A folder is not read again while its entry in `memos` is current.
+    """
+    first = f"{start.rstrip('/')}/" if start else ""
+    budget = sys.maxsize if most is None else most
+    early, late, followed = deque([first]), deque[str](), set[str]()
+    while waiting := early or late:
+        path = waiting.popleft()
+        absolute = os.path.join(root, path)
+        if budget > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
+            folder, names = Folder(path, is_unchanged=True, entries=memo.entries), memo.subfolders
+            yield folder
+        else:
+            with _listed(absolute, path, max(budget, 0), follow_links) as folder:
+                folder.is_environment = path != first and is_environment(absolute)
+                yield folder
+                names = [one.name for one in folder.folders if not one.is_symlink()]
+                for link in (one.name for one in folder.folders if one.is_symlink()):
+                    if _is_new_way(root, absolute, link, followed):
+                        late.append(f"{path}{link}/")
+        budget -= folder.entries
+        for name in names:
+            (late if name.startswith(".") else waiting).append(f"{path}{name}/")
+
+
+def is_environment(folder: str) -> bool:
+    """Whether a folder holds installed packages: a virtualenv, a conda environment or npm's."""
+    return (
+        folder.rstrip("/").endswith("/node_modules")
+        or os.access(f"{folder}/pyvenv.cfg", os.F_OK)
+        or os.access(f"{folder}/conda-meta", os.F_OK)
+    )
+
+
+def leads_back(root: Path, link: str) -> bool:
+    """Whether a link leads to a folder that holds the link itself, or the root."""
+    target = os.path.realpath(link)
+    return any(Path(one).resolve().is_relative_to(target) for one in (os.path.dirname(link), root))
+
+
+def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
+    link = os.path.join(os.path.realpath(folder), name)
+    is_new = link not in followed
+    followed.add(link)
+    return is_new and not leads_back(root, link)
+
+
+@contextmanager
+def _listed(absolute: str, path: str, budget: int, follow_links: bool) -> Iterator[Folder]:
+    """Read a folder's entries. It stays open, which makes their `stat` faster."""
+    folder, entries = Folder(path), []
+    with ExitStack() as stack:
+        try:
+            folder.status = os.stat(absolute)
+            stack.callback(os.close, descriptor := os.open(absolute, os.O_RDONLY | os.O_DIRECTORY))
+            with os.scandir(descriptor) as listing:
+                entries = sorted(islice(listing, budget), key=attrgetter("name"))
+            _sort_into(folder, absolute, entries, follow_links)
+        except OSError as error:
+            folder = Folder(path, folder.status, error=error)
+        folder.entries, folder.is_whole = len(entries), len(entries) < budget
+        yield folder
+
+
+def _sort_into(
+    folder: Folder, absolute: str, entries: list[os.DirEntry[str]], follow_links: bool
+) -> None:
+    for entry in entries:
+        if entry.is_dir(follow_symlinks=False) or (
+            follow_links and entry.is_symlink() and os.path.isdir(absolute + entry.name)
+        ):
+            folder.folders.append(entry)
+        else:
+            folder.files.append(entry)
+    # A checkpoint may be all that is left of an agent. A data set's files are too many to open.
+    opens_all = not folder.path and len(entries) <= MOST_OPENED
+    named = (entry for entry in folder.files if entry.name.endswith(".json"))
+    checkpoints = (entry for entry in named if opens_all or is_private(absolute + entry.name))
+    if any(is_stored(absolute, entry.name) for entry in chain(folder.folders, checkpoints)):
+        folder.stored = [entry.name for entry in entries if is_stored(absolute, entry.name)]
+        stored = set(folder.stored)
+        folder.files = [entry for entry in folder.files if entry.name not in stored]
+        folder.folders = [entry for entry in folder.folders if entry.name not in stored]
+
+
+# MERGED: `--protect` patterns, which match as the lines of a .gitignore do.
+
+
+class Patterns:
+    def __init__(self, patterns: Sequence[str] = ()) -> None:
+        self._patterns, self._spec = patterns, GitIgnoreSpec.from_lines(patterns)
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def matches(self, path: str) -> bool:
+        """Whether a relative path matches. A folder does if all that it could hold does."""
+        return self._spec.match_file(f"{path}\0" if path.endswith("/") else path)
+
+    def covers(self, path: str) -> bool:
+        """Whether it matches, or lies in a folder that does."""
+        folders = (path[: slash.end()] for slash in re.finditer("/", path))
+        return any(map(self.matches, (path, *folders)))
+
+    @property
+    def starts(self) -> list[str]:
+        """The paths at or below which all matches lie. "" is the whole workspace."""
+        found = set()
+        for pattern in self._patterns:
+            parts = pattern.strip("/").split("/") if "/" in pattern.rstrip("/") else []
+            wild = next((n for n, part in enumerate(parts) if _WILDCARD.search(part)), len(parts))
+            found.add("/".join(parts[:wild]))
+        return sorted(found)
+
+
+def as_pattern(given: str, root: Path) -> str:
+    """Turn what a person typed, which may be a path, into the pattern that is stored."""
+    path = Path(os.path.normpath(root / os.path.expanduser(given)))
+    if not path.is_relative_to(root):  # it may be reached through a link, as /tmp is on macOS
+        path = Path(os.path.realpath(path.parent), path.name)
+    if not given.strip() or given.startswith("!"):
+        raise UsageError(f"--protect {given!r}: give the files to protect, such as 'tests/**'.")
+    if not path.is_relative_to(root):
+        raise UsageError(f"--protect {given}: that is outside the workspace, {root}.")
+    if path == root:
+        return "*"
+    name = str(path.relative_to(root))
+    is_anchored = name != given.rstrip("/")
+    if os.path.lexists(path):
+        name = re.sub(r"[*?\[\]\\]| $", r"\\\g<0>", name)
+    pattern = f"/{name}" if is_anchored else re.sub("^#", r"\\#", name)
+    try:
+        is_valid = all(one.include for one in GitIgnoreSpec.from_lines([pattern]).patterns)
+    except (ValueError, re.error):
+        is_valid = False
+    if not is_valid:
+        raise UsageError(f"--protect {given}: that is no file, and no valid pattern.")
+    return pattern
+
+
+# MERGED: Digests of files, which are read again only when they may have changed.
+
+
+def content_digest(path: str, status: os.stat_result) -> bytes:
+    """Return the SHA-256 of a file that has this status, from the cache if it is unchanged."""
+    if is_recent(status.st_ctime_ns):
+        return _sha256(path)
+    return _cached(path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=16_384)
+def _cached(path: str, *version: int) -> bytes:
+    return _sha256(path)
+
+
+def _sha256(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def digests_of(root: Path, paths: Collection[str]) -> dict[str, str]:
+    """Return the digest of each path that exists. Links are followed."""
+    by_content = len(paths) <= MOST_HASHED
+    digests = ((path, _digest(os.path.join(root, path), by_content)) for path in paths)
+    return {path: digest for path, digest in digests if digest}
+
+
+def _digest(path: str, by_content: bool) -> str:
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return f"no file: {os.path.realpath(path)}"
+        if not by_content or status.st_size > LARGEST_HASHED:
+            return f"{status.st_size} bytes at {status.st_mtime_ns}"
+        return content_digest(path, status).hex()[:32]
+    except (FileNotFoundError, NotADirectoryError):
+        return ""
+    except OSError:
+        return "unreadable"
+
+
+def grouped(digests: Mapping[str, str]) -> dict[str, str]:
+    """Make the digests few enough for the state: of many, one for each folder near the top."""
+    if len(digests) <= MOST_HASHED:
+        return dict(digests)
+    for depth in (2, 1, 0):
+        groups = defaultdict[str, list[str]](list)
+        for path in sorted(digests):
+            folder = "/".join(path.split("/")[:-1][:depth]) or "."
+            groups[f"{folder}/"].append(f"{path} {digests[path]}")
+        if len(groups) <= MOST_HASHED:
+            break
+    return {
+        k: hashlib.sha256(ascii(lines).encode()).hexdigest()[:32] for k, lines in groups.items()
+    }
