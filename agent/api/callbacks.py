@@ -14,7 +14,7 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from agent.common import threads
-from agent.common.errors import call_back, start_contained
+from agent.common.containment import call_back, start_contained
 from agent.common.redaction import Redactor
 from agent.common.threads import Clock
 from agent.state.events import Answered, Event, Notice

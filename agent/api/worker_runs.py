@@ -18,7 +18,8 @@ from agent.api.results import Outcome
 from agent.api.run import Run
 from agent.api.setup import not_found
 from agent.common import threads
-from agent.common.errors import Pause, UsageError, call_back, describe
+from agent.common.containment import call_back, describe
+from agent.common.errors import Pause, UsageError
 from agent.common.redaction import Redactor
 from agent.common.settings import Settings
 from agent.llm.providers import MOCK

@@ -7,15 +7,13 @@ import gc
 import sys
 from typing import NoReturn
 
-from agent.cli.process import Signals
+from agent.cli.actions import overview
+from agent.cli.process import Exit, Signals, Streams
 
 
 def main() -> NoReturn:
     signals = Signals()
     gc.set_threshold(10_000)  # at the default, collecting slows the imports
-    from agent.cli.actions import overview
-    from agent.cli.process import Exit, Streams
-
     exit = Exit(signals, Streams(lambda: signals.stopped_at))
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(overview())

@@ -15,7 +15,8 @@ from typing import Any, BinaryIO
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from agent.common import secret_shapes
-from agent.common.errors import ToolError, UsageError, contained, describe, explain
+from agent.common.containment import contained, describe
+from agent.common.errors import ToolError, UsageError, explain
 from agent.common.fs import Disk
 from agent.common.output import PREFIX as PREFIX
 from agent.common.output import READABLE, excerpt, open_output

@@ -14,7 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_mod
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
-from agent.common.errors import UsageError, call_back, contained, describe
+from agent.common.containment import call_back, contained, describe
+from agent.common.errors import UsageError
 from agent.common.redaction import Redactor
 from agent.common.text import as_text
 from agent.llm.schemas import external

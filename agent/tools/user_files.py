@@ -22,7 +22,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from agent.common.errors import UsageError, describe
+from agent.common.containment import describe
+from agent.common.errors import UsageError
 from agent.tools.declare import Tool, is_declared
 
 __path__: list[str] = []  # only a package can have submodules, which the users' copies are

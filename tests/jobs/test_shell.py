@@ -75,7 +75,7 @@ def test_a_changed_shell_makes_a_task_stale(lab):
     ("task", "cause"),
     [
         ("shell: no-such-shell", "there is no program 'no-such-shell'"),
-        ("shell: [bash, -e]", "shell: Input should be a valid string"),
+        ("shell: [bash, -e]", "`shell` should be a program and its options"),
         ('shell: "bash \'"', "a program and its options"),
         ("shell: ", "a program and its options"),
         (f"shell: {sys.executable}, foreach: [a]", "cannot be quoted for the shell"),
