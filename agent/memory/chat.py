@@ -1,10 +1,9 @@
 """What the chats of one `Agent` object share. None of it is stored."""
 
-import asyncio
 import shutil
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
-from dataclasses import dataclass, field, replace
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
@@ -30,10 +29,11 @@ from agent.llm.providers import Choice
 from agent.llm.retries import RetryPolicy
 from agent.memory.recall import WITHOUT_MEMORY, Recalled, ask_for_reply
 from agent.memory.records import ASSISTANT, MOST_CHARACTERS, TOOLS, TURNS_FOLDER, Turn
+from agent.memory.records import SharedByChats as SharedByChats
 from agent.memory.store import Forgetting, UserStore
 from agent.state import events as ev
 from agent.state.attempt import Idle, InJob, InTool
-from agent.state.model import ENDING_TOOLS, AgentState, Usage
+from agent.state.model import ENDING_TOOLS, AgentState
 from agent.state.options import Options
 from agent.state.queries import Limit, is_finished, last_result, live_jobs, open_calls
 from agent.store.catalog import load_if_readable, readable_state
@@ -47,44 +47,6 @@ LOCK_SECONDS = 10
 UNKNOWN = "was cut off: outcome unknown. Find out what it did before it is repeated"
 NOT_MADE = "was not made"
 DAMAGED = "The record of this turn is damaged, so tools may have run: outcome unknown"
-
-
-@dataclass
-class SharedByChats:
-    usage: Usage = field(default_factory=Usage)
-    down_until: dict[int, datetime] = field(default_factory=dict)  # as a `ModelGroup` has it
-    stops: set[Callable[[], object]] = field(default_factory=set)  # one for each running turn
-
-    def stop(self) -> bool:
-        """Stop the running turns, from any thread. Return whether there were any."""
-        for stop in (stops := self.stops.copy()):
-            with suppress(RuntimeError):  # its loop has ended
-                stop()
-        return bool(stops)
-
-    @asynccontextmanager
-    async def turn(self, seconds: float | None) -> AsyncIterator[None]:
-        """Cancel the block and raise Pause after `seconds`, or when `stop` is called."""
-        timeout, is_stopped = asyncio.timeout(seconds), False
-
-        def expire() -> None:
-            nonlocal is_stopped
-            if stop in self.stops and not timeout.expired():
-                is_stopped = True
-                timeout.reschedule(0)
-
-        self.stops.add(stop := partial(asyncio.get_running_loop().call_soon_threadsafe, expire))
-        try:
-            async with timeout:
-                yield
-        except TimeoutError:
-            if not timeout.expired():
-                raise
-            if is_stopped:
-                raise Pause("stopped", "The turn was stopped.") from None
-            raise Pause("timeout", f"The turn had no reply within {seconds:g} s.") from None
-        finally:
-            self.stops.discard(stop)
 
 
 # MERGED: A chat's model: connected on first use, within the chat's budget, and with few retries.

@@ -1,5 +1,6 @@
 """Each user has a folder of their own, whatever their name."""
 
+import asyncio
 import codecs
 import getpass
 import hashlib
@@ -7,9 +8,11 @@ import os
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
+from functools import partial
 from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -17,9 +20,10 @@ from urllib.parse import quote, unquote
 
 from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
-from agent.common.errors import UsageError
+from agent.common.errors import Pause, UsageError
 from agent.common.fs import Disk
 from agent.state.base import FORMAT_VERSION, Frozen, stated_version
+from agent.state.model import Usage
 
 LONGEST_FOLDER = 120  # bytes
 TURNS_FOLDER, USUAL_CONVERSATION = "turns", "chat"
@@ -290,3 +294,43 @@ def read_notes(path: Path) -> Notes | None:
     data = path.read_bytes() if path.exists() else b""
     text = data.decode("utf-8-sig").strip()
     return None if text in ("", "{}", "[]") else Notes.model_validate_json(text)
+
+
+@dataclass
+class SharedByChats:
+    """The chats of one `Agent` object share this. None of it is stored."""
+
+    usage: Usage = field(default_factory=Usage)
+    down_until: dict[int, datetime] = field(default_factory=dict)  # as a `ModelGroup` has it
+    stops: set[Callable[[], object]] = field(default_factory=set)  # one for each running turn
+
+    def stop(self) -> bool:
+        """Stop the running turns, from any thread. Return whether there were any."""
+        for stop in (stops := self.stops.copy()):
+            with suppress(RuntimeError):  # its loop has ended
+                stop()
+        return bool(stops)
+
+    @asynccontextmanager
+    async def turn(self, seconds: float | None) -> AsyncIterator[None]:
+        """Cancel the block and raise Pause after `seconds`, or when `stop` is called."""
+        timeout, is_stopped = asyncio.timeout(seconds), False
+
+        def expire() -> None:
+            nonlocal is_stopped
+            if stop in self.stops and not timeout.expired():
+                is_stopped = True
+                timeout.reschedule(0)
+
+        self.stops.add(stop := partial(asyncio.get_running_loop().call_soon_threadsafe, expire))
+        try:
+            async with timeout:
+                yield
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+            if is_stopped:
+                raise Pause("stopped", "The turn was stopped.") from None
+            raise Pause("timeout", f"The turn had no reply within {seconds:g} s.") from None
+        finally:
+            self.stops.discard(stop)
