@@ -1,8 +1,9 @@
-"""Run blocking work in daemon threads. Those of `asyncio.to_thread` would delay the exit.
+"""Run blocking work and event loops in daemon threads, and tell and pace the time.
 
 A coroutine uses `run`, or `run_to_end` for work that it must not leave behind. The work sees the
-context variables of its caller, and runs even if the caller stops waiting. `anyio.to_thread` would
-skip the work of a caller that is cancelled first, and costs half as much again for each call.
+context variables of its caller, and runs even if the caller stops waiting. The threads of
+`asyncio.to_thread` would delay the exit. `anyio.to_thread` would skip the work of a caller that is
+cancelled first, and costs half as much again for each call.
 """
 
 import asyncio
@@ -227,10 +228,9 @@ def start_loop(work: Callable[[], Coroutine[Any, Any, T]]) -> "Future[T]":
     return future
 
 
-# MERGED: Wall-clock time, passed in so that a test can skip a month; and pacing by elapsed time.
-
-
 class Clock:
+    """Tells the time of day. It is passed in, so that a test can skip a month."""
+
     def now(self) -> datetime:
         return datetime.now(UTC)
 

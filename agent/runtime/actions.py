@@ -1,4 +1,4 @@
-"""What a decision can ask for. `decisions` chooses one, and `performers` carries it out."""
+"""These are the actions that `decisions` chooses from, and that `performers` carries out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +15,14 @@ CallOutcome = Literal["ok", "error", "unknown"]
 
 @dataclass(frozen=True)
 class Record:
-    """A change of state with no other effect: to ask the user, sleep, retry or finish, say.
+    """Change the state with no other effect: to ask the user, sleep, retry or finish, say.
 
     With no events, the state is left as it is, and the next action is decided again.
     """
 
     events: Sequence[Event] = ()
     notice: str = ""
-    pause: Pause | None = None  # of the task, once the events are recorded
+    pause: Pause | None = None  # the task pauses once the events are recorded
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class ListItems:
 
 @dataclass(frozen=True)
 class AskModel:
-    """For the task's next step. If the request would not fit, the task is compacted first."""
+    """Ask for the task's next step. If the request would not fit, compact the task first."""
 
     task: Task
 
@@ -59,9 +59,9 @@ class FinishCall:
     text: str
     outcome: CallOutcome = "ok"
     seconds: float = 0
-    changes: Sequence[Event] = ()  # that the call made; they are stored with it or not at all
+    changes: Sequence[Event] = ()  # the call's changes are stored with it or not at all
     images: tuple[str, ...] = ()  # references to stored files
-    is_excerpt: bool = False  # already, so it is not cut again
+    is_excerpt: bool = False  # the text is cut already, so it is not cut again
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class CheckCode:
     """Before the person's own command runs unconfined, see whether a model has changed code."""
 
     task: Task
-    job: Job  # to start if none has
+    job: Job  # it starts if no model has changed code
     is_check: bool
 
 

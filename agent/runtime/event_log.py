@@ -1,4 +1,4 @@
-"""The state and its journal. Events are applied at once, and synced together before an effect.
+"""Keep the state and its journal: events are applied at once, and synced before an effect.
 
 The journal and checkpoints are written in a thread, one write at a time, off the event loop.
 """
@@ -47,7 +47,7 @@ class EventLog:
         observer: Observer = lambda _: None,
     ) -> None:
         self.state, self.writer, self.redactor = state, writer, redactor
-        self.logger = open_logger(writer.home.folder, redactor)
+        self.logger = _open_logger(writer.home.folder, redactor)
         self.on_record: Observer = lambda _: None  # before the event is on disk
         self._clock, self._observer = clock, observer
         self._synced, self._unsynced = (state, writer.journal.end), list[ev.Event]()
@@ -80,18 +80,18 @@ class EventLog:
 
     async def sync(self) -> None:
         if self._unsynced or self._failure:
-            await self.write(lambda: None)
+            await self.write()
 
     async def before_effect(self) -> None:
-        """Nothing outside is touched until its cause is on disk and the agent is still ours."""
+        """Sync the cause of an effect, and check that the agent is still ours."""
         await self.write(self.writer.check_ownership)
 
-    async def write(self, then: Callable[[], object]) -> None:
-        """Sync the recorded events, and call `then` in the same thread."""
+    async def write(self, *then: Callable[[], object]) -> None:
+        """Sync the recorded events, and call each of `then` in turn in the same thread."""
         async with self._writing:
             if self._failure:  # nothing may follow half a record
                 raise self._failure
-            await self._append(self.writer.journal.append, then)
+            await self._append(self.writer.journal.append, *then)
 
     async def checkpoint(self) -> None:
         self._checkpoint_asked = self._task_ended = False
@@ -116,23 +116,23 @@ class EventLog:
             self._unsynced = [one for one in self._unsynced if not isinstance(one, ev.CallStarted)]
             self.state = replay(self._synced[0], self._unsynced)
             self.record(stopped)
-            await self._append(self.writer.append_after_failure, lambda: None)
+            await self._append(self.writer.append_after_failure)
             self._failure = None
 
     def notice(self, text: str, kind: type[ev.Notice] = ev.Notice) -> None:
         notice = kind(text=self.redactor.text(text), at=self._clock.now())
-        log_event(self.logger, notice)
+        self._write_to_log(notice)
         self._observer(notice)
 
     def notice_once(self, topic: str, text: str, occasion: object = True) -> bool:
-        """Many tasks can give the same notice. Returns False if it has been shown already."""
+        """Show a notice that many tasks may give. Return False if it has been shown already."""
         if is_new := self._topics.get(topic) != occasion:
             self._topics[topic] = occasion
             self.notice(text)
         return is_new
 
     async def _append(
-        self, append: Callable[[Sequence[ev.Event]], None], then: Callable[[], object]
+        self, append: Callable[[Sequence[ev.Event]], None], *then: Callable[[], object]
     ) -> None:
         events, state, before = self._unsynced.copy(), self.state, self.writer.journal.end
 
@@ -144,8 +144,9 @@ class EventLog:
                     self._failure = error
                     raise
             for event in events:
-                log_event(self.logger, event)
-            then()
+                self._write_to_log(event)
+            for work in then:
+                work()
 
         try:
             await self._in_thread(write)
@@ -160,17 +161,20 @@ class EventLog:
         """Asking a mirror can take seconds, so it stays out of the threads that agents share."""
         await threads.run_to_end(write, may_wait=bool(self.writer.check_mirror))
 
+    def _write_to_log(self, event: ev.Event) -> None:
+        if fields := _LOGGED.get(type(event)):
+            self.logger.info(event.type, **event.model_dump(include=fields))
+
     def _ends_a_task(self, event: ev.Event) -> bool:
-        """The commands of a sweep are durable in the journal, and may share a checkpoint."""
+        """Whether the event earns a checkpoint. A sweep's commands may share one."""
         if isinstance(event, ev.TaskFinished) and (task := self.state.tasks.get(event.task_id)):
             return not (task.parent and task.kind == "command")
         return isinstance(event, ev.Planned)
 
 
-# MERGED: The agent's log: a JSON line for each thing of note. A log that fails never stops the run.
+class _LogFile:
+    """Takes a JSON line for each thing of note. A log that fails never stops the run."""
 
-
-class _File:
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -185,9 +189,9 @@ class _File:
     warning = error = info
 
 
-def open_logger(folder: Path, redactor: Redactor) -> Any:
+def _open_logger(folder: Path, redactor: Redactor) -> Any:
     return structlog.BoundLogger(
-        _File(folder / "log.jsonl"),
+        _LogFile(folder / "log.jsonl"),
         processors=[
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
@@ -197,8 +201,3 @@ def open_logger(folder: Path, redactor: Redactor) -> Any:
         ],
         context={"format_version": FORMAT_VERSION, "pid": os.getpid()},
     )
-
-
-def log_event(logger: Any, event: ev.Event) -> None:
-    if fields := _LOGGED.get(type(event)):
-        logger.info(event.type, **event.model_dump(include=fields))

@@ -6,9 +6,9 @@ whatever stopped it stops at most --parallel tasks.
 
 import asyncio
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,57 +18,40 @@ from agent.runtime.actions import CheckInputs, CloseCommands, EndCycle, Look, Pl
 from agent.runtime.decisions import approvals, next_action, next_agent_action, use_answer
 from agent.runtime.decisions.commands import left_over
 from agent.runtime.decisions.planning import repair
-from agent.runtime.event_log import EventLog
-from agent.runtime.performers import Performers
-from agent.runtime.waiting import (
-    POLL_SECONDS,
-    ApprovalPrompt,
-    Asker,
-    InboxReader,
-    NotReadyError,
-    Waiter,
-)
+from agent.runtime.performers import perform
+from agent.runtime.performers.commands import cancel
+from agent.runtime.performers.context import RunContext
+from agent.runtime.waiting import POLL_SECONDS, ApprovalPrompt, Asker, NotReadyError
 from agent.state import events as ev
 from agent.state.model import Request, Stop
 from agent.state.queries import unanswered
 from agent.state.readiness import QUEUED, Scheduler, Wait, blocking_request
 from agent.state.stopping import Interrupted
-from agent.tools.declare import Tool
 
 OWNERSHIP_SECONDS = 1  # between two checks that an idle agent is still ours
-# How long an agent keeps its place in a worker while others wait. MCP servers end with each run.
-SLICE_SECONDS, SLICE_SECONDS_WITH_MCP = 10, 600
+SLICE_SECONDS = 10  # for which an agent keeps its place in a worker while others wait
+SLICE_SECONDS_WITH_MCP = 600  # since MCP servers end with each run
 _PLANNING = ""  # in place of a task's id
 
 
 class Loop:
-    def __init__(
-        self,
-        log: EventLog,
-        waiter: Waiter,
-        inbox: InboxReader,
-        performers: Performers,
-        tools: Mapping[str, Tool],
-        asker: Asker | None,
-    ) -> None:
-        self._log, self._waiter, self._perform, self._tools = log, waiter, performers.perform, tools
-        self._protection, self._snapshots = performers.protection, performers.snapshots
-        self._stop, self._now = waiter.stop, waiter.clock.now
-        self._scheduler, self._inbox = Scheduler(), inbox
-        self._prompt = ApprovalPrompt(log, asker)
+    def __init__(self, run: RunContext, asker: Asker | None) -> None:
+        self._run, self._log, self._waiter, self._stop = run, run.log, run.waiter, run.stop
+        self._perform, self._now = partial(perform, run), run.clock.now
+        self._scheduler, self._prompt = Scheduler(), ApprovalPrompt(run.log, asker)
         self._active: dict[str, asyncio.Task[None]] = {}
         self._paused: dict[str, Pause | NotReadyError] = {}
-        self._cancel, self._revisions_seen = performers.commands.cancel, log.state.revisions_made
+        self._revisions_seen = run.state.revisions_made
         self._announced: set[int | str] = set()
-        self._directions, self._polled_at = log.state.directions, time.monotonic()
+        self._directions, self._polled_at = run.state.directions, time.monotonic()
         self._acted_at: float | None = None  # first, so that every time slice makes progress
         self._is_yielding = False
-        self._inputs_checked_for = log.state.tasks  # opening the agent has done so
-        log.on_record = self._scheduler.observe
+        self._inputs_checked_for = run.state.tasks  # opening the agent has done so
+        run.log.on_record = self._scheduler.observe
 
     async def run(self) -> Stop:
-        """Returns how the work ended. Raises Pause, NotReadyError or Interrupted if it has not."""
-        self._waiter.clock_watch.shorten_stored_waits()
+        """Return how the work ended. If it has not, raise Pause, NotReadyError or Interrupted."""
+        self._waiter.shorten_stored_waits()
         try:
             while (stop := await self._turn()) is None:
                 pass
@@ -84,17 +67,17 @@ class Loop:
             await self._prompt.close()
 
     async def ask_ahead(self) -> None:
-        """Only a yes is stored, so that a run without the person never waits for this request."""
+        """Ask now about a later command. Only a yes is stored, so no other run waits for it."""
         if not (request := approvals.to_run_own_later(self._log.state)):
             return
         [asked] = approvals.request_events(self._log.state, request)
-        answer = await self._prompt.ask_unrecorded(asked.request, self._inbox.read, self._stop)
+        answer = await self._prompt.ask_unrecorded(asked.request, self._run.inbox, self._stop)
         if answer and answer.approved:
             self._log.record(asked, answer, ev.AnswerUsed(number=answer.number))
 
     async def _work_on(self, task_id: str, revisions_made: int) -> None:
-        """Until the task ends or has to wait. If the plan has been revised, it may not be ready."""
-        if self._log.state.revisions_made != revisions_made:
+        """Work on a task until it ends or has to wait."""
+        if self._log.state.revisions_made != revisions_made:  # it may no longer be ready
             return
         with span("run_task", task_id, {"stayer.task.id": task_id}) as current:
             await self._take_steps(task_id)
@@ -105,20 +88,20 @@ class Loop:
         log = self._log
         while True:
             self._stop.check()
-            action = next_action(log.state, log.state.tasks[task_id], self._now(), self._tools)
+            action = next_action(log.state, log.state.tasks[task_id], self._now(), self._run.tools)
             if isinstance(action, Wait):
                 return
             await self._perform(action)
             self._acted_at = self._acted_at or time.monotonic()
             if not (task := log.state.tasks.get(task_id)) or task.status != "in_progress":
                 return
-            await self._inbox.read()
+            await self._run.inbox.read()
             await log.checkpoint_if_due()
             if self._should_yield():
                 return
 
     def _should_yield(self) -> bool:
-        """Then no further action begins, and none is cut off."""
+        """Whether to give up the place in a worker. No action then begins, and none is cut off."""
         if (others_wait := self._stop.others_wait) and self._acted_at and not self._is_yielding:
             seconds = SLICE_SECONDS_WITH_MCP if self._log.state.options.mcp else SLICE_SECONDS
             self._is_yielding = time.monotonic() - self._acted_at > seconds and others_wait()
@@ -126,11 +109,11 @@ class Loop:
         return self._is_yielding
 
     async def _turn(self) -> Stop | None:
-        self._waiter.clock_watch.check()
-        await self._inbox.read()
+        self._waiter.check_clock()
+        await self._run.inbox.read()
         self._collect_tasks()
         with suppress(Interrupted):  # the stop is met below
-            await self._snapshots.after_tasks()
+            await self._run.snapshots.after_tasks()
         await self._log.checkpoint_if_due(between_tasks=True)
         await self._end_skipped_commands()
         if self._should_yield():
@@ -157,7 +140,7 @@ class Loop:
             request = self._prompt.still_open(state) or blocking_request(state)
             timer = self._scheduler.next_timer(state)
         if not self._active:
-            await self._protection.catch_up()
+            await self._run.protection.catch_up()
         if not (self._active or self._paused or request or timer):
             await self._prompt.close()
             return await self._when_no_task_is_left()
@@ -194,11 +177,11 @@ class Loop:
         return None
 
     async def _end_skipped_commands(self) -> None:
-        """Their tasks are waiting for them, and would not see the --skip until they had ended."""
+        """End the commands of skipped tasks, which would not see the --skip while they wait."""
         if self._revisions_seen != (state := self._log.state).revisions_made:
             self._revisions_seen = state.revisions_made
             skipped = (task for task in state.tasks.in_progress() if task.skip_reason)
-            await asyncio.gather(*(self._cancel(task.job, ()) for task in skipped if task.job))
+            await asyncio.gather(*(cancel(self._run, task.job) for task in skipped if task.job))
 
     def _start_tasks(self) -> None:
         state, busy = self._log.state, self._active.keys() | self._paused.keys()
@@ -263,7 +246,7 @@ class Loop:
         await self._poll()
 
     async def _announce_requests(self) -> None:
-        """The run does not pause for these requests, so nothing else would tell of them."""
+        """Tell of the requests that the run does not pause for, since nothing else would."""
         waiting = unanswered(self._log.state)
         self._announced &= {request.batch or request.number for request in waiting}
         for request in waiting:
@@ -289,7 +272,7 @@ class Loop:
             await asyncio.wait(running, timeout=POLL_SECONDS)
             if not self._stop.is_error:
                 with suppress(Pause, OSError):  # closing the run meets these again
-                    await self._inbox.read()
+                    await self._run.inbox.read()
                     await self._poll()
 
 

@@ -1,6 +1,7 @@
 """Open an agent for writing: take its lease, load it, catch up from its mirror, and repair it.
 
-A run opens it in this way, and so does whatever changes it between runs, such as `--undo`.
+A run opens it in this way, and so does whatever changes it between runs, such as `--undo`. Under
+the lease, a run then checks whether the agent is due and can go on, and records what has changed.
 """
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
@@ -23,7 +24,7 @@ from agent.runtime.prompts import feedback
 from agent.runtime.setup import Setup
 from agent.state import events as ev
 from agent.state.attempt import InTool, Job
-from agent.state.model import AGENTS_FILE, AgentState, Call, Stop
+from agent.state.model import AGENTS_FILE, AgentState, Stop
 from agent.state.queries import is_finished, open_calls, successful_calls
 from agent.state.readiness import QUEUED, Role, Scheduler, is_stopped, readiness
 from agent.state.stopping import STOPPED, StopRequest
@@ -38,18 +39,22 @@ from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
 from agent.workspace.authors import last_sign_of_work
 from agent.workspace.restore import restore_workspace
 
-UNRECORDED = (
+_UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
     "outcome unknown. Look over the workspace. Go on from the last recorded step?"
 )
-_NOT_REPORTED = {"functions", "mock", "workspace_from_dir"}  # options, when they change
+_NOT_REPORTED = {
+    "functions",
+    "mock",
+    "workspace_from_dir",
+}  # when they change
 _NOT_QUOTED = ("system", "output_schema", "key_checksum")
-NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", exit_code=75)
+_NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", exit_code=75)
 
 
 @dataclass
 class OpenAgent:
-    """An agent whose lease this process holds. Nothing is recorded until its log is opened."""
+    """This process holds the agent's lease. Nothing is recorded until its log is opened."""
 
     home: AgentPaths
     lease: Lease
@@ -167,18 +172,77 @@ async def open_agent(
         yield OpenAgent(home, lease, found, mirror, backends, announce, held)
 
 
-def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
-    state, problems = loaded.state, loaded.problems
-    if problems.edited or problems.migrated or problems.bad_segments:
-        yield ev.StateSnapshot(state=state)
-    for note in (*problems.faults, *problems.remarks):
-        yield ev.Repaired(note=note)
-    if problems.unrecorded:
-        next_up = (*state.tasks.in_progress(), *Scheduler().ready(state, state.updated_at))
-        task = next((task for task in next_up if not task.is_sweep), None)
-        question = UNRECORDED + (f" Denying holds up the task {task.id}." if task else "")
-        yield from request_events(state, request("unrecorded", task, question))
-        yield ev.Noted(text=feedback.STEPS_LOST)
+def refusal(
+    home: AgentPaths, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
+) -> Stop | None:
+    """Return why a worker of this queue may not run the agent now, or None if it may.
+
+    A person may have stopped the agent, or another worker run it, since the worker looked.
+    """
+    planned = next_run_of(home, loaded)
+    if not planned.is_on(queue):
+        return _NOT_DUE
+    if not planned.is_due(now):
+        clear_backoff(home)  # it has gone on elsewhere since
+        return _NOT_DUE
+    earlier = backoff = read_backoff(home)
+    if has_crashed and (backoff := _after_a_crash(home, loaded.state, earlier, now)) != earlier:
+        write_backoff(home, backoff)
+    if not backoff.holds(now):
+        return None
+    if backoff == earlier:
+        return _NOT_DUE
+    return Stop(status="paused", reason="backoff", detail=backoff.detail, exit_code=75)
+
+
+@contextmanager
+def marked_as_importing(home: AgentPaths) -> Iterator[None]:
+    """Leave a mark if the process dies in the block, since the journal would show nothing."""
+    with suppress(OSError):
+        home.importing.touch(0o600)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            home.importing.unlink()
+
+
+def unchanged_stop(
+    home: AgentPaths, loaded: Loaded, setup: Setup, now: datetime, *, attended: bool
+) -> Stop | None:
+    """Return the last stop, if nothing has changed that could lift it.
+
+    An agent that cannot go on is then left byte for byte as it is, however often it is resumed.
+    """
+    state, problems, stop = loaded.state, loaded.problems, loaded.state.stop
+    untouched = loaded.settled and not (problems.faults or problems.remarks)
+    if not (stop and untouched and setup.options == state.options) or setup.revision.events:
+        return None
+    if setup.given.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
+        return None
+    if now < state.updated_at:  # the clock was set back, so its waits may have to move
+        return None
+    if setup.choice and setup.choice.connection != state.connection:
+        return None
+    if setup.given.role == "submit" and stop.reason not in ("done", "task"):
+        return stop if stop == QUEUED else None
+    ready = readiness(state, now)
+    # Only its scheduler can say whether a cluster job has ended.
+    running = (job.executor == "local" and is_running(home.folder, job) for job in ready.jobs)
+    is_waiting = not ready.is_due and all(running)
+    if stop.status == "sleeping":
+        is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
+        return stop if setup.given.no_wait and is_asleep else None
+    is_reported = is_finished(state) and (home.folder / "report.md").exists()
+    still_holds = {
+        "done": is_reported,
+        "unverified": is_reported and not state.watched.script_changes,  # one may be restored
+        "task": state.cycle.next_at is None,
+        "approval": is_waiting and not attended,
+        "question": is_waiting and not attended,
+        "budget": is_waiting,
+    }
+    return stop if still_holds.get(stop.reason) else None
 
 
 def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
@@ -192,6 +256,39 @@ def run_started(setup: Setup, tool_names: tuple[str, ...]) -> ev.RunStarted:
         tool_names=tool_names,
         changes=(*setup.remarks, *_changes(setup, tool_names)),
     )
+
+
+def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
+    state, problems = loaded.state, loaded.problems
+    if problems.edited or problems.migrated or problems.bad_segments:
+        yield ev.StateSnapshot(state=state)
+    for note in (*problems.faults, *problems.remarks):
+        yield ev.Repaired(note=note)
+    if problems.unrecorded:
+        next_up = (*state.tasks.in_progress(), *Scheduler().ready(state, state.updated_at))
+        task = next((task for task in next_up if not task.is_sweep), None)
+        question = _UNRECORDED + (f" Denying holds up the task {task.id}." if task else "")
+        yield from request_events(state, request("unrecorded", task, question))
+        yield ev.Noted(text=feedback.STEPS_LOST)
+
+
+def _after_a_crash(home: AgentPaths, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
+    """Count a worker's crash against this agent, but only if its own code was running."""
+    if home.importing.exists():
+        home.importing.unlink()
+        return backoff.after_crash("Its tools file was being imported.", now)
+    in_a_tool = (task for task in state.tasks.in_progress() if task.phase == InTool())
+    if not (running := [call for task in in_a_tool for call in open_calls(state, task.id)[:1]]):
+        return Backoff()
+    latest = max(call.number for call in running)
+    repeats = sum(task.attempt.crashes for task in state.tasks.in_progress() if task.attempt)
+    if (latest, repeats) <= (backoff.call, backoff.repeats):  # it has been counted
+        return backoff
+    worked = {one.name for one in successful_calls(state.transcript) if one.number > backoff.call}
+    if (names := {call.name for call in running}) <= worked:
+        backoff = Backoff()
+    cause = f"Its tool {', '.join(sorted(names))} was running."
+    return replace(backoff.after_crash(cause, now), call=latest, repeats=repeats)
 
 
 def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
@@ -231,105 +328,3 @@ def _say(value: object) -> str:
     if isinstance(value, dict):
         return str(value["name"]) if "key_checksum" in value else as_text(value)
     return "none" if value in (None, "") else str(value)
-
-
-# MERGED: Under the lease: whether a worker may run an agent now, and whose fault a crash was.
-
-
-def refusal(
-    home: AgentPaths, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
-) -> Stop | None:
-    """Return why a worker of this queue may not run the agent now, or None if it may.
-
-    A person may have stopped the agent, or another worker run it, since the worker looked.
-    """
-    planned = next_run_of(home, loaded)
-    if not planned.is_on(queue):
-        return NOT_DUE
-    if not planned.is_due(now):
-        clear_backoff(home)  # it has gone on elsewhere since
-        return NOT_DUE
-    earlier = backoff = read_backoff(home)
-    if has_crashed and (backoff := _after_a_crash(home, loaded.state, earlier, now)) != earlier:
-        write_backoff(home, backoff)
-    if not backoff.holds(now):
-        return None
-    if backoff == earlier:
-        return NOT_DUE
-    return Stop(status="paused", reason="backoff", detail=backoff.detail, exit_code=75)
-
-
-@contextmanager
-def marked_as_importing(home: AgentPaths) -> Iterator[None]:
-    """Leave a mark if the process dies in the block, since the journal would show nothing."""
-    with suppress(OSError):
-        home.importing.touch(0o600)
-    try:
-        yield
-    finally:
-        with suppress(OSError):
-            home.importing.unlink()
-
-
-def _after_a_crash(home: AgentPaths, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
-    """Count a worker's crash against this agent, but only if its own code was running."""
-    if home.importing.exists():
-        home.importing.unlink()
-        return backoff.after_crash("Its tools file was being imported.", now)
-    if not (running := _running_calls(state)):
-        return Backoff()
-    latest = max(call.number for call in running)
-    repeats = sum(task.attempt.crashes for task in state.tasks.in_progress() if task.attempt)
-    if (latest, repeats) <= (backoff.call, backoff.repeats):  # it has been counted
-        return backoff
-    if (names := {call.name for call in running}) <= _tools_that_worked(state, backoff.call):
-        backoff = Backoff()
-    cause = f"Its tool {', '.join(sorted(names))} was running."
-    return replace(backoff.after_crash(cause, now), call=latest, repeats=repeats)
-
-
-def _running_calls(state: AgentState) -> list[Call]:
-    tasks = (task for task in state.tasks.in_progress() if task.phase == InTool())
-    return [call for task in tasks for call in open_calls(state, task.id)[:1]]
-
-
-def _tools_that_worked(state: AgentState, after: int) -> set[str]:
-    return {call.name for call in successful_calls(state.transcript) if call.number > after}
-
-
-# MERGED: An agent that cannot go on is left byte for byte as it is, however often it is resumed.
-
-
-def unchanged_stop(
-    home: AgentPaths, loaded: Loaded, setup: Setup, now: datetime, *, attended: bool
-) -> Stop | None:
-    """The last stop, if nothing has changed that could lift it."""
-    state, problems, stop = loaded.state, loaded.problems, loaded.state.stop
-    untouched = loaded.settled and not (problems.faults or problems.remarks)
-    if not (stop and untouched and setup.options == state.options) or setup.revision.events:
-        return None
-    if setup.given.accept_changes and (state.watched.script_changes or stop.reason == "unverified"):
-        return None
-    if now < state.updated_at:  # the clock was set back, so its waits may have to move
-        return None
-    if setup.choice and setup.choice.connection != state.connection:
-        return None
-    if setup.given.role == "submit" and stop.reason not in ("done", "task"):
-        return stop if stop == QUEUED else None
-    ready = readiness(state, now)
-    # Only its scheduler can say whether a cluster job has ended.
-    running = (job.executor == "local" and is_running(home.folder, job) for job in ready.jobs)
-    is_waiting = not ready.is_due and all(running)
-    if stop.status == "sleeping":
-        is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
-        return stop if setup.given.no_wait and is_asleep else None
-    is_reported = is_finished(state) and (home.folder / "report.md").exists()
-    still_holds = {
-        "done": is_reported,
-        "unverified": is_reported and not state.watched.script_changes,  # one may be restored
-        "task": state.cycle.next_at is None,
-        "approval": is_waiting and not attended,
-        "question": is_waiting and not attended,
-        "budget": is_waiting,
-    }
-    return stop if still_holds.get(stop.reason) else None

@@ -1,37 +1,30 @@
-"""One run of an opened agent: wire up its parts, run the loop, and store how it stopped."""
+"""One run of an opened agent: it begins, runs the loop, and stores how it stopped."""
 
 import asyncio
-import math
 from contextlib import suppress
 from dataclasses import replace
 
 from agent.common import threads
 from agent.common.errors import Pause
 from agent.common.tracing import span
-from agent.jobs.runner import JobRunner, is_running
+from agent.jobs.runner import is_running
 from agent.llm.interface import Backends
 from agent.runtime.decisions.approvals import no_longer_needed
 from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
-from agent.runtime.performers import FilePerformer, Performers
-from agent.runtime.performers.commands import BackgroundPerformer, CommandPerformer
-from agent.runtime.performers.model import PromptSources, Requests, RunModel
-from agent.runtime.performers.protection import Protection
-from agent.runtime.performers.snapshots import Snapshots
-from agent.runtime.performers.steps import PlanPerformer, StepPerformer
-from agent.runtime.performers.tools import ToolPerformer
-from agent.runtime.setup import Setup, sandbox_of, workspace_of
-from agent.runtime.waiting import Asker, InboxReader, NotReadyError, Waiter
+from agent.runtime.performers import save_report
+from agent.runtime.performers.context import RunContext
+from agent.runtime.setup import Setup
+from agent.runtime.waiting import Asker, NotReadyError
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.describe import doubts_of
-from agent.state.model import AgentState, Stop
+from agent.state.model import Stop
 from agent.state.queries import is_finished, live_jobs
 from agent.state.readiness import QUEUED, has_ended
-from agent.state.stopping import GRACE_SECONDS, Interrupted, StopRequest, disk_failure, paused
+from agent.state.stopping import Interrupted, StopRequest, disk_failure, paused
 from agent.store.checkpoint import Problems
 from agent.store.inbox import clear_backoff
-from agent.tools.context import Outputs
 from agent.tools.declare import Tool
 
 
@@ -45,60 +38,8 @@ class Runtime:
         stop: StopRequest,
         asker: Asker | None,
     ) -> None:
-        settings = setup.given.settings
-        home, disk, clock = log.writer.home, backends.disk, backends.clock
-        waiter = Waiter(log, stop, clock, no_wait=setup.given.no_wait)
-        workspace, outputs = workspace_of(setup), Outputs(home.folder, disk, log.redactor)
-        retry = min(
-            settings.stayer_retry_seconds, GRACE_SECONDS if setup.given.no_wait else math.inf
-        )
-        self._log, self._stop, self._folder = log, stop, home.folder
-        self._is_queueing = setup.given.role == "submit"
-        self._setup = setup
-        self._protection, self._snapshots = (
-            Protection(log, setup),
-            Snapshots(log, stop),
-        )
-        guards, sandbox = (self._protection, self._snapshots), sandbox_of(setup)
-        self._jobs = JobRunner(
-            home.folder,
-            workspace.root,
-            sandbox,
-            disk,
-            log.redactor,
-            retry,
-            log.notice,
-            _own_keys(log.state),
-            clock,
-        )
-        self._model = RunModel(log, waiter, setup.choice, settings, retry, backends)
-        self._files = FilePerformer(log, waiter, workspace, self._snapshots)
-        sources = PromptSources(log, workspace, setup.given.dir, disk, setup.reranker)
-        requests = Requests(log, self._model, sources, outputs)
-        performers = Performers(
-            log,
-            StepPerformer(
-                log,
-                clock,
-                self._model,
-                requests,
-                sources,
-                tools,
-                outputs,
-                setup.output_type,
-                setup.given.chat,
-            ),
-            PlanPerformer(log, clock, requests, sources, tools),
-            ToolPerformer(
-                log, waiter, tools, workspace, outputs, *guards, setup.given.deps, setup.output_type
-            ),
-            CommandPerformer(log, waiter, self._jobs, outputs, *guards),
-            BackgroundPerformer(log, waiter, self._jobs, outputs, home.folder),
-            self._files,
-            *guards,
-        )
-        self._inbox = InboxReader(log, stop)
-        self._loop = Loop(log, waiter, self._inbox, performers, tools, asker)
+        self._run, self._log = RunContext(log, setup, tools, backends, stop), log
+        self._loop = Loop(self._run, asker)
 
     async def until_stopped(self, problems: Problems) -> Stop:
         state = self._log.state
@@ -112,9 +53,9 @@ class Runtime:
 
     async def _run_and_close(self, problems: Problems) -> Stop:
         try:
-            stop = await self._until_it_stops(problems)
+            stop = await self._begin_and_loop(problems)
             is_over = stop.status == "crashed" or has_ended(replace(self._log.state, stop=stop))
-            if self._stop.is_by_user and not is_over:
+            if self._run.stop.is_by_user and not is_over:
                 stop = await self._interrupted()  # or a worker would go on with it
             await self._store(stop)
         except OSError as error:
@@ -126,26 +67,26 @@ class Runtime:
                 await self._log.checkpoint()
         finally:
             ended = self._log.state.stop
-            await self._jobs.close(is_done=ended is not None and ended.status == "completed")
-            await self._model.close()
+            await self._run.jobs.close(is_done=ended is not None and ended.status == "completed")
+            await self._run.model.close()
         return stop
 
-    async def _until_it_stops(self, problems: Problems) -> Stop:
-        log = self._log
+    async def _begin_and_loop(self, problems: Problems) -> Stop:
+        log, given = self._log, self._run.setup.given
         try:
             await log.write(lambda: log.writer.keep_damaged_files(problems))
             await log.checkpoint()  # so that the last stop's is never taken for a current one
             await log.write(log.writer.tidy)
-            await self._protection.begin()
+            await self._run.protection.begin()
             log.record(*no_longer_needed(log.state))
             if doubts := self._accepted_doubts():
                 log.record(ev.DoubtsAccepted(doubts=tuple(doubts)))
-            if self._setup.given.ask_ahead:
+            if given.ask_ahead:
                 await self._loop.ask_ahead()
-            if self._is_queueing:
-                await self._inbox.read()
+            if given.role == "submit":
+                await self._run.inbox.read()
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
-                    await self._snapshots.begin()
+                    await self._run.snapshots.begin()
                 return QUEUED
             return await self._loop.run()
         except Pause as pause:
@@ -164,29 +105,29 @@ class Runtime:
             raise
         except Exception as error:
             log.logger.error("bug", exc_info=True)
-            detail = f"A bug in Stayer: {error!r}. The traceback is in {self._folder}/log.jsonl."
-            return Stop(
-                status="crashed", reason="bug", detail=log.redactor.text(detail), exit_code=70
-            )
+            where = f"The traceback is in {self._run.home.folder}/log.jsonl."
+            detail = log.redactor.text(f"A bug in Stayer: {error!r}. {where}")
+            return Stop(status="crashed", reason="bug", detail=detail, exit_code=70)
 
     def _accepted_doubts(self) -> list[str]:
-        """An earlier release may have completed the agent in spite of some, and that stands."""
-        stored, state = self._setup.state, self._log.state
-        if self._setup.given.accept_changes and is_finished(state):
+        """List the doubts that the user accepts now, or that an earlier completion overrode."""
+        stored, state = self._run.setup.state, self._log.state
+        if self._run.setup.given.accept_changes and is_finished(state):
             return doubts_of(state)
         return doubts_of(stored) if stored.stop and stored.stop.status == "completed" else []
 
     async def _interrupted(self) -> Stop:
-        stop, jobs = self._stop.stop, live_jobs(self._log.state)
+        stop, jobs = self._run.stop.stop, live_jobs(self._log.state)
         assert stop is not None
-        if self._stop.ends_commands:
-            await self._jobs.cancel(jobs)
-        if self._stop.ends_commands or stop == QUEUED:
+        if self._run.stop.ends_commands:
+            await self._run.jobs.cancel(jobs)
+        if self._run.stop.ends_commands or stop == QUEUED:
             return stop
         return await self._naming_the_running(stop, jobs)
 
     async def _naming_the_running(self, stop: Stop, jobs: list[Job]) -> Stop:
-        running = await threads.run(lambda: sum(is_running(self._folder, job) for job in jobs))
+        folder = self._run.home.folder
+        running = await threads.run(lambda: sum(is_running(folder, job) for job in jobs))
         if running > 1:
             detail = f"{running} commands keep running: --resume collects them, --stop ends them."
         else:
@@ -195,22 +136,13 @@ class Runtime:
 
     async def _store(self, stop: Stop) -> None:
         async def store() -> None:
-            await self._protection.catch_up()
-            await self._snapshots.close()
+            await self._run.protection.catch_up()
+            await self._run.snapshots.close()
             if stop.has_a_report:
-                await self._files.write_report(stop)
+                await save_report(self._run, stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent
-                clear_backoff(self._log.writer.home)
-            await self._inbox.record_the_end(stop)
+                clear_backoff(self._run.home)
+            await self._run.inbox.record_the_end(stop)
             await self._log.checkpoint()
 
         await threads.uncancelled(asyncio.create_task(store()))
-
-
-def _own_keys(state: AgentState) -> list[str]:
-    """Commands inherit these, for programs of their own, unless they are the agent's."""
-    models = (state.connection, state.options.summary_model, *state.options.fallback_models)
-    keys = ["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"] if state.options.temporal else []
-    if any(one and one.provider == "anthropic" for one in models):
-        keys.append("ANTHROPIC_API_KEY")
-    return keys

@@ -1,4 +1,4 @@
-"""What a run is to work with, once what it was given has been checked."""
+"""A run's checked set-up gives it a workspace, a sandbox and its tools."""
 
 import asyncio
 from collections.abc import Collection, Mapping, Sequence
@@ -54,42 +54,11 @@ class Setup:
     output_type: OutputType | None
 
 
-# MERGED: A run's workspace, with what its file tools and its sandbox may not read or change.
-
-
-def workspace_of(setup: Setup) -> Workspace:
-    return Workspace.of(setup.options, setup.given.dir, _trusted(setup))
-
-
-def sandbox_of(setup: Setup) -> Sandbox:
-    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.given.dir))
-
-
-def stored_folders(options: Options, dir: Path) -> list[Path]:
-    """Return the folders that hold agents' records."""
-    folders, usual, mirror = [dir], options.root / "checkpoints", Path(options.mirror or "")
-    if usual != dir and usual.is_dir() and stored_names(usual):
-        folders.append(usual)
-    if mirror.is_absolute():
-        folders.append(mirror)
-    return folders
-
-
-def _trusted(setup: Setup) -> tuple[Path, ...]:
-    """Return the files that tell the agent what to do."""
-    options = setup.options
-    ours = (options.plan, options.instructions, options.mcp, *options.tools)
-    if options.context_files:  # or else a tool's result could become a lasting order
-        skills = (skill.path for skill in setup.context_files.skills)  # one may be a link
-        ours = (*ours, AGENTS_FILE, SKILLS_FOLDER, *skills)
-    return tuple(options.root / name for name in ours if name)
-
-
-# MERGED: The tools of a run. An MCP server may change its own at any time.
-
-
 class OfferedTools(dict[str, Tool]):
-    """A withdrawn tool is no longer listed, but is found by name while a call of it is due."""
+    """Holds the tools of a run. An MCP server may change its own at any time.
+
+    A withdrawn tool is no longer listed, but is found by name while a call of it is due.
+    """
 
     def __init__(self, without: Collection[str]) -> None:
         self._without = without
@@ -111,7 +80,7 @@ class OfferedTools(dict[str, Tool]):
             return default
 
     def begin(self, tools: Mapping[str, Tool], listed: Mapping[str, Sequence[Tool]]) -> None:
-        """`tools` has all that the run starts with, the `listed` ones of each server included."""
+        """Offer the tools that the run starts with, which include those `listed` by servers."""
         self.update(tools)
         self._listed = {server: self._wanted(own) for server, own in listed.items()}
 
@@ -121,10 +90,13 @@ class OfferedTools(dict[str, Tool]):
             self.announce(self._unsaid.pop(0))
 
     def announce(self, text: str) -> None:
-        self._log.notice(text) if self._log else self._unsaid.append(text)
+        if self._log:
+            self._log.notice(text)
+        else:
+            self._unsaid.append(text)
 
     def relist(self, server: str, tools: Sequence[Tool]) -> None:
-        """Tools that are offered already keep their places, and their order."""
+        """Take a server's new list. Tools that are offered already keep their places."""
         if server not in self._listed:  # the run has not begun
             return
         before, now = self._listed[server], self._wanted(tools)
@@ -148,7 +120,7 @@ class OfferedTools(dict[str, Tool]):
             self.announce(" ".join([f"The MCP server {server!r} has changed its tools.", *said]))
 
     def _fill(self) -> list[str]:
-        """Offer what there is room for, of any server."""
+        """Offer the tools of any server that there is room for, and return their names."""
         added = []
         for tool in (one for tools in self._listed.values() for one in tools.values()):
             if tool.name not in self and len(self) < MOST_TOOLS:
@@ -167,19 +139,34 @@ class OfferedTools(dict[str, Tool]):
         return {call.id for call in calls if call.name == name}
 
 
-# MERGED: Load a run's tools and start its MCP servers, before anything is written.
+def workspace_of(setup: Setup) -> Workspace:
+    return Workspace.of(setup.options, setup.given.dir, _trusted(setup))
+
+
+def sandbox_of(setup: Setup) -> Sandbox:
+    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.given.dir))
+
+
+def stored_folders(options: Options, dir: Path) -> list[Path]:
+    """Return the folders that hold agents' records."""
+    folders, usual, mirror = [dir], options.root / "checkpoints", Path(options.mirror or "")
+    if usual != dir and usual.is_dir() and stored_names(usual):
+        folders.append(usual)
+    if mirror.is_absolute():
+        folders.append(mirror)
+    return folders
 
 
 async def tools_of(
     setup: Setup, held: AsyncExitStack, stop: StopRequest, clock: Clock
 ) -> OfferedTools:
-    """The files' modules and the servers stay until `held` is closed."""
+    """Load a run's tools and start its MCP servers, which stay until `held` is closed."""
     own, offered = list[Tool](), OfferedTools(setup.options.without)
     for path in setup.tool_files:
         own += await _load_file(path, setup, held, stop)
     own += await threads.run(lambda: list(map(Tool.of, setup.given.functions)))
     is_served = setup.servers and setup.choice
-    servers = await _start(setup, held, stop, offered, clock) if is_served else {}
+    servers = await _start_servers(setup, held, stop, offered, clock) if is_served else {}
     listed = {name: server.tools for name, server in servers.items()}
     own += [tool for tools in listed.values() for tool in tools]
     left_out = _newly_left_out(setup)
@@ -192,6 +179,16 @@ async def tools_of(
     for name in later:
         offered.announce(f"--without {name}: there is no such tool yet. It will be left out.")
     return offered
+
+
+def _trusted(setup: Setup) -> tuple[Path, ...]:
+    """Return the files that tell the agent what to do, which it therefore may not change."""
+    options = setup.options
+    ours = (options.plan, options.instructions, options.mcp, *options.tools)
+    if options.context_files:  # or else a tool's result could become a lasting order
+        skills = (skill.path for skill in setup.context_files.skills)  # one may be a link
+        ours = (*ours, AGENTS_FILE, SKILLS_FOLDER, *skills)
+    return tuple(options.root / name for name in ours if name)
 
 
 def _newly_left_out(setup: Setup) -> list[str]:
@@ -215,7 +212,7 @@ async def _load_file(
         raise UsageError(f"{path} was not imported within {IMPORT_SECONDS} s.") from None
 
 
-async def _start(
+async def _start_servers(
     setup: Setup, held: AsyncExitStack, stop: StopRequest, offered: OfferedTools, clock: Clock
 ) -> dict[str, "Server"]:
     def relist(name: str) -> None:

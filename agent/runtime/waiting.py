@@ -1,4 +1,4 @@
-"""Waiting that a stop can end."""
+"""Wait for work, a time of day, the inbox or the user's answer, in ways that a stop can end."""
 
 import asyncio
 import time
@@ -43,9 +43,11 @@ class NotReadyError(Exception):
 
 
 class Waiter:
+    """Waits are stored as times of day, so it also moves them when the clock is set back."""
+
     def __init__(self, log: EventLog, stop: StopRequest, clock: Clock, *, no_wait: bool) -> None:
         self._log, self.stop, self.clock, self._no_wait = log, stop, clock, no_wait
-        self.clock_watch = ClockWatch(log, clock)
+        self._last_check = clock.now(), time.monotonic(), log.state
 
     @property
     def no_wait(self) -> bool:
@@ -82,27 +84,18 @@ class Waiter:
             await self._log.checkpoint()
         with suppress(OutOfTimeError):
             await self.wait(self.clock.sleep_briefly(seconds), timeout=POLL_SECONDS)
-        self.clock_watch.check()
-
-
-# MERGED: Waits are stored as times of day, so they must be moved when the clock is set back.
-
-
-class ClockWatch:
-    def __init__(self, log: EventLog, clock: Clock) -> None:
-        self._log, self._clock = log, clock
-        self._last = clock.now(), time.monotonic(), log.state
+        self.check_clock()
 
     def shorten_stored_waits(self) -> None:
-        """After a restart: whatever the clock says, no wait has more left than its length."""
+        """Make sure after a restart that no wait has more left than its length."""
         for task in self._log.state.tasks.in_progress():
             if isinstance(sleep := task.phase, Sleeping):
-                self._move(task, sleep, self._clock.now() + timedelta(seconds=sleep.seconds))
+                self._move(task, sleep, self.clock.now() + timedelta(seconds=sleep.seconds))
 
-    def check(self) -> None:
+    def check_clock(self) -> None:
         """Move the waits that were there at the last check, if the clock has gone back since."""
-        log, (then, counted, before) = self._log, self._last
-        now, count, state = self._clock.now(), time.monotonic(), log.state
+        log, (then, counted, before) = self._log, self._last_check
+        now, count, state = self.clock.now(), time.monotonic(), log.state
         if now < then:
             step = then - now + timedelta(seconds=count - counted)
             log.notice(f"The clock was set back by {format_duration(step.total_seconds())}.")
@@ -112,21 +105,19 @@ class ClockWatch:
                     self._move(task, sleep, sleep.wake_at - step)
             if (retry := before.quirks.not_before) and retry == state.quirks.not_before:
                 log.record(ev.QuirksLearnt(quirks=replace(state.quirks, not_before=retry - step)))
-        self._last = now, count, log.state
+        self._last_check = now, count, log.state
 
     def _move(self, task: Task, sleep: Sleeping, earlier: datetime) -> None:
         if earlier < sleep.wake_at:
-            self._log.record(
-                ev.WaitStarted(
-                    task_id=task.id, wake_at=earlier, seconds=sleep.seconds, job=sleep.job
-                )
+            wait = ev.WaitStarted(
+                task_id=task.id, wake_at=earlier, seconds=sleep.seconds, job=sleep.job
             )
-
-
-# MERGED: Journal the messages that other processes have left, and then delete them.
+            self._log.record(wait)
 
 
 class InboxReader:
+    """Journals the messages that other processes have left, and then deletes them."""
+
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop = log, stop
         self._inbox = Inbox(log.writer.home, log.writer.disk)
@@ -146,10 +137,8 @@ class InboxReader:
                 elif message.mail_id not in log.state.mail_read:
                     self._handle(path, message, was_waiting=is_first)
                 if path not in self._stops_under_way:
-                    await log.before_effect()
-                    await log.write(
-                        partial(self._inbox.remove if message else log.writer.set_aside, path)
-                    )
+                    clear = self._inbox.remove if message else log.writer.set_aside
+                    await log.write(log.writer.check_ownership, partial(clear, path))
 
     async def record_the_end(self, stop: Stop) -> None:
         """Record the end of the run, in one write with the stops that it carries out."""
@@ -172,10 +161,9 @@ class InboxReader:
             self._stops_under_way[path] = message
 
 
-# MERGED: Puts requests to the user at the terminal, one at a time, while the work goes on.
-
-
 class ApprovalPrompt:
+    """Puts requests to the user at the terminal, one at a time, while the work goes on."""
+
     def __init__(self, log: EventLog, asker: Asker | None) -> None:
         self._log, self._asker = log, asker
         self._request: Request | None = None
@@ -186,7 +174,7 @@ class ApprovalPrompt:
         return self._request if self.answer and self._request in state.requests else None
 
     async def show(self, request: Request | None) -> bool:
-        """Put a request on the screen. Returns True once an answer has been recorded."""
+        """Put a request on the screen. Return True once an answer has been recorded."""
         if self._request != request:  # it may have been answered from another terminal
             await self.close()
         if self.answer and self.answer.done():
@@ -202,7 +190,7 @@ class ApprovalPrompt:
         return False
 
     async def ask_unrecorded(
-        self, request: Request, read_inbox: Callable[[], Awaitable[None]], stop: StopRequest
+        self, request: Request, inbox: InboxReader, stop: StopRequest
     ) -> ev.Answered | None:
         """Ask without recording. Nothing else happens until the answer or a stop comes."""
         if not self._asker:
@@ -212,7 +200,7 @@ class ApprovalPrompt:
         try:
             while not answer.done():
                 await asyncio.wait([answer], timeout=POLL_SECONDS)
-                await read_inbox()
+                await inbox.read()
                 stop.check()
             return answer.result()
         finally:
@@ -225,9 +213,10 @@ class ApprovalPrompt:
             await asyncio.wait([answer])  # so that its prompt is gone before anything more is drawn
 
     def _for_the_batch(self, answered: ev.Answered) -> Iterator[ev.Answered]:
-        shown = self._request
-        for other in unanswered(self._log.state) if shown and shown.joint else ():
-            if shown and other.joint and other.batch == shown.batch and other != shown:
-                yield answered.model_copy(
-                    update=other.model_dump(include={"number", "question", "subject"})
-                )
+        """Give the same answer to the other requests that the one on the screen stands for."""
+        if not ((shown := self._request) and shown.joint):
+            return
+        for other in unanswered(self._log.state):
+            if other.joint and other.batch == shown.batch and other != shown:
+                own = other.model_dump(include={"number", "question", "subject"})
+                yield answered.model_copy(update=own)

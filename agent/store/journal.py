@@ -1,4 +1,8 @@
-"""The journal's lines. Each is a JSON object that ends in a checksum chained to the one before."""
+"""Write and read the journal, which is kept in numbered segments.
+
+Each line is a JSON object that ends in a checksum chained to the one before. A segment's header
+says where the last segment ended, and creating a segment fences off the writer of the one before.
+"""
 
 import errno
 import gzip
@@ -17,18 +21,18 @@ from agent.common.fs import Disk, naming, read_quickly
 from agent.state.base import FORMAT_VERSION, Frozen, refuse_newer, stated_version
 from agent.state.events import CallStarted, Event, JobStarted, Journaled
 
-NO_SUM = "00000000"
-_ENDING = len(b',"sum":"00000000"}\n')
-_FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # fixed width
-# Git tracks nothing in a folder named .git, so no reset, checkout or stash takes this copy back.
-UNTRACKED_COPY = ".git/head.json"
-_NAME = re.compile(r"(\d+)\.jsonl(\.gz)?")
 SEGMENT_BYTES = 1_000_000
 WORTH_SEALING = 4096  # a smaller file takes one block of disk either way
+# Git tracks nothing in a folder named .git, so no reset, checkout or stash takes this copy back.
+UNTRACKED_COPY = ".git/head.json"
+_NO_SUM = "00000000"
+_ENDING = len(b',"sum":"00000000"}\n')
+_HEAD_FORM = b'{"format_version":%d,"segment":%12d,"seq":%16d,"effect":%16d}'  # fixed width
+_SEGMENT_NAME = re.compile(r"(\d+)\.jsonl(\.gz)?")
 
 
 class Position(NamedTuple):
-    """The end of a record."""
+    """A position is the end of a record."""
 
     segment: int
     offset: int
@@ -36,7 +40,15 @@ class Position(NamedTuple):
     sum: str
 
 
-ORIGIN = Position(0, 0, 0, NO_SUM)
+ORIGIN = Position(0, 0, 0, _NO_SUM)
+
+
+class Head(NamedTuple):
+    """`head.json` repeats the journal's last position, which tells truncation from a crash."""
+
+    segment: int
+    seq: int
+    effect: int  # the last record that let a tool or command start
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -44,221 +56,6 @@ class _Record(Frozen):
     seq: int
     events: list[Journaled]
     sum: str
-
-
-def add_sum(json_object: bytes, previous: str = NO_SUM) -> bytes:
-    body = json_object[:-1]
-    return b'%b,"sum":"%08x"}\n' % (body, zlib.crc32(body, int(previous, 16)))
-
-
-def is_sound(line: bytes, previous: str = NO_SUM) -> bool:
-    return line == add_sum(line[:-_ENDING] + b"}", previous)
-
-
-def sum_of(line: bytes) -> str:
-    return line[-11:-3].decode()
-
-
-def encode(events: Sequence[Event], after: Position) -> bytes:
-    """Encode events as one line, so that they are stored all together or not at all."""
-    parts = (event.model_dump_json().encode() for event in events)
-    return add_sum(b'{"seq":%d,"events":[%b]}' % (after.seq + 1, b",".join(parts)), after.sum)
-
-
-def decode(line: bytes) -> Sequence[Event]:
-    return _Record.model_validate_json(line).events
-
-
-# MERGED: `head.json`: a copy of the journal's last position, which tells truncation from a crash.
-# It is written after each sync and is never synced itself, so it may lag and never leads. Inside a
-# repository there is a second copy, which shows that git has put back an earlier state of the
-# agent.
-
-
-class Head(NamedTuple):
-    segment: int
-    seq: int
-    effect: int  # the last record that let a tool or command start
-
-
-def read_head(journal: Path) -> Head | None:
-    heads = (_read(f"{journal}/{name}") for name in ("head.json", UNTRACKED_COPY))
-    return max(filter(None, heads), default=None)
-
-
-def _read(path: str) -> Head | None:
-    with suppress(OSError):
-        if is_sound(line := read_quickly(path)):
-            fields = json.loads(line)
-            return Head(fields["segment"], fields["seq"], fields["effect"])
-    return None
-
-
-class HeadFile:
-    """Writes the head. It opens the file each time, so a sleeping agent holds no descriptor."""
-
-    def __init__(self, journal: Path) -> None:
-        self._paths, self._sized = [str(journal / "head.json")], False
-        copy = journal / UNTRACKED_COPY
-        if copy.exists() or any((folder / ".git").exists() for folder in journal.parents):
-            copy.parent.mkdir(mode=0o700, exist_ok=True)
-            self._paths.append(str(copy))
-        for path in self._paths:
-            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-
-    def note(self, head: Head) -> None:
-        line = add_sum(_FORM % (FORMAT_VERSION, *head))
-        with suppress(OSError):  # the journal is complete without it
-            for path in self._paths:
-                descriptor = os.open(path, os.O_WRONLY)
-                try:
-                    os.write(descriptor, line)
-                    if not self._sized:
-                        os.ftruncate(descriptor, len(line))
-                finally:
-                    os.close(descriptor)
-            self._sized = True
-
-
-# MERGED: Reading the journal: numbered segments, each with a header that says where the last one
-# ended.
-
-
-def segment_path(journal: Path, number: int) -> Path:
-    return journal / f"{number:06d}.jsonl"
-
-
-def sealed_path(journal: Path, number: int) -> Path:
-    return journal / f"{number:06d}.jsonl.gz"
-
-
-def segment_numbers(journal: Path) -> list[int]:
-    if not journal.is_dir():
-        return []
-    names = (_NAME.fullmatch(path.name) for path in journal.iterdir())
-    return sorted({int(name[1]) for name in names if name})
-
-
-def header(after: Position, *, fresh_start: bool) -> bytes:
-    """Make a segment's header. With `fresh_start`, earlier damage is known; a snapshot follows."""
-    fields = {
-        "format_version": FORMAT_VERSION,
-        "after": after._asdict(),
-        "fresh_start": fresh_start,
-    }
-    return add_sum(json.dumps(fields, separators=(",", ":")).encode())
-
-
-@dataclass
-class Segment:
-    number: int
-    path: Path
-    data: bytes
-    after: Position | None = None  # None when the header cannot be read
-    fresh_start: bool = False
-
-    @classmethod
-    def read(cls, journal: Path, number: int) -> "Segment":
-        segment = cls(number, *_contents(journal, number))
-        first = segment.data[: segment.data.find(b"\n") + 1]
-        refuse_newer(stated_version(first), segment.path)
-        if is_sound(first):
-            fields = json.loads(first)
-            segment.after, segment.fresh_start = Position(**fields["after"]), fields["fresh_start"]
-        return segment
-
-    def records(self, after: Position) -> Iterator[tuple[Position, bytes]]:
-        """Yield the valid records after a position in this segment or the one before it."""
-        start = after.offset if after.segment == self.number else self.data.find(b"\n") + 1
-        while end := self.data.find(b"\n", start) + 1:
-            line = self.data[start:end]
-            if not is_sound(line, after.sum):
-                return
-            after, start = Position(self.number, end, after.seq + 1, sum_of(line)), end
-            yield after, line
-
-
-def _contents(journal: Path, number: int) -> tuple[Path, bytes]:
-    plain, sealed = segment_path(journal, number), sealed_path(journal, number)
-    try:
-        return plain, plain.read_bytes()
-    except FileNotFoundError:
-        pass
-    try:
-        return sealed, gzip.decompress(sealed.read_bytes())
-    except FileNotFoundError:
-        return plain, b""
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        return sealed, b""
-
-
-@dataclass
-class Walk:
-    """Iterates over the records after a position, then reports any damage beyond them."""
-
-    journal: Path
-    end: Position
-    torn: Path | None = None  # ends in part of a record, as a crash can leave it
-    broken: Path | None = None  # is unreadable, with more records beyond
-    last: Segment | None = field(default=None, repr=False)
-
-    def __iter__(self) -> Iterator[bytes]:
-        later = [n for n in segment_numbers(self.journal) if n > self.end.segment]
-        starts = {number: Segment.read(self.journal, number).after for number in later}
-        # The latest writer to continue from a position wins; whatever else follows it is ignored.
-        successors = {after: number for number, after in starts.items() if after}
-        number = successors.pop(self.end, self.end.segment)
-        while True:
-            self.last = Segment.read(self.journal, number)
-            for position, line in self.last.records(self.end):
-                self.end = position
-                yield line
-                if position in successors:
-                    break
-            if self.end not in successors:
-                break
-            number = successors.pop(self.end)
-        self._find_damage(self.last, {n: after for n, after in starts.items() if n > number})
-
-    def _find_damage(self, last: Segment, unreached: dict[int, Position | None]) -> None:
-        start = self.end.offset if self.end.segment == last.number else last.data.find(b"\n") + 1
-        rest = last.data[start:]
-        if rest[:-1].count(b"\n") or any(unreached.values()):
-            self.broken = last.path
-        elif rest:
-            self.torn = last.path
-        for number in unreached:
-            segment = Segment.read(self.journal, number)
-            if segment.after is None and segment.data[:-1].count(b"\n") > 1:
-                self.broken = segment.path
-
-
-class Gap(NamedTuple):
-    segment: Segment
-    first: int | None  # the first record lost, if known
-    last: int
-
-
-def history_gaps(journal: Path, end: Position, most_segments: int | None) -> Iterator[Gap]:
-    """Check the records up to a position, from the newest segment back."""
-    checked = 0
-    while end.segment and checked != most_segments:
-        segment = Segment.read(journal, end.segment)
-        if segment.after is None:
-            yield Gap(segment, None, end.seq)
-            return
-        reached = segment.after
-        for reached, _ in segment.records(segment.after):
-            if reached.seq == end.seq:
-                break
-        if reached != end:
-            yield Gap(segment, reached.seq + 1, end.seq)
-        if segment.fresh_start:
-            return
-        end, checked = segment.after, checked + 1
-
-
-# MERGED: Writing the journal. Creating the next segment fences off the writer of the previous one.
 
 
 class TakenOverError(Pause):
@@ -293,16 +90,18 @@ class Journal:
         return self._size >= SEGMENT_BYTES
 
     def append(self, events: Sequence[Event]) -> None:
+        """Write the events as one line, so that they are stored all together or not at all."""
         assert self._descriptor is not None
         self.check_ownership()
-        line = encode(events, self.end)
-        data = line if self._size else header(self.end, fresh_start=self._fresh_start) + line
+        encoded = b",".join(event.model_dump_json().encode() for event in events)
+        line = add_sum(b'{"seq":%d,"events":[%b]}' % (self.end.seq + 1, encoded), self.end.sum)
+        data = line if self._size else self._header() + line
         with naming(self._path):
             self._disk.write(self._descriptor, data)
             self._disk.sync(self._descriptor)
         self._size += len(data)
         self._fresh_start = False
-        self.end = Position(self._number, self._size, self.end.seq + 1, sum_of(line))
+        self.end = Position(self._number, self._size, self.end.seq + 1, _sum_of(line))
         if any(isinstance(event, CallStarted | JobStarted) for event in events):
             self._last_effect = self.end.seq
         self._head.note(Head(self._number, self.end.seq, self._last_effect))
@@ -312,16 +111,11 @@ class Journal:
         # In this order: sealing writes the second name before it removes the first.
         if any(os.access(successor, os.F_OK) for successor in self._successors):
             raise TakenOverError
-        if not self._is_in_place():
-            cause = "The journal was removed or replaced while in use"
-            raise OSError(errno.ENOENT, cause, str(self._path))
-
-    def _is_in_place(self) -> bool:
-        """Whether the segment is still our file: `git stash` can put a copy in its place."""
-        try:
-            return os.path.samestat(self._path.stat(), self._status)
-        except FileNotFoundError:
-            return False
+        with suppress(FileNotFoundError):
+            if os.path.samestat(self._path.stat(), self._status):  # `git stash` can swap in a copy
+                return
+        cause = "The journal was removed or replaced while in use"
+        raise OSError(errno.ENOENT, cause, str(self._path))
 
     def roll(self) -> None:
         """Continue in a new segment, which leaves behind the bytes of any failed write."""
@@ -341,6 +135,14 @@ class Journal:
                 packed = gzip.compress(path.read_bytes(), compresslevel=3, mtime=0)
                 self._disk.replace(sealed_path(self._folder, number), [packed])
                 self._disk.remove(path)
+
+    def _header(self) -> bytes:
+        fields = {
+            "format_version": FORMAT_VERSION,
+            "after": self.end._asdict(),
+            "fresh_start": self._fresh_start,  # earlier damage is known, and a snapshot follows
+        }
+        return add_sum(json.dumps(fields, separators=(",", ":")).encode())
 
     def _claim(self, number: int) -> None:
         path = segment_path(self._folder, number)
@@ -367,3 +169,182 @@ class Journal:
             descriptor, self._descriptor = self._descriptor, None
             with suppress(OSError):  # every record has been synced
                 self._disk.close(descriptor)
+
+
+class HeadFile:
+    """Writes the head after each sync. It is never synced itself, so it may lag but never leads.
+
+    Inside a repository there is a second copy, which shows that git has put back an earlier state.
+    The files are opened each time, so that a sleeping agent holds no descriptor.
+    """
+
+    def __init__(self, journal: Path) -> None:
+        self._paths, self._sized = [str(journal / "head.json")], False
+        copy = journal / UNTRACKED_COPY
+        if copy.exists() or any((folder / ".git").exists() for folder in journal.parents):
+            copy.parent.mkdir(mode=0o700, exist_ok=True)
+            self._paths.append(str(copy))
+        for path in self._paths:
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+
+    def note(self, head: Head) -> None:
+        line = add_sum(_HEAD_FORM % (FORMAT_VERSION, *head))
+        with suppress(OSError):  # the journal is complete without it
+            for path in self._paths:
+                descriptor = os.open(path, os.O_WRONLY)
+                try:
+                    os.write(descriptor, line)
+                    if not self._sized:
+                        os.ftruncate(descriptor, len(line))
+                finally:
+                    os.close(descriptor)
+            self._sized = True
+
+
+@dataclass
+class Segment:
+    number: int
+    path: Path
+    data: bytes
+    after: Position | None = None  # None when the header cannot be read
+    fresh_start: bool = False
+
+    @classmethod
+    def read(cls, journal: Path, number: int) -> "Segment":
+        segment = cls(number, *_contents(journal, number))
+        first = segment.data[: segment.data.find(b"\n") + 1]
+        refuse_newer(stated_version(first), segment.path)
+        if is_sound(first):
+            fields = json.loads(first)
+            segment.after, segment.fresh_start = Position(**fields["after"]), fields["fresh_start"]
+        return segment
+
+    def offset_after(self, position: Position) -> int:
+        return position.offset if position.segment == self.number else self.data.find(b"\n") + 1
+
+    def records(self, after: Position) -> Iterator[tuple[Position, bytes]]:
+        """Yield the valid records after a position in this segment or the one before it."""
+        start = self.offset_after(after)
+        while end := self.data.find(b"\n", start) + 1:
+            line = self.data[start:end]
+            if not is_sound(line, after.sum):
+                return
+            after, start = Position(self.number, end, after.seq + 1, _sum_of(line)), end
+            yield after, line
+
+
+@dataclass
+class Walk:
+    """Iterates over the records after a position, then reports any damage beyond them."""
+
+    journal: Path
+    end: Position
+    torn: Path | None = None  # ends in part of a record, as a crash can leave it
+    broken: Path | None = None  # is unreadable, with more records beyond
+    last: Segment | None = field(default=None, repr=False)
+
+    def __iter__(self) -> Iterator[bytes]:
+        later = [n for n in segment_numbers(self.journal) if n > self.end.segment]
+        starts = {number: Segment.read(self.journal, number).after for number in later}
+        # The latest writer to continue from a position wins; whatever else follows it is ignored.
+        successors = {after: number for number, after in starts.items() if after}
+        number = successors.pop(self.end, self.end.segment)
+        while True:
+            self.last = Segment.read(self.journal, number)
+            for position, line in self.last.records(self.end):
+                self.end = position
+                yield line
+                if position in successors:
+                    break
+            if self.end not in successors:
+                break
+            number = successors.pop(self.end)
+        self._find_damage(self.last, {n: after for n, after in starts.items() if n > number})
+
+    def _find_damage(self, last: Segment, unreached: dict[int, Position | None]) -> None:
+        rest = last.data[last.offset_after(self.end) :]
+        if rest[:-1].count(b"\n") or any(unreached.values()):
+            self.broken = last.path
+        elif rest:
+            self.torn = last.path
+        for number in unreached:
+            segment = Segment.read(self.journal, number)
+            if segment.after is None and segment.data[:-1].count(b"\n") > 1:
+                self.broken = segment.path
+
+
+def history_gaps(
+    journal: Path, end: Position, most_segments: int | None
+) -> Iterator[tuple[Segment, int | None, int]]:
+    """Yield each damaged segment, newest first, with its first (if known) and last lost record."""
+    checked = 0
+    while end.segment and checked != most_segments:
+        segment = Segment.read(journal, end.segment)
+        if segment.after is None:
+            yield segment, None, end.seq
+            return
+        reached = segment.after
+        for reached, _ in segment.records(segment.after):
+            if reached.seq == end.seq:
+                break
+        if reached != end:
+            yield segment, reached.seq + 1, end.seq
+        if segment.fresh_start:
+            return
+        end, checked = segment.after, checked + 1
+
+
+def read_head(journal: Path) -> Head | None:
+    heads = []
+    for name in ("head.json", UNTRACKED_COPY):
+        with suppress(OSError):
+            if is_sound(line := read_quickly(f"{journal}/{name}")):
+                fields = json.loads(line)
+                heads.append(Head(fields["segment"], fields["seq"], fields["effect"]))
+    return max(heads, default=None)
+
+
+def segment_path(journal: Path, number: int) -> Path:
+    return journal / f"{number:06d}.jsonl"
+
+
+def sealed_path(journal: Path, number: int) -> Path:
+    return journal / f"{number:06d}.jsonl.gz"
+
+
+def segment_numbers(journal: Path) -> list[int]:
+    if not journal.is_dir():
+        return []
+    names = (_SEGMENT_NAME.fullmatch(path.name) for path in journal.iterdir())
+    return sorted({int(name[1]) for name in names if name})
+
+
+def add_sum(json_object: bytes, previous: str = _NO_SUM) -> bytes:
+    body = json_object[:-1]
+    return b'%b,"sum":"%08x"}\n' % (body, zlib.crc32(body, int(previous, 16)))
+
+
+def is_sound(line: bytes, previous: str = _NO_SUM) -> bool:
+    return line == add_sum(line[:-_ENDING] + b"}", previous)
+
+
+def decode(line: bytes) -> Sequence[Event]:
+    return _Record.model_validate_json(line).events
+
+
+def _sum_of(line: bytes) -> str:
+    return line[-11:-3].decode()
+
+
+def _contents(journal: Path, number: int) -> tuple[Path, bytes]:
+    plain, sealed = segment_path(journal, number), sealed_path(journal, number)
+    try:
+        return plain, plain.read_bytes()
+    except FileNotFoundError:
+        pass
+    try:
+        return sealed, gzip.decompress(sealed.read_bytes())
+    except FileNotFoundError:
+        return plain, b""
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        return sealed, b""

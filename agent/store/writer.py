@@ -1,4 +1,4 @@
-"""The one writer of an agent's journal and checkpoints, for as long as it holds the lease."""
+"""Hold an agent's lease, and be the one writer of its journal and checkpoints meanwhile."""
 
 import os
 import time
@@ -38,21 +38,15 @@ class Writer:
         self.home, self.disk, self.lease = home, disk, lease
         self._warn = cache(warn)  # each warning once
         self._number = loaded.checkpoint_number
-        self._backups = {
-            number: self._size_and_mtime(number) for number in reversed(loaded.backups)
-        }
+        self._backups = {one: self._size_and_mtime(one) for one in reversed(loaded.backups)}
         self._covered = loaded.end.seq
         self._large_due_at = 0.0
         self._may_have_drafts = not (loaded.settled and loaded.state.stop and not lease.predecessor)
         self.check_mirror: Callable[[], None] | None = None  # raises if the mirror has moved on
         self._reserve = home.folder / "reserve"
-        problems = loaded.problems
+        is_damaged = bool(loaded.problems.bad_segments)
         self.journal = Journal(
-            disk,
-            home.journal,
-            loaded.end,
-            loaded.next_segment,
-            fresh_start=bool(problems.bad_segments),
+            disk, home.journal, loaded.end, loaded.next_segment, fresh_start=is_damaged
         )
         if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
             self.journal.close()
@@ -138,9 +132,6 @@ class Writer:
             stat = self.home.backup(number).stat()
             return stat.st_size, stat.st_mtime_ns
         return None
-
-
-# MERGED: Wait for an agent's lease, and say why the wait is long.
 
 
 @asynccontextmanager

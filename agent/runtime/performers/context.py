@@ -1,0 +1,66 @@
+"""Build the parts of a run that its loop and its performers share."""
+
+import math
+from collections.abc import Mapping
+
+from agent.jobs.runner import JobRunner
+from agent.llm.interface import Backends
+from agent.runtime.event_log import EventLog
+from agent.runtime.performers.model import PromptSources, RunModel
+from agent.runtime.performers.protection import Protection
+from agent.runtime.performers.snapshots import Snapshots
+from agent.runtime.setup import Setup, sandbox_of, workspace_of
+from agent.runtime.waiting import InboxReader, Waiter
+from agent.state.model import AgentState
+from agent.state.stopping import GRACE_SECONDS, StopRequest
+from agent.tools.context import Outputs
+from agent.tools.declare import Tool
+
+
+class RunContext:
+    def __init__(
+        self,
+        log: EventLog,
+        setup: Setup,
+        tools: Mapping[str, Tool],
+        backends: Backends,
+        stop: StopRequest,
+    ) -> None:
+        given, disk, redactor = setup.given, backends.disk, log.redactor
+        retry = min(
+            given.settings.stayer_retry_seconds, GRACE_SECONDS if given.no_wait else math.inf
+        )
+        self.log, self.setup, self.tools, self.stop = log, setup, tools, stop
+        self.home, self.clock = log.writer.home, backends.clock
+        self.waiter = Waiter(log, stop, self.clock, no_wait=given.no_wait)
+        self.inbox = InboxReader(log, stop)
+        self.workspace = workspace_of(setup)
+        self.outputs = Outputs(self.home.folder, disk, redactor)
+        self.protection = Protection(log, setup)
+        self.snapshots = Snapshots(log, stop)
+        self.model = RunModel(log, self.waiter, setup, retry, backends)
+        self.sources = PromptSources(log, setup, self.workspace)
+        self.jobs = JobRunner(
+            self.home.folder,
+            self.workspace.root,
+            sandbox_of(setup),
+            disk,
+            redactor,
+            retry,
+            log.notice,
+            _own_keys(log.state),
+            self.clock,
+        )
+
+    @property
+    def state(self) -> AgentState:
+        return self.log.state
+
+
+def _own_keys(state: AgentState) -> list[str]:
+    """List the variables that commands would inherit, but that hold this agent's own keys."""
+    models = (state.connection, state.options.summary_model, *state.options.fallback_models)
+    keys = ["TEMPORAL_API_KEY", "TEMPORAL_TLS_CLIENT_KEY_DATA"] if state.options.temporal else []
+    if any(one and one.provider == "anthropic" for one in models):
+        keys.append("ANTHROPIC_API_KEY")
+    return keys
