@@ -91,7 +91,8 @@ def test_a_check_asks_once_a_model_has_changed_code(lab, server, no_bubblewrap):
 
 def test_a_model_that_writes_only_data_causes_no_pause(lab, server, no_bubblewrap):
     server.will(*[call("write_file", path="batch.json", content="[1]"), done()] * 2)
-    build = {"run": "echo 'print(1)' > built.py"}  # code, but not the model's
+    # This is code, but not the model's. Within a clock tick of its next call, it might have been.
+    build = {"run": "echo 'print(1)' > built.py; sleep 0.1"}
     assert start(lab, "Propose", build, "Propose more", OWN).code == 0 and lab.ledger() == ["ran"]
 
 

@@ -1,10 +1,13 @@
 """Waits and cycles are stored times."""
 
+import os
 import signal
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
-from lab import HELD, until
+from lab import HELD, ROOT, until
 from scripted import call, done, error, plan
 
 from agent import Agent, Memory, UsageError
@@ -124,3 +127,34 @@ def test_each_cycle_reads_the_users_memory_again(lab, server, clock):
     server.will(lambda _: memory.forget("4417") and done(), done())
     lab.run_task(every="1d", max_steps=2, user="ada")
     assert ["4417" in seen.text for seen in server.requests] == [True, False]
+
+
+def test_a_second_ctrl_c_in_a_chat_waits_for_the_save(lab, server):
+    server.will(call("work"))
+    program = """
+        import os, signal, time
+        from agent import Agent
+        from agent.common.fs import Disk
+
+        def slow_sync(disk, descriptor, sync=Disk.sync):
+            Disk.sync = sync
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(0.5)
+            sync(disk, descriptor)
+            print("saved")
+
+        def work() -> str:
+            "Press Ctrl+C now, and again during the next write."
+            Disk.sync = slow_sync
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(60)
+
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # it may be inherited as ignored
+        try:
+            Agent(user="ann", tools=[work]).chat("Work.")
+        except KeyboardInterrupt:
+            print("raised")
+    """
+    command = [sys.executable, lab.write("script.py", program)]
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output(command, env=env, text=True).split() == ["saved", "raised"]
