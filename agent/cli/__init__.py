@@ -1,4 +1,4 @@
-"""The command line: a module for each group of actions, on the public API alone.
+"""The command line has a module for each group of actions, and uses only the public API.
 
 Nothing slow is imported until the signal handlers are in place.
 """
@@ -8,16 +8,15 @@ import sys
 from typing import NoReturn
 
 from agent.cli.actions import overview
-from agent.cli.process import Exit, Signals, Streams
+from agent.cli.process import Process
 
 
 def main() -> NoReturn:
-    signals = Signals()
+    process = Process()
     gc.set_threshold(10_000)  # at the default, collecting slows the imports
-    exit = Exit(signals, Streams(lambda: signals.stopped_at))
     if sys.argv[1:] in (["--help"], ["-h"]):
         print(overview())
-        exit.with_code(0)
+        process.exit(0)
     from agent.cli.dispatch import dispatch
 
-    exit.with_code(dispatch(sys.argv[1:], signals, exit))
+    process.exit(dispatch(sys.argv[1:], process))

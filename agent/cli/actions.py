@@ -1,4 +1,4 @@
-"""The actions, and the overview that `--help` prints. It is read before the slower imports."""
+"""This module lists the actions and writes `--help`, which must not wait for slow imports."""
 
 import sys
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""--chat: on a terminal with line editing and streamed replies, or piped, one turn a line."""
+"""--chat edits lines and streams replies on a terminal, or reads a turn from each piped line."""
 
 import asyncio
 import signal
@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from agent import Agent
-from agent.cli.process import Exit, Signals, reserve_stdout
+from agent.cli.process import Process, Signals, reserve_stdout
 from agent.cli.progress import answer_on
 from agent.cli.terminal import Terminal, command, keywords_for, print_json
 from agent.common.errors import Pause, UsageError
@@ -24,17 +24,20 @@ from agent.state.describe import describe, notice_in
 
 AGENTS_NAMED = 5
 MOST_LINE_BYTES = 1_000_000  # more than any turn that is accepted
-Reader = Callable[[], Awaitable[str | None]]
+Reader = Callable[[], Awaitable[str | None]]  # it gives None at the end of input
+# A reader of our own: at exit, Python waits for the lock of sys.stdin, which a thread may hold.
+_STDIN = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
 
 
-def main(args: Namespace, signals: Signals, exit: Exit) -> int:
+def main(args: Namespace, process: Process) -> int:
+    Agent.serve_one_user()
     try:
-        return Chat(args).run(signals)
+        return _Chat(args).run(process.signals)
     finally:
-        exit.waits_for_tools = not (args.tools and Agent.has_abandoned_calls())
+        process.waits_for_tools = not (args.tools and Agent.has_abandoned_calls())
 
 
-class Chat:
+class _Chat:
     def __init__(self, args: Namespace) -> None:
         self._args, self._errors = args, Terminal(sys.stderr)
         self._is_typed = sys.stdin.isatty() and sys.stdout.isatty()
@@ -67,7 +70,7 @@ class Chat:
         async with self._conversation:
             self._greet(known := self._conversation.show())
             typed = [turn["text"] for turn in known["recent"] if turn["speaker"] == "user"]
-            read = typed_lines(typed) if self._is_typed else piped_lines
+            read = _typed_lines(typed) if self._is_typed else _read_piped_line
             try:
                 line = await read()
                 while line is not None:
@@ -181,10 +184,7 @@ class Chat:
         return command(self._args, *words, *user)
 
 
-# MERGED: Where a chat's turns come from. Each reader gives None at the end of input.
-
-
-def typed_lines(earlier: Sequence[str]) -> Reader:
+def _typed_lines(earlier: Sequence[str]) -> Reader:
     from prompt_toolkit import PromptSession
     from prompt_toolkit.history import InMemoryHistory
 
@@ -200,34 +200,21 @@ def typed_lines(earlier: Sequence[str]) -> Reader:
     return read
 
 
-async def piped_lines() -> str | None:
-    # As bytes, so that a bad line fails alone, and not the ones before it too.
-    data = await asyncio.wrap_future(_start_reading())
-    if len(data) > MOST_LINE_BYTES:
-        raise UsageError("A turn is over the limit: its line is longer than 1 MB.")
-    try:
-        line = data.decode("utf-8-sig")
-        if "\0" in line:
-            raise UnicodeError
-    except UnicodeError:
-        raise UsageError("The input is not UTF-8 text. Save it as UTF-8.") from None
-    return line.rstrip("\r\n") if data else None
-
-
-def _start_reading() -> "Future[bytes]":
-    """In a daemon thread: one of `asyncio.to_thread` would keep the process from exiting."""
-    line: Future[bytes] = Future()
-    line.set_running_or_notify_cancel()
+async def _read_piped_line() -> str | None:
+    reading: Future[bytes] = Future()  # as bytes, so that a bad line does not fail earlier ones
+    reading.set_running_or_notify_cancel()
 
     def read() -> None:
         try:
-            line.set_result(_STDIN.readline(MOST_LINE_BYTES + 1))
+            reading.set_result(_STDIN.readline(MOST_LINE_BYTES + 1))
         except OSError as error:
-            line.set_exception(error)
+            reading.set_exception(error)
 
-    threading.Thread(target=read, daemon=True).start()
-    return line
-
-
-# A reader of our own: at exit, Python waits for the lock of sys.stdin, which a thread may hold.
-_STDIN = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+    threading.Thread(target=read, daemon=True).start()  # `to_thread` would hold up the exit
+    data = await asyncio.wrap_future(reading)
+    if len(data) > MOST_LINE_BYTES:
+        raise UsageError("A turn is over the limit: its line is longer than 1 MB.")
+    with suppress(UnicodeError):
+        if "\0" not in (line := data.decode("utf-8-sig")):
+            return line.rstrip("\r\n") if data else None
+    raise UsageError("The input is not UTF-8 text. Save it as UTF-8.")

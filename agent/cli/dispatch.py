@@ -1,6 +1,7 @@
-"""From arguments to an exit code. An error is a line or two, and a traceback goes to a file.
+"""This module turns arguments into an exit code. Flags and help follow from the declarations.
 
-Each function imports what only it needs, so that `--list` does not wait for the runtime.
+An error is a line or two, and a traceback goes to a file. Each function imports what only it needs,
+so that `--list` does not wait for the runtime.
 """
 
 import argparse
@@ -10,123 +11,21 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass
+from importlib import import_module
 from threading import Thread
 from typing import Any, Literal, get_args, get_origin
 
 from agent import __version__
 from agent.cli.actions import ACTIONS, overview, program
-from agent.cli.process import Exit, Signals, notify_of_bad_flags
+from agent.cli.process import Process, notify_of_bad_flags
 from agent.common.errors import WRONG_PLACE, Pause, UntrustedError, UsageError, missing_extra
+from agent.common.text import printable
 from agent.state import options as declared
-from agent.state.options import (
-    EVERY_ACTION,
-    GENERAL,
-    REVISING,
-    RUNS,
-    RUNS_AND_CHAT,
-    STEERING,
-    WORKERS,
-    Option,
-    Topic,
-)
+from agent.state.options import GENERAL, RUNS, WORKERS, Option, Topic
 
 FLUSH_SECONDS = 1.5
+_LONG_RUNNING = (*RUNS, "chat", "worker")
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
-
-
-def dispatch(argv: list[str], signals: Signals, exit: Exit) -> int:
-    try:
-        action, args = parse(argv)
-    except SystemExit as ended:  # the help, or the fault, has been printed
-        if ended.code:
-            notify_of_bad_flags(argv)
-        return 2 if ended.code else 0
-    try:
-        if action in (*RUNS_AND_CHAT, "worker"):
-            with exporting_spans():
-                return _act_once_trusted(action, args, signals, exit)
-        signals.exit_on_any()
-        return _act_once_trusted(action, args, signals, exit)
-    except UsageError as error:
-        return _print_error(str(error), 2)
-    except Pause as pause:
-        return _print_error(str(pause), pause.exit_code)
-    except OSError as error:
-        code = 2 if error.errno in WRONG_PLACE else 75
-        return _print_error(f"Cannot use {error.filename}: {error.strerror}.", code)
-    except ModuleNotFoundError as error:
-        return _print_error(f"{error}. Run: pip install -r requirements.txt", 2)
-    except Exception as error:  # outside a run, so there is no agent's log to write to
-        import tempfile
-        import traceback
-
-        with tempfile.NamedTemporaryFile("w", prefix="stayer-", suffix=".log", delete=False) as log:
-            traceback.print_exc(file=log)
-        return _print_error(f"A bug in Stayer: {error!r}. The traceback is in {log.name}.", 70)
-
-
-def _act(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
-    from agent import Agent
-
-    if action in RUNS_AND_CHAT and not args.queue:
-        Agent.serve_one_user()
-    if action == "chat":
-        from agent.cli import chat
-
-        return chat.main(args, signals, exit)
-    if action in (*RUNS_AND_CHAT, "worker"):
-        from agent.cli import run
-
-        return run.main(args, signals, exit)
-    if action == "show":
-        from agent.cli.status import show
-
-        return show(args)
-    if action in STEERING:
-        from agent.cli import steer
-
-        return steer.main(action, args)
-    if action in (*REVISING, "forget"):
-        from agent.cli.revise import ACTIONS
-    else:
-        from agent.cli.status import ACTIONS
-    return ACTIONS[action](args) or 0
-
-
-def _act_once_trusted(action: str, args: Namespace, signals: Signals, exit: Exit) -> int:
-    """An action that meets an untrusted line has changed nothing, so it can start again."""
-    while True:
-        try:
-            return _act(action, args, signals, exit)
-        except UntrustedError as error:
-            signals.exit_on_any()
-            if not (args.trust or _is_trusted_at_the_terminal(error.lines)):
-                raise
-            if not error.trust():
-                warning = "Warning: the config folder is not writable, so this holds once."
-                print(warning, file=sys.stderr)
-
-
-def _is_trusted_at_the_terminal(lines: str) -> bool:
-    from agent.cli.progress import is_interactive
-    from agent.common.text import printable
-
-    if not is_interactive():
-        return False
-    question = "Trust these lines, now and in later runs? [y/N] "
-    print(f"{printable(lines)}\n{question}", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
-
-
-def _print_error(message: str, code: int) -> int:
-    from agent.common.text import printable
-
-    print(f"Error: {printable(message)}", file=sys.stderr)
-    return code
-
-
-# MERGED: The flags, their checks and the help of each action, which all follow from the
-# declarations.
 
 
 def _requests(text: str) -> int | set[int]:
@@ -140,9 +39,9 @@ def _requests(text: str) -> int | set[int]:
 
 @dataclass(init=False, repr=False, eq=False)
 class _Flags:
-    """The options that are no keywords of `Agent`."""
+    """These options are not keywords of `Agent`."""
 
-    json: bool = GENERAL(False, help="print the result as JSON", actions=EVERY_ACTION)
+    json: bool = GENERAL(False, help="print the result as JSON", actions=declared.EVERY_ACTION)
     dry_run: bool = GENERAL(
         False,
         help="show what would happen, and change nothing",
@@ -182,6 +81,37 @@ OPTIONS = {
 }
 
 
+def dispatch(argv: list[str], process: Process) -> int:
+    try:
+        action, args = parse(argv)
+    except SystemExit as ended:  # the help, or the fault, has been printed
+        if ended.code:
+            notify_of_bad_flags(argv)
+        return 2 if ended.code else 0
+    try:
+        if action in _LONG_RUNNING:
+            with _exporting_spans():
+                return _act_once_trusted(action, args, process)
+        process.signals.exit_on_any()
+        return _act_once_trusted(action, args, process)
+    except UsageError as error:
+        return _print_error(str(error), 2)
+    except Pause as pause:
+        return _print_error(str(pause), pause.exit_code)
+    except OSError as error:
+        code = 2 if error.errno in WRONG_PLACE else 75
+        return _print_error(f"Cannot use {error.filename}: {error.strerror}.", code)
+    except ModuleNotFoundError as error:
+        return _print_error(f"{error}. Run: pip install -r requirements.txt", 2)
+    except Exception as error:  # outside a run, so there is no agent's log to write to
+        import tempfile
+        import traceback
+
+        with tempfile.NamedTemporaryFile("w", prefix="stayer-", suffix=".log", delete=False) as log:
+            traceback.print_exc(file=log)
+        return _print_error(f"A bug in Stayer: {error!r}. The traceback is in {log.name}.", 70)
+
+
 def flag(name: str) -> str:
     """Return how an action or an option is written on the command line."""
     return "--resume --dry-run" if name == "preview" else f"--{name.replace('_', '-')}"
@@ -197,7 +127,7 @@ def help_of(option: Option) -> str:
     return text
 
 
-def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+def parse(argv: list[str]) -> tuple[str, Namespace]:
     """Return the action and the flags. Raises SystemExit once it has printed help or a fault."""
     if "--help" in argv or "-h" in argv:  # first, since beside it an action needs no operand
         print(_help(argv))
@@ -230,6 +160,78 @@ def parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     return action, args
 
 
+def _act_once_trusted(action: str, args: Namespace, process: Process) -> int:
+    """Start the action again once an untrusted line is trusted; it has changed nothing yet."""
+    while True:
+        try:
+            return _act(action, args, process)
+        except UntrustedError as error:
+            process.signals.exit_on_any()
+            if not (args.trust or _is_trusted_at_the_terminal(error.lines)):
+                raise
+            if not error.trust():
+                warning = "Warning: the config folder is not writable, so this holds once."
+                print(warning, file=sys.stderr)
+
+
+def _act(action: str, args: Namespace, process: Process) -> int:
+    """Import the action's module, and call its `main` or its `do_<action>`."""
+    if action in _LONG_RUNNING:
+        module = import_module("agent.cli.chat" if action == "chat" else "agent.cli.run")
+        return int(module.main(args, process))
+    if action in declared.STEERING:
+        return int(import_module("agent.cli.steer").main(action, args))
+    is_revising = action in (*declared.REVISING, "forget")
+    module = import_module("agent.cli.revise" if is_revising else "agent.cli.status")
+    return getattr(module, f"do_{action}")(args) or 0
+
+
+def _is_trusted_at_the_terminal(lines: str) -> bool:
+    from agent.cli.terminal import is_interactive
+
+    if not is_interactive():
+        return False
+    question = "Trust these lines, now and in later runs? [y/N] "
+    print(f"{printable(lines)}\n{question}", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+
+def _print_error(message: str, code: int) -> int:
+    print(f"Error: {printable(message)}", file=sys.stderr)
+    return code
+
+
+@contextmanager
+def _exporting_spans() -> Iterator[None]:
+    """Export spans if the OpenTelemetry variables name a collector. The library never does."""
+    is_off = os.environ.get("OTEL_TRACES_EXPORTER") == "none"
+    if is_off or not any(map(os.environ.get, _ENDPOINTS)):
+        yield
+        return
+    try:
+        from opentelemetry import trace
+        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+        from opentelemetry.sdk.resources import Resource
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+    except ModuleNotFoundError:  # the variable may be meant for another program
+        print(f"Warning: {missing_extra('Sending spans', 'otel')}", file=sys.stderr)
+        yield
+        return
+    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "stayer"})
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+    try:
+        yield
+    finally:
+        # With a dead collector, the SDK's own shutdown blocks for ten seconds whatever its timeout.
+        (flushing := Thread(target=provider.shutdown, daemon=True)).start()
+        flushing.join(FLUSH_SECONDS)
+        if flushing.is_alive():
+            print("Warning: the collector has not taken the last spans.", file=sys.stderr)
+
+
 def _misplaced(name: str, value: object, action: str) -> str:
     given, fitting = flag(f"no_{name}" if value is False else name), OPTIONS[name].actions
     if action == "worker" and "goal" in fitting:
@@ -238,7 +240,7 @@ def _misplaced(name: str, value: object, action: str) -> str:
     return f"{given} does not go with {flag(action)}: it goes with {others}"
 
 
-def _bad_combination(action: str, args: argparse.Namespace) -> str | None:
+def _bad_combination(action: str, args: Namespace) -> str | None:
     if args.tell and isinstance(args.request, set):
         return "--tell answers one --request"
     if args.queue and args.no_wait:
@@ -301,36 +303,3 @@ def _add_option(parser: Any, name: str) -> None:
     else:
         form["type"] = option.kind if option.kind in (int, float) else option.parse
     parser.add_argument(flag(name), help=help_of(option).replace("%", "%%"), **form)
-
-
-# MERGED: Export spans if the OpenTelemetry variables name a collector. The library never does this.
-
-
-@contextmanager
-def exporting_spans() -> Iterator[None]:
-    is_off = os.environ.get("OTEL_TRACES_EXPORTER") == "none"
-    if is_off or not any(map(os.environ.get, _ENDPOINTS)):
-        yield
-        return
-    try:
-        from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ModuleNotFoundError:  # the variable may be meant for another program
-        print(f"Warning: {missing_extra('Sending spans', 'otel')}", file=sys.stderr)
-        yield
-        return
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "stayer"})
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
-    try:
-        yield
-    finally:
-        # With a dead collector, the SDK's own shutdown blocks for ten seconds whatever its timeout.
-        (flushing := Thread(target=provider.shutdown, daemon=True)).start()
-        flushing.join(FLUSH_SECONDS)
-        if flushing.is_alive():
-            print("Warning: the collector has not taken the last spans.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Signals are recorded from the start, and forwarded once there is a run to stop."""
+"""The process handles its own signals, output and exit, so that nothing holds up a stop."""
 
 import atexit
 import errno
@@ -23,11 +23,12 @@ _STOPPING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signa
 _SIGINTS_TO_FORCE_EXIT = 4  # for when a tool has blocked the event loop
 STALL_SECONDS = 5  # after a stop, with a reader that takes nothing
 MOST_BACKLOG_BYTES = 8_000_000
-StoppedAt = Callable[[], float | None]
 CLEANUP_SECONDS = 2
 
 
 class Signals:
+    """Signals are recorded from the start, and forwarded once there is a run to stop."""
+
     def __init__(self) -> None:
         self.began_at = time.time()  # before the slow imports
         self.stopped_at: float | None = None  # on the monotonic clock
@@ -52,7 +53,7 @@ class Signals:
             target(number)
 
     def exit_on_any(self) -> None:
-        """For an action that has nothing to save."""
+        """Exit at once on any signal, which suits an action that has nothing to save."""
         self.forward_to(lambda number: os._exit(128 + number))
 
     def note_stop(self) -> None:
@@ -82,24 +83,87 @@ class Signals:
         self._unblock()
 
 
-# MERGED: Standard output and error. A write never raises, and a stalled reader never holds up a
-# stop.
+class Process:
+    """It takes over the signals and standard streams, and exits as a script does.
+
+    Nothing that a tool has left running can hold up a stop.
+    """
+
+    def __init__(self) -> None:
+        self.signals = Signals()
+        for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
+            if getattr(sys, name) is None:  # it was closed, as by `<&-`
+                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
+                os.set_inheritable(descriptor, True)
+                setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
+        self._out = _OutputStream(os.dup(1), "<stdout>", self.signals)
+        self._errors = _ProgressStream(2, "<stderr>", self.signals)
+        if os.path.sameopenfile(1, 2):
+            self._out.writes_after = self._errors
+        _install("stdout", self._out)
+        _install("stderr", self._errors)
+        self.waits_for_tools = True  # for the threads and processes that they left
+        self._forced_code: int | None = None
+        self._pid = os.getpid()
+        self._timer = threading.Timer(CLEANUP_SECONDS, self._on_timeout)
+        self._timer.daemon = True
+        atexit.register(self._at_exit)  # registered first, so it runs after the tools' own
+
+    def exit(self, code: int) -> NoReturn:
+        """Exit, after which Python waits for threads and processes, and then runs atexit."""
+        if (error := self._out.error) and not self._out.has_lost_reader:
+            message = f"Error: Cannot write to standard output: {error.strerror}.\n"
+            self._errors.write(message.encode())
+            code = code or 75  # a reader is waiting for a result that was lost
+        self._errors.drain()
+        if self.signals.stopped_at or not self.waits_for_tools:
+            self._forced_code = code
+            for child in _children():
+                if not child.daemon:  # multiprocessing ends the daemons itself
+                    child.terminate()
+                    _say(f"Ended process {child.pid}, which a tool had started.")
+        else:
+            self.signals.forward_to(lambda number: _exit_now(128 + number))
+        self._timer.start()
+        sys.exit(code)
+
+    def _on_timeout(self) -> None:
+        if self._forced_code is None:
+            _say("Waiting for threads, processes or exit handlers of tools. Ctrl+C ends them.")
+        else:
+            _say("Exiting without waiting for threads, processes or exit handlers of tools.")
+            _exit_now(self._forced_code)
+
+    def _at_exit(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        if self._forced_code is not None and self.signals.stopped_at:
+            self._errors.drain()
+            with suppress(ImportError):
+                import ctypes
+
+                ctypes.CDLL(None).fflush(None)  # what C libraries have buffered
+            _exit_now(self._forced_code)  # Python's own shutdown could block on a full pipe
+        self._timer.cancel()
+        self._errors.drain()
+        self._out.write_directly()
+        self._errors.write_directly()
 
 
-class OutputStream(io.RawIOBase):
-    """Keeps its first error, and discards all after it. A write waits for the reader.
+class _OutputStream(io.RawIOBase):
+    """A write waits for the reader and never raises. After the first error, all is discarded.
 
     A thread does the writing, since a blocked write cannot be given up.
     """
 
-    def __init__(self, descriptor: int, name: str, stopped_at: StoppedAt) -> None:
+    def __init__(self, descriptor: int, name: str, signals: Signals) -> None:
         self.name = name
         self.error: OSError | None = None
-        self.writes_after: OutputStream | None = None  # on the same pipe; its text comes first
-        self._descriptor, self._stopped_at = descriptor, stopped_at
+        self.writes_after: _OutputStream | None = None  # on the same pipe; its text comes first
+        self._descriptor, self._signals = descriptor, signals
         self._was_terminal = os.isatty(descriptor)
         self._backlog: deque[bytes] = deque()
-        self._backlog_bytes, self._progress_at = 0, 0.0
+        self._backlog_bytes, self._dropped_bytes, self._progress_at = 0, 0, 0.0
         self._changed = threading.Condition()
         self._is_direct = stat.S_ISREG(os.fstat(descriptor).st_mode)
         if not self._is_direct:
@@ -128,13 +192,13 @@ class OutputStream(io.RawIOBase):
             return
         with self._changed:
             while self._backlog and not self.error:
-                if not self._changed.wait(0.1) and (stopped_at := self._stopped_at()):
+                if not self._changed.wait(0.1) and (stopped_at := self._signals.stopped_at):
                     stalled = time.monotonic() - max(stopped_at, self._progress_at)
                     if stalled > STALL_SECONDS:
                         self.error = OSError(errno.ETIMEDOUT, "Nothing is reading it")
 
     def write_directly(self) -> None:
-        """For when the thread is gone: in a forked child, and while Python shuts down."""
+        """Write without the thread, which is gone in a forked child and while Python exits."""
         self._is_direct = True
 
     def fileno(self) -> int:
@@ -160,9 +224,6 @@ class OutputStream(io.RawIOBase):
         self._backlog_bytes += len(data)
         self._changed.notify_all()
 
-    def _caught_up(self) -> None:
-        pass
-
     def _write_backlog(self) -> None:
         while True:
             with self._changed:
@@ -170,8 +231,10 @@ class OutputStream(io.RawIOBase):
             self._send(self._backlog[0])
             with self._changed:
                 self._backlog_bytes -= len(self._backlog.popleft())
-                if not self._backlog:
-                    self._caught_up()
+                if not self._backlog and (count := self._dropped_bytes):
+                    self._dropped_bytes = 0
+                    note = f"\n[{count:,} bytes left out: they were not read in time]\n"
+                    self._append(note.encode())
                 self._changed.notify_all()
 
     def _send(self, data: bytes) -> None:
@@ -186,67 +249,29 @@ class OutputStream(io.RawIOBase):
                 self.error = error
 
 
-class ProgressStream(OutputStream):
-    """The run does not wait for the reader of this one, since it must go on to notice a stop."""
-
-    _dropped_bytes = 0
+class _ProgressStream(_OutputStream):
+    """A write does not wait for the reader, since the run must go on to notice a stop."""
 
     def _enqueue(self, data: bytes) -> None:
-        def has_room() -> bool:
-            return self._backlog_bytes < MOST_BACKLOG_BYTES
-
-        if self._dropped_bytes or not self._changed.wait_for(has_room, 1):
+        if self._dropped_bytes or not self._changed.wait_for(self._has_room, 1):
             self._dropped_bytes += len(data)
             return
         was_idle = not self._backlog
-        if was_idle and not (data := self._write_without_waiting(data)):
-            return
-        self._append(data)
+        if was_idle and hasattr(os, "RWF_NOWAIT"):  # a hand-off costs more than the write does
+            with suppress(OSError):  # the pipe is full, or it is a terminal, which lacks this flag
+                data = data[os.pwritev(self._descriptor, [data], -1, os.RWF_NOWAIT) :]
+        if data:
+            self._append(data)
         if was_idle:  # this keeps the order with what child processes write
             self._changed.wait_for(lambda: not self._backlog, 0.2)
 
-    def _write_without_waiting(self, data: bytes) -> bytes:
-        """Return what is left for the thread. A hand-off to it costs more than the write does."""
-        if hasattr(os, "RWF_NOWAIT"):
-            with suppress(OSError):  # the pipe is full, or it is a terminal, which lacks this flag
-                return data[os.pwritev(self._descriptor, [data], -1, os.RWF_NOWAIT) :]
-        return data
-
-    def _caught_up(self) -> None:
-        if count := self._dropped_bytes:
-            self._dropped_bytes = 0
-            self._append(f"\n[{count:,} bytes left out: they were not read in time]\n".encode())
-
-
-class Streams:
-    """Takes the place of `sys.stdout` and `sys.stderr`."""
-
-    def __init__(self, stopped_at: StoppedAt) -> None:
-        for descriptor, name in enumerate(("stdin", "stdout", "stderr")):
-            if getattr(sys, name) is None:  # it was closed, as by `<&-`
-                os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
-                os.set_inheritable(descriptor, True)
-                setattr(sys, name, os.fdopen(descriptor, "w" if descriptor else "r", closefd=False))
-        self.out = OutputStream(os.dup(1), "<stdout>", stopped_at)
-        self.errors = ProgressStream(2, "<stderr>", stopped_at)
-        if os.path.sameopenfile(1, 2):
-            self.out.writes_after = self.errors
-        _install("stdout", self.out)
-        _install("stderr", self.errors)
-
-    def finish(self, code: int) -> int:
-        """The exit code, which is not 0 if a reader is waiting for a result that was lost."""
-        if self.out.error and not self.out.has_lost_reader:
-            message = f"Error: Cannot write to standard output: {self.out.error.strerror}.\n"
-            self.errors.write(message.encode())
-            code = code or 75
-        self.errors.drain()
-        return code
+    def _has_room(self) -> bool:
+        return self._backlog_bytes < MOST_BACKLOG_BYTES
 
 
 @cache
 def reserve_stdout() -> TextIO:
-    """Returns standard output. From now on, all that others write there goes to standard error."""
+    """Return standard output. From now on, all that others write there goes to standard error."""
     result = sys.stdout
     os.dup2(2, 1)
     _install("stdout", sys.stderr.buffer)
@@ -259,58 +284,36 @@ def has_failed(stream: TextIO) -> bool:
     return getattr(stream.buffer, "error", None) is not None
 
 
+def notify_of_bad_flags(argv: list[str]) -> None:
+    """Notify of bad flags if nobody watches. The fault is left out, as it may hold a secret."""
+    if sys.stderr.isatty():
+        return
+    lenient = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for flags in ("--goal -g", "--plan", "--resume -r", "--id", "--health", "--worker"):
+        lenient.add_argument(*flags.split(), nargs="?", const=True)
+    for flag in ("--dir", "--notify"):
+        lenient.add_argument(flag, nargs="?")
+    with suppress(ArgumentError, ModuleNotFoundError):
+        args = lenient.parse_known_args(argv)[0]
+        if args.goal or args.plan or args.resume or args.id or args.health or args.worker:
+            error = UsageError("Its command line is not valid. Run it by hand to see why.")
+            notify_failure(error, args)
+
+
+def notify_failure(error: Exception, args: Namespace) -> None:
+    """Send --notify for a call that failed before it had an `Agent`, which sends its own."""
+    from agent import Agent  # which --help should not wait for
+
+    name = next((name for name in (args.id, args.resume) if isinstance(name, str)), None)
+    on_notice = partial(print, file=sys.stderr)
+    Agent.notify_failure(error, name=name, dir=args.dir, notify=args.notify, on_notice=on_notice)
+
+
 def _install(name: str, stream: Any) -> None:
     encoding = getattr(sys, name).encoding
     text = io.TextIOWrapper(stream, encoding, errors="replace", write_through=True)
     setattr(sys, name, text)
     setattr(sys, f"__{name}__", text)
-
-
-# MERGED: Exit as a script does, but never let what a tool left running hold up a stop.
-
-
-class Exit:
-    def __init__(self, signals: Signals, streams: Streams) -> None:
-        self._signals, self._streams = signals, streams
-        self.waits_for_tools = True  # for the threads and processes that they left
-        self._forced_code: int | None = None
-        self._pid = os.getpid()
-        self._timer = threading.Timer(CLEANUP_SECONDS, self._on_timeout)
-        self._timer.daemon = True
-        atexit.register(self._at_exit)  # registered first, so it runs after the tools' own
-
-    def with_code(self, code: int) -> NoReturn:
-        """Python first waits for threads and processes that are not daemons, then runs atexit."""
-        code = self._streams.finish(code)
-        if self._signals.stopped_at or not self.waits_for_tools:
-            self._forced_code = code
-            for child in _children():
-                if not child.daemon:  # multiprocessing ends the daemons itself
-                    child.terminate()
-                    _say(f"Ended process {child.pid}, which a tool had started.")
-        else:
-            self._signals.forward_to(lambda number: _exit_now(128 + number))
-        self._timer.start()
-        sys.exit(code)
-
-    def _on_timeout(self) -> None:
-        if self._forced_code is None:
-            _say("Waiting for threads, processes or exit handlers of tools. Ctrl+C ends them.")
-        else:
-            _say("Exiting without waiting for threads, processes or exit handlers of tools.")
-            _exit_now(self._forced_code)
-
-    def _at_exit(self) -> None:
-        if os.getpid() != self._pid:
-            return
-        if self._forced_code is not None and self._signals.stopped_at:
-            self._streams.errors.drain()
-            _flush_c_streams()
-            _exit_now(self._forced_code)  # Python's own shutdown could block on a full pipe
-        self._timer.cancel()
-        self._streams.errors.drain()
-        self._streams.out.write_directly()
-        self._streams.errors.write_directly()
 
 
 def _exit_now(code: int) -> NoReturn:
@@ -327,37 +330,3 @@ def _say(text: str) -> None:
 def _children() -> list[Any]:
     module = sys.modules.get("multiprocessing")  # importing it would slow every exit
     return module.active_children() if module else []
-
-
-def _flush_c_streams() -> None:
-    with suppress(ImportError):
-        import ctypes
-
-        ctypes.CDLL(None).fflush(None)
-
-
-# MERGED: --notify, for a call that fails before it has an `Agent`. An `Agent` sends its own.
-
-
-def notify_of_bad_flags(argv: list[str]) -> None:
-    """For a call that nobody watches. The fault is not quoted, since it may hold a secret."""
-    if sys.stderr.isatty():
-        return
-    lenient = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for flags in ("--goal -g", "--plan", "--resume -r", "--id", "--health", "--worker"):
-        lenient.add_argument(*flags.split(), nargs="?", const=True)
-    for flag in ("--dir", "--notify"):
-        lenient.add_argument(flag, nargs="?")
-    with suppress(ArgumentError, ModuleNotFoundError):
-        args = lenient.parse_known_args(argv)[0]
-        if args.goal or args.plan or args.resume or args.id or args.health or args.worker:
-            error = UsageError("Its command line is not valid. Run it by hand to see why.")
-            notify_failure(error, args)
-
-
-def notify_failure(error: Exception, args: Namespace) -> None:
-    from agent import Agent  # which --help should not wait for
-
-    name = next((name for name in (args.id, args.resume) if isinstance(name, str)), None)
-    on_notice = partial(print, file=sys.stderr)
-    Agent.notify_failure(error, name=name, dir=args.dir, notify=args.notify, on_notice=on_notice)

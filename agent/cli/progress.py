@@ -1,4 +1,4 @@
-"""Prints a run's events, a line or two for each. A sweep's members are only counted."""
+"""A run's progress is a line or two for each event, a live status, and prompts for answers."""
 
 import asyncio
 import os
@@ -16,17 +16,16 @@ from rich.live import Live
 from rich.text import Text
 
 from agent import Answer, Progress
+from agent.cli.status import show_stale
 from agent.cli.terminal import (
     MARGIN,
     SANDBOX_HINT,
-    STATUS_COLOURS,
     LastLines,
     Part,
     Terminal,
+    colour_of,
     hanging,
     polling,
-    print_warning,
-    show_stale,
     styled,
 )
 from agent.common.text import counted, one_line, shorten, some_of, tally
@@ -35,26 +34,25 @@ from agent.state import events as ev
 from agent.state.describe import call_line, describe, notice_in
 from agent.state.model import AGENTS_FILE
 
-TALLY_SECONDS, MOST_FAILURES, MOST_CONTINUING = 5, 10, 8
-MOST_ROWS, MOST_LINES, POLL_SECONDS = 8, 3, 0.5
+TALLY_SECONDS = 5
+POLL_SECONDS = 0.5
+MOST_FAILURES = 10  # shown for each sweep
+MOST_ROWS = 8  # of tasks at work
+MOST_LINES = 3  # of their output
 
 
 class ProgressPrinter:
+    """It prints a run's events. A sweep's members are only counted."""
+
     def __init__(
-        self,
-        terminal: Terminal,
-        progress: Callable[[], Progress | None],
-        args: Namespace,
-        *,
-        following: bool = False,
+        self, terminal: Terminal, progress: Callable[[], Progress | None], args: Namespace
     ) -> None:
         self._terminal, self._progress, self._args = terminal, progress, args
-        self._is_following = following
-        self.status = LiveStatus(terminal.console, progress)
+        self.status = _LiveStatus(terminal.console, progress)
         self._say = terminal.say
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
-        self.has_named_the_sandbox = False  # a prompt for approval does, once
+        self._has_named_the_sandbox = False  # a prompt for approval does, once
         self.provider: str | None = None  # known once the banner is drawn
         self.asked_for_mock = False
 
@@ -73,19 +71,22 @@ class ProgressPrinter:
             elif isinstance(event, ev.TaskFinished | ev.TaskRetried):
                 self._member_ended(event, now, task)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Print nothing while the user types."""
+    async def ask(self, request: dict[str, Any]) -> Answer | None:
+        """Ask for an answer, and print no progress while the user types."""
+        prompt = Terminal(sys.stderr)  # ours holds back what it is given
         self.status.hide()
         try:
             with self._terminal.held():
-                yield
+                if request["sandbox_would_do"] and not self._has_named_the_sandbox:
+                    self._has_named_the_sandbox = True
+                    prompt.say((SANDBOX_HINT, "dim"))
+                return await answer_on(prompt, request)
         finally:
             self.status.show()
 
     def continuing(self, now: Progress) -> None:
         active = filter(None, map(now.task, now.active()))
-        for task in [task for task in active if not task["parent"]][:MOST_CONTINUING]:
+        for task in [task for task in active if not task["parent"]][:MOST_ROWS]:
             self._heading(now, task, " (continuing)")
 
     def _describe(self, event: ev.Event, lead: Part) -> None:
@@ -104,9 +105,9 @@ class ProgressPrinter:
                 self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
                 self._say((f"Cycle {now.cycle}", "bold"), lateness)
-            case ev.ApprovalAsked(request=request) if self._is_following:
+            case ev.ApprovalAsked(request=request) if self._args.follow:
                 self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
-            case ev.Answered(approved=approved, mail_id=sent) if sent or self._is_following:
+            case ev.Answered(approved=approved, mail_id=sent) if sent or self._args.follow:
                 answer = event.reason if approved and event.reason else "yes" if approved else "no"
                 subject = one_line(event.subject or event.question, 100)
                 self._say(f"  {subject}: ", (answer[:300], "bold"))
@@ -121,9 +122,8 @@ class ProgressPrinter:
                 self._heading(now, task, "")
             case ev.TaskFinished(status=status, result=result):
                 shown = hanging(shorten(result, 600))
-                colour = STATUS_COLOURS.get(status, "red")
-                self._say(lead, (status, colour), f": {shown}" if shown else "")
-            case ev.CallAbandoned(name=name, began=True) if self._is_following:
+                self._say(lead, (status, colour_of(status)), f": {shown}" if shown else "")
+            case ev.CallAbandoned(name=name, began=True) if self._args.follow:
                 self._say(lead, (f"{name} was cut off.", "yellow"))
         self._describe(event, lead)
 
@@ -157,64 +157,9 @@ class ProgressPrinter:
         self._say((f"{place}{name}{one_line(task['description'], 300)}", "bold"), remark)
 
 
-def print_notice(event: ev.Event) -> None:
-    """Print an event's warning. This is the `on_event` of actions that run no task."""
-    if note := notice_in(event):
-        print_warning(note)
+class _LiveStatus:
+    """These lines at the foot of a terminal show the totals, and what each task does and prints."""
 
-
-def _is_always_shown(event: ev.Event) -> bool:
-    """Nothing is repeated silently, and no message is lost, however large the sweep."""
-    if isinstance(event, ev.CallFinished):
-        return event.outcome == "unknown"
-    return isinstance(event, ev.Notified | ev.CutOff | ev.CallAbandoned)
-
-
-def _banner_fields(
-    event: ev.RunStarted, now: Progress, tasks: list[dict[str, Any]]
-) -> Iterator[tuple[str, str]]:
-    options, connection = event.options, event.connection
-    yield "Agent", now.id
-    yield "Goal", one_line(now.goal, 300)
-    done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
-    has_members = any(task["parent"] for task in tasks)
-    yield "Progress", f"{done}, with the items of sweeps" if has_members else done
-    provider: str = connection.provider if connection else "none"
-    if connection and provider != "mock":
-        provider += f", {connection.model} at {connection.base_url}"
-    yield "Provider", f"{provider} ({event.why})"
-    if options.workspace != os.path.realpath(os.curdir):
-        yield "Works in", options.workspace
-    if connection and (context := _context_in(event)):
-        yield "Context", context
-    if options.has_sandbox:
-        writable = ", ".join(("the workspace", *options.writable))
-        rules = f"{'with the' if options.network else 'no'} network; writes to {writable}"
-        scope = "" if options.sandbox else "; for the model's commands and checks"
-        yield "Sandbox", rules + scope
-    if options.edit:
-        yield "To edit", some_of(options.edit, 10)
-    if options.protect:
-        yield "Protected", some_of(options.protect, 10)
-    if not options.history:
-        yield "History", "off, so changes to files cannot be undone"
-    for limit in now.limits:
-        if connection or limit.flag == "--max-jobs":
-            most, used = limit.format(limit.most), limit.format(limit.used)
-            yield "Limit", f"{most} ({limit.flag}); {used} used"
-
-
-def _context_in(event: ev.RunStarted) -> str:
-    files = event.context_files
-    added = files.instructions and f"{AGENTS_FILE} added to the instructions"
-    listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
-    return "; ".join(filter(None, (added, listed)))
-
-
-# MERGED: The live lines at the foot of a terminal: the totals, and what each task does and prints.
-
-
-class LiveStatus:
     def __init__(self, console: Console, progress: Callable[[], Progress | None]) -> None:
         self._console, self._progress, self._began = console, progress, time.monotonic()
         self._live: Live | None = None
@@ -283,62 +228,80 @@ class LiveStatus:
         return [*rows, *more, totals]
 
 
-# MERGED: Ask the user at the terminal to answer a request.
-
-
-async def ask(progress: ProgressPrinter, request: dict[str, Any]) -> Answer | None:
-    """Pause the progress display and ask for an answer. Return None at the end of input."""
-    terminal = Terminal(sys.stderr)  # the display's own holds back what it is given
-    with progress.paused():
-        if request["sandbox_would_do"] and not progress.has_named_the_sandbox:
-            progress.has_named_the_sandbox = True
-            terminal.say((SANDBOX_HINT, "dim"))
-        return await answer_on(terminal, request)
-
-
 async def answer_on(terminal: Terminal, request: dict[str, Any]) -> Answer | None:
-    try:
-        terminal.say((request["question"], "bold yellow"))
-        scope = request["scope"]
-        while request["kind"] == "question":
-            terminal.say("Your answer: ", end="")
-            if not (line := await _read_line()):
-                return None
-            if line.strip():
-                return Answer(approved=True, reason=line.strip())
-        always = f", [a]lways allow {scope}" if scope else ""
-        while True:
-            terminal.say(f"[y]es, [n]o (a reason may follow){always}: ", end="")
-            if not (line := await _read_line()):
-                return None
-            word, _, reason = line.strip().partition(" ")
-            word = word.lower().rstrip(",.:")
-            means_always = scope and word in ("a", "always") and not reason
-            if word in ("y", "yes", "n", "no") or means_always:
-                return Answer(approved=word[0] != "n", reason=reason, always=word[0] == "a")
-    except asyncio.CancelledError:
-        with suppress(termios.error):  # what was half typed must not answer the next request
-            termios.tcflush(sys.stdin, termios.TCIFLUSH)
-        terminal.say()
-        raise
+    """Prompt until the request is answered. Return None at the end of input."""
+    is_question, scope = request["kind"] == "question", request["scope"]
+    always = f", [a]lways allow {scope}" if scope else ""
+    prompt = "Your answer: " if is_question else f"[y]es, [n]o (a reason may follow){always}: "
+    terminal.say((request["question"], "bold yellow"))
+    while line := await _read_line(terminal, prompt):
+        if is_question and line.strip():
+            return Answer(approved=True, reason=line.strip())
+        word, _, reason = line.strip().partition(" ")
+        word = word.lower().rstrip(",.:")
+        if word in ("y", "yes", "n", "no") or (scope and word in ("a", "always") and not reason):
+            return Answer(approved=word[0] != "n", reason=reason, always=word[0] == "a")
+    return None
 
 
-async def _read_line() -> str:
+async def _read_line(terminal: Terminal, prompt: str) -> str:
     # Not input(): a stop, or an answer from another terminal, must be able to cancel the wait.
     loop, descriptor, readable = asyncio.get_running_loop(), sys.stdin.fileno(), asyncio.Event()
+    terminal.say(prompt, end="")
     loop.add_reader(descriptor, readable.set)
     try:
         await readable.wait()
         return os.read(descriptor, 4096).decode(errors="replace")
     except OSError:
         return ""
+    except asyncio.CancelledError:
+        with suppress(termios.error):  # what was half typed must not answer the next request
+            termios.tcflush(sys.stdin, termios.TCIFLUSH)
+        terminal.say()
+        raise
     finally:
         loop.remove_reader(descriptor)
 
 
-def is_interactive() -> bool:
-    """Say whether a person can answer. A background job would be suspended for reading."""
-    try:
-        return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
-    except OSError:
-        return os.isatty(0) and sys.stderr.isatty()
+def _is_always_shown(event: ev.Event) -> bool:
+    """Nothing is repeated silently, and no message is lost, however large the sweep."""
+    if isinstance(event, ev.CallFinished):
+        return event.outcome == "unknown"
+    return isinstance(event, ev.Notified | ev.CutOff | ev.CallAbandoned)
+
+
+def _banner_fields(
+    event: ev.RunStarted, now: Progress, tasks: list[dict[str, Any]]
+) -> Iterator[tuple[str, str]]:
+    options, connection = event.options, event.connection
+    yield "Agent", now.id
+    yield "Goal", one_line(now.goal, 300)
+    done = f"{now.tasks_done} of {now.tasks_total} tasks done" if tasks else "not planned yet"
+    has_members = any(task["parent"] for task in tasks)
+    yield "Progress", f"{done}, with the items of sweeps" if has_members else done
+    provider: str = connection.provider if connection else "none"
+    if connection and provider != "mock":
+        provider += f", {connection.model} at {connection.base_url}"
+    yield "Provider", f"{provider} ({event.why})"
+    if options.workspace != os.path.realpath(os.curdir):
+        yield "Works in", options.workspace
+    files = event.context_files
+    added = files.instructions and f"{AGENTS_FILE} added to the instructions"
+    listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
+    if connection and (context := "; ".join(filter(None, (added, listed)))):
+        yield "Context", context
+    if options.has_sandbox:
+        writable = ", ".join(("the workspace", *options.writable))
+        rules = f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        scope = "" if options.sandbox else "; for the model's commands and checks"
+        yield "Sandbox", rules + scope
+    if options.edit:
+        yield "To edit", some_of(options.edit, 10)
+    if options.protect:
+        yield "Protected", some_of(options.protect, 10)
+    if not options.history:
+        yield "History", "off, so changes to files cannot be undone"
+    for limit in now.limits:
+        if connection or limit.flag == "--max-jobs":
+            most, used = limit.format(limit.most), limit.format(limit.used)
+            yield "Limit", f"{most} ({limit.flag}); {used} used"

@@ -1,46 +1,39 @@
-"""The actions that run or queue agents: --goal, --plan, --resume and --worker."""
+"""These actions run or queue agents: --goal, --plan, --resume and --worker."""
 
 import gc
 import sys
 from argparse import Namespace
 from datetime import datetime
-from functools import partial
 from textwrap import indent
 from typing import TextIO
 
 from agent import Agent, Outcome, Pause
-from agent.cli.process import Exit, Signals, notify_failure, reserve_stdout
-from agent.cli.progress import ProgressPrinter, ask, is_interactive
+from agent.cli import terminal
+from agent.cli.process import Process, Signals, notify_failure, reserve_stdout
+from agent.cli.progress import ProgressPrinter
 from agent.cli.status import show_answer, show_choices, show_warnings
-from agent.cli.terminal import (
-    STATUS_COLOURS,
-    Part,
-    Terminal,
-    as_json,
-    command,
-    hanging,
-    keywords_for,
-    print_json,
-)
+from agent.cli.terminal import Part, Terminal, as_json, colour_of, command, keywords_for, print_json
 from agent.common.text import as_text, one_line, shorten
 
 LONGEST_ANSWER = 20_000
-SHOWN = 40  # results and findings; the report has them all
+MOST_SHOWN = 40  # results and findings; the report has them all
 
 
-def main(args: Namespace, signals: Signals, exit: Exit) -> int:
+def main(args: Namespace, process: Process) -> int:
+    if not (args.worker or args.queue):
+        Agent.serve_one_user()
     gc.freeze()  # our imports live to the end, so collections can skip them, at exit too
     out, errors = reserve_stdout(), Terminal(sys.stderr)  # what a tool prints is no result
     try:
-        return (_work if args.worker else _run)(args, signals, out, errors)
+        return (_work if args.worker else _run)(args, process.signals, out, errors)
     finally:
-        exit.waits_for_tools = not Agent.has_abandoned_calls()
+        process.waits_for_tools = not Agent.has_abandoned_calls()
 
 
 def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> int:
     """Run or queue an agent, and say how it ended and what continues it."""
     progress = ProgressPrinter(errors, lambda: agent.progress, args)
-    on_request = partial(ask, progress) if is_interactive() else None
+    on_request = progress.ask if terminal.is_interactive() else None
     try:
         agent: Agent = Agent(
             **keywords_for(Agent, args), on_event=progress, on_request=on_request, ask_ahead=True
@@ -58,8 +51,8 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
     if args.json:
         print_json(vars(outcome), file=out)
     elif outcome.report:
-        _results(Terminal(out), outcome)
-    _ending(errors, outcome, args)
+        _show_results(Terminal(out), outcome)
+    _show_ending(errors, outcome, args)
     if progress.provider == "mock":
         resume = command(args, "--resume", outcome.id or "")
         switch = f"{resume} --provider NAME" if progress.asked_for_mock else resume
@@ -68,12 +61,12 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
     return outcome.exit_code
 
 
-def _results(out: Terminal, outcome: Outcome) -> None:
+def _show_results(out: Terminal, outcome: Outcome) -> None:
     show_answer(out, outcome.answer, outcome.reason, LONGEST_ANSWER)
     ended = [task for task in outcome.tasks if task["result"] is not None]
     if outcome.status == "completed" and [task["result"] for task in ended] == [outcome.answer]:
         ended = []
-    if len(ended) > SHOWN:  # a sweep's own result stands for those of its members
+    if len(ended) > MOST_SHOWN:  # a sweep's own result stands for those of its members
         ended = [task for task in ended if not task["parent"]]
     sweeps = {task["parent"] for task in outcome.tasks}  # their descriptions are only templates
     names = (task["id"] if task["id"] in sweeps else task["description"] for task in ended)
@@ -83,12 +76,12 @@ def _results(out: Terminal, outcome: Outcome) -> None:
     ]
     findings = [(key, as_text(value)) for key, value in outcome.findings.items()]
     for title, entries in (("Results", results), ("Findings", findings)):
-        for name, text in out.latest(title, entries, SHOWN, count=True):
+        for name, text in out.latest(title, entries, MOST_SHOWN, count=True):
             out.say((f"  {name}", "cyan"), f"\n{indent(shorten(text, 4000), '    ')}".rstrip())
     out.say(("\nReport: ", "bold"), str(outcome.report))
 
 
-def _ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
+def _show_ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     if outcome.id is None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
@@ -143,7 +136,7 @@ def _work(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> i
         errors.say((f"{datetime.now():%Y-%m-%d %H:%M:%S} ", "dim"), *parts)
 
     def notice(text: str) -> None:
-        say(hanging(text))
+        say(terminal.hanging(text))
 
     def show(outcome: Outcome) -> None:
         if args.json:
@@ -152,7 +145,7 @@ def _work(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> i
         text = outcome.answer if outcome.status == "completed" else outcome.detail
         say(
             f"{outcome.id}: ",
-            (f"{outcome.status} ({outcome.reason})", STATUS_COLOURS.get(outcome.status, "red")),
+            (f"{outcome.status} ({outcome.reason})", colour_of(outcome.status)),
             f". {one_line(text or '', 600)}".rstrip(),
         )
         for warning in outcome.warnings:

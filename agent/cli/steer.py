@@ -1,4 +1,4 @@
-"""The actions that reach an agent whether or not it runs, such as --tell, --approve and --stop."""
+"""These actions reach an agent whether or not it runs, such as --tell, --approve and --stop."""
 
 import sys
 from argparse import Namespace

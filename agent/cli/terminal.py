@@ -1,13 +1,14 @@
-"""A place to print to. Styles come from us; the text itself is never read as markup."""
+"""These helpers print text, JSON, suggested commands and the output of running commands."""
 
 import inspect
 import json
+import os
 import shlex
 import sys
 import textwrap
 import threading
 from argparse import Namespace
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -19,27 +20,29 @@ from rich.text import Text
 
 from agent.cli.actions import program
 from agent.common.errors import UsageError
-from agent.common.text import counted, one_line, printable, some_of
-from agent.state.describe import as_one_question, as_ranges
+from agent.common.text import one_line, printable
+from agent.state.describe import notice_in
+from agent.state.events import Event
 from agent.state.options import STEERING
 
-STATUS_COLOURS = {
+_STATUS_COLOURS = {
     "completed": "green",
     "pending": "dim",
     **dict.fromkeys(("running", "sleeping", "in_progress"), "cyan"),
     **dict.fromkeys(("paused", "interrupted", "skipped"), "yellow"),
-}  # the rest are red
+}
 MOST_HELD = 500
 T = TypeVar("T")
 Part = str | tuple[str, str]  # text, or text and its style
 SANDBOX_HINT = "With --sandbox, which needs bubblewrap, commands run confined and unasked."
-MOST_CAUSES = 10
 MOST_COMMANDS = 5
 MARGIN = "  | "  # so that no line of output passes for one of ours
 LastLines = dict[str, Any]  # an item of `Agent.command_output()`
 
 
 class Terminal:
+    """A terminal prints to a stream. Styles come from us; the text is never read as markup."""
+
     def __init__(self, stream: TextIO) -> None:
         self.console = Console(
             file=stream, soft_wrap=True, markup=False, emoji=False, highlight=False
@@ -81,6 +84,35 @@ class Terminal:
                 self.say(*parts, end="")
 
 
+class OutputPrinter:
+    """It prints those of the commands' last lines that it has not printed before."""
+
+    def __init__(self, out: Terminal) -> None:
+        self._out, self._shown = out, dict[str, list[str]]()
+        self.latest_job: str | None = None  # set it to None when anything else is printed
+
+    def show(self, outputs: list[LastLines]) -> None:
+        for one in outputs[:MOST_COMMANDS]:
+            job, lines = one["job"], one["last_lines"]
+            if not (new := _after(self._shown.get(job, []), lines)):
+                continue
+            # With no line in common, some may have gone by unseen.
+            if job != self.latest_job or (len(new) == len(lines) > 1):
+                name = one_line(one["task_id"], 40) + (f", {job}" if one["background"] else "")
+                self._out.say((f"  Last lines of {name} ({one_line(one['command'], 80)}):", "dim"))
+                self.latest_job = job
+            self._out.say("\n".join(MARGIN + line for line in new))
+        self.skip(outputs)
+
+    def skip(self, outputs: list[LastLines]) -> None:
+        """Count these lines as printed."""
+        self._shown = {one["job"]: one["last_lines"] for one in outputs[:MOST_COMMANDS]}
+
+
+def colour_of(status: str) -> str:
+    return _STATUS_COLOURS.get(status, "red")
+
+
 def styled(*parts: Part) -> Text:
     pairs = ((part, "") if isinstance(part, str) else part for part in parts)
     return Text.assemble(*((printable(text), style) for text, style in pairs))
@@ -88,6 +120,20 @@ def styled(*parts: Part) -> Text:
 
 def print_warning(text: str) -> None:
     Terminal(sys.stderr).say((text, "yellow"))
+
+
+def print_notice(event: Event) -> None:
+    """Print an event's warning. This is the `on_event` of actions that run no task."""
+    if note := notice_in(event):
+        print_warning(note)
+
+
+def is_interactive() -> bool:
+    """Say whether a person can answer. A background job would be suspended for reading."""
+    try:
+        return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return os.isatty(0) and sys.stderr.isatty()
 
 
 def confirm(question: str) -> bool:
@@ -98,13 +144,10 @@ def confirm(question: str) -> bool:
     return answer.strip().lower() in (b"y", b"yes")
 
 
-# MERGED: Flags in, and suggested commands and JSON out.
-
-
 def command(args: Namespace, *words: str) -> str:
-    """With the flags that say where the agent is: under Temporal, it may have no copy here."""
+    """Write a command to suggest, with the flags that say where the agent is stored."""
     action, where = words[0].removeprefix("--"), {"--dir": args.dir}
-    if args.temporal not in (None, "off"):
+    if args.temporal not in (None, "off"):  # the agent may have no copy here
         if action in ("queue", "show", *STEERING):
             where["--temporal"] = args.temporal
         if "--temporal" in where or action == "resume":
@@ -114,12 +157,12 @@ def command(args: Namespace, *words: str) -> str:
 
 
 def hanging(text: str) -> str:
-    """Its later lines are indented, so that none passes for one of ours."""
+    """Indent the later lines of a text, so that none passes for one of ours."""
     return textwrap.indent(text, "    ").strip()
 
 
 def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, Any]:
-    """The flags that were given, and that the function takes."""
+    """Return the flags that were given and that the function takes."""
     taken = inspect.signature(function).parameters
     return {
         name: value for name, value in vars(args).items() if name in taken and value is not None
@@ -127,7 +170,7 @@ def keywords_for(function: Callable[..., object], args: Namespace) -> dict[str, 
 
 
 def print_json(value: object, indent: int | None = 2, file: TextIO | None = None) -> None:
-    """In pieces: the whole text of a large sweep's tasks would take hundreds of megabytes."""
+    """Print JSON in pieces, since a large sweep's tasks would take hundreds of megabytes."""
     pieces = json.JSONEncoder(indent=indent, default=_as_text).iterencode(value)
     while text := "".join(islice(pieces, 10_000)):
         print(text, end="", file=file)
@@ -140,55 +183,6 @@ def as_json(value: object) -> str:
 
 def _as_text(value: object) -> str:
     return value.isoformat() if isinstance(value, datetime) else str(value)
-
-
-# MERGED: Print the requests that wait for an answer.
-
-
-def show_requests(
-    terminal: Terminal, agent_id: str, requests: list[dict[str, Any]], args: Namespace
-) -> None:
-    """Print each request with the commands that answer it later."""
-    would_do = any(request["sandbox_would_do"] for request in requests)
-    if joint := as_one_question(requests):
-        hint = "Give --request one number to rule on that alone; --show --json has them all."
-        numbers = as_ranges(request["number"] for request in requests)
-        requests = [requests[0] | {"question": f"{joint}\n{hint}", "number": numbers}]
-    for request in requests:
-        which = ("--request", str(request["number"]))  # so that the line can answer nothing else
-        terminal.say(request["question"])
-        if request["kind"] == "question":
-            answer = command(args, "--tell", agent_id, "your answer", *which)
-            terminal.say("  Answer: ", (answer, "bold"))
-        else:
-            terminal.say("  Yes: ", (command(args, "--approve", agent_id, *which), "bold"))
-            terminal.say("  No:  ", (command(args, "--deny", agent_id, *which), "bold"))
-    if would_do:
-        terminal.say((SANDBOX_HINT, "dim"))
-
-
-# MERGED: Name the stale tasks, a line for each cause, and the command that redoes them.
-
-
-def show_stale(out: Terminal, agent_id: str, tasks: list[dict[str, Any]], args: Namespace) -> None:
-    stale = {task["id"]: task for task in tasks if task["stale"]}
-    members = Counter((task["parent"], task["stale"]) for task in stale.values())
-    by_cause = defaultdict(list)
-    for name, task in stale.items():
-        sweep, cause = task["parent"], task["stale"]
-        if sweep is None:
-            by_cause[cause].append(name)
-        elif sweep not in stale and (count := members.pop((sweep, cause), 0)):
-            by_cause[cause].append(name if count == 1 else f"{counted(count, 'item')} of {sweep}")
-    for cause, names in list(by_cause.items())[:MOST_CAUSES]:
-        out.say((f"Stale: {some_of(names, 10)} ({cause}).", "yellow"))
-    if len(by_cause) > MOST_CAUSES:
-        out.say((f"Stale: {counted(len(stale), 'task')} in all.", "yellow"))
-    if stale:
-        out.say("Redo them with: ", (command(args, "--redo", agent_id, "@stale"), "bold"))
-
-
-# MERGED: The last lines of running commands, for --show, --follow and the live display.
 
 
 @contextmanager
@@ -208,38 +202,6 @@ def polling(poll: Callable[[], object], seconds: float) -> Iterator[None]:
     finally:
         ended.set()
         thread.join(seconds)  # it may be printing
-
-
-class OutputPrinter:
-    """Prints only the lines that it has not printed before."""
-
-    def __init__(self, out: Terminal, shown: list[LastLines] | None = None) -> None:
-        self._out, self._shown = out, _lines_by_job(shown or [])
-        self._latest: str | None = None
-
-    def show(self, outputs: list[LastLines]) -> None:
-        for one in outputs[:MOST_COMMANDS]:
-            before, lines = self._shown.get(one["job"], []), one["last_lines"]
-            if not (new := _after(before, lines)):
-                continue
-            # With no line in common, some may have gone by unseen.
-            if one["job"] != self._latest or (len(new) == len(lines) > 1):
-                self._heading(one)
-            self._out.say("\n".join(MARGIN + line for line in new))
-        self._shown = _lines_by_job(outputs)
-
-    def interrupted(self) -> None:
-        """Something else was printed, so the next lines need a heading."""
-        self._latest = None
-
-    def _heading(self, one: LastLines) -> None:
-        name = one_line(one["task_id"], 40) + (f", {one['job']}" if one["background"] else "")
-        self._out.say((f"  Last lines of {name} ({one_line(one['command'], 80)}):", "dim"))
-        self._latest = one["job"]
-
-
-def _lines_by_job(outputs: list[LastLines]) -> dict[str, list[str]]:
-    return {one["job"]: one["last_lines"] for one in outputs[:MOST_COMMANDS]}
 
 
 def _after(before: list[str], lines: list[str]) -> list[str]:

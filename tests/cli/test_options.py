@@ -108,5 +108,21 @@ def test_a_value_outside_the_declared_range_is_refused(lab, option):
         lab.run("G", **option)
 
 
+def test_off_clears_an_option_that_takes_one_path(lab):
+    lab.plan({"run": "true"})
+    assert lab.cli("--id", "a", "--plan", "plan.json", "--mirror", "copy").code == 0
+    assert Path(Agent(resume="a").show()["mirror"]).samefile("copy")
+    assert lab.cli("--resume", "a", "--mirror", "off").code == 0
+    assert Agent(resume="a").show()["mirror"] is None and not Path("off").exists()
+
+
+def test_off_is_not_made_absolute_for_an_option_that_is_declared_as_a_path(lab, monkeypatch):
+    monkeypatch.setitem(STORED, "mirror", STORED["mirror"]._replace(path="folder"))
+    lab.plan({"run": "true"})
+    lab.run(id="a", plan="plan.json", mirror="copy")
+    assert lab.run(resume="a", mirror="off").status == "completed"
+    assert Agent(resume="a").show()["mirror"] is None
+
+
 if __name__ == "__main__":
     REFERENCE.write_text(TABLE.sub(lambda _: table(), REFERENCE.read_text()))
