@@ -1,7 +1,7 @@
-"""What the chats of one `Agent` object share. None of it is stored."""
+"""One turn of a chat needs these: its model, its requests, and its record while tools run."""
 
 import shutil
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from datetime import datetime
@@ -49,10 +49,9 @@ NOT_MADE = "was not made"
 DAMAGED = "The record of this turn is damaged, so tools may have run: outcome unknown"
 
 
-# MERGED: A chat's model: connected on first use, within the chat's budget, and with few retries.
-
-
 class ChatModel(ModelClient):
+    """It connects on first use, stays within the chat's budget, and retries only briefly."""
+
     def __init__(
         self,
         choice: Choice,
@@ -83,7 +82,12 @@ class ChatModel(ModelClient):
             await self._learn_traits()
 
     async def ask(self, prompt: Prompt) -> Reply:
-        self._check_budget()
+        for limit in (
+            Limit("--max-tokens", self._options.max_tokens or 0, self._shared.usage.tokens),
+            Limit("--max-cost", self._options.max_cost or 0, self._shared.usage.cost),
+        ):
+            if limit.most and (pause := limit.pause()):
+                raise pause
         if not self._chain:
             await self.connect()
         reply, usage = await self._call(prompt, size_of(prompt))
@@ -92,21 +96,12 @@ class ChatModel(ModelClient):
             raise PromptFilteredError("no reply was begun")
         return reply
 
-    def _check_budget(self) -> None:
-        options, usage = self._options, self._shared.usage
-        for flag, most, used in (
-            ("--max-tokens", options.max_tokens, usage.tokens),
-            ("--max-cost", options.max_cost, usage.cost),
-        ):
-            if most and (pause := Limit(flag, most, used).pause()):
-                raise pause
-
-
-# MERGED: The text of a turn as it arrives, so that its pieces always end with the whole reply.
-
 
 class TextStream:
-    """An empty line follows a text that came before a tool call, or whose stream broke off."""
+    """It passes on a turn's text as it arrives, so that the pieces end with the whole reply.
+
+    An empty line follows a text that came before a tool call, or whose stream broke off.
+    """
 
     def __init__(self, on_text: Callable[[str], None]) -> None:
         self._on_text = on_text
@@ -130,13 +125,12 @@ class TextStream:
             self._on_text(gap + rest)
 
 
-# MERGED: The requests for one turn. Each opens with the memory, unless a content filter refuses
-# that.
-
-
 @dataclass
 class Exchange:
-    """With tools, it is the model of the turn's run. Without, `reply` is the whole turn."""
+    """It makes a turn's requests, which open with the memory unless a content filter refuses it.
+
+    With tools, it is the model of the turn's run. Without them, `reply` is the whole turn.
+    """
 
     model: ChatModel
     turn: Turn
@@ -209,15 +203,9 @@ class Exchange:
         )
 
 
-# MERGED: A turn that may call tools is an agent of one task, kept in the user's folder until it
-# ends.
-# Then its calls and its reply go into the memory, and its journal is deleted, so that `forget` has
-# one place to reach.
-
-
 @dataclass(frozen=True)
 class TurnRecord:
-    """What a turn has done, with a line for each call."""
+    """It says what a turn has done, with a line for each call."""
 
     at: datetime
     unfinished: Sequence[str] = ()
@@ -227,10 +215,8 @@ class TurnRecord:
 
     def turns(self) -> list[Turn]:
         texts = {TOOLS: "\n".join((*self.unfinished, *self.finished)), ASSISTANT: self.reply}
-        said = (
-            (speaker, shorten(text, MOST_CHARACTERS)) for speaker, text in texts.items() if text
-        )
-        return [Turn(at=self.at, speaker=speaker, text=text) for speaker, text in said]
+        said = {speaker: shorten(text, MOST_CHARACTERS) for speaker, text in texts.items() if text}
+        return [Turn(at=self.at, speaker=speaker, text=text) for speaker, text in said.items()]
 
     def report(self, announce: Callable[[str], None]) -> None:
         for line in self.unfinished:
@@ -239,7 +225,11 @@ class TurnRecord:
 
 @dataclass(frozen=True)
 class OpenTurn:
-    """Every method blocks. Those that change the turn need its `lock`."""
+    """A turn that may call tools is an agent of one task, kept in the user's folder until it ends.
+
+    Then its calls and reply go into the memory, and its journal is deleted, so that `forget` has
+    one place to reach. Every method blocks. Those that change the turn need its `lock`.
+    """
 
     home: AgentPaths
     store: UserStore
@@ -247,13 +237,9 @@ class OpenTurn:
 
     @staticmethod
     def all_of(store: UserStore, disk: Disk) -> list["OpenTurn"]:
-        folders = sorted((store.folder / TURNS_FOLDER).glob("*"))
-        names = dict.fromkeys(path.name.partition(".")[0] for path in folders)
-        return [
-            OpenTurn(AgentPaths(store.folder / TURNS_FOLDER / n, n), store, disk)
-            for n in names
-            if n
-        ]
+        folder = store.folder / TURNS_FOLDER
+        names = dict.fromkeys(path.name.partition(".")[0] for path in sorted(folder.glob("*")))
+        return [OpenTurn(AgentPaths(folder / name, name), store, disk) for name in names if name]
 
     def lock(self) -> Lock:
         self.disk.make_folder(self.home.dir.parent)
@@ -279,11 +265,7 @@ class OpenTurn:
             loaded = load(self.home)
         except UsageError:
             return TurnRecord(now.astimezone(), [DAMAGED])
-        if not loaded:
-            return TurnRecord(now.astimezone())
-        state, calls = loaded.state, _calls(self.home, loaded)
-        at = state.updated_at.astimezone()
-        return TurnRecord(at, *calls, reply_of(state), state.requests_made)
+        return _record_of(self.home, loaded) if loaded else TurnRecord(now.astimezone())
 
     def save(self, now: datetime) -> TurnRecord:
         """Save the turn in the memory, with the state's own time, so that it is added once."""
@@ -322,23 +304,20 @@ def reply_of(state: AgentState | None) -> str:
     return ""
 
 
-def _calls(home: AgentPaths, loaded: Loaded) -> tuple[list[str], list[str]]:
-    made: dict[str, str] = {}
-    finished = []
+def _record_of(home: AgentPaths, loaded: Loaded) -> TurnRecord:
+    state, made, finished = loaded.state, dict[str, str](), []
     for event in events_in_order(home.journal, loaded.end):
         if isinstance(event, ev.Replied):
             for call in (one for one in event.message.calls if one.name not in ENDING_TOOLS):
                 made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"
         elif isinstance(event, ev.CallFinished) and event.call_id in made:
             finished.append(f"{made[event.call_id]} gave: {one_line(event.content, 500)}")
-    return list(_unfinished(loaded, made)), finished
-
-
-def _unfinished(loaded: Loaded, made: dict[str, str]) -> Iterator[str]:
-    if loaded.problems.unrecorded:
-        yield DAMAGED
-    for task in loaded.state.tasks.in_progress():
+    unfinished = [DAMAGED] if loaded.problems.unrecorded else []
+    for task in state.tasks.in_progress():
         has_begun = isinstance(task.phase, InTool | InJob) or task.phase == Idle(repeating=True)
-        for place, call in enumerate(open_calls(loaded.state, task.id)):
+        for place, call in enumerate(open_calls(state, task.id)):
             if call.id in made:
-                yield f"{made[call.id]} {UNKNOWN if has_begun and not place else NOT_MADE}"
+                fate = UNKNOWN if has_begun and not place else NOT_MADE
+                unfinished.append(f"{made[call.id]} {fate}")
+    at = state.updated_at.astimezone()
+    return TurnRecord(at, unfinished, finished, reply_of(state), state.requests_made)

@@ -1,4 +1,4 @@
-"""A chat's use of the user's memory: recall for a turn, save it, and learn from it afterwards."""
+"""A chat recalls from the user's memory for each turn, saves the turn, and learns from it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from datetime import datetime
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from pydantic import BaseModel
 
@@ -25,10 +25,12 @@ from agent.state.model import AgentState, Message
 from agent.store.catalog import Summary, readable_state, summaries
 from agent.store.layout import AgentPaths
 
-STATEMENT_HITS, OTHER_HITS = 8, 4
-T = TypeVar("T")
+STATEMENT_HITS = 8
+OTHER_HITS = 4
 SUMMARY_EVERY = 12  # turns
-LONGEST_SUMMARY, LONGEST_KEY, LONGEST_VALUE = 2000, 60, 200
+LONGEST_SUMMARY = 2000
+LONGEST_KEY = 60
+LONGEST_VALUE = 200
 MOST_FACTS_PER_TURN = 10
 EXTRACT = """\
 List the lasting facts that the user's message states about them, their work or their plans. \
@@ -39,22 +41,34 @@ SUMMARISE = (
     "Sum up this user's conversations in under 150 words: what they are doing, what was decided, "
     "and what is still open. Keep names, numbers and dates. Reply with the summary alone."
 )
-NAMED, MOST_SEARCHED = 5, 20_000
+NAMED = 5  # agents, or their results
+MOST_SEARCHED = 20_000  # results of agents
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
 
 
-# MERGED: The status and results of a user's agents, for a chat to quote.
+class _Pair(BaseModel, json_schema_extra={"additionalProperties": False}):
+    key: str
+    value: str
+
+
+class _Extracted(BaseModel):
+    facts: list[_Pair]
+
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"facts": {"type": "array", "items": _Pair.model_json_schema()}},
+    "required": ["facts"],
+    "additionalProperties": False,
+}
 
 
 @dataclass(frozen=True)
 class UserAgents:
-    agents: list[tuple[Summary, AgentState]]  # newest first
+    """It holds the status and results of a user's agents, for a chat to quote."""
 
-    @classmethod
-    def of(cls, dir: Path, user: str) -> "UserAgents":
-        own = (one for one in summaries(dir, user) if one.user)
-        return cls(
-            [(one, state) for one in own if (state := readable_state(AgentPaths(dir, one.id)))]
-        )
+    agents: list[tuple[Summary, AgentState]]  # newest first
 
     @property
     def unfinished(self) -> list[Summary]:
@@ -68,7 +82,7 @@ class UserAgents:
         return quotes
 
     def found(self, query: str) -> list[Quote]:
-        """The best matches, then the latest results, since "what did it find?" matches nothing."""
+        """Quote the best matches, then the latest results: "what did it find?" matches none."""
         every = list(islice(self._results(), MOST_SEARCHED))
         best = best_matches((f"{quote.source} {quote.text}" for quote in every), query, NAMED)
         return list(dict.fromkeys([*(every[place] for place in best), *every[:NAMED]]))
@@ -83,10 +97,6 @@ class UserAgents:
                 yield Quote(source, f"{key}: {as_text(finding.value)[:2000]}", whole=True)
 
 
-# MERGED: A chat's use of the user's memory: recall for a turn, save it, and learn from it
-# afterwards.
-
-
 @dataclass(frozen=True)
 class ChatMemory:
     dir: Path
@@ -97,11 +107,13 @@ class ChatMemory:
     announce: Callable[[str], None]
 
     def work(self) -> UserAgents:
-        return UserAgents.of(self.dir, self.store.user)
+        own = (one for one in summaries(self.dir, self.store.user) if one.user)
+        states = ((one, readable_state(AgentPaths(self.dir, one.id))) for one in own)
+        return UserAgents([(one, state) for one, state in states if state])
 
     async def begin(self, text: str, *, is_saved: bool = False) -> tuple[Turn, Recalled]:
         """Save the turn, and recall what was known before it."""
-        turn, notes, searches = await _write(partial(self._search_and_save, text, is_saved))
+        turn, notes, searches = await _write(self._search_and_save, text, is_saved)
 
         def recall() -> Recalled:
             hits = [hit for search in searches for hit in search.best() if hit != turn]
@@ -112,11 +124,10 @@ class ChatMemory:
         return turn, await threads.run(recall)
 
     async def save_reply(self, text: str) -> None:
-        reply = Turn(at=self._now(), speaker=ASSISTANT, text=text)
-        await _write(partial(self.store.add_reply, reply))
+        await _write(self.store.add_reply, Turn(at=self._now(), speaker=ASSISTANT, text=text))
 
     async def withhold(self, texts: Sequence[str]) -> None:
-        await _write(lambda: self.store.amend(lambda notes: notes.withholding(self._url, texts)))
+        await _write(self.store.amend, lambda notes: notes.withholding(self._url, texts))
 
     async def reflect(self) -> None:
         """Extract facts and summarise. If this is interrupted, the next turn does it."""
@@ -126,9 +137,8 @@ class ChatMemory:
             try:
                 await attempt()
             except PromptFilteredError:
-                self.announce(
-                    f"A content filter refused the request for {what}; the turn is saved."
-                )
+                refusal = f"A content filter refused the request for {what}"
+                self.announce(f"{refusal}; the turn is saved.")
             except (Pause, ContextOverflowError, ValueError) as error:
                 cause = "The model gave no usable"
                 if isinstance(error, Pause) and error.reason == "budget":
@@ -160,23 +170,24 @@ class ChatMemory:
             store.amend(lambda now: replace(now, unexamined=(*now.unexamined[-11:], turn.at)))
         return turn, notes, searches
 
-    def _sendable(self, notes: Notes) -> Notes:
-        return notes.only(notes.may_send(self._url))
-
     async def _extract(self) -> None:
-        notes = self._sendable(await threads.run(self.store.notes))
+        """Show the model only the user's statements: it finds "facts" in questions and replies."""
+        notes = await threads.run(self.store.notes)
+        notes = notes.only(notes.may_send(self._url))
         turns = [t for t in notes.recent if t.speaker == USER and t.at in notes.unexamined]
-        prompt = ask_for_facts(turns, notes, self.model.context.budget)
+        stated = " ".join(text for turn in turns for text in statements(turn.text))
+        known = (f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts))
+        budget = self.model.context.budget
+        system = sections(EXTRACT, section("Known facts", fitting(known, budget // 4)))
+        prompt = Prompt("facts", system, _as_messages(shorten(stated, budget // 2)), schema=_SCHEMA)
         try:
-            reply = prompt and await self.model.ask(replace(prompt, once=True))
+            reply = await self.model.ask(replace(prompt, once=True)) if stated else None
         except PromptFilteredError:  # or each later request would be refused too
             await self._mark_examined(notes)
             raise
         try:
-            if reply and (facts := facts_in(reply, turns, notes.facts)):
-                await _write(
-                    lambda: self.store.learn(facts, lambda now: set(turns) <= set(now.recent))
-                )
+            if reply and (facts := _facts_in(reply, turns, notes.facts)):
+                await _write(self.store.learn, facts, lambda now: set(turns) <= set(now.recent))
         finally:
             await self._mark_examined(notes)
 
@@ -184,54 +195,38 @@ class ChatMemory:
         def without_these(now: Notes) -> Notes:
             return replace(now, unexamined=tuple(sorted({*now.unexamined} - {*notes.unexamined})))
 
-        await _write(partial(self.store.amend, without_these))
+        await _write(self.store.amend, without_these)
 
     async def _summarise(self) -> None:
-        notes = await threads.run(self.store.notes)
-        if prompt := ask_for_summary(self._sendable(notes), self.model.context.budget):
-            reply = await self.model.ask(replace(prompt, once=True))
-            summary = summary_in(reply, self._now())
-            await _write(lambda: self.store.learn([summary], lambda now: now == notes))
+        stored, budget = await threads.run(self.store.notes), self.model.context.budget
+        notes = stored.only(stored.may_send(self._url))
+        if notes.unsummarised < SUMMARY_EVERY or not notes.recent:
+            return
+        turns = notes.recent[-notes.unsummarised :]
+        text = sections(
+            section("The summary so far", [shorten(notes.summary_text, budget // 4)]),
+            section("Said since", (turn_line(t, "", budget // 2 // len(turns)) for t in turns)),
+        )
+        reply = await self.model.ask(Prompt("summary", SUMMARISE, _as_messages(text), once=True))
+        if reply.cut_off or not 0 < len(reply.text.strip()) <= LONGEST_SUMMARY:
+            raise ValueError("it was empty, cut off or too long")
+        summary = ChatSummary(at=self._now(), text=reply.text.strip())
+        await _write(self.store.learn, [summary], lambda now: now == stored)
 
     def _now(self) -> datetime:
         return self.clock.now().astimezone()
 
 
-async def _write(work: Callable[[], T]) -> T:
-    return await threads.run_to_end(work, may_wait=True)  # for the memory's lock
+async def _write(work: Callable[[*Args], T], *args: *Args) -> T:
+    return await threads.run_to_end(partial(work, *args), may_wait=True)  # for the memory's lock
 
 
-# MERGED: Ask a model for facts and a summary after a turn, and check its answers.
+def _as_messages(text: str) -> list[Message]:
+    return [Message(task_id=None, role="user", content=text)]
 
 
-class _Pair(BaseModel, json_schema_extra={"additionalProperties": False}):
-    key: str
-    value: str
-
-
-class _Extracted(BaseModel):
-    facts: list[_Pair]
-
-
-_SCHEMA = {
-    "type": "object",
-    "properties": {"facts": {"type": "array", "items": _Pair.model_json_schema()}},
-    "required": ["facts"],
-    "additionalProperties": False,
-}
-
-
-def ask_for_facts(turns: Sequence[Turn], notes: Notes, budget: int) -> Prompt | None:
-    """It sees the user's statements alone: a model finds "facts" in questions and in replies."""
-    if not (stated := " ".join(text for turn in turns for text in statements(turn.text))):
-        return None
-    known = fitting((f"- {fact.key}: {fact.value}" for fact in reversed(notes.facts)), budget // 4)
-    system = sections(EXTRACT, section("Known facts", known))
-    return Prompt("facts", system, [_user_message(shorten(stated, budget // 2))], schema=_SCHEMA)
-
-
-def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
-    """Those whose value occurs in a statement by the user. ValueError for an unusable reply."""
+def _facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
+    """Keep the facts whose value the user stated. Raise ValueError for an unusable reply."""
     pairs = _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]
     facts, as_typed = {}, {spaced(fact.key).strip(): fact.key for fact in known}
     for turn in turns:
@@ -244,24 +239,3 @@ def facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list
                     facts[key] = Fact(at=turn.at, key=key, value=value, quote=shorten(quote, 1000))
     current = {fact.key: fact.value for fact in known}
     return [fact for fact in facts.values() if current.get(fact.key) != fact.value]
-
-
-def ask_for_summary(notes: Notes, budget: int) -> Prompt | None:
-    if notes.unsummarised < SUMMARY_EVERY or not notes.recent:
-        return None
-    turns = notes.recent[-notes.unsummarised :]
-    text = sections(
-        section("The summary so far", [shorten(notes.summary_text, budget // 4)]),
-        section("Said since", (turn_line(t, "", budget // 2 // len(turns)) for t in turns)),
-    )
-    return Prompt("summary", SUMMARISE, [_user_message(text)])
-
-
-def summary_in(reply: Reply, now: datetime) -> ChatSummary:
-    if reply.cut_off or not 0 < len(reply.text.strip()) <= LONGEST_SUMMARY:
-        raise ValueError("it was empty, cut off or too long")
-    return ChatSummary(at=now, text=reply.text.strip())
-
-
-def _user_message(text: str) -> Message:
-    return Message(task_id=None, role="user", content=text)

@@ -1,4 +1,7 @@
-"""Each user has a folder of their own, whatever their name."""
+"""Each user has a folder of their own, whatever their name, and these are the records in it.
+
+The module imports no model client, since every `Agent` needs it.
+"""
 
 import asyncio
 import codecs
@@ -16,7 +19,7 @@ from functools import partial
 from operator import not_
 from pathlib import Path
 from typing import Annotated, Any, Literal
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from pydantic import Field, NonNegativeInt, TypeAdapter, ValidationError
 
@@ -26,70 +29,15 @@ from agent.state.base import FORMAT_VERSION, Frozen, stated_version
 from agent.state.model import Usage
 
 LONGEST_FOLDER = 120  # bytes
-TURNS_FOLDER, USUAL_CONVERSATION = "turns", "chat"
+TURNS_FOLDER = "turns"
+USUAL_CONVERSATION = "chat"
 HEADER = b'{"format_version":%d}\n' % FORMAT_VERSION
-USER, ASSISTANT = "user", "assistant"
+USER = "user"
+ASSISTANT = "assistant"
 TOOLS = "tool calls"  # as a speaker: those that were made for the reply that follows
 MOST_CHARACTERS = 100_000  # of one turn
 RECENT_TURNS = 24
 MOST_FACTS = 50  # past this the oldest goes, and search still finds its sentence
-
-
-def user_name(given: object) -> str:
-    if not isinstance(given, str | None):
-        raise UsageError(f"user must be text, and {given!r} is not.")
-    name = unicodedata.normalize("NFC", _login_name() if given is None else given).strip()
-    if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
-        raise UsageError(f"{name!r} cannot be a user's name: it is empty, or is not plain text.")
-    return name
-
-
-def user_folder(dir: Path, user: str) -> Path:
-    name = re.sub(r"^\.|[^\w.-]", lambda found: _escaped(found[0]), user)
-    if len(name.encode()) > LONGEST_FOLDER:
-        name = f"{name[:20]}~{hashlib.sha256(user.encode()).hexdigest()[:32]}"
-    users = dir / "users"
-    others = [path.name for path in users.iterdir()] if users.is_dir() else []
-    for other in () if name in others else others:
-        if other.casefold() == name.casefold():  # on macOS the two would be one folder
-            raise UsageError(
-                f"The name {user!r} differs only by letter case from that of the user "
-                f"{unquote(other)!r}. Use that name, or choose another."
-            )
-    if _is_foreign(users / name):
-        raise UsageError(f"{users / name} holds files that are not Stayer's. Choose another --dir.")
-    return users / name
-
-
-def turn_folder(of_the_user: Path, conversation: str) -> Path:
-    """Return the folder in which a turn with tools is kept until it ends."""
-    return of_the_user / TURNS_FOLDER / conversation
-
-
-def _is_foreign(folder: Path) -> bool:
-    """Say whether a folder is another program's. Stayer's own is private, or has its keys."""
-    if not folder.is_dir() or not folder.stat().st_mode & 0o077:
-        return False
-    start = b""
-    for path in filter(Path.is_file, (folder / "history.jsonl", folder / "memory.json")):
-        with path.open("rb") as file:
-            start += file.read(1000)
-    keys = set(re.findall(rb'"(\w+)"\s*:', start))
-    return bool(keys) and keys.isdisjoint((b"format_version", b"facts", b"summary", b"recent"))
-
-
-def _escaped(character: str) -> str:
-    return {".": "%2E", "~": "%7E"}.get(character) or quote(character, safe="")
-
-
-def _login_name() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container may run under an id that has no name
-        return f"uid-{os.getuid()}"
-
-
-# MERGED: `history.jsonl`: a line for each turn, fact and summary. The other files derive from it.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -129,31 +77,15 @@ _RECORD: TypeAdapter[MemoryRecord] = TypeAdapter(
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Bookmark(Frozen):
-    """How far a derived file has read. The checksum detects a change to the history."""
+    """It marks how far a derived file has read. The checksum detects a changed history."""
 
     offset: NonNegativeInt = 0
     crc: NonNegativeInt = 0
 
 
-def check_length(text: object) -> None:
-    if not isinstance(text, str):
-        raise UsageError("A turn must be text.")
-    if len(text) > MOST_CHARACTERS:
-        raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
-
-
-def encode(record: MemoryRecord) -> bytes:
-    return record.model_dump_json().encode() + b"\n"
-
-
-def decode(line: bytes) -> MemoryRecord | None:
-    try:
-        return _RECORD.validate_json(line.removeprefix(codecs.BOM_UTF8))
-    except ValidationError:
-        return None
-
-
 class HistoryFile:
+    """`history.jsonl` has a line for each turn, fact and summary. Other files derive from it."""
+
     def __init__(self, path: Path, disk: Disk, announce: Callable[[str], object]) -> None:
         self.path, self._disk, self._announce = path, disk, announce
 
@@ -206,11 +138,10 @@ class HistoryFile:
             return file.read(offset - file.seek(max(offset - 500, 0)))
 
 
-# MERGED: `memory.json`: the current facts, the summary and the recent turns. A person may edit it.
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Notes(Frozen):
+    """`memory.json` has the current facts, summary and recent turns. A person may edit it."""
+
     format_version: int = FORMAT_VERSION
     facts: tuple[Fact, ...] = ()
     summary: ChatSummary | None = None
@@ -243,14 +174,14 @@ class Notes(Frozen):
         return replace(self, withheld=self.withheld | {url: tuple(digests)})
 
     def withheld_among(self, records: Iterable[MemoryRecord]) -> dict[str, tuple[str, ...]]:
-        """`withheld`, without a trace of any text that is not in these records."""
+        """Return `withheld` without a trace of any text that is not in these records."""
         listed = {digest for digests in self.withheld.values() for digest in digests}
         left = listed and listed.intersection(_digest(record.text) for record in records)
         kept = {url: tuple(sorted(left & {*digests})) for url, digests in self.withheld.items()}
         return {url: digests for url, digests in kept.items() if digests}
 
     def only(self, keeps: Callable[[str], bool]) -> "Notes":
-        """A view for a prompt, with the facts, summary and turns whose text passes."""
+        """Keep, for a prompt, only the facts, summary and turns whose text passes."""
         return replace(
             self,
             facts=tuple(fact for fact in self.facts if keeps(fact.text)),
@@ -260,8 +191,7 @@ class Notes(Frozen):
 
     def after(self, records: Iterable[MemoryRecord]) -> "Notes":
         facts, recent = {fact.key: fact for fact in self.facts}, list(self.recent)
-        summary, unsummarised = self.summary, self.unsummarised
-        turns = self.turns
+        summary, turns, unsummarised = self.summary, self.turns, self.unsummarised
         for record in records:
             if isinstance(record, Turn):
                 recent = [*recent[1 - RECENT_TURNS :], record]
@@ -283,17 +213,6 @@ class Notes(Frozen):
     def save(self, path: Path, disk: Disk) -> None:
         current = replace(self, format_version=FORMAT_VERSION)  # it may have been an older one
         disk.replace(path, [current.model_dump_json(indent=2).encode(), b"\n"])
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
-
-
-def read_notes(path: Path) -> Notes | None:
-    """None if the file is missing or holds nothing, and ValueError if it is damaged."""
-    data = path.read_bytes() if path.exists() else b""
-    text = data.decode("utf-8-sig").strip()
-    return None if text in ("", "{}", "[]") else Notes.model_validate_json(text)
 
 
 @dataclass
@@ -334,3 +253,82 @@ class SharedByChats:
             raise Pause("timeout", f"The turn had no reply within {seconds:g} s.") from None
         finally:
             self.stops.discard(stop)
+
+
+def user_name(given: object) -> str:
+    if not isinstance(given, str | None):
+        raise UsageError(f"user must be text, and {given!r} is not.")
+    name = unicodedata.normalize("NFC", _login_name() if given is None else given).strip()
+    if not name or any(unicodedata.category(character) in ("Cc", "Cs") for character in name):
+        raise UsageError(f"{name!r} cannot be a user's name: it is empty, or is not plain text.")
+    return name
+
+
+def user_folder(dir: Path, user: str) -> Path:
+    name = re.sub(r"^\.|[^\w.-]", lambda found: "%" + found[0].encode().hex("%").upper(), user)
+    if len(name.encode()) > LONGEST_FOLDER:
+        name = f"{name[:20]}~{hashlib.sha256(user.encode()).hexdigest()[:32]}"
+    users = dir / "users"
+    others = [path.name for path in users.iterdir()] if users.is_dir() else []
+    for other in () if name in others else others:
+        if other.casefold() == name.casefold():  # on macOS the two would be one folder
+            raise UsageError(
+                f"The name {user!r} differs only by letter case from that of the user "
+                f"{unquote(other)!r}. Use that name, or choose another."
+            )
+    if _is_foreign(users / name):
+        raise UsageError(f"{users / name} holds files that are not Stayer's. Choose another --dir.")
+    return users / name
+
+
+def turn_folder(of_the_user: Path, conversation: str) -> Path:
+    """Return the folder in which a turn with tools is kept until it ends."""
+    return of_the_user / TURNS_FOLDER / conversation
+
+
+def check_length(text: object) -> None:
+    if not isinstance(text, str):
+        raise UsageError("A turn must be text.")
+    if len(text) > MOST_CHARACTERS:
+        raise UsageError(f"A turn is over the limit of {MOST_CHARACTERS:,} characters.")
+
+
+def encode(record: MemoryRecord) -> bytes:
+    return record.model_dump_json().encode() + b"\n"
+
+
+def decode(line: bytes) -> MemoryRecord | None:
+    try:
+        return _RECORD.validate_json(line.removeprefix(codecs.BOM_UTF8))
+    except ValidationError:
+        return None
+
+
+def read_notes(path: Path) -> Notes | None:
+    """Return None if the file is missing or empty. Raise ValueError if it is damaged."""
+    data = path.read_bytes() if path.exists() else b""
+    text = data.decode("utf-8-sig").strip()
+    return None if text in ("", "{}", "[]") else Notes.model_validate_json(text)
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Say whether a folder is another program's. Stayer's own is private, or has its keys."""
+    if not folder.is_dir() or not folder.stat().st_mode & 0o077:
+        return False
+    start = b""
+    for path in filter(Path.is_file, (folder / "history.jsonl", folder / "memory.json")):
+        with path.open("rb") as file:
+            start += file.read(1000)
+    keys = set(re.findall(rb'"(\w+)"\s*:', start))
+    return bool(keys) and keys.isdisjoint((b"format_version", b"facts", b"summary", b"recent"))
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container may run under an id that has no name
+        return f"uid-{os.getuid()}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]

@@ -1,4 +1,4 @@
-"""One user's files. Each operation takes their lock and reads afresh, so chats can overlap."""
+"""This module reads, repairs and changes one user's files, and forgets what they ask it to."""
 
 import errno
 import json
@@ -39,13 +39,10 @@ from agent.memory.records import (
 from agent.state.base import FORMAT_VERSION, refuse_newer, stated_version
 from agent.store.ownership import keep_from_git
 
-LEASE_SECONDS, WAIT_SECONDS = 10, 60
+LEASE_SECONDS = 10
+WAIT_SECONDS = 60
 REFRESH_BYTES = 16_000  # of history, after which `add` brings the derived files up to date
 T = TypeVar("T")
-
-
-# MERGED: Forgetting a text removes each sentence that contains it, and all that was derived from
-# them.
 
 
 @dataclass(frozen=True)
@@ -57,6 +54,8 @@ class Gone:
 
 @dataclass
 class Forgetting:
+    """Forgetting a text removes each sentence that has it, and all that derives from those."""
+
     text: str | None  # None for everything
     gone: list[Gone] = field(default_factory=list)
 
@@ -76,24 +75,20 @@ class Forgetting:
                 self.gone.append(Gone(None, "damaged line", line.decode(errors="replace").strip()))
             elif record is None:
                 yield line.rstrip(b"\n") + b"\n"
-            elif isinstance(record, Turn) and record.speaker == TOOLS:
-                if any(unanswered) or self.mentions(record.text):  # it is removed whole
-                    self.gone.append(Gone(record.at, record.speaker, record.text))
-                else:
-                    yield encode(record)
             elif isinstance(record, Turn):
-                is_reply = record.speaker == ASSISTANT
-                if is_reply and any(unanswered):  # a reply may paraphrase it
+                is_reply, is_calls = record.speaker == ASSISTANT, record.speaker == TOOLS
+                may_paraphrase = (is_reply or is_calls) and any(unanswered)
+                if may_paraphrase or (is_calls and self.mentions(record.text)):  # it goes whole
                     self.gone.append(Gone(record.at, record.speaker, record.text))
                 else:
                     yield from self._rest_of(record, record.speaker)
-                if was_a_reply and not is_reply:
-                    unanswered.clear()  # what is left there never got a reply
-                if not is_reply:
-                    unanswered.append(self.mentions(record.text))
-                elif unanswered:
+                if is_reply and unanswered:
                     unanswered.popleft()
-                was_a_reply = is_reply
+                elif not (is_reply or is_calls):
+                    if was_a_reply:
+                        unanswered.clear()  # what is left there never got a reply
+                    unanswered.append(self.mentions(record.text))
+                was_a_reply = was_a_reply if is_calls else is_reply
             elif isinstance(record, ChatSummary) and summary and record.at == summary.at:
                 yield from self._rest_of(summary, "summary")  # the turns after it are not in it
                 summary = None
@@ -131,10 +126,9 @@ class Forgetting:
         return self._phrase in spaced(text)
 
 
-# MERGED: One user's files. Each operation takes their lock and reads afresh, so chats can overlap.
-
-
 class UserStore:
+    """Each operation takes the user's lock and reads afresh, so that chats can overlap."""
+
     def __init__(
         self,
         dir: Path,
@@ -288,7 +282,7 @@ class UserStore:
         return notes
 
     def _reconciled(self, notes: Notes) -> Notes:
-        """The history was cut or edited. Restore what it lacks from the notes."""
+        """Restore from the notes what the history lacks, after it was cut or edited."""
         turns = (one for _, one in self._history.records() if isinstance(one, Turn))
         held = {(turn.at, turn.speaker) for turn in turns}
         lost = [turn for turn in notes.recent if (turn.at, turn.speaker) not in held]
@@ -326,20 +320,18 @@ class UserStore:
         return Forgetting(text)
 
     def _finish_forgetting(self, forgetting: Forgetting | None) -> None:
-        """Writing `next.jsonl` is the commit point. Each later step can be repeated."""
+        """Commit by writing `next.jsonl`, and then take steps that can each be repeated."""
         if not self._next.exists():
             if forgetting is None:
                 return
             self._disk.replace(self._next, forgetting.remains(self._history, self._current()))
         remains = HistoryFile(self._next, self._disk, lambda _: None)
-        notes = replace(
-            Notes().after(record for _, record in remains.records()), history=remains.end
-        )
+        notes = Notes().after(record for _, record in remains.records())
         with suppress(ValueError):  # the old notes are damaged
             earlier = read_notes(self._notes) or Notes()
-            notes = replace(notes, requests_made=earlier.requests_made)
-            notes = replace(notes, withheld=earlier.withheld_among(r for _, r in remains.records()))
-        notes.save(self._notes, self._disk)
+            withheld = earlier.withheld_among(record for _, record in remains.records())
+            notes = replace(notes, requests_made=earlier.requests_made, withheld=withheld)
+        replace(notes, history=remains.end).save(self._notes, self._disk)
         for copy in forgetting.copies(self._damaged) if forgetting else ():
             self._disk.remove(copy)
             self._disk.sync_folder(self._damaged)

@@ -1,4 +1,4 @@
-"""What an agent did, cost and needs. It comes from state alone, however long the history."""
+"""These views give an agent as data: its overview, its health, and all that is stored of it."""
 
 import json
 from collections.abc import Iterator
@@ -42,23 +42,26 @@ from agent.store.inbox import Inbox
 from agent.store.layout import AgentPaths
 from agent.store.lease import live_holder
 from agent.store.mirror_files import has_gone_on
-from agent.workspace.history import stored_history
 
-MOST_COMMANDS, MOST_LINES = 20, 10
+MOST_COMMANDS = 20
+MOST_LINES = 10
 _READY = ("queued", "answered", "told", "skipped")
 
 
-def with_unread_messages(home: AgentPaths, state: AgentState) -> AgentState:
-    return replay(state, Inbox(home, Disk()).unread(state))
+@dataclass(frozen=True)
+class Health:
+    id: str
+    status: str
+    faults: tuple[str, ...]
 
 
 def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
+    """Say what an agent did, cost and needs, from its state alone, however long its history."""
     state = with_unread_messages(home, loaded.state)
     connection, usage = state.connection, state.usage
     running = [job for job in live_jobs(state) if is_running(home.folder, job)]
     answering = answering_task(state)
     names = {job.name for job in running}
-    background = [one for one in state.background if one.job.name in names]
     return {
         **asdict(summary_of(home, loaded)),
         "created_at": state.identity.created_at,
@@ -83,7 +86,7 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
         "commands_queued": sum(is_queued(home.folder, job) for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
         "command_output": command_output(home.folder, state),
-        "background": [_background(state, one) for one in background],
+        "background": [_background(state, b) for b in state.background if b.job.name in names],
         "mirror": state.options.mirror,
         "temporal": state.options.temporal,
         "has_workers": (has_workers := is_served(home, state)),
@@ -99,130 +102,40 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
     }
 
 
-def _background(state: AgentState, one: Background) -> dict[str, Any]:
-    task = state.tasks.get(one.task_id)
-    is_awaited = task and awaited_job(state, task) == one.job
-    return {
-        "task_id": one.task_id,
-        "job": handle_of(one.job),
-        "command": one.job.command,
-        "awaited_until": task.wake_at if task and is_awaited else None,
-    }
-
-
-# MERGED: The last lines of the commands that are running.
-
-
 def command_output(folder: Path, state: AgentState) -> list[dict[str, Any]]:
     """Return the last lines of the first commands that have any: a sweep may have thousands."""
-    return list(islice(_outputs(folder, state), MOST_COMMANDS))
-
-
-def _outputs(folder: Path, state: AgentState) -> Iterator[dict[str, Any]]:
-    for task in state.tasks.in_progress():
-        for job in live_jobs(state, task):
-            if (lines := last_lines(folder, job.name, MOST_LINES)) and is_running(folder, job):
-                yield {
-                    "task_id": task.id,
-                    "job": handle_of(job),
-                    "command": job.command,
-                    "background": job.background,
-                    "last_lines": lines,
-                }
-
-
-# MERGED: Check every stored byte of every agent in a folder, and that none has crashed or stalled.
-
-
-@dataclass(frozen=True)
-class Health:
-    id: str
-    status: str
-    faults: tuple[str, ...]
+    outputs = (
+        {
+            "task_id": task.id,
+            "job": handle_of(job),
+            "command": job.command,
+            "background": job.background,
+            "last_lines": lines,
+        }
+        for task in state.tasks.in_progress()
+        for job in live_jobs(state, task)
+        if (lines := last_lines(folder, job.name, MOST_LINES)) and is_running(folder, job)
+    )
+    return list(islice(outputs, MOST_COMMANDS))
 
 
 def examine(dir: Path, now: datetime, settings: Settings) -> list[Health]:
-    """Check each agent. Of one that has gone on elsewhere, only the stored bytes are checked."""
+    """Check every stored byte of each agent, and that none has crashed or stalled here."""
 
-    def faults(summary: Summary) -> list[str]:
+    def faults(summary: Summary) -> Iterator[str]:
         try:
             if (loaded := load(home := AgentPaths(dir, summary.id))) is None:
-                return []
+                return
             audit(home, loaded, most_segments=None)
         except (UsageError, OSError) as error:
-            return [str(error)]
-        found = [*loaded.problems.faults, *_damage_in(home, loaded.state), *_unreadable(home)]
+            yield str(error)
+            return
+        yield from _damage_in(home, loaded)
         fault = _not_running(home, summary, loaded, now, settings.stayer_stall_seconds)
-        return [*found, fault] if fault and not has_gone_on(settings, loaded.state) else found
+        if fault and not has_gone_on(settings, loaded.state):
+            yield fault
 
     return [Health(one.id, one.status, tuple(faults(one))) for one in summaries(dir)]
-
-
-def _damage_in(home: AgentPaths, state: AgentState) -> list[str]:
-    """List the faults of the file history. A copy from a mirror may have none, which is fine."""
-    try:
-        if not live_holder(home):
-            check_no_undo_is_open(state)
-        if state.history.head and home.file_history.is_dir():
-            stored_history(home, state).verify()
-    except UsageError as error:
-        return [str(error)]
-    return []
-
-
-def _unreadable(home: AgentPaths) -> list[str]:
-    paths = (path for path, message in Inbox(home, Disk()).waiting() if message is None)
-    return [f"The message inbox/{path.name} is unreadable." for path in paths if path.exists()]
-
-
-def _not_running(
-    home: AgentPaths, summary: Summary, loaded: Loaded, now: datetime, limit: float
-) -> str | None:
-    if summary.reason == "backoff":
-        return f"Workers cannot run it. {summary.detail}"
-    if summary.status == "crashed":
-        return f"It crashed. {summary.detail}"
-    if summary.reason in _READY and is_served(home, loaded.state):
-        waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
-        text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
-        if loaded.state.options.moves_between_machines:
-            text += " A worker that cannot open it says why in its own output."
-        return text if waited >= limit else None
-    failing = (now - (loaded.state.quirks.failing_since or now)).total_seconds()
-    if failing >= limit and summary.reason == "provider" and is_served(home, loaded.state):
-        return f"Its provider has been failing for {format_duration(failing)}."
-    stall = _stall(home, summary, loaded.state, now, limit)
-    return stall and f"It has stalled: {stall}."
-
-
-def _stall(
-    home: AgentPaths, summary: Summary, state: AgentState, now: datetime, limit: float
-) -> str | None:
-    is_temporary = state.stop and state.stop.exit_code == 75
-    if not (summary.status in ("running", "sleeping") or is_temporary):
-        return None
-    holder = live_holder(home)
-    if holder and holder.is_suspended and not holder.is_fresh:
-        return f"{holder} is suspended"
-    ready = readiness(state, now)
-    heartbeats = (_last_heartbeat(home, job) for job in ready.jobs)
-    idle = (now - max(filter(None, (summary.updated_at, ready.until, *heartbeats)))).total_seconds()
-    in_a_queue = holder and any(job.native_id for job in ready.jobs)
-    if idle < limit or ready.requests or in_a_queue:
-        return None
-    due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
-    return f"it has {due} {format_duration(idle)}"
-
-
-def _last_heartbeat(home: AgentPaths, job: Job) -> datetime | None:
-    """A supervisor touches its folder for as long as the command runs."""
-    try:
-        return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)
-    except FileNotFoundError:
-        return None
-
-
-# MERGED: All that is stored of an agent, as JSON data.
 
 
 def exported(home: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
@@ -239,3 +152,76 @@ def exported(home: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
             str(path) for path in sorted(others) if not (loaded and path.parent == home.journal)
         ],
     }
+
+
+def with_unread_messages(home: AgentPaths, state: AgentState) -> AgentState:
+    return replay(state, Inbox(home, Disk()).unread(state))
+
+
+def _background(state: AgentState, one: Background) -> dict[str, Any]:
+    task = state.tasks.get(one.task_id)
+    is_awaited = task and awaited_job(state, task) == one.job
+    return {
+        "task_id": one.task_id,
+        "job": handle_of(one.job),
+        "command": one.job.command,
+        "awaited_until": task.wake_at if task and is_awaited else None,
+    }
+
+
+def _damage_in(home: AgentPaths, loaded: Loaded) -> Iterator[str]:
+    from agent.workspace.history import stored_history  # which --show should not wait for
+
+    yield from loaded.problems.faults
+    try:
+        if not live_holder(home):
+            check_no_undo_is_open(loaded.state)
+        if loaded.state.history.head and home.file_history.is_dir():  # a mirror may not have it
+            stored_history(home, loaded.state).verify()
+    except UsageError as error:
+        yield str(error)
+    for path, message in Inbox(home, Disk()).waiting():
+        if message is None and path.exists():
+            yield f"The message inbox/{path.name} is unreadable."
+
+
+def _not_running(
+    home: AgentPaths, summary: Summary, loaded: Loaded, now: datetime, limit: float
+) -> str | None:
+    """Say why an agent that should be running is not, or return None."""
+    state = loaded.state
+    if summary.reason == "backoff":
+        return f"Workers cannot run it. {summary.detail}"
+    if summary.status == "crashed":
+        return f"It crashed. {summary.detail}"
+    if summary.reason in _READY and is_served(home, state):
+        waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
+        text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
+        if state.options.moves_between_machines:
+            text += " A worker that cannot open it says why in its own output."
+        return text if waited >= limit else None
+    failing = (now - (state.quirks.failing_since or now)).total_seconds()
+    if failing >= limit and summary.reason == "provider" and is_served(home, state):
+        return f"Its provider has been failing for {format_duration(failing)}."
+    is_temporary = state.stop and state.stop.exit_code == 75
+    if not (summary.status in ("running", "sleeping") or is_temporary):
+        return None
+    holder = live_holder(home)
+    if holder and holder.is_suspended and not holder.is_fresh:
+        return f"It has stalled: {holder} is suspended."
+    ready = readiness(state, now)
+    heartbeats = (_last_heartbeat(home, job) for job in ready.jobs)
+    idle = (now - max(filter(None, (summary.updated_at, ready.until, *heartbeats)))).total_seconds()
+    in_a_queue = holder and any(job.native_id for job in ready.jobs)
+    if idle < limit or ready.requests or in_a_queue:
+        return None
+    due = "recorded nothing for" if holder else "been due, with nothing to resume it, for"
+    return f"It has stalled: it has {due} {format_duration(idle)}."
+
+
+def _last_heartbeat(home: AgentPaths, job: Job) -> datetime | None:
+    """Return when the command's supervisor last touched its folder, as it does while it runs."""
+    try:
+        return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)
+    except FileNotFoundError:
+        return None

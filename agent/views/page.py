@@ -1,4 +1,7 @@
-"""`--report`: one HTML page with no script and no outside file. Every part of it is bounded."""
+"""These views read the whole journal: a task's transcript, and the page that `--report` writes.
+
+The page is one HTML file with no script and no outside file. Every part of it is bounded.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -25,15 +28,28 @@ from agent.store.layout import AgentPaths
 from agent.views.overview import overview, with_unread_messages
 from agent.views.report import ReportItem, evidence_for_the_answer, reported, sections
 
-# In bytes once escaped. With the timeline and the bounded texts, they come to under 5 MB.
-TRANSCRIPT_BYTES, FINDING_BYTES, TASK_BYTES = 2_000_000, 500_000, 500_000
+# These are in bytes once escaped. With the timeline and the bounded texts, they are under 5 MB.
+TRANSCRIPT_BYTES = 2_000_000
+FINDING_BYTES = 500_000
+TASK_BYTES = 500_000
 MARKUP = 200  # around one item
 MOST_LISTED = 10  # of goals, directions and requests
-MOST_TASKS, MOST_SPANS, MOST_MARKS, MOST_POINTS = 200, 30, 300, 400
-FIRST_ENTRIES, LAST_ENTRIES, LONGEST_ENTRY = 20, 100, 2000
-
-
-# MERGED: The journal's events as the entries of each task's transcript.
+MOST_TASKS = 200
+MOST_SPANS = 30  # of one task
+MOST_MARKS = 300
+MOST_POINTS = 400  # of a chart
+FIRST_ENTRIES = 20
+LAST_ENTRIES = 100
+LONGEST_ENTRY = 2000
+_PAGES = Environment(
+    loader=PackageLoader("agent.views", ""),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
+_PAGES.filters |= {"time": format_time, "cut": shorten}
 
 
 class TranscriptEntry(NamedTuple):
@@ -47,45 +63,82 @@ class TranscriptEntry(NamedTuple):
 
 def transcript(home: AgentPaths, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
     """Read a task's entries from every attempt and cycle, even after --redo has removed it."""
-    entries = _entries(events_in_order(home.journal, loaded.end), task_id)
-    first = list(islice(entries, 1))
+
+    def read() -> Iterator[TranscriptEntry]:
+        transcriber = _Transcriber()
+        for event in events_in_order(home.journal, loaded.end):
+            if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
+                fate = "Reset" if task_id in event.reset else "Removed"
+                text = f"{fate} by {event.author}. {event.reason}".strip()
+                yield TranscriptEntry(task_id, event.at, "runner", text)
+            elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
+                yield entry
+
+    first = list(islice(entries := read(), 1))
     if not first and task_id not in loaded.state.tasks:
         raise no_such_task(home.id, task_id)
     return chain(first, entries)
 
 
-def _entries(events: Iterable[ev.Event], task_id: str) -> Iterator[TranscriptEntry]:
-    transcriber = Transcriber()
-    for event in events:
-        if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
-            fate = "Reset" if task_id in event.reset else "Removed"
-            text = f"{fate} by {event.author}. {event.reason}".strip()
-            yield TranscriptEntry(task_id, event.at, "runner", text)
-        elif (entry := transcriber.entry(event)) and entry.task_id == task_id:
-            yield entry
+def write_page(
+    home: AgentPaths, loaded: Loaded, disk: Disk, redactor: Redactor, now: datetime
+) -> Path:
+    agent, events = overview(home, loaded), events_in_order(home.journal, loaded.end)
+    timeline = _Timeline(events, now, running=agent["reason"] is None)
+    times = [mark.at for mark in timeline.marks] + [at for at, _ in timeline.spend]
+    times += [at for history in timeline.histories.values() for s in history.spans for at in s[:2]]
+    start, end = min(times, default=agent["created_at"]), max(times, default=agent["updated_at"])
+    seconds = max((end - start).total_seconds(), 0.001)
+
+    def place(at: datetime) -> float:
+        return round((at - start).total_seconds() / seconds * 100, 2)
+
+    state, tasks = with_unread_messages(home, loaded.state), _tasks(agent["tasks"], timeline)
+    changes = reported(home, state, redactor)
+    shared = {title: list(items) for title, items in sections(state, changes).items()}
+    shared["Findings"] = _within(FINDING_BYTES, shared["Findings"][::-1], _text_of)
+    page = _PAGES.get_template("page.html").render(
+        agent=agent,
+        now=now,
+        evidence=evidence_for_the_answer(state),
+        spend=format_spend(agent["usage"]),
+        listed=MOST_LISTED,
+        longest=LONGEST_ENTRY,
+        start=start,
+        end=end,
+        length=format_duration(seconds),
+        place=place,
+        marks=timeline.marks,
+        tasks=tasks,
+        sections=shared,
+        steps={entry.step for task in tasks for entry in (*task["first"], *task["last"])},
+        charts=list(_charts(timeline.spend, place)),
+        left_out=list(_left_out(agent, timeline, tasks, len(shared["Findings"]))),
+    )
+    disk.replace(path := home.folder / "report.html", [page.encode()])
+    return path
 
 
-class Transcriber:
-    """Turns events into entries. An answer or a closed job goes to the task that began it."""
+class _Transcriber:
+    """It turns events into entries. An answer or a closed job goes to the task that began it."""
 
     def __init__(self) -> None:
         self._askers: dict[int, Request] = {}
         self._starters: dict[str, str] = {}  # by job name
 
     def entry(self, event: ev.Event) -> TranscriptEntry | None:
+        at = event.at
         match event:
             case ev.Prompted() | ev.Compacted() | ev.NotesDelivered():
-                return TranscriptEntry(event.task_id, event.at, "user", event.text)
+                return TranscriptEntry(event.task_id, at, "user", event.text)
             case ev.Replied(message=message):
                 calls = tuple(c.model_dump(include={"name", "arguments"}) for c in message.calls)
-                return TranscriptEntry(
-                    message.task_id, event.at, "assistant", message.content, calls
-                )
+                return TranscriptEntry(message.task_id, at, "assistant", message.content, calls)
             case ev.CallFinished():
                 text = "\n".join((event.content, *(f"[image {name}]" for name in event.images)))
-                return TranscriptEntry(event.task_id, event.at, "tool", text, step=event.call_id)
+                return TranscriptEntry(event.task_id, at, "tool", text, step=event.call_id)
             case ev.Looked():
-                return TranscriptEntry(None, event.at, "tool", event.content)
+                return TranscriptEntry(None, at, "tool", event.content)
             case ev.BackgroundStarted(job=job):
                 self._starters[job.name] = event.task_id
                 return _by_the_runner(event.task_id, event)
@@ -96,13 +149,13 @@ class Transcriber:
                 return _by_the_runner(task.id, event)
             case ev.ApprovalAsked(request=request):
                 self._askers[request.number] = request
-                return TranscriptEntry(request.task_id, event.at, "runner", request.question)
+                return TranscriptEntry(request.task_id, at, "runner", request.question)
             case ev.Answered() if event.number in self._askers:
                 request = self._askers.pop(event.number)
                 answer = f"{'Approved' if event.approved else 'Denied'}. {event.reason}".strip()
                 if request.kind == "question" and event.approved:
                     answer = event.reason or "Yes."
-                return TranscriptEntry(request.task_id, event.at, "user", answer)
+                return TranscriptEntry(request.task_id, at, "user", answer)
             case ev.TaskEvent() | ev.TaskSkipped() | ev.Masked():
                 return _by_the_runner(event.task_id, event)
         return None
@@ -126,26 +179,23 @@ def _by_the_runner(task_id: str | None, event: ev.Event) -> TranscriptEntry | No
     return TranscriptEntry(task_id, event.at, "runner", text) if text else None
 
 
-# MERGED: One pass over the whole history, keeping a bounded part of it for the report.
-
-
-class Bar(NamedTuple):
+class _Span(NamedTuple):
     start: datetime
     end: datetime
     ending: str  # a task's status, or "interrupted"
 
 
-class Mark(NamedTuple):
+class _Mark(NamedTuple):
     at: datetime
     kind: str  # stop, crash or resume
     text: str
 
 
 @dataclass
-class TaskHistory:
-    """When one task was worked on, and the start and end of its transcript."""
+class _TaskHistory:
+    """It holds when one task was worked on, and the start and end of its transcript."""
 
-    spans: deque[Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
+    spans: deque[_Span] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
     first: list[TranscriptEntry] = field(default_factory=list)
     last: deque[TranscriptEntry] = field(default_factory=lambda: deque(maxlen=LAST_ENTRIES))
     entries: int = 0
@@ -157,42 +207,60 @@ class TaskHistory:
         (self.first if len(self.first) < FIRST_ENTRIES else self.last).append(entry)
         self.entries += 1
 
+    def shown(self, budget: int) -> dict[str, Any]:
+        """Return the spans, and as much of the transcript's start and end as fits the budget."""
+        first = _within(budget // 3, self.first, lambda entry: entry.content)
+        rest = [*self.first[len(first) :], *self.last]
+        rest = rest if self.entries == len(first) + len(rest) else list(self.last)
+        last = _within(budget * 2 // 3, rest[::-1], lambda entry: entry.content)[::-1]
+        skipped = self.entries - len(first) - len(last)
+        return {"first": first, "skipped": skipped, "last": last, "spans": self.spans}
 
-class Timeline:
-    def __init__(self) -> None:
-        self.histories: dict[str | None, TaskHistory] = {}  # the task last worked on comes last
-        self.marks: deque[Mark] = deque(maxlen=MOST_MARKS)
+
+class _Timeline:
+    """It passes once over the whole journal, and keeps a bounded part of it for the page."""
+
+    def __init__(self, events: Iterable[ev.Event], now: datetime, *, running: bool) -> None:
+        self.histories: dict[str | None, _TaskHistory] = {}  # the task last worked on comes last
+        self.marks: deque[_Mark] = deque(maxlen=MOST_MARKS)
         self.mark_count = 0
         self.spend: list[tuple[datetime, Usage]] = []
-        self._transcriber, self._usage = Transcriber(), Usage()
+        self._transcriber, self._usage = _Transcriber(), Usage()
         self._calls, self._stride = 0, 1
         self._at_work: dict[str, datetime] = {}
         self._latest: datetime | None = None  # None between runs
         self._has_run = False
+        for event in events:
+            self._add(event)
+        if self._latest and running:
+            for name, start in self._at_work.items():
+                self._span(name, _Span(start, now, "in_progress"))
+        else:
+            self._mark_any_crash()
 
-    def add(self, event: ev.Event) -> None:
+    def _add(self, event: ev.Event) -> None:
         match event:
             case ev.RunStarted():
                 self._mark_any_crash()
                 if self._has_run:
-                    self._mark(Mark(event.at, "resume", "Resumed"))
+                    self._mark(_Mark(event.at, "resume", "Resumed"))
                 self._has_run, self._latest = True, event.at
                 self._at_work = dict.fromkeys(self._at_work, event.at)
             case ev.Stopped(stop=stop):
                 if stop.status != "completed" and stop.reason not in ("redo", "undo"):
-                    self._halt(Mark(event.at, "stop", f"{stop.status} ({stop.reason})"))
+                    self._halt(_Mark(event.at, "stop", f"{stop.status} ({stop.reason})"))
                 self._latest = None
             case ev.TaskStarted():
                 self._at_work[event.task_id] = event.at
             case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
                 ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
-                self._span(event.task_id, Bar(self._at_work.pop(event.task_id), event.at, ending))
+                self._span(event.task_id, _Span(self._at_work.pop(event.task_id), event.at, ending))
             case ev.Redone(by=str(caller)) if caller in (*event.reset, *event.dropped):
                 start = self._at_work.pop(caller, event.at)
-                self._span(caller, Bar(start, event.at, "interrupted"))
+                self._span(caller, _Span(start, event.at, "interrupted"))
             case ev.Redone(reset=reset, dropped=dropped, by=None):
                 self._mark_any_crash()
-                self._mark(Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
+                self._mark(_Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
                 for name in (*reset, *dropped):
                     self._at_work.pop(name, None)
                 self._latest = None
@@ -209,35 +277,27 @@ class Timeline:
         if entry := self._transcriber.entry(event):
             self._history(entry.task_id).add(entry)
 
-    def close(self, now: datetime, *, running: bool) -> None:
-        if self._latest and running:
-            for name, start in self._at_work.items():
-                self._span(name, Bar(start, now, "in_progress"))
-        else:
-            self._mark_any_crash()
-
     def _mark_any_crash(self) -> None:
         if self._latest:
-            self._halt(Mark(self._latest, "crash", "The process died"))
+            self._halt(_Mark(self._latest, "crash", "The process died"))
 
-    def _halt(self, mark: Mark) -> None:
+    def _halt(self, mark: _Mark) -> None:
         self._mark(mark)
         for name, start in self._at_work.items():
-            self._span(name, Bar(start, mark.at, "interrupted"))
+            self._span(name, _Span(start, mark.at, "interrupted"))
 
-    def _mark(self, mark: Mark) -> None:
+    def _mark(self, mark: _Mark) -> None:
         self.marks.append(mark)
         self.mark_count += 1
 
-    def _span(self, task_id: str, span: Bar) -> None:
+    def _span(self, task_id: str, span: _Span) -> None:
         history = self._history(task_id)
         history.spans.append(span)
         history.span_count += 1
 
-    def _history(self, task_id: str | None) -> TaskHistory:
-        history = self.histories[task_id] = (
-            self.histories.pop(task_id) if task_id in self.histories else TaskHistory()
-        )
+    def _history(self, task_id: str | None) -> _TaskHistory:
+        history = self.histories.pop(task_id) if task_id in self.histories else _TaskHistory()
+        self.histories[task_id] = history
         if len(self.histories) > MOST_TASKS:
             del self.histories[next(iter(self.histories))]
         return history
@@ -253,88 +313,17 @@ class Timeline:
             self.spend, self._stride = self.spend[1::2], self._stride * 2
 
 
-# MERGED: `--report`: one HTML page with no script and no outside file. Every part of it is bounded.
-
-
-def write_page(
-    home: AgentPaths, loaded: Loaded, disk: Disk, redactor: Redactor, now: datetime
-) -> Path:
-    agent, timeline = overview(home, loaded), Timeline()
-    for event in events_in_order(home.journal, loaded.end):
-        timeline.add(event)
-    timeline.close(now, running=agent["reason"] is None)
-    pages = Environment(
-        loader=PackageLoader("agent.views", ""),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    pages.filters |= {"time": format_time, "cut": shorten}
-    state = with_unread_messages(home, loaded.state)
-    shared = sections(state, reported(home, state, redactor))
-    contents = _contents(agent, timeline, {title: list(items) for title, items in shared.items()})
-    page = pages.get_template("page.html").render(
-        contents, now=now, evidence=evidence_for_the_answer(state)
-    )
-    disk.replace(path := home.folder / "report.html", [page.encode()])
-    return path
-
-
-def _contents(
-    agent: dict[str, Any], timeline: Timeline, shared: dict[str, list[ReportItem]]
-) -> dict[str, Any]:
-    times = [mark.at for mark in timeline.marks] + [at for at, _ in timeline.spend]
-    times += [at for history in timeline.histories.values() for s in history.spans for at in s[:2]]
-    start, end = min(times, default=agent["created_at"]), max(times, default=agent["updated_at"])
-    seconds = max((end - start).total_seconds(), 0.001)
-
-    def place(at: datetime) -> float:
-        return round((at - start).total_seconds() / seconds * 100, 2)
-
-    tasks = list(_tasks(agent["tasks"], timeline))
-    findings = _within(FINDING_BYTES, shared["Findings"][::-1], _text_of)
-    return {
-        "agent": agent,
-        "spend": format_spend(agent["usage"]),
-        "listed": MOST_LISTED,
-        "longest": LONGEST_ENTRY,
-        "start": start,
-        "end": end,
-        "length": format_duration(seconds),
-        "place": place,
-        "marks": timeline.marks,
-        "tasks": tasks,
-        "sections": shared | {"Findings": findings},
-        "steps": {entry.step for task in tasks for entry in (*task["first"], *task["last"])},
-        "charts": list(_charts(timeline.spend, place)),
-        "left_out": list(_left_out(agent, timeline, tasks, len(findings))),
-    }
-
-
-def _tasks(every: list[dict[str, Any]], timeline: Timeline) -> Iterator[dict[str, Any]]:
+def _tasks(every: list[dict[str, Any]], timeline: _Timeline) -> list[dict[str, Any]]:
     """Choose the tasks last worked on, then those to come. Each gets an equal byte budget."""
     histories = timeline.histories
     planning = {"id": None, "description": "Planning", "status": "completed", "result": None}
     every = [planning, *every] if None in histories else every
-    by_priority = sorted(
-        every, key=lambda t: (t["id"] not in histories, t["status"] == "completed")
-    )
-    chosen = _within(TASK_BYTES, by_priority[:MOST_TASKS], _heading)
+    ordered = sorted(every, key=lambda t: (t["id"] not in histories, t["status"] == "completed"))
+    chosen = _within(TASK_BYTES, ordered[:MOST_TASKS], _heading)
     names = {task["id"] for task in chosen}
     share = TRANSCRIPT_BYTES // max(len(names & histories.keys()), 1)
-    for task in (task for task in every if task["id"] in names):
-        first: list[TranscriptEntry] = []
-        last: list[TranscriptEntry] = []
-        if history := histories.get(task["id"]):
-            first = _within(share // 3, history.first, lambda entry: entry.content)
-            rest = [*history.first[len(first) :], *history.last]
-            rest = rest if history.entries == len(first) + len(rest) else list(history.last)
-            last = _within(share * 2 // 3, rest[::-1], lambda entry: entry.content)[::-1]
-        skipped = history.entries - len(first) - len(last) if history else 0
-        spans = history.spans if history else ()
-        yield task | {"first": first, "skipped": skipped, "last": last, "spans": spans}
+    shown = (task for task in every if task["id"] in names)
+    return [task | histories.get(task["id"], _TaskHistory()).shown(share) for task in shown]
 
 
 def _heading(task: dict[str, Any]) -> str:
@@ -355,20 +344,15 @@ def _within(budget: int, items: list[Any], text_of: Callable[[Any], str]) -> lis
 def _charts(
     spend: list[tuple[datetime, Usage]], place: Callable[[datetime], float]
 ) -> Iterator[dict[str, str]]:
-    for title, measure, say in (
-        ("Tokens", "tokens", "{:,}".format),
-        ("Cost", "cost", format_dollars),
-    ):
-        if top := max((getattr(usage, measure) for _, usage in spend), default=0):
-            heights = (
-                (place(at), 100 - 100 * getattr(usage, measure) / top) for at, usage in spend
-            )
-            path = "M0 100" + "".join(f"H{x}V{y:.2f}" for x, y in heights) + "H100"
-            yield {"title": title, "top": say(top), "path": path}
+    for measure, say in (("tokens", "{:,}".format), ("cost", format_dollars)):
+        points = [(place(at), getattr(usage, measure)) for at, usage in spend]
+        if top := max((amount for _, amount in points), default=0):
+            steps = "".join(f"H{x}V{100 - 100 * amount / top:.2f}" for x, amount in points)
+            yield {"title": measure.capitalize(), "top": say(top), "path": f"M0 100{steps}H100"}
 
 
 def _left_out(
-    agent: dict[str, Any], timeline: Timeline, tasks: list[dict[str, Any]], findings: int
+    agent: dict[str, Any], timeline: _Timeline, tasks: list[dict[str, Any]], findings: int
 ) -> Iterator[str]:
     counts = {
         "tasks": len(agent["tasks"]) - sum(task["id"] is not None for task in tasks),

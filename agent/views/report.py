@@ -1,4 +1,7 @@
-"""`report.md`: what a finished run did and found. Text from models and tools stays text."""
+"""`report.md` says what a finished run did and found. Text from models and tools stays text.
+
+The HTML page shares its sections, and --diff shares its list of changed files.
+"""
 
 import re
 import shlex
@@ -22,10 +25,11 @@ from agent.workspace.compare import Comparer
 from agent.workspace.diff import Change, changes_by, ignored_caches, unified_diff
 from agent.workspace.history import History, not_covered, stored_history
 
-MOST_LISTED, LONGEST_DIFF, MOST_CHARACTERS = 200, 20_000, 150_000  # in a report
-
-
-# MERGED: The sections that `report.md` and `report.html` share, as plain text for each to escape.
+MOST_LISTED = 200  # changed files in a report
+LONGEST_DIFF = 20_000
+MOST_CHARACTERS = 150_000  # of all its diffs
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MARKDOWN = re.compile(r"[\\`*\[\]<>&#|~]|(?<!\w)_|_(?!\w)")
 
 
 class Citation(NamedTuple):
@@ -41,116 +45,9 @@ class ReportItem(NamedTuple):
     is_diff: bool = False
 
 
-def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable[ReportItem]]:
-    return {
-        "Failed or skipped": (
-            ReportItem(f"{task.id} ({task.status}): {one_line((task.result or '')[-300:], 300)}")
-            for task in state.tasks.values()
-            if task.status in ("failed", "skipped")
-        ),
-        "Changed files": changes,
-        "The latest messages from the model": (
-            ReportItem(f"{format_time(one.at)}, {one.task_id}", one.text)
-            for one in state.notifications
-        ),
-        "Findings": _findings(state),
-        "The latest changes to the plan": (
-            ReportItem(f"{format_time(one.at)}: {one.text}") for one in state.revisions
-        ),
-    }
-
-
-def evidence_for_the_answer(state: AgentState) -> list[Citation]:
-    task = answering_task(state)
-    return [_cite("Checked in", one) for one in task.evidence] if task else []
-
-
-def _findings(state: AgentState) -> Iterator[ReportItem]:
-    for key, finding in state.findings.items():
-        citations = []
-        if (step := finding.step) and finding.task_id:
-            show = shlex.join(("--show", state.identity.id, "--task", finding.task_id))
-            citations.append(Citation(step, f"Recorded in step {step}; {show} has the steps."))
-        if source := finding.source:
-            lead = "From" if source.has_value else "No output has it word for word. The last was"
-            citations.append(_cite(lead, source))
-        yield ReportItem(key, as_text(finding.value), format_time(finding.at), tuple(citations))
-
-
-def _cite(lead: str, source: Evidence) -> Citation:
-    return Citation(source.step, f"{lead} step {source.step}, {source.call}: {source.excerpt}")
-
-
-# MERGED: `report.md`: what a finished run did and found. Text from models and tools stays text.
-
-
-def write_report(
-    home: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
-) -> None:
-    disk.replace(home.folder / "report.md", [_markdown(state, stop, changes).encode()])
-
-
-def _markdown(state: AgentState, stop: Stop, changes: list[ReportItem]) -> str:
-    connection, usage = state.connection, state.usage
-    by = "No language model worked on this goal."
-    if connection and connection.provider != "mock":
-        by = f"Model: {_inline(connection.model)}; {usage.steps:,} steps, {usage.tokens:,} tokens."
-    parts = [
-        f"# {_inline(state.goals[0])}",
-        *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
-        *_answer(state, stop),
-        f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
-        f"{len(state.tasks)} tasks done. {by}",
-        *(f"**Warning:** {_inline(text)}" for text in warnings_of(state)),
-    ]
-    tasks = (
-        ReportItem(f"{task.description} ({task.status})", task.result or "")
-        for task in state.tasks.values()
-    )
-    for title, items in (sections(state, changes) | {"Tasks": tasks}).items():
-        if lines := [line for item in items for line in _paragraphs(item)]:
-            parts += [f"## {title}", *lines]
-    return "\n\n".join(parts) + "\n"
-
-
-def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
-    if stop.reason == "unverified":
-        yield f"**The work is unverified.** {_inline(stop.detail)}"
-    if stop.status == "failed":
-        yield f"**There is no answer.** {_inline(stop.detail)}"
-    elif answer := answer_of(state):
-        yield from ("## Answer", _block(answer))
-        yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
-
-
-def _paragraphs(item: ReportItem) -> Iterator[str]:
-    yield f"{'###' if item.text else '-'} {_inline(item.title)}"
-    if item.note:
-        yield _inline(item.note)
-    if item.text:
-        yield _block(item.text, "diff" if item.is_diff else "text")
-    yield from (_inline(one.text) for one in item.citations)
-
-
-def _inline(text: str) -> str:
-    return re.sub(
-        r"[\\`*\[\]<>&#|~]|(?<!\w)_|_(?!\w)", r"\\\g<0>", _printable(one_line(text, 4000))
-    )
-
-
-def _block(text: str, language: str = "text") -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{_printable(text)}\n{fence}"
-
-
-def _printable(text: str) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text)
-
-
-# MERGED: What the agent changed in the workspace, for --diff and the reports.
-
-
 class ChangedFiles:
+    """These are the changes that the agent, or one of its tasks, made to the workspace."""
+
     def __init__(
         self,
         home: AgentPaths,
@@ -192,6 +89,63 @@ class ChangedFiles:
             yield "Some of its work was done while no file history was kept, and is left out."
 
 
+def write_report(
+    home: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
+) -> None:
+    connection, usage = state.connection, state.usage
+    by = "No language model worked on this goal."
+    if connection and connection.provider != "mock":
+        by = f"Model: {_inline(connection.model)}; {usage.steps:,} steps, {usage.tokens:,} tokens."
+    parts = [
+        f"# {_inline(state.goals[0])}",
+        *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
+        *_answer(state, stop),
+        f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
+        f"{len(state.tasks)} tasks done. {by}",
+        *(f"**Warning:** {_inline(text)}" for text in warnings_of(state)),
+    ]
+    tasks = (
+        ReportItem(f"{task.description} ({task.status})", task.result or "")
+        for task in state.tasks.values()
+    )
+    for title, items in (sections(state, changes) | {"Tasks": tasks}).items():
+        for place, item in enumerate(items):
+            if not place:
+                parts.append(f"## {title}")
+            parts.append(f"{'###' if item.text else '-'} {_inline(item.title)}")
+            if item.note:
+                parts.append(_inline(item.note))
+            if item.text:
+                parts.append(_block(item.text, "diff" if item.is_diff else "text"))
+            parts += (_inline(one.text) for one in item.citations)
+    disk.replace(home.folder / "report.md", ["\n\n".join(parts).encode(), b"\n"])
+
+
+def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable[ReportItem]]:
+    """Return the sections that both reports share, as plain text for each to escape."""
+    return {
+        "Failed or skipped": (
+            ReportItem(f"{task.id} ({task.status}): {one_line((task.result or '')[-300:], 300)}")
+            for task in state.tasks.values()
+            if task.status in ("failed", "skipped")
+        ),
+        "Changed files": changes,
+        "The latest messages from the model": (
+            ReportItem(f"{format_time(one.at)}, {one.task_id}", one.text)
+            for one in state.notifications
+        ),
+        "Findings": _findings(state),
+        "The latest changes to the plan": (
+            ReportItem(f"{format_time(one.at)}: {one.text}") for one in state.revisions
+        ),
+    }
+
+
+def evidence_for_the_answer(state: AgentState) -> list[Citation]:
+    task = answering_task(state)
+    return [_cite("Checked in", one) for one in task.evidence] if task else []
+
+
 def reported(
     home: AgentPaths, state: AgentState, redactor: Redactor, history: History | None = None
 ) -> list[ReportItem]:
@@ -225,6 +179,42 @@ def changed_files(home: AgentPaths, state: AgentState, redactor: Redactor) -> li
     except UsageError as error:
         return [f"({error})"]
     return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
+
+
+def _findings(state: AgentState) -> Iterator[ReportItem]:
+    for key, finding in state.findings.items():
+        citations = []
+        if (step := finding.step) and finding.task_id:
+            show = shlex.join(("--show", state.identity.id, "--task", finding.task_id))
+            citations.append(Citation(step, f"Recorded in step {step}; {show} has the steps."))
+        if source := finding.source:
+            lead = "From" if source.has_value else "No output has it word for word. The last was"
+            citations.append(_cite(lead, source))
+        yield ReportItem(key, as_text(finding.value), format_time(finding.at), tuple(citations))
+
+
+def _cite(lead: str, source: Evidence) -> Citation:
+    return Citation(source.step, f"{lead} step {source.step}, {source.call}: {source.excerpt}")
+
+
+def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
+    if stop.reason == "unverified":
+        yield f"**The work is unverified.** {_inline(stop.detail)}"
+    if stop.status == "failed":
+        yield f"**There is no answer.** {_inline(stop.detail)}"
+    elif answer := answer_of(state):
+        yield from ("## Answer", _block(answer))
+        yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
+
+
+def _inline(text: str) -> str:
+    return _MARKDOWN.sub(r"\\\g<0>", _CONTROL.sub("", one_line(text, 4000)))
+
+
+def _block(text: str, language: str = "text") -> str:
+    text = _CONTROL.sub("", text)  # first, since this can join two runs of backticks
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
 def _current_history(home: AgentPaths, state: AgentState, redactor: Redactor) -> History:

@@ -1,4 +1,4 @@
-"""The HTML report."""
+"""The HTML and Markdown reports."""
 
 import os
 import shutil
@@ -27,6 +27,11 @@ def page(lab, server):
 def test_text_stays_text(page):
     html = page.read_text()
     assert "<img" not in html and "<script" not in html and "&lt;script&gt;" in html
+
+
+def test_a_control_character_among_backticks_does_not_end_a_block(lab, server):
+    server.will(plan("One"), done("``\x01`\n# No heading"))
+    assert "````text\n```\n# No heading\n````" in lab.run("G", review=0).report.read_text()
 
 
 @pytest.mark.slow
