@@ -1,4 +1,4 @@
-"""Users' code may raise anything. What is not an Exception becomes a ToolError here."""
+"""Users' code may raise anything, so what is not an Exception becomes a ToolError here."""
 
 import asyncio
 import inspect
@@ -26,7 +26,9 @@ def contained() -> Iterator[None]:
             os._exit(error.code if isinstance(error.code, int) else int(error.code is not None))
         if isinstance(error, Exception | asyncio.CancelledError):
             raise
-        raise _as_tool_error(error) from error
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            raise ToolError(f"the tool tried to end the program: {error!r}") from error
+        raise ToolError(describe(error)) from error
 
 
 async def call_back(
@@ -67,14 +69,8 @@ def describe(error: BaseException) -> str:
         return type(error).__name__
 
 
-def _as_tool_error(error: BaseException) -> ToolError:
-    if isinstance(error, SystemExit | KeyboardInterrupt):
-        return ToolError(f"the tool tried to end the program: {error!r}")
-    return ToolError(describe(error))
-
-
 class _TaskFactory:
-    """asyncio lets SystemExit out of any task and ends the loop, which may be the caller's.
+    """Contains users' tasks, since a SystemExit in one would end the loop, even the caller's.
 
     This is the loop's factory only while users' tasks are alive, and leaves other tasks alone.
     """
@@ -83,8 +79,9 @@ class _TaskFactory:
         self._earlier, self._alive = earlier, 0
 
     def __call__(self, loop: asyncio.AbstractEventLoop, work: Any, **options: Any) -> Any:
+        create = partial(self._earlier, loop) if self._earlier else partial(asyncio.Task, loop=loop)
         if not (_is_users.get() and asyncio.iscoroutine(work)):
-            return self._create(loop, work, options)
+            return create(work, **options)
 
         def ended(task: "asyncio.Task[Any]") -> None:
             work.close()  # it never began if the task was cancelled first
@@ -92,15 +89,10 @@ class _TaskFactory:
             if not self._alive and loop.get_task_factory() is self:
                 loop.set_task_factory(self._earlier)
 
-        task = self._create(loop, _contain(work), options)
+        task = create(_contain(work), **options)
         self._alive += 1
         task.add_done_callback(ended)
         return task
-
-    def _create(self, loop: asyncio.AbstractEventLoop, work: Any, options: dict[str, Any]) -> Any:
-        if self._earlier:
-            return self._earlier(loop, work, **options)
-        return asyncio.Task(work, loop=loop, **options)
 
 
 async def _contain(work: Coroutine[Any, Any, T]) -> T:

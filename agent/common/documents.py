@@ -6,10 +6,9 @@ are fine ids, and it is the field that says when text is a number.
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -34,8 +33,7 @@ class Bare(str):
     """A scalar that was typed without quotes."""
 
 
-@dataclass
-class _Node:
+class _Node(NamedTuple):
     value: Any
     size: int  # with aliases expanded
 
@@ -130,12 +128,8 @@ def _yaml(data: bytes) -> Any:
         is_list = isinstance(start, yaml.SequenceStartEvent)
         return _Node([value for value, _ in items] if is_list else _mapping(start, items), size)
 
-    documents = [
-        node(next(events), 0).value
-        for event in events
-        if isinstance(event, yaml.DocumentStartEvent)
-    ]
-    documents = [document for document in documents if document is not None]
+    roots = (node(next(events), 0) for one in events if isinstance(one, yaml.DocumentStartEvent))
+    documents = [root.value for root in roots if root.value is not None]
     if len(documents) > 1:
         raise ValueError("it holds several YAML documents, and should be one")
     return documents[0] if documents else None

@@ -1,4 +1,7 @@
-"""Writes that survive a power cut. What they make is private to its owner by default."""
+"""Writes that survive a power cut, reads with a limit, and lock files.
+
+What is made here is private to its owner by default.
+"""
 
 import asyncio
 import errno
@@ -29,7 +32,7 @@ _IRREPLACEABLE = (
     errno.ENOTSUP,
     errno.EBUSY,
 )
-EMPTY_SECONDS = 2
+EMPTY_SECONDS = 2  # after which an empty lock file counts as abandoned
 
 
 class Disk:
@@ -136,88 +139,9 @@ class Disk:
             self.close(descriptor)
 
 
-def draft_name(name: str) -> str:
-    """Return the part of a file's name that its temporary file has."""
-    return name if len(os.fsencode(name)) <= 200 else name[:50]
-
-
-def _copy_attributes(source: Path, descriptor: int) -> None:
-    """Copy the owner, mode and ACLs. Unlike shutil.copystat, fail if one cannot be copied."""
-    status = source.stat()
-    os.fchown(descriptor, status.st_uid, status.st_gid)
-    wanted, inherited = _extended_attributes(source), _extended_attributes(descriptor)
-    for name in inherited.keys() - wanted.keys():
-        os.removexattr(descriptor, name)
-    for name, value in wanted.items() - inherited.items():
-        os.setxattr(descriptor, name, value)
-    os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
-
-
-def _extended_attributes(file: Path | int) -> dict[str, bytes]:
-    try:
-        return {name: os.getxattr(file, name) for name in os.listxattr(file)}
-    except OSError as error:
-        if error.errno != errno.ENOTSUP:
-            raise
-        return {}
-
-
-def read_bytes(path: Path, most_bytes: int) -> bytes:
-    """Read a person's file, or raise UsageError. The limit also ends an endless device or pipe."""
-    try:
-        with naming(path), path.open("rb") as file:
-            data = file.read(most_bytes + 1)
-    except OSError as error:
-        raise cannot_read(error) from None
-    if len(data) > most_bytes:
-        limit = f"{most_bytes / 1e6:g} MB" if most_bytes >= 1e6 else f"{most_bytes / 1e3:g} kB"
-        raise UsageError(f"{path} is over the limit of {limit}.")
-    return data
-
-
-def read_text(path: Path, most_bytes: int) -> str:
-    """Read a person's text file as UTF-8, or raise UsageError."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path, most_bytes)), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise not_utf8(path) from None
-
-
-def read_quickly(path: str) -> bytes:
-    """Read one of our own small files. `--list` reads thousands, and pathlib doubles the cost."""
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        return file.readall()
-
-
-def is_recent(ctime_ns: int) -> bool:
-    """Whether a file changed so lately that a further change could leave its times the same."""
-    tick = 50_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000  # some count whole seconds
-    return time.time_ns() - ctime_ns < tick
-
-
-def _sync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        with naming(path):
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Put the path on an error: one from a write or a sync has none."""
-    try:
-        yield
-    except OSError as error:
-        error.filename, error.filename2 = str(path), None
-        raise
-
-
-# MERGED: A lock file that needs no flock, and that can be taken from a holder that was killed.
-
-
 class Lock:
+    """A lock file that needs no flock, and that can be taken from a holder that was killed."""
+
     def __init__(self, path: Path, seconds: float) -> None:
         self.lease = SoftFileLease(path, lease_duration=seconds, mode=0o600, thread_local=False)
         self._path = path
@@ -264,3 +188,81 @@ class Lock:
                     self._empty_since = since
                 else:
                     self.lease.force_break()
+
+
+def read_bytes(path: Path, most_bytes: int) -> bytes:
+    """Read a person's file, or raise UsageError. The limit also ends an endless device or pipe."""
+    try:
+        with naming(path), path.open("rb") as file:
+            data = file.read(most_bytes + 1)
+    except OSError as error:
+        raise cannot_read(error) from None
+    if len(data) > most_bytes:
+        limit = f"{most_bytes / 1e6:g} MB" if most_bytes >= 1e6 else f"{most_bytes / 1e3:g} kB"
+        raise UsageError(f"{path} is over the limit of {limit}.")
+    return data
+
+
+def read_text(path: Path, most_bytes: int) -> str:
+    """Read a person's text file as UTF-8, or raise UsageError."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, most_bytes)), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise not_utf8(path) from None
+
+
+def read_quickly(path: str) -> bytes:
+    """Read one of our own small files. `--list` reads thousands, and pathlib doubles the cost."""
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+        return file.readall()
+
+
+def is_recent(ctime_ns: int) -> bool:
+    """Whether a file changed so lately that a further change could leave its times the same."""
+    tick = 50_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000  # some count whole seconds
+    return time.time_ns() - ctime_ns < tick
+
+
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Put the path on an error: one from a write or a sync has none."""
+    try:
+        yield
+    except OSError as error:
+        error.filename, error.filename2 = str(path), None
+        raise
+
+
+def draft_name(name: str) -> str:
+    """Return the part of a file's name that its temporary file has."""
+    return name if len(os.fsencode(name)) <= 200 else name[:50]
+
+
+def _copy_attributes(source: Path, descriptor: int) -> None:
+    """Copy the owner, mode and ACLs. Unlike shutil.copystat, fail if one cannot be copied."""
+    status = source.stat()
+    os.fchown(descriptor, status.st_uid, status.st_gid)
+    wanted, inherited = _extended_attributes(source), _extended_attributes(descriptor)
+    for name in inherited.keys() - wanted.keys():
+        os.removexattr(descriptor, name)
+    for name, value in wanted.items() - inherited.items():
+        os.setxattr(descriptor, name, value)
+    os.fchmod(descriptor, stat.S_IMODE(status.st_mode))
+
+
+def _extended_attributes(file: Path | int) -> dict[str, bytes]:
+    try:
+        return {name: os.getxattr(file, name) for name in os.listxattr(file)}
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+
+
+def _sync_path(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with naming(path):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

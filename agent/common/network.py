@@ -1,4 +1,8 @@
-"""A site's proxies and certificates, with one meaning for every HTTP client in Stayer."""
+"""A site's proxies and certificates, with one meaning for every HTTP client in Stayer.
+
+httpx2's own rules cannot serve. They read only the real environment, send loopback through the
+proxy, and know neither spaces nor patterns such as `gpu-*` in NO_PROXY.
+"""
 
 import os
 import re
@@ -6,13 +10,13 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from agent.common.errors import UsageError
 
-LOOPBACK = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0", "::")
+_LOOPBACK = ("localhost", "127.0.0.0/8", "::1", "0.0.0.0", "::")
 _KINDS = ("http", "https", "all", "no")
 # GNOME writes socks://. The proxy always resolves names, as it may be alone in knowing them.
 _SCHEMES = {"http": "http", "https": "https"} | dict.fromkeys(
@@ -23,29 +27,20 @@ LARGEST_BUNDLE = 10_000_000
 _PEM = re.compile(rb"-----BEGIN ((?:TRUSTED |X509 )?CERTIFICATE)-----[^-]+-----END \1-----")
 
 
-# MERGED: Which proxy serves a URL. A proxy's setting is checked only once a URL needs it.
-
-
 @dataclass(frozen=True)
 class Proxy:
+    """One proxy variable. Its value is checked only once a URL needs it."""
+
     kind: str  # "http", "https" or "all"
     value: str = field(repr=False)  # it may hold a password
+    variable: str  # as the user spelt it
 
     def __str__(self) -> str:
         return f"the proxy {self._written_scheme}://{self._address} ({self.variable})"
 
     @property
-    def variable(self) -> str:
-        lower = f"{self.kind}_proxy"
-        return lower if os.environ.get(lower) else lower.upper()
-
-    @property
     def scheme(self) -> str:
         return _SCHEMES.get(self._written_scheme, self._written_scheme)
-
-    @property
-    def is_socks(self) -> bool:
-        return self.scheme.startswith("socks")
 
     @property
     def url(self) -> str:
@@ -97,7 +92,9 @@ class Proxies:
         found = (from_files | getproxies_environment()) or getproxies()  # then macOS's own
         values = {kind: found.get(kind, "").strip() for kind in _KINDS}
         no_proxy = tuple(re.findall(r"[^,;\s]+", values.pop("no").lower()))
-        return cls(tuple(Proxy(kind, value) for kind, value in values.items() if value), no_proxy)
+        names |= {kind: name.lower() for kind, name in names.items() if os.getenv(name.lower())}
+        listed = (Proxy(kind, value, names[kind]) for kind, value in values.items() if value)
+        return cls(tuple(listed), no_proxy)
 
     def for_url(self, url: str) -> Proxy | None:
         """Return the proxy for a URL, or raise UsageError if that proxy cannot be used."""
@@ -114,43 +111,19 @@ class Proxies:
         return next((proxy for proxy in self.listed if proxy.kind in (scheme, "all")), None)
 
     def exempts(self, host: str, port: int | None) -> bool:
-        """Loopback is always exempt: to a proxy on another machine, it would mean that machine."""
+        """Whether a host is reached directly. Loopback is, or it would mean the proxy's machine."""
         host = host.lower().strip("[]").rstrip(".")
-        return any(_covers(entry, host, port) for entry in (*LOOPBACK, *self.no_proxy))
+        return any(_covers(entry, host, port) for entry in (*_LOOPBACK, *self.no_proxy))
 
     def exemptions(self) -> list[str]:
         """List the exempt hosts for a library that reads NO_PROXY itself, and knows no `*.`."""
-        return [*LOOPBACK, *(entry.removeprefix("*.") for entry in self.no_proxy)]
-
-
-def _covers(entry: str, host: str, port: int | None) -> bool:
-    entry = entry.split("://", 1)[-1].rstrip("/")
-    if with_port := _WITH_PORT.fullmatch(entry):
-        if int(with_port[2]) != port:
-            return False
-        entry = with_port[1]
-    entry = entry.replace("[", "").replace("]", "").removeprefix("*.").strip(".")
-    if "*" in entry:
-        return fnmatchcase(host, entry)
-    if address := _ip_address(host):
-        with suppress(ValueError):
-            return address in ip_network(entry, strict=False)
-        return False
-    return f".{host}".endswith(f".{entry}")
-
-
-def _ip_address(host: str) -> IPv4Address | IPv6Address | None:
-    with suppress(ValueError):
-        address = ip_address(host)
-        return (isinstance(address, IPv6Address) and address.ipv4_mapped) or address
-    return None
-
-
-# MERGED: The certificate authorities that SSL_CERT_FILE and SSL_CERT_DIR name.
+        return [*_LOOPBACK, *(entry.removeprefix("*.") for entry in self.no_proxy)]
 
 
 @dataclass(frozen=True)
 class Certificates:
+    """The certificate authorities that SSL_CERT_FILE and SSL_CERT_DIR name."""
+
     file: Path | None = None
     folders: tuple[Path, ...] = ()
 
@@ -160,17 +133,8 @@ class Certificates:
         listed = filter(None, folders.split(os.pathsep))  # as OpenSSL reads it
         return cls(_path(file) if file else None, tuple(map(_path, listed)))
 
-    @property
-    def are_set(self) -> bool:
-        return bool(self.file or self.folders)
-
-    def check(self, *, needed: bool) -> None:
-        """A missing folder is an error only where there is nothing else to verify a server with."""
-        if fault := self._file_fault() if self.file else needed and self.folder_fault():
-            raise UsageError(fault)
-
     def fault(self) -> str | None:
-        return self._file_fault() or self.folder_fault()
+        return self.file_fault() or self.folder_fault()
 
     def folder_fault(self) -> str | None:
         if not self.folders or any(map(os.path.isdir, self.folders)):
@@ -200,7 +164,7 @@ class Certificates:
                 found |= dict.fromkeys(one[0] + b"\n" for one in _PEM.finditer(_read(path)))
         return b"".join(found)
 
-    def _file_fault(self) -> str | None:
+    def file_fault(self) -> str | None:
         if not self.file:
             return None
         named = f"SSL_CERT_FILE names {self.file}"
@@ -217,19 +181,6 @@ class Certificates:
         )
 
 
-def _path(text: str) -> Path:
-    """No shell has expanded a `~` in `.env`."""
-    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
-
-
-def _read(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(LARGEST_BUNDLE)
-
-
-# MERGED: A site's proxies and certificates, with one meaning for every HTTP client in Stayer.
-
-
 @dataclass(frozen=True)
 class Network:
     proxies: Proxies = field(default_factory=Proxies)
@@ -244,4 +195,35 @@ class Network:
         """Raise UsageError for a setting that would fail every request to this URL."""
         proxy = self.proxies.for_url(url)
         uses_tls = url.lower().startswith("https:") or (proxy and proxy.scheme == "https")
-        self.certificates.check(needed=bool(uses_tls))
+        own = self.certificates
+        # A missing folder matters only if there is nothing else to verify the server with.
+        if fault := own.file_fault() if own.file else uses_tls and own.folder_fault():
+            raise UsageError(fault)
+
+
+def _covers(entry: str, host: str, port: int | None) -> bool:
+    entry = entry.split("://", 1)[-1].rstrip("/")
+    if with_port := _WITH_PORT.fullmatch(entry):
+        if int(with_port[2]) != port:
+            return False
+        entry = with_port[1]
+    entry = entry.replace("[", "").replace("]", "").removeprefix("*.").strip(".")
+    if "*" in entry:
+        return fnmatchcase(host, entry)
+    try:
+        address = ip_address(host)
+    except ValueError:
+        return f".{host}".endswith(f".{entry}")
+    with suppress(ValueError):
+        return (getattr(address, "ipv4_mapped", None) or address) in ip_network(entry, strict=False)
+    return False
+
+
+def _path(text: str) -> Path:
+    """Make a path absolute. A `~` is expanded here, since no shell has read `.env`."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(LARGEST_BUNDLE)

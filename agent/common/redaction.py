@@ -1,4 +1,4 @@
-"""Values are cleaned on entry, so that whatever is written can be read back and sent again."""
+"""Values are redacted on entry, so that whatever is written can be read back and sent again."""
 
 import json
 import math
@@ -27,9 +27,9 @@ class Redactor:
     """Takes out lone surrogates, non-finite numbers, deep nesting and secrets."""
 
     def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
-        """`secrets` has each value with the name of its variable.
+        """`secrets` maps each secret to the name of its variable.
 
-        Given them, even if there are none, it also takes out whatever has the shape of a secret.
+        Unless it is None, whatever has the shape of a secret is taken out too.
         """
         self._by_shape = secrets is not None
         self.secrets: list[str] = []

@@ -1,4 +1,8 @@
-"""English word lists that supplement the stemmer. Other languages work without it."""
+"""Search by words: split text in any script, index it with FTS5, and rank the matches.
+
+No word contains query syntax. The English word lists supplement the stemmer, and other languages
+work without them.
+"""
 
 import json
 import math
@@ -34,13 +38,12 @@ _IRREGULAR = """
     hear heard, hide hid hidden, hold held, keep kept, know knew known, lead led, learn learnt,
     lose lost, make made, man men, mean meant, meet met, mouse mice, pay paid, person people,
     ride rode ridden, run ran, say said, see saw seen, seek sought, sell sold, send sent,
-    shoot shot,
-    show shown, sing sang sung, sit sat, sleep slept, speak spoke spoken, spend spent, stand stood,
-    steal stole stolen, swim swam, take took taken, teach taught, tell told, think thought,
-    throw threw thrown, understand understood, wake woke, wear wore worn, win won, woman women,
-    write wrote written
+    shoot shot, show shown, sing sang sung, sit sat, sleep slept, speak spoke spoken, spend spent,
+    stand stood, steal stole stolen, swim swam, take took taken, teach taught, tell told,
+    think thought, throw threw thrown, understand understood, wake woke, wear wore worn, win won,
+    woman women, write wrote written
 """
-BASE_FORMS = {
+_BASE_FORMS = {
     form: base for base, *forms in map(str.split, _IRREGULAR.split(",")) for form in forms
 }
 MONTHS = """
@@ -53,12 +56,12 @@ TIME_WORDS = frozenset(
     """.split()
 )
 # A full stop after one of these, or after an initial, ends no sentence.
-ABBREVIATIONS = """
+_ABBREVIATIONS = """
     Dr Mr Mrs Ms Prof St Mt Jr Sr No Fig Eq Inc Ltd approx vs al e.g i.e Ph.D
     Jan Feb Mar Apr Jun Jul Aug Sep Sept Oct Nov Dec
 """.split()
 # After a comma, one of these starts a question that follows a statement.
-QUESTION_OPENERS = """
+_QUESTION_OPENERS = """
     can could would will should do does did is are am what when where who why how
 """.split()
 # Scripts that are written without spaces, and Hangul, which joins particles to its words.
@@ -66,10 +69,10 @@ _UNSPACED = re.compile(
     "([\u0e00-\u0eff\u0f00-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af"
     "\uf900-\ufaff\U00020000-\U0003ffff]+)"
 )
-_NO_ABBREVIATION = "".join(rf"(?<!\b{re.escape(word)}\.)" for word in ABBREVIATIONS)
+_NO_ABBREVIATION = "".join(rf"(?<!\b{re.escape(word)}\.)" for word in _ABBREVIATIONS)
 _ENDS = (
     rf"""[.!?]{_NO_ABBREVIATION}(?<!\b[A-Z]\.)["')\]]*(?=\s)""",
-    rf"[,;](?= (?:{'|'.join(QUESTION_OPENERS)}) [^.!?\n]{{0,300}}\?)",
+    rf"[,;](?= (?:{'|'.join(_QUESTION_OPENERS)}) [^.!?\n]{{0,300}}\?)",
     "[\u3002\uff01\uff1f\u061f\u0964]+",
     "$",
 )
@@ -82,34 +85,62 @@ STEM = 5  # letters that two forms of one word are taken to share
 PREFIX_WEIGHT = 0.6  # the weight of such a form
 
 
-# MERGED: Split text in any script into words for the index. No word contains query syntax.
+@dataclass(frozen=True)
+class Term:
+    weight: float
+    in_order: list[int]  # the numbers of the texts that have it
+
+    @cached_property
+    def texts(self) -> set[int]:
+        return set(self.in_order)
+
+    def is_in(self, start: int, stop: int) -> bool:
+        """Say whether any text in this range has the term."""
+        place = bisect_left(self.in_order, start)
+        return place < len(self.in_order) and self.in_order[place] < stop
 
 
-class _Folding(dict[int, str]):
-    """What `str.translate` makes of each character, worked out when it is first met."""
+class WordIndex:
+    """An inverted index of numbered texts. It finds the words, and the caller ranks the texts."""
 
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        kind = unicodedata.category(character)
-        if kind == "So":  # an emoji is a word of its own
-            folded = f" {character} "
-        elif 0x300 <= code <= 0x36F or 0xFE00 <= code <= 0xFE0F or kind == "Cf":
-            folded = ""
-        elif kind[0] not in "LNM":
-            folded = " "
-        else:  # Latin and Greek letters lose their accents
-            folded = unicodedata.normalize("NFD", character)[0] if code < 0x400 else character
-        self[code] = folded
-        return folded
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        # `ascii` splits at our spaces alone, so one of our words is always one token.
+        db.execute(
+            "CREATE VIRTUAL TABLE IF NOT EXISTS words USING "
+            "fts5(body, content='', detail=none, columnsize=0, tokenize='porter ascii')"
+        )
 
+    def add(self, texts: Iterable[tuple[int, Iterable[str]]]) -> None:
+        rows = ((number, " ".join(found)) for number, found in texts)
+        self._db.executemany("INSERT INTO words(rowid, body) VALUES (?, ?)", rows)
 
-_FOLDING = _Folding()
+    def terms(self, asked: Sequence[str], total: int, *, beside: str | None = None) -> list[Term]:
+        """Find the texts with each word, and with `beside` if given. Rare words weigh more."""
+        terms = []
+        for word in sorted(dict.fromkeys(asked), key=len, reverse=True)[:MOST_TERMS]:
+            found = self.having(f'"{word}"', beside)
+            if found:
+                terms.append(Term(_idf(len(found), total), found))
+            # Typos, and endings that the stemmer does not know, as in most languages.
+            if len(word) >= STEM and word.isalpha() and len(found) < MOST_POSTINGS // 10:
+                start = word[: max(min(STEM, len(word) - 1), len(word) - 3)]
+                alike = self.having(f'"{start}"*', beside)
+                if more := sorted(set(alike).difference(found)):
+                    terms.append(Term(_idf(len(alike), total) * PREFIX_WEIGHT, more))
+        return terms
+
+    def having(self, phrase: str, beside: str | None = None) -> list[int]:
+        match = f'({phrase}) AND "{beside}"' if beside else phrase
+        newest = "SELECT rowid AS n FROM words WHERE words MATCH ? ORDER BY rowid DESC LIMIT ?"
+        query = f"SELECT json_group_array(n) FROM ({newest})"
+        return sorted(json.loads(self._db.execute(query, (match, MOST_POSTINGS)).fetchone()[0]))
 
 
 def words(text: str) -> list[str]:
     folded = _fold(text)
     found = folded.split() if folded.isascii() else _with_pairs(folded)
-    return [BASE_FORMS.get(word, word)[:LONGEST_WORD] for word in found]
+    return [_BASE_FORMS.get(word, word)[:LONGEST_WORD] for word in found]
 
 
 def keywords(text: str) -> list[str]:
@@ -135,81 +166,13 @@ def is_question(text: str) -> bool:
     return text.rstrip().endswith(_ASKING)
 
 
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text).casefold().translate(_FOLDING)
-
-
-def _with_pairs(text: str) -> Iterator[str]:
-    for place, part in enumerate(_UNSPACED.split(text)):
-        if place % 2:
-            yield from part
-            yield from map("".join, pairwise(part))
-        else:
-            yield from part.split()
-
-
-# MERGED: An inverted index of numbered texts. FTS5 finds the words, and ranking is left to the
-# caller.
-
-
-@dataclass(frozen=True)
-class Term:
-    weight: float
-    in_order: list[int]  # the numbers of the texts that have it
-
-    @cached_property
-    def texts(self) -> set[int]:
-        return set(self.in_order)
-
-    def is_in(self, start: int, stop: int) -> bool:
-        """Say whether any text in this range has the term."""
-        place = bisect_left(self.in_order, start)
-        return place < len(self.in_order) and self.in_order[place] < stop
-
-
-class WordIndex:
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
-        # `ascii` splits at our spaces alone, so one of our words is always one token.
-        db.execute(
-            "CREATE VIRTUAL TABLE IF NOT EXISTS words USING "
-            "fts5(body, content='', detail=none, columnsize=0, tokenize='porter ascii')"
-        )
-
-    def add(self, texts: Iterable[tuple[int, Iterable[str]]]) -> None:
-        rows = ((number, " ".join(found)) for number, found in texts)
-        self._db.executemany("INSERT INTO words(rowid, body) VALUES (?, ?)", rows)
-
-    def terms(self, asked: Sequence[str], total: int, *, beside: str | None = None) -> list[Term]:
-        """Find the texts with each word, and with `beside` if given. Rare words weigh more."""
-        terms = []
-        for word in _longest(asked):
-            found = self.having(f'"{word}"', beside)
-            if found:
-                terms.append(Term(_idf(len(found), total), found))
-            # Typos, and endings that the stemmer does not know, as in most languages.
-            if len(word) >= STEM and word.isalpha() and len(found) < MOST_POSTINGS // 10:
-                start = word[: max(min(STEM, len(word) - 1), len(word) - 3)]
-                alike = self.having(f'"{start}"*', beside)
-                if more := sorted(set(alike).difference(found)):
-                    terms.append(Term(_idf(len(alike), total) * PREFIX_WEIGHT, more))
-        return terms
-
-    def having(self, phrase: str, beside: str | None = None) -> list[int]:
-        match = f'({phrase}) AND "{beside}"' if beside else phrase
-        newest = "SELECT rowid AS n FROM words WHERE words MATCH ? ORDER BY rowid DESC LIMIT ?"
-        query = f"SELECT json_group_array(n) FROM ({newest})"
-        return sorted(json.loads(self._db.execute(query, (match, MOST_POSTINGS)).fetchone()[0]))
-
-
 def best_matches(texts: Iterable[str], query: str, k: int, share: float = 0) -> list[int]:
     """Return the indexes of the best matches that have at least `share` of the top score."""
     with closing(sqlite3.connect(":memory:")) as db:
         index, sizes = WordIndex(db), []
 
         def measured(text: str) -> list[str]:
-            found = words(text)
-            sizes.append(len(found))
+            sizes.append(len(found := words(text)))
             return found
 
         index.add(enumerate(map(measured, texts)))
@@ -231,8 +194,38 @@ def excerpt(text: str, query: str, size: int) -> str:
     return ("…" if start else "") + text[start : start + size]
 
 
-def _longest(asked: Sequence[str]) -> list[str]:
-    return sorted(dict.fromkeys(asked), key=len, reverse=True)[:MOST_TERMS]
+class _Folding(dict[int, str]):
+    """What `str.translate` makes of each character, worked out when it is first met."""
+
+    def __missing__(self, code: int) -> str:
+        character = chr(code)
+        kind = unicodedata.category(character)
+        if kind == "So":  # an emoji is a word of its own
+            folded = f" {character} "
+        elif 0x300 <= code <= 0x36F or 0xFE00 <= code <= 0xFE0F or kind == "Cf":
+            folded = ""
+        elif kind[0] not in "LNM":
+            folded = " "
+        else:  # Latin and Greek letters lose their accents
+            folded = unicodedata.normalize("NFD", character)[0] if code < 0x400 else character
+        self[code] = folded
+        return folded
+
+
+_FOLDING = _Folding()
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().translate(_FOLDING)
+
+
+def _with_pairs(text: str) -> Iterator[str]:
+    for place, part in enumerate(_UNSPACED.split(text)):
+        if place % 2:
+            yield from part
+            yield from map("".join, pairwise(part))
+        else:
+            yield from part.split()
 
 
 def _idf(holding: int, total: int) -> float:

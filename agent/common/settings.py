@@ -1,4 +1,9 @@
-"""Settings from the environment, then `./.env`, then `.env` in the user's config folder."""
+"""Settings from the environment, then `./.env`, then `.env` in the user's config folder.
+
+A workspace may be someone else's repository. Its `.env` can give keys, model names and ordinary
+variables. Any other line counts only once it is trusted, which an empty file in the user's config
+folder records. That file's name is a digest of the line and its place, so it holds no secret.
+"""
 
 import hashlib
 import io
@@ -13,8 +18,9 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import platformdirs
-from dotenv import variables
 from dotenv.parser import parse_stream
+from dotenv.variables import Atom, Variable, parse_variables
+from dotenv.variables import Literal as Verbatim
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -39,6 +45,7 @@ PROVIDER_SECRETS = (
     "STAYER_NOTIFY",
 )
 SHORTEST_KEY = 8
+LARGEST_FILE = 1_000_000
 _NOT_FROM_A_FILE = ("STAYER_SANDBOX", "STAYER_TRUST")
 _URL = re.compile(r"://(?:[^/?#\\\s]*@)?([^/?#\\\s]*)\S*")
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
@@ -48,13 +55,6 @@ _PASSWORD_PARAMETER = re.compile(r"[?&; ](?:password|pwd)=([^&; ]+)", re.IGNOREC
 _OTHER_PASS = re.compile(
     r"(^|_)(FIRST|SECOND|THIRD|LAST|ONE|TWO|LOW|HIGH|BAND|QC|FILTER)_PASS(?![WP])"
 )
-LARGEST_FILE = 1_000_000
-
-
-# MERGED: Read a `.env` file, and decide which of its lines need a person's trust.
-# A workspace may be someone else's repository. Its `.env` can give keys, model names and ordinary
-# variables. Any other line counts only once it is trusted, which an empty file in the user's config
-# folder records. That file's name is a digest of the line and its place, so it holds no secret.
 
 
 def _any_of(patterns: str) -> re.Pattern[str]:
@@ -102,6 +102,8 @@ _trusted_here: set[str] = set()  # by this process, in case the config folder ca
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a `.env` file that sets a variable."""
+
     path: Path
     number: int
     name: str
@@ -116,101 +118,9 @@ class Line:
             return True
         return self.digest in _trusted_here or os.access(_records() / self.digest, os.F_OK)
 
-
-@dataclass(frozen=True)
-class EnvFile:
-    lines: list[Line] = field(default_factory=list)  # those that have a value
-    fault: str | None = None  # the first, as a sentence; the other lines are still read
-
-
-def config_file() -> Path:
-    return platformdirs.user_config_path("stayer") / ".env"
-
-
-def read_env_file(path: Path) -> EnvFile:
-    path, fault = Path(os.path.realpath(path.parent), path.name), None
-    try:
-        with naming(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-            text = file.read(LARGEST_FILE + 1)  # a device or a pipe may never end
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):  # `.env/` is a virtualenv
-        return EnvFile()
-    except OSError as error:
-        return EnvFile(fault=str(cannot_read(error)))
-    if len(text) > LARGEST_FILE:
-        fault = f"{path} is over the limit of 1 MB."
-    elif re.search("[\udc80-\udcff]", text):
-        fault = str(not_utf8(path))
-    parsed = _parse(path, text)
-    return EnvFile(parsed.lines, fault or parsed.fault)
-
-
-def trust(lines: Iterable[Line]) -> bool:
-    """Trust these lines from now on. Returns whether other processes will know that too."""
-    digests = {line.digest for line in lines if line.risk}
-    _trusted_here.update(digests)
-    try:
-        for digest in digests:
-            _records().mkdir(mode=0o700, parents=True, exist_ok=True)
-            (_records() / digest).touch(mode=0o600)
-    except OSError:
-        return False
-    return True
-
-
-def _records() -> Path:
-    return config_file().with_name("trusted")
-
-
-def _parse(path: Path, text: str) -> EnvFile:
-    """Parse as python-dotenv does, except that `${NAME}` in single quotes stays, as in a shell."""
-    is_the_users = path == Path(os.path.realpath(config_file().parent), ".env")
-    lines: dict[str, Line] = {}
-    values: dict[str, str] = {}
-    known, faults, budget = ChainMap(values, os.environ), [], 2 * LARGEST_FILE
-    for entry in parse_stream(io.StringIO(text)):
-        source = entry.original.string
-        number = entry.original.line + source[: len(source) - len(source.lstrip())].count("\n")
-        if entry.error or "\0" in source:
-            faults.append(f"{path}, line {number}: expected NAME=value.")
-        elif (name := entry.key) and (written := entry.value) is not None:
-            is_literal = source.partition("=")[2].lstrip().startswith("'")
-            parts: list[variables.Atom] = (
-                [variables.Literal(written)]
-                if is_literal
-                else [*variables.parse_variables(written)]
-            )
-            pieces = [part.resolve(known) for part in parts]
-            if (budget := budget - sum(map(len, pieces))) < 0:
-                faults.append(f"{path}, line {number}: the values are over the limit of 2 MB.")
-                break
-            used = {
-                part.name: lines.get(part.name)
-                for part in parts
-                if isinstance(part, variables.Variable)
-            }
-            values[name] = value = "".join(pieces)
-            risk = None if is_the_users else _risk(name, value, used)
-            # A change to a line that this one uses is a change to this one.
-            identity = (str(path), name, written, [one and one.digest for one in used.values()])
-            digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
-            lines[name] = Line(path, number, name, written, value, risk, digest)
-    return EnvFile([line for line in lines.values() if line.value], next(iter(faults), None))
-
-
-def _risk(name: str, value: str, used: Mapping[str, Line | None]) -> str | None:
-    for other, line in used.items():
-        if line is None and other not in _OPEN_TO_ALL:
-            return f"takes {other} from your environment"
-        if line and line.risk:
-            return f"uses line {line.number}"
-    if not _ORDINARY.fullmatch(f"{name}={value}"):
-        for kind, names in _KINDS.items():
-            if names.fullmatch(name[:200]):
-                return kind
-    return _SENDS if _WEB_ADDRESS.match(value) else None
-
-
-# MERGED: Settings from the environment, then `./.env`, then `.env` in the user's config folder.
+    @property
+    def counts(self) -> bool:
+        return self.is_trusted and self.name.upper() not in _NOT_FROM_A_FILE
 
 
 def check_key(key: str) -> str:
@@ -253,12 +163,12 @@ class Settings(BaseModel):
 
     @property
     def variables(self) -> dict[str, str]:
-        """All variables, for using the network. Leaving one out could reach the wrong server."""
+        """Return all variables, or refuse: without an untrusted one, data could go astray."""
         self.check_trust()
         return self.trusted
 
     def check_trust(self, workspace: Path | None = None, *, only: str | None = None) -> None:
-        """Refuse to go on if `./.env` or the workspace's has an untrusted line, or has `only`."""
+        """Refuse an untrusted line in `./.env` or the workspace's. `only` names one variable."""
         lines = [line for line in self.untrusted if only in (None, line.name.upper())]
         if workspace:
             lines += _untrusted(workspace_lines(workspace / ".env"), gives_trust=self.gives_trust)
@@ -280,17 +190,13 @@ class Settings(BaseModel):
         return self.model_copy(update={"secrets": self.secrets | secrets})
 
 
-def command_environment() -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if name not in PROVIDER_SECRETS}
-
-
 def load_settings(*, trust: bool = False) -> Settings:
     """Read the settings. With `trust`, the present lines of `./.env` are trusted from now on."""
-    files = [read_env_file(config_file()), read_env_file(Path(".env"))]
-    # Skipping a bad line could lose a key, and the run would go to the wrong model.
-    if fault := files[0].fault or files[1].fault:
-        raise UsageError(fault)
-    lines = files[0].lines + files[1].lines
+    lines: list[Line] = []
+    for found, faults in map(_read_env_file, (config_file(), Path(".env"))):
+        if faults:  # skipping a bad line could lose a key, and the run would go to the wrong model
+            raise UsageError(faults[0])
+        lines += found
     untrusted = _untrusted(lines, gives_trust=trust)
     variables = _variables(lines)
     own = {"TRUSTED": variables, "SECRETS": _secrets(lines), "MODEL_KEYS": {}}
@@ -311,9 +217,17 @@ def readable_settings() -> Settings:
     )
 
 
+def config_file() -> Path:
+    return platformdirs.user_config_path("stayer") / ".env"
+
+
+def command_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name not in PROVIDER_SECRETS}
+
+
 def workspace_lines(path: Path) -> list[Line]:
     """Read a `.env` file and ignore its faults, since it may be another program's."""
-    return read_env_file(path).lines if os.path.isfile(path) else []  # noqa: PTH113
+    return _read_env_file(path)[0] if os.path.isfile(path) else []  # noqa: PTH113
 
 
 def refusal_of(lines: list[Line]) -> UsageError:
@@ -328,51 +242,7 @@ def refusal_of(lines: list[Line]) -> UsageError:
         f"\n  {line.path}, line {line.number}: {_shown(line)} ({line.risk})" for line in lines
     )
     text = "A .env file can come with someone else's code, so these lines need your trust:"
-    return UntrustedError(text + "".join(listed), partial(trust, lines))
-
-
-def _untrusted(lines: list[Line], *, gives_trust: bool) -> list[Line]:
-    if gives_trust:
-        trust(lines)
-    return [line for line in lines if not _counts(line)]
-
-
-def _counts(line: Line) -> bool:
-    return line.is_trusted and line.name.upper() not in _NOT_FROM_A_FILE
-
-
-def _shown(line: Line) -> str:
-    """Quote a line without its secrets or a URL's path, since the error may be sent on."""
-    name = line.name.upper()
-    is_hidden = is_secret(name, line.written) or name.endswith(("HEADERS", "_DATA"))
-    value = REDACTED if is_hidden else _URL.sub(r"://\1", line.written)
-    redactor = Redactor(secrets_among([(name, line.written)]))
-    return one_line(redactor.text(f"{line.name}={value}"), 200)
-
-
-def _variables(lines: list[Line]) -> dict[str, str]:
-    """Merge the files with the environment. A file's variable is also known in capitals."""
-    pairs: list[tuple[str, str]] = []
-    for _, of_one_file in groupby(filter(_counts, lines), lambda line: line.path):
-        own = {line.name: line.value for line in of_one_file}
-        pairs += ({name.upper(): value for name, value in own.items()} | own).items()
-    return {name: value.strip() for name, value in (*pairs, *os.environ.items()) if value.strip()}
-
-
-def _secrets(lines: list[Line]) -> dict[str, str]:
-    return secrets_among(
-        [*((line.name.upper(), line.value) for line in lines), *os.environ.items()]
-    )
-
-
-def is_secret(name: str, value: str) -> bool:
-    # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
-    if name in PROVIDER_SECRETS:
-        return len(value) >= SHORTEST_KEY
-    if _PASSWORD_NAME.search(name := name.upper()) and not _OTHER_PASS.search(name):
-        is_long = len(value) >= (12 if value.isalpha() else SHORTEST_KEY)
-        return is_long and not _is_a_path(value)
-    return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and not _is_a_path(value)
+    return UntrustedError(text + "".join(listed), partial(_trust, lines))
 
 
 def is_env_file(name: str) -> bool:
@@ -408,7 +278,122 @@ def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     return secrets
 
 
+def is_secret(name: str, value: str) -> bool:
+    # Hiding a short value, such as the key "ollama", would blank ordinary words out of all text.
+    if name in PROVIDER_SECRETS:
+        return len(value) >= SHORTEST_KEY
+    if _PASSWORD_NAME.search(name := name.upper()) and not _OTHER_PASS.search(name):
+        is_long = len(value) >= (12 if value.isalpha() else SHORTEST_KEY)
+        return is_long and not _is_a_path(value)
+    return len(value) >= 12 and bool(_SECRET_NAME.search(name)) and not _is_a_path(value)
+
+
 def _is_a_path(value: str) -> bool:
     """Tell a path from a key. A key in base64 can start with / too, but names no real folder."""
     parts = Path(os.path.expanduser(value)).parts  # noqa: PTH111
     return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)
+
+
+def _variables(lines: list[Line]) -> dict[str, str]:
+    """Merge the files with the environment. A file's variable is also known in capitals."""
+    pairs: list[tuple[str, str]] = []
+    for _, of_one_file in groupby((line for line in lines if line.counts), lambda line: line.path):
+        own = {line.name: line.value for line in of_one_file}
+        pairs += ({name.upper(): value for name, value in own.items()} | own).items()
+    return {name: value.strip() for name, value in (*pairs, *os.environ.items()) if value.strip()}
+
+
+def _secrets(lines: list[Line]) -> dict[str, str]:
+    return secrets_among(
+        [*((line.name.upper(), line.value) for line in lines), *os.environ.items()]
+    )
+
+
+def _untrusted(lines: list[Line], *, gives_trust: bool) -> list[Line]:
+    if gives_trust:
+        _trust(lines)
+    return [line for line in lines if not line.counts]
+
+
+def _trust(lines: Iterable[Line]) -> bool:
+    """Trust these lines from now on. Returns whether other processes will know that too."""
+    digests = {line.digest for line in lines if line.risk}
+    _trusted_here.update(digests)
+    try:
+        for digest in digests:
+            _records().mkdir(mode=0o700, parents=True, exist_ok=True)
+            (_records() / digest).touch(mode=0o600)
+    except OSError:
+        return False
+    return True
+
+
+def _records() -> Path:
+    return config_file().with_name("trusted")
+
+
+def _shown(line: Line) -> str:
+    """Quote a line without its secrets or a URL's path, since the error may be sent on."""
+    name = line.name.upper()
+    is_hidden = is_secret(name, line.written) or name.endswith(("HEADERS", "_DATA"))
+    value = REDACTED if is_hidden else _URL.sub(r"://\1", line.written)
+    redactor = Redactor(secrets_among([(name, line.written)]))
+    return one_line(redactor.text(f"{line.name}={value}"), 200)
+
+
+def _read_env_file(path: Path) -> tuple[list[Line], list[str]]:
+    """Return the lines that have a value, and the faults. A fault does not end the reading."""
+    path, faults = Path(os.path.realpath(path.parent), path.name), []
+    try:
+        with naming(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(LARGEST_FILE + 1)  # a device or a pipe may never end
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):  # `.env/` is a virtualenv
+        return [], []
+    except OSError as error:
+        return [], [str(cannot_read(error))]
+    if len(text) > LARGEST_FILE:
+        faults.append(f"{path} is over the limit of 1 MB.")
+    elif re.search("[\udc80-\udcff]", text):
+        faults.append(str(not_utf8(path)))
+    return _parse(path, text, faults), faults
+
+
+def _parse(path: Path, text: str, faults: list[str]) -> list[Line]:
+    """Parse as python-dotenv does, except that `${NAME}` in single quotes stays, as in a shell."""
+    is_the_users = path == Path(os.path.realpath(config_file().parent), ".env")
+    lines: dict[str, Line] = {}
+    values: dict[str, str] = {}
+    known, budget = ChainMap(values, os.environ), 2 * LARGEST_FILE
+    for entry in parse_stream(io.StringIO(text)):
+        source = entry.original.string
+        number = entry.original.line + source[: len(source) - len(source.lstrip())].count("\n")
+        if entry.error or "\0" in source:
+            faults.append(f"{path}, line {number}: expected NAME=value.")
+        elif (name := entry.key) and (written := entry.value) is not None:
+            is_literal = source.partition("=")[2].lstrip().startswith("'")
+            parts: list[Atom] = [Verbatim(written)] if is_literal else [*parse_variables(written)]
+            pieces = [part.resolve(known) for part in parts]
+            if (budget := budget - sum(map(len, pieces))) < 0:
+                faults.append(f"{path}, line {number}: the values are over the limit of 2 MB.")
+                break
+            used = {part.name: lines.get(part.name) for part in parts if isinstance(part, Variable)}
+            values[name] = value = "".join(pieces)
+            risk = None if is_the_users else _risk(name, value, used)
+            # A change to a line that this one uses is a change to this one.
+            identity = (str(path), name, written, [one and one.digest for one in used.values()])
+            digest = hashlib.sha256(ascii(identity).encode()).hexdigest()
+            lines[name] = Line(path, number, name, written, value, risk, digest)
+    return [line for line in lines.values() if line.value]
+
+
+def _risk(name: str, value: str, used: Mapping[str, Line | None]) -> str | None:
+    for other, line in used.items():
+        if line is None and other not in _OPEN_TO_ALL:
+            return f"takes {other} from your environment"
+        if line and line.risk:
+            return f"uses line {line.number}"
+    if not _ORDINARY.fullmatch(f"{name}={value}"):
+        for kind, names in _KINDS.items():
+            if names.fullmatch(name[:200]):
+                return kind
+    return _SENDS if _WEB_ADDRESS.match(value) else None

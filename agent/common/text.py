@@ -1,4 +1,4 @@
-"""Text as it is shown to people and models: shortened, made printable, and counted."""
+"""Text as it is shown to people and models: made printable, shortened, counted and joined."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 # Control characters, marks that reorder a line, and halves of characters.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-GENERATED_ID = re.compile(r"agent_\d{8}_\d{6}(-\d+)?")
+GENERATED_ID = re.compile(r"agent_\d{8}_\d{6}(-\d+)?")  # of an agent that the user did not name
 
 
 def printable(text: str) -> str:
@@ -28,9 +28,6 @@ def one_line(text: str, limit: int) -> str:
     return shorten(" ".join(text.split()), limit)
 
 
-# MERGED: Counts and lists as they are said to people and models.
-
-
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
@@ -45,9 +42,6 @@ def some_of(names: Iterable[str], most: int = 5, longest: int = 60) -> str:
     every = list(names)
     more = f" and {len(every) - most:,} more" if len(every) > most else ""
     return ", ".join(one_line(name, longest) for name in every[:most]) + more
-
-
-# MERGED: Putting a prompt together from parts, any of which may be empty.
 
 
 def section(title: str, lines: Iterable[str]) -> str:
@@ -68,9 +62,6 @@ def fitting(lines: Iterable[str], budget: int, more: str | None = None) -> list[
             return [*kept, more] if more else kept
         kept.append(line)
     return kept
-
-
-# MERGED: The form of the id that an agent gets when the user gives it none.
 
 
 def format_dollars(amount: float) -> str:

@@ -1,4 +1,7 @@
-"""Lengths of time as people write them: `90`, `45s`, `1h30m`, `2 days`, `12:00:00`."""
+"""Lengths of time as people write them, such as `90`, `1h30m` or `12:00:00`, and schedules.
+
+A schedule is a length of time, or a cron expression in local time.
+"""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -62,24 +65,32 @@ Duration = Annotated[
 ]
 
 
-# MERGED: When cycles are due: every so long, or by a cron expression in local time.
-
-
 def next_cycle(every: str, anchor: datetime, after: datetime) -> datetime:
-    """The first time due after `after`. An interval counts from `anchor`, so it does not drift."""
-    expression = _NAMED.get(every, every)
+    """Return the next time that is due. An interval counts from `anchor`, so it does not drift."""
     if _is_cron(every):
-        return _next_by_cron(expression, after)
-    interval = timedelta(seconds=parse_duration(expression))
+        return _next_by_cron(_NAMED.get(every, every), after)
+    interval = timedelta(seconds=parse_duration(every))
     return anchor + interval * ((after - anchor) // interval + 1)
 
 
 def is_correction(every: str, set_back: timedelta) -> bool:
-    """Whether a schedule follows a clock that was set back so far, or lets it catch up."""
-    seconds = set_back.total_seconds()
-    return seconds > LONGEST_SHIFT.total_seconds() or (
-        not _is_cron(every) and seconds > parse_duration(every)
-    )
+    """Whether the clock went back so far that the schedule should follow it, and not wait."""
+    if set_back > LONGEST_SHIFT:
+        return True
+    return not _is_cron(every) and set_back.total_seconds() > parse_duration(every)
+
+
+def check_schedule(every: str) -> str:
+    sample = datetime(2027, 1, 1, tzinfo=UTC)
+    try:
+        next_cycle(every, sample, sample)
+    except (ValueError, ArithmeticError, CronSimError, StopIteration) as error:
+        cause = f" ({error})" if isinstance(error, CronSimError) else ""
+        raise ValueError(
+            f"{every!r} is neither a length of time such as 6h, nor a cron expression such as "
+            f"'0 6 * * *'{cause}"
+        ) from None
+    return every
 
 
 def _is_cron(every: str) -> bool:
@@ -105,16 +116,3 @@ def _next_by_cron(expression: str, after: datetime) -> datetime:
         if first > after:
             break
     return min(found)
-
-
-def check_schedule(every: str) -> str:
-    sample = datetime(2027, 1, 1, tzinfo=UTC)
-    try:
-        next_cycle(every, sample, sample)
-    except (ValueError, ArithmeticError, CronSimError, StopIteration) as error:
-        cause = f" ({error})" if isinstance(error, CronSimError) else ""
-        raise ValueError(
-            f"{every!r} is neither a length of time such as 6h, nor a cron expression such as "
-            f"'0 6 * * *'{cause}"
-        ) from None
-    return every

@@ -46,7 +46,7 @@ class Span:
 def span(
     operation: str, target: str, attributes: Mapping[str, object], *, agent_id: str | None = None
 ) -> Iterator[Span]:
-    """Each span has its agent's id, since a kill loses the spans above it, which had not ended."""
+    """Open a span. Each has its agent's id, since a kill loses the unfinished spans above it."""
     if "opentelemetry.trace" not in sys.modules:  # so nothing has set a provider up
         yield Span()
         return

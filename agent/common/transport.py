@@ -20,7 +20,7 @@ class ProxyLoginError(httpx2.ProxyError):
 
 
 class Transport(httpx2.AsyncBaseTransport):
-    """Its errors name the proxy. Raises UsageError for a setting that cannot be used."""
+    """Sends each request by its proxy, which errors name. A bad setting raises UsageError."""
 
     def __init__(self, network: Network, limits: httpx2.Limits | None = None) -> None:
         self._network, self._limits = network, limits or httpx2.Limits()
@@ -38,7 +38,7 @@ class Transport(httpx2.AsyncBaseTransport):
         except httpx2.TransportError as error:
             raise self._explained(error, proxy) from None
         except Exception as error:
-            if not (proxy and proxy.is_socks) or isinstance(error, ssl.SSLError):
+            if not (proxy and proxy.scheme == "socks5h") or isinstance(error, ssl.SSLError):
                 raise
             # httpcore2 lets the errors of its SOCKS parser through.
             raise httpx2.ProxyError(f"{proxy} gave no SOCKS5 answer ({error})") from None
@@ -91,13 +91,13 @@ def tls_context(certificates: Certificates) -> ssl.SSLContext:
             f"({error.reason or error})."
         ) from None
     except OSError as error:
-        certificates.check(needed=False)
-        raise UsageError(f"Cannot write to SSLKEYLOGFILE: {error.strerror}.") from None
+        fault = certificates.file_fault() or f"Cannot write to SSLKEYLOGFILE: {error.strerror}."
+        raise UsageError(fault) from None
 
 
 @lru_cache(4)
 def _load(certificates: Certificates, *_cache_key: object) -> ssl.SSLContext:
-    if not certificates.are_set:
+    if certificates == Certificates():
         return httpx2.create_ssl_context(trust_env=False)
     folders = os.pathsep.join(map(str, certificates.folders)) or None
     file = certificates.file and str(certificates.file)

@@ -1,4 +1,4 @@
-"""The agents in a folder. It only reads, so it works while they run."""
+"""Find and summarise the agents in a folder. This takes no lock, so it works while they run."""
 
 import json
 import os
@@ -20,22 +20,21 @@ from agent.state.base import FORMAT_VERSION, Frozen
 from agent.state.model import AgentState
 from agent.state.queries import is_planning, unanswered, wake_at
 from agent.state.readiness import QUEUED, NextRun, next_run, readiness
-from agent.store.checkpoint import Loaded, UnreadableError, load, read_unverified
-from agent.store.inbox import Backoff, Inbox, has_workers, outlasts_a_run, read_backoff
+from agent.store.checkpoint import Loaded, UnreadableError, load, read_checkpoint
+from agent.store.inbox import Inbox, has_workers, outlasts_a_run, read_backoff
 from agent.store.journal import Position, add_sum, is_sound, read_head, sealed_path, segment_path
 from agent.store.layout import AgentPaths, is_id, scan
 from agent.store.lease import Holder, live_holder
 from agent.store.ownership import is_agent, start_of
 
 _USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
-FILE_NAME = "summary.json"  # in the journal's folder
-
-
-# MERGED: An agent's row in `--list`, and the file that caches it while the agent is stopped.
+_CACHE = "summary.json"  # in the journal's folder
 
 
 @dataclass(frozen=True)
 class Summary:
+    """An agent's row in `--list`."""
+
     id: str
     goal: str
     status: str
@@ -49,51 +48,10 @@ class Summary:
     tasks_stale: int = 0  # as the last run found them
 
 
-def summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
-    """`state` is the loaded one after its unread inbox messages.
-
-    The summary of an agent that is not running is cached, so it must not depend on the time.
-    """
-    due, at = wake_at(loaded.state), loaded.state.updated_at
-    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
-    if running and due:
-        ready = readiness(loaded.state, datetime.now(UTC))
-        status = "running" if ready.can_go_on or ready.jobs else "sleeping"
-    done, total, goal = state.tasks.count_done, len(state.tasks), state.goals[-1]
-    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
-    how = (status, reason, detail)
-    return Summary(state.identity.id, goal, *how, due, done, total, at, user, stale)
-
-
-def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
-    stop = loaded.state.stop
-    if loaded.problems.unrecorded:
-        return "damaged", "journal", " ".join(loaded.problems.faults)
-    if stop is None:
-        return "crashed", "killed", "The process ended without a word."
-    if stop.status == "completed" and loaded.state.tasks.count_done < len(loaded.state.tasks):
-        return "paused", "edited", "A hand edit left tasks to do."
-    if stop.reason in ("done", "unverified") and is_planning(state):
-        return "paused", "told", "It has a further goal, and is ready to go on."
-    if stop.reason == "task" and state.revisions_made > loaded.state.revisions_made:
-        return "paused", "skipped", "A task has been skipped, and it is ready to go on."
-    if stop.reason in ("approval", "question"):
-        if not (waiting := unanswered(state)):
-            return "paused", "answered", "It has been answered, and is ready to go on."
-        reason = "question" if waiting[0].kind == "question" else "approval"
-        return "paused", reason, waiting[0].question
-    return stop.status, stop.reason, stop.detail
-
-
-def with_backoff(summary: Summary, backoff: Backoff) -> Summary:
-    if not backoff.cause or summary.reason is None:
-        return summary
-    status, until = ("crashed", None) if backoff.has_given_up else ("paused", backoff.until)
-    return replace(summary, status=status, reason="backoff", detail=backoff.detail, wake_at=until)
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
-class CachedSummary(Frozen):
+class _CachedSummary(Frozen):
+    """The file that saves loading an agent while it is stopped."""
+
     format_version: int = FORMAT_VERSION
     summary: Summary
     next_run: NextRun
@@ -101,38 +59,6 @@ class CachedSummary(Frozen):
     checkpoint_crc: int
     end: Position
     sum: str = ""  # of the file itself
-
-
-def write_cache(home: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
-    """It is not synced and may fail: a reader that finds no valid cache loads the agent."""
-    cached = CachedSummary(
-        summary=summarise(loaded, loaded.state, running=False),
-        next_run=next_run(loaded.state),
-        checkpoint_number=loaded.checkpoint_number,
-        checkpoint_crc=zlib.crc32(checkpoint),
-        end=loaded.end,
-    )
-    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with (
-        suppress(OSError),
-        os.fdopen(os.open(home.journal / FILE_NAME, flags, 0o600), "wb") as file,
-    ):
-        file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
-
-
-def read_cache(home: AgentPaths) -> CachedSummary | None:
-    """None unless it is intact, and describes the checkpoint file as that is now."""
-    base = f"{home.dir}/{home.id}"
-    with suppress(OSError, ValueError):
-        if is_sound(line := read_quickly(f"{base}/journal/{FILE_NAME}")):
-            cached = CachedSummary.model_validate_json(line)
-            found = (FORMAT_VERSION, home.id, zlib.crc32(read_quickly(f"{base}.json")))
-            if found == (cached.format_version, cached.summary.id, cached.checkpoint_crc):
-                return cached
-    return None
-
-
-# MERGED: The agents in a folder. It only reads, so it works while they run.
 
 
 def summaries(dir: Path, user: str | None = None) -> list[Summary]:
@@ -145,6 +71,133 @@ def summaries(dir: Path, user: str | None = None) -> list[Summary]:
         if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
             found.append(summary)
     return sorted(of_user(found, user), key=lambda one: (one.updated_at, one.id), reverse=True)
+
+
+def summary_of(home: AgentPaths, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
+    """Summarise an agent as it will be once its inbox has been read."""
+    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
+    running = state.stop is None and (earlier_holder or live_holder(home))
+    return _with_backoff(home, _summarise(loaded, state, running=bool(running)))
+
+
+def write_cache(home: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
+    """Cache a stopped agent's summary. A failure is harmless: readers then load the agent."""
+    cached = _CachedSummary(
+        summary=_summarise(loaded, loaded.state, running=False),
+        next_run=next_run(loaded.state),
+        checkpoint_number=loaded.checkpoint_number,
+        checkpoint_crc=zlib.crc32(checkpoint),
+        end=loaded.end,
+    )
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with suppress(OSError), os.fdopen(os.open(home.journal / _CACHE, flags, 0o600), "wb") as file:
+        file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
+
+
+def next_run_of(home: AgentPaths, loaded: Loaded) -> NextRun:
+    unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
+    planned = next_run(loaded.state, unread)
+    if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
+        return replace(planned, at=loaded.state.updated_at)
+    return planned
+
+
+def next_run_in_store(home: AgentPaths) -> NextRun:
+    """Read an agent's next run without listing the folder, and from its cache if possible."""
+    if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
+        return cached.next_run
+    loaded = load(home, []) if is_agent(home, []) else None
+    return next_run_of(home, loaded) if loaded else NextRun()
+
+
+def is_served(home: AgentPaths, state: AgentState) -> bool:
+    """Whether a worker may run the agent: it is queued, or workers have served its place."""
+    return state.stop == QUEUED or bool(state.options.temporal) or has_workers(home.dir)
+
+
+def backups_after_a_clean_stop(home: AgentPaths) -> list[int] | None:
+    """Find the backups without listing the folder. Returns None unless the stop was clean."""
+    if cached := _current_cache(home, []):
+        numbers = range(cached.checkpoint_number, 0, -1)
+        return list(takewhile(lambda number: home.backup(number).exists(), numbers))
+    return None
+
+
+def find(dir: Path, id: str) -> AgentPaths:
+    """Return the agent that has exactly this id."""
+    home = AgentPaths(dir, id)
+    if not (is_id(id) and is_agent(home)):
+        raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
+    return home
+
+
+def find_by_part(dir: Path, part: str, user: str) -> AgentPaths:
+    """Return the agent with this id, or the only one of this user's that it is short for."""
+    with suppress(UsageError):
+        return find(dir, part)
+    homes = (AgentPaths(dir, name) for name in scan(dir) if is_short_for(part, name))
+    users = {home.id: known_user_of(home) for home in homes}
+    return AgentPaths(dir, choose(users, part, dir, user))
+
+
+def choose(users: Mapping[str, str | None], part: str, place: object, user: str) -> str:
+    """Pick the id that `part` stands for. `users` maps ids to users; only ours may be short."""
+    if part in users:
+        return part
+    alike = sorted(name for name in users if users[name] == user and is_short_for(part, name))
+    if len(alike) > 1:
+        raise UsageError(f"{part!r} fits several agents: {', '.join(alike[:10])}.")
+    if not alike:
+        raise UsageError(
+            f"There is no agent {part!r} in {place}, and none of {user}'s that it is short for. "
+            "--list shows those there are."
+        )
+    return alike[0]
+
+
+def is_short_for(part: str, name: str) -> bool:
+    """Whether `part` starts or ends this id, and is not likely the id of an agent that is gone.
+
+    So `job-1` is not short for `job-12`, and a whole generated id is short for no other.
+    """
+    if GENERATED_ID.fullmatch(part) or not part:
+        return part == name
+    cuts = [len(part)] if name.startswith(part) else []
+    if name.endswith(part):
+        cuts.append(len(name) - len(part))
+    if GENERATED_ID.fullmatch(name) or part == name:
+        return bool(cuts)
+    return any(not name[cut - 1 : cut + 1].isdigit() for cut in cuts)
+
+
+def latest(dir: Path, user: str | None = None) -> AgentPaths:
+    if not (agents := summaries(dir, user)):
+        whose = f" of {user}" if user else ""
+        raise UsageError(f"There is no agent{whose} in {dir}. Start one with --goal.")
+    return AgentPaths(dir, agents[0].id)
+
+
+def must_load(home: AgentPaths) -> Loaded:
+    if (loaded := load(home)) is None:
+        raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
+    return loaded
+
+
+def load_if_readable(home: AgentPaths) -> Loaded | None:
+    """Load the agent, or return None if it is missing or beyond repair."""
+    with suppress(UsageError):
+        return load(home)
+    return None
+
+
+def readable_state(home: AgentPaths) -> AgentState | None:
+    return loaded.state if (loaded := load_if_readable(home)) else None
+
+
+def check_no_undo_is_open(state: AgentState) -> None:
+    if undoing := state.history.undoing:
+        at = f" --at {undoing.before}" if undoing.before else ""
+        raise UsageError(f"An undo was cut off. Finish it first: --undo {state.identity.id}{at}")
 
 
 def user_in(data: bytes) -> str | None:
@@ -182,14 +235,41 @@ def of_another_user(id: str, user: str) -> UsageError:
     return UsageError(f"Agent {id} belongs to another user, and not to {user}.")
 
 
+def _read(home: AgentPaths, backups: list[int]) -> Summary | None:
+    if not is_agent(home, backups):
+        return None
+    holder = live_holder(home)  # first: a run that ends in between must not look crashed
+    try:
+        loaded = load(home, backups)
+    except UsageError as error:
+        newest = home.checkpoint if home.checkpoint.exists() else home.dir
+        at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
+        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
+    return summary_of(home, loaded, holder) if loaded else None
+
+
 def _if_stopped_cleanly(home: AgentPaths, backups: list[int]) -> Summary | None:
     """Summarise an agent that stopped cleanly, as most have, without reading its journal."""
     with suppress(UnreadableError, UsageError, OSError):
         if (cached := _current_cache(home, backups)) and Inbox(home, Disk()).is_empty():
-            return with_backoff(cached.summary, read_backoff(home))
-        saved = read_unverified(home.checkpoint, home.id)  # an edit at the journal's end counts
+            return _with_backoff(home, cached.summary)
+        # The digest is skipped, since an edit counts if the journal has not moved past it.
+        saved = read_checkpoint(home.checkpoint, home.id, verify=False)
         if saved.state.stop and _is_latest(home, backups, saved.number, saved.position):
             return summary_of(home, Loaded(saved.state))
+    return None
+
+
+def _current_cache(home: AgentPaths, backups: list[int]) -> _CachedSummary | None:
+    """Return the cached summary, if it is intact and nothing was stored or edited after it."""
+    base = f"{home.dir}/{home.id}"
+    with suppress(OSError, ValueError):
+        if is_sound(line := read_quickly(f"{base}/journal/{_CACHE}")):
+            cached = _CachedSummary.model_validate_json(line)
+            stated = (cached.format_version, cached.summary.id, cached.checkpoint_crc)
+            found = (FORMAT_VERSION, home.id, zlib.crc32(read_quickly(f"{base}.json")))
+            if stated == found and _is_latest(home, backups, cached.checkpoint_number, cached.end):
+                return cached
     return None
 
 
@@ -205,143 +285,50 @@ def _is_latest(home: AgentPaths, backups: list[int], number: int, end: Position)
 
 @lru_cache
 def _file_names(segment: int) -> list[str]:
-    """Name a segment, then the files that may follow it. They are text, since a Path is slow."""
+    """Return the names of a segment and of the files that may follow it. Paths would be slow."""
     home = AgentPaths(Path(), "any")
     following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
     return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
 
 
-def _read(home: AgentPaths, backups: list[int]) -> Summary | None:
-    if not is_agent(home, backups):
-        return None
-    holder = live_holder(home)  # first: a run that ends in between must not look crashed
-    try:
-        loaded = load(home, backups)
-    except UsageError as error:
-        newest = home.checkpoint if home.checkpoint.exists() else home.dir
-        at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
-        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
-    return summary_of(home, loaded, holder) if loaded else None
+def _summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
+    """Summarise an agent. `state` is the loaded state with the unread messages applied.
 
-
-def summary_of(home: AgentPaths, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
-    """Summarise an agent as it will be once its inbox has been read."""
-    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
-    running = state.stop is None and (earlier_holder or live_holder(home))
-    return with_backoff(summarise(loaded, state, running=bool(running)), read_backoff(home))
-
-
-def next_run_of(home: AgentPaths, loaded: Loaded) -> NextRun:
-    unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
-    planned = next_run(loaded.state, unread)
-    if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
-        return replace(planned, at=loaded.state.updated_at)
-    return planned
-
-
-def is_served(home: AgentPaths, state: AgentState) -> bool:
-    """Whether it is queued, or is kept where workers have been at work."""
-    return state.stop == QUEUED or bool(state.options.temporal) or has_workers(home.dir)
-
-
-def next_run_in_store(home: AgentPaths) -> NextRun:
-    """Read an agent's next run without listing the folder, and from its cache if possible."""
-    if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
-        return cached.next_run
-    loaded = load(home, []) if is_agent(home, []) else None
-    return next_run_of(home, loaded) if loaded else NextRun()
-
-
-def backups_after_a_clean_stop(home: AgentPaths) -> list[int] | None:
-    """Find the backups without listing the folder. Returns None unless the stop was clean."""
-    if cached := _current_cache(home, []):
-        numbers = range(cached.checkpoint_number, 0, -1)
-        return list(takewhile(lambda number: home.backup(number).exists(), numbers))
-    return None
-
-
-def _current_cache(home: AgentPaths, backups: list[int]) -> CachedSummary | None:
-    """Return the summary cache, if nothing was stored after it."""
-    with suppress(OSError):
-        cached = read_cache(home)
-        if cached and _is_latest(home, backups, cached.checkpoint_number, cached.end):
-            return cached
-    return None
-
-
-def find(dir: Path, id: str) -> AgentPaths:
-    """Return the agent that has exactly this id."""
-    home = AgentPaths(dir, id)
-    if not (is_id(id) and is_agent(home)):
-        raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
-    return home
-
-
-def find_by_part(dir: Path, part: str, user: str) -> AgentPaths:
-    """Return the agent with this id, or the only one of this user's that it is short for."""
-    with suppress(UsageError):
-        return find(dir, part)
-    homes = (AgentPaths(dir, name) for name in scan(dir) if is_short_for(part, name))
-    return AgentPaths(
-        dir, choose({home.id: known_user_of(home) for home in homes}, part, dir, user)
-    )
-
-
-def choose(users: Mapping[str, str | None], part: str, place: object, user: str) -> str:
-    """Pick an id from `users`, which gives each one's user. Another user's must be whole."""
-    if part in users:
-        return part
-    alike = sorted(name for name in users if users[name] == user and is_short_for(part, name))
-    if len(alike) > 1:
-        raise UsageError(f"{part!r} fits several agents: {', '.join(alike[:10])}.")
-    if not alike:
-        raise UsageError(
-            f"There is no agent {part!r} in {place}, and none of {user}'s that it is short for. "
-            "--list shows those there are."
-        )
-    return alike[0]
-
-
-def is_short_for(part: str, name: str) -> bool:
-    """Whether it is a prefix or suffix of this id, and not likely the id of an agent that is gone.
-
-    So `job-1` is not short for `job-12`, and a whole generated id is short for no other.
+    The summary of an agent that is not running is cached, so it must not depend on the time.
     """
-    if GENERATED_ID.fullmatch(part) or not part:
-        return part == name
-    cuts = [len(part)] if name.startswith(part) else []
-    if name.endswith(part):
-        cuts.append(len(name) - len(part))
-    if GENERATED_ID.fullmatch(name) or part == name:
-        return bool(cuts)
-    return any(not name[cut - 1 : cut + 1].isdigit() for cut in cuts)
+    due, at = wake_at(loaded.state), loaded.state.updated_at
+    status, reason, detail = ("running", None, "") if running else _how_it_stopped(loaded, state)
+    if running and due:
+        ready = readiness(loaded.state, datetime.now(UTC))
+        status = "running" if ready.can_go_on or ready.jobs else "sleeping"
+    done, total, goal = state.tasks.count_done, len(state.tasks), state.goals[-1]
+    user, stale = state.identity.user, sum(bool(task.stale) for task in state.tasks.values())
+    how = (status, reason, detail)
+    return Summary(state.identity.id, goal, *how, due, done, total, at, user, stale)
 
 
-def latest(dir: Path, user: str | None = None) -> AgentPaths:
-    if not (agents := summaries(dir, user)):
-        whose = f" of {user}" if user else ""
-        raise UsageError(f"There is no agent{whose} in {dir}. Start one with --goal.")
-    return AgentPaths(dir, agents[0].id)
+def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None, str]:
+    stop = loaded.state.stop
+    if loaded.problems.unrecorded:
+        return "damaged", "journal", " ".join(loaded.problems.faults)
+    if stop is None:
+        return "crashed", "killed", "The process ended without a word."
+    if stop.status == "completed" and loaded.state.tasks.count_done < len(loaded.state.tasks):
+        return "paused", "edited", "A hand edit left tasks to do."
+    if stop.reason in ("done", "unverified") and is_planning(state):
+        return "paused", "told", "It has a further goal, and is ready to go on."
+    if stop.reason == "task" and state.revisions_made > loaded.state.revisions_made:
+        return "paused", "skipped", "A task has been skipped, and it is ready to go on."
+    if stop.reason in ("approval", "question"):
+        if not (waiting := unanswered(state)):
+            return "paused", "answered", "It has been answered, and is ready to go on."
+        reason = "question" if waiting[0].kind == "question" else "approval"
+        return "paused", reason, waiting[0].question
+    return stop.status, stop.reason, stop.detail
 
 
-def load_if_readable(home: AgentPaths) -> Loaded | None:
-    """Load the agent, or return None if it is missing or beyond repair."""
-    with suppress(UsageError):
-        return load(home)
-    return None
-
-
-def readable_state(home: AgentPaths) -> AgentState | None:
-    return loaded.state if (loaded := load_if_readable(home)) else None
-
-
-def must_load(home: AgentPaths) -> Loaded:
-    if (loaded := load(home)) is None:
-        raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
-    return loaded
-
-
-def check_no_undo_is_open(state: AgentState) -> None:
-    if undoing := state.history.undoing:
-        at = f" --at {undoing.before}" if undoing.before else ""
-        raise UsageError(f"An undo was cut off. Finish it first: --undo {state.identity.id}{at}")
+def _with_backoff(home: AgentPaths, summary: Summary) -> Summary:
+    if summary.reason is None or not (backoff := read_backoff(home)).cause:
+        return summary
+    status, until = ("crashed", None) if backoff.has_given_up else ("paused", backoff.until)
+    return replace(summary, status=status, reason="backoff", detail=backoff.detail, wake_at=until)

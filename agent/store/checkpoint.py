@@ -1,4 +1,8 @@
-"""A checkpoint: the state as indented JSON, the last record it covers, and a digest of both."""
+"""Checkpoints, and loading an agent from the newest good one and the journal after it.
+
+A checkpoint is the state as indented JSON, the last record that it covers, and a digest of both.
+Loading only reads. What it finds wrong comes back beside the state, for the next writer to mend.
+"""
 
 import hashlib
 import io
@@ -6,6 +10,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -23,20 +28,13 @@ from agent.state.events import Event, StateSnapshot
 from agent.state.model import AgentState, Request
 from agent.state.queries import messages_of, unpaired
 from agent.state.task import Task, Tasks, flattened
-from agent.store.journal import (
-    ORIGIN,
-    Position,
-    Segment,
-    Walk,
-    decode,
-    history_gaps,
-    read_head,
-    segment_numbers,
-)
+from agent.store import journal
+from agent.store.journal import ORIGIN, Position, Segment, Walk
 from agent.store.layout import AgentPaths
 from agent.store.ownership import is_backup
 
 BATCH_SIZE = 1000
+RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
 _ENVELOPE = ("format_version", "checkpoint")
 _TASKS_OPEN = b'\n  "tasks": ['
 T = TypeVar("T")
@@ -47,7 +45,6 @@ _ENDED_EARLY = re.compile(
     re.MULTILINE,
 )
 _CUT_OFF = ("outcome unknown", "timed out after", "killed by signal")
-RECENT_SEGMENTS = 4  # checked on resume, so that its cost does not grow; --health checks them all
 
 
 class UnreadableError(Exception):
@@ -74,7 +71,7 @@ class Checkpoint:
     edited: bool = False
 
     def encode(self) -> bytes:
-        """Make the bytes. Tasks go a batch at a time, so a large plan needs little memory."""
+        """Return the file's bytes. Tasks are encoded in batches, to save memory in a large plan."""
         document = {
             "format_version": FORMAT_VERSION,
             **replace(self.state, tasks=Tasks()).model_dump(mode="json"),
@@ -101,19 +98,73 @@ class Checkpoint:
         return out.getvalue()
 
 
-def read_checkpoint(path: Path, agent_id: str) -> Checkpoint:
-    document, edited = read_document(path)
-    if edited:
+@dataclass
+class Problems:
+    faults: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # no damage: an edit, or a crash's traces
+    bad_checkpoints: list[Path] = field(default_factory=list)
+    bad_segments: list[Path] = field(default_factory=list)
+    edited: bool = False
+    migrated: bool = False  # the state differs from what format 1 stored
+    unrecorded: bool = False  # a tool or command may have run with no record left of it
+
+
+@dataclass
+class Loaded:
+    state: AgentState
+    end: Position = ORIGIN
+    checkpoint_number: int = 0
+    next_segment: int = 1
+    settled: bool = False  # the checkpoint file holds just this state
+    problems: Problems = field(default_factory=Problems)
+    backups: list[int] = field(default_factory=list)  # the sound ones, after `audit`
+    listed: list[int] = field(default_factory=list)  # all files that are named like a backup
+
+
+def load(home: AgentPaths, backups: list[int] | None = None) -> Loaded | None:
+    """Load the agent, or return None if none was ever recorded here."""
+    try:
+        return _load(home, home.backups() if backups is None else backups)
+    except OSError as error:
+        raise cannot_read(error) from None
+    except ValidationError as error:
+        raise UsageError(
+            f"The journal in {home.journal} has a record that this Stayer does not know "
+            f"({explain(error)}). Upgrade Stayer. Nothing was changed."
+        ) from None
+
+
+def for_new_agent(home: AgentPaths, state: AgentState) -> Loaded:
+    """Return a new agent as if loaded. Its journal skips any segments left by a failed start."""
+    return Loaded(state, next_segment=max(journal.segment_numbers(home.journal), default=0) + 1)
+
+
+def audit(home: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
+    """Add the damage that loading had no need to meet: in backups, and in earlier records."""
+    problems = loaded.problems
+    loaded.backups = [number for number in loaded.listed if _is_sound(home, number)]
+    for number in loaded.listed:
+        if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
+            backup = home.backup(number)
+            problems.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
+            problems.bad_checkpoints.append(backup)
+    for segment, first, last in journal.history_gaps(home.journal, loaded.end, most_segments):
+        problems.bad_segments.append(segment.path)
+        problems.faults.append(
+            f"The journal segment {segment.path.name} is "
+            f"{'damaged' if segment.path.exists() else 'missing'}: the history "
+            f"{f'from record {first} ' if first else ''}up to record {last} is lost. "
+            "The checkpoint holds the state, and the journal goes on from it."
+        )
+
+
+def read_checkpoint(path: Path, agent_id: str, *, verify: bool = True) -> Checkpoint:
+    """Read a checkpoint. Without `verify`, it is checked as if edited, but is not redacted."""
+    document = _read_document(path)
+    edited = not (verify and _has_its_digest(document))
+    document.pop("digest", None)
+    if edited and verify:
         document = Redactor().value(document, depth=100)
-    return _validated(document, path, agent_id, edited=edited)
-
-
-def read_unverified(path: Path, agent_id: str) -> Checkpoint:
-    """Read a checkpoint without its digest. It is checked as if edited, but is not cleaned."""
-    return _validated(_read(path)[0], path, agent_id, edited=True)
-
-
-def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: bool) -> Checkpoint:
     fields = {name: value for name, value in document.items() if name not in _ENVELOPE}
     envelope = {name: document[name] for name in _ENVELOPE if name in document}
     try:
@@ -135,164 +186,16 @@ def _validated(document: dict[str, Any], path: Path, agent_id: str, *, edited: b
     return Checkpoint(state, header.number, header.journal, edited)
 
 
-def read_document(path: Path) -> tuple[dict[str, Any], bool]:
-    """Return the file's content, and whether that differs from what its digest says."""
-    document, stated = _read(path)
-    tasks = document.get("tasks")
-    return document, not isinstance(tasks, list) or stated != _digest(document, _batches(tasks))
-
-
-def _read(path: Path) -> tuple[dict[str, Any], object]:
-    """Return the file's content, and the digest that it states."""
-    try:
-        document = _parse(path.read_bytes())
-    except FileNotFoundError:
-        raise UnreadableError("is missing") from None
-    except IsADirectoryError:
-        raise UnreadableError("is a folder") from None
-    except (ValueError, RecursionError) as error:
-        raise UnreadableError(f"is not valid JSON ({error})") from None
-    if not isinstance(document, dict) or not {"identity", "checkpoint"} & document.keys():
-        raise UnreadableError("is not a checkpoint")
-    refuse_newer(document.get("format_version"), path)
-    return document, document.pop("digest", None)
-
-
-def _parse(data: bytes) -> Any:
-    try:
-        return from_json(data)  # faster than `json`, and it makes no decoded copy of the file
-    except ValueError:
-        return json.loads(data)  # it also takes what an editor may save, such as UTF-16
-
-
-def _digest(document: dict[str, Any], task_batches: Iterable[list[Any]]) -> str:
-    """Return the SHA-256 of `json.dumps(document, sort_keys=True)`, with these as its tasks.
-
-    It is of the content and not the bytes: saving with other spacing or line ends is no edit.
-    """
-    before = {name: value for name, value in document.items() if name < "tasks"}
-    after = {name: value for name, value in document.items() if name > "tasks"}
-    digest = hashlib.sha256(_canonical(before | {"tasks": []}).removesuffix(b"]}"))
-    for place, batch in enumerate(task_batches):
-        digest.update((b", " if place else b"") + _canonical(batch)[1:-1])
-    digest.update(_canonical({"tasks": []} | after).removeprefix(b'{"tasks": ['))
-    return digest.hexdigest()
-
-
-def _canonical(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True).encode()
-
-
-def _batches(items: Iterable[T]) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(islice(rest, BATCH_SIZE)):
-        yield batch
-
-
-def _invalid(path: Path, cause: str) -> UsageError:
-    return UsageError(
-        f"{path} is invalid: {cause}. Correct it, or copy the newest backup over it. "
-        "Nothing was changed."
-    )
-
-
-# MERGED: What differs in a state that format 1 stored.
-
-
-def upgrade_state(state: AgentState) -> AgentState:
-    """Add what format 1 did not store. Return the same object if nothing has to change."""
-    for task in state.tasks.values():
-        if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
-            marked = replace(task, outcome_unknown=cut)
-            state = replace(state, tasks=state.tasks.with_task(marked))
-    requests = tuple(_with_call(state, _with_subject(one)) for one in state.requests)
-    if requests != state.requests:
-        state = replace(state, requests=requests)
-    if state.unheard and state.stop and state.stop.status == "completed":
-        state = replace(state, unheard=())  # it had no model to read them; they start no new work
-    return state
-
-
-def _with_subject(request: Request) -> Request:
-    """Take the command or call from the question, where format 1 had it after the first line."""
-    if request.subject or request.kind == "question":
-        return request
-    return replace(request, subject=request.question.partition("\n")[2])
-
-
-def _with_call(state: AgentState, request: Request) -> Request:
-    calls = (call for one in state.transcript for call in one.calls if call.id == request.call_id)
-    call = next(calls, None)
-    return replace(request, tool=call.name, arguments=call.arguments) if call else request
-
-
-def _cut_off(state: AgentState, task: Task) -> Iterator[str]:
-    if task.kind == "command":
-        if not task.attempt and (found := _ENDED_EARLY.match(task.result or "")):
-            yield f"`{one_line(task.definition.run or '', 80)}` ({found[1]})"
-        return
-    messages = [one for one in state.transcript if one.task_id == task.id]
-    results = {one.call_id: one.content for one in messages}
-    for call in (call for one in messages for call in one.calls):
-        if results.get(call.id, "").startswith(_CUT_OFF):
-            yield one_line(f"{call.name}({as_text(call.arguments)})", 300)
-
-
-# MERGED: Loading is the newest good checkpoint, then the journal after it. It only reads.
-# What it finds wrong comes back beside the state, for the next writer to mend and announce.
-
-
-@dataclass
-class Problems:
-    faults: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # no damage: an edit, or a crash's traces
-    bad_checkpoints: list[Path] = field(default_factory=list)
-    bad_segments: list[Path] = field(default_factory=list)
-    edited: bool = False
-    migrated: bool = False  # the state differs from what format 1 stored
-    unrecorded: bool = False  # a tool or command may have run with no record left of it
-
-
-@dataclass
-class Loaded:
-    state: AgentState
-    end: Position = ORIGIN
-    checkpoint_number: int = 0
-    next_segment: int = 1
-    settled: bool = False  # the checkpoint file holds just this state
-    problems: Problems = field(default_factory=Problems)
-    backups: list[int] = field(default_factory=list)  # the sound ones, once it is audited
-    listed: list[int] = field(default_factory=list)  # all that are named like one
-
-
-def load(home: AgentPaths, backups: list[int] | None = None) -> Loaded | None:
-    """Load the agent, or return None if none was ever recorded here."""
-    try:
-        return _load(home, home.backups() if backups is None else backups)
-    except OSError as error:
-        raise cannot_read(error) from None
-    except ValidationError as error:
-        raise UsageError(
-            f"The journal in {home.journal} has a record that this Stayer does not know "
-            f"({explain(error)}). Upgrade Stayer. Nothing was changed."
-        ) from None
-
-
-def for_new_agent(home: AgentPaths, state: AgentState) -> Loaded:
-    """Start a journal after any empty segments that a start which died early has left."""
-    return Loaded(state, next_segment=max(segment_numbers(home.journal), default=0) + 1)
-
-
 def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
     problems = Problems()
-    head = read_head(home.journal)  # first, so that a live writer cannot make it lead
-    segments = segment_numbers(home.journal)
+    head = journal.read_head(home.journal)  # first, so that a live writer cannot make it lead
+    segments = journal.segment_numbers(home.journal)
     base, is_latest = _newest_good(home, backups, problems)
     state = base.state if base else None
     walk = Walk(home.journal, base.position if base else ORIGIN)
     problems.edited = bool(base and base.edited)
     for line in walk:
-        events = decode(line)
+        events = journal.decode(line)
         if problems.edited and not (state and _is_snapshot_of(state, events[0])):
             raise UsageError(
                 f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
@@ -317,7 +220,7 @@ def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
     if not (last and last.number == walk.end.segment):  # a later one has no record yet
         last = Segment.read(home.journal, walk.end.segment)
     if stated_version(last.data) == 1:
-        stored, state = state, upgrade_state(state)
+        stored, state = state, _upgrade_state(state)
         problems.migrated = state is not stored
     if problems.edited:
         problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
@@ -352,7 +255,7 @@ def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
 
 
 def _is_snapshot_of(state: AgentState, event: Event) -> bool:
-    return isinstance(event, StateSnapshot) and event.state in (state, upgrade_state(state))
+    return isinstance(event, StateSnapshot) and event.state in (state, _upgrade_state(state))
 
 
 def _newest_good(
@@ -377,30 +280,98 @@ def _newest_good(
 
 
 def _is_sound(home: AgentPaths, number: int) -> bool:
+    with suppress(UnreadableError, PermissionError):
+        if _has_its_digest(saved := _read_document(home.backup(number))):
+            return (saved["identity"]["id"], saved["checkpoint"]["number"]) == (home.id, number)
+    return False
+
+
+def _read_document(path: Path) -> dict[str, Any]:
     try:
-        document, edited = read_document(home.backup(number))
-    except (UnreadableError, PermissionError):
-        return False
-    if edited:
-        return False
-    return (document["identity"]["id"], document["checkpoint"]["number"]) == (home.id, number)
+        data = path.read_bytes()
+        try:
+            document = from_json(data)  # faster than `json`, and makes no decoded copy of the file
+        except ValueError:
+            document = json.loads(data)  # it also takes what an editor may save, such as UTF-16
+    except FileNotFoundError:
+        raise UnreadableError("is missing") from None
+    except IsADirectoryError:
+        raise UnreadableError("is a folder") from None
+    except (ValueError, RecursionError) as error:
+        raise UnreadableError(f"is not valid JSON ({error})") from None
+    if not isinstance(document, dict) or not {"identity", "checkpoint"} & document.keys():
+        raise UnreadableError("is not a checkpoint")
+    refuse_newer(document.get("format_version"), path)
+    return document
 
 
-def audit(home: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
-    """Add the damage that loading had no need to meet: in backups, and in earlier records."""
-    problems = loaded.problems
-    numbers = loaded.listed
-    loaded.backups = [number for number in numbers if _is_sound(home, number)]
-    for number in numbers:
-        if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
-            backup = home.backup(number)
-            problems.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
-            problems.bad_checkpoints.append(backup)
-    for segment, first, last in history_gaps(home.journal, loaded.end, most_segments):
-        problems.bad_segments.append(segment.path)
-        problems.faults.append(
-            f"The journal segment {segment.path.name} is "
-            f"{'damaged' if segment.path.exists() else 'missing'}: the history "
-            f"{f'from record {first} ' if first else ''}up to record {last} is lost. "
-            "The checkpoint holds the state, and the journal goes on from it."
-        )
+def _has_its_digest(document: dict[str, Any]) -> bool:
+    rest = {name: value for name, value in document.items() if name != "digest"}
+    tasks = document.get("tasks")
+    return isinstance(tasks, list) and document.get("digest") == _digest(rest, _batches(tasks))
+
+
+def _digest(document: dict[str, Any], task_batches: Iterable[list[Any]]) -> str:
+    """Return the SHA-256 of `json.dumps(document, sort_keys=True)`, with these as its tasks.
+
+    It is of the content and not the bytes: saving with other spacing or line ends is no edit.
+    """
+    before = {name: value for name, value in document.items() if name < "tasks"}
+    after = {name: value for name, value in document.items() if name > "tasks"}
+    digest = hashlib.sha256(_canonical(before | {"tasks": []}).removesuffix(b"]}"))
+    for place, batch in enumerate(task_batches):
+        digest.update((b", " if place else b"") + _canonical(batch)[1:-1])
+    digest.update(_canonical({"tasks": []} | after).removeprefix(b'{"tasks": ['))
+    return digest.hexdigest()
+
+
+def _canonical(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _batches(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while batch := list(islice(rest, BATCH_SIZE)):
+        yield batch
+
+
+def _invalid(path: Path, cause: str) -> UsageError:
+    return UsageError(
+        f"{path} is invalid: {cause}. Correct it, or copy the newest backup over it. "
+        "Nothing was changed."
+    )
+
+
+def _upgrade_state(state: AgentState) -> AgentState:
+    """Add what format 1 did not store. Return the same object if nothing has to change."""
+    for task in state.tasks.values():
+        if not (task.done or task.outcome_unknown) and (cut := tuple(_cut_off(state, task))):
+            marked = replace(task, outcome_unknown=cut)
+            state = replace(state, tasks=state.tasks.with_task(marked))
+    requests = tuple(_upgrade_request(state, one) for one in state.requests)
+    if requests != state.requests:
+        state = replace(state, requests=requests)
+    if state.unheard and state.stop and state.stop.status == "completed":
+        state = replace(state, unheard=())  # it had no model to read them; they start no new work
+    return state
+
+
+def _upgrade_request(state: AgentState, request: Request) -> Request:
+    """Add the call, and the subject, which format 1 had after the question's first line."""
+    if not request.subject and request.kind != "question":
+        request = replace(request, subject=request.question.partition("\n")[2])
+    calls = (call for one in state.transcript for call in one.calls if call.id == request.call_id)
+    call = next(calls, None)
+    return replace(request, tool=call.name, arguments=call.arguments) if call else request
+
+
+def _cut_off(state: AgentState, task: Task) -> Iterator[str]:
+    if task.kind == "command":
+        if not task.attempt and (found := _ENDED_EARLY.match(task.result or "")):
+            yield f"`{one_line(task.definition.run or '', 80)}` ({found[1]})"
+        return
+    messages = [one for one in state.transcript if one.task_id == task.id]
+    results = {one.call_id: one.content for one in messages}
+    for call in (call for one in messages for call in one.calls):
+        if results.get(call.id, "").startswith(_CUT_OFF):
+            yield one_line(f"{call.name}({as_text(call.arguments)})", 300)

@@ -1,4 +1,7 @@
-"""The whole history, a segment at a time, going on past any damage."""
+"""Read an agent's history from its journal, a segment at a time, going on past any damage.
+
+A reader takes no lock, so it cannot slow the writer.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
@@ -30,13 +33,13 @@ def events_newest_first(
 
 
 def events_in_order(journal: Path, end: Position) -> Iterator[Event]:
-    return (event for _, line in records_in_order(journal, end) for event in decode(line))
+    return (event for _, line in _records_in_order(journal, end) for event in decode(line))
 
 
 def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]:
     """Yield each event with the state after it. After a gap, wait for the next snapshot."""
     state, previous = None, 0
-    for seq, line in records_in_order(journal, end):
+    for seq, line in _records_in_order(journal, end):
         state, previous = state if seq == previous + 1 else None, seq
         for event in decode(line):
             if state := event.state if isinstance(event, StateSnapshot) else state:
@@ -44,7 +47,37 @@ def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]
                 yield event, state
 
 
-def records_in_order(journal: Path, end: Position, first: int = 0) -> Iterator[tuple[int, bytes]]:
+def stored_events(home: AgentPaths, end: Position, after: int) -> Iterator[Event]:
+    if after // PER_RECORD > end.seq:
+        raise UsageError(f"after={after} is past the last event of agent {home.id}.")
+    for record, line in _records_in_order(home.journal, end, first=after // PER_RECORD):
+        yield from (event for event in numbered(decode(line), record) if event.seq > after)
+
+
+def later_events(
+    home: AgentPaths, end: Position, goes_on: Callable[[], bool]
+) -> Iterator[Event | None]:
+    """Yield events as they are written, and None each time that the reader has caught up."""
+    seen = None
+    while True:
+        is_last = not goes_on()  # first, so that the last records are read too
+        if (head := read_head(home.journal)) != seen or is_last:
+            walk, seen = Walk(home.journal, end), head
+            for line in walk:
+                yield from numbered(decode(line), walk.end.seq)
+            end = walk.end
+        if is_last:
+            return
+        yield None
+
+
+def numbered(events: Iterable[Event], record: int) -> list[Event]:
+    """Give each event its place in the journal as its `seq`, which therefore needs no storing."""
+    places = enumerate(events, record * PER_RECORD)
+    return [event.model_copy(update={"seq": seq}) for seq, event in places]
+
+
+def _records_in_order(journal: Path, end: Position, first: int = 0) -> Iterator[tuple[int, bytes]]:
     """Yield each record from the `first` on, with its number. No earlier segment is read."""
     needed = takewhile(lambda link: link[1] >= first, _chain(journal, end))
     chain = [(segment.number, last) for segment, last in needed]
@@ -63,39 +96,3 @@ def _chain(journal: Path, end: Position) -> Iterator[tuple[Segment, int]]:
 def _records(segment: Segment, last: int) -> list[tuple[int, bytes]]:
     records = segment.records(segment.after) if segment.after else ()
     return [(position.seq, line) for position, line in records if position.seq <= last]
-
-
-# MERGED: Read a journal as it is written. A reader takes no lock, so it cannot slow the writer.
-
-
-def stored_events(home: AgentPaths, end: Position, after: int) -> Iterator[Event]:
-    if after // PER_RECORD > end.seq:
-        raise UsageError(f"after={after} is past the last event of agent {home.id}.")
-    for record, line in records_in_order(home.journal, end, first=after // PER_RECORD):
-        yield from (event for event in numbered(decode(line), record) if event.seq > after)
-
-
-def later_events(
-    home: AgentPaths, end: Position, goes_on: Callable[[], bool]
-) -> Iterator[Event | None]:
-    """With None whenever the reader has caught up, and is to wait."""
-    seen = None
-    while True:
-        is_last = not goes_on()  # first, so that the last records are read too
-        if (head := read_head(home.journal)) != seen or is_last:
-            walk, seen = Walk(home.journal, end), head
-            for line in walk:
-                yield from numbered(decode(line), walk.end.seq)
-            end = walk.end
-        if is_last:
-            return
-        yield None
-
-
-# MERGED: An event's `seq` is its place in the journal. So it needs no storing, and can be looked
-# up.
-
-
-def numbered(events: Iterable[Event], record: int) -> list[Event]:
-    places = enumerate(events, record * PER_RECORD)
-    return [event.model_copy(update={"seq": seq}) for seq, event in places]

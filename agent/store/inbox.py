@@ -1,4 +1,4 @@
-"""How other processes reach the writer: a file each, journaled before it is deleted."""
+"""What other processes leave for an agent's runs: messages, a change log and a backoff."""
 
 import os
 import random
@@ -19,9 +19,9 @@ from agent.state.model import AgentState
 from agent.store.layout import WORKERS, AgentPaths, is_id
 
 InboxMessage = Answered | Told | Untold | TaskSkipped | StopAsked
-LARGEST = 1_000_000  # bytes, after which the log begins again
+LARGEST_LOG = 1_000_000  # bytes, after which the change log begins again
 MOST_CRASHES = 5  # in a row, after which only a person starts it again
-FIRST_SECONDS = 5
+FIRST_SECONDS = 5  # of a backoff
 LONGEST_SECONDS = 300
 
 
@@ -32,6 +32,8 @@ class _MessageFile(Frozen):
 
 
 class Inbox:
+    """Messages for the writer. Each is a file, which is journaled before it is deleted."""
+
     def __init__(self, home: AgentPaths, disk: Disk) -> None:
         self._home, self._folder, self._disk = home, home.folder / "inbox", disk
 
@@ -63,50 +65,15 @@ class Inbox:
         self._disk.sync_folder(self._folder)
 
 
-def outlasts_a_run(message: InboxMessage) -> bool:
-    return not isinstance(message, StopAsked) or message.holder == ANY_WORKER
-
-
-def _read(path: Path) -> InboxMessage | None:
-    try:
-        return _MessageFile.model_validate_json(path.read_bytes()).event
-    except (ValueError, OSError):
-        return None
-
-
-# MERGED: The change log, from which workers learn which agents to look at: a line with an id for
-# each.
-# It is only a hint, and is never synced: workers also check every agent once a minute. Without a
-# worker there is no such file, and nothing is written.
-
-
-def _path(dir: Path) -> Path:
-    return dir / WORKERS / "changes"
-
-
-def has_workers(dir: Path) -> bool:
-    """Whether a worker has ever served this folder."""
-    return os.access(_path(dir), os.F_OK)
-
-
-def note_change(home: AgentPaths) -> None:
-    with suppress(OSError):
-        descriptor = os.open(_path(home.dir), os.O_WRONLY | os.O_APPEND)
-        try:
-            os.write(descriptor, f"{home.id}\n".encode())
-        finally:
-            os.close(descriptor)
-
-
-def clear_changes(dir: Path) -> None:
-    if has_workers(dir):
-        with suppress(OSError):
-            Disk().replace(_path(dir), [])
-
-
 class ChangeReader:
+    """Reads the change log, whose lines are the ids of the agents that workers should look at.
+
+    The log is only a hint, and is never synced: workers also check every agent once a minute.
+    Until a worker has read it there is no such file, and nothing is written.
+    """
+
     def __init__(self, dir: Path) -> None:
-        self._dir, self._path, self._offset = dir, _path(dir), 0
+        self._dir, self._path, self._offset = dir, _change_log(dir), 0
         # Kept open, so that a new log cannot get the same inode and pass for it.
         self._known: int | None = None
 
@@ -114,19 +81,17 @@ class ChangeReader:
         """Return the ids since the last call, or None if some may be missed, as at the first."""
         Disk().make_folder(self._path.parent)
         # Opened each time, since NFS shows another machine's writes only then.
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
-        try:
-            status = os.fstat(descriptor)
+        with os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600), "rb") as log:
+            status = os.fstat(log.fileno())
             if self._known is None or not os.path.samestat(status, os.fstat(self._known)):
                 self.close()
-                self._known, self._offset = os.dup(descriptor), status.st_size
+                self._known, self._offset = os.dup(log.fileno()), status.st_size
                 return None
-            data = os.pread(descriptor, max(status.st_size - self._offset, 0), self._offset)
-        finally:
-            os.close(descriptor)
+            log.seek(self._offset)
+            data = log.read()
         lines = data[: data.rfind(b"\n") + 1]
         self._offset += len(lines)
-        if self._offset > LARGEST:
+        if self._offset > LARGEST_LOG:
             clear_changes(self._dir)
         return set(filter(is_id, lines.decode(errors="replace").split()))
 
@@ -136,12 +101,13 @@ class ChangeReader:
             os.close(known)
 
 
-# MERGED: `backoff.json`: why workers hold an agent back, and until when.
-# It is outside the journal, since an agent that cannot be opened cannot record anything.
-
-
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Backoff(Frozen):
+    """Why workers hold an agent back, and until when.
+
+    It is outside the journal, since an agent that cannot be opened cannot record anything.
+    """
+
     format_version: int = FORMAT_VERSION
     cause: str = ""  # empty while nothing is held back
     until: AwareDatetime | None = None
@@ -176,10 +142,25 @@ class Backoff(Frozen):
         return Backoff(cause=cause, until=until, crashes=self.crashes + 1)
 
 
-def _later(now: datetime, factor: int) -> datetime:
-    """Pick the next try's time, with jitter, so that agents that died together start apart."""
-    seconds = min(FIRST_SECONDS * factor, LONGEST_SECONDS) * random.uniform(0.5, 1)
-    return now + timedelta(seconds=seconds)
+def outlasts_a_run(message: InboxMessage) -> bool:
+    return not isinstance(message, StopAsked) or message.holder == ANY_WORKER
+
+
+def has_workers(dir: Path) -> bool:
+    """Whether a worker has ever served this folder."""
+    return os.access(_change_log(dir), os.F_OK)
+
+
+def note_change(home: AgentPaths) -> None:
+    flags = os.O_WRONLY | os.O_APPEND
+    with suppress(OSError), os.fdopen(os.open(_change_log(home.dir), flags), "wb", 0) as log:
+        log.write(f"{home.id}\n".encode())
+
+
+def clear_changes(dir: Path) -> None:
+    if has_workers(dir):
+        with suppress(OSError):
+            Disk().replace(_change_log(dir), [])
 
 
 def read_backoff(home: AgentPaths) -> Backoff:
@@ -200,3 +181,20 @@ def write_backoff(home: AgentPaths, backoff: Backoff) -> None:
 def clear_backoff(home: AgentPaths) -> None:
     with suppress(OSError):
         (home.folder / "backoff.json").unlink()
+
+
+def _read(path: Path) -> InboxMessage | None:
+    try:
+        return _MessageFile.model_validate_json(path.read_bytes()).event
+    except (ValueError, OSError):
+        return None
+
+
+def _change_log(dir: Path) -> Path:
+    return dir / WORKERS / "changes"
+
+
+def _later(now: datetime, factor: int) -> datetime:
+    """Pick the next try's time, with jitter, so that agents that died together start apart."""
+    seconds = min(FIRST_SECONDS * factor, LONGEST_SECONDS) * random.uniform(0.5, 1)
+    return now + timedelta(seconds=seconds)

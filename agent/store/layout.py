@@ -1,4 +1,4 @@
-"""Where an agent's files are, and what an id may be."""
+"""Where an agent's files are, what an id may be, and which names get special treatment."""
 
 import os
 import re
@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from agent.common.errors import UsageError, cannot_read
@@ -17,7 +17,7 @@ WORKERS = ".workers"  # the folder, beside the agents, of what workers share
 IGNORE_FILE = ".gitignore"
 _CHOSEN_ID = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
 _BACKUP = re.compile(r"(.*)_(\d{4,})")
-CACHES = ("__pycache__", ".pytest_cache")  # running a test writes these beside it
+CACHES = ("__pycache__", ".pytest_cache")  # running a test writes these in the workspace
 # In the home folder. The sandbox hides them, and the file history leaves them out.
 CREDENTIALS = """
     .ssh .gnupg .aws .azure .kube .docker .globus .netrc .git-credentials .pgpass .my.cnf .pypirc
@@ -78,13 +78,11 @@ class AgentPaths:
 
     def drafts(self) -> list[Path]:
         """List the checkpoints that were being written when a process died."""
-        draft = re.compile(rf"\.{re.escape(self.id)}(_\d{{4}})?\.json\..*\.tmp")
-        return [
-            self.dir / name for name in _entries(self.dir, f".{self.id}") if draft.fullmatch(name)
-        ]
+        draft = re.compile(rf"\.{re.escape(self.id)}(_\d{{4,}})?\.json\..*\.tmp")
+        return [self.dir / name for name in _entries(self.dir) if draft.fullmatch(name)]
 
     def backups(self) -> list[int]:
-        """List the numbers of all files that are named like a backup. See `own_backups`."""
+        """List the numbers of all files that are named like a backup. Some may be the user's."""
         return scan(self.dir, self.id).get(self.id, [])
 
 
@@ -111,21 +109,11 @@ def owner_of(entry: str) -> str | None:
     return backup[1] if name != entry and backup and is_id(backup[1]) else None
 
 
-def _entries(dir: Path, prefix: str) -> list[str]:
-    try:
-        entries = os.listdir(dir)  # noqa: PTH208 - a Path for each of thousands is slow
-    except FileNotFoundError:
-        return []
-    except OSError as error:
-        raise cannot_read(error) from None
-    return [entry for entry in entries if entry.startswith(prefix)]
-
-
 def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
     """List every name in the folder that could be an agent's, with its backups, newest first."""
     found: dict[str, list[int]] = {}
-    for entry in _entries(dir, prefix):
-        if name := owner_of(entry):
+    for entry in _entries(dir):
+        if entry.startswith(prefix) and (name := owner_of(entry)):
             numbers = found.setdefault(name, [])
             if number := entry.removesuffix(".json")[len(name) + 1 :]:
                 numbers.append(int(number))
@@ -133,20 +121,23 @@ def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
 
 
 def claim_new_id(disk: Disk, dir: Path, now: datetime) -> AgentPaths:
+    """Make the folder of a new agent, under an id that no other process can get too."""
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
-    taken = scan(dir, stem)
-    for number in count(1):
-        home = AgentPaths(dir, stem if number == 1 else f"{stem}-{number}")
-        if home.id in taken:
-            continue
+    taken, ids = scan(dir, stem), chain([stem], (f"{stem}-{number}" for number in count(2)))
+    while True:
+        home = AgentPaths(dir, next(id for id in ids if id not in taken))
         try:
             disk.make_folder(home.folder, exclusive=True)
+            return home
         except FileExistsError as error:
             if error.filename != str(home.folder):
                 raise
-        else:
-            break
-    return home
 
 
-# MERGED: Names that get special treatment in a workspace: caches and credentials.
+def _entries(dir: Path) -> list[str]:
+    try:
+        return os.listdir(dir)  # noqa: PTH208 - a Path for each of thousands is slow
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise cannot_read(error) from None

@@ -78,8 +78,61 @@ class Holder:
         return self.status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
-def _path(home: AgentPaths) -> Path:
-    return home.folder / "lease"
+class Lease(Lock):
+    def __init__(self, home: AgentPaths, seconds: float) -> None:
+        super().__init__(_path(home), seconds)
+        self._home = home
+        self._file: _LeaseFile | None = None
+        self.token: str | None = None
+        self.watched: Holder | None = None
+        self.predecessor: Holder | None = None  # the holder that died without releasing it
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._file and self._file.is_lost and holder_of(self._home))
+
+    def try_to_take(self) -> bool:
+        """Try briefly. Returns False while a holder that may be gone is being watched."""
+        self.predecessor = holder_of(self._home) or self.predecessor
+        try:
+            if super().try_to_take() and self._keep_without_filelock():
+                return True
+        except LeaseSettingsMismatch:
+            raise UsageError(
+                f"{holder_of(self._home)} holds this agent with another STAYER_LEASE_SECONDS. "
+                "Use the same value everywhere."
+            ) from None
+        if not (holder := holder_of(self._home)):
+            return False
+        if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
+            self.lease.force_break()  # killed, but not yet reaped
+        elif holder.is_running_here or self.watched not in (None, holder):
+            raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
+        else:
+            self.watched = holder
+        return False
+
+    def _keep_without_filelock(self) -> bool:
+        """Move filelock's record to a file of ours, since it would renew it from its own thread.
+
+        Returns False if a contender creates the file first.
+        """
+        lease, path = self.lease, _path(self._home).absolute()
+        try:
+            token, record = lease.token, path.read_bytes()
+        except FileNotFoundError:  # a contender has moved it aside, to see if it is stale
+            return False
+        finally:
+            super().release()
+        if token and token.encode() in record:
+            with suppress(FileExistsError):
+                self._file, self.token = _LeaseFile(path, record, lease.lease_duration), token
+        return self._file is not None
+
+    def release(self) -> None:
+        file, self._file, self.token = self._file, None, None
+        if file:
+            file.remove()
 
 
 def holder_of(home: AgentPaths) -> Holder | None:
@@ -87,21 +140,12 @@ def holder_of(home: AgentPaths) -> Holder | None:
         renewed_at = _path(home).stat().st_mtime
     except OSError:
         return None
-    owner = SoftFileLease(_path(home)).owner
-    if owner is None:
+    if (owner := SoftFileLease(_path(home)).owner) is None:
         return None
     host, _, namespace = owner.hostname.partition("?pidns-")
     is_local = (host, namespace) == (socket.gethostname(), _pid_namespace())
     seconds, path = owner.lease_duration or 0, _path(home).resolve()
     return Holder(owner.pid, host, owner.token or "", renewed_at, seconds, is_local, path)
-
-
-def _pid_namespace() -> str:
-    """Name our pid namespace as filelock does. Containers can share a host name."""
-    with suppress(OSError):
-        if (inode := Path("/proc/self/ns/pid").stat().st_ino) != _INITIAL_PID_NAMESPACE:
-            return f"{inode:x}"
-    return ""
 
 
 def live_holder(home: AgentPaths) -> Holder | None:
@@ -131,69 +175,19 @@ def runs_a_copy(pid: int, home: AgentPaths) -> bool:
     return any(one.is_running_here for one in others)
 
 
-class Lease(Lock):
-    def __init__(self, home: AgentPaths, seconds: float) -> None:
-        super().__init__(_path(home), seconds)
-        self._home = home
-        self._file: LeaseFile | None = None
-        self.token: str | None = None
-        self.watched: Holder | None = None
-        self.predecessor: Holder | None = None  # that died with it
-
-    @property
-    def is_lost(self) -> bool:
-        return bool(self._file and self._file.is_lost and holder_of(self._home))
-
-    def try_to_take(self) -> bool:
-        """Try briefly. False means try again: the holder may be gone, and is being watched."""
-        self.predecessor = holder_of(self._home) or self.predecessor
-        try:
-            if super().try_to_take() and self._keep_without_filelock():
-                return True
-        except LeaseSettingsMismatch:
-            raise UsageError(
-                f"{holder_of(self._home)} holds this agent with another STAYER_LEASE_SECONDS. "
-                "Use the same value everywhere."
-            ) from None
-        if holder := holder_of(self._home):
-            self._check_holder(holder)
-        return False
-
-    def _keep_without_filelock(self) -> bool:
-        """filelock renews each lease from its own thread, so write its record to our own file.
-
-        False if a contender creates the file first.
-        """
-        lease, path = self.lease, _path(self._home).absolute()
-        try:
-            token, record = lease.token, path.read_bytes()
-        except FileNotFoundError:  # a contender has moved it aside, to see if it is stale
-            return False
-        finally:
-            super().release()
-        if token and token.encode() in record:
-            with suppress(FileExistsError):
-                self._file, self.token = LeaseFile(path, record, lease.lease_duration), token
-        return self._file is not None
-
-    def _check_holder(self, holder: Holder) -> None:
-        if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
-            self.lease.force_break()  # killed, but not yet reaped
-            return
-        if holder.is_running_here or self.watched not in (None, holder):
-            raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
-        self.watched = holder
-
-    def release(self) -> None:
-        file, self._file, self.token = self._file, None, None
-        if file:
-            file.remove()
+def _path(home: AgentPaths) -> Path:
+    return home.folder / "lease"
 
 
-# MERGED: The lease files that this process holds. One thread renews them all.
+def _pid_namespace() -> str:
+    """Name our pid namespace as filelock does. Containers can share a host name."""
+    with suppress(OSError):
+        if (inode := Path("/proc/self/ns/pid").stat().st_ino) != _INITIAL_PID_NAMESPACE:
+            return f"{inode:x}"
+    return ""
 
 
-class LeaseFile:
+class _LeaseFile:
     """A lease's file. It is kept open, which shows local contenders that its holder is alive."""
 
     def __init__(self, path: Path, record: bytes, seconds: float) -> None:
@@ -230,16 +224,18 @@ class LeaseFile:
 
 
 class _Renewer:
+    """One thread that renews all the leases which this process holds."""
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._files: set[LeaseFile] = set()
+        self._files: set[_LeaseFile] = set()
         self._changed, self._started = threading.Condition(), False
         self._interval: float | None = None  # of the current wait
 
-    def add(self, file: LeaseFile) -> None:
+    def add(self, file: _LeaseFile) -> None:
         with self._changed:
             if not self._started:
                 threading.Thread(target=self._run, name="stayer-leases", daemon=True).start()
@@ -248,7 +244,7 @@ class _Renewer:
             if self._interval is None or file.interval < self._interval:
                 self._changed.notify()
 
-    def discard(self, file: LeaseFile) -> None:
+    def discard(self, file: _LeaseFile) -> None:
         with self._changed:
             self._files.discard(file)
 

@@ -32,7 +32,7 @@ FLUSH_SECONDS = 60
 HURRIED_SECONDS = 4  # a scheduler's kill follows its signal closely
 
 T = TypeVar("T")
-Synced = Callable[[], tuple[AgentState, Position]]
+_Synced = Callable[[], tuple[AgentState, Position]]
 Announce = Callable[[str, type[ev.Notice]], None]
 
 
@@ -48,7 +48,7 @@ class Mirror:
         make: bool = False,
         is_required: bool = False,
     ) -> None:
-        """A folder is made only with `make`: the disk of a remembered one may not be mounted.
+        """A mirror's folder is made only with `make`, since a missing one may just be unmounted.
 
         A mirror `is_required` if the agent moves between machines, so that a local copy may be old.
         """
@@ -102,8 +102,16 @@ class Mirror:
             return False
         with must_reach(self._url):
             replaced = await self._restore(theirs, disk)
-        if replaced and local and self._is_required and not local.problems.edited:
-            replaced = await threads.run(partial(_unless_only_behind, self._home, local, replaced))
+        # A copy that was only behind is deleted, or each move between machines would keep one.
+        if (
+            replaced
+            and local
+            and self._is_required
+            and not local.problems.edited
+            and await threads.run(partial(has_record, self._home, local.end))
+        ):
+            await threads.run(partial(shutil.rmtree, replaced))
+            replaced = None
         kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
         self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
         await self._download_inbox(theirs.nonce, theirs.end, disk, is_restored=True)
@@ -131,7 +139,7 @@ class Mirror:
         if self._is_taken_over:
             raise Pause("held", "Another machine has taken this agent over, so this one stopped.")
 
-    def keep_current(self, synced: Synced) -> None:
+    def keep_current(self, synced: _Synced) -> None:
         self._uploading = asyncio.create_task(self._upload_loop(synced))
         self._uploading.add_done_callback(lambda _: self._tried.set())
 
@@ -165,7 +173,8 @@ class Mirror:
             text = f"Warning: the mirror {self._url} is behind. --resume brings it up to date."
             self.announce(text, ev.Notice)
 
-    async def _upload_loop(self, synced: Synced) -> None:
+    async def _upload_loop(self, synced: _Synced) -> None:
+        """Send the newest state at each tick. A failed upload is not repeated, but superseded."""
         sent, sent_at, last = None, 0.0, False
         while not last:
             last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
@@ -191,21 +200,23 @@ class Mirror:
                 await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
 
     async def _wait_until_free(self) -> Latest:
-        """Watch an owner that may be alive for as long as it may stay silent."""
+        """Return the latest manifest once its owner has left, or has been silent for too long."""
         latest = await self._ask(self._remote.latest)
         owner = latest.manifest and latest.manifest.owner
-        if owner and not owner.is_dead:
-            text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
-            self.announce(text, ev.Notice)
-            deadline = time.monotonic() + owner.seconds
-            while time.monotonic() < deadline:
-                await self._stop.wait(asyncio.sleep(TICK / 2))
-                if (now := await self._ask(self._remote.latest)).number != latest.number:
-                    if now.manifest and now.manifest.owner is None:
-                        return now
-                    raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
-            if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._home):
-                raise Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+        if not owner or owner.is_dead:
+            return latest
+        text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
+        self.announce(text, ev.Notice)
+        held = Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+        deadline = time.monotonic() + owner.seconds
+        while time.monotonic() < deadline:
+            await self._stop.wait(asyncio.sleep(TICK / 2))
+            if (now := await self._ask(self._remote.latest)).number != latest.number:
+                if now.manifest and now.manifest.owner is None:
+                    return now
+                raise held
+        if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._home):
+            raise held
         return latest
 
     async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
@@ -249,15 +260,5 @@ class Mirror:
     def _warn(self, error: Exception) -> None:
         if not self._is_failing:
             self._is_failing = True
-            text = (
-                f"Warning: the mirror {self._url} is not being updated ({error}). The run goes on."
-            )
-            self.announce(text, ev.Alert)
-
-
-def _unless_only_behind(home: AgentPaths, local: Loaded, replaced: Path) -> Path | None:
-    """Delete a replaced copy if the new journal has all of it, or each move would keep one."""
-    if not has_record(home, local.end):
-        return replaced
-    shutil.rmtree(replaced)
-    return None
+            text = f"Warning: the mirror {self._url} is not being updated ({error})."
+            self.announce(f"{text} The run goes on.", ev.Alert)

@@ -1,5 +1,6 @@
-"""A manifest names one whole state of an agent, and is written only after all that it names.
+"""What a mirror holds of each agent, and how that is listed and downloaded.
 
+A manifest names one whole state of an agent, and is written only after all that it names.
 Manifests are numbered, and each is created by a conditional write. So of two machines that go on
 from the same one, only one can write the next.
 """
@@ -38,10 +39,10 @@ from agent.store.journal import Head, HeadFile, Position, segment_path
 from agent.store.layout import AgentPaths, is_id
 from agent.store.ownership import own_backups
 
-_NAME = re.compile(r"(\d{12})\.json")
 T = TypeVar("T")
-_FILE = re.compile(rf"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)|history/{PACK}")
 SEND_SECONDS = 10
+_MANIFEST_NAME = re.compile(r"(\d{12})\.json")
+_FILE = re.compile(rf"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)|history/{PACK}")
 _MESSAGE_NAME = re.compile(r"\d+-[0-9a-f]{8}\.json")
 _RECORDED = re.compile(rb'"mail_id":"([\w-]+)"')
 
@@ -62,10 +63,9 @@ class Owner(Frozen):
 
     @property
     def is_dead(self) -> bool:
+        is_local = self.host == socket.gethostname()
         try:
-            return (
-                self.host == socket.gethostname() and psutil.Process(self.pid).status() == "zombie"
-            )
+            return is_local and psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return True
 
@@ -119,10 +119,6 @@ class Latest(NamedTuple):
     manifest: Manifest | None  # None too if it is damaged
 
 
-def digest_of(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:24]
-
-
 @dataclass(frozen=True)
 class Remote:
     """One agent's part of a mirror."""
@@ -131,7 +127,7 @@ class Remote:
     id: str
 
     def numbers(self) -> list[int]:
-        names = map(_NAME.fullmatch, self.bucket.keys(f"{self.id}/manifests"))
+        names = map(_MANIFEST_NAME.fullmatch, self.bucket.keys(f"{self.id}/manifests"))
         return sorted(int(name[1]) for name in names if name)
 
     def latest(self) -> Latest:
@@ -157,50 +153,12 @@ class Remote:
         return f"{self.id}/files"
 
 
-def for_each_agent(bucket: Bucket, ask: Callable[[Remote], T]) -> dict[str, T]:
-    """Ask the same of every agent in a mirror, several at a time. The keys are their ids."""
-    ids = list(filter(is_id, bucket.folders()))
-    with ThreadPoolExecutor(16) as pool:
-        return dict(zip(ids, pool.map(lambda id: ask(Remote(bucket, id)), ids), strict=True))
-
-
-# MERGED: The agents here and in a mirror, as one list.
-
-
-def summaries(
-    settings: Settings, dir: PathLike | None, mirror: PathLike | None
-) -> list[catalog.Summary]:
-    """List the agents, newest first. One that is in both places shows its later state."""
-    local = catalog.summaries(settings.folder(dir))
-    if mirror is None or (url := mirror_url(mirror)) == "off":
-        return local
-    with must_reach(url):
-        found = for_each_agent(Bucket(url, settings.variables), Remote.latest)
-    mirrored = [manifest.listed for _, manifest in found.values() if manifest]
-    oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
-    latest = {one.id: one for one in oldest_first}
-    return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
-
-
-def latest_manifest(settings: Settings, url: str, id: str) -> Manifest | None:
-    with must_reach(url):
-        return Remote(Bucket(url, settings.variables), id).latest().manifest
-
-
-def has_gone_on(settings: Settings, state: AgentState) -> bool:
-    """Whether Temporal has run it on another machine since this copy was written."""
-    if not (state.options.temporal and (url := state.options.mirror)):
-        return False
-    manifest = latest_manifest(settings, url, state.identity.id)
-    return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))
-
-
-# MERGED: Make the local copy of an agent from the mirror, whole or not at all.
-
-
 @dataclass(frozen=True)
 class Download:
-    """The state that one manifest names. Every method blocks, and calls `check_stop` often."""
+    """Makes the local copy that a manifest names, whole or not at all.
+
+    Every method blocks, and calls `check_stop` often.
+    """
 
     remote: Remote
     manifest: Manifest
@@ -270,40 +228,13 @@ class Download:
         )
 
 
-def _set_aside(home: AgentPaths, disk: Disk) -> Path | None:
-    stored = [*map(home.backup, own_backups(home, latest=0)), home.checkpoint, home.journal]
-    if not (present := [path for path in stored if path.exists()]):
-        return None
-    evidence = home.damaged("replaced")
-    for path in present:
-        disk.move(path, evidence / path.name)
-    disk.sync_folder(home.dir)
-    return evidence
-
-
-# MERGED: Unread inbox messages in the mirror. One stays until the mirror's journal has recorded it.
-# They are outside the manifest, so that sending one does not need to own the agent.
-
-
-def mirror_inbox(home: AgentPaths, state: AgentState, settings: Settings) -> str | None:
-    """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
-    if (url := state.options.mirror) is None or url == "off":
-        return None
-    try:
-        remote = Remote(Bucket(url, settings.variables), home.id)
-        threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
-    except (UnreachableError, UsageError, OSError) as error:
-        cause = str(error) or f"not done after {SEND_SECONDS} s"
-        return (
-            f"Warning: the mirror {url} may not have this message ({cause}). "
-            "It is saved on this machine."
-        )
-    return None
-
-
 @dataclass(frozen=True)
 class RemoteInbox:
-    """An agent's inbox in its mirror. Every method blocks."""
+    """An agent's unread messages in its mirror. Every method blocks.
+
+    A message stays until the mirror's journal has recorded it. It is outside the manifest, so that
+    its sender need not own the agent.
+    """
 
     home: AgentPaths
     remote: Remote
@@ -340,14 +271,10 @@ class RemoteInbox:
         self.remote.bucket.delete(map(self._key, self._recorded(self._names(), end)))
 
     def _names(self) -> set[str]:
-        return set(filter(_MESSAGE_NAME.fullmatch, self.remote.bucket.keys(self._prefix)))
+        return set(filter(_MESSAGE_NAME.fullmatch, self.remote.bucket.keys(self._key())))
 
-    @property
-    def _prefix(self) -> str:
-        return f"{self.home.id}/inbox/{self.nonce}"
-
-    def _key(self, name: str) -> str:
-        return f"{self._prefix}/{name}"
+    def _key(self, name: str = "") -> str:
+        return f"{self.home.id}/inbox/{self.nonce}/{name}".rstrip("/")
 
     def _recorded(self, names: set[str], end: Position) -> set[str]:
         """Find which of these messages the journal has. The state keeps only the latest ids."""
@@ -355,3 +282,67 @@ class RemoteInbox:
         while unseen and (line := next(lines, None)):
             unseen -= {f"{found.decode()}.json" for found in _RECORDED.findall(line)}
         return names - unseen
+
+
+def for_each_agent(bucket: Bucket, ask: Callable[[Remote], T]) -> dict[str, T]:
+    """Ask the same of every agent in a mirror, several at a time. The keys are their ids."""
+    ids = list(filter(is_id, bucket.folders()))
+    with ThreadPoolExecutor(16) as pool:
+        return dict(zip(ids, pool.map(lambda id: ask(Remote(bucket, id)), ids), strict=True))
+
+
+def summaries(settings: Settings, dir: PathLike | None, mirror: PathLike | None) -> list[Summary]:
+    """List the local and mirrored agents, newest first. One in both places has its later state."""
+    local = catalog.summaries(settings.folder(dir))
+    if mirror is None or (url := mirror_url(mirror)) == "off":
+        return local
+    with must_reach(url):
+        found = for_each_agent(Bucket(url, settings.variables), Remote.latest)
+    mirrored = [manifest.listed for _, manifest in found.values() if manifest]
+    oldest_first = sorted([*mirrored, *local], key=lambda one: one.updated_at)
+    latest = {one.id: one for one in oldest_first}
+    return sorted(latest.values(), key=lambda one: one.updated_at, reverse=True)
+
+
+def latest_manifest(settings: Settings, url: str, id: str) -> Manifest | None:
+    with must_reach(url):
+        return Remote(Bucket(url, settings.variables), id).latest().manifest
+
+
+def has_gone_on(settings: Settings, state: AgentState) -> bool:
+    """Whether Temporal has run it on another machine since this copy was written."""
+    if not (state.options.temporal and (url := state.options.mirror)):
+        return False
+    manifest = latest_manifest(settings, url, state.identity.id)
+    return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))
+
+
+def mirror_inbox(home: AgentPaths, state: AgentState, settings: Settings) -> str | None:
+    """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
+    if (url := state.options.mirror) is None or url == "off":
+        return None
+    try:
+        remote = Remote(Bucket(url, settings.variables), home.id)
+        threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
+    except (UnreachableError, UsageError, OSError) as error:
+        cause = str(error) or f"not done after {SEND_SECONDS} s"
+        return (
+            f"Warning: the mirror {url} may not have this message ({cause}). "
+            "It is saved on this machine."
+        )
+    return None
+
+
+def digest_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def _set_aside(home: AgentPaths, disk: Disk) -> Path | None:
+    stored = [*map(home.backup, own_backups(home, latest=0)), home.checkpoint, home.journal]
+    if not (present := [path for path in stored if path.exists()]):
+        return None
+    evidence = home.damaged("replaced")
+    for path in present:
+        disk.move(path, evidence / path.name)
+    disk.sync_folder(home.dir)
+    return evidence

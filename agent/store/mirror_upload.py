@@ -23,7 +23,7 @@ from agent.state.readiness import next_run
 from agent.store.bucket import UnreachableError
 from agent.store.catalog import summary_of
 from agent.store.checkpoint import Loaded
-from agent.store.journal import Position, Segment, TakenOverError, segment_numbers
+from agent.store.journal import ORIGIN, Position, Segment, TakenOverError, segment_numbers
 from agent.store.layout import AgentPaths
 from agent.store.mirror_files import (
     Latest,
@@ -38,21 +38,8 @@ from agent.store.pack import read_index
 
 BLOCK = 256_000  # of the journal; only a segment's last block is sent again as it grows
 HEARTBEAT_SECONDS = 10  # at most, between two heartbeats during a long upload
-INDEX_BLOBS = 32  # closed segments move to an index once they have this many blobs
+INDEX_BLOBS = 32
 _JOB_NAME = re.compile(rb'"(\d+-[0-9a-f]{16})"')
-
-
-def continues(home: AgentPaths, end: Position, manifest: Manifest) -> bool:
-    """Whether the local journal holds all that the mirror does."""
-    theirs = manifest.end
-    if theirs == end or theirs.seq > end.seq:
-        return theirs == end
-    return has_record(home, theirs)
-
-
-def has_record(home: AgentPaths, end: Position) -> bool:
-    data = Segment.read(home.journal, end.segment).data[: end.offset]
-    return data.endswith(b'"sum":"%b"}\n' % end.sum.encode())
 
 
 class Uploader:
@@ -94,9 +81,15 @@ class Uploader:
 
     def push(self, state: AgentState, end: Position, at: datetime, *, last: bool) -> None:
         self._began = time.monotonic()
-        earlier = self._join(end)
+        if self.base is None:
+            latest = self._remote.latest()
+            if latest.manifest and not continues(self._home, end, latest.manifest):
+                raise TakenOverError
+            self.base = latest
+        earlier = self.manifest
         if earlier and earlier.end == end and earlier.checkpoint and not last:
-            return self._publish(replace(earlier, at=at, owner=self.owner))
+            self._publish(replace(earlier, at=at, owner=self.owner))
+            return
         known = {blob.partition("-")[2]: blob for blob in earlier.blobs} if earlier else {}
         manifest = Manifest(
             at=at,
@@ -105,8 +98,8 @@ class Uploader:
             end=end,
             summary=summary_of(self._home, Loaded(state)),
             next_run=next_run(state),
-            checkpoint=self._send_checkpoint(end, earlier, known),
-            segments=self._send_segments(end, earlier, known),
+            checkpoint=self._send_checkpoint(end, known),
+            segments=self._send_segments(end, known),
             older=earlier.older if earlier else None,
         )
         self._send_files(state)
@@ -120,9 +113,9 @@ class Uploader:
         if state.mail_read != self._mail_read:
             RemoteInbox(self._home, self._remote, manifest.nonce).delete_read(end)
             self._mail_read = state.mail_read
-        return None
 
     def _bounded(self, manifest: Manifest) -> Manifest:
+        """Move the closed segments to an index, once they have many blobs."""
         current = f"{manifest.end.segment:06d}"
         closed = {name: blobs for name, blobs in manifest.segments.items() if name != current}
         if sum(map(len, closed.values())) < INDEX_BLOBS:
@@ -130,15 +123,6 @@ class Uploader:
         index = SegmentIndex(segments=closed, older=manifest.older).model_dump_json().encode()
         rest = {name: blobs for name, blobs in manifest.segments.items() if name == current}
         return replace(manifest, segments=rest, older=self._send_blob(index, {}))
-
-    def _join(self, end: Position) -> Manifest | None:
-        if self.base is None:
-            latest = self._remote.latest()
-            theirs = latest.manifest
-            if theirs and not continues(self._home, end, theirs):
-                raise TakenOverError
-            self.base = latest
-        return self.base.manifest
 
     def _publish(self, manifest: Manifest) -> None:
         assert self.base is not None
@@ -164,28 +148,24 @@ class Uploader:
         self.base = Latest(number, manifest)
         remote.bucket.delete(remote.manifest_key(old) for old in numbers if old < number)
 
-    def _send_checkpoint(
-        self, end: Position, earlier: Manifest | None, known: dict[str, str]
-    ) -> str | None:
+    def _send_checkpoint(self, end: Position, known: dict[str, str]) -> str | None:
         data, covered = b"", math.inf
         with suppress(FileNotFoundError, ValueError):  # a new agent has none yet
             data = self._home.checkpoint.read_bytes()
             covered = json.loads(data)["checkpoint"]["journal"]["seq"]
         if covered > end.seq:  # it was written a moment ago, and goes with the next push
-            return earlier.checkpoint if earlier else None
+            return self.manifest.checkpoint if self.manifest else None
         return self._send_blob(data, known)
 
-    def _send_segments(
-        self, end: Position, earlier: Manifest | None, known: dict[str, str]
-    ) -> dict[str, tuple[str, ...]]:
-        segments = dict(earlier.segments) if earlier else {}
-        first = earlier.end.segment if earlier else 0
+    def _send_segments(self, end: Position, known: dict[str, str]) -> dict[str, tuple[str, ...]]:
+        segments = dict(self.manifest.segments) if self.manifest else {}
+        sent = self.manifest.end if self.manifest else ORIGIN
         for number in sorted({*segment_numbers(self._home.journal), end.segment}):
-            if first <= number <= end.segment:
+            if sent.segment <= number <= end.segment:
                 data = Segment.read(self._home.journal, number).data
                 if number == end.segment and len(data := data[: end.offset]) < end.offset:
                     raise FileNotFoundError("the local journal is missing")
-                new = earlier.end.offset if earlier and number == first else 0
+                new = sent.offset if number == sent.segment else 0
                 self._jobs.update(name.decode() for name in _JOB_NAME.findall(data, new))
                 blocks = (data[start : start + BLOCK] for start in range(0, len(data), BLOCK))
                 if data:
@@ -193,7 +173,7 @@ class Uploader:
         return segments
 
     def _send_blob(self, data: bytes, known: dict[str, str]) -> str:
-        # Under our token, so that what an earlier owner clears away is never ours.
+        # Its name has our token, so that an earlier owner never deletes one of ours.
         if (digest := digest_of(data)) not in known:
             known[digest] = f"{self.owner.token}-{digest}"
             packed = gzip.compress(data, compresslevel=3, mtime=0)
@@ -265,6 +245,16 @@ class Uploader:
         else:
             self._remote.numbers()
         self.heartbeat_at = time.monotonic()
+
+
+def continues(home: AgentPaths, end: Position, manifest: Manifest) -> bool:
+    """Whether the local journal holds all that the mirror does."""
+    return manifest.end == end or (manifest.end.seq <= end.seq and has_record(home, manifest.end))
+
+
+def has_record(home: AgentPaths, end: Position) -> bool:
+    data = Segment.read(home.journal, end.segment).data[: end.offset]
+    return data.endswith(b'"sum":"%b"}\n' % end.sum.encode())
 
 
 def _names(folder: Path) -> list[str]:

@@ -1,4 +1,7 @@
-"""Which files are an agent's. `--dir` may hold the user's files too, so a name is no proof."""
+"""Tell an agent's files from the user's, keep them from git, and delete them.
+
+`--dir` may hold the user's files too, so a name is no proof that a file is Stayer's.
+"""
 
 import json
 import os
@@ -70,8 +73,8 @@ def is_stored(dir: str, name: str) -> bool:
         return bool(_BESIDE_THE_AGENTS.fullmatch(name)) and is_private(path)
     if not (id := owner_of(name)):
         return False
-    if os.access(f"{dir}/{id}/manifests", os.F_OK):
-        return any(map(_is_ours, Path(dir, id).glob("manifests/0*.json")))
+    if os.access(manifests := f"{dir}/{id}/manifests", os.F_OK):
+        return _has_our_file(manifests, *(one.name for one in Path(manifests).glob("0*.json")))
     if name == id and not any(os.access(f"{dir}/{id}{end}", os.F_OK) for end in _MARKS):
         return False
     number = name.removesuffix(".json")[len(id) + 1 :]
@@ -105,7 +108,7 @@ def check_unused(home: AgentPaths) -> None:
     """Refuse a new agent whose id would take the name of a file that is not Stayer's."""
     paths = [home.checkpoint, *map(home.backup, home.backups())]
     taken = [path for path in paths if os.path.lexists(path)]
-    taken += (path for path, is_own in entries(home) if not (is_own and is_private(home.folder)))
+    taken += (path for path, is_own in _entries(home) if not (is_own and is_private(home.folder)))
     taken += [home.folder] if home.folder.is_file() else []
     # A start that was killed leaves no report, no record, and no log of another kind.
     taken += (*home.folder.glob("report.*"), *filter(start_of, home.journal.glob("*.jsonl")))
@@ -124,27 +127,22 @@ def own_backups(home: AgentPaths, latest: int) -> list[int]:
     return [number for number in home.backups() if is_backup(home, number, latest)]
 
 
-def is_foreign_json(path: Path) -> bool:
-    """Whether another program's JSON stands in a checkpoint's place. Damage does not parse."""
+def is_backup(home: AgentPaths, number: int, latest: int) -> bool:
+    """Whether the file with a backup's name is one, even if it is damaged."""
     try:
-        json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return path.is_dir()
-    return not _is_checkpoint(path)
-
-
-def entries(home: AgentPaths) -> Iterator[tuple[Path, bool]]:
-    """Yield each path in the agent's folder, deepest first, and whether Stayer made it."""
-
-    def walk(folder: Path) -> Iterator[tuple[Path, bool]]:
-        for path in sorted(folder.iterdir()):
-            name = path.relative_to(home.folder).as_posix()
-            is_own = bool(_IN_THE_FOLDER.fullmatch(name)) and not path.is_symlink()
-            if (is_own := is_own or bool(_COPY.fullmatch(name))) and is_folder(path):
-                yield from walk(path)
-            yield path, is_own
-
-    return walk(home.folder) if home.folder.is_dir() else iter(())
+        data = (path := home.backup(number)).read_bytes()
+    except OSError:
+        return False
+    try:
+        document = json.loads(data)
+    except (ValueError, RecursionError):
+        is_plausible = number <= latest or (number == latest + 1 and not data.strip(b"\0"))
+        return bool(_CHECKPOINT_START.match(data)) or (is_plausible and is_private(path))
+    try:  # a copy that the user made has another number inside
+        stated = document["identity"]["id"], document["checkpoint"]["number"]
+        return stated == (home.id, number)
+    except (LookupError, TypeError):
+        return bool(_CHECKPOINT_START.match(data))
 
 
 def is_folder(path: Path) -> bool:
@@ -156,46 +154,6 @@ def remove_if_empty(folder: Path) -> None:
     with suppress(OSError):
         if is_private(folder):
             folder.rmdir()
-
-
-def is_backup(home: AgentPaths, number: int, latest: int) -> bool:
-    try:
-        data = home.backup(number).read_bytes()
-    except OSError:
-        return False
-    try:
-        document = json.loads(data)
-    except (ValueError, RecursionError):
-        is_plausible = number <= latest or (number == latest + 1 and not data.strip(b"\0"))
-        return bool(_CHECKPOINT_START.match(data)) or (
-            is_plausible and is_private(home.backup(number))
-        )
-    try:  # a copy that the user made has another number inside
-        return bool(
-            (document["identity"]["id"], document["checkpoint"]["number"]) == (home.id, number)
-        )
-    except (LookupError, TypeError):
-        return bool(_CHECKPOINT_START.match(data))
-
-
-def _is_checkpoint(path: Path) -> bool:
-    if _CHECKPOINT_START.match(start := start_of(path)):
-        return True
-    # An editor may have changed its encoding, or the order of its keys.
-    with suppress(OSError, ValueError, RecursionError, AttributeError):
-        if _CHECKPOINT_KEY.search(start.replace(b"\0", b"")):
-            keys = set(json.loads(path.read_bytes()).keys())
-            return {"format_version", "identity", "goals"} <= keys
-    return False
-
-
-def _has_our_file(folder: str, *names: str) -> bool:
-    return any(_is_ours(f"{folder}/{name}") for name in names)
-
-
-def _is_ours(path: PathLike) -> bool:
-    """Whether a file with a name that Stayer uses has its mode or, as after a copy, its version."""
-    return is_private(path) or bool(stated_version(start_of(path)))
 
 
 def start_of(path: PathLike) -> bytes:
@@ -213,20 +171,114 @@ def is_private(path: PathLike) -> bool:
     return False
 
 
-# MERGED: Keep Stayer's files from git, so that it neither stages, cleans nor stashes them.
-# A folder that holds nothing else gets a .gitignore of `*`. Beside a user's files, Stayer's are
-# ignored by name: in a .gitignore of its own if it can have one, or else in the repository's
-# `info/exclude`. A user's .gitignore is never changed.
-
-
 def keep_from_git(
     dir: Path, workspace: Path, id: str | None, warn: Callable[[str], object]
 ) -> None:
-    """Have git ignore an agent's files in `dir` or, given no id, users' memory."""
+    """Have git ignore an agent's files in `dir` or, given no id, users' memory.
+
+    A folder that holds nothing else gets a .gitignore of `*`. Beside a user's files, Stayer's are
+    ignored by name: in a .gitignore of its own if it can have one, or else in the repository's
+    `info/exclude`. A user's .gitignore is never changed.
+    """
     try:
         _ignore(dir, workspace, id)
     except (OSError, subprocess.SubprocessError) as error:
         warn(f"Warning: git may stage or clean Stayer's files in {dir}: {error}")
+
+
+def stop_ignoring(home: AgentPaths) -> None:
+    """Stop ignoring a deleted agent's names: the user may want them, or be named in them."""
+    file = home.dir / IGNORE_FILE
+    is_own = is_stored(str(home.dir), IGNORE_FILE)
+    if is_own or not _missing(file, [_HEADING]):
+        _remove(file, home.id)
+    with suppress(subprocess.SubprocessError):
+        if not is_own and (found := _exclude_file(home.dir)):
+            _remove(found[0], home.id, found[1])
+    if is_own and not _is_in_use(home.dir):
+        text = file.read_bytes()
+        file.unlink()
+        if _is_in_use(home.dir):  # an agent has started meanwhile, and counts on the file
+            Disk().replace(file, [text])
+
+
+def size_of(home: AgentPaths, latest: int) -> int:
+    return sum(file.lstat().st_size for file in _files_of(home, latest) if file.is_file())
+
+
+def left_alone(home: AgentPaths, latest: int) -> list[Path]:
+    """List the files among the agent's, or named like them, that Stayer did not make."""
+    own = set(_files_of(home, latest))
+    beside = (home.checkpoint, *map(home.backup, home.backups()))
+    inside = (path for path, is_own in _entries(home) if not is_own)
+    return [*(path for path in beside if path not in own), *inside]
+
+
+def delete_files(
+    home: AgentPaths, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
+) -> None:
+    """Delete the agent. `check` runs under its lease, and raises if the agent must stay."""
+    disk.make_folder(home.folder)
+    try:
+        with Lease(home, lease_seconds).held():
+            check()
+            for path in _files_of(home, latest):
+                if is_folder(path):
+                    with suppress(OSError):  # it holds a file of the user's
+                        path.rmdir()
+                else:
+                    disk.remove(path)
+    finally:
+        remove_if_empty(home.folder)
+    disk.sync_folder(home.dir)
+    with suppress(OSError):
+        stop_ignoring(home)
+    clear_changes(home.dir)  # an id can name its user
+
+
+def _files_of(home: AgentPaths, latest: int) -> list[Path]:
+    """List the agent's files in an order for deleting: what a crash leaves is still the agent."""
+    backups = map(home.backup, reversed(own_backups(home, latest)))
+    inside = (path for path, is_own in _entries(home) if is_own and path != home.folder / "lease")
+    checkpoint = [] if _is_foreign_json(home.checkpoint) else [home.checkpoint]
+    return [*home.drafts(), *backups, *inside, *checkpoint]
+
+
+def _entries(home: AgentPaths, within: Path | None = None) -> Iterator[tuple[Path, bool]]:
+    """Yield each path in the agent's folder, deepest first, and whether Stayer made it."""
+    folder = within or home.folder
+    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+        name = path.relative_to(home.folder).as_posix()
+        is_own = _COPY.fullmatch(name) or (_IN_THE_FOLDER.fullmatch(name) and not path.is_symlink())
+        if is_own and is_folder(path):
+            yield from _entries(home, path)
+        yield path, bool(is_own)
+
+
+def _is_foreign_json(path: Path) -> bool:
+    """Whether another program's JSON is in a checkpoint's place. A damaged one does not parse."""
+    try:
+        json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return path.is_dir()
+    return not _is_checkpoint(path)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    if _CHECKPOINT_START.match(start := start_of(path)):
+        return True
+    # An editor may have changed its encoding, or the order of its keys.
+    with suppress(OSError, ValueError, RecursionError, AttributeError):
+        if _CHECKPOINT_KEY.search(start.replace(b"\0", b"")):
+            keys = set(json.loads(path.read_bytes()).keys())
+            return {"format_version", "identity", "goals"} <= keys
+    return False
+
+
+def _has_our_file(folder: PathLike, *names: str) -> bool:
+    """Whether one of these files has Stayer's mode or, as after a copy, states its version."""
+    paths = (f"{folder}/{name}" for name in names)
+    return any(is_private(path) or stated_version(start_of(path)) for path in paths)
 
 
 def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
@@ -253,22 +305,6 @@ def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
         raise OSError("its .gitignore is yours, and there is no repository yet to note them in.")
 
 
-def stop_ignoring(home: AgentPaths) -> None:
-    """Free a deleted agent's names, which the user may want, and which may name its user."""
-    file = home.dir / IGNORE_FILE
-    is_own = is_stored(str(home.dir), IGNORE_FILE)
-    if is_own or not _missing(file, [_HEADING]):
-        _remove(file, home.id)
-    with suppress(subprocess.SubprocessError):
-        if not is_own and (found := _exclude_file(home.dir)):
-            _remove(found[0], home.id, found[1])
-    if is_own and not _is_in_use(home.dir):
-        text = file.read_bytes()
-        file.unlink()
-        if _is_in_use(home.dir):  # an agent has started meanwhile, and counts on the file
-            Disk().replace(file, [text])
-
-
 def _is_in_use(dir: Path) -> bool:
     with os.scandir(dir) as listing:
         return any(one.name != IGNORE_FILE and is_stored(str(dir), one.name) for one in listing)
@@ -280,8 +316,7 @@ def _holds_only_ours(dir: Path) -> bool:
     one_of_each = {owner_of(name) or name: name for name in reversed(names)}.values()
     others = (AgentPaths(dir, name) for name in one_of_each if not is_stored(str(dir), name))
     # Another process may be starting an agent, whose folder then holds nothing of the user's.
-    are_new = (one.folder.is_dir() and all(own for _, own in entries(one)) for one in others)
-    return all(are_new)
+    return all(one.folder.is_dir() and all(own for _, own in _entries(one)) for one in others)
 
 
 def _exclude_file(dir: Path) -> tuple[Path, str] | None:
@@ -332,48 +367,3 @@ def _lines_of(id: str | None, prefix: str) -> list[str]:
 
 def _joined(lines: list[str]) -> bytes:
     return os.fsencode("".join(f"{line}\n" for line in lines))
-
-
-# MERGED: Deleting an agent: the files that Stayer made for it, and no others.
-
-
-def files_of(home: AgentPaths, latest: int) -> list[Path]:
-    """List the agent's files in an order for deleting: what a crash leaves is still the agent."""
-    backups = map(home.backup, reversed(own_backups(home, latest)))
-    inside = (path for path, is_own in entries(home) if is_own and path != home.folder / "lease")
-    checkpoint = [] if is_foreign_json(home.checkpoint) else [home.checkpoint]
-    return [*home.drafts(), *backups, *inside, *checkpoint]
-
-
-def size_of(home: AgentPaths, latest: int) -> int:
-    return sum(file.lstat().st_size for file in files_of(home, latest) if file.is_file())
-
-
-def left_alone(home: AgentPaths, latest: int) -> list[Path]:
-    """List the files among the agent's, or named like them, that Stayer did not make."""
-    own = set(files_of(home, latest))
-    beside = (home.checkpoint, *map(home.backup, home.backups()))
-    inside = (path for path, is_own in entries(home) if not is_own)
-    return [*(path for path in beside if path not in own), *inside]
-
-
-def delete_files(
-    home: AgentPaths, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
-) -> None:
-    """Delete the agent. `check` runs under its lease, and raises if the agent must stay."""
-    disk.make_folder(home.folder)
-    try:
-        with Lease(home, lease_seconds).held():
-            check()
-            for path in files_of(home, latest):
-                if is_folder(path):
-                    with suppress(OSError):  # it holds a file of the user's
-                        path.rmdir()
-                else:
-                    disk.remove(path)
-    finally:
-        remove_if_empty(home.folder)
-    disk.sync_folder(home.dir)
-    with suppress(OSError):
-        stop_ignoring(home)
-    clear_changes(home.dir)  # an id can name its user
