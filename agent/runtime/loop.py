@@ -1,4 +1,4 @@
-"""The loop: give each ready task a coroutine, and wait for whatever comes next.
+"""Give each ready task a coroutine, and wait for whatever comes next.
 
 A task that waits for the user or a timer has none. One that has paused keeps its slot, so that
 whatever stopped it stops at most --parallel tasks.
@@ -44,7 +44,7 @@ class Loop:
         self._revisions_seen = run.state.revisions_made
         self._announced: set[int | str] = set()
         self._directions, self._polled_at = run.state.directions, time.monotonic()
-        self._acted_at: float | None = None  # first, so that every time slice makes progress
+        self._acted_at: float | None = None  # a time slice begins after its first action
         self._is_yielding = False
         self._inputs_checked_for = run.state.tasks  # opening the agent has done so
         run.log.on_record = self._scheduler.observe

@@ -1,4 +1,4 @@
-"""One run of an opened agent: it begins, runs the loop, and stores how it stopped."""
+"""Run an opened agent once: begin, run the loop, and store how it stopped."""
 
 import asyncio
 from contextlib import suppress

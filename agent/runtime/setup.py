@@ -22,7 +22,7 @@ from agent.state.model import AGENTS_FILE, SKILLS_FOLDER, AgentState, ContextFil
 from agent.state.options import Options
 from agent.state.queries import open_calls
 from agent.state.readiness import BY_A_WORKER
-from agent.state.stopping import OutOfTimeError, StopRequest
+from agent.state.stopping import GRACE_SECONDS, OutOfTimeError, StopRequest
 from agent.store.ownership import stored_names
 from agent.tools.context import OutputType
 from agent.tools.declare import Tool
@@ -52,6 +52,12 @@ class Setup:
     servers: dict[str, ServerConfig]
     reranker: Reranker | None
     output_type: OutputType | None
+
+    @property
+    def retry_seconds(self) -> float:
+        """A provider or a scheduler that fails is retried for this long."""
+        seconds = self.given.settings.stayer_retry_seconds
+        return min(seconds, GRACE_SECONDS) if self.given.no_wait else seconds
 
 
 class OfferedTools(dict[str, Tool]):

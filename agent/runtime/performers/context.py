@@ -1,6 +1,5 @@
 """Build the parts of a run that its loop and its performers share."""
 
-import math
 from collections.abc import Mapping
 
 from agent.jobs.runner import JobRunner
@@ -12,7 +11,7 @@ from agent.runtime.performers.snapshots import Snapshots
 from agent.runtime.setup import Setup, sandbox_of, workspace_of
 from agent.runtime.waiting import InboxReader, Waiter
 from agent.state.model import AgentState
-from agent.state.stopping import GRACE_SECONDS, StopRequest
+from agent.state.stopping import StopRequest
 from agent.tools.context import Outputs
 from agent.tools.declare import Tool
 
@@ -26,27 +25,23 @@ class RunContext:
         backends: Backends,
         stop: StopRequest,
     ) -> None:
-        given, disk, redactor = setup.given, backends.disk, log.redactor
-        retry = min(
-            given.settings.stayer_retry_seconds, GRACE_SECONDS if given.no_wait else math.inf
-        )
         self.log, self.setup, self.tools, self.stop = log, setup, tools, stop
         self.home, self.clock = log.writer.home, backends.clock
-        self.waiter = Waiter(log, stop, self.clock, no_wait=given.no_wait)
+        self.waiter = Waiter(log, stop, self.clock, no_wait=setup.given.no_wait)
         self.inbox = InboxReader(log, stop)
         self.workspace = workspace_of(setup)
-        self.outputs = Outputs(self.home.folder, disk, redactor)
+        self.outputs = Outputs(self.home.folder, backends.disk, log.redactor)
         self.protection = Protection(log, setup)
         self.snapshots = Snapshots(log, stop)
-        self.model = RunModel(log, self.waiter, setup, retry, backends)
+        self.model = RunModel(log, self.waiter, setup, backends)
         self.sources = PromptSources(log, setup, self.workspace)
         self.jobs = JobRunner(
             self.home.folder,
             self.workspace.root,
             sandbox_of(setup),
-            disk,
-            redactor,
-            retry,
+            backends.disk,
+            log.redactor,
+            setup.retry_seconds,
             log.notice,
             _own_keys(log.state),
             self.clock,

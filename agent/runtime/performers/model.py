@@ -53,16 +53,9 @@ class StableParts:
 class RunModel(ModelClient):
     """Makes calls that keep to the limits and end at a stop, and journals what they teach."""
 
-    def __init__(
-        self,
-        log: EventLog,
-        waiter: Waiter,
-        setup: Setup,
-        retry_seconds: float,
-        backends: llm.Backends,
-    ) -> None:
+    def __init__(self, log: EventLog, waiter: Waiter, setup: Setup, backends: llm.Backends) -> None:
         retries = RetryPolicy(
-            retry_seconds,
+            setup.retry_seconds,
             waiter.clock,
             announce=log.notice,
             has_answered=lambda: log.state.quirks.answered,
