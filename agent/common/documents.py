@@ -25,6 +25,8 @@ _MISTAKES = {
 
 
 class LocatedMapping(dict[str, Any]):
+    """A mapping that knows the line on which it starts, and that of each key."""
+
     line: int | None = None
     key_lines: dict[str, int]
 

@@ -161,18 +161,18 @@ class Certificates:
         found: dict[bytes, None] = {}
         for path in paths:
             with suppress(OSError):
-                found |= dict.fromkeys(one[0] + b"\n" for one in _PEM.finditer(_read(path)))
+                found |= dict.fromkeys(_certificates_in(path))
         return b"".join(found)
 
     def file_fault(self) -> str | None:
         if not self.file:
             return None
         named = f"SSL_CERT_FILE names {self.file}"
-        if os.path.isdir(self.file):  # noqa: PTH112
-            return f"{named}, which is a folder. Name a folder in SSL_CERT_DIR."
         try:
-            if _PEM.search(_read(self.file)):
+            if _certificates_in(self.file):
                 return None
+        except IsADirectoryError:
+            return f"{named}, which is a folder. Name a folder in SSL_CERT_DIR."
         except OSError as error:
             return f"{named}, which cannot be read ({error.strerror}). Correct it, or unset it."
         return (
@@ -224,6 +224,6 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
-def _read(path: Path) -> bytes:
+def _certificates_in(path: Path) -> list[bytes]:
     with path.open("rb") as file:
-        return file.read(LARGEST_BUNDLE)
+        return [found[0] + b"\n" for found in _PEM.finditer(file.read(LARGEST_BUNDLE))]

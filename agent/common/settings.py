@@ -198,23 +198,19 @@ def load_settings(*, trust: bool = False) -> Settings:
             raise UsageError(faults[0])
         lines += found
     untrusted = _untrusted(lines, gives_trust=trust)
-    variables = _variables(lines)
-    own = {"TRUSTED": variables, "SECRETS": _secrets(lines), "MODEL_KEYS": {}}
+    variables, secrets = _merged(lines)
+    own = {"TRUSTED": variables, "UNTRUSTED": untrusted, "GIVES_TRUST": trust}
     try:
-        return Settings.model_validate(
-            variables | own | {"UNTRUSTED": untrusted, "GIVES_TRUST": trust}
-        )
+        return Settings.model_validate(variables | own | {"SECRETS": secrets, "MODEL_KEYS": {}})
     except ValidationError as error:
         raise UsageError(f"Bad setting {explain(error)}") from None
 
 
 def readable_settings() -> Settings:
     """Read what a notification needs, even if there is a bad setting or a bad line in `.env`."""
-    lines = workspace_lines(config_file()) + workspace_lines(Path(".env"))
-    variables = _variables(lines)
-    return Settings.model_construct(
-        stayer_notify=variables.get("STAYER_NOTIFY"), trusted=variables, secrets=_secrets(lines)
-    )
+    variables, secrets = _merged(workspace_lines(config_file()) + workspace_lines(Path(".env")))
+    notify = variables.get("STAYER_NOTIFY")
+    return Settings.model_construct(stayer_notify=notify, trusted=variables, secrets=secrets)
 
 
 def config_file() -> Path:
@@ -265,14 +261,13 @@ def workspace_secrets(root: Path) -> dict[str, str]:
 
 
 def secrets_among(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Map each secret in these variables to the name of its variable."""
     secrets = {}
     for name, given in pairs:
         if is_secret(name, value := given.strip()):
             secrets[value] = name
-        for user, password in _PASSWORD_IN_URL.findall(value):
-            if password != user and is_secret("PASSWORD", password):
-                secrets[password] = name
-        for password in _PASSWORD_PARAMETER.findall(value):
+        logins = [word for user, word in _PASSWORD_IN_URL.findall(value) if word != user]
+        for password in logins + _PASSWORD_PARAMETER.findall(value):
             if is_secret("PASSWORD", password):
                 secrets[password] = name
     return secrets
@@ -294,19 +289,16 @@ def _is_a_path(value: str) -> bool:
     return len(parts) > 1 and parts[0] == "/" and os.access(Path(*parts[:2]), os.F_OK)
 
 
-def _variables(lines: list[Line]) -> dict[str, str]:
-    """Merge the files with the environment. A file's variable is also known in capitals."""
+def _merged(lines: list[Line]) -> tuple[dict[str, str], dict[str, str]]:
+    """Return the variables that count and all the secrets, of the files and the environment."""
     pairs: list[tuple[str, str]] = []
     for _, of_one_file in groupby((line for line in lines if line.counts), lambda line: line.path):
         own = {line.name: line.value for line in of_one_file}
+        # A file's variable is also known in capitals.
         pairs += ({name.upper(): value for name, value in own.items()} | own).items()
-    return {name: value.strip() for name, value in (*pairs, *os.environ.items()) if value.strip()}
-
-
-def _secrets(lines: list[Line]) -> dict[str, str]:
-    return secrets_among(
-        [*((line.name.upper(), line.value) for line in lines), *os.environ.items()]
-    )
+    pairs += os.environ.items()
+    every = [*((line.name.upper(), line.value) for line in lines), *os.environ.items()]
+    return {name: value.strip() for name, value in pairs if value.strip()}, secrets_among(every)
 
 
 def _untrusted(lines: list[Line], *, gives_trust: bool) -> list[Line]:

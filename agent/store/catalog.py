@@ -210,8 +210,7 @@ def user_in(data: bytes) -> str | None:
 def user_of(home: AgentPaths) -> str | None:
     if user := user_in(start_of(home.checkpoint)):
         return user
-    loaded = load(home)
-    return loaded.state.identity.user if loaded else None
+    return loaded.state.identity.user if (loaded := load(home)) else None
 
 
 def known_user_of(home: AgentPaths) -> str | None:

@@ -224,8 +224,7 @@ def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
         problems.migrated = state is not stored
     if problems.edited:
         problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
-    cut_short = head is not None and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)
-    if walk.broken or cut_short:
+    if walk.broken or (head and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)):
         damaged = walk.broken or (walk.last.path if walk.last else home.journal)
         problems.bad_segments.append(damaged)
         problems.faults.append(

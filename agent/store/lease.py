@@ -15,8 +15,9 @@ from agent.common.errors import Pause, UsageError
 from agent.common.fs import Disk, Lock
 from agent.store.layout import AgentPaths
 
-_INITIAL_PID_NAMESPACE = 0xEFFFFFFC
 RENEWALS_PER_LEASE = 3
+_INITIAL_PID_NAMESPACE = 0xEFFFFFFC
+_GONE = (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
 @dataclass(frozen=True)
@@ -48,13 +49,17 @@ class Holder:
         return status if is_the_holder else psutil.STATUS_DEAD
 
     @property
+    def is_alive(self) -> bool:
+        return self.status not in _GONE if self.is_local else self.is_fresh
+
+    @property
     def is_suspended(self) -> bool:
         return self.is_local and self.status == psutil.STATUS_STOPPED
 
     @property
     def is_running_here(self) -> bool:
         """Whether it runs, even with an expired lease: a tool holding the GIL stops renewals."""
-        return self.is_local and self.is_alive and not self.is_suspended
+        return self.is_local and self.status not in (*_GONE, psutil.STATUS_STOPPED)
 
     def _is_open_in(self, process: psutil.Process) -> bool:
         """Whether the process has the lease open, as a holder does. That detects a reused pid."""
@@ -70,12 +75,6 @@ class Holder:
                 if path.samefile(self.path):
                     return True
         return False
-
-    @property
-    def is_alive(self) -> bool:
-        if not self.is_local:
-            return self.is_fresh
-        return self.status not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
 class Lease(Lock):

@@ -97,25 +97,15 @@ class Mirror:
         # Another copy's owner may have acted, and been lost before its first upload.
         is_claimed = theirs.owner and not theirs.owner.works_on(self._home)
         is_unsure = is_claimed and local and local.state.stop and local.end == theirs.end
-        if local and continues(self._home, local.end, theirs) and not is_unsure:
-            await self._download_inbox(theirs.nonce, local.end, disk, is_restored=False)
-            return False
-        with must_reach(self._url):
-            replaced = await self._restore(theirs, disk)
-        # A copy that was only behind is deleted, or each move between machines would keep one.
-        if (
-            replaced
-            and local
-            and self._is_required
-            and not local.problems.edited
-            and await threads.run(partial(has_record, self._home, local.end))
-        ):
-            await threads.run(partial(shutil.rmtree, replaced))
-            replaced = None
-        kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
-        self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
-        await self._download_inbox(theirs.nonce, theirs.end, disk, is_restored=True)
-        return True
+        is_restored = bool(is_unsure) or not (local and continues(self._home, local.end, theirs))
+        if is_restored:
+            with must_reach(self._url):
+                await self._restore(theirs, local, disk)
+        end = local.end if local and not is_restored else theirs.end
+        inbox = RemoteInbox(self._home, self._remote, theirs.nonce)
+        with self._tolerating_an_outage():
+            await self._ask(partial(inbox.download, disk, end, is_restored=is_restored))
+        return is_restored
 
     async def claim(self) -> None:
         with self._tolerating_an_outage():
@@ -219,24 +209,25 @@ class Mirror:
             raise held
         return latest
 
-    async def _restore(self, manifest: Manifest, disk: Disk) -> Path | None:
+    async def _restore(self, manifest: Manifest, local: Loaded | None, disk: Disk) -> None:
         given_up = StopRequest()
         download = Download(self._remote, manifest, disk, given_up.check)
         restoring = threads.run(partial(download.restore, self._home))
         try:
-            return await self._stop.wait(asyncio.shield(restoring))
+            replaced = await self._stop.wait(asyncio.shield(restoring))
         except (Interrupted, asyncio.CancelledError):
             given_up.by_error()  # it stops at its next chunk, and removes its draft
             with suppress(Exception):
                 await asyncio.wait_for(restoring, HURRIED_SECONDS)
             raise
-
-    async def _download_inbox(
-        self, nonce: str, end: Position, disk: Disk, *, is_restored: bool
-    ) -> None:
-        inbox = RemoteInbox(self._home, self._remote, nonce)
-        with self._tolerating_an_outage():
-            await self._ask(partial(inbox.download, disk, end, is_restored=is_restored))
+        # A copy that was only behind is deleted, or each move between machines would keep one.
+        if replaced and local and self._is_required and not local.problems.edited:
+            is_only_behind = await threads.run(partial(has_record, self._home, local.end))
+            if is_only_behind:
+                await threads.run(partial(shutil.rmtree, replaced))
+                replaced = None
+        kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
+        self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
 
     def _read_inbox(self, state: AgentState, end: Position) -> None:
         """Download the messages that other machines have sent since the run began."""

@@ -92,17 +92,15 @@ class Manifest(Frozen):
     @property
     def is_held(self) -> bool:
         """Whether its owner may still be running."""
-        if not (owner := self.owner) or owner.is_dead:
-            return False
-        return time.time() - self.at.timestamp() <= owner.seconds
+        age, owner = time.time() - self.at.timestamp(), self.owner
+        return bool(owner and age <= owner.seconds and not owner.is_dead)
 
     @property
     def listed(self) -> Summary:
-        summary = self.summary
-        if self.owner and not self.is_held and summary.reason is None:
+        if self.owner and not self.is_held and self.summary.reason is None:
             detail = "Its process has stopped writing to the mirror."
-            return replace(summary, status="crashed", reason="killed", detail=detail)
-        return summary
+            return replace(self.summary, status="crashed", reason="killed", detail=detail)
+        return self.summary
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -326,10 +324,8 @@ def mirror_inbox(home: AgentPaths, state: AgentState, settings: Settings) -> str
         threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
     except (UnreachableError, UsageError, OSError) as error:
         cause = str(error) or f"not done after {SEND_SECONDS} s"
-        return (
-            f"Warning: the mirror {url} may not have this message ({cause}). "
-            "It is saved on this machine."
-        )
+        warning = f"Warning: the mirror {url} may not have this message ({cause})."
+        return f"{warning} It is saved on this machine."
     return None
 
 

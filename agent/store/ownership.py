@@ -9,6 +9,7 @@ import re
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
@@ -49,6 +50,43 @@ MOST_RECHECKED = 1000  # entries, so that a start stays cheap; to list them all 
 _HEADING = "# Stayer's files"  # starts a project's .gitignore that was made before its repository
 _OF_A_USER = "memory.json history.jsonl index.sqlite* forgetting.json next.jsonl lock turns damaged"
 _SHARED = (WORKERS, ".fork-*", ".*.json.????????.tmp", "*.undone/", "*.undone-[0-9]*/")
+
+
+@dataclass(frozen=True)
+class _IgnoreFile:
+    path: Path
+    prefix: str = ""  # the pattern that leads from the root of its rules to the agents' folder
+
+    def add(self, dir: Path, id: str | None) -> None:
+        """Add an agent's lines. Only the first to do so looks for the folder's other agents."""
+        lines, ids = self.missing([f"/{self.prefix}{name}" for name in _SHARED]), {id}
+        if lines:
+            ids |= {owner for name in stored_names(dir) if (owner := owner_of(name))}
+            if (dir / "users").is_dir() and stored_names(dir / "users"):
+                ids.add(None)
+        self.append(lines + sorted(line for one in ids for line in self._lines_of(one)))
+
+    def append(self, lines: list[str]) -> None:
+        """Append the missing lines, so that agents which start together lose no other's."""
+        if missing := self.missing(lines):
+            self.path.parent.mkdir(exist_ok=True)
+            with self.path.open("ab") as out:
+                is_open_ended = out.tell() and not self.path.read_bytes().endswith(b"\n")
+                out.write(_joined(["", *missing] if is_open_ended else missing))
+
+    def missing(self, lines: list[str]) -> list[str]:
+        text = b"\n" + (self.path.read_bytes() if self.path.exists() else b"")
+        return [line for line in lines if _joined(["", line]) not in text]
+
+    def remove(self, id: str) -> None:
+        if not self.missing(own := self._lines_of(id)):
+            lines = os.fsdecode(self.path.read_bytes()).removesuffix("\n").split("\n")
+            Disk().rewrite(self.path, _joined([line for line in lines if line not in own]))
+
+    def _lines_of(self, id: str | None) -> list[str]:
+        if id is None:
+            return [f"/{self.prefix}users/*/{name}" for name in _OF_A_USER.split()]
+        return [f"/{self.prefix}{id}{end}" for end in ("/", ".json", "_[0-9][0-9][0-9][0-9]*.json")]
 
 
 def is_stored(dir: str, name: str) -> bool:
@@ -188,13 +226,13 @@ def keep_from_git(
 
 def stop_ignoring(home: AgentPaths) -> None:
     """Stop ignoring a deleted agent's names: the user may want them, or be named in them."""
-    file = home.dir / IGNORE_FILE
+    rules = _IgnoreFile(file := home.dir / IGNORE_FILE)
     is_own = is_stored(str(home.dir), IGNORE_FILE)
-    if is_own or not _missing(file, [_HEADING]):
-        _remove(file, home.id)
+    if is_own or not rules.missing([_HEADING]):
+        rules.remove(home.id)
     with suppress(subprocess.SubprocessError):
-        if not is_own and (found := _exclude_file(home.dir)):
-            _remove(found[0], home.id, found[1])
+        if not is_own and (exclude := _exclude_file(home.dir)):
+            exclude.remove(home.id)
     if is_own and not _is_in_use(home.dir):
         text = file.read_bytes()
         file.unlink()
@@ -282,7 +320,7 @@ def _has_our_file(folder: PathLike, *names: str) -> bool:
 
 
 def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
-    file = dir / IGNORE_FILE
+    rules = _IgnoreFile(file := dir / IGNORE_FILE)
     exists, is_own = os.path.lexists(file), is_stored(str(dir), IGNORE_FILE)
     lines = start_of(file).splitlines()
     if not dir.is_dir() or (file.is_file() and not is_own and (not any(lines) or b"*" in lines)):
@@ -295,14 +333,13 @@ def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
                     Disk().replace(file, [b"*\n"])
                 return
             Disk().replace(file, [_joined([f"/{IGNORE_FILE}"])])
-        _add(file, dir, id)
-    elif found := _exclude_file(dir):
-        _add(found[0], dir, id, found[1])
-    elif not exists or not _missing(file, [_HEADING]):
-        _append(file, [_HEADING])
-        _add(file, dir, id)
-    else:
+    elif exclude := _exclude_file(dir):
+        rules = exclude
+    elif exists and rules.missing([_HEADING]):
         raise OSError("its .gitignore is yours, and there is no repository yet to note them in.")
+    else:
+        rules.append([_HEADING])
+    rules.add(dir, id)
 
 
 def _is_in_use(dir: Path) -> bool:
@@ -319,50 +356,14 @@ def _holds_only_ours(dir: Path) -> bool:
     return all(one.folder.is_dir() and all(own for _, own in _entries(one)) for one in others)
 
 
-def _exclude_file(dir: Path) -> tuple[Path, str] | None:
-    """Find the repository's own list of ignored paths, and the pattern that leads to `dir`."""
+def _exclude_file(dir: Path) -> _IgnoreFile | None:
+    """Find the repository's own list of ignored paths, if `dir` is in a repository."""
     if not any(os.path.lexists(folder / ".git") for folder in (dir, *dir.parents)):
         return None
     command = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
     said = subprocess.check_output(command, cwd=dir, stderr=subprocess.DEVNULL, timeout=30)
     file, _, prefix = os.fsdecode(said).removesuffix("\n").partition("\n")
-    return dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?")
-
-
-def _add(file: Path, dir: Path, id: str | None, prefix: str = "") -> None:
-    """Add an agent's lines. Only the first to do so looks for the folder's other agents."""
-    lines, ids = _missing(file, [f"/{prefix}{name}" for name in _SHARED]), {id}
-    if lines:
-        ids |= {owner for name in stored_names(dir) if (owner := owner_of(name))}
-        if (dir / "users").is_dir() and stored_names(dir / "users"):
-            ids.add(None)
-    _append(file, lines + sorted(line for one in ids for line in _lines_of(one, prefix)))
-
-
-def _append(file: Path, lines: list[str]) -> None:
-    """Append the missing lines, so that agents that start together lose none of each other's."""
-    if missing := _missing(file, lines):
-        file.parent.mkdir(exist_ok=True)
-        with file.open("ab") as out:
-            is_open_ended = out.tell() and not file.read_bytes().endswith(b"\n")
-            out.write(_joined(["", *missing] if is_open_ended else missing))
-
-
-def _missing(file: Path, lines: list[str]) -> list[str]:
-    text = b"\n" + (file.read_bytes() if file.exists() else b"")
-    return [line for line in lines if _joined(["", line]) not in text]
-
-
-def _remove(file: Path, id: str, prefix: str = "") -> None:
-    if not _missing(file, own := _lines_of(id, prefix)):
-        lines = os.fsdecode(file.read_bytes()).removesuffix("\n").split("\n")
-        Disk().rewrite(file, _joined([line for line in lines if line not in own]))
-
-
-def _lines_of(id: str | None, prefix: str) -> list[str]:
-    if id is None:
-        return [f"/{prefix}users/*/{name}" for name in _OF_A_USER.split()]
-    return [f"/{prefix}{id}{end}" for end in ("/", ".json", "_[0-9][0-9][0-9][0-9]*.json")]
+    return _IgnoreFile(dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?"))
 
 
 def _joined(lines: list[str]) -> bytes:

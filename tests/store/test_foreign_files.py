@@ -53,6 +53,14 @@ def test_deleting_keeps_and_names_what_the_user_has_added(lab, action):
     assert Agent.list() == []
 
 
+@pytest.mark.parametrize("number", ["0007", "10007"])
+def test_deleting_removes_a_backup_that_was_left_half_written(lab, number):
+    lab.run(id="a", plan=lab.plan(TRUE))
+    lab.write(f"checkpoints/.a_{number}.json.0123abcd.tmp", "{")
+    Agent(resume="a").delete()
+    assert files(lab.dir) == {}
+
+
 def test_an_agent_is_deleted_whole_and_a_folder_that_was_there_stays(lab):
     (lab.dir / "b").mkdir(0o755, parents=True)
     for name in "ab":

@@ -1,10 +1,11 @@
 """Git leaves Stayer's files alone, and still sees the user's."""
 
 import shutil
+import signal
 import subprocess
 
 import pytest
-from lab import ROOT
+from lab import ROOT, until
 
 from agent import Agent, Memory
 
@@ -130,11 +131,24 @@ def test_a_mirror_in_the_repository_is_ignored(lab, git, mine):
 
 @pytest.mark.parametrize("tidy", ["git clean -fdx", "git stash -a", "git stash -a; git stash pop"])
 def test_a_run_whose_folder_is_taken_stops_before_its_next_effect(lab, git, tidy):
-    lab.plan({"run": tidy}, {"run": "echo next >> ledger"})
-    ran = lab.cli("--plan", "plan.json", "--id", "a")
+    # The runner is held still meanwhile. It would kill git as soon as the job's folder was gone.
+    started, go, ended = (lab.scratch / name for name in ("started", "go", "ended"))
+    command = f"touch {started}; until [ -e {go} ]; do sleep 0.02; done; {tidy}; touch {ended}"
+    lab.plan({"run": command}, {"run": "echo next >> ledger"})
+    running = lab.start("--plan", "plan.json", "--id", "a")
+    until(started.exists)
+    running.signal(signal.SIGSTOP)
+    go.touch()
+    until(ended.exists)
+    ran = running.signal(signal.SIGCONT).finish()
     assert ran.code == 75 and "removed or replaced" in ran.err and lab.ledger() == []
     if "pop" not in tidy:
         assert lab.cli("--resume", "a").code == 2 and lab.ledger() == []
+
+
+def test_a_run_that_loses_only_the_records_of_its_command_asks_before_it_goes_on(lab, git):
+    lab.plan({"run": "rm -r checkpoints/a/jobs; sleep 30"}, {"run": "echo next >> ledger"})
+    assert lab.run(id="a", plan="plan.json").reason == "approval" and lab.ledger() == []
 
 
 @pytest.fixture
