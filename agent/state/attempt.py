@@ -1,21 +1,12 @@
-"""What a command asks of a batch scheduler."""
+"""These values record where attempts at tasks stand, with their commands and their recovery."""
 
 import re
 import signal
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    BaseModel,
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+import pydantic
+from pydantic import AwareDatetime, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from agent.common.times import Duration
 from agent.state.base import Frozen
@@ -40,71 +31,24 @@ def _in_bytes(given: object) -> object:
     return max(int(float(size[1]) * 1024 ** ("MGT".index(size[2]) + 2)), 1024**2)
 
 
-Word = Annotated[str, AfterValidator(_one_word)]
+Word = Annotated[str, pydantic.AfterValidator(_one_word)]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Resources(Frozen):
     queue: Word | None = None
     account: Word | None = None
     nodes: PositiveInt | None = None
     cpus: PositiveInt | None = None  # on each node
     gpus: PositiveInt | None = None
-    memory: Annotated[PositiveInt, BeforeValidator(_in_bytes)] | None = None
+    memory: Annotated[PositiveInt, pydantic.BeforeValidator(_in_bytes)] | None = None
     time: Duration | None = None
     options: dict[Word, Word] | None = None  # the scheduler's own
 
 
-# MERGED: What is tracked of repairs, reviews and changes to the plan, and the answers of past
-# cycles.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Recovery(Frozen):
-    """What is counted and remembered for the current goal or cycle, and reset for the next."""
-
-    repairs: NonNegativeInt = 0
-    reviews: NonNegativeInt = 0
-    tasks: NonNegativeInt = 0  # that a model has planned or added; 0 for a plan file
-    first_turn: NonNegativeInt = 0  # of its tasks; earlier ones were for another goal
-    to_repair: tuple[str, ...] = ()  # the tasks whose failure has had no repair
-    warnings: tuple[str, ...] = ()  # of changes to the plan that may hide a failure
-    masked: tuple[str, ...] = ()  # failed commands that a model has changed so that they pass
-    accepted: tuple[str, ...] = ()  # doubts about the work, by the person
-    unreviewed: bool = False  # a task has run since the last review
-    repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
-    ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
-    output: str | None = None  # the typed result, as JSON, until more work begins
-    output_asked: bool = False  # a task was added to give it
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Evidence(Frozen):
-    """A tool's output, as evidence."""
-
-    step: str  # the call's id
-    call: str  # as text, shortened
-    excerpt: str
-    has_value: bool = False  # the excerpt has the finding's value; or else it is only the latest
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class CycleAnswer(Frozen):
-    cycle: int
-    at: AwareDatetime
-    answer: str
-    fault: str = ""
-    warnings: tuple[str, ...] = ()
-
-
-# MERGED: Where the current attempt at a task stands.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Job(Frozen):
     name: Annotated[str, Field(pattern=r"^[\w-]+$")]
     command: str
-    timeout: PositiveFloat | None = None
+    timeout: pydantic.PositiveFloat | None = None
     shell: str | None = None  # from the plan file, in place of bash
     by_model: bool = False  # a model wrote the command
     background: bool = False  # its task goes on once it has started
@@ -116,7 +60,64 @@ class Job(Frozen):
     native_id: str | None = None  # the scheduler's
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+class Background(Frozen):
+    """This command runs while its task goes on."""
+
+    job: Job
+    task_id: str
+    turn: NonNegativeInt  # of the attempt that started it, with which it ends
+    read: NonNegativeInt = 0  # bytes of its output that the model has been given
+    ended: bool = False  # and the model has been told
+
+
+def handle_of(job: Job) -> str:
+    """Return the name by which the model and the user know a job."""
+    return f"job-{job.name.partition('-')[0]}"
+
+
+class Exit(pydantic.BaseModel):
+    """This says how a command ended."""
+
+    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
+    detail: str = ""  # what the scheduler did
+    code: int | None = None
+    seconds: float = 0
+    output_crc: int | None = None
+    started: bool = True  # a cluster job can end in the queue
+    left_behind: str = ""  # describes the processes that outlived the command
+    sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
+
+    @property
+    def remark(self) -> str:
+        return f"{self.left_behind} {self.sandbox_note}".strip()
+
+    @property
+    def cut_off(self) -> bool:
+        return self.ended in ("cancelled", "lost", "elsewhere")
+
+    @property
+    def ended_early(self) -> bool:
+        """Return whether a timeout, scheduler or signal ended it, leaving its effect unknown."""
+        if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
+            code = self.code or 0
+            by_signal = code < 0 or 128 < code < 128 + signal.NSIG
+            return code == TIMED_OUT or (by_signal and code != 128 + signal.SIGPIPE)
+        return self.started
+
+    @property
+    def succeeded(self) -> bool:
+        return self.ended == "exited" and self.code == 0
+
+
+class Evidence(Frozen):
+    """An excerpt of a tool's output supports a finding or a review."""
+
+    step: str  # the call's id
+    call: str  # as text, shortened
+    excerpt: str
+    has_value: bool = False  # the excerpt has the finding's value; or else it is only the latest
+
+
 class Ending(Frozen):
     status: Literal["completed", "failed"]
     result: str
@@ -125,7 +126,6 @@ class Ending(Frozen):
     output: str | None = None  # the typed result, as JSON; `result` may be only an excerpt
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Idle(Frozen):
     """Nothing is in flight."""
 
@@ -133,7 +133,6 @@ class Idle(Frozen):
     repeating: bool = False  # the first open call was cut off, and is to run again
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class InTool(Frozen):
     """The first open call has started."""
 
@@ -141,13 +140,11 @@ class InTool(Frozen):
     abandoned: bool = False  # the run was stopped, and did not crash
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class InJob(Frozen):
     type: Literal["job"] = "job"
     job: Job
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Sleeping(Frozen):
     type: Literal["sleeping"] = "sleeping"
     wake_at: AwareDatetime
@@ -155,7 +152,6 @@ class Sleeping(Frozen):
     job: str | None = None  # the name of a background job, whose end also ends the wait
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Listed(Frozen):
     """A sweep has its members."""
 
@@ -166,9 +162,8 @@ class Listed(Frozen):
 Phase = Idle | InTool | InJob | Sleeping | Listed
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class ConversationState(Frozen):
-    """What is tracked beside the messages of a task for a model."""
+    """This is tracked beside the messages of a model's task."""
 
     call_failed: bool = False  # one of the latest reply's
     idle_replies: NonNegativeInt = 0  # in a row, without a call
@@ -183,7 +178,6 @@ class ConversationState(Frozen):
     directions: NonNegativeInt | None = None
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Attempt(Frozen):
     phase: Annotated[Phase, Field(discriminator="type")] = field(default_factory=Idle)
     crashes: NonNegativeInt = 0  # of the current call or command
@@ -220,53 +214,27 @@ def upgrade_attempt(stored: Any) -> Any:
     return {"phase": phase, "conversation": conversation, **rest}
 
 
-# MERGED: A command that runs while its task goes on.
+class Recovery(Frozen):
+    """Repairs, reviews and changes to the plan are tracked here, for one goal or cycle."""
+
+    repairs: NonNegativeInt = 0
+    reviews: NonNegativeInt = 0
+    tasks: NonNegativeInt = 0  # that a model has planned or added; 0 for a plan file
+    first_turn: NonNegativeInt = 0  # of its tasks; earlier ones were for another goal
+    to_repair: tuple[str, ...] = ()  # the tasks whose failure has had no repair
+    warnings: tuple[str, ...] = ()  # of changes to the plan that may hide a failure
+    masked: tuple[str, ...] = ()  # failed commands that a model has changed so that they pass
+    accepted: tuple[str, ...] = ()  # doubts about the work, by the person
+    unreviewed: bool = False  # a task has run since the last review
+    repeats: dict[str, int] = field(default_factory=dict)  # by a task's id, or TaskEdited.key
+    ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
+    output: str | None = None  # the typed result, as JSON, until more work begins
+    output_asked: bool = False  # a task was added to give it
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Background(Frozen):
-    job: Job
-    task_id: str
-    turn: NonNegativeInt  # of the attempt that started it, with which it ends
-    read: NonNegativeInt = 0  # bytes of its output that the model has been given
-    ended: bool = False  # and the model has been told
-
-
-def handle_of(job: Job) -> str:
-    """Return the name by which the model and the user know a job."""
-    return f"job-{job.name.partition('-')[0]}"
-
-
-# MERGED: How a command ended.
-
-
-class Exit(BaseModel):
-    ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
-    detail: str = ""  # what the scheduler did
-    code: int | None = None
-    seconds: float = 0
-    output_crc: int | None = None
-    started: bool = True  # a cluster job can end in the queue
-    left_behind: str = ""  # describes the processes that outlived the command
-    sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
-
-    @property
-    def remark(self) -> str:
-        return f"{self.left_behind} {self.sandbox_note}".strip()
-
-    @property
-    def cut_off(self) -> bool:
-        return self.ended in ("cancelled", "lost", "elsewhere")
-
-    @property
-    def ended_early(self) -> bool:
-        """Whether a timeout, a scheduler or a signal ended it, so that its effect is unknown."""
-        if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
-            code = self.code or 0
-            by_signal = code < 0 or 128 < code < 128 + signal.NSIG
-            return code == TIMED_OUT or (by_signal and code != 128 + signal.SIGPIPE)
-        return self.started
-
-    @property
-    def succeeded(self) -> bool:
-        return self.ended == "exited" and self.code == 0
+class CycleAnswer(Frozen):
+    cycle: int
+    at: AwareDatetime
+    answer: str
+    fault: str = ""
+    warnings: tuple[str, ...] = ()

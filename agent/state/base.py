@@ -1,10 +1,14 @@
-"""The base of every stored value. Pydantic is imported late, since `--help` reads the options."""
+"""Every stored value is a `Frozen`, and every stored format has a version.
+
+Pydantic is imported late, since `--help` reads the options.
+"""
 
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from agent.common.errors import UsageError
 
@@ -16,8 +20,21 @@ STRICT: "ConfigDict" = {"extra": "forbid", "allow_inf_nan": False}
 _STATED = re.compile(rb'"format_version":\s*(\d{1,9})')
 
 
-class Frozen:
-    """Stored values are frozen dataclasses, so that mypy checks each `replace`.
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
+class _FrozenType(type):
+    """This is a metaclass because `__init_subclass__` comes too late to give a class slots."""
+
+    def __new__(cls, name: str, bases: Any, body: dict[str, Any], kw_only: bool = True) -> Any:
+        made: Any = super().__new__(cls, name, bases, body)
+        if "__slots__" in body:  # it is `Frozen` itself, or the copy that `dataclass` makes
+            return made
+        if not body["__module__"].startswith("agent.state."):  # it has its own `@dataclass`
+            return made
+        return dataclass(frozen=True, kw_only=kw_only, slots=True)(made)
+
+
+class Frozen(metaclass=_FrozenType):
+    """Each subclass is a frozen, keyword-only dataclass with slots, so mypy checks `replace`.
 
     Pydantic reads and writes them, and only `model_validate` checks the fields. The methods have
     pydantic's names, since users get these values inside events, which are pydantic models.
@@ -65,9 +82,6 @@ def _new_adapter(cls: Any) -> "TypeAdapter[Any]":
 _adapter: Callable[[Any], "TypeAdapter[Any]"] = cache(_new_adapter)
 
 
-# MERGED: Every stored format has a version, and one from a later release is left alone.
-
-
 def stated_version(data: bytes) -> int | None:
     """Read the version without parsing the rest, which a later format may write in any way."""
     found = _STATED.search(data, endpos=100)
@@ -75,6 +89,7 @@ def stated_version(data: bytes) -> int | None:
 
 
 def refuse_newer(version: object, path: Path) -> None:
+    """Refuse a file that a later release wrote, so that it is left alone."""
     if isinstance(version, int | float) and version > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format_version {version}, and this Stayer reads up to {FORMAT_VERSION}. "

@@ -1,4 +1,4 @@
-"""An event as text: the one wording for a run's progress, a chat, a worker and a transcript."""
+"""These functions put state into words: events, answers, doubts, plans and directions."""
 
 import re
 from collections import defaultdict
@@ -32,7 +32,7 @@ class Remark(NamedTuple):
 
 
 def describe(event: ev.Event) -> Iterator[Remark]:
-    """Say what happened, without naming the event's task. Routine events yield nothing."""
+    """Say what happened, for every display, without naming the task. Routine events are silent."""
     match event:
         case ev.Replied(message=message):
             for call in message.calls:
@@ -117,9 +117,6 @@ def call_line(name: str, arguments: dict[str, Any]) -> str:
     return f"{name}({one_line(', '.join(map(as_text, arguments.values())), 90)})"
 
 
-# MERGED: An agent's final answer, and the warnings that go with it.
-
-
 def answering_task(state: AgentState) -> Task | None:
     """Return the review, or else the model's last task, or None if the review added work."""
     for task in _latest_first(state):
@@ -137,7 +134,7 @@ def answer_of(state: AgentState) -> str | None:
     return f"{answer}\n{BY_THE_MOCK}" if is_the_mocks else answer
 
 
-def latest_review(state: AgentState) -> Task | None:
+def _latest_review(state: AgentState) -> Task | None:
     return next((task for task in _latest_first(state) if task.definition.role == "review"), None)
 
 
@@ -185,7 +182,7 @@ def _caveats(state: AgentState) -> Iterator[str]:
     answering = answering_task(state)
     if answering and answering.unchecked:
         yield f"The answer could not be checked: {answering.unchecked}."
-    if review := latest_review(state):
+    if review := _latest_review(state):
         said = one_line(review.result or "", 300)
         if review.status == "skipped":
             yield f"The review has not passed. {said}"
@@ -193,38 +190,31 @@ def _caveats(state: AgentState) -> Iterator[str]:
             yield f"The review added commands, and no model has seen their results. It said: {said}"
 
 
-# MERGED: The reasons why finished work may not be what it seems. With any, a run is `unverified`.
-
-
 def doubts_of(state: AgentState) -> list[str]:
-    """Return the doubts about a finished agent's work that the person has not accepted."""
-    found = (*_scripts(state), *_review(state), *_hidden_failures(state), *_changed_inputs(state))
-    return [doubt for doubt in found if doubt not in state.recovery.accepted]
+    """Return the unaccepted doubts about finished work. With any, the run is `unverified`."""
+    return [doubt for doubt in _doubts(state) if doubt not in state.recovery.accepted]
 
 
-def _scripts(state: AgentState) -> Iterator[str]:
+def _doubts(state: AgentState) -> Iterator[str]:
     for change in state.watched.script_changes:
         if change.by_model:
             yield (
                 f"The check `{one_line(change.check, 80)}` passed after the agent changed "
                 f"{change.path}, which it runs. If that file is the work, name it with --edit."
             )
-
-
-def _review(state: AgentState) -> Iterator[str]:
-    if not ((review := latest_review(state)) and review.status == "completed"):
-        return
-    if review is not answering_task(state):
-        if state.options.review is None and state.recovery.unreviewed:
-            yield f"{review.id} found more to do, and no review has confirmed that work."
-    elif review.unchecked:
-        yield f"{review.id} has not confirmed the answer: {review.unchecked}."
+    if (review := _latest_review(state)) and review.status == "completed":
+        if review is not answering_task(state):
+            if state.options.review is None and state.recovery.unreviewed:
+                yield f"{review.id} found more to do, and no review has confirmed that work."
+        elif review.unchecked:
+            yield f"{review.id} has not confirmed the answer: {review.unchecked}."
+    if not state.options.check:  # with the person's own test of the goal, these are only warnings
+        yield from _hidden_failures(state)
+    if state.changed_inputs:
+        yield f"These inputs have changed since their tasks ran: {some_of(state.changed_inputs)}."
 
 
 def _hidden_failures(state: AgentState) -> Iterator[str]:
-    """A check is the person's own test of the goal, so with one these are only warnings."""
-    if state.options.check:
-        return
     tasks = [task for task in state.tasks.values() if _is_the_models_own(state, task)]
     skipped = (task for task in tasks if task.status == "skipped" and task.skipped_by)
     allowed = (task for task in tasks if not task.parent and _has_wholly_failed(state, task))
@@ -237,7 +227,7 @@ def _hidden_failures(state: AgentState) -> Iterator[str]:
 
 
 def _is_the_models_own(state: AgentState, task: Task) -> bool:
-    """Whether a model made it for the current goal, as work and not as a repair or a review."""
+    """Return whether a model made the task for the current goal, and not as a repair or review."""
     whole = state.tasks.get(task.parent) or task
     is_current = not whole.turn or whole.turn >= state.recovery.first_turn
     return task.definition.source == "model" and not task.definition.role and is_current
@@ -248,18 +238,10 @@ def _has_wholly_failed(state: AgentState, task: Task) -> bool:
 
 
 def _is_replaced(state: AgentState, task: Task) -> bool:
-    """Whether work has completed that its skipper added, or that follows an allowed failure."""
+    """Return whether work that its skipper added, or that follows its failure, has completed."""
     graph = state.tasks.graph
     names = graph.added.get(task.skipped_by) if task.skipped_by else graph.followers.get(task.id)
     return any(one.status == "completed" for one in state.tasks.named(names or ()))
-
-
-def _changed_inputs(state: AgentState) -> Iterator[str]:
-    if state.changed_inputs:
-        yield f"These inputs have changed since their tasks ran: {some_of(state.changed_inputs)}."
-
-
-# MERGED: A plan of any size in a few lines: a sweep is one line, with a count of its members.
 
 
 def outline(tasks: Tasks, around: Task, *, results: bool = False) -> list[str]:
@@ -279,10 +261,6 @@ def outline(tasks: Tasks, around: Task, *, results: bool = False) -> list[str]:
     return lines
 
 
-# MERGED: Further goals, directions and answers have no limit in number, so a prompt may hold only
-# part.
-
-
 def directions_in_full(state: AgentState) -> str:
     return sections(*_sections(state.goals[1:], state.directions))
 
@@ -296,9 +274,9 @@ def directions_for_a_prompt(state: AgentState, budget: int, count: int | None) -
     return _sections(goals, directions)
 
 
-def directions_as_notes(texts: Sequence[str], budget: int) -> tuple[str, ...]:
+def directions_as_notes(texts: Sequence[str], budget: int) -> str:
     """Fit what the user says during a task into the same share of the budget."""
-    return _fitted(texts, _share(budget))
+    return "\n\n".join(_fitted(texts, _share(budget)))
 
 
 def directions_fit(state: AgentState, budget: int) -> bool:
@@ -340,9 +318,6 @@ def _sections(goals: Sequence[str], directions: Sequence[str]) -> list[str]:
         section("Further goals", (f"- {goal}" for goal in goals)),
         section("The person has also said", (f"- {text}" for text in directions)),
     ]
-
-
-# MERGED: A question that stands for several requests, and their numbers as `--request` takes them.
 
 
 def as_one_question(requests: list[dict[str, Any]], text: str | None = None) -> str | None:

@@ -1,4 +1,4 @@
-"""Everything that can happen to an agent. The journal is a list of these."""
+"""These events are all that can happen to an agent, and the journal is a list of them."""
 
 import zlib
 from datetime import UTC, datetime
@@ -9,24 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, JsonValue
 
 from agent.common.text import as_text, counted, one_line, some_of
+from agent.state import model
 from agent.state.attempt import Ending, Evidence, Job
 from agent.state.base import STRICT
-from agent.state.model import (
-    AgentState,
-    ContextFiles,
-    Finding,
-    Message,
-    PackName,
-    PlanSource,
-    Request,
-    ScriptChange,
-    Stop,
-    Undoing,
-    Usage,
-    Watched,
-)
 from agent.state.options import Connection, Options, Quirks
 from agent.state.task import StoredDefinition
+
+ANY_WORKER = "worker"
+FinalStatus = Literal["completed", "failed", "skipped"]
 
 
 class Event(BaseModel):
@@ -43,27 +33,27 @@ class TaskEvent(Event):
 
 
 class InboxEvent(Event):
-    """An event that another process can send through the inbox."""
+    """Another process can send this kind of event through the inbox."""
 
     mail_id: str | None = None
 
 
 class StateSnapshot(Event):
-    """The whole state: a new agent, a hand edit, a migration, or the state after damage."""
+    """This replaces the whole state: for a new agent, a hand edit, a migration or a repair."""
 
     type: Literal["snapshot"] = "snapshot"
-    state: AgentState
+    state: model.AgentState
 
 
 class RunStarted(Event):
     type: Literal["run_started"] = "run_started"
     options: Options
     connection: Connection | None
-    why: str  # this model was chosen
+    why: str  # the reason why this model was chosen
     instructions: str
     tool_names: tuple[str, ...]
     changes: tuple[str, ...] = ()
-    context_files: ContextFiles = ContextFiles()
+    context_files: model.ContextFiles = model.ContextFiles()
 
 
 class Repaired(Event):
@@ -78,14 +68,14 @@ class QuirksLearnt(Event):
 
 
 class Planned(Event):
-    """The model's tasks for the first goal that had none."""
+    """The model has planned the first goal that had no tasks."""
 
     type: Literal["planned"] = "planned"
     tasks: tuple[StoredDefinition, ...]
 
 
 class Looked(Event):
-    """The result of a call that the model made before it planned."""
+    """A call that the model made before it planned has returned."""
 
     type: Literal["looked"] = "looked"
     call_id: str
@@ -95,7 +85,7 @@ class Looked(Event):
 
 class PlanRead(Event):
     type: Literal["plan_read"] = "plan_read"
-    source: PlanSource
+    source: model.PlanSource
     tasks: tuple[StoredDefinition, ...]
 
 
@@ -159,13 +149,13 @@ class TaskStarted(TaskEvent):
 
 
 class Swept(TaskEvent):
-    """A sweep's items, by the ids of its members."""
+    """A sweep's items have been listed, by the ids of its members."""
 
     type: Literal["swept"] = "swept"
     items: dict[str, JsonValue]
     read: tuple[str, ...] = ()  # the digest of a plan's `foreach` file
     changed: tuple[str, ...] = ()  # members that had begun, and whose results no longer stand
-    withdrawn: dict[str, Finding | None] = Field(default_factory=dict)  # as in Redone
+    withdrawn: dict[str, model.Finding | None] = Field(default_factory=dict)  # as in Redone
 
 
 class Released(TaskEvent):
@@ -175,7 +165,7 @@ class Released(TaskEvent):
 
 
 class StaleFound(Event):
-    """Every task that is stale now, with the cause."""
+    """These are all the tasks that are stale now, each with the cause."""
 
     type: Literal["stale_found"] = "stale_found"
     causes: dict[str, str]
@@ -193,7 +183,7 @@ class Redone(Event):
     type: Literal["redone"] = "redone"
     reset: tuple[str, ...]
     dropped: tuple[str, ...]
-    withdrawn: dict[str, Finding | None]  # each with the earlier finding that stands again
+    withdrawn: dict[str, model.Finding | None]  # each with the earlier finding that stands again
     undo: bool = False  # by --undo, and not --redo
     replan: bool = False  # the tasks were the mock's, and a real model now plans the goals
     by: str | None = None  # a model's task, which has named the first of `reset`
@@ -219,7 +209,7 @@ class TaskRetried(TaskEvent):
 
 class TaskFinished(TaskEvent):
     type: Literal["task_finished"] = "task_finished"
-    status: Literal["completed", "failed", "skipped"]
+    status: FinalStatus
     result: str
     denied: bool = False  # it has failed because the person did not let it run
 
@@ -255,8 +245,8 @@ class NotesDelivered(TaskEvent):
 
 class Replied(Event):
     type: Literal["replied"] = "replied"
-    message: Message
-    usage: Usage
+    message: model.Message
+    usage: model.Usage
     seconds: float = 0
 
 
@@ -267,7 +257,7 @@ class Compacted(TaskEvent):
     dropped: int
     summary: str
     text: str
-    usage: Usage
+    usage: model.Usage
 
 
 class Masked(Event):
@@ -355,7 +345,7 @@ class WaitStarted(TaskEvent):
 
 
 class Notified(TaskEvent):
-    """A message from the model to the user, which needs no answer."""
+    """The model has sent the user a message that needs no answer."""
 
     type: Literal["notified"] = "notified"
     text: str
@@ -376,10 +366,10 @@ class CycleStarted(Event):
 
 
 class Spent(Event):
-    """A model call with no stored reply: it was cancelled, or a content filter stopped it."""
+    """A model call has left no reply: it was cancelled, or a content filter stopped it."""
 
     type: Literal["spent"] = "spent"
-    usage: Usage
+    usage: model.Usage
 
 
 class FindingStored(TaskEvent):
@@ -390,8 +380,8 @@ class FindingStored(TaskEvent):
     source: Evidence | None = None
 
     @property
-    def finding(self) -> Finding:
-        return Finding(
+    def finding(self) -> model.Finding:
+        return model.Finding(
             value=self.value, task_id=self.task_id, at=self.at, step=self.step, source=self.source
         )
 
@@ -407,10 +397,10 @@ class FindingForgotten(TaskEvent):
 
 
 class FilesAccepted(Event):
-    """The protected files and the checks' scripts, as a run begins."""
+    """A run begins, and takes the protected files and the checks' scripts as they are."""
 
     type: Literal["files_accepted"] = "files_accepted"
-    watched: Watched
+    watched: model.Watched
 
 
 class ProtectedChanged(Event):
@@ -428,7 +418,7 @@ class CheckVoided(TaskEvent):
 class CheckScriptsChanged(Event):
     type: Literal["check_scripts_changed"] = "check_scripts_changed"
     digests: dict[str, str]
-    first: tuple[ScriptChange, ...]  # those that had not changed before
+    first: tuple[model.ScriptChange, ...]  # those that had not changed before
 
 
 class CodeUnchanged(Event):
@@ -441,7 +431,7 @@ class FilesRecorded(Event):
     """The file history has the workspace as it is. The fields are those of `FileHistory`."""
 
     type: Literal["files_recorded"] = "files_recorded"
-    head: PackName
+    head: model.PackName
     number: int
     active: tuple[str, ...] = ()
     written: dict[str, tuple[str, ...]] = Field(default_factory=dict)
@@ -451,7 +441,7 @@ class FilesRecorded(Event):
 
 
 class WorkEnded(Event):
-    """The last known activity of a run that was cut off. Later changes may be somebody else's."""
+    """A run that was cut off was last active then, so later changes may be somebody else's."""
 
     type: Literal["work_ended"] = "work_ended"
     until: float  # in seconds since the epoch, as files' times are
@@ -467,14 +457,14 @@ class FileSaved(Event):
     """The file history has a file as it is, and a task's file tool may now change it."""
 
     type: Literal["file_saved"] = "file_saved"
-    head: PackName
+    head: model.PackName
     number: int
     written: dict[str, tuple[str, ...]]
 
 
 class UndoStarted(Event):
     type: Literal["undo_started"] = "undo_started"
-    undoing: Undoing
+    undoing: model.Undoing
 
 
 class UndoFinished(Event):
@@ -489,7 +479,7 @@ class CheckpointAsked(Event):
 
 class ApprovalAsked(Event):
     type: Literal["approval_asked"] = "approval_asked"
-    request: Request
+    request: model.Request
 
 
 class Answered(InboxEvent):
@@ -523,9 +513,6 @@ class GoalsAdded(Event):
     type: Literal["goals_added"] = "goals_added"
 
 
-ANY_WORKER = "worker"
-
-
 class StopAsked(InboxEvent):
     type: Literal["stop_asked"] = "stop_asked"
     holder: str  # the lease that it is meant for, so that it stops no later run; or ANY_WORKER
@@ -533,7 +520,7 @@ class StopAsked(InboxEvent):
 
 class Stopped(Event):
     type: Literal["stopped"] = "stopped"
-    stop: Stop
+    stop: model.Stop
 
 
 class Notice(Event):

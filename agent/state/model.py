@@ -1,19 +1,10 @@
-"""What model calls have used and cost."""
+"""`AgentState` and its parts are all that is stored of an agent, apart from its journal."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    AfterValidator,
-    AwareDatetime,
-    BeforeValidator,
-    Field,
-    GetPydanticSchema,
-    JsonValue,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PlainSerializer,
-)
+import pydantic
+from pydantic import AwareDatetime, Field, JsonValue, NonNegativeFloat, NonNegativeInt
 
 from agent.common.errors import Pause
 from agent.common.text import one_line, some_of
@@ -22,7 +13,9 @@ from agent.state.base import Frozen
 from agent.state.options import Connection, Options, Price, Quirks
 from agent.state.task import StoredTask, Tasks, flattened
 
-AGENTS_FILE, SKILLS_FOLDER, SKILL_FILE = "AGENTS.md", ".agents/skills", "SKILL.md"
+AGENTS_FILE = "AGENTS.md"
+SKILLS_FOLDER = ".agents/skills"
+SKILL_FILE = "SKILL.md"
 PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
 PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
 ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # each ends its task
@@ -30,7 +23,6 @@ RequestKind = Literal["call", "command", "own_command", "rerun", "unrecorded", "
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Usage(Frozen):
     steps: NonNegativeInt = 0
     input_tokens: NonNegativeInt = 0
@@ -55,26 +47,19 @@ class Usage(Frozen):
         )
 
 
-# MERGED: What the workspace itself tells the model: AGENTS.md, and skills.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Skill(Frozen):
     name: str
     description: str
     path: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class ContextFiles(Frozen):
+    """The workspace tells the model these things itself."""
+
     instructions: str = ""  # the text of AGENTS.md
     skills: tuple[Skill, ...] = ()
 
 
-# MERGED: Where the file history stands. Its contents are in packs, beside the journal.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Undoing(Frozen):
     before: str | None  # the task that --at named
     number: NonNegativeInt  # of the snapshot to go back to
@@ -83,8 +68,9 @@ class Undoing(Frozen):
     branches: tuple[str, ...] | None = None  # git's, as they were then
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class FileHistory(Frozen):
+    """This is where the file history stands. Its contents are in packs, beside the journal."""
+
     head: PackName | None = None  # the newest pack, which names the one before it
     number: NonNegativeInt = 0  # of the newest snapshot
     # What has changed since then is the work of these tasks; or, of a path that a file tool has
@@ -106,11 +92,6 @@ class FileHistory(Frozen):
         )
 
 
-# MERGED: The files that checks depend on, as they were accepted, and what the agent has done to
-# them.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class ScriptChange(Frozen):
     path: str
     check: str  # that runs it
@@ -128,9 +109,11 @@ class ScriptChange(Frozen):
         )
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Watched(Frozen):
-    """Digests are by path. That of a file that is gone is empty, or left out."""
+    """These are the files that checks depend on, and what the agent has done to them.
+
+    Digests are by path. That of a file that is gone is empty, or left out.
+    """
 
     patterns: tuple[str, ...] = ()  # of --protect
     protected: dict[str, str] = field(default_factory=dict)
@@ -162,10 +145,6 @@ class Watched(Frozen):
         )
 
 
-# MERGED: An agent's whole state. It grows with tasks and findings, and not with steps.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Identity(Frozen):
     id: str
     user: str
@@ -173,7 +152,6 @@ class Identity(Frozen):
     nonce: str  # keeps idempotency keys apart when two agents have one id
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Call(Frozen):
     id: str
     name: str
@@ -186,15 +164,13 @@ class Call(Frozen):
         return int(self.id[1:]) if self.id[1:].isdecimal() else 0  # a hand edit can give any id
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Native(Frozen):
-    """Parts of a reply, such as reasoning, that only the model that made them gets back."""
+    """Only the model that made these parts of a reply, such as reasoning, gets them back."""
 
     origin: str
     items: tuple[dict[str, JsonValue], ...]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Message(Frozen):
     task_id: str | None  # None while planning
     role: Literal["user", "assistant", "tool"]
@@ -212,7 +188,6 @@ class Message(Frozen):
         return len(self.content) + extras + (len(str(self.native.items)) if self.native else 0) + 40
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Finding(Frozen):
     value: JsonValue
     task_id: str | None
@@ -221,9 +196,8 @@ class Finding(Frozen):
     source: Evidence | None = None
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Request(Frozen):
-    """Something that waits for the user's approval, or for the answer to a question."""
+    """A request waits for the user's approval, or for the answer to a question."""
 
     number: int
     kind: RequestKind
@@ -246,7 +220,6 @@ class Request(Frozen):
         return self.model_dump(include={*fields, "tool", "arguments"})
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Stop(Frozen):
     status: Literal["completed", "failed", "paused", "sleeping", "interrupted", "crashed"]
     reason: str
@@ -258,20 +231,17 @@ class Stop(Frozen):
         return self.status in ("completed", "failed") or self.reason == "unverified"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Incident(Frozen):
     at: AwareDatetime
     text: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Notification(Frozen):
     at: AwareDatetime
     task_id: str
     text: str
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Cycle(Frozen):
     number: NonNegativeInt = 1
     began_at: AwareDatetime | None = None  # the first began with the agent
@@ -280,7 +250,6 @@ class Cycle(Frozen):
     last_result: str = ""  # of the cycle before
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class PlanSource(Frozen):
     digest: str
     goal: str
@@ -300,14 +269,15 @@ def _by_id(tasks: object) -> object:
 
 _StoredTasks = Annotated[
     dict[str, StoredTask],
-    BeforeValidator(_by_id),
-    AfterValidator(lambda by_id: Tasks(by_id.values())),
-    PlainSerializer(lambda tasks: list(map(flattened, tasks.values()))),
+    pydantic.BeforeValidator(_by_id),
+    pydantic.AfterValidator(lambda by_id: Tasks(by_id.values())),
+    pydantic.PlainSerializer(lambda tasks: list(map(flattened, tasks.values()))),
 ]
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class AgentState(Frozen):
+    """The state grows with tasks and findings, and not with steps."""
+
     identity: Identity
     updated_at: AwareDatetime
     stop: Stop | None = None  # None while running, and so after a crash
@@ -318,7 +288,7 @@ class AgentState(Frozen):
     context_files: ContextFiles = field(default_factory=ContextFiles)
     directions: tuple[str, ...] = ()  # from --tell
     unheard: tuple[str, ...] = ()  # those of them that no model has been shown
-    tasks: Annotated[Tasks, GetPydanticSchema(lambda _, schema_of: schema_of(_StoredTasks))]
+    tasks: Annotated[Tasks, pydantic.GetPydanticSchema(lambda _, schema: schema(_StoredTasks))]
     findings: dict[str, Finding]
     requests: tuple[Request, ...] = ()
     background: tuple[Background, ...] = ()

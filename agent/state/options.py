@@ -31,7 +31,7 @@ EVERY_ACTION = (*OF_A_USER, "worker")
 
 
 class Option(NamedTuple):
-    """What an option's declaration says. `declarations` adds the type and default of its field."""
+    """This is an option's declaration. `declarations` adds the type and default of its field."""
 
     topic: "Topic"
     actions: tuple[str, ...]  # those that take it
@@ -47,7 +47,7 @@ class Option(NamedTuple):
 
     @property
     def kind(self) -> Any:
-        """The type of its value, without `Annotated` and `| None`."""
+        """Return the type of its value, without `Annotated` and `| None`."""
         kind = self.type
         while get_origin(kind) is Annotated or type(None) in get_args(kind):
             kind = get_args(kind)[0]
@@ -59,7 +59,7 @@ class Option(NamedTuple):
 
 
 class Topic(NamedTuple):
-    """A section of the help. Calling it declares an option there, as a field of a dataclass."""
+    """A topic is a section of the help. Calling it declares an option there, as a field."""
 
     title: str
     page: str  # under docs/
@@ -116,9 +116,8 @@ def _check_price(price: Price) -> Price:
     return price
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class OtherModel(Frozen):
-    """A fallback, or the model for summaries."""
+    """This model is a fallback, or writes the summaries."""
 
     name: str
     provider: Provider | None = None
@@ -127,9 +126,8 @@ class OtherModel(Frozen):
     key_checksum: str | None = None  # if it has a key of its own
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Options(Frozen):
-    """The options that an agent stores and remembers, with no secret among them.
+    """An agent stores and remembers these options, so none of them is a secret.
 
     A field with no topic is not given by the user, but derived from what was.
     """
@@ -242,17 +240,17 @@ class Options(Frozen):
 
     @property
     def moves_between_machines(self) -> bool:
-        """Then the mirror is current, and a local copy may be old."""
+        """If the agent moves, the mirror is current, and a local copy may be old."""
         return bool(self.temporal and self.mirror)
 
     def offers(self, *builtins: str) -> bool:
-        """Whether `builtins` allows any of these tools."""
+        """Return whether `builtins` allows any of these tools."""
         return any(self.builtins is None or name in self.builtins for name in builtins)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # it holds secrets
 class CallOptions:
-    """The options that are not stored as they were given, since they hold for one call."""
+    """These options are not stored as they were given, since they hold for one call."""
 
     id: str | None = GENERAL(
         None,
@@ -302,9 +300,8 @@ STORED = declarations(Options)
 NOT_STORED = declarations(CallOptions)
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Connection(Frozen):
-    """The model that the flags and settings select."""
+    """The flags and settings have selected this model."""
 
     provider: Provider | Literal["scripted"]
     model: str
@@ -320,9 +317,8 @@ class Connection(Frozen):
         return f"{self.model} at {self.base_url} ({self.api})"
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Quirks(Frozen):
-    """What the run has learnt of that model. It is forgotten when the model changes."""
+    """The run has learnt this about its model, and forgets it when the model changes."""
 
     answered: bool = False
     schema_calls: bool = False

@@ -1,4 +1,4 @@
-"""Questions that state alone answers."""
+"""These functions answer questions about an agent's tasks, limits and sandbox from its state."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from datetime import datetime
@@ -21,7 +21,8 @@ DEFAULT_REVIEWS = 3  # the later ones follow only if the one before has added wo
 # Yields the journal's events, newest first. It may leave out records whose text fails the test.
 Past = Callable[[Callable[[str], bool]], Iterator[ev.Event]]
 _MARKS = ('"finding_stored"', '"finding_forgotten"', '"redone"', '"swept"', '"cycle_started"')
-DEFAULT_COST, DEFAULT_TOKENS = 25, 50_000_000
+DEFAULT_COST = 25
+DEFAULT_TOKENS = 50_000_000
 OWN_COMMANDS = "your own commands outside the sandbox"  # as a scope in `always_allowed`
 
 
@@ -151,7 +152,7 @@ def live_jobs(state: AgentState, task: Task | None = None) -> list[Job]:
 
 
 def may_have_acted(state: AgentState) -> bool:
-    """Whether the agent may have changed its protected files since they were last checked."""
+    """Return whether the agent may have changed protected files since they were last checked."""
     if state.watched.unseen or any(not one.ended for one in state.background):
         return True
     has_crashed = state.stop is None
@@ -206,9 +207,6 @@ def unpaired(messages: Iterable[Message]) -> str | None:
 def calls_by_schema(state: AgentState) -> bool:
     style = state.options.tool_calls
     return style == "schema" or (style == "auto" and state.quirks.schema_calls)
-
-
-# MERGED: Which tasks depend on which, and what is reset or withdrawn with a task that is redone.
 
 
 def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()) -> dict[str, str]:
@@ -278,9 +276,6 @@ def withdrawn_with(state: AgentState, tasks: Set[str], past: Past) -> dict[str, 
     return withdrawn
 
 
-# MERGED: The limits on spending, counted over an agent's life.
-
-
 class Limit(NamedTuple):
     flag: str
     most: float
@@ -291,7 +286,7 @@ class Limit(NamedTuple):
         return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
 
     def pause(self, under_way: int = 0) -> Pause | None:
-        """None until it is reached."""
+        """Return the pause for a limit that has been reached, or else None."""
         if (used := self.used + under_way) < self.most:
             return None
         spent = f"{self.format(used)} used, and the limit is {self.format(self.most)}"
@@ -299,7 +294,7 @@ class Limit(NamedTuple):
 
 
 def limits(state: AgentState) -> list[Limit]:
-    """Those that were given, or else a default that stops a runaway bill."""
+    """Return the limits on the agent's whole life. A default one stops a runaway bill."""
     options, usage = state.options, state.usage
     steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
     if (connection := state.connection) and not (steps or tokens):
@@ -308,19 +303,13 @@ def limits(state: AgentState) -> list[Limit]:
             tokens = DEFAULT_TOKENS
         if is_paid or connection.reports_cost:
             cost = cost or DEFAULT_COST
-    return [
-        Limit(flag, most, used)
-        for flag, most, used in (
-            ("--max-steps", steps, usage.steps),
-            ("--max-tokens", tokens, usage.tokens),
-            ("--max-cost", cost, usage.cost),
-            ("--max-jobs", options.max_jobs, state.commands_run),
-        )
-        if most
-    ]
-
-
-# MERGED: Which commands run in the sandbox, and which of the others need approval for that reason.
+    every = (
+        ("--max-steps", steps, usage.steps),
+        ("--max-tokens", tokens, usage.tokens),
+        ("--max-cost", cost, usage.cost),
+        ("--max-jobs", options.max_jobs, state.commands_run),
+    )
+    return [Limit(flag, most, used) for flag, most, used in every if most]
 
 
 def confines_the_model(options: Options, task: Definition) -> bool:
@@ -337,7 +326,7 @@ def confines_the_check(options: Options, task: Definition, check: str) -> bool:
 
 
 def confines_the_run(options: Options, task: Definition) -> bool:
-    """Whether the task's own command runs in the sandbox. By default, a person's does not."""
+    """Return whether the task's own command runs in the sandbox, as a person's need not."""
     if task.source == "model" or is_check_task(options, task):
         return confines_the_model(options, task)
     return bool(_chosen(options, task))

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from heapq import heappop, heappush
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agent.state import events as ev
 from agent.state.attempt import Job, Listed
@@ -65,7 +65,7 @@ def _blocks(state: AgentState, request: Request) -> bool:
 
 
 class Scheduler:
-    """Says which task goes next, at a cost that does not depend on the size of the plan.
+    """The scheduler picks the next task, at a cost that does not depend on the size of the plan.
 
     Its indexes are derived from the state, kept current from events, and never stored.
     """
@@ -191,8 +191,7 @@ class _Index:
         return changed
 
 
-@dataclass(frozen=True)
-class Readiness:
+class Readiness(NamedTuple):
     can_go_on: bool  # without waiting for any of the below
     is_due: bool  # the time that it waited for has come
     until: datetime | None
@@ -213,12 +212,8 @@ def readiness(state: AgentState, now: datetime) -> Readiness:
     return Readiness(can_go_on, is_due, until, requests, jobs)
 
 
-# MERGED: When a worker should next run an agent that nothing is running.
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
 class NextRun(Frozen):
-    """It is cached, so it does not depend on the time."""
+    """This says when a worker should next run an idle agent. It is cached, so it has no `now`."""
 
     at: datetime | None = None
     polls: bool = False  # it waits for what gives no time, such as a command or a provider
@@ -231,7 +226,7 @@ class NextRun(Frozen):
         return self.polls or self.at is not None
 
     def is_on(self, queue: str | None) -> bool:
-        """Whether it is for the workers of this Temporal queue or, given None, of its folder."""
+        """Return whether this Temporal queue's workers run it or, given None, its folder's."""
         if queue is None:
             return not self.on_temporal
         return self.on_temporal and self.temporal_queue in (queue, None)
@@ -265,12 +260,12 @@ def next_run(state: AgentState, unread: Sequence[ev.Event] = ()) -> NextRun:
 
 
 def has_failed(state: AgentState) -> bool:
-    """For good: after a failed cycle there may be another."""
+    """Return whether the agent has failed for good, with no further cycle to come."""
     return bool(state.stop and state.stop.status == "failed" and not state.cycle.next_at)
 
 
 def is_stopped(state: AgentState) -> bool:
-    """Whether a person has stopped the agent, and nobody has resumed it since."""
+    """Return whether a person has stopped the agent, and nobody has resumed it since."""
     stop = state.stop
     return stop is not None and (stop.status, stop.reason) == ("interrupted", "stopped")
 

@@ -1,4 +1,4 @@
-"""How the tasks change when a plan is reread, a sweep is listed, or work is to be redone."""
+"""These functions change the tasks when the plan is revised, and list a sweep's items."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from agent.state.model import AgentState
 from agent.state.task import Definition, Task, Tasks
 
 _LISTED = Attempt(phase=Listed())
-EPOCH = datetime.fromtimestamp(0, UTC)
+_EPOCH = datetime.fromtimestamp(0, UTC)
 PLACEHOLDER = re.compile(r"(?<!\$)\{item((?:\.[\w-]+)*)\}")  # ${item} is the shell's
 _LABEL = re.compile(r"[\w.+-]{1,40}")
 NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][+-]?\d+)?", re.ASCII)
@@ -111,9 +111,6 @@ def redone(before: Tasks, reset: Sequence[str], dropped: Sequence[str]) -> Tasks
     return Tasks(tasks.values())
 
 
-# MERGED: How the tasks change when a model or the user edits, skips or redoes one.
-
-
 def has_failures(tasks: Tasks, name: str) -> bool:
     """Return whether the task or a member has failed. A skipped item leaves its sweep pending."""
     return tasks[name].status == "failed" or tasks.statuses(name)["failed"] > 0
@@ -143,7 +140,7 @@ def after_skip(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
             return replace(one, status="skipped", result=result, skipped_by=by, outcome_unknown=())
         attempt = one.attempt
         if attempt and isinstance(sleep := attempt.phase, Sleeping) and sleep.job:
-            attempt = replace(attempt, phase=replace(sleep, wake_at=EPOCH))
+            attempt = replace(attempt, phase=replace(sleep, wake_at=_EPOCH))
         return replace(one, skip_reason=reason, attempt=attempt)
 
     members = (one for one in tasks.members_of(task.id) if not one.done)
@@ -181,9 +178,6 @@ def _may_have_run(task: Task) -> bool:
     """Return whether it may have run to its end. One that has plainly failed may be retried."""
     is_unsettled = task.outcome_unknown or task.failed_a_check or task.needs_rerun_approval
     return task.status == "completed" or bool(is_unsettled)
-
-
-# MERGED: A sweep's items: their ids, and their place in a text.
 
 
 def item_text(item: JsonValue) -> str:

@@ -1,4 +1,4 @@
-"""A request to stop. Any thread or signal handler may make it; the loop acts on it."""
+"""Any thread or signal handler may ask a run to stop, and the loop acts on the request."""
 
 import asyncio
 import signal
@@ -28,7 +28,7 @@ class OutOfTimeError(Exception):
 
 class StopRequest:
     def __init__(self, others_wait: Callable[[], bool] | None = None) -> None:
-        """`others_wait` is a worker's: whether another agent is ready, and has no place."""
+        """Only a worker gives `others_wait`, which says if another agent waits for a place."""
         self.others_wait, self.grace_seconds = others_wait, GRACE_SECONDS
         self.stop: Stop | None = None
         self.ends_commands = False
@@ -51,7 +51,7 @@ class StopRequest:
         self._run_asked_at = self._run_asked_at or at or time.time()
 
     def lifts(self, stopped_at: datetime) -> bool:
-        """Whether this run overrules a --stop. Only a resume does, if it was asked for later.
+        """Return whether this run overrules a --stop, as only a resume asked for later does.
 
         A stop dated in the future comes from a machine whose clock is ahead, and counts as earlier.
         """

@@ -1,4 +1,4 @@
-"""A task: its definition, which a plan or a model gives, its progress, and its stored form."""
+"""A task has a definition, which a plan or a model gives, and progress. `Tasks` is a plan."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -7,14 +7,8 @@ from dataclasses import dataclass, fields
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PlainSerializer,
-    PlainValidator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt
 from rpds import HashTrieMap, HashTrieSet
 
 from agent.common.times import Duration
@@ -40,7 +34,6 @@ Ids = tuple[str, ...]
 LATEST_DONE = 20
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
 class Definition(Frozen):
     id: str
     description: str
@@ -78,12 +71,11 @@ def _without_progress(stored: object) -> object:
 StoredDefinition = Annotated[
     Definition,
     BeforeValidator(_without_progress),
-    PlainSerializer(lambda definition: flattened(Task(definition), with_defaults=True)),
+    pydantic.PlainSerializer(lambda definition: flattened(Task(definition), with_defaults=True)),
 ]
 
 
-@dataclass(frozen=True, slots=True)
-class Task(Frozen):
+class Task(Frozen, kw_only=False):
     definition: Definition
     status: TaskStatus = "pending"
     result: str | None = None
@@ -144,7 +136,7 @@ class Task(Frozen):
 
     @property
     def latest(self) -> Definition:
-        """The definition as the plan file has it now."""
+        """Return the definition as the plan file has it now."""
         return self.revised if isinstance(self.revised, Definition) else self.definition
 
     @property
@@ -155,7 +147,7 @@ class Task(Frozen):
 
     @property
     def blocks(self) -> bool:
-        """Whether it has failed, and the plan does not allow that."""
+        """Return whether it has failed, and the plan does not allow that."""
         return self.status == "failed" and not self.done
 
     @property
@@ -172,7 +164,7 @@ class Task(Frozen):
 
     @property
     def is_released(self) -> bool:
-        """Whether this sweep's members may start."""
+        """Return whether this sweep's members may start."""
         return self.done or (isinstance(phase := self.phase, Listed) and phase.released)
 
     @property
@@ -214,14 +206,14 @@ def _from_flat(stored: Any) -> Task:
     return Task.model_validate({"definition": definition, **progress})
 
 
-StoredTask = Annotated[Any, PlainValidator(_from_flat)]
-
-
-# MERGED: An agent's tasks, in the plan's order. Changing one costs the same however many there are.
+StoredTask = Annotated[Any, pydantic.PlainValidator(_from_flat)]
 
 
 class Tasks:
-    """An immutable list of tasks. Its counts and its graph are derived, and never stored."""
+    """This immutable list holds an agent's tasks, in the plan's order.
+
+    Changing one costs the same however many there are. The counts and graph are never stored.
+    """
 
     def __init__(self, tasks: Iterable[Task] = ()) -> None:
         by_id = {task.id: task for task in tasks}
@@ -318,7 +310,7 @@ class Tasks:
 
 @dataclass(frozen=True)
 class Graph:
-    """How the definitions refer to each other, by id."""
+    """These indexes say how the definitions refer to each other, by id."""
 
     top_level: Ids
     members: dict[str, Ids]

@@ -1,69 +1,39 @@
-"""What to do next, as pure functions of the state. Nothing here reads a disk, clock or model."""
+"""Pure functions of the state decide what to do next. None reads a disk, a clock or a model."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime
-from typing import Literal
 
 from agent.common.errors import Pause
 from agent.common.text import one_line, some_of, tally
 from agent.common.times import format_duration, is_correction, next_cycle
-from agent.runtime.actions import (
-    Action,
-    AskModel,
-    CancelCommand,
-    CheckCode,
-    CheckInputs,
-    EndCycle,
-    ListItems,
-    Look,
-    PlanGoal,
-    Record,
-    RunCommand,
-    Start,
-)
-from agent.runtime.decisions import approvals
-from agent.runtime.decisions.approvals import with_sandbox_note
+from agent.runtime import actions
+from agent.runtime.actions import Action, Record
+from agent.runtime.decisions import approvals, commands, planning
 from agent.runtime.decisions.calls import is_out_of_time, next_for_calls
-from agent.runtime.decisions.commands import (
-    after_cut_off,
-    how_it_ended,
-    job_limit,
-    new_job,
-    with_its_item,
-)
-from agent.runtime.decisions.planning import output, retry_after_repair, review
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.attempt import Attempt, Ending, Exit, Job, Listed
 from agent.state.describe import answer_of, doubts_of, warnings_of
 from agent.state.model import AgentState, Request, Stop
-from agent.state.queries import (
-    has_a_real_model,
-    is_check_task,
-    is_finished,
-    is_planning,
-    open_calls,
-    to_retry,
-    unused_id,
-)
+from agent.state.queries import is_finished
 from agent.state.readiness import Wait, wait_of
 from agent.state.revision import checks_each_item
 from agent.state.task import Definition, Task
 from agent.tools.declare import Tool
 
-__all__ = ["next_action", "next_agent_action", "use_answer"]
 MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
 MOST_FAILED_CHECKS = 3
-
-
-# MERGED: The agent's next action, for when no task is running, can start or waits.
 
 
 def next_agent_action(
     state: AgentState, now: datetime, *, inputs_checked: bool = True
 ) -> Action | Wait | Stop:
-    """`inputs_checked` says that the stale tasks were looked for after the last one ended."""
+    """Decide what the agent does when no task is running, can start or waits.
+
+    `inputs_checked` says that the stale tasks were looked for after the last one ended.
+    """
     every, check = state.options.every, state.options.check
     if pause := state.watched.pause:
         return Record(pause=pause)
@@ -72,22 +42,22 @@ def next_agent_action(
     if state.unheard and not every and (failed := _failed_check(state)):
         result = "The model first works on what you told it, and the check runs after that."
         return Record([ev.TaskFinished(task_id=failed.id, status="skipped", result=result)])
-    if is_planning(state):
-        return Look(calls[0]) if (calls := open_calls(state, None)) else PlanGoal()
-    if check not in (None, state.goal_checked) and is_finished(state):
-        # The last task was skipped, or --check is new.
-        task = Definition(
-            id=unused_id(state), description="Check the goal", run=check, repeatable=True
+    if queries.is_planning(state):
+        return (
+            actions.Look(calls[0])
+            if (calls := queries.open_calls(state, None))
+            else actions.PlanGoal()
         )
+    if check not in (None, state.goal_checked) and is_finished(state):
+        # The last task was skipped, its own check may have run beside others, or --check is new.
+        name = queries.unused_id(state)
+        task = Definition(id=name, description="Check the goal", run=check, repeatable=True)
         return Record([ev.TaskAdded(task=task)])
-    if (
-        is_finished(state)
-        and state.cycle.next_at is None
-        and (added := review(state) or output(state))
-    ):
-        return added
-    if is_finished(state) and state.cycle.next_at is None and not inputs_checked:
-        return CheckInputs()
+    if is_finished(state) and state.cycle.next_at is None:
+        if added := planning.review(state) or planning.output(state):
+            return added
+        if not inputs_checked:
+            return actions.CheckInputs()
     if not every:
         return _ending(state)
     if state.cycle.next_at is None:
@@ -102,10 +72,10 @@ def next_agent_action(
 
 
 def _failed_check(state: AgentState) -> Task | None:
-    """The task that only runs the goal's check, if its failure is all that holds the agent up."""
+    """Return the task that only runs --check, if its failure is all that holds the agent up."""
     left = [task for task in state.tasks.values() if not task.done]
-    is_it = len(left) == 1 and is_check_task(state.options, left[0].definition)
-    return left[0] if is_it and has_a_real_model(state) else None
+    is_it = len(left) == 1 and queries.is_check_task(state.options, left[0].definition)
+    return left[0] if is_it and queries.has_a_real_model(state) else None
 
 
 def _ending(state: AgentState) -> Stop:
@@ -113,7 +83,7 @@ def _ending(state: AgentState) -> Stop:
         return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
     if is_finished(state):
         return Stop(status="completed", reason="done", exit_code=0)
-    failed = [name for name in to_retry(state) if state.tasks[name].parent is None]
+    failed = [name for name in queries.to_retry(state) if state.tasks[name].parent is None]
     blocked = sum(task.status == "pending" for task in state.tasks.values())
     detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
     if failed and blocked:
@@ -121,7 +91,7 @@ def _ending(state: AgentState) -> Stop:
     return Stop(status="failed", reason="task", detail=detail, exit_code=1)
 
 
-def _end_cycle(state: AgentState, due: datetime) -> EndCycle | Stop:
+def _end_cycle(state: AgentState, due: datetime) -> actions.EndCycle | Stop:
     ending = _ending(state)
     if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
         detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
@@ -131,7 +101,7 @@ def _end_cycle(state: AgentState, due: datetime) -> EndCycle | Stop:
     ended = ev.CycleEnded(
         next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
     )
-    return EndCycle(ending, ended)
+    return actions.EndCycle(ending, ended)
 
 
 def _due(state: AgentState, every: str, now: datetime) -> datetime:
@@ -140,48 +110,46 @@ def _due(state: AgentState, every: str, now: datetime) -> datetime:
     return next_cycle(every, created, now if is_correction(every, began - now) else began)
 
 
-# MERGED: A task's next action. It needs nothing that a restart loses, so resuming is no special
-# case.
-
-
 def next_action(
     state: AgentState, task: Task, now: datetime, tools: Mapping[str, Tool]
 ) -> Action | Wait:
+    """Decide a task's next step from stored state alone, so that a resume is no special case."""
     if (pause := state.watched.pause) and not task.job:  # a running command is still collected
         return Record(pause=pause)
     if task.status != "in_progress" or task.attempt is None:
-        return _begin(state, task)
+        if task.revised:
+            return _follow_the_plan(state, task)
+        pause = commands.job_limit(state) if task.kind == "command" else None
+        return Record(pause=pause) if pause else actions.Start(task)
     if wait := wait_of(state, task, now):
         return wait
     if task.skip_reason:
         events = [finished(task, "skipped", task.skip_reason)]
-        return CancelCommand(task.job, events) if task.job else Record(events)
+        return actions.CancelCommand(task.job, events) if task.job else Record(events)
     for request in state.requests:
         if request.task_id == task.id and request.call_id is None:
             return use_answer(state, request)
-    if calls := open_calls(state, task.id):
+    if calls := queries.open_calls(state, task.id):
         return next_for_calls(state, task, calls, now, tools)
     if task.job:
-        return RunCommand(task, task.job)
+        return actions.RunCommand(task, task.job)
     if task.attempt.ending:
-        return conclude(state, task, task.attempt.ending)
+        return _conclude(state, task, task.attempt.ending)
     match task.kind:
         case "command":
             return _next_for_command(state, task, task.definition.run or "")
         case "sweep":
             return _next_for_sweep(state, task)
         case "model" if is_out_of_time(task):
-            return Record(
-                [failed(task, f"The task timed out after {task.definition.timeout:g} s.")]
-            )
+            return _failure(task, f"The task timed out after {task.definition.timeout:g} s.")
         case "model" if state.options.only_approved:
             return Record(pause=Pause("stopped", "The user has sent another message."))
         case "model":
-            return AskModel(task)
+            return actions.AskModel(task)
 
 
 def use_answer(state: AgentState, request: Request) -> Action:
-    """To a request about a task as a whole: yes goes on, and no fails the task."""
+    """Act on the answer to a request about a whole task: yes goes on, and no fails the task."""
     events: list[ev.Event] = [ev.AnswerUsed(number=request.number)]
     task = state.tasks.get(request.task_id)
     if task and request.approved and request.kind == "command" and task.is_sweep:
@@ -190,7 +158,7 @@ def use_answer(state: AgentState, request: Request) -> Action:
         result = f"Denied by the person. {request.reason}".strip()
         events.append(ev.TaskFinished(task_id=task.id, status="failed", result=result, denied=True))
         if task.job:
-            return CancelCommand(task.job, events)
+            return actions.CancelCommand(task.job, events)
     return Record(events)
 
 
@@ -206,14 +174,6 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
     return Record([started, *approvals.request_events(state, request)])
 
 
-def _begin(state: AgentState, task: Task) -> Action:
-    if task.revised:
-        return _follow_the_plan(state, task)
-    if task.kind == "command" and (pause := job_limit(state)):
-        return Record(pause=pause)
-    return Start(task)
-
-
 def _follow_the_plan(state: AgentState, task: Task) -> Record:
     """Before a task starts again, it takes on the plan file's current definition."""
     if task.revised == "removed":
@@ -227,17 +187,19 @@ def _next_for_command(state: AgentState, task: Task, line: str) -> Action:
     if task.revised:
         return _follow_the_plan(state, task)
     if task.stale:  # it will read its inputs as they are now
-        return Start(task)
+        return actions.Start(task)
     try:
-        return new_job(state, task, with_its_item(task, line), task.definition.timeout)
+        return commands.new_job(
+            state, task, commands.with_its_item(task, line), task.definition.timeout
+        )
     except (LookupError, ValueError) as error:  # the plan has changed since its sweep was listed
-        return Record([failed(task, f"Its item does not fit the command: {error}.")])
+        return _failure(task, f"Its item does not fit the command: {error}.")
 
 
 def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
     """List its items, ask once for all of them, and sum up when its members have ended."""
     if not isinstance(sweep.phase, Listed):
-        return ListItems(sweep)
+        return actions.ListItems(sweep)
     members = state.tasks.members_of(sweep.id)
     if not sweep.phase.released:
         to_run = [
@@ -252,46 +214,45 @@ def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
     return Record([ev.EndingProposed(task_id=sweep.id, ending=ending)])
 
 
-# MERGED: How a task ends: its checks run, and then it completes, is retried or fails.
-
-
-def finished(
-    task: Task, status: Literal["completed", "failed", "skipped"], result: str
-) -> ev.Event:
+def finished(task: Task, status: ev.FinalStatus, result: str) -> ev.Event:
     return ev.TaskFinished(task_id=task.id, status=status, result=result)
 
 
-def failed(task: Task, result: str) -> ev.Event:
+def _failure(task: Task, result: str) -> Record:
     if task.revised == "removed":
-        return finished(task, "skipped", f"It has left the plan. {result}")
+        return Record([finished(task, "skipped", f"It has left the plan. {result}")])
     if not task.is_sweep and task.retries_used < task.latest.retries:  # members have their own
-        return ev.TaskRetried(task_id=task.id, result=result)
-    return finished(task, "failed", result)
+        return Record([ev.TaskRetried(task_id=task.id, result=result)])
+    return Record([finished(task, "failed", result)])
 
 
-def conclude(state: AgentState, task: Task, ending: Ending) -> Record | CheckCode:
+def _conclude(state: AgentState, task: Task, ending: Ending) -> Record | actions.CheckCode:
     if ending.status == "failed":
-        return Record([failed(task, ending.result)])
+        return _failure(task, ending.result)
     passed = (task.attempt or Attempt()).checks_passed
     try:
         checks = [check for check in _checks(state, task) if check not in passed]
     except (LookupError, ValueError) as error:
-        return Record([failed(task, f"Its item does not fit the check: {error}.")])
+        return _failure(task, f"Its item does not fit the check: {error}.")
     if checks:
-        return new_job(state, task, checks[0], task.definition.timeout, is_check=True)
-    return Record([*retry_after_repair(state, task), finished(task, "completed", ending.result)])
+        return commands.new_job(state, task, checks[0], task.definition.timeout, is_check=True)
+    return Record(
+        [*planning.retry_after_repair(state, task), finished(task, "completed", ending.result)]
+    )
 
 
 def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:
     """The task's own command, or one of its checks, has ended."""
     if exit.cut_off:
-        return after_cut_off(state, task, job, exit)
+        return commands.after_cut_off(state, task, job, exit)
     attempt, events = task.attempt or Attempt(), list[ev.Event]()
     if exit.ended_early and task.kind == "command":  # so the command's effect is unknown
-        what = f"`{one_line(job.command, 80)}` ({how_it_ended(exit, job)})"
+        what = f"`{one_line(job.command, 80)}` ({commands.how_it_ended(exit, job)})"
         events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
-    output = output if exit.succeeded else with_sandbox_note(state, job, exit, output)
-    output = f"{'' if exit.succeeded else how_it_ended(exit, job)}\n{output.strip()}".strip()
+    output = output if exit.succeeded else approvals.with_sandbox_note(state, job, exit, output)
+    output = (
+        f"{'' if exit.succeeded else commands.how_it_ended(exit, job)}\n{output.strip()}".strip()
+    )
     if attempt.ending is None:
         ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
         return Record([*events, ev.EndingProposed(task_id=task.id, ending=ending)])
@@ -303,11 +264,11 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     if task.kind == "model" and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
         text = feedback.CHECK_FAILED.format(failure)
         return Record([*events, ev.Prompted(task_id=task.id, text=text)])
-    return Record([*events, failed(task, failure)])
+    return Record([*events, *_failure(task, failure).events])
 
 
 def is_check(state: AgentState, task: Task, job: Job) -> bool:
-    """Of a job that no call has started. The goal's check may be a task of its own."""
+    """Return whether a job that no call has started is a check, which may be a task of its own."""
     return bool(task.attempt and task.attempt.ending) or job.command == state.options.check
 
 
@@ -315,7 +276,7 @@ def _checks(state: AgentState, task: Task) -> list[str]:
     """The goal's check runs with the last task, whose model can still fix what it finds."""
     own, of_goal = task.definition.check, state.options.check
     is_for_members = task.is_sweep and checks_each_item(task.definition)
-    checks = [with_its_item(task, own)] if own and not is_for_members else []
+    checks = [commands.with_its_item(task, own)] if own and not is_for_members else []
     is_last = state.tasks.count_done == len(state.tasks) - 1
     has_passed = task.definition.role in ("review", "output") and state.goal_checked == of_goal
     is_due = is_last and not has_passed and of_goal != task.definition.run

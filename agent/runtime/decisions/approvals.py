@@ -1,4 +1,7 @@
-"""What needs the user's approval. Each function returns the request, or None if none is needed."""
+"""These decisions say what needs the user's approval, and what runs in the sandbox instead.
+
+Each `to_` function returns the request for approval, or None if none is needed.
+"""
 
 import re
 from dataclasses import replace
@@ -7,18 +10,10 @@ from agent.common.text import as_text, counted, some_of
 from agent.jobs.shell import as_typed, is_allowed, scope_of
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.attempt import Exit, Job
 from agent.state.model import AgentState, Call, Request, RequestKind
-from agent.state.queries import (
-    OWN_COMMANDS,
-    confines_the_check,
-    confines_the_model,
-    confines_the_run,
-    guarded_commands,
-    guards_own_commands,
-    needs_a_model,
-    unanswered,
-)
+from agent.state.queries import OWN_COMMANDS, confines_the_model
 from agent.state.revision import item_text
 from agent.state.task import Task
 from agent.tools.declare import Tool
@@ -49,7 +44,7 @@ def request(
     batch: str | None = None,
     sandbox_would_do: bool = False,
 ) -> Request:
-    """`request_events` gives it its number."""
+    """Make a request, which gets its number from `request_events`."""
     return Request(
         number=0,
         kind=kind,
@@ -81,7 +76,7 @@ def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Req
     if call.name == "run_command" and not call.stored:
         command = as_text(call.arguments["command"])
         outside = tool.validate(call.arguments)["outside"]
-        return _to_run(state, "call", task, command, call, outside=outside)
+        return _to_run(state, task, command, call, outside=outside)
     if call.name in state.always_allowed and not repeats:
         return None
     whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
@@ -107,7 +102,7 @@ def to_start(state: AgentState, task: Task) -> Request | None:
         subject = defined.run or defined.description
         return request("command", task, question, subject, batch=task.parent)
     if defined.run and defined.source == "model":
-        return _to_run(state, "command", task, defined.run)
+        return _to_run(state, task, defined.run)
     return None
 
 
@@ -134,17 +129,15 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
 
 
 def to_repeat(state: AgentState, task: Task) -> Request | None:
-    """Before a further attempt at a `once` command that has run, or may have."""
+    """Ask before a further attempt at a `once` command that has run, or may have."""
     if task.needs_rerun_approval:
         question = (
             f"Task {task.id} has run, and the model wants it redone. {IF_DENIED} Run it again?"
         )
         return request("rerun", task, question, task.definition.run or "", batch=task.parent)
     scope = scope_of_repeats(task.parent, "again")
-    if (
-        not ((task.definition.once or task.denied) and task.outcome_unknown)
-        or scope in state.always_allowed
-    ):
+    is_unsafe = (task.definition.once or task.denied) and task.outcome_unknown
+    if not is_unsafe or scope in state.always_allowed:
         return None
     question = (
         f"Task {task.id} was cut off in {task.outcome_unknown[-1]}: outcome unknown. "
@@ -163,8 +156,8 @@ def to_run_own(task: Task, command: str, changed: list[str]) -> Request:
 
 
 def to_run_own_later(state: AgentState) -> Request | None:
-    """For a person who is there at the start, and may be gone when a command is due."""
-    if not (needs_a_model(state) and (commands := guarded_commands(state))):
+    """Ask at the start, since the person may be gone when one of their commands is due."""
+    if not (queries.needs_a_model(state) and (commands := queries.guarded_commands(state))):
         return None
     question = (
         "Your own commands run outside any sandbox, and may run code that the model writes. "
@@ -180,10 +173,12 @@ def no_longer_needed(state: AgentState) -> list[ev.Event]:
         if not (task := state.tasks.get(request.task_id)):
             return False
         if request.kind == "own_command":
-            return not guards_own_commands(state, task.latest)
+            return not queries.guards_own_commands(state, task.latest)
         return request.sandbox_would_do and confines_the_model(state.options, task.definition)
 
-    return [ev.AnswerUsed(number=one.number) for one in unanswered(state) if is_needless(one)]
+    return [
+        ev.AnswerUsed(number=one.number) for one in queries.unanswered(state) if is_needless(one)
+    ]
 
 
 def scope_of_repeats(sweep: str | None, when: str) -> str | None:
@@ -191,27 +186,20 @@ def scope_of_repeats(sweep: str | None, when: str) -> str | None:
 
 
 def _to_run(
-    state: AgentState,
-    kind: RequestKind,
-    task: Task,
-    command: str,
-    call: Call | None = None,
-    *,
-    outside: bool = False,
+    state: AgentState, task: Task, command: str, call: Call | None = None, *, outside: bool = False
 ) -> Request | None:
     sandbox = confines_the_model(state.options, task.definition)
     if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
         return None
     question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
-    would_do, scope = (
-        not (sandbox or outside) and task.definition.sandbox is None,
-        scope_of(command),
-    )
+    would_do = not (sandbox or outside) and task.definition.sandbox is None
+    scope = scope_of(command)
+    kind: RequestKind = "call" if call else "command"
     return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
 
 
 def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
-    """Whether this task, or the one that added it, had called the tool before it started over."""
+    """Return whether the task, or the one that added it, called the tool before starting over."""
     adder = state.tasks.get((state.tasks.get(task.parent) or task).definition.added_by)
     has_called = call.name in (*task.ask_before, *(adder.ask_before if adder else ()))
     return has_called and _scope_of_recalls(task, call) not in state.always_allowed
@@ -225,36 +213,35 @@ def _is_permitted(state: AgentState, command: str) -> bool:
     return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)
 
 
-# MERGED: Which commands run in the sandbox, and what is said when it is the likely cause of a
-# failure.
-
-
 def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     options, defined = state.options, task.definition
     if not job.by_model and task.attempt and task.attempt.ending:
-        return confines_the_check(options, defined, job.command)
+        return queries.confines_the_check(options, defined, job.command)
     if not defined.run:
         return confines_the_model(options, defined) and not job.outside
     # A model's command that the sandbox let start without approval stays in it.
     attempt = (state.tasks.get(task.parent) or task).attempt
     began_in_it = bool(job.by_model and attempt and attempt.sandboxed and not options.yes)
-    return began_in_it or confines_the_run(options, defined)
+    return began_in_it or queries.confines_the_run(options, defined)
 
 
 def guards_originals(state: AgentState, job: Job) -> bool:
-    """Whether the person's files that the history cannot restore are read-only to the job."""
+    """Return whether the job may only read the person's files that the history cannot restore."""
     options = state.options
     return job.sandboxed and job.by_model and options.sandbox is None and options.history
 
 
 def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: str) -> str:
+    """Add a note to the output if the sandbox is the likely cause of a failure."""
     if not job.sandboxed:
         return output
     has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
     is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
     causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
     if _FILES.search(output):
-        causes += [feedback.READ_ONLY, *[feedback.ORIGINALS] * guards_originals(state, job)]
+        causes.append(feedback.READ_ONLY)
+        if guards_originals(state, job):
+            causes.append(feedback.ORIGINALS)
     is_hidden = _ENV_FILE.search(job.command) or (has_failed and _HIDDEN.search(job.command))
     if is_hidden or _DENIED.search(output):
         causes.append(feedback.HIDDEN)

@@ -1,4 +1,4 @@
-"""What goes to the model before a step, and what follows from its reply."""
+"""These decisions say what a model is told before a step, and what follows from its reply."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -7,33 +7,21 @@ from datetime import datetime, timedelta
 
 from agent.common.errors import Pause
 from agent.common.text import as_text, shorten
-from agent.common.times import format_duration
-from agent.llm.interface import (
-    ImagesRejectedError,
-    Prompt,
-    PromptFilteredError,
-    RefusedError,
-    Reply,
-)
+from agent.common.times import format_duration, format_time
+from agent.llm import interface
+from agent.llm.interface import Prompt, Reply
 from agent.llm.providers import is_openai_itself
 from agent.llm.schema_calls import looks_like_a_call
-from agent.runtime.actions import (
-    Action,
-    CallOutcome,
-    CallTool,
-    CheckCommand,
-    FinishCall,
-    Record,
-    RunCommand,
-)
+from agent.runtime import actions
+from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
 from agent.runtime.decisions import approvals
-from agent.runtime.decisions.approvals import with_sandbox_note
 from agent.runtime.decisions.commands import check_background, how_it_ended, new_job
 from agent.runtime.prompts import feedback
 from agent.runtime.prompts.trimming import already_seen, masks_for_images
 from agent.state import events as ev
 from agent.state.apply import apply
 from agent.state.attempt import Attempt, Exit, Idle, InJob, InTool, Job, Sleeping
+from agent.state.describe import directions_as_notes
 from agent.state.model import AgentState, Call, Request, Usage
 from agent.state.queries import messages_of
 from agent.state.task import Task
@@ -42,10 +30,10 @@ from agent.tools.declare import Tool, tools_for
 from agent.tools.toolbox import Cancel, Check, CommandRequest
 
 WARN_AT_REPEATS = 2
+MOST_REPEATS = 8
 MOST_IDLE_REPLIES = 5
 MOST_FILTERED_REPLIES = 3
 NOTABLE_GAP = timedelta(hours=1)
-MOST_REPEATS = 8
 
 
 def before_step(state: AgentState, task: Task, now: datetime, budget: int) -> Iterator[ev.Event]:
@@ -58,13 +46,13 @@ def before_step(state: AgentState, task: Task, now: datetime, budget: int) -> It
         notes.append(feedback.gap_note(away, now))
         yield ev.Noted(text=notes[-1])
     if notes:
-        yield ev.NotesDelivered(task_id=task.id, text=feedback.notes_text(notes, budget))
+        yield ev.NotesDelivered(task_id=task.id, text=directions_as_notes(notes, budget))
 
 
 def after_reply_without_calls(
     state: AgentState, task: Task, prompt: Prompt, reply: Reply
 ) -> Record:
-    """`state` has the reply."""
+    """Nudge the model, or pause if it is stuck. `state` has the reply already."""
     is_a_call_as_text = looks_like_a_call(reply.text, prompt.tools)
     text, notice = feedback.WRITTEN_AS_TEXT if is_a_call_as_text else feedback.NO_CALL, ""
     if reply.cut_off:
@@ -84,21 +72,17 @@ def after_reply_without_calls(
 
 
 def after_filtered_reply(task: Task, usage: Usage) -> Record:
-    """It is not stored as a reply, so it does not count as one that made no call."""
+    """A filtered reply is not stored, so it does not count as one that made no call."""
     told = ev.Prompted(task_id=task.id, text=feedback.FILTERED, filtered=True)
     notice = f"A content filter stopped the model's reply in task {task.id}."
     count = task.conversation.filtered_replies + 1
-    stuck = Pause(
-        "stuck",
-        f"A content filter stopped {count} replies in a row in task {task.id}. "
-        "Steer it with --tell, or resume with another --model.",
-    )
+    stuck = _stuck(f"A content filter stopped {count} replies in a row in task {task.id}.")
     is_stuck = count >= MOST_FILTERED_REPLIES
     return Record([ev.Spent(usage=usage), told], notice, stuck if is_stuck else None)
 
 
 def after_filtered_prompt(
-    state: AgentState, task: Task | None, error: PromptFilteredError
+    state: AgentState, task: Task | None, error: interface.PromptFilteredError
 ) -> Record:
     looks = (one for one in messages_of(state, None) if one.call_id and not task)
     if ids := [str(one.call_id) for one in looks if one.content != feedback.LOOK_FILTERED]:
@@ -120,9 +104,9 @@ def after_rejected_reasoning(state: AgentState) -> Record:
     return Record([ev.QuirksLearnt(quirks=quirks, note=note)])
 
 
-def after_rejected_images(state: AgentState, task: Task, error: RefusedError) -> Record:
-    """The request goes again without them, which shows whether they were the cause."""
-    lacks_vision = isinstance(error, ImagesRejectedError) and not state.quirks.vision
+def after_rejected_images(state: AgentState, task: Task, error: interface.RefusedError) -> Record:
+    """Send the request again without its images, which shows whether they were the cause."""
+    lacks_vision = isinstance(error, interface.ImagesRejectedError) and not state.quirks.vision
     why = feedback.NO_VISION if lacks_vision else feedback.IMAGE_REFUSED.format(error.said)
     messages = messages_of(state, task.id)
     results = masks_for_images(messages, why)
@@ -158,25 +142,22 @@ def switch_to_schema(state: AgentState, why: str) -> list[ev.Event]:
     return [ev.QuirksLearnt(quirks=quirks, note=f"{why}; using JSON-schema tool calling.")]
 
 
-# MERGED: A reply's tool calls, in order. Each is requested, approved, started and finished in turn.
-
-
 def next_for_calls(
     state: AgentState, task: Task, calls: list[Call], now: datetime, tools: Mapping[str, Tool]
 ) -> Action:
+    """Take a reply's calls in order. Each is requested, approved, started and finished in turn."""
     tools = tools_for(task, tools)
     call, tool = calls[0], tools.get(calls[0].name)
     match task.phase:
         case InJob(job=job):
-            return RunCommand(task, job, call)
+            return actions.RunCommand(task, job, call)
         case Sleeping(job=name) if awaited := [b for b in state.background if b.job.name == name]:
-            return CheckCommand(task, call, awaited[0])
+            return actions.CheckCommand(task, call, awaited[0])
         case Sleeping(wake_at=due):
             late = (now - due).total_seconds()
             lateness = f", {format_duration(late)} late" if late >= 2 else ""
-            woken = after_result(
-                state, FinishCall(task, call, feedback.wait_is_over(lateness, now))
-            )
+            text = f"The wait is over{lateness}. It is {format_time(now)}."
+            woken = after_result(state, FinishCall(task, call, text))
             return replace(woken, notice=lateness and f"Woke{lateness}.")
         case InTool(abandoned=abandoned):
             return _after_cut_off(state, task, call, tool, crashed=not abandoned)
@@ -199,7 +180,7 @@ def next_for_calls(
         return FinishCall(task, call, feedback.UNUSABLE_CALL.format(call.fault), "error")
     if is_out_of_time(task) and not tool.inline:
         return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
-    return CallTool(task, call)
+    return actions.CallTool(task, call)
 
 
 def after_inline_call(
@@ -217,20 +198,18 @@ def after_inline_call(
             seconds = min(seconds, time_left(task) or seconds)
             return check_background(task, call, command, seconds, now)
         case Cancel(command):
-            return CheckCommand(task, call, command, stop=True)
+            return actions.CheckCommand(task, call, command, stop=True)
         case workflow.Question(text):
             question = approvals.request("question", task, text, call=call)
             return Record(approvals.request_events(state, question))
         case workflow.WaitRequest(seconds):
             wake_at = now + timedelta(seconds=seconds)
             return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
-        case workflow.StateChange(text, events, notice, pause, comes_last) if (
-            notice or pause or comes_last
-        ):
+        case workflow.StateChange(text, events, notice, pause, comes_last):
+            if not (notice or pause or comes_last):
+                return FinishCall(task, call, text, changes=events)
             finished = _finished(FinishCall(task, call, shorten(text, 1000)))
             return Record([finished, *events] if comes_last else [*events, finished], notice, pause)
-        case workflow.StateChange(text, events):
-            return FinishCall(task, call, text, changes=events)
     return FinishCall(task, call, str(result))
 
 
@@ -239,23 +218,24 @@ def after_command(
 ) -> Record:
     """The job of a `run_command` call has ended. `output` is an excerpt already."""
     how, output = how_it_ended(exit, job), feedback.command_output(output)
-    output = with_sandbox_note(state, job, exit, output)
-    if exit.cut_off:
-        text = f"{feedback.UNKNOWN.format('the command')} It {how}.\n{output}"
-    else:
-        text = f"{how}\n{output}"
-        text = f"{text.rstrip()}\n{feedback.PARTLY_DONE}" if exit.ended_early else text
-    if exit.cut_off or exit.ended_early:
-        return after_result(state, FinishCall(task, call, text, "unknown", exit.seconds))
+    output = approvals.with_sandbox_note(state, job, exit, output)
+    text = f"{how}\n{output}"
     outcome: CallOutcome = "ok" if exit.succeeded else "error"
+    if exit.cut_off:
+        text, outcome = f"{feedback.UNKNOWN.format('the command')} It {how}.\n{output}", "unknown"
+    elif exit.ended_early:
+        text, outcome = f"{text.rstrip()}\n{feedback.PARTLY_DONE}", "unknown"
     return after_result(state, FinishCall(task, call, text, outcome, exit.seconds))
 
 
 def after_result(state: AgentState, result: FinishCall) -> Record:
     """A model that repeats itself is paused after the result, so a resume gives it another step."""
     finished = _finished(result)
-    may_be_stuck = result.task.conversation.repeats + 1 >= MOST_REPEATS
-    pause = _if_stuck(apply(state, finished).tasks[result.task.id]) if may_be_stuck else None
+    task, pause = result.task, None
+    if task.conversation.repeats + 1 >= MOST_REPEATS:
+        repeats = apply(state, finished).tasks[task.id].conversation.repeats
+        if repeats >= MOST_REPEATS:
+            pause = _stuck(f"The model has repeated itself for {repeats} calls in task {task.id}.")
     return Record([*result.changes, finished], pause=pause)
 
 
@@ -283,18 +263,12 @@ def _finished(result: FinishCall) -> ev.CallFinished:
     )
 
 
-def _if_stuck(task: Task) -> Pause | None:
-    if (repeats := task.conversation.repeats) < MOST_REPEATS:
-        return None
-    return Pause(
-        "stuck",
-        f"The model has repeated itself for {repeats} calls in task {task.id}. "
-        "Steer it with --tell, or resume with another --model.",
-    )
+def _stuck(why: str) -> Pause:
+    return Pause("stuck", f"{why} Steer it with --tell, or resume with another --model.")
 
 
 def _after_answer(task: Task, call: Call, request: Request) -> Action | None:
-    """None if the call is now to run."""
+    """Act on the answer to a request about a call, or return None if the call is now to run."""
     if request.kind == "question":
         return FinishCall(task, call, feedback.answer(request))
     if not request.approved:

@@ -1,4 +1,4 @@
-"""A command's job is recorded before it starts, so that any later run can find it again."""
+"""These decisions start, check and close commands, in the foreground and the background."""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,7 +10,6 @@ from agent.common.text import one_line, some_of
 from agent.jobs.shell import is_like_sh, with_item
 from agent.runtime.actions import Action, CallOutcome, CheckCode, CheckCommand, FinishCall, Record
 from agent.runtime.decisions import approvals
-from agent.runtime.decisions.approvals import is_confined
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Background, Exit, Job, handle_of
@@ -39,6 +38,7 @@ def new_job(
     background: bool = False,
     outside: bool = False,
 ) -> Record | CheckCode:
+    """Record a command's job before it starts, so that any later run can find it again."""
     if not is_check and (pause := job_limit(state)):
         return Record(pause=pause)
     is_a_call = task.kind == "model" and not is_check
@@ -58,10 +58,9 @@ def new_job(
     if not is_check:
         executor = task.definition.executor or state.options.executor
         job = replace(job, executor=executor, resources=task.definition.resources)
-    job = replace(job, sandboxed=is_confined(state, task, job))
+    job = replace(job, sandboxed=approvals.is_confined(state, task, job))
     is_exposed = state.model_acted_at and not (by_model or job.sandboxed)
-    is_guarded = is_exposed and guards_own_commands(state, None if of_goal else task.definition)
-    if is_guarded:
+    if is_exposed and guards_own_commands(state, None if of_goal else task.definition):
         return CheckCode(task, job, is_check)
     return Record([ev.JobStarted(task_id=task.id, job=job, is_check=is_check)])
 
@@ -83,7 +82,7 @@ def after_checking_code(
 
 
 def _job_name(state: AgentState, task: Task, command: str) -> str:
-    """It is not random, so that a step whose record is lost finds the job and does not rerun it."""
+    """The name is not random, so a step whose record is lost finds its job again."""
     digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     return f"{state.jobs_made + 1}-{digest[:16]}"
 
@@ -97,11 +96,9 @@ def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record
     batch = None if held else task.parent
     scope = approvals.scope_of_repeats(batch, "beside another copy's" if is_elsewhere else "again")
     once = (task.definition.once or new.once) and not is_check
-    is_declared_safe = (
-        is_check or not (crashed and exit.started) or new.repeatable or new.retries > 0
-    )
+    is_declared_safe = is_check or new.repeatable or new.retries > 0
     is_wanted = is_check or task.revised != "removed"
-    needs_approval = once or is_elsewhere or not is_declared_safe
+    needs_approval = once or is_elsewhere or (crashed and exit.started and not is_declared_safe)
     is_safe = not held and (not needs_approval or scope in state.always_allowed)
     what = f"`{one_line(job.command, 80)}`"
     cut = ev.CutOff(task_id=task.id, what=what, crashed=crashed, repeating=is_wanted and is_safe)
@@ -137,9 +134,6 @@ def how_it_ended(exit: Exit, job: Job) -> str:
     if exit.code and exit.code < 0:
         return f"killed by signal {-exit.code}"
     return f"exit code {exit.code}"
-
-
-# MERGED: Commands that run while their task goes on: how they are started, checked and closed.
 
 
 def after_start(task: Task, call: Call, job: Job) -> FinishCall:
@@ -180,7 +174,7 @@ def after_check(
 
 
 def left_over(state: AgentState) -> list[Background]:
-    """Those whose attempt at a task has ended."""
+    """Return the background commands whose attempt at a task has ended."""
 
     def is_current(one: Background) -> bool:
         task = state.tasks.get(one.task_id)

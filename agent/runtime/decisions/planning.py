@@ -1,4 +1,4 @@
-"""The model's plan for a goal becomes tasks. A plan that is wrong goes back with its fault."""
+"""These decisions add tasks: from a model's plan, and for a repair, a review or a typed result."""
 
 from collections.abc import Container
 from itertools import count
@@ -14,18 +14,9 @@ from agent.llm.schema_calls import loads_reply
 from agent.runtime.actions import Record
 from agent.runtime.prompts import LOOKING_TOOLS, feedback, has_budget_to_look
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.model import AgentState, Call
-from agent.state.queries import (
-    WRITING,
-    due_for_repair,
-    has_a_real_model,
-    lacks_its_output,
-    messages_of,
-    most_reviews,
-    successful_calls,
-    unused_id,
-)
-from agent.state.task import Definition, Task
+from agent.state.task import Definition, Source, Task, TaskRole
 
 LONGEST_DESCRIPTION = 4000
 TRIES = 4
@@ -49,7 +40,7 @@ class _Plan(BaseModel, defer_build=True):
 
 
 def refusal_to_look(state: AgentState, call: Call, tools: Container[str], budget: int) -> str:
-    """Empty if the planner's call is to run."""
+    """Say why the planner's call may not run, or return the empty string if it may."""
     if call.name not in (allowed := [name for name in LOOKING_TOOLS if name in tools]):
         return feedback.ONLY_LOOKING.format(", ".join(allowed))
     if call.fault:
@@ -58,12 +49,14 @@ def refusal_to_look(state: AgentState, call: Call, tools: Container[str], budget
 
 
 def after_plan(state: AgentState, reply: Reply) -> Record:
-    """`state` has the reply."""
+    """Turn the reply, which `state` has already, into tasks, or send it back with its fault."""
     try:
         return Record([ev.Planned(tasks=_tasks(state, _read(reply)))])
     except ValueError as error:
         fault = explain(error) if isinstance(error, ValidationError) else str(error)
-    tries = sum(one.role == "assistant" and not one.calls for one in messages_of(state, None))
+    tries = sum(
+        one.role == "assistant" and not one.calls for one in queries.messages_of(state, None)
+    )
     stuck = Pause("stuck", f"The model gave no valid plan in {TRIES} tries: {fault}")
     return Record(
         [ev.Prompted(task_id=None, text=feedback.BAD_PLAN.format(fault))],
@@ -92,19 +85,16 @@ def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:
             if not all(1 <= number <= place for number in step.after):
                 raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
             after = tuple(tasks[number - 1].id for number in step.after)
-        name, description = unused_id(state, place), step.description
+        name, description = queries.unused_id(state, place), step.description
         if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
             description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
         tasks.append(Definition(id=name, description=description, after=after, source="model"))
     return tuple(tasks)
 
 
-# MERGED: When a repair, a review or a task for the typed result is added. Each is an ordinary task.
-
-
 def repair(state: AgentState) -> Record | None:
-    """For the first failure of a model's task that has not had one."""
-    if not (due := due_for_repair(state)):
+    """Add a repair for the first failed task of a model that has not had one."""
+    if not (due := queries.due_for_repair(state)):
         return None
     task, defined = due[0], due[0].definition
     followers = state.tasks.graph.followers.get(task.id) or ()
@@ -124,12 +114,11 @@ def repair(state: AgentState) -> Record | None:
 
 def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     """A repair that has corrected a file need not also ask for its task to run again."""
-    if not ((failed := state.tasks.get(task.repair_of)) and failed.can_be_repaired):
+    failed = state.tasks.get(task.repair_of)
+    if not (failed and failed.can_be_repaired) or failed.denied:  # no file can cause a denial
         return []
-    if failed.denied:  # no file can have been the cause
-        return []
-    called = {call.name for call in successful_calls(messages_of(state, task.id))}
-    if called.isdisjoint(WRITING):
+    called = {call.name for call in queries.successful_calls(queries.messages_of(state, task.id))}
+    if called.isdisjoint(queries.WRITING):
         return []
     reason = "It has changed files."
     return [ev.TaskEdited(task=failed.definition, changed=(), by=task.id, reason=reason)]
@@ -138,26 +127,23 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
 def review(state: AgentState) -> Record | None:
     """Add a review task once the goal's tasks are done and its check has passed."""
     recovery = state.recovery
-    is_due = recovery.unreviewed and recovery.reviews < most_reviews(state)
-    if not (is_due and has_a_real_model(state)):
+    is_due = recovery.unreviewed and recovery.reviews < queries.most_reviews(state)
+    if not (is_due and queries.has_a_real_model(state)):
         return None
-    description = (
-        f"Review the work on this goal, and give its answer: {one_line(state.goals[-1], 300)}"
-    )
-    added = Definition(
-        id=_unused_id(state, "review"), description=description, source="model", role="review"
-    )
-    return Record([ev.TaskAdded(task=added)])
+    return _closing_task(state, "review", "Review the work on this goal, and give its answer")
 
 
 def output(state: AgentState) -> Record | None:
-    """Where the last task gave none, since it was a command, was skipped or was allowed to fail."""
-    if not lacks_its_output(state) or state.recovery.output_asked:
+    """Add a task that produces the typed result, if the last task did not."""
+    if not queries.lacks_its_output(state) or state.recovery.output_asked:
         return None
-    description = (
-        f"Give the result of this goal, whose work is done: {one_line(state.goals[-1], 300)}"
-    )
-    added = Definition(id=_unused_id(state, "output"), description=description, role="output")
+    return _closing_task(state, "output", "Give the result of this goal, whose work is done")
+
+
+def _closing_task(state: AgentState, role: TaskRole, order: str) -> Record:
+    name, description = _unused_id(state, role), f"{order}: {one_line(state.goals[-1], 300)}"
+    source: Source = "model" if role == "review" else "person"
+    added = Definition(id=name, description=description, source=source, role=role)
     return Record([ev.TaskAdded(task=added)])
 
 

@@ -1,7 +1,7 @@
-"""A task's prompt. What has been sent stays the same bytes, so that prompt caches hit."""
+"""These are the prompts for tasks and plans. What was sent stays the same, so that caches hit."""
 
 import sys
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
 
@@ -52,6 +52,7 @@ If it cannot be done, call mark_task_failed."""
 _OPENING = """\
 You are an agent who works toward a person's goal by calling tools. The work may take days, and \
 nobody may be watching. Do the current task only. Paths are relative to the workspace."""
+# A rule that names a tool is left out along with that tool.
 _RULES = {
     "Look before you act: read the files that matter. Search a large file, or read some lines.": "",
     "Change only what the task asks for. A question about a file is no request to edit it. "
@@ -88,9 +89,10 @@ def system_prompt(
     *,
     is_small: bool,
 ) -> str:
+    rules = (f"- {rule}" for rule, tool in _RULES.items() if not tool or tool in state.tool_names)
     return sections(
-        SHORT if is_small else working_rules(state.tool_names),
-        restrictions(state.options, confines_the_model(state.options, task.definition)),
+        SHORT if is_small else "\n".join((_OPENING, "", *rules)),
+        _restrictions(state.options, confines_the_model(state.options, task.definition)),
         *instructions(state, known, budget, task.conversation.directions),
         section("Plan", plan if len(plan) > 1 or task.parent else ()),
         f"Current task ({task.id}): {task.description}",
@@ -116,7 +118,7 @@ def first_task_message(
     )
     earlier = shorten(task.result or "", budget // 8)
     return sections(
-        *situation(state, files, now, budget, task.definition.after),
+        *_situation(state, files, now, budget, task.definition.after),
         briefing(state, task, changed_files, budget),
         earlier and f"An earlier attempt at this task ended so: {earlier}",
         section(UNKNOWN, fitting(unknown, budget // 6, "- and earlier ones")),
@@ -129,7 +131,7 @@ def first_task_message(
 def task_messages(state: AgentState, task: Task) -> Iterator[Message]:
     """Yield a task's messages. Images follow in a user's message, as no result may have one."""
     images: tuple[str, ...] = ()
-    for message in sendable(state, task.id):
+    for message in _sendable(state, task.id):
         if images and message.role != "tool":
             yield _with_images(images)
             images = ()
@@ -144,7 +146,7 @@ def _with_images(images: tuple[str, ...]) -> Message:
     return Message(task_id=None, role="user", content=text, images=images)
 
 
-def sendable(state: AgentState, task_id: str | None) -> Iterator[Message]:
+def _sendable(state: AgentState, task_id: str | None) -> Iterator[Message]:
     """Yield the messages without the reasoning that the server has refused."""
     refused_until = state.quirks.reasoning_after
     for message in messages_of(state, task_id):
@@ -153,16 +155,13 @@ def sendable(state: AgentState, task_id: str | None) -> Iterator[Message]:
         yield message if refused_until is None else replace(message, native=None)
 
 
-# MERGED: The prompt that asks for a goal's tasks, after any looks at the workspace.
-
-
 def first_planning_message(
     state: AgentState, files: Sequence[str], now: datetime, budget: int
 ) -> str:
     goal = state.goals[state.goals_planned]
     if state.goals_planned:
         goal = direction_excerpt(goal, budget // 3)
-    return sections(*situation(state, files, now, budget), f"Plan this goal: {goal}")
+    return sections(*_situation(state, files, now, budget), f"Plan this goal: {goal}")
 
 
 def may_look(state: AgentState, budget: int) -> bool:
@@ -180,11 +179,9 @@ def looking_prompt(
     state: AgentState, known: Iterable[str], budget: int, tools: Sequence[Json]
 ) -> Prompt:
     """Ask for a look or a plan. With a schema for the reply, many servers would make no calls."""
-    system, goal = (
-        _planning_system_prompt(state, known, budget, LOOKING),
-        state.goals[state.goals_planned],
-    )
-    return Prompt("plan", system, list(sendable(state, None)), tools, goal=goal)
+    system = _planning_system_prompt(state, known, budget, LOOKING)
+    goal = state.goals[state.goals_planned]
+    return Prompt("plan", system, list(_sendable(state, None)), tools, goal=goal)
 
 
 def planning_prompt(
@@ -239,9 +236,6 @@ def _examples() -> Iterator[Message]:
         yield Message(task_id=None, role="assistant", content=planned)
 
 
-# MERGED: The parts that the prompts for a task and for planning share.
-
-
 def instructions(
     state: AgentState, known: Iterable[str], budget: int, count: int | None = None
 ) -> list[str]:
@@ -280,7 +274,7 @@ def _rounded_down(size: int) -> int:
     return 1 << max(size.bit_length() - 1, 0)
 
 
-def situation(
+def _situation(
     state: AgentState, files: Sequence[str], now: datetime, budget: int, needed: Iterable[str] = ()
 ) -> list[str]:
     """Give the date, the files, the results of the `needed` and latest tasks, and the findings."""
@@ -317,19 +311,11 @@ def _cycle(state: AgentState, budget: int) -> str:
 
 
 def _newest(lines: Iterable[str], budget: int, tool: str) -> list[str]:
-    """Takes lines newest first, and returns as many as fit, oldest first."""
+    """Take lines newest first, and return as many as fit, oldest first."""
     return fitting(lines, budget, f"(there are more: use {tool})")[::-1]
 
 
-# MERGED: How the model is told to work. A rule that names a tool is left out along with that tool.
-
-
-def working_rules(tools: Container[str]) -> str:
-    rules = (f"- {rule}" for rule, tool in _RULES.items() if not tool or tool in tools)
-    return "\n".join((_OPENING, "", *rules))
-
-
-def restrictions(options: Options, is_confined: bool) -> str:
+def _restrictions(options: Options, is_confined: bool) -> str:
     writable = some_of(("the workspace", *options.writable), 10, 200)
     sandbox = (
         f"Commands run in a sandbox{'' if options.network else ' with no network'}. They can write "

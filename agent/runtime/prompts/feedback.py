@@ -1,13 +1,13 @@
-"""What Stayer itself tells the model during a task."""
+"""Stayer itself tells the model these things during a task, and briefs repairs and reviews."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from agent.common.text import counted, fitting, one_line, section, sections, shorten, some_of, tally
-from agent.common.times import format_duration, format_time
-from agent.state.describe import directions_as_notes, failures
+from agent.common.times import format_duration
+from agent.state.describe import failures
 from agent.state.model import AgentState, Request
 from agent.state.revision import item_text
 from agent.state.task import Task
@@ -122,10 +122,6 @@ def denial(request: Request, tool: str) -> str:
     return f"The person denied this call. {request.reason} {earlier}".strip()
 
 
-def wait_is_over(lateness: str, now: datetime) -> str:
-    return f"The wait is over{lateness}. It is {format_time(now)}."
-
-
 def gap_note(away: timedelta, now: datetime) -> str:
     return (
         f"It is now {now.astimezone():%Y-%m-%d %H:%M %Z}. Your last step was "
@@ -133,18 +129,12 @@ def gap_note(away: timedelta, now: datetime) -> str:
     )
 
 
-def notes_text(notes: Sequence[str], budget: int) -> str:
-    return "\n\n".join(directions_as_notes(notes, budget))
-
-
 def command_output(output: str) -> str:
     return f"{output.rstrip()}\n{NOT_UTF8}" if "\ufffd" in output else output
 
 
-# MERGED: What a repair or a review is shown and told, beyond what any task is.
-
-
 def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget: int) -> str:
+    """Return what a repair or a review is shown and told, beyond what any task is."""
     if task.definition.role == "review":
         return _for_a_review(state, changed_files, budget)
     failed = state.tasks.get(task.repair_of)
@@ -154,15 +144,13 @@ def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget
 def _for_a_repair(state: AgentState, failed: Task, budget: int) -> str:
     defined, members = failed.definition, state.tasks.members_of(failed.id)
     cut_off = [what for task in (failed, *members) for what in task.outcome_unknown]
+    causes = fitting(_causes(members, budget // 16), budget // 4, "- and more")
     return sections(
         f"{failed.id} has failed: {shorten(failed.description, budget // 10)}",
         defined.run and f"Its command: {shorten(defined.run, budget // 8)}",
         f"Its list is in {defined.foreach}." if isinstance(defined.foreach, str) else "",
         f"Its output, which is data:\n{_end(failed.result or '', budget // 6)}",
-        section(
-            "The failures, by cause",
-            fitting(_causes(members, budget // 16), budget // 4, "- and more"),
-        ),
+        section("The failures, by cause", causes),
         f"Cut off, with outcome unknown: {some_of(cut_off)}" if cut_off else "",
         "" if defined.run else STILL_STANDS,
         REPAIR.format(failed.id),
@@ -197,15 +185,12 @@ def _cause(member: Task) -> str:
 def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) -> str:
     tasks = state.tasks
     skipped = (task for task in tasks.values() if task.status == "skipped")
-    undone = (
-        f"- [{task.status}] {task.id} ({one_line(task.description, 100)}): "
-        + (
-            tally(tasks.statuses(task.id))
-            if task.is_sweep and task.status == "failed"
-            else one_line(task.result or "", 200)
-        )
-        for task in (*failures(state), *skipped)
-    )
+    undone = []
+    for task in (*failures(state), *skipped):
+        is_tallied = task.is_sweep and task.status == "failed"
+        end = tally(tasks.statuses(task.id)) if is_tallied else one_line(task.result or "", 200)
+        undone.append(f"- [{task.status}] {task.id} ({one_line(task.description, 100)}): {end}")
+    warnings = (*state.watched.warnings, *state.recovery.warnings)
 
     def listed(title: str, lines: Iterable[str]) -> str:
         return section(title, fitting(lines, budget // 12, "- and more"))
@@ -214,10 +199,7 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) 
         listed("Failed or skipped", undone),
         listed("Changes to the plan", (f"- {one.text}" for one in reversed(state.revisions))),
         listed("Changed files", (f"- {line}" for line in changed_files)),
-        listed(
-            "Warnings",
-            (f"- {text}" for text in (*state.watched.warnings, *state.recovery.warnings)),
-        ),
+        listed("Warnings", (f"- {text}" for text in warnings)),
         state.goal_checked and f"The goal's check, `{state.goal_checked}`, has passed.",
         REVIEW,
     )

@@ -1,4 +1,4 @@
-"""Masking: a preview and a pointer to the whole replace each old tool result.
+"""These functions trim a request: they mask old results, compact, and narrow a model's tools.
 
 A change makes the provider's prompt cache miss from there on, so results are masked in batches.
 """
@@ -55,7 +55,7 @@ _BASIC_ARGUMENTS: dict[Callable[..., object], tuple[str, ...]] = {
 def masks_for_old_results(
     messages: Sequence[Message], budget: int, excess: int, *, can_recall: bool
 ) -> dict[str, str]:
-    """Map call ids to their previews. `excess` is how far the request is over `budget`."""
+    """Map call ids to previews of their results. The request is `excess` over its `budget`."""
     kept = min(budget // 3, KEPT)
     old = list(_maskable(messages[: _count_old(messages, kept)])) if can_recall else []
     freed = sum(message.size - LONGEST_UNMASKED for message in old)
@@ -115,9 +115,6 @@ def _preview(result: Message) -> str:
     return f"{one_line(result.content, PREVIEW)}\n{pointer}"
 
 
-# MERGED: Compaction: which of a task's messages go, and the prompt that sums them up.
-
-
 def count_to_drop(messages: Sequence[Message], keep: int) -> int:
     """Count the messages to sum up. The rest fit in `keep`, and start with a reply."""
     count = len(messages)
@@ -145,15 +142,14 @@ def list_of_steps(earlier: str, messages: Sequence[Message], budget: int) -> str
     return f"{earlier}\n{steps[max(len(steps) - budget, 0) :]}".strip()
 
 
-# MERGED: What a model that calls tools through a schema may call next.
-# A small model repeats itself, and invents paths, however it is told not to. A schema can rule both
-# out, and unlike a change to the prompt it leaves the server's cache whole.
-
-
 def choices(
     tools: Sequence[Tool], state: AgentState, task: Task, names: list[str], page_bytes: int
 ) -> list[Json]:
-    """Return the specs of the calls that are allowed. `names` lists the workspace's files."""
+    """Return the specs of the calls that are allowed next. `names` lists the workspace's files.
+
+    A small model repeats itself and invents paths, however it is told not to. A schema rules both
+    out, and unlike a change to the prompt it leaves the server's cache whole.
+    """
     messages, conversation = messages_of(state, task.id), task.conversation
     said = " ".join(message.content for message in messages)
     barred = set() if state.findings else {"recall_finding"}
@@ -208,13 +204,10 @@ def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json
     return tool.spec | {"parameters": parameters}
 
 
-# MERGED: The tools that a small model is offered. It does better with few, and with few arguments.
-
-
 def for_small_model(
     tools: Iterable[Tool], task: Task, messages: Iterable[Message], vision: bool | None
 ) -> Iterator[Tool]:
-    """An argument that a result advises, such as `encoding`, is offered from then on."""
+    """Offer few tools and arguments. One that a result advises, such as `encoding`, is added."""
     results = " ".join(message.content for message in messages if message.role == "tool")
     withheld = {*_FOR_LARGER_MODELS, *REVISING_TOOLS}
     if task.repair_of:

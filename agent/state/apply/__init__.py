@@ -1,4 +1,7 @@
-"""The one way in which state changes: a pure function of the state and an event."""
+"""State changes in one way: through `apply`, a pure function of the state and an event.
+
+The events of runs, cycles, the user and the files are here. `plan` and `tasks` have the others.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,20 +9,8 @@ from functools import reduce
 
 from agent.common.text import shorten
 from agent.state import events as ev
-from agent.state.apply import plan  # noqa: F401  (it registers the changes of its events)
-from agent.state.apply.tasks import (
-    IDLE,
-    RECENT,
-    change,
-    in_conversation,
-    still_open,
-    with_attempt,
-    with_conversation,
-    with_incident,
-    with_phase,
-    with_repairs_due,
-    with_warnings,
-)
+from agent.state.apply import plan, tasks  # noqa: F401  (they register the changes of their events)
+from agent.state.apply.tasks import RECENT, change, still_open, with_attempt, with_incident
 from agent.state.attempt import Attempt, CycleAnswer, Recovery, Sleeping
 from agent.state.describe import answer_of
 from agent.state.model import AgentState, Cycle, Notification, Request
@@ -28,6 +19,7 @@ from agent.state.queries import OWN_COMMANDS, is_finished, messages_of, to_retry
 from agent.state.readiness import QUEUED
 from agent.state.task import Task, Tasks
 
+_HistoryNote = ev.WorkEnded | ev.ProcessesLeft | ev.FileSaved | ev.UndoStarted
 _TOLD = "The person has just told you: {}"
 
 
@@ -58,9 +50,6 @@ def _outdates_the_check(event: ev.Event, state: AgentState) -> bool:
         last = state.tasks[state.tasks.ids[-1]]
         return last.done or last.definition.role not in ("review", "output")
     return left > 1
-
-
-# MERGED: A run's start and end, its cycles, and what it spends.
 
 
 @change.register
@@ -151,14 +140,6 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Spent, state: AgentState) -> AgentState:
-    return replace(state, usage=state.usage + event.usage)
-
-
-# MERGED: What the user is asked and told, and says.
-
-
-@change.register
 def _(event: ev.Notified, state: AgentState) -> AgentState:
     sent = Notification(at=event.at, task_id=event.task_id, text=event.text)
     return replace(state, notifications=(*state.notifications, sent)[-RECENT:])
@@ -189,10 +170,11 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
     if request.kind == "question" and event.reason:  # no summary may lose it
         answer = f"To “{shorten(request.question, 200)}”: {event.reason}"
         state = _with_direction(state, answer)
-        for task in in_conversation(state):
+        for task in tasks.in_conversation(state):
             if task.id != request.task_id:  # that one has it as its call's result
                 notes = (*task.conversation.notes, f"The person has answered. {answer}")
-                state = with_conversation(state, task, replace(task.conversation, notes=notes))
+                conversation = replace(task.conversation, notes=notes)
+                state = tasks.with_conversation(state, task, conversation)
     elif event.approved and event.reason:
         note = f"The person approved, and said: {event.reason}"
         state = replace(state, notes=(*state.notes, note))
@@ -217,7 +199,7 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
             awake = replace(phase, wake_at=min(phase.wake_at, event.at))
             state = with_attempt(state, task, replace(task.attempt, phase=awake))
     failed = state.tasks.named(to_retry(state))  # a command cannot read it, but its repair can
-    state = with_repairs_due(state, (task for task in failed if task.definition.run))
+    state = tasks.with_repairs_due(state, (task for task in failed if task.definition.run))
     return replace(
         _with_direction(state, event.text),
         unheard=(*state.unheard, event.text),
@@ -232,12 +214,12 @@ def _(event: ev.Untold, state: AgentState) -> AgentState:
         first_unplanned += 1
     unplanned = (goal for goal in state.goals[first_unplanned:] if goal != text)
     goals, told = (*state.goals[:first_unplanned], *unplanned), _TOLD.format(text)
-    for task in in_conversation(state):  # its system prompt is made anew
+    for task in tasks.in_conversation(state):  # its system prompt is made anew
         notes = tuple(one for one in task.conversation.notes if one != told)
         if text in state.directions and text not in state.unheard:
             notes += (f"The person has withdrawn this, so no longer follow it: {text}",)
         conversation = replace(task.conversation, directions=None, notes=notes)
-        state = with_conversation(state, task, conversation)
+        state = tasks.with_conversation(state, task, conversation)
     return replace(
         state,
         goals=goals,
@@ -267,14 +249,11 @@ def _after_answer(task: Task, attempt: Attempt, request: Request) -> tuple[Task,
 def _with_direction(state: AgentState, text: str) -> AgentState:
     """A system prompt that has been sent stays as it is, so that the prompt cache still hits."""
     prompted = {message.task_id for message in state.transcript}
-    for task in in_conversation(state):
+    for task in tasks.in_conversation(state):
         if task.id in prompted and task.conversation.directions is None:
             fixed = replace(task.conversation, directions=len(state.directions))
-            state = with_conversation(state, task, fixed)
+            state = tasks.with_conversation(state, task, fixed)
     return replace(state, directions=(*state.directions, text))
-
-
-# MERGED: Protected files and the file history.
 
 
 @change.register
@@ -296,11 +275,6 @@ def _(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CheckVoided, state: AgentState) -> AgentState:
-    return with_phase(state, event, IDLE)
-
-
-@change.register
 def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
     watched = state.watched
     scripts, changes = watched.scripts | event.digests, (*watched.script_changes, *event.first)
@@ -313,29 +287,23 @@ def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
     history = replace(history, active=event.active, written=event.written)
     if event.first:
         history = replace(history, unrecorded_turns=state.tasks_started)
-    return replace(with_warnings(state, *event.warnings), history=history)
+    return replace(tasks.with_warnings(state, *event.warnings), history=history)
 
 
 @change.register
-def _(event: ev.WorkEnded, state: AgentState) -> AgentState:
-    return replace(state, history=replace(state.history, until=event.until))
-
-
-@change.register
-def _(event: ev.ProcessesLeft, state: AgentState) -> AgentState:
-    names = dict.fromkeys((*state.history.left_running, state.tasks[event.task_id].recorded_as))
-    return replace(state, history=replace(state.history, left_running=tuple(names)[-RECENT:]))
-
-
-@change.register
-def _(event: ev.FileSaved, state: AgentState) -> AgentState:
-    history = replace(state.history, head=event.head, number=event.number)
-    return replace(state, history=replace(history, written=history.written | event.written))
-
-
-@change.register
-def _(event: ev.UndoStarted, state: AgentState) -> AgentState:
-    return replace(state, history=replace(state.history, undoing=event.undoing))
+def _(event: _HistoryNote, state: AgentState) -> AgentState:
+    history = state.history
+    match event:
+        case ev.WorkEnded(until=until):
+            history = replace(history, until=until)
+        case ev.ProcessesLeft(task_id=name):
+            names = dict.fromkeys((*history.left_running, state.tasks[name].recorded_as))
+            history = replace(history, left_running=tuple(names)[-RECENT:])
+        case ev.FileSaved(head=head, number=number, written=written):
+            history = replace(history, head=head, number=number, written=history.written | written)
+        case ev.UndoStarted(undoing=undoing):
+            history = replace(history, undoing=undoing)
+    return replace(state, history=history)
 
 
 @change.register

@@ -1,4 +1,4 @@
-"""The plan and its findings, as they are made and revised."""
+"""These events make and revise the plan and its findings."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The function that each event registers with, and the small changes that several make."""
+"""These events change a task's attempt, conversation and commands. Each registers with `change`."""
 
 import zlib
 from collections.abc import Iterable
@@ -7,6 +7,7 @@ from functools import reduce, singledispatch
 
 from agent.common.text import as_text, one_line
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.attempt import (
     Attempt,
     Background,
@@ -14,18 +15,26 @@ from agent.state.attempt import (
     Idle,
     InJob,
     InTool,
-    Phase,
     Sleeping,
 )
 from agent.state.model import AgentState, Cycle, Incident, Message
-from agent.state.queries import INSPECTING, WRITING, confines_the_model, messages_of, open_calls
 from agent.state.task import Task, Tasks
 
+_PhaseChange = (
+    ev.CallStarted
+    | ev.CallAbandoned
+    | ev.JobStarted
+    | ev.JobClaimed
+    | ev.WaitStarted
+    | ev.CheckVoided
+)
 RECENT = 20  # incidents, notifications, cut-off calls and the ids of inbox messages
 MOST_WARNINGS = 100
-IDLE, _NEW = Idle(), Attempt()
-PAST_MESSAGES, PAST_SIZE = 60, 100_000  # what the transcript keeps of tasks that have ended
 RECENT_CALLS = 12
+PAST_MESSAGES = 60  # that the transcript keeps of tasks that have ended
+PAST_SIZE = 100_000  # of those messages
+_IDLE = Idle()
+_NEW = Attempt()
 
 
 @singledispatch
@@ -50,11 +59,6 @@ def with_attempt(state: AgentState, task: Task, attempt: Attempt) -> AgentState:
     return with_tasks(state, replace(task, attempt=attempt))
 
 
-def with_phase(state: AgentState, event: ev.TaskEvent, phase: Phase) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
-    return with_attempt(state, task, replace(attempt, phase=phase))
-
-
 def with_conversation(state: AgentState, task: Task, conversation: ConversationState) -> AgentState:
     return with_attempt(state, task, replace(task.attempt or _NEW, conversation=conversation))
 
@@ -66,7 +70,7 @@ def with_repairs_due(state: AgentState, tasks: Iterable[Task]) -> AgentState:
     return replace(state, recovery=replace(state.recovery, to_repair=to_repair))
 
 
-def with_unknown(task: Task, what: str) -> Task:
+def _with_unknown(task: Task, what: str) -> Task:
     unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
     return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
 
@@ -87,20 +91,11 @@ def still_open(cycle: Cycle) -> Cycle:
     return replace(cycle, next_at=None) if cycle.next_at else cycle
 
 
-# MERGED: A task's attempts, from start to check and end.
-
-
-@change.register
-def _(event: ev.WaitStarted, state: AgentState) -> AgentState:
-    sleep = Sleeping(wake_at=event.wake_at, seconds=event.seconds, job=event.job)
-    return with_phase(state, event, sleep)
-
-
 @change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
     tasks = state.tasks
-    sandboxed = confines_the_model(state.options, task.definition) or attempt.sandboxed
+    sandboxed = queries.confines_the_model(state.options, task.definition) or attempt.sandboxed
     attempt = Attempt(crashes=attempt.crashes, sandboxed=sandboxed)  # a stale command starts over
     if event.dropped:
         note = "The tasks that your earlier attempt added were removed, and never ran."
@@ -135,6 +130,36 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
 
 
 @change.register
+def _(event: _PhaseChange, state: AgentState) -> AgentState:
+    task, attempt = task_of(state, event.task_id)
+    phase = attempt.phase
+    match event:
+        case ev.CallStarted():
+            phase = InTool()
+            if not (state.model_acted_at or event.name in queries.INSPECTING):
+                state = replace(state, model_acted_at=event.at)
+        case ev.CallAbandoned(began=True):
+            phase = InTool(abandoned=True)
+        case ev.CallAbandoned() | ev.CheckVoided():
+            phase = _IDLE
+        case ev.JobStarted(job=job):
+            phase = InJob(job=job)
+            state = replace(
+                state,
+                jobs_made=state.jobs_made + 1,
+                commands_run=state.commands_run + (not event.is_check),
+                model_acted_at=state.model_acted_at or (event.at if job.by_model else None),
+            )
+        case ev.JobClaimed():
+            if not task.job:
+                return state
+            phase = InJob(job=replace(task.job, claimed=True, native_id=event.native_id))
+        case ev.WaitStarted():
+            phase = Sleeping(wake_at=event.wake_at, seconds=event.seconds, job=event.job)
+    return with_attempt(state, task, replace(attempt, phase=phase))
+
+
+@change.register
 def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     used = task.retries_used + 1
@@ -144,8 +169,7 @@ def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
 @change.register
 def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
-    passed = (*task.attempt.checks_passed, task.definition.run) if task.attempt else ()
-    if event.status == "completed" and state.options.check and state.options.check in passed:
+    if event.status == "completed" and _has_checked_the_goal(state, task):
         state = replace(state, goal_checked=state.options.check)
     if event.status == "skipped" and task.is_sweep:
         waiting = (one for one in state.tasks.members_of(task.id) if one.status == "pending")
@@ -161,6 +185,17 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if event.denied:  # its check may have been, after its work was done
         task = replace(task, denied=True, ask_before=task.called)
     return with_repairs_due(_ended(state, task), [task])
+
+
+def _has_checked_the_goal(state: AgentState, task: Task) -> bool:
+    """A task's own command or check may be --check too, but counts only if it has run alone."""
+    options, defined = state.options, task.definition
+    passed = (*task.attempt.checks_passed, defined.run) if task.attempt else ()
+    if not options.check or options.check not in passed:
+        return False
+    if options.check not in (defined.run, defined.check) or queries.is_check_task(options, defined):
+        return True  # it began after all other work had ended
+    return options.parallel == 1 or len(state.tasks) == 1
 
 
 def _ended(state: AgentState, task: Task) -> AgentState:
@@ -190,7 +225,7 @@ def _trimmed(transcript: tuple[Message, ...], tasks: Tasks) -> tuple[Message, ..
 @change.register
 def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
-    return with_attempt(state, task, replace(attempt, phase=IDLE, ending=event.ending, crashes=0))
+    return with_attempt(state, task, replace(attempt, phase=_IDLE, ending=event.ending, crashes=0))
 
 
 @change.register
@@ -201,10 +236,7 @@ def _(event: ev.Checked, state: AgentState) -> AgentState:
     else:
         failed = attempt.checks_failed + 1
         attempt = replace(attempt, checks_passed=(), checks_failed=failed, ending=None)
-    return with_attempt(state, task, replace(attempt, phase=IDLE, crashes=0))
-
-
-# MERGED: What a model is told and replies, and its calls.
+    return with_attempt(state, task, replace(attempt, phase=_IDLE, crashes=0))
 
 
 @change.register
@@ -261,8 +293,13 @@ def _(event: ev.Replied, state: AgentState) -> AgentState:
 
 
 @change.register
+def _(event: ev.Spent, state: AgentState) -> AgentState:
+    return replace(state, usage=state.usage + event.usage)
+
+
+@change.register
 def _(event: ev.Compacted, state: AgentState) -> AgentState:
-    own = messages_of(state, event.task_id)
+    own = queries.messages_of(state, event.task_id)
     others = (message for message in state.transcript if message.task_id != event.task_id)
     opening = Message(task_id=event.task_id, role="user", content=event.text)
     task = state.tasks[event.task_id]
@@ -284,22 +321,10 @@ def _(event: ev.Masked, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CallStarted, state: AgentState) -> AgentState:
-    if not (state.model_acted_at or event.name in INSPECTING):
-        state = replace(state, model_acted_at=event.at)
-    return with_phase(state, event, InTool())
-
-
-@change.register
-def _(event: ev.CallAbandoned, state: AgentState) -> AgentState:
-    return with_phase(state, event, InTool(abandoned=True) if event.began else IDLE)
-
-
-@change.register
 def _(event: ev.CutOff, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
     if task.kind == "command" and not event.repeating:
-        task = with_unknown(task, event.what)
+        task = _with_unknown(task, event.what)
     phase, crashes = Idle(repeating=isinstance(task.phase, InTool)), attempt.crashes + event.crashed
     state = with_incident(state, event, f"{event.what} was cut off in task {task.id}.")
     return with_attempt(state, task, replace(attempt, phase=phase, crashes=crashes))
@@ -309,7 +334,7 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
 def _(event: ev.CallFinished, state: AgentState) -> AgentState:
     task, attempt = task_of(state, event.task_id)
     own, failed = attempt.conversation, event.outcome != "ok"
-    asked = [c.arguments for c in open_calls(state, task.id) if c.id == event.call_id]
+    asked = [c.arguments for c in queries.open_calls(state, task.id) if c.id == event.call_id]
     checksum = zlib.crc32(f"{event.name}{asked}{'' if task.wake_at else event.content}".encode())
     repeated = checksum in own.recent_calls
     # Polling with waits is no loop, unless the waits are too short to matter.
@@ -323,14 +348,14 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
         seconds=own.seconds + event.seconds,
     )
     has_acted = isinstance(attempt.phase, InTool) and event.outcome != "error"
-    if has_acted and event.name not in (*INSPECTING, *WRITING, *task.called):
+    if has_acted and event.name not in (*queries.INSPECTING, *queries.WRITING, *task.called):
         task = replace(task, called=(*task.called, event.name))
     ending = None if failed and attempt.is_completing else attempt.ending
-    attempt = replace(attempt, phase=IDLE, crashes=0, ending=ending, conversation=conversation)
+    attempt = replace(attempt, phase=_IDLE, crashes=0, ending=ending, conversation=conversation)
     if event.outcome == "unknown":
         text = f"{event.name} was cut off in task {task.id}: outcome unknown."
         state = with_incident(state, event, text)
-        task = with_unknown(task, f"{event.name}({''.join(map(as_text, asked))})")
+        task = _with_unknown(task, f"{event.name}({''.join(map(as_text, asked))})")
     result = Message(
         task_id=task.id,
         role="tool",
@@ -351,30 +376,9 @@ def _with_message(state: AgentState, message: Message) -> AgentState:
     return replace(state, transcript=(*state.transcript, message))
 
 
-# MERGED: Commands, in the foreground and the background.
-
-
-@change.register
-def _(event: ev.JobStarted, state: AgentState) -> AgentState:
-    return replace(
-        with_phase(state, event, InJob(job=event.job)),
-        jobs_made=state.jobs_made + 1,
-        commands_run=state.commands_run + (not event.is_check),
-        model_acted_at=state.model_acted_at or (event.at if event.job.by_model else None),
-    )
-
-
 @change.register
 def _(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
     return replace(state, model_acted_at=None)
-
-
-@change.register
-def _(event: ev.JobClaimed, state: AgentState) -> AgentState:
-    if job := state.tasks[event.task_id].job:
-        claimed = replace(job, claimed=True, native_id=event.native_id)
-        return with_phase(state, event, InJob(job=claimed))
-    return state
 
 
 @change.register
@@ -394,7 +398,7 @@ def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
     if event.outcome_unknown:
         [command] = (one.job.command for one in state.background if one.job.name == event.name)
         what = f"`{one_line(command, 80)}`"
-        task = with_unknown(state.tasks[event.task_id], what)
+        task = _with_unknown(state.tasks[event.task_id], what)
         text = f"{what} was cut off in task {task.id}: outcome unknown."
         state = replace(with_incident(state, event, text), tasks=state.tasks.with_task(task))
     return replace(state, background=tuple(background))

@@ -1,6 +1,7 @@
 """What a person can do about a mistake."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 from lab import HELD, until
@@ -116,6 +117,18 @@ def test_the_goals_check_runs_again_after_work_that_failed(lab, allowed, paralle
         lab.cli("--skip", "a", "tidy")
     outcome = lab.resume()
     assert (outcome.exit_code, outcome.tasks[-1]["description"]) == (1, "Check the goal")
+
+
+@pytest.mark.parametrize("field", ["check", "run"])
+def test_a_tasks_own_check_is_not_the_goals_if_other_work_ended_while_it_ran(lab, field):
+    Path("out").touch()
+    other_has_ended = "until grep -rq 'task_[f]inished' checkpoints; do sleep 0.02; done"
+    check = f"test -e out && touch seen && {other_has_ended}"
+    spoil = "until test -e seen; do sleep 0.02; done; rm out"
+    build = {"id": "build", "run": "true", field: check}
+    lab.plan(build, {"id": "tidy", "run": spoil, "after": []})
+    ran = lab.cli(*START, "--check", check, "--parallel", "2", "--no-sandbox", "--json")
+    assert (ran.code, ran.json["tasks"][-1]["description"]) == (1, "Check the goal")
 
 
 @pytest.mark.parametrize(("task", "cause"), [("nope", "has no task"), ("last", "has ended")])
