@@ -73,13 +73,11 @@ class CheckedBy:
         return AfterValidator(self._check).__get_pydantic_core_schema__(source, handler)
 
 
-def _new_adapter(cls: Any) -> "TypeAdapter[Any]":
+@cache
+def _adapter(cls: Any) -> "TypeAdapter[Any]":
     from pydantic import TypeAdapter
 
     return TypeAdapter(cls)
-
-
-_adapter: Callable[[Any], "TypeAdapter[Any]"] = cache(_new_adapter)
 
 
 def stated_version(data: bytes) -> int | None:

@@ -249,6 +249,9 @@ class Cycle(Frozen):
     failed_before: NonNegativeInt = 0  # cycles in a row
     last_result: str = ""  # of the cycle before
 
+    def reopened(self) -> "Cycle":
+        return replace(self, next_at=None) if self.next_at else self
+
 
 class PlanSource(Frozen):
     digest: str

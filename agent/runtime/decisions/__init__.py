@@ -43,11 +43,8 @@ def next_agent_action(
         result = "The model first works on what you told it, and the check runs after that."
         return Record([ev.TaskFinished(task_id=failed.id, status="skipped", result=result)])
     if queries.is_planning(state):
-        return (
-            actions.Look(calls[0])
-            if (calls := queries.open_calls(state, None))
-            else actions.PlanGoal()
-        )
+        looks = queries.open_calls(state, None)
+        return actions.Look(looks[0]) if looks else actions.PlanGoal()
     if check not in (None, state.goal_checked) and is_finished(state):
         # The last task was skipped, its own check may have run beside others, or --check is new.
         name = queries.unused_id(state)
@@ -69,45 +66,6 @@ def next_agent_action(
         notice = "The clock was set back, so the next cycle is due sooner."
         return Record([ev.CycleEnded(next_at=due)], notice)
     return Wait("time", state.cycle.next_at)
-
-
-def _failed_check(state: AgentState) -> Task | None:
-    """Return the task that only runs --check, if its failure is all that holds the agent up."""
-    left = [task for task in state.tasks.values() if not task.done]
-    is_it = len(left) == 1 and queries.is_check_task(state.options, left[0].definition)
-    return left[0] if is_it and queries.has_a_real_model(state) else None
-
-
-def _ending(state: AgentState) -> Stop:
-    if is_finished(state) and not state.options.every and (doubts := doubts_of(state)):
-        return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
-    if is_finished(state):
-        return Stop(status="completed", reason="done", exit_code=0)
-    failed = [name for name in queries.to_retry(state) if state.tasks[name].parent is None]
-    blocked = sum(task.status == "pending" for task in state.tasks.values())
-    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
-    if failed and blocked:
-        detail += f" Not run, for that reason: {blocked} more."
-    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
-
-
-def _end_cycle(state: AgentState, due: datetime) -> actions.EndCycle | Stop:
-    ending = _ending(state)
-    if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
-        detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
-        return replace(ending, detail=detail)
-    answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
-    doubts = tuple(f"Unverified: {one}" for one in doubts_of(state)) if is_finished(state) else ()
-    ended = ev.CycleEnded(
-        next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
-    )
-    return actions.EndCycle(ending, ended)
-
-
-def _due(state: AgentState, every: str, now: datetime) -> datetime:
-    created = state.identity.created_at
-    began = state.cycle.began_at or created
-    return next_cycle(every, created, now if is_correction(every, began - now) else began)
 
 
 def next_action(
@@ -174,6 +132,80 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
     return Record([started, *approvals.request_events(state, request)])
 
 
+def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:
+    """The task's own command, or one of its checks, has ended."""
+    if exit.cut_off:
+        return commands.after_cut_off(state, task, job, exit)
+    attempt, events = task.attempt or Attempt(), list[ev.Event]()
+    if exit.ended_early and task.kind == "command":  # so the command's effect is unknown
+        what = f"`{one_line(job.command, 80)}` ({commands.how_it_ended(exit, job)})"
+        events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
+    if not exit.succeeded:
+        noted = approvals.with_sandbox_note(state, job, exit, output)
+        output = f"{commands.how_it_ended(exit, job)}\n{noted.strip()}"
+    output = output.strip()
+    if attempt.ending is None:
+        ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
+        return Record([*events, ev.EndingProposed(task_id=task.id, ending=ending)])
+    passed = exit.succeeded
+    events.append(ev.Checked(task_id=task.id, command=job.command, passed=passed, output=output))
+    if passed:
+        return Record(events)
+    failure = f"The check `{job.command}` failed: {output}"
+    if task.kind == "model" and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
+        text = feedback.CHECK_FAILED.format(failure)
+        return Record([*events, ev.Prompted(task_id=task.id, text=text)])
+    return Record([*events, *_failure(task, failure).events])
+
+
+def is_check(state: AgentState, task: Task, job: Job) -> bool:
+    """Return whether a job that no call has started is a check, which may be a task of its own."""
+    return bool(task.attempt and task.attempt.ending) or job.command == state.options.check
+
+
+def finished(task: Task, status: ev.FinalStatus, result: str) -> ev.Event:
+    return ev.TaskFinished(task_id=task.id, status=status, result=result)
+
+
+def _failed_check(state: AgentState) -> Task | None:
+    """Return the task that only runs --check, if its failure is all that holds the agent up."""
+    left = [task for task in state.tasks.values() if not task.done]
+    is_it = len(left) == 1 and queries.is_check_task(state.options, left[0].definition)
+    return left[0] if is_it and queries.has_a_real_model(state) else None
+
+
+def _ending(state: AgentState) -> Stop:
+    if is_finished(state) and not state.options.every and (doubts := doubts_of(state)):
+        return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
+    if is_finished(state):
+        return Stop(status="completed", reason="done", exit_code=0)
+    failed = [name for name in queries.to_retry(state) if state.tasks[name].parent is None]
+    blocked = sum(task.status == "pending" for task in state.tasks.values())
+    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
+    if failed and blocked:
+        detail += f" Not run, for that reason: {blocked} more."
+    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
+
+
+def _end_cycle(state: AgentState, due: datetime) -> actions.EndCycle | Stop:
+    ending = _ending(state)
+    if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
+        detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
+        return replace(ending, detail=detail)
+    answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
+    doubts = tuple(f"Unverified: {one}" for one in doubts_of(state)) if is_finished(state) else ()
+    ended = ev.CycleEnded(
+        next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
+    )
+    return actions.EndCycle(ending, ended)
+
+
+def _due(state: AgentState, every: str, now: datetime) -> datetime:
+    created = state.identity.created_at
+    began = state.cycle.began_at or created
+    return next_cycle(every, created, now if is_correction(every, began - now) else began)
+
+
 def _follow_the_plan(state: AgentState, task: Task) -> Record:
     """Before a task starts again, it takes on the plan file's current definition."""
     if task.revised == "removed":
@@ -189,9 +221,8 @@ def _next_for_command(state: AgentState, task: Task, line: str) -> Action:
     if task.stale:  # it will read its inputs as they are now
         return actions.Start(task)
     try:
-        return commands.new_job(
-            state, task, commands.with_its_item(task, line), task.definition.timeout
-        )
+        command = commands.with_its_item(task, line)
+        return commands.new_job(state, task, command, task.definition.timeout)
     except (LookupError, ValueError) as error:  # the plan has changed since its sweep was listed
         return _failure(task, f"Its item does not fit the command: {error}.")
 
@@ -202,9 +233,7 @@ def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
         return actions.ListItems(sweep)
     members = state.tasks.members_of(sweep.id)
     if not sweep.phase.released:
-        to_run = [
-            one for one in members if one.status == "pending" or (one.attempt and one.revised)
-        ]
+        to_run = [m for m in members if m.status == "pending" or (m.attempt and m.revised)]
         request = approvals.to_start_members(state, sweep, to_run) if to_run else None
         return Record(approvals.request_events(state, request) or [ev.Released(task_id=sweep.id)])
     result = f"{tally(state.tasks.statuses(sweep.id))}."
@@ -212,10 +241,6 @@ def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
         result += f" Failed: {some_of(failures)}."
     ending = Ending(status="completed" if all(m.done for m in members) else "failed", result=result)
     return Record([ev.EndingProposed(task_id=sweep.id, ending=ending)])
-
-
-def finished(task: Task, status: ev.FinalStatus, result: str) -> ev.Event:
-    return ev.TaskFinished(task_id=task.id, status=status, result=result)
 
 
 def _failure(task: Task, result: str) -> Record:
@@ -236,40 +261,8 @@ def _conclude(state: AgentState, task: Task, ending: Ending) -> Record | actions
         return _failure(task, f"Its item does not fit the check: {error}.")
     if checks:
         return commands.new_job(state, task, checks[0], task.definition.timeout, is_check=True)
-    return Record(
-        [*planning.retry_after_repair(state, task), finished(task, "completed", ending.result)]
-    )
-
-
-def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:
-    """The task's own command, or one of its checks, has ended."""
-    if exit.cut_off:
-        return commands.after_cut_off(state, task, job, exit)
-    attempt, events = task.attempt or Attempt(), list[ev.Event]()
-    if exit.ended_early and task.kind == "command":  # so the command's effect is unknown
-        what = f"`{one_line(job.command, 80)}` ({commands.how_it_ended(exit, job)})"
-        events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
-    output = output if exit.succeeded else approvals.with_sandbox_note(state, job, exit, output)
-    output = (
-        f"{'' if exit.succeeded else commands.how_it_ended(exit, job)}\n{output.strip()}".strip()
-    )
-    if attempt.ending is None:
-        ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
-        return Record([*events, ev.EndingProposed(task_id=task.id, ending=ending)])
-    passed = exit.succeeded
-    events.append(ev.Checked(task_id=task.id, command=job.command, passed=passed, output=output))
-    if passed:
-        return Record(events)
-    failure = f"The check `{job.command}` failed: {output}"
-    if task.kind == "model" and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
-        text = feedback.CHECK_FAILED.format(failure)
-        return Record([*events, ev.Prompted(task_id=task.id, text=text)])
-    return Record([*events, *_failure(task, failure).events])
-
-
-def is_check(state: AgentState, task: Task, job: Job) -> bool:
-    """Return whether a job that no call has started is a check, which may be a task of its own."""
-    return bool(task.attempt and task.attempt.ending) or job.command == state.options.check
+    retried = planning.retry_after_repair(state, task)
+    return Record([*retried, finished(task, "completed", ending.result)])
 
 
 def _checks(state: AgentState, task: Task) -> list[str]:

@@ -185,34 +185,6 @@ def scope_of_repeats(sweep: str | None, when: str) -> str | None:
     return sweep and f"running the commands of {sweep} {when}"
 
 
-def _to_run(
-    state: AgentState, task: Task, command: str, call: Call | None = None, *, outside: bool = False
-) -> Request | None:
-    sandbox = confines_the_model(state.options, task.definition)
-    if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
-        return None
-    question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
-    would_do = not (sandbox or outside) and task.definition.sandbox is None
-    scope = scope_of(command)
-    kind: RequestKind = "call" if call else "command"
-    return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
-
-
-def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
-    """Return whether the task, or the one that added it, called the tool before starting over."""
-    adder = state.tasks.get((state.tasks.get(task.parent) or task).definition.added_by)
-    has_called = call.name in (*task.ask_before, *(adder.ask_before if adder else ()))
-    return has_called and _scope_of_recalls(task, call) not in state.always_allowed
-
-
-def _scope_of_recalls(task: Task, call: Call) -> str:
-    return f"calling {call.name} again in {task.parent or task.id}"
-
-
-def _is_permitted(state: AgentState, command: str) -> bool:
-    return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)
-
-
 def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     options, defined = state.options, task.definition
     if not job.by_model and task.attempt and task.attempt.ending:
@@ -249,3 +221,31 @@ def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: st
         return output
     advice = feedback.ASK_FOR_OUTSIDE if job.by_model else feedback.WIDEN_THE_SANDBOX
     return f"{output.rstrip()}\n{feedback.SANDBOXED.format(' '.join(causes), advice)}".lstrip()
+
+
+def _to_run(
+    state: AgentState, task: Task, command: str, call: Call | None = None, *, outside: bool = False
+) -> Request | None:
+    sandbox = confines_the_model(state.options, task.definition)
+    if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
+        return None
+    question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
+    would_do = not (sandbox or outside) and task.definition.sandbox is None
+    scope = scope_of(command)
+    kind: RequestKind = "call" if call else "command"
+    return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
+
+
+def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
+    """Return whether the task, or the one that added it, called the tool before starting over."""
+    adder = state.tasks.get((state.tasks.get(task.parent) or task).definition.added_by)
+    has_called = call.name in (*task.ask_before, *(adder.ask_before if adder else ()))
+    return has_called and _scope_of_recalls(task, call) not in state.always_allowed
+
+
+def _scope_of_recalls(task: Task, call: Call) -> str:
+    return f"calling {call.name} again in {task.parent or task.id}"
+
+
+def _is_permitted(state: AgentState, command: str) -> bool:
+    return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)

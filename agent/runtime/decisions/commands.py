@@ -81,12 +81,6 @@ def after_checking_code(
     return Record([ev.CodeUnchanged(), started] if is_news else [started])
 
 
-def _job_name(state: AgentState, task: Task, command: str) -> str:
-    """The name is not random, so a step whose record is lost finds its job again."""
-    digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
-    return f"{state.jobs_made + 1}-{digest[:16]}"
-
-
 def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record:
     """A task's command or check never ended. It runs again if that is safe, or else asks."""
     attempt, new = task.attempt or Attempt(), task.latest
@@ -201,3 +195,9 @@ def _status(job: Job, exit: Exit | None, *, is_stopping: bool) -> str:
     if is_stopping:
         return "was asked to stop, and has not ended yet"
     return "still running" if job.executor == "local" else "still queued or running"
+
+
+def _job_name(state: AgentState, task: Task, command: str) -> str:
+    """The name is not random, so a step whose record is lost finds its job again."""
+    digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
+    return f"{state.jobs_made + 1}-{digest[:16]}"

@@ -65,33 +65,6 @@ def after_plan(state: AgentState, reply: Reply) -> Record:
     )
 
 
-def _read(reply: Reply) -> _Plan:
-    if reply.filtered:
-        raise ValueError("the provider's content filter stopped it")
-    try:
-        found = loads_reply(reply.text)
-    except ValueError as error:
-        if reply.cut_off:
-            raise ValueError("it was cut off, so make it shorter") from None
-        raise ValueError(f"it is not JSON ({error})") from None
-    return _Plan.model_validate(Redactor().value(found))
-
-
-def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:
-    tasks: list[Definition] = []
-    for place, step in enumerate(plan.tasks):
-        after: tuple[str, ...] = (tasks[-1].id,) if tasks else ()
-        if step.after is not None and state.options.parallel > 1:
-            if not all(1 <= number <= place for number in step.after):
-                raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
-            after = tuple(tasks[number - 1].id for number in step.after)
-        name, description = queries.unused_id(state, place), step.description
-        if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
-            description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
-        tasks.append(Definition(id=name, description=description, after=after, source="model"))
-    return tuple(tasks)
-
-
 def repair(state: AgentState) -> Record | None:
     """Add a repair for the first failed task of a model that has not had one."""
     if not (due := queries.due_for_repair(state)):
@@ -138,6 +111,33 @@ def output(state: AgentState) -> Record | None:
     if not queries.lacks_its_output(state) or state.recovery.output_asked:
         return None
     return _closing_task(state, "output", "Give the result of this goal, whose work is done")
+
+
+def _read(reply: Reply) -> _Plan:
+    if reply.filtered:
+        raise ValueError("the provider's content filter stopped it")
+    try:
+        found = loads_reply(reply.text)
+    except ValueError as error:
+        if reply.cut_off:
+            raise ValueError("it was cut off, so make it shorter") from None
+        raise ValueError(f"it is not JSON ({error})") from None
+    return _Plan.model_validate(Redactor().value(found))
+
+
+def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:
+    tasks: list[Definition] = []
+    for place, step in enumerate(plan.tasks):
+        after: tuple[str, ...] = (tasks[-1].id,) if tasks else ()
+        if step.after is not None and state.options.parallel > 1:
+            if not all(1 <= number <= place for number in step.after):
+                raise ValueError(f"`after` of task {place + 1} should name only earlier tasks")
+            after = tuple(tasks[number - 1].id for number in step.after)
+        name, description = queries.unused_id(state, place), step.description
+        if state.quirks.small and len(plan.tasks) == 1:  # its rewording loses and invents details
+            description = shorten(state.goals[state.goals_planned], LONGEST_DESCRIPTION)
+        tasks.append(Definition(id=name, description=description, after=after, source="model"))
+    return tuple(tasks)
 
 
 def _closing_task(state: AgentState, role: TaskRole, order: str) -> Record:

@@ -10,7 +10,7 @@ from functools import reduce
 from agent.common.text import shorten
 from agent.state import events as ev
 from agent.state.apply import plan, tasks  # noqa: F401  (they register the changes of their events)
-from agent.state.apply.tasks import RECENT, change, still_open, with_attempt, with_incident
+from agent.state.apply.tasks import RECENT, change, with_attempt, with_conversation, with_incident
 from agent.state.attempt import Attempt, CycleAnswer, Recovery, Sleeping
 from agent.state.describe import answer_of
 from agent.state.model import AgentState, Cycle, Notification, Request
@@ -75,7 +75,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
     return replace(
         state,
         stop=None,
-        cycle=state.cycle if same_schedule else still_open(state.cycle),
+        cycle=state.cycle if same_schedule else state.cycle.reopened(),
         options=event.options,
         connection=connection,
         quirks=state.quirks if same_model else Quirks(),
@@ -173,8 +173,7 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
         for task in tasks.in_conversation(state):
             if task.id != request.task_id:  # that one has it as its call's result
                 notes = (*task.conversation.notes, f"The person has answered. {answer}")
-                conversation = replace(task.conversation, notes=notes)
-                state = tasks.with_conversation(state, task, conversation)
+                state = with_conversation(state, task, replace(task.conversation, notes=notes))
     elif event.approved and event.reason:
         note = f"The person approved, and said: {event.reason}"
         state = replace(state, notes=(*state.notes, note))
@@ -219,7 +218,7 @@ def _(event: ev.Untold, state: AgentState) -> AgentState:
         if text in state.directions and text not in state.unheard:
             notes += (f"The person has withdrawn this, so no longer follow it: {text}",)
         conversation = replace(task.conversation, directions=None, notes=notes)
-        state = tasks.with_conversation(state, task, conversation)
+        state = with_conversation(state, task, conversation)
     return replace(
         state,
         goals=goals,
@@ -252,7 +251,7 @@ def _with_direction(state: AgentState, text: str) -> AgentState:
     for task in tasks.in_conversation(state):
         if task.id in prompted and task.conversation.directions is None:
             fixed = replace(task.conversation, directions=len(state.directions))
-            state = tasks.with_conversation(state, task, fixed)
+            state = with_conversation(state, task, fixed)
     return replace(state, directions=(*state.directions, text))
 
 

@@ -5,19 +5,10 @@ from dataclasses import replace
 from agent.common.text import one_line
 from agent.state import events as ev
 from agent.state import revision
-from agent.state.apply.tasks import (
-    RECENT,
-    change,
-    still_open,
-    task_of,
-    with_attempt,
-    with_incident,
-    with_tasks,
-    with_warnings,
-)
-from agent.state.attempt import Listed, Recovery
+from agent.state.apply.tasks import RECENT, change, with_incident, with_tasks, with_warnings
+from agent.state.attempt import Recovery
 from agent.state.model import AgentState, Finding, Incident
-from agent.state.queries import confines_the_model, may_have_acted
+from agent.state.queries import may_have_acted
 from agent.state.task import Task
 
 
@@ -51,14 +42,6 @@ def _(event: ev.Swept, state: AgentState) -> AgentState:
     sweep = replace(state.tasks[event.task_id], read=event.read)
     tasks = revision.listed(state.tasks, sweep, event.items)
     return replace(_without_findings(state, event.withdrawn), tasks=tasks)
-
-
-@change.register
-def _(event: ev.Released, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
-    sandboxed = confines_the_model(state.options, task.definition)
-    attempt = replace(attempt, phase=Listed(released=True), sandboxed=sandboxed)
-    return with_attempt(state, task, attempt)
 
 
 @change.register
@@ -104,7 +87,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
         tasks=tasks,
         transcript=tuple(message for message in state.transcript if message.task_id not in void),
         requests=tuple(r for r in state.requests if r.task_id not in affected),
-        cycle=still_open(state.cycle),
+        cycle=state.cycle.reopened(),
         recovery=recovery,
         watched=state.watched if event.by else replace(state.watched, unseen=may_have_acted(state)),
     )
@@ -150,14 +133,14 @@ def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
     tasks = revision.after_skip(state.tasks, task, event.reason, event.by)
     skipped = {task.id, *tasks.graph.members.get(task.id, ())}
     requests = (r for r in state.requests if r.kind == "unrecorded" or r.task_id not in skipped)
-    cycle = still_open(state.cycle) if task.status == "failed" else state.cycle
+    cycle = state.cycle.reopened() if task.status == "failed" else state.cycle
     return replace(_with_revision(state, event), tasks=tasks, requests=tuple(requests), cycle=cycle)
 
 
 @change.register
 def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
     tasks = map(revision.reopened, state.tasks.named(event.task_ids))
-    return replace(with_tasks(state, *tasks), cycle=still_open(state.cycle))
+    return replace(with_tasks(state, *tasks), cycle=state.cycle.reopened())
 
 
 @change.register

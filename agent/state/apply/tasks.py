@@ -15,9 +15,10 @@ from agent.state.attempt import (
     Idle,
     InJob,
     InTool,
+    Listed,
     Sleeping,
 )
-from agent.state.model import AgentState, Cycle, Incident, Message
+from agent.state.model import AgentState, Incident, Message
 from agent.state.task import Task, Tasks
 
 _PhaseChange = (
@@ -40,11 +41,6 @@ _NEW = Attempt()
 @singledispatch
 def change(event: ev.Event, state: AgentState) -> AgentState:
     return state  # such as CheckpointAsked, which is in the journal as history alone
-
-
-def task_of(state: AgentState, task_id: str) -> tuple[Task, Attempt]:
-    task = state.tasks[task_id]
-    return task, task.attempt or _NEW
 
 
 def in_conversation(state: AgentState) -> list[Task]:
@@ -70,11 +66,6 @@ def with_repairs_due(state: AgentState, tasks: Iterable[Task]) -> AgentState:
     return replace(state, recovery=replace(state.recovery, to_repair=to_repair))
 
 
-def _with_unknown(task: Task, what: str) -> Task:
-    unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
-    return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
-
-
 def with_warnings(state: AgentState, *new: str) -> AgentState:
     if not new:
         return state
@@ -87,13 +78,9 @@ def with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
     return replace(state, incidents=(*state.incidents, incident)[-RECENT:])
 
 
-def still_open(cycle: Cycle) -> Cycle:
-    return replace(cycle, next_at=None) if cycle.next_at else cycle
-
-
 @change.register
 def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     tasks = state.tasks
     sandboxed = queries.confines_the_model(state.options, task.definition) or attempt.sandboxed
     attempt = Attempt(crashes=attempt.crashes, sandboxed=sandboxed)  # a stale command starts over
@@ -125,13 +112,13 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
         transcript=tuple(one for one in state.transcript if one.task_id != event.task_id),
         tasks_started=started.turn,
         recovery=recovery,
-        cycle=still_open(state.cycle),
+        cycle=state.cycle.reopened(),
     )
 
 
 @change.register
 def _(event: _PhaseChange, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     phase = attempt.phase
     match event:
         case ev.CallStarted():
@@ -157,6 +144,14 @@ def _(event: _PhaseChange, state: AgentState) -> AgentState:
         case ev.WaitStarted():
             phase = Sleeping(wake_at=event.wake_at, seconds=event.seconds, job=event.job)
     return with_attempt(state, task, replace(attempt, phase=phase))
+
+
+@change.register
+def _(event: ev.Released, state: AgentState) -> AgentState:
+    task, attempt = _task_of(state, event.task_id)
+    sandboxed = queries.confines_the_model(state.options, task.definition)
+    attempt = replace(attempt, phase=Listed(released=True), sandboxed=sandboxed)
+    return with_attempt(state, task, attempt)
 
 
 @change.register
@@ -187,50 +182,15 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
     return with_repairs_due(_ended(state, task), [task])
 
 
-def _has_checked_the_goal(state: AgentState, task: Task) -> bool:
-    """A task's own command or check may be --check too, but counts only if it has run alone."""
-    options, defined = state.options, task.definition
-    passed = (*task.attempt.checks_passed, defined.run) if task.attempt else ()
-    if not options.check or options.check not in passed:
-        return False
-    if options.check not in (defined.run, defined.check) or queries.is_check_task(options, defined):
-        return True  # it began after all other work had ended
-    return options.parallel == 1 or len(state.tasks) == 1
-
-
-def _ended(state: AgentState, task: Task) -> AgentState:
-    if task.skip_reason and not task.done:  # it failed because its check was ended
-        task = replace(task, status="skipped", result=task.skip_reason)
-    tasks = state.tasks.with_task(replace(task, attempt=None, skip_reason=None))
-    transcript = state.transcript
-    if any(message.task_id == task.id for message in transcript):
-        transcript = _trimmed(transcript, tasks)
-    requests = tuple(request for request in state.requests if request.task_id != task.id)
-    return replace(state, tasks=tasks, transcript=transcript, requests=requests)
-
-
-def _trimmed(transcript: tuple[Message, ...], tasks: Tasks) -> tuple[Message, ...]:
-    kept: list[Message] = []
-    count = size = 0
-    for message in reversed(transcript):
-        owner = tasks.get(message.task_id)
-        if message.task_id is not None and (owner is None or owner.status != "in_progress"):
-            count, size = count + 1, size + message.size
-            if count > PAST_MESSAGES or size > PAST_SIZE:
-                continue
-        kept.append(message)
-    return tuple(reversed(kept))
-
-
 @change.register
 def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     return with_attempt(state, task, replace(attempt, phase=_IDLE, ending=event.ending, crashes=0))
 
 
 @change.register
 def _(event: ev.Checked, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     if event.passed:
         attempt = replace(attempt, checks_passed=(*attempt.checks_passed, event.command))
     else:
@@ -322,7 +282,7 @@ def _(event: ev.Masked, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.CutOff, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     if task.kind == "command" and not event.repeating:
         task = _with_unknown(task, event.what)
     phase, crashes = Idle(repeating=isinstance(task.phase, InTool)), attempt.crashes + event.crashed
@@ -332,7 +292,7 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
 
 @change.register
 def _(event: ev.CallFinished, state: AgentState) -> AgentState:
-    task, attempt = task_of(state, event.task_id)
+    task, attempt = _task_of(state, event.task_id)
     own, failed = attempt.conversation, event.outcome != "ok"
     asked = [c.arguments for c in queries.open_calls(state, task.id) if c.id == event.call_id]
     checksum = zlib.crc32(f"{event.name}{asked}{'' if task.wake_at else event.content}".encode())
@@ -372,10 +332,6 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
     )
 
 
-def _with_message(state: AgentState, message: Message) -> AgentState:
-    return replace(state, transcript=(*state.transcript, message))
-
-
 @change.register
 def _(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
     return replace(state, model_acted_at=None)
@@ -411,3 +367,52 @@ def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
         state = with_warnings(with_incident(state, event, event.note), event.note)
         state = replace(state, notes=(*state.notes, event.note))
     return replace(state, background=background)
+
+
+def _has_checked_the_goal(state: AgentState, task: Task) -> bool:
+    """A task's own command or check may be --check too, but counts only if it has run alone."""
+    options, defined = state.options, task.definition
+    passed = (*task.attempt.checks_passed, defined.run) if task.attempt else ()
+    if not options.check or options.check not in passed:
+        return False
+    if options.check not in (defined.run, defined.check) or queries.is_check_task(options, defined):
+        return True  # it began after all other work had ended
+    return options.parallel == 1 or len(state.tasks) == 1
+
+
+def _ended(state: AgentState, task: Task) -> AgentState:
+    if task.skip_reason and not task.done:  # it failed because its check was ended
+        task = replace(task, status="skipped", result=task.skip_reason)
+    tasks = state.tasks.with_task(replace(task, attempt=None, skip_reason=None))
+    transcript = state.transcript
+    if any(message.task_id == task.id for message in transcript):
+        transcript = _trimmed(transcript, tasks)
+    requests = tuple(request for request in state.requests if request.task_id != task.id)
+    return replace(state, tasks=tasks, transcript=transcript, requests=requests)
+
+
+def _trimmed(transcript: tuple[Message, ...], tasks: Tasks) -> tuple[Message, ...]:
+    kept: list[Message] = []
+    count = size = 0
+    for message in reversed(transcript):
+        owner = tasks.get(message.task_id)
+        if message.task_id is not None and (owner is None or owner.status != "in_progress"):
+            count, size = count + 1, size + message.size
+            if count > PAST_MESSAGES or size > PAST_SIZE:
+                continue
+        kept.append(message)
+    return tuple(reversed(kept))
+
+
+def _with_message(state: AgentState, message: Message) -> AgentState:
+    return replace(state, transcript=(*state.transcript, message))
+
+
+def _with_unknown(task: Task, what: str) -> Task:
+    unknown = dict.fromkeys((*task.outcome_unknown, one_line(what, 300)))
+    return replace(task, outcome_unknown=tuple(unknown)[-RECENT:])
+
+
+def _task_of(state: AgentState, task_id: str) -> tuple[Task, Attempt]:
+    task = state.tasks[task_id]
+    return task, task.attempt or _NEW
