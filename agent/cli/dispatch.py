@@ -11,6 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass
+from functools import cache
 from importlib import import_module
 from threading import Thread
 from typing import Any, Literal, get_args, get_origin
@@ -21,7 +22,7 @@ from agent.cli.process import Process, notify_of_bad_flags
 from agent.common.errors import WRONG_PLACE, Pause, UntrustedError, UsageError, missing_extra
 from agent.common.text import printable
 from agent.state import options as declared
-from agent.state.options import GENERAL, RUNS, WORKERS, Option, Topic
+from agent.state.options import GENERAL, RUNS, WORKERS, Option
 
 FLUSH_SECONDS = 1.5
 _LONG_RUNNING = (*RUNS, "chat", "worker")
@@ -128,7 +129,7 @@ def help_of(option: Option) -> str:
 
 
 def parse(argv: list[str]) -> tuple[str, Namespace]:
-    """Return the action and the flags. Raises SystemExit once it has printed help or a fault."""
+    """Return the action and the flags. Raise SystemExit after printing help or a fault."""
     if "--help" in argv or "-h" in argv:  # first, since beside it an action needs no operand
         print(_help(argv))
         sys.exit(0)
@@ -151,13 +152,78 @@ def parse(argv: list[str]) -> tuple[str, Namespace]:
         if isinstance(value := getattr(args, name), str) and not value.strip():
             parser.error(f"--{name} is empty")
     action = "preview" if args.resume and args.dry_run else actions[0]
-    for name in OPTIONS:
-        is_given = getattr(args, name) is not parser.get_default(name)
-        if is_given and action not in OPTIONS[name].actions:
-            parser.error(_misplaced(name, getattr(args, name), action))
-    if fault := _bad_combination(action, args):
+    given = [name for name in OPTIONS if getattr(args, name) is not parser.get_default(name)]
+    if fault := _bad_combination(action, given, args):
         parser.error(fault)
     return action, args
+
+
+def _bad_combination(action: str, given: list[str], args: Namespace) -> str | None:
+    for name in given:
+        if action not in (fitting := OPTIONS[name].actions):
+            written = flag(f"no_{name}" if getattr(args, name) is False else name)
+            if action == "worker" and "goal" in fitting:
+                return f"{written} does not go with --worker: give it with --queue"
+            others = ", ".join(flag(one) for one in fitting if one in ACTIONS)
+            return f"{written} does not go with {flag(action)}: it goes with {others}"
+    if args.tell and isinstance(args.request, set):
+        return "--tell answers one --request"
+    if args.queue and args.no_wait:
+        return "--queue does not go with --no-wait"
+    if action in RUNS and args.temporal not in (None, "off") and not args.queue:
+        return "--temporal needs --queue"
+    if args.mirror and not args.temporal and action not in (*RUNS, "list"):
+        return f"--mirror with --{action} needs --temporal"
+    return None
+
+
+def _help(argv: list[str]) -> str:
+    """Return all the options of the action that is named, or else the overview."""
+    words = {word.partition("=")[0] for word in argv}
+    action = next((name for name, one in ACTIONS.items() if words & {flag(name), one.short}), None)
+    if action is None:
+        return overview()
+    operands, text, _ = ACTIONS[action]
+    usage = f"%(prog)s {flag(action)} {operands}".rstrip()
+    parser = _new_parser(f"{usage} [OPTIONS]", text)
+    group_for = cache(parser.add_argument_group)
+    for name, option in OPTIONS.items():
+        if action in option.actions:
+            _add_option(group_for(option.topic.title), name)
+    return parser.format_help().rstrip()
+
+
+def _new_parser(usage: str, description: str | None = None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        program(), usage, description, allow_abbrev=False, add_help=False
+    )
+
+
+def _add_action(parser: argparse.ArgumentParser, name: str) -> None:
+    operands, _, short = ACTIONS[name]
+    form: dict[str, Any] = {}
+    if not operands:
+        form = {"action": "store_const", "const": True}
+    elif " " in operands:
+        form = {"nargs": "+" if "[" in operands else 2}
+    elif "[" in operands:
+        form = {"nargs": "?", "const": True}
+    parser.add_argument(*filter(None, (short, flag(name))), **form)
+
+
+def _add_option(parser: Any, name: str) -> None:
+    option = OPTIONS[name]
+    form: dict[str, Any] = {"metavar": option.metavar}
+    if option.kind is bool:  # one that is remembered needs a --no- form, to be turned off again
+        is_stored = name in declared.STORED
+        form = {"action": argparse.BooleanOptionalAction if is_stored else "store_true"}
+    elif option.is_list:  # a shell's glob gives several paths at once
+        form |= {"action": "extend", "nargs": "+" if option.path else 1}
+    elif get_origin(option.kind) is Literal:
+        form = {"metavar": "NAME", "choices": get_args(option.kind)}
+    else:
+        form["type"] = option.kind if option.kind in (int, float) else option.parse
+    parser.add_argument(flag(name), help=help_of(option).replace("%", "%%"), **form)
 
 
 def _act_once_trusted(action: str, args: Namespace, process: Process) -> int:
@@ -230,76 +296,3 @@ def _exporting_spans() -> Iterator[None]:
         flushing.join(FLUSH_SECONDS)
         if flushing.is_alive():
             print("Warning: the collector has not taken the last spans.", file=sys.stderr)
-
-
-def _misplaced(name: str, value: object, action: str) -> str:
-    given, fitting = flag(f"no_{name}" if value is False else name), OPTIONS[name].actions
-    if action == "worker" and "goal" in fitting:
-        return f"{given} does not go with --worker: give it with --queue"
-    others = ", ".join(flag(one) for one in fitting if one in ACTIONS)
-    return f"{given} does not go with {flag(action)}: it goes with {others}"
-
-
-def _bad_combination(action: str, args: Namespace) -> str | None:
-    if args.tell and isinstance(args.request, set):
-        return "--tell answers one --request"
-    if args.queue and args.no_wait:
-        return "--queue does not go with --no-wait"
-    if action in RUNS and args.temporal not in (None, "off") and not args.queue:
-        return "--temporal needs --queue"
-    if args.mirror and not args.temporal and action not in (*RUNS, "list"):
-        return f"--mirror with --{action} needs --temporal"
-    return None
-
-
-def _help(argv: list[str]) -> str:
-    """Return all the options of the action that is named, or else the overview."""
-    words = {word.partition("=")[0] for word in argv}
-    action = next((name for name, one in ACTIONS.items() if words & {flag(name), one.short}), None)
-    if action is None:
-        return overview()
-    operands, text, _ = ACTIONS[action]
-    usage = f"%(prog)s {flag(action)} {operands}".rstrip()
-    parser = _new_parser(f"{usage} [OPTIONS]", text)
-    topics: dict[Topic, list[str]] = {}
-    for name, option in OPTIONS.items():
-        if action in option.actions:
-            topics.setdefault(option.topic, []).append(name)
-    for topic, names in topics.items():
-        group = parser.add_argument_group(topic.title)
-        for name in names:
-            _add_option(group, name)
-    return parser.format_help().rstrip()
-
-
-def _new_parser(usage: str, description: str | None = None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        program(), usage, description, allow_abbrev=False, add_help=False
-    )
-
-
-def _add_action(parser: argparse.ArgumentParser, name: str) -> None:
-    operands, _, short = ACTIONS[name]
-    form: dict[str, Any] = {}
-    if not operands:
-        form = {"action": "store_const", "const": True}
-    elif " " in operands:
-        form = {"nargs": "+" if "[" in operands else 2}
-    elif "[" in operands:
-        form = {"nargs": "?", "const": True}
-    parser.add_argument(*filter(None, (short, flag(name))), **form)
-
-
-def _add_option(parser: Any, name: str) -> None:
-    option = OPTIONS[name]
-    form: dict[str, Any] = {"metavar": option.metavar}
-    if option.kind is bool:  # one that is remembered needs a --no- form, to be turned off again
-        is_stored = name in declared.STORED
-        form = {"action": argparse.BooleanOptionalAction if is_stored else "store_true"}
-    elif option.is_list:  # a shell's glob gives several paths at once
-        form |= {"action": "extend", "nargs": "+" if option.path else 1}
-    elif get_origin(option.kind) is Literal:
-        form = {"metavar": "NAME", "choices": get_args(option.kind)}
-    else:
-        form["type"] = option.kind if option.kind in (int, float) else option.parse
-    parser.add_argument(flag(name), help=help_of(option).replace("%", "%%"), **form)

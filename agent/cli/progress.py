@@ -53,8 +53,7 @@ class ProgressPrinter:
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
         self._has_named_the_sandbox = False  # a prompt for approval does, once
-        self.provider: str | None = None  # known once the banner is drawn
-        self.asked_for_mock = False
+        self.started: ev.RunStarted | None = None
 
     def __call__(self, event: ev.Event) -> None:
         if note := notice_in(event):
@@ -140,9 +139,7 @@ class ProgressPrinter:
             self._say((f"  {sweep}: {tally(now.counts(sweep))}", "dim"))
 
     def _banner(self, event: ev.RunStarted, now: Progress) -> None:
-        if event.connection:
-            self.provider, self.asked_for_mock = event.connection.provider, bool(event.options.mock)
-        tasks = now.tasks()
+        self.started, tasks = event, now.tasks()
         for label, value in _banner_fields(event, now, tasks):
             self._terminal.field(label, value)
         for change in event.changes:

@@ -53,9 +53,10 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
     elif outcome.report:
         _show_results(Terminal(out), outcome)
     _show_ending(errors, outcome, args)
-    if progress.provider == "mock":
+    started = progress.started
+    if started and started.connection and started.connection.provider == "mock":
         resume = command(args, "--resume", outcome.id or "")
-        switch = f"{resume} --provider NAME" if progress.asked_for_mock else resume
+        switch = f"{resume} --provider NAME" if started.options.mock else resume
         advice = f"set OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL, and then: {switch}"
         errors.say((f"The mock is no language model. For a real one, {advice}", "yellow"))
     return outcome.exit_code

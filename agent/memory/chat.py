@@ -1,4 +1,4 @@
-"""One turn of a chat needs these: its model, its requests, and its record while tools run."""
+"""A chat turn is made of a model, its requests, and a record of the tools that it has called."""
 
 import shutil
 from collections.abc import Awaitable, Callable, Sequence

@@ -14,16 +14,8 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.common.search import (
-    MONTHS,
-    TIME_WORDS,
-    Term,
-    WordIndex,
-    is_question,
-    keywords,
-    statements,
-    words,
-)
+from agent.common import search
+from agent.common.search import MONTHS, TIME_WORDS, Term, WordIndex, words
 from agent.memory.records import ASSISTANT, TOOLS, USER, Bookmark, HistoryFile, Turn
 
 VERSION = 1  # of the tables, and of how text becomes words
@@ -96,7 +88,7 @@ class TurnIndex:
         known = {name for (name,) in self._db.execute("SELECT name FROM speakers")}
         speakers = speakers_named(known, set(said))
         names = {word for speaker in speakers for word in words(speaker)}
-        significant = keywords(query)
+        significant = search.keywords(query)
         asked = [word for word in significant if word not in names] or significant or said
         terms = self._words.terms(asked, self._total, beside=beside)
         periods = [
@@ -127,9 +119,10 @@ class TurnIndex:
             if abs(time - self._time) > SESSION_GAP or self._number % BLOCK == SESSION_TURNS:
                 self._number += -self._number % BLOCK
             self._time, self._total = time, self._total + 1
-            kinds = ("?" in turn.text, is_question(turn.text), not TIME_WORDS.isdisjoint(found))
-            rows.append((self._number, offset, turn.speaker, *kinds))
-            flags = [STATEMENT] if turn.speaker == USER and statements(turn.text) else []
+            asks, ends_asking = "?" in turn.text, search.is_question(turn.text)
+            has_time_word = not TIME_WORDS.isdisjoint(found)
+            rows.append((self._number, offset, turn.speaker, asks, ends_asking, has_time_word))
+            flags = [STATEMENT] if turn.speaker == USER and search.statements(turn.text) else []
             month = f"§m{turn.at.month}"  # no word of a text can hold a §
             dates = [month, f"{month}y{turn.at.year}", f"§d{turn.at.toordinal()}"]
             texts.append((self._number, [*found, *dates, *flags]))

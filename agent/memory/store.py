@@ -19,23 +19,9 @@ from agent.common.errors import UsageError, explain
 from agent.common.fs import Disk, Lock
 from agent.common.redaction import Redactor
 from agent.common.search import sentences, spaced
+from agent.memory import records
 from agent.memory.index import Hit, TurnIndex, open_index
-from agent.memory.records import (
-    ASSISTANT,
-    HEADER,
-    TOOLS,
-    TURNS_FOLDER,
-    ChatSummary,
-    Fact,
-    HistoryFile,
-    MemoryRecord,
-    Notes,
-    Turn,
-    decode,
-    encode,
-    read_notes,
-    user_folder,
-)
+from agent.memory.records import ChatSummary, Fact, HistoryFile, MemoryRecord, Notes, Turn
 from agent.state.base import FORMAT_VERSION, refuse_newer, stated_version
 from agent.store.ownership import keep_from_git
 
@@ -66,17 +52,18 @@ class Forgetting:
 
     def remains(self, history: HistoryFile, notes: Notes) -> Iterator[bytes]:
         """Yield the history without the text. Superseded facts go too, or one could return."""
-        yield HEADER
+        yield records.HEADER
         unanswered = deque[bool](maxlen=2)  # whether each mentions it; two chats can interleave
         summary, was_a_reply = notes.summary, False
         for _, line in history.lines():
-            record = decode(line)
+            record = records.decode(line)
             if record is None and self.is_in(line):
                 self.gone.append(Gone(None, "damaged line", line.decode(errors="replace").strip()))
             elif record is None:
                 yield line.rstrip(b"\n") + b"\n"
             elif isinstance(record, Turn):
-                is_reply, is_calls = record.speaker == ASSISTANT, record.speaker == TOOLS
+                is_reply = record.speaker == records.ASSISTANT
+                is_calls = record.speaker == records.TOOLS
                 may_paraphrase = (is_reply or is_calls) and any(unanswered)
                 if may_paraphrase or (is_calls and self.mentions(record.text)):  # it goes whole
                     self.gone.append(Gone(record.at, record.speaker, record.text))
@@ -92,7 +79,7 @@ class Forgetting:
             elif isinstance(record, ChatSummary) and summary and record.at == summary.at:
                 yield from self._rest_of(summary, "summary")  # the turns after it are not in it
                 summary = None
-        yield from map(encode, filter(self._keeps, notes.facts))
+        yield from map(records.encode, filter(self._keeps, notes.facts))
         if summary:
             yield from self._rest_of(summary, "summary")
 
@@ -113,12 +100,12 @@ class Forgetting:
 
     def _rest_of(self, record: Turn | ChatSummary, source: str) -> Iterator[bytes]:
         if not self.mentions(record.text):
-            yield encode(record)
+            yield records.encode(record)
             return
         parts = [found[0] for found in sentences(record.text)]
         rest = " ".join(part for part in parts if not self.mentions(part))
         if rest and not self.mentions(rest):  # or it runs across sentences, and they all go
-            yield encode(replace(record, text=rest))
+            yield records.encode(replace(record, text=rest))
             parts = list(filter(self.mentions, parts))
         self.gone.append(Gone(record.at, source, " ".join(parts)))
 
@@ -137,7 +124,7 @@ class UserStore:
         redactor: Redactor,
         announce: Callable[[str], object],
     ) -> None:
-        self.user, self.folder = user, user_folder(dir, user)
+        self.user, self.folder = user, records.user_folder(dir, user)
         self._disk, self._redactor, self._announce = disk, redactor, cache(announce)  # each once
         self._history = HistoryFile(self.folder / "history.jsonl", disk, self._announce)
         self._notes, self._index = self.folder / "memory.json", self.folder / "index.sqlite"
@@ -173,18 +160,18 @@ class UserStore:
             with self._locked():
                 notes, lines = self._current(), [line for _, line in self._history.lines()]
                 copies = [path.read_bytes() for path in sorted(self._damaged.glob("*"))]
-        records = list(map(decode, lines))
-        damaged = [line for line, record in zip(lines, records, strict=True) if not record]
-        superseded = (r for r in records if r and not isinstance(r, Turn) and r not in notes.learnt)
+        decoded = list(map(records.decode, lines))
+        damaged = [line for line, record in zip(lines, decoded, strict=True) if not record]
+        superseded = (r for r in decoded if r and not isinstance(r, Turn) and r not in notes.learnt)
         return {
             "user": self.user,
             **notes.model_dump(mode="json", include={"facts", "summary"}),
-            "turns": [one.model_dump(mode="json") for one in records if isinstance(one, Turn)],
+            "turns": [one.model_dump(mode="json") for one in decoded if isinstance(one, Turn)],
             "superseded": [one.model_dump(mode="json") for one in superseded],
             "damaged": [data.decode(errors="replace") for data in (*damaged, *copies)],
         }
 
-    def learn(self, records: Sequence[MemoryRecord], still_holds: Callable[[Notes], bool]) -> None:
+    def learn(self, derived: Sequence[MemoryRecord], still_holds: Callable[[Notes], bool]) -> None:
         """Add what was derived from earlier notes, unless its source has been forgotten since."""
         if not self.folder.exists():
             return
@@ -192,12 +179,9 @@ class UserStore:
             if still_holds(notes := self._current()):
                 # A correction outranks what is only now extracted from an earlier turn.
                 set_at = {fact.key: fact.at.timestamp() for fact in notes.facts if fact.corrected}
-                new = (
-                    one
-                    for one in records
-                    if not (isinstance(one, Fact) and one.at.timestamp() < set_at.get(one.key, 0))
-                )
-                self._history.append(map(self._redactor.model, new))
+                facts = (one for one in derived if isinstance(one, Fact))
+                late = [fact for fact in facts if fact.at.timestamp() < set_at.get(fact.key, 0)]
+                self._history.append(self._redactor.model(r) for r in derived if r not in late)
                 self._current()
 
     def amend(self, change: Callable[[Notes], Notes]) -> None:
@@ -232,7 +216,7 @@ class UserStore:
             intent = {"format_version": FORMAT_VERSION, "text": text}
             self._disk.replace(self._intent, [json.dumps(intent).encode()])
             self._finish_forgetting(forgetting)
-        for folder in (self.folder / TURNS_FOLDER, self.folder):
+        for folder in (self.folder / records.TURNS_FOLDER, self.folder):
             with suppress(OSError):
                 folder.rmdir()  # if nothing is left
         return forgetting.gone
@@ -263,7 +247,7 @@ class UserStore:
 
     def _stored_notes(self) -> Notes | None:
         try:
-            notes = read_notes(self._notes)
+            notes = records.read_notes(self._notes)
         except ValueError as error:
             cause = explain(error) if isinstance(error, ValidationError) else "it is not UTF-8"
             kept = self._damaged / f"{time.time_ns()}-{self._notes.name}"
@@ -328,7 +312,7 @@ class UserStore:
         remains = HistoryFile(self._next, self._disk, lambda _: None)
         notes = Notes().after(record for _, record in remains.records())
         with suppress(ValueError):  # the old notes are damaged
-            earlier = read_notes(self._notes) or Notes()
+            earlier = records.read_notes(self._notes) or Notes()
             withheld = earlier.withheld_among(record for _, record in remains.records())
             notes = replace(notes, requests_made=earlier.requests_made, withheld=withheld)
         replace(notes, history=remains.end).save(self._notes, self._disk)

@@ -14,28 +14,14 @@ from agent.common.output import last_lines
 from agent.common.settings import Settings
 from agent.common.times import format_duration
 from agent.jobs.runner import is_queued, is_running
+from agent.state import queries
 from agent.state.apply import replay
 from agent.state.attempt import Background, Job, handle_of
 from agent.state.describe import answer_of, answering_task, warnings_of
 from agent.state.model import AgentState
-from agent.state.queries import (
-    awaited_job,
-    due_for_repair,
-    is_finished,
-    limits,
-    live_jobs,
-    needs_a_model,
-    unanswered,
-)
 from agent.state.readiness import readiness
-from agent.store.catalog import (
-    Summary,
-    check_no_undo_is_open,
-    is_served,
-    next_run_of,
-    summaries,
-    summary_of,
-)
+from agent.store import catalog
+from agent.store.catalog import Summary
 from agent.store.checkpoint import Loaded, audit, load
 from agent.store.history import events_in_order
 from agent.store.inbox import Inbox
@@ -59,18 +45,19 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
     """Say what an agent did, cost and needs, from its state alone, however long its history."""
     state = with_unread_messages(home, loaded.state)
     connection, usage = state.connection, state.usage
-    running = [job for job in live_jobs(state) if is_running(home.folder, job)]
+    running = [job for job in queries.live_jobs(state) if is_running(home.folder, job)]
     answering = answering_task(state)
+    output = state.recovery.output if queries.is_finished(state) else None
     names = {job.name for job in running}
     return {
-        **asdict(summary_of(home, loaded)),
+        **asdict(catalog.summary_of(home, loaded)),
         "created_at": state.identity.created_at,
         "workspace": state.options.workspace,
         "provider": connection and connection.provider,
         "model": connection and connection.model,
         "goals": list(state.goals),
         "goals_planned": state.goals_planned,
-        "needs_model": needs_a_model(state) or bool(due_for_repair(state)),
+        "needs_model": queries.needs_a_model(state) or bool(queries.due_for_repair(state)),
         "directions": list(state.directions),
         "cycle": state.cycle.number if state.options.every else None,
         "tasks": [task.shown for task in state.tasks.values()],
@@ -79,9 +66,9 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
             **usage.model_dump(),
             "cost": usage.cost if usage.cost or (connection and connection.price) else None,
         },
-        "limits": {limit.flag: limit.most for limit in limits(state)},
+        "limits": {limit.flag: limit.most for limit in queries.limits(state)},
         "incidents": [incident.model_dump() for incident in state.incidents],
-        "requests": [request.shown for request in unanswered(state)],
+        "requests": [request.shown for request in queries.unanswered(state)],
         "commands": [job.command for job in running],
         "commands_queued": sum(is_queued(home.folder, job) for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
@@ -89,12 +76,12 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
         "background": [_background(state, b) for b in state.background if b.job.name in names],
         "mirror": state.options.mirror,
         "temporal": state.options.temporal,
-        "has_workers": (has_workers := is_served(home, state)),
-        "left_to_workers": has_workers and next_run_of(home, loaded).is_planned,
+        "has_workers": (has_workers := catalog.is_served(home, state)),
+        "left_to_workers": has_workers and catalog.next_run_of(home, loaded).is_planned,
         "undoing": bool(state.history.undoing),
         "warnings": warnings_of(state),
         "answer": answer_of(state),
-        "output": json.loads(state.recovery.output or "null") if is_finished(state) else None,
+        "output": json.loads(output or "null"),
         "evidence": [one.model_dump() for one in answering.evidence] if answering else [],
         "answers": [one.model_dump() for one in state.answers],
         "revisions": [one.model_dump() for one in state.revisions],
@@ -113,7 +100,7 @@ def command_output(folder: Path, state: AgentState) -> list[dict[str, Any]]:
             "last_lines": lines,
         }
         for task in state.tasks.in_progress()
-        for job in live_jobs(state, task)
+        for job in queries.live_jobs(state, task)
         if (lines := last_lines(folder, job.name, MOST_LINES)) and is_running(folder, job)
     )
     return list(islice(outputs, MOST_COMMANDS))
@@ -135,7 +122,7 @@ def examine(dir: Path, now: datetime, settings: Settings) -> list[Health]:
         if fault and not has_gone_on(settings, loaded.state):
             yield fault
 
-    return [Health(one.id, one.status, tuple(faults(one))) for one in summaries(dir)]
+    return [Health(one.id, one.status, tuple(faults(one))) for one in catalog.summaries(dir)]
 
 
 def exported(home: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
@@ -160,7 +147,7 @@ def with_unread_messages(home: AgentPaths, state: AgentState) -> AgentState:
 
 def _background(state: AgentState, one: Background) -> dict[str, Any]:
     task = state.tasks.get(one.task_id)
-    is_awaited = task and awaited_job(state, task) == one.job
+    is_awaited = task and queries.awaited_job(state, task) == one.job
     return {
         "task_id": one.task_id,
         "job": handle_of(one.job),
@@ -175,7 +162,7 @@ def _damage_in(home: AgentPaths, loaded: Loaded) -> Iterator[str]:
     yield from loaded.problems.faults
     try:
         if not live_holder(home):
-            check_no_undo_is_open(loaded.state)
+            catalog.check_no_undo_is_open(loaded.state)
         if loaded.state.history.head and home.file_history.is_dir():  # a mirror may not have it
             stored_history(home, loaded.state).verify()
     except UsageError as error:
@@ -194,14 +181,14 @@ def _not_running(
         return f"Workers cannot run it. {summary.detail}"
     if summary.status == "crashed":
         return f"It crashed. {summary.detail}"
-    if summary.reason in _READY and is_served(home, state):
-        waited = (now - (next_run_of(home, loaded).at or now)).total_seconds()
+    if summary.reason in _READY and catalog.is_served(home, state):
+        waited = (now - (catalog.next_run_of(home, loaded).at or now)).total_seconds()
         text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
         if state.options.moves_between_machines:
             text += " A worker that cannot open it says why in its own output."
         return text if waited >= limit else None
     failing = (now - (state.quirks.failing_since or now)).total_seconds()
-    if failing >= limit and summary.reason == "provider" and is_served(home, state):
+    if failing >= limit and summary.reason == "provider" and catalog.is_served(home, state):
         return f"Its provider has been failing for {format_duration(failing)}."
     is_temporary = state.stop and state.stop.exit_code == 75
     if not (summary.status in ("running", "sleeping") or is_temporary):
