@@ -18,7 +18,7 @@ MOST_UNSTREAMED_TOKENS = 21_000  # the SDK asks for a stream where a reply may t
 
 
 class AnthropicClient(Client):
-    """It leaves the request for the list of models to its base class."""
+    """Sends messages through Anthropic's SDK, and asks for the model list through OpenAI's."""
 
     def __init__(self, choice: Choice, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(choice, loop)
@@ -72,7 +72,7 @@ class AnthropicClient(Client):
 
 
 def _arguments(body: Json) -> Json:
-    """The user's settings may hold a field that this version of the SDK does not name."""
+    """Pass most fields as `extra_body`, since a user's setting may be unknown to the SDK."""
     rest = dict(body)
     required = {name: rest.pop(name) for name in ("model", "max_tokens", "messages")}
     return {**required, "extra_body": rest}

@@ -110,15 +110,15 @@ def reply(body: object, connection: Connection) -> Reply:
     completion = _Completion.model_validate(body)
     if not completion.choices:
         raise ValueError("the reply has no choices")
-    choice, counted = completion.choices[0], (completion.usage or ReportedUsage()).as_reply()
+    choice, read = completion.choices[0], (completion.usage or ReportedUsage()).as_reply()
     # Gemini adds its own reason, as in `content_filter: RECITATION`.
     ending = (choice.finish_reason or "").partition(":")[0]
     if ending in ("error", "abort"):
         raise ValueError(f"the reply ended with {choice.finish_reason!r}")
     if ending == "content_filter":
-        return replace(counted, filtered=True)
+        return replace(read, filtered=True)
     if ending == "function_call_filter":
-        return replace(counted, malformed=str(choice.finish_reason))
+        return replace(read, malformed=str(choice.finish_reason))
     if (message := choice.message) is None:
         raise ValueError("the reply has no message")
     calls = message.tool_calls or []
@@ -127,13 +127,10 @@ def reply(body: object, connection: Connection) -> Reply:
         {name: extras[name] for name in _REASONING if extras.get(name) is not None},
         *({"extra_content": call.extra_content} if call.extra_content else {} for call in calls),
     ]
-    return replace(
-        counted,
-        text=message.text,
-        calls=[_raw_call(call.function) for call in calls],
-        cut_off=ending == "length",
-        native=Native(origin=connection.origin, items=tuple(items)) if any(items) else None,
-    )
+    read.text, read.cut_off = message.text, ending == "length"
+    read.calls = [_raw_call(call.function) for call in calls]
+    read.native = Native(origin=connection.origin, items=tuple(items)) if any(items) else None
+    return read
 
 
 def _raw_call(function: _Function) -> RawCall:
@@ -166,7 +163,7 @@ def assembled(events: Sequence[object]) -> object:
 
 
 def _joined_calls(deltas: list[_Message]) -> list[Json]:
-    """Some servers give all calls one index, or none. Then a name begins the next call."""
+    """Join the parts of calls. Where a server gives all one index, a name begins the next."""
     calls: list[Json] = []
     by_index: dict[int | None, Json] = {}
     for part in (part for delta in deltas for part in delta.tool_calls or ()):

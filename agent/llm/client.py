@@ -35,139 +35,10 @@ FULL = 0.7  # of the window; the rest is for the reply, and for error in the est
 _THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
-@dataclass(frozen=True)
-class _Member:
-    place: int
-    connection: Connection
-    model: LanguageModel
-
-
-class ModelClient:
-    """A subclass says which models to use, and what to do before and after each call.
-
-    `down_until` has a model's place in the order from its failure until it answers again.
-    """
-
-    def __init__(
-        self,
-        options: Options,
-        retries: RetryPolicy,
-        redactor: Redactor,
-        deadline: float,
-        stand_in: LanguageModel | None,
-        backoffs: SharedBackoffs | None = None,
-    ) -> None:
-        self.context, self.traits = Context(), Traits(was_down=True)
-        self.down_until: dict[int, datetime] = {}
-        self._options, self._retries, self._redactor = options, retries, redactor
-        self._deadline, self._stand_in, self._backoffs = deadline, stand_in, backoffs
-        self._chain: list[_Member] = []  # the primary model, and then its fallbacks
-        self._for_summaries: list[_Member] = []
-
-    async def close(self) -> None:
-        for member in self._for_summaries:
-            if isinstance(member.model, RemoteModel):
-                await member.model.close()
-
-    def _open(self, choice: Choice) -> None:
-        """Create the models. Each connects at its first request."""
-        if self._stand_in:
-            self._chain = self._for_summaries = [_Member(0, choice.connection, self._stand_in)]
-            return
-        retries = self._retries
-        if choice.fallbacks or choice.summary:  # each gives up quickly, and all are then retried
-            seconds = min(retries.seconds, SECONDS_BEFORE_FALLBACK if choice.fallbacks else 0)
-            retries = replace(retries, seconds=seconds, held_until=None, is_hard_limit=True)
-
-        def member(place: int, one: Choice) -> _Member:
-            model, workspace = one.model, self._options.workspace
-            if one.connection.provider == "mock":
-                model = MockModel(self._options.mock_delay, retries.clock)
-            elif model is None:
-                model = RemoteModel(
-                    one, workspace, retries, self._redactor, self._deadline, self._backoffs
-                )
-            return _Member(place, one.connection, model)
-
-        self._chain = [member(*one) for one in enumerate((choice, *choice.fallbacks))]
-        summary = [member(len(self._chain), choice.summary)] if choice.summary else []
-        self._for_summaries = [*summary, *self._chain]
-
-    async def _learn_traits(self) -> None:
-        self.traits = await self._chain[0].model.traits()
-        if (stated := self._options.context_tokens or self.traits.window) != self.context.stated:
-            self.context.stated, self.context.shrunk = stated, None
-
-    async def _call(self, prompt: Prompt, size: int) -> tuple[Reply, Usage]:
-        prompt = replace(prompt, max_output=self.context.max_output)
-        members = self._for_summaries if prompt.purpose in ("summary", "facts") else self._chain
-        if self._stand_in:  # a chat's turn, whose own client traces the call, or a test's model
-            reply = await self._stand_in.ask(prompt)
-        elif len(self._for_summaries) == 1:
-            reply = await ask_traced(members[0].model, members[0].connection, prompt)
-        else:
-            attempt = partial(self._ask_each, members, prompt)
-            reply = await self._retries.call(attempt, once=prompt.once)
-        self.context.answered(size, reply.input_tokens)
-        return reply, self._usage(1, size, reply)
-
-    def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
-        connection = reply.connection or self._chain[0].connection
-        return with_cost(self.context.usage(steps, size, reply), reply, connection, self._options)
-
-    async def _ask_each(self, members: Sequence[_Member], prompt: Prompt) -> Reply:
-        now, failures = self._retries.clock.now(), []
-        ordered = sorted(members, key=lambda one: self.down_until.get(one.place, now) > now)
-        for member, following in zip(ordered, [*ordered[1:], None], strict=True):
-            sent = replace(prompt, once=prompt.once or member.place in self.down_until)
-            try:
-                reply = await ask_traced(member.model, member.connection, sent)
-            except OutageError as outage:
-                failures.append(outage.failure)
-                self._mark_as_down(member, outage, following)
-            else:
-                if self.down_until.pop(member.place, None):
-                    self._retries.announce(f"{member.connection.model} answers again, and is used.")
-                return reply
-        raise min(failures, key=lambda failure: (failure.retry_after, failure.unreachable))
-
-    def _mark_as_down(
-        self, member: _Member, outage: OutageError, following: _Member | None
-    ) -> None:
-        seconds = min(max(SECONDS_BEFORE_RETURN, outage.failure.retry_after), LONGEST_RETRY_AFTER)
-        if following and member.place not in self.down_until:
-            name, other = member.connection.model, following.connection.model
-            self._retries.announce(
-                f"{name} is not answering ({outage.failure}). Falling back to {other}; "
-                f"{name} is tried again in {format_duration(seconds)}."
-            )
-        self.down_until[member.place] = self._retries.clock.now() + timedelta(seconds=seconds)
-
-
-# MERGED: The context window. Sizes are in characters, converted to tokens at a measured rate.
-
-
-def size_of(prompt: Prompt) -> int:
-    tools = sum(map(_tool_size, prompt.tools))
-    examples = EXAMPLES_SIZE if prompt.schema_calls else 0
-    return len(prompt.system) + tools + examples + sum(message.size for message in prompt.messages)
-
-
-def _tool_size(tool: Json) -> int:
-    """Estimate a tool's size. A built-in's schema is too small to measure at each step."""
-    return len(tool["description"]) + (len(str(tool["parameters"])) if is_external(tool) else 250)
-
-
-def _reasoning_size(message: Message) -> int:
-    if message.role != "assistant":
-        return 0
-    inline = _THINKING.match(message.content)
-    separate = len(str(message.native.items)) if message.native else 0
-    return separate + (inline.end() if inline else 0)
-
-
 @dataclass
 class Context:
+    """Tracks the context window. Sizes are in characters, turned to tokens at a measured rate."""
+
     stated: int | None = None  # by the user or the server
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
@@ -234,11 +105,136 @@ class Context:
         self.shrunk = max(min(window or self.window, self.window, self.tokens(size)), 1)
 
 
-# MERGED: A span for each model call, with its retries. Usage is on this span alone, to be counted
-# once.
+@dataclass(frozen=True)
+class _Member:
+    place: int
+    connection: Connection
+    model: LanguageModel
 
 
-async def ask_traced(model: LanguageModel, connection: Connection, prompt: Prompt) -> Reply:
+class ModelClient:
+    """Calls a chain of models. A subclass picks them, and acts before and after each call.
+
+    `down_until` has a model's place in the order from its failure until it answers again.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        retries: RetryPolicy,
+        redactor: Redactor,
+        deadline: float,
+        stand_in: LanguageModel | None,
+        backoffs: SharedBackoffs | None = None,
+    ) -> None:
+        self.context, self.traits = Context(), Traits(was_down=True)
+        self.down_until: dict[int, datetime] = {}
+        self._options, self._retries, self._redactor = options, retries, redactor
+        self._deadline, self._stand_in, self._backoffs = deadline, stand_in, backoffs
+        self._chain: list[_Member] = []  # the primary model, and then its fallbacks
+        self._for_summaries: list[_Member] = []
+
+    async def close(self) -> None:
+        for member in self._for_summaries:
+            if isinstance(member.model, RemoteModel):
+                await member.model.close()
+
+    def _open(self, choice: Choice) -> None:
+        """Create the models. Each connects at its first request."""
+        if self._stand_in:
+            self._chain = self._for_summaries = [_Member(0, choice.connection, self._stand_in)]
+            return
+        retries = self._retries
+        if choice.fallbacks or choice.summary:  # each gives up quickly, and all are then retried
+            seconds = min(retries.seconds, SECONDS_BEFORE_FALLBACK if choice.fallbacks else 0)
+            retries = replace(retries, seconds=seconds, held_until=None, is_hard_limit=True)
+
+        def member(place: int, one: Choice) -> _Member:
+            model, workspace = one.model, self._options.workspace
+            if one.connection.provider == "mock":
+                model = MockModel(self._options.mock_delay, retries.clock)
+            elif model is None:
+                model = RemoteModel(
+                    one, workspace, retries, self._redactor, self._deadline, self._backoffs
+                )
+            return _Member(place, one.connection, model)
+
+        self._chain = [member(*one) for one in enumerate((choice, *choice.fallbacks))]
+        summary = [member(len(self._chain), choice.summary)] if choice.summary else []
+        self._for_summaries = [*summary, *self._chain]
+
+    async def _learn_traits(self) -> None:
+        self.traits = await self._chain[0].model.traits()
+        if (stated := self._options.context_tokens or self.traits.window) != self.context.stated:
+            self.context.stated, self.context.shrunk = stated, None
+
+    async def _call(self, prompt: Prompt, size: int) -> tuple[Reply, Usage]:
+        prompt = replace(prompt, max_output=self.context.max_output)
+        members = self._for_summaries if prompt.purpose in ("summary", "facts") else self._chain
+        if self._stand_in:  # a chat's turn, whose own client traces the call, or a test's model
+            reply = await self._stand_in.ask(prompt)
+        elif len(self._for_summaries) == 1:
+            reply = await _ask_traced(members[0].model, members[0].connection, prompt)
+        else:
+            attempt = partial(self._ask_each, members, prompt)
+            reply = await self._retries.call(attempt, once=prompt.once)
+        self.context.answered(size, reply.input_tokens)
+        return reply, self._usage(1, size, reply)
+
+    def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
+        connection = reply.connection or self._chain[0].connection
+        return with_cost(self.context.usage(steps, size, reply), reply, connection, self._options)
+
+    async def _ask_each(self, members: Sequence[_Member], prompt: Prompt) -> Reply:
+        now, failures = self._retries.clock.now(), []
+        ordered = sorted(members, key=lambda one: self.down_until.get(one.place, now) > now)
+        for member, following in zip(ordered, [*ordered[1:], None], strict=True):
+            sent = replace(prompt, once=prompt.once or member.place in self.down_until)
+            try:
+                reply = await _ask_traced(member.model, member.connection, sent)
+            except OutageError as outage:
+                failures.append(outage.failure)
+                self._mark_as_down(member, outage, following)
+            else:
+                if self.down_until.pop(member.place, None):
+                    self._retries.announce(f"{member.connection.model} answers again, and is used.")
+                return reply
+        raise min(failures, key=lambda failure: (failure.retry_after, failure.unreachable))
+
+    def _mark_as_down(
+        self, member: _Member, outage: OutageError, following: _Member | None
+    ) -> None:
+        seconds = min(max(SECONDS_BEFORE_RETURN, outage.failure.retry_after), LONGEST_RETRY_AFTER)
+        if following and member.place not in self.down_until:
+            name, other = member.connection.model, following.connection.model
+            self._retries.announce(
+                f"{name} is not answering ({outage.failure}). Falling back to {other}; "
+                f"{name} is tried again in {format_duration(seconds)}."
+            )
+        self.down_until[member.place] = self._retries.clock.now() + timedelta(seconds=seconds)
+
+
+def size_of(prompt: Prompt) -> int:
+    tools = sum(map(_tool_size, prompt.tools))
+    examples = EXAMPLES_SIZE if prompt.schema_calls else 0
+    return len(prompt.system) + tools + examples + sum(message.size for message in prompt.messages)
+
+
+def _tool_size(tool: Json) -> int:
+    """Estimate a tool's size. A built-in's schema is too small to measure at each step."""
+    return len(tool["description"]) + (len(str(tool["parameters"])) if is_external(tool) else 250)
+
+
+def _reasoning_size(message: Message) -> int:
+    if message.role != "assistant":
+        return 0
+    inline = _THINKING.match(message.content)
+    separate = len(str(message.native.items)) if message.native else 0
+    return separate + (inline.end() if inline else 0)
+
+
+async def _ask_traced(model: LanguageModel, connection: Connection, prompt: Prompt) -> Reply:
+    """Ask within one span, which covers the retries. No other span has the usage."""
     attributes = {
         "gen_ai.provider.name": connection.provider,
         "gen_ai.request.model": connection.model,
@@ -266,11 +262,8 @@ def _received(reply: Reply) -> Json:
     text = [_text(reply.text)] if reply.text else []
     calls = [_call(call.name, call.arguments) for call in reply.calls]
     ending = "length" if reply.cut_off else "tool_call" if calls else "stop"
-    return {
-        "role": "assistant",
-        "parts": [*text, *calls],
-        "finish_reason": "content_filter" if reply.filtered else ending,
-    }
+    ending = "content_filter" if reply.filtered else ending
+    return {"role": "assistant", "parts": [*text, *calls], "finish_reason": ending}
 
 
 def _call(name: str, arguments: object) -> Json:

@@ -1,4 +1,4 @@
-"""The provider-neutral types for prompts, replies and models."""
+"""The provider-neutral types for prompts, replies, models and their errors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -118,7 +118,14 @@ class LanguageModel(Protocol):
     async def traits(self) -> Traits: ...
 
 
-# MERGED: The `usage` of a reply, in the Chat Completions or the Responses format.
+@dataclass(frozen=True)
+class Backends:
+    """The disk, the clock and the model, which are injected so that tests can replace them."""
+
+    disk: Disk = field(default_factory=Disk)
+    clock: Clock = field(default_factory=Clock)
+    model: LanguageModel | None = None  # in place of the provider's
+    backoffs: "SharedBackoffs | None" = None  # a worker's
 
 
 class _Cache(BaseModel):
@@ -127,6 +134,8 @@ class _Cache(BaseModel):
 
 
 class ReportedUsage(BaseModel):
+    """The `usage` of a reply, in the Chat Completions or the Responses format."""
+
     prompt_tokens: int | None = None
     completion_tokens: int | None = None
     prompt_tokens_details: _Cache | None = None
@@ -164,14 +173,3 @@ class ReportedUsage(BaseModel):
 
 def _dollars(value: object) -> float | None:
     return float(value) if isinstance(value, int | float) and 0 <= value < 1e9 else None
-
-
-# MERGED: The clock, the disk and the model, injected so that tests can replace them.
-
-
-@dataclass(frozen=True)
-class Backends:
-    disk: Disk = field(default_factory=Disk)
-    clock: Clock = field(default_factory=Clock)
-    model: LanguageModel | None = None  # in place of the provider's
-    backoffs: "SharedBackoffs | None" = None  # a worker's

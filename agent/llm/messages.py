@@ -122,17 +122,17 @@ class _Message(BaseModel):
 def reply(body: object, connection: Connection) -> Reply:
     message = _Message.model_validate(body)
     usage, ending = message.usage, message.stop_reason
-    read, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
-    counted = Reply(
-        input_tokens=usage.input_tokens + read + written,
+    cached, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
+    read = Reply(
+        input_tokens=usage.input_tokens + cached + written,
         output_tokens=usage.output_tokens,
-        cache_read_tokens=read,
+        cache_read_tokens=cached,
         cache_write_tokens=written,
     )
     if ending == "refusal":
-        return replace(counted, filtered=True)
+        return replace(read, filtered=True)
     if ending == "schema_enforcement_failed":
-        return replace(counted, malformed=ending)
+        return replace(read, malformed=ending)
     cut_off = ending in ("max_tokens", "model_context_window_exceeded")
     blocks = [b for b in message.content if b.type in (*_THINKING, "tool_use") or b.text.strip()]
     if cut_off and blocks and blocks[-1].type == "tool_use":
@@ -140,13 +140,10 @@ def reply(body: object, connection: Connection) -> Reply:
     has_thought = any(block.type in _THINKING for block in blocks)
     is_whole = not cut_off and has_thought and blocks[-1].type not in _THINKING
     items = tuple(block.sent_back() for block in blocks)
-    return replace(
-        counted,
-        text="".join(block.text for block in message.content),
-        calls=[RawCall(b.name, json.dumps(b.input)) for b in blocks if b.type == "tool_use"],
-        cut_off=cut_off,
-        native=Native(origin=connection.origin, items=items) if is_whole else None,
-    )
+    read.text, read.cut_off = "".join(block.text for block in message.content), cut_off
+    read.calls = [RawCall(b.name, json.dumps(b.input)) for b in blocks if b.type == "tool_use"]
+    read.native = Native(origin=connection.origin, items=items) if is_whole else None
+    return read
 
 
 def text_in(event: object) -> str:

@@ -11,7 +11,7 @@ from agent.common.threads import Clock
 from agent.llm.interface import Prompt, Quote, RawCall, Reply, Traits
 
 # A script yields a call and is sent its result. It is replayed from the start for each reply.
-Script = Generator[RawCall, str, str]
+_Script = Generator[RawCall, str, str]
 _MATCHING_FILE = re.compile(r"^(\S.*): ([\d,]+) matching lines?$", re.MULTILINE)
 _MATCHING_LINE = re.compile(r"^  line \d+: (.*)$", re.MULTILINE)
 QUOTED = 3
@@ -29,7 +29,7 @@ class MockModel:
         elif prompt.purpose == "step":
             reply.calls = [_next_call(prompt)]
         elif prompt.purpose == "chat":
-            reply.text = chat_answer(prompt)
+            reply.text = _chat_answer(prompt)
         return reply
 
     async def traits(self) -> Traits:
@@ -63,14 +63,14 @@ def _words(goal: str) -> list[str]:
     return (keywords or list(words))[:3]
 
 
-def _survey(goal: str) -> Script:
+def _survey(goal: str) -> _Script:
     listing = yield _call("list_files")
     summary = f"The workspace holds {listing.splitlines()[0]}"
     yield _call("remember_finding", key="workspace", value=summary)
     return summary
 
 
-def _search(goal: str) -> Script:
+def _search(goal: str) -> _Script:
     lines: Counter[str] = Counter()
     reports = []
     for word in _words(goal):
@@ -82,7 +82,7 @@ def _search(goal: str) -> Script:
     return " ".join(reports) or "The goal has no words to search for."
 
 
-def _read(goal: str) -> Script:
+def _read(goal: str) -> _Script:
     paths = json.loads((yield _call("recall_finding", key="best_matches")))
     for path in paths:
         text = yield _call("read_file", path=path)
@@ -97,14 +97,14 @@ def _read(goal: str) -> Script:
     return f"Stored a line from {' and '.join(paths)}." if paths else "No file matches the goal."
 
 
-def _sum_up(goal: str) -> Script:
+def _sum_up(goal: str) -> _Script:
     workspace = yield _call("recall_finding", key="workspace")
     paths = json.loads((yield _call("recall_finding", key="best_matches")))
     verdict = f"The best matches are {' and '.join(paths)}." if paths else "None matches the goal."
     return f"{workspace} {verdict}"
 
 
-TASKS: dict[str, Callable[[str], Script]] = {
+TASKS: dict[str, Callable[[str], _Script]] = {
     "Survey the workspace": _survey,
     "Search the workspace for the goal's words": _search,
     "Read the best matches and store findings": _read,
@@ -112,10 +112,8 @@ TASKS: dict[str, Callable[[str], Script]] = {
 }
 
 
-# MERGED: The mock's chat replies, which only quote what was retrieved from memory.
-
-
-def chat_answer(prompt: Prompt) -> str:
+def _chat_answer(prompt: Prompt) -> str:
+    """Reply in a chat, only by quoting what was retrieved from memory."""
     wanted = keywords(prompt.task)
     parts = _sentences(quote for quote in prompt.recalled if quote.text != prompt.task)
     stated = [part for part in parts if not is_question(part.text)]
@@ -132,7 +130,7 @@ def chat_answer(prompt: Prompt) -> str:
 
 
 def _sentences(quotes: Iterable[Quote]) -> list[Quote]:
-    """A sentence that was said twice counts once, at its later place."""
+    """Split quotes into sentences. One that was said twice counts once, at its later place."""
     parts: dict[str, Quote] = {}
     for quote in quotes:
         for text in [quote.text] if quote.whole else [m[0] for m in sentences(quote.text)]:

@@ -25,7 +25,7 @@ TIMEOUT = httpx2.Timeout(None, connect=15)  # the caller limits the time of the 
 _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
-class Pool(Transport):
+class _Pool(Transport):
     """Connections that the agents on one event loop share. It holds no key, header or cookie."""
 
     def __init__(self, network: Network) -> None:
@@ -65,19 +65,19 @@ class Pool(Transport):
         self._closing = asyncio.gather(*closing, return_exceptions=True)
 
 
-_pools: WeakValueDictionary[object, Pool] = WeakValueDictionary()
+_pools: WeakValueDictionary[object, _Pool] = WeakValueDictionary()
 _finding_a_pool = threading.Lock()
 
 
-def _pool_for(network: Network, loop: asyncio.AbstractEventLoop) -> Pool:
+def _pool_for(network: Network, loop: asyncio.AbstractEventLoop) -> _Pool:
     with _finding_a_pool:
         key = (loop, network, tls_context(network.certificates))
-        pool = _pools[key] = _pools.get(key) or Pool(network)
+        pool = _pools[key] = _pools.get(key) or _Pool(network)
         return pool
 
 
 class _WithGivenHeaders(openai.AsyncOpenAI):
-    """The SDK would send OPENAI_ORG_ID, OPENAI_PROJECT_ID and OPENAI_CUSTOM_HEADERS anywhere."""
+    """Keeps the SDK from sending OPENAI_ORG_ID and the environment's other headers anywhere."""
 
     given_headers: dict[str, str]
 

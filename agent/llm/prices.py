@@ -23,7 +23,11 @@ _looking_up = threading.Lock()  # so that agents that start together fill the ca
 def with_prices(
     choice: Choice, options: Options, earlier: Connection | None, *, charged: bool
 ) -> Choice:
-    """Price each model. --price holds for a fallback or summary model only if it is unlisted."""
+    """Price each model. This may load the price table, so call it in a thread.
+
+    --price holds for a fallback or summary model only if it is unlisted. `charged` says that the
+    earlier model's replies have reported a cost.
+    """
 
     def other(one: Choice) -> Choice:
         own = replace(options, price=None) if _listed(one.connection, options) else options
@@ -37,13 +41,21 @@ def with_prices(
     )
 
 
+def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
+    if reply.cost and not options.price:  # a gateway that does not know the cost may report 0
+        return replace(usage, cost=reply.cost)
+    if not (price := connection.price):
+        return usage
+    read_price, write_price = connection.cache_price or (price[0], price[0])
+    read = min(reply.cache_read_tokens, usage.input_tokens)
+    written = min(reply.cache_write_tokens, usage.input_tokens - read)
+    uncached = replace(usage, input_tokens=usage.input_tokens - read - written).at(price)
+    return replace(usage, cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
+
+
 def _priced(
     connection: Connection, options: Options, earlier: Connection | None, *, charged: bool = False
 ) -> Connection:
-    """This may load the price table, so call it in a thread.
-
-    `charged` says that the earlier model's replies have reported a cost.
-    """
     if options.price:
         return replace(connection, price=options.price)
     same = earlier if earlier and earlier.origin == connection.origin else None
@@ -57,18 +69,6 @@ def _priced(
             "--price IN,OUT in dollars per million tokens, or use --max-tokens."
         )
     return replace(connection, price=price, cache_price=cache_price, reports_cost=reports_cost)
-
-
-def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
-    if reply.cost and not options.price:  # a gateway that does not know the cost may report 0
-        return replace(usage, cost=reply.cost)
-    if not (price := connection.price):
-        return usage
-    read_price, write_price = connection.cache_price or (price[0], price[0])
-    read = min(reply.cache_read_tokens, usage.input_tokens)
-    written = min(reply.cache_write_tokens, usage.input_tokens - read)
-    uncached = replace(usage, input_tokens=usage.input_tokens - read - written).at(price)
-    return replace(usage, cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
 
 
 def _is_openrouter(connection: Connection) -> bool:

@@ -1,4 +1,7 @@
-"""`Model`: which model an agent uses, where it is served, and with what key."""
+"""Choose an agent's models, the servers that they are on, and the keys for those.
+
+An agent keeps its provider, and a key is sent only to its own server.
+"""
 
 import asyncio
 import hashlib
@@ -11,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from subprocess import DEVNULL, PIPE
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from urllib.parse import urlsplit
 
 from agent.common.errors import Pause, UsageError, missing_extra
@@ -27,14 +30,41 @@ ANTHROPIC_URL = "https://api.anthropic.com"
 FIRST_URL = "https://inference-api.alcf.anl.gov/resource_server/sophia/vllm/v1"
 MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
+KEY_COMMAND_SECONDS = 120
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
 _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
-DEADLINE = 120
+
+
+class _Source(NamedTuple):
+    """The names of a provider's settings, and its defaults."""
+
+    url: str
+    key: str | None
+    default_url: str
+    default_model: str | None
+
+
+_SOURCES: dict[Provider, _Source] = {
+    "openai": _Source("OPENAI_BASE_URL", "OPENAI_API_KEY", OPENAI_URL, "gpt-6-luna"),
+    "first": _Source("FIRST_API_BASE", "FIRST_API_KEY", FIRST_URL, "openai/gpt-oss-120b"),
+    "ollama": _Source("OLLAMA_HOST", None, "http://127.0.0.1:11434/v1", None),
+    "anthropic": _Source(
+        "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ANTHROPIC_URL, "claude-sonnet-5-6"
+    ),
+}
+# ANTHROPIC_API_KEY selects nothing, since many people have it set for other programs.
+_SELECTED_BY: dict[str, Provider] = {
+    "OPENAI_API_KEY": "openai",
+    "OPENAI_BASE_URL": "openai",
+    "FIRST_API_KEY": "first",
+    "OLLAMA_MODEL": "ollama",
+}
 
 
 class Model:
-    """What is left out comes from the environment or, for a fallback, from the model before it.
+    """Names a model, its server and its key.
 
+    What is left out comes from the environment or, for a fallback, from the model before it.
     With `base_url` or `api_key`, the provider is `openai` unless one is named. `settings` go into
     each request. `fallback` takes over in an outage. The key is never stored.
     """
@@ -63,31 +93,12 @@ class Model:
         except ValueError as error:
             raise UsageError(f"Bad api_key: {error}.") from None
         self.name, self.provider = name.strip(), provider
-        self.base_url = base_url and checked_url(base_url.strip(), provider, "base_url")
+        self.base_url = base_url and _checked_url(base_url.strip(), provider, "base_url")
         self.settings = request_settings({} if settings is None else settings, "settings")
         self.fallback = None if fallback is None else as_model(fallback, "fallback")
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, provider={self.provider!r}, base_url={self.base_url!r})"
-
-
-def as_model(given: object, option: str) -> Model:
-    """Make the Model for a fallback or for summaries from a name or a Model."""
-    if isinstance(given, str) and given.strip():
-        return Model(given)
-    if not isinstance(given, Model) or isinstance(given, LanguageModel) or given.provider == "mock":
-        raise UsageError(f"{option} must be the name of a model on a server, or a Model of one.")
-    return given
-
-
-def with_fallbacks(model: Model | None) -> Iterator[Model]:
-    while model:
-        yield model
-        model = model.fallback
-
-
-# MERGED: Choose an agent's model. An agent keeps its provider, and a key is sent only to its
-# server.
 
 
 @dataclass(frozen=True)
@@ -106,35 +117,23 @@ class Choice:
     model: LanguageModel | None = None  # in place of a client for the connection
 
 
-@dataclass(frozen=True)
-class _Source:
-    """The names of a provider's settings, and its defaults."""
-
-    url: str
-    key: str | None
-    default_url: str
-    default_model: str | None
-
-
-_SOURCES: dict[Provider, _Source] = {
-    "openai": _Source("OPENAI_BASE_URL", "OPENAI_API_KEY", OPENAI_URL, "gpt-6-luna"),
-    "first": _Source("FIRST_API_BASE", "FIRST_API_KEY", FIRST_URL, "openai/gpt-oss-120b"),
-    "ollama": _Source("OLLAMA_HOST", None, "http://127.0.0.1:11434/v1", None),
-    "anthropic": _Source(
-        "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ANTHROPIC_URL, "claude-sonnet-5-6"
-    ),
-}
-# ANTHROPIC_API_KEY selects nothing, since many people have it set for other programs.
-_SELECTED_BY: dict[str, Provider] = {
-    "OPENAI_API_KEY": "openai",
-    "OPENAI_BASE_URL": "openai",
-    "FIRST_API_KEY": "first",
-    "OLLAMA_MODEL": "ollama",
-}
-
-
 class _NoKeyError(UsageError):
-    pass
+    """There is no key for a server that needs one."""
+
+
+def as_model(given: object, option: str) -> Model:
+    """Make the Model for a fallback or for summaries from a name or a Model."""
+    if isinstance(given, str) and given.strip():
+        return Model(given)
+    if not isinstance(given, Model) or isinstance(given, LanguageModel) or given.provider == "mock":
+        raise UsageError(f"{option} must be the name of a model on a server, or a Model of one.")
+    return given
+
+
+def with_fallbacks(model: Model | None) -> Iterator[Model]:
+    while model:
+        yield model
+        model = model.fallback
 
 
 def choose(
@@ -190,6 +189,47 @@ def request_settings(given: object, option: str) -> Json:
     return settings
 
 
+def ollama_url(host: str) -> str:
+    """Read OLLAMA_HOST as Ollama does: the port is 11434 only where there is no scheme."""
+    scheme, _, rest = host.rpartition("://")
+    address, _, path = rest.partition("/")
+    if address.count(":") > 1 and not address.startswith("["):
+        address = f"[{address}]"
+    parts = urlsplit(f"//{address}")
+    name = parts.hostname or "127.0.0.1"
+    if ":" in name:
+        name = "[::1]" if ipaddress.ip_address(name).is_unspecified else f"[{name}]"
+    port = parts.port or {"": 11434, "https": 443}.get(scheme, 80)
+    base = f"{scheme or 'http'}://{'127.0.0.1' if name == '0.0.0.0' else name}:{port}/{path}"
+    return base.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+async def fetch_key(command: str, folder: str, redactor: Redactor) -> str:
+    """Run `--api-key-command`, and return the last line that it prints."""
+    process = await asyncio.create_subprocess_shell(
+        command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
+    )
+    try:
+        out, err = await asyncio.wait_for(process.communicate(), KEY_COMMAND_SECONDS)
+    except TimeoutError:
+        raise _login_error(f"gave no key in {KEY_COMMAND_SECONDS} s") from None
+    finally:
+        if process.returncode is None:
+            with suppress(OSError):
+                os.killpg(process.pid, signal.SIGKILL)
+    key = out.decode(errors="replace").strip().rpartition("\n")[2].strip()
+    if process.returncode:
+        stderr = one_line(redactor.text(err.decode(errors="replace")), 300)
+        raise _login_error(f"ended with exit code {process.returncode} ({stderr})")
+    try:
+        check_key(key)
+    except ValueError:
+        raise _login_error("printed no usable key on its last line") from None
+    if len(key) >= SHORTEST_KEY:
+        redactor.learn(key)
+    return key
+
+
 def _provider(
     settings: Settings, asked: Provider | None, earlier: Connection | None
 ) -> tuple[Provider, str]:
@@ -218,7 +258,7 @@ def _served_by(
 ) -> Choice:
     source, api = _SOURCES[provider], options.api or "chat"
     usual_url = _url(settings, provider) or source.default_url
-    url = checked_url(wanted.base_url or usual_url, provider, "base_url")
+    url = _checked_url(wanted.base_url or usual_url, provider, "base_url")
     # The environment's key is for the environment's server, whatever server the agent has.
     key = own_key or (_key(settings, source) if url == usual_url else None)
     if wanted.key_checksum not in (None, key and checksum_of(key)) and not options.api_key_command:
@@ -316,10 +356,10 @@ def _key(settings: Settings, source: _Source) -> str | None:
 
 def _url(settings: Settings, provider: Provider) -> str | None:
     name = _SOURCES[provider].url
-    return (given := _value(settings, name)) and checked_url(given, provider, name)
+    return (given := _value(settings, name)) and _checked_url(given, provider, name)
 
 
-def checked_url(given: str, provider: Provider | None, name: str) -> str:
+def _checked_url(given: str, provider: Provider | None, name: str) -> str:
     try:
         url = ollama_url(given) if provider == "ollama" else given.rstrip("/")
         parts = urlsplit(url)
@@ -330,50 +370,6 @@ def checked_url(given: str, provider: Provider | None, name: str) -> str:
     except ValueError as error:
         raise UsageError(f"{name} is not a usable URL: {error}.") from None
     return url.removesuffix("/v1") if provider == "anthropic" else url  # its SDK adds that
-
-
-def ollama_url(host: str) -> str:
-    """Read OLLAMA_HOST as Ollama does: the port is 11434 only where there is no scheme."""
-    scheme, _, rest = host.rpartition("://")
-    address, _, path = rest.partition("/")
-    if address.count(":") > 1 and not address.startswith("["):
-        address = f"[{address}]"
-    parts = urlsplit(f"//{address}")
-    name = parts.hostname or "127.0.0.1"
-    if ":" in name:
-        name = "[::1]" if ipaddress.ip_address(name).is_unspecified else f"[{name}]"
-    port = parts.port or {"": 11434, "https": 443}.get(scheme, 80)
-    base = f"{scheme or 'http'}://{'127.0.0.1' if name == '0.0.0.0' else name}:{port}/{path}"
-    return base.rstrip("/").removesuffix("/v1") + "/v1"
-
-
-# MERGED: `--api-key-command`: a command that prints a fresh key.
-
-
-async def fetch_key(command: str, folder: str, redactor: Redactor) -> str:
-    """Run the command, and return the last line that it prints."""
-    process = await asyncio.create_subprocess_shell(
-        command, cwd=folder, stdin=DEVNULL, stdout=PIPE, stderr=PIPE, start_new_session=True
-    )
-    try:
-        out, err = await asyncio.wait_for(process.communicate(), DEADLINE)
-    except TimeoutError:
-        raise _login_error(f"gave no key in {DEADLINE} s") from None
-    finally:
-        if process.returncode is None:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-    key = out.decode(errors="replace").strip().rpartition("\n")[2].strip()
-    if process.returncode:
-        stderr = one_line(redactor.text(err.decode(errors="replace")), 300)
-        raise _login_error(f"ended with exit code {process.returncode} ({stderr})")
-    try:
-        check_key(key)
-    except ValueError:
-        raise _login_error("printed no usable key on its last line") from None
-    if len(key) >= SHORTEST_KEY:
-        redactor.learn(key)
-    return key
 
 
 def _login_error(what: str) -> Pause:

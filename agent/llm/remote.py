@@ -1,4 +1,4 @@
-"""A model behind a server, in any of the wire formats."""
+"""Ask a model behind a server, in any wire format, and learn its traits from the server."""
 
 import asyncio
 import json
@@ -13,21 +13,10 @@ from typing import TYPE_CHECKING, Any
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.redaction import Redactor
-from agent.llm import chat, messages, responses, schema_calls
+from agent.llm import chat, messages, responses, retries, schema_calls
 from agent.llm.interface import Json, Prompt, Reply, Traits
 from agent.llm.providers import ANTHROPIC_URL, Choice, fetch_key, is_openai_itself
-from agent.llm.retries import (
-    AUTH_OUTAGE,
-    MalformedReplyError,
-    RetryPolicy,
-    RoleOrderError,
-    SchemaRejectedError,
-    SharedBackoffs,
-    StatusError,
-    TransientError,
-    interpret,
-    retry_after,
-)
+from agent.llm.retries import RetryPolicy, SharedBackoffs, StatusError, TransientError
 from agent.state.model import Message
 from agent.state.options import Connection
 
@@ -36,8 +25,9 @@ if TYPE_CHECKING:
 
 OLLAMA_DEFAULT = 4096
 HOSTED_AT_LEAST = 128_000
-_SIZE, _UNITS = re.compile(r"(\d+(?:\.\d+)?)([MB])"), {"M": 1e6, "B": 1e9}
 NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)([MB])")
+_UNITS = {"M": 1e6, "B": 1e9}
 
 
 class RemoteModel:
@@ -45,13 +35,13 @@ class RemoteModel:
         self,
         choice: Choice,
         workspace: str,
-        retries: RetryPolicy,
+        policy: RetryPolicy,
         redactor: Redactor,
         deadline: float,
         backoffs: SharedBackoffs | None,
     ) -> None:
         self._connection = connection = choice.connection
-        self._retries, self._redactor, self._deadline = retries, redactor, deadline
+        self._policy, self._redactor, self._deadline = policy, redactor, deadline
         self._wire = {"chat": chat, "responses": responses, "messages": messages}[connection.api]
         self._choice, self._workspace, self._needs_key = choice, workspace, bool(choice.key_command)
         self._connecting, self._logins = asyncio.Lock(), 0
@@ -72,31 +62,44 @@ class RemoteModel:
         if not (as_stored := self._takes_user_after_tool):
             sent = replace(sent, messages=list(_with_acknowledgements(sent.messages)))
         body = self._body(sent)
-        if (
-            prompt.on_text
-            and self._streams
-            and not by_schema
-            and (streamed := await self._stream(client, body, prompt.on_text))
-        ):
+        on_text = prompt.on_text if self._streams and not by_schema else None
+        if on_text and (streamed := await self._stream(client, body, on_text)):
             return streamed
         post = partial(self._post, client, body)
         attempt = partial(self._backoff.call, post) if self._backoff else post
         try:
-            reply: Reply = await self._retries.call(attempt, once=prompt.once)
-        except SchemaRejectedError:
+            reply: Reply = await self._policy.call(attempt, once=prompt.once)
+        except retries.SchemaRejectedError:
+            if not sent.schema:  # it is in the user's settings
+                raise
             self._takes_schemas = False
             return await self.ask(prompt)
-        except RoleOrderError:
+        except retries.RoleOrderError:
             if not as_stored:
                 raise
             self._takes_user_after_tool = False
             return await self.ask(prompt)
-        except MalformedReplyError as error:
+        except retries.MalformedReplyError as error:
             return Reply(malformed=str(error))
         return schema_calls.read(reply) if by_schema else reply
 
     async def traits(self) -> Traits:
-        return await learn_traits(await self._connect(), self._connection)
+        """Ask the server for its context size, which each kind of server reports differently."""
+        client, connection = await self._connect(), self._connection
+        if is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL:
+            return Traits(HOSTED_AT_LEAST)
+        try:
+            if connection.provider == "ollama":
+                return await _of_ollama(client, connection)
+            async with asyncio.timeout(5):
+                return await _from_model_list(client, connection)
+        except TransientError:
+            return Traits(was_down=True)
+        except StatusError as error:
+            is_down = error.status in (502, 503, 504) or retries.AUTH_OUTAGE.search(error.text)
+            return Traits(was_down=bool(is_down))
+        except (TimeoutError, LookupError, TypeError, ValueError, AttributeError):
+            return Traits()  # not every server reports it
 
     async def close(self) -> None:
         client, self._client = self._client, None
@@ -114,7 +117,7 @@ class RemoteModel:
 
     async def _new_client(self) -> "Client":
         if fault := self._choice.network.certificates.folder_fault():
-            self._retries.announce(f"Warning: {fault}")
+            self._policy.announce(f"Warning: {fault}")
         try:
             return await threads.run(partial(_client, self._choice, asyncio.get_running_loop()))
         except UsageError as error:
@@ -127,9 +130,8 @@ class RemoteModel:
             body.pop("max_tokens", None)
         for name, value in settings.items():
             ours = body.get(name)
-            body[name] = (
-                ours | value if isinstance(ours, dict) and isinstance(value, dict) else value
-            )
+            are_objects = isinstance(ours, dict) and isinstance(value, dict)
+            body[name] = ours | value if are_objects else value
         return messages.with_room_to_think(body, settings) if self._wire is messages else body
 
     async def _stream(
@@ -168,8 +170,10 @@ class RemoteModel:
         except TimeoutError:
             raise TransientError(f"no reply within {self._deadline:g} s{route}") from None
         except StatusError as error:
-            wait = retry_after(error.headers, self._retries.clock.now())
-            failure = interpret(error.status, self._redactor.text(error.text), wait, body, route)
+            wait = retries.retry_after(error.headers, self._policy.clock.now())
+            failure = retries.interpret(
+                error.status, self._redactor.text(error.text), wait, body, route
+            )
             key_is_refused = error.status == 401 and isinstance(failure, Pause)
             if key_is_refused and may_log_in and self._choice.key_command:
                 self._needs_key |= logins == self._logins
@@ -180,7 +184,7 @@ class RemoteModel:
             return self._read(text, began)
         except (ValueError, RecursionError):
             detail = f"not a usable reply: {self._redactor.text(text)}"
-            raise interpret(200, detail, 0, body, route) from None
+            raise retries.interpret(200, detail, 0, body, route) from None
 
 
 def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":
@@ -203,26 +207,6 @@ def _with_acknowledgements(sent: Sequence[Message]) -> Iterator[Message]:
         if message.role == "user" and place and sent[place - 1].role == "tool":
             yield Message(task_id=None, role="assistant", content="I have the result.")
         yield message
-
-
-# MERGED: Ask a server for its context size. Each kind of server reports it differently.
-
-
-async def learn_traits(client: "Client", connection: Connection) -> Traits:
-    if is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL:
-        return Traits(HOSTED_AT_LEAST)
-    try:
-        if connection.provider == "ollama":
-            return await _of_ollama(client, connection)
-        async with asyncio.timeout(5):
-            return await _from_model_list(client, connection)
-    except TransientError:
-        return Traits(was_down=True)
-    except StatusError as error:
-        is_down = error.status in (502, 503, 504) or AUTH_OUTAGE.search(error.text)
-        return Traits(was_down=bool(is_down))
-    except (TimeoutError, LookupError, TypeError, ValueError, AttributeError):
-        return Traits()  # not every server reports it
 
 
 async def _of_ollama(client: "Client", connection: Connection) -> Traits:
@@ -255,7 +239,7 @@ async def _ollama_has_vision(client: "Client", root: str, model: str) -> bool | 
 
 
 async def _from_model_list(client: "Client", connection: Connection) -> Traits:
-    url = connection.base_url + "/v1" * (connection.provider == "anthropic")
+    url = f"{connection.base_url}/v1" if connection.provider == "anthropic" else connection.base_url
     if connection.provider == "first":  # .../{cluster}/{framework}/v1 has no list of its own
         url = url.rsplit("/", 2)[0] if "/resource_server/" in url else url
     listing = json.loads(await client.get(f"{url}/models"))

@@ -33,19 +33,13 @@ def request(prompt: Prompt, connection: Connection) -> Json:
 
 
 def _items(message: Message, origin: str, prompt: Prompt) -> Iterator[Json]:
+    content = message.content
     if message.role == "tool":
-        yield {
-            "type": "function_call_output",
-            "call_id": message.call_id,
-            "output": message.content,
-        }
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": content}
     elif message.images:
         urls = (prompt.images[name] for name in message.images)
         images = ({"type": "input_image", "image_url": url, "detail": "auto"} for url in urls)
-        yield {
-            "role": "user",
-            "content": [{"type": "input_text", "text": message.content}, *images],
-        }
+        yield {"role": "user", "content": [{"type": "input_text", "text": content}, *images]}
     elif message.native and message.native.origin == origin:
         calls = iter(message.calls)
         for item in message.native.items:
@@ -54,8 +48,8 @@ def _items(message: Message, origin: str, prompt: Prompt) -> Iterator[Json]:
             elif call := next(calls, None):
                 yield item | _call(call)
     else:
-        if message.content or not message.calls:
-            yield {"role": message.role, "content": message.content}
+        if content or not message.calls:
+            yield {"role": message.role, "content": content}
         yield from map(_call, message.calls)
 
 
@@ -87,39 +81,32 @@ def reply(body: object, connection: Connection) -> Reply:
     response = _Response.model_validate(body)
     if response.status not in (None, "completed", "incomplete"):
         raise ValueError(f"the response has the status {response.status!r}")
-    counted = (response.usage or ReportedUsage()).as_reply()
+    read = (response.usage or ReportedUsage()).as_reply()
     if (response.incomplete_details or {}).get("reason") == "content_filter":
-        return replace(counted, filtered=True)
+        return replace(read, filtered=True)
     items = [_Item.model_validate(item) for item in response.output]
     parts = (part for item in items if item.type == "message" for part in item.content or ())
     kept = [{k: v for k, v in item.items() if k != "arguments"} for item in response.output]
     while kept and kept[-1]["type"] == "reasoning":  # it is refused without the item that follows
         kept.pop()
-    return replace(
-        counted,
-        text="".join(part.text or part.refusal for part in parts),
-        calls=[
-            RawCall(item.name, item.arguments) for item in items if item.type == "function_call"
-        ],
-        cut_off=response.status == "incomplete",
-        native=Native(origin=connection.origin, items=tuple(kept)) if kept else None,
-    )
-
-
-class _Event(BaseModel):
-    type: str
-    delta: str = ""
-    response: Json | None = None
+    read.text = "".join(part.text or part.refusal for part in parts)
+    read.calls = [RawCall(one.name, one.arguments) for one in items if one.type == "function_call"]
+    read.cut_off = response.status == "incomplete"
+    read.native = Native(origin=connection.origin, items=tuple(kept)) if kept else None
+    return read
 
 
 def text_in(event: object) -> str:
-    read = _Event.model_validate(event)
-    is_text = read.type in ("response.output_text.delta", "response.refusal.delta")
-    return read.delta if is_text else ""
+    match event:
+        case {"type": "response.output_text.delta" | "response.refusal.delta", "delta": str(text)}:
+            return text
+    return ""
 
 
 def assembled(events: Sequence[object]) -> object:
     """Return the whole response from the last event, or None if the stream broke off."""
-    read = map(_Event.model_validate, reversed(events))
-    endings = ("response.completed", "response.incomplete")
-    return next((event.response for event in read if event.type in endings), None)
+    for event in reversed(events):
+        match event:
+            case {"type": "response.completed" | "response.incomplete", "response": response}:
+                return response
+    return None

@@ -1,4 +1,7 @@
-"""Classify a server's error: retry, shrink the context, call tools another way, or pause."""
+"""Classify a server's errors, and retry those that may pass.
+
+A provider's error is retried, changes the request or pauses the run. It never fails a task.
+"""
 
 import asyncio
 import math
@@ -27,6 +30,12 @@ from agent.llm.interface import (
     ToolsRejectedError,
 )
 
+T = TypeVar("T")
+LONGEST_BACKOFF = 60
+LONGEST_WAIT = 900  # seconds, unless the server asks for more
+SHORT_RETRY_AFTER = 5
+LONGEST_RETRY_AFTER = 30 * 86400
+FIRST_CONTACT_TRIES = 3
 _MALFORMED = re.compile(
     r"error parsing tool call"  # Ollama
     r'|tool_use_failed|"failed_generation"'  # Groq
@@ -84,11 +93,6 @@ _FORMATS = ("response_format", "text", "output_config")  # where a request has i
 _ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistral
 # ALCF's Sophia passes on vLLM's refusals inside a 500.
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
-LONGEST_BACKOFF = 60
-SHORT_RETRY_AFTER, LONGEST_RETRY_AFTER = 5, 30 * 86400
-FIRST_CONTACT_TRIES = 3
-T = TypeVar("T")
-LONGEST_WAIT = 900  # seconds, unless the server asks for more
 
 
 class StatusError(Exception):
@@ -108,7 +112,13 @@ class TransientError(Exception):
         self.affects_others = unreachable or status in (429, 503, 529)
 
 
-class SchemaRejectedError(Exception):
+class OutageError(Pause):
+    def __init__(self, failure: TransientError) -> None:
+        super().__init__("provider", f"The provider is not answering ({failure}).")
+        self.failure = failure
+
+
+class SchemaRejectedError(RefusedError):
     """The server cannot constrain its output; the prompt asks for the same JSON in words."""
 
 
@@ -155,7 +165,7 @@ def interpret(
         return ToolsRejectedError()
     has_a_schema = any("json_schema" in str(body.get(key)) for key in _FORMATS)
     if has_a_schema and status != 200 and _NO_SCHEMA.search(text):
-        return SchemaRejectedError()  # Ollama says it with a 500
+        return SchemaRejectedError(detail)  # Ollama says it with a 500
     if status in (200, 408, 409, 425, 429) or status >= 500:
         return TransientError(detail, retry_after, status=status)
     if status == 404:
@@ -172,21 +182,6 @@ def retry_after(headers: Mapping[str, str], now: datetime) -> float:
     return 0
 
 
-# MERGED: The one retry policy. A provider error is retried or pauses the run; it never fails a
-# task.
-
-
-class OutageError(Pause):
-    def __init__(self, failure: TransientError) -> None:
-        super().__init__("provider", f"The provider is not answering ({failure}).")
-        self.failure = failure
-
-
-def seconds_to_wait(failure: TransientError, tries: int) -> float:
-    backoff: float = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
-    return max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
-
-
 @dataclass
 class RetryPolicy:
     seconds: float
@@ -198,6 +193,15 @@ class RetryPolicy:
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began = self.clock.now()
+        try:
+            return await attempt()  # without tenacity, which is slow to set up for each step
+        except TransientError as failure:
+            earlier = [failure]
+
+        async def replay_and_retry() -> T:
+            if earlier:
+                raise earlier.pop()
+            return await attempt()
 
         def spent() -> float:
             return (self.clock.now() - began).total_seconds()
@@ -211,7 +215,7 @@ class RetryPolicy:
             reraise=True,
         )
         try:
-            return await retrying(attempt)
+            return await retrying(replay_and_retry)
         except TransientError as failure:
             raise OutageError(failure) from None
 
@@ -225,7 +229,7 @@ class RetryPolicy:
         return spent >= self.seconds
 
     def _seconds_to_wait(self, state: RetryCallState, spent: float) -> float:
-        seconds = seconds_to_wait(_failure(state), state.attempt_number)
+        seconds = _backoff(_failure(state), state.attempt_number)
         return min(seconds, self.seconds - spent) if self.is_hard_limit else seconds
 
     async def _report(self, state: RetryCallState) -> None:
@@ -240,16 +244,13 @@ class RetryPolicy:
             await self.clock.sleep_briefly(left)
 
 
-def _failure(state: RetryCallState) -> TransientError:
-    return cast(TransientError, state.outcome and state.outcome.exception())
-
-
-# MERGED: One back-off for all of a worker's agents that use the same model with the same key.
-# After a rate limit or an outage none of them sends a request until the wait is over. Then one
-# does, and one more may be in flight for each that succeeds and for each second that passes.
-
-
 class SharedBackoff:
+    """Holds back all of a worker's agents that use the same model with the same key.
+
+    After a rate limit or an outage none of them sends a request until the wait is over. Then one
+    does, and one more may be in flight for each that succeeds and for each second that passes.
+    """
+
     def __init__(self) -> None:
         self._until = self._failing_since = -math.inf  # by the wall clock, as agents' waits are
         self._waits = 0  # so that requests that failed together count as one failure
@@ -290,9 +291,18 @@ class SharedBackoff:
         # Each wait costs every agent a few records, so they grow with a long outage.
         outage = time.time() - self._failing_since if self._failures else 0
         by_outage = min(outage / 10, LONGEST_WAIT)
-        seconds = max(seconds_to_wait(failure, max(self._failures, 1)), by_outage)
+        seconds = max(_backoff(failure, max(self._failures, 1)), by_outage)
         self._until, self._successes = max(self._until, time.time() + seconds), 0
 
 
 # By the server, the model and the login.
 SharedBackoffs = defaultdict[object, SharedBackoff]
+
+
+def _backoff(failure: TransientError, tries: int) -> float:
+    backoff: float = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
+    return max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
+
+
+def _failure(state: RetryCallState) -> TransientError:
+    return cast(TransientError, state.outcome and state.outcome.exception())

@@ -1,8 +1,10 @@
-"""A tool's schema in the form that is sent. What a server would refuse or drop is put in words.
+"""Inspect a tool's schema, and adapt it: what a server would refuse or drop is put in words.
 
 llama.cpp, and so Ollama and LM Studio, compile schemas into a grammar, and refuse the whole request
 for one pattern or length that they cannot compile. Nested lengths multiply, so none is safe.
 OpenAI refuses an array with no `items`, and a combinator at the top level.
+
+Every reference in these schemas points into the schema's own `$defs`.
 """
 
 import json
@@ -15,15 +17,16 @@ from pydantic_core import to_json
 from agent.common.text import as_text
 from agent.llm.interface import Json, Prompt
 
-_EXTERNAL = "external"
-_CONSTRAINTS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
-_MAY_BE_BOOLEAN = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
-_OLLAMA_KEEPS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
-_OLLAMA_KEEPS_AT_THE_TOP = ("type", "properties", "required", "$defs")
 Schema = dict[str, Any]
 DEFS = "#/$defs/"
 TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
 COMBINATORS = ("allOf", "anyOf", "oneOf")
+_EXTERNAL = "external"
+_CONSTRAINTS = ("pattern", "format", "minLength", "maxLength", "minItems", "maxItems")
+_MAY_BE_BOOLEAN = ("additionalProperties", "unevaluatedProperties", "unevaluatedItems")
+_NOT_AT_THE_TOP = (*COMBINATORS, "not", "enum", "const", "$ref")
+_OLLAMA_KEEPS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
+_OLLAMA_KEEPS_AT_THE_TOP = ("type", "properties", "required", "$defs")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs")
 _NESTED = (
     *(*COMBINATORS, "not", "if", "then", "else", "contentSchema"),
@@ -31,9 +34,6 @@ _NESTED = (
     *("additionalProperties", "unevaluatedProperties", "propertyNames"),
 )
 _TYPE_OF = {str: "string", float: "number", bool: "boolean", list: "array", dict: "object"}
-
-
-_NOT_AT_THE_TOP = (*COMBINATORS, "not", "enum", "const", "$ref")
 
 
 def external(tool: Json) -> Json:
@@ -65,14 +65,6 @@ def portable_tools(tools: Sequence[Json], provider: str = "") -> Sequence[Json]:
     return _from_json(to_json(list(tools)), provider == "ollama")
 
 
-@lru_cache(32)
-def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
-    return [
-        _for_ollama(portable(tool)) if is_ollama and is_external(tool) else portable(tool)
-        for tool in json.loads(tools)
-    ]
-
-
 def reply_schema(prompt: Prompt) -> Json:
     """Return the reply's schema as OpenAI's two wire formats take it."""
     # A tool's optional arguments do not fit the strict subset of JSON Schema.
@@ -94,6 +86,70 @@ def for_grammar(schema: Json) -> Json:
         return new if "type" in new else new | {"type": [one for one in TYPES if one in types]}
 
     return dict(typed(schema))
+
+
+def map_children(schema: Schema, change: Callable[[Any, str], Any]) -> Schema:
+    """Apply `change` to each subschema and its name or keyword, never to data like a default."""
+
+    def changed(value: Any, name: str) -> Any:
+        if isinstance(value, list):
+            return [changed(one, name) for one in value]
+        return change(value, name) if isinstance(value, dict | bool) else value
+
+    mapped = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            mapped[key] = {name: changed(one, name) for name, one in value.items()}
+        elif key in _NESTED:
+            mapped[key] = changed(value, key)
+    return mapped
+
+
+def type_of(value: object) -> str:
+    return "null" if value is None else _TYPE_OF.get(type(value), "integer")
+
+
+def types_allowed(schema: Any, definitions: Schema) -> set[str]:
+    """Return every type that the schema allows, and perhaps some that it rules out."""
+    known: dict[str, set[str]] = {}
+
+    def allowed(node: Any) -> set[str]:
+        if not isinstance(node, dict):
+            return set() if node is False else set(TYPES)
+        limits = [allowed(one) for one in node.get("allOf", ())]
+        limits += [set().union(*map(allowed, node[k])) for k in ("anyOf", "oneOf") if k in node]
+        if named := node.get("type"):
+            limits.append(_with_integers({named} if isinstance(named, str) else set(named)))
+        if "const" in node or "enum" in node:
+            limits.append(_with_integers(set(map(type_of, node.get("enum", [node.get("const")])))))
+        if name := _referred(node):
+            if name not in known:
+                known[name] = set(TYPES)  # in case it refers to itself
+                known[name] = allowed(definitions.get(name))
+            limits.append(known[name])
+        return set(TYPES).intersection(*limits) | ({"null"} if node.get("nullable") else set())
+
+    return allowed(schema)
+
+
+def branches(schema: Any, definitions: Schema) -> Iterator[Schema]:
+    """Yield the schema, and each subschema that may apply to the same value."""
+    seen, waiting = set(), [schema]
+    for node in waiting:
+        if isinstance(node, dict) and id(node) not in seen:
+            seen.add(id(node))
+            yield node
+            waiting += [one for key in COMBINATORS for one in node.get(key, ())]
+            waiting += [node.get("then"), node.get("else"), definitions.get(_referred(node))]
+            waiting += (node.get("dependentSchemas") or node.get("dependencies") or {}).values()
+
+
+@lru_cache(32)
+def _from_json(tools: bytes, is_ollama: bool) -> Sequence[Json]:
+    return [
+        _for_ollama(portable(tool)) if is_ollama and is_external(tool) else portable(tool)
+        for tool in json.loads(tools)
+    ]
 
 
 def _in_words(schema: Json, keywords: Collection[str]) -> Json:
@@ -172,10 +228,8 @@ def _with_items(schema: Json) -> Json:
         return schema | {"items": _outline(first), "maxItems": most}
     if rest in ({}, True):
         return schema | {"items": {}}
-    after = _in_words(
-        schema | {"the items after prefixItems": rest}, ["the items after prefixItems"]
-    )
-    return after | {"items": _outline([*first, rest])}
+    note = {"the items after prefixItems": rest}
+    return _in_words(schema | note, note) | {"items": _outline([*first, rest])}
 
 
 def _outline(options: list[Any]) -> Json:
@@ -190,7 +244,7 @@ def _for_ollama(tool: Json) -> Json:
     def kept(schema: Json) -> Json:
         if "oneOf" in schema and "anyOf" not in schema:
             schema = _as_any_of(schema)
-        if name := referred(schema):
+        if name := _referred(schema):
             schema = schema | {"$ref": f"{name} in $defs"}
         return _in_words(with_children(schema), schema.keys() - _OLLAMA_KEEPS)
 
@@ -204,67 +258,8 @@ def _for_ollama(tool: Json) -> Json:
     return tool | {"description": description, "parameters": top}
 
 
-# MERGED: Questions about a JSON Schema whose references all point into its own `$defs`.
-
-
-def map_children(schema: Schema, change: Callable[[Any, str], Any]) -> Schema:
-    """`change` gets each subschema with its name or keyword, and never data such as a default."""
-
-    def changed(value: Any, name: str) -> Any:
-        if isinstance(value, list):
-            return [changed(one, name) for one in value]
-        return change(value, name) if isinstance(value, dict | bool) else value
-
-    mapped = dict(schema)
-    for key, value in schema.items():
-        if key in _BY_NAME and isinstance(value, dict):
-            mapped[key] = {name: changed(one, name) for name, one in value.items()}
-        elif key in _NESTED:
-            mapped[key] = changed(value, key)
-    return mapped
-
-
-def type_of(value: object) -> str:
-    return "null" if value is None else _TYPE_OF.get(type(value), "integer")
-
-
-def types_allowed(schema: Any, definitions: Schema) -> set[str]:
-    """It may name a type that the schema in fact rules out, but never omits one."""
-    known: dict[str, set[str]] = {}
-
-    def allowed(node: Any) -> set[str]:
-        if not isinstance(node, dict):
-            return set() if node is False else set(TYPES)
-        limits = [allowed(one) for one in node.get("allOf", ())]
-        limits += [set().union(*map(allowed, node[k])) for k in ("anyOf", "oneOf") if k in node]
-        if named := node.get("type"):
-            limits.append(_with_integers({named} if isinstance(named, str) else set(named)))
-        if "const" in node or "enum" in node:
-            limits.append(_with_integers(set(map(type_of, node.get("enum", [node.get("const")])))))
-        if name := referred(node):
-            if name not in known:
-                known[name] = set(TYPES)  # in case it refers to itself
-                known[name] = allowed(definitions.get(name))
-            limits.append(known[name])
-        return set(TYPES).intersection(*limits) | ({"null"} if node.get("nullable") else set())
-
-    return allowed(schema)
-
-
-def branches(schema: Any, definitions: Schema) -> Iterator[Schema]:
-    """The schema, and each subschema that may apply to the same value."""
-    seen, waiting = set(), [schema]
-    for node in waiting:
-        if isinstance(node, dict) and id(node) not in seen:
-            seen.add(id(node))
-            yield node
-            waiting += [one for key in COMBINATORS for one in node.get(key, ())]
-            waiting += [node.get("then"), node.get("else"), definitions.get(referred(node))]
-            waiting += (node.get("dependentSchemas") or node.get("dependencies") or {}).values()
-
-
-def referred(schema: Schema) -> str:
-    """The name of the definition that it refers to, if any."""
+def _referred(schema: Schema) -> str:
+    """Return the name of the definition that a schema refers to, if any."""
     return str(schema.get("$ref", "")).partition(DEFS)[2]
 
 

@@ -1,4 +1,7 @@
-"""What the built-in tools see of the run."""
+"""What the built-in tools see of the run: stored outputs, the result's type, and masked secrets.
+
+The model is shown a mask in place of a secret, and a mask is never written back in its place.
+"""
 
 import hashlib
 import json
@@ -8,18 +11,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from agent.common import secret_shapes
 from agent.common.containment import contained, describe
 from agent.common.errors import ToolError, UsageError, explain
 from agent.common.fs import Disk
-from agent.common.output import PREFIX as PREFIX
-from agent.common.output import READABLE, excerpt, open_output
+from agent.common.output import PREFIX, READABLE, excerpt, open_output
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import one_line
 from agent.llm.schemas import Schema, external
@@ -32,15 +33,12 @@ from agent.workspace.access import Workspace
 
 EXCERPT = 12_000
 IMAGE = re.compile(r"outputs/\w+\.(?:png|jpeg)")
-_CHUNK = 1_000_000
 STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
+_CHUNK = 1_000_000
 _MASK = re.compile(rf"{re.escape(REDACTED)}|\*{{4,}}")
 _LAST_WORD = re.compile(r"\w+(?=\W*\Z)")
 _ESCAPE = re.compile(r"\\[nr]")
-MaskPlace = tuple[str, str]  # the last word before a mask on its line, and the mask
-
-
-# MERGED: Large values go to files in the agent's folder; the model gets an excerpt and can read on.
+_MaskPlace = tuple[str, str]  # the last word before a mask on its line, and the mask
 
 
 class Excerpt(str):
@@ -48,6 +46,8 @@ class Excerpt(str):
 
 
 class Outputs:
+    """Stores large values in the agent's folder. The model gets an excerpt, and can read on."""
+
     def __init__(self, folder: Path, disk: Disk, redactor: Redactor) -> None:
         self._folder, self._disk, self._redactor = folder, disk, redactor
         self.limit = EXCERPT  # lowered for a model with a small window
@@ -94,11 +94,11 @@ class Outputs:
             start = end
 
 
-# MERGED: The shape of an agent's typed result: a Python type, or a JSON Schema alone.
-
-
 class OutputType:
-    """Making one is slow, so do it in a thread. Raises UsageError for a shape it cannot use."""
+    """The shape of an agent's typed result, from a Python type or from a JSON Schema alone.
+
+    Making one is slow, so do it in a thread. It raises UsageError for a shape it cannot use.
+    """
 
     def __init__(self, schema: Schema, adapter: TypeAdapter[Any] | None = None) -> None:
         self.schema, self._adapter = schema, adapter
@@ -135,7 +135,7 @@ class OutputType:
         return cls(schema)
 
     def offered_in(self, tool: Tool) -> Tool:
-        """Give mark_task_complete, as the last task is offered it, a result of this shape."""
+        """Make mark_task_complete ask for a result of this shape, for the last task."""
         description = f"{tool.spec['description']} It must have the shape that is given here."
         spec = external(tool.spec | {"parameters": self._parameters})
         properties = tool.properties | self._parameters["properties"]
@@ -158,7 +158,10 @@ class OutputType:
 
     def parse(self, text: str) -> Any:
         if not self._adapter:
-            return self._checked(json.loads(text))
+            value = json.loads(text)
+            if faults := list(map(_fault, islice(self._validator.iter_errors(value), 5))):
+                raise ValueError("; ".join(faults))
+            return value
         try:
             with contained():  # a validator is the user's code
                 return self._adapter.validate_json(text)
@@ -167,17 +170,71 @@ class OutputType:
         except Exception as error:
             raise ValueError(describe(error)) from None
 
-    def _checked(self, value: object) -> object:
-        if faults := list(map(_fault, islice(self._validator.iter_errors(value), 5))):
-            raise ValueError("; ".join(faults))
-        return value
-
     @cached_property
     def _validator(self) -> Any:
         from referencing import Registry
 
         kind = _validator_for(self.schema)
         return kind(self.schema, registry=Registry(), format_checker=kind.FORMAT_CHECKER)
+
+
+@dataclass(frozen=True)
+class BuiltinContext(Injected):
+    state: AgentState
+    task: Task
+    workspace: Workspace
+    outputs: Outputs
+    redactor: Redactor
+    output_type: OutputType | None
+    past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass
+    dry_run: bool = False  # a file tool checks a change of an existing file, and does not make it
+
+
+def with_stars(data: bytes, encoding: str, redactor: Redactor) -> bytes:
+    """Turn each secret in a file's bytes to stars, so that no offset changes."""
+    star = "*".encode(encoding)
+    for secret, name in product(redactor.secrets, (encoding, "utf-8")):
+        form = secret.encode(name, "replace")
+        data = data.replace(form, (star * len(form))[: len(form)])
+    masked, width = bytearray(data), len(star)
+    low_bytes = data[max(star.find(b"*"), 0) :: width]
+    for start, end, _ in redactor.shapes_in(low_bytes.decode("latin-1")):
+        masked[start * width : end * width] = star * (end - start)
+    return bytes(masked[: len(data)])
+
+
+def refuse_masks(before: str, after: str, context: BuiltinContext) -> None:
+    """Keep a file tool from writing a mask in a secret's place."""
+    if puts_back_a_mask(before, after, context.state, context.redactor):
+        raise ToolError(
+            "the new text has the mask that was shown in place of a secret. Nothing was changed. "
+            "Use edit_file on the text around it, or copy its file with a command."
+        )
+
+
+def puts_back_a_mask(before: str, after: str, state: AgentState, redactor: Redactor) -> bool:
+    """Tell whether `after` has a mask where a secret stood, in `before` or in a result."""
+    if not _MASK.search(after):
+        return False
+    held = [secret for secret in redactor.secrets if secret in before]
+    held += [before[start:end] for start, end, _ in redactor.shapes_in(before)]
+    has_more_masks = len(_MASK.findall(after)) > len(_MASK.findall(before))
+    if has_more_masks and any(after.count(secret) < before.count(secret) for secret in set(held)):
+        return True
+    shown, own = _masks_so_far(state)
+    new = set(_places(after)) - set(_places(before)) - own
+    # A secret that was shown alone on its line has no word to know it by.
+    if ("", REDACTED) in shown and REDACTED not in before:
+        return any(mask == REDACTED for _, mask in new) or bool(new & shown)
+    return bool(new & shown)
+
+
+def exempt_what_is_stored(state: AgentState, redactor: Redactor) -> None:
+    """Keep redaction by shape from changing the agent's own goals, tasks and calls."""
+    defined = (task.definition for task in state.tasks.values())
+    tasks = [(one.description, one.run, one.check, one.foreach, one.item) for one in defined]
+    calls = [call.arguments for message in state.transcript for call in message.calls]
+    redactor.exempt_shapes_in(str((state.goals, tasks, calls)))
 
 
 def _validator_for(schema: Schema) -> Any:
@@ -195,81 +252,9 @@ def _unusable(fault: str) -> UsageError:
     return UsageError(f"--output-schema is not a usable JSON Schema: {fault}.")
 
 
-# MERGED: What the built-in tools see of the run.
-
-
-@dataclass(frozen=True)
-class BuiltinContext(Injected):
-    state: AgentState
-    task: Task
-    workspace: Workspace
-    outputs: Outputs
-    redactor: Redactor
-    output_type: OutputType | None
-    past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass
-    dry_run: bool = False  # a file tool checks a change of an existing file, and does not make it
-
-
-# MERGED: What the model is shown in place of a secret, and the rule that it is never written back.
-
-
-def margin(redactor: Redactor) -> int:
-    """Count the bytes on each side of a page that `with_stars` needs to see a cut secret."""
-    return 4 * max(secret_shapes.REACH, *map(len, redactor.secrets), 0)
-
-
-def with_stars(data: bytes, encoding: str, redactor: Redactor) -> bytes:
-    """Turn each secret in a file's bytes to stars, so that no offset changes."""
-    star = "*".encode(encoding)
-    for form in (
-        one.encode(as_, "replace") for one in redactor.secrets for as_ in (encoding, "utf-8")
-    ):
-        data = data.replace(form, (star * len(form))[: len(form)])
-    masked, width = bytearray(data), len(star)
-    for start, end, _ in redactor.shapes_in(
-        data[max(star.find(b"*"), 0) :: width].decode("latin-1")
-    ):
-        masked[start * width : end * width] = star * (end - start)
-    return bytes(masked[: len(data)])
-
-
-def refuse_masks(before: str, after: str, context: BuiltinContext) -> None:
-    """Keep a file tool from writing a mask in a secret's place."""
-    if puts_back_a_mask(before, after, context.state, context.redactor):
-        raise ToolError(
-            "the new text has the mask that was shown in place of a secret. Nothing was changed. "
-            "Use edit_file on the text around it, or copy its file with a command."
-        )
-
-
-def puts_back_a_mask(before: str, after: str, state: AgentState, redactor: Redactor) -> bool:
-    """Whether a text that replaces `before` has a mask where a secret stood, there or elsewhere."""
-    if not _MASK.search(after):
-        return False
-    held = [secret for secret in redactor.secrets if secret in before]
-    held += [before[start:end] for start, end, _ in redactor.shapes_in(before)]
-    has_more_masks = len(_MASK.findall(after)) > len(_MASK.findall(before))
-    if has_more_masks and any(after.count(secret) < before.count(secret) for secret in set(held)):
-        return True
-    shown, own = _masks_so_far(state)
-    new = set(_places(after)) - set(_places(before)) - own
-    # A secret that was shown alone on its line has no word to know it by.
-    if ("", REDACTED) in shown and REDACTED not in before:
-        return any(mask == REDACTED for _, mask in new) or bool(new & shown)
-    return bool(new & shown)
-
-
-def exempt_what_is_stored(state: AgentState, redactor: Redactor) -> None:
-    """Leave alone the shapes in an agent's own goals, tasks and calls, so that none is changed."""
-    defined = (task.definition for task in state.tasks.values())
-    tasks = [(one.description, one.run, one.check, one.foreach, one.item) for one in defined]
-    calls = [call.arguments for message in state.transcript for call in message.calls]
-    redactor.exempt_shapes_in(str((state.goals, tasks, calls)))
-
-
-def _masks_so_far(state: AgentState) -> tuple[set[MaskPlace], set[MaskPlace]]:
+def _masks_so_far(state: AgentState) -> tuple[set[_MaskPlace], set[_MaskPlace]]:
     """Return the masks that may have hidden a secret, and those that the model wrote before."""
-    shown, own = {one for goal in state.goals for one in _places(goal)}, set[MaskPlace]()
+    shown, own = {one for goal in state.goals for one in _places(goal)}, set[_MaskPlace]()
     file_reads = set[str]()
     for message in state.transcript:
         for call in message.calls:
@@ -285,7 +270,7 @@ def _masks_so_far(state: AgentState) -> tuple[set[MaskPlace], set[MaskPlace]]:
     return shown, own
 
 
-def _places(text: str) -> Iterator[MaskPlace]:
+def _places(text: str) -> Iterator[_MaskPlace]:
     for mask in _MASK.finditer(text):
         line = _ESCAPE.sub("\n", text[max(mask.start() - 60, 0) : mask.start()]).rpartition("\n")[2]
         word = _LAST_WORD.search(line)

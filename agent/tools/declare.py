@@ -1,4 +1,7 @@
-"""A tool is declared once: its signature gives the schema, and its docstring the description."""
+"""Declare a tool, check its arguments, call it, and turn what it returns or raises into text.
+
+A tool is declared once: its signature gives the schema, and its docstring the description.
+"""
 
 import asyncio
 import inspect
@@ -24,11 +27,10 @@ from agent.tools.schemas import corrected, plain_schema, types_only
 
 F = TypeVar("F", bound=Callable[..., Any])
 Deps = TypeVar("Deps", default=Any)
+Functions = tuple[Callable[..., object], ...]
 TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _FLAGS = "__stayer_tool__"
 _ARGUMENTS = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
-# Calls that were cancelled, and whose threads or processes may run on for ever.
-cut_off: set[object] = set()
 _FOR_A_REVIEW = frozenset(
     "read_file list_files search_files view_image search_history get_progress recall_finding "
     "run_command check_command stop_command add_task remember_finding forget_finding ask_user "
@@ -43,6 +45,8 @@ FOR_A_CHAT = frozenset(
     "read_file list_files search_files view_image write_file edit_file search_history "
     "run_command check_command stop_command".split()
 )
+# Calls that were cancelled, and whose threads or processes may run on for ever.
+cut_off: set[object] = set()
 
 
 class Injected:
@@ -61,29 +65,6 @@ class ToolContext(Injected, Generic[Deps]):
 
 class CutOffError(Exception):
     """The other side went away in mid-call, and may or may not have acted."""
-
-
-@overload
-def tool(function: F, /) -> F: ...
-@overload
-def tool(*, repeatable: bool = False, approval: bool = False) -> Callable[[F], F]: ...
-def tool(
-    function: F | None = None, /, *, repeatable: bool = False, approval: bool = False
-) -> F | Callable[[F], F]:
-    """Offer a function, sync or async, to the model. It stays an ordinary function.
-
-    `repeatable` says that it is safe to run again after a crash; `approval` asks a person first.
-    """
-
-    def mark(function: F) -> F:
-        setattr(function, _FLAGS, {"repeatable": repeatable, "approval": approval})
-        return function
-
-    return mark(function) if function else mark
-
-
-def is_declared(value: object) -> bool:
-    return callable(value) and isinstance(getattr(value, _FLAGS, None), dict)
 
 
 @dataclass(frozen=True)
@@ -119,7 +100,6 @@ class Tool:
 
     @property
     def properties(self) -> dict[str, Any]:
-        """The schema of each argument, by name."""
         return dict(self.spec["parameters"]["properties"])
 
     def offering(self, properties: dict[str, Any], **spec: str) -> "Tool":
@@ -138,17 +118,82 @@ class Tool:
         if self.arguments is None:
             return corrected(arguments, self.spec["parameters"])
         try:  # as given first, since a validator may take more than the schema says
-            return _validated(self.arguments, arguments)
+            with contained():
+                valid = self.arguments.model_validate(arguments)
         except Exception:
             if (meant := corrected(arguments, self.spec["parameters"])) == arguments:
                 raise
-        return _validated(self.arguments, meant)
+            with contained():  # a validator is the user's code
+                valid = self.arguments.model_validate(meant)
+        return {name.removeprefix("arg_"): value for name, value in vars(valid).items()}
 
 
-def _validated(model: type[BaseModel], arguments: dict[str, Any]) -> dict[str, Any]:
-    with contained():  # a validator is the user's code
-        valid = model.model_validate(arguments)
-    return {name.removeprefix("arg_"): value for name, value in valid}
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(*, repeatable: bool = False, approval: bool = False) -> Callable[[F], F]: ...
+def tool(
+    function: F | None = None, /, *, repeatable: bool = False, approval: bool = False
+) -> F | Callable[[F], F]:
+    """Offer a function, sync or async, to the model. It stays an ordinary function.
+
+    `repeatable` says that it is safe to run again after a crash; `approval` asks a person first.
+    """
+
+    def mark(function: F) -> F:
+        setattr(function, _FLAGS, {"repeatable": repeatable, "approval": approval})
+        return function
+
+    return mark(function) if function else mark
+
+
+def is_declared(value: object) -> bool:
+    return callable(value) and isinstance(getattr(value, _FLAGS, None), dict)
+
+
+async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
+    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
+    returned: Future[None] = Future()
+
+    def call() -> object:
+        try:
+            return function(**arguments)
+        finally:
+            returned.set_result(None)
+
+    try:
+        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            # Nothing says when the threads or processes of an async tool have ended.
+            cut_off.add(None if returned.done() else returned)
+            returned.add_done_callback(cut_off.discard)
+        raise
+
+
+@contained()  # a generator, a serializer or `__str__` is the user's code too
+def result_text(result: object, redactor: Redactor) -> str:
+    if isinstance(result, str):
+        return result
+    if result is None:
+        return "Done."
+    value = redactor.value(result.model_dump() if isinstance(result, BaseModel) else result)
+    try:
+        value = to_jsonable_python(value, fallback=_json_fallback, inf_nan_mode="strings")
+    except ValueError:
+        value = _json_fallback(value)
+    return as_text(value)
+
+
+def error_text(error: BaseException) -> str:
+    return f"Error: {describe(error)}"
+
+
+def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
+    """Pick the tools that a task may call. A review gets no user's tool, since any may write."""
+    if not (names := _BY_ROLE.get(task.definition.role)):
+        return tools
+    return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, type]]:
@@ -171,60 +216,9 @@ def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel
     return create_model(name, __config__=_ARGUMENTS, **fields), injected
 
 
-# MERGED: Call a tool's function, and turn whatever it returns or raises into text.
-
-
-async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
-    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
-    returned: Future[None] = Future()
-
-    def call() -> object:
-        try:
-            return function(**arguments)
-        finally:
-            returned.set_result(None)
-
-    try:
-        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            # Of an async tool, there is no telling when they have ended.
-            cut_off.add(None if returned.done() else returned)
-            returned.add_done_callback(cut_off.discard)
-        raise
-
-
-@contained()  # a generator, a serializer or `__str__` is the user's code too
-def result_text(result: object, redactor: Redactor) -> str:
-    if isinstance(result, str):
-        return result
-    if result is None:
-        return "Done."
-    value = redactor.value(result.model_dump() if isinstance(result, BaseModel) else result)
-    try:
-        value = to_jsonable_python(value, fallback=_json_fallback, inf_nan_mode="strings")
-    except ValueError:
-        value = _json_fallback(value)
-    return as_text(value)
-
-
 def _json_fallback(value: Any) -> object:
     with suppress(Exception):
         return value.tolist()  # NumPy and similar arrays
     with suppress(Exception):
         return str(value)
     return object.__repr__(value)
-
-
-def error_text(error: BaseException) -> str:
-    return f"Error: {describe(error)}"
-
-
-# MERGED: The tools that a task may call. A review may look, and may not change anything itself.
-
-
-def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
-    """Nothing says whether a user's tool only reads, so a review gets none of those."""
-    if not (names := _BY_ROLE.get(task.definition.role)):
-        return tools
-    return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}

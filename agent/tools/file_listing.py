@@ -1,4 +1,7 @@
-"""list_files: every entry if they fit, and otherwise one level with its folders summed up."""
+"""The tool list_files, with the globs and the notes on skipped entries that a search uses too.
+
+A listing has every entry if they fit, and otherwise one level with its folders summed up.
+"""
 
 import os
 import time
@@ -17,20 +20,17 @@ from agent.workspace.access import Entry, Kind, Workspace, composed_name, unesca
 
 PAGE = 200  # entries
 MOST_COUNTED = 20_000  # entries in the folders that are summed up
+MOST_NAMED = 30  # skipped entries, for each cause
+SECONDS = 20  # for one listing or search
 MOST_ALTERNATIVES = 100
 LONGEST_GLOB = 1000
 HOW_GLOBS_MATCH = (
     "`*.csv` matches at any depth, `runs/**/*.csv` matches from `path`, and case matters."
 )
-SECONDS = 20  # for one listing or search
-MOST_NAMED = 30  # for each cause
-
-
-# MERGED: Which entries under a folder a call asks for.
 
 
 class Glob:
-    """With a slash it matches the path from the folder; without one, the name at any depth."""
+    """A glob with a slash matches the path from the folder; any other, the name at any depth."""
 
     def __init__(self, folder: Path, pattern: str | None) -> None:
         if pattern and len(pattern) > LONGEST_GLOB:
@@ -50,7 +50,7 @@ class Glob:
         return self._leads_to(self._relative(folder))
 
     def wants(self, entry: Entry) -> bool:
-        """What is hidden or generated must be spelled out, as in `.github/**` or `.*`."""
+        """Take a hidden or generated entry only if the glob names it, as `.github/**` does."""
         name = composed_name(entry.path.name)
         return not entry.aside or name in self._parts or self._hidden(name)
 
@@ -61,32 +61,41 @@ class Glob:
         return composed_name("/".join(path.parts[self._depth :]))
 
 
-def _alternatives(pattern: str) -> list[str]:
-    """Expand the braces. Brackets give a set, and also stand for themselves, as in `app/[id]/*`."""
-    import bracex
+class Skipped:
+    """Collects what a listing or a search left out, by cause."""
 
-    try:
-        found = bracex.expand(pattern, keep_escapes=True, limit=MOST_ALTERNATIVES)
-    except bracex.ExpansionLimitException:
-        raise ToolError(f"`glob` has over {MOST_ALTERNATIVES} alternatives.") from None
-    return found + [one.replace("[", r"\[") for one in found if "[" in one]
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._names: defaultdict[str, list[str]] = defaultdict(list)
 
+    def add(self, cause: str, name: str) -> None:
+        self._counts[cause] += 1
+        if self._counts[cause] <= MOST_NAMED:
+            self._names[cause].append(shorten(name, 200))
 
-def _parts(pattern: str) -> list[str]:
-    path = pattern if "/" in pattern else f"**/{pattern}"
-    parts = [part for part in path.split("/") if part not in ("", ".")]
-    takes_all_below = path.endswith("/") or parts[-1:] == ["**"]
-    return [*parts, "**", "*"] if takes_all_below else parts
+    def add_if_closed(self, verb: str, workspace: Workspace, entry: Entry, glob: Glob) -> bool:
+        """Note a file that is not read, or a folder that is not entered, if the glob covers it."""
+        if entry.kind is Kind.FOLDER_LINK:
+            cause = f"{entry.kind}; give it as `path`"
+        elif entry.kind not in (Kind.FILE, Kind.FOLDER):
+            cause = entry.kind
+        elif not glob.wants(entry):
+            cause = f"{entry.aside}; give it as `path`"
+        else:
+            return False
+        name = workspace.name_of(entry.path)
+        if entry.kind is Kind.UNREADABLE or os.path.isdir(entry.path):  # noqa: PTH112 (never raises)
+            if glob.reaches_into(entry.path):
+                self.add(f"{verb} ({cause})", f"{name}/")
+        elif glob.matches(entry.path):
+            self.add(f"{verb} ({cause})", name)
+        return True
 
-
-def _compiled(patterns: Iterable[list[str]]) -> Callable[[str], bool]:
-    from wcmatch import glob
-
-    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.CASE
-    return glob.compile(list({"/".join(parts) for parts in patterns}), flags=flags, limit=0).match
-
-
-# MERGED: list_files: every entry if they fit, and otherwise one level with its folders summed up.
+    def lines(self, budget: int) -> list[str]:
+        return [
+            f"[{cause}: {listed(self._names[cause], count, budget // len(self._counts))}]"
+            for cause, count in self._counts.items()
+        ]
 
 
 @tool(repeatable=True)
@@ -203,46 +212,33 @@ def _line(workspace: Workspace, entry: Entry, folder: str = "folder") -> str:
     return f"{name} ({entry.kind})"
 
 
-# MERGED: What a listing or a search left out, by cause.
-
-
-class Skipped:
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._names: defaultdict[str, list[str]] = defaultdict(list)
-
-    def add(self, cause: str, name: str) -> None:
-        self._counts[cause] += 1
-        if self._counts[cause] <= MOST_NAMED:
-            self._names[cause].append(shorten(name, 200))
-
-    def add_if_closed(self, verb: str, workspace: Workspace, entry: Entry, glob: Glob) -> bool:
-        """Note a file that is not read, or a folder that is not entered, if the glob covers it."""
-        if entry.kind is Kind.FOLDER_LINK:
-            cause = f"{entry.kind}; give it as `path`"
-        elif entry.kind not in (Kind.FILE, Kind.FOLDER):
-            cause = entry.kind
-        elif not glob.wants(entry):
-            cause = f"{entry.aside}; give it as `path`"
-        else:
-            return False
-        name = workspace.name_of(entry.path)
-        if entry.kind is Kind.UNREADABLE or os.path.isdir(entry.path):  # noqa: PTH112 (never raises)
-            if glob.reaches_into(entry.path):
-                self.add(f"{verb} ({cause})", f"{name}/")
-        elif glob.matches(entry.path):
-            self.add(f"{verb} ({cause})", name)
-        return True
-
-    def lines(self, budget: int) -> list[str]:
-        return [
-            f"[{cause}: {listed(self._names[cause], count, budget // len(self._counts))}]"
-            for cause, count in self._counts.items()
-        ]
-
-
 def listed(names: list[str], count: int, budget: int) -> str:
     """Name as many as fit, and at least one, and count the rest."""
     shown = names[: max(len(fitting((f"{name}," for name in names), budget)), 1)]
     more = f" and {count - len(shown):,} more" if count > len(shown) else ""
     return ", ".join(shown) + more
+
+
+def _alternatives(pattern: str) -> list[str]:
+    """Expand the braces. Brackets give a set, and also stand for themselves, as in `app/[id]/*`."""
+    import bracex
+
+    try:
+        found = bracex.expand(pattern, keep_escapes=True, limit=MOST_ALTERNATIVES)
+    except bracex.ExpansionLimitException:
+        raise ToolError(f"`glob` has over {MOST_ALTERNATIVES} alternatives.") from None
+    return found + [one.replace("[", r"\[") for one in found if "[" in one]
+
+
+def _parts(pattern: str) -> list[str]:
+    path = pattern if "/" in pattern else f"**/{pattern}"
+    parts = [part for part in path.split("/") if part not in ("", ".")]
+    takes_all_below = path.endswith("/") or parts[-1:] == ["**"]
+    return [*parts, "**", "*"] if takes_all_below else parts
+
+
+def _compiled(patterns: Iterable[list[str]]) -> Callable[[str], bool]:
+    from wcmatch import glob
+
+    flags = glob.GLOBSTAR | glob.DOTGLOB | glob.CASE
+    return glob.compile(list({"/".join(parts) for parts in patterns}), flags=flags, limit=0).match

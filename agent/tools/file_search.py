@@ -1,4 +1,4 @@
-"""search_files: which files are searched, and what is found in them."""
+"""The tool search_files finds lines, and says what it did not search and what did not fit."""
 
 import math
 import re
@@ -14,30 +14,51 @@ from typing import Annotated
 from pydantic import Field
 
 from agent.common.errors import ToolError
+from agent.common.output import PREFIX
 from agent.common.text import counted
 from agent.tools import file_text
-from agent.tools.context import PREFIX, BuiltinContext
+from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.file_listing import HOW_GLOBS_MATCH, SECONDS, Glob, Skipped, listed
-from agent.tools.file_text import LINE, LONGEST_LINE, LineTooLongError, TextFile, around, redacted
+from agent.tools.file_text import LINE, LONGEST_LINE, LineTooLongError, TextFile, around
 from agent.workspace.access import Kind
 
 LARGE_FILE = 20_000_000  # bytes; these come last, so that they cannot use up the others' time
 MOST_CONTEXT = 50
-_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 CPU_SECONDS = 2  # for a block, and as much again for each ten million characters
 QUICK_SECONDS = 0.001  # for which the search of a line may keep other threads waiting
 MOST_REPEATS = 100_000  # `regex` compiles a copy of each required repeat, at about 300 bytes
 SHOWN_FILES = 30
 SHOWN_LINES = 100  # shared out among the files
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LIKE_A_PATTERN = re.compile(r"\||\.[*+]|\\[bdsw.]|^\^|\$$|\[.+-.+\]")
+_Match = tuple[int, str, tuple[int, int]]  # a line's index and text, and its first match's span
 
 
-# MERGED: What a search found, as text that fits in one result and says what did not fit.
+@tool(repeatable=True)
+def search_files(
+    builtin: BuiltinContext,
+    text: str,
+    path: str = ".",
+    regex: bool = False,
+    glob: str | None = None,
+    context: Annotated[int, Field(ge=0, le=MOST_CONTEXT)] = 0,
+) -> str:
+    """Find the lines that hold some text, in any letter case.
+    `regex` makes it a Python pattern. `context` adds that many lines around each."""
+    if "\n" in text and not regex:
+        raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
+    results = _Results(text, path, glob, regex, context)
+    _Search(builtin, results).run()
+    return results.text(builtin.outputs.limit)
+
+
+class _StoppedError(Exception):
+    """The search has run out of time, and the message says where."""
 
 
 @dataclass
-class FileMatches:
+class _FileMatches:
     name: str
     count: int = 0
     last: int = 0  # the number of the last matching line
@@ -60,7 +81,9 @@ class FileMatches:
 
 
 @dataclass
-class Results:
+class _Results:
+    """What a search asked for and has found, which `text` fits into one result."""
+
     wanted: str
     path: str
     glob: str | None
@@ -68,7 +91,7 @@ class Results:
     context: int
     searched: int = 0
     counts: Counter[str] = field(default_factory=Counter)
-    best: list[FileMatches] = field(default_factory=list)  # those with the most matches first
+    best: list[_FileMatches] = field(default_factory=list)  # those with the most matches first
     skipped: Skipped = field(default_factory=Skipped)
     stopped: str = ""
     _named: str = ""
@@ -127,35 +150,10 @@ class Results:
         return f"The same search will find nothing again. Try {other}, or list_files."
 
 
-# MERGED: search_files: which files are searched, and what is found in them.
-
-
-@tool(repeatable=True)
-def search_files(
-    builtin: BuiltinContext,
-    text: str,
-    path: str = ".",
-    regex: bool = False,
-    glob: str | None = None,
-    context: Annotated[int, Field(ge=0, le=MOST_CONTEXT)] = 0,
-) -> str:
-    """Find the lines that hold some text, in any letter case.
-    `regex` makes it a Python pattern. `context` adds that many lines around each."""
-    if "\n" in text and not regex:
-        raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
-    results = Results(text, path, glob, regex, context)
-    _Search(builtin, results).run()
-    return results.text(builtin.outputs.limit)
-
-
-class _StoppedError(Exception):
-    pass
-
-
 class _Search:
-    def __init__(self, context: BuiltinContext, results: Results) -> None:
+    def __init__(self, context: BuiltinContext, results: _Results) -> None:
         self._context, self._results = context, results
-        self._matcher = Matcher(results.wanted, is_regex=results.is_regex)
+        self._matcher = (_Pattern if results.is_regex else _PlainText)(results.wanted)
         self._deadline = time.monotonic() + SECONDS
 
     def run(self) -> None:
@@ -166,9 +164,8 @@ class _Search:
             elif (start := file_text.path_to_read(workspace, results.path)).is_dir():
                 self._search_folder(start)
             else:
-                self._search(
-                    workspace.name_of(file_text.must_be_file(workspace, results.path, start))
-                )
+                file_text.must_be_file(workspace, results.path, start)
+                self._search(workspace.name_of(start))
         except _StoppedError as stop:
             results.stopped = str(stop)
         if results.context:
@@ -191,14 +188,11 @@ class _Search:
 
     def _search(self, name: str, checked: Path | None = None) -> None:
         """Search one file. `checked` is its path, if the walk has found that it may be read."""
-        results, found = self._results, FileMatches(name)
+        results, found = self._results, _FileMatches(name)
         results.notice_name(name)
         try:
-            with (
-                checked.open("rb")
-                if checked
-                else file_text.open_file(self._context, name) as source
-            ):
+            source = checked.open("rb") if checked else file_text.open_file(self._context, name)
+            with source:
                 file = TextFile(source)
                 if file.is_binary and not name.startswith(PREFIX):
                     return results.skipped.add("Not searched (binary; use a command)", name)
@@ -216,7 +210,7 @@ class _Search:
                 insort(results.best, found, key=lambda one: -one.count)
                 del results.best[SHOWN_FILES:]
 
-    def _scan(self, first: int, block: str, found: FileMatches) -> None:
+    def _scan(self, first: int, block: str, found: _FileMatches) -> None:
         self._check_time(found.name)
         if found.is_utf8 and not block.isascii() and _NOT_UTF8.search(block):
             found.is_utf8 = False
@@ -235,7 +229,7 @@ class _Search:
                 "searched. Avoid nested repeats such as (a+)+, and a leading .*"
             ) from None
 
-    def _add_context(self, found: FileMatches) -> None:
+    def _add_context(self, found: _FileMatches) -> None:
         reach = self._results.context
         wanted = {n for line in found.lines for n in range(line - reach, line + reach + 1)}
         try:
@@ -251,7 +245,7 @@ class _Search:
     def _blocks(self, file: TextFile) -> Iterator[tuple[int, str]]:
         previous = ""
         for first, text in file.blocks():
-            yield first, redacted(text, self._context.redactor, after=previous)
+            yield first, file_text.redacted(text, self._context.redactor, after=previous)
             previous = text + "\n"
 
     def _check_time(self, place: str) -> None:
@@ -262,31 +256,45 @@ class _Search:
             )
 
 
-# MERGED: Find plain text or a regular expression in a block of lines, in any letter case.
+class _PlainText:
+    """Finds text in any letter case, and in either Unicode form."""
+
+    def __init__(self, text: str) -> None:
+        forms = (text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text))
+        self._forms = list(dict.fromkeys(form.casefold() for form in forms))
+
+    def matches(self, block: str) -> Iterator[_Match]:
+        folded_block = block.casefold()
+        if not (forms := [form for form in self._forms if form in folded_block]):
+            return
+        lines = block.split("\n")
+        for index, folded in enumerate(folded_block.split("\n")):
+            for form in forms:
+                if form in folded:
+                    line, start = lines[index], folded.find(form)
+                    end = start + len(form)
+                    if len(line) != len(folded):
+                        start, end = _unfolded(line, start), _unfolded(line, end)
+                    yield index, line, (start, end)
+                    break
+
+    def count(self, line: str) -> int:
+        return sum(map(line.casefold().count, filter(None, self._forms)))
 
 
-class Matcher:
-    """Its methods raise TimeoutError for a pattern that is too slow."""
+class _Pattern:
+    """Finds a regular expression in any letter case, and raises TimeoutError if it is too slow."""
 
-    def __init__(self, text: str, *, is_regex: bool) -> None:
+    def __init__(self, text: str) -> None:
         import regex
 
-        forms = {text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)}
-        self._plain = set() if is_regex else {form.casefold() for form in forms}
-        pattern = _as_in_python(text) if is_regex else "|".join(map(regex.escape, forms))
-        flags = regex.IGNORECASE if is_regex else regex.IGNORECASE | regex.FULLCASE
         try:
-            self._pattern = regex.compile(pattern, flags, cache_pattern=False)
+            self._pattern = regex.compile(_as_in_python(text), regex.I, cache_pattern=False)
         except (regex.error, ValueError, RecursionError) as error:
-            advice = "For plain text, leave out `regex`."
-            raise ToolError(
-                f"`text` is not a valid regular expression: {error}. {advice}"
-            ) from None
+            fault = f"`text` is not a valid regular expression: {error}."
+            raise ToolError(f"{fault} For plain text, leave out `regex`.") from None
 
-    def matches(self, block: str) -> Iterator[tuple[int, str, tuple[int, int]]]:
-        """Yield the index and text of each matching line, with the span of its first match."""
-        if self._plain and not any(form in block.casefold() for form in self._plain):
-            return
+    def matches(self, block: str) -> Iterator[_Match]:
         deadline = time.thread_time() + _seconds_for(block)
         for index, line in enumerate(block.split("\n")):
             try:  # it keeps the GIL, since waiting for it after each line would be far slower
@@ -300,6 +308,15 @@ class Matcher:
     def count(self, line: str) -> int:
         found = self._pattern.finditer(line, concurrent=True, timeout=_seconds_for(line))
         return sum(1 for one in found if one[0])
+
+
+def _unfolded(line: str, position: int) -> int:
+    """Map a position in the case-folded line, where ß has become ss, back to the line."""
+    index = 0
+    for step in (4096, 64, 1):
+        while 0 < (size := len(line[index : index + step].casefold())) <= position:
+            index, position = index + step, position - size
+    return min(index, len(line))
 
 
 def _seconds_for(text: str) -> float:

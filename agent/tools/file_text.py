@@ -1,4 +1,4 @@
-"""From the path that a model gives to a file, or to an error that says what there is."""
+"""What the file tools share: finding a model's path, reading a file as text, and excerpts."""
 
 import codecs
 import io
@@ -19,18 +19,27 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent.common.errors import ToolError
+from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import printable, shorten
 from agent.state.describe import PATH, directions_in_full
-from agent.tools.context import PREFIX, BuiltinContext
+from agent.tools.context import BuiltinContext
 from agent.workspace.access import Workspace, located_path, unseen_difference, visible_name
 
 MOST_COMPARED = 2000  # names, for a suggestion
-# A home folder, a variable, a drive or a URL: nobody wants a folder with such a name.
-_NOT_A_FOLDER = re.compile(r"(~[\w.-]*|\$\w+|\$\{\w+\}|%\w+%|[A-Za-z]:)[/\\]|[a-z][\w+]*://")
 HEAD = 8192  # bytes
 CHUNK = 1 << 18  # bytes
 LONGEST_LINE = 32_000_000  # characters, for `blocks`
+LINE = 200  # characters shown, as are the next two
+LONGEST_MATCH = 500
+PASSAGE = 2000
+# These bound the search for the closest passage, whatever the sizes of the file and of `old`.
+FRAGMENTS = 40
+PLACES = 2000
+CANDIDATES = 20
+COMPARED = 400
+# A home folder, a variable, a drive or a URL: nobody wants a folder with such a name.
+_NOT_A_FOLDER = re.compile(r"(~[\w.-]*|\$\w+|\$\{\w+\}|%\w+%|[A-Za-z]:)[/\\]|[a-z][\w+]*://")
 _MARKS = {  # UTF-32's little-endian mark starts with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
     codecs.BOM_UTF32_BE: "utf-32-be",
@@ -43,111 +52,10 @@ _WRITES_A_MARK = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le", "utf-32": "utf-32
 _STATEFUL = re.compile("iso2022.*|hz|utf-7|idna|punycode|.*escape")
 _IMAGE = re.compile(rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP", re.DOTALL)
 _CONTROL = re.compile(rb"\0+|[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-LINE = 200  # characters shown, as are the next two
-LONGEST_MATCH = 500
-PASSAGE = 2000
-# These bound the search for the closest passage, whatever the sizes of the file and of `old`.
-FRAGMENTS = 40
-PLACES = 2000
-CANDIDATES = 20
-COMPARED = 400
-
-
-def path_to_read(workspace: Workspace, given: str) -> Path:
-    return workspace.to_read(given, _located(workspace, given))
-
-
-def path_to_write(workspace: Workspace, given: str) -> Path:
-    if given.startswith(PREFIX):
-        raise ToolError(f"{given} is read-only.")
-    return workspace.to_write(given, _located(workspace, given))
-
-
-def file_to_change(workspace: Workspace, given: str) -> Path | None:
-    """Return the file that a tool would write, or None if it will refuse the path."""
-    with suppress(ToolError, OSError, ValueError):
-        return None if (path := path_to_write(workspace, given)).is_dir() else path
-    return None
-
-
-def open_file(context: BuiltinContext, path: str) -> BinaryIO:
-    """Open the file that a workspace path or a `stayer:` reference names."""
-    if path == PATH:
-        return io.BytesIO(directions_in_full(context.state).encode())
-    if path.startswith(PREFIX) and context.outputs.path_of(name := path.removeprefix(PREFIX)):
-        try:
-            return context.outputs.open(name)
-        except FileNotFoundError:
-            raise ToolError(f"{path} does not exist.") from None
-    file = context.outputs.image_at(path) or path_to_read(context.workspace, path)
-    return must_be_file(context.workspace, path, file).open("rb")
-
-
-def must_be_file(workspace: Workspace, given: str, path: Path) -> Path:
-    if path.is_file():
-        return path
-    if path.is_dir():
-        raise ToolError(f"{given} is not a file: it is a folder, which list_files shows.")
-    if path.exists():
-        raise ToolError(f"{given} is not a file: it is a pipe, socket or device.")
-    raise missing_file(workspace, given, path)
-
-
-def missing_file(workspace: Workspace, given: str, path: Path) -> ToolError:
-    if path.is_symlink() or _located(workspace, given).is_symlink():
-        return ToolError(f"{given} is a broken link.")
-    said = f"{visible_name(given)} does not exist."
-    if not path.is_relative_to(workspace.root) or given.startswith(PREFIX):
-        return ToolError(said)
-    if not (near := _nearest(workspace, path)):
-        return ToolError(f"{said} list_files shows what there is.")
-    difference = unseen_difference(str(path), str(near[0]))
-    listed = ", ".join(map(workspace.name_of, near[:1] if difference else near))
-    return ToolError(f"{said} There is: {listed}\n{difference}".strip())
-
-
-def call_text(tool: str, **arguments: object) -> str:
-    """Write a call for the model to copy, without the arguments that are empty."""
-    given = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items() if v)
-    return f"{tool}({', '.join(given)})"
-
-
-def _located(workspace: Workspace, given: str) -> Path:
-    expanded = os.path.expanduser(given)  # noqa: PTH111 (pathlib raises for an unknown user)
-    found = _NOT_A_FOLDER.match(expanded)
-    if found and not (workspace.root / Path(expanded).parts[0]).exists():
-        raise ToolError(f"{found[0]} is not expanded here. Give a path inside the workspace.")
-    return located_path(workspace.root, expanded)
-
-
-def _nearest(workspace: Workspace, path: Path) -> list[Path]:
-    folder = next(parent for parent in path.parents if parent.is_dir())
-    name, *rest = path.relative_to(folder).parts
-    beside: list[Path] = []
-    with suppress(OSError):
-        beside = sorted(folder.iterdir())
-    alike = [one for one in beside if _folded(one.name) == _folded(name)]
-    others = (one.joinpath(*rest) for one in alike or beside[:MOST_COMPARED])
-    known = [one for one in others if os.path.lexists(one) and workspace.can_read(str(one))]
-    if alike and known:
-        return known[:3]
-    known += islice(workspace.files(workspace.root), MOST_COMPARED)
-    by_name = {str(one.relative_to(workspace.root)): one for one in known}
-    wanted = str(path.relative_to(workspace.root))
-    return [by_name[one] for one in get_close_matches(wanted, by_name, cutoff=0.3)]
-
-
-def _folded(name: str) -> str:
-    plain = unicodedata.normalize("NFKD", name).casefold()
-    return "".join(filter(str.isalnum, plain))
-
-
-# MERGED: A file as text. A byte order mark decides its encoding; otherwise the caller does, or
-# UTF-8.
 
 
 class LineTooLongError(Exception):
-    pass
+    """A line is over LONGEST_LINE, and the message is its number."""
 
 
 @dataclass(frozen=True)
@@ -157,7 +65,7 @@ class Encoding:
 
     @classmethod
     def of(cls, head: bytes, given: str | None, *, to_write: bool = False) -> "Encoding":
-        """Choose the encoding of a file that starts with `head`."""
+        """Go by the byte order mark in `head`, or else by the `given` name, or else use UTF-8."""
         for mark, name in _MARKS.items():
             if head.startswith(mark):
                 return cls(name, mark)
@@ -172,7 +80,7 @@ class Encoding:
 
     @property
     def width(self) -> int:
-        """The bytes of one code unit."""
+        """Count the bytes of one code unit."""
         return len("\n".encode(self.name))
 
     def encode(self, text: str, errors: str = "strict") -> bytes:
@@ -207,7 +115,7 @@ class TextFile:
 
     @cached_property
     def newline(self) -> str:
-        """A line feed, as for grep and sed, unless the file has only carriage returns."""
+        """Lines end at a line feed, as for grep, unless the file has only carriage returns."""
         if self._code("\r") not in self._units(self.head):
             return "\n"
         feed = self._code("\n")
@@ -271,29 +179,73 @@ class TextFile:
         return self._units(character.encode(self.encoding.name))[0]
 
 
+def path_to_read(workspace: Workspace, given: str) -> Path:
+    return workspace.to_read(given, _located(workspace, given))
+
+
+def path_to_write(workspace: Workspace, given: str) -> Path:
+    if given.startswith(PREFIX):
+        raise ToolError(f"{given} is read-only.")
+    return workspace.to_write(given, _located(workspace, given))
+
+
+def file_to_change(workspace: Workspace, given: str) -> Path | None:
+    """Return the file that a tool would write, or None if it will refuse the path."""
+    with suppress(ToolError, OSError, ValueError):
+        return None if (path := path_to_write(workspace, given)).is_dir() else path
+    return None
+
+
+def open_file(context: BuiltinContext, path: str) -> BinaryIO:
+    """Open the file that a workspace path or a `stayer:` reference names."""
+    if path == PATH:
+        return io.BytesIO(directions_in_full(context.state).encode())
+    if path.startswith(PREFIX) and context.outputs.path_of(name := path.removeprefix(PREFIX)):
+        try:
+            return context.outputs.open(name)
+        except FileNotFoundError:
+            raise ToolError(f"{path} does not exist.") from None
+    file = context.outputs.image_at(path) or path_to_read(context.workspace, path)
+    return must_be_file(context.workspace, path, file).open("rb")
+
+
+def must_be_file(workspace: Workspace, given: str, path: Path) -> Path:
+    if path.is_file():
+        return path
+    if path.is_dir():
+        raise ToolError(f"{given} is not a file: it is a folder, which list_files shows.")
+    if path.exists():
+        raise ToolError(f"{given} is not a file: it is a pipe, socket or device.")
+    raise missing_file(workspace, given, path)
+
+
+def missing_file(workspace: Workspace, given: str, path: Path) -> ToolError:
+    """Make the error for a path that does not exist, with the nearest ones that do."""
+    if path.is_symlink() or _located(workspace, given).is_symlink():
+        return ToolError(f"{given} is a broken link.")
+    said = f"{visible_name(given)} does not exist."
+    if not path.is_relative_to(workspace.root) or given.startswith(PREFIX):
+        return ToolError(said)
+    if not (near := _nearest(workspace, path)):
+        return ToolError(f"{said} list_files shows what there is.")
+    difference = unseen_difference(str(path), str(near[0]))
+    listed = ", ".join(map(workspace.name_of, near[:1] if difference else near))
+    return ToolError(f"{said} There is: {listed}\n{difference}".strip())
+
+
+def call_text(tool: str, **arguments: object) -> str:
+    """Write a call for the model to copy, without the arguments that are empty."""
+    given = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in arguments.items() if v)
+    return f"{tool}({', '.join(given)})"
+
+
 def is_utf8(start: bytes) -> bool:
-    """Whether the start of a file is UTF-8. Its last character may be cut."""
+    """Tell whether the start of a file is UTF-8. Its last character may be cut."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:
         return False
     return True
-
-
-def _codec(given: str | None) -> str:
-    try:
-        name = codecs.lookup(given or "utf-8").name
-        "\n".encode(name)  # refuses what is no text encoding, such as base64
-    except (LookupError, ValueError):
-        raise ToolError(
-            f"`encoding` cannot be {given!r}. Use a name such as latin-1, cp1252 or utf-16-le."
-        ) from None
-    if _STATEFUL.fullmatch(name):
-        raise ToolError(f"`encoding` cannot be {given!r}. A command such as iconv can convert it.")
-    return name
-
-
-# MERGED: The part of a file that is shown for a match, or for an edit that missed.
 
 
 def redacted(text: str, redactor: Redactor, after: str = "") -> str:
@@ -325,6 +277,49 @@ def closest_passage(text: str, old: str) -> str:
     passage = _legible(shorten(text[first:last], PASSAGE))
     difference = unseen_difference(old, text[found : end + 1])
     return f"The closest passage starts at line {line}:\n{passage}\n{difference}".rstrip("\n")
+
+
+def _located(workspace: Workspace, given: str) -> Path:
+    expanded = os.path.expanduser(given)  # noqa: PTH111 (pathlib raises for an unknown user)
+    found = _NOT_A_FOLDER.match(expanded)
+    if found and not (workspace.root / Path(expanded).parts[0]).exists():
+        raise ToolError(f"{found[0]} is not expanded here. Give a path inside the workspace.")
+    return located_path(workspace.root, expanded)
+
+
+def _nearest(workspace: Workspace, path: Path) -> list[Path]:
+    folder = next(parent for parent in path.parents if parent.is_dir())
+    name, *rest = path.relative_to(folder).parts
+    beside: list[Path] = []
+    with suppress(OSError):
+        beside = sorted(folder.iterdir())
+    alike = [one for one in beside if _folded(one.name) == _folded(name)]
+    others = (one.joinpath(*rest) for one in alike or beside[:MOST_COMPARED])
+    known = [one for one in others if os.path.lexists(one) and workspace.can_read(str(one))]
+    if alike and known:
+        return known[:3]
+    known += islice(workspace.files(workspace.root), MOST_COMPARED)
+    by_name = {str(one.relative_to(workspace.root)): one for one in known}
+    wanted = str(path.relative_to(workspace.root))
+    return [by_name[one] for one in get_close_matches(wanted, by_name, cutoff=0.3)]
+
+
+def _folded(name: str) -> str:
+    plain = unicodedata.normalize("NFKD", name).casefold()
+    return "".join(filter(str.isalnum, plain))
+
+
+def _codec(given: str | None) -> str:
+    try:
+        name = codecs.lookup(given or "utf-8").name
+        "\n".encode(name)  # refuses what is no text encoding, such as base64
+    except (LookupError, ValueError):
+        raise ToolError(
+            f"`encoding` cannot be {given!r}. Use a name such as latin-1, cp1252 or utf-16-le."
+        ) from None
+    if _STATEFUL.fullmatch(name):
+        raise ToolError(f"`encoding` cannot be {given!r}. A command such as iconv can convert it.")
+    return name
 
 
 def _closest(text: str, old: str) -> int | None:

@@ -1,4 +1,7 @@
-"""read_file: a page of a file, from a byte offset or by line numbers."""
+"""The tools read_file, write_file and edit_file.
+
+A read says what it left out. An edit changes the matched text, and no other byte.
+"""
 
 import codecs
 import io
@@ -16,30 +19,24 @@ from weakref import WeakValueDictionary
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from agent.common import secret_shapes
 from agent.common.errors import ToolError
 from agent.common.fs import Disk
+from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import counted
 from agent.tools import file_text
-from agent.tools.context import PREFIX, STARS, BuiltinContext, margin, refuse_masks, with_stars
+from agent.tools.context import STARS, BuiltinContext, refuse_masks, with_stars
 from agent.tools.declare import tool
-from agent.tools.file_text import (
-    Encoding,
-    TextFile,
-    call_text,
-    closest_passage,
-    is_utf8,
-    open_file,
-    redacted,
-)
+from agent.tools.file_text import Encoding, TextFile, call_text
 
 MOST_COUNTED = 256_000_000  # bytes; past that, the lines that remain are not counted
 LARGEST_FILE = 20_000_000  # bytes, to edit, or to compare with what replaces it
-_locks: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
-_locks_lock = threading.Lock()
 LISTED_MATCHES = 20
 _ENDING = r"(?:\r\n|(?<!\r)\n)"
 _PARSERS: dict[str, Callable[[str], object]] = {".json": json.loads, ".toml": tomllib.loads}
+_locks: "WeakValueDictionary[Path, threading.Lock]" = WeakValueDictionary()
+_locks_lock = threading.Lock()
 
 
 @tool(repeatable=True)
@@ -58,7 +55,7 @@ def read_file(
         raise ToolError("Give `offset`, which counts bytes, or a range of lines, and not both.")
     if start_line and end_line and end_line < start_line:
         raise ToolError(f"`end_line` ({end_line}) is before `start_line` ({start_line}).")
-    with open_file(context, path) as source:
+    with file_text.open_file(context, path) as source:
         file = TextFile(source, encoding)
         if file.is_image:
             raise ToolError(f"{path} is an image. Use {call_text('view_image', path=path)}.")
@@ -76,8 +73,81 @@ def read_file(
         return reader.page(offset)
 
 
+@tool(repeatable=True)
+def write_file(
+    context: BuiltinContext, path: str, content: str, encoding: str | None = None
+) -> str:
+    """Create a text file, or replace all of it."""
+    file = file_text.path_to_write(context.workspace, path)
+    wrote = f"Wrote {len(content)} characters to {path}."
+    if path.endswith("/"):
+        raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
+    if not file.exists():
+        refuse_masks("", content, context)
+        data = _encoded(content, Encoding.of(b"", encoding, to_write=True))
+        file.parent.mkdir(parents=True, exist_ok=True)
+        Disk().replace(file, [data], mode=0o666)
+        return wrote
+    with _changing(file_text.must_be_file(context.workspace, path, file), path) as before:
+        chosen = Encoding.of(before, encoding, to_write=True)
+        refuse_masks(before.decode(chosen.name, "replace"), content, context)
+        data = _encoded(content, chosen)
+        if not context.dry_run:
+            Disk().rewrite(file, data)
+    return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
+
+
+@tool
+def edit_file(
+    context: BuiltinContext,
+    path: str,
+    old: str,
+    new: str,
+    all: bool = False,
+    encoding: str | None = None,
+) -> str:
+    """Replace the one place in a file where the text `old` stands.
+    With `all`, replace each."""
+    file = file_text.path_to_write(context.workspace, path)
+    file_text.must_be_file(context.workspace, path, file)
+    if not old:
+        raise ToolError("`old` is empty. Give the text to replace, or use write_file.")
+    with _changing(file, path) as data:
+        if len(data) > LARGEST_FILE:
+            raise _too_large(f"{path} is")
+        source = TextFile(io.BytesIO(data), encoding)
+        text = _decoded(source, path, old, new, is_given=bool(encoding))
+        flat = _flat(text).replace(source.newline, "\n")
+        searched, newline = (text, source.newline) if "\r" in old else (flat, "\n")
+        if not (count := searched.count(old)):
+            has_a_mask = REDACTED in old or "****" in old
+            if has_a_mask and context.redactor.secret_in(text, by_shape=True):
+                advice = "If it has a secret's mask, leave that out."
+            else:
+                shown = file_text.redacted(flat, context.redactor)
+                advice = file_text.closest_passage(shown, _flat(old))
+            raise ToolError(f"`old` is not in {path}. {advice}")
+        if not all:
+            _refuse_several(path, searched, newline, old)
+        if len(text) + count * (len(new) - len(old)) > LARGEST_FILE:
+            raise _too_large("The result would be")
+        result = _replaced(text, source.newline, old, new)
+        parse = _PARSERS.get(file.suffix.lower()) if context.state.quirks.small else None
+        if parse and (fault := _fault(parse, result)) and not _fault(parse, text):
+            raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
+        refuse_masks(text, result, context)
+        edited = source.encoding.encode(result, "surrogateescape")
+        if edited == data:
+            return f"{path} is unchanged: `new` is the same as `old`."
+        if not context.dry_run:
+            Disk().rewrite(file, edited)
+    return f"Edited {path} in {counted(count, 'place')}." if all else f"Edited {path}."
+
+
 @dataclass(frozen=True)
 class _Reader:
+    """Gives a page of a file, from a byte offset or by line numbers."""
+
     file: TextFile
     path: str
     encoding: str | None
@@ -154,7 +224,8 @@ class _Reader:
 
     def _masked(self, start: int, end: int) -> tuple[bytes, str]:
         """Return a page with stars for each secret, even one that it cuts, and a note on those."""
-        before = min(start, reach := margin(self.redactor))
+        reach = 4 * max([secret_shapes.REACH, *map(len, self.redactor.secrets)])  # in bytes
+        before = min(start, reach)
         stored = self.file.read(start - before, end + reach)
         data = with_stars(stored, self.file.encoding.name, self.redactor)
         page = slice(before, before + end - start)
@@ -172,35 +243,8 @@ class _Reader:
         )
 
 
-# MERGED: write_file, and what any change to an existing file must respect.
-
-
-@tool(repeatable=True)
-def write_file(
-    context: BuiltinContext, path: str, content: str, encoding: str | None = None
-) -> str:
-    """Create a text file, or replace all of it."""
-    file = file_text.path_to_write(context.workspace, path)
-    wrote = f"Wrote {len(content)} characters to {path}."
-    if path.endswith("/"):
-        raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
-    if not file.exists():
-        refuse_masks("", content, context)
-        data = _encoded(content, Encoding.of(b"", encoding, to_write=True))
-        file.parent.mkdir(parents=True, exist_ok=True)
-        Disk().replace(file, [data], mode=0o666)
-        return wrote
-    with changing(file_text.must_be_file(context.workspace, path, file), path) as before:
-        chosen = Encoding.of(before, encoding, to_write=True)
-        refuse_masks(before.decode(chosen.name, "replace"), content, context)
-        data = _encoded(content, chosen)
-        if not context.dry_run:
-            Disk().rewrite(file, data)
-    return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
-
-
 @contextmanager
-def changing(file: Path, given: str) -> Iterator[bytes]:
+def _changing(file: Path, given: str) -> Iterator[bytes]:
     """Lock a file against other tasks, and give its content, up to one byte past the limit."""
     if not (file.stat().st_mode & 0o222 and os.access(file, os.W_OK)):  # root has access to all
         raise ToolError(f"{given} is read-only: its permissions do not allow writing.")
@@ -219,60 +263,10 @@ def _encoded(content: str, encoding: Encoding) -> bytes:
 def _remarks(before: bytes, content: str, encoding: Encoding, *, is_given: bool) -> Iterator[str]:
     if encoding.mark and before.startswith(encoding.mark):
         yield f"It keeps its byte order mark, and is {encoding.name.upper()}."
-    elif not is_given and (b"\0" in before or not is_utf8(before)):
+    elif not is_given and (b"\0" in before or not file_text.is_utf8(before)):
         yield "It was not UTF-8 text, and now it is. For another encoding, give `encoding`."
     if "\r\n".encode(encoding.name) in before and "\n" in content and "\r\n" not in content:
         yield "Its lines ended in CRLF, and now end in LF."
-
-
-# MERGED: edit_file: the matched text changes, and no other byte.
-
-
-@tool
-def edit_file(
-    context: BuiltinContext,
-    path: str,
-    old: str,
-    new: str,
-    all: bool = False,
-    encoding: str | None = None,
-) -> str:
-    """Replace the one place in a file where the text `old` stands.
-    With `all`, replace each."""
-    file = file_text.must_be_file(
-        context.workspace, path, file_text.path_to_write(context.workspace, path)
-    )
-    if not old:
-        raise ToolError("`old` is empty. Give the text to replace, or use write_file.")
-    with changing(file, path) as data:
-        if len(data) > LARGEST_FILE:
-            raise _too_large(f"{path} is")
-        source = TextFile(io.BytesIO(data), encoding)
-        text = _decoded(source, path, old, new, is_given=bool(encoding))
-        flat = _flat(text).replace(source.newline, "\n")
-        searched, newline = (text, source.newline) if "\r" in old else (flat, "\n")
-        if not (count := searched.count(old)):
-            has_a_mask = REDACTED in old or "****" in old
-            if has_a_mask and context.redactor.secret_in(text, by_shape=True):
-                advice = "If it has a secret's mask, leave that out."
-            else:
-                advice = closest_passage(redacted(flat, context.redactor), _flat(old))
-            raise ToolError(f"`old` is not in {path}. {advice}")
-        if not all:
-            _refuse_several(path, searched, newline, old)
-        if len(text) + count * (len(new) - len(old)) > LARGEST_FILE:
-            raise _too_large("The result would be")
-        result = _replaced(text, source.newline, old, new)
-        parse = _PARSERS.get(file.suffix.lower()) if context.state.quirks.small else None
-        if parse and (fault := _fault(parse, result)) and not _fault(parse, text):
-            raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
-        refuse_masks(text, result, context)
-        edited = source.encoding.encode(result, "surrogateescape")
-        if edited == data:
-            return f"{path} is unchanged: `new` is the same as `old`."
-        if not context.dry_run:
-            Disk().rewrite(file, edited)
-    return f"Edited {path} in {counted(count, 'place')}." if all else f"Edited {path}."
 
 
 def _refuse_several(path: str, text: str, newline: str, old: str) -> None:
@@ -292,7 +286,7 @@ def _refuse_several(path: str, text: str, newline: str, old: str) -> None:
 
 
 def _replaced(text: str, newline: str, old: str, new: str) -> str:
-    """A line feed in `old` matches any line ending, and one in `new` takes the ending there."""
+    """Replace text. A line feed in `old` matches any ending, and one in `new` copies it."""
     if "\r" not in text or "\n" not in old + new or _flat(old) == _flat(new) != old:
         return text.replace(old, new)
     *lines, last = [new] if "\r" in new else new.split("\n")

@@ -1,4 +1,4 @@
-"""Images for the model: the tool that reads one, and scaling them to what providers take."""
+"""The tool view_image, and the storing of a result's images in a form that providers take."""
 
 import base64
 import io

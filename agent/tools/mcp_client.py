@@ -1,4 +1,4 @@
-"""An MCP server's tools, through the official SDK. A server that has died is started again."""
+"""Offer an MCP server's tools through the official SDK, and put their results in words."""
 
 import asyncio
 import base64
@@ -7,7 +7,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from difflib import get_close_matches
 from functools import partial
@@ -39,6 +39,10 @@ from agent.tools.schemas import plain_schema
 START_SECONDS = 60
 PROBE_SECONDS = 10
 CLOSE_SECONDS = 6
+LIST_SECONDS = 60
+AFTER_CALL_SECONDS = 2  # the call's result is not on disk yet
+PAUSE_SECONDS = 0.2
+_BACKOFF = tenacity.wait_exponential(multiplier=2 * PAUSE_SECONDS, max=60)
 # The SDK's words for an answer that came and could not be read. It gives them no type of their own.
 _UNREADABLE = (
     "Failed to parse JSON response",
@@ -47,10 +51,6 @@ _UNREADABLE = (
     "Unexpected content type",
     "server answered a request with 202",
 )
-LIST_SECONDS = 60
-AFTER_CALL_SECONDS = 2  # the call's result is not on disk yet
-PAUSE_SECONDS = 0.2
-_BACKOFF = tenacity.wait_exponential(multiplier=2 * PAUSE_SECONDS, max=60)
 
 
 for _name in ("mcp", "client"):  # with no handler, the SDK's tracebacks would reach the terminal
@@ -62,6 +62,8 @@ class _GatewayError(httpx2.RequestError):
 
 
 class Server:
+    """Keeps the list of a server's tools current, and starts the server again if it has died."""
+
     def __init__(
         self,
         name: str,
@@ -77,7 +79,8 @@ class Server:
         self._name, self._entry, self._workspace = name, entry, workspace
         self._network = network
         self._on_change, self._announce = on_change, announce
-        self._listing = Listing(self._on_list, self._not_listed, clock)
+        self._retrying = partial(tenacity.AsyncRetrying, clock.sleep, wait=_BACKOFF)
+        self._stale, self._reading = asyncio.Event(), asyncio.Lock()
         self._listed: list[types.Tool] = []
         self._stderr = tempfile.TemporaryFile("a+", errors="replace")  # noqa: SIM115
         self._client: mcp.Client | None = None
@@ -93,34 +96,32 @@ class Server:
         try:
             await asyncio.wait_for(ready, START_SECONDS)
         except Exception as error:
-            raise ToolError(
-                f"the MCP server {self._name!r} will not start: {self._why(error)}"
-            ) from None
+            cause = self._why(error)
+            raise ToolError(f"the MCP server {self._name!r} will not start: {cause}") from None
 
     async def close(self) -> None:
         await self._stop()
         self._stderr.close()
 
     def may_add(self, name: str) -> bool:
-        """Whether this could name a later tool. A name like a present one is taken for a typo."""
+        """Tell whether a later tool could have this name. One like a present name is a typo."""
         prefix = f"{self._name}__"
         present = [tool.name.removeprefix(prefix) for tool in self.tools]
         is_new = not get_close_matches(name.removeprefix(prefix), present, cutoff=0.85)
-        return bool(
-            name.startswith(prefix) and is_new and self._client and may_change(self._client)
-        )
+        return name.startswith(prefix) and is_new and _may_change(self._client)
 
     async def _hold(self, ready: "asyncio.Future[None]") -> None:
         """Keep the connection in a task of its own: the SDK must be left where it was entered."""
         try:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
-                client = mcp.Client(transport, cache=None, message_handler=self._listing.on_message)
+                client = mcp.Client(transport, cache=None, message_handler=self._on_message)
                 await stack.enter_async_context(client)
-                await self._listing.read(client)
-                following = asyncio.create_task(self._listing.follow(client))
-                stack.push_async_callback(asyncio.wait, [following])
-                stack.callback(following.cancel)
+                await self._read_list(client)
+                for follow in (self._read_when_stale, self._subscribe):
+                    following = asyncio.create_task(follow(client))
+                    stack.push_async_callback(asyncio.wait, [following])
+                    stack.callback(following.cancel)
                 self._client = client
                 ready.set_result(None)
                 await self._release.wait()
@@ -176,11 +177,14 @@ class Server:
             raise ToolError(f"the call was made, but {self._why(error)}") from None
         finally:
             self._calls_under_way -= 1
-        await self._listing.after_call(client)
+        try:  # the next step needs what the call has changed, and the notification may come later
+            await asyncio.wait_for(self._read_list(client), AFTER_CALL_SECONDS)
+        except Exception:
+            self._stale.set()
         return await threads.run(lambda: for_model(result))
 
     def _failure(self, error: MCPError) -> Exception:
-        """Without the server's own answer, the call may have taken effect."""
+        """Classify a failed call. Without the server's own answer, it may have taken effect."""
         server = f"MCP server {self._name!r}"
         if isinstance(error.__cause__, _GatewayError):
             return CutOffError(f"The call to the {server} ended with {error.__cause__}.")
@@ -199,18 +203,49 @@ class Server:
                 return True
         return False
 
-    async def _on_list(self, listed: list[types.Tool]) -> None:
-        if listed == self._listed:
-            return
-        self.tools, faults = await threads.run(lambda: self._usable(listed))
-        self._listed = listed
-        self._on_change(self._name)
-        for fault in faults:
-            self._announce(fault)
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._stale.set()
 
-    def _not_listed(self, error: Exception) -> None:
-        cause = self._why(error)
-        self._announce(f"The MCP server {self._name!r} does not list its tools now: {cause}")
+    async def _read_list(self, client: mcp.Client) -> None:
+        async with self._reading:  # so that an older list never replaces a newer one
+            page = await client.list_tools()
+            tools = list(page.tools)
+            while page.next_cursor:
+                page = await client.list_tools(cursor=page.next_cursor)
+                tools += page.tools
+            if tools != self._listed:
+                self.tools, faults = await threads.run(lambda: self._usable(tools))
+                self._listed = tools
+                self._on_change(self._name)
+                for fault in faults:
+                    self._announce(fault)
+
+    async def _read_when_stale(self, client: mcp.Client) -> None:
+        while await self._stale.wait():
+            async for attempt in self._retrying(after=self._report):
+                with attempt:
+                    self._stale.clear()
+                    await asyncio.wait_for(self._read_list(client), LIST_SECONDS)
+            await asyncio.sleep(PAUSE_SECONDS)  # some servers announce a change at every listing
+
+    def _report(self, attempt: tenacity.RetryCallState) -> None:
+        """Report the first of a row of failures, unless the server is just busy."""
+        error = attempt.outcome and attempt.outcome.exception()
+        if error and attempt.attempt_number == 1 and not isinstance(error, TimeoutError):
+            cause = self._why(error)
+            self._announce(f"The MCP server {self._name!r} does not list its tools now: {cause}")
+
+    async def _subscribe(self, client: mcp.Client) -> None:
+        """Ask for notifications: since protocol 2026-07-28, a server sends none unasked."""
+        async for attempt in self._retrying():
+            with attempt, suppress(ListenNotSupportedError):
+                if _may_change(client):
+                    async with client.listen(tools_list_changed=True) as changes:
+                        self._stale.set()  # earlier changes are not sent again
+                        async for _ in changes:
+                            self._stale.set()
+                    raise tenacity.TryAgain
 
     def _usable(self, listed: list[types.Tool]) -> tuple[list[Tool], list[str]]:
         """Return the tools that can be used, and a message for each that cannot."""
@@ -253,6 +288,34 @@ class Server:
         return one_line(f"{cause} ({said})" if said else cause, 500)
 
 
+def for_model(result: types.CallToolResult) -> str | Illustrated:
+    """Decode a result, naming what cannot be passed on. This can be slow, or raise ToolError."""
+    lines, images = [], list[bytes]()
+    for part in result.content:
+        match part:
+            case types.TextContent(text=text):
+                lines.append(text)
+            case types.EmbeddedResource(resource=types.TextResourceContents() as document):
+                lines += (f"[{document.uri}]", document.text)
+            case types.ResourceLink():
+                about = filter(None, (part.title or part.name, part.description, part.mime_type))
+                lines.append(f"[a link to {part.uri}: {', '.join(about)}]")
+            case types.ImageContent() | types.AudioContent():
+                what = f"{part.type} ({part.mime_type})"
+                lines.append(_binary(what, part.mime_type, part.data, images, result.is_error))
+            case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
+                kind = file.mime_type or "binary"
+                what = f"{file.uri} ({kind})"
+                lines.append(_binary(what, kind, file.blob, images, result.is_error))
+    structured = result.structured_content
+    if structured is not None and not _repeats(structured, lines):
+        lines.append(as_text(structured))
+    text = "\n".join(lines)
+    if result.is_error:
+        raise ToolError(text or "the server gave no reason.")
+    return Illustrated(text, images) if images else text or "Done."
+
+
 async def _raise_for_gateway_error(response: httpx2.Response) -> None:
     """Raise for a gateway's error, which the SDK would report as the server's own failure."""
     status, request = response.status_code, response.request
@@ -277,113 +340,9 @@ def _valid_name(server: str, tool: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server[:16]}__{tool[:39]}_{digest}")
 
 
-# MERGED: Keep the list of a connected server's tools current.
-
-
-class Listing:
-    def __init__(
-        self,
-        on_list: Callable[[list[types.Tool]], Awaitable[None]],
-        on_failure: Callable[[Exception], None],
-        clock: Clock,
-    ) -> None:
-        self._on_list, self._on_failure, self._sleep = on_list, on_failure, clock.sleep
-        self._stale, self._reading = asyncio.Event(), asyncio.Lock()
-
-    async def on_message(self, message: object) -> None:
-        if isinstance(message, types.ToolListChangedNotification):
-            self._stale.set()
-
-    async def read(self, client: mcp.Client) -> None:
-        async with self._reading:  # so that an older list never replaces a newer one
-            page = await client.list_tools()
-            tools = list(page.tools)
-            while page.next_cursor:
-                page = await client.list_tools(cursor=page.next_cursor)
-                tools += page.tools
-            await self._on_list(tools)
-
-    async def after_call(self, client: mcp.Client) -> None:
-        """The next step needs what the call has changed, and the notification may come later."""
-        try:
-            await asyncio.wait_for(self.read(client), AFTER_CALL_SECONDS)
-        except Exception:
-            self._stale.set()
-
-    async def follow(self, client: mcp.Client) -> None:
-        """Keep the list current until this is cancelled."""
-        await asyncio.gather(self._read_when_stale(client), self._subscribe(client))
-
-    async def _read_when_stale(self, client: mcp.Client) -> None:
-        while await self._stale.wait():
-            async for attempt in tenacity.AsyncRetrying(
-                self._sleep, wait=_BACKOFF, after=self._report
-            ):
-                with attempt:
-                    self._stale.clear()
-                    await asyncio.wait_for(self.read(client), LIST_SECONDS)
-            await asyncio.sleep(PAUSE_SECONDS)  # some servers announce a change at every listing
-
-    def _report(self, attempt: tenacity.RetryCallState) -> None:
-        """Report the first of a row of failures, unless the server is just busy."""
-        error = attempt.outcome.exception() if attempt.outcome else None
-        if (
-            attempt.attempt_number == 1
-            and isinstance(error, Exception)
-            and not isinstance(error, TimeoutError)
-        ):
-            self._on_failure(error)
-
-    async def _subscribe(self, client: mcp.Client) -> None:
-        """Ask for notifications: since protocol 2026-07-28, a server sends none unasked."""
-        async for attempt in tenacity.AsyncRetrying(self._sleep, wait=_BACKOFF):
-            with attempt, suppress(ListenNotSupportedError):
-                if may_change(client):
-                    async with client.listen(tools_list_changed=True) as changes:
-                        self._stale.set()  # earlier changes are not sent again
-                        async for _ in changes:
-                            self._stale.set()
-                    raise tenacity.TryAgain
-
-
-def may_change(client: mcp.Client) -> bool:
-    tools = client.server_capabilities.tools
+def _may_change(client: mcp.Client | None) -> bool:
+    tools = client and client.server_capabilities.tools
     return bool(tools and tools.list_changed)
-
-
-# MERGED: An MCP tool's result for the model. Whatever cannot be passed on is named.
-
-
-def for_model(result: types.CallToolResult) -> str | Illustrated:
-    """Decode a result, which can be slow. Raise ToolError if the server calls it an error."""
-    lines, images = [], list[bytes]()
-    for part in result.content:
-        match part:
-            case types.TextContent(text=text):
-                lines.append(text)
-            case types.EmbeddedResource(resource=types.TextResourceContents() as document):
-                lines += (f"[{document.uri}]", document.text)
-            case types.ResourceLink():
-                lines.append(_link(part))
-            case types.ImageContent() | types.AudioContent():
-                what = f"{part.type} ({part.mime_type})"
-                lines.append(_binary(what, part.mime_type, part.data, images, result.is_error))
-            case types.EmbeddedResource(resource=types.BlobResourceContents() as file):
-                kind = file.mime_type or "binary"
-                what = f"{file.uri} ({kind})"
-                lines.append(_binary(what, kind, file.blob, images, result.is_error))
-    structured = result.structured_content
-    if structured is not None and not _repeats(structured, lines):
-        lines.append(as_text(structured))
-    text = "\n".join(lines)
-    if result.is_error:
-        raise ToolError(text or "the server gave no reason.")
-    return Illustrated(text, images) if images else text or "Done."
-
-
-def _link(link: types.ResourceLink) -> str:
-    about = ", ".join(filter(None, (link.title or link.name, link.description, link.mime_type)))
-    return f"[a link to {link.uri}: {about}]"
 
 
 def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: bool) -> str:
@@ -405,7 +364,7 @@ def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: b
 
 
 def _repeats(structured: object, texts: list[str]) -> bool:
-    """Servers often send one value both ways. The SDK wraps it, and sends a list in parts."""
+    """Tell whether the texts already say the value. The SDK wraps it, and splits up a list."""
     if any(_says(text, structured) for text in texts):
         return True
     if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):

@@ -17,9 +17,6 @@ Text = Annotated[str, BeforeValidator(lambda v: str(v).lower() if isinstance(v, 
 Which = bool | list[str]  # all of the server's tools, none, or those named
 
 
-# MERGED: One server of an `mcpServers` file.
-
-
 class ServerConfig(BaseModel):
     command: str | None = Field(None, min_length=1)
     args: list[Text] = []
@@ -41,10 +38,6 @@ class ServerConfig(BaseModel):
 
 def covers(which: Which, tool: str) -> bool:
     return which if isinstance(which, bool) else tool in which
-
-
-# MERGED: Read the usual `mcpServers` file. Keys that other clients know, and we do not, are
-# ignored.
 
 
 def read_servers(

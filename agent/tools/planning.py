@@ -1,9 +1,12 @@
-"""The tools with which a model reads the plan and adds to it."""
+"""The tools with which a model reads the plan, adds to it and corrects its own tasks.
+
+A plan file's tasks are not the model's own, so it cannot change them.
+"""
 
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,24 +18,22 @@ from agent.common.errors import Pause, ToolError, UsageError
 from agent.common.text import counted, fitting, one_line, shorten, some_of, tally
 from agent.jobs.shell import check_items, check_template
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.describe import outline
 from agent.state.model import ENDING_TOOLS, AgentState
-from agent.state.queries import (
-    downstream,
-    messages_of,
-    open_calls,
-    reset_with,
-    unused_id,
-    withdrawn_with,
-)
 from agent.state.revision import PLACEHOLDER, has_failures, item_text
 from agent.state.task import Definition, Task, Tasks
 from agent.tools.context import BuiltinContext
+from agent.tools.declare import Functions
 from agent.tools.schemas import from_json
 from agent.tools.workflow import BOOKKEEPING, CommandLine, Description, Key, StateChange
 
 LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the event loop
+WARN_AT = 3  # rounds of a loop that spans tasks
+PAUSE_AT = 5
+REMEMBERED = 20  # tasks of a chain
 _MUST_HOLD = "it must hold a JSON list when the task starts."
+_OFF_LIMITS = "which is outside the workspace or private."
 _LIST = {"type": "array", "items": {"type": "string"}}
 # Not `[ab]*.csv` or `[old] items.json`, which are names.
 _MEANT_AS_JSON = re.compile(r"""\s*(\[\s*["'{\[].*|\[.*\]\s*|\{\s*["'].*)""", re.DOTALL)
@@ -41,9 +42,6 @@ _CANNOT_FAIL = re.compile(
 )
 _QUOTED = re.compile(r"'[^']*'" + r'|"(?:\\.|[^"\\])*"|\\.', re.DOTALL)
 _ENDS_A_BLOCK = re.compile(r"[;\n]\s*(done|fi|esac|\})$")
-WARN_AT = 3
-PAUSE_AT = 5
-REMEMBERED = 20
 
 
 def _list_or_name(value: object) -> object:
@@ -79,7 +77,7 @@ def get_progress(
         done = f"{state.tasks.count_done} of {len(state.tasks)} tasks done"
         lines = outline(state.tasks, context.task, results=True)
         return "\n".join([f"{done}; {len(state.findings)} findings.", *lines])
-    named = task_named(context, task)
+    named = _task_named(context, task)
     members = state.tasks.graph.members.get(task)
     if not members:
         return f"[{named.status}] {named.id}: {named.description}\n{named.result or ''}".strip()
@@ -91,24 +89,6 @@ def get_progress(
     if end < len(members):
         page.append(f'Read on with get_progress(task="{task}", offset={end}).')
     return "\n".join([f"{task}: {tally(state.tasks.statuses(task))}.", *page])
-
-
-def task_named(context: BuiltinContext, name: str) -> Task:
-    if (task := context.state.tasks.get(name)) is None:
-        raise ToolError(f"there is no task {name!r}. Call get_progress() to see them.")
-    return task
-
-
-def _entry(member: Task, budget: int) -> str:
-    item = one_line(item_text(member.definition.item), 200)
-    shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
-    result = member.result or ""
-    end = (
-        f"…{result[-budget:]}"
-        if member.definition.run and len(result) > budget
-        else shorten(result, budget)
-    )
-    return f"- [{member.status}] {shorten(shown, budget)} -> {end}".removesuffix(" -> ")
 
 
 def add_task(
@@ -124,24 +104,16 @@ def add_task(
     With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`."""
     state, adder = context.state, context.task
-    remark = check_work(context, run, foreach)
+    remark = _check_work(context, run, foreach)
     for pattern in inputs or ():
         if not context.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
-            raise ToolError(
-                f"`inputs` names {pattern!r}, which is outside the workspace or private."
-            )
+            raise ToolError(f"`inputs` names {pattern!r}, {_OFF_LIMITS}")
     follows = (state.tasks.graph.last_added.get(adder.id) or ()) if after is None else after
-    for name in follows:
-        if name not in state.tasks:
-            raise ToolError(f"`after` names {name!r}, and no task has that id.")
-    is_round = (
-        run
-        or foreach is not None
-        or adder.repair_of
-        or any(t.definition.before for t in state.tasks.named(follows))
-    )
+    _check_after(state.tasks, follows)
+    follows_a_round = any(one.definition.before for one in state.tasks.named(follows))
+    is_round = run or foreach is not None or adder.repair_of or follows_a_round
     task = Definition(
-        id=unused_id(state),
+        id=queries.unused_id(state),
         description=description,
         after=tuple(dict.fromkeys((adder.id, *follows))),
         before=_waiting_for(state.tasks, adder, follows) if is_round else (),
@@ -155,64 +127,13 @@ def add_task(
         sandbox=adder.definition.sandbox,
         source="model",
         added_by=adder.id,
-        lineage=() if run else lineage_after(state, adder),
+        lineage=() if run else _lineage_after(state, adder),
     )
     change = StateChange(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
-    return with_loop_warning(change, rounds, "a task has added another with no progress in between")
-
-
-def check_work(
-    context: BuiltinContext, run: str | None, foreach: str | list[JsonValue] | None
-) -> str:
-    """Refuse a command or a sweep that cannot run. Return a remark for the model."""
-    if run and "run_command" not in context.state.tool_names:
-        raise ToolError("this agent may not run commands.")
-    if run and foreach is None and PLACEHOLDER.search(run):
-        raise ToolError("`run` has {item}, which needs `foreach`.")
-    try:
-        check_template(run or "")
-        if isinstance(foreach, list):
-            check_items(foreach, [run])
-    except ValueError as error:
-        raise ToolError(f"{error}.") from None
-    return _check_file(context, foreach) if isinstance(foreach, str) else ""
-
-
-def _check_file(context: BuiltinContext, name: str) -> str:
-    """Refuse what can be no file of items. An earlier task may yet write one that is missing."""
-    if not context.workspace.can_read(name):
-        raise ToolError(f"`foreach` names {name!r}, which is outside the workspace or private.")
-    if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
-        return "" if _may_hold_a_list(path) else f" {name} holds no list yet: {_MUST_HOLD}"
-    is_a_list = re.search(r"[,\s]", name) and not name.lower().endswith((".json", ".yaml", ".yml"))
-    if is_a_list or "*" in name or not path.suffix or os.path.exists(path):  # noqa: PTH110
-        raise ToolError(f'`foreach` is {name!r}, which is no file. Give a list, as in ["a", "b"].')
-    return f" There is no file {name} yet: {_MUST_HOLD}"
-
-
-def _may_hold_a_list(path: Path) -> bool:
-    try:
-        return path.stat().st_size > LARGEST_CHECKED or isinstance(read_document(path)[0], list)
-    except (UsageError, OSError):
-        return False
-
-
-def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:
-    """What waits for a task also waits for the commands that it adds, and for their reader."""
-    whole = tasks.get(adder.parent) or adder
-    waiting = (*(tasks.graph.followers.get(whole.id) or ()), *whole.definition.before)
-    return tuple(
-        name
-        for name in dict.fromkeys(waiting)
-        if name in tasks and not (follows and {name, *downstream(tasks, [name])} & {*follows})
+    return _with_loop_warning(
+        change, rounds, "a task has added another with no progress in between"
     )
-
-
-PLANNING_TOOLS: tuple[Callable[..., object], ...] = (get_progress, add_task)
-
-
-# MERGED: The tools with which a model corrects its own plan. A plan file's tasks are not its own.
 
 
 def edit_task(
@@ -244,7 +165,7 @@ def edit_task(
         raise ToolError(f"that changes nothing, and {task} is pending already.")
     new = replace(was, **changes, once=bool(run or was.run))
     items = list(new.foreach) if isinstance(new.foreach, tuple) else new.foreach
-    remark = check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
+    remark = _check_work(context, new.run, items) if changes.keys() & {"run", "foreach"} else ""
     masks = bool("run" in changes and old.attempts and _ignores_failure(was.run, new.run))
     event = ev.TaskEdited(
         task=new,
@@ -257,7 +178,7 @@ def edit_task(
     )
     change = StateChange("\n".join((f"{task} is pending.{remark}", *event.warnings)), [event])
     rounds = context.state.recovery.repeats.get(event.key, 0) + 1 if has_failed else 0
-    return with_loop_warning(change, rounds, f"{task} is being retried in the same form")
+    return _with_loop_warning(change, rounds, f"{task} is being retried in the same form")
 
 
 def skip_task(context: BuiltinContext, task: str, reason: Description) -> StateChange:
@@ -291,14 +212,13 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> StateC
     if busy := [one.id for one in affected if one.status == "in_progress" and one.id != caller]:
         raise ToolError(f"these depend on it, and are in progress: {some_of(busy)}.")
     ends_the_caller = caller in (void := {*reset, *dropped})
-    if ends_the_caller and any(
-        one.name not in ENDING_TOOLS for one in open_calls(state, caller)[1:]
-    ):
+    later_calls = queries.open_calls(state, caller)[1:] if ends_the_caller else ()
+    if any(call.name not in ENDING_TOOLS for call in later_calls):
         raise ToolError("your own task would start over too, so make this your last call.")
     event = ev.Redone(
         reset=tuple(dict.fromkeys((task, *reset))),
         dropped=dropped,
-        withdrawn=withdrawn_with(state, void, context.past),
+        withdrawn=queries.withdrawn_with(state, void, context.past),
         by=caller,
         reason=reason,
         warnings=tuple(
@@ -311,7 +231,7 @@ def redo_task(context: BuiltinContext, task: str, reason: Description) -> StateC
     change = StateChange(f"Reset {counted(len(reset), 'task')}: {some_of(reset)}.", [event])
     rounds = state.recovery.repeats.get(task, 0) + 1
     change = replace(change, comes_last=ends_the_caller)
-    return with_loop_warning(change, rounds, f"{task} is being redone")
+    return _with_loop_warning(change, rounds, f"{task} is being redone")
 
 
 def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> StateChange:
@@ -322,8 +242,18 @@ def forget_finding(context: BuiltinContext, key: Key, reason: Description) -> St
     return StateChange(f"Withdrew {key}.", [event])
 
 
+REVISING_TOOLS: Functions = (edit_task, skip_task, redo_task, forget_finding)
+TOOLS: Functions = (get_progress, add_task, *REVISING_TOOLS)
+
+
+def _task_named(context: BuiltinContext, name: str) -> Task:
+    if (task := context.state.tasks.get(name)) is None:
+        raise ToolError(f"there is no task {name!r}. Call get_progress() to see them.")
+    return task
+
+
 def _own_task(context: BuiltinContext, name: str) -> Task:
-    task = task_named(context, name)
+    task = _task_named(context, name)
     if task.definition.role:
         raise ToolError(f"{name} is a {task.definition.role}, which cannot be changed.")
     if task.definition.source != "model":
@@ -331,8 +261,71 @@ def _own_task(context: BuiltinContext, name: str) -> Task:
     return task
 
 
+def _entry(member: Task, budget: int) -> str:
+    item = one_line(item_text(member.definition.item), 200)
+    shown = member.id if member.id.endswith(f":{item}") else f"{member.id} {item}"
+    result = member.result or ""
+    keeps_the_end = member.definition.run and len(result) > budget
+    result = f"…{result[-budget:]}" if keeps_the_end else shorten(result, budget)
+    return f"- [{member.status}] {shorten(shown, budget)} -> {result}".removesuffix(" -> ")
+
+
+def _check_work(
+    context: BuiltinContext, run: str | None, foreach: str | list[JsonValue] | None
+) -> str:
+    """Refuse a command or a sweep that cannot run. Return a remark for the model."""
+    if run and "run_command" not in context.state.tool_names:
+        raise ToolError("this agent may not run commands.")
+    if run and foreach is None and PLACEHOLDER.search(run):
+        raise ToolError("`run` has {item}, which needs `foreach`.")
+    try:
+        check_template(run or "")
+        if isinstance(foreach, list):
+            check_items(foreach, [run])
+    except ValueError as error:
+        raise ToolError(f"{error}.") from None
+    return _check_file(context, foreach) if isinstance(foreach, str) else ""
+
+
+def _check_file(context: BuiltinContext, name: str) -> str:
+    """Refuse what can be no file of items. An earlier task may yet write one that is missing."""
+    if not context.workspace.can_read(name):
+        raise ToolError(f"`foreach` names {name!r}, {_OFF_LIMITS}")
+    if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
+        return "" if _may_hold_a_list(path) else f" {name} holds no list yet: {_MUST_HOLD}"
+    is_a_list = re.search(r"[,\s]", name) and not name.lower().endswith((".json", ".yaml", ".yml"))
+    if is_a_list or "*" in name or not path.suffix or os.path.exists(path):  # noqa: PTH110
+        raise ToolError(f'`foreach` is {name!r}, which is no file. Give a list, as in ["a", "b"].')
+    return f" There is no file {name} yet: {_MUST_HOLD}"
+
+
+def _may_hold_a_list(path: Path) -> bool:
+    try:
+        return path.stat().st_size > LARGEST_CHECKED or isinstance(read_document(path)[0], list)
+    except (UsageError, OSError):
+        return False
+
+
+def _check_after(tasks: Tasks, names: Sequence[str]) -> None:
+    for name in names:
+        if name not in tasks:
+            raise ToolError(f"`after` names {name!r}, and no task has that id.")
+
+
+def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:
+    """List what waits for `adder`, and so must wait for the commands it adds and their reader."""
+    whole = tasks.get(adder.parent) or adder
+    waiting = (*(tasks.graph.followers.get(whole.id) or ()), *whole.definition.before)
+    return tuple(
+        name
+        for name in dict.fromkeys(waiting)
+        if name in tasks
+        and not (follows and {name, *queries.downstream(tasks, [name])} & {*follows})
+    )
+
+
 def _may_hide(old: Definition, new: Definition, *, has_failed: bool, masks: bool) -> Iterator[str]:
-    """Warnings for the user, about edits that could make unfinished work look done."""
+    """Warn the user about edits that could make unfinished work look done."""
     if masks and new.run:
         yield f"The model changed {old.id} so that a failure may not show: {one_line(new.run, 200)}"
     if has_failed and new.run and not old.run:
@@ -347,7 +340,7 @@ def _may_hide(old: Definition, new: Definition, *, has_failed: bool, masks: bool
 
 
 def _ignores_failure(old: str | None, new: str | None) -> bool:
-    """A line's exit code is that of its last command, so one that is added after `;` decides it."""
+    """Tell whether an edit may hide a failure: a line's last command decides its exit code."""
     before, now = (_QUOTED.sub("_", text or "").strip("; \n") for text in (old, new))
     added = now.partition(before)[2] if before else ""
     is_hidden = _CANNOT_FAIL.search(now) and not _CANNOT_FAIL.search(before)
@@ -355,7 +348,7 @@ def _ignores_failure(old: str | None, new: str | None) -> bool:
 
 
 def _leaves_other_work(state: AgentState, task: Task) -> bool:
-    """Whether other work is done or remains, in its sweep or else in the current goal."""
+    """Tell whether other work is done or remains, in the task's sweep or else in the goal."""
     tasks = state.tasks
     others = tasks.members_of(task.parent) if task.parent else tasks.named(tasks.graph.top_level)
     return tasks.statuses(task.id)["completed"] > 0 or any(
@@ -367,8 +360,8 @@ def _leaves_other_work(state: AgentState, task: Task) -> bool:
 
 
 def _reset_with(state: AgentState, task: Task) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """What was skipped stays so, unless it is this task or was skipped along with it."""
-    reset, dropped = reset_with(state.tasks, [task.id])
+    """List what a redo resets and drops. Of skipped tasks, only this one and its items return."""
+    reset, dropped = queries.reset_with(state.tasks, [task.id])
     comes_back = task.id if task.status == "skipped" else ""
     affected = state.tasks.named(reset)
     names = (t.id for t in affected if t.status != "skipped" or comes_back in (t.id, t.parent))
@@ -381,14 +374,13 @@ def _status(task: Task) -> str:
 
 def _new_order(context: BuiltinContext, task: Task, after: list[str]) -> tuple[str, ...]:
     tasks = context.state.tasks
-    later = {task.id, *downstream(tasks, [task.id])}
+    later = {task.id, *queries.downstream(tasks, [task.id])}
+    _check_after(tasks, after)
     for name in after:
-        if name not in tasks:
-            raise ToolError(f"`after` names {name!r}, and no task has that id.")
         if name in later:
             raise ToolError(f"`after` names {name}, which would wait for {task.id} in turn.")
     denied = [one.id for one in tasks.values() if one.denied and one.id != task.id]
-    if task.id in downstream(tasks, denied):
+    if task.id in queries.downstream(tasks, denied):
         raise ToolError(f"{task.id} waits for what the person has denied, so its order must stay.")
     # A retry drops what its task had added. That task then stands in for what is gone.
     adders = (one.definition.added_by for one in (task, *tasks.named(after)))
@@ -396,18 +388,7 @@ def _new_order(context: BuiltinContext, task: Task, after: list[str]) -> tuple[s
     return tuple(dict.fromkeys(earlier))
 
 
-REVISING_TOOLS: tuple[Callable[..., object], ...] = (
-    edit_task,
-    skip_task,
-    redo_task,
-    forget_finding,
-)
-
-
-# MERGED: Loops that span tasks: each round gets a warning from the third on, and the fifth a pause.
-
-
-def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
+def _lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
     """List a checksum of what each task in a chain saw and did. Equal ones made no progress.
 
     Descriptions do not count, since a model words the same task differently each time.
@@ -415,7 +396,7 @@ def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
     earlier = state.tasks.graph.added.get(adder.id)
     if earlier and (lineage := state.tasks[earlier[-1]].definition.lineage):
         return lineage  # so that adding thousands stays cheap
-    messages = messages_of(state, adder.id)
+    messages = queries.messages_of(state, adder.id)
     results = {message.call_id: message.content for message in messages}
     facts: list[object] = []
     for call in (call for message in messages for call in message.calls if call.id in results):
@@ -429,7 +410,7 @@ def lineage_after(state: AgentState, adder: Task) -> tuple[int, ...]:
     return (*adder.definition.lineage, zlib.crc32(ascii(facts).encode()))[-REMEMBERED:]
 
 
-def with_loop_warning(change: StateChange, rounds: int, what: str) -> StateChange:
+def _with_loop_warning(change: StateChange, rounds: int, what: str) -> StateChange:
     if rounds < WARN_AT:
         return change
     warning = f"Warning: {what}, {rounds} times now."

@@ -1,8 +1,6 @@
-"""A schema with the same meaning, in one dialect (2020-12), in few tokens and references.
+"""Simplify a tool's JSON Schema, and read a model's arguments against it.
 
-Ollama drops a $ref, so a definition is written out where it is used. It stays in `$defs` only if
-it is recursive, or if copies of it would make the schema much larger. A $ref may be any JSON
-pointer, an anchor or an $id. Nothing is fetched.
+A simplified schema has the same meaning, in one dialect (2020-12), in few tokens and references.
 """
 
 import json
@@ -34,23 +32,13 @@ _STRUCTURE = {"type", "items", "properties", "required"}
 _ANNOTATIONS = {"title", "description", "default", "examples"}
 
 
-def plain_schema(schema: Schema, tool: str) -> Schema:
-    """Simplify a tool's input schema. A reference that leads nowhere is put in words."""
-    plain = {"type": "object", "properties": {}} | Inliner(schema, tool).whole()
-    plain.pop("title", None)
-    return plain
-
-
-def types_only(schema: Schema) -> Schema:
-    """Keep only a built-in tool's types, to save tokens. A call past a limit gets an error."""
-    if "anyOf" in schema:
-        options = [types_only(one) for one in schema["anyOf"] if one["type"] != "null"]
-        return options[0] if len(options) == 1 else {"anyOf": options}
-    kept = {key: value for key, value in schema.items() if key in _STRUCTURE}
-    return map_children(kept, lambda child, _: types_only(child))
-
-
 class Inliner:
+    """Writes out each definition where it is used, since Ollama drops a $ref.
+
+    A definition stays in `$defs` only if it is recursive, or if copies would make the schema much
+    larger. A $ref may be any JSON pointer, an anchor or an $id. Nothing is fetched.
+    """
+
     def __init__(self, schema: Schema, prefix: str) -> None:
         """`prefix` starts each name in `$defs`, as the definitions of all tools share a grammar."""
         from referencing.jsonschema import DRAFT202012, specification_with
@@ -119,6 +107,84 @@ class Inliner:
         return self._expanded[label]
 
 
+def plain_schema(schema: Schema, tool: str) -> Schema:
+    """Simplify a tool's input schema. A reference that leads nowhere is put in words."""
+    plain = {"type": "object", "properties": {}} | Inliner(schema, tool).whole()
+    plain.pop("title", None)
+    return plain
+
+
+def types_only(schema: Schema) -> Schema:
+    """Keep only a built-in tool's types, to save tokens. A call past a limit gets an error."""
+    if "anyOf" in schema:
+        options = [types_only(one) for one in schema["anyOf"] if one["type"] != "null"]
+        return options[0] if len(options) == 1 else {"anyOf": options}
+    kept = {key: value for key, value in schema.items() if key in _STRUCTURE}
+    return map_children(kept, lambda child, _: types_only(child))
+
+
+def corrected(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
+    """Correct the two mistakes that have only one meaning.
+
+    They are JSON in a string where the schema allows no string, and null for an optional field
+    that cannot be null.
+    """
+    definitions = schema.get("$defs", {})
+
+    def correct(value: Any, options: list[Any]) -> Any:
+        """Correct a value that should fit one of these schemas. With none, leave it alone."""
+        if not options:
+            return value
+        if isinstance(value, str) and "string" not in (types := types_of(options)):
+            with suppress(ValueError):
+                value = found if type_of(found := from_json(value)) in types else value
+        if isinstance(value, list):
+            parts = list(branches({"anyOf": options}, definitions))
+            return [correct(item, _for_item(parts, place)) for place, item in enumerate(value)]
+        return correct_fields(value, options) if isinstance(value, dict) else value
+
+    def correct_fields(value: dict[str, Any], options: list[Any]) -> dict[str, Any]:
+        parts, fields = list(branches({"anyOf": options}, definitions)), {}
+        others = [part[key] for part in parts if part.get(key := "additionalProperties")]
+        others += [one for part in parts for one in part.get("patternProperties", {}).values()]
+        for name, item in value.items():
+            own = [part["properties"][name] for part in parts if name in part.get("properties", ())]
+            is_optional = own and not all(_requires(one, name) for one in options)
+            if item is None and is_optional and "null" not in types_of(own):
+                continue
+            fields[name] = correct(item, own or others)
+        return fields
+
+    def types_of(options: list[Any]) -> set[str]:
+        return types_allowed({"anyOf": options}, definitions)
+
+    return correct_fields(arguments, [schema])
+
+
+def call_arguments(text: str) -> Any:
+    """Parse a call's arguments. A server may send null for none, and a model may quote them."""
+    value = json.loads(text or "null", strict=False, parse_float=_number_or_text)
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return from_json(value)
+    return {} if value is None else value
+
+
+def from_json(text: str) -> Any:
+    """Parse JSON. Raise ValueError also where that would lose a key or a number."""
+    try:
+        value = json.loads(
+            text,
+            strict=False,
+            object_pairs_hook=_distinct,
+            parse_float=_finite,
+            parse_constant=_finite,
+        )
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    return Redactor().value(value)
+
+
 def _name_in(address: str) -> str:
     return re.sub(r"[^\w-]", "", re.split("[/#]", address)[-1], flags=re.ASCII) or "input"
 
@@ -144,9 +210,8 @@ def _merged(outer: Schema, inner: Any) -> Schema | None:
     merged = inner | outer
     joined = set(_ANNOTATIONS)
     if "description" in outer and "description" in inner:
-        merged["description"] = " ".join(
-            dict.fromkeys(str(s["description"]) for s in (outer, inner))
-        )
+        texts = str(outer["description"]), str(inner["description"])
+        merged["description"] = " ".join(dict.fromkeys(texts))
     if "required" in outer and "required" in inner:
         merged["required"] = list(dict.fromkeys((*inner["required"], *outer["required"])))
         joined.add("required")
@@ -171,71 +236,6 @@ def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-# MERGED: Correct the two mistakes in a model's arguments that have only one meaning.
-# They are JSON in a string where the schema allows no string, and null for an optional field that
-# cannot be null.
-
-
-def corrected(arguments: dict[str, Any], schema: Schema) -> dict[str, Any]:
-    definitions = schema.get("$defs", {})
-
-    def correct(value: Any, options: list[Any]) -> Any:
-        """The value is meant to fit one of these schemas. With none, nothing is known of it."""
-        if not options:
-            return value
-        either = {"anyOf": options}
-        if isinstance(value, str) and "string" not in (types := types_allowed(either, definitions)):
-            with suppress(ValueError):
-                value = found if type_of(found := from_json(value)) in types else value
-        if isinstance(value, list):
-            parts = list(branches(either, definitions))
-            return [correct(item, _for_item(parts, place)) for place, item in enumerate(value)]
-        if isinstance(value, dict):
-            return correct_fields(value, options)
-        return value
-
-    def correct_fields(value: dict[str, Any], options: list[Any]) -> dict[str, Any]:
-        parts, fields = list(branches({"anyOf": options}, definitions)), {}
-        others = [part[key] for part in parts if part.get(key := "additionalProperties")]
-        others += [one for part in parts for one in part.get("patternProperties", {}).values()]
-        for name, item in value.items():
-            own = [part["properties"][name] for part in parts if name in part.get("properties", ())]
-            is_optional = own and not all(_requires(one, name) for one in options)
-            if item is None and is_optional and not allows_null(own):
-                continue
-            fields[name] = correct(item, own or others)
-        return fields
-
-    def allows_null(options: list[Any]) -> bool:
-        return "null" in types_allowed({"anyOf": options}, definitions)
-
-    return correct_fields(arguments, [schema])
-
-
-def call_arguments(text: str) -> Any:
-    """Some servers send null for no arguments, and some models put the object in a string."""
-    value = json.loads(text or "null", strict=False, parse_float=_number_or_text)
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return from_json(value)
-    return {} if value is None else value
-
-
-def from_json(text: str) -> Any:
-    """Parse JSON. Raise ValueError also where that would lose a key or a number."""
-    try:
-        value = json.loads(
-            text,
-            strict=False,
-            object_pairs_hook=_distinct,
-            parse_float=_finite,
-            parse_constant=_finite,
-        )
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    return Redactor().value(value)
-
-
 def _requires(schema: Any, name: str) -> bool:
     return isinstance(schema, dict) and name in schema.get("required", ())
 
@@ -255,7 +255,7 @@ def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _number_or_text(text: str) -> float | str:
-    """An id such as 12e03456 is too large for a float, and would be lost as infinity."""
+    """Keep an id such as 12e03456 as text, since as a float it would be infinity."""
     return number if math.isfinite(number := float(text)) else text
 
 

@@ -1,6 +1,9 @@
-"""The tools of one run: the user's own and the built-in ones, less those left out."""
+"""Pick the tools of a run, and declare those for shell commands.
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+The command tools run nothing themselves: they return what is to happen.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
@@ -13,16 +16,16 @@ from agent.state.attempt import Background, handle_of
 from agent.state.model import ENDING_TOOLS
 from agent.state.options import Options
 from agent.state.queries import background_of
-from agent.tools import images, planning, workflow
+from agent.tools import declare, images, planning, workflow
 from agent.tools.context import BuiltinContext
-from agent.tools.declare import Tool, tool
+from agent.tools.declare import Functions, Tool
 from agent.tools.file_listing import list_files
 from agent.tools.file_search import search_files
 from agent.tools.files import edit_file, read_file, write_file
-from agent.tools.planning import REVISING_TOOLS
 from agent.tools.workflow import LONGEST_TIMEOUT, CommandLine, Seconds
 
 MOST_TOOLS = 128  # Chat Completions takes no more
+MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen
 # A user's tools may take these names, or these places under the limit. The runner knows the
 # other built-in tools by name: it would approve any `run_command` as a sandboxed command.
 OPTIONAL = (
@@ -30,70 +33,9 @@ OPTIONAL = (
     "check_command",
     "stop_command",
     "notify_user",
-    *(one.__name__ for one in REVISING_TOOLS),
+    *(function.__name__ for function in planning.REVISING_TOOLS),
 )
-FILE_TOOLS: tuple[Callable[..., str], ...] = (
-    read_file,
-    write_file,
-    edit_file,
-    list_files,
-    search_files,
-)
-MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen
-
-
-def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> dict[str, Tool]:
-    """Pick a run's tools. A name in `without` must exist only if it is `named_now`."""
-    check_builtins(options.builtins or ())
-    tools: dict[str, Tool] = {}
-    for one in (*own, *_built_in()):
-        if one.name in tools and not _is_optional(one):
-            raise UsageError(f"Two tools are named {one.name}. Rename one.")
-        tools.setdefault(one.name, one)
-    for name in set(options.without).intersection(ENDING_TOOLS):
-        raise UsageError(f"--without {name}: no task could end without that tool.")
-    for name in named_now:
-        _check_name(name, tools, f"--without {name}: there is no such tool")
-    wanted = [one for one in tools.values() if _is_wanted(one, options)]
-    if (count := sum(not _is_optional(one) for one in wanted)) > MOST_TOOLS:
-        raise UsageError(f"There are {count} tools, and the limit is {MOST_TOOLS}.")
-    return {one.name: one for one in sorted(wanted, key=_is_optional)[:MOST_TOOLS]}
-
-
-def check_builtins(names: Iterable[str]) -> None:
-    known = [tool.name for tool in _built_in()]
-    for name in names:
-        _check_name(name, known, f"builtins: there is no built-in tool {name}")
-
-
-def _check_name(name: str, known: Collection[str], fault: str) -> None:
-    if name not in known:
-        raise UsageError(f"{fault}. There is {', '.join(get_close_matches(name, known) or known)}.")
-
-
-def _is_optional(tool: Tool) -> bool:
-    return tool.is_built_in and tool.name in OPTIONAL
-
-
-def _is_wanted(tool: Tool, options: Options) -> bool:
-    if not tool.is_built_in or tool.name in ENDING_TOOLS:
-        return tool.name not in options.without
-    needed = (tool.name, "run_command") if tool.function in COMMAND_TOOLS else (tool.name,)
-    return all(options.offers(name) and name not in options.without for name in needed)
-
-
-@cache
-def _built_in() -> list[Tool]:
-    acting: tuple[Callable[..., object], ...]
-    acting = (*FILE_TOOLS, images.view_image, workflow.search_history)
-    steering = (*planning.PLANNING_TOOLS, *REVISING_TOOLS, *COMMAND_TOOLS, *workflow.TOOLS)
-    return [Tool.of(one, is_built_in=True, inline=one in steering) for one in (*acting, *steering)]
-
-
-# MERGED: The file tools. Each says what it left out, and changes only what it was asked to.
-
-
-# MERGED: The tools for shell commands. They run nothing themselves: they return what is to happen.
+FILE_TOOLS: Functions = (read_file, write_file, edit_file, list_files, search_files)
 
 
 @dataclass(frozen=True)
@@ -115,7 +57,31 @@ class Cancel:
     command: Background
 
 
-@tool(approval=True)
+def toolbox(own: Sequence[Tool], options: Options, named_now: Iterable[str]) -> dict[str, Tool]:
+    """Pick a run's tools. A name in `without` must exist only if it is `named_now`."""
+    check_builtins(options.builtins or ())
+    tools: dict[str, Tool] = {}
+    for tool in (*own, *_built_in()):
+        if tool.name in tools and not _is_optional(tool):
+            raise UsageError(f"Two tools are named {tool.name}. Rename one.")
+        tools.setdefault(tool.name, tool)
+    for name in set(options.without).intersection(ENDING_TOOLS):
+        raise UsageError(f"--without {name}: no task could end without that tool.")
+    for name in named_now:
+        _check_name(name, tools, f"--without {name}: there is no such tool")
+    wanted = [tool for tool in tools.values() if _is_wanted(tool, options)]
+    if (count := sum(not _is_optional(tool) for tool in wanted)) > MOST_TOOLS:
+        raise UsageError(f"There are {count} tools, and the limit is {MOST_TOOLS}.")
+    return {tool.name: tool for tool in sorted(wanted, key=_is_optional)[:MOST_TOOLS]}
+
+
+def check_builtins(names: Iterable[str]) -> None:
+    known = [tool.name for tool in _built_in()]
+    for name in names:
+        _check_name(name, known, f"builtins: there is no built-in tool {name}")
+
+
+@declare.tool(approval=True)
 def run_command(
     context: BuiltinContext,
     command: CommandLine,
@@ -148,6 +114,32 @@ def stop_command(context: BuiltinContext, job: str = "") -> Cancel:
     return Cancel(_named(context, job))
 
 
+_COMMAND_TOOLS: Functions = (run_command, check_command, stop_command)
+
+
+def _check_name(name: str, known: Collection[str], fault: str) -> None:
+    if name not in known:
+        raise UsageError(f"{fault}. There is {', '.join(get_close_matches(name, known) or known)}.")
+
+
+def _is_optional(tool: Tool) -> bool:
+    return tool.is_built_in and tool.name in OPTIONAL
+
+
+def _is_wanted(tool: Tool, options: Options) -> bool:
+    if not tool.is_built_in or tool.name in ENDING_TOOLS:
+        return tool.name not in options.without
+    needed = (tool.name, "run_command") if tool.function in _COMMAND_TOOLS else (tool.name,)
+    return all(options.offers(name) and name not in options.without for name in needed)
+
+
+@cache
+def _built_in() -> list[Tool]:
+    acting = (*FILE_TOOLS, images.view_image, workflow.search_history)
+    steering = (*planning.TOOLS, *_COMMAND_TOOLS, *workflow.TOOLS)
+    return [Tool.of(one, is_built_in=True, inline=one in steering) for one in (*acting, *steering)]
+
+
 def _named(context: BuiltinContext, name: str) -> Background:
     own = {handle_of(one.job): one for one in background_of(context.state, context.task)}
     if not own:
@@ -159,6 +151,3 @@ def _named(context: BuiltinContext, name: str) -> Background:
         return found
     listed = ", ".join(f"{key} (`{one_line(one.job.command, 60)}`)" for key, one in own.items())
     raise ToolError(f"this task has no command {one_line(name, 60)!r}. It has {listed}.")
-
-
-COMMAND_TOOLS: tuple[Callable[..., object], ...] = (run_command, check_command, stop_command)

@@ -1,4 +1,11 @@
-"""Load the tools that a `--tools` file declares."""
+"""Load the tools of a `--tools` file, with a copy for each user of it and of its local modules.
+
+The copies are in `sys.modules` as submodules of this one, under names that hold a key for the user
+and a path. So a process that `multiprocessing` spawns can import them.
+
+A copy calls itself by its plain name, so that its pickles are the same as a script's. What
+`sys.modules` has under that name is a proxy, which gives a library the copy of whoever called it.
+"""
 
 import builtins
 import gc
@@ -28,18 +35,13 @@ from agent.tools.declare import Tool, is_declared
 
 __path__: list[str] = []  # only a package can have submodules, which the users' copies are
 MOST_IDLE = 16  # sets of copies that no run uses; beyond it, the older half is dropped
-PREFIX = "agent.tools.user_files."
+PREFIX = "agent.tools.user_files."  # users' pickles hold it, so this module keeps its name
 has_one_user = False  # then there are no copies of local modules, as in a script
-kept: dict[str, "UserModules"] = {}  # by package, in the order in which they came into use
-of_this_run: ContextVar[tuple["UserModules", ...]] = ContextVar("user_modules", default=())
-programs_path = sys.path.copy()  # without what is there only for a tools file's sake
+_kept: dict[str, "UserModules"] = {}  # by package, in the order in which they came into use
+_of_this_run: ContextVar[tuple["UserModules", ...]] = ContextVar("user_modules", default=())
+_programs_path = sys.path.copy()  # without what is there only for a tools file's sake
 _added: set[str] = set()  # to sys.path by tools files, as of the end of the last run
 _lock = threading.Lock()
-
-
-# MERGED: Keep a copy for each user of a tools file, and of the local modules that it imports.
-# The copies are in `sys.modules` as submodules of `user_files`, under names that hold a key for the
-# user and a path. So a process that `multiprocessing` spawns can import them.
 
 
 class UserModules:
@@ -57,9 +59,9 @@ class UserModules:
         return PREFIX + self.key + quote(os.fsencode(path)).replace(".", "%2E")
 
     def owns(self, path: Path | str) -> bool:
-        """Whether the path is in this folder, and not in a deeper one that another run uses."""
+        """Tell whether a path is in this folder, and not in a deeper one that another run uses."""
         path = Path(path).resolve()
-        around = [one.folder for one in (self, *in_use()) if path.is_relative_to(one.folder)]
+        around = [one.folder for one in (self, *_in_use()) if path.is_relative_to(one.folder)]
         return max(around, default=None) == self.folder
 
     def search_path(self) -> list[str]:
@@ -84,11 +86,11 @@ class UserModules:
 
     def check(self, name: str) -> None:
         """Refuse another user's file, and a name that could mean theirs in a child process."""
-        others = in_use()
+        others = _in_use()
         for other in (one for one in others if one.key != self.key):
             if not ((own := self.find(name)) and (theirs := other.find(name))):
                 continue
-            is_public = any(Path(one).resolve() == own.parent.resolve() for one in programs_path)
+            is_public = any(Path(one).resolve() == own.parent.resolve() for one in _programs_path)
             is_theirs = other.owns(own) and not (self.owns(own) or is_public)
             came_later = self not in others[: others.index(other)]
             if is_theirs or (came_later and not _is_the_same(own, theirs)):
@@ -98,43 +100,76 @@ class UserModules:
                 )
 
 
-def in_use() -> list[UserModules]:
-    return [one for one in kept.copy().values() if one.runs]
-
-
-def parse(name: str) -> tuple[UserModules, str, str]:
-    """Split a copy's name into its owner, the path in it, and a local module's plain name."""
-    first, _, plain = name.removeprefix(PREFIX).partition(".")
-    key, slash, quoted = first.partition("/")
-    path = slash + os.fsdecode(unquote_to_bytes(quoted))
-    new = UserModules(key, Path(path.rpartition("/")[0] or "/"))
-    return kept.setdefault(new.package, new), path, plain
-
-
 @contextmanager
 def modules_of(user: str, folder: Path) -> Iterator[UserModules]:
     """Use this user's copies for the length of a run."""
     key = "" if has_one_user else hashlib.sha256(os.fsencode(user)).hexdigest()[:24]
     with _lock:
-        if not in_use():
-            programs_path[:] = [one for one in sys.path if one not in _added]
-        modules = kept.setdefault((new := UserModules(key, folder)).package, new)
+        if not _in_use():
+            _programs_path[:] = [one for one in sys.path if one not in _added]
+        modules = _kept.setdefault((new := UserModules(key, folder)).package, new)
         if not modules.runs:
-            kept[modules.package] = kept.pop(modules.package)
+            _kept[modules.package] = _kept.pop(modules.package)
             sys.path.extend([one for one in modules.path if one not in sys.path])
         modules.runs += 1
-    earlier = of_this_run.get()
-    of_this_run.set((modules, *(one for one in earlier if one.key == key)))
+    earlier = _of_this_run.get()
+    _of_this_run.set((modules, *(one for one in earlier if one.key == key)))
     try:
         _check_again(modules)
         yield modules
     finally:
-        of_this_run.set(earlier)
+        _of_this_run.set(earlier)
         with _lock:
             modules.runs -= 1
             if key and not modules.runs:
                 _leave_sys_path(modules)
                 _drop_the_oldest()
+
+
+def load_tools(path: Path, modules: UserModules, *, reuse: bool) -> list[Tool]:
+    """Import the file anew or, with `reuse`, only if it has changed since this user's last run."""
+    if not path.is_file():
+        raise UsageError(f"There is no tools file {path}.")
+    name = modules.name_of(path)
+    with modules.locks[path]:
+        try:
+            source = path.read_bytes()
+            if not (reuse and modules.sources.get(path) == source):
+                sys.modules.pop(name, None)
+            module = importlib.import_module(name)
+        except BaseException as error:
+            on_main_thread = threading.current_thread() is threading.main_thread()
+            if isinstance(error, KeyboardInterrupt) and on_main_thread:  # it may be a Ctrl+C
+                raise
+            raise UsageError(_import_failure(path, modules, error)) from None
+        modules.sources[path] = source
+    functions = dict.fromkeys(filter(is_declared, vars(module).values()))
+    if not functions:
+        raise UsageError(f"{path} declares no tools. Put @tool, from `agent`, on a function.")
+    return [Tool.of(function) for function in functions]
+
+
+def _import_failure(path: Path, modules: UserModules, error: BaseException) -> str:
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+    place = f"{path}, line {lines[-1]}" if lines else path
+    failure = f"{place}: {describe(error)}"
+    if any(one.sources.get(path) for one in _kept.copy().values() if one is not modules):
+        failure += ". The file runs once for each user, and has run for another in this process."
+    return failure
+
+
+def _in_use() -> list[UserModules]:
+    return [one for one in _kept.copy().values() if one.runs]
+
+
+def _parse(name: str) -> tuple[UserModules, str, str]:
+    """Split a copy's name into its owner, the path in it, and a local module's plain name."""
+    first, _, plain = name.removeprefix(PREFIX).partition(".")
+    key, slash, quoted = first.partition("/")
+    path = slash + os.fsdecode(unquote_to_bytes(quoted))
+    new = UserModules(key, Path(path.rpartition("/")[0] or "/"))
+    return _kept.setdefault(new.package, new), path, plain
 
 
 def _check_again(modules: UserModules) -> None:
@@ -146,20 +181,20 @@ def _check_again(modules: UserModules) -> None:
 
 
 def _leave_sys_path(modules: UserModules) -> None:
-    added = [one for one in dict.fromkeys(sys.path) if one not in programs_path]
+    added = [one for one in dict.fromkeys(sys.path) if one not in _programs_path]
     modules.path = list(filter(modules.owns, added))
-    unused = [one for one in modules.path if not any(other.owns(one) for other in in_use())]
+    unused = [one for one in modules.path if not any(other.owns(one) for other in _in_use())]
     sys.path[:] = [one for one in sys.path if one not in unused]
     _added.clear()
     _added.update(set(added).difference(unused))
 
 
 def _drop_the_oldest() -> None:
-    if len(idle := [one for one in kept.copy().values() if not one.runs]) <= MOST_IDLE:
+    if len(idle := [one for one in _kept.copy().values() if not one.runs]) <= MOST_IDLE:
         return
     parent = vars(sys.modules[PREFIX[:-1]])  # a submodule is an attribute too
     for old in idle[: MOST_IDLE // 2]:
-        del kept[old.package]
+        del _kept[old.package]
         own = {name.removeprefix(PREFIX) for name in (old.package, *map(old.name_of, old.sources))}
         for names in (sys.modules, logging.Logger.manager.loggerDict, parent):
             for name in names.copy():
@@ -171,11 +206,11 @@ def _drop_the_oldest() -> None:
 
 
 def _is_local(entry: str) -> bool:
-    """Whether this entry of sys.path was added for a tools file, or is in the folder of one."""
-    path, folders = Path(entry).resolve(), (one.folder for one in kept.copy().values())
+    """Tell whether an entry of sys.path was added for a tools file, or is in its folder."""
+    path, folders = Path(entry).resolve(), (one.folder for one in _kept.copy().values())
     if path.name in ("site-packages", "dist-packages"):
         return False
-    return entry not in programs_path or any(map(path.is_relative_to, folders))
+    return entry not in _programs_path or any(map(path.is_relative_to, folders))
 
 
 def _is_the_same(one: Path, other: Path) -> bool:
@@ -186,13 +221,8 @@ def _is_the_same(one: Path, other: Path) -> bool:
     return one == other
 
 
-# MERGED: Make `import helper` give each user their own copy of a local module.
-# A copy calls itself by its plain name, so that its pickles are the same as a script's. What
-# `sys.modules` has under that name is a proxy, which gives a library the copy of whoever called it.
-
-
 def _has(owner: UserModules, name: str) -> bool:
-    """A module that the program has imported for itself stays shared."""
+    """Tell whether the user has a copy of a module. One that the program imported is shared."""
     if (top := name.partition(".")[0]) in owner.loaded:
         return True
     is_shared = top in sys.modules and type(sys.modules[top]) is not _Proxy
@@ -230,15 +260,15 @@ def _builtins_for(owner: UserModules) -> dict[str, Any]:
 
 
 def _of_the_caller() -> Sequence[UserModules]:
-    """Go by the nearest code of a user's on the stack, or else by the run."""
+    """Find whose code is running, by the nearest user's frame on the stack or else by the run."""
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if owner := frame.f_builtins.get("__owner__"):
-            return (owner, *(one for one in of_this_run.get() if one.key == owner.key))
-    return of_this_run.get()
+            return (owner, *(one for one in _of_this_run.get() if one.key == owner.key))
+    return _of_this_run.get()
 
 
 def _owner_of(name: str) -> UserModules:
-    candidates = _of_the_caller() or in_use() or [*reversed(kept.copy().values())]
+    candidates = _of_the_caller() or _in_use() or [*reversed(_kept.copy().values())]
     if len({one.key for one in candidates}) > 1:
         raise ImportError(
             f"Each user has their own {name}, and this code runs for none of them. "
@@ -275,12 +305,12 @@ class _ProxyLoader(SourceFileLoader):
 class _CopyLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
         """A tools file is always read from its source, and has no __pycache__, as a script."""
-        if parse(self.name)[2]:
+        if _parse(self.name)[2]:
             return super().get_code(self.name)
         return self.source_to_code(self.get_data(self.path), self.path)
 
     def exec_module(self, module: ModuleType) -> None:
-        owner, _, plain = parse(self.name)
+        owner, _, plain = _parse(self.name)
         if owner.key:
             vars(module)["__builtins__"] = _builtins_for(owner)
         if plain:
@@ -298,12 +328,12 @@ class _Finder:
     def find_spec(name: str, places: Sequence[str] | None, *_: object) -> ModuleSpec | None:
         if name.startswith(PREFIX):
             return _spec_of_a_copy(name, places) if "/" in name else None
-        if not any(one.key for one in kept.copy().values()):
+        if not any(one.key for one in _kept.copy().values()):
             return None
         callers = _of_the_caller()
-        if not (owner := next((one for one in callers or in_use() if _has(one, name)), None)):
+        if not (owner := next((one for one in callers or _in_use() if _has(one, name)), None)):
             return None
-        if not callers and PathFinder.find_spec(name, programs_path):
+        if not callers and PathFinder.find_spec(name, _programs_path):
             return None  # the program imports it for itself
         if spec := PathFinder.find_spec(name, places or owner.search_path()):
             spec.loader = _ProxyLoader(name, spec.origin or "")
@@ -311,7 +341,7 @@ class _Finder:
 
 
 def _spec_of_a_copy(name: str, places: Sequence[str] | None) -> ModuleSpec | None:
-    owner, path, plain = parse(name)
+    owner, path, plain = _parse(name)
     if not path.endswith("/"):  # a tools file
         return importlib.util.spec_from_file_location(
             name, path, loader=_CopyLoader(name, path), submodule_search_locations=None
@@ -331,13 +361,13 @@ def _spec_of_a_copy(name: str, places: Sequence[str] | None) -> ModuleSpec | Non
 
 def _look_up(package: str, module: str, qualified_name: str) -> object:
     importlib.import_module(package)  # which installs the finder in a spawned process
-    return reduce(getattr, qualified_name.split("."), _import_module(parse(package)[0], module))
+    return reduce(getattr, qualified_name.split("."), _import_module(_parse(package)[0], module))
 
 
 def _reduce_for_a_pool(_: object, value: object) -> object:
     """Name the owner of a class or a function, since a pool pickles in threads that have none."""
     if isinstance(value, type | FunctionType):
-        for package in kept.copy():
+        for package in _kept.copy():
             where = (package, value.__module__, value.__qualname__)
             with suppress(AttributeError):
                 if f"{package}.{value.__module__}" in sys.modules and _look_up(*where) is value:
@@ -345,46 +375,6 @@ def _reduce_for_a_pool(_: object, value: object) -> object:
     return NotImplemented
 
 
-def install_finder() -> None:
-    sys.meta_path.insert(0, _Finder)
-    ForkingPickler.reducer_override = _reduce_for_a_pool  # type: ignore[method-assign,assignment]
-
-
-# MERGED: Load the tools that a `--tools` file declares.
-
-
 logging.getLogger(__name__)  # or a placeholder would keep the loggers of every copy
-install_finder()
-
-
-def load_tools(path: Path, modules: UserModules, *, reuse: bool) -> list[Tool]:
-    """Import the file anew or, with `reuse`, only if it has changed since this user's last run."""
-    if not path.is_file():
-        raise UsageError(f"There is no tools file {path}.")
-    name = modules.name_of(path)
-    with modules.locks[path]:
-        try:
-            source = path.read_bytes()
-            if not (reuse and modules.sources.get(path) == source):
-                sys.modules.pop(name, None)
-            module = importlib.import_module(name)
-        except BaseException as error:
-            on_main_thread = threading.current_thread() is threading.main_thread()
-            if isinstance(error, KeyboardInterrupt) and on_main_thread:  # it may be a Ctrl+C
-                raise
-            raise UsageError(_import_failure(path, modules, error)) from None
-        modules.sources[path] = source
-    functions = dict.fromkeys(filter(is_declared, vars(module).values()))
-    if not functions:
-        raise UsageError(f"{path} declares no tools. Put @tool, from `agent`, on a function.")
-    return [Tool.of(function) for function in functions]
-
-
-def _import_failure(path: Path, modules: UserModules, error: BaseException) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == str(path)]
-    place = f"{path}, line {lines[-1]}" if lines else path
-    failure = f"{place}: {describe(error)}"
-    if any(one.sources.get(path) for one in kept.copy().values() if one is not modules):
-        failure += ". The file runs once for each user, and has run for another in this process."
-    return failure
+sys.meta_path.insert(0, _Finder)
+ForkingPickler.reducer_override = _reduce_for_a_pool  # type: ignore[method-assign,assignment]

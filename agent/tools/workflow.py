@@ -1,9 +1,12 @@
-"""The tools that steer the run. They change nothing themselves: they return what is to happen."""
+"""The tools that steer the run, the checks of a result against evidence, and search_history.
+
+The tools change nothing themselves: they return what is to happen.
+"""
 
 import heapq
 import re
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from difflib import get_close_matches
@@ -21,14 +24,21 @@ from agent.state.model import AgentState, Call, Message
 from agent.state.queries import INSPECTING, gives_the_output, messages_of, open_calls
 from agent.state.task import Task
 from agent.tools.context import BuiltinContext, Excerpt
-from agent.tools.declare import tool
+from agent.tools.declare import Functions, tool
 
 WRONG_SHAPE = "`result` has the wrong shape"
+REFUSED = "that result is not accepted"
 MOST_WRONG_SHAPES = 8
 LONGEST_WAIT = 366 * 86400
 LONGEST_TIMEOUT = 10 * LONGEST_WAIT  # a longer one, such as infinity, means none
 HOURLY_NOTIFICATIONS = 10
 HOUR = timedelta(hours=1)
+LONGEST_EXCERPT = 200
+MOST_SOURCES = 10
+MOST_REFUSALS = 2
+MOST_HITS = 8  # of search_history
+LONGEST_HIT = 600
+SHORTEST_STEM = 5
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
 Key = Annotated[str, Field(min_length=1, max_length=300)]
 Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
@@ -40,16 +50,9 @@ BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
     "notify_user add_task edit_task skip_task redo_task".split()
 )
-LONGEST_EXCERPT = 200
-MOST_SOURCES = 10
-MOST_REFUSALS = 2
-REFUSED = "that result is not accepted"
 _NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
 _FILE_NAME = re.compile(r"\b[\w-]+\.(?:txt|md|csv|tsv|dat|log|json|ya?ml|toml|ini|cfg|py|sh)\b")
 _ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
-HITS = 8
-LONGEST = 600
-STEM = 5
 _CALL_ID = re.compile(r"c\d{8,}")
 
 
@@ -72,6 +75,28 @@ class Question:
     text: str
 
 
+class _Doubt(NamedTuple):
+    """Why a result may not rest on evidence, and what would settle it."""
+
+    cause: str
+    advice: str
+
+
+class _ToolOutput(NamedTuple):
+    call: Call
+    text: str
+    failed: bool
+
+    def as_evidence(self, excerpt: str, *, has_value: bool = False) -> Evidence:
+        arguments = one_line(", ".join(map(as_text, self.call.arguments.values())), 100)
+        return Evidence(
+            step=self.call.id,
+            call=f"{self.call.name}({arguments})",
+            excerpt=one_line(excerpt, LONGEST_EXCERPT),
+            has_value=has_value,
+        )
+
+
 def ask_user(question: Description) -> Question:
     """Ask the person what you cannot find out. It may take days."""
     return Question(question)
@@ -90,9 +115,8 @@ def notify_user(context: BuiltinContext, message: Description) -> StateChange:
             f"it was not sent: the limit is {HOURLY_NOTIFICATIONS} an hour, so the next can go at "
             f"{format_time(latest[0].at + HOUR)}. Until then, store it with remember_finding."
         )
-    return StateChange(
-        "Posted for the person.", [ev.Notified(task_id=context.task.id, text=message)]
-    )
+    event = ev.Notified(task_id=context.task.id, text=message)
+    return StateChange("Posted for the person.", [event])
 
 
 def save_checkpoint(reason: str) -> StateChange:
@@ -103,7 +127,7 @@ def save_checkpoint(reason: str) -> StateChange:
 def remember_finding(context: BuiltinContext, key: Key, value: Value) -> StateChange:
     """Store a fact for later tasks and the final report."""
     state, task = context.state, context.task
-    step, source = open_calls(state, task.id)[0].id, source_of(state, task, as_text(value))
+    step, source = open_calls(state, task.id)[0].id, _source_of(state, task, as_text(value))
     stored = ev.FindingStored(task_id=task.id, key=key, value=value, step=step, source=source)
     return StateChange(f"Stored {key}.", [stored])
 
@@ -134,17 +158,71 @@ def mark_task_complete(
             output = context.output_type.accepted(result)
         except ValueError as error:
             return _wrong_shape(context, error)
-    doubt, is_a_review = doubt_about(state, task, text), task.definition.role == "review"
+    doubt, is_a_review = _doubt_about(state, task, text), task.definition.role == "review"
     refusals = sum(map(is_refusal, messages_of(state, task.id)))
     if doubt and refusals < MOST_REFUSALS:
         raise ToolError(f"{REFUSED}: {doubt.cause}. {doubt.advice}")
     if doubt and not is_a_review:
         return mark_task_failed(context, f"Not accepted, since {doubt.cause}: {text}")
-    sources = sources_of_review(state, task) if is_a_review else ()
+    sources = _sources_of_review(state, task) if is_a_review else ()
     unchecked = "" if confirmed else "the model says that it could not confirm it"
     unchecked = doubt.cause if doubt else unchecked
     ending = Ending(status="completed", result=text, evidence=sources, unchecked=unchecked)
     return _ending(context, replace(ending, output=output))
+
+
+def mark_task_failed(context: BuiltinContext, reason: str) -> StateChange:
+    """Give up the current task, if it cannot be done."""
+    return _ending(context, Ending(status="failed", result=reason))
+
+
+@tool(repeatable=True)
+def search_history(context: BuiltinContext, text: str) -> str:
+    """Search all your earlier steps, also those no longer shown."""
+    if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
+        for event in context.past(lambda line: call_id in line):
+            if isinstance(event, ev.CallFinished) and event.call_id == call_id:
+                return Excerpt(event.content)
+    given = text.casefold().split()
+    telling = [word for word in given if keywords(word) or not words(word)]
+    wanted = [_stem(word.strip(string.punctuation) or word) for word in (telling or given)[:12]]
+
+    def fit(said: str) -> int:
+        folded = said.casefold()
+        return sum(word in folded for word in wanted)
+
+    best: list[tuple[int, int, ev.Event, str]] = []  # a heap, with the worst hit first
+
+    def may_beat_the_worst(line: str) -> bool:
+        worst = best[0][0] if len(best) == MOST_HITS else 0
+        return fit(line.replace('\\"', '"').replace("\\\\", "\\")) > worst
+
+    for age, event in enumerate(context.past(may_beat_the_worst)):
+        said = _text_of(event)
+        if (score := fit(said)) and all(said != hit[3] for hit in best):
+            push = heapq.heappush if len(best) < MOST_HITS else heapq.heappushpop
+            push(best, (score, -age, event, said))
+    lines = []
+    for _, _, event, said in sorted(best, reverse=True):
+        part = one_line(excerpt(said, text, LONGEST_HIT), LONGEST_HIT)
+        lines.append(f"- {event.at:%Y-%m-%d %H:%M} UTC: {part}")
+    return "\n".join(lines) or "Nothing in your history has those words."
+
+
+TOOLS: Functions = (
+    remember_finding,
+    recall_finding,
+    wait,
+    ask_user,
+    notify_user,
+    save_checkpoint,
+    mark_task_complete,
+    mark_task_failed,
+)
+
+
+def is_refusal(message: Message) -> bool:
+    return message.failed and REFUSED in message.content
 
 
 def _wrong_shape(context: BuiltinContext, error: ValueError) -> StateChange:
@@ -161,11 +239,6 @@ def _wrong_shape(context: BuiltinContext, error: ValueError) -> StateChange:
     return StateChange(f"Error: {text}", [], pause=stuck)
 
 
-def mark_task_failed(context: BuiltinContext, reason: str) -> StateChange:
-    """Give up the current task, if it cannot be done."""
-    return _ending(context, Ending(status="failed", result=reason))
-
-
 def _ending(context: BuiltinContext, ending: Ending) -> StateChange:
     if context.state.unheard or context.task.conversation.unheard:
         raise ToolError("the task has not ended, since the person has just told you something.")
@@ -175,56 +248,20 @@ def _ending(context: BuiltinContext, ending: Ending) -> StateChange:
     return StateChange("Noted.", [ev.EndingProposed(task_id=context.task.id, ending=ending)])
 
 
-TOOLS: tuple[Callable[..., object], ...] = (
-    remember_finding,
-    recall_finding,
-    wait,
-    ask_user,
-    notify_user,
-    save_checkpoint,
-    mark_task_complete,
-    mark_task_failed,
-)
-
-
-# MERGED: What a task's tools have shown it, against what it claims.
-
-
-class Doubt(NamedTuple):
-    """Why a result may not rest on evidence, and what would settle it."""
-
-    cause: str
-    advice: str
-
-
-class ToolOutput(NamedTuple):
-    call: Call
-    text: str
-    failed: bool
-
-    def as_evidence(self, excerpt: str, *, has_value: bool = False) -> Evidence:
-        arguments = one_line(", ".join(map(as_text, self.call.arguments.values())), 100)
-        return Evidence(
-            step=self.call.id,
-            call=f"{self.call.name}({arguments})",
-            excerpt=one_line(excerpt, LONGEST_EXCERPT),
-            has_value=has_value,
-        )
-
-
-def outputs_seen(state: AgentState, task: Task) -> list[ToolOutput]:
+def _outputs_seen(state: AgentState, task: Task) -> list[_ToolOutput]:
     """List the outputs that the model has read, newest first. It has yet to read the latest."""
     messages = messages_of(state, task.id)
     calls = {c.id: c for calls in [m.calls for m in messages if m.calls][:-1] for c in calls}
-    results = (
-        ToolOutput(calls[m.call_id], m.content, m.failed) for m in messages if m.call_id in calls
-    )
-    return [one for one in results if one.call.name not in BOOKKEEPING][::-1]
+    return [
+        _ToolOutput(calls[one.call_id], one.content, one.failed)
+        for one in reversed(messages)
+        if one.call_id in calls and calls[one.call_id].name not in BOOKKEEPING
+    ]
 
 
-def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
+def _source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
     """Find the newest output with the value, or with all its numbers; or else the newest of all."""
-    outputs = outputs_seen(state, task)
+    outputs = _outputs_seen(state, task)
     numbers = sorted(set(_NUMBER.findall(value)), key=lambda one: (-len(one), one))
     for parts in filter(any, ([value.strip()], numbers)):
         for output in outputs:
@@ -236,46 +273,41 @@ def source_of(state: AgentState, task: Task, value: str) -> Evidence | None:
     return outputs[0].as_evidence(outputs[0].text) if outputs else None
 
 
-def sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
-    seen = (
-        one for one in outputs_seen(state, task) if one.call.name in INSPECTING and not one.failed
-    )
-    return tuple(one.as_evidence(one.text) for one in seen)[:MOST_SOURCES][::-1]
+def _sources_of_review(state: AgentState, task: Task) -> tuple[Evidence, ...]:
+    outputs = _outputs_seen(state, task)
+    seen = [one for one in outputs if one.call.name in INSPECTING and not one.failed]
+    return tuple(one.as_evidence(one.text) for one in reversed(seen[:MOST_SOURCES]))
 
 
-def doubt_about(state: AgentState, task: Task, result: str) -> Doubt | None:
+def _doubt_about(state: AgentState, task: Task, result: str) -> _Doubt | None:
     """Say why a result may be made up. A model that is not small may round, count or convert."""
     if state.tasks.graph.added.get(task.id) or task.repair_of:  # it has handed the work on
         return None
     if task.definition.role == "chat":  # its reply may rest on the user's memory
         return None
-    if task.definition.role == "review" and not sources_of_review(state, task):
-        return Doubt("the review has looked at nothing", "First read the files, or run a command.")
+    if task.definition.role == "review" and not _sources_of_review(state, task):
+        return _Doubt("the review has looked at nothing", "First read the files, or run a command.")
     if task.definition.role == "review" and not result.strip():
-        return Doubt("it is empty", "Give the answer to the goal.")
+        return _Doubt("it is empty", "Give the answer to the goal.")
     if not state.quirks.small:
         return None
-    for last in outputs_seen(state, task)[:1]:
+    for last in _outputs_seen(state, task)[:1]:
         if last.failed:
             advice = "Read its error, and correct the call or the file."
-            return Doubt(f"the last call, {last.call.name}, failed", advice)
+            return _Doubt(f"the last call, {last.call.name}, failed", advice)
     if not task.definition.role and (names := _untouched_files(state, task)):
-        return Doubt(f"no call has touched {some_of(names)}", "Use read_file or run_command.")
+        return _Doubt(f"no call has touched {some_of(names)}", "Use read_file or run_command.")
     if numbers := _unsupported_numbers(state, task, result):
         advice = "Do not work out numbers yourself. Print them with run_command."
-        return Doubt(f"no tool has shown {some_of(numbers)}", advice)
+        return _Doubt(f"no tool has shown {some_of(numbers)}", advice)
     return None
-
-
-def is_refusal(message: Message) -> bool:
-    return message.failed and REFUSED in message.content
 
 
 def _untouched_files(state: AgentState, task: Task) -> list[str]:
     """List the files that the task names, and that no successful call has used or shown."""
     used = " ".join(
         f"{one.call.arguments.get('path')} {one.call.arguments.get('command')} {one.text}"
-        for one in outputs_seen(state, task)
+        for one in _outputs_seen(state, task)
         if not one.failed
     )
     names = dict.fromkeys(_FILE_NAME.findall(task.description))
@@ -300,13 +332,13 @@ def _shown(state: AgentState, task: Task) -> Iterator[str]:
     yield state.options.system
     yield as_text(task.definition.item)
     yield from (message.content for message in messages_of(state, task.id)[:1])
-    for output in outputs_seen(state, task):
+    for output in _outputs_seen(state, task):
         own = set(_ANY_NUMBER.findall(as_text(output.call.arguments)))  # `echo 42` shows nothing
         yield from (number for number in _numbers_in(output.text) if number not in own)
 
 
 def _numbers_in(text: str) -> list[str]:
-    """A comma may stand between two numbers, or within one."""
+    """Find the numbers in a text, where a comma may stand between two or within one."""
     return _ANY_NUMBER.findall(f"{text} {text.replace(',', '')}")
 
 
@@ -316,46 +348,8 @@ def _find(part: str, text: str) -> int | None:
     return found.start() if found else None
 
 
-# MERGED: The model's search of its own past, of which its prompt holds only the end.
-
-
-@tool(repeatable=True)
-def search_history(context: BuiltinContext, text: str) -> str:
-    """Search all your earlier steps, also those no longer shown."""
-    if _CALL_ID.fullmatch(call_id := text.strip()):  # as a masked result gives it
-        for event in context.past(lambda line: call_id in line):
-            if isinstance(event, ev.CallFinished) and event.call_id == call_id:
-                return Excerpt(event.content)
-    wanted = [word for word in text.casefold().split() if keywords(word) or not words(word)]
-    wanted = [
-        _stem(word.strip(string.punctuation) or word) for word in wanted or text.casefold().split()
-    ][:12]
-
-    def fit(said: str) -> int:
-        folded = said.casefold()
-        return sum(word in folded for word in wanted)
-
-    best: list[tuple[int, int, ev.Event, str]] = []  # a heap, with the worst hit first
-
-    def may_beat_the_worst(line: str) -> bool:
-        return fit(line.replace('\\"', '"').replace("\\\\", "\\")) > (
-            best[0][0] if len(best) == HITS else 0
-        )
-
-    for age, event in enumerate(context.past(may_beat_the_worst)):
-        said = _text_of(event)
-        if (score := fit(said)) and all(said != hit[3] for hit in best):
-            push = heapq.heappush if len(best) < HITS else heapq.heappushpop
-            push(best, (score, -age, event, said))
-    lines = (
-        f"- {event.at:%Y-%m-%d %H:%M} UTC: {one_line(excerpt(said, text, LONGEST), LONGEST)}"
-        for _, _, event, said in sorted(best, reverse=True)
-    )
-    return "\n".join(lines) or "Nothing in your history has those words."
-
-
 def _stem(word: str) -> str:
-    return word[: max(STEM, len(word) - 2)] if word.isalpha() else word
+    return word[: max(SHORTEST_STEM, len(word) - 2)] if word.isalpha() else word
 
 
 def _text_of(event: ev.Event) -> str:

@@ -192,6 +192,12 @@ def test_a_server_without_schemas_is_asked_in_words(lab, server, refusal):
     assert "response_format" not in server.requests[1].body
 
 
+def test_a_refused_schema_in_the_users_settings_pauses_the_run(lab, server, clock):
+    server.rule = error(400, "json_schema is not supported")
+    outcome = lab.run_task(model_settings={"output_config": {"format": {"type": "json_schema"}}})
+    assert outcome.reason == "model" and len(server.requests) == 1
+
+
 def test_newer_openai_models_take_tools_in_chat_only_without_reasoning(lab, server):
     server.will(done())
     lab.run_task(model="gpt-6-luna")
