@@ -159,4 +159,54 @@ def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
 
 def test_a_fork_server_that_was_killed_is_replaced(lab):
     kill = "kill -9 $(ps -o ppid= -p $PPID)"  # the parent of the command's supervisor
-    assert lab.run(plan=lab.plan({"run": kill}, {"run": "echo last"})).result == "last"
+    slowly = f"{kill}; sleep 0.2"  # so that its supervisor is not kept for the next
+    assert lab.run(plan=lab.plan({"run": slowly}, {"run": "echo last"})).result == "last"
+
+
+def in_turn(lab, monkeypatch, *commands, between=lambda output: None):
+    """Run commands that all count as short, and return what each printed."""
+
+    async def run():
+        runner, outputs = JobRunner(lab.dir / "a", lab.root, None, Disk(), Redactor(), 1, print), []
+        for number, command in enumerate(commands):
+            await runner.start(job := Job(name=f"{number}-0123456789abcdef", command=command))
+            outputs.append(await runner.output(job, await runner.wait(job), 1000))
+            between(outputs[-1])
+        await runner.close()
+        return outputs
+
+    monkeypatch.setattr("agent.jobs.local.SHORT_COMMAND", 30)
+    monkeypatch.setattr("agent.jobs.local.IDLE_SECONDS", 30)
+    return asyncio.run(run())
+
+
+def has_ended(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+def test_short_commands_share_a_supervisor_that_ends_with_the_run(lab, monkeypatch):
+    files = []
+
+    def count_files(pid):
+        files.append(psutil.Process(int(pid)).num_fds())
+
+    [pid] = set(in_turn(lab, monkeypatch, *["echo $PPID"] * 5, between=count_files))
+    assert len(set(files)) == 1
+    until(lambda: has_ended(int(pid)))
+
+
+def test_a_supervisor_whose_command_left_a_process_takes_no_other(lab, monkeypatch):
+    leaves = f"echo $PPID; ({HELD}) > /dev/null 2>&1 &"
+    first, second = in_turn(lab, monkeypatch, leaves, "echo $PPID")
+    lab.release()
+    assert "It left" in first and int(second) != int(first.split()[0])
+
+
+def test_a_spare_supervisor_that_was_ended_is_replaced(lab, monkeypatch):
+    def end(pid):
+        psutil.Process(int(pid)).terminate()
+        until(lambda: has_ended(int(pid)))
+
+    assert len(set(in_turn(lab, monkeypatch, "echo $PPID", "echo $PPID", between=end))) == 2
