@@ -1,4 +1,4 @@
-"""Reading a saved output by its name: a large result, or what a command printed."""
+"""Read a saved output: a large result, or what a command printed, as a terminal would show it."""
 
 import codecs
 import io
@@ -17,20 +17,21 @@ PACKED = ".done"  # jobs/NAME.done is a job's exit record on one line, and then 
 REACH = 200  # rows that the cursor can go back up
 LONGEST_ROW = 1_000_000  # bytes that are held back for a redraw
 MOST_WORDINGS = 8
+BLOCK = 1 << 18
+LONGEST_LINE = 500  # of `last_lines`
 _UP_OR_DOWN = re.compile(rb"\x1b\[(\d{0,4})([ABEF])")
 _BACK = re.compile(rb"\x1b(?:\[[\d;]{0,9}[DGHfu]|8)")
 _ESCAPE = re.compile(
     rb"\x1b(?:\[[0-?]{0,64}[ -/]?[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|[ -/]?[0-~]|)"
 )
 _NOT_WORDING = bytes(set(range(256)) - set(f"{string.ascii_letters}\r".encode()))
-BLOCK = 1 << 18
-LONGEST_LINE = 500  # of `last_lines`
 # Of a very long output the supervisor keeps the start, this note, and the latest bytes.
-_GAP, _BYTES_AFTER_GAP = re.compile(rb"\n\[(\d+) bytes were not kept\]\n\Z"), 1_000_000
+_GAP = re.compile(rb"\n\[(\d+) bytes were not kept\]\n\Z")
+_BYTES_AFTER_GAP = 1_000_000
 
 
 def open_output(folder: Path, name: str) -> BinaryIO:
-    """Open a saved output. A packed job's keeps the name that it had in the job's folder."""
+    """Open a saved output. A job's output keeps its name after the job has been packed."""
     path = folder / name
     try:
         return path.open("rb")
@@ -51,24 +52,73 @@ def excerpt(file: BinaryIO, name: str, limit: int) -> str:
         return file.read(limit).decode(errors="replace")
     head = file.read(limit // 2)
     file.seek(size - (limit - len(head)))
-    return with_a_gap(head, file.read(limit - len(head)), size - limit, name, len(head))
+    return _with_a_gap(head, file.read(limit - len(head)), size - limit, name, len(head))
 
 
-def with_a_gap(head: bytes, tail: bytes, left_out: int, name: str, read_on: int) -> str:
-    note = (
-        f"[{left_out:,} bytes left out. Read on with "
-        f'read_file(path="{PREFIX}{name}", offset={read_on})]'
-    )
-    parts = (head.decode(errors="ignore"), note, tail.decode(errors="replace"))
-    return "\n".join(filter(None, parts))
+def command_excerpt(file: BinaryIO, name: str, span: range, limit: int, head_share: float) -> str:
+    """Return the start and end of these bytes of output, as a terminal would have shown them."""
+    screen, head, tail, size = _Screen(), b"", b"", 0
+    file.seek(span.start)
+    while True:
+        block = _next_block(file, span.stop)
+        text = screen.add(block) if block else screen.rest()
+        head, tail = head + text[: limit - len(head)], (tail + text[-limit:])[-limit:]
+        size += len(text)
+        if not block:
+            break
+    if size <= limit:
+        shown = head.decode(errors="replace")
+    else:
+        head = head[: int(limit * head_share)]
+        file.seek(span.start)
+        read_on = span.start + len(commonprefix([head, file.read(len(head))]))  # noqa: RUF071
+        shown = _with_a_gap(head, tail[len(head) :], size - limit, name, read_on)
+    if screen.has_dropped_redraws:
+        return f"[Redrawn lines are shown once. Every redraw is in {PREFIX}{name}]\n{shown}"
+    return shown
 
 
-# MERGED: What a terminal would have shown of a command's output: no escape codes, and no old
-# redraws.
+def last_lines(folder: Path, job_name: str, count: int) -> list[str]:
+    """Return a job's last non-blank lines, safe for a terminal. This reads one block at most."""
+    try:
+        with open_output(folder, output_name(job_name)) as file:
+            start = file.seek(max(file.seek(0, io.SEEK_END) - BLOCK, 0))
+            block = file.read(BLOCK)
+    except OSError:  # it has not started, or its output stayed on another machine
+        return []
+    screen = _Screen()
+    lines = list(filter(bytes.strip, (screen.add(block) + screen.rest()).split(b"\n")))
+    whole = lines[1:] if start and len(lines) > 1 else lines
+    last = (line.decode(errors="replace").rstrip() for line in whole[max(len(whole) - count, 0) :])
+    return [shorten(printable(line[: LONGEST_LINE + 1]), LONGEST_LINE) for line in last]
 
 
-class Screen:
-    """Takes the output in blocks. A row is the frames that were drawn on it, joined by CR."""
+def new_output(folder: Path, job_name: str, offset: int, limit: int) -> tuple[str, int]:
+    """Return an excerpt of what a job has printed since byte `offset`, and the next offset.
+
+    Offsets count the bytes that were not kept too. It can take a second, so call it in a thread.
+    """
+    name = output_name(job_name)
+    is_running = (folder / name).exists() and not (folder / name).with_name("exit.json").exists()
+    try:
+        file = open_output(folder, name)
+    except FileNotFoundError:
+        return "", offset
+    with file:
+        size = file.seek(0, io.SEEK_END)
+        gap_at, shift = _gap(file, size)
+        end = size - (_unfinished_character(file, size) if is_running else 0)
+        span = range(max(min(offset, gap_at), offset - shift), end)
+        if not span:
+            return "", offset
+        return command_excerpt(file, name, span, limit, 0.5), end + shift
+
+
+class _Screen:
+    """This draws output as a terminal would, without the escape codes and the old redraws.
+
+    A row holds the frames that were drawn on it, joined by CR.
+    """
 
     def __init__(self) -> None:
         self._rows, self._cursor = [b""], 0
@@ -152,67 +202,13 @@ def _shown(rows: list[bytes]) -> bytes:
     return re.sub(rb"\r[ \t]*+(?=\n|\Z)", b"", text).replace(b"\r", b"\n")
 
 
-# MERGED: What a command has printed, as a terminal would have shown it: all, the end, or what is
-# new.
-
-
-def command_excerpt(file: BinaryIO, name: str, span: range, limit: int, head_share: float) -> str:
-    """Return the start and end of these bytes of output, as a terminal would have shown them."""
-    screen, head, tail, size = Screen(), b"", b"", 0
-    file.seek(span.start)
-    while True:
-        block = _next_block(file, span.stop)
-        text = screen.add(block) if block else screen.rest()
-        head, tail = head + text[: limit - len(head)], (tail + text[-limit:])[-limit:]
-        size += len(text)
-        if not block:
-            break
-    if size <= limit:
-        shown = head.decode(errors="replace")
-    else:
-        head = head[: int(limit * head_share)]
-        file.seek(span.start)
-        read_on = span.start + len(commonprefix([head, file.read(len(head))]))  # noqa: RUF071
-        shown = with_a_gap(head, tail[len(head) :], size - limit, name, read_on)
-    if screen.has_dropped_redraws:
-        return f"[Redrawn lines are shown once. Every redraw is in {PREFIX}{name}]\n{shown}"
-    return shown
-
-
-def last_lines(folder: Path, job_name: str, count: int) -> list[str]:
-    """Return a job's last non-blank lines, safe for a terminal. This reads one block at most."""
-    try:
-        with open_output(folder, output_name(job_name)) as file:
-            start = file.seek(max(file.seek(0, io.SEEK_END) - BLOCK, 0))
-            block = file.read(BLOCK)
-    except OSError:  # it has not started, or its output stayed on another machine
-        return []
-    screen = Screen()
-    lines = list(filter(bytes.strip, (screen.add(block) + screen.rest()).split(b"\n")))
-    whole = lines[1:] if start and len(lines) > 1 else lines
-    last = (line.decode(errors="replace").rstrip() for line in whole[max(len(whole) - count, 0) :])
-    return [shorten(printable(line[: LONGEST_LINE + 1]), LONGEST_LINE) for line in last]
-
-
-def new_output(folder: Path, job_name: str, offset: int, limit: int) -> tuple[str, int]:
-    """Return an excerpt of what a job has printed since byte `offset`, and the next offset.
-
-    Offsets count the bytes that were not kept too. It can take a second, so call it in a thread.
-    """
-    name = output_name(job_name)
-    is_running = (folder / name).exists() and not (folder / name).with_name("exit.json").exists()
-    try:
-        file = open_output(folder, name)
-    except FileNotFoundError:
-        return "", offset
-    with file:
-        size = file.seek(0, io.SEEK_END)
-        gap_at, shift = _gap(file, size)
-        end = size - (_unfinished_character(file, size) if is_running else 0)
-        span = range(max(min(offset, gap_at), offset - shift), end)
-        if not span:
-            return "", offset
-        return command_excerpt(file, name, span, limit, 0.5), end + shift
+def _with_a_gap(head: bytes, tail: bytes, left_out: int, name: str, read_on: int) -> str:
+    note = (
+        f"[{left_out:,} bytes left out. Read on with "
+        f'read_file(path="{PREFIX}{name}", offset={read_on})]'
+    )
+    parts = (head.decode(errors="ignore"), note, tail.decode(errors="replace"))
+    return "\n".join(filter(None, parts))
 
 
 def _next_block(file: BinaryIO, end: int) -> bytes:

@@ -84,7 +84,7 @@ Secret = tuple[int, int, str]  # its start, its end, and what it is
 
 def find(text: str, exempt: Container[str] = ()) -> list[Secret]:
     """Find the secrets in a text, in order. None holds a line break, and two may overlap."""
-    if len(text) < 10:
+    if len(text) < 20 and "://" not in text:  # only a password in a URL can be so short
         return []
     found = (*_tokens(text), *_labelled(text), *_private_keys(text), *_ends_of_keys(text))
     return sorted(span for span in found if text[span[0] : span[1]] not in exempt)
@@ -101,7 +101,7 @@ def redact(text: str, exempt: Container[str] = (), start: int = 0, end: int | No
 
 
 class Stream:
-    """Redacts a text that comes in pieces. What may be the start of a secret waits for the next."""
+    """This redacts a text that comes in pieces, holding back what may be the start of a secret."""
 
     def __init__(self, exempt: Container[str] = ()) -> None:
         self._exempt = exempt
@@ -156,8 +156,7 @@ def _ends_of_keys(text: str) -> Iterator[Secret]:
 
 
 def _start_of_unfinished(text: str) -> int:
-    keys = _KEY_START.finditer(text, max(len(text) - REACH, 0))
-    for key in keys:
+    for key in _KEY_START.finditer(text, max(len(text) - REACH, 0)):
         if text.find("-----END", key.end()) < 0:
             return key.start()
     last_line = max(text.rfind("\n"), len(text) - _LONGEST_TOKEN, 0)

@@ -1,6 +1,7 @@
-"""A command as a cluster job. The same supervisor runs in it, and its folder is still the claim.
+"""Run commands as cluster jobs, which PSI/J submits to Slurm, PBS or LSF.
 
-So a job that was submitted twice, around a crash, runs once: the second copy finds it claimed.
+The same supervisor runs in a cluster job, and its folder is still the claim. So a job that was
+submitted twice, around a crash, runs once: the second copy finds it claimed.
 """
 
 import asyncio
@@ -12,14 +13,13 @@ import re
 import shlex
 import shutil
 import subprocess
-import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -36,8 +36,10 @@ from agent.state.attempt import Exit, Job, Resources
 from agent.store.job_files import JobFolder
 
 LAG = 90  # seconds for which a shared filesystem may not show a node's last write
-SHORTEST_GAP, LONGEST_GAP = 2, 30
-DEADLINE = 120
+SHORTEST_GAP = 2  # seconds between two queries
+LONGEST_GAP = 30
+DEADLINE = 120  # seconds for one of the scheduler's commands
+SUBMIT_PROGRAMS = {"slurm": "sbatch", "pbs": "qsub", "lsf": "bsub"}
 _EXIT_CODE_LINE = re.compile(r'^echo "\$\?" > ".*\.ec"$', re.MULTILINE)
 # The environment that the job being submitted inherits. PSI/J would write it into the script.
 _ENVIRONMENT: ContextVar[dict[str, str] | None] = ContextVar("environment", default=None)
@@ -56,26 +58,35 @@ _SLURM_ENDS = {
     "BF": "lost its node",
 }
 # A temporary refusal of a job: a busy scheduler, or a cap on queued jobs.
-TRANSIENT = re.compile(
+_TRANSIENT = re.compile(
     r"timed out|temporarily|try again|unable to contact|(MaxSubmit|GrpSubmit)Job"
     r"|would exceed .*limit of jobs|pending job threshold",
     re.IGNORECASE,
 )
-NO_PBS_HISTORY = "not configured to maintain job history"
+_NO_PBS_HISTORY = "not configured to maintain job history"
 _PBS_GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
 
-
-def _gap_after(seconds: float) -> float:
-    """Return the seconds between two polls of something that has taken this long so far."""
-    return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
+# In the main thread, importing PSI/J would take SIGCHLD. In any other it logs that it could not.
+logging.getLogger("psij").addHandler(logging.NullHandler())
 
 
 class _OutageError(Exception):
     """The scheduler failed to take a job, for a cause that is not the job's."""
 
 
+class _RejectedError(Exception):
+    """The scheduler did not take a job."""
+
+
+def check_executor(name: str) -> None:
+    if not find_spec("psij"):
+        raise missing_extra(f"The executor {name}", "cluster")
+    if not shutil.which(program := SUBMIT_PROGRAMS[name]):
+        raise UsageError(f"The executor {name} needs `{program}`, which is not on the PATH.")
+
+
 class BatchExecutor:
-    """A run's use of one scheduler: one query for all its jobs, and retries in an outage."""
+    """A run uses a scheduler through this, with one query for all jobs and retries in an outage."""
 
     def __init__(
         self,
@@ -87,7 +98,7 @@ class BatchExecutor:
         clock: Clock,
     ) -> None:
         self._files, self._disk = partial(JobFolder, agent_folder), disk
-        self._submitter = Submitter(name, agent_folder / "scheduler")
+        self._scheduler = _Scheduler(name, agent_folder / "scheduler")
         self._retry_seconds, self._announce, self._clock = retry_seconds, announce, clock
         self._thread_limit = asyncio.Semaphore(8)
         self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
@@ -100,11 +111,13 @@ class BatchExecutor:
         self, job: Job, order: dict[str, Any], env: dict[str, str], secrets: list[str]
     ) -> str | None:
         """Submit the job and return its id. If it is refused, that is its exit, and it has none."""
+        order = order | {"format_version": 1}
+        order["secret_names"] = [name for name, value in env.items() if value in secrets]
         async with self._thread_limit:
-            await threads.run(partial(self._write_order, job, order, env, secrets))
+            await threads.run(partial(self._write_order, job, order, secrets))
         try:
             return await self._submit(job, env)
-        except RefusedError as error:
+        except _RejectedError as error:
             refused = Exit(ended="scheduler", detail=f"was refused: {error}")
             await threads.run(partial(self._files(job).end_unstarted, refused))
             return None
@@ -139,12 +152,12 @@ class BatchExecutor:
             files.request_cancel()
         for native_id in filter(None, {self._native_id(job), job.native_id}):
             with suppress(TimeoutError):
-                await asyncio.wait_for(threads.run(partial(self._submitter.cancel, native_id)), 5)
+                await asyncio.wait_for(threads.run(partial(self._scheduler.cancel, native_id)), 5)
         if not files.exit():  # the scheduler may kill its supervisor before that can say so
             await threads.run(partial(files.write_exit, cancelled))
 
     async def _submit(self, job: Job, env: dict[str, str]) -> str:
-        """Submit a job. RefusedError means that the scheduler answers, and refused it twice."""
+        """Submit a job, through any outage. Give up once a working scheduler has refused twice."""
         import tenacity  # --show imports this module, and never submits
 
         through_outages = tenacity.AsyncRetrying(
@@ -153,7 +166,7 @@ class BatchExecutor:
             sleep=self._clock.sleep,
         )
         twice = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(RefusedError),
+            retry=tenacity.retry_if_exception_type(_RejectedError),
             stop=tenacity.stop_after_attempt(2),
             reraise=True,
         )
@@ -164,9 +177,9 @@ class BatchExecutor:
         self._check_deadline("submit")
         order = self._files(job).order
         try:
-            native_id = await threads.run(partial(self._submitter.submit, job, order, env))
-        except RefusedError as error:
-            if TRANSIENT.search(str(error)) or not await self._ask():
+            native_id = await threads.run(partial(self._scheduler.submit, job, order, env))
+        except _RejectedError as error:
+            if _TRANSIENT.search(str(error)) or not await self._ask():
                 self._note_failure("submit", str(error))
                 raise _OutageError from error
             self._failures.pop("submit", None)
@@ -186,7 +199,7 @@ class BatchExecutor:
     async def _ask(self) -> bool:
         watched = sorted(self._watched)
         try:
-            known = await threads.run(partial(self._submitter.query, list(filter(None, watched))))
+            known = await threads.run(partial(self._scheduler.query, list(filter(None, watched))))
         except (ValueError, KeyError) as error:
             self._note_failure("query", str(error))
             return False
@@ -207,19 +220,13 @@ class BatchExecutor:
         if self._clock.now().timestamp() - since >= self._retry_seconds:
             raise Pause("scheduler", f"The scheduler is not answering ({said}). Its jobs go on.")
 
-    def _write_order(
-        self, job: Job, order: dict[str, Any], env: dict[str, str], secrets: list[str]
-    ) -> None:
-        order = order | {
-            "format_version": 1,
-            "secret_names": [name for name, value in env.items() if value in secrets],
-            "secret_places": list(_places_of(secrets, Path(order["workspace"]))),
-        }
+    def _write_order(self, job: Job, order: dict[str, Any], secrets: list[str]) -> None:
+        order["secret_places"] = list(_places_of(secrets, Path(order["workspace"])))
         self._disk.replace(self._files(job).order, [json.dumps(order).encode()])
 
     def _tidy(self, job: Job) -> None:
         self._files(job).order.unlink(missing_ok=True)
-        self._submitter.tidy(job, self._native_id(job))
+        self._scheduler.tidy(job, self._native_id(job))
 
     def _native_id(self, job: Job) -> str:
         """Return the id of the copy that has claimed the job, or else the recorded id."""
@@ -235,7 +242,7 @@ class BatchExecutor:
             detail = ending or "was cancelled, was preempted or ran out of time"
             exit = exit.model_copy(update={"ended": "scheduler", "detail": detail})
             return files.write_exit(exit)
-        if not files.is_claimed and (error := self._submitter.start_error(job)):
+        if not files.is_claimed and (error := self._scheduler.start_error(job)):
             ending = ending or f"could not start: {error}"
         exit = Exit(ended="scheduler", detail=ending) if ending else Exit(ended="lost")
         if not files.is_claimed:
@@ -245,8 +252,79 @@ class BatchExecutor:
         return None
 
 
+class _Scheduler:
+    """Each method calls the scheduler or PSI/J and blocks, so it is called in a thread."""
+
+    def __init__(self, name: str, folder: Path) -> None:
+        self.name, self._folder, self._has_history = name, folder, True
+
+    @cached_property
+    def _executor(self) -> Any:
+        return _psij_executor(self.name, self._folder)
+
+    def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
+        """Submit the job, and return the scheduler's id for it."""
+        import psij
+
+        program, *arguments = (*SUPERVISOR, str(order))
+        spec = psij.JobSpec(program, arguments, stderr_path=self._errors(job))
+        spec.resources, spec.attributes = _request(job)
+        submitted = psij.Job(spec)
+        if self.name != "pbs":  # whose script would say -N="name", and qsub takes -N name
+            vars(submitted)["name"] = f"stayer-{job.name.partition('-')[0]}"
+        token = _ENVIRONMENT.set(env)
+        try:
+            self._executor.submit(submitted)
+        except psij.SubmitException as error:
+            raise _RejectedError(error.message) from None
+        finally:
+            _ENVIRONMENT.reset(token)
+            (self._executor.work_directory / f"{submitted.id}.job").unlink(missing_ok=True)
+        return str(submitted.native_id)
+
+    def cancel(self, native_id: str) -> None:
+        _run(self._executor.get_cancel_command(native_id))
+
+    def query(self, native_ids: list[str]) -> Endings:
+        """Ask about these jobs. Raise ValueError or KeyError if the scheduler gives no answer.
+
+        PSI/J's own poller fails every job after three failed queries, and its parsers raise on
+        reasons that they do not know. So the answers are read here.
+        """
+        if self.name == "pbs":  # PSI/J asks for JSON, which OpenPBS up to 23.06 writes wrongly
+            command = ["qstat", "-f", *(["-x"] if self._has_history else []), *native_ids]
+        else:
+            command = self._executor.get_status_command(native_ids)
+        # Without --all, squeue leaves out hidden partitions.
+        code, out, err = _run([*command, "--all"] if self.name == "slurm" else command)
+        if self._has_history and _NO_PBS_HISTORY in err:  # it then lists nothing, and exits 0
+            self._has_history = False
+            return self.query(native_ids)
+        return {"slurm": _slurm, "pbs": _pbs, "lsf": _lsf}[self.name](native_ids, code, out, err)
+
+    def start_error(self, job: Job) -> str:
+        """Return what was printed if the supervisor itself could not start."""
+        with suppress(OSError):
+            return self._errors(job).read_text(errors="replace").strip()[-500:]
+        return ""
+
+    def tidy(self, job: Job, native_id: str) -> None:
+        leftovers = (f"{native_id}.{kind}" for kind in ("out", "ec", "nodefile"))
+        for path in (self._errors(job), *map(self._executor.work_directory.joinpath, leftovers)):
+            with suppress(OSError):
+                path.unlink()
+
+    def _errors(self, job: Job) -> Path:
+        return Path(self._executor.work_directory, f"{job.name}.err")
+
+
+def _gap_after(seconds: float) -> float:
+    """Return the seconds between two polls of something that has taken this long so far."""
+    return min(max(seconds / 10, SHORTEST_GAP), LONGEST_GAP)
+
+
 def _is_final(exit: Exit, files: JobFolder) -> bool:
-    """After a signal that we did not ask for, only the scheduler knows the cause."""
+    """Tell whether an exit needs no query. Only the scheduler can explain another's signal."""
     by_a_signal = exit.ended == "exited" and not 0 <= (exit.code or 0) <= 128
     return not (by_a_signal or (exit.ended == "cancelled" and not files.is_cancelled))
 
@@ -261,25 +339,7 @@ def _places_of(secrets: list[str], workspace: Path) -> Iterator[tuple[str, int, 
                     yield str(path), len(secret), zlib.crc32(secret)
 
 
-# MERGED: Submit and cancel through PSI/J. Every call here blocks, and is made in a thread.
-
-
-# In the main thread, importing PSI/J would take SIGCHLD. In any other it logs that it could not.
-logging.getLogger("psij").addHandler(logging.NullHandler())
-
-
-class RefusedError(Exception):
-    """The scheduler did not take a job."""
-
-
-def check_executor(name: str) -> None:
-    if not find_spec("psij"):
-        raise missing_extra(f"The executor {name}", "cluster")
-    if not shutil.which(program := SUBMIT_PROGRAMS[name]):
-        raise UsageError(f"The executor {name} needs `{program}`, which is not on the PATH.")
-
-
-def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
+def _run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
     """Run a scheduler's command, without the variables of a job around us or of a filter."""
     env = {
         name: value
@@ -301,81 +361,15 @@ def run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
     return ran.returncode, ran.stdout, ran.stderr
 
 
-class Submitter:
-    def __init__(self, name: str, folder: Path) -> None:
-        self.name, self._folder, self._has_history = name, folder, True
-        self._made: Any = None
-        self._making = threading.Lock()
-
-    @property
-    def _executor(self) -> Any:
-        with self._making:
-            self._made = self._made or _psij_executor(self.name, self._folder)
-        return self._made
-
-    def submit(self, job: Job, order: Path, env: dict[str, str]) -> str:
-        """Submit the job, and return the scheduler's id for it."""
-        import psij
-
-        program, *arguments = (*SUPERVISOR, str(order))
-        spec = psij.JobSpec(program, arguments, stderr_path=self._errors(job))
-        spec.resources, spec.attributes = _request(job)
-        submitted = psij.Job(spec)
-        if self.name != "pbs":  # whose script would say -N="name", and qsub takes -N name
-            vars(submitted)["name"] = f"stayer-{job.name.partition('-')[0]}"
-        token = _ENVIRONMENT.set(env)
-        try:
-            self._executor.submit(submitted)
-        except psij.SubmitException as error:
-            raise RefusedError(error.message) from None
-        finally:
-            _ENVIRONMENT.reset(token)
-            (self._executor.work_directory / f"{submitted.id}.job").unlink(missing_ok=True)
-        return str(submitted.native_id)
-
-    def cancel(self, native_id: str) -> None:
-        run(self._executor.get_cancel_command(native_id))
-
-    def query(self, native_ids: list[str]) -> Endings:
-        """Raises ValueError or KeyError if the scheduler gave no answer."""
-        code, out, err = run(self._status_command(native_ids))
-        if self._has_history and NO_PBS_HISTORY in err:  # it then lists nothing, and exits 0
-            self._has_history = False
-            return self.query(native_ids)
-        return READERS[self.name](native_ids, code, out, err)
-
-    def start_error(self, job: Job) -> str:
-        """Return what was printed if the supervisor itself could not start."""
-        with suppress(OSError):
-            return self._errors(job).read_text(errors="replace").strip()[-500:]
-        return ""
-
-    def tidy(self, job: Job, native_id: str) -> None:
-        leftovers = (f"{native_id}.{kind}" for kind in ("out", "ec", "nodefile"))
-        for path in (self._errors(job), *map(self._executor.work_directory.joinpath, leftovers)):
-            with suppress(OSError):
-                path.unlink()
-
-    def _status_command(self, native_ids: list[str]) -> list[str]:
-        if self.name == "pbs":  # PSI/J asks for JSON, which OpenPBS up to 23.06 writes wrongly
-            return ["qstat", "-f", *(["-x"] if self._has_history else []), *native_ids]
-        command: list[str] = self._executor.get_status_command(native_ids)
-        # Without --all, squeue leaves out hidden partitions.
-        return [*command, "--all"] if self.name == "slurm" else command
-
-    def _errors(self, job: Job) -> Path:
-        return Path(self._executor.work_directory, f"{job.name}.err")
-
-
 def _psij_executor(name: str, folder: Path) -> Any:
     from psij.executors.batch import lsf, pbs, slurm
     from psij.executors.batch.batch_scheduler_executor import BatchSchedulerExecutorConfig
 
     def checked(command: list[str]) -> str:
         if command[0] == "bsub":  # it reads #BSUB lines only from its standard input
-            code, out, err = run(command[:-1], Path(command[-1]).read_text())
+            code, out, err = _run(command[:-1], Path(command[-1]).read_text())
         else:
-            code, out, err = run(command)
+            code, out, err = _run(command)
         if code:
             raise subprocess.CalledProcessError(code, command, output=f"{out}{err}".strip())
         return out
@@ -424,11 +418,6 @@ def _request(job: Job) -> tuple[Any, Any]:
     return resources if is_sized else None, attributes
 
 
-# MERGED: What each scheduler's status command says of a job.
-# PSI/J's own poller fails every job after three failed queries, and its parsers raise on reasons
-# that they do not know. So the answers are read here.
-
-
 def _slurm(asked: list[str], code: int, out: str, err: str) -> Endings:
     if code:
         raise ValueError(err)
@@ -437,7 +426,7 @@ def _slurm(asked: list[str], code: int, out: str, err: str) -> Endings:
 
 
 def _pbs(asked: list[str], code: int, out: str, err: str) -> Endings:
-    """Reads `qstat -f`, which queries each job in turn, and so may answer for only some."""
+    """Read `qstat -f`, which queries each job in turn, and so may answer for only some."""
     if code and not asked:
         raise ValueError(err)
     known: Endings = {"".join(number): "" for number in _PBS_GONE.findall(err)}
@@ -468,8 +457,3 @@ def _lsf(asked: list[str], code: int, out: str, err: str) -> Endings:
             ends = {"DONE": "", "EXIT": f"was ended by LSF ({reason})"}
             endings[job["JOBID"]] = ends.get(job["STAT"])
     return endings
-
-
-# Each reads the answer of its scheduler's status command, and raises ValueError if there was none.
-READERS = {"slurm": _slurm, "pbs": _pbs, "lsf": _lsf}
-SUBMIT_PROGRAMS = {"slurm": "sbatch", "pbs": "qsub", "lsf": "bsub"}

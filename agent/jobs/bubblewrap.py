@@ -11,7 +11,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
@@ -27,11 +27,10 @@ GPUS = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/kfd", "/dev/accel")
 KEPT = ("/etc/resolv.conf", "/run/media", "/run/current-system", "/run/opengl-driver")
 NOT_STARTED = 126  # as a shell exits when it cannot run a program
 FEW_PATHS = 100  # bubblewrap's start slows with the square of the number of mounts
-_READABLE = ("read_only", "overlay")
 
 
 class Policy(TypedDict):
-    """All paths are absolute. A cluster job that an older release queued has only the first six."""
+    """This says what a command may do, in absolute paths. Old orders have the first six keys."""
 
     program: str
     network: bool
@@ -47,7 +46,7 @@ class Policy(TypedDict):
 
 
 class Confinement:
-    """The sandbox of one command."""
+    """This starts one command in its sandbox, and tidies up after it."""
 
     def __init__(self, policy: Policy, env: Mapping[str, str]) -> None:
         self._policy, self._env, self._began = policy, env, time.time() - 0.05  # as files are timed
@@ -161,8 +160,8 @@ class Confinement:
 
     def _mounts(self) -> dict[str, str]:
         """Say what is mounted at each path. Of two at one path, the later one counts."""
-        policy, caches = self._policy, _existing(list(self._caches.values()))
-        private, writable = _existing(list(PRIVATE)), _existing(policy["writable"])
+        policy, caches = self._policy, _existing(self._caches.values())
+        private, writable = _existing(PRIVATE), _existing(policy["writable"])
         # Or else a write beside the workspace would seem to work, and programs there would be gone.
         programs = self._env.get("PATH", "").split(os.pathsep)
         beside = map(os.path.dirname, _existing([*writable, *programs]))
@@ -184,16 +183,19 @@ class Confinement:
         are_few = sum(_inside(one, writable) for one in guarded["read_only"]) < FEW_PATHS
         for kind, paths in guarded.items():
             for path in sorted(set(paths) - set(private)):
-                around = _kind_at(path, mounts)
+                *below, mount = _up_to_a_mount(path, mounts)
+                around = mounts.get(mount, "read_only")
                 # A mount cannot be renamed, which would move what it holds from under its guard.
                 if around == "writable" and (are_few or kind == "hidden"):
-                    mounts |= dict.fromkeys(_folders_up_to_a_mount(path, mounts), "writable")
-                if around == "writable" or (kind == "hidden" and around in _READABLE):
+                    mounts |= dict.fromkeys(below[1:], "writable")
+                if around == "writable" or (
+                    kind == "hidden" and around in ("read_only", "overlay")
+                ):
                     mounts[path] = kind
         return mounts
 
     def _remove_mount_points(self) -> None:
-        """bubblewrap leaves an empty file if one to hide, such as an old backup, has just gone."""
+        """Remove the empty file that bubblewrap leaves if a file to hide has just been deleted."""
         for path in self._policy["hidden"]:
             with suppress(OSError):
                 found = os.lstat(path)
@@ -217,7 +219,7 @@ class Confinement:
                 )
 
 
-def _existing(paths: list[str]) -> list[str]:
+def _existing(paths: Iterable[str]) -> list[str]:
     return [os.path.realpath(one) for one in paths if os.path.isabs(one) and os.path.exists(one)]
 
 
@@ -225,15 +227,12 @@ def _inside(path: str, folders: list[str]) -> bool:
     return any(path.startswith(f"{folder.rstrip('/')}/") for folder in folders)
 
 
-def _kind_at(path: str, mounts: dict[str, str]) -> str:
-    while path not in mounts and path != "/":
-        path = os.path.dirname(path)
-    return mounts.get(path, "read_only")
-
-
-def _folders_up_to_a_mount(path: str, mounts: dict[str, str]) -> Iterator[str]:
-    while path not in mounts and (path := os.path.dirname(path)) not in mounts:
-        yield path
+def _up_to_a_mount(path: str, mounts: dict[str, str]) -> list[str]:
+    """List a path and the folders above it, as far as the nearest mount or the root."""
+    paths = [path]
+    while paths[-1] not in mounts and paths[-1] != "/":
+        paths.append(os.path.dirname(paths[-1]))
+    return paths
 
 
 def _sockets() -> Iterator[str]:

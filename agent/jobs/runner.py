@@ -9,19 +9,10 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
-from agent.common import secret_shapes, threads
+from agent.common import secret_shapes, settings, threads
 from agent.common.errors import Pause
 from agent.common.fs import Disk
 from agent.common.redaction import Redactor
-from agent.common.settings import (
-    PROVIDER_SECRETS,
-    Line,
-    command_environment,
-    config_file,
-    refusal_of,
-    secrets_among,
-    workspace_lines,
-)
 from agent.common.text import one_line
 from agent.common.threads import Clock
 from agent.jobs.batch import BatchExecutor
@@ -56,7 +47,7 @@ _GIT_EDITORS = (
 
 
 class JobRunner:
-    """One for each run of an agent."""
+    """One run of an agent starts all its commands through this."""
 
     def __init__(
         self,
@@ -70,23 +61,19 @@ class JobRunner:
         withheld: Container[str] = (),  # variables, beside the keys that no command ever gets
         clock: Clock | None = None,
     ) -> None:
-        self._folder, self._workspace, self._disk, self._redactor = (
-            folder,
-            workspace,
-            disk,
-            redactor,
-        )
+        self._folder, self._workspace, self._disk = folder, workspace, disk
+        self._redactor, self._announce = redactor, announce
         self._local = LocalExecutor(folder)
         options = folder, disk, retry_seconds, announce, clock or Clock()
         self._batch = cache(lambda name: BatchExecutor(name, *options))
-        self._environment, self._announce = Environment(workspace, redactor, withheld), announce
+        self._environment = _Environment(workspace, redactor, withheld)
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
         self._making_folder = asyncio.Lock()
         self._writes: set[Future[None]] = set()
 
     async def is_started(self, job: Job) -> bool:
-        """Whether a supervisor or a scheduler has it already."""
+        """Tell whether a supervisor or a scheduler has the job already."""
         job = self._with_id(job)
         return JobFolder(self._folder, job).is_claimed or is_running(self._folder, job)
 
@@ -110,7 +97,7 @@ class JobRunner:
         return native_id
 
     async def wait(self, job: Job) -> Exit:
-        """Cancelling this leaves the command running. It can be repeated, in any later run too."""
+        """Wait for the job's exit, in this run or a later one. Cancelling leaves it running."""
         exit = await self._executor(job).wait(self._with_id(job))
         await self._write(partial(JobFolder(self._folder, job).pack, exit, self._disk))
         self._native_ids.pop(job.name, None)
@@ -129,7 +116,7 @@ class JobRunner:
         await asyncio.gather(*(self._executor(job).cancel(self._with_id(job)) for job in jobs))
 
     async def close(self, *, is_done: bool = False) -> None:
-        """Commands go on. Once this returns, no packing is under way."""
+        """Wait for the jobs that are being packed, and leave the commands running."""
         if is_done:
             await threads.run(partial(remove_temporary_files, self._folder))
         await asyncio.gather(*map(asyncio.wrap_future, self._writes), return_exceptions=True)
@@ -139,13 +126,8 @@ class JobRunner:
         return self._local if job.executor == "local" else self._batch(job.executor)
 
     async def _policy(self, job: Job, read_only: Iterable[str]) -> Policy:
-        warnings = set[str]()
-        policy = await threads.run(
-            partial(self._sandbox.policy, self._folder, job.command, warnings.add)
-        )
+        policy, warnings = await threads.run(partial(self._sandbox.policy, self._folder, job))
         policy["read_only"] += read_only
-        if job.executor != "local":  # the node has its own temporary folder, and its own kernel
-            policy.update({"scratch": "", "nsenter": "", "overlays": False})
         for text in warnings - self._warnings:
             self._announce(text)
         self._warnings |= warnings
@@ -169,55 +151,53 @@ async def cancel_all(folder: Path, jobs: Iterable[Job]) -> None:
     """End the commands of an agent that has no run."""
     local = LocalExecutor(folder)
     batch = cache(lambda name: BatchExecutor(name, folder, Disk(), 0, lambda text: None, Clock()))
-    await asyncio.gather(
-        *((local if job.executor == "local" else batch(job.executor)).cancel(job) for job in jobs)
-    )
+    executors = ((local if job.executor == "local" else batch(job.executor), job) for job in jobs)
+    await asyncio.gather(*(executor.cancel(job) for executor, job in executors))
 
 
-# MERGED: A command's environment: the runner's, what `.env` adds, and nothing that waits for a
-# person.
+class _Environment:
+    """A command gets the runner's variables, those of `.env`, and none that wait for a person.
 
-
-class Environment:
-    """The `.env` files are read again when they change, since a command may write one."""
+    The `.env` files are read again when they change, since a command may write one.
+    """
 
     def __init__(self, workspace: Path, redactor: Redactor, withheld: Container[str]) -> None:
-        self._files = (config_file(), Path(".env").absolute(), workspace / ".env")
+        self._files = (settings.config_file(), Path(".env").absolute(), workspace / ".env")
         self._redactor, self._withheld = redactor, withheld
         self._versions: list[tuple[int, int] | None] = [None] * len(self._files)
-        self._lines: dict[str, Line] = {}
+        self._lines: dict[str, settings.Line] = {}
         self._untrusted: set[str] = set()
 
     async def of(self, job: Job) -> dict[str, str]:
         if (versions := list(map(_version, self._files))) != self._versions:
             self._lines, self._untrusted = await threads.run(self._read)
             self._versions = versions
-            self._redactor.learn_all(
-                secrets_among((n, one.value) for n, one in self._lines.items())
-            )
-        env = {n: value for n, value in command_environment().items() if n not in self._withheld}
+            values = ((name, line.value) for name, line in self._lines.items())
+            self._redactor.learn_all(settings.secrets_among(values))
+        env = {n: v for n, v in settings.command_environment().items() if n not in self._withheld}
         if job.by_model and job.sandboxed:  # nobody has approved it
             return _unattended({n: v for n, v in env.items() if not _is_secret(n, v)})
         # A model's command gets only what it names, so that `env` does not list the files for it.
         names = re.findall(rf"\$\{{?({_NAME})", job.command) if job.by_model else self._lines
         lines = [self._lines[name] for name in names if name in self._lines and not env.get(name)]
         if untrusted := [line for line in lines if line.name in self._untrusted]:
-            raise Pause("workspace", f"A .env changed during the run. {refusal_of(untrusted)}")
+            refusal = settings.refusal_of(untrusted)
+            raise Pause("workspace", f"A .env changed during the run. {refusal}")
         return _unattended(env | {line.name: line.value for line in lines})
 
-    def _read(self) -> tuple[dict[str, Line], set[str]]:
+    def _read(self) -> tuple[dict[str, settings.Line], set[str]]:
         lines = {
             line.name: line
             for path in self._files
-            for line in workspace_lines(path)
-            if re.fullmatch(_NAME, line.name)
-            if line.name not in self._withheld and line.name.upper() not in PROVIDER_SECRETS
+            for line in settings.workspace_lines(path)
+            if re.fullmatch(_NAME, line.name) and line.name not in self._withheld
+            if line.name.upper() not in settings.PROVIDER_SECRETS
         }
         return lines, {name for name, line in lines.items() if not line.is_trusted}
 
 
 def _is_secret(name: str, value: str) -> bool:
-    return bool(secrets_among([(name, value)]) or secret_shapes.find(f"{name}={value}"))
+    return bool(settings.secrets_among([(name, value)]) or secret_shapes.find(f"{name}={value}"))
 
 
 def _unattended(env: dict[str, str]) -> dict[str, str]:

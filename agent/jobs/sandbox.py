@@ -1,4 +1,4 @@
-"""The sandbox: what a run's commands may change and see, and whether that can be enforced."""
+"""Decide what a run's sandboxed commands may change and see, and whether that can be enforced."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -20,17 +20,19 @@ from agent.common.text import one_line
 from agent.common.threads import Throttle
 from agent.jobs.bubblewrap import FEW_PATHS, Confinement, Policy
 from agent.jobs.scratch import Scratch, caches
+from agent.state.attempt import Job
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE
 from agent.store.ownership import is_stored
 from agent.workspace.protection import PARTLY_SEARCHED, Found, hidden_paths, read_only_paths, search
 from agent.workspace.walk import Memos, Patterns
 
-MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
-_MOST_SCRIPTS, _SCRIPT_BYTES = 1000, 100_000  # that are read to see if one saves to checkpoints/
+_MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
+_MOST_SCRIPTS = 1000  # that are read to see if one saves to checkpoints/
+_SCRIPT_BYTES = 100_000
 _CHECKPOINTS = re.compile(rb"\bcheckpoints\b(?!/\*)")  # a glob names no new file
 _TOO_MANY = (
-    f"The sandbox can guard {MOST_MOUNTS:,} paths in the workspace, so it leaves the deepest .git "
+    f"The sandbox can guard {_MOST_MOUNTS:,} paths in the workspace, so it leaves the deepest .git "
     "folders and protected files writable. Choose a smaller --workspace, or protect whole folders."
 )
 _INSTALL = "`apt install bubblewrap`, `dnf install bubblewrap` or conda-forge's `bubblewrap`"
@@ -49,13 +51,14 @@ cat "$copy"
 
 
 class Sandbox:
+    """It guards the `trusted` files, which tell the agent what to do, and hides the `stores`."""
+
     def __init__(self, options: Options, trusted: Sequence[Path], stores: Sequence[Path]) -> None:
-        """`trusted` has the files that tell the agent what to do, and `stores` agents' folders."""
         self._options, self._trusted, self._stores = options, trusted, stores
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
-        self._found, self._indexes = Found(), Indexes()
+        self._indexes: dict[Path, tuple[object, Path | None]] = {}  # the version and copy of each
         self._own_names = {store: set[str]() for store in stores}  # so that each is judged once
-        self._memos, self._shares_checkpoints = Memos(), False
+        self._found, self._memos, self._shares_checkpoints = Found(), Memos(), False
         self._throttle, self._lock = Throttle(), threading.Lock()
 
     def probe(self) -> None:
@@ -64,7 +67,7 @@ class Sandbox:
             raise UsageError(f"--sandbox cannot be enforced, so nothing was run: {cause}")
 
     def obstacle(self) -> str:
-        """Say why no command can be confined here, and what to install. Empty if one can."""
+        """Say why no command can be confined here, and what to install. Return "" if one can."""
         if sys.platform != "linux":
             return "bubblewrap exists only on Linux. Use a Linux container or machine."
         if not self._program:
@@ -77,25 +80,25 @@ class Sandbox:
             return f"it could not be started ({error})."
         return ""
 
-    def policy(self, folder: Path, command: str, warn: Callable[[str], object]) -> Policy:
-        """Make the policy of the agent that has this folder. It searches, so use a thread."""
+    def policy(self, folder: Path, job: Job) -> tuple[Policy, set[str]]:
+        """Make a job's policy, and any warnings about it. This searches, so use a thread."""
         with self._lock:
-            self._shares_checkpoints |= bool(_CHECKPOINTS.search(os.fsencode(command)))
+            self._shares_checkpoints |= bool(_CHECKPOINTS.search(os.fsencode(job.command)))
             stored = self._search()
-            if not self._found.is_whole:
-                warn(PARTLY_SEARCHED)
-            policy = self._paths(stored, self._scratch(folder), warn)
+            warnings = set() if self._found.is_whole else {PARTLY_SEARCHED}
+            policy = self._paths(stored, self._scratch(folder), warnings)
             with suppress(OSError, subprocess.SubprocessError):  # the command will say why
                 abilities = _abilities(policy["program"], *caches(os.environ).values())
                 policy["nsenter"], policy["overlays"] = abilities
-            inside = filter(self._is_writable, map(Path, policy["hidden"]))
-            replaced = self._indexes.replacing(inside, policy)
+            replaced = dict(self._replaced_indexes(policy))
         for path in (folder / IGNORE_FILE for folder in (*self._stores, *stored)):
             if is_stored(str(path.parent), IGNORE_FILE) and self._is_writable(path):
                 replaced[str(path)] = str(path)  # or `git clean` would try to remove its folder
-        return policy | {"replaced": replaced}
+        if job.executor != "local":  # the node has its own temporary folder, and its own kernel
+            policy.update({"scratch": "", "nsenter": "", "overlays": False})
+        return policy | {"replaced": replaced}, warnings
 
-    def _paths(self, stored: list[Path], scratch: Scratch, warn: Callable[[str], object]) -> Policy:
+    def _paths(self, stored: list[Path], scratch: Scratch, warnings: set[str]) -> Policy:
         options, root, found = self._options, self._options.root, self._found
         program, environment = self._program or "bwrap", read_only_paths(options)
         if self._is_writable(settings := config_file().parent):
@@ -108,10 +111,10 @@ class Sandbox:
         guarded = [*map(root.joinpath, (".git", *repositories, *found.protected))]
         guarded += filter(self._is_writable, map(Path, found.link_targets))
         guarded.sort(key=lambda path: len(path.parts))
-        if len(guarded) > (budget := max(MOST_MOUNTS - len(hidden), FEW_PATHS)):
-            warn(_TOO_MANY)
-        checkout = checkout_of(root / "any")
-        repository = git_folders(checkout) if checkout else []
+        if len(guarded) > (budget := max(_MOST_MOUNTS - len(hidden), FEW_PATHS)):
+            warnings.add(_TOO_MANY)
+        checkout = _checkout_of(root / "any")
+        repository = _git_folders(checkout) if checkout else []
         read_only = [*guarded[:budget], *repository, *self._trusted, *environment, Path(program)]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
         return Policy(
@@ -133,9 +136,8 @@ class Sandbox:
                 left_out = set(map(str, self._in_the_stores()))
                 self._found = search(root, self._patterns, starts, left_out, self._memos)
             scripts = map(root.joinpath, self._found.scripts[:_MOST_SCRIPTS])
-            self._shares_checkpoints = self._shares_checkpoints or any(
-                map(_names_checkpoints, scripts)
-            )
+            if not self._shares_checkpoints:
+                self._shares_checkpoints = any(map(_names_checkpoints, scripts))
         found = map(root.joinpath, self._found.stored)
         others = (one for one in found if {one, one.parent}.isdisjoint(self._stores))
         return [path for path in (*self._in_the_stores(), *others) if path.name != IGNORE_FILE]
@@ -149,7 +151,7 @@ class Sandbox:
         for store in self._stores:
             names = set(os.listdir(store) if store.is_dir() else ())  # noqa: PTH208
             may_hide_all, own = not root.is_relative_to(store), self._own_names[store]
-            if may_hide_all and len(names) > MOST_MOUNTS:
+            if may_hide_all and len(names) > _MOST_MOUNTS:
                 yield store
                 continue
             own &= names
@@ -157,6 +159,27 @@ class Sandbox:
             is_shared = self._shares_checkpoints and store == root / "checkpoints"
             is_shared |= any(os.path.lexists(store / name) for name in names - own)
             yield from [store] if may_hide_all and not is_shared else map(store.joinpath, own)
+
+    def _replaced_indexes(self, policy: Policy) -> Iterator[tuple[str, str]]:
+        """Yield each git index that may list a hidden path, with the copy to show in its place.
+
+        Without the copy, a tracked file that is hidden would look changed.
+        """
+        by_checkout = defaultdict[Path, list[str]](list)
+        for path in sorted(filter(self._is_writable, map(Path, policy["hidden"]))):
+            if checkout := _checkout_of(path):
+                by_checkout[checkout].append(str(path.relative_to(checkout)))
+        for checkout, names in by_checkout.items():
+            with suppress(OSError, IndexError, subprocess.SubprocessError):  # git needs no copy
+                index = _git_folders(checkout)[0] / "index"
+                version = index.stat().st_ctime_ns, names
+                known, copy = self._indexes.get(index, (None, None))
+                if known != version or (copy and not copy.exists()):
+                    self._indexes[index] = version, None  # so that a failure is not repeated
+                    copy = _marked(checkout, index, names, policy)
+                    self._indexes[index] = version, copy
+                if copy:
+                    yield str(index), str(copy)
 
     def _scratch(self, folder: Path) -> Scratch:
         usual, other = map(Scratch, sorted(_scratch_folders(folder), key=self._is_writable))
@@ -183,7 +206,7 @@ def _scratch_folders(folder: Path) -> list[Path]:
 
 
 def _names_checkpoints(script: Path) -> bool:
-    """Whether a script speaks of `checkpoints`, as one that trains a model often does."""
+    """Tell whether a script speaks of `checkpoints`, as one that trains a model often does."""
     with suppress(OSError):
         if script.is_file():  # and no pipe
             with script.open("rb") as file:
@@ -192,12 +215,12 @@ def _names_checkpoints(script: Path) -> bool:
 
 
 def _is_made_in(scratch: Scratch, git: Path) -> bool:
-    """Whether one of the agent's sandboxed commands made this repository."""
-    return any(os.path.lexists(one / scratch.git_mark) for one in git_folders(git.parent)[:1])
+    """Tell whether one of the agent's sandboxed commands made this repository."""
+    return any(os.path.lexists(one / scratch.git_mark) for one in _git_folders(git.parent)[:1])
 
 
 def _is_to_hide(path: Path) -> bool:
-    """Whether the path exists and is no virtualenv, as a folder named .env may be."""
+    """Tell whether the path exists and is no virtualenv, as a folder named .env may be."""
     return os.path.exists(path) and not os.path.exists(path / "pyvenv.cfg")  # noqa: PTH110
 
 
@@ -228,11 +251,7 @@ def _abilities(program: str, *caches: str) -> tuple[str, bool]:
     raise subprocess.SubprocessError(said.decode(errors="replace") or f"exit code {code}")
 
 
-# MERGED: Keep git's view true in the sandbox, where a tracked file that is hidden would look
-# changed.
-
-
-def git_folders(checkout: Path) -> list[Path]:
+def _git_folders(checkout: Path) -> list[Path]:
     """List where git keeps a checkout's records. For a linked worktree, that is elsewhere."""
     folders = [checkout / ".git"]
     with suppress(OSError, ValueError):
@@ -241,37 +260,12 @@ def git_folders(checkout: Path) -> list[Path]:
     return [one.resolve() for one in folders if os.path.isfile(one / "HEAD")]  # noqa: PTH113
 
 
-def checkout_of(path: Path) -> Path | None:
+def _checkout_of(path: Path) -> Path | None:
     return next((one for one in path.parents if os.path.lexists(one / ".git")), None)
 
 
-class Indexes:
-    """Copies of git's index files, each made again only when its original has changed."""
-
-    def __init__(self) -> None:
-        self._copies: dict[Path, tuple[object, Path | None]] = {}
-
-    def replacing(self, hidden: Iterable[Path], policy: Policy) -> dict[str, str]:
-        """Return each index that may list a hidden path, with the copy to show in its place."""
-        by_checkout = defaultdict[Path, list[str]](list)
-        for path in sorted(hidden):
-            if checkout := checkout_of(path):
-                by_checkout[checkout].append(str(path.relative_to(checkout)))
-        replaced = {}
-        for checkout, names in by_checkout.items():
-            with suppress(OSError, IndexError, subprocess.SubprocessError):  # git needs no copy
-                index = git_folders(checkout)[0] / "index"
-                version = index.stat().st_ctime_ns, names
-                known, copy = self._copies.get(index, (None, None))
-                if known != version or (copy and not copy.exists()):
-                    self._copies[index] = version, None
-                    self._copies[index] = version, (copy := _marked(checkout, index, names, policy))
-                if copy:
-                    replaced[str(index)] = str(copy)
-        return replaced
-
-
 def _marked(checkout: Path, index: Path, names: list[str], policy: Policy) -> Path | None:
+    """Copy an index, with these paths marked as unchanged. Return None if it needs no copy."""
     content, written = index.read_bytes(), index.stat().st_mtime_ns
     is_compressed = content[7:8] == b"\4"  # version 4 shortens the names
     if not (is_compressed or any(os.fsencode(name) in content for name in names)):

@@ -1,4 +1,4 @@
-"""What an agent's sandboxed commands share: temporary files, caches and a loopback network.
+"""An agent's sandboxed commands share temporary files, caches and a loopback network.
 
 The supervisor imports this file, so it too uses the standard library alone.
 """
@@ -48,7 +48,7 @@ def caches(env: Mapping[str, str], *, is_online: bool = False) -> dict[str, str]
 
 
 class Scratch:
-    """A folder of the user's alone, in the machine's temporary folder."""
+    """What the commands share is in a private folder, inside the machine's temporary folder."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._members = path, path / "network"
@@ -119,7 +119,7 @@ class Scratch:
 
 
 def _new_network(bwrap: str) -> int | None:
-    """bubblewrap makes it, since on some systems no other program may make a user namespace."""
+    """Make a network with bubblewrap, which on some systems alone may make a user namespace."""
     words = [bwrap, "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
     pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
     waiting = [*words, "/bin/sh", "-c", "echo $$; read _"]

@@ -1,8 +1,6 @@
-"""Put an item into a command as data.
+"""Rewrite and judge the text of a command: its items, its pipelines, and what `--allow` covers.
 
-Each value is assigned to a shell variable, and its placeholder becomes a reference to that, quoted
-to suit its place. Where the shell evaluates even a quoted value, as in arithmetic, only values that
-are inert there are accepted.
+A `shell` of None stands for the default, bash.
 """
 
 import re
@@ -36,7 +34,7 @@ _PROGRAM = re.compile(r"[\w./+-]+(?= |$)")
 _PREFIX = re.compile(r"\w+\+?=.*|!|time|command|builtin|-p")
 _EVALUATING = "[[ read unset wait let declare typeset local export readonly".split()
 _SCANNED = {"sh", "dash", "ash", "bash"}  # `shell_syntax` knows where these evaluate a value
-_OTHERS = {"zsh", "ksh", "ksh93", "mksh"}
+_OTHERS = {"zsh", "ksh", "ksh93", "mksh"}  # these evaluate more, such as the numbers of `test`
 # Both functions are on one line, so that bash's line numbers stay those of the command.
 # This takes the last stage's status and then, for each earlier one, its name, its status and its
 # reader's status. 141 is SIGPIPE.
@@ -75,7 +73,12 @@ _READS_THE_STATUS = re.compile(r"(?!(exit|return) \"?\$\?)[^;\n]*\$\?")
 
 
 def with_item(template: str, item: JsonValue, shell: str | None = None) -> str:
-    """Raises LookupError for a field that the item lacks, and ValueError for what cannot be."""
+    """Put an item into a command as data, or raise LookupError or ValueError with the cause.
+
+    Each value is assigned to a shell variable, and its placeholder becomes a reference to that,
+    quoted to suit its place. Where the shell evaluates even a quoted value, as in arithmetic, only
+    values that are inert there are accepted.
+    """
     names: dict[str, str] = {}
     references = []
     for slot, value in _values(template, item, shell):
@@ -85,9 +88,24 @@ def with_item(template: str, item: JsonValue, shell: str | None = None) -> str:
     return assignments + _replaced(template, references)
 
 
-def check_template(template: str, shell: str | None = None) -> None:
-    """Raises ValueError if a placeholder stands where no item can."""
-    _slots(template, shell)
+@lru_cache(maxsize=64)
+def check_template(template: str, shell: str | None = None) -> list[Slot]:
+    """List the slots of the placeholders. Raise ValueError if one stands where no item can."""
+    if not (count := len(PLACEHOLDER.findall(template))):
+        return []
+    if not is_like_sh(shell):
+        raise ValueError(
+            f"{{item}} cannot be quoted for the shell `{shell}`; leave `shell` out, "
+            "and pass it as an argument to a script"
+        )
+    try:
+        command = PLACEHOLDER.sub(SLOT, template.replace(SLOT, " "))
+        slots = slots_of(command, may_evaluate=_program(shell) in _OTHERS)
+        if len(slots) != count:
+            raise ValueError("after a `)` that closes nothing")
+    except ValueError as place:
+        raise ValueError(f"{{item}} cannot stand {place}; pass it as an argument") from None
+    return slots
 
 
 def check_items(
@@ -108,14 +126,14 @@ def check_items(
 
 
 def as_typed(template: str, item: JsonValue) -> str | None:
-    """The simple command that does what `with_item`'s does, for approvals to judge.
+    """Return the simple command, if any, that does what `with_item`'s does, for approvals to judge.
 
-    None if there is none. A command without placeholders is returned as it is.
+    A command without placeholders is returned as it is.
     """
     if not PLACEHOLDER.search(template):
         return template
     template = template.strip(" \t\n")
-    if not is_simple(template):
+    if not _is_simple(template):
         return None
     try:
         words = [_typed(slot, value) for slot, value in _values(template, item)]
@@ -124,7 +142,46 @@ def as_typed(template: str, item: JsonValue) -> str | None:
     typed = _replaced(template, words)
     # A typed `A=b` before the program sets a variable, but as an item it is the program.
     is_alike = _leading_assignments(typed) == _leading_assignments(template)
-    return typed if is_alike and is_simple(typed) else None
+    return typed if is_alike and _is_simple(typed) else None
+
+
+def is_allowed(command: str, patterns: Iterable[str]) -> bool:
+    """Tell whether a pattern lets the command through, as it can only a simple one."""
+    command = command.strip(" \t\n")  # to the shell, any other space is part of a word
+    return _is_simple(command) and any(
+        fnmatchcase(command, pattern) or pattern == f"{command} *" for pattern in patterns
+    )
+
+
+def scope_of(command: str) -> str:
+    """Say what "always" allows: a simple command's program, or else just that command."""
+    program = _PROGRAM.match(command) if _is_simple(command) else None
+    return f"`{program[0]}` with any arguments" if program else f"exactly `{command}`"
+
+
+def is_like_sh(shell: str | None) -> bool:
+    """Tell whether a shell treats quotes and variables as sh does."""
+    return _program(shell) in _SCANNED | _OTHERS
+
+
+def strict_script(job: Job) -> str | None:
+    """Return what bash is to run in place of the job's command, if that has pipelines to guard.
+
+    A failure anywhere in a pipeline is to count, except in a writer that its reader has cut off.
+    bash's `pipefail` would fail `yes | head -1`, and pass `! pytest | grep -q FAILED` when the
+    tests fail. So each pipeline is followed by a function that works out its status.
+    """
+    command = job.command
+    is_copied = re.search(r"(declare|typeset) -f", command)  # a function, for a shell elsewhere
+    if job.shell or is_copied or "|" not in command:
+        return None
+    insertions = sorted(_Script(command).insertions(), key=lambda insertion: insertion[0])
+    for at, text in reversed(insertions):
+        command = command[:at] + text + command[at:]
+    # A function that is passed to another bash may have a pipeline.
+    if re.search(r"export -f|set -\w*a", command):
+        command = f"export -f _pipeline _drain; {command}"
+    return _STATUS + _DRAIN + command if insertions else None
 
 
 def _typed(slot: Slot, value: str) -> str:
@@ -142,9 +199,8 @@ def _leading_assignments(command: str) -> int:
 
 
 def _values(template: str, item: JsonValue, shell: str | None = None) -> Iterator[tuple[Slot, str]]:
-    for placeholder, slot in zip(
-        PLACEHOLDER.finditer(template), _slots(template, shell), strict=True
-    ):
+    slots = check_template(template, shell)
+    for placeholder, slot in zip(PLACEHOLDER.finditer(template), slots, strict=True):
         value = value_at(placeholder, item)
         if "\0" in value:
             raise ValueError("a command cannot hold its NUL character")
@@ -153,71 +209,21 @@ def _values(template: str, item: JsonValue, shell: str | None = None) -> Iterato
         yield slot, value
 
 
-@lru_cache(maxsize=64)
-def _slots(template: str, shell: str | None) -> list[Slot]:
-    if not (count := len(PLACEHOLDER.findall(template))):
-        return []
-    if not is_like_sh(shell):
-        raise ValueError(
-            f"{{item}} cannot be quoted for the shell `{shell}`; leave `shell` out, "
-            "and pass it as an argument to a script"
-        )
-    try:
-        command = PLACEHOLDER.sub(SLOT, template.replace(SLOT, " "))
-        slots = slots_of(command, may_evaluate=evaluates_more(shell))
-        if len(slots) != count:
-            raise ValueError("after a `)` that closes nothing")
-    except ValueError as place:
-        raise ValueError(f"{{item}} cannot stand {place}; pass it as an argument") from None
-    return slots
-
-
 def _replaced(template: str, texts: list[str]) -> str:
     remaining = iter(texts)
     return PLACEHOLDER.sub(lambda _: next(remaining), template)
 
 
-# MERGED: What a pattern lets through: one simple command, never a chain, pipe or substitution.
-
-
-def is_simple(command: str) -> bool:
-    is_plain = command.isprintable() and bool(_SIMPLE.fullmatch(command))
-    return is_plain and not _is_evaluated(command)
-
-
-def _is_evaluated(command: str) -> bool:
-    """These builtins of bash run the $(...) in `a[$(...)]`, even in quotes, as they read a name."""
-    if not {"$", "`"} & set(command):
+def _is_simple(command: str) -> bool:
+    """Tell whether it is one simple command, with no chain, pipe or substitution."""
+    if not (command.isprintable() and _SIMPLE.fullmatch(command)):
         return False
+    if not {"$", "`"} & set(command):
+        return True
+    # These builtins of bash run the $(...) in `a[$(...)]`, even in quotes, as they read a name.
     program, *words = list(dropwhile(_PREFIX.fullmatch, shlex.split(command))) or [""]
     takes_a_name = any(word.startswith(("-v", "{")) for word in words)
-    return program in _EVALUATING or (program in ("printf", "test", "[") and takes_a_name)
-
-
-def is_allowed(command: str, patterns: Iterable[str]) -> bool:
-    command = command.strip(" \t\n")  # to the shell, any other space is part of a word
-    return is_simple(command) and any(
-        fnmatchcase(command, pattern) or pattern == f"{command} *" for pattern in patterns
-    )
-
-
-def scope_of(command: str) -> str:
-    """Say what "always" allows: a simple command's program, or else just that command."""
-    program = _PROGRAM.match(command) if is_simple(command) else None
-    return f"`{program[0]}` with any arguments" if program else f"exactly `{command}`"
-
-
-# MERGED: What is known of the shell that a plan names. None stands for the default, bash.
-
-
-def is_like_sh(shell: str | None) -> bool:
-    """Whether it treats quotes and variables as sh does."""
-    return _program(shell) in _SCANNED | _OTHERS
-
-
-def evaluates_more(shell: str | None) -> bool:
-    """Whether it evaluates more than bash does, such as numbers given to `test` or `printf`."""
-    return _program(shell) in _OTHERS
+    return not (program in _EVALUATING or (program in ("printf", "test", "[") and takes_a_name))
 
 
 def _program(shell: str | None) -> str:
@@ -225,29 +231,10 @@ def _program(shell: str | None) -> str:
     return next((name for name in names if name not in ("env", "busybox")), "")
 
 
-# MERGED: Make a failure anywhere in a pipeline count, but for a writer that its reader has cut off.
-# bash's `pipefail` would fail `yes | head -1`, and pass `! pytest | grep -q FAILED` when the tests
-# fail. So each pipeline is followed by a function that works out its status.
-
-
-def strict_script(job: Job) -> str | None:
-    """Return what bash is to run in place of the job's command, if that has pipelines to guard."""
-    command = job.command
-    is_copied = re.search(r"(declare|typeset) -f", command)  # a function, for a shell elsewhere
-    if job.shell or is_copied or "|" not in command:
-        return None
-    insertions = sorted(_Script(command).insertions(), key=lambda insertion: insertion[0])
-    for at, text in reversed(insertions):
-        command = command[:at] + text + command[at:]
-    # A function that is passed to another bash may have a pipeline.
-    if re.search(r"export -f|set -\w*a", command):
-        command = f"export -f _pipeline _drain; {command}"
-    return _STATUS + _DRAIN + command if insertions else None
-
-
 class _Script:
     def __init__(self, text: str) -> None:
         self._text, self._pipelines = text, pipelines_of(text)
+        self._starts = [one.start for one in self._pipelines]
         asked = (text[one.start : one.end] for one in self._pipelines if self._is_asked(one))
         words = {word for one in asked for word in re.findall(r"[\w:.-]+", one)}
         self._asks_a_function = not words.isdisjoint(_FUNCTION.findall(text))
@@ -286,7 +273,7 @@ class _Script:
             yield pipeline.end, f"; {call}; }}"
 
     def _answers(self, pipeline: Pipeline) -> bool:
-        """Whether the script could take the pipeline's failure for good news.
+        """Tell whether the script could take the pipeline's failure for good news.
 
         In `if pytest | grep -q FAILED; then exit 1; fi`, only grep's answer may count.
         """
@@ -296,11 +283,12 @@ class _Script:
         return any(one.is_negated or (can_answer and self._is_asked(one)) for one in pipeline.nest)
 
     def _is_asked(self, pipeline: Pipeline) -> bool:
-        """Whether the script branches on its status, other than to fail at once."""
+        """Tell whether the script branches on its status, other than to fail at once."""
         if pipeline.is_condition or pipeline.is_negated:
             return True
         last = pipeline
-        while following := self._after(last):
+        while (at := bisect_left(self._starts, last.end)) < len(self._starts):
+            following = self._pipelines[at]
             operator = _OPERATOR.match(self._text, last.end)
             place = self._text, following.start, following.end
             if operator and operator[1] == "||":
@@ -309,10 +297,6 @@ class _Script:
                 return last is not pipeline or bool(_READS_THE_STATUS.match(*place))
             last = following
         return False
-
-    def _after(self, pipeline: Pipeline) -> Pipeline | None:
-        at = bisect_left(self._pipelines, pipeline.end, key=lambda one: one.start)
-        return self._pipelines[at] if at < len(self._pipelines) else None
 
     def _programs(self, pipeline: Pipeline) -> list[str]:
         found = (_STAGE_PROGRAM.match(self._text, *stage) for stage in pipeline.stages)

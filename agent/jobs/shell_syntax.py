@@ -1,4 +1,4 @@
-"""Find a command's pipelines, and how the shell reads each slot: POSIX sh, and what bash adds."""
+"""Scan a command for sh or bash, to find its pipelines and how the shell reads each slot."""
 
 import re
 from contextlib import suppress
@@ -12,7 +12,7 @@ Quoting = Literal["none", "double", "single", "ansi", "operand"]
 
 
 class Rule(NamedTuple):
-    """The values that are inert in a place where no quoting makes them all so."""
+    """A rule gives the values that are safe in a place where quoting is not enough."""
 
     pattern: str
     reason: str
@@ -39,7 +39,8 @@ _BEFORE_A_COMMAND = frozenset(
 _KEYWORD = re.compile(r"(then|elif|else|do|fi|done|esac|\})(?![^\s;&|<>()])")
 _DECLARING = frozenset("declare typeset local export readonly".split())
 _COMPARING = frozenset("-eq -ne -lt -le -gt -ge".split())
-_TESTING, _PRINTF_V = ("[[", "[", "test"), ["printf", "-v"]
+_TESTING = ("[[", "[", "test")
+_PRINTF_V = ["printf", "-v"]
 _NAMING = _DECLARING | {"read", "unset"}
 _VARIABLE = re.compile(r"[A-Za-z_]|\$\{?[\w@*]")
 _ASSIGNMENT = re.compile(r"\w+(\[.*\])?\+?=", re.DOTALL)
@@ -52,26 +53,9 @@ class Slot:
     rule: Rule | None = None
 
 
-def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
-    """List a command's slots. Raises ValueError, with the place, if one can take no value.
-
-    A value may reach any variable, so all are restricted if the command evaluates one.
-    """
-    evaluated: list[str] = []
-    slots: list[Slot] = []
-    tables = re.findall(r"\b(?:declare|typeset|local) +-\w*A\w* +(\w+)", command)
-    try:
-        _Scanner(command, slots, 0, tables, evaluated).commands()
-    except RecursionError:
-        raise ValueError("in a command that is nested so deeply") from None
-    for slot in slots if may_evaluate or evaluated else ():
-        slot.rule = slot.rule or _NO_SUBSCRIPT
-    return slots
-
-
 @dataclass
 class Pipeline:
-    """Where one command, or several joined by |, stand in a script's text."""
+    """This says where one command, or several joined by |, stand in a script's text."""
 
     stages: list[tuple[int, int]]  # the start and end of each
     outer: "Pipeline | None"  # that of the compound command or substitution that holds it
@@ -89,20 +73,36 @@ class Pipeline:
 
     @property
     def nest(self) -> "list[Pipeline]":
-        """This pipeline and all that hold it."""
+        """List this pipeline and all that hold it."""
         return [self, *self.outer.nest] if self.outer else [self]
+
+
+def slots_of(command: str, *, may_evaluate: bool = False) -> list[Slot]:
+    """List a command's slots. Raise ValueError, with the place, if one can take no value.
+
+    A value may reach any variable, so all are restricted if the command evaluates one.
+    """
+    tables = re.findall(r"\b(?:declare|typeset|local) +-\w*A\w* +(\w+)", command)
+    scanner = _Scanner(command, tables)
+    try:
+        scanner.commands()
+    except RecursionError:
+        raise ValueError("in a command that is nested so deeply") from None
+    for slot in scanner.slots if may_evaluate or scanner.evaluated else ():
+        slot.rule = slot.rule or _NO_SUBSCRIPT
+    return scanner.slots
 
 
 def pipelines_of(command: str) -> list[Pipeline]:
     """List in order the pipelines that the shell waits for, which leaves out those before a &."""
-    scanner = _Scanner(command, [], 0, [], [])
+    scanner = _Scanner(command, [])
     with suppress(ValueError, RecursionError):  # a command that bash could not be given either
         scanner.commands()
     return sorted(scanner.pipelines, key=lambda pipeline: pipeline.start)
 
 
 class _Pipelines:
-    """Collects the pipelines of one list of commands, as its words and operators are read."""
+    """This collects the pipelines of one list of commands, as its words and operators are read."""
 
     def __init__(self, found: list[Pipeline], outer: Pipeline | None) -> None:
         self._found, self._outer, self._in_a_condition = found, outer, False
@@ -147,7 +147,7 @@ class _Pipelines:
 
 @dataclass
 class _Command:
-    """What has been read of a list of commands."""
+    """This holds what has been read so far of a list of commands."""
 
     words: list[str] = field(default_factory=list)  # of the current one, without assignments
     open_cases: int = 0
@@ -161,13 +161,13 @@ class _Command:
 
     @property
     def takes_numbers(self) -> bool:
-        """`let` and `declare -i` evaluate their arguments."""
+        """Tell whether it evaluates its arguments, as `let` and `declare -i` do."""
         return self.program == "let" or (
             self.program in _DECLARING and any(re.match(r"-\w*i", word) for word in self.words)
         )
 
     def evaluates(self, word: str) -> bool:
-        """Whether this argument names a variable, or is read again as an array or a reference."""
+        """Tell whether an argument names a variable, or is read again as an array or reference."""
         if self.program in _DECLARING and _ASSIGNMENT.match(word.lstrip("\"'")):
             is_read_again = any(re.match(r"-\w*[aAn]", option) for option in self.words)
             return is_read_again and not word.endswith("=")
@@ -187,19 +187,18 @@ class _Command:
             self.words = [word]
 
     def ends_a_heading(self, word: str) -> bool:
-        """Whether a keyword may follow it with no operator between."""
+        """Tell whether a keyword may follow this word with no operator between."""
         if self.program in ("for", "select"):
             return word == "do" and len(self.words) == 2
         return self.words == ["function"] or (self.program, word) == ("[[", "]]")
 
 
 class _Scanner:
-    def __init__(
-        self, text: str, slots: list[Slot], depth: int, tables: list[str], evaluated: list[str]
-    ) -> None:
-        self._text, self._at, self._slots, self._depth = text, 0, slots, depth
+    def __init__(self, text: str, tables: list[str], depth: int = 0) -> None:
+        self._text, self._at, self._depth = text, 0, depth
         self._tables = tables  # associative arrays, whose subscripts are not arithmetic
-        self._evaluated = evaluated  # variables whose values are read as arithmetic or as names
+        self.slots: list[Slot] = []
+        self.evaluated: list[str] = []  # variables whose values are read as arithmetic or as names
         self._here_documents: list[tuple[str, str]] = []  # operator and word, until the line ends
         self._not_arithmetic: set[int] = set()
         self.pipelines: list[Pipeline] = []
@@ -211,7 +210,7 @@ class _Scanner:
         self._list = _Pipelines([] if is_glob else self.pipelines, outer.current)
         while self._take(r"(?:[ \t]|\\\n)*") and (start := self._at) < len(self._text):
             if comment := self._take(r"#[^\n]*"):
-                self._slots += [Slot("none", -1, _IN_A_COMMENT)] * comment[0].count(SLOT)
+                self.slots += [Slot("none", -1, _IN_A_COMMENT)] * comment[0].count(SLOT)
             elif self._take(r"[<>]\("):
                 self._list.extend(start, self._at)
                 self._substitution()
@@ -255,13 +254,14 @@ class _Scanner:
         return True
 
     def _argument(self, command: _Command, *, is_array: bool) -> None:
-        start, first = self._at, len(self._slots)
+        start, first = self._at, len(self.slots)
         redirection, command.redirection = command.redirection, ""
         may_assign = command.program in ("", *_DECLARING) and not command.in_pattern
         if (is_array or may_assign) and not redirection:
             name = "" if is_array else r"\w+"
             if element := self._take(rf"({name})\[(?=[^\n]*\]\+?=)"):
-                self._subscript(element[1] or self._last_array(start))
+                arrays = [element[1]] if name else re.findall(r"(\w+)\+?=\(", self._text[:start])
+                self._subscript(arrays[-1] if arrays else "")
         if not _KEYWORD.match(self._text, start):  # so that a substitution in it has an outer
             self._list.extend(start, self._at)
         self._read(" \t\n;&|<>()", "none")
@@ -287,12 +287,12 @@ class _Scanner:
                 self._note_variables(previous)
             elif previous == "-v" and (command.program in _TESTING or command.words == _PRINTF_V):
                 self._restrict(first, _NAME)
-                self._evaluated += re.findall(r"\$", word)
+                self.evaluated += re.findall(r"\$", word)
             elif command.words == ["printf"] and word.lstrip("\"'-v").startswith(SLOT):
-                self._evaluated.append(word)  # it may be -v and a name
+                self.evaluated.append(word)  # it may be -v and a name
             elif command.evaluates(word):
                 self._restrict(first, _NO_EXPANSION)
-                self._evaluated += re.findall(r"\$", word)
+                self.evaluated += re.findall(r"\$", word)
             command.last_word = first
             command.add(word)
 
@@ -303,13 +303,13 @@ class _Scanner:
 
     def _piece(self, quoting: Quoting, *, in_body: bool = False) -> None:
         if self._take(SLOT):
-            self._slots.append(Slot(quoting, self._depth))
+            self.slots.append(Slot(quoting, self._depth))
         elif self._take(rf"\\{SLOT}"):
             raise ValueError("after a backslash")
         elif quoting == "none" and (quoted := self._take(r"'[^']*'?|\$'(?:\\.|[^'])*'?")):
             for rest in range(1, len(parts := quoted[0].split(SLOT))):
                 has_escapes = quoted[0][0] == "$" and "\\" in "".join(parts[rest:])
-                self._slots.append(Slot("ansi" if has_escapes else "single", self._depth))
+                self.slots.append(Slot("ansi" if has_escapes else "single", self._depth))
         elif quoting != "double" and self._take('"'):
             self._read('"', "double", in_body=in_body)
             self._take('"')
@@ -340,12 +340,12 @@ class _Scanner:
 
     def _parameter(self, quoting: Quoting, *, in_body: bool) -> None:
         name = self._take(r"[#!]?(\w+|[-@*#?$!])")
-        self._evaluated += [name[1]] if name and name[0][0] == "!" else []
+        self.evaluated += [name[1]] if name and name[0][0] == "!" else []
         if self._take(SLOT):
             raise ValueError("in the name of a ${variable}")
         if name and self._take(r"\["):
             self._subscript(name[1])
-        first, is_pattern = len(self._slots), bool(self._take(r"[#%/^,]"))
+        first, is_pattern = len(self.slots), bool(self._take(r"[#%/^,]"))
         if not is_pattern and self._take(r":(?![-=?+])"):
             return self._arithmetic("{", "}")
         # Single quotes are plain characters inside double quotes, except in a pattern.
@@ -361,27 +361,24 @@ class _Scanner:
         else:
             self._arithmetic("[", "]")
 
-    def _last_array(self, before: int) -> str:
-        return "".join(re.findall(r"(\w+)\+?=\(", self._text[:before])[-1:])
-
     def _double_parentheses(self) -> bool:
-        """Reads `((...))`. Like bash, it takes `((...) ...)` for subshells, and reads nothing."""
-        start, first, evaluated = self._at, len(self._slots), len(self._evaluated)
+        """Read `((...))`. As bash does, take `((...) ...)` for subshells, and read nothing."""
+        start, first, evaluated = self._at, len(self.slots), len(self.evaluated)
         if start in self._not_arithmetic or not self._take(r"\(\("):
             return False
         self._arithmetic("(", ")")
         if self._take(r"\)"):
             return True
         self._not_arithmetic.add(start)
-        self._at, self._slots[first:], self._evaluated[evaluated:] = start, [], []
+        self._at, self.slots[first:], self.evaluated[evaluated:] = start, [], []
         return False
 
     def _arithmetic(self, opener: str, closer: str) -> None:
-        first, unclosed = len(self._slots), 1
+        first, unclosed = len(self.slots), 1
         while unclosed and self._at < len(self._text):
             unclosed += {opener: 1, closer: -1}.get(self._text[self._at], 0)
             if variable := _VARIABLE.match(self._text, self._at):
-                self._evaluated.append(variable[0])
+                self.evaluated.append(variable[0])
             self._piece("double")
         self._restrict(first, _INTEGER)
 
@@ -401,16 +398,18 @@ class _Scanner:
 
     def _note_variables(self, word: str) -> None:
         if not word.lstrip('"').startswith(("$(", "`")):
-            self._evaluated += _VARIABLE.findall(word)
+            self.evaluated += _VARIABLE.findall(word)
 
     def _restrict(self, first: int, rule: Rule) -> None:
         """Give a rule to the slots read since `first`, except those of an inner command."""
-        for slot in self._slots[first:]:
+        for slot in self.slots[first:]:
             if slot.depth == self._depth and slot.rule is not _INTEGER:
                 slot.rule = rule
 
     def _inner(self, text: str, depth: int) -> "_Scanner":
-        return _Scanner(text, self._slots, depth, self._tables, self._evaluated)
+        inner = _Scanner(text, self._tables, depth)
+        inner.slots, inner.evaluated = self.slots, self.evaluated
+        return inner
 
     def _take(self, pattern: str) -> re.Match[str] | None:
         if found := re.compile(pattern, re.DOTALL).match(self._text, self._at):

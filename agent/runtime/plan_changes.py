@@ -1,4 +1,4 @@
-"""What has changed since the last run: in the plan file, and in what finished tasks depend on."""
+"""Find what has changed since the last run, in the plan file and in the inputs of tasks."""
 
 import glob
 import hashlib
@@ -31,6 +31,7 @@ class Revision:
 
 
 def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
+    """Return the events that record the changes, and a line about each change to the plan."""
     events: list[ev.Event] = []
     lines = []
     if plan and plan.source != state.plan_source:
@@ -44,6 +45,22 @@ def revise(state: AgentState, plan: Plan | None, root: Path) -> Revision:
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = [f"Plan: and {len(lines) - MOST_LINES:,} more changes."]
     return Revision(tuple(events), tuple(lines))
+
+
+def input_digest(root: Path, pattern: str, confined: bool = False) -> str:
+    """Return the digest of a file, of all that is in a folder, or of all that a glob matches.
+
+    Its second half is of the files in linked subfolders. What a model names is `confined` to the
+    workspace, as its file tools are.
+    """
+    workspace = Workspace(root)
+    if confined and not workspace.can_read(os.path.expanduser(pattern)):
+        return MISSING
+    files = _files(root, pattern)
+    found = sorted(one for one in files if not confined or workspace.can_read(str(one[0])))
+    direct = _digest_of(root, [path for path, is_linked in found if not is_linked])
+    linked = _digest_of(root, [path for path, is_linked in found if is_linked])
+    return f"{direct}-{linked}"
 
 
 def _differences(state: AgentState, plan: Plan) -> Iterator[str]:
@@ -71,7 +88,7 @@ def _stale(state: AgentState, root: Path) -> ev.StaleFound:
         names, is_a_models = task.definition.inputs, task.definition.source == "model"
         pairs = zip(() if task.is_sweep else names, task.read, strict=False)
         now = ((name, read, digest(name, is_a_models)) for name, read in pairs)
-        return {name: new for name, read, new in now if not is_same_input(read, new)}
+        return {name: new for name, read, new in now if not _is_same_input(read, new)}
 
     def own_cause(task: Task) -> str | None:
         old, new = task.definition, task.latest
@@ -99,7 +116,7 @@ def _stale(state: AgentState, root: Path) -> ev.StaleFound:
         name: file
         for name, task in ran.items()
         if name not in causes and task.read and isinstance(file := task.definition.foreach, str)
-        if not any(is_same_input(read, digest(file)) for read in (*task.read, MISSING))
+        if not any(_is_same_input(read, digest(file)) for read in (*task.read, MISSING))
     }
     changed = {one: new for name in causes for one, new in changed_inputs(ran[name]).items()}
     changed |= {file: digest(file) for file in relisted.values()}
@@ -115,26 +132,7 @@ def _has_run(task: Task) -> bool:
     return begun and task.revised != "removed"
 
 
-# MERGED: Digests of the files that tasks name as their `inputs`.
-
-
-def input_digest(root: Path, pattern: str, confined: bool = False) -> str:
-    """Return the digest of a file, of all that is in a folder, or of all that a glob matches.
-
-    Its second half is of the files in linked subfolders. What a model names is `confined` to the
-    workspace, as its file tools are.
-    """
-    workspace = Workspace(root)
-    if confined and not workspace.can_read(os.path.expanduser(pattern)):
-        return MISSING
-    files = _files(root, pattern)
-    found = sorted(one for one in files if not confined or workspace.can_read(str(one[0])))
-    direct = _digest_of(root, [path for path, is_linked in found if not is_linked])
-    linked = _digest_of(root, [path for path, is_linked in found if is_linked])
-    return f"{direct}-{linked}"
-
-
-def is_same_input(stored: str, now: str) -> bool:
+def _is_same_input(stored: str, now: str) -> bool:
     """Compare two digests. Formats 1 and 2 stored only the first half."""
     return stored in (now, now.partition("-")[0])
 

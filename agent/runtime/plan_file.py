@@ -1,4 +1,4 @@
-"""Turn a plan file into tasks, or say where it is wrong before anything runs."""
+"""Read a plan file and the items of its sweeps, or say where one is wrong before it runs."""
 
 import hashlib
 import json
@@ -29,14 +29,15 @@ from agent.state.revision import NUMBER, TYPED, by_value, with_ids
 from agent.state.task import Definition, Tasks
 
 MOST_TASKS = 100_000
+MOST_ITEMS = 100_000
 LONGEST_ID = 200
+LONGEST_NUMBER = 100
 # The fields of a definition that a plan file may set.
 KEYS = tuple(
     """id description run foreach after inputs check shell timeout retries once repeatable sandbox
     approval allow_failure executor resources""".split()
 )
-MOST_ITEMS = 100_000
-LONGEST_NUMBER = 100
+_UNFINISHED = ("pending", "failed")
 
 
 @dataclass(frozen=True)
@@ -46,28 +47,63 @@ class Plan:
 
 
 class _MistakeError(Exception):
+    """The plan is wrong at this key of this mapping."""
+
     def __init__(self, cause: str, node: object = None, key: object = None, task: int = 0) -> None:
+        super().__init__(cause)
         line = node.key_lines.get(str(key), node.line) if isinstance(node, LocatedMapping) else None
-        place = (f", line {line}" if line else "") + (f", task {task}" if task else "")
-        super().__init__(f"{place}: {cause}")
+        self.line, self.task = line, task  # each counts from 1
 
 
 def read_plan(path: Path, redactor: Redactor) -> Plan:
     document, data = read_document(path)
     try:
         if secret := redactor.secret_in(data, by_shape=True):
-            is_withheld = any(f"({name})" in secret for name in PROVIDER_SECRETS)
-            advice = "set it under a name of your own in .env, and " * is_withheld
-            raise _MistakeError(
-                f"it holds {secret}, which cannot be stored; {advice}use its $NAME instead"
-            )
+            advice = "use its $NAME instead"
+            if any(f"({name})" in secret for name in PROVIDER_SECRETS):
+                advice = f"set it under a name of your own in .env, and {advice}"
+            raise _MistakeError(f"it holds {secret}, which cannot be stored; {advice}")
         goal, defaults, entries = _top_level(document)
         tasks = _tasks(entries, defaults, redactor)
     except _MistakeError as mistake:
-        raise UsageError(f"{path}{mistake}.") from None
+        line = f", line {mistake.line}" if mistake.line else ""
+        task = f", task {mistake.task}" if mistake.task else ""
+        raise UsageError(f"{path}{line}{task}: {mistake}.") from None
     where = f" in {path.name}" if path.is_file() else ""
     goal = redactor.text(goal or f"Carry out the plan{where}")
     return Plan(PlanSource(digest=hashlib.sha256(data).hexdigest(), goal=goal), tasks)
+
+
+def can_reread(path: Path) -> bool:
+    return path.exists() and not is_a_stream(path)
+
+
+def is_a_stream(path: Path) -> bool:
+    """Return whether it is a pipe such as `<(...)`, which the next process cannot read again."""
+    is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
+    return is_descriptor or path.is_fifo() or path.is_char_device()
+
+
+def read_items(
+    sweep: Definition, tasks: Tasks, root: Path, redactor: Redactor
+) -> dict[str, JsonValue]:
+    """Return the sweep's items, by the ids of its members."""
+    given = sweep.foreach
+    items = _in_file(given, root, redactor) if isinstance(given, str) else list(given or ())
+    named = with_ids(sweep.id, _checked_items(items, (sweep.run, sweep.check), sweep.shell))
+    # Format 1 stored 1e-3 as 0.001, and that must not look like a change to finished work.
+    finished = {one.id: one.definition.item for one in tasks.members_of(sweep.id) if one.done}
+    return named | {name: old for name, old in finished.items() if by_value(named.get(name)) == old}
+
+
+def outdated_members(tasks: Tasks, sweep: str, items: Mapping[str, JsonValue]) -> tuple[str, ...]:
+    """Return the ended members whose item has changed, or that failed and have left the list."""
+    ended = (one for one in tasks.members_of(sweep) if one.attempts and not one.attempt)
+    return tuple(
+        one.id
+        for one in ended
+        if (items[one.id] != one.definition.item if one.id in items else one.status in _UNFINISHED)
+    )
 
 
 def _top_level(document: Any) -> tuple[str | None, Definition, list[Any]]:
@@ -83,67 +119,64 @@ def _top_level(document: Any) -> tuple[str | None, Definition, list[Any]]:
         raise _MistakeError("`tasks` should be a list of at least one task", document, "tasks")
     if len(entries) > MOST_TASKS:
         raise _MistakeError(f"its {len(entries):,} tasks are over the limit of {MOST_TASKS:,}")
-    defaults = _validated(
-        {"shell": _shell(document), "repeatable": document.get("repeatable")}, document
-    )
-    return goal and goal.strip(), defaults, entries
+    defaults = {"shell": _shell(document), "repeatable": document.get("repeatable")}
+    return goal and goal.strip(), _validated(defaults, document), entries
 
 
-def _shell(node: dict[str, Any], task: int = 0) -> str | None:
+def _shell(node: dict[str, Any]) -> str | None:
     if "shell" not in node:
         return None
     try:
         program = shlex.split(node["shell"] if isinstance(node["shell"], str) else "")[0]
     except (IndexError, ValueError):
         cause = "`shell` should be a program and its options, such as `zsh` or `bash -e`"
-        raise _MistakeError(cause, node, "shell", task) from None
+        raise _MistakeError(cause, node, "shell") from None
     program = os.path.expanduser(program)  # noqa: PTH111
     is_in_workspace = "/" in program and not program.startswith("/")
-    if not (
-        is_in_workspace or node.get("executor") not in (None, "local") or shutil.which(program)
-    ):
-        raise _MistakeError(f"`shell`: there is no program {program!r}", node, "shell", task)
+    is_on_a_node = node.get("executor") not in (None, "local")
+    if not (is_in_workspace or is_on_a_node or shutil.which(program)):
+        raise _MistakeError(f"`shell`: there is no program {program!r}", node, "shell")
     return str(node["shell"]).strip()
 
 
-def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...], task: int = 0) -> None:
+def _refuse_unknown_keys(node: dict[str, Any], known: tuple[str, ...]) -> None:
     for key in node:
         if key not in known:
             hint = f"the keys are {', '.join(known)}"
             if near := get_close_matches(key, known, 1):
                 hint = f"did you mean {near[0]!r}"
-            elif task and len(node) == 1 and known == KEYS:
+            elif len(node) == 1 and known == KEYS:
                 hint += "; a description that holds ': ' needs quotes"
-            raise _MistakeError(f"unknown key {key!r} ({hint})", node, key, task)
+            raise _MistakeError(f"unknown key {key!r} ({hint})", node, key)
 
 
-def _validated(given: dict[str, Any], node: dict[str, Any], task: int = 0) -> Definition:
+def _validated(given: dict[str, Any], node: dict[str, Any]) -> Definition:
     """Make a definition of the values that are not null. Its id and description may be empty."""
     fields = {key: value for key, value in given.items() if value is not None}
     try:
         return Definition.model_validate({"id": "", "description": "", "source": "plan"} | fields)
     except ValidationError as error:
-        raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0], task) from None
+        raise _MistakeError(explain(error), node, error.errors()[0]["loc"][0]) from None
 
 
-def _stripped(value: Any, node: dict[str, Any], key: str, number: int) -> Any:
+def _stripped(value: Any, node: dict[str, Any], key: str) -> Any:
     """Strip a text, or each one in a list, and refuse an empty one."""
     if isinstance(value, list):
-        return [_stripped(one, node, key, number) for one in value]
+        return [_stripped(one, node, key) for one in value]
     value = value.strip() if isinstance(value, str) else value
     if value == "" or (value is None and key in ("run", "check")):
-        raise _MistakeError(f"`{key}` is empty", node, key, number)
+        raise _MistakeError(f"`{key}` is empty", node, key)
     return value
 
 
-def _definition(node: Any, number: int, defaults: Definition, redactor: Redactor) -> Definition:
+def _definition(node: Any, defaults: Definition, redactor: Redactor) -> Definition:
     if not isinstance(node, dict):
-        raise _MistakeError("a task is a description, or a mapping", task=number)
-    _refuse_unknown_keys(node, KEYS, number)
+        raise _MistakeError("a task is a description, or a mapping")
+    _refuse_unknown_keys(node, KEYS)
     if isinstance(node.get("resources"), dict):
-        _refuse_unknown_keys(node["resources"], tuple(Resources.__dataclass_fields__), number)
+        _refuse_unknown_keys(node["resources"], tuple(Resources.__dataclass_fields__))
     given = {
-        key: _stripped(redactor.value(value), node, key, number)
+        key: _stripped(redactor.value(value), node, key)
         for key, value in node.items()
         if key != "foreach"
     }
@@ -151,48 +184,50 @@ def _definition(node: Any, number: int, defaults: Definition, redactor: Redactor
         if isinstance(given.get(key), str):
             given[key] = [given[key]]
         elif not isinstance(given.get(key), list | None):
-            raise _MistakeError(f"`{key}` should be a name, or a list of them", node, key, number)
-    given["shell"] = _shell(node, number) or defaults.shell
-    task = _validated(given, node, number)
+            raise _MistakeError(f"`{key}` should be a name, or a list of them", node, key)
+    given["shell"] = _shell(node) or defaults.shell
+    task = _validated(given, node)
     if len(task.id) > LONGEST_ID:
-        raise _MistakeError(f"`id` should have at most {LONGEST_ID} characters", node, "id", number)
+        raise _MistakeError(f"`id` should have at most {LONGEST_ID} characters", node, "id")
     if not (task.description or task.run):
-        raise _MistakeError("a task needs a `description` or a `run`", node, task=number)
+        raise _MistakeError("a task needs a `description` or a `run`", node)
     if task.repeatable and (task.once or not task.run):
         cause = "`repeatable` is for a task with `run`, and without `once`"
-        raise _MistakeError(cause, node, "repeatable", number)
+        raise _MistakeError(cause, node, "repeatable")
     if task.once and not task.run:
-        raise _MistakeError("`once` is for a task with `run`", node, "once", number)
+        raise _MistakeError("`once` is for a task with `run`", node, "once")
     if defaults.repeatable and given.get("repeatable") is None and task.run and not task.once:
         task = replace(task, repeatable=True)
-    return (
-        replace(task, foreach=_foreach(task, node, number, redactor)) if "foreach" in node else task
-    )
+    return replace(task, foreach=_foreach(task, node, redactor)) if "foreach" in node else task
 
 
-def _foreach(
-    task: Definition, node: dict[str, Any], number: int, redactor: Redactor
-) -> str | tuple[JsonValue, ...]:
+def _foreach(task: Definition, node: Any, redactor: Redactor) -> str | tuple[JsonValue, ...]:
     if (given := node["foreach"]) is None:
-        raise _MistakeError("`foreach` is empty", node, "foreach", number)
+        raise _MistakeError("`foreach` is empty", node, "foreach")
     for key, command in (("run", task.run), ("check", task.check)):
         try:
             check_template(command or "", task.shell)
         except ValueError as error:
-            raise _MistakeError(str(error), node, key, number) from None
+            raise _MistakeError(str(error), node, key) from None
     if isinstance(given, str) and given.strip():
         return redactor.text(given).strip()
     try:
         if not isinstance(given, list):
             raise ValueError("it should be a list, or the name of a JSON file")
-        return tuple(checked_items(given, (task.run, task.check), task.shell))
+        return tuple(_checked_items(given, (task.run, task.check), task.shell))
     except ValueError as error:
-        raise _MistakeError(f"`foreach`: {error}", node, "foreach", number) from None
+        raise _MistakeError(f"`foreach`: {error}", node, "foreach") from None
 
 
 def _tasks(nodes: list[Any], defaults: Definition, redactor: Redactor) -> tuple[Definition, ...]:
     nodes = [{"description": node} if isinstance(node, str) else node for node in nodes]
-    given = [_definition(node, number, defaults, redactor) for number, node in enumerate(nodes, 1)]
+    given: list[Definition] = []
+    try:
+        for node in nodes:
+            given.append(_definition(node, defaults, redactor))
+    except _MistakeError as mistake:
+        mistake.task = len(given) + 1
+        raise
     chosen, made = {task.id for task in given}, Counter[str]()
     tasks: dict[str, Definition] = {}
     above: tuple[str, ...] = ()
@@ -235,20 +270,7 @@ def _check_order(tasks: dict[str, Definition], nodes: list[Any]) -> None:
         raise _MistakeError(cause, nodes[place], "after", place + 1) from None
 
 
-def can_reread(path: Path) -> bool:
-    return path.exists() and not is_a_stream(path)
-
-
-def is_a_stream(path: Path) -> bool:
-    """Return whether it is a pipe such as `<(...)`, which the next process cannot read again."""
-    is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
-    return is_descriptor or path.is_fifo() or path.is_char_device()
-
-
-# MERGED: The items of a `foreach`, checked before any of them runs.
-
-
-def checked_items(
+def _checked_items(
     found: list[Any], commands: Iterable[str | None], shell: str | None
 ) -> list[JsonValue]:
     """Return the items, each scalar as it was typed. A bad one raises ValueError with the cause."""
@@ -278,34 +300,6 @@ def _scalar(text: str) -> JsonValue:
     if math.isinf(number) or is_too_small:  # an id, such as the hash 12e03456
         return text
     return number if json.dumps(number) == text else {TYPED: text}
-
-
-# MERGED: A sweep's items, from its definition or its file.
-
-
-def read_items(
-    sweep: Definition, tasks: Tasks, root: Path, redactor: Redactor
-) -> dict[str, JsonValue]:
-    """Return the sweep's items, by the ids of its members."""
-    given = sweep.foreach
-    items = _in_file(given, root, redactor) if isinstance(given, str) else list(given or ())
-    named = with_ids(sweep.id, checked_items(items, (sweep.run, sweep.check), sweep.shell))
-    # Format 1 stored 1e-3 as 0.001, and that must not look like a change to finished work.
-    finished = {one.id: one.definition.item for one in tasks.members_of(sweep.id) if one.done}
-    return named | {name: old for name, old in finished.items() if by_value(named.get(name)) == old}
-
-
-def outdated_members(tasks: Tasks, sweep: str, items: Mapping[str, JsonValue]) -> tuple[str, ...]:
-    """Return the ended members whose item has changed, or that failed and have left the list."""
-    ended = (one for one in tasks.members_of(sweep) if one.attempts and not one.attempt)
-    return tuple(
-        one.id
-        for one in ended
-        if (items[one.id] != one.definition.item if one.id in items else one.status in _UNFINISHED)
-    )
-
-
-_UNFINISHED = ("pending", "failed")
 
 
 def _in_file(name: str, root: Path, redactor: Redactor) -> list[JsonValue]:

@@ -1,7 +1,7 @@
-"""A job's files. Making jobs/NAME/ claims the job, and so does the packed file that replaces it.
+"""Read and pack the files that a job leaves.
 
-The packed file is synced before the folder is removed, so there is always one of the two. A reader
-therefore looks in the folder first.
+Making jobs/NAME/ claims the job, and so does the packed file that replaces it. That file is synced
+before the folder is removed, so a reader that looks in the folder first finds one of the two.
 """
 
 import errno
@@ -34,7 +34,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class JobOwner(BaseModel):
-    """The supervisor that has claimed a job."""
+    """This identifies the supervisor that has claimed a job."""
 
     host: str
     boot_id: str
@@ -52,12 +52,12 @@ class JobFolder:
 
     @property
     def order(self) -> Path:
-        """The file that tells a cluster job's supervisor what to run."""
+        """Return the file that tells a cluster job's supervisor what to run."""
         return self._agent_folder / f"scheduler/{self._job.name}.json"
 
     @property
     def is_elsewhere(self) -> bool:
-        """Whether another copy of the agent submitted it. Here its id may be another job's."""
+        """Tell whether another copy of the agent submitted it, so that its id means nothing."""
         return bool(self._job.native_id) and not (self.order.exists() or self.is_claimed)
 
     @property
@@ -70,7 +70,7 @@ class JobFolder:
 
     @property
     def is_tiny(self) -> bool:
-        """Packed into one disk block, so that reading it costs less than a thread does."""
+        """Tell whether it is packed into one disk block, and so is not worth a thread to read."""
         return self.is_packed and self._packed.stat().st_size <= 4096
 
     @property
@@ -95,11 +95,10 @@ class JobFolder:
         """Raise OSError if the command has ended, and its supervisor cannot write down how."""
         if waited < HEARTBEAT:  # there may be room by now, and it tries again each second
             return
-        try:
-            mode = (self.path / "owner.json").stat().st_mode
-        except OSError:
-            return
-        if stat.S_IMODE(mode) == NO_SPACE and not self.exit():
+        mode = None
+        with suppress(OSError):
+            mode = stat.S_IMODE((self.path / "owner.json").stat().st_mode)
+        if mode == NO_SPACE and not self.exit():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
 
     def owner(self) -> JobOwner | None:
@@ -113,7 +112,7 @@ class JobFolder:
             return None
 
     def has_supervisor(self) -> bool:
-        """Whether the supervisor is alive: by its pid on this host, and else by its heartbeat."""
+        """Tell whether the supervisor is alive, by its pid on this host or else its heartbeat."""
         owner = self.owner()
         if owner and (owner.host, owner.boot_id) == (os.uname().nodename, _boot_id()):
             try:  # a process that merely has the same pid has other arguments
@@ -136,7 +135,7 @@ class JobFolder:
         return exit
 
     def end_unstarted(self, exit: Exit) -> bool:
-        """Claim the job ourselves, so that no queued copy can run. False if it is claimed."""
+        """Claim the job ourselves, so that no queued copy can run. Return whether we could."""
         try:
             Disk().make_folder(self.path, exclusive=True)
         except FileExistsError:
@@ -178,7 +177,7 @@ class JobFolder:
 
 
 def is_running(agent_folder: Path, job: Job) -> bool:
-    """Whether a job is running or queued. A cluster job is judged by its files alone."""
+    """Tell whether a job is running or queued. A cluster job is judged by its files alone."""
     files = JobFolder(agent_folder, job)
     if job.executor == "local":
         return files.path.exists() and not files.exit() and files.has_supervisor()
