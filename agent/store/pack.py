@@ -1,18 +1,19 @@
 """A pack: compressed blocks, then a compressed JSON index, then the index's length in 8 bytes.
 
-One pack holds one snapshot, and is written whole or not at all.
+One pack holds one snapshot. It counts only once the journal names it, which is after it is synced.
 """
 
 import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from agent.common.errors import UsageError
-from agent.common.fs import Disk
+from agent.common.fs import Disk, naming
 from agent.state.base import FORMAT_VERSION, refuse_newer
 
 if sys.version_info >= (3, 14):
@@ -25,6 +26,7 @@ _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
 }
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class DamagedError(UsageError):
@@ -58,23 +60,30 @@ def compress(data: bytes) -> bytes:
 def write_pack(
     disk: Disk, path: Path, blocks: Iterable[tuple[str, bytes]], index: PackIndex
 ) -> dict[str, BlockAddress]:
-    """Write compressed blocks, each given with its digest. The index is read after the last."""
+    """Write compressed blocks, each given with its digest. `blocks` may still change the index."""
     places: dict[str, BlockAddress] = {}
-
-    def chunks() -> Iterator[bytes]:
-        held, offset = bytearray(), 0
-        for digest, data in blocks:
-            places[digest], offset = BlockAddress(path.name, offset, len(data)), offset + len(data)
-            held += data
-            if len(held) >= WRITE_BYTES:
-                yield bytes(held)
-                held.clear()
-        fields = {"format_version": FORMAT_VERSION, **index._asdict()}
-        fields["blocks"] = {digest: place[1:] for digest, place in places.items()}
-        data = compress(json.dumps(fields, separators=(",", ":")).encode())
-        yield bytes(held) + data + len(data).to_bytes(8)
-
-    disk.replace(path, chunks())
+    held, offset = bytearray(), 0
+    disk.make_folder(folder := path.parent)
+    try:  # it needs no draft, since its name is new, and a rename would cost the disk a commit
+        with naming(path), ExitStack() as stack:
+            stack.callback(disk.close, descriptor := disk.create(path))
+            for digest, data in blocks:
+                places[digest] = BlockAddress(path.name, offset, len(data))
+                offset += len(data)
+                held += data
+                if len(held) >= WRITE_BYTES:
+                    disk.write(descriptor, bytes(held))
+                    held.clear()
+            fields = {"format_version": FORMAT_VERSION, **index._asdict()}
+            fields["blocks"] = {digest: place[1:] for digest, place in places.items()}
+            data = compress(_as_json(fields).encode())
+            disk.write(descriptor, bytes(held) + data + len(data).to_bytes(8))
+            disk.sync(descriptor)
+        disk.sync_folder(folder)
+    except Exception:
+        with suppress(OSError):
+            disk.remove(path)
+        raise
     return places
 
 

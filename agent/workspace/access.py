@@ -1,4 +1,4 @@
-"""The folder that the file tools are confined to."""
+"""Confine the file tools to the workspace, and spell its paths so that a model can type them."""
 
 import os
 import re
@@ -99,7 +99,7 @@ class Workspace:
     def walk(
         self, folder: Path, enters: Callable[[Entry], bool] = lambda entry: not entry.aside
     ) -> Iterator[Entry]:
-        """Every entry, the shallowest first. Links to folders are not followed."""
+        """Yield every entry, the shallowest first. Links to folders are not followed."""
         for listed in walk(folder):
             parent = folder / listed.path
             if listed.error:
@@ -112,7 +112,14 @@ class Workspace:
             listed.folders = [one for one in opened if enters(entries[one.name])]
 
     def name_of(self, path: Path) -> str:
-        return shown_path(self.root, path)
+        """Name a path for a model, with escapes that `located_path` turns back into that path."""
+        name = "/".join(path.parts[len(self.root.parts) :]) or "."
+        text = visible_name(_AMBIGUOUS.sub(lambda found: _escape(found[0]), name))
+        if (composed := composed_name(name)) != name and _is_another_file(
+            path, self.root / composed
+        ):
+            text = "".join(one if one.isascii() else _escape(one) for one in text)
+        return f"./{text}" if text.startswith(("~", PREFIX)) else text
 
     def _entry(self, path: Path, found: os.DirEntry[str]) -> Entry:
         try:
@@ -159,37 +166,6 @@ class Workspace:
         return search(self.root, self.protected, self.protected.starts).link_targets
 
 
-def _folded(path: Path | str) -> str:
-    """Spell a path for comparing prefixes. macOS takes a name in any letter case."""
-    return f"{str(path).casefold().rstrip('/')}/"
-
-
-def _is_within(path: Path, other: Path) -> bool:
-    return _folded(path).startswith(_folded(os.path.realpath(other))) or _same_file(path, other)
-
-
-def _same_file(one: Path, other: Path) -> bool:
-    try:
-        return one == other or one.samefile(other)
-    except OSError:
-        return False
-
-
-# MERGED: File names as the model sees them: what it could not read or type is written as an escape.
-
-
-def shown_path(root: Path, path: Path) -> str:
-    """Name a path under `root`, in a form that `located` turns back into that path."""
-    parts = path.parts[len(root.parts) :]
-    name = "/".join(parts) or "."
-    text = visible_name(_AMBIGUOUS.sub(lambda found: _escape(found[0]), name))
-    if not unicodedata.is_normalized("NFC", name) and _is_another_file(
-        path, root / composed_name(name)
-    ):
-        text = "".join(one if one.isascii() else _escape(one) for one in text)
-    return f"./{text}" if text.startswith(("~", PREFIX)) else text
-
-
 def located_path(root: Path, given: str) -> Path:
     """Find each part on disk: with its escapes undone, as given, or in another Unicode form."""
     path = root
@@ -225,6 +201,22 @@ def unseen_difference(given: str, actual: str) -> str:
     return f"It has {_described(has)} where you wrote {_described(wrote)}."
 
 
+def _folded(path: Path | str) -> str:
+    """Spell a path for comparing prefixes. macOS takes a name in any letter case."""
+    return f"{str(path).casefold().rstrip('/')}/"
+
+
+def _is_within(path: Path, other: Path) -> bool:
+    return _folded(path).startswith(_folded(os.path.realpath(other))) or _same_file(path, other)
+
+
+def _same_file(one: Path, other: Path) -> bool:
+    try:
+        return one == other or one.samefile(other)
+    except OSError:
+        return False
+
+
 def _described(character: str) -> str:
     name = {"\t": "TAB", "\n": "LINE FEED", "\r": "CARRIAGE RETURN"}.get(character)
     return f"{_escape(character)} ({name or unicodedata.name(character, 'no letter')})"
@@ -247,10 +239,7 @@ def _is_another_file(path: Path, other: Path) -> bool:
 def _other_form(folder: Path, name: str) -> str | None:
     if not name.isascii():
         with suppress(OSError, ValueError):
-            same = [
-                one.name
-                for one in folder.iterdir()
-                if composed_name(one.name) == composed_name(name)
-            ]
+            forms = os.listdir(folder)
+            same = [one for one in forms if composed_name(one) == composed_name(name)]
             return same[0] if len(same) == 1 else None
     return None

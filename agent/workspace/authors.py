@@ -1,4 +1,4 @@
-"""Who made a change. What changes while a task's call or command runs is that task's work."""
+"""Tell who changed a file: a task whose call or command was running, another agent or a person."""
 
 import hashlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote_to_bytes
 
 from agent.common.errors import UsageError
-from agent.state.attempt import InTool, Job
+from agent.state.attempt import InTool
 from agent.state.model import AgentState, FileHistory
 from agent.state.queries import live_jobs
 from agent.store.checkpoint import load
@@ -26,6 +26,8 @@ KEPT_SECONDS = 30 * 86_400  # a stamp, or the folder of a workspace in which no 
 
 @dataclass(frozen=True)
 class Authors:
+    """The tasks that may have changed any file, and those that have written particular ones."""
+
     active: tuple[str, ...] = ()
     written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
     until: float | None = None  # epoch seconds after which the active tasks did nothing
@@ -45,6 +47,99 @@ class Authors:
         if self.until and stamp and stamp[3] / 1e9 > self.until:
             return "unsure", task_ids
         return "either" if path not in self.written and overlaps(path) else "agent", task_ids
+
+
+class Presence:
+    """Tells which of this user's agents have a call or a command running, and in which workspace.
+
+    Each workspace has a folder outside it, in which an agent keeps a marker while it is at work.
+    So the folder's modification time says when any agent last began or ended there, and a marker's
+    own time says since when its agent's changes have not been recorded. A file tool changes only
+    one path, so it leaves a stamp for that path instead: a file with the agent's name and the time.
+    Each call of a tool passes through here, so paths are strings, which cost less.
+    """
+
+    def __init__(self, home: AgentPaths, workspace: Path) -> None:
+        self._workspace, self._text = str(workspace), os.fsencode(home.folder.resolve())
+        self._own = _name_of(self._text)
+        # The second serves an account whose home folder cannot be written.
+        self._tops = (f"{state_folder()}/at-work", f"{home.dir}/{WORKERS}/at-work")
+        self._markers = self._places(f"{_name_of(self._workspace)}/{self._own}")
+        self._existing = self._markers  # those that may be there, at first from an earlier run
+        self.is_marked = False
+
+    def enter(self) -> None:
+        """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
+        if not self.is_marked:
+            marker = _in_either(self._markers, self._mark)
+            self._existing, self.is_marked = self._existing or [marker], True
+
+    def leave(self) -> None:
+        for marker in self._existing:
+            with suppress(OSError):
+                os.unlink(marker)
+        self._existing, self.is_marked = [], False
+
+    def stamp(self, paths: Iterable[str]) -> None:
+        """Note that a file tool changes these paths of the workspace at this moment."""
+        for path in paths:
+            _in_either(self._stamps(path), self._stamp)
+
+    def recorded_until(self, nanoseconds: int) -> None:
+        """Note that all that changed before this moment is in the agent's file history."""
+        for marker in self._existing:
+            with suppress(OSError):
+                if os.stat(marker).st_mtime_ns < nanoseconds:
+                    os.utime(marker, ns=(nanoseconds, nanoseconds))
+
+    def overlaps(self) -> Callable[[str], bool]:
+        """Return a test of whether another agent could have made an unrecorded change of a path."""
+        since, known = max(map(_time_of, self._markers)), dict[str, bool]()
+
+        def was_used(folder: str) -> bool:
+            if folder not in known:
+                places = self._places(_name_of(folder))
+                here = any(self._has_another_since(one, since) for one in places)
+                known[folder] = here or (folder != "/" and was_used(os.path.dirname(folder)))
+            return known[folder]
+
+        def is_contested(path: str) -> bool:
+            stamps = (Path(one) for one in self._stamps(path) if _time_of(one) > since)
+            folder = os.path.dirname(f"{self._workspace}/{path}")
+            return was_used(folder) or any(one.read_bytes() != self._text for one in stamps)
+
+        return lambda path: bool(since) and is_contested(path)
+
+    def _places(self, name: str) -> list[str]:
+        return [f"{top}/{name}" for top in self._tops]
+
+    def _stamps(self, path: str) -> list[str]:
+        return self._places(_name_of(f"{self._workspace}/{path}") + ".written")
+
+    def _mark(self, marker: str) -> None:
+        try:
+            with open(marker, "xb", buffering=0) as file:
+                file.write(self._text)
+            os.utime(marker)  # so that it is never older than its folder
+        except FileExistsError:
+            pass
+        except FileNotFoundError:
+            _prepare((folder := Path(marker).parent).parent)
+            folder.mkdir(exist_ok=True)
+            self._mark(marker)
+
+    def _stamp(self, stamp: str) -> None:
+        _prepare((file := Path(stamp)).parent)
+        file.write_bytes(self._text)
+        os.utime(stamp, ns=(time.time_ns(),) * 2)  # the filesystem's own clock lags
+
+    def _has_another_since(self, place: str, since: int) -> bool:
+        try:
+            names = os.listdir(place)
+        except OSError:
+            return False
+        others = (Path(place, name) for name in names if name != self._own)
+        return any(_has_worked_since(one, since) for one in others) or _time_of(place) > since
 
 
 def encoded(path: str) -> str:
@@ -82,112 +177,47 @@ def last_sign_of_work(home: AgentPaths, state: AgentState, holder: Holder | None
     if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
         next_renewal = holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
         ends.append(next_renewal)
-    ends += (_end_of(home, job) for job in live_jobs(state))
+    for job in live_jobs(state):
+        if is_running(home.folder, job):
+            return None
+        ends.append(JobFolder(home.folder, job).ended_at())
     return None if None in ends else max(filter(None, ends))
 
 
-def _end_of(home: AgentPaths, job: Job) -> float | None:
-    return None if is_running(home.folder, job) else JobFolder(home.folder, job).ended_at()
+def check_not_a_copy(dir: Path, state: AgentState) -> None:
+    """Raise UsageError if the agent's records have been copied together with its workspace.
+
+    The copy lies where the workspace lay, as seen from the records, and the original still has
+    records of its own. It has none if these were moved.
+    """
+    dir, original, name = dir.resolve(), state.options.root, state.identity.id
+    way = state.options.workspace_from_dir
+    for above in () if way else (dir, *dir.parents):  # formats 1 and 2 do not store the way
+        if AgentPaths(original / dir.relative_to(above), name).journal.is_dir():
+            way = os.path.relpath(above, dir)
+    if not way or state.options.moves_between_machines:
+        return
+    copy = (dir / way).resolve()
+    with suppress(OSError):
+        records = AgentPaths(original / os.path.relpath(dir, copy), name)
+        if records.journal.is_dir() and not (records.dir.samefile(dir) or copy.samefile(original)):
+            raise UsageError(
+                f"Agent {name} worked in {original}, and these records are in a copy of that. "
+                f"Say whose files to change: --workspace {copy} or --workspace {original}."
+            )
 
 
-# MERGED: Which of this user's agents have a call or a command running, and in which workspace.
-# Each workspace has a folder outside it, in which an agent keeps a marker file while it is at work.
-# So the folder's modification time says when any agent last began or ended there, and a marker's
-# own time says since when its agent's changes have not been recorded. A file tool changes only one
-# path, so it leaves a stamp for that path instead: a file with the agent's name and the time.
-
-
-class Presence:
-    def __init__(self, home: AgentPaths, workspace: Path) -> None:
-        self._home, self._workspace = home, workspace
-        self._own = _name_of(folder := home.folder.resolve())
-        self._text = os.fsencode(folder)
-        # The second serves an account whose home folder cannot be written.
-        self._tops = (state_folder() / "at-work", home.dir / WORKERS / "at-work")
-        self._markers = [top / _name_of(workspace) / self._own for top in self._tops]
-        self._places = lru_cache(256)(lambda folder: [top / _name_of(folder) for top in self._tops])
-        self.is_marked: bool | None = None  # None while an earlier run's marker may be there
-
-    def enter(self) -> None:
-        """Mark the agent as at work. A marker that an earlier run has left keeps its time."""
-        if not self.is_marked:
-            _in_either(self._markers, self._mark)
-            self.is_marked = True
-
-    def leave(self) -> None:
-        if self.is_marked is not False:
-            for marker in self._markers:
-                with suppress(OSError):
-                    marker.unlink()
-        self.is_marked = False
-
-    def stamp(self, paths: Iterable[str]) -> None:
-        """Note that a file tool changes these paths of the workspace at this moment."""
-        for name in (_stamp_of(f"{self._workspace}/{path}") for path in paths):
-            _in_either([top / name for top in self._tops], self._stamp)
-
-    def recorded_until(self, nanoseconds: int) -> None:
-        """Note that all that changed before this moment is in the agent's file history."""
-        for marker in self._markers:
-            with suppress(OSError):
-                if marker.stat().st_mtime_ns < nanoseconds:
-                    os.utime(marker, ns=(nanoseconds, nanoseconds))
-
-    def overlaps(self) -> Callable[[str], bool]:
-        """Return a test of whether another agent could have made an unrecorded change of a path."""
-        since, known = max(map(_time_of, self._markers)), dict[str, bool]()
-
-        def was_used(folder: str) -> bool:
-            if folder not in known:
-                here = any(self._has_another_since(one, since) for one in self._places(folder))
-                known[folder] = here or (folder != "/" and was_used(os.path.dirname(folder)))
-            return known[folder]
-
-        def is_contested(path: str) -> bool:
-            absolute = f"{self._workspace}/{path}"
-            return was_used(os.path.dirname(absolute)) or self._another_wrote(absolute, since)
-
-        return lambda path: bool(since) and is_contested(path)
-
-    def _mark(self, marker: Path) -> None:
-        try:
-            with marker.open("xb", buffering=0) as file:
-                file.write(self._text)
-            os.utime(marker)  # so that it is never older than its folder
-        except FileExistsError:
-            pass
-        except FileNotFoundError:
-            _prepare(marker.parents[1])
-            marker.parent.mkdir(exist_ok=True)
-            self._mark(marker)
-
-    def _stamp(self, stamp: Path) -> None:
-        _prepare(stamp.parent)
-        stamp.write_bytes(self._text)
-        os.utime(stamp, ns=(time.time_ns(),) * 2)  # the filesystem's own clock lags
-
-    def _another_wrote(self, absolute: str, since: int) -> bool:
-        stamps = (top / _stamp_of(absolute) for top in self._tops)
-        return any(_time_of(one) > since and one.read_bytes() != self._text for one in stamps)
-
-    def _has_another_since(self, place: Path, since: int) -> bool:
-        try:
-            names = os.listdir(place)
-        except OSError:
-            return False
-        others = (place / name for name in names if name != self._own)
-        return any(_has_worked_since(one, since) for one in others) or _time_of(place) > since
-
-
-def _in_either(paths: list[Path], write: Callable[[Path], None]) -> None:
+def _in_either(paths: list[str], write: Callable[[str], None]) -> str:
+    """Write the first path or, failing that, the second. Returns the one that was written."""
     try:
-        write(paths[0])
+        write(path := paths[0])
     except OSError:
-        write(paths[1])
+        write(path := paths[1])
+    return path
 
 
 def _has_worked_since(marker: Path, since: int) -> bool:
-    """Whether the marker's agent has. A marker outlasts a run that crashes or leaves a command."""
+    """Ask the marker's agent, since a marker outlasts a run that crashes or leaves a command."""
     with suppress(OSError, UsageError):
         folder = Path(os.fsdecode(marker.read_bytes()))
         home = AgentPaths(folder.parent, folder.name)
@@ -219,42 +249,13 @@ def _remove_old(top: Path) -> None:
                 (path.rmdir if path.is_dir() else path.unlink)()
 
 
-def _time_of(path: Path) -> int:
+def _time_of(path: Path | str) -> int:
     try:
-        return path.stat().st_mtime_ns
+        return os.stat(path).st_mtime_ns
     except OSError:
         return 0
 
 
-def _stamp_of(path: str) -> str:
-    return f"{_name_of(path)}.written"
-
-
-def _name_of(path: Path | str) -> str:
+@lru_cache(maxsize=256)
+def _name_of(path: str | bytes) -> str:
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
-
-
-# MERGED: Recognise a copy of a project, whose agents still name the original as their workspace.
-
-
-def check_not_a_copy(dir: Path, state: AgentState) -> None:
-    """Raise UsageError if the agent's records have been copied together with its workspace.
-
-    The copy lies where the workspace lay, as seen from the records, and the original still has
-    records of its own. It has none if these were moved.
-    """
-    dir, original, name = dir.resolve(), state.options.root, state.identity.id
-    way = state.options.workspace_from_dir
-    for above in () if way else (dir, *dir.parents):  # formats 1 and 2 do not store the way
-        if AgentPaths(original / dir.relative_to(above), name).journal.is_dir():
-            way = os.path.relpath(above, dir)
-    if not way or state.options.moves_between_machines:
-        return
-    copy = (dir / way).resolve()
-    with suppress(OSError):
-        records = AgentPaths(original / os.path.relpath(dir, copy), name)
-        if records.journal.is_dir() and not (records.dir.samefile(dir) or copy.samefile(original)):
-            raise UsageError(
-                f"Agent {name} worked in {original}, and these records are in a copy of that. "
-                f"Say whose files to change: --workspace {copy} or --workspace {original}."
-            )

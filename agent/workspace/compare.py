@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from agent.common.fs import is_recent
 from agent.common.redaction import Redactor
-from agent.common.settings import is_env_file
+from agent.common.settings import is_env_file, workspace_secrets
 from agent.state.options import Options
 from agent.store.layout import CREDENTIALS, AgentPaths
 from agent.store.pack import digest_of
@@ -21,6 +21,7 @@ from agent.workspace.history import (
     OVER_BUDGET,
     ROOT,
     Author,
+    Changes,
     Entry,
     History,
     Snapshot,
@@ -37,25 +38,21 @@ from agent.workspace.history import (
 from agent.workspace.protection import state_folder
 from agent.workspace.walk import Folder, Memo, walk
 
-Changes = dict[str, Entry | None]
 LEAST_LISTED = 60_000  # entries; or twice --history-files
 # Of --history-mb, what the files as they are now may take. The rest is for earlier versions.
-SHARE, SHARE_WITH_WANTED = 0.5, 0.75
-
-
-# MERGED: List a workspace, the shallowest entries first, up to a limit.
-# A workspace is scanned twice for each command, so a folder is listed again only if it, or a file
-# in it, has changed.
+SHARE = 0.5
+SHARE_WITH_WANTED = 0.75  # for a path that a file tool writes
 
 
 @dataclass
-class Scan:
+class _Scan:
     """What a look at the workspace, or at some of its paths, has found."""
 
     stamps: dict[str, Stamp] = field(default_factory=dict)
     unlisted: dict[str, str] = field(default_factory=dict)  # folders, each with the omission
     unknown: set[str] = field(default_factory=set)  # paths that may or may not be there
     fresh: list[str] = field(default_factory=list)  # paths that the last scan may not have had
+    may_have_env_file: bool = True  # at the top
 
 
 class _Seen(NamedTuple):
@@ -66,28 +63,28 @@ class _Seen(NamedTuple):
     memo: Memo | None
 
 
-class Scanner:
+class _Scanner:
+    """Lists a workspace, the shallowest entries first, up to a limit.
+
+    Each command takes two scans, so a folder is listed again only if it or its files have changed.
+    """
+
     def __init__(self, options: Options, dir: Path) -> None:
-        """`dir` is where agents are kept."""
-        self._root, self._seen = options.root, dict[str, _Seen]()
+        self._root, self.seen = options.root, dict[str, _Seen]()
         self._most = max(2 * options.history_files, LEAST_LISTED)
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
-    def forget(self) -> None:
-        """Have the next scan list every folder again."""
-        self._seen = {}
-
-    def scan(self, check_stop: Callable[[], None]) -> Scan:
-        """Raises OSError if the workspace is gone, which must not pass for an empty one."""
-        scan, seen = Scan(), dict[str, _Seen]()
+    def scan(self, check_stop: Callable[[], None]) -> _Scan:
+        """List the workspace. Raises OSError if it is gone, which must not pass for empty."""
+        scan, seen = _Scan(), dict[str, _Seen]()
         scan.stamps[ROOT] = stamp_of(os.stat(self._root))
-        memos = {path: one.memo for path, one in self._seen.items()}
+        memos = {path: one.memo for path, one in self.seen.items()}
         for folder in walk(self._root, most=self._most, memos=memos):
             check_stop()
             name = folder.path[:-1] or ROOT
             if folder.is_unchanged:
-                found = self._seen[folder.path]
+                found = self.seen[folder.path]
             else:
                 found = self._read(folder)
                 scan.fresh += (name, *found.stamps)
@@ -95,10 +92,11 @@ class Scanner:
             scan.stamps |= found.stamps
             if found.omission:
                 scan.unlisted[name] = found.omission
-        self._seen = seen
+        self.seen, top = seen, map(str.lower, seen[""].stamps)
+        scan.may_have_env_file = ROOT in scan.unlisted or any(one[:4] == ".env" for one in top)
         return scan
 
-    def add(self, paths: Iterable[str], scan: Scan) -> None:
+    def add(self, paths: Iterable[str], scan: _Scan) -> None:
         """Look these up one by one, where the folders that hold them have not been listed."""
         missing = [path for path in paths if path not in scan.stamps]
         wanted = {one for path in missing for one in (path, *ancestors(path))}
@@ -141,10 +139,9 @@ class Scanner:
         return _Seen(stamps, omission, None if omission == "unreadable" else folder.memo(ctimes))
 
 
-# MERGED: Compare a workspace with its history. Nothing here writes.
-
-
 class Comparer:
+    """Takes snapshots: what has changed, who changed it, and which contents fit the budgets."""
+
     def __init__(
         self,
         history: History,
@@ -153,19 +150,22 @@ class Comparer:
         redactor: Redactor,
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
-        self._history, self._check_stop = history, check_stop
-        self._scanner = Scanner(options, home.dir)
-        self._contents = Contents(history, options, redactor, check_stop)
+        self._history, self._options, self._redactor = history, options, redactor
+        self._check_stop, user_home = check_stop, os.path.realpath(os.path.expanduser("~"))
+        self._credentials = tuple(f"{user_home}/{name}/" for name in CREDENTIALS)
+        self._scanner = _Scanner(options, home.dir)
         self._presence = Presence(home, options.root)
         self._outputs = _own_outputs(options.workspace)
 
     def forget(self) -> None:
         """Have the next snapshot look at every path again."""
-        self._scanner.forget()
+        self._scanner.seen = {}
 
     def workspace(self, authors: Authors, *, with_new_budgets: bool = False) -> Snapshot:
         """Take a snapshot of the whole workspace."""
         tree, scan = self._history.tree, self._scanner.scan(self._check_stop)
+        if scan.may_have_env_file:
+            self._learn_secrets()
         unseen = tree.keys() - scan.stamps.keys()
         missing = (path for path in unseen if not (tree[path].omitted or tree[path].is_folder))
         self._scanner.add((*missing, *authors.written), scan)
@@ -179,28 +179,33 @@ class Comparer:
             or (with_new_budgets and old.omitted in ("", *OVER_BUDGET))
         }
         gone = unseen - scan.stamps.keys() - scan.unknown
-        entries, sources = self._contents.read(stamps, gone, authors.written)
+        entries, sources = self._entries(stamps, gone, authors.written)
         for path in scan.unlisted.keys() & stamps.keys():
             entries[path] = Entry(*stamps[path], omitted=scan.unlisted[path])
         return self._snapshot(entries | dict.fromkeys(sorted(gone)), sources, scan, authors)
 
     def paths(self, paths: Collection[str], authors: Authors) -> Snapshot:
         """Take a snapshot of only these paths and the folders that they are in."""
-        tree, scan = self._history.tree, Scan()
+        tree, scan = self._history.tree, _Scan()
+        self._learn_secrets()
         self._scanner.add(paths, scan)
         asked = {one for path in paths for one in (path, *ancestors(path))}
         gone = (asked & tree.keys()) - scan.stamps.keys() - scan.unknown
-        entries, sources = self._contents.read(scan.stamps, gone, asked)
+        entries, sources = self._entries(scan.stamps, gone, asked)
         for path in scan.unlisted:
             # A folder that a file tool has made holds nothing else, so it is like the one above.
             above = (tree[one] for one in ancestors(path) if one in tree)
             like = tree.get(path) or (next(above, None) if path in authors.written else None)
             omitted = like.omitted if like and like.is_folder else "unlisted"
             entries[path] = Entry(*scan.stamps[path], omitted=omitted)
-        return self._snapshot(entries | dict.fromkeys(gone), sources, Scan(scan.stamps), authors)
+        return self._snapshot(entries | dict.fromkeys(gone), sources, _Scan(scan.stamps), authors)
+
+    def _learn_secrets(self) -> None:
+        """A command may have written a .env file, whose secrets must not be stored."""
+        self._redactor.learn_all(workspace_secrets(self._options.root))
 
     def _snapshot(
-        self, changes: Changes, sources: dict[str, Source], now: Scan, authors: Authors
+        self, changes: Changes, sources: dict[str, Source], now: _Scan, authors: Authors
     ) -> Snapshot:
         """Group the changes by author, and set apart the paths whose times alone differ."""
         tree, touched, overlaps = self._history.tree, Tree(), self._presence.overlaps()
@@ -222,8 +227,8 @@ class Comparer:
         steps = [Step(number, *author, group) for author, group in groups.items()]
         return Snapshot(steps, sources, touched)
 
-    def _is_due_to_unlisted_folder(self, path: str, now: Scan, authors: Authors) -> bool:
-        """Whether its folder was not listed before, or is not now."""
+    def _is_due_to_unlisted_folder(self, path: str, now: _Scan, authors: Authors) -> bool:
+        """Whether a path only seems to have changed, as its folder was or is not listed."""
         tree = self._history.tree
         if path not in tree:
             folder = next(tree[one] for one in ancestors(path) if one in tree)
@@ -232,28 +237,7 @@ class Comparer:
             return False
         return next(one for one in ancestors(path) if one in now.stamps) in now.unlisted
 
-
-def _own_outputs(workspace: str) -> set[str]:
-    """Find the files that this process prints to, such as nohup.out."""
-    paths = set()
-    for descriptor in (1, 2):
-        with suppress(OSError):
-            paths.add(os.readlink(f"/proc/self/fd/{descriptor}").removeprefix(f"{workspace}/"))
-    return paths
-
-
-# MERGED: Which files' contents are stored, within the budgets, and what their blocks are.
-
-
-class Contents:
-    def __init__(
-        self, history: History, options: Options, redactor: Redactor, check_stop: Callable[[], None]
-    ) -> None:
-        self.history, self.options, self.redactor = history, options, redactor
-        self._check_stop, home = check_stop, os.path.realpath(os.path.expanduser("~"))
-        self._credentials = tuple(f"{home}/{name}/" for name in CREDENTIALS)
-
-    def read(
+    def _entries(
         self, stamps: dict[str, Stamp], gone: Iterable[str], wanted: Container[str]
     ) -> tuple[Tree, dict[str, Source]]:
         """Return each path's entry, and where the blocks that the history lacks are.
@@ -263,23 +247,24 @@ class Contents:
         sources: dict[str, Source] = {}
         entries = {path: self._unread(path, stamp) for path, stamp in stamps.items()}
         files = [path for path, entry in entries.items() if entry.is_stored_file]
-        tree, budget = self.history.tree, self.options.history_mb * 1e6
+        tree, most_bytes = self._history.tree, self._options.history_mb * 1e6
         replaced = sizes_of(map(tree.get, (*stamps, *gone)))
-        room = max(self.options.history_files - self.history.stored_files + len(replaced), 0)
-        total = self.history.stored_bytes - sum(replaced)
+        stored_files = self._history.stored_files - len(replaced)
+        most_files = max(self._options.history_files - stored_files, 0)
+        stored_bytes = self._history.stored_bytes - sum(replaced)
 
         def rank(path: str) -> int:
             return 0 if path in wanted else 1 if path in tree and tree[path].is_stored_file else 2
 
         files.sort(key=rank)  # stable, so the shallowest still come first
-        surplus = {path for path in files[room:] if path not in wanted}
+        surplus = {path for path in files[most_files:] if path not in wanted}
         for path in sorted(files, key=lambda path: (rank(path), entries[path].size)):
             entry, share = entries[path], SHARE_WITH_WANTED if path in wanted else SHARE
-            if path in surplus or total + entry.size > budget * share:
+            if path in surplus or stored_bytes + entry.size > most_bytes * share:
                 entries[path] = entry._replace(omitted="count" if path in surplus else "total")
             else:
                 entries[path] = self._read(path, entry, sources)
-                total += entry.size if entries[path].is_stored_file else 0
+                stored_bytes += entry.size if entries[path].is_stored_file else 0
         return entries, sources
 
     def _unread(self, path: str, stamp: Stamp) -> Entry:
@@ -288,29 +273,29 @@ class Contents:
             return entry
         if name == ".git" or is_env_file(name):
             return entry._replace(omitted="git" if name == ".git" else "env")
-        if f"{self.options.workspace}/{path}/".startswith(self._credentials):
+        if f"{self._options.workspace}/{path}/".startswith(self._credentials):
             return entry._replace(omitted="credentials")
         if entry.is_link:
             try:
-                return entry._replace(content=(os.readlink(f"{self.options.workspace}/{path}"),))
+                return entry._replace(content=(os.readlink(f"{self._options.workspace}/{path}"),))
             except OSError:
                 return Entry(*stamp[:3], omitted="changing")
         if not stat.S_ISREG(entry.mode):
             return entry._replace(omitted="special")
-        is_large = entry.size > self.options.history_file_mb * 1e6
+        is_large = entry.size > self._options.history_file_mb * 1e6
         return entry._replace(omitted="size") if is_large else entry
 
     def _read(self, path: str, entry: Entry, sources: dict[str, Source]) -> Entry:
-        old, absolute = self.history.tree.get(path), f"{self.options.workspace}/{path}"
+        old, absolute = self._history.tree.get(path), f"{self._options.workspace}/{path}"
         if old and old[:4] == entry[:4] and (old.is_stored_file or old.omitted == "secret"):
             return old
         entry = entry._replace(ctime=0) if is_recent(entry.ctime) else entry
         blocks: list[tuple[str, Source]] = []
-        overlap, tail = 4 * max(map(len, self.redactor.secrets), default=1), b""
+        overlap, tail = 4 * max(map(len, self._redactor.secrets), default=1), b""
         try:
             for block in read_blocks(absolute, entry.size):
                 self._check_stop()
-                if self.redactor.secrets and self.redactor.secret_in(tail + block):
+                if self._redactor.secrets and self._redactor.secret_in(tail + block):
                     return entry._replace(omitted="secret")
                 tail = block[-overlap:]
                 blocks.append((digest_of(block), Source(absolute, len(blocks) * BLOCK, len(block))))
@@ -320,5 +305,14 @@ class Contents:
             return Entry(*entry[:3], omitted="unreadable")
         if sum(source.length for _, source in blocks) != entry.size:
             return Entry(*entry[:3], omitted="changing")
-        sources.update(one for one in blocks if one[0] not in self.history.places)
+        sources.update(one for one in blocks if one[0] not in self._history.places)
         return entry._replace(content=tuple(digest for digest, _ in blocks))
+
+
+def _own_outputs(workspace: str) -> set[str]:
+    """Find the files that this process prints to, such as nohup.out."""
+    paths = set()
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            paths.add(os.readlink(f"/proc/self/fd/{descriptor}").removeprefix(f"{workspace}/"))
+    return paths

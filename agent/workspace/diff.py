@@ -1,4 +1,4 @@
-"""What has happened to each path that the agent has changed, less what was undone."""
+"""Tell what the agent has changed and not undone, as edits or as a diff that git can apply."""
 
 import os
 import re
@@ -20,10 +20,10 @@ CONTEXT = 3
 ESCAPED = "# Control characters and bytes that are not UTF-8 are escaped, so this does not apply.\n"
 NOT_A_PATCH = "# A secret is redacted here, so do not apply this as a patch."
 MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
-Opcode = tuple[str, int, int, int, int]
 _CACHE = re.compile(
     r"(^|/)(__pycache__|\.\w*cache|\.parcel-cache|\.hypothesis|\.ipynb_checkpoints)/|\.py[co]$"
 )
+_Opcode = tuple[str, int, int, int, int]
 
 
 class Edit(NamedTuple):
@@ -97,13 +97,6 @@ def changes_by(history: History, task_ids: Container[str] | None) -> list[Change
     return changes
 
 
-def _as_shown(entry: Entry | None) -> Entry | None:
-    return None if entry and entry.is_folder and not entry.omitted else entry
-
-
-# MERGED: One change as a unified diff, in the form that git writes and applies.
-
-
 def unified_diff(history: History, change: Change, redactor: Redactor) -> str:
     before, after = change.before, change.after
     is_replaced = before and after and before.is_link != after.is_link
@@ -113,6 +106,40 @@ def unified_diff(history: History, change: Change, redactor: Redactor) -> str:
     )
     shown = "\r\n".join(map(printable, text.split("\r\n")))
     return redactor.text(shown if shown == text else ESCAPED + shown)
+
+
+def branches(root: Path) -> tuple[str, ...]:
+    """List each branch with its commit. The one that is checked out begins with a star."""
+    printed = _git(root, "branch", "--format=%(HEAD)%(refname:short) at %(objectname:short)")
+    return tuple(line.strip() for line in printed.decode(errors="replace").splitlines())
+
+
+def what_stays(root: Path, before: tuple[str, ...] | None) -> str:
+    """Describe how the branches have moved since `before`, which an undo does not take back."""
+    if before is None or (now := branches(root)) == before:
+        return ""
+
+    def listed(lines: tuple[str, ...], others: tuple[str, ...]) -> str:
+        moved = (line for line in lines if line not in others)
+        return some_of(re.sub(r"^\*(.*)", r"\1 (checked out)", line) for line in moved) or "none"
+
+    return (
+        "An undo does not take back git's commits or a change of branch, so `git status` may show "
+        f"the undone files as changes. Branches before: {listed(before, now)}. "
+        f"Now: {listed(now, before)}."
+    )
+
+
+def ignored_caches(root: Path, paths: Iterable[str]) -> set[str]:
+    """Select the paths that are in a cache and that git ignores. Ignored results are no cache."""
+    if not (caches := [os.fsencode(f"./{path}") for path in paths if _CACHE.search(path)]):
+        return set()
+    printed = _git(root, "check-ignore", "--stdin", "-z", given=b"\0".join(caches))
+    return {os.fsdecode(path).removeprefix("./") for path in printed.split(b"\0") if path}
+
+
+def _as_shown(entry: Entry | None) -> Entry | None:
+    return None if entry and entry.is_folder and not entry.omitted else entry
 
 
 def _lines(
@@ -164,7 +191,7 @@ def _content(history: History, entry: Entry | None) -> bytes:
     return b"".join(history.read(entry)) if entry else b""
 
 
-def _groups(a: list[str], b: list[str]) -> Iterator[list[Opcode]]:
+def _groups(a: list[str], b: list[str]) -> Iterator[list[_Opcode]]:
     """Yield the hunks. If a shortest diff would take too long, one covers all the changes."""
     head = _common(a, b)
     tail = _common(a[head:][::-1], b[head:][::-1])
@@ -195,7 +222,7 @@ def _comparisons(a: list[str], b: list[str]) -> int:
     return (len(kept - set(pairwise(b))) + 1) * (pairs + len(a))
 
 
-def _hunk(a: list[str], b: list[str], group: list[Opcode]) -> Iterator[str]:
+def _hunk(a: list[str], b: list[str], group: list[_Opcode]) -> Iterator[str]:
     first, last = group[0], group[-1]
     yield f"@@ -{_range(first[1], last[2])} +{_range(first[3], last[4])} @@"
     for tag, i, j, k, m in group:
@@ -223,39 +250,6 @@ def _quoted(name: str) -> str:
 
 def _in_octal(character: str) -> str:
     return "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
-
-
-# MERGED: What git knows of the workspace: where its branches are, and which caches it ignores.
-
-
-def branches(root: Path) -> tuple[str, ...]:
-    """List each branch with its commit. The one that is checked out begins with a star."""
-    printed = _git(root, "branch", "--format=%(HEAD)%(refname:short) at %(objectname:short)")
-    return tuple(line.strip() for line in printed.decode(errors="replace").splitlines())
-
-
-def what_stays(root: Path, before: tuple[str, ...] | None) -> str:
-    """Describe how the branches have moved since `before`, which an undo does not take back."""
-    if before is None or (now := branches(root)) == before:
-        return ""
-
-    def listed(lines: tuple[str, ...], others: tuple[str, ...]) -> str:
-        moved = (line for line in lines if line not in others)
-        return some_of(re.sub(r"^\*(.*)", r"\1 (checked out)", line) for line in moved) or "none"
-
-    return (
-        "An undo does not take back git's commits or a change of branch, so `git status` may show "
-        f"the undone files as changes. Branches before: {listed(before, now)}. "
-        f"Now: {listed(now, before)}."
-    )
-
-
-def ignored_caches(root: Path, paths: Iterable[str]) -> set[str]:
-    """Select the paths that are in a cache and that git ignores. Ignored results are no cache."""
-    if not (caches := [os.fsencode(f"./{path}") for path in paths if _CACHE.search(path)]):
-        return set()
-    printed = _git(root, "check-ignore", "--stdin", "-z", given=b"\0".join(caches))
-    return {os.fsdecode(path).removeprefix("./") for path in printed.split(b"\0") if path}
 
 
 def _git(root: Path, *words: str, given: bytes = b"") -> bytes:

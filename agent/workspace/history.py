@@ -1,4 +1,4 @@
-"""What is recorded of one path, and of one group of changes."""
+"""An agent's file history is a chain of packs, which ends at the one that its state names."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from agent.common.errors import UsageError
 from agent.common.fs import Disk
@@ -42,6 +42,8 @@ Stamp = tuple[int, int, int, int]  # the first fields of an Entry
 
 
 class Entry(NamedTuple):
+    """What the history records of one path."""
+
     mode: int  # with the file's type
     size: int = 0
     mtime: int = 0
@@ -67,6 +69,7 @@ class Entry(NamedTuple):
 
 
 Tree = dict[str, Entry]  # by path, relative to the workspace
+Changes = dict[str, Entry | None]  # None is for a path that is gone
 # "unsure" is for a change that came after the last known activity of an interrupted run, "either"
 # for one made while another agent was at work too, and "nobody" for a path that is only recorded
 # differently.
@@ -79,52 +82,8 @@ class Step(NamedTuple):
     number: int
     author: Author
     task_ids: tuple[str, ...]
-    changes: dict[str, Entry | None]
+    changes: Changes
     back_to: int = 0  # the snapshot that an undo went back to
-
-
-def is_same(one: Entry | None, other: Entry | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    if one.omitted or other.omitted:
-        return one[:3] == other[:3]
-    return (one.mode, one.content) == (other.mode, other.content)
-
-
-def stamp_of(status: os.stat_result) -> Stamp:
-    if stat.S_ISDIR(status.st_mode):
-        return status.st_mode, 0, 0, 0
-    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def apply_changes(tree: Tree, changes: dict[str, Entry | None]) -> None:
-    for path, entry in changes.items():
-        if entry:
-            tree[path] = entry
-        else:
-            tree.pop(path, None)
-
-
-def ancestors(path: str) -> Iterator[str]:
-    """Yield the folders that hold the path, from its parent up to the root."""
-    while path != ROOT:
-        yield (path := path.rpartition("/")[0] or ROOT)
-
-
-def open_file(path: str) -> BinaryIO:
-    """Open a file, without following a link or waiting on a pipe that has taken its place."""
-    return os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")
-
-
-def read_blocks(path: str, size: int) -> Iterator[bytes]:
-    """Read the first `size` bytes only, since a log may grow for as long as it is read."""
-    with open_file(path) as file:
-        while size > 0 and (block := file.read(min(BLOCK, size))):
-            size -= len(block)
-            yield block
-
-
-# MERGED: An agent's file history: a chain of packs, which ends at the one that its state names.
 
 
 class Source(NamedTuple):
@@ -136,8 +95,8 @@ class Source(NamedTuple):
 
     def read(self, digest: str) -> bytes | None:
         """Read the block, or return None if it has changed since it was hashed."""
-        with suppress(OSError), open_file(self.path) as file:
-            block = os.pread(file.fileno(), self.length, self.offset)
+        with suppress(OSError):
+            block = b"".join(read_blocks(self.path, self.length, self.offset))
             return block if digest_of(block) == digest else None
         return None
 
@@ -267,7 +226,7 @@ class History:
 
     def _add_pack(self, name: str, steps: list[Step], places: dict[str, BlockAddress]) -> None:
         self.packs.append(name)
-        self.size += os.path.getsize(self.folder / name)
+        self.size += os.path.getsize(f"{self.folder}/{name}")
         self.places |= places
         self._add_steps(steps)
 
@@ -280,6 +239,74 @@ class History:
             self.later_changes += len(step.changes) if step.number > self.steps[0].number else 0
             apply_changes(self.tree, step.changes)
             self.number = max(self.number, step.number)
+
+
+def stored_history(home: AgentPaths, state: AgentState) -> History:
+    """Return the history that the state names. Raises UsageError if there is none."""
+    if state.history.head:
+        return History(home, state.history.head, state.history.number)
+    cause = "no model has worked for it, and a plan's own commands are not recorded"
+    if not state.options.history:
+        cause = "it ran with --no-history"
+    elif state.connection:
+        cause = "none was kept when it last ran"
+    raise UsageError(f"Agent {home.id} has no file history: {cause}.")
+
+
+def not_covered(tree: Tree, *, everything: bool = False) -> str:
+    """Describe what is left out, if anything. .git and .env files count with `everything`."""
+    by_cause = defaultdict[str, list[str]](list)
+    for path, entry in tree.items():
+        if entry.omitted and (everything or entry.omitted not in BY_DESIGN):
+            by_cause[entry.omitted].append(f"{path}/" if entry.is_folder else path)
+    parts = (
+        f"{_named(paths)} ({words})"
+        for cause, words in OMISSIONS.items()
+        if (paths := by_cause[cause])
+    )
+    return "; ".join(parts)
+
+
+def is_same(one: Entry | None, other: Entry | None) -> bool:
+    if one is None or other is None:
+        return one is other
+    if one.omitted or other.omitted:
+        return one[:3] == other[:3]
+    return (one.mode, one.content) == (other.mode, other.content)
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    if stat.S_ISDIR(status.st_mode):
+        return status.st_mode, 0, 0, 0
+    return status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def apply_changes(tree: Tree, changes: Changes) -> None:
+    for path, entry in changes.items():
+        if entry:
+            tree[path] = entry
+        else:
+            tree.pop(path, None)
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Yield the folders that hold the path, from its parent up to the root."""
+    while path != ROOT:
+        yield (path := path.rpartition("/")[0] or ROOT)
+
+
+def read_blocks(path: str, size: int, offset: int = 0) -> Iterator[bytes]:
+    """Read only `size` bytes, since a log may grow for as long as it is read.
+
+    It neither follows a link nor waits on a pipe that has taken the file's place.
+    """
+    descriptor, end = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), offset + size
+    try:
+        while offset < end and (block := os.pread(descriptor, min(BLOCK, end - offset), offset)):
+            offset += len(block)
+            yield block
+    finally:
+        os.close(descriptor)
 
 
 def sizes_of(entries: Iterable[Entry | None]) -> list[int]:
@@ -301,35 +328,6 @@ def _step(
 def _new_name(number: int) -> str:
     """Name a pack. The random part sets it apart from another copy's in a mirror."""
     return f"{number:08d}-{os.urandom(4).hex()}.pack"
-
-
-def stored_history(home: AgentPaths, state: AgentState) -> History:
-    """Return the history that the state names. Raises UsageError if there is none."""
-    if state.history.head:
-        return History(home, state.history.head, state.history.number)
-    cause = "no model has worked for it, and a plan's own commands are not recorded"
-    if not state.options.history:
-        cause = "it ran with --no-history"
-    elif state.connection:
-        cause = "none was kept when it last ran"
-    raise UsageError(f"Agent {home.id} has no file history: {cause}.")
-
-
-# MERGED: Describe what the file history does not cover.
-
-
-def not_covered(tree: Tree, *, everything: bool = False) -> str:
-    """Describe what is left out, if anything. .git and .env files count with `everything`."""
-    by_cause = defaultdict[str, list[str]](list)
-    for path, entry in tree.items():
-        if entry.omitted and (everything or entry.omitted not in BY_DESIGN):
-            by_cause[entry.omitted].append(f"{path}/" if entry.is_folder else path)
-    parts = (
-        f"{_named(paths)} ({words})"
-        for cause, words in OMISSIONS.items()
-        if (paths := by_cause[cause])
-    )
-    return "; ".join(parts)
 
 
 def _named(paths: list[str]) -> str:

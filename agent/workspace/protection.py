@@ -1,4 +1,7 @@
-"""What both the file tools and the sandbox keep from a model. These paths need not exist."""
+"""Find what is kept from a model or watched for its changes.
+
+Those are hidden and read-only paths, protected files, the scripts that a check runs, and code.
+"""
 
 import glob
 import hashlib
@@ -26,14 +29,18 @@ from agent.store.layout import CACHES, CREDENTIALS
 from agent.workspace.walk import Folder, Memos, Patterns, digests_of, leads_back, walk
 
 MOST_ENTRIES = 200_000
+LARGEST_FOLLOWED = 100_000  # bytes of a shell script that is read for what it runs
+MOST_FOLLOWED = 100  # such scripts
+_CLOCK_TICK = 0.02  # seconds by which a file's time can lag behind the clock
 PARTLY_SEARCHED = (
     f"The workspace has over {MOST_ENTRIES:,} entries. Protected files, .git folders and .env "
     "files are looked for in the shallowest of them. A --protect pattern that starts with its "
     "folder is always found."
 )
-_SCRIPTS = tuple(".py .ipynb .sh .jl .R .js .ts .yaml .yml .toml .json .cfg Makefile".split())
+_SCRIPTS_AND_SETTINGS = tuple(
+    ".py .ipynb .sh .jl .R .js .ts .yaml .yml .toml .json .cfg Makefile".split()
+)
 _INSTALLED = frozenset("bin lib lib64 include share pkgs envs".split())  # in an environment
-LARGEST_FOLLOWED, MOST_FOLLOWED = 100_000, 100  # bytes of a shell script, and scripts
 _SHELL = r"(ba|da|z|k)?sh|source|\."
 _INTERPRETER = re.compile(
     rf"{_SHELL}|(python|pypy)[\d.]*|perl|ruby|node|deno|bun|Rscript|julia|octave|lua|php|tclsh"
@@ -59,19 +66,67 @@ _FILES_OF = {
     "pytest": ("conftest.py", "pytest.ini", ".pytest.ini", "pytest.toml", *_SHARED_SETTINGS),
     "unittest": (),
 }
-_SUFFIXES = frozenset(
+_CODE_SUFFIXES = frozenset(
     "py pyw pyx pth ipynb sh bash zsh ksh csh fish bats awk pl pm rb php lua tcl js mjs cjs jsx ts "
     "tsx r rmd jl m c h cc cpp cxx hpp cu f for f77 f90 f95 f03 f08 rs go java kt scala groovy "
     "gradle swift cs hs ml ex exs erl zig so dylib jar mk make cmake smk nf wdl cwl sbatch slurm "
     "pbs lsf".split()
 )
 # These tell a build tool, or an interpreter as it starts, what to run.
-_NAMES = frozenset(
+_CODE_NAMES = frozenset(
     "makefile gnumakefile cmakelists.txt meson.build justfile snakefile rakefile gemfile tox.ini "
     "pyproject.toml setup.cfg pytest.ini requirements.txt pyvenv.cfg pixi.toml cargo.toml "
     "package.json pom.xml dvc.yaml .pre-commit-config.yaml .rprofile matplotlibrc".split()
 )
-_CLOCK_TICK = 0.02  # by which a file's time can lag behind the clock
+
+
+@dataclass
+class Found:
+    """What a search has found, relative to the workspace. A protected folder's path ends in /."""
+
+    root: Path = Path()
+    protected: set[str] = field(default_factory=set)
+    repositories: list[str] = field(default_factory=list)
+    env_files: list[str] = field(default_factory=list)
+    stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
+    links: set[str] = field(default_factory=set)  # inside the protected folders
+    scripts: list[str] = field(default_factory=list)  # and settings, in the folders that were read
+    is_whole: bool = True
+
+    @cached_property
+    def link_targets(self) -> set[str]:
+        """The absolute paths of what is protected by way of a link."""
+        paths = (str(self.root / name) for name in self.protected | self.links)
+        linked = (path for path in paths if os.path.realpath(path) != path)
+        return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
+
+    def note_names(self, folder: Folder) -> bool:
+        """Note a folder's agents, repository and .env files, and return whether it has any."""
+        path, names = folder.path, [entry.name for entry in folder.files]
+        if path and folder.stored and not (names or folder.folders):
+            self.stored.append(path)
+        else:
+            self.stored += (path + name for name in folder.stored)
+        if has_git := any(entry.name == ".git" for entry in (*folder.folders, *folder.files)):
+            self.repositories.append(f"{path}.git")
+        self.env_files += (env_files := [path + name for name in names if is_env_file(name)])
+        self.scripts += (path + name for name in names if name.endswith(_SCRIPTS_AND_SETTINGS))
+        return bool(folder.stored or has_git or env_files)
+
+    def note_matches(self, folder: Folder, patterns: Patterns, inside: set[str]) -> bool:
+        """Note a folder's protected entries, and return whether it is protected or has any."""
+        has_match = is_inside = folder.path in inside
+        for entries, ending in ((folder.files, ""), (folder.folders, "/")):
+            for entry in entries:
+                path = folder.path + entry.name + ending
+                if is_inside and entry.is_symlink():
+                    self.links.add(path)
+                elif not is_inside and patterns.matches(path):
+                    self.protected.add(path)
+                    has_match = True
+                if ending and (is_inside or path in self.protected):
+                    inside.add(path)
+        return has_match
 
 
 def state_folder() -> Path:
@@ -96,42 +151,6 @@ def read_only_paths(options: Options) -> list[Path]:
     return _not_around(_not_loosened(paths, options), options)
 
 
-def _not_loosened(paths: Iterable[Path], options: Options) -> list[Path]:
-    """Leave out those that --writable names, and what lies inside them."""
-    real = {path: Path(os.path.realpath(path)) for path in paths}
-    named = [one for one in real.values() if str(one) in options.writable]
-    return [path for path, one in real.items() if not any(map(one.is_relative_to, named))]
-
-
-def _not_around(paths: Iterable[Path], options: Options) -> list[Path]:
-    """Leave out a folder that holds the workspace, as the prefix /usr holds /usr/src/app."""
-    return [path for path in paths if not options.root.is_relative_to(os.path.realpath(path))]
-
-
-# MERGED: Find the protected files, repositories and .env files of a workspace of any size.
-
-
-@dataclass
-class Found:
-    """Paths relative to the workspace. That of a protected folder ends in /."""
-
-    root: Path = Path()
-    protected: set[str] = field(default_factory=set)
-    repositories: list[str] = field(default_factory=list)
-    env_files: list[str] = field(default_factory=list)
-    stored: list[str] = field(default_factory=list)  # agents' files, or a folder of only those
-    links: set[str] = field(default_factory=set)  # inside the protected folders
-    scripts: list[str] = field(default_factory=list)  # and settings, in the folders that were read
-    is_whole: bool = True
-
-    @cached_property
-    def link_targets(self) -> set[str]:
-        """The absolute paths of what is protected by way of a link."""
-        paths = (str(self.root / name) for name in self.protected | self.links)
-        linked = (path for path in paths if os.path.realpath(path) != path)
-        return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
-
-
 def search(
     root: Path,
     patterns: Patterns,
@@ -149,8 +168,21 @@ def search(
         name = f"{start}/" if start and is_folder else start
         if start and patterns.matches(name) and os.path.lexists(root / start):
             found.protected.add(name)
-        if is_folder:
-            _search_folder(name, patterns, left_out, memos, found)
+        if not is_folder:
+            continue
+        inside = {name} & found.protected  # the protected folders, and those below them
+        for folder in walk(root, name, follow_links=bool(patterns), most=MOST_ENTRIES, memos=memos):
+            if folder.is_unchanged:
+                continue
+            found.is_whole &= folder.is_whole
+            has_names = found.note_names(folder)
+            if folder.path.endswith("node_modules/") and folder.is_environment:
+                folder.folders = []
+            elif folder.is_environment:  # as after `python -m venv .`, it may be a project too
+                folder.folders = [one for one in folder.folders if one.name not in _INSTALLED]
+            _prune(root, folder, left_out)
+            has_match = bool(patterns) and found.note_matches(folder, patterns, inside)
+            memos[folder.path] = None if has_names or has_match else folder.memo({})
     return found
 
 
@@ -165,71 +197,10 @@ def files_in(root: Path, paths: Iterable[str], left_out: Container[str]) -> Iter
                 yield from (folder.path + entry.name for entry in folder.files)
 
 
-def _search_folder(
-    start: str, patterns: Patterns, left_out: Container[str], memos: Memos, found: Found
-) -> None:
-    root, follow = found.root, bool(patterns)
-    inside = {start} & found.protected  # the protected folders, and those below them
-    for folder in walk(root, start, follow_links=follow, most=MOST_ENTRIES, memos=memos):
-        if folder.is_unchanged:
-            continue
-        found.is_whole &= folder.is_whole
-        has_names = _note_names(folder, found)
-        if folder.path.endswith("node_modules/") and folder.is_environment:
-            folder.folders = []
-        elif folder.is_environment:  # as after `python -m venv .`, it may be a project too
-            folder.folders = [one for one in folder.folders if one.name not in _INSTALLED]
-        _prune(root, folder, left_out)
-        has_match = bool(patterns) and _match(folder, patterns, inside, found)
-        memos[folder.path] = None if has_names or has_match else folder.memo({})
-
-
-def _note_names(folder: Folder, found: Found) -> bool:
-    """Note a folder's agents, repository and .env files, and return whether it has any."""
-    if folder.path and folder.stored and not (folder.files or folder.folders):
-        found.stored.append(folder.path)
-    else:
-        found.stored += (folder.path + name for name in folder.stored)
-    if has_git := any(entry.name == ".git" for entry in (*folder.folders, *folder.files)):
-        found.repositories.append(f"{folder.path}.git")
-    env_files = [folder.path + entry.name for entry in folder.files if is_env_file(entry.name)]
-    found.env_files += env_files
-    found.scripts += (folder.path + one.name for one in folder.files if one.name.endswith(_SCRIPTS))
-    return bool(folder.stored or has_git or env_files)
-
-
-def _match(folder: Folder, patterns: Patterns, inside: set[str], found: Found) -> bool:
-    """Note a folder's protected entries, and return whether it is protected or has any."""
-    has_match = is_inside = folder.path in inside
-    for entries, ending in ((folder.files, ""), (folder.folders, "/")):
-        for entry in entries:
-            path = folder.path + entry.name + ending
-            if is_inside and entry.is_symlink():
-                found.links.add(path)
-            elif not is_inside and patterns.matches(path):
-                found.protected.add(path)
-                has_match = True
-            if ending and (is_inside or path in found.protected):
-                inside.add(path)
-    return has_match
-
-
-def _prune(root: Path, folder: Folder, left_out: Container[str]) -> None:
-    folder.folders = [
-        entry
-        for entry in folder.folders
-        if entry.name not in (".git", *CACHES)
-        and os.path.join(root, folder.path + entry.name) not in left_out
-    ]
-
-
-# MERGED: The scripts that a check runs, as far as its text and theirs show.
-
-
 def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
-    """Find each script, with a check that runs it. It need not exist yet."""
+    """Find each script that the checks' text runs, with its check. It need not exist yet."""
     found: dict[str, str] = {}
-    waiting, budget = [(check, check, root) for check in checks], MOST_FOLLOWED
+    waiting, left_to_follow = [(check, check, root) for check in checks], MOST_FOLLOWED
     while waiting:
         check, text, folder = waiting.pop()
         for path, working_folder in _run_by(text, folder):
@@ -237,9 +208,9 @@ def scripts_of(checks: Iterable[str], root: Path) -> dict[str, str]:
             name = os.path.relpath(name, root) if Path(name).is_relative_to(root) else name
             if name not in found and not os.path.isdir(path):
                 found[name] = check
-                if budget and (script := _as_shell_script(path)):
+                if left_to_follow and (script := _as_shell_script(path)):
                     waiting.append((check, script, working_folder))
-                    budget -= 1
+                    left_to_follow -= 1
     return found
 
 
@@ -252,6 +223,47 @@ def digests_of_scripts(root: Path, paths: Collection[str]) -> dict[str, str]:
             text = "\n".join(map(str.strip, sections))
             digests[path] = text and hashlib.sha256(text.encode()).hexdigest()[:32]
     return digests
+
+
+def changed_files(folders: Sequence[str], since: datetime) -> dict[Path, bool]:
+    """Find the files that have changed, each with whether it is code by its name or content.
+
+    Installed packages are included, since the file history would not show their changes.
+    """
+    paths, began = [], since.timestamp()
+    for top in map(Path, folders):
+        for folder in walk(top):
+            _prune(top, folder, ())
+            paths += [top / folder.path / one.name for one in folder.files if _is_newer(one, began)]
+    return {path: _is_code(path) for path in paths}
+
+
+def code_among(changed: dict[Path, bool], root: Path, command: str) -> list[str]:
+    """Name the changed files that are code. What `command` runs is code, whatever its name."""
+    scripts = {root / name for name in scripts_of([command], root)}
+    paths = (path for path, is_code in changed.items() if is_code or path in scripts)
+    return sorted(str(path).removeprefix(f"{root}/") for path in paths)
+
+
+def _not_loosened(paths: Iterable[Path], options: Options) -> list[Path]:
+    """Leave out the paths that --writable names, and what lies inside them."""
+    real = {path: Path(os.path.realpath(path)) for path in paths}
+    named = [one for one in real.values() if str(one) in options.writable]
+    return [path for path, one in real.items() if not any(map(one.is_relative_to, named))]
+
+
+def _not_around(paths: Iterable[Path], options: Options) -> list[Path]:
+    """Leave out a folder that holds the workspace, as the prefix /usr holds /usr/src/app."""
+    return [path for path in paths if not options.root.is_relative_to(os.path.realpath(path))]
+
+
+def _prune(root: Path, folder: Folder, left_out: Container[str]) -> None:
+    folder.folders = [
+        entry
+        for entry in folder.folders
+        if entry.name not in (".git", *CACHES)
+        and os.path.join(root, folder.path + entry.name) not in left_out
+    ]
 
 
 def _run_by(text: str, folder: Path) -> Iterator[tuple[Path, Path]]:
@@ -330,40 +342,18 @@ def _as_shell_script(path: Path) -> str:
     return ""
 
 
-# MERGED: Find the code that has changed since a given time, as opposed to data.
-
-
-def changed_files(folders: Sequence[str], since: datetime) -> dict[Path, bool]:
-    """Find the files that have changed, each with whether it is code by its name or content."""
-    paths = (path for folder in folders for path in _changed_files(Path(folder), since.timestamp()))
-    return {path: _is_code(path) for path in paths}
-
-
-def code_among(changed: dict[Path, bool], root: Path, command: str) -> list[str]:
-    """Name the changed files that are code. What `command` runs is code, whatever its name."""
-    scripts = {root / name for name in scripts_of([command], root)}
-    paths = (path for path, is_code in changed.items() if is_code or path in scripts)
-    return sorted(str(path).removeprefix(f"{root}/") for path in paths)
-
-
-def _changed_files(top: Path, began: float) -> Iterator[Path]:
-    """Installed packages are included, since the file history would not show their changes."""
-    for folder in walk(top):
-        folder.folders = [one for one in folder.folders if one.name not in (".git", *CACHES)]
-        for entry in folder.files:
-            with suppress(OSError):
-                is_new = _is_newer(entry.stat(follow_symlinks=False), began)
-                if is_new or _is_newer(entry.stat(), began):
-                    yield top / folder.path / entry.name
-
-
-def _is_newer(status: os.stat_result, began: float) -> bool:
-    """No command can set this time. Some filesystems, such as Lustre, round it to a second."""
-    return status.st_ctime + (1 if status.st_ctime.is_integer() else _CLOCK_TICK) >= began
+def _is_newer(entry: os.DirEntry[str], began: float) -> bool:
+    """Compare the ctime of a file, or of a link and its target, since no command can set that."""
+    with suppress(OSError):
+        for follow in (False, True):
+            ctime = entry.stat(follow_symlinks=follow).st_ctime
+            if ctime + (1 if ctime.is_integer() else _CLOCK_TICK) >= began:  # Lustre has seconds
+                return True
+    return False
 
 
 def _is_code(path: Path) -> bool:
-    if path.suffix.lower()[1:] in _SUFFIXES or path.name.lower() in _NAMES:
+    if path.suffix.lower()[1:] in _CODE_SUFFIXES or path.name.lower() in _CODE_NAMES:
         return True
     with suppress(OSError):
         if path.is_file() and os.access(path, os.X_OK):  # on some filesystems, every file is

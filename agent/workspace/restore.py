@@ -1,4 +1,7 @@
-"""Write recorded files into a folder. Doing it again finishes what a crash has cut off."""
+"""Plan an undo, and write recorded files into a folder.
+
+Writing them a second time finishes what a crash has cut off.
+"""
 
 import errno
 import os
@@ -37,6 +40,15 @@ from agent.workspace.history import (
 CHANGED_SINCE = "somebody else has changed it since"
 _TRANSIENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EIO)
 _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
+
+
+@dataclass
+class UndoPlan:
+    """What an undo is to write and remove, and what it must leave alone."""
+
+    wanted: dict[str, Entry | None] = field(default_factory=dict)  # None is for a removal
+    left: dict[str, str] = field(default_factory=dict)  # each with the cause
+    task_ids: set[str] = field(default_factory=set)  # whose work it takes back
 
 
 @dataclass
@@ -108,9 +120,9 @@ class Restorer:
         if not (self._is_folder(next(ancestors(path))) and os.path.lexists(file)):
             return
         found = Entry(*stamp_of(file.lstat()))
-        if wanted and holds(file, found, wanted):
+        if wanted and _holds(file, found, wanted):
             return
-        if not any(holds(file, found, one) for one in self.replaceable(path)):
+        if not any(_holds(file, found, one) for one in self.replaceable(path)):
             self.left[path] = CHANGED_SINCE
             return
         self.replaced.add(path)
@@ -131,7 +143,7 @@ class Restorer:
             if not found:
                 file.symlink_to(entry.content[0])
         else:
-            if not (found and holds(file, found, entry)):
+            if not (found and _holds(file, found, entry)):
                 like = file if found and _can_copy_attributes(file) else None
                 self.disk.replace(file, self.history.read(entry), like=like)
             file.chmod(stat.S_IMODE(entry.mode))
@@ -153,34 +165,6 @@ class Restorer:
             if error.errno in _TRANSIENT_ERRORS:
                 raise
             self.left[path] = (error.strerror or "it cannot be written").lower()
-
-
-def holds(file: Path, found: Entry, entry: Entry) -> bool:
-    """Whether the file has the entry's type and content."""
-    if stat.S_IFMT(found.mode) != stat.S_IFMT(entry.mode) or found.size != entry.size:
-        return False
-    if found.is_folder or found[:4] == entry[:4]:
-        return True
-    if found.is_link:
-        return (os.readlink(file),) == entry.content
-    try:
-        return tuple(map(digest_of, read_blocks(str(file), found.size))) == entry.content
-    except PermissionError:
-        return found.mtime == entry.mtime
-
-
-def _can_copy_attributes(file: Path) -> bool:
-    return sys.platform == "linux" and os.geteuid() in (0, file.stat().st_uid)
-
-
-# MERGED: What an undo is to write and remove, and what it must leave alone.
-
-
-@dataclass
-class UndoPlan:
-    wanted: dict[str, Entry | None] = field(default_factory=dict)  # None is for a removal
-    left: dict[str, str] = field(default_factory=dict)  # each with the cause
-    task_ids: set[str] = field(default_factory=set)  # whose work it takes back
 
 
 def not_yet_stored(history: History, number: int) -> list[str]:
@@ -209,6 +193,65 @@ def plan_undo(history: History, number: int) -> UndoPlan:
     return plan
 
 
+def restore_workspace(
+    home: AgentPaths, state: AgentState, given: Mapping[str, Any], disk: Disk
+) -> list[str]:
+    """Bring the workspace up to the history for `--mirror-files`, and return what to tell the user.
+
+    That is done after a download, or if the workspace is missing or empty.
+    """
+    if not (state.options.mirror_files and given.get("mirror_files", True) and state.history.head):
+        if home.restoring.exists():
+            disk.remove(home.restoring)
+        return []
+    root = Path(given.get("workspace", state.options.workspace)).resolve()
+    if not home.restoring.exists():
+        if root.is_dir() and any(root.iterdir()):
+            return []
+    elif "workspace" not in given and (begun := home.restoring.read_text()) not in ("", str(root)):
+        raise UsageError(f"A restore of the workspace was cut off. Give --workspace {begun} again.")
+    try:
+        history = stored_history(home, state)
+        root.mkdir(parents=True, exist_ok=True)
+    except DamagedError as error:
+        raise UsageError(
+            f"{error} Copy the workspace yourself, and give --no-mirror-files."
+        ) from None
+    except OSError as error:
+        cause = f"The workspace {root} cannot be made ({error.strerror})."
+        raise UsageError(f"{cause} Name another with --workspace.") from None
+    disk.replace(home.restoring, [os.fsencode(root)])
+    versions = defaultdict[str, list[Entry]](list)  # only these are overwritten or removed
+    for step in history.steps:
+        for path, entry in step.changes.items():
+            if entry and not entry.omitted:
+                versions[path].append(entry)
+    now = {path: history.tree.get(path) for path in versions}
+    restorer = Restorer(history, disk, root, versions.__getitem__, keep_times=True)
+    restorer.restore({path: one for path, one in now.items() if not (one and one.omitted)})
+    disk.remove(home.restoring)
+    disk.sync_folder(home.file_history)
+    return list(_remarks(history, state, restorer))
+
+
+def _holds(file: Path, found: Entry, entry: Entry) -> bool:
+    """Whether the file has the entry's type and content."""
+    if stat.S_IFMT(found.mode) != stat.S_IFMT(entry.mode) or found.size != entry.size:
+        return False
+    if found.is_folder or found[:4] == entry[:4]:
+        return True
+    if found.is_link:
+        return (os.readlink(file),) == entry.content
+    try:
+        return tuple(map(digest_of, read_blocks(str(file), found.size))) == entry.content
+    except PermissionError:
+        return found.mtime == entry.mtime
+
+
+def _can_copy_attributes(file: Path) -> bool:
+    return sys.platform == "linux" and os.geteuid() in (0, file.stat().st_uid)
+
+
 def _why_not(edits: list[Edit], now: Entry | None) -> str:
     before, authors = edits[0].before, [edit.step.author for edit in edits]
     if "unsure" in authors:
@@ -221,16 +264,13 @@ def _why_not(edits: list[Edit], now: Entry | None) -> str:
         return ""
     if before and before.omitted:
         return f"{'not covered' if now else 'gone, and not covered'}: {OMISSIONS[before.omitted]}"
-    can_be_moved_aside = before and now and now.omitted == "size"
-    return (
-        f"not covered: {OMISSIONS[now.omitted]}"
-        if now and now.omitted and not can_be_moved_aside
-        else ""
-    )
+    if now and now.omitted and not (before and now.omitted == "size"):  # that can be moved aside
+        return f"not covered: {OMISSIONS[now.omitted]}"
+    return ""
 
 
 def _only_copies(changed: dict[str, list[Edit]], tree: Tree) -> dict[str, str]:
-    """Paths that may be the new names of what is gone, and cannot be restored."""
+    """Find the paths that may be the new names of what is gone, and cannot be restored."""
     files, folders = dict[object, str](), dict[int, str]()
     for path, edits in changed.items():
         if (before := edits[0].before) and before.omitted and not is_same(before, tree.get(path)):
@@ -272,53 +312,6 @@ def _leave_what_is_blocked(plan: UndoPlan, history: History) -> None:
             if (entry := plan.wanted.get(folder, history.tree.get(folder))) and not entry.is_folder:
                 plan.wanted.pop(path, None)
                 plan.left[path] = f"{folder} is no longer a folder"
-
-
-# MERGED: `--mirror-files`: bring a workspace up to the file history that came from the mirror.
-
-
-def restore_workspace(
-    home: AgentPaths, state: AgentState, given: Mapping[str, Any], disk: Disk
-) -> list[str]:
-    """After a download, or if it is missing or empty. Returns what to tell the user."""
-    if not (state.options.mirror_files and given.get("mirror_files", True) and state.history.head):
-        if home.restoring.exists():
-            disk.remove(home.restoring)
-        return []
-    root = Path(given.get("workspace", state.options.workspace)).resolve()
-    if not home.restoring.exists():
-        if root.is_dir() and any(root.iterdir()):
-            return []
-    elif "workspace" not in given and (begun := home.restoring.read_text()) not in ("", str(root)):
-        raise UsageError(f"A restore of the workspace was cut off. Give --workspace {begun} again.")
-    try:
-        history = stored_history(home, state)
-        root.mkdir(parents=True, exist_ok=True)
-    except DamagedError as error:
-        raise UsageError(
-            f"{error} Copy the workspace yourself, and give --no-mirror-files."
-        ) from None
-    except OSError as error:
-        cause = f"The workspace {root} cannot be made ({error.strerror})."
-        raise UsageError(f"{cause} Name another with --workspace.") from None
-    disk.replace(home.restoring, [os.fsencode(root)])
-    restorer = _write(history, root, disk)
-    disk.remove(home.restoring)
-    disk.sync_folder(home.file_history)
-    return list(_remarks(history, state, restorer))
-
-
-def _write(history: History, root: Path, disk: Disk) -> Restorer:
-    """Only a version that the history has is overwritten or removed."""
-    versions = defaultdict[str, list[Entry]](list)
-    for step in history.steps:
-        for path, entry in step.changes.items():
-            if entry and not entry.omitted:
-                versions[path].append(entry)
-    now = {path: history.tree.get(path) for path in versions}
-    restorer = Restorer(history, disk, root, versions.__getitem__, keep_times=True)
-    restorer.restore({path: one for path, one in now.items() if not (one and one.omitted)})
-    return restorer
 
 
 def _remarks(history: History, state: AgentState, restorer: Restorer) -> Iterator[str]:

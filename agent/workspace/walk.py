@@ -1,4 +1,7 @@
-"""Walk a workspace. Whatever lists one uses this, and so agrees on links, packages and stores."""
+"""Walk a workspace, match its paths against patterns, and take digests of its files.
+
+Whatever lists a workspace uses `walk`, and so agrees on links, packages and agents' own files.
+"""
 
 import hashlib
 import os
@@ -7,7 +10,7 @@ import stat
 import sys
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, islice
@@ -21,14 +24,14 @@ from agent.common.errors import UsageError
 from agent.common.fs import is_recent
 from agent.store.ownership import is_private, is_stored
 
-MOST_OPENED = 1000
-_WILDCARD = re.compile(r"[*?\[\\]")
+MOST_OPENED = 1000  # entries at the top, among which any .json file is tried as a checkpoint
 MOST_HASHED = 1000  # files; past this, or the next, a size and a time stand in
-LARGEST_HASHED = 16_000_000
+LARGEST_HASHED = 16_000_000  # bytes
+_WILDCARD = re.compile(r"[*?\[\\]")
 
 
 class Memo(NamedTuple):
-    """What lets a later walk skip a folder: the times of it and of its files that matter."""
+    """Holds the times of a folder and its files, so that a later walk can skip it if they stay."""
 
     names: list[bytes]  # "." is the folder
     ctimes: list[int]
@@ -81,7 +84,7 @@ def walk(
     start: str = "",
     *,
     follow_links: bool = False,
-    most: int | None = None,
+    most: int = sys.maxsize,
     memos: Mapping[str, Memo | None] = {},
 ) -> Iterator[Folder]:
     """Yield `start` and the folders below it: the shallowest first, hidden and linked ones last.
@@ -91,23 +94,26 @@ def walk(
     A folder is not read again while its entry in `memos` is current.
     """
     first = f"{start.rstrip('/')}/" if start else ""
-    budget = sys.maxsize if most is None else most
     early, late, followed = deque([first]), deque[str](), set[str]()
     while waiting := early or late:
         path = waiting.popleft()
         absolute = os.path.join(root, path)
-        if budget > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
+        if most > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
             folder, names = Folder(path, is_unchanged=True, entries=memo.entries), memo.subfolders
             yield folder
         else:
-            with _listed(absolute, path, max(budget, 0), follow_links) as folder:
+            folder, descriptor = _listed(absolute, path, max(most, 0), follow_links)
+            try:
                 folder.is_environment = path != first and is_environment(absolute)
                 yield folder
                 names = [one.name for one in folder.folders if not one.is_symlink()]
                 for link in (one.name for one in folder.folders if one.is_symlink()):
                     if _is_new_way(root, absolute, link, followed):
                         late.append(f"{path}{link}/")
-        budget -= folder.entries
+            finally:
+                if descriptor is not None:
+                    os.close(descriptor)
+        most -= folder.entries
         for name in names:
             (late if name.startswith(".") else waiting).append(f"{path}{name}/")
 
@@ -134,21 +140,19 @@ def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
     return is_new and not leads_back(root, link)
 
 
-@contextmanager
-def _listed(absolute: str, path: str, budget: int, follow_links: bool) -> Iterator[Folder]:
-    """Read a folder's entries. It stays open, which makes their `stat` faster."""
-    folder, entries = Folder(path), []
-    with ExitStack() as stack:
-        try:
-            folder.status = os.stat(absolute)
-            stack.callback(os.close, descriptor := os.open(absolute, os.O_RDONLY | os.O_DIRECTORY))
-            with os.scandir(descriptor) as listing:
-                entries = sorted(islice(listing, budget), key=attrgetter("name"))
-            _sort_into(folder, absolute, entries, follow_links)
-        except OSError as error:
-            folder = Folder(path, folder.status, error=error)
-        folder.entries, folder.is_whole = len(entries), len(entries) < budget
-        yield folder
+def _listed(absolute: str, path: str, most: int, follow_links: bool) -> tuple[Folder, int | None]:
+    """Read a folder's entries. The caller closes its descriptor, which speeds up their `stat`."""
+    folder, entries, descriptor = Folder(path), [], None
+    try:
+        folder.status = os.stat(absolute)
+        descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY)
+        with os.scandir(descriptor) as listing:
+            entries = sorted(islice(listing, most), key=attrgetter("name"))
+        _sort_into(folder, absolute, entries, follow_links)
+    except OSError as error:
+        folder = Folder(path, folder.status, error=error)
+    folder.entries, folder.is_whole = len(entries), len(entries) < most
+    return folder, descriptor
 
 
 def _sort_into(
@@ -172,10 +176,9 @@ def _sort_into(
         folder.folders = [entry for entry in folder.folders if entry.name not in stored]
 
 
-# MERGED: `--protect` patterns, which match as the lines of a .gitignore do.
-
-
 class Patterns:
+    """Matches paths as the lines of a .gitignore do, for `--protect` and its like."""
+
     def __init__(self, patterns: Sequence[str] = ()) -> None:
         self._patterns, self._spec = patterns, GitIgnoreSpec.from_lines(patterns)
 
@@ -187,7 +190,7 @@ class Patterns:
         return self._spec.match_file(f"{path}\0" if path.endswith("/") else path)
 
     def covers(self, path: str) -> bool:
-        """Whether it matches, or lies in a folder that does."""
+        """Whether a path matches, or lies in a folder that does."""
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
         return any(map(self.matches, (path, *folders)))
 
@@ -225,9 +228,6 @@ def as_pattern(given: str, root: Path) -> str:
     if not is_valid:
         raise UsageError(f"--protect {given}: that is no file, and no valid pattern.")
     return pattern
-
-
-# MERGED: Digests of files, which are read again only when they may have changed.
 
 
 def content_digest(path: str, status: os.stat_result) -> bytes:
@@ -269,7 +269,7 @@ def _digest(path: str, by_content: bool) -> str:
 
 
 def grouped(digests: Mapping[str, str]) -> dict[str, str]:
-    """Make the digests few enough for the state: of many, one for each folder near the top."""
+    """Merge the digests by folder if they are too many for the state to hold."""
     if len(digests) <= MOST_HASHED:
         return dict(digests)
     for depth in (2, 1, 0):

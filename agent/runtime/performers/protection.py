@@ -20,15 +20,7 @@ from agent.state import events as ev
 from agent.state.model import AgentState, ScriptChange, Watched
 from agent.state.queries import has_work_for_a_model, may_have_acted
 from agent.state.task import Task
-from agent.workspace.protection import (
-    PARTLY_SEARCHED,
-    changed_files,
-    code_among,
-    digests_of_scripts,
-    files_in,
-    scripts_of,
-    search,
-)
+from agent.workspace import protection
 from agent.workspace.walk import MOST_HASHED, Patterns, digests_of, grouped
 
 
@@ -56,7 +48,7 @@ class Protection:
         self._throttle, self._is_deferred, self._deferred_by = Throttle(), False, ""
 
     async def begin(self) -> None:
-        """What changed while the agent was stopped is the user's doing, and is accepted."""
+        """Accept what changed while the agent was stopped, since that is the user's doing."""
         log, notices = self._log, list[str]()
         watched = await threads.run(lambda: self._at_the_start(log.state, notices.append))
         for text in notices:
@@ -82,6 +74,10 @@ class Protection:
                 self._log.record(ev.ProtectedChanged(changed=changed, files=some_of(names, 10)))
         self._record_scripts(scripts, task.id if task else self._deferred_by or None)
 
+    async def catch_up(self) -> None:
+        if self._is_deferred:
+            await self.scan(None)
+
     async def scan_scripts(self, task: Task) -> None:
         """Scan only the scripts, since a file tool refuses to write a protected file."""
         if self._scripts:
@@ -100,10 +96,11 @@ class Protection:
             if not (self._search and self._search.serves(asked_at, self._log.state)):
                 began, before = time.monotonic(), self._log.state
                 folders = (options.workspace, *options.writable)
-                changed = await threads.run(partial(changed_files, folders, since))
+                changed = await threads.run(partial(protection.changed_files, folders, since))
                 self._search = _Search(began, before, changed)
             _, before, changed = self._search
-            code = await threads.run(partial(code_among, changed, self._root, asked.job.command))
+            find = partial(protection.code_among, changed, self._root, asked.job.command)
+            code = await threads.run(find)
             return after_checking_code(self._log.state, before, asked, code)
 
     def _record_scripts(self, scripts: dict[str, str], task_id: str | None) -> None:
@@ -118,7 +115,7 @@ class Protection:
             self._forget_reverted(task_id)
 
     def _forget_reverted(self, task_id: str | None) -> None:
-        """A script that is changed back is as good as before, if its check is still to run."""
+        """Forget the change of a script that was changed back, if its check is still to run."""
         watched, can_recheck = self._log.state.watched, _can_recheck(self._log.state)
         kept = tuple(
             one
@@ -128,10 +125,6 @@ class Protection:
         )
         if kept != watched.script_changes:
             self._log.record(ev.FilesAccepted(watched=replace(watched, script_changes=kept)))
-
-    async def catch_up(self) -> None:
-        if self._is_deferred:
-            await self.scan(None)
 
     def _read(self) -> tuple[dict[str, str], dict[str, str]]:
         with self._lock, self._throttle.timed():
@@ -176,7 +169,7 @@ class Protection:
         options, left_out = state.options, (self._matcher, self._editable)
         tasks = state.tasks.named(state.tasks.graph.top_level)
         of_the_plan = dict.fromkeys(filter(None, (task.latest.check for task in tasks)))
-        found = scripts_of(filter(None, (*of_the_plan, options.check)), self._root)
+        found = protection.scripts_of(filter(None, (*of_the_plan, options.check)), self._root)
         if options.plan and of_the_plan and not options.has_sandbox:  # its checks count on a resume
             found.setdefault(options.plan, next(iter(of_the_plan)))
         paths = sorted((one for one in found if not any(p.covers(one) for p in left_out)), key=len)
@@ -195,10 +188,10 @@ class Protection:
         follows_links: bool = True,
     ) -> dict[str, str]:
         patterns = self._matcher if given == self._patterns else Patterns(given)
-        found = search(self._root, patterns, patterns.starts, self._stored)
+        found = protection.search(self._root, patterns, patterns.starts, self._stored)
         if warn and not found.is_whole:
-            warn(PARTLY_SEARCHED)
-        paths = set(files_in(self._root, found.protected, self._stored))
+            warn(protection.PARTLY_SEARCHED)
+        paths = set(protection.files_in(self._root, found.protected, self._stored))
         if not follows_links:
             paths = _not_behind_links(self._root, paths, patterns.starts, found.protected)
         for pattern in given:
@@ -207,7 +200,7 @@ class Protection:
         return {self._key(path): digest for path, digest in digests_of(self._root, paths).items()}
 
     def _script_digests(self) -> dict[str, str]:
-        digests = digests_of_scripts(self._root, self._scripts)
+        digests = protection.digests_of_scripts(self._root, self._scripts)
         return {self._key(path): digest for path, digest in digests.items()}
 
     def _change(self, key: str, task_id: str | None, by_model: bool) -> ScriptChange:
@@ -231,7 +224,7 @@ def _not_behind_links(
 
 
 def _can_recheck(state: AgentState) -> bool:
-    """The goal's check can run again on a script that the person has restored; a task's cannot."""
+    """Whether the checks can run again on a restored script, which only the goal's can."""
     return not any(task.definition.check for task in state.tasks.values())
 
 
@@ -244,7 +237,7 @@ def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
 
 
 def _is_still_changed(before: Watched, path: str, digest: str) -> bool:
-    """A file that the user has edited since is theirs. Of a folder, that may be only one file."""
+    """Whether the user has left the agent's change as it was. In a folder, that is assumed."""
     return path in before.changed and (before.changed[path] == digest or path.endswith("/"))
 
 

@@ -1,6 +1,6 @@
-"""When the workspace is recorded: before each task, and around each call that may change it.
+"""Record the workspace before each task, and around each call that may change it.
 
-A task is `active` while a command or a user's tool of its runs, and what changes meanwhile is its
+A task is `active` while it runs a command or a user's tool, and what changes meanwhile is its
 work. A file tool's work is known by its path.
 
 That takes two scans for each command, which is too slow in a large workspace. There the scan after
@@ -17,7 +17,6 @@ from typing import Any
 
 from agent.common import threads
 from agent.common.errors import Pause
-from agent.common.settings import workspace_secrets
 from agent.common.text import some_of
 from agent.runtime.event_log import EventLog
 from agent.state import events as ev
@@ -74,13 +73,14 @@ class Snapshots:
     async def begin(self) -> None:
         """Start the history. A plan of commands alone has none: the user wrote all that it does."""
         state, options = self._log.state, self._log.state.options
-        is_wanted = state.history.head or options.mirror_files or has_work_for_a_model(state)
-        if self._recorder or not (options.history and is_wanted):
+        if self._recorder or not options.history:
+            return
+        if not (state.history.head or options.mirror_files or has_work_for_a_model(state)):
             return
         async with self._lock:
             make = partial(_Recorder, self._log, self._stop, await self._open(), self._secrets)
             recorder = await threads.run(make)
-            await self._scan(recorder, tasks_with_commands(self._log.state))
+            await self._update(tasks_with_commands(self._log.state), first=recorder)
             self._recorder = recorder
         if words := not_covered(recorder.history.tree):
             is_on = options.sandbox is None and options.default_sandbox == "on"
@@ -202,7 +202,7 @@ class Snapshots:
 
     @property
     def _can_reuse_the_last_scan(self) -> bool:
-        """Whether it ended less long ago than it took, and the marker has been up since.
+        """Whether the last scan is younger than it took to run, with the marker up ever since.
 
         A person's edit can slip in behind any scan, and this at most doubles the time for that.
         """
@@ -235,13 +235,11 @@ class Snapshots:
                 await threads.run_to_end(partial(self._log.writer.set_aside, error.path))
             return History(home, None, recorded.number)
 
-    async def _update(self, active: tuple[str, ...]) -> None:
+    async def _update(self, active: tuple[str, ...], first: "_Recorder | None" = None) -> None:
         """Take a snapshot, after which these tasks are active. The caller holds the lock."""
-        if self._recorder:
-            await self._scan(self._recorder, active)
-        self._active = active
-
-    async def _scan(self, recorder: "_Recorder", active: tuple[str, ...]) -> None:
+        if not (recorder := first or self._recorder):
+            self._active = active
+            return
         began, written = time.time_ns(), self._being_written
         await recorder.take(None, active, written)
         self._active, self._has_acted = active, bool(active or written)
@@ -261,7 +259,7 @@ class _Recorder:
     def __init__(
         self, log: EventLog, stop: StopRequest, history: History, secrets: set[str]
     ) -> None:
-        """`secrets` are those that the history is taken not to hold."""
+        """`secrets` are those that are already known to be absent from the history."""
         self._log, self._stop, self.history, self._secrets = log, stop, history, secrets
         state = log.state
         self.comparer = Comparer(history, state.options, log.writer.home, log.redactor, self._check)
@@ -352,7 +350,6 @@ class _Recorder:
 
     def _store(self, paths: Collection[str] | None, state: AgentState) -> None:
         log, history, began = self._log, self.history, time.monotonic()
-        log.redactor.learn_all(workspace_secrets(state.options.root))  # a command may write a .env
         try:
             authors = Authors.of(state.history)
             if paths is None:
