@@ -1,36 +1,35 @@
-"""`Agent`, on which the command line is built too: its options, runs, chats and steering."""
+"""`Agent` runs, chats with and steers an agent. The command line is built on it too."""
 
 import asyncio
 import signal
 import time
 from collections.abc import (
     AsyncGenerator,
-    Awaitable,
     Callable,
     Collection,
     Iterable,
     Iterator,
     Mapping,
+    Sequence,
 )
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache, partial
-from importlib import import_module
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeForm
 
-from agent.api.callbacks import Observer, OnRequest, in_thread
+from agent.api.callbacks import Observer, OnRequest, import_runtime, in_thread
 from agent.api.config import Config, configure
 from agent.api.management import StoredAgent
-from agent.api.notify import FailureNotifier, name_of
+from agent.api.notify import FailureNotifier
 from agent.api.results import EventStream, Outcome, Output, Progress, events_of, not_queued
 from agent.api.temporal import check_installed, wake_workflow
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.fs import PathLike
-from agent.memory.chat import SharedByChats
+from agent.memory.records import SharedByChats
 from agent.state.apply import apply
 from agent.state.events import Event
 from agent.state.model import AgentState
@@ -40,14 +39,13 @@ from agent.store.history import PER_RECORD
 from agent.store.layout import AgentPaths
 
 if TYPE_CHECKING:
-    from agent.api.conversation import ChatTurn, Conversation
+    from agent.api.conversation import Conversation
     from agent.api.steering import RemoteControl
     from agent.llm.providers import Model
 
 START_SECONDS = 1  # for which `events` waits for a new agent's run to begin
-_running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
 READER_SECONDS = 5  # for which a finished stream that is not read keeps the next turn waiting
-Opening = Callable[[], Awaitable["Conversation"]]
+_running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
 
 
 class Agent(StoredAgent, Generic[Output]):
@@ -126,7 +124,8 @@ class Agent(StoredAgent, Generic[Output]):
         ask_ahead: bool = False,
     ) -> None:
         super().__init__(configure(locals()), resume)
-        self._failures = FailureNotifier(self._config.notify, dir, name_of(id, resume))
+        name = id or (resume if isinstance(resume, str) else None)
+        self._failures = FailureNotifier(self._config.notify, dir, name)
         self._stop = StopRequest()
         self._chats = SharedByChats()
         self._followed: AgentState | None = None
@@ -141,11 +140,11 @@ class Agent(StoredAgent, Generic[Output]):
         return threads.run_loop(self.arun, self.interrupt)
 
     async def arun(self) -> Outcome[Output]:
-        """`run`, on the caller's event loop. Cancelling it saves a checkpoint."""
+        """Run as `run` does, on the caller's event loop. Cancelling this saves a checkpoint."""
         outcome, options = await self._launch(self._config)
         has_ended = outcome.status in ("completed", "interrupted")
         if options and options.temporal and outcome.id and not has_ended:
-            await in_thread(self._wake)(AgentPaths(self.dir, outcome.id), options)
+            await in_thread(self._wake)(outcome.id, options)
         return outcome
 
     def submit(self, *, asked_at: float | None = None) -> str:
@@ -154,7 +153,7 @@ class Agent(StoredAgent, Generic[Output]):
         return threads.run_loop(self.asubmit, self.interrupt)
 
     async def asubmit(self) -> str:
-        """`submit`, on the caller's event loop."""
+        """Submit as `submit` does, on the caller's event loop."""
         outcome, options = await self._launch(replace(self._config, role="submit"))
         if outcome.reason not in ("queued", "done", "task"):
             raise not_queued(outcome)
@@ -170,7 +169,7 @@ class Agent(StoredAgent, Generic[Output]):
         _running[self] = asyncio.get_running_loop()
         self._stop.note_start()
         try:
-            await asyncio.wrap_future(_import_runtime())
+            await asyncio.wrap_future(import_runtime())
             from agent.api.run import Run
 
             self._run = Run(config, self._backends, self._stop, self._failures)
@@ -183,13 +182,13 @@ class Agent(StoredAgent, Generic[Output]):
 
     @property
     def progress(self) -> Progress | None:
-        """Where the agent stands, while this object runs or follows it. It reads no file."""
+        """This says where the agent stands while this object runs or follows it, from memory."""
         state = run.state if (run := self._run) else self._followed
         return Progress(state) if state else None
 
     @staticmethod
     def has_abandoned_calls() -> bool:
-        """Whether a tool that was cut off in this process may still be running.
+        """Return whether a tool that was cut off in this process may still be running.
 
         Its threads or processes could then keep the program from exiting.
         """
@@ -198,25 +197,56 @@ class Agent(StoredAgent, Generic[Output]):
         return bool(cut_off)
 
     def chat(self, text: str | None = None, *, timeout: float | None = None) -> str:
-        """One turn of the user's conversation, saved in their memory. It needs no goal.
+        """Take one turn of the user's conversation, and save it in their memory. It needs no goal.
 
         With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now, as
         in an outage, at a limit, after `timeout` seconds, or when a tool needs approval.
         """
-        return blocking_turn(partial(self.achat, text, timeout=timeout))
+        started: Future[asyncio.Future[str]] = Future()
+
+        async def run() -> str:
+            started.set_result(task := asyncio.ensure_future(self.achat(text, timeout=timeout)))
+            return await task
+
+        def cancel() -> None:  # on KeyboardInterrupt, which is raised again once the turn is saved
+            with suppress(RuntimeError):  # its loop has ended
+                (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
+
+        return threads.run_loop(run, cancel)
 
     async def achat(self, text: str | None = None, *, timeout: float | None = None) -> str:
-        """`chat`, on the caller's event loop. Cancelling it cancels the turn."""
-        return await whole_turn(self.aconversation, text, timeout)
+        """Chat as `chat` does, on the caller's event loop. Cancelling this cancels the turn."""
+        conversation = await self.aconversation()
+        async with conversation._turn(None) as turn:
+            return await threads.cancelled_once(conversation._answer_once(turn, text, timeout))
 
-    def chat_stream(
+    async def chat_stream(
         self, text: str | None = None, *, timeout: float | None = None
     ) -> AsyncGenerator[str, None]:
-        """`achat`, as the pieces of its text. Closing it cancels the turn."""
-        return turn_in_pieces(self.aconversation, text, timeout)
+        """Yield the reply of `achat` in pieces. Closing the generator cancels the turn."""
+        conversation, pieces = await self.aconversation(), asyncio.Queue[str | None]()
+
+        async def release_if_unread() -> None:  # the turn ends only once its last piece is taken
+            await asyncio.wait([answering])
+            await asyncio.sleep(READER_SECONDS)
+            await turn.release()
+
+        async with conversation._turn(pieces.put_nowait) as turn:
+            answering = asyncio.create_task(conversation._answer_once(turn, text, timeout))
+            answering.add_done_callback(lambda _: pieces.put_nowait(None))
+            releasing = asyncio.create_task(release_if_unread())
+            try:
+                while (piece := await pieces.get()) is not None:
+                    yield piece
+                answering.result()
+            finally:
+                answering.cancel()
+                releasing.cancel()
+                both = asyncio.gather(answering, releasing, return_exceptions=True)
+                await threads.uncancelled(both)
 
     def conversation(self) -> "Conversation":
-        """The user's conversation, for many turns over one connection. Use `async with`."""
+        """Open the user's conversation, for many turns over one connection. Use `async with`."""
         from agent.api.conversation import Conversation
 
         config, name = self._config, self._conversation_name
@@ -224,7 +254,7 @@ class Agent(StoredAgent, Generic[Output]):
         return Conversation(config, self._backends, name, self._chats, also_runs=also_runs)
 
     def events(self, after: int = 0, *, wait: bool = False) -> EventStream:
-        """Its events whose `seq` is above `after`, for `for` or `async for`, from any process.
+        """Read the events with a `seq` above `after`, by `for` or `async for`, from any process.
 
         They end when nothing runs the agent or, with `wait`, once it has completed or failed.
         """
@@ -253,12 +283,12 @@ class Agent(StoredAgent, Generic[Output]):
             return control.tell(text, request)
 
     def untell(self, text: str) -> str:
-        """Take back the one thing told that has this text in it. Returns all of that."""
+        """Take back the one message that contains this text, and return that whole message."""
         with self._control() as control:
             return control.untell(text)
 
     def skip(self, task: str) -> bool:
-        """Go on without a task. False if it is in progress, so that the run must first end it."""
+        """Go on without a task. Return False if it is in progress, so a run must first end it."""
         with self._control() as control:
             return control.skip(task)
 
@@ -300,7 +330,7 @@ class Agent(StoredAgent, Generic[Output]):
             self._stop.by_signal(signal_number)
 
     def command_output(self) -> list[dict[str, Any]]:
-        """The last lines of its running commands. It reads files, and any thread may call it."""
+        """Read the last lines of the running commands from their files. Any thread may call it."""
         from agent.views.overview import command_output
 
         run = self._run
@@ -312,10 +342,20 @@ class Agent(StoredAgent, Generic[Output]):
         return command_output(home.folder, loaded.state)
 
     def follow(self) -> Iterator[Event]:
-        """Its events from now on, until no process runs it."""
+        """Yield the events from now on, and update `progress`, until no process runs the agent."""
         _, loaded = self._load_local()
         self._followed = loaded.state
-        return self._applying(loaded.state, self.events((loaded.end.seq + 1) * PER_RECORD - 1))
+        events = self.events((loaded.end.seq + 1) * PER_RECORD - 1)
+
+        def applying(state: AgentState) -> Iterator[Event]:
+            try:
+                for event in events:
+                    self._followed = state = apply(state, event)
+                    yield event
+            finally:
+                self._followed = None
+
+        return applying(loaded.state)
 
     atell = in_thread(tell)
     auntell = in_thread(untell)
@@ -326,7 +366,7 @@ class Agent(StoredAgent, Generic[Output]):
     aconversation = in_thread(conversation)
 
     async def astop(self) -> bool:
-        """`stop`. It waits for a run in this process too, so its tools must not call it."""
+        """Stop as `stop` does, but wait for a run in this process too. Tools must not call it."""
         if not (self in _running or self._chats.stops):
             return await in_thread(self.stop)()
         self.stop()
@@ -334,21 +374,12 @@ class Agent(StoredAgent, Generic[Output]):
             await asyncio.sleep(0.02)
         return True
 
-    def _applying(self, state: AgentState, events: Iterable[Event]) -> Iterator[Event]:
-        """Pass the events on, and keep `progress` up to date with them."""
-        try:
-            for event in events:
-                self._followed = state = apply(state, event)
-                yield event
-        finally:
-            self._followed = None
-
     def _is_the_same_as(self, other: "Agent[Any]") -> bool:
         name = other._known_id or other._resume
         return other.dir == self.dir and isinstance(name, str) and name == (self.id or self._resume)
 
-    def _runs_on_this_loop(self) -> "_Agents":
-        """The runs of this agent that cannot move while the calling thread waits."""
+    def _runs_on_this_loop(self) -> "Sequence[Agent[Any]]":
+        """List the runs of this agent that cannot move while the calling thread waits."""
         try:
             loop = asyncio.get_running_loop()
         except RuntimeError:
@@ -356,9 +387,9 @@ class Agent(StoredAgent, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
 
-    def _wake(self, home: AgentPaths, options: Options) -> None:
+    def _wake(self, id: str, options: Options) -> None:
         try:
-            wake_workflow(home, options, self._config.settings)
+            wake_workflow(AgentPaths(self.dir, id), options, self._config.settings)
         except Pause as pause:
             self._announce(f"Warning: {pause}")
 
@@ -370,76 +401,10 @@ class Agent(StoredAgent, Generic[Output]):
 
             def wake(options: Options) -> None:
                 mirror = found.copy.remote.bucket.url if found.copy else None
-                where = replace(options, temporal=found.temporal, mirror=mirror)
-                self._wake(AgentPaths(self.dir, found.home.id), where)
+                self._wake(found.home.id, replace(options, temporal=found.temporal, mirror=mirror))
 
             if found.temporal:
                 check_installed()
             disk, settings = self._backends.disk, self._config.settings
             parts = (found.home, disk, self._redactor(), settings, self._announce, wake)
             yield MirrorControl(*parts, found.copy) if found.copy else RemoteControl(*parts)
-
-
-_Agents = list[Agent[Any]]  # inside the class, `list` is a method
-
-
-@cache
-def _import_runtime() -> "Future[object]":
-    """In a thread, since it would stall the caller's event loop for half a second."""
-    return threads.start(partial(import_module, "agent.api.run"))
-
-
-# MERGED: One turn of a chat, with the update of the memory after it, in each of its three forms.
-
-
-async def whole_turn(opening: Opening, text: str | None, timeout: float | None) -> str:
-    conversation = await opening()
-    async with conversation._turn(None) as turn:
-        return await threads.cancelled_once(_answer(conversation, turn, text, timeout))
-
-
-async def _answer(
-    conversation: "Conversation", turn: "ChatTurn", text: str | None, timeout: float | None
-) -> str:
-    async with conversation:  # it is closed first, since nothing may be awaited after the turn
-        return await turn.answer(text, timeout, update_memory=True)
-
-
-def blocking_turn(turn: Callable[[], Awaitable[str]]) -> str:
-    """KeyboardInterrupt cancels the turn, and is raised again once that is saved."""
-    started: Future[asyncio.Future[str]] = Future()
-
-    async def run() -> str:
-        started.set_result(task := asyncio.ensure_future(turn()))
-        return await task
-
-    def cancel() -> None:
-        with suppress(RuntimeError):  # its loop has ended
-            (task := started.result()).get_loop().call_soon_threadsafe(task.cancel)
-
-    return threads.run_loop(run, cancel)
-
-
-async def turn_in_pieces(
-    opening: Opening, text: str | None, timeout: float | None
-) -> AsyncGenerator[str, None]:
-    """Closing it cancels the turn, which ends only once the last piece has been taken."""
-    conversation, pieces = await opening(), asyncio.Queue[str | None]()
-
-    async def release_if_unread() -> None:
-        await asyncio.wait([answering])
-        await asyncio.sleep(READER_SECONDS)
-        await turn.release()
-
-    async with conversation._turn(pieces.put_nowait) as turn:
-        answering = asyncio.create_task(_answer(conversation, turn, text, timeout))
-        answering.add_done_callback(lambda _: pieces.put_nowait(None))
-        releasing = asyncio.create_task(release_if_unread())
-        try:
-            while (piece := await pieces.get()) is not None:
-                yield piece
-            answering.result()
-        finally:
-            answering.cancel()
-            releasing.cancel()
-            await threads.uncancelled(asyncio.gather(answering, releasing, return_exceptions=True))

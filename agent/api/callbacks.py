@@ -1,4 +1,4 @@
-"""Hands events to `on_event`, in order. Nothing that it raises reaches the run."""
+"""Call the caller's callbacks without letting them harm a run, and keep its event loop free."""
 
 import asyncio
 import inspect
@@ -7,10 +7,12 @@ import math
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
-from functools import wraps
+from functools import cache, partial, wraps
+from importlib import import_module
 from typing import Any, ParamSpec, TypeVar
 
 from agent.common import threads
@@ -26,25 +28,21 @@ _LOGGER = logging.getLogger("stayer")
 P = ParamSpec("P")
 T = TypeVar("T")
 _callers_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("loop", default=None)
-
-
 _LOGGER.addHandler(logging.NullHandler())  # the library prints nothing
 
 
-@contextmanager
-def logging_failure(what: str, warn: Callable[..., None] = _LOGGER.warning) -> Iterator[None]:
-    """Log what an awaited callback raises. Only a cancellation of the caller gets through."""
-    try:
-        yield
-    except (Exception, asyncio.CancelledError) as error:
-        task = asyncio.current_task()
-        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
-            raise
-        warn(what, exc_info=True)
+@dataclass(frozen=True)
+class Answer:
+    approved: bool
+    reason: str = ""  # for the model. To a question, this is the answer
+    always: bool = False  # with `approved`, also allow all that is in the request's scope
+
+
+OnRequest = Callable[[dict[str, Any]], Answer | Awaitable[Answer | None] | None]
 
 
 class Delivery:
-    """Calls a plain observer at once, and awaits an async one while the run goes on."""
+    """This hands events to `on_event` in order. An async one is awaited while the run goes on."""
 
     def __init__(self, observer: Observer | None, log: Callable[[], Any] = lambda: None) -> None:
         self._observer, self._agent_log = observer or (lambda _: None), log
@@ -102,19 +100,6 @@ def announcer(observer: Observer, redactor: Redactor, clock: Clock) -> Callable[
     return announce
 
 
-# MERGED: `on_request`: the caller answers a request while the run goes on.
-
-
-@dataclass(frozen=True)
-class Answer:
-    approved: bool
-    reason: str = ""  # for the model. To a question, this is the answer
-    always: bool = False  # with `approved`, also allow all that is in the request's scope
-
-
-OnRequest = Callable[[dict[str, Any]], Answer | Awaitable[Answer | None] | None]
-
-
 async def ask(
     on_request: OnRequest, warn: Callable[..., None], request: Request
 ) -> Answered | None:
@@ -133,11 +118,20 @@ async def ask(
     return None
 
 
-# MERGED: The forms of blocking methods that are safe on an event loop.
+@contextmanager
+def logging_failure(what: str, warn: Callable[..., None] = _LOGGER.warning) -> Iterator[None]:
+    """Log what an awaited callback raises. Only a cancellation of the caller gets through."""
+    try:
+        yield
+    except (Exception, asyncio.CancelledError) as error:
+        task = asyncio.current_task()
+        if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            raise
+        warn(what, exc_info=True)
 
 
 def in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """If the caller is cancelled, the work goes on to its end."""
+    """Make the async form of a blocking method. If its caller is cancelled, the work goes on."""
 
     @wraps(method)
     async def form(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -153,7 +147,7 @@ def in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
 
 
 def on_callers_loop(observer: Observer | None) -> Observer | None:
-    """An `on_event` may use what belongs to the loop that awaits the async form."""
+    """Make `on_event` run on the loop that awaits an async form, since it may use its objects."""
     if not (observer and (loop := _callers_loop.get())):
         return observer
 
@@ -162,3 +156,9 @@ def on_callers_loop(observer: Observer | None) -> Observer | None:
         return asyncio.wrap_future(delivering)
 
     return deliver
+
+
+@cache
+def import_runtime() -> "Future[object]":
+    """Import the runtime in a thread, since it would stall the caller's loop for half a second."""
+    return threads.start(partial(import_module, "agent.api.run"))

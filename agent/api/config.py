@@ -1,4 +1,4 @@
-"""What an `Agent` was made with. Importing this does not load the runtime."""
+"""Check the keywords of `Agent` and turn them into a `Config`, without loading the runtime."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -7,19 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agent.api.callbacks import Observer, OnRequest
-from agent.api.temporal import check_installed
+from agent.api.temporal import checked_address
 from agent.common.errors import UsageError
 from agent.common.settings import SHORTEST_KEY, Settings, load_settings
 from agent.llm.interface import LanguageModel
-from agent.state.options import (
-    NOT_STORED,
-    STORED,
-    CallOptions,
-    Option,
-    OtherModel,
-    Provider,
-    check_address,
-)
+from agent.state.options import NOT_STORED, STORED, CallOptions, Option, OtherModel, Provider
 from agent.state.readiness import Role
 from agent.store.bucket import mirror_url
 from agent.store.layout import check_id
@@ -45,16 +37,24 @@ class Config(CallOptions):
     requests_made: int = 0  # by earlier turns, so that no number is used twice
 
 
+@dataclass(frozen=True, repr=False)
+class _GivenModel:
+    provider: Provider | None
+    options: dict[str, Any] = field(default_factory=dict)
+    keys: dict[str, str] = field(default_factory=dict)  # by role
+    scripted: LanguageModel | None = None
+
+
 def configure(keywords: Mapping[str, Any]) -> Config:
     """Check the keywords of `Agent`, and sort them by whether they are stored."""
     _check_keywords(keywords)
-    model = given_model(*(keywords[name] for name in _OF_THE_MODEL))
+    model = _given_model(*(keywords[name] for name in _OF_THE_MODEL))
     keys = {key: "an api_key" for key in model.keys.values() if len(key) >= SHORTEST_KEY}
     settings = load_settings(trust=keywords["trust"]).with_secrets(keys)
     settings = settings.model_copy(update={"model_keys": model.keys})
     if notify := keywords["notify"] or settings.stayer_notify:
         settings = settings.with_secrets({notify: "STAYER_NOTIFY"})
-    tools, mirror = as_list(keywords["tools"]) or [], keywords["mirror"]
+    tools, mirror = as_list(keywords["tools"]), keywords["mirror"]
     if not all(callable(one) or isinstance(one, str | os.PathLike) for one in tools):
         raise UsageError("tools takes functions, and paths of files.")
     given = {name: keywords[name] for name in STORED if name not in _OF_THE_MODEL} | {
@@ -78,7 +78,7 @@ def configure(keywords: Mapping[str, Any]) -> Config:
         "notify": notify,
     }
     if isinstance(schema := keywords["output_schema"], str | os.PathLike):
-        for_this_call["output_schema"] = absolute(schema)
+        for_this_call["output_schema"] = _absolute(schema)
     return Config(
         **for_this_call,
         settings=settings,
@@ -98,26 +98,30 @@ def _check_keywords(keywords: Mapping[str, Any]) -> None:
         check_id(keywords["id"])
     if keywords["output_type"] is not None and keywords["output_schema"] is not None:
         raise UsageError("output_type and output_schema do not go together.")
-    for name in ("on_event", "on_request"):
-        if not (keywords[name] is None or callable(keywords[name])):
+    check_callbacks(on_event=keywords["on_event"], on_request=keywords["on_request"])
+
+
+def check_callbacks(**callbacks: object) -> None:
+    for name, callback in callbacks.items():
+        if not (callback is None or callable(callback)):
             raise UsageError(f"{name} must be a function.")
 
 
 def _as_stored(option: Option, given: object) -> object:
     """Return a given value with its paths made absolute, and as a list if the option is one."""
     if not option.is_list:
-        return absolute(given) if option.path and not (option.off and given == "off") else given
-    values = as_list(given) or []
+        return _absolute(given) if option.path and not (option.off and given == "off") else given
+    values = as_list(given)
     if option.off and "off" in values:
         if len(values) > 1:
             raise UsageError("`off` clears the list, so it stands alone. For a file, write ./off.")
         return []
     if option.path:
-        return list(map(os.fspath if option.path == "pattern" else absolute, values))
+        return list(map(os.fspath if option.path == "pattern" else _absolute, values))
     return values
 
 
-def absolute(path: object) -> str:
+def _absolute(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"An option that takes a path was given {path!r}.")
     given = Path(path).expanduser()
@@ -128,47 +132,28 @@ def absolute(path: object) -> str:
     return str(typed if is_descriptor or is_special else given.resolve())
 
 
-def checked_address(temporal: object) -> str | None:
-    if temporal in (None, "off"):
-        return "off" if temporal else None
-    try:
-        address = check_address(str(temporal))
-    except ValueError as error:
-        raise UsageError(f"Bad option temporal: {error}.") from None
-    check_installed()
-    return address
+def as_list(given: object) -> list[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        return list(given)
+    return [] if given is None else [given]
 
 
-def as_list(given: object) -> list[Any] | None:
-    if given is None:
-        return None
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-
-
-# MERGED: Take an agent's `Model`s apart: into options, which are stored, and keys, which are not.
-
-
-@dataclass(frozen=True, repr=False)
-class GivenModel:
-    provider: Provider | None
-    options: dict[str, Any] = field(default_factory=dict)
-    keys: dict[str, str] = field(default_factory=dict)  # by role
-    scripted: LanguageModel | None = None
-
-
-def given_model(
+def _given_model(
     model: object, provider: Provider | None, settings: object, fallback: object, summary: object
-) -> GivenModel:
-    """A `Model` replaces the remembered settings and fallbacks. A name changes only the name."""
+) -> _GivenModel:
+    """Take the given models apart into options, which are stored, and keys, which are not.
+
+    A `Model` replaces the remembered settings and fallbacks. A name changes only the name.
+    """
     if isinstance(model, str | None) and (settings, fallback, summary) == (None, None, None):
-        return GivenModel(provider, {} if model is None else {"model": model})
+        return _GivenModel(provider, {} if model is None else {"model": model})
     # Only now, so that looking at an agent does not wait for these.
     from agent.llm.providers import Model, as_model, checksum_of, request_settings, with_fallbacks
 
     if isinstance(model, LanguageModel):
         if any(one is not None for one in (provider, settings, fallback, summary)):
             raise UsageError("A ScriptedModel takes no provider, model_settings or other model.")
-        return GivenModel(None, scripted=model)
+        return _GivenModel(None, scripted=model)
     options: dict[str, Any] = {} if model is None else {"model": model}
     keys: dict[str, str] = {}
 
@@ -204,4 +189,4 @@ def given_model(
         if other and other.fallback:
             raise UsageError("summary_model takes no fallback: the agent's model is that.")
         options["summary_model"] = other and stored(other, "summary")
-    return GivenModel(provider, options, keys)
+    return _GivenModel(provider, options, keys)

@@ -1,4 +1,4 @@
-"""`Agent.conversation`: a chat of many turns over one connection.
+"""Hold a chat of many turns over one connection.
 
 A turn is on disk before it is answered, and a reply before it is returned.
 """
@@ -7,11 +7,10 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any, Self, cast
 
-from agent.api.callbacks import Delivery, announcer, in_thread
+from agent.api.callbacks import Delivery, announcer, import_runtime, in_thread
 from agent.api.config import Config
 from agent.api.notify import FailureNotifier
 from agent.api.options import chosen_model, for_a_chat, has_tools, options_of, read_instructions
@@ -22,10 +21,11 @@ from agent.common.fs import Lock
 from agent.common.redaction import Redactor
 from agent.common.text import sections, shorten
 from agent.llm.interface import Backends
-from agent.memory.chat import ChatModel, Exchange, OpenTurn, SharedByChats, TextStream, reply_of
+from agent.memory import records
+from agent.memory.chat import ChatModel, Exchange, OpenTurn, TextStream, reply_of
 from agent.memory.learning import ChatMemory
 from agent.memory.recall import Reranker
-from agent.memory.records import MOST_CHARACTERS, Turn, check_length, turn_folder, user_name
+from agent.memory.records import SharedByChats, Turn
 from agent.memory.store import UserStore
 from agent.state.apply import replay
 from agent.state.model import AgentState
@@ -38,14 +38,120 @@ from agent.store.lease import live_holder
 EMPTY = "The model's reply was empty."
 
 
-# MERGED: One turn of a chat. With tools it is an ordinary run of an agent that has one task.
-# Such a turn is kept until its caller has the reply. A caller who is cut off before that gets the
-# same reply at the next try, and no tool runs twice.
+class Conversation:
+    """Use it with `async with`, on one event loop. Its notices go to the agent's `on_event`."""
+
+    def __init__(
+        self,
+        config: Config,
+        backends: Backends,
+        name: str,
+        shared: SharedByChats,
+        *,
+        also_runs: bool,
+    ) -> None:
+        config, self._unsaid = for_a_chat(config, also_runs=also_runs)
+        settings, redactor = config.settings, Redactor(config.settings.secrets)
+        options = options_of(config, None, redactor)
+        choice = chosen_model(config, options, None)
+        self._unsaid += choice.remarks
+        uses_tools = has_tools(config) and choice.connection.provider != "mock"
+        if has_tools(config) and not uses_tools:
+            self._unsaid.append("The mock calls no tools in a chat.")
+        files = [Path(options.workspace, options.instructions)] if options.instructions else []
+        instructions = redactor.text(sections(options.system, *map(read_instructions, files)))
+        self._delivery = Delivery(config.on_event)
+        config = replace(config, on_event=self._delivery)
+        self._notify = announcer(self._delivery, redactor, backends.clock)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        model = ChatModel(choice, options, settings, backends, redactor, self._announce, shared)
+        user, announce = records.user_name(config.user), self._announce
+        store = UserStore(config.dir, user, backends.disk, redactor, announce)
+        reranker = Reranker(settings.stayer_reranker) if options.semantic else None
+        self._memory = ChatMemory(config.dir, store, model, reranker, backends.clock, announce)
+        stored = OpenTurn(
+            AgentPaths(records.turn_folder(store.folder, name), name), store, backends.disk
+        )
+        self._blank_turn = ChatTurn(
+            config, backends, redactor, shared, self._memory, stored, instructions, uses_tools
+        )
+
+    async def __aenter__(self) -> Self:
+        self._loop = asyncio.get_running_loop()
+        while self._unsaid:
+            self._notify(self._unsaid.pop(0))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        try:
+            await self._memory.model.close()
+        finally:
+            self._loop = None
+            await self._delivery.finish()
+
+    async def reply(
+        self,
+        text: str | None = None,
+        on_text: Callable[[str], None] | None = None,
+        *,
+        timeout: float | None = None,
+        update_memory: bool = False,
+    ) -> str:
+        """Save a turn and answer it. `on_text` gets the reply in pieces, as they arrive.
+
+        With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now.
+        """
+        await self.__aenter__()
+        async with self._turn(on_text) as turn:
+            answering = turn.answer(text, timeout, update_memory=update_memory)
+            return await threads.cancelled_once(answering)
+
+    async def update_memory(self) -> None:
+        """Extract facts and update the summary. If it is cancelled, the next call catches up."""
+        await self._memory.reflect()
+
+    def show(self) -> dict[str, Any]:
+        """Return the fields of `Memory.show`, the model, and what the user has left unfinished."""
+        store, choice = self._memory.store, self._memory.model.choice
+        notes, blank = store.notes(), self._blank_turn
+        turn = blank.stored.state() if blank.has_tools else None
+        return notes.shown(store.user) | {
+            "provider": choice.connection.provider,
+            "model": choice.connection.model,
+            "why": choice.why,
+            "withheld": len(notes.withheld.get(choice.connection.base_url, ())),
+            "unfinished": [asdict(agent) for agent in self._memory.work().unfinished],
+            "unfinished_turn": turn.goals[0] if turn else None,
+        }
+
+    ashow = in_thread(show)
+
+    def _turn(self, on_text: Callable[[str], None] | None) -> "ChatTurn":
+        return replace(self._blank_turn, stream=TextStream(on_text) if on_text else None)
+
+    async def _answer_once(self, turn: "ChatTurn", text: str | None, timeout: float | None) -> str:
+        """Answer and close the connection, since nothing may be awaited once the turn has ended."""
+        async with self:
+            return await turn.answer(text, timeout, update_memory=True)
+
+    def _announce(self, text: str) -> None:
+        """Send a notice from any thread, or keep it until the conversation is entered."""
+        if self._loop and not threads.is_on(self._loop):
+            self._loop.call_soon_threadsafe(self._notify, text)
+        elif self._loop:
+            self._notify(text)
+        else:
+            self._unsaid.append(text)
 
 
 @dataclass
 class ChatTurn:
-    """Leaving its block without an error ends the turn, so await nothing more before returning."""
+    """This is one turn of a chat. With tools, it is an ordinary run of an agent with one task.
+
+    Such a turn is kept until its caller has the reply, so a caller who is cut off gets the same
+    reply at the next try, and no tool runs twice. Leaving the block without an error ends the turn,
+    so await nothing more before returning.
+    """
 
     config: Config
     backends: Backends
@@ -94,7 +200,7 @@ class ChatTurn:
             raise UsageError("There is no text, and only a chat with tools has a turn to continue.")
         exchange = await self._begin(text, is_saved=False)
         exchange.known = exchange.known.with_recent(await threads.run(self._calls_left_open))
-        if not (reply := shorten((await exchange.reply()).strip(), MOST_CHARACTERS)):
+        if not (reply := shorten((await exchange.reply()).strip(), records.MOST_CHARACTERS)):
             raise Pause("provider", EMPTY)
         await self.memory.save_reply(reply)
         return reply
@@ -140,7 +246,7 @@ class ChatTurn:
         return Exchange(memory.model, turn, known, *parts)
 
     async def _run(self, text: str, *, is_saved: bool, **options: object) -> Outcome:
-        await threads.run(partial(import_module, "agent.api.run"))  # it is slow
+        await asyncio.wrap_future(import_runtime())
         from agent.api.run import Run
 
         exchange = await self._begin(text, is_saved=is_saved)
@@ -186,7 +292,7 @@ class ChatTurn:
 
 def _check(text: str | None, timeout: object) -> None:
     if text is not None:
-        check_length(text)
+        records.check_length(text)
         if not text.strip():
             raise UsageError("The turn is empty.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -203,106 +309,3 @@ def _error_for(outcome: Outcome) -> Exception:
     pause = Pause(cast(PauseReason, outcome.reason), outcome.detail)
     pause.requests = outcome.requests
     return pause
-
-
-# MERGED: `Agent.conversation`: a chat of many turns over one connection.
-# A turn is on disk before it is answered, and a reply before it is returned.
-
-
-class Conversation:
-    """Use it with `async with`, on one event loop. Its notices go to the agent's `on_event`."""
-
-    def __init__(
-        self,
-        config: Config,
-        backends: Backends,
-        name: str,
-        shared: SharedByChats,
-        *,
-        also_runs: bool,
-    ) -> None:
-        config, self._unsaid = for_a_chat(config, also_runs=also_runs)
-        settings, redactor = config.settings, Redactor(config.settings.secrets)
-        options = options_of(config, None, redactor)
-        choice = chosen_model(config, options, None)
-        self._unsaid += choice.remarks
-        uses_tools = has_tools(config) and choice.connection.provider != "mock"
-        if has_tools(config) and not uses_tools:
-            self._unsaid.append("The mock calls no tools in a chat.")
-        files = [Path(options.workspace, options.instructions)] if options.instructions else []
-        instructions = redactor.text(sections(options.system, *map(read_instructions, files)))
-        self._delivery = Delivery(config.on_event)
-        config = replace(config, on_event=self._delivery)
-        self._notify = announcer(self._delivery, redactor, backends.clock)
-        self._loop: asyncio.AbstractEventLoop | None = None
-        model = ChatModel(choice, options, settings, backends, redactor, self._announce, shared)
-        user, announce = user_name(config.user), self._announce
-        store = UserStore(config.dir, user, backends.disk, redactor, announce)
-        reranker = Reranker(settings.stayer_reranker) if options.semantic else None
-        self._memory = ChatMemory(config.dir, store, model, reranker, backends.clock, announce)
-        stored = OpenTurn(AgentPaths(turn_folder(store.folder, name), name), store, backends.disk)
-        self._blank_turn = ChatTurn(
-            config, backends, redactor, shared, self._memory, stored, instructions, uses_tools
-        )
-
-    async def __aenter__(self) -> Self:
-        self._loop = asyncio.get_running_loop()
-        while self._unsaid:
-            self._notify(self._unsaid.pop(0))
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        try:
-            await self._memory.model.close()
-        finally:
-            self._loop = None
-            await self._delivery.finish()
-
-    async def reply(
-        self,
-        text: str | None = None,
-        on_text: Callable[[str], None] | None = None,
-        *,
-        timeout: float | None = None,
-        update_memory: bool = False,
-    ) -> str:
-        """Save a turn and answer it. `on_text` gets the reply in pieces, as they arrive.
-
-        With no text, an unfinished turn goes on. Raises Pause if the turn cannot go on now.
-        """
-        await self.__aenter__()
-        async with self._turn(on_text) as turn:
-            answering = turn.answer(text, timeout, update_memory=update_memory)
-            return await threads.cancelled_once(answering)
-
-    async def update_memory(self) -> None:
-        """Extract facts and update the summary. If it is cancelled, the next call catches up."""
-        await self._memory.reflect()
-
-    def show(self) -> dict[str, Any]:
-        """The fields of `Memory.show`, the model, and what the user has left unfinished."""
-        store, choice = self._memory.store, self._memory.model.choice
-        notes, blank = store.notes(), self._blank_turn
-        turn = blank.stored.state() if blank.has_tools else None
-        return notes.shown(store.user) | {
-            "provider": choice.connection.provider,
-            "model": choice.connection.model,
-            "why": choice.why,
-            "withheld": len(notes.withheld.get(choice.connection.base_url, ())),
-            "unfinished": [asdict(agent) for agent in self._memory.work().unfinished],
-            "unfinished_turn": turn.goals[0] if turn else None,
-        }
-
-    ashow = in_thread(show)
-
-    def _turn(self, on_text: Callable[[str], None] | None) -> ChatTurn:
-        return replace(self._blank_turn, stream=TextStream(on_text) if on_text else None)
-
-    def _announce(self, text: str) -> None:
-        """The memory calls this from its threads."""
-        if self._loop and not threads.is_on(self._loop):
-            self._loop.call_soon_threadsafe(self._notify, text)
-        elif self._loop:
-            self._notify(text)
-        else:
-            self._unsaid.append(text)

@@ -1,4 +1,4 @@
-"""What may be deleted: never an agent that is running, or whose command is."""
+"""Delete an agent or all of a user's, but never one that is running or whose command is."""
 
 import gzip
 import os
@@ -20,14 +20,12 @@ from agent.state.events import RunStarted
 from agent.state.queries import live_jobs
 from agent.store import catalog, ownership
 from agent.store.bucket import Bucket, must_reach
-from agent.store.catalog import load_if_readable, summaries
 from agent.store.checkpoint import Loaded, load
 from agent.store.history import events_in_order
 from agent.store.inbox import Inbox
 from agent.store.layout import AgentPaths, is_id
 from agent.store.lease import live_holder
 from agent.store.mirror_files import Manifest, Remote
-from agent.store.ownership import is_folder, stop_ignoring
 
 _IN_A_MIRROR = ("files", "inbox", "blobs", "manifests")  # the last two say whose it is
 
@@ -42,7 +40,7 @@ class Removed:
 
 def delete_agent(
     home: AgentPaths,
-    lease_seconds: float,
+    settings: Settings,
     *,
     dry_run: bool,
     completed: bool = False,
@@ -52,7 +50,7 @@ def delete_agent(
 
     def check() -> int:
         """Raise Pause if the agent must stay, or return the number of its newest checkpoint."""
-        loaded = load_if_readable(home)  # one that is beyond repair can still be deleted
+        loaded = catalog.load_if_readable(home)  # one that is beyond repair can still be deleted
         stop = loaded and loaded.state.stop
         jobs = live_jobs(loaded.state) if loaded else []
         if any(is_running(home.folder, job) for job in jobs):
@@ -76,37 +74,9 @@ def delete_agent(
         if not set(discard).issuperset(_set_aside(home.undone)):
             Disk().move(home.undone, place)
 
-    ownership.delete_files(home, latest, Disk(), lease_seconds, check_and_keep)
+    ownership.delete_files(home, latest, Disk(), settings.stayer_lease_seconds, check_and_keep)
     remove_temporary_files(home.folder)
     return replace(removed, set_aside=_set_aside(place))
-
-
-def prune(
-    dir: Path,
-    lease_seconds: float,
-    *,
-    dry_run: bool,
-    only: set[str] | None = None,
-    discard: Collection[Path] = (),
-) -> list[Removed]:
-    """Delete the completed agents."""
-    removed = []
-    for agent in summaries(dir):
-        if agent.status == "completed" and (only is None or agent.id in only):
-            with suppress(Pause):  # it has more to do after all
-                home = AgentPaths(dir, agent.id)
-                gone = delete_agent(
-                    home, lease_seconds, dry_run=dry_run, completed=True, discard=discard
-                )
-                removed.append(gone)
-    return removed
-
-
-def _set_aside(folder: Path) -> tuple[Path, ...]:
-    return tuple(sorted(path for path in folder.rglob("*") if not is_folder(path)))
-
-
-# MERGED: Delete all of a user's agents, here and in mirrors. What is cut off can be run again.
 
 
 def agents_of(dir: Path, user: str) -> Iterator[tuple[AgentPaths, Loaded | None]]:
@@ -115,69 +85,65 @@ def agents_of(dir: Path, user: str) -> Iterator[tuple[AgentPaths, Loaded | None]
         home = AgentPaths(dir, summary.id)
         if summary.user == user:
             yield home, load(home)
-        elif _names(
-            user, [home.checkpoint, *map(home.backup, home.backups()), *home.journal.glob("*")]
-        ):
+        elif _names(user, _records_of(home)):
             yield home, None
 
 
-@dataclass(frozen=True)
-class Erasure:
-    dir: Path
-    user: str
-    settings: Settings
-    mirror: str | None  # to look in too, or `off` for none at all
+def erase_agents(
+    dir: Path, user: str, settings: Settings, mirror: str | None, *, dry_run: bool
+) -> tuple[list[Gone], list[Path]]:
+    """Delete a user's agents, here and in mirrors. If this is cut off, it can be run again.
 
-    def run(self, *, dry_run: bool) -> tuple[list[Gone], list[Path]]:
-        """Returns what went, and the files that stay: not Stayer's, or set aside by an undo."""
-        agents, seconds = list(agents_of(self.dir, self.user)), self.settings.stayer_lease_seconds
-        found = [delete_agent(home, seconds, dry_run=True) for home, _ in agents]  # none runs
-        copies = [copy for url in self._mirrors(agents) for copy in self._copies_in(url, agents)]
-        if not dry_run:
-            for remote in copies:  # first, while the local agents still name their mirrors
-                _delete(remote)
-            found = [delete_agent(home, seconds, dry_run=False) for home, _ in agents]
-            for draft in self.dir.glob(".fork-*"):
-                if _names(self.user, draft.rglob("*.json*")):
-                    shutil.rmtree(draft)
-        gone = [
-            Gone(one.state.updated_at if one else None, "agent", home.id) for home, one in agents
-        ]
-        gone += (Gone(None, "mirror", f"{one.bucket.url}/{one.id}") for one in copies)
-        return gone, [path for removed in found for path in (*removed.kept, *removed.set_aside)]
+    It looks in `mirror` too, or with `off` in none. Returns what went, and the files that stay
+    because they are not Stayer's or an undo has set them aside.
+    """
+    agents = dict(agents_of(dir, user))
+    found = [delete_agent(home, settings, dry_run=True) for home in agents]  # so none is running
+    urls = [] if mirror == "off" else sorted(filter(None, {mirror, *_mirrors_of(agents)}))
+    buckets, local = (Bucket(url, settings.variables) for url in urls), {home.id for home in agents}
+    copies = [copy for bucket in buckets for copy in _copies_in(bucket, user, local)]
+    if not dry_run:
+        for remote in copies:  # first, while the local agents still name their mirrors
+            _delete(remote)
+        found = [delete_agent(home, settings, dry_run=False) for home in agents]
+        for draft in dir.glob(".fork-*"):
+            if _names(user, draft.rglob("*.json*")):
+                shutil.rmtree(draft)
+    gone = [Gone(one.state.updated_at if one else None, "agent", a.id) for a, one in agents.items()]
+    gone += (Gone(None, "mirror", f"{one.bucket.url}/{one.id}") for one in copies)
+    return gone, [path for removed in found for path in (*removed.kept, *removed.set_aside)]
 
-    def _mirrors(self, agents: list[tuple[AgentPaths, Loaded | None]]) -> list[str]:
-        """Return each mirror that any of the agents has ever had."""
-        if self.mirror == "off":
-            return []
-        urls = {self.mirror}
-        for home, loaded in agents:
-            events = events_in_order(home.journal, loaded.end) if loaded else ()
-            urls |= {event.options.mirror for event in events if isinstance(event, RunStarted)}
-        return sorted(filter(None, urls))
 
-    def _copies_in(
-        self, url: str, agents: list[tuple[AgentPaths, Loaded | None]]
-    ) -> Iterator[Remote]:
-        bucket, local = Bucket(url, self.settings.variables), {home.id for home, _ in agents}
-        try:
-            with must_reach(url):
-                for remote in (Remote(bucket, name) for name in bucket.folders() if is_id(name)):
-                    manifest = remote.latest().manifest
-                    if self._is_the_users(remote, manifest) if manifest else remote.id in local:
-                        if manifest and manifest.is_held:
-                            owner = manifest.owner
-                            raise Pause("held", f"Agent {remote.id} is being run by {owner}.")
-                        yield remote
-        except UsageError as error:
-            raise UsageError(f'{error} To erase only what is here, pass mirror="off".') from None
+def _set_aside(folder: Path) -> tuple[Path, ...]:
+    return tuple(sorted(path for path in folder.rglob("*") if not ownership.is_folder(path)))
 
-    def _is_the_users(self, remote: Remote, manifest: Manifest) -> bool:
-        """A manifest of format 1 does not name its user. The blobs do."""
-        if manifest.summary.user:
-            return manifest.summary.user == self.user
-        blobs = (remote.bucket.get(remote.blob_key(name)) for name in sorted(manifest.blobs))
-        return any(_user_in(data) == self.user for data in blobs if data)
+
+def _mirrors_of(agents: dict[AgentPaths, Loaded | None]) -> Iterator[str | None]:
+    """Yield each mirror that any of the agents has ever had."""
+    for home, loaded in agents.items():
+        events = events_in_order(home.journal, loaded.end) if loaded else ()
+        yield from (event.options.mirror for event in events if isinstance(event, RunStarted))
+
+
+def _copies_in(bucket: Bucket, user: str, local_ids: set[str]) -> Iterator[Remote]:
+    try:
+        with must_reach(bucket.url):
+            for remote in (Remote(bucket, name) for name in bucket.folders() if is_id(name)):
+                manifest = remote.latest().manifest
+                if _belongs_to(user, remote, manifest) if manifest else remote.id in local_ids:
+                    if manifest and manifest.is_held:
+                        raise Pause("held", f"Agent {remote.id} is being run by {manifest.owner}.")
+                    yield remote
+    except UsageError as error:
+        raise UsageError(f'{error} To erase only what is here, pass mirror="off".') from None
+
+
+def _belongs_to(user: str, remote: Remote, manifest: Manifest) -> bool:
+    """A manifest of format 1 does not name its user. The blobs do."""
+    if manifest.summary.user:
+        return manifest.summary.user == user
+    blobs = (remote.bucket.get(remote.blob_key(name)) for name in sorted(manifest.blobs))
+    return any(_user_in(data) == user for data in blobs if data)
 
 
 def _delete(remote: Remote) -> None:
@@ -191,7 +157,11 @@ def _delete(remote: Remote) -> None:
         with suppress(OSError):
             folder.rmdir()
         with suppress(OSError):
-            stop_ignoring(AgentPaths(folder.parent, remote.id))
+            ownership.stop_ignoring(AgentPaths(folder.parent, remote.id))
+
+
+def _records_of(home: AgentPaths) -> list[Path]:
+    return [home.checkpoint, *map(home.backup, home.backups()), *home.journal.glob("*")]
 
 
 def _names(user: str, paths: Iterable[Path]) -> bool:

@@ -1,4 +1,4 @@
-"""A new agent from an earlier moment of another, with its own copy of the history."""
+"""Make a new agent from an earlier moment of another, with its own copy of the history."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def fork_agent(
     announce: Callable[[str], None],
 ) -> str | None:
     check_no_undo_is_open(latest := loaded.state)
-    check_workspace(workspace, with_files=with_files)
+    _check_workspace(workspace, with_files=with_files)
     if name is not None:
         check_id(name)
         if name in scan(source.dir):
@@ -68,11 +68,15 @@ def fork_agent(
     else:
         count, state = _before(source, loaded, at)
     if workspace and with_files:
-        files, tree = files_at(source, latest, state, at, redactor)
+        files, tree = _files_at(source, latest, state, at, redactor)
         if words := not_covered(tree, everything=True):
             announce(f"Left out, since the file history does not cover them: {words}.")
-        if not dry_run and (left := write_files(files, tree, workspace, disk)):
-            announce(f"Could not be written: {some_of(left, 10, 200)}.")
+        if not dry_run:
+            workspace.mkdir(parents=True, exist_ok=True)
+            restorer = Restorer(files, disk, workspace, keep_times=True)
+            restorer.restore({path: entry for path, entry in tree.items() if not entry.omitted})
+            if left := [f"{path} ({cause})" for path, cause in restorer.left.items()]:
+                announce(f"Could not be written: {some_of(left, 10, 200)}.")
     if dry_run:
         return None
     if workspace:
@@ -141,7 +145,7 @@ def _initial_state(
 
 
 def _started_over(state: AgentState, task: Task) -> Task:
-    """What the original has in flight is of unknown outcome to the fork."""
+    """Reset a task. The fork cannot know the outcome of what the original has in flight."""
     calls, unknown, run = open_calls(state, task.id), task.outcome_unknown, task.definition.run
     if calls and (task.job or isinstance(task.phase, InTool) or task.phase == Idle(repeating=True)):
         unknown += (one_line(f"{calls[0].name}({as_text(calls[0].arguments)})", 300),)
@@ -178,10 +182,7 @@ def _write(
     return journal.end
 
 
-# MERGED: `--fork --with-files`: write the workspace as it was into another folder.
-
-
-def files_at(
+def _files_at(
     source: AgentPaths, latest: AgentState, then: AgentState, at: str | None, redactor: Redactor
 ) -> tuple[History, Tree]:
     """Return the history, and the files as they were before the task `at` or as they are now."""
@@ -197,15 +198,7 @@ def files_at(
     return history, history.tree_at(then.history.number)
 
 
-def write_files(history: History, tree: Tree, folder: Path, disk: Disk) -> list[str]:
-    """Write the files into a folder. Return those that could not be, each with the cause."""
-    folder.mkdir(parents=True, exist_ok=True)
-    restorer = Restorer(history, disk, folder, keep_times=True)
-    restorer.restore({path: entry for path, entry in tree.items() if not entry.omitted})
-    return [f"{path} ({cause})" for path, cause in restorer.left.items()]
-
-
-def check_workspace(folder: Path | None, *, with_files: bool) -> None:
+def _check_workspace(folder: Path | None, *, with_files: bool) -> None:
     if not with_files:
         if folder and not folder.is_dir():
             raise UsageError(f"The workspace {folder} is not there. --with-files would fill it.")

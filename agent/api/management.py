@@ -1,4 +1,8 @@
-"""Which stored agent an `Agent` object stands for, and how its notices reach the caller."""
+"""Find a stored agent in its folder, a mirror or a chat, and look at or change it without a run.
+
+An import inside a method keeps the runtime, the job runner, the mirror's code or a template engine
+out of `--list`, and out of `--show` where that has no use for it.
+"""
 
 import builtins  # in the class, `list` is a method
 from collections.abc import Awaitable, Callable, Iterable, Iterator
@@ -19,7 +23,6 @@ from agent.common.settings import load_settings
 from agent.common.times import format_time
 from agent.llm.interface import Backends
 from agent.memory.records import USUAL_CONVERSATION, turn_folder, user_folder, user_name
-from agent.state.model import AgentState
 from agent.store import catalog
 from agent.store.checkpoint import Loaded
 from agent.store.layout import AgentPaths, is_id
@@ -36,8 +39,8 @@ T = TypeVar("T")
 Result = TypeVar("Result", covariant=True)
 
 
-class Reached(NamedTuple):
-    """An agent's latest records: a temporary `copy` of its mirror's, if Temporal moves it."""
+class _Reached(NamedTuple):
+    """These are an agent's latest records: a temporary `copy`, if it moves between machines."""
 
     home: AgentPaths
     loaded: Loaded
@@ -45,8 +48,16 @@ class Reached(NamedTuple):
     copy: "MirrorCopy | None" = None
 
 
-class AgentLocator:
-    """The base of `Agent` that finds the stored agent, in its folder, a mirror or a chat."""
+class _Change(Protocol[Result]):
+    """This is an undo or a redo that has been worked out for a loaded agent."""
+
+    def preview(self) -> Result: ...
+
+    async def apply(self, agent: "OpenAgent") -> Result: ...
+
+
+class StoredAgent:
+    """This base of `Agent` finds the stored agent, and has the methods that need no run."""
 
     _backends: ClassVar[Backends] = Backends()
 
@@ -58,163 +69,8 @@ class AgentLocator:
         self._turn_name = "" if resume is True else resume or self._conversation_name
         self._run: Run | None = None
 
-    @property
-    def _known_id(self) -> str | None:
-        return self.id or (run.id if (run := self._run) else None)
-
-    @property
-    def _user(self) -> str | None:
-        return None if self._config.user is None else user_name(self._config.user)
-
-    def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
-        """Run work that sends notices, and wait until `on_event` has had them."""
-        redactor, observer = self._redactor(), on_callers_loop(self._config.on_event)
-
-        async def run() -> T:
-            delivery = Delivery(observer)
-            try:
-                return await work(announcer(delivery, redactor, self._backends.clock))
-            finally:
-                await delivery.finish()
-
-        return threads.start_loop(run).result()
-
-    def _announce(self, *texts: str) -> None:
-        async def work(announce: Callable[[str], None]) -> None:
-            for text in texts:
-                announce(text)
-
-        self._observed(work)
-
-    def _redactor(self) -> Redactor:
-        return Redactor(self._config.settings.secrets)
-
-    def _home(self) -> AgentPaths:
-        home = self._find()
-        if self._user and catalog.known_user_of(home) not in (self._user, None):
-            raise catalog.of_another_user(home.id, self._user)
-        return home
-
-    def _load(self) -> tuple[AgentPaths, Loaded]:
-        home, loaded = self._load_local()
-        if loaded.state.options.moves_between_machines:
-            self._announce(
-                f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
-                "It may have gone on elsewhere: --show reads the mirror."
-            )
-        return home, loaded
-
-    def _load_local(self) -> tuple[AgentPaths, Loaded]:
-        loaded = catalog.must_load(home := self._find())
-        catalog.check_user(loaded.state, self._user)
-        return home, loaded
-
-    @contextmanager
-    def _reach(self, home: AgentPaths | None = None) -> Iterator[Reached]:
-        """Open the latest records of this agent, or those in `home`."""
-        given, name = self._config.options, self._known_id or self._resume
-        temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
-        if not home and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
-            self.id = name  # with both options and its whole id, it needs no copy on this machine
-        else:
-            home, loaded = (home, catalog.must_load(home)) if home else self._load_local()
-            name, stored = home.id, loaded.state.options
-            if temporal == "off":
-                temporal = stored.temporal
-            elif not stored.temporal:
-                raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
-            if not stored.moves_between_machines:
-                yield Reached(home, loaded, temporal)
-                return
-            mirror = stored.mirror
-        from agent.api.steering import copy_of_mirror
-
-        with copy_of_mirror(name, mirror, self._config.settings) as copy:
-            loaded = catalog.must_load(copy.home)
-            catalog.check_user(loaded.state, self._user)
-            yield Reached(copy.home, loaded, temporal, copy)
-
-    def _check_no_worker_goes_on(self, state: AgentState) -> str | None:
-        """Refuse to delete the local copy of an agent that workers would run from its mirror.
-
-        Returns a warning if the mirror cannot tell, since it may be gone for good.
-        """
-        from agent.api.steering import will_go_on
-
-        id, url = state.identity.id, state.options.mirror
-        try:
-            if not (url and state.options.temporal and will_go_on(id, url, self._config.settings)):
-                return None
-        except (Pause, UsageError) as error:
-            return f"Warning: {error} If the mirror still has {id}, workers may run it from there."
-        raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
-
-    def _turn_and_agent(self) -> list[AgentPaths]:
-        """Return the user's unfinished turn and any agent of this object; with no turn, neither."""
-        name = self._turn_name
-        if not (is_id(name) and (self.dir / "users").is_dir()):
-            return []
-        with suppress(UsageError):  # no user can have this name
-            user = user_name(self._config.user)
-            if (
-                turn := AgentPaths(turn_folder(user_folder(self.dir, user), name), name)
-            ).dir.exists():
-                named = self._known_id or self._resume
-                home = AgentPaths(self.dir, named) if isinstance(named, str) else None
-                state = catalog.readable_state(home) if home else None
-                return [turn, home] if home and state and state.identity.user == user else [turn]
-        return []
-
-    def _agent_or_turn(self) -> AgentPaths | None:
-        """Return the agent rather than the turn, or None if there is no turn to consider."""
-        return next(reversed(self._turn_and_agent()), None)
-
-    def _waiting(self) -> AgentPaths | None:
-        """Return whichever of the turn and the agent waits for an approval."""
-        homes = self._turn_and_agent()
-        waiting = [
-            one
-            for one in homes
-            if catalog.summary_of(one, catalog.must_load(one)).reason == "approval"
-        ]
-        if len(waiting) > 1:
-            raise UsageError(
-                f"Both the agent {homes[1].id} and a turn of the chat wait for approval. Use one "
-                "Agent object for the chat, and another with `resume` for the agent."
-            )
-        return next(iter(waiting), homes[-1] if homes else None)
-
-    def _find(self) -> AgentPaths:
-        if name := self._known_id:
-            home = AgentPaths(self.dir, name)
-        elif isinstance(self._resume, str):
-            home = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
-        elif self._resume:
-            home = catalog.latest(self.dir, self._user)
-        else:
-            raise UsageError(f"There is no such agent yet in {self.dir}.")
-        if self._resume:
-            self.id = home.id
-        return home
-
-
-# MERGED: The methods of `Agent` that look at a stored agent, or change it while it does not run.
-# Each imports what only it needs, so that looking at an agent does not load the runtime.
-
-
-class _Change(Protocol[Result]):
-    """An undo or a redo, as it has been worked out for a loaded agent."""
-
-    def preview(self) -> Result: ...
-
-    async def apply(self, agent: "OpenAgent") -> Result: ...
-
-
-class StoredAgent(AgentLocator):
-    """The base of `Agent` that has the methods for which no run is needed."""
-
     def show(self) -> dict[str, Any]:
-        """What it did, what it cost and what it needs, as `--show --json` prints it."""
+        """Return what the agent did, cost and needs, as `--show --json` prints it."""
         from agent.views.overview import overview
 
         with self._reach(self._agent_or_turn()) as found:
@@ -223,7 +79,7 @@ class StoredAgent(AgentLocator):
             return overview(found.home, found.loaded) | running
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
-        """A task's whole transcript, from the journal."""
+        """Read a task's whole transcript from the journal."""
         from agent.views.page import transcript
 
         with self._reach() as (home, loaded, _, copy):
@@ -238,7 +94,7 @@ class StoredAgent(AgentLocator):
         return write_page(*self._load(), disk, self._redactor(), now)
 
     def diff(self, task: str | None = None, *, text: bool = True) -> list[dict[str, Any]]:
-        """The files that it, or one task, has changed. With `text`, each has its unified diff."""
+        """List the files that the agent or one task has changed. With `text`, each has its diff."""
         from agent.views.report import ChangedFiles
 
         home, loaded = self._load()
@@ -295,7 +151,7 @@ class StoredAgent(AgentLocator):
         return self._change(partial(Redo, pattern=pattern), dry_run=dry_run)
 
     def preview(self) -> "PlanChanges":
-        """What has changed in the plan file and which tasks are stale, as resuming would find."""
+        """Say what has changed in the plan file and which tasks are stale, as a resume would."""
         from agent.api.undo import Redo
 
         return self._planned(partial(Redo, pattern=None), *self._load()).preview()
@@ -304,7 +160,7 @@ class StoredAgent(AgentLocator):
     def list(
         dir: PathLike | None = None, mirror: PathLike | None = None, *, user: str | None = None
     ) -> builtins.list[catalog.Summary]:
-        """The agents in a folder, and in a mirror if one is given, newest first."""
+        """List the agents in a folder, and in a mirror if one is given, newest first."""
         if mirror is None:
             agents = catalog.summaries(load_settings().folder(dir), user and user_name(user))
         else:
@@ -370,16 +226,17 @@ class StoredAgent(AgentLocator):
 
         The files that undos have set aside are kept, unless `discard` names them all.
         """
-        from agent.api import deletion
+        from agent.api.deletion import delete_agent
 
         home = catalog.find(self.dir, self._home().id)
-        state = catalog.readable_state(home)
-        if state and (warning := self._check_no_worker_goes_on(state)) and not dry_run:
-            self._announce(warning)
-        seconds = self._config.settings.stayer_lease_seconds
-        return deletion.delete_agent(
-            home, seconds, dry_run=dry_run, discard=set(map(Path, discard))
-        )
+        state, settings = catalog.readable_state(home), self._config.settings
+        if state and state.options.moves_between_machines:
+            from agent.api.steering import check_no_worker_goes_on
+
+            warning = check_no_worker_goes_on(home.id, state.options.mirror or "", settings)
+            if warning and not dry_run:
+                self._announce(warning)
+        return delete_agent(home, settings, dry_run=dry_run, discard=set(map(Path, discard)))
 
     @staticmethod
     def prune(
@@ -390,12 +247,17 @@ class StoredAgent(AgentLocator):
         discard: Iterable[PathLike] = (),
     ) -> builtins.list["Removed"]:
         """Delete the completed agents in a folder, or `only` those of them, as `delete` does."""
-        from agent.api import deletion
+        from agent.api.deletion import delete_agent
 
         settings = load_settings()
         folder, ids = settings.folder(dir, must_exist=True), None if only is None else set(only)
-        seconds, paths = settings.stayer_lease_seconds, set(map(Path, discard))
-        return deletion.prune(folder, seconds, dry_run=dry_run, only=ids, discard=paths)
+        delete = partial(delete_agent, completed=True, discard=set(map(Path, discard)))
+        removed = []
+        for agent in catalog.summaries(folder):
+            if agent.status == "completed" and (ids is None or agent.id in ids):
+                with suppress(Pause):  # it has more to do after all
+                    removed.append(delete(AgentPaths(folder, agent.id), settings, dry_run=dry_run))
+        return removed
 
     ashow = in_thread(show)
     areport = in_thread(report)
@@ -445,3 +307,123 @@ class StoredAgent(AgentLocator):
 
         redactor = self._redactor()
         return plan(home, loaded, options_of(self._config, loaded.state, redactor), redactor)
+
+    @property
+    def _known_id(self) -> str | None:
+        return self.id or (run.id if (run := self._run) else None)
+
+    @property
+    def _user(self) -> str | None:
+        return None if self._config.user is None else user_name(self._config.user)
+
+    def _observed(self, work: Callable[[Callable[..., None]], Awaitable[T]]) -> T:
+        """Run work that sends notices, and wait until `on_event` has had them."""
+        redactor, observer = self._redactor(), on_callers_loop(self._config.on_event)
+
+        async def run() -> T:
+            delivery = Delivery(observer)
+            try:
+                return await work(announcer(delivery, redactor, self._backends.clock))
+            finally:
+                await delivery.finish()
+
+        return threads.start_loop(run).result()
+
+    def _announce(self, *texts: str) -> None:
+        async def work(announce: Callable[[str], None]) -> None:
+            for text in texts:
+                announce(text)
+
+        self._observed(work)
+
+    def _redactor(self) -> Redactor:
+        return Redactor(self._config.settings.secrets)
+
+    def _home(self) -> AgentPaths:
+        home = self._find()
+        if self._user and catalog.known_user_of(home) not in (self._user, None):
+            raise catalog.of_another_user(home.id, self._user)
+        return home
+
+    def _load(self) -> tuple[AgentPaths, Loaded]:
+        home, loaded = self._load_local()
+        if loaded.state.options.moves_between_machines:
+            self._announce(
+                f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
+                "It may have gone on elsewhere: --show reads the mirror."
+            )
+        return home, loaded
+
+    def _load_local(self) -> tuple[AgentPaths, Loaded]:
+        loaded = catalog.must_load(home := self._find())
+        catalog.check_user(loaded.state, self._user)
+        return home, loaded
+
+    @contextmanager
+    def _reach(self, home: AgentPaths | None = None) -> Iterator[_Reached]:
+        """Open the latest records of this agent, or those in `home`."""
+        given, name = self._config.options, self._known_id or self._resume
+        temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
+        if not home and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
+            self.id = name  # with both options and its whole id, it needs no copy on this machine
+        else:
+            home, loaded = (home, catalog.must_load(home)) if home else self._load_local()
+            name, stored = home.id, loaded.state.options
+            if temporal == "off":
+                temporal = stored.temporal
+            elif not stored.temporal:
+                raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
+            if not stored.moves_between_machines:
+                yield _Reached(home, loaded, temporal)
+                return
+            mirror = stored.mirror
+        from agent.api.steering import copy_of_mirror
+
+        with copy_of_mirror(name, mirror, self._config.settings) as copy:
+            loaded = catalog.must_load(copy.home)
+            catalog.check_user(loaded.state, self._user)
+            yield _Reached(copy.home, loaded, temporal, copy)
+
+    def _turn_and_agent(self) -> builtins.list[AgentPaths]:
+        """Return the user's unfinished turn and any agent of this object; with no turn, neither."""
+        name = self._turn_name
+        if not (is_id(name) and (self.dir / "users").is_dir()):
+            return []
+        with suppress(UsageError):  # no user can have this name
+            user = user_name(self._config.user)
+            turn = AgentPaths(turn_folder(user_folder(self.dir, user), name), name)
+            if turn.dir.exists():
+                named = self._known_id or self._resume
+                home = AgentPaths(self.dir, named) if isinstance(named, str) else None
+                state = catalog.readable_state(home) if home else None
+                return [turn, home] if home and state and state.identity.user == user else [turn]
+        return []
+
+    def _agent_or_turn(self) -> AgentPaths | None:
+        """Return the agent rather than the turn, or None if there is no turn to consider."""
+        return next(reversed(self._turn_and_agent()), None)
+
+    def _waiting(self) -> AgentPaths | None:
+        """Return whichever of the turn and the agent waits for an approval."""
+        homes = self._turn_and_agent()
+        reasons = {home: catalog.summary_of(home, catalog.must_load(home)).reason for home in homes}
+        waiting = [home for home in homes if reasons[home] == "approval"]
+        if len(waiting) > 1:
+            raise UsageError(
+                f"Both the agent {homes[1].id} and a turn of the chat wait for approval. Use one "
+                "Agent object for the chat, and another with `resume` for the agent."
+            )
+        return next(iter(waiting), homes[-1] if homes else None)
+
+    def _find(self) -> AgentPaths:
+        if name := self._known_id:
+            home = AgentPaths(self.dir, name)
+        elif isinstance(self._resume, str):
+            home = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
+        elif self._resume:
+            home = catalog.latest(self.dir, self._user)
+        else:
+            raise UsageError(f"There is no such agent yet in {self.dir}.")
+        if self._resume:
+            self.id = home.id
+        return home

@@ -1,4 +1,4 @@
-"""The public API for one user's memory."""
+"""`Memory` reads, changes, exports and erases what is remembered of one user."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,27 +13,20 @@ from agent.common.errors import UsageError, explain
 from agent.common.fs import Disk, PathLike
 from agent.common.redaction import Redactor
 from agent.common.settings import load_settings
+from agent.memory import records
 from agent.memory.recall import Reranker, Search
-from agent.memory.records import (
-    MOST_CHARACTERS,
-    MOST_FACTS,
-    TURNS_FOLDER,
-    USER,
-    Fact,
-    Turn,
-    check_length,
-    user_name,
-)
+from agent.memory.records import Fact, Turn
 from agent.memory.store import Forgetting, Gone, UserStore
 
 if TYPE_CHECKING:
     from agent.memory.chat import OpenTurn
 
-LONGEST_KEY, LONGEST_VALUE = 200, 2000
+LONGEST_KEY = 200
+LONGEST_VALUE = 2000
 
 
 class Memory:
-    """What a user has said, in the folder where agents are kept. It needs no model.
+    """This holds what a user has said, in the folder where agents are kept. It needs no model.
 
     `semantic` reranks what search finds. `on_notice` is called with a sentence for each repair.
     """
@@ -55,14 +48,14 @@ class Memory:
         self._dir, self._on_notice = settings.folder(dir), on_notice
         self._reranker = Reranker(settings.stayer_reranker) if semantic else None
         self._store = UserStore(
-            self._dir, user_name(user), self._disk, Redactor(settings.secrets), on_notice
+            self._dir, records.user_name(user), self._disk, Redactor(settings.secrets), on_notice
         )
         self.user: str = self._store.user
         self.folder: Path = self._store.folder
 
-    def add(self, text: str, speaker: str = USER, at: datetime | str | None = None) -> None:
+    def add(self, text: str, speaker: str = records.USER, at: datetime | str | None = None) -> None:
         """Store a turn. It is on disk when this returns."""
-        check_length(text)
+        records.check_length(text)
         try:
             time = datetime.fromisoformat(at) if isinstance(at, str) else at
             turn = Turn(at=time or datetime.now().astimezone(), speaker=speaker, text=text)
@@ -77,7 +70,9 @@ class Memory:
         """Return the turns that best answer the query, best first. Any text is a query."""
         if not (isinstance(query, str) and isinstance(k, SupportsIndex)):
             raise UsageError("search takes text as its query, and an int as k.")
-        return Search(self._store, self._reranker, query[:MOST_CHARACTERS], max(k, 0)).best()
+        return Search(
+            self._store, self._reranker, query[: records.MOST_CHARACTERS], max(k, 0)
+        ).best()
 
     def facts(self) -> list[Fact]:
         """Return the current facts, oldest first."""
@@ -96,7 +91,7 @@ class Memory:
         self._store.set_fact(key.strip(), value.strip(), datetime.now().astimezone())
         for lost in {fact.key for fact in before} - {fact.key for fact in self.facts()}:
             self._on_notice(
-                f"There are {MOST_FACTS} facts at most, so the oldest has gone: {lost}."
+                f"There are {records.MOST_FACTS} facts at most, so the oldest has gone: {lost}."
             )
 
     def export(self) -> dict[str, Any]:
@@ -152,18 +147,18 @@ class Memory:
     aforget = in_thread(forget)
 
     def _turns(self) -> "list[OpenTurn]":
-        if not (self.folder / TURNS_FOLDER).is_dir():
+        if not (self.folder / records.TURNS_FOLDER).is_dir():
             return []
         from agent.memory.chat import OpenTurn
 
         return OpenTurn.all_of(self._store, self._disk)
 
     def _erase_agents(self, mirror: PathLike | None, dry_run: bool) -> list[Gone]:
-        from agent.api.deletion import Erasure
+        from agent.api.deletion import erase_agents
         from agent.store.bucket import mirror_url
 
         url = None if mirror is None else mirror_url(mirror)
-        gone, kept = Erasure(self._dir, self.user, self._settings, url).run(dry_run=dry_run)
+        gone, kept = erase_agents(self._dir, self.user, self._settings, url, dry_run=dry_run)
         for path in kept:
             self._on_notice(f"{path} is not Stayer's, and is left alone.")
         return gone

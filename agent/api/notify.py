@@ -1,4 +1,4 @@
-"""`--notify`, through Apprise. A notification that fails never harms the run."""
+"""Send the notifications of `--notify` through Apprise. One that fails never harms the run."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
@@ -30,9 +30,9 @@ from agent.state.describe import failures
 from agent.state.model import AgentState
 
 DEADLINE = 20
+PROCESS_DEADLINE = 120
 NOT_SENT = "A notification could not be sent."
 REPEAT_SECONDS = 86_400
-PROCESS_DEADLINE = 120
 _SEND = """
 import apprise, json, sys
 url, message = json.load(sys.stdin)
@@ -66,7 +66,7 @@ class Notifier:
         self._sending.append(threads.start(partial(self._deliver, message)))
 
     def finish(self, on_notice: Callable[[str], object]) -> bool:
-        """Returns whether all have arrived."""
+        """Wait for the notifications that are being sent, and return whether all have arrived."""
         wait(self._sending, DEADLINE)
         if not (arrived := all(map(_arrived, self._sending))):
             on_notice(" ".join([NOT_SENT, *self._likely_causes()]))
@@ -74,9 +74,32 @@ class Notifier:
         return arrived
 
     def _deliver(self, message: dict[str, Any]) -> bool:
+        """Send a message, and return whether it arrived.
+
+        Apprise takes proxies and certificates from the environment alone, which belongs to the
+        program that embeds Stayer. So with either, it runs in a process of its own.
+        """
         if self._network == Network():
             return bool(self._targets.notify(**message))
-        return send_from_process(self._url, message, self._network, self._direct_hosts())
+        proxies = self._network.proxies
+        env = {key: text for key, text in os.environ.items() if not key.lower().endswith("_proxy")}
+        if "*" not in proxies.no_proxy:
+            env |= {f"{proxy.kind}_proxy": proxy.url for proxy in proxies.listed}
+        env["no_proxy"] = ",".join(self._direct_hosts() + proxies.exemptions())
+        with tempfile.NamedTemporaryFile(suffix=".pem") as bundle:
+            if pem := self._network.certificates.pem():
+                bundle.write(_usual_authorities() + b"\n" + pem)
+                bundle.flush()
+                env["REQUESTS_CA_BUNDLE"] = env["SSL_CERT_FILE"] = bundle.name
+            sent = subprocess.run(
+                [sys.executable, "-P", "-c", _SEND],  # -P: nothing is imported from the workspace
+                input=json.dumps([self._url, message]).encode(),  # `ps` would show an argument
+                env=env,
+                capture_output=True,
+                timeout=PROCESS_DEADLINE,
+                start_new_session=True,  # Ctrl+C is for the run
+            )
+        return sent.returncode == 0
 
     def _direct_hosts(self) -> list[str]:
         exempts = self._network.proxies.exempts
@@ -92,7 +115,7 @@ class Notifier:
 
 
 class RunNotifier:
-    """Hands a run's events on to the observer, and notifies of those that a person would want."""
+    """This hands a run's events to the observer, and notifies of those that matter to a person."""
 
     def __init__(
         self, observer: Observer, state: Callable[[], AgentState | None], interactive: bool
@@ -136,32 +159,13 @@ class RunNotifier:
             self._observer(ev.Notice(text=text, at=state.updated_at))
 
 
-def _should_notify(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
-    """Not for a pause that was reported before, or a stop that the user asked for."""
-    if outcome.status == "crashed":
-        return True
-    if outcome.reason == "queued":
-        return False
-    if outcome.status != "paused":  # a failed cycle has been reported already
-        return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
-    return not earlier or _pause_key(earlier) != _pause_key(state)
-
-
-def _pause_key(state: AgentState) -> object:
-    return state.stop and state.stop.reason, state.usage.steps, state.requests_made
-
-
-def _arrived(sending: "Future[bool]") -> bool:
-    return sending.done() and not sending.exception() and sending.result()
-
-
-# MERGED: Notify of a call that failed before it had an agent to record that in, such as one that
-# exits 2.
-# A schedule repeats such a call every few minutes, so what was sent is noted in the user's state
-# folder, and the same failure is sent once a day.
-
-
 class FailureNotifier:
+    """This notifies of a call that failed before it had an agent to record that in.
+
+    A schedule repeats such a call every few minutes, so what was sent is noted in the user's state
+    folder, and the same failure is sent once a day.
+    """
+
     def __init__(self, url: str | None, dir: PathLike | None, name: str | None) -> None:
         self._url, self._name = url, name or "a run"
         self._call = (os.path.realpath(os.curdir if dir is None else dir), name)
@@ -207,41 +211,27 @@ class FailureNotifier:
         return platformdirs.user_state_path("stayer") / "notified" / _digest(*self._call)
 
 
-def name_of(id: object, resume: object) -> str | None:
-    return next((name for name in (id, resume) if isinstance(name, str)), None)
+def _should_notify(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
+    """Notify of any end but a pause that was reported before, or a stop that the user asked for."""
+    if outcome.status == "crashed":
+        return True
+    if outcome.reason == "queued":
+        return False
+    if outcome.status != "paused":  # a failed cycle has been reported already
+        return outcome.status not in ("sleeping", "interrupted") and not state.cycle.next_at
+    return not earlier or _pause_key(earlier) != _pause_key(state)
+
+
+def _pause_key(state: AgentState) -> object:
+    return state.stop and state.stop.reason, state.usage.steps, state.requests_made
+
+
+def _arrived(sending: "Future[bool]") -> bool:
+    return sending.done() and not sending.exception() and sending.result()
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
-
-
-# MERGED: Send a notification through a site's proxy, or with its certificates.
-# Apprise takes these from the environment alone, which belongs to the program that embeds Stayer.
-# So it runs in a process of its own.
-
-
-def send_from_process(
-    url: str, message: Mapping[str, str], network: Network, direct: list[str]
-) -> bool:
-    """Send a message, and return whether it arrived. The `direct` hosts bypass the proxy."""
-    env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    if "*" not in network.proxies.no_proxy:
-        env |= {f"{proxy.kind}_proxy": proxy.url for proxy in network.proxies.listed}
-    env["no_proxy"] = ",".join(direct + network.proxies.exemptions())
-    with tempfile.NamedTemporaryFile(suffix=".pem") as bundle:
-        if pem := network.certificates.pem():
-            bundle.write(_usual_authorities() + b"\n" + pem)
-            bundle.flush()
-            env["REQUESTS_CA_BUNDLE"] = env["SSL_CERT_FILE"] = bundle.name
-        sent = subprocess.run(
-            [sys.executable, "-P", "-c", _SEND],  # -P: nothing is imported from the workspace
-            input=json.dumps([url, message]).encode(),  # `ps` would show an argument
-            env=env,
-            capture_output=True,
-            timeout=PROCESS_DEADLINE,
-            start_new_session=True,  # Ctrl+C is for the run
-        )
-    return sent.returncode == 0
 
 
 def _usual_authorities() -> bytes:

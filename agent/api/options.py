@@ -1,4 +1,4 @@
-"""The options of a run or a chat: those that were given, over those that the agent remembers."""
+"""Work out the options and the model of a run or a chat, from what was given and remembered."""
 
 import os
 from dataclasses import replace
@@ -16,16 +16,9 @@ from agent.llm import mock
 from agent.llm.prices import with_prices
 from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
 from agent.state import events as ev
+from agent.state import queries
 from agent.state.model import AgentState
 from agent.state.options import NOT_STORED, STORED, Option, Options, Provider
-from agent.state.queries import (
-    INSPECTING,
-    has_a_real_model,
-    is_finished,
-    is_planning,
-    most_reviews,
-    tasks_for_a_model,
-)
 from agent.state.readiness import BY_A_WORKER
 from agent.tools.context import exempt_what_is_stored
 from agent.workspace.authors import check_not_a_copy
@@ -54,7 +47,9 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
         remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
     if remembered.get("mock") is None:
-        remembered["mock"] = bool(earlier and earlier.connection and not has_a_real_model(earlier))
+        remembered["mock"] = bool(
+            earlier and earlier.connection and not queries.has_a_real_model(earlier)
+        )
     if given.options.get("model", remembered.get("model")) != remembered.get("model"):
         remembered["price"] = None
     if given.provider:  # so the environment has the server and the key, unless a Model does
@@ -136,9 +131,6 @@ def read_instructions(path: Path) -> str:
     return read_text(path, MOST_INSTRUCTION_BYTES).strip()
 
 
-# MERGED: Whether a run needs a model, which one, and whether that can do what is asked of it.
-
-
 def chosen_model(given: Config, options: Options, state: AgentState | None) -> Choice:
     if given.scripted:
         return Choice(SCRIPTED, "given as a ScriptedModel", model=given.scripted)
@@ -166,7 +158,7 @@ def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> 
     """Once a real model is set up, it replaces the mock's stand-in work, or its answer."""
     if state.connection != MOCK or state.usage.tokens or given.role == "submit":
         return []  # only a real model uses tokens, and its work must stay
-    if state.options.mock is not False and not is_finished(state):
+    if state.options.mock is not False and not queries.is_finished(state):
         return []  # a person who asked for the mock has its tasks finished
     dropped = tuple(task.id for task in state.tasks.values() if task.definition.source == "model")
     if not dropped or chosen_model(given, options, state).connection == MOCK:
@@ -183,7 +175,7 @@ def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choic
     is_real = choice and choice.connection != MOCK
     if options.review and not is_real:
         raise UsageError("--review needs a language model. Set one up, or give --review 0.")
-    if options.review and not options.offers(*INSPECTING):
+    if options.review and not options.offers(*queries.INSPECTING):
         raise UsageError(
             "review needs a tool to look with, and `builtins` has none. Add read_file."
         )
@@ -193,21 +185,21 @@ def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choic
 
 
 def _is_left_to_the_worker(given: Config, state: AgentState, options: Options) -> bool:
-    """Whoever queues an agent needs no key, unless they name a provider."""
+    """Leave the choice of a model to the worker, so that queueing an agent needs no key."""
     if given.provider or given.scripted:
         return bool(given.scripted)
     return bool(state.connection) or chosen_model(given, options, state).connection == MOCK
 
 
 def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | None:
-    tasks = tasks_for_a_model(state)
+    tasks = queries.tasks_for_a_model(state)
     if options.every:  # what is done will be to do again
         tasks = [task for task in state.tasks.values() if not task.definition.run]
-    if not (tasks or is_planning(state) or _needs_a_model_later(state, options)):
+    if not (tasks or queries.is_planning(state) or _needs_a_model_later(state, options)):
         return None
     choice = chosen_model(given, options, state)
     is_a_stand_in = choice.connection == MOCK and not options.mock
-    if is_a_stand_in and not (state.connection or tasks or is_planning(state)):
+    if is_a_stand_in and not (state.connection or tasks or queries.is_planning(state)):
         return None  # the mock would only seem to do it
     if is_a_stand_in and given.role in BY_A_WORKER:
         raise UsageError(
@@ -227,17 +219,16 @@ def _if_needed(given: Config, state: AgentState, options: Options) -> Choice | N
 def _needs_a_model_later(state: AgentState, options: Options) -> bool:
     for_a_goal = state.connection if options.every else state.unheard
     is_open = not (state.stop and state.stop.status == "completed")
-    for_a_review = options.review or (is_open and state.recovery.unreviewed and most_reviews(state))
+    for_a_review = options.review or (
+        is_open and state.recovery.unreviewed and queries.most_reviews(state)
+    )
     for_a_repair = any(t.definition.source == "model" and not t.done for t in state.tasks.values())
     return bool(for_a_goal or for_a_review or for_a_repair or _owes_an_output(state, options))
 
 
 def _owes_an_output(state: AgentState, options: Options) -> bool:
-    has_one = state.recovery.output and is_finished(state) and not options.every
+    has_one = state.recovery.output and queries.is_finished(state) and not options.every
     return options.output_schema is not None and not has_one
-
-
-# MERGED: Which of an agent's options a chat uses. None of the others is passed over in silence.
 
 
 def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:

@@ -1,4 +1,4 @@
-"""How a run ended."""
+"""Show a caller how a run ended, where it stands, and which events it has had."""
 
 import asyncio
 import time
@@ -15,20 +15,11 @@ from agent.common import threads
 from agent.common.errors import Pause, PauseReason, UsageError
 from agent.common.text import tally
 from agent.common.times import format_time
+from agent.state import queries
 from agent.state.attempt import handle_of
 from agent.state.describe import answer_of, warnings_of
 from agent.state.events import Event, RunStarted, Stopped
 from agent.state.model import AgentState, Stop
-from agent.state.queries import (
-    Limit,
-    awaited_job,
-    is_finished,
-    last_result,
-    limits,
-    open_calls,
-    unanswered,
-    wake_at,
-)
 from agent.state.task import Task
 from agent.store.checkpoint import Loaded
 from agent.store.history import POLL_SECONDS, later_events, stored_events
@@ -60,51 +51,8 @@ class Outcome(Generic[Output]):
     output: Output | None = None  # the typed result, once the work is done
 
 
-def not_queued(outcome: Outcome) -> Exception:
-    """For `submit`, which returns an id and so has to raise every other ending."""
-    if outcome.reason in get_args(PauseReason):
-        return Pause(cast(PauseReason, outcome.reason), outcome.detail)
-    if outcome.id is None and outcome.status != "interrupted":
-        return UsageError(outcome.detail)
-    return Pause(
-        "stopped",
-        f"It was not queued: {outcome.status} ({outcome.reason}). {outcome.detail}".strip(),
-    )
-
-
-def outcome_of(
-    stop: Stop, home: AgentPaths, state: AgentState | None, output_type: "OutputType | None"
-) -> Outcome:
-    """The outcome has an id only if the agent was stored, and details only with its `state`."""
-    id = home.id if state or (home.id and home.checkpoint.exists()) else None
-    outcome: Outcome = Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, id)
-    if state is None:
-        return outcome
-    output, warnings = None, warnings_of(state)
-    if output_type and state.recovery.output and is_finished(state):
-        try:
-            output = output_type.parse(state.recovery.output)
-        except ValueError as error:
-            warnings.append(f"The stored result no longer fits the output's type: {error}.")
-    return replace(
-        outcome,
-        result=last_result(state),
-        tasks=[task.shown for task in state.tasks.values()],
-        findings={key: finding.value for key, finding in state.findings.items()},
-        requests=[request.shown for request in unanswered(state)],
-        report=home.folder / "report.md" if stop.has_a_report else None,
-        wake_at=wake_at(state),
-        warnings=warnings,
-        output=output,
-        answer=answer_of(state),
-    )
-
-
-# MERGED: `Agent.progress`: the part of an agent's state that a live display needs.
-
-
 class Progress:
-    """A read-only view, which costs nothing to make. Tasks are as in `Outcome.tasks`."""
+    """This is a read-only view of an agent, cheap to make. Tasks are as in `Outcome.tasks`."""
 
     def __init__(self, state: AgentState) -> None:
         self._state = state
@@ -124,11 +72,11 @@ class Progress:
 
     @property
     def finished(self) -> bool:
-        return is_finished(self._state)
+        return queries.is_finished(self._state)
 
     @property
-    def limits(self) -> list[Limit]:
-        return limits(self._state)
+    def limits(self) -> list[queries.Limit]:
+        return queries.limits(self._state)
 
     def task(self, id: str) -> dict[str, Any] | None:
         return task.shown if (task := self._state.tasks.get(id)) else None
@@ -137,15 +85,15 @@ class Progress:
         return [task.shown for task in self._state.tasks.values()]
 
     def active(self) -> list[str]:
-        """The ids of the tasks in progress."""
+        """List the ids of the tasks in progress."""
         return [task.id for task in self._state.tasks.in_progress()]
 
     def activity(self, id: str) -> str:
-        """What a task in progress is doing, in a few words for a person."""
+        """Say what a task in progress is doing, in a few words for a person."""
         return _activity(self._state, self._state.tasks[id])
 
     def position(self, id: str) -> int:
-        """A task's place in the order of starting, from 1. The members of sweeps count."""
+        """Return a task's place in the order of starting, from 1. Members of sweeps count."""
         tasks = self._state.tasks
         turn = tasks[id].turn
         later = sum(task.turn > turn for task in (*tasks.in_progress(), *tasks.latest_done()))
@@ -154,32 +102,12 @@ class Progress:
         return 1 + sum(task.status != "pending" and task.turn < turn for task in tasks.values())
 
     def counts(self, sweep: str) -> Counter[str]:
-        """How many of a sweep's members have each status."""
+        """Count how many of a sweep's members have each status."""
         return self._state.tasks.statuses(sweep)
 
 
-def _activity(state: AgentState, task: Task) -> str:
-    is_command = task.kind == "command"
-    if job := task.job:
-        number = f"job {job.native_id}: " if job.native_id else ""
-        return number + (task.description if task.parent and is_command else job.command)
-    if awaited := awaited_job(state, task):
-        return f"waiting for {handle_of(awaited)}: {awaited.command}"
-    if task.wake_at:
-        return f"sleeping until {format_time(task.wake_at)}"
-    if any(request.task_id == task.id for request in unanswered(state)):
-        return "waiting for you"
-    if task.is_sweep:
-        return tally(state.tasks.statuses(task.id))
-    calls = open_calls(state, task.id)
-    return calls[0].name if calls else "starting" if is_command else "waiting for the model"
-
-
-# MERGED: `Agent.events`: an agent's events from its journal, for `for` and for `async for`.
-
-
 class EventStream:
-    """Reads an agent's events on demand, and so holds few however far behind it is."""
+    """This reads an agent's events on demand, and so holds few however far behind it is."""
 
     def __init__(self, events: Iterator[Event | None], check_may_block: Callable[[], None]) -> None:
         self._events, self._check_may_block = events, check_may_block
@@ -224,6 +152,46 @@ class EventStream:
         self._has_ended = True
 
 
+def not_queued(outcome: Outcome) -> Exception:
+    """Turn any other ending of `submit` into an error, since that returns only an id."""
+    if outcome.reason in get_args(PauseReason):
+        return Pause(cast(PauseReason, outcome.reason), outcome.detail)
+    if outcome.id is None and outcome.status != "interrupted":
+        return UsageError(outcome.detail)
+    return Pause(
+        "stopped",
+        f"It was not queued: {outcome.status} ({outcome.reason}). {outcome.detail}".strip(),
+    )
+
+
+def outcome_of(
+    stop: Stop, home: AgentPaths, state: AgentState | None, output_type: "OutputType | None"
+) -> Outcome:
+    """The outcome has an id only if the agent was stored, and details only with its `state`."""
+    id = home.id if state or (home.id and home.checkpoint.exists()) else None
+    outcome: Outcome = Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, id)
+    if state is None:
+        return outcome
+    output, warnings = None, warnings_of(state)
+    if output_type and state.recovery.output and queries.is_finished(state):
+        try:
+            output = output_type.parse(state.recovery.output)
+        except ValueError as error:
+            warnings.append(f"The stored result no longer fits the output's type: {error}.")
+    return replace(
+        outcome,
+        result=queries.last_result(state),
+        tasks=[task.shown for task in state.tasks.values()],
+        findings={key: finding.value for key, finding in state.findings.items()},
+        requests=[request.shown for request in queries.unanswered(state)],
+        report=home.folder / "report.md" if stop.has_a_report else None,
+        wake_at=queries.wake_at(state),
+        warnings=warnings,
+        output=output,
+        answer=answer_of(state),
+    )
+
+
 def events_of(
     load: Callable[[], tuple[AgentPaths, Loaded]],
     is_starting: Callable[[], bool],
@@ -252,3 +220,20 @@ def events_of(
         if isinstance(event, RunStarted | Stopped):
             stop = event.stop if isinstance(event, Stopped) else None
         yield event
+
+
+def _activity(state: AgentState, task: Task) -> str:
+    is_command = task.kind == "command"
+    if job := task.job:
+        number = f"job {job.native_id}: " if job.native_id else ""
+        return number + (task.description if task.parent and is_command else job.command)
+    if awaited := queries.awaited_job(state, task):
+        return f"waiting for {handle_of(awaited)}: {awaited.command}"
+    if task.wake_at:
+        return f"sleeping until {format_time(task.wake_at)}"
+    if any(request.task_id == task.id for request in queries.unanswered(state)):
+        return "waiting for you"
+    if task.is_sweep:
+        return tally(state.tasks.statuses(task.id))
+    calls = queries.open_calls(state, task.id)
+    return calls[0].name if calls else "starting" if is_command else "waiting for the model"

@@ -1,4 +1,4 @@
-"""One call of `Agent.arun`: choose the agent, check and open it, run it, and notify of the end."""
+"""Carry out one call of `Agent.arun`: choose, check, open and run the agent, and notify."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, nullcontext
@@ -16,15 +16,9 @@ from agent.common.errors import WRONG_PLACE, Pause, UsageError, cannot_write
 from agent.common.redaction import Redactor
 from agent.llm.interface import Backends
 from agent.memory.records import user_folder, user_name
+from agent.runtime import opening
 from agent.runtime.event_log import EventLog
-from agent.runtime.opening import (
-    OpenAgent,
-    marked_as_importing,
-    open_agent,
-    refusal,
-    run_started,
-    unchanged_stop,
-)
+from agent.runtime.opening import OpenAgent, open_agent
 from agent.runtime.run import Runtime
 from agent.runtime.setup import OfferedTools, Setup, tools_of
 from agent.state import events as ev
@@ -93,7 +87,7 @@ class Run:
     async def _choose_and_run(self, resume: str | bool) -> Outcome:
         config = self._config
         if resume and not self.id:
-            chosen = await threads.run(partial(which_to_resume, resume, config))
+            chosen = await threads.run(partial(_which_to_resume, resume, config))
             if isinstance(chosen, Outcome):
                 return chosen
             self.id = chosen
@@ -134,8 +128,8 @@ class Run:
                 tools = await tools_of(setup, held, self._stop, self._backends.clock)
                 await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
             where = (self._home, config.settings, self._backends, self._announce, self._stop)
-            opening = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
-            agent = await held.enter_async_context(opening)
+            opened = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
+            agent = await held.enter_async_context(opened)
             if agent.found and (stop := await self._why_not_to_run(agent, agent.found)):
                 state = self._earlier if self.is_unchanged else None
             else:
@@ -180,7 +174,7 @@ class Run:
             await agent.restore_workspace(config.options)
         if config.role in BY_A_WORKER:
             queue = config.settings.stayer_temporal_queue if config.role == "temporal" else None
-            check = partial(refusal, queue=queue, has_crashed=bool(agent.lease.predecessor))
+            check = partial(opening.refusal, queue=queue, has_crashed=bool(agent.lease.predecessor))
             stop = await threads.run(partial(check, agent.home, loaded, self._backends.clock.now()))
             if stop and loaded.problems.unrecorded:  # the mirror is not to get a damaged copy
                 return stop
@@ -202,14 +196,14 @@ class Run:
             return replace(STOPPED, detail="It was stopped, and stays so until --resume.")
         if inbox or (self._stop.is_a_resume and to_retry(state)):
             return None
-        return unchanged_stop(home, loaded, setup, now, attended=bool(config.on_request))
+        return opening.unchanged_stop(home, loaded, setup, now, attended=bool(config.on_request))
 
     async def _run(self, agent: OpenAgent, tools: OfferedTools | None) -> Stop:
         config, mirror = self._config, agent.mirror
         setup = self._setup or await threads.run(partial(self._prepare, None))
         if tools is None:
             is_marked = config.role in BY_A_WORKER and setup.tool_files
-            with marked_as_importing(agent.home) if is_marked else nullcontext():
+            with opening.marked_as_importing(agent.home) if is_marked else nullcontext():
                 tools = await tools_of(setup, agent.held, self._stop, self._backends.clock)
         log = await agent.open_log(setup.state, self._redactor, self._notifier)
         await threads.run_to_end(partial(self._record_start, log, setup, tuple(tools)))
@@ -227,7 +221,7 @@ class Run:
         return await runtime.until_stopped(agent.found.problems if agent.found else Problems())
 
     def _record_start(self, log: EventLog, setup: Setup, tool_names: tuple[str, ...]) -> None:
-        log.record(*setup.revision.events, run_started(setup, tool_names))
+        log.record(*setup.revision.events, opening.run_started(setup, tool_names))
         if self._stop.is_a_resume:
             ahead = replay(log.state, Inbox(self._home, self._backends.disk).unread(log.state))
             if failed := to_retry_on_resume(ahead):
@@ -250,10 +244,7 @@ class Run:
             self._announce(text)
 
 
-# MERGED: Which agent `--resume` means.
-
-
-def which_to_resume(part: str | bool, given: Config) -> str | Outcome:
+def _which_to_resume(part: str | bool, given: Config) -> str | Outcome:
     """Return the agent's id, or the outcome that says why none is resumed."""
     dir, mirror, user = given.dir, given.options.get("mirror"), given.user
     if isinstance(part, str) and not mirror:

@@ -26,16 +26,9 @@ from agent.runtime.plan_changes import revise
 from agent.runtime.plan_file import Plan, can_reread, is_a_stream, read_plan
 from agent.runtime.setup import Setup, sandbox_of
 from agent.state import events as ev
+from agent.state import model
 from agent.state.apply import replay
-from agent.state.model import (
-    AGENTS_FILE,
-    SKILL_FILE,
-    SKILLS_FOLDER,
-    AgentState,
-    ContextFiles,
-    Identity,
-    Skill,
-)
+from agent.state.model import AgentState, ContextFiles, Identity, Skill
 from agent.state.options import Options
 from agent.state.queries import is_planning, live_jobs, needs_a_model
 from agent.state.readiness import BY_A_WORKER
@@ -46,8 +39,10 @@ from agent.tools.mcp_config import read_servers
 
 MOST_GOAL_CHARACTERS = 100_000
 LARGEST_SCHEMA = 100_000  # characters
-MOST_BYTES, MOST_SKILLS = 100_000, 200
-LONGEST_NAME, LONGEST_DESCRIPTION = 64, 1024  # as the Agent Skills specification has them
+MOST_CONTEXT_BYTES = 100_000
+MOST_SKILLS = 200
+LONGEST_NAME = 64  # this and the next are from the Agent Skills specification
+LONGEST_DESCRIPTION = 1024
 _FRONT_MATTER = re.compile(r"\A\s*---[ \t]*\n(.*?)^(?:---|\.\.\.)[ \t]*$", re.DOTALL | re.MULTILINE)
 _UNQUOTED = re.compile(r"""^([\w-]+):[ \t]+(?=[^\s"'|>#])""", re.MULTILINE)
 Warn = Callable[[str], None]
@@ -68,7 +63,7 @@ def prepare(
     elif given.role in BY_A_WORKER:
         raise not_found(given.dir)
     given = _with_functions_noted(given, earlier)
-    if output_type := output_type_of(given, earlier):
+    if output_type := _output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
     options = options_of(given, earlier, redactor)
     settings.check_trust(options.root)
@@ -121,7 +116,7 @@ def prepare(
     remarks += choice.remarks if choice else ()
     context_files = ContextFiles()
     if options.context_files:
-        context_files = redactor.model(read_context_files(options.root, remarks.append))
+        context_files = redactor.model(_read_context_files(options.root, remarks.append))
     setup = Setup(
         given=given,
         state=state,
@@ -141,7 +136,7 @@ def prepare(
         if choice and (tool_files or given.functions) and options.deps and given.deps is None:
             id = state.identity.id
             raise UsageError(f"Agent {id} was given `deps` for its tools. Pass it again.")
-    return with_sandbox_chosen(setup, ahead)
+    return _with_sandbox_chosen(setup, ahead)
 
 
 def not_found(dir: Path) -> UsageError:
@@ -149,7 +144,7 @@ def not_found(dir: Path) -> UsageError:
 
 
 def _with_functions_noted(given: Config, earlier: AgentState | None) -> Config:
-    """A person who resumes without them is told so. A worker has nobody to tell."""
+    """Note whether the agent has function tools, or refuse a worker that lacks them."""
     had_some = bool(earlier and earlier.options.functions)
     if given.role in BY_A_WORKER:
         if had_some and not given.functions:
@@ -192,11 +187,8 @@ def _initial_state(
     return replace(state, tasks=Tasks([turn]), goals_planned=1, requests_made=given.requests_made)
 
 
-# MERGED: `output_type` and `--output-schema`: which shape a run's result must have.
-
-
-def output_type_of(given: Config, earlier: AgentState | None) -> OutputType | None:
-    """With neither option, the schema that the agent remembers."""
+def _output_type_of(given: Config, earlier: AgentState | None) -> OutputType | None:
+    """Return the shape that the result must have: the given one, or else the remembered one."""
     if given.output_type is not None:
         output = OutputType.of_type(given.output_type)
     elif given.output_schema is not None:
@@ -229,22 +221,17 @@ def _schema(given: object) -> dict[str, Any]:
     return schema
 
 
-# MERGED: Whether a run has the sandbox: by choice, by default, or not at all.
-
-
-def with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
-    """`ahead` is the state as the run will find it. Raises UsageError if a choice cannot be met."""
+def _with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
+    """Decide whether the run has the sandbox, given the state as the run will find it."""
     options, remarks = replace(setup.options, default_sandbox="off"), list[str]()
     tasks = [task.latest for task in ahead.tasks.named(ahead.tasks.graph.top_level)]
     is_chosen = options.sandbox or any(task.sandbox for task in tasks)
     if options.sandbox is None and _is_on_by_default(setup, ahead):
         options = replace(options, default_sandbox="on")
-    if setup.given.role != "submit" and (
-        is_chosen or options.has_sandbox
-    ):  # a worker finds its own
+    if setup.given.role != "submit":  # a worker finds its own
         if is_chosen:
             sandbox_of(setup).probe()
-        elif obstacle := sandbox_of(setup).obstacle():
+        elif options.has_sandbox and (obstacle := sandbox_of(setup).obstacle()):
             options = replace(options, default_sandbox="unavailable")
             remarks.append(f"There is no sandbox, so a model's commands need approval: {obstacle}")
     if setup.given.options.get("network") and not is_chosen and options.default_sandbox == "off":
@@ -255,7 +242,7 @@ def with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
 
 
 def _is_on_by_default(setup: Setup, ahead: AgentState) -> bool:
-    """It is, for an agent that uses a real model and may run a command."""
+    """The sandbox is on by default for an agent that uses a real model and may run a command."""
     if setup.given.chat:  # it keeps no file history, so its commands must go on needing approval
         return False
     if setup.given.settings.stayer_sandbox == "off" or not _may_run_commands(setup.options, ahead):
@@ -270,23 +257,21 @@ def _may_run_commands(options: Options, state: AgentState) -> bool:
     return bool(options.offers("run_command") or options.check or has_own)
 
 
-# MERGED: Read the workspace's AGENTS.md and skills. A fault in one is a warning: nobody named the
-# file.
-
-
-def read_context_files(root: Path, warn: Warn) -> ContextFiles:
+def _read_context_files(root: Path, warn: Warn) -> ContextFiles:
+    """Read AGENTS.md and the skills. A fault in one is only a warning, since nobody named it."""
     try:
-        instructions = _text(root, root / AGENTS_FILE).strip()
+        instructions = _text(root, root / model.AGENTS_FILE).strip()
     except ValueError as error:
-        warn(f"{AGENTS_FILE} is left out: {error}.")
+        warn(f"{model.AGENTS_FILE} is left out: {error}.")
         instructions = ""
     return ContextFiles(instructions=instructions, skills=tuple(_skills(root, warn)))
 
 
 def _skills(root: Path, warn: Warn) -> Iterator[Skill]:
-    paths = sorted((root / SKILLS_FOLDER).glob(f"*/{SKILL_FILE}"))
-    for folder in sorted({*(root / SKILLS_FOLDER).glob("[!.]*/")} - {one.parent for one in paths}):
-        warn(f"{folder.relative_to(root)} is left out: it has no {SKILL_FILE}.")
+    skills = root / model.SKILLS_FOLDER
+    paths = sorted(skills.glob(f"*/{model.SKILL_FILE}"))
+    for folder in sorted({*skills.glob("[!.]*/")} - {one.parent for one in paths}):
+        warn(f"{folder.relative_to(root)} is left out: it has no {model.SKILL_FILE}.")
     if len(paths) > MOST_SKILLS:
         warn(f"Only the first {MOST_SKILLS} of the {len(paths):,} skills are listed.")
     for path in paths[:MOST_SKILLS]:
@@ -303,7 +288,7 @@ def _skills(root: Path, warn: Warn) -> Iterator[Skill]:
 
 
 def _text(root: Path, path: Path) -> str:
-    """Empty if there is no such file."""
+    """Read a context file, or return "" if there is none."""
     try:
         if not (path.is_symlink() or path.exists()):
             return ""
@@ -312,7 +297,7 @@ def _text(root: Path, path: Path) -> str:
             raise ValueError("it is a link to a file that the agent may not read")
         if not target.is_file():
             raise ValueError("it is not a regular file")
-        return "\n".join(read_text(target, MOST_BYTES).splitlines())
+        return "\n".join(read_text(target, MOST_CONTEXT_BYTES).splitlines())
     except UsageError as error:
         raise ValueError(str(error).removesuffix(".")) from None
     except (OSError, RuntimeError) as error:  # the latter is for a loop of links

@@ -28,6 +28,7 @@ from agent.state.options import Options
 from agent.state.queries import is_check_task, live_jobs, needs_a_model, unanswered
 from agent.state.readiness import has_ended, has_no_work_left, is_stopped
 from agent.state.stopping import STOPPED
+from agent.store import mirror_files
 from agent.store.bucket import Bucket, must_reach
 from agent.store.catalog import must_load, next_run_of
 from agent.store.checkpoint import Loaded
@@ -35,14 +36,7 @@ from agent.store.inbox import Inbox, InboxMessage, clear_backoff
 from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder
 from agent.store.mirror import Announce
-from agent.store.mirror_files import (
-    Download,
-    Manifest,
-    Remote,
-    RemoteInbox,
-    latest_manifest,
-    mirror_inbox,
-)
+from agent.store.mirror_files import Manifest, Remote, RemoteInbox
 from agent.tools.context import exempt_what_is_stored
 from agent.workspace.authors import Presence
 
@@ -61,7 +55,7 @@ class RemoteControl:
     wake: Callable[[Options], None]  # its workflow, if Temporal schedules it
 
     def tell(self, text: str, number: int | None) -> str | None:
-        """While a question waits, this is its answer, and the question is returned."""
+        """Send a text. While a question waits, this is its answer, and the question is returned."""
         if not 0 < len(text.strip()) <= MOST_CHARACTERS:
             raise UsageError(f"What you tell an agent is 1 to {MOST_CHARACTERS:,} characters.")
         state = self._state()
@@ -110,7 +104,7 @@ class RemoteControl:
         return task.status != "in_progress"
 
     def answer(self, number: Numbers, *, approved: bool, reason: str = "") -> str:
-        """Returns the question. Of two answers that are sent at once, the second is refused."""
+        """Answer a request and return its question. Of two answers at once, the second fails."""
         must_load(self.home)  # or the lock would make the folder of an agent that is not there
         try:
             with Lock(self.home.folder / "answering", STOP_SECONDS).held():
@@ -135,7 +129,7 @@ class RemoteControl:
         return joint or chosen[0].question
 
     async def stop(self, announce: Announce) -> bool:
-        """End the run and its commands. False if they have been asked, and have not all ended."""
+        """End the run and its commands. Return False if they have not all ended in time."""
         deadline, has_stopped = time.monotonic() + STOP_SECONDS, False
         asked_at = datetime.now(UTC)
         while not has_stopped and time.monotonic() < deadline:
@@ -163,7 +157,7 @@ class RemoteControl:
             await asyncio.sleep(0.05)
 
     async def _record_the_stop(self, announce: Announce, asked_at: datetime) -> None:
-        """Then only a later resume runs the agent, and --health no longer reports a crash."""
+        """Record a stop, so that only a later resume runs the agent and --health sees no crash."""
         if not self._could_go_on(must_load(self.home), asked_at):
             return
         settings = self.settings
@@ -185,7 +179,7 @@ class RemoteControl:
         return not has_no_work_left(state) or next_run_of(self.home, loaded).is_planned
 
     def _state(self) -> AgentState:
-        """As it will be once the inbox is read, so that nothing is answered twice."""
+        """Return the state as it will be once the inbox is read, so nothing is answered twice."""
         sent = Inbox(self.home, self.disk).waiting()  # first, since a run journals and then deletes
         state = must_load(self.home).state
         self.redactor.learn_all(workspace_secrets(state.options.root))
@@ -193,7 +187,7 @@ class RemoteControl:
         return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 
     def _deliver(self, state: AgentState) -> None:
-        if warning := mirror_inbox(self.home, state, self.settings):
+        if warning := mirror_files.mirror_inbox(self.home, state, self.settings):
             self.warn(warning)
         self.wake(state.options)
 
@@ -204,10 +198,6 @@ class RemoteControl:
             raise cannot_write(error) from None
 
 
-# MERGED: Look at and steer an agent that Temporal moves between machines.
-# A local copy may be old, so this works on a temporary copy of the mirror's records.
-
-
 @dataclass(frozen=True)
 class MirrorCopy:
     home: AgentPaths
@@ -215,45 +205,10 @@ class MirrorCopy:
     manifest: Manifest
 
 
-@contextmanager
-def copy_of_mirror(id: str, url: str, settings: Settings) -> Iterator[MirrorCopy]:
-    remote = Remote(Bucket(url, settings.variables), id)
-    with tempfile.TemporaryDirectory(prefix="stayer-") as folder, must_reach(url):
-        yield _fetch(Path(folder), remote)
-
-
-def will_go_on(id: str, url: str, settings: Settings) -> bool:
-    """Whether workers may still run the agent: it has not ended, and no stop waits for them."""
-    manifest = latest_manifest(settings, url, id)
-    if not manifest or _shows_an_end(manifest):
-        return False
-    with copy_of_mirror(id, url, settings) as copy:
-        unread = (message for _, message in Inbox(copy.home, Disk()).waiting())
-        return copy.manifest.is_held or not any(isinstance(one, ev.StopAsked) for one in unread)
-
-
-class _ReplacedError(UsageError):
-    """A run has written its next manifest, and deleted blobs of the one that was being read."""
-
-
-@retry(retry=retry_if_exception_type(_ReplacedError), stop=stop_after_attempt(5), reraise=True)
-def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
-    number, manifest = remote.latest()
-    if manifest is None:
-        raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
-    home, disk = AgentPaths(folder / str(number), remote.id), Disk()
-    try:
-        Download(remote, manifest, disk).fetch_records(home)
-    except UsageError as error:
-        if remote.latest().number != number:
-            raise _ReplacedError(*error.args) from None
-        raise
-    RemoteInbox(home, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
-    return MirrorCopy(home, remote, manifest)
-
-
 @dataclass(frozen=True)
 class MirrorControl(RemoteControl):
+    """This steers an agent that moves between machines, whose local copy may be old."""
+
     copy: MirrorCopy
 
     async def stop(self, announce: Announce) -> bool:
@@ -284,6 +239,51 @@ class MirrorControl(RemoteControl):
     def _deliver(self, state: AgentState) -> None:
         RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()
         self.wake(state.options)
+
+
+@contextmanager
+def copy_of_mirror(id: str, url: str, settings: Settings) -> Iterator[MirrorCopy]:
+    remote = Remote(Bucket(url, settings.variables), id)
+    with tempfile.TemporaryDirectory(prefix="stayer-") as folder, must_reach(url):
+        yield _fetch(Path(folder), remote)
+
+
+def check_no_worker_goes_on(id: str, url: str, settings: Settings) -> str | None:
+    """Refuse to delete the local copy of an agent that workers would run from its mirror.
+
+    Returns a warning if the mirror cannot tell, since it may be gone for good.
+    """
+    try:
+        manifest = mirror_files.latest_manifest(settings, url, id)
+        if not manifest or _shows_an_end(manifest):
+            return None
+        with copy_of_mirror(id, url, settings) as copy:
+            unread = (message for _, message in Inbox(copy.home, Disk()).waiting())
+            if not copy.manifest.is_held and any(isinstance(one, ev.StopAsked) for one in unread):
+                return None
+    except (Pause, UsageError) as error:
+        return f"Warning: {error} If the mirror still has {id}, workers may run it from there."
+    raise Pause("held", f"Workers run {id} from its mirror. End it with --stop {id}.")
+
+
+class _ReplacedError(UsageError):
+    """A run has written its next manifest, and deleted blobs of the one that was being read."""
+
+
+@retry(retry=retry_if_exception_type(_ReplacedError), stop=stop_after_attempt(5), reraise=True)
+def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
+    number, manifest = remote.latest()
+    if manifest is None:
+        raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
+    home, disk = AgentPaths(folder / str(number), remote.id), Disk()
+    try:
+        mirror_files.Download(remote, manifest, disk).fetch_records(home)
+    except UsageError as error:
+        if remote.latest().number != number:
+            raise _ReplacedError(*error.args) from None
+        raise
+    RemoteInbox(home, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
+    return MirrorCopy(home, remote, manifest)
 
 
 def _shows_an_end(manifest: Manifest) -> bool:

@@ -3,12 +3,11 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent.common import threads
@@ -17,28 +16,29 @@ from agent.common.fs import Disk
 from agent.common.redaction import Redactor
 from agent.common.settings import Settings
 from agent.common.text import one_line
-from agent.state.options import Options
+from agent.state.options import Options, check_address
 from agent.store.bucket import Bucket, UnreachableError
-from agent.store.catalog import next_run_in_store
-from agent.store.inbox import read_backoff
-from agent.store.layout import WORKERS, AgentPaths, is_id, scan
-from agent.store.mirror_files import Remote, for_each_agent
+from agent.store.layout import WORKERS, AgentPaths
 
 if TYPE_CHECKING:
     from temporalio.runtime import Runtime
 
 REQUEST_SECONDS = 10
-_NOTES = f"{WORKERS}/wake"
+WORKFLOW = "StayerAgent"
+SIGNAL = "wake"
+NOTES = f"{WORKERS}/wake"
 
 
-def check_installed() -> None:
-    if not find_spec("temporalio"):
-        raise missing_extra("--temporal", "temporal")
+@dataclass
+class Schedule:
+    id: str
+    pacing: list[float] = field(default_factory=list)  # the activity's note to its next run
+    wait_seconds: float | None = None  # None if only a person can make it go on
 
 
 @dataclass
 class TaskQueue:
-    """One queue of a Temporal server. Each method raises Pause if the server does not answer."""
+    """This is one queue of a Temporal server. Each method raises Pause if it does not answer."""
 
     address: str
     name: str
@@ -72,13 +72,15 @@ class TaskQueue:
         """Start the agent's workflow if none is running. With `wake`, signal a running one."""
         from temporalio.exceptions import WorkflowAlreadyStartedError
 
-        from agent.api.temporal_workflow import NAME, SIGNAL, Schedule
-
-        workflow_id, signal = f"{self.name}/{id}", SIGNAL if wake else None
+        name, signal = f"{self.name}/{id}", SIGNAL if wake else None
         async with self._reaching():
             with suppress(WorkflowAlreadyStartedError):
                 await self.client.start_workflow(
-                    NAME, Schedule(id), id=workflow_id, task_queue=self.name, start_signal=signal
+                    WORKFLOW,
+                    Schedule(id),
+                    id=name,
+                    task_queue=self.name,
+                    start_signal=signal,
                 )
 
     @asynccontextmanager
@@ -96,24 +98,12 @@ class TaskQueue:
         return one_line(Redactor(self.settings.secrets).text(str(error)), 400)
 
 
-@cache
-def _runtime() -> "Runtime":
-    """Send the SDK's warnings to the `stayer` logger. By default it prints them."""
-    from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
-
-    forwarding = LogForwardingConfig(logging.getLogger("stayer"))
-    return Runtime(
-        telemetry=TelemetryConfig(logging=replace(LoggingConfig.default, forwarding=forwarding))
-    )
-
-
-# MERGED: Wake an agent's workflow. Until Temporal has answered there is a note, for a worker to act
-# on.
-# A note is an empty file, `.workers/wake/ID.RANDOM`, in `--dir` and in the mirror.
-
-
 def wake_workflow(home: AgentPaths, options: Options, settings: Settings) -> None:
-    """Wake the agent's workflow, if it has one. It blocks, and raises Pause if that fails."""
+    """Wake the agent's workflow, if it has one. It blocks, and raises Pause if that fails.
+
+    Until Temporal has answered, an empty file `.workers/wake/ID.RANDOM` in `--dir` and in the
+    mirror is a note for a worker to act on.
+    """
     if not options.temporal:
         return
     queue = TaskQueue(
@@ -124,7 +114,7 @@ def wake_workflow(home: AgentPaths, options: Options, settings: Settings) -> Non
         await queue.connect()
         await queue.start_workflow(home.id, wake=True)
 
-    name, deletions = f"{_NOTES}/{home.id}.{os.urandom(4).hex()}", []
+    name, deletions = f"{NOTES}/{home.id}.{os.urandom(4).hex()}", []
     fate = f"once Temporal answers, use --queue --resume {home.id}"
     with suppress(UnreachableError, OSError):
         if options.mirror:
@@ -143,53 +133,28 @@ def wake_workflow(home: AgentPaths, options: Options, settings: Settings) -> Non
             delete()
 
 
-def needing_a_workflow(dir: Path, bucket: Bucket | None, queue: str) -> list[str]:
-    """List this queue's agents that can go on with no person's help. It blocks.
-
-    Temporal may have lost their workflows, so the folder or the mirror is the record of them.
-    """
-    if bucket:
-        needs = for_each_agent(bucket, partial(_needs_one_by_the_mirror, queue))
-        return [id for id in needs if needs[id]]
-    return [name for name in scan(dir) if _needs_one(queue, AgentPaths(dir, name))]
-
-
-def _needs_one(queue: str, home: AgentPaths) -> bool:
-    with suppress(UsageError, OSError):  # it is damaged, which --health reports
-        planned = next_run_in_store(home)
-        return planned.is_on(queue) and planned.is_planned and not read_backoff(home).has_given_up
-    return False
+def checked_address(temporal: object) -> str | None:
+    if temporal in (None, "off"):
+        return "off" if temporal else None
+    try:
+        address = check_address(str(temporal))
+    except ValueError as error:
+        raise UsageError(f"Bad option temporal: {error}.") from None
+    check_installed()
+    return address
 
 
-def _needs_one_by_the_mirror(queue: str, remote: Remote) -> bool:
-    with suppress(UsageError):  # a later release wrote it
-        if not (manifest := remote.latest().manifest):
-            return False
-        if not (planned := manifest.next_run):  # formats 1 and 2 do not say, so a run finds out
-            return manifest.summary.status not in ("completed", "interrupted")
-        inbox = f"{remote.id}/inbox/{manifest.nonce}"
-        return planned.is_on(queue) and bool(planned.is_planned or remote.bucket.keys(inbox))
-    return False
+def check_installed() -> None:
+    if not find_spec("temporalio"):
+        raise missing_extra("--temporal", "temporal")
 
 
-def notes(dir: Path, bucket: Bucket | None, queue: str) -> list[tuple[str, Callable[[], None]]]:
-    """List each note's agent, unless another queue has it, and a function that deletes the note.
+@cache
+def _runtime() -> "Runtime":
+    """Send the SDK's warnings to the `stayer` logger. By default it prints them."""
+    from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 
-    Both block.
-    """
-
-    def is_ours(id: str) -> bool:
-        with suppress(UsageError, OSError):  # a run reports it
-            manifest = Remote(bucket, id).latest().manifest if bucket else None
-            planned = manifest.next_run if manifest else next_run_in_store(AgentPaths(dir, id))
-            return not planned or planned.temporal_queue in (queue, None)
-        return True
-
-    found: list[tuple[str, Callable[[], None]]] = [
-        (path.stem, partial(path.unlink, missing_ok=True)) for path in (dir / _NOTES).glob("*")
-    ]
-    if bucket:
-        with suppress(UnreachableError):  # they are still there at the next look
-            for key in bucket.keys(_NOTES):
-                found.append((key.partition(".")[0], partial(bucket.delete, [f"{_NOTES}/{key}"])))
-    return [(id, delete) for id, delete in found if is_id(id) and is_ours(id)]
+    forwarding = LogForwardingConfig(logging.getLogger("stayer"))
+    return Runtime(
+        telemetry=TelemetryConfig(logging=replace(LoggingConfig.default, forwarding=forwarding))
+    )

@@ -1,37 +1,80 @@
-"""Run the agents that Temporal hands to this process, each run as one activity."""
+"""Let Temporal schedule a worker: each agent has one workflow, and each run is one activity."""
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import astuple
 from datetime import timedelta
 from functools import partial
 
-from temporalio import activity
+from temporalio import activity, workflow
+from temporalio.common import RetryPolicy
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
 
-from agent.api.temporal import TaskQueue, needing_a_workflow, notes
-from agent.api.temporal_workflow import ACTIVITY, AgentWorkflow, Schedule
+from agent.api.temporal import NOTES, SIGNAL, WORKFLOW, Schedule, TaskQueue
 from agent.api.worker_runs import Pacing, Runner
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.state.readiness import NextRun
 from agent.state.stopping import Interrupted
 from agent.store.bucket import Bucket, UnreachableError, must_reach
+from agent.store.catalog import next_run_in_store
 from agent.store.inbox import read_backoff
-from agent.store.layout import AgentPaths, is_id
+from agent.store.layout import AgentPaths, is_id, scan
+from agent.store.mirror_files import Remote, for_each_agent
 
+ACTIVITY = "run_agent"
 HEARTBEAT_SECONDS = 2
+HEARTBEAT_TIMEOUT = timedelta(seconds=20)
+MOST_EVENTS = 1000  # in one history; Temporal ends a workflow at 51,200
 NOTES_SECONDS = 5
 RECONCILE_SECONDS = 3600  # between two checks that every agent has its workflow
 MISSING_SECONDS = 86_400  # for which a workflow looks for an agent that no worker can find
-
 _POLL = NextRun(polls=True)
 
 
+@workflow.defn(name=WORKFLOW)
+class AgentWorkflow:
+    """This runs an agent, waits for its time or a signal, and runs it again.
+
+    Temporal stores what passes through here, so that is only the agent's id and numbers. The signal
+    carries nothing: a message is in the agent's inbox, and a second signal does no harm. Running
+    workflows are replayed on this code, so a change to its steps needs `workflow.patched`.
+    """
+
+    def __init__(self) -> None:
+        self._is_woken = False
+
+    @workflow.signal(name=SIGNAL)
+    def wake(self) -> None:
+        self._is_woken = True
+
+    @workflow.run
+    async def run(self, schedule: Schedule) -> None:
+        while not _is_history_long():
+            self._is_woken = False
+            schedule = await workflow.execute_activity(
+                ACTIVITY,
+                schedule,
+                result_type=Schedule,
+                start_to_close_timeout=timedelta(days=3650),
+                heartbeat_timeout=HEARTBEAT_TIMEOUT,
+                retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=30)),
+            )
+            if schedule.wait_seconds is None and not self._is_woken:
+                return  # the next signal starts it again
+            if schedule.wait_seconds:
+                with suppress(TimeoutError):
+                    await workflow.wait_condition(
+                        lambda: self._is_woken, timeout=schedule.wait_seconds
+                    )
+        workflow.continue_as_new(schedule)  # which begins with a run, so no signal is lost
+
+
 class TemporalScheduler:
-    def __init__(self, runner: Runner, address: str, mirror: str | None) -> None:
-        self._runner, settings = runner, runner.settings
+    def __init__(self, runner: Runner, address: str) -> None:
+        self._runner, settings, mirror = runner, runner.settings, runner.keywords["mirror"]
         self._queue = TaskQueue(address, settings.stayer_temporal_queue, settings)
         self._bucket = Bucket(mirror, settings.variables, make=True) if mirror else None
 
@@ -97,9 +140,11 @@ class TemporalScheduler:
         return run.result()
 
     async def _watch(self) -> None:
-        """Report an outage of the server, and give it what it has missed or lost."""
+        """Poll the server, report its outages, and give it what it has missed or lost.
+
+        Any other error ends the worker, which would otherwise miss those agents in silence.
+        """
         is_down, known, reconcile_at = False, None, 0.0
-        places = (self._runner.dir, self._bucket, self._queue.name)
         while True:
             try:
                 namespace = await self._queue.namespace_id()
@@ -109,12 +154,12 @@ class TemporalScheduler:
                     await self._runner.notice("Temporal answers again.")
                 is_down = False
                 with suppress(UnreachableError, OSError):  # a note stays until it is delivered
-                    for id, delete in await threads.run(partial(notes, *places)):
+                    for id, delete in await threads.run(self._notes):
                         await self._queue.start_workflow(id, wake=True)
                         await threads.run(delete)
                 if time.monotonic() >= reconcile_at:
                     with suppress(UnreachableError, UsageError, OSError):  # it stays due
-                        for id in await threads.run(partial(needing_a_workflow, *places)):
+                        for id in await threads.run(self._needing_a_workflow):
                             await self._queue.start_workflow(id, wake=False)
                         reconcile_at = time.monotonic() + RECONCILE_SECONDS
             except Pause as pause:
@@ -122,3 +167,50 @@ class TemporalScheduler:
                     await self._runner.notice(f"{pause} The worker keeps trying.")
                 is_down = True
             await asyncio.sleep(NOTES_SECONDS)
+
+    def _needing_a_workflow(self) -> list[str]:
+        """List this queue's agents that can go on with no person's help. It blocks.
+
+        Temporal may have lost their workflows, so the folder or the mirror is the record of them.
+        """
+        if self._bucket:
+            needs = for_each_agent(self._bucket, self._needs_one_by_the_mirror)
+            return [id for id in needs if needs[id]]
+        look = partial(self._runner.look, if_unreadable=NextRun())  # --health reports damage
+        return [id for id in scan(self._runner.dir) if Pacing().due(*look(id)) is not None]
+
+    def _needs_one_by_the_mirror(self, remote: Remote) -> bool:
+        with suppress(UsageError):  # a later release wrote it
+            if not (manifest := remote.latest().manifest):
+                return False
+            if not (planned := manifest.next_run):  # formats 1 and 2 lack it, so a run finds out
+                return manifest.summary.status not in ("completed", "interrupted")
+            inbox, is_ours = f"{remote.id}/inbox/{manifest.nonce}", planned.is_on(self._queue.name)
+            return is_ours and bool(planned.is_planned or remote.bucket.keys(inbox))
+        return False
+
+    def _notes(self) -> list[tuple[str, Callable[[], None]]]:
+        """List the agent of each note for this queue, with a function that deletes the note."""
+        dir, bucket = self._runner.dir, self._bucket
+
+        def is_ours(id: str) -> bool:
+            with suppress(UsageError, OSError):  # a run reports it
+                manifest = Remote(bucket, id).latest().manifest if bucket else None
+                planned = manifest.next_run if manifest else next_run_in_store(AgentPaths(dir, id))
+                return not planned or planned.temporal_queue in (self._queue.name, None)
+            return True
+
+        found: list[tuple[str, Callable[[], None]]] = [
+            (path.stem, partial(path.unlink, missing_ok=True)) for path in (dir / NOTES).glob("*")
+        ]
+        if bucket:
+            with suppress(UnreachableError):  # they are still there at the next look
+                for key in bucket.keys(NOTES):
+                    delete = partial(bucket.delete, [f"{NOTES}/{key}"])
+                    found.append((key.partition(".")[0], delete))
+        return [(id, delete) for id, delete in found if is_id(id) and is_ours(id)]
+
+
+def _is_history_long() -> bool:
+    info = workflow.info()
+    return info.is_continue_as_new_suggested() or info.get_current_history_length() > MOST_EVENTS

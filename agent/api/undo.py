@@ -1,4 +1,4 @@
-"""`--redo`: reset tasks of a stopped agent, or see what that, or resuming, would change."""
+"""Carry out or preview `--redo`, which resets tasks, and `--undo`, which puts files back too."""
 
 from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
@@ -36,6 +36,10 @@ from agent.workspace.history import History, Snapshot, Step, not_covered, stored
 from agent.workspace.restore import Restorer, UndoPlan, not_yet_stored, plan_undo
 
 CUT_OFF = "An undo was cut off. Run the same --undo again to finish it."
+_SETS: dict[str, Callable[[Task], bool]] = {
+    "@stale": lambda task: task.stale is not None,
+    "@failed": lambda task: task.status == "failed" and not task.is_sweep,
+}
 
 
 @dataclass(frozen=True)
@@ -45,131 +49,6 @@ class PlanChanges:
     reset: tuple[str, ...] = ()
     dropped: tuple[str, ...] = ()
     withdrawn: tuple[str, ...] = ()  # keys of findings
-
-
-class Redo:
-    def __init__(
-        self,
-        home: AgentPaths,
-        loaded: Loaded,
-        options: Options,
-        redactor: Redactor,
-        pattern: str | None,
-    ) -> None:
-        """The plan file is reread first, as by a resume. With no `pattern`, nothing is reset."""
-        check_no_undo_is_open(loaded.state)
-        path = options.root / options.plan if options.plan else None
-        plan = read_plan(path, redactor) if path and can_reread(path) else None
-        self._redactor, self._revision = redactor, revise(loaded.state, plan, options.root)
-        self._state = replay(loaded.state, self._revision.events)
-        self._redone = None
-        if pattern is not None:
-            self._redone = redone(home, loaded.end, self._state, pattern, options.root)
-
-    def preview(self) -> PlanChanges:
-        differences = self._revision.differences
-        if not (event := self._redone):
-            return PlanChanges(differences, _stale(self._state))
-        stale = _stale(replay(self._state, [event]))
-        return PlanChanges(differences, stale, event.reset, event.dropped, tuple(event.withdrawn))
-
-    async def apply(self, agent: OpenAgent) -> PlanChanges:
-        state, event = self._state, self._redone
-        if event and (void := {*event.reset, *event.dropped}):
-            affected = void | {state.tasks[name].parent for name in void}
-            begun = (task for task in state.tasks.in_progress() if task.id in affected)
-            jobs = [job for task in begun for job in live_jobs(state, task)]
-            stopped = paused_by("redo", f"{counted(len(event.reset), 'task')} reset by --redo.")
-            async with agent.recording(self._redactor, cancel=jobs) as log:
-                log.record(*self._revision.events, event, stopped)
-        return self.preview()
-
-
-def paused_by(reason: str, detail: str) -> ev.Stopped:
-    return ev.Stopped(stop=Stop(status="paused", reason=reason, detail=detail, exit_code=3))
-
-
-def _stale(state: AgentState) -> list[dict[str, str | None]]:
-    return [task.shown for task in state.tasks.values() if task.stale]
-
-
-# MERGED: Which tasks a `--redo` or `--undo` resets or removes, and which findings it withdraws.
-
-
-def redone(
-    home: AgentPaths, end: Position, state: AgentState, pattern: str, root: Path
-) -> ev.Redone:
-    matched = [task.id for task in state.tasks.values() if _matches(task, pattern)]
-    if not matched and pattern not in _SETS:
-        raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
-    relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
-    changed, unlisted = _by_their_lists(state, root) if pattern == "@stale" else ([], [])
-    return reset_of(home, end, state, matched + changed, relisted, unlisted)
-
-
-def reset_of(
-    home: AgentPaths,
-    end: Position,
-    state: AgentState,
-    matched: Sequence[str],
-    relisted: Container[str] = (),
-    unlisted: Sequence[str] = (),
-) -> ev.Redone:
-    reset, dropped = reset_with(state.tasks, matched, relisted, unlisted)
-    outdated = sorted(_repairs_and_reviews(state, {*reset, *dropped}))
-    if {*reset, *dropped} - set(outdated):  # they go, with what they added, unless named alone
-        added = [name for one in outdated for name in state.tasks.graph.added.get(one) or ()]
-        _, dropped_with_them = reset_with(state.tasks, added, unlisted=added)
-        gone = dict.fromkeys((*dropped, *outdated, *dropped_with_them))
-        reset, dropped = tuple(name for name in reset if name not in gone), tuple(gone)
-    past = partial(events_newest_first, home.journal, end)
-    withdrawn = withdrawn_with(state, {*matched, *reset, *dropped}, past)
-    return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
-
-
-def _repairs_and_reviews(state: AgentState, void: set[str]) -> set[str]:
-    """The repairs of these tasks, and this goal's reviews. New ones are added where needed."""
-    tasks = [
-        task for task in state.tasks.named(state.tasks.graph.top_level) if task.definition.role
-    ]
-    reviews = [task.id for task in tasks if task.definition.role == "review"]
-    repairs = {task.id for task in tasks if task.repair_of in void}
-    return {*repairs, *reviews[max(len(reviews) - state.recovery.reviews, 0) :]}
-
-
-def _by_their_lists(state: AgentState, root: Path) -> tuple[list[str], list[str]]:
-    """The members of the plan's sweeps whose items have changed, and those that have left."""
-    changed: list[str] = []
-    planned = {t.id for t in state.tasks.values() if t.revised != "removed"}
-    unlisted = [t.id for t in state.tasks.values() if t.parent in planned and t.id not in planned]
-    for sweep in filter(_is_to_be_relisted, state.tasks.values()):
-        with suppress(UsageError, ValueError):  # the sweep will fail with the cause
-            items = read_items(sweep.latest, state.tasks, root, Redactor())
-            changed += outdated_members(state.tasks, sweep.id, items)
-            unlisted += (one.id for one in state.tasks.members_of(sweep.id) if one.id not in items)
-    return [name for name in changed if name not in unlisted], unlisted
-
-
-def _is_to_be_relisted(task: Task) -> bool:
-    is_a_sweep = task.definition.source == "plan" and task.latest.foreach is not None
-    return is_a_sweep and bool(task.stale or (task.attempts and task.status == "pending"))
-
-
-_SETS: dict[str, Callable[[Task], bool]] = {
-    "@stale": lambda task: task.stale is not None,
-    "@failed": lambda task: task.status == "failed" and not task.is_sweep,
-}
-
-
-def _matches(task: Task, pattern: str) -> bool:
-    if pattern in _SETS:
-        return _SETS[pattern](task)
-    return task.id == pattern or fnmatchcase(task.id, pattern)
-
-
-# MERGED: `--undo`: put the files back as they were before a task, and reset the tasks since.
-# Its start is journaled with a snapshot. All that it writes follows from that snapshot, so doing it
-# again finishes what a crash has cut off.
 
 
 @dataclass(frozen=True)
@@ -189,7 +68,56 @@ class Undone:
     saved_in: Path | None  # copies of what it overwrites or removes
 
 
+class _Start(NamedTuple):
+    number: int  # of the snapshot
+    branches: tuple[str, ...] | None
+
+
+class Redo:
+    def __init__(
+        self,
+        home: AgentPaths,
+        loaded: Loaded,
+        options: Options,
+        redactor: Redactor,
+        pattern: str | None,
+    ) -> None:
+        """The plan file is reread first, as by a resume. With no `pattern`, nothing is reset."""
+        check_no_undo_is_open(loaded.state)
+        path = options.root / options.plan if options.plan else None
+        plan = read_plan(path, redactor) if path and can_reread(path) else None
+        self._redactor, self._revision = redactor, revise(loaded.state, plan, options.root)
+        self._state = replay(loaded.state, self._revision.events)
+        self._redone = None
+        if pattern is not None:
+            self._redone = _reset_matching(home, loaded.end, self._state, pattern, options.root)
+
+    def preview(self) -> PlanChanges:
+        differences = self._revision.differences
+        if not (event := self._redone):
+            return PlanChanges(differences, _stale(self._state))
+        stale = _stale(replay(self._state, [event]))
+        return PlanChanges(differences, stale, event.reset, event.dropped, tuple(event.withdrawn))
+
+    async def apply(self, agent: OpenAgent) -> PlanChanges:
+        state, event = self._state, self._redone
+        if event and (void := {*event.reset, *event.dropped}):
+            affected = void | {state.tasks[name].parent for name in void}
+            begun = (task for task in state.tasks.in_progress() if task.id in affected)
+            jobs = [job for task in begun for job in live_jobs(state, task)]
+            stopped = _paused_by("redo", f"{counted(len(event.reset), 'task')} reset by --redo.")
+            async with agent.recording(self._redactor, cancel=jobs) as log:
+                log.record(*self._revision.events, event, stopped)
+        return self.preview()
+
+
 class Undo:
+    """This puts the files back as they were before a task, and resets the tasks since.
+
+    Its start is journaled with a snapshot. All that it writes follows from that snapshot, so doing
+    it again finishes what a crash has cut off.
+    """
+
     def __init__(
         self, home: AgentPaths, loaded: Loaded, options: Options, redactor: Redactor, at: str | None
     ) -> None:
@@ -200,7 +128,7 @@ class Undo:
         if (begun := self._state.history.undoing) and begun.before != at:
             check_no_undo_is_open(self._state)
         self._point = begun or replace(
-            undo_point(home, loaded, self._history, at), saved_as=_next_number(home.undone)
+            _undo_point(home, loaded, self._history, at), saved_as=_next_number(home.undone)
         )
 
     def preview(self) -> Undone:
@@ -219,7 +147,7 @@ class Undo:
             return replace(undone, saved_in=None)
         async with agent.recording(self._redactor) as log:
             if not self._state.history.undoing:
-                cut_off = paused_by("undo", CUT_OFF)
+                cut_off = _paused_by("undo", CUT_OFF)
                 log.record(_recorded(history), ev.UndoStarted(undoing=self._point), cut_off)
             await log.before_effect()
             presence = Presence(self._home, self._root)  # for the agents that share the workspace
@@ -235,7 +163,7 @@ class Undo:
             paths = plan.wanted.keys() - left.keys()
             await threads.run(lambda: save(self._as_undone(paths)))
             scripts = tuple(s.path for s in self._state.watched.script_changes if s.path in paths)
-            stopped = paused_by("undo", f"{counted(len(redone.reset), 'task')} reset by --undo.")
+            stopped = _paused_by("undo", f"{counted(len(redone.reset), 'task')} reset by --undo.")
             log.record(_recorded(history), redone, ev.UndoFinished(scripts=scripts), stopped)
         return undone
 
@@ -256,7 +184,9 @@ class Undo:
         names += tuple(task.id for task in state.tasks.in_progress() if live_jobs(state, task))
         names = tuple(name for name in dict.fromkeys(names) if name in state.tasks)
         self._point = replace(point, task_ids=names)
-        return plan, reset_of(self._home, self._end, state, names).model_copy(update={"undo": True})
+        return plan, _reset_of(self._home, self._end, state, names).model_copy(
+            update={"undo": True}
+        )
 
     def _summary(self, plan: UndoPlan, redone: ev.Redone) -> Undone:
         tree, wanted = self._history.tree, plan.wanted
@@ -288,7 +218,7 @@ class Undo:
         return [path for path in plan.wanted if path in tree and not tree[path].is_folder]
 
     def _put_back(self, plan: UndoPlan, disk: Disk) -> dict[str, str]:
-        """Returns what it could not write, each with the cause."""
+        """Write the files, and return those that could not be written, each with the cause."""
         history, tree, uncopied = self._history, self._history.tree, dict[str, str]()
         if paths := self._to_copy(plan):
             disk.make_folder(self._copies)
@@ -308,6 +238,74 @@ class Undo:
         return snapshot
 
 
+def _paused_by(reason: str, detail: str) -> ev.Stopped:
+    return ev.Stopped(stop=Stop(status="paused", reason=reason, detail=detail, exit_code=3))
+
+
+def _stale(state: AgentState) -> list[dict[str, str | None]]:
+    return [task.shown for task in state.tasks.values() if task.stale]
+
+
+def _reset_matching(
+    home: AgentPaths, end: Position, state: AgentState, pattern: str, root: Path
+) -> ev.Redone:
+    matches = _SETS.get(pattern, lambda task: task.id == pattern or fnmatchcase(task.id, pattern))
+    matched = [task.id for task in state.tasks.values() if matches(task)]
+    if not matched and pattern not in _SETS:
+        raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
+    relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
+    changed, unlisted = _by_their_lists(state, root) if pattern == "@stale" else ([], [])
+    return _reset_of(home, end, state, matched + changed, relisted, unlisted)
+
+
+def _reset_of(
+    home: AgentPaths,
+    end: Position,
+    state: AgentState,
+    matched: Sequence[str],
+    relisted: Container[str] = (),
+    unlisted: Sequence[str] = (),
+) -> ev.Redone:
+    reset, dropped = reset_with(state.tasks, matched, relisted, unlisted)
+    outdated = sorted(_repairs_and_reviews(state, {*reset, *dropped}))
+    if {*reset, *dropped} - set(outdated):  # they go, with what they added, unless named alone
+        added = [name for one in outdated for name in state.tasks.graph.added.get(one) or ()]
+        _, dropped_with_them = reset_with(state.tasks, added, unlisted=added)
+        gone = dict.fromkeys((*dropped, *outdated, *dropped_with_them))
+        reset, dropped = tuple(name for name in reset if name not in gone), tuple(gone)
+    past = partial(events_newest_first, home.journal, end)
+    withdrawn = withdrawn_with(state, {*matched, *reset, *dropped}, past)
+    return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
+
+
+def _repairs_and_reviews(state: AgentState, void: set[str]) -> set[str]:
+    """Find the repairs of these tasks and this goal's reviews. New ones are added where needed."""
+    tasks = [
+        task for task in state.tasks.named(state.tasks.graph.top_level) if task.definition.role
+    ]
+    reviews = [task.id for task in tasks if task.definition.role == "review"]
+    repairs = {task.id for task in tasks if task.repair_of in void}
+    return {*repairs, *reviews[max(len(reviews) - state.recovery.reviews, 0) :]}
+
+
+def _by_their_lists(state: AgentState, root: Path) -> tuple[list[str], list[str]]:
+    """List the members of the plan's sweeps whose items have changed, and those that have left."""
+    changed: list[str] = []
+    planned = {t.id for t in state.tasks.values() if t.revised != "removed"}
+    unlisted = [t.id for t in state.tasks.values() if t.parent in planned and t.id not in planned]
+    for sweep in filter(_is_to_be_relisted, state.tasks.values()):
+        with suppress(UsageError, ValueError):  # the sweep will fail with the cause
+            items = read_items(sweep.latest, state.tasks, root, Redactor())
+            changed += outdated_members(state.tasks, sweep.id, items)
+            unlisted += (one.id for one in state.tasks.members_of(sweep.id) if one.id not in items)
+    return [name for name in changed if name not in unlisted], unlisted
+
+
+def _is_to_be_relisted(task: Task) -> bool:
+    is_a_sweep = task.definition.source == "plan" and task.latest.foreach is not None
+    return is_a_sweep and bool(task.stale or (task.attempts and task.status == "pending"))
+
+
 def _unrecorded(state: AgentState, history: History, redone: ev.Redone) -> tuple[str, ...]:
     recorded = state.history.unrecorded_turns if state.options.history else state.tasks_started
     known = {name for step in history.steps for name in step.task_ids}
@@ -323,15 +321,7 @@ def _recorded(history: History) -> ev.FilesRecorded:
     return ev.FilesRecorded(head=history.head, number=history.number)
 
 
-# MERGED: The moment that an undo goes back to, from the journal.
-
-
-class _Start(NamedTuple):
-    number: int  # of the snapshot
-    branches: tuple[str, ...] | None
-
-
-def undo_point(home: AgentPaths, loaded: Loaded, history: History, at: str | None) -> Undoing:
+def _undo_point(home: AgentPaths, loaded: Loaded, history: History, at: str | None) -> Undoing:
     """Find the moment before the task, or the cycle's first, and the tasks begun since."""
     state, starts = loaded.state, _starts(home, loaded)
     if at is not None:

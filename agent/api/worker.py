@@ -1,4 +1,7 @@
-"""`Worker`: its options, and its run."""
+"""`Worker` runs many agents in one process, as its folder or Temporal schedules them.
+
+Either scheduler takes a `Runner`, and its `run` returns whether any agent is still to go on.
+"""
 
 import asyncio
 import os
@@ -7,8 +10,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
+from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
 from heapq import heapify, heappop, heappush
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +19,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from agent.api.agent import Agent
-from agent.api.config import as_list, checked_address
+from agent.api.config import as_list, check_callbacks
 from agent.api.notify import Notifier
 from agent.api.results import Outcome
+from agent.api.temporal import checked_address
 from agent.api.worker_runs import Pacing, PerAgent, Runner
 from agent.common import threads
 from agent.common.errors import UsageError, write_failure
@@ -67,11 +71,8 @@ class Worker:
     ) -> None:
         if not (type(concurrency) is int and 1 <= concurrency <= MOST_AT_ONCE):
             raise UsageError(f"concurrency is a whole number from 1 to {MOST_AT_ONCE}.")
-        callbacks = {"per_agent": per_agent, "on_outcome": on_outcome, "on_notice": on_notice}
-        for name, callback in callbacks.items():
-            if not (callback is None or callable(callback)):
-                raise UsageError(f"{name} must be a function.")
-        if not all(map(callable, functions := as_list(tools) or [])):
+        check_callbacks(per_agent=per_agent, on_outcome=on_outcome, on_notice=on_notice)
+        if not all(map(callable, tools := as_list(tools))):
             raise UsageError("A worker's tools are functions. An agent remembers its own files.")
         self._temporal = None if temporal == "off" else checked_address(temporal)
         if mirror is not None and not self._temporal:
@@ -82,21 +83,12 @@ class Worker:
         config.settings.check_trust()
         if config.notify:
             Notifier(config.notify)  # a wrong URL would hold back every agent
-        self._no_wait = no_wait
-        self._mirror = None if mirror == "off" else config.options.get("mirror")
-        keywords = {"tools": functions, "deps": deps, "model": model, "notify": notify}
-        self._new_runner = partial(
-            Runner,
-            config.dir,
-            config.settings.stayer_temporal_queue if self._temporal else None,
-            concurrency,
-            config.settings,
-            keywords | {"mirror": self._mirror},
-            per_agent,
-            on_outcome,
-            on_notice,
-        )
-        self._runner, self._is_running = self._new_runner(), False
+        url = None if mirror == "off" else config.options.get("mirror")
+        keywords = {"tools": tools, "deps": deps, "model": model, "notify": notify, "mirror": url}
+        queue = config.settings.stayer_temporal_queue if self._temporal else None
+        callbacks = (per_agent, on_outcome, on_notice)
+        self._runner = Runner(config.dir, queue, concurrency, config.settings, keywords, *callbacks)
+        self._no_wait, self._is_running = no_wait, False
 
     def run(self) -> int:
         """Run until `interrupt` or, with `no_wait`, until idle. Returns the exit code.
@@ -117,7 +109,7 @@ class Worker:
             return 75 if has_more else 0
         finally:
             await self._drain(work)
-            self._runner, self._is_running = self._new_runner(), False
+            self._runner, self._is_running = replace(self._runner), False  # with no stop or run
 
     def interrupt(self, signal_number: int = signal.SIGINT) -> None:
         """Drain: queue the running agents for another worker. A second call cuts off their tools.
@@ -132,7 +124,7 @@ class Worker:
                 return await FolderScheduler(self._runner, no_wait=self._no_wait).run()
             from agent.api.temporal_worker import TemporalScheduler
 
-            return await TemporalScheduler(self._runner, self._temporal, self._mirror).run()
+            return await TemporalScheduler(self._runner, self._temporal).run()
         except OSError as error:
             raise write_failure(error) from None
 
@@ -145,11 +137,9 @@ class Worker:
                     await asyncio.wait([work])
 
 
-# MERGED: Run the agents of a folder as they fall due. Of one that waits, only a few numbers are
-# kept.
-
-
 class FolderScheduler:
+    """This runs a folder's agents as they fall due, and keeps few numbers on those that wait."""
+
     def __init__(self, runner: Runner, *, no_wait: bool) -> None:
         self._runner, self._dir, self._no_wait = runner, runner.dir, no_wait
         self._due: dict[str, float] = {}

@@ -1,4 +1,4 @@
-"""A worker's runs: open one agent, run it until it has to wait, and contain what goes wrong."""
+"""Run a worker's agents until each has to wait, contain what goes wrong, and pace the retries."""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -34,18 +34,18 @@ from agent.store.layout import AgentPaths
 from agent.store.mirror_files import latest_manifest
 
 DRAIN_SECONDS = 30  # for a tool to finish after the first signal
-_NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
-Keywords = Mapping[str, Any]
-PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
 SUSPECT_CRASHES = 2  # one may be a kill from outside, and three hold a call for approval
 LONGEST_SECONDS = 300  # for which a suspect waits for the others to end, or they for it
 SHORTEST_POLL = 1  # in seconds; between the two, a poll comes after a tenth of the wait so far
 LONGEST_POLL = 30
+_NOT_PER_AGENT = ("goal", "plan", "resume", "id", "dir", "no_wait", "temporal", "mirror")
+Keywords = Mapping[str, Any]
+PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
 
 
 @dataclass
 class Runner:
-    """What a scheduler works with, be it the folder's or Temporal's."""
+    """This runs agents for a scheduler, be it the folder's or Temporal's."""
 
     dir: Path
     queue: str | None  # Temporal's, or None for the folder's own workers
@@ -55,10 +55,10 @@ class Runner:
     per_agent: PerAgent | None
     on_outcome: Callable[[Outcome], object] | None
     on_notice: Callable[[str], object] | None
-    stop: StopRequest = field(default_factory=StopRequest)  # of the worker itself
-    running: set[StopRequest] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self.stop = StopRequest()  # of the worker itself
+        self.running: set[StopRequest] = set()
         self._backends = replace(Agent._backends, backoffs=SharedBackoffs(SharedBackoff))
         self._quarantine = Quarantine()
         self._last_reported: dict[str, str] = {}  # of agents that could not be opened
@@ -160,26 +160,12 @@ class Runner:
             await _call(self.on_outcome, replace(outcome, id=id))
 
 
-def _backed_off(home: AgentPaths, outcome: Outcome) -> Outcome:
-    earlier, now = read_backoff(home), datetime.now(UTC)
-    after = earlier.after_crash if outcome.status == "crashed" else earlier.after_error
-    write_backoff(home, backoff := after(outcome.detail, now))
-    if not backoff.cause:
-        return outcome
-    return replace(outcome, status="paused", reason="backoff", detail=backoff.detail)
-
-
-async def _call(callback: Callable[[Any], object] | None, value: object) -> None:
-    if callback:
-        with logging_failure("callback_failed"):
-            await call_back(callback, value)
-
-
-# MERGED: Run an agent alone once it has been in two crashes, so that a third is surely its own.
-# All of a worker's agents die together, and nothing shows whose tool was at fault.
-
-
 class Quarantine:
+    """This runs an agent alone once it has been in two crashes, so a third is surely its own.
+
+    All of a worker's agents die together, and nothing shows whose tool was at fault.
+    """
+
     def __init__(self) -> None:
         self._waiting = self._running = 0
         self._closed_until = 0.0
@@ -187,7 +173,7 @@ class Quarantine:
 
     @property
     def is_waited_for(self) -> bool:
-        """Whether a run is waiting for those in progress to end."""
+        """Return whether a run is waiting for those in progress to end."""
         return self._waiting > 0
 
     @asynccontextmanager
@@ -221,14 +207,11 @@ class Quarantine:
             await asyncio.sleep(0.1)
 
 
-# MERGED: When to open an agent next, so that one that cannot go on is not opened again and again.
-
-
 @dataclass(frozen=True, slots=True)
 class Pacing:
-    """A worker's last attempt at an agent, in seconds since the epoch."""
+    """This times the last attempt at an agent, so that a stuck one is not opened over and over."""
 
-    began: float = 0
+    began: float = 0  # in seconds since the epoch
     ended: float = 0
     progress: float = -1
     waiting_since: float = 0  # the end of the last attempt that made progress
@@ -248,3 +231,18 @@ class Pacing:
         elif planned.polls:
             at = min(at, poll)
         return max(at, backoff.until.timestamp()) if backoff.until else at
+
+
+def _backed_off(home: AgentPaths, outcome: Outcome) -> Outcome:
+    earlier, now = read_backoff(home), datetime.now(UTC)
+    after = earlier.after_crash if outcome.status == "crashed" else earlier.after_error
+    write_backoff(home, backoff := after(outcome.detail, now))
+    if not backoff.cause:
+        return outcome
+    return replace(outcome, status="paused", reason="backoff", detail=backoff.detail)
+
+
+async def _call(callback: Callable[[Any], object] | None, value: object) -> None:
+    if callback:
+        with logging_failure("callback_failed"):
+            await call_back(callback, value)

@@ -57,6 +57,21 @@ def test_a_backoff_is_gone_before_the_end_is_stored(lab, fleet):
     assert is_left == [True, False]
 
 
+@pytest.mark.parametrize(
+    "action", [("--undo", "a", "--yes"), ("--redo", "a", "t"), ("--stop", "a")]
+)
+def test_a_backoff_ends_once_the_agent_is_restored_from_its_mirror(lab, action):
+    mirror, backoff = lab.scratch / "mirror", lab.dir / "a/backoff.json"
+    plan = lab.plan({"id": "t", "run": "echo t > made"}, {"run": "true", "approval": True})
+    Agent(id="a", plan=plan, mirror=mirror).submit()
+    Worker(per_agent=lambda id, user: 1 / 0, no_wait=True).run()
+    assert lab.resume(mirror=mirror, dir=lab.scratch / "elsewhere").reason == "approval"
+    assert backoff.exists()
+    ran = lab.cli(*action)
+    assert ran.code == 0, ran.err
+    assert not backoff.exists() and Agent.list()[0].reason != "backoff"
+
+
 def test_an_import_that_hangs_holds_up_no_other(lab, fleet):
     fleet.submit("slow", tools=[lab.write("own.py", TOOLS)])
     lab.write("own.py", f"{TOOLS}\nwhile not os.path.exists('go'): time.sleep(0.02)")

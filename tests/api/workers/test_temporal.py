@@ -1,5 +1,6 @@
 """--temporal, on a real server."""
 
+import asyncio
 import base64
 import json
 import re
@@ -16,7 +17,7 @@ from scripted import call
 from services import Temporal, free_ports
 from tls_front import TlsFront
 
-from agent import Agent, Pause, UsageError
+from agent import Agent, Pause, UsageError, Worker
 from agent.store.mirror_files import RemoteInbox
 
 pytestmark = pytest.mark.slow
@@ -377,3 +378,10 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
     assert '"id":"a7"' in held
     private = ("private", "The goal", "is done", "gated", "sk-made-up", "made-up-secret-key")
     assert [text for text in private if text in held] == []
+
+
+def test_an_unexpected_error_in_watching_the_server_ends_the_worker(lab, temporal, monkeypatch):
+    """Or it would go on without ever handing Temporal the agents that it has missed."""
+    monkeypatch.setattr("agent.api.temporal_worker.scan", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(asyncio.wait_for(Worker(temporal=temporal.address).arun(), 60))
