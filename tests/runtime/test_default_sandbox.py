@@ -6,7 +6,7 @@ import pytest
 from scripted import call, done
 
 from agent import Agent, Answer, Pause, UsageError
-from agent.runtime.performers import protection
+from agent.workspace import protection
 
 needs_bubblewrap = pytest.mark.slow
 CONFINED = "test ! -e ~/.ssh/key"  # the sandbox hides that file

@@ -85,10 +85,11 @@ def test_a_full_disk_pauses_the_run_before_the_task_changes_anything(
     lab, server, monkeypatch, packs_that_fit
 ):
     class Full(Disk):
-        def rename(self, source, target):
-            if len(list(target.parent.glob("*.pack"))) >= packs_that_fit and ".pack" in target.name:
+        def write(self, descriptor, data):
+            packs = [path.stat().st_ino for path in lab.dir.glob("a/history/*.pack")]
+            if len(packs) > packs_that_fit and os.fstat(descriptor).st_ino in packs:
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            super().rename(source, target)
+            super().write(descriptor, data)
 
     lab.write("data", "old")
     prepare(lab, server, lambda _: lab.write("data", "latest") and sh("rm data"))

@@ -60,10 +60,11 @@ def test_a_backoff_is_gone_before_the_end_is_stored(lab, fleet):
 @pytest.mark.parametrize(
     "action", [("--undo", "a", "--yes"), ("--redo", "a", "t"), ("--stop", "a")]
 )
-def test_a_backoff_ends_once_the_agent_is_restored_from_its_mirror(lab, action):
+def test_a_backoff_ends_once_the_agent_is_restored_from_its_mirror(lab, server, action):
     mirror, backoff = lab.scratch / "mirror", lab.dir / "a/backoff.json"
-    plan = lab.plan({"id": "t", "run": "echo t > made"}, {"run": "true", "approval": True})
-    Agent(id="a", plan=plan, mirror=mirror).submit()
+    server.will(call("write_file", path="made", content="t"), done())
+    plan = lab.plan({"id": "t", "description": "Write"}, {"run": "true", "approval": True})
+    Agent(id="a", plan=plan, mirror=mirror, mirror_files=True).submit()
     Worker(per_agent=lambda id, user: 1 / 0, no_wait=True).run()
     assert lab.resume(mirror=mirror, dir=lab.scratch / "elsewhere").reason == "approval"
     assert backoff.exists()
