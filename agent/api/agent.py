@@ -159,8 +159,8 @@ class Agent(StoredAgent, Generic[Output]):
             raise not_queued(outcome)
         assert outcome.id and options
         if outcome.reason == "queued":
-            home, settings = AgentPaths(self.dir, outcome.id), self._config.settings
-            await threads.run(partial(wake_workflow, home, options, settings))
+            paths, settings = AgentPaths(self.dir, outcome.id), self._config.settings
+            await threads.run(partial(wake_workflow, paths, options, settings))
         return outcome.id
 
     async def _launch(self, config: Config) -> tuple[Outcome[Output], Options | None]:
@@ -338,8 +338,8 @@ class Agent(StoredAgent, Generic[Output]):
             return command_output(AgentPaths(self.dir, state.identity.id).folder, state)
         if run or self in _running:  # it has not opened the agent yet
             return []
-        home, loaded = self._load()
-        return command_output(home.folder, loaded.state)
+        paths, loaded = self._load()
+        return command_output(paths.folder, loaded.state)
 
     def follow(self) -> Iterator[Event]:
         """Yield the events from now on, and update `progress`, until no process runs the agent."""
@@ -385,7 +385,7 @@ class Agent(StoredAgent, Generic[Output]):
         except RuntimeError:
             return []
         here = (run for run, its in _running.copy().items() if its is loop)
-        return [run for run in here if run.dir == self.dir and run._known_id == self._home().id]
+        return [run for run in here if run.dir == self.dir and run._known_id == self._paths().id]
 
     def _wake(self, id: str, options: Options) -> None:
         try:
@@ -394,17 +394,17 @@ class Agent(StoredAgent, Generic[Output]):
             self._announce(f"Warning: {pause}")
 
     @contextmanager
-    def _control(self, home: AgentPaths | None = None) -> Iterator["RemoteControl"]:
+    def _control(self, paths: AgentPaths | None = None) -> Iterator["RemoteControl"]:
         from agent.api.steering import MirrorControl, RemoteControl
 
-        with self._reach(home) as found:
+        with self._reach(paths) as found:
 
             def wake(options: Options) -> None:
                 mirror = found.copy.remote.bucket.url if found.copy else None
-                self._wake(found.home.id, replace(options, temporal=found.temporal, mirror=mirror))
+                self._wake(found.paths.id, replace(options, temporal=found.temporal, mirror=mirror))
 
             if found.temporal:
                 check_installed()
             disk, settings = self._backends.disk, self._config.settings
-            parts = (found.home, disk, self._redactor(), settings, self._announce, wake)
+            parts = (found.paths, disk, self._redactor(), settings, self._announce, wake)
             yield MirrorControl(*parts, found.copy) if found.copy else RemoteControl(*parts)

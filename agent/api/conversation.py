@@ -207,7 +207,7 @@ class ChatTurn:
 
     def _calls_left_open(self) -> list[Turn]:
         """A chat without tools cannot continue a stored turn, and so it only tells of it."""
-        if not self.stored.home.dir.exists() or live_holder(self.stored.home):
+        if not self.stored.paths.dir.exists() or live_holder(self.stored.paths):
             return []
         record = self.stored.record(self.backends.clock.now())
         record.report(self.memory.announce)
@@ -257,15 +257,15 @@ class ChatTurn:
             chat=exchange.opening,
             requests_made=exchange.known.notes.requests_made,
         )
-        backends, home = replace(self.backends, model=exchange), self.stored.home
-        run = Run(config, backends, StopRequest(), FailureNotifier(None, None, None), home.dir)
-        return await run.run(home.id, resume=False)
+        backends, paths = replace(self.backends, model=exchange), self.stored.paths
+        run = Run(config, backends, StopRequest(), FailureNotifier(None, None, None), paths.dir)
+        return await run.run(paths.id, resume=False)
 
     def _is_answered(self) -> bool:
         """Return whether the user has answered a request of the stored turn."""
         if not (state := self.stored.state()):
             return False
-        state = replay(state, Inbox(self.stored.home, self.backends.disk).unread(state))
+        state = replay(state, Inbox(self.stored.paths, self.backends.disk).unread(state))
         return len(unanswered(state)) < len(state.requests)
 
     def _settle(self) -> AgentState | None:

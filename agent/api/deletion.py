@@ -39,7 +39,7 @@ class Removed:
 
 
 def delete_agent(
-    home: AgentPaths,
+    paths: AgentPaths,
     settings: Settings,
     *,
     dry_run: bool,
@@ -50,43 +50,47 @@ def delete_agent(
 
     def check() -> int:
         """Raise Pause if the agent must stay, or return the number of its newest checkpoint."""
-        loaded = catalog.load_if_readable(home)  # one that is beyond repair can still be deleted
+        loaded = catalog.load_if_readable(paths)  # one that is beyond repair can still be deleted
         stop = loaded and loaded.state.stop
         jobs = live_jobs(loaded.state) if loaded else []
-        if any(is_running(home.folder, job) for job in jobs):
-            raise Pause("held", f"A command of {home.id} is running. End it with --stop {home.id}.")
-        if completed and (not stop or stop.status != "completed" or Inbox(home, Disk()).waiting()):
-            raise Pause("held", f"Agent {home.id} has more to do.")
+        if any(is_running(paths.folder, job) for job in jobs):
+            raise Pause(
+                "held", f"A command of {paths.id} is running. End it with --stop {paths.id}."
+            )
+        if completed and (not stop or stop.status != "completed" or Inbox(paths, Disk()).waiting()):
+            raise Pause("held", f"Agent {paths.id} has more to do.")
         return loaded.checkpoint_number if loaded else 0
 
-    if holder := live_holder(home):
-        raise Pause("held", f"Agent {home.id} is being run by {holder}. --stop {home.id} ends it.")
+    if holder := live_holder(paths):
+        raise Pause(
+            "held", f"Agent {paths.id} is being run by {holder}. --stop {paths.id} ends it."
+        )
     latest = check()
-    kept = tuple(ownership.left_alone(home, latest))
-    removed = Removed(home.id, ownership.size_of(home, latest), kept, _set_aside(home.undone))
+    kept = tuple(ownership.left_alone(paths, latest))
+    removed = Removed(paths.id, ownership.size_of(paths, latest), kept, _set_aside(paths.undone))
     if dry_run:
         return removed
-    places = (home.dir / f"{home.id}.undone{f'-{n}' if n > 1 else ''}" for n in count(1))
+    places = (paths.dir / f"{paths.id}.undone{f'-{n}' if n > 1 else ''}" for n in count(1))
     place = next(one for one in places if not os.path.lexists(one))
 
     def check_and_keep() -> None:
         check()
-        if not set(discard).issuperset(_set_aside(home.undone)):
-            Disk().move(home.undone, place)
+        if not set(discard).issuperset(_set_aside(paths.undone)):
+            Disk().move(paths.undone, place)
 
-    ownership.delete_files(home, latest, Disk(), settings.stayer_lease_seconds, check_and_keep)
-    remove_temporary_files(home.folder)
+    ownership.delete_files(paths, latest, Disk(), settings.stayer_lease_seconds, check_and_keep)
+    remove_temporary_files(paths.folder)
     return replace(removed, set_aside=_set_aside(place))
 
 
 def agents_of(dir: Path, user: str) -> Iterator[tuple[AgentPaths, Loaded | None]]:
     """Yield the user's agents. One that is beyond repair counts if its files name the user."""
     for summary in catalog.summaries(dir, user):
-        home = AgentPaths(dir, summary.id)
+        paths = AgentPaths(dir, summary.id)
         if summary.user == user:
-            yield home, load(home)
-        elif _names(user, _records_of(home)):
-            yield home, None
+            yield paths, load(paths)
+        elif _names(user, _records_of(paths)):
+            yield paths, None
 
 
 def erase_agents(
@@ -98,14 +102,17 @@ def erase_agents(
     because they are not Stayer's or an undo has set them aside.
     """
     agents = dict(agents_of(dir, user))
-    found = [delete_agent(home, settings, dry_run=True) for home in agents]  # so none is running
+    found = [delete_agent(paths, settings, dry_run=True) for paths in agents]  # so none is running
     urls = [] if mirror == "off" else sorted(filter(None, {mirror, *_mirrors_of(agents)}))
-    buckets, local = (Bucket(url, settings.variables) for url in urls), {home.id for home in agents}
+    buckets, local = (
+        (Bucket(url, settings.variables) for url in urls),
+        {paths.id for paths in agents},
+    )
     copies = [copy for bucket in buckets for copy in _copies_in(bucket, user, local)]
     if not dry_run:
         for remote in copies:  # first, while the local agents still name their mirrors
             _delete(remote)
-        found = [delete_agent(home, settings, dry_run=False) for home in agents]
+        found = [delete_agent(paths, settings, dry_run=False) for paths in agents]
         for draft in dir.glob(".fork-*"):
             if _names(user, draft.rglob("*.json*")):
                 shutil.rmtree(draft)
@@ -120,8 +127,8 @@ def _set_aside(folder: Path) -> tuple[Path, ...]:
 
 def _mirrors_of(agents: dict[AgentPaths, Loaded | None]) -> Iterator[str | None]:
     """Yield each mirror that any of the agents has ever had."""
-    for home, loaded in agents.items():
-        events = events_in_order(home.journal, loaded.end) if loaded else ()
+    for paths, loaded in agents.items():
+        events = events_in_order(paths.journal, loaded.end) if loaded else ()
         yield from (event.options.mirror for event in events if isinstance(event, RunStarted))
 
 
@@ -160,8 +167,8 @@ def _delete(remote: Remote) -> None:
             ownership.stop_ignoring(AgentPaths(folder.parent, remote.id))
 
 
-def _records_of(home: AgentPaths) -> list[Path]:
-    return [home.checkpoint, *map(home.backup, home.backups()), *home.journal.glob("*")]
+def _records_of(paths: AgentPaths) -> list[Path]:
+    return [paths.checkpoint, *map(paths.backup, paths.backups()), *paths.journal.glob("*")]
 
 
 def _names(user: str, paths: Iterable[Path]) -> bool:

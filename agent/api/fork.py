@@ -87,22 +87,22 @@ def fork_agent(
         state = replace(state, notes=(*state.notes, NOT_REWOUND))
     owner = state if with_files else latest  # of the files that the fork will find
     state = replace(state, watched=replace(owner.watched, unseen=may_have_acted(owner)))
-    home = AgentPaths(source.dir, name) if name else claim_new_id(disk, source.dir, now)
+    paths = AgentPaths(source.dir, name) if name else claim_new_id(disk, source.dir, now)
     # Built aside: half of the copied history would load as the original agent, with its keys.
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
-        draft = AgentPaths(Path(aside), home.id)
+        draft = AgentPaths(Path(aside), paths.id)
         origin = f"{source.id} before its task {at}" if at else source.id
-        first = ev.StateSnapshot(state=_initial_state(state, latest, home.id, origin, now), at=now)
+        first = ev.StateSnapshot(state=_initial_state(state, latest, paths.id, origin, now), at=now)
         snapshot = _with_own_outputs(first, source, draft, disk)
         events = islice(replayed(source.journal, loaded.end), count)
         history = (_with_own_outputs(event, source, draft, disk) for event, _ in events)
         end = _write(draft, disk, history, snapshot)
-        disk.rename(draft.folder, home.folder)
+        disk.rename(draft.folder, paths.folder)
     checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
-    for path in (home.backup(1), home.checkpoint):
+    for path in (paths.backup(1), paths.checkpoint):
         disk.replace(path, [checkpoint])
-    keep_from_git(home.dir, latest.options.root, home.id, announce)
-    return home.id
+    keep_from_git(paths.dir, latest.options.root, paths.id, announce)
+    return paths.id
 
 
 def _before(source: AgentPaths, loaded: Loaded, task_id: str) -> tuple[int, AgentState]:

@@ -42,7 +42,7 @@ Result = TypeVar("Result", covariant=True)
 class _Reached(NamedTuple):
     """These are an agent's latest records: a temporary `copy`, if it moves between machines."""
 
-    home: AgentPaths
+    paths: AgentPaths
     loaded: Loaded
     temporal: str | None
     copy: "MirrorCopy | None" = None
@@ -76,14 +76,14 @@ class StoredAgent:
         with self._reach(self._agent_or_turn()) as found:
             manifest = found.copy and found.copy.manifest
             running = asdict(manifest.listed) if manifest and manifest.owner else {}
-            return overview(found.home, found.loaded) | running
+            return overview(found.paths, found.loaded) | running
 
     def transcript(self, task: str) -> Iterator[dict[str, Any]]:
         """Read a task's whole transcript from the journal."""
         from agent.views.page import transcript
 
-        with self._reach() as (home, loaded, _, copy):
-            entries = (entry._asdict() for entry in transcript(home, loaded, task))
+        with self._reach() as (paths, loaded, _, copy):
+            entries = (entry._asdict() for entry in transcript(paths, loaded, task))
             return iter(list(entries)) if copy else entries  # the copy is about to be deleted
 
     def report(self) -> Path:
@@ -97,8 +97,8 @@ class StoredAgent:
         """List the files that the agent or one task has changed. With `text`, each has its diff."""
         from agent.views.report import ChangedFiles
 
-        home, loaded = self._load()
-        changes = ChangedFiles(home, loaded.state, self._redactor(), task)
+        paths, loaded = self._load()
+        changes = ChangedFiles(paths, loaded.state, self._redactor(), task)
         self._announce(*changes.caveats())
         if not text:
             return list(map(changes.shown, changes.all))
@@ -228,15 +228,15 @@ class StoredAgent:
         """
         from agent.api.deletion import delete_agent
 
-        home = catalog.find(self.dir, self._home().id)
-        state, settings = catalog.readable_state(home), self._config.settings
+        paths = catalog.find(self.dir, self._paths().id)
+        state, settings = catalog.readable_state(paths), self._config.settings
         if state and state.options.moves_between_machines:
             from agent.api.steering import check_no_worker_goes_on
 
-            warning = check_no_worker_goes_on(home.id, state.options.mirror or "", settings)
+            warning = check_no_worker_goes_on(paths.id, state.options.mirror or "", settings)
             if warning and not dry_run:
                 self._announce(warning)
-        return delete_agent(home, settings, dry_run=dry_run, discard=set(map(Path, discard)))
+        return delete_agent(paths, settings, dry_run=dry_run, discard=set(map(Path, discard)))
 
     @staticmethod
     def prune(
@@ -288,25 +288,25 @@ class StoredAgent:
         """Make a change under the agent's lease, or with `dry_run` say what it would do."""
         from agent.runtime.opening import open_agent
 
-        home, given = catalog.find(self.dir, self._home().id), self._config
+        paths, given = catalog.find(self.dir, self._paths().id), self._config
         if dry_run:
-            return self._planned(plan, home, catalog.must_load(home)).preview()
+            return self._planned(plan, paths, catalog.must_load(paths)).preview()
 
         async def apply(announce: Callable[..., None]) -> Result:
-            async with open_agent(home, given.settings, self._backends, announce) as agent:
-                if home.restoring.exists():
+            async with open_agent(paths, given.settings, self._backends, announce) as agent:
+                if paths.restoring.exists():
                     await agent.restore_workspace(given.options)
-                return await self._planned(plan, home, agent.loaded).apply(agent)
+                return await self._planned(plan, paths, agent.loaded).apply(agent)
 
         return self._observed(apply)
 
     def _planned(
-        self, plan: Callable[..., _Change[Result]], home: AgentPaths, loaded: Loaded
+        self, plan: Callable[..., _Change[Result]], paths: AgentPaths, loaded: Loaded
     ) -> _Change[Result]:
         from agent.api.options import options_of
 
         redactor = self._redactor()
-        return plan(home, loaded, options_of(self._config, loaded.state, redactor), redactor)
+        return plan(paths, loaded, options_of(self._config, loaded.state, redactor), redactor)
 
     @property
     def _known_id(self) -> str | None:
@@ -339,50 +339,50 @@ class StoredAgent:
     def _redactor(self) -> Redactor:
         return Redactor(self._config.settings.secrets)
 
-    def _home(self) -> AgentPaths:
-        home = self._find()
-        if self._user and catalog.known_user_of(home) not in (self._user, None):
-            raise catalog.of_another_user(home.id, self._user)
-        return home
+    def _paths(self) -> AgentPaths:
+        paths = self._find()
+        if self._user and catalog.known_user_of(paths) not in (self._user, None):
+            raise catalog.of_another_user(paths.id, self._user)
+        return paths
 
     def _load(self) -> tuple[AgentPaths, Loaded]:
-        home, loaded = self._load_local()
+        paths, loaded = self._load_local()
         if loaded.state.options.moves_between_machines:
             self._announce(
                 f"This is the copy in {self.dir}, as of {format_time(loaded.state.updated_at)}. "
                 "It may have gone on elsewhere: --show reads the mirror."
             )
-        return home, loaded
+        return paths, loaded
 
     def _load_local(self) -> tuple[AgentPaths, Loaded]:
-        loaded = catalog.must_load(home := self._find())
+        loaded = catalog.must_load(paths := self._find())
         catalog.check_user(loaded.state, self._user)
-        return home, loaded
+        return paths, loaded
 
     @contextmanager
-    def _reach(self, home: AgentPaths | None = None) -> Iterator[_Reached]:
-        """Open the latest records of this agent, or those in `home`."""
+    def _reach(self, paths: AgentPaths | None = None) -> Iterator[_Reached]:
+        """Open the latest records of this agent, or those in `paths`."""
         given, name = self._config.options, self._known_id or self._resume
         temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
-        if not home and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
+        if not paths and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
             self.id = name  # with both options and its whole id, it needs no copy on this machine
         else:
-            home, loaded = (home, catalog.must_load(home)) if home else self._load_local()
-            name, stored = home.id, loaded.state.options
+            paths, loaded = (paths, catalog.must_load(paths)) if paths else self._load_local()
+            name, stored = paths.id, loaded.state.options
             if temporal == "off":
                 temporal = stored.temporal
             elif not stored.temporal:
                 raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
             if not stored.moves_between_machines:
-                yield _Reached(home, loaded, temporal)
+                yield _Reached(paths, loaded, temporal)
                 return
             mirror = stored.mirror
         from agent.api.steering import copy_of_mirror
 
         with copy_of_mirror(name, mirror, self._config.settings) as copy:
-            loaded = catalog.must_load(copy.home)
+            loaded = catalog.must_load(copy.paths)
             catalog.check_user(loaded.state, self._user)
-            yield _Reached(copy.home, loaded, temporal, copy)
+            yield _Reached(copy.paths, loaded, temporal, copy)
 
     def _turn_and_agent(self) -> builtins.list[AgentPaths]:
         """Return the user's unfinished turn and any agent of this object; with no turn, neither."""
@@ -394,9 +394,9 @@ class StoredAgent:
             turn = AgentPaths(turn_folder(user_folder(self.dir, user), name), name)
             if turn.dir.exists():
                 named = self._known_id or self._resume
-                home = AgentPaths(self.dir, named) if isinstance(named, str) else None
-                state = catalog.readable_state(home) if home else None
-                return [turn, home] if home and state and state.identity.user == user else [turn]
+                paths = AgentPaths(self.dir, named) if isinstance(named, str) else None
+                state = catalog.readable_state(paths) if paths else None
+                return [turn, paths] if paths and state and state.identity.user == user else [turn]
         return []
 
     def _agent_or_turn(self) -> AgentPaths | None:
@@ -405,25 +405,27 @@ class StoredAgent:
 
     def _waiting(self) -> AgentPaths | None:
         """Return whichever of the turn and the agent waits for an approval."""
-        homes = self._turn_and_agent()
-        reasons = {home: catalog.summary_of(home, catalog.must_load(home)).reason for home in homes}
-        waiting = [home for home in homes if reasons[home] == "approval"]
+        agents = self._turn_and_agent()
+        reasons = {
+            paths: catalog.summary_of(paths, catalog.must_load(paths)).reason for paths in agents
+        }
+        waiting = [paths for paths in agents if reasons[paths] == "approval"]
         if len(waiting) > 1:
             raise UsageError(
-                f"Both the agent {homes[1].id} and a turn of the chat wait for approval. Use one "
+                f"Both the agent {agents[1].id} and a turn of the chat wait for approval. Use one "
                 "Agent object for the chat, and another with `resume` for the agent."
             )
-        return next(iter(waiting), homes[-1] if homes else None)
+        return next(iter(waiting), agents[-1] if agents else None)
 
     def _find(self) -> AgentPaths:
         if name := self._known_id:
-            home = AgentPaths(self.dir, name)
+            paths = AgentPaths(self.dir, name)
         elif isinstance(self._resume, str):
-            home = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
+            paths = catalog.find_by_part(self.dir, self._resume, user_name(self._config.user))
         elif self._resume:
-            home = catalog.latest(self.dir, self._user)
+            paths = catalog.latest(self.dir, self._user)
         else:
             raise UsageError(f"There is no such agent yet in {self.dir}.")
         if self._resume:
-            self.id = home.id
-        return home
+            self.id = paths.id
+        return paths

@@ -103,9 +103,9 @@ class Memory:
         return self._store.export() | {
             "agents": [exported(*one) for one in agents_of(self._dir, self.user)],
             "unfinished_turns": [
-                exported(turn.home, load_if_readable(turn.home))
+                exported(turn.paths, load_if_readable(turn.paths))
                 for turn in self._turns()
-                if turn.home.dir.exists()
+                if turn.paths.dir.exists()
             ],
         }
 

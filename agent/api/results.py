@@ -165,10 +165,10 @@ def not_queued(outcome: Outcome) -> Exception:
 
 
 def outcome_of(
-    stop: Stop, home: AgentPaths, state: AgentState | None, output_type: "OutputType | None"
+    stop: Stop, paths: AgentPaths, state: AgentState | None, output_type: "OutputType | None"
 ) -> Outcome:
     """The outcome has an id only if the agent was stored, and details only with its `state`."""
-    id = home.id if state or (home.id and home.checkpoint.exists()) else None
+    id = paths.id if state or (paths.id and paths.checkpoint.exists()) else None
     outcome: Outcome = Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, id)
     if state is None:
         return outcome
@@ -184,7 +184,7 @@ def outcome_of(
         tasks=[task.shown for task in state.tasks.values()],
         findings={key: finding.value for key, finding in state.findings.items()},
         requests=[request.shown for request in queries.unanswered(state)],
-        report=home.folder / "report.md" if stop.has_a_report else None,
+        report=paths.folder / "report.md" if stop.has_a_report else None,
         wake_at=queries.wake_at(state),
         warnings=warnings,
         output=output,
@@ -202,7 +202,7 @@ def events_of(
     while True:
         may_appear = is_starting()
         try:
-            home, loaded = load()
+            paths, loaded = load()
             break
         except UsageError:
             if not may_appear:
@@ -212,11 +212,11 @@ def events_of(
 
     def goes_on() -> bool:
         has_ended = stop and stop.status in ("completed", "failed")
-        is_awaited = wait and not has_ended and home.journal.exists()
-        return bool(is_starting() or is_awaited or live_holder(home))
+        is_awaited = wait and not has_ended and paths.journal.exists()
+        return bool(is_starting() or is_awaited or live_holder(paths))
 
-    yield from stored_events(home, loaded.end, after)
-    for event in later_events(home, loaded.end, goes_on):
+    yield from stored_events(paths, loaded.end, after)
+    for event in later_events(paths, loaded.end, goes_on):
         if isinstance(event, RunStarted | Stopped):
             stop = event.stop if isinstance(event, Stopped) else None
         yield event

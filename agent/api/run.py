@@ -95,12 +95,12 @@ class Run:
             self._notifier.sender = await threads.run(partial(Notifier, config.notify))
         stop, state = await self._until_stopped()
         output_type = self._setup.output_type if self._setup else None
-        outcome = await threads.run(partial(outcome_of, stop, self._home, state, output_type))
+        outcome = await threads.run(partial(outcome_of, stop, self._paths, state, output_type))
         await self._notifier.close(outcome, self._earlier)
         return outcome
 
     @property
-    def _home(self) -> AgentPaths:
+    def _paths(self) -> AgentPaths:
         return AgentPaths(self._dir, self.id or "")
 
     async def _until_stopped(self) -> tuple[Stop, AgentState | None]:
@@ -127,7 +127,7 @@ class Run:
                 setup = await threads.run(partial(self._prepare, None))
                 tools = await tools_of(setup, held, self._stop, self._backends.clock)
                 await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
-            where = (self._home, config.settings, self._backends, self._announce, self._stop)
+            where = (self._paths, config.settings, self._backends, self._announce, self._stop)
             opened = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
             agent = await held.enter_async_context(opened)
             if agent.found and (stop := await self._why_not_to_run(agent, agent.found)):
@@ -143,14 +143,14 @@ class Run:
         return stop, state
 
     async def _exists(self) -> bool:
-        home, config = self._home, self._config
+        paths, config = self._paths, self._config
         if self.id:
-            if await threads.run(partial(is_agent, home)):
+            if await threads.run(partial(is_agent, paths)):
                 return True
-            await threads.run(partial(check_unused, home))
+            await threads.run(partial(check_unused, paths))
         if (url := config.options.get("mirror")) in (None, "off"):
             return False
-        where = (home, url, config.settings, self._stop, self._announce)
+        where = (paths, url, config.settings, self._stop, self._announce)
         mirror = await threads.run(lambda: Mirror(*where, make=config.role != "temporal"))
         if not self.id:
             await mirror.check_access()
@@ -175,35 +175,37 @@ class Run:
         if config.role in BY_A_WORKER:
             queue = config.settings.stayer_temporal_queue if config.role == "temporal" else None
             check = partial(opening.refusal, queue=queue, has_crashed=bool(agent.lease.predecessor))
-            stop = await threads.run(partial(check, agent.home, loaded, self._backends.clock.now()))
+            stop = await threads.run(
+                partial(check, agent.paths, loaded, self._backends.clock.now())
+            )
             if stop and loaded.problems.unrecorded:  # the mirror is not to get a damaged copy
                 return stop
         if not stop and (stop := await threads.run(partial(self._stop_that_holds, loaded))):
             self.is_unchanged = True
-            clear_backoff(agent.home)
+            clear_backoff(agent.paths)
         if stop and agent.mirror:
             await agent.mirror.send(loaded.state, loaded.end)
         return stop
 
     def _stop_that_holds(self, loaded: Loaded) -> Stop | None:
         """Check the options, and return the last stop if nothing has changed that could lift it."""
-        home, state, config = self._home, loaded.state, self._config
-        inbox = [message for _, message in Inbox(home, self._backends.disk).waiting()]
+        paths, state, config = self._paths, loaded.state, self._config
+        inbox = [message for _, message in Inbox(paths, self._backends.disk).waiting()]
         setup = self._prepare(state, list(filter(None, inbox)))
         now = self._backends.clock.now()
-        audit(home, loaded)
+        audit(paths, loaded)
         if is_stopped(state) and not (config.chat or self._stop.lifts(state.updated_at)):
             return replace(STOPPED, detail="It was stopped, and stays so until --resume.")
         if inbox or (self._stop.is_a_resume and to_retry(state)):
             return None
-        return opening.unchanged_stop(home, loaded, setup, now, attended=bool(config.on_request))
+        return opening.unchanged_stop(paths, loaded, setup, now, attended=bool(config.on_request))
 
     async def _run(self, agent: OpenAgent, tools: OfferedTools | None) -> Stop:
         config, mirror = self._config, agent.mirror
         setup = self._setup or await threads.run(partial(self._prepare, None))
         if tools is None:
             is_marked = config.role in BY_A_WORKER and setup.tool_files
-            with opening.marked_as_importing(agent.home) if is_marked else nullcontext():
+            with opening.marked_as_importing(agent.paths) if is_marked else nullcontext():
                 tools = await tools_of(setup, agent.held, self._stop, self._backends.clock)
         log = await agent.open_log(setup.state, self._redactor, self._notifier)
         await threads.run_to_end(partial(self._record_start, log, setup, tuple(tools)))
@@ -223,7 +225,7 @@ class Run:
     def _record_start(self, log: EventLog, setup: Setup, tool_names: tuple[str, ...]) -> None:
         log.record(*setup.revision.events, opening.run_started(setup, tool_names))
         if self._stop.is_a_resume:
-            ahead = replay(log.state, Inbox(self._home, self._backends.disk).unread(log.state))
+            ahead = replay(log.state, Inbox(self._paths, self._backends.disk).unread(log.state))
             if failed := to_retry_on_resume(ahead):
                 log.record(ev.TasksReopened(task_ids=failed))
 

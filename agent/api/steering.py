@@ -47,7 +47,7 @@ Numbers = int | Collection[int] | None  # of requests; None for whichever waits
 
 @dataclass(frozen=True)
 class RemoteControl:
-    home: AgentPaths
+    paths: AgentPaths
     disk: Disk
     redactor: Redactor
     settings: Settings
@@ -66,7 +66,7 @@ class RemoteControl:
             return self.answer(number or questions[0], approved=True, reason=text.strip())
         if state.options.every and not needs_a_model(state):
             raise UsageError(
-                f"Agent {self.home.id} only runs commands on a schedule, so no model would read "
+                f"Agent {self.paths.id} only runs commands on a schedule, so no model would read "
                 "this. To change what it does, edit its plan file."
             )
         self._send(ev.Told(text=text.strip()))
@@ -82,7 +82,7 @@ class RemoteControl:
         if len(found) != 1 or not part:
             listed = "".join(f"\n  {one_line(one, 200)}" for one in found or told)
             count = "Several things" if found else "Nothing"
-            raise UsageError(f"{count} that {self.home.id} was told has that text.{listed}")
+            raise UsageError(f"{count} that {self.paths.id} was told has that text.{listed}")
         after = replay(state, [event := ev.Untold(text=found[0])])
         if (after.goals, after.directions) == (state.goals, state.directions):
             raise UsageError("That has become a goal, and is planned already. --skip its tasks.")
@@ -93,7 +93,7 @@ class RemoteControl:
     def skip(self, name: str) -> bool:
         state = self._state()
         if (task := state.tasks.get(name)) is None:
-            raise no_such_task(self.home.id, name)
+            raise no_such_task(self.paths.id, name)
         if task.done:
             raise UsageError(f"Task {name} has ended already: {task.status}.")
         if is_check_task(state.options, task.definition):
@@ -105,9 +105,9 @@ class RemoteControl:
 
     def answer(self, number: Numbers, *, approved: bool, reason: str = "") -> str:
         """Answer a request and return its question. Of two answers at once, the second fails."""
-        must_load(self.home)  # or the lock would make the folder of an agent that is not there
+        must_load(self.paths)  # or the lock would make the folder of an agent that is not there
         try:
-            with Lock(self.home.folder / "answering", STOP_SECONDS).held():
+            with Lock(self.paths.folder / "answering", STOP_SECONDS).held():
                 question = self._answer(state := self._state(), number, approved, reason)
         except OSError as error:
             raise cannot_write(error) from None
@@ -122,7 +122,7 @@ class RemoteControl:
             listed = "".join(f"\n  {r.number}: {one_line(r.question, 200)}" for r in waiting)
             advice = f"Choose one with --request N:{listed}" if waiting else ""
             count = "several requests" if chosen else f"no {'such ' if waiting else ''}request"
-            raise UsageError(f"Agent {self.home.id} has {count} waiting. {advice}".strip())
+            raise UsageError(f"Agent {self.paths.id} has {count} waiting. {advice}".strip())
         for request in chosen:
             shown = request.model_dump(include={"number", "question", "subject"})
             self._send(ev.Answered(**shown, approved=approved, reason=reason[:MOST_CHARACTERS]))
@@ -135,72 +135,74 @@ class RemoteControl:
         while not has_stopped and time.monotonic() < deadline:
             await self._end_the_run(deadline)
             try:
-                if has_stopped := not live_holder(self.home):
+                if has_stopped := not live_holder(self.paths):
                     await self._record_the_stop(announce, asked_at)
             except Pause as pause:
-                is_elsewhere = time.monotonic() > deadline and not live_holder(self.home)
+                is_elsewhere = time.monotonic() > deadline and not live_holder(self.paths)
                 if pause.reason != "held" or is_elsewhere:
                     raise
                 has_stopped = False  # another run has just taken it
         state = self._state()
-        await cancel_all(self.home.folder, jobs := live_jobs(state))
-        has_ended = has_stopped and not any(is_running(self.home.folder, job) for job in jobs)
+        await cancel_all(self.paths.folder, jobs := live_jobs(state))
+        has_ended = has_stopped and not any(is_running(self.paths.folder, job) for job in jobs)
         if has_ended and jobs and not state.history.active:  # or else an undo needs the marker
-            Presence(self.home, state.options.root).leave()
+            Presence(self.paths, state.options.root).leave()
         return has_ended
 
     async def _end_the_run(self, deadline: float) -> None:
         asked = None
-        while (holder := live_holder(self.home)) and time.monotonic() < deadline:
+        while (holder := live_holder(self.paths)) and time.monotonic() < deadline:
             if holder.token != asked:
                 self._send(ev.StopAsked(holder=(asked := holder.token)))
             await asyncio.sleep(0.05)
 
     async def _record_the_stop(self, announce: Announce, asked_at: datetime) -> None:
         """Record a stop, so that only a later resume runs the agent and --health sees no crash."""
-        if not self._could_go_on(must_load(self.home), asked_at):
+        if not self._could_go_on(must_load(self.paths), asked_at):
             return
         settings = self.settings
-        if (last := holder_of(self.home)) and last.duration:
+        if (last := holder_of(self.paths)) and last.duration:
             settings = settings.model_copy(update={"stayer_lease_seconds": last.duration})
-        async with open_agent(self.home, settings, Backends(self.disk), announce) as agent:
+        async with open_agent(self.paths, settings, Backends(self.disk), announce) as agent:
             if self._could_go_on(agent.loaded, asked_at):
                 has_crashed = not (was := agent.loaded.state.stop) or was.status == "crashed"
                 detail = "It had crashed before it was stopped." if has_crashed else ""
                 async with agent.recording(self.redactor) as log:
                     log.record(ev.Stopped(stop=replace(STOPPED, detail=detail)))
-                clear_backoff(self.home)
+                clear_backoff(self.paths)
 
     def _could_go_on(self, loaded: Loaded, asked_at: datetime) -> bool:
         """An earlier stop is not enough: a resume that is starting up would lift it."""
         state = loaded.state
         if loaded.problems.unrecorded or (is_stopped(state) and state.updated_at >= asked_at):
             return False
-        return not has_no_work_left(state) or next_run_of(self.home, loaded).is_planned
+        return not has_no_work_left(state) or next_run_of(self.paths, loaded).is_planned
 
     def _state(self) -> AgentState:
         """Return the state as it will be once the inbox is read, so nothing is answered twice."""
-        sent = Inbox(self.home, self.disk).waiting()  # first, since a run journals and then deletes
-        state = must_load(self.home).state
+        sent = Inbox(
+            self.paths, self.disk
+        ).waiting()  # first, since a run journals and then deletes
+        state = must_load(self.paths).state
         self.redactor.learn_all(workspace_secrets(state.options.root))
         exempt_what_is_stored(state, self.redactor)  # an answer quotes its request
         return replay(state, (one for _, one in sent if one and one.mail_id not in state.mail_read))
 
     def _deliver(self, state: AgentState) -> None:
-        if warning := mirror_files.mirror_inbox(self.home, state, self.settings):
+        if warning := mirror_files.mirror_inbox(self.paths, state, self.settings):
             self.warn(warning)
         self.wake(state.options)
 
     def _send(self, message: InboxMessage) -> None:
         try:
-            Inbox(self.home, self.disk).send(self.redactor.model(message))
+            Inbox(self.paths, self.disk).send(self.redactor.model(message))
         except OSError as error:
             raise cannot_write(error) from None
 
 
 @dataclass(frozen=True)
 class MirrorCopy:
-    home: AgentPaths
+    paths: AgentPaths
     remote: Remote
     manifest: Manifest
 
@@ -230,14 +232,14 @@ class MirrorControl(RemoteControl):
 
     def _send(self, message: InboxMessage) -> None:
         """Send a message. No lock spans machines, so the mirror decides between two answers."""
-        inbox = RemoteInbox(self.home, self.copy.remote, self.copy.manifest.nonce)
+        inbox = RemoteInbox(self.paths, self.copy.remote, self.copy.manifest.nonce)
         if not isinstance(message, ev.Answered):
             super()._send(message)
         elif not inbox.send_answer(self.redactor.model(message)):
             raise UsageError(f"Request {message.number} has just been answered by somebody else.")
 
     def _deliver(self, state: AgentState) -> None:
-        RemoteInbox(self.home, self.copy.remote, state.identity.nonce).upload()
+        RemoteInbox(self.paths, self.copy.remote, state.identity.nonce).upload()
         self.wake(state.options)
 
 
@@ -258,7 +260,7 @@ def check_no_worker_goes_on(id: str, url: str, settings: Settings) -> str | None
         if not manifest or _shows_an_end(manifest):
             return None
         with copy_of_mirror(id, url, settings) as copy:
-            unread = (message for _, message in Inbox(copy.home, Disk()).waiting())
+            unread = (message for _, message in Inbox(copy.paths, Disk()).waiting())
             if not copy.manifest.is_held and any(isinstance(one, ev.StopAsked) for one in unread):
                 return None
     except (Pause, UsageError) as error:
@@ -275,15 +277,15 @@ def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
     number, manifest = remote.latest()
     if manifest is None:
         raise UsageError(f"There is no agent {remote.id!r} in the mirror {remote.bucket.url}.")
-    home, disk = AgentPaths(folder / str(number), remote.id), Disk()
+    paths, disk = AgentPaths(folder / str(number), remote.id), Disk()
     try:
-        mirror_files.Download(remote, manifest, disk).fetch_records(home)
+        mirror_files.Download(remote, manifest, disk).fetch_records(paths)
     except UsageError as error:
         if remote.latest().number != number:
             raise _ReplacedError(*error.args) from None
         raise
-    RemoteInbox(home, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
-    return MirrorCopy(home, remote, manifest)
+    RemoteInbox(paths, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
+    return MirrorCopy(paths, remote, manifest)
 
 
 def _shows_an_end(manifest: Manifest) -> bool:

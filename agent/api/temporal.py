@@ -98,7 +98,7 @@ class TaskQueue:
         return one_line(Redactor(self.settings.secrets).text(str(error)), 400)
 
 
-def wake_workflow(home: AgentPaths, options: Options, settings: Settings) -> None:
+def wake_workflow(paths: AgentPaths, options: Options, settings: Settings) -> None:
     """Wake the agent's workflow, if it has one. It blocks, and raises Pause if that fails.
 
     Until Temporal has answered, an empty file `.workers/wake/ID.RANDOM` in `--dir` and in the
@@ -112,22 +112,22 @@ def wake_workflow(home: AgentPaths, options: Options, settings: Settings) -> Non
 
     async def wake() -> None:
         await queue.connect()
-        await queue.start_workflow(home.id, wake=True)
+        await queue.start_workflow(paths.id, wake=True)
 
-    name, deletions = f"{NOTES}/{home.id}.{os.urandom(4).hex()}", []
-    fate = f"once Temporal answers, use --queue --resume {home.id}"
+    name, deletions = f"{NOTES}/{paths.id}.{os.urandom(4).hex()}", []
+    fate = f"once Temporal answers, use --queue --resume {paths.id}"
     with suppress(UnreachableError, OSError):
         if options.mirror:
             (bucket := Bucket(options.mirror, settings.variables)).put(name, b"")
             deletions.append(partial(bucket.delete, [name]))
-        if home.folder.is_dir():
-            Disk().replace(home.dir / name, [])
-            deletions.append(partial(Disk().remove, home.dir / name))
+        if paths.folder.is_dir():
+            Disk().replace(paths.dir / name, [])
+            deletions.append(partial(Disk().remove, paths.dir / name))
         fate = "a worker hands it to Temporal once that answers"
     try:
         threads.start_loop(wake).result()
     except (Pause, UsageError) as error:
-        raise Pause("temporal", f"{error} {home.id} is saved: {fate}.") from None
+        raise Pause("temporal", f"{error} {paths.id} is saved: {fate}.") from None
     for delete in deletions:
         with suppress(UnreachableError, OSError):
             delete()

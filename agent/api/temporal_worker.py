@@ -110,14 +110,16 @@ class TemporalScheduler:
         """Run an agent once. No error of the agent's is raised: Temporal would store the text."""
         if not is_id(schedule.id):
             return Schedule(schedule.id)
-        runner, home, began = self._runner, AgentPaths(self._runner.dir, schedule.id), time.time()
-        if await self._run_with_heartbeats(home.id):
-            planned, backoff = await threads.run(partial(runner.look, home.id, if_unreadable=_POLL))
+        runner, paths, began = self._runner, AgentPaths(self._runner.dir, schedule.id), time.time()
+        if await self._run_with_heartbeats(paths.id):
+            planned, backoff = await threads.run(
+                partial(runner.look, paths.id, if_unreadable=_POLL)
+            )
         else:
-            planned, backoff = _POLL, await threads.run(partial(read_backoff, home))
+            planned, backoff = _POLL, await threads.run(partial(read_backoff, paths))
         pacing = Pacing(*schedule.pacing).after(began, now := time.time(), planned)
         due = now if runner.stop.signals else pacing.due(planned, backoff)
-        if now - pacing.waiting_since > MISSING_SECONDS and not home.folder.exists():
+        if now - pacing.waiting_since > MISSING_SECONDS and not paths.folder.exists():
             due = None
         return Schedule(
             schedule.id, list(astuple(pacing)), None if due is None else max(due - now, 0)

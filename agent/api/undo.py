@@ -76,7 +76,7 @@ class _Start(NamedTuple):
 class Redo:
     def __init__(
         self,
-        home: AgentPaths,
+        paths: AgentPaths,
         loaded: Loaded,
         options: Options,
         redactor: Redactor,
@@ -90,7 +90,7 @@ class Redo:
         self._state = replay(loaded.state, self._revision.events)
         self._redone = None
         if pattern is not None:
-            self._redone = _reset_matching(home, loaded.end, self._state, pattern, options.root)
+            self._redone = _reset_matching(paths, loaded.end, self._state, pattern, options.root)
 
     def preview(self) -> PlanChanges:
         differences = self._revision.differences
@@ -119,27 +119,32 @@ class Undo:
     """
 
     def __init__(
-        self, home: AgentPaths, loaded: Loaded, options: Options, redactor: Redactor, at: str | None
+        self,
+        paths: AgentPaths,
+        loaded: Loaded,
+        options: Options,
+        redactor: Redactor,
+        at: str | None,
     ) -> None:
-        self._home, self._root = home, options.root
+        self._paths, self._root = paths, options.root
         self._end, self._state = loaded.end, loaded.state
-        self._redactor, self._history = redactor, stored_history(home, loaded.state)
-        self._comparer = Comparer(self._history, options, home, redactor)
+        self._redactor, self._history = redactor, stored_history(paths, loaded.state)
+        self._comparer = Comparer(self._history, options, paths, redactor)
         if (begun := self._state.history.undoing) and begun.before != at:
             check_no_undo_is_open(self._state)
         self._point = begun or replace(
-            _undo_point(home, loaded, self._history, at), saved_as=_next_number(home.undone)
+            _undo_point(paths, loaded, self._history, at), saved_as=_next_number(paths.undone)
         )
 
     def preview(self) -> Undone:
         return self._summary(
-            *self._plan(self._history.assume, self._authors(holder_of(self._home)))
+            *self._plan(self._history.assume, self._authors(holder_of(self._paths)))
         )
 
     async def apply(self, agent: OpenAgent) -> Undone:
         disk, history = agent.backends.disk, self._history
         authors = self._authors(agent.lease.predecessor)
-        await cancel_all(self._home.folder, live_jobs(self._state))
+        await cancel_all(self._paths.folder, live_jobs(self._state))
         save = partial(history.save, disk=disk, check_stop=lambda: None)
         plan, redone = await threads.run(partial(self._plan, save, authors))
         undone = self._summary(plan, redone)
@@ -150,7 +155,7 @@ class Undo:
                 cut_off = _paused_by("undo", CUT_OFF)
                 log.record(_recorded(history), ev.UndoStarted(undoing=self._point), cut_off)
             await log.before_effect()
-            presence = Presence(self._home, self._root)  # for the agents that share the workspace
+            presence = Presence(self._paths, self._root)  # for the agents that share the workspace
             presence.enter()
             left = await threads.run(partial(self._put_back, plan, disk))
             presence.leave()
@@ -169,7 +174,7 @@ class Undo:
 
     def _authors(self, holder: Holder | None) -> Authors:
         """`holder` is the process that died with the agent, if one did."""
-        return Authors.of(self._state.history, last_sign_of_work(self._home, self._state, holder))
+        return Authors.of(self._state.history, last_sign_of_work(self._paths, self._state, holder))
 
     def _plan(
         self, take: Callable[[Snapshot], None], authors: Authors
@@ -184,7 +189,7 @@ class Undo:
         names += tuple(task.id for task in state.tasks.in_progress() if live_jobs(state, task))
         names = tuple(name for name in dict.fromkeys(names) if name in state.tasks)
         self._point = replace(point, task_ids=names)
-        return plan, _reset_of(self._home, self._end, state, names).model_copy(
+        return plan, _reset_of(self._paths, self._end, state, names).model_copy(
             update={"undo": True}
         )
 
@@ -211,7 +216,7 @@ class Undo:
 
     @property
     def _copies(self) -> Path:
-        return self._home.undone.resolve() / str(self._point.saved_as or self._history.number)
+        return self._paths.undone.resolve() / str(self._point.saved_as or self._history.number)
 
     def _to_copy(self, plan: UndoPlan) -> list[str]:
         tree = self._history.tree
@@ -247,19 +252,19 @@ def _stale(state: AgentState) -> list[dict[str, str | None]]:
 
 
 def _reset_matching(
-    home: AgentPaths, end: Position, state: AgentState, pattern: str, root: Path
+    paths: AgentPaths, end: Position, state: AgentState, pattern: str, root: Path
 ) -> ev.Redone:
     matches = _SETS.get(pattern, lambda task: task.id == pattern or fnmatchcase(task.id, pattern))
     matched = [task.id for task in state.tasks.values() if matches(task)]
     if not matched and pattern not in _SETS:
-        raise UsageError(f"No task of {home.id} matches {pattern!r}. --show lists its tasks.")
+        raise UsageError(f"No task of {paths.id} matches {pattern!r}. --show lists its tasks.")
     relisted = set(matched) if pattern == "@stale" else ()  # a stale member matches by itself
     changed, unlisted = _by_their_lists(state, root) if pattern == "@stale" else ([], [])
-    return _reset_of(home, end, state, matched + changed, relisted, unlisted)
+    return _reset_of(paths, end, state, matched + changed, relisted, unlisted)
 
 
 def _reset_of(
-    home: AgentPaths,
+    paths: AgentPaths,
     end: Position,
     state: AgentState,
     matched: Sequence[str],
@@ -273,7 +278,7 @@ def _reset_of(
         _, dropped_with_them = reset_with(state.tasks, added, unlisted=added)
         gone = dict.fromkeys((*dropped, *outdated, *dropped_with_them))
         reset, dropped = tuple(name for name in reset if name not in gone), tuple(gone)
-    past = partial(events_newest_first, home.journal, end)
+    past = partial(events_newest_first, paths.journal, end)
     withdrawn = withdrawn_with(state, {*matched, *reset, *dropped}, past)
     return ev.Redone(reset=reset, dropped=dropped, withdrawn=withdrawn)
 
@@ -321,12 +326,12 @@ def _recorded(history: History) -> ev.FilesRecorded:
     return ev.FilesRecorded(head=history.head, number=history.number)
 
 
-def _undo_point(home: AgentPaths, loaded: Loaded, history: History, at: str | None) -> Undoing:
+def _undo_point(paths: AgentPaths, loaded: Loaded, history: History, at: str | None) -> Undoing:
     """Find the moment before the task, or the cycle's first, and the tasks begun since."""
-    state, starts = loaded.state, _starts(home, loaded)
+    state, starts = loaded.state, _starts(paths, loaded)
     if at is not None:
         if (task := state.tasks.get(at)) is None:
-            raise no_such_task(home.id, at)
+            raise no_such_task(paths.id, at)
         check_is_recorded_alone(task)
         if at not in starts:
             lost = "has been undone, or is lost from the journal"
@@ -352,11 +357,11 @@ def check_is_recorded_alone(task: Task) -> None:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
 
 
-def _starts(home: AgentPaths, loaded: Loaded) -> dict[str, _Start]:
+def _starts(paths: AgentPaths, loaded: Loaded) -> dict[str, _Start]:
     """List each task in order, with the snapshot before its first attempt since any reset."""
     starts, begun, number = dict[str, _Start](), set[str](), 0
     branches = None
-    for event in events_in_order(home.journal, loaded.end):
+    for event in events_in_order(paths.journal, loaded.end):
         match event:
             case ev.FilesRecorded() if event.branches is not None:
                 number, branches = event.number, event.branches

@@ -71,22 +71,22 @@ class Runner:
 
     def look(self, id: str, *, if_unreadable: NextRun) -> tuple[NextRun, Backoff]:
         """Read when this worker is to run the agent next. It blocks."""
-        home = AgentPaths(self.dir, id)
+        paths = AgentPaths(self.dir, id)
         try:
-            planned = next_run_in_store(home)
+            planned = next_run_in_store(paths)
         except Exception:  # opening it repairs the damage, or names it
-            return if_unreadable, read_backoff(home)
-        return planned if planned.is_on(self.queue) else NextRun(), read_backoff(home)
+            return if_unreadable, read_backoff(paths)
+        return planned if planned.is_on(self.queue) else NextRun(), read_backoff(paths)
 
     async def run(self, id: str, others_wait: Callable[[], bool]) -> bool:
         """Run an agent until it has to wait. Returns whether the local copy is now current."""
-        home, quarantine = AgentPaths(self.dir, id), self._quarantine
+        paths, quarantine = AgentPaths(self.dir, id), self._quarantine
         self.running.add(stop := StopRequest(lambda: quarantine.is_waited_for or others_wait()))
         try:
-            backoff = await threads.run_to_end(partial(read_backoff, home))
+            backoff = await threads.run_to_end(partial(read_backoff, paths))
             crashes = 0 if backoff.holds(datetime.now(UTC)) else backoff.crashes
             async with quarantine.admitted(crashes, stop):
-                return not self.stop.signals and await self._run(home, stop)
+                return not self.stop.signals and await self._run(paths, stop)
         finally:
             self.running.remove(stop)
 
@@ -96,29 +96,31 @@ class Runner:
     async def notice(self, text: str) -> None:
         await _call(self.on_notice, Redactor(self.settings.secrets).text(text))
 
-    async def _run(self, home: AgentPaths, stop: StopRequest) -> bool:
+    async def _run(self, paths: AgentPaths, stop: StopRequest) -> bool:
         run, settings = None, self.settings
         try:
-            keywords = await self._keywords_for(home)
-            agent = await threads.run(partial(Agent, id=home.id, dir=self.dir, **keywords))
-            observer = partial(self._observe, home.id, agent._config.on_event)
+            keywords = await self._keywords_for(paths)
+            agent = await threads.run(partial(Agent, id=paths.id, dir=self.dir, **keywords))
+            observer = partial(self._observe, paths.id, agent._config.on_event)
             role: Role = "worker" if self.queue is None else "temporal"
             config = replace(agent._config, role=role, no_wait=True, on_event=observer)
             run, settings = Run(config, self._backends, stop, agent._failures), config.settings
-            outcome = await run.run(home.id, resume=False)
+            outcome = await run.run(paths.id, resume=False)
         except Pause as pause:
-            outcome = Outcome("paused", pause.reason, str(pause), pause.exit_code, home.id)
+            outcome = Outcome("paused", pause.reason, str(pause), pause.exit_code, paths.id)
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else f"{describe(error)}."
-            outcome = Outcome("paused", "error", Redactor(settings.secrets).text(cause), 2, home.id)
+            outcome = Outcome(
+                "paused", "error", Redactor(settings.secrets).text(cause), 2, paths.id
+            )
         state = run.state if run else None
         is_refused = outcome.exit_code in (2, 3) and not (state or (run and run.is_unchanged))
         cause = outcome.detail
         if is_refused or outcome.status == "crashed":
-            outcome = await threads.run(partial(_backed_off, home, outcome))
-        await self._report(home.id, outcome, cause, was_opened=state is not None)
+            outcome = await threads.run(partial(_backed_off, paths, outcome))
+        await self._report(paths.id, outcome, cause, was_opened=state is not None)
         if state and state.connection == MOCK and outcome.status == "completed":
-            await self.notice(f"No language model worked on {home.id}: its provider is the mock.")
+            await self.notice(f"No language model worked on {paths.id}: its provider is the mock.")
         return outcome.reason not in ("held", "mirror", "disk", "backoff")
 
     def _observe(self, id: str, own: Observer | None, event: Event) -> object:
@@ -129,21 +131,21 @@ class Runner:
 
         return pass_on(text) if (text := worker_notice_in(event)) else own and own(event)
 
-    async def _keywords_for(self, home: AgentPaths) -> Keywords:
+    async def _keywords_for(self, paths: AgentPaths) -> Keywords:
         if not self.per_agent:
             return self.keywords
-        user = await threads.run(partial(self._user_of, home))
-        own = await call_back(self.per_agent, home.id, user, may_block=True)
+        user = await threads.run(partial(self._user_of, paths))
+        own = await call_back(self.per_agent, paths.id, user, may_block=True)
         if not isinstance(own, Mapping):
             raise UsageError("per_agent must return a dict of the keywords of Agent.")
         if refused := [name for name in _NOT_PER_AGENT if name in own]:
             raise UsageError(f"per_agent cannot give {', '.join(refused)}.")
         return {**self.keywords, **own}
 
-    def _user_of(self, home: AgentPaths) -> str:
-        user = user_of(home)
+    def _user_of(self, paths: AgentPaths) -> str:
+        user = user_of(paths)
         if user is None and (url := self.keywords.get("mirror")):
-            manifest = latest_manifest(self.settings, url, home.id)
+            manifest = latest_manifest(self.settings, url, paths.id)
             user = manifest.summary.user if manifest else None
         if user is None:
             raise not_found(self.dir)
@@ -233,10 +235,10 @@ class Pacing:
         return max(at, backoff.until.timestamp()) if backoff.until else at
 
 
-def _backed_off(home: AgentPaths, outcome: Outcome) -> Outcome:
-    earlier, now = read_backoff(home), datetime.now(UTC)
+def _backed_off(paths: AgentPaths, outcome: Outcome) -> Outcome:
+    earlier, now = read_backoff(paths), datetime.now(UTC)
     after = earlier.after_crash if outcome.status == "crashed" else earlier.after_error
-    write_backoff(home, backoff := after(outcome.detail, now))
+    write_backoff(paths, backoff := after(outcome.detail, now))
     if not backoff.cause:
         return outcome
     return replace(outcome, status="paused", reason="backoff", detail=backoff.detail)

@@ -28,7 +28,7 @@ _Report = Callable[[], None]
 _Job = Callable[[], _Report]  # does the work, and returns what hands over the result
 
 
-class _Pool:
+class _ThreadPool:
     """Threads are reused: starting one costs a tenth of a fast step."""
 
     def __init__(self, size: float) -> None:
@@ -81,7 +81,7 @@ class _Pool:
             del report  # an idle thread must not keep the result alive
 
 
-_unbounded, _io = _Pool(math.inf), _Pool(IO_THREADS)
+_unbounded, _io = _ThreadPool(math.inf), _ThreadPool(IO_THREADS)
 
 
 def start(work: Callable[[], T]) -> "Future[T]":
@@ -159,7 +159,7 @@ async def outwait(future: "asyncio.Future[Any]") -> None:
         future.exception()  # or asyncio would log it as never retrieved
 
 
-def _run_in(pool: _Pool, work: Callable[[], T]) -> "asyncio.Future[T]":
+def _run_in(pool: _ThreadPool, work: Callable[[], T]) -> "asyncio.Future[T]":
     loop = asyncio.get_running_loop()
     future: asyncio.Future[T] = loop.create_future()
 

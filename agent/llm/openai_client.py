@@ -25,7 +25,7 @@ TIMEOUT = httpx2.Timeout(None, connect=15)  # the caller limits the time of the 
 _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
-class _Pool(Transport):
+class _Connections(Transport):
     """Connections that the agents on one event loop share. It holds no key, header or cookie."""
 
     def __init__(self, network: Network) -> None:
@@ -65,14 +65,14 @@ class _Pool(Transport):
         self._closing = asyncio.gather(*closing, return_exceptions=True)
 
 
-_pools: WeakValueDictionary[object, _Pool] = WeakValueDictionary()
+_pools: WeakValueDictionary[object, _Connections] = WeakValueDictionary()
 _finding_a_pool = threading.Lock()
 
 
-def _pool_for(network: Network, loop: asyncio.AbstractEventLoop) -> _Pool:
+def _pool_for(network: Network, loop: asyncio.AbstractEventLoop) -> _Connections:
     with _finding_a_pool:
         key = (loop, network, tls_context(network.certificates))
-        pool = _pools[key] = _pools.get(key) or _Pool(network)
+        pool = _pools[key] = _pools.get(key) or _Connections(network)
         return pool
 
 

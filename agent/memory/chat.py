@@ -231,7 +231,7 @@ class OpenTurn:
     one place to reach. Every method blocks. Those that change the turn need its `lock`.
     """
 
-    home: AgentPaths
+    paths: AgentPaths
     store: UserStore
     disk: Disk
 
@@ -242,8 +242,8 @@ class OpenTurn:
         return [OpenTurn(AgentPaths(folder / name, name), store, disk) for name in names if name]
 
     def lock(self) -> Lock:
-        self.disk.make_folder(self.home.dir.parent)
-        return Lock(self.home.dir.with_suffix(".lock"), LOCK_SECONDS)
+        self.disk.make_folder(self.paths.dir.parent)
+        return Lock(self.paths.dir.with_suffix(".lock"), LOCK_SECONDS)
 
     def held(self) -> AbstractContextManager[None]:
         """Take its lock for the block, or raise Pause if the turn is running."""
@@ -252,20 +252,20 @@ class OpenTurn:
 
     def mentions(self, forgetting: Forgetting) -> bool:
         """Return whether the turn has the text, or cannot be loaded and so may have it."""
-        if not (loaded := load_if_readable(self.home)):
+        if not (loaded := load_if_readable(self.paths)):
             return True
-        events = events_in_order(self.home.journal, loaded.end)
+        events = events_in_order(self.paths.journal, loaded.end)
         return any(forgetting.is_in(event.model_dump_json().encode()) for event in events)
 
     def state(self) -> AgentState | None:
-        return readable_state(self.home)
+        return readable_state(self.paths)
 
     def record(self, now: datetime) -> TurnRecord:
         try:
-            loaded = load(self.home)
+            loaded = load(self.paths)
         except UsageError:
             return TurnRecord(now.astimezone(), [DAMAGED])
-        return _record_of(self.home, loaded) if loaded else TurnRecord(now.astimezone())
+        return _record_of(self.paths, loaded) if loaded else TurnRecord(now.astimezone())
 
     def save(self, now: datetime) -> TurnRecord:
         """Save the turn in the memory, with the state's own time, so that it is added once."""
@@ -279,7 +279,7 @@ class OpenTurn:
 
     def cancel_commands(self) -> None:
         if (state := self.state()) and (jobs := live_jobs(state)):
-            threads.start_loop(partial(cancel_all, self.home.folder, jobs)).result()
+            threads.start_loop(partial(cancel_all, self.paths.folder, jobs)).result()
 
     def end(self, now: datetime) -> TurnRecord:
         """End the turn where it stands, and keep in the memory what it has done."""
@@ -290,10 +290,10 @@ class OpenTurn:
 
     def discard(self) -> None:
         """Delete the turn by way of a rename, so that a crash leaves all of the turn or none."""
-        ended = self.home.dir.with_suffix(".ended")
+        ended = self.paths.dir.with_suffix(".ended")
         shutil.rmtree(ended, ignore_errors=True)
-        if self.home.dir.exists():
-            self.disk.move(self.home.dir, ended)
+        if self.paths.dir.exists():
+            self.disk.move(self.paths.dir, ended)
             shutil.rmtree(ended)
 
 
@@ -304,9 +304,9 @@ def reply_of(state: AgentState | None) -> str:
     return ""
 
 
-def _record_of(home: AgentPaths, loaded: Loaded) -> TurnRecord:
+def _record_of(paths: AgentPaths, loaded: Loaded) -> TurnRecord:
     state, made, finished = loaded.state, dict[str, str](), []
-    for event in events_in_order(home.journal, loaded.end):
+    for event in events_in_order(paths.journal, loaded.end):
         if isinstance(event, ev.Replied):
             for call in (one for one in event.message.calls if one.name not in ENDING_TOOLS):
                 made[call.id] = f"{call.name}({one_line(as_text(call.arguments), 500)})"

@@ -47,7 +47,7 @@ class EventLog:
         observer: Observer = lambda _: None,
     ) -> None:
         self.state, self.writer, self.redactor = state, writer, redactor
-        self.logger = _open_logger(writer.home.folder, redactor)
+        self.logger = _open_logger(writer.paths.folder, redactor)
         self.on_record: Observer = lambda _: None  # before the event is on disk
         self._clock, self._observer = clock, observer
         self._synced, self._unsynced = (state, writer.journal.end), list[ev.Event]()
@@ -76,7 +76,7 @@ class EventLog:
     def past(self, wanted: Callable[[str], bool]) -> Iterator[ev.Event]:
         """Yield the recorded events, newest first. Of those on disk, `wanted` selects records."""
         yield from reversed(self._unsynced.copy())
-        yield from events_newest_first(self.writer.home.journal, self._synced[1], wanted)
+        yield from events_newest_first(self.writer.paths.journal, self._synced[1], wanted)
 
     async def sync(self) -> None:
         if self._unsynced or self._failure:

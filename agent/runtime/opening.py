@@ -56,7 +56,7 @@ _NOT_DUE = Stop(status="sleeping", reason="schedule", detail="It is not due.", e
 class OpenAgent:
     """This process holds the agent's lease. Nothing is recorded until its log is opened."""
 
-    home: AgentPaths
+    paths: AgentPaths
     lease: Lease
     found: Loaded | None  # None if nothing has been recorded yet
     mirror: Mirror | None
@@ -68,12 +68,12 @@ class OpenAgent:
     @property
     def loaded(self) -> Loaded:
         if self.found is None:
-            raise UsageError(f"There is no agent {self.home.id!r} in {self.home.dir}.")
+            raise UsageError(f"There is no agent {self.paths.id!r} in {self.paths.dir}.")
         return self.found
 
     async def restore_workspace(self, given: Mapping[str, Any]) -> None:
         """Bring the workspace up to the file history, if `--mirror-files` calls for that."""
-        work = partial(restore_workspace, self.home, self.loaded.state, given, self.backends.disk)
+        work = partial(restore_workspace, self.paths, self.loaded.state, given, self.backends.disk)
         for text in await threads.run_to_end(work, may_wait=True):
             self.is_workspace_restored = True
             self.announce(text)
@@ -82,12 +82,12 @@ class OpenAgent:
         self, state: AgentState, redactor: Redactor, observer: Observer = lambda _: None
     ) -> EventLog:
         """Claim the agent in its mirror, and record its repairs, or a new agent's first state."""
-        home, found = self.home, self.found
-        state = replace(state, identity=replace(state.identity, id=home.id))
+        paths, found = self.paths, self.found
+        state = replace(state, identity=replace(state.identity, id=paths.id))
 
         def open_log() -> EventLog:
-            stored = found or for_new_agent(home, state)
-            writer = Writer(home, self.backends.disk, self.lease, stored, self.announce)
+            stored = found or for_new_agent(paths, state)
+            writer = Writer(paths, self.backends.disk, self.lease, stored, self.announce)
             self.held.push_async_callback(threads.run_to_end, writer.close)
             log = EventLog(state, writer, self.backends.clock, redactor, observer)
             log.record(*_repairs(found) if found else [ev.StateSnapshot(state=state)])
@@ -104,9 +104,9 @@ class OpenAgent:
     ) -> AsyncIterator[EventLog]:
         """Record events between runs. An agent that a person has stopped stays stopped."""
         loaded = self.loaded
-        audit(self.home, loaded)
+        audit(self.paths, loaded)
         log = await self.open_log(loaded.state, redactor)
-        await cancel_all(self.home.folder, cancel)
+        await cancel_all(self.paths.folder, cancel)
         yield log
         if is_stopped(loaded.state) and not is_stopped(log.state) and log.state.stop:
             log.record(ev.Stopped(stop=replace(STOPPED, detail=log.state.stop.detail)))
@@ -123,14 +123,14 @@ class OpenAgent:
         if self.is_workspace_restored:  # what the mirror lacked was not deleted by a task
             yield ev.FilesRecorded(head=history.head, number=history.number)
         elif not history.until and (
-            until := last_sign_of_work(self.home, state, self.lease.predecessor)
+            until := last_sign_of_work(self.paths, state, self.lease.predecessor)
         ):
             yield ev.WorkEnded(until=until)
 
 
 @asynccontextmanager
 async def open_agent(
-    home: AgentPaths,
+    paths: AgentPaths,
     settings: Settings,
     backends: Backends,
     announce: Callable[..., None],
@@ -145,19 +145,19 @@ async def open_agent(
     named = given.get("mirror")
 
     def load_local() -> Loaded | None:
-        return load(home, None if role == "run" else backups_after_a_clean_stop(home))
+        return load(paths, None if role == "run" else backups_after_a_clean_stop(paths))
 
     def mirror_at(url: str, local: Loaded | None) -> Mirror:
         moves = given.get("temporal") or (local and local.state.options.temporal)
         make, is_required = bool(named) and role != "temporal", bool(moves) or role == "temporal"
-        return Mirror(home, url, settings, stop, announce, make=make, is_required=is_required)
+        return Mirror(paths, url, settings, stop, announce, make=make, is_required=is_required)
 
-    holding = hold_lease(home, disk, settings.stayer_lease_seconds, stop, announce)
+    holding = hold_lease(paths, disk, settings.stayer_lease_seconds, stop, announce)
     async with holding as lease, AsyncExitStack() as held:
         try:
             found, is_unreadable = await threads.run(load_local), False
         except UsageError:
-            if named in (None, "off") or home.checkpoint.exists():
+            if named in (None, "off") or paths.checkpoint.exists():
                 raise
             found, is_unreadable = None, True  # what is left of a deleted folder
         url = named or (found.state.options.mirror if found else None)
@@ -166,28 +166,28 @@ async def open_agent(
         if found and mirror and role == "temporal" and not mirror.has_a_manifest:
             raise Pause("mirror", f"The mirror {url} lacks it, and the copy here may be old.")
         if is_restored:
-            clear_backoff(home)  # it has gone on elsewhere, or was queued again there
+            clear_backoff(paths)  # it has gone on elsewhere, or was queued again there
         if is_restored or is_unreadable:
-            found = await threads.run(partial(load, home))
-        yield OpenAgent(home, lease, found, mirror, backends, announce, held)
+            found = await threads.run(partial(load, paths))
+        yield OpenAgent(paths, lease, found, mirror, backends, announce, held)
 
 
 def refusal(
-    home: AgentPaths, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
+    paths: AgentPaths, loaded: Loaded, now: datetime, *, queue: str | None, has_crashed: bool
 ) -> Stop | None:
     """Return why a worker of this queue may not run the agent now, or None if it may.
 
     A person may have stopped the agent, or another worker run it, since the worker looked.
     """
-    planned = next_run_of(home, loaded)
+    planned = next_run_of(paths, loaded)
     if not planned.is_on(queue):
         return _NOT_DUE
     if not planned.is_due(now):
-        clear_backoff(home)  # it has gone on elsewhere since
+        clear_backoff(paths)  # it has gone on elsewhere since
         return _NOT_DUE
-    earlier = backoff = read_backoff(home)
-    if has_crashed and (backoff := _after_a_crash(home, loaded.state, earlier, now)) != earlier:
-        write_backoff(home, backoff)
+    earlier = backoff = read_backoff(paths)
+    if has_crashed and (backoff := _after_a_crash(paths, loaded.state, earlier, now)) != earlier:
+        write_backoff(paths, backoff)
     if not backoff.holds(now):
         return None
     if backoff == earlier:
@@ -196,19 +196,19 @@ def refusal(
 
 
 @contextmanager
-def marked_as_importing(home: AgentPaths) -> Iterator[None]:
+def marked_as_importing(paths: AgentPaths) -> Iterator[None]:
     """Leave a mark if the process dies in the block, since the journal would show nothing."""
     with suppress(OSError):
-        home.importing.touch(0o600)
+        paths.importing.touch(0o600)
     try:
         yield
     finally:
         with suppress(OSError):
-            home.importing.unlink()
+            paths.importing.unlink()
 
 
 def unchanged_stop(
-    home: AgentPaths, loaded: Loaded, setup: Setup, now: datetime, *, attended: bool
+    paths: AgentPaths, loaded: Loaded, setup: Setup, now: datetime, *, attended: bool
 ) -> Stop | None:
     """Return the last stop, if nothing has changed that could lift it.
 
@@ -228,12 +228,12 @@ def unchanged_stop(
         return stop if stop == QUEUED else None
     ready = readiness(state, now)
     # Only its scheduler can say whether a cluster job has ended.
-    running = (job.executor == "local" and is_running(home.folder, job) for job in ready.jobs)
+    running = (job.executor == "local" and is_running(paths.folder, job) for job in ready.jobs)
     is_waiting = not ready.is_due and all(running)
     if stop.status == "sleeping":
         is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
         return stop if setup.given.no_wait and is_asleep else None
-    is_reported = is_finished(state) and (home.folder / "report.md").exists()
+    is_reported = is_finished(state) and (paths.folder / "report.md").exists()
     still_holds = {
         "done": is_reported,
         "unverified": is_reported and not state.watched.script_changes,  # one may be restored
@@ -272,10 +272,12 @@ def _repairs(loaded: Loaded) -> Iterator[ev.Event]:
         yield ev.Noted(text=feedback.STEPS_LOST)
 
 
-def _after_a_crash(home: AgentPaths, state: AgentState, backoff: Backoff, now: datetime) -> Backoff:
+def _after_a_crash(
+    paths: AgentPaths, state: AgentState, backoff: Backoff, now: datetime
+) -> Backoff:
     """Count a worker's crash against this agent, but only if its own code was running."""
-    if home.importing.exists():
-        home.importing.unlink()
+    if paths.importing.exists():
+        paths.importing.unlink()
         return backoff.after_crash("Its tools file was being imported.", now)
     in_a_tool = (task for task in state.tasks.in_progress() if task.phase == InTool())
     if not (running := [call for task in in_a_tool for call in open_calls(state, task.id)[:1]]):

@@ -105,7 +105,7 @@ class Runtime:
             raise
         except Exception as error:
             log.logger.error("bug", exc_info=True)
-            where = f"The traceback is in {self._run.home.folder}/log.jsonl."
+            where = f"The traceback is in {self._run.paths.folder}/log.jsonl."
             detail = log.redactor.text(f"A bug in Stayer: {error!r}. {where}")
             return Stop(status="crashed", reason="bug", detail=detail, exit_code=70)
 
@@ -126,7 +126,7 @@ class Runtime:
         return await self._naming_the_running(stop, jobs)
 
     async def _naming_the_running(self, stop: Stop, jobs: list[Job]) -> Stop:
-        folder = self._run.home.folder
+        folder = self._run.paths.folder
         running = await threads.run(lambda: sum(is_running(folder, job) for job in jobs))
         if running > 1:
             detail = f"{running} commands keep running: --resume collects them, --stop ends them."
@@ -141,7 +141,7 @@ class Runtime:
             if stop.has_a_report:
                 await save_report(self._run, stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent
-                clear_backoff(self._run.home)
+                clear_backoff(self._run.paths)
             await self._run.inbox.record_the_end(stop)
             await self._log.checkpoint()
 

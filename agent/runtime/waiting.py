@@ -56,7 +56,7 @@ class Waiter:
     @property
     def must_stay(self) -> bool:
         """Whether a command runs here that the next worker, on another machine, could not reach."""
-        state, folder = self._log.state, self._log.writer.home.folder
+        state, folder = self._log.state, self._log.writer.paths.folder
         if not (self.stop.is_a_workers and state.options.moves_between_machines):
             return False
         return any(job.executor == "local" and is_running(folder, job) for job in live_jobs(state))
@@ -120,7 +120,7 @@ class InboxReader:
 
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop = log, stop
-        self._inbox = Inbox(log.writer.home, log.writer.disk)
+        self._inbox = Inbox(log.writer.paths, log.writer.disk)
         self._reading, self._has_read = asyncio.Lock(), False
         # These stay unread until the run has stopped, so that a kill leaves them for the next.
         self._stops_under_way: dict[Path, ev.StopAsked] = {}

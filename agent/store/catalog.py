@@ -65,22 +65,22 @@ def summaries(dir: Path, user: str | None = None) -> list[Summary]:
     """List the agents, newest first. Given a user, those of others are not even loaded."""
     found = []
     for name, backups in scan(dir).items():
-        home = AgentPaths(dir, name)
-        if user and user_in(start_of(home.checkpoint)) not in (user, None):
+        paths = AgentPaths(dir, name)
+        if user and user_in(start_of(paths.checkpoint)) not in (user, None):
             continue
-        if summary := _if_stopped_cleanly(home, backups) or _read(home, backups):
+        if summary := _if_stopped_cleanly(paths, backups) or _read(paths, backups):
             found.append(summary)
     return sorted(of_user(found, user), key=lambda one: (one.updated_at, one.id), reverse=True)
 
 
-def summary_of(home: AgentPaths, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
+def summary_of(paths: AgentPaths, loaded: Loaded, earlier_holder: Holder | None = None) -> Summary:
     """Summarise an agent as it will be once its inbox has been read."""
-    state = replay(loaded.state, Inbox(home, Disk()).unread(loaded.state))
-    running = state.stop is None and (earlier_holder or live_holder(home))
-    return _with_backoff(home, _summarise(loaded, state, running=bool(running)))
+    state = replay(loaded.state, Inbox(paths, Disk()).unread(loaded.state))
+    running = state.stop is None and (earlier_holder or live_holder(paths))
+    return _with_backoff(paths, _summarise(loaded, state, running=bool(running)))
 
 
-def write_cache(home: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
+def write_cache(paths: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
     """Cache a stopped agent's summary. A failure is harmless: readers then load the agent."""
     cached = _CachedSummary(
         summary=_summarise(loaded, loaded.state, running=False),
@@ -90,53 +90,53 @@ def write_cache(home: AgentPaths, loaded: Loaded, checkpoint: bytes) -> None:
         end=loaded.end,
     )
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with suppress(OSError), os.fdopen(os.open(home.journal / _CACHE, flags, 0o600), "wb") as file:
+    with suppress(OSError), os.fdopen(os.open(paths.journal / _CACHE, flags, 0o600), "wb") as file:
         file.write(add_sum(cached.model_dump_json(exclude={"sum"}).encode()))
 
 
-def next_run_of(home: AgentPaths, loaded: Loaded) -> NextRun:
-    unread = [one for one in Inbox(home, Disk()).unread(loaded.state) if outlasts_a_run(one)]
+def next_run_of(paths: AgentPaths, loaded: Loaded) -> NextRun:
+    unread = [one for one in Inbox(paths, Disk()).unread(loaded.state) if outlasts_a_run(one)]
     planned = next_run(loaded.state, unread)
     if loaded.problems.unrecorded and planned.is_planned:  # at once, to ask a person about that
         return replace(planned, at=loaded.state.updated_at)
     return planned
 
 
-def next_run_in_store(home: AgentPaths) -> NextRun:
+def next_run_in_store(paths: AgentPaths) -> NextRun:
     """Read an agent's next run without listing the folder, and from its cache if possible."""
-    if (cached := _current_cache(home, [])) and Inbox(home, Disk()).is_empty():
+    if (cached := _current_cache(paths, [])) and Inbox(paths, Disk()).is_empty():
         return cached.next_run
-    loaded = load(home, []) if is_agent(home, []) else None
-    return next_run_of(home, loaded) if loaded else NextRun()
+    loaded = load(paths, []) if is_agent(paths, []) else None
+    return next_run_of(paths, loaded) if loaded else NextRun()
 
 
-def is_served(home: AgentPaths, state: AgentState) -> bool:
+def is_served(paths: AgentPaths, state: AgentState) -> bool:
     """Whether a worker may run the agent: it is queued, or workers have served its place."""
-    return state.stop == QUEUED or bool(state.options.temporal) or has_workers(home.dir)
+    return state.stop == QUEUED or bool(state.options.temporal) or has_workers(paths.dir)
 
 
-def backups_after_a_clean_stop(home: AgentPaths) -> list[int] | None:
+def backups_after_a_clean_stop(paths: AgentPaths) -> list[int] | None:
     """Find the backups without listing the folder. Returns None unless the stop was clean."""
-    if cached := _current_cache(home, []):
+    if cached := _current_cache(paths, []):
         numbers = range(cached.checkpoint_number, 0, -1)
-        return list(takewhile(lambda number: home.backup(number).exists(), numbers))
+        return list(takewhile(lambda number: paths.backup(number).exists(), numbers))
     return None
 
 
 def find(dir: Path, id: str) -> AgentPaths:
     """Return the agent that has exactly this id."""
-    home = AgentPaths(dir, id)
-    if not (is_id(id) and is_agent(home)):
+    paths = AgentPaths(dir, id)
+    if not (is_id(id) and is_agent(paths)):
         raise UsageError(f"There is no agent {id!r} in {dir}. --list shows those there are.")
-    return home
+    return paths
 
 
 def find_by_part(dir: Path, part: str, user: str) -> AgentPaths:
     """Return the agent with this id, or the only one of this user's that it is short for."""
     with suppress(UsageError):
         return find(dir, part)
-    homes = (AgentPaths(dir, name) for name in scan(dir) if is_short_for(part, name))
-    users = {home.id: known_user_of(home) for home in homes}
+    agents = (AgentPaths(dir, name) for name in scan(dir) if is_short_for(part, name))
+    users = {paths.id: known_user_of(paths) for paths in agents}
     return AgentPaths(dir, choose(users, part, dir, user))
 
 
@@ -177,21 +177,21 @@ def latest(dir: Path, user: str | None = None) -> AgentPaths:
     return AgentPaths(dir, agents[0].id)
 
 
-def must_load(home: AgentPaths) -> Loaded:
-    if (loaded := load(home)) is None:
-        raise UsageError(f"There is no agent {home.id!r} in {home.dir}.")
+def must_load(paths: AgentPaths) -> Loaded:
+    if (loaded := load(paths)) is None:
+        raise UsageError(f"There is no agent {paths.id!r} in {paths.dir}.")
     return loaded
 
 
-def load_if_readable(home: AgentPaths) -> Loaded | None:
+def load_if_readable(paths: AgentPaths) -> Loaded | None:
     """Load the agent, or return None if it is missing or beyond repair."""
     with suppress(UsageError):
-        return load(home)
+        return load(paths)
     return None
 
 
-def readable_state(home: AgentPaths) -> AgentState | None:
-    return loaded.state if (loaded := load_if_readable(home)) else None
+def readable_state(paths: AgentPaths) -> AgentState | None:
+    return loaded.state if (loaded := load_if_readable(paths)) else None
 
 
 def check_no_undo_is_open(state: AgentState) -> None:
@@ -207,16 +207,16 @@ def user_in(data: bytes) -> str | None:
     return None
 
 
-def user_of(home: AgentPaths) -> str | None:
-    if user := user_in(start_of(home.checkpoint)):
+def user_of(paths: AgentPaths) -> str | None:
+    if user := user_in(start_of(paths.checkpoint)):
         return user
-    return loaded.state.identity.user if (loaded := load(home)) else None
+    return loaded.state.identity.user if (loaded := load(paths)) else None
 
 
-def known_user_of(home: AgentPaths) -> str | None:
+def known_user_of(paths: AgentPaths) -> str | None:
     """Return the agent's user, or None if it is too damaged to tell."""
     with suppress(UsageError):
-        return user_of(home) if is_agent(home) else None
+        return user_of(paths) if is_agent(paths) else None
     return None
 
 
@@ -234,50 +234,50 @@ def of_another_user(id: str, user: str) -> UsageError:
     return UsageError(f"Agent {id} belongs to another user, and not to {user}.")
 
 
-def _read(home: AgentPaths, backups: list[int]) -> Summary | None:
-    if not is_agent(home, backups):
+def _read(paths: AgentPaths, backups: list[int]) -> Summary | None:
+    if not is_agent(paths, backups):
         return None
-    holder = live_holder(home)  # first: a run that ends in between must not look crashed
+    holder = live_holder(paths)  # first: a run that ends in between must not look crashed
     try:
-        loaded = load(home, backups)
+        loaded = load(paths, backups)
     except UsageError as error:
-        newest = home.checkpoint if home.checkpoint.exists() else home.dir
+        newest = paths.checkpoint if paths.checkpoint.exists() else paths.dir
         at = datetime.fromtimestamp(newest.stat().st_mtime, UTC)
-        return Summary(home.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
-    return summary_of(home, loaded, holder) if loaded else None
+        return Summary(paths.id, "", "damaged", "unreadable", str(error), None, 0, 0, at)
+    return summary_of(paths, loaded, holder) if loaded else None
 
 
-def _if_stopped_cleanly(home: AgentPaths, backups: list[int]) -> Summary | None:
+def _if_stopped_cleanly(paths: AgentPaths, backups: list[int]) -> Summary | None:
     """Summarise an agent that stopped cleanly, as most have, without reading its journal."""
     with suppress(UnreadableError, UsageError, OSError):
-        if (cached := _current_cache(home, backups)) and Inbox(home, Disk()).is_empty():
-            return _with_backoff(home, cached.summary)
+        if (cached := _current_cache(paths, backups)) and Inbox(paths, Disk()).is_empty():
+            return _with_backoff(paths, cached.summary)
         # The digest is skipped, since an edit counts if the journal has not moved past it.
-        saved = read_checkpoint(home.checkpoint, home.id, verify=False)
-        if saved.state.stop and _is_latest(home, backups, saved.number, saved.position):
-            return summary_of(home, Loaded(saved.state))
+        saved = read_checkpoint(paths.checkpoint, paths.id, verify=False)
+        if saved.state.stop and _is_latest(paths, backups, saved.number, saved.position):
+            return summary_of(paths, Loaded(saved.state))
     return None
 
 
-def _current_cache(home: AgentPaths, backups: list[int]) -> _CachedSummary | None:
+def _current_cache(paths: AgentPaths, backups: list[int]) -> _CachedSummary | None:
     """Return the cached summary, if it is intact and nothing was stored or edited after it."""
-    base = f"{home.dir}/{home.id}"
+    base = f"{paths.dir}/{paths.id}"
     with suppress(OSError, ValueError):
         if is_sound(line := read_quickly(f"{base}/journal/{_CACHE}")):
             cached = _CachedSummary.model_validate_json(line)
             stated = (cached.format_version, cached.summary.id, cached.checkpoint_crc)
-            found = (FORMAT_VERSION, home.id, zlib.crc32(read_quickly(f"{base}.json")))
-            if stated == found and _is_latest(home, backups, cached.checkpoint_number, cached.end):
+            found = (FORMAT_VERSION, paths.id, zlib.crc32(read_quickly(f"{base}.json")))
+            if stated == found and _is_latest(paths, backups, cached.checkpoint_number, cached.end):
                 return cached
     return None
 
 
-def _is_latest(home: AgentPaths, backups: list[int], number: int, end: Position) -> bool:
+def _is_latest(paths: AgentPaths, backups: list[int], number: int, end: Position) -> bool:
     """Whether nothing was stored after the checkpoint with this number and journal position."""
-    head = read_head(home.journal)
+    head = read_head(paths.journal)
     if number < max(backups, default=0) or not head or head[:2] != (end.segment, end.seq):
         return False
-    last, *later = (f"{home.journal}/{name}" for name in _file_names(end.segment))
+    last, *later = (f"{paths.journal}/{name}" for name in _file_names(end.segment))
     # The head may lag behind the journal.
     return os.path.getsize(last) == end.offset and not any(os.access(p, os.F_OK) for p in later)  # noqa: PTH202
 
@@ -285,9 +285,9 @@ def _is_latest(home: AgentPaths, backups: list[int], number: int, end: Position)
 @lru_cache
 def _file_names(segment: int) -> list[str]:
     """Return the names of a segment and of the files that may follow it. Paths would be slow."""
-    home = AgentPaths(Path(), "any")
-    following = (path(home.journal, segment + 1) for path in (segment_path, sealed_path))
-    return [p.name for p in (segment_path(home.journal, segment), *following, home.unrecorded)]
+    paths = AgentPaths(Path(), "any")
+    following = (path(paths.journal, segment + 1) for path in (segment_path, sealed_path))
+    return [p.name for p in (segment_path(paths.journal, segment), *following, paths.unrecorded)]
 
 
 def _summarise(loaded: Loaded, state: AgentState, *, running: bool) -> Summary:
@@ -326,8 +326,8 @@ def _how_it_stopped(loaded: Loaded, state: AgentState) -> tuple[str, str | None,
     return stop.status, stop.reason, stop.detail
 
 
-def _with_backoff(home: AgentPaths, summary: Summary) -> Summary:
-    if summary.reason is None or not (backoff := read_backoff(home)).cause:
+def _with_backoff(paths: AgentPaths, summary: Summary) -> Summary:
+    if summary.reason is None or not (backoff := read_backoff(paths)).cause:
         return summary
     status, until = ("crashed", None) if backoff.has_given_up else ("paused", backoff.until)
     return replace(summary, status=status, reason="backoff", detail=backoff.detail, wake_at=until)

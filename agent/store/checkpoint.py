@@ -121,34 +121,34 @@ class Loaded:
     listed: list[int] = field(default_factory=list)  # all files that are named like a backup
 
 
-def load(home: AgentPaths, backups: list[int] | None = None) -> Loaded | None:
+def load(paths: AgentPaths, backups: list[int] | None = None) -> Loaded | None:
     """Load the agent, or return None if none was ever recorded here."""
     try:
-        return _load(home, home.backups() if backups is None else backups)
+        return _load(paths, paths.backups() if backups is None else backups)
     except OSError as error:
         raise cannot_read(error) from None
     except ValidationError as error:
         raise UsageError(
-            f"The journal in {home.journal} has a record that this Stayer does not know "
+            f"The journal in {paths.journal} has a record that this Stayer does not know "
             f"({explain(error)}). Upgrade Stayer. Nothing was changed."
         ) from None
 
 
-def for_new_agent(home: AgentPaths, state: AgentState) -> Loaded:
+def for_new_agent(paths: AgentPaths, state: AgentState) -> Loaded:
     """Return a new agent as if loaded. Its journal skips any segments left by a failed start."""
-    return Loaded(state, next_segment=max(journal.segment_numbers(home.journal), default=0) + 1)
+    return Loaded(state, next_segment=max(journal.segment_numbers(paths.journal), default=0) + 1)
 
 
-def audit(home: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
+def audit(paths: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
     """Add the damage that loading had no need to meet: in backups, and in earlier records."""
     problems = loaded.problems
-    loaded.backups = [number for number in loaded.listed if _is_sound(home, number)]
+    loaded.backups = [number for number in loaded.listed if _is_sound(paths, number)]
     for number in loaded.listed:
-        if number not in loaded.backups and is_backup(home, number, loaded.checkpoint_number):
-            backup = home.backup(number)
+        if number not in loaded.backups and is_backup(paths, number, loaded.checkpoint_number):
+            backup = paths.backup(number)
             problems.faults.append(f"The backup {backup.name} is damaged; it is set aside.")
             problems.bad_checkpoints.append(backup)
-    for segment, first, last in journal.history_gaps(home.journal, loaded.end, most_segments):
+    for segment, first, last in journal.history_gaps(paths.journal, loaded.end, most_segments):
         problems.bad_segments.append(segment.path)
         problems.faults.append(
             f"The journal segment {segment.path.name} is "
@@ -186,19 +186,19 @@ def read_checkpoint(path: Path, agent_id: str, *, verify: bool = True) -> Checkp
     return Checkpoint(state, header.number, header.journal, edited)
 
 
-def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
+def _load(paths: AgentPaths, backups: list[int]) -> Loaded | None:
     problems = Problems()
-    head = journal.read_head(home.journal)  # first, so that a live writer cannot make it lead
-    segments = journal.segment_numbers(home.journal)
-    base, is_latest = _newest_good(home, backups, problems)
+    head = journal.read_head(paths.journal)  # first, so that a live writer cannot make it lead
+    segments = journal.segment_numbers(paths.journal)
+    base, is_latest = _newest_good(paths, backups, problems)
     state = base.state if base else None
-    walk = Walk(home.journal, base.position if base else ORIGIN)
+    walk = Walk(paths.journal, base.position if base else ORIGIN)
     problems.edited = bool(base and base.edited)
     for line in walk:
         events = journal.decode(line)
         if problems.edited and not (state and _is_snapshot_of(state, events[0])):
             raise UsageError(
-                f"{home.checkpoint} was edited, but the journal has moved past it, so the edit "
+                f"{paths.checkpoint} was edited, but the journal has moved past it, so the edit "
                 "would undo recorded work. Copy the newest backup over it, resume, stop the run "
                 "with Ctrl+C, and edit it then. Nothing was changed."
             )
@@ -209,23 +209,24 @@ def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
             if state is not None:
                 state = apply(state, event)
     if state is None:
-        if head or walk.broken or backups or home.checkpoint.exists():
+        if head or walk.broken or backups or paths.checkpoint.exists():
             raise UsageError(
-                f"Agent {home.id} cannot be repaired: {home.checkpoint} is unreadable or missing, "
-                "and neither a backup nor the journal can stand in for it. Nothing was changed."
+                f"Agent {paths.id} cannot be repaired: {paths.checkpoint} is unreadable or "
+                "missing, and neither a backup nor the journal can stand in for it. "
+                "Nothing was changed."
             )
         return None
 
     last = walk.last
     if not (last and last.number == walk.end.segment):  # a later one has no record yet
-        last = Segment.read(home.journal, walk.end.segment)
+        last = Segment.read(paths.journal, walk.end.segment)
     if stated_version(last.data) == 1:
         stored, state = state, _upgrade_state(state)
         problems.migrated = state is not stored
     if problems.edited:
-        problems.remarks.append(f"{home.checkpoint.name} was edited by hand; the edit is adopted.")
+        problems.remarks.append(f"{paths.checkpoint.name} was edited by hand; the edit is adopted.")
     if walk.broken or (head and (head.segment, head.seq) > (walk.end.segment, walk.end.seq)):
-        damaged = walk.broken or (walk.last.path if walk.last else home.journal)
+        damaged = walk.broken or (walk.last.path if walk.last else paths.journal)
         problems.bad_segments.append(damaged)
         problems.faults.append(
             f"The journal is damaged or cut short at {damaged.name}: what it recorded after "
@@ -238,9 +239,9 @@ def _load(home: AgentPaths, backups: list[int]) -> Loaded | None:
         problems.unrecorded = True
     elif head is None and walk.end.seq > 1 and segments:
         problems.remarks.append("journal/head.json was missing or damaged, and is written anew.")
-    if os.access(home.unrecorded, os.F_OK):
-        problems.faults.append(home.unrecorded.read_text(errors="replace"))
-        problems.bad_checkpoints.append(home.unrecorded)
+    if os.access(paths.unrecorded, os.F_OK):
+        problems.faults.append(paths.unrecorded.read_text(errors="replace"))
+        problems.bad_checkpoints.append(paths.unrecorded)
         problems.unrecorded = True
     return Loaded(
         state,
@@ -258,30 +259,32 @@ def _is_snapshot_of(state: AgentState, event: Event) -> bool:
 
 
 def _newest_good(
-    home: AgentPaths, backups: list[int], problems: Problems
+    paths: AgentPaths, backups: list[int], problems: Problems
 ) -> tuple[Checkpoint | None, bool]:
     """Return the checkpoint to start from, and whether it is the latest one's own file."""
     latest = None
     try:
-        latest = read_checkpoint(home.checkpoint, home.id)
+        latest = read_checkpoint(paths.checkpoint, paths.id)
     except UnreadableError as cause:
         source = "a backup and the journal" if backups else "the journal"
-        problems.faults.append(f"{home.checkpoint.name} {cause}; it is rebuilt from {source}.")
-        problems.bad_checkpoints.append(home.checkpoint)
+        problems.faults.append(f"{paths.checkpoint.name} {cause}; it is rebuilt from {source}.")
+        problems.bad_checkpoints.append(paths.checkpoint)
     for number in backups:
         if latest and (latest.edited or latest.number >= number):
             break
-        if _is_sound(home, number):
+        if _is_sound(paths, number):
             if latest:
-                problems.remarks.append(f"{home.checkpoint.name} was behind; it is rolled forward.")
-            return read_checkpoint(home.backup(number), home.id), False
+                problems.remarks.append(
+                    f"{paths.checkpoint.name} was behind; it is rolled forward."
+                )
+            return read_checkpoint(paths.backup(number), paths.id), False
     return latest, latest is not None
 
 
-def _is_sound(home: AgentPaths, number: int) -> bool:
+def _is_sound(paths: AgentPaths, number: int) -> bool:
     with suppress(UnreadableError, PermissionError):
-        if _has_its_digest(saved := _read_document(home.backup(number))):
-            return (saved["identity"]["id"], saved["checkpoint"]["number"]) == (home.id, number)
+        if _has_its_digest(saved := _read_document(paths.backup(number))):
+            return (saved["identity"]["id"], saved["checkpoint"]["number"]) == (paths.id, number)
     return False
 
 

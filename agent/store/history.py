@@ -47,22 +47,22 @@ def replayed(journal: Path, end: Position) -> Iterator[tuple[Event, AgentState]]
                 yield event, state
 
 
-def stored_events(home: AgentPaths, end: Position, after: int) -> Iterator[Event]:
+def stored_events(paths: AgentPaths, end: Position, after: int) -> Iterator[Event]:
     if after // PER_RECORD > end.seq:
-        raise UsageError(f"after={after} is past the last event of agent {home.id}.")
-    for record, line in _records_in_order(home.journal, end, first=after // PER_RECORD):
+        raise UsageError(f"after={after} is past the last event of agent {paths.id}.")
+    for record, line in _records_in_order(paths.journal, end, first=after // PER_RECORD):
         yield from (event for event in numbered(decode(line), record) if event.seq > after)
 
 
 def later_events(
-    home: AgentPaths, end: Position, goes_on: Callable[[], bool]
+    paths: AgentPaths, end: Position, goes_on: Callable[[], bool]
 ) -> Iterator[Event | None]:
     """Yield events as they are written, and None each time that the reader has caught up."""
     seen = None
     while True:
         is_last = not goes_on()  # first, so that the last records are read too
-        if (head := read_head(home.journal)) != seen or is_last:
-            walk, seen = Walk(home.journal, end), head
+        if (head := read_head(paths.journal)) != seen or is_last:
+            walk, seen = Walk(paths.journal, end), head
             for line in walk:
                 yield from numbered(decode(line), walk.end.seq)
             end = walk.end

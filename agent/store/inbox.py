@@ -34,8 +34,8 @@ class _MessageFile(Frozen):
 class Inbox:
     """Messages for the writer. Each is a file, which is journaled before it is deleted."""
 
-    def __init__(self, home: AgentPaths, disk: Disk) -> None:
-        self._home, self._folder, self._disk = home, home.folder / "inbox", disk
+    def __init__(self, paths: AgentPaths, disk: Disk) -> None:
+        self._paths, self._folder, self._disk = paths, paths.folder / "inbox", disk
 
     def send(self, message: InboxMessage, name: str | None = None) -> None:
         name = name or f"{time.time_ns()}-{os.urandom(4).hex()}"
@@ -43,7 +43,7 @@ class Inbox:
             event=message.model_copy(update={"mail_id": name, "at": datetime.now(UTC)})
         )
         self._disk.replace(self._folder / f"{name}.json", [envelope.model_dump_json().encode()])
-        note_change(self._home)
+        note_change(self._paths)
 
     def is_empty(self) -> bool:
         """Whether no whole message waits. This is cheap enough to ask on the event loop."""
@@ -151,10 +151,10 @@ def has_workers(dir: Path) -> bool:
     return os.access(_change_log(dir), os.F_OK)
 
 
-def note_change(home: AgentPaths) -> None:
+def note_change(paths: AgentPaths) -> None:
     flags = os.O_WRONLY | os.O_APPEND
-    with suppress(OSError), os.fdopen(os.open(_change_log(home.dir), flags), "wb", 0) as log:
-        log.write(f"{home.id}\n".encode())
+    with suppress(OSError), os.fdopen(os.open(_change_log(paths.dir), flags), "wb", 0) as log:
+        log.write(f"{paths.id}\n".encode())
 
 
 def clear_changes(dir: Path) -> None:
@@ -163,24 +163,24 @@ def clear_changes(dir: Path) -> None:
             Disk().replace(_change_log(dir), [])
 
 
-def read_backoff(home: AgentPaths) -> Backoff:
-    path = f"{home.dir}/{home.id}/backoff.json"  # as text, since --list asks for every agent
+def read_backoff(paths: AgentPaths) -> Backoff:
+    path = f"{paths.dir}/{paths.id}/backoff.json"  # as text, since --list asks for every agent
     if os.access(path, os.F_OK):
         with suppress(OSError, ValueError):
             return Backoff.model_validate_json(read_quickly(path))
     return Backoff()
 
 
-def write_backoff(home: AgentPaths, backoff: Backoff) -> None:
+def write_backoff(paths: AgentPaths, backoff: Backoff) -> None:
     """Store the backoff. If that fails, a worker still waits between its attempts."""
-    if home.folder.is_dir():
+    if paths.folder.is_dir():
         with suppress(OSError):
-            Disk().replace(home.folder / "backoff.json", [backoff.model_dump_json().encode()])
+            Disk().replace(paths.folder / "backoff.json", [backoff.model_dump_json().encode()])
 
 
-def clear_backoff(home: AgentPaths) -> None:
+def clear_backoff(paths: AgentPaths) -> None:
     with suppress(OSError):
-        (home.folder / "backoff.json").unlink()
+        (paths.folder / "backoff.json").unlink()
 
 
 def _read(path: Path) -> InboxMessage | None:

@@ -125,12 +125,12 @@ def claim_new_id(disk: Disk, dir: Path, now: datetime) -> AgentPaths:
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
     taken, ids = scan(dir, stem), chain([stem], (f"{stem}-{number}" for number in count(2)))
     while True:
-        home = AgentPaths(dir, next(id for id in ids if id not in taken))
+        paths = AgentPaths(dir, next(id for id in ids if id not in taken))
         try:
-            disk.make_folder(home.folder, exclusive=True)
-            return home
+            disk.make_folder(paths.folder, exclusive=True)
+            return paths
         except FileExistsError as error:
-            if error.filename != str(home.folder):
+            if error.filename != str(paths.folder):
                 raise
 
 

@@ -78,9 +78,9 @@ class Holder:
 
 
 class Lease(Lock):
-    def __init__(self, home: AgentPaths, seconds: float) -> None:
-        super().__init__(_path(home), seconds)
-        self._home = home
+    def __init__(self, paths: AgentPaths, seconds: float) -> None:
+        super().__init__(_path(paths), seconds)
+        self._paths = paths
         self._file: _LeaseFile | None = None
         self.token: str | None = None
         self.watched: Holder | None = None
@@ -88,25 +88,25 @@ class Lease(Lock):
 
     @property
     def is_lost(self) -> bool:
-        return bool(self._file and self._file.is_lost and holder_of(self._home))
+        return bool(self._file and self._file.is_lost and holder_of(self._paths))
 
     def try_to_take(self) -> bool:
         """Try briefly. Returns False while a holder that may be gone is being watched."""
-        self.predecessor = holder_of(self._home) or self.predecessor
+        self.predecessor = holder_of(self._paths) or self.predecessor
         try:
             if super().try_to_take() and self._keep_without_filelock():
                 return True
         except LeaseSettingsMismatch:
             raise UsageError(
-                f"{holder_of(self._home)} holds this agent with another STAYER_LEASE_SECONDS. "
+                f"{holder_of(self._paths)} holds this agent with another STAYER_LEASE_SECONDS. "
                 "Use the same value everywhere."
             ) from None
-        if not (holder := holder_of(self._home)):
+        if not (holder := holder_of(self._paths)):
             return False
         if holder.is_local and holder.status == psutil.STATUS_ZOMBIE:
             self.lease.force_break()  # killed, but not yet reaped
         elif holder.is_running_here or self.watched not in (None, holder):
-            raise Pause("held", f"Agent {self._home.id} is being run by {holder}.")
+            raise Pause("held", f"Agent {self._paths.id} is being run by {holder}.")
         else:
             self.watched = holder
         return False
@@ -116,7 +116,7 @@ class Lease(Lock):
 
         Returns False if a contender creates the file first.
         """
-        lease, path = self.lease, _path(self._home).absolute()
+        lease, path = self.lease, _path(self._paths).absolute()
         try:
             token, record = lease.token, path.read_bytes()
         except FileNotFoundError:  # a contender has moved it aside, to see if it is stale
@@ -134,27 +134,27 @@ class Lease(Lock):
             file.remove()
 
 
-def holder_of(home: AgentPaths) -> Holder | None:
+def holder_of(paths: AgentPaths) -> Holder | None:
     try:
-        renewed_at = _path(home).stat().st_mtime
+        renewed_at = _path(paths).stat().st_mtime
     except OSError:
         return None
-    if (owner := SoftFileLease(_path(home)).owner) is None:
+    if (owner := SoftFileLease(_path(paths)).owner) is None:
         return None
     host, _, namespace = owner.hostname.partition("?pidns-")
     is_local = (host, namespace) == (socket.gethostname(), _pid_namespace())
-    seconds, path = owner.lease_duration or 0, _path(home).resolve()
+    seconds, path = owner.lease_duration or 0, _path(paths).resolve()
     return Holder(owner.pid, host, owner.token or "", renewed_at, seconds, is_local, path)
 
 
-def live_holder(home: AgentPaths) -> Holder | None:
-    holder = holder_of(home)
+def live_holder(paths: AgentPaths) -> Holder | None:
+    holder = holder_of(paths)
     return holder if holder and holder.is_alive else None
 
 
-def is_held(home: AgentPaths) -> bool:
+def is_held(paths: AgentPaths) -> bool:
     """Whether a live process holds the lease. It is cheaper than `live_holder`, and less sure."""
-    if not (holder := holder_of(home)):
+    if not (holder := holder_of(paths)):
         return False
     if holder.is_local and holder.is_fresh:
         with suppress(psutil.Error):
@@ -162,20 +162,20 @@ def is_held(home: AgentPaths) -> bool:
     return holder.is_alive
 
 
-def runs_a_copy(pid: int, home: AgentPaths) -> bool:
+def runs_a_copy(pid: int, paths: AgentPaths) -> bool:
     """Whether this local process is running an agent with this id in another `--dir`."""
     try:
         files = [Path(file.path) for file in psutil.Process(pid).open_files()]
     except psutil.Error:
         return False
-    leases = (file for file in files if file.parts[-2:] == (home.id, "lease"))
-    holders = (holder_of(AgentPaths(file.parents[1], home.id)) for file in leases)
-    others = (one for one in holders if one and one.path != _path(home).resolve())
+    leases = (file for file in files if file.parts[-2:] == (paths.id, "lease"))
+    holders = (holder_of(AgentPaths(file.parents[1], paths.id)) for file in leases)
+    others = (one for one in holders if one and one.path != _path(paths).resolve())
     return any(one.is_running_here for one in others)
 
 
-def _path(home: AgentPaths) -> Path:
-    return home.folder / "lease"
+def _path(paths: AgentPaths) -> Path:
+    return paths.folder / "lease"
 
 
 def _pid_namespace() -> str:

@@ -39,7 +39,7 @@ Announce = Callable[[str, type[ev.Notice]], None]
 class Mirror:
     def __init__(
         self,
-        home: AgentPaths,
+        paths: AgentPaths,
         url: str,
         settings: Settings,
         stop: StopRequest,
@@ -52,12 +52,12 @@ class Mirror:
 
         A mirror `is_required` if the agent moves between machines, so that a local copy may be old.
         """
-        if Path(url).is_relative_to(home.dir):
-            raise UsageError(f"The mirror cannot be inside {home.dir}, of which it is a copy.")
+        if Path(url).is_relative_to(paths.dir):
+            raise UsageError(f"The mirror cannot be inside {paths.dir}, of which it is a copy.")
         self.announce, self._is_required = announce, is_required
-        self._home, self._seconds, self._stop = home, settings.stayer_lease_seconds, stop
-        self._remote, self._url = Remote(Bucket(url, settings.variables, make=make), home.id), url
-        self._uploader = Uploader(home, self._remote, self._seconds)
+        self._paths, self._seconds, self._stop = paths, settings.stayer_lease_seconds, stop
+        self._remote, self._url = Remote(Bucket(url, settings.variables, make=make), paths.id), url
+        self._uploader = Uploader(paths, self._remote, self._seconds)
         self._tried, self._closing, self._is_failing = asyncio.Event(), asyncio.Event(), False
         self._is_taken_over, self._inbox_read_at = False, time.monotonic()
         self._confirmed_at = time.time()  # not monotonic, which stands still in a suspend
@@ -90,19 +90,19 @@ class Mirror:
         self._uploader.base, theirs = latest, latest.manifest
         if theirs is None:
             if latest.number and local is None:
-                raise UsageError(f"The mirror of {self._home.id} is damaged. Nothing was changed.")
+                raise UsageError(f"The mirror of {self._paths.id} is damaged. Nothing was changed.")
             return False
         if local and theirs.nonce != local.state.identity.nonce:
-            raise UsageError(f"The mirror {self._url} holds another agent named {self._home.id}.")
+            raise UsageError(f"The mirror {self._url} holds another agent named {self._paths.id}.")
         # Another copy's owner may have acted, and been lost before its first upload.
-        is_claimed = theirs.owner and not theirs.owner.works_on(self._home)
+        is_claimed = theirs.owner and not theirs.owner.works_on(self._paths)
         is_unsure = is_claimed and local and local.state.stop and local.end == theirs.end
-        is_restored = bool(is_unsure) or not (local and continues(self._home, local.end, theirs))
+        is_restored = bool(is_unsure) or not (local and continues(self._paths, local.end, theirs))
         if is_restored:
             with must_reach(self._url):
                 await self._restore(theirs, local, disk)
         end = local.end if local and not is_restored else theirs.end
-        inbox = RemoteInbox(self._home, self._remote, theirs.nonce)
+        inbox = RemoteInbox(self._paths, self._remote, theirs.nonce)
         with self._tolerating_an_outage():
             await self._ask(partial(inbox.download, disk, end, is_restored=is_restored))
         return is_restored
@@ -116,8 +116,8 @@ class Mirror:
         with suppress(Interrupted):  # the run meets the stop next
             await self._stop.wait(self._tried.wait())
         if self._is_taken_over:
-            shutil.rmtree(self._home.journal)
-            raise Pause("held", f"Another machine has just started {self._home.id}.")
+            shutil.rmtree(self._paths.journal)
+            raise Pause("held", f"Another machine has just started {self._paths.id}.")
 
     def check_ownership(self) -> None:
         """After a gap, such as a suspend, ask the mirror before the next effect."""
@@ -197,7 +197,7 @@ class Mirror:
             return latest
         text = f"Held in the mirror by {owner}; watching it for {owner.seconds:g} s."
         self.announce(text, ev.Notice)
-        held = Pause("held", f"Agent {self._home.id} is being run by {owner}.")
+        held = Pause("held", f"Agent {self._paths.id} is being run by {owner}.")
         deadline = time.monotonic() + owner.seconds
         while time.monotonic() < deadline:
             await self._stop.wait(asyncio.sleep(TICK / 2))
@@ -205,14 +205,14 @@ class Mirror:
                 if now.manifest and now.manifest.owner is None:
                     return now
                 raise held
-        if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._home):
+        if owner.host == socket.gethostname() and runs_a_copy(owner.pid, self._paths):
             raise held
         return latest
 
     async def _restore(self, manifest: Manifest, local: Loaded | None, disk: Disk) -> None:
         given_up = StopRequest()
         download = Download(self._remote, manifest, disk, given_up.check)
-        restoring = threads.run(partial(download.restore, self._home))
+        restoring = threads.run(partial(download.restore, self._paths))
         try:
             replaced = await self._stop.wait(asyncio.shield(restoring))
         except (Interrupted, asyncio.CancelledError):
@@ -222,18 +222,18 @@ class Mirror:
             raise
         # A copy that was only behind is deleted, or each move between machines would keep one.
         if replaced and local and self._is_required and not local.problems.edited:
-            is_only_behind = await threads.run(partial(has_record, self._home, local.end))
+            is_only_behind = await threads.run(partial(has_record, self._paths, local.end))
             if is_only_behind:
                 await threads.run(partial(shutil.rmtree, replaced))
                 replaced = None
         kept = f" It had gone on elsewhere; the local copy is in {replaced}." if replaced else ""
-        self.announce(f"Restored {self._home.id} from the mirror {self._url}.{kept}", ev.Notice)
+        self.announce(f"Restored {self._paths.id} from the mirror {self._url}.{kept}", ev.Notice)
 
     def _read_inbox(self, state: AgentState, end: Position) -> None:
         """Download the messages that other machines have sent since the run began."""
         if self._is_required and time.monotonic() - self._inbox_read_at >= INBOX_SECONDS:
             self._inbox_read_at = time.monotonic()
-            inbox = RemoteInbox(self._home, self._remote, state.identity.nonce)
+            inbox = RemoteInbox(self._paths, self._remote, state.identity.nonce)
             inbox.download(Disk(), end, is_restored=False)
 
     @contextmanager

@@ -58,8 +58,8 @@ class Owner(Frozen):
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
 
-    def works_on(self, home: AgentPaths) -> bool:
-        return not self.dir or (self.host, self.dir) == (socket.gethostname(), str(home.dir))
+    def works_on(self, paths: AgentPaths) -> bool:
+        return not self.dir or (self.host, self.dir) == (socket.gethostname(), str(paths.dir))
 
     @property
     def is_dead(self) -> bool:
@@ -163,11 +163,11 @@ class Download:
     disk: Disk
     check_stop: Callable[[], None] = lambda: None
 
-    def restore(self, home: AgentPaths) -> Path | None:
+    def restore(self, paths: AgentPaths) -> Path | None:
         """Make the local copy. Returns where the one that it replaces was put, if there was one."""
         manifest, disk = self.manifest, self.disk
-        with tempfile.TemporaryDirectory(prefix=".restore-", dir=home.folder) as aside:
-            self.fetch_records(draft := AgentPaths(Path(aside), home.id))
+        with tempfile.TemporaryDirectory(prefix=".restore-", dir=paths.folder) as aside:
+            self.fetch_records(draft := AgentPaths(Path(aside), paths.id))
             if manifest.owner:
                 warning = (
                     f"The last run, {manifest.owner}, did not stop cleanly. The mirror has its "
@@ -175,13 +175,13 @@ class Download:
                     "gone unrecorded."
                 )
                 disk.replace(draft.unrecorded, [warning.encode()])
-            self._fetch_files(home, draft.folder / "download")
+            self._fetch_files(paths, draft.folder / "download")
             self.check_stop()
             # In this order, what a crash leaves is the mirror's journal, or no agent at all.
-            replaced = _set_aside(home, disk)
-            disk.move(draft.journal, home.journal)
+            replaced = _set_aside(paths, disk)
+            disk.move(draft.journal, paths.journal)
             if manifest.checkpoint:
-                disk.move(draft.checkpoint, home.checkpoint)
+                disk.move(draft.checkpoint, paths.checkpoint)
         return replaced
 
     def fetch_records(self, draft: AgentPaths) -> None:
@@ -195,17 +195,17 @@ class Download:
         if self.manifest.checkpoint:
             self._write(draft.checkpoint, [self._blob(self.manifest.checkpoint)])
 
-    def _fetch_files(self, home: AgentPaths, draft: Path) -> None:
+    def _fetch_files(self, paths: AgentPaths, draft: Path) -> None:
         """Fetch each file by way of the draft, so that a broken download leaves nothing behind."""
         remote = self.remote
         names = set(filter(_FILE.fullmatch, remote.bucket.keys(remote.files)))
         for name in sorted(names, reverse=True):  # a command's output before its exit
             is_whole = name.replace("output.txt", "exit.json") in names
-            if is_whole and not (path := home.folder / name).exists():
+            if is_whole and not (path := paths.folder / name).exists():
                 self._write(draft, remote.bucket.download(f"{remote.files}/{name}"))
                 self.disk.move(draft, path)
         if any(name.startswith("history/") for name in names):
-            self.disk.replace(home.restoring, [])
+            self.disk.replace(paths.restoring, [])
 
     def _write(self, path: Path, chunks: Iterable[bytes]) -> None:
         def until_stopped() -> Iterator[bytes]:
@@ -234,13 +234,13 @@ class RemoteInbox:
     its sender need not own the agent.
     """
 
-    home: AgentPaths
+    paths: AgentPaths
     remote: Remote
     nonce: str  # so that another agent with this id never gets them
 
     def upload(self) -> None:
         sent = self._names()
-        for path, message in Inbox(self.home, Disk()).waiting():
+        for path, message in Inbox(self.paths, Disk()).waiting():
             if message and outlasts_a_run(message) and path.name not in sent:
                 with suppress(FileNotFoundError):  # a run has just read it
                     self.remote.bucket.put(self._key(path.name), path.read_bytes())
@@ -248,19 +248,19 @@ class RemoteInbox:
     def send_answer(self, answer: Answered) -> bool:
         """Send an answer under its request's name. Returns False if another has that name."""
         name = f"{answer.number:019d}-{zlib.crc32(answer.question.encode()):08x}"
-        Inbox(self.home, Disk()).send(answer, name)
-        data = (self.home.folder / "inbox" / f"{name}.json").read_bytes()
+        Inbox(self.paths, Disk()).send(answer, name)
+        data = (self.paths.folder / "inbox" / f"{name}.json").read_bytes()
         return self.remote.bucket.create(self._key(f"{name}.json"), data)
 
     def download(self, disk: Disk, end: Position, *, is_restored: bool) -> None:
         """Fetch the unread messages, under the lease. Drop any that a restored journal has."""
-        inbox = Inbox(self.home, disk)
+        inbox = Inbox(self.paths, disk)
         here = {path.name: path for path, _ in inbox.waiting()}
         missing = self._names() - here.keys()
         read = self._recorded(missing | here.keys() if is_restored else missing, end)
         for name in sorted(missing - read):
             if (data := self.remote.bucket.get(self._key(name))) is not None:
-                disk.replace(self.home.folder / "inbox" / name, [data])
+                disk.replace(self.paths.folder / "inbox" / name, [data])
         for name in read & here.keys():
             inbox.remove(here[name])
 
@@ -272,11 +272,11 @@ class RemoteInbox:
         return set(filter(_MESSAGE_NAME.fullmatch, self.remote.bucket.keys(self._key())))
 
     def _key(self, name: str = "") -> str:
-        return f"{self.home.id}/inbox/{self.nonce}/{name}".rstrip("/")
+        return f"{self.paths.id}/inbox/{self.nonce}/{name}".rstrip("/")
 
     def _recorded(self, names: set[str], end: Position) -> set[str]:
         """Find which of these messages the journal has. The state keeps only the latest ids."""
-        unseen, lines = set(names), lines_newest_first(self.home.journal, end)
+        unseen, lines = set(names), lines_newest_first(self.paths.journal, end)
         while unseen and (line := next(lines, None)):
             unseen -= {f"{found.decode()}.json" for found in _RECORDED.findall(line)}
         return names - unseen
@@ -315,13 +315,13 @@ def has_gone_on(settings: Settings, state: AgentState) -> bool:
     return bool(manifest and (manifest.is_held or manifest.summary.updated_at > state.updated_at))
 
 
-def mirror_inbox(home: AgentPaths, state: AgentState, settings: Settings) -> str | None:
+def mirror_inbox(paths: AgentPaths, state: AgentState, settings: Settings) -> str | None:
     """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
     if (url := state.options.mirror) is None or url == "off":
         return None
     try:
-        remote = Remote(Bucket(url, settings.variables), home.id)
-        threads.start(RemoteInbox(home, remote, state.identity.nonce).upload).result(SEND_SECONDS)
+        remote = Remote(Bucket(url, settings.variables), paths.id)
+        threads.start(RemoteInbox(paths, remote, state.identity.nonce).upload).result(SEND_SECONDS)
     except (UnreachableError, UsageError, OSError) as error:
         cause = str(error) or f"not done after {SEND_SECONDS} s"
         warning = f"Warning: the mirror {url} may not have this message ({cause})."
@@ -333,12 +333,12 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-def _set_aside(home: AgentPaths, disk: Disk) -> Path | None:
-    stored = [*map(home.backup, own_backups(home, latest=0)), home.checkpoint, home.journal]
+def _set_aside(paths: AgentPaths, disk: Disk) -> Path | None:
+    stored = [*map(paths.backup, own_backups(paths, latest=0)), paths.checkpoint, paths.journal]
     if not (present := [path for path in stored if path.exists()]):
         return None
-    evidence = home.damaged("replaced")
+    evidence = paths.damaged("replaced")
     for path in present:
         disk.move(path, evidence / path.name)
-    disk.sync_folder(home.dir)
+    disk.sync_folder(paths.dir)
     return evidence

@@ -43,14 +43,14 @@ _JOB_NAME = re.compile(rb'"(\d+-[0-9a-f]{16})"')
 
 
 class Uploader:
-    def __init__(self, home: AgentPaths, remote: Remote, seconds: float) -> None:
-        self._home, self._remote = home, remote
+    def __init__(self, paths: AgentPaths, remote: Remote, seconds: float) -> None:
+        self._paths, self._remote = paths, remote
         self.owner = Owner(
             token=os.urandom(4).hex(),
             host=socket.gethostname(),
             pid=os.getpid(),
             seconds=seconds,
-            dir=str(home.dir),
+            dir=str(paths.dir),
         )
         self.base: Latest | None = None  # what we go on from; None until the mirror has answered
         self._sent: set[str] = set()  # of the files that never change
@@ -83,7 +83,7 @@ class Uploader:
         self._began = time.monotonic()
         if self.base is None:
             latest = self._remote.latest()
-            if latest.manifest and not continues(self._home, end, latest.manifest):
+            if latest.manifest and not continues(self._paths, end, latest.manifest):
                 raise TakenOverError
             self.base = latest
         earlier = self.manifest
@@ -96,7 +96,7 @@ class Uploader:
             owner=None if last else self.owner,
             nonce=state.identity.nonce,
             end=end,
-            summary=summary_of(self._home, Loaded(state)),
+            summary=summary_of(self._paths, Loaded(state)),
             next_run=next_run(state),
             checkpoint=self._send_checkpoint(end, known),
             segments=self._send_segments(end, known),
@@ -111,7 +111,7 @@ class Uploader:
         unused = earlier.blobs - manifest.blobs if earlier else ()
         self._remote.bucket.delete(map(self._remote.blob_key, unused))
         if state.mail_read != self._mail_read:
-            RemoteInbox(self._home, self._remote, manifest.nonce).delete_read(end)
+            RemoteInbox(self._paths, self._remote, manifest.nonce).delete_read(end)
             self._mail_read = state.mail_read
 
     def _bounded(self, manifest: Manifest) -> Manifest:
@@ -151,7 +151,7 @@ class Uploader:
     def _send_checkpoint(self, end: Position, known: dict[str, str]) -> str | None:
         data, covered = b"", math.inf
         with suppress(FileNotFoundError, ValueError):  # a new agent has none yet
-            data = self._home.checkpoint.read_bytes()
+            data = self._paths.checkpoint.read_bytes()
             covered = json.loads(data)["checkpoint"]["journal"]["seq"]
         if covered > end.seq:  # it was written a moment ago, and goes with the next push
             return self.manifest.checkpoint if self.manifest else None
@@ -160,9 +160,9 @@ class Uploader:
     def _send_segments(self, end: Position, known: dict[str, str]) -> dict[str, tuple[str, ...]]:
         segments = dict(self.manifest.segments) if self.manifest else {}
         sent = self.manifest.end if self.manifest else ORIGIN
-        for number in sorted({*segment_numbers(self._home.journal), end.segment}):
+        for number in sorted({*segment_numbers(self._paths.journal), end.segment}):
             if sent.segment <= number <= end.segment:
-                data = Segment.read(self._home.journal, number).data
+                data = Segment.read(self._paths.journal, number).data
                 if number == end.segment and len(data := data[: end.offset]) < end.offset:
                     raise FileNotFoundError("the local journal is missing")
                 new = sent.offset if number == sent.segment else 0
@@ -182,7 +182,7 @@ class Uploader:
 
     def _send_files(self, state: AgentState) -> None:
         """Send outputs and ended jobs. jobs/ is listed once; the journal names each new job."""
-        folder = self._home.folder
+        folder = self._paths.folder
         if not self._is_listed:
             self._jobs.update(name.removesuffix(PACKED) for name in _names(folder / "jobs"))
             self._jobs.update(job.name for job in live_jobs(state))
@@ -198,7 +198,7 @@ class Uploader:
         unsent, name = [], state.history.head if state.options.mirror_files else None
         while name and not (self._knows_the_chain and f"history/{name}" in self._sent):
             unsent.append(f"history/{name}")
-            name = read_index(self._home.file_history / name)[0].parent
+            name = read_index(self._paths.file_history / name)[0].parent
         if unsent and name is None:
             self._replaced = {one for one in self._sent if one.startswith("history/")}
             self._replaced -= set(unsent)
@@ -209,7 +209,7 @@ class Uploader:
 
     def _send_job(self, job: str) -> bool:
         """Send a job's files. Returns False if the job has not ended yet."""
-        packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._home.folder
+        packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._paths.folder
         if packed in self._sent or exit in self._sent:
             return True
         if (folder / exit).exists() and not (folder / packed).exists():
@@ -222,7 +222,7 @@ class Uploader:
         return exit in self._sent or self._send_file(packed)
 
     def _send_file(self, name: str) -> bool:
-        if name not in self._sent and (path := self._home.folder / name).exists():
+        if name not in self._sent and (path := self._paths.folder / name).exists():
             self._put(f"{self._remote.files}/{name}", path)
             self._sent.add(name)
         return name in self._sent
@@ -247,13 +247,13 @@ class Uploader:
         self.heartbeat_at = time.monotonic()
 
 
-def continues(home: AgentPaths, end: Position, manifest: Manifest) -> bool:
+def continues(paths: AgentPaths, end: Position, manifest: Manifest) -> bool:
     """Whether the local journal holds all that the mirror does."""
-    return manifest.end == end or (manifest.end.seq <= end.seq and has_record(home, manifest.end))
+    return manifest.end == end or (manifest.end.seq <= end.seq and has_record(paths, manifest.end))
 
 
-def has_record(home: AgentPaths, end: Position) -> bool:
-    data = Segment.read(home.journal, end.segment).data[: end.offset]
+def has_record(paths: AgentPaths, end: Position) -> bool:
+    data = Segment.read(paths.journal, end.segment).data[: end.offset]
     return data.endswith(b'"sum":"%b"}\n' % end.sum.encode())
 
 

@@ -124,51 +124,51 @@ def stored_names(dir: Path) -> set[str]:
     return {name for name in os.listdir(dir) if is_stored(str(dir), name)}  # noqa: PTH208
 
 
-def is_agent(home: AgentPaths, numbers: list[int] | None = None) -> bool:
+def is_agent(paths: AgentPaths, numbers: list[int] | None = None) -> bool:
     """Whether an agent, however damaged, has this id. `numbers` are its backups', if known."""
     if numbers is None:  # a large folder is listed only if the other signs are missing
-        return is_agent(home, []) or is_agent(home, home.backups())
-    if _has_our_file(f"{home.dir}/{home.id}/journal", "head.json", UNTRACKED_COPY):
+        return is_agent(paths, []) or is_agent(paths, paths.backups())
+    if _has_our_file(f"{paths.dir}/{paths.id}/journal", "head.json", UNTRACKED_COPY):
         return True
-    if GENERATED_ID.fullmatch(home.id) and (numbers or home.checkpoint.exists()):
+    if GENERATED_ID.fullmatch(paths.id) and (numbers or paths.checkpoint.exists()):
         return True
-    if _is_checkpoint(home.checkpoint) or any(is_backup(home, number, 0) for number in numbers):
+    if _is_checkpoint(paths.checkpoint) or any(is_backup(paths, number, 0) for number in numbers):
         return True
     try:
-        return any(Segment.read(home.journal, n).after for n in segment_numbers(home.journal))
+        return any(Segment.read(paths.journal, n).after for n in segment_numbers(paths.journal))
     except UsageError:  # a newer format
         return True
     except OSError:
         return False
 
 
-def check_unused(home: AgentPaths) -> None:
+def check_unused(paths: AgentPaths) -> None:
     """Refuse a new agent whose id would take the name of a file that is not Stayer's."""
-    paths = [home.checkpoint, *map(home.backup, home.backups())]
-    taken = [path for path in paths if os.path.lexists(path)]
-    taken += (path for path, is_own in _entries(home) if not (is_own and is_private(home.folder)))
-    taken += [home.folder] if home.folder.is_file() else []
+    checkpoints = [paths.checkpoint, *map(paths.backup, paths.backups())]
+    taken = [path for path in checkpoints if os.path.lexists(path)]
+    taken += (path for path, is_own in _entries(paths) if not (is_own and is_private(paths.folder)))
+    taken += [paths.folder] if paths.folder.is_file() else []
     # A start that was killed leaves no report, no record, and no log of another kind.
-    taken += (*home.folder.glob("report.*"), *filter(start_of, home.journal.glob("*.jsonl")))
+    taken += (*paths.folder.glob("report.*"), *filter(start_of, paths.journal.glob("*.jsonl")))
     taken += (
-        log for log in home.folder.glob("log*.jsonl") if b"format_version" not in start_of(log)
+        log for log in paths.folder.glob("log*.jsonl") if b"format_version" not in start_of(log)
     )
     if taken:
         raise UsageError(
-            f"{taken[0]} is not Stayer's, and the id {home.id!r} would take its name. "
+            f"{taken[0]} is not Stayer's, and the id {paths.id!r} would take its name. "
             "Choose another --id or --dir."
         )
 
 
-def own_backups(home: AgentPaths, latest: int) -> list[int]:
+def own_backups(paths: AgentPaths, latest: int) -> list[int]:
     """List the backups, damaged or not, newest first. `latest` is the newest sound number."""
-    return [number for number in home.backups() if is_backup(home, number, latest)]
+    return [number for number in paths.backups() if is_backup(paths, number, latest)]
 
 
-def is_backup(home: AgentPaths, number: int, latest: int) -> bool:
+def is_backup(paths: AgentPaths, number: int, latest: int) -> bool:
     """Whether the file with a backup's name is one, even if it is damaged."""
     try:
-        data = (path := home.backup(number)).read_bytes()
+        data = (path := paths.backup(number)).read_bytes()
     except OSError:
         return False
     try:
@@ -178,7 +178,7 @@ def is_backup(home: AgentPaths, number: int, latest: int) -> bool:
         return bool(_CHECKPOINT_START.match(data)) or (is_plausible and is_private(path))
     try:  # a copy that the user made has another number inside
         stated = document["identity"]["id"], document["checkpoint"]["number"]
-        return stated == (home.id, number)
+        return stated == (paths.id, number)
     except (LookupError, TypeError):
         return bool(_CHECKPOINT_START.match(data))
 
@@ -224,72 +224,72 @@ def keep_from_git(
         warn(f"Warning: git may stage or clean Stayer's files in {dir}: {error}")
 
 
-def stop_ignoring(home: AgentPaths) -> None:
+def stop_ignoring(paths: AgentPaths) -> None:
     """Stop ignoring a deleted agent's names: the user may want them, or be named in them."""
-    rules = _IgnoreFile(file := home.dir / IGNORE_FILE)
-    is_own = is_stored(str(home.dir), IGNORE_FILE)
+    rules = _IgnoreFile(file := paths.dir / IGNORE_FILE)
+    is_own = is_stored(str(paths.dir), IGNORE_FILE)
     if is_own or not rules.missing([_HEADING]):
-        rules.remove(home.id)
+        rules.remove(paths.id)
     with suppress(subprocess.SubprocessError):
-        if not is_own and (exclude := _exclude_file(home.dir)):
-            exclude.remove(home.id)
-    if is_own and not _is_in_use(home.dir):
+        if not is_own and (exclude := _exclude_file(paths.dir)):
+            exclude.remove(paths.id)
+    if is_own and not _is_in_use(paths.dir):
         text = file.read_bytes()
         file.unlink()
-        if _is_in_use(home.dir):  # an agent has started meanwhile, and counts on the file
+        if _is_in_use(paths.dir):  # an agent has started meanwhile, and counts on the file
             Disk().replace(file, [text])
 
 
-def size_of(home: AgentPaths, latest: int) -> int:
-    return sum(file.lstat().st_size for file in _files_of(home, latest) if file.is_file())
+def size_of(paths: AgentPaths, latest: int) -> int:
+    return sum(file.lstat().st_size for file in _files_of(paths, latest) if file.is_file())
 
 
-def left_alone(home: AgentPaths, latest: int) -> list[Path]:
+def left_alone(paths: AgentPaths, latest: int) -> list[Path]:
     """List the files among the agent's, or named like them, that Stayer did not make."""
-    own = set(_files_of(home, latest))
-    beside = (home.checkpoint, *map(home.backup, home.backups()))
-    inside = (path for path, is_own in _entries(home) if not is_own)
+    own = set(_files_of(paths, latest))
+    beside = (paths.checkpoint, *map(paths.backup, paths.backups()))
+    inside = (path for path, is_own in _entries(paths) if not is_own)
     return [*(path for path in beside if path not in own), *inside]
 
 
 def delete_files(
-    home: AgentPaths, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
+    paths: AgentPaths, latest: int, disk: Disk, lease_seconds: float, check: Callable[[], object]
 ) -> None:
     """Delete the agent. `check` runs under its lease, and raises if the agent must stay."""
-    disk.make_folder(home.folder)
+    disk.make_folder(paths.folder)
     try:
-        with Lease(home, lease_seconds).held():
+        with Lease(paths, lease_seconds).held():
             check()
-            for path in _files_of(home, latest):
+            for path in _files_of(paths, latest):
                 if is_folder(path):
                     with suppress(OSError):  # it holds a file of the user's
                         path.rmdir()
                 else:
                     disk.remove(path)
     finally:
-        remove_if_empty(home.folder)
-    disk.sync_folder(home.dir)
+        remove_if_empty(paths.folder)
+    disk.sync_folder(paths.dir)
     with suppress(OSError):
-        stop_ignoring(home)
-    clear_changes(home.dir)  # an id can name its user
+        stop_ignoring(paths)
+    clear_changes(paths.dir)  # an id can name its user
 
 
-def _files_of(home: AgentPaths, latest: int) -> list[Path]:
+def _files_of(paths: AgentPaths, latest: int) -> list[Path]:
     """List the agent's files in an order for deleting: what a crash leaves is still the agent."""
-    backups = map(home.backup, reversed(own_backups(home, latest)))
-    inside = (path for path, is_own in _entries(home) if is_own and path != home.folder / "lease")
-    checkpoint = [] if _is_foreign_json(home.checkpoint) else [home.checkpoint]
-    return [*home.drafts(), *backups, *inside, *checkpoint]
+    backups = map(paths.backup, reversed(own_backups(paths, latest)))
+    inside = (path for path, is_own in _entries(paths) if is_own and path != paths.folder / "lease")
+    checkpoint = [] if _is_foreign_json(paths.checkpoint) else [paths.checkpoint]
+    return [*paths.drafts(), *backups, *inside, *checkpoint]
 
 
-def _entries(home: AgentPaths, within: Path | None = None) -> Iterator[tuple[Path, bool]]:
+def _entries(paths: AgentPaths, within: Path | None = None) -> Iterator[tuple[Path, bool]]:
     """Yield each path in the agent's folder, deepest first, and whether Stayer made it."""
-    folder = within or home.folder
+    folder = within or paths.folder
     for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        name = path.relative_to(home.folder).as_posix()
+        name = path.relative_to(paths.folder).as_posix()
         is_own = _COPY.fullmatch(name) or (_IN_THE_FOLDER.fullmatch(name) and not path.is_symlink())
         if is_own and is_folder(path):
-            yield from _entries(home, path)
+            yield from _entries(paths, path)
         yield path, bool(is_own)
 
 

@@ -29,13 +29,13 @@ RESERVE_BYTES = 128_000
 class Writer:
     def __init__(
         self,
-        home: AgentPaths,
+        paths: AgentPaths,
         disk: Disk,
         lease: Lease,
         loaded: Loaded,
         warn: Callable[[str], object] = lambda _: None,
     ) -> None:
-        self.home, self.disk, self.lease = home, disk, lease
+        self.paths, self.disk, self.lease = paths, disk, lease
         self._warn = cache(warn)  # each warning once
         self._number = loaded.checkpoint_number
         self._backups = {one: self._size_and_mtime(one) for one in reversed(loaded.backups)}
@@ -43,12 +43,12 @@ class Writer:
         self._large_due_at = 0.0
         self._may_have_drafts = not (loaded.settled and loaded.state.stop and not lease.predecessor)
         self.check_mirror: Callable[[], None] | None = None  # raises if the mirror has moved on
-        self._reserve = home.folder / "reserve"
+        self._reserve = paths.folder / "reserve"
         is_damaged = bool(loaded.problems.bad_segments)
         self.journal = Journal(
-            disk, home.journal, loaded.end, loaded.next_segment, fresh_start=is_damaged
+            disk, paths.journal, loaded.end, loaded.next_segment, fresh_start=is_damaged
         )
-        if any(Walk(home.journal, loaded.end)):  # the previous holder wrote after our load
+        if any(Walk(paths.journal, loaded.end)):  # the previous holder wrote after our load
             self.journal.close()
             raise TakenOverError
         self._keep_from_git(loaded.state.options)
@@ -79,22 +79,22 @@ class Writer:
         """Write a checkpoint and its backup. The state must be that of the journal's end."""
         began = time.monotonic()
         number = self._number + 1
-        while os.path.lexists(self.home.backup(number)):  # another program's file
+        while os.path.lexists(self.paths.backup(number)):  # another program's file
             number += 1
         data = Checkpoint(state, number, self.journal.end).encode()
         self.check_ownership()
-        self.disk.replace(self.home.backup(number), [data])
+        self.disk.replace(self.paths.backup(number), [data])
         self._number, self._covered = number, self.journal.end.seq
         self._backups[number] = self._size_and_mtime(number)
         self.check_ownership()
-        self.disk.replace(self.home.checkpoint, [data])
+        self.disk.replace(self.paths.checkpoint, [data])
         if state.stop:
-            write_cache(self.home, Loaded(state, self.journal.end, number), data)
+            write_cache(self.paths, Loaded(state, self.journal.end, number), data)
             self._keep_from_git(state.options)  # the run may have made a repository, or files here
         while len(self._backups) > state.options.keep:
             oldest = next(iter(self._backups))
             if self._backups.pop(oldest) == self._size_and_mtime(oldest):  # it is still ours
-                self.disk.remove(self.home.backup(oldest))
+                self.disk.remove(self.paths.backup(oldest))
         if len(data) > LARGE_STATE:  # let checkpoints take a tenth of the run at most
             self._large_due_at = began + 10 * (time.monotonic() - began)
 
@@ -104,14 +104,14 @@ class Writer:
                 self.set_aside(path)
         for path in dict.fromkeys(problems.bad_segments):
             if path.is_file():
-                self.disk.replace(self.home.damaged(path.name), [path.read_bytes()])
+                self.disk.replace(self.paths.damaged(path.name), [path.read_bytes()])
 
     def set_aside(self, path: Path) -> None:
-        self.disk.move(path, self.home.damaged(path.name))
+        self.disk.move(path, self.paths.damaged(path.name))
 
     def tidy(self) -> None:
         """Remove an earlier holder's temporary files, and reserve space for a full disk."""
-        for draft in self.home.drafts() if self._may_have_drafts else ():
+        for draft in self.paths.drafts() if self._may_have_drafts else ():
             self.disk.remove(draft)
         self.journal.seal()
         with suppress(OSError):
@@ -124,22 +124,26 @@ class Writer:
             self.disk.remove(self._reserve)
 
     def _keep_from_git(self, options: Options) -> None:
-        for folder in filter(Path.is_absolute, (self.home.dir, Path(options.mirror or ""))):
-            keep_from_git(folder, options.root, self.home.id, self._warn)
+        for folder in filter(Path.is_absolute, (self.paths.dir, Path(options.mirror or ""))):
+            keep_from_git(folder, options.root, self.paths.id, self._warn)
 
     def _size_and_mtime(self, number: int) -> tuple[int, int] | None:
         with suppress(OSError):
-            stat = self.home.backup(number).stat()
+            stat = self.paths.backup(number).stat()
             return stat.st_size, stat.st_mtime_ns
         return None
 
 
 @asynccontextmanager
 async def hold_lease(
-    home: AgentPaths, disk: Disk, seconds: float, stop: StopRequest, announce: Callable[[str], None]
+    paths: AgentPaths,
+    disk: Disk,
+    seconds: float,
+    stop: StopRequest,
+    announce: Callable[[str], None],
 ) -> AsyncIterator[Lease]:
     """Hold the agent's lease. Its folder is made if need be, and removed if it stays empty."""
-    lease, announce = Lease(home, seconds), cache(announce)  # each text once
+    lease, announce = Lease(paths, seconds), cache(announce)  # each text once
 
     def while_waiting() -> None:
         stop.check()
@@ -149,13 +153,13 @@ async def hold_lease(
     def release() -> None:
         if lease.token:
             lease.release()
-            note_change(home)
-        remove_if_empty(home.folder)
+            note_change(paths)
+        remove_if_empty(paths.folder)
 
     try:
-        await threads.run_to_end(lambda: disk.make_folder(home.folder))
+        await threads.run_to_end(lambda: disk.make_folder(paths.folder))
         await lease.take(while_waiting)
-        note_change(home)
+        note_change(paths)
         yield lease
     finally:
         await threads.run_to_end(release)

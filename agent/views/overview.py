@@ -41,16 +41,16 @@ class Health:
     faults: tuple[str, ...]
 
 
-def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
+def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
     """Say what an agent did, cost and needs, from its state alone, however long its history."""
-    state = with_unread_messages(home, loaded.state)
+    state = with_unread_messages(paths, loaded.state)
     connection, usage = state.connection, state.usage
-    running = [job for job in queries.live_jobs(state) if is_running(home.folder, job)]
+    running = [job for job in queries.live_jobs(state) if is_running(paths.folder, job)]
     answering = answering_task(state)
     output = state.recovery.output if queries.is_finished(state) else None
     names = {job.name for job in running}
     return {
-        **asdict(catalog.summary_of(home, loaded)),
+        **asdict(catalog.summary_of(paths, loaded)),
         "created_at": state.identity.created_at,
         "workspace": state.options.workspace,
         "provider": connection and connection.provider,
@@ -70,14 +70,14 @@ def overview(home: AgentPaths, loaded: Loaded) -> dict[str, Any]:
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in queries.unanswered(state)],
         "commands": [job.command for job in running],
-        "commands_queued": sum(is_queued(home.folder, job) for job in running),
+        "commands_queued": sum(is_queued(paths.folder, job) for job in running),
         "job_ids": [job.native_id for job in running if job.native_id],
-        "command_output": command_output(home.folder, state),
+        "command_output": command_output(paths.folder, state),
         "background": [_background(state, b) for b in state.background if b.job.name in names],
         "mirror": state.options.mirror,
         "temporal": state.options.temporal,
-        "has_workers": (has_workers := catalog.is_served(home, state)),
-        "left_to_workers": has_workers and catalog.next_run_of(home, loaded).is_planned,
+        "has_workers": (has_workers := catalog.is_served(paths, state)),
+        "left_to_workers": has_workers and catalog.next_run_of(paths, loaded).is_planned,
         "undoing": bool(state.history.undoing),
         "warnings": warnings_of(state),
         "answer": answer_of(state),
@@ -111,38 +111,38 @@ def examine(dir: Path, now: datetime, settings: Settings) -> list[Health]:
 
     def faults(summary: Summary) -> Iterator[str]:
         try:
-            if (loaded := load(home := AgentPaths(dir, summary.id))) is None:
+            if (loaded := load(paths := AgentPaths(dir, summary.id))) is None:
                 return
-            audit(home, loaded, most_segments=None)
+            audit(paths, loaded, most_segments=None)
         except (UsageError, OSError) as error:
             yield str(error)
             return
-        yield from _damage_in(home, loaded)
-        fault = _not_running(home, summary, loaded, now, settings.stayer_stall_seconds)
+        yield from _damage_in(paths, loaded)
+        fault = _not_running(paths, summary, loaded, now, settings.stayer_stall_seconds)
         if fault and not has_gone_on(settings, loaded.state):
             yield fault
 
     return [Health(one.id, one.status, tuple(faults(one))) for one in catalog.summaries(dir)]
 
 
-def exported(home: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
+def exported(paths: AgentPaths, loaded: Loaded | None) -> dict[str, Any]:
     """Dump an agent. `files` names what is left out: commands' output, images, file history."""
-    texts = [path for path in home.folder.glob("outputs/*") if path.suffix in (".txt", ".json")]
-    events = events_in_order(home.journal, loaded.end) if loaded else ()
-    others = {path for path in home.folder.rglob("*") if path.is_file()} - set(texts)
+    texts = [path for path in paths.folder.glob("outputs/*") if path.suffix in (".txt", ".json")]
+    events = events_in_order(paths.journal, loaded.end) if loaded else ()
+    others = {path for path in paths.folder.rglob("*") if path.is_file()} - set(texts)
     return {
-        "id": home.id,
+        "id": paths.id,
         "state": loaded and loaded.state.model_dump(mode="json"),
         "events": [event.model_dump(mode="json") for event in events],
         "outputs": {path.name: path.read_text(errors="replace") for path in sorted(texts)},
         "files": [
-            str(path) for path in sorted(others) if not (loaded and path.parent == home.journal)
+            str(path) for path in sorted(others) if not (loaded and path.parent == paths.journal)
         ],
     }
 
 
-def with_unread_messages(home: AgentPaths, state: AgentState) -> AgentState:
-    return replay(state, Inbox(home, Disk()).unread(state))
+def with_unread_messages(paths: AgentPaths, state: AgentState) -> AgentState:
+    return replay(state, Inbox(paths, Disk()).unread(state))
 
 
 def _background(state: AgentState, one: Background) -> dict[str, Any]:
@@ -156,24 +156,24 @@ def _background(state: AgentState, one: Background) -> dict[str, Any]:
     }
 
 
-def _damage_in(home: AgentPaths, loaded: Loaded) -> Iterator[str]:
+def _damage_in(paths: AgentPaths, loaded: Loaded) -> Iterator[str]:
     from agent.workspace.history import stored_history  # which --show should not wait for
 
     yield from loaded.problems.faults
     try:
-        if not live_holder(home):
+        if not live_holder(paths):
             catalog.check_no_undo_is_open(loaded.state)
-        if loaded.state.history.head and home.file_history.is_dir():  # a mirror may not have it
-            stored_history(home, loaded.state).verify()
+        if loaded.state.history.head and paths.file_history.is_dir():  # a mirror may not have it
+            stored_history(paths, loaded.state).verify()
     except UsageError as error:
         yield str(error)
-    for path, message in Inbox(home, Disk()).waiting():
+    for path, message in Inbox(paths, Disk()).waiting():
         if message is None and path.exists():
             yield f"The message inbox/{path.name} is unreadable."
 
 
 def _not_running(
-    home: AgentPaths, summary: Summary, loaded: Loaded, now: datetime, limit: float
+    paths: AgentPaths, summary: Summary, loaded: Loaded, now: datetime, limit: float
 ) -> str | None:
     """Say why an agent that should be running is not, or return None."""
     state = loaded.state
@@ -181,23 +181,23 @@ def _not_running(
         return f"Workers cannot run it. {summary.detail}"
     if summary.status == "crashed":
         return f"It crashed. {summary.detail}"
-    if summary.reason in _READY and catalog.is_served(home, state):
-        waited = (now - (catalog.next_run_of(home, loaded).at or now)).total_seconds()
+    if summary.reason in _READY and catalog.is_served(paths, state):
+        waited = (now - (catalog.next_run_of(paths, loaded).at or now)).total_seconds()
         text = f"No worker has taken it, and it has been ready for {format_duration(waited)}."
         if state.options.moves_between_machines:
             text += " A worker that cannot open it says why in its own output."
         return text if waited >= limit else None
     failing = (now - (state.quirks.failing_since or now)).total_seconds()
-    if failing >= limit and summary.reason == "provider" and catalog.is_served(home, state):
+    if failing >= limit and summary.reason == "provider" and catalog.is_served(paths, state):
         return f"Its provider has been failing for {format_duration(failing)}."
     is_temporary = state.stop and state.stop.exit_code == 75
     if not (summary.status in ("running", "sleeping") or is_temporary):
         return None
-    holder = live_holder(home)
+    holder = live_holder(paths)
     if holder and holder.is_suspended and not holder.is_fresh:
         return f"It has stalled: {holder} is suspended."
     ready = readiness(state, now)
-    heartbeats = (_last_heartbeat(home, job) for job in ready.jobs)
+    heartbeats = (_last_heartbeat(paths, job) for job in ready.jobs)
     idle = (now - max(filter(None, (summary.updated_at, ready.until, *heartbeats)))).total_seconds()
     in_a_queue = holder and any(job.native_id for job in ready.jobs)
     if idle < limit or ready.requests or in_a_queue:
@@ -206,9 +206,9 @@ def _not_running(
     return f"It has stalled: it has {due} {format_duration(idle)}."
 
 
-def _last_heartbeat(home: AgentPaths, job: Job) -> datetime | None:
+def _last_heartbeat(paths: AgentPaths, job: Job) -> datetime | None:
     """Return when the command's supervisor last touched its folder, as it does while it runs."""
     try:
-        return datetime.fromtimestamp((home.folder / "jobs" / job.name).stat().st_mtime, UTC)
+        return datetime.fromtimestamp((paths.folder / "jobs" / job.name).stat().st_mtime, UTC)
     except FileNotFoundError:
         return None

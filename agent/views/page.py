@@ -61,12 +61,12 @@ class TranscriptEntry(NamedTuple):
     step: str | None = None  # the id of the call whose result it is
 
 
-def transcript(home: AgentPaths, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
+def transcript(paths: AgentPaths, loaded: Loaded, task_id: str) -> Iterator[TranscriptEntry]:
     """Read a task's entries from every attempt and cycle, even after --redo has removed it."""
 
     def read() -> Iterator[TranscriptEntry]:
         transcriber = _Transcriber()
-        for event in events_in_order(home.journal, loaded.end):
+        for event in events_in_order(paths.journal, loaded.end):
             if isinstance(event, ev.Redone) and task_id in (*event.reset, *event.dropped):
                 fate = "Reset" if task_id in event.reset else "Removed"
                 text = f"{fate} by {event.author}. {event.reason}".strip()
@@ -76,14 +76,14 @@ def transcript(home: AgentPaths, loaded: Loaded, task_id: str) -> Iterator[Trans
 
     first = list(islice(entries := read(), 1))
     if not first and task_id not in loaded.state.tasks:
-        raise no_such_task(home.id, task_id)
+        raise no_such_task(paths.id, task_id)
     return chain(first, entries)
 
 
 def write_page(
-    home: AgentPaths, loaded: Loaded, disk: Disk, redactor: Redactor, now: datetime
+    paths: AgentPaths, loaded: Loaded, disk: Disk, redactor: Redactor, now: datetime
 ) -> Path:
-    agent, events = overview(home, loaded), events_in_order(home.journal, loaded.end)
+    agent, events = overview(paths, loaded), events_in_order(paths.journal, loaded.end)
     timeline = _Timeline(events, now, running=agent["reason"] is None)
     times = [mark.at for mark in timeline.marks] + [at for at, _ in timeline.spend]
     times += [at for history in timeline.histories.values() for s in history.spans for at in s[:2]]
@@ -93,8 +93,8 @@ def write_page(
     def place(at: datetime) -> float:
         return round((at - start).total_seconds() / seconds * 100, 2)
 
-    state, tasks = with_unread_messages(home, loaded.state), _tasks(agent["tasks"], timeline)
-    changes = reported(home, state, redactor)
+    state, tasks = with_unread_messages(paths, loaded.state), _tasks(agent["tasks"], timeline)
+    changes = reported(paths, state, redactor)
     shared = {title: list(items) for title, items in sections(state, changes).items()}
     shared["Findings"] = _within(FINDING_BYTES, shared["Findings"][::-1], _text_of)
     page = _PAGES.get_template("page.html").render(
@@ -115,7 +115,7 @@ def write_page(
         charts=list(_charts(timeline.spend, place)),
         left_out=list(_left_out(agent, timeline, tasks, len(shared["Findings"]))),
     )
-    disk.replace(path := home.folder / "report.html", [page.encode()])
+    disk.replace(path := paths.folder / "report.html", [page.encode()])
     return path
 
 

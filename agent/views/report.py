@@ -50,13 +50,13 @@ class ChangedFiles:
 
     def __init__(
         self,
-        home: AgentPaths,
+        paths: AgentPaths,
         state: AgentState,
         redactor: Redactor,
         task: str | None = None,
         history: History | None = None,
     ) -> None:
-        history = history or _current_history(home, state, redactor)
+        history = history or _current_history(paths, state, redactor)
         self._history, self._state, self._redactor = history, state, redactor
         changes = changes_by(history, None if task is None else _authors(history, state, task))
         self._caches = ignored_caches(state.options.root, (one.path for one in changes))
@@ -90,7 +90,7 @@ class ChangedFiles:
 
 
 def write_report(
-    home: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
+    paths: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
 ) -> None:
     connection, usage = state.connection, state.usage
     by = "No language model worked on this goal."
@@ -118,7 +118,7 @@ def write_report(
             if item.text:
                 parts.append(_block(item.text, "diff" if item.is_diff else "text"))
             parts += (_inline(one.text) for one in item.citations)
-    disk.replace(home.folder / "report.md", ["\n\n".join(parts).encode(), b"\n"])
+    disk.replace(paths.folder / "report.md", ["\n\n".join(parts).encode(), b"\n"])
 
 
 def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable[ReportItem]]:
@@ -147,14 +147,14 @@ def evidence_for_the_answer(state: AgentState) -> list[Citation]:
 
 
 def reported(
-    home: AgentPaths, state: AgentState, redactor: Redactor, history: History | None = None
+    paths: AgentPaths, state: AgentState, redactor: Redactor, history: History | None = None
 ) -> list[ReportItem]:
     """List as many changes as fit in a report. A run passes its own `history`, to save memory."""
     if not state.history.head:
         return []
-    items, budget, whole = [], MOST_CHARACTERS, f"--diff {home.id} has"
+    items, budget, whole = [], MOST_CHARACTERS, f"--diff {paths.id} has"
     try:
-        changes = ChangedFiles(home, state, redactor, history=history)
+        changes = ChangedFiles(paths, state, redactor, history=history)
         for change in changes.all[:MOST_LISTED]:
             diff = changes.diff(change) if budget > 0 else f"[No room is left here; {whole} it.]"
             budget -= len(diff)  # its whole length, so that the time is bounded too
@@ -170,12 +170,12 @@ def reported(
     return [*items, *map(ReportItem, changes.caveats())]
 
 
-def changed_files(home: AgentPaths, state: AgentState, redactor: Redactor) -> list[str]:
+def changed_files(paths: AgentPaths, state: AgentState, redactor: Redactor) -> list[str]:
     """List the changed files for a review, one to a line."""
     if not state.history.head:
         return ["(no file history is kept)"]
     try:
-        changes = ChangedFiles(home, state, redactor).all
+        changes = ChangedFiles(paths, state, redactor).all
     except UsageError as error:
         return [f"({error})"]
     return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
@@ -217,14 +217,14 @@ def _block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _current_history(home: AgentPaths, state: AgentState, redactor: Redactor) -> History:
+def _current_history(paths: AgentPaths, state: AgentState, redactor: Redactor) -> History:
     """Return the stored history, plus what running or interrupted tasks have changed so far."""
-    history, recorded = stored_history(home, state), state.history
+    history, recorded = stored_history(paths, state), state.history
     redactor.learn_all(workspace_secrets(state.options.root))
     if recorded.active or recorded.written:
-        until = None if live_holder(home) else last_sign_of_work(home, state, holder_of(home))
+        until = None if live_holder(paths) else last_sign_of_work(paths, state, holder_of(paths))
         with suppress(FileNotFoundError):  # the workspace is gone, or on another machine
-            comparer = Comparer(history, state.options, home, redactor)
+            comparer = Comparer(history, state.options, paths, redactor)
             history.assume(comparer.workspace(Authors.of(recorded, until)))
     return history
 

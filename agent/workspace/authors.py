@@ -59,11 +59,11 @@ class Presence:
     Each call of a tool passes through here, so paths are strings, which cost less.
     """
 
-    def __init__(self, home: AgentPaths, workspace: Path) -> None:
-        self._workspace, self._text = str(workspace), os.fsencode(home.folder.resolve())
+    def __init__(self, paths: AgentPaths, workspace: Path) -> None:
+        self._workspace, self._text = str(workspace), os.fsencode(paths.folder.resolve())
         self._own = _name_of(self._text)
         # The second serves an account whose home folder cannot be written.
-        self._tops = (f"{state_folder()}/at-work", f"{home.dir}/{WORKERS}/at-work")
+        self._tops = (f"{state_folder()}/at-work", f"{paths.dir}/{WORKERS}/at-work")
         self._markers = self._places(f"{_name_of(self._workspace)}/{self._own}")
         self._existing = self._markers  # those that may be there, at first from an earlier run
         self.is_marked = False
@@ -154,10 +154,10 @@ def tasks_with_commands(state: AgentState) -> tuple[str, ...]:
     return tuple(dict.fromkeys(busy))
 
 
-def is_at_work(home: AgentPaths, state: AgentState, task_id: str) -> bool:
+def is_at_work(paths: AgentPaths, state: AgentState, task_id: str) -> bool:
     """Whether a call or a command of the task may be changing files now."""
     jobs = (one.job for one in state.background if one.task_id == task_id and not one.ended)
-    if any(not JobFolder(home.folder, job).exit() for job in jobs):
+    if any(not JobFolder(paths.folder, job).exit() for job in jobs):
         return True
     if not ((task := state.tasks.get(task_id)) and task.status == "in_progress"):
         return False
@@ -166,7 +166,7 @@ def is_at_work(home: AgentPaths, state: AgentState, task_id: str) -> bool:
     return task.is_sweep or bool(task.job) or isinstance(task.phase, InTool)
 
 
-def last_sign_of_work(home: AgentPaths, state: AgentState, holder: Holder | None) -> float | None:
+def last_sign_of_work(paths: AgentPaths, state: AgentState, holder: Holder | None) -> float | None:
     """Return when a stopped agent last did work, or None while one of its commands runs.
 
     `holder` is the last process that had its lease, if that has died.
@@ -178,9 +178,9 @@ def last_sign_of_work(home: AgentPaths, state: AgentState, holder: Holder | None
         next_renewal = holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
         ends.append(next_renewal)
     for job in live_jobs(state):
-        if is_running(home.folder, job):
+        if is_running(paths.folder, job):
             return None
-        ends.append(JobFolder(home.folder, job).ended_at())
+        ends.append(JobFolder(paths.folder, job).ended_at())
     return None if None in ends else max(filter(None, ends))
 
 
@@ -220,19 +220,19 @@ def _has_worked_since(marker: Path, since: int) -> bool:
     """Ask the marker's agent, since a marker outlasts a run that crashes or leaves a command."""
     with suppress(OSError, UsageError):
         folder = Path(os.fsdecode(marker.read_bytes()))
-        home = AgentPaths(folder.parent, folder.name)
-        if not folder.name or live_holder(home):  # it is empty while it is being written
+        paths = AgentPaths(folder.parent, folder.name)
+        if not folder.name or live_holder(paths):  # it is empty while it is being written
             return True
-        if state := _state_of(home, _time_of(home.checkpoint)):
-            until = last_sign_of_work(home, state, holder_of(home))
+        if state := _state_of(paths, _time_of(paths.checkpoint)):
+            until = last_sign_of_work(paths, state, holder_of(paths))
             return until is None or until > since / 1e9
     return False
 
 
 @lru_cache(maxsize=16)
-def _state_of(home: AgentPaths, _saved_at: int) -> AgentState | None:
+def _state_of(paths: AgentPaths, _saved_at: int) -> AgentState | None:
     """Load an idle agent only once, until its next run saves a checkpoint."""
-    return loaded.state if (loaded := load(home)) else None
+    return loaded.state if (loaded := load(paths)) else None
 
 
 def _prepare(top: Path) -> None:

@@ -63,7 +63,7 @@ class _Seen(NamedTuple):
     memo: Memo | None
 
 
-class _Scanner:
+class _WorkspaceScanner:
     """Lists a workspace, the shallowest entries first, up to a limit.
 
     Each command takes two scans, so a folder is listed again only if it or its files have changed.
@@ -146,15 +146,15 @@ class Comparer:
         self,
         history: History,
         options: Options,
-        home: AgentPaths,
+        paths: AgentPaths,
         redactor: Redactor,
         check_stop: Callable[[], None] = lambda: None,
     ) -> None:
         self._history, self._options, self._redactor = history, options, redactor
         self._check_stop, user_home = check_stop, os.path.realpath(os.path.expanduser("~"))
         self._credentials = tuple(f"{user_home}/{name}/" for name in CREDENTIALS)
-        self._scanner = _Scanner(options, home.dir)
-        self._presence = Presence(home, options.root)
+        self._scanner = _WorkspaceScanner(options, paths.dir)
+        self._presence = Presence(paths, options.root)
         self._outputs = _own_outputs(options.workspace)
 
     def forget(self) -> None:

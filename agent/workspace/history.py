@@ -111,9 +111,9 @@ class Snapshot:
 
 
 class History:
-    def __init__(self, home: AgentPaths, head: str | None, number: int = 0) -> None:
+    def __init__(self, paths: AgentPaths, head: str | None, number: int = 0) -> None:
         """Raises DamagedError. `number` is that of the last snapshot, which a fork inherits."""
-        self.folder, self.number = home.file_history, number
+        self.folder, self.number = paths.file_history, number
         self.is_trimmed = False
         self._clear()
         chain = []
@@ -241,16 +241,16 @@ class History:
             self.number = max(self.number, step.number)
 
 
-def stored_history(home: AgentPaths, state: AgentState) -> History:
+def stored_history(paths: AgentPaths, state: AgentState) -> History:
     """Return the history that the state names. Raises UsageError if there is none."""
     if state.history.head:
-        return History(home, state.history.head, state.history.number)
+        return History(paths, state.history.head, state.history.number)
     cause = "no model has worked for it, and a plan's own commands are not recorded"
     if not state.options.history:
         cause = "it ran with --no-history"
     elif state.connection:
         cause = "none was kept when it last ran"
-    raise UsageError(f"Agent {home.id} has no file history: {cause}.")
+    raise UsageError(f"Agent {paths.id} has no file history: {cause}.")
 
 
 def not_covered(tree: Tree, *, everything: bool = False) -> str:

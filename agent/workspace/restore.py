@@ -194,24 +194,24 @@ def plan_undo(history: History, number: int) -> UndoPlan:
 
 
 def restore_workspace(
-    home: AgentPaths, state: AgentState, given: Mapping[str, Any], disk: Disk
+    paths: AgentPaths, state: AgentState, given: Mapping[str, Any], disk: Disk
 ) -> list[str]:
     """Bring the workspace up to the history for `--mirror-files`, and return what to tell the user.
 
     That is done after a download, or if the workspace is missing or empty.
     """
     if not (state.options.mirror_files and given.get("mirror_files", True) and state.history.head):
-        if home.restoring.exists():
-            disk.remove(home.restoring)
+        if paths.restoring.exists():
+            disk.remove(paths.restoring)
         return []
     root = Path(given.get("workspace", state.options.workspace)).resolve()
-    if not home.restoring.exists():
+    if not paths.restoring.exists():
         if root.is_dir() and any(root.iterdir()):
             return []
-    elif "workspace" not in given and (begun := home.restoring.read_text()) not in ("", str(root)):
+    elif "workspace" not in given and (begun := paths.restoring.read_text()) not in ("", str(root)):
         raise UsageError(f"A restore of the workspace was cut off. Give --workspace {begun} again.")
     try:
-        history = stored_history(home, state)
+        history = stored_history(paths, state)
         root.mkdir(parents=True, exist_ok=True)
     except DamagedError as error:
         raise UsageError(
@@ -220,7 +220,7 @@ def restore_workspace(
     except OSError as error:
         cause = f"The workspace {root} cannot be made ({error.strerror})."
         raise UsageError(f"{cause} Name another with --workspace.") from None
-    disk.replace(home.restoring, [os.fsencode(root)])
+    disk.replace(paths.restoring, [os.fsencode(root)])
     versions = defaultdict[str, list[Entry]](list)  # only these are overwritten or removed
     for step in history.steps:
         for path, entry in step.changes.items():
@@ -229,8 +229,8 @@ def restore_workspace(
     now = {path: history.tree.get(path) for path in versions}
     restorer = Restorer(history, disk, root, versions.__getitem__, keep_times=True)
     restorer.restore({path: one for path, one in now.items() if not (one and one.omitted)})
-    disk.remove(home.restoring)
-    disk.sync_folder(home.file_history)
+    disk.remove(paths.restoring)
+    disk.sync_folder(paths.file_history)
     return list(_remarks(history, state, restorer))
 
 

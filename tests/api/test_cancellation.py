@@ -134,7 +134,7 @@ def test_a_cancellation_as_a_turn_ends_loses_neither_the_reply_nor_itself(lab, m
                 cancel = ways.get(how, asyncio.current_task().cancel)
 
                 def cancel_and_discard(turn):
-                    if turn.home.dir.exists():
+                    if turn.paths.dir.exists():
                         loop.call_soon_threadsafe(cancel)
                     discard(turn)
 

@@ -218,7 +218,7 @@ def test_a_sweep_can_save_to_checkpoints_while_the_agent_does(lab):
     tasks = [{"run": f"echo {n} | tee checkpoints/{n}.pt", "after": []} for n in range(40)]
     outcome = lab.run(plan=lab.plan(*tasks), sandbox=True, parallel=4)
     assert [task["result"].strip() for task in outcome.tasks] == list(map(str, range(40)))
-    assert len(list(lab.dir.glob("*.pt"))) == 40 and len(list(lab.dir.glob("*_0*.json"))) == 5
+    assert len(list(lab.dir.glob("*.pt"))) == 40 and len(list(lab.dir.glob("*_0???.json"))) == 5
 
 
 def test_a_models_own_repository_stays_writable_and_no_other(lab, work):

@@ -108,7 +108,7 @@ class Life:
 
     def __init__(self, root, disk, clock):
         self.root, self.disk, self.clock = root, disk, clock
-        self.home = AgentPaths(root / "checkpoints", "a")
+        self.paths = AgentPaths(root / "checkpoints", "a")
         self.marks, self.fetches, self.asked, self.announced = [], [], [], []
         self.halted, self.cancelled, self.told, self.agent = False, False, [], None
         root.mkdir()
@@ -149,9 +149,9 @@ class Life:
         def halt():
             if not self.halted:
                 self.halted = True
-                (self.home.folder / "inbox").mkdir(exist_ok=True)
-                (self.home.folder / "inbox" / "0.json").write_text("garbled")
-                Inbox(self.home, Disk()).send(ev.StopAsked(holder=holder_of(self.home).token))
+                (self.paths.folder / "inbox").mkdir(exist_ok=True)
+                (self.paths.folder / "inbox" / "0.json").write_text("garbled")
+                Inbox(self.paths, Disk()).send(ev.StopAsked(holder=holder_of(self.paths).token))
                 time.sleep(5)
 
         async def note(text: str):
@@ -186,15 +186,15 @@ class Life:
     def has_a_command_running(self):
         return not all(
             (job / "exit.json").exists() or job.with_suffix(".done").exists()
-            for job in self.home.folder.glob("jobs/*/")
+            for job in self.paths.folder.glob("jobs/*/")
         )
 
     def take_a_turn(self):
-        loaded = load(self.home)
+        loaded = load(self.paths)
         failed = loaded and any(task.status == "failed" for task in loaded.state.tasks.values())
         is_held = failed or (loaded and loaded.state.stop and loaded.state.stop.reason == "stopped")
         start = {"resume": "a"} if is_held else {"id": "a", "plan": self.root / "plan.json"}
-        where = {"dir": self.home.dir, "workspace": self.root}
+        where = {"dir": self.paths.dir, "workspace": self.root}
         start |= {"review": 0, **dict(self.options)}
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.observe)
         self.agent = agent
@@ -233,14 +233,14 @@ class Life:
 
     @property
     def state(self):
-        return load(self.home).state
+        return load(self.paths).state
 
     def history(self):
-        return [event for line in Walk(self.home.journal, ORIGIN) for event in decode(line)]
+        return [event for line in Walk(self.paths.journal, ORIGIN) for event in decode(line)]
 
     def assert_the_promises(self):
         state, history = self.state, self.history()
-        assert [one.faults for one in Agent.health(self.home.dir)] == [()]
+        assert [one.faults for one in Agent.health(self.paths.dir)] == [()]
         assert [(task.status, task.result) for task in state.tasks.values()] == [
             ("skipped" if result == "spare" else "completed", result) for result in self.results
         ]
@@ -294,7 +294,7 @@ class Recurring(Life):
     options, results = (("every", "1d"), ("no_wait", True)), ("",)
 
     def take_a_turn(self):
-        loaded = load(self.home)
+        loaded = load(self.paths)
         cycle = loaded and loaded.state.cycle
         if cycle and cycle.number == 2:
             self.options = (("every", "off"),)
@@ -324,7 +324,7 @@ class Talking(Life):
 
     def add_a_goal(self):
         if not self.told:
-            Inbox(self.home, Disk()).send(ev.Told(text="Second"))
+            Inbox(self.paths, Disk()).send(ev.Told(text="Second"))
             self.told.append("Second")
 
     def assert_its_effects(self):
@@ -348,9 +348,9 @@ class Sweeping(Life):
     marked = models_at_once = 2
 
     def take_a_turn(self):
-        if self.home.checkpoint.exists() and self.state.stop and self.state.stop.exit_code == 0:
+        if self.paths.checkpoint.exists() and self.state.stop and self.state.stop.exit_code == 0:
             (self.root / "x.in").touch()
-            Agent(resume="a", dir=self.home.dir).redo("@stale")
+            Agent(resume="a", dir=self.paths.dir).redo("@stale")
         return super().take_a_turn()
 
     def is_over(self, outcome):
@@ -372,9 +372,9 @@ class Retrying(Life):
         return await super().ask(replace(ask, task="Retry") if is_retry else ask)
 
     def take_a_turn(self):
-        loaded = load(self.home)
+        loaded = load(self.paths)
         if loaded and loaded.state.stop is None and not self.has_a_command_running:
-            assert Agent(resume="a", dir=self.home.dir).stop() and self.state.stop
+            assert Agent(resume="a", dir=self.paths.dir).stop() and self.state.stop
         return super().take_a_turn()
 
     def assert_its_effects(self):
@@ -409,7 +409,7 @@ class Watching(Life):
         assert [one.text for one in self.state.notifications] == ["It has run"]
         results = (e for e in self.history() if isinstance(e, ev.CallFinished))
         [viewed] = (e.content for e in results if e.name == "view_image")
-        stored = list(self.home.folder.glob("outputs/*.png"))
+        stored = list(self.paths.folder.glob("outputs/*.png"))
         assert len(stored) == 1 or (viewed.startswith("Error") and "No space left" in viewed)
 
 
@@ -433,9 +433,9 @@ class Undoing(Life):
         return any(isinstance(event, ev.UndoFinished) for event in self.history())
 
     def take_a_turn(self):
-        stop = (loaded := load(self.home)) and loaded.state.stop
+        stop = (loaded := load(self.paths)) and loaded.state.stop
         if stop and stop.reason in ("done", "undo") and not self.has_undone:
-            undone = Agent(resume="a", dir=self.home.dir).undo()
+            undone = Agent(resume="a", dir=self.paths.dir).undo()
             assert not undone.left, undone
             return False
         return super().take_a_turn()
@@ -445,7 +445,7 @@ class Undoing(Life):
 
     def assert_its_effects(self):
         assert tree(self.root) == self.before
-        [saved] = self.home.undone.iterdir()
+        [saved] = self.paths.undone.iterdir()
         assert (saved / "data").read_text() == "dataN\n" and (saved / "old").is_symlink()
 
 
@@ -473,11 +473,11 @@ class Repairing(Life):
         return await super().ask(replace(ask, task="Rest" if is_redone else ask.task.split()[0]))
 
     def take_a_turn(self):
-        loaded = load(self.home)
+        loaded = load(self.paths)
         if loaded and loaded.state.requests and not self.has_told:
             self.has_told = True
-            Agent(resume="a", dir=self.home.dir).tell("Hurry")
-        if loaded and (agent := Agent(resume="a", dir=self.home.dir)).show()["directions"]:
+            Agent(resume="a", dir=self.paths.dir).tell("Hurry")
+        if loaded and (agent := Agent(resume="a", dir=self.paths.dir)).show()["directions"]:
             agent.untell("Hurry")
         return super().take_a_turn()
 
@@ -545,7 +545,7 @@ class Queueing(Life):
         stops = [e.stop.reason for e in self.history() if isinstance(e, ev.Stopped)]
         start = {"id": "a", "plan": self.root / "plan.json"}
         start = {"resume": "a"} if "stopped" in stops else start
-        agent = Agent(**start, dir=self.home.dir, workspace=self.root, keep=1)
+        agent = Agent(**start, dir=self.paths.dir, workspace=self.root, keep=1)
         try:
             agent.submit()
             if "stopped" not in stops:

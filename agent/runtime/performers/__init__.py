@@ -37,9 +37,9 @@ async def perform(run: RunContext, action: Action) -> None:
 
 async def save_report(run: RunContext, stop: Stop) -> None:
     log, writer, state, history = run.log, run.log.writer, run.state, run.snapshots.current
-    changes = await threads.run(lambda: reported(run.home, state, log.redactor, history))
+    changes = await threads.run(lambda: reported(run.paths, state, log.redactor, history))
     await log.write(
-        writer.check_ownership, lambda: write_report(run.home, writer.disk, state, stop, changes)
+        writer.check_ownership, lambda: write_report(run.paths, writer.disk, state, stop, changes)
     )
 
 

@@ -63,7 +63,7 @@ async def check_background(run: RunContext, asked: CheckCommand) -> FinishCall:
         await run.jobs.cancel([job])
     exit = await _exit_if_ended(run, job) or await _wait_until_woken(run, asked.task, job)
     output, offset = await threads.run(
-        lambda: new_output(run.home.folder, job.name, asked.command.read, run.outputs.limit)
+        lambda: new_output(run.paths.folder, job.name, asked.command.read, run.outputs.limit)
     )
     output = with_sandbox_note(run.state, job, exit, output)
     result = after_check(asked, exit, output, offset, time.monotonic() - began)
@@ -136,7 +136,7 @@ async def _start(run: RunContext, task: Task, job: Job, grace: str) -> Job:
 
 
 async def _exit_if_ended(run: RunContext, job: Job) -> Exit | None:
-    if await threads.run(lambda: is_running(run.home.folder, job)):
+    if await threads.run(lambda: is_running(run.paths.folder, job)):
         return None
     return await run.waiter.wait(run.jobs.wait(job))
 

@@ -26,17 +26,17 @@ class RunContext:
         stop: StopRequest,
     ) -> None:
         self.log, self.setup, self.tools, self.stop = log, setup, tools, stop
-        self.home, self.clock = log.writer.home, backends.clock
+        self.paths, self.clock = log.writer.paths, backends.clock
         self.waiter = Waiter(log, stop, self.clock, no_wait=setup.given.no_wait)
         self.inbox = InboxReader(log, stop)
         self.workspace = workspace_of(setup)
-        self.outputs = Outputs(self.home.folder, backends.disk, log.redactor)
+        self.outputs = Outputs(self.paths.folder, backends.disk, log.redactor)
         self.protection = Protection(log, setup)
         self.snapshots = Snapshots(log, stop)
         self.model = RunModel(log, self.waiter, setup, backends)
         self.sources = PromptSources(log, setup, self.workspace)
         self.jobs = JobRunner(
-            self.home.folder,
+            self.paths.folder,
             self.workspace.root,
             sandbox_of(setup),
             backends.disk,

@@ -241,7 +241,7 @@ class PromptSources:
         if task.definition.role != "review":
             return []
         log, state = self._log, self._log.state
-        return await threads.run(lambda: changed_files(log.writer.home, state, log.redactor))
+        return await threads.run(lambda: changed_files(log.writer.paths, state, log.redactor))
 
     async def paths(self, said: str) -> list[str]:
         """List the files that a call could name: the visible ones, and hidden ones in `said`."""

@@ -24,7 +24,7 @@ from agent.workspace import protection
 from agent.workspace.walk import MOST_HASHED, Patterns, digests_of, grouped
 
 
-class _Search(NamedTuple):
+class _CodeSearch(NamedTuple):
     began: float
     state: AgentState  # as it began
     changed: dict[Path, bool]
@@ -41,7 +41,7 @@ class Protection:
         self._root, self._patterns = setup.options.root, setup.options.protect
         self._matcher = Patterns(self._patterns)
         self._editable, self._checking_code = Patterns(setup.options.edit), asyncio.Lock()
-        self._search: _Search | None = None  # the latest for changed code
+        self._search: _CodeSearch | None = None  # the latest for changed code
         self._lock = threading.Lock()
         self._scripts: dict[str, str] = {}  # each with its check
         self._accepted: dict[str, str] = {}  # every protected file, as this run found it
@@ -97,7 +97,7 @@ class Protection:
                 began, before = time.monotonic(), self._log.state
                 folders = (options.workspace, *options.writable)
                 changed = await threads.run(partial(protection.changed_files, folders, since))
-                self._search = _Search(began, before, changed)
+                self._search = _CodeSearch(began, before, changed)
             _, before, changed = self._search
             find = partial(protection.code_among, changed, self._root, asked.job.command)
             code = await threads.run(find)
@@ -132,7 +132,7 @@ class Protection:
 
     def _at_the_start(self, state: AgentState, warn: Callable[[str], None]) -> Watched:
         before, accepts = state.watched, self._setup.given.accept_changes
-        self._stored = set(map(str, stored_folders(state.options, self._log.writer.home.dir)))
+        self._stored = set(map(str, stored_folders(state.options, self._log.writer.paths.dir)))
         has_acted = may_have_acted(self._setup.state) and not accepts
         self._accepted = self._protected(self._patterns, warn)
         self._scripts = self._find_scripts(state, warn)

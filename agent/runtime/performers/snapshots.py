@@ -54,7 +54,7 @@ class Snapshots:
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop, self._lock = log, stop, asyncio.Lock()
         self._recorder: _Recorder | None = None  # None while no history is kept
-        self._presence = Presence(log.writer.home, log.state.options.root)
+        self._presence = Presence(log.writer.paths, log.state.options.root)
         self._active = tasks_with_commands(log.state)  # as in the state, but with no history too
         self._branches: tuple[str, ...] | None = None  # as this run has last recorded them
         self._recording: asyncio.Task[None] | None = None  # the scan while the model is asked
@@ -213,8 +213,8 @@ class Snapshots:
 
     @property
     def _still_active(self) -> tuple[str, ...]:
-        home, state = self._log.writer.home, self._log.state
-        return tuple(name for name in self._active if is_at_work(home, state, name))
+        paths, state = self._log.writer.paths, self._log.state
+        return tuple(name for name in self._active if is_at_work(paths, state, name))
 
     @property
     def _has_unrecorded_writes(self) -> bool:
@@ -225,15 +225,15 @@ class Snapshots:
         return {path: ids for own in self._writing.values() for path, ids in own.items()}
 
     async def _open(self) -> History:
-        home, recorded = self._log.writer.home, self._log.state.history
+        paths, recorded = self._log.writer.paths, self._log.state.history
         try:
-            return await threads.run(lambda: History(home, recorded.head, recorded.number))
+            return await threads.run(lambda: History(paths, recorded.head, recorded.number))
         except DamagedError as error:
             note = f"{error} A new one begins here, so earlier changes cannot be undone."
             self._log.notice(note)
             if error.path.exists():
                 await threads.run_to_end(partial(self._log.writer.set_aside, error.path))
-            return History(home, None, recorded.number)
+            return History(paths, None, recorded.number)
 
     async def _update(self, active: tuple[str, ...], first: "_Recorder | None" = None) -> None:
         """Take a snapshot, after which these tasks are active. The caller holds the lock."""
@@ -262,7 +262,9 @@ class _Recorder:
         """`secrets` are those that are already known to be absent from the history."""
         self._log, self._stop, self.history, self._secrets = log, stop, history, secrets
         state = log.state
-        self.comparer = Comparer(history, state.options, log.writer.home, log.redactor, self._check)
+        self.comparer = Comparer(
+            history, state.options, log.writer.paths, log.redactor, self._check
+        )
         self.unrestorable, self._unguarded = Unrestorable(history.steps), set[str]()
         self.scanned_at, self.scan_seconds = -math.inf, 0.0
         self._earlier = state.history.number  # the last snapshot of earlier runs
