@@ -10,17 +10,18 @@ from contextlib import suppress
 from datetime import datetime
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, assert_never
 
+from agent.common import threads
 from agent.common.errors import Pause
 from agent.common.tracing import span
-from agent.runtime.actions import CheckInputs, CloseCommands, EndCycle, Look, PlanGoal
-from agent.runtime.decisions import approvals, next_action, next_agent_action, use_answer
+from agent.runtime import actions
+from agent.runtime.actions import Action, Record
+from agent.runtime.decisions import approvals, next_action, use_answer
 from agent.runtime.decisions.commands import left_over
-from agent.runtime.decisions.planning import repair
-from agent.runtime.performers import perform
-from agent.runtime.performers.commands import cancel
-from agent.runtime.performers.context import RunContext
+from agent.runtime.decisions.goals import next_agent_action, repair
+from agent.runtime.performers import RunContext, commands, steps, tasks, tools
+from agent.runtime.plan_changes import revise
 from agent.runtime.waiting import POLL_SECONDS, ApprovalPrompt, Asker, NotReadyError
 from agent.state import events as ev
 from agent.state.model import Request, Stop
@@ -129,8 +130,8 @@ class Loop:
         if request and request.approved is not None:
             await self._perform(use_answer(state, request))
             return None
-        if commands := left_over(state):  # first, or a retry would run beside its last attempt
-            await self._perform(CloseCommands(commands))
+        if running := left_over(state):  # first, or a retry would run beside its last attempt
+            await self._perform(actions.CloseCommands(running))
             return None
         if not request and (added := repair(state)):
             await self._perform(added)
@@ -160,13 +161,15 @@ class Loop:
             case Wait(until=due):
                 await self._waiter.sleep_toward(due or self._now(), "schedule", "the next cycle")
                 await self._poll()
-            case PlanGoal() | Look():  # in a coroutine, so that the inbox is still read
+            case (
+                actions.PlanGoal() | actions.Look()
+            ):  # in a coroutine, so that the inbox is still read
                 self._stop.check()
                 self._active[_PLANNING] = asyncio.create_task(self._perform(action))
-            case CheckInputs():
+            case actions.CheckInputs():
                 await self._perform(action)
                 self._inputs_checked_for = self._log.state.tasks
-            case EndCycle(ending, ended) if self._waiter.no_wait:
+            case actions.EndCycle(ending, ended) if self._waiter.no_wait:
                 await self._perform(action)
                 if ending.status == "failed":
                     return ending
@@ -181,7 +184,9 @@ class Loop:
         if self._revisions_seen != (state := self._log.state).revisions_made:
             self._revisions_seen = state.revisions_made
             skipped = (task for task in state.tasks.in_progress() if task.skip_reason)
-            await asyncio.gather(*(cancel(self._run, task.job) for task in skipped if task.job))
+            await asyncio.gather(
+                *(commands.cancel(self._run, task.job) for task in skipped if task.job)
+            )
 
     def _start_tasks(self) -> None:
         state, busy = self._log.state, self._active.keys() | self._paused.keys()
@@ -274,6 +279,59 @@ class Loop:
                 with suppress(Pause, OSError):  # closing the run meets these again
                     await self._run.inbox.read()
                     await self._poll()
+
+
+async def perform(run: RunContext, action: Action) -> None:
+    """Perform an action and those that follow from it, up to a `Record`, whose pause is raised."""
+    while not isinstance(action, Record):
+        action = await _effect(run, action)
+    run.log.record(*action.events)
+    if action.notice:
+        run.log.notice(action.notice)
+    if action.pause:
+        raise action.pause
+
+
+async def _effect(run: RunContext, action: actions.Effect) -> Action:
+    match action:
+        case actions.AskModel(task):
+            return await steps.ask_model(run, task)
+        case actions.CallTool(task, call):
+            calling = tools.call_tool(run, task, call)
+            has_a_span = call.name != "run_command"  # its job has the span
+            return await (tools.traced(run, call, calling) if has_a_span else calling)
+        case actions.FinishCall():
+            return await tools.finish_call(run, action)
+        case actions.RunCommand(task, job, call):
+            running = commands.run_command(run, task, job, call)
+            return await (tools.traced(run, call, running) if call else running)
+        case actions.CheckCode():
+            return await run.protection.check_code(action)
+        case actions.CheckInputs():
+            state = run.state
+            revising = threads.run(lambda: revise(state, None, run.workspace.root))
+            return Record((await run.waiter.wait(revising)).events)
+        case actions.CheckCommand():
+            return await commands.check_background(run, action)
+        case actions.CloseCommands():
+            return await commands.close_background(run, action.commands)
+        case actions.CancelCommand(job, events):
+            run.log.record(*events)
+            await commands.cancel(run, job)
+            return Record()
+        case actions.Start(task):
+            return await tasks.start(run, task)
+        case actions.ListItems(sweep):
+            return await tasks.list_items(run, sweep)
+        case actions.PlanGoal():
+            return await steps.plan_goal(run)
+        case actions.Look(call):
+            return await tools.look(run, call)
+        case actions.EndCycle(ending, event):
+            await tasks.save_report(run, ending)
+            return Record([event])
+        case _:
+            assert_never(action)
 
 
 def _pause_for(request: Request) -> Pause:

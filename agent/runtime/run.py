@@ -12,8 +12,8 @@ from agent.llm.interface import Backends
 from agent.runtime.decisions.approvals import no_longer_needed
 from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
-from agent.runtime.performers import save_report
-from agent.runtime.performers.context import RunContext
+from agent.runtime.performers import RunContext
+from agent.runtime.performers.tasks import save_report
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import Asker, NotReadyError
 from agent.state import events as ev

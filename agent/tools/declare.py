@@ -1,13 +1,11 @@
-"""Declare a tool, check its arguments, call it, and turn what it returns or raises into text.
+"""Declare a tool, check its arguments, and turn what it returns or raises into text.
 
 A tool is declared once: its signature gives the schema, and its docstring the description.
 """
 
-import asyncio
 import inspect
 import re
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_mod
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
-from agent.common.containment import call_back, contained, describe
+from agent.common.containment import contained, describe
 from agent.common.errors import UsageError
 from agent.common.redaction import Redactor
 from agent.common.text import as_text
@@ -149,26 +147,6 @@ def tool(
 
 def is_declared(value: object) -> bool:
     return callable(value) and isinstance(getattr(value, _FLAGS, None), dict)
-
-
-async def invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
-    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
-    returned: Future[None] = Future()
-
-    def call() -> object:
-        try:
-            return function(**arguments)
-        finally:
-            returned.set_result(None)
-
-    try:
-        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
-    except asyncio.CancelledError:
-        if (task := asyncio.current_task()) and task.cancelling():
-            # Nothing says when the threads or processes of an async tool have ended.
-            cut_off.add(None if returned.done() else returned)
-            returned.add_done_callback(cut_off.discard)
-        raise
 
 
 @contained()  # a generator, a serializer or `__str__` is the user's code too

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from agent import tool
 from agent.runtime import actions
-from agent.runtime.decisions import next_action, next_agent_action
+from agent.runtime.decisions import next_action
+from agent.runtime.decisions.goals import next_agent_action
 from agent.state import events as ev
 from agent.state.apply import apply, replay
 from agent.state.attempt import Ending

@@ -1,71 +1,42 @@
-"""Pure functions of the state decide what to do next. None reads a disk, a clock or a model."""
+"""Decide a task's next action, and what follows from a tool's result.
+
+Every decision in this package is a pure function of the state: none reads a disk, a clock or a
+model. This file takes a reply's calls from request to result.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from agent.common.errors import Pause
-from agent.common.text import one_line, some_of, tally
-from agent.common.times import format_duration, is_correction, next_cycle
+from agent.common.text import as_text, shorten
+from agent.common.times import format_duration, format_time
 from agent.runtime import actions
-from agent.runtime.actions import Action, Record
-from agent.runtime.decisions import approvals, commands, planning
-from agent.runtime.decisions.calls import is_out_of_time, next_for_calls
+from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
+from agent.runtime.decisions import approvals, commands
+from agent.runtime.decisions.commands import check_background, how_it_ended, new_job
+from agent.runtime.decisions.replies import stuck_pause
+from agent.runtime.decisions.tasks import (
+    after_failure,
+    conclude,
+    finished,
+    follow_the_plan,
+    next_for_command,
+    next_for_sweep,
+)
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
 from agent.state import queries
-from agent.state.attempt import Attempt, Ending, Exit, Job, Listed
-from agent.state.describe import answer_of, doubts_of, warnings_of
-from agent.state.model import AgentState, Request, Stop
-from agent.state.queries import is_finished
+from agent.state.apply import apply
+from agent.state.attempt import Attempt, Exit, Idle, InJob, InTool, Job, Sleeping
+from agent.state.model import AgentState, Call, Request
 from agent.state.readiness import Wait, wait_of
-from agent.state.revision import checks_each_item
-from agent.state.task import Definition, Task
-from agent.tools.declare import Tool
+from agent.state.task import Task
+from agent.tools import workflow
+from agent.tools.declare import Tool, tools_for
+from agent.tools.toolbox import Cancel, Check, CommandRequest
 
-MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
-MOST_FAILED_CHECKS = 3
-
-
-def next_agent_action(
-    state: AgentState, now: datetime, *, inputs_checked: bool = True
-) -> Action | Wait | Stop:
-    """Decide what the agent does when no task is running, can start or waits.
-
-    `inputs_checked` says that the stale tasks were looked for after the last one ended.
-    """
-    every, check = state.options.every, state.options.check
-    if pause := state.watched.pause:
-        return Record(pause=pause)
-    if state.unheard and not every and is_finished(state):
-        return Record([ev.GoalsAdded()])
-    if state.unheard and not every and (failed := _failed_check(state)):
-        result = "The model first works on what you told it, and the check runs after that."
-        return Record([ev.TaskFinished(task_id=failed.id, status="skipped", result=result)])
-    if queries.is_planning(state):
-        looks = queries.open_calls(state, None)
-        return actions.Look(looks[0]) if looks else actions.PlanGoal()
-    if check not in (None, state.goal_checked) and is_finished(state):
-        # The last task was skipped, its own check may have run beside others, or --check is new.
-        name = queries.unused_id(state)
-        task = Definition(id=name, description="Check the goal", run=check, repeatable=True)
-        return Record([ev.TaskAdded(task=task)])
-    if is_finished(state) and state.cycle.next_at is None:
-        if added := planning.review(state) or planning.output(state):
-            return added
-        if not inputs_checked:
-            return actions.CheckInputs()
-    if not every:
-        return _ending(state)
-    if state.cycle.next_at is None:
-        return _end_cycle(state, _due(state, every, now))
-    if state.cycle.next_at <= now:
-        late = (now - state.cycle.next_at).total_seconds()
-        return Record([ev.CycleStarted(late=format_duration(late) if late >= 1.5 else "")])
-    if (due := _due(state, every, now)) < state.cycle.next_at:
-        notice = "The clock was set back, so the next cycle is due sooner."
-        return Record([ev.CycleEnded(next_at=due)], notice)
-    return Wait("time", state.cycle.next_at)
+MOST_REPEATS = 8
 
 
 def next_action(
@@ -76,7 +47,7 @@ def next_action(
         return Record(pause=pause)
     if task.status != "in_progress" or task.attempt is None:
         if task.revised:
-            return _follow_the_plan(state, task)
+            return follow_the_plan(state, task)
         pause = commands.job_limit(state) if task.kind == "command" else None
         return Record(pause=pause) if pause else actions.Start(task)
     if wait := wait_of(state, task, now):
@@ -88,22 +59,121 @@ def next_action(
         if request.task_id == task.id and request.call_id is None:
             return use_answer(state, request)
     if calls := queries.open_calls(state, task.id):
-        return next_for_calls(state, task, calls, now, tools)
+        return _next_for_calls(state, task, calls, now, tools)
     if task.job:
         return actions.RunCommand(task, task.job)
     if task.attempt.ending:
-        return _conclude(state, task, task.attempt.ending)
+        return conclude(state, task, task.attempt.ending)
     match task.kind:
         case "command":
-            return _next_for_command(state, task, task.definition.run or "")
+            return next_for_command(state, task, task.definition.run or "")
         case "sweep":
-            return _next_for_sweep(state, task)
+            return next_for_sweep(state, task)
         case "model" if is_out_of_time(task):
-            return _failure(task, f"The task timed out after {task.definition.timeout:g} s.")
+            return after_failure(task, f"The task timed out after {task.definition.timeout:g} s.")
         case "model" if state.options.only_approved:
             return Record(pause=Pause("stopped", "The user has sent another message."))
         case "model":
             return actions.AskModel(task)
+
+
+def _next_for_calls(
+    state: AgentState, task: Task, calls: list[Call], now: datetime, tools: Mapping[str, Tool]
+) -> Action:
+    """Take a reply's calls in order. Each is requested, approved, started and finished in turn."""
+    tools = tools_for(task, tools)
+    call, tool = calls[0], tools.get(calls[0].name)
+    match task.phase:
+        case InJob(job=job):
+            return actions.RunCommand(task, job, call)
+        case Sleeping(job=name) if awaited := [b for b in state.background if b.job.name == name]:
+            return actions.CheckCommand(task, call, awaited[0])
+        case Sleeping(wake_at=due):
+            late = (now - due).total_seconds()
+            lateness = f", {format_duration(late)} late" if late >= 2 else ""
+            text = f"The wait is over{lateness}. It is {format_time(now)}."
+            woken = after_result(state, FinishCall(task, call, text))
+            return replace(woken, notice=lateness and f"Woke{lateness}.")
+        case InTool(abandoned=abandoned):
+            return _after_cut_off(state, task, call, tool, crashed=not abandoned)
+        case Idle(repeating=False) if state.options.only_approved:
+            if not any(one.call_id == call.id for one in state.requests):
+                return FinishCall(task, call, feedback.TURN_HAS_ENDED, "error")
+        case Idle(repeating=False):  # ask for all of the reply's approvals at once
+            needed = (approvals.to_call(state, task, one, tools.get(one.name)) for one in calls)
+            if events := approvals.request_events(state, *needed):
+                return Record(events)
+    request = next((one for one in reversed(state.requests) if one.call_id == call.id), None)
+    if request and (action := _after_answer(task, call, request)):
+        return action
+    if tool is None:
+        is_due = request or task.phase == Idle(repeating=True)
+        if is_due and call.name not in state.options.without:
+            return Record(pause=_missing_tool(call))
+        return FinishCall(task, call, feedback.no_such_tool(call.name, tools), "error")
+    if call.fault:
+        return FinishCall(task, call, feedback.UNUSABLE_CALL.format(call.fault), "error")
+    if is_out_of_time(task) and not tool.inline:
+        return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
+    return actions.CallTool(task, call)
+
+
+def after_inline_call(
+    state: AgentState, task: Task, call: Call, result: object, now: datetime
+) -> Action:
+    """An inline tool has no effect of its own: it returns what is to happen."""
+    match result:
+        case CommandRequest() if is_out_of_time(task):
+            return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
+        case CommandRequest(line, timeout):
+            shortest = min(filter(None, (timeout, time_left(task))), default=None)
+            how = {"background": result.background, "outside": result.outside}
+            return new_job(state, task, line, shortest, **how)
+        case Check(command, seconds):
+            seconds = min(seconds, time_left(task) or seconds)
+            return check_background(task, call, command, seconds, now)
+        case Cancel(command):
+            return actions.CheckCommand(task, call, command, stop=True)
+        case workflow.Question(text):
+            question = approvals.request("question", task, text, call=call)
+            return Record(approvals.request_events(state, question))
+        case workflow.WaitRequest(seconds):
+            wake_at = now + timedelta(seconds=seconds)
+            return Record([ev.WaitStarted(task_id=task.id, wake_at=wake_at, seconds=seconds)])
+        case workflow.StateChange(text, events, notice, pause, comes_last):
+            if not (notice or pause or comes_last):
+                return FinishCall(task, call, text, changes=events)
+            finished = _finished(FinishCall(task, call, shorten(text, 1000)))
+            return Record([finished, *events] if comes_last else [*events, finished], notice, pause)
+    return FinishCall(task, call, str(result))
+
+
+def after_command(
+    state: AgentState, task: Task, call: Call, job: Job, exit: Exit, output: str
+) -> Record:
+    """The job of a `run_command` call has ended. `output` is an excerpt already."""
+    how, output = how_it_ended(exit, job), feedback.command_output(output)
+    output = approvals.with_sandbox_note(state, job, exit, output)
+    text = f"{how}\n{output}"
+    outcome: CallOutcome = "ok" if exit.succeeded else "error"
+    if exit.cut_off:
+        text, outcome = f"{feedback.UNKNOWN.format('the command')} It {how}.\n{output}", "unknown"
+    elif exit.ended_early:
+        text, outcome = f"{text.rstrip()}\n{feedback.PARTLY_DONE}", "unknown"
+    return after_result(state, FinishCall(task, call, text, outcome, exit.seconds))
+
+
+def after_result(state: AgentState, result: FinishCall) -> Record:
+    """A model that repeats itself is paused after the result, so a resume gives it another step."""
+    finished = _finished(result)
+    task, pause = result.task, None
+    if task.conversation.repeats + 1 >= MOST_REPEATS:
+        repeats = apply(state, finished).tasks[task.id].conversation.repeats
+        if repeats >= MOST_REPEATS:
+            pause = stuck_pause(
+                f"The model has repeated itself for {repeats} calls in task {task.id}."
+            )
+    return Record([*result.changes, finished], pause=pause)
 
 
 def use_answer(state: AgentState, request: Request) -> Action:
@@ -120,157 +190,60 @@ def use_answer(state: AgentState, request: Request) -> Action:
     return Record(events)
 
 
-def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -> Record:
-    """The attempt begins together with the request for any approval that it needs."""
-    if task.status == "in_progress" and task.attempt:  # a stale command, approved already
-        return Record([ev.TaskStarted(task_id=task.id, read=read)])
-    # Tasks that an earlier attempt added and that never ran are removed: this one adds its own.
-    added = (state.tasks.graph.added.get(task.id) or ()) if task.attempts else ()
-    dropped = tuple(one.id for one in state.tasks.named(added) if not one.attempts)
-    started = ev.TaskStarted(task_id=task.id, read=read, dropped=dropped)
-    request = approvals.to_repeat(state, task) or approvals.to_start(state, task)
-    return Record([started, *approvals.request_events(state, request)])
+def time_left(task: Task) -> float | None:
+    timeout = task.definition.timeout
+    return timeout and max(timeout - task.conversation.seconds, 0.001)
 
 
-def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:
-    """The task's own command, or one of its checks, has ended."""
-    if exit.cut_off:
-        return commands.after_cut_off(state, task, job, exit)
-    attempt, events = task.attempt or Attempt(), list[ev.Event]()
-    if exit.ended_early and task.kind == "command":  # so the command's effect is unknown
-        what = f"`{one_line(job.command, 80)}` ({commands.how_it_ended(exit, job)})"
-        events.append(ev.CutOff(task_id=task.id, what=what, crashed=False, repeating=False))
-    if not exit.succeeded:
-        noted = approvals.with_sandbox_note(state, job, exit, output)
-        output = f"{commands.how_it_ended(exit, job)}\n{noted.strip()}"
-    output = output.strip()
-    if attempt.ending is None:
-        ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
-        return Record([*events, ev.EndingProposed(task_id=task.id, ending=ending)])
-    passed = exit.succeeded
-    events.append(ev.Checked(task_id=task.id, command=job.command, passed=passed, output=output))
-    if passed:
-        return Record(events)
-    failure = f"The check `{job.command}` failed: {output}"
-    if task.kind == "model" and attempt.checks_failed + 1 < MOST_FAILED_CHECKS:
-        text = feedback.CHECK_FAILED.format(failure)
-        return Record([*events, ev.Prompted(task_id=task.id, text=text)])
-    return Record([*events, *_failure(task, failure).events])
+def is_out_of_time(task: Task) -> bool:
+    return task.conversation.seconds >= (task.definition.timeout or float("inf"))
 
 
-def is_check(state: AgentState, task: Task, job: Job) -> bool:
-    """Return whether a job that no call has started is a check, which may be a task of its own."""
-    return bool(task.attempt and task.attempt.ending) or job.command == state.options.check
-
-
-def finished(task: Task, status: ev.FinalStatus, result: str) -> ev.Event:
-    return ev.TaskFinished(task_id=task.id, status=status, result=result)
-
-
-def _failed_check(state: AgentState) -> Task | None:
-    """Return the task that only runs --check, if its failure is all that holds the agent up."""
-    left = [task for task in state.tasks.values() if not task.done]
-    is_it = len(left) == 1 and queries.is_check_task(state.options, left[0].definition)
-    return left[0] if is_it and queries.has_a_real_model(state) else None
-
-
-def _ending(state: AgentState) -> Stop:
-    if is_finished(state) and not state.options.every and (doubts := doubts_of(state)):
-        return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
-    if is_finished(state):
-        return Stop(status="completed", reason="done", exit_code=0)
-    failed = [name for name in queries.to_retry(state) if state.tasks[name].parent is None]
-    blocked = sum(task.status == "pending" for task in state.tasks.values())
-    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
-    if failed and blocked:
-        detail += f" Not run, for that reason: {blocked} more."
-    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
-
-
-def _end_cycle(state: AgentState, due: datetime) -> actions.EndCycle | Stop:
-    ending = _ending(state)
-    if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
-        detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
-        return replace(ending, detail=detail)
-    answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
-    doubts = tuple(f"Unverified: {one}" for one in doubts_of(state)) if is_finished(state) else ()
-    ended = ev.CycleEnded(
-        next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
+def _finished(result: FinishCall) -> ev.CallFinished:
+    task, text = result.task, result.text
+    if result.outcome != "ok" and task.attempt and task.attempt.is_completing:
+        text = f"{text.rstrip()}\n{feedback.NOT_COMPLETE}"
+    return ev.CallFinished(
+        task_id=task.id,
+        call_id=result.call.id,
+        name=result.call.name,
+        content=text,
+        outcome=result.outcome,
+        seconds=round(result.seconds, 3),
+        images=result.images,
     )
-    return actions.EndCycle(ending, ended)
 
 
-def _due(state: AgentState, every: str, now: datetime) -> datetime:
-    created = state.identity.created_at
-    began = state.cycle.began_at or created
-    return next_cycle(every, created, now if is_correction(every, began - now) else began)
+def _after_answer(task: Task, call: Call, request: Request) -> Action | None:
+    """Act on the answer to a request about a call, or return None if the call is now to run."""
+    if request.kind == "question":
+        return FinishCall(task, call, feedback.answer(request))
+    if not request.approved:
+        outcome: CallOutcome = "unknown" if request.kind == "rerun" else "error"
+        return FinishCall(task, call, feedback.denial(request, call.name), outcome)
+    return Record([ev.AnswerUsed(number=request.number)]) if request.kind == "rerun" else None
 
 
-def _follow_the_plan(state: AgentState, task: Task) -> Record:
-    """Before a task starts again, it takes on the plan file's current definition."""
-    if task.revised == "removed":
-        return Record([finished(task, "skipped", "It has left the plan.")])
-    if (sweep := state.tasks.get(task.parent)) and sweep.status == "skipped":
-        return Record([finished(task, "skipped", "Its sweep was skipped.")])
-    return Record([ev.TasksReopened(task_ids=(task.id,), revised=True)])
+def _after_cut_off(
+    state: AgentState, task: Task, call: Call, tool: Tool | None, *, crashed: bool
+) -> Action:
+    """The call started and never finished. It runs again only if that is declared safe."""
+    if not (tool and tool.repeatable):
+        return FinishCall(task, call, feedback.UNKNOWN.format(call.name), "unknown")
+    held = (task.attempt or Attempt()).crashes + crashed >= approvals.MOST_CRASHES
+    cut = ev.CutOff(task_id=task.id, what=call.name, crashed=crashed, repeating=not held)
+    question = (
+        f"The process or its connection died {approvals.MOST_CRASHES} times in this call, so it is "
+        "held. Try it again?"
+    )
+    subject = f"{call.name}({as_text(call.arguments)})"
+    request = approvals.request("rerun", task, question, subject, call=call) if held else None
+    return Record([cut, *approvals.request_events(state, request)])
 
 
-def _next_for_command(state: AgentState, task: Task, line: str) -> Action:
-    if task.revised:
-        return _follow_the_plan(state, task)
-    if task.stale:  # it will read its inputs as they are now
-        return actions.Start(task)
-    try:
-        command = commands.with_its_item(task, line)
-        return commands.new_job(state, task, command, task.definition.timeout)
-    except (LookupError, ValueError) as error:  # the plan has changed since its sweep was listed
-        return _failure(task, f"Its item does not fit the command: {error}.")
-
-
-def _next_for_sweep(state: AgentState, sweep: Task) -> Action:
-    """List its items, ask once for all of them, and sum up when its members have ended."""
-    if not isinstance(sweep.phase, Listed):
-        return actions.ListItems(sweep)
-    members = state.tasks.members_of(sweep.id)
-    if not sweep.phase.released:
-        to_run = [m for m in members if m.status == "pending" or (m.attempt and m.revised)]
-        request = approvals.to_start_members(state, sweep, to_run) if to_run else None
-        return Record(approvals.request_events(state, request) or [ev.Released(task_id=sweep.id)])
-    result = f"{tally(state.tasks.statuses(sweep.id))}."
-    if failures := [one.id for one in members if one.status == "failed"]:
-        result += f" Failed: {some_of(failures)}."
-    ending = Ending(status="completed" if all(m.done for m in members) else "failed", result=result)
-    return Record([ev.EndingProposed(task_id=sweep.id, ending=ending)])
-
-
-def _failure(task: Task, result: str) -> Record:
-    if task.revised == "removed":
-        return Record([finished(task, "skipped", f"It has left the plan. {result}")])
-    if not task.is_sweep and task.retries_used < task.latest.retries:  # members have their own
-        return Record([ev.TaskRetried(task_id=task.id, result=result)])
-    return Record([finished(task, "failed", result)])
-
-
-def _conclude(state: AgentState, task: Task, ending: Ending) -> Record | actions.CheckCode:
-    if ending.status == "failed":
-        return _failure(task, ending.result)
-    passed = (task.attempt or Attempt()).checks_passed
-    try:
-        checks = [check for check in _checks(state, task) if check not in passed]
-    except (LookupError, ValueError) as error:
-        return _failure(task, f"Its item does not fit the check: {error}.")
-    if checks:
-        return commands.new_job(state, task, checks[0], task.definition.timeout, is_check=True)
-    retried = planning.retry_after_repair(state, task)
-    return Record([*retried, finished(task, "completed", ending.result)])
-
-
-def _checks(state: AgentState, task: Task) -> list[str]:
-    """The goal's check runs with the last task, whose model can still fix what it finds."""
-    own, of_goal = task.definition.check, state.options.check
-    is_for_members = task.is_sweep and checks_each_item(task.definition)
-    checks = [commands.with_its_item(task, own)] if own and not is_for_members else []
-    is_last = state.tasks.count_done == len(state.tasks) - 1
-    has_passed = task.definition.role in ("review", "output") and state.goal_checked == of_goal
-    is_due = is_last and not has_passed and of_goal != task.definition.run
-    return [*checks, of_goal] if of_goal and is_due else checks
+def _missing_tool(call: Call) -> Pause:
+    return Pause(
+        "tool",
+        f"A call of {call.name} is due to run, and this run has no such tool. Resume with the "
+        f"tool, as it was given before, or drop the call with --without {call.name}.",
+    )

@@ -10,11 +10,11 @@ from agent.common.settings import workspace_secrets
 from agent.common.text import one_line
 from agent.jobs.runner import is_running
 from agent.runtime.actions import Action, CheckCommand, FinishCall, Record
-from agent.runtime.decisions import after_job, is_check
+from agent.runtime.decisions import after_command
 from agent.runtime.decisions.approvals import guards_originals, is_confined, with_sandbox_note
-from agent.runtime.decisions.calls import after_command
 from agent.runtime.decisions.commands import after_check, after_closing, after_start
-from agent.runtime.performers.context import RunContext
+from agent.runtime.decisions.tasks import after_job, is_check
+from agent.runtime.performers import RunContext
 from agent.runtime.waiting import NotReadyError
 from agent.state import events as ev
 from agent.state.attempt import Background, Exit, Job, handle_of

@@ -21,7 +21,7 @@ from agent.llm.retries import RetryPolicy
 from agent.memory.recall import WITHOUT_MEMORY, for_an_agent
 from agent.memory.store import UserStore
 from agent.runtime.actions import Record
-from agent.runtime.decisions import calls
+from agent.runtime.decisions import replies
 from agent.runtime.event_log import EventLog
 from agent.runtime.prompts import SHOWN_FILES
 from agent.runtime.prompts.trimming import MOST_PATHS
@@ -116,12 +116,12 @@ class RunModel(ModelClient):
                 return Record()
             context.overflowed(size, overflow.window)
             if context.overflows > MOST_OVERFLOWS:
-                return calls.too_large(self._log.state)
+                return replies.too_large(self._log.state)
             return Record(notice="The request was too long for the model; making it shorter.")
         except llm.StalePromptError:
             return Record()
         except llm.ToolsRejectedError:
-            return calls.after_rejected_tools(self._log.state)
+            return replies.after_rejected_tools(self._log.state)
         except llm.RefusedError as error:
             if change := self._after_refusal(prompt, task, parts, error):
                 return change
@@ -144,15 +144,15 @@ class RunModel(ModelClient):
         state = self._log.state
         if isinstance(error, llm.ReasoningRejectedError):
             has_any = any(message.native for message in prompt.messages)
-            return calls.after_rejected_reasoning(state) if has_any else None
+            return replies.after_rejected_reasoning(state) if has_any else None
         if task and prompt.images:
-            return calls.after_rejected_images(state, task, error)
+            return replies.after_rejected_images(state, task, error)
         if not isinstance(error, llm.PromptFilteredError):
             return None
         if parts.memory:
             parts.memory = []
             return Record(notice=WITHOUT_MEMORY)
-        return calls.after_filtered_prompt(state, task, error)
+        return replies.after_filtered_prompt(state, task, error)
 
     def _stored_choice(self) -> Choice:
         """Choose the stored model for a goal that came to a run with only commands to do."""
@@ -190,7 +190,7 @@ class RunModel(ModelClient):
         if told != state.quirks:
             self._log.record(ev.QuirksLearnt(quirks=told))
         if traits.small and state.options.tool_calls == "auto":
-            self._log.record(*calls.switch_to_schema(self._log.state, "The model is small"))
+            self._log.record(*replies.switch_to_schema(self._log.state, "The model is small"))
 
     def _stated_window(self) -> str:
         source = "--context-tokens" if self._log.state.options.context_tokens else "server"

@@ -1,7 +1,6 @@
 """Ask the model for a task's next step or a goal's plan, and record its reply.
 
-A reply's calls go on from here: `decisions/calls.py` chooses what to do with each, and
-`performers/tools.py` runs it with `invoke` of `tools/declare.py`.
+The loop then asks `next_action` what to do with each of the reply's calls, and `tools.py` runs it.
 """
 
 from collections.abc import Container, Iterator
@@ -16,15 +15,15 @@ from agent.llm.client import FULL, size_of
 from agent.memory.recall import with_steps
 from agent.runtime import prompts
 from agent.runtime.actions import Record
-from agent.runtime.decisions import finished
-from agent.runtime.decisions.calls import (
+from agent.runtime.decisions.goals import after_plan
+from agent.runtime.decisions.replies import (
     after_filtered_reply,
     after_reply_without_calls,
     before_step,
     too_large,
 )
-from agent.runtime.decisions.planning import after_plan
-from agent.runtime.performers.context import RunContext
+from agent.runtime.decisions.tasks import finished
+from agent.runtime.performers import RunContext
 from agent.runtime.performers.model import StableParts
 from agent.runtime.prompts import feedback, trimming
 from agent.state import events as ev

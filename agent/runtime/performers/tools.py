@@ -1,13 +1,16 @@
 """Call a tool. Its start is on disk before it runs, so a crash never repeats it silently.
 
-`decisions/calls.py` chooses the call, from a reply that `steps.py` has recorded. `call_tool` runs
-it with `invoke` of `tools/declare.py`, and `finish_call` hands the result to `decisions/calls.py`.
+`next_action` chooses the call, from a reply that `steps.py` has recorded. `call_tool` runs it, and
+`finish_call` hands the result to `after_result`.
 """
 
 import asyncio
 import hashlib
+import inspect
 import json
 import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +19,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from agent.common import threads
+from agent.common.containment import call_back
 from agent.common.errors import ToolError, explain
 from agent.common.text import as_text, shorten
+from agent.common.tracing import span
 from agent.runtime.actions import Action, FinishCall, Record
-from agent.runtime.decisions import approvals
-from agent.runtime.decisions.calls import after_inline_call, after_result, time_left
-from agent.runtime.decisions.planning import refusal_to_look
-from agent.runtime.performers.context import RunContext
+from agent.runtime.decisions import after_inline_call, after_result, approvals, time_left
+from agent.runtime.decisions.goals import refusal_to_look
+from agent.runtime.performers import RunContext
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
 from agent.state.model import Call, Request
@@ -30,7 +34,7 @@ from agent.state.queries import WRITING
 from agent.state.stopping import Interrupted, OutOfTimeError
 from agent.state.task import Definition, Task
 from agent.tools.context import EXCERPT, BuiltinContext, Excerpt
-from agent.tools.declare import CutOffError, ToolContext, error_text, invoke, result_text
+from agent.tools.declare import CutOffError, ToolContext, cut_off, error_text, result_text
 from agent.tools.file_text import file_to_change
 from agent.tools.images import Illustrated, stored_images
 
@@ -54,6 +58,21 @@ async def look(run: RunContext, call: Call) -> Record:
         invocation = _Invocation(run, Task(Definition(id="plan", description=goal)), call)
         text = (await invocation.prepare() or await run.waiter.wait(invocation.result())).text
     return Record([ev.Looked(call_id=call.id, name=call.name, content=await _clip(run, text))])
+
+
+async def traced(run: RunContext, call: Call, running: Awaitable[Action]) -> Action:
+    names = {"gen_ai.tool.name": call.name, "gen_ai.tool.call.id": call.id}
+    with span("execute_tool", call.name, names) as current:
+        current.set_content("gen_ai.tool.call.arguments", lambda: call.arguments)
+        match result := await running:
+            case (
+                FinishCall(text=text, outcome=outcome)
+                | Record(events=[*_, ev.CallFinished(content=text, outcome=outcome)])
+            ):
+                current.set_content("gen_ai.tool.call.result", lambda: run.log.redactor.text(text))
+                if outcome != "ok":
+                    current.fail(outcome)
+        return result
 
 
 class _Invocation:
@@ -103,7 +122,7 @@ class _Invocation:
     async def result(self, **overrides: object) -> FinishCall:
         """Call the tool's function, and turn what it returns or raises into text."""
         try:
-            returned = await invoke(self._tool.function, self._arguments | overrides)
+            returned = await _invoke(self._tool.function, self._arguments | overrides)
             if isinstance(returned, Illustrated):
                 return await threads.run_to_end(
                     lambda: self._with_images(returned), keep_result=True
@@ -195,6 +214,26 @@ class _Invocation:
 
     def _failure(self, text: str) -> FinishCall:
         return FinishCall(self._task, self._call, text, "error")
+
+
+async def _invoke(function: Callable[..., Any], arguments: dict[str, Any]) -> object:
+    """Call a tool's function, and note it in `cut_off` if a cancellation may leave it running."""
+    returned: Future[None] = Future()
+
+    def call() -> object:
+        try:
+            return function(**arguments)
+        finally:
+            returned.set_result(None)
+
+    try:
+        return await call_back(call, may_block=not inspect.iscoroutinefunction(function))
+    except asyncio.CancelledError:
+        if (task := asyncio.current_task()) and task.cancelling():
+            # Nothing says when the threads or processes of an async tool have ended.
+            cut_off.add(None if returned.done() else returned)
+            returned.add_done_callback(cut_off.discard)
+        raise
 
 
 def _has_content(file: Path) -> bool:

@@ -1,6 +1,8 @@
-"""These decisions add tasks: from a model's plan, and for a repair, a review or a typed result."""
+"""Decide what a goal needs besides its own tasks: a plan, a repair, a review, a result, an end."""
 
 from collections.abc import Container
+from dataclasses import replace
+from datetime import datetime
 from itertools import count
 from typing import Annotated, Any
 
@@ -8,19 +10,66 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError, model
 
 from agent.common.errors import Pause, explain
 from agent.common.redaction import Redactor
-from agent.common.text import one_line, shorten
+from agent.common.text import one_line, shorten, some_of
+from agent.common.times import format_duration, is_correction, next_cycle
 from agent.llm.interface import Reply
 from agent.llm.schema_calls import loads_reply
-from agent.runtime.actions import Record
+from agent.runtime import actions
+from agent.runtime.actions import Action, Record
 from agent.runtime.prompts import LOOKING_TOOLS, feedback, has_budget_to_look
 from agent.state import events as ev
 from agent.state import queries
-from agent.state.model import AgentState, Call
+from agent.state.describe import answer_of, doubts_of, warnings_of
+from agent.state.model import AgentState, Call, Stop
+from agent.state.queries import is_finished
+from agent.state.readiness import Wait
 from agent.state.task import Definition, Source, Task, TaskRole
 
 LONGEST_DESCRIPTION = 4000
 TRIES = 4
 MOST_TASKS = 200
+MOST_FAILED_CYCLES = 3  # in a row; a single failure should not end a schedule
+
+
+def next_agent_action(
+    state: AgentState, now: datetime, *, inputs_checked: bool = True
+) -> Action | Wait | Stop:
+    """Decide what the agent does when no task is running, can start or waits.
+
+    `inputs_checked` says that the stale tasks were looked for after the last one ended.
+    """
+    every, check = state.options.every, state.options.check
+    if pause := state.watched.pause:
+        return Record(pause=pause)
+    if state.unheard and not every and is_finished(state):
+        return Record([ev.GoalsAdded()])
+    if state.unheard and not every and (failed := _failed_check(state)):
+        result = "The model first works on what you told it, and the check runs after that."
+        return Record([ev.TaskFinished(task_id=failed.id, status="skipped", result=result)])
+    if queries.is_planning(state):
+        looks = queries.open_calls(state, None)
+        return actions.Look(looks[0]) if looks else actions.PlanGoal()
+    if check not in (None, state.goal_checked) and is_finished(state):
+        # The last task was skipped, its own check may have run beside others, or --check is new.
+        name = queries.unused_id(state)
+        task = Definition(id=name, description="Check the goal", run=check, repeatable=True)
+        return Record([ev.TaskAdded(task=task)])
+    if is_finished(state) and state.cycle.next_at is None:
+        if added := review(state) or output(state):
+            return added
+        if not inputs_checked:
+            return actions.CheckInputs()
+    if not every:
+        return _ending(state)
+    if state.cycle.next_at is None:
+        return _end_cycle(state, _due(state, every, now))
+    if state.cycle.next_at <= now:
+        late = (now - state.cycle.next_at).total_seconds()
+        return Record([ev.CycleStarted(late=format_duration(late) if late >= 1.5 else "")])
+    if (due := _due(state, every, now)) < state.cycle.next_at:
+        notice = "The clock was set back, so the next cycle is due sooner."
+        return Record([ev.CycleEnded(next_at=due)], notice)
+    return Wait("time", state.cycle.next_at)
 
 
 class _Step(BaseModel, defer_build=True):
@@ -149,3 +198,42 @@ def _closing_task(state: AgentState, role: TaskRole, order: str) -> Record:
 
 def _unused_id(state: AgentState, role: str) -> str:
     return next(name for n in count(1) if (name := f"{role}-{n}") not in state.tasks)
+
+
+def _failed_check(state: AgentState) -> Task | None:
+    """Return the task that only runs --check, if its failure is all that holds the agent up."""
+    left = [task for task in state.tasks.values() if not task.done]
+    is_it = len(left) == 1 and queries.is_check_task(state.options, left[0].definition)
+    return left[0] if is_it and queries.has_a_real_model(state) else None
+
+
+def _ending(state: AgentState) -> Stop:
+    if is_finished(state) and not state.options.every and (doubts := doubts_of(state)):
+        return Stop(status="paused", reason="unverified", detail="\n".join(doubts), exit_code=3)
+    if is_finished(state):
+        return Stop(status="completed", reason="done", exit_code=0)
+    failed = [name for name in queries.to_retry(state) if state.tasks[name].parent is None]
+    blocked = sum(task.status == "pending" for task in state.tasks.values())
+    detail = f"Failed: {some_of(failed, 10)}." if failed else "The tasks left wait for each other."
+    if failed and blocked:
+        detail += f" Not run, for that reason: {blocked} more."
+    return Stop(status="failed", reason="task", detail=detail, exit_code=1)
+
+
+def _end_cycle(state: AgentState, due: datetime) -> actions.EndCycle | Stop:
+    ending = _ending(state)
+    if ending.status == "failed" and state.cycle.failed_before + 1 >= MOST_FAILED_CYCLES:
+        detail = f"{ending.detail} {MOST_FAILED_CYCLES} cycles in a row have failed."
+        return replace(ending, detail=detail)
+    answer, warnings = answer_of(state) or "", tuple(warnings_of(state))
+    doubts = tuple(f"Unverified: {one}" for one in doubts_of(state)) if is_finished(state) else ()
+    ended = ev.CycleEnded(
+        next_at=due, fault=ending.detail, answer=answer, warnings=warnings, doubts=doubts
+    )
+    return actions.EndCycle(ending, ended)
+
+
+def _due(state: AgentState, every: str, now: datetime) -> datetime:
+    created = state.identity.created_at
+    began = state.cycle.began_at or created
+    return next_cycle(every, created, now if is_correction(every, began - now) else began)
