@@ -11,7 +11,7 @@ from agent.api.temporal import checked_address
 from agent.common.errors import UsageError
 from agent.common.settings import SHORTEST_KEY, Settings, load_settings
 from agent.llm.interface import LanguageModel
-from agent.state.options import NOT_STORED, STORED, CallOptions, Option, OtherModel, Provider
+from agent.state.options import NOT_STORED, STORED, Option, OtherModel, Provider, UnstoredOptions
 from agent.state.readiness import Role
 from agent.store.bucket import mirror_url
 from agent.store.layout import check_id
@@ -23,7 +23,7 @@ _OF_THE_MODEL = ("model", "provider", "model_settings", "fallback_model", "summa
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
-class Config(CallOptions):
+class Config(UnstoredOptions):
     dir: Path
     settings: Settings
     goal: str | None

@@ -26,10 +26,8 @@ from agent.workspace.walk import as_pattern
 
 MOST_INSTRUCTION_BYTES = 100_000
 _OF_A_NEW_AGENT: dict[str, Any] = {"workspace": ".", "sandbox": None}
-_OF_A_PROVIDER = (
-    *("model", "base_url", "key_checksum", "model_settings", "fallback_models", "summary_model"),
-    *("api", "tool_calls", "context_tokens", "price", "api_key_command"),
-)
+_PER_PROVIDER = {name for name, one in STORED.items() if one.per_provider}
+_FROM_A_MODEL = {"base_url", "key_checksum", "fallback_models"}  # stored, and not declared
 _KEYS = "OPENAI_API_KEY, FIRST_API_KEY or OLLAMA_MODEL"
 _NOT_FOR_THE_MOCK = {
     "model": "--model",
@@ -38,14 +36,17 @@ _NOT_FOR_THE_MOCK = {
     "summary_model": "--summary-model",
 }
 _OPTIONS = STORED | NOT_STORED
-_UNUSED = [name for name, one in _OPTIONS.items() if not ("chat" in one.actions or one.for_tools)]
+_NOT_FOR_A_CHAT = [
+    name for name, one in _OPTIONS.items() if not ("chat" in one.actions or one.needs_tools)
+]
 _OF_EVERY_TURN = {"history": False, "context_files": False, "keep": 1, "only_approved": False}
 
 
 def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) -> Options:
     remembered = earlier.options.model_dump() if earlier else _OF_A_NEW_AGENT.copy()
     if earlier and earlier.connection and given.provider not in (None, earlier.connection.provider):
-        remembered = {k: value for k, value in remembered.items() if k not in _OF_A_PROVIDER}
+        for name in _PER_PROVIDER | _FROM_A_MODEL:
+            del remembered[name]
     if remembered.get("mock") is None:
         remembered["mock"] = bool(
             earlier and earlier.connection and not queries.has_a_real_model(earlier)
@@ -155,7 +156,7 @@ def chosen_model(given: Config, options: Options, state: AgentState | None) -> C
 
 
 def in_place_of_the_mock(given: Config, state: AgentState, options: Options) -> list[ev.Event]:
-    """Once a real model is set up, it replaces the mock's stand-in work, or its answer."""
+    """Return an event that drops the mock's work, once a real model can do it instead."""
     if state.connection != MOCK or state.usage.tokens or given.role == "submit":
         return []  # only a real model uses tokens, and its work must stay
     if state.options.mock is not False and not queries.is_finished(state):
@@ -185,7 +186,7 @@ def model_for_a_run(given: Config, state: AgentState, options: Options) -> Choic
 
 
 def _is_left_to_the_worker(given: Config, state: AgentState, options: Options) -> bool:
-    """Leave the choice of a model to the worker, so that queueing an agent needs no key."""
+    """Return whether the worker is to choose the model, so that queueing needs no key."""
     if given.provider or given.scripted:
         return bool(given.scripted)
     return bool(state.connection) or chosen_model(given, options, state).connection == MOCK
@@ -236,8 +237,8 @@ def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
 
     If the agent `also_runs` a goal, what a chat cannot use is meant for that run, and no fault.
     """
-    notices = [] if also_runs else _check_unused(config)
-    options = {name: value for name, value in config.options.items() if name not in _UNUSED}
+    notices = [] if also_runs else _check_chat_options(config)
+    options = {name: value for name, value in config.options.items() if name not in _NOT_FOR_A_CHAT}
     if named := options.get("builtins"):
         from agent.tools.declare import FOR_A_CHAT
         from agent.tools.toolbox import check_builtins
@@ -246,10 +247,9 @@ def for_a_chat(config: Config, *, also_runs: bool) -> tuple[Config, list[str]]:
         if (others := [name for name in named if name not in FOR_A_CHAT]) and not also_runs:
             raise UsageError(f"builtins: a chat cannot call {', '.join(others)}.")
         options["builtins"] = [name for name in named if name in FOR_A_CHAT]
-    # An unfinished turn is not to remember a limit that has been lifted.
-    limits = dict.fromkeys(name for name in STORED if name.startswith("max_"))
+    limits = {name: None for name, one in STORED.items() if one.per_turn}
     options = {"mock_delay": 0, "builtins": [], **limits, **options, **_OF_EVERY_TURN}
-    defaults = {name: NOT_STORED[name].default for name in _UNUSED if name in NOT_STORED}
+    defaults = {name: NOT_STORED[name].default for name in _NOT_FOR_A_CHAT if name in NOT_STORED}
     return replace(config, options=options, **defaults), notices
 
 
@@ -257,14 +257,14 @@ def has_tools(config: Config) -> bool:
     return bool(config.functions or any(map(config.options.get, ("tools", "mcp", "builtins"))))
 
 
-def _check_unused(config: Config) -> list[str]:
+def _check_chat_options(config: Config) -> list[str]:
     given = {name for name in STORED if config.options.get(name)}
     given |= {name for name, one in NOT_STORED.items() if getattr(config, name) is not one.default}
     if config.notify == config.settings.stayer_notify:  # the variable is meant for runs
         given.discard("notify")
-    if refused := [name for name in _UNUSED if name in given]:
+    if refused := [name for name in _NOT_FOR_A_CHAT if name in given]:
         raise UsageError(f"A chat has no use for {', '.join(refused)}.")
-    idle = [name for name, one in _OPTIONS.items() if one.for_tools and name in given]
+    idle = [name for name, one in _OPTIONS.items() if one.needs_tools and name in given]
     if idle and not has_tools(config):
         return [f"These have no effect on a chat without tools: {', '.join(idle)}."]
     return []

@@ -1,6 +1,6 @@
 """Every option is declared once, here. Its flag, help, checks, storage and docs follow from it.
 
-To add one, give it a field in `Options` or `CallOptions`, and a keyword in `Agent`.
+To add one, give it a field in `Options` or `UnstoredOptions`, and a keyword in `Agent`.
 An action's `--help` reads this module, so it imports no library.
 """
 
@@ -31,23 +31,25 @@ EVERY_ACTION = (*OF_A_USER, "worker")
 
 
 class Option(NamedTuple):
-    """This is an option's declaration. `declarations` adds the type and default of its field."""
+    """This declares an option. `declarations` adds the type and default of its field."""
 
     topic: "Topic"
-    actions: tuple[str, ...]  # those that take it
     metavar: str | None
     help: str | None  # None if it is only a keyword in Python
+    actions: tuple[str, ...] = RUNS  # those that take it
     # A path is made absolute. Inside the workspace, a `file` or `pattern` is stored relative to it.
     path: Literal["folder", "file", "pattern"] | None = None
     off: bool = False  # the value `off` clears what the agent remembers
-    for_tools: bool = False  # in Python a chat takes it too, and uses it only if it has tools
+    needs_tools: bool = False  # in Python a chat takes it too, and uses it only if it has tools
+    per_turn: bool = False  # a chat's unfinished turn forgets it, so that it can be lifted
+    per_provider: bool = False  # an agent forgets it when it is given another provider
     parse: Callable[[str], object] | None = None  # the flag's text, where its type does not say how
     type: Any = None
     default: Any = None
 
     @property
     def kind(self) -> Any:
-        """Return the type of its value, without `Annotated` and `| None`."""
+        """Return the type of the option's value, without `Annotated` and `| None`."""
         kind = self.type
         while get_origin(kind) is Annotated or type(None) in get_args(kind):
             kind = get_args(kind)[0]
@@ -63,32 +65,37 @@ class Topic(NamedTuple):
 
     title: str
     page: str  # under docs/
-    actions: tuple[str, ...] = RUNS  # those that take its options, unless an option names others
+    shared: dict[str, Any]  # the traits of its options, unless an option gives its own
 
     def __call__(
         self, default: object, metavar: str | None = None, help: str | None = None, **traits: Any
     ) -> Any:
-        """`traits` are fields of `Option`, and constraints of pydantic's `Field`, such as `gt`."""
+        """Declare an option. `traits` are fields of `Option`, or pydantic's, such as `gt`."""
         own = {name: traits.pop(name) for name in Option._fields if name in traits}
-        option = Option(self, own.pop("actions", self.actions), metavar, help, **own)
+        metadata = {"option": Option(self, metavar, help, **self.shared | own), **traits}
         if default == {}:
-            return field(default_factory=dict, metadata={"option": option, **traits})
-        return field(default=default, metadata={"option": option, **traits})
+            return field(default_factory=dict, metadata=metadata)
+        return field(default=default, metadata=metadata)
 
 
-GENERAL = Topic("general", "cli.md", RUNS_AND_CHAT)
-PROMPT = Topic("instruct the model", "prompts.md", RUNS_AND_CHAT)
-MODEL = Topic("choose a model", "providers.md", RUNS_AND_CHAT)
-TOOLS = Topic("add, remove and permit tools", "tools.md", RUNS_AND_CHAT)
-SAFETY = Topic("sandbox commands and protect files", "safety.md")
-RESULT = Topic("check the result", "recovery.md")
-HISTORY = Topic("review and undo file changes", "undo.md")
-LIMITS = Topic("limit spending, over the agent's whole life", "unattended.md", RUNS_AND_CHAT)
-SCHEDULE = Topic("schedule and get notified", "unattended.md")
-CAMPAIGN = Topic("run many tasks", "campaigns.md")
-CLUSTER = Topic("use a cluster and a mirror", "clusters.md")
-WORKERS = Topic("run many agents with workers", "workers.md")
-MEMORY = Topic("chat and memory", "memory.md", RUNS_AND_CHAT)
+_IN_A_CHAT_TOO: dict[str, Any] = {"actions": RUNS_AND_CHAT}
+GENERAL = Topic("general", "cli.md", _IN_A_CHAT_TOO)
+PROMPT = Topic("instruct the model", "prompts.md", _IN_A_CHAT_TOO)
+MODEL = Topic("choose a model", "providers.md", _IN_A_CHAT_TOO | {"per_provider": True})
+TOOLS = Topic("add, remove and permit tools", "tools.md", _IN_A_CHAT_TOO)
+SAFETY = Topic("sandbox commands and protect files", "safety.md", {"needs_tools": True})
+RESULT = Topic("check the result", "recovery.md", {})
+HISTORY = Topic("review and undo file changes", "undo.md", {})
+LIMITS = Topic(
+    "limit spending, over the agent's whole life",
+    "unattended.md",
+    _IN_A_CHAT_TOO | {"per_turn": True},
+)
+SCHEDULE = Topic("schedule and get notified", "unattended.md", {})
+CAMPAIGN = Topic("run many tasks", "campaigns.md", {})
+CLUSTER = Topic("use a cluster and a mirror", "clusters.md", {})
+WORKERS = Topic("run many agents with workers", "workers.md", {})
+MEMORY = Topic("chat and memory", "memory.md", _IN_A_CHAT_TOO)
 
 
 def check_address(address: str) -> str:
@@ -117,7 +124,7 @@ def _check_price(price: Price) -> Price:
 
 
 class OtherModel(Frozen):
-    """This model is a fallback, or writes the summaries."""
+    """An agent uses such a model as a fallback, or to write summaries."""
 
     name: str
     provider: Provider | None = None
@@ -146,19 +153,19 @@ class Options(Frozen):
     context_files: bool = PROMPT(True, help="use AGENTS.md and skills", actions=RUNS)
     tools: tuple[str, ...] = TOOLS((), "FILE.py", "add the file's @tool functions", path="file")
     mcp: str | None = TOOLS(None, "FILE.json", "add the tools of its MCP servers", path="file")
-    without: tuple[str, ...] = TOOLS((), "TOOL", "disable a tool", for_tools=True)
+    without: tuple[str, ...] = TOOLS((), "TOOL", "disable a tool", needs_tools=True)
     builtins: tuple[str, ...] | None = TOOLS(None)  # None is all of them
     deps: bool = False  # the tools were given an object, which cannot be stored
     functions: bool = False  # it was given tools as functions, which cannot be stored either
     output_schema: dict[str, Any] | None = None
     semantic: bool = MEMORY(False, help="rerank memory search results")
     allow: tuple[str, ...] = TOOLS(
-        (), "PATTERN", "auto-approve simple commands like 'python *'", for_tools=True
+        (), "PATTERN", "auto-approve simple commands like 'python *'", needs_tools=True
     )
     yes: bool = TOOLS(
         False,
         help="auto-approve commands, and skip confirmations",
-        for_tools=True,
+        needs_tools=True,
         actions=(*RUNS_AND_CHAT, "undo", "delete", "prune", "forget"),
     )
     only_approved: bool = False  # a chat's turn is ending, and starts no other call
@@ -166,18 +173,18 @@ class Options(Frozen):
     repairs: int = RESULT(3, "N", "repairs of failed tasks per goal", ge=0)
     review: int | None = RESULT(None, "N", "most reviews per goal (default: 3 for a --goal)", ge=0)
     sandbox: bool | None = SAFETY(  # a new agent has None, which leaves it to `default_sandbox`
-        False, help="confine every command (default: a model's, and checks)", for_tools=True
+        False, help="confine every command (default: a model's, and checks)"
     )
     default_sandbox: Literal["on", "off", "unavailable"] = "off"  # as the latest run found it
-    network: bool = SAFETY(False, help="let the sandbox reach the network", for_tools=True)
+    network: bool = SAFETY(False, help="let the sandbox reach the network")
     writable: tuple[str, ...] = SAFETY(
-        (), "DIR", "let the sandbox write here too", path="folder", off=True, for_tools=True
+        (), "DIR", "let the sandbox write here too", path="folder", off=True
     )
     protect: tuple[str, ...] = SAFETY(
-        (), "GLOB", "files that the agent may not change", path="pattern", off=True, for_tools=True
+        (), "GLOB", "files that the agent may not change", path="pattern", off=True
     )
     edit: tuple[str, ...] = SAFETY(
-        (), "GLOB", "files that the work should change", path="pattern", off=True, for_tools=True
+        (), "GLOB", "files that the work should change", path="pattern", off=True
     )
     history: bool = HISTORY(True, help="record files for --diff and --undo")
     history_file_mb: float = HISTORY(50, "MB", "largest file recorded", gt=0)
@@ -194,14 +201,16 @@ class Options(Frozen):
     tool_calls: ToolCalls = MODEL("auto", help="how the model calls tools")
     context_tokens: int | None = MODEL(None, "N", "context window, if it is not detected", ge=1000)
     mock: bool | None = None  # whether it was asked for; format 2 did not say
-    mock_delay: float = MODEL(0.5, "SECONDS", "delay per mock reply", ge=0)
+    mock_delay: float = MODEL(0.5, "SECONDS", "delay per mock reply", ge=0, per_provider=False)
     max_steps: int | None = LIMITS(None, "N", "pause after this many model calls", gt=0)
     max_tokens: int | None = LIMITS(None, "N", "pause after this many tokens", gt=0)
     max_cost: float | None = LIMITS(None, "USD", "pause after spending this much", gt=0)
-    max_jobs: int | None = LIMITS(None, "N", "pause after this many commands", gt=0, for_tools=True)
+    max_jobs: int | None = LIMITS(
+        None, "N", "pause after this many commands", gt=0, needs_tools=True
+    )
     parallel: int = CAMPAIGN(1, "N", "tasks to run at once", ge=1, le=1000)
     executor: Executor = CLUSTER(
-        "local", help="where commands run", for_tools=True, actions=RUNS_AND_CHAT
+        "local", help="where commands run", needs_tools=True, actions=RUNS_AND_CHAT
     )
     mirror: str | None = CLUSTER(
         None,
@@ -220,7 +229,11 @@ class Options(Frozen):
     )
     temporal_queue: str | None = None
     price: Annotated[Price, CheckedBy(_check_price)] | None = LIMITS(
-        None, "IN,OUT", "dollars per million tokens, where they are not known"
+        None,
+        "IN,OUT",
+        "dollars per million tokens, where they are not known",
+        per_provider=True,
+        per_turn=False,
     )
     api_key_command: str | None = MODEL(
         None, "CMD", "prints an API key; rerun when one is rejected", min_length=1
@@ -240,7 +253,7 @@ class Options(Frozen):
 
     @property
     def moves_between_machines(self) -> bool:
-        """If the agent moves, the mirror is current, and a local copy may be old."""
+        """Return whether any machine may run the agent, so that only its mirror is current."""
         return bool(self.temporal and self.mirror)
 
     def offers(self, *builtins: str) -> bool:
@@ -249,7 +262,7 @@ class Options(Frozen):
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)  # it holds secrets
-class CallOptions:
+class UnstoredOptions:
     """These options are not stored as they were given, since they hold for one call."""
 
     id: str | None = GENERAL(
@@ -269,11 +282,11 @@ class CallOptions:
     )
     provider: Provider | None = MODEL(None, help="who serves it (default: the first configured)")
     fallback_model: object = MODEL(None, "NAME", "takes over in an outage", off=True)
-    deps: object = TOOLS(None, for_tools=True)
+    deps: object = TOOLS(None, needs_tools=True)
     output_type: object = RESULT(None)
     output_schema: object = RESULT(None, "FILE.json", "the JSON Schema that the result must fit")
     accept_changes: bool = RESULT(
-        False, help="accept unverified work or protected changes", for_tools=True
+        False, help="accept unverified work or protected changes", needs_tools=True
     )
     ask_ahead: bool = GENERAL(False)
     no_wait: bool = SCHEDULE(
@@ -297,11 +310,11 @@ def declarations(cls: Any) -> dict[str, Option]:
 
 
 STORED = declarations(Options)
-NOT_STORED = declarations(CallOptions)
+NOT_STORED = declarations(UnstoredOptions)
 
 
 class Connection(Frozen):
-    """The flags and settings have selected this model."""
+    """A connection names the model that the flags and settings have selected, and its server."""
 
     provider: Provider | Literal["scripted"]
     model: str
@@ -318,7 +331,7 @@ class Connection(Frozen):
 
 
 class Quirks(Frozen):
-    """The run has learnt this about its model, and forgets it when the model changes."""
+    """Quirks are what an agent has learnt about its model. Another model starts with none."""
 
     answered: bool = False
     schema_calls: bool = False
