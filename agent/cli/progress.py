@@ -300,5 +300,5 @@ def _banner_fields(
         yield "History", "off, so changes to files cannot be undone"
     for limit in now.limits:
         if connection or limit.flag == "--max-jobs":
-            most, used = limit.format(limit.most), limit.format(limit.used)
+            most, used = limit.format(limit.maximum), limit.format(limit.used)
             yield "Limit", f"{most} ({limit.flag}); {used} used"

@@ -86,7 +86,7 @@ class ChatModel(ModelClient):
             Limit("--max-tokens", self._options.max_tokens or 0, self._shared.usage.tokens),
             Limit("--max-cost", self._options.max_cost or 0, self._shared.usage.cost),
         ):
-            if limit.most and (pause := limit.pause()):
+            if limit.maximum and (pause := limit.pause()):
                 raise pause
         if not self._chain:
             await self.connect()

@@ -1,4 +1,4 @@
-"""These are the actions that `decisions` chooses from, and that `performers` carries out."""
+"""A decision returns one of these actions, and a performer carries it out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -158,7 +158,7 @@ class EventLog:
                     self._observer(event)
 
     async def _in_thread(self, write: Callable[[], None]) -> None:
-        """Asking a mirror can take seconds, so it stays out of the threads that agents share."""
+        """Write in a thread. With a mirror, that can take seconds, so the thread is not shared."""
         await threads.run_to_end(write, may_wait=bool(self.writer.check_mirror))
 
     def _write_to_log(self, event: ev.Event) -> None:
@@ -166,14 +166,14 @@ class EventLog:
             self.logger.info(event.type, **event.model_dump(include=fields))
 
     def _ends_a_task(self, event: ev.Event) -> bool:
-        """Whether the event earns a checkpoint. A sweep's commands may share one."""
+        """Return whether the event calls for a checkpoint. A sweep's commands may share one."""
         if isinstance(event, ev.TaskFinished) and (task := self.state.tasks.get(event.task_id)):
             return not (task.parent and task.kind == "command")
         return isinstance(event, ev.Planned)
 
 
 class _LogFile:
-    """Takes a JSON line for each thing of note. A log that fails never stops the run."""
+    """This file gets a JSON line for each notable event. Its failure never stops the run."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -102,7 +102,7 @@ class Loop:
                 return
 
     def _should_yield(self) -> bool:
-        """Whether to give up the place in a worker. No action then begins, and none is cut off."""
+        """Return whether to let a worker run another agent. Actions under way still finish."""
         if (others_wait := self._stop.others_wait) and self._acted_at and not self._is_yielding:
             seconds = SLICE_SECONDS_WITH_MCP if self._log.state.options.mcp else SLICE_SECONDS
             self._is_yielding = time.monotonic() - self._acted_at > seconds and others_wait()
@@ -230,7 +230,7 @@ class Loop:
             self._log.notice(text, ev.Alert)
 
     def _most_urgent_pause(self, request: Request | None) -> Exception:
-        """A pause that needs the user comes before one that passes with time."""
+        """Pick the pause to report: one that needs the user comes before a wait."""
         pauses = [*self._paused.values(), *([_pause_for(request)] if request else [])]
         return min(pauses, key=lambda pause: (pause.exit_code, isinstance(pause, NotReadyError)))
 
@@ -270,7 +270,7 @@ class Loop:
             await self._log.before_effect()
 
     async def _let_tasks_finish(self) -> None:
-        """Running tools and commands get their grace period, and their results are recorded."""
+        """Give running tools and commands their grace period, and record their results."""
         await self._prompt.close()
         while running := [work for work in self._active.values() if not work.done()]:
             self._stop.by_error()

@@ -79,7 +79,7 @@ def can_reread(path: Path) -> bool:
 
 
 def is_a_stream(path: Path) -> bool:
-    """Return whether it is a pipe such as `<(...)`, which the next process cannot read again."""
+    """Return whether the path is a pipe such as `<(...)`, which cannot be read again."""
     is_descriptor = path.parent == Path("/dev/fd") or path == Path("/dev/stdin")
     return is_descriptor or path.is_fifo() or path.is_char_device()
 
@@ -282,7 +282,7 @@ def _checked_items(
 
 
 def _typed(value: Any) -> Any:
-    """Inside an object or a list, which a command gets as JSON, a number is a number."""
+    """Read a number as a number inside an object or a list, which a command gets as JSON."""
     if isinstance(value, dict):
         return {key: _typed(one) for key, one in value.items()}
     if isinstance(value, list):

@@ -55,13 +55,13 @@ class Setup:
 
     @property
     def retry_seconds(self) -> float:
-        """A provider or a scheduler that fails is retried for this long."""
+        """Return how long a provider or a scheduler that fails is retried."""
         seconds = self.given.settings.stayer_retry_seconds
         return min(seconds, GRACE_SECONDS) if self.given.no_wait else seconds
 
 
 class OfferedTools(dict[str, Tool]):
-    """Holds the tools of a run. An MCP server may change its own at any time.
+    """These are the tools of a run. An MCP server may change its own at any time.
 
     A withdrawn tool is no longer listed, but is found by name while a call of it is due.
     """

@@ -43,7 +43,7 @@ class NotReadyError(Exception):
 
 
 class Waiter:
-    """Waits are stored as times of day, so it also moves them when the clock is set back."""
+    """A waiter sleeps toward stored times of day, and moves them if the clock is set back."""
 
     def __init__(self, log: EventLog, stop: StopRequest, clock: Clock, *, no_wait: bool) -> None:
         self._log, self.stop, self.clock, self._no_wait = log, stop, clock, no_wait
@@ -55,7 +55,7 @@ class Waiter:
 
     @property
     def must_stay(self) -> bool:
-        """Whether a command runs here that the next worker, on another machine, could not reach."""
+        """Return whether a command runs here that a worker elsewhere could not reach."""
         state, folder = self._log.state, self._log.writer.paths.folder
         if not (self.stop.is_a_workers and state.options.moves_between_machines):
             return False
@@ -116,7 +116,7 @@ class Waiter:
 
 
 class InboxReader:
-    """Journals the messages that other processes have left, and then deletes them."""
+    """This reader journals the messages that other processes have left, then deletes them."""
 
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop = log, stop
@@ -162,7 +162,7 @@ class InboxReader:
 
 
 class ApprovalPrompt:
-    """Puts requests to the user at the terminal, one at a time, while the work goes on."""
+    """This prompt puts requests to the user one at a time, while the work goes on."""
 
     def __init__(self, log: EventLog, asker: Asker | None) -> None:
         self._log, self._asker = log, asker

@@ -1,1 +1,1 @@
-"""What an agent is, the events that change it, and how. Nothing here does I/O."""
+"""Define an agent's state, the events that change it, and how they do. Nothing here does I/O."""

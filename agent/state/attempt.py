@@ -1,4 +1,4 @@
-"""These values record where attempts at tasks stand, with their commands and their recovery."""
+"""Record where an attempt at a task stands, with its commands and its recovery."""
 
 import re
 import signal
@@ -61,7 +61,7 @@ class Job(Frozen):
 
 
 class Background(Frozen):
-    """This command runs while its task goes on."""
+    """A background command runs while its task goes on."""
 
     job: Job
     task_id: str
@@ -76,7 +76,7 @@ def handle_of(job: Job) -> str:
 
 
 class Exit(pydantic.BaseModel):
-    """This says how a command ended."""
+    """An exit record says how a command ended."""
 
     ended: Literal["exited", "timeout", "cancelled", "lost", "scheduler", "elsewhere"]
     detail: str = ""  # what the scheduler did
@@ -97,7 +97,7 @@ class Exit(pydantic.BaseModel):
 
     @property
     def ended_early(self) -> bool:
-        """Return whether a timeout, scheduler or signal ended it, leaving its effect unknown."""
+        """Return whether a timeout, scheduler or signal ended the command before it was done."""
         if self.ended == "exited":  # a shell gives 128+n for a child that signal n killed
             code = self.code or 0
             by_signal = code < 0 or 128 < code < 128 + signal.NSIG
@@ -163,7 +163,7 @@ Phase = Idle | InTool | InJob | Sleeping | Listed
 
 
 class ConversationState(Frozen):
-    """This is tracked beside the messages of a model's task."""
+    """A model's task keeps these counts and notes beside its messages."""
 
     call_failed: bool = False  # one of the latest reply's
     idle_replies: NonNegativeInt = 0  # in a row, without a call

@@ -24,7 +24,7 @@ class Event(BaseModel):
 
     type: str
     at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
-    # Set when it is handed out, and not stored; see store/numbering.py.
+    # Set when it is handed out, and not stored; see store/history.py.
     seq: int = Field(default=0, exclude_if=not_)
 
 
@@ -39,7 +39,7 @@ class InboxEvent(Event):
 
 
 class StateSnapshot(Event):
-    """This replaces the whole state: for a new agent, a hand edit, a migration or a repair."""
+    """A snapshot replaces the whole state: for a new agent, an edit, a migration or a repair."""
 
     type: Literal["snapshot"] = "snapshot"
     state: model.AgentState
@@ -108,7 +108,7 @@ class TaskEdited(Event):
 
     @property
     def key(self) -> str:
-        """Every edit that leaves the task in the same form has the same key."""
+        """Return a key that is the same for every edit that leaves the task in the same form."""
         form = (self.task.run or self.task.description, self.task.foreach)
         return f"{self.task.id} {zlib.crc32(ascii(form).encode()):08x}"
 
@@ -165,7 +165,7 @@ class Released(TaskEvent):
 
 
 class StaleFound(Event):
-    """These are all the tasks that are stale now, each with the cause."""
+    """The inputs were checked. The event lists every task that is stale now, with the cause."""
 
     type: Literal["stale_found"] = "stale_found"
     causes: dict[str, str]
@@ -441,7 +441,7 @@ class FilesRecorded(Event):
 
 
 class WorkEnded(Event):
-    """A run that was cut off was last active then, so later changes may be somebody else's."""
+    """A run that was cut off last worked at `until`, so later changes may be somebody else's."""
 
     type: Literal["work_ended"] = "work_ended"
     until: float  # in seconds since the epoch, as files' times are
@@ -508,7 +508,7 @@ class Untold(InboxEvent):
 
 
 class GoalsAdded(Event):
-    """What was told too late for any task to read it becomes further goals."""
+    """Each --tell that came after the last task had ended becomes a further goal."""
 
     type: Literal["goals_added"] = "goals_added"
 
@@ -524,7 +524,7 @@ class Stopped(Event):
 
 
 class Notice(Event):
-    """A remark that changes no state. It goes to observers and the log, and is not journaled."""
+    """A notice changes no state. It goes to observers and the log, and is not journaled."""
 
     type: Literal["notice"] = "notice"
     text: str

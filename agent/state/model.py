@@ -54,7 +54,7 @@ class Skill(Frozen):
 
 
 class ContextFiles(Frozen):
-    """The workspace tells the model these things itself."""
+    """These are the workspace's own instructions and skills for the model."""
 
     instructions: str = ""  # the text of AGENTS.md
     skills: tuple[Skill, ...] = ()
@@ -69,7 +69,7 @@ class Undoing(Frozen):
 
 
 class FileHistory(Frozen):
-    """This is where the file history stands. Its contents are in packs, beside the journal."""
+    """The state records where the file history stands. Its contents are in packs."""
 
     head: PackName | None = None  # the newest pack, which names the one before it
     number: NonNegativeInt = 0  # of the newest snapshot

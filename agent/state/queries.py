@@ -1,4 +1,4 @@
-"""These functions answer questions about an agent's tasks, limits and sandbox from its state."""
+"""Answer questions about an agent's tasks, limits and sandbox from its state."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from datetime import datetime
@@ -57,9 +57,9 @@ def to_retry(state: AgentState) -> tuple[str, ...]:
 
 def due_for_repair(state: AgentState) -> list[Task]:
     """Return the failed tasks to repair. An unread --tell lifts the limit, so that it is read."""
-    recovery, most = state.recovery, state.options.repairs
+    recovery, max_repairs = state.recovery, state.options.repairs
     can_repair = has_a_real_model(state) and state.options.offers("edit_task")
-    if not (most and can_repair and (recovery.repairs < most or state.unheard)):
+    if not (max_repairs and can_repair and (recovery.repairs < max_repairs or state.unheard)):
         return []
     tasks = map(state.tasks.get, recovery.to_repair)
     return [task for task in tasks if task and task.can_be_repaired]
@@ -77,7 +77,7 @@ def has_a_real_model(state: AgentState) -> bool:
 
 
 def most_reviews(state: AgentState) -> int:
-    """By default, a goal that a real model has planned is reviewed, given a tool to look with."""
+    """Return the limit on reviews. By default, only a goal that a model planned has any."""
     options = state.options
     if options.review is not None:
         return options.review
@@ -278,7 +278,7 @@ def withdrawn_with(state: AgentState, tasks: Set[str], past: Past) -> dict[str, 
 
 class Limit(NamedTuple):
     flag: str
-    most: float
+    maximum: float
     used: float
 
     def format(self, amount: float) -> str:
@@ -287,9 +287,9 @@ class Limit(NamedTuple):
 
     def pause(self, under_way: int = 0) -> Pause | None:
         """Return the pause for a limit that has been reached, or else None."""
-        if (used := self.used + under_way) < self.most:
+        if (used := self.used + under_way) < self.maximum:
             return None
-        spent = f"{self.format(used)} used, and the limit is {self.format(self.most)}"
+        spent = f"{self.format(used)} used, and the limit is {self.format(self.maximum)}"
         return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 
@@ -309,7 +309,7 @@ def limits(state: AgentState) -> list[Limit]:
         ("--max-cost", cost, usage.cost),
         ("--max-jobs", options.max_jobs, state.commands_run),
     )
-    return [Limit(flag, most, used) for flag, most, used in every if most]
+    return [Limit(flag, maximum, used) for flag, maximum, used in every if maximum]
 
 
 def confines_the_model(options: Options, task: Definition) -> bool:
@@ -320,7 +320,7 @@ def confines_the_model(options: Options, task: Definition) -> bool:
 
 
 def confines_the_check(options: Options, task: Definition, check: str) -> bool:
-    """The goal's check follows the agent's setting, whichever task it runs with."""
+    """Return whether --check runs in the sandbox, whichever task it runs with."""
     chosen = _chosen(options, None if is_goals_check(options, task, check) else task)
     return options.default_sandbox == "on" if chosen is None else chosen
 

@@ -1,4 +1,4 @@
-"""Can a task, or a whole agent, go on? If not, until when does it wait, or on what?"""
+"""Say whether a task or an agent can go on and, if not, until when or on what it waits."""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Sequence
@@ -58,7 +58,7 @@ def blocking_request(state: AgentState) -> Request | None:
 
 
 def _blocks(state: AgentState, request: Request) -> bool:
-    """A request about a later call of a reply does not hold its task up yet."""
+    """Return whether a request holds its task up. One about a later call does not yet."""
     if request.approved is not None or request.call_id is None:
         return request.approved is None
     return any(call.id == request.call_id for call in open_calls(state, request.task_id or "")[:1])
@@ -213,7 +213,7 @@ def readiness(state: AgentState, now: datetime) -> Readiness:
 
 
 class NextRun(Frozen):
-    """This says when a worker should next run an idle agent. It is cached, so it has no `now`."""
+    """A worker next runs an idle agent at this time. It is cached, so it has no `now`."""
 
     at: datetime | None = None
     polls: bool = False  # it waits for what gives no time, such as a command or a provider
@@ -226,7 +226,7 @@ class NextRun(Frozen):
         return self.polls or self.at is not None
 
     def is_on(self, queue: str | None) -> bool:
-        """Return whether this Temporal queue's workers run it or, given None, its folder's."""
+        """Return whether the agent is on this Temporal queue or, given None, in its folder's."""
         if queue is None:
             return not self.on_temporal
         return self.on_temporal and self.temporal_queue in (queue, None)

@@ -1,4 +1,4 @@
-"""These functions change the tasks when the plan is revised, and list a sweep's items."""
+"""Change the tasks when the plan is revised, and list a sweep's items."""
 
 import hashlib
 import json
@@ -175,7 +175,7 @@ def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], rea
 
 
 def _may_have_run(task: Task) -> bool:
-    """Return whether it may have run to its end. One that has plainly failed may be retried."""
+    """Return whether the task may have run to its end, which a failed one has not."""
     is_unsettled = task.outcome_unknown or task.failed_a_check or task.needs_rerun_approval
     return task.status == "completed" or bool(is_unsettled)
 
@@ -232,7 +232,7 @@ def filled(text: str, item: JsonValue) -> str:
 
 
 def with_ids(sweep_id: str, items: Iterable[JsonValue]) -> dict[str, JsonValue]:
-    """An id comes from the item and not its place, so that it outlasts a change to the list."""
+    """Give each item an id from its value, so that the id outlasts a change to the list."""
     seen, named = Counter[str](), {}
     for item in items:
         seen[label := _label(by_value(item))] += 1

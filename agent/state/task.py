@@ -58,7 +58,7 @@ class Definition(Frozen):
     source: Source = "person"
     added_by: str | None = None
     role: TaskRole | None = None  # a repair's task is the first of `before`
-    lineage: tuple[int, ...] = ()  # of the chain of tasks that added it; see tools/loops.py
+    lineage: tuple[int, ...] = ()  # of the chain of tasks that added it; see tools/planning.py
 
 
 def _without_progress(stored: object) -> object:
@@ -111,7 +111,7 @@ class Task(Frozen, kw_only=False):
 
     @property
     def recorded_as(self) -> str:
-        """In the file history, a sweep of commands is one task, to save a snapshot of each."""
+        """Return the task's name in the file history, where a sweep of commands is one task."""
         return self.parent if self.parent and self.definition.run else self.id
 
     @property
@@ -147,7 +147,7 @@ class Task(Frozen, kw_only=False):
 
     @property
     def blocks(self) -> bool:
-        """Return whether it has failed, and the plan does not allow that."""
+        """Return whether the task has failed, and the plan does not allow that."""
         return self.status == "failed" and not self.done
 
     @property

@@ -121,7 +121,7 @@ def _next_for_calls(
 def after_inline_call(
     state: AgentState, task: Task, call: Call, result: object, now: datetime
 ) -> Action:
-    """An inline tool has no effect of its own: it returns what is to happen."""
+    """Act on what an inline tool has returned, since it has no effect of its own."""
     match result:
         case CommandRequest() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
@@ -151,7 +151,7 @@ def after_inline_call(
 def after_command(
     state: AgentState, task: Task, call: Call, job: Job, exit: Exit, output: str
 ) -> Record:
-    """The job of a `run_command` call has ended. `output` is an excerpt already."""
+    """Finish a `run_command` call whose job has ended. `output` is an excerpt already."""
     how, output = how_it_ended(exit, job), feedback.command_output(output)
     output = approvals.with_sandbox_note(state, job, exit, output)
     text = f"{how}\n{output}"
@@ -164,7 +164,7 @@ def after_command(
 
 
 def after_result(state: AgentState, result: FinishCall) -> Record:
-    """A model that repeats itself is paused after the result, so a resume gives it another step."""
+    """Record a call's result, and then pause the task if its model keeps repeating itself."""
     finished = _finished(result)
     task, pause = result.task, None
     if task.conversation.repeats + 1 >= MOST_REPEATS:
@@ -227,7 +227,7 @@ def _after_answer(task: Task, call: Call, request: Request) -> Action | None:
 def _after_cut_off(
     state: AgentState, task: Task, call: Call, tool: Tool | None, *, crashed: bool
 ) -> Action:
-    """The call started and never finished. It runs again only if that is declared safe."""
+    """Repeat a call that never finished if that is safe, or else call its outcome unknown."""
     if not (tool and tool.repeatable):
         return FinishCall(task, call, feedback.UNKNOWN.format(call.name), "unknown")
     held = (task.attempt or Attempt()).crashes + crashed >= approvals.MOST_CRASHES

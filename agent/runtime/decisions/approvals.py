@@ -1,4 +1,4 @@
-"""These decisions say what needs the user's approval, and what runs in the sandbox instead.
+"""Decide what needs the user's approval, and what runs in the sandbox instead.
 
 Each `to_` function returns the request for approval, or None if none is needed.
 """

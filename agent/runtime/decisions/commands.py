@@ -1,4 +1,4 @@
-"""These decisions start, check and close commands, in the foreground and the background."""
+"""Decide when commands start, are checked and are closed, in the foreground and background."""
 
 import hashlib
 from collections.abc import Mapping
@@ -19,8 +19,8 @@ from agent.state.task import Task
 
 
 def job_limit(state: AgentState) -> Pause | None:
-    most = limits(state) if state.options.max_jobs else ()
-    return next((limit.pause() for limit in most if limit.flag == "--max-jobs"), None)
+    in_force = limits(state) if state.options.max_jobs else ()
+    return next((limit.pause() for limit in in_force if limit.flag == "--max-jobs"), None)
 
 
 def with_its_item(task: Task, command: str) -> str:
@@ -68,7 +68,7 @@ def new_job(
 def after_checking_code(
     state: AgentState, before: AgentState, asked: CheckCode, changed: list[str]
 ) -> Record:
-    """`before` is the state as the search for changed code began."""
+    """Start the job, or ask first if code has changed. The search began in state `before`."""
     if state.tasks.get(asked.task.id) is not asked.task:  # it was skipped meanwhile
         return Record()
     if changed:
@@ -82,7 +82,7 @@ def after_checking_code(
 
 
 def after_cut_off(state: AgentState, task: Task, job: Job, exit: Exit) -> Record:
-    """A task's command or check never ended. It runs again if that is safe, or else asks."""
+    """Repeat a task's command or check that never ended if that is safe, or else ask."""
     attempt, new = task.attempt or Attempt(), task.latest
     is_check, is_elsewhere = attempt.ending is not None, exit.ended == "elsewhere"
     crashed = exit.ended == "lost"
@@ -138,7 +138,7 @@ def after_start(task: Task, call: Call, job: Job) -> FinishCall:
 def check_background(
     task: Task, call: Call, command: Background, seconds: float, now: datetime
 ) -> Action:
-    """A wait is stored first, so that it ends at its own time after a restart too."""
+    """Read a background command, or first store a wait for it, which outlasts a restart."""
     if command.ended or not seconds:
         return CheckCommand(task, call, command)
     due, name = now + timedelta(seconds=seconds), command.job.name
@@ -148,7 +148,7 @@ def check_background(
 def after_check(
     asked: CheckCommand, exit: Exit | None, output: str, offset: int, seconds: float
 ) -> FinishCall:
-    """`exit` is None while it runs. `output` is what it has printed since the last check."""
+    """Give the model a background command's new `output`. `exit` is None while it runs."""
     task, job = asked.task, asked.command.job
     status = _status(job, exit, is_stopping=asked.stop)
     is_first_report = not (asked.stop or asked.command.ended)
@@ -178,7 +178,7 @@ def left_over(state: AgentState) -> list[Background]:
 
 
 def after_closing(closed: list[Background], exits: Mapping[str, Exit | None]) -> Record:
-    """`exits` has, by name, the jobs whose ends the model never saw."""
+    """Record that the commands are closed. `exits` has the ends that the model never saw."""
     unfinished = [
         f"{handle_of(job)} (`{one_line(job.command, 80)}`) of task {one.task_id}: "
         f"{_status(job, exit, is_stopping=True)}"
@@ -198,6 +198,6 @@ def _status(job: Job, exit: Exit | None, *, is_stopping: bool) -> str:
 
 
 def _job_name(state: AgentState, task: Task, command: str) -> str:
-    """The name is not random, so a step whose record is lost finds its job again."""
+    """Name the next job. The name is not random, so a step that is repeated finds its job."""
     digest = hashlib.sha256(f"{state.identity.nonce} {task.id} {command}".encode()).hexdigest()
     return f"{state.jobs_made + 1}-{digest[:16]}"

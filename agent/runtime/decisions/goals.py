@@ -135,7 +135,7 @@ def repair(state: AgentState) -> Record | None:
 
 
 def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
-    """A repair that has corrected a file need not also ask for its task to run again."""
+    """Retry the failed task if its repair has changed a file, though it did not ask to."""
     failed = state.tasks.get(task.repair_of)
     if not (failed and failed.can_be_repaired) or failed.denied:  # no file can cause a denial
         return []

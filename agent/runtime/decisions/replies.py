@@ -26,7 +26,7 @@ NOTABLE_GAP = timedelta(hours=1)
 
 
 def before_step(state: AgentState, task: Task, now: datetime, budget: int) -> Iterator[ev.Event]:
-    """Notes are appended to the conversation, so that what was sent stays the same bytes."""
+    """Append the notes that are due, so that what was sent before stays the same bytes."""
     is_repeating = task.conversation.repeats >= WARN_AT_REPEATS
     if is_repeating and messages_of(state, task.id)[-1].role == "tool":
         yield ev.Prompted(task_id=task.id, text=feedback.REPEATING)
@@ -61,7 +61,7 @@ def after_reply_without_calls(
 
 
 def after_filtered_reply(task: Task, usage: Usage) -> Record:
-    """A filtered reply is not stored, so it does not count as one that made no call."""
+    """Tell the model that a filter stopped its reply, and pause after several in a row."""
     told = ev.Prompted(task_id=task.id, text=feedback.FILTERED, filtered=True)
     notice = f"A content filter stopped the model's reply in task {task.id}."
     count = task.conversation.filtered_replies + 1
@@ -115,7 +115,7 @@ def after_rejected_tools(state: AgentState) -> Record:
 
 
 def too_large(state: AgentState) -> Record:
-    """A learnt limit is forgotten, so that a resume finds out whether it has been raised."""
+    """Pause the run, and forget a learnt window, so that a resume sees if it has grown."""
     forgotten = [ev.QuirksLearnt(quirks=replace(state.quirks, window=None))]
     detail = (
         "The request does not fit the model's context, however much is left out. Use a model with "

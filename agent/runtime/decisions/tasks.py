@@ -15,7 +15,7 @@ MOST_FAILED_CHECKS = 3
 
 
 def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -> Record:
-    """The attempt begins together with the request for any approval that it needs."""
+    """Begin an attempt, together with the request for any approval that it needs."""
     if task.status == "in_progress" and task.attempt:  # a stale command, approved already
         return Record([ev.TaskStarted(task_id=task.id, read=read)])
     # Tasks that an earlier attempt added and that never ran are removed: this one adds its own.
@@ -27,7 +27,7 @@ def after_reading_inputs(state: AgentState, task: Task, read: tuple[str, ...]) -
 
 
 def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) -> Record:
-    """The task's own command, or one of its checks, has ended."""
+    """Act on the end of a task's own command, or of one of its checks."""
     if exit.cut_off:
         return commands.after_cut_off(state, task, job, exit)
     attempt, events = task.attempt or Attempt(), list[ev.Event]()
@@ -62,7 +62,7 @@ def finished(task: Task, status: ev.FinalStatus, result: str) -> ev.Event:
 
 
 def follow_the_plan(state: AgentState, task: Task) -> Record:
-    """Before a task starts again, it takes on the plan file's current definition."""
+    """Give a task the plan file's current definition, before it starts again."""
     if task.revised == "removed":
         return Record([finished(task, "skipped", "It has left the plan.")])
     if (sweep := state.tasks.get(task.parent)) and sweep.status == "skipped":
@@ -83,7 +83,7 @@ def next_for_command(state: AgentState, task: Task, line: str) -> Action:
 
 
 def next_for_sweep(state: AgentState, sweep: Task) -> Action:
-    """List its items, ask once for all of them, and sum up when its members have ended."""
+    """List a sweep's items, ask once for all, and sum up when its members have ended."""
     if not isinstance(sweep.phase, Listed):
         return actions.ListItems(sweep)
     members = state.tasks.members_of(sweep.id)
@@ -121,7 +121,7 @@ def conclude(state: AgentState, task: Task, ending: Ending) -> Record | actions.
 
 
 def _checks(state: AgentState, task: Task) -> list[str]:
-    """The goal's check runs with the last task, whose model can still fix what it finds."""
+    """List a task's checks. The last task has the goal's too, so its model can fix a failure."""
     own, of_goal = task.definition.check, state.options.check
     is_for_members = task.is_sweep and checks_each_item(task.definition)
     checks = [commands.with_its_item(task, own)] if own and not is_for_members else []

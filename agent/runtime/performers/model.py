@@ -1,4 +1,4 @@
-"""The model that a run asks, and what its prompts need beyond the state.
+"""Call a run's model within its limits, and read what its prompts need beyond the state.
 
 `steps.py` builds the prompts and records the replies. Start there to follow a reply's calls.
 """
@@ -44,14 +44,14 @@ MOST_MEMORY = 4000  # characters
 
 @dataclass
 class StableParts:
-    """These are read once for an attempt at a task, so that its system prompt stays the same."""
+    """These parts of a system prompt are read once for an attempt, so that it stays the same."""
 
     plan: list[str]
     memory: list[str]  # never journaled, so that --forget reaches it
 
 
 class RunModel(ModelClient):
-    """Makes calls that keep to the limits and end at a stop, and journals what they teach."""
+    """This client keeps to the run's limits and stops, and journals what it learns of a model."""
 
     def __init__(self, log: EventLog, waiter: Waiter, setup: Setup, backends: llm.Backends) -> None:
         retries = RetryPolicy(
@@ -227,7 +227,7 @@ class RunModel(ModelClient):
 
 
 class PromptSources:
-    """Reads the names of the workspace's files, and the user's memory, for a prompt."""
+    """A prompt gets the names of the workspace's files, and the user's memory, from here."""
 
     def __init__(self, log: EventLog, setup: Setup, workspace: Workspace) -> None:
         self._log, self._setup, self._workspace = log, setup, workspace
@@ -270,11 +270,11 @@ class PromptSources:
             self._parts[name] = StableParts(outline(tasks, task) if task else [], memory)
         return self._parts[name]
 
-    def _names(self, most: int) -> list[str]:
+    def _names(self, limit: int) -> list[str]:
         if not has_a_workspace(self._log.state):
             return []
         workspace = self._workspace
-        return list(map(workspace.name_of, islice(workspace.files(workspace.root), most)))
+        return list(map(workspace.name_of, islice(workspace.files(workspace.root), limit)))
 
     def _memory(self, budget: int, notices: list[str]) -> list[str]:
         state, redactor, setup = self._log.state, self._log.redactor, self._setup

@@ -30,7 +30,7 @@ class _CodeSearch(NamedTuple):
     changed: dict[Path, bool]
 
     def serves(self, asked_at: float, now: AgentState) -> bool:
-        """Whether it began after a command asked for it, and no model has made a call since."""
+        """Return whether this search began after `asked_at`, with no model's call since."""
         return self.began > asked_at and self.state.calls_made == now.calls_made
 
 
@@ -224,12 +224,12 @@ def _not_behind_links(
 
 
 def _can_recheck(state: AgentState) -> bool:
-    """Whether the checks can run again on a restored script, which only the goal's can."""
+    """Return whether all checks can run again, which is so if no task has one of its own."""
     return not any(task.definition.check for task in state.tasks.values())
 
 
 def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
-    """Whether a change that is first seen during this task may be a model's work."""
+    """Return whether a change that is first seen during this task may be a model's work."""
     if not (task := state.tasks.get(task_id)):
         return has_work_for_a_model(state)
     is_own = task.definition.run and task.definition.source != "model"
@@ -237,7 +237,7 @@ def _may_be_a_models(state: AgentState, task_id: str | None) -> bool:
 
 
 def _is_still_changed(before: Watched, path: str, digest: str) -> bool:
-    """Whether the user has left the agent's change as it was. In a folder, that is assumed."""
+    """Return whether the user has left the agent's change in place. A folder counts as so."""
     return path in before.changed and (before.changed[path] == digest or path.endswith("/"))
 
 

@@ -49,7 +49,7 @@ Written = dict[str, tuple[str, ...]]  # percent-encoded paths, each with the tas
 
 
 class Snapshots:
-    """Decides when a snapshot is taken, and tells other agents when this one is at work."""
+    """This class decides when to take a snapshot, and tells other agents when it is at work."""
 
     def __init__(self, log: EventLog, stop: StopRequest) -> None:
         self._log, self._stop, self._lock = log, stop, asyncio.Lock()
@@ -65,7 +65,7 @@ class Snapshots:
 
     @property
     def current(self) -> History | None:
-        """The history, if it has all that the agent has done."""
+        """Return the history if it has all that the agent has done, and otherwise None."""
         recorded = self._log.state.history
         is_behind = recorded.active or recorded.written
         return self._recorder.history if self._recorder and not is_behind else None
@@ -202,7 +202,7 @@ class Snapshots:
 
     @property
     def _can_reuse_the_last_scan(self) -> bool:
-        """Whether the last scan is younger than it took to run, with the marker up ever since.
+        """Return whether the last scan ended less long ago than a new one would take.
 
         A person's edit can slip in behind any scan, and this at most doubles the time for that.
         """
@@ -254,12 +254,12 @@ class Snapshots:
 
 
 class _Recorder:
-    """Adds snapshots to the history, and names them in the journal. It takes one at a time."""
+    """A recorder adds snapshots to the history, one at a time, and names them in the journal."""
 
     def __init__(
         self, log: EventLog, stop: StopRequest, history: History, secrets: set[str]
     ) -> None:
-        """`secrets` are those that are already known to be absent from the history."""
+        """Begin with a history that is known to hold none of the `secrets`."""
         self._log, self._stop, self.history, self._secrets = log, stop, history, secrets
         state = log.state
         self.comparer = Comparer(
@@ -382,7 +382,7 @@ class _Recorder:
             self._has_dropped_changes = history.steps[0].number > oldest
 
     def _is_needed(self, number: int) -> bool:
-        """Whether an undo or a fork may go back to the snapshot with this number."""
+        """Return whether an undo or a fork may go back to the snapshot with this number."""
         is_latest = number == self._log.state.history.number
         return number <= self._earlier or number in self._starts or is_latest
 

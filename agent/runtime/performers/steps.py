@@ -186,7 +186,7 @@ async def _prompt(run: RunContext, task_id: str, parts: StableParts) -> llm.Prom
 
 
 def _as_offered(run: RunContext, tool: Tool, task: Task) -> Tool:
-    """The last task's result may have a shape, and only a review can leave one unconfirmed."""
+    """Fit `mark_task_complete` to the task: a review or a typed result has more arguments."""
     if tool.function is not mark_task_complete:
         return tool
     if task.definition.role != "review":
@@ -212,10 +212,10 @@ async def _compact(run: RunContext, task: Task, budget: int) -> None:
 async def _summarise(
     run: RunContext, earlier: str, old: list[Message], budget: int
 ) -> tuple[str, Usage]:
-    most, usage, is_filtered = min(budget // 4, LONGEST_SUMMARY), Usage(), False
+    longest, usage, is_filtered = min(budget // 4, LONGEST_SUMMARY), Usage(), False
     if not old:
-        return shorten(earlier, most), usage
-    prompt = trimming.summary_prompt(earlier, old, max(budget - most, 0))
+        return shorten(earlier, longest), usage
+    prompt = trimming.summary_prompt(earlier, old, max(budget - longest, 0))
     try:
         reply, usage = await run.model.ask(prompt, size_of(prompt))
     except llm.ContextOverflowError:
@@ -225,12 +225,12 @@ async def _summarise(
             raise
         is_filtered = isinstance(pause, llm.PromptFilteredError)
     else:
-        if reply.text.strip() and not reply.cut_off and len(reply.text) <= most:
+        if reply.text.strip() and not reply.cut_off and len(reply.text) <= longest:
             return reply.text.strip(), usage
         is_filtered = reply.filtered
     fate = "stopped by a content filter" if is_filtered else "unusable"
     run.log.notice(f"The model's summary was {fate}; a list of the steps stands in for it.")
-    return trimming.list_of_steps(shorten(earlier, most // 2), old, most // 2), usage
+    return trimming.list_of_steps(shorten(earlier, longest // 2), old, longest // 2), usage
 
 
 async def _record_reply(

@@ -76,7 +76,7 @@ async def traced(run: RunContext, call: Call, running: Awaitable[Action]) -> Act
 
 
 class _Invocation:
-    """Takes one call of a tool from its arguments to its result."""
+    """An invocation takes one call of a tool from its arguments to its result."""
 
     def __init__(self, run: RunContext, task: Task, call: Call) -> None:
         self._run, self._task, self._call, self._tool = run, task, call, run.tools[call.name]
@@ -103,7 +103,7 @@ class _Invocation:
         if tool.inline:
             return self._run_inline()
         if tool.is_built_in and tool.name not in WRITING:
-            return await self._run_on_record()
+            return await self._run_journaled()
         try:
             if not tool.is_built_in:
                 await run.snapshots.before_any_change(task)
@@ -113,7 +113,7 @@ class _Invocation:
                 if tried.outcome == "error":
                     return tried
                 return Record(approvals.request_events(run.state, request))
-            result = await self._run_on_record()
+            result = await self._run_journaled()
         finally:
             run.snapshots.has_written(task)
         await (run.protection.scan_scripts if tool.is_built_in else run.protection.scan)(task)
@@ -136,7 +136,7 @@ class _Invocation:
         except (Exception, asyncio.CancelledError) as error:
             return self._raised(error)
 
-    async def _run_on_record(self) -> Action:
+    async def _run_journaled(self) -> Action:
         run, log, task, call = self._run, self._run.log, self._task, self._call
         log.record(ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name))
         try:

@@ -1,4 +1,4 @@
-"""These are the prompts for tasks and plans. What was sent stays the same, so that caches hit."""
+"""Write the prompts for tasks and plans. What was sent stays the same, so that caches hit."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -165,7 +165,7 @@ def first_planning_message(
 
 
 def may_look(state: AgentState, budget: int) -> bool:
-    """The model may look until it has tried a plan, or used up its looks or half the budget."""
+    """Return whether the planner has looks and budget left, and has not tried a plan yet."""
     replies = [one for one in messages_of(state, None) if one.role == "assistant"]
     has_looks_left = len(replies) < MOST_LOOKS and all(one.calls for one in replies)
     return has_looks_left and has_budget_to_look(state, budget)
@@ -258,9 +258,9 @@ def is_context_whole(state: AgentState, budget: int) -> bool:
 
 
 def _context_files(files: ContextFiles, budget: int) -> list[str]:
-    text, most = files.instructions, _rounded_down(budget // 4)
-    if len(text) > most:
-        text = f"{text[:most]}\n[Read the rest in {AGENTS_FILE}.]"
+    text, longest = files.instructions, _rounded_down(budget // 4)
+    if len(text) > longest:
+        text = f"{text[:longest]}\n[Read the rest in {AGENTS_FILE}.]"
     skills = (f"- {one.name} ({one.path}): {one.description}" for one in files.skills)
     listed = fitting(skills, _rounded_down(budget // 6), f"(there are more in {SKILLS_FOLDER})")
     return [

@@ -1,4 +1,4 @@
-"""Stayer itself tells the model these things during a task, and briefs repairs and reviews."""
+"""Word what Stayer tells the model during a task, and the briefs for repairs and reviews."""
 
 import re
 from collections import defaultdict
@@ -205,7 +205,7 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) 
     )
 
 
-def _end(text: str, most: int) -> str:
+def _end(text: str, longest: int) -> str:
     """Keep an output's end, with the error, and its first line, with the exit code."""
     first_line = one_line(text.partition("\n")[0], 100)
-    return text if len(text) <= most else f"{first_line}\n…{text[-most:]}"
+    return text if len(text) <= longest else f"{first_line}\n…{text[-longest:]}"

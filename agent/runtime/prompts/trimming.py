@@ -1,4 +1,4 @@
-"""These functions trim a request: they mask old results, compact, and narrow a model's tools.
+"""Trim a request: mask old results, compact the messages, and narrow a small model's tools.
 
 A change makes the provider's prompt cache miss from there on, so results are masked in batches.
 """

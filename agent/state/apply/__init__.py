@@ -37,7 +37,7 @@ def replay(state: AgentState, events: Iterable[ev.Event]) -> AgentState:
 
 
 def _outdates_the_check(event: ev.Event, state: AgentState) -> bool:
-    """A pass of --check counts only while no work is left and nothing has changed the files."""
+    """Return whether a pass of --check no longer counts, since work or a change follows it."""
     match event:
         case ev.JobStarted() | ev.ProtectedChanged() | ev.Redone():
             return True
@@ -53,12 +53,12 @@ def _outdates_the_check(event: ev.Event, state: AgentState) -> bool:
 
 
 @change.register
-def _(event: ev.StateSnapshot, state: AgentState) -> AgentState:
+def _on_state_snapshot(event: ev.StateSnapshot, state: AgentState) -> AgentState:
     return event.state
 
 
 @change.register
-def _(event: ev.RunStarted, state: AgentState) -> AgentState:
+def _on_run_started(event: ev.RunStarted, state: AgentState) -> AgentState:
     connection = event.connection or state.connection
     if state.stop is None and state.tool_names:
         state = with_incident(state, event, "Recovered: the last process died without a word.")
@@ -86,7 +86,7 @@ def _(event: ev.RunStarted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Stopped, state: AgentState) -> AgentState:
+def _on_stopped(event: ev.Stopped, state: AgentState) -> AgentState:
     stop = event.stop
     if stop.status not in ("completed", "sleeping") and stop != QUEUED:
         text = f"{stop.status.capitalize()} ({stop.reason}). {stop.detail}"
@@ -95,17 +95,17 @@ def _(event: ev.Stopped, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Repaired, state: AgentState) -> AgentState:
+def _on_repaired(event: ev.Repaired, state: AgentState) -> AgentState:
     return with_incident(state, event, event.note)
 
 
 @change.register
-def _(event: ev.QuirksLearnt, state: AgentState) -> AgentState:
+def _on_quirks_learnt(event: ev.QuirksLearnt, state: AgentState) -> AgentState:
     return replace(state, quirks=event.quirks)
 
 
 @change.register
-def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
+def _on_cycle_ended(event: ev.CycleEnded, state: AgentState) -> AgentState:
     if event.fault:
         state = with_incident(state, event, f"Cycle {state.cycle.number}: {event.fault}")
     number, answers = state.cycle.number, state.answers
@@ -119,7 +119,7 @@ def _(event: ev.CycleEnded, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
+def _on_cycle_started(event: ev.CycleStarted, state: AgentState) -> AgentState:
     """A plan file's tasks run again, and a goal is planned anew. Nothing else of a cycle stays."""
     kept = (t.latest for t in state.tasks.values() if t.revised != "removed")
     cycle = Cycle(
@@ -140,19 +140,19 @@ def _(event: ev.CycleStarted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Notified, state: AgentState) -> AgentState:
+def _on_notified(event: ev.Notified, state: AgentState) -> AgentState:
     sent = Notification(at=event.at, task_id=event.task_id, text=event.text)
     return replace(state, notifications=(*state.notifications, sent)[-RECENT:])
 
 
 @change.register
-def _(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
+def _on_approval_asked(event: ev.ApprovalAsked, state: AgentState) -> AgentState:
     request = event.request
     return replace(state, requests=(*state.requests, request), requests_made=request.number)
 
 
 @change.register
-def _(event: ev.Answered, state: AgentState) -> AgentState:
+def _on_answered(event: ev.Answered, state: AgentState) -> AgentState:
     shown = (event.number, event.question, None)
     request = next((r for r in state.requests if (r.number, r.question, r.approved) == shown), None)
     if request is None:
@@ -181,7 +181,7 @@ def _(event: ev.Answered, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
+def _on_answer_used(event: ev.AnswerUsed, state: AgentState) -> AgentState:
     for request in state.requests:
         task = state.tasks.get(request.task_id)
         if request.number == event.number and task and task.attempt:
@@ -190,7 +190,7 @@ def _(event: ev.AnswerUsed, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Told, state: AgentState) -> AgentState:
+def _on_told(event: ev.Told, state: AgentState) -> AgentState:
     if is_finished(state) and not state.options.every:
         return replace(state, goals=(*state.goals, event.text))
     for task in state.tasks.in_progress():
@@ -207,7 +207,7 @@ def _(event: ev.Told, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Untold, state: AgentState) -> AgentState:
+def _on_untold(event: ev.Untold, state: AgentState) -> AgentState:
     text, first_unplanned = event.text, max(state.goals_planned, 1)
     if state.goals_planned and messages_of(state, None):  # its planning is under way
         first_unplanned += 1
@@ -229,7 +229,7 @@ def _(event: ev.Untold, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.GoalsAdded, state: AgentState) -> AgentState:
+def _on_goals_added(event: ev.GoalsAdded, state: AgentState) -> AgentState:
     goals = (*state.goals, *state.unheard)
     directions = tuple(text for text in state.directions if text not in state.unheard)
     return replace(state, goals=goals, directions=directions, unheard=(), notes=())
@@ -246,7 +246,7 @@ def _after_answer(task: Task, attempt: Attempt, request: Request) -> tuple[Task,
 
 
 def _with_direction(state: AgentState, text: str) -> AgentState:
-    """A system prompt that has been sent stays as it is, so that the prompt cache still hits."""
+    """Add a direction. A system prompt that was sent stays the same, so its cache still hits."""
     prompted = {message.task_id for message in state.transcript}
     for task in tasks.in_conversation(state):
         if task.id in prompted and task.conversation.directions is None:
@@ -256,12 +256,12 @@ def _with_direction(state: AgentState, text: str) -> AgentState:
 
 
 @change.register
-def _(event: ev.FilesAccepted, state: AgentState) -> AgentState:
+def _on_files_accepted(event: ev.FilesAccepted, state: AgentState) -> AgentState:
     return replace(state, watched=event.watched)
 
 
 @change.register
-def _(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
+def _on_protected_changed(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
     for task in state.tasks.in_progress():
         if task.attempt:
             state = with_attempt(state, task, replace(task.attempt, checks_passed=()))
@@ -274,14 +274,14 @@ def _(event: ev.ProtectedChanged, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
+def _on_check_scripts_changed(event: ev.CheckScriptsChanged, state: AgentState) -> AgentState:
     watched = state.watched
     scripts, changes = watched.scripts | event.digests, (*watched.script_changes, *event.first)
     return replace(state, watched=replace(watched, scripts=scripts, script_changes=changes))
 
 
 @change.register
-def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
+def _on_files_recorded(event: ev.FilesRecorded, state: AgentState) -> AgentState:
     history = replace(state.history, head=event.head, number=event.number, until=None)
     history = replace(history, active=event.active, written=event.written)
     if event.first:
@@ -290,7 +290,7 @@ def _(event: ev.FilesRecorded, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: _HistoryNote, state: AgentState) -> AgentState:
+def _on_history_note(event: _HistoryNote, state: AgentState) -> AgentState:
     history = state.history
     match event:
         case ev.WorkEnded(until=until):
@@ -306,7 +306,7 @@ def _(event: _HistoryNote, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.UndoFinished, state: AgentState) -> AgentState:
+def _on_undo_finished(event: ev.UndoFinished, state: AgentState) -> AgentState:
     kept = tuple(one for one in state.watched.script_changes if one.path not in event.scripts)
     state = replace(state, watched=replace(state.watched, script_changes=kept))
     return replace(state, history=replace(state.history, undoing=None))

@@ -1,4 +1,4 @@
-"""These events make and revise the plan and its findings."""
+"""Apply the events that make and revise the plan and its findings."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from agent.state.task import Task
 
 
 @change.register
-def _(event: ev.Planned, state: AgentState) -> AgentState:
+def _on_planned(event: ev.Planned, state: AgentState) -> AgentState:
     return replace(
         with_tasks(state, *map(Task, event.tasks)),
         goals_planned=state.goals_planned + 1,
@@ -23,7 +23,7 @@ def _(event: ev.Planned, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.PlanRead, state: AgentState) -> AgentState:
+def _on_plan_read(event: ev.PlanRead, state: AgentState) -> AgentState:
     tasks = revision.following(state, event.tasks)
     begun = {task.id for task in tasks.values() if task.attempt}
     follows_plan = state.plan_source is not None and state.goals[0] == state.plan_source.goal
@@ -38,14 +38,14 @@ def _(event: ev.PlanRead, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Swept, state: AgentState) -> AgentState:
+def _on_swept(event: ev.Swept, state: AgentState) -> AgentState:
     sweep = replace(state.tasks[event.task_id], read=event.read)
     tasks = revision.listed(state.tasks, sweep, event.items)
     return replace(_without_findings(state, event.withdrawn), tasks=tasks)
 
 
 @change.register
-def _(event: ev.StaleFound, state: AgentState) -> AgentState:
+def _on_stale_found(event: ev.StaleFound, state: AgentState) -> AgentState:
     changed = (task for task in state.tasks.values() if task.stale != event.causes.get(task.id))
     state = with_tasks(state, *(replace(t, stale=event.causes.get(t.id)) for t in changed))
     if event.changed_inputs == state.changed_inputs:
@@ -55,14 +55,14 @@ def _(event: ev.StaleFound, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.DoubtsAccepted, state: AgentState) -> AgentState:
+def _on_doubts_accepted(event: ev.DoubtsAccepted, state: AgentState) -> AgentState:
     accepted = (*state.recovery.accepted, *event.doubts)
     state = with_incident(state, event, f"Accepted: {' '.join(event.doubts)}")
     return replace(state, recovery=replace(state.recovery, accepted=accepted))
 
 
 @change.register
-def _(event: ev.Redone, state: AgentState) -> AgentState:
+def _on_redone(event: ev.Redone, state: AgentState) -> AgentState:
     tasks = revision.redone(state.tasks, event.reset, event.dropped)
     void = {*event.reset, *event.dropped}
     state = with_warnings(state, *event.warnings)
@@ -94,7 +94,7 @@ def _(event: ev.Redone, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
+def _on_task_added(event: ev.TaskAdded, state: AgentState) -> AgentState:
     task, recovery = Task(event.task), state.recovery
     if task.definition.role == "review":
         recovery = replace(recovery, reviews=recovery.reviews + 1, unreviewed=False)
@@ -111,7 +111,7 @@ def _(event: ev.TaskAdded, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
+def _on_task_edited(event: ev.TaskEdited, state: AgentState) -> AgentState:
     has_failed = revision.has_failures(state.tasks, event.task.id)
     recovery = with_warnings(state, *event.warnings).recovery
     if "run" in event.changed:
@@ -125,7 +125,7 @@ def _(event: ev.TaskEdited, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
+def _on_task_skipped(event: ev.TaskSkipped, state: AgentState) -> AgentState:
     task = state.tasks.get(event.task_id)
     if not task or task.done or event.cycle not in (None, state.cycle.number):
         text = f"--skip {event.task_id} came too late: the task had ended."
@@ -138,13 +138,13 @@ def _(event: ev.TaskSkipped, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.TasksReopened, state: AgentState) -> AgentState:
+def _on_tasks_reopened(event: ev.TasksReopened, state: AgentState) -> AgentState:
     tasks = map(revision.reopened, state.tasks.named(event.task_ids))
     return replace(with_tasks(state, *tasks), cycle=state.cycle.reopened())
 
 
 @change.register
-def _(event: ev.FindingStored, state: AgentState) -> AgentState:
+def _on_finding_stored(event: ev.FindingStored, state: AgentState) -> AgentState:
     findings = dict(state.findings)
     findings.pop(event.key, None)  # the newest comes last
     findings[event.key] = event.finding
@@ -152,7 +152,7 @@ def _(event: ev.FindingStored, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.FindingForgotten, state: AgentState) -> AgentState:
+def _on_finding_forgotten(event: ev.FindingForgotten, state: AgentState) -> AgentState:
     return _with_revision(_without_findings(state, {event.key: None}), event)
 
 

@@ -1,4 +1,4 @@
-"""These events change a task's attempt, conversation and commands. Each registers with `change`."""
+"""Apply the events that change a task's attempt, conversation and commands."""
 
 import zlib
 from collections.abc import Iterable
@@ -79,7 +79,7 @@ def with_incident(state: AgentState, event: ev.Event, text: str) -> AgentState:
 
 
 @change.register
-def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
+def _on_task_started(event: ev.TaskStarted, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     tasks = state.tasks
     sandboxed = queries.confines_the_model(state.options, task.definition) or attempt.sandboxed
@@ -117,7 +117,7 @@ def _(event: ev.TaskStarted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: _PhaseChange, state: AgentState) -> AgentState:
+def _on_phase_change(event: _PhaseChange, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     phase = attempt.phase
     match event:
@@ -147,7 +147,7 @@ def _(event: _PhaseChange, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Released, state: AgentState) -> AgentState:
+def _on_released(event: ev.Released, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     sandboxed = queries.confines_the_model(state.options, task.definition)
     attempt = replace(attempt, phase=Listed(released=True), sandboxed=sandboxed)
@@ -155,14 +155,14 @@ def _(event: ev.Released, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.TaskRetried, state: AgentState) -> AgentState:
+def _on_task_retried(event: ev.TaskRetried, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     used = task.retries_used + 1
     return _ended(state, replace(task, status="pending", result=event.result, retries_used=used))
 
 
 @change.register
-def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
+def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     if event.status == "completed" and _has_checked_the_goal(state, task):
         state = replace(state, goal_checked=state.options.check)
@@ -183,13 +183,13 @@ def _(event: ev.TaskFinished, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.EndingProposed, state: AgentState) -> AgentState:
+def _on_ending_proposed(event: ev.EndingProposed, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     return with_attempt(state, task, replace(attempt, phase=_IDLE, ending=event.ending, crashes=0))
 
 
 @change.register
-def _(event: ev.Checked, state: AgentState) -> AgentState:
+def _on_checked(event: ev.Checked, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     if event.passed:
         attempt = replace(attempt, checks_passed=(*attempt.checks_passed, event.command))
@@ -200,13 +200,13 @@ def _(event: ev.Checked, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Looked, state: AgentState) -> AgentState:
+def _on_looked(event: ev.Looked, state: AgentState) -> AgentState:
     result = Message(task_id=None, role="tool", content=event.content, call_id=event.call_id)
     return _with_message(state, result)
 
 
 @change.register
-def _(event: ev.Prompted, state: AgentState) -> AgentState:
+def _on_prompted(event: ev.Prompted, state: AgentState) -> AgentState:
     if event.filtered and (task := state.tasks.get(event.task_id)):
         count = task.conversation.filtered_replies + 1
         state = with_conversation(state, task, replace(task.conversation, filtered_replies=count))
@@ -214,12 +214,12 @@ def _(event: ev.Prompted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Noted, state: AgentState) -> AgentState:
+def _on_noted(event: ev.Noted, state: AgentState) -> AgentState:
     return replace(state, notes=(*state.notes, event.text))
 
 
 @change.register
-def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
+def _on_notes_delivered(event: ev.NotesDelivered, state: AgentState) -> AgentState:
     for task in in_conversation(state) if state.notes else ():  # the others get theirs in turn
         own = task.conversation
         notes, unheard = (*own.notes, *state.notes), own.unheard or bool(state.unheard)
@@ -231,7 +231,7 @@ def _(event: ev.NotesDelivered, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Replied, state: AgentState) -> AgentState:
+def _on_replied(event: ev.Replied, state: AgentState) -> AgentState:
     message = event.message
     if message.task_id is not None:
         task = state.tasks[message.task_id]
@@ -253,12 +253,12 @@ def _(event: ev.Replied, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Spent, state: AgentState) -> AgentState:
+def _on_spent(event: ev.Spent, state: AgentState) -> AgentState:
     return replace(state, usage=state.usage + event.usage)
 
 
 @change.register
-def _(event: ev.Compacted, state: AgentState) -> AgentState:
+def _on_compacted(event: ev.Compacted, state: AgentState) -> AgentState:
     own = queries.messages_of(state, event.task_id)
     others = (message for message in state.transcript if message.task_id != event.task_id)
     opening = Message(task_id=event.task_id, role="user", content=event.text)
@@ -272,7 +272,7 @@ def _(event: ev.Compacted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.Masked, state: AgentState) -> AgentState:
+def _on_masked(event: ev.Masked, state: AgentState) -> AgentState:
     def masked(message: Message) -> Message:
         text = event.results.get(message.call_id or "")
         return message if text is None else replace(message, content=text, images=())
@@ -281,7 +281,7 @@ def _(event: ev.Masked, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CutOff, state: AgentState) -> AgentState:
+def _on_cut_off(event: ev.CutOff, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     if task.kind == "command" and not event.repeating:
         task = _with_unknown(task, event.what)
@@ -291,7 +291,7 @@ def _(event: ev.CutOff, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CallFinished, state: AgentState) -> AgentState:
+def _on_call_finished(event: ev.CallFinished, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
     own, failed = attempt.conversation, event.outcome != "ok"
     asked = [c.arguments for c in queries.open_calls(state, task.id) if c.id == event.call_id]
@@ -333,12 +333,12 @@ def _(event: ev.CallFinished, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
+def _on_code_unchanged(event: ev.CodeUnchanged, state: AgentState) -> AgentState:
     return replace(state, model_acted_at=None)
 
 
 @change.register
-def _(event: ev.BackgroundStarted, state: AgentState) -> AgentState:
+def _on_background_started(event: ev.BackgroundStarted, state: AgentState) -> AgentState:
     started = Background(job=event.job, task_id=event.task_id, turn=state.tasks[event.task_id].turn)
     ended = [one for one in state.background if one.ended and one.task_id == event.task_id]
     kept = (one for one in state.background if one not in ended[:-RECENT])
@@ -346,7 +346,7 @@ def _(event: ev.BackgroundStarted, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
+def _on_background_read(event: ev.BackgroundRead, state: AgentState) -> AgentState:
     background = (
         replace(one, read=event.offset, ended=event.ended) if one.job.name == event.name else one
         for one in state.background
@@ -361,7 +361,7 @@ def _(event: ev.BackgroundRead, state: AgentState) -> AgentState:
 
 
 @change.register
-def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
+def _on_background_closed(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
     background = tuple(one for one in state.background if one.job.name not in event.names)
     if event.note:
         state = with_warnings(with_incident(state, event, event.note), event.note)
@@ -370,7 +370,7 @@ def _(event: ev.BackgroundClosed, state: AgentState) -> AgentState:
 
 
 def _has_checked_the_goal(state: AgentState, task: Task) -> bool:
-    """A task's own command or check may be --check too, but counts only if it has run alone."""
+    """Return whether --check has passed in this task, with no other work beside it."""
     options, defined = state.options, task.definition
     passed = (*task.attempt.checks_passed, defined.run) if task.attempt else ()
     if not options.check or options.check not in passed:
