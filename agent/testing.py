@@ -15,7 +15,7 @@ from agent.llm.providers import SCRIPTED, Model
 
 __all__ = ["ScriptedModel"]
 
-_Call = tuple[str, Mapping[str, Any]]
+_ScriptedCall = tuple[str, Mapping[str, Any]]
 
 
 class ScriptedModel(Model):
@@ -25,7 +25,7 @@ class ScriptedModel(Model):
     a goal's plan, a chat's facts or a summary: the goal is then one task, and there are no facts.
     """
 
-    def __init__(self, replies: Iterable[str | _Call | Sequence[_Call]]) -> None:
+    def __init__(self, replies: Iterable[str | _ScriptedCall | Sequence[_ScriptedCall]]) -> None:
         super().__init__("scripted")
         if isinstance(replies, str):
             raise UsageError("ScriptedModel takes a list of replies, and not one text.")

@@ -48,7 +48,7 @@ class _Reached(NamedTuple):
     copy: "MirrorCopy | None" = None
 
 
-class _Change(Protocol[Result]):
+class _UndoOrRedo(Protocol[Result]):
     """This is an undo or a redo that has been worked out for a loaded agent."""
 
     def preview(self) -> Result: ...
@@ -284,7 +284,7 @@ class StoredAgent:
     async def atranscript(self, task: str) -> builtins.list[dict[str, Any]]:
         return await threads.run(lambda: [*self.transcript(task)])
 
-    def _change(self, plan: Callable[..., _Change[Result]], *, dry_run: bool) -> Result:
+    def _change(self, plan: Callable[..., _UndoOrRedo[Result]], *, dry_run: bool) -> Result:
         """Make a change under the agent's lease, or with `dry_run` say what it would do."""
         from agent.runtime.opening import open_agent
 
@@ -301,8 +301,8 @@ class StoredAgent:
         return self._observed(apply)
 
     def _planned(
-        self, plan: Callable[..., _Change[Result]], paths: AgentPaths, loaded: Loaded
-    ) -> _Change[Result]:
+        self, plan: Callable[..., _UndoOrRedo[Result]], paths: AgentPaths, loaded: Loaded
+    ) -> _UndoOrRedo[Result]:
         from agent.api.options import options_of
 
         redactor = self._redactor()

@@ -14,7 +14,7 @@ from agent.common.fs import Disk, PathLike
 from agent.common.redaction import Redactor
 from agent.common.settings import load_settings
 from agent.memory import records
-from agent.memory.recall import Reranker, Search
+from agent.memory.recall import MemorySearch, Reranker
 from agent.memory.records import Fact, Turn
 from agent.memory.store import Forgetting, Gone, UserStore
 
@@ -70,7 +70,7 @@ class Memory:
         """Return the turns that best answer the query, best first. Any text is a query."""
         if not (isinstance(query, str) and isinstance(k, SupportsIndex)):
             raise UsageError("search takes text as its query, and an int as k.")
-        return Search(
+        return MemorySearch(
             self._store, self._reranker, query[: records.MOST_CHARACTERS], max(k, 0)
         ).best()
 
@@ -84,9 +84,9 @@ class Memory:
 
     def set_fact(self, key: str, value: str) -> None:
         """Add a fact, or correct the one with this key. The history keeps what was said."""
-        for name, text, most in (("key", key, LONGEST_KEY), ("value", value, LONGEST_VALUE)):
-            if not (isinstance(text, str) and 0 < len(text.strip()) <= most):
-                raise UsageError(f"A fact's {name} is text of 1 to {most:,} characters.")
+        for name, text, longest in (("key", key, LONGEST_KEY), ("value", value, LONGEST_VALUE)):
+            if not (isinstance(text, str) and 0 < len(text.strip()) <= longest):
+                raise UsageError(f"A fact's {name} is text of 1 to {longest:,} characters.")
         before = self.facts()
         self._store.set_fact(key.strip(), value.strip(), datetime.now().astimezone())
         for lost in {fact.key for fact in before} - {fact.key for fact in self.facts()}:

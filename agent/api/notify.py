@@ -26,7 +26,7 @@ from agent.common.redaction import Redactor
 from agent.common.settings import readable_settings
 from agent.common.text import counted, one_line, shorten
 from agent.state import events as ev
-from agent.state.describe import failures
+from agent.state.conclusion import failures
 from agent.state.model import AgentState
 
 DEADLINE = 20

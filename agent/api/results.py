@@ -17,7 +17,7 @@ from agent.common.text import tally
 from agent.common.times import format_time
 from agent.state import queries
 from agent.state.attempt import handle_of
-from agent.state.describe import answer_of, warnings_of
+from agent.state.conclusion import answer_of, warnings_of
 from agent.state.events import Event, RunStarted, Stopped
 from agent.state.model import AgentState, Stop
 from agent.state.task import Task

@@ -68,7 +68,7 @@ class Undone:
     saved_in: Path | None  # copies of what it overwrites or removes
 
 
-class _Start(NamedTuple):
+class _TaskStart(NamedTuple):
     number: int  # of the snapshot
     branches: tuple[str, ...] | None
 
@@ -198,7 +198,7 @@ class Undo:
         warnings = self._state.history.warning, what_stays(self._root, self._point.branches)
 
         def shown(path: str) -> str:
-            return path + "/" * (wanted[path] or tree[path]).is_folder
+            return f"{path}/" if (wanted[path] or tree[path]).is_folder else path
 
         return Undone(
             restored=tuple(shown(path) for path, entry in wanted.items() if entry),
@@ -357,9 +357,9 @@ def check_is_recorded_alone(task: Task) -> None:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --at {task.parent}.")
 
 
-def _starts(paths: AgentPaths, loaded: Loaded) -> dict[str, _Start]:
+def _starts(paths: AgentPaths, loaded: Loaded) -> dict[str, _TaskStart]:
     """List each task in order, with the snapshot before its first attempt since any reset."""
-    starts, begun, number = dict[str, _Start](), set[str](), 0
+    starts, begun, number = dict[str, _TaskStart](), set[str](), 0
     branches = None
     for event in events_in_order(paths.journal, loaded.end):
         match event:
@@ -378,5 +378,5 @@ def _starts(paths: AgentPaths, loaded: Loaded) -> dict[str, _Start]:
             case ev.TaskStarted(task_id=name) if name not in begun:
                 begun.add(name)
                 starts.pop(name, None)
-                starts[name] = _Start(number, branches)
+                starts[name] = _TaskStart(number, branches)
     return starts

@@ -4,10 +4,10 @@ An error is a line or two, and a traceback goes to a file. Each function imports
 so that `--list` does not wait for the runtime.
 """
 
-import argparse
 import os
+import re
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass
@@ -25,17 +25,20 @@ from agent.state import options as declared
 from agent.state.options import GENERAL, RUNS, WORKERS, Option
 
 FLUSH_SECONDS = 1.5
+LONGEST_RANGE = 100_000  # of --request
 _LONG_RUNNING = (*RUNS, "chat", "worker")
 _ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
-def _requests(text: str) -> int | set[int]:
-    from agent.state.describe import from_ranges  # which --help should not wait for
-
-    try:
-        return int(text) if text.isdecimal() else from_ranges(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(str(error)) from None
+def _request_numbers(text: str) -> int | set[int]:
+    if text.isdecimal():
+        return int(text)
+    if not re.fullmatch(r"\d{1,9}(-\d{1,9})?(,\d{1,9}(-\d{1,9})?)*", text):
+        raise ArgumentTypeError("it takes a number, or several as in 3-6,9")
+    ends = [list(map(int, part.split("-"))) for part in text.split(",")]
+    if not all(0 <= one[-1] - one[0] < LONGEST_RANGE for one in ends):
+        raise ArgumentTypeError(f"a range goes upward, over {LONGEST_RANGE:,} numbers at most")
+    return {number for one in ends for number in range(one[0], one[-1] + 1)}
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -55,7 +58,7 @@ class _Flags:
         None,
         "N",
         "which request: one, or a sweep's, as 3-6",
-        parse=_requests,
+        parse=_request_numbers,
         actions=("tell", "approve", "deny"),
     )
     at: str | None = declared.HISTORY(
@@ -193,13 +196,11 @@ def _help(argv: list[str]) -> str:
     return parser.format_help().rstrip()
 
 
-def _new_parser(usage: str, description: str | None = None) -> argparse.ArgumentParser:
-    return argparse.ArgumentParser(
-        program(), usage, description, allow_abbrev=False, add_help=False
-    )
+def _new_parser(usage: str, description: str | None = None) -> ArgumentParser:
+    return ArgumentParser(program(), usage, description, allow_abbrev=False, add_help=False)
 
 
-def _add_action(parser: argparse.ArgumentParser, name: str) -> None:
+def _add_action(parser: ArgumentParser, name: str) -> None:
     operands, _, short = ACTIONS[name]
     form: dict[str, Any] = {}
     if not operands:
@@ -216,7 +217,7 @@ def _add_option(parser: Any, name: str) -> None:
     form: dict[str, Any] = {"metavar": option.metavar}
     if option.kind is bool:  # one that is remembered needs a --no- form, to be turned off again
         is_stored = name in declared.STORED
-        form = {"action": argparse.BooleanOptionalAction if is_stored else "store_true"}
+        form = {"action": BooleanOptionalAction if is_stored else "store_true"}
     elif option.is_list:  # a shell's glob gives several paths at once
         form |= {"action": "extend", "nargs": "+" if option.path else 1}
     elif get_origin(option.kind) is Literal:

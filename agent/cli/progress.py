@@ -89,7 +89,7 @@ class ProgressPrinter:
             self._heading(now, task, " (continuing)")
 
     def _describe(self, event: ev.Event, lead: Part) -> None:
-        for remark in describe(event):
+        for remark in describe(event, looking_on=bool(self._args.follow)):
             self._say(lead, (hanging(remark.brief), remark.style))
 
     def _agent_event(self, event: ev.Event, now: Progress) -> None:
@@ -104,14 +104,10 @@ class ProgressPrinter:
                 self._failures.clear()
                 lateness = f", {late} late; it stands for any that were missed" if late else ""
                 self._say((f"Cycle {now.cycle}", "bold"), lateness)
-            case ev.ApprovalAsked(request=request) if self._args.follow:
-                self._say(("  Waiting for you: ", "yellow"), one_line(request.question, 300))
-            case ev.Answered(approved=approved, mail_id=sent) if sent or self._args.follow:
-                answer = event.reason if approved and event.reason else "yes" if approved else "no"
-                subject = one_line(event.subject or event.question, 100)
-                self._say(f"  {subject}: ", (answer[:300], "bold"))
+            case ev.ApprovalAsked() | ev.Answered() | ev.BackgroundClosed():
+                self._describe(event, "  ")
             case _:
-                self._describe(event, "  " if isinstance(event, ev.BackgroundClosed) else "")
+                self._describe(event, "")
 
     def _task_event(self, event: ev.Event, now: Progress, task: dict[str, Any]) -> None:
         is_alone = now.parallel == 1 and not task["parent"]
@@ -122,8 +118,6 @@ class ProgressPrinter:
             case ev.TaskFinished(status=status, result=result):
                 shown = hanging(shorten(result, 600))
                 self._say(lead, (status, colour_of(status)), f": {shown}" if shown else "")
-            case ev.CallAbandoned(name=name, began=True) if self._args.follow:
-                self._say(lead, (f"{name} was cut off.", "yellow"))
         self._describe(event, lead)
 
     def _member_ended(
@@ -261,7 +255,7 @@ async def _read_line(terminal: Terminal, prompt: str) -> str:
 
 
 def _is_always_shown(event: ev.Event) -> bool:
-    """Nothing is repeated silently, and no message is lost, however large the sweep."""
+    """Return whether to show a sweep member's event: a message, or work that was cut off."""
     if isinstance(event, ev.CallFinished):
         return event.outcome == "unknown"
     return isinstance(event, ev.Notified | ev.CutOff | ev.CallAbandoned)
@@ -300,5 +294,5 @@ def _banner_fields(
         yield "History", "off, so changes to files cannot be undone"
     for limit in now.limits:
         if connection or limit.flag == "--max-jobs":
-            most, used = limit.format(limit.maximum), limit.format(limit.used)
-            yield "Limit", f"{most} ({limit.flag}); {used} used"
+            allowed, used = limit.format(limit.maximum), limit.format(limit.used)
+            yield "Limit", f"{allowed} ({limit.flag}); {used} used"

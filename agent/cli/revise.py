@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from agent import Agent, Memory, UsageError
-from agent.cli.status import open_agent, show_stale
+from agent.cli.status import agent_named, show_stale
 from agent.cli.terminal import Terminal, command, confirm, print_json, print_warning
 from agent.common.text import GENERATED_ID, counted, one_line, printable, some_of
 
@@ -20,7 +20,7 @@ NOT_REWOUND = "The workspace is not rewound: its files are as the original agent
 
 
 def do_preview(args: Namespace) -> None:
-    agent = open_agent(args.resume, args)
+    agent = agent_named(args.resume, args)
     found, out = agent.preview(), _terminal(args)
     _show_changes(out, agent.id or "", asdict(found), args)
     if not (found.differences or found.stale):
@@ -30,7 +30,7 @@ def do_preview(args: Namespace) -> None:
 
 def do_redo(args: Namespace) -> None:
     name, pattern = args.redo
-    agent = open_agent(name, args)
+    agent = agent_named(name, args)
     done, out = agent.redo(pattern, dry_run=args.dry_run), _terminal(args)
     _show_changes(out, agent.id or "", asdict(done), args)
     if not (done.reset or done.dropped):
@@ -42,7 +42,7 @@ def do_redo(args: Namespace) -> None:
 
 
 def do_undo(args: Namespace) -> None:
-    agent, out = open_agent(args.undo, args), _terminal(args)
+    agent, out = agent_named(args.undo, args), _terminal(args)
     agreed = args.yes and not args.dry_run
     if not agreed:
         undone = asdict(agent.undo(args.at, dry_run=True))
@@ -63,7 +63,7 @@ def do_undo(args: Namespace) -> None:
 
 
 def do_fork(args: Namespace) -> None:
-    source = open_agent(args.fork, args)
+    source = agent_named(args.fork, args)
     files = {"workspace": args.workspace, "with_files": args.with_files}
     name = source.fork(args.at, id=args.id, dry_run=args.dry_run, **files)
     errors = Terminal(sys.stderr)
@@ -82,7 +82,7 @@ def do_fork(args: Namespace) -> None:
 
 
 def do_delete(args: Namespace) -> None:
-    agent = open_agent(args.delete, args)
+    agent = agent_named(args.delete, args)
     goals, planned = _goals_by_id(args), agent.delete(dry_run=True)
     if args.yes and args.delete != planned.id and not GENERATED_ID.fullmatch(planned.id):
         # Run twice, `--delete watch --yes` would go on to take `watch-prod`.

@@ -7,9 +7,10 @@ import sys
 import threading
 from argparse import Namespace
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import UTC, datetime
-from itertools import islice
+from itertools import groupby, islice
 from textwrap import indent
 from typing import Any
 
@@ -28,7 +29,7 @@ from agent.common.text import (
     tally,
 )
 from agent.common.times import format_duration, format_time
-from agent.state.describe import as_one_question, as_ranges, with_calls
+from agent.state.describe import as_one_question, with_calls
 
 POLL_SECONDS = 1
 MOST_TASKS = 15
@@ -47,7 +48,7 @@ _TIMED_WAITS = ("wait", "schedule", "provider")  # the detail of these stops giv
 _TITLES = {"done": "Answer", "unverified": "Answer, unverified"}  # by the reason of a stop
 
 
-def open_agent(name: str | bool, args: Namespace) -> Agent:
+def agent_named(name: str | bool, args: Namespace) -> Agent:
     """Return the stored agent that an action names, wherever the flags say that it is."""
     where = {one: getattr(args, one) for one in ("dir", "user", "workspace", "temporal", "mirror")}
     return Agent(resume=name, on_event=terminal.print_notice, **where)
@@ -65,7 +66,7 @@ def do_list(args: Namespace) -> None:
 
 
 def do_show(args: Namespace) -> None:
-    agent, out = open_agent(args.show, args), Terminal(sys.stdout)
+    agent, out = agent_named(args.show, args), Terminal(sys.stdout)
     if args.task is not None:
         _show_transcript(out, agent, args)
     elif args.json:
@@ -98,7 +99,7 @@ def do_health(args: Namespace) -> int:
 
 
 def do_diff(args: Namespace) -> None:
-    agent = open_agent(args.diff, args)
+    agent = agent_named(args.diff, args)
     changes, out = agent.diff(args.task, text=not args.json), Terminal(sys.stdout)
     if args.json:
         return print_json(changes)
@@ -117,7 +118,7 @@ def do_diff(args: Namespace) -> None:
 def do_follow(args: Namespace) -> None:
     from agent.cli.progress import ProgressPrinter  # which --list should not wait for
 
-    agent = open_agent(args.follow, args)
+    agent = agent_named(args.follow, args)
     events, out = agent.follow(), Terminal(sys.stderr if args.json else sys.stdout)
     printer = ProgressPrinter(out, lambda: agent.progress, args)
     _show_heading(out, before := agent.show())
@@ -148,7 +149,7 @@ def do_follow(args: Namespace) -> None:
 
 
 def do_report(args: Namespace) -> None:
-    agent = open_agent(args.report, args)
+    agent = agent_named(args.report, args)
     path = agent.report()
     if args.json:
         print_json({"id": agent.id, "path": path})
@@ -275,7 +276,7 @@ def _show_heading(out: Terminal, agent: Overview) -> None:
     reason = f" ({agent['reason']})" if agent["reason"] not in (None, "done") else ""
     status = (agent["status"] + reason, f"bold {colour_of(agent['status'])}")
     cycle = f", in cycle {agent['cycle']}" if agent["cycle"] else ""
-    limits = "".join(f"; {flag} {most:,.10g}" for flag, most in agent["limits"].items())
+    limits = "".join(f"; {flag} {limit:,.10g}" for flag, limit in agent["limits"].items())
     out.field("Agent", agent["id"], ": ", status, f", last active {ago} ago")
     for place, goal in enumerate(agent["goals"]):
         unplanned = " (not planned yet)" if place >= agent["goals_planned"] else ""
@@ -441,7 +442,7 @@ def _show_requests(out: Terminal, agent: Overview, args: Namespace) -> None:
     requests = agent["requests"]
     if joint := as_one_question(requests):
         hint = "Give --request one number to rule on that alone; --show --json has them all."
-        numbers = as_ranges(request["number"] for request in requests)
+        numbers = _as_ranges(request["number"] for request in requests)
         requests = [requests[0] | {"question": f"{joint}\n{hint}", "number": numbers}]
     for request in requests:
         which = ("--request", str(request["number"]))  # so that the line can answer nothing else
@@ -454,3 +455,10 @@ def _show_requests(out: Terminal, agent: Overview, args: Namespace) -> None:
             out.say("  No:  ", (command(args, "--deny", agent["id"], *which), "bold"))
     if any(request["sandbox_would_do"] for request in agent["requests"]):
         out.say((terminal.SANDBOX_HINT, "dim"))
+
+
+def _as_ranges(numbers: Iterable[int]) -> str:
+    """Write numbers in the form `3-6,9`."""
+    runs = groupby(enumerate(sorted(numbers)), key=lambda pair: pair[1] - pair[0])
+    ranges = ([number for _, number in run] for _, run in runs)
+    return ",".join(f"{one[0]}-{one[-1]}" if one[1:] else str(one[0]) for one in ranges)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from agent import Agent
-from agent.cli.status import open_agent, show_continuation
+from agent.cli.status import agent_named, show_continuation
 from agent.cli.terminal import Terminal, print_json
 from agent.common.text import counted, some_of
 from agent.state.describe import as_one_question, is_among
@@ -23,7 +23,7 @@ def main(action: str, args: Namespace) -> int:
     """Do the action, and say what it did and what continues the agent."""
     given = getattr(args, action)
     name, *words = given if isinstance(given, list) else [given]
-    agent, text, code = open_agent(name, args), " ".join(words), 0
+    agent, text, code = agent_named(name, args), " ".join(words), 0
     match action:
         case "tell":
             detail = _tell(agent, text, args.request)

@@ -62,13 +62,13 @@ class Terminal:
     def field(self, label: str, *parts: Part) -> None:
         self.say((f"{label:<10}", "bold"), *parts)
 
-    def latest(self, title: str, items: Sequence[T], most: int, *, count: bool) -> Sequence[T]:
+    def latest(self, title: str, items: Sequence[T], limit: int, *, count: bool) -> Sequence[T]:
         """Print a heading for a list's last items, and return them. `count` adds its length."""
         if items:
             total = f" of {len(items):,}" if count else ""
-            some = f" (the last {most}{total})" if len(items) > most else ""
+            some = f" (the last {limit}{total})" if len(items) > limit else ""
             self.say((f"\n{title}{some}", "bold"))
-        return items[-most:]
+        return items[-limit:]
 
     @contextmanager
     def held(self) -> Iterator[None]:

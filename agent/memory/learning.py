@@ -18,7 +18,7 @@ from agent.common.threads import Clock
 from agent.llm.interface import ContextOverflowError, Prompt, PromptFilteredError, Quote, Reply
 from agent.llm.schema_calls import loads_reply
 from agent.memory.chat import ChatModel
-from agent.memory.recall import Recalled, Reranker, Search, turn_line
+from agent.memory.recall import MemorySearch, Recalled, Reranker, turn_line
 from agent.memory.records import ASSISTANT, USER, ChatSummary, Fact, Notes, Turn
 from agent.memory.store import UserStore
 from agent.state.model import AgentState, Message
@@ -153,12 +153,12 @@ class ChatMemory:
     def _reflects(self) -> bool:
         return self.model.choice.connection.provider != "mock"
 
-    def _search_and_save(self, text: str, is_saved: bool) -> tuple[Turn, Notes, list[Search]]:
+    def _search_and_save(self, text: str, is_saved: bool) -> tuple[Turn, Notes, list[MemorySearch]]:
         store, notes = self.store, self.store.notes()
         turn = Turn(at=self._now(), speaker=USER, text=text)
         searches = [
-            Search(store, self.reranker, text, STATEMENT_HITS, statements_only=True),
-            Search(store, self.reranker, text, OTHER_HITS),
+            MemorySearch(store, self.reranker, text, STATEMENT_HITS, statements_only=True),
+            MemorySearch(store, self.reranker, text, OTHER_HITS),
         ]
         if is_saved:
             same = (t for t in reversed(notes.recent) if (t.speaker, t.text) == (USER, text))

@@ -93,7 +93,7 @@ class Reranker:
         return [hits[place] for place in sorted(fused, key=lambda place: (-fused[place], place))]
 
 
-class Search:
+class MemorySearch:
     """It searches by words at once. `best` reranks, which is slow and so holds no lock."""
 
     def __init__(
@@ -165,7 +165,7 @@ def for_an_agent(
     notes = notes.only(may_send)
     facts = _fact_lines(notes, budget * 2 // 3)
     latest = (t for t in reversed(notes.recent) if t.speaker == USER and statements(t.text))
-    found = Search(store, reranker, goal, 3, statements_only=True).best()
+    found = MemorySearch(store, reranker, goal, 3, statements_only=True).best()
     hits = (hit for hit in found if may_send(hit.text))
     turns = [*hits, *(() if facts else latest)]
     lines = {turn_line(turn, goal, 300): turn.at.timestamp() for turn in turns}

@@ -18,7 +18,7 @@ from agent.runtime.setup import Setup
 from agent.runtime.waiting import Asker, NotReadyError
 from agent.state import events as ev
 from agent.state.attempt import Job
-from agent.state.describe import doubts_of
+from agent.state.conclusion import doubts_of
 from agent.state.model import Stop
 from agent.state.queries import is_finished, live_jobs
 from agent.state.readiness import QUEUED, has_ended

@@ -22,7 +22,7 @@ from agent.common.errors import ToolError
 from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import printable, shorten
-from agent.state.describe import PATH, directions_in_full
+from agent.state.briefing import DIRECTIONS_PATH, directions_in_full
 from agent.tools.context import BuiltinContext
 from agent.workspace.access import Workspace, located_path, unseen_difference, visible_name
 
@@ -198,7 +198,7 @@ def file_to_change(workspace: Workspace, given: str) -> Path | None:
 
 def open_file(context: BuiltinContext, path: str) -> BinaryIO:
     """Open the file that a workspace path or a `stayer:` reference names."""
-    if path == PATH:
+    if path == DIRECTIONS_PATH:
         return io.BytesIO(directions_in_full(context.state).encode())
     if path.startswith(PREFIX) and context.outputs.path_of(name := path.removeprefix(PREFIX)):
         try:

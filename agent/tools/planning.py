@@ -19,7 +19,7 @@ from agent.common.text import counted, fitting, one_line, shorten, some_of, tall
 from agent.jobs.shell import check_items, check_template
 from agent.state import events as ev
 from agent.state import queries
-from agent.state.describe import outline
+from agent.state.briefing import outline
 from agent.state.model import ENDING_TOOLS, AgentState
 from agent.state.revision import PLACEHOLDER, has_failures, item_text
 from agent.state.task import Definition, Task, Tasks

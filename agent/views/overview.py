@@ -17,7 +17,7 @@ from agent.jobs.runner import is_queued, is_running
 from agent.state import queries
 from agent.state.apply import replay
 from agent.state.attempt import Background, Job, handle_of
-from agent.state.describe import answer_of, answering_task, warnings_of
+from agent.state.conclusion import answer_of, answering_task, warnings_of
 from agent.state.model import AgentState
 from agent.state.readiness import readiness
 from agent.store import catalog

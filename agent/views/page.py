@@ -20,7 +20,7 @@ from agent.common.redaction import Redactor
 from agent.common.text import format_dollars, format_spend, printable, shorten
 from agent.common.times import format_duration, format_time
 from agent.state import events as ev
-from agent.state.describe import describe, with_calls
+from agent.state.describe import answer_in, describe, with_calls
 from agent.state.model import Request, Usage
 from agent.store.checkpoint import Loaded
 from agent.store.history import events_in_order
@@ -152,9 +152,7 @@ class _Transcriber:
                 return TranscriptEntry(request.task_id, at, "runner", request.question)
             case ev.Answered() if event.number in self._askers:
                 request = self._askers.pop(event.number)
-                answer = f"{'Approved' if event.approved else 'Denied'}. {event.reason}".strip()
-                if request.kind == "question" and event.approved:
-                    answer = event.reason or "Yes."
+                answer = answer_in(event, to_a_question=request.kind == "question")
                 return TranscriptEntry(request.task_id, at, "user", answer)
             case ev.TaskEvent() | ev.TaskSkipped() | ev.Masked():
                 return _by_the_runner(event.task_id, event)
@@ -168,18 +166,14 @@ def _by_the_runner(task_id: str | None, event: ev.Event) -> TranscriptEntry | No
             text = "Started."
         case ev.TaskFinished(status=status, result=result):
             text = f"{status.capitalize()}: {result}"
-        case ev.Notified(text=message):
-            text = f"Message for the user: {message}"
         case ev.Checked(passed=passed, output=output):
             text = f"The check {'passed' if passed else 'failed'}. {output}".strip()
-        case ev.CutOff(what=what, repeating=False) | ev.CallAbandoned(name=what, began=True):
-            text = f"{what} was cut off."
         case _:
-            text = "\n".join(remark.text for remark in describe(event))
+            text = "\n".join(remark.text for remark in describe(event, looking_on=True))
     return TranscriptEntry(task_id, event.at, "runner", text) if text else None
 
 
-class _Span(NamedTuple):
+class _Bar(NamedTuple):
     start: datetime
     end: datetime
     ending: str  # a task's status, or "interrupted"
@@ -195,7 +189,7 @@ class _Mark(NamedTuple):
 class _TaskHistory:
     """It holds when one task was worked on, and the start and end of its transcript."""
 
-    spans: deque[_Span] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
+    spans: deque[_Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
     first: list[TranscriptEntry] = field(default_factory=list)
     last: deque[TranscriptEntry] = field(default_factory=lambda: deque(maxlen=LAST_ENTRIES))
     entries: int = 0
@@ -234,7 +228,7 @@ class _Timeline:
             self._add(event)
         if self._latest and running:
             for name, start in self._at_work.items():
-                self._span(name, _Span(start, now, "in_progress"))
+                self._span(name, _Bar(start, now, "in_progress"))
         else:
             self._mark_any_crash()
 
@@ -254,10 +248,10 @@ class _Timeline:
                 self._at_work[event.task_id] = event.at
             case ev.TaskFinished() | ev.TaskRetried() if event.task_id in self._at_work:
                 ending = event.status if isinstance(event, ev.TaskFinished) else "failed"
-                self._span(event.task_id, _Span(self._at_work.pop(event.task_id), event.at, ending))
+                self._span(event.task_id, _Bar(self._at_work.pop(event.task_id), event.at, ending))
             case ev.Redone(by=str(caller)) if caller in (*event.reset, *event.dropped):
                 start = self._at_work.pop(caller, event.at)
-                self._span(caller, _Span(start, event.at, "interrupted"))
+                self._span(caller, _Bar(start, event.at, "interrupted"))
             case ev.Redone(reset=reset, dropped=dropped, by=None):
                 self._mark_any_crash()
                 self._mark(_Mark(event.at, "stop", f"Tasks were reset by {event.author}"))
@@ -284,13 +278,13 @@ class _Timeline:
     def _halt(self, mark: _Mark) -> None:
         self._mark(mark)
         for name, start in self._at_work.items():
-            self._span(name, _Span(start, mark.at, "interrupted"))
+            self._span(name, _Bar(start, mark.at, "interrupted"))
 
     def _mark(self, mark: _Mark) -> None:
         self.marks.append(mark)
         self.mark_count += 1
 
-    def _span(self, task_id: str, span: _Span) -> None:
+    def _span(self, task_id: str, span: _Bar) -> None:
         history = self._history(task_id)
         history.spans.append(span)
         history.span_count += 1

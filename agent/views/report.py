@@ -16,7 +16,7 @@ from agent.common.settings import workspace_secrets
 from agent.common.text import as_text, counted, one_line, printable, some_of
 from agent.common.times import format_time
 from agent.state.attempt import Evidence
-from agent.state.describe import answer_of, answering_task, warnings_of
+from agent.state.conclusion import answer_of, answering_task, warnings_of
 from agent.state.model import AgentState, Stop
 from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder

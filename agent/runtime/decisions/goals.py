@@ -19,7 +19,7 @@ from agent.runtime.actions import Action, Record
 from agent.runtime.prompts import LOOKING_TOOLS, feedback, has_budget_to_look
 from agent.state import events as ev
 from agent.state import queries
-from agent.state.describe import answer_of, doubts_of, warnings_of
+from agent.state.conclusion import answer_of, doubts_of, warnings_of
 from agent.state.model import AgentState, Call, Stop
 from agent.state.queries import is_finished
 from agent.state.readiness import Wait

@@ -14,7 +14,7 @@ from agent.runtime.actions import Record
 from agent.runtime.prompts import feedback
 from agent.runtime.prompts.trimming import already_seen, masks_for_images
 from agent.state import events as ev
-from agent.state.describe import directions_as_notes
+from agent.state.briefing import directions_as_notes
 from agent.state.model import AgentState, Usage
 from agent.state.queries import messages_of
 from agent.state.task import Task

@@ -28,7 +28,7 @@ from agent.runtime.prompts.trimming import MOST_PATHS
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.describe import outline
+from agent.state.briefing import outline
 from agent.state.model import Usage
 from agent.state.queries import calls_by_schema, has_a_workspace, limits
 from agent.state.stopping import Interrupted

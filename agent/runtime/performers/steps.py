@@ -27,7 +27,7 @@ from agent.runtime.performers import RunContext
 from agent.runtime.performers.model import StableParts
 from agent.runtime.prompts import feedback, trimming
 from agent.state import events as ev
-from agent.state.describe import directions_fit
+from agent.state.briefing import directions_fit
 from agent.state.model import ENDING_TOOLS, Call, Message, Usage
 from agent.state.queries import calls_by_schema, gives_the_output, is_planning, messages_of
 from agent.state.task import Task

@@ -10,7 +10,7 @@ from agent.llm.interface import Json, Prompt
 from agent.llm.schema_calls import tight
 from agent.runtime.prompts.feedback import briefing
 from agent.state.attempt import handle_of
-from agent.state.describe import direction_excerpt, directions_for_a_prompt
+from agent.state.briefing import direction_excerpt, directions_for_a_prompt
 from agent.state.model import AGENTS_FILE, SKILLS_FOLDER, AgentState, ContextFiles, Message
 from agent.state.options import Options
 from agent.state.queries import background_of, confines_the_model, has_a_workspace, messages_of

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 
 from agent.common.text import counted, fitting, one_line, section, sections, shorten, some_of, tally
 from agent.common.times import format_duration
-from agent.state.describe import failures
+from agent.state.conclusion import failures
 from agent.state.model import AgentState, Request
 from agent.state.revision import item_text
 from agent.state.task import Task

@@ -12,7 +12,7 @@ from agent.state import events as ev
 from agent.state.apply import plan, tasks  # noqa: F401  (they register the changes of their events)
 from agent.state.apply.tasks import RECENT, change, with_attempt, with_conversation, with_incident
 from agent.state.attempt import Attempt, CycleAnswer, Recovery, Sleeping
-from agent.state.describe import answer_of
+from agent.state.conclusion import answer_of
 from agent.state.model import AgentState, Cycle, Notification, Request
 from agent.state.options import Quirks
 from agent.state.queries import OWN_COMMANDS, is_finished, messages_of, to_retry
