@@ -17,6 +17,7 @@ from agent.common.documents import read_json
 from agent.common.errors import UsageError
 from agent.common.fs import read_text
 from agent.common.redaction import Redactor
+from agent.common.settings import is_env_file
 from agent.common.text import one_line, some_of
 from agent.common.threads import Clock
 from agent.jobs.batch import check_executor
@@ -293,7 +294,7 @@ def _text(root: Path, path: Path) -> str:
         if not (path.is_symlink() or path.exists()):
             return ""
         target = path.resolve(strict=True)
-        if not target.is_relative_to(root) or target.name.startswith(".env"):
+        if not target.is_relative_to(root) or is_env_file(target.name):
             raise ValueError("it is a link to a file that the agent may not read")
         if not target.is_file():
             raise ValueError("it is not a regular file")

@@ -46,6 +46,7 @@ PROVIDER_SECRETS = (
 )
 SHORTEST_KEY = 8
 LARGEST_FILE = 1_000_000
+_ENV_NAMES = (".env", ".envrc")
 _NOT_FROM_A_FILE = ("STAYER_SANDBOX", "STAYER_TRUST")
 _URL = re.compile(r"://(?:[^/?#\\\s]*@)?([^/?#\\\s]*)\S*")
 _PASSWORD_NAME = re.compile(r"(PASS(WORD|WD|PHRASE)|(^|_|SSH)PASS|_PWD)(_?\d+)?$")
@@ -242,16 +243,15 @@ def refusal_of(lines: list[Line]) -> UsageError:
 
 
 def is_env_file(name: str) -> bool:
-    """Say whether a file of this name may hold secrets, and so is kept from the model."""
+    """Return whether a file of this name is kept from the model, and read for its secrets."""
     name = name.lower()
-    return name in (".env", ".envrc") or (name.startswith(".env.") and name != ".env.example")
+    return name in _ENV_NAMES or (name.startswith(".env.") and name != ".env.example")
 
 
 def env_files(folder: Path) -> list[Path]:
     """List a folder's `.env` and its variants, such as `.env.local`."""
-    found = (folder / ".env", folder / ".envrc", *sorted(folder.glob(".env.*")))
-    examples = (".example", ".sample", ".template")
-    return [path for path in found if path.suffix not in examples and os.path.isfile(path)]  # noqa: PTH113
+    paths = {*map(folder.joinpath, _ENV_NAMES), *folder.glob(".*")}  # it may not be listable
+    return sorted(path for path in paths if is_env_file(path.name) and os.path.isfile(path))  # noqa: PTH113
 
 
 def workspace_secrets(root: Path) -> dict[str, str]:

@@ -92,8 +92,8 @@ class _WorkspaceScanner:
             scan.stamps |= found.stamps
             if found.omission:
                 scan.unlisted[name] = found.omission
-        self.seen, top = seen, map(str.lower, seen[""].stamps)
-        scan.may_have_env_file = ROOT in scan.unlisted or any(one[:4] == ".env" for one in top)
+        self.seen = seen
+        scan.may_have_env_file = ROOT in scan.unlisted or any(map(is_env_file, seen[""].stamps))
         return scan
 
     def add(self, paths: Iterable[str], scan: _Scan) -> None:

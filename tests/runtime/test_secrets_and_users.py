@@ -48,7 +48,7 @@ def test_a_path_or_an_ordinary_word_is_no_secret(lab, server, monkeypatch):
     assert server.requests[-1].last.split()[3:] == list(plain.values())
 
 
-@pytest.mark.parametrize("file", [".env", ".env.local"])
+@pytest.mark.parametrize("file", [".env", ".env.local", ".ENV.local", ".Envrc", ".env.sample"])
 def test_a_secret_in_a_workspace_that_is_not_the_current_folder(lab, server, file):
     lab.write(f"there/{file}", "not a setting\nLAB_TOKEN='made-up-0123456789'\n")
     server.will(call("run_command", command=f"cat {file}"), done())
@@ -58,6 +58,14 @@ def test_a_secret_in_a_workspace_that_is_not_the_current_folder(lab, server, fil
     Agent(resume="a").approve()
     assert lab.resume().exit_code == 0
     assert_hidden(lab, server, "made-up-0123456789")
+
+
+def test_a_context_file_that_links_to_an_env_file_is_left_out(lab, server):
+    lab.write(".ENV.local", "PLACE=Zanzibar\n")
+    (lab.root / "AGENTS.md").symlink_to(".ENV.local")
+    server.will(done())
+    assert lab.run_task().exit_code == 0
+    assert "Zanzibar" not in server.requests[-1].text
 
 
 @pytest.mark.slow
