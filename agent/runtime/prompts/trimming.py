@@ -5,6 +5,7 @@ A change makes the provider's prompt cache miss from there on, so results are ma
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 
 from agent.common.output import PREFIX
 from agent.common.text import as_text, one_line
@@ -208,7 +209,8 @@ def for_small_model(
     tools: Iterable[Tool], task: Task, messages: Iterable[Message], vision: bool | None
 ) -> Iterator[Tool]:
     """Offer few tools and arguments. One that a result advises, such as `encoding`, is added."""
-    results = " ".join(message.content for message in messages if message.role == "tool")
+    results = (message.content for message in messages if message.role == "tool")
+    advised = {name for result in results for name in _named_arguments(result)}
     withheld = {*_FOR_LARGER_MODELS, *REVISING_TOOLS}
     if task.repair_of:
         withheld.difference_update(_FOR_A_REPAIR)
@@ -216,11 +218,14 @@ def for_small_model(
         withheld.add(images.view_image)
     for tool in (one for one in tools if one.function not in withheld):
         if basic := _BASIC_ARGUMENTS.get(tool.function):
-            properties = {
-                name: schema
-                for name, schema in tool.properties.items()
-                if name in basic or f"`{name}`" in results or f" {name}=" in results
-            }
+            offered = advised.union(basic)
+            properties = {name: one for name, one in tool.properties.items() if name in offered}
             yield tool.offering(properties, description=tool.spec["description"].split("\n")[0])
         else:
             yield tool
+
+
+@lru_cache(maxsize=256)
+def _named_arguments(result: str) -> list[str]:
+    """Find the words that a result gives as `name` or as name=. Every step asks this again."""
+    return re.findall(r"(?<=`)\w+(?=`)|(?<= )\w+(?==)", result)
