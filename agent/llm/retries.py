@@ -5,7 +5,6 @@ A provider's error is retried, changes the request or pauses the run. It never f
 
 import asyncio
 import math
-import random
 import re
 import time
 from collections import defaultdict
@@ -16,7 +15,8 @@ from datetime import datetime, timedelta
 from email.utils import parsedate_to_datetime
 from typing import TypeVar, cast
 
-from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type
+import tenacity
+from tenacity import AsyncRetrying, RetryCallState
 
 from agent.common.errors import Pause
 from agent.common.text import one_line
@@ -36,6 +36,9 @@ LONGEST_WAIT = 900  # seconds, unless the server asks for more
 SHORT_RETRY_AFTER = 5
 LONGEST_RETRY_AFTER = 30 * 86400
 FIRST_CONTACT_TRIES = 3
+# A wait doubles from one second. One half of it is fixed, and the other is random.
+_HALF = (0.5, LONGEST_BACKOFF / 2)
+_BACKOFF = tenacity.wait_exponential(*_HALF) + tenacity.wait_random_exponential(*_HALF)
 _MALFORMED = re.compile(
     r"error parsing tool call"  # Ollama
     r'|tool_use_failed|"failed_generation"'  # Groq
@@ -207,7 +210,7 @@ class RetryPolicy:
             return (self.clock.now() - began).total_seconds()
 
         retrying = AsyncRetrying(
-            retry=retry_if_exception_type(TransientError),
+            retry=tenacity.retry_if_exception_type(TransientError),
             stop=lambda state: once or self._gives_up(state, spent()),
             wait=lambda state: self._seconds_to_wait(state, spent()),
             before_sleep=self._report,
@@ -229,7 +232,7 @@ class RetryPolicy:
         return spent >= self.seconds
 
     def _seconds_to_wait(self, state: RetryCallState, spent: float) -> float:
-        seconds = _backoff(_failure(state), state.attempt_number)
+        seconds = _backoff(_failure(state), state)
         return min(seconds, self.seconds - spent) if self.is_hard_limit else seconds
 
     async def _report(self, state: RetryCallState) -> None:
@@ -291,7 +294,9 @@ class SharedBackoff:
         # Each wait costs every agent a few records, so they grow with a long outage.
         outage = time.time() - self._failing_since if self._failures else 0
         by_outage = min(outage / 10, LONGEST_WAIT)
-        seconds = max(_backoff(failure, max(self._failures, 1)), by_outage)
+        state = RetryCallState(AsyncRetrying(), None, (), {})  # the failures are of many calls
+        state.attempt_number = max(self._failures, 1)
+        seconds = max(_backoff(failure, state), by_outage)
         self._until, self._successes = max(self._until, time.time() + seconds), 0
 
 
@@ -299,9 +304,8 @@ class SharedBackoff:
 SharedBackoffs = defaultdict[object, SharedBackoff]
 
 
-def _backoff(failure: TransientError, tries: int) -> float:
-    backoff: float = min(LONGEST_BACKOFF, 2 ** min(tries - 1, 10)) * random.uniform(0.5, 1)
-    return max(backoff, min(failure.retry_after, LONGEST_RETRY_AFTER))
+def _backoff(failure: TransientError, state: RetryCallState) -> float:
+    return max(_BACKOFF(state), min(failure.retry_after, LONGEST_RETRY_AFTER))
 
 
 def _failure(state: RetryCallState) -> TransientError:

@@ -11,6 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from tenacity import AsyncRetrying, retry_if_result, wait_fixed
+
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.fs import Disk
@@ -62,6 +64,8 @@ class Mirror:
         self._is_taken_over, self._inbox_read_at = False, time.monotonic()
         self._confirmed_at = time.time()  # not monotonic, which stands still in a suspend
         self._uploading: asyncio.Task[None] | None = None
+        self._sent: Position | None = None
+        self._sent_at = 0.0
 
     @property
     def lacks_required_work(self) -> bool:
@@ -164,30 +168,40 @@ class Mirror:
             self.announce(text, ev.Notice)
 
     async def _upload_loop(self, synced: _Synced) -> None:
-        """Send the newest state at each tick. A failed upload is not repeated, but superseded."""
-        sent, sent_at, last = None, 0.0, False
-        while not last:
-            last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
-            is_due = end != sent or time.monotonic() - sent_at >= self._seconds / 3
-            if last or is_due:
-                try:
-                    await threads.run(partial(self._uploader.push, state, end, at, last=last))
-                except TakenOverError:
-                    self._is_taken_over, self._is_failing = True, False
-                    return
-                except (UnreachableError, OSError, ValueError, UsageError) as error:
-                    self._warn(error)
-                else:
-                    if self._is_failing:
-                        self.announce("The mirror has caught up.", ev.Notice)
-                    sent, sent_at, self._is_failing = end, time.monotonic(), False
-                    self._confirmed_at = at.timestamp()
-            self._tried.set()
-            if not (last or self._is_failing):
-                with suppress(UnreachableError, OSError):  # the next upload meets it too
-                    await threads.run(partial(self._read_inbox, *synced()))
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._closing.wait(), TICK * (3 if self._is_failing else 1))
+        """Upload at each tick. A retry sends the state as it is by then, and not as it was."""
+        retrying = AsyncRetrying(
+            retry=retry_if_result(lambda is_over: self._is_failing and not is_over),
+            wait=wait_fixed(3 * TICK),
+            sleep=self._rest,
+        )
+        while not await retrying(self._upload, synced):
+            with suppress(UnreachableError, OSError):  # the next upload meets it too
+                await threads.run(partial(self._read_inbox, *synced()))
+            await self._rest(TICK)
+
+    async def _upload(self, synced: _Synced) -> bool:
+        """Send the newest state if that is due, and return whether the uploads are over."""
+        last, at, (state, end) = self._closing.is_set(), datetime.now(UTC), synced()
+        if last or end != self._sent or time.monotonic() - self._sent_at >= self._seconds / 3:
+            try:
+                await threads.run(partial(self._uploader.push, state, end, at, last=last))
+            except TakenOverError:
+                self._is_taken_over, self._is_failing = True, False
+                return True
+            except (UnreachableError, OSError, ValueError, UsageError) as error:
+                self._warn(error)
+            else:
+                if self._is_failing:
+                    self.announce("The mirror has caught up.", ev.Notice)
+                self._sent, self._sent_at, self._is_failing = end, time.monotonic(), False
+                self._confirmed_at = at.timestamp()
+        self._tried.set()
+        return last
+
+    async def _rest(self, seconds: float) -> None:
+        """Sleep for this long, or until the run is closing."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._closing.wait(), seconds)
 
     async def _wait_until_free(self) -> Latest:
         """Return the latest manifest once its owner has left, or has been silent for too long."""

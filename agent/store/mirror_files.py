@@ -16,8 +16,9 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import not_
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import psutil
 from pydantic import AwareDatetime, ValidationError
@@ -41,6 +42,7 @@ from agent.store.ownership import own_backups
 
 T = TypeVar("T")
 SEND_SECONDS = 10
+MANIFEST_TRIES = 50
 _MANIFEST_NAME = re.compile(r"(\d{12})\.json")
 _FILE = re.compile(rf"outputs/\w+\.\w+|jobs/[\w-]+(\.done|/output\.txt|/exit\.json)|history/{PACK}")
 _MESSAGE_NAME = re.compile(r"\d+-[0-9a-f]{8}\.json")
@@ -129,15 +131,28 @@ class Remote:
         return sorted(int(name[1]) for name in names if name)
 
     def latest(self) -> Latest:
-        while numbers := self.numbers():
-            key = self.manifest_key(numbers[-1])
-            if (data := self.bucket.get(key)) is not None:  # or its owner has just replaced it
-                refuse_newer(stated_version(data), Path(key))
-                try:
-                    return Latest(numbers[-1], Manifest.model_validate_json(data))
-                except ValidationError:
-                    return Latest(numbers[-1], None)
-        return Latest(0, None)
+        """Read the newest manifest, and look again if its owner replaces it meanwhile."""
+        if latest := self._try_latest():
+            return latest
+        # Imported only now, since --list comes here too.
+        from tenacity import RetryError, Retrying, retry_if_result, stop_after_attempt
+
+        retrying = Retrying(retry=retry_if_result(not_), stop=stop_after_attempt(MANIFEST_TRIES))
+        try:
+            return cast(Latest, retrying(self._try_latest))
+        except RetryError:
+            raise UnreachableError("its newest manifest is listed, but cannot be read") from None
+
+    def _try_latest(self) -> Latest | None:
+        if not (numbers := self.numbers()):
+            return Latest(0, None)
+        if (data := self.bucket.get(key := self.manifest_key(numbers[-1]))) is None:
+            return None
+        refuse_newer(stated_version(data), Path(key))
+        try:
+            return Latest(numbers[-1], Manifest.model_validate_json(data))
+        except ValidationError:
+            return Latest(numbers[-1], None)
 
     def manifest_key(self, number: int) -> str:
         return f"{self.id}/manifests/{number:012d}.json"

@@ -358,6 +358,12 @@ def test_in_an_outage_another_local_agent_does_not_stand_in(lab, monkeypatch):
             assert lab.run(resume=which, mirror="s3://lab").reason == "mirror"
 
 
+def test_a_manifest_that_is_listed_and_never_there_is_an_outage(lab, folder, monkeypatch):
+    lab.run(id="a", plan=lab.plan({"run": "true"}), mirror=folder)
+    monkeypatch.setattr(Bucket, "get", lambda *_: None)
+    assert lab.run(resume="a", mirror=folder, dir="elsewhere").reason == "mirror"
+
+
 def test_an_agent_is_private_in_a_shared_folder(lab, folder):
     folder.mkdir(0o777)
     lab.run(id="a", plan=lab.plan({"run": "true"}), mirror=folder)
