@@ -26,7 +26,7 @@ from agent.common.fs import read_text
 from agent.common.settings import config_file, env_files, is_env_file
 from agent.state.options import Options
 from agent.store.layout import CACHES, CREDENTIALS
-from agent.workspace.walk import Folder, Memos, Patterns, digests_of, leads_back, walk
+from agent.workspace.walk import Folder, Memos, Patterns, digests_of, expand_glob, leads_back, walk
 
 MOST_ENTRIES = 200_000
 LARGEST_FOLLOWED = 100_000  # bytes of a shell script that is read for what it runs
@@ -328,10 +328,10 @@ def _commands(text: str) -> Iterator[list[str]]:
 def _expanded(word: str, folder: Path) -> list[str]:
     """List the paths that a word may name. A placeholder or a variable matches anything."""
     word = re.sub(r"^(\$\{?PWD\}?|\$\(.*\))/", "", os.path.expanduser(word))
-    pattern = re.sub(r"\$?\{[^}]*\}|\$\w+", "*", word)
+    pattern = re.sub(r"(\$?\{[^}]*\}|\$\w+|\*)+", "*", word)  # to sh, `**` is the same as `*`
     if not pattern.strip("*/") or "\0" in pattern:
         return []
-    return glob.glob(pattern, root_dir=folder) if glob.has_magic(pattern) else [word]
+    return list(expand_glob(folder, pattern)) if glob.has_magic(pattern) else [word]
 
 
 def _as_shell_script(path: Path) -> str:

@@ -1,8 +1,10 @@
 """Walk a workspace, match its paths against patterns, and take digests of its files.
 
-Whatever lists a workspace uses `walk`, and so agrees on links, packages and agents' own files.
+Whatever searches a workspace uses `walk`, or `expand_glob` for a shell's pattern, and so agrees on
+links, packages and agents' own files.
 """
 
+import glob
 import hashlib
 import os
 import re
@@ -116,6 +118,26 @@ def walk(
         most -= folder.entries
         for name in names:
             (late if name.startswith(".") else waiting).append(f"{path}{name}/")
+
+
+def expand_glob(root: Path, pattern: str) -> Iterator[str]:
+    """Yield the paths that a shell's pattern matches, which may lie outside the root.
+
+    The walk expands `**`, since `glob` would go round and round a loop of links.
+    """
+    head, deep, _ = f"/{pattern}/".partition("/**/")
+    if not deep:
+        names = glob.glob(pattern, root_dir=root)
+        yield from (name for name in names if not is_stored(*os.path.split(root / name)))
+        return
+    rest = pattern[len(head) + 3 :]
+    for start in glob.glob(head[1:] or "/", root_dir=root) if head else [""]:
+        if start and not rest:
+            yield start
+        for folder in walk(root, start, follow_links=True):
+            folder.folders = [one for one in folder.folders if not one.name.startswith(".")]
+            below = rest or ("*/" if pattern.endswith("/") else "*")
+            yield from expand_glob(root, glob.escape(folder.path) + below)
 
 
 def is_environment(folder: str) -> bool:
