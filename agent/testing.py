@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from agent.common.errors import Pause, UsageError
 from agent.common.text import one_line, shorten
-from agent.llm import chat
+from agent.llm import chat_completions
 from agent.llm.interface import Prompt, RawCall, Reply, Traits
 from agent.llm.providers import SCRIPTED, Model
 
@@ -42,7 +42,7 @@ class ScriptedModel(Model):
                 f"The ScriptedModel has given all {len(self._replies)} of its replies, and was "
                 f"asked again: {one_line(prompt.messages[-1].content, 300)}",
             )
-        self.requests.append(json.loads(json.dumps(chat.request(prompt, SCRIPTED))))
+        self.requests.append(json.loads(json.dumps(chat_completions.request(prompt, SCRIPTED))))
         if prompt.on_text:
             for word in re.findall(r"\s*\S+", left[0].text):
                 prompt.on_text(word)

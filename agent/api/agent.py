@@ -35,7 +35,7 @@ from agent.state.events import Event
 from agent.state.model import AgentState
 from agent.state.options import Api, Executor, Options, Provider, ToolCalls
 from agent.state.stopping import StopRequest
-from agent.store.history import PER_RECORD
+from agent.store.journal import PER_RECORD
 from agent.store.layout import AgentPaths
 
 if TYPE_CHECKING:

@@ -21,8 +21,8 @@ from agent.state.queries import live_jobs
 from agent.store import catalog, ownership
 from agent.store.bucket import Bucket, must_reach
 from agent.store.checkpoint import Loaded, load
-from agent.store.history import events_in_order
 from agent.store.inbox import Inbox
+from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths, is_id
 from agent.store.lease import live_holder
 from agent.store.mirror_files import Manifest, Remote

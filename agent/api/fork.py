@@ -26,9 +26,8 @@ from agent.state.queries import background_of, may_have_acted, open_calls
 from agent.state.task import Task, Tasks
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.checkpoint import Checkpoint, Loaded
-from agent.store.history import replayed
 from agent.store.inbox import Inbox
-from agent.store.journal import ORIGIN, Journal, Position
+from agent.store.journal import ORIGIN, Journal, Position, replayed
 from agent.store.layout import AgentPaths, check_id, claim_new_id, scan
 from agent.store.ownership import keep_from_git
 from agent.tools.context import IMAGE

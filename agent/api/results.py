@@ -22,7 +22,7 @@ from agent.state.events import Event, RunStarted, Stopped
 from agent.state.model import AgentState, Stop
 from agent.state.task import Task
 from agent.store.checkpoint import Loaded
-from agent.store.history import POLL_SECONDS, later_events, stored_events
+from agent.store.journal import POLL_SECONDS, later_events, stored_events
 from agent.store.layout import AgentPaths
 from agent.store.lease import live_holder
 

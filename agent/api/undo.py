@@ -25,8 +25,7 @@ from agent.state.queries import live_jobs, reset_with, withdrawn_with
 from agent.state.task import Task
 from agent.store.catalog import check_no_undo_is_open
 from agent.store.checkpoint import Loaded
-from agent.store.history import events_in_order, events_newest_first
-from agent.store.journal import Position
+from agent.store.journal import Position, events_in_order, events_newest_first
 from agent.store.layout import AgentPaths
 from agent.store.lease import Holder, holder_of
 from agent.workspace.authors import Authors, Presence, last_sign_of_work

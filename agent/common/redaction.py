@@ -13,14 +13,14 @@ MAX_DEPTH = 40
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
-class _Model(Protocol):
+class _Dumpable(Protocol):
     def model_dump(self) -> dict[str, Any]: ...
 
     @classmethod
     def model_validate(cls, data: Any, /) -> Self: ...
 
 
-M = TypeVar("M", bound=_Model)
+M = TypeVar("M", bound=_Dumpable)
 
 
 class Redactor:

@@ -38,10 +38,10 @@ def tally(statuses: Iterable[str] | Counter[str]) -> str:
     return f"{counted(counts.total(), 'item')}: {', '.join(each)}".removesuffix(": ")
 
 
-def some_of(names: Iterable[str], most: int = 5, longest: int = 60) -> str:
+def some_of(names: Iterable[str], max_names: int = 5, longest: int = 60) -> str:
     every = list(names)
-    more = f" and {len(every) - most:,} more" if len(every) > most else ""
-    return ", ".join(one_line(name, longest) for name in every[:most]) + more
+    more = f" and {len(every) - max_names:,} more" if len(every) > max_names else ""
+    return ", ".join(one_line(name, longest) for name in every[:max_names]) + more
 
 
 def section(title: str, lines: Iterable[str]) -> str:

@@ -70,7 +70,7 @@ _PBS_GONE = re.compile(r"Unknown Job Id (\d+)|(\d+)\S* Job has finished")
 logging.getLogger("psij").addHandler(logging.NullHandler())
 
 
-class _OutageError(Exception):
+class _SchedulerDownError(Exception):
     """The scheduler failed to take a job, for a cause that is not the job's."""
 
 
@@ -98,7 +98,7 @@ class BatchExecutor:
         clock: Clock,
     ) -> None:
         self._files, self._disk = partial(JobFolder, agent_folder), disk
-        self._scheduler = _Scheduler(name, agent_folder / "scheduler")
+        self._scheduler = _BatchScheduler(name, agent_folder / "scheduler")
         self._retry_seconds, self._announce, self._clock = retry_seconds, announce, clock
         self._thread_limit = asyncio.Semaphore(8)
         self._submitting, self._asking = asyncio.Lock(), asyncio.Lock()
@@ -161,7 +161,7 @@ class BatchExecutor:
         import tenacity  # --show imports this module, and never submits
 
         through_outages = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_OutageError),
+            retry=tenacity.retry_if_exception_type(_SchedulerDownError),
             wait=lambda attempt: _gap_after(attempt.idle_for),
             sleep=self._clock.sleep,
         )
@@ -181,7 +181,7 @@ class BatchExecutor:
         except _RejectedError as error:
             if _TRANSIENT.search(str(error)) or not await self._ask():
                 self._note_failure("submit", str(error))
-                raise _OutageError from error
+                raise _SchedulerDownError from error
             self._failures.pop("submit", None)
             raise
         self._failures.pop("submit", None)
@@ -252,7 +252,7 @@ class BatchExecutor:
         return None
 
 
-class _Scheduler:
+class _BatchScheduler:
     """Each method calls the scheduler or PSI/J and blocks, so it is called in a thread."""
 
     def __init__(self, name: str, folder: Path) -> None:
@@ -380,7 +380,8 @@ def _psij_executor(name: str, folder: Path) -> Any:
     base: Any = kinds[name]
 
     class Executor(base):  # type: ignore[misc]
-        _NAME_, _VERSION_ = name, None
+        _NAME_ = name
+        _VERSION_ = None
         _run_command = staticmethod(checked)  # its own has no deadline, and passes on our keys
 
         def _start_queue_poll_thread(self) -> object:

@@ -1,25 +1,23 @@
 """Confine one command with bubblewrap, on the machine where it runs.
 
+An agent's sandboxed commands share temporary files, caches and a loopback network: its `Scratch`.
 The supervisor imports this file, so it too uses the standard library alone.
 """
 
+import fcntl
 import glob
 import json
 import os
 import re
+import shutil
 import stat
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
-
-if TYPE_CHECKING or __package__:
-    from agent.jobs import scratch
-else:  # beside the supervisor, which is run as a script
-    import scratch
+from typing import Any, NotRequired, TypedDict
 
 PRIVATE = ("/tmp", "/var/tmp", "/run")  # a command does not see the machine's
 GPUS = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/kfd", "/dev/accel")
@@ -27,6 +25,34 @@ GPUS = ("/dev/nvidia*", "/dev/dxg", "/dev/dri", "/dev/kfd", "/dev/accel")
 KEPT = ("/etc/resolv.conf", "/run/media", "/run/current-system", "/run/opengl-driver")
 NOT_STARTED = 126  # as a shell exits when it cannot run a program
 FEW_PATHS = 100  # bubblewrap's start slows with the square of the number of mounts
+
+CACHE = "/run/cache"  # where a command finds the agent's own caches
+IN_USE = "in-use"  # a file there, which each sandbox locks for as long as any process is in it
+GIT_TEMPLATE = "git-template"  # a folder there, which git copies into each repository that it makes
+# The variable that moves each cache, and where it is by default, unless that is inside another.
+_CACHES = {
+    "XDG_CACHE_HOME": ".cache",
+    "npm_config_cache": ".npm",
+    "MPLCONFIGDIR": ".config/matplotlib",
+    "UV_CACHE_DIR": "",
+    "PIP_CACHE_DIR": "",
+    "HF_HOME": "",
+    "HF_HUB_CACHE": "",
+    "TORCH_HOME": "",
+}
+# These work offline while they are read-only, so they are moved only to let them download.
+_ONLINE_CACHES = {"CARGO_HOME": ".cargo", "GOPATH": "go", "GOMODCACHE": ""}
+# Programs add to these folders, so each is made anew, with a link to each thing that it holds.
+_GROWING = frozenset(
+    "XDG_CACHE_HOME MPLCONFIGDIR HF_HOME HF_HUB_CACHE TORCH_HOME CARGO_HOME GOPATH "
+    "huggingface hub datasets torch checkpoints pypoetry virtualenvs".split()
+)
+# Programs write all over these, and can fill them again.
+_REFILLED = frozenset(
+    "npm_config_cache UV_CACHE_DIR PIP_CACHE_DIR GOMODCACHE registry git pkg artifacts cache "
+    "uv pip yarn pnpm deno go-build ccache pre-commit matplotlib fontconfig .locks xet".split()
+)
+_NS_GET_USERNS = 0xB701  # the ioctl that gives the user namespace that owns another
 
 
 class Policy(TypedDict):
@@ -52,11 +78,11 @@ class Confinement:
         self._policy, self._env, self._began = policy, env, time.time() - 0.05  # as files are timed
         self.has_failed = False  # to start, so that the command did not run
         self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
-        self._scratch = scratch.Scratch(Path(policy.get("scratch") or f"{tempfile.mkdtemp()}/job"))
+        self._scratch = Scratch(Path(policy.get("scratch") or f"{tempfile.mkdtemp()}/job"))
         writable = _existing(policy["writable"])
         self._caches = {
             variable: path
-            for variable, path in scratch.caches(env, is_online=policy["network"]).items()
+            for variable, path in caches(env, is_online=policy["network"]).items()
             if not _inside(f"{path}/", writable)
         }
         # An overlay forgets what is written to it, which would lose a download without a word.
@@ -151,29 +177,29 @@ class Confinement:
                 words += ["--ro-bind", f"{own}/empty", path]
         for path, shown in policy.get("replaced", {}).items():
             words += ["--ro-bind-try", shown, path]
-        words += ["--bind", f"{own}/cache", scratch.CACHE, *last]
-        words += ["--lock-file", f"{scratch.CACHE}/{scratch.IN_USE}"]
-        words += ["--setenv", "GIT_TEMPLATE_DIR", f"{scratch.CACHE}/{scratch.GIT_TEMPLATE}"]
+        words += ["--bind", f"{own}/cache", CACHE, *last]
+        words += ["--lock-file", f"{CACHE}/{IN_USE}"]
+        words += ["--setenv", "GIT_TEMPLATE_DIR", f"{CACHE}/{GIT_TEMPLATE}"]
         for variable in self._caches:
-            words += ["--setenv", variable, f"{scratch.CACHE}/{variable}"]
+            words += ["--setenv", variable, f"{CACHE}/{variable}"]
         return [*words, "--setenv", "TMPDIR", "/tmp", "--chdir", policy["writable"][0]]
 
     def _mounts(self) -> dict[str, str]:
         """Say what is mounted at each path. Of two at one path, the later one counts."""
-        policy, caches = self._policy, _existing(self._caches.values())
+        policy, cached = self._policy, _existing(self._caches.values())
         private, writable = _existing(PRIVATE), _existing(policy["writable"])
         # Or else a write beside the workspace would seem to work, and programs there would be gone.
         programs = self._env.get("PATH", "").split(os.pathsep)
         beside = map(os.path.dirname, _existing([*writable, *programs]))
         needed = [*KEPT, *policy.get("visible", ()), *self._env.get("PYTHONPATH", "").split(":")]
-        kept = [one for one in (*beside, *caches, *_existing(needed)) if _inside(one, private)]
+        kept = [one for one in (*beside, *cached, *_existing(needed)) if _inside(one, private)]
         kept += [one for one in KEPT[1:] if os.path.exists(one)]  # these may be links
         mounts = dict.fromkeys(private, "private")
         mounts |= {one: "read_only" for one in kept if not _inside(one, writable)}
         if self._has_overlays:
             # A folder that holds one of these is more than a cache, so no write to it may vanish.
             lasting = [f"{one}/" for one in (*private, *writable, self._env.get("HOME", ""))]
-            for cache in filter(os.path.isdir, caches):
+            for cache in filter(os.path.isdir, cached):
                 if not any(_inside(one, [cache]) for one in lasting):
                     mounts[cache] = "overlay"
         mounts |= dict.fromkeys(writable, "writable")
@@ -217,6 +243,110 @@ class Confinement:
                     f"{os.path.basename(path)} appeared while it ran. Stayer would obey that file, "
                     f"so the sandbox renamed it to {os.path.basename(aside)}."
                 )
+
+
+def caches(env: Mapping[str, str], *, is_online: bool = False) -> dict[str, str]:
+    """Return the user's cache folders, by the variable that names each. They need not exist."""
+    home, usual = env.get("HOME", ""), _CACHES | _ONLINE_CACHES if is_online else _CACHES
+    paths = {name: env.get(name) or (path and f"{home}/{path}") for name, path in usual.items()}
+    return {name: os.path.realpath(path) for name, path in paths.items() if path.startswith("/")}
+
+
+class Scratch:
+    """What the commands share is in a private folder, inside the machine's temporary folder."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._members = path, path / "network"
+        self.git_mark = f"made-by-agent-{path.name}"  # a file of the template
+
+    def make(self) -> None:
+        parent = self.path.parent
+        parent.mkdir(0o700, parents=True, exist_ok=True)
+        if parent.lstat().st_uid != os.getuid():
+            raise PermissionError(f"{parent} belongs to another user. Set TMPDIR to another folder")
+        for name in ("tmp", "var", "cache", "network"):
+            (self.path / name).mkdir(0o700, parents=True, exist_ok=True)
+        for name in ("hooks", "info"):
+            (self.path / "cache" / GIT_TEMPLATE / name).mkdir(parents=True, exist_ok=True)
+        for name in ("empty", f"cache/{IN_USE}", f"cache/{GIT_TEMPLATE}/{self.git_mark}"):
+            (self.path / name).touch()
+
+    def link_cache(self, variable: str, source: str, *, is_whole: bool) -> None:
+        """Make the agent's version of a cache. Unless `is_whole`, what can be refilled is empty."""
+        with suppress(OSError):  # on a full disk, say. The command may need no cache
+            _link(Path(source), self.path / "cache" / variable, is_whole)
+
+    @contextmanager
+    def network(self, bwrap: str) -> Iterator[tuple[int, int] | None]:
+        """Open the network of the commands that are running, or a new one, and its user namespace.
+
+        A network lasts as long as any process is in it. No other command can start meanwhile.
+        """
+        lock = os.open(self._members, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            network = self._running_network() or _new_network(bwrap)
+            if network is None:
+                yield None
+                return
+            with os.fdopen(network), os.fdopen(fcntl.ioctl(network, _NS_GET_USERNS)) as owner:
+                yield network, owner.fileno()
+        finally:
+            os.close(lock)
+
+    def add_member(self, pid: int, network: int) -> None:
+        with suppress(OSError):
+            (self._members / f"{pid}-{os.fstat(network).st_ino}").touch()
+
+    def remove(self) -> None:
+        """Delete it, unless something that a command has left running is using it."""
+        with suppress(OSError):
+            if self.path.parent.lstat().st_uid != os.getuid():
+                return
+            with suppress(FileNotFoundError), (self.path / "cache" / IN_USE).open("r+") as file:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for parent, names, _ in os.walk(self.path):  # Go makes its folders read-only
+                for folder in (Path(parent, name) for name in names):
+                    if not folder.is_symlink():
+                        folder.chmod(0o700)
+            shutil.rmtree(self.path)
+
+    def _running_network(self) -> int | None:
+        for member in self._members.iterdir():
+            pid, _, inode = member.name.partition("-")
+            with suppress(OSError):
+                network = os.open(f"/proc/{pid}/ns/net", os.O_RDONLY)
+                if str(os.fstat(network).st_ino) == inode:
+                    return network
+                os.close(network)  # another process has that pid now
+            member.unlink()
+        return None
+
+
+def _new_network(bwrap: str) -> int | None:
+    """Make a network with bubblewrap, which on some systems alone may make a user namespace."""
+    words = [bwrap, "--unshare-user", "--unshare-net", "--ro-bind", "/", "/"]
+    pipe, nowhere = subprocess.PIPE, subprocess.DEVNULL
+    waiting = [*words, "/bin/sh", "-c", "echo $$; read _"]
+    with subprocess.Popen(waiting, stdin=pipe, stdout=pipe, stderr=nowhere) as holder:
+        assert holder.stdout
+        pid = holder.stdout.readline()
+        return os.open(f"/proc/{int(pid)}/ns/net", os.O_RDONLY) if pid else None
+
+
+def _link(source: Path, path: Path, is_whole: bool) -> None:
+    if path.name in _REFILLED and not (is_whole and source.exists()):
+        if path.is_symlink():
+            path.unlink()
+        path.mkdir(exist_ok=True)
+    elif path.name in _GROWING and not source.is_file():
+        path.mkdir(exist_ok=True)
+        if source.exists() and not path.is_symlink():
+            for inner in source.iterdir():
+                with suppress(OSError):
+                    _link(inner, path / inner.name, is_whole)
+    elif not os.path.lexists(path):
+        path.symlink_to(source)
 
 
 def _existing(paths: Iterable[str]) -> list[str]:

@@ -18,8 +18,7 @@ from agent.common.errors import UsageError
 from agent.common.settings import config_file
 from agent.common.text import one_line
 from agent.common.threads import Throttle
-from agent.jobs.bubblewrap import FEW_PATHS, Confinement, Policy
-from agent.jobs.scratch import Scratch, caches
+from agent.jobs.bubblewrap import FEW_PATHS, Confinement, Policy, Scratch, caches
 from agent.state.attempt import Job
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE

@@ -52,7 +52,7 @@ class OutputFile:
         self.secrets = [secret.encode(errors="surrogateescape") for secret in secrets]
         self.by_shape = secret_shapes.Stream()
         self.descriptor = open_private("output.txt", os.O_WRONLY | os.O_CREAT)
-        self.room, self.head_size, self.head_crc = HEAD_BYTES, 0, 0
+        self.head_budget, self.head_size, self.head_crc = HEAD_BYTES, 0, 0
         self.held, self.tail, self.left_out, self.is_saved = b"", bytearray(), 0, True
 
     def add(self, data: bytes) -> None:
@@ -66,14 +66,14 @@ class OutputFile:
         self.keep(self.by_shape.add(data[:cut].decode("latin-1")).encode("latin-1"))
 
     def keep(self, data: bytes) -> None:
-        if self.room:
+        if self.head_budget:
             try:
-                written = os.write(self.descriptor, data[: self.room])
+                written = os.write(self.descriptor, data[: self.head_budget])
             except OSError:  # a full disk must not stop the command
                 written = 0
             self.head_size += written
             self.head_crc = zlib.crc32(data[:written], self.head_crc)
-            self.room = self.room - written if written == len(data) else 0
+            self.head_budget = self.head_budget - written if written == len(data) else 0
             data = data[written:]
         self.tail += data
         excess = max(len(self.tail) - TAIL_BYTES, 0)
@@ -332,7 +332,7 @@ def supervise(job: dict[str, Any], output: OutputFile, tries: int = 5) -> Runnin
             return supervise(job, output, tries - 1)
     ending["seconds"] = time.monotonic() - began
     may_print = command and command.is_open and command.left_behind
-    while os.stat(".").st_nlink:  # until there is room, or the folder has been deleted
+    while os.stat(".").st_nlink:  # until there is space, or the folder has been deleted
         try:
             crc = output.finish()
             write_record("exit.json", durable=True, **ending, output_crc=None if may_print else crc)

@@ -41,7 +41,7 @@ class AnthropicClient(Client):
         self._anthropic.api_key = key
 
     async def post(self, url: str, body: Json) -> bytes:
-        if isinstance(most := body["max_tokens"], int) and most > MOST_UNSTREAMED_TOKENS:
+        if isinstance(limit := body["max_tokens"], int) and limit > MOST_UNSTREAMED_TOKENS:
             events: list[object] = []
             await self.stream(url, body, events.append)
             return to_json(events[-1])

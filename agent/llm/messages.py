@@ -49,7 +49,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
     return body
 
 
-def with_room_to_think(body: Json, settings: Json) -> Json:
+def with_thinking_budget(body: Json, settings: Json) -> Json:
     """Add the budget for thinking to max_tokens, since the API refuses one that is not less."""
     match settings:
         case {"thinking": {"budget_tokens": int(budget)}} if "max_tokens" not in settings:
@@ -87,7 +87,7 @@ def _image(url: str) -> Json:
     return {"type": "image", "source": {"type": "base64", "media_type": kind, "data": data}}
 
 
-class _Usage(BaseModel):
+class _AnthropicUsage(BaseModel):
     input_tokens: int = 0  # without those of the cache
     output_tokens: int | None = None
     cache_read_input_tokens: int | None = None
@@ -113,14 +113,14 @@ class _Block(BaseModel):
         return self.model_dump(include={"type", *fields.get(self.type, ["text"])})
 
 
-class _Message(BaseModel):
+class _AnthropicMessage(BaseModel):
     content: list[_Block]
     stop_reason: str
-    usage: _Usage
+    usage: _AnthropicUsage
 
 
 def reply(body: object, connection: Connection) -> Reply:
-    message = _Message.model_validate(body)
+    message = _AnthropicMessage.model_validate(body)
     usage, ending = message.usage, message.stop_reason
     cached, written = usage.cache_read_input_tokens or 0, usage.cache_creation_input_tokens or 0
     read = Reply(

@@ -35,7 +35,7 @@ _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "re
 _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
 
 
-class _Source(NamedTuple):
+class _ProviderSettings(NamedTuple):
     """The names of a provider's settings, and its defaults."""
 
     url: str
@@ -44,11 +44,11 @@ class _Source(NamedTuple):
     default_model: str | None
 
 
-_SOURCES: dict[Provider, _Source] = {
-    "openai": _Source("OPENAI_BASE_URL", "OPENAI_API_KEY", OPENAI_URL, "gpt-6-luna"),
-    "first": _Source("FIRST_API_BASE", "FIRST_API_KEY", FIRST_URL, "openai/gpt-oss-120b"),
-    "ollama": _Source("OLLAMA_HOST", None, "http://127.0.0.1:11434/v1", None),
-    "anthropic": _Source(
+_PROVIDERS: dict[Provider, _ProviderSettings] = {
+    "openai": _ProviderSettings("OPENAI_BASE_URL", "OPENAI_API_KEY", OPENAI_URL, "gpt-6-luna"),
+    "first": _ProviderSettings("FIRST_API_BASE", "FIRST_API_KEY", FIRST_URL, "openai/gpt-oss-120b"),
+    "ollama": _ProviderSettings("OLLAMA_HOST", None, "http://127.0.0.1:11434/v1", None),
+    "anthropic": _ProviderSettings(
         "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", ANTHROPIC_URL, "claude-sonnet-5-6"
     ),
 }
@@ -148,7 +148,7 @@ def choose(
     kept = earlier if earlier and earlier.provider == provider else None
     variable, key = f"{provider.upper()}_MODEL", settings.model_keys.get("model")
     name = options.model or _value(settings, variable) or (kept and kept.model)
-    if not (name := name or _SOURCES[provider].default_model):
+    if not (name := name or _PROVIDERS[provider].default_model):
         raise UsageError(f"Name the model with --model or {variable}.")
     if provider == "anthropic" and options.api:
         raise UsageError("--api does not go with the provider anthropic, which has its own.")
@@ -256,7 +256,7 @@ def _served_by(
     *,
     keyed: bool = False,
 ) -> Choice:
-    source, api = _SOURCES[provider], options.api or "chat"
+    source, api = _PROVIDERS[provider], options.api or "chat"
     usual_url = _url(settings, provider) or source.default_url
     url = _checked_url(wanted.base_url or usual_url, provider, "base_url")
     # The environment's key is for the environment's server, whatever server the agent has.
@@ -347,7 +347,7 @@ def _value(settings: Settings, name: str | None) -> str | None:
     return getattr(settings, name.lower()) if name else None
 
 
-def _key(settings: Settings, source: _Source) -> str | None:
+def _key(settings: Settings, source: _ProviderSettings) -> str | None:
     try:
         return (key := _value(settings, source.key)) and check_key(key)
     except ValueError as error:
@@ -355,7 +355,7 @@ def _key(settings: Settings, source: _Source) -> str | None:
 
 
 def _url(settings: Settings, provider: Provider) -> str | None:
-    name = _SOURCES[provider].url
+    name = _PROVIDERS[provider].url
     return (given := _value(settings, name)) and _checked_url(given, provider, name)
 
 

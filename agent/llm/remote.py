@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.redaction import Redactor
-from agent.llm import chat, messages, responses, retries, schema_calls
+from agent.llm import chat_completions, messages, responses, retries, schema_calls
 from agent.llm.interface import Json, Prompt, Reply, Traits
 from agent.llm.providers import ANTHROPIC_URL, Choice, fetch_key, is_openai_itself
 from agent.llm.retries import RetryPolicy, SharedBackoffs, StatusError, TransientError
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 OLLAMA_DEFAULT = 4096
 HOSTED_AT_LEAST = 128_000
 NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
+_WIRES = {"chat": chat_completions, "responses": responses, "messages": messages}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([MB])")
 _UNITS = {"M": 1e6, "B": 1e9}
 
@@ -42,7 +43,7 @@ class RemoteModel:
     ) -> None:
         self._connection = connection = choice.connection
         self._policy, self._redactor, self._deadline = policy, redactor, deadline
-        self._wire = {"chat": chat, "responses": responses, "messages": messages}[connection.api]
+        self._wire = _WIRES[connection.api]
         self._choice, self._workspace, self._needs_key = choice, workspace, bool(choice.key_command)
         self._connecting, self._logins = asyncio.Lock(), 0
         self._takes_schemas = self._takes_user_after_tool = True
@@ -132,7 +133,7 @@ class RemoteModel:
             ours = body.get(name)
             are_objects = isinstance(ours, dict) and isinstance(value, dict)
             body[name] = ours | value if are_objects else value
-        return messages.with_room_to_think(body, settings) if self._wire is messages else body
+        return messages.with_thinking_budget(body, settings) if self._wire is messages else body
 
     async def _stream(
         self, client: "Client", body: Json, on_text: Callable[[str], None]

@@ -58,7 +58,7 @@ def _call(call: Call) -> Json:
     return {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": arguments}
 
 
-class _Part(BaseModel):
+class _OutputPart(BaseModel):
     text: str = ""
     refusal: str = ""
 
@@ -67,7 +67,7 @@ class _Item(BaseModel):
     type: str
     name: str = ""
     arguments: str = ""
-    content: list[_Part] | None = None
+    content: list[_OutputPart] | None = None
 
 
 class _Response(BaseModel):

@@ -28,11 +28,9 @@ _NOT_AT_THE_TOP = (*COMBINATORS, "not", "enum", "const", "$ref")
 _OLLAMA_KEEPS = ("type", "description", "enum", "items", "anyOf", "properties", "required")
 _OLLAMA_KEEPS_AT_THE_TOP = ("type", "properties", "required", "$defs")
 _BY_NAME = ("properties", "patternProperties", "dependentSchemas", "dependencies", "$defs")
-_NESTED = (
-    *(*COMBINATORS, "not", "if", "then", "else", "contentSchema"),
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-)
+_OF_ARRAYS = ("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains")
+_OF_OBJECTS = ("additionalProperties", "unevaluatedProperties", "propertyNames")
+_NESTED = (*COMBINATORS, *_OF_ARRAYS, *_OF_OBJECTS, "not", "if", "then", "else", "contentSchema")
 _TYPE_OF = {str: "string", float: "number", bool: "boolean", list: "array", dict: "object"}
 
 
@@ -224,8 +222,8 @@ def _with_items(schema: Json) -> Json:
     if not first:
         return schema | {"items": rest} if "array" in schema.get("type", ()) else schema
     if rest is False or schema.get("maxItems", len(first) + 1) <= len(first):
-        most = min(schema.get("maxItems", len(first)), len(first))
-        return schema | {"items": _outline(first), "maxItems": most}
+        length = min(schema.get("maxItems", len(first)), len(first))
+        return schema | {"items": _outline(first), "maxItems": length}
     if rest in ({}, True):
         return schema | {"items": {}}
     note = {"the items after prefixItems": rest}

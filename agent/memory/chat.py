@@ -38,7 +38,7 @@ from agent.state.options import Options
 from agent.state.queries import Limit, is_finished, last_result, live_jobs, open_calls
 from agent.store.catalog import load_if_readable, readable_state
 from agent.store.checkpoint import Loaded, load
-from agent.store.history import events_in_order
+from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths
 
 RETRY_SECONDS = 20  # a person is waiting

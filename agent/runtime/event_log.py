@@ -19,8 +19,7 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.base import FORMAT_VERSION
 from agent.state.model import AgentState
-from agent.store.history import events_newest_first, numbered
-from agent.store.journal import Position
+from agent.store.journal import Position, events_newest_first, numbered
 from agent.store.writer import Writer
 
 Observer = Callable[[ev.Event], object]

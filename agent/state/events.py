@@ -24,7 +24,7 @@ class Event(BaseModel):
 
     type: str
     at: AwareDatetime = datetime.fromtimestamp(0, UTC)  # set when it is recorded
-    # Set when it is handed out, and not stored; see store/history.py.
+    # Set when it is handed out, and not stored; see store/journal.py.
     seq: int = Field(default=0, exclude_if=not_)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from agent.common.errors import UsageError, cannot_read
 from agent.common.fs import Disk
-from agent.common.text import GENERATED_ID as GENERATED_ID
+from agent.common.text import GENERATED_ID
 
 WORKERS = ".workers"  # the folder, beside the agents, of what workers share
 IGNORE_FILE = ".gitignore"

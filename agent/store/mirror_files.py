@@ -34,9 +34,8 @@ from agent.state.readiness import NextRun
 from agent.store import catalog
 from agent.store.bucket import Bucket, UnreachableError, mirror_url, must_reach
 from agent.store.catalog import Summary
-from agent.store.history import lines_newest_first
 from agent.store.inbox import Inbox, outlasts_a_run
-from agent.store.journal import Head, HeadFile, Position, segment_path
+from agent.store.journal import Head, HeadFile, Position, lines_newest_first, segment_path
 from agent.store.layout import AgentPaths, is_id
 from agent.store.ownership import own_backups
 
@@ -233,7 +232,7 @@ class Download:
     def _blob(self, name: str) -> bytes:
         with suppress(gzip.BadGzipFile, EOFError, zlib.error):
             data = gzip.decompress(self.remote.bucket.get(self.remote.blob_key(name)) or b"")
-            if name.endswith(f"-{digest_of(data)}"):
+            if name.endswith(f"-{blob_digest(data)}"):
                 return data
         raise UsageError(
             f"The mirror of {self.remote.id} is damaged: blobs/{name} is missing or altered. "
@@ -344,7 +343,7 @@ def mirror_inbox(paths: AgentPaths, state: AgentState, settings: Settings) -> st
     return None
 
 
-def digest_of(data: bytes) -> str:
+def blob_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 

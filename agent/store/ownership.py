@@ -15,11 +15,12 @@ from pathlib import Path
 
 from agent.common.errors import UsageError
 from agent.common.fs import Disk, PathLike
+from agent.common.text import GENERATED_ID
 from agent.state.base import stated_version
 from agent.state.model import PACK
 from agent.store.inbox import clear_changes
 from agent.store.journal import UNTRACKED_COPY, Segment, segment_numbers
-from agent.store.layout import GENERATED_ID, IGNORE_FILE, WORKERS, AgentPaths, owner_of
+from agent.store.layout import IGNORE_FILE, WORKERS, AgentPaths, owner_of
 from agent.store.lease import Lease
 
 _CHECKPOINT_START = re.compile(rb'\{\s*"format_version": \d+,\s*"identity"')

@@ -49,7 +49,7 @@ class PackIndex(NamedTuple):
     is_trimmed: bool = False  # its first step stands for older ones, which were dropped
 
 
-def digest_of(block: bytes) -> str:
+def block_digest(block: bytes) -> str:
     return hashlib.sha256(block).hexdigest()[:32]
 
 
@@ -114,6 +114,6 @@ def read_block(folder: Path, place: BlockAddress, digest: str) -> bytes:
         block = zstd.decompress(read_compressed(folder, place))
     except zstd.ZstdError:
         block = b""
-    if digest_of(block) != digest:
+    if block_digest(block) != digest:
         raise DamagedError(folder / place.pack)
     return block

@@ -16,7 +16,7 @@ from agent.common.text import counted, fitting, shorten
 from agent.tools import file_text
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
-from agent.workspace.access import Entry, Kind, Workspace, composed_name, unescaped_name
+from agent.workspace.access import FolderEntry, Kind, Workspace, composed_name, unescaped_name
 
 PAGE = 200  # entries
 MOST_COUNTED = 20_000  # entries in the folders that are summed up
@@ -49,12 +49,12 @@ class Glob:
     def reaches_into(self, folder: Path) -> bool:
         return self._leads_to(self._relative(folder))
 
-    def wants(self, entry: Entry) -> bool:
+    def wants(self, entry: FolderEntry) -> bool:
         """Take a hidden or generated entry only if the glob names it, as `.github/**` does."""
         name = composed_name(entry.path.name)
         return not entry.aside or name in self._parts or self._hidden(name)
 
-    def enters(self, folder: Entry) -> bool:
+    def enters(self, folder: FolderEntry) -> bool:
         return self.wants(folder) and self.reaches_into(folder.path)
 
     def _relative(self, path: Path) -> str:
@@ -73,7 +73,9 @@ class Skipped:
         if self._counts[cause] <= MOST_NAMED:
             self._names[cause].append(shorten(name, 200))
 
-    def add_if_closed(self, verb: str, workspace: Workspace, entry: Entry, glob: Glob) -> bool:
+    def add_if_closed(
+        self, verb: str, workspace: Workspace, entry: FolderEntry, glob: Glob
+    ) -> bool:
         """Note a file that is not read, or a folder that is not entered, if the glob covers it."""
         if entry.kind is Kind.FOLDER_LINK:
             cause = f"{entry.kind}; give it as `path`"
@@ -110,7 +112,7 @@ def list_files(
         raise file_text.missing_file(workspace, path, start)
     if not start.is_dir():
         size = file_text.must_be_file(workspace, path, start).stat().st_size
-        return f"1 file.\n{_line(workspace, Entry(start, Kind.FILE, size))}"
+        return f"1 file.\n{_line(workspace, FolderEntry(start, Kind.FILE, size))}"
     listing = _Listing(workspace, start, glob)
     head, lines = listing.whole(budget) or listing.summary()
     notes = [*listing.skipped.lines(budget // 4), *listing.stopped]
@@ -130,7 +132,7 @@ class _Listing:
     def __init__(self, workspace: Workspace, folder: Path, glob: str | None) -> None:
         self._workspace, self._folder, self._has_glob = workspace, folder, bool(glob)
         self._depth = len(folder.parts)
-        self._entries: list[Entry] = []
+        self._entries: list[FolderEntry] = []
         self.skipped = Skipped()
         self.stopped: list[str] = []
         self._collect(Glob(folder, glob))
@@ -164,7 +166,7 @@ class _Listing:
             elif below and (one.aside or one.kind is not Kind.FOLDER):
                 others[top] += 1
 
-        def line(entry: Entry) -> str:
+        def line(entry: FolderEntry) -> str:
             name = entry.path.name
             held = f"{counted(counts[name], 'file')}, {counted(sizes[name], 'byte')}"
             if self.stopped and not counts[name]:
@@ -200,7 +202,7 @@ class _Listing:
                 self.skipped.add_if_closed("Not opened", self._workspace, entry, glob)
 
 
-def _line(workspace: Workspace, entry: Entry, folder: str = "folder") -> str:
+def _line(workspace: Workspace, entry: FolderEntry, folder: str = "folder") -> str:
     """Describe an entry. `folder` is what to say of a folder that was entered."""
     name = workspace.name_of(entry.path)
     if entry.kind is Kind.FILE:

@@ -49,7 +49,7 @@ def search_files(
     if "\n" in text and not regex:
         raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
     results = _Results(text, path, glob, regex, context)
-    _Search(builtin, results).run()
+    _FileSearch(builtin, results).run()
     return results.text(builtin.outputs.limit)
 
 
@@ -66,8 +66,8 @@ class _FileMatches:
     lines: dict[int, str] = field(default_factory=dict)  # the first that match, by number
     context: dict[int, str] = field(default_factory=dict)
 
-    def text(self, most: int, reach: int) -> str:
-        matching = list(self.lines)[:most]
+    def text(self, max_lines: int, reach: int) -> str:
+        matching = list(self.lines)[:max_lines]
         near = {n for line in matching for n in range(line - reach, line + reach + 1)}
         numbers = sorted({*matching, *(near & self.context.keys())})
         lines = [f"{self.name}: {counted(self.count, 'matching line')}"]
@@ -124,12 +124,12 @@ class _Results:
 
     def _fitting(self, budget: int) -> list[str]:
         """Show fewer lines of each file, and then fewer files, until they fit."""
-        most = SHOWN_LINES // max(len(self.best), 1)
+        max_lines = SHOWN_LINES // max(len(self.best), 1)
         while True:
-            texts = [one.text(most, self.context) for one in self.best]
-            if most == 1 or len("\n".join(texts)) <= budget:
+            texts = [one.text(max_lines, self.context) for one in self.best]
+            if max_lines == 1 or len("\n".join(texts)) <= budget:
                 break
-            most = most * 3 // 4
+            max_lines = max_lines * 3 // 4
         while len(texts) > 1 and len("\n".join(texts)) > budget:
             texts.pop()
         return texts
@@ -150,7 +150,7 @@ class _Results:
         return f"The same search will find nothing again. Try {other}, or list_files."
 
 
-class _Search:
+class _FileSearch:
     def __init__(self, context: BuiltinContext, results: _Results) -> None:
         self._context, self._results = context, results
         self._matcher = (_Pattern if results.is_regex else _PlainText)(results.wanted)

@@ -16,11 +16,9 @@ from agent.llm.schemas import DEFS, Schema, branches, map_children, type_of, typ
 LARGEST_COPY = 2000  # characters
 DEEPEST = 12  # definitions written out inside one another
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
-_ONLY_FOR_REFERENCES = (
-    *("$schema", "$id", "$defs", "definitions"),
-    *("$anchor", "$dynamicAnchor", "$recursiveAnchor"),
-    "discriminator",  # it names definitions; each branch has its own tag
-)
+_ANCHORS = ("$anchor", "$dynamicAnchor", "$recursiveAnchor")
+# A discriminator only names definitions, since each branch has its own tag.
+_ONLY_FOR_REFERENCES = ("$schema", "$id", "$defs", "definitions", "discriminator", *_ANCHORS)
 # Each of these changes the meaning of the others in its group.
 _GROUPS = (
     {"properties", "patternProperties", "additionalProperties", "unevaluatedProperties"},

@@ -225,7 +225,7 @@ def _has(owner: UserModules, name: str) -> bool:
     """Tell whether the user has a copy of a module. One that the program imported is shared."""
     if (top := name.partition(".")[0]) in owner.loaded:
         return True
-    is_shared = top in sys.modules and type(sys.modules[top]) is not _Proxy
+    is_shared = top in sys.modules and type(sys.modules[top]) is not _ModuleProxy
     return bool(owner.key and not (is_shared or top in sys.stdlib_module_names) and owner.find(top))
 
 
@@ -279,7 +279,7 @@ def _owner_of(name: str) -> UserModules:
     raise ModuleNotFoundError(f"No module named {name!r}", name=name)
 
 
-class _Proxy(ModuleType):
+class _ModuleProxy(ModuleType):
     def __getattribute__(self, attribute: str) -> Any:
         name = super().__getattribute__("__name__")
         if not attribute.startswith("__"):
@@ -292,13 +292,13 @@ class _Proxy(ModuleType):
         return super().__getattribute__(attribute)
 
     def __setattr__(self, attribute: str, value: object) -> None:
-        if type(value) is not _Proxy:
+        if type(value) is not _ModuleProxy:
             setattr(_import_module(_owner_of(self.__name__), self.__name__), attribute, value)
 
 
 class _ProxyLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
-        sys.modules[self.name] = _Proxy(self.name)
+        sys.modules[self.name] = _ModuleProxy(self.name)
         _import_module(_owner_of(self.name), self.name)
 
 
@@ -318,9 +318,9 @@ class _CopyLoader(SourceFileLoader):
         else:
             module.__package__ = ""  # a script has none
         super().exec_module(module)
-        if plain and type(sys.modules.get(plain)) is not _Proxy:  # it has replaced itself
+        if plain and type(sys.modules.get(plain)) is not _ModuleProxy:  # it has replaced itself
             sys.modules[self.name] = sys.modules.get(plain, module)
-            sys.modules[plain] = _Proxy(plain)
+            sys.modules[plain] = _ModuleProxy(plain)
 
 
 class _Finder:
@@ -353,7 +353,7 @@ def _spec_of_a_copy(name: str, places: Sequence[str] | None) -> ModuleSpec | Non
         owner.loaded.add(plain)
         places = owner.search_path()
     if spec := PathFinder.find_spec(name, places):
-        sys.modules.setdefault(plain, _Proxy(plain))
+        sys.modules.setdefault(plain, _ModuleProxy(plain))
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _CopyLoader(name, spec.loader.path)
     return spec

@@ -23,8 +23,8 @@ from agent.state.readiness import readiness
 from agent.store import catalog
 from agent.store.catalog import Summary
 from agent.store.checkpoint import Loaded, audit, load
-from agent.store.history import events_in_order
 from agent.store.inbox import Inbox
+from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths
 from agent.store.lease import live_holder
 from agent.store.mirror_files import has_gone_on

@@ -23,7 +23,7 @@ from agent.state import events as ev
 from agent.state.describe import answer_in, describe, with_calls
 from agent.state.model import Request, Usage
 from agent.store.checkpoint import Loaded
-from agent.store.history import events_in_order
+from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths
 from agent.views.overview import overview, with_unread_messages
 from agent.views.report import ReportItem, evidence_for_the_answer, reported, sections

@@ -38,7 +38,7 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Entry:
+class FolderEntry:
     path: Path
     kind: Kind
     size: int = 0
@@ -97,14 +97,14 @@ class Workspace:
         return (one.path for one in self.walk(folder) if one.kind is Kind.FILE and not one.aside)
 
     def walk(
-        self, folder: Path, enters: Callable[[Entry], bool] = lambda entry: not entry.aside
-    ) -> Iterator[Entry]:
+        self, folder: Path, enters: Callable[[FolderEntry], bool] = lambda entry: not entry.aside
+    ) -> Iterator[FolderEntry]:
         """Yield every entry, the shallowest first. Links to folders are not followed."""
         for listed in walk(folder):
             parent = folder / listed.path
             if listed.error:
-                yield Entry(parent, Kind.UNREADABLE)
-            entries = {name: Entry(parent / name, Kind.PRIVATE) for name in listed.stored}
+                yield FolderEntry(parent, Kind.UNREADABLE)
+            entries = {name: FolderEntry(parent / name, Kind.PRIVATE) for name in listed.stored}
             for one in (*listed.files, *listed.folders):
                 entries[one.name] = self._entry(parent / one.name, one)
             yield from (entries[name] for name in sorted(entries))
@@ -121,15 +121,15 @@ class Workspace:
             text = "".join(one if one.isascii() else _escape(one) for one in text)
         return f"./{text}" if text.startswith(("~", PREFIX)) else text
 
-    def _entry(self, path: Path, found: os.DirEntry[str]) -> Entry:
+    def _entry(self, path: Path, found: os.DirEntry[str]) -> FolderEntry:
         try:
             kind = self._kind(path, found)
             size = found.stat().st_size if kind is Kind.FILE else 0
         except OSError:
-            return Entry(path, Kind.UNREADABLE)
+            return FolderEntry(path, Kind.UNREADABLE)
         if found.name == "__pycache__" or (kind is Kind.FOLDER and is_environment(str(path))):
-            return Entry(path, kind, size, "generated")
-        return Entry(path, kind, size, "hidden" if found.name.startswith(".") else "")
+            return FolderEntry(path, kind, size, "generated")
+        return FolderEntry(path, kind, size, "hidden" if found.name.startswith(".") else "")
 
     def _kind(self, path: Path, found: os.DirEntry[str]) -> Kind:
         target = Path(os.path.realpath(path)) if found.is_symlink() else path

@@ -14,18 +14,18 @@ from agent.common.redaction import Redactor
 from agent.common.settings import is_env_file, workspace_secrets
 from agent.state.options import Options
 from agent.store.layout import CREDENTIALS, AgentPaths
-from agent.store.pack import digest_of
+from agent.store.pack import block_digest
 from agent.workspace.authors import Authors, Presence
 from agent.workspace.history import (
     BLOCK,
     OVER_BUDGET,
     ROOT,
     Author,
+    BlockSource,
     Changes,
     Entry,
     History,
     Snapshot,
-    Source,
     Stamp,
     Step,
     Tree,
@@ -71,7 +71,7 @@ class _WorkspaceScanner:
 
     def __init__(self, options: Options, dir: Path) -> None:
         self._root, self.seen = options.root, dict[str, _Seen]()
-        self._most = max(2 * options.history_files, LEAST_LISTED)
+        self._max_entries = max(2 * options.history_files, LEAST_LISTED)
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
@@ -80,7 +80,7 @@ class _WorkspaceScanner:
         scan, seen = _Scan(), dict[str, _Seen]()
         scan.stamps[ROOT] = stamp_of(os.stat(self._root))
         memos = {path: one.memo for path, one in self.seen.items()}
-        for folder in walk(self._root, most=self._most, memos=memos):
+        for folder in walk(self._root, max_entries=self._max_entries, memos=memos):
             check_stop()
             name = folder.path[:-1] or ROOT
             if folder.is_unchanged:
@@ -205,7 +205,7 @@ class Comparer:
         self._redactor.learn_all(workspace_secrets(self._options.root))
 
     def _snapshot(
-        self, changes: Changes, sources: dict[str, Source], now: _Scan, authors: Authors
+        self, changes: Changes, sources: dict[str, BlockSource], now: _Scan, authors: Authors
     ) -> Snapshot:
         """Group the changes by author, and set apart the paths whose times alone differ."""
         tree, touched, overlaps = self._history.tree, Tree(), self._presence.overlaps()
@@ -239,12 +239,12 @@ class Comparer:
 
     def _entries(
         self, stamps: dict[str, Stamp], gone: Iterable[str], wanted: Container[str]
-    ) -> tuple[Tree, dict[str, Source]]:
+    ) -> tuple[Tree, dict[str, BlockSource]]:
         """Return each path's entry, and where the blocks that the history lacks are.
 
         `wanted` paths come first, and are not held to the budget for the number of files.
         """
-        sources: dict[str, Source] = {}
+        sources: dict[str, BlockSource] = {}
         entries = {path: self._unread(path, stamp) for path, stamp in stamps.items()}
         files = [path for path, entry in entries.items() if entry.is_stored_file]
         tree, most_bytes = self._history.tree, self._options.history_mb * 1e6
@@ -285,12 +285,12 @@ class Comparer:
         is_large = entry.size > self._options.history_file_mb * 1e6
         return entry._replace(omitted="size") if is_large else entry
 
-    def _read(self, path: str, entry: Entry, sources: dict[str, Source]) -> Entry:
+    def _read(self, path: str, entry: Entry, sources: dict[str, BlockSource]) -> Entry:
         old, absolute = self._history.tree.get(path), f"{self._options.workspace}/{path}"
         if old and old[:4] == entry[:4] and (old.is_stored_file or old.omitted == "secret"):
             return old
         entry = entry._replace(ctime=0) if is_recent(entry.ctime) else entry
-        blocks: list[tuple[str, Source]] = []
+        blocks: list[tuple[str, BlockSource]] = []
         overlap, tail = 4 * max(map(len, self._redactor.secrets), default=1), b""
         try:
             for block in read_blocks(absolute, entry.size):
@@ -298,7 +298,9 @@ class Comparer:
                 if self._redactor.secrets and self._redactor.secret_in(tail + block):
                     return entry._replace(omitted="secret")
                 tail = block[-overlap:]
-                blocks.append((digest_of(block), Source(absolute, len(blocks) * BLOCK, len(block))))
+                blocks.append(
+                    (block_digest(block), BlockSource(absolute, len(blocks) * BLOCK, len(block)))
+                )
         except OSError:
             if old and old.is_stored_file and old[1:3] == entry[1:3]:  # only its mode has changed
                 return entry._replace(content=old.content)

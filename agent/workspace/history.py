@@ -16,7 +16,7 @@ from agent.common.text import counted, some_of
 from agent.state.model import PACK, AgentState
 from agent.store import pack
 from agent.store.layout import AgentPaths
-from agent.store.pack import BlockAddress, PackIndex, digest_of
+from agent.store.pack import BlockAddress, PackIndex, block_digest
 
 BLOCK = 256_000  # bytes. An append, or a change in place, stores only the blocks that it touches
 ROOT = "."
@@ -86,7 +86,7 @@ class Step(NamedTuple):
     back_to: int = 0  # the snapshot that an undo went back to
 
 
-class Source(NamedTuple):
+class BlockSource(NamedTuple):
     """Where a block that is not stored yet lies in the workspace."""
 
     path: str
@@ -97,7 +97,7 @@ class Source(NamedTuple):
         """Read the block, or return None if it has changed since it was hashed."""
         with suppress(OSError):
             block = b"".join(read_blocks(self.path, self.length, self.offset))
-            return block if digest_of(block) == digest else None
+            return block if block_digest(block) == digest else None
         return None
 
 
@@ -106,7 +106,7 @@ class Snapshot:
     """How the workspace differs from the history."""
 
     steps: list[Step] = field(default_factory=list)
-    sources: dict[str, Source] = field(default_factory=dict)
+    sources: dict[str, BlockSource] = field(default_factory=dict)
     touched: Tree = field(default_factory=dict)  # only their times differ
 
 
@@ -133,7 +133,7 @@ class History:
         self.stored_files = self.stored_bytes = 0  # of the files in `tree` whose content is stored
         self.size = 0  # of its packs, in bytes
         self.later_changes = 0  # how many its steps hold, after the first snapshot
-        self._unsaved: dict[str, Source] = {}
+        self._unsaved: dict[str, BlockSource] = {}
 
     @property
     def head(self) -> str:

@@ -171,7 +171,8 @@ def search(
         if not is_folder:
             continue
         inside = {name} & found.protected  # the protected folders, and those below them
-        for folder in walk(root, name, follow_links=bool(patterns), most=MOST_ENTRIES, memos=memos):
+        below = walk(root, name, follow_links=bool(patterns), max_entries=MOST_ENTRIES, memos=memos)
+        for folder in below:
             if folder.is_unchanged:
                 continue
             found.is_whole &= folder.is_whole

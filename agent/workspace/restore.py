@@ -20,7 +20,7 @@ from agent.common.fs import Disk, draft_name
 from agent.common.text import some_of
 from agent.state.model import AgentState
 from agent.store.layout import AgentPaths
-from agent.store.pack import DamagedError, digest_of
+from agent.store.pack import DamagedError, block_digest
 from agent.workspace.diff import Edit, edits_since
 from agent.workspace.history import (
     OMISSIONS,
@@ -243,7 +243,7 @@ def _holds(file: Path, found: Entry, entry: Entry) -> bool:
     if found.is_link:
         return (os.readlink(file),) == entry.content
     try:
-        return tuple(map(digest_of, read_blocks(str(file), found.size))) == entry.content
+        return tuple(map(block_digest, read_blocks(str(file), found.size))) == entry.content
     except PermissionError:
         return found.mtime == entry.mtime
 

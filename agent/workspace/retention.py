@@ -109,8 +109,8 @@ class Unrestorable:
 
 
 def is_past_a_limit(history: History, options: Options) -> bool:
-    most_bytes, most = _limits(options)
-    is_too_long = len(history.packs) > MOST_PACKS or history.later_changes > most
+    most_bytes, most_changes = _limits(options)
+    is_too_long = len(history.packs) > MOST_PACKS or history.later_changes > most_changes
     return is_too_long or history.size > most_bytes
 
 
@@ -119,7 +119,7 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
 
     `is_needed` says whether an undo or a fork may go back to the snapshot with a given number.
     """
-    most_bytes, most = _limits(options)
+    most_bytes, most_changes = _limits(options)
     seen, size, count = set[str](), 0, -len(history.tree)
     steps = _without_drafts(history.steps, is_needed)
     numbers = sorted({step.number for step in steps})
@@ -131,7 +131,7 @@ def trimmed(history: History, options: Options, is_needed: Callable[[int], bool]
         seen |= new
         count += len(entries)
         is_newest_change = first == numbers[-1]
-        if not is_newest_change and (size > most_bytes * KEPT or count > most * KEPT):
+        if not is_newest_change and (size > most_bytes * KEPT or count > most_changes * KEPT):
             break
         first = number
     earlier = Unrestorable(step for step in steps if step.number <= first)

@@ -86,13 +86,13 @@ def walk(
     start: str = "",
     *,
     follow_links: bool = False,
-    most: int = sys.maxsize,
+    max_entries: int = sys.maxsize,
     memos: Mapping[str, Memo | None] = {},
 ) -> Iterator[Folder]:
     """Yield `start` and the folders below it: the shallowest first, hidden and linked ones last.
 
     With `follow_links`, a link to a folder counts as one. It is entered once, and not at all if
-    it leads back to a folder that holds it or the root. `most` limits the entries that are read.
+    it leads back to a folder that holds it or the root. `max_entries` limits how many are read.
     A folder is not read again while its entry in `memos` is current.
     """
     first = f"{start.rstrip('/')}/" if start else ""
@@ -100,11 +100,11 @@ def walk(
     while waiting := early or late:
         path = waiting.popleft()
         absolute = os.path.join(root, path)
-        if most > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
+        if max_entries > 0 and (memo := memos.get(path)) and memo.is_current(absolute):
             folder, names = Folder(path, is_unchanged=True, entries=memo.entries), memo.subfolders
             yield folder
         else:
-            folder, descriptor = _listed(absolute, path, max(most, 0), follow_links)
+            folder, descriptor = _listed(absolute, path, max(max_entries, 0), follow_links)
             try:
                 folder.is_environment = path != first and is_environment(absolute)
                 yield folder
@@ -115,7 +115,7 @@ def walk(
             finally:
                 if descriptor is not None:
                     os.close(descriptor)
-        most -= folder.entries
+        max_entries -= folder.entries
         for name in names:
             (late if name.startswith(".") else waiting).append(f"{path}{name}/")
 
@@ -162,18 +162,20 @@ def _is_new_way(root: Path, folder: str, name: str, followed: set[str]) -> bool:
     return is_new and not leads_back(root, link)
 
 
-def _listed(absolute: str, path: str, most: int, follow_links: bool) -> tuple[Folder, int | None]:
+def _listed(
+    absolute: str, path: str, max_entries: int, follow_links: bool
+) -> tuple[Folder, int | None]:
     """Read a folder's entries. The caller closes its descriptor, which speeds up their `stat`."""
     folder, entries, descriptor = Folder(path), [], None
     try:
         folder.status = os.stat(absolute)
         descriptor = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY)
         with os.scandir(descriptor) as listing:
-            entries = sorted(islice(listing, most), key=attrgetter("name"))
+            entries = sorted(islice(listing, max_entries), key=attrgetter("name"))
         _sort_into(folder, absolute, entries, follow_links)
     except OSError as error:
         folder = Folder(path, folder.status, error=error)
-    folder.entries, folder.is_whole = len(entries), len(entries) < most
+    folder.entries, folder.is_whole = len(entries), len(entries) < max_entries
     return folder, descriptor
 
 

@@ -43,7 +43,7 @@ def unreachable(*args):
 
 
 def test_the_manifest_is_bounded_and_the_whole_history_is_restored(lab, folder, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror_upload.INDEX_BLOBS", 3)
+    monkeypatch.setattr("agent.store.mirror.INDEX_BLOBS", 3)
     plan, indexes = lab.plan(*({"run": f"echo {n}"} for n in range(12))), set()
     for most in range(1, 13):  # each run starts a segment
         lab.run(id="a", plan=plan, mirror=folder, max_jobs=most)
@@ -65,7 +65,7 @@ def segments(agent_folder):
 
 
 def test_a_mirror_of_format_1_is_continued(lab, folder, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror_upload.INDEX_BLOBS", 1)
+    monkeypatch.setattr("agent.store.mirror.INDEX_BLOBS", 1)
     shutil.copytree(ROOT / "tests/stored/format-1/campaign", lab.root, dirs_exist_ok=True)
     shutil.rmtree(lab.dir)
     shutil.move("mirror", folder)

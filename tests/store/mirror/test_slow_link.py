@@ -88,7 +88,7 @@ def test_a_link_that_stalls_in_a_large_upload_is_noticed(lab, link, monkeypatch)
             lab.release()
 
     monkeypatch.setattr("agent.store.bucket.STALL_SECONDS", 3)
-    monkeypatch.setattr("agent.store.mirror_upload.HEARTBEAT_SECONDS", 1)
+    monkeypatch.setattr("agent.store.mirror.HEARTBEAT_SECONDS", 1)
     link.rate = SIZE / 30
     link.rewrite = lambda exchange: is_moving_the_output(link) and link.flowing.clear()
     plan = lab.plan(LOUD, {"run": HELD, "timeout": 60})

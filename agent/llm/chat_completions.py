@@ -72,20 +72,20 @@ class _Function(BaseModel):
     arguments: object = None
 
 
-class _Call(BaseModel):
+class _ToolCall(BaseModel):
     index: int | None = None
     function: _Function = _Function()
     extra_content: object = None
 
 
-class _Part(BaseModel):
+class _TextPart(BaseModel):
     text: str = ""
 
 
-class _Message(BaseModel, extra="allow"):
-    content: str | list[_Part] | None = None
+class _CompletionMessage(BaseModel, extra="allow"):
+    content: str | list[_TextPart] | None = None
     refusal: str | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[_ToolCall] | None = None
 
     @property
     def text(self) -> str:
@@ -93,16 +93,16 @@ class _Message(BaseModel, extra="allow"):
         return text if isinstance(text, str) else "".join(part.text for part in text)
 
 
-class _Choice(BaseModel):
-    message: _Message | None = None
-    delta: _Message | None = None
+class _CompletionChoice(BaseModel):
+    message: _CompletionMessage | None = None
+    delta: _CompletionMessage | None = None
     finish_reason: str | None = None
 
 
 class _Completion(BaseModel):
     """A whole reply, or one event of a stream."""
 
-    choices: list[_Choice] = []
+    choices: list[_CompletionChoice] = []
     usage: ReportedUsage | None = None
 
 
@@ -162,7 +162,7 @@ def assembled(events: Sequence[object]) -> object:
     return {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
 
 
-def _joined_calls(deltas: list[_Message]) -> list[Json]:
+def _joined_calls(deltas: list[_CompletionMessage]) -> list[Json]:
     """Join the parts of calls. Where a server gives all one index, a name begins the next."""
     calls: list[Json] = []
     by_index: dict[int | None, Json] = {}
