@@ -3,15 +3,7 @@
 import asyncio
 import signal
 import time
-from collections.abc import (
-    AsyncGenerator,
-    Callable,
-    Collection,
-    Iterable,
-    Iterator,
-    Mapping,
-    Sequence,
-)
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,12 +12,12 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from typing_extensions import TypeForm
 
-from agent.api.callbacks import Observer, OnRequest, import_runtime, in_thread
+from agent.api.callbacks import Observer, OnRequest, import_runtime, in_thread, wait_until
 from agent.api.config import Config, configure
 from agent.api.management import StoredAgent
 from agent.api.notify import FailureNotifier
 from agent.api.results import EventStream, Outcome, Output, Progress, events_of, not_queued
-from agent.api.temporal import check_installed, wake_workflow
+from agent.api.temporal import Route
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.fs import PathLike
@@ -142,9 +134,8 @@ class Agent(StoredAgent, Generic[Output]):
     async def arun(self) -> Outcome[Output]:
         """Run as `run` does, on the caller's event loop. Cancelling this saves a checkpoint."""
         outcome, options = await self._launch(self._config)
-        has_ended = outcome.status in ("completed", "interrupted")
-        if options and options.temporal and outcome.id and not has_ended:
-            await in_thread(self._wake)(outcome.id, options)
+        if options and outcome.id and outcome.status not in ("completed", "interrupted"):
+            await in_thread(self._wake)(outcome.id, Route.of(options))
         return outcome
 
     def submit(self, *, asked_at: float | None = None) -> str:
@@ -160,7 +151,7 @@ class Agent(StoredAgent, Generic[Output]):
         assert outcome.id and options
         if outcome.reason == "queued":
             paths, settings = AgentPaths(self.dir, outcome.id), self._config.settings
-            await threads.run(partial(wake_workflow, paths, options, settings))
+            await threads.run(partial(Route.of(options).wake, paths, settings))
         return outcome.id
 
     async def _launch(self, config: Config) -> tuple[Outcome[Output], Options | None]:
@@ -367,18 +358,20 @@ class Agent(StoredAgent, Generic[Output]):
 
     async def astop(self) -> bool:
         """Stop as `stop` does, but wait for a run in this process too. Tools must not call it."""
-        if not (self in _running or self._chats.stops):
+
+        def is_idle() -> bool:
+            return not (self in _running or self._chats.stops)
+
+        if is_idle():
             return await in_thread(self.stop)()
         self.stop()
-        while self in _running or self._chats.stops:
-            await asyncio.sleep(0.02)
-        return True
+        return await wait_until(is_idle, 0.02)
 
     def _is_the_same_as(self, other: "Agent[Any]") -> bool:
         name = other._known_id or other._resume
         return other.dir == self.dir and isinstance(name, str) and name == (self.id or self._resume)
 
-    def _runs_on_this_loop(self) -> "Sequence[Agent[Any]]":
+    def _runs_on_this_loop(self) -> "list[Agent[Any]]":
         """List the runs of this agent that cannot move while the calling thread waits."""
         try:
             loop = asyncio.get_running_loop()
@@ -387,9 +380,9 @@ class Agent(StoredAgent, Generic[Output]):
         here = (run for run, its in _running.copy().items() if its is loop)
         return [run for run in here if run.dir == self.dir and run._known_id == self._paths().id]
 
-    def _wake(self, id: str, options: Options) -> None:
+    def _wake(self, id: str, route: Route) -> None:
         try:
-            wake_workflow(AgentPaths(self.dir, id), options, self._config.settings)
+            route.wake(AgentPaths(self.dir, id), self._config.settings)
         except Pause as pause:
             self._announce(f"Warning: {pause}")
 
@@ -398,13 +391,8 @@ class Agent(StoredAgent, Generic[Output]):
         from agent.api.steering import MirrorControl, RemoteControl
 
         with self._reach(paths) as found:
-
-            def wake(options: Options) -> None:
-                mirror = found.copy.remote.bucket.url if found.copy else None
-                self._wake(found.paths.id, replace(options, temporal=found.temporal, mirror=mirror))
-
-            if found.temporal:
-                check_installed()
+            found.route.check_usable()
+            wake = partial(self._wake, found.paths.id, found.route)
             disk, settings = self._backends.disk, self._config.settings
             parts = (found.paths, disk, self._redactor(), settings, self._announce, wake)
             yield MirrorControl(*parts, found.copy) if found.copy else RemoteControl(*parts)

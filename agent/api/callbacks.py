@@ -146,6 +146,17 @@ def in_thread(method: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
     return form
 
 
+async def wait_until(
+    is_so: Callable[[], bool | Awaitable[bool]], every: float, deadline: float = math.inf
+) -> bool:
+    """Poll a condition, and return whether it held by the deadline, on the monotonic clock."""
+    while True:
+        holds = await found if inspect.isawaitable(found := is_so()) else found
+        if holds or time.monotonic() >= deadline:
+            return holds
+        await asyncio.sleep(every)
+
+
 def on_callers_loop(observer: Observer | None) -> Observer | None:
     """Make `on_event` run on the loop that awaits an async form, since it may use its objects."""
     if not (observer and (loop := _callers_loop.get())):

@@ -24,6 +24,8 @@ _OF_THE_MODEL = ("model", "provider", "model_settings", "fallback_model", "summa
 
 @dataclass(frozen=True, kw_only=True, repr=False)  # it holds secrets
 class Config(UnstoredOptions):
+    """A config holds all that one `Agent` object was given, once that has been checked."""
+
     dir: Path
     settings: Settings
     goal: str | None
@@ -33,6 +35,7 @@ class Config(UnstoredOptions):
     on_request: OnRequest | None
     scripted: LanguageModel | None
     role: Role = "run"
+    queue: str | None = None  # that a Temporal worker has taken the agent from
     chat: "ChatOpening | None" = None  # if the run is a turn of a chat
     requests_made: int = 0  # by earlier turns, so that no number is used twice
 
@@ -66,6 +69,8 @@ def configure(keywords: Mapping[str, Any]) -> Config:
     options = {
         name: _as_stored(STORED[name], one) for name, one in given.items() if one is not None
     }
+    if address := options.get("temporal"):
+        options["temporal_queue"] = None if address == "off" else settings.stayer_temporal_queue
     if model.provider:
         options["mock"] = model.provider == "mock"
     if keywords["deps"] is not None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 from agent.api.callbacks import Delivery, announcer, in_thread, on_callers_loop
 from agent.api.config import Config
 from agent.api.notify import FailureNotifier, Notifier
+from agent.api.temporal import Route
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.fs import PathLike
@@ -39,12 +40,12 @@ T = TypeVar("T")
 Result = TypeVar("Result", covariant=True)
 
 
-class _Reached(NamedTuple):
+class _LatestRecords(NamedTuple):
     """These are an agent's latest records: a temporary `copy`, if it moves between machines."""
 
     paths: AgentPaths
     loaded: Loaded
-    temporal: str | None
+    route: Route
     copy: "MirrorCopy | None" = None
 
 
@@ -360,29 +361,24 @@ class StoredAgent:
         return paths, loaded
 
     @contextmanager
-    def _reach(self, paths: AgentPaths | None = None) -> Iterator[_Reached]:
+    def _reach(self, paths: AgentPaths | None = None) -> Iterator[_LatestRecords]:
         """Open the latest records of this agent, or those in `paths`."""
-        given, name = self._config.options, self._known_id or self._resume
-        temporal, mirror = given.get("temporal", "off"), given.get("mirror", "off")
-        if not paths and "off" not in (temporal, mirror) and isinstance(name, str) and is_id(name):
-            self.id = name  # with both options and its whole id, it needs no copy on this machine
+        route, name = Route.given(self._config.options), self._known_id or self._resume
+        if not paths and route.address and route.mirror and isinstance(name, str) and is_id(name):
+            self.id = name  # with a whole route and its whole id, it needs no copy on this machine
         else:
             paths, loaded = (paths, catalog.must_load(paths)) if paths else self._load_local()
-            name, stored = paths.id, loaded.state.options
-            if temporal == "off":
-                temporal = stored.temporal
-            elif not stored.temporal:
-                raise UsageError(f"Temporal does not schedule {name}. Use --queue --temporal.")
-            if not stored.moves_between_machines:
-                yield _Reached(paths, loaded, temporal)
+            name, route = paths.id, route.to(paths.id, loaded.state.options)
+            if not route.mirror:
+                yield _LatestRecords(paths, loaded, route)
                 return
-            mirror = stored.mirror
         from agent.api.steering import copy_of_mirror
 
-        with copy_of_mirror(name, mirror, self._config.settings) as copy:
+        with copy_of_mirror(name, route.mirror, self._config.settings) as copy:
             loaded = catalog.must_load(copy.paths)
             catalog.check_user(loaded.state, self._user)
-            yield _Reached(copy.paths, loaded, temporal, copy)
+            route = route._replace(queue=loaded.state.options.temporal_queue)
+            yield _LatestRecords(copy.paths, loaded, route, copy)
 
     def _turn_and_agent(self) -> builtins.list[AgentPaths]:
         """Return the user's unfinished turn and any agent of this object; with no turn, neither."""

@@ -57,8 +57,6 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
         remembered |= {"base_url": None, "key_checksum": None}
     options = remembered | given.options
     options |= {name: None for name in STORED if STORED[name].off and options.get(name) == "off"}
-    if "temporal" in given.options:
-        options["temporal_queue"] = options["temporal"] and given.settings.stayer_temporal_queue
     root = Path(options["workspace"]).resolve()
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""

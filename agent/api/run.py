@@ -151,7 +151,7 @@ class Run:
         if (url := config.options.get("mirror")) in (None, "off"):
             return False
         where = (paths, url, config.settings, self._stop, self._announce)
-        mirror = await threads.run(lambda: Mirror(*where, make=config.role != "temporal"))
+        mirror = await threads.run(lambda: Mirror(*where, make=config.queue is None))
         if not self.id:
             await mirror.check_access()
         # An outage raises, so that it never starts the agent afresh.
@@ -173,11 +173,9 @@ class Run:
         if agent.mirror:
             await agent.restore_workspace(config.options)
         if config.role in BY_A_WORKER:
-            queue = config.settings.stayer_temporal_queue if config.role == "temporal" else None
-            check = partial(opening.refusal, queue=queue, has_crashed=bool(agent.lease.predecessor))
-            stop = await threads.run(
-                partial(check, agent.paths, loaded, self._backends.clock.now())
-            )
+            now, has_crashed = self._backends.clock.now(), bool(agent.lease.predecessor)
+            check = partial(opening.refusal, queue=config.queue, has_crashed=has_crashed)
+            stop = await threads.run(partial(check, agent.paths, loaded, now))
             if stop and loaded.problems.unrecorded:  # the mirror is not to get a damaged copy
                 return stop
         if not stop and (stop := await threads.run(partial(self._stop_that_holds, loaded))):

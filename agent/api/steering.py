@@ -1,6 +1,5 @@
 """Reach an agent from outside, whether it is running or not. None of this resumes it."""
 
-import asyncio
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -9,8 +8,9 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
-from tenacity import retry, retry_if_exception_type, stop_after_attempt
+from tenacity import retry, retry_if_exception, retry_if_exception_type, stop_after_attempt
 
+from agent.api.callbacks import in_thread, wait_until
 from agent.common import threads
 from agent.common.errors import Pause, UsageError, cannot_write, no_such_task
 from agent.common.fs import Disk, Lock
@@ -24,7 +24,6 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.describe import as_one_question, is_among
 from agent.state.model import AgentState
-from agent.state.options import Options
 from agent.state.queries import is_check_task, live_jobs, needs_a_model, unanswered
 from agent.state.readiness import has_ended, has_no_work_left, is_stopped
 from agent.state.stopping import STOPPED
@@ -47,12 +46,14 @@ Numbers = int | Collection[int] | None  # of requests; None for whichever waits
 
 @dataclass(frozen=True)
 class RemoteControl:
+    """This steers an agent in a local folder, by leaving messages in its inbox."""
+
     paths: AgentPaths
     disk: Disk
     redactor: Redactor
     settings: Settings
     warn: Callable[[str], None]
-    wake: Callable[[Options], None]  # its workflow, if Temporal schedules it
+    wake: Callable[[], None]  # tells whatever schedules the agent that it has a message
 
     def tell(self, text: str, number: int | None) -> str | None:
         """Send a text. While a question waits, this is its answer, and the question is returned."""
@@ -130,18 +131,25 @@ class RemoteControl:
 
     async def stop(self, announce: Announce) -> bool:
         """End the run and its commands. Return False if they have not all ended in time."""
-        deadline, has_stopped = time.monotonic() + STOP_SECONDS, False
-        asked_at = datetime.now(UTC)
-        while not has_stopped and time.monotonic() < deadline:
-            await self._end_the_run(deadline)
-            try:
-                if has_stopped := not live_holder(self.paths):
-                    await self._record_the_stop(announce, asked_at)
-            except Pause as pause:
-                is_elsewhere = time.monotonic() > deadline and not live_holder(self.paths)
-                if pause.reason != "held" or is_elsewhere:
-                    raise
-                has_stopped = False  # another run has just taken it
+        deadline, asked_at = time.monotonic() + STOP_SECONDS, datetime.now(UTC)
+
+        # Between the end of one run and the record of the stop, another may take the agent.
+        @retry(
+            retry=retry_if_exception(_is_held),
+            stop=lambda _: time.monotonic() >= deadline,
+            reraise=True,
+        )
+        async def end_the_run() -> bool:
+            if has_ended := await self._ask_to_stop(deadline):
+                await self._record_the_stop(announce, asked_at)
+            return has_ended
+
+        try:
+            has_stopped = await end_the_run()
+        except Pause as pause:
+            if not (_is_held(pause) and live_holder(self.paths)):
+                raise
+            has_stopped = False
         state = self._state()
         await cancel_all(self.paths.folder, jobs := live_jobs(state))
         has_ended = has_stopped and not any(is_running(self.paths.folder, job) for job in jobs)
@@ -149,12 +157,17 @@ class RemoteControl:
             Presence(self.paths, state.options.root).leave()
         return has_ended
 
-    async def _end_the_run(self, deadline: float) -> None:
-        asked = None
-        while (holder := live_holder(self.paths)) and time.monotonic() < deadline:
-            if holder.token != asked:
-                self._send(ev.StopAsked(holder=(asked := holder.token)))
-            await asyncio.sleep(0.05)
+    async def _ask_to_stop(self, deadline: float) -> bool:
+        """Ask each process that holds the agent to stop, and return whether none is left."""
+        asked = set()
+
+        def is_free() -> bool:
+            if (holder := live_holder(self.paths)) and holder.token not in asked:
+                asked.add(holder.token)
+                self._send(ev.StopAsked(holder=holder.token))
+            return not holder
+
+        return await wait_until(is_free, 0.05, deadline)
 
     async def _record_the_stop(self, announce: Announce, asked_at: datetime) -> None:
         """Record a stop, so that only a later resume runs the agent and --health sees no crash."""
@@ -172,7 +185,7 @@ class RemoteControl:
                 clear_backoff(self.paths)
 
     def _could_go_on(self, loaded: Loaded, asked_at: datetime) -> bool:
-        """An earlier stop is not enough: a resume that is starting up would lift it."""
+        """Return whether the agent could run again. A resume may lift a stop from before ours."""
         state = loaded.state
         if loaded.problems.unrecorded or (is_stopped(state) and state.updated_at >= asked_at):
             return False
@@ -180,9 +193,8 @@ class RemoteControl:
 
     def _state(self) -> AgentState:
         """Return the state as it will be once the inbox is read, so nothing is answered twice."""
-        sent = Inbox(
-            self.paths, self.disk
-        ).waiting()  # first, since a run journals and then deletes
+        # The inbox is read first, since a run journals a message and then deletes it.
+        sent = Inbox(self.paths, self.disk).waiting()
         state = must_load(self.paths).state
         self.redactor.learn_all(workspace_secrets(state.options.root))
         exempt_what_is_stored(state, self.redactor)  # an answer quotes its request
@@ -191,7 +203,7 @@ class RemoteControl:
     def _deliver(self, state: AgentState) -> None:
         if warning := mirror_files.mirror_inbox(self.paths, state, self.settings):
             self.warn(warning)
-        self.wake(state.options)
+        self.wake()
 
     def _send(self, message: InboxMessage) -> None:
         try:
@@ -222,13 +234,12 @@ class MirrorControl(RemoteControl):
         await threads.run(lambda: self._deliver(state))
         if is_idle and has_ended(state):  # workers leave it alone, and any other run reads this
             return True
-        deadline = time.monotonic() + STOP_SECONDS
-        while time.monotonic() < deadline:
-            await asyncio.sleep(0.25)
-            manifest = (await threads.run(self.copy.remote.latest)).manifest
-            if manifest and manifest != self.copy.manifest and _shows_an_end(manifest):
-                return True
-        return False
+
+        def has_stopped() -> bool:
+            manifest = self.copy.remote.latest().manifest
+            return bool(manifest and manifest != self.copy.manifest and _shows_an_end(manifest))
+
+        return await wait_until(in_thread(has_stopped), 0.25, time.monotonic() + STOP_SECONDS)
 
     def _send(self, message: InboxMessage) -> None:
         """Send a message. No lock spans machines, so the mirror decides between two answers."""
@@ -240,7 +251,7 @@ class MirrorControl(RemoteControl):
 
     def _deliver(self, state: AgentState) -> None:
         RemoteInbox(self.paths, self.copy.remote, state.identity.nonce).upload()
-        self.wake(state.options)
+        self.wake()
 
 
 @contextmanager
@@ -286,6 +297,10 @@ def _fetch(folder: Path, remote: Remote) -> MirrorCopy:
         raise
     RemoteInbox(paths, remote, manifest.nonce).download(disk, manifest.end, is_restored=False)
     return MirrorCopy(paths, remote, manifest)
+
+
+def _is_held(error: BaseException) -> bool:
+    return isinstance(error, Pause) and error.reason == "held"
 
 
 def _shows_an_end(manifest: Manifest) -> bool:

@@ -3,12 +3,12 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agent.common import threads
 from agent.common.errors import Pause, UsageError, missing_extra
@@ -46,7 +46,7 @@ class TaskQueue:
 
     async def connect(self) -> None:
         """Connect with the SDK's own settings for the namespace, TLS and the API key."""
-        check_installed()
+        _check_installed()
         from temporalio.client import Client
         from temporalio.envconfig import ClientConfig
 
@@ -76,11 +76,7 @@ class TaskQueue:
         async with self._reaching():
             with suppress(WorkflowAlreadyStartedError):
                 await self.client.start_workflow(
-                    WORKFLOW,
-                    Schedule(id),
-                    id=name,
-                    task_queue=self.name,
-                    start_signal=signal,
+                    WORKFLOW, Schedule(id), id=name, task_queue=self.name, start_signal=signal
                 )
 
     @asynccontextmanager
@@ -98,17 +94,45 @@ class TaskQueue:
         return one_line(Redactor(self.settings.secrets).text(str(error)), 400)
 
 
-def wake_workflow(paths: AgentPaths, options: Options, settings: Settings) -> None:
-    """Wake the agent's workflow, if it has one. It blocks, and raises Pause if that fails.
+class Route(NamedTuple):
+    """A route says how an agent is reached. It is all that `Agent` knows of Temporal."""
 
-    Until Temporal has answered, an empty file `.workers/wake/ID.RANDOM` in `--dir` and in the
-    mirror is a note for a worker to act on.
+    address: str | None  # of the Temporal server that schedules the agent, if one does
+    mirror: str | None  # which has its latest records, if it moves between machines
+    queue: str | None = None
+
+    @staticmethod
+    def of(options: Options) -> "Route":
+        return Route(options.temporal, options.temporal and options.mirror, options.temporal_queue)
+
+    @staticmethod
+    def given(options: Mapping[str, Any]) -> "Route":
+        """Return the route that a caller's options name, which may be incomplete."""
+        named = (options.get(name) for name in ("temporal", "mirror"))
+        return Route(*(None if value == "off" else value for value in named))
+
+    def to(self, id: str, stored: Options) -> "Route":
+        """Return a stored agent's route, by way of this one's server if it names one."""
+        if self.address and not stored.temporal:
+            raise UsageError(f"Temporal does not schedule {id}. Use --queue --temporal.")
+        return Route.of(stored)._replace(address=self.address or stored.temporal)
+
+    def check_usable(self) -> None:
+        if self.address:
+            _check_installed()
+
+    def wake(self, paths: AgentPaths, settings: Settings) -> None:
+        """Wake the agent's workflow, if it has one. This blocks, and raises Pause if it fails."""
+        if self.address:
+            queue = TaskQueue(self.address, self.queue or settings.stayer_temporal_queue, settings)
+            _wake_workflow(queue, paths, self.mirror)
+
+
+def _wake_workflow(queue: TaskQueue, paths: AgentPaths, mirror: str | None) -> None:
+    """Signal a workflow, and until Temporal has answered, leave a note for a worker to do so.
+
+    The note is an empty file, `.workers/wake/ID.RANDOM`, in `--dir` and in the mirror.
     """
-    if not options.temporal:
-        return
-    queue = TaskQueue(
-        options.temporal, options.temporal_queue or settings.stayer_temporal_queue, settings
-    )
 
     async def wake() -> None:
         await queue.connect()
@@ -117,8 +141,8 @@ def wake_workflow(paths: AgentPaths, options: Options, settings: Settings) -> No
     name, deletions = f"{NOTES}/{paths.id}.{os.urandom(4).hex()}", []
     fate = f"once Temporal answers, use --queue --resume {paths.id}"
     with suppress(UnreachableError, OSError):
-        if options.mirror:
-            (bucket := Bucket(options.mirror, settings.variables)).put(name, b"")
+        if mirror:
+            (bucket := Bucket(mirror, queue.settings.variables)).put(name, b"")
             deletions.append(partial(bucket.delete, [name]))
         if paths.folder.is_dir():
             Disk().replace(paths.dir / name, [])
@@ -140,18 +164,18 @@ def checked_address(temporal: object) -> str | None:
         address = check_address(str(temporal))
     except ValueError as error:
         raise UsageError(f"Bad option temporal: {error}.") from None
-    check_installed()
+    _check_installed()
     return address
 
 
-def check_installed() -> None:
+def _check_installed() -> None:
     if not find_spec("temporalio"):
         raise missing_extra("--temporal", "temporal")
 
 
 @cache
 def _runtime() -> "Runtime":
-    """Send the SDK's warnings to the `stayer` logger. By default it prints them."""
+    """Make the SDK send its warnings to the `stayer` logger, and not print them."""
     from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
 
     forwarding = LogForwardingConfig(logging.getLogger("stayer"))

@@ -11,6 +11,7 @@ from functools import partial
 from temporalio import activity, workflow
 from temporalio.common import RetryPolicy
 from temporalio.worker import UnsandboxedWorkflowRunner, Worker
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from agent.api.temporal import NOTES, SIGNAL, WORKFLOW, Schedule, TaskQueue
 from agent.api.worker_runs import Pacing, Runner
@@ -146,15 +147,11 @@ class TemporalScheduler:
 
         Any other error ends the worker, which would otherwise miss those agents in silence.
         """
-        is_down, known, reconcile_at = False, None, 0.0
+        known, reconcile_at = None, 0.0
         while True:
             try:
-                namespace = await self._queue.namespace_id()
-                if is_down or namespace != known:
+                if (namespace := await self._queue.namespace_id()) != known:
                     known, reconcile_at = namespace, 0
-                if is_down:
-                    await self._runner.notice("Temporal answers again.")
-                is_down = False
                 with suppress(UnreachableError, OSError):  # a note stays until it is delivered
                     for id, delete in await threads.run(self._notes):
                         await self._queue.start_workflow(id, wake=True)
@@ -164,11 +161,17 @@ class TemporalScheduler:
                         for id in await threads.run(self._needing_a_workflow):
                             await self._queue.start_workflow(id, wake=False)
                         reconcile_at = time.monotonic() + RECONCILE_SECONDS
+                await asyncio.sleep(NOTES_SECONDS)
             except Pause as pause:
-                if not is_down:
-                    await self._runner.notice(f"{pause} The worker keeps trying.")
-                is_down = True
-            await asyncio.sleep(NOTES_SECONDS)
+                await self._wait_out(pause)
+                reconcile_at = 0
+
+    async def _wait_out(self, outage: Pause) -> None:
+        await self._runner.notice(f"{outage} The worker keeps trying.")
+        await asyncio.sleep(NOTES_SECONDS)
+        again = AsyncRetrying(retry=retry_if_exception_type(Pause), wait=wait_fixed(NOTES_SECONDS))
+        await again(self._queue.namespace_id)
+        await self._runner.notice("Temporal answers again.")
 
     def _needing_a_workflow(self) -> list[str]:
         """List this queue's agents that can go on with no person's help. It blocks.

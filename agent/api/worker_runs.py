@@ -103,16 +103,17 @@ class Runner:
             agent = await threads.run(partial(Agent, id=paths.id, dir=self.dir, **keywords))
             observer = partial(self._observe, paths.id, agent._config.on_event)
             role: Role = "worker" if self.queue is None else "temporal"
-            config = replace(agent._config, role=role, no_wait=True, on_event=observer)
+            config = replace(
+                agent._config, role=role, queue=self.queue, no_wait=True, on_event=observer
+            )
             run, settings = Run(config, self._backends, stop, agent._failures), config.settings
             outcome = await run.run(paths.id, resume=False)
         except Pause as pause:
             outcome = Outcome("paused", pause.reason, str(pause), pause.exit_code, paths.id)
         except Exception as error:
             cause = str(error) if isinstance(error, UsageError) else f"{describe(error)}."
-            outcome = Outcome(
-                "paused", "error", Redactor(settings.secrets).text(cause), 2, paths.id
-            )
+            cause = Redactor(settings.secrets).text(cause)
+            outcome = Outcome("paused", "error", cause, 2, paths.id)
         state = run.state if run else None
         is_refused = outcome.exit_code in (2, 3) and not (state or (run and run.is_unchanged))
         cause = outcome.detail

@@ -3,11 +3,9 @@
 import asyncio
 import signal
 import sys
-import threading
 import time
 from argparse import Namespace
 from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -16,6 +14,7 @@ from agent import Agent
 from agent.cli.process import Process, Signals, reserve_stdout
 from agent.cli.progress import answer_on
 from agent.cli.terminal import Terminal, command, keywords_for, print_json
+from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.text import counted, one_line, printable
 from agent.common.times import format_duration
@@ -201,17 +200,8 @@ def _typed_lines(earlier: Sequence[str]) -> Reader:
 
 
 async def _read_piped_line() -> str | None:
-    reading: Future[bytes] = Future()  # as bytes, so that a bad line does not fail earlier ones
-    reading.set_running_or_notify_cancel()
-
-    def read() -> None:
-        try:
-            reading.set_result(_STDIN.readline(MOST_LINE_BYTES + 1))
-        except OSError as error:
-            reading.set_exception(error)
-
-    threading.Thread(target=read, daemon=True).start()  # `to_thread` would hold up the exit
-    data = await asyncio.wrap_future(reading)
+    # It is read as bytes, so that a bad line does not fail earlier ones.
+    data = await threads.run(partial(_STDIN.readline, MOST_LINE_BYTES + 1))
     if len(data) > MOST_LINE_BYTES:
         raise UsageError("A turn is over the limit: its line is longer than 1 MB.")
     with suppress(UnicodeError):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 
+from tenacity import RetryError, retry, retry_if_exception_type, stop_after_attempt
+
 from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.fs import EMPTY_SECONDS, Disk, Lock
@@ -28,8 +30,14 @@ from agent.llm.prices import with_prices
 from agent.llm.providers import Choice
 from agent.llm.retries import RetryPolicy
 from agent.memory.recall import WITHOUT_MEMORY, Recalled, ask_for_reply
-from agent.memory.records import ASSISTANT, MOST_CHARACTERS, TOOLS, TURNS_FOLDER, Turn
-from agent.memory.records import SharedByChats as SharedByChats
+from agent.memory.records import (
+    ASSISTANT,
+    MOST_CHARACTERS,
+    TOOLS,
+    TURNS_FOLDER,
+    SharedByChats,
+    Turn,
+)
 from agent.memory.store import Forgetting, UserStore
 from agent.state import events as ev
 from agent.state.attempt import Idle, InJob, InTool
@@ -142,16 +150,21 @@ class Exchange:
     budget: int = 0  # for the opening
 
     async def reply(self) -> str:
-        context = self.model.context
-        for _ in range(MOST_TRIES):
-            prompt = self._opening(context.budget)
+        """Ask for the reply, again with a new prompt if one is too long or is refused."""
+        context, to_rewrite = self.model.context, (ContextOverflowError, StalePromptError)
+
+        @retry(retry=retry_if_exception_type(to_rewrite), stop=stop_after_attempt(MOST_TRIES))
+        async def attempt() -> Reply:
             try:
-                return (await self.ask(prompt)).text
+                return await self.ask(prompt := self._opening(context.budget))
             except ContextOverflowError as overflow:
                 context.overflowed(size_of(prompt), overflow.window)
-            except StalePromptError:
-                continue
-        raise Pause("model", "The message does not fit the model's context.")
+                raise
+
+        try:
+            return (await attempt()).text
+        except RetryError:
+            raise Pause("model", "The message does not fit the model's context.") from None
 
     def opening(self, window: int) -> Prompt:
         """Fill half of the window, with the same bytes each time. Tools and steps get the rest."""
