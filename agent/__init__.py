@@ -4,34 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from agent.api.agent import Agent
-    from agent.api.callbacks import Answer
-    from agent.api.conversation import Conversation
-    from agent.api.memory import Memory
-    from agent.api.results import Outcome, Progress
-    from agent.api.worker import Worker
-    from agent.common.errors import Pause, UsageError
-    from agent.llm.providers import Model
-    from agent.state.events import Event
-    from agent.tools.declare import ToolContext, tool
+    from agent.api.agent import Agent as Agent
+    from agent.api.callbacks import Answer as Answer
+    from agent.api.conversation import Conversation as Conversation
+    from agent.api.memory import Memory as Memory
+    from agent.api.results import Outcome as Outcome
+    from agent.api.results import Progress as Progress
+    from agent.api.worker import Worker as Worker
+    from agent.common.errors import Pause as Pause
+    from agent.common.errors import UsageError as UsageError
+    from agent.llm.providers import Model as Model
+    from agent.state.events import Event as Event
+    from agent.tools.declare import ToolContext as ToolContext
+    from agent.tools.declare import tool as tool
 
 __version__ = "0.1.0"
-__all__ = [
-    "Agent",
-    "Answer",
-    "Conversation",
-    "Event",
-    "Memory",
-    "Model",
-    "Outcome",
-    "Pause",
-    "Progress",
-    "ToolContext",
-    "UsageError",
-    "Worker",
-    "tool",
-]
-
 _MODULES = {
     "Agent": "api.agent",
     "Answer": "api.callbacks",
@@ -58,3 +45,4 @@ def _exported(name: str) -> object:
 
 if not TYPE_CHECKING:  # or a type checker would accept any name
     __getattr__ = _exported
+    __all__ = sorted(_MODULES)

@@ -19,7 +19,7 @@ _ScriptedCall = tuple[str, Mapping[str, Any]]
 
 
 class ScriptedModel(Model):
-    """Gives its replies in order. Each is text, `(tool name, arguments)`, or a list of such calls.
+    """This model gives its replies in order: text, `(tool name, arguments)`, or a list of calls.
 
     `requests` has what each reply answered, as a Chat Completions request. A script need not hold
     a goal's plan, a chat's facts or a summary: the goal is then one task, and there are no facts.

@@ -41,7 +41,7 @@ _running: "dict[Agent[Any], asyncio.AbstractEventLoop]" = {}  # in this process
 
 
 class Agent(StoredAgent, Generic[Output]):
-    """An agent that is checkpointed as it works. It installs no signal handlers and prints nothing.
+    """An agent is checkpointed as it works. It installs no signal handlers and prints nothing.
 
     The keywords are the command line's options. One that is left out keeps the value that the agent
     remembers. `resume` is an id or part of one, or True for the latest agent. `tools` takes
@@ -173,7 +173,7 @@ class Agent(StoredAgent, Generic[Output]):
 
     @property
     def progress(self) -> Progress | None:
-        """This says where the agent stands while this object runs or follows it, from memory."""
+        """Return where the agent stands, without I/O, while this object runs or follows it."""
         state = run.state if (run := self._run) else self._followed
         return Progress(state) if state else None
 
@@ -266,7 +266,7 @@ class Agent(StoredAgent, Generic[Output]):
         return EventStream(events_of(self._load, is_starting, after, wait), check_may_block)
 
     def tell(self, text: str, request: int | None = None) -> str | None:
-        """Reach the model before its next call. Told to a completed agent, it is a further goal.
+        """Send the model a text before its next call. To a completed agent, it is a further goal.
 
         While a question waits, this answers it, and returns the question.
         """

@@ -39,7 +39,7 @@ EMPTY = "The model's reply was empty."
 
 
 class Conversation:
-    """Use it with `async with`, on one event loop. Its notices go to the agent's `on_event`."""
+    """Use a conversation with `async with`, on one event loop. Its notices go to `on_event`."""
 
     def __init__(
         self,
@@ -69,9 +69,8 @@ class Conversation:
         store = UserStore(config.dir, user, backends.disk, redactor, announce)
         reranker = Reranker(settings.stayer_reranker) if options.semantic else None
         self._memory = ChatMemory(config.dir, store, model, reranker, backends.clock, announce)
-        stored = OpenTurn(
-            AgentPaths(records.turn_folder(store.folder, name), name), store, backends.disk
-        )
+        paths = AgentPaths(records.turn_folder(store.folder, name), name)
+        stored = OpenTurn(paths, store, backends.disk)
         self._blank_turn = ChatTurn(
             config, backends, redactor, shared, self._memory, stored, instructions, uses_tools
         )
@@ -195,7 +194,7 @@ class ChatTurn:
         return reply
 
     async def _without_tools(self, text: str | None) -> str:
-        """With no tool there is no effect to journal, and the turn is one request."""
+        """Answer with one request. With no tool, there is no effect to journal."""
         if text is None:
             raise UsageError("There is no text, and only a chat with tools has a turn to continue.")
         exchange = await self._begin(text, is_saved=False)
@@ -206,7 +205,7 @@ class ChatTurn:
         return reply
 
     def _calls_left_open(self) -> list[Turn]:
-        """A chat without tools cannot continue a stored turn, and so it only tells of it."""
+        """Report and return the calls of a stored turn, which a chat without tools cannot end."""
         if not self.stored.paths.dir.exists() or live_holder(self.stored.paths):
             return []
         record = self.stored.record(self.backends.clock.now())
@@ -214,7 +213,7 @@ class ChatTurn:
         return [] if record.reply else record.turns()
 
     async def _with_tools(self, text: str | None) -> str:
-        """A stored turn goes on if there is no text or the same, and otherwise it is ended."""
+        """Answer by a run. A stored turn goes on if the text is its own or None, or else ends."""
         self._lock = await threads.run(self.stored.lock)
         await self._lock.take()  # a conversation's turns wait for each other
         state = await threads.run(self.stored.state)
@@ -232,9 +231,8 @@ class ChatTurn:
                 state = await threads.run_to_end(self._settle, may_wait=True)
             if not (state and reply_of(state)):
                 raise _error_for(outcome)
-        await threads.run_to_end(
-            partial(self.stored.save, self.backends.clock.now()), may_wait=True
-        )
+        save = partial(self.stored.save, self.backends.clock.now())
+        await threads.run_to_end(save, may_wait=True)
         self._nonce = state.identity.nonce
         return reply_of(state)
 
@@ -269,7 +267,7 @@ class ChatTurn:
         return len(unanswered(state)) < len(state.requests)
 
     def _settle(self) -> AgentState | None:
-        """A stop ends the turn's commands. A turn with no call and no reply is not kept."""
+        """End a turn that has no call and no reply, or the commands of one that was stopped."""
         state = self.stored.state()
         if not (state and (state.calls_made or reply_of(state))):
             self._end()

@@ -104,10 +104,8 @@ def erase_agents(
     agents = dict(agents_of(dir, user))
     found = [delete_agent(paths, settings, dry_run=True) for paths in agents]  # so none is running
     urls = [] if mirror == "off" else sorted(filter(None, {mirror, *_mirrors_of(agents)}))
-    buckets, local = (
-        (Bucket(url, settings.variables) for url in urls),
-        {paths.id for paths in agents},
-    )
+    buckets = (Bucket(url, settings.variables) for url in urls)
+    local = {paths.id for paths in agents}
     copies = [copy for bucket in buckets for copy in _copies_in(bucket, user, local)]
     if not dry_run:
         for remote in copies:  # first, while the local agents still name their mirrors
@@ -146,7 +144,7 @@ def _copies_in(bucket: Bucket, user: str, local_ids: set[str]) -> Iterator[Remot
 
 
 def _belongs_to(user: str, remote: Remote, manifest: Manifest) -> bool:
-    """A manifest of format 1 does not name its user. The blobs do."""
+    """Return whether a mirrored agent is the user's. In format 1, only its blobs say so."""
     if manifest.summary.user:
         return manifest.summary.user == user
     blobs = (remote.bucket.get(remote.blob_key(name)) for name in sorted(manifest.blobs))

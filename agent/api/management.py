@@ -50,7 +50,7 @@ class _LatestRecords(NamedTuple):
 
 
 class _UndoOrRedo(Protocol[Result]):
-    """This is an undo or a redo that has been worked out for a loaded agent."""
+    """An undo or a redo is worked out for a loaded agent, and then previewed or applied."""
 
     def preview(self) -> Result: ...
 
@@ -396,15 +396,13 @@ class StoredAgent:
         return []
 
     def _agent_or_turn(self) -> AgentPaths | None:
-        """Return the agent rather than the turn, or None if there is no turn to consider."""
+        """Return the agent rather than a turn of the same name, or None if no turn is open."""
         return next(reversed(self._turn_and_agent()), None)
 
     def _waiting(self) -> AgentPaths | None:
         """Return whichever of the turn and the agent waits for an approval."""
         agents = self._turn_and_agent()
-        reasons = {
-            paths: catalog.summary_of(paths, catalog.must_load(paths)).reason for paths in agents
-        }
+        reasons = {one: catalog.summary_of(one, catalog.must_load(one)).reason for one in agents}
         waiting = [paths for paths in agents if reasons[paths] == "approval"]
         if len(waiting) > 1:
             raise UsageError(

@@ -47,9 +47,8 @@ class Memory:
             settings.check_trust(only="STAYER_RERANKER")
         self._dir, self._on_notice = settings.folder(dir), on_notice
         self._reranker = Reranker(settings.stayer_reranker) if semantic else None
-        self._store = UserStore(
-            self._dir, records.user_name(user), self._disk, Redactor(settings.secrets), on_notice
-        )
+        user, redactor = records.user_name(user), Redactor(settings.secrets)
+        self._store = UserStore(self._dir, user, self._disk, redactor, on_notice)
         self.user: str = self._store.user
         self.folder: Path = self._store.folder
 
@@ -70,9 +69,8 @@ class Memory:
         """Return the turns that best answer the query, best first. Any text is a query."""
         if not (isinstance(query, str) and isinstance(k, SupportsIndex)):
             raise UsageError("search takes text as its query, and an int as k.")
-        return MemorySearch(
-            self._store, self._reranker, query[: records.MOST_CHARACTERS], max(k, 0)
-        ).best()
+        query = query[: records.MOST_CHARACTERS]
+        return MemorySearch(self._store, self._reranker, query, max(k, 0)).best()
 
     def facts(self) -> list[Fact]:
         """Return the current facts, oldest first."""

@@ -106,7 +106,7 @@ class Notifier:
         return [one.host.strip("[]") for one in self._targets if exempts(one.host or "", one.port)]
 
     def _likely_causes(self) -> Iterator[str]:
-        """Apprise gives no cause but in a log, whose lines may hold the URL."""
+        """Guess why sending failed. Apprise says so only in a log, whose lines may hold the URL."""
         if len(self._direct_hosts()) < len(self._targets):
             for proxy in self._network.proxies.listed:
                 yield proxy.fault or f"Check {proxy}."
@@ -212,7 +212,7 @@ class FailureNotifier:
 
 
 def _should_notify(outcome: Outcome, earlier: AgentState | None, state: AgentState) -> bool:
-    """Notify of any end but a pause that was reported before, or a stop that the user asked for."""
+    """Return whether an end is news: not a pause reported before, or a stop that was asked for."""
     if outcome.status == "crashed":
         return True
     if outcome.reason == "queued":

@@ -158,16 +158,14 @@ def not_queued(outcome: Outcome) -> Exception:
         return Pause(cast(PauseReason, outcome.reason), outcome.detail)
     if outcome.id is None and outcome.status != "interrupted":
         return UsageError(outcome.detail)
-    return Pause(
-        "stopped",
-        f"It was not queued: {outcome.status} ({outcome.reason}). {outcome.detail}".strip(),
-    )
+    detail = f"It was not queued: {outcome.status} ({outcome.reason}). {outcome.detail}"
+    return Pause("stopped", detail.strip())
 
 
 def outcome_of(
     stop: Stop, paths: AgentPaths, state: AgentState | None, output_type: "OutputType | None"
 ) -> Outcome:
-    """The outcome has an id only if the agent was stored, and details only with its `state`."""
+    """Say how a run ended. There is an id only for a stored agent, and details only with state."""
     id = paths.id if state or (paths.id and paths.checkpoint.exists()) else None
     outcome: Outcome = Outcome(stop.status, stop.reason, stop.detail, stop.exit_code, id)
     if state is None:

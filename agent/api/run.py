@@ -38,6 +38,8 @@ from agent.store.ownership import check_unused, is_agent
 
 
 class Run:
+    """A run has `dir` if it is a turn of a chat, which is kept apart from the agents."""
+
     def __init__(
         self,
         config: Config,
@@ -46,7 +48,6 @@ class Run:
         failures: FailureNotifier,
         dir: Path | None = None,
     ) -> None:
-        """`dir` is for a turn of a chat, which is kept apart from the agents."""
         self.id: str | None = None
         self.is_unchanged = False  # whether it ended with the agent's last stop, which still holds
         self._dir, self._redactor = dir or config.dir, Redactor(config.settings.secrets)
@@ -60,7 +61,7 @@ class Run:
 
     @property
     def state(self) -> AgentState | None:
-        """The state is None until the agent is opened for writing, which may never happen."""
+        """Return the agent's state, or None if it has not been opened for writing."""
         return self._log.state if self._log else None
 
     @property
@@ -228,7 +229,7 @@ class Run:
                 log.record(ev.TasksReopened(task_ids=failed))
 
     async def _notify_if_unrecorded(self, outcome: Outcome) -> None:
-        """`RunNotifier` reports only the stops that are in the agent's journal."""
+        """Notify of a pause that is not in the agent's journal, which `RunNotifier` misses."""
         last_stop = self._earlier and self._earlier.stop
         if self.state or (last_stop and last_stop.reason == outcome.reason):
             if self._config.notify:
@@ -276,6 +277,5 @@ def _which_to_resume(part: str | bool, given: Config) -> str | Outcome:
 def _is_here(part: str | bool, names: list[str], dir: Path, mirror: str | None) -> bool:
     if isinstance(part, str):
         return any(catalog.is_short_for(part, name) for name in names)
-    return (
-        bool(names) and catalog.must_load(AgentPaths(dir, names[0])).state.options.mirror == mirror
-    )
+    latest = catalog.must_load(AgentPaths(dir, names[0])) if names else None
+    return bool(latest and latest.state.options.mirror == mirror)

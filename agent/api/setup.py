@@ -80,7 +80,7 @@ def prepare(
         )
 
     def is_present(option: str, name: str) -> bool:
-        """A file that is only remembered may be gone; one that was just named may not."""
+        """Return whether to read an option's file. One that is only remembered may be gone."""
         path = options.root / name
         if not (is_there := option in given.options or can_reread(path)):
             fate = "was a pipe or a device" if is_a_stream(path) else "is gone"
@@ -243,7 +243,7 @@ def _with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
 
 
 def _is_on_by_default(setup: Setup, ahead: AgentState) -> bool:
-    """The sandbox is on by default for an agent that uses a real model and may run a command."""
+    """Return whether the agent uses a real model and may run a command, and so gets a sandbox."""
     if setup.given.chat:  # it keeps no file history, so its commands must go on needing approval
         return False
     if setup.given.settings.stayer_sandbox == "off" or not _may_run_commands(setup.options, ahead):

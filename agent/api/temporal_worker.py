@@ -113,18 +113,16 @@ class TemporalScheduler:
             return Schedule(schedule.id)
         runner, paths, began = self._runner, AgentPaths(self._runner.dir, schedule.id), time.time()
         if await self._run_with_heartbeats(paths.id):
-            planned, backoff = await threads.run(
-                partial(runner.look, paths.id, if_unreadable=_POLL)
-            )
+            look = partial(runner.look, paths.id, if_unreadable=_POLL)
+            planned, backoff = await threads.run(look)
         else:
             planned, backoff = _POLL, await threads.run(partial(read_backoff, paths))
         pacing = Pacing(*schedule.pacing).after(began, now := time.time(), planned)
         due = now if runner.stop.signals else pacing.due(planned, backoff)
         if now - pacing.waiting_since > MISSING_SECONDS and not paths.folder.exists():
             due = None
-        return Schedule(
-            schedule.id, list(astuple(pacing)), None if due is None else max(due - now, 0)
-        )
+        wait_seconds = None if due is None else max(due - now, 0)
+        return Schedule(schedule.id, list(astuple(pacing)), wait_seconds)
 
     async def _run_with_heartbeats(self, id: str) -> bool:
         """Run an agent. If Temporal cancels that after an outage, only its time slice ends."""

@@ -52,7 +52,7 @@ class PlanChanges:
 
 @dataclass(frozen=True)
 class Undone:
-    """Paths are relative to the workspace, and that of a folder ends in /."""
+    """This says what an undo did. Paths are relative to the workspace; a folder's ends in /."""
 
     restored: tuple[str, ...]
     removed: tuple[str, ...]
@@ -81,7 +81,7 @@ class Redo:
         redactor: Redactor,
         pattern: str | None,
     ) -> None:
-        """The plan file is reread first, as by a resume. With no `pattern`, nothing is reset."""
+        """Reread the plan file, as a resume does, and find the tasks that `pattern` resets."""
         check_no_undo_is_open(loaded.state)
         path = options.root / options.plan if options.plan else None
         plan = read_plan(path, redactor) if path and can_reread(path) else None
@@ -136,9 +136,8 @@ class Undo:
         )
 
     def preview(self) -> Undone:
-        return self._summary(
-            *self._plan(self._history.assume, self._authors(holder_of(self._paths)))
-        )
+        authors = self._authors(holder_of(self._paths))
+        return self._summary(*self._plan(self._history.assume, authors))
 
     async def apply(self, agent: OpenAgent) -> Undone:
         disk, history = agent.backends.disk, self._history
@@ -172,7 +171,7 @@ class Undo:
         return undone
 
     def _authors(self, holder: Holder | None) -> Authors:
-        """`holder` is the process that died with the agent, if one did."""
+        """Return who may have changed files, given the process that died with the agent, if any."""
         return Authors.of(self._state.history, last_sign_of_work(self._paths, self._state, holder))
 
     def _plan(
@@ -188,9 +187,8 @@ class Undo:
         names += tuple(task.id for task in state.tasks.in_progress() if live_jobs(state, task))
         names = tuple(name for name in dict.fromkeys(names) if name in state.tasks)
         self._point = replace(point, task_ids=names)
-        return plan, _reset_of(self._paths, self._end, state, names).model_copy(
-            update={"undo": True}
-        )
+        redone = _reset_of(self._paths, self._end, state, names)
+        return plan, redone.model_copy(update={"undo": True})
 
     def _summary(self, plan: UndoPlan, redone: ev.Redone) -> Undone:
         tree, wanted = self._history.tree, plan.wanted
@@ -284,9 +282,7 @@ def _reset_of(
 
 def _repairs_and_reviews(state: AgentState, void: set[str]) -> set[str]:
     """Find the repairs of these tasks and this goal's reviews. New ones are added where needed."""
-    tasks = [
-        task for task in state.tasks.named(state.tasks.graph.top_level) if task.definition.role
-    ]
+    tasks = list(state.tasks.named(state.tasks.graph.top_level))
     reviews = [task.id for task in tasks if task.definition.role == "review"]
     repairs = {task.id for task in tasks if task.repair_of in void}
     return {*repairs, *reviews[max(len(reviews) - state.recovery.reviews, 0) :]}

@@ -45,7 +45,7 @@ _Look = tuple[NextRun, Backoff] | None  # None while another process runs it
 
 
 class Worker:
-    """Runs every agent in a folder that can go on. It installs no signal handlers.
+    """A worker runs every agent in a folder that can go on. It installs no signal handlers.
 
     `tools`, `deps`, `model` and `notify` go to every agent, as the keywords of `Agent`. `per_agent`
     takes an agent's id and user, and returns keywords for that one. `on_outcome` gets the end of

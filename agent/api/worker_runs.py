@@ -45,7 +45,7 @@ PerAgent = Callable[[str, str], Keywords | Awaitable[Keywords]]
 
 @dataclass
 class Runner:
-    """This runs agents for a scheduler, be it the folder's or Temporal's."""
+    """A runner runs the agents that a scheduler hands it, be that the folder's or Temporal's."""
 
     dir: Path
     queue: str | None  # Temporal's, or None for the folder's own workers
@@ -212,7 +212,7 @@ class Quarantine:
 
 @dataclass(frozen=True, slots=True)
 class Pacing:
-    """This times the last attempt at an agent, so that a stuck one is not opened over and over."""
+    """Pacing times the last attempt at an agent, so that a stuck one is not opened in a loop."""
 
     began: float = 0  # in seconds since the epoch
     ended: float = 0

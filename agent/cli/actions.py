@@ -1,4 +1,4 @@
-"""This module lists the actions and writes `--help`, which must not wait for slow imports."""
+"""List the actions and write `--help`, which must not wait for slow imports."""
 
 import sys
 from typing import NamedTuple

@@ -49,11 +49,10 @@ class _Chat:
 
     def run(self, signals: Signals) -> int:
         with asyncio.Runner() as runner:
-            loop, stops = runner.get_loop(), list[int]()
+            loop = runner.get_loop()
             talk = loop.create_task(self._talk())
 
-            def stop(number: int) -> None:
-                stops.append(number)
+            def stop(_signal: int) -> None:
                 with suppress(RuntimeError):  # the loop has ended
                     loop.call_soon_threadsafe(talk.cancel)
 
@@ -62,7 +61,7 @@ class _Chat:
                 if loop.run_until_complete(talk):
                     return 0
         self._errors.say("\nSaved. Continue with: ", (self._command("--chat"), "bold"))
-        return 128 + next(iter(stops), signal.SIGINT)
+        return 128 + (signals.first or signal.SIGINT)
 
     async def _talk(self) -> bool:
         """Answer line after line, and return whether the end of input was reached."""

@@ -1,4 +1,4 @@
-"""This module turns arguments into an exit code. Flags and help follow from the declarations.
+"""Turn arguments into an exit code. Flags and help follow from the declarations.
 
 An error is a line or two, and a traceback goes to a file. Each function imports what only it needs,
 so that `--list` does not wait for the runtime.
@@ -9,7 +9,7 @@ import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import MISSING, dataclass
 from functools import cache
 from importlib import import_module
@@ -254,13 +254,11 @@ def _act(action: str, args: Namespace, process: Process) -> int:
 
 
 def _is_trusted_at_the_terminal(lines: str) -> bool:
-    from agent.cli.terminal import is_interactive
+    from agent.cli.terminal import confirm, is_interactive
 
-    if not is_interactive():
-        return False
-    question = "Trust these lines, now and in later runs? [y/N] "
-    print(f"{printable(lines)}\n{question}", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    with suppress(UsageError):  # no answer came
+        return is_interactive() and confirm(f"{lines}\nTrust these lines, now and in later runs?")
+    return False
 
 
 def _print_error(message: str, code: int) -> int:

@@ -68,14 +68,14 @@ class Signals:
             self._target(number)
 
     def _block(self) -> None:
-        """Python forgets a signal that reaches a child before the child has reset its handlers."""
+        """Block signals over a fork: Python forgets one that comes before the child is ready."""
         self._forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPING)
 
     def _unblock(self) -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._forking.mask)
 
     def _reset_in_child(self) -> None:
-        """Ctrl+C reaches the whole group. A tool's workers ignore it, so that they can finish."""
+        """Restore a child's handlers, except that a tool's workers ignore Ctrl+C and can finish."""
         self._target = None
         for number in _STOPPING:
             if number != signal.SIGINT and signal.getsignal(number) == self._note:
@@ -84,7 +84,7 @@ class Signals:
 
 
 class Process:
-    """It takes over the signals and standard streams, and exits as a script does.
+    """The process takes over the signals and standard streams, and exits as a script does.
 
     Nothing that a tool has left running can hold up a stop.
     """
@@ -151,7 +151,7 @@ class Process:
 
 
 class _OutputStream(io.RawIOBase):
-    """A write waits for the reader and never raises. After the first error, all is discarded.
+    """This stream waits for its reader and never raises. After an error, it discards all.
 
     A thread does the writing, since a blocked write cannot be given up.
     """
@@ -211,7 +211,7 @@ class _OutputStream(io.RawIOBase):
         return True
 
     def close(self) -> None:
-        """A tool that closes `sys.stdout` must not silence the runner."""
+        """Stay open, so that a tool that closes `sys.stdout` does not silence the runner."""
 
     def _enqueue(self, data: bytes) -> None:
         self._append(data)
@@ -250,7 +250,7 @@ class _OutputStream(io.RawIOBase):
 
 
 class _ProgressStream(_OutputStream):
-    """A write does not wait for the reader, since the run must go on to notice a stop."""
+    """This stream does not wait for its reader, since the run must go on to notice a stop."""
 
     def _enqueue(self, data: bytes) -> None:
         if self._dropped_bytes or not self._changed.wait_for(self._has_room, 1):

@@ -42,7 +42,7 @@ MOST_LINES = 3  # of their output
 
 
 class ProgressPrinter:
-    """It prints a run's events. A sweep's members are only counted."""
+    """The printer shows a run's events, and only counts those of a sweep's members."""
 
     def __init__(
         self, terminal: Terminal, progress: Callable[[], Progress | None], args: Namespace

@@ -160,11 +160,8 @@ def do_report(args: Namespace) -> None:
 def do_memory(args: Namespace) -> None:
     from agent import Memory  # which --list should not wait for
 
-    memory, out = (
-        Memory(args.dir, args.user, on_notice=terminal.print_warning),
-        Terminal(sys.stdout),
-    )
-    shown = memory.show()
+    memory = Memory(args.dir, args.user, on_notice=terminal.print_warning)
+    shown, out = memory.show(), Terminal(sys.stdout)
     facts, summary = shown["facts"], shown["summary"]
     if args.json:
         return print_json(shown)
@@ -252,15 +249,9 @@ def _show_table(out: Terminal, agents: list[dict[str, Any]]) -> None:
             left = (agent["wake_at"] - now).total_seconds()
             status += f" ({format_duration(left)} more)" if left > 0 else " (due)"
         stale = f" ({agent['tasks_stale']} stale)" if agent["tasks_stale"] else ""
-        rows.append(
-            (
-                agent["id"],
-                format_duration((now - agent["updated_at"]).total_seconds()),
-                status,
-                f"{agent['tasks_done']}/{agent['tasks_total']}{stale}",
-                agent["goal"] or agent["detail"],
-            )
-        )
+        age = format_duration((now - agent["updated_at"]).total_seconds())
+        tasks = f"{agent['tasks_done']}/{agent['tasks_total']}{stale}"
+        rows.append((agent["id"], age, status, tasks, agent["goal"] or agent["detail"]))
     widths = [max(len(row[column]) for row in rows) + 2 for column in range(4)]
     budget = max(out.console.width - sum(widths), 20) if out.console.is_terminal else 200
     parts: list[tuple[str, str]] = []
@@ -301,7 +292,7 @@ def _show_answers(out: Terminal, agent: Overview) -> None:
         out.say(lead, (fault, "red"), one_line(one["answer"], 500))
         for warning in one["warnings"]:
             out.say((f"    Warning: {warning}", "yellow"))
-    if answers or (agent["answer"] and agent["reason"] in ("done", "unverified")):
+    if answers or (agent["answer"] and agent["reason"] in _TITLES):
         out.say()
 
 
@@ -344,16 +335,14 @@ def _most_relevant(tasks: list[Overview]) -> list[Overview]:
     notable = (t for t in tasks if t["parent"] and (few or t["status"] in _PRIORITY))
     members = {task["id"] for task in islice(notable, MOST_TASKS if few else MOST_MEMBERS)}
     top_level = [task for task in tasks if not task["parent"]]
-    front = next(
-        (n for n, task in enumerate(top_level) if task["status"] == "pending"), len(top_level)
-    )
+    pending = (place for place, task in enumerate(top_level) if task["status"] == "pending")
+    front = next(pending, len(top_level))
 
     def priority(place: int) -> tuple[int, int]:
         return _PRIORITY.get(top_level[place]["status"], 2), abs(place - front)
 
-    names = {
-        top_level[place]["id"] for place in sorted(range(len(top_level)), key=priority)[:MOST_TASKS]
-    }
+    places = sorted(range(len(top_level)), key=priority)[:MOST_TASKS]
+    names = {top_level[place]["id"] for place in places}
     return [t for t in tasks if t["id"] in names or (t["id"] in members and t["parent"] in names)]
 
 

@@ -85,7 +85,7 @@ class Terminal:
 
 
 class OutputPrinter:
-    """It prints those of the commands' last lines that it has not printed before."""
+    """The printer shows those of the commands' last lines that it has not shown before."""
 
     def __init__(self, out: Terminal) -> None:
         self._out, self._shown = out, dict[str, list[str]]()
@@ -129,7 +129,7 @@ def print_notice(event: Event) -> None:
 
 
 def is_interactive() -> bool:
-    """Say whether a person can answer. A background job would be suspended for reading."""
+    """Return whether a person can answer. A background job would be suspended for reading."""
     try:
         return sys.stderr.isatty() and os.tcgetpgrp(0) == os.getpgrp()
     except OSError:

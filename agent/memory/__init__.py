@@ -1,1 +1,1 @@
-"""What each user has said. It is kept apart from journals, so that forgetting can rewrite it."""
+"""Keep what each user has said, apart from the journals, so that forgetting can rewrite it."""

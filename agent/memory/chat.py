@@ -58,7 +58,7 @@ DAMAGED = "The record of this turn is damaged, so tools may have run: outcome un
 
 
 class ChatModel(ModelClient):
-    """It connects on first use, stays within the chat's budget, and retries only briefly."""
+    """A chat's model connects on first use, keeps to the chat's budget, and retries briefly."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class ChatModel(ModelClient):
 
 
 class TextStream:
-    """It passes on a turn's text as it arrives, so that the pieces end with the whole reply.
+    """The stream passes on a turn's text as it arrives, and its pieces end with the whole reply.
 
     An empty line follows a text that came before a tool call, or whose stream broke off.
     """
@@ -135,7 +135,7 @@ class TextStream:
 
 @dataclass
 class Exchange:
-    """It makes a turn's requests, which open with the memory unless a content filter refuses it.
+    """An exchange makes a turn's requests. They open with the memory, unless that is refused.
 
     With tools, it is the model of the turn's run. Without them, `reply` is the whole turn.
     """
@@ -167,7 +167,7 @@ class Exchange:
             raise Pause("model", "The message does not fit the model's context.") from None
 
     def opening(self, window: int) -> Prompt:
-        """Fill half of the window, with the same bytes each time. Tools and steps get the rest."""
+        """Return the start of each prompt, which leaves half of the window to tools and steps."""
         return self._opening(Context(window).budget // 2)
 
     async def ask(self, prompt: Prompt) -> Reply:
@@ -203,7 +203,7 @@ class Exchange:
         return ask_for_reply(self.turn, self.known, self.instructions, budget)
 
     async def _after_refusal(self, error: PromptFilteredError) -> Exception:
-        """Leave the memory out. If the turn is refused even so, keep it out of later prompts."""
+        """Return what to raise: first to try without the memory, and then to give the turn up."""
         if (without_memory := self.known.only(lambda _: False)) != self.known:
             self.known = without_memory
             self.announce(WITHOUT_MEMORY)
@@ -218,7 +218,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class TurnRecord:
-    """It says what a turn has done, with a line for each call."""
+    """A record says what a turn has done, with a line for each call."""
 
     at: datetime
     unfinished: Sequence[str] = ()
@@ -259,7 +259,7 @@ class OpenTurn:
         return Lock(self.paths.dir.with_suffix(".lock"), LOCK_SECONDS)
 
     def held(self) -> AbstractContextManager[None]:
-        """Take its lock for the block, or raise Pause if the turn is running."""
+        """Take the turn's lock for the block, or raise Pause if the turn is running."""
         busy = Pause("held", f"A turn of {self.store.user}'s chat is running. Try again.")
         return self.lock().held(2 * EMPTY_SECONDS, busy)
 

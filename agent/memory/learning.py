@@ -66,7 +66,7 @@ _SCHEMA = {
 
 @dataclass(frozen=True)
 class UserAgents:
-    """It holds the status and results of a user's agents, for a chat to quote."""
+    """A chat quotes the status and results of these agents, which are the user's own."""
 
     agents: list[tuple[Summary, AgentState]]  # newest first
 
@@ -171,7 +171,7 @@ class ChatMemory:
         return turn, notes, searches
 
     async def _extract(self) -> None:
-        """Show the model only the user's statements: it finds "facts" in questions and replies."""
+        """Extract facts from the user's statements alone: a model finds some in questions too."""
         notes = await threads.run(self.store.notes)
         notes = notes.only(notes.may_send(self._url))
         turns = [t for t in notes.recent if t.speaker == USER and t.at in notes.unexamined]

@@ -1,4 +1,4 @@
-"""This module searches a user's memory, and writes it into prompts with a date on each line."""
+"""Search a user's memory, and write it into prompts with a date on each line."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -94,7 +94,7 @@ class Reranker:
 
 
 class MemorySearch:
-    """It searches by words at once. `best` reranks, which is slow and so holds no lock."""
+    """Making a search finds the hits by words. `best` reranks them, slowly and with no lock."""
 
     def __init__(
         self,

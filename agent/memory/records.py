@@ -77,7 +77,7 @@ _RECORD: TypeAdapter[MemoryRecord] = TypeAdapter(
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Bookmark(Frozen):
-    """It marks how far a derived file has read. The checksum detects a changed history."""
+    """A bookmark says how far a derived file has read. Its checksum detects a changed history."""
 
     offset: NonNegativeInt = 0
     crc: NonNegativeInt = 0
@@ -217,7 +217,7 @@ class Notes(Frozen):
 
 @dataclass
 class SharedByChats:
-    """The chats of one `Agent` object share this. None of it is stored."""
+    """The chats of one `Agent` object share their spending, outages and stops, in memory."""
 
     usage: Usage = field(default_factory=Usage)
     down_until: dict[int, datetime] = field(default_factory=dict)  # as a `ModelGroup` has it
@@ -305,14 +305,14 @@ def decode(line: bytes) -> MemoryRecord | None:
 
 
 def read_notes(path: Path) -> Notes | None:
-    """Return None if the file is missing or empty. Raise ValueError if it is damaged."""
+    """Read the notes, or None if the file is missing or empty. Damage raises ValueError."""
     data = path.read_bytes() if path.exists() else b""
     text = data.decode("utf-8-sig").strip()
     return None if text in ("", "{}", "[]") else Notes.model_validate_json(text)
 
 
 def _is_foreign(folder: Path) -> bool:
-    """Say whether a folder is another program's. Stayer's own is private, or has its keys."""
+    """Return whether a folder is another program's. Stayer's own is private, or has its keys."""
     if not folder.is_dir() or not folder.stat().st_mode & 0o077:
         return False
     start = b""

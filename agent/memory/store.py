@@ -1,4 +1,4 @@
-"""This module reads, repairs and changes one user's files, and forgets what they ask it to."""
+"""Read, repair and change one user's files, and forget what the user asks to have forgotten."""
 
 import errno
 import json
@@ -114,7 +114,7 @@ class Forgetting:
 
 
 class UserStore:
-    """Each operation takes the user's lock and reads afresh, so that chats can overlap."""
+    """The store takes the user's lock and reads afresh at each call, so that chats can overlap."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""An agent as a person looks at it. All of this only reads, so it works while the agent runs."""
+"""Views show an agent to a person. They only read its records, so they work while it runs."""

@@ -120,7 +120,7 @@ def write_page(
 
 
 class _Transcriber:
-    """It turns events into entries. An answer or a closed job goes to the task that began it."""
+    """A transcriber makes entries of events. An answer or a job's end goes to its own task."""
 
     def __init__(self) -> None:
         self._askers: dict[int, Request] = {}
@@ -187,7 +187,7 @@ class _Mark(NamedTuple):
 
 @dataclass
 class _TaskHistory:
-    """It holds when one task was worked on, and the start and end of its transcript."""
+    """A task's history has when it was worked on, and the start and end of its transcript."""
 
     spans: deque[_Bar] = field(default_factory=lambda: deque(maxlen=MOST_SPANS))
     first: list[TranscriptEntry] = field(default_factory=list)
@@ -212,7 +212,7 @@ class _TaskHistory:
 
 
 class _Timeline:
-    """It passes once over the whole journal, and keeps a bounded part of it for the page."""
+    """The timeline reads the whole journal once, and keeps a bounded part of it for the page."""
 
     def __init__(self, events: Iterable[ev.Event], now: datetime, *, running: bool) -> None:
         self.histories: dict[str | None, _TaskHistory] = {}  # the task last worked on comes last
