@@ -1,1 +1,1 @@
-"""What every package uses: errors, files, threads, text, settings and the network."""
+"""Every package uses these modules, for errors, files, threads, text, settings and the network."""

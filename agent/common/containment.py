@@ -1,4 +1,4 @@
-"""Users' code may raise anything, so what is not an Exception becomes a ToolError here."""
+"""Call users' code, and turn whatever it raises that is not an Exception into a ToolError."""
 
 import asyncio
 import inspect
@@ -34,7 +34,7 @@ def contained() -> Iterator[None]:
 async def call_back(
     function: Callable[..., Any], *arguments: object, may_block: bool = False
 ) -> Any:
-    """Call a user's function, plain or async. It raises only an Exception or CancelledError.
+    """Call a user's function, plain or async, and raise only an Exception or a CancelledError.
 
     A plain function that `may_block` runs in a thread.
     """

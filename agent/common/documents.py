@@ -25,14 +25,14 @@ _MISTAKES = {
 
 
 class LocatedMapping(dict[str, Any]):
-    """A mapping that knows the line on which it starts, and that of each key."""
+    """This mapping knows the line on which it starts, and that of each key."""
 
     line: int | None = None
     key_lines: dict[str, int]
 
 
 class Bare(str):
-    """A scalar that was typed without quotes."""
+    """This scalar was typed without quotes."""
 
 
 class _Node(NamedTuple):

@@ -1,4 +1,4 @@
-"""The ways in which work is refused or put off. Anything else that is raised is a bug."""
+"""These errors refuse work or put it off. Anything else that is raised is a bug."""
 
 import errno
 from collections.abc import Callable
@@ -34,7 +34,7 @@ WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXI
 
 
 class UsageError(Exception):
-    """Bad usage, input or settings, or damage beyond repair. Nothing was changed."""
+    """The usage, input or settings are bad, or damage is beyond repair. Nothing was changed."""
 
 
 class UntrustedError(UsageError):
@@ -46,7 +46,7 @@ class UntrustedError(UsageError):
 
 
 class ToolError(Exception):
-    """An error that the model can correct. It gets the message as the result."""
+    """The model can correct this error, and gets its message as the tool's result."""
 
 
 class Pause(Exception):

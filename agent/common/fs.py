@@ -1,4 +1,4 @@
-"""Writes that survive a power cut, reads with a limit, and lock files.
+"""Write files so that they survive a power cut, read them with a limit, and take lock files.
 
 What is made here is private to its owner by default.
 """
@@ -36,14 +36,14 @@ EMPTY_SECONDS = 2  # after which an empty lock file counts as abandoned
 
 
 class Disk:
-    """File operations, passed in so that a test can fail each one in turn."""
+    """Performs file operations, and is passed in so that a test can fail each one in turn."""
 
     def create(self, path: Path, mode: int = 0o600) -> int:
         """Open a file that must not exist yet."""
         return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
 
     def append(self, path: Path, data: bytes) -> None:
-        with naming(path), self._closing(os.open(path, os.O_WRONLY | os.O_APPEND)) as descriptor:
+        with naming(path), self.closing(os.open(path, os.O_WRONLY | os.O_APPEND)) as descriptor:
             self.write(descriptor, data)
             self.sync(descriptor)
 
@@ -91,7 +91,7 @@ class Disk:
         try:
             with naming(path):
                 self.make_folder(path.parent)
-                with self._closing(self.create(draft, mode)) as descriptor:
+                with self.closing(self.create(draft, mode)) as descriptor:
                     for chunk in chunks:
                         self.write(descriptor, chunk)
                     if like:
@@ -107,8 +107,8 @@ class Disk:
     def rewrite(self, path: Path, data: bytes) -> None:
         """Change a file's content and nothing else about it.
 
-        Whole or not at all where a new file can take its place, and otherwise in place. Its hard
-        links, which may be anywhere, keep the old content.
+        The change is atomic where a new file can take its place, and is otherwise made in place.
+        Its hard links, which may be anywhere, keep the old content.
         """
         if sys.platform == "linux":  # others have no os.setxattr
             try:
@@ -118,7 +118,7 @@ class Disk:
                     raise
         if (status := path.stat()).st_nlink > 1:
             return self.replace(path, [data], stat.S_IMODE(status.st_mode))
-        with naming(path), self._closing(os.open(path, os.O_WRONLY)) as descriptor:
+        with naming(path), self.closing(os.open(path, os.O_WRONLY)) as descriptor:
             size = os.lseek(descriptor, 0, os.SEEK_END)
             try:  # grow it first, so that a full disk leaves the old content
                 self.write(descriptor, data[size:])
@@ -132,7 +132,7 @@ class Disk:
             self.sync(descriptor)
 
     @contextmanager
-    def _closing(self, descriptor: int) -> Iterator[int]:
+    def closing(self, descriptor: int) -> Iterator[int]:
         try:
             yield descriptor
         finally:
@@ -140,7 +140,7 @@ class Disk:
 
 
 class Lock:
-    """A lock file that needs no flock, and that can be taken from a holder that was killed."""
+    """Locks with a file, which needs no flock and can be taken from a holder that was killed."""
 
     def __init__(self, path: Path, seconds: float) -> None:
         self.lease = SoftFileLease(path, lease_duration=seconds, mode=0o600, thread_local=False)
@@ -217,15 +217,29 @@ def read_quickly(path: str) -> bytes:
         return file.readall()
 
 
+def start_of(path: PathLike, size: int = 4096) -> bytes:
+    """Read the first bytes of a file, or none if it is no regular file or cannot be read."""
+    with suppress(OSError):
+        if Path(path).is_file():  # a pipe would block
+            with Path(path).open("rb") as file:
+                return file.read(size)
+    return b""
+
+
+def checkout_of(folder: Path) -> Path | None:
+    """Return the top of the git checkout that this folder is in, if it is in one."""
+    return next((one for one in (folder, *folder.parents) if os.path.lexists(one / ".git")), None)
+
+
 def is_recent(ctime_ns: int) -> bool:
-    """Whether a file changed so lately that a further change could leave its times the same."""
+    """Return whether a file changed so lately that another change could leave its times alone."""
     tick = 50_000_000 if ctime_ns % 1_000_000_000 else 2_000_000_000  # some count whole seconds
     return time.time_ns() - ctime_ns < tick
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """Put the path on an error: one from a write or a sync has none."""
+    """Add the path to an OSError, since one from a write or a sync has none."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A site's proxies and certificates, with one meaning for every HTTP client in Stayer.
+"""Read a site's proxies and certificates, with one meaning for every HTTP client in Stayer.
 
 httpx2's own rules cannot serve. They read only the real environment, send loopback through the
 proxy, and know neither spaces nor patterns such as `gpu-*` in NO_PROXY.
@@ -29,7 +29,7 @@ _PEM = re.compile(rb"-----BEGIN ((?:TRUSTED |X509 )?CERTIFICATE)-----[^-]+-----E
 
 @dataclass(frozen=True)
 class Proxy:
-    """One proxy variable. Its value is checked only once a URL needs it."""
+    """Holds one proxy variable, whose value is checked only once a URL needs it."""
 
     kind: str  # "http", "https" or "all"
     value: str = field(repr=False)  # it may hold a password
@@ -111,7 +111,7 @@ class Proxies:
         return next((proxy for proxy in self.listed if proxy.kind in (scheme, "all")), None)
 
     def exempts(self, host: str, port: int | None) -> bool:
-        """Whether a host is reached directly. Loopback is, or it would mean the proxy's machine."""
+        """Return whether a host is reached directly, as loopback always is."""
         host = host.lower().strip("[]").rstrip(".")
         return any(_covers(entry, host, port) for entry in (*_LOOPBACK, *self.no_proxy))
 
@@ -122,7 +122,7 @@ class Proxies:
 
 @dataclass(frozen=True)
 class Certificates:
-    """The certificate authorities that SSL_CERT_FILE and SSL_CERT_DIR name."""
+    """Holds the certificate authorities that SSL_CERT_FILE and SSL_CERT_DIR name."""
 
     file: Path | None = None
     folders: tuple[Path, ...] = ()

@@ -115,7 +115,7 @@ def new_output(folder: Path, job_name: str, offset: int, limit: int) -> tuple[st
 
 
 class _Screen:
-    """This draws output as a terminal would, without the escape codes and the old redraws.
+    """Draws output as a terminal would, without the escape codes and the old redraws.
 
     A row holds the frames that were drawn on it, joined by CR.
     """

@@ -1,4 +1,4 @@
-"""Values are redacted on entry, so that whatever is written can be read back and sent again."""
+"""Redact values as they enter, so that whatever is written can be read back and sent again."""
 
 import json
 import math
@@ -27,7 +27,7 @@ class Redactor:
     """Takes out lone surrogates, non-finite numbers, deep nesting and secrets."""
 
     def __init__(self, secrets: Mapping[str, str] | None = None) -> None:
-        """`secrets` maps each secret to the name of its variable.
+        """Start with `secrets`, which maps each secret to the name of its variable.
 
         Unless it is None, whatever has the shape of a secret is taken out too.
         """

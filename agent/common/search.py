@@ -95,13 +95,13 @@ class Term:
         return set(self.in_order)
 
     def is_in(self, start: int, stop: int) -> bool:
-        """Say whether any text in this range has the term."""
+        """Return whether any text in this range has the term."""
         place = bisect_left(self.in_order, start)
         return place < len(self.in_order) and self.in_order[place] < stop
 
 
 class WordIndex:
-    """An inverted index of numbered texts. It finds the words, and the caller ranks the texts."""
+    """Indexes numbered texts by their words. It finds the texts, and the caller ranks them."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
@@ -195,7 +195,7 @@ def excerpt(text: str, query: str, size: int) -> str:
 
 
 class _Folding(dict[int, str]):
-    """What `str.translate` makes of each character, worked out when it is first met."""
+    """Maps each character for `str.translate`, and works that out when it first meets one."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)

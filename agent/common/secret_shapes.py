@@ -101,7 +101,7 @@ def redact(text: str, exempt: Container[str] = (), start: int = 0, end: int | No
 
 
 class Stream:
-    """This redacts a text that comes in pieces, holding back what may be the start of a secret."""
+    """Redacts a text that comes in pieces, holding back what may be the start of a secret."""
 
     def __init__(self, exempt: Container[str] = ()) -> None:
         self._exempt = exempt

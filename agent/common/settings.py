@@ -1,4 +1,4 @@
-"""Settings from the environment, then `./.env`, then `.env` in the user's config folder.
+"""Read settings from the environment, then `./.env`, then `.env` in the user's config folder.
 
 A workspace may be someone else's repository. Its `.env` can give keys, model names and ordinary
 variables. Any other line counts only once it is trusted, which an empty file in the user's config
@@ -103,7 +103,7 @@ _trusted_here: set[str] = set()  # by this process, in case the config folder ca
 
 @dataclass(frozen=True)
 class Line:
-    """A line of a `.env` file that sets a variable."""
+    """Holds a line of a `.env` file that sets a variable."""
 
     path: Path
     number: int
@@ -164,7 +164,7 @@ class Settings(BaseModel):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Return all variables, or refuse: without an untrusted one, data could go astray."""
+        """Return all variables. Raise if one is untrusted: without it, data could go astray."""
         self.check_trust()
         return self.trusted
 
@@ -308,7 +308,7 @@ def _untrusted(lines: list[Line], *, gives_trust: bool) -> list[Line]:
 
 
 def _trust(lines: Iterable[Line]) -> bool:
-    """Trust these lines from now on. Returns whether other processes will know that too."""
+    """Trust these lines from now on. Return whether other processes will know that too."""
     digests = {line.digest for line in lines if line.risk}
     _trusted_here.update(digests)
     try:

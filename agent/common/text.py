@@ -1,4 +1,4 @@
-"""Text as it is shown to people and models: made printable, shortened, counted and joined."""
+"""Prepare text for people and models: make it printable, shorten it, count it and join it."""
 
 import json
 import re

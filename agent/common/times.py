@@ -1,4 +1,4 @@
-"""Lengths of time as people write them, such as `90`, `1h30m` or `12:00:00`, and schedules.
+"""Read schedules, and lengths of time as people write them, such as `90`, `1h30m` or `12:00:00`.
 
 A schedule is a length of time, or a cron expression in local time.
 """
@@ -74,7 +74,7 @@ def next_cycle(every: str, anchor: datetime, after: datetime) -> datetime:
 
 
 def is_correction(every: str, set_back: timedelta) -> bool:
-    """Whether the clock went back so far that the schedule should follow it, and not wait."""
+    """Return whether the clock went back so far that the schedule should follow it at once."""
     if set_back > LONGEST_SHIFT:
         return True
     return not _is_cron(every) and set_back.total_seconds() > parse_duration(every)
@@ -103,7 +103,11 @@ def _is_cron(every: str) -> bool:
 
 
 def _next_by_cron(expression: str, after: datetime) -> datetime:
-    """As in cron, a fixed time of day is due once in an hour that repeats, and `*` in both."""
+    """Return the next time that a cron expression is due.
+
+    When the clocks go back, an hour repeats. As in cron, a fixed time of day is then due once,
+    while an expression with `*` for its minute or hour is due in both of those hours.
+    """
     repeats = any(field.startswith("*") for field in expression.split()[-5:-3])
     local, later = after.astimezone(), (after + LONGEST_SHIFT).astimezone()
     fall = (local.utcoffset() or timedelta()) - (later.utcoffset() or timedelta())

@@ -1,4 +1,4 @@
-"""Spans by OpenTelemetry's GenAI conventions, through the application's tracer provider.
+"""Record spans by OpenTelemetry's GenAI conventions, through the application's tracer provider.
 
 The conventions' Python constants are deprecated, so their names are written out.
 """
@@ -19,7 +19,7 @@ _agent_id: ContextVar[str | None] = ContextVar("agent_id", default=None)
 
 
 class Span:
-    """A span that does nothing unless the application has set up a tracer provider."""
+    """Wraps a span, and does nothing unless the application has set up a tracer provider."""
 
     def __init__(self, span: Any = None) -> None:
         self._span = span if span and span.is_recording() else None

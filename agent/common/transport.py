@@ -1,4 +1,4 @@
-"""An httpx2 transport that follows a `Network`. Import and build it in a thread: both are slow."""
+"""Send httpx2's requests as a `Network` says. Import and build this in a thread: both are slow."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""Commands that outlive the runner, here or under a batch scheduler."""
+"""Run commands that outlive the runner, here or under a batch scheduler."""

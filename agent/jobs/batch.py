@@ -27,8 +27,8 @@ from typing import IO, Any
 
 from agent.common import threads
 from agent.common.errors import Pause, UsageError, missing_extra
-from agent.common.fs import Disk
-from agent.common.settings import command_environment, config_file, env_files
+from agent.common.fs import Disk, start_of
+from agent.common.settings import LARGEST_FILE, command_environment, config_file, env_files
 from agent.common.text import one_line
 from agent.common.threads import Clock
 from agent.jobs.local import SUPERVISOR
@@ -86,7 +86,7 @@ def check_executor(name: str) -> None:
 
 
 class BatchExecutor:
-    """A run uses a scheduler through this, with one query for all jobs and retries in an outage."""
+    """Runs one run's jobs on a scheduler, with one query for all and retries in an outage."""
 
     def __init__(
         self,
@@ -188,7 +188,7 @@ class BatchExecutor:
         return native_id
 
     async def _ending(self, native_id: str, age: float) -> str | None:
-        """Say how the scheduler ended a job: "" if it did not, or forgot it. None until then."""
+        """Return how the scheduler ended a job, "" if it ended otherwise, or None if it goes on."""
         self._watched.add(native_id)
         async with self._asking:
             if time.monotonic() - self._asked_at >= _gap_after(age):
@@ -253,7 +253,7 @@ class BatchExecutor:
 
 
 class _BatchScheduler:
-    """Each method calls the scheduler or PSI/J and blocks, so it is called in a thread."""
+    """Calls the scheduler and PSI/J. Every method blocks, so it is called in a thread."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name, self._folder, self._has_history = name, folder, True
@@ -324,7 +324,7 @@ def _gap_after(seconds: float) -> float:
 
 
 def _is_final(exit: Exit, files: JobFolder) -> bool:
-    """Tell whether an exit needs no query. Only the scheduler can explain another's signal."""
+    """Return whether an exit needs no query. Only the scheduler can explain another's signal."""
     by_a_signal = exit.ended == "exited" and not 0 <= (exit.code or 0) <= 128
     return not (by_a_signal or (exit.ended == "cancelled" and not files.is_cancelled))
 
@@ -332,11 +332,10 @@ def _is_final(exit: Exit, files: JobFolder) -> bool:
 def _places_of(secrets: list[str], workspace: Path) -> Iterator[tuple[str, int, int]]:
     """Yield the file, length and checksum by which a node finds each secret that is in a file."""
     for path in (config_file(), Path(".env").absolute(), *env_files(workspace)):
-        with suppress(OSError):
-            data = path.read_bytes() if path.is_file() else b""
-            for secret in (one.encode(errors="replace") for one in secrets):
-                if secret in data:
-                    yield str(path), len(secret), zlib.crc32(secret)
+        data = start_of(path, LARGEST_FILE)
+        for secret in (one.encode(errors="replace") for one in secrets):
+            if secret in data:
+                yield str(path), len(secret), zlib.crc32(secret)
 
 
 def _run(command: list[str], stdin: str = "") -> tuple[int, str, str]:
@@ -385,7 +384,7 @@ def _psij_executor(name: str, folder: Path) -> Any:
         _run_command = staticmethod(checked)  # its own has no deadline, and passes on our keys
 
         def _start_queue_poll_thread(self) -> object:
-            """We do not use its poller, which would hold a thread and every job until the exit."""
+            """Start no poller, since PSI/J's would hold a thread and every job until the exit."""
             return SimpleNamespace(register_job=lambda job: None)
 
         def generate_submit_script(self, job: object, context: object, file: IO[str]) -> None:

@@ -56,7 +56,7 @@ _NS_GET_USERNS = 0xB701  # the ioctl that gives the user namespace that owns ano
 
 
 class Policy(TypedDict):
-    """This says what a command may do, in absolute paths. Old orders have the first six keys."""
+    """Says what a command may do, in absolute paths. Old orders have the first six keys."""
 
     program: str
     network: bool
@@ -72,7 +72,7 @@ class Policy(TypedDict):
 
 
 class Confinement:
-    """This starts one command in its sandbox, and tidies up after it."""
+    """Starts one command in its sandbox, and tidies up after it."""
 
     def __init__(self, policy: Policy, env: Mapping[str, str]) -> None:
         self._policy, self._env, self._began = policy, env, time.time() - 0.05  # as files are timed
@@ -253,7 +253,7 @@ def caches(env: Mapping[str, str], *, is_online: bool = False) -> dict[str, str]
 
 
 class Scratch:
-    """What the commands share is in a private folder, inside the machine's temporary folder."""
+    """Keeps what an agent's commands share in a private folder, inside the temporary folder."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._members = path, path / "network"
@@ -299,7 +299,7 @@ class Scratch:
             (self._members / f"{pid}-{os.fstat(network).st_ino}").touch()
 
     def remove(self) -> None:
-        """Delete it, unless something that a command has left running is using it."""
+        """Delete the folder, unless something that a command has left running is using it."""
         with suppress(OSError):
             if self.path.parent.lstat().st_uid != os.getuid():
                 return

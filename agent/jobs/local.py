@@ -29,7 +29,7 @@ IDLE_SECONDS = 2
 
 
 class ForkServer:
-    """One small process forks the supervisors, which costs far less than a new Python each.
+    """Forks the supervisors from one small process, which costs far less than a new Python each.
 
     All agents in a process share it, and it runs only while one of them is starting commands. The
     methods block, and may be called from any thread.
@@ -80,7 +80,7 @@ SERVER = ForkServer()
 
 
 class LocalExecutor:
-    """One run starts, awaits and cancels its local commands through this."""
+    """Starts, awaits and cancels one run's local commands."""
 
     def __init__(self, agent_folder: Path) -> None:
         self._files = partial(JobFolder, agent_folder)
@@ -210,7 +210,7 @@ def _hang_up(connection: socket.socket) -> None:
 
 
 def _runs_for_another_copy(name: str) -> bool:
-    """Tell whether a supervisor of this job runs, going by the folder of each process."""
+    """Return whether a supervisor of this job runs, going by the folder of each process."""
     folders = (process.info["cwd"] or "" for process in psutil.process_iter(["cwd"]))
     return any(path.name == name and path.is_dir() for path in map(Path, folders))
 

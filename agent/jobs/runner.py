@@ -47,7 +47,7 @@ _GIT_EDITORS = (
 
 
 class JobRunner:
-    """One run of an agent starts all its commands through this."""
+    """Starts, awaits and cancels all the commands of one run of an agent."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class JobRunner:
         self._writes: set[Future[None]] = set()
 
     async def is_started(self, job: Job) -> bool:
-        """Tell whether a supervisor or a scheduler has the job already."""
+        """Return whether a supervisor or a scheduler has the job already."""
         job = self._with_id(job)
         return JobFolder(self._folder, job).is_claimed or is_running(self._folder, job)
 
@@ -156,7 +156,7 @@ async def cancel_all(folder: Path, jobs: Iterable[Job]) -> None:
 
 
 class _Environment:
-    """A command gets the runner's variables, those of `.env`, and none that wait for a person.
+    """Gives a command the runner's variables and those of `.env`, but none that await a person.
 
     The `.env` files are read again when they change, since a command may write one.
     """

@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 from agent.common.errors import UsageError
+from agent.common.fs import checkout_of, start_of
 from agent.common.settings import config_file
 from agent.common.text import one_line
 from agent.common.threads import Throttle
@@ -50,7 +51,7 @@ cat "$copy"
 
 
 class Sandbox:
-    """It guards the `trusted` files, which tell the agent what to do, and hides the `stores`."""
+    """Guards the `trusted` files, which tell the agent what to do, and hides the `stores`."""
 
     def __init__(self, options: Options, trusted: Sequence[Path], stores: Sequence[Path]) -> None:
         self._options, self._trusted, self._stores = options, trusted, stores
@@ -112,7 +113,7 @@ class Sandbox:
         guarded.sort(key=lambda path: len(path.parts))
         if len(guarded) > (budget := max(_MOST_MOUNTS - len(hidden), FEW_PATHS)):
             warnings.add(_TOO_MANY)
-        checkout = _checkout_of(root / "any")
+        checkout = checkout_of(root)
         repository = _git_folders(checkout) if checkout else []
         read_only = [*guarded[:budget], *repository, *self._trusted, *environment, Path(program)]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
@@ -135,8 +136,9 @@ class Sandbox:
                 left_out = set(map(str, self._in_the_stores()))
                 self._found = search(root, self._patterns, starts, left_out, self._memos)
             scripts = map(root.joinpath, self._found.scripts[:_MOST_SCRIPTS])
-            if not self._shares_checkpoints:
-                self._shares_checkpoints = any(map(_names_checkpoints, scripts))
+            if not self._shares_checkpoints:  # as a script that trains a model often does
+                texts = (start_of(script, _SCRIPT_BYTES) for script in scripts)
+                self._shares_checkpoints = any(map(_CHECKPOINTS.search, texts))
         found = map(root.joinpath, self._found.stored)
         others = (one for one in found if {one, one.parent}.isdisjoint(self._stores))
         return [path for path in (*self._in_the_stores(), *others) if path.name != IGNORE_FILE]
@@ -166,7 +168,7 @@ class Sandbox:
         """
         by_checkout = defaultdict[Path, list[str]](list)
         for path in sorted(filter(self._is_writable, map(Path, policy["hidden"]))):
-            if checkout := _checkout_of(path):
+            if checkout := checkout_of(path.parent):
                 by_checkout[checkout].append(str(path.relative_to(checkout)))
         for checkout, names in by_checkout.items():
             with suppress(OSError, IndexError, subprocess.SubprocessError):  # git needs no copy
@@ -204,22 +206,13 @@ def _scratch_folders(folder: Path) -> list[Path]:
     return [Path(os.environ.get("TMPDIR") or "/tmp", name).resolve(), Path("/var/tmp", name)]
 
 
-def _names_checkpoints(script: Path) -> bool:
-    """Tell whether a script speaks of `checkpoints`, as one that trains a model often does."""
-    with suppress(OSError):
-        if script.is_file():  # and no pipe
-            with script.open("rb") as file:
-                return bool(_CHECKPOINTS.search(file.read(_SCRIPT_BYTES)))
-    return False
-
-
 def _is_made_in(scratch: Scratch, git: Path) -> bool:
-    """Tell whether one of the agent's sandboxed commands made this repository."""
+    """Return whether one of the agent's sandboxed commands made this repository."""
     return any(os.path.lexists(one / scratch.git_mark) for one in _git_folders(git.parent)[:1])
 
 
 def _is_to_hide(path: Path) -> bool:
-    """Tell whether the path exists and is no virtualenv, as a folder named .env may be."""
+    """Return whether the path exists and is no virtualenv, as a folder named .env may be."""
     return os.path.exists(path) and not os.path.exists(path / "pyvenv.cfg")  # noqa: PTH110
 
 
@@ -257,10 +250,6 @@ def _git_folders(checkout: Path) -> list[Path]:
         folders[0] = checkout / folders[0].read_text().removeprefix("gitdir:").strip()
         folders.append(folders[0] / (folders[0] / "commondir").read_text().strip())
     return [one.resolve() for one in folders if os.path.isfile(one / "HEAD")]  # noqa: PTH113
-
-
-def _checkout_of(path: Path) -> Path | None:
-    return next((one for one in path.parents if os.path.lexists(one / ".git")), None)
 
 
 def _marked(checkout: Path, index: Path, names: list[str], policy: Policy) -> Path | None:

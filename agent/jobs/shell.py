@@ -146,7 +146,7 @@ def as_typed(template: str, item: JsonValue) -> str | None:
 
 
 def is_allowed(command: str, patterns: Iterable[str]) -> bool:
-    """Tell whether a pattern lets the command through, as it can only a simple one."""
+    """Return whether the command is a simple one that one of the patterns allows."""
     command = command.strip(" \t\n")  # to the shell, any other space is part of a word
     return _is_simple(command) and any(
         fnmatchcase(command, pattern) or pattern == f"{command} *" for pattern in patterns
@@ -160,7 +160,7 @@ def scope_of(command: str) -> str:
 
 
 def is_like_sh(shell: str | None) -> bool:
-    """Tell whether a shell treats quotes and variables as sh does."""
+    """Return whether a shell treats quotes and variables as sh does."""
     return _program(shell) in _SCANNED | _OTHERS
 
 
@@ -215,7 +215,7 @@ def _replaced(template: str, texts: list[str]) -> str:
 
 
 def _is_simple(command: str) -> bool:
-    """Tell whether it is one simple command, with no chain, pipe or substitution."""
+    """Return whether the text is one simple command, with no chain, pipe or substitution."""
     if not (command.isprintable() and _SIMPLE.fullmatch(command)):
         return False
     if not {"$", "`"} & set(command):
@@ -273,7 +273,7 @@ class _Script:
             yield pipeline.end, f"; {call}; }}"
 
     def _answers(self, pipeline: Pipeline) -> bool:
-        """Tell whether the script could take the pipeline's failure for good news.
+        """Return whether the script could take the pipeline's failure for good news.
 
         In `if pytest | grep -q FAILED; then exit 1; fi`, only grep's answer may count.
         """
@@ -283,7 +283,7 @@ class _Script:
         return any(one.is_negated or (can_answer and self._is_asked(one)) for one in pipeline.nest)
 
     def _is_asked(self, pipeline: Pipeline) -> bool:
-        """Tell whether the script branches on its status, other than to fail at once."""
+        """Return whether the script branches on a pipeline's status, other than to fail."""
         if pipeline.is_condition or pipeline.is_negated:
             return True
         last = pipeline

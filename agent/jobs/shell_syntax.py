@@ -12,7 +12,7 @@ Quoting = Literal["none", "double", "single", "ansi", "operand"]
 
 
 class Rule(NamedTuple):
-    """A rule gives the values that are safe in a place where quoting is not enough."""
+    """Gives the values that are safe in a place where quoting is not enough."""
 
     pattern: str
     reason: str
@@ -55,7 +55,7 @@ class Slot:
 
 @dataclass
 class Pipeline:
-    """This says where one command, or several joined by |, stand in a script's text."""
+    """Says where one command, or several joined by a pipe, stand in a script's text."""
 
     stages: list[tuple[int, int]]  # the start and end of each
     outer: "Pipeline | None"  # that of the compound command or substitution that holds it
@@ -102,7 +102,7 @@ def pipelines_of(command: str) -> list[Pipeline]:
 
 
 class _Pipelines:
-    """This collects the pipelines of one list of commands, as its words and operators are read."""
+    """Collects the pipelines of one list of commands, as its words and operators are read."""
 
     def __init__(self, found: list[Pipeline], outer: Pipeline | None) -> None:
         self._found, self._outer, self._in_a_condition = found, outer, False
@@ -147,7 +147,7 @@ class _Pipelines:
 
 @dataclass
 class _Command:
-    """This holds what has been read so far of a list of commands."""
+    """Holds what has been read so far of a list of commands."""
 
     words: list[str] = field(default_factory=list)  # of the current one, without assignments
     open_cases: int = 0
@@ -161,13 +161,13 @@ class _Command:
 
     @property
     def takes_numbers(self) -> bool:
-        """Tell whether it evaluates its arguments, as `let` and `declare -i` do."""
+        """Return whether the command evaluates its arguments, as `let` and `declare -i` do."""
         return self.program == "let" or (
             self.program in _DECLARING and any(re.match(r"-\w*i", word) for word in self.words)
         )
 
     def evaluates(self, word: str) -> bool:
-        """Tell whether an argument names a variable, or is read again as an array or reference."""
+        """Return whether an argument names a variable, or is reread as an array or reference."""
         if self.program in _DECLARING and _ASSIGNMENT.match(word.lstrip("\"'")):
             is_read_again = any(re.match(r"-\w*[aAn]", option) for option in self.words)
             return is_read_again and not word.endswith("=")
@@ -187,7 +187,7 @@ class _Command:
             self.words = [word]
 
     def ends_a_heading(self, word: str) -> bool:
-        """Tell whether a keyword may follow this word with no operator between."""
+        """Return whether a keyword may follow this word with no operator between."""
         if self.program in ("for", "select"):
             return word == "do" and len(self.words) == 2
         return self.words == ["function"] or (self.program, word) == ("[[", "]]")

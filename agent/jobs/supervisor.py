@@ -43,7 +43,7 @@ NO_SPACE = 0o400  # the mode of owner.json while the exit record cannot be writt
 
 
 class OutputFile:
-    """The start of the output goes to disk as it comes, and its latest end is saved now and then.
+    """Writes the start of the output to disk as it comes, and saves its latest end now and then.
 
     Colour codes are dropped first, since one in the middle of a secret would hide it.
     """
@@ -111,7 +111,7 @@ class OutputFile:
 
 
 class RunningCommand:
-    """This holds the shell, what it has started, and the pipe that they all print to."""
+    """Holds the shell, what it has started, and the pipe that they all print to."""
 
     def __init__(self, job: dict[str, Any], output: OutputFile) -> None:
         self.job, self.is_local, policy = job, job["executor"] == "local", job.get("sandbox")
@@ -188,7 +188,7 @@ class RunningCommand:
         return found
 
     def owns(self, group: int) -> bool:
-        """Tell whether a group in our session is the command's. A cluster job has others."""
+        """Return whether a group in our session is the command's. A cluster job has others."""
         return group == self.process.pid or os.getsid(0) == os.getpid() != group
 
     def has_processes(self) -> bool:

@@ -1,1 +1,1 @@
-"""Language models: choosing a provider, wire formats, retries and prices."""
+"""Call language models: choose a provider, speak its wire format, retry, and count the cost."""

@@ -1,4 +1,4 @@
-"""Requests through Anthropic's SDK, over shared connections. Import and build it in a thread."""
+"""Send requests through Anthropic's SDK. Import and build this in a thread: both are slow."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The Chat Completions wire format."""
+"""Write requests and read replies in the Chat Completions wire format."""
 
 import json
 import re
@@ -100,7 +100,7 @@ class _CompletionChoice(BaseModel):
 
 
 class _Completion(BaseModel):
-    """A whole reply, or one event of a stream."""
+    """Holds a whole reply, or one event of a stream."""
 
     choices: list[_CompletionChoice] = []
     usage: ReportedUsage | None = None

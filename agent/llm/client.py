@@ -1,4 +1,4 @@
-"""The one client that runs and chats call a model through.
+"""Runs and chats call a model through this one client.
 
 It falls back to another model in an outage, measures the context, and prices and traces each call.
 """
@@ -55,7 +55,7 @@ class Context:
 
     @property
     def max_output(self) -> int | None:
-        """Only a small window needs a cap, which keeps a long reply from filling it."""
+        """Return a cap on a reply's tokens if the window is so small that one could fill it."""
         return self.window // 4 if self.stated and self.stated <= 16_384 else None
 
     def tokens(self, size: int) -> int:

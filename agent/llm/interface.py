@@ -1,4 +1,4 @@
-"""The provider-neutral types for prompts, replies, models and their errors."""
+"""Define the types for prompts, replies, models and their errors, for every provider."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,7 +102,7 @@ class ImagesRejectedError(RefusedError):
 
 
 class Traits(NamedTuple):
-    """What a server reports about its model."""
+    """Holds what a server reports about its model."""
 
     window: int | None = None  # in tokens
     small: bool = False  # too small to call tools well natively
@@ -120,7 +120,7 @@ class LanguageModel(Protocol):
 
 @dataclass(frozen=True)
 class Backends:
-    """The disk, the clock and the model, which are injected so that tests can replace them."""
+    """Holds the disk, the clock and the model, so that tests can replace them."""
 
     disk: Disk = field(default_factory=Disk)
     clock: Clock = field(default_factory=Clock)
@@ -134,7 +134,7 @@ class _Cache(BaseModel):
 
 
 class ReportedUsage(BaseModel):
-    """The `usage` of a reply, in the Chat Completions or the Responses format."""
+    """Holds the `usage` of a reply, in the Chat Completions or the Responses format."""
 
     prompt_tokens: int | None = None
     completion_tokens: int | None = None

@@ -1,4 +1,4 @@
-"""The wire format of Anthropic's Messages API.
+"""Write requests and read replies in the wire format of Anthropic's Messages API.
 
 A thinking block is valid only after the very conversation that it was made in. So a reply that has
 one goes back whole and in its order, with the server's own ids for its calls.
@@ -147,7 +147,7 @@ def reply(body: object, connection: Connection) -> Reply:
 
 
 def text_in(event: object) -> str:
-    """The SDK reads the stream. Its events here are pieces of text, and then the whole message."""
+    """Return an event's text. The SDK gives pieces of text, and then the whole message."""
     return event if isinstance(event, str) else ""
 
 

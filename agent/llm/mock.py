@@ -1,4 +1,4 @@
-"""A rule-based stand-in for a model. It calls the real tools, so every figure it gives is true."""
+"""Stand in for a model, by fixed rules. The mock calls the real tools, so its figures are true."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Requests through OpenAI's SDK. Import this and build a `Client` in a thread: both are slow."""
+"""Send requests through OpenAI's SDK. Import and build this in a thread: both are slow."""
 
 import asyncio
 import ssl
@@ -26,7 +26,7 @@ _NO_CONNECTION = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.ProxyError)
 
 
 class _Connections(Transport):
-    """Connections that the agents on one event loop share. It holds no key, header or cookie."""
+    """Shares connections among the agents on one event loop. It holds no key, header or cookie."""
 
     def __init__(self, network: Network) -> None:
         anyio.run(anyio.sleep, 0)  # imports anyio's asyncio backend here, and not on the loop
@@ -88,7 +88,7 @@ class _WithGivenHeaders(openai.AsyncOpenAI):
 
 
 class Client:
-    """One agent's key, headers and cookies, over a shared pool.
+    """Sends requests with one agent's key, headers and cookies, over a shared pool.
 
     Raises StatusError or TransientError, or Pause for a proxy that a person must put right.
     """

@@ -1,4 +1,4 @@
-"""What a model costs: from --price, from the reply, or from the `genai-prices` table."""
+"""Find what a model costs: from --price, from the reply, or from the `genai-prices` table."""
 
 import re
 import threading

@@ -36,7 +36,7 @@ _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
 
 
 class _ProviderSettings(NamedTuple):
-    """The names of a provider's settings, and its defaults."""
+    """Holds the names of a provider's settings, and its defaults."""
 
     url: str
     key: str | None

@@ -1,4 +1,4 @@
-"""The Responses wire format. Nothing is stored on the server, so every output item is resent."""
+"""Speak the Responses wire format. The server stores nothing, so every output item is resent."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

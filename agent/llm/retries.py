@@ -104,7 +104,7 @@ class StatusError(Exception):
 
 
 class TransientError(Exception):
-    """A failure that may pass. `unreachable` means that no connection was made."""
+    """A request failed in a way that may pass. `unreachable` means that no connection was made."""
 
     def __init__(
         self, detail: str, retry_after: float = 0, *, unreachable: bool = False, status: int = 0

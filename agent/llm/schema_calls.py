@@ -1,4 +1,4 @@
-"""Tool calls for a model that has no native ones: the reply itself is the call, as JSON."""
+"""Let a model with no native tool calls make them: its whole reply is the call, as JSON."""
 
 import json
 import re

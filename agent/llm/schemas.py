@@ -159,7 +159,7 @@ def _in_words(schema: Json, keywords: Collection[str]) -> Json:
 
 
 def _safe_to_relax(schema: Json) -> Json:
-    """Under `not`, `if` and `oneOf`, a part that allows more can make the whole allow less."""
+    """Put in words any `not`, `if` or `oneOf` where relaxing a part would tighten the whole."""
 
     def is_relaxed(part: Any) -> bool:
         text = as_text(part)
@@ -189,9 +189,9 @@ def _top_level(schema: Json, definitions: Json) -> Json:
 
 
 def _with_properties(schema: Json, definitions: Json) -> Json:
-    """A grammar allows only an object's own properties, so those of its branches are named too.
+    """Name the properties of an object's branches too, since a grammar allows only its own.
 
-    It also follows anyOf or oneOf in place of the properties, unless that is inside allOf.
+    A grammar also follows anyOf or oneOf in place of the properties, unless that is inside allOf.
     """
     if not ({"properties", "allOf"} & schema.keys() and (names := _declared(schema, definitions))):
         return schema
@@ -217,7 +217,7 @@ def _declared(schema: Json, definitions: Json) -> dict[str, list[Any]]:
 
 
 def _with_items(schema: Json) -> Json:
-    """llama.cpp reads `items` in place of `prefixItems`, so it must allow those too."""
+    """Give an array `items` that allow its `prefixItems` too, since llama.cpp reads only those."""
     first, rest = schema.get("prefixItems", []), schema.get("items", {})
     if not first:
         return schema | {"items": rest} if "array" in schema.get("type", ()) else schema

@@ -1,1 +1,1 @@
-"""An agent on disk: its journal, checkpoints, lease and inbox."""
+"""Keep an agent on disk, as its journal, checkpoints, lease and inbox."""

@@ -1,4 +1,4 @@
-"""An object store or a folder, reached through obstore. Every call here blocks."""
+"""Reach an object store or a folder through obstore. Every call here blocks."""
 
 import os
 import re
@@ -69,7 +69,7 @@ class Bucket:
             store.put(key, data, max_concurrency=1)  # so that a part has the link to itself
 
     def create(self, key: str, data: bytes) -> bool:
-        """Write a key only if it is free. Returns False if it is taken."""
+        """Write a key only if it is free. Return False if it is taken."""
         with self._reaching(), suppress(self._errors.AlreadyExistsError):
             self._to_write(key, "small").put(key, data, mode="create")
             return True
@@ -129,7 +129,7 @@ class Bucket:
         return self._obstore.from_url(url, config=config, client_options=client, retry_config=retry)
 
     def _proxy_options(self) -> dict[str, str]:
-        """Return obstore's options for the site's proxy. Raises ValueError if it is unusable."""
+        """Return obstore's options for the site's proxy. Raise ValueError if it is unusable."""
         proxies, parts = self._network.proxies, urlsplit(_endpoint(self.url, self._variables))
         if not (listed := proxies.for_scheme(parts.scheme)):
             return {}

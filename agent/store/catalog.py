@@ -13,7 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from agent.common.errors import UsageError
-from agent.common.fs import Disk, read_quickly
+from agent.common.fs import Disk, read_quickly, start_of
 from agent.common.text import GENERATED_ID
 from agent.state.apply import replay
 from agent.state.base import FORMAT_VERSION, Frozen
@@ -25,7 +25,7 @@ from agent.store.inbox import Inbox, has_workers, outlasts_a_run, read_backoff
 from agent.store.journal import Position, add_sum, is_sound, read_head, sealed_path, segment_path
 from agent.store.layout import AgentPaths, is_id, scan
 from agent.store.lease import Holder, live_holder
-from agent.store.ownership import is_agent, start_of
+from agent.store.ownership import is_agent
 
 _USER = re.compile(rb'"identity":\s*\{[^{}]*?"user":\s*("(?:[^"\\]|\\.)*")')
 _CACHE = "summary.json"  # in the journal's folder
@@ -33,7 +33,7 @@ _CACHE = "summary.json"  # in the journal's folder
 
 @dataclass(frozen=True)
 class Summary:
-    """An agent's row in `--list`."""
+    """Holds an agent's row in `--list`."""
 
     id: str
     goal: str
@@ -50,7 +50,7 @@ class Summary:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class _CachedSummary(Frozen):
-    """The file that saves loading an agent while it is stopped."""
+    """This is stored when an agent stops, so that `--list` need not load the agent."""
 
     format_version: int = FORMAT_VERSION
     summary: Summary
@@ -111,12 +111,12 @@ def next_run_in_store(paths: AgentPaths) -> NextRun:
 
 
 def is_served(paths: AgentPaths, state: AgentState) -> bool:
-    """Whether a worker may run the agent: it is queued, or workers have served its place."""
+    """Return whether the agent is queued, uses Temporal, or is in a folder that has had workers."""
     return state.stop == QUEUED or bool(state.options.temporal) or has_workers(paths.dir)
 
 
 def backups_after_a_clean_stop(paths: AgentPaths) -> list[int] | None:
-    """Find the backups without listing the folder. Returns None unless the stop was clean."""
+    """Find the backups without listing the folder. Return None unless the stop was clean."""
     if cached := _current_cache(paths, []):
         numbers = range(cached.checkpoint_number, 0, -1)
         return list(takewhile(lambda number: paths.backup(number).exists(), numbers))
@@ -156,7 +156,7 @@ def choose(users: Mapping[str, str | None], part: str, place: object, user: str)
 
 
 def is_short_for(part: str, name: str) -> bool:
-    """Whether `part` starts or ends this id, and is not likely the id of an agent that is gone.
+    """Return whether `part` starts or ends this id, and is unlikely to be a deleted agent's id.
 
     So `job-1` is not short for `job-12`, and a whole generated id is short for no other.
     """
@@ -273,7 +273,7 @@ def _current_cache(paths: AgentPaths, backups: list[int]) -> _CachedSummary | No
 
 
 def _is_latest(paths: AgentPaths, backups: list[int], number: int, end: Position) -> bool:
-    """Whether nothing was stored after the checkpoint with this number and journal position."""
+    """Return whether nothing was stored after the checkpoint with this number and position."""
     head = read_head(paths.journal)
     if number < max(backups, default=0) or not head or head[:2] != (end.segment, end.seq):
         return False

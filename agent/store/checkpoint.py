@@ -1,4 +1,4 @@
-"""Checkpoints, and loading an agent from the newest good one and the journal after it.
+"""Encode checkpoints, and load an agent from the newest good one and the journal after it.
 
 A checkpoint is the state as indented JSON, the last record that it covers, and a digest of both.
 Loading only reads. What it finds wrong comes back beside the state, for the next writer to mend.
@@ -140,7 +140,7 @@ def for_new_agent(paths: AgentPaths, state: AgentState) -> Loaded:
 
 
 def audit(paths: AgentPaths, loaded: Loaded, most_segments: int | None = RECENT_SEGMENTS) -> None:
-    """Add the damage that loading had no need to meet: in backups, and in earlier records."""
+    """Add to `loaded.problems` any damage in the backups and old records, which loading skips."""
     problems = loaded.problems
     loaded.backups = [number for number in loaded.listed if _is_sound(paths, number)]
     for number in loaded.listed:

@@ -1,4 +1,4 @@
-"""What other processes leave for an agent's runs: messages, a change log and a backoff."""
+"""Other processes leave messages, a change log and a backoff here for an agent's runs."""
 
 import os
 import random
@@ -32,7 +32,7 @@ class _MessageFile(Frozen):
 
 
 class Inbox:
-    """Messages for the writer. Each is a file, which is journaled before it is deleted."""
+    """Holds messages for the writer. Each is a file, which is journaled before it is deleted."""
 
     def __init__(self, paths: AgentPaths, disk: Disk) -> None:
         self._paths, self._folder, self._disk = paths, paths.folder / "inbox", disk
@@ -46,15 +46,13 @@ class Inbox:
         note_change(self._paths)
 
     def is_empty(self) -> bool:
-        """Whether no whole message waits. This is cheap enough to ask on the event loop."""
+        """Return whether no message waits. This is cheap enough to ask on the event loop."""
         if not os.access(self._folder, os.F_OK):
             return True
         return not any(path.suffix == ".json" for path in self._folder.iterdir())
 
     def waiting(self) -> list[tuple[Path, InboxMessage | None]]:
         """List the messages, oldest first, with None for a file that cannot be read."""
-        if not os.access(self._folder, os.F_OK):
-            return []
         return [(path, _read(path)) for path in sorted(self._folder.glob("*.json"))]
 
     def unread(self, state: AgentState) -> list[InboxMessage]:
@@ -103,7 +101,7 @@ class ChangeReader:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Backoff(Frozen):
-    """Why workers hold an agent back, and until when.
+    """Says why workers hold an agent back, and until when.
 
     It is outside the journal, since an agent that cannot be opened cannot record anything.
     """
@@ -147,7 +145,7 @@ def outlasts_a_run(message: InboxMessage) -> bool:
 
 
 def has_workers(dir: Path) -> bool:
-    """Whether a worker has ever served this folder."""
+    """Return whether a worker has ever served this folder."""
     return os.access(_change_log(dir), os.F_OK)
 
 

@@ -34,7 +34,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class JobOwner(BaseModel):
-    """This identifies the supervisor that has claimed a job."""
+    """Identifies the supervisor that has claimed a job."""
 
     host: str
     boot_id: str
@@ -57,7 +57,7 @@ class JobFolder:
 
     @property
     def is_elsewhere(self) -> bool:
-        """Tell whether another copy of the agent submitted it, so that its id means nothing."""
+        """Return whether another copy of the agent submitted the job, so its id means nothing."""
         return bool(self._job.native_id) and not (self.order.exists() or self.is_claimed)
 
     @property
@@ -70,7 +70,7 @@ class JobFolder:
 
     @property
     def is_tiny(self) -> bool:
-        """Tell whether it is packed into one disk block, and so is not worth a thread to read."""
+        """Return whether the job is packed into one disk block, and so needs no thread to read."""
         return self.is_packed and self._packed.stat().st_size <= 4096
 
     @property
@@ -78,7 +78,7 @@ class JobFolder:
         return (self.path / "cancel").exists()
 
     def ended_at(self) -> float:
-        """Return the latest that it can have ended, or 0 if it never began here."""
+        """Return the latest time at which the job can have ended, or 0 if it never began here."""
         if (exit := self.exit()) and exit.output_crc is not None:
             paths, margin = [self.path / "exit.json", self._packed], 0
         else:
@@ -112,7 +112,7 @@ class JobFolder:
             return None
 
     def has_supervisor(self) -> bool:
-        """Tell whether the supervisor is alive, by its pid on this host or else its heartbeat."""
+        """Return whether the supervisor is alive, by its pid on this host or else its heartbeat."""
         owner = self.owner()
         if owner and (owner.host, owner.boot_id) == (os.uname().nodename, _boot_id()):
             try:  # a process that merely has the same pid has other arguments
@@ -177,7 +177,7 @@ class JobFolder:
 
 
 def is_running(agent_folder: Path, job: Job) -> bool:
-    """Tell whether a job is running or queued. A cluster job is judged by its files alone."""
+    """Return whether a job is running or queued. A cluster job is judged by its files alone."""
     files = JobFolder(agent_folder, job)
     if job.executor == "local":
         return files.path.exists() and not files.exit() and files.has_supervisor()

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agent.common.errors import Pause, UsageError
-from agent.common.fs import Disk, naming, read_quickly
+from agent.common.fs import Disk, checkout_of, naming, read_quickly
 from agent.state.apply import apply
 from agent.state.base import FORMAT_VERSION, Frozen, refuse_newer, stated_version
 from agent.state.events import CallStarted, Event, JobStarted, Journaled, StateSnapshot
@@ -40,7 +40,7 @@ PER_RECORD = 1_000_000  # far more events than a record can have
 
 
 class Position(NamedTuple):
-    """A position is the end of a record."""
+    """Marks the end of a record in the journal."""
 
     segment: int
     offset: int
@@ -52,7 +52,7 @@ ORIGIN = Position(0, 0, 0, _NO_SUM)
 
 
 class Head(NamedTuple):
-    """`head.json` repeats the journal's last position, which tells truncation from a crash."""
+    """Repeats the journal's last position in `head.json`, which tells truncation from a crash."""
 
     segment: int
     seq: int
@@ -189,7 +189,7 @@ class HeadFile:
     def __init__(self, journal: Path) -> None:
         self._paths, self._sized = [str(journal / "head.json")], False
         copy = journal / UNTRACKED_COPY
-        if copy.exists() or any((folder / ".git").exists() for folder in journal.parents):
+        if copy.exists() or checkout_of(journal.parent):
             copy.parent.mkdir(mode=0o700, exist_ok=True)
             self._paths.append(str(copy))
         for path in self._paths:
@@ -426,10 +426,8 @@ def _sum_of(line: bytes) -> str:
 
 def _contents(journal: Path, number: int) -> tuple[Path, bytes]:
     plain, sealed = segment_path(journal, number), sealed_path(journal, number)
-    try:
+    with suppress(FileNotFoundError):
         return plain, plain.read_bytes()
-    except FileNotFoundError:
-        pass
     try:
         return sealed, gzip.decompress(sealed.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Where an agent's files are, what an id may be, and which names get special treatment."""
+"""Say where an agent's files are, what an id may be, and which names get special treatment."""
 
 import os
 import re
@@ -51,22 +51,22 @@ class AgentPaths:
 
     @cached_property
     def restoring(self) -> Path:
-        """This file exists until the workspace has been restored from a mirror's history."""
+        """Name the file that exists until the workspace has been restored from a mirror."""
         return self.file_history / "restoring"
 
     @cached_property
     def undone(self) -> Path:
-        """This folder has copies of what each undo has overwritten or removed."""
+        """Name the folder with copies of what each undo has overwritten or removed."""
         return self.folder / "undone"
 
     @cached_property
     def unrecorded(self) -> Path:
-        """In a copy made from a mirror, this file says from when work may be missing."""
+        """Name the file that says from when work may be missing in a copy made from a mirror."""
         return self.journal / "unrecorded.txt"
 
     @cached_property
     def importing(self) -> Path:
-        """This file exists while a worker imports the agent's tools files."""
+        """Name the file that exists while a worker imports the agent's tools files."""
         return self.folder / "importing"
 
     def damaged(self, name: str) -> Path:

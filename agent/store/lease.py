@@ -1,4 +1,4 @@
-"""The lease that lets one process write an agent. The journal fences a holder that has lost it."""
+"""A lease lets one process write an agent. The journal fences off a holder that has lost it."""
 
 import os
 import socket
@@ -39,7 +39,7 @@ class Holder:
 
     @property
     def status(self) -> str:
-        """The status of the local process, as psutil names it."""
+        """Return the status of the local process, as psutil names it."""
         try:
             process = psutil.Process(self.pid)
             status: str = process.status()
@@ -58,11 +58,11 @@ class Holder:
 
     @property
     def is_running_here(self) -> bool:
-        """Whether it runs, even with an expired lease: a tool holding the GIL stops renewals."""
+        """Return whether the holder runs here, even if a tool with the GIL has stopped renewals."""
         return self.is_local and self.status not in (*_GONE, psutil.STATUS_STOPPED)
 
     def _is_open_in(self, process: psutil.Process) -> bool:
-        """Whether the process has the lease open, as a holder does. That detects a reused pid."""
+        """Return whether the process has the lease open, which tells it from a reused pid."""
         try:
             paths = [Path(file.path) for file in process.open_files()]
         except psutil.AccessDenied:
@@ -91,7 +91,7 @@ class Lease(Lock):
         return bool(self._file and self._file.is_lost and holder_of(self._paths))
 
     def try_to_take(self) -> bool:
-        """Try briefly. Returns False while a holder that may be gone is being watched."""
+        """Try briefly to take the lease. Return False while watching a holder that may be gone."""
         self.predecessor = holder_of(self._paths) or self.predecessor
         try:
             if super().try_to_take() and self._keep_without_filelock():
@@ -114,7 +114,7 @@ class Lease(Lock):
     def _keep_without_filelock(self) -> bool:
         """Move filelock's record to a file of ours, since it would renew it from its own thread.
 
-        Returns False if a contender creates the file first.
+        Return False if a contender creates the file first.
         """
         lease, path = self.lease, _path(self._paths).absolute()
         try:
@@ -153,7 +153,7 @@ def live_holder(paths: AgentPaths) -> Holder | None:
 
 
 def is_held(paths: AgentPaths) -> bool:
-    """Whether a live process holds the lease. It is cheaper than `live_holder`, and less sure."""
+    """Return whether a process holds the lease, faster but less surely than `live_holder`."""
     if not (holder := holder_of(paths)):
         return False
     if holder.is_local and holder.is_fresh:
@@ -163,7 +163,7 @@ def is_held(paths: AgentPaths) -> bool:
 
 
 def runs_a_copy(pid: int, paths: AgentPaths) -> bool:
-    """Whether this local process is running an agent with this id in another `--dir`."""
+    """Return whether this local process is running an agent with this id in another `--dir`."""
     try:
         files = [Path(file.path) for file in psutil.Process(pid).open_files()]
     except psutil.Error:
@@ -187,10 +187,10 @@ def _pid_namespace() -> str:
 
 
 class _LeaseFile:
-    """A lease's file. It is kept open, which shows local contenders that its holder is alive."""
+    """Keeps a lease's file open, which shows local contenders that its holder is alive."""
 
     def __init__(self, path: Path, record: bytes, seconds: float) -> None:
-        """Create the file. Raises FileExistsError if there is another holder."""
+        """Create the file. Raise FileExistsError if there is another holder."""
         self.interval = seconds / RENEWALS_PER_LEASE
         self._path, self._failures, self._lock = path, 0, threading.Lock()
         self._file = os.fdopen(Disk().create(path), "wb", buffering=0)
@@ -223,7 +223,7 @@ class _LeaseFile:
 
 
 class _Renewer:
-    """One thread that renews all the leases which this process holds."""
+    """Renews all the leases that this process holds, in one thread."""
 
     def __init__(self) -> None:
         self._reset()

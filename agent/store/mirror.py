@@ -76,7 +76,7 @@ class Mirror:
         make: bool = False,
         is_required: bool = False,
     ) -> None:
-        """A mirror's folder is made only with `make`, since a missing one may just be unmounted.
+        """Set up the mirror. Only `make` creates its folder: a missing one may just be unmounted.
 
         A mirror `is_required` if the agent moves between machines, so that a local copy may be old.
         """
@@ -111,7 +111,7 @@ class Mirror:
             await self._ask(self._remote.bucket.folders)
 
     async def catch_up(self, local: Loaded | None, disk: Disk) -> bool:
-        """Restore the agent if the mirror is ahead of `local`. Returns whether it did."""
+        """Restore the agent if the mirror is ahead of `local`. Return whether it did."""
         latest = None
         with self._tolerating_an_outage(is_required=local is None):
             latest = await self._wait_until_free()
@@ -150,7 +150,7 @@ class Mirror:
             raise Pause("held", f"Another machine has just started {self._paths.id}.")
 
     def check_ownership(self) -> None:
-        """After a gap, such as a suspend, ask the mirror before the next effect."""
+        """Raise Pause if another machine has the agent. After a suspend, ask the mirror first."""
         if time.time() - self._confirmed_at > self._seconds and not self._is_failing:
             with suppress(UnreachableError, UsageError, TimeoutError):
                 asking = threads.start(self._uploader.is_superseded)
@@ -322,7 +322,7 @@ class _Uploader:
         return self.base.manifest if self.base else None
 
     def claim(self) -> None:
-        """Take the agent with one write, before anything runs."""
+        """Claim the agent in the mirror with one write, before anything runs."""
         if self.manifest:
             self._publish(replace(self.manifest, owner=self.owner))
 
@@ -463,7 +463,7 @@ class _Uploader:
         self._knows_the_chain = bool(unsent) or self._knows_the_chain
 
     def _send_job(self, job: str) -> bool:
-        """Send a job's files. Returns False if the job has not ended yet."""
+        """Send a job's files. Return False if the job has not ended yet."""
         packed, exit, folder = f"{job}{PACKED}", f"{job}/exit.json", self._paths.folder
         if packed in self._sent or exit in self._sent:
             return True
@@ -503,7 +503,7 @@ class _Uploader:
 
 
 def _continues(paths: AgentPaths, end: Position, manifest: Manifest) -> bool:
-    """Whether the local journal holds all that the mirror does."""
+    """Return whether the local journal holds all that the mirror does."""
     return manifest.end == end or (manifest.end.seq <= end.seq and _has_record(paths, manifest.end))
 
 

@@ -1,4 +1,4 @@
-"""What a mirror holds of each agent, and how that is listed and downloaded.
+"""Define what a mirror holds of each agent, and list and download that.
 
 A manifest names one whole state of an agent, and is written only after all that it names.
 Manifests are numbered, and each is created by a conditional write. So of two machines that go on
@@ -86,13 +86,13 @@ class Manifest(Frozen):
 
     @property
     def blobs(self) -> set[str]:
-        """The blobs that a later manifest may replace. An index and its blobs always stay."""
+        """Return the blobs that a later manifest may replace. An index and its blobs stay."""
         parts = (blob for blobs in self.segments.values() for blob in blobs)
         return set(filter(None, (self.checkpoint, *parts)))
 
     @property
     def is_held(self) -> bool:
-        """Whether its owner may still be running."""
+        """Return whether the manifest's owner may still be running."""
         age, owner = time.time() - self.at.timestamp(), self.owner
         return bool(owner and age <= owner.seconds and not owner.is_dead)
 
@@ -106,7 +106,7 @@ class Manifest(Frozen):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SegmentIndex(Frozen):
-    """Closed segments, moved out of the manifest so that it does not grow with the history."""
+    """Lists closed segments, so that the manifest does not grow with the history."""
 
     format_version: int = FORMAT_VERSION
     segments: dict[str, tuple[str, ...]]
@@ -120,7 +120,7 @@ class Latest(NamedTuple):
 
 @dataclass(frozen=True)
 class Remote:
-    """One agent's part of a mirror."""
+    """Reads one agent's part of a mirror."""
 
     bucket: Bucket
     id: str
@@ -161,7 +161,7 @@ class Remote:
 
     @property
     def files(self) -> str:
-        """The prefix of large outputs and commands' records, which never change."""
+        """Return the prefix of large outputs and commands' records, which never change."""
         return f"{self.id}/files"
 
 
@@ -178,7 +178,7 @@ class Download:
     check_stop: Callable[[], None] = lambda: None
 
     def restore(self, paths: AgentPaths) -> Path | None:
-        """Make the local copy. Returns where the one that it replaces was put, if there was one."""
+        """Make the local copy. Return where the one that it replaces was put, if there was one."""
         manifest, disk = self.manifest, self.disk
         with tempfile.TemporaryDirectory(prefix=".restore-", dir=paths.folder) as aside:
             self.fetch_records(draft := AgentPaths(Path(aside), paths.id))
@@ -242,7 +242,7 @@ class Download:
 
 @dataclass(frozen=True)
 class RemoteInbox:
-    """An agent's unread messages in its mirror. Every method blocks.
+    """Keeps an agent's unread messages in its mirror. Every method blocks.
 
     A message stays until the mirror's journal has recorded it. It is outside the manifest, so that
     its sender need not own the agent.
@@ -260,7 +260,7 @@ class RemoteInbox:
                     self.remote.bucket.put(self._key(path.name), path.read_bytes())
 
     def send_answer(self, answer: Answered) -> bool:
-        """Send an answer under its request's name. Returns False if another has that name."""
+        """Send an answer under its request's name. Return False if another has that name."""
         name = f"{answer.number:019d}-{zlib.crc32(answer.question.encode()):08x}"
         Inbox(self.paths, Disk()).send(answer, name)
         data = (self.paths.folder / "inbox" / f"{name}.json").read_bytes()
@@ -322,7 +322,7 @@ def latest_manifest(settings: Settings, url: str, id: str) -> Manifest | None:
 
 
 def has_gone_on(settings: Settings, state: AgentState) -> bool:
-    """Whether Temporal has run it on another machine since this copy was written."""
+    """Return whether Temporal has run the agent elsewhere since this copy was written."""
     if not (state.options.temporal and (url := state.options.mirror)):
         return False
     manifest = latest_manifest(settings, url, state.identity.id)
@@ -330,7 +330,7 @@ def has_gone_on(settings: Settings, state: AgentState) -> bool:
 
 
 def mirror_inbox(paths: AgentPaths, state: AgentState, settings: Settings) -> str | None:
-    """Upload the unread messages, if the agent has a mirror. Returns a warning if that fails."""
+    """Upload the unread messages, if the agent has a mirror. Return a warning if that fails."""
     if (url := state.options.mirror) is None or url == "off":
         return None
     try:

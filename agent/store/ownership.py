@@ -14,7 +14,7 @@ from itertools import islice
 from pathlib import Path
 
 from agent.common.errors import UsageError
-from agent.common.fs import Disk, PathLike
+from agent.common.fs import Disk, PathLike, checkout_of, start_of
 from agent.common.text import GENERATED_ID
 from agent.state.base import stated_version
 from agent.state.model import PACK
@@ -91,7 +91,7 @@ class _IgnoreFile:
 
 
 def is_stored(dir: str, name: str) -> bool:
-    """Whether an entry of any folder is Stayer's: of an agent, a mirror, or users' memory.
+    """Return whether an entry of any folder belongs to an agent, a mirror or users' memory.
 
     A walk asks this of every folder, so the usual answer costs three system calls at most.
     """
@@ -126,7 +126,7 @@ def stored_names(dir: Path) -> set[str]:
 
 
 def is_agent(paths: AgentPaths, numbers: list[int] | None = None) -> bool:
-    """Whether an agent, however damaged, has this id. `numbers` are its backups', if known."""
+    """Return whether an agent, however damaged, has this id. `numbers` may give its backups."""
     if numbers is None:  # a large folder is listed only if the other signs are missing
         return is_agent(paths, []) or is_agent(paths, paths.backups())
     if _has_our_file(f"{paths.dir}/{paths.id}/journal", "head.json", UNTRACKED_COPY):
@@ -167,7 +167,7 @@ def own_backups(paths: AgentPaths, latest: int) -> list[int]:
 
 
 def is_backup(paths: AgentPaths, number: int, latest: int) -> bool:
-    """Whether the file with a backup's name is one, even if it is damaged."""
+    """Return whether the file with a backup's name is one, even if it is damaged."""
     try:
         data = (path := paths.backup(number)).read_bytes()
     except OSError:
@@ -195,16 +195,8 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def start_of(path: PathLike) -> bytes:
-    with suppress(OSError):
-        if Path(path).is_file():  # a pipe would block
-            with Path(path).open("rb") as file:
-                return file.read(4096)
-    return b""
-
-
 def is_private(path: PathLike) -> bool:
-    """Whether only its owner may use it, as is true of all that Stayer makes for itself."""
+    """Return whether only its owner may use a path, as is true of all Stayer's own files."""
     with suppress(OSError):
         return not os.stat(path).st_mode & 0o077  # noqa: PTH116 - a Path would double the cost
     return False
@@ -295,7 +287,7 @@ def _entries(paths: AgentPaths, within: Path | None = None) -> Iterator[tuple[Pa
 
 
 def _is_foreign_json(path: Path) -> bool:
-    """Whether another program's JSON is in a checkpoint's place. A damaged one does not parse."""
+    """Return whether a checkpoint's place holds another program's JSON, and no damaged file."""
     try:
         json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -315,7 +307,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _has_our_file(folder: PathLike, *names: str) -> bool:
-    """Whether one of these files has Stayer's mode or, as after a copy, states its version."""
+    """Return whether one of these files has Stayer's mode or, if copied, states its version."""
     paths = (f"{folder}/{name}" for name in names)
     return any(is_private(path) or stated_version(start_of(path)) for path in paths)
 
@@ -359,7 +351,7 @@ def _holds_only_ours(dir: Path) -> bool:
 
 def _exclude_file(dir: Path) -> _IgnoreFile | None:
     """Find the repository's own list of ignored paths, if `dir` is in a repository."""
-    if not any(os.path.lexists(folder / ".git") for folder in (dir, *dir.parents)):
+    if not checkout_of(dir):
         return None
     command = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
     said = subprocess.check_output(command, cwd=dir, stderr=subprocess.DEVNULL, timeout=30)

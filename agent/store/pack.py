@@ -1,6 +1,6 @@
-"""A pack: compressed blocks, then a compressed JSON index, then the index's length in 8 bytes.
+"""A pack holds compressed blocks, a compressed JSON index, and the index's length in 8 bytes.
 
-One pack holds one snapshot. It counts only once the journal names it, which is after it is synced.
+Each pack is one snapshot. It counts only once the journal names it, which is after it is synced.
 """
 
 import hashlib
@@ -8,7 +8,7 @@ import json
 import os
 import sys
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,8 +65,7 @@ def write_pack(
     held, offset = bytearray(), 0
     disk.make_folder(folder := path.parent)
     try:  # it needs no draft, since its name is new, and a rename would cost the disk a commit
-        with naming(path), ExitStack() as stack:
-            stack.callback(disk.close, descriptor := disk.create(path))
+        with naming(path), disk.closing(disk.create(path)) as descriptor:
             for digest, data in blocks:
                 places[digest] = BlockAddress(path.name, offset, len(data))
                 offset += len(data)

@@ -1,1 +1,1 @@
-"""What a model can do: built-in tools, the user's own, and commands."""
+"""Offer tools to a model: the built-in ones, the user's own, and those of MCP servers."""

@@ -1,4 +1,4 @@
-"""What the built-in tools see of the run: stored outputs, the result's type, and masked secrets.
+"""Give the built-in tools their view of the run: stored outputs, the result's type, and masks.
 
 The model is shown a mask in place of a secret, and a mask is never written back in its place.
 """
@@ -42,7 +42,7 @@ _MaskPlace = tuple[str, str]  # the last word before a mask on its line, and the
 
 
 class Excerpt(str):
-    """A result that has been cut to size already."""
+    """Marks a result that has been cut to size already."""
 
 
 class Outputs:
@@ -95,7 +95,7 @@ class Outputs:
 
 
 class OutputType:
-    """The shape of an agent's typed result, from a Python type or from a JSON Schema alone.
+    """Checks an agent's typed result against a Python type, or against a JSON Schema alone.
 
     Making one is slow, so do it in a thread. It raises UsageError for a shape it cannot use.
     """
@@ -213,7 +213,7 @@ def refuse_masks(before: str, after: str, context: BuiltinContext) -> None:
 
 
 def puts_back_a_mask(before: str, after: str, state: AgentState, redactor: Redactor) -> bool:
-    """Tell whether `after` has a mask where a secret stood, in `before` or in a result."""
+    """Return whether `after` has a mask where a secret stood, in `before` or in a result."""
     if not _MASK.search(after):
         return False
     held = [secret for secret in redactor.secrets if secret in before]

@@ -1,4 +1,4 @@
-"""The tool list_files, with the globs and the notes on skipped entries that a search uses too.
+"""Define list_files, and the globs and the notes on skipped entries that a search uses too.
 
 A listing has every entry if they fit, and otherwise one level with its folders summed up.
 """

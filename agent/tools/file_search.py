@@ -82,7 +82,7 @@ class _FileMatches:
 
 @dataclass
 class _Results:
-    """What a search asked for and has found, which `text` fits into one result."""
+    """Holds what a search asked for and has found, which `text` fits into one result."""
 
     wanted: str
     path: str

@@ -1,4 +1,4 @@
-"""What the file tools share: finding a model's path, reading a file as text, and excerpts."""
+"""Help the file tools to find a model's path, read a file as text, and make excerpts."""
 
 import codecs
 import io
@@ -65,7 +65,7 @@ class Encoding:
 
     @classmethod
     def of(cls, head: bytes, given: str | None, *, to_write: bool = False) -> "Encoding":
-        """Go by the byte order mark in `head`, or else by the `given` name, or else use UTF-8."""
+        """Choose the encoding by the byte order mark in `head`, or else `given`, or else UTF-8."""
         for mark, name in _MARKS.items():
             if head.startswith(mark):
                 return cls(name, mark)
@@ -92,7 +92,7 @@ class Encoding:
 
 
 class TextFile:
-    """A file that is read as text in parts, by byte offsets, in constant memory."""
+    """Reads a file as text in parts, by byte offsets, in constant memory."""
 
     def __init__(self, file: BinaryIO, encoding: str | None = None) -> None:
         self._file = file
@@ -107,7 +107,7 @@ class TextFile:
 
     @property
     def is_binary(self) -> bool:
-        """A log with a stray NUL, or with a run of them after a crash, still counts as text."""
+        """Return whether the file is binary. A log with a few runs of NULs counts as text."""
         if self.encoding.mark or (b"\0" not in self.head and is_utf8(self.head)):
             return False
         rest, controls = _CONTROL.subn(b"", self.head)
@@ -115,7 +115,7 @@ class TextFile:
 
     @cached_property
     def newline(self) -> str:
-        """Lines end at a line feed, as for grep, unless the file has only carriage returns."""
+        """Return the line ending: a line feed, unless the file has only carriage returns."""
         if self._code("\r") not in self._units(self.head):
             return "\n"
         feed = self._code("\n")
@@ -240,7 +240,7 @@ def call_text(tool: str, **arguments: object) -> str:
 
 
 def is_utf8(start: bytes) -> bool:
-    """Tell whether the start of a file is UTF-8. Its last character may be cut."""
+    """Return whether the start of a file is UTF-8. Its last character may be cut."""
     try:
         codecs.getincrementaldecoder("utf-8")().decode(start)
     except UnicodeDecodeError:
@@ -323,7 +323,7 @@ def _codec(given: str | None) -> str:
 
 
 def _closest(text: str, old: str) -> int | None:
-    """Fragments of `old` vote for where it would start, and the rarer ones count for more."""
+    """Return where the text is most like `old`. Its fragments vote, and rare ones count more."""
     size = min(max(len(old) // 4, 3), 12, len(old))
     votes: defaultdict[int, float] = defaultdict(float)
     for offset in range(0, len(old) - size + 1, len(old) // FRAGMENTS + 1):

@@ -1,4 +1,4 @@
-"""The tools read_file, write_file and edit_file.
+"""Define the tools read_file, write_file and edit_file.
 
 A read says what it left out. An edit changes the matched text, and no other byte.
 """
@@ -316,7 +316,7 @@ def _fault(parse: Callable[[str], object], text: str) -> str:
 
 
 def _is_the_same_in_any_encoding(data: bytes, old: str, new: str) -> bool:
-    """An ASCII edit needs no encoding, except after a high byte, as in Shift-JIS and GBK."""
+    """Return whether an edit is ASCII and follows no high byte, as it may in Shift-JIS or GBK."""
     if not (old + new).isascii():
         return False
     first_line = re.escape(old.splitlines()[0].encode())

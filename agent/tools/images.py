@@ -1,4 +1,4 @@
-"""The tool view_image, and the storing of a result's images in a form that providers take."""
+"""Define view_image, and store a result's images in a form that providers take."""
 
 import base64
 import io
@@ -25,7 +25,7 @@ MOST_IMAGES = 4  # in one result
 
 @dataclass(frozen=True)
 class Illustrated:
-    """A tool's result with images, each as the bytes of its file."""
+    """Holds a tool's result with images, each as the bytes of its file."""
 
     text: str
     images: Sequence[bytes]
@@ -68,7 +68,7 @@ def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
 def _fitted(data: bytes) -> tuple[bytes, str, str]:
     """Encode an image anew, so that no provider is sent a damaged file, or its metadata.
 
-    Returns it with its suffix, and a description of the original and of what was done to it.
+    Return it with its suffix, and a description of the original and of what was done to it.
     """
     from PIL import Image, UnidentifiedImageError
 

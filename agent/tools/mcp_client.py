@@ -74,7 +74,7 @@ class Server:
         announce: Callable[[str], None],
         clock: Clock,
     ) -> None:
-        """`on_change` gets the server's name whenever `tools` has changed."""
+        """Prepare the server. `on_change` gets its name whenever `tools` has changed."""
         self.tools: list[Tool] = []
         self._name, self._entry, self._workspace = name, entry, workspace
         self._network = network
@@ -104,7 +104,7 @@ class Server:
         self._stderr.close()
 
     def may_add(self, name: str) -> bool:
-        """Tell whether a later tool could have this name. One like a present name is a typo."""
+        """Return whether a later tool could have this name. One like a present name is a typo."""
         prefix = f"{self._name}__"
         present = [tool.name.removeprefix(prefix) for tool in self.tools]
         is_new = not get_close_matches(name.removeprefix(prefix), present, cutoff=0.85)
@@ -364,7 +364,7 @@ def _binary(what: str, kind: str, encoded: str, images: list[bytes], is_error: b
 
 
 def _repeats(structured: object, texts: list[str]) -> bool:
-    """Tell whether the texts already say the value. The SDK wraps it, and splits up a list."""
+    """Return whether the texts already say the value. The SDK wraps it, and splits up a list."""
     if any(_says(text, structured) for text in texts):
         return True
     if not (texts and isinstance(structured, dict) and structured.keys() == {"result"}):

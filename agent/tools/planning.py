@@ -1,4 +1,4 @@
-"""The tools with which a model reads the plan, adds to it and corrects its own tasks.
+"""With these tools a model reads the plan, adds to it and corrects its own tasks.
 
 A plan file's tasks are not the model's own, so it cannot change them.
 """
@@ -340,7 +340,7 @@ def _may_hide(old: Definition, new: Definition, *, has_failed: bool, masks: bool
 
 
 def _ignores_failure(old: str | None, new: str | None) -> bool:
-    """Tell whether an edit may hide a failure: a line's last command decides its exit code."""
+    """Return whether an edit may hide a failure: a line's last command decides its exit code."""
     before, now = (_QUOTED.sub("_", text or "").strip("; \n") for text in (old, new))
     added = now.partition(before)[2] if before else ""
     is_hidden = _CANNOT_FAIL.search(now) and not _CANNOT_FAIL.search(before)
@@ -348,7 +348,7 @@ def _ignores_failure(old: str | None, new: str | None) -> bool:
 
 
 def _leaves_other_work(state: AgentState, task: Task) -> bool:
-    """Tell whether other work is done or remains, in the task's sweep or else in the goal."""
+    """Return whether other work is done or remains, in the task's sweep or else in the goal."""
     tasks = state.tasks
     others = tasks.members_of(task.parent) if task.parent else tasks.named(tasks.graph.top_level)
     return tasks.statuses(task.id)["completed"] > 0 or any(

@@ -38,7 +38,7 @@ class Inliner:
     """
 
     def __init__(self, schema: Schema, prefix: str) -> None:
-        """`prefix` starts each name in `$defs`, as the definitions of all tools share a grammar."""
+        """Start each name in `$defs` with `prefix`, since all tools share one grammar."""
         from referencing.jsonschema import DRAFT202012, specification_with
 
         self.unresolved: list[str] = []

@@ -45,7 +45,7 @@ _lock = threading.Lock()
 
 
 class UserModules:
-    """One user's copies of the tools files in one folder, and of their local modules."""
+    """Holds one user's copies of the tools files in one folder, and of their local modules."""
 
     def __init__(self, key: str, folder: Path) -> None:
         self.key, self.folder, self.runs = key, folder.resolve(), 0
@@ -59,7 +59,7 @@ class UserModules:
         return PREFIX + self.key + quote(os.fsencode(path)).replace(".", "%2E")
 
     def owns(self, path: Path | str) -> bool:
-        """Tell whether a path is in this folder, and not in a deeper one that another run uses."""
+        """Return whether a path is in this folder, and not in a deeper one of another run."""
         path = Path(path).resolve()
         around = [one.folder for one in (self, *_in_use()) if path.is_relative_to(one.folder)]
         return max(around, default=None) == self.folder
@@ -206,7 +206,7 @@ def _drop_the_oldest() -> None:
 
 
 def _is_local(entry: str) -> bool:
-    """Tell whether an entry of sys.path was added for a tools file, or is in its folder."""
+    """Return whether an entry of sys.path was added for a tools file, or is in its folder."""
     path, folders = Path(entry).resolve(), (one.folder for one in _kept.copy().values())
     if path.name in ("site-packages", "dist-packages"):
         return False
@@ -214,7 +214,7 @@ def _is_local(entry: str) -> bool:
 
 
 def _is_the_same(one: Path, other: Path) -> bool:
-    """Two files with one text are the same module, unless it looks for files beside itself."""
+    """Return whether two files are one module: they have one text, and it has no `__file__`."""
     with suppress(IsADirectoryError):
         if (source := one.read_bytes()) == other.read_bytes() and b"__file__" not in source:
             return True
@@ -222,7 +222,7 @@ def _is_the_same(one: Path, other: Path) -> bool:
 
 
 def _has(owner: UserModules, name: str) -> bool:
-    """Tell whether the user has a copy of a module. One that the program imported is shared."""
+    """Return whether the user has a copy of a module. One that the program imported is shared."""
     if (top := name.partition(".")[0]) in owner.loaded:
         return True
     is_shared = top in sys.modules and type(sys.modules[top]) is not _ModuleProxy
@@ -304,7 +304,7 @@ class _ProxyLoader(SourceFileLoader):
 
 class _CopyLoader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType | None:
-        """A tools file is always read from its source, and has no __pycache__, as a script."""
+        """Compile a tools file from its source, with no __pycache__, as a script is compiled."""
         if _parse(self.name)[2]:
             return super().get_code(self.name)
         return self.source_to_code(self.get_data(self.path), self.path)

@@ -1,4 +1,4 @@
-"""The tools that steer the run, the checks of a result against evidence, and search_history.
+"""Define the tools that steer the run, search_history, and the checks of a result's evidence.
 
 The tools change nothing themselves: they return what is to happen.
 """
@@ -76,7 +76,7 @@ class Question:
 
 
 class _Doubt(NamedTuple):
-    """Why a result may not rest on evidence, and what would settle it."""
+    """Says why a result may not rest on evidence, and what would settle it."""
 
     cause: str
     advice: str

@@ -1,1 +1,1 @@
-"""The folder that an agent works in: what it may touch there, and the history of its files."""
+"""Say what an agent may touch in its workspace, and keep the history of the files there."""

@@ -157,7 +157,7 @@ class Workspace:
 
     @cached_property
     def _hidden_prefixes(self) -> tuple[str, ...]:
-        """Each hidden path, as it is named and where it leads, unless it holds the workspace."""
+        """List each hidden path and its target, except for those that hold the workspace."""
         paths = {_folded(one) for path in self.hidden for one in (path, os.path.realpath(path))}
         return tuple(path for path in paths if not _folded(self.root).startswith(path))
 

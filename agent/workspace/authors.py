@@ -26,7 +26,7 @@ KEPT_SECONDS = 30 * 86_400  # a stamp, or the folder of a workspace in which no 
 
 @dataclass(frozen=True)
 class Authors:
-    """The tasks that may have changed any file, and those that have written particular ones."""
+    """Names the tasks that may have changed any file, and those that wrote particular ones."""
 
     active: tuple[str, ...] = ()
     written: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # by path
@@ -155,7 +155,7 @@ def tasks_with_commands(state: AgentState) -> tuple[str, ...]:
 
 
 def is_at_work(paths: AgentPaths, state: AgentState, task_id: str) -> bool:
-    """Whether a call or a command of the task may be changing files now."""
+    """Return whether a call or a command of the task may be changing files now."""
     jobs = (one.job for one in state.background if one.task_id == task_id and not one.ended)
     if any(not JobFolder(paths.folder, job).exit() for job in jobs):
         return True
@@ -173,7 +173,7 @@ def last_sign_of_work(paths: AgentPaths, state: AgentState, holder: Holder | Non
     """
     if state.history.until:
         return state.history.until
-    ends: list[float | None] = [state.updated_at.timestamp()]
+    ends = [state.updated_at.timestamp()]
     if any(isinstance(task.phase, InTool) for task in state.tasks.in_progress()):
         next_renewal = holder.renewed_at + holder.duration / RENEWALS_PER_LEASE if holder else 0
         ends.append(next_renewal)
@@ -181,7 +181,7 @@ def last_sign_of_work(paths: AgentPaths, state: AgentState, holder: Holder | Non
         if is_running(paths.folder, job):
             return None
         ends.append(JobFolder(paths.folder, job).ended_at())
-    return None if None in ends else max(filter(None, ends))
+    return max(ends)
 
 
 def check_not_a_copy(dir: Path, state: AgentState) -> None:
@@ -208,7 +208,7 @@ def check_not_a_copy(dir: Path, state: AgentState) -> None:
 
 
 def _in_either(paths: list[str], write: Callable[[str], None]) -> str:
-    """Write the first path or, failing that, the second. Returns the one that was written."""
+    """Write the first path or, failing that, the second. Return the one that was written."""
     try:
         write(path := paths[0])
     except OSError:
@@ -217,7 +217,7 @@ def _in_either(paths: list[str], write: Callable[[str], None]) -> str:
 
 
 def _has_worked_since(marker: Path, since: int) -> bool:
-    """Ask the marker's agent, since a marker outlasts a run that crashes or leaves a command."""
+    """Return whether a marker's agent has worked since then. A marker can outlast its run."""
     with suppress(OSError, UsageError):
         folder = Path(os.fsdecode(marker.read_bytes()))
         paths = AgentPaths(folder.parent, folder.name)

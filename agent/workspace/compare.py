@@ -46,7 +46,7 @@ SHARE_WITH_WANTED = 0.75  # for a path that a file tool writes
 
 @dataclass
 class _Scan:
-    """What a look at the workspace, or at some of its paths, has found."""
+    """Holds what a look at the workspace, or at some of its paths, has found."""
 
     stamps: dict[str, Stamp] = field(default_factory=dict)
     unlisted: dict[str, str] = field(default_factory=dict)  # folders, each with the omission
@@ -56,7 +56,7 @@ class _Scan:
 
 
 class _Seen(NamedTuple):
-    """What a scan has found in one folder."""
+    """Holds what a scan has found in one folder."""
 
     stamps: dict[str, Stamp]  # its own too
     omission: str
@@ -76,7 +76,7 @@ class _WorkspaceScanner:
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
 
     def scan(self, check_stop: Callable[[], None]) -> _Scan:
-        """List the workspace. Raises OSError if it is gone, which must not pass for empty."""
+        """List the workspace. Raise OSError if it is gone, which must not pass for empty."""
         scan, seen = _Scan(), dict[str, _Seen]()
         scan.stamps[ROOT] = stamp_of(os.stat(self._root))
         memos = {path: one.memo for path, one in self.seen.items()}
@@ -97,7 +97,7 @@ class _WorkspaceScanner:
         return scan
 
     def add(self, paths: Iterable[str], scan: _Scan) -> None:
-        """Look these up one by one, where the folders that hold them have not been listed."""
+        """Add these paths to the scan one by one, if their folders have not been listed."""
         missing = [path for path in paths if path not in scan.stamps]
         wanted = {one for path in missing for one in (path, *ancestors(path))}
         for path in sorted(wanted - scan.stamps.keys(), key=lambda one: (one != ROOT, one)):
@@ -201,7 +201,7 @@ class Comparer:
         return self._snapshot(entries | dict.fromkeys(gone), sources, _Scan(scan.stamps), authors)
 
     def _learn_secrets(self) -> None:
-        """A command may have written a .env file, whose secrets must not be stored."""
+        """Learn the secrets of the .env files, since a command may just have written one."""
         self._redactor.learn_all(workspace_secrets(self._options.root))
 
     def _snapshot(
@@ -228,7 +228,7 @@ class Comparer:
         return Snapshot(steps, sources, touched)
 
     def _is_due_to_unlisted_folder(self, path: str, now: _Scan, authors: Authors) -> bool:
-        """Whether a path only seems to have changed, as its folder was or is not listed."""
+        """Return whether a path only seems new or gone, because a scan did not list its folder."""
         tree = self._history.tree
         if path not in tree:
             folder = next(tree[one] for one in ancestors(path) if one in tree)

@@ -11,6 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.common.fs import checkout_of
 from agent.common.redaction import Redactor
 from agent.common.text import printable, some_of
 from agent.workspace.history import OMISSIONS, Entry, History, Step, Tree, apply_changes, is_same
@@ -34,7 +35,7 @@ class Edit(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
-    """The sum of some tasks' edits of one path."""
+    """Sums up some tasks' edits of one path."""
 
     path: str
     before: Entry | None
@@ -257,7 +258,7 @@ def _git(root: Path, *words: str, given: bytes = b"") -> bytes:
 
     A model may have written the repository's configuration, so git starts no helper program.
     """
-    if not any(os.path.lexists(folder / ".git") for folder in (root, *root.parents)):
+    if not checkout_of(root):
         return b""
     command = ["git", "-c", "core.fsmonitor=false", *words]
     env = os.environ | {"GIT_ALLOW_PROTOCOL": "none", "LC_ALL": "C"}

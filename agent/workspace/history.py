@@ -42,7 +42,7 @@ Stamp = tuple[int, int, int, int]  # the first fields of an Entry
 
 
 class Entry(NamedTuple):
-    """What the history records of one path."""
+    """Holds what the history records of one path."""
 
     mode: int  # with the file's type
     size: int = 0
@@ -77,7 +77,7 @@ Author = Literal["agent", "other", "unsure", "either", "undo", "nobody"]
 
 
 class Step(NamedTuple):
-    """The changes of one author in one snapshot."""
+    """Holds the changes of one author in one snapshot."""
 
     number: int
     author: Author
@@ -87,7 +87,7 @@ class Step(NamedTuple):
 
 
 class BlockSource(NamedTuple):
-    """Where a block that is not stored yet lies in the workspace."""
+    """Says where a block that is not stored yet lies in the workspace."""
 
     path: str
     offset: int
@@ -103,7 +103,7 @@ class BlockSource(NamedTuple):
 
 @dataclass
 class Snapshot:
-    """How the workspace differs from the history."""
+    """Says how the workspace differs from the history."""
 
     steps: list[Step] = field(default_factory=list)
     sources: dict[str, BlockSource] = field(default_factory=dict)
@@ -112,7 +112,7 @@ class Snapshot:
 
 class History:
     def __init__(self, paths: AgentPaths, head: str | None, number: int = 0) -> None:
-        """Raises DamagedError. `number` is that of the last snapshot, which a fork inherits."""
+        """Load the packs, or raise DamagedError. A fork inherits the last snapshot's `number`."""
         self.folder, self.number = paths.file_history, number
         self.is_trimmed = False
         self._clear()
@@ -156,7 +156,7 @@ class History:
                 raise BlockingIOError(0, "It is being written", self._unsaved[digest].path)
 
     def why_not_restorable(self, path: str) -> str:
-        """Say why the path's present content cannot be restored. Empty if it can, or has none."""
+        """Say why the path's content cannot be restored, or return "" if nothing is lost."""
         if not (entry := self.tree.get(path)):
             return ""
         try:
@@ -215,7 +215,7 @@ class History:
         return [self.folder / name for name in sorted(set(ours) - set(self.packs))]
 
     def remove_unused(self, disk: Disk) -> None:
-        """Call this only after the journal has recorded the head."""
+        """Delete the unused packs, which is safe only once the journal has recorded the head."""
         for path in self.unused():
             disk.remove(path)
 
@@ -242,7 +242,7 @@ class History:
 
 
 def stored_history(paths: AgentPaths, state: AgentState) -> History:
-    """Return the history that the state names. Raises UsageError if there is none."""
+    """Return the history that the state names. Raise UsageError if there is none."""
     if state.history.head:
         return History(paths, state.history.head, state.history.number)
     cause = "no model has worked for it, and a plan's own commands are not recorded"

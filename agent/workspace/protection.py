@@ -22,7 +22,7 @@ from pathlib import Path
 import platformdirs
 
 from agent.common.errors import UsageError
-from agent.common.fs import read_text
+from agent.common.fs import read_text, start_of
 from agent.common.settings import config_file, env_files, is_env_file
 from agent.state.options import Options
 from agent.store.layout import CACHES, CREDENTIALS
@@ -82,7 +82,7 @@ _CODE_NAMES = frozenset(
 
 @dataclass
 class Found:
-    """What a search has found, relative to the workspace. A protected folder's path ends in /."""
+    """Holds what a search found, relative to the workspace. A protected folder's path ends in /."""
 
     root: Path = Path()
     protected: set[str] = field(default_factory=set)
@@ -95,7 +95,7 @@ class Found:
 
     @cached_property
     def link_targets(self) -> set[str]:
-        """The absolute paths of what is protected by way of a link."""
+        """Return the absolute paths of what is protected by way of a link."""
         paths = (str(self.root / name) for name in self.protected | self.links)
         linked = (path for path in paths if os.path.realpath(path) != path)
         return {os.path.realpath(path) for path in linked if not leads_back(self.root, path)}
@@ -344,7 +344,7 @@ def _as_shell_script(path: Path) -> str:
 
 
 def _is_newer(entry: os.DirEntry[str], began: float) -> bool:
-    """Compare the ctime of a file, or of a link and its target, since no command can set that."""
+    """Return whether a file, or a link's target, has a later ctime, which no command can set."""
     with suppress(OSError):
         for follow in (False, True):
             ctime = entry.stat(follow_symlinks=follow).st_ctime
@@ -356,8 +356,5 @@ def _is_newer(entry: os.DirEntry[str], began: float) -> bool:
 def _is_code(path: Path) -> bool:
     if path.suffix.lower()[1:] in _CODE_SUFFIXES or path.name.lower() in _CODE_NAMES:
         return True
-    with suppress(OSError):
-        if path.is_file() and os.access(path, os.X_OK):  # on some filesystems, every file is
-            with path.open("rb") as file:
-                return file.read(4).startswith((b"#!", b"\x7fELF"))
-    return False
+    # On some filesystems, every file is executable.
+    return os.access(path, os.X_OK) and start_of(path, 4).startswith((b"#!", b"\x7fELF"))

@@ -44,7 +44,7 @@ _DRAFT = re.compile(r"\.(.+)\.[0-9a-f]{8}\.tmp", re.DOTALL)
 
 @dataclass
 class UndoPlan:
-    """What an undo is to write and remove, and what it must leave alone."""
+    """Says what an undo is to write and remove, and what it must leave alone."""
 
     wanted: dict[str, Entry | None] = field(default_factory=dict)  # None is for a removal
     left: dict[str, str] = field(default_factory=dict)  # each with the cause
@@ -100,7 +100,7 @@ class Restorer:
                 self.disk.move(old, new)
 
     def _make_writable(self, folder: str, wanted: Mapping[str, Entry | None]) -> int | None:
-        """Open a folder for writing, and remove a crash's drafts. Returns a mode to restore."""
+        """Open a folder for writing, and remove a crash's drafts. Return a mode to restore."""
         path, recorded = self.root / folder, self.history.tree.get(folder)
         mode = path.stat().st_mode
         if ~mode & stat.S_IRWXU:
@@ -151,7 +151,7 @@ class Restorer:
                 os.utime(file, ns=(entry.mtime, entry.mtime))
 
     def _is_folder(self, path: str) -> bool:
-        """Whether it is a folder that no link leads to, so that writes stay in the root."""
+        """Return whether a path is a folder that no link leads to, so writes stay in the root."""
         full = str(self.root) if path == ROOT else os.path.join(self.root, path)
         return os.path.realpath(full) == full and os.path.isdir(full) and not os.path.isabs(path)
 
@@ -235,7 +235,7 @@ def restore_workspace(
 
 
 def _holds(file: Path, found: Entry, entry: Entry) -> bool:
-    """Whether the file has the entry's type and content."""
+    """Return whether the file has the entry's type and content."""
     if stat.S_IFMT(found.mode) != stat.S_IFMT(entry.mode) or found.size != entry.size:
         return False
     if found.is_folder or found[:4] == entry[:4]:

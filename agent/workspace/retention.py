@@ -39,7 +39,7 @@ class Unrestorable:
             self.follow(step)
 
     def follow(self, step: Step) -> list[str]:
-        """Take in a step. Returns the person's paths that the agent changed beyond restoring."""
+        """Take in a step. Return the person's paths that the agent changed beyond restoring."""
         is_agents = step.author in ("agent", "unsure", "either")
         changed = {path: self._theirs.pop(path) for path in step.changes if path in self._theirs}
         moved = {one[1:3] for path, one in changed.items() if one.size and not step.changes[path]}
@@ -90,7 +90,7 @@ class Unrestorable:
         return guarded, sorted(path for path in sizes if whole.isdisjoint((path, *ancestors(path))))
 
     def _with_whole_folders(self, sizes: dict[str, int], in_use: set[str]) -> dict[str, int]:
-        """While the paths are too many, put a folder in the place of those that are most of it.
+        """While there are too many paths, replace those that fill most of a folder by the folder.
 
         Nothing can be added to such a folder, so one that holds the agent's work is never taken.
         """
@@ -206,6 +206,6 @@ def _replaced(steps: list[Step]) -> list[tuple[int, list[Entry | None]]]:
 
 
 def _is_lost(old: Entry, step: Step, path: str) -> bool:
-    """Whether a step has removed or changed a path's content, and not only its mode."""
+    """Return whether a step has removed or changed a path's content, and not only its mode."""
     new = step.changes[path]
     return old.omitted != "special" and (new is None or new[1:3] != old[1:3])

@@ -41,7 +41,7 @@ class Memo(NamedTuple):
     entries: int
 
     def is_current(self, absolute: str) -> bool:
-        """Whether those times are as they were. This is most of a snapshot's cost."""
+        """Return whether the folder and its files keep their times. Snapshots mostly do this."""
         with suppress(OSError):
             descriptor, lstat = os.open(absolute, os.O_RDONLY | os.O_DIRECTORY), os.lstat
             try:
@@ -56,7 +56,7 @@ Memos = dict[str, Memo | None]  # by a folder's path
 
 @dataclass(slots=True)
 class Folder:
-    """A folder's entries, by name. Their `stat` works only until the walk goes on."""
+    """Holds a folder's entries, sorted by name. Their `stat` works only until the walk goes on."""
 
     path: str  # relative to the root: "" or "a/b/"
     status: os.stat_result | None = None  # from before it was read
@@ -70,7 +70,7 @@ class Folder:
     error: OSError | None = None
 
     def memo(self, ctimes: Mapping[str, int]) -> Memo | None:
-        """Make a memo that watches the files with these times. None if times cannot tell."""
+        """Make a memo of the files with these times, or return None if times cannot tell."""
         has_links = any(one.is_symlink() for one in self.folders)
         if not self.status or self.error or not self.is_whole or has_links:
             return None
@@ -141,7 +141,7 @@ def expand_glob(root: Path, pattern: str) -> Iterator[str]:
 
 
 def is_environment(folder: str) -> bool:
-    """Whether a folder holds installed packages: a virtualenv, a conda environment or npm's."""
+    """Return whether a folder is a virtualenv, a conda environment or npm's packages."""
     return (
         folder.rstrip("/").endswith("/node_modules")
         or os.access(f"{folder}/pyvenv.cfg", os.F_OK)
@@ -150,7 +150,7 @@ def is_environment(folder: str) -> bool:
 
 
 def leads_back(root: Path, link: str) -> bool:
-    """Whether a link leads to a folder that holds the link itself, or the root."""
+    """Return whether a link leads to a folder that holds the link itself, or the root."""
     target = os.path.realpath(link)
     return any(Path(one).resolve().is_relative_to(target) for one in (os.path.dirname(link), root))
 
@@ -210,17 +210,17 @@ class Patterns:
         return bool(self._patterns)
 
     def matches(self, path: str) -> bool:
-        """Whether a relative path matches. A folder does if all that it could hold does."""
+        """Return whether a relative path matches. A folder does if all that it could hold does."""
         return self._spec.match_file(f"{path}\0" if path.endswith("/") else path)
 
     def covers(self, path: str) -> bool:
-        """Whether a path matches, or lies in a folder that does."""
+        """Return whether a path matches, or lies in a folder that does."""
         folders = (path[: slash.end()] for slash in re.finditer("/", path))
         return any(map(self.matches, (path, *folders)))
 
     @property
     def starts(self) -> list[str]:
-        """The paths at or below which all matches lie. "" is the whole workspace."""
+        """List the paths at or below which all matches lie. "" is the whole workspace."""
         found = set()
         for pattern in self._patterns:
             parts = pattern.strip("/").split("/") if "/" in pattern.rstrip("/") else []
