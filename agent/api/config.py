@@ -99,6 +99,11 @@ def configure(keywords: Mapping[str, Any]) -> Config:
 def _check_keywords(keywords: Mapping[str, Any]) -> None:
     if keywords["resume"] and any(keywords[name] for name in ("goal", "plan", "id")):
         raise UsageError("Resuming takes no goal, plan or id: the agent has its own.")
+    for name, kind in (("notify", str), ("user", str), ("trust", bool)):
+        if not isinstance(keywords[name], kind | None):
+            raise UsageError(f"Bad option {name}: it takes a {kind.__name__}.")
+    if isinstance(keywords["price"], str) and keywords["price"].count(",") != 1:
+        raise UsageError("Bad option price: it takes two numbers, IN,OUT, such as 3,15.")
     if keywords["id"] is not None:
         check_id(keywords["id"])
     if keywords["output_type"] is not None and keywords["output_schema"] is not None:

@@ -88,7 +88,9 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
     try:
         valid = Options.model_validate(options)
     except ValidationError as error:
-        raise UsageError(f"Bad option {explain(error)}.") from None
+        name = str(error.errors()[0]["loc"][0])
+        flag = f" (--{name.replace('_', '-')})" if "_" in name else ""
+        raise UsageError(f"Bad option {explain(error)}{flag}.") from None
     if redactor.model(valid) != valid:
         secret = redactor.secret_in(str(valid.model_dump()), by_shape=True)
         what = secret or "bytes that are not UTF-8"

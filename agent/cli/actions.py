@@ -12,9 +12,9 @@ class Action(NamedTuple):
 
 ACTIONS = {
     "goal": Action("TEXT", "plan this goal into tasks, and run them", "-g"),
-    "plan": Action("FILE", "run the tasks of a YAML or JSON file"),
+    "plan": Action("FILE", "run the tasks of a YAML or JSON file; --goal is optional"),
     "resume": Action("[ID]", "carry on where it stopped", "-r"),
-    "worker": Action("", "run every ready agent in --dir"),
+    "worker": Action("", "run the agents in --dir; add --queue to a run to queue it"),
     "list": Action("", "list the agents", "-l"),
     "show": Action("[ID]", "show its answer, progress, cost and requests"),
     "diff": Action("[ID]", "show its changes to the workspace"),
@@ -49,7 +49,7 @@ actions (an ID may be shortened; [ID] defaults to the latest):
 {actions}
 
 common options:
-  --id NAME           start this agent if it is new, or else continue it
+  --id NAME           the agent's name; a run continues it if it exists
   --check CMD         the goal is reached when this exits 0
   --model NAME        the model's name
   --max-cost USD      pause after spending this much

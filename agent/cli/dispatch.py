@@ -11,6 +11,7 @@ from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, N
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import MISSING, dataclass
+from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from threading import Thread
@@ -142,12 +143,16 @@ def parse(argv: list[str]) -> tuple[str, Namespace]:
         _add_action(parser, name)
     for name in OPTIONS:
         _add_option(parser, name)
-    args = parser.parse_args(argv)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        close = get_close_matches(unknown[0], map(flag, (*ACTIONS, *OPTIONS)), 1, cutoff=0.75)
+        advice = f". Did you mean {close[0]}?" if close else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")
     actions = [name for name in ACTIONS if getattr(args, name) is not None]
     if actions == ["goal", "plan"] or (not actions and args.id):
         actions = ["plan"]
     if not actions:
-        print(overview(), file=sys.stderr)
+        print(f"{overview()}\n\nError: no action is given, such as --goal.", file=sys.stderr)
         sys.exit(2)
     if len(actions) > 1:
         parser.error(f"one action per call: --{actions[0]} and --{actions[1]} do not go together")
@@ -167,6 +172,8 @@ def _bad_combination(action: str, given: list[str], args: Namespace) -> str | No
             written = flag(f"no_{name}" if getattr(args, name) is False else name)
             if action == "worker" and "goal" in fitting:
                 return f"{written} does not go with --worker: give it with --queue"
+            if action == "preview" and "resume" in fitting:
+                return f"{written} does not go with --resume --dry-run, which runs nothing"
             others = ", ".join(flag(one) for one in fitting if one in ACTIONS)
             return f"{written} does not go with {flag(action)}: it goes with {others}"
     if args.tell and isinstance(args.request, set):
@@ -188,11 +195,13 @@ def _help(argv: list[str]) -> str:
         return overview()
     operands, text, _ = ACTIONS[action]
     usage = f"%(prog)s {flag(action)} {operands}".rstrip()
+    if action == "resume" and "--dry-run" in words:
+        action, usage, text = "preview", f"{usage} --dry-run", "show what a resume would rerun"
     parser = _new_parser(f"{usage} [OPTIONS]", text)
-    group_for = cache(parser.add_argument_group)
+    group_for, has_topics = cache(parser.add_argument_group), action in declared.RUNS_AND_CHAT
     for name, option in OPTIONS.items():
         if action in option.actions:
-            _add_option(group_for(option.topic.title), name)
+            _add_option(group_for(option.topic.title) if has_topics else parser, name)
     return parser.format_help().rstrip()
 
 

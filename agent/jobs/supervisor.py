@@ -143,6 +143,10 @@ class RunningCommand:
         code = self.process.returncode
         ended = "cancelled" if self.signals and (code or not self.is_local) else ended
         self.has_ended_cleanly = ended == "exited" and not (self.left_behind or self.signals)
+        with suppress(OSError):
+            if not self.sandbox:
+                os.killpg(self.process.pid, 0)  # a scan of /proc can miss a process that forks
+                self.has_ended_cleanly = False
         ending = {"ended": ended, "code": code, "left_behind": self.left_behind}
         return ending | self.sandbox.ending(code) if self.sandbox else ending
 

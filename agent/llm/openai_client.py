@@ -3,8 +3,9 @@
 import asyncio
 import ssl
 import threading
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 from weakref import WeakValueDictionary
 
 import anyio
@@ -87,6 +88,15 @@ class _WithGivenHeaders(openai.AsyncOpenAI):
         return {"accept": json, "content-type": json, "user-agent": "stayer", **self.given_headers}
 
 
+class _Events(openai.AsyncStream[object]):
+    """Skips the events that have no data, such as a gateway's pings, which the SDK would parse."""
+
+    async def _iter_events(self) -> AsyncIterator[Any]:
+        async for event in super()._iter_events():
+            if event.data:
+                yield event
+
+
 class Client:
     """Sends requests with one agent's key, headers and cookies, over a shared pool.
 
@@ -95,10 +105,13 @@ class Client:
 
     def __init__(self, choice: Choice, loop: asyncio.AbstractEventLoop) -> None:
         self._base_url, self._pool = choice.connection.base_url, _pool_for(choice.network, loop)
+        self._given_headers, hooks = choice.headers, {"request": [self._guard_headers]}
         self._openai = _WithGivenHeaders(
             api_key="none",  # given one, it does not look in the environment
             base_url=self._base_url,
-            http_client=httpx2.AsyncClient(transport=self._pool, follow_redirects=True),
+            http_client=httpx2.AsyncClient(
+                transport=self._pool, follow_redirects=True, event_hooks=hooks
+            ),
             timeout=TIMEOUT,
             max_retries=0,
         )
@@ -125,7 +138,7 @@ class Client:
                 cast_to=object,
                 content=to_json(body | {"stream": True}),
                 stream=True,
-                stream_cls=openai.AsyncStream[object],
+                stream_cls=_Events,
             )
             async with events:
                 async for event in events:
@@ -134,6 +147,12 @@ class Client:
     async def close(self) -> None:
         await self._pool.release(self)
 
+    async def _guard_headers(self, request: httpx2.Request) -> None:
+        """Drop the given headers, which may hold a key, where a redirect has dropped the key."""
+        if "authorization" not in request.headers:
+            for name in self._given_headers:
+                request.headers.pop(name, None)
+
     @contextmanager
     def _request(self) -> Iterator[None]:
         try:
@@ -141,6 +160,10 @@ class Client:
                 yield
         except openai.APIStatusError as error:
             response = error.response
+            if _lost_its_body(response):
+                moved = response.url.copy_with(query=None, userinfo=b"")
+                advice = "which drops the request's body. Set the base URL to the new address."
+                raise Pause("model", f"{self._base_url} redirects to {moved}, {advice}") from None
             raise StatusError(response.status_code, response.text, response.headers) from None
         except openai.APIError as error:
             raise self._network_failure(error.__cause__ or error) from None
@@ -154,3 +177,10 @@ class Client:
             return Pause("login", str(cause))
         unreachable = isinstance(cause, _NO_CONNECTION)
         return TransientError(f"{self._base_url}: {cause}", unreachable=unreachable)
+
+
+def _lost_its_body(response: httpx2.Response) -> bool:
+    """Return whether a POST was refused after a 301 or 302 had turned it into a GET."""
+    return response.status_code in (400, 404, 405) and any(
+        hop.status_code in (301, 302) and hop.request.method == "POST" for hop in response.history
+    )

@@ -8,6 +8,7 @@ import hashlib
 import ipaddress
 import json
 import os
+import re
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -32,6 +33,7 @@ MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 KEY_COMMAND_SECONDS = 120
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
+_HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:\s*([\t -~]*)", re.ASCII)
 _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
 
 
@@ -297,9 +299,17 @@ def _served_by(
 def _headers(variables: Mapping[str, str]) -> dict[str, str]:
     """Read the headers as OpenAI's SDK does, but from variables that include those of `.env`."""
     named = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-    headers = {header: variables[name] for header, name in named.items() if name in variables}
-    lines = (line.partition(":") for line in variables.get("OPENAI_CUSTOM_HEADERS", "").split("\n"))
-    return headers | {name.strip().lower(): value.strip() for name, colon, value in lines if colon}
+    lines = [(name, f"{header}: {variables.get(name, '')}") for header, name in named.items()]
+    custom = "OPENAI_CUSTOM_HEADERS"
+    lines += [(custom, line) for line in variables.get(custom, "").split("\n") if line.strip()]
+    headers = {}
+    for variable, line in lines:
+        if not (header := _HEADER.fullmatch(line.strip())):
+            form = "lines of `Name: value`, in ASCII" if variable == custom else "ASCII text"
+            raise UsageError(f"Bad setting {variable}: it is sent as a header, so it takes {form}.")
+        if header[2]:
+            headers[header[1].lower()] = header[2]
+    return headers
 
 
 def _with_other_models(first: Choice, settings: Settings, options: Options) -> Choice:

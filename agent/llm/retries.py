@@ -180,7 +180,7 @@ def retry_after(headers: Mapping[str, str], now: datetime) -> float:
     given = headers.get("retry-after", "")
     if re.fullmatch(r"\d{1,9}(\.\d+)?", given):
         return float(given)
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         return max((parsedate_to_datetime(given) - now).total_seconds(), 0)
     return 0
 

@@ -51,7 +51,7 @@ def describe(event: ev.Event, *, looking_on: bool = False) -> Iterator[Remark]:
         case ev.BackgroundClosed(note=note) if note:
             yield Remark(note, "yellow", 600)
         case ev.Notified(text=text):
-            yield Remark(f"Message from the model: {text}", "bold yellow", None)
+            yield Remark(f"Message for the user: {text}", "bold yellow", None)
         case ev.Checked(command=command, passed=True):
             yield Remark(f"The check `{one_line(command, 80)}` passed.", "dim")
         case ev.Checked(command=command, output=output):

@@ -87,7 +87,7 @@ SAFETY = Topic("sandbox commands and protect files", "safety.md", {"needs_tools"
 RESULT = Topic("check the result", "recovery.md", {})
 HISTORY = Topic("review and undo file changes", "undo.md", {})
 LIMITS = Topic(
-    "limit spending, over the agent's whole life",
+    "limit spending, over an agent's whole life or one turn of a chat",
     "unattended.md",
     _IN_A_CHAT_TOO | {"per_turn": True},
 )
@@ -268,7 +268,7 @@ class UnstoredOptions:
     id: str | None = GENERAL(
         None,
         "NAME",
-        "start this agent if it is new, or else continue it",
+        "the agent's name; a run continues it if it exists",
         actions=("goal", "plan", "chat", "fork"),
     )
     dir: Path | None = GENERAL(

@@ -24,8 +24,8 @@ def test_a_message_reaches_every_view_while_the_run_goes_on(lab, server, servers
     following = lab.start("--follow", "a")
     until(lambda: "continuing" in following.files[0].read_text())
     lab.release()
-    assert f"Message from the model: {SHOWN}" in running.finish().err
-    assert f"Message from the model: {SHOWN}" in following.finish().out
+    assert f"Message for the user: {SHOWN}" in running.finish().err
+    assert f"Message for the user: {SHOWN}" in following.finish().out
     sent = json.loads(hook.posted[0])
     assert sent["title"] == "Stayer: a message from a" and "The pump <b>leaks" in sent["message"]
     assert SHOWN in lab.cli("--show", "a").out
@@ -39,7 +39,7 @@ def test_a_message_reaches_every_view_while_the_run_goes_on(lab, server, servers
 def test_a_message_from_a_member_of_a_sweep_is_printed(lab, server):
     server.will(call("notify_user", message="Pt is contaminated"), done())
     lab.plan({"id": "s", "foreach": ["Pt"], "description": "Check {item}"})
-    assert "Message from the model: Pt is contaminated" in lab.cli("--plan", "plan.json").err
+    assert "Message for the user: Pt is contaminated" in lab.cli("--plan", "plan.json").err
 
 
 @pytest.mark.slow

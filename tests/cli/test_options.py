@@ -81,12 +81,21 @@ def test_help_beside_an_action_has_its_options(lab, words):
         ("--tell a Go --no-sandbox", "--no-sandbox does not go with --tell"),
         ("--list --request 0", "--request does not go with --list"),
         ("--resume a --dry-run --check true", "--check does not go with --resume --dry-run"),
+        ("--resume a --dry-run --max-cost 1", "--resume --dry-run, which runs nothing"),
+        ("--goal G --max-cots 1", "Did you mean --max-cost?"),
+        ("--goal G --price 3", "two numbers, IN,OUT"),
+        ("--queue", "no action is given"),
         ("--chat --every 1h", "--every does not go with --chat"),
     ],
 )
-def test_an_option_beside_another_action_is_refused(lab, words, said):
+def test_an_option_that_is_misplaced_or_mistyped_is_refused(lab, words, said):
     ran = lab.cli(*words.split())
     assert ran.code == 2 and said in ran.err and not lab.dir.exists()
+
+
+def test_the_help_of_a_dry_run_has_no_option_that_it_refuses(lab):
+    listed = lab.cli("--resume", "--dry-run", "--help").out
+    assert "--workspace" in listed and "--max-cost" not in listed
 
 
 @pytest.mark.parametrize("action", EVERY_ACTION)
@@ -101,7 +110,11 @@ def test_a_schedule_of_many_words(lab, every):
 
 
 @pytest.mark.parametrize(
-    "option", [{"keep": 0}, {"parallel": 1001}, {"price": "1,-2"}, {"every": "x"}, {"check": ""}]
+    "option",
+    [
+        *({"keep": 0}, {"parallel": 1001}, {"price": "1,-2"}, {"every": "x"}, {"check": ""}),
+        *({"notify": 3}, {"trust": "x"}, {"user": 3}),
+    ],
 )
 def test_a_value_outside_the_declared_range_is_refused(lab, option):
     with pytest.raises(UsageError, match=f"Bad option {next(iter(option))}"):

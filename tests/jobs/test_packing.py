@@ -204,6 +204,12 @@ def test_a_supervisor_whose_command_left_a_process_takes_no_other(lab, monkeypat
     assert "It left" in first and int(second) != int(first.split()[0])
 
 
+def test_a_process_that_keeps_forking_is_not_blamed_on_the_next_command(lab, monkeypatch):
+    forks = "( ( ( ( sleep 0.8 & ) & ) & ) & ) > /dev/null 2>&1 &"
+    results = in_turn(lab, monkeypatch, *[forks, "echo next"] * 3)
+    assert [one.strip() for one in results[1::2]] == ["next"] * 3
+
+
 def test_a_spare_supervisor_that_was_ended_is_replaced(lab, monkeypatch):
     def end(pid):
         psutil.Process(int(pid)).terminate()

@@ -13,7 +13,7 @@ import pytest
 from lab import ROOT, until
 from scripted import Raw, Say, as_wire, call, done
 
-from agent import Agent
+from agent import Agent, UsageError
 from agent.llm import openai_client
 
 # Prints each slow import and each load of certificates, with whether it ran on an event loop.
@@ -145,9 +145,7 @@ def test_keys_headers_and_cookies_stay_with_their_agent(server, monkeypatch):
             patch.setenv("OPENAI_API_KEY", "sk-made-up-first")
             patch.setenv("OPENAI_ORG_ID", "org-first")
             patch.setenv("OPENAI_PROJECT_ID", "project-first")
-            patch.setenv(
-                "OPENAI_CUSTOM_HEADERS", "X-Mine: first:1\nnot a header\nUser-Agent: first"
-            )
+            patch.setenv("OPENAI_CUSTOM_HEADERS", "X-Mine: first:1\n\nUser-Agent: first")
             run = await asleep(first := new_agent("first"), server)
             await eventually(lambda: len(server.requests) == 2)
         assert (await new_agent("second").arun()).status == "completed"
@@ -207,6 +205,7 @@ def test_a_redirect_keeps_cookies_and_gives_no_key_to_another_server(
     lab, server, servers, monkeypatch
 ):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-made-up")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "api-key: also-made-up")
     other = servers()
     server.will(
         Raw(307, "", {"Location": "/moved/chat/completions", "Set-Cookie": "route=1; Path=/"}),
@@ -219,7 +218,50 @@ def test_a_redirect_keeps_cookies_and_gives_no_key_to_another_server(
         "route=1",
         "Bearer sk-made-up",
     )
-    assert "authorization" not in elsewhere.headers and elsewhere.raw == moved.raw
+    assert moved.headers["api-key"] == "also-made-up" and elsewhere.raw == moved.raw
+    assert not {"authorization", "api-key"} & elsewhere.headers.keys()
+
+
+@pytest.mark.parametrize("status", [301, 302])
+def test_a_redirect_that_drops_the_request_is_named(lab, server, status):
+    server.will(Raw(status, "", {"Location": "/moved/chat/completions?token=private"}))
+    outcome = lab.run_task()
+    assert outcome.reason == "model"
+    assert f"redirects to {server.root}/moved/chat/completions, which" in outcome.detail
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("OPENAI_CUSTOM_HEADERS", "X-Team: Zürich"),
+        ("OPENAI_CUSTOM_HEADERS", "not a header"),
+        ("OPENAI_ORG_ID", "org-é"),
+    ],
+)
+def test_a_header_that_cannot_be_sent_is_refused(lab, server, monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(UsageError, match=name):
+        lab.run_task()
+    assert not server.requests
+
+
+def test_a_retry_after_beyond_the_calendar_is_passed_over(lab, server):
+    date = "Fri, 31 Dec 99999999999999999999 23:59:59 GMT"
+    server.will(Raw(429, {}, {"Retry-After": date}), done())
+    assert lab.run_task().status == "completed"
+
+
+@pytest.mark.parametrize("empty", ["event: ping", "data:", "retry: 3000", "id: 7"])
+def test_an_event_without_data_does_not_break_a_stream(server, empty):
+    whole = json.dumps({"choices": [{"delta": {"content": "Streamed."}, "finish_reason": "stop"}]})
+    server.will(Raw(200, f"{empty}\n\ndata: {whole}\n\ndata: [DONE]\n\n"))
+    server.rule = Say('{"facts": []}')
+
+    async def main():
+        async with Agent().conversation() as conversation:
+            return await conversation.reply("Hello?", on_text=lambda _: None)
+
+    assert asyncio.run(main()) == "Streamed."
 
 
 @pytest.mark.slow
