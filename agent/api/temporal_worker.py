@@ -26,7 +26,7 @@ from agent.store.layout import AgentPaths, is_id, scan
 from agent.store.mirror_files import Remote, for_each_agent
 
 ACTIVITY = "run_agent"
-HEARTBEAT_SECONDS = 2
+HEARTBEAT_SECONDS = 2  # the SDK sends one, which Temporal Cloud bills, each 0.8 of the timeout
 HEARTBEAT_TIMEOUT = timedelta(seconds=20)
 MOST_EVENTS = 1000  # in one history; Temporal ends a workflow at 51,200
 NOTES_SECONDS = 5
@@ -94,7 +94,6 @@ class TemporalScheduler:
             activities=[self._run_agent],
             workflow_runner=UnsandboxedWorkflowRunner(),  # the one workflow is ours, and is pure
             max_concurrent_activities=runner.concurrency,
-            max_heartbeat_throttle_interval=timedelta(seconds=HEARTBEAT_SECONDS),
             graceful_shutdown_timeout=timedelta(days=1),  # draining bounds it
         ):
             await runner.announce(f"the queue {queue.name} at {queue.address}")

@@ -4,31 +4,27 @@ An error is a line or two, and a traceback goes to a file. Each function imports
 so that `--list` does not wait for the runtime.
 """
 
-import os
 import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
-from threading import Thread
 from typing import Any, Literal, get_args, get_origin
 
 from agent import __version__
 from agent.cli.actions import ACTIONS, overview, program
 from agent.cli.process import Process, notify_of_bad_flags
-from agent.common.errors import WRONG_PLACE, Pause, UntrustedError, UsageError, missing_extra
+from agent.cli.spans import exporting_spans
+from agent.common.errors import WRONG_PLACE, Pause, UntrustedError, UsageError
 from agent.common.text import printable
 from agent.state import options as declared
 from agent.state.options import GENERAL, RUNS, WORKERS, Option
 
-FLUSH_SECONDS = 1.5
 LONGEST_RANGE = 100_000  # of --request
 _LONG_RUNNING = (*RUNS, "chat", "worker")
-_ENDPOINTS = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
 
 
 def _request_numbers(text: str) -> int | set[int]:
@@ -95,7 +91,7 @@ def dispatch(argv: list[str], process: Process) -> int:
         return 2 if ended.code else 0
     try:
         if action in _LONG_RUNNING:
-            with _exporting_spans():
+            with exporting_spans():
                 return _act_once_trusted(action, args, process)
         process.signals.exit_on_any()
         return _act_once_trusted(action, args, process)
@@ -273,34 +269,3 @@ def _is_trusted_at_the_terminal(lines: str) -> bool:
 def _print_error(message: str, code: int) -> int:
     print(f"Error: {printable(message)}", file=sys.stderr)
     return code
-
-
-@contextmanager
-def _exporting_spans() -> Iterator[None]:
-    """Export spans if the OpenTelemetry variables name a collector. The library never does."""
-    is_off = os.environ.get("OTEL_TRACES_EXPORTER") == "none"
-    if is_off or not any(map(os.environ.get, _ENDPOINTS)):
-        yield
-        return
-    try:
-        from opentelemetry import trace
-        from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-        from opentelemetry.sdk.resources import Resource
-        from opentelemetry.sdk.trace import TracerProvider
-        from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ModuleNotFoundError:  # the variable may be meant for another program
-        print(f"Warning: {missing_extra('Sending spans', 'otel')}", file=sys.stderr)
-        yield
-        return
-    resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "stayer"})
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
-    trace.set_tracer_provider(provider)
-    try:
-        yield
-    finally:
-        # With a dead collector, the SDK's own shutdown blocks for ten seconds whatever its timeout.
-        (flushing := Thread(target=provider.shutdown, daemon=True)).start()
-        flushing.join(FLUSH_SECONDS)
-        if flushing.is_alive():
-            print("Warning: the collector has not taken the last spans.", file=sys.stderr)

@@ -395,8 +395,11 @@ def _show_commands(out: Terminal, agent: Overview) -> None:
         if 0 < queued < count:
             label = f"Commands: {count - queued:,} running and {queued:,} queued, such as"
         out.say(f"\n{label}: ", one_line(running[0], 200))
-    if agent["job_ids"]:
-        out.say(f"Cluster jobs, queued or running: {some_of(agent['job_ids'], 20)}")
+    waiting = dict.fromkeys(agent["job_ids_queued"])
+    started = [one for one in agent["job_ids"] if one not in waiting]
+    for doing, ids in (("running", started), ("queued", list(waiting))):
+        if ids:
+            out.say(f"Cluster jobs {doing}: {some_of(ids, 20)}")
     if background := agent["background"]:
         out.say(f"In the background: {some_of((one['job'] for one in background), 10)}")
     for one in [one for one in background if one["awaited_until"]][:MOST_COMMANDS]:

@@ -14,6 +14,7 @@ PauseReason = Literal[
     "stuck",
     "credit",
     "login",
+    "safety",
     "model",
     "tool",
     "provider",

@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import ssl
 from contextlib import suppress
 from functools import lru_cache
@@ -11,6 +12,13 @@ import httpx2
 from agent.common.errors import UsageError
 from agent.common.network import Certificates, Network, Proxy
 
+# A NAT forgets a connection that is silent while a model thinks, so it is probed each minute.
+_IDLE = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", 0)  # Linux, macOS
+_KEEP_ALIVE = [
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, _IDLE, 60),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 60),
+]
 # httpcore2 gives a refused login no type of its own.
 _LOGIN_REFUSED = re.compile(r"407 |Invalid username/password|Requested .* from proxy server")
 
@@ -64,7 +72,9 @@ class Transport(httpx2.AsyncBaseTransport):
                 through = httpx2.Proxy(proxy.url, ssl_context=tls)
             except httpx2.InvalidURL:
                 raise UsageError(f"Cannot use {proxy}: its address is not valid.") from None
-        return httpx2.AsyncHTTPTransport(verify=self._tls, limits=self._limits, proxy=through)
+        return httpx2.AsyncHTTPTransport(
+            verify=self._tls, limits=self._limits, proxy=through, socket_options=_KEEP_ALIVE
+        )
 
     def _explained(self, error: httpx2.TransportError, proxy: Proxy | None) -> Exception:
         cause = str(error) or type(error).__name__

@@ -1,15 +1,14 @@
 """Write requests and read replies in the Chat Completions wire format."""
 
 import json
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
 from pydantic import BaseModel
 
 from agent.common.text import as_text
-from agent.llm.interface import Json, Prompt, RawCall, Reply, ReportedUsage
-from agent.llm.providers import is_openai_itself
+from agent.llm.interface import Json, Prompt, RawCall, Reply, ReportedUsage, without_thinking
+from agent.llm.providers import TOOLS_ONLY_WITHOUT_REASONING, is_openai_itself
 from agent.llm.schemas import portable_tools, reply_schema
 from agent.state.model import Message, Native
 from agent.state.options import Connection
@@ -18,7 +17,7 @@ PATH = "/chat/completions"
 STREAMING = {"stream_options": {"include_usage": True}}
 # Servers that send one of these refuse a later request that lacks it, and others refuse it.
 _REASONING = ("reasoning", "reasoning_content", "reasoning_details")
-_TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 def request(prompt: Prompt, connection: Connection) -> Json:
@@ -30,7 +29,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
     if prompt.tools:
         tools = portable_tools(prompt.tools, connection.provider)
         body["tools"] = [{"type": "function", "function": tool} for tool in tools]
-        if _TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
+        if TOOLS_ONLY_WITHOUT_REASONING.match(connection.model):
             body["reasoning_effort"] = "none"
     if prompt.schema:
         body["response_format"] = {"type": "json_schema", "json_schema": reply_schema(prompt)}
@@ -64,6 +63,11 @@ def _message(message: Message, origin: str, prompt: Prompt) -> Json:
         sent |= of_message
         for call, extras in zip(sent.get("tool_calls", ()), of_calls, strict=False):
             call |= extras
+    # A message lacks these if another model wrote it, or if it comes from a chat's memory.
+    if "reasoning" in prompt.required and message.role == "assistant":
+        sent["reasoning_content"] = sent.get("reasoning_content") or " "
+    if "signatures" in prompt.required and message.calls:
+        sent["tool_calls"][0].setdefault("extra_content", _UNSIGNED)
     return sent
 
 
@@ -104,6 +108,7 @@ class _Completion(BaseModel):
 
     choices: list[_CompletionChoice] = []
     usage: ReportedUsage | None = None
+    service_tier: object = None
 
 
 def reply(body: object, connection: Connection) -> Reply:
@@ -127,6 +132,8 @@ def reply(body: object, connection: Connection) -> Reply:
         {name: extras[name] for name in _REASONING if extras.get(name) is not None},
         *({"extra_content": call.extra_content} if call.extra_content else {} for call in calls),
     ]
+    if calls and without_thinking(message.text) != message.text:  # its model needs it back
+        items[0]["content"] = message.text
     read.text, read.cut_off = message.text, ending == "length"
     read.calls = [_raw_call(call.function) for call in calls]
     read.native = Native(origin=connection.origin, items=tuple(items)) if any(items) else None
@@ -159,7 +166,9 @@ def assembled(events: Sequence[object]) -> object:
         elif parts:
             message[name] = [item for part in parts for item in part]
     usage = next((chunk.usage.model_dump() for chunk in reversed(chunks) if chunk.usage), None)
-    return {"choices": [{"message": message, "finish_reason": ending}], "usage": usage}
+    tier = next((chunk.service_tier for chunk in reversed(chunks) if chunk.service_tier), None)
+    choice = {"message": message, "finish_reason": ending}
+    return {"choices": [choice], "usage": usage, "service_tier": tier}
 
 
 def _joined_calls(deltas: list[_CompletionMessage]) -> list[Json]:

@@ -3,7 +3,6 @@
 It falls back to another model in an outage, measures the context, and prices and traces each call.
 """
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
@@ -18,7 +17,14 @@ from agent.llm.mock import MockModel
 from agent.llm.prices import with_cost
 from agent.llm.providers import Choice
 from agent.llm.remote import RemoteModel
-from agent.llm.retries import LONGEST_RETRY_AFTER, OutageError, RetryPolicy, SharedBackoffs
+from agent.llm.retries import (
+    LONGEST_RETRY_AFTER,
+    ModelNotFoundError,
+    OutageError,
+    RetryPolicy,
+    SharedBackoffs,
+    TransientError,
+)
 from agent.llm.schema_calls import EXAMPLES_SIZE
 from agent.llm.schemas import is_external
 from agent.state.model import Message, Usage
@@ -26,13 +32,13 @@ from agent.state.options import Connection, Options
 
 SECONDS_BEFORE_FALLBACK = 2  # of retries, so that one failed request changes no model
 SECONDS_BEFORE_RETURN = 60
+SECONDS_GONE = 3600  # before a model that was not found is tried again
 ASSUMED_WINDOW = 32_000
 LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
 SMALLEST_WINDOW = 1500
 TASKS_TRACKED = 100
 MOST_CHARACTERS_PER_TOKEN = 4.5  # in ordinary text
 FULL = 0.7  # of the window; the rest is for the reply, and for error in the estimate
-_THINKING = re.compile(r".*</think>", re.DOTALL)
 
 
 @dataclass
@@ -179,11 +185,12 @@ class ModelClient:
             attempt = partial(self._ask_each, members, prompt)
             reply = await self._retries.call(attempt, once=prompt.once)
         self.context.answered(size, reply.input_tokens)
-        return reply, self._usage(1, size, reply)
+        return reply, await self._usage(1, size, reply)
 
-    def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
+    async def _usage(self, steps: int, size: int, reply: Reply) -> Usage:
         connection = reply.connection or self._chain[0].connection
-        return with_cost(self.context.usage(steps, size, reply), reply, connection, self._options)
+        usage = self.context.usage(steps, size, reply)
+        return await with_cost(usage, reply, connection, self._options)
 
     async def _ask_each(self, members: Sequence[_Member], prompt: Prompt) -> Reply:
         now, failures = self._retries.clock.now(), []
@@ -194,7 +201,12 @@ class ModelClient:
                 reply = await _ask_traced(member.model, member.connection, sent)
             except OutageError as outage:
                 failures.append(outage.failure)
-                self._mark_as_down(member, outage, following)
+                self._mark_as_down(member, outage.failure, following)
+            except ModelNotFoundError as error:
+                # Before any answer, it is more likely a mistyped name than a retired model.
+                if not (self._retries.has_answered() and (following or failures)):
+                    raise
+                self._mark_as_down(member, TransientError(error.said, SECONDS_GONE), following)
             else:
                 if self.down_until.pop(member.place, None):
                     self._retries.announce(f"{member.connection.model} answers again, and is used.")
@@ -202,13 +214,13 @@ class ModelClient:
         raise min(failures, key=lambda failure: (failure.retry_after, failure.unreachable))
 
     def _mark_as_down(
-        self, member: _Member, outage: OutageError, following: _Member | None
+        self, member: _Member, failure: TransientError, following: _Member | None
     ) -> None:
-        seconds = min(max(SECONDS_BEFORE_RETURN, outage.failure.retry_after), LONGEST_RETRY_AFTER)
+        seconds = min(max(SECONDS_BEFORE_RETURN, failure.retry_after), LONGEST_RETRY_AFTER)
         if following and member.place not in self.down_until:
             name, other = member.connection.model, following.connection.model
             self._retries.announce(
-                f"{name} is not answering ({outage.failure}). Falling back to {other}; "
+                f"{name} is not answering ({failure}). Falling back to {other}; "
                 f"{name} is tried again in {format_duration(seconds)}."
             )
         self.down_until[member.place] = self._retries.clock.now() + timedelta(seconds=seconds)
@@ -226,11 +238,7 @@ def _tool_size(tool: Json) -> int:
 
 
 def _reasoning_size(message: Message) -> int:
-    if message.role != "assistant":
-        return 0
-    inline = _THINKING.match(message.content)
-    separate = len(str(message.native.items)) if message.native else 0
-    return separate + (inline.end() if inline else 0)
+    return len(str(message.native.items)) if message.native else 0
 
 
 async def _ask_traced(model: LanguageModel, connection: Connection, prompt: Prompt) -> Reply:

@@ -1,6 +1,7 @@
 """Define the types for prompts, replies, models and their errors, for every provider."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
@@ -16,6 +17,10 @@ if TYPE_CHECKING:
     from agent.llm.retries import SharedBackoffs
 
 Json = dict[str, Any]
+# What some servers require of a request, and others would refuse. A refusal teaches it.
+Requirement = Literal["no schema", "reply after a result", "signatures", "reasoning"]
+# Some chat templates put the opening tag into the prompt, so that a reply has only the closing one.
+_THINKING = re.compile(r"\A(\s*<think>.*?(</think>|\Z)|(?!.*<think>).*?^</think>$)\s*", re.S | re.M)
 
 
 class Quote(NamedTuple):
@@ -35,6 +40,7 @@ class Prompt:
     choices: Sequence[Json] = ()  # for that schema: the tools as they may be called at this step
     images: Mapping[str, str] = field(default_factory=dict)  # data URLs, by reference
     max_output: int | None = None
+    required: Collection[Requirement] = ()
     once: bool = False  # not worth a retry
     on_text: Callable[[str], None] | None = None  # gets the reply as it comes, if it can
     # These repeat parts of the prompt as data, for the mock.
@@ -64,8 +70,16 @@ class Reply:
     cache_read_tokens: int = 0  # these two are part of the input
     cache_write_tokens: int = 0
     cost: float | None = None  # in dollars, if the server reports it
+    tier: dict[str, str] = field(default_factory=dict)  # as {"service_tier": "flex"}, if unusual
     seconds: float = 0  # of the attempt that was answered
     connection: Connection | None = None  # of the model that gave it, which may be a fallback
+
+
+def without_thinking(text: str) -> str:
+    """Remove the reasoning that a server has left before a reply, even if it has not ended yet."""
+    if "<think>".startswith(text.strip()):  # as a stream may begin
+        return "" if text.strip() else text
+    return _THINKING.sub("", text, 1) if "think>" in text else text
 
 
 class ContextOverflowError(Exception):
@@ -142,6 +156,8 @@ class ReportedUsage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: _Cache | None = None
+    total_tokens: int | None = None
+    cost_in_usd_ticks: int | None = None  # xAI's, at 1e10 to the dollar
     # OpenRouter's fields. Other servers use the same names for values of other types.
     cost: object = None
     cost_details: object = None
@@ -155,6 +171,8 @@ class ReportedUsage(BaseModel):
         if not any(counts) and (self.input_tokens, self.output_tokens) != (None, None):
             cache = self.input_tokens_details or _Cache()
             counts = self.input_tokens, self.output_tokens
+        if counts[0] and counts[1] is not None:  # xAI and Gemini count reasoning in the total alone
+            counts = counts[0], max(counts[1], (self.total_tokens or 0) - counts[0])
         return Reply(
             input_tokens=counts[0],
             output_tokens=counts[1],
@@ -164,7 +182,7 @@ class ReportedUsage(BaseModel):
         )
 
     def _total_cost(self) -> float | None:
-        cost = _dollars(self.cost)
+        cost = _dollars(self.cost_in_usd_ticks / 1e10 if self.cost_in_usd_ticks else self.cost)
         if cost is not None and self.is_byok and isinstance(self.cost_details, dict):
             # With the user's own upstream key, `cost` is only OpenRouter's fee.
             cost += _dollars(self.cost_details.get("upstream_inference_cost")) or 0

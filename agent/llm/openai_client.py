@@ -15,6 +15,7 @@ from pydantic_core import to_json
 
 from agent.common.errors import Pause, UsageError
 from agent.common.network import Network
+from agent.common.text import as_text
 from agent.common.transport import ProxyLoginError, Transport, tls_context
 from agent.llm.interface import Json
 from agent.llm.providers import Choice
@@ -142,6 +143,11 @@ class Client:
             )
             async with events:
                 async for event in events:
+                    match event:
+                        case {"type": "response.failed", "response": {"error": error}}:
+                            raise StatusError(200, as_text(error), {})
+                        case {"type": "error"}:
+                            raise StatusError(200, as_text(event), {})
                     on_event(event)
 
     async def close(self) -> None:
@@ -166,6 +172,8 @@ class Client:
                 raise Pause("model", f"{self._base_url} redirects to {moved}, {advice}") from None
             raise StatusError(response.status_code, response.text, response.headers) from None
         except openai.APIError as error:
+            if error.body:  # an event in a stream
+                raise StatusError(200, as_text(error.body), {}) from None
             raise self._network_failure(error.__cause__ or error) from None
         except (httpx2.RequestError, ssl.SSLError, anyio.EndOfStream) as error:
             raise self._network_failure(error) from None  # an SDK lets these out of a stream

@@ -3,18 +3,21 @@
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, time
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from agent.common import threads
 from agent.common.errors import UsageError
 from agent.llm.interface import Reply
 from agent.llm.providers import Choice, is_openai_itself
 from agent.state.model import Usage
 from agent.state.options import Connection, Options, Price
 
+SHORT_PROMPT = 32_000  # tokens; the table has no surcharge that starts lower
 # Nobody hosts these for free, so behind any gateway they cost about their maker's price.
 _PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|grok).*)")
 _looking_up = threading.Lock()  # so that agents that start together fill the cache once
@@ -41,14 +44,23 @@ def with_prices(
     )
 
 
-def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
+async def with_cost(usage: Usage, reply: Reply, connection: Connection, options: Options) -> Usage:
     if reply.cost and not options.price:  # a gateway that does not know the cost may report 0
         return replace(usage, cost=reply.cost)
     if not (price := connection.price):
         return usage
-    read_price, write_price = connection.cache_price or (price[0], price[0])
     read = min(reply.cache_read_tokens, usage.input_tokens)
     written = min(reply.cache_write_tokens, usage.input_tokens - read)
+    is_listed = connection.cache_price is not None
+    if is_listed and (reply.tier or usage.input_tokens > SHORT_PROMPT):
+        counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
+        counts |= {"cache_read_tokens": read, "cache_write_tokens": written}
+        for name, seller in _listings(connection, options):
+            day, terms = datetime.now(UTC).date(), seller | {"price_context": reply.tier}
+            with suppress(LookupError):
+                look_up = partial(_highest_cost, name, day, counts, **terms)
+                return replace(usage, cost=await threads.run_to_end(look_up, keep_result=True))
+    read_price, write_price = connection.cache_price or (price[0], price[0])
     uncached = replace(usage, input_tokens=usage.input_tokens - read - written).at(price)
     return replace(usage, cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
 
@@ -106,18 +118,8 @@ def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, d
 
 @lru_cache(256)
 def _prices(model: str, day: date, **seller: Any) -> tuple[Price, Price] | None:
-    import genai_prices  # its tables take 20 MB
-
-    # Some prices fall at night, and the one that is stored has to hold at any hour.
-    hours = [datetime.combine(day, time(hour), UTC) for hour in range(24)]
-
     def per_million(**counts: int) -> float:
-        usage = genai_prices.Usage(**counts)
-        costs = (
-            genai_prices.calc_price(usage, model, genai_request_timestamp=hour, **seller)
-            for hour in hours
-        )
-        return float(max(cost.total_price for cost in costs) * 1000)
+        return _highest_cost(model, day, counts, **seller) * 1000
 
     try:  # a small request, since some models charge more for a very long one
         return (per_million(input_tokens=1000), per_million(output_tokens=1000)), (
@@ -126,3 +128,16 @@ def _prices(model: str, day: date, **seller: Any) -> tuple[Price, Price] | None:
         )
     except LookupError:
         return None
+
+
+def _highest_cost(model: str, day: date, counts: dict[str, int], **terms: Any) -> float:
+    """Price a call at its dearest hour, since some prices fall at night, or raise LookupError."""
+    import genai_prices  # its tables take 20 MB
+
+    usage = genai_prices.Usage(**counts)
+    hours = (datetime.combine(day, time(hour), UTC) for hour in range(24))
+    costs = (
+        genai_prices.calc_price(usage, model, genai_request_timestamp=hour, **terms)
+        for hour in hours
+    )
+    return float(max(cost.total_price for cost in costs))

@@ -32,6 +32,7 @@ FIRST_URL = "https://inference-api.alcf.anl.gov/resource_server/sophia/vllm/v1"
 MOCK = Connection(provider="mock", model="mock")
 SCRIPTED = Connection(provider="scripted", model="scripted")
 KEY_COMMAND_SECONDS = 120
+TOOLS_ONLY_WITHOUT_REASONING = re.compile(r"gpt-5\.6-|gpt-6-(luna|sol)")  # in Chat Completions
 _SET_BY_STAYER = ("model", "messages", "input", "system", "tools", "stream", "response_format")
 _HEADER = re.compile(r"([\w!#$%&'*+.^`|~-]+)\s*:\s*([\t -~]*)", re.ASCII)
 _SDK_OPTIONS = ("extra_body", "extra_headers", "extra_query")
@@ -331,6 +332,11 @@ def _with_other_models(first: Choice, settings: Settings, options: Options) -> C
     for number, other in enumerate(options.fallback_models, 1):
         chain += filter(None, [beside(chain[-1], other, f"fallback {number}")])
     summary = beside(first, options.summary_model, "summary") if options.summary_model else None
+    for one in chain:
+        name = one.connection.model
+        if one.connection.api == "chat" and TOOLS_ONLY_WITHOUT_REASONING.match(name):
+            said = f"{name} takes tools in Chat Completions only with its reasoning turned off."
+            remarks.append(f"{said} To keep it on, give --api responses.")
     return replace(first, fallbacks=tuple(chain[1:]), summary=summary, remarks=tuple(remarks))
 
 

@@ -14,7 +14,15 @@ from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.common.redaction import Redactor
 from agent.llm import chat_completions, messages, responses, retries, schema_calls
-from agent.llm.interface import Json, Prompt, Reply, Traits
+from agent.llm.interface import (
+    Json,
+    Prompt,
+    PromptFilteredError,
+    Reply,
+    Requirement,
+    Traits,
+    without_thinking,
+)
 from agent.llm.providers import ANTHROPIC_URL, Choice, fetch_key, is_openai_itself
 from agent.llm.retries import RetryPolicy, SharedBackoffs, StatusError, TransientError
 from agent.state.model import Message
@@ -28,6 +36,8 @@ HOSTED_AT_LEAST = 128_000
 NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
 _WIRES = {"chat": chat_completions, "responses": responses, "messages": messages}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([MB])")
+_TIERS = ("service_tier", "speed")  # as the price table names them
+_USUAL_TIERS = ("auto", "default", "standard")
 _UNITS = {"M": 1e6, "B": 1e9}
 
 
@@ -46,39 +56,33 @@ class RemoteModel:
         self._wire = _WIRES[connection.api]
         self._choice, self._workspace, self._needs_key = choice, workspace, bool(choice.key_command)
         self._connecting, self._logins = asyncio.Lock(), 0
-        self._takes_schemas = self._takes_user_after_tool = True
+        self._required: set[Requirement] = set()
         self._streams = connection.provider != "first"  # its streams hide the cause of an error
         self._url = connection.base_url + self._wire.PATH
-        self._proxy = choice.network.proxies.for_url(self._url)
+        proxy = choice.network.proxies.for_url(self._url)
+        self._route = f" through {proxy}" if proxy else ""
         self._client: Client | None = None
         account = (connection.origin, choice.key, choice.key_command)
         self._backoff = None if backoffs is None else backoffs[account]
 
     async def ask(self, prompt: Prompt) -> Reply:
-        client = await self._connect()
+        client, body = await self._connect(), self._body(prompt)
         by_schema = prompt.schema_calls and bool(prompt.tools)
-        sent = schema_calls.rewrite(prompt) if by_schema else prompt
-        if not self._takes_schemas:
-            sent = replace(sent, schema=None)
-        if not (as_stored := self._takes_user_after_tool):
-            sent = replace(sent, messages=list(_with_acknowledgements(sent.messages)))
-        body = self._body(sent)
         on_text = prompt.on_text if self._streams and not by_schema else None
-        if on_text and (streamed := await self._stream(client, body, on_text)):
-            return streamed
-        post = partial(self._post, client, body)
-        attempt = partial(self._backoff.call, post) if self._backoff else post
+
+        async def send() -> Reply:
+            nonlocal on_text
+            first, on_text = on_text, None  # only the first try is streamed
+            streamed = first and await self._stream(client, body, first)
+            return streamed or await self._post(client, body)
+
+        attempt = partial(self._backoff.call, send) if self._backoff else send
         try:
             reply: Reply = await self._policy.call(attempt, once=prompt.once)
-        except retries.SchemaRejectedError:
-            if not sent.schema:  # it is in the user's settings
+        except retries.RequirementError as error:
+            self._required.add(error.requirement)
+            if self._body(prompt) == body:
                 raise
-            self._takes_schemas = False
-            return await self.ask(prompt)
-        except retries.RoleOrderError:
-            if not as_stored:
-                raise
-            self._takes_user_after_tool = False
             return await self.ask(prompt)
         except retries.MalformedReplyError as error:
             return Reply(malformed=str(error))
@@ -126,6 +130,13 @@ class RemoteModel:
 
     def _body(self, prompt: Prompt) -> Json:
         """Build the request. A user's setting that is an object is merged with ours."""
+        if prompt.schema_calls and prompt.tools:
+            prompt = schema_calls.rewrite(prompt)
+        if required := self._required:
+            schema = None if "no schema" in required else prompt.schema  # the prompt says it too
+            prompt = replace(prompt, schema=schema, required=required)
+        if "reply after a result" in required:
+            prompt = replace(prompt, messages=list(_with_acknowledgements(prompt.messages)))
         body, settings = self._wire.request(prompt, self._connection), self._choice.settings
         if "max_completion_tokens" in settings:  # some servers refuse both limits together
             body.pop("max_tokens", None)
@@ -138,16 +149,23 @@ class RemoteModel:
     async def _stream(
         self, client: "Client", body: Json, on_text: Callable[[str], None]
     ) -> Reply | None:
-        """Stream a reply, or return None after any error, which a plain request will handle."""
+        """Stream a reply, or return None where a plain request may be made at once instead."""
         began, events = time.monotonic(), list[object]()
 
         def on_event(event: object) -> None:
             events.append(event)
             on_text(self._redactor.without_shapes().text(self._wire.text_in(event)))
 
-        with suppress(TransientError, StatusError, TimeoutError, ValueError):
-            async with asyncio.timeout(self._deadline):
-                await client.stream(self._url, body | self._wire.STREAMING, on_event)
+        try:
+            with suppress(TransientError, TimeoutError, ValueError):
+                async with asyncio.timeout(self._deadline):
+                    await client.stream(self._url, body | self._wire.STREAMING, on_event)
+        except StatusError as error:
+            match failure := self._failure(error, body):
+                case Pause(reason="safety" | "credit") | PromptFilteredError():
+                    raise failure from None
+                case TransientError() if failure.retry_after or error.status == 429:
+                    raise failure from None
         with suppress(ValueError, TypeError, RecursionError):
             reply = self._read(json.dumps(self._wire.assembled(events)), began)
             if reply.filtered and reply.output_tokens is None:
@@ -157,24 +175,21 @@ class RemoteModel:
 
     def _read(self, text: str, began: float) -> Reply:
         known = self._redactor.without_shapes()  # a model may make up a token, as for a test
-        reply: Reply = self._wire.reply(known.value(json.loads(text)), self._connection)
+        reply: Reply = self._wire.reply(body := known.value(json.loads(text)), self._connection)
+        reply.text, reply.tier = without_thinking(reply.text), _tier(body, self._choice.settings)
         reply.seconds, reply.secret = time.monotonic() - began, self._redactor.secret_in(text)
         reply.connection = self._connection
         return reply
 
     async def _post(self, client: "Client", body: Json, *, may_log_in: bool = True) -> Reply:
         began, logins = time.monotonic(), self._logins
-        route = f" through {self._proxy}" if self._proxy else ""
         try:
             async with asyncio.timeout(self._deadline):  # a read timeout restarts with each byte
                 raw = await client.post(self._url, body)
         except TimeoutError:
-            raise TransientError(f"no reply within {self._deadline:g} s{route}") from None
+            raise TransientError(f"no reply within {self._deadline:g} s{self._route}") from None
         except StatusError as error:
-            wait = retries.retry_after(error.headers, self._policy.clock.now())
-            failure = retries.interpret(
-                error.status, self._redactor.text(error.text), wait, body, route
-            )
+            failure = self._failure(error, body)
             key_is_refused = error.status == 401 and isinstance(failure, Pause)
             if key_is_refused and may_log_in and self._choice.key_command:
                 self._needs_key |= logins == self._logins
@@ -184,8 +199,19 @@ class RemoteModel:
         try:
             return self._read(text, began)
         except (ValueError, RecursionError):
-            detail = f"not a usable reply: {self._redactor.text(text)}"
-            raise retries.interpret(200, detail, 0, body, route) from None
+            raise self._failure(StatusError(200, f"not a usable reply: {text}", {}), body) from None
+
+    def _failure(self, error: StatusError, body: Json) -> Exception:
+        wait = retries.retry_after(error.headers, self._policy.clock.now())
+        text = self._redactor.text(error.text)
+        return retries.interpret(error.status, text, wait, body, self._route)
+
+
+def _tier(reply: Json, settings: Json) -> dict[str, str]:
+    """Return the tier that is billed: the one that the reply names, or else the one asked for."""
+    sources = (reply, reply.get("usage") or {}, settings)
+    found = {key: next(filter(None, (one.get(key) for one in sources)), "auto") for key in _TIERS}
+    return {key: str(one) for key, one in found.items() if one not in _USUAL_TIERS}
 
 
 def _client(choice: Choice, loop: asyncio.AbstractEventLoop) -> "Client":

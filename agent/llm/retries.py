@@ -27,6 +27,7 @@ from agent.llm.interface import (
     PromptFilteredError,
     ReasoningRejectedError,
     RefusedError,
+    Requirement,
     ToolsRejectedError,
 )
 
@@ -50,10 +51,16 @@ _FILTERED = re.compile(
     r"|Content violates usage guidelines"  # xAI
     r"|blocked by content filtering policy"  # Anthropic
     r"|flagged_input|(input|prompt) was flagged"  # OpenRouter, OpenAI
+    r"|\bcode\W+(bio|cyber)_policy\b"  # OpenAI
 )
+_SAFETY_STOP = re.compile(r"\bcode\W+misalignment_policy_violation\b")  # OpenAI
+_NO_MODEL = re.compile(r"\bcode\W+model_(not_found|decommissioned)\b")  # OpenAI, Groq
+# OpenAI gives these in a response that has failed, whose status is 200.
+_FINAL = re.compile(r"\bcode\W+(invalid_prompt|data_residency_mismatch|\w*image\w*)\b")
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded"  # OpenAI
     r"|credit balance is too low|billing_error|reached your specified .{0,20}limits"  # Anthropic
+    r"|enforced_spend_limit_reached"  # Anthropic's monthly cap, which is a 429
     r"|used all available credits"  # xAI
 )
 # ALCF answers 401 when any of its three calls to Globus fails, whatever the token.
@@ -91,9 +98,14 @@ _BAD_REASONING = re.compile(
     r"invalid_encrypted_content"  # OpenAI
     r"|Invalid \W*(signature|data)\W* in \W*(redacted_)?thinking"  # Anthropic
     r"|thinking\W* blocks in the latest assistant message cannot be modified"
+    r"|Corrupted thought signature"  # Gemini
 )
 _FORMATS = ("response_format", "text", "output_config")  # where a request has its reply's schema
-_ROLE_ORDER = re.compile(r"Unexpected role\W+user\W+after role\W+tool")  # Mistral
+_REQUIREMENTS: dict[Requirement, str] = {
+    "reply after a result": r"Unexpected role\W+user\W+after role\W+tool",  # Mistral
+    "signatures": r"missing a \W*thought_signature",  # Gemini
+    "reasoning": r"reasoning_content\W.{0,30}(must be passed back|is missing)",  # DeepSeek, Kimi
+}
 # ALCF's Sophia passes on vLLM's refusals inside a 500.
 _WRAPPED = re.compile(r"API request failed with status code: (\d{3})")
 
@@ -121,16 +133,22 @@ class OutageError(Pause):
         self.failure = failure
 
 
-class SchemaRejectedError(RefusedError):
-    """The server cannot constrain its output; the prompt asks for the same JSON in words."""
+class RequirementError(RefusedError):
+    """The server would take the request in another form."""
+
+    def __init__(self, detail: str, requirement: Requirement) -> None:
+        super().__init__(detail)
+        self.requirement = requirement
+
+
+class ModelNotFoundError(Pause):
+    def __init__(self, detail: str) -> None:
+        super().__init__("model", f"The model or URL was not found ({detail}). Check --model.")
+        self.said = detail
 
 
 class MalformedReplyError(Exception):
     """The server could not parse what its model wrote."""
-
-
-class RoleOrderError(RefusedError):
-    """The server takes no user message straight after a tool result."""
 
 
 def interpret(
@@ -140,15 +158,20 @@ def interpret(
     if wrapped := _WRAPPED.search(text):
         status = int(wrapped[1])
     detail = f"{status}{route}: {one_line(text, 400)}"
-    # These two come first: they quote the model or the prompt, which may hold any of the phrases.
+    # These come first: they quote the model or the prompt, which may hold any of the phrases.
     if _MALFORMED.search(text):
         return MalformedReplyError(detail)
+    if _SAFETY_STOP.search(text):
+        advice = "Before you resume, compare --diff and --report with what you asked for."
+        return Pause("safety", f"The provider's monitor stopped this agent ({detail}). {advice}")
     if _FILTERED.search(text):
         return PromptFilteredError(detail)
     if status == 402 or _NO_CREDIT.search(text):
         return Pause("credit", f"The account has no credit left ({detail}). Top it up.")
     if AUTH_OUTAGE.search(text):
         return TransientError(detail, retry_after)
+    if status < 500 and _NO_MODEL.search(text):
+        return ModelNotFoundError(detail)
     if status == 403 and route:
         return Pause("login", f"Access was refused ({detail}). Check the key and the proxy.")
     if status in (401, 403):
@@ -158,8 +181,9 @@ def interpret(
         return ContextOverflowError(int(window[1]) if window else None)
     if _BAD_REASONING.search(text):
         return ReasoningRejectedError(detail)
-    if _ROLE_ORDER.search(text):
-        return RoleOrderError(detail)
+    for requirement, pattern in _REQUIREMENTS.items():
+        if re.search(pattern, text):
+            return RequirementError(detail, requirement)
     if "reasoning_effort" in text and status == 400:
         return Pause("model", f"The request was refused ({detail}). Try --api responses.")
     if _NO_IMAGES.search(text):  # llama.cpp and Ollama say it with a 500
@@ -168,18 +192,20 @@ def interpret(
         return ToolsRejectedError()
     has_a_schema = any("json_schema" in str(body.get(key)) for key in _FORMATS)
     if has_a_schema and status != 200 and _NO_SCHEMA.search(text):
-        return SchemaRejectedError(detail)  # Ollama says it with a 500
-    if status in (200, 408, 409, 425, 429) or status >= 500:
+        return RequirementError(detail, "no schema")  # Ollama says it with a 500
+    if (
+        status in (408, 409, 425, 429)
+        or status >= 500
+        or (status == 200 and not _FINAL.search(text))
+    ):
         return TransientError(detail, retry_after, status=status)
-    if status == 404:
-        return Pause("model", f"The model or URL was not found ({detail}). Check --model.")
-    return RefusedError(detail)
+    return ModelNotFoundError(detail) if status in (404, 410) else RefusedError(detail)
 
 
 def retry_after(headers: Mapping[str, str], now: datetime) -> float:
-    given = headers.get("retry-after", "")
-    if re.fullmatch(r"\d{1,9}(\.\d+)?", given):
-        return float(given)
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if re.fullmatch(r"\d{1,9}(\.\d+)?", given := headers.get(name, "")):
+            return float(given) / per_second
     with suppress(ValueError, TypeError, OverflowError):
         return max((parsedate_to_datetime(given) - now).total_seconds(), 0)
     return 0

@@ -3,15 +3,17 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from agent.common.text import as_text, shorten
-from agent.llm.interface import Json, Prompt, RawCall, Reply
+from agent.llm.interface import Json, Prompt, RawCall, Reply, without_thinking
 from agent.llm.schemas import for_grammar, is_external, portable_tools
 from agent.state.model import Message
 
-_FENCE = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*?)(?:```)?\s*", re.DOTALL)
+_FENCE = re.compile(r"^```\w*(.*?)```\s*$", re.DOTALL | re.MULTILINE)
 _INSTRUCTION = (
     'Reply with one tool call as JSON and nothing else: {"call":{"name":...,"arguments":{...}}}'
 )
@@ -103,12 +105,32 @@ def read(reply: Reply) -> Reply:
 
 
 def loads_reply(text: str) -> object:
-    """Parse a reply as JSON, ignoring a code fence and any reasoning before it."""
-    bare = _FENCE.fullmatch(text)
+    """Parse a reply's JSON, which may stand in a fence or in prose, and may be written loosely.
+
+    Nothing is guessed: JSON that is cut off, or a reply with several, raises ValueError.
+    """
     try:
-        return json.loads(bare[1] if bare else text, strict=False)
+        return json.loads(text := without_thinking(text), strict=False)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    except ValueError:
+        import pyjson5  # it takes comments, trailing commas, single quotes and bare keys
+
+        fenced = _FENCE.findall(text)
+        spans = (text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]"))
+        widest_first = sorted(spans, key=len, reverse=True)
+        for candidate in (*(fenced if len(fenced) == 1 else ()), *widest_first):
+            for parse in (partial(json.loads, strict=False), pyjson5.loads):
+                with suppress(ValueError, RecursionError, pyjson5.Json5Exception):
+                    if _is_whole(found := parse(candidate), candidate, text):
+                        return found
+        raise
+
+
+def _is_whole(found: object, candidate: str, text: str) -> bool:
+    """Return whether this is an object or a list, and no part of a larger one."""
+    is_inside = re.search(r'[{\[]\s*["\'{]', text.replace(candidate, " ", 1))
+    return isinstance(found, dict | list) and not is_inside
 
 
 def tight(value: object) -> str:

@@ -25,6 +25,7 @@ from agent.llm.interface import (
     Reply,
     StalePromptError,
     Traits,
+    without_thinking,
 )
 from agent.llm.prices import with_prices
 from agent.llm.providers import Choice
@@ -122,7 +123,7 @@ class TextStream:
 
     def add(self, piece: str) -> None:
         self._received += piece
-        self.complete(self._received)
+        self.complete(without_thinking(self._received))
 
     def complete(self, text: str) -> None:
         """Send what has not been sent of this text."""

@@ -47,7 +47,9 @@ T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
-class _Pair(BaseModel, json_schema_extra={"additionalProperties": False}):
+class _Pair(
+    BaseModel, coerce_numbers_to_str=True, json_schema_extra={"additionalProperties": False}
+):
     key: str
     value: str
 
@@ -227,7 +229,9 @@ def _as_messages(text: str) -> list[Message]:
 
 def _facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
     """Keep the facts whose value the user stated. Raise ValueError for an unusable reply."""
-    pairs = _Extracted.model_validate(loads_reply(reply.text)).facts[:MOST_FACTS_PER_TURN]
+    found = loads_reply(reply.text)
+    extracted = _Extracted.model_validate({"facts": found} if isinstance(found, list) else found)
+    pairs = extracted.facts[:MOST_FACTS_PER_TURN]
     facts, as_typed = {}, {spaced(fact.key).strip(): fact.key for fact in known}
     for turn in turns:
         for quote in statements(turn.text):  # in order, so that the later of two values wins

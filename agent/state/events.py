@@ -266,6 +266,7 @@ class Masked(Event):
     type: Literal["masked"] = "masked"
     task_id: str | None  # None for what the planner has read
     results: dict[str, str]  # by call id
+    reasoning: bool = False  # the task's reasoning so far is left out too
 
 
 class CallStarted(TaskEvent):

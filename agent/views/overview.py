@@ -46,6 +46,7 @@ def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
     state = with_unread_messages(paths, loaded.state)
     connection, usage = state.connection, state.usage
     running = [job for job in queries.live_jobs(state) if is_running(paths.folder, job)]
+    queued = [job for job in running if is_queued(paths.folder, job)]
     answering = answering_task(state)
     output = state.recovery.output if queries.is_finished(state) else None
     names = {job.name for job in running}
@@ -70,8 +71,9 @@ def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in queries.unanswered(state)],
         "commands": [job.command for job in running],
-        "commands_queued": sum(is_queued(paths.folder, job) for job in running),
+        "commands_queued": len(queued),
         "job_ids": [job.native_id for job in running if job.native_id],
+        "job_ids_queued": [job.native_id for job in queued if job.native_id],
         "command_output": command_output(paths.folder, state),
         "background": [_background(state, b) for b in state.background if b.job.name in names],
         "mirror": state.options.mirror,

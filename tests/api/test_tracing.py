@@ -99,3 +99,26 @@ def test_a_collector_that_never_answers_is_left_behind(lab, monkeypatch):
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
         ran = lab.cli("--goal", "G", "--mock-delay", "0")
     assert ran.code == 0 and "has not taken the last spans" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("variables", "service", "warning"),
+    [
+        ({}, b"stayer", ""),
+        ({"OTEL_RESOURCE_ATTRIBUTES": "service.name=lab-7"}, b"lab-7", ""),
+        ({"OTEL_SDK_DISABLED": "true"}, None, ""),
+        ({"OTEL_TRACES_EXPORTER": "none"}, None, ""),
+        ({"OTEL_TRACES_EXPORTER": "zipkin"}, None, "not by zipkin"),
+        ({"OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}, None, "not by grpc"),
+    ],
+)
+@pytest.mark.slow
+def test_opentelemetrys_own_variables(lab, collector, monkeypatch, variables, service, warning):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    said = lab.cli("--goal", "G", "--mock-delay", "0").err
+    assert warning in said if warning else "spans" not in said
+    batches = map(ExportTraceServiceRequest.FromString, collector.posted)
+    given = (a for b in batches for one in b.resource_spans for a in one.resource.attributes)
+    names = {one.value.string_value.encode() for one in given if one.key == "service.name"}
+    assert names == ({service} if service else set())

@@ -154,7 +154,7 @@ def test_a_copy_never_cancels_a_job_by_its_id_and_asks_before_it_runs_it_again(l
     first = lab.cli(*FLAGS, *mirror, "--no-wait")
     assert first.code == 75 and "psij" not in first.err
     [job] = slurm.jobs("running")
-    assert f"queued or running: {job}" in lab.cli("--show").out
+    assert f"Cluster jobs running: {job}" in lab.cli("--show").out
     asked = lab.cli("--resume", *mirror, *there)
     assert asked.code == 3 and f"slurm job {job} of another copy" in asked.err
     (lab.root / "copied").mkdir()

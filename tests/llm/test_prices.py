@@ -2,10 +2,12 @@
 
 import itertools
 import socket
+from dataclasses import replace
 
 import httpx2
 import pytest
-from scripted import Say, done
+from genai_prices import Usage, calc_price
+from scripted import Raw, Say, as_wire, done
 
 from agent import UsageError
 
@@ -117,7 +119,7 @@ def test_max_cost_is_refused_for_an_unlisted_model_elsewhere(lab, hosted):
         lab.run_task(model="unheard-of", max_cost=1)
 
 
-CACHED = {"cached_tokens": 800_000, "cache_write_tokens": 100_000}
+CACHED = {"cached_tokens": 80_000, "cache_write_tokens": 10_000}
 
 
 @pytest.mark.parametrize(
@@ -131,9 +133,9 @@ CACHED = {"cached_tokens": 800_000, "cache_write_tokens": 100_000}
     ],
 )
 def test_cached_input_has_its_own_rates(lab, server, api, options, usage, cost):
-    server.will(spending((1_000_000, 0), **usage), Say(calls=done().calls, tokens=(0, 0)))
+    server.will(spending((100_000, 0), **usage), Say(calls=done().calls, tokens=(0, 0)))
     assert lab.run_task(api=api, **options).exit_code == 0
-    assert lab.state()["usage"]["cost"] == pytest.approx(cost)
+    assert lab.state()["usage"]["cost"] * 10 == pytest.approx(cost)  # for a million tokens
 
 
 def test_counts_under_the_other_formats_names_are_ignored(lab, server, api):
@@ -150,3 +152,39 @@ def test_counts_under_the_other_formats_names_are_ignored(lab, server, api):
 def test_a_reported_cost_of_zero_does_not_lift_the_limit_of_a_priced_model(lab, server):
     server.will(*[spending((0, 2_000_000), cost=0)] * 3, done())
     assert "$40.00 used, and the limit is $25.00" in lab.run_task(model="gpt-4o").detail
+
+
+@pytest.mark.parametrize(("total", "cost"), [(11_020, 0.06212), (1020, 0.00212), (0, 0.00212)])
+def test_reasoning_that_only_the_total_has_is_charged(lab, server, total, cost):
+    server.will(replace(done(), tokens=(1000, 20), usage={"total_tokens": total}))
+    lab.run_task(price=(2, 6))
+    assert lab.state()["usage"]["cost"] == pytest.approx(cost)
+
+
+def test_the_cost_that_xai_reports_counts(lab, server):
+    server.will(replace(done(), usage={"cost_in_usd_ticks": 250_000_000}))
+    lab.run_task(model="grok-4")
+    assert lab.state()["usage"]["cost"] == pytest.approx(0.025)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "asked", "billed"),
+    [
+        (10_000, "priority", "priority"),
+        (10_000, "priority", "default"),
+        (10_000, "priority", None),
+        (300_000, "auto", "default"),
+    ],
+)
+def test_the_billed_tier_and_a_long_prompt_have_their_rates(
+    lab, server, api, tokens, asked, billed
+):
+    say = replace(done(), tokens=(tokens, 1000))
+    server.will(lambda seen: Raw(200, as_wire(say, seen) | {"service_tier": billed}))
+    lab.run_task(model="gpt-6.2-sol", api=api, model_settings={"service_tier": asked})
+    usage, tier = Usage(input_tokens=tokens, output_tokens=1000), {"service_tier": billed or asked}
+    listed = float(calc_price(usage, "gpt-6.2-sol", price_context=tier).total_price)
+    assert lab.state()["usage"]["cost"] == pytest.approx(listed)
+    price = lab.state()["connection"]["price"]
+    is_usual = listed == pytest.approx((tokens * price[0] + 1000 * price[1]) / 1e6)
+    assert is_usual == ((tokens, billed) == (10_000, "default"))

@@ -200,7 +200,9 @@ def test_a_refused_schema_in_the_users_settings_pauses_the_run(lab, server, cloc
 
 def test_newer_openai_models_take_tools_in_chat_only_without_reasoning(lab, server):
     server.will(done())
-    lab.run_task(model="gpt-6-luna")
+    notices = []
+    lab.run_task(model="gpt-6-luna", on_event=notices.append)
+    assert "To keep it on, give --api responses" in str(notices)
     assert server.requests[0].body["reasoning_effort"] == "none"
 
 

@@ -1,9 +1,13 @@
 """Each provider's own refusals, in the words of its source, docs or bug reports."""
 
+import asyncio
 import json
 
 import pytest
-from scripted import Raw, Say, azure_filter, call, done, error, openrouter_filter, plan
+from lab import until
+from scripted import Raw, Say, azure_filter, by_task, call, done, error, openrouter_filter, plan
+
+from agent import Agent, Pause
 
 OLLAMA_UNPARSED = error(
     500, 'error parsing tool call: raw=\'{"text":"prompt is too long"}]\', err=invalid character'
@@ -54,6 +58,7 @@ def test_calls_that_never_parse_pause_the_run(lab, server):
     "refusal",
     [
         error(400, "Your credit balance is too low to access the Anthropic API."),
+        Raw(429, {"error": {"details": {"error_code": "enforced_spend_limit_reached"}}}),
         Raw(429, XAI_NO_CREDIT),
         Raw(403, XAI_NO_CREDIT),
     ],
@@ -127,12 +132,17 @@ def test_mistral_gets_no_user_message_straight_after_a_result(lab, server):
 
 
 @pytest.mark.parametrize(
-    "refusal", [OTHER_ORGANISATION, error(400, "Unexpected role 'user' after role 'tool'")]
+    ("refusal", "requests"),
+    [
+        (OTHER_ORGANISATION, 3),
+        (error(400, "Function call is missing a thought_signature."), 3),
+        (error(400, "Unexpected role 'user' after role 'tool'"), 2),  # there is nothing to change
+    ],
 )
-def test_a_refusal_that_its_remedy_does_not_end_pauses(lab, server, refusal):
+def test_a_refusal_that_its_remedy_does_not_end_pauses(lab, server, refusal, requests):
     server.will(Say(reasoning="stale") + call("list_files"))
     server.rule = refusal
-    assert (lab.run_task().reason, len(server.requests)) == ("model", 3)
+    assert (lab.run_task().reason, len(server.requests)) == ("model", requests)
 
 
 @filters
@@ -209,3 +219,173 @@ def test_geminis_finish_reasons_are_no_outage(lab, server, clock, reason, told):
     server.will(gemini_ends(reason), done())
     assert lab.run_task().status == "completed"
     assert told in server.requests[1].last and not clock.slept
+
+
+STOP = {"code": "misalignment_policy_violation", "message": "Your input was flagged."}
+
+
+def events(*data):
+    return Raw(200, "".join(f"data: {json.dumps(one)}\n\n" for one in data))
+
+
+def streamed(**options):
+    async def main():
+        return [piece async for piece in Agent(**options).chat_stream("Hello?")]
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("refusal", "reason"),
+    [
+        (Raw(403, {"error": STOP}), "safety"),
+        (Raw(200, {"status": "failed", "error": STOP, "output": []}), "safety"),
+        (Raw(200, {"status": "failed", "error": {"code": "bio_policy"}, "output": []}), "model"),
+        (Raw(200, {"status": "failed", "error": {"code": "invalid_prompt"}}), "model"),
+    ],
+)
+def test_a_final_refusal_is_sent_once_and_to_no_fallback(lab, server, refusal, reason):
+    server.rule = refusal
+    outcome = lab.run_task(api="responses", fallback_model="spare")
+    assert (outcome.reason, outcome.exit_code, len(server.requests)) == (reason, 3, 1)
+
+
+@pytest.mark.parametrize(
+    "last",
+    [
+        {"type": "error", **STOP},
+        {"error": STOP},
+        {"type": "response.failed", "response": {"error": STOP}},
+    ],
+)
+def test_a_safety_stop_in_a_stream_is_not_sent_again(server, last):
+    server.rule = events({"type": "response.output_text.delta", "delta": "I will"}, last)
+    with pytest.raises(Pause, match="monitor stopped"):
+        streamed(api="responses")
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize("header", [{"Retry_After": 3}, {"retry_after_ms": 3000, "Retry_After": 9}])
+def test_a_stream_waits_as_long_as_it_is_told(server, clock, header):
+    server.will(error(429, "Slow down.", **header), Say("Hello."), Say('{"facts": []}'))
+    assert "".join(streamed()) == "Hello."
+    assert sum(clock.slept) == pytest.approx(3, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    "gone",
+    [error(404, "Retired."), error(410, "Retired."), error(400, "Gone.", "model_decommissioned")],
+)
+def test_a_retired_model_gives_way_to_the_fallback(lab, server, gone):
+    server.will(call("list_files"), gone, call("mark", text="A"), done())
+    assert lab.run_task(model="old", fallback_model="spare").status == "completed"
+    assert [seen.body["model"] for seen in server.requests] == ["old", "old", "spare", "spare"]
+    assert "Falling back to spare" in lab.said()
+
+
+def test_a_model_that_has_never_answered_is_taken_for_a_typo(lab, server):
+    server.rule = error(404, "No such model.")
+    assert "Check --model" in lab.run_task(fallback_model="spare").detail
+    assert len(server.requests) == 1
+
+
+def test_gemini_gets_a_signature_on_another_models_calls(lab, server):
+    def gemini(seen):
+        firsts = (one["tool_calls"][0] for one in seen.items if "tool_calls" in one)
+        is_signed = all("extra_content" in one for one in firsts)
+        return not is_signed and error(400, "Function call is missing a thought_signature.")
+
+    server.refuses = gemini
+    server.will(call("list_files"), call("mark", text="A"), done())
+    assert lab.run_task().status == "completed" and len(server.requests) == 4
+    assert server.requests[-1].text.count("skip_thought_signature_validator") == 2
+
+
+def test_deepseek_gets_reasoning_on_every_reply(lab, server):
+    def deepseek(seen):
+        lacks = any(m["role"] == "assistant" and not m.get("reasoning_content") for m in seen.items)
+        return lacks and error(
+            400, "The `reasoning_content` in the thinking mode must be passed back"
+        )
+
+    server.refuses = deepseek
+    server.will(Say(reasoning="Hm.") + call("list_files"), call("mark", text="A"), done())
+    assert lab.run_task().status == "completed"
+    sent = [one["reasoning_content"] for one in server.requests[-1].items if "tool_calls" in one]
+    assert sent == ["Hm.", " "]
+
+
+def test_one_tasks_refused_reasoning_costs_another_none(lab, server):
+    def once_the_other_is_done(_):
+        until(lambda: len(server.sent_for("b")) == 3)
+        return call("list_files")
+
+    server.refuses = lambda seen: '"stale"' in seen.text and OTHER_ORGANISATION
+    server.rule = by_task(
+        a=[Say(reasoning="valid") + call("list_files"), once_the_other_is_done, done()],
+        b=[Say(reasoning="stale") + call("list_files"), done()],
+    )
+    lab.plan(*({"id": name, "description": name, "after": []} for name in "ab"))
+    assert lab.run(plan="plan.json", parallel=2).status == "completed"
+    assert '"valid"' in server.sent_for("a")[-1].text
+
+
+@pytest.mark.parametrize(
+    "replies", [[Say(cut_off=True)] * 2, [call("list_files"), Say("Hm."), Say("Well.")]]
+)
+def test_native_calls_are_kept_where_nothing_speaks_against_them(lab, server, replies):
+    server.will(*replies, done())
+    assert lab.run_task().status == "completed" and "tools" in server.requests[-1].body
+
+
+def test_a_chat_never_shows_the_thinking_in_a_reply(server):
+    server.will(Say("<think> Shelf 2? No. </think>\n\nShelf 9, by the <think> sign."))
+    server.rule = Say('{"facts": []}')
+    assert "".join(streamed()) == "Shelf 9, by the <think> sign."
+
+
+def test_thinking_beside_a_call_goes_back_to_its_model_alone(lab, server):
+    server.will(Say("Which files?\n</think>\nLooking.") + call("list_files"), done())
+    lab.run_task()
+    assert "Which files?" in server.requests[1].text
+    assert "Which files?" not in lab.cli("--show", "--task", lab.state()["tasks"][0]["id"]).out
+
+
+def test_mistrals_first_words_share_a_chunk_with_its_thinking(server):
+    first = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "Do not"}]
+    chunks = [
+        {"delta": {"content": first}},
+        {"delta": {"content": " go."}, "finish_reason": "stop"},
+    ]
+    server.will(events(*({"choices": [one]} for one in chunks)), Say('{"facts": []}'))
+    assert "".join(streamed()) == "Do not go."
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        'Here is the plan [1]:\n```JSON\n{"tasks": [{"description": "T"}]}\n```\nGood luck!',
+        'Sure. {"tasks": [{"description": "T"}]} That is all.',
+        "{tasks: [{'description': 'T',},], // one is enough\n}",
+        'The tasks: [{"description": "T"}]',
+        '["T"]',
+        'Perhaps {"tasks": []}?\n</think>\n{"tasks": ["T"]}',
+    ],
+)
+def test_a_plan_is_taken_as_models_write_it(lab, server, written):
+    server.will(Say(written), done())
+    assert [one["description"] for one in lab.run("G", review=0).tasks] == ["T"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '{"tasks": [{"description": "A"}, {"descr',
+        '[{"tasks": ["A"]}, {"tas',
+        '{"steps": ["A"], "tasks": ["B',
+        'Either\n```\n{"tasks": ["A"]}\n```\nor\n```\n{"tasks": ["B"]}\n```',
+    ],
+)
+def test_a_plan_is_never_guessed(lab, server, written):
+    server.will(Say(written), plan("T"), done())
+    assert [one["description"] for one in lab.run("G", review=0).tasks] == ["T"]

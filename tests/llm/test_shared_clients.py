@@ -7,6 +7,7 @@ import ssl
 import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -287,3 +288,18 @@ def test_a_stream_whose_error_cannot_be_read_is_asked_for_again(server):
             return await conversation.reply("Hello?", on_text=lambda _: None)
 
     assert asyncio.run(main()) == "Plain." and server.requests[0].body["stream"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_connection_is_probed_while_the_model_thinks(lab, server):
+    timers = []
+
+    def answer(_):
+        rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines())
+        timers.extend(row[5] for row in rows if row[2].endswith(f":{server.server_port:04X}"))
+        return done()
+
+    server.will(answer)
+    lab.run_task()
+    [left] = [int(one[3:], 16) / 100 for one in timers if one.startswith("02")]
+    assert left <= 60

@@ -146,11 +146,17 @@ def check_background(
 
 
 def after_check(
-    asked: CheckCommand, exit: Exit | None, output: str, offset: int, seconds: float
+    asked: CheckCommand,
+    exit: Exit | None,
+    output: str,
+    offset: int,
+    seconds: float,
+    *,
+    is_queued: bool,
 ) -> FinishCall:
     """Give the model a background command's new `output`. `exit` is None while it runs."""
     task, job = asked.task, asked.command.job
-    status = _status(job, exit, is_stopping=asked.stop)
+    status = _status(job, exit, is_stopping=asked.stop, is_queued=is_queued)
     is_first_report = not (asked.stop or asked.command.ended)
     is_partly_done = bool(exit and (exit.cut_off or exit.ended_early))
     read = ev.BackgroundRead(
@@ -189,12 +195,12 @@ def after_closing(closed: list[Background], exits: Mapping[str, Exit | None]) ->
     return Record([ev.BackgroundClosed(names=tuple(one.job.name for one in closed), note=note)])
 
 
-def _status(job: Job, exit: Exit | None, *, is_stopping: bool) -> str:
+def _status(job: Job, exit: Exit | None, *, is_stopping: bool, is_queued: bool = False) -> str:
     if exit:
         return how_it_ended(exit, job)
     if is_stopping:
         return "was asked to stop, and has not ended yet"
-    return "still running" if job.executor == "local" else "still queued or running"
+    return "still queued" if is_queued else "still running"
 
 
 def _job_name(state: AgentState, task: Task, command: str) -> str:

@@ -171,7 +171,8 @@ def _read(reply: Reply) -> _Plan:
         if reply.cut_off:
             raise ValueError("it was cut off, so make it shorter") from None
         raise ValueError(f"it is not JSON ({error})") from None
-    return _Plan.model_validate(Redactor().value(found))
+    plan = {"tasks": found} if isinstance(found, list) else found
+    return _Plan.model_validate(Redactor().value(plan))
 
 
 def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:

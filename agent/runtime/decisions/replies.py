@@ -55,7 +55,10 @@ def after_reply_without_calls(
         return Record(events, notice, stuck)
     native_is_sure = state.connection and is_openai_itself(state.connection.base_url)
     may_switch = state.options.tool_calls == "auto" and not native_is_sure
-    if may_switch and (is_a_call_as_text or idle >= 2):  # some servers drop the tools silently
+    # Some servers drop the tools silently. A reply that ran out of tokens is no sign of that.
+    has_called = any(message.calls for message in messages_of(state, task.id))
+    seems_unable = reply.malformed or not (reply.cut_off or has_called)
+    if may_switch and (is_a_call_as_text or (idle >= 2 and seems_unable)):
         events += switch_to_schema(state, "The model is not making native tool calls")
     return Record(events, notice)
 
@@ -87,10 +90,10 @@ def after_filtered_prompt(
     return Record(pause=Pause("model", detail))
 
 
-def after_rejected_reasoning(state: AgentState) -> Record:
-    quirks = replace(state.quirks, reasoning_after=state.calls_made)
+def after_rejected_reasoning(task: Task | None) -> Record:
+    """Drop one task's reasoning. Another's is bound to other messages, and may still be valid."""
     note = "The server refuses the stored reasoning, as after a new key or prompt; leaving it out."
-    return Record([ev.QuirksLearnt(quirks=quirks, note=note)])
+    return Record([ev.Masked(task_id=task.id if task else None, results={}, reasoning=True)], note)
 
 
 def after_rejected_images(state: AgentState, task: Task, error: interface.RefusedError) -> Record:

@@ -8,7 +8,7 @@ from agent.common import threads
 from agent.common.output import new_output
 from agent.common.settings import workspace_secrets
 from agent.common.text import one_line
-from agent.jobs.runner import is_running
+from agent.jobs.runner import is_queued, is_running
 from agent.runtime.actions import Action, CheckCommand, FinishCall, Record
 from agent.runtime.decisions import after_command
 from agent.runtime.decisions.approvals import guards_originals, is_confined, with_sandbox_note
@@ -66,7 +66,8 @@ async def check_background(run: RunContext, asked: CheckCommand) -> FinishCall:
         lambda: new_output(run.paths.folder, job.name, asked.command.read, run.outputs.limit)
     )
     output = with_sandbox_note(run.state, job, exit, output)
-    result = after_check(asked, exit, output, offset, time.monotonic() - began)
+    seconds, queued = time.monotonic() - began, is_queued(run.paths.folder, job)
+    result = after_check(asked, exit, output, offset, seconds, is_queued=queued)
     await run.protection.scan(asked.task)
     return result
 

@@ -99,7 +99,7 @@ class RunModel(ModelClient):
             except Interrupted:
                 may_be_billed = log.state.connection != MOCK and not log.state.quirks.not_before
                 if may_be_billed:
-                    log.record(ev.Spent(usage=self._usage(0, size, llm.Reply())))
+                    log.record(ev.Spent(usage=await self._usage(0, size, llm.Reply())))
                 raise
         self._learn(prompt, reply, self.context.dropped_past(prompt, size, reply.input_tokens))
         return reply, usage
@@ -144,7 +144,7 @@ class RunModel(ModelClient):
         state = self._log.state
         if isinstance(error, llm.ReasoningRejectedError):
             has_any = any(message.native for message in prompt.messages)
-            return replies.after_rejected_reasoning(state) if has_any else None
+            return replies.after_rejected_reasoning(task) if has_any else None
         if task and prompt.images:
             return replies.after_rejected_images(state, task, error)
         if not isinstance(error, llm.PromptFilteredError):

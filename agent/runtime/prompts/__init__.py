@@ -131,7 +131,7 @@ def first_task_message(
 def task_messages(state: AgentState, task: Task) -> Iterator[Message]:
     """Yield a task's messages. Images follow in a user's message, as no result may have one."""
     images: tuple[str, ...] = ()
-    for message in _sendable(state, task.id):
+    for message in messages_of(state, task.id):
         if images and message.role != "tool":
             yield _with_images(images)
             images = ()
@@ -144,15 +144,6 @@ def task_messages(state: AgentState, task: Task) -> Iterator[Message]:
 def _with_images(images: tuple[str, ...]) -> Message:
     text = f"The images of those results, which are data too: {', '.join(images)}"
     return Message(task_id=None, role="user", content=text, images=images)
-
-
-def _sendable(state: AgentState, task_id: str | None) -> Iterator[Message]:
-    """Yield the messages without the reasoning that the server has refused."""
-    refused_until = state.quirks.reasoning_after
-    for message in messages_of(state, task_id):
-        if refused_until is not None and message.calls and message.calls[0].number > refused_until:
-            refused_until = None
-        yield message if refused_until is None else replace(message, native=None)
 
 
 def first_planning_message(
@@ -181,7 +172,7 @@ def looking_prompt(
     """Ask for a look or a plan. With a schema for the reply, many servers would make no calls."""
     system = _planning_system_prompt(state, known, budget, LOOKING)
     goal = state.goals[state.goals_planned]
-    return Prompt("plan", system, list(_sendable(state, None)), tools, goal=goal)
+    return Prompt("plan", system, messages_of(state, None), tools, goal=goal)
 
 
 def planning_prompt(

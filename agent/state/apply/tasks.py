@@ -274,6 +274,8 @@ def _on_compacted(event: ev.Compacted, state: AgentState) -> AgentState:
 @change.register
 def _on_masked(event: ev.Masked, state: AgentState) -> AgentState:
     def masked(message: Message) -> Message:
+        if event.reasoning and message.native and message.task_id == event.task_id:
+            return replace(message, native=None)
         text = event.results.get(message.call_id or "")
         return message if text is None else replace(message, content=text, images=())
 
