@@ -142,11 +142,11 @@ def test_counts_under_the_other_formats_names_are_ignored(lab, server, api):
     """Gateways such as new-api send both sets of names, with zeros in the set that is unused."""
     names = ("input", "output") if api == "chat" else ("prompt", "completion")
     unused = {f"{name}_tokens": 0 for name in names} | {f"{names[0]}_tokens_details": None}
-    server.rule = spending((1_000_000, 7), details=CACHED, **unused)
+    server.rule = spending((100_000, 7), details=CACHED, **unused)
     lab.run_task(api=api, model="gpt-4o", max_steps=1)
     usage = lab.state()["usage"]
-    assert (usage["input_tokens"], usage["output_tokens"]) == (1_000_000, 7)
-    assert usage["cost"] == pytest.approx(1.5, abs=0.001)
+    assert (usage["input_tokens"], usage["output_tokens"]) == (100_000, 7)
+    assert usage["cost"] == pytest.approx(0.15, abs=0.001)
 
 
 def test_a_reported_cost_of_zero_does_not_lift_the_limit_of_a_priced_model(lab, server):

@@ -200,9 +200,8 @@ def test_a_refused_schema_in_the_users_settings_pauses_the_run(lab, server, cloc
 
 def test_newer_openai_models_take_tools_in_chat_only_without_reasoning(lab, server):
     server.will(done())
-    notices = []
-    lab.run_task(model="gpt-6-luna", on_event=notices.append)
-    assert "To keep it on, give --api responses" in str(notices)
+    lab.run_task(model="gpt-6-luna")
+    assert "To keep it on, give --api responses" in lab.said()
     assert server.requests[0].body["reasoning_effort"] == "none"
 
 
