@@ -1,6 +1,5 @@
 """Find what has changed since the last run, in the plan file and in the inputs of tasks."""
 
-import glob
 import hashlib
 import os
 from collections.abc import Iterator
@@ -15,9 +14,8 @@ from agent.state.apply import replay
 from agent.state.model import AgentState
 from agent.state.queries import downstream
 from agent.state.task import Task
-from agent.store.ownership import is_stored
 from agent.workspace.access import Workspace
-from agent.workspace.walk import content_digest, walk
+from agent.workspace.walk import content_digest, expand_glob, walk
 
 MOST_LINES = 20
 MISSING = "missing-missing"
@@ -158,7 +156,7 @@ def _files(root: Path, pattern: str) -> Iterator[tuple[Path, bool]]:
     if "\0" in pattern:
         return
     pattern = os.path.expanduser(pattern)
-    for name in [pattern] if os.path.lexists(root / pattern) else _matches(root, pattern):
+    for name in [pattern] if os.path.lexists(root / pattern) else expand_glob(root, pattern):
         if os.path.isfile(root / name):
             yield root / name, False
             continue
@@ -171,20 +169,3 @@ def _files(root: Path, pattern: str) -> Iterator[tuple[Path, bool]]:
             linked.update(f"{folder.path}{one.name}/" for one in below)
             inside = (root / folder.path / one.name for one in folder.files if one.name[0] != ".")
             yield from ((path, is_linked) for path in inside if os.path.isfile(path))
-
-
-def _matches(root: Path, pattern: str) -> Iterator[str]:
-    """Expand a glob. The walk expands `**`, since `glob` goes round and round a loop of links."""
-    head, deep, _ = f"/{pattern}/".partition("/**/")
-    if not deep:
-        names = glob.glob(pattern, root_dir=root)
-        yield from (name for name in names if not is_stored(*os.path.split(root / name)))
-        return
-    rest = pattern[len(head) + 3 :]
-    for start in glob.glob(head[1:] or "/", root_dir=root) if head else [""]:
-        if start and not rest:
-            yield start
-        for folder in walk(root, start, follow_links=True):
-            folder.folders = [one for one in folder.folders if not one.name.startswith(".")]
-            below = rest or ("*/" if pattern.endswith("/") else "*")
-            yield from _matches(root, glob.escape(folder.path) + below)
