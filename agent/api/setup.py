@@ -96,7 +96,8 @@ def prepare(
             instructions = redactor.text(read_instructions(options.root / options.instructions))
     tool_files = [options.root / name for name in options.tools if is_present("tools", name)]
     if options.mcp and is_present("mcp", options.mcp):
-        servers = read_servers(options.root / options.mcp, settings.variables, redactor)
+        root = options.root
+        servers = read_servers(root / options.mcp, root, settings, redactor, remarks.append)
 
     goal = given.goal and redactor.text(given.goal).strip()
     if not earlier and (secret := redactor.secret_in(given.goal or "", by_shape=True)):

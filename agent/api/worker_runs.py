@@ -117,7 +117,7 @@ class Runner:
         state = run.state if run else None
         is_refused = outcome.exit_code in (2, 3) and not (state or (run and run.is_unchanged))
         cause = outcome.detail
-        if is_refused or outcome.status == "crashed":
+        if is_refused or outcome.status == "crashed" or outcome.reason == "mcp":
             outcome = await threads.run(partial(_backed_off, paths, outcome))
         await self._report(paths.id, outcome, cause, was_opened=state is not None)
         if state and state.connection == MOCK and outcome.status == "completed":

@@ -5,6 +5,7 @@ are fine ids, and it is the field that says when text is a number.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from agent.common.errors import UsageError
+from agent.common.errors import UsageError, missing_extra
 from agent.common.fs import read_bytes
 
 MOST_BYTES = 10_000_000
@@ -47,6 +48,11 @@ def read_document(path: Path) -> tuple[Any, bytes]:
 def read_json(path: Path) -> Any:
     """Read a JSON file, keeping its numbers as numbers."""
     return _read(path, partial(_json, number=None))[0]
+
+
+def read_commented(path: Path) -> Any:
+    """Read YAML, or JSON that may have comments and trailing commas."""
+    return _read(path, _json5 if path.suffix.lower().startswith(".json") else _yaml)[0]
 
 
 def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:
@@ -92,6 +98,23 @@ def _json(data: bytes, number: type[Bare] | None = Bare) -> Any:
         return found
 
     return json.loads(data, object_pairs_hook=mapping, parse_int=number, parse_float=number)
+
+
+def _json5(data: bytes) -> Any:
+    try:
+        return _json(data)
+    except json.JSONDecodeError as error:
+        if not error.doc.strip() or error.doc.startswith("```"):
+            raise  # `_read` names these
+        text = error.doc
+    try:
+        from json5 import parse
+    except ModuleNotFoundError:
+        raise missing_extra("An MCP file that is not strict JSON", "mcp") from None
+    value, fault, _ = parse(text, parse_int=Bare, parse_float=Bare, allow_duplicate_keys=False)
+    if fault:
+        raise ValueError(re.sub(r"^<string>:(\d+)", r"line \1 is not valid JSON:", fault))
+    return value
 
 
 def _yaml(data: bytes) -> Any:

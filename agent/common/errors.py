@@ -20,6 +20,7 @@ PauseReason = Literal[
     "provider",
     "scheduler",
     "mirror",
+    "mcp",
     "temporal",
     "disk",
     "held",
@@ -60,8 +61,12 @@ class Pause(Exception):
 
     @property
     def exit_code(self) -> int:
-        temporary = ("provider", "scheduler", "mirror", "temporal", "disk", "held", "timeout")
+        temporary = "provider scheduler mirror mcp temporal disk held timeout".split()
         return 75 if self.reason in temporary else 3
+
+
+class NotCalledError(Pause):
+    """A tool's server takes no calls now, so the run pauses and a resume makes the call."""
 
 
 def cannot_read(error: OSError) -> UsageError:

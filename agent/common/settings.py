@@ -176,6 +176,15 @@ class Settings(BaseModel):
         if lines:
             raise refusal_of(lines)
 
+    def read_env(self, path: Path) -> dict[str, str]:
+        """Return the variables of another `.env` file, whose lines need the same trust."""
+        lines, faults = _read_env_file(path)
+        if faults or not path.is_file():
+            raise UsageError(faults[0] if faults else f"There is no file {path}.")
+        if untrusted := _untrusted(lines, gives_trust=self.gives_trust):
+            raise refusal_of(untrusted)
+        return {line.name: line.value for line in lines}
+
     def folder(self, given: PathLike | None, *, must_exist: bool = False) -> Path:
         """Return the folder in which agents are kept. `must_exist` applies only to a given one."""
         if not isinstance(given, str | os.PathLike | None):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agent.common import threads
-from agent.common.errors import ToolError, UsageError, missing_extra
+from agent.common.errors import Pause, ToolError, UsageError, missing_extra
 from agent.common.network import Network
 from agent.common.threads import Clock
 from agent.jobs.sandbox import Sandbox
@@ -240,6 +240,8 @@ async def _start_servers(
     try:
         for start in starts:
             start.result()
-    except ToolError as error:
+    except (ToolError, Pause) as error:
+        if isinstance(error, Pause) and setup.state.tool_names:
+            raise  # only for an agent that has run: a new one's file is more likely wrong
         raise UsageError(f"{setup.options.mcp}: {error}") from None
     return servers

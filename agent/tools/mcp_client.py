@@ -18,19 +18,21 @@ import httpx2
 import mcp
 import tenacity
 from mcp import types
+from mcp.client.oauth import OAuthError
+from mcp.client.sse import sse_client
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError
-from mcp.shared.exceptions import ConnectionClosedError, MCPError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, RequestTimeoutError
 from pydantic import ValidationError
 
 from agent.common import threads
-from agent.common.errors import ToolError, UsageError, explain
+from agent.common.errors import NotCalledError, ToolError, UsageError, explain
 from agent.common.network import Network
 from agent.common.text import as_text, one_line
 from agent.common.threads import Clock
 from agent.common.transport import Transport
-from agent.llm.schemas import external
+from agent.llm.schemas import branches, external
 from agent.tools.declare import TOOL_NAME, CutOffError, Tool
 from agent.tools.images import Illustrated
 from agent.tools.mcp_config import ServerConfig, covers
@@ -51,14 +53,39 @@ _UNREADABLE = (
     "Unexpected content type",
     "server answered a request with 202",
 )
+_LOG_IN = 'Give a valid token in its "headers".'
+_ARGUMENT_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")  # Anthropic refuses a request with any other
 
 
 for _name in ("mcp", "client"):  # with no handler, the SDK's tracebacks would reach the terminal
     logging.getLogger(_name).addHandler(logging.NullHandler())
 
 
-class _GatewayError(httpx2.RequestError):
-    """The SDK fails the one request that met it as a lost connection, with this as the cause."""
+class _HttpError(OAuthError):
+    """A request failed. With this public base class, both transports fail only that request."""
+
+    def __init__(self, cause: str, status: int | None = None) -> None:
+        super().__init__(cause)
+        self.status = status
+        # With no answer, or with a proxy's timeout or lost connection, the server may have acted.
+        self.is_in_doubt = status is None or status >= 500 or status in (408, 499)
+
+
+class _HttpClient(httpx2.AsyncClient):
+    """This client raises a failure with its status, which the SDK would drop."""
+
+    is_sse = False  # that transport reads no answer from the body of a POST
+
+    async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
+        try:
+            response = await super().send(request, **options)
+        except httpx2.TransportError as error:
+            raise _HttpError(str(error)) from None
+        if response.is_error and (self.is_sse or not await _is_for_the_sdk(response)):
+            await response.aclose()
+            status = response.status_code
+            raise _HttpError(f"HTTP {status} {response.reason_phrase}".strip(), status)
+        return response
 
 
 class Server:
@@ -87,17 +114,29 @@ class Server:
         self._holder: asyncio.Task[None] | None = None
         self._release, self._probing = asyncio.Event(), asyncio.Lock()
         self._calls_under_way = 0
+        self._is_sse = entry.type == "sse"
 
     async def start(self) -> None:
-        """Start the server, or raise ToolError with the cause."""
+        """Start the server, or raise ToolError. If a login or time may help, raise a pause."""
         await self._stop()
         ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._holder = asyncio.create_task(self._hold(ready))
         try:
             await asyncio.wait_for(ready, START_SECONDS)
         except Exception as error:
-            cause = self._why(error)
-            raise ToolError(f"the MCP server {self._name!r} will not start: {cause}") from None
+            text = f"The MCP server {self._name!r} will not start: {self._why(error)}."
+            match _first(error):
+                case _HttpError(status=401 | 403):
+                    raise NotCalledError("login", f"{text} {_LOG_IN}") from None
+                case _HttpError(is_in_doubt=True) | _HttpError(status=429) | TimeoutError():
+                    if not self.tools:  # in mid-run, the model is told and may go on without it
+                        raise NotCalledError("mcp", text) from None
+                case _HttpError(status=400 | 404 | 405) if not self._is_sse:
+                    self._is_sse = True  # the protocol says to try the older transport then
+                    with suppress(ToolError):
+                        return await self.start()
+                    self._is_sse = False
+            raise ToolError(text) from None
 
     async def close(self) -> None:
         await self._stop()
@@ -116,6 +155,8 @@ class Server:
             async with AsyncExitStack() as stack:
                 transport = await self._transport(stack)
                 client = mcp.Client(transport, cache=None, message_handler=self._on_message)
+                client.mode = "legacy" if self._is_sse else "auto"
+                client.validate_tool_results = False  # a mismatch would hide the call's effect
                 await stack.enter_async_context(client)
                 await self._read_list(client)
                 for follow in (self._read_when_stale, self._subscribe):
@@ -135,12 +176,12 @@ class Server:
         entry = self._entry
         if entry.url:
             timeout = httpx2.Timeout(30, read=None)  # a tool may take hours
-            hooks = {"response": [_raise_for_gateway_error]}
             await threads.run(partial(self._network.check, entry.url))
             transport = await threads.run(partial(Transport, self._network))
-            http = httpx2.AsyncClient(
-                headers=entry.headers, timeout=timeout, event_hooks=hooks, transport=transport
-            )
+            http = _HttpClient(headers=entry.headers, timeout=timeout, transport=transport)
+            if self._is_sse:
+                http.is_sse = True
+                return sse_client(entry.url, httpx_client_factory=lambda *_, **__: http)
             await stack.enter_async_context(http)
             return streamable_http_client(
                 entry.url, http_client=http, keep_open_on_network_error=True
@@ -170,8 +211,8 @@ class Server:
         self._stderr.truncate(0)  # only its latest output is of use
         self._calls_under_way += 1
         try:
-            result = await client.call_tool(name, arguments)
-        except MCPError as error:
+            result = await client.call_tool(name, arguments, self._entry.call_seconds)
+        except (MCPError, _HttpError) as error:
             raise self._failure(error) from None
         except ValidationError as error:
             raise ToolError(f"the call was made, but {self._why(error)}") from None
@@ -183,11 +224,16 @@ class Server:
             self._stale.set()
         return await threads.run(lambda: for_model(result))
 
-    def _failure(self, error: MCPError) -> Exception:
+    def _failure(self, error: MCPError | _HttpError) -> Exception:
         """Classify a failed call. Without the server's own answer, it may have taken effect."""
         server = f"MCP server {self._name!r}"
-        if isinstance(error.__cause__, _GatewayError):
-            return CutOffError(f"The call to the {server} ended with {error.__cause__}.")
+        match error:
+            case _HttpError(is_in_doubt=True) | RequestTimeoutError():
+                return CutOffError(f"The call to the {server} ended with: {error}.")
+            case _HttpError(status=401):
+                return NotCalledError("login", f"The {server} answers {error}. {_LOG_IN}")
+            case MCPError(code=types.URL_ELICITATION_REQUIRED):
+                return ToolError(f"a person must first act: {error} {as_text(error.data)}")
         if isinstance(error, ConnectionClosedError):
             fate = "was disconnected" if self._entry.url else "died"
             return CutOffError(f"The {server} {fate} during the call.")
@@ -209,11 +255,7 @@ class Server:
 
     async def _read_list(self, client: mcp.Client) -> None:
         async with self._reading:  # so that an older list never replaces a newer one
-            page = await client.list_tools()
-            tools = list(page.tools)
-            while page.next_cursor:
-                page = await client.list_tools(cursor=page.next_cursor)
-                tools += page.tools
+            tools = [one for one in await _all_tools(client) if self._entry.offers(one.name)]
             if tools != self._listed:
                 self.tools, faults = await threads.run(lambda: self._usable(tools))
                 self._listed = tools
@@ -251,30 +293,34 @@ class Server:
         """Return the tools that can be used, and a message for each that cannot."""
         tools, faults = [], []
         for one in listed:
+            name = _valid_name(self._name, one.name)
+            if one.execution and one.execution.task_support == "required":
+                faults.append(f"{name} is left out, as it runs only as an MCP task.")
+                continue
             try:
-                tools.append(self._tool(one))
+                tools.append(self._tool(one, name))
             except Exception as error:
-                name, cause = _valid_name(self._name, one.name), one_line(str(error), 200)
+                cause = one_line(str(error), 200)
                 faults.append(f"{name} is left out, as its input schema is not valid: {cause}")
         return tools, faults
 
-    def _tool(self, listed: types.Tool) -> Tool:
+    def _tool(self, listed: types.Tool, name: str) -> Tool:
         async def call(**arguments: Any) -> str | Illustrated:
-            return await self._call(listed.name, arguments)
+            return await self._call(listed.name, {own.get(k, k): v for k, v in arguments.items()})
 
-        entry, name = self._entry, _valid_name(self._name, listed.name)
+        entry = self._entry
         hints = (entry.trust_hints and listed.annotations) or types.ToolAnnotations()
         parameters = plain_schema(listed.input_schema, name)
+        own = _rename_arguments(parameters)
         description = listed.description or listed.title or name
         spec = external({"name": name, "description": description, "parameters": parameters})
         is_idempotent = bool(hints.read_only_hint or hints.idempotent_hint)
         repeatable = is_idempotent or covers(entry.repeatable, listed.name)
-        approval = not (hints.read_only_hint or covers(entry.auto_approve, listed.name))
+        approval = not (hints.read_only_hint or entry.approves(listed.name))
         return Tool(name, call, None, {}, spec, repeatable=repeatable, approval=approval)
 
     def _why(self, error: BaseException) -> str:
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = _first(error)
         cause = f"{error} {error.__cause__ or ''}"
         if isinstance(error, ValidationError):
             cause = f"its answer breaks the protocol: {explain(error)}"
@@ -316,19 +362,46 @@ def for_model(result: types.CallToolResult) -> str | Illustrated:
     return Illustrated(text, images) if images else text or "Done."
 
 
-async def _raise_for_gateway_error(response: httpx2.Response) -> None:
-    """Raise for a gateway's error, which the SDK would report as the server's own failure."""
-    status, request = response.status_code, response.request
-    is_in_doubt = status >= 500 or status in (408, 499)  # a proxy's timeouts and lost connections
-    if not (is_in_doubt and request.method == "POST"):
-        return
-    if json.loads(await request.aread()).get("method") != "tools/call":
-        return
-    if status == 500:
-        with suppress(ValueError):
-            types.JSONRPCError.model_validate_json(await response.aread())
-            return  # the server's own answer
-    raise _GatewayError(f"HTTP {status}", request=request)
+async def _is_for_the_sdk(response: httpx2.Response) -> bool:
+    """Return whether an error is part of the protocol, such as the server's own answer."""
+    request, status = response.request, response.status_code
+    if json.loads(await request.aread() or "{}").get("method") in (None, "server/discover"):
+        return True  # a server may refuse a GET, or the newer handshake, in any way
+    with suppress(ValueError):
+        types.JSONRPCError.model_validate_json(await response.aread())
+        return status <= 500 and status not in (401, 408, 429, 499)
+    return False
+
+
+async def _all_tools(client: mcp.Client) -> list[types.Tool]:
+    """Read every page of the list, and stop if the pages go round."""
+    page, asked = await client.list_tools(), set()
+    tools = {one.name: one for one in page.tools}
+    while (cursor := page.next_cursor) is not None and (cursor, len(tools)) not in asked:
+        asked.add((cursor, len(tools)))
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError:
+            if cursor:  # an empty one is valid, but an older server may mean it as the end
+                raise
+        tools |= {one.name: one for one in page.tools}
+    return list(tools.values())
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _rename_arguments(schema: dict[str, Any]) -> dict[str, str]:
+    """Give valid names to arguments such as `$top`, and return the server's name for each."""
+    parts, new = list(branches(schema, schema.get("$defs", {}))), {}
+    for properties in (part.get("properties", {}) for part in parts):
+        for name in [name for name in properties if not _ARGUMENT_NAME.fullmatch(name)]:
+            new[name], one = _hashed(name[:57], name), properties.pop(name)
+            properties[new[name]] = {"title": name} | one if isinstance(one, dict) else one
+    for part in (part for part in parts if "required" in part):
+        part["required"] = [new.get(name, name) for name in part["required"]]
+    return {valid: name for name, valid in new.items()}
 
 
 def _valid_name(server: str, tool: str) -> str:
@@ -336,8 +409,12 @@ def _valid_name(server: str, tool: str) -> str:
     name = f"{server}__{tool}"
     if TOOL_NAME.fullmatch(name) and name.count("__") == 1 and "___" not in name:
         return name
-    digest = hashlib.sha256(repr((server, tool)).encode()).hexdigest()[:6]
-    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{server[:16]}__{tool[:39]}_{digest}")
+    return _hashed(f"{server[:16]}__{tool[:39]}", (server, tool))
+
+
+def _hashed(start: str, identity: object) -> str:
+    digest = hashlib.sha256(repr(identity).encode()).hexdigest()[:6]
+    return re.sub(r"[^A-Za-z0-9_-]", "_", f"{start}_{digest}")
 
 
 def _may_change(client: mcp.Client | None) -> bool:

@@ -1,4 +1,4 @@
-"""A real MCP server, on stdio or, given a port, on streamable HTTP."""
+"""A real MCP server, on stdio or, given a port and a transport, on HTTP."""
 
 import os
 import sys
@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated
 
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Elicit, Resolve, Sample
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import ToolAnnotations
-from pydantic import Field
+from mcp.types import CreateMessageResult, SamplingMessage, TextContent, ToolAnnotations
+from pydantic import BaseModel, Field
 
 server = MCPServer("lab")
 
@@ -53,8 +54,31 @@ def look_up(code: Annotated[str, Field(pattern=r"\d+", max_length=100_000)]) -> 
     return f"found {code}"
 
 
+class Answer(BaseModel):
+    text: str
+
+
+def from_a_person() -> Elicit[Answer]:
+    return Elicit("Which batch?", Answer)
+
+
+def from_a_model() -> Sample:
+    question = SamplingMessage(role="user", content=TextContent(text="Which batch?"))
+    return Sample([question], max_tokens=9)
+
+
+@server.tool()
+def ask_a_person(answer: Annotated[Answer, Resolve(from_a_person)]) -> str:
+    return answer.text
+
+
+@server.tool()
+def ask_a_model(answer: Annotated[CreateMessageResult, Resolve(from_a_model)]) -> str:
+    return answer.model
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        server.run("streamable-http", host="127.0.0.1", port=int(sys.argv[1]))
+        server.run(sys.argv[2], host="127.0.0.1", port=int(sys.argv[1]))
     else:
         server.run()

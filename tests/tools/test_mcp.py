@@ -46,8 +46,9 @@ def http(lab):
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
-    def start():
-        lab.processes.append(subprocess.Popen([*SERVER, str(port)], stderr=subprocess.DEVNULL))
+    def start(transport="streamable-http"):
+        command = [*SERVER, str(port), transport]
+        lab.processes.append(subprocess.Popen(command, stderr=subprocess.DEVNULL))
         until(listens)
         return {"type": "http", "url": f"http://127.0.0.1:{port}/mcp"}
 
@@ -91,13 +92,34 @@ def test_over_http_with_trusted_hints(lab, server, http):
     assert died.startswith("outcome unknown") and "will not start" in down
 
 
+@pytest.mark.parametrize("kind", [{"type": "sse"}, {}])
+def test_over_the_older_transport(lab, server, http, kind):
+    url = http("sse")["url"].replace("/mcp", "/sse")
+    server.will(
+        weigh(1), call("lab__die_once"), lambda seen: http("sse") and weigh(2)(seen), done()
+    )
+    assert lab.run_task(mcp=configure(lab, url=url, trust=True, **kind)).exit_code == 0
+    first, died, back = server.requests[-1].results
+    assert first.startswith("1 g") and died.startswith("outcome unknown") and back.startswith("2 g")
+
+
+@pytest.mark.parametrize("handshake", ["auto", "sse"])
+@pytest.mark.parametrize(("what", "said"), [("person", "Elicitation"), ("model", "Sampling")])
+def test_a_server_that_asks_for_input_is_refused(lab, server, http, handshake, what, said):
+    where = STDIO if handshake == "auto" else {"url": http("sse")["url"].replace("/mcp", "/sse")}
+    server.will(call(f"lab__ask_a_{what}"), done())
+    assert lab.run_task(mcp=configure(lab, **where, trust=True)).exit_code == 0
+    assert said.lower() in server.requests[-1].last.lower()
+    assert server.requests[-1].last.startswith("Error")
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         ('{"mcpServers": {\n"a": }}', "line 2"),
-        ({"servers": {}}, '"mcpServers"'),
+        ({"server": {}}, '"mcpServers"'),
         ({"mcpServers": {"a": {}}}, '"command" or a "url"'),
-        ({"mcpServers": {"a": {"type": "sse", "url": "http://127.0.0.1/"}}}, "type"),
+        ({"mcpServers": {"a": {"type": "ws", "url": "http://127.0.0.1/"}}}, "type"),
         ({"mcpServers": {"a": {"command": "${UNSET_NAME}"}}}, "UNSET_NAME} is not set"),
         ({"mcpServers": {"a": {"command": "./absent"}}}, "No such file"),
         ({"mcpServers": {"a": {"command": "sh", "args": ["-c", "echo No key >&2"]}}}, "No key"),
@@ -155,7 +177,7 @@ def test_a_call_whose_answer_a_proxy_loses_has_an_unknown_outcome(lab, server, g
         (200, f"data: {'x' * 2_000_000}\n\n", "text/event-stream"),
         (200, "", "text/event-stream"),
     ]
-    refused = [(500, json.dumps(error), "application/json"), (401,), (429,)]
+    refused = [(500, json.dumps(error), "application/json"), (403,), (429,)]
     answers = in_doubt + refused
 
     def rewrite(exchange):

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 
 from agent.common import threads
 from agent.common.containment import call_back
-from agent.common.errors import ToolError, explain
+from agent.common.errors import NotCalledError, ToolError, explain
 from agent.common.text import as_text, shorten
 from agent.common.tracing import span
 from agent.runtime.actions import Action, FinishCall, Record
@@ -131,7 +131,7 @@ class _Invocation:
             return FinishCall(
                 self._task, self._call, text, is_excerpt=isinstance(returned, Excerpt)
             )
-        except CutOffError:
+        except (CutOffError, NotCalledError):
             raise
         except (Exception, asyncio.CancelledError) as error:
             return self._raised(error)
@@ -155,6 +155,9 @@ class _Invocation:
             raise
         except CutOffError as error:  # it stays on record as started, just as after a crash
             return Record(notice=str(error))
+        except NotCalledError:
+            log.record(ev.CallAbandoned(task_id=task.id, name=call.name, began=False))
+            raise
         except OutOfTimeError:
             result = FinishCall(task, call, feedback.TIMED_OUT.format(call.name), "unknown")
         return replace(result, seconds=time.monotonic() - began)
