@@ -153,7 +153,7 @@ class ModelClient:
         retries = self._retries
         if choice.fallbacks or choice.summary:  # each gives up quickly, and all are then retried
             seconds = min(retries.seconds, SECONDS_BEFORE_FALLBACK if choice.fallbacks else 0)
-            retries = replace(retries, seconds=seconds, held_until=None, is_hard_limit=True)
+            retries = replace(retries, seconds=seconds, held_until=None, overrun=0)
 
         def member(place: int, one: Choice) -> _Member:
             model, workspace = one.model, self._options.workspace

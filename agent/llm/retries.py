@@ -218,7 +218,7 @@ class RetryPolicy:
     announce: Callable[[str], None]
     has_answered: Callable[[], bool]
     held_until: Callable[[datetime], Awaitable[None]] | None = None  # stores a long Retry-After
-    is_hard_limit: bool = False  # a Retry-After that ends after `seconds` is not waited for
+    overrun: float = math.inf  # how long after `seconds` a Retry-After may end, and be waited for
 
     async def call(self, attempt: Callable[[], Awaitable[T]], *, once: bool = False) -> T:
         began = self.clock.now()
@@ -250,7 +250,7 @@ class RetryPolicy:
 
     def _gives_up(self, state: RetryCallState, spent: float) -> bool:
         failure = _failure(state)
-        if self.is_hard_limit and spent + failure.retry_after >= self.seconds:
+        if spent + failure.retry_after >= self.seconds + self.overrun:
             return True
         # A server that has never answered is more likely a wrong address than an outage.
         if failure.unreachable and not self.has_answered():
@@ -258,8 +258,9 @@ class RetryPolicy:
         return spent >= self.seconds
 
     def _seconds_to_wait(self, state: RetryCallState, spent: float) -> float:
-        seconds = _backoff(_failure(state), state)
-        return min(seconds, self.seconds - spent) if self.is_hard_limit else seconds
+        seconds = _backoff(failure := _failure(state), state)
+        left = max(self.seconds - spent, failure.retry_after)
+        return seconds if math.isinf(self.overrun) else min(seconds, left)
 
     async def _report(self, state: RetryCallState) -> None:
         failure, seconds = _failure(state), state.upcoming_sleep

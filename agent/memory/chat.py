@@ -29,7 +29,7 @@ from agent.llm.interface import (
 )
 from agent.llm.prices import with_prices
 from agent.llm.providers import Choice
-from agent.llm.retries import RetryPolicy
+from agent.llm.retries import SHORT_RETRY_AFTER, RetryPolicy
 from agent.memory.recall import WITHOUT_MEMORY, Recalled, ask_for_reply
 from agent.memory.records import (
     ASSISTANT,
@@ -74,7 +74,11 @@ class ChatModel(ModelClient):
         is_stated = "stayer_retry_seconds" in settings.model_fields_set
         seconds = settings.stayer_retry_seconds if is_stated else RETRY_SECONDS
         retries = RetryPolicy(
-            seconds, backends.clock, announce, lambda: shared.usage.steps > 0, is_hard_limit=True
+            seconds,
+            backends.clock,
+            announce,
+            lambda: shared.usage.steps > 0,
+            overrun=SHORT_RETRY_AFTER,
         )
         super().__init__(
             options, retries, redactor, settings.stayer_request_seconds, backends.model

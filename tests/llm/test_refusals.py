@@ -266,7 +266,8 @@ def test_a_safety_stop_in_a_stream_is_not_sent_again(server, last):
 
 
 @pytest.mark.parametrize("header", [{"Retry_After": 3}, {"retry_after_ms": 3000, "Retry_After": 9}])
-def test_a_stream_waits_as_long_as_it_is_told(server, clock, header):
+def test_a_stream_waits_as_long_as_it_is_told(server, clock, monkeypatch, header):
+    monkeypatch.setenv("STAYER_RETRY_SECONDS", "2")
     server.will(error(429, "Slow down.", **header), Say("Hello."), Say('{"facts": []}'))
     assert "".join(streamed()) == "Hello."
     assert sum(clock.slept) == pytest.approx(3, abs=0.1)
