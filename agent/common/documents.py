@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from agent.common.errors import UsageError, missing_extra
+from agent.common.errors import UsageError
 from agent.common.fs import read_bytes
 
 MOST_BYTES = 10_000_000
@@ -107,10 +107,8 @@ def _json5(data: bytes) -> Any:
         if not error.doc.strip() or error.doc.startswith("```"):
             raise  # `_read` names these
         text = error.doc
-    try:
-        from json5 import parse
-    except ModuleNotFoundError:
-        raise missing_extra("An MCP file that is not strict JSON", "mcp") from None
+    from json5 import parse
+
     value, fault, _ = parse(text, parse_int=Bare, parse_float=Bare, allow_duplicate_keys=False)
     if fault:
         raise ValueError(re.sub(r"^<string>:(\d+)", r"line \1 is not valid JSON:", fault))

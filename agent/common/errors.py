@@ -31,6 +31,7 @@ PauseReason = Literal[
     "timeout",
     "stopped",
 ]
+_TEMPORARY = ("provider", "scheduler", "mirror", "mcp", "temporal", "disk", "held", "timeout")
 # Errors of a folder that is wrong, which waiting does not fix.
 WRONG_PLACE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST, errno.ENOENT)
 
@@ -61,8 +62,7 @@ class Pause(Exception):
 
     @property
     def exit_code(self) -> int:
-        temporary = "provider scheduler mirror mcp temporal disk held timeout".split()
-        return 75 if self.reason in temporary else 3
+        return 75 if self.reason in _TEMPORARY else 3
 
 
 class NotCalledError(Pause):

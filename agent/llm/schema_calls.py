@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Literal
 
 from agent.common.text import as_text, shorten
@@ -114,16 +113,15 @@ def loads_reply(text: str) -> object:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except ValueError:
-        import pyjson5  # it takes comments, trailing commas, single quotes and bare keys
+        import json5  # it takes comments, trailing commas, single quotes and bare keys
 
         fenced = _FENCE.findall(text)
         spans = (text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]"))
         widest_first = sorted(spans, key=len, reverse=True)
         for candidate in (*(fenced if len(fenced) == 1 else ()), *widest_first):
-            for parse in (partial(json.loads, strict=False), pyjson5.loads):
-                with suppress(ValueError, RecursionError, pyjson5.Json5Exception):
-                    if _is_whole(found := parse(candidate), candidate, text):
-                        return found
+            with suppress(ValueError, RecursionError):
+                if _is_whole(found := json5.loads(candidate, strict=False), candidate, text):
+                    return found
         raise
 
 
