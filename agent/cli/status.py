@@ -108,8 +108,10 @@ def do_diff(args: Namespace) -> None:
         if out.console.is_terminal:
             lines = (note + change["diff"]).removesuffix("\n").split("\n")
             out.say(*((f"{line}\n", _DIFF_STYLES.get(line[:1], "")) for line in lines), end="")
-        else:  # with its carriage returns, so that `git apply` takes it
-            sys.stdout.write(note + change["diff"])
+        else:  # with its carriage returns, and in UTF-8 in any locale, so that `git apply` takes it
+            sys.stdout.buffer.write((note + change["diff"]).encode())
+    if left := [change["path"] for change in changes if change["diff"].startswith("#")]:
+        Terminal(sys.stderr).say(f"Only in comments, which `git apply` skips: {some_of(left, 20)}.")
     if not changes:
         whose = f"task {args.task}" if args.task else agent.id
         Terminal(sys.stderr).say(f"The file history has no change by {whose}.")

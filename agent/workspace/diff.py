@@ -18,13 +18,17 @@ from agent.workspace.history import OMISSIONS, Entry, History, Step, Tree, apply
 
 LARGEST_SHOWN = 5_000_000  # bytes
 CONTEXT = 3
-ESCAPED = "# Control characters and bytes that are not UTF-8 are escaped, so this does not apply.\n"
-NOT_A_PATCH = "# A secret is redacted here, so do not apply this as a patch."
+ESCAPED = "Control characters and bytes that are not UTF-8 are escaped"
+REDACTED = "A secret is redacted"
 MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
 _CACHE = re.compile(
     r"(^|/)(__pycache__|\.\w*cache|\.parcel-cache|\.hypothesis|\.ipynb_checkpoints)/|\.py[co]$"
 )
 _Opcode = tuple[str, int, int, int, int]
+
+
+class _Inexact(str):
+    """This line of a diff says why the others would not make the change."""
 
 
 class Edit(NamedTuple):
@@ -99,14 +103,20 @@ def changes_by(history: History, task_ids: Container[str] | None) -> list[Change
 
 
 def unified_diff(history: History, change: Change, redactor: Redactor) -> str:
+    """Write a patch that makes exactly this change, or else comments, which git passes over."""
     before, after = change.before, change.after
     is_replaced = before and after and before.is_link != after.is_link
     pairs = [(before, None), (None, after)] if is_replaced else [(before, after)]
-    text = "".join(
-        f"{line}\n" for pair in pairs for line in _lines(history, change.path, *pair, redactor)
-    )
-    shown = "\r\n".join(map(printable, text.split("\r\n")))
-    return redactor.text(shown if shown == text else ESCAPED + shown)
+    lines = [line for pair in pairs for line in _lines(history, change.path, *pair, redactor)]
+    causes = [line for line in lines if isinstance(line, _Inexact)]
+    text = "".join(f"{line}\n" for line in lines if not isinstance(line, _Inexact))
+    escaped = "\r\n".join(map(printable, text.split("\r\n")))
+    shown = redactor.text(escaped)
+    if shown == text and not causes:
+        return text
+    cause = causes[0] if causes else REDACTED if escaped == text else ESCAPED
+    lines = [f"Not in the patch. {cause}.", *shown.split("\n")[:-1]]
+    return "".join(f"# {line}\n" for line in lines)
 
 
 def branches(root: Path) -> tuple[str, ...]:
@@ -157,22 +167,22 @@ def _lines(
     sizes = " -> ".join(f"{entry.size:,}" for entry in entries)
     if omitted := next((entry.omitted for entry in entries if entry.omitted), ""):
         size = "" if entries[0].is_folder else f", {sizes} bytes"
-        yield f"Not covered by the file history ({OMISSIONS[omitted]}){size}"
+        yield _Inexact(f"Not covered by the file history ({OMISSIONS[omitted]}){size}")
     elif before and after and before.content == after.content:
         return
     elif any(entry.size > LARGEST_SHOWN for entry in entries):
-        yield f"Too large to show, {sizes} bytes"
+        yield _Inexact(f"Too large to show, {sizes} bytes")
     else:
         try:
             texts = [_content(history, entry) for entry in (before, after)]
             yield from _body(texts, old, new, redactor)
         except BlockingIOError:
-            yield "Not shown: it is being written"
+            yield _Inexact("It is being written")
 
 
 def _body(texts: list[bytes], old: str, new: str, redactor: Redactor) -> Iterator[str]:
     if any(b"\0" in text for text in texts):
-        yield f"Binary files {old} and {new} differ"
+        yield _Inexact("Binary files differ")
         return
     a, b = (re.findall(r".*\n|.+", text.decode(errors="surrogateescape")) for text in texts)
     # Whole files are redacted, since a hunk may hold only the middle of a private key.
@@ -180,7 +190,7 @@ def _body(texts: list[bytes], old: str, new: str, redactor: Redactor) -> Iterato
     groups = list(_groups(a, b))
     hunks = [line for group in groups for line in _hunk(shown_a, shown_b, group)]
     if hunks != [line for group in groups for line in _hunk(a, b, group)]:
-        yield NOT_A_PATCH
+        yield _Inexact(REDACTED)
     for mark, name in (("---", old), ("+++", new)) if hunks else ():
         yield f"{mark} {name}\t" if " " in name else f"{mark} {name}"  # `patch` needs that tab
     yield from hunks

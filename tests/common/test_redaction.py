@@ -121,7 +121,7 @@ def test_a_diff_and_a_report_hide_it_and_undo_restores_it(lab, server):
     server.will(call("run_command", command="sed -i '1d;20d' config"), done())
     lab.run_task(yes=True)
     shown = lab.cli("--diff").out + Agent(resume="a").report().read_text()
-    assert "do not apply" in shown
+    assert "# Not in the patch. A secret is redacted." in shown
     assert not any(secret in shown for secret in (TOKEN, PASSWORD, *LINES))
     assert lab.cli("--undo", "a", "--yes").code == 0
     assert (lab.root / "config").read_text() == FILE

@@ -113,7 +113,7 @@ def test_the_reports_show_the_diffs_as_text(lab, server):
         lab, server, write("<b>.txt", hostile) + sh("seq 100000 > long; head -c9 /dev/zero > z")
     )
     report = work(lab).report.read_text()
-    assert "````diff\n# Control" in report and "Cut short; --diff a has" in report
+    assert "````diff\n# Not in the patch. Control" in report and "Cut short; --diff a has" in report
     page = Agent(resume="a").report().read_text()
     assert "+&lt;/pre&gt;&lt;script&gt;" in page and "<script" not in page and "<b>.txt" not in page
     printed = lab.cli("--diff").out
@@ -172,7 +172,23 @@ def test_a_damaged_block_does_not_stop_the_search_for_a_new_secret(lab, server):
     assert lab.resume(max_steps=9, api_key_command="printf made-up-%s key").exit_code == 0
 
 
-def test_a_diff_that_had_to_be_escaped_says_so(lab, server):
-    prepare(lab, server, r"printf 'caf\xe9\n' > latin")
+def test_what_a_patch_cannot_hold_is_in_comments_and_the_rest_applies(lab, server):
+    for name in ("a", "latin", "gone", "relinked"):
+        lab.write(name, b"\0" if name in ("gone", "relinked") else "a\n")
+    making = [
+        r"printf 'caf\xe9\n' > latin; printf '1%%\r2%%\n' > log; printf '\e[2J' > screen",
+        "head -c 5000001 /dev/zero | tr '\\0' x > big; rm gone; ln -sf a relinked",
+        r"mkdir -p node_modules/x __pycache__; printf '\0' > __pycache__/m.pyc",
+        "printf 'ghp_%s\\n' aB3dE6gH9jK2mN5pQ8sT1vW4yZ7bC0eF3hJ6 > token",
+    ]
+    exact = "echo é >> a; touch empty; echo z > z"
+    prepare(lab, server, "; ".join((*making, exact)))
+    copy, expected = (shutil.copytree(lab.root, lab.scratch / name) for name in ("copy", "same"))
+    subprocess.run(exact, shell=True, cwd=expected, check=True)
     work(lab)
-    assert lab.cli("--diff").out.startswith("# Control characters and bytes that are not UTF-8")
+    ran = (printing := lab.start("--diff")).finish()
+    subprocess.run(["git", "apply", printing.files[0]], cwd=copy, check=True)
+    assert tree(copy) == tree(expected)
+    left = "__pycache__/m.pyc, big, gone, latin, log, node_modules, relinked, screen, token"
+    assert f"`git apply` skips: {left}." in ran.err
+    assert "# +1%\\r2%\n" in ran.out and "\x1b" not in ran.out and "aB3dE6" not in ran.out
