@@ -1,23 +1,27 @@
-"""Read YAML or JSON into lists, mappings and text, with limits and with line numbers.
+"""Read YAML, JSON or CSV into lists, mappings and text, with limits and with line numbers.
 
 Every scalar stays the text that was typed, as in YAML 1.2's failsafe schema: `no`, `007` and `1.10`
 are fine ids, and it is the field that says when text is a number.
 """
 
+import csv
 import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from agent.common.errors import UsageError
-from agent.common.fs import read_bytes
+from agent.common.fs import read_bytes, read_text
+from agent.common.text import some_of
 
 MOST_BYTES = 10_000_000
 MOST_DEPTH = 20
+SHEETS = (".csv", ".tsv")
 _MISTAKES = {
     **dict.fromkeys(("//", "/*", "# "), "it cannot hold comments"),
     "``": "a Markdown fence was copied with it",
@@ -53,6 +57,57 @@ def read_json(path: Path) -> Any:
 def read_commented(path: Path) -> Any:
     """Read YAML, or JSON that may have comments and trailing commas."""
     return _read(path, _json5 if path.suffix.lower().startswith(".json") else _yaml)[0]
+
+
+def read_list(path: Path, template: str) -> tuple[Any, bytes]:
+    """Read a sweep's file. Of a sheet, each placeholder in `template` must name a column."""
+    if path.suffix.lower() not in SHEETS:
+        return read_document(path)
+    return _sheet(path, template), read_bytes(path, MOST_BYTES)
+
+
+def _sheet(path: Path, template: str) -> list[dict[str, str]]:
+    (first, header), *rows = list(_rows(path)) or [(1, [])]
+    names = [re.sub(r"[^\w-]+", " ", cell).strip().replace(" ", "_") for cell in header]
+    columns = {name: place for place, name in enumerate(names) if name}
+    where, fields = f"{path.name}, line {first}", [f"{{item.{name}}}" for name in columns]
+    if not columns:
+        raise ValueError(f"{where}: the first row should name the columns")
+    if twice := [name for name, place in columns.items() if names.index(name) != place]:
+        raise ValueError(f"{where}: two columns are named {twice[0]}; rename one")
+    for line, cells in rows:
+        # pandas and R write the rows' numbers in a first column with no name.
+        filled = {place for place, cell in enumerate(cells) if place and cell.strip()}
+        if len(cells) <= max(columns.values()) or not filled.issubset(columns.values()):
+            raise ValueError(
+                f"{path.name}, line {line}: its values do not match the columns of line {first} "
+                f"({some_of(columns)}). Name every column in the first row, and fill out every row"
+            )
+        if cells == header:
+            raise ValueError(f"{path.name}, line {line}: it repeats the names of the columns")
+    for used in re.findall(r"(?<!\$)\{item(?:\.[^{}]*)?\}", template):
+        # In a plain list with no header, {item} would lose the first value.
+        if used not in fields and (used != "{item}" or len(columns) == 1):
+            raise ValueError(f"{where}: {used} is no column. The row names {some_of(fields, 30)}")
+    return [{name: cells[place] for name, place in columns.items()} for _, cells in rows]
+
+
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not empty, with its line. Excel takes `sep=;` as a hint."""
+    text, line = re.sub(r"\Asep=.\n", "\n", read_text(path, MOST_BYTES)), 1
+    header = re.sub(r'"[^"]*"', "", text).lstrip("\n ").partition("\n")[0]
+    usual = "," if path.suffix.lower() == ".csv" else "\t"
+    # Where a header has two of these, the comma is the likeliest to be part of a name.
+    separator = next((one for one in "\t;," if one in header), usual)
+    is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # as typed by hand
+    rows = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    try:
+        for cells in rows:
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = rows.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path.name}, line {line}: check its quotes ({error})") from None
 
 
 def _read(path: Path, parse: Callable[[bytes], Any]) -> tuple[Any, bytes]:

@@ -6,6 +6,7 @@ What is made here is private to its owner by default.
 import asyncio
 import errno
 import io
+import json
 import math
 import os
 import stat
@@ -204,11 +205,16 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
-    """Read a person's text file as UTF-8, or raise UsageError."""
+    """Read a person's text file with any line endings, or raise UsageError."""
     try:
-        return io.TextIOWrapper(io.BytesIO(read_bytes(path, most_bytes)), "utf-8-sig").read()
+        return io.StringIO(decoded(read_bytes(path, most_bytes)), newline=None).read()
     except UnicodeDecodeError:
         raise not_utf8(path) from None
+
+
+def decoded(data: bytes, errors: str = "strict") -> str:
+    """Decode UTF-8, or the UTF-16 that Excel and PowerShell write."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def read_quickly(path: str) -> bytes:
@@ -229,6 +235,12 @@ def start_of(path: PathLike, size: int = 4096) -> bytes:
 def checkout_of(folder: Path) -> Path | None:
     """Return the top of the git checkout that this folder is in, if it is in one."""
     return next((one for one in (folder, *folder.parents) if os.path.lexists(one / ".git")), None)
+
+
+def folders_from_checkout(folder: Path) -> list[Path]:
+    """List the folders from the top of this folder's checkout, if it has one, down to it."""
+    top = checkout_of(folder) or folder
+    return [one for one in (*reversed(folder.parents), folder) if one.is_relative_to(top)]
 
 
 def is_recent(ctime_ns: int) -> bool:

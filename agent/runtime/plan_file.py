@@ -17,8 +17,9 @@ from typing import Any
 
 from pydantic import JsonValue, ValidationError
 
-from agent.common.documents import Bare, LocatedMapping, read_document
+from agent.common.documents import Bare, LocatedMapping, read_document, read_list
 from agent.common.errors import UsageError, explain
+from agent.common.fs import decoded
 from agent.common.redaction import Redactor
 from agent.common.settings import PROVIDER_SECRETS
 from agent.common.text import one_line
@@ -58,7 +59,7 @@ class _MistakeError(Exception):
 def read_plan(path: Path, redactor: Redactor) -> Plan:
     document, data = read_document(path)
     try:
-        if secret := redactor.secret_in(data, by_shape=True):
+        if secret := redactor.secret_in(decoded(data, "replace"), by_shape=True):
             advice = "use its $NAME instead"
             if any(f"({name})" in secret for name in PROVIDER_SECRETS):
                 advice = f"set it under a name of your own in .env, and {advice}"
@@ -89,7 +90,7 @@ def read_items(
 ) -> dict[str, JsonValue]:
     """Return the sweep's items, by the ids of its members."""
     given = sweep.foreach
-    items = _in_file(given, root, redactor) if isinstance(given, str) else list(given or ())
+    items = _in_file(given, sweep, root, redactor) if isinstance(given, str) else list(given or ())
     named = with_ids(sweep.id, _checked_items(items, (sweep.run, sweep.check), sweep.shell))
     # Format 1 stored 1e-3 as 0.001, and that must not look like a change to finished work.
     finished = {one.id: one.definition.item for one in tasks.members_of(sweep.id) if one.done}
@@ -213,7 +214,7 @@ def _foreach(task: Definition, node: Any, redactor: Redactor) -> str | tuple[Jso
         return redactor.text(given).strip()
     try:
         if not isinstance(given, list):
-            raise ValueError("it should be a list, or the name of a JSON file")
+            raise ValueError("it should be a list, or the name of a JSON, CSV or TSV file")
         return tuple(_checked_items(given, (task.run, task.check), task.shell))
     except ValueError as error:
         raise _MistakeError(f"`foreach`: {error}", node, "foreach") from None
@@ -302,12 +303,13 @@ def _scalar(text: str) -> JsonValue:
     return number if json.dumps(number) == text else {TYPED: text}
 
 
-def _in_file(name: str, root: Path, redactor: Redactor) -> list[JsonValue]:
+def _in_file(name: str, sweep: Definition, root: Path, redactor: Redactor) -> list[JsonValue]:
     if (path := root / name).exists() and not path.is_file():  # reading a pipe could never end
         raise ValueError(f"{name} is not a regular file")
-    found, data = read_document(path)
-    if secret := redactor.secret_in(data, by_shape=True):
+    template = "\n".join((sweep.run or sweep.description, sweep.check or "", *sweep.inputs))
+    found, data = read_list(path, template)
+    if secret := redactor.secret_in(decoded(data, "replace"), by_shape=True):
         raise ValueError(f"{name} holds {secret}, which cannot be stored")
     if not isinstance(found, list):
-        raise ValueError(f'{name} is not a list. It should be JSON such as ["a", "b"]')
+        raise ValueError(f'{name} is not a list. Give JSON such as ["a", "b"], *.csv or *.tsv')
     return found

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, JsonValue, NonNegativeInt, WithJsonSchema
 
-from agent.common.documents import read_document
+from agent.common.documents import read_list
 from agent.common.errors import Pause, ToolError, UsageError
 from agent.common.text import counted, fitting, one_line, shorten, some_of, tally
 from agent.jobs.shell import check_items, check_template
@@ -32,11 +32,12 @@ LARGEST_CHECKED = 20_000  # bytes of a `foreach` file, since this runs on the ev
 WARN_AT = 3  # rounds of a loop that spans tasks
 PAUSE_AT = 5
 REMEMBERED = 20  # tasks of a chain
-_MUST_HOLD = "it must hold a JSON list when the task starts."
+_MUST_HOLD = "it must hold a JSON list, or rows if it is CSV, when the task starts."
 _OFF_LIMITS = "which is outside the workspace or private."
 _LIST = {"type": "array", "items": {"type": "string"}}
 # Not `[ab]*.csv` or `[old] items.json`, which are names.
 _MEANT_AS_JSON = re.compile(r"""\s*(\[\s*["'{\[].*|\[.*\]\s*|\{\s*["'].*)""", re.DOTALL)
+_ONE_FILE = re.compile(r"(?!.*\.[ct]sv[,\s]).*\.(json|ya?ml|[ct]sv)", re.IGNORECASE)
 _CANNOT_FAIL = re.compile(
     r"(^|\|\||[;\n])\s*(true|:|exit 0)$|(\|\||[;\n])\s*(echo|printf|ls|cat|tail|date)\b[^;&|\n]*$"
 )
@@ -101,7 +102,7 @@ def add_task(
     allow_failure: bool = False,
 ) -> StateChange:
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
-    With `foreach`, a list or a JSON file of one, it runs for each {item} or {item.field}.
+    With `foreach`, a list or a JSON or CSV file, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`."""
     state, adder = context.state, context.task
     remark = _check_work(context, run, foreach)
@@ -284,26 +285,28 @@ def _check_work(
             check_items(foreach, [run])
     except ValueError as error:
         raise ToolError(f"{error}.") from None
-    return _check_file(context, foreach) if isinstance(foreach, str) else ""
+    return _check_file(context, foreach, run or "") if isinstance(foreach, str) else ""
 
 
-def _check_file(context: BuiltinContext, name: str) -> str:
+def _check_file(context: BuiltinContext, name: str, run: str) -> str:
     """Refuse what can be no file of items. An earlier task may yet write one that is missing."""
     if not context.workspace.can_read(name):
         raise ToolError(f"`foreach` names {name!r}, {_OFF_LIMITS}")
     if os.path.isfile(path := context.workspace.root / name):  # noqa: PTH113
-        return "" if _may_hold_a_list(path) else f" {name} holds no list yet: {_MUST_HOLD}"
-    is_a_list = re.search(r"[,\s]", name) and not name.lower().endswith((".json", ".yaml", ".yml"))
+        return _remark_on(path, name, run) if path.stat().st_size <= LARGEST_CHECKED else ""
+    is_a_list = re.search(r"[,\s]", name) and not _ONE_FILE.fullmatch(name)
     if is_a_list or "*" in name or not path.suffix or os.path.exists(path):  # noqa: PTH110
         raise ToolError(f'`foreach` is {name!r}, which is no file. Give a list, as in ["a", "b"].')
     return f" There is no file {name} yet: {_MUST_HOLD}"
 
 
-def _may_hold_a_list(path: Path) -> bool:
+def _remark_on(path: Path, name: str, run: str) -> str:
+    """Say what keeps a file of items from being used as it is now."""
     try:
-        return path.stat().st_size > LARGEST_CHECKED or isinstance(read_document(path)[0], list)
-    except (UsageError, OSError):
-        return False
+        is_a_list = isinstance(read_list(path, run)[0], list)
+    except (UsageError, ValueError) as error:
+        return f" {name} holds no list yet, and must when the task starts: {error}"
+    return "" if is_a_list else f" {name} holds no list yet: {_MUST_HOLD}"
 
 
 def _check_after(tasks: Tasks, names: Sequence[str]) -> None:
