@@ -16,7 +16,7 @@ from pydantic import Field
 from agent.common.errors import ToolError
 from agent.common.output import PREFIX
 from agent.common.text import counted
-from agent.tools import file_text
+from agent.tools import file_text, notebooks
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.file_listing import HOW_GLOBS_MATCH, SECONDS, Glob, Skipped, listed
@@ -193,7 +193,9 @@ class _FileSearch:
         try:
             source = checked.open("rb") if checked else file_text.open_file(self._context, name)
             with source:
-                file = TextFile(source)
+                file = notebooks.as_shown(name, stored := TextFile(source), self._context.redactor)
+                if file is not stored:
+                    results.skipped.add("Searched as cells, with long outputs cut", name)
                 if file.is_binary and not name.startswith(PREFIX):
                     return results.skipped.add("Not searched (binary; use a command)", name)
                 results.searched += 1
@@ -234,7 +236,8 @@ class _FileSearch:
         wanted = {n for line in found.lines for n in range(line - reach, line + reach + 1)}
         try:
             with file_text.open_file(self._context, found.name) as source:
-                for first, block in self._blocks(TextFile(source)):
+                file = notebooks.as_shown(found.name, TextFile(source), self._context.redactor)
+                for first, block in self._blocks(file):
                     if first > max(wanted):
                         break
                     numbered = enumerate(block.split("\n"), first)

@@ -25,7 +25,7 @@ from agent.common.fs import Disk
 from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import counted
-from agent.tools import file_text
+from agent.tools import file_text, notebooks
 from agent.tools.context import STARS, BuiltinContext, refuse_masks, with_stars
 from agent.tools.declare import tool
 from agent.tools.file_text import Encoding, TextFile, call_text
@@ -57,6 +57,7 @@ def read_file(
         raise ToolError(f"`end_line` ({end_line}) is before `start_line` ({start_line}).")
     with file_text.open_file(context, path) as source:
         file = TextFile(source, encoding)
+        file = file if encoding else notebooks.as_shown(path, file, context.redactor)
         if file.is_image:
             raise ToolError(f"{path} is an image. Use {call_text('view_image', path=path)}.")
         if file.is_binary and not encoding and not path.startswith(PREFIX):
@@ -92,6 +93,7 @@ def write_file(
         chosen = Encoding.of(before, encoding, to_write=True)
         refuse_masks(before.decode(chosen.name, "replace"), content, context)
         data = _encoded(content, chosen)
+        notebooks.refuse_to_break(path, before, data, context.redactor)
         if not context.dry_run:
             Disk().rewrite(file, data)
     return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
@@ -117,6 +119,8 @@ def edit_file(
             raise _too_large(f"{path} is")
         source = TextFile(io.BytesIO(data), encoding)
         text = _decoded(source, path, old, new, is_given=bool(encoding))
+        notebook = None if encoding else notebooks.parsed(path, data, context.redactor)
+        text = notebook.editable if notebook else text
         flat = _flat(text).replace(source.newline, "\n")
         searched, newline = (text, source.newline) if "\r" in old else (flat, "\n")
         if not (count := searched.count(old)):
@@ -136,7 +140,9 @@ def edit_file(
         if parse and (fault := _fault(parse, result)) and not _fault(parse, text):
             raise ToolError(f"{path} would no longer parse: {fault}. `new` replaces all of `old`.")
         refuse_masks(text, result, context)
+        result = notebook.edited(result) if notebook else result
         edited = source.encoding.encode(result, "surrogateescape")
+        notebooks.refuse_to_break(path, data, edited, context.redactor)
         if edited == data:
             return f"{path} is unchanged: `new` is the same as `old`."
         if not context.dry_run:
