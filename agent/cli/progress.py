@@ -277,9 +277,11 @@ def _banner_fields(
     if options.workspace != os.path.realpath(os.curdir):
         yield "Works in", options.workspace
     files = event.context_files
-    added = files.instructions and f"{AGENTS_FILE} added to the instructions"
+    sources = ", ".join(files.sources) or AGENTS_FILE  # format 2 has none
+    added = files.instructions and f"{sources} added to the instructions"
+    nested = f"{some_of(files.nested)} named" if files.nested else ""
     listed = f"{counted(len(files.skills), 'skill')} listed" if files.skills else ""
-    if connection and (context := "; ".join(filter(None, (added, listed)))):
+    if connection and (context := "; ".join(filter(None, (added, nested, listed)))):
         yield "Context", context
     if options.has_sandbox:
         writable = ", ".join(("the workspace", *options.writable))

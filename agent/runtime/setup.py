@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from agent.common import threads
 from agent.common.errors import Pause, ToolError, UsageError, missing_extra
+from agent.common.fs import folders_from_checkout
 from agent.common.network import Network
 from agent.common.threads import Clock
 from agent.jobs.sandbox import Sandbox
@@ -18,7 +19,7 @@ from agent.llm.providers import Choice
 from agent.memory.recall import Reranker
 from agent.runtime.event_log import EventLog
 from agent.runtime.plan_changes import Revision
-from agent.state.model import AGENTS_FILE, SKILLS_FOLDER, AgentState, ContextFiles
+from agent.state.model import AGENTS_FILE, SKILLS_FOLDERS, AgentState, ContextFiles
 from agent.state.options import Options
 from agent.state.queries import open_calls
 from agent.state.readiness import BY_A_WORKER
@@ -193,7 +194,8 @@ def _trusted(setup: Setup) -> tuple[Path, ...]:
     ours = (options.plan, options.instructions, options.mcp, *options.tools)
     if options.context_files:  # or else a tool's result could become a lasting order
         skills = (skill.path for skill in setup.context_files.skills)  # one may be a link
-        ours = (*ours, AGENTS_FILE, SKILLS_FOLDER, *skills)
+        above = (str(folder / AGENTS_FILE) for folder in folders_from_checkout(options.root))
+        ours = (*ours, *above, *setup.context_files.nested, *SKILLS_FOLDERS, *skills)
     return tuple(options.root / name for name in ours if name)
 
 

@@ -14,7 +14,8 @@ from agent.state.options import Connection, Options, Price, Quirks
 from agent.state.task import StoredTask, Tasks, flattened
 
 AGENTS_FILE = "AGENTS.md"
-SKILLS_FOLDER = ".agents/skills"
+AGENTS_PATH = "stayer:AGENTS.md"  # read_file serves `ContextFiles.instructions` under this name
+SKILLS_FOLDERS = (".agents/skills", ".claude/skills")
 SKILL_FILE = "SKILL.md"
 PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
 PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
@@ -56,7 +57,9 @@ class Skill(Frozen):
 class ContextFiles(Frozen):
     """These are the workspace's own instructions and skills for the model."""
 
-    instructions: str = ""  # the text of AGENTS.md
+    instructions: str = ""  # the text of each AGENTS.md, from the repository's top to the workspace
+    sources: tuple[str, ...] = ()  # the paths of those, from the workspace
+    nested: tuple[str, ...] = ()  # the paths of those below it, which the model reads itself
     skills: tuple[Skill, ...] = ()
 
 

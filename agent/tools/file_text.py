@@ -23,6 +23,7 @@ from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import printable, shorten
 from agent.state.briefing import DIRECTIONS_PATH, directions_in_full
+from agent.state.model import AGENTS_PATH
 from agent.tools.context import BuiltinContext
 from agent.workspace.access import Workspace, located_path, unseen_difference, visible_name
 
@@ -200,6 +201,8 @@ def open_file(context: BuiltinContext, path: str) -> BinaryIO:
     """Open the file that a workspace path or a `stayer:` reference names."""
     if path == DIRECTIONS_PATH:
         return io.BytesIO(directions_in_full(context.state).encode())
+    if path == AGENTS_PATH:
+        return io.BytesIO(context.state.context_files.instructions.encode())
     if path.startswith(PREFIX) and context.outputs.path_of(name := path.removeprefix(PREFIX)):
         try:
             return context.outputs.open(name)

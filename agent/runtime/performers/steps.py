@@ -9,7 +9,7 @@ from dataclasses import replace
 from agent.common import threads
 from agent.common.errors import Pause
 from agent.common.redaction import REDACTED
-from agent.common.text import as_text, shorten
+from agent.common.text import as_text, sections, shorten
 from agent.llm import interface as llm
 from agent.llm.client import FULL, size_of
 from agent.memory.recall import with_steps
@@ -203,7 +203,8 @@ async def _compact(run: RunContext, task: Task, budget: int) -> None:
     messages = messages_of(run.state, task.id)
     dropped = trimming.count_to_drop(messages, keep=budget // 4)
     said, usage = await _summarise(run, task.conversation.summary, messages[1:dropped], budget)
-    text = _first_message(run, task, *files, budget // 2, said)
+    so_far = sections(said, trimming.what_to_reread(messages[:dropped]))
+    text = _first_message(run, task, *files, budget // 2, so_far)
     run.log.record(
         ev.Compacted(task_id=task.id, dropped=dropped, summary=said, text=text, usage=usage)
     )

@@ -11,7 +11,7 @@ from agent.llm.schema_calls import tight
 from agent.runtime.prompts.feedback import briefing
 from agent.state.attempt import handle_of
 from agent.state.briefing import direction_excerpt, directions_for_a_prompt
-from agent.state.model import AGENTS_FILE, SKILLS_FOLDER, AgentState, ContextFiles, Message
+from agent.state.model import AGENTS_FILE, AGENTS_PATH, AgentState, ContextFiles, Message
 from agent.state.options import Options
 from agent.state.queries import background_of, confines_the_model, has_a_workspace, messages_of
 from agent.state.revision import item_text
@@ -42,6 +42,7 @@ _EXAMPLES = (
     ["Read book.txt and copy the author's name into author.txt."],
 )
 SHOWN_FILES = 30
+NESTED = "Before you work in one of these folders, read its file and follow it. The nearest holds"
 # A small model follows a few short rules better than many, and has little room for them.
 SHORT = """\
 You are an agent who works alone toward a goal, one task at a time, by calling tools.
@@ -250,12 +251,16 @@ def is_context_whole(state: AgentState, budget: int) -> bool:
 
 def _context_files(files: ContextFiles, budget: int) -> list[str]:
     text, longest = files.instructions, _rounded_down(budget // 4)
+    is_layered = any(name != AGENTS_FILE for name in files.sources)  # no tool reaches those above
     if len(text) > longest:
-        text = f"{text[:longest]}\n[Read the rest in {AGENTS_FILE}.]"
+        text = f"{text[:longest]}\n[Read the rest in {AGENTS_PATH if is_layered else AGENTS_FILE}.]"
     skills = (f"- {one.name} ({one.path}): {one.description}" for one in files.skills)
-    listed = fitting(skills, _rounded_down(budget // 6), f"(there are more in {SKILLS_FOLDER})")
+    listed = fitting(skills, _rounded_down(budget // 6), "(there are more in those folders)")
+    nested = fitting(files.nested, _rounded_down(budget // 16), "(there are more)")
+    order = " (where its parts differ, the later one holds)" if len(files.sources) > 1 else ""
     return [
-        text and f"The workspace's {AGENTS_FILE}, which is to be followed:\n{text}",
+        text and f"The workspace's {AGENTS_FILE}, which is to be followed{order}:\n{text}",
+        section(NESTED, nested),
         section("Skills. When one fits the work, read its file and follow it", listed),
     ]
 

@@ -12,7 +12,7 @@ from agent.common.text import as_text, one_line
 from agent.llm.interface import Json, Prompt
 from agent.llm.schemas import portable
 from agent.runtime.prompts import feedback
-from agent.state.model import ENDING_TOOLS, SKILL_FILE, AgentState, Call, Message
+from agent.state.model import AGENTS_FILE, ENDING_TOOLS, SKILL_FILE, AgentState, Call, Message
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools import images, planning, workflow
@@ -34,6 +34,7 @@ RULES = (
     "your summary and not the record. Keep what was done, what was found (with exact figures and "
     "file names), what failed, and what is left. Be brief."
 )
+REREAD = "Instructions that you read, and that still apply. Read them again to follow them: "
 MOST_PATHS = 200  # in a larger workspace a path is free text
 # The one pattern that is sent: it is written for llama.cpp's grammar, and steers the model.
 _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
@@ -95,8 +96,20 @@ def _maskable(messages: Sequence[Message]) -> Iterator[Message]:
 
 
 def _gives_instructions(call: Call) -> bool:
-    is_a_skill = call.name == "read_file" and str(call.arguments.get("path")).endswith(SKILL_FILE)
-    return is_a_skill or call.name == "ask_user"
+    return bool(_instructions_read(call)) or call.name == "ask_user"
+
+
+def _instructions_read(call: Call) -> str:
+    """Return the path of the skill or AGENTS.md that a call reads, if it reads one."""
+    path = str(call.arguments.get("path")) if call.name == "read_file" else ""
+    return path if path.lower().endswith((SKILL_FILE.lower(), AGENTS_FILE.lower())) else ""
+
+
+def what_to_reread(dropped: Sequence[Message]) -> str:
+    """Name the instructions that a compaction drops, with those that the last one dropped."""
+    paths = [_instructions_read(call) for one in dropped for call in one.calls]
+    lines = [*dropped[0].content.splitlines(), *(REREAD + path for path in paths if path)]
+    return "\n".join(list(dict.fromkeys(one for one in lines if one.startswith(REREAD)))[-20:])
 
 
 def _old_images(messages: Sequence[Message]) -> list[Message]:

@@ -1,9 +1,10 @@
 """AGENTS.md and skills."""
 
 import os
+import re
 
 import pytest
-from scripted import call, done, plan
+from scripted import Say, call, done, plan
 
 SKILL = ".agents/skills/fit/SKILL.md"
 FRONT = "---\nname: fit-peaks\ndescription: Fit peaks\n---\nUse a Voigt profile.\n"
@@ -49,6 +50,11 @@ def test_an_edit_takes_effect_at_a_resume_which_announces_it(lab, server):
         ("---\ndescription: One\n  two: three\nmetadata:\n  a: b\n---", "One two: three"),
         ("---\ndescription: >\n  One\n  two\n---\n", "One two"),
         ("---\ndescription: 'It''s so'\nargument-hint: [a] [b]\n---\n", "It's so"),
+        ("---\ndescription:\n  Fit: peaks\n  well\n# why\nname: {x}\n---", "Fit: peaks well"),
+        ('---\ndescription: "Fit" peaks\nand more\n---', '"Fit" peaks and more'),
+        ('---\ndescription: "A \\"b\\"" # why\nwhen_to_use: Often\n---', 'A "b" Often'),
+        ("---\ndescription: Fit\ndisable-model-invocation: false\n---", "Fit"),
+        ("# Fitting\n\nFit the\npeaks.\n\nThen plot.", "Fit the peaks."),
         ("---\nname: 12\ndescription: yes\n---\n", "yes"),
     ],
 )
@@ -68,9 +74,9 @@ def test_front_matter_as_people_write_it(lab, server, text, listed):
         ("AGENTS.md", lambda path: path.symlink_to(".env"), "a link"),
         ("AGENTS.md", lambda path: path.symlink_to("nowhere"), "cannot be read"),
         ("AGENTS.md", os.mkfifo, "not a regular file"),
-        (SKILL, b"secretly", "front matter"),
+        (SKILL, b"---\ndescription: secretly", "front matter does not end"),
         (SKILL, b"---\nname: secretly\n---", "no description"),
-        (SKILL, b"---\ndescription: 'secretly\n---", "not YAML"),
+        (SKILL, b"---\ndescription: secretly\ndisable-model-invocation: Yes\n---", "a person"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -107,8 +113,60 @@ def test_the_file_tools_cannot_write_what_would_become_instructions(lab, server,
     assert (lab.root / "AGENTS.md").exists() == (lab.root / SKILL).exists() != are_read
 
 
-@pytest.mark.slow
-def test_a_folder_with_no_skill_file_is_named(lab, server):
-    lab.write(".agents/skills/group/fit/SKILL.md", FRONT)
+def test_skills_are_found_where_people_keep_them_and_the_rest_are_named(lab, server):
+    listed = [".agents/skills/lab/weigh/SKILL.md", SKILL, ".claude/skills/plot/skill.md"]
+    copy = ".claude/skills/fit/SKILL.md"
+    for path in (*listed, copy, ".claude/skills/loose.md", ".cursor/skills/a/SKILL.md"):
+        lab.write(path, FRONT)
     server.will(done())
-    assert "skills/group is left out: it has no SKILL.md" in lab.cli(*lab.one_task()).err
+    lab.run_task()
+    assert sorted(re.findall(r"fit-peaks \((.*)\)", server.requests[0].system)) == sorted(listed)
+    for name in ("loose.md is left", ".cursor/skills are left"):
+        assert name in lab.said()
+
+
+def test_utf_16_is_read(lab, server):
+    lab.write("AGENTS.md", "Use µm.\r\nAlways.".encode("utf-16"))
+    server.will(done())
+    lab.run_task()
+    assert "Use µm.\nAlways." in server.requests[0].system
+
+
+@pytest.mark.parametrize("is_a_checkout", [True, False])
+def test_those_from_the_top_of_the_repository_come_first(lab, server, is_a_checkout):
+    lab.write("AGENTS.md", "Beyond")
+    lab.write("top/.git/HEAD" if is_a_checkout else "top/x", "")
+    for folder in ("top", "top/libs", "top/libs/fit"):
+        lab.write(f"{folder}/AGENTS.md", f"Rule of {folder}.")
+    server.will(call("read_file", path="stayer:AGENTS.md"), done())
+    lab.run(plan=lab.plan("Do it"), workspace="top/libs/fit")
+    expected = "Rule of top/libs/fit."
+    if is_a_checkout:
+        above = "From ../../AGENTS.md:\nRule of top.\n\nFrom ../AGENTS.md:\nRule of top/libs."
+        expected = f"{above}\n\nFrom AGENTS.md:\n{expected}"
+    assert expected in server.requests[0].system and server.requests[1].results == [expected]
+
+
+def test_nested_ones_are_named_and_guarded_but_not_the_models_own(lab, server):
+    for folder in ("pkg", "node_modules/x", ".cache"):
+        lab.write(f"{folder}/AGENTS.md", "A rule")
+    server.will(*(call("write_file", path=f"{to}/AGENTS.md", content="x") for to in ("pkg", "new")))
+    server.will(call("list_files"), done())
+    lab.run_task(max_steps=2)
+    lab.resume(max_steps=3)
+    lab.resume(max_steps=4, context_files=True)
+    named = [re.findall(r"\S+/AGENTS.md", seen.system) for seen in server.requests]
+    assert named == [["pkg/AGENTS.md"]] * 3 + [["new/AGENTS.md", "pkg/AGENTS.md"]]
+    assert "read-only" in server.requests[1].last
+
+
+def test_what_was_read_is_named_after_each_compaction(lab, server):
+    lab.write(SKILL, FRONT), lab.write("pkg/AGENTS.md", "A rule")
+    steps = [call("read_file", path=path) for path in (SKILL, "pkg/AGENTS.md")]
+    steps += (call("write_file", path=f"{n}.txt", content="word " * 3000) for n in range(7))
+    steps.append(done())
+    server.rule = lambda seen: steps.pop(0) if "tools" in seen.body else Say("So far")
+    lab.run_task(context_tokens=16_000)
+    assert sum("tools" not in seen.body for seen in server.requests) > 1
+    opening = server.requests[-1].body["messages"][1]["content"]
+    assert re.findall(r"to follow them: (.*)", opening) == [SKILL, "pkg/AGENTS.md"]
