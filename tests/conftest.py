@@ -11,13 +11,12 @@ from functools import cache
 import certifi
 import pytest
 from fork_server import ForkServer
+from internals import Backends, Clock
 from lab import ROOT, Lab
 from scripted import Server
 from services import S3, Slurm, Temporal
 
 from agent import Agent
-from agent.common.threads import Clock
-from agent.llm.interface import Backends
 
 SETTINGS = tuple(
     "OPENAI_ FIRST_ OLLAMA_ ANTHROPIC_ STAYER_ OTEL_ AWS_ SLURM_ SBATCH_ TEMPORAL_".split()

@@ -4,15 +4,13 @@ import asyncio
 from contextlib import aclosing, suppress
 
 import anyio
+import internals
 import pytest
+from internals import AgentPaths, OpenTurn, holder_of, threads
 from lab import TOOLS
 from scripted import Say, call
 
 from agent import Agent, Worker
-from agent.common import threads
-from agent.memory.chat import OpenTurn
-from agent.store.layout import AgentPaths
-from agent.store.lease import holder_of
 from agent.testing import ScriptedModel
 
 HOWS = ["asyncio", "anyio", "timeout"]
@@ -159,7 +157,7 @@ def test_a_stream_that_is_left_unread_keeps_its_reply_and_blocks_nothing(monkeyp
             assert await agent.achat("Pay.") == "Paid." and paid == [1]
 
     paid = []
-    monkeypatch.setattr("agent.api.agent.READER_SECONDS", 0)
+    monkeypatch.setattr(internals.api_agent, "READER_SECONDS", 0)
     asyncio.run(main())
 
 

@@ -4,6 +4,7 @@ import asyncio
 import sys
 from contextvars import ContextVar
 
+import internals
 import pytest
 from lab import until
 from scripted import Say, Stall, call, done
@@ -146,7 +147,7 @@ def test_an_observer_may_raise_anything(lab, server, make, run, error, is_async)
 
 @pytest.mark.parametrize("caller", ["observer", "tool"])
 def test_a_second_object_stops_the_run_from_its_loop(server, make, run, monkeypatch, caller):
-    monkeypatch.setattr("agent.api.steering.STOP_SECONDS", 10_000)  # blocking would hang
+    monkeypatch.setattr(internals.steering, "STOP_SECONDS", 10_000)  # blocking would hang
 
     def observe(event):
         if caller == "observer" and event.type == "call_started":
@@ -179,7 +180,7 @@ def test_on_a_shared_loop_only_the_named_agent_stops_and_a_thread_can_wait(serve
 
 @pytest.mark.parametrize("how", ["stop", "cancel"])
 def test_an_observer_that_hangs_does_not_keep_a_stopped_run(server, make, monkeypatch, how):
-    monkeypatch.setattr("agent.api.callbacks.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(internals.callbacks, "GRACE_SECONDS", 0.1)
 
     async def service():
         agent = make(on_event=lambda _: asyncio.Event().wait())

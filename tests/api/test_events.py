@@ -5,6 +5,7 @@ import inspect
 import threading
 from contextlib import suppress
 
+import internals
 import pytest
 from lab import HELD, until
 
@@ -17,7 +18,7 @@ def stream(**options):
 
 
 def test_any_seq_continues_without_a_gap_over_segments_and_runs(lab, monkeypatch):
-    monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 5000)
+    monkeypatch.setattr(internals.journal, "SEGMENT_BYTES", 5000)
     lab.plan({"id": "s", "run": "echo {item}", "foreach": list(range(8))})
     lab.run(id="a", plan="plan.json", max_jobs=4)
     observed = lab.events.copy()

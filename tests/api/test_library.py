@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import internals
 import pytest
 from lab import ROOT, until
 from scripted import Stall, call, done, plan
@@ -104,8 +105,8 @@ def test_an_observer_that_fails_harms_nothing(lab):
 
 
 def test_a_bug_of_ours_is_70_with_its_traceback_in_the_log(lab, monkeypatch):
-    monkeypatch.setattr("agent.runtime.prompts.system_prompt", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr(internals.prompts, "system_prompt", lambda *_, **__: 1 / 0)
     assert Agent("G", id="a", mock_delay=0).run().exit_code == 70
     assert "ZeroDivisionError" in (lab.dir / "a/log.jsonl").read_text()
-    monkeypatch.setattr("agent.runtime.prompts.system_prompt", lambda *_, **__: "mended")
+    monkeypatch.setattr(internals.prompts, "system_prompt", lambda *_, **__: "mended")
     assert lab.resume().status == "completed"

@@ -5,12 +5,11 @@ import threading
 from contextlib import suppress
 
 import pytest
+from internals import Backends, Disk
 from lab import until
 from scripted import Say, call, done
 
 from agent import Agent
-from agent.common.fs import Disk
-from agent.llm.interface import Backends
 
 LONG = "long " * 50_000
 

@@ -8,11 +8,9 @@ import re
 from pathlib import Path
 
 import pytest
+from internals import ACTIONS, EVERY_ACTION, NOT_STORED, OPTIONS, RUNS, STORED, flag, help_of, parse
 
 from agent import Agent, UsageError, __version__
-from agent.cli.actions import ACTIONS
-from agent.cli.dispatch import OPTIONS, flag, help_of, parse
-from agent.state.options import EVERY_ACTION, NOT_STORED, RUNS, STORED
 
 REFERENCE = Path(__file__).parents[2] / "docs/cli.md"
 TABLE = re.compile(r"^\| Option \| Meaning \|.*\n(\|.*\n)+", re.MULTILINE)
@@ -48,7 +46,7 @@ def words_of(action):
 
 
 def test_the_reference_has_the_declared_options():
-    assert TABLE.search(REFERENCE.read_text())[0] == table(), f"Run: python {__file__}"
+    assert TABLE.search(REFERENCE.read_text())[0] == table(), "Write it as docs/development.md says"
 
 
 def test_the_keywords_of_an_agent_are_the_declared_options():

@@ -5,6 +5,7 @@ import hashlib
 import json
 import sys
 
+import internals
 import pytest
 
 from agent import Agent, Answer, Memory
@@ -82,7 +83,7 @@ def test_a_conversation_of_several_turns(lab):
 
 
 def test_a_checkpoint_in_batches_has_the_digest_of_its_whole_content(lab, monkeypatch):
-    monkeypatch.setattr("agent.store.checkpoint.BATCH_SIZE", 2)
+    monkeypatch.setattr(internals.checkpoint, "BATCH_SIZE", 2)
     lab.plan({"id": "s", "run": "echo {item}", "foreach": ['é\n  "tasks": [', 2, 3, 4]})
     lab.run(id="a", plan="plan.json")
     stated = (state := lab.state()).pop("digest")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from datetime import timedelta
 
+import internals
 import pytest
 from lab import HELD, ROOT, until
 from scripted import Stall, call, done, error
@@ -129,8 +130,8 @@ def test_delete_never_touches_a_running_agent_or_command(lab):
 
 
 def test_the_log_rotates_and_segments_are_compressed(lab, monkeypatch):
-    monkeypatch.setattr("agent.runtime.event_log.ROTATE_BYTES", 300)
-    monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 5000)
+    monkeypatch.setattr(internals.event_log, "ROTATE_BYTES", 300)
+    monkeypatch.setattr(internals.journal, "SEGMENT_BYTES", 5000)
     lab.run("G", id="a", mock_delay=0)
     assert 0 < sum(path.stat().st_size for path in lab.dir.glob("a/log*")) < 1200
     assert len(list(lab.dir.glob("a/journal/*.gz"))) > len(list(lab.dir.glob("a/journal/*.jsonl")))

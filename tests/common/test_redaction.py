@@ -5,10 +5,10 @@ import hashlib
 import json
 
 import pytest
+from internals import secret_shapes
 from scripted import call, done
 
 from agent import Agent, Memory, UsageError
-from agent.common import secret_shapes
 
 BODY = "madeUp0123" * 10
 TOKEN = f"ghp_{BODY[:36]}"

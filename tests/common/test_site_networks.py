@@ -8,11 +8,11 @@ from contextlib import closing
 
 import pytest
 import trustme
+from internals import Proxies
 from scripted import Raw, done
 from site_network import SiteProxy, serve_tls, tls_context
 
 from agent import Agent, Pause, UsageError
-from agent.common.network import Proxies
 
 PASSWORD = "made-up/pass"
 LOGIN = "ada:made-up%2Fpass"

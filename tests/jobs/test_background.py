@@ -2,6 +2,7 @@
 
 import signal
 
+import internals
 import psutil
 import pytest
 from lab import HELD, until
@@ -148,7 +149,7 @@ def test_checking_a_command_that_has_ended_again_and_again_is_a_loop(lab, server
 
 
 def test_their_number_is_limited(lab, server, monkeypatch):
-    monkeypatch.setattr("agent.tools.toolbox.MOST_IN_BACKGROUND", 2)
+    monkeypatch.setattr(internals.toolbox, "MOST_IN_BACKGROUND", 2)
     server.will(start("true") + start("true 2") + start("true 3"), done())
     lab.run_task(yes=True)
     assert "the limit" in server.requests[-1].last and lab.state()["commands_run"] == 2

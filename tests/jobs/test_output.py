@@ -3,10 +3,9 @@
 import sys
 
 import pytest
+from internals import last_lines, new_output
 from lab import HELD, until
 from scripted import call, done
-
-from agent.common.output import last_lines, new_output
 
 TOKEN = "made-up-0123456789"
 

@@ -11,17 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
+import internals
 import psutil
 import pytest
 from faulty_disk import FULL, KILL, POWER_CUT, TORN, Died, FaultyDisk
+from internals import SUPERVISOR, Disk, Job, JobRunner, Redactor
 from lab import HELD, until
 from scripted import call, done
-
-from agent.common.fs import Disk
-from agent.common.redaction import Redactor
-from agent.jobs.local import SUPERVISOR
-from agent.jobs.runner import JobRunner
-from agent.state.attempt import Job
 
 JOB = Job(name="1-0123456789abcdef", command="echo ran >> ledger; echo out")
 
@@ -153,7 +149,7 @@ def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
             await runner.close()
         assert not fork_servers()
 
-    monkeypatch.setattr("agent.jobs.local.IDLE_SECONDS", 1)
+    monkeypatch.setattr(internals.jobs_local, "IDLE_SECONDS", 1)
     asyncio.run(run())
 
 
@@ -175,8 +171,8 @@ def in_turn(lab, monkeypatch, *commands, between=lambda output: None):
         await runner.close()
         return outputs
 
-    monkeypatch.setattr("agent.jobs.local.SHORT_COMMAND", 30)
-    monkeypatch.setattr("agent.jobs.local.IDLE_SECONDS", 30)
+    monkeypatch.setattr(internals.jobs_local, "SHORT_COMMAND", 30)
+    monkeypatch.setattr(internals.jobs_local, "IDLE_SECONDS", 30)
     return asyncio.run(run())
 
 

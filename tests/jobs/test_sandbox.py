@@ -9,15 +9,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import internals
 import psutil
 import pytest
 from edits import sh
+from internals import SUPERVISOR, bubblewrap
 from lab import HELD, MAIN, tree, until
 from scripted import call, done
 
 from agent import Agent, UsageError
-from agent.jobs import bubblewrap
-from agent.jobs.local import SUPERVISOR
 
 confined = pytest.mark.slow  # these need bubblewrap
 FLAGS = ("--id", "a", "--plan", "plan.json", "--sandbox")
@@ -279,7 +279,7 @@ def test_where_it_cannot_be_enforced_nothing_runs(lab, monkeypatch, cause):
         lab.program("bwrap", "echo 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
     monkeypatch.setenv("PATH", str(lab.scratch / "bin"))
     if cause == "only on Linux" or sys.platform != "linux":
-        monkeypatch.setattr("agent.jobs.sandbox.sys", type("MacOS", (), {"platform": "darwin"}))
+        monkeypatch.setattr(internals.sandbox, "sys", type("MacOS", (), {"platform": "darwin"}))
         with pytest.raises(UsageError, match="only on Linux"):
             Agent(plan="plan.json", sandbox=True).run()
     else:

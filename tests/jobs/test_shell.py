@@ -9,14 +9,9 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import psutil
 import pytest
+from internals import Disk, Job, JobRunner, Redactor, is_allowed, with_item
 from lab import until
 from scripted import call, done
-
-from agent.common.fs import Disk
-from agent.common.redaction import Redactor
-from agent.jobs.runner import JobRunner
-from agent.jobs.shell import is_allowed, with_item
-from agent.state.attempt import Job
 
 TOKEN = "made-up-0123456789"
 WHICH = "echo ${BASH_VERSION:+ba}sh"

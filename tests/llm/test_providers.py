@@ -4,11 +4,10 @@ import json
 import socket
 
 import pytest
+from internals import config_file, ollama_url
 from scripted import Raw, Say, Stall, call, done, error
 
 from agent import Agent, UsageError
-from agent.common.settings import config_file
-from agent.llm.providers import ollama_url
 
 OPENAI_KEY, FIRST_KEY = "sk-made-up-openai", "made-up-first-token"
 

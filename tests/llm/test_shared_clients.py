@@ -11,11 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from internals import openai_client
 from lab import ROOT, until
 from scripted import Raw, Say, as_wire, call, done
 
 from agent import Agent, UsageError
-from agent.llm import openai_client
 
 # Prints each slow import and each load of certificates, with whether it ran on an event loop.
 WATCHED = """

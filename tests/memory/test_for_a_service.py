@@ -6,11 +6,11 @@ import shutil
 from contextlib import suppress
 
 import pytest
+from internals import Bucket
 from lab import HELD, ROOT, until
 from scripted import Say, error
 
 from agent import Agent, Memory, Pause, UsageError, tool
-from agent.store.bucket import Bucket
 from agent.testing import ScriptedModel
 
 

@@ -9,10 +9,10 @@ import pytest
 from faulty_disk import KILL, Died, FaultyDisk
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from internals import Disk
 from scripted import Say
 
 from agent import Agent, Memory, UsageError
-from agent.common.fs import Disk
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 
 import pytest
 from faulty_disk import KILL, POWER_CUT, Died, FaultyDisk
+from internals import Backends
 from lab import HELD, TOOLS, until
 from scripted import Say, Stall, azure_filter, call, done, error
 
 from agent import Agent, Memory, Pause, ToolContext, UsageError, tool
-from agent.llm.interface import Backends
 from agent.testing import ScriptedModel
 
 PAY = ("pay", {"amount": 5})

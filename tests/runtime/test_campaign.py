@@ -7,10 +7,10 @@ from datetime import timedelta
 
 import pytest
 from faulty_disk import POWER_CUT, Died, FaultyDisk
+from internals import Backends
 from scripted import Say, call, done, error
 
 from agent import Agent, tool
-from agent.llm.interface import Backends
 
 pytestmark = pytest.mark.slow
 

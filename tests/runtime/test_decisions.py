@@ -6,19 +6,31 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from internals import (
+    AgentState,
+    Call,
+    Definition,
+    Ending,
+    Identity,
+    Message,
+    Options,
+    Request,
+    Scheduler,
+    Tasks,
+    Tool,
+    Usage,
+    Wait,
+    actions,
+    apply,
+    next_action,
+    next_agent_action,
+    readiness,
+    replay,
+    wait_of,
+)
+from internals import events as ev
 
 from agent import tool
-from agent.runtime import actions
-from agent.runtime.decisions import next_action
-from agent.runtime.decisions.goals import next_agent_action
-from agent.state import events as ev
-from agent.state.apply import apply, replay
-from agent.state.attempt import Ending
-from agent.state.model import AgentState, Call, Identity, Message, Request, Usage
-from agent.state.options import Options
-from agent.state.readiness import Scheduler, Wait, readiness, wait_of
-from agent.state.task import Definition, Tasks
-from agent.tools.declare import Tool
 
 NOW = datetime(2027, 1, 4, tzinfo=UTC)
 LATER = NOW + timedelta(hours=1)

@@ -3,10 +3,10 @@
 import re
 
 import pytest
+from internals import protection
 from scripted import call, done
 
 from agent import Agent, Answer, Pause, UsageError
-from agent.workspace import protection
 
 needs_bubblewrap = pytest.mark.slow
 CONFINED = "test ! -e ~/.ssh/key"  # the sandbox hides that file

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
 
+import internals
 import pytest
 from lab import HELD, ROOT, until
 from scripted import call, done, error, plan
@@ -49,7 +50,7 @@ def test_a_resumed_wait_ends_at_its_own_time(lab, server, clock, away, slept, sa
 
 
 def test_no_wait_leaves_a_command_running(lab, monkeypatch):
-    monkeypatch.setattr("agent.runtime.performers.commands.GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(internals.performers_commands, "GRACE_SECONDS", 0.1)
     lab.plan({"run": HELD})
     assert lab.run(id="a", plan="plan.json", no_wait=True).reason == "command"
     lab.release()

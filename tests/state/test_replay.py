@@ -11,22 +11,30 @@ from typing import get_args, get_type_hints
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from internals import (
+    AgentPaths,
+    Clock,
+    Connection,
+    Definition,
+    Disk,
+    EventLog,
+    Evidence,
+    Frozen,
+    Job,
+    Lease,
+    Options,
+    Problems,
+    Quirks,
+    Redactor,
+    Task,
+    Tasks,
+    Writer,
+    for_new_agent,
+    load,
+    model,
+)
+from internals import events as ev
 from pydantic import BaseModel
-
-from agent.common.fs import Disk
-from agent.common.redaction import Redactor
-from agent.common.threads import Clock
-from agent.runtime.event_log import EventLog
-from agent.state import events as ev
-from agent.state import model
-from agent.state.attempt import Evidence, Job
-from agent.state.base import Frozen
-from agent.state.options import Connection, Options, Quirks
-from agent.state.task import Definition, Task, Tasks
-from agent.store.checkpoint import Problems, for_new_agent, load
-from agent.store.layout import AgentPaths
-from agent.store.lease import Lease
-from agent.store.writer import Writer
 
 SECRET = 'made-up "secret"'
 NOW = datetime(2027, 1, 4, tzinfo=UTC)

@@ -8,13 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
+import internals
 import pytest
 from faulty_disk import FULL, FULL_ONCE, KILL, POWER_CUT, TORN, FaultyDisk
+from internals import SERVER, Journaled, Tool
 from scenario import LIVES, Snapshot, Undoing, Working
-
-from agent.jobs.local import SERVER
-from agent.state.events import Journaled
-from agent.tools.declare import Tool
 
 STRUCK = {
     KILL: {"write", "sync", "rename"},
@@ -47,8 +45,8 @@ def one_fork_server():
 @pytest.fixture
 def live(scratch, one_fork_server, clock, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODEL", "never-reached")  # the scenario is its own model
-    monkeypatch.setattr("agent.runtime.loop.POLL_SECONDS", 0.01)
-    monkeypatch.setattr("agent.store.journal.SEGMENT_BYTES", 12_000)  # so that segments roll
+    monkeypatch.setattr(internals.loop, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(internals.journal, "SEGMENT_BYTES", 12_000)  # so that segments roll
     declared, of = {}, Tool.of
 
     def declare_once(function, **flags):  # making its schema anew would take a fifth of a life

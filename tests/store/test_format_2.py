@@ -6,13 +6,12 @@ tests/stored/make_format_2.py shows how each case was made.
 import shutil
 
 import pytest
+from internals import AgentPaths, read_backoff
 from lab import ROOT
 from scripted import Say
 from stored_case import IN_EACH_FORMAT, Case, Stored
 
 from agent import Agent, Memory, Worker
-from agent.store.inbox import read_backoff
-from agent.store.layout import AgentPaths
 
 STORED = ROOT / "tests/stored/format-2/cases"
 REVIEWED = ("started", "right", "No plot is needed.", "repaired", "It fits.")

@@ -4,6 +4,7 @@ import shutil
 import signal
 import subprocess
 
+import internals
 import pytest
 from lab import ROOT, until
 
@@ -67,7 +68,7 @@ def test_weights_that_a_run_saves_among_the_checkpoints_are_not_ignored(lab, git
 
 
 def test_a_large_folder_of_agents_keeps_its_one_line(lab, git, monkeypatch):
-    monkeypatch.setattr("agent.store.ownership.MOST_RECHECKED", 5)
+    monkeypatch.setattr(internals.ownership, "MOST_RECHECKED", 5)
     for name in "abc":
         lab.run(id=name, plan="plan.json")
     assert (lab.dir / ".gitignore").read_text() == "*\n" and unignored(git) == []
@@ -77,7 +78,7 @@ def test_a_large_folder_of_agents_keeps_its_one_line(lab, git, monkeypatch):
 def test_only_the_first_run_beside_a_users_file_looks_at_other_agents(lab, git, monkeypatch, dir):
     mine = lab.write(f"{dir}/model.pt", "mine").relative_to(lab.root)
     lab.run(id="a", dir=dir, plan="plan.json")
-    monkeypatch.setattr("agent.store.ownership.stored_names", None)
+    monkeypatch.setattr(internals.ownership, "stored_names", None)
     assert lab.run(id="b", dir=dir, plan="plan.json").exit_code == 0
     assert unignored(git) == [str(mine)]
 

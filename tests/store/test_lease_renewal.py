@@ -5,11 +5,11 @@ import threading
 
 import pytest
 from filelock import SoftFileLease, Timeout
+from internals import Lease
 from lab import until
 from scripted import Stall, done
 
 from agent import Agent
-from agent.store.lease import Lease
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import threading
 from dataclasses import dataclass
 from functools import wraps
 
-from agent.common.fs import Disk, naming
+from internals import Disk, naming
 
 KILL, TORN, POWER_CUT, FULL, FULL_ONCE = "kill", "torn", "power cut", "full", "full once"
 

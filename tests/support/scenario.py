@@ -17,19 +17,27 @@ from datetime import timedelta
 from unittest.mock import patch
 
 from faulty_disk import FULL, FULL_ONCE, Died
+from internals import (
+    ORIGIN,
+    AgentPaths,
+    Backends,
+    Disk,
+    ImagesRejectedError,
+    Inbox,
+    RawCall,
+    Reply,
+    Traits,
+    Walk,
+    decode,
+    holder_of,
+    load,
+    replay,
+)
+from internals import events as ev
 from lab import tree
 from PIL import Image
 
 from agent import Agent, Pause, ToolContext, UsageError, tool
-from agent.common.fs import Disk
-from agent.llm.interface import Backends, ImagesRejectedError, RawCall, Reply, Traits
-from agent.state import events as ev
-from agent.state.apply import replay
-from agent.store.checkpoint import load
-from agent.store.inbox import Inbox
-from agent.store.journal import ORIGIN, Walk, decode
-from agent.store.layout import AgentPaths
-from agent.store.lease import holder_of
 
 SEND = ("add_task", {"description": "Send", "run": "echo J >> commands"})
 SCRIPTS = {

@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import closing
 
+import internals
 import pytest
 from lab import ROOT, until
 from proxy import Proxy
@@ -139,7 +140,7 @@ def test_a_server_that_is_busy_with_one_task_is_not_restarted_for_another(lab, s
         time.sleep(0.5 * (seen.task == "second"))
         return call("lab__hog", seconds=2 * (seen.task == "first"))
 
-    monkeypatch.setattr("agent.tools.mcp_client.PROBE_SECONDS", 0.5)
+    monkeypatch.setattr(internals.mcp_client, "PROBE_SECONDS", 0.5)
     server.rule = rule
     plan = lab.plan(
         *({"id": name, "description": name, "after": []} for name in ("first", "second"))

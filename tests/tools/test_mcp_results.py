@@ -7,11 +7,10 @@ import sys
 
 import pytest
 from catalogue import ANY, TEXT, WHOLE, configure, fields
+from internals import for_model
 from mcp.types import CallToolResult
 from PIL import Image
 from scripted import call, done
-
-from agent.tools.mcp_client import for_model
 
 pytestmark = pytest.mark.slow
 

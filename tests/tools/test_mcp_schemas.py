@@ -4,11 +4,10 @@ import json
 
 import pytest
 from catalogue import ANY, EXACT, IN_WORDS, SCHEMAS, configure
+from internals import external, portable_tools
 from jsonschema import Draft202012Validator
 from jsonschema.validators import validator_for
 from scripted import Say, done
-
-from agent.llm.schemas import external, portable_tools
 
 pytestmark = pytest.mark.slow
 

@@ -5,8 +5,7 @@ import subprocess
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-
-from agent.jobs.shell import as_typed, check_template, with_item
+from internals import as_typed, check_template, with_item
 
 AWKWARD = [
     "two  words",

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from internals import BLOCK
 from lab import tree
 from scripted import call, done
 
 from agent import Agent
-from agent.workspace.history import BLOCK
 
 NAMES = ["a", "b", "-r", "two words", "line\nbreak", "é%41", os.fsdecode(b"\xff"), ".h", "n" * 255]
 paths = st.lists(st.sampled_from(NAMES[:2]) | st.sampled_from(NAMES), min_size=1, max_size=3)

@@ -8,11 +8,11 @@ from unittest.mock import Mock
 
 import pytest
 from edits import FLAGS, changes, prepare, sh, work, write
+from internals import authors
 from lab import HELD, tree, until
 from scripted import call, done
 
 from agent import Agent, UsageError
-from agent.workspace import authors
 
 OVERLAP = "another agent was at work at the same time"
 

@@ -4,14 +4,14 @@ import errno
 import os
 from datetime import timedelta
 
+import internals
 import pytest
 from edits import FLAGS, prepare, sh, work, write
+from internals import Backends, Disk
 from lab import tree
 from scripted import done
 
 from agent import Agent, UsageError
-from agent.common.fs import Disk
-from agent.llm.interface import Backends
 
 
 def stored(lab):
@@ -41,7 +41,7 @@ def test_past_the_count_a_file_tool_is_still_covered_and_new_files_can_be_remove
 
 
 def test_a_folder_that_is_too_large_to_list_is_named_and_left(lab, server, monkeypatch):
-    monkeypatch.setattr("agent.workspace.compare.LEAST_LISTED", 10)
+    monkeypatch.setattr(internals.workspace_compare, "LEAST_LISTED", 10)
     for n in range(30):
         lab.write(f"many/{n}", "")
     prepare(lab, server, "touch a b c")

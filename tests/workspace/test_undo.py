@@ -11,12 +11,11 @@ import psutil
 import pytest
 from edits import FLAGS, changes, prepare, sh, work, write
 from faulty_disk import Died
+from internals import Backends, Disk
 from lab import HELD, tree, until
 from scripted import call, done
 
 from agent import Agent, Pause, UsageError
-from agent.common.fs import Disk
-from agent.llm.interface import Backends
 
 
 @pytest.fixture

@@ -4,10 +4,7 @@ import asyncio
 import threading
 
 import pytest
-
-from agent.api.worker_runs import SUSPECT_CRASHES, Quarantine
-from agent.common import threads
-from agent.state.stopping import StopRequest
+from internals import SUSPECT_CRASHES, Quarantine, StopRequest, threads
 
 
 def test_a_cancelled_suspect_is_no_longer_waiting():

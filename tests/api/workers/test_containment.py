@@ -4,6 +4,7 @@ import asyncio
 import json
 import time
 
+import internals
 import pytest
 from lab import TOOLS, until
 from scripted import call, done, error
@@ -169,7 +170,7 @@ def test_an_agent_that_never_waits_gives_up_its_place_between_steps(lab, fleet, 
         is_over = "other" in lab.ledger()
         return done() if is_over else call("mark", text=f"{seen.task}-{len(seen.results)}")
 
-    monkeypatch.setattr("agent.runtime.loop.SLICE_SECONDS", 0.1)
+    monkeypatch.setattr(internals.loop, "SLICE_SECONDS", 0.1)
     for name in ("a", "b"):
         fleet.submit(name, endless, max_steps=500)
     fleet.submit("c", [call("mark", text="other")])

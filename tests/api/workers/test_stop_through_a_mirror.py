@@ -2,12 +2,10 @@
 
 import errno
 
+from internals import AgentPaths, Backends, Disk, Inbox
+from internals import events as ev
+
 from agent import Agent, Worker
-from agent.common.fs import Disk
-from agent.llm.interface import Backends
-from agent.state import events as ev
-from agent.store.inbox import Inbox
-from agent.store.layout import AgentPaths
 
 
 def send_stop(lab):

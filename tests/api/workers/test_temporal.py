@@ -11,14 +11,15 @@ import time
 from collections import Counter
 from contextlib import closing
 
+import internals
 import pytest
+from internals import RemoteInbox
 from lab import HELD, TOOLS, until
 from scripted import call
 from services import Temporal, free_ports
 from tls_front import TlsFront
 
 from agent import Agent, Pause, UsageError, Worker
-from agent.store.mirror_files import RemoteInbox
 
 pytestmark = pytest.mark.slow
 
@@ -382,6 +383,6 @@ def test_100_agents_outlast_a_lost_worker_and_a_restart(lab, fleet, s3, monkeypa
 
 def test_an_unexpected_error_in_watching_the_server_ends_the_worker(lab, temporal, monkeypatch):
     """Or it would go on without ever handing Temporal the agents that it has missed."""
-    monkeypatch.setattr("agent.api.temporal_worker.scan", lambda _: 1 / 0)
+    monkeypatch.setattr(internals.temporal_worker, "scan", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         asyncio.run(asyncio.wait_for(Worker(temporal=temporal.address).arun(), 60))

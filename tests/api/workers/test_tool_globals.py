@@ -8,12 +8,12 @@ import subprocess
 import sys
 
 import pytest
+from internals import MOST_IDLE
 from lab import ROOT, TOOLS, until
 from scripted import call
 
 from agent import Agent, UsageError, Worker
 from agent.testing import ScriptedModel
-from agent.tools.user_files import MOST_IDLE
 
 CART = """
 import importlib.util, shop.till

@@ -5,10 +5,10 @@ import shlex
 import subprocess
 
 import pytest
+from internals import with_item
 from scripted import call, done
 
 from agent import Agent, UsageError
-from agent.jobs.shell import with_item
 
 AWKWARD = [
     "two words",

@@ -7,12 +7,13 @@ import shutil
 import signal
 from pathlib import Path
 
+import internals
 import pytest
+from internals import Bucket, UnreachableError
 from lab import ROOT, until
 from scripted import Stall, call, done
 
 from agent import Agent
-from agent.store.bucket import Bucket, UnreachableError
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def unreachable(*args):
 
 
 def test_the_manifest_is_bounded_and_the_whole_history_is_restored(lab, folder, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror.INDEX_BLOBS", 3)
+    monkeypatch.setattr(internals.mirror, "INDEX_BLOBS", 3)
     plan, indexes = lab.plan(*({"run": f"echo {n}"} for n in range(12))), set()
     for most in range(1, 13):  # each run starts a segment
         lab.run(id="a", plan=plan, mirror=folder, max_jobs=most)
@@ -65,7 +66,7 @@ def segments(agent_folder):
 
 
 def test_a_mirror_of_format_1_is_continued(lab, folder, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror.INDEX_BLOBS", 1)
+    monkeypatch.setattr(internals.mirror, "INDEX_BLOBS", 1)
     shutil.copytree(ROOT / "tests/stored/format-1/campaign", lab.root, dirs_exist_ok=True)
     shutil.rmtree(lab.dir)
     shutil.move("mirror", folder)
@@ -81,7 +82,7 @@ def test_a_mirror_of_format_1_is_continued(lab, folder, monkeypatch):
 
 
 def test_every_job_is_mirrored_with_one_listing_of_the_jobs(lab, folder, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror.TICK", 0.02)
+    monkeypatch.setattr(internals.mirror, "TICK", 0.02)
     listed, iterdir = [], Path.iterdir
     monkeypatch.setattr(Path, "iterdir", lambda path: listed.append(path.name) or iterdir(path))
     plan = lab.plan(*({"run": f"sleep 0.05; echo {n}"} for n in range(8)))
@@ -123,13 +124,13 @@ def test_a_message_is_read_once_however_many_follow_it(lab, server, folder, monk
         Agent(resume="a").tell(text)
     shutil.copytree(lab.dir, "behind")
     with monkeypatch.context() as outage:
-        outage.setattr("agent.store.mirror_files.RemoteInbox.delete_read", unreachable)
+        outage.setattr(internals.RemoteInbox, "delete_read", unreachable)
         lab.resume(max_steps=2)
     assert len(messages(folder)) == 25
     for steps, dir in enumerate(("behind", "empty"), 3):
         with monkeypatch.context() as outage:
             if dir == "behind":
-                outage.setattr("agent.store.mirror_files.RemoteInbox.delete_read", unreachable)
+                outage.setattr(internals.RemoteInbox, "delete_read", unreachable)
             lab.resume(dir=dir, mirror=folder, max_steps=steps)
         assert Agent(resume="a", dir=dir).show()["directions"] == told
     assert not messages(folder)

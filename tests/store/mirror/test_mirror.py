@@ -8,11 +8,11 @@ import socket
 from pathlib import Path
 
 import pytest
+from internals import Bucket, UnreachableError
 from lab import HELD, until
 from scripted import Stall, call, done
 
 from agent import Agent
-from agent.store.bucket import Bucket, UnreachableError
 
 pytestmark = pytest.mark.slow
 

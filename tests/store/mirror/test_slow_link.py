@@ -3,6 +3,7 @@
 import signal
 from contextlib import closing
 
+import internals
 import pytest
 from lab import HELD, until
 from proxy import Proxy
@@ -49,7 +50,7 @@ def test_a_slow_download_goes_on_to_its_end(lab, link, mirrored):
 
 
 def test_a_slow_upload_keeps_the_lease_and_is_waited_for(lab, link, monkeypatch):
-    monkeypatch.setattr("agent.store.mirror.FLUSH_SECONDS", 15)
+    monkeypatch.setattr(internals.mirror, "FLUSH_SECONDS", 15)
     link.rate = OVER_THE_DEFAULT
     assert lab.run(id="a", plan=lab.plan(LOUD), mirror=MIRROR).exit_code == 0
     assert "Warning" not in lab.said() and "Still uploading" in lab.said()
@@ -71,7 +72,7 @@ def test_a_second_machine_is_kept_out_during_a_slow_upload(lab, link, monkeypatc
 
 
 def test_a_stalled_download_is_an_outage_and_leaves_nothing(lab, link, mirrored, monkeypatch):
-    monkeypatch.setattr("agent.store.bucket.STALL_SECONDS", 3)
+    monkeypatch.setattr(internals.bucket, "STALL_SECONDS", 3)
     link.rewrite = lambda exchange: len(exchange.body) == SIZE and link.flowing.clear()
     outcome = Agent(resume="a", dir="elsewhere", mirror=MIRROR).run()
     assert (outcome.exit_code, outcome.reason) == (75, "mirror")
@@ -87,8 +88,8 @@ def test_a_link_that_stalls_in_a_large_upload_is_noticed(lab, link, monkeypatch)
         if "has caught up" in lab.said():
             lab.release()
 
-    monkeypatch.setattr("agent.store.bucket.STALL_SECONDS", 3)
-    monkeypatch.setattr("agent.store.mirror.HEARTBEAT_SECONDS", 1)
+    monkeypatch.setattr(internals.bucket, "STALL_SECONDS", 3)
+    monkeypatch.setattr(internals.mirror, "HEARTBEAT_SECONDS", 1)
     link.rate = SIZE / 30
     link.rewrite = lambda exchange: is_moving_the_output(link) and link.flowing.clear()
     plan = lab.plan(LOUD, {"run": HELD, "timeout": 60})

@@ -6,10 +6,10 @@ import stat
 import sys
 from types import SimpleNamespace
 
+import internals
 import pytest
+from internals import Disk
 from scripted import call
-
-from agent.common.fs import Disk
 
 
 def edit(old, new, path="f", **arguments):
@@ -150,7 +150,7 @@ def test_owner_mode_attributes_and_links_are_kept(lab, results, monkeypatch, how
 def test_a_file_that_is_linked_from_a_cache_changes_only_here(
     lab, results, monkeypatch, platform, change
 ):
-    monkeypatch.setattr("agent.common.fs.sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(internals.common_fs, "sys", SimpleNamespace(platform=platform))
     (file := lab.write("f", "lr = 1")).chmod(0o750)
     (cached := lab.scratch / "cached").hardlink_to(file)
     results(change)
@@ -161,7 +161,7 @@ def test_a_file_that_is_linked_from_a_cache_changes_only_here(
 @pytest.mark.parametrize("platform", ["linux", "darwin"])
 @pytest.mark.parametrize("has_a_link", [False, True])
 def test_a_full_disk_leaves_the_old_content(lab, monkeypatch, has_a_link, platform):
-    monkeypatch.setattr("agent.common.fs.sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(internals.common_fs, "sys", SimpleNamespace(platform=platform))
 
     class FullDisk(Disk):
         def write(self, descriptor, data):

@@ -5,9 +5,8 @@ import re
 import sys
 
 import pytest
+from internals import file_listing
 from scripted import call
-
-from agent.tools import file_listing
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="macOS has no such names")
 

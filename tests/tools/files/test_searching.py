@@ -4,10 +4,10 @@ import gzip
 import os
 import re
 
+import internals
 import pytest
+from internals import file_search, file_text
 from scripted import call
-
-from agent.tools import file_search, file_text
 
 
 def search(text="needle", **arguments):
@@ -121,7 +121,7 @@ def test_braces_and_brackets_may_be_plain_text(lab, results):
 
 
 def test_a_slow_pattern_is_stopped(lab, results, monkeypatch):
-    monkeypatch.setattr("agent.tools.file_search.CPU_SECONDS", 0.05)
+    monkeypatch.setattr(internals.file_search, "CPU_SECONDS", 0.05)
     lab.write("1", "aaa")
     lab.write("2", "a" * 80 + "!")
     (found,) = results(search("(a|aa)+$", regex=True))
