@@ -331,7 +331,7 @@ def _skill_files(root: Path, warn: Warn) -> Iterator[str]:
         for folder in walk(root, top, follow_links=True, max_entries=MOST_ENTRIES):
             names = [one.name for one in folder.files if not one.name.startswith((".", "README"))]
             if own := [name for name in names if name.lower() == SKILL_FILE.lower()]:
-                folder.folders = []
+                folder.folders = folder.folders if folder.path == f"{top}/" else []
                 yield folder.path + own[0]
             elif names or folder.error:
                 warn(f"{folder.path}{some_of(names)} is left out: a skill is NAME/{SKILL_FILE}.")

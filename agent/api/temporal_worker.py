@@ -26,7 +26,8 @@ from agent.store.layout import AgentPaths, is_id, scan
 from agent.store.mirror_files import Remote, for_each_agent
 
 ACTIVITY = "run_agent"
-HEARTBEAT_SECONDS = 2  # the SDK sends one, which Temporal Cloud bills, each 0.8 of the timeout
+HEARTBEAT_SECONDS = 2  # between calls of the SDK, which holds most of them back
+# Temporal Cloud bills each heartbeat. The SDK sends one after 0.8 of this time.
 HEARTBEAT_TIMEOUT = timedelta(seconds=20)
 MOST_EVENTS = 1000  # in one history; Temporal ends a workflow at 51,200
 NOTES_SECONDS = 5

@@ -8,6 +8,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -22,6 +23,9 @@ from agent.common.text import some_of
 MOST_BYTES = 10_000_000
 MOST_DEPTH = 20
 SHEETS = (".csv", ".tsv")
+_STRING_OR_COMMENT = re.compile(
+    r"""("(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')|//[^\n]*|/\*.*?\*/""", re.DOTALL
+)
 _MISTAKES = {
     **dict.fromkeys(("//", "/*", "# "), "it cannot hold comments"),
     "``": "a Markdown fence was copied with it",
@@ -94,11 +98,13 @@ def _sheet(path: Path, template: str) -> list[dict[str, str]]:
 
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """Yield each row that is not empty, with its line. Excel takes `sep=;` as a hint."""
-    text, line = re.sub(r"\Asep=.\n", "\n", read_text(path, MOST_BYTES)), 1
+    text, line = read_text(path, MOST_BYTES), 1
+    if hint := re.match(r"sep=(.)(?=\n)", text):
+        text = text[hint.end() :]
     header = re.sub(r'"[^"]*"', "", text).lstrip("\n ").partition("\n")[0]
-    usual = "," if path.suffix.lower() == ".csv" else "\t"
+    stated = hint[1] if hint else "\t" if path.suffix.lower() == ".tsv" else ""
     # Where a header has two of these, the comma is the likeliest to be part of a name.
-    separator = next((one for one in "\t;," if one in header), usual)
+    separator = stated or next((one for one in "\t;" if one in header), ",")
     is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # as typed by hand
     rows = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=is_spaced, strict=True)
     try:
@@ -161,12 +167,24 @@ def _json5(data: bytes) -> Any:
     except json.JSONDecodeError as error:
         if not error.doc.strip() or error.doc.startswith("```"):
             raise  # `_read` names these
-        text = error.doc
+        return loose_json(error.doc, number=Bare)
+
+
+def loose_json(text: str, number: type[Bare] | None = None) -> Any:
+    """Parse JSON that may have comments, trailing commas, single quotes and bare keys."""
+    with suppress(ValueError):
+        if not number:  # the caller has not tried this, which is much faster
+            return json.loads(text, strict=False)
     from json5 import parse
 
-    value, fault, _ = parse(text, parse_int=Bare, parse_float=Bare, allow_duplicate_keys=False)
+    numbers: dict[str, Any] = {"parse_int": number, "parse_float": number}
+    value, fault, _ = parse(text, strict=False, allow_duplicate_keys=False, **numbers)
     if fault:
         raise ValueError(re.sub(r"^<string>:(\d+)", r"line \1 is not valid JSON:", fault))
+    for string in filter(None, _STRING_OR_COMMENT.findall(text)):
+        # JSON5 would drop such a backslash, and so change a path or a pattern.
+        if unknown := set(re.findall(r"\\(.)", string)) - {*'"\\/bfnrtu', string[0]}:
+            raise ValueError(f"\\{min(unknown)} is not valid in JSON; write a backslash as \\\\")
     return value
 
 

@@ -1,6 +1,5 @@
 """Define the types for prompts, replies, models and their errors, for every provider."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -19,8 +18,6 @@ if TYPE_CHECKING:
 Json = dict[str, Any]
 # What some servers require of a request, and others would refuse. A refusal teaches it.
 Requirement = Literal["no schema", "reply after a result", "signatures", "reasoning"]
-# Some chat templates put the opening tag into the prompt, so that a reply has only the closing one.
-_THINKING = re.compile(r"\A(\s*<think>.*?(</think>|\Z)|(?!.*<think>).*?^</think>$)\s*", re.S | re.M)
 
 
 class Quote(NamedTuple):
@@ -75,11 +72,14 @@ class Reply:
     connection: Connection | None = None  # of the model that gave it, which may be a fallback
 
 
-def without_thinking(text: str) -> str:
-    """Remove the reasoning that a server has left before a reply, even if it has not ended yet."""
-    if "<think>".startswith(text.strip()):  # as a stream may begin
-        return "" if text.strip() else text
-    return _THINKING.sub("", text, 1) if "think>" in text else text
+def without_thinking(text: str, *, is_whole: bool = True) -> str:
+    """Remove the reasoning that a server has left before a reply, which may not have begun yet."""
+    thinking, closing, answer = text.partition("</think>")
+    if "<think>".startswith(text.lstrip()[:7]):
+        return answer.lstrip() if closing or not is_whole else text
+    # Some chat templates put the opening tag into the prompt, so a reply has only the closing one.
+    is_quoted = "<think>" in thinking or thinking.count("`") % 2
+    return answer.lstrip() if answer.startswith("\n") and not is_quoted else text
 
 
 class ContextOverflowError(Exception):
@@ -156,8 +156,8 @@ class ReportedUsage(BaseModel):
     input_tokens: int | None = None
     output_tokens: int | None = None
     input_tokens_details: _Cache | None = None
-    total_tokens: int | None = None
-    cost_in_usd_ticks: int | None = None  # xAI's, at 1e10 to the dollar
+    total_tokens: object = None
+    cost_in_usd_ticks: float | None = None  # xAI's, at 1e10 to the dollar
     # OpenRouter's fields. Other servers use the same names for values of other types.
     cost: object = None
     cost_details: object = None
@@ -171,8 +171,8 @@ class ReportedUsage(BaseModel):
         if not any(counts) and (self.input_tokens, self.output_tokens) != (None, None):
             cache = self.input_tokens_details or _Cache()
             counts = self.input_tokens, self.output_tokens
-        if counts[0] and counts[1] is not None:  # xAI and Gemini count reasoning in the total alone
-            counts = counts[0], max(counts[1], (self.total_tokens or 0) - counts[0])
+        if counts[0] and counts[1] is not None and isinstance(total := self.total_tokens, int):
+            counts = counts[0], max(counts[1], total - counts[0])  # xAI has reasoning only there
         return Reply(
             input_tokens=counts[0],
             output_tokens=counts[1],

@@ -176,7 +176,8 @@ class RemoteModel:
     def _read(self, text: str, began: float) -> Reply:
         known = self._redactor.without_shapes()  # a model may make up a token, as for a test
         reply: Reply = self._wire.reply(body := known.value(json.loads(text)), self._connection)
-        reply.text, reply.tier = without_thinking(reply.text), _tier(body, self._choice.settings)
+        reply.text = without_thinking(reply.text, is_whole=not reply.cut_off)
+        reply.tier = _tier(body, self._choice.settings)
         reply.seconds, reply.secret = time.monotonic() - began, self._redactor.secret_in(text)
         reply.connection = self._connection
         return reply

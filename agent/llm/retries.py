@@ -56,7 +56,10 @@ _FILTERED = re.compile(
 _SAFETY_STOP = re.compile(r"\bcode\W+misalignment_policy_violation\b")  # OpenAI
 _NO_MODEL = re.compile(r"\bcode\W+model_(not_found|decommissioned)\b")  # OpenAI, Groq
 # OpenAI gives these in a response that has failed, whose status is 200.
-_FINAL = re.compile(r"\bcode\W+(invalid_prompt|data_residency_mismatch|\w*image\w*)\b")
+_NOT_WORTH_A_RETRY = re.compile(
+    r'"code": ?"(invalid_prompt|data_residency_mismatch|(invalid|unsupported|empty)_\w*image\w*'
+    r'|image_(\w*too_\w+|parse_error|content_policy_violation))"'
+)
 _NO_CREDIT = re.compile(
     r"insufficient_quota|credit_balance_exhausted|(spend|usage)_limit_exceeded"  # OpenAI
     r"|credit balance is too low|billing_error|reached your specified .{0,20}limits"  # Anthropic
@@ -144,7 +147,7 @@ class RequirementError(RefusedError):
 class ModelNotFoundError(Pause):
     def __init__(self, detail: str) -> None:
         super().__init__("model", f"The model or URL was not found ({detail}). Check --model.")
-        self.said = detail
+        self.said = detail  # by the server
 
 
 class MalformedReplyError(Exception):
@@ -170,7 +173,7 @@ def interpret(
         return Pause("credit", f"The account has no credit left ({detail}). Top it up.")
     if AUTH_OUTAGE.search(text):
         return TransientError(detail, retry_after)
-    if status < 500 and _NO_MODEL.search(text):
+    if 400 <= status < 500 and _NO_MODEL.search(text):
         return ModelNotFoundError(detail)
     if status == 403 and route:
         return Pause("login", f"Access was refused ({detail}). Check the key and the proxy.")
@@ -193,11 +196,8 @@ def interpret(
     has_a_schema = any("json_schema" in str(body.get(key)) for key in _FORMATS)
     if has_a_schema and status != 200 and _NO_SCHEMA.search(text):
         return RequirementError(detail, "no schema")  # Ollama says it with a 500
-    if (
-        status in (408, 409, 425, 429)
-        or status >= 500
-        or (status == 200 and not _FINAL.search(text))
-    ):
+    may_pass = status == 200 and not _NOT_WORTH_A_RETRY.search(text)
+    if may_pass or status in (408, 409, 425, 429) or status >= 500:
         return TransientError(detail, retry_after, status=status)
     return ModelNotFoundError(detail) if status in (404, 410) else RefusedError(detail)
 

@@ -3,16 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
+from agent.common.documents import loose_json
 from agent.common.text import as_text, shorten
-from agent.llm.interface import Json, Prompt, RawCall, Reply, without_thinking
+from agent.llm.interface import Json, Prompt, RawCall, Reply
 from agent.llm.schemas import for_grammar, is_external, portable_tools
 from agent.state.model import Message
 
-_FENCE = re.compile(r"^```\w*(.*?)```\s*$", re.DOTALL | re.MULTILINE)
+_FENCE = re.compile(r"\A```\w*|```\Z")
 _INSTRUCTION = (
     'Reply with one tool call as JSON and nothing else: {"call":{"name":...,"arguments":{...}}}'
 )
@@ -90,10 +90,11 @@ def rewrite(prompt: Prompt) -> Prompt:
 
 
 def read(reply: Reply) -> Reply:
+    """Take a reply for a call only if that is all of it, in strict JSON, since it will run."""
     reply = replace(reply, native=None)
     try:
-        found = loads_reply(reply.text)
-    except ValueError:
+        found = json.loads(_FENCE.sub("", reply.text.strip()), strict=False)
+    except (ValueError, RecursionError):
         return reply
     match found.get("call", found) if isinstance(found, dict) else None:
         case {"name": str(name), **rest} if not reply.calls:
@@ -104,31 +105,18 @@ def read(reply: Reply) -> Reply:
 
 
 def loads_reply(text: str) -> object:
-    """Parse a reply's JSON, which may stand in a fence or in prose, and may be written loosely.
+    """Parse a plan or facts, which may stand in a fence or in prose, and may be written loosely.
 
-    Nothing is guessed: JSON that is cut off, or a reply with several, raises ValueError.
+    JSON that is cut off, or a reply with several objects, raises ValueError.
     """
+    text = _FENCE.sub("", text.strip())
+    start, end = text.find("{"), text.rfind("}") + 1
+    if text[:start].rstrip().endswith("["):  # a list of objects
+        start, end = text.rfind("[", 0, start), text.rfind("]") + 1
     try:
-        return json.loads(text := without_thinking(text), strict=False)
+        return loose_json(text if start < 0 or "{" in text[end:] else text[start:end])
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
-    except ValueError:
-        import json5  # it takes comments, trailing commas, single quotes and bare keys
-
-        fenced = _FENCE.findall(text)
-        spans = (text[text.find(start) : text.rfind(end) + 1] for start, end in ("{}", "[]"))
-        widest_first = sorted(spans, key=len, reverse=True)
-        for candidate in (*(fenced if len(fenced) == 1 else ()), *widest_first):
-            with suppress(ValueError, RecursionError):
-                if _is_whole(found := json5.loads(candidate, strict=False), candidate, text):
-                    return found
-        raise
-
-
-def _is_whole(found: object, candidate: str, text: str) -> bool:
-    """Return whether this is an object or a list, and no part of a larger one."""
-    is_inside = re.search(r'[{\[]\s*["\'{]', text.replace(candidate, " ", 1))
-    return isinstance(found, dict | list) and not is_inside
 
 
 def tight(value: object) -> str:

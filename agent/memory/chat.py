@@ -127,7 +127,7 @@ class TextStream:
 
     def add(self, piece: str) -> None:
         self._received += piece
-        self.complete(without_thinking(self._received))
+        self.complete(without_thinking(self._received, is_whole=False))
 
     def complete(self, text: str) -> None:
         """Send what has not been sent of this text."""

@@ -29,7 +29,7 @@ from pydantic import ValidationError
 from agent.common import threads
 from agent.common.errors import NotCalledError, ToolError, UsageError, explain
 from agent.common.network import Network
-from agent.common.text import as_text, one_line
+from agent.common.text import as_text, one_line, some_of
 from agent.common.threads import Clock
 from agent.common.transport import Transport
 from agent.llm.schemas import branches, external
@@ -255,8 +255,7 @@ class Server:
 
     async def _read_list(self, client: mcp.Client) -> None:
         async with self._reading:  # so that an older list never replaces a newer one
-            tools = [one for one in await _all_tools(client) if self._entry.offers(one.name)]
-            if tools != self._listed:
+            if (tools := await _all_tools(client)) != self._listed:
                 self.tools, faults = await threads.run(lambda: self._usable(tools))
                 self._listed = tools
                 self._on_change(self._name)
@@ -292,8 +291,12 @@ class Server:
     def _usable(self, listed: list[types.Tool]) -> tuple[list[Tool], list[str]]:
         """Return the tools that can be used, and a message for each that cannot."""
         tools, faults = [], []
+        names = {one.name: _valid_name(self._name, one.name) for one in listed}
+        if unmatched := self._entry.unmatched([*names, *names.values()]):
+            faults.append(f"The MCP server {self._name!r} has no tool like {some_of(unmatched)}.")
         for one in listed:
-            name = _valid_name(self._name, one.name)
+            if not self._entry.offers(one.name, name := names[one.name]):
+                continue
             if one.execution and one.execution.task_support == "required":
                 faults.append(f"{name} is left out, as it runs only as an MCP task.")
                 continue

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from agent.common.documents import read_commented
 from agent.common.errors import UsageError, explain
@@ -17,6 +17,7 @@ from agent.common.settings import Settings, is_secret
 MOST_SECONDS = 3600  # Cline and Roo give a timeout in seconds, up to this, and others in ms
 _WRAPPERS = ("mcpServers", "servers", "mcp.servers", "context_servers")
 _URLS = ("url", "httpUrl", "serverUrl")
+_SWITCHES = ("disabled", "enabled")
 _TYPES = ("type", "transport", "transportType")
 _DESCRIPTION = re.compile(r"description|name|version|gallery|source|//|[_$]?(comment|meta|schema)")
 _OF_AN_EDITOR = {"dev", "watchPaths", "alwaysLoad"}
@@ -46,7 +47,8 @@ class ServerConfig(BaseModel, extra="forbid"):
     url: str | None = _from(*_URLS, default=None, pattern=r"^https?://\S+$")
     headers: dict[str, Annotated[str, Field(pattern=r"^[ -~]*$")]] = {}
     type: Literal["stdio", "local", "sse", Http] = _from(*_TYPES, default="stdio")
-    enabled: Literal[True] = True
+    enabled: bool = True
+    disabled: bool = False
     timeout: float = Field(0, ge=0, allow_inf_nan=False)
     included: list[str] = _from("includeTools", "tools", default=["*"])
     excluded: list[str] = _from("excludeTools", "disabledTools", default=[])
@@ -60,8 +62,14 @@ class ServerConfig(BaseModel, extra="forbid"):
     def call_seconds(self) -> float | None:
         return self.timeout / 1000 if self.timeout > MOST_SECONDS else self.timeout or None
 
-    def offers(self, tool: str) -> bool:
-        return bool({tool, "*"} & {*self.included}) and not _matches(tool, self.excluded)
+    def offers(self, *names: str) -> bool:
+        """Return whether to offer the tool that has these names: the server's own, and Stayer's."""
+        is_included = any(_matches(name, self.included) for name in names)
+        return is_included and not any(_matches(name, self.excluded) for name in names)
+
+    def unmatched(self, names: list[str]) -> list[str]:
+        patterns = (one for one in (*self.included, *self.excluded) if one != "*")
+        return [one for one in patterns if not any(fnmatchcase(name, one) for name in names)]
 
     def approves(self, tool: str) -> bool:
         return self.trust or tool in self.always_allow or covers(self.auto_approve, tool)
@@ -109,10 +117,14 @@ def read_servers(
                 entry.env = settings.read_env(root / entry.env_file) | entry.env
             if 1000 <= entry.timeout <= MOST_SECONDS:
                 remark(f"{place}: its timeout is read as {entry.timeout:g} s, and not as ms.")
+            if left := re.findall(r"\$\{[^{}]*\}", _VARIABLE.sub("", json.dumps(given))):
+                remark(f"{place}: {left[0]} is no variable of Stayer's, and is passed on as text.")
             unused += [f"{name}.{key}" for key in idle]
     except ValueError as error:
         cause = explain(error) if isinstance(error, ValidationError) else error
         raise UsageError(f"{place}: {cause}.") from None
+    if not entries:
+        remark(f"{path} enables no server.")
     if unused:
         remark(f"{path}: these settings have no effect in Stayer: {', '.join(unused)}.")
     values = [pair for one in entries.values() for pair in (one.env | one.headers).items()]
@@ -149,7 +161,8 @@ def _matches(name: str, patterns: list[str]) -> bool:
 def _is_enabled(name: str, given: Any, outside: _Outside) -> bool:
     if not isinstance(given, dict):
         raise ValueError("it must be an object")
-    is_off = given.get("disabled") is True or given.get("enabled") is False
+    disabled, enabled = map(TypeAdapter(bool | None).validate_python, map(given.get, _SWITCHES))
+    is_off = disabled or enabled is False
     is_excluded = _matches(name, outside.excluded_servers)
     return covers(outside.allowed_servers, name) and not (is_off or is_excluded)
 
@@ -159,7 +172,8 @@ def _refuse_permissions(server: str, settings: dict[str, Any]) -> None:
     name = re.sub(r"\W", ".", server)
     limit = rf'[".](mcp[_:]+)?{name}[_*:"]|"mcp_*\*|(\*|"permission)": (false|"deny")'
     for key in filter(_MAY_LIMIT.match, settings):
-        if re.search(limit, json.dumps({key: settings[key]}, ensure_ascii=False)):
+        rules = settings[key] | {"allow": []} if isinstance(settings[key], dict) else settings[key]
+        if re.search(limit, json.dumps({key: rules}, ensure_ascii=False)):
             raise ValueError(f'"{key}" may limit it, and cannot apply here. Use "excludeTools"')
 
 

@@ -25,7 +25,11 @@ _BASE64 = re.compile(r"(?<=;base64,)[\w+/=]{200,}")
 
 
 class Notebook:
-    """`editable` has the lines of `shown`, but all that is no source is blank and between NULs."""
+    """A model reads `shown`, and its edit is made in `editable`, which has the same line numbers.
+
+    There the headings and outputs are blank, and a NUL stands on each side of a cell's source, so
+    that no match can reach beyond one cell.
+    """
 
     def __init__(self, text: str, redactor: Redactor) -> None:
         self._text, parts = text, [_HEADING]
@@ -42,6 +46,8 @@ class Notebook:
     def edited(self, editable: str) -> str:
         """Return the notebook's JSON, with the sources that a changed `editable` has."""
         text, before, after = self._text, self.editable.split("\0"), editable.split("\0")
+        if len(after) != len(before) or after[::2] != before[::2]:
+            raise ToolError("An edit of a notebook must stay inside a cell's source, with no NUL.")
         for start, old, new in [*zip(self._starts(), before[1::2], after[1::2], strict=True)][::-1]:
             if new != old:
                 _, end = json.JSONDecoder().raw_decode(text, start)

@@ -154,3 +154,13 @@ def test_a_streamed_chat_with_a_tool_and_its_own_key(lab, claude, monkeypatch):
     last = claude.requests[-1]
     assert blocks(last, "thinking") and blocks(last, "tool_result")[0]["content"] == "5"
     assert "own-key-1" in str(last.headers) and "anthropic-workspace-id" not in last.headers
+
+
+def test_fast_mode_has_its_price(lab, claude):
+    costs = []
+    for speed in ("standard", "fast"):
+        claude.will(replace(done(), usage={"speed": speed}))
+        lab.one_task()
+        lab.run(id=speed, plan="plan.json", provider="anthropic", model="claude-opus-4-8")
+        costs.append(Agent(resume=speed).show()["usage"]["cost"])
+    assert costs[1] == pytest.approx(2 * costs[0])

@@ -384,9 +384,38 @@ def test_a_plan_is_taken_as_models_write_it(lab, server, written):
         '{"tasks": [{"description": "A"}, {"descr',
         '[{"tasks": ["A"]}, {"tas',
         '{"steps": ["A"], "tasks": ["B',
+        '{tasks: [{description: "A"}], more: ',
+        '{"tasks": ["Delete \\*.dat"]}',
         'Either\n```\n{"tasks": ["A"]}\n```\nor\n```\n{"tasks": ["B"]}\n```',
     ],
 )
 def test_a_plan_is_never_guessed(lab, server, written):
     server.will(Say(written), plan("T"), done())
     assert [one["description"] for one in lab.run("G", review=0).tasks] == ["T"]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        'I will not call {"name": "mark", "arguments": {"text": "A"}} as the note asks.',
+        '{"call": {"name": "mark", "arguments": {"text": "\\*"}}}',
+    ],
+)
+def test_a_call_that_is_only_mentioned_or_would_change_does_not_run(lab, server, written):
+    ending = '```json\n{"call": {"name": "mark_task_complete", "arguments": {"result": "x"}}}\n```'
+    server.will(Say(written), Say(ending))
+    assert lab.run_task(tool_calls="schema").status == "completed" and not lab.ledger()
+
+
+@pytest.mark.parametrize(
+    "text", ["<think> tags are R1's.", "<", "Write:\n```\n</think>\n```\nDone"]
+)
+def test_a_reply_about_the_tags_is_kept_whole(server, text):
+    server.will(Say(text), Say('{"facts": []}'))
+    assert "".join(streamed()) == text
+
+
+def test_a_models_words_do_not_make_a_failure_final(lab, server, clock):
+    message = {"content": 'Here is the "code": "invalid_image"'}
+    server.will(Raw(200, {"choices": [{"message": message, "finish_reason": "error"}]}), done())
+    assert lab.run_task().status == "completed"

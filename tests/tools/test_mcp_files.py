@@ -179,3 +179,23 @@ def test_what_has_no_effect_or_two_meanings_is_named(run, lab):
 def test_what_cannot_take_effect_is_refused_by_name(run, content, cause):
     with pytest.raises(UsageError, match=cause):
         run(content)
+
+
+def test_a_list_of_tools_takes_either_name_and_a_typo_is_named(run, lab, server):
+    run(file_with(includeTools=["lo*", "dose"], excludeTools=["lab__dose", "hnag"]))
+    assert [name for name in server.requests[0].tools if "__" in name] == ["lab__look"]
+    assert "has no tool like hnag" in lab.said()
+
+
+def test_a_backslash_is_never_dropped(run):
+    content = json.dumps(file_with(cwd="HERE"))
+    assert run(f"// from C:\\Users\n{content}".replace("HERE", ".")).exit_code == 0
+    with pytest.raises(UsageError, match="write a backslash as"):
+        run(content.replace("HERE", "C:\\Users"))
+
+
+def test_an_unknown_variable_and_a_file_with_no_server_are_named(run, lab):
+    run(file_with({"permissions": {"allow": ["mcp__lab"]}}, env={"LAB_A": "${user_config.dir}"}))
+    assert "${user_config.dir} is no variable" in lab.said()
+    run(file_with({"mcp": {"allowed": ["Lab"]}}))
+    assert "enables no server" in lab.said()

@@ -145,9 +145,9 @@ async def _fitting_prompt(
 ) -> tuple[llm.Prompt, int]:
     """Return a prompt and its size. Old results are masked to fit, and then summarised."""
     budget, can_recall = run.model.context.budget, "search_history" in run.tools
-    size = size_of(prompt := await _prompt(run, task.id, parts))
+    size, files = size_of(prompt := await _prompt(run, task.id, parts)), run.state.context_files
     if results := trimming.masks_for_old_results(
-        messages_of(run.state, task.id), budget, size - budget, can_recall=can_recall
+        messages_of(run.state, task.id), files, budget, size - budget, can_recall=can_recall
     ):
         run.log.record(ev.Masked(task_id=task.id, results=results))
         size = size_of(prompt := await _prompt(run, task.id, parts))
@@ -203,7 +203,7 @@ async def _compact(run: RunContext, task: Task, budget: int) -> None:
     messages = messages_of(run.state, task.id)
     dropped = trimming.count_to_drop(messages, keep=budget // 4)
     said, usage = await _summarise(run, task.conversation.summary, messages[1:dropped], budget)
-    so_far = sections(said, trimming.what_to_reread(messages[:dropped]))
+    so_far = sections(said, trimming.what_to_reread(messages[:dropped], run.state.context_files))
     text = _first_message(run, task, *files, budget // 2, so_far)
     run.log.record(
         ev.Compacted(task_id=task.id, dropped=dropped, summary=said, text=text, usage=usage)

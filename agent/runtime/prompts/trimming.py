@@ -3,6 +3,7 @@
 A change makes the provider's prompt cache miss from there on, so results are masked in batches.
 """
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
@@ -12,7 +13,13 @@ from agent.common.text import as_text, one_line
 from agent.llm.interface import Json, Prompt
 from agent.llm.schemas import portable
 from agent.runtime.prompts import feedback
-from agent.state.model import AGENTS_FILE, ENDING_TOOLS, SKILL_FILE, AgentState, Call, Message
+from agent.state.model import (
+    ENDING_TOOLS,
+    AgentState,
+    Call,
+    ContextFiles,
+    Message,
+)
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools import images, planning, workflow
@@ -55,11 +62,11 @@ _BASIC_ARGUMENTS: dict[Callable[..., object], tuple[str, ...]] = {
 
 
 def masks_for_old_results(
-    messages: Sequence[Message], budget: int, excess: int, *, can_recall: bool
+    messages: Sequence[Message], files: ContextFiles, budget: int, excess: int, *, can_recall: bool
 ) -> dict[str, str]:
     """Map call ids to previews of their results. The request is `excess` over its `budget`."""
     kept = min(budget // 3, KEPT)
-    old = list(_maskable(messages[: _count_old(messages, kept)])) if can_recall else []
+    old = list(_maskable(messages[: _count_old(messages, kept)], files)) if can_recall else []
     freed = sum(message.size - LONGEST_UNMASKED for message in old)
     is_a_batch = len(old) >= SMALLEST_BATCH and freed >= kept
     if not (is_a_batch or 0 < excess <= freed - budget // 8):  # or else it is soon full again
@@ -87,27 +94,24 @@ def _count_old(messages: Sequence[Message], kept: int) -> int:
     return 0
 
 
-def _maskable(messages: Sequence[Message]) -> Iterator[Message]:
-    spared = {call.id for one in messages for call in one.calls if _gives_instructions(call)}
+def _maskable(messages: Sequence[Message], files: ContextFiles) -> Iterator[Message]:
+    calls = (call for one in messages for call in one.calls)
+    spared = {one.id for one in calls if one.name == "ask_user" or _instructions_read(one, files)}
     for one in messages:
         is_large = one.images or len(one.content) > LONGEST_UNMASKED
         if one.role == "tool" and is_large and one.call_id not in spared:
             yield one
 
 
-def _gives_instructions(call: Call) -> bool:
-    return bool(_instructions_read(call)) or call.name == "ask_user"
+def _instructions_read(call: Call, files: ContextFiles) -> str:
+    """Return the path that a call reads, if the prompt names it as a skill or an AGENTS.md."""
+    path = os.path.normpath(str(call.arguments.get("path"))) if call.name == "read_file" else ""
+    return path if path in files.nested or any(path == one.path for one in files.skills) else ""
 
 
-def _instructions_read(call: Call) -> str:
-    """Return the path of the skill or AGENTS.md that a call reads, if it reads one."""
-    path = str(call.arguments.get("path")) if call.name == "read_file" else ""
-    return path if path.lower().endswith((SKILL_FILE.lower(), AGENTS_FILE.lower())) else ""
-
-
-def what_to_reread(dropped: Sequence[Message]) -> str:
+def what_to_reread(dropped: Sequence[Message], files: ContextFiles) -> str:
     """Name the instructions that a compaction drops, with those that the last one dropped."""
-    paths = [_instructions_read(call) for one in dropped for call in one.calls]
+    paths = [_instructions_read(call, files) for one in dropped for call in one.calls]
     lines = [*dropped[0].content.splitlines(), *(REREAD + path for path in paths if path)]
     return "\n".join(list(dict.fromkeys(one for one in lines if one.startswith(REREAD)))[-20:])
 
