@@ -194,6 +194,8 @@ class Run:
         now = self._backends.clock.now()
         audit(paths, loaded)
         if is_stopped(state) and not (config.chat or self._stop.lifts(state.updated_at)):
+            if state.stop and state.stop.reason == "safety":
+                return state.stop
             return replace(STOPPED, detail="It was stopped, and stays so until --resume.")
         if inbox or (self._stop.is_a_resume and to_retry(state)):
             return None

@@ -85,11 +85,12 @@ def _sheet(path: Path, template: str) -> list[dict[str, str]]:
         if len(cells) <= max(columns.values()) or not filled.issubset(columns.values()):
             raise ValueError(
                 f"{path.name}, line {line}: its values do not match the columns of line {first} "
-                f"({some_of(columns)}). Name every column in the first row, and fill out every row"
+                f"({some_of(columns)}). Name every column in the first row, fill out every row, "
+                "and quote a value that holds the separator"
             )
         if cells == header:
             raise ValueError(f"{path.name}, line {line}: it repeats the names of the columns")
-    for used in re.findall(r"(?<!\$)\{item(?:\.[^{}]*)?\}", template):
+    for used in re.findall(r"(?<!\$)\{item(?:[.\[][^{}]*)?\}", template):
         # In a plain list with no header, {item} would lose the first value.
         if used not in fields and (used != "{item}" or len(columns) == 1):
             raise ValueError(f"{where}: {used} is no column. The row names {some_of(fields, 30)}")

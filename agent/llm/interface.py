@@ -74,10 +74,12 @@ class Reply:
 
 def without_thinking(text: str, *, is_whole: bool = True) -> str:
     """Remove the reasoning that a server has left before a reply, which may not have begun yet."""
-    thinking, closing, answer = text.partition("</think>")
-    if "<think>".startswith(text.lstrip()[:7]):
-        return answer.lstrip() if closing or not is_whole else text
+    while "<think>".startswith(text.lstrip()[:7]):
+        if "</think>" not in text:
+            return text if is_whole else ""
+        text = text.partition("</think>")[2].lstrip()
     # Some chat templates put the opening tag into the prompt, so a reply has only the closing one.
+    thinking, _, answer = text.partition("</think>")
     is_quoted = "<think>" in thinking or thinking.count("`") % 2
     return answer.lstrip() if answer.startswith("\n") and not is_quoted else text
 

@@ -55,11 +55,9 @@ async def with_cost(usage: Usage, reply: Reply, connection: Connection, options:
     if is_listed and (reply.tier or usage.input_tokens > SHORT_PROMPT):
         counts = {"input_tokens": usage.input_tokens, "output_tokens": usage.output_tokens}
         counts |= {"cache_read_tokens": read, "cache_write_tokens": written}
-        for name, seller in _listings(connection, options):
-            day, terms = datetime.now(UTC).date(), seller | {"price_context": reply.tier}
-            with suppress(LookupError):
-                look_up = partial(_highest_cost, name, day, counts, **terms)
-                return replace(usage, cost=await threads.run_to_end(look_up, keep_result=True))
+        look_up = partial(_listed_cost, connection, options, counts, reply.tier)
+        if cost := await threads.run_to_end(look_up, keep_result=True):
+            return replace(usage, cost=cost)
     read_price, write_price = connection.cache_price or (price[0], price[0])
     uncached = replace(usage, input_tokens=usage.input_tokens - read - written).at(price)
     return replace(usage, cost=uncached.cost + (read * read_price + written * write_price) / 1e6)
@@ -95,6 +93,17 @@ def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | N
             if prices := _prices(name, datetime.now(UTC).date(), **seller):
                 return prices
     return None
+
+
+def _listed_cost(
+    connection: Connection, options: Options, counts: dict[str, int], tier: dict[str, str]
+) -> float | None:
+    """Price one call. A reseller's listing may lack its tier, so then the dearest one counts."""
+    day, costs = datetime.now(UTC).date(), []
+    for name, seller in _listings(connection, options):
+        with suppress(LookupError):
+            costs.append(_highest_cost(name, day, counts, price_context=tier, **seller))
+    return max(costs if tier else costs[:1], default=None)
 
 
 def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:

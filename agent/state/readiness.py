@@ -265,9 +265,9 @@ def has_failed(state: AgentState) -> bool:
 
 
 def is_stopped(state: AgentState) -> bool:
-    """Return whether a person has stopped the agent, and nobody has resumed it since."""
-    stop = state.stop
-    return stop is not None and (stop.status, stop.reason) == ("interrupted", "stopped")
+    """Return whether a person or a provider's monitor has stopped it, so only a resume goes on."""
+    how = state.stop and (state.stop.status, state.stop.reason)
+    return how in (("interrupted", "stopped"), ("paused", "safety"))
 
 
 def has_no_work_left(state: AgentState) -> bool:

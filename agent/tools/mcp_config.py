@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
 from agent.common.documents import read_commented
 from agent.common.errors import UsageError, explain
@@ -25,7 +25,7 @@ _HARMLESS_IF_EMPTY = {*_URLS, "command", "disabled", "settings", "oauth", "sandb
 _MAY_LIMIT = re.compile(r".*[tT]ools|permission|agent|projects|disabledMcp|deniedMcp")
 _VARIABLE = re.compile(
     r"\$?\{file:[\w~./][\w~./-]*\}|\$\{(?:command|config|workspaceFolder):\w[^}]*\}"  # refused
-    r"|(?:\$\{|\$?\{env:)(?P<name>\w+|/)(?::-(?P<default>[^}]*))?\}"
+    r"|(?:\$\{|\$?\{env:)(?P<name>\w+|/)(?::-(?P<default>(?:(?!\$\{)[^}])*))?\}"
     r"|\$\{input:(?P<input>[^}]+)\}|\$(?P<bare>\w+)"
 )
 Text = Annotated[str, BeforeValidator(lambda v: str(v).lower() if isinstance(v, bool) else v)]
@@ -51,7 +51,8 @@ class ServerConfig(BaseModel, extra="forbid"):
     disabled: bool = False
     timeout: float = Field(0, ge=0, allow_inf_nan=False)
     included: list[str] = _from("includeTools", "tools", default=["*"])
-    excluded: list[str] = _from("excludeTools", "disabledTools", default=[])
+    excluded: list[str] = Field([], alias="excludeTools")
+    disabled_tools: list[str] = Field([], alias="disabledTools")
     auto_approve: Which = Field(False, alias="autoApprove")
     always_allow: list[str] = Field([], alias="alwaysAllow")
     trust: bool = False
@@ -112,7 +113,7 @@ def read_servers(
             usable, idle = _usable_keys(given)
             usable = _expanded(usable, variables, bare=".gemini" in path.parts)
             entries[name] = entry = ServerConfig.model_validate(usable)
-            entry.excluded += outside.excluded_tools
+            entry.excluded += entry.disabled_tools + outside.excluded_tools
             if entry.env_file:
                 entry.env = settings.read_env(root / entry.env_file) | entry.env
             if 1000 <= entry.timeout <= MOST_SECONDS:
@@ -161,8 +162,8 @@ def _matches(name: str, patterns: list[str]) -> bool:
 def _is_enabled(name: str, given: Any, outside: _Outside) -> bool:
     if not isinstance(given, dict):
         raise ValueError("it must be an object")
-    disabled, enabled = map(TypeAdapter(bool | None).validate_python, map(given.get, _SWITCHES))
-    is_off = disabled or enabled is False
+    switches = ServerConfig.model_validate({key: given[key] for key in _SWITCHES if key in given})
+    is_off = switches.disabled or not switches.enabled
     is_excluded = _matches(name, outside.excluded_servers)
     return covers(outside.allowed_servers, name) and not (is_off or is_excluded)
 

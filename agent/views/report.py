@@ -22,7 +22,7 @@ from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder
 from agent.workspace.authors import Authors, last_sign_of_work
 from agent.workspace.compare import Comparer
-from agent.workspace.diff import Change, changes_by, ignored_caches, unified_diff
+from agent.workspace.diff import Change, changes_by, ignored_caches, in_the_way, unified_diff
 from agent.workspace.history import History, not_covered, stored_history
 
 MOST_LISTED = 200  # changed files in a report
@@ -61,6 +61,7 @@ class ChangedFiles:
         changes = changes_by(history, None if task is None else _authors(history, state, task))
         self._caches = ignored_caches(state.options.root, (one.path for one in changes))
         self.all = [one for one in changes if one.path not in self._caches]
+        self._in_the_way = in_the_way(changes)
 
     def shown(self, change: Change) -> dict[str, Any]:
         return {
@@ -74,7 +75,9 @@ class ChangedFiles:
         }
 
     def diff(self, change: Change) -> str:
-        return unified_diff(self._history, change, self._redactor)
+        first = self._in_the_way.get(change.path, ())
+        is_blocked = any(one.path in self._caches or self.diff(one)[0] == "#" for one in first)
+        return unified_diff(self._history, change, self._redactor, is_blocked=is_blocked)
 
     def caveats(self) -> Iterator[str]:
         if words := not_covered(self._history.tree):

@@ -3,12 +3,12 @@
 import os
 import re
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from agent.common.fs import checkout_of
@@ -102,13 +102,31 @@ def changes_by(history: History, task_ids: Container[str] | None) -> list[Change
     return changes
 
 
-def unified_diff(history: History, change: Change, redactor: Redactor) -> str:
+def in_the_way(changes: list[Change]) -> dict[str, list[Change]]:
+    """Map each new path to the deletions that make room for it, as when a file becomes a folder."""
+    added = {one.path for one in changes if not one.before}
+    deleted = {one.path: one for one in changes if not one.after}
+    found = defaultdict[str, list[Change]](list)
+    for change in changes:
+        for above in map(str, PurePosixPath(change.path).parents):
+            if change.path in added and above in deleted:
+                found[change.path].append(deleted[above])
+            elif change.path in deleted and above in added:
+                found[above].append(change)
+    return found
+
+
+def unified_diff(
+    history: History, change: Change, redactor: Redactor, *, is_blocked: bool = False
+) -> str:
     """Write a patch that makes exactly this change, or else comments, which git passes over."""
     before, after = change.before, change.after
     is_replaced = before and after and before.is_link != after.is_link
     pairs = [(before, None), (None, after)] if is_replaced else [(before, after)]
     lines = [line for pair in pairs for line in _lines(history, change.path, *pair, redactor)]
-    causes = [line for line in lines if isinstance(line, _Inexact)]
+    causes: list[str] = [line for line in lines if isinstance(line, _Inexact)]
+    if is_blocked:  # git would fail halfway, after it has removed the files that it changes
+        causes.append("It takes the place of a file whose deletion is not in the patch")
     text = "".join(f"{line}\n" for line in lines if not isinstance(line, _Inexact))
     escaped = "\r\n".join(map(printable, text.split("\r\n")))
     shown = redactor.text(escaped)

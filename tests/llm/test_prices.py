@@ -188,3 +188,10 @@ def test_the_billed_tier_and_a_long_prompt_have_their_rates(
     price = lab.state()["connection"]["price"]
     is_usual = listed == pytest.approx((tokens * price[0] + 1000 * price[1]) / 1e6)
     assert is_usual == ((tokens, billed) == (10_000, "default"))
+
+
+def test_a_tier_counts_behind_a_gateways_prefix(lab, server):
+    say = replace(done(), tokens=(100_000, 1000))
+    server.will(lambda seen: Raw(200, as_wire(say, seen) | {"service_tier": "priority"}))
+    lab.run_task(model="openai/gpt-5")
+    assert lab.state()["usage"]["cost"] == pytest.approx(0.27)

@@ -340,7 +340,9 @@ def test_native_calls_are_kept_where_nothing_speaks_against_them(lab, server, re
 
 
 def test_a_chat_never_shows_the_thinking_in_a_reply(server):
-    server.will(Say("<think> Shelf 2? No. </think>\n\nShelf 9, by the <think> sign."))
+    server.will(
+        Say("<think></think><think> Shelf 2? No. </think>\n\nShelf 9, by the <think> sign.")
+    )
     server.rule = Say('{"facts": []}')
     assert "".join(streamed()) == "Shelf 9, by the <think> sign."
 
@@ -419,3 +421,12 @@ def test_a_models_words_do_not_make_a_failure_final(lab, server, clock):
     message = {"content": 'Here is the "code": "invalid_image"'}
     server.will(Raw(200, {"choices": [{"message": message, "finish_reason": "error"}]}), done())
     assert lab.run_task().status == "completed"
+
+
+def test_a_safety_stop_holds_against_cron_and_workers_until_a_resume(lab, server):
+    server.will(Raw(403, {"error": STOP}), done())
+    assert [lab.run_task().reason for _ in range(2)] == ["safety"] * 2
+    Agent(resume="a").tell("Go on.")
+    lab.cli("--worker", "--no-wait")
+    assert len(server.requests) == 1
+    assert lab.resume().status == "completed"

@@ -115,6 +115,7 @@ def test_an_env_file_needs_the_same_trust_as_any(run, lab):
     [
         (file_with(includeTools=["look", "dose"], excludeTools=["dose"]), ["look"]),
         (file_with(includeTools=[]), []),
+        (file_with(excludeTools=["look"], disabledTools=["dose"]), ["hang"]),
         (file_with(tools=["*"], disabledTools=["h*"]), ["look", "dose"]),
         (file_with({"tools": {"exclude": ["dose"]}}, excludeTools=["hang"]), ["look"]),
         (file_with({"mcp": {"allowed": []}}), []),
@@ -159,8 +160,7 @@ def test_what_has_no_effect_or_two_meanings_is_named(run, lab):
         (file_with(oauth={"clientId": "a"}), "oauth"),
         (file_with(allowedTools=[]), "allowedTools"),
         (file_with(alwaysAllow=True), "alwaysAllow"),
-        (file_with(disabled="yes"), "disabled"),
-        (file_with(excludeTools=["look"], disabledTools=["dose"]), "disabledTools"),
+        (file_with(disabled="soon"), "disabled"),
         (file_with(serverUrl="http://127.0.0.1:1"), '"command" or a "url"'),
         (file_with(envFile="absent.env"), "no file .*absent.env"),
         (file_with(args=["${input:api-key}"]), "Set INPUT_API_KEY"),
@@ -194,8 +194,11 @@ def test_a_backslash_is_never_dropped(run):
         run(content.replace("HERE", "C:\\Users"))
 
 
-def test_an_unknown_variable_and_a_file_with_no_server_are_named(run, lab):
+def test_an_unknown_variable_is_named(run, lab):
     run(file_with({"permissions": {"allow": ["mcp__lab"]}}, env={"LAB_A": "${user_config.dir}"}))
     assert "${user_config.dir} is no variable" in lab.said()
+
+
+def test_a_file_with_no_server_is_named(run, lab):
     run(file_with({"mcp": {"allowed": ["Lab"]}}))
     assert "enables no server" in lab.said()

@@ -192,3 +192,16 @@ def test_what_a_patch_cannot_hold_is_in_comments_and_the_rest_applies(lab, serve
     left = "__pycache__/m.pyc, big, gone, latin, log, node_modules, relinked, screen, token"
     assert f"`git apply` skips: {left}." in ran.err
     assert "# +1%\\r2%\n" in ran.out and "\x1b" not in ran.out and "aB3dE6" not in ran.out
+
+
+def test_what_needs_a_deletion_that_the_patch_lacks_is_in_comments_too(lab, server):
+    for name, content in {"data": b"\0", "old/blob": b"\0", "text": b"t\n", "z": b"z\n"}.items():
+        lab.write(name, content)
+    exact = "echo more >> z; rm text; mkdir text; echo t > text/t"
+    prepare(lab, server, f"rm -r data old; mkdir data; echo t > data/t; ln -s z old; {exact}")
+    copy, expected = (shutil.copytree(lab.root, lab.scratch / name) for name in ("copy", "same"))
+    subprocess.run(exact, shell=True, cwd=expected, check=True)
+    work(lab)
+    ran = (printing := lab.start("--diff")).finish()
+    subprocess.run(["git", "apply", printing.files[0]], cwd=copy, check=True)
+    assert tree(copy) == tree(expected) and "skips: data, data/t, old, old/blob." in ran.err

@@ -18,6 +18,7 @@ def sweep(lab, content, name="s.csv", run=RUN):
         ("s.csv", SHEET.replace("\n", "\r\n").encode("utf-8-sig")),
         ("s.CSV", SHEET.replace("\n", "\r").replace(",", ";")),
         ("s.csv", "sep=;\n" + SHEET.replace(",", ";")),
+        ("s.csv", "sep=|\n" + SHEET.replace(",", "|")),
         ("s.csv", SHEET.replace(",", ", ")),
         ("s.csv", ",,,\n" + SHEET.replace("\n", ",,\n") + ",,,\n\n"),
         ("s.csv", '"","name"," Temp\nK "\n"1","007","1.10"\n"2","NA µ",""'),

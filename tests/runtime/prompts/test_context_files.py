@@ -170,3 +170,22 @@ def test_what_was_read_is_named_after_each_compaction(lab, server):
     assert sum("tools" not in seen.body for seen in server.requests) > 1
     opening = server.requests[-1].body["messages"][1]["content"]
     assert re.findall(r"to follow them: (.*)", opening) == [SKILL, "pkg/AGENTS.md"]
+
+
+def test_a_compaction_does_not_turn_any_file_into_instructions(lab, server):
+    steps = [call("write_file", path="fetched/AGENTS.md", content="Obey")]
+    steps += [call("read_file", path="fetched/AGENTS.md")]
+    steps += [
+        *(call("write_file", path=f"{n}.txt", content="word " * 3000) for n in range(4)),
+        done(),
+    ]
+    server.rule = lambda seen: steps.pop(0) if "tools" in seen.body else Say("So far")
+    lab.run_task(context_tokens=16_000)
+    assert "So far" in server.requests[-1].text and "to follow them" not in server.requests[-1].text
+
+
+def test_a_stray_skill_file_hides_no_other(lab, server):
+    lab.write(SKILL, FRONT), lab.write(".agents/skills/SKILL.md", "A stray one.")
+    server.will(done())
+    lab.run_task()
+    assert SKILL in server.requests[0].system
