@@ -125,7 +125,8 @@ def test_show_tells_a_queued_job_from_a_running_one(lab, slurm):
     held = {"run": HELD, "resources": {"options": {"begin": "now+1hour"}}}
     running = lab.start("--id", "a", "--plan", lab.plan(held), "--executor", "slurm")
     until(lambda: "Submitted as job" in running.err)
-    assert "A command is queued" in lab.cli("--show").out
+    assert "A command is queued" in (shown := lab.cli("--show").out)
+    assert f"Cluster jobs queued: {slurm.jobs('pending')[0]}" in shown
     slurm("scontrol", "update", f"job={slurm.jobs('pending')[0]}", "StartTime=now")
     until(lab.ledger)
     assert "A command is running" in lab.cli("--show").out

@@ -386,3 +386,23 @@ def test_an_unexpected_error_in_watching_the_server_ends_the_worker(lab, tempora
     monkeypatch.setattr(internals.temporal_worker, "scan", lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         asyncio.run(asyncio.wait_for(Worker(temporal=temporal.address).arun(), 60))
+
+
+def test_heartbeats_are_as_rare_as_the_takeover_time_allows(lab, fleet, temporal):
+    fleet.submit("a", [call("mark_and_block", text="A")], temporal=temporal.address)
+    fleet.worker("--temporal", temporal.address)
+    until(lab.ledger)
+    beats = set()
+
+    async def watch(client):
+        [run] = [one async for one in client.list_workflows(f"TaskQueue = '{temporal.queue}'")]
+        while len(beats - {0}) < 2:
+            described = await client.get_workflow_handle(run.id).describe()
+            [activity] = described.raw_description.pending_activities
+            assert activity.attempt == 1
+            beats.add(activity.last_heartbeat_time.ToSeconds())
+            await asyncio.sleep(0.5)
+
+    temporal.ask(watch)
+    first, second = sorted(beats - {0})
+    assert second - first >= 15
