@@ -4,6 +4,7 @@ Every decision in this package is a pure function of the state: none reads a dis
 model. This file takes a reply's calls from request to result.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
@@ -209,7 +210,7 @@ def _finished(result: FinishCall) -> ev.CallFinished:
         name=result.call.name,
         content=text,
         outcome=result.outcome,
-        seconds=round(result.seconds, 3),
+        seconds=math.ceil(result.seconds * 1000) / 1000,  # up, so that a timeout uses all the time
         images=result.images,
     )
 
