@@ -9,7 +9,6 @@ import sys
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
-from difflib import get_close_matches
 from functools import cache
 from importlib import import_module
 from typing import Any, Literal, get_args, get_origin
@@ -141,6 +140,8 @@ def parse(argv: list[str]) -> tuple[str, Namespace]:
         _add_option(parser, name)
     args, unknown = parser.parse_known_args(argv)
     if unknown:
+        from difflib import get_close_matches
+
         close = get_close_matches(unknown[0], map(flag, (*ACTIONS, *OPTIONS)), 1, cutoff=0.75)
         advice = f". Did you mean {close[0]}?" if close else ""
         parser.error(f"unrecognized arguments: {' '.join(unknown)}{advice}")

@@ -8,7 +8,6 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from agent.common.errors import UsageError
-from agent.common.fs import read_bytes, read_text
+from agent.common.fs import decoded, read_bytes, read_text
 from agent.common.text import some_of
 
 MOST_BYTES = 10_000_000
@@ -63,15 +62,17 @@ def read_commented(path: Path) -> Any:
     return _read(path, _json5 if path.suffix.lower().startswith(".json") else _yaml)[0]
 
 
-def read_list(path: Path, template: str) -> tuple[Any, bytes]:
-    """Read a sweep's file. Of a sheet, each placeholder in `template` must name a column."""
-    if path.suffix.lower() not in SHEETS:
-        return read_document(path)
-    return _sheet(path, template), read_bytes(path, MOST_BYTES)
+def read_list(path: Path, template: str) -> tuple[Any, str]:
+    """Return a sweep's items and their file's text. `template` may name only a sheet's columns."""
+    if path.suffix.lower() in SHEETS:
+        text = read_text(path, MOST_BYTES)
+        return _sheet(path, text, template), text
+    found, data = read_document(path)
+    return found, decoded(data, "replace")
 
 
-def _sheet(path: Path, template: str) -> list[dict[str, str]]:
-    (first, header), *rows = list(_rows(path)) or [(1, [])]
+def _sheet(path: Path, text: str, template: str) -> list[dict[str, str]]:
+    (first, header), *rows = list(_rows(path, text)) or [(1, [])]
     names = [re.sub(r"[^\w-]+", " ", cell).strip().replace(" ", "_") for cell in header]
     columns = {name: place for place, name in enumerate(names) if name}
     where, fields = f"{path.name}, line {first}", [f"{{item.{name}}}" for name in columns]
@@ -97,9 +98,8 @@ def _sheet(path: Path, template: str) -> list[dict[str, str]]:
     return [{name: cells[place] for name, place in columns.items()} for _, cells in rows]
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, text: str) -> Iterator[tuple[int, list[str]]]:
     """Yield each row that is not empty, with its line. Excel takes `sep=;` as a hint."""
-    text, line = read_text(path, MOST_BYTES), 1
     if hint := re.match(r"sep=(.)(?=\n)", text):
         text = text[hint.end() :]
     header = re.sub(r'"[^"]*"', "", text).lstrip("\n ").partition("\n")[0]
@@ -108,6 +108,7 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     separator = stated or next((one for one in "\t;" if one in header), ",")
     is_spaced = 0 < header.count(separator) == header.count(f"{separator} ")  # as typed by hand
     rows = csv.reader(StringIO(text), delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    line = 1
     try:
         for cells in rows:
             if any(map(str.strip, cells)):
@@ -173,9 +174,6 @@ def _json5(data: bytes) -> Any:
 
 def loose_json(text: str, number: type[Bare] | None = None) -> Any:
     """Parse JSON that may have comments, trailing commas, single quotes and bare keys."""
-    with suppress(ValueError):
-        if not number:  # the caller has not tried this, which is much faster
-            return json.loads(text, strict=False)
     from json5 import parse
 
     numbers: dict[str, Any] = {"parse_int": number, "parse_float": number}

@@ -103,7 +103,9 @@ def _listed_cost(
     for name, seller in _listings(connection, options):
         with suppress(LookupError):
             costs.append(_highest_cost(name, day, counts, price_context=tier, **seller))
-    return max(costs if tier else costs[:1], default=None)
+        if costs and not tier:
+            break
+    return max(costs, default=None)
 
 
 def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:

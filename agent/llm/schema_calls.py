@@ -104,19 +104,25 @@ def read(reply: Reply) -> Reply:
     return reply
 
 
-def loads_reply(text: str) -> object:
+def loads_reply(text: str, key: str) -> object:
     """Parse a plan or facts, which may stand in a fence or in prose, and may be written loosely.
 
-    JSON that is cut off, or a reply with several objects, raises ValueError.
+    A bare list is put under `key`. JSON that is cut off, or several objects, raise ValueError.
     """
     text = _FENCE.sub("", text.strip())
     start, end = text.find("{"), text.rfind("}") + 1
     if text[:start].rstrip().endswith("["):  # a list of objects
         start, end = text.rfind("[", 0, start), text.rfind("]") + 1
+    if start >= 0 and "{" not in text[end:]:
+        text = text[start:end]
     try:
-        return loose_json(text if start < 0 or "{" in text[end:] else text[start:end])
+        try:
+            found = json.loads(text, strict=False)  # which is much faster
+        except ValueError:
+            found = loose_json(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+    return {key: found} if isinstance(found, list) else found
 
 
 def tight(value: object) -> str:

@@ -229,9 +229,7 @@ def _as_messages(text: str) -> list[Message]:
 
 def _facts_in(reply: Reply, turns: Sequence[Turn], known: Sequence[Fact]) -> list[Fact]:
     """Keep the facts whose value the user stated. Raise ValueError for an unusable reply."""
-    found = loads_reply(reply.text)
-    extracted = _Extracted.model_validate({"facts": found} if isinstance(found, list) else found)
-    pairs = extracted.facts[:MOST_FACTS_PER_TURN]
+    pairs = _Extracted.model_validate(loads_reply(reply.text, "facts")).facts[:MOST_FACTS_PER_TURN]
     facts, as_typed = {}, {spaced(fact.key).strip(): fact.key for fact in known}
     for turn in turns:
         for quote in statements(turn.text):  # in order, so that the later of two values wins

@@ -307,8 +307,8 @@ def _in_file(name: str, sweep: Definition, root: Path, redactor: Redactor) -> li
     if (path := root / name).exists() and not path.is_file():  # reading a pipe could never end
         raise ValueError(f"{name} is not a regular file")
     template = "\n".join((sweep.run or sweep.description, sweep.check or "", *sweep.inputs))
-    found, data = read_list(path, template)
-    if secret := redactor.secret_in(decoded(data, "replace"), by_shape=True):
+    found, text = read_list(path, template)
+    if secret := redactor.secret_in(text, by_shape=True):
         raise ValueError(f"{name} holds {secret}, which cannot be stored")
     if not isinstance(found, list):
         raise ValueError(f'{name} is not a list. Give JSON such as ["a", "b"], *.csv or *.tsv')

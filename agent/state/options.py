@@ -341,7 +341,7 @@ class Quirks(Frozen):
     # Past the window, the server refuses a request, or drops messages.
     window: int | None = field(default=None, metadata={"gt": 0})
     window_stated: str = ""  # what --context-tokens or the server said when that was learnt
-    # Only format 2 set this. Now a task drops its own reasoning when that is refused.
+    # Nothing reads this. Format 2 stores it, so its checkpoints and events need the field.
     reasoning_after: int | None = field(default=None, metadata={"ge": 0})
     # From a long Retry-After, and the first of those since the last reply.
     not_before: Annotated[datetime, CheckedBy(_check_zone)] | None = None

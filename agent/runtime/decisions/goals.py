@@ -166,13 +166,12 @@ def _read(reply: Reply) -> _Plan:
     if reply.filtered:
         raise ValueError("the provider's content filter stopped it")
     try:
-        found = loads_reply(reply.text)
+        found = loads_reply(reply.text, "tasks")
     except ValueError as error:
         if reply.cut_off:
             raise ValueError("it was cut off, so make it shorter") from None
         raise ValueError(f"it is not JSON ({error})") from None
-    plan = {"tasks": found} if isinstance(found, list) else found
-    return _Plan.model_validate(Redactor().value(plan))
+    return _Plan.model_validate(Redactor().value(found))
 
 
 def _tasks(state: AgentState, plan: _Plan) -> tuple[Definition, ...]:

@@ -13,13 +13,7 @@ from agent.common.text import as_text, one_line
 from agent.llm.interface import Json, Prompt
 from agent.llm.schemas import portable
 from agent.runtime.prompts import feedback
-from agent.state.model import (
-    ENDING_TOOLS,
-    AgentState,
-    Call,
-    ContextFiles,
-    Message,
-)
+from agent.state.model import ENDING_TOOLS, AgentState, Call, ContextFiles, Message
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools import images, planning, workflow
