@@ -78,6 +78,11 @@ class Progress:
     def limits(self) -> list[queries.Limit]:
         return queries.limits(self._state)
 
+    @property
+    def window(self) -> str | None:
+        """Say which context window applies, if the agent uses a model on a server."""
+        return queries.window_text(self._state) if queries.has_a_server(self._state) else None
+
     def task(self, id: str) -> dict[str, Any] | None:
         return task.shown if (task := self._state.tasks.get(id)) else None
 

@@ -274,6 +274,8 @@ def _banner_fields(
     if connection and provider != "mock":
         provider += f", {connection.model} at {connection.base_url}"
     yield "Provider", f"{provider} ({event.why})"
+    if connection and now.window:
+        yield "Window", now.window
     if options.workspace != os.path.realpath(os.curdir):
         yield "Works in", options.workspace
     files = event.context_files

@@ -28,6 +28,24 @@ def one_line(text: str, limit: int) -> str:
     return shorten(" ".join(text.split()), limit)
 
 
+def both_ends(text: str, limit: int, gap: str = " … ") -> str:
+    """Shorten a text in the middle. More of its end stays, since a log ends with its result."""
+    if len(text) <= limit:
+        return text
+    kept = max(limit - len(gap), 3)
+    return text[: kept // 3] + gap + text[kept // 3 - kept :]
+
+
+def fair_share(sizes: Iterable[int], budget: int) -> int:
+    """Return the largest size to which these can be cut so that together they fit the budget."""
+    ordered = sorted(sizes)
+    for place, size in enumerate(ordered):
+        if size > (share := budget // (len(ordered) - place)):
+            return share
+        budget -= size
+    return max(ordered, default=0)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

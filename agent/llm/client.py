@@ -28,13 +28,11 @@ from agent.llm.retries import (
 from agent.llm.schema_calls import EXAMPLES_SIZE
 from agent.llm.schemas import is_external
 from agent.state.model import Message, Usage
-from agent.state.options import Connection, Options
+from agent.state.options import ASSUMED_WINDOW, Connection, Options
 
 SECONDS_BEFORE_FALLBACK = 2  # of retries, so that one failed request changes no model
 SECONDS_BEFORE_RETURN = 60
 SECONDS_GONE = 3600  # before a model that was not found is tried again
-ASSUMED_WINDOW = 32_000
-LARGEST_WINDOW = 100_000  # past this, a step costs much more and gains little
 SMALLEST_WINDOW = 1500
 TASKS_TRACKED = 100
 MOST_CHARACTERS_PER_TOKEN = 4.5  # in ordinary text
@@ -45,7 +43,7 @@ FULL = 0.7  # of the window; the rest is for the reply, and for error in the est
 class Context:
     """Tracks the context window. Sizes are in characters, turned to tokens at a measured rate."""
 
-    stated: int | None = None  # by the user or the server
+    stated: int | None = None  # by the user, the server or the price table
     shrunk: int | None = None  # after the server refused a request
     overflows: int = 0  # in a row
     characters_per_token: float = 3.5
@@ -53,7 +51,8 @@ class Context:
 
     @property
     def window(self) -> int:
-        return min(self.stated or ASSUMED_WINDOW, self.shrunk or LARGEST_WINDOW)
+        stated = self.stated or ASSUMED_WINDOW
+        return min(stated, self.shrunk or stated)
 
     @property
     def budget(self) -> int:
@@ -171,7 +170,9 @@ class ModelClient:
 
     async def _learn_traits(self) -> None:
         self.traits = await self._chain[0].model.traits()
-        if (stated := self._options.context_tokens or self.traits.window) != self.context.stated:
+        listed = self._chain[0].connection.window
+        stated = self._options.context_tokens or self.traits.window or listed
+        if stated != self.context.stated:
             self.context.stated, self.context.shrunk = stated, None
 
     async def _call(self, prompt: Prompt, size: int) -> tuple[Reply, Usage]:

@@ -33,7 +33,7 @@ class MockModel:
         return reply
 
     async def traits(self) -> Traits:
-        return Traits(1_000_000)
+        return Traits(100_000)
 
 
 def _next_call(prompt: Prompt) -> RawCall:

@@ -1,4 +1,7 @@
-"""Find what a model costs: from --price, from the reply, or from the `genai-prices` table."""
+"""Find what a model costs: from --price, from the reply, or from the `genai-prices` table.
+
+That table also has each model's context window.
+"""
 
 import re
 import threading
@@ -7,17 +10,21 @@ from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, date, datetime, time
 from functools import lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from agent.common import threads
 from agent.common.errors import UsageError
 from agent.llm.interface import Reply
-from agent.llm.providers import Choice, is_openai_itself
+from agent.llm.providers import ANTHROPIC_URL, Choice, is_openai_itself
 from agent.state.model import Usage
 from agent.state.options import Connection, Options, Price
 
+if TYPE_CHECKING:
+    from genai_prices.types import PriceCalculation
+
 SHORT_PROMPT = 32_000  # tokens; the table has no surcharge that starts lower
+HOSTED_AT_LEAST = 128_000  # the window of a model of OpenAI or Anthropic that is not listed yet
 # Nobody hosts these for free, so behind any gateway they cost about their maker's price.
 _PROPRIETARY = re.compile(r"(?:[\w-]+[/.])*((?:gpt-(?!oss)|o\d|claude|gemini|grok).*)")
 _looking_up = threading.Lock()  # so that agents that start together fill the cache once
@@ -36,9 +43,10 @@ def with_prices(
         own = replace(options, price=None) if _listed(one.connection, options) else options
         return replace(one, connection=_priced(one.connection, own, None))
 
+    connection = _priced(choice.connection, options, earlier, charged=charged)
     return replace(
         choice,
-        connection=_priced(choice.connection, options, earlier, charged=charged),
+        connection=replace(connection, window=_listed_window(connection, options, earlier)),
         fallbacks=tuple(map(other, choice.fallbacks)),
         summary=choice.summary and other(choice.summary),
     )
@@ -87,12 +95,24 @@ def _is_openrouter(connection: Connection) -> bool:
 
 
 def _listed(connection: Connection, options: Options) -> tuple[Price, Price] | None:
-    is_sold = connection.provider in ("openai", "anthropic")
-    for name, seller in _listings(connection, options) if is_sold else ():
+    for name, seller in _listings(connection, options):
         with _looking_up:
             if prices := _prices(name, datetime.now(UTC).date(), **seller):
                 return prices
     return None
+
+
+def _listed_window(
+    connection: Connection, options: Options, earlier: Connection | None
+) -> int | None:
+    if earlier and earlier.origin == connection.origin and earlier.window:
+        return earlier.window  # so that a resume need not load the table
+    for name, seller in _listings(connection, options):
+        with _looking_up, suppress(LookupError):
+            if window := _looked_up(name, {"input_tokens": 1}, **seller).model.context_window:
+                return window
+    is_hosted = is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL
+    return HOSTED_AT_LEAST if is_hosted else None
 
 
 def _listed_cost(
@@ -110,6 +130,8 @@ def _listed_cost(
 
 def _listings(connection: Connection, options: Options) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield each name and seller to try in `calc_price`. Most local servers have none."""
+    if connection.provider not in ("openai", "anthropic"):
+        return
     url = connection.base_url
     model = connection.model.removeprefix("models/")  # Gemini takes a name with or without it
     is_free = model.endswith(":free")
@@ -143,12 +165,12 @@ def _prices(model: str, day: date, **seller: Any) -> tuple[Price, Price] | None:
 
 def _highest_cost(model: str, day: date, counts: dict[str, int], **terms: Any) -> float:
     """Price a call at its dearest hour, since some prices fall at night, or raise LookupError."""
+    hours = (datetime.combine(day, time(hour), UTC) for hour in range(24))
+    costs = (_looked_up(model, counts, genai_request_timestamp=hour, **terms) for hour in hours)
+    return float(max(cost.total_price for cost in costs))
+
+
+def _looked_up(model: str, counts: dict[str, int], **terms: Any) -> "PriceCalculation":
     import genai_prices  # its tables take 20 MB
 
-    usage = genai_prices.Usage(**counts)
-    hours = (datetime.combine(day, time(hour), UTC) for hour in range(24))
-    costs = (
-        genai_prices.calc_price(usage, model, genai_request_timestamp=hour, **terms)
-        for hour in hours
-    )
-    return float(max(cost.total_price for cost in costs))
+    return genai_prices.calc_price(genai_prices.Usage(**counts), model, **terms)

@@ -32,7 +32,6 @@ if TYPE_CHECKING:
     from agent.llm.openai_client import Client
 
 OLLAMA_DEFAULT = 4096
-HOSTED_AT_LEAST = 128_000
 NATIVE_CALLS_FROM = 3.5e9  # parameters; a "3B" model has a little over 3 billion
 _WIRES = {"chat": chat_completions, "responses": responses, "messages": messages}
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([MB])")
@@ -92,7 +91,7 @@ class RemoteModel:
         """Ask the server for its context size, which each kind of server reports differently."""
         client, connection = await self._connect(), self._connection
         if is_openai_itself(connection.base_url) or connection.base_url == ANTHROPIC_URL:
-            return Traits(HOSTED_AT_LEAST)
+            return Traits()  # they report none, and the price table has it
         try:
             if connection.provider == "ollama":
                 return await _of_ollama(client, connection)

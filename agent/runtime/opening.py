@@ -305,8 +305,8 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
     before = state.options.model_dump(exclude=_NOT_REPORTED)
     after = setup.options.model_dump(exclude=_NOT_REPORTED)
     if state.connection and setup.choice:
-        before |= state.connection.model_dump(exclude={"keyed"})
-        after |= setup.choice.connection.model_dump(exclude={"keyed"})
+        before |= state.connection.model_dump(exclude={"keyed", "window"})
+        after |= setup.choice.connection.model_dump(exclude={"keyed", "window"})
     for name, value in after.items():
         if value != before[name]:
             how = "." if name in _NOT_QUOTED else f": {_say(before[name])} -> {_say(value)}"

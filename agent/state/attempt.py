@@ -230,6 +230,7 @@ class Recovery(Frozen):
     ran_once: tuple[str, ...] = ()  # `once` commands that had run, and that a redo has removed
     output: str | None = None  # the typed result, as JSON, until more work begins
     output_asked: bool = False  # a task was added to give it
+    earlier_answer: str | None = None  # to the goal before this one
 
 
 class CycleAnswer(Frozen):

@@ -58,6 +58,8 @@ def describe(event: ev.Event, *, looking_on: bool = False) -> Iterator[Remark]:
             yield Remark(f"The check `{one_line(command, 80)}` failed: {output}", "yellow")
         case ev.Compacted(dropped=count):
             yield Remark(f"Compacted {count} messages to make room.", "dim")
+        case ev.Masked(results=results, unseen=True):
+            yield Remark(f"Cut {counted(len(results), 'new result')} to fit the window.", "dim")
         case ev.Masked(results=results) if results:
             yield Remark(f"Masked {counted(len(results), 'old result')} in the prompt.", "dim")
         case ev.TaskStarted(dropped=names) if names:

@@ -267,6 +267,7 @@ class Masked(Event):
     task_id: str | None  # None for what the planner has read
     results: dict[str, str]  # by call id
     reasoning: bool = False  # the task's reasoning so far is left out too
+    unseen: bool = False  # they are excerpts of new results, which did not fit together
 
 
 class CallStarted(TaskEvent):

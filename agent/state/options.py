@@ -19,6 +19,7 @@ Wire = Api | Literal["messages"]
 ToolCalls = Literal["auto", "native", "schema"]
 Executor = Literal["local", "slurm", "pbs", "lsf"]
 Price = tuple[float, float]  # dollars for a million tokens in, and out
+ASSUMED_WINDOW = 32_000  # tokens, of a model that nothing is known about
 
 # The actions. `preview` is --resume with --dry-run.
 RUNS = ("goal", "plan", "resume")
@@ -324,6 +325,7 @@ class Connection(Frozen):
     price: Price | None = None
     cache_price: Price | None = None  # of input that is read from the cache, and written to it
     reports_cost: bool = False  # each reply is expected to give its cost
+    window: int | None = None  # in tokens, as the price table has it
 
     @property
     def origin(self) -> str:
@@ -338,6 +340,7 @@ class Quirks(Frozen):
     small: bool = False  # in parameters, so it gets the short prompt
     vision: bool | None = None  # None until the server has said, or shown, whether it has
     charged: bool = False  # a reply has reported a cost above zero
+    reported_window: int | None = field(default=None, metadata={"gt": 0})  # by the server
     # Past the window, the server refuses a request, or drops messages.
     window: int | None = field(default=None, metadata={"gt": 0})
     window_stated: str = ""  # what --context-tokens or the server said when that was learnt

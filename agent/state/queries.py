@@ -9,7 +9,7 @@ from agent.common.text import format_dollars
 from agent.state import events as ev
 from agent.state.attempt import Background, InJob, InTool, Job, Sleeping
 from agent.state.model import AgentState, Call, Finding, Message, Request
-from agent.state.options import Options
+from agent.state.options import ASSUMED_WINDOW, Options
 from agent.state.task import Definition, Task, Tasks
 
 # The tools that show the workspace itself, and not what was claimed of it.
@@ -76,15 +76,31 @@ def has_a_real_model(state: AgentState) -> bool:
     return bool(state.connection and state.connection.provider != "mock")
 
 
+def has_a_server(state: AgentState) -> bool:
+    return bool(state.connection and state.connection.provider not in ("mock", "scripted"))
+
+
+def window_text(state: AgentState) -> str:
+    """Say which context window applies, and where that figure comes from."""
+    listed, learnt = state.connection and state.connection.window, state.quirks.window
+    sources = (
+        (state.options.context_tokens, "--context-tokens"),
+        (state.quirks.reported_window, "as the server reports"),
+        (listed, "as known for this model; --context-tokens changes it"),
+        (ASSUMED_WINDOW, "assumed, unless the server reports one; --context-tokens sets it"),
+    )
+    tokens, source = next((tokens, source) for tokens, source in sources if tokens)
+    less = f", though the server has taken only {learnt:,}" if learnt and learnt < tokens else ""
+    return f"{tokens:,} tokens ({source}){less}"
+
+
 def most_reviews(state: AgentState) -> int:
     """Return the limit on reviews. By default, only a goal that a model planned has any."""
     options = state.options
     if options.review is not None:
         return options.review
-    is_scripted = state.connection and state.connection.provider == "scripted"
     can_look = options.offers(*INSPECTING.difference(options.without, ["check_command"]))
-    is_planned = state.recovery.tasks and has_a_real_model(state)
-    return DEFAULT_REVIEWS if is_planned and can_look and not is_scripted else 0
+    return DEFAULT_REVIEWS if state.recovery.tasks and can_look and has_a_server(state) else 0
 
 
 def has_a_workspace(state: AgentState) -> bool:

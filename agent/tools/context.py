@@ -50,7 +50,7 @@ class Outputs:
 
     def __init__(self, folder: Path, disk: Disk, redactor: Redactor) -> None:
         self._folder, self._disk, self._redactor = folder, disk, redactor
-        self.limit = EXCERPT  # lowered for a model with a small window
+        self.limit = EXCERPT  # until it is fitted to the model's window
 
     def clip(self, text: str) -> str:
         limit = self.limit

@@ -16,7 +16,7 @@ from agent.llm.interface import Reply
 from agent.llm.schema_calls import loads_reply
 from agent.runtime import actions
 from agent.runtime.actions import Action, Record
-from agent.runtime.prompts import LOOKING_TOOLS, feedback, has_budget_to_look
+from agent.runtime.prompts import feedback, has_budget_to_look, looking_tools
 from agent.state import events as ev
 from agent.state import queries
 from agent.state.conclusion import answer_of, doubts_of, warnings_of
@@ -90,7 +90,7 @@ class _Plan(BaseModel, defer_build=True):
 
 def refusal_to_look(state: AgentState, call: Call, tools: Container[str], budget: int) -> str:
     """Say why the planner's call may not run, or return the empty string if it may."""
-    if call.name not in (allowed := [name for name in LOOKING_TOOLS if name in tools]):
+    if call.name not in (allowed := looking_tools(state, tools)):
         return feedback.ONLY_LOOKING.format(", ".join(allowed))
     if call.fault:
         return feedback.UNUSABLE_CALL.format(call.fault)

@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from agent.jobs.runner import JobRunner
 from agent.llm.interface import Backends
 from agent.runtime.event_log import EventLog
-from agent.runtime.performers.model import PromptSources, RunModel
+from agent.runtime.performers.model import RunModel
 from agent.runtime.performers.protection import Protection
 from agent.runtime.performers.snapshots import Snapshots
+from agent.runtime.performers.sources import PromptSources
 from agent.runtime.setup import Setup, sandbox_of, workspace_of
 from agent.runtime.waiting import InboxReader, Waiter
 from agent.state.model import AgentState
@@ -38,7 +39,7 @@ class RunContext:
         self.protection = Protection(log, setup)
         self.snapshots = Snapshots(log, stop)
         self.model = RunModel(log, self.waiter, setup, backends)
-        self.sources = PromptSources(log, setup, self.workspace)
+        self.sources = PromptSources(log, setup, self.workspace, self.clock)
         self.jobs = JobRunner(
             self.paths.folder,
             self.workspace.root,

@@ -1,53 +1,36 @@
-"""Call a run's model within its limits, and read what its prompts need beyond the state.
+"""Call a run's model within its limits.
 
 `steps.py` builds the prompts and records the replies. Start there to follow a reply's calls.
 """
 
 import asyncio
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from datetime import datetime
-from itertools import islice
 
-from agent.common import threads
 from agent.common.errors import Pause, UsageError
 from agent.llm import interface as llm
 from agent.llm.client import ModelClient
 from agent.llm.prices import with_prices
 from agent.llm.providers import MOCK, Choice, choose
 from agent.llm.retries import RetryPolicy
-from agent.memory.recall import WITHOUT_MEMORY, for_an_agent
-from agent.memory.store import UserStore
+from agent.memory.recall import WITHOUT_MEMORY
 from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
 from agent.runtime.event_log import EventLog
-from agent.runtime.prompts import SHOWN_FILES
-from agent.runtime.prompts.trimming import MOST_PATHS
+from agent.runtime.performers.sources import StableParts
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import NotReadyError, Waiter
 from agent.state import events as ev
-from agent.state.briefing import outline
 from agent.state.model import Usage
-from agent.state.queries import calls_by_schema, has_a_workspace, limits
+from agent.state.queries import calls_by_schema, has_a_server, limits, window_text
 from agent.state.stopping import Interrupted
 from agent.state.task import Task
-from agent.views.report import changed_files
-from agent.workspace.access import Workspace
 
 SMALL_PARAMETERS = 5e9  # a model with fewer gets the short prompt
 SMALL_WINDOW = 16_000  # and so does one with a smaller window
 MOST_OVERFLOWS = 4  # in a row
-MOST_MEMORY = 4000  # characters
-
-
-@dataclass
-class StableParts:
-    """These parts of a system prompt are read once for an attempt, so that it stays the same."""
-
-    plan: list[str]
-    memory: list[str]  # never journaled, so that --forget reaches it
 
 
 class RunModel(ModelClient):
@@ -187,8 +170,12 @@ class RunModel(ModelClient):
             small=traits.parameters < SMALL_PARAMETERS if traits.parameters else state.quirks.small,
             vision=state.quirks.vision if traits.vision is None else traits.vision,
         )
+        if has_a_server(state) and not traits.was_down:
+            told = replace(told, reported_window=traits.window)
         if told != state.quirks:
-            self._log.record(ev.QuirksLearnt(quirks=told))
+            window = window_text(replace(state, quirks=told))
+            note = "" if window == window_text(state) else f"The context window is {window}."
+            self._log.record(ev.QuirksLearnt(quirks=told, note=note))
         if traits.small and state.options.tool_calls == "auto":
             self._log.record(*replies.switch_to_schema(self._log.state, "The model is small"))
 
@@ -224,68 +211,3 @@ class RunModel(ModelClient):
             under_way = self._calls_under_way if limit.flag == "--max-steps" else 0
             if limit.flag != "--max-jobs" and (pause := limit.pause(under_way)):
                 raise pause
-
-
-class PromptSources:
-    """A prompt gets the names of the workspace's files, and the user's memory, from here."""
-
-    def __init__(self, log: EventLog, setup: Setup, workspace: Workspace) -> None:
-        self._log, self._setup, self._workspace = log, setup, workspace
-        self._parts: dict[object, StableParts] = {}
-
-    async def files(self) -> list[str]:
-        return await threads.run(lambda: self._names(SHOWN_FILES + 1))
-
-    async def changed_files(self, task: Task) -> list[str]:
-        """List the files that the agent has changed, which only a review is told of."""
-        if task.definition.role != "review":
-            return []
-        log, state = self._log, self._log.state
-        return await threads.run(lambda: changed_files(log.writer.paths, state, log.redactor))
-
-    async def paths(self, said: str) -> list[str]:
-        """List the files that a call could name: the visible ones, and hidden ones in `said`."""
-
-        def find() -> list[str]:
-            hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
-            there = (name for name in hidden if (self._workspace.root / name[:200]).is_file())
-            return [*self._names(MOST_PATHS + 1), *sorted(there)]
-
-        return await threads.run(find)
-
-    async def stable_parts(self, task: Task | None, budget: int) -> StableParts:
-        """Return the parts for this attempt at a task or, given None, for planning."""
-        state = self._log.state
-        name = (task.id, task.turn) if task else (state.cycle.number, state.goals_planned)
-        if task and task.definition.role == "chat":  # its opening has the memory
-            return StableParts([], [])
-        if name not in self._parts:
-            notices: list[str] = []
-            memory = await threads.run(lambda: self._memory(budget, notices))
-            for text in notices:
-                self._log.notice(text)
-            tasks = self._log.state.tasks
-            live = {(one.id, one.turn) for one in tasks.in_progress()}
-            self._parts = {key: parts for key, parts in self._parts.items() if key in live}
-            self._parts[name] = StableParts(outline(tasks, task) if task else [], memory)
-        return self._parts[name]
-
-    def _names(self, limit: int) -> list[str]:
-        if not has_a_workspace(self._log.state):
-            return []
-        workspace = self._workspace
-        return list(map(workspace.name_of, islice(workspace.files(workspace.root), limit)))
-
-    def _memory(self, budget: int, notices: list[str]) -> list[str]:
-        state, redactor, setup = self._log.state, self._log.redactor, self._setup
-        user, disk = state.identity.user, self._log.writer.disk
-        url = state.connection.base_url if state.connection else ""
-        try:
-            store = UserStore(setup.given.dir, user, disk, redactor, notices.append)
-            lines = for_an_agent(
-                store, state.goals[-1], min(budget // 10, MOST_MEMORY), url, setup.reranker
-            )
-        except (UsageError, OSError) as error:
-            notices.append(f"Going on without the user's memory: {error}")
-            return []
-        return list(map(redactor.text, lines))

@@ -24,7 +24,7 @@ from agent.runtime.decisions.replies import (
 )
 from agent.runtime.decisions.tasks import finished
 from agent.runtime.performers import RunContext
-from agent.runtime.performers.model import StableParts
+from agent.runtime.performers.sources import StableParts
 from agent.runtime.prompts import feedback, trimming
 from agent.state import events as ev
 from agent.state.briefing import directions_fit
@@ -38,6 +38,8 @@ from agent.tools.schemas import call_arguments
 from agent.tools.workflow import mark_task_complete
 
 LONGEST_SUMMARY = 8000
+LARGEST_EXCERPT = 50_000  # characters of a result or a page, in the largest window
+FOR_A_SUMMARY_MODEL = 240_000  # characters, since its window may be smaller
 LARGEST_ARGUMENTS = 32_000  # kept in the transcript; larger ones go to a file
 LARGEST_COMMAND = 130_000  # any valid one, as JSON: a request for approval must show all of it
 LARGEST_NATIVE = 200_000
@@ -64,8 +66,8 @@ async def ask_model(run: RunContext, task: Task) -> Record:
     await run.snapshots.after_calls()
     parts = await _connect(run, task)
     if not messages_of(run.state, task.id):
-        files = await run.sources.files(), await run.sources.changed_files(task)
-        text = _first_message(run, task, *files, run.model.context.budget)
+        around = await run.sources.surroundings(task)
+        text = _first_message(run, task, around, run.model.context.budget)
         run.log.record(ev.Prompted(task_id=task.id, text=text))
     prompt, size = await _fitting_prompt(run, task, parts)
     if size > run.model.context.budget / FULL:
@@ -91,15 +93,16 @@ async def ask_model(run: RunContext, task: Task) -> Record:
 
 async def plan_goal(run: RunContext) -> Record:
     """Ask the model for a goal's plan, or for what it wants to read first."""
-    parts, files = await _connect(run, None), await run.sources.files()
+    parts, around = await _connect(run, None), await run.sources.surroundings(None)
     if not is_planning(run.state):  # --untell has just withdrawn the goal
         return Record()
     model, budget = run.model, run.model.context.budget
-    first = prompts.first_planning_message(run.state, files, run.clock.now(), budget)
+    first = prompts.first_planning_message(run.state, around, budget)
     if not messages_of(run.state, None):
         run.log.record(ev.Prompted(task_id=None, text=first))
-    tools = [run.tools[name].spec for name in prompts.LOOKING_TOOLS if name in run.tools]
-    if tools and files and not model.is_small and prompts.may_look(run.state, budget):
+    tools = [run.tools[name].spec for name in prompts.looking_tools(run.state, run.tools)]
+    has_sources = around.files or run.state.goals_planned
+    if tools and has_sources and not model.is_small and prompts.may_look(run.state, budget):
         prompt = prompts.looking_prompt(run.state, parts.memory, budget, tools)
     else:  # if the window has shrunk, the stored message was made for a larger one
         shorter = first if model.context.shrunk else None
@@ -118,7 +121,8 @@ async def _connect(run: RunContext, task: Task | None) -> StableParts:
     """Connect to the model, and fit to its window what does not change from step to step."""
     await run.model.connect()
     budget = run.model.context.budget
-    run.outputs.limit = max(min(EXCERPT, budget // 4), 1000)
+    scaled = min(run.model.context.window // 6, LARGEST_EXCERPT)
+    run.outputs.limit = max(min(EXCERPT, budget // 4), scaled, 1000)
     if not directions_fit(run.state, budget):
         run.log.notice_once("directions", _DIRECTIONS_SHORTENED)
     if not prompts.is_context_whole(run.state, budget):
@@ -127,23 +131,20 @@ async def _connect(run: RunContext, task: Task | None) -> StableParts:
 
 
 def _first_message(
-    run: RunContext,
-    task: Task,
-    files: list[str],
-    changed: list[str],
-    budget: int,
-    summary: str = "",
+    run: RunContext, task: Task, around: prompts.Surroundings, budget: int, summary: str = ""
 ) -> str:
     if run.setup.given.chat:
         return summary
-    now = run.clock.now()
-    return prompts.first_task_message(run.state, task, files, changed, now, budget, summary)
+    return prompts.first_task_message(run.state, task, around, budget, summary)
 
 
 async def _fitting_prompt(
     run: RunContext, task: Task, parts: StableParts
 ) -> tuple[llm.Prompt, int]:
-    """Return a prompt and its size. Old results are masked to fit, and then summarised."""
+    """Return a prompt and its size. Old results are masked to fit, and then summarised.
+
+    Only if that is not enough are the new results cut, to excerpts.
+    """
     budget, can_recall = run.model.context.budget, "search_history" in run.tools
     size, files = size_of(prompt := await _prompt(run, task.id, parts)), run.state.context_files
     if results := trimming.masks_for_old_results(
@@ -154,6 +155,13 @@ async def _fitting_prompt(
     if size > budget:
         overhead = size - sum(message.size for message in messages_of(run.state, task.id))
         await _compact(run, task, max(budget - overhead, budget // 4))
+        size = size_of(prompt := await _prompt(run, task.id, parts))
+    if size > budget and (
+        results := trimming.excerpts_of_new_results(
+            messages_of(run.state, task.id), size - budget, can_recall=can_recall
+        )
+    ):
+        run.log.record(ev.Masked(task_id=task.id, results=results, unseen=True))
         size = size_of(prompt := await _prompt(run, task.id, parts))
     return prompt, size
 
@@ -198,25 +206,27 @@ def _as_offered(run: RunContext, tool: Tool, task: Task) -> Tool:
 
 async def _compact(run: RunContext, task: Task, budget: int) -> None:
     """Replace the older messages with a summary, so that the task's messages fit `budget`."""
-    # These are read first, since nothing may delay recording the summary.
-    files = await run.sources.files(), await run.sources.changed_files(task)
+    around = await run.sources.surroundings(task)  # first: nothing may delay recording the summary
     messages = messages_of(run.state, task.id)
-    dropped = trimming.count_to_drop(messages, keep=budget // 4)
-    said, usage = await _summarise(run, task.conversation.summary, messages[1:dropped], budget)
+    dropped = trimming.count_to_drop(messages, budget)
+    said, usage = await _summarise(run, task, messages[1:dropped], budget)
     so_far = sections(said, trimming.what_to_reread(messages[:dropped], run.state.context_files))
-    text = _first_message(run, task, *files, budget // 2, so_far)
+    text = _first_message(run, task, around, budget // 2, so_far)
     run.log.record(
         ev.Compacted(task_id=task.id, dropped=dropped, summary=said, text=text, usage=usage)
     )
 
 
 async def _summarise(
-    run: RunContext, earlier: str, old: list[Message], budget: int
+    run: RunContext, task: Task, old: list[Message], budget: int
 ) -> tuple[str, Usage]:
+    earlier = task.conversation.summary
+    if run.state.options.summary_model:
+        budget = min(budget, FOR_A_SUMMARY_MODEL)
     longest, usage, is_filtered = min(budget // 4, LONGEST_SUMMARY), Usage(), False
     if not old:
         return shorten(earlier, longest), usage
-    prompt = trimming.summary_prompt(earlier, old, max(budget - longest, 0))
+    prompt = trimming.summary_prompt(run.state, task, old, budget - longest)
     try:
         reply, usage = await run.model.ask(prompt, size_of(prompt))
     except llm.ContextOverflowError:

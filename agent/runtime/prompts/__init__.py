@@ -1,19 +1,36 @@
 """Write the prompts for tasks and plans. What was sent stays the same, so that caches hit."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import datetime
+from typing import NamedTuple
 
-from agent.common.text import as_text, fitting, one_line, section, sections, shorten, some_of
+from agent.common.text import (
+    as_text,
+    both_ends,
+    fitting,
+    one_line,
+    section,
+    sections,
+    shorten,
+    some_of,
+)
 from agent.llm.interface import Json, Prompt
 from agent.llm.schema_calls import tight
 from agent.runtime.prompts.feedback import briefing
 from agent.state.attempt import handle_of
 from agent.state.briefing import direction_excerpt, directions_for_a_prompt
+from agent.state.conclusion import answer_of
 from agent.state.model import AGENTS_FILE, AGENTS_PATH, AgentState, ContextFiles, Message
 from agent.state.options import Options
-from agent.state.queries import background_of, confines_the_model, has_a_workspace, messages_of
+from agent.state.queries import (
+    background_of,
+    confines_the_model,
+    has_a_workspace,
+    is_planning,
+    messages_of,
+)
 from agent.state.revision import item_text
 from agent.state.task import Task
 
@@ -30,7 +47,6 @@ PARALLEL = """\
 Tasks can run at the same time. Give each an "after": the numbers, counted from 1, of the earlier \
 tasks whose results it needs; [] if it needs none."""
 MOST_LOOKS = 8  # replies with calls, before a plan
-LOOKING_TOOLS = ("list_files", "search_files", "read_file")
 LOOKING = f"""\
 If the plan depends on what is in the workspace, first look with your tools, in at most \
 {MOST_LOOKS} replies. Leave the work itself to the agent, which will not see what you have read. \
@@ -42,6 +58,7 @@ _EXAMPLES = (
     ["Read book.txt and copy the author's name into author.txt."],
 )
 SHOWN_FILES = 30
+EARLIER_ANSWER = "The answer to the goal before this one (search_history has its steps):\n{}"
 NESTED = "Before you work in one of these folders, read its file and follow it. The nearest holds"
 # A small model follows a few short rules better than many, and has little room for them.
 SHORT = """\
@@ -81,6 +98,16 @@ _RULES = {
 }
 
 
+class Surroundings(NamedTuple):
+    """This is what a first message says of the world outside the agent's state."""
+
+    now: datetime
+    files: Sequence[str] = ()
+    git: str = ""
+    python: str = ""
+    changed_files: Sequence[str] = ()  # only a review is told of them
+
+
 def system_prompt(
     state: AgentState,
     task: Task,
@@ -102,13 +129,7 @@ def system_prompt(
 
 
 def first_task_message(
-    state: AgentState,
-    task: Task,
-    files: Sequence[str],
-    changed_files: Sequence[str],
-    now: datetime,
-    budget: int,
-    summary: str = "",
+    state: AgentState, task: Task, around: Surroundings, budget: int, summary: str = ""
 ) -> str:
     """Write a task's first message, which has all that changes from task to task."""
     unknown = (f"- {one}" for one in reversed(task.outcome_unknown))
@@ -117,10 +138,10 @@ def first_task_message(
         for one in background_of(state, task)
         if not one.ended
     )
-    earlier = shorten(task.result or "", budget // 8)
+    earlier = both_ends(task.result or "", budget // 8)
     return sections(
-        *_situation(state, files, now, budget, task.definition.after),
-        briefing(state, task, changed_files, budget),
+        *_situation(state, around, budget, task.definition.after),
+        briefing(state, task, around.changed_files, budget),
         earlier and f"An earlier attempt at this task ended so: {earlier}",
         section(UNKNOWN, fitting(unknown, budget // 6, "- and earlier ones")),
         summary and f"What you have done on this task so far:\n{summary}",
@@ -147,13 +168,17 @@ def _with_images(images: tuple[str, ...]) -> Message:
     return Message(task_id=None, role="user", content=text, images=images)
 
 
-def first_planning_message(
-    state: AgentState, files: Sequence[str], now: datetime, budget: int
-) -> str:
+def first_planning_message(state: AgentState, around: Surroundings, budget: int) -> str:
     goal = state.goals[state.goals_planned]
     if state.goals_planned:
         goal = direction_excerpt(goal, budget // 3)
-    return sections(*_situation(state, files, now, budget), f"Plan this goal: {goal}")
+    return sections(*_situation(state, around, budget), f"Plan this goal: {goal}")
+
+
+def looking_tools(state: AgentState, tools: Container[str]) -> list[str]:
+    """Name the planner's tools. For a further goal, it may search the earlier steps too."""
+    history = ["search_history"] if state.goals_planned else []
+    return [name for name in ("list_files", "search_files", "read_file", *history) if name in tools]
 
 
 def may_look(state: AgentState, budget: int) -> bool:
@@ -208,7 +233,7 @@ def _looks(messages: Sequence[Message], budget: int) -> Iterator[str]:
     for one in messages:
         if call := calls.get(one.call_id or ""):
             look = f"You called {call.name}({as_text(call.arguments)}). Its result, which is data:"
-            yield shorten(f"{look}\n{one.content}", budget // len(calls))
+            yield both_ends(f"{look}\n{one.content}", budget // len(calls))
 
 
 def _plan_schema(*, parallel: bool) -> Json:
@@ -271,11 +296,11 @@ def _rounded_down(size: int) -> int:
 
 
 def _situation(
-    state: AgentState, files: Sequence[str], now: datetime, budget: int, needed: Iterable[str] = ()
+    state: AgentState, around: Surroundings, budget: int, needed: Iterable[str] = ()
 ) -> list[str]:
-    """Give the date, the files, the results of the `needed` and latest tasks, and the findings."""
-    listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
-    listing, tasks = shorten(listing, budget // 10) or "none", state.tasks
+    """Give the surroundings, the results of the `needed` and latest tasks, and the findings."""
+    tasks = state.tasks
+    earlier = answer_of(state) if is_planning(state) else state.recovery.earlier_answer
     shown = (*filter(None, map(tasks.get, needed)), *tasks.latest_done())
     results = (_result(task, budget // 12) for task in {one.id: one for one in shown}.values())
     findings = (
@@ -283,16 +308,25 @@ def _situation(
         for key, finding in reversed(state.findings.items())
     )
     return [
-        f"Today is {now.astimezone():%Y-%m-%d}.",
+        f"Today is {around.now.astimezone():%Y-%m-%d}.",
         _cycle(state, budget // 10),
-        f"Files in the workspace: {listing}" if has_a_workspace(state) else "",
+        _workspace(state, around, budget // 10) if has_a_workspace(state) else "",
+        EARLIER_ANSWER.format(both_ends(earlier, budget // 6)) if earlier else "",
         section("Results of earlier tasks", _newest(results, budget // 5, "get_progress")),
         section("Findings", _newest(findings, budget // 6, "recall_finding")),
     ]
 
 
+def _workspace(state: AgentState, around: Surroundings, budget: int) -> str:
+    files, git = around.files, around.git and f" ({around.git})"
+    listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
+    place = f"The workspace is {state.options.workspace}{git}. {around.python}".rstrip()
+    return f"{place}\nFiles in the workspace: {shorten(listing, budget) or 'none'}"
+
+
 def _result(task: Task, budget: int) -> str:
-    line = f"- {task.id} ({one_line(task.description, 120)}): {shorten(task.result or '', budget)}"
+    result = both_ends(task.result or "", budget)
+    line = f"- {task.id} ({one_line(task.description, 120)}): {result}"
     if task.is_sweep:
         return f'{line} Read the results with get_progress(task="{task.id}").'
     return f"{line} (This task failed.)" if task.status == "failed" else line

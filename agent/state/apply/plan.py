@@ -7,6 +7,7 @@ from agent.state import events as ev
 from agent.state import revision
 from agent.state.apply.tasks import RECENT, change, with_incident, with_tasks, with_warnings
 from agent.state.attempt import Recovery
+from agent.state.conclusion import answer_of
 from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
 from agent.state.task import Task
@@ -17,7 +18,11 @@ def _on_planned(event: ev.Planned, state: AgentState) -> AgentState:
     return replace(
         with_tasks(state, *map(Task, event.tasks)),
         goals_planned=state.goals_planned + 1,
-        recovery=Recovery(tasks=len(event.tasks), first_turn=state.tasks_started + 1),
+        recovery=Recovery(
+            tasks=len(event.tasks),
+            first_turn=state.tasks_started + 1,
+            earlier_answer=answer_of(state),
+        ),
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
     )
 

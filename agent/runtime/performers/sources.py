@@ -1,0 +1,119 @@
+"""Read what a prompt needs beyond the agent's state."""
+
+import re
+import shutil
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from agent.common import threads
+from agent.common.errors import UsageError
+from agent.common.threads import Clock
+from agent.memory.recall import for_an_agent
+from agent.memory.store import UserStore
+from agent.runtime.event_log import EventLog
+from agent.runtime.prompts import SHOWN_FILES, Surroundings
+from agent.runtime.prompts.trimming import MOST_PATHS
+from agent.runtime.setup import Setup
+from agent.state.briefing import outline
+from agent.state.queries import has_a_workspace
+from agent.state.task import Task
+from agent.views.report import changed_files
+from agent.workspace.access import Workspace
+
+MOST_MEMORY = 4000  # characters
+
+
+@dataclass
+class StableParts:
+    """These parts of a system prompt are read once for an attempt, so that it stays the same."""
+
+    plan: list[str]
+    memory: list[str]  # never journaled, so that --forget reaches it
+
+
+class PromptSources:
+    """A prompt gets its view of the workspace, and the user's memory, from here."""
+
+    def __init__(self, log: EventLog, setup: Setup, workspace: Workspace, clock: Clock) -> None:
+        self._log, self._setup, self._workspace, self._clock = log, setup, workspace, clock
+        self._parts: dict[object, StableParts] = {}
+
+    async def surroundings(self, task: Task | None) -> Surroundings:
+        """Look at the workspace, for the first message of a task or, given None, of planning."""
+        log, state, root = self._log, self._log.state, self._workspace.root
+        is_a_review = task and task.definition.role == "review"
+
+        def look() -> Surroundings:
+            changed = changed_files(log.writer.paths, state, log.redactor) if is_a_review else []
+            python = _python(root) if "run_command" in state.tool_names else ""
+            git = git_state(root) if has_a_workspace(state) else ""
+            names = self._names(SHOWN_FILES + 1)
+            return Surroundings(self._clock.now(), names, git, python, changed)
+
+        return await threads.run(look)
+
+    async def paths(self, said: str) -> list[str]:
+        """List the files that a call could name: the visible ones, and hidden ones in `said`."""
+
+        def find() -> list[str]:
+            hidden = set(re.findall(r"(?<![\w.])\.\w[\w./-]*\w", said))
+            there = (name for name in hidden if (self._workspace.root / name[:200]).is_file())
+            return [*self._names(MOST_PATHS + 1), *sorted(there)]
+
+        return await threads.run(find)
+
+    async def stable_parts(self, task: Task | None, budget: int) -> StableParts:
+        """Return the parts for this attempt at a task or, given None, for planning."""
+        state = self._log.state
+        name = (task.id, task.turn) if task else (state.cycle.number, state.goals_planned)
+        if task and task.definition.role == "chat":  # its opening has the memory
+            return StableParts([], [])
+        if name not in self._parts:
+            notices: list[str] = []
+            memory = await threads.run(lambda: self._memory(budget, notices))
+            for text in notices:
+                self._log.notice(text)
+            tasks = self._log.state.tasks
+            live = {(one.id, one.turn) for one in tasks.in_progress()}
+            self._parts = {key: parts for key, parts in self._parts.items() if key in live}
+            self._parts[name] = StableParts(outline(tasks, task) if task else [], memory)
+        return self._parts[name]
+
+    def _names(self, limit: int) -> list[str]:
+        if not has_a_workspace(self._log.state):
+            return []
+        workspace = self._workspace
+        return list(map(workspace.name_of, islice(workspace.files(workspace.root), limit)))
+
+    def _memory(self, budget: int, notices: list[str]) -> list[str]:
+        state, redactor, setup = self._log.state, self._log.redactor, self._setup
+        user, disk = state.identity.user, self._log.writer.disk
+        url = state.connection.base_url if state.connection else ""
+        try:
+            store = UserStore(setup.given.dir, user, disk, redactor, notices.append)
+            lines = for_an_agent(
+                store, state.goals[-1], min(budget // 10, MOST_MEMORY), url, setup.reranker
+            )
+        except (UsageError, OSError) as error:
+            notices.append(f"Going on without the user's memory: {error}")
+            return []
+        return list(map(redactor.text, lines))
+
+
+def git_state(root: Path) -> str:
+    return ""
+
+
+def _python(root: Path) -> str:
+    """Say which Python a command gets, and name an environment in the workspace that it does not."""
+    name = next(filter(shutil.which, ("python", "python3")), None)
+    program = name and shutil.which(name)
+    said = f"`{name}` is {program}." if program else "There is no Python on the PATH."
+    for folder in (".venv", "venv"):
+        if (root / folder / "pyvenv.cfg").exists():
+            is_active = (
+                program and Path(program).parent.resolve() == (root / folder / "bin").resolve()
+            )
+            return said if is_active else f"{said} The environment {folder} is not active."
+    return said
