@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Iter
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from datetime import datetime, timedelta
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic
 
@@ -109,6 +110,7 @@ class Agent(StoredAgent, Generic[Output]):
         temporal: str | None = None,
         price: tuple[float, float] | str | None = None,
         every: str | None = None,
+        until: datetime | timedelta | str | None = None,
         no_wait: bool = False,
         notify: str | None = None,
         on_event: Observer | None = None,

@@ -27,7 +27,7 @@ from agent.common.settings import readable_settings
 from agent.common.text import counted, one_line, shorten
 from agent.state import events as ev
 from agent.state.conclusion import failures
-from agent.state.model import AgentState
+from agent.state.model import LIMITED, AgentState
 
 DEADLINE = 20
 PROCESS_DEADLINE = 120
@@ -144,6 +144,8 @@ class RunNotifier:
             return
         if _should_notify(outcome, earlier, state):
             text = outcome.answer if outcome.status == "completed" else outcome.detail
+            if outcome.reason in LIMITED:
+                text = f"{text}\n\n{outcome.answer or ''}"
             if outcome.status == "failed" and (failed := failures(state)):
                 text = f"{text} {one_line((failed[0].result or '')[-300:], 300)}"
             warnings = [f"Warning: {one_line(one, 200)}" for one in outcome.warnings[:3]]

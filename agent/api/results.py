@@ -19,6 +19,7 @@ from agent.state import queries
 from agent.state.attempt import handle_of
 from agent.state.conclusion import answer_of, warnings_of
 from agent.state.events import Event, RunStarted, Stopped
+from agent.state.limits import Limit, limits
 from agent.state.model import AgentState, Stop
 from agent.state.task import Task
 from agent.store.checkpoint import Loaded
@@ -47,7 +48,7 @@ class Outcome(Generic[Output]):
     report: Path | None = None
     wake_at: datetime | None = None
     warnings: list[str] = field(default_factory=list)  # of skipped work, or a changed check
-    answer: str | None = None  # the review's, or that of the last task for a model, or `result`
+    answer: str | None = None  # the review's, a model's last, or `result`; at a limit, the account
     output: Output | None = None  # the typed result, once the work is done
 
 
@@ -75,8 +76,8 @@ class Progress:
         return queries.is_finished(self._state)
 
     @property
-    def limits(self) -> list[queries.Limit]:
-        return queries.limits(self._state)
+    def limits(self) -> list[Limit]:
+        return limits(self._state)
 
     @property
     def window(self) -> str | None:
@@ -236,6 +237,8 @@ def _activity(state: AgentState, task: Task) -> str:
         return f"sleeping until {format_time(task.wake_at)}"
     if any(request.task_id == task.id for request in queries.unanswered(state)):
         return "waiting for you"
+    if queries.awaits_a_delegate(state, task):
+        return "waiting for the tasks that it has delegated"
     if task.is_sweep:
         return tally(state.tasks.statuses(task.id))
     calls = queries.open_calls(state, task.id)

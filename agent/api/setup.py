@@ -16,6 +16,7 @@ from agent.common.errors import UsageError
 from agent.common.redaction import Redactor
 from agent.common.text import one_line, some_of
 from agent.common.threads import Clock
+from agent.common.times import parse_deadline
 from agent.jobs.batch import check_executor
 from agent.memory.recall import Reranker
 from agent.memory.records import user_name
@@ -51,7 +52,7 @@ def prepare(
         check_no_undo_is_open(earlier)
     elif given.role in BY_A_WORKER:
         raise not_found(given.dir)
-    given = _with_functions_noted(given, earlier)
+    given = _with_the_deadline(_with_functions_noted(given, earlier), clock.now())
     if output_type := _output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
     options = options_of(given, earlier, redactor)
@@ -145,6 +146,17 @@ def _with_functions_noted(given: Config, earlier: AgentState | None) -> Config:
         return given  # a worker's own functions go to every agent, needed or not
     has_some = bool(given.functions) or (had_some and given.role == "submit")
     return replace(given, options=given.options | {"functions": has_some})
+
+
+def _with_the_deadline(given: Config, now: datetime) -> Config:
+    """Turn --until into a date and time, so that a resume does not move it."""
+    if given.options.get("until") in (None, "off"):
+        return given
+    try:
+        until = parse_deadline(given.options["until"], now)
+    except ValueError as error:
+        raise UsageError(f"Bad option until: {error}.") from None
+    return replace(given, options=given.options | {"until": until, "until_given_at": now})
 
 
 def _check_executors(state: AgentState, options: Options) -> None:

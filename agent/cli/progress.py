@@ -29,7 +29,7 @@ from agent.cli.terminal import (
     styled,
 )
 from agent.common.text import counted, one_line, shorten, some_of, tally
-from agent.common.times import format_duration
+from agent.common.times import format_duration, format_time
 from agent.state import events as ev
 from agent.state.describe import call_line, describe, notice_in
 from agent.state.model import AGENTS_FILE
@@ -52,6 +52,7 @@ class ProgressPrinter:
         self._say = terminal.say
         self._tallied_at, self._failures = time.monotonic(), Counter[str]()
         self._planner_calls: dict[str, str] = {}  # of its latest reply, by id
+        self._headed = ""  # the task whose heading was printed last
         self._has_named_the_sandbox = False  # a prompt for approval does, once
         self.started: ev.RunStarted | None = None
 
@@ -118,6 +119,8 @@ class ProgressPrinter:
             case ev.TaskFinished(status=status, result=result):
                 shown = hanging(shorten(result, 600))
                 self._say(lead, (status, colour_of(status)), f": {shown}" if shown else "")
+            case ev.Replied() if is_alone and self._headed != task["id"]:  # as after a delegate
+                self._heading(now, task, " (continuing)")
         self._describe(event, lead)
 
     def _member_ended(
@@ -143,6 +146,7 @@ class ProgressPrinter:
         self.continuing(now)
 
     def _heading(self, now: Progress, task: dict[str, Any], remark: str) -> None:
+        self._headed = task["id"]
         place = f"[{now.position(task['id'])}/{now.tasks_total}] "
         name = f"{one_line(task['id'], 40)}: " if now.parallel > 1 else ""
         self._say((f"{place}{name}{one_line(task['description'], 300)}", "bold"), remark)
@@ -296,6 +300,8 @@ def _banner_fields(
         yield "Protected", some_of(options.protect, 10)
     if not options.history:
         yield "History", "off, so changes to files cannot be undone"
+    if options.until:
+        yield "Until", format_time(options.until)
     for limit in now.limits:
         if connection or limit.flag == "--max-jobs":
             allowed, used = limit.format(limit.maximum), limit.format(limit.used)

@@ -94,7 +94,8 @@ def _show_ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
     show_choices(errors, vars(outcome), args)
     if outcome.reason != "unverified":
-        errors.say("Continue with: ", (command(args, "--resume", outcome.id), "bold"))
+        lifted = ("--until", "off") if outcome.reason == "deadline" else ()
+        errors.say("Continue with: ", (command(args, "--resume", outcome.id, *lifted), "bold"))
     return None
 
 

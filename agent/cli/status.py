@@ -45,7 +45,12 @@ Overview = dict[str, Any]  # from `Agent.show()`, or the fields of an `Outcome`
 _DIFF_STYLES = {"d": "bold", "+": "green", "-": "red", "@": "cyan", "#": "yellow"}
 _PRIORITY = {"in_progress": 0, "failed": 1}
 _TIMED_WAITS = ("wait", "schedule", "provider")  # the detail of these stops gives the time
-_TITLES = {"done": "Answer", "unverified": "Answer, unverified"}  # by the reason of a stop
+_TITLES = {  # by the reason of a stop
+    "done": "Answer",
+    "unverified": "Answer, unverified",
+    "deadline": "Where things stand",
+    "budget": "Where things stand",
+}
 
 
 def agent_named(name: str | bool, args: Namespace) -> Agent:
@@ -184,7 +189,7 @@ def do_memory(args: Namespace) -> None:
 
 
 def show_answer(out: Terminal, answer: str | None, reason: str | None, longest: int) -> None:
-    """Print the answer of a finished agent. An unfinished one has no answer yet."""
+    """Print a finished agent's answer, or the account of one that has stopped at a limit."""
     if answer and reason in _TITLES:
         out.say((f"{_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
 
@@ -231,6 +236,8 @@ def show_choices(out: Terminal, agent: Overview, args: Namespace) -> None:
 
 def show_continuation(out: Terminal, agent: Overview, args: Namespace) -> None:
     lead, flags = "Continue with: ", ["--resume", agent["id"]]
+    if agent["reason"] == "deadline":
+        flags += ["--until", "off"]
     if agent["left_to_workers"] and agent["status"] != "crashed":
         lead = "It is left to a worker. Without one, continue with: "
     elif agent["has_workers"] and agent["reason"] in ("approval", "question"):

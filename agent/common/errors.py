@@ -11,6 +11,7 @@ PauseReason = Literal[
     "approval",
     "question",
     "budget",
+    "deadline",
     "stuck",
     "credit",
     "login",

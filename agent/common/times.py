@@ -1,9 +1,10 @@
-"""Read schedules, and lengths of time as people write them, such as `90`, `1h30m` or `12:00:00`.
+"""Read schedules, deadlines, and lengths of time such as `90`, `1h30m` or `12:00:00`.
 
 A schedule is a length of time, or a cron expression in local time.
 """
 
 import re
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
 
@@ -30,6 +31,7 @@ _NAMED = {
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
 }
+_DEADLINES = "07:00, 8h or '2030-01-31 07:00'"
 LONGEST_SHIFT = timedelta(hours=3)  # by daylight saving; as in cron, more is a correction
 
 
@@ -45,6 +47,38 @@ def parse_duration(text: str) -> float:
             f"{text[:40]!r} is not a length of time such as 90s, 1h30m, 2d or 12:00:00"
         )
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def parse_deadline(given: object, now: datetime) -> datetime:
+    """Read a time of day, a length of time, or a date and time. Without a zone, it is local."""
+    try:
+        if isinstance(given, str):
+            given = _read_deadline(given.strip(), now)
+        deadline = now + given if isinstance(given, timedelta) else given
+        if not isinstance(deadline, datetime):
+            raise ValueError("it takes text, a datetime or a timedelta")
+        deadline = deadline.astimezone(UTC)
+        if deadline <= now:
+            raise ValueError(f"{format_time(deadline)} is in the past")
+    except OverflowError:
+        raise ValueError("that is too far away") from None
+    return deadline
+
+
+def _read_deadline(text: str, now: datetime) -> datetime | timedelta:
+    if re.fullmatch(r"[\d.]+|\d{4}-\d\d-\d\d", text):
+        raise ValueError(f"{text[:40]!r} is ambiguous. Write it as {_DEADLINES}")
+    for form in ("%H:%M", "%H:%M:%S", "%I%p", "%I:%M%p"):
+        with suppress(ValueError):
+            clock = datetime.strptime(text.replace(" ", ""), form).time()
+            today = datetime.combine(now.astimezone().date(), clock)
+            return today if today.astimezone() > now else today + timedelta(days=1)
+    with suppress(ValueError):
+        return datetime.fromisoformat(text)
+    if ":" not in text:  # 36:00:00 would be a length, where 12:00:00 is noon
+        with suppress(ValueError):
+            return timedelta(seconds=parse_duration(text))
+    raise ValueError(f"{text[:40]!r} is not a time such as {_DEADLINES}")
 
 
 def format_duration(seconds: float) -> str:

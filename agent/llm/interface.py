@@ -28,7 +28,7 @@ class Quote(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompt:
-    purpose: Literal["plan", "step", "summary", "chat", "facts"]
+    purpose: Literal["plan", "step", "summary", "account", "chat", "facts"]
     system: str
     messages: Sequence[Message]
     tools: Sequence[Json] = ()  # each with name, description and parameters

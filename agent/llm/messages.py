@@ -30,7 +30,7 @@ def request(prompt: Prompt, connection: Connection) -> Json:
         elif blocks:
             messages.append({"role": role, "content": blocks})
     system: Json = {"type": "text", "text": prompt.system}
-    if prompt.purpose not in ("summary", "facts"):  # those are never sent again
+    if prompt.purpose not in ("summary", "account", "facts"):  # those are never sent again
         system |= _CACHED  # this one covers the tools too
         messages[-1]["content"][-1] = messages[-1]["content"][-1] | _CACHED
     body: Json = {

@@ -42,9 +42,10 @@ from agent.memory.records import (
 from agent.memory.store import Forgetting, UserStore
 from agent.state import events as ev
 from agent.state.attempt import Idle, InJob, InTool
+from agent.state.limits import Limit
 from agent.state.model import ENDING_TOOLS, AgentState
 from agent.state.options import Options
-from agent.state.queries import Limit, is_finished, last_result, live_jobs, open_calls
+from agent.state.queries import is_finished, last_result, live_jobs, open_calls
 from agent.store.catalog import load_if_readable, readable_state
 from agent.store.checkpoint import Loaded, load
 from agent.store.journal import events_in_order
@@ -99,8 +100,8 @@ class ChatModel(ModelClient):
             Limit("--max-tokens", self._options.max_tokens or 0, self._shared.usage.tokens),
             Limit("--max-cost", self._options.max_cost or 0, self._shared.usage.cost),
         ):
-            if limit.maximum and (pause := limit.pause()):
-                raise pause
+            if 0 < limit.maximum <= limit.used:
+                raise limit.pause
         if not self._chain:
             await self.connect()
         reply, usage = await self._call(prompt, size_of(prompt))

@@ -88,6 +88,7 @@ class Loop:
     async def _take_steps(self, task_id: str) -> None:
         log = self._log
         while True:
+            self._waiter.check_deadline()
             self._stop.check()
             action = next_action(log.state, log.state.tasks[task_id], self._now(), self._run.tools)
             if isinstance(action, Wait):

@@ -16,6 +16,7 @@ from agent.common.errors import Pause, UsageError
 from agent.common.redaction import Redactor
 from agent.common.settings import Settings
 from agent.common.text import as_text
+from agent.common.times import format_time
 from agent.jobs.runner import cancel_all, is_running
 from agent.llm.interface import Backends
 from agent.runtime.decisions.approvals import request, request_events
@@ -46,6 +47,7 @@ _UNRECORDED = (
 _NOT_REPORTED = {
     "functions",
     "mock",
+    "until_given_at",
     "workspace_from_dir",
 }  # when they change
 _NOT_QUOTED = ("system", "output_schema", "key_checksum")
@@ -241,6 +243,7 @@ def unchanged_stop(
         "approval": is_waiting and not attended,
         "question": is_waiting and not attended,
         "budget": is_waiting,
+        "deadline": True,
     }
     return stop if still_holds.get(stop.reason) else None
 
@@ -327,6 +330,8 @@ def _changes(setup: Setup, tool_names: tuple[str, ...]) -> Iterator[str]:
 def _say(value: object) -> str:
     if isinstance(value, tuple):
         return ", ".join(map(_say, value)) or "none"
+    if isinstance(value, datetime):
+        return format_time(value)
     if isinstance(value, dict):
         return str(value["name"]) if "key_checksum" in value else as_text(value)
     return "none" if value in (None, "") else str(value)

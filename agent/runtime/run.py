@@ -13,6 +13,7 @@ from agent.runtime.decisions.approvals import no_longer_needed
 from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
 from agent.runtime.performers import RunContext
+from agent.runtime.performers.account import run_with_an_account
 from agent.runtime.performers.tasks import save_report
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import Asker, NotReadyError
@@ -88,12 +89,11 @@ class Runtime:
                 if log.state.options.mirror_files:  # for a worker that lacks the workspace
                     await self._run.snapshots.begin()
                 return QUEUED
-            return await self._loop.run()
+            return await run_with_an_account(self._run, self._loop.run())
         except Pause as pause:
             if pause.reason == "held":  # the agent is another's now, so nothing more is written
                 raise
-            background = [one.job for one in log.state.background if not one.ended]
-            return await self._naming_the_running(paused(pause), background)
+            return await self._naming_the_running(paused(pause), live_jobs(log.state))
         except NotReadyError as waiting:
             return waiting.stop
         except Interrupted:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from agent.common import threads
+from agent.common.errors import Pause
 from agent.common.threads import Clock
 from agent.common.times import format_duration, format_time
 from agent.jobs.runner import is_running
@@ -67,6 +68,8 @@ class Waiter:
         """Wait for the work. A stop cancels it at once or, given `grace` to announce, soon."""
 
         def announce(text: str) -> None:
+            if self.stop.is_the_deadline:
+                text = "The deadline is near. What is under way has {seconds} s to finish."
             self._log.notice_once(text, text.replace("{seconds}", str(self.stop.grace_seconds)))
 
         on_grace = partial(announce, grace) if grace else None
@@ -82,6 +85,8 @@ class Waiter:
         await self._log.sync()  # a wait is stored before it is announced
         if self._log.notice_once(what, f"{waiting.stop.detail} Ctrl+C is safe.", due):
             await self._log.checkpoint()
+        if wind_up_at := self._log.state.options.wind_up_at:
+            seconds = max(min(seconds, (wind_up_at - self.clock.now()).total_seconds()), 0)
         with suppress(OutOfTimeError):
             await self.wait(self.clock.sleep_briefly(seconds), timeout=POLL_SECONDS)
         self.check_clock()
@@ -106,6 +111,14 @@ class Waiter:
             if (retry := before.quirks.not_before) and retry == state.quirks.not_before:
                 log.record(ev.QuirksLearnt(quirks=replace(state.quirks, not_before=retry - step)))
         self._last_check = now, count, log.state
+        self.check_deadline()
+
+    def check_deadline(self) -> None:
+        options, now = self._log.state.options, self.clock.now()
+        if (until := options.until) and now >= (options.wind_up_at or until) and not self.stop.stop:
+            advice = "Resume with a later --until, or --until off."
+            pause = Pause("deadline", f"It has stopped for {format_time(until)}. {advice}")
+            self.stop.by_deadline(pause, (until - now).total_seconds())
 
     def _move(self, task: Task, sleep: Sleeping, earlier: datetime) -> None:
         if earlier < sleep.wake_at:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent.common.text import counted, one_line, some_of
 from agent.state.model import AgentState
-from agent.state.queries import is_finished, lacks_its_output, last_result
+from agent.state.queries import HELPING, is_finished, lacks_its_output, last_result
 from agent.state.task import Task
 
 BY_THE_MOCK = "No language model worked on this goal: the mock only surveys and searches."
@@ -15,7 +15,7 @@ def answering_task(state: AgentState) -> Task | None:
     """Return the review, or else the model's last task, or None if the review added work."""
     for task in _latest_first(state):
         adder = state.tasks.get(task.definition.added_by)
-        if task.repair_of or (adder and adder.repair_of) or task.kind != "model":
+        if task.definition.role in HELPING or (adder and adder.repair_of) or task.kind != "model":
             continue
         if task.status == "completed" or task.blocks:
             return None if _has_added_work(state, task) else task
@@ -23,6 +23,11 @@ def answering_task(state: AgentState) -> Task | None:
 
 
 def answer_of(state: AgentState) -> str | None:
+    """Return the answer or, if a deadline or a budget has stopped the work, its account."""
+    return state.account if state.account and not is_finished(state) else result_of_the_work(state)
+
+
+def result_of_the_work(state: AgentState) -> str | None:
     answer = task.result if (task := answering_task(state)) else last_result(state)
     is_the_mocks = answer and task and state.connection and state.connection.provider == "mock"
     return f"{answer}\n{BY_THE_MOCK}" if is_the_mocks else answer
@@ -35,7 +40,7 @@ def _latest_review(state: AgentState) -> Task | None:
 def failures(state: AgentState) -> list[Task]:
     """Return the failed top-level tasks, including those that the plan allows to fail."""
     top_level = state.tasks.named(state.tasks.graph.top_level)
-    return [t for t in top_level if t.status == "failed" and t.definition.role != "repair"]
+    return [t for t in top_level if t.status == "failed" and t.definition.role not in HELPING]
 
 
 def warnings_of(state: AgentState) -> list[str]:
@@ -124,7 +129,7 @@ def _is_the_models_own(state: AgentState, task: Task) -> bool:
     """Return whether a model made the task for the current goal, and not as a repair or review."""
     whole = state.tasks.get(task.parent) or task
     is_current = not whole.turn or whole.turn >= state.recovery.first_turn
-    return task.definition.source == "model" and not task.definition.role and is_current
+    return task.definition.source == "model" and not whole.definition.role and is_current
 
 
 def _has_wholly_failed(state: AgentState, task: Task) -> bool:

@@ -374,6 +374,14 @@ class Spent(Event):
     usage: model.Usage
 
 
+class Accounted(Event):
+    """The run is about to pause at its deadline or a budget, and this is where the work stands."""
+
+    type: Literal["accounted"] = "accounted"
+    text: str
+    usage: model.Usage = model.Usage()  # none, if no model could be asked
+
+
 class FindingStored(TaskEvent):
     type: Literal["finding_stored"] = "finding_stored"
     key: str

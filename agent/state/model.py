@@ -20,6 +20,7 @@ SKILL_FILE = "SKILL.md"
 PACK = r"\d{8,}-[0-9a-f]{8}\.pack"
 PackName = Annotated[str, Field(pattern=f"^{PACK}$")]
 ENDING_TOOLS = ("mark_task_complete", "mark_task_failed")  # each ends its task
+LIMITED = ("deadline", "budget")  # the reasons for a pause that comes with an account
 RequestKind = Literal["call", "command", "own_command", "rerun", "unrecorded", "question"]
 IMAGE_SIZE = 7000  # the characters of text that cost as much as an image at its largest
 
@@ -231,7 +232,7 @@ class Stop(Frozen):
 
     @property
     def has_a_report(self) -> bool:
-        return self.status in ("completed", "failed") or self.reason == "unverified"
+        return self.status in ("completed", "failed") or self.reason in ("unverified", *LIMITED)
 
 
 class Incident(Frozen):
@@ -307,6 +308,7 @@ class AgentState(Frozen):
     revisions: tuple[Incident, ...] = ()  # the latest changes to the plan and the findings
     revisions_made: NonNegativeInt = 0
     answers: tuple[CycleAnswer, ...] = ()  # of the latest cycles
+    account: str = ""  # of where the work stood at a deadline or a budget, until more is done
     usage: Usage = field(default_factory=Usage)
     cycle: Cycle = field(default_factory=Cycle)
     options: Options

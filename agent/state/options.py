@@ -7,7 +7,7 @@ An action's `--help` reads this module, so it imports no library.
 import re
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
@@ -19,6 +19,7 @@ Wire = Api | Literal["messages"]
 ToolCalls = Literal["auto", "native", "schema"]
 Executor = Literal["local", "slurm", "pbs", "lsf"]
 Price = tuple[float, float]  # dollars for a million tokens in, and out
+WIND_UP = timedelta(minutes=5)  # before a deadline, or a tenth of the time if that is less
 ASSUMED_WINDOW = 32_000  # tokens, of a model that nothing is known about
 
 # The actions. `preview` is --resume with --dry-run.
@@ -242,11 +243,22 @@ class Options(Frozen):
     every: Annotated[str, CheckedBy(_check_schedule)] | None = SCHEDULE(
         None, "SCHEDULE", "repeat: 6h, or a cron expression", off=True
     )
+    until: Annotated[datetime, CheckedBy(_check_zone)] | None = SCHEDULE(
+        None, "WHEN", "stop by then, with an account: 07:00, 8h, or a date and time", off=True
+    )
+    until_given_at: Annotated[datetime, CheckedBy(_check_zone)] | None = None
     notify: bool = False  # the URL is a secret
 
     @property
     def root(self) -> Path:
         return Path(self.workspace)
+
+    @property
+    def wind_up_at(self) -> datetime | None:
+        """Return when work stops, so that there is time for an account before the deadline."""
+        if self.until is None:
+            return None
+        return self.until - min(WIND_UP, (self.until - (self.until_given_at or self.until)) / 10)
 
     @property
     def has_sandbox(self) -> bool:

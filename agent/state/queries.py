@@ -1,11 +1,8 @@
-"""Answer questions about an agent's tasks, limits and sandbox from its state."""
+"""Answer questions about an agent's tasks, model and sandbox from its state."""
 
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence, Set
 from datetime import datetime
-from typing import NamedTuple
 
-from agent.common.errors import Pause
-from agent.common.text import format_dollars
 from agent.state import events as ev
 from agent.state.attempt import Background, InJob, InTool, Job, Sleeping
 from agent.state.model import AgentState, Call, Finding, Message, Request
@@ -17,12 +14,11 @@ INSPECTING = frozenset(
     "read_file list_files search_files view_image run_command check_command".split()
 )
 WRITING = ("write_file", "edit_file")
+HELPING = ("repair", "delegate")  # these roles serve another task, and give no answer
 DEFAULT_REVIEWS = 3  # the later ones follow only if the one before has added work
 # Yields the journal's events, newest first. It may leave out records whose text fails the test.
 Past = Callable[[Callable[[str], bool]], Iterator[ev.Event]]
 _MARKS = ('"finding_stored"', '"finding_forgotten"', '"redone"', '"swept"', '"cycle_started"')
-DEFAULT_COST = 25
-DEFAULT_TOKENS = 50_000_000
 OWN_COMMANDS = "your own commands outside the sandbox"  # as a scope in `always_allowed`
 
 
@@ -40,6 +36,34 @@ def open_calls(state: AgentState, task_id: str | None) -> list[Call]:
             return [call for call in message.calls if call.id not in answered]
         answered.add(message.call_id)
     return []
+
+
+def delegate_id(task: Task, call: Call) -> str:
+    return f"{task.id}.{call.number}"
+
+
+def delegate_of(state: AgentState, task: Task, call: Call) -> Task | None:
+    found = state.tasks.get(delegate_id(task, call)) if call.name == "add_task" else None
+    return found if found and found.is_delegate else None
+
+
+def next_call(state: AgentState, task: Task, calls: Sequence[Call]) -> Call | None:
+    """Pick the open call to act on, or return None while the first waits for its delegate.
+
+    Calls are taken in order, except that delegations in a row all start before any is awaited.
+    """
+    for call in calls:
+        if call.name != "add_task" or call.arguments.get("wait") not in (True, "true"):
+            break
+        if not delegate_of(state, task, call):
+            return call
+    awaited = delegate_of(state, task, calls[0])
+    return None if awaited and not awaited.done else calls[0]
+
+
+def awaits_a_delegate(state: AgentState, task: Task) -> bool:
+    calls = open_calls(state, task.id) if task.id in state.tasks.graph.delegates else []
+    return bool(calls) and next_call(state, task, calls) is None
 
 
 def successful_calls(messages: Sequence[Message]) -> list[Call]:
@@ -129,14 +153,15 @@ def lacks_its_output(state: AgentState) -> bool:
 
 def last_result(state: AgentState) -> str | None:
     tasks = state.tasks.named(reversed(state.tasks.graph.top_level))
-    results = (task.result for task in tasks if task.definition.role != "repair")
+    results = (task.result for task in tasks if task.definition.role not in HELPING)
     return next((result for result in results if result is not None), None)
 
 
 def wake_at(state: AgentState) -> datetime | None:
-    """Return the earliest of the times that the agent waits for."""
+    """Return the earliest of the times that the agent waits for. A deadline ends a wait."""
     waits = (task.wake_at for task in state.tasks.in_progress())
-    return min(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)), default=None)
+    times = list(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)))
+    return min(*times, state.options.wind_up_at or times[0]) if times else None
 
 
 def tasks_for_a_model(state: AgentState) -> list[Task]:
@@ -290,42 +315,6 @@ def withdrawn_with(state: AgentState, tasks: Set[str], past: Past) -> dict[str, 
                 withdrawn[key] = event.finding
                 wanted.remove(key)
     return withdrawn
-
-
-class Limit(NamedTuple):
-    flag: str
-    maximum: float
-    used: float
-
-    def format(self, amount: float) -> str:
-        unit = self.flag.removeprefix("--max-")
-        return format_dollars(amount) if unit == "cost" else f"{amount:,.0f} {unit}"
-
-    def pause(self, under_way: int = 0) -> Pause | None:
-        """Return the pause for a limit that has been reached, or else None."""
-        if (used := self.used + under_way) < self.maximum:
-            return None
-        spent = f"{self.format(used)} used, and the limit is {self.format(self.maximum)}"
-        return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
-
-
-def limits(state: AgentState) -> list[Limit]:
-    """Return the limits on the agent's whole life. A default one stops a runaway bill."""
-    options, usage = state.options, state.usage
-    steps, tokens, cost = options.max_steps, options.max_tokens, options.max_cost
-    if (connection := state.connection) and not (steps or tokens):
-        is_paid = any(connection.price or ()) or state.quirks.charged
-        if not is_paid and not (cost and connection.price):
-            tokens = DEFAULT_TOKENS
-        if is_paid or connection.reports_cost:
-            cost = cost or DEFAULT_COST
-    every = (
-        ("--max-steps", steps, usage.steps),
-        ("--max-tokens", tokens, usage.tokens),
-        ("--max-cost", cost, usage.cost),
-        ("--max-jobs", options.max_jobs, state.commands_run),
-    )
-    return [Limit(flag, maximum, used) for flag, maximum, used in every if maximum]
 
 
 def confines_the_model(options: Options, task: Definition) -> bool:

@@ -11,7 +11,14 @@ from agent.state import events as ev
 from agent.state.attempt import Job, Listed
 from agent.state.base import Frozen
 from agent.state.model import AgentState, Request, Stop
-from agent.state.queries import awaited_job, is_planning, open_calls, unanswered, wake_at
+from agent.state.queries import (
+    awaited_job,
+    awaits_a_delegate,
+    is_planning,
+    open_calls,
+    unanswered,
+    wake_at,
+)
 from agent.state.task import Task, Tasks
 
 # These can change any number of tasks, or their order.
@@ -34,7 +41,7 @@ QUEUED = Stop(status="paused", reason="queued", detail="It waits for a worker.",
 
 @dataclass(frozen=True)
 class Wait:
-    on: Literal["person", "time", "members"]
+    on: Literal["person", "time", "members", "delegate"]
     until: datetime | None = None
 
 
@@ -49,7 +56,7 @@ def wait_of(state: AgentState, task: Task, now: datetime) -> Wait | None:
     if isinstance(task.phase, Listed) and task.is_released:
         members = state.tasks.statuses(task.id)
         return Wait("members") if members["pending"] or members["in_progress"] else None
-    return None
+    return Wait("delegate") if awaits_a_delegate(state, task) else None
 
 
 def blocking_request(state: AgentState) -> Request | None:
@@ -148,7 +155,8 @@ class _Index:
     def update(self, task: Task, tasks: Tasks) -> None:
         if task.id not in self._places:
             self._add(task)
-        for name in (task.id, task.parent, *self._set_done(task, tasks)):
+        waiting = task.definition.added_by if task.is_delegate else task.parent
+        for name in (task.id, waiting, *self._set_done(task, tasks)):
             if affected := tasks.get(name):
                 self.queue(affected, tasks)
         if task.is_sweep and self._sweeps.get(task.id) != (task.is_released, task.done):
@@ -166,7 +174,9 @@ class _Index:
             return 0
         if task.status != "pending" or self._unmet[task.id]:
             return None
-        return None if (sweep := tasks.get(task.parent)) and not sweep.is_released else 1
+        if (sweep := tasks.get(task.parent)) and not sweep.is_released:
+            return None
+        return 1 if (sweep or task).is_delegate else 2  # a task that has begun waits for it
 
     def _add(self, task: Task) -> None:
         name, defined = task.id, task.definition

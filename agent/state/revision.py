@@ -5,7 +5,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -131,7 +131,7 @@ def after_edit(tasks: Tasks, new: Definition) -> Tasks:
 
 
 def after_skip(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
-    """Skip a task with its members and repairs. One in progress is marked, for the run to end."""
+    """Skip a task with what serves it. One in progress is marked, for the run to end."""
 
     def skip(one: Task) -> Task:
         if one.status != "in_progress":
@@ -143,13 +143,21 @@ def after_skip(tasks: Tasks, task: Task, reason: str, by: str | None) -> Tasks:
             attempt = replace(attempt, phase=replace(sleep, wake_at=_EPOCH))
         return replace(one, skip_reason=reason, attempt=attempt)
 
-    members = (one for one in tasks.members_of(task.id) if not one.done)
+    members = (one for one in parts_of(tasks, task) if not one.done)
     repairs = (one for one in tasks.values() if one.repair_of == task.id and not one.done)
     repairs = (one for one in repairs if one.status == "pending" or not by)
     changed = [skip(one) for one in (task, *members, *repairs)]
     if (sweep := tasks.get(task.parent)) and sweep.status == "failed":  # it may now succeed
         changed.append(reopened(sweep))
     return tasks.with_tasks(changed)
+
+
+def parts_of(tasks: Tasks, task: Task) -> Iterator[Task]:
+    """Yield a task's members and delegates, and theirs."""
+    delegates = tasks.named(tasks.graph.delegates.get(task.id) or ())
+    for part in (*tasks.members_of(task.id), *delegates):
+        yield part
+        yield from parts_of(tasks, part)
 
 
 def after_a_models_redo(before: Tasks, tasks: Tasks, reset: tuple[str, ...], reason: str) -> Tasks:

@@ -46,6 +46,10 @@ class StopRequest:
     def is_by_user(self) -> bool:
         return self.stop is not None and self.stop.reason == "stopped"
 
+    @property
+    def is_the_deadline(self) -> bool:
+        return self.stop is not None and self.stop.reason == "deadline"
+
     def note_start(self, at: float | None = None) -> None:
         """Note when the run was asked for, which is some time before it has the agent's lease."""
         self._run_asked_at = self._run_asked_at or at or time.time()
@@ -61,14 +65,14 @@ class StopRequest:
     def by_signal(self, number: int) -> None:
         name = signal.Signals(number).name
         self.signals += 1
-        if self.stop is None:
+        if self.stop is None or self.is_the_deadline:
             self.stop = Stop(status="interrupted", reason=name, exit_code=128 + number)
         elif name == self.stop.reason == "SIGINT":  # a scheduler's second TERM spares commands
             self.ends_commands = True
         self._wake_loop()
 
     def by_user(self) -> None:
-        if self.stop in (None, QUEUED):
+        if self.stop in (None, QUEUED) or self.is_the_deadline:
             self.stop = STOPPED
         self.ends_commands = True
         self._wake_loop()
@@ -77,6 +81,15 @@ class StopRequest:
         """Queue the agent for another worker, since this one is ending."""
         self.stop, self.grace_seconds = self.stop or QUEUED, grace_seconds
         self._wake_loop()
+
+    def by_deadline(self, pause: Pause, seconds_left: float) -> None:
+        """Stop the work. Calls under way get a part of the time left, and the account the rest."""
+        self.stop, self.grace_seconds = paused(pause), min(GRACE_SECONDS, int(seconds_left / 3))
+        self._wake_loop()
+
+    def allow_the_account(self) -> None:
+        if self.is_the_deadline:
+            self.stop = None
 
     def by_error(self) -> None:
         """Wind the other tasks down, since one has met an error that ends the run."""

@@ -29,7 +29,7 @@ from agent.state.options import Executor
 
 TaskStatus = Literal["pending", "in_progress", "completed", "failed", "skipped"]
 Source = Literal["plan", "model", "person"]
-TaskRole = Literal["repair", "review", "output", "chat"]
+TaskRole = Literal["repair", "review", "output", "chat", "delegate"]
 Ids = tuple[str, ...]
 LATEST_DONE = 20
 
@@ -126,6 +126,11 @@ class Task(Frozen, kw_only=False):
         return defined.before[0] if defined.role == "repair" and defined.before else None
 
     @property
+    def is_delegate(self) -> bool:
+        """Return whether this task's result is that of the `add_task` call that added it."""
+        return self.definition.role == "delegate"
+
+    @property
     def can_be_repaired(self) -> bool:
         is_own = self.definition.source == "model" and not (self.definition.role or self.parent)
         return is_own and self.blocks
@@ -141,6 +146,8 @@ class Task(Frozen, kw_only=False):
 
     @property
     def done(self) -> bool:
+        if self.is_delegate:  # its failure is a result, for the task that waits for it
+            return self.status not in ("pending", "in_progress")
         if self.status == "failed":  # a sweep allows the failure of its members, and not its own
             return self.latest.allow_failure and not (self.is_sweep or self.denied)
         return self.status in ("completed", "skipped")
@@ -314,37 +321,41 @@ class Graph:
 
     top_level: Ids
     members: dict[str, Ids]
-    added: "HashTrieMap[str, Ids]"  # by the task that added them
+    added: "HashTrieMap[str, Ids]"  # by the task that added them, to run after it
+    delegates: "HashTrieMap[str, Ids]"  # by the task that waits for them
     last_added: "HashTrieMap[str, Ids]"  # those of them that no other one of them follows
     followers: "HashTrieMap[str, Ids]"  # have it in `after`, and were not added by it
 
     @staticmethod
     def of(definitions: Iterable[Definition]) -> "Graph":
-        members, added, followers = (defaultdict[str, list[str]](list) for _ in range(3))
+        members, added, delegates, followers = (defaultdict[str, list[str]](list) for _ in range(4))
         top_level, followed = list[str](), set()
         for one in definitions:
             (members[one.parent] if one.parent else top_level).append(one.id)
             if one.added_by:
-                added[one.added_by].append(one.id)
+                (delegates if one.role == "delegate" else added)[one.added_by].append(one.id)
                 followed |= {(one.added_by, name) for name in one.after}
             for name in set(one.after) - {one.added_by}:
                 followers[name].append(one.id)
         last = {k: [one for one in ids if (k, one) not in followed] for k, ids in added.items()}
-        persistent = (HashTrieMap(_frozen(index)) for index in (added, last, followers))
+        persistent = (HashTrieMap(_frozen(index)) for index in (added, delegates, last, followers))
         return Graph(tuple(top_level), _frozen(members), *persistent)
 
     def with_last(self, new: Definition) -> "Graph | None":
         """Extend the graph by one task, or return None if it must be built anew."""
         if new.parent:
             return None
-        added, last, followers = self.added, self.last_added, self.followers
-        if adder := new.added_by:
+        added, delegates = self.added, self.delegates
+        last, followers = self.last_added, self.followers
+        if (adder := new.added_by) and new.role == "delegate":
+            delegates = delegates.insert(adder, (*(delegates.get(adder) or ()), new.id))
+        elif adder:
             added = added.insert(adder, (*(added.get(adder) or ()), new.id))
             still_last = (name for name in last.get(adder) or () if name not in new.after)
             last = last.insert(adder, (*still_last, new.id))
         for name in set(new.after) - {adder}:
             followers = followers.insert(name, (*(followers.get(name) or ()), new.id))
-        return Graph((*self.top_level, new.id), self.members, added, last, followers)
+        return Graph((*self.top_level, new.id), self.members, added, delegates, last, followers)
 
 
 def _latest(tasks: Iterable[Task]) -> Ids:

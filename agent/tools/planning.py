@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,6 +43,11 @@ _CANNOT_FAIL = re.compile(
 )
 _QUOTED = re.compile(r"'[^']*'" + r'|"(?:\\.|[^"\\])*"|\\.', re.DOTALL)
 _ENDS_A_BLOCK = re.compile(r"[;\n]\s*(done|fi|esac|\})$")
+
+
+@dataclass(frozen=True)
+class Delegation:
+    task: Definition
 
 
 def _list_or_name(value: object) -> object:
@@ -100,11 +105,17 @@ def add_task(
     after: Names | None = None,
     inputs: Names | None = None,
     allow_failure: bool = False,
-) -> StateChange:
+    wait: bool = False,
+) -> StateChange | Delegation:
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
     With `foreach`, a list or a JSON or CSV file, it runs for each {item} or {item.field}.
-    It follows the tasks that you added before it, or those in `after`."""
+    It follows the tasks that you added before it, or those in `after`.
+    With `wait` it runs now, in a fresh context, and returns its result."""
     state, adder = context.state, context.task
+    if (state.tasks.get(adder.parent) or adder).is_delegate:
+        raise ToolError("a delegated task cannot add tasks. Do the work, or say so in your result.")
+    if wait and after:
+        raise ToolError("with `wait` the task starts now, so leave out `after`.")
     remark = _check_work(context, run, foreach)
     for pattern in inputs or ():
         if not context.workspace.can_read(os.path.expanduser(pattern)):  # noqa: PTH111
@@ -130,6 +141,9 @@ def add_task(
         added_by=adder.id,
         lineage=() if run else _lineage_after(state, adder),
     )
+    if wait:  # its caller deals with any failure
+        task = replace(task, after=(), before=(), lineage=(), allow_failure=True, role="delegate")
+        return Delegation(task)
     change = StateChange(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
     return _with_loop_warning(
@@ -255,8 +269,8 @@ def _task_named(context: BuiltinContext, name: str) -> Task:
 
 def _own_task(context: BuiltinContext, name: str) -> Task:
     task = _task_named(context, name)
-    if task.definition.role:
-        raise ToolError(f"{name} is a {task.definition.role}, which cannot be changed.")
+    if role := (context.state.tasks.get(task.parent) or task).definition.role:
+        raise ToolError(f"{name} is a {role}, which cannot be changed.")
     if task.definition.source != "model":
         raise ToolError(f"{name} is the person's own task, and only they can change it.")
     return task

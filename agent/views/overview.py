@@ -18,6 +18,7 @@ from agent.state import queries
 from agent.state.apply import replay
 from agent.state.attempt import Background, Job, handle_of
 from agent.state.conclusion import answer_of, answering_task, warnings_of
+from agent.state.limits import limits
 from agent.state.model import AgentState
 from agent.state.readiness import readiness
 from agent.store import catalog
@@ -67,7 +68,7 @@ def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
             **usage.model_dump(),
             "cost": usage.cost if usage.cost or (connection and connection.price) else None,
         },
-        "limits": {limit.flag: limit.maximum for limit in queries.limits(state)},
+        "limits": {limit.flag: limit.maximum for limit in limits(state)},
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in queries.unanswered(state)],
         "commands": [job.command for job in running],

@@ -108,5 +108,5 @@ def test_a_reply_that_is_still_being_saved_counts_toward_max_steps(lab, server, 
 
     server.rule, saving = reply, threading.Event()
     lab.plan(*({"id": name, "description": name, "after": []} for name in ("long", "short")))
-    outcome = during(LONG, let_the_other_task_go_on, parallel=2, max_steps=2)
-    assert (outcome.reason, len(server.requests)) == ("budget", 2)
+    outcome = during(LONG, let_the_other_task_go_on, parallel=2, max_steps=3)
+    assert (outcome.reason, len(server.requests)) == ("budget", 3)  # with the account

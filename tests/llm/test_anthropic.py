@@ -70,9 +70,9 @@ def test_thinking_goes_back_unchanged_also_after_a_restart(lab, claude, budget):
     first = thinking(Say("First.") + call("mark", text="A") + call("mark", text="B"), " Hmm…\n")
     claude.will(first, thinking(call("mark", text="C")), done())
     settings = {"thinking": {"type": "enabled", "budget_tokens": budget}}
-    assert run(lab, model_settings=settings, max_steps=2).reason == "budget"
-    assert lab.resume(max_steps=3).exit_code == 0
-    assert len(claude.requests) == 3 and bool(claude.requests[0].body.get("stream")) == (
+    assert run(lab, model_settings=settings, max_steps=3).answer == "It is half done."
+    assert lab.resume(max_steps=4).exit_code == 0
+    assert len(claude.requests) == 4 and bool(claude.requests[0].body.get("stream")) == (
         budget > 2000
     )
     sent_back = claude.requests[-1].items[1]["content"]

@@ -93,16 +93,19 @@ def test_a_price_that_falls_at_night_is_counted_at_its_highest(lab, server, host
 def test_openrouter_is_held_to_the_cost_that_it_reports(lab, server, hosted, model):
     hosted(OPENROUTER)
     server.rule = spending((30_000_000, 10), cost=10)
-    assert "$30.00 used, and the limit is $25.00" in lab.run_task(model=model).detail
-    assert "$40.00 used" in lab.resume(max_cost=35).detail
+    server.account = Say("So far, so good.", usage={"cost": 1})
+    assert "limit of $25.00" in lab.run_task(model=model).detail
+    assert lab.state()["usage"]["cost"] == 11
+    assert "$21.00 used, and the limit is $15.00" in lab.resume(max_cost=15).detail
 
 
 def test_a_cost_reported_through_a_gateway_counts_too(lab, server, api):
     upstream = {"upstream_inference_cost": 19}
     server.will(spending((10_000_000, 9), cost=1, cost_details=upstream))
     server.rule = spending((10_000_000, 9), cost=1, cost_details=upstream, is_byok=True)
-    assert "$41.00 used, and the limit is $25.00" in lab.run_task(api=api).detail
-    assert "$61.00 used" in lab.resume(max_cost=50).detail
+    assert "limit of $25.00" in lab.run_task(api=api).detail
+    assert lab.state()["usage"]["cost"] == 21
+    assert "$41.00 used" in lab.resume(max_cost=30).detail
 
 
 @pytest.mark.parametrize("cost", [0, -1, "NaN", {"total_cost": 1}, None])
@@ -151,7 +154,8 @@ def test_counts_under_the_other_formats_names_are_ignored(lab, server, api):
 
 def test_a_reported_cost_of_zero_does_not_lift_the_limit_of_a_priced_model(lab, server):
     server.will(*[spending((0, 2_000_000), cost=0)] * 3, done())
-    assert "$40.00 used, and the limit is $25.00" in lab.run_task(model="gpt-4o").detail
+    assert "limit of $25.00" in lab.run_task(model="gpt-4o").detail
+    assert lab.state()["usage"]["cost"] == pytest.approx(20, abs=0.01)
 
 
 @pytest.mark.parametrize(("total", "cost"), [(11_020, 0.06212), (1020, 0.00212), (0, 0.00212)])

@@ -96,12 +96,12 @@ def test_an_inactive_globus_token_asks_for_a_login(lab, server):
 
 def test_reasoning_of_another_organisation_is_dropped_for_good(lab, server, api):
     server.will(Say(reasoning="stale") + call("mark", text="A"), Say("Hm.", reasoning="stale"))
-    lab.run_task(api=api, max_steps=2)
+    lab.run_task(api=api, max_steps=3)
     server.refuses = lambda seen: '"stale"' in seen.text and OTHER_ORGANISATION
     server.will(Say(reasoning="fresh") + call("mark", text="B"), done())
-    assert lab.resume(max_steps=3).reason == "budget" and "stored reasoning" in lab.said()
+    assert lab.resume(max_steps=4).reason == "budget" and "stored reasoning" in lab.said()
     server.requests.clear()
-    assert lab.resume(max_steps=4).status == "completed"
+    assert lab.resume(max_steps=5).status == "completed"
     [seen] = server.requests
     assert (
         seen.results == ["marked A", "marked B"] and '"fresh"' in seen.text and "Hm." in seen.text
@@ -123,9 +123,9 @@ def mistral(seen):
 def test_mistral_gets_no_user_message_straight_after_a_result(lab, server):
     server.refuses = mistral
     server.will(*[call("list_files")] * 4, call("mark", text="A"), done())
-    assert lab.run_task(max_steps=5).reason == "budget"
+    assert lab.run_task(max_steps=6).reason == "budget"
     assert lab.cli("--tell", "a", "Be quick.").code == 0
-    assert lab.resume(max_steps=6).status == "completed"
+    assert lab.resume(max_steps=7).status == "completed"
     assert "Be quick." in server.requests[-1].last and "Warning" in server.requests[-1].text
     assert sum(bool(mistral(seen)) for seen in server.requests) == 2  # once in each run
     assert not any(b"I have the result" in data for data in lab.stored().values())

@@ -264,3 +264,62 @@ def test_a_filtered_summary_is_reported_as_such(lab, server, summary):
     works(server, 12, summary=summary)
     assert lab.run_task(fetch, context_tokens=5000).exit_code == 0
     assert "summary was stopped by a content filter" in lab.said()
+
+
+def log(number: int, lines: int = 150):
+    return "epoch | loss 0.123456 | lr 0.01000 | norm 0.58257\n" * lines + f"final={number};"
+
+
+@pytest.mark.parametrize("window", [8000, 16_000, 32_000])
+@pytest.mark.parametrize("without", [[], ["search_history"]])
+def test_the_model_sees_the_end_of_each_new_result(lab, server, window, without):
+    logs = [call("log", number=number) for number in range(12)]
+    works(server, 3, then=[sum(logs, Say())])
+    server.window = window
+    assert lab.run_task(fetch, log, context_tokens=window, without=without).exit_code == 0
+    assert [one.split()[-1] for one in server.requests[-1].results[-12:]] == [
+        f"final={number};" for number in range(12)
+    ]
+    assert not any("final=" in seen.text for seen in server.requests if is_summary(seen))
+
+
+def test_a_reply_that_could_never_fit_is_summarised(lab, server):
+    writes = [call("write_file", path=f"{n}.txt", content="x " * 10_000) for n in range(3)]
+    works(server, 0, then=[sum(writes, Say())])
+    assert lab.run_task(context_tokens=8000).exit_code == 0
+    assert "2.txt" in server.requests[1].last and "stuff happened" in server.requests[2].last
+
+
+def test_the_summariser_knows_the_work_and_gets_the_end_of_each_log(lab, server):
+    works(server, 0, then=[call("log", number=number) for number in range(30)])
+    assert lab.run_task(log, context_tokens=8000).exit_code == 0
+    summaries = list(filter(is_summary, server.requests))
+    assert "goal: The goal" in summaries[0].system and "task: Do it" in summaries[0].system
+    said = "".join(seen.text for seen in (*summaries, server.requests[-1]))
+    assert all(f"final={number};" in said for number in range(30))
+
+
+@pytest.mark.parametrize(
+    ("flags", "reported", "said", "longest"),
+    [
+        ((), None, "32,000 tokens (assumed", 12_000),
+        (("--model", "gpt-4o"), None, "128,000 tokens (as known for this model", 21_333),
+        (("--model", "gpt-4o", "--price", "1,1"), None, "128,000 tokens", 21_333),
+        (("--model", "gpt-4o"), 90_000, "90,000 tokens (as the server reports)", 15_000),
+        (("--context-tokens", "400000"), 90_000, "400,000 tokens (--context-tokens)", 50_000),
+    ],
+)
+def test_the_window_is_named_and_results_scale_with_it(lab, server, flags, reported, said, longest):
+    server.pages["/v1/models"] = {"data": [{"id": "gpt-4o", "max_model_len": reported}]}
+    lab.write("long.txt", "A line of text\n" * 9000)
+    server.will(
+        call("read_file", path="long.txt") + call("run_command", command="seq 99999"), done()
+    )
+    assert said in lab.cli(*lab.one_task(), "--yes", *flags).err
+    assert all(abs(len(one) - longest) < 700 for one in server.requests[-1].results)
+
+
+def test_a_large_window_is_used_whole(lab, server):
+    works(server, 0, then=[call("log", number=number, lines=900) for number in range(18)])
+    assert lab.run_task(log, context_tokens=400_000, without=["search_history"]).exit_code == 0
+    assert len(server.requests[-1].raw) > 800_000 and not any(map(is_summary, server.requests))

@@ -22,11 +22,11 @@ def counting(tokens):
 def test_tokens_count_over_the_agents_life_with_plans_and_cancelled_calls(lab, server):
     server.will(costing(plan("T"), (200, 100)), Stall())
     server.rule = counting((200, 100))
-    running = lab.start("--id", "a", "--goal", "G", "--max-tokens", "1000")
+    running = lab.start("--id", "a", "--goal", "G", "--max-tokens", "20000")
     until(lambda: len(server.requests) == 2)
-    assert "1,000 tokens (--max-tokens)" in running.signal(signal.SIGINT).finish().err
+    assert "20,000 tokens (--max-tokens)" in running.signal(signal.SIGINT).finish().err
     assert lab.state()["usage"]["input_tokens"] > 1000  # the cancelled call, by estimate
-    assert lab.resume().reason == "budget" and len(server.requests) == 2
+    assert lab.resume(max_tokens=1000).reason == "budget" and len(server.requests) == 2
     server.will(costing(done(), None))
     assert lab.resume(max_tokens=9000, review=0).exit_code == 0
     assert lab.state()["usage"]["input_tokens"] > 2000  # so is one with no `usage`
@@ -35,24 +35,25 @@ def test_tokens_count_over_the_agents_life_with_plans_and_cancelled_calls(lab, s
 @pytest.mark.parametrize(
     ("options", "replies"),
     [
-        ({"model": "gpt-4o", "max_cost": 1}, 4),  # $2.50 for a million in
+        ({"model": "gpt-4o", "max_cost": 1.1}, 4),  # $2.50 for a million in
         ({"price": "5,15", "max_cost": 1}, 2),
-        ({"price": (100, 0)}, 3),  # the default, $25
+        ({"price": (80, 0)}, 3),  # the default, $25
     ],
 )
 def test_cost_is_limited(lab, server, options, replies):
-    server.rule = counting((100_000, 0))
+    server.rule, server.account = counting((100_000, 0)), Say("Halfway.", tokens=(100_000, 0))
     outcome = lab.run_task(**options)
     assert outcome.reason == "budget" and "--max-cost" in outcome.detail
-    assert len(server.requests) == replies
+    assert len(server.requests) == replies and outcome.answer == "Halfway."
+    assert lab.state()["usage"]["cost"] <= options.get("max_cost", 25)
 
 
 def test_without_a_price_tokens_are_limited_and_max_cost_is_refused(lab, server):
     with pytest.raises(UsageError, match="--price"):
         lab.run_task(max_cost=1)
-    server.rule = counting((0, 20_000_000))
-    assert "--max-tokens" in lab.run_task().detail and len(server.requests) == 3
-    assert "$60.00 used" in lab.resume(price="0,1", max_cost=50).detail
+    server.rule = counting((0, 15_000_000))
+    assert "--max-tokens" in lab.run_task().detail and len(server.sent_for("t")) == 2
+    assert "$30.00 used" in lab.resume(price="0,1", max_cost=20).detail
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,14 @@ SCRIPTS = {
         [("write_file", {"path": "word", "content": "R"})],
         [("mark_task_complete", {"result": "corrected"})],
     ],
+    "Lead": [
+        [
+            ("add_task", {"description": "Left", "wait": True}),
+            ("add_task", {"description": "Send", "run": "echo T >> commands", "wait": True}),
+        ],
+        [("wait", {"seconds": 10**7})],
+        [("mark_task_complete", {"result": "led"})],
+    ],
     "Doubt": [[("redo_task", {"task": "task-2", "reason": "doubted"})]],
     "Review": [[("list_files", {})], [("mark_task_complete", {"result": "reviewed"})]],
     "Rest": [[("mark_task_complete", {"result": "rested"})]],
@@ -544,6 +552,31 @@ class Guarding(Life):
         assert any(isinstance(e, ev.TaskFinished) and e.denied for e in self.history())
 
 
+class Delegating(Life):
+    """A task delegates twice in one reply, and then sleeps until the deadline stops it."""
+
+    tasks, options, results, marked = ("Lead",), (("yes", True),), ("led", "left", ""), 1
+
+    async def ask(self, ask):
+        return Reply("Asleep.") if ask.purpose == "account" else await super().ask(ask)
+
+    def take_a_turn(self):
+        stops = [e.stop.reason for e in self.history() if isinstance(e, ev.Stopped)]
+        self.options = (("yes", True), ("until", "off" if "deadline" in stops else "1d"))
+        return super().take_a_turn()
+
+    def answer(self, agent, outcome):
+        assert (outcome.reason, outcome.answer) == ("deadline", "Asleep.")
+
+    def assert_its_effects(self):
+        finished = (e for e in self.history() if isinstance(e, ev.CallFinished))
+        assert [e.content for e in finished if e.name == "add_task"] == [
+            "left",
+            "It printed nothing.",
+        ]
+        assert self.lines("commands") == ["T"]
+
+
 class Queueing(Life):
     """It is queued, stopped while it waits for a worker, queued again, and run."""
 
@@ -581,4 +614,5 @@ LIVES = (
     Correcting,
     Queueing,
     Guarding,
+    Delegating,
 )

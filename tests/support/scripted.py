@@ -125,6 +125,10 @@ class Seen:
         return [url for item in self.items for url in image_urls(item)]
 
     @property
+    def is_for_an_account(self):
+        return "Tell the person where things stand" in self.text
+
+    @property
     def task(self):
         found = re.search(r"Current task \((.*?)\)", self.system)
         return found and found[1]
@@ -140,6 +144,7 @@ class Server(ThreadingHTTPServer):
         self.url = f"{self.root}/v1"
         self.requests, self.refusals, self.script = [], [], []
         self.rule = None  # answers once the script has run out
+        self.account = Say("It is half done.")  # at a limit, without using up the script
         self.pages = {}  # by path, for all but the two that a model answers on
         self.posted = []  # to those pages
         self.window = None  # in tokens of four bytes
@@ -164,6 +169,8 @@ class Server(ThreadingHTTPServer):
             return error(400, "The context is too long.", "context_length_exceeded")
         if refusal := self.refuses(seen):
             return refusal
+        if seen.is_for_an_account:
+            return self.account(seen) if callable(self.account) else self.account
         reply = self.script.pop(0) if self.script else self.rule
         if reply is None:
             self.refusals.append(f"nothing is scripted for: {seen.last}")

@@ -14,7 +14,7 @@ from agent.common.text import as_text, shorten
 from agent.common.times import format_duration, format_time
 from agent.runtime import actions
 from agent.runtime.actions import Action, CallOutcome, FinishCall, Record
-from agent.runtime.decisions import approvals, commands
+from agent.runtime.decisions import approvals
 from agent.runtime.decisions.commands import check_background, how_it_ended, new_job
 from agent.runtime.decisions.replies import stuck_pause
 from agent.runtime.decisions.tasks import (
@@ -29,12 +29,14 @@ from agent.runtime.prompts import feedback
 from agent.state import events as ev
 from agent.state import queries
 from agent.state.apply import apply
-from agent.state.attempt import Attempt, Exit, Idle, InJob, InTool, Job, Sleeping
+from agent.state.attempt import Attempt, Exit, Idle, InJob, InTool, Job, Sleeping, handle_of
+from agent.state.limits import job_limit
 from agent.state.model import AgentState, Call, Request
 from agent.state.readiness import Wait, wait_of
 from agent.state.task import Task
 from agent.tools import workflow
 from agent.tools.declare import Tool, tools_for
+from agent.tools.planning import Delegation
 from agent.tools.toolbox import Cancel, Check, CommandRequest
 
 MOST_REPEATS = 8
@@ -49,7 +51,7 @@ def next_action(
     if task.status != "in_progress" or task.attempt is None:
         if task.revised:
             return follow_the_plan(state, task)
-        pause = commands.job_limit(state) if task.kind == "command" else None
+        pause = job_limit(state) if task.kind == "command" else None
         return Record(pause=pause) if pause else actions.Start(task)
     if wait := wait_of(state, task, now):
         return wait
@@ -83,7 +85,11 @@ def _next_for_calls(
 ) -> Action:
     """Take a reply's calls in order. Each is requested, approved, started and finished in turn."""
     tools = tools_for(task, tools)
-    call, tool = calls[0], tools.get(calls[0].name)
+    call = queries.next_call(state, task, calls) or calls[0]
+    if delegate := queries.delegate_of(state, task, call):
+        outcome: CallOutcome = "ok" if delegate.status == "completed" else "error"
+        return FinishCall(task, call, feedback.result_of_delegate(state, delegate), outcome)
+    tool = tools.get(call.name)
     match task.phase:
         case InJob(job=job):
             return actions.RunCommand(task, job, call)
@@ -124,8 +130,13 @@ def after_inline_call(
 ) -> Action:
     """Act on what an inline tool has returned, since it has no effect of its own."""
     match result:
-        case CommandRequest() if is_out_of_time(task):
+        case CommandRequest() | Delegation() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
+        case Delegation(defined):
+            if (name := queries.delegate_id(task, call)) in state.tasks:
+                fault = feedback.UNUSABLE_CALL.format(f"the id {name} is taken")
+                return FinishCall(task, call, fault, "error")
+            return Record([ev.TaskAdded(task=replace(defined, id=name, timeout=time_left(task)))])
         case CommandRequest(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
             how = {"background": result.background, "outside": result.outside}
@@ -162,6 +173,24 @@ def after_command(
     elif exit.ended_early:
         text, outcome = f"{text.rstrip()}\n{feedback.PARTLY_DONE}", "unknown"
     return after_result(state, FinishCall(task, call, text, outcome, exit.seconds))
+
+
+def after_interruption(
+    state: AgentState, task: Task, call: Call, job: Job, output: str, offset: int
+) -> Record:
+    """Let a command go on in the background, so that its model can read a --tell now."""
+    text = feedback.MOVED.format(handle_of(job), feedback.command_output(output) or "None.")
+    # A task that was to end after this command has not ended.
+    outcome: CallOutcome = "error" if task.attempt and task.attempt.is_completing else "ok"
+    later = queries.open_calls(state, task.id)[1:]  # these may need the command's result
+    return Record(
+        [
+            ev.BackgroundStarted(task_id=task.id, job=replace(job, background=True)),
+            ev.BackgroundRead(task_id=task.id, name=job.name, offset=offset, ended=False),
+            _finished(FinishCall(task, call, text, outcome)),
+            *(_finished(FinishCall(task, one, feedback.NOT_MADE, "error")) for one in later),
+        ]
+    )
 
 
 def after_result(state: AgentState, result: FinishCall) -> Record:

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from agent.common.errors import Pause
 from agent.common.text import one_line, some_of
 from agent.jobs.shell import is_like_sh, with_item
 from agent.runtime.actions import Action, CallOutcome, CheckCode, CheckCommand, FinishCall, Record
@@ -13,14 +12,10 @@ from agent.runtime.decisions import approvals
 from agent.runtime.prompts import feedback
 from agent.state import events as ev
 from agent.state.attempt import Attempt, Background, Exit, Job, handle_of
+from agent.state.limits import job_limit
 from agent.state.model import AgentState, Call
-from agent.state.queries import guards_own_commands, is_a_model_acting, is_goals_check, limits
+from agent.state.queries import guards_own_commands, is_a_model_acting, is_goals_check
 from agent.state.task import Task
-
-
-def job_limit(state: AgentState) -> Pause | None:
-    in_force = limits(state) if state.options.max_jobs else ()
-    return next((limit.pause() for limit in in_force if limit.flag == "--max-jobs"), None)
 
 
 def with_its_item(task: Task, command: str) -> str:

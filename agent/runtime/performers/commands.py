@@ -10,7 +10,7 @@ from agent.common.settings import workspace_secrets
 from agent.common.text import one_line
 from agent.jobs.runner import is_queued, is_running
 from agent.runtime.actions import Action, CheckCommand, FinishCall, Record
-from agent.runtime.decisions import after_command
+from agent.runtime.decisions import after_command, after_interruption
 from agent.runtime.decisions.approvals import guards_originals, is_confined, with_sandbox_note
 from agent.runtime.decisions.commands import after_check, after_closing, after_start
 from agent.runtime.decisions.tasks import after_job, is_check
@@ -23,6 +23,7 @@ from agent.state.stopping import GRACE_SECONDS, Interrupted, OutOfTimeError
 from agent.state.task import Task
 
 RESULT_BYTES = 2000  # of the end of the output, for a task's result
+TELL_SECONDS = 1  # that a command may still take, before a --tell sends it to the background
 START_SECONDS = 1  # in which a stop waits for a job to start, so that it can be cancelled
 
 
@@ -35,7 +36,10 @@ async def run_command(run: RunContext, task: Task, job: Job, call: Call | None) 
     if call and job.background:
         grace = f"Stopping. {handle_of(job)} has {{seconds}} s to start."
         return after_start(task, call, await _start(run, task, job, grace))
-    job, exit = await _run_to_its_end(run, task, job)
+    job, exit = await _run_to_its_end(run, task, job, call)
+    if exit is None:
+        assert call
+        return await _send_to_the_background(run, task, job, call)
     if exit.left_behind and job.executor == "local" and run.state.history.head:
         run.log.record(ev.ProcessesLeft(task_id=task.id))
     if not is_a_check:
@@ -87,7 +91,30 @@ async def _is_check_void(run: RunContext, task: Task) -> bool:
     return bool(run.state.watched.changed)
 
 
-async def _run_to_its_end(run: RunContext, task: Task, job: Job) -> tuple[Job, Exit]:
+async def _send_to_the_background(run: RunContext, task: Task, job: Job, call: Call) -> Record:
+    output, offset = await threads.run(
+        lambda: new_output(run.paths.folder, job.name, 0, run.outputs.limit)
+    )
+    return after_interruption(run.state, task, call, job, output, offset)
+
+
+async def _wait_unless_told(run: RunContext, task: Task, job: Job) -> Exit | None:
+    """Wait until the job ends, or the person has told the model something."""
+    ending = asyncio.ensure_future(run.jobs.wait(job))
+    try:
+        while not (await asyncio.wait([ending], timeout=TELL_SECONDS))[0]:
+            current = run.state.tasks[task.id]
+            if (run.state.unheard or current.conversation.unheard) and not current.skip_reason:
+                return None
+        return ending.result()
+    finally:
+        ending.cancel()
+
+
+async def _run_to_its_end(
+    run: RunContext, task: Task, job: Job, call: Call | None
+) -> tuple[Job, Exit | None]:
+    """Start the job and wait for it. The exit is None if a --tell has ended the wait."""
     shown = f"`{one_line(job.command, 80)}`"
     grace = (
         f"Stopping. {shown if run.state.options.parallel == 1 else 'Each command'} has "
@@ -102,7 +129,9 @@ async def _run_to_its_end(run: RunContext, task: Task, job: Job) -> tuple[Job, E
     try:
         job = await _start(run, task, job, grace)
         timeout = GRACE_SECONDS if run.waiter.no_wait else None
-        return job, await run.waiter.wait(run.jobs.wait(job), grace=grace, timeout=timeout)
+        can_go_on = call and "check_command" in run.tools
+        ending = _wait_unless_told(run, task, job) if can_go_on else run.jobs.wait(job)
+        return job, await run.waiter.wait(ending, grace=grace, timeout=timeout)
     except OutOfTimeError:
         raise NotReadyError("command", f"{shown} keeps running.") from None
     except Interrupted:

@@ -20,11 +20,13 @@ from agent.runtime.actions import Record
 from agent.runtime.decisions import replies
 from agent.runtime.event_log import EventLog
 from agent.runtime.performers.sources import StableParts
+from agent.runtime.prompts.feedback import NEW_LIMITS, WIND_UP
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import NotReadyError, Waiter
 from agent.state import events as ev
+from agent.state import limits
 from agent.state.model import Usage
-from agent.state.queries import calls_by_schema, has_a_server, limits, window_text
+from agent.state.queries import calls_by_schema, has_a_server, window_text
 from agent.state.stopping import Interrupted
 from agent.state.task import Task
 
@@ -51,11 +53,30 @@ class RunModel(ModelClient):
         self._log, self._waiter, self._setup = log, waiter, setup
         self._connecting = asyncio.Lock()
         self._calls_under_way = 0
+        is_same_deadline = setup.state.options.until == options.until
+        reminders = limits.reminders_due(setup.state, setup.state.updated_at)
+        self._reminders = reminders if is_same_deadline else None  # that the model has had
+        # New limits always buy one call for the work, even if that leaves no room for an account.
+        has_new_limits = limits.limits(setup.state) != limits.limits(log.state)
+        self._assured_step = log.state.usage.steps + 1 if has_new_limits else 1
 
     @property
     def is_small(self) -> bool:
         state = self._log.state
         return state.quirks.small or calls_by_schema(state) or self.context.window < SMALL_WINDOW
+
+    @property
+    def gives_accounts(self) -> bool:
+        return has_a_server(self._log.state) and not self._setup.given.chat
+
+    def remind_of_limits(self) -> None:
+        """Tell the model what is left, once for each of `limits.REMINDERS`, and if that grows."""
+        state, now = self._log.state, self._waiter.clock.now()
+        due, told = limits.reminders_due(state, now), self._reminders
+        is_over = due and limits.call_limit(state, Usage(steps=2))  # it would not be read
+        if self.gives_accounts and due != told and not is_over:
+            self._reminders, left = due, limits.what_is_left(state, now)
+            self._log.record(ev.Noted(text=(WIND_UP if due else NEW_LIMITS).format(left)))
 
     async def connect(self) -> None:
         """Connect on first use, since a run that needs no model should not pay for one."""
@@ -69,11 +90,11 @@ class RunModel(ModelClient):
 
     async def ask(self, prompt: llm.Prompt, size: int) -> tuple[llm.Reply, Usage]:
         log = self._log
-        self._check_limits()
+        self._check_limits(prompt, size)
         while (due := log.state.quirks.not_before) and due > self._waiter.clock.now():
             await self._waiter.sleep_toward(due, "provider", "the provider")
         await self.connect()
-        self._check_limits()  # other tasks may have spent in the meantime
+        self._check_limits(prompt, size)  # other tasks may have spent in the meantime
         with self.unrecorded_call():
             await log.before_effect()
             self._waiter.stop.check()
@@ -206,8 +227,14 @@ class RunModel(ModelClient):
         if note or learnt != quirks:
             self._log.record(ev.QuirksLearnt(quirks=learnt, note=note))
 
-    def _check_limits(self) -> None:
-        for limit in limits(self._log.state):
-            under_way = self._calls_under_way if limit.flag == "--max-steps" else 0
-            if limit.flag != "--max-jobs" and (pause := limit.pause(under_way)):
-                raise pause
+    def _check_limits(self, prompt: llm.Prompt, size: int) -> None:
+        """Pause at a limit, or before a call that would leave no room for the account."""
+        state, tokens, calls = self._log.state, self.context.tokens(size), self._calls_under_way + 1
+        planned = Usage(steps=calls)
+        if prompt.purpose == "account":
+            planned = limits.one_call(state, tokens)
+        elif self.gives_accounts and state.usage.steps + calls != self._assured_step:
+            for_the_account = limits.expected_call(state, limits.ACCOUNT_TOKENS)
+            planned = sum([limits.expected_call(state, tokens)] * calls, for_the_account)
+        if pause := limits.call_limit(state, planned):
+            raise pause

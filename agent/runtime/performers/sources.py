@@ -106,14 +106,10 @@ def git_state(root: Path) -> str:
 
 
 def _python(root: Path) -> str:
-    """Say which Python a command gets, and name an environment in the workspace that it does not."""
-    name = next(filter(shutil.which, ("python", "python3")), None)
-    program = name and shutil.which(name)
-    said = f"`{name}` is {program}." if program else "There is no Python on the PATH."
-    for folder in (".venv", "venv"):
-        if (root / folder / "pyvenv.cfg").exists():
-            is_active = (
-                program and Path(program).parent.resolve() == (root / folder / "bin").resolve()
-            )
-            return said if is_active else f"{said} The environment {folder} is not active."
+    """Say which Python a command gets, and name an unused environment in the workspace."""
+    program = Path(shutil.which("python") or shutil.which("python3") or "")
+    said = f"`{program.name}` is {program}." if program.name else "No Python is on the PATH."
+    for name in (".venv", "venv"):
+        if (root / name / "pyvenv.cfg").exists() and program.parent != root / name / "bin":
+            return f"{said} The environment {name} is not active."
     return said

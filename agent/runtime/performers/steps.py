@@ -69,6 +69,8 @@ async def ask_model(run: RunContext, task: Task) -> Record:
         around = await run.sources.surroundings(task)
         text = _first_message(run, task, around, run.model.context.budget)
         run.log.record(ev.Prompted(task_id=task.id, text=text))
+    else:  # a first message says what is left
+        run.model.remind_of_limits()
     prompt, size = await _fitting_prompt(run, task, parts)
     if size > run.model.context.budget / FULL:
         return too_large(run.state)

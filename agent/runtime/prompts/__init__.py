@@ -21,7 +21,8 @@ from agent.llm.schema_calls import tight
 from agent.runtime.prompts.feedback import briefing
 from agent.state.attempt import handle_of
 from agent.state.briefing import direction_excerpt, directions_for_a_prompt
-from agent.state.conclusion import answer_of
+from agent.state.conclusion import result_of_the_work
+from agent.state.limits import what_is_left
 from agent.state.model import AGENTS_FILE, AGENTS_PATH, AgentState, ContextFiles, Message
 from agent.state.options import Options
 from agent.state.queries import (
@@ -83,6 +84,7 @@ _RULES = {
     "To work while a command runs, use `background`, not `&`, and then check_command. It is "
     "ended with the task.": "check_command",
     "For the same work on many items, make a sweep: add_task with `foreach`.": "add_task",
+    "To keep a long search out of your context, delegate it: add_task with `wait`.": "add_task",
     "Store each useful result right away with remember_finding, with unit and source. Later "
     "tasks do not see this conversation, and old results drop out of it.": "remember_finding",
     "When a call fails, read the error and change something before you retry. If its outcome is "
@@ -300,7 +302,7 @@ def _situation(
 ) -> list[str]:
     """Give the surroundings, the results of the `needed` and latest tasks, and the findings."""
     tasks = state.tasks
-    earlier = answer_of(state) if is_planning(state) else state.recovery.earlier_answer
+    earlier = result_of_the_work(state) if is_planning(state) else state.recovery.earlier_answer
     shown = (*filter(None, map(tasks.get, needed)), *tasks.latest_done())
     results = (_result(task, budget // 12) for task in {one.id: one for one in shown}.values())
     findings = (
@@ -308,7 +310,7 @@ def _situation(
         for key, finding in reversed(state.findings.items())
     )
     return [
-        f"Today is {around.now.astimezone():%Y-%m-%d}.",
+        f"Today is {around.now.astimezone():%Y-%m-%d}. {what_is_left(state, around.now)}".rstrip(),
         _cycle(state, budget // 10),
         _workspace(state, around, budget // 10) if has_a_workspace(state) else "",
         EARLIER_ANSWER.format(both_ends(earlier, budget // 6)) if earlier else "",

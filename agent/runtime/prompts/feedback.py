@@ -25,6 +25,12 @@ STARTED = (
     "It runs in the background, and is ended when this task ends. check_command gives its output, "
     "and can wait for it."
 )
+MOVED = (
+    "The person has told you something, so the command goes on in the background, as {}. It has "
+    "not finished. Wait for it with `check_command`, or end it with `stop_command`. It is ended "
+    "when this task ends. Its output so far:\n{}"
+)
+NOT_MADE = "Error: this call was not made, since the command before it has not finished."
 NOT_COMPLETE = (
     "The task has not ended, since this call came after mark_task_complete and did not succeed. "
     "Deal with that, then end the task again."
@@ -80,6 +86,8 @@ REPEATING = (
     "Warning: you are repeating the same call and getting the same result. Use that result and "
     "take the next step, or end the task. If you are polling, call wait in between."
 )
+WIND_UP = "{} Do what matters most first, and leave the files in a state that works."
+NEW_LIMITS = "The person has changed your limits, and only these hold now. {}"
 CHECK_FAILED = "The task is not complete. {}\nMend that, then call mark_task_complete again."
 BAD_PLAN = "That plan cannot be used: {}. Reply with the corrected JSON alone."
 # After a task.
@@ -105,6 +113,9 @@ and line, or the command and its output.
 - If work is missing or wrong, call add_task for each part, and then mark_task_complete.
 - If you cannot tell, call mark_task_complete with `confirmed` false, and say why in the result.
 - If it cannot be met, call mark_task_failed with the cause."""
+DELEGATE = """\
+Another task has handed you this one, and waits for it. It will see your result and none of your \
+steps, so put all that it needs there."""
 MOST_CAUSES = 8
 
 
@@ -133,8 +144,18 @@ def command_output(output: str) -> str:
     return f"{output.rstrip()}\n{NOT_UTF8}" if "\ufffd" in output else output
 
 
+def result_of_delegate(state: AgentState, task: Task) -> str:
+    """Word a delegated task's result, with those of its items if it is a sweep."""
+    members = state.tasks.members_of(task.id)
+    items = (f"- [{one.status}] {item_text(one.definition.item)}: {one.result}" for one in members)
+    result = "\n".join((task.result or "It printed nothing.", *items))
+    return result if task.status == "completed" else f"Error: {task.id} {task.status}. {result}"
+
+
 def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget: int) -> str:
-    """Return what a repair or a review is shown and told, beyond what any task is."""
+    """Return what a repair, a review or a delegate is shown and told, beyond what any task is."""
+    if (state.tasks.get(task.parent) or task).is_delegate:
+        return DELEGATE
     if task.definition.role == "review":
         return _for_a_review(state, changed_files, budget)
     failed = state.tasks.get(task.repair_of)

@@ -17,7 +17,7 @@ from agent.state.model import ENDING_TOOLS, AgentState, Call, ContextFiles, Mess
 from agent.state.queries import messages_of
 from agent.state.task import Task
 from agent.tools import images, planning, workflow
-from agent.tools.declare import Tool
+from agent.tools.declare import Functions, Tool
 from agent.tools.file_listing import list_files
 from agent.tools.file_search import search_files
 from agent.tools.files import edit_file, read_file
@@ -45,7 +45,7 @@ _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
 # Not write_file, with which it would make up the file that is missing.
 _CORRECTING = {"read_file", "edit_file", "run_command", "edit_task"}
 _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
-_FOR_LARGER_MODELS = (check_command, stop_command, workflow.notify_user)
+_FOR_LARGER_MODELS: Functions = (check_command, stop_command, workflow.notify_user)
 _FOR_A_REPAIR = (edit_task, skip_task)
 # These have only the first line of their description, which covers these arguments.
 _BASIC_ARGUMENTS: dict[Callable[..., object], tuple[str, ...]] = {
@@ -246,7 +246,7 @@ def _narrowed(tool: Tool, paths: list[str], *, paged: bool, swept: bool) -> Json
     if tool.is_built_in:  # a grammar costs no tokens
         parameters["additionalProperties"] = False
     if tool.function is planning.add_task:
-        for name in ("after", "inputs", "allow_failure"):
+        for name in ("after", "inputs", "allow_failure", "wait"):
             del properties[name]
     if tool.function is planning.get_progress and not swept:
         properties.clear()
@@ -267,7 +267,8 @@ def for_small_model(
     """Offer few tools and arguments. One that a result advises, such as `encoding`, is added."""
     results = (message.content for message in messages if message.role == "tool")
     advised = {name for result in results for name in _named_arguments(result)}
-    withheld = {*_FOR_LARGER_MODELS, *REVISING_TOOLS}
+    withheld = {one for one in _FOR_LARGER_MODELS if one.__name__ not in advised}
+    withheld.update(REVISING_TOOLS)
     if task.repair_of:
         withheld.difference_update(_FOR_A_REPAIR)
     if not vision:

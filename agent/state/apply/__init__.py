@@ -26,6 +26,8 @@ _TOLD = "The person has just told you: {}"
 def apply(state: AgentState, event: ev.Event) -> AgentState:
     if state.goal_checked and _outdates_the_check(event, state):
         state = replace(state, goal_checked=None)
+    if state.account and isinstance(event, ev.Replied | ev.JobStarted | ev.Redone):
+        state = replace(state, account="")
     state = change(event, state)
     if isinstance(event, ev.InboxEvent) and event.mail_id:
         state = replace(state, mail_read=(*state.mail_read, event.mail_id)[-RECENT:])
@@ -92,6 +94,11 @@ def _on_stopped(event: ev.Stopped, state: AgentState) -> AgentState:
         text = f"{stop.status.capitalize()} ({stop.reason}). {stop.detail}"
         state = with_incident(state, event, text)
     return replace(state, stop=stop)
+
+
+@change.register
+def _on_accounted(event: ev.Accounted, state: AgentState) -> AgentState:
+    return replace(state, account=event.text, usage=state.usage + event.usage)
 
 
 @change.register

@@ -7,7 +7,7 @@ from agent.state import events as ev
 from agent.state import revision
 from agent.state.apply.tasks import RECENT, change, with_incident, with_tasks, with_warnings
 from agent.state.attempt import Recovery
-from agent.state.conclusion import answer_of
+from agent.state.conclusion import result_of_the_work
 from agent.state.model import AgentState, Finding, Incident
 from agent.state.queries import may_have_acted
 from agent.state.task import Task
@@ -21,7 +21,7 @@ def _on_planned(event: ev.Planned, state: AgentState) -> AgentState:
         recovery=Recovery(
             tasks=len(event.tasks),
             first_turn=state.tasks_started + 1,
-            earlier_answer=answer_of(state),
+            earlier_answer=result_of_the_work(state),
         ),
         transcript=tuple(message for message in state.transcript if message.task_id is not None),
     )
@@ -136,7 +136,7 @@ def _on_task_skipped(event: ev.TaskSkipped, state: AgentState) -> AgentState:
         text = f"--skip {event.task_id} came too late: the task had ended."
         return with_incident(state, event, text)
     tasks = revision.after_skip(state.tasks, task, event.reason, event.by)
-    skipped = {task.id, *tasks.graph.members.get(task.id, ())}
+    skipped = {task.id, *(one.id for one in revision.parts_of(tasks, task))}
     requests = (r for r in state.requests if r.kind == "unrecorded" or r.task_id not in skipped)
     cycle = state.cycle.reopened() if task.status == "failed" else state.cycle
     return replace(_with_revision(state, event), tasks=tasks, requests=tuple(requests), cycle=cycle)

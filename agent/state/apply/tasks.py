@@ -166,7 +166,7 @@ def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
     if event.status == "completed" and _has_checked_the_goal(state, task):
         state = replace(state, goal_checked=state.options.check)
-    if event.status == "skipped" and task.is_sweep:
+    if task.is_sweep and (event.status == "skipped" or task.is_delegate):  # a denied one too
         waiting = (one for one in state.tasks.members_of(task.id) if one.status == "pending")
         state = with_tasks(state, *(replace(one, status="skipped") for one in waiting))
     unknown = task.outcome_unknown if event.status == "failed" else ()

@@ -36,10 +36,10 @@ def test_they_can_be_turned_off_and_that_is_remembered(lab, server):
 def test_an_edit_takes_effect_at_a_resume_which_announces_it(lab, server):
     lab.write("AGENTS.md", "Old rule")
     server.will(call("run_command", command="echo New rule >AGENTS.md"), call("list_files"), done())
-    lab.run_task(max_steps=2, yes=True)
+    lab.run_task(max_steps=3, yes=True)
     assert server.requests[0].system == server.requests[1].system
-    lab.resume(max_steps=3)
-    assert "New rule" in server.requests[2].system and "AGENTS.md has changed" in lab.said()
+    lab.resume(max_steps=4)
+    assert "New rule" in server.requests[-1].system and "AGENTS.md has changed" in lab.said()
 
 
 @pytest.mark.parametrize(
@@ -152,10 +152,10 @@ def test_nested_ones_are_named_and_guarded_but_not_the_models_own(lab, server):
         lab.write(f"{folder}/AGENTS.md", "A rule")
     server.will(*(call("write_file", path=f"{to}/AGENTS.md", content="x") for to in ("pkg", "new")))
     server.will(call("list_files"), done())
-    lab.run_task(max_steps=2)
-    lab.resume(max_steps=3)
-    lab.resume(max_steps=4, context_files=True)
-    named = [re.findall(r"\S+/AGENTS.md", seen.system) for seen in server.requests]
+    lab.run_task(max_steps=3)
+    lab.resume(max_steps=4)
+    lab.resume(max_steps=5, context_files=True)
+    named = [re.findall(r"\S+/AGENTS.md", seen.system) for seen in server.sent_for("t")]
     assert named == [["pkg/AGENTS.md"]] * 3 + [["new/AGENTS.md", "pkg/AGENTS.md"]]
     assert "read-only" in server.requests[1].last
 

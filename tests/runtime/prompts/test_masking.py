@@ -53,8 +53,8 @@ def test_a_skill_and_an_answer_are_spared_and_a_resume_sends_the_same(lab, serve
     lab.run_task(page, context_tokens=128_000)
     Agent(resume="a").tell("Like this. " * 99)
     server.will(*pages(20), done())
-    assert lab.resume(tools=[page], max_steps=22).reason != "done"
-    before = server.requests[-1]
+    assert lab.resume(tools=[page], max_steps=23).reason != "done"
+    before = server.sent_for("t")[-1]
     assert masked(before)[:3] == [False, False, True]
     lab.resume(tools=[page], max_steps=30)
     assert server.requests[-1].items[: len(before.items)] == before.items

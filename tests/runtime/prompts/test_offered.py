@@ -21,12 +21,11 @@ def test_a_large_model_gets_the_full_rules_and_all_tools(lab, server):
     assert "Look before you act" in seen.system and seen.tools.keys() >= NEW_TOOLS
 
 
-def test_the_rules_and_built_in_tools_take_at_most_2200_tokens(lab, server):
+def test_the_first_request_takes_under_2600_tokens(lab, server):
     server.will(done())
     lab.run(plan=lab.write("plan.json", '{"goal": "G", "tasks": [{"description": "T"}]}'))
     [seen] = server.requests
-    sent = json.dumps([seen.body["tools"], seen.system.partition("Goal:")[0]], separators=",:")
-    assert len(seen.tools) == 24 and len(sent) / 4 <= 2200
+    assert len(seen.tools) == 24 and len(json.dumps(seen.body, separators=",:")) / 4 < 2600
 
 
 @pytest.mark.parametrize(("parameters", "window"), [(3.1e9, 32_000), (None, 8000)])
