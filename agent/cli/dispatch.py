@@ -6,7 +6,7 @@ so that `--list` does not wait for the runtime.
 
 import re
 import sys
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from contextlib import suppress
 from dataclasses import MISSING, dataclass
 from functools import cache
@@ -35,6 +35,14 @@ def _request_numbers(text: str) -> int | set[int]:
     if not all(0 <= one[-1] - one[0] < LONGEST_RANGE for one in ends):
         raise ArgumentTypeError(f"a range goes upward, over {LONGEST_RANGE:,} numbers at most")
     return {number for one in ends for number in range(one[0], one[-1] + 1)}
+
+
+class _ListOrSwitch(Action):
+    """Collects the values of a flag. If it is never given one, it is True."""
+
+    def __call__(self, _: Any, args: Namespace, values: Any, __: str | None = None) -> None:
+        earlier = getattr(args, self.dest)
+        setattr(args, self.dest, [*(earlier if isinstance(earlier, list) else ()), *values] or True)
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -224,6 +232,8 @@ def _add_option(parser: Any, name: str) -> None:
     if option.kind is bool:  # one that is remembered needs a --no- form, to be turned off again
         is_stored = name in declared.STORED
         form = {"action": BooleanOptionalAction if is_stored else "store_true"}
+    elif option.is_list_or_switch:
+        form |= {"action": _ListOrSwitch, "nargs": "*"}
     elif option.is_list:  # a shell's glob gives several paths at once
         form |= {"action": "extend", "nargs": "+" if option.path else 1}
     elif get_origin(option.kind) is Literal:
@@ -231,6 +241,8 @@ def _add_option(parser: Any, name: str) -> None:
     else:
         form["type"] = option.kind if option.kind in (int, float) else option.parse
     parser.add_argument(flag(name), help=help_of(option).replace("%", "%%"), **form)
+    if option.is_list_or_switch:
+        parser.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const=False)
 
 
 def _act_once_trusted(action: str, args: Namespace, process: Process) -> int:

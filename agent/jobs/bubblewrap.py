@@ -14,7 +14,7 @@ import stat
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -52,18 +52,19 @@ _REFILLED = frozenset(
     "npm_config_cache UV_CACHE_DIR PIP_CACHE_DIR GOMODCACHE registry git pkg artifacts cache "
     "uv pip yarn pnpm deno go-build ccache pre-commit matplotlib fontconfig .locks xet".split()
 )
-_NS_GET_USERNS = 0xB701  # the ioctl that gives the user namespace that owns another
+NS_GET_USERNS = 0xB701  # the ioctl that gives the user namespace that owns another
 
 
 class Policy(TypedDict):
     """Says what a command may do, in absolute paths. Old orders have the first six keys."""
 
     program: str
-    network: bool
+    network: bool  # whether it has the machine's own
     writable: list[str]  # the workspace comes first
     read_only: list[str]
     hidden: list[str]
     trusted: list[str]  # a later run would obey these, so a command may not create one
+    hosts: NotRequired[list[str]]  # that it may reach through its proxy
     visible: NotRequired[list[str]]  # even if they are under /tmp
     replaced: NotRequired[dict[str, str]]  # files, and the file that a command sees for each
     scratch: NotRequired[str]  # shared by the agent's commands. A cluster job makes its own
@@ -80,16 +81,19 @@ class Confinement:
         self._missing = [path for path in policy["trusted"] if not os.path.lexists(path)]
         self._scratch = Scratch(Path(policy.get("scratch") or f"{tempfile.mkdtemp()}/job"))
         writable = _existing(policy["writable"])
+        is_online = policy["network"] or bool(policy.get("hosts"))
         self._caches = {
             variable: path
-            for variable, path in caches(env, is_online=policy["network"]).items()
+            for variable, path in caches(env, is_online=is_online).items()
             if not _inside(f"{path}/", writable)
         }
         # An overlay forgets what is written to it, which would lose a download without a word.
-        self._has_overlays = policy.get("overlays", False) and not policy["network"]
+        self._has_overlays = policy.get("overlays", False) and not is_online
 
-    def start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
-        """Start the command as Popen would."""
+    def start(
+        self, command: Sequence[str], prepare: Callable[[int], None] | None = None, **options: Any
+    ) -> "subprocess.Popen[bytes]":
+        """Start the command as Popen would, once `prepare` has been given the sandbox's pid."""
         policy, nsenter = self._policy, self._policy.get("nsenter")
         self._scratch.make()
         for variable, path in self._caches.items():
@@ -105,11 +109,17 @@ class Confinement:
                 words.append("--unshare-net")
             reading, writing = os.pipe()
             self._status = open(reading, "rb", buffering=0)  # noqa: SIM115 (`ending` closes it)
-            with open(writing, "wb"):
-                words += ["--json-status-fd", str(writing), "--", *command]
-                process = subprocess.Popen(words, pass_fds=[writing], **options)
-            if shared and (first := self._status.readline()):
-                self._scratch.add_member(json.loads(first)["child-pid"], shared[0])
+            held, holding = os.pipe()
+            with open(holding, "wb"):  # the command starts once this is closed
+                with open(writing, "wb"), open(held, "rb"):
+                    words += ["--json-status-fd", str(writing), "--block-fd", str(held), "--"]
+                    options["pass_fds"] = writing, held
+                    process = subprocess.Popen([*words, *command], **options)
+                pid = json.loads(self._status.readline() or "{}").get("child-pid")
+                if pid and shared:
+                    self._scratch.add_member(pid, shared[0])
+                if pid and prepare:
+                    prepare(pid)
         return process
 
     def run(self, command: Sequence[str], stderr: int) -> tuple[int, bytes]:
@@ -289,7 +299,7 @@ class Scratch:
             if network is None:
                 yield None
                 return
-            with os.fdopen(network), os.fdopen(fcntl.ioctl(network, _NS_GET_USERNS)) as owner:
+            with os.fdopen(network), os.fdopen(fcntl.ioctl(network, NS_GET_USERNS)) as owner:
                 yield network, owner.fileno()
         finally:
             os.close(lock)

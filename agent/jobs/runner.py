@@ -1,23 +1,26 @@
 """Start, await and cancel commands, wherever they run. Nothing here blocks the event loop."""
 
 import asyncio
+import json
 import re
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cache, partial
 from pathlib import Path
 
 from agent.common import secret_shapes, settings, threads
 from agent.common.errors import Pause
 from agent.common.fs import Disk
+from agent.common.network import Proxies
 from agent.common.redaction import Redactor
 from agent.common.text import one_line
 from agent.common.threads import Clock
 from agent.jobs.batch import BatchExecutor
 from agent.jobs.bubblewrap import Policy
 from agent.jobs.local import LocalExecutor
+from agent.jobs.proxy import SITE_PROXIES
 from agent.jobs.sandbox import Sandbox, remove_temporary_files
 from agent.jobs.shell import strict_script
 from agent.state.attempt import Exit, Job
@@ -60,9 +63,11 @@ class JobRunner:
         announce: Callable[[str], None],
         withheld: Container[str] = (),  # variables, beside the keys that no command ever gets
         clock: Clock | None = None,
+        variables: Mapping[str, str] | None = None,  # the settings, which may name a site's proxy
     ) -> None:
         self._folder, self._workspace, self._disk = folder, workspace, disk
         self._redactor, self._announce = redactor, announce
+        self._variables = variables or {}
         self._local = LocalExecutor(folder)
         options = folder, disk, retry_seconds, announce, clock or Clock()
         self._batch = cache(lambda name: BatchExecutor(name, *options))
@@ -77,10 +82,13 @@ class JobRunner:
         job = self._with_id(job)
         return JobFolder(self._folder, job).is_claimed or is_running(self._folder, job)
 
-    async def start(self, job: Job, read_only: Iterable[str] = ()) -> str | None:
+    async def start(
+        self, job: Job, read_only: Iterable[str] = (), hosts: Sequence[str] = ()
+    ) -> str | None:
         """Start a job unless it has been started, and return the scheduler's id, if any.
 
-        `read_only` has more paths for the sandbox to guard, from this job alone.
+        `read_only` has more paths for the sandbox to guard, from this job alone. It may reach
+        `hosts`.
         """
         job, files = self._with_id(job), JobFolder(self._folder, job)
         if job.claimed or job.native_id or files.is_claimed:
@@ -90,6 +98,10 @@ class JobRunner:
                 await self._write(partial(self._disk.make_folder, files.path.parent))
         env = await self._environment.of(job)
         policy = await self._policy(job, read_only) if job.sandboxed else None
+        if policy and not policy["network"]:
+            policy["hosts"] = list(hosts)
+            if hosts and (site := await threads.run(partial(Proxies.of, self._variables))).listed:
+                env[SITE_PROXIES] = json.dumps(astuple(site))
         order = job.model_dump() | {"folder": str(files.path), "workspace": str(self._workspace)}
         order |= {"sandbox": policy, "script": strict_script(job)}  # it holds no secret
         if native_id := await self._executor(job).start(job, order, env, self._redactor.secrets):

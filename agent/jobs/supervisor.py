@@ -19,15 +19,15 @@ import sys
 import time
 import zlib
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
-if TYPE_CHECKING or __name__ != "__main__":
-    from agent.common import secret_shapes
-    from agent.jobs import bubblewrap
-else:  # as a script it has no package. Last, so that no file here hides a standard module
-    sys.path += [here := os.path.dirname(__file__), os.path.join(here, os.pardir, "common")]
-    import bubblewrap
-    import secret_shapes
+if __name__ == "__main__":  # as a script it has no package. Last, so that it hides no module
+    sys.path.append(os.path.normpath(f"{__file__}/../../.."))
+
+from agent.common import secret_shapes
+from agent.jobs import bubblewrap
+from agent.jobs.proxy import Proxy
 
 HEAD_BYTES = 64_000_000  # that are kept of the output's start
 TAIL_BYTES = 1_000_000  # that are kept of its end
@@ -118,10 +118,13 @@ class RunningCommand:
         self.signals: list[int] = []
         self.left_behind, self.has_ended_cleanly = "", False
         self.sandbox = bubblewrap.Confinement(policy, job["env"]) if policy else None
-        self.process = (self.sandbox.start if self.sandbox else subprocess.Popen)(
+        self.proxy = Proxy(policy["hosts"], job["env"]) if policy and "hosts" in policy else None
+        self.noted, prepare = "", self.proxy.listen if self.proxy else None
+        start = partial(self.sandbox.start, prepare=prepare) if self.sandbox else subprocess.Popen
+        self.process: subprocess.Popen[bytes] = start(
             shell_words(job),
             cwd=job["workspace"],
-            env={**job["env"], "STAYER_JOB": job["name"]},
+            env={**(self.proxy.env if self.proxy else job["env"]), "STAYER_JOB": job["name"]},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -148,6 +151,10 @@ class RunningCommand:
                 os.killpg(self.process.pid, 0)  # a scan of /proc can miss a process that forks
                 self.has_ended_cleanly = False
         ending = {"ended": ended, "code": code, "left_behind": self.left_behind}
+        if self.proxy:
+            ending["network_note"] = self.proxy.note()
+            if not self.left_behind:
+                self.proxy.close()
         return ending | self.sandbox.ending(code) if self.sandbox else ending
 
     def watch(self) -> str:
@@ -161,6 +168,8 @@ class RunningCommand:
                 return "timeout"
             if not self.read(TICK) and not self.is_open:
                 time.sleep(min(TICK, 0.0002 + (time.monotonic() - began) / 20))
+            if self.proxy and self.job.get("background"):
+                self.add_note(self.proxy.note())
             if beats:
                 beat = time.monotonic()
                 with suppress(OSError):
@@ -168,6 +177,12 @@ class RunningCommand:
                     os.utime("owner.json")  # which stays as it is when others write in the folder
                     self.output.save_tail()
         return "exited"
+
+    def add_note(self, note: str) -> None:
+        """Put a new note in the output, which is all that is read of a command while it runs."""
+        if note not in self.noted:
+            self.noted = note
+            self.output.add(f"\n[{note}]\n".encode())
 
     def read(self, seconds: float) -> bool:
         """Take in some output, and return whether there was any."""

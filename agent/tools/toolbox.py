@@ -22,6 +22,7 @@ from agent.tools.declare import Functions, Tool
 from agent.tools.file_listing import list_files
 from agent.tools.file_search import search_files
 from agent.tools.files import edit_file, read_file, write_file
+from agent.tools.web import Hosts, fetch_url
 from agent.tools.workflow import LONGEST_TIMEOUT, CommandLine, Seconds
 
 MOST_TOOLS = 128  # Chat Completions takes no more
@@ -30,6 +31,7 @@ MOST_IN_BACKGROUND = 64  # of one task, whose ends it has not seen
 # other built-in tools by name: it would approve any `run_command` as a sandboxed command.
 OPTIONAL = (
     "view_image",
+    "fetch_url",
     "check_command",
     "stop_command",
     "notify_user",
@@ -88,9 +90,11 @@ def run_command(
     timeout: PositiveFloat | None = None,
     background: bool = False,
     outside: bool = False,
+    hosts: Hosts = (),
 ) -> CommandRequest:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds.
-    `background` returns at once. `outside` asks the person to let it leave the sandbox."""
+    `background` returns at once. `outside` asks the person to let it leave the sandbox,
+    and `hosts` to let it reach those."""
     if background and "check_command" not in context.state.tool_names:
         raise ToolError("this run has no check_command, so leave out `background`.")
     unseen = sum(not one.ended for one in background_of(context.state, context.task))
@@ -135,7 +139,7 @@ def _is_wanted(tool: Tool, options: Options) -> bool:
 
 @cache
 def _built_in() -> list[Tool]:
-    acting = (*FILE_TOOLS, images.view_image, workflow.search_history)
+    acting = (*FILE_TOOLS, images.view_image, fetch_url, workflow.search_history)
     steering = (*planning.TOOLS, *_COMMAND_TOOLS, *workflow.TOOLS)
     return [Tool.of(one, is_built_in=True, inline=one in steering) for one in (*acting, *steering)]
 

@@ -6,6 +6,7 @@ Each `to_` function returns the request for approval, or None if none is needed.
 import re
 from dataclasses import replace
 
+from agent.common.hosts import host_of, is_listed, to_list
 from agent.common.text import as_text, counted, some_of
 from agent.jobs.shell import as_typed, is_allowed, scope_of
 from agent.runtime.prompts import feedback
@@ -17,6 +18,8 @@ from agent.state.queries import OWN_COMMANDS, confines_the_model
 from agent.state.revision import item_text
 from agent.state.task import Task
 from agent.tools.declare import Tool
+from agent.tools.toolbox import run_command
+from agent.tools.web import fetch_url
 
 MOST_CRASHES = 3  # in one call or command, after which it is not repeated unasked
 IF_DENIED = "Denying holds up the task and its dependants; --skip goes on without it."
@@ -67,19 +70,26 @@ def request_events(state: AgentState, *requests: Request | None) -> list[ev.Appr
 
 def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Request | None:
     repeats = bool(tool and not tool.repeatable and _would_repeat(state, task, call))
-    if not (tool and (repeats or (tool.approval and not state.options.yes))):
+    hosts = _new_hosts(state, task, call, tool) if tool else ()
+    if not (tool and (repeats or ((tool.approval or hosts) and not state.options.yes))):
         return None
     if any(one.call_id == call.id for one in state.requests):
         return None
     if call.fault or not (call.stored or tool.accepts(call.arguments)):
         return None  # a call with bad arguments will not run
+    whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
+    if hosts:
+        question = f"Let the agent reach {', '.join(hosts)}, now and for the rest of its life?"
+        subject = (
+            as_text(call.arguments["url" if tool.function is fetch_url else "command"]) + whole
+        )
+        return replace(request("call", task, question, subject, call=call), hosts=hosts)
     if call.name == "run_command" and not call.stored:
         command = as_text(call.arguments["command"])
         outside = tool.validate(call.arguments)["outside"]
         return _to_run(state, task, command, call, outside=outside)
     if call.name in state.always_allowed and not repeats:
         return None
-    whole = f" (shortened; all of it is in {call.stored})" if call.stored else ""
     subject = f"{call.name}({as_text(call.arguments)}){whole}"
     if repeats:
         question = (
@@ -89,6 +99,15 @@ def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Req
         scope = _scope_of_recalls(task, call)
         return request("call", task, question, subject, call=call, scope=scope)
     return request("call", task, "Call this tool?", subject, call=call, scope=call.name)
+
+
+def hosts_to_grant(
+    state: AgentState, task: Task, call: Call, tool: Tool, approved: Request | None
+) -> tuple[str, ...]:
+    """Return the hosts that a call is the first to need, and that its approval or --yes covers."""
+    shown = approved.hosts if approved else ()
+    new = _new_hosts(state, task, call, tool)
+    return tuple(host for host in new if state.options.yes or host in shown)
 
 
 def to_start(state: AgentState, task: Task) -> Request | None:
@@ -209,7 +228,12 @@ def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: st
         return output
     has_failed = bool(exit and exit.ended == "exited" and not exit.succeeded)
     is_offline = _NETWORK.search(output) or (has_failed and _ONLINE.search(job.command))
-    causes = [feedback.NO_NETWORK] if is_offline and not state.options.network else []
+    causes = []
+    if exit and exit.network_note:  # a background command's output may lack it
+        output += "" if exit.network_note in output else f"\n[{exit.network_note}]"
+    elif is_offline and state.options.network is not True:
+        hosts = some_of(state.hosts, 20)
+        causes.append(feedback.ONLY_HOSTS.format(hosts) if state.hosts else feedback.NO_NETWORK)
     if _FILES.search(output):
         causes.append(feedback.READ_ONLY)
         if guards_originals(state, job):
@@ -234,6 +258,21 @@ def _to_run(
     scope = scope_of(command)
     kind: RequestKind = "call" if call else "command"
     return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
+
+
+def _new_hosts(state: AgentState, task: Task, call: Call, tool: Tool) -> tuple[str, ...]:
+    """Return the hosts that a call needs, and that the agent may not reach yet."""
+    is_fetch = tool.function is fetch_url
+    may_ask = is_fetch or (tool.function is run_command and "hosts" in call.arguments)
+    if state.options.network is True or not (may_ask and tool.accepts(call.arguments)):
+        return ()
+    given = tool.validate(call.arguments)
+    if is_fetch:
+        host = host_of(given["url"])
+        return () if is_listed(host, state.hosts) else (to_list(host),)
+    if given["outside"] or not confines_the_model(state.options, task.definition):
+        return ()
+    return tuple(host for host in dict.fromkeys(given["hosts"]) if not is_listed(host, state.hosts))
 
 
 def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
