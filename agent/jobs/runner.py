@@ -36,6 +36,7 @@ _UNATTENDED = {
     "GIT_TERMINAL_PROMPT": "0",
     "GCM_INTERACTIVE": "never",
     "DEBIAN_FRONTEND": "noninteractive",
+    "npm_config_update_notifier": "false",  # or the sandbox names a host that no work needs
     "VIMINIT": "call timer_start(2000, {-> execute('cquit')})",  # it fires once vim is idle
 }
 _DROPPED = """
