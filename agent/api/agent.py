@@ -90,7 +90,7 @@ class Agent(StoredAgent, Generic[Output]):
         repairs: int | None = None,
         review: int | None = None,
         sandbox: bool | None = None,
-        network: bool | None = None,
+        network: bool | str | Iterable[str] | None = None,
         writable: Iterable[PathLike] | PathLike | None = None,
         protect: Iterable[PathLike] | PathLike | None = None,
         edit: Iterable[PathLike] | PathLike | None = None,

@@ -119,7 +119,7 @@ def check_callbacks(**callbacks: object) -> None:
 
 def _as_stored(option: Option, given: object) -> object:
     """Return a given value with its paths made absolute, and as a list if the option is one."""
-    if not option.is_list:
+    if not (option.is_list or (option.is_list_or_switch and isinstance(given, Iterable))):
         return _absolute(given) if option.path and not (option.off and given == "off") else given
     values = as_list(given)
     if option.off and "off" in values:

@@ -139,6 +139,7 @@ def _initial_state(
         requests=(),
         background=(),
         always_allowed=(),
+        granted_hosts=(),
         history=FileHistory(number=latest.history.number),  # it begins one of its own
     )
 

@@ -240,7 +240,11 @@ def _with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
             options = replace(options, default_sandbox="unavailable")
             remarks.append(f"There is no sandbox, so a model's commands need approval: {obstacle}")
     if setup.given.options.get("network") and not is_chosen and options.default_sandbox == "off":
-        raise UsageError("--network widens the sandbox, and there is none. Add --sandbox.")
+        if not (options.hosts and needs_a_model(ahead)):
+            raise UsageError("--network widens the sandbox, and there is none. Add --sandbox.")
+        remarks.append("There is no sandbox, so --network limits only fetch_url, and no command.")
+    if ahead.granted_hosts:
+        remarks.append(f"Hosts that were allowed on request: {some_of(ahead.granted_hosts, 20)}.")
     if options.sandbox and (free := [t.id for t in tasks if t.sandbox is False and not t.added_by]):
         remarks.append(f"The plan puts these outside the sandbox: {some_of(free)}.")
     return replace(setup, options=options, remarks=[*remarks, *setup.remarks])

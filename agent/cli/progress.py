@@ -291,7 +291,9 @@ def _banner_fields(
         yield "Context", context
     if options.has_sandbox:
         writable = ", ".join(("the workspace", *options.writable))
-        rules = f"{'with the' if options.network else 'no'} network; writes to {writable}"
+        network = f"{'with the' if options.network else 'no'} network"
+        hosts = options.hosts and f"reaches only {some_of(options.hosts, 20)}"
+        rules = f"{hosts or network}; writes to {writable}"
         scope = "" if options.sandbox else "; for the model's commands and checks"
         yield "Sandbox", rules + scope
     if options.edit:

@@ -119,7 +119,7 @@ class Sandbox:
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
         return Policy(
             program=program,
-            network=options.network,
+            network=options.network is True,
             writable=[options.workspace, *options.writable],
             read_only=list(map(str, read_only)),
             hidden=list(map(str, hidden)),

@@ -86,10 +86,11 @@ class Exit(pydantic.BaseModel):
     started: bool = True  # a cluster job can end in the queue
     left_behind: str = ""  # describes the processes that outlived the command
     sandbox_note: str = ""  # what the sandbox could not do, or did afterwards
+    network_note: str = ""  # the hosts that the command could not reach
 
     @property
     def remark(self) -> str:
-        return f"{self.left_behind} {self.sandbox_note}".strip()
+        return " ".join(filter(None, (self.left_behind, self.sandbox_note, self.network_note)))
 
     @property
     def cut_off(self) -> bool:

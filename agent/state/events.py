@@ -274,6 +274,7 @@ class CallStarted(TaskEvent):
     type: Literal["call_started"] = "call_started"
     call_id: str
     name: str
+    may_write: bool = True  # False if the tool is known to change no file of the workspace
 
 
 class CallAbandoned(TaskEvent):
@@ -505,6 +506,11 @@ class Answered(InboxEvent):
 class AnswerUsed(Event):
     type: Literal["answer_used"] = "answer_used"
     number: int
+
+
+class HostsGranted(Event):
+    type: Literal["hosts_granted"] = "hosts_granted"
+    hosts: tuple[str, ...]
 
 
 class Told(InboxEvent):

@@ -212,6 +212,7 @@ class Request(Frozen):
     tool: str | None = None  # of that call
     arguments: dict[str, JsonValue] | None = None
     scope: str | None = None  # what "always" would allow
+    hosts: tuple[str, ...] = ()  # that an approval lets the agent reach from then on
     batch: str | None = None  # the sweep whose cut-off members one answer covers
     sandbox_would_do: bool = False  # under --sandbox it would not have been made
     joint: bool = False  # an answer given during the run serves for all of its `batch`
@@ -301,6 +302,7 @@ class AgentState(Frozen):
     background: tuple[Background, ...] = ()
     notifications: tuple[Notification, ...] = ()  # the latest from notify_user
     always_allowed: tuple[str, ...] = ()
+    granted_hosts: tuple[str, ...] = ()  # at a model's request, beside those of --network
     watched: Watched = field(default_factory=Watched)
     history: FileHistory = field(default_factory=FileHistory)
     recovery: Recovery = field(default_factory=Recovery)
@@ -327,3 +329,7 @@ class AgentState(Frozen):
     requests_made: NonNegativeInt = 0
     mail_read: tuple[str, ...] = ()
     transcript: tuple[Message, ...]
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return (*self.options.hosts, *self.granted_hosts)

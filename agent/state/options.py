@@ -61,6 +61,10 @@ class Option(NamedTuple):
     def is_list(self) -> bool:
         return bool(self.kind == tuple[str, ...])
 
+    @property
+    def is_list_or_switch(self) -> bool:
+        return bool(self.kind == bool | tuple[str, ...])
+
 
 class Topic(NamedTuple):
     """A topic is a section of the help. Calling it declares an option there, as a field."""
@@ -111,6 +115,14 @@ def _check_schedule(every: str) -> str:
     from agent.common.times import check_schedule  # which --help should not wait for
 
     return check_schedule(every)
+
+
+def _check_hosts(hosts: bool | tuple[str, ...]) -> bool | tuple[str, ...]:
+    from agent.common.hosts import parse_host
+
+    return (
+        hosts if isinstance(hosts, bool) else tuple(dict.fromkeys(map(parse_host, hosts))) or False
+    )
 
 
 def _check_zone(time: datetime) -> datetime:
@@ -178,7 +190,9 @@ class Options(Frozen):
         False, help="confine every command (default: a model's, and checks)"
     )
     default_sandbox: Literal["on", "off", "unavailable"] = "off"  # as the latest run found it
-    network: bool = SAFETY(False, help="let the sandbox reach the network")
+    network: Annotated[bool | tuple[str, ...], CheckedBy(_check_hosts)] = SAFETY(
+        False, "HOST", "hosts to allow: name, *.name or address:port; with none, all", off=True
+    )
     writable: tuple[str, ...] = SAFETY(
         (), "DIR", "let the sandbox write here too", path="folder", off=True
     )
@@ -259,6 +273,10 @@ class Options(Frozen):
         if self.until is None:
             return None
         return self.until - min(WIND_UP, (self.until - (self.until_given_at or self.until)) / 10)
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        return () if isinstance(self.network, bool) else self.network
 
     @property
     def has_sandbox(self) -> bool:

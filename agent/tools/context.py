@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -32,7 +32,7 @@ from agent.tools.schemas import Inliner, corrected
 from agent.workspace.access import Workspace
 
 EXCERPT = 12_000
-IMAGE = re.compile(r"outputs/\w+\.(?:png|jpeg)")
+IMAGE = re.compile(r"outputs/\w+\.(?:png|jpeg|pdf)")
 STARS = "\n[A secret is shown as stars. The file has its real value, which edit_file keeps.]"
 _CHUNK = 1_000_000
 _MASK = re.compile(rf"{re.escape(REDACTED)}|\*{{4,}}")
@@ -187,6 +187,7 @@ class BuiltinContext(Injected):
     redactor: Redactor
     output_type: OutputType | None
     past: Callable[[Callable[[str], bool]], Iterator[Event]]  # newest first, of records that pass
+    variables: Mapping[str, str]  # of the environment and `.env`
     dry_run: bool = False  # a file tool checks a change of an existing file, and does not make it
 
 

@@ -20,7 +20,7 @@ def table():
     rows = ["| Option | Meaning | Goes with | More |", "|---|---|---|---|"]
     for name, option in sorted(OPTIONS.items()):
         forms = f"`{flag(name)} {option.metavar}`" if option.metavar else f"`{flag(name)}`"
-        if option.kind is bool and name in STORED:
+        if (option.kind is bool and name in STORED) or option.is_list_or_switch:
             forms += f", `{flag(f'no_{name}')}`"
         text = help_of(option)
         text = text[0].upper() + re.sub(r"--[\w-]+|'.*'|{.*}", r"`\g<0>`", text[1:])

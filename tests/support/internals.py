@@ -12,6 +12,7 @@ PLACES = {
     "cli.dispatch": ("OPTIONS", "flag", "help_of", "parse"),
     "common": ("secret_shapes", "threads"),
     "common.fs": ("Disk", "naming"),
+    "common.hosts": ("is_listed", "is_local", "parse_host"),
     "common.network": ("Proxies",),
     "common.output": ("last_lines", "new_output"),
     "common.redaction": ("Redactor",),
@@ -57,7 +58,7 @@ PLACES = {
     "store.lease": ("Lease", "holder_of"),
     "store.mirror_files": ("RemoteInbox",),
     "store.writer": ("Writer",),
-    "tools": ("file_listing", "file_search", "file_text", "mcp_client", "toolbox"),
+    "tools": ("file_listing", "file_search", "file_text", "mcp_client", "toolbox", "web"),
     "tools.declare": ("Tool",),
     "tools.mcp_client": ("for_model",),
     "tools.user_files": ("MOST_IDLE",),
@@ -67,6 +68,7 @@ PLACES = {
 PATHS = {name: f"{place}.{name}" for place, names in PLACES.items() for name in names}
 PATHS |= {
     "api_agent": "api.agent",
+    "hosts": "common.hosts",
     "common_fs": "common.fs",
     "jobs_local": "jobs.local",
     "performers_commands": "runtime.performers.commands",

@@ -64,6 +64,7 @@ SCRIPTS = {
         [("run_command", {"command": "echo L >> commands", "background": True})],
         [("check_command", {"wait": 60}), ("notify_user", {"message": "It has run"})],
         [("view_image", {"path": "dot.png"}), ("fetch", {"text": "M"})],
+        [("fetch_url", {"url": "http://localhost/"})],  # granted, and refused before it connects
         [("mark_task_complete", {"result": "watched"})],
     ],
     "Edit": [
@@ -423,6 +424,7 @@ class Watching(Life):
     def assert_its_effects(self):
         assert self.lines("commands") == ["L"] and not self.state.background
         assert [one.text for one in self.state.notifications] == ["It has run"]
+        assert self.state.granted_hosts == ("localhost",)
         results = (e for e in self.history() if isinstance(e, ev.CallFinished))
         [viewed] = (e.content for e in results if e.name == "view_image")
         stored = list(self.paths.folder.glob("outputs/*.png"))

@@ -122,6 +122,11 @@ def _next_for_calls(
         return FinishCall(task, call, feedback.UNUSABLE_CALL.format(call.fault), "error")
     if is_out_of_time(task) and not tool.inline:
         return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
+    if hosts := approvals.hosts_to_grant(state, task, call, tool, request):
+        notice = (
+            f"{'The approval' if request else '--yes'} lets the agent reach {', '.join(hosts)}."
+        )
+        return Record([ev.HostsGranted(hosts=hosts)], notice)
     return actions.CallTool(task, call)
 
 

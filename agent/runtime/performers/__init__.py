@@ -50,6 +50,7 @@ class RunContext:
             log.notice,
             _own_keys(log.state),
             self.clock,
+            setup.given.settings.variables,
         )
 
     @property

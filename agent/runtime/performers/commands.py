@@ -153,7 +153,7 @@ async def _start(run: RunContext, task: Task, job: Job, grace: str) -> Job:
     # It may have been recorded by a run that had no sandbox.
     job = replace(job, sandboxed=job.sandboxed or is_confined(run.state, task, job))
     guarded = await run.snapshots.paths_to_guard() if guards_originals(run.state, job) else []
-    starting = asyncio.ensure_future(run.jobs.start(job, guarded))
+    starting = asyncio.ensure_future(run.jobs.start(job, guarded, run.state.hosts))
     try:
         await asyncio.wait([starting], timeout=START_SECONDS)
         native_id = await run.waiter.wait(starting, grace=grace)

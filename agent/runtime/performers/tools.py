@@ -37,6 +37,7 @@ from agent.tools.context import EXCERPT, BuiltinContext, Excerpt
 from agent.tools.declare import CutOffError, ToolContext, cut_off, error_text, result_text
 from agent.tools.file_text import file_to_change
 from agent.tools.images import Illustrated, stored_images
+from agent.tools.web import fetch_url
 
 
 async def call_tool(run: RunContext, task: Task, call: Call) -> Action:
@@ -138,7 +139,10 @@ class _Invocation:
 
     async def _run_journaled(self) -> Action:
         run, log, task, call = self._run, self._run.log, self._task, self._call
-        log.record(ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name))
+        writes = self._tool.function is not fetch_url
+        log.record(
+            ev.CallStarted(task_id=task.id, call_id=call.id, name=call.name, may_write=writes)
+        )
         try:
             await log.before_effect()
             run.stop.check()
@@ -197,7 +201,14 @@ class _Invocation:
         if kind is BuiltinContext:
             task, output_type = state.tasks.get(self._task.id) or self._task, run.setup.output_type
             return BuiltinContext(
-                state, task, run.workspace, run.outputs, log.redactor, output_type, log.past
+                state,
+                task,
+                run.workspace,
+                run.outputs,
+                log.redactor,
+                output_type,
+                log.past,
+                run.setup.given.settings.variables,
             )
         identity, deps = state.identity, run.setup.given.deps
         key = hashlib.sha256(f"{identity.nonce} {call.id} {call.name} {call.arguments}".encode())

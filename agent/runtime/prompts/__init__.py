@@ -349,8 +349,10 @@ def _newest(lines: Iterable[str], budget: int, tool: str) -> list[str]:
 
 def _restrictions(options: Options, is_confined: bool) -> str:
     writable = some_of(("the workspace", *options.writable), 10, 200)
+    hosts = options.hosts and f" that reaches only {some_of(options.hosts, 20)}"
+    network = hosts or ("" if options.network else " with no network")
     sandbox = (
-        f"Commands run in a sandbox{'' if options.network else ' with no network'}. They can write "
+        f"Commands run in a sandbox{network}. They can write "
         f"only to {writable}, and to a private /tmp, which is deleted at the end. "
         ".git is read-only."
     )

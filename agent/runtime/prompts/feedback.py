@@ -50,6 +50,7 @@ NO_ROOM_TO_LOOK = "Error: there is no room for more results. Make the plan."
 # After the output of a command in the sandbox.
 SANDBOXED = "[It ran in the sandbox, which may be the cause. {} {}]"
 NO_NETWORK = "The sandbox has no network, except to servers that were started in it."
+ONLY_HOSTS = "Besides servers started in it, it reaches only {}, by its HTTP proxy."
 READ_ONLY = (
     "Protected files, .git, Stayer's own folders and environment, and what is outside the "
     "workspace are read-only there."

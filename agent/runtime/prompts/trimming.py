@@ -16,7 +16,7 @@ from agent.runtime.prompts import feedback
 from agent.state.model import ENDING_TOOLS, AgentState, Call, ContextFiles, Message
 from agent.state.queries import messages_of
 from agent.state.task import Task
-from agent.tools import images, planning, workflow
+from agent.tools import images, planning, web, workflow
 from agent.tools.declare import Functions, Tool
 from agent.tools.file_listing import list_files
 from agent.tools.file_search import search_files
@@ -45,7 +45,7 @@ _NEW_PATH = {"type": "string", "pattern": r'^[^/~"\\?*<> ][^"\\]*$'}
 # Not write_file, with which it would make up the file that is missing.
 _CORRECTING = {"read_file", "edit_file", "run_command", "edit_task"}
 _REFERENCE = re.compile(rf"{PREFIX}[\w/-]+\.\w+")
-_FOR_LARGER_MODELS: Functions = (check_command, stop_command, workflow.notify_user)
+_FOR_LARGER_MODELS: Functions = (check_command, stop_command, workflow.notify_user, web.fetch_url)
 _FOR_A_REPAIR = (edit_task, skip_task)
 # These have only the first line of their description, which covers these arguments.
 _BASIC_ARGUMENTS: dict[Callable[..., object], tuple[str, ...]] = {

@@ -197,6 +197,11 @@ def _on_answer_used(event: ev.AnswerUsed, state: AgentState) -> AgentState:
 
 
 @change.register
+def _on_hosts_granted(event: ev.HostsGranted, state: AgentState) -> AgentState:
+    return replace(state, granted_hosts=(*state.granted_hosts, *event.hosts))
+
+
+@change.register
 def _on_told(event: ev.Told, state: AgentState) -> AgentState:
     if is_finished(state) and not state.options.every:
         return replace(state, goals=(*state.goals, event.text))

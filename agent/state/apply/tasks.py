@@ -123,7 +123,7 @@ def _on_phase_change(event: _PhaseChange, state: AgentState) -> AgentState:
     match event:
         case ev.CallStarted():
             phase = InTool()
-            if not (state.model_acted_at or event.name in queries.INSPECTING):
+            if event.may_write and not (state.model_acted_at or event.name in queries.INSPECTING):
                 state = replace(state, model_acted_at=event.at)
         case ev.CallAbandoned(began=True):
             phase = InTool(abandoned=True)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 from scripted import Say, call, done, plan
 
-NEW_TOOLS = {"view_image", "check_command", "stop_command", "notify_user"}
+NEW_TOOLS = {"view_image", "fetch_url", "check_command", "stop_command", "notify_user"}
 
 
 def listing(parameters):
@@ -25,7 +25,7 @@ def test_the_first_request_takes_under_2600_tokens(lab, server):
     server.will(done())
     lab.run(plan=lab.write("plan.json", '{"goal": "G", "tasks": [{"description": "T"}]}'))
     [seen] = server.requests
-    assert len(seen.tools) == 24 and len(json.dumps(seen.body, separators=",:")) / 4 < 2600
+    assert len(seen.tools) == 25 and len(json.dumps(seen.body, separators=",:")) / 4 < 2600
 
 
 @pytest.mark.parametrize(("parameters", "window"), [(3.1e9, 32_000), (None, 8000)])
