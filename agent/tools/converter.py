@@ -14,6 +14,8 @@ from urllib.parse import urljoin
 MEMORY = 1 << 30  # bytes
 SECONDS = 60
 REFUSED = 3  # the exit code when the output is the reason for a refusal
+# pdfium ends a line with CRLF, or with 2 for a hyphen. A font with no Unicode gives other controls.
+_PLAIN = dict.fromkeys(range(32), "\ufffd") | {2: "-", 9: "\t", 10: "\n", 13: ""}
 
 
 def write_markdown(url: str) -> None:
@@ -47,13 +49,14 @@ def write_pages(first: int, budget: int) -> None:
     pdf, texts = _open_pdf(first), list[str]()
     for index in range(first - 1, len(pdf)):
         try:
-            text = (page := pdf[index]).get_textpage().get_text_bounded().strip()
+            text = (page := pdf[index]).get_textpage().get_text_bounded().translate(_PLAIN).strip()
             page.close()
         except RuntimeError:
             text = "[This page is damaged.]"
-        if (budget := budget - len(text.encode()) - 40) < 0 and texts:  # a heading takes some too
+        budget -= len(text.encode()) + 40 if text else 1000  # with its heading; a few blank ones do
+        if budget < 0 and texts:
             break
-        texts.append(text.replace("\r\n", "\n").replace("\x02", "-"))  # a hyphen that ends a line
+        texts.append(text)
     json.dump([len(pdf), texts], sys.stdout)
 
 

@@ -11,11 +11,13 @@ from importlib.util import find_spec
 from typing import BinaryIO
 
 from agent.common.errors import ToolError, missing_extra
+from agent.common.output import PREFIX
 from agent.tools import converter
 from agent.tools.file_text import Encoding, is_utf8
 
 LONGEST_TEXT = 50_000_000  # bytes, of a whole PDF
 NO_TEXT = "[No text. If it is a scan, view_image shows it.]"
+HEADING = re.compile(r"\[Page \d+ of \d+\]")
 _PDF = re.compile(rb"(?:\xef\xbb\xbf)?\s*%PDF-\d")
 _TEXT = re.compile(r"text/.+|.+[/+-](json|jsonl|ndjson|xml|yaml|toml|csv|javascript|sh|tex|bibtex)")
 _META = re.compile(rb"<(?:meta|\?xml)[^<>]+(?:charset|encoding)\s*=\s*[\"']?([\w-]+)", re.I)
@@ -31,9 +33,8 @@ def text_of(data: bytes, content_type: str, url: str) -> str:
     header["Content-Type"] = content_type or "application/octet-stream"
     kind, charset = header.get_content_type(), header.get_content_charset()
     if is_pdf(data) or kind == "application/pdf":
-        count, texts = json.loads(_convert(data, url, converter.write_pages, 1, LONGEST_TEXT))
-        rest = f"[The pages after {len(texts)} are left out: the text is too long.]"
-        return _by_page(texts, 1, count) + (rest if len(texts) < count else "")
+        text, following = pages(data, url)
+        return text + (f"[Pages from {following} on are left out.]" if following else "")
     if kind in ("text/html", "application/xhtml+xml"):
         declared = (found := _META.search(data[:4096])) and found[1].decode()
         html = _decoded(data, charset or declared).encode(errors="replace")
@@ -44,12 +45,34 @@ def text_of(data: bytes, content_type: str, url: str) -> str:
     raise ToolError(f"{url} is {kind}, and not text, HTML or a PDF. A command can download it.")
 
 
-def is_pdf(start: bytes) -> bool:
-    return bool(_PDF.match(start))
+def is_pdf(start: bytes, name: str = "") -> bool:
+    """Go by the content. Under a PDF's name, the header may come after other bytes."""
+    is_late = name.lower().endswith(".pdf") and b"%PDF-" in start[:1024]
+    return bool(_PDF.match(start) or is_late) and not name.startswith(PREFIX)
 
 
-def _by_page(texts: list[str], first: int, count: int) -> str:
-    return "".join(f"[Page {n} of {count}]\n{t or NO_TEXT}\n" for n, t in enumerate(texts, first))
+def pages(
+    source: BinaryIO | bytes, name: str, first: int = 1, budget: int = LONGEST_TEXT
+) -> tuple[str, int | None]:
+    """Return the text of a page and of as many more as fit, and the next page's number, if any."""
+    count, texts = json.loads(_convert(source, name, converter.write_pages, first, budget))
+    text = "".join(f"[Page {n} of {count}]\n{t or NO_TEXT}\n" for n, t in enumerate(texts, first))
+    return text, first + len(texts) if first + len(texts) <= count else None
+
+
+def page_image(source: BinaryIO, name: str, page: int, longest_side: int) -> tuple[int, bytes]:
+    """Return the number of pages, and one of them as a PNG."""
+    count, png = _convert(source, name, converter.write_image, page, longest_side).split(b"\n", 1)
+    return int(count), png
+
+
+def refuse_as_pdf(name: str, page: int) -> None:
+    """Refuse a file that is no PDF, if its name or the page that is asked for says otherwise."""
+    if name.lower().endswith(".pdf"):
+        advice = 'A download may have failed. If it is text, read it with encoding="utf-8".'
+        raise ToolError(f"{name} is not a PDF, despite its name. {advice}")
+    if page > 1:
+        raise ToolError(f"{name} is not a PDF, so leave out `page`.")
 
 
 def _decoded(data: bytes, charset: str | None) -> str:

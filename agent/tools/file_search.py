@@ -4,19 +4,19 @@ import math
 import re
 import time
 import unicodedata
-from bisect import insort
+from bisect import bisect, insort
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 from pydantic import Field
 
 from agent.common.errors import ToolError
 from agent.common.output import PREFIX
 from agent.common.text import counted
-from agent.tools import file_text, notebooks
+from agent.tools import documents, file_text, notebooks
 from agent.tools.context import BuiltinContext
 from agent.tools.declare import tool
 from agent.tools.file_listing import HOW_GLOBS_MATCH, SECONDS, Glob, Skipped, listed
@@ -28,8 +28,8 @@ MOST_CONTEXT = 50
 CPU_SECONDS = 2  # for a block, and as much again for each ten million characters
 QUICK_SECONDS = 0.001  # for which the search of a line may keep other threads waiting
 MOST_REPEATS = 100_000  # `regex` compiles a copy of each required repeat, at about 300 bytes
-SHOWN_FILES = 30
-SHOWN_LINES = 100  # shared out among the files
+SHOWN_LINES = 100  # shared out among the files; a large result has more
+LINE_SHARE = 120  # characters of a result, for each line that it shows
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 _LIKE_A_PATTERN = re.compile(r"\||\.[*+]|\\[bdsw.]|^\^|\$$|\[.+-.+\]")
 _Match = tuple[int, str, tuple[int, int]]  # a line's index and text, and its first match's span
@@ -48,7 +48,8 @@ def search_files(
     `regex` makes it a Python pattern. `context` adds that many lines around each."""
     if "\n" in text and not regex:
         raise ToolError("`text` has a line break, and lines are searched one by one. Give one.")
-    results = _Results(text, path, glob, regex, context)
+    max_lines = max(SHOWN_LINES, builtin.outputs.limit // LINE_SHARE)
+    results = _Results(text, path, glob, regex, context, max_lines)
     _FileSearch(builtin, results).run()
     return results.text(builtin.outputs.limit)
 
@@ -65,6 +66,10 @@ class _FileMatches:
     is_utf8: bool = True
     lines: dict[int, str] = field(default_factory=dict)  # the first that match, by number
     context: dict[int, str] = field(default_factory=dict)
+    pages: list[int] = field(default_factory=list)  # the line at which each of a PDF's starts
+
+    def place(self, line: int) -> str:
+        return f"page {bisect(self.pages, line)}" if self.pages else f"line {line}"
 
     def text(self, max_lines: int, reach: int) -> str:
         matching = list(self.lines)[:max_lines]
@@ -72,11 +77,12 @@ class _FileMatches:
         numbers = sorted({*matching, *(near & self.context.keys())})
         lines = [f"{self.name}: {counted(self.count, 'matching line')}"]
         lines += [
-            f"  line {n}: {self.lines[n]}" if n in self.lines else f"  line {n}- {self.context[n]}"
+            f"  {self.place(n)}"
+            + (f": {self.lines[n]}" if n in self.lines else f"- {self.context[n]}")
             for n in numbers
         ]
         if left := self.count - len(self.lines.keys() & numbers):
-            lines.append(f"  [{left:,} more not shown, the last at line {self.last}]")
+            lines.append(f"  [{left:,} more not shown, the last at {self.place(self.last)}]")
         return "\n".join(lines)
 
 
@@ -89,6 +95,7 @@ class _Results:
     glob: str | None
     is_regex: bool
     context: int
+    max_lines: int
     searched: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     best: list[_FileMatches] = field(default_factory=list)  # those with the most matches first
@@ -124,7 +131,7 @@ class _Results:
 
     def _fitting(self, budget: int) -> list[str]:
         """Show fewer lines of each file, and then fewer files, until they fit."""
-        max_lines = SHOWN_LINES // max(len(self.best), 1)
+        max_lines = self.max_lines // max(len(self.best), 1)
         while True:
             texts = [one.text(max_lines, self.context) for one in self.best]
             if max_lines == 1 or len("\n".join(texts)) <= budget:
@@ -194,7 +201,11 @@ class _FileSearch:
             source = checked.open("rb") if checked else file_text.open_file(self._context, name)
             with source:
                 file = notebooks.as_shown(name, stored := TextFile(source), self._context.redactor)
-                if file is not stored:
+                if documents.is_pdf(file.head, name):
+                    if checked and "pdf" not in (results.glob or "").lower():
+                        return results.skipped.add('Not searched (PDF; give glob="*.pdf")', name)
+                    file = self._pages(source, found)
+                elif file is not stored:
                     results.skipped.add("Searched as cells, with long outputs cut", name)
                 if file.is_binary and not name.startswith(PREFIX):
                     return results.skipped.add("Not searched (binary; use a command)", name)
@@ -206,11 +217,25 @@ class _FileSearch:
             results.skipped.add(cause, f"{name} (line {error})")
         except OSError as error:
             results.skipped.add(f"Could not be read ({error.strerror})", name)
+        except ToolError as error:
+            if not checked or isinstance(error, documents.MissingExtraError):
+                raise
+            results.skipped.add("Not searched", str(error))
         finally:  # a search that is stopped keeps what it has found
             if found.count:
                 results.counts[name] = found.count
                 insort(results.best, found, key=lambda one: -one.count)
-                del results.best[SHOWN_FILES:]
+                del results.best[results.max_lines * 3 // 10 :]
+
+    def _pages(self, source: BinaryIO, found: _FileMatches) -> TextFile:
+        self._check_time(found.name)
+        text, following = documents.pages(source, found.name)
+        if following or documents.NO_TEXT in text:
+            cause = "Searched in part: it is too long, or has pages with no text, such as scans"
+            self._results.skipped.add(cause, found.name)
+        lines = enumerate(text.split("\n"), 1)
+        found.pages = [number for number, line in lines if documents.HEADING.fullmatch(line)]
+        return TextFile.of(text)
 
     def _scan(self, first: int, block: str, found: _FileMatches) -> None:
         self._check_time(found.name)
@@ -220,7 +245,7 @@ class _FileSearch:
         try:
             for index, line, span in self._matcher.matches(block):
                 found.count, found.last = found.count + 1, first + index
-                if found.count <= SHOWN_LINES:
+                if found.count <= self._results.max_lines:
                     found.lines[found.last] = around(line, *span)
                     if len(line) > LINE and (count := self._matcher.count(line)) > 1:
                         more = f" [the first of {count:,} matches in this line; grep -o gives all]"
@@ -237,6 +262,7 @@ class _FileSearch:
         try:
             with file_text.open_file(self._context, found.name) as source:
                 file = notebooks.as_shown(found.name, TextFile(source), self._context.redactor)
+                file = TextFile.of(documents.pages(source, found.name)[0]) if found.pages else file
                 for first, block in self._blocks(file):
                     if first > max(wanted):
                         break

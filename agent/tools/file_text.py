@@ -102,6 +102,10 @@ class TextFile:
         self.encoding = Encoding.of(self.head, encoding)
         self.start = len(self.encoding.mark)
 
+    @classmethod
+    def of(cls, text: str) -> "TextFile":
+        return cls(io.BytesIO(text.encode(errors="replace")))
+
     @property
     def is_image(self) -> bool:
         return bool(_IMAGE.match(self.head)) and (b"\0" in self.head or not is_utf8(self.head))

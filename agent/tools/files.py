@@ -25,7 +25,7 @@ from agent.common.fs import Disk
 from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
 from agent.common.text import counted
-from agent.tools import file_text, notebooks
+from agent.tools import documents, file_text, notebooks
 from agent.tools.context import STARS, BuiltinContext, refuse_masks, with_stars
 from agent.tools.declare import tool
 from agent.tools.file_text import Encoding, TextFile, call_text
@@ -47,16 +47,26 @@ def read_file(
     start_line: PositiveInt | None = None,
     end_line: PositiveInt | None = None,
     encoding: str | None = None,
+    page: PositiveInt = 1,
 ) -> str:
-    """Read a text file. A long one comes in parts."""
+    """Read a text file, or a PDF from `page`. A long one comes in parts."""
     if offset >= 2**63:
         raise ToolError("No file is as long as that `offset`.")
     if offset and (start_line or end_line):
         raise ToolError("Give `offset`, which counts bytes, or a range of lines, and not both.")
     if start_line and end_line and end_line < start_line:
         raise ToolError(f"`end_line` ({end_line}) is before `start_line` ({start_line}).")
+    budget = max(context.outputs.limit - len(path) - 400, 100)
     with file_text.open_file(context, path) as source:
         file = TextFile(source, encoding)
+        if documents.is_pdf(file.head, path):
+            if start_line or end_line:
+                raise ToolError(f"{path} is a PDF: give `page`, and no range of lines.")
+            text, following = documents.pages(source, path, page, budget)
+            reader = _Reader(TextFile.of(text), path, None, budget, context.redactor, page)
+            return reader.page(offset, following)
+        if file.size and not (encoding or file.is_image):
+            documents.refuse_as_pdf(path, page)
         file = file if encoding else notebooks.as_shown(path, file, context.redactor)
         if file.is_image:
             raise ToolError(f"{path} is an image. Use {call_text('view_image', path=path)}.")
@@ -67,7 +77,6 @@ def read_file(
             )
         if file.size == file.start:
             return "(the file is empty)"
-        budget = max(context.outputs.limit - len(path) - 400, 100)
         reader = _Reader(file, path, encoding, budget, context.redactor)
         if start_line or end_line:
             return reader.lines(start_line or 1, end_line)
@@ -84,6 +93,8 @@ def write_file(
     if path.endswith("/"):
         raise ToolError(f"{path} names a folder. Give a file's name: its folders are created.")
     if not file.exists():
+        if file.suffix.lower() == ".pdf" and not content.startswith("%PDF-"):
+            raise ToolError(f"{path} would not open: text is no PDF. Make it with a command.")
         refuse_masks("", content, context)
         data = _encoded(content, Encoding.of(b"", encoding, to_write=True))
         file.parent.mkdir(parents=True, exist_ok=True)
@@ -159,14 +170,15 @@ class _Reader:
     encoding: str | None
     budget: int  # bytes
     redactor: Redactor
+    pdf_page: int | None = None  # offsets count from its start
 
-    def page(self, offset: int) -> str:
+    def page(self, offset: int, next_pdf_page: int | None = None) -> str:
         if offset >= self.file.size:
             return f"(the file ends at byte {self.file.size})"
         start = self._start_of_character(max(offset, self.file.start))
         text, end = self._text(start, start + self.budget)
         if end == self.file.size:
-            return text
+            return f"{text}\n[Read on: {self._call(page=next_pdf_page)}]" if next_pdf_page else text
         lines = f", in {counted(count, 'line')}" if (count := self._lines_after(end)) else ""
         return f"{text}\n[{self.file.size - end:,} more bytes{lines}: {self._call(offset=end)}]"
 
@@ -202,6 +214,7 @@ class _Reader:
         return self.file.lines(offset, size) if size - offset <= MOST_COUNTED else None
 
     def _call(self, **where: int | None) -> str:
+        where = {"page": self.pdf_page} | where
         return call_text("read_file", path=self.path, encoding=self.encoding, **where)
 
     def _start_of_character(self, offset: int) -> int:
@@ -259,6 +272,8 @@ def _changing(file: Path, given: str) -> Iterator[bytes]:
     with lock:
         with file.open("rb") as source:
             data = source.read(LARGEST_FILE + 1)
+        if documents.is_pdf(data, given):
+            raise ToolError(f"{given} is a PDF, which this would break. Change it with a command.")
         yield data
 
 

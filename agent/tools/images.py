@@ -7,10 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from pydantic import PositiveInt
+
 from agent.common.errors import ToolError
+from agent.tools import documents
 from agent.tools.context import BuiltinContext, Outputs
 from agent.tools.declare import tool
-from agent.tools.file_text import open_file
+from agent.tools.file_text import HEAD, open_file
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,10 +35,14 @@ class Illustrated:
 
 
 @tool(repeatable=True)
-def view_image(context: BuiltinContext, path: str) -> Illustrated:
-    """Look at a PNG, JPEG, GIF or WebP image."""
+def view_image(context: BuiltinContext, path: str, page: PositiveInt = 1) -> Illustrated:
+    """Look at an image, or a PDF's page."""
     with open_file(context, path) as file:
-        return Illustrated("", [file.read(LARGEST_FILE + 1)])
+        if documents.is_pdf(data := file.read(HEAD), path):
+            count, png = documents.page_image(file, path, page, LONGEST_SIDE)
+            return Illustrated(f"Page {page} of {count}.", [png])
+        documents.refuse_as_pdf(path, page)
+        return Illustrated("", [data + file.read(LARGEST_FILE + 1 - len(data))])
 
 
 def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str, ...]]:
@@ -43,8 +50,8 @@ def stored_images(outputs: Outputs, result: Illustrated) -> tuple[str, tuple[str
     lines, references = [result.text], []
     for data in result.images[:MOST_IMAGES]:
         try:
-            fitted, suffix, description = _fitted(data)
-            references.append(outputs.save_image(fitted, suffix))
+            encoded, suffix, description = fitted(data)
+            references.append(outputs.save_image(encoded, suffix))
             lines.append(f"Image {references[-1]}: {description}.")
         except (ToolError, OSError) as error:
             if not result.text and len(result.images) == 1:
@@ -65,7 +72,7 @@ def data_urls(outputs: Outputs, references: Iterable[str]) -> dict[str, str]:
     return urls
 
 
-def _fitted(data: bytes) -> tuple[bytes, str, str]:
+def fitted(data: bytes) -> tuple[bytes, str, str]:
     """Encode an image anew, so that no provider is sent a damaged file, or its metadata.
 
     Return it with its suffix, and a description of the original and of what was done to it.

@@ -1,6 +1,5 @@
 """Show a Jupyter notebook as its cells, and change their sources but no other byte of its JSON."""
 
-import io
 import json
 import re
 from collections.abc import Iterator
@@ -76,7 +75,7 @@ def parsed(name: str, data: bytes, redactor: Redactor) -> Notebook | None:
 def as_shown(name: str, file: TextFile, redactor: Redactor) -> TextFile:
     """Return a notebook's cells as a file, and any other file as it is."""
     notebook = name.lower().endswith(SUFFIX) and parsed(name, file.read(0, LARGEST), redactor)
-    return TextFile(io.BytesIO(notebook.shown.encode(errors="replace"))) if notebook else file
+    return TextFile.of(notebook.shown) if notebook else file
 
 
 def refuse_to_break(name: str, before: bytes, after: bytes, redactor: Redactor) -> None:

@@ -25,10 +25,19 @@ from agent.state.model import Request, Usage
 from agent.store.checkpoint import Loaded
 from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths
+from agent.views.markdown import as_html, figure
 from agent.views.overview import overview, with_unread_messages
-from agent.views.report import ReportItem, evidence_for_the_answer, reported, sections
+from agent.views.plots import MOST_PLOTS, Plots
+from agent.views.report import (
+    ReportItem,
+    answers_in_markdown,
+    evidence_for_the_answer,
+    reported,
+    sections,
+)
 
 # These are in bytes once escaped. With the timeline and the bounded texts, they are under 5 MB.
+# The plots come on top.
 TRANSCRIPT_BYTES = 2_000_000
 FINDING_BYTES = 500_000
 TASK_BYTES = 500_000
@@ -94,12 +103,15 @@ def write_page(
         return round((at - start).total_seconds() / seconds * 100, 2)
 
     state, tasks = with_unread_messages(paths, loaded.state), _tasks(agent["tasks"], timeline)
-    changes = reported(paths, state, redactor)
+    changes, plots = reported(paths, state, redactor)
     shared = {title: list(items) for title, items in sections(state, changes).items()}
     shared["Findings"] = _within(FINDING_BYTES, shared["Findings"][::-1], _text_of)
     page = _PAGES.get_template("page.html").render(
         agent=agent,
         now=now,
+        is_markdown=answers_in_markdown(state),
+        markdown=lambda text: as_html(text, plots),
+        gallery=lambda: _gallery(plots),
         evidence=evidence_for_the_answer(state),
         spend=format_spend(agent["usage"]),
         listed=MOST_LISTED,
@@ -318,6 +330,13 @@ def _tasks(every: list[dict[str, Any]], timeline: _Timeline) -> list[dict[str, A
     share = TRANSCRIPT_BYTES // max(len(names & histories.keys()), 1)
     shown = (task for task in every if task["id"] in names)
     return [task | histories.get(task["id"], _TaskHistory()).shown(share) for task in shown]
+
+
+def _gallery(plots: Plots) -> tuple[list[str], int]:
+    """Return the plots that no answer has shown, and the number of those that do not fit."""
+    others = [path for path in plots.made if path not in plots.tried]
+    fitting = others[: MOST_PLOTS - len(plots.tried)]
+    return [figure(path, plots) for path in fitting], len(others) - len(fitting)
 
 
 def _heading(task: dict[str, Any]) -> str:

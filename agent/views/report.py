@@ -20,6 +20,7 @@ from agent.state.conclusion import answer_of, answering_task, warnings_of
 from agent.state.model import AgentState, Stop
 from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder
+from agent.views.plots import Plots
 from agent.workspace.authors import Authors, last_sign_of_work
 from agent.workspace.compare import Comparer
 from agent.workspace.diff import Change, changes_by, ignored_caches, in_the_way, unified_diff
@@ -43,6 +44,11 @@ class ReportItem(NamedTuple):
     note: str = ""
     citations: tuple[Citation, ...] = ()
     is_diff: bool = False
+
+
+class ReportedFiles(NamedTuple):
+    changes: list[ReportItem]
+    plots: Plots
 
 
 class ChangedFiles:
@@ -93,19 +99,20 @@ class ChangedFiles:
 
 
 def write_report(
-    paths: AgentPaths, disk: Disk, state: AgentState, stop: Stop, changes: list[ReportItem]
+    paths: AgentPaths, disk: Disk, state: AgentState, stop: Stop, files: ReportedFiles
 ) -> None:
-    connection, usage = state.connection, state.usage
+    connection, usage, (changes, plots) = state.connection, state.usage, files
     by = "No language model worked on this goal."
     if connection and connection.provider != "mock":
         by = f"Model: {_inline(connection.model)}; {usage.steps:,} steps, {usage.tokens:,} tokens."
     parts = [
         f"# {_inline(state.goals[0])}",
         *(f"Further goal: {_inline(goal)}" for goal in state.goals[1:]),
-        *_answer(state, stop),
+        *_answer(state, stop, plots),
         f"Agent `{state.identity.id}` {stop.status}, with {state.tasks.count_done} of "
         f"{len(state.tasks)} tasks done. {by}",
         *(f"**Warning:** {_inline(text)}" for text in warnings_of(state)),
+        *_plot_links(plots),
     ]
     tasks = (
         ReportItem(f"{task.description} ({task.status})", task.result or "")
@@ -144,6 +151,12 @@ def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable
     }
 
 
+def answers_in_markdown(state: AgentState) -> bool:
+    """A command's output and a typed result are not Markdown, and are shown as they are."""
+    has_a_model = any(task.kind == "model" for task in state.tasks.values())
+    return has_a_model and state.options.output_schema is None
+
+
 def evidence_for_the_answer(state: AgentState) -> list[Citation]:
     task = answering_task(state)
     return [_cite("Checked in", one) for one in task.evidence] if task else []
@@ -151,10 +164,11 @@ def evidence_for_the_answer(state: AgentState) -> list[Citation]:
 
 def reported(
     paths: AgentPaths, state: AgentState, redactor: Redactor, history: History | None = None
-) -> list[ReportItem]:
+) -> ReportedFiles:
     """List as many changes as fit in a report. A run passes its own `history`, to save memory."""
+    plots = Plots(paths, state, redactor)
     if not state.history.head:
-        return []
+        return ReportedFiles([], plots)
     items, budget, whole = [], MOST_CHARACTERS, f"--diff {paths.id} has"
     try:
         changes = ChangedFiles(paths, state, redactor, history=history)
@@ -167,10 +181,11 @@ def reported(
             title = f"{path} ({change.kind}, {change.task_ids[-1]})"
             items.append(ReportItem(title, diff.rstrip("\n"), _note(change), is_diff=True))
     except UsageError as error:
-        return [ReportItem(str(error))]
+        return ReportedFiles([ReportItem(str(error))], plots)
     if (more := len(changes.all) - MOST_LISTED) > 0:
         items.append(ReportItem(f"Left out here: {counted(more, 'more file')}; {whole} them all."))
-    return [*items, *map(ReportItem, changes.caveats())]
+    plots.made = list(dict.fromkeys(filter(None, (plots.find(one.path) for one in changes.all))))
+    return ReportedFiles([*items, *map(ReportItem, changes.caveats())], plots)
 
 
 def changed_files(paths: AgentPaths, state: AgentState, redactor: Redactor) -> list[str]:
@@ -200,14 +215,25 @@ def _cite(lead: str, source: Evidence) -> Citation:
     return Citation(source.step, f"{lead} step {source.step}, {source.call}: {source.excerpt}")
 
 
-def _answer(state: AgentState, stop: Stop) -> Iterator[str]:
+def _answer(state: AgentState, stop: Stop, plots: Plots) -> Iterator[str]:
+    from agent.views.markdown import as_markdown
+
     if stop.reason == "unverified":
         yield f"**The work is unverified.** {_inline(stop.detail)}"
     if stop.status == "failed":
         yield f"**There is no answer.** {_inline(stop.detail)}"
     elif answer := answer_of(state):
-        yield from ("## Answer", _block(answer))
+        markdown = answers_in_markdown(state) and as_markdown(_CONTROL.sub("", answer), plots)
+        yield from ("## Answer", markdown or _block(answer))
         yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
+
+
+def _plot_links(plots: Plots) -> Iterator[str]:
+    if listed := plots.made[:MOST_LISTED]:
+        yield "## Plots"
+        yield "\n".join(f"- [{_inline(plots.name(one))}]({plots.link(one)})" for one in listed)
+    if more := len(plots.made) - len(listed):
+        yield f"Left out here: {counted(more, 'more plot')}."
 
 
 def _inline(text: str) -> str:

@@ -31,7 +31,7 @@ def test_text_stays_text(page):
 
 def test_a_control_character_among_backticks_does_not_end_a_block(lab, server):
     server.will(plan("One"), done("``\x01`\n# No heading"))
-    assert "````text\n```\n# No heading\n````" in lab.run("G", review=0).report.read_text()
+    assert lab.run("G", review=0).report.read_text().count("````text\n```\n# No heading\n````") == 2
 
 
 @pytest.mark.slow
