@@ -35,6 +35,7 @@ from agent.state.stopping import Interrupted, OutOfTimeError
 from agent.state.task import Definition, Task
 from agent.tools.context import EXCERPT, BuiltinContext, Excerpt
 from agent.tools.declare import CutOffError, ToolContext, cut_off, error_text, result_text
+from agent.tools.documents import MissingExtraError
 from agent.tools.file_text import file_to_change
 from agent.tools.images import Illustrated, stored_images
 from agent.tools.web import fetch_url
@@ -222,6 +223,8 @@ class _Invocation:
         return FinishCall(self._task, self._call, text, images=references)
 
     def _raised(self, error: BaseException) -> FinishCall:
+        if isinstance(error, MissingExtraError):
+            self._run.log.notice_once("extra", str(error))
         if not isinstance(error, ToolError | asyncio.CancelledError):
             self._run.log.logger.warning("tool_raised", tool=self._tool.name, exc_info=True)
         return self._failure(error_text(error))
