@@ -306,5 +306,5 @@ def _banner_fields(
         yield "Until", format_time(options.until)
     for limit in now.limits:
         if connection or limit.flag == "--max-jobs":
-            allowed, used = limit.format(limit.maximum), limit.format(limit.used)
+            allowed, used = limit.format(limit.most), limit.format(limit.used)
             yield "Limit", f"{allowed} ({limit.flag}); {used} used"

@@ -29,7 +29,7 @@ from agent.common.text import (
     tally,
 )
 from agent.common.times import format_duration, format_time
-from agent.state.describe import as_one_question, with_calls
+from agent.state.describe import ANSWER_TITLES, as_one_question, with_calls
 
 POLL_SECONDS = 1
 MOST_TASKS = 15
@@ -45,12 +45,6 @@ Overview = dict[str, Any]  # from `Agent.show()`, or the fields of an `Outcome`
 _DIFF_STYLES = {"d": "bold", "+": "green", "-": "red", "@": "cyan", "#": "yellow"}
 _PRIORITY = {"in_progress": 0, "failed": 1}
 _TIMED_WAITS = ("wait", "schedule", "provider")  # the detail of these stops gives the time
-_TITLES = {  # by the reason of a stop
-    "done": "Answer",
-    "unverified": "Answer, unverified",
-    "deadline": "Where things stand",
-    "budget": "Where things stand",
-}
 
 
 def agent_named(name: str | bool, args: Namespace) -> Agent:
@@ -190,8 +184,8 @@ def do_memory(args: Namespace) -> None:
 
 def show_answer(out: Terminal, answer: str | None, reason: str | None, longest: int) -> None:
     """Print a finished agent's answer, or the account of one that has stopped at a limit."""
-    if answer and reason in _TITLES:
-        out.say((f"{_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
+    if answer and reason in ANSWER_TITLES:
+        out.say((f"{ANSWER_TITLES[reason]}\n", "bold"), indent(shorten(answer, longest), "  "))
 
 
 def show_warnings(out: Terminal, agent: Overview, args: Namespace) -> None:
@@ -301,7 +295,7 @@ def _show_answers(out: Terminal, agent: Overview) -> None:
         out.say(lead, (fault, "red"), one_line(one["answer"], 500))
         for warning in one["warnings"]:
             out.say((f"    Warning: {warning}", "yellow"))
-    if answers or (agent["answer"] and agent["reason"] in _TITLES):
+    if answers or (agent["answer"] and agent["reason"] in ANSWER_TITLES):
         out.say()
 
 

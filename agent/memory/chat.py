@@ -100,7 +100,7 @@ class ChatModel(ModelClient):
             Limit("--max-tokens", self._options.max_tokens or 0, self._shared.usage.tokens),
             Limit("--max-cost", self._options.max_cost or 0, self._shared.usage.cost),
         ):
-            if 0 < limit.maximum <= limit.used:
+            if 0 < limit.most <= limit.used:
                 raise limit.pause
         if not self._chain:
             await self.connect()

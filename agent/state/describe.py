@@ -6,7 +6,13 @@ from typing import Any, NamedTuple
 from agent.common.text import as_text, counted, one_line, some_of
 from agent.state import events as ev
 from agent.state.attempt import handle_of
-from agent.state.model import ENDING_TOOLS
+from agent.state.model import ENDING_TOOLS, LIMITED
+
+ANSWER_TITLES = {  # by the reason of a stop. Any other has no answer to show
+    "done": "Answer",
+    "unverified": "Answer, unverified",
+    **dict.fromkeys(LIMITED, "Where things stand"),
+}
 
 
 class Remark(NamedTuple):

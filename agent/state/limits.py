@@ -18,7 +18,7 @@ REMINDERS = (0.25, 0.1)  # the shares that are left when the model is told again
 
 class Limit(NamedTuple):
     flag: str
-    maximum: float
+    most: float
     used: float
 
     def format(self, amount: float) -> str:
@@ -27,9 +27,9 @@ class Limit(NamedTuple):
 
     @property
     def pause(self) -> Pause:
-        spent = f"{self.format(self.used)} used, and the limit is {self.format(self.maximum)}"
-        if self.used < self.maximum:
-            spent = f"The limit of {self.format(self.maximum)} leaves no room for more work"
+        spent = f"{self.format(self.used)} used, and the limit is {self.format(self.most)}"
+        if self.used < self.most:
+            spent = f"The limit of {self.format(self.most)} leaves no room for more work"
         return Pause("budget", f"{spent}. Resume with a higher {self.flag}.")
 
 
@@ -49,12 +49,12 @@ def limits(state: AgentState) -> list[Limit]:
         ("--max-cost", cost, usage.cost),
         ("--max-jobs", options.max_jobs, state.commands_run),
     )
-    return [Limit(flag, maximum, used) for flag, maximum, used in every if maximum]
+    return [Limit(flag, most, used) for flag, most, used in every if most]
 
 
 def job_limit(state: AgentState) -> Pause | None:
     in_force = limits(state) if state.options.max_jobs else ()
-    reached = (one for one in in_force if one.flag == "--max-jobs" and one.used >= one.maximum)
+    reached = (one for one in in_force if one.flag == "--max-jobs" and one.used >= one.most)
     return next((limit.pause for limit in reached), None)
 
 
@@ -62,7 +62,7 @@ def call_limit(state: AgentState, planned: Usage) -> Pause | None:
     """Return the pause for a limit on model calls that is reached, or that `planned` would pass."""
     afterwards = limits(replace(state, usage=state.usage + planned))
     for limit, then in zip(limits(state), afterwards, strict=True):
-        if limit.flag != "--max-jobs" and (limit.used >= limit.maximum or then.used > then.maximum):
+        if limit.flag != "--max-jobs" and (limit.used >= limit.most or then.used > then.most):
             return limit.pause
     return None
 
@@ -83,7 +83,7 @@ def expected_call(state: AgentState, input_tokens: int) -> Usage:
 
 def what_is_left(state: AgentState, now: datetime) -> str:
     """Tell a model its deadline and its budget."""
-    left = ", ".join(one.format(max(one.maximum - one.used, 0)) for one in limits(state))
+    left = ", ".join(one.format(max(one.most - one.used, 0)) for one in limits(state))
     budget = f"Budget left: {left}." if left else ""
     if not (until := state.options.until):
         return budget
@@ -93,7 +93,7 @@ def what_is_left(state: AgentState, now: datetime) -> str:
 
 def reminders_due(state: AgentState, now: datetime) -> int:
     """Count the `REMINDERS` that the scarcest of the time and the budgets has fallen to."""
-    shares = [1 - one.used / one.maximum for one in limits(state)]
+    shares = [1 - one.used / one.most for one in limits(state)]
     if (until := state.options.until) and (began := state.options.until_given_at):
         shares.append((until - now) / (until - began))
     return sum(min(shares, default=1) <= share for share in REMINDERS)

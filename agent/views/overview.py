@@ -68,7 +68,7 @@ def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
             **usage.model_dump(),
             "cost": usage.cost if usage.cost or (connection and connection.price) else None,
         },
-        "limits": {limit.flag: limit.maximum for limit in limits(state)},
+        "limits": {limit.flag: limit.most for limit in limits(state)},
         "incidents": [incident.model_dump() for incident in state.incidents],
         "requests": [request.shown for request in queries.unanswered(state)],
         "commands": [job.command for job in running],

@@ -20,7 +20,7 @@ from agent.common.redaction import Redactor
 from agent.common.text import format_dollars, format_spend, printable, shorten
 from agent.common.times import format_duration, format_time
 from agent.state import events as ev
-from agent.state.describe import answer_in, describe, with_calls
+from agent.state.describe import ANSWER_TITLES, answer_in, describe, with_calls
 from agent.state.model import Request, Usage
 from agent.store.checkpoint import Loaded
 from agent.store.journal import events_in_order
@@ -109,6 +109,7 @@ def write_page(
     page = _PAGES.get_template("page.html").render(
         agent=agent,
         now=now,
+        answer_title=ANSWER_TITLES.get(agent["reason"]),
         is_markdown=answers_in_markdown(state),
         markdown=lambda text: as_html(text, plots),
         gallery=lambda: _gallery(plots),

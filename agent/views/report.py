@@ -17,7 +17,8 @@ from agent.common.text import as_text, counted, one_line, printable, some_of
 from agent.common.times import format_time
 from agent.state.attempt import Evidence
 from agent.state.conclusion import answer_of, answering_task, warnings_of
-from agent.state.model import AgentState, Stop
+from agent.state.describe import ANSWER_TITLES
+from agent.state.model import LIMITED, AgentState, Stop
 from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder
 from agent.views.plots import Plots
@@ -224,7 +225,8 @@ def _answer(state: AgentState, stop: Stop, plots: Plots) -> Iterator[str]:
         yield f"**There is no answer.** {_inline(stop.detail)}"
     elif answer := answer_of(state):
         markdown = answers_in_markdown(state) and as_markdown(_CONTROL.sub("", answer), plots)
-        yield from ("## Answer", markdown or _block(answer))
+        title = ANSWER_TITLES[stop.reason if stop.reason in LIMITED else "done"]
+        yield from (f"## {title}", markdown or _block(answer))
         yield from (f"- {_inline(one.text)}" for one in evidence_for_the_answer(state))
 
 

@@ -29,6 +29,15 @@ def test_on_request_answers_without_a_pause(lab):
     assert request["subject"] == COMMAND and request["scope"] and lab.ledger() == ["A", "A"]
 
 
+def test_progress_names_each_limit_as_the_reference_does(lab):
+    def note(_):
+        seen.extend((one.flag, one.most, one.used) for one in agent.progress.limits)
+
+    seen = []
+    agent = Agent("G", model=ScriptedModel([DONE]), max_steps=9, on_event=note)
+    assert agent.run().exit_code == 0 and seen[-1] == ("--max-steps", 9, 2)
+
+
 def test_an_async_one_can_deny_with_a_reason(lab):
     async def deny(_):
         return Answer(approved=False, reason="Not today")

@@ -82,7 +82,8 @@ def test_the_model_knows_its_time_and_gives_an_account_before_the_deadline(lab, 
     outcome = lab.run_task(until="8h", max_steps=100)
     assert (outcome.exit_code, outcome.reason) == (3, "deadline")
     assert outcome.answer == "The loss is 0.25, and **B** is left."
-    assert "The loss is 0.25" in outcome.report.read_text()
+    assert "## Where things stand\n\nThe loss is 0.25" in outcome.report.read_text()
+    assert "<strong>B</strong> is left" in Agent(resume="a").report().read_text()
     assert "in 8 hours. Budget left: 100 steps" in server.requests[0].last
     assert "in 60 min" in server.requests[2].last and "matters most" in server.requests[2].last
     stored = lab.stored()

@@ -30,7 +30,7 @@ KEPT_IN_A_LARGE_WINDOW = 200_000
 KEPT_REPLIES = 2  # whose results stay, however large
 SMALLEST_BATCH = 8  # results
 LONGEST_UNMASKED = 400
-PREVIEW = 270
+PREVIEW = 150
 MOST_IMAGES = 8  # in a request
 RULES = (
     "Below is an agent's record of its work on a task. Sum it up for that agent, who will see "
@@ -62,7 +62,7 @@ def masks_for_old_results(
     messages: Sequence[Message], files: ContextFiles, budget: int, excess: int, *, can_recall: bool
 ) -> dict[str, str]:
     """Map call ids to previews of their results. The request is `excess` over its `budget`."""
-    kept = max(min(budget // 3, KEPT), min(budget // 10, KEPT_IN_A_LARGE_WINDOW))
+    kept = max(min(budget // 3, KEPT), min(budget // 16, KEPT_IN_A_LARGE_WINDOW))
     old = list(_maskable(messages[: _count_old(messages, kept)], files)) if can_recall else []
     freed = sum(message.size - LONGEST_UNMASKED for message in old)
     is_a_batch = len(old) >= SMALLEST_BATCH and freed >= kept
