@@ -14,6 +14,7 @@ from agent.common.fs import folders_from_checkout, read_text
 from agent.common.settings import is_env_file
 from agent.common.text import one_line, sections, some_of
 from agent.state.model import AGENTS_FILE, SKILL_FILE, SKILLS_FOLDERS, ContextFiles, Skill
+from agent.workspace.hiding import Hiding
 from agent.workspace.walk import walk
 
 MOST_CONTEXT_BYTES = 100_000
@@ -27,13 +28,15 @@ _KEY = re.compile(r"""^["']?([\w-]+)["']?[ \t]*:(?!//)""", re.MULTILINE)
 Warn = Callable[[str], None]
 
 
-def read_context_files(root: Path, nested: tuple[str, ...] | None, warn: Warn) -> ContextFiles:
+def read_context_files(
+    root: Path, nested: tuple[str, ...] | None, hiding: Hiding, warn: Warn
+) -> ContextFiles:
     """Read AGENTS.md and the skills, and warn of faults. Search for `nested` if it is None."""
     folders, texts = folders_from_checkout(root), {}
     for folder in folders:
         name = os.path.relpath(folder / AGENTS_FILE, root)
         try:
-            if text := _text(folders[0], folder / AGENTS_FILE, root).strip():
+            if text := _text(folders[0], folder / AGENTS_FILE, root, hiding).strip():
                 texts[name] = text
         except ValueError as error:
             warn(f"{name} is left out: {error}.")
@@ -43,11 +46,12 @@ def read_context_files(root: Path, nested: tuple[str, ...] | None, warn: Warn) -
     read = {os.path.realpath(root / name) for name in SKILLS_FOLDERS}
     if others := [os.path.relpath(one, root) for one in found if os.path.realpath(one) not in read]:
         warn(f"Skills in {some_of(sorted(others))} are left out: copy them to {SKILLS_FOLDERS[0]}.")
+    nested = _nested(root, warn) if nested is None else nested
     return ContextFiles(
         instructions=sections(*texts.values()),
         sources=tuple(texts),
-        nested=_nested(root, warn) if nested is None else nested,
-        skills=_skills(root, warn),
+        nested=tuple(name for name in nested if not hiding.covers(root / name)),
+        skills=_skills(root, hiding, warn),
     )
 
 
@@ -64,11 +68,11 @@ def _nested(root: Path, warn: Warn) -> tuple[str, ...]:
     return tuple(paths[:MOST_NESTED])
 
 
-def _skills(root: Path, warn: Warn) -> tuple[Skill, ...]:
+def _skills(root: Path, hiding: Hiding, warn: Warn) -> tuple[Skill, ...]:
     paths, skills = list(_skill_files(root, warn)), dict[tuple[str, str], Skill]()
     for path in paths:
         try:
-            text = _text(root, root / path, root)
+            text = _text(root, root / path, root, hiding)
             if (key := (Path(path).parent.name, text)) not in skills:  # not a copy for another tool
                 skills[key] = _skill(path, text, warn)
         except ValueError as error:
@@ -120,12 +124,14 @@ def _fields(front_matter: str) -> dict[str, str]:
     return {key: " ".join(value.split()) for key, value in fields.items()}
 
 
-def _text(top: Path, path: Path, root: Path) -> str:
+def _text(top: Path, path: Path, root: Path, hiding: Hiding) -> str:
     """Read a context file, which must lie under `top`, or return "" if there is none."""
     try:
         if not (path.is_symlink() or path.exists()):
             return ""
         target = path.resolve(strict=True)
+        if hiding.covers(path) or hiding.covers(target):
+            raise ValueError("--hide covers it")
         is_above = not path.is_relative_to(root)
         if not target.is_relative_to(top if is_above else root) or is_env_file(target.name):
             raise ValueError("it is a link to a file that the agent may not read")

@@ -9,22 +9,31 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from agent.common.errors import UsageError
+from agent.common.errors import Pause, UsageError
 from agent.common.fs import checkout_of, start_of
 from agent.common.settings import config_file
 from agent.common.text import one_line
 from agent.common.threads import Throttle
 from agent.jobs.bubblewrap import FEW_PATHS, Confinement, Policy, Scratch, caches
+from agent.jobs.writable_git import SETTINGS, excluding, with_marks, writable_git_folders
 from agent.state.attempt import Job
 from agent.state.options import Options
 from agent.store.layout import IGNORE_FILE
 from agent.store.ownership import is_stored
-from agent.workspace.protection import PARTLY_SEARCHED, Found, hidden_paths, read_only_paths, search
+from agent.workspace.hiding import Hiding
+from agent.workspace.protection import (
+    PARTLY_SEARCHED,
+    Found,
+    git_folders,
+    hidden_paths,
+    read_only_paths,
+    search,
+)
 from agent.workspace.walk import Memos, Patterns
 
 _MOST_MOUNTS = 2000  # bubblewrap takes 9,000 arguments at most
@@ -53,8 +62,10 @@ cat "$copy"
 class Sandbox:
     """Guards the `trusted` files, which tell the agent what to do, and hides the `stores`."""
 
-    def __init__(self, options: Options, trusted: Sequence[Path], stores: Sequence[Path]) -> None:
-        self._options, self._trusted, self._stores = options, trusted, stores
+    def __init__(
+        self, options: Options, trusted: Sequence[Path], stores: Sequence[Path], hiding: Hiding
+    ) -> None:
+        self._options, self._trusted, self._stores, self._hiding = options, trusted, stores, hiding
         self._patterns, self._program = Patterns(options.protect), shutil.which("bwrap")
         self._indexes: dict[Path, tuple[object, Path | None]] = {}  # the version and copy of each
         self._own_names = {store: set[str]() for store in stores}  # so that each is judged once
@@ -90,13 +101,13 @@ class Sandbox:
             with suppress(OSError, subprocess.SubprocessError):  # the command will say why
                 abilities = _abilities(policy["program"], *caches(os.environ).values())
                 policy["nsenter"], policy["overlays"] = abilities
-            replaced = dict(self._replaced_indexes(policy))
+            replaced, wrapper = self._for_git(policy)
         for path in (folder / IGNORE_FILE for folder in (*self._stores, *stored)):
             if is_stored(str(path.parent), IGNORE_FILE) and self._is_writable(path):
                 replaced[str(path)] = str(path)  # or `git clean` would try to remove its folder
         if job.executor != "local":  # the node has its own temporary folder, and its own kernel
             policy.update({"scratch": "", "nsenter": "", "overlays": False})
-        return policy | {"replaced": replaced}, warnings
+        return policy | {"replaced": replaced, "wrapper": wrapper}, warnings
 
     def _paths(self, stored: list[Path], scratch: Scratch, warnings: set[str]) -> Policy:
         options, root, found = self._options, self._options.root, self._found
@@ -106,6 +117,11 @@ class Sandbox:
                 settings.mkdir(0o700, parents=True, exist_ok=True)
         hidden = [*hidden_paths(options), *stored, *map(root.joinpath, found.env_files)]
         hidden = [path for path in dict.fromkeys(hidden) if _is_to_hide(path)]
+        by_pattern = self._hidden_by_pattern(warnings)
+        hidden += by_pattern
+        git = writable_git_folders(options)
+        named = (Path(one) for one in options.writable if not one.endswith("/.git"))
+        writable = _outside(by_pattern, (*named, *git))
         # The workspace's own is guarded whoever made it, since Stayer and the person run git there.
         repositories = (one for one in found.repositories if not _is_made_in(scratch, root / one))
         guarded = [*map(root.joinpath, (".git", *repositories, *found.protected))]
@@ -114,19 +130,34 @@ class Sandbox:
         if len(guarded) > (budget := max(_MOST_MOUNTS - len(hidden), FEW_PATHS)):
             warnings.add(_TOO_MANY)
         checkout = checkout_of(root)
-        repository = _git_folders(checkout) if checkout else []
+        repository = _outside(by_pattern, git_folders(checkout or root))
         read_only = [*guarded[:budget], *repository, *self._trusted, *environment, Path(program)]
+        settings_of_git = [folder / name for folder in git for name in SETTINGS]
+        if git:
+            read_only = [path for path in read_only if Path(os.path.realpath(path)) not in git]
+            read_only += [*settings_of_git, *(folder / "worktrees" for folder in git)]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
+        trusted = [*filter(self._is_writable, trusted), *settings_of_git]
         return Policy(
             program=program,
             network=options.network is True,
-            writable=[options.workspace, *options.writable],
+            writable=list(map(str, (root, *writable))),
             read_only=list(map(str, read_only)),
             hidden=list(map(str, hidden)),
-            trusted=list(dict.fromkeys(map(str, filter(self._is_writable, trusted)))),
+            trusted=list(dict.fromkeys(map(str, trusted))),
             visible=list(map(str, (*environment, *repository, checkout or root, Path.home()))),
             scratch=str(scratch.path),
         )
+
+    def _hidden_by_pattern(self, warnings: set[str]) -> list[Path]:
+        """Search for what --hide covers. This is never put off, since a new file may match."""
+        known = len(self._hiding.repositories)
+        try:
+            paths = self._hiding.search()
+        except UsageError as error:
+            raise Pause("workspace", str(error)) from None
+        warnings.update(list(self._hiding.repositories.values())[known:])
+        return paths
 
     def _search(self) -> list[Path]:
         """Search the workspace, unless that was done too lately, and list all agents' files."""
@@ -161,26 +192,34 @@ class Sandbox:
             is_shared |= any(os.path.lexists(store / name) for name in names - own)
             yield from [store] if may_hide_all and not is_shared else map(store.joinpath, own)
 
-    def _replaced_indexes(self, policy: Policy) -> Iterator[tuple[str, str]]:
-        """Yield each git index that may list a hidden path, with the copy to show in its place.
+    def _for_git(self, policy: Policy) -> tuple[dict[str, str], list[str]]:
+        """Return a policy's `replaced` and `wrapper`, which keep git off the hidden paths.
 
-        Without the copy, a tracked file that is hidden would look changed.
+        Without them, a tracked file that is hidden would look changed, and be committed as empty.
         """
-        by_checkout = defaultdict[Path, list[str]](list)
+        by_checkout, replaced, wrapper = defaultdict[Path, list[str]](list), {}, []
         for path in sorted(filter(self._is_writable, map(Path, policy["hidden"]))):
             if checkout := checkout_of(path.parent):
                 by_checkout[checkout].append(str(path.relative_to(checkout)))
         for checkout, names in by_checkout.items():
             with suppress(OSError, IndexError, subprocess.SubprocessError):  # git needs no copy
-                index = _git_folders(checkout)[0] / "index"
+                git = git_folders(checkout)
+                index, exclude = git[0] / "index", git[-1] / "info/exclude"
+                if can_commit := str(git[0]) in policy["writable"]:
+                    replaced[str(exclude)] = str(
+                        _copy_of(exclude, excluding(exclude, names), policy)
+                    )
                 version = index.stat().st_ctime_ns, names
                 known, copy = self._indexes.get(index, (None, None))
                 if known != version or (copy and not copy.exists()):
                     self._indexes[index] = version, None  # so that a failure is not repeated
                     copy = _marked(checkout, index, names, policy)
                     self._indexes[index] = version, copy
-                if copy:
-                    yield str(index), str(copy)
+                if copy and can_commit and not index.with_suffix(".lock").exists():
+                    wrapper += with_marks(checkout, git[0], names)
+                elif copy:
+                    replaced[str(index)] = str(copy)
+        return replaced, wrapper
 
     def _scratch(self, folder: Path) -> Scratch:
         usual, other = map(Scratch, sorted(_scratch_folders(folder), key=self._is_writable))
@@ -208,7 +247,12 @@ def _scratch_folders(folder: Path) -> list[Path]:
 
 def _is_made_in(scratch: Scratch, git: Path) -> bool:
     """Return whether one of the agent's sandboxed commands made this repository."""
-    return any(os.path.lexists(one / scratch.git_mark) for one in _git_folders(git.parent)[:1])
+    return any(os.path.lexists(one / scratch.git_mark) for one in git_folders(git.parent)[:1])
+
+
+def _outside(hidden: list[Path], paths: Iterable[Path]) -> list[Path]:
+    """Leave out the paths that are in a hidden folder, since mounting one would show it."""
+    return [path for path in paths if not any(map(path.is_relative_to, hidden))]
 
 
 def _is_to_hide(path: Path) -> bool:
@@ -243,15 +287,6 @@ def _abilities(program: str, *caches: str) -> tuple[str, bool]:
     raise subprocess.SubprocessError(said.decode(errors="replace") or f"exit code {code}")
 
 
-def _git_folders(checkout: Path) -> list[Path]:
-    """List where git keeps a checkout's records. For a linked worktree, that is elsewhere."""
-    folders = [checkout / ".git"]
-    with suppress(OSError, ValueError):
-        folders[0] = checkout / folders[0].read_text().removeprefix("gitdir:").strip()
-        folders.append(folders[0] / (folders[0] / "commondir").read_text().strip())
-    return [one.resolve() for one in folders if os.path.isfile(one / "HEAD")]  # noqa: PTH113
-
-
 def _marked(checkout: Path, index: Path, names: list[str], policy: Policy) -> Path | None:
     """Copy an index, with these paths marked as unchanged. Return None if it needs no copy."""
     content, written = index.read_bytes(), index.stat().st_mtime_ns
@@ -263,8 +298,13 @@ def _marked(checkout: Path, index: Path, names: list[str], policy: Policy) -> Pa
     code, marked = sandbox.run(command, stderr=subprocess.DEVNULL)
     if code:
         return None
-    copy = Path(policy["scratch"], f"index-{hashlib.sha256(bytes(index)).hexdigest()[:16]}")
-    copy.unlink(missing_ok=True)  # a running command keeps the old one
-    copy.write_bytes(marked)
+    copy = _copy_of(index, marked, policy)
     os.utime(copy, ns=(written, written))  # git compares this with the files' times
     return copy
+
+
+def _copy_of(path: Path, content: bytes, policy: Policy) -> Path:
+    """Write the file that a command is to see in place of this one."""
+    copy = Path(policy["scratch"], f"{path.name}-{hashlib.sha256(bytes(path)).hexdigest()[:16]}")
+    (draft := copy.with_suffix(".new")).write_bytes(content)
+    return draft.replace(copy)  # a running command keeps the old one

@@ -17,6 +17,7 @@ from agent.common.settings import is_env_file
 from agent.state.options import Options
 from agent.store.layout import WORKERS
 from agent.store.ownership import is_stored
+from agent.workspace.hiding import Hiding
 from agent.workspace.protection import hidden_paths, read_only_paths, search
 from agent.workspace.walk import Patterns, is_environment, walk
 
@@ -52,14 +53,16 @@ class Workspace:
     read_only: tuple[Path, ...] = ()
     protected: Patterns = field(default_factory=Patterns)
     memories: Path | None = None  # the folder in which no user's memory may be planted
+    hiding: Hiding | None = None
 
     @classmethod
-    def of(cls, options: Options, dir: Path, trusted: tuple[Path, ...]) -> Self:
+    def of(cls, options: Options, dir: Path, trusted: tuple[Path, ...], hiding: Hiding) -> Self:
         """Make a run's workspace. `trusted` has the files that tell the agent what to do."""
         stores = (dir, dir / WORKERS, Path(options.mirror or ""))
         hidden = (*filter(Path.is_absolute, stores), *hidden_paths(options))
         read_only = (*trusted, *read_only_paths(options))
-        return cls(options.root, hidden, read_only, Patterns(options.protect), dir / "users")
+        protected = Patterns(options.protect)
+        return cls(options.root, hidden, read_only, protected, dir / "users", hiding)
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
         """Return the real path, or raise ToolError. `located` is what `given` stands for."""
@@ -147,6 +150,8 @@ class Workspace:
 
     def _is_private(self, given: Path, target: Path) -> bool:
         if is_env_file(given.name) or is_env_file(target.name):
+            return True
+        if self.hiding and any(map(self.hiding.covers, {given, target})):
             return True
         is_hidden = any(_folded(one).startswith(self._hidden_prefixes) for one in (given, target))
         return is_hidden or _same_file(target, self.root / ".env")

@@ -36,7 +36,7 @@ from agent.workspace.history import (
     stamp_of,
 )
 from agent.workspace.protection import state_folder
-from agent.workspace.walk import Folder, Memo, walk
+from agent.workspace.walk import Folder, Memo, Patterns, walk
 
 LEAST_LISTED = 60_000  # entries; or twice --history-files
 # Of --history-mb, what the files as they are now may take. The rest is for earlier versions.
@@ -71,6 +71,7 @@ class _WorkspaceScanner:
 
     def __init__(self, options: Options, dir: Path) -> None:
         self._root, self.seen = options.root, dict[str, _Seen]()
+        self.hidden = Patterns(options.hide)
         self._max_entries = max(2 * options.history_files, LEAST_LISTED)
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}
@@ -122,6 +123,8 @@ class _WorkspaceScanner:
         omission, ctimes = "", {}
         if (is_git := f"/{folder.path}".endswith("/.git/")) or folder.is_environment:
             omission, folder.files, folder.folders = "git" if is_git else "environment", [], []
+        elif folder.path and self.hidden and self.hidden.matches(folder.path):
+            omission, folder.files, folder.folders = "hidden", [], []
         elif folder.error or not folder.is_whole:
             omission = "unreadable" if folder.error else "unlisted"
         folder.folders = [one for one in folder.folders if folder.path + one.name not in self._own]
@@ -176,7 +179,7 @@ class Comparer:
             if (old := tree.get(path)) is None
             or old[:4] != stamp
             or (not stamp[3] and old.omitted != scan.unlisted.get(path, ""))  # of a folder
-            or (with_new_budgets and old.omitted in ("", *OVER_BUDGET))
+            or (with_new_budgets and old.omitted in ("", "hidden", *OVER_BUDGET))
         }
         gone = unseen - scan.stamps.keys() - scan.unknown
         entries, sources = self._entries(stamps, gone, authors.written)
@@ -280,6 +283,8 @@ class Comparer:
                 return entry._replace(content=(os.readlink(f"{self._options.workspace}/{path}"),))
             except OSError:
                 return Entry(*stamp[:3], omitted="changing")
+        if self._scanner.hidden and self._scanner.hidden.covers(path):
+            return entry._replace(omitted="hidden")
         if not stat.S_ISREG(entry.mode):
             return entry._replace(omitted="special")
         is_large = entry.size > self._options.history_file_mb * 1e6

@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
@@ -282,18 +283,19 @@ def _in_octal(character: str) -> str:
 
 
 def _git(root: Path, *words: str, given: bytes = b"") -> bytes:
-    """Return what git prints, which is nothing where there is no repository or no git.
+    """Return what git prints, which is nothing where there is no repository or no git."""
+    with suppress(OSError, subprocess.SubprocessError):
+        return run_git(root, *words, given=given) if checkout_of(root) else b""
+    return b""
+
+
+def run_git(root: Path, *words: str, given: bytes = b"", timeout: float = 30) -> bytes:
+    """Return what git prints, or raise OSError or SubprocessError.
 
     A model may have written the repository's configuration, so git starts no helper program.
     """
-    if not checkout_of(root):
-        return b""
     command = ["git", "-c", "core.fsmonitor=false", *words]
     env = os.environ | {"GIT_ALLOW_PROTOCOL": "none", "LC_ALL": "C"}
-    try:
-        ran = subprocess.run(
-            command, cwd=root, env=env, input=given, capture_output=True, timeout=30, check=False
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return b""
-    return ran.stdout
+    return subprocess.check_output(
+        command, cwd=root, env=env, input=given, stderr=subprocess.DEVNULL, timeout=timeout
+    )

@@ -29,6 +29,7 @@ OMISSIONS = {
     "environment": "installed packages",
     "git": "a .git folder",
     "env": "a .env file",
+    "hidden": "--hide covers it",
     "secret": "it holds a secret",
     "credentials": "credentials",
     "damaged": "its stored copy was damaged",
@@ -37,7 +38,7 @@ OMISSIONS = {
     "changing": "it was being written",
 }
 OVER_BUDGET = ("size", "count", "total")
-BY_DESIGN = ("git", "env")
+BY_DESIGN = ("git", "env", "hidden")
 Stamp = tuple[int, int, int, int]  # the first fields of an Entry
 
 

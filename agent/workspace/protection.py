@@ -113,19 +113,18 @@ class Found:
         self.scripts += (path + name for name in names if name.endswith(_SCRIPTS_AND_SETTINGS))
         return bool(folder.stored or has_git or env_files)
 
-    def note_matches(self, folder: Folder, patterns: Patterns, inside: set[str]) -> bool:
-        """Note a folder's protected entries, and return whether it is protected or has any."""
-        has_match = is_inside = folder.path in inside
+    def note_matches(self, folder: Folder, patterns: Patterns) -> bool:
+        """Note a folder's matches, or its links if it lies in one. Return whether it has any."""
+        has_match, is_inside = False, bool(folder.path) and patterns.covers(folder.path)
         for entries, ending in ((folder.files, ""), (folder.folders, "/")):
             for entry in entries:
                 path = folder.path + entry.name + ending
                 if is_inside and entry.is_symlink():
                     self.links.add(path)
+                    has_match = True
                 elif not is_inside and patterns.matches(path):
                     self.protected.add(path)
                     has_match = True
-                if ending and (is_inside or path in self.protected):
-                    inside.add(path)
         return has_match
 
 
@@ -151,6 +150,15 @@ def read_only_paths(options: Options) -> list[Path]:
     return _not_around(_not_loosened(paths, options), options)
 
 
+def git_folders(checkout: Path) -> list[Path]:
+    """List where git keeps a checkout's records. For a linked worktree, that is elsewhere."""
+    folders = [checkout / ".git"]
+    with suppress(OSError, ValueError):
+        folders[0] = checkout / folders[0].read_text().removeprefix("gitdir:").strip()
+        folders.append(folders[0] / (folders[0] / "commondir").read_text().strip())
+    return [one.resolve() for one in folders if os.path.isfile(one / "HEAD")]
+
+
 def search(
     root: Path,
     patterns: Patterns,
@@ -170,7 +178,6 @@ def search(
             found.protected.add(name)
         if not is_folder:
             continue
-        inside = {name} & found.protected  # the protected folders, and those below them
         below = walk(root, name, follow_links=bool(patterns), max_entries=MOST_ENTRIES, memos=memos)
         for folder in below:
             if folder.is_unchanged:
@@ -182,7 +189,7 @@ def search(
             elif folder.is_environment:  # as after `python -m venv .`, it may be a project too
                 folder.folders = [one for one in folder.folders if one.name not in _INSTALLED]
             _prune(root, folder, left_out)
-            has_match = bool(patterns) and found.note_matches(folder, patterns, inside)
+            has_match = bool(patterns) and found.note_matches(folder, patterns)
             memos[folder.path] = None if has_names or has_match else folder.memo({})
     return found
 

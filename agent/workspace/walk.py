@@ -211,7 +211,10 @@ class Patterns:
 
     def matches(self, path: str) -> bool:
         """Return whether a relative path matches. A folder does if all that it could hold does."""
-        return self._spec.match_file(f"{path}\0" if path.endswith("/") else path)
+        path = f"{path}\0" if path.endswith("/") else path
+        if "\n" in path and self._spec.match_file(path.replace("\n", "\r")):
+            return True  # to pathspec, no folder's name has a line feed
+        return self._spec.match_file(path)
 
     def covers(self, path: str) -> bool:
         """Return whether a path matches, or lies in a folder that does."""
@@ -229,15 +232,15 @@ class Patterns:
         return sorted(found)
 
 
-def as_pattern(given: str, root: Path) -> str:
-    """Turn what a person typed, which may be a path, into the pattern that is stored."""
+def as_pattern(given: str, root: Path, flag: str) -> str:
+    """Turn what a person gave to a flag, which may be a path, into the pattern that is stored."""
     path = Path(os.path.normpath(root / os.path.expanduser(given)))
     if not path.is_relative_to(root):  # it may be reached through a link, as /tmp is on macOS
         path = Path(os.path.realpath(path.parent), path.name)
     if not given.strip() or given.startswith("!"):
-        raise UsageError(f"--protect {given!r}: give the files to protect, such as 'tests/**'.")
+        raise UsageError(f"{flag} {given!r}: give the files, such as 'tests/**'.")
     if not path.is_relative_to(root):
-        raise UsageError(f"--protect {given}: that is outside the workspace, {root}.")
+        raise UsageError(f"{flag} {given}: that is outside the workspace, {root}.")
     if path == root:
         return "*"
     name = str(path.relative_to(root))
@@ -250,7 +253,7 @@ def as_pattern(given: str, root: Path) -> str:
     except (ValueError, re.error):
         is_valid = False
     if not is_valid:
-        raise UsageError(f"--protect {given}: that is no file, and no valid pattern.")
+        raise UsageError(f"{flag} {given}: that is no file, and no valid pattern.")
     return pattern
 
 

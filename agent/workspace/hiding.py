@@ -1,0 +1,159 @@
+"""Find what --hide keeps from a model: the matches, and all else that has their content.
+
+That is what a matching link leads to, the same paths in the repository's other checkouts, and the
+git folder of a repository that holds any of them. Where that cannot be told, more is hidden.
+"""
+
+import os
+import re
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from agent.common.errors import UsageError
+from agent.state.options import Options
+from agent.workspace.diff import run_git
+from agent.workspace.protection import Found, files_in, git_folders
+from agent.workspace.walk import Memos, Patterns, walk
+
+MOST_MOUNTS = 1000  # bubblewrap takes 9,000 arguments at most, and other guards need the rest
+_GIT_HIDDEN = "--hide covers {} too, since {}. Git does not work there in the sandbox."
+_SLASH = re.compile("/")
+_CHANGED_PATHS = "diff-tree --stdin --root -r -c --name-only --no-commit-id -z".split()
+
+
+class Hiding:
+    """Knows a run's hidden paths. The file tools ask `covers`, and the sandbox calls `search`."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._root, self._patterns = options, options.root, Patterns(options.hide)
+        self._top = os.path.join(self._root, "")
+        self.targets = set(options.hidden_targets)  # they stay, since a command can remove a link
+        self.repositories: dict[Path, str] = {}  # the hidden git folders, each with a warning
+        self._matches = set[str]()  # in the workspace, and relative to it
+        self._paths = set[str]()  # real and absolute, that any search has found
+        self._memos = defaultdict[Path, Memos](dict)
+        self._versions: dict[Path, list[int]] = {}  # of each repository, when it was last read
+        self._seen = defaultdict[Path, set[bytes]](set)  # its objects and paths
+
+    def covers(self, path: Path | str) -> bool:
+        """Return whether an absolute path is hidden. A link to one is not followed."""
+        if not self._patterns:
+            return False
+        text = f"{path}/"
+        name = text.removeprefix(self._top)
+        is_inside = name != text
+        if is_inside and name and (self._patterns.covers(name[:-1]) or "/.git/" in f"/{name}"):
+            return True
+        # A hidden git folder may hold the workspace, so what is above the workspace does not count.
+        slashes = _SLASH.finditer(text, len(text) - len(name))
+        return any(text[: slash.start()] in self._paths for slash in slashes)
+
+    def search(self) -> list[Path]:
+        """List the real paths to hide now. Raise UsageError if the sandbox cannot hide them all."""
+        if not self._patterns:
+            return []
+        searches = list(map(self._search, dict.fromkeys(_in_each_checkout(self._root))))
+        self._matches = searches[0].protected
+        self.targets.update(*(found.link_targets for found in searches))
+        named = (str(found.root / name) for found in searches for name in found.protected)
+        direct = (path for path in named if os.path.realpath(path) == path)
+        paths = {Path(path) for path in (*direct, *self.targets) if os.path.exists(path)}
+        folders = {folder for path in paths for folder in path.parents}
+        if len(paths) + sum(one.is_relative_to(self._root) for one in folders) > MOST_MOUNTS:
+            raise UsageError(
+                f"--hide covers {len(paths):,} paths, counting what links lead to. The sandbox can "
+                f"hide {MOST_MOUNTS:,}, with the folders that they are in. Hide whole folders."
+            )
+        self._paths.update(map(str, paths))
+        nested = (found.root / git for found in searches for git in found.repositories)
+        checkouts = [self._root, *self._root.parents, *(git.parent for git in nested), *folders]
+        for checkout in dict.fromkeys(checkouts):
+            if (git := git_folders(checkout)) and git[-1] not in self.repositories:
+                self._judge(checkout, git[-1], paths)
+        self._paths.update(map(str, self.repositories))
+        return sorted({*paths, *self.repositories})
+
+    def remarks(self) -> Iterator[str]:
+        """Search for the first time, and yield what a person should know before the run."""
+        paths = self.search()
+        yield from self.repositories.values()
+        for pattern in self._options.hide:
+            if not any(map(Patterns([pattern]).covers, self._matches)):
+                yield f"Warning: --hide {pattern} matches no file yet."
+        for folder in map(Path, self._options.writable):
+            if any(map(folder.is_relative_to, paths)):
+                yield f"--writable {folder} has no effect, since it is hidden."
+
+    def _search(self, top: Path) -> Found:
+        """Search all that can match, however large, and installed packages too."""
+        found, memos = Found(top), self._memos[top]
+        starts = tuple(f"/{start}/".replace("//", "/") for start in self._patterns.starts)
+        for folder in walk(top, follow_links=True, memos=memos):
+            if folder.is_unchanged:
+                continue
+            # Its owner could open it in the command that reads a match.
+            if is_closed := not os.access(top / folder.path, os.R_OK | os.X_OK):
+                found.protected.add(folder.path)
+            if folder.is_environment and self._patterns.covers(folder.path):
+                folder.files, folder.folders = [], []  # its links lead to the system's Python
+            notes = found.note_names(folder), found.note_matches(folder, self._patterns), is_closed
+            below = ((one, f"/{folder.path}{one.name}/") for one in folder.folders)
+            folder.folders = [
+                one
+                for one, path in below
+                if one.name != ".git"
+                if path.startswith(starts) or any(start.startswith(path) for start in starts)
+            ]
+            memos[folder.path] = None if any(notes) else folder.memo({})
+        return found
+
+    def _judge(self, checkout: Path, git: Path, hidden: set[Path]) -> None:
+        """Hide a repository's git folder if it has a hidden file, or if git cannot tell."""
+        try:
+            indexes = [*git.glob("index"), *git.glob("worktrees/*/index")]
+            version = [one.stat().st_ctime_ns for one in (*indexes, *git.glob("objects/*/"))]
+            if self._versions.get(checkout) != version:
+                self._versions[checkout] = version
+                if path := next(self._held(checkout, indexes, hidden), None):
+                    cause = f"it holds {os.path.relpath(path, self._root)}"
+                    self.repositories[git] = _GIT_HIDDEN.format(git, cause)
+        except (OSError, subprocess.SubprocessError):
+            self.repositories[git] = _GIT_HIDDEN.format(git, "git could not search it")
+
+    def _held(self, checkout: Path, indexes: list[Path], hidden: set[Path]) -> Iterator[str]:
+        """Yield each hidden file whose path or content is new in git, even if no ref reaches it."""
+
+        def git(*words: str, given: bytes = b"", end: bytes = b"\n") -> list[bytes]:
+            return run_git(checkout, *words, given=given, timeout=300).split(end)[:-1]
+
+        seen = self._seen[checkout]
+        objects = set(git("cat-file", "--batch-all-objects", "--unordered", "--batch-check")) - seen
+        commits = b"".join(one.split()[0] + b"\n" for one in objects if b" commit " in one)
+        names = set(git(*_CHANGED_PATHS, given=commits, end=b"\0"))
+        for index in indexes:
+            names.update(git(f"--git-dir={index.parent}", "ls-files", "-z", end=b"\0"))
+        paths = (os.path.join(checkout, os.fsdecode(name)) for name in names - seen)
+        yield from filter(self.covers, paths)
+        seen |= objects | names
+        blobs = dict(one.split(b" blob ") for one in objects if b" blob " in one)
+        sizes = set(map(int, blobs.values())) - {0}
+        files = files_in(self._root, map(str, hidden), ()) if sizes else ()
+        alike = [one for one in files if os.path.isfile(one) and os.path.getsize(one) in sizes]
+        ids = git("hash-object", "--stdin-paths", given=b"\n".join(map(os.fsencode, alike)))
+        yield from (path for path, id in zip(alike, ids, strict=True) if id in blobs)
+
+
+def _in_each_checkout(root: Path) -> Iterator[Path]:
+    """Yield the workspace, and then the same folder in each checkout of the repositories above."""
+    yield root
+    for checkout in (root, *root.parents):
+        for git in git_folders(checkout)[-1:]:
+            if git.name == ".git":
+                yield git.parent / root.relative_to(checkout)
+            for link in git.glob("worktrees/*/gitdir"):
+                with suppress(OSError):
+                    top = (link.parent / os.fsdecode(link.read_bytes())).parent.resolve()
+                    yield top / root.relative_to(checkout)
