@@ -6,6 +6,8 @@ default   What the sandbox and the history add to a model's command, and to the 
           repositories of --files files. Each command changes a file and makes one. The model
           replies at once, and then after 0.5 s.
 guards    What it adds to a command to guard 50 files that the history cannot restore.
+hide      From one command to the next with --hide against without, in repositories of --files
+          files: for a folder, for a name at any depth, and for 100 files in as many folders.
 snapshot  A snapshot of 20,000 unchanged files in a running agent, against `git status`.
 append    Bytes stored after a task appends 1 kB to a 30 MB file of random bytes.
 large     From the start to the first request, in workspaces that are past the budgets.
@@ -115,6 +117,26 @@ def guards(_):
         print(f"{median(more) * 1e3:.0f} ms more for a command")
 
 
+def hide(args):
+    for files in args.files:
+        with rig() as lab, tempfile.TemporaryDirectory() as home:
+            lab.env["HOME"] = lab.env["XDG_CONFIG_HOME"] = home
+            (lab.root / "plan.json").write_text('["Work"]')
+            repository(lab, files, 200)
+            (lab.root / "private").mkdir()
+            for name in ("private/all.csv", *(f"0/{n}/own.key" for n in range(100))):
+                (lab.root / name).write_text("hidden")
+            cases = [(), *(("--hide", one) for one in ("./private", "*.csv", "*.key"))]
+            runs = [[waits(lab, 0, "--no-history", *flags) for flags in cases] for _ in range(3)]
+            (first, command), *others = (
+                list(map(median, zip(*case, strict=True))) for case in zip(*runs, strict=True)
+            )
+            print(f"{files:,} files: {command * 1e3:.0f} ms, and {first:.2f} s to the first step")
+            for flags, (start, step) in zip(cases[1:], others, strict=True):
+                print(f"  {flags[1]}: {step / command:.1f} times, and {start / first:.1f} times")
+            assert "Hidden" in lab.printed and "too, since" not in lab.printed
+
+
 def snapshot(_):
     with rig() as lab:
         repository(lab, 20_000, 200)
@@ -222,7 +244,7 @@ def steps(_):
 
 
 if __name__ == "__main__":
-    measures = (default, guards, snapshot, append, large, sandbox, steps)
+    measures = (default, guards, hide, snapshot, append, large, sandbox, steps)
     parser = parser_for(__doc__)
     parser.add_argument("--files", type=int, nargs="+", default=[10_000, 100_000])
     run_measures(parser, {one.__name__: one for one in measures})
