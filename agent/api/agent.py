@@ -93,6 +93,7 @@ class Agent(StoredAgent, Generic[Output]):
         network: bool | str | Iterable[str] | None = None,
         writable: Iterable[PathLike] | PathLike | None = None,
         protect: Iterable[PathLike] | PathLike | None = None,
+        hide: Iterable[PathLike] | PathLike | None = None,
         edit: Iterable[PathLike] | PathLike | None = None,
         accept_changes: bool = False,
         history: bool | None = None,

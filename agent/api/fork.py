@@ -33,6 +33,7 @@ from agent.store.ownership import keep_from_git
 from agent.tools.context import IMAGE
 from agent.workspace.authors import Authors
 from agent.workspace.compare import Comparer
+from agent.workspace.hiding import Hiding
 from agent.workspace.history import History, Tree, not_covered, stored_history
 from agent.workspace.restore import Restorer
 
@@ -81,6 +82,8 @@ def fork_agent(
     if workspace:
         way = os.path.relpath(workspace, source.dir.resolve())
         options = replace(latest.options, workspace=str(workspace), workspace_from_dir=way)
+        originals = map(str, Hiding(latest.options).search())  # the copy must not read these
+        options = replace(options, hidden_targets=tuple(originals))
         latest = replace(latest, options=options)
     if not with_files:
         state = replace(state, notes=(*state.notes, NOT_REWOUND))

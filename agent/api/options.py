@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from agent.api.config import Config
 from agent.common.errors import UsageError, explain
-from agent.common.fs import read_text
+from agent.common.fs import checkout_of, read_text
 from agent.common.redaction import Redactor
 from agent.common.settings import workspace_secrets
 from agent.llm import mock
@@ -18,7 +18,7 @@ from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
 from agent.state import events as ev
 from agent.state import queries
 from agent.state.model import AgentState
-from agent.state.options import NOT_STORED, STORED, Option, Options, Provider
+from agent.state.options import NOT_STORED, STORED, Options, Provider
 from agent.state.readiness import BY_A_WORKER
 from agent.tools.context import exempt_what_is_stored
 from agent.workspace.authors import check_not_a_copy
@@ -82,7 +82,9 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
     options["workspace"] = str(root)
     options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
     for name in STORED.keys() & given.options.keys():
-        options[name] = _relative(STORED[name], options[name], root)
+        options[name] = _relative(name, options[name], root)
+    if earlier and tuple(options["hide"] or ()) != earlier.options.hide:
+        options["hidden_targets"] = ()
     if given.provider not in (None, *get_args(Provider)):
         raise UsageError(f"The provider is one of {', '.join(get_args(Provider))}.")
     try:
@@ -103,14 +105,14 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
     return valid
 
 
-def _relative(option: Option, value: Any, root: Path) -> object:
+def _relative(name: str, value: Any, root: Path) -> object:
     """Name a file or pattern inside the workspace relative to it, so that both can move."""
 
     def file(name: str) -> str:
         return str(Path(name).relative_to(root)) if Path(name).is_relative_to(root) else name
 
-    if option.path == "pattern":
-        return list(dict.fromkeys(as_pattern(one, root) for one in value))
+    if (option := STORED[name]).path == "pattern":
+        return list(dict.fromkeys(as_pattern(one, root, f"--{name}") for one in value))
     if option.path == "file":
         return list(map(file, value)) if option.is_list else file(value)
     return value
@@ -118,7 +120,8 @@ def _relative(option: Option, value: Any, root: Path) -> object:
 
 def _check_safety_options(given: Config, options: Options) -> None:
     for path in given.options.get("writable", ()):
-        if not os.path.exists(path):  # noqa: PTH110
+        is_git = path.endswith("/.git") and checkout_of(Path(path).parent)  # it may be above
+        if not (is_git or os.path.exists(path)):  # noqa: PTH110
             raise UsageError(f"--writable {path}: there is no such folder. Create it first.")
     if given.options.get("mirror_files") and not options.mirror:
         raise UsageError("--mirror-files needs a --mirror.")

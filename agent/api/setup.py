@@ -27,12 +27,13 @@ from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.model import AgentState, ContextFiles, Identity
 from agent.state.options import Options
-from agent.state.queries import is_planning, live_jobs, needs_a_model
+from agent.state.queries import confines_the_run, is_planning, live_jobs, needs_a_model
 from agent.state.readiness import BY_A_WORKER
 from agent.state.task import Definition, Task, Tasks
 from agent.store.catalog import check_no_undo_is_open, check_user
 from agent.tools.context import OutputType
 from agent.tools.mcp_config import read_servers
+from agent.workspace.hiding import Hiding
 
 MOST_GOAL_CHARACTERS = 100_000
 LARGEST_SCHEMA = 100_000  # characters
@@ -105,12 +106,16 @@ def prepare(
         remarks.append(f"With no executor, `resources` has no effect on {some_of(idle)}.")
     choice = model_for_a_run(given, ahead, options)
     remarks += choice.remarks if choice else ()
+    hiding = Hiding(options)
+    remarks += hiding.remarks()
+    options = replace(options, hidden_targets=tuple(sorted(map(redactor.text, hiding.targets))))
     context_files = ContextFiles()
     if options.context_files:
         # Once a model has worked here, a new AGENTS.md may be its own, or one that it has fetched.
         may_search = choice and (not state.usage.steps or "context_files" in given.options)
         nested = None if may_search else state.context_files.nested
-        context_files = redactor.model(read_context_files(options.root, nested, remarks.append))
+        found = read_context_files(options.root, nested, hiding, remarks.append)
+        context_files = redactor.model(found)
     setup = Setup(
         given=given,
         state=state,
@@ -124,6 +129,7 @@ def prepare(
         servers=servers,
         reranker=Reranker(settings.stayer_reranker) if options.semantic and choice else None,
         output_type=output_type,
+        hiding=hiding,
     )
     if given.role != "submit":  # a worker may have what this process lacks
         _check_executors(ahead, options)
@@ -233,7 +239,11 @@ def _with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
     is_chosen = options.sandbox or any(task.sandbox for task in tasks)
     if options.sandbox is None and _is_on_by_default(setup, ahead):
         options = replace(options, default_sandbox="on")
+    if options.hide and not options.has_sandbox:
+        raise UsageError("--hide needs the sandbox, which is off. Add --sandbox, or --hide off.")
     if setup.given.role != "submit":  # a worker finds its own
+        if options.hide and (obstacle := sandbox_of(setup).obstacle()):
+            raise UsageError(f"--hide needs the sandbox, so nothing was run: {obstacle}")
         if is_chosen:
             sandbox_of(setup).probe()
         elif options.has_sandbox and (obstacle := sandbox_of(setup).obstacle()):
@@ -247,11 +257,18 @@ def _with_sandbox_chosen(setup: Setup, ahead: AgentState) -> Setup:
         remarks.append(f"Hosts that were allowed on request: {some_of(ahead.granted_hosts, 20)}.")
     if options.sandbox and (free := [t.id for t in tasks if t.sandbox is False and not t.added_by]):
         remarks.append(f"The plan puts these outside the sandbox: {some_of(free)}.")
+    own = [t.id for t in tasks if t.run and not (t.added_by or confines_the_run(options, t))]
+    if options.hide and own:
+        remarks.append(
+            f"These can read hidden files, and a model sees their output: {some_of(own)}."
+        )
     return replace(setup, options=options, remarks=[*remarks, *setup.remarks])
 
 
 def _is_on_by_default(setup: Setup, ahead: AgentState) -> bool:
     """Return whether the agent uses a real model and may run a command, and so gets a sandbox."""
+    if setup.options.hide and not (setup.given.chat and setup.options.offers("run_command")):
+        return setup.given.settings.stayer_sandbox != "off"
     if setup.given.chat:  # it keeps no file history, so its commands must go on needing approval
         return False
     if setup.given.settings.stayer_sandbox == "off" or not _may_run_commands(setup.options, ahead):

@@ -300,6 +300,8 @@ def _banner_fields(
         yield "To edit", some_of(options.edit, 10)
     if options.protect:
         yield "Protected", some_of(options.protect, 10)
+    if options.hide:
+        yield "Hidden", some_of(options.hide, 10)
     if not options.history:
         yield "History", "off, so changes to files cannot be undone"
     if options.until:

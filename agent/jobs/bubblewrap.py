@@ -67,6 +67,7 @@ class Policy(TypedDict):
     hosts: NotRequired[list[str]]  # that it may reach through its proxy
     visible: NotRequired[list[str]]  # even if they are under /tmp
     replaced: NotRequired[dict[str, str]]  # files, and the file that a command sees for each
+    wrapper: NotRequired[list[str]]  # words that come before the command, inside the sandbox
     scratch: NotRequired[str]  # shared by the agent's commands. A cluster job makes its own
     nsenter: NotRequired[str]  # the program with which they come to share a network
     overlays: NotRequired[bool]  # whether a cache can be written in place, and stay unchanged
@@ -113,6 +114,7 @@ class Confinement:
             with open(holding, "wb"):  # the command starts once this is closed
                 with open(writing, "wb"), open(held, "rb"):
                     words += ["--json-status-fd", str(writing), "--block-fd", str(held), "--"]
+                    words += policy.get("wrapper", ())
                     options["pass_fds"] = writing, held
                     process = subprocess.Popen([*words, *command], **options)
                 pid = json.loads(self._status.readline() or "{}").get("child-pid")
@@ -216,6 +218,10 @@ class Confinement:
         sockets = [one for one in _sockets() if not _inside(one, writable)]
         hidden = [*policy["hidden"], str(self._scratch.path.parent), *sockets]
         guarded = {"read_only": _existing(policy["read_only"]), "hidden": _existing(hidden)}
+        # Mounting a path that is in a hidden folder would show it again.
+        kinds = mounts | dict.fromkeys(guarded["hidden"], "hidden")
+        nearest = {one: _up_to_a_mount(one, kinds)[-1] for one in guarded["read_only"]}
+        guarded["read_only"] = [one for one in nearest if kinds.get(nearest[one]) != "hidden"]
         are_few = sum(_inside(one, writable) for one in guarded["read_only"]) < FEW_PATHS
         for kind, paths in guarded.items():
             for path in sorted(set(paths) - set(private)):

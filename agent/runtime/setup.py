@@ -31,6 +31,7 @@ from agent.tools.mcp_config import ServerConfig
 from agent.tools.toolbox import MOST_TOOLS, toolbox
 from agent.tools.user_files import load_tools, modules_of
 from agent.workspace.access import Workspace
+from agent.workspace.hiding import Hiding
 
 if TYPE_CHECKING:
     from agent.api.config import Config
@@ -53,6 +54,7 @@ class Setup:
     servers: dict[str, ServerConfig]
     reranker: Reranker | None
     output_type: OutputType | None
+    hiding: Hiding
 
     @property
     def retry_seconds(self) -> float:
@@ -147,11 +149,12 @@ class OfferedTools(dict[str, Tool]):
 
 
 def workspace_of(setup: Setup) -> Workspace:
-    return Workspace.of(setup.options, setup.given.dir, _trusted(setup))
+    return Workspace.of(setup.options, setup.given.dir, _trusted(setup), setup.hiding)
 
 
 def sandbox_of(setup: Setup) -> Sandbox:
-    return Sandbox(setup.options, _trusted(setup), stored_folders(setup.options, setup.given.dir))
+    stores = stored_folders(setup.options, setup.given.dir)
+    return Sandbox(setup.options, _trusted(setup), stores, setup.hiding)
 
 
 def stored_folders(options: Options, dir: Path) -> list[Path]:

@@ -199,6 +199,10 @@ class Options(Frozen):
     protect: tuple[str, ...] = SAFETY(
         (), "GLOB", "files that the agent may not change", path="pattern", off=True
     )
+    hide: tuple[str, ...] = SAFETY(
+        (), "GLOB", "files that the model may not read", path="pattern", off=True
+    )
+    hidden_targets: tuple[str, ...] = ()  # what `hide` covers under other names, as behind a link
     edit: tuple[str, ...] = SAFETY(
         (), "GLOB", "files that the work should change", path="pattern", off=True
     )
@@ -281,6 +285,11 @@ class Options(Frozen):
     @property
     def has_sandbox(self) -> bool:
         return self.sandbox or self.default_sandbox == "on"
+
+    @property
+    def approves_commands(self) -> bool:
+        """Return whether --yes covers commands outside the sandbox, which see hidden files."""
+        return self.yes and not self.hide
 
     @property
     def moves_between_machines(self) -> bool:

@@ -350,7 +350,7 @@ def is_goals_check(options: Options, task: Definition, check: str) -> bool:
 def guards_own_commands(state: AgentState, task: Definition | None) -> bool:
     """Return whether a person's unconfined command needs approval once a model has changed code."""
     options = state.options
-    is_waived = options.yes or _chosen(options, task) is not None
+    is_waived = options.approves_commands or _chosen(options, task) is not None
     return not (
         is_waived or options.default_sandbox == "off" or OWN_COMMANDS in state.always_allowed
     )

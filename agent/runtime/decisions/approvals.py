@@ -70,8 +70,9 @@ def request_events(state: AgentState, *requests: Request | None) -> list[ev.Appr
 
 def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Request | None:
     repeats = bool(tool and not tool.repeatable and _would_repeat(state, task, call))
+    is_waived = state.options.approves_commands if call.name == "run_command" else state.options.yes
     hosts = _new_hosts(state, task, call, tool) if tool else ()
-    if not (tool and (repeats or ((tool.approval or hosts) and not state.options.yes))):
+    if not (tool and (repeats or ((tool.approval or hosts) and not is_waived))):
         return None
     if any(one.call_id == call.id for one in state.requests):
         return None
@@ -129,7 +130,7 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
     defined, scope = sweep.definition, None
     always_asks = sweep.denied or (defined.approval and not state.options.yes)
     if not always_asks:
-        if state.options.yes or not (defined.run and defined.source == "model"):
+        if state.options.approves_commands or not (defined.run and defined.source == "model"):
             return None
         if confines_the_model(state.options, defined):
             return None
@@ -139,7 +140,7 @@ def to_start_members(state: AgentState, sweep: Task, members: list[Task]) -> Req
         if not refused:
             return None
         if refused[0] is not None and scope_of(refused[0]) == scope_of(defined.run):
-            scope = scope_of(defined.run)
+            scope = None if state.options.hide else scope_of(defined.run)
     question = f"Run {counted(len(members), 'command' if defined.run else 'task')} for {sweep.id}?"
     items = some_of(item_text(one.definition.item) for one in members)
     subject = f"{defined.run or defined.description}\nfor each of: {items}"
@@ -212,8 +213,10 @@ def is_confined(state: AgentState, task: Task, job: Job) -> bool:
         return confines_the_model(options, defined) and not job.outside
     # A model's command that the sandbox let start without approval stays in it.
     attempt = (state.tasks.get(task.parent) or task).attempt
-    began_in_it = bool(job.by_model and attempt and attempt.sandboxed and not options.yes)
-    return began_in_it or queries.confines_the_run(options, defined)
+    began_in_it = bool(job.by_model and attempt and attempt.sandboxed)
+    return (began_in_it and not options.approves_commands) or queries.confines_the_run(
+        options, defined
+    )
 
 
 def guards_originals(state: AgentState, job: Job) -> bool:
@@ -238,6 +241,10 @@ def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: st
         causes.append(feedback.READ_ONLY)
         if guards_originals(state, job):
             causes.append(feedback.ORIGINALS)
+        if ".git/" in output and not any(one.endswith("/.git") for one in state.options.writable):
+            causes.append(feedback.GIT_READ_ONLY)
+    if state.options.hide and "not a git repository" in output.lower():
+        causes.append(feedback.GIT_HIDDEN)
     is_hidden = _ENV_FILE.search(job.command) or (has_failed and _HIDDEN.search(job.command))
     if is_hidden or _DENIED.search(output):
         causes.append(feedback.HIDDEN)
@@ -251,11 +258,11 @@ def _to_run(
     state: AgentState, task: Task, command: str, call: Call | None = None, *, outside: bool = False
 ) -> Request | None:
     sandbox = confines_the_model(state.options, task.definition)
-    if state.options.yes or (sandbox and not outside) or _is_permitted(state, command):
+    if (sandbox and not outside) or _is_permitted(state, command):
         return None
     question = "Run this command outside the sandbox?" if sandbox else "Run this command?"
     would_do = not (sandbox or outside) and task.definition.sandbox is None
-    scope = scope_of(command)
+    scope = None if state.options.hide else scope_of(command)
     kind: RequestKind = "call" if call else "command"
     return request(kind, task, question, command, call=call, scope=scope, sandbox_would_do=would_do)
 
@@ -287,4 +294,7 @@ def _scope_of_recalls(task: Task, call: Call) -> str:
 
 
 def _is_permitted(state: AgentState, command: str) -> bool:
-    return scope_of(command) in state.always_allowed or is_allowed(command, state.options.allow)
+    """Return whether a command may run unconfined and unasked, which none may under --hide."""
+    options = state.options
+    is_listed = scope_of(command) in state.always_allowed or is_allowed(command, options.allow)
+    return (options.yes or is_listed) and not options.hide

@@ -1,5 +1,7 @@
 """Start a task, list a sweep's items and write the report. These only read or write plain files."""
 
+import os
+
 from agent.common import threads
 from agent.common.errors import ToolError, UsageError
 from agent.runtime.actions import Record
@@ -56,6 +58,8 @@ def _read_sweep(run: RunContext, sweep: Task) -> ev.Swept:
     file = defined.foreach if isinstance(defined.foreach, str) else None
     if file is not None and defined.source == "model":
         run.workspace.to_read(file)
+    if file is not None and run.setup.hiding.covers(os.path.realpath(root / file)):
+        raise ValueError(f"--hide covers {file}, and a model would see its items")
     items = read_items(defined, state.tasks, root, run.log.redactor)
     for name in items:
         if (other := state.tasks.get(name)) and other.parent != sweep.id:

@@ -354,7 +354,8 @@ def _restrictions(options: Options, is_confined: bool) -> str:
     sandbox = (
         f"Commands run in a sandbox{network}. They can write "
         f"only to {writable}, and to a private /tmp, which is deleted at the end. "
-        ".git is read-only."
     )
+    can_commit = any(one.endswith("/.git") for one in options.writable)
+    sandbox += "Git's config and hooks are read-only." if can_commit else ".git is read-only."
     protected = f"These files are protected. Never change them: {some_of(options.protect, 20)}"
     return sections(sandbox if is_confined else "", protected if options.protect else "")

@@ -55,6 +55,8 @@ READ_ONLY = (
     "Protected files, .git, Stayer's own folders and environment, and what is outside the "
     "workspace are read-only there."
 )
+GIT_READ_ONLY = "The person can let commands commit with --writable .git."
+GIT_HIDDEN = "A repository that holds a file of --hide is hidden too, so git does not work there."
 ORIGINALS = (
     "So are the person's files that could not be restored afterwards, such as large ones, and "
     "folders full of those. Write new files elsewhere in the workspace."
