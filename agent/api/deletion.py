@@ -26,6 +26,8 @@ from agent.store.journal import events_in_order
 from agent.store.layout import AgentPaths, is_id
 from agent.store.lease import live_holder
 from agent.store.mirror_files import Manifest, Remote
+from agent.workspace.authors import check_not_a_copy
+from agent.workspace.worktree import Worktree
 
 _IN_A_MIRROR = ("files", "inbox", "blobs", "manifests")  # the last two say whose it is
 
@@ -35,7 +37,8 @@ class Removed:
     id: str
     bytes: int
     kept: tuple[Path, ...] = ()  # among its files or named like them, and not made by Stayer
-    set_aside: tuple[Path, ...] = ()  # by undos, where they are now; each may be the only copy
+    set_aside: tuple[Path, ...] = ()  # by undos, or uncommitted in its worktree; the only copies
+    branch: str | None = None  # it stays, and its worktree goes
 
 
 def delete_agent(
@@ -67,7 +70,10 @@ def delete_agent(
         )
     latest = check()
     kept = tuple(ownership.left_alone(paths, latest))
-    removed = Removed(paths.id, ownership.size_of(paths, latest), kept, _set_aside(paths.undone))
+    worktree = _own_worktree(paths)
+    set_aside = (*_set_aside(paths.undone), *(worktree.uncommitted() if worktree else ()))
+    branch = worktree.branch.name if worktree else None
+    removed = Removed(paths.id, ownership.size_of(paths, latest), kept, set_aside, branch)
     if dry_run:
         return removed
     places = (paths.dir / f"{paths.id}.undone{f'-{n}' if n > 1 else ''}" for n in count(1))
@@ -75,6 +81,12 @@ def delete_agent(
 
     def check_and_keep() -> None:
         check()
+        if worktree:
+            for path in set(worktree.uncommitted()).difference(discard):
+                copy = paths.undone / "worktree" / path.relative_to(worktree.branch.worktree)
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(path, copy)
+            worktree.remove()
         if not set(discard).issuperset(_set_aside(paths.undone)):
             Disk().move(paths.undone, place)
 
@@ -117,6 +129,15 @@ def erase_agents(
     gone = [Gone(one.state.updated_at if one else None, "agent", a.id) for a, one in agents.items()]
     gone += (Gone(None, "mirror", f"{one.bucket.url}/{one.id}") for one in copies)
     return gone, [path for removed in found for path in (*removed.kept, *removed.set_aside)]
+
+
+def _own_worktree(paths: AgentPaths) -> Worktree | None:
+    """Return the agent's worktree, unless these records are a copy and the original needs it."""
+    with suppress(UsageError):
+        if (state := catalog.readable_state(paths)) and state.options.branch:
+            check_not_a_copy(paths.dir, state)
+            return Worktree(state.options.branch)
+    return None
 
 
 def _set_aside(folder: Path) -> tuple[Path, ...]:

@@ -11,9 +11,11 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from agent.api.branching import name_taken, reserved
 from agent.api.undo import check_is_recorded_alone
 from agent.common.errors import UsageError, no_such_task
 from agent.common.fs import Disk
+from agent.common.git import git
 from agent.common.output import PREFIX, READABLE, open_output
 from agent.common.redaction import Redactor
 from agent.common.settings import workspace_secrets
@@ -36,6 +38,7 @@ from agent.workspace.compare import Comparer
 from agent.workspace.hiding import Hiding
 from agent.workspace.history import History, Tree, not_covered, stored_history
 from agent.workspace.restore import Restorer
+from agent.workspace.worktree import Worktree
 
 NOT_REWOUND = "The workspace may hold files from a later attempt at this work."
 _REFERENCE = re.compile(f"{PREFIX}({READABLE.pattern}|{IMAGE.pattern})")
@@ -84,12 +87,21 @@ def fork_agent(
         options = replace(latest.options, workspace=str(workspace), workspace_from_dir=way)
         originals = map(str, Hiding(latest.options).search())  # the copy must not read these
         options = replace(options, hidden_targets=tuple(originals))
+        options = replace(options, worktree=False, branch=None)
         latest = replace(latest, options=options)
     if not with_files:
         state = replace(state, notes=(*state.notes, NOT_REWOUND))
     owner = state if with_files else latest  # of the files that the fork will find
     state = replace(state, watched=replace(owner.watched, unseen=may_have_acted(owner)))
     paths = AgentPaths(source.dir, name) if name else claim_new_id(disk, source.dir, now)
+    if branch := latest.options.branch:
+        tip = git(Path(branch.checkout), "rev-parse", "--verify", f"refs/heads/{branch.name}")
+        if not (own := reserved(branch, paths, tip)):
+            raise name_taken(paths.id)
+        Worktree(own).make()
+        latest = replace(
+            latest, options=replace(latest.options, workspace=str(own.root), branch=own)
+        )
     # Built aside: half of the copied history would load as the original agent, with its keys.
     with tempfile.TemporaryDirectory(prefix=".fork-", dir=source.dir) as aside:
         draft = AgentPaths(Path(aside), paths.id)
@@ -103,7 +115,7 @@ def fork_agent(
     checkpoint = Checkpoint(apply(snapshot.state, snapshot), 1, end).encode()
     for path in (paths.backup(1), paths.checkpoint):
         disk.replace(path, [checkpoint])
-    keep_from_git(paths.dir, latest.options.root, paths.id, announce)
+    keep_from_git(paths.dir, latest.options.origin, paths.id, announce)
     return paths.id
 
 
@@ -141,6 +153,7 @@ def _initial_state(
         ),
         requests=(),
         background=(),
+        to_commit=(),
         always_allowed=(),
         granted_hosts=(),
         history=FileHistory(number=latest.history.number),  # it begins one of its own

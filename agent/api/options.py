@@ -18,7 +18,7 @@ from agent.llm.providers import MOCK, SCRIPTED, Choice, choose
 from agent.state import events as ev
 from agent.state import queries
 from agent.state.model import AgentState
-from agent.state.options import NOT_STORED, STORED, Options, Provider
+from agent.state.options import NOT_STORED, STORED, Branch, Options, Provider
 from agent.state.readiness import BY_A_WORKER
 from agent.tools.context import exempt_what_is_stored
 from agent.workspace.authors import check_not_a_copy
@@ -57,7 +57,11 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
         remembered |= {"base_url": None, "key_checksum": None}
     options = remembered | given.options
     options |= {name: None for name in STORED if STORED[name].off and options.get(name) == "off"}
-    root = Path(options["workspace"]).resolve()
+    # With a worktree, `root` is still the person's folder, where the paths that they give start.
+    branch = Branch.model_validate(options["branch"]) if options.get("branch") else None
+    root = branch.origin if branch else Path(options["workspace"]).resolve()
+    if earlier:
+        _check_worktree_stays(given, earlier)
     if not root.is_dir():
         moved = " If it has moved, say where with --workspace." if earlier else ""
         if earlier and earlier.history.head:
@@ -79,10 +83,11 @@ def options_of(given: Config, earlier: AgentState | None, redactor: Redactor) ->
         )
         redactor.exempt_those_in("".join((earlier.options.model_dump_json(), *texts)))
         exempt_what_is_stored(earlier, redactor)
-    options["workspace"] = str(root)
+    options["workspace"] = str(branch.root if branch else root)
     options["workspace_from_dir"] = os.path.relpath(root, given.dir.resolve())
     for name in STORED.keys() & given.options.keys():
-        options[name] = _relative(name, options[name], root)
+        if not (branch and STORED[name].path == "file"):  # the worktree may lack it
+            options[name] = _relative(name, options[name], root)
     if earlier and tuple(options["hide"] or ()) != earlier.options.hide:
         options["hidden_targets"] = ()
     if given.provider not in (None, *get_args(Provider)):
@@ -118,7 +123,26 @@ def _relative(name: str, value: Any, root: Path) -> object:
     return value
 
 
+def _check_worktree_stays(given: Config, earlier: AgentState) -> None:
+    name, branch = earlier.identity.id, earlier.options.branch
+    if given.options.get("worktree", bool(branch)) != bool(branch):
+        how = "with" if branch else "without"
+        raise UsageError(f"Agent {name} began {how} --worktree, and that cannot change.")
+    if not branch:
+        return
+    where = Path(given.options.get("workspace", branch.origin))
+    if where not in (branch.origin, branch.root) or not branch.origin.is_dir():
+        raise UsageError(f"Agent {name} has a worktree of {branch.origin}, which cannot move.")
+    if not branch.root.is_dir():
+        raise UsageError(f"{branch.root} is gone. --resume checks out {branch.name} again.")
+
+
 def _check_safety_options(given: Config, options: Options) -> None:
+    if options.worktree and (options.mirror_files or options.moves_between_machines):
+        raise UsageError(
+            "--worktree keeps the agent on this machine, so it does not go with --mirror-files, "
+            "or with both --temporal and --mirror."
+        )
     for path in given.options.get("writable", ()):
         is_git = path.endswith("/.git") and checkout_of(Path(path).parent)  # it may be above
         if not (is_git or os.path.exists(path)):  # noqa: PTH110

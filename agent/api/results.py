@@ -50,6 +50,7 @@ class Outcome(Generic[Output]):
     warnings: list[str] = field(default_factory=list)  # of skipped work, or a changed check
     answer: str | None = None  # the review's, a model's last, or `result`; at a limit, the account
     output: Output | None = None  # the typed result, once the work is done
+    branch: dict[str, str] | None = None  # of --worktree, with the commands to review and merge it
 
 
 class Progress:
@@ -193,6 +194,7 @@ def outcome_of(
         warnings=warnings,
         output=output,
         answer=answer_of(state),
+        branch=state.options.branch.shown if state.options.branch else None,
     )
 
 

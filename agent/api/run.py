@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from agent.api.branching import name_taken, new_branch, remarks_on, reserved
 from agent.api.callbacks import Delivery, announcer, ask
 from agent.api.config import Config
 from agent.api.notify import FailureNotifier, Notifier, RunNotifier
@@ -24,7 +25,7 @@ from agent.runtime.setup import OfferedTools, Setup, tools_of
 from agent.state import events as ev
 from agent.state.apply import replay
 from agent.state.model import AgentState, Stop
-from agent.state.options import Options
+from agent.state.options import Branch, Options
 from agent.state.queries import to_retry, to_retry_on_resume
 from agent.state.readiness import BY_A_WORKER, is_stopped
 from agent.state.stopping import STOPPED, Interrupted, StopRequest, disk_failure, paused
@@ -35,6 +36,7 @@ from agent.store.layout import AgentPaths, claim_new_id
 from agent.store.mirror import Mirror
 from agent.store.mirror_files import summaries
 from agent.store.ownership import check_unused, is_agent
+from agent.workspace.worktree import Worktree
 
 
 class Run:
@@ -58,6 +60,7 @@ class Run:
         self._earlier: AgentState | None = None  # as it was found
         self._setup: Setup | None = None
         self._log: EventLog | None = None
+        self._new_branch: Branch | None = None
 
     @property
     def state(self) -> AgentState | None:
@@ -126,8 +129,9 @@ class Run:
         async with AsyncExitStack() as held:
             if is_new := not await self._exists():  # it is checked before its folder is made
                 setup = await threads.run(partial(self._prepare, None))
-                tools = await tools_of(setup, held, self._stop, self._backends.clock)
-                await threads.run_to_end(partial(self._claim_id, setup.state.identity.user))
+                if not setup.options.worktree:  # or its MCP servers would start in the checkout
+                    tools = await tools_of(setup, held, self._stop, self._backends.clock)
+                await threads.run_to_end(partial(self._claim_id, setup), may_wait=True)
             where = (self._paths, config.settings, self._backends, self._announce, self._stop)
             opened = open_agent(*where, given=config.options, role=config.role, is_new=is_new)
             agent = await held.enter_async_context(opened)
@@ -163,10 +167,39 @@ class Run:
         self._earlier = earlier
         return self._setup
 
-    def _claim_id(self, user: str) -> None:
-        user_folder(self._dir, user)  # refuses a name that is too like another user's
+    def _claim_id(self, setup: Setup) -> None:
+        user_folder(self._dir, setup.state.identity.user)  # refuses one too like another user's
         disk, now = self._backends.disk, self._backends.clock.now()
-        self.id = self.id or claim_new_id(disk, self._dir, now).id
+        branch = new_branch(setup) if setup.options.worktree else None
+
+        def claim_branch(id: str) -> bool:
+            self._new_branch = branch and reserved(branch, AgentPaths(self._dir, id), branch.base)
+            return not branch or bool(self._new_branch)
+
+        if self.id and not claim_branch(self.id):
+            raise name_taken(self.id)
+        self.id = self.id or claim_new_id(disk, self._dir, now, claim_branch).id
+
+    def _prepare_in_a_worktree(self, agent: OpenAgent, setup: Setup) -> Setup:
+        """Make a new agent's worktree, which goes again if the agent is never stored."""
+        if not self._new_branch:  # an earlier start was killed before its first record
+            self._claim_id(setup)
+        branch = self._new_branch
+        assert branch
+        worktree = Worktree(branch)
+
+        def remove_if_unused() -> None:
+            if not (is_agent(agent.paths) or any(worktree.uncommitted())):
+                worktree.remove(with_branch=True)
+
+        agent.held.push_async_callback(threads.run_to_end, remove_if_unused)
+        worktree.make()
+        given = replace(
+            self._config, options=self._config.options | {"branch": branch.model_dump()}
+        )
+        self._setup = prepare(given, self._backends.clock, None, (), self._redactor)
+        self._setup.remarks.extend(remarks_on(worktree, self._setup))
+        return self._setup
 
     async def _why_not_to_run(self, agent: OpenAgent, loaded: Loaded) -> Stop | None:
         """Check a stored agent. Return a stop if it is to be left as it is."""
@@ -179,6 +212,8 @@ class Run:
             stop = await threads.run(partial(check, agent.paths, loaded, now))
             if stop and loaded.problems.unrecorded:  # the mirror is not to get a damaged copy
                 return stop
+        if not stop:
+            await agent.restore_worktree()
         if not stop and (stop := await threads.run(partial(self._stop_that_holds, loaded))):
             self.is_unchanged = True
             clear_backoff(agent.paths)
@@ -204,6 +239,9 @@ class Run:
     async def _run(self, agent: OpenAgent, tools: OfferedTools | None) -> Stop:
         config, mirror = self._config, agent.mirror
         setup = self._setup or await threads.run(partial(self._prepare, None))
+        if setup.options.worktree and not setup.options.branch:
+            making = partial(self._prepare_in_a_worktree, agent, setup)
+            setup = await threads.run_to_end(making, may_wait=True)
         if tools is None:
             is_marked = config.role in BY_A_WORKER and setup.tool_files
             with opening.marked_as_importing(agent.paths) if is_marked else nullcontext():

@@ -57,7 +57,7 @@ def prepare(
     if output_type := _output_type_of(given, earlier):
         given = replace(given, options=given.options | {"output_schema": output_type.schema})
     options = options_of(given, earlier, redactor)
-    settings.check_trust(options.root)
+    settings.check_trust(options.origin)
     remarks = [
         f"{name} is not hidden: its value is in this agent's path, options or plan."
         for name in redactor.exempt

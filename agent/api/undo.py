@@ -12,7 +12,7 @@ from agent.common import threads
 from agent.common.errors import UsageError, no_such_task
 from agent.common.fs import Disk
 from agent.common.redaction import Redactor
-from agent.common.text import counted
+from agent.common.text import counted, some_of
 from agent.jobs.runner import cancel_all
 from agent.runtime.opening import OpenAgent
 from agent.runtime.plan_changes import revise
@@ -33,8 +33,10 @@ from agent.workspace.compare import Comparer
 from agent.workspace.diff import changed_by_others, what_stays
 from agent.workspace.history import History, Snapshot, Step, not_covered, stored_history
 from agent.workspace.restore import Restorer, UndoPlan, not_yet_stored, plan_undo
+from agent.workspace.worktree import Worktree
 
 CUT_OFF = "An undo was cut off. Run the same --undo again to finish it."
+ON_THE_BRANCH = "The branch keeps its commits, and the undo is one more."
 _SETS: dict[str, Callable[[Task], bool]] = {
     "@stale": lambda task: task.stale is not None,
     "@failed": lambda task: task.status == "failed" and not task.is_sweep,
@@ -165,6 +167,13 @@ class Undo:
             )
             paths = plan.wanted.keys() - left.keys()
             await threads.run(lambda: save(self._as_undone(paths)))
+            if branch := self._state.options.branch:
+                message = f"Undo {some_of(redone.reset) or 'the changes'}"
+                key = f"{self._state.identity.nonce} undo {history.number}"
+                failed = await threads.run(
+                    partial(Worktree(branch).commit, message, key, self._redactor)
+                )
+                undone = replace(undone, warning=" ".join((undone.warning, *failed)))
             scripts = tuple(s.path for s in self._state.watched.script_changes if s.path in paths)
             stopped = _paused_by("undo", f"{counted(len(redone.reset), 'task')} reset by --undo.")
             log.record(_recorded(history), redone, ev.UndoFinished(scripts=scripts), stopped)
@@ -192,7 +201,11 @@ class Undo:
 
     def _summary(self, plan: UndoPlan, redone: ev.Redone) -> Undone:
         tree, wanted = self._history.tree, plan.wanted
-        warnings = self._state.history.warning, what_stays(self._root, self._point.branches)
+        stays = ON_THE_BRANCH if self._state.options.branch else ""
+        warnings = (
+            self._state.history.warning,
+            stays or what_stays(self._root, self._point.branches),
+        )
 
         def shown(path: str) -> str:
             return f"{path}/" if (wanted[path] or tree[path]).is_folder else path

@@ -70,6 +70,8 @@ def do_fork(args: Namespace) -> None:
     where = f"It works in {args.workspace}" if args.workspace else NOT_REWOUND
     if args.workspace:
         where += ", with the files of that moment." if args.with_files else ", as that folder is."
+    elif branch := source.show()["branch"]:
+        where = f"Its own branch and worktree start from the latest commit of {branch['name']}."
     moment = f"before its task {args.at}" if args.at else "as it stands"
     errors.say(f"{'Forked' if name else 'This would fork'} {source.id} {moment}. {where}")
     if args.json:
@@ -198,11 +200,12 @@ def _confirm_and_delete(
         if one.kept:
             names = some_of((os.path.relpath(path) for path in one.kept), 10)
             out.say((f"    Kept, since Stayer did not make them: {names}", "yellow"))
+        if one.branch:
+            out.say(f"    Its worktree goes too, and the branch {one.branch} stays.")
         if one.set_aside:
             fate = "They are kept, since nobody is asked" if args.yes else "They go too"
-            out.say(
-                (f"    --undo set these aside, and each may be the only copy. {fate}:", "yellow")
-            )
+            what = "No commit has these" if one.branch else "--undo set these aside"
+            out.say((f"    {what}, and each may be the only copy. {fate}:", "yellow"))
         for path in one.set_aside:
             out.say(f"      {printable(os.path.relpath(path))}")
     agreed = bool(planned) and _is_agreed("Delete it for good?", args)
@@ -210,11 +213,13 @@ def _confirm_and_delete(
         shown = [path for one in planned for path in one.set_aside]
         removed = delete(discard=() if args.yes else shown)
         names = ", ".join(one.id for one in removed) or "none"
-        out.say(f"Deleted {names}. Workspaces are untouched.")
+        others = "Checkouts and branches" if any(one.branch for one in removed) else "Workspaces"
+        out.say(f"Deleted {names}. {others} are untouched.")
         for one in removed:
             if one.set_aside:
                 folder = os.path.commonpath([path.parent for path in one.set_aside])
-                out.say(f"What --undo set aside is kept in {printable(os.path.relpath(folder))}")
+                what = "no commit has" if one.branch else "--undo set aside"
+                out.say(f"What {what} is kept in {printable(os.path.relpath(folder))}")
     elif planned:
         out.say(UNCHANGED)
     if args.json:

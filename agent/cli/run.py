@@ -11,7 +11,7 @@ from agent import Agent, Outcome, Pause
 from agent.cli import terminal
 from agent.cli.process import Process, Signals, notify_failure, reserve_stdout
 from agent.cli.progress import ProgressPrinter
-from agent.cli.status import show_answer, show_choices, show_warnings
+from agent.cli.status import show_answer, show_branch, show_choices, show_warnings
 from agent.cli.terminal import Part, Terminal, as_json, colour_of, command, keywords_for, print_json
 from agent.common.text import as_text, one_line, shorten
 
@@ -87,6 +87,7 @@ def _show_ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
     show_warnings(errors, vars(outcome), args)
+    show_branch(errors, outcome.branch)
     if outcome.status == "completed":
         return errors.say((f"Completed: {outcome.id}", "bold green"))
     title = (f"{outcome.status.capitalize()} ({outcome.reason}). ", "bold yellow")

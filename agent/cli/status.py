@@ -76,6 +76,7 @@ def do_show(args: Namespace) -> None:
         _show_heading(out, shown)
         _show_work(out, shown, args)
         _show_notifications(out, shown)
+        show_branch(out, shown["branch"])
         _show_needs(out, shown, args)
 
 
@@ -192,6 +193,13 @@ def show_warnings(out: Terminal, agent: Overview, args: Namespace) -> None:
     show_stale(out, agent["id"], agent["tasks"], args)
     for warning in agent["warnings"]:
         out.say((f"Warning: {warning}", "yellow"))
+
+
+def show_branch(out: Terminal, branch: dict[str, str] | None) -> None:
+    if branch:
+        out.say(f"Its commits are on the branch {branch['name']}.")
+        out.say("  Review it: ", (branch["review"], "bold"))
+        out.say("  Merge it:  ", (branch["merge"], "bold"))
 
 
 def show_stale(out: Terminal, agent_id: str, tasks: list[dict[str, Any]], args: Namespace) -> None:

@@ -39,6 +39,7 @@ from agent.store.writer import Writer, hold_lease
 from agent.tools.toolbox import MOST_TOOLS, OPTIONAL
 from agent.workspace.authors import last_sign_of_work
 from agent.workspace.restore import restore_workspace
+from agent.workspace.worktree import Worktree
 
 _UNRECORDED = (
     "Part of the journal is lost, so tools or commands may have run with no record of them: "
@@ -99,6 +100,13 @@ class OpenAgent:
         if self.mirror:
             await self.mirror.claim()
         return await threads.run_to_end(open_log)
+
+    async def restore_worktree(self) -> None:
+        """Check out the agent's branch, if it has one and its worktree is not there."""
+        if not (branch := self.loaded.state.options.branch):
+            return
+        if await threads.run_to_end(Worktree(branch).make, may_wait=True):
+            self.announce(f"There was no worktree, so it is made from {branch.name} as committed.")
 
     @asynccontextmanager
     async def recording(

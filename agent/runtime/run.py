@@ -14,6 +14,7 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
 from agent.runtime.performers import RunContext
 from agent.runtime.performers.account import run_with_an_account
+from agent.runtime.performers.commits import commit_ended_tasks
 from agent.runtime.performers.tasks import save_report
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import Asker, NotReadyError
@@ -138,6 +139,7 @@ class Runtime:
         async def store() -> None:
             await self._run.protection.catch_up()
             await self._run.snapshots.close()
+            await commit_ended_tasks(self._run)
             if stop.has_a_report:
                 await save_report(self._run, stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent

@@ -159,7 +159,7 @@ def sandbox_of(setup: Setup) -> Sandbox:
 
 def stored_folders(options: Options, dir: Path) -> list[Path]:
     """Return the folders that hold agents' records."""
-    folders, usual, mirror = [dir], options.root / "checkpoints", Path(options.mirror or "")
+    folders, usual, mirror = [dir], options.origin / "checkpoints", Path(options.mirror or "")
     if usual != dir and usual.is_dir() and stored_names(usual):
         folders.append(usual)
     if mirror.is_absolute():

@@ -55,6 +55,7 @@ def overview(paths: AgentPaths, loaded: Loaded) -> dict[str, Any]:
         **asdict(catalog.summary_of(paths, loaded)),
         "created_at": state.identity.created_at,
         "workspace": state.options.workspace,
+        "branch": state.options.branch and state.options.branch.shown,
         "provider": connection and connection.provider,
         "model": connection and connection.model,
         "goals": list(state.goals),

@@ -190,7 +190,7 @@ def check_not_a_copy(dir: Path, state: AgentState) -> None:
     The copy lies where the workspace lay, as seen from the records, and the original still has
     records of its own. It has none if these were moved.
     """
-    dir, original, name = dir.resolve(), state.options.root, state.identity.id
+    dir, original, name = dir.resolve(), state.options.origin, state.identity.id
     way = state.options.workspace_from_dir
     for above in () if way else (dir, *dir.parents):  # formats 1 and 2 do not store the way
         if AgentPaths(original / dir.relative_to(above), name).journal.is_dir():
