@@ -96,6 +96,7 @@ class Agent(StoredAgent, Generic[Output]):
         hide: Iterable[PathLike] | PathLike | None = None,
         edit: Iterable[PathLike] | PathLike | None = None,
         accept_changes: bool = False,
+        worktree: bool | None = None,
         history: bool | None = None,
         history_file_mb: float | None = None,
         history_files: int | None = None,

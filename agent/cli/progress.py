@@ -282,6 +282,8 @@ def _banner_fields(
         yield "Window", now.window
     if options.workspace != os.path.realpath(os.curdir):
         yield "Works in", options.workspace
+    if branch := options.branch:
+        yield "Branch", f"{branch.name}, from commit {branch.base[:12]} of {branch.checkout}"
     files = event.context_files
     sources = ", ".join(files.sources) or AGENTS_FILE  # format 2 has none
     added = files.instructions and f"{sources} added to the instructions"

@@ -24,8 +24,10 @@ from agent.jobs.proxy import SITE_PROXIES
 from agent.jobs.sandbox import Sandbox, remove_temporary_files
 from agent.jobs.shell import strict_script
 from agent.state.attempt import Exit, Job
+from agent.state.options import Branch
 from agent.store.job_files import JobFolder
 from agent.store.job_files import is_running as is_running
+from agent.workspace.borrowing import environment_in
 
 _NAME = r"[A-Za-z_][A-Za-z_0-9]*"
 _UNBUFFERED = {"PYTHONUNBUFFERED": "1", "GFORTRAN_UNBUFFERED_PRECONNECTED": "y"}
@@ -65,6 +67,7 @@ class JobRunner:
         withheld: Container[str] = (),  # variables, beside the keys that no command ever gets
         clock: Clock | None = None,
         variables: Mapping[str, str] | None = None,  # the settings, which may name a site's proxy
+        branch: Branch | None = None,
     ) -> None:
         self._folder, self._workspace, self._disk = folder, workspace, disk
         self._redactor, self._announce = redactor, announce
@@ -72,7 +75,8 @@ class JobRunner:
         self._local = LocalExecutor(folder)
         options = folder, disk, retry_seconds, announce, clock or Clock()
         self._batch = cache(lambda name: BatchExecutor(name, *options))
-        self._environment = _Environment(workspace, redactor, withheld)
+        self._environment = _Environment(branch.origin if branch else workspace, redactor, withheld)
+        self._branch = branch
         self._sandbox, self._warnings = sandbox, set[str]()
         self._native_ids: dict[str, str] = {}  # of the jobs that this run has queued
         self._making_folder = asyncio.Lock()
@@ -98,6 +102,7 @@ class JobRunner:
             if not files.path.parent.is_dir():
                 await self._write(partial(self._disk.make_folder, files.path.parent))
         env = await self._environment.of(job)
+        env = environment_in(self._branch, env) if self._branch else env
         policy = await self._policy(job, read_only) if job.sandboxed else None
         if policy and not policy["network"]:
             policy["hosts"] = list(hosts)

@@ -138,6 +138,7 @@ class Sandbox:
             read_only += [*settings_of_git, *(folder / "worktrees" for folder in git)]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
         trusted = [*filter(self._is_writable, trusted), *settings_of_git]
+        shown = [Path.home(), *([options.branch.checkout] if options.branch else [])]
         return Policy(
             program=program,
             network=options.network is True,
@@ -145,7 +146,7 @@ class Sandbox:
             read_only=list(map(str, read_only)),
             hidden=list(map(str, hidden)),
             trusted=list(dict.fromkeys(map(str, trusted))),
-            visible=list(map(str, (*environment, *repository, checkout or root, Path.home()))),
+            visible=list(map(str, (*environment, *repository, checkout or root, *shown))),
             scratch=str(scratch.path),
         )
 

@@ -20,7 +20,7 @@ from agent.runtime.actions import Action, Record
 from agent.runtime.decisions import approvals, next_action, use_answer
 from agent.runtime.decisions.commands import left_over
 from agent.runtime.decisions.goals import next_agent_action, repair
-from agent.runtime.performers import RunContext, commands, steps, tasks, tools
+from agent.runtime.performers import RunContext, commands, commits, steps, tasks, tools
 from agent.runtime.plan_changes import revise
 from agent.runtime.waiting import POLL_SECONDS, ApprovalPrompt, Asker, NotReadyError
 from agent.state import events as ev
@@ -133,6 +133,9 @@ class Loop:
             return None
         if running := left_over(state):  # first, or a retry would run beside its last attempt
             await self._perform(actions.CloseCommands(running))
+            return None
+        if state.to_commit and not request:  # first, or it would hold the next task's work too
+            await commits.commit_ended_tasks(self._run)
             return None
         if not request and (added := repair(state)):
             await self._perform(added)

@@ -473,6 +473,14 @@ class FileSaved(Event):
     written: dict[str, tuple[str, ...]]
 
 
+class Committed(Event):
+    """What these tasks have left is on the agent's branch, or `warnings` says why not."""
+
+    type: Literal["committed"] = "committed"
+    task_ids: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
 class UndoStarted(Event):
     type: Literal["undo_started"] = "undo_started"
     undoing: model.Undoing

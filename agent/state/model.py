@@ -305,6 +305,7 @@ class AgentState(Frozen):
     granted_hosts: tuple[str, ...] = ()  # at a model's request, beside those of --network
     watched: Watched = field(default_factory=Watched)
     history: FileHistory = field(default_factory=FileHistory)
+    to_commit: tuple[str, ...] = ()  # with --worktree, the tasks that have ended since a commit
     recovery: Recovery = field(default_factory=Recovery)
     changed_inputs: dict[str, str] = field(default_factory=dict)  # as in StaleFound
     revisions: tuple[Incident, ...] = ()  # the latest changes to the plan and the findings

@@ -5,6 +5,7 @@ An action's `--help` reads this module, so it imports no library.
 """
 
 import re
+import shlex
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass, field, fields
 from datetime import datetime, timedelta
@@ -147,6 +148,33 @@ class OtherModel(Frozen):
     key_checksum: str | None = None  # if it has a key of its own
 
 
+class Branch(Frozen):
+    """With --worktree, an agent works on this git branch, in a worktree of its own."""
+
+    name: str = ""
+    worktree: str = ""
+    base: str  # the commit that it started from
+    checkout: str  # the top of the person's own
+    repository: str  # the git folder that the two share
+    subfolder: str  # the workspace, from the top of either
+    untracked: tuple[str, ...] = ()  # the checkout's `.env` files, and those that options name
+    python_path: tuple[str, ...] = ()  # the folders that editable installs import from
+
+    @property
+    def root(self) -> Path:
+        return Path(self.worktree, self.subfolder)
+
+    @property
+    def origin(self) -> Path:
+        return Path(self.checkout, self.subfolder)
+
+    @property
+    def shown(self) -> dict[str, str]:
+        git = f"git -C {shlex.quote(self.checkout)}"
+        review, merge = f"{git} log -p {self.base[:12]}..{self.name}", f"{git} merge {self.name}"
+        return {"name": self.name, "worktree": self.worktree, "review": review, "merge": merge}
+
+
 class Options(Frozen):
     """An agent stores and remembers these options, so none of them is a secret.
 
@@ -206,6 +234,8 @@ class Options(Frozen):
     edit: tuple[str, ...] = SAFETY(
         (), "GLOB", "files that the work should change", path="pattern", off=True
     )
+    worktree: bool = HISTORY(False, help="work and commit on a new git branch, stayer/ID")
+    branch: Branch | None = None
     history: bool = HISTORY(True, help="record files for --diff and --undo")
     history_file_mb: float = HISTORY(50, "MB", "largest file recorded", gt=0)
     history_files: int = HISTORY(30_000, "N", "most files recorded", gt=0)
@@ -281,6 +311,11 @@ class Options(Frozen):
     @property
     def hosts(self) -> tuple[str, ...]:
         return () if isinstance(self.network, bool) else self.network
+
+    @property
+    def origin(self) -> Path:
+        """Return the person's own folder, which is the workspace unless there is a worktree."""
+        return self.branch.origin if self.branch else self.root
 
     @property
     def has_sandbox(self) -> bool:

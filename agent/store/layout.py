@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -120,12 +121,14 @@ def scan(dir: Path, prefix: str = "") -> dict[str, list[int]]:
     return {name: sorted(numbers, reverse=True) for name, numbers in found.items()}
 
 
-def claim_new_id(disk: Disk, dir: Path, now: datetime) -> AgentPaths:
+def claim_new_id(
+    disk: Disk, dir: Path, now: datetime, is_free: Callable[[str], bool] = bool
+) -> AgentPaths:
     """Make the folder of a new agent, under an id that no other process can get too."""
     stem = f"agent_{now.astimezone():%Y%m%d_%H%M%S}"
     taken, ids = scan(dir, stem), chain([stem], (f"{stem}-{number}" for number in count(2)))
     while True:
-        paths = AgentPaths(dir, next(id for id in ids if id not in taken))
+        paths = AgentPaths(dir, next(id for id in ids if id not in taken and is_free(id)))
         try:
             disk.make_folder(paths.folder, exclusive=True)
             return paths

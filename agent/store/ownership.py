@@ -6,7 +6,6 @@
 import json
 import os
 import re
-import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from agent.common.errors import UsageError
 from agent.common.fs import Disk, PathLike, checkout_of, start_of
+from agent.common.git import GitError, git
 from agent.common.text import GENERATED_ID
 from agent.state.base import stated_version
 from agent.state.model import PACK
@@ -213,7 +213,7 @@ def keep_from_git(
     """
     try:
         _ignore(dir, workspace, id)
-    except (OSError, subprocess.SubprocessError) as error:
+    except (OSError, GitError) as error:
         warn(f"Warning: git may stage or clean Stayer's files in {dir}: {error}")
 
 
@@ -223,7 +223,7 @@ def stop_ignoring(paths: AgentPaths) -> None:
     is_own = is_stored(str(paths.dir), IGNORE_FILE)
     if is_own or not rules.missing([_HEADING]):
         rules.remove(paths.id)
-    with suppress(subprocess.SubprocessError):
+    with suppress(GitError):
         if not is_own and (exclude := _exclude_file(paths.dir)):
             exclude.remove(paths.id)
     if is_own and not _is_in_use(paths.dir):
@@ -353,9 +353,8 @@ def _exclude_file(dir: Path) -> _IgnoreFile | None:
     """Find the repository's own list of ignored paths, if `dir` is in a repository."""
     if not checkout_of(dir):
         return None
-    command = ["git", "rev-parse", "--git-path", "info/exclude", "--show-prefix"]
-    said = subprocess.check_output(command, cwd=dir, stderr=subprocess.DEVNULL, timeout=30)
-    file, _, prefix = os.fsdecode(said).removesuffix("\n").partition("\n")
+    said = git(dir, "rev-parse", "--git-path", "info/exclude", "--show-prefix")
+    file, _, prefix = said.partition("\n")
     return _IgnoreFile(dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?"))
 
 

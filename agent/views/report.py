@@ -134,7 +134,13 @@ def write_report(
 
 def sections(state: AgentState, changes: list[ReportItem]) -> dict[str, Iterable[ReportItem]]:
     """Return the sections that both reports share, as plain text for each to escape."""
+    branch = state.options.branch.shown if state.options.branch else {}
     return {
+        "Branch": (
+            ReportItem(f"To {verb} {branch['name']}", branch[verb])
+            for verb in ("review", "merge")
+            if branch
+        ),
         "Failed or skipped": (
             ReportItem(f"{task.id} ({task.status}): {one_line((task.result or '')[-300:], 300)}")
             for task in state.tasks.values()

@@ -54,6 +54,7 @@ class Workspace:
     protected: Patterns = field(default_factory=Patterns)
     memories: Path | None = None  # the folder in which no user's memory may be planted
     hiding: Hiding | None = None
+    origin: Path | None = None  # the person's checkout, to which a worktree has links
 
     @classmethod
     def of(cls, options: Options, dir: Path, trusted: tuple[Path, ...], hiding: Hiding) -> Self:
@@ -62,12 +63,15 @@ class Workspace:
         hidden = (*filter(Path.is_absolute, stores), *hidden_paths(options))
         read_only = (*trusted, *read_only_paths(options))
         protected = Patterns(options.protect)
-        return cls(options.root, hidden, read_only, protected, dir / "users", hiding)
+        origin = options.origin if options.branch else None
+        return cls(options.root, hidden, read_only, protected, dir / "users", hiding, origin)
 
     def to_read(self, given: str, located: Path | None = None) -> Path:
         """Return the real path, or raise ToolError. `located` is what `given` stands for."""
         located = located or self.root / given
         path = Path(os.path.realpath(located))
+        if (linked := self._in_the_worktree(path)) and not self._is_private(located, path):
+            path = linked
         if not path.is_relative_to(self.root):
             raise ToolError(f"{given} is outside the workspace. Use a path that list_files shows.")
         if self._is_private(located, path) or self._is_stored(path):
@@ -85,7 +89,12 @@ class Workspace:
         path = self.to_read(given, located)
         in_git = ".git" in (part.lower() for part in path.relative_to(self.root).parts)
         memories = [self.memories] if self.memories and path.name.lower() in USER_FILES else []
-        if in_git or any(_is_within(path, other) for other in (*self.read_only, *memories)):
+        is_linked = self._in_the_worktree(Path(os.path.realpath(path)))
+        if (
+            in_git
+            or is_linked
+            or any(_is_within(path, other) for other in (*self.read_only, *memories))
+        ):
             raise ToolError(f"{given} is read-only.")
         as_given = os.path.normpath(located or self.root / given)  # which differs behind a link
         is_covered = any(
@@ -124,6 +133,13 @@ class Workspace:
             text = "".join(one if one.isascii() else _escape(one) for one in text)
         return f"./{text}" if text.startswith(("~", PREFIX)) else text
 
+    def _in_the_worktree(self, path: Path) -> Path | None:
+        """Return the worktree's name for a path in the checkout, if a link gives it one."""
+        if not (self.origin and path.is_relative_to(self.origin)):
+            return None
+        twin = self.root / path.relative_to(self.origin)
+        return twin if os.path.realpath(twin) == str(path) else None
+
     def _entry(self, path: Path, found: os.DirEntry[str]) -> FolderEntry:
         try:
             kind = self._kind(path, found)
@@ -136,7 +152,9 @@ class Workspace:
 
     def _kind(self, path: Path, found: os.DirEntry[str]) -> Kind:
         target = Path(os.path.realpath(path)) if found.is_symlink() else path
-        if target is not path and not target.is_relative_to(self.root):
+        if target is not path and not (self._in_the_worktree(target) or target).is_relative_to(
+            self.root
+        ):
             return Kind.OUTSIDE_LINK
         if self._is_private(path, target) or (target is not path and self._is_stored(target)):
             return Kind.PRIVATE

@@ -2,17 +2,15 @@
 
 import os
 import re
-import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import pairwise
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from agent.common.fs import checkout_of
+from agent.common.git import ask_git
 from agent.common.redaction import Redactor
 from agent.common.text import printable, some_of
 from agent.workspace.history import OMISSIONS, Entry, History, Step, Tree, apply_changes, is_same
@@ -22,7 +20,7 @@ CONTEXT = 3
 ESCAPED = "Control characters and bytes that are not UTF-8 are escaped"
 REDACTED = "A secret is redacted"
 MOST_COMPARISONS = 5_000_000  # about a second of difflib's, whose cost can be cubic
-_CACHE = re.compile(
+CACHE = re.compile(
     r"(^|/)(__pycache__|\.\w*cache|\.parcel-cache|\.hypothesis|\.ipynb_checkpoints)/|\.py[co]$"
 )
 _Opcode = tuple[str, int, int, int, int]
@@ -140,8 +138,8 @@ def unified_diff(
 
 def branches(root: Path) -> tuple[str, ...]:
     """List each branch with its commit. The one that is checked out begins with a star."""
-    printed = _git(root, "branch", "--format=%(HEAD)%(refname:short) at %(objectname:short)")
-    return tuple(line.strip() for line in printed.decode(errors="replace").splitlines())
+    printed = ask_git(root, "branch", "--format=%(HEAD)%(refname:short) at %(objectname:short)")
+    return tuple(line.strip() for line in printed.splitlines())
 
 
 def what_stays(root: Path, before: tuple[str, ...] | None) -> str:
@@ -162,10 +160,10 @@ def what_stays(root: Path, before: tuple[str, ...] | None) -> str:
 
 def ignored_caches(root: Path, paths: Iterable[str]) -> set[str]:
     """Select the paths that are in a cache and that git ignores. Ignored results are no cache."""
-    if not (caches := [os.fsencode(f"./{path}") for path in paths if _CACHE.search(path)]):
+    if not (caches := [os.fsencode(f"./{path}") for path in paths if CACHE.search(path)]):
         return set()
-    printed = _git(root, "check-ignore", "--stdin", "-z", given=b"\0".join(caches))
-    return {os.fsdecode(path).removeprefix("./") for path in printed.split(b"\0") if path}
+    printed = ask_git(root, "check-ignore", "--stdin", "-z", given=b"\0".join(caches))
+    return {path.removeprefix("./") for path in printed.split("\0") if path}
 
 
 def _as_shown(entry: Entry | None) -> Entry | None:
@@ -280,22 +278,3 @@ def _quoted(name: str) -> str:
 
 def _in_octal(character: str) -> str:
     return "".join(f"\\{byte:03o}" for byte in os.fsencode(character))
-
-
-def _git(root: Path, *words: str, given: bytes = b"") -> bytes:
-    """Return what git prints, which is nothing where there is no repository or no git."""
-    with suppress(OSError, subprocess.SubprocessError):
-        return run_git(root, *words, given=given) if checkout_of(root) else b""
-    return b""
-
-
-def run_git(root: Path, *words: str, given: bytes = b"", timeout: float = 30) -> bytes:
-    """Return what git prints, or raise OSError or SubprocessError.
-
-    A model may have written the repository's configuration, so git starts no helper program.
-    """
-    command = ["git", "-c", "core.fsmonitor=false", *words]
-    env = os.environ | {"GIT_ALLOW_PROTOCOL": "none", "LC_ALL": "C"}
-    return subprocess.check_output(
-        command, cwd=root, env=env, input=given, stderr=subprocess.DEVNULL, timeout=timeout
-    )

@@ -136,6 +136,9 @@ def hidden_paths(options: Options) -> list[Path]:
     """List what a model may not see: credentials, `.env` files and Stayer's own user folders."""
     credentials = _not_loosened(map(Path.home().joinpath, CREDENTIALS), options)
     settings = [*env_files(options.root), *env_files(Path.cwd()), config_file()]
+    if branch := options.branch:
+        names = (name for name in branch.untracked if is_env_file(Path(name).name))
+        settings += [*env_files(branch.origin), *map(Path(branch.checkout).joinpath, names)]
     own = [config_file().parent, state_folder()]
     return [*credentials, *settings, *_not_around(own, options)]
 

@@ -9,6 +9,7 @@ import json
 import os
 import re
 import shutil
+import subprocess
 import time
 from collections import Counter
 from copy import copy, deepcopy
@@ -121,7 +122,7 @@ SCRIPTS = {
 
 class Life:
     tasks, options, findings, results = (), (), (), ()
-    marked, fetched, models_at_once = 0, 0, 1
+    marked, fetched, models_at_once, folder = 0, 0, 1, ""
 
     def __init__(self, root, disk, clock):
         self.root, self.disk, self.clock = root, disk, clock
@@ -211,7 +212,7 @@ class Life:
         failed = loaded and any(task.status == "failed" for task in loaded.state.tasks.values())
         is_held = failed or (loaded and loaded.state.stop and loaded.state.stop.reason == "stopped")
         start = {"resume": "a"} if is_held else {"id": "a", "plan": self.root / "plan.json"}
-        where = {"dir": self.paths.dir, "workspace": self.root}
+        where = {"dir": self.paths.dir, "workspace": self.root / self.folder}
         start |= {"review": 0, **dict(self.options)}
         agent = Agent(**start, **where, keep=1, tools=self.tools(), on_event=self.observe)
         self.agent = agent
@@ -603,6 +604,35 @@ class Queueing(Life):
         assert self.lines("commands") == ["Q"]
 
 
+class Committing(Life):
+    """Each of two commands gets a commit on the agent's branch."""
+
+    tasks = ({"run": "echo A >> commands"}, {"run": "echo B >> commands"})
+    options, results = (("worktree", True),), ("", "")
+    folder = "checkout"
+
+    def __init__(self, root, disk, clock):
+        super().__init__(root, disk, clock)
+        (root / self.folder).mkdir()
+        self.git("init", "-q")
+        self.git(
+            "-c", "user.name=A", "-c", "user.email=a@example.org", "commit", "--allow-empty", "-m."
+        )
+
+    def take_a_turn(self):
+        with patch.dict(os.environ, XDG_DATA_HOME=str(self.root)):  # so that snapshots have it
+            return super().take_a_turn()
+
+    def git(self, *words):
+        return subprocess.check_output(["git", *words], cwd=self.root / self.folder, text=True)
+
+    def assert_its_effects(self):
+        added = re.findall(
+            r"^(echo .|\+\w)", self.git("log", "-p", "--format=%s", "..stayer/a"), re.M
+        )
+        assert added == ["echo B", "+B", "echo A", "+A"], added
+
+
 LIVES = (
     Working,
     Recurring,
@@ -617,4 +647,5 @@ LIVES = (
     Queueing,
     Guarding,
     Delegating,
+    Committing,
 )

@@ -51,6 +51,7 @@ class RunContext:
             _own_keys(log.state),
             self.clock,
             setup.given.settings.variables,
+            setup.options.branch,
         )
 
     @property

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agent.common import threads
 from agent.common.errors import UsageError
+from agent.common.git import git_state
 from agent.common.threads import Clock
 from agent.memory.recall import for_an_agent
 from agent.memory.store import UserStore
@@ -99,10 +100,6 @@ class PromptSources:
             notices.append(f"Going on without the user's memory: {error}")
             return []
         return list(map(redactor.text, lines))
-
-
-def git_state(root: Path) -> str:
-    return ""
 
 
 def _python(root: Path) -> str:

@@ -169,6 +169,8 @@ def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if task.is_sweep and (event.status == "skipped" or task.is_delegate):  # a denied one too
         waiting = (one for one in state.tasks.members_of(task.id) if one.status == "pending")
         state = with_tasks(state, *(replace(one, status="skipped") for one in waiting))
+    if state.options.branch and task.attempt and not task.parent:
+        state = replace(state, to_commit=(*state.to_commit, task.id))
     unknown = task.outcome_unknown if event.status == "failed" else ()
     if event.status == "completed" and task.attempt and (ending := task.attempt.ending):
         task = replace(task, evidence=ending.evidence, unchecked=ending.unchecked)
@@ -180,6 +182,12 @@ def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if event.denied:  # its check may have been, after its work was done
         task = replace(task, denied=True, ask_before=task.called)
     return with_repairs_due(_ended(state, task), [task])
+
+
+@change.register
+def _on_committed(event: ev.Committed, state: AgentState) -> AgentState:
+    state = replace(state, to_commit=state.to_commit[len(event.task_ids) :])
+    return with_warnings(state, *event.warnings)
 
 
 @change.register
