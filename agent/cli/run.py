@@ -65,6 +65,7 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
 def _show_results(out: Terminal, outcome: Outcome) -> None:
     show_answer(out, outcome.answer, outcome.reason, LONGEST_ANSWER)
     ended = [task for task in outcome.tasks if task["result"] is not None]
+    ended = [task for task in ended if task["role"] != "delegate"]  # its caller has used its result
     if outcome.status == "completed" and [task["result"] for task in ended] == [outcome.answer]:
         ended = []
     if len(ended) > MOST_SHOWN:  # a sweep's own result stands for those of its members

@@ -11,6 +11,7 @@ from agent.state.model import AgentState
 from agent.store.layout import AgentPaths
 from agent.tools import documents, file_text, images
 from agent.workspace.access import Workspace
+from agent.workspace.hiding import Hiding
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf")
 MOST_PLOTS = 40
@@ -19,7 +20,7 @@ MOST_BYTES = 10_000_000  # of all of them, once encoded
 
 class Plots:
     def __init__(self, paths: AgentPaths, state: AgentState, redactor: Redactor) -> None:
-        self._workspace = Workspace.of(state.options, paths.dir, ())
+        self._workspace = Workspace.of(state.options, paths.dir, (), Hiding(state.options))
         self._folder, self._redactor, self._room = paths.folder.resolve(), redactor, MOST_BYTES
         self.made: list[Path] = []  # by the agent
         self.tried: set[Path] = set()  # those that the page shows, or has found fault with

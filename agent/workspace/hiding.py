@@ -6,15 +6,14 @@ git folder of a repository that holds any of them. Where that cannot be told, mo
 
 import os
 import re
-import subprocess
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from agent.common.errors import UsageError
+from agent.common.git import GitError, git
 from agent.state.options import Options
-from agent.workspace.diff import run_git
 from agent.workspace.protection import Found, files_in, git_folders
 from agent.workspace.walk import Memos, Patterns, walk
 
@@ -36,7 +35,7 @@ class Hiding:
         self._paths = set[str]()  # real and absolute, that any search has found
         self._memos = defaultdict[Path, Memos](dict)
         self._versions: dict[Path, list[int]] = {}  # of each repository, when it was last read
-        self._seen = defaultdict[Path, set[bytes]](set)  # its objects and paths
+        self._seen = defaultdict[Path, set[str]](set)  # its objects and paths
 
     def covers(self, path: Path | str) -> bool:
         """Return whether an absolute path is hidden. A link to one is not followed."""
@@ -68,11 +67,11 @@ class Hiding:
                 f"hide {MOST_MOUNTS:,}, with the folders that they are in. Hide whole folders."
             )
         self._paths.update(map(str, paths))
-        nested = (found.root / git for found in searches for git in found.repositories)
-        checkouts = [self._root, *self._root.parents, *(git.parent for git in nested), *folders]
+        nested = (found.root / name for found in searches for name in found.repositories)
+        checkouts = [self._root, *self._root.parents, *(one.parent for one in nested), *folders]
         for checkout in dict.fromkeys(checkouts):
-            if (git := git_folders(checkout)) and git[-1] not in self.repositories:
-                self._judge(checkout, git[-1], paths)
+            if (records := git_folders(checkout)) and records[-1] not in self.repositories:
+                self._judge(checkout, records[-1], paths)
         self._paths.update(map(str, self.repositories))
         return sorted({*paths, *self.repositories})
 
@@ -110,39 +109,40 @@ class Hiding:
             memos[folder.path] = None if any(notes) else folder.memo({})
         return found
 
-    def _judge(self, checkout: Path, git: Path, hidden: set[Path]) -> None:
+    def _judge(self, checkout: Path, folder: Path, hidden: set[Path]) -> None:
         """Hide a repository's git folder if it has a hidden file, or if git cannot tell."""
         try:
-            indexes = [*git.glob("index"), *git.glob("worktrees/*/index")]
-            version = [one.stat().st_ctime_ns for one in (*indexes, *git.glob("objects/*/"))]
+            indexes = [*folder.glob("index"), *folder.glob("worktrees/*/index")]
+            version = [one.stat().st_ctime_ns for one in (*indexes, *folder.glob("objects/*/"))]
             if self._versions.get(checkout) != version:
                 self._versions[checkout] = version
                 if path := next(self._held(checkout, indexes, hidden), None):
                     cause = f"it holds {os.path.relpath(path, self._root)}"
-                    self.repositories[git] = _GIT_HIDDEN.format(git, cause)
-        except (OSError, subprocess.SubprocessError):
-            self.repositories[git] = _GIT_HIDDEN.format(git, "git could not search it")
+                    self.repositories[folder] = _GIT_HIDDEN.format(folder, cause)
+        except (OSError, GitError):
+            self.repositories[folder] = _GIT_HIDDEN.format(folder, "git could not search it")
 
     def _held(self, checkout: Path, indexes: list[Path], hidden: set[Path]) -> Iterator[str]:
         """Yield each hidden file whose path or content is new in git, even if no ref reaches it."""
 
-        def git(*words: str, given: bytes = b"", end: bytes = b"\n") -> list[bytes]:
-            return run_git(checkout, *words, given=given, timeout=300).split(end)[:-1]
+        def listed(*words: str, given: Iterable[str] = (), end: str = "\n") -> list[str]:
+            lines = os.fsencode("".join(f"{line}\n" for line in given))
+            return list(filter(None, git(checkout, *words, given=lines, timeout=300).split(end)))
 
         seen = self._seen[checkout]
-        objects = set(git("cat-file", "--batch-all-objects", "--unordered", "--batch-check")) - seen
-        commits = b"".join(one.split()[0] + b"\n" for one in objects if b" commit " in one)
-        names = set(git(*_CHANGED_PATHS, given=commits, end=b"\0"))
+        objects = set(listed("cat-file", "--batch-all-objects", "--unordered", "--batch-check"))
+        objects -= seen
+        commits = (one.split()[0] for one in objects if " commit " in one)
+        names = set(listed(*_CHANGED_PATHS, given=commits, end="\0"))
         for index in indexes:
-            names.update(git(f"--git-dir={index.parent}", "ls-files", "-z", end=b"\0"))
-        paths = (os.path.join(checkout, os.fsdecode(name)) for name in names - seen)
-        yield from filter(self.covers, paths)
+            names.update(listed(f"--git-dir={index.parent}", "ls-files", "-z", end="\0"))
+        yield from filter(self.covers, (os.path.join(checkout, name) for name in names - seen))
         seen |= objects | names
-        blobs = dict(one.split(b" blob ") for one in objects if b" blob " in one)
+        blobs = dict(one.split(" blob ") for one in objects if " blob " in one)
         sizes = set(map(int, blobs.values())) - {0}
         files = files_in(self._root, map(str, hidden), ()) if sizes else ()
         alike = [one for one in files if os.path.isfile(one) and os.path.getsize(one) in sizes]
-        ids = git("hash-object", "--stdin-paths", given=b"\n".join(map(os.fsencode, alike)))
+        ids = listed("hash-object", "--no-filters", "--stdin-paths", given=alike)
         yield from (path for path, id in zip(alike, ids, strict=True) if id in blobs)
 
 
@@ -150,10 +150,10 @@ def _in_each_checkout(root: Path) -> Iterator[Path]:
     """Yield the workspace, and then the same folder in each checkout of the repositories above."""
     yield root
     for checkout in (root, *root.parents):
-        for git in git_folders(checkout)[-1:]:
-            if git.name == ".git":
-                yield git.parent / root.relative_to(checkout)
-            for link in git.glob("worktrees/*/gitdir"):
+        for folder in git_folders(checkout)[-1:]:
+            if folder.name == ".git":
+                yield folder.parent / root.relative_to(checkout)
+            for link in folder.glob("worktrees/*/gitdir"):
                 with suppress(OSError):
                     top = (link.parent / os.fsdecode(link.read_bytes())).parent.resolve()
                     yield top / root.relative_to(checkout)

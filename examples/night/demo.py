@@ -42,7 +42,8 @@ def call(name, **arguments):
 def script(results):
     """Return the calls of each reply, by task. A search hands back what it has really found."""
     done = [call("mark_task_complete", result=results[-1] if results else "")]
-    install = f"python3 -m venv .venv && .venv/bin/pip -q install -i {index.url}/simple halflives"
+    pip = "PIP_CONFIG_FILE=/dev/null .venv/bin/pip --isolated --disable-pip-version-check -q"
+    install = f"python3 -m venv .venv && {pip} install -i {index.url}/simple halflives"
     return {
         "Install": [[call("run_command", command=install)], done],
         "Find the formula": [[call("search_files", text="exp(", glob="*.py")], done],

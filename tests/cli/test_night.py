@@ -32,4 +32,4 @@ def test_the_example_leaves_a_branch_and_a_report(lab, monkeypatch):
     assert "decay.py" in formula and "plot.py" in callers
     assert any("exp(-ln(2) t / T)" in one.content for one in results)
     page = agent.report().read_text()
-    assert all(part in page for part in ("<table>", "data:image/svg+xml", "git merge"))
+    assert all(part in page for part in ("<table>", "data:image/svg+xml", "merge stayer/night"))

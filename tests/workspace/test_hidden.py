@@ -105,9 +105,9 @@ def test_what_a_hidden_link_led_to_stays_hidden_once_the_link_is_gone(lab, serve
     (lab.root / "c.csv").symlink_to(outside.parent)
     look = sh(f"cat real.txt inner.txt {outside}; rm -f b.csv c.csv; ln -sfn . d.csv; ls real.txt")
     server.will(look, look, call("read_file", path="real.txt"), look, done())
-    assert lab.run_task(hide=["*.csv", "data"], max_steps=2).exit_code == 3
+    assert lab.run_task(hide=["*.csv", "data"], max_steps=3).exit_code == 3
     assert not os.path.lexists(lab.root / "b.csv") and lab.resume(max_steps=9).exit_code == 0
-    assert "is private" in server.requests[3].last and "\nreal.txt" in server.requests[4].last
+    assert "is private" in server.requests[-2].last and "\nreal.txt" in server.requests[-1].last
 
 
 def test_a_file_that_appears_later_is_hidden_from_the_very_next_call(lab, work):
@@ -315,3 +315,21 @@ def test_a_chat_has_it_too_and_its_commands_need_an_explicit_sandbox(lab):
     assert "is private" in str(model.requests[-1]) and DATA not in str(model.requests)
     with pytest.raises(UsageError, match="--hide needs the sandbox"):
         Agent(model=model, builtins=["run_command"], hide="*.csv").chat("Read")
+
+
+@pytest.mark.parametrize("ignored", ["", "a.csv"])
+def test_a_worktree_hides_the_file_in_the_persons_checkout_too(lab, server, work, ignored):
+    lab.write(".gitignore", ignored)
+    shell(f"git init -q; git add -A; {GIT} commit -qm Start")
+    original = lab.root / "a.csv"
+    reads = [call("read_file", path=path) for path in ("a.csv", str(original))]
+    work(f"cat a.csv {original}; {READ_GIT}; echo new > made", *reads, worktree=True)
+    assert "hidden from you, and read as empty: *.csv" in server.requests[0].system
+    assert shell("git diff --name-only HEAD stayer/a") == "made\n" and original.read_text() == DATA
+
+
+def test_a_model_can_commit_in_its_worktree(lab, work):
+    shell(f"git init -q; git add plan.json; {GIT} commit -qm Start")
+    commit = f"echo new > made; git add made; {GIT} commit -qm Mine"
+    work(commit, "echo more > made", hide=None, worktree=True, writable=".git")
+    assert shell("git log --format=%s stayer/a").split("\n")[:3] == ["Do it", "Mine", "Start"]

@@ -358,4 +358,10 @@ def _restrictions(options: Options, is_confined: bool) -> str:
     can_commit = any(one.endswith("/.git") for one in options.writable)
     sandbox += "Git's config and hooks are read-only." if can_commit else ".git is read-only."
     protected = f"These files are protected. Never change them: {some_of(options.protect, 20)}"
-    return sections(sandbox if is_confined else "", protected if options.protect else "")
+    hidden = f"These files are hidden from you, and read as empty: {some_of(options.hide, 20)}"
+    return sections(
+        sandbox if is_confined else "",
+        protected if options.protect else "",
+        hidden if options.hide else "",
+        "Each task's changes are committed for you, when it ends." if options.branch else "",
+    )

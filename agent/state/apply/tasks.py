@@ -169,7 +169,7 @@ def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     if task.is_sweep and (event.status == "skipped" or task.is_delegate):  # a denied one too
         waiting = (one for one in state.tasks.members_of(task.id) if one.status == "pending")
         state = with_tasks(state, *(replace(one, status="skipped") for one in waiting))
-    if state.options.branch and task.attempt and not task.parent:
+    if state.options.branch and task.attempt and not (task.parent or task.is_delegate):
         state = replace(state, to_commit=(*state.to_commit, task.id))
     unknown = task.outcome_unknown if event.status == "failed" else ()
     if event.status == "completed" and task.attempt and (ending := task.attempt.ending):

@@ -1,6 +1,8 @@
 """The rules and tools that each kind of model gets."""
 
 import json
+import os
+import subprocess
 from datetime import timedelta
 
 import pytest
@@ -85,3 +87,18 @@ def test_notifications_are_limited_to_ten_an_hour(lab, server, clock):
     assert "it was not sent" in server.requests[1].last
     texts = [one["text"] for one in lab.state()["notifications"]]
     assert texts == [*(f"n{number}" for number in range(10)), "again"]
+
+
+def test_the_first_message_says_where_and_when_the_work_is(lab, server, clock, monkeypatch):
+    lab.write(".venv/pyvenv.cfg", "")
+    python = lab.program("python", "")
+    monkeypatch.setenv("PATH", str(python.parent), prepend=os.pathsep)
+    subprocess.run(["git", "init", "-q", "-b", "trunk"], check=True)
+    server.will(done())
+    lab.run(plan=lab.plan("T"))
+    assert server.requests[0].last.splitlines()[:3] == [
+        "Today is 2027-01-04. Budget left: 50,000,000 tokens.",
+        "",
+        f"The workspace is {lab.root} (git branch trunk, 2 uncommitted changes). "
+        f"`python` is {python}. The environment .venv is not active.",
+    ]
