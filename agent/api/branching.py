@@ -16,7 +16,7 @@ from agent.state.apply import replay
 from agent.state.options import Branch
 from agent.store.layout import AgentPaths
 from agent.workspace.borrowing import OUTPUT, editable_installs, ignored, untracked
-from agent.workspace.protection import scripts_of
+from agent.workspace.protection import scripts_of, search
 from agent.workspace.walk import Patterns
 from agent.workspace.worktree import SECONDS, Worktree, place_for
 
@@ -44,7 +44,7 @@ def new_branch(setup: Setup) -> Branch:
         checkout=str(checkout),
         repository=str((root / git(root, "rev-parse", "--git-common-dir")).resolve()),
         subfolder=str(root.relative_to(checkout)),
-        untracked=(*others, *writable, *(one for one in names if is_env_file(Path(one).name))),
+        untracked=(*others, *writable, *search(checkout, Patterns(), [""]).env_files),
         python_path=tuple(editable_installs(checkout, names)[0]),
     )
 
@@ -68,7 +68,7 @@ def remarks_on(worktree: Worktree, setup: Setup) -> Iterator[str]:
         yield f"The worktree lacks your {count}: {some_of(lacking)}."
     if worktree.borrowed:
         links = (
-            "read-only in the sandbox"
+            "read-only to commands unless --writable names them"
             if setup.options.has_sandbox
             else "writable, as there is no sandbox"
         )

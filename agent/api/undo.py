@@ -33,7 +33,7 @@ from agent.workspace.compare import Comparer
 from agent.workspace.diff import changed_by_others, what_stays
 from agent.workspace.history import History, Snapshot, Step, not_covered, stored_history
 from agent.workspace.restore import Restorer, UndoPlan, not_yet_stored, plan_undo
-from agent.workspace.worktree import Worktree
+from agent.workspace.worktree import commit_work
 
 CUT_OFF = "An undo was cut off. Run the same --undo again to finish it."
 ON_THE_BRANCH = "The branch keeps its commits, and the undo is one more."
@@ -167,12 +167,9 @@ class Undo:
             )
             paths = plan.wanted.keys() - left.keys()
             await threads.run(lambda: save(self._as_undone(paths)))
-            if branch := self._state.options.branch:
-                message = f"Undo {some_of(redone.reset) or 'the changes'}"
-                key = f"{self._state.identity.nonce} undo {history.number}"
-                failed = await threads.run(
-                    partial(Worktree(branch).commit, message, key, self._redactor)
-                )
+            if self._state.options.branch:
+                said = f"Undo {some_of(redone.reset) or 'the changes'}", f"undo {history.number}"
+                failed = await threads.run(partial(commit_work, self._state, *said, self._redactor))
                 undone = replace(undone, warning=" ".join((undone.warning, *failed)))
             scripts = tuple(s.path for s in self._state.watched.script_changes if s.path in paths)
             stopped = _paused_by("undo", f"{counted(len(redone.reset), 'task')} reset by --undo.")

@@ -11,7 +11,7 @@ from agent import Agent, Outcome, Pause
 from agent.cli import terminal
 from agent.cli.process import Process, Signals, notify_failure, reserve_stdout
 from agent.cli.progress import ProgressPrinter
-from agent.cli.status import show_answer, show_branch, show_choices, show_warnings
+from agent.cli.status import past_the_limit, show_answer, show_branch, show_choices, show_warnings
 from agent.cli.terminal import Part, Terminal, as_json, colour_of, command, keywords_for, print_json
 from agent.common.text import as_text, one_line, shorten
 
@@ -52,7 +52,7 @@ def _run(args: Namespace, signals: Signals, out: TextIO, errors: Terminal) -> in
         print_json(vars(outcome), file=out)
     elif outcome.report:
         _show_results(Terminal(out), outcome)
-    _show_ending(errors, outcome, args)
+    _show_ending(errors, agent, outcome, args)
     started = progress.started
     if started and started.connection and started.connection.provider == "mock":
         resume = command(args, "--resume", outcome.id or "")
@@ -83,7 +83,7 @@ def _show_results(out: Terminal, outcome: Outcome) -> None:
     out.say(("\nReport: ", "bold"), str(outcome.report))
 
 
-def _show_ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
+def _show_ending(errors: Terminal, agent: Agent, outcome: Outcome, args: Namespace) -> None:
     if outcome.id is None:
         start = f" Start one with: {command(args, '--goal', 'your goal')}"
         return errors.say(outcome.detail, start if outcome.reason == "nothing" else "")
@@ -96,7 +96,7 @@ def _show_ending(errors: Terminal, outcome: Outcome, args: Namespace) -> None:
     errors.say(title, saved, "" if outcome.reason in ("approval", "question") else outcome.detail)
     show_choices(errors, vars(outcome), args)
     if outcome.reason != "unverified":
-        lifted = ("--until", "off") if outcome.reason == "deadline" else ()
+        lifted = past_the_limit(agent.show()) if outcome.reason in ("budget", "deadline") else ()
         errors.say("Continue with: ", (command(args, "--resume", outcome.id, *lifted), "bold"))
     return None
 

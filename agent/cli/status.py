@@ -197,7 +197,7 @@ def show_warnings(out: Terminal, agent: Overview, args: Namespace) -> None:
 
 def show_branch(out: Terminal, branch: dict[str, str] | None) -> None:
     if branch:
-        out.say(f"Its commits are on the branch {branch['name']}.")
+        out.say(f"Its commits are on the branch {branch['name']}, from {branch['worktree']}.")
         out.say("  Review it: ", (branch["review"], "bold"))
         out.say("  Merge it:  ", (branch["merge"], "bold"))
 
@@ -236,10 +236,17 @@ def show_choices(out: Terminal, agent: Overview, args: Namespace) -> None:
             out.say(f"  {purpose:<21}", (command(args, action, agent["id"], *words), "bold"))
 
 
+def past_the_limit(agent: Overview) -> list[str]:
+    """List the flags that lift the deadline, or double the budget, at which an agent has paused."""
+    limits = agent["limits"].items() if agent["reason"] == "budget" else ()
+    for flag, most in limits:
+        if flag in agent["detail"]:
+            return [flag, f"{2 * most:.15g}"]
+    return ["--until", "off"] if agent["reason"] == "deadline" else []
+
+
 def show_continuation(out: Terminal, agent: Overview, args: Namespace) -> None:
-    lead, flags = "Continue with: ", ["--resume", agent["id"]]
-    if agent["reason"] == "deadline":
-        flags += ["--until", "off"]
+    lead, flags = "Continue with: ", ["--resume", agent["id"], *past_the_limit(agent)]
     if agent["left_to_workers"] and agent["status"] != "crashed":
         lead = "It is left to a worker. Without one, continue with: "
     elif agent["has_workers"] and agent["reason"] in ("approval", "question"):

@@ -20,10 +20,6 @@ _MISTAKES = (
 )
 
 
-class RefusedError(OSError):
-    """The host is listed, but it may not be reached."""
-
-
 def parse_host(text: str) -> str:
     """Return a host in its one spelling, or raise ValueError with what to write instead."""
     fault = next((said for mistake, said in _MISTAKES if re.search(mistake, text[:1000])), None)
@@ -60,6 +56,11 @@ def to_list(host: str) -> str:
     return host if address_of(name := split(host)[0]) else name
 
 
+def is_localhost(host: str) -> bool:
+    """Return whether a name always means this machine, so that listing it would not help."""
+    return f".{split(host)[0]}".endswith(".localhost")
+
+
 def is_listed(host: str, listed: Iterable[str]) -> bool:
     name, port = split(host)
     return any(
@@ -77,7 +78,7 @@ def resolve(host: str) -> list[str]:
     found = [str(one[4][0]) for one in socket.getaddrinfo(name, port, type=socket.SOCK_STREAM)]
     if local := next(filter(is_local, found), None):
         shown = f"[{local}]" if ":" in local else local
-        raise RefusedError(
+        raise OSError(
             f"it resolves to {local}, which is this machine or link-local. "
             f"Only {shown}:{port} allows that"
         )
@@ -106,9 +107,9 @@ def address_of(name: str) -> IPv4Address | IPv6Address | None:
 def _in_ascii(name: str) -> str:
     if name.isascii():
         return name
-    import idna  # Python's own codec has the older rules, which make another name of straße
+    with suppress(UnicodeError, ImportError):  # the supervisor has no packages
+        import idna  # Python's own codec has the older rules, which make another name of straße
 
-    with suppress(UnicodeError):
         wildcard = "*." if name.startswith("*.") else ""
         return wildcard + idna.encode(name.removeprefix(wildcard), uts46=True).decode()
     return ""

@@ -29,6 +29,7 @@ LONGEST_HEAD = 1 << 18
 MOST_NAMED = 10  # hosts in a note
 _OWN_HOSTS = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 _IP_FREEBIND = 15  # the sandbox's loopback may not be up yet
+_PROXY_VARIABLE = re.compile(rf"(?i)(\w+_)?(https?|ftp|all|no|config|pip)_proxy|{SITE_PROXIES}")
 _OF_ONE_HOP = ("connection:", "keep-alive:", "proxy-", "host:")
 
 
@@ -45,7 +46,7 @@ class Proxy:
         own = ",".join(name for name in _OWN_HOSTS if name not in names)
         url = f"http://{self._address}:{PORT}"
         ours = {"http_proxy": url, "https_proxy": url, "no_proxy": own}
-        kept = {n: v for n, v in env.items() if not re.search("_prox(y|ies)$", n, re.I)}
+        kept = {n: v for n, v in env.items() if not _PROXY_VARIABLE.fullmatch(n)}
         self.env = kept | ours | {name.upper(): value for name, value in ours.items()}
 
     def listen(self, pid: int) -> None:

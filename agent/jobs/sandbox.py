@@ -136,6 +136,8 @@ class Sandbox:
         if git:
             read_only = [path for path in read_only if Path(os.path.realpath(path)) not in git]
             read_only += [*settings_of_git, *(folder / "worktrees" for folder in git)]
+        if git and options.branch:  # those of the person's own checkout
+            read_only += [Path(options.branch.repository, name) for name in ("index", "HEAD")]
         trusted = [Path(".env").absolute(), root / ".env", *self._trusted, *environment]
         trusted = [*filter(self._is_writable, trusted), *settings_of_git]
         shown = [Path.home(), *([options.branch.checkout] if options.branch else [])]

@@ -1,7 +1,6 @@
 """Let a sandboxed command commit under `--writable .git`, but not change what git will run."""
 
 import os
-import re
 import shlex
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from agent.common.fs import checkout_of
 from agent.state.options import Options
 from agent.workspace.protection import git_folders
+from agent.workspace.walk import escaped
 
 # These name programs for git to run, or lead to the settings that do.
 SETTINGS = ("config", "config.worktree", "hooks", "commondir", "gitdir", "modules")
@@ -57,4 +57,4 @@ def excluding(exclude: Path, names: list[str]) -> bytes:
     with suppress(OSError):  # only what exists can be replaced
         exclude.parent.mkdir(exist_ok=True)
         exclude.touch(exist_ok=False)
-    return exclude.read_bytes() + os.fsencode("".join(f"\n/{re.escape(one)}" for one in names))
+    return exclude.read_bytes() + os.fsencode("".join(f"\n/{escaped(one)}" for one in names))

@@ -238,8 +238,8 @@ def unchanged_stop(
         return stop if stop == QUEUED else None
     ready = readiness(state, now)
     # Only its scheduler can say whether a cluster job has ended.
-    running = (job.executor == "local" and is_running(paths.folder, job) for job in ready.jobs)
-    is_waiting = not ready.is_due and all(running)
+    all_run = all(job.executor == "local" and is_running(paths.folder, job) for job in ready.jobs)
+    is_waiting = not ready.is_due and all_run
     if stop.status == "sleeping":
         is_asleep = is_waiting and not ready.can_go_on and (ready.until or ready.jobs)
         return stop if setup.given.no_wait and is_asleep else None
@@ -251,7 +251,7 @@ def unchanged_stop(
         "approval": is_waiting and not attended,
         "question": is_waiting and not attended,
         "budget": is_waiting,
-        "deadline": True,
+        "deadline": all_run,
     }
     return stop if still_holds.get(stop.reason) else None
 

@@ -14,14 +14,14 @@ from agent.runtime.event_log import EventLog
 from agent.runtime.loop import Loop
 from agent.runtime.performers import RunContext
 from agent.runtime.performers.account import run_with_an_account
-from agent.runtime.performers.commits import commit_ended_tasks
+from agent.runtime.performers.commits import commit_ended_tasks, commit_unfinished_tasks
 from agent.runtime.performers.tasks import save_report
 from agent.runtime.setup import Setup
 from agent.runtime.waiting import Asker, NotReadyError
 from agent.state import events as ev
 from agent.state.attempt import Job
 from agent.state.conclusion import doubts_of
-from agent.state.model import Stop
+from agent.state.model import LIMITED, Stop
 from agent.state.queries import is_finished, live_jobs
 from agent.state.readiness import QUEUED, has_ended
 from agent.state.stopping import Interrupted, StopRequest, disk_failure, paused
@@ -140,6 +140,8 @@ class Runtime:
             await self._run.protection.catch_up()
             await self._run.snapshots.close()
             await commit_ended_tasks(self._run)
+            if stop.reason in LIMITED:
+                await commit_unfinished_tasks(self._run)
             if stop.has_a_report:
                 await save_report(self._run, stop)
             if stop.status != "crashed":  # first, or a kill could leave it on a finished agent

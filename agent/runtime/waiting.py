@@ -49,6 +49,7 @@ class Waiter:
     def __init__(self, log: EventLog, stop: StopRequest, clock: Clock, *, no_wait: bool) -> None:
         self._log, self.stop, self.clock, self._no_wait = log, stop, clock, no_wait
         self._last_check = clock.now(), time.monotonic(), log.state
+        self._wind_up_at = log.state.options.wind_up_at
 
     @property
     def no_wait(self) -> bool:
@@ -85,8 +86,8 @@ class Waiter:
         await self._log.sync()  # a wait is stored before it is announced
         if self._log.notice_once(what, f"{waiting.stop.detail} Ctrl+C is safe.", due):
             await self._log.checkpoint()
-        if wind_up_at := self._log.state.options.wind_up_at:
-            seconds = max(min(seconds, (wind_up_at - self.clock.now()).total_seconds()), 0)
+        if self._wind_up_at:
+            seconds = max(min(seconds, (self._wind_up_at - self.clock.now()).total_seconds()), 0)
         with suppress(OutOfTimeError):
             await self.wait(self.clock.sleep_briefly(seconds), timeout=POLL_SECONDS)
         self.check_clock()
@@ -114,8 +115,10 @@ class Waiter:
         self.check_deadline()
 
     def check_deadline(self) -> None:
-        options, now = self._log.state.options, self.clock.now()
-        if (until := options.until) and now >= (options.wind_up_at or until) and not self.stop.stop:
+        """Stop the work shortly before the deadline, but only once, so the account can follow."""
+        until, due, now = self._log.state.options.until, self._wind_up_at, self.clock.now()
+        if until and due and now >= due and not self.stop.stop:
+            self._wind_up_at = None
             advice = "Resume with a later --until, or --until off."
             pause = Pause("deadline", f"It has stopped for {format_time(until)}. {advice}")
             self.stop.by_deadline(pause, (until - now).total_seconds())

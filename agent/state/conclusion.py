@@ -24,7 +24,7 @@ def answering_task(state: AgentState) -> Task | None:
 
 def answer_of(state: AgentState) -> str | None:
     """Return the answer or, if a deadline or a budget has stopped the work, its account."""
-    return state.account if state.account and not is_finished(state) else result_of_the_work(state)
+    return state.account or result_of_the_work(state)
 
 
 def result_of_the_work(state: AgentState) -> str | None:
@@ -127,7 +127,7 @@ def _hidden_failures(state: AgentState) -> Iterator[str]:
 
 def _is_the_models_own(state: AgentState, task: Task) -> bool:
     """Return whether a model made the task for the current goal, and not as a repair or review."""
-    whole = state.tasks.get(task.parent) or task
+    whole = state.tasks.whole(task)
     is_current = not whole.turn or whole.turn >= state.recovery.first_turn
     return task.definition.source == "model" and not whole.definition.role and is_current
 

@@ -217,6 +217,7 @@ class TaskFinished(TaskEvent):
 class EndingProposed(TaskEvent):
     type: Literal["ending_proposed"] = "ending_proposed"
     ending: Ending
+    seconds: float = 0  # that a task's own command took
 
 
 class Checked(TaskEvent):

@@ -21,6 +21,7 @@ ToolCalls = Literal["auto", "native", "schema"]
 Executor = Literal["local", "slurm", "pbs", "lsf"]
 Price = tuple[float, float]  # dollars for a million tokens in, and out
 WIND_UP = timedelta(minutes=5)  # before a deadline, or a tenth of the time if that is less
+SHORT_WIND_UP = timedelta(seconds=30)  # at least, unless that is over a quarter of the time
 ASSUMED_WINDOW = 32_000  # tokens, of a model that nothing is known about
 
 # The actions. `preview` is --resume with --dry-run.
@@ -306,7 +307,8 @@ class Options(Frozen):
         """Return when work stops, so that there is time for an account before the deadline."""
         if self.until is None:
             return None
-        return self.until - min(WIND_UP, (self.until - (self.until_given_at or self.until)) / 10)
+        span = self.until - (self.until_given_at or self.until)
+        return self.until - min(WIND_UP, max(span / 10, min(span / 4, SHORT_WIND_UP)))
 
     @property
     def hosts(self) -> tuple[str, ...]:
@@ -316,6 +318,10 @@ class Options(Frozen):
     def origin(self) -> Path:
         """Return the person's own folder, which is the workspace unless there is a worktree."""
         return self.branch.origin if self.branch else self.root
+
+    @property
+    def can_commit(self) -> bool:
+        return any(folder.endswith("/.git") for folder in self.writable)
 
     @property
     def has_sandbox(self) -> bool:

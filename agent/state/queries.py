@@ -161,7 +161,9 @@ def wake_at(state: AgentState) -> datetime | None:
     """Return the earliest of the times that the agent waits for. A deadline ends a wait."""
     waits = (task.wake_at for task in state.tasks.in_progress())
     times = list(filter(None, (*waits, state.cycle.next_at, state.quirks.not_before)))
-    return min(*times, state.options.wind_up_at or times[0]) if times else None
+    if times and (due := state.options.wind_up_at):
+        return None if state.stop and state.stop.reason == "deadline" else min(*times, due)
+    return min(times, default=None)
 
 
 def tasks_for_a_model(state: AgentState) -> list[Task]:
@@ -260,12 +262,13 @@ def downstream(tasks: Tasks, names: Iterable[str], relisted: Container[str] = ()
     found: dict[str, str] = {}
     followed, listed = set[str](), set[str]()
     for name in queue:
-        whole, dependants = tasks.get(tasks[name].parent) or tasks[name], list[str]()
+        whole, dependants = tasks.whole(tasks[name]), list[str]()
         if whole.id not in followed:
             followed.add(whole.id)
             dependants += whole.definition.before
             dependants += graph.followers.get(whole.id) or ()
             dependants += graph.added.get(whole.id) or ()
+            dependants += [whole.definition.added_by or ""] if whole.is_delegate else []
         if name not in listed and (name not in relisted or name in found):
             listed.add(name)
             dependants += graph.members.get(name, ())

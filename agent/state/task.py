@@ -266,6 +266,10 @@ class Tasks:
         """Return a few top-level tasks that are done, from the one that started last."""
         return [task for task in self.named(reversed(self._latest_done)) if task.done]
 
+    def whole(self, task: Task) -> Task:
+        """Return the sweep that the task is a member of, or else the task itself."""
+        return self.get(task.parent) or task
+
     def members_of(self, sweep: str) -> list[Task]:
         return list(self.named(self.graph.members.get(sweep, ())))
 

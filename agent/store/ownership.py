@@ -54,7 +54,7 @@ _SHARED = (WORKERS, ".fork-*", ".*.json.????????.tmp", "*.undone/", "*.undone-[0
 
 
 @dataclass(frozen=True)
-class _IgnoreFile:
+class IgnoreFile:
     path: Path
     prefix: str = ""  # the pattern that leads from the root of its rules to the agents' folder
 
@@ -219,7 +219,7 @@ def keep_from_git(
 
 def stop_ignoring(paths: AgentPaths) -> None:
     """Stop ignoring a deleted agent's names: the user may want them, or be named in them."""
-    rules = _IgnoreFile(file := paths.dir / IGNORE_FILE)
+    rules = IgnoreFile(file := paths.dir / IGNORE_FILE)
     is_own = is_stored(str(paths.dir), IGNORE_FILE)
     if is_own or not rules.missing([_HEADING]):
         rules.remove(paths.id)
@@ -313,7 +313,7 @@ def _has_our_file(folder: PathLike, *names: str) -> bool:
 
 
 def _ignore(dir: Path, workspace: Path, id: str | None) -> None:
-    rules = _IgnoreFile(file := dir / IGNORE_FILE)
+    rules = IgnoreFile(file := dir / IGNORE_FILE)
     exists, is_own = os.path.lexists(file), is_stored(str(dir), IGNORE_FILE)
     lines = start_of(file).splitlines()
     if not dir.is_dir() or (file.is_file() and not is_own and (not any(lines) or b"*" in lines)):
@@ -349,13 +349,13 @@ def _holds_only_ours(dir: Path) -> bool:
     return all(one.folder.is_dir() and all(own for _, own in _entries(one)) for one in others)
 
 
-def _exclude_file(dir: Path) -> _IgnoreFile | None:
+def _exclude_file(dir: Path) -> IgnoreFile | None:
     """Find the repository's own list of ignored paths, if `dir` is in a repository."""
     if not checkout_of(dir):
         return None
     said = git(dir, "rev-parse", "--git-path", "info/exclude", "--show-prefix")
     file, _, prefix = said.partition("\n")
-    return _IgnoreFile(dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?"))
+    return IgnoreFile(dir / file, re.sub(r"[*?\[\\]", r"\\\g<0>", prefix).replace("\n", "?"))
 
 
 def _joined(lines: list[str]) -> bytes:

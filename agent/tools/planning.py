@@ -7,7 +7,7 @@ import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -43,11 +43,6 @@ _CANNOT_FAIL = re.compile(
 )
 _QUOTED = re.compile(r"'[^']*'" + r'|"(?:\\.|[^"\\])*"|\\.', re.DOTALL)
 _ENDS_A_BLOCK = re.compile(r"[;\n]\s*(done|fi|esac|\})$")
-
-
-@dataclass(frozen=True)
-class Delegation:
-    task: Definition
 
 
 def _list_or_name(value: object) -> object:
@@ -106,14 +101,16 @@ def add_task(
     inputs: Names | None = None,
     allow_failure: bool = False,
     wait: bool = False,
-) -> StateChange | Delegation:
+) -> StateChange | Definition:
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
     With `foreach`, a list or a JSON or CSV file, it runs for each {item} or {item.field}.
     It follows the tasks that you added before it, or those in `after`.
     With `wait` it runs now, in a fresh context, and returns its result."""
     state, adder = context.state, context.task
-    if (state.tasks.get(adder.parent) or adder).is_delegate:
+    if state.tasks.whole(adder).is_delegate:
         raise ToolError("a delegated task cannot add tasks. Do the work, or say so in your result.")
+    if wait and adder.definition.role == "review":
+        raise ToolError("a review cannot `wait`. Look for yourself, or add the missing work.")
     if wait and after:
         raise ToolError("with `wait` the task starts now, so leave out `after`.")
     remark = _check_work(context, run, foreach)
@@ -142,8 +139,7 @@ def add_task(
         lineage=() if run else _lineage_after(state, adder),
     )
     if wait:  # its caller deals with any failure
-        task = replace(task, after=(), before=(), lineage=(), allow_failure=True, role="delegate")
-        return Delegation(task)
+        return replace(task, after=(), before=(), lineage=(), allow_failure=True, role="delegate")
     change = StateChange(f"Added {task.id}.{remark}", [ev.TaskAdded(task=task)])
     rounds = task.lineage.count(task.lineage[-1]) if task.lineage else 0
     return _with_loop_warning(
@@ -269,7 +265,7 @@ def _task_named(context: BuiltinContext, name: str) -> Task:
 
 def _own_task(context: BuiltinContext, name: str) -> Task:
     task = _task_named(context, name)
-    if role := (context.state.tasks.get(task.parent) or task).definition.role:
+    if role := context.state.tasks.whole(task).definition.role:
         raise ToolError(f"{name} is a {role}, which cannot be changed.")
     if task.definition.source != "model":
         raise ToolError(f"{name} is the person's own task, and only they can change it.")
@@ -331,7 +327,7 @@ def _check_after(tasks: Tasks, names: Sequence[str]) -> None:
 
 def _waiting_for(tasks: Tasks, adder: Task, follows: Sequence[str]) -> tuple[str, ...]:
     """List what waits for `adder`, and so must wait for the commands it adds and their reader."""
-    whole = tasks.get(adder.parent) or adder
+    whole = tasks.whole(adder)
     waiting = (*(tasks.graph.followers.get(whole.id) or ()), *whole.definition.before)
     return tuple(
         name

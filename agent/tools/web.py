@@ -66,6 +66,8 @@ async def _get(
 
     host, is_open = hosts.host_of(url), context.state.options.network is True
     if not (is_open or hosts.is_listed(host, context.state.hosts)):
+        if hosts.is_localhost(host):
+            raise ValueError("that is this machine. To reach a server of yours, use a command")
         raise ValueError(
             "the redirect leads to a new host. Fetch this URL to ask the person for it"
         )

@@ -19,6 +19,7 @@ from agent.state.attempt import Evidence
 from agent.state.conclusion import answer_of, answering_task, warnings_of
 from agent.state.describe import ANSWER_TITLES
 from agent.state.model import LIMITED, AgentState, Stop
+from agent.state.revision import parts_of
 from agent.store.layout import AgentPaths
 from agent.store.lease import holder_of, live_holder
 from agent.views.plots import Plots
@@ -272,7 +273,7 @@ def _authors(history: History, state: AgentState, name: str) -> set[str]:
         raise no_such_task(state.identity.id, name)
     if task and task.recorded_as != name:
         raise UsageError(f"A sweep of commands is recorded as a whole: give --task {task.parent}.")
-    return {name, *(one.id for one in state.tasks.members_of(name))}
+    return {name, *(one.id for one in (parts_of(state.tasks, task) if task else ()))}
 
 
 def _note(change: Change) -> str:

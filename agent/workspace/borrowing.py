@@ -61,7 +61,8 @@ def borrow(checkout: Path, worktree: Path, names: Iterable[str]) -> dict[str, in
             continue  # since the worktree was first made, one of the two has changed
         path.parent.mkdir(parents=True, exist_ok=True)
         is_small = source.is_file() and source.stat().st_size < LARGEST_COPIED
-        if is_small and not is_env_file(source.name) and os.access(source, os.R_OK):
+        may_be_private = source.is_symlink() or is_env_file(source.name)
+        if is_small and not may_be_private and os.access(source, os.R_OK):
             shutil.copy2(source, path)
         else:
             path.symlink_to(source)

@@ -36,7 +36,7 @@ from agent.workspace.history import (
     stamp_of,
 )
 from agent.workspace.protection import state_folder
-from agent.workspace.walk import Folder, Memo, Patterns, walk
+from agent.workspace.walk import Folder, Memo, Patterns, escaped, walk
 
 LEAST_LISTED = 60_000  # entries; or twice --history-files
 # Of --history-mb, what the files as they are now may take. The rest is for earlier versions.
@@ -71,7 +71,8 @@ class _WorkspaceScanner:
 
     def __init__(self, options: Options, dir: Path) -> None:
         self._root, self.seen = options.root, dict[str, _Seen]()
-        self.hidden = Patterns(options.hide)
+        targets = (os.path.relpath(one, options.root) for one in options.hidden_targets)
+        self.hidden = Patterns((*options.hide, *(f"/{escaped(one)}" for one in targets)))
         self._max_entries = max(2 * options.history_files, LEAST_LISTED)
         places = (str(dir), options.mirror or "", os.path.realpath(state_folder()))
         self._own = {place.removeprefix(f"{options.workspace}/") for place in places}

@@ -232,6 +232,11 @@ class Patterns:
         return sorted(found)
 
 
+def escaped(name: str) -> str:
+    """Return the pattern that matches just this name."""
+    return re.sub(r"[*?\[\]\\]| $", r"\\\g<0>", name).replace("\n", "?")
+
+
 def as_pattern(given: str, root: Path, flag: str) -> str:
     """Turn what a person gave to a flag, which may be a path, into the pattern that is stored."""
     path = Path(os.path.normpath(root / os.path.expanduser(given)))
@@ -246,7 +251,7 @@ def as_pattern(given: str, root: Path, flag: str) -> str:
     name = str(path.relative_to(root))
     is_anchored = name != given.rstrip("/")
     if os.path.lexists(path):
-        name = re.sub(r"[*?\[\]\\]| $", r"\\\g<0>", name)
+        name = escaped(name)
     pattern = f"/{name}" if is_anchored else re.sub("^#", r"\\#", name)
     try:
         is_valid = all(one.include for one in GitIgnoreSpec.from_lines([pattern]).patterns)

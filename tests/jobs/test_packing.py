@@ -65,7 +65,7 @@ def test_the_rest_of_the_output_can_be_read(lab, server, where, lines):
         shutil.rmtree(lab.dir / "a" if name == "b" else lab.dir)
     server.will(call("read_file", path=path, offset=18), done())
     assert lab.run(resume=name, mirror=mirror, max_steps=9).exit_code == 0
-    assert server.requests[-1].last.startswith("10\n11\n12\n")
+    assert server.requests[-1].results[-1].startswith("10\n11\n12\n")
 
 
 def test_a_packed_job_is_found_again_and_a_late_supervisor_runs_nothing(lab):

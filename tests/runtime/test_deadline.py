@@ -88,6 +88,7 @@ def test_the_model_knows_its_time_and_gives_an_account_before_the_deadline(lab, 
     assert "in 60 min" in server.requests[2].last and "matters most" in server.requests[2].last
     stored = lab.stored()
     assert lab.resume().answer == outcome.answer and lab.stored() == stored
+    assert outcome.wake_at is None
     assert lab.resume(until="off").answer == "done"
     assert "changed your limits" in server.requests[-1].last
 
@@ -190,3 +191,41 @@ def test_a_notification_has_the_account(lab, server):
     server.pages["/hook"] = {}
     lab.run_task(max_steps=3, notify=f"json://127.0.0.1:{server.server_port}/hook")
     assert b"It is half done." in server.posted[0]
+
+
+def test_a_rate_limit_at_the_deadline_leaves_the_record_as_the_account(lab, server):
+    server.will(call("mark", text="A"))
+    server.rule = error(429, "Later.", Retry_After=60)
+    outcome = lab.run_task(until="2s")
+    assert outcome.reason == "deadline" and "marked A" in outcome.answer
+
+
+@pytest.mark.slow
+def test_each_deadline_has_its_own_account_and_a_failure_has_none(lab):
+    lab.plan({"run": f"echo epoch 1; {HELD}; echo epoch 2; rm go; {HELD}; exit 4"})
+    assert "epoch 1" in lab.run(id="a", plan="plan.json", until="1s").answer
+    lab.release()
+    until(lambda: len(lab.ledger()) == 2)
+    assert "epoch 2" in lab.resume(until="1s").answer
+    lab.release()
+    until(lambda: "keeps running" not in lab.resume().detail)
+    assert lab.resume(until="off").answer.startswith("exit code 4")
+
+
+def test_the_account_has_the_result_of_a_command_that_has_ended(lab, server):
+    def once_it_has_ended(_):
+        until(
+            lambda: list(lab.dir.glob("a/jobs/*/exit.json")) + list(lab.dir.glob("a/jobs/*.done"))
+        )
+        return call("get_progress")
+
+    server.will(call("run_command", command="expr 6 '*' 7", background=True), once_it_has_ended)
+    lab.run_task(yes=True, max_steps=3)
+    assert "(exit code 0) 42" in server.requests[-1].last
+
+
+def test_the_printed_command_goes_on_past_a_budget(lab, server):
+    server.will(*busy()[:3], done())
+    advice = "--resume a --max-steps 8"
+    assert advice in lab.cli(*lab.one_task(), "--max-steps", "4").err
+    assert advice in lab.cli("--show").out and lab.cli(*advice.split()).code == 0

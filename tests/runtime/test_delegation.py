@@ -5,7 +5,7 @@ import threading
 
 import pytest
 from lab import HELD, until
-from scripted import Say, call, done, plan
+from scripted import call, done, plan
 
 from agent import Agent
 
@@ -31,6 +31,7 @@ def test_the_result_comes_back_and_the_steps_do_not(lab, server, api):
     assert (outcome.exit_code, outcome.answer, outcome.result) == (0, "The answer", "The answer")
     _, _, first, _, last = server.requests
     assert "marked before" not in first.text and "waits for it" in first.last
+    assert "add_task" not in first.text
     assert last.results == ["marked before", "In b.py"] and "inside" not in last.text
     assert [(task["id"], task["role"]) for task in outcome.tasks] == [
         ("t", None),
@@ -65,7 +66,7 @@ def test_a_failure_is_the_calls_error_and_needs_no_repair(lab, server):
     server.will(done("It is nowhere."), call("list_files"), done("Confirmed."))
     outcome = lab.run("G", id="a")
     assert (outcome.exit_code, outcome.answer, outcome.warnings) == (0, "Confirmed.", [])
-    assert server.requests[3].last == "Error: task-1.1 failed. Not there"
+    assert server.requests[3].last == "Error: the task failed. Not there"
 
 
 def test_a_delegate_cannot_delegate_and_a_bad_call_holds_up_no_other(lab, server):
@@ -114,22 +115,55 @@ def test_a_skip_ends_the_delegate_too_or_alone(lab, server, skipped, requests):
     assert lab.state()["tasks"][1]["status"] == "skipped"
 
 
-def test_a_redo_drops_the_delegates_and_their_findings(lab, server):
+@pytest.mark.parametrize("task", ["t", "t.1"])
+def test_a_redo_drops_the_delegates_and_their_findings(lab, server, task):
     server.will(delegate("Search"), call("remember_finding", key="k", value=1), done(), done())
     lab.run_task()
-    Agent(resume="a").redo("t")
-    assert [task["id"] for task in lab.state()["tasks"]] == ["t"] and not lab.state()["findings"]
+    Agent(resume="a").redo(task)
+    assert [(one["id"], one["status"]) for one in lab.state()["tasks"]] == [("t", "pending")]
+    assert not lab.state()["findings"]
 
 
-def test_the_check_runs_after_the_caller_and_a_review_may_delegate(lab, server):
+def test_the_check_runs_after_the_caller_and_a_review_cannot_delegate(lab, server):
     server.will(plan("Lead"), delegate("Search"), done(), done())
-    server.will(delegate("Look") + call("list_files"), done(), done("Confirmed."))
-    outcome = lab.run("G", id="a", check="echo checked >> ledger")
-    assert (outcome.exit_code, outcome.answer) == (0, "Confirmed.")
-    checked = [event.task_id for event in lab.events if event.type == "checked"]
-    assert checked == ["task-1", "review-1"]
+    server.will(delegate("Mend it") + call("list_files"), done("Confirmed."))
+    outcome = lab.run("G", id="a", check="true")
+    assert outcome.answer == "Confirmed." and "cannot `wait`" in server.requests[-1].results[0]
+    assert [event.task_id for event in lab.events if event.type == "checked"] == ["task-1"]
 
 
-def test_the_same_delegation_again_and_again_is_a_loop(lab, server):
-    server.rule = lambda seen: delegate("Search") if seen.task == "t" else Say() + done("Nothing")
+@pytest.mark.parametrize("ending", [done("Nothing"), call("mark_task_failed", reason="No")])
+def test_the_same_delegation_again_and_again_is_a_loop(lab, server, ending):
+    server.rule = lambda seen: delegate("Search") if seen.task == "t" else ending
     assert lab.run_task().reason == "stuck"
+
+
+def test_a_repaired_task_asks_before_its_delegate_repeats_a_call(lab, server):
+    lab.one_task()
+    sending = delegate("Send"), call("mark", text="sent"), done()
+    server.will(plan("Lead"), *sending, call("mark_task_failed", reason="A later step"))
+    server.will(call("edit_task", task="task-1"), done(), *sending[:2])
+    assert lab.run("G", tools=["tools.py"]).reason == "approval" and lab.ledger() == ["sent"]
+
+
+def test_the_caller_learns_of_a_call_that_was_cut_off(lab, server):
+    server.will(delegate("Send"), call("mark_and_block", text="sent"))
+    server.will(call("mark_task_failed", reason="Unsure"), done())
+    running = lab.start(*lab.one_task())
+    until(lab.ledger)
+    running.signal(signal.SIGKILL).wait()
+    assert lab.resume().exit_code == 0
+    assert "outcome unknown: mark_and_block" in server.requests[-1].last
+
+
+def test_a_repair_may_delegate_its_fix(lab, server):
+    server.will(plan("Lead"), call("add_task", description="Read", run="cat word"), done())
+    server.will(delegate("Write it"), call("write_file", path="word", content="x"), done(), done())
+    assert lab.run("G", id="a", yes=True, review=0).exit_code == 0
+    assert [one["path"] for one in Agent(resume="a").diff("repair-1")] == ["word"]
+
+
+def test_a_delegates_time_counts_toward_its_callers_timeout(lab, server):
+    server.rule = delegate("Rest", run="sleep 0.3")
+    outcome = lab.run_task(task={"timeout": 0.7}, yes=True)
+    assert "timed out" in outcome.result and len(server.requests) <= 3

@@ -145,3 +145,9 @@ def test_a_users_own_fetch_url_is_left_alone(lab, server):
     server.will(call("fetch_url", url="https://example.org"), done())
     assert lab.run_task(fetch_url).exit_code == 0 and "my own" in server.requests[-1].last
     assert lab.state()["model_acted_at"]
+
+
+def test_localhost_is_refused_without_a_request_for_approval(lab, server, site):
+    server.will(call("fetch_url", url=f"http://localhost:{site.port}/"), done())
+    assert lab.run_task().exit_code == 0 and not site.seen
+    assert "use a command" in server.requests[-1].last

@@ -67,9 +67,11 @@ def test_markdown_is_rendered_and_kept(reports):
         "[x](data:text/html,x)",
         "Note[^1]\n\n[^1]: ![x](https://example.org/x.png)",
         "~~~\nAn open block",
+        "| a |\n|---|\n| b | <img src=x> |",
+        "| a | b |\n|---|---|\n| <img alt='|' src=x> |",
         ">" * 120 + " <img src=x>",
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_an_answer_can_run_and_load_nothing(reports, answer):
     markdown, html = reports(answer)
@@ -78,8 +80,16 @@ def test_an_answer_can_run_and_load_nothing(reports, answer):
 
 
 def test_an_answer_cannot_swell_the_page(reports):
-    _, html = reports("[r] " * 1000 + f"\n\n[r]: https://example.org/{'a' * 5000}")
-    assert len(html) < 50_000 and "<pre>[r] [r]" in html
+    _, html = reports("|a" * 200 + "\n" + "|-" * 200 + "\nx" * 300)
+    assert len(html) < 50_000 and "<pre>|a|a" in html
+
+
+@pytest.mark.parametrize("answer", ["| cmd | n |\n|---|---|\n| `ls | wc` | 42 |", "[1]: 42"])
+def test_no_part_of_an_answer_is_dropped(reports, answer):
+    markdown, html = reports(answer)
+    assert (
+        f"```text\n{answer}" in markdown and "42" in re.search('id="answer".*?</p>', html, re.S)[0]
+    )
 
 
 def test_the_output_of_a_command_is_not_markdown(lab):

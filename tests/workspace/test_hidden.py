@@ -333,3 +333,28 @@ def test_a_model_can_commit_in_its_worktree(lab, work):
     commit = f"echo new > made; git add made; {GIT} commit -qm Mine"
     work(commit, "echo more > made", hide=None, worktree=True, writable=".git")
     assert shell("git log --format=%s stayer/a").split("\n")[:3] == ["Do it", "Mine", "Start"]
+
+
+def test_a_worktree_copies_nothing_private_and_commits_nothing_hidden(lab, server, work):
+    lab.write(".gitignore", "data/\nlatest\n*.csv\n")
+    lab.write("data/patient", DATA), lab.write("data/deep/.env", f"NOTE='{DATA}'")
+    lab.write("data/other", "")
+    (lab.root / "latest").symlink_to("data/patient")
+    shell(f"git init -q; git add .gitignore; {GIT} commit -qm Start")
+    steps = "cat latest data/deep/.env; echo made > new.secret", call("read_file", path="latest")
+    work(*steps, hide=["data/patient", "*.secret"], worktree=True)
+    assert shell("git diff --name-only HEAD stayer/a") == "" and "new.secret" in lab.said()
+
+
+def test_the_history_leaves_out_what_a_hidden_link_leads_to(lab, work):
+    lab.write("raw/one", DATA)
+    (lab.root / "patients").symlink_to("raw")
+    work("touch made", hide="patients")
+    Agent(resume="a").fork(id="b", workspace=lab.scratch / "copy", with_files=True)
+    assert (lab.scratch / "copy/made").exists() and not (lab.scratch / "copy/raw/one").exists()
+
+
+def test_yes_still_covers_a_host_and_other_variables_stay(work, monkeypatch):
+    monkeypatch.setenv("TRUSTED_PROXIES", "mine")
+    command = call("run_command", command="echo $TRUSTED_PROXIES", hosts=["files.test"])
+    assert work(command, yes=True) == ["exit code 0\nmine\n"]

@@ -163,7 +163,7 @@ def test_ignored_files_are_usable_and_never_committed_and_output_is_the_worktree
     said = [event.content for event in lab.events if event.type == "call_finished"]
     assert "1,2" in said[0] and "a.csv" in said[1] and "read-only" in said[2]
     assert changed() == [".gitignore", "stale/a"] and checkout(lab) == before
-    assert "holds a secret or is a repository: leak" in str(outcome.warnings)
+    assert "holds a secret, is hidden or is a repository: leak" in str(outcome.warnings)
     assert SECRET not in lab.journal() and "as there is no sandbox" in lab.said()
     assert "can write its own: build." in lab.said()
 
@@ -379,3 +379,56 @@ def test_git_state(lab):
     assert git_state(lab.scratch) == ""
     lab.program("git", f'case "$*" in *status*) exec sleep 60;; esac; exec {GIT} "$@"')
     assert git_state(lab.root) == "git branch main"
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "git add -A; git -c user.name=A -c user.email=a@example.org commit -qm Mine",
+        "git clean -fd",
+        "git clean -fdx",
+        "git add -f data; touch -h data",
+    ],
+)
+def test_a_merge_never_replaces_the_persons_data_with_its_link(lab, server, command):
+    lab.write("data/only.bin", "The only copy")
+    prepare(lab, server, f"echo two > notes; {command}")
+    work(lab, worktree=True)
+    assert changed() == ["notes"]
+    Agent(resume="a").undo()
+    git("merge", "stayer/a")
+    assert (lab.root / "data/only.bin").read_text() == "The only copy"
+
+
+def test_an_environment_is_known_by_its_content_and_not_its_name(lab):
+    run(lab, "mkdir -p src/venv tools; touch src/venv/make.py tools/pyvenv.cfg tools/python")
+    assert changed() == ["src/venv/make.py"]
+
+
+@pytest.mark.slow
+def test_the_lock_of_a_running_command_is_left_alone(lab):
+    lab.write(".git/hooks/pre-commit", "#!/bin/sh\ntouch began; sleep 3\n").chmod(0o755)
+    mine = "echo two > notes; git -c user.name=A -c user.email=a@example.org commit -qam Mine"
+    other = {"run": "until [ -e began ]; do sleep 0.1; done", "after": []}
+    assert run(lab, mine, other, parallel=2).status == "completed" and subjects()[0] == "Mine"
+
+
+def test_a_worktree_that_git_has_forgotten_is_named_and_kept(lab):
+    run(lab, "touch a", "false")
+    shutil.rmtree(lab.root / ".git/worktrees")
+    with pytest.raises(UsageError, match="Move that folder aside"):
+        lab.resume()
+    assert (top() / "a").exists()
+
+
+def test_at_a_limit_the_work_so_far_is_on_the_branch(lab, server, monkeypatch):
+    lab.write("data/one", ""), lab.write(".venv/pyvenv.cfg", "")
+    lab.write(".venv/bin/python", "").chmod(0o700)
+    monkeypatch.setenv("PATH", str(lab.root / ".venv/bin"), prepend=os.pathsep)
+    server.will(write("new", "1"), write("more", "2"), done())
+    assert run(lab, {"description": "Write"}, max_steps=2).reason == "budget"
+    assert subjects() == ["Unfinished: Write"] and changed() == ["new"]
+    assert lab.resume(max_steps=9).exit_code == 0 and subjects()[1:] == ["Write"]
+    first = server.requests[0].last
+    assert "0 uncommitted changes" in first and "read-only: .venv, data" in first
+    assert "not active" not in first

@@ -33,10 +33,9 @@ from agent.state.attempt import Attempt, Exit, Idle, InJob, InTool, Job, Sleepin
 from agent.state.limits import job_limit
 from agent.state.model import AgentState, Call, Request
 from agent.state.readiness import Wait, wait_of
-from agent.state.task import Task
+from agent.state.task import Definition, Task
 from agent.tools import workflow
 from agent.tools.declare import Tool, tools_for
-from agent.tools.planning import Delegation
 from agent.tools.toolbox import Cancel, Check, CommandRequest
 
 MOST_REPEATS = 8
@@ -135,13 +134,13 @@ def after_inline_call(
 ) -> Action:
     """Act on what an inline tool has returned, since it has no effect of its own."""
     match result:
-        case CommandRequest() | Delegation() if is_out_of_time(task):
+        case CommandRequest() | Definition() if is_out_of_time(task):
             return FinishCall(task, call, feedback.OUT_OF_TIME, "error")
-        case Delegation(defined):
+        case Definition():  # of a delegate
             if (name := queries.delegate_id(task, call)) in state.tasks:
                 fault = feedback.UNUSABLE_CALL.format(f"the id {name} is taken")
                 return FinishCall(task, call, fault, "error")
-            return Record([ev.TaskAdded(task=replace(defined, id=name, timeout=time_left(task)))])
+            return Record([ev.TaskAdded(task=replace(result, id=name, timeout=time_left(task)))])
         case CommandRequest(line, timeout):
             shortest = min(filter(None, (timeout, time_left(task))), default=None)
             how = {"background": result.background, "outside": result.outside}

@@ -6,7 +6,7 @@ Each `to_` function returns the request for approval, or None if none is needed.
 import re
 from dataclasses import replace
 
-from agent.common.hosts import host_of, is_listed, to_list
+from agent.common.hosts import host_of, is_listed, is_localhost, to_list
 from agent.common.text import as_text, counted, some_of
 from agent.jobs.shell import as_typed, is_allowed, scope_of
 from agent.runtime.prompts import feedback
@@ -71,7 +71,7 @@ def request_events(state: AgentState, *requests: Request | None) -> list[ev.Appr
 def to_call(state: AgentState, task: Task, call: Call, tool: Tool | None) -> Request | None:
     repeats = bool(tool and not tool.repeatable and _would_repeat(state, task, call))
     is_waived = state.options.approves_commands if call.name == "run_command" else state.options.yes
-    hosts = _new_hosts(state, task, call, tool) if tool else ()
+    hosts = _new_hosts(state, task, call, tool) if tool and not state.options.yes else ()
     if not (tool and (repeats or ((tool.approval or hosts) and not is_waived))):
         return None
     if any(one.call_id == call.id for one in state.requests):
@@ -212,7 +212,7 @@ def is_confined(state: AgentState, task: Task, job: Job) -> bool:
     if not defined.run:
         return confines_the_model(options, defined) and not job.outside
     # A model's command that the sandbox let start without approval stays in it.
-    attempt = (state.tasks.get(task.parent) or task).attempt
+    attempt = state.tasks.whole(task).attempt
     began_in_it = bool(job.by_model and attempt and attempt.sandboxed)
     return (began_in_it and not options.approves_commands) or queries.confines_the_run(
         options, defined
@@ -241,7 +241,7 @@ def with_sandbox_note(state: AgentState, job: Job, exit: Exit | None, output: st
         causes.append(feedback.READ_ONLY)
         if guards_originals(state, job):
             causes.append(feedback.ORIGINALS)
-        if ".git/" in output and not any(one.endswith("/.git") for one in state.options.writable):
+        if ".git/" in output and not state.options.can_commit:
             causes.append(feedback.GIT_READ_ONLY)
     if state.options.hide and "not a git repository" in output.lower():
         causes.append(feedback.GIT_HIDDEN)
@@ -274,17 +274,17 @@ def _new_hosts(state: AgentState, task: Task, call: Call, tool: Tool) -> tuple[s
     if state.options.network is True or not (may_ask and tool.accepts(call.arguments)):
         return ()
     given = tool.validate(call.arguments)
-    if is_fetch:
-        host = host_of(given["url"])
-        return () if is_listed(host, state.hosts) else (to_list(host),)
-    if given["outside"] or not confines_the_model(state.options, task.definition):
+    is_confined = confines_the_model(state.options, task.definition) and not given.get("outside")
+    if not (is_fetch or is_confined):
         return ()
-    return tuple(host for host in dict.fromkeys(given["hosts"]) if not is_listed(host, state.hosts))
+    hosts = [host_of(given["url"])] if is_fetch else dict.fromkeys(given["hosts"])
+    new = (host for host in hosts if not (is_listed(host, state.hosts) or is_localhost(host)))
+    return tuple(map(to_list, new) if is_fetch else new)
 
 
 def _would_repeat(state: AgentState, task: Task, call: Call) -> bool:
     """Return whether the task, or the one that added it, called the tool before starting over."""
-    adder = state.tasks.get((state.tasks.get(task.parent) or task).definition.added_by)
+    adder = state.tasks.get(state.tasks.whole(task).definition.added_by)
     has_called = call.name in (*task.ask_before, *(adder.ask_before if adder else ()))
     return has_called and _scope_of_recalls(task, call) not in state.always_allowed
 
@@ -296,5 +296,5 @@ def _scope_of_recalls(task: Task, call: Call) -> str:
 def _is_permitted(state: AgentState, command: str) -> bool:
     """Return whether a command may run unconfined and unasked, which none may under --hide."""
     options = state.options
-    is_listed = scope_of(command) in state.always_allowed or is_allowed(command, options.allow)
-    return (options.yes or is_listed) and not options.hide
+    is_covered = scope_of(command) in state.always_allowed or is_allowed(command, options.allow)
+    return (options.yes or is_covered) and not options.hide

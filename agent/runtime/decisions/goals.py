@@ -140,9 +140,9 @@ def retry_after_repair(state: AgentState, task: Task) -> list[ev.Event]:
     if not (failed and failed.can_be_repaired) or failed.denied:  # no file can cause a denial
         return []
     called = {call.name for call in queries.successful_calls(queries.messages_of(state, task.id))}
-    if called.isdisjoint(queries.WRITING):
+    if called.isdisjoint(queries.WRITING) and task.id not in state.tasks.graph.delegates:
         return []
-    reason = "It has changed files."
+    reason = "It has changed files, or delegated work."
     return [ev.TaskEdited(task=failed.definition, changed=(), by=task.id, reason=reason)]
 
 

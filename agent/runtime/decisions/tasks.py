@@ -40,7 +40,8 @@ def after_job(state: AgentState, task: Task, job: Job, exit: Exit, output: str) 
     output = output.strip()
     if attempt.ending is None:
         ending = Ending(status="completed" if exit.succeeded else "failed", result=output)
-        return Record([*events, ev.EndingProposed(task_id=task.id, ending=ending)])
+        proposed = ev.EndingProposed(task_id=task.id, ending=ending, seconds=exit.seconds)
+        return Record([*events, proposed])
     passed = exit.succeeded
     events.append(ev.Checked(task_id=task.id, command=job.command, passed=passed, output=output))
     if passed:

@@ -21,6 +21,7 @@ from agent.state.queries import has_a_workspace
 from agent.state.task import Task
 from agent.views.report import changed_files
 from agent.workspace.access import Workspace
+from agent.workspace.worktree import Worktree
 
 MOST_MEMORY = 4000  # characters
 
@@ -50,7 +51,8 @@ class PromptSources:
             python = _python(root) if "run_command" in state.tool_names else ""
             git = git_state(root) if has_a_workspace(state) else ""
             names = self._names(SHOWN_FILES + 1)
-            return Surroundings(self._clock.now(), names, git, python, changed)
+            links = Worktree(branch).linked_folders if (branch := state.options.branch) else []
+            return Surroundings(self._clock.now(), names, git, python, links, changed)
 
         return await threads.run(look)
 
@@ -107,6 +109,7 @@ def _python(root: Path) -> str:
     program = Path(shutil.which("python") or shutil.which("python3") or "")
     said = f"`{program.name}` is {program}." if program.name else "No Python is on the PATH."
     for name in (".venv", "venv"):
-        if (root / name / "pyvenv.cfg").exists() and program.parent != root / name / "bin":
+        is_active = program.parent.resolve() == (root / name / "bin").resolve()
+        if (root / name / "pyvenv.cfg").exists() and not is_active:
             return f"{said} The environment {name} is not active."
     return said

@@ -60,6 +60,7 @@ _EXAMPLES = (
 )
 SHOWN_FILES = 30
 EARLIER_ANSWER = "The answer to the goal before this one (search_history has its steps):\n{}"
+LINKS = "These are the person's, and read-only: {}. To install, make a new environment."
 NESTED = "Before you work in one of these folders, read its file and follow it. The nearest holds"
 # A small model follows a few short rules better than many, and has little room for them.
 SHORT = """\
@@ -107,6 +108,7 @@ class Surroundings(NamedTuple):
     files: Sequence[str] = ()
     git: str = ""
     python: str = ""
+    links: Sequence[str] = ()  # in a worktree, to the folders of the person's checkout
     changed_files: Sequence[str] = ()  # only a review is told of them
 
 
@@ -119,7 +121,8 @@ def system_prompt(
     *,
     is_small: bool,
 ) -> str:
-    rules = (f"- {rule}" for rule, tool in _RULES.items() if not tool or tool in state.tool_names)
+    tools = set(state.tool_names).difference(withheld_from(state, task))
+    rules = (f"- {rule}" for rule, tool in _RULES.items() if not tool or tool in tools)
     return sections(
         SHORT if is_small else "\n".join((_OPENING, "", *rules)),
         _restrictions(state.options, confines_the_model(state.options, task.definition)),
@@ -128,6 +131,10 @@ def system_prompt(
         f"Current task ({task.id}): {task.description}",
         task.parent and f"Its item: {item_text(task.definition.item)}",
     )
+
+
+def withheld_from(state: AgentState, task: Task) -> list[str]:
+    return ["add_task"] if state.tasks.whole(task).is_delegate else []
 
 
 def first_task_message(
@@ -323,6 +330,7 @@ def _workspace(state: AgentState, around: Surroundings, budget: int) -> str:
     files, git = around.files, around.git and f" ({around.git})"
     listing = ", ".join(files[:SHOWN_FILES]) + (", and more" if len(files) > SHOWN_FILES else "")
     place = f"The workspace is {state.options.workspace}{git}. {around.python}".rstrip()
+    place += f" {LINKS.format(some_of(around.links, 10))}" if around.links else ""
     return f"{place}\nFiles in the workspace: {shorten(listing, budget) or 'none'}"
 
 
@@ -355,8 +363,9 @@ def _restrictions(options: Options, is_confined: bool) -> str:
         f"Commands run in a sandbox{network}. They can write "
         f"only to {writable}, and to a private /tmp, which is deleted at the end. "
     )
-    can_commit = any(one.endswith("/.git") for one in options.writable)
-    sandbox += "Git's config and hooks are read-only." if can_commit else ".git is read-only."
+    sandbox += (
+        "Git's config and hooks are read-only." if options.can_commit else ".git is read-only."
+    )
     protected = f"These files are protected. Never change them: {some_of(options.protect, 20)}"
     hidden = f"These files are hidden from you, and read as empty: {some_of(options.hide, 20)}"
     return sections(

@@ -152,12 +152,16 @@ def result_of_delegate(state: AgentState, task: Task) -> str:
     members = state.tasks.members_of(task.id)
     items = (f"- [{one.status}] {item_text(one.definition.item)}: {one.result}" for one in members)
     result = "\n".join((task.result or "It printed nothing.", *items))
-    return result if task.status == "completed" else f"Error: {task.id} {task.status}. {result}"
+    if cut_off := [what for one in (task, *members) for what in one.outcome_unknown]:
+        result += f"\nCut off, with outcome unknown: {some_of(cut_off)}"
+    if task.status == "completed":
+        return result
+    return f"Error: the task {'failed' if task.status == 'failed' else 'was skipped'}. {result}"
 
 
 def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget: int) -> str:
     """Return what a repair, a review or a delegate is shown and told, beyond what any task is."""
-    if (state.tasks.get(task.parent) or task).is_delegate:
+    if state.tasks.whole(task).is_delegate:
         return DELEGATE
     if task.definition.role == "review":
         return _for_a_review(state, changed_files, budget)

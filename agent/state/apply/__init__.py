@@ -20,13 +20,14 @@ from agent.state.readiness import QUEUED
 from agent.state.task import Task, Tasks
 
 _HistoryNote = ev.WorkEnded | ev.ProcessesLeft | ev.FileSaved | ev.UndoStarted
+_Work = ev.Replied | ev.JobStarted | ev.CallFinished | ev.TaskFinished | ev.PlanChange | ev.PlanRead
 _TOLD = "The person has just told you: {}"
 
 
 def apply(state: AgentState, event: ev.Event) -> AgentState:
     if state.goal_checked and _outdates_the_check(event, state):
         state = replace(state, goal_checked=None)
-    if state.account and isinstance(event, ev.Replied | ev.JobStarted | ev.Redone):
+    if state.account and isinstance(event, _Work):
         state = replace(state, account="")
     state = change(event, state)
     if isinstance(event, ev.InboxEvent) and event.mail_id:
@@ -77,6 +78,7 @@ def _on_run_started(event: ev.RunStarted, state: AgentState) -> AgentState:
     return replace(
         state,
         stop=None,
+        account=state.account if event.options.until == state.options.until else "",
         cycle=state.cycle if same_schedule else state.cycle.reopened(),
         options=event.options,
         connection=connection,

@@ -164,6 +164,7 @@ def _on_task_retried(event: ev.TaskRetried, state: AgentState) -> AgentState:
 @change.register
 def _on_task_finished(event: ev.TaskFinished, state: AgentState) -> AgentState:
     task = state.tasks[event.task_id]
+    state = _charged_to_its_caller(state, task)
     if event.status == "completed" and _has_checked_the_goal(state, task):
         state = replace(state, goal_checked=state.options.check)
     if task.is_sweep and (event.status == "skipped" or task.is_delegate):  # a denied one too
@@ -193,6 +194,8 @@ def _on_committed(event: ev.Committed, state: AgentState) -> AgentState:
 @change.register
 def _on_ending_proposed(event: ev.EndingProposed, state: AgentState) -> AgentState:
     task, attempt = _task_of(state, event.task_id)
+    if event.seconds:
+        attempt = replace(attempt, conversation=ConversationState(seconds=event.seconds))
     return with_attempt(state, task, replace(attempt, phase=_IDLE, ending=event.ending, crashes=0))
 
 
@@ -388,6 +391,18 @@ def _has_checked_the_goal(state: AgentState, task: Task) -> bool:
     if options.check not in (defined.run, defined.check) or queries.is_check_task(options, defined):
         return True  # it began after all other work had ended
     return options.parallel == 1 or len(state.tasks) == 1
+
+
+def _charged_to_its_caller(state: AgentState, task: Task) -> AgentState:
+    """Count a delegate's calls, unknown outcomes and time as those of the task that waits."""
+    whole = state.tasks.whole(task)
+    caller = state.tasks.get(whole.definition.added_by) if whole.is_delegate else None
+    if not (caller and caller.attempt):
+        return state
+    caller = reduce(_with_unknown, task.outcome_unknown, caller)
+    caller = replace(caller, called=tuple(dict.fromkeys((*caller.called, *task.called))))
+    seconds = caller.conversation.seconds + task.conversation.seconds
+    return with_conversation(state, caller, replace(caller.conversation, seconds=seconds))
 
 
 def _ended(state: AgentState, task: Task) -> AgentState:
