@@ -54,8 +54,10 @@ def compare(title, command, rounds, *, scheme="http", mb=0, repeats=1):
 
 def download(args):
     for scheme in ("http", "https"):
-        command = "curl -sf --cacert ca.pem URL/large -o /dev/null"
-        compare(f"{args.mb:,} MB by {scheme}", command, args.rounds, scheme=scheme, mb=args.mb)
+        for target in ("large.bin", "/dev/null"):
+            title = f"{args.mb:,} MB by {scheme}, to {target}"
+            command = f"curl -sf --cacert ca.pem URL/large -o {target}"
+            compare(title, command, args.rounds, scheme=scheme, mb=args.mb)
 
 
 def requests(args):

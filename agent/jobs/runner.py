@@ -104,7 +104,7 @@ class JobRunner:
         env = await self._environment.of(job)
         env = environment_in(self._branch, env) if self._branch else env
         policy = await self._policy(job, read_only) if job.sandboxed else None
-        if policy and not policy["network"]:
+        if policy and not policy["network"] and (hosts or job.by_model):  # a model can ask for more
             policy["hosts"] = list(hosts)
             if hosts and (site := await threads.run(partial(Proxies.of, self._variables))).listed:
                 env[SITE_PROXIES] = json.dumps(astuple(site))

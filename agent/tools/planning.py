@@ -104,7 +104,7 @@ def add_task(
 ) -> StateChange | Definition:
     """Add a task, to start once this one has ended. With `run`, it is that shell command.
     With `foreach`, a list or a JSON or CSV file, it runs for each {item} or {item.field}.
-    It follows the tasks that you added before it, or those in `after`.
+    It follows those that you added before, or `after`.
     With `wait` it runs now, in a fresh context, and returns its result."""
     state, adder = context.state, context.task
     if state.tasks.whole(adder).is_delegate:

@@ -93,8 +93,7 @@ def run_command(
     hosts: Hosts = (),
 ) -> CommandRequest:
     """Run a shell command in the workspace, for any length of time or `timeout` seconds.
-    `background` returns at once. `outside` asks the person to let it leave the sandbox,
-    and `hosts` to let it reach those."""
+    `background` returns at once. `outside` asks to leave the sandbox, and `hosts` to reach them."""
     if background and "check_command" not in context.state.tool_names:
         raise ToolError("this run has no check_command, so leave out `background`.")
     unseen = sum(not one.ended for one in background_of(context.state, context.task))

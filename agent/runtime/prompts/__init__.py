@@ -84,8 +84,8 @@ _RULES = {
     "not shorten real work. Nothing can answer their prompts.": "run_command",
     "To work while a command runs, use `background`, not `&`, and then check_command. It is "
     "ended with the task.": "check_command",
-    "For the same work on many items, make a sweep: add_task with `foreach`.": "add_task",
-    "To keep a long search out of your context, delegate it: add_task with `wait`.": "add_task",
+    "Use add_task to sweep many items, with `foreach`, and to delegate a long search, with "
+    "`wait`.": "add_task",
     "Store each useful result right away with remember_finding, with unit and source. Later "
     "tasks do not see this conversation, and old results drop out of it.": "remember_finding",
     "When a call fails, read the error and change something before you retry. If its outcome is "
