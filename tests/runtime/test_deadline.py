@@ -93,6 +93,7 @@ def test_the_model_knows_its_time_and_gives_an_account_before_the_deadline(lab, 
     assert "changed your limits" in server.requests[-1].last
 
 
+@pytest.mark.slow
 def test_at_the_deadline_a_command_keeps_running_and_nothing_new_starts(lab, server):
     server.will(call("run_command", command=f"echo epoch 7; {HELD}") + call("mark", text="late"))
     server.account = Stall()

@@ -65,7 +65,7 @@ SCRIPTS = {
         [("run_command", {"command": "echo L >> commands", "background": True})],
         [("check_command", {"wait": 60}), ("notify_user", {"message": "It has run"})],
         [("view_image", {"path": "dot.png"}), ("fetch", {"text": "M"})],
-        [("fetch_url", {"url": "http://localhost/"})],  # granted, and refused before it connects
+        [("fetch_url", {"url": "http://0x7f000001/"})],  # granted, and refused as this machine
         [("mark_task_complete", {"result": "watched"})],
     ],
     "Edit": [
@@ -425,7 +425,7 @@ class Watching(Life):
     def assert_its_effects(self):
         assert self.lines("commands") == ["L"] and not self.state.background
         assert [one.text for one in self.state.notifications] == ["It has run"]
-        assert self.state.granted_hosts == ("localhost",)
+        assert self.state.granted_hosts == ("0x7f000001",)
         results = (e for e in self.history() if isinstance(e, ev.CallFinished))
         [viewed] = (e.content for e in results if e.name == "view_image")
         stored = list(self.paths.folder.glob("outputs/*.png"))

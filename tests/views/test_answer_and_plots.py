@@ -79,6 +79,7 @@ def test_an_answer_can_run_and_load_nothing(reports, answer):
     assert not re.search("<img|<script| href=", html)
 
 
+@pytest.mark.slow
 def test_an_answer_cannot_swell_the_page(reports):
     _, html = reports("|a" * 200 + "\n" + "|-" * 200 + "\nx" * 300)
     assert len(html) < 50_000 and "<pre>|a|a" in html

@@ -17,6 +17,7 @@ from scripted import call, done
 from agent import Agent, UsageError
 from agent.common.git import git_state
 
+pytestmark = pytest.mark.slow
 SECRET = "not-a-real-token-0123456789"
 GIT = shutil.which("git")
 
@@ -168,14 +169,12 @@ def test_ignored_files_are_usable_and_never_committed_and_output_is_the_worktree
     assert "can write its own: build." in lab.said()
 
 
-@pytest.mark.slow
 def test_a_folder_that_is_named_as_writable_is_the_checkouts(lab):
     lab.write("build/old", "")
     assert results(run(lab, "touch build/new", sandbox=True, writable="build"))
     assert (lab.root / "build/new").exists() and not subjects()
 
 
-@pytest.mark.slow
 def test_untracked_instructions_tools_and_mcp_servers_serve_in_the_worktree(lab, server):
     shutil.copy(ROOT / "tests/support/mcp_server.py", "server.py")
     script = f"touch started; exec {sys.executable} server.py"
@@ -199,7 +198,6 @@ def test_the_checkouts_env_serves_a_worker_elsewhere_and_stays_out_of_messages(l
     assert message.startswith("--amend $(touch x)\\x00\n\nis [") and SECRET not in message
 
 
-@pytest.mark.slow
 def test_in_the_sandbox_the_checkout_is_read_only_and_its_secrets_are_hidden(lab, server):
     (
         lab.write("data/a", "seen\n"),
@@ -217,7 +215,6 @@ def test_in_the_sandbox_the_checkout_is_read_only_and_its_secrets_are_hidden(lab
     assert checkout(lab) == before and changed() == ["new"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("folder", ["src/", ""])
 def test_an_editable_install_imports_the_worktrees_code(lab, folder):
     lab.write(f"{folder}pkg/__init__.py", "WHOSE = 'checkout'\n")
@@ -304,7 +301,6 @@ def test_a_commit_that_fails_is_a_warning_and_the_next_has_its_work(lab):
     assert "failed" in (lab.dir / "a/report.md").read_text()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("is_done", [False, True])
 @pytest.mark.parametrize(
     "word", ["update-ref refs", "worktree add", "read-tree", "update-index", "update-ref -m"]
@@ -322,7 +318,6 @@ def test_a_kill_in_any_git_call_repeats_and_loses_nothing(lab, word, is_done):
     assert git("show", "stayer/a~:notes") == "one\nA" and not git("status", "-s", cwd=top())
 
 
-@pytest.mark.slow
 def test_agents_that_start_together_from_different_folders_get_a_branch_each(lab):
     lab.plan({"run": "git branch --show-current > mine"})
     flags = ("--plan", "plan.json", "--worktree", "--json", "--dir")
@@ -405,7 +400,6 @@ def test_an_environment_is_known_by_its_content_and_not_its_name(lab):
     assert changed() == ["src/venv/make.py"]
 
 
-@pytest.mark.slow
 def test_the_lock_of_a_running_command_is_left_alone(lab):
     lab.write(".git/hooks/pre-commit", "#!/bin/sh\ntouch began; sleep 3\n").chmod(0o755)
     mine = "echo two > notes; git -c user.name=A -c user.email=a@example.org commit -qam Mine"
