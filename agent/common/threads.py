@@ -191,14 +191,16 @@ def is_on(loop: asyncio.AbstractEventLoop) -> bool:
 
 def run_loop(work: Callable[[], Coroutine[Any, Any, T]], interrupt: Callable[[], object]) -> T:
     """Run a coroutine to its end. A KeyboardInterrupt calls `interrupt`, and is raised after."""
-    result, interrupted = start_loop(work), False
+    result, interrupts, passed_on = start_loop(work), 0, 0
     while not result.done():
         try:
+            if passed_on < interrupts:  # in here, since the next may come meanwhile
+                passed_on += 1
+                interrupt()
             wait([result], timeout=0.1)
         except KeyboardInterrupt:
-            interrupted = True
-            interrupt()
-    if interrupted:
+            interrupts += 1
+    if interrupts:
         raise KeyboardInterrupt
     return result.result()
 

@@ -19,7 +19,8 @@ from internals import SUPERVISOR, Disk, Job, JobRunner, Redactor
 from lab import HELD, until
 from scripted import call, done
 
-JOB = Job(name="1-0123456789abcdef", command="echo ran >> ledger; echo out")
+OURS = os.urandom(8).hex()  # a cancel kills by the name, also in other tests that run at the time
+JOB = Job(name=f"1-{OURS}", command="echo ran >> ledger; echo out")
 
 
 def collect(lab, job=JOB, disk=None):
@@ -144,7 +145,7 @@ def test_agents_share_a_fork_server_that_ends_when_it_is_idle(lab, monkeypatch):
         lab.release()
         for runner in runners:
             assert (await runner.wait(job)).succeeded
-            await runner.start(other := replace(JOB, name="2-0123456789abcdef"))
+            await runner.start(other := replace(JOB, name=f"2-{OURS}"))
             assert (await runner.wait(other)).succeeded
             await runner.close()
         assert not fork_servers()
@@ -165,7 +166,7 @@ def in_turn(lab, monkeypatch, *commands, between=lambda output: None):
     async def run():
         runner, outputs = JobRunner(lab.dir / "a", lab.root, None, Disk(), Redactor(), 1, print), []
         for number, command in enumerate(commands):
-            await runner.start(job := Job(name=f"{number}-0123456789abcdef", command=command))
+            await runner.start(job := Job(name=f"{number}-{OURS}", command=command))
             outputs.append(await runner.output(job, await runner.wait(job), 1000))
             between(outputs[-1])
         await runner.close()
