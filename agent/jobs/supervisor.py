@@ -23,7 +23,7 @@ from functools import partial
 from typing import Any
 
 if __name__ == "__main__":  # as a script it has no package. Last, so that it hides no module
-    sys.path.append(os.path.normpath(f"{__file__}/../../.."))
+    sys.path.append(os.path.normpath(f"{os.path.realpath(__file__)}/../../.."))
 
 from agent.common import secret_shapes
 from agent.jobs import bubblewrap

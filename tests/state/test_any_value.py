@@ -24,11 +24,11 @@ def test_half_characters_and_stray_bytes_in_the_c_locale(lab, server, api, monke
     calls = call("remember_finding", key="k\ud83d", value="v\ud83d é") + call("list_files")
     calls += call("run_command", command="printf 'é\\262'") + call("search_files", text="x")
     server.will(plan("T\ud83d"), Say("half \ud83d") + calls)
-    flags = ["--id", "a", "--api", api, "--yes", "--max-steps", "2"]
+    flags = ["--id", "a", "--api", api, "--yes", "--max-steps", "3"]
     assert lab.cli("--goal", b"m\xb2", *flags).code == 3
     assert lab.cli("--list").code == 0
     server.will(done("\ud83d"))
-    assert lab.cli("--resume", "--max-steps", "3", "--review", "0").code == 0
+    assert lab.cli("--resume", "--max-steps", "4", "--review", "0").code == 0
     assert lab.state()["findings"]["k\ufffd"]["value"] == "v\ufffd é"
     listing, output = server.requests[-1].results[1:3]
     assert "\ncaf\\xb2.txt (2 bytes)" in listing and output.startswith("exit code 0\né\ufffd\n[")

@@ -238,9 +238,9 @@ def test_a_damaged_mirror_is_refused_and_a_local_copy_is_not_harmed(lab, folder,
 
 def test_only_what_is_new_is_uploaded(lab, server, folder):
     server.rule = call("run_command", command="head -c 200000 /dev/urandom | base64")
-    lab.run_task(mirror=folder, yes=True, max_steps=2)
+    lab.run_task(mirror=folder, yes=True, max_steps=3)
     before = {path: path.stat().st_ino for path in folder.rglob("*") if path.is_file()}
-    lab.resume(max_steps=3)
+    lab.resume(max_steps=4)
     gone = [path for path in before if not path.exists() or path.stat().st_ino != before[path]]
     assert sorted(path.parent.name for path in gone) == ["blobs", "manifests"]  # the checkpoint's
     assert len(before) > 6
