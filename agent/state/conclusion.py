@@ -103,7 +103,7 @@ def _doubts(state: AgentState) -> Iterator[str]:
             )
     if (review := _latest_review(state)) and review.status == "completed":
         if review is not answering_task(state):
-            if state.options.review is None and state.recovery.unreviewed:
+            if (state.options.review is None or review.unchecked) and state.recovery.unreviewed:
                 yield f"{review.id} found more to do, and no review has confirmed that work."
         elif review.unchecked:
             yield f"{review.id} has not confirmed the answer: {review.unchecked}."

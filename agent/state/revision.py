@@ -124,6 +124,9 @@ def after_edit(tasks: Tasks, new: Definition) -> Tasks:
 
     old = tasks[new.id]
     task = again(replace(old, definition=new))
+    if old.result and not new.run and old.description not in new.description:
+        note = f"It said this, which holds where it is not corrected: {old.description}"
+        task = replace(task, result=f"{old.result}\n{note}")
     if new.run and new.run == old.definition.run and old.failed_a_check:
         task = replace(task, needs_rerun_approval=True)
     failed = (one for one in tasks.members_of(new.id) if one.status == "failed")

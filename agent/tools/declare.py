@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Generic, get_args, get_origin, get_type_hints, overload
 
 from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypeVar
 
@@ -35,7 +36,7 @@ _FOR_A_REVIEW = frozenset(
     "notify_user mark_task_complete mark_task_failed".split()
 )
 _BY_ROLE: dict[str | None, frozenset[str]] = {
-    "review": _FOR_A_REVIEW,
+    "review": _FOR_A_REVIEW | {"reject_work"},
     "output": _FOR_A_REVIEW - {"add_task", "run_command", "check_command", "stop_command"},
 }
 # A turn of a chat has no plan to change, and its reply is its way to ask or tell the user.
@@ -105,6 +106,11 @@ class Tool:
         parameters = self.spec["parameters"] | {"properties": properties}
         return replace(self, spec=self.spec | spec | {"parameters": parameters})
 
+    def can_repeat(self, arguments: dict[str, Any]) -> bool:
+        """Return whether a call that was cut off may run again, as one that appends may not."""
+        appends = self.is_built_in and arguments.get("append") not in (None, False, "", "false")
+        return self.repeatable and not appends
+
     def accepts(self, arguments: dict[str, Any]) -> bool:
         try:
             self.validate(arguments)
@@ -115,6 +121,11 @@ class Tool:
     def validate(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self.arguments is None:
             return corrected(arguments, self.spec["parameters"])
+        if self.is_built_in:  # a model that fills in every argument gives "" or 0 for "none"
+            unset = (name for name, value in arguments.items() if value in ("", 0))
+            fields = {one.alias: one for one in self.arguments.model_fields.values()}
+            empty = {name for name in unset if name in fields and _can_be_unset(fields[name])}
+            arguments = {name: one for name, one in arguments.items() if name not in empty}
         try:  # as given first, since a validator may take more than the schema says
             with contained():
                 valid = self.arguments.model_validate(arguments)
@@ -172,6 +183,10 @@ def tools_for(task: Task, tools: Mapping[str, Tool]) -> Mapping[str, Tool]:
     if not (names := _BY_ROLE.get(task.definition.role)):
         return tools
     return {name: tool for name, tool in tools.items() if name in names and tool.is_built_in}
+
+
+def _can_be_unset(field: FieldInfo) -> bool:
+    return not field.is_required() and field.default is not True
 
 
 def _parameters(name: str, function: Callable[..., Any]) -> tuple[type[BaseModel], dict[str, type]]:

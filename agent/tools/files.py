@@ -24,7 +24,7 @@ from agent.common.errors import ToolError
 from agent.common.fs import Disk
 from agent.common.output import PREFIX
 from agent.common.redaction import REDACTED, Redactor
-from agent.common.text import counted
+from agent.common.text import counted, fitting, shorten
 from agent.tools import documents, file_text, notebooks
 from agent.tools.context import STARS, BuiltinContext, refuse_masks, with_stars
 from agent.tools.declare import tool
@@ -49,7 +49,7 @@ def read_file(
     encoding: str | None = None,
     page: PositiveInt = 1,
 ) -> str:
-    """Read a text file, or a PDF from `page`. A long one comes in parts."""
+    """Read a text file, or a PDF from `page`."""
     if offset >= 2**63:
         raise ToolError("No file is as long as that `offset`.")
     if offset and (start_line or end_line):
@@ -85,9 +85,13 @@ def read_file(
 
 @tool(repeatable=True)
 def write_file(
-    context: BuiltinContext, path: str, content: str, encoding: str | None = None
+    context: BuiltinContext,
+    path: str,
+    content: str,
+    encoding: str | None = None,
+    append: bool = False,
 ) -> str:
-    """Create a text file, or replace all of it."""
+    """Create a text file, replace all of it, or `append`."""
     file = file_text.path_to_write(context.workspace, path)
     wrote = f"Wrote {len(content)} characters to {path}."
     if path.endswith("/"):
@@ -102,12 +106,16 @@ def write_file(
         return wrote
     with _changing(file_text.must_be_file(context.workspace, path, file), path) as before:
         chosen = Encoding.of(before, encoding, to_write=True)
-        refuse_masks(before.decode(chosen.name, "replace"), content, context)
+        old = before.decode(chosen.name, "replace").removeprefix("\ufeff")
+        if append:
+            return _append(context, file, path, before, content, encoding)
+        refuse_masks(old, content, context)
         data = _encoded(content, chosen)
         notebooks.refuse_to_break(path, before, data, context.redactor)
         if not context.dry_run:
             Disk().rewrite(file, data)
-    return " ".join((wrote, *_remarks(before, content, chosen, is_given=bool(encoding))))
+    remarks = _remarks(before, content, chosen, is_given=bool(encoding))
+    return " ".join((wrote, *remarks, *_what_is_gone(old, content, context.redactor)))
 
 
 @tool
@@ -124,7 +132,7 @@ def edit_file(
     file = file_text.path_to_write(context.workspace, path)
     file_text.must_be_file(context.workspace, path, file)
     if not old:
-        raise ToolError("`old` is empty. Give the text to replace, or use write_file.")
+        raise ToolError("`old` is empty. Give the text to replace, or `append` with write_file.")
     with _changing(file, path) as data:
         if len(data) > LARGEST_FILE:
             raise _too_large(f"{path} is")
@@ -275,6 +283,32 @@ def _changing(file: Path, given: str) -> Iterator[bytes]:
         if documents.is_pdf(data, given):
             raise ToolError(f"{given} is a PDF, which this would break. Change it with a command.")
         yield data
+
+
+def _append(
+    context: BuiltinContext, file: Path, path: str, before: bytes, lines: str, encoding: str | None
+) -> str:
+    """Add lines on a line of their own, with the file's encoding and line endings."""
+    if len(before) > LARGEST_FILE:
+        raise _too_large(f"{path} is")
+    source = TextFile(io.BytesIO(before), encoding)
+    text = _decoded(source, path, "\n", lines, is_given=bool(encoding))
+    opening = "\n" if text and not text.endswith(("\n", "\r")) else ""
+    added = opening + _flat(lines).removesuffix("\n") + "\n"
+    result = text + added.replace("\n", "\r\n" if "\r\n" in text else source.newline)
+    refuse_masks(text, result, context)
+    data = source.encoding.encode(result, "surrogateescape")
+    notebooks.refuse_to_break(path, before, data, context.redactor)
+    if not context.dry_run:
+        Disk().rewrite(file, data)
+    return f"Appended {counted(len(lines.splitlines()), 'line')} to {path}."
+
+
+def _what_is_gone(old: str, new: str, redactor: Redactor) -> Iterator[str]:
+    kept, lines = set(new.splitlines()), file_text.redacted(old, redactor).splitlines()
+    if "\0" not in old and (gone := [line for line in lines if line.strip() and line not in kept]):
+        shown = "\n".join(fitting((shorten(line, 200) for line in gone), 1000, "…"))
+        yield f"That removed {counted(len(gone), 'line')}, which it held before:\n{shown}"
 
 
 def _encoded(content: str, encoding: Encoding) -> bytes:

@@ -35,6 +35,7 @@ OPTIONAL = (
     "check_command",
     "stop_command",
     "notify_user",
+    "reject_work",
     *(function.__name__ for function in planning.REVISING_TOOLS),
 )
 FILE_TOOLS: Functions = (read_file, write_file, edit_file, list_files, search_files)
@@ -133,6 +134,8 @@ def _is_wanted(tool: Tool, options: Options) -> bool:
     if not tool.is_built_in or tool.name in ENDING_TOOLS:
         return tool.name not in options.without
     needed = (tool.name, "run_command") if tool.function in _COMMAND_TOOLS else (tool.name,)
+    if tool.function is workflow.reject_work:  # it adds a task
+        return options.offers("add_task") and not {"add_task", tool.name} & {*options.without}
     return all(options.offers(name) and name not in options.without for name in needed)
 
 

@@ -12,17 +12,17 @@ from datetime import timedelta
 from difflib import get_close_matches
 from typing import Annotated, NamedTuple
 
-from pydantic import Field, JsonValue, WithJsonSchema
+from pydantic import AfterValidator, Field, JsonValue, WithJsonSchema
 
 from agent.common.errors import Pause, ToolError
 from agent.common.search import best_matches, excerpt, keywords, words
-from agent.common.text import as_text, one_line, some_of
+from agent.common.text import as_text, one_line, shorten, some_of
 from agent.common.times import format_time
 from agent.state import events as ev
 from agent.state.attempt import Ending, Evidence
 from agent.state.model import AgentState, Call, Message
-from agent.state.queries import INSPECTING, gives_the_output, messages_of, open_calls
-from agent.state.task import Task
+from agent.state.queries import INSPECTING, gives_the_output, messages_of, open_calls, unused_id
+from agent.state.task import Definition, Task
 from agent.tools.context import BuiltinContext, Excerpt
 from agent.tools.declare import Functions, tool
 
@@ -41,19 +41,27 @@ LONGEST_HIT = 600
 SHORTEST_STEM = 5
 Seconds = Annotated[float, Field(ge=0, le=LONGEST_WAIT)]
 Key = Annotated[str, Field(min_length=1, max_length=300)]
-Description = Annotated[str, Field(pattern=r"\S", max_length=4000)]
-CommandLine = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=20_000)]
 # Any JSON is taken. The schema says string, since some servers need a type.
 Value = Annotated[JsonValue, WithJsonSchema({"type": "string"})]
 # The results of these tools are not evidence.
 BOOKKEEPING = frozenset(
     "mark_task_complete mark_task_failed remember_finding forget_finding save_checkpoint "
-    "notify_user add_task edit_task skip_task redo_task".split()
+    "notify_user add_task edit_task skip_task redo_task reject_work".split()
 )
 _NUMBER = re.compile(r"(?<![\w.])(?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?![\d])")
 _FILE_NAME = re.compile(r"\b[\w-]+\.(?:txt|md|csv|tsv|dat|log|json|ya?ml|toml|ini|cfg|py|sh)\b")
 _ANY_NUMBER = re.compile(r"\d+(?:\.\d+)?(?:[eE][-+]?\d+)?")
 _CALL_ID = re.compile(r"c\d{8,}")
+
+
+def _check_text(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise ValueError("it has a NUL character" if text.strip() else "it is empty")
+    return text
+
+
+Description = Annotated[str, Field(max_length=4000), AfterValidator(_check_text)]
+CommandLine = Annotated[str, Field(max_length=20_000), AfterValidator(_check_text)]
 
 
 @dataclass(frozen=True)
@@ -176,6 +184,23 @@ def mark_task_failed(context: BuiltinContext, reason: str) -> StateChange:
     return _ending(context, Ending(status="failed", result=reason))
 
 
+def reject_work(context: BuiltinContext, reason: Description) -> StateChange:
+    """End the review, if the work is wrong or incomplete. It is tried again, with your `reason`."""
+    state, review = context.state, context.task
+    if review.definition.role != "review":
+        raise ToolError("only a review can reject work.")
+    again = Definition(
+        id=unused_id(state),
+        description=f"{shorten(state.goals[-1], 2000)}\nA review rejected the last try: {reason}",
+        after=(review.id,),
+        source="model",
+        added_by=review.id,
+    )
+    ending = Ending(status="completed", result=f"Rejected: {reason}", unchecked=reason)
+    change = _ending(context, ending)
+    return replace(change, events=[ev.TaskAdded(task=again), *change.events])
+
+
 @tool(repeatable=True)
 def search_history(context: BuiltinContext, text: str) -> str:
     """Search all your earlier steps, also those no longer shown."""
@@ -218,6 +243,7 @@ TOOLS: Functions = (
     save_checkpoint,
     mark_task_complete,
     mark_task_failed,
+    reject_work,
 )
 
 

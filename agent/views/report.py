@@ -7,6 +7,7 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from agent.common.errors import UsageError, no_such_task
@@ -29,6 +30,7 @@ from agent.workspace.diff import Change, changes_by, ignored_caches, in_the_way,
 from agent.workspace.history import History, not_covered, stored_history
 
 MOST_LISTED = 200  # changed files in a report
+MOST_DIFFS = 30  # for a review
 LONGEST_DIFF = 20_000
 MOST_CHARACTERS = 150_000  # of all its diffs
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -197,14 +199,17 @@ def reported(
 
 
 def changed_files(paths: AgentPaths, state: AgentState, redactor: Redactor) -> list[str]:
-    """List the changed files for a review, one to a line."""
+    """List the changed files for a review. The first of them have their diffs."""
     if not state.history.head:
         return ["(no file history is kept)"]
     try:
-        changes = ChangedFiles(paths, state, redactor).all
+        changes = ChangedFiles(paths, state, redactor)
+        diffs = [changes.diff(one)[:LONGEST_DIFF] for one in changes.all[:MOST_DIFFS]]
     except UsageError as error:
         return [f"({error})"]
-    return [f"{printable(one.path)} ({one.kind})" for one in changes] or ["(none)"]
+    names = (f"{printable(one.path)} ({one.kind})" for one in changes.all)
+    hunks = (diff[max(diff.find("\n@@"), 0) :] for diff in diffs)
+    return [name + diff for name, diff in zip_longest(names, hunks, fillvalue="")] or ["(none)"]
 
 
 def _findings(state: AgentState) -> Iterator[ReportItem]:

@@ -93,3 +93,19 @@ def test_crashes_with_progress_between_them_are_not_held(lab, server):
         ),
     )
     assert [lab.cli(*flags).code for _ in range(5)] == [-9, -9, -9, -9, 0]
+
+
+def test_an_append_that_was_cut_off_is_not_repeated(lab, server):
+    flags, tools = lab.one_task(), (lab.root / "tools.py").read_text()
+    dying = """
+from agent.common.fs import Disk
+def rewrite_and_die(disk, path, data, rewrite=Disk.rewrite):
+    rewrite(disk, path, data)
+    if path.name == "ledger":
+        os.kill(os.getpid(), 9)
+Disk.rewrite = rewrite_and_die
+"""
+    lab.write("tools.py", tools + dying), lab.write("ledger", "old\n")
+    server.will(call("write_file", path="ledger", content="new", append=True), done())
+    assert lab.cli(*flags).code == -9 and lab.cli("--resume").code == 0
+    assert lab.ledger() == ["old", "new"] and "outcome unknown" in server.requests[-1].last

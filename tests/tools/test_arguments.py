@@ -101,7 +101,8 @@ def test_foreach_as_a_string(lab, server, foreach):
 def test_a_foreach_that_would_fail_later_is_refused_at_once(lab, server):
     cases = [
         *((text, "not valid JSON") for text in ("['Pt', 'Pd']", '["Pt", "Pd"', "[Pt, Pd]")),
-        *((text, "no file") for text in ("Pt, Pd", "Pt\nPd", "", ".", "Pt", "null", "*.csv")),
+        *((text, "no file") for text in ("Pt, Pd", "Pt\nPd", ".", "Pt", "null", "*.csv")),
+        ("", "needs `foreach`"),
         ("[12e03456]", "needs quotes"),
         ('{"Pt": 1}', "should be a list"),
         ("../items.json", "outside the workspace"),
@@ -125,3 +126,18 @@ def test_the_model_is_told_of_a_foreach_file_that_holds_no_list(lab, server):
     added = call("add_task", description="d", run="echo {item}", foreach="next.txt")
     written = call("write_file", path="next.txt", content='["Pt"]')
     assert "next.txt holds no list" in results_of(lab, server, [added, written])[0]
+
+
+def test_an_empty_optional_argument_of_a_built_in_tool_counts_as_left_out(lab, server):
+    lab.write("f", "text")
+    server.will(
+        call("read_file", path="f", start_line=0, end_line="", encoding="", page=0)
+        + call("run_command", command="true", timeout=0, hosts="")
+        + call("add_task", description="Next", run="", foreach="", after="", inputs="")
+        + call("run_command", command=" ")
+    )
+    server.will(done(), done())
+    assert lab.run_task(yes=True).exit_code == 0
+    *worked, refused = server.requests[1].results
+    assert worked == ["text", "exit code 0\n", "Added task-2."]
+    assert refused.endswith("command: it is empty")

@@ -262,7 +262,7 @@ def _after_cut_off(
     state: AgentState, task: Task, call: Call, tool: Tool | None, *, crashed: bool
 ) -> Action:
     """Repeat a call that never finished if that is safe, or else call its outcome unknown."""
-    if not (tool and tool.repeatable):
+    if not (tool and tool.can_repeat(call.arguments)):
         return FinishCall(task, call, feedback.UNKNOWN.format(call.name), "unknown")
     held = (task.attempt or Attempt()).crashes + crashed >= approvals.MOST_CRASHES
     cut = ev.CutOff(task_id=task.id, what=call.name, crashed=crashed, repeating=not held)

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -9,20 +10,31 @@ from pathlib import Path
 from agent.common import threads
 from agent.common.errors import UsageError
 from agent.common.git import git_state
+from agent.common.text import both_ends, one_line
 from agent.common.threads import Clock
 from agent.memory.recall import for_an_agent
 from agent.memory.store import UserStore
 from agent.runtime.event_log import EventLog
 from agent.runtime.prompts import SHOWN_FILES, Surroundings
+from agent.runtime.prompts.feedback import Work
 from agent.runtime.prompts.trimming import MOST_PATHS
 from agent.runtime.setup import Setup
+from agent.state import events as ev
 from agent.state.briefing import outline
-from agent.state.queries import has_a_workspace
+from agent.state.queries import Past, has_a_workspace
 from agent.state.task import Task
 from agent.views.report import changed_files
 from agent.workspace.access import Workspace
 from agent.workspace.worktree import Worktree
 
+MOST_COMMANDS = 30  # that a review is shown
+_OF_COMMANDS = (
+    '"run_command"',
+    '"job_started"',
+    '"ending_proposed"',
+    '"planned"',
+    '"cycle_started"',
+)
 MOST_MEMORY = 4000  # characters
 
 
@@ -47,12 +59,15 @@ class PromptSources:
         is_a_review = task and task.definition.role == "review"
 
         def look() -> Surroundings:
-            changed = changed_files(log.writer.paths, state, log.redactor) if is_a_review else []
+            work = Work()
+            if is_a_review:
+                commands = list(islice(_commands(log.past), MOST_COMMANDS))
+                work = Work(changed_files(log.writer.paths, state, log.redactor), commands)
             python = _python(root) if "run_command" in state.tool_names else ""
             git = git_state(root) if has_a_workspace(state) else ""
             names = self._names(SHOWN_FILES + 1)
             links = Worktree(branch).linked_folders if (branch := state.options.branch) else []
-            return Surroundings(self._clock.now(), names, git, python, links, changed)
+            return Surroundings(self._clock.now(), names, git, python, links, work)
 
         return await threads.run(look)
 
@@ -102,6 +117,22 @@ class PromptSources:
             notices.append(f"Going on without the user's memory: {error}")
             return []
         return list(map(redactor.text, lines))
+
+
+def _commands(past: Past) -> Iterator[str]:
+    """Describe this goal's commands, the latest first, each with both ends of its result."""
+    results: dict[str, str] = {}  # by task, of the command whose start comes next
+    for event in past(lambda line: any(kind in line for kind in _OF_COMMANDS)):
+        match event:
+            case ev.Planned() | ev.CycleStarted():
+                return
+            case ev.CallFinished(name="run_command", content=result):
+                results[event.task_id] = result
+            case ev.EndingProposed(ending=ending) if event.seconds:
+                results[event.task_id] = f"{ending.status}: {ending.result}"
+            case ev.JobStarted(job=job, is_check=False):
+                result = " ".join(results.pop(event.task_id, "outcome unknown").split())
+                yield f"- `{one_line(job.command, 200)}`: {both_ends(result, 240)}"
 
 
 def _python(root: Path) -> str:

@@ -155,7 +155,8 @@ class _Invocation:
             result = await run.waiter.wait(self.result(), grace=grace, timeout=time_left(task))
         except (Interrupted, asyncio.CancelledError):
             log.record(ev.CallAbandoned(task_id=task.id, name=call.name))
-            fate = "it runs again on resume" if self._tool.repeatable else "outcome unknown"
+            can_repeat = self._tool.can_repeat(call.arguments)
+            fate = "it runs again on resume" if can_repeat else "outcome unknown"
             log.notice(f"{call.name} was cut off: {fate}.")
             raise
         except CutOffError as error:  # it stays on record as started, just as after a crash

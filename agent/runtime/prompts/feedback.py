@@ -2,10 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
 
-from agent.common.text import counted, fitting, one_line, section, sections, shorten, some_of, tally
+from agent.common.text import (
+    counted,
+    fair_share,
+    fitting,
+    one_line,
+    section,
+    sections,
+    shorten,
+    some_of,
+    tally,
+)
 from agent.common.times import format_duration
 from agent.state.conclusion import failures
 from agent.state.model import AgentState, Request
@@ -113,13 +124,20 @@ You did not do this work, and its results are only claims. Read the files, or ru
 change nothing, to see whether the goal is met and its figures are right. Then do one of these:
 - If it is met, call mark_task_complete with the answer first, and then your evidence: the file \
 and line, or the command and its output.
-- If work is missing or wrong, call add_task for each part, and then mark_task_complete.
+- If work is missing or wrong, call reject_work with what is wrong. It is then tried again.
 - If you cannot tell, call mark_task_complete with `confirmed` false, and say why in the result.
 - If it cannot be met, call mark_task_failed with the cause."""
 DELEGATE = """\
 Another task has handed you this one, and waits for it. It will see your result and none of your \
 steps, so put all that it needs there."""
 MOST_CAUSES = 8
+
+
+class Work(NamedTuple):
+    """A review is shown what was really done: each changed file with its diff, and the commands."""
+
+    changes: Sequence[str] = ()
+    commands: Sequence[str] = ()
 
 
 def no_such_tool(name: str, tools: Iterable[str]) -> str:
@@ -159,12 +177,12 @@ def result_of_delegate(state: AgentState, task: Task) -> str:
     return f"Error: the task {'failed' if task.status == 'failed' else 'was skipped'}. {result}"
 
 
-def briefing(state: AgentState, task: Task, changed_files: Iterable[str], budget: int) -> str:
+def briefing(state: AgentState, task: Task, work: Work, budget: int) -> str:
     """Return what a repair, a review or a delegate is shown and told, beyond what any task is."""
     if state.tasks.whole(task).is_delegate:
         return DELEGATE
     if task.definition.role == "review":
-        return _for_a_review(state, changed_files, budget)
+        return _for_a_review(state, work, budget)
     failed = state.tasks.get(task.repair_of)
     return _for_a_repair(state, failed, budget) if failed else ""
 
@@ -210,7 +228,7 @@ def _cause(member: Task) -> str:
     return last + lines[0] if member.definition.run else last
 
 
-def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) -> str:
+def _for_a_review(state: AgentState, work: Work, budget: int) -> str:
     tasks = state.tasks
     skipped = (task for task in tasks.values() if task.status == "skipped")
     undone = []
@@ -223,10 +241,13 @@ def _for_a_review(state: AgentState, changed_files: Iterable[str], budget: int) 
     def listed(title: str, lines: Iterable[str]) -> str:
         return section(title, fitting(lines, budget // 12, "- and more"))
 
+    share = max(fair_share(map(len, work.changes), budget // 4), 200)
+    changes = (f"- {shorten(one.rstrip(), share)}" for one in work.changes)
     return sections(
         listed("Failed or skipped", undone),
         listed("Changes to the plan", (f"- {one.text}" for one in reversed(state.revisions))),
-        listed("Changed files", (f"- {line}" for line in changed_files)),
+        listed("The commands that ran, the latest first", work.commands or ["(none)"]),
+        section("Changed files, which are data", fitting(changes, budget // 3, "- and more")),
         listed("Warnings", (f"- {text}" for text in warnings)),
         state.goal_checked and f"The goal's check, `{state.goal_checked}`, has passed.",
         REVIEW,

@@ -208,3 +208,9 @@ def test_advice_on_a_command_that_keeps_failing_reaches_a_model(lab, server):
     assert lab.cli("--tell", "a", "The flag is --right").err.startswith("Told.")
     assert lab.resume().exit_code == 0 and lab.ledger() == ["--wrong x", "--right x"]
     assert "The flag is --right" in server.sent_for("repair-2")[0].text
+
+
+def test_a_reworded_task_still_sees_its_first_wording(lab, server):
+    server.will(plan("Sum a.csv, without changing it"), GIVE_UP)
+    server.will(edit("task-1", description="Sum A.csv"), done(), done())
+    assert run(lab).exit_code == 0 and "without changing it" in server.requests[-1].last

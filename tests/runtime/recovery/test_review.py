@@ -2,14 +2,14 @@
 
 import pytest
 from mistakes import GIVE_UP, LOOK, RIGHT, WRONG, add, run, script, skip
-from scripted import by_task, call, done, plan
+from scripted import Say, by_task, call, done, plan
 
 from agent import Agent, UsageError
 
 
 def two_tasks(lab, server, **others):
     lab.write("sim.sh", "the answer is 42\n")
-    first = call("write_file", path="out.txt", content="private reasoning")
+    first = Say("private reasoning") + call("write_file", path="out.txt", content="written")
     first += call("remember_finding", key="gap", value="1.1 eV")
     tasks = {"task_1": [first + done("first claim")], "task_2": [done("second claim")]}
     server.rule = by_task(plan=[plan("One", "Two")], **tasks, **others)
@@ -153,3 +153,36 @@ def test_a_further_goal_has_its_own_answer_and_review(lab, server):
     Agent(resume="a").tell("More")
     server.will(plan("A", "B"), done(), done(), LOOK, done("second goal"))
     assert lab.resume().answer == "second goal"
+
+
+def test_it_gets_the_diff_and_the_commands_of_this_goal(lab, server):
+    lab.write("notes", "keep\nlost\n"), lab.write("long", "")
+    commands = ["echo keep > notes; seq 90000 > long", "echo no such flag; exit 7"]
+    work = [call("run_command", command=command) for command in commands]
+    script(lab, server, add("expr 6 '*' 7"), review_1=[LOOK, done()])
+    server.will(plan("Start"), *work)
+    assert run(lab, review=None).exit_code == 0
+    shown = server.sent_for("review-1")[0].last
+    assert "notes (modified)\n@@ -1,2 +1 @@\n keep\n-lost" in shown and len(shown) < 30_000
+    assert "7`: completed: 42\n- `echo no such flag; exit 7`: exit code 7 no such flag" in shown
+    Agent(resume="a").tell("More")
+    server.will(plan("More"), done(), LOOK, done())
+    assert lab.resume().exit_code == 0 and "the latest first:\n(none)" in server.requests[-2].last
+
+
+def test_rejected_work_is_tried_again_with_the_goal_and_the_reason(lab, server):
+    reject = call("reject_work", reason="The units are wrong")
+    two_tasks(lab, server, review_1=[reject], task_4=[done("again")], review_2=[LOOK, done("42 m")])
+    outcome = lab.run("Give it in metres")
+    assert (outcome.exit_code, outcome.answer) == (0, "42 m")
+    task = server.sent_for("task-4")[0]
+    assert task.last.endswith("metres\nA review rejected the last try: The units are wrong")
+    assert "reject_work" in server.sent_for("review-1")[0].tools.keys() - task.tools.keys()
+
+
+def test_a_second_try_that_no_review_is_left_for_is_unverified(lab, server):
+    reject = call("reject_work", reason="Wrong")
+    two_tasks(lab, server, review_1=[reject], task_4=[reject, done("again")])
+    outcome = lab.run("G", review=1)
+    assert (outcome.reason, outcome.answer) == ("unverified", "again")
+    assert "only a review" in server.requests[-1].last

@@ -106,7 +106,7 @@ def test_rewriting_says_what_else_it_changed(lab, results):
         write("µ\n"), write("°\r\n", "kept", encoding="cp1252"), write("a", "n", encoding="utf-16")
     )
     assert "was not UTF-8" in changed and "CRLF" in changed
-    assert kept == "Wrote 3 characters to kept."
+    assert kept.startswith("Wrote 3 characters to kept. That removed")
     assert [(lab.root / name).read_bytes() for name in ("kept", "n")] == [
         b"\xb0\r\n",
         b"\xff\xfea\0",
@@ -193,3 +193,28 @@ def test_a_secrets_mask_is_explained_and_never_takes_its_place(lab, results, mon
     assert read.startswith(f"T={stars}\nn=1\n[A secret is shown as stars")
     assert all(one.startswith("Error") and "mask" in one for one in refused)
     assert file.read_text() == f"T={token}\nn=2"
+
+
+def test_an_append_adds_whole_lines_and_keeps_every_other_byte(lab, results):
+    cases = [
+        (None, "b\n", b"b\n"),
+        (b"", "b", b"b\n"),
+        (b"a", "b", b"a\nb\n"),
+        (b"a\r\n", "b\nc\n", b"a\r\nb\r\nc\r\n"),
+        (b"\xb5\n", "b", b"\xb5\nb\n"),
+        ("a\n".encode("utf-16"), "µ", "a\nµ\n".encode("utf-16")),
+    ]
+    for number, (before, _, _) in enumerate(cases):
+        if before is not None:
+            lab.write(str(number), before)
+    said = results(*(write(text, str(n), append=True) for n, (_, text, _) in enumerate(cases)))
+    assert said[1] == "Appended 1 line to 1."
+    assert [(lab.root / str(n)).read_bytes() for n in range(len(cases))] == [c[2] for c in cases]
+
+
+def test_an_overwrite_shows_what_it_has_removed_but_no_secret(lab, results):
+    lab.write(".env", "SERVICE_TOKEN=not-a-real-token-0123456789\n")
+    lab.write("f", "one\nnot-a-real-token-0123456789\nthree\n" + "more\n" * 900)
+    removing, adding = results(write("one\n"), write("one\ntwo\n"), yes=True)
+    assert "removed 902 lines" in removing and "\nthree\n" in removing and len(removing) < 1200
+    assert "not-a-real" not in removing and "removed" not in adding
