@@ -30,6 +30,7 @@ from agent.tools.declare import Tool
 from agent.tools.mcp_config import ServerConfig
 from agent.tools.toolbox import MOST_TOOLS, toolbox
 from agent.tools.user_files import load_tools, modules_of
+from agent.tools.workflow import reject_work
 from agent.workspace.access import Workspace
 from agent.workspace.hiding import Hiding
 
@@ -132,10 +133,14 @@ class OfferedTools(dict[str, Tool]):
         """Offer the tools of any server that there is room for, and return their names."""
         added = []
         for tool in (one for tools in self._listed.values() for one in tools.values()):
-            if tool.name not in self and len(self) < MOST_TOOLS:
+            if tool.name not in self and self._count() < MOST_TOOLS:
                 self[tool.name] = tool
                 added.append(tool.name)
         return added
+
+    def _count(self) -> int:
+        """Count the tools that a task is offered. Only a review, with few, gets `reject_work`."""
+        return sum(tool.function is not reject_work for tool in self.values())
 
     def _wanted(self, tools: Sequence[Tool]) -> dict[str, Tool]:
         return {tool.name: tool for tool in tools if tool.name not in self._without}

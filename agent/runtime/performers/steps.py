@@ -173,7 +173,8 @@ async def _prompt(run: RunContext, task_id: str, parts: StableParts) -> llm.Prom
     run.log.record(*before_step(run.state, run.state.tasks[task_id], run.clock.now(), budget))
     state, task = run.state, run.state.tasks[task_id]
     tools = [_as_offered(run, tool, task) for tool in tools_for(task, run.tools).values()]
-    tools = [tool for tool in tools if tool.name not in prompts.withheld_from(state, task)]
+    withheld = prompts.withheld_from(state, task)
+    tools = [tool for tool in tools if not (tool.is_built_in and tool.name in withheld)]
     if chat and not calls_by_schema(state):  # a reply without calls ends the turn
         tools = [tool for tool in tools if tool.name not in ENDING_TOOLS]
     if is_small:
