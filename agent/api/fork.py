@@ -86,8 +86,7 @@ def fork_agent(
         way = os.path.relpath(workspace, source.dir.resolve())
         options = replace(latest.options, workspace=str(workspace), workspace_from_dir=way)
         originals = map(str, Hiding(latest.options).search())  # the copy must not read these
-        options = replace(options, hidden_targets=tuple(originals))
-        options = replace(options, worktree=False, branch=None)
+        options = replace(options, hidden_targets=tuple(originals), worktree=False, branch=None)
         latest = replace(latest, options=options)
     if not with_files:
         state = replace(state, notes=(*state.notes, NOT_REWOUND))

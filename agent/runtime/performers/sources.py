@@ -10,14 +10,14 @@ from pathlib import Path
 from agent.common import threads
 from agent.common.errors import UsageError
 from agent.common.git import git_state
-from agent.common.text import both_ends, one_line
+from agent.common.text import one_line
 from agent.common.threads import Clock
 from agent.memory.recall import for_an_agent
 from agent.memory.store import UserStore
 from agent.runtime.event_log import EventLog
 from agent.runtime.prompts import SHOWN_FILES, Surroundings
 from agent.runtime.prompts.feedback import Work
-from agent.runtime.prompts.trimming import MOST_PATHS
+from agent.runtime.prompts.trimming import MOST_PATHS, ends_on_one_line
 from agent.runtime.setup import Setup
 from agent.state import events as ev
 from agent.state.briefing import outline
@@ -131,8 +131,8 @@ def _commands(past: Past) -> Iterator[str]:
             case ev.EndingProposed(ending=ending) if event.seconds:
                 results[event.task_id] = f"{ending.status}: {ending.result}"
             case ev.JobStarted(job=job, is_check=False):
-                result = " ".join(results.pop(event.task_id, "outcome unknown").split())
-                yield f"- `{one_line(job.command, 200)}`: {both_ends(result, 240)}"
+                result = results.pop(event.task_id, "outcome unknown")
+                yield f"- `{one_line(job.command, 200)}`: {ends_on_one_line(result, 240)}"
 
 
 def _python(root: Path) -> str:

@@ -33,7 +33,8 @@ def _standing(state: AgentState, commands: list[str], budget: int) -> Iterator[s
     tasks = state.tasks
     if not tasks:
         yield "The goal is not planned yet."
-    for latest in (*tasks.in_progress(), *tasks.latest_done(), *tasks.named(tasks.ids[:1]))[:1]:
+    else:
+        latest, *_ = (*tasks.in_progress(), *tasks.latest_done(), *tasks.named(tasks.ids[:1]))
         title = f"{tasks.count_done:,} of {len(tasks):,} tasks are done"
         lines = outline(tasks, latest, results=True)
         yield section(title, fitting(lines, budget // 2, "- and more"))

@@ -143,14 +143,14 @@ def _old_images(messages: Sequence[Message]) -> list[Message]:
 
 
 def _preview(result: Message) -> str:
-    return f"{_ends_on_one_line(result.content, PREVIEW)}\n[Old result, cut. {_pointer(result)}]"
+    return f"{ends_on_one_line(result.content, PREVIEW)}\n[Old result, cut. {_pointer(result)}]"
 
 
 def _pointer(result: Message) -> str:
     return f'All of it: search_history(text="{result.call_id}")'
 
 
-def _ends_on_one_line(text: str, limit: int) -> str:
+def ends_on_one_line(text: str, limit: int) -> str:
     return both_ends(" ".join(text.split()), limit)
 
 
@@ -195,7 +195,7 @@ def list_of_steps(earlier: str, messages: Sequence[Message], budget: int) -> str
 
     lines = list(map(line, messages))
     share = max(fair_share(map(len, lines), budget - len(lines)), 80)
-    steps = "\n".join(_ends_on_one_line(one, share) for one in lines)
+    steps = "\n".join(ends_on_one_line(one, share) for one in lines)
     return f"{earlier}\n{steps[max(len(steps) - budget, 0) :]}".strip()
 
 
